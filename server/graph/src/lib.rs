@@ -1,0 +1,32 @@
+//! The graph language: its types, admission and the interpreter.
+//!
+//! A [`Graph`] and a [`RuntimePlan`] are read with serde. [`admit`] checks them with an input and gives a
+//! [`Program`], which an [`Interpreter`] runs: outcomes in, [`Action`]s out. Nothing here knows of threads,
+//! clocks, files or databases.
+
+mod admission;
+mod data;
+mod interpreter;
+mod name;
+mod outline;
+mod plan;
+mod program;
+mod syntax;
+mod tagged;
+mod task;
+mod types;
+
+pub use admission::{Rejection, admit};
+pub use interpreter::{Action, Boundary, CancelReason, Ending, Execution, Interpreter, NodeError, Outcome};
+pub use name::{Invalid, Labels, Name};
+pub use plan::{
+    AgentBinding, Binding, Connections, Effort, Harness, Lane, Provider, PullRequestFeedback, RuntimePlan,
+    SessionScope, Size, VariableName,
+};
+pub use program::Program;
+pub use syntax::Graph;
+pub use task::{Contract, Task};
+pub use types::{Field, Mismatch, Type};
+
+/// The most that a node's input or answer, or the run's output, may take as JSON.
+pub const MAX_VALUE_BYTES: usize = 4 << 20;

@@ -1,0 +1,152 @@
+//! How large a graph may be, and how much work it may ask for.
+
+use serde_json::Value;
+
+use super::Rejection;
+use crate::name::{Count, Path};
+use crate::outline::{Outline, ROOT};
+use crate::program::Iterations;
+use crate::syntax::{Flow, Guard, Join, Kind};
+use crate::types::Type;
+
+const MAX_NODES: usize = 4096;
+const MAX_GUARDS: usize = 4096;
+const MAX_DEPTH: usize = 64;
+const MAX_ITEMS: u64 = 1024;
+const MAX_EXECUTIONS: u64 = 65_536;
+const MAX_CONCURRENCY: u64 = 1024;
+const MAX_LOOP_ENTRIES: u64 = 65_536;
+
+/// Checks what the other passes rely on: unique names, and a size that they can handle.
+pub(super) fn check_size(outline: &Outline, problems: &mut Rejection) {
+    let nodes = outline.iter().len();
+    if nodes > MAX_NODES {
+        problems.add(format_args!("the graph has {nodes} nodes, and the limit is {MAX_NODES}"));
+    }
+    let guards: usize = outline.iter().filter_map(|(_, entry)| entry.flow()).flat_map(guards).map(size).sum();
+    if guards > MAX_GUARDS {
+        problems.add(format_args!("the graph has {guards} guards, and the limit is {MAX_GUARDS}"));
+    }
+    for (id, entry) in outline.iter() {
+        if outline.ancestors(id).count() == MAX_DEPTH {
+            problems.at(entry.name(), format_args!("it is nested more than {MAX_DEPTH} nodes deep"));
+        }
+        if outline.find(entry.name()) != Some(id) {
+            problems.at(entry.name(), "another node has the same name");
+        }
+    }
+}
+
+fn guards(flow: &Flow) -> &[Guard] {
+    match flow {
+        Flow::Choice { guards } => guards,
+        Flow::Loop { until, .. } => until.as_slice(),
+        Flow::Par { join: Join::First { when } } => std::slice::from_ref(when),
+        _ => &[],
+    }
+}
+
+fn size(guard: &Guard) -> usize {
+    match guard {
+        Guard::All(guards) | Guard::Any(guards) => 1 + guards.iter().map(size).sum::<usize>(),
+        Guard::Not(guard) => 1 + size(guard),
+        _ => 1,
+    }
+}
+
+/// Finds each loop's limit: the input's value at `maxIterationsInput` if it has one, or else `maxIterations`.
+pub(super) fn iterations(
+    outline: &Outline,
+    ty: &Type,
+    input: &Value,
+    problems: &mut Rejection,
+) -> Iterations {
+    let mut iterations = Iterations::new();
+    for (id, entry) in outline.iter() {
+        let Some(Flow::Loop { max_iterations, max_iterations_input, .. }) = entry.flow() else { continue };
+        let given = max_iterations_input.as_ref().and_then(|path| {
+            given_count(ty, input, path).unwrap_or_else(|problem| {
+                problems.at(entry.name(), problem);
+                None
+            })
+        });
+        iterations.insert(id, given.unwrap_or(*max_iterations));
+    }
+    iterations
+}
+
+fn given_count(ty: &Type, input: &Value, path: &Path) -> Result<Option<u64>, String> {
+    if ty.find(path).is_none_or(|found| *found.ty != Type::Integer) {
+        return Err(format!("maxIterationsInput names {path}, which is not an integer in initialInput"));
+    }
+    let value = path.iter().try_fold(input, |value, name| value.get(name.as_str()));
+    let count = value.and_then(Value::as_number).cloned().map(Count::try_from).transpose();
+    match count {
+        Ok(count) => Ok(count.map(|count| count.0)),
+        Err(invalid) => Err(format!("the input's {path} sets the number of iterations, but {invalid}")),
+    }
+}
+
+/// The most that a node can ask for.
+#[derive(Clone, Copy, Default)]
+struct Work {
+    executions: u64,
+    concurrency: u64,
+    loop_entries: u64,
+}
+
+pub(super) fn check_work(outline: &Outline, iterations: &Iterations, problems: &mut Rejection) {
+    let mut work = vec![Work::default(); outline.iter().len()];
+    for (id, entry) in outline.iter().rev() {
+        let children = || entry.children.iter().map(|&child| work[child]);
+        let sum = |part: fn(Work) -> u64| children().map(part).fold(0, u64::saturating_add);
+        let max = |part: fn(Work) -> u64| children().map(part).max().unwrap_or_default();
+        let total = Work {
+            executions: sum(|work| work.executions),
+            concurrency: sum(|work| work.concurrency),
+            loop_entries: sum(|work| work.loop_entries),
+        };
+        work[id] = match entry.kind() {
+            Kind::Executable(_) => Work { executions: 1, concurrency: 1, loop_entries: 0 },
+            Kind::Succeed { .. } | Kind::Fail { .. } => Work::default(),
+            Kind::Group(group) => match group.flow {
+                Flow::Par { .. } => total,
+                Flow::Seq => Work { concurrency: max(|work| work.concurrency), ..total },
+                Flow::Choice { .. } => Work {
+                    executions: max(|work| work.executions),
+                    concurrency: max(|work| work.concurrency),
+                    loop_entries: max(|work| work.loop_entries),
+                },
+                Flow::Loop { .. } => Work {
+                    executions: total.executions.saturating_mul(iterations[&id]),
+                    loop_entries: total.loop_entries.saturating_add(1).saturating_mul(iterations[&id]),
+                    ..total
+                },
+                Flow::Map { max_items, .. } => {
+                    if max_items > MAX_ITEMS {
+                        problems.at(entry.name(), format_args!("maxItems may be at most {MAX_ITEMS}"));
+                    }
+                    Work {
+                        executions: total.executions.saturating_mul(max_items),
+                        concurrency: total.concurrency.saturating_mul(max_items),
+                        loop_entries: total.loop_entries.saturating_mul(max_items),
+                    }
+                }
+            },
+        };
+    }
+    let limits: [(fn(Work) -> u64, _, _); 3] = [
+        (|work| work.executions, MAX_EXECUTIONS, "executions"),
+        (|work| work.concurrency, MAX_CONCURRENCY, "executions at once"),
+        (|work| work.loop_entries, MAX_LOOP_ENTRIES, "loop iterations"),
+    ];
+    for (part, limit, what) in limits {
+        if part(work[ROOT]) > limit {
+            // The last node in the text that is over the limit has no child that is.
+            let id = work.iter().rposition(|&work| part(work) > limit).unwrap_or(ROOT);
+            let most = part(work[id]);
+            problems
+                .at(outline[id].name(), format_args!("it can take {most} {what}, and the limit is {limit}"));
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! Runs a program: outcomes in, actions out.
+//!
+//! The interpreter holds one [`Strand`] for each line of control that is alive. An outcome wakes one strand,
+//! which steps through the graph until it waits again, so the cost of an outcome does not grow with the run.
+
+mod action;
+mod controls;
+mod fork;
+mod scope;
+mod step;
+mod strand;
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+pub use self::action::{Action, Boundary, CancelReason, Ending, Execution, NodeError, Outcome};
+use self::controls::View;
+use self::step::Step;
+use self::strand::{Attempt, Strand, StrandId, Waiting};
+use crate::MAX_VALUE_BYTES;
+use crate::data::Data;
+use crate::outline::{NodeId, ROOT};
+use crate::program::Program;
+
+/// Admission bounds executions, but groups that start none can still multiply without limit.
+const MAX_STEPS_PER_BATCH: usize = 1 << 21;
+
+/// Bounds the inputs that start together, since each item of a map gets its own copy of what it reads.
+const MAX_BATCH_BYTES: usize = 256 << 20;
+
+const MAIN: StrandId = 0;
+
+/// Why the graph cannot go on.
+struct Broken(String);
+
+/// The same outcomes in the same order give the same actions, so a run can be replayed from its history.
+pub struct Interpreter {
+    program: Program,
+    strands: BTreeMap<StrandId, Strand>,
+    last_strand: StrandId,
+    running: BTreeMap<u64, StrandId>,
+    last_execution: u64,
+    instances: BTreeMap<(NodeId, Vec<u64>), u64>,
+    /// The steps that are due, last first. That makes nodes start in the order of the text.
+    agenda: Vec<(StrandId, Step)>,
+    batch: Batch,
+}
+
+/// What has come of the current outcome so far.
+#[derive(Default)]
+struct Batch {
+    cancelled: Vec<Action>,
+    boundary: Option<Boundary>,
+    starting: Vec<StrandId>,
+    ending: Option<Ending>,
+}
+
+impl Interpreter {
+    pub fn start(program: Program) -> (Self, Vec<Action>) {
+        let mut interpreter = Self {
+            strands: BTreeMap::from([(MAIN, Strand::root(program.initial_state().clone()))]),
+            program,
+            last_strand: MAIN,
+            running: BTreeMap::new(),
+            last_execution: 0,
+            instances: BTreeMap::new(),
+            agenda: Vec::new(),
+            batch: Batch::default(),
+        };
+        let actions = interpreter.advance(MAIN, Step::Enter(ROOT));
+        (interpreter, actions)
+    }
+
+    /// Takes an execution's outcome. One that is not running, because it was cancelled, gives no actions.
+    pub fn settle(&mut self, execution: u64, outcome: Outcome) -> Vec<Action> {
+        match self.running.remove(&execution) {
+            Some(strand) => self.advance(strand, Step::Settle(outcome)),
+            None => Vec::new(),
+        }
+    }
+
+    fn advance(&mut self, strand: StrandId, step: Step) -> Vec<Action> {
+        self.agenda.push((strand, step));
+        if let Err(Broken(cause)) = self.work_through_agenda().and_then(|()| self.measure_inputs()) {
+            self.abandon();
+            self.batch.ending = Some(Ending::Broken { cause });
+        }
+        let Batch { cancelled: mut actions, boundary, starting, ending } = std::mem::take(&mut self.batch);
+        if let Some(ending) = ending {
+            actions.push(Action::Finish(ending));
+        } else {
+            actions.extend(boundary.map(Action::Checkpoint));
+            actions.extend(starting.into_iter().filter_map(|id| self.launch(id)).map(Action::Start));
+        }
+        actions
+    }
+
+    fn work_through_agenda(&mut self) -> Result<(), Broken> {
+        let program = self.program.clone();
+        for _ in 0..MAX_STEPS_PER_BATCH {
+            let Some((strand, step)) = self.agenda.pop() else { return Ok(()) };
+            self.take(&program, strand, step)?;
+        }
+        Err(Broken(format!("the graph took {MAX_STEPS_PER_BATCH} steps without waiting for any node")))
+    }
+
+    fn measure_inputs(&self) -> Result<(), Broken> {
+        let mut bytes = 0;
+        for strand in self.batch.starting.iter().filter_map(|id| self.strands.get(id)) {
+            let Some(Waiting::Execution(attempt)) = &strand.waiting else { continue };
+            let name = self.program.outline()[attempt.node].name();
+            bytes += measure(&attempt.input, || format!("the input of node {name}"))?;
+            if bytes > MAX_BATCH_BYTES {
+                let limit = MAX_BATCH_BYTES >> 20;
+                return Err(Broken(format!(
+                    "the inputs that start with that of {name} exceed {limit} MiB in all"
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// Turns a strand's attempt into an execution, unless the strand has lost a race in this very batch.
+    fn launch(&mut self, id: StrandId) -> Option<Execution> {
+        let strand = self.strands.get_mut(&id)?;
+        let Some(Waiting::Execution(Attempt { node, attempt, input, number })) = &mut strand.waiting else {
+            return None;
+        };
+        self.last_execution += 1;
+        *number = Some(self.last_execution);
+        self.running.insert(self.last_execution, id);
+        let next_instance = self.instances.len() as u64 + 1;
+        Some(Execution {
+            number: self.last_execution,
+            node: self.program.outline()[*node].name().clone(),
+            instance: *self.instances.entry((*node, strand.map_indices.clone())).or_insert(next_instance),
+            map_indices: strand.map_indices.clone(),
+            loop_iterations: strand.loop_iterations.clone(),
+            attempt: *attempt,
+            input: Value::from(&*input),
+        })
+    }
+
+    /// Drops every strand of a graph that cannot go on.
+    fn abandon(&mut self) {
+        self.agenda.clear();
+        let strands = std::mem::take(&mut self.strands);
+        for (execution, id) in std::mem::take(&mut self.running) {
+            let is_item = strands.get(&id).is_some_and(|strand| !strand.map_indices.is_empty());
+            let reason = if is_item { CancelReason::MapTerminal } else { CancelReason::ParallelJoin };
+            self.batch.cancelled.push(Action::Cancel { execution, reason });
+        }
+    }
+
+    fn view<'a>(&'a self, strand: &'a Strand) -> View<'a> {
+        let lineage = std::iter::successors(Some(strand), |strand| self.strands.get(&strand.origin?.0));
+        View { outline: self.program.outline(), layers: lineage.map(|strand| &strand.marks).collect() }
+    }
+}
+
+/// The size of a payload as JSON, which must be within the limit.
+fn measure(payload: &Data, what: impl FnOnce() -> String) -> Result<usize, Broken> {
+    let limit = MAX_VALUE_BYTES >> 20;
+    payload
+        .json_bytes(MAX_VALUE_BYTES)
+        .ok_or_else(|| Broken(format!("{} exceeds {limit} MiB as JSON", what())))
+}

@@ -1,0 +1,116 @@
+//! A strand is one line of control: the run's own, a branch of a `par`, or an item of a `map`.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::Broken;
+use super::controls::Marks;
+use super::scope::Scope;
+use crate::data::Data;
+use crate::name::Name;
+use crate::outline::NodeId;
+use crate::syntax::{InputBinding, Origin, Selector};
+
+pub(super) type StrandId = u64;
+
+pub(super) struct Strand {
+    /// The strand that waits for this one, and this one's position among its branches or items.
+    pub origin: Option<(StrandId, usize)>,
+    /// The scope of the innermost open group.
+    pub scope: Scope,
+    /// The open `seq`, `choice` and `loop` groups, outermost first.
+    pub frames: Vec<Frame>,
+    pub marks: Marks,
+    pub item: Option<Data>,
+    pub map_indices: Vec<u64>,
+    pub loop_iterations: Vec<u64>,
+    pub waiting: Option<Waiting>,
+}
+
+pub(super) struct Frame {
+    pub group: NodeId,
+    /// The position of the running child.
+    pub child: usize,
+    pub outer: Scope,
+}
+
+pub(super) enum Waiting {
+    Execution(Attempt),
+    Fork(Fork),
+}
+
+pub(super) struct Attempt {
+    pub node: NodeId,
+    pub attempt: u64,
+    pub input: Data,
+    /// Given when the batch is handed out, since a branch may lose before then and never start.
+    pub number: Option<u64>,
+}
+
+/// A `par` or a `map` in progress.
+pub(super) struct Fork {
+    pub group: NodeId,
+    /// A map's items. A `par` has none.
+    pub items: Arc<[Data]>,
+    pub width: usize,
+    /// How many branches or items have been entered.
+    pub entered: usize,
+    pub running: BTreeSet<StrandId>,
+    /// The winning branches or the completed items with their positions, in order of completion.
+    pub arrived: Vec<(usize, Scope, Marks)>,
+}
+
+impl Strand {
+    pub fn root(state: Data) -> Self {
+        Self {
+            origin: None,
+            scope: Scope::new(state),
+            frames: Vec::new(),
+            marks: Marks::default(),
+            item: None,
+            map_indices: Vec::new(),
+            loop_iterations: Vec::new(),
+            waiting: None,
+        }
+    }
+
+    /// A branch, or with `item` an item, that starts from this strand, whose ID is `id`.
+    pub fn offshoot(&self, id: StrandId, position: usize, item: Option<Data>) -> Self {
+        let index = item.is_some().then_some(position as u64);
+        Self {
+            origin: Some((id, position)),
+            scope: self.scope.nested(),
+            item: item.or_else(|| self.item.clone()),
+            map_indices: self.map_indices.iter().copied().chain(index).collect(),
+            loop_iterations: self.loop_iterations.clone(),
+            ..Self::root(Data::Null)
+        }
+    }
+
+    pub fn open(&mut self, group: NodeId) {
+        let inner = self.scope.nested();
+        self.frames.push(Frame { group, child: 0, outer: std::mem::replace(&mut self.scope, inner) });
+    }
+
+    pub fn read(&self, reader: &Name, selector: &Selector) -> Result<&Data, Broken> {
+        let value = match selector.source {
+            Origin::State => self.scope.get(&selector.path),
+            Origin::Item => self.item.as_ref().and_then(|item| item.get(&selector.path)),
+        };
+        value.ok_or_else(|| {
+            Broken(format!(
+                "node {reader} reads {selector}, which has no value: \
+                 its writer failed, or sits in a map that overflowed or a par that did not join"
+            ))
+        })
+    }
+
+    /// Builds a node's input or the run's output. Without bindings that is `null`, whatever its type.
+    pub fn payload(&self, reader: &Name, bindings: &[InputBinding]) -> Result<Data, Broken> {
+        let mut payload = Data::Null;
+        for binding in bindings {
+            payload.set(&binding.target, self.read(reader, &binding.value)?.clone());
+        }
+        Ok(payload)
+    }
+}
