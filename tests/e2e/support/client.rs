@@ -1,0 +1,90 @@
+//! The official client, with a configuration of its own.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+
+use serde_json::Value;
+use tempfile::TempDir;
+use uuid::Uuid;
+
+use super::machine::{SYSTEM_PATH, public_folder, tools};
+use super::process::{Output, Running};
+use super::run::Run;
+use super::tls::Authority;
+
+const TARGET: &str = "mine";
+
+#[derive(Clone)]
+pub struct Client {
+    home: Arc<TempDir>,
+}
+
+impl Client {
+    /// A client that has added `origin` as a direct target, and that trusts `authority`.
+    #[track_caller]
+    pub fn of(origin: &str, authority: &Authority) -> Self {
+        let client = Self { home: Arc::new(public_folder()) };
+        let home = client.home.path();
+        fs::copy(authority.certificate(), home.join("authority.pem")).unwrap();
+        fs::write(home.join(".gitconfig"), "[http]\nsslCAInfo = ~/authority.pem\n").unwrap();
+        let mut add = zeroshot(home);
+        Running::start(add.args(["target", "add", TARGET, "--url", origin, "--direct"])).finish().succeeded();
+        client
+    }
+
+    /// `zeroshot ARGS --target ...`
+    pub fn command(&self, args: &[&str]) -> Command {
+        let mut command = zeroshot(self.home.path());
+        command.args(args).args(["--target", TARGET]);
+        command
+    }
+
+    pub fn start(&self, args: &[&str]) -> Running {
+        Running::start(&mut self.command(args))
+    }
+
+    #[track_caller]
+    pub fn call(&self, args: &[&str]) -> Output {
+        self.start(args).finish()
+    }
+
+    /// What a command that must succeed prints.
+    #[track_caller]
+    pub fn lines(&self, args: &[&str]) -> Vec<Value> {
+        self.call(args).succeeded().lines()
+    }
+
+    /// Every run, oldest first.
+    #[track_caller]
+    pub fn list(&self) -> Vec<Value> {
+        self.lines(&["list"])[0]["runs"].as_array().expect("a list of runs").clone()
+    }
+
+    pub fn run_with_id(&self, id: &str) -> Run {
+        Run { id: id.to_owned(), client: self.clone() }
+    }
+
+    /// Saves `value` for use as an argument.
+    pub fn file(&self, value: &Value) -> PathBuf {
+        let path = self.home.path().join(format!("{}.json", Uuid::now_v7()));
+        fs::write(&path, value.to_string()).unwrap();
+        path
+    }
+}
+
+/// A built-in graph, from arguments such as `software-change --delivery none`.
+pub fn template(arguments: &str) -> Value {
+    let home = public_folder();
+    let mut show = zeroshot(home.path());
+    let shown = Running::start(show.args(["template", "show"]).args(arguments.split(' '))).finish();
+    serde_json::from_str(&shown.succeeded().stdout).unwrap()
+}
+
+fn zeroshot(home: &Path) -> Command {
+    let mut command = Command::new(tools().join("zeroshot"));
+    command.current_dir(home).env_clear().env("PATH", SYSTEM_PATH).env("HOME", home);
+    command.env("GIT_CONFIG_NOSYSTEM", "1").env("SSL_CERT_FILE", home.join("authority.pem"));
+    command
+}

@@ -1,0 +1,155 @@
+//! A real Git host: `git http-backend` behind TLS, with downloads from LFS.
+
+use std::fs;
+use std::io::{Seek, Write};
+use std::net::{IpAddr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::machine::public_folder;
+use super::proxy::Tunnel;
+use super::repository::{Repository, git_in};
+use super::service::{Request, Service, header};
+use super::tls::Authority;
+use super::wait::Seen;
+
+pub struct GitHost {
+    front: Tunnel,
+    backend: Arc<Backend>,
+    _http: Service,
+    folder: TempDir,
+}
+
+#[derive(Clone, Debug)]
+pub struct GitRequest {
+    pub path: String,
+    /// `user:password`, if the request had any.
+    pub credentials: Option<String>,
+}
+
+struct Backend {
+    root: PathBuf,
+    rules: Mutex<Rules>,
+    requests: Seen<GitRequest>,
+}
+
+#[derive(Clone, Default)]
+struct Rules {
+    credentials: Option<String>,
+    only_protocol_v0: bool,
+}
+
+impl GitHost {
+    pub fn start(authority: &Authority, ip: IpAddr) -> Self {
+        let folder = public_folder();
+        let root = folder.path().join("published");
+        let backend = Arc::new(Backend { root, rules: Mutex::default(), requests: Seen::default() });
+        let serving = backend.clone();
+        let http = Service::http(ip, move |request| serving.answer(&request));
+        let front = Tunnel::with_tls(authority, ip);
+        front.lead_to(http.address);
+        Self { front, backend, _http: http, folder }
+    }
+
+    /// Publishes a repository such as `acme/app`, with one commit of `files` on `main`.
+    pub fn publish(&self, name: &str, files: &[(&str, &str)]) -> Repository {
+        let repository = Repository::create(
+            format!("{}/{name}.git", self.front.origin()),
+            self.backend.root.join(format!("{name}.git")),
+            self.folder.path().join("checkouts").join(name),
+        );
+        repository.commit(files);
+        repository
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.front.address()
+    }
+
+    pub fn require_login(&self, user: &str, password: &str) {
+        self.backend.rules.lock().unwrap().credentials = Some(format!("{user}:{password}"));
+    }
+
+    /// Like an old host, it then refuses to send a commit that no branch points at.
+    pub fn speak_only_protocol_v0(&self) {
+        self.backend.rules.lock().unwrap().only_protocol_v0 = true;
+    }
+
+    /// From now on, completes the TLS handshake and leaves the rest to `other`.
+    pub fn hand_over_to(&self, other: &Service) {
+        self.front.lead_to(other.address);
+    }
+
+    pub fn requests(&self) -> Vec<GitRequest> {
+        self.backend.requests.all()
+    }
+}
+
+impl Backend {
+    fn answer(&self, request: &Request) -> Response {
+        let path = request.uri().path();
+        let credentials = header(request, "authorization")
+            .split_once(' ')
+            .and_then(|(_scheme, encoded)| String::from_utf8(BASE64_STANDARD.decode(encoded).ok()?).ok());
+        self.requests.push(GitRequest { path: path.to_owned(), credentials: credentials.clone() });
+
+        let rules = self.rules.lock().unwrap().clone();
+        if rules.credentials.is_some() && credentials != rules.credentials {
+            return (StatusCode::UNAUTHORIZED, [("www-authenticate", "Basic realm=\"git\"")]).into_response();
+        }
+        if let Some(objects) = path.strip_suffix("/batch") {
+            lfs_batch(request, objects)
+        } else if path.contains("/info/lfs/objects/") {
+            fs::read(self.root.join(&path[1..])).map_err(|_| StatusCode::NOT_FOUND).into_response()
+        } else {
+            let protocol = if rules.only_protocol_v0 { "" } else { header(request, "git-protocol") };
+            http_backend(&self.root, request, protocol)
+        }
+    }
+}
+
+fn lfs_batch(request: &Request, objects_path: &str) -> Response {
+    let mut batch: Value = serde_json::from_slice(request.body()).unwrap();
+    for object in batch["objects"].as_array_mut().unwrap() {
+        let href =
+            format!("https://{}{objects_path}/{}", header(request, "host"), object["oid"].as_str().unwrap());
+        object["actions"] = json!({"download": {"href": href}});
+    }
+    let answer = json!({"transfer": "basic", "objects": batch["objects"]});
+    ([("content-type", "application/vnd.git-lfs+json")], answer.to_string()).into_response()
+}
+
+fn http_backend(root: &Path, request: &Request, protocol: &str) -> Response {
+    let mut body = tempfile::tempfile().unwrap();
+    body.write_all(request.body()).unwrap();
+    body.rewind().unwrap();
+    let output = git_in(Path::new("/"))
+        .arg("http-backend")
+        .env("GIT_PROJECT_ROOT", root)
+        .envs([
+            ("GIT_HTTP_EXPORT_ALL", "1"),
+            ("GIT_PROTOCOL", protocol),
+            ("REQUEST_METHOD", request.method().as_str()),
+            ("PATH_INFO", request.uri().path()),
+            ("QUERY_STRING", request.uri().query().unwrap_or_default()),
+            ("CONTENT_TYPE", header(request, "content-type")),
+            ("HTTP_CONTENT_ENCODING", header(request, "content-encoding")),
+        ])
+        .stdin(body)
+        .output()
+        .unwrap();
+
+    let mut headers = [httparse::EMPTY_HEADER; 16];
+    let (length, headers) = httparse::parse_headers(&output.stdout, &mut headers).unwrap().unwrap();
+    let response = headers.iter().fold(Response::builder(), |response, header| match header.name {
+        "Status" => response.status(&header.value[..3]),
+        name => response.header(name, header.value),
+    });
+    response.body(output.stdout[length..].to_vec().into()).unwrap()
+}

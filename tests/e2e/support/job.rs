@@ -1,0 +1,215 @@
+//! The arguments of one `zeroshot run`.
+
+use std::collections::BTreeMap;
+use std::process::Command;
+
+use serde_json::{Map, Value, json};
+use uuid::Uuid;
+
+use super::client::{Client, template};
+use super::graph::{executables, patched};
+use super::model::{self, Model};
+use super::process::{Output, Running};
+use super::repository::Repository;
+use super::run::{Ended, Run};
+
+pub const OPENAI_KEY: &str = "sk-made-up-openai-0123456789";
+
+/// By default: the template `single-worker`, on Codex with OpenAI, at the repository's present head.
+#[derive(Clone)]
+pub struct Job {
+    client: Client,
+    repository: Repository,
+    graph: Graph,
+    input: Value,
+    /// The runtime of every node, unless there is a `plan`.
+    uniform_runtime: Value,
+    plan: Option<Value>,
+    environment: Value,
+    flags: BTreeMap<&'static str, String>,
+    /// The client's environment, from which it takes the values of connections.
+    secrets: BTreeMap<String, String>,
+}
+
+#[derive(Clone)]
+enum Graph {
+    Template(String),
+    Custom(Value),
+}
+
+impl Job {
+    pub fn new(client: &Client, repository: &Repository) -> Self {
+        Self {
+            client: client.clone(),
+            repository: repository.clone(),
+            graph: Graph::Template("single-worker".to_owned()),
+            input: json!({"task": "Say hello"}),
+            uniform_runtime: json!({"harness": "codex", "provider": "openai", "model": "scripted"}),
+            plan: None,
+            environment: json!({}),
+            flags: BTreeMap::from([
+                ("--title", "A test".to_owned()),
+                ("--repository", repository.url.clone()),
+                ("--branch", "main".to_owned()),
+                ("--revision", repository.head()),
+            ]),
+            secrets: BTreeMap::from([("OPENAI_API_KEY".to_owned(), OPENAI_KEY.to_owned())]),
+        }
+    }
+
+    /// Takes arguments such as `software-change --delivery none`.
+    pub fn template(self, arguments: &str) -> Self {
+        Self { graph: Graph::Template(arguments.to_owned()), ..self }
+    }
+
+    /// Also makes the input an empty record.
+    pub fn graph(self, graph: Value) -> Self {
+        Self { graph: Graph::Custom(graph), input: json!({}), ..self }
+    }
+
+    pub fn input(self, input: Value) -> Self {
+        Self { input, ..self }
+    }
+
+    /// Patches the runtime that all nodes share.
+    pub fn runtime(self, patch: Value) -> Self {
+        Self { uniform_runtime: patched(self.uniform_runtime, &patch), ..self }
+    }
+
+    /// Binds each node by itself, with its own name as its model, and patches that plan.
+    pub fn plan(self, patch: Value) -> Self {
+        Self { plan: Some(patch), ..self }
+    }
+
+    /// Runs `codex` or `claude` with that maker's own provider.
+    pub fn harness(self, harness: &str) -> Self {
+        let provider = if harness == "claude" { "anthropic" } else { "openai" };
+        self.runtime(json!({"harness": harness, "provider": provider}))
+            .secret("ANTHROPIC_API_KEY", "sk-made-up-anthropic-0123456789")
+    }
+
+    /// Runs `codex` or `claude` against a scripted model.
+    pub fn through_gateway(self, harness: &str, model: &Model) -> Self {
+        self.runtime(json!({"harness": harness, "provider": "gateway"}))
+            .secret("GATEWAY_BASE_URL", &model.url())
+            .secret("GATEWAY_API_KEY", model::KEY)
+    }
+
+    pub fn setup(mut self, script: impl ToString) -> Self {
+        self.environment["setup"] = script.to_string().into();
+        self
+    }
+
+    pub fn startup(mut self, script: impl ToString) -> Self {
+        self.environment["startup"] = script.to_string().into();
+        self
+    }
+
+    pub fn variable(mut self, name: &str, value: &str) -> Self {
+        self.environment["variables"][name] = value.into();
+        self
+    }
+
+    /// Declares a connection for the hooks, and gives its value.
+    pub fn hook_secret(mut self, name: &str, value: &str) -> Self {
+        self.environment["connections"][name.to_lowercase()] = json!([name]);
+        self.secret(name, value)
+    }
+
+    pub fn secret(mut self, name: &str, value: &str) -> Self {
+        self.secrets.insert(name.to_owned(), value.to_owned());
+        self
+    }
+
+    /// Fetches the source over HTTPS with these credentials.
+    pub fn git_login(self, user: &str, password: &str) -> Self {
+        self.flag("--source-connection", "git").secret("GIT_USERNAME", user).secret("GIT_PASSWORD", password)
+    }
+
+    pub fn flag(mut self, name: &'static str, value: &str) -> Self {
+        self.flags.insert(name, value.to_owned());
+        self
+    }
+
+    /// Leaves it to the client to find the source, from the checkout that it is started in.
+    pub fn source_from_checkout(mut self) -> Self {
+        self.flags.retain(|name, _| !["--repository", "--branch", "--revision"].contains(name));
+        self
+    }
+
+    /// Submits the job and leaves it running.
+    #[track_caller]
+    pub fn start(&self) -> Run {
+        let receipt = self.try_to_start().succeeded().lines().pop().expect("a receipt");
+        self.client.run_with_id(receipt["runId"].as_str().expect("a run ID"))
+    }
+
+    #[track_caller]
+    pub fn try_to_start(&self) -> Output {
+        Running::start(self.command().arg("--detach")).finish()
+    }
+
+    /// Submits the job and follows it to its end.
+    #[track_caller]
+    pub fn run(&self) -> Ended {
+        let output = Running::start(&mut self.command()).finish();
+        let id = output.lines().iter().find_map(|line| line["runId"].as_str().map(str::to_owned));
+        let Some(id) = id else { panic!("the job was not accepted: {}", output.stderr) };
+        Ended::new(self.client.run_with_id(&id), output)
+    }
+
+    /// A body for the submission route, for tests that alter it. It declares the OpenAI key only.
+    pub fn request(&self) -> Value {
+        let id = Uuid::now_v7().to_string();
+        let url = &self.flags["--repository"];
+        json!({
+            "runId": id,
+            "submission": {
+                "title": self.flags["--title"], "graph": self.whole_graph(), "initialInput": self.input,
+                "runtime": self.whole_plan(), "environment": self.environment, "submissionKey": id,
+                "source": {
+                    "repository": url, "remote": {"url": url},
+                    "branch": self.flags["--branch"], "revision": self.flags["--revision"],
+                },
+            },
+            "connections": {"openai": {"OPENAI_API_KEY": OPENAI_KEY}},
+        })
+    }
+
+    fn command(&self) -> Command {
+        let mut command = self.client.command(&["run"]);
+        command.current_dir(&self.repository.checkout).envs(&self.secrets);
+        command.args(self.flags.iter().flat_map(|(name, value)| [*name, value]));
+        match &self.graph {
+            Graph::Template(arguments) => command.arg("--template").args(arguments.split(' ')),
+            Graph::Custom(graph) => command.arg("--graph").arg(self.client.file(graph)),
+        };
+        match self.plan {
+            Some(_) => command.arg("--runtime-config").arg(self.client.file(&self.whole_plan())),
+            None => command.arg("--uniform-runtime-config").arg(self.client.file(&self.uniform_runtime)),
+        };
+        command.arg("--input").arg(self.client.file(&self.input));
+        if self.environment != json!({}) {
+            command.arg("--environment").arg(self.client.file(&self.environment));
+        }
+        command
+    }
+
+    fn whole_graph(&self) -> Value {
+        match &self.graph {
+            Graph::Template(arguments) => template(arguments),
+            Graph::Custom(graph) => graph.clone(),
+        }
+    }
+
+    fn whole_plan(&self) -> Value {
+        let nodes: Map<_, _> = executables(&self.whole_graph())
+            .iter()
+            .map(|node| node["name"].as_str().unwrap())
+            .map(|name| (name.to_owned(), json!({"kind": "agent", "model": name})))
+            .collect();
+        let uniform = &self.uniform_runtime;
+        let plan = json!({"harness": uniform["harness"], "provider": uniform["provider"], "size": "medium", "nodes": nodes});
+        patched(plan, self.plan.as_ref().unwrap_or(&json!({})))
+    }
+}

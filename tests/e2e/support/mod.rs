@@ -1,0 +1,57 @@
+//! Fixtures. Most tests need only a [`World`]; its parts also work alone.
+
+pub mod agent;
+pub mod api;
+pub mod client;
+pub mod gate;
+pub mod git_host;
+pub mod graph;
+pub mod job;
+pub mod machine;
+pub mod model;
+pub mod model_streams;
+pub mod process;
+pub mod prompt;
+pub mod proxy;
+pub mod repository;
+pub mod rpc;
+pub mod run;
+pub mod server;
+pub mod service;
+pub mod sshd;
+pub mod tls;
+pub mod wait;
+pub mod world;
+
+pub use serde_json::{Value, json};
+
+pub use agent::Turn;
+pub use gate::Gate;
+pub use world::World;
+
+#[track_caller]
+pub fn assert_contains(text: &str, wanted: &str) {
+    assert!(text.contains(wanted), "{wanted:?} is missing from:\n{}", abridged(text));
+}
+
+#[track_caller]
+pub fn assert_lacks(text: &str, unwanted: &str) {
+    let line = text.lines().find(|line| line.contains(unwanted)).unwrap_or(text);
+    assert!(!text.contains(unwanted), "{unwanted:?} appears in:\n{}", abridged(line));
+}
+
+/// Keeps a failure readable when the text is megabytes of log.
+pub fn abridged(text: &str) -> String {
+    const EDGE: usize = 3000;
+    if text.len() <= 2 * EDGE {
+        return text.to_owned();
+    }
+    let head = &text[..text.floor_char_boundary(EDGE)];
+    let tail = &text[text.ceil_char_boundary(text.len() - EDGE)..];
+    format!("{head}\n[... {} bytes in all ...]\n{tail}", text.len())
+}
+
+/// One Bash word that stands for `text`.
+pub fn quoted(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
+}

@@ -1,0 +1,233 @@
+//! A scripted model for the real Codex and Claude Code. A closure decides each turn.
+//!
+//! It speaks OpenAI's Responses and Anthropic's Messages, and is reached as the provider `gateway`.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex};
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+use super::model_streams::{Message, messages_stream, responses_stream};
+use super::prompt::{input_of, simplest_response};
+use super::service::{Request, Service, header};
+use super::wait::Seen;
+
+pub const KEY: &str = "sk-made-up-gateway-0123456789";
+pub const WRONG_KEY_MESSAGE: &str = "This key was revoked on Tuesday";
+
+/// Claude takes the answer as a call to this tool.
+const ANSWER_TOOL: &str = "StructuredOutput";
+/// The names that the shell tool goes by, each with the argument that holds the command.
+const SHELL_TOOLS: [(&str, &str); 3] =
+    [("Bash", "command"), ("exec_command", "cmd"), ("shell_command", "command")];
+
+/// One prompt as the model sees it.
+#[derive(Clone, Debug)]
+pub struct Prompt {
+    /// The request that carried it.
+    pub body: Value,
+    /// The user's texts in this conversation, oldest first. The last is the prompt itself.
+    pub history: Vec<String>,
+    pub schema: Value,
+    /// What the reply's shell command printed, once it has ended.
+    pub output: String,
+    /// How many requests the reply took.
+    pub requests: usize,
+}
+
+impl Prompt {
+    pub fn text(&self) -> &str {
+        self.history.last().map_or("", String::as_str)
+    }
+
+    /// The node's input, also during a correction, which does not repeat it.
+    pub fn input(&self) -> Value {
+        self.history.iter().rev().find_map(|text| input_of(text)).unwrap_or_default()
+    }
+}
+
+#[derive(Clone)]
+pub struct Reply {
+    shell: Option<String>,
+    answer: Answer,
+}
+
+#[derive(Clone)]
+enum Answer {
+    Structured(Value),
+    Prose(String),
+}
+
+impl Reply {
+    /// The simplest valid answer to `prompt`.
+    pub fn agree(prompt: &Prompt) -> Self {
+        Self::answer(simplest_response(&prompt.schema))
+    }
+
+    pub fn answer(response: Value) -> Self {
+        Self { shell: None, answer: Answer::Structured(json!({"response": response})) }
+    }
+
+    pub fn prose(text: &str) -> Self {
+        Self { shell: None, answer: Answer::Prose(text.to_owned()) }
+    }
+
+    /// First has the CLI's shell tool run `command`.
+    pub fn after_running(self, command: &str) -> Self {
+        Self { shell: Some(command.to_owned()), ..self }
+    }
+}
+
+pub struct Model {
+    script: Arc<Script>,
+    service: Service,
+}
+
+struct Script {
+    decide: Box<dyn Fn(&Prompt) -> Reply + Send + Sync>,
+    prompts: Seen<Prompt>,
+    refused: Seen<()>,
+    /// By the ID of the tool call whose result is awaited.
+    unfinished: Mutex<HashMap<String, Progress>>,
+}
+
+/// How far a reply has been played out. It takes a request for the shell and one for the answer.
+#[derive(Clone)]
+struct Progress {
+    prompt: usize,
+    reply: Reply,
+    last_tool: Option<&'static str>,
+}
+
+impl Model {
+    pub fn start(ip: IpAddr, decide: impl Fn(&Prompt) -> Reply + Send + Sync + 'static) -> Self {
+        let script = Arc::new(Script {
+            decide: Box::new(decide),
+            prompts: Seen::default(),
+            refused: Seen::default(),
+            unfinished: Mutex::default(),
+        });
+        let serving = script.clone();
+        Self { script, service: Service::http(ip, move |request| serving.answer(&request)) }
+    }
+
+    pub fn url(&self) -> String {
+        format!("http://{}", self.service.address)
+    }
+
+    pub fn prompts(&self) -> Vec<Prompt> {
+        self.script.prompts.all()
+    }
+
+    /// How many requests came with a wrong key.
+    pub fn refusals(&self) -> usize {
+        self.script.refused.all().len()
+    }
+}
+
+impl Script {
+    fn answer(&self, request: &Request) -> Response {
+        let stream = match request.uri().path().rsplit('/').next() {
+            Some("messages") => messages_stream,
+            Some("responses") => responses_stream,
+            _ => return StatusCode::NOT_FOUND.into_response(),
+        };
+        if header(request, "x-api-key") != KEY && header(request, "authorization") != format!("Bearer {KEY}")
+        {
+            self.refused.push(());
+            let error = json!({"type": "authentication_error", "message": WRONG_KEY_MESSAGE});
+            return (StatusCode::UNAUTHORIZED, Json(json!({"type": "error", "error": error})))
+                .into_response();
+        }
+        let body: Value = serde_json::from_slice(request.body()).unwrap();
+        let id = Uuid::now_v7().simple().to_string();
+        let events = stream(&id, &self.next_message(&id, &body), &body["model"]);
+        let frame = |event: &Value| format!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap());
+        ([("content-type", "text/event-stream")], events.iter().map(frame).collect::<String>())
+            .into_response()
+    }
+
+    fn next_message(&self, id: &str, body: &Value) -> Message {
+        let tool = |name: &str| body["tools"].as_array()?.iter().find(|tool| tool["name"] == name);
+        let Some((shell, command_field)) = SHELL_TOOLS.into_iter().find(|(name, _)| tool(name).is_some())
+        else {
+            // A request on the side, such as for a session's title.
+            return Message::Text("ok".to_owned());
+        };
+        let (history, last_result) = read_conversation(body);
+        let awaited = last_result
+            .and_then(|(call, output)| Some((self.unfinished.lock().unwrap().get(&call)?.clone(), output)));
+        let mut progress = match awaited {
+            Some((progress, output)) => {
+                if progress.last_tool == Some(shell) {
+                    self.prompts.update(progress.prompt, |prompt| prompt.output = output);
+                }
+                progress
+            }
+            None => {
+                let schema =
+                    tool(ANSWER_TOOL).map_or(&body["text"]["format"]["schema"], |tool| &tool["input_schema"]);
+                let prompt = Prompt {
+                    body: body.clone(),
+                    history,
+                    schema: schema.clone(),
+                    output: String::new(),
+                    requests: 0,
+                };
+                Progress { reply: (self.decide)(&prompt), prompt: self.prompts.push(prompt), last_tool: None }
+            }
+        };
+        self.prompts.update(progress.prompt, |prompt| prompt.requests += 1);
+
+        let (name, arguments) = match (&progress.reply.shell, &progress.reply.answer) {
+            (Some(command), _) if progress.last_tool.is_none() => (shell, json!({command_field: command})),
+            (_, Answer::Prose(text)) => return Message::Text(text.clone()),
+            (_, Answer::Structured(answer)) => {
+                if tool(ANSWER_TOOL).is_none() || progress.last_tool == Some(ANSWER_TOOL) {
+                    return Message::Text(answer.to_string());
+                }
+                (ANSWER_TOOL, answer.clone())
+            }
+        };
+        progress.last_tool = Some(name);
+        self.unfinished.lock().unwrap().insert(format!("call_{id}"), progress);
+        Message::ToolCall { name, arguments }
+    }
+}
+
+/// The user's texts, and the ID and output of the last tool call if it came after them all.
+fn read_conversation(body: &Value) -> (Vec<String>, Option<(String, String)>) {
+    let items = body["messages"].as_array().or(body["input"].as_array()).expect("a conversation");
+    let parts = items.iter().flat_map(|item| match &item["content"] {
+        _ if item["type"] == "function_call_output" => vec![item.clone()],
+        _ if item["role"] != "user" => vec![],
+        Value::Array(parts) => parts.clone(),
+        text => vec![json!({"text": text})],
+    });
+    let (mut texts, mut last_result) = (Vec::new(), None);
+    for part in parts {
+        if let Some(call) = part["call_id"].as_str().or(part["tool_use_id"].as_str()) {
+            last_result = Some((call.to_owned(), text_of(part.get("output").unwrap_or(&part["content"]))));
+        } else if let Some(text) = part["text"].as_str().filter(|text| !is_added_by_the_cli(text)) {
+            texts.push(text.to_owned());
+            last_result = None;
+        }
+    }
+    (texts, last_result)
+}
+
+fn is_added_by_the_cli(text: &str) -> bool {
+    text.starts_with("<system-reminder>") || text.starts_with("<environment_context>")
+}
+
+fn text_of(content: &Value) -> String {
+    match content {
+        Value::Array(parts) => parts.iter().filter_map(|part| part["text"].as_str()).collect(),
+        text => text.as_str().unwrap_or_default().to_owned(),
+    }
+}

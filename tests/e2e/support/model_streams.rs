@@ -1,0 +1,71 @@
+//! One message of the scripted model, as each provider's API streams it.
+
+use serde_json::{Value, json};
+
+/// The tokens that each answered request costs. Fresh input is neither read from the cache nor written to it.
+pub const FRESH_INPUT: usize = 100;
+pub const CACHE_READ: usize = 20;
+pub const CACHE_WRITE: usize = 3;
+pub const OUTPUT: usize = 7;
+
+pub enum Message {
+    Text(String),
+    ToolCall { name: &'static str, arguments: Value },
+}
+
+/// Anthropic's Messages API.
+pub fn messages_stream(id: &str, message: &Message, model: &Value) -> Vec<Value> {
+    let (block, delta, stop_reason) = match message {
+        Message::Text(text) => {
+            (json!({"type": "text", "text": ""}), json!({"type": "text_delta", "text": text}), "end_turn")
+        }
+        Message::ToolCall { name, arguments } => (
+            json!({"type": "tool_use", "id": format!("call_{id}"), "name": name, "input": {}}),
+            json!({"type": "input_json_delta", "partial_json": arguments.to_string()}),
+            "tool_use",
+        ),
+    };
+    let usage = json!({
+        "input_tokens": FRESH_INPUT, "output_tokens": 1,
+        "cache_read_input_tokens": CACHE_READ, "cache_creation_input_tokens": CACHE_WRITE,
+    });
+    vec![
+        json!({"type": "message_start", "message": {
+            "id": format!("msg_{id}"), "type": "message", "role": "assistant", "model": model,
+            "content": [], "stop_reason": null, "usage": usage,
+        }}),
+        json!({"type": "content_block_start", "index": 0, "content_block": block}),
+        json!({"type": "content_block_delta", "index": 0, "delta": delta}),
+        json!({"type": "content_block_stop", "index": 0}),
+        json!({"type": "message_delta", "delta": {"stop_reason": stop_reason}, "usage": {"output_tokens": OUTPUT}}),
+        json!({"type": "message_stop"}),
+    ]
+}
+
+/// OpenAI's Responses API.
+pub fn responses_stream(id: &str, message: &Message, model: &Value) -> Vec<Value> {
+    let item = match message {
+        Message::Text(text) => json!({
+            "id": format!("item_{id}"), "type": "message", "status": "completed", "role": "assistant",
+            "content": [{"type": "output_text", "text": text, "annotations": []}],
+        }),
+        Message::ToolCall { name, arguments } => json!({
+            "id": format!("item_{id}"), "type": "function_call", "status": "completed",
+            "call_id": format!("call_{id}"), "name": name, "arguments": arguments.to_string(),
+        }),
+    };
+    let input = FRESH_INPUT + CACHE_READ + CACHE_WRITE;
+    let usage = json!({
+        "input_tokens": input, "output_tokens": OUTPUT, "total_tokens": input + OUTPUT,
+        "input_tokens_details": {"cached_tokens": CACHE_READ, "cache_write_tokens": CACHE_WRITE},
+        "output_tokens_details": {"reasoning_tokens": 0},
+    });
+    let id = format!("resp_{id}");
+    vec![
+        json!({"type": "response.created", "response": {"id": id, "model": model, "status": "in_progress"}}),
+        json!({"type": "response.output_item.done", "output_index": 0, "item": item}),
+        json!({"type": "response.completed", "response": {
+            "id": id, "model": model, "status": "completed", "output": [item], "usage": usage,
+        }}),
+    ]
+}

@@ -1,0 +1,107 @@
+//! What may stand between two parties: a tunnel, a TLS terminator, a forward proxy.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, copy_bidirectional};
+use tokio::net::TcpStream;
+use tokio::sync::watch;
+use tokio_rustls::TlsAcceptor;
+
+use super::service::{LOOPBACK, Service};
+use super::tls::Authority;
+use super::wait::Seen;
+
+/// Passes bytes from a port of its own to a destination, as `ssh -L` does.
+pub struct Tunnel {
+    service: Service,
+    scheme: &'static str,
+    destination: watch::Sender<Option<SocketAddr>>,
+}
+
+impl Tunnel {
+    pub fn plain() -> Self {
+        Self::start(LOOPBACK, None)
+    }
+
+    pub fn with_tls(authority: &Authority, ip: IpAddr) -> Self {
+        Self::start(ip, Some(authority.acceptor(ip)))
+    }
+
+    fn start(ip: IpAddr, tls: Option<TlsAcceptor>) -> Self {
+        let scheme = if tls.is_some() { "https" } else { "http" };
+        let (destination, current) = watch::channel(None);
+        let service = Service::tcp(ip, move |stream| {
+            let (tls, destination) = (tls.clone(), *current.borrow());
+            async move {
+                let destination = destination.ok_or(io::ErrorKind::NotConnected)?;
+                match tls {
+                    Some(tls) => relay(tls.accept(stream).await?, destination).await,
+                    None => relay(stream, destination).await,
+                }
+            }
+        });
+        Self { service, scheme, destination }
+    }
+
+    /// Sends new connections to `destination`. With `None` they are closed.
+    pub fn lead_to(&self, destination: impl Into<Option<SocketAddr>>) {
+        self.destination.send_replace(destination.into());
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.service.address
+    }
+
+    pub fn origin(&self) -> String {
+        format!("{}://{}", self.scheme, self.address())
+    }
+}
+
+/// An HTTP proxy that connects the names it is given, such as `git.test:443`, and refuses all else.
+pub struct Proxy {
+    service: Service,
+    asked: Seen<String>,
+}
+
+impl Proxy {
+    pub fn mapping(routes: &[(&str, SocketAddr)]) -> Self {
+        let routes: Arc<HashMap<_, _>> =
+            Arc::new(routes.iter().map(|(name, to)| (name.to_string(), *to)).collect());
+        let asked = Seen::default();
+        let record = asked.clone();
+        let service = Service::tcp(LOOPBACK, move |stream| {
+            let (routes, record) = (routes.clone(), record.clone());
+            async move {
+                let mut stream = BufReader::new(stream);
+                let mut head = String::new();
+                while stream.read_line(&mut head).await? > "\r\n".len() {}
+                let wanted = head.split(' ').nth(1).ok_or(io::ErrorKind::InvalidData)?;
+                record.push(wanted.to_owned());
+                let Some(destination) = routes.get(wanted) else {
+                    return stream.write_all(b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\n\r\n").await;
+                };
+                stream.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await?;
+                relay(stream, *destination).await
+            }
+        });
+        Self { service, asked }
+    }
+
+    pub fn url(&self) -> String {
+        format!("http://{}", self.service.address)
+    }
+
+    /// Every destination that was asked for, refused or not.
+    pub fn asked(&self) -> Vec<String> {
+        self.asked.all()
+    }
+}
+
+async fn relay(mut near: impl AsyncRead + AsyncWrite + Unpin, destination: SocketAddr) -> io::Result<()> {
+    let mut far = TcpStream::connect(destination).await?;
+    far.set_nodelay(true)?;
+    copy_bidirectional(&mut near, &mut far).await.map(drop)
+}

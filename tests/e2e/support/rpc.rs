@@ -1,0 +1,71 @@
+//! JSON-RPC by hand, over one WebSocket.
+
+use std::net::{SocketAddr, TcpStream};
+use std::time::Instant;
+
+use serde_json::{Value, json};
+use tungstenite::{Message, WebSocket};
+
+use super::api::{SOCKET, connect};
+use super::wait::PATIENCE;
+
+pub struct Rpc {
+    pub socket: WebSocket<TcpStream>,
+    last_id: u64,
+}
+
+impl Rpc {
+    pub fn open(address: SocketAddr) -> Self {
+        let (socket, _) = tungstenite::client(format!("ws://{address}{SOCKET}"), connect(address)).unwrap();
+        Self { socket, last_id: 0 }
+    }
+
+    pub fn send(&mut self, text: impl ToString) {
+        self.socket.send(Message::text(text.to_string())).unwrap();
+    }
+
+    #[track_caller]
+    pub fn receive(&mut self) -> Value {
+        // Pings would keep the socket's own timeout from ever passing.
+        let start = Instant::now();
+        while start.elapsed() < PATIENCE {
+            if let Message::Text(text) = self.socket.read().expect("a message") {
+                return serde_json::from_str(&text).expect("JSON");
+            }
+        }
+        panic!("gave up waiting for a message");
+    }
+
+    /// Sends a request and returns its ID.
+    pub fn request(&mut self, method: &str, params: Value) -> u64 {
+        self.last_id += 1;
+        self.send(json!({"jsonrpc": "2.0", "id": self.last_id, "method": method, "params": params}));
+        self.last_id
+    }
+
+    /// The `result` or the `error`. It must be the next message: the client loses an event that comes first.
+    #[track_caller]
+    pub fn call(&mut self, method: &str, params: Value) -> Result<Value, Value> {
+        let id = self.request(method, params);
+        let mut answer = self.receive();
+        assert_eq!(answer["id"], id, "expected the answer to {method}, got {answer}");
+        answer.get_mut("result").map(Value::take).ok_or_else(|| answer["error"].take())
+    }
+
+    /// The subscription's next event; `None` when it closes as `done`.
+    #[track_caller]
+    pub fn next_event(&mut self) -> Option<Value> {
+        let mut message = self.receive();
+        if message["method"] == "event" {
+            return Some(message["params"].take());
+        }
+        let closed = message["method"] == "subscription/closed" && message["params"]["reason"] == "done";
+        assert!(closed, "expected an event or the end, got {message}");
+        None
+    }
+
+    /// The subscription's events, up to its end.
+    pub fn events(&mut self) -> impl Iterator<Item = Value> {
+        std::iter::from_fn(|| self.next_event())
+    }
+}

@@ -1,0 +1,212 @@
+//! The real binary, serving from a storage of its own on a free port.
+
+use std::ffi::{OsStr, OsString};
+use std::net::SocketAddr;
+use std::os::unix::fs::chown;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+use std::{fs, thread};
+
+use nix::sys::signal::Signal;
+use nix::unistd::Pid;
+use tempfile::TempDir;
+
+use super::abridged;
+use super::machine::{NOBODY, SYSTEM_PATH, install_program, is_root, public_folder};
+use super::process::{Output, Process, Running};
+use super::wait::{PATIENCE, wait_for, within};
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_zeroshot-target");
+
+/// How a server is started.
+#[derive(Clone, Default)]
+pub struct Launch {
+    subcommand: Option<&'static str>,
+    flags: Vec<(&'static str, Option<OsString>)>,
+    variables: Vec<(String, OsString)>,
+    as_ordinary_user: bool,
+}
+
+impl Launch {
+    /// Spells the command another way than `serve`.
+    pub fn subcommand(self, words: &'static str) -> Self {
+        Self { subcommand: Some(words), ..self }
+    }
+
+    /// Sets a flag, in place of any earlier value.
+    pub fn flag(self, name: &'static str, value: impl AsRef<OsStr>) -> Self {
+        self.set(name, Some(value.as_ref().to_owned()))
+    }
+
+    /// Leaves out a flag that the fixture would give.
+    pub fn without_flag(self, name: &'static str) -> Self {
+        self.set(name, None)
+    }
+
+    pub fn variable(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.variables.push((name.to_owned(), value.as_ref().to_owned()));
+        self
+    }
+
+    /// As `nobody` when the tests run as root; otherwise as their user, like every other server.
+    pub fn by_ordinary_user(self) -> Self {
+        Self { as_ordinary_user: true, ..self }
+    }
+
+    /// Sets a flag unless the test has set it or left it out.
+    pub(super) fn default_flag(self, name: &'static str, value: impl AsRef<OsStr>) -> Self {
+        if self.flags.iter().any(|(given, _)| *given == name) { self } else { self.flag(name, value) }
+    }
+
+    /// Starts a server that is expected to give up, and returns what it said.
+    pub fn refusal(self) -> String {
+        let folder = public_folder();
+        self.spawn(folder.path()).finish().complaint()
+    }
+
+    fn set(mut self, name: &'static str, value: Option<OsString>) -> Self {
+        self.flags.retain(|(given, _)| *given != name);
+        self.flags.push((name, value));
+        self
+    }
+
+    fn spawn(&self, folder: &Path) -> Running {
+        let home = folder.join("home");
+        fs::create_dir_all(&home).unwrap();
+        let mut command = Command::new(BINARY);
+        if self.as_ordinary_user && is_root() {
+            // The build folder is often out of reach for other users.
+            let copy = folder.join("zeroshot-target");
+            install_program(Path::new(BINARY), &copy);
+            for owned in [folder, &home] {
+                chown(owned, Some(NOBODY), Some(NOBODY)).unwrap();
+            }
+            command = Command::new(copy);
+            command.uid(NOBODY).gid(NOBODY);
+        }
+        command.args(self.subcommand.unwrap_or("serve").split(' '));
+        let launch = self.clone().default_flag("--listen", "127.0.0.1:0");
+        for (name, value) in launch.default_flag("--storage", folder.join("storage")).flags {
+            command.args(value.iter().flat_map(|value| [OsStr::new(name), value]));
+        }
+        command.current_dir(folder).env_clear().env("PATH", SYSTEM_PATH).env("HOME", home);
+        Running::start(command.envs(self.variables.iter().cloned()))
+    }
+}
+
+/// When dropped, it stops the server and fails the test if a process of the server's outlives that.
+pub struct Server {
+    pub address: SocketAddr,
+    launch: Launch,
+    process: Running,
+    /// The log of the processes before a restart.
+    earlier_log: String,
+    /// The server's descendants at each moment when it was told to stop.
+    offspring: Vec<Process>,
+    folder: TempDir,
+}
+
+impl Server {
+    pub fn start(launch: Launch) -> Self {
+        let folder = public_folder();
+        let mut process = launch.spawn(folder.path());
+        let address = listening_address(&mut process);
+        Self { address, launch, process, earlier_log: String::new(), offspring: Vec::new(), folder }
+    }
+
+    pub fn origin(&self) -> String {
+        format!("http://{}", self.address)
+    }
+
+    pub fn pid(&self) -> Pid {
+        self.process.pid()
+    }
+
+    /// The working directory, which holds `home` and, by default, the storage.
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    pub fn storage(&self) -> PathBuf {
+        let given = self.launch.flags.iter().find(|(name, _)| *name == "--storage");
+        self.folder().join(given.and_then(|(_, value)| value.as_deref()).unwrap_or(OsStr::new("storage")))
+    }
+
+    pub fn workspace(&self, run_id: &str) -> PathBuf {
+        self.storage().join("runs").join(run_id).join("workspace")
+    }
+
+    pub fn log(&self) -> String {
+        self.earlier_log.clone() + &self.process.stderr()
+    }
+
+    pub fn descendants(&self) -> Vec<Process> {
+        Process::descendants_of(self.pid())
+    }
+
+    /// The hooks and agents of a run and whatever they started, under any parent.
+    pub fn processes_of(&self, run_id: &str) -> Vec<Process> {
+        processes_in(&self.storage().join("runs").join(run_id))
+    }
+
+    pub fn signal(&mut self, signal: Signal) {
+        if self.process.exit_status().is_none() {
+            self.offspring.extend(self.descendants());
+            self.process.signal(signal);
+        }
+    }
+
+    #[track_caller]
+    pub fn stop(&mut self, signal: Signal) -> Output {
+        self.signal(signal);
+        self.process.finish()
+    }
+
+    /// Starts a stopped server again, on the same storage and another port.
+    pub fn start_again(&mut self) {
+        self.earlier_log = self.log();
+        self.process = self.launch.spawn(self.folder.path());
+        self.address = listening_address(&mut self.process);
+    }
+
+    fn survivors(&self) -> Vec<Process> {
+        let mut survivors = processes_in(&self.storage().join("runs"));
+        survivors.extend(self.offspring.iter().filter(|process| process.is_alive()).cloned());
+        survivors
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let patience = if thread::panicking() { Duration::from_secs(10) } else { PATIENCE };
+        self.signal(Signal::SIGTERM);
+        let stopped = within(patience, || self.process.exit_status().filter(|_| self.survivors().is_empty()));
+        let survivors = self.survivors();
+        survivors.iter().for_each(Process::kill);
+
+        let log = self.log();
+        if thread::panicking() {
+            eprintln!("---- the server's log ----\n{}", abridged(&log));
+        } else {
+            assert!(stopped.is_some(), "SIGTERM left the server running, or these: {survivors:#?}\n{log}");
+            assert!(!log.contains("panicked"), "the server panicked:\n{log}");
+        }
+    }
+}
+
+fn processes_in(folder: &Path) -> Vec<Process> {
+    Process::all().into_iter().filter(|process| process.works_in(folder.to_str().unwrap())).collect()
+}
+
+/// Reads the address from the log, in either of its formats.
+fn listening_address(process: &mut Running) -> SocketAddr {
+    wait_for("the server to listen", || {
+        assert!(process.exit_status().is_none(), "the server did not start:\n{}", process.stderr());
+        let log = process.stderr();
+        let line =
+            log.split_inclusive('\n').find(|line| line.contains("listening") && line.ends_with('\n'))?;
+        line.split_once("address")?.1.split(['=', '"', ' ', '\n']).find_map(|word| word.parse().ok())
+    })
+}

@@ -1,0 +1,138 @@
+//! Everything that a run needs, private to one test.
+
+use std::path::Path;
+
+use nix::sys::signal::Signal;
+use serde_json::Value;
+
+use super::agent::{Call, StandIn, Turn};
+use super::api::Api;
+use super::client::Client;
+use super::git_host::GitHost;
+use super::job::Job;
+use super::machine::{SYSTEM_PATH, tools};
+use super::proxy::Proxy;
+use super::repository::Repository;
+use super::rpc::Rpc;
+use super::run::Run;
+use super::server::{Launch, Server};
+use super::service::LOOPBACK;
+use super::tls::Authority;
+
+/// A server, the client, a Git host with the repository `acme/app`, and a stand-in agent.
+pub struct World {
+    // First, so that it stops while the others are still there.
+    pub server: Server,
+    pub client: Client,
+    pub agent: StandIn,
+    pub repository: Repository,
+    pub git: GitHost,
+    pub authority: Authority,
+    /// Leads `git.test` and `github.com` to the Git host, once the server has been told to use it.
+    pub proxy: Proxy,
+}
+
+pub struct Builder {
+    launch: Launch,
+    decide: Box<dyn Fn(&Call) -> Turn + Send + Sync>,
+    real_agents: bool,
+    behind_proxy: bool,
+}
+
+impl World {
+    /// With default settings, and an agent that agrees to everything.
+    pub fn start() -> Self {
+        Self::with().start()
+    }
+
+    pub fn with_agent(decide: impl Fn(&Call) -> Turn + Send + Sync + 'static) -> Self {
+        Self::with().agent(decide).start()
+    }
+
+    pub fn with() -> Builder {
+        let decide = Box::new(|_: &Call| Turn::agree());
+        Builder { launch: Launch::default(), decide, real_agents: false, behind_proxy: false }
+    }
+
+    pub fn job(&self) -> Job {
+        Job::new(&self.client, &self.repository)
+    }
+
+    pub fn api(&self) -> Api {
+        Api(self.server.address)
+    }
+
+    pub fn rpc(&self) -> Rpc {
+        Rpc::open(self.server.address)
+    }
+
+    /// A socket on which a subscription has been accepted.
+    #[track_caller]
+    pub fn subscribe(&self, method: &str, params: Value) -> Rpc {
+        let mut rpc = self.rpc();
+        rpc.call(method, params).expect("the subscription is accepted");
+        rpc
+    }
+
+    /// Stops the server and starts it again. It has another port then: see [`World::find`].
+    pub fn restart(&mut self, signal: Signal) {
+        self.server.stop(signal);
+        self.server.start_again();
+        self.client = Client::of(&self.server.origin(), &self.authority);
+    }
+
+    /// A run from before a restart.
+    pub fn find(&self, run: &Run) -> Run {
+        self.client.run_with_id(&run.id)
+    }
+
+    #[track_caller]
+    pub fn assert_no_process_of(&self, run: &Run) {
+        let left = self.server.processes_of(&run.id);
+        assert!(left.is_empty(), "the run has ended, but these have not: {left:#?}");
+    }
+}
+
+impl Builder {
+    pub fn agent(self, decide: impl Fn(&Call) -> Turn + Send + Sync + 'static) -> Self {
+        Self { decide: Box::new(decide), ..self }
+    }
+
+    /// The real Codex and Claude Code. The proxy keeps them from reaching anything beyond loopback.
+    pub fn real_agents(self) -> Self {
+        Self { real_agents: true, ..self.behind_proxy() }
+    }
+
+    pub fn behind_proxy(self) -> Self {
+        Self { behind_proxy: true, ..self }
+    }
+
+    pub fn flag(self, name: &'static str, value: &str) -> Self {
+        self.launch(|launch| launch.flag(name, value))
+    }
+
+    pub fn launch(self, change: impl FnOnce(Launch) -> Launch) -> Self {
+        Self { launch: change(self.launch), ..self }
+    }
+
+    pub fn start(self) -> World {
+        let authority = Authority::create();
+        let git = GitHost::start(&authority, LOOPBACK);
+        let repository = git.publish("acme/app", &[("README.md", "The app.\n")]);
+        let proxy = Proxy::mapping(&[("git.test:443", git.address()), ("github.com:443", git.address())]);
+        let agent = StandIn::start(self.decide);
+
+        let agents: &Path = if self.real_agents { tools() } else { agent.folder() };
+        let mut launch = self
+            .launch
+            .default_flag("--ca-file", authority.certificate())
+            .default_flag("--run-path", format!("{}:{SYSTEM_PATH}", agents.display()));
+        if self.behind_proxy {
+            launch = launch.variable("HTTPS_PROXY", proxy.url()).variable("http_proxy", proxy.url());
+            launch = launch.variable("NO_PROXY", "127.0.0.1");
+        }
+        let server = Server::start(launch);
+        let client = Client::of(&server.origin(), &authority);
+        World { server, client, agent, repository, git, authority, proxy }
+    }
+}
