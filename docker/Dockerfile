@@ -1,0 +1,79 @@
+# docker build --file docker/Dockerfile --tag zeroshot-target .
+# Where no image registry is in reach, docker/build-local makes the two bases.
+ARG RUST_IMAGE=rust:1.95-slim-trixie
+ARG DEBIAN_IMAGE=debian:trixie-slim
+
+# The manifests around empty crates. They change only when a dependency does.
+FROM ${RUST_IMAGE} AS skeleton
+WORKDIR /src
+COPY . .
+RUN mkdir /skeleton \
+    && find . \( -name Cargo.toml -o -name Cargo.lock -o -name lib.rs -o -name main.rs \) \
+        -exec cp --parents --target-directory /skeleton {} + \
+    && find /skeleton -name lib.rs -exec truncate --size 0 {} + \
+    && echo 'fn main() {}' | tee $(find /skeleton -name main.rs)
+
+FROM ${RUST_IMAGE} AS build
+WORKDIR /src
+ENV CARGO_TARGET_DIR=/target
+COPY --from=skeleton /skeleton .
+RUN cargo build --release --locked
+COPY . .
+# Cargo compares times, and the real sources may be older than the empty crates it has built.
+RUN find . -name '*.rs' -exec touch {} + \
+    && cargo build --release --locked \
+    && install -D /target/release/zeroshot-target /out/bin/zeroshot-target \
+    && install -D --mode 644 LICENSE /out/share/doc/zeroshot-target/LICENSE
+
+FROM ${DEBIAN_IMAGE}
+
+ENV ZEROSHOT_TARGET_LISTEN=0.0.0.0:8080 \
+    ZEROSHOT_TARGET_STORAGE=/var/lib/zeroshot
+EXPOSE 8080
+VOLUME /var/lib/zeroshot
+HEALTHCHECK --interval=10s --timeout=5s --start-period=30s \
+    CMD curl --fail --silent --show-error --noproxy '*' "http://127.0.0.1:${ZEROSHOT_TARGET_LISTEN##*:}/healthz"
+# With -s, tini also reaps where it is not the first process, as under `docker run --init`.
+ENTRYPOINT ["tini", "-s", "--", "zeroshot-target"]
+CMD ["serve"]
+
+# Each live run has a user ID of its own, from 50000 up. whoami, ssh and initdb want it to have a name.
+RUN for n in $(seq 0 255); do \
+        id=$((50000 + n)); \
+        echo "zeroshot-run-$n:*:$id:$id::/nonexistent:/bin/bash" >>/etc/passwd; \
+        echo "zeroshot-run-$n:*:$id:" >>/etc/group; \
+    done
+
+# Packages, here and in setup hooks, install without asking questions or starting services.
+RUN printf '#!/bin/sh\nexit 101\n' >/usr/sbin/policy-rc.d \
+    && chmod 755 /usr/sbin/policy-rc.d \
+    && echo 'debconf debconf/frontend select Noninteractive' | debconf-set-selections \
+    && apt-get update \
+    && apt-get install --yes --no-install-recommends \
+        build-essential \
+        ca-certificates \
+        curl \
+        git \
+        git-lfs \
+        nodejs \
+        npm \
+        openssh-client \
+        pkgconf \
+        procps \
+        python-is-python3 \
+        python3-dev \
+        python3-pip \
+        python3-venv \
+        tini \
+        unzip \
+        xz-utils \
+        zstd \
+    && rm -rf /var/lib/apt/lists/*
+
+# Links, because codex looks for its companion programs beside itself.
+COPY docker/agents.txt /opt/agents/
+RUN pip install --no-cache-dir --no-compile --no-deps --only-binary :all: --root-user-action ignore \
+        --target /opt/agents --requirement /opt/agents/agents.txt \
+    && ln -s /opt/agents/codex_cli_bin/bin/codex /opt/agents/claude_agent_sdk/_bundled/claude /usr/local/bin
+
+COPY --from=build /out /usr/local
