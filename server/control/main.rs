@@ -1,1 +1,33 @@
-fn main() {}
+//! `zeroshot-target`: a self-hosted server on which the `zeroshot` CLI runs graphs of coding agents.
+
+mod http;
+mod ledger;
+mod network;
+mod options;
+mod placement;
+mod rpc;
+mod runs;
+mod serve;
+mod storage;
+mod supervisor;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::options::{Command, CommandLine, TargetCommand};
+
+fn main() -> ExitCode {
+    let outcome = match CommandLine::parse().command {
+        Command::Serve(options) | Command::Target(TargetCommand::Serve(options)) => serve::serve(options),
+        Command::Work => zeroshot_worker::work(),
+        Command::Reap => zeroshot_worker::reap(),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("zeroshot-target: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

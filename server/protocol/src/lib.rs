@@ -1,0 +1,13 @@
+//! What the client, the server and its workers say to each other, and what the ledger stores. No I/O.
+
+pub mod client;
+pub mod environment;
+pub mod event;
+pub mod ids;
+pub mod json;
+pub mod link;
+pub mod secrets;
+pub mod source;
+pub mod state;
+pub mod submission;
+pub mod text;

@@ -1,0 +1,134 @@
+//! A run's worker: the process that prepares its workspace and drives its agents, as control commands.
+//!
+//! It knows one run and no database. Control starts it with one end of the link as its standard input.
+
+mod agent;
+mod checkout;
+mod folder;
+mod hook;
+mod output;
+mod process;
+mod run;
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use anyhow::Context;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
+use tokio::net::UnixStream;
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+use zeroshot_protocol::link::{Assignment, Command, Report, Step, StepError};
+
+pub use crate::agent::can_drive;
+pub use crate::folder::{RunFolder, remove_tree};
+pub use crate::process::reaper::reap;
+pub use crate::process::strays::{KEEPER_MARK, end_strays, users_with_processes};
+use crate::run::Run;
+
+/// When this many reports wait for control, the programs that print them wait too.
+const REPORT_BACKLOG: usize = 16;
+
+/// The worker's `main`.
+pub fn work() -> anyhow::Result<()> {
+    // Without a terminal, nothing below us can prompt on it, and Ctrl-C reaches control alone.
+    nix::unistd::setsid().context("cannot start a session")?;
+    nix::sys::prctl::set_name(c"zeroshot-worker")?;
+    nix::sys::prctl::set_child_subreaper(true)?;
+    let link = std::os::unix::net::UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
+    link.set_nonblocking(true)?;
+
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(async { serve(UnixStream::from_std(link)?).await });
+    drop(runtime);
+    // Anything that is left has lost its reaper and become our child.
+    process::reaper::end_orphans();
+    outcome
+}
+
+async fn serve(link: UnixStream) -> anyhow::Result<()> {
+    let (down, up) = link.into_split();
+    let mut lines = BufReader::new(down).lines();
+    let Some(line) = lines.next_line().await? else { return Ok(()) };
+    let assignment: Assignment = serde_json::from_str(&line).context("cannot read the assignment")?;
+    let (reports, backlog) = mpsc::channel(REPORT_BACKLOG);
+    let obeying = async move {
+        let outcome = async { obey(&Run::open(assignment, reports.clone()).await?, lines).await };
+        if let Err(error) = outcome.await {
+            let _ = reports.send(Report::Broken { cause: format!("{error:#}") }).await;
+        }
+    };
+    let _ = tokio::join!(obeying, send_reports(backlog, up));
+    Ok(())
+}
+
+/// Carries out commands side by side until there are no more, then stops what they started.
+async fn obey(run: &Run, mut commands: Lines<BufReader<OwnedReadHalf>>) -> anyhow::Result<()> {
+    let sessions = agent::Sessions::default();
+    let executions = RefCell::new(HashMap::<u64, CancellationToken>::new());
+    let stop = CancellationToken::new();
+    let mut work = FuturesUnordered::new();
+    let outcome = loop {
+        let line = tokio::select! {
+            line = commands.next_line() => line,
+            Some(()) = work.next() => continue,
+        };
+        // A reset is how the link ends when control dies with reports unread.
+        let Ok(Some(line)) = line else { break Ok(()) };
+        match serde_json::from_str(&line) {
+            Ok(Command::Prepare { step, budget }) => {
+                work.push(prepare(run, step, budget, stop.child_token()).boxed_local());
+            }
+            Ok(Command::Execute(job)) => {
+                let (sessions, executions, cancel) = (&sessions, &executions, stop.child_token());
+                executions.borrow_mut().insert(job.execution.number, cancel.clone());
+                work.push(Box::pin(async move {
+                    agent::execute(run, sessions, &job, &cancel).await;
+                    executions.borrow_mut().remove(&job.execution.number);
+                }));
+            }
+            Ok(Command::Cancel { execution }) => {
+                executions.borrow().get(&execution).inspect(|cancel| cancel.cancel());
+            }
+            Err(error) => break Err(error).context("cannot read a command"),
+        }
+    };
+    stop.cancel();
+    while work.next().await.is_some() {}
+    outcome
+}
+
+async fn prepare(run: &Run, step: Step, budget: Duration, stop: CancellationToken) {
+    let outcome = match step {
+        Step::Setup => hook::setup(run, budget, &stop).await,
+        Step::Checkout => checkout::check_out(run, budget, &stop).await,
+        Step::FindAgents(harnesses) => agent::find(run, &harnesses).await.map_err(StepError::from),
+        Step::Startup => match hook::startup(run, budget, &stop).await {
+            Ok(services) => {
+                run.report(Report::Prepared(Ok(()))).await;
+                return services.follow().await;
+            }
+            Err(error) => Err(error),
+        },
+    };
+    run.report(Report::Prepared(outcome)).await;
+}
+
+/// Ends when control is gone. Reports are then dropped, and the end of the commands stops the work.
+async fn send_reports(mut backlog: mpsc::Receiver<Report>, mut link: OwnedWriteHalf) -> anyhow::Result<()> {
+    let mut reports = Vec::new();
+    while backlog.recv_many(&mut reports, REPORT_BACKLOG).await > 0 {
+        let mut bytes = Vec::new();
+        for report in reports.drain(..) {
+            serde_json::to_writer(&mut bytes, &report)?;
+            bytes.push(b'\n');
+        }
+        link.write_all(&bytes).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,109 @@
+//! Whoever may submit a run may run code as the server's user. This keeps out web pages, and the runs themselves.
+
+use std::sync::Arc;
+
+use axum::extract::{ConnectInfo, Request, State};
+use axum::http::{HeaderMap, StatusCode};
+use axum::middleware::Next;
+use axum::response::Response;
+
+use super::peer::Peer;
+use super::problem::Problem;
+use super::{Origin, Site};
+
+/// Passes on the [`Origin`] that the client used, for handlers that give out addresses.
+pub async fn guard(
+    State(site): State<Arc<Site>>,
+    ConnectInfo(peer): ConnectInfo<Peer>,
+    mut request: Request,
+    next: Next,
+) -> Result<Response, Problem> {
+    if let Peer::Refused(why) = peer {
+        return Err(Problem::new(StatusCode::FORBIDDEN, "run_user_rejected", why));
+    }
+    let origin = origin_of(request.headers(), site.public_origin.as_ref())
+        .map_err(|why| Problem::new(StatusCode::FORBIDDEN, "origin_rejected", why))?;
+    // A page can send any other type without the browser asking us first.
+    let media_type = header(request.headers(), "content-type").and_then(|text| text.split(';').next());
+    if !request.method().is_safe()
+        && !media_type.is_some_and(|name| name.trim().eq_ignore_ascii_case("application/json"))
+    {
+        let message = "the request needs Content-Type: application/json";
+        return Err(Problem::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "json_required", message));
+    }
+    request.extensions_mut().insert(origin);
+    Ok(next.run(request).await)
+}
+
+fn origin_of(headers: &HeaderMap, public: Option<&Origin>) -> Result<Origin, String> {
+    let host = header(headers, "host").unwrap_or_default();
+    let loopback = Origin::parse(&format!("http://{host}")).filter(Origin::is_loopback);
+    // Some proxies put their upstream's address in `Host`, where a tunnel puts its own.
+    let is_proxied = ["forwarded", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto"]
+        .iter()
+        .any(|name| headers.contains_key(*name));
+    let origin = match (public, loopback) {
+        (Some(public), loopback) if public.has_host(host) || loopback.is_some() && is_proxied => {
+            public.clone()
+        }
+        (_, Some(loopback)) => loopback,
+        (Some(public), None) => {
+            return Err(format!("the host {host} is neither loopback nor that of --public-origin {public}"));
+        }
+        (None, None) => {
+            return Err(format!("the host {host} is not loopback; to serve it, set --public-origin"));
+        }
+    };
+    if let Some(page) = header(headers, "origin")
+        && Origin::parse(page).is_none_or(|page| page != origin && Some(&page) != public)
+    {
+        return Err(format!(
+            "a page at {page} may not use this server, whose origin is {origin} (see --public-origin)"
+        ));
+    }
+    match header(headers, "sec-fetch-site") {
+        None | Some("same-origin" | "none") => Ok(origin),
+        Some(_) => Err("a page on another site may not use this server".to_owned()),
+    }
+}
+
+/// A header that is not text counts as present and wrong.
+fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    headers.get(name).map(|value| value.to_str().unwrap_or("?"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn socket_for(headers: &[(&'static str, &str)]) -> Result<String, String> {
+        let headers =
+            headers.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect();
+        origin_of(&headers, Some(&"https://target.test".parse().unwrap()))
+            .map(|origin| origin.socket_url("/"))
+    }
+
+    #[test]
+    fn addresses_follow_the_way_that_the_client_came() {
+        assert_eq!(socket_for(&[("host", "127.0.0.1:9")]).unwrap(), "ws://127.0.0.1:9/");
+        assert_eq!(
+            socket_for(&[("host", "[::1]:9"), ("origin", "http://[::1]:9")]).unwrap(),
+            "ws://[::1]:9/"
+        );
+        assert_eq!(socket_for(&[("host", "Target.test:443")]).unwrap(), "wss://target.test/");
+        assert_eq!(
+            socket_for(&[("host", "127.0.0.1:9"), ("x-forwarded-proto", "https")]).unwrap(),
+            "wss://target.test/"
+        );
+    }
+
+    #[test]
+    fn refuses_names_that_only_look_like_ours() {
+        for host in ["", "127.0.0.1.other.test", "other.test@127.0.0.1", "127.0.0.1/x", "target.test:8443"] {
+            assert!(socket_for(&[("host", host)]).is_err(), "{host}");
+        }
+        for page in ["null", "http://127.0.0.1:3000", "http://target.test"] {
+            assert!(socket_for(&[("host", "127.0.0.1:9"), ("origin", page)]).is_err(), "{page}");
+        }
+    }
+}

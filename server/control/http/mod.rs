@@ -1,0 +1,131 @@
+//! The routes. Every one of them, the WebSocket's upgrade included, lies behind the [`guard`].
+
+mod guard;
+mod origin;
+mod peer;
+mod problem;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::{Body, HttpBody};
+use axum::extract::ws::rejection::WebSocketUpgradeRejection;
+use axum::extract::{State, WebSocketUpgrade};
+use axum::http::{HeaderValue, Method, StatusCode, Uri, header};
+use axum::response::Response;
+use axum::routing::{get, post};
+use axum::{Extension, Json, Router, middleware};
+use futures_util::StreamExt;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::net::TcpListener;
+use tower_http::set_header::SetResponseHeaderLayer;
+use tower_http::timeout::TimeoutLayer;
+use zeroshot_protocol::ids::RunId;
+use zeroshot_protocol::json;
+
+pub use self::origin::Origin;
+use self::peer::{Peer, PeerListener};
+use self::problem::Problem;
+use crate::rpc;
+use crate::runs::Runs;
+
+const RUN_PATH: &str = "/native-v2/run";
+const SESSION_PATH: &str = "/native-v2/oecp-session";
+const SOCKET_PATH: &str = "/native-v2/oecp";
+
+const MAX_BODY_BYTES: usize = 4 << 20;
+/// The client has given up by then.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub struct Site {
+    pub runs: Arc<Runs>,
+    pub public_origin: Option<Origin>,
+    pub ping_interval: Duration,
+    pub refuses_run_users: bool,
+}
+
+pub fn serve(listener: TcpListener, site: Site) -> anyhow::Result<impl Future<Output = std::io::Result<()>>> {
+    let listener = PeerListener::new(listener, site.refuses_run_users)?;
+    let site = Arc::new(site);
+    let always = |name, value| SetResponseHeaderLayer::overriding(name, HeaderValue::from_static(value));
+    let routes = Router::new()
+        .route("/healthz", get("ok\n"))
+        .route("/.well-known/zeroshot-native-v2", get(discovery))
+        .route(RUN_PATH, post(submit))
+        .route(SESSION_PATH, post(session))
+        .route(SOCKET_PATH, get(socket))
+        .fallback(not_found)
+        .method_not_allowed_fallback(not_found)
+        .layer(TimeoutLayer::with_status_code(StatusCode::REQUEST_TIMEOUT, REQUEST_TIMEOUT))
+        .layer(middleware::from_fn_with_state(site.clone(), guard::guard))
+        .layer(always(header::CACHE_CONTROL, "no-store"))
+        .layer(always(header::X_CONTENT_TYPE_OPTIONS, "nosniff"))
+        .with_state(site);
+    Ok(axum::serve(listener, routes.into_make_service_with_connect_info::<Peer>()).into_future())
+}
+
+async fn discovery() -> Json<Value> {
+    Json(json!({
+        "kind": "zeroshot.native-v2-target/v2",
+        "authentication": "none",
+        "audience": "controller",
+        "runPath": RUN_PATH,
+        "sessionPath": SESSION_PATH,
+        "oecpPath": SOCKET_PATH,
+        "extensions": {
+            "git_transport": {"kind": "openengine.git-transport/v1"},
+            "node_runtime_lanes": {"kind": "openengine.node-runtime-lanes/v1"},
+        },
+    }))
+}
+
+async fn submit(State(site): State<Arc<Site>>, body: Body) -> Result<Json<Value>, Problem> {
+    let run = site.runs.clone().submit(text_of(body).await?).await?;
+    Ok(Json(json!({"runId": run})))
+}
+
+async fn session(Extension(origin): Extension<Origin>, body: Body) -> Result<Json<Value>, Problem> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields, expecting = "an object")]
+    struct Session {
+        #[serde(rename = "runId")]
+        _run: Option<RunId>,
+    }
+    json::parse::<Session>("request", &text_of(body).await?).map_err(Problem::invalid)?;
+    Ok(Json(json!({"endpoint": origin.socket_url(SOCKET_PATH)})))
+}
+
+async fn socket(
+    State(site): State<Arc<Site>>,
+    upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
+) -> Result<Response, Problem> {
+    Ok(rpc::accept(upgrade.map_err(Problem::invalid)?, site.runs.clone(), site.ping_interval))
+}
+
+async fn not_found(method: Method, uri: Uri) -> Problem {
+    Problem::new(
+        StatusCode::NOT_FOUND,
+        "request.not_found",
+        format!("there is no route {method} {}", uri.path()),
+    )
+}
+
+async fn text_of(body: Body) -> Result<String, Problem> {
+    let announced = body.size_hint().lower();
+    let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
+    while announced.max(bytes.len() as u64) <= MAX_BODY_BYTES as u64 {
+        let Some(chunk) = chunks.next().await else {
+            let text = String::from_utf8(bytes)
+                .map_err(|error| Problem::invalid(format!("the body is not UTF-8: {error}")))?;
+            return Ok(text.trim_start_matches('\u{feff}').to_owned());
+        };
+        bytes.extend_from_slice(&chunk.map_err(Problem::invalid)?);
+    }
+    // A client that is cut off while it is still sending never reads the refusal.
+    tokio::spawn(tokio::time::timeout(Duration::from_secs(5), async move {
+        while let Some(Ok(_)) = chunks.next().await {}
+    }));
+    let message = format!("the request is larger than the limit of {} MiB", MAX_BODY_BYTES >> 20);
+    Err(Problem::new(StatusCode::PAYLOAD_TOO_LARGE, "request.too_large", message))
+}

@@ -1,0 +1,152 @@
+//! Asks the kernel who is at the other end of a connection from this machine, to refuse the users that runs have.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::os::fd::AsRawFd;
+
+use anyhow::Context;
+use axum::extract::connect_info::Connected;
+use axum::serve::{IncomingStream, Listener};
+use nix::libc;
+use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket};
+use tokio::net::{TcpListener, TcpStream};
+
+use crate::placement::is_run_user;
+
+#[derive(Clone, Debug)]
+pub enum Peer {
+    Allowed,
+    Refused(&'static str),
+}
+
+pub struct PeerListener {
+    listener: TcpListener,
+    refuses_run_users: bool,
+}
+
+impl PeerListener {
+    pub fn new(listener: TcpListener, refuses_run_users: bool) -> anyhow::Result<Self> {
+        if refuses_run_users {
+            let address = listener.local_addr()?;
+            socket_owner(address, SocketAddr::new(address.ip(), 0))
+                .and_then(|owner| owner.ok_or(io::ErrorKind::NotFound.into()))
+                .context("this kernel does not tell who owns a socket (sock_diag), so runs could not be kept from the API")?;
+        }
+        Ok(Self { listener, refuses_run_users })
+    }
+}
+
+impl Listener for PeerListener {
+    type Io = TcpStream;
+    type Addr = Peer;
+
+    async fn accept(&mut self) -> (TcpStream, Peer) {
+        let (stream, theirs) = Listener::accept(&mut self.listener).await;
+        let _ = stream.set_nodelay(true);
+        let peer = match stream.local_addr() {
+            _ if !self.refuses_run_users => Peer::Allowed,
+            Ok(ours) => identify(theirs, ours),
+            Err(_) => UNKNOWN,
+        };
+        (stream, peer)
+    }
+
+    fn local_addr(&self) -> io::Result<Peer> {
+        Ok(Peer::Allowed)
+    }
+}
+
+impl Connected<IncomingStream<'_, PeerListener>> for Peer {
+    fn connect_info(stream: IncomingStream<'_, PeerListener>) -> Self {
+        stream.remote_addr().clone()
+    }
+}
+
+const UNKNOWN: Peer = Peer::Refused("the server cannot tell which user of this machine made the connection");
+
+fn identify(theirs: SocketAddr, ours: SocketAddr) -> Peer {
+    let [theirs, ours] = [theirs, ours].map(|mut address| {
+        address.set_ip(address.ip().to_canonical());
+        address
+    });
+    let mut any_port = theirs;
+    any_port.set_port(0);
+    // Only an address of another machine cannot be bound here.
+    let is_remote =
+        || UdpSocket::bind(any_port).is_err_and(|error| error.kind() == io::ErrorKind::AddrNotAvailable);
+    match socket_owner(theirs, ours) {
+        Ok(Some(user)) if is_run_user(user) => {
+            Peer::Refused("a run's own processes may not use the server's API")
+        }
+        Ok(Some(_)) => Peer::Allowed,
+        Ok(None) if is_remote() => Peer::Allowed,
+        // A program could send its request and close its socket before we look.
+        Ok(None) | Err(_) => UNKNOWN,
+    }
+}
+
+/// The user of the open TCP socket at `local` that is connected to `remote`, by the protocol of sock_diag(7).
+/// The kernel answers within the call that asks, so this does not wait.
+fn socket_owner(local: SocketAddr, remote: SocketAddr) -> io::Result<Option<u32>> {
+    const SOCK_DIAG_BY_FAMILY: u16 = 20;
+    const TCP_LISTEN: u8 = 10;
+    let octets = |address: SocketAddr| match address.ip() {
+        IpAddr::V4(ip) => [&ip.octets()[..], &[0; 12]].concat(),
+        IpAddr::V6(ip) => ip.octets().to_vec(),
+    };
+    let family = if local.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
+    let request = [
+        // struct nlmsghdr: length, type, flags, sequence number and port
+        &72_u32.to_ne_bytes()[..],
+        &SOCK_DIAG_BY_FAMILY.to_ne_bytes(),
+        &(libc::NLM_F_REQUEST as u16).to_ne_bytes(),
+        &[0; 8],
+        // struct inet_diag_req_v2: family, protocol, no extensions, any state
+        &[family as u8, libc::IPPROTO_TCP as u8, 0, 0],
+        &[0xff; 4],
+        // struct inet_diag_sockid: ports, addresses, any interface, no cookie
+        &local.port().to_be_bytes(),
+        &remote.port().to_be_bytes(),
+        &octets(local),
+        &octets(remote),
+        &[0; 4],
+        &[0xff; 8],
+    ]
+    .concat();
+    let kernel = socket(
+        AddressFamily::Netlink,
+        SockType::Datagram,
+        SockFlag::SOCK_CLOEXEC,
+        SockProtocol::NetlinkSockDiag,
+    )?;
+    send(kernel.as_raw_fd(), &request, MsgFlags::empty())?;
+    let mut reply = [0; 512];
+    recv(kernel.as_raw_fd(), &mut reply, MsgFlags::MSG_DONTWAIT)?;
+
+    let word = |at: usize| u32::from_ne_bytes([reply[at], reply[at + 1], reply[at + 2], reply[at + 3]]);
+    if u16::from_ne_bytes([reply[4], reply[5]]) != SOCK_DIAG_BY_FAMILY {
+        let code = (word(16) as i32).wrapping_neg();
+        return if code == libc::ENOENT { Ok(None) } else { Err(io::Error::from_raw_os_error(code)) };
+    }
+    // struct inet_diag_msg. A closed socket has no inode and no true owner; with no match, a listener may stand in.
+    let (state, user, inode) = (reply[17], word(80), word(84));
+    Ok((inode != 0 && (state == TCP_LISTEN) == (remote.port() == 0)).then_some(user))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream};
+
+    use super::*;
+
+    #[test]
+    fn knows_the_owner_of_an_open_connection_and_refuses_a_closed_one() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let ours = listener.local_addr().unwrap();
+        let client = TcpStream::connect(ours).unwrap();
+        let (_accepted, theirs) = listener.accept().unwrap();
+        assert_eq!(socket_owner(theirs, ours).unwrap(), Some(nix::unistd::geteuid().as_raw()));
+        drop(client);
+        assert!(matches!(identify(theirs, ours), Peer::Refused(_)));
+    }
+}

@@ -1,0 +1,83 @@
+//! The right to add to one run's history. A run has one journal, so its sequence has no gap and needs no lock.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tracing::{error, info};
+use zeroshot_protocol::event::Event;
+use zeroshot_protocol::ids::Cursor;
+use zeroshot_protocol::state::RunState;
+
+use super::writer::{Append, EventRow, Writer};
+use super::{RunNumber, now};
+
+const MAX_UNCOMMITTED_BYTES: usize = 1 << 20;
+
+pub struct Journal {
+    writer: Writer,
+    run: RunNumber,
+    state: RunState,
+    head: Cursor,
+    uncommitted: Vec<EventRow>,
+    committed: watch::Sender<Cursor>,
+}
+
+impl Journal {
+    pub(super) fn new(writer: Writer, run: RunNumber, head: Cursor, state: RunState) -> Self {
+        Self { writer, run, state, head, uncommitted: Vec::new(), committed: watch::Sender::new(head) }
+    }
+
+    /// Includes the events that are not committed yet.
+    pub fn state(&self) -> &RunState {
+        &self.state
+    }
+
+    /// Tells how far the history is committed, and closes when the journal is dropped.
+    pub fn subscribe(&self) -> watch::Receiver<Cursor> {
+        self.committed.subscribe()
+    }
+
+    pub fn push(&mut self, event: &Event) {
+        self.state.apply(event);
+        self.head.0 += event.length();
+        self.uncommitted.push(EventRow {
+            last_cursor: self.head.0 as i64,
+            recorded_at: now(),
+            is_log: matches!(event, Event::Log(_)),
+            execution: event.execution().map(|number| number as i64),
+            body: to_json(event),
+        });
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.uncommitted.iter().map(|row| row.body.len()).sum::<usize>() >= MAX_UNCOMMITTED_BYTES
+    }
+
+    /// Returns when everything pushed is on disk. While that fails, as on a full disk, the run waits and loses nothing.
+    pub async fn commit(&mut self) {
+        if self.uncommitted.is_empty() {
+            return;
+        }
+        let rows = std::mem::take(&mut self.uncommitted);
+        let state = rows.iter().any(|row| !row.is_log).then(|| to_json(&self.state));
+        let append = Arc::new(Append {
+            run: self.run,
+            rows,
+            state,
+            finished_at: self.state.result.as_ref().map(|_| now()),
+        });
+        if let Err(error) = self.writer.append(append.clone()).await {
+            error!("the run waits until its history can be stored: {error:#}");
+            while self.writer.append(append.clone()).await.is_err() {
+                tokio::time::sleep(Duration::from_millis(500)).await;
+            }
+            info!("the run's history can be stored again");
+        }
+        self.committed.send_replace(self.head);
+    }
+}
+
+fn to_json(value: &impl serde::Serialize) -> String {
+    serde_json::to_string(value).expect("events and states have only string keys")
+}

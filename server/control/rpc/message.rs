@@ -1,0 +1,109 @@
+//! JSON-RPC's envelopes and errors.
+
+use serde::Serialize;
+use serde_json::{Value, json};
+use tokio::sync::mpsc;
+use zeroshot_protocol::text::plain;
+
+pub enum Incoming {
+    Request { id: Value, method: String, params: Value },
+    Cancel { subscription: String },
+    Ignored,
+}
+
+impl Incoming {
+    pub fn parse(text: &str) -> Result<Self, Error> {
+        let invalid = |message: &str| Error::new(-32600, None, message);
+        let mut message: Value = serde_json::from_str(text)
+            .map_err(|error| Error::new(-32700, None, format!("not JSON: {error}")))?;
+        let (true, Some(method)) =
+            (message["jsonrpc"] == "2.0", message["method"].as_str().map(String::from))
+        else {
+            return Err(invalid("a message is one JSON-RPC 2.0 object with a method"));
+        };
+        match (message["id"].take(), method.as_str()) {
+            (id, _) if id.is_string() || id.is_i64() || id.is_u64() => {
+                Ok(Self::Request { id, method, params: message["params"].take() })
+            }
+            (Value::Null, "subscription/cancel") => match message["params"]["subscriptionId"].as_str() {
+                Some(subscription) => Ok(Self::Cancel { subscription: subscription.to_owned() }),
+                None => Err(invalid("subscription/cancel needs a subscriptionId")),
+            },
+            (Value::Null, "$/cancelRequest") => Ok(Self::Ignored),
+            _ => Err(invalid("a request needs an id that is a string or an integer")),
+        }
+    }
+}
+
+#[derive(Serialize)]
+pub struct Error {
+    code: i32,
+    message: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    data: Option<Value>,
+}
+
+impl Error {
+    pub fn new(code: i32, name: Option<&str>, message: impl ToString) -> Self {
+        let message = plain(&message.to_string(), 1024).into_owned();
+        Self { code, message, data: name.map(|name| json!({"code": name})) }
+    }
+
+    pub fn refused(name: &str, message: impl ToString) -> Self {
+        Self::new(-32000, Some(name), message)
+    }
+
+    pub fn bad_params(message: impl ToString) -> Self {
+        Self::new(-32602, Some("SCHEMA_VIOLATION"), message)
+    }
+
+    pub fn with_details(mut self, details: Value) -> Self {
+        self.data.get_or_insert_default()["details"] = details;
+        self
+    }
+
+    pub fn reply(&self, id: &Value) -> String {
+        json!({"jsonrpc": "2.0", "id": id, "error": self}).to_string()
+    }
+}
+
+/// Only the server's own faults take this way.
+impl From<anyhow::Error> for Error {
+    fn from(error: anyhow::Error) -> Self {
+        tracing::error!("cannot answer a call: {error:#}");
+        Self::new(-32603, Some("INTERNAL_ERROR"), format!("{error:#}"))
+    }
+}
+
+pub fn result(id: &Value, result: &impl Serialize) -> String {
+    envelope(&format!("\"id\":{id},\"result\""), result)
+}
+
+pub fn event(params: &impl Serialize) -> String {
+    envelope("\"method\":\"event\",\"params\"", params)
+}
+
+pub fn closed(params: &impl Serialize) -> String {
+    envelope("\"method\":\"subscription/closed\",\"params\"", params)
+}
+
+fn envelope(fields: &str, last_value: &impl Serialize) -> String {
+    let value = serde_json::to_string(last_value).expect("replies have only string keys");
+    ["{\"jsonrpc\":\"2.0\",", fields, ":", &value, "}"].concat()
+}
+
+/// The way out of a socket. It is short, so a peer that does not read holds up only its own calls.
+#[derive(Clone)]
+pub struct Outbox(mpsc::Sender<Vec<String>>);
+
+impl Outbox {
+    pub fn new() -> (Self, mpsc::Receiver<Vec<String>>) {
+        let (sender, receiver) = mpsc::channel(2);
+        (Self(sender), receiver)
+    }
+
+    /// When the socket closes, the task that sends is aborted.
+    pub async fn send(&self, messages: Vec<String>) {
+        let _ = self.0.send(messages).await;
+    }
+}

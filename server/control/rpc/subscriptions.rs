@@ -1,0 +1,129 @@
+//! The three streams: a run's statuses, its log, and one execution's activity. Each is a view of the ledger.
+
+use serde::Serialize;
+use zeroshot_protocol::client::{Activity, AttachEvent, Heading, LogEvent, Record, WatchEvent};
+use zeroshot_protocol::event::Event;
+use zeroshot_protocol::ids::{Cursor, RunId};
+use zeroshot_protocol::state::RunState;
+
+use super::message::{self, Outbox};
+use crate::ledger::{Follower, StoredEvent};
+
+const MAX_BATCH_BYTES: usize = 64 << 10;
+
+pub struct Subscription<'a> {
+    id: &'a str,
+    outbox: &'a Outbox,
+    follower: Follower,
+    batch: Vec<String>,
+    batch_bytes: usize,
+    last_delivered: Option<Cursor>,
+    close_reason: &'static str,
+}
+
+impl<'a> Subscription<'a> {
+    pub fn new(id: &'a str, outbox: &'a Outbox, follower: Follower) -> Self {
+        Self {
+            id,
+            outbox,
+            follower,
+            batch: Vec::new(),
+            batch_bytes: 0,
+            last_delivered: None,
+            close_reason: "done",
+        }
+    }
+
+    pub async fn statuses(mut self, heading: &Heading, from: Cursor) {
+        let mut state = RunState::default();
+        while let Some(page) = self.next_page().await {
+            for StoredEvent { cursor, event, .. } in page {
+                if state.apply(&event) && cursor > from {
+                    let status = (&state).into();
+                    self.emit(
+                        &WatchEvent { subscription_id: self.id, heading, cursor, status },
+                        Some(cursor),
+                    )
+                    .await;
+                }
+            }
+        }
+        self.close().await;
+    }
+
+    pub async fn logs(mut self, run: RunId, from: Cursor) {
+        let run_id = &run.to_string();
+        while let Some(page) = self.next_page().await {
+            for StoredEvent { cursor: last, recorded_at: timestamp, event } in page {
+                let Event::Log(log) = event else { continue };
+                let execution = log.execution.as_ref().map(ToString::to_string);
+                let cursors = (last.0 + 1 - log.lines.len() as u64..).map(Cursor);
+                for (cursor, line) in cursors.zip(&log.lines).filter(|(cursor, _)| *cursor > from) {
+                    let (execution, record) = (execution.as_deref(), Record::new(&log, line));
+                    let event =
+                        LogEvent { subscription_id: self.id, run_id, cursor, timestamp, execution, record };
+                    self.emit(&event, Some(cursor)).await;
+                }
+            }
+        }
+        self.close().await;
+    }
+
+    pub async fn activity(mut self, run_id: RunId, execution: &str) {
+        let subscription_id = self.id;
+        let about = |event| AttachEvent { subscription_id, run_id, execution, event };
+        self.emit(&about(Activity::Working), None).await;
+        'execution: while let Some(page) = self.next_page().await {
+            for stored in page {
+                match stored.event {
+                    Event::Log(log) => {
+                        for line in &log.lines {
+                            let text = Record::new(&log, line).message.into_owned();
+                            self.emit(&about(Activity::Output { text }), None).await;
+                        }
+                    }
+                    Event::ExecutionEnded { .. } | Event::ExecutionVoided { .. } => {
+                        self.emit(&about(Activity::Settled), None).await;
+                        break 'execution;
+                    }
+                    _ => {}
+                }
+            }
+        }
+        self.close().await;
+    }
+
+    async fn next_page(&mut self) -> Option<Vec<StoredEvent>> {
+        self.flush().await;
+        self.follower.next_page().await.unwrap_or_else(|error| {
+            tracing::error!("cannot read a run's history: {error:#}");
+            self.close_reason = "SOURCE_UNAVAILABLE";
+            None
+        })
+    }
+
+    async fn emit(&mut self, event: &impl Serialize, cursor: Option<Cursor>) {
+        let message = message::event(event);
+        self.batch_bytes += message.len();
+        self.batch.push(message);
+        self.last_delivered = cursor;
+        if self.batch_bytes >= MAX_BATCH_BYTES {
+            self.flush().await;
+        }
+    }
+
+    async fn flush(&mut self) {
+        if std::mem::take(&mut self.batch_bytes) > 0 {
+            self.outbox.send(std::mem::take(&mut self.batch)).await;
+        }
+    }
+
+    async fn close(mut self) {
+        let mut params = serde_json::json!({"subscriptionId": self.id, "reason": self.close_reason});
+        if let Some(cursor) = self.last_delivered {
+            params["lastDeliveredCursor"] = cursor.to_string().into();
+        }
+        self.batch.push(message::closed(&params));
+        self.outbox.send(self.batch).await;
+    }
+}

@@ -1,0 +1,97 @@
+//! The server's life: start, end what the last one left unfinished, serve, stop.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::{info, warn};
+use zeroshot_protocol::link::Settings;
+
+use crate::ledger::Ledger;
+use crate::options::{LogFormat, Serve};
+use crate::placement::Placement;
+use crate::runs::Runs;
+use crate::storage::Storage;
+use crate::supervisor::Budgets;
+use crate::{http, network};
+
+/// Docker kills a container ten seconds after it asks it to stop.
+const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(8);
+const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+
+pub fn serve(options: Serve) -> anyhow::Result<()> {
+    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
+    match options.log_format {
+        LogFormat::Text => log.init(),
+        LogFormat::Json => log.json().flatten_event(true).with_span_list(false).init(),
+    }
+    // A wide map or many followers need more descriptors than the customary 1,024.
+    let (allowed, possible) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, allowed.max(possible.min(65_536)), possible)?;
+
+    let is_root = nix::unistd::geteuid().is_root();
+    let storage = Storage::open(options.storage.as_deref(), is_root)?;
+    let settings = Settings {
+        path: options.run_path.clone().unwrap_or_else(|| match std::env::var("PATH") {
+            Ok(own) if !is_root => format!("{SYSTEM_PATH}:{own}"),
+            _ => SYSTEM_PATH.to_owned(),
+        }),
+        network: network::variables(options.ca_file.as_deref(), &storage.trusted_certificates())?,
+        max_log_bytes: u64::from(options.max_log_mib) << 20,
+        git_stall_timeout: options.git_stall_timeout,
+    };
+    let placement = Placement::new(storage.runs(), settings, is_root)?;
+
+    let runtime = tokio::runtime::Runtime::new()?;
+    let outcome = runtime.block_on(run(options, &storage, placement, is_root));
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn run(options: Serve, storage: &Storage, placement: Placement, is_root: bool) -> anyhow::Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    // Bound first, so that a client that followed a run through the restart waits instead of being refused.
+    let listener = TcpListener::bind(options.listen)
+        .await
+        .with_context(|| format!("cannot listen on {} (--listen)", options.listen))?;
+    let address = listener.local_addr()?;
+    let ledger = Ledger::open(&storage.ledger()).await?;
+    let budgets = Budgets { hook: options.hook_timeout, preparation: options.preparation_timeout };
+    let runs = Arc::new(Runs::new(ledger, placement, budgets, options.max_runs));
+    runs.end_lost_runs().await?;
+
+    if !is_root {
+        warn!(
+            "not started as root: hooks and agents run as this user, and can reach the storage, the API and each other"
+        );
+    }
+    if !address.ip().is_loopback() {
+        warn!(
+            "not listening on loopback alone: whoever can reach this port can run code as the server's user"
+        );
+    }
+    let site = http::Site {
+        runs: runs.clone(),
+        public_origin: options.public_origin,
+        ping_interval: options.ping_interval,
+        refuses_run_users: is_root,
+    };
+    let serving = http::serve(listener, site)?;
+    let (version, storage) = (env!("CARGO_PKG_VERSION"), storage.path().display());
+    info!(%address, version, %storage, max_runs = options.max_runs, "listening");
+    // Dropping `serving` closes the port. The client rides through a refused connection, but not through a 503.
+    tokio::select! {
+        outcome = serving => outcome?,
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+
+    info!("stopping");
+    if tokio::time::timeout(SHUTDOWN_PATIENCE, runs.shut_down()).await.is_err() {
+        warn!("some runs did not end in time; the next start will end them");
+    }
+    Ok(())
+}

@@ -1,0 +1,72 @@
+//! Setup, checkout and startup, within their budgets.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use humantime::format_duration;
+use zeroshot_graph::Binding;
+use zeroshot_protocol::event::{Failure, Reason};
+use zeroshot_protocol::link::{Command, Report, Step, StepError};
+
+use super::{Supervisor, Ticket};
+
+pub struct Budgets {
+    pub hook: Duration,
+    pub preparation: Duration,
+}
+
+impl Supervisor {
+    pub(super) async fn prepare(&mut self) -> Result<(), Failure> {
+        let mut left = self.facilities.budgets.preparation;
+        if self.submission.environment.setup.is_some() {
+            let turn = Ticket::take(&self.facilities.setup_turn);
+            self.setup_turn = Some(self.wait_for(turn, "Waiting for another run's setup to finish").await?);
+            self.take_step(Step::Setup, &mut left).await?;
+            self.setup_turn = None;
+        }
+        self.take_step(Step::Checkout, &mut left).await?;
+        if self.submission.environment.startup.is_some() {
+            self.take_step(Step::Startup, &mut left).await?;
+        }
+        // Only now, since either hook may have installed them.
+        let plan = &self.submission.runtime;
+        let harnesses = plan.nodes.values().filter_map(|binding| match binding {
+            Binding::Agent(agent) => Some(plan.lane_of(agent).harness),
+            _ => None,
+        });
+        self.take_step(Step::FindAgents(Vec::from_iter(BTreeSet::from_iter(harnesses))), &mut left).await
+    }
+
+    async fn take_step(&mut self, step: Step, left: &mut Duration) -> Result<(), Failure> {
+        let Budgets { hook, preparation } = self.facilities.budgets;
+        let (name, reason, own_limit) = match step {
+            Step::Setup => ("Environment setup", Reason::SetupFailed, Some(hook)),
+            Step::Checkout => ("The checkout", Reason::CheckoutUnavailable, None),
+            Step::Startup => ("Environment startup", Reason::StartupFailed, Some(hook)),
+            Step::FindAgents(_) => ("The search for the agents", Reason::RuntimeUnavailable, None),
+        };
+        let (budget, limit) = match own_limit.filter(|limit| limit <= left) {
+            Some(limit) => (limit, format!("its {} (--hook-timeout)", format_duration(limit))),
+            None => (
+                *left,
+                format!(
+                    "the {} that all preparation has (--preparation-timeout)",
+                    format_duration(preparation)
+                ),
+            ),
+        };
+        self.command(vec![Command::Prepare { step, budget }]).await;
+        let began = Instant::now();
+        let outcome = loop {
+            if let Report::Prepared(outcome) = self.next_report().await? {
+                break outcome;
+            }
+        };
+        *left = left.saturating_sub(began.elapsed());
+        outcome.map_err(|error| match error {
+            StepError::Failed { cause } => reason.because(cause),
+            StepError::OutOfTime { last_lines } => Reason::PreparationTimeout
+                .because(format!("{name} did not finish within {limit}{last_lines}")),
+        })
+    }
+}

@@ -1,0 +1,77 @@
+//! What a supervisor waits on beside its worker: a turn, and an order to stop.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio_util::sync::CancellationToken;
+use zeroshot_protocol::event::{Failure, Reason};
+
+/// A place in line for one of a semaphore's permits. The place is taken at once, not when a task first gets to wait.
+pub enum Ticket {
+    Called(OwnedSemaphorePermit),
+    Waiting(BoxFuture<'static, OwnedSemaphorePermit>),
+}
+
+impl Ticket {
+    pub fn take(line: &Arc<Semaphore>) -> Self {
+        let acquiring = tokio::task::coop::unconstrained(line.clone().acquire_owned());
+        let mut waiting = acquiring.map(|permit| permit.expect("these semaphores are never closed")).boxed();
+        (&mut waiting).now_or_never().map_or(Self::Waiting(waiting), Self::Called)
+    }
+
+    pub fn is_called(&self) -> bool {
+        matches!(self, Self::Called(_))
+    }
+
+    pub async fn called(self) -> OwnedSemaphorePermit {
+        match self {
+            Self::Called(permit) => permit,
+            Self::Waiting(waiting) => waiting.await,
+        }
+    }
+}
+
+/// Ends a run early: by a user's force-stop, or because the server is stopping.
+#[derive(Clone)]
+pub struct Stop {
+    token: CancellationToken,
+    forced: Arc<AtomicBool>,
+}
+
+impl Stop {
+    pub fn new(shutdown: &CancellationToken) -> Self {
+        Self { token: shutdown.child_token(), forced: Arc::default() }
+    }
+
+    pub fn force(&self) {
+        self.forced.store(true, Ordering::SeqCst);
+        self.token.cancel();
+    }
+
+    pub fn is_forced(&self) -> bool {
+        self.forced.load(Ordering::SeqCst)
+    }
+
+    pub fn token(&self) -> &CancellationToken {
+        &self.token
+    }
+
+    /// The stop wins a tie, so that a process that it ended is never taken for one that failed.
+    pub async fn unless_stopped<T>(&self, work: impl Future<Output = T>) -> Result<T, Failure> {
+        tokio::select! {
+            biased;
+            () = self.token.cancelled() => Err(match self.is_forced() {
+                true => forced(),
+                false => Reason::RuntimeLost.because("The server was stopped while the run was unfinished"),
+            }),
+            outcome = work => Ok(outcome),
+        }
+    }
+}
+
+pub fn forced() -> Failure {
+    Reason::ForceStopped.because("The run was force-stopped")
+}

@@ -1,0 +1,207 @@
+//! A run as the official client sees it. The client refuses unknown fields and values, so these shapes are closed.
+
+use std::borrow::Cow;
+
+use serde::Serialize;
+use serde_json::Value;
+use zeroshot_graph::{Name, Size};
+
+use crate::event::{Level, Log, Origin, RunResult, Usage};
+use crate::ids::{Cursor, ExecutionRef, RunId};
+use crate::source::Source;
+use crate::state::RunState;
+use crate::text::plain;
+
+const MAX_TEXT_BYTES: usize = 16_384;
+/// The largest integer that JSON carries everywhere.
+const MAX_COUNT: u64 = (1 << 53) - 1;
+
+/// The part of a run's description that never changes.
+#[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Heading {
+    pub run_id: RunId,
+    pub title: String,
+    pub source: Source,
+    pub size: Size,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Run<'a> {
+    #[serde(flatten)]
+    pub heading: &'a Heading,
+    pub at_cursor: Cursor,
+    pub status: Status<'a>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct WatchEvent<'a> {
+    pub subscription_id: &'a str,
+    #[serde(flatten)]
+    pub heading: &'a Heading,
+    pub cursor: Cursor,
+    pub status: Status<'a>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct LogEvent<'a> {
+    pub subscription_id: &'a str,
+    pub run_id: &'a str,
+    pub cursor: Cursor,
+    pub timestamp: i64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub execution: Option<&'a str>,
+    pub record: Record<'a>,
+}
+
+#[derive(Serialize)]
+pub struct Record<'a> {
+    level: Level,
+    target: &'static str,
+    pub message: Cow<'a, str>,
+}
+
+impl<'a> Record<'a> {
+    pub fn new(log: &Log, line: &'a str) -> Self {
+        let of_hook = |hook: &str| {
+            let labelled = format!("[{hook}] {}", line.trim_end_matches(['\r', '\n']));
+            Cow::Owned(plain(&labelled, MAX_TEXT_BYTES).into_owned())
+        };
+        let message = match log.origin {
+            Origin::Setup => of_hook("setup"),
+            Origin::Startup => of_hook("startup"),
+            Origin::Server | Origin::Agent => plain(line, MAX_TEXT_BYTES),
+        };
+        Self { level: log.level, target: "agent", message }
+    }
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct AttachEvent<'a> {
+    pub subscription_id: &'a str,
+    pub run_id: RunId,
+    pub execution: &'a str,
+    pub event: Activity,
+}
+
+#[derive(Serialize)]
+#[serde(tag = "type", rename_all = "camelCase")]
+pub enum Activity {
+    Working,
+    Output { text: String },
+    Settled,
+}
+
+#[derive(Serialize)]
+#[serde(tag = "phase", rename_all = "camelCase", rename_all_fields = "camelCase")]
+pub enum Status<'a> {
+    Admitted,
+    Running { active_executions: Vec<Execution<'a>> },
+    Stopping { active_executions: Vec<Execution<'a>> },
+    Finished { terminal_result: TerminalResult<'a>, metadata: Metadata },
+}
+
+impl<'a> From<&'a RunState> for Status<'a> {
+    fn from(state: &'a RunState) -> Self {
+        let active_executions = state.active.iter().map(Execution::from).collect();
+        match &state.result {
+            Some(result) => Self::Finished {
+                terminal_result: TerminalResult::new(result, state),
+                metadata: Metadata { token_usage: state.usage.map(TokenUsage::from) },
+            },
+            None if state.stop_requested => Self::Stopping { active_executions },
+            None if state.graph_started => Self::Running { active_executions },
+            None => Self::Admitted,
+        }
+    }
+}
+
+#[derive(Serialize)]
+pub struct Execution<'a> {
+    execution: String,
+    node: &'a Name,
+}
+
+impl<'a> From<&'a ExecutionRef> for Execution<'a> {
+    fn from(reference: &'a ExecutionRef) -> Self {
+        Self { execution: reference.to_string(), node: &reference.node }
+    }
+}
+
+#[derive(Serialize)]
+#[serde(tag = "status", rename_all = "camelCase")]
+pub enum TerminalResult<'a> {
+    Succeeded { output: &'a Value },
+    Failed { reason: &'a str, context: Context<'a> },
+}
+
+impl<'a> TerminalResult<'a> {
+    fn new(result: &'a RunResult, state: &'a RunState) -> Self {
+        let failure = match result {
+            RunResult::Succeeded { output } => return Self::Succeeded { output },
+            RunResult::Failed(failure) => failure,
+        };
+        let recorded = state.failures.iter().map(|node| Cause::new(&node.to_string(), Some(&node.execution)));
+        let context = Context { primary: Cause::new(&failure.cause, None), recorded: recorded.collect() };
+        Self::Failed { reason: &failure.reason, context }
+    }
+}
+
+#[derive(Serialize)]
+pub struct Context<'a> {
+    primary: Cause<'a>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    recorded: Vec<Cause<'a>>,
+}
+
+#[derive(Serialize)]
+struct Cause<'a> {
+    message: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    execution: Option<Execution<'a>>,
+}
+
+impl<'a> Cause<'a> {
+    fn new(message: &str, execution: Option<&'a ExecutionRef>) -> Self {
+        Self {
+            message: plain(message, MAX_TEXT_BYTES).into_owned(),
+            execution: execution.map(Execution::from),
+        }
+    }
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Metadata {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_usage: Option<TokenUsage>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct TokenUsage {
+    input_tokens: u64,
+    output_tokens: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cache_read_input_tokens: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cache_creation_input_tokens: Option<u64>,
+    complete: bool,
+}
+
+impl From<Usage> for TokenUsage {
+    fn from(usage: Usage) -> Self {
+        let capped = |count: u64| count.min(MAX_COUNT);
+        Self {
+            input_tokens: capped(usage.input),
+            output_tokens: capped(usage.output),
+            cache_read_input_tokens: usage.cache_read.map(capped),
+            cache_creation_input_tokens: usage.cache_creation.map(capped),
+            complete: usage.complete,
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! What the ledger records about a run. The JSON of these types is a stored format: extend it, never change it.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use zeroshot_graph::{CancelReason, Execution, NodeError, Outcome};
+
+use crate::ids::ExecutionRef;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Event {
+    Log(Log),
+    GraphStarted,
+    ExecutionStarted(Execution),
+    /// One agent turn.
+    TokensUsed {
+        execution: u64,
+        usage: Usage,
+    },
+    ExecutionEnded {
+        execution: u64,
+        completion: Completion,
+    },
+    /// The graph has no more use for it, so it has no outcome.
+    ExecutionVoided {
+        execution: u64,
+        reason: CancelReason,
+    },
+    StopRequested,
+    Finished(RunResult),
+}
+
+impl Event {
+    /// A line of the server's own about the whole run.
+    pub fn note(level: Level, text: impl Into<String>) -> Self {
+        Self::Log(Log { execution: None, origin: Origin::Server, level, lines: vec![text.into()] })
+    }
+
+    /// How far the event moves the run's cursor.
+    pub fn length(&self) -> u64 {
+        match self {
+            Self::Log(log) => log.lines.len() as u64,
+            _ => 1,
+        }
+    }
+
+    pub fn execution(&self) -> Option<u64> {
+        match self {
+            Self::Log(log) => log.execution.as_ref().map(|execution| execution.number),
+            Self::ExecutionStarted(execution) => Some(execution.number),
+            Self::TokensUsed { execution, .. }
+            | Self::ExecutionEnded { execution, .. }
+            | Self::ExecutionVoided { execution, .. } => Some(*execution),
+            Self::GraphStarted | Self::StopRequested | Self::Finished(_) => None,
+        }
+    }
+}
+
+/// Lines that arrived together. They are as printed, colours and line ends included, with secrets masked.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Log {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub execution: Option<ExecutionRef>,
+    pub origin: Origin,
+    pub level: Level,
+    pub lines: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Origin {
+    Server,
+    Setup,
+    Startup,
+    Agent,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Level {
+    Debug,
+    Info,
+    Warn,
+    Error,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Completion {
+    Answer(Value),
+    Failure { error: NodeError, cause: String },
+}
+
+impl From<Completion> for Outcome {
+    fn from(completion: Completion) -> Self {
+        match completion {
+            Completion::Answer(answer) => Self::Answer(answer),
+            Completion::Failure { error, .. } => Self::Error(error),
+        }
+    }
+}
+
+/// Token counts. The default is a turn that reported none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    pub input: u64,
+    pub output: u64,
+    pub cache_read: Option<u64>,
+    pub cache_creation: Option<u64>,
+    /// False if some tokens went uncounted.
+    pub complete: bool,
+}
+
+impl Usage {
+    pub fn plus(self, other: Self) -> Self {
+        let add =
+            |a: Option<u64>, b: Option<u64>| a.or(b).map(|_| a.unwrap_or(0).saturating_add(b.unwrap_or(0)));
+        Self {
+            input: self.input.saturating_add(other.input),
+            output: self.output.saturating_add(other.output),
+            cache_read: add(self.cache_read, other.cache_read),
+            cache_creation: add(self.cache_creation, other.cache_creation),
+            complete: self.complete && other.complete,
+        }
+    }
+
+    /// One turn's share of a session's running total. A total that has shrunk was counted afresh.
+    pub fn since(self, earlier: Self) -> Self {
+        if self.input < earlier.input || self.output < earlier.output {
+            return self;
+        }
+        let less = |now: Option<u64>, then: Option<u64>| now.map(|now| now.saturating_sub(then.unwrap_or(0)));
+        Self {
+            input: self.input - earlier.input,
+            output: self.output - earlier.output,
+            cache_read: less(self.cache_read, earlier.cache_read),
+            cache_creation: less(self.cache_creation, earlier.cache_creation),
+            complete: self.complete,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RunResult {
+    Succeeded { output: Value },
+    Failed(Failure),
+}
+
+/// A reason for programs and a cause for people. There is no failure without a cause.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Failure {
+    pub reason: String,
+    pub cause: String,
+}
+
+/// The server's own reasons. A graph's `fail` nodes bring others.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Reason {
+    ForceStopped,
+    RuntimeLost,
+    RuntimeFailed,
+    RuntimeUnavailable,
+    SetupFailed,
+    StartupFailed,
+    PreparationTimeout,
+    CheckoutUnavailable,
+}
+
+impl Reason {
+    pub fn because(self, cause: impl Into<String>) -> Failure {
+        let reason = match self {
+            Self::ForceStopped => "force_stopped",
+            Self::RuntimeLost => "runtime_lost",
+            Self::RuntimeFailed => "runtime_failed",
+            Self::RuntimeUnavailable => "runtime_unavailable",
+            Self::SetupFailed => "environment_setup_failed",
+            Self::StartupFailed => "environment_startup_failed",
+            Self::PreparationTimeout => "environment_preparation_timeout",
+            Self::CheckoutUnavailable => "source_checkout_unavailable",
+        };
+        Failure { reason: reason.to_owned(), cause: cause.into() }
+    }
+}

@@ -1,0 +1,111 @@
+//! The link between control and a run's worker: one JSON value a line, commands down and reports up.
+//!
+//! The first line down is the [`Assignment`]. The end of the commands, whether control chose it or died, tells the
+//! worker to end its processes, send its last reports and exit.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use zeroshot_graph::{Contract, Effort, Harness, Lane};
+
+use crate::environment::Environment;
+use crate::event::{Completion, Log, Usage};
+use crate::ids::ExecutionRef;
+use crate::secrets::{Declared, Secrets};
+use crate::source::Source;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Assignment {
+    pub folder: PathBuf,
+    /// The run's own user and group ID. Without one, everything runs as the worker's user.
+    pub user: Option<u32>,
+    pub source: Source,
+    pub environment: Environment,
+    pub secrets: Secrets,
+    pub settings: Settings,
+}
+
+/// What the operator decides for every run.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Settings {
+    pub path: String,
+    /// The variables that name a proxy and trusted certificates.
+    pub network: BTreeMap<String, String>,
+    pub max_log_bytes: u64,
+    pub git_stall_timeout: Duration,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Command {
+    /// Answered by [`Report::Prepared`].
+    Prepare {
+        step: Step,
+        budget: Duration,
+    },
+    /// Answered by [`Report::Ended`] or [`Report::Cancelled`].
+    Execute(Box<Job>),
+    Cancel {
+        execution: u64,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Step {
+    Setup,
+    Checkout,
+    Startup,
+    FindAgents(Vec<Harness>),
+}
+
+/// One execution of an agent node.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Job {
+    pub execution: ExecutionRef,
+    pub instructions: String,
+    pub contract: Contract,
+    pub timeout: Option<Duration>,
+    pub input: Value,
+    pub lane: Lane,
+    pub model: String,
+    pub effort: Option<Effort>,
+    pub connections: Declared,
+    /// The node instance whose executions share one session, if they do.
+    pub shared_session: Option<u64>,
+}
+
+/// A step or an execution is reported as over only when its processes are gone, startup's services aside.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Report {
+    Log(Log),
+    Prepared(Result<(), StepError>),
+    TokensUsed {
+        execution: u64,
+        usage: Usage,
+    },
+    Ended {
+        execution: u64,
+        completion: Completion,
+    },
+    Cancelled {
+        execution: u64,
+    },
+    /// The worker itself cannot go on.
+    Broken {
+        cause: String,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum StepError {
+    Failed { cause: String },
+    OutOfTime { last_lines: String },
+}
+
+impl<E: Into<anyhow::Error>> From<E> for StepError {
+    fn from(error: E) -> Self {
+        Self::Failed { cause: format!("{:#}", error.into()) }
+    }
+}

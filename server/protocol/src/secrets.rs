@@ -1,0 +1,98 @@
+//! The secret values that come with a run. They live in memory and on the link, never in the ledger.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use zeroshot_graph::{Harness, Lane, Provider};
+
+const MAX_SECRET_BYTES: usize = 64 << 10;
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Secret(String);
+
+impl Secret {
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+
+    pub(crate) fn check(&self, name: &str) -> Result<(), String> {
+        if !(1..=MAX_SECRET_BYTES).contains(&self.0.len()) || self.0.contains('\0') {
+            return Err(format!(
+                "{name} must be 1 to {MAX_SECRET_BYTES} bytes long, without a NUL character"
+            ));
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("[REDACTED]")
+    }
+}
+
+/// Names of variables, by the key of their connection.
+pub type Declared = BTreeMap<String, BTreeSet<String>>;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Secrets {
+    pub connections: BTreeMap<String, BTreeMap<String, Secret>>,
+    pub github_token: Option<Secret>,
+}
+
+impl Secrets {
+    pub fn field(&self, connection: &str, name: &str) -> Option<&str> {
+        Some(self.connections.get(connection)?.get(name)?.expose())
+    }
+
+    /// The values must be exactly those that the run declares.
+    pub fn check(&self, declared: &Declared) -> Result<(), String> {
+        for (key, names) in declared {
+            if let Some(name) = names.iter().find(|name| self.field(key, name).is_none()) {
+                return Err(format!(
+                    "declared connection {key} is unavailable: set {name} where you run the client"
+                ));
+            }
+        }
+        for (key, fields) in &self.connections {
+            let names =
+                declared.get(key).ok_or_else(|| format!("connection {key} is not declared by the run"))?;
+            for (name, value) in fields {
+                if !names.contains(name) {
+                    return Err(format!("field {name} of connection {key} is not declared by the run"));
+                }
+                value.check(&format!("field {name} of connection {key}"))?;
+            }
+        }
+        self.github_token.as_ref().map_or(Ok(()), |token| token.check("githubToken"))
+    }
+}
+
+/// A lane's default connection: its key, and for each field the names that may supply it, the usual one first.
+pub fn lane_connection(lane: Lane) -> (&'static str, &'static [&'static [&'static str]]) {
+    match (lane.provider, lane.harness) {
+        (Provider::OpenAi, Harness::Codex) => ("openai", &[&["OPENAI_API_KEY", "CODEX_API_KEY"]]),
+        (Provider::OpenAi, _) => ("openai", &[&["OPENAI_API_KEY"]]),
+        (Provider::Anthropic, Harness::Claude) => (
+            "anthropic",
+            &[&[
+                "ANTHROPIC_API_KEY",
+                "ANTHROPIC_AUTH_TOKEN",
+                "CLAUDE_CODE_OAUTH_TOKEN",
+                "CLAUDE_CODE_OAUTH_REFRESH_TOKEN",
+            ]],
+        ),
+        (Provider::Anthropic, _) => {
+            ("anthropic", &[&["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_OAUTH_TOKEN"]])
+        }
+        (Provider::OpenRouter, _) => ("openrouter", &[&["OPENROUTER_API_KEY"]]),
+        (Provider::Bedrock, _) => ("bedrock", &[&["AWS_BEARER_TOKEN_BEDROCK"], &["AWS_REGION"]]),
+        (Provider::Gateway, Harness::Pi) => {
+            ("gateway", &[&["GATEWAY_BASE_URL"], &["GATEWAY_API_KEY"], &["GATEWAY_API"]])
+        }
+        (Provider::Gateway, _) => ("gateway", &[&["GATEWAY_BASE_URL"], &["GATEWAY_API_KEY"]]),
+        (Provider::GitHub, _) => ("github", &[&["COPILOT_GITHUB_TOKEN"]]),
+    }
+}

@@ -1,0 +1,164 @@
+//! Where a run's code comes from.
+
+use serde::{Deserialize, Serialize};
+use url::Url;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Source {
+    /// `owner/name` on github.com, or else the remote's URL.
+    pub repository: String,
+    pub branch: String,
+    pub revision: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub remote: Option<Remote>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Remote {
+    pub url: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub connection: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub forge: Option<Forge>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Forge {
+    pub provider: String,
+    pub repository: String,
+}
+
+/// The one place to which a source's credential may go.
+#[derive(Debug, PartialEq)]
+pub enum Host {
+    Https { origin: String, name: String },
+    Ssh { name: String },
+}
+
+impl Source {
+    pub fn url(&self) -> String {
+        match &self.remote {
+            Some(remote) => remote.url.clone(),
+            None => format!("https://github.com/{}.git", self.repository),
+        }
+    }
+
+    pub fn connection(&self) -> Option<&str> {
+        self.remote.as_ref()?.connection.as_deref()
+    }
+
+    /// Nothing, unless the URL is HTTPS or SSH and free of credentials.
+    pub fn host(&self) -> Option<Host> {
+        let text = self.url();
+        // Git and `Url` read a backslash differently, and so could disagree on the host.
+        if text.len() > 2048 || text.contains(|c: char| c.is_whitespace() || c.is_control() || c == '\\') {
+            return None;
+        }
+        let url = match text.split_once(':')? {
+            ("https" | "ssh", rest) if rest.starts_with("//") => Url::parse(&text),
+            (login, path)
+                if !path.starts_with([':', '-']) && !path.starts_with("//") && !login.contains('/') =>
+            {
+                Url::parse(&format!("ssh://{login}/{path}"))
+            }
+            _ => return None,
+        }
+        .ok()?;
+        let name = url.host_str()?.trim_matches(['[', ']']).to_owned();
+        let is_name = |text: &str| !text.starts_with('-') && is_made_of(text, "._-:");
+        if !is_name(&name) || url.password().is_some() || url.query().is_some() || url.fragment().is_some() {
+            return None;
+        }
+        match (url.scheme(), url.username()) {
+            ("https", "") => Some(Host::Https { origin: url.origin().ascii_serialization(), name }),
+            ("ssh", user) if !user.starts_with('-') => Some(Host::Ssh { name }),
+            _ => None,
+        }
+    }
+
+    /// Everything here ends up in Git's arguments or the client's output. The error starts with the field.
+    pub(crate) fn check(&self) -> Result<(), &'static str> {
+        let is_on_github = |name: &str| {
+            name.split('/').count() == 2
+                && name.split('/').all(|part| is_made_of(part, "._-") && !matches!(part, "." | ".."))
+        };
+        if !(1..=255).contains(&self.repository.len()) || self.repository.contains(char::is_control) {
+            Err("repository: must be 1 to 255 bytes of plain text")
+        } else if self.remote.is_none() && !is_on_github(&self.repository) {
+            Err("repository: must be OWNER/NAME on github.com, since there is no remote")
+        } else if self.host().is_none() {
+            Err("remote.url: must be an https://, ssh:// or user@host:path address without credentials")
+        } else if !is_branch(&self.branch) {
+            Err("branch: is not a name that Git allows for a branch")
+        } else if ![40, 64].contains(&self.revision.len())
+            || !self.revision.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'))
+        {
+            Err("revision: must be a whole commit ID, 40 or 64 hexadecimal digits in lower case")
+        } else {
+            Ok(())
+        }
+    }
+}
+
+fn is_made_of(text: &str, punctuation: &str) -> bool {
+    !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))
+}
+
+/// The rules of `git check-ref-format --branch`.
+fn is_branch(name: &str) -> bool {
+    name.len() <= 255
+        && !name.starts_with('-')
+        && !name.ends_with('.')
+        && !name.contains("..")
+        && !name.contains("@{")
+        && !name.contains(|c: char| c.is_control() || " ~^:?*[\\".contains(c))
+        && name.split('/').all(|part| !part.is_empty() && !part.starts_with('.') && !part.ends_with(".lock"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn host_of(url: &str) -> Option<Host> {
+        let remote = Some(Remote { url: url.to_owned(), connection: None, forge: None });
+        Source { repository: url.to_owned(), branch: "main".to_owned(), revision: "a".repeat(40), remote }
+            .host()
+    }
+
+    #[test]
+    fn finds_the_host_in_each_form_of_address() {
+        let https = Host::Https { origin: "https://git.test:8443".to_owned(), name: "git.test".to_owned() };
+        assert_eq!(host_of("https://Git.test:8443/a/b.git"), Some(https));
+        for url in ["git@git.test:a/b.git", "git.test:/srv/b.git", "ssh://git@git.test:2222/a/b.git"] {
+            assert_eq!(host_of(url), Some(Host::Ssh { name: "git.test".to_owned() }), "{url}");
+        }
+    }
+
+    #[test]
+    fn refuses_other_transports_options_and_credentials() {
+        for url in [
+            "http://git.test/a",
+            "file:///etc",
+            "/srv/a:b",
+            "ext::sh",
+            "-oProxyCommand=x:a",
+            "ssh://-oProxyCommand=x/a",
+            "https://me:secret@git.test/a",
+            "https://token@git.test/a",
+            "https://git.test\\@other.test/a",
+        ] {
+            assert_eq!(host_of(url), None, "{url}");
+        }
+    }
+
+    #[test]
+    fn a_branch_cannot_pass_for_an_option_or_a_refspec() {
+        assert!(is_branch("release/1.2-é"));
+        for name in ["", "-x", "a:b", "a*", "a..b", "a/", "a/.b", "a.lock"] {
+            assert!(!is_branch(name), "{name}");
+        }
+    }
+}

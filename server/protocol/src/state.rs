@@ -1,0 +1,71 @@
+//! Where a run stands: the sum of its events. The ledger stores it beside them to keep lists cheap.
+
+use serde::{Deserialize, Serialize};
+use zeroshot_graph::NodeError;
+
+use crate::event::{Completion, Event, RunResult, Usage};
+use crate::ids::ExecutionRef;
+
+/// The client accepts no more.
+const KEPT_FAILURES: usize = 5;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct RunState {
+    pub graph_started: bool,
+    pub stop_requested: bool,
+    pub active: Vec<ExecutionRef>,
+    /// Absent until an agent has had a turn.
+    pub usage: Option<Usage>,
+    /// The latest ones, oldest first.
+    pub failures: Vec<NodeFailure>,
+    pub result: Option<RunResult>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NodeFailure {
+    pub execution: ExecutionRef,
+    pub error: NodeError,
+    pub cause: String,
+}
+
+impl RunState {
+    /// Returns whether the status that clients see has changed.
+    pub fn apply(&mut self, event: &Event) -> bool {
+        match event {
+            Event::Log(_) => return false,
+            Event::TokensUsed { usage, .. } => {
+                self.usage = Some(self.usage.map_or(*usage, |total| total.plus(*usage)));
+                return false;
+            }
+            Event::GraphStarted => self.graph_started = true,
+            Event::ExecutionStarted(started) => self.active.push(started.into()),
+            Event::ExecutionEnded { execution, completion } => {
+                if let (Some(execution), Completion::Failure { error, cause }) =
+                    (self.end(*execution), completion)
+                {
+                    self.failures.push(NodeFailure { execution, error: *error, cause: cause.clone() });
+                    self.failures.drain(..self.failures.len().saturating_sub(KEPT_FAILURES));
+                }
+            }
+            Event::ExecutionVoided { execution, .. } => drop(self.end(*execution)),
+            Event::StopRequested => self.stop_requested = true,
+            Event::Finished(result) => self.result = Some(result.clone()),
+        }
+        true
+    }
+
+    pub fn execution(&self, number: u64) -> Option<&ExecutionRef> {
+        self.active.iter().find(|execution| execution.number == number)
+    }
+
+    fn end(&mut self, number: u64) -> Option<ExecutionRef> {
+        let index = self.active.iter().position(|execution| execution.number == number)?;
+        Some(self.active.remove(index))
+    }
+}
+
+impl std::fmt::Display for NodeFailure {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Node {} failed: {}: {}", self.execution.node, self.error, self.cause)
+    }
+}

@@ -1,0 +1,172 @@
+//! A request to start a run, and the rules that it must meet beyond those of its graph.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::Value;
+use serde_json::value::RawValue;
+use zeroshot_graph::{AgentBinding, Binding, Connections, Graph, Program, RuntimePlan};
+
+use crate::environment::Environment;
+use crate::ids::RunId;
+use crate::json;
+use crate::secrets::{Declared, Secret, Secrets, lane_connection};
+use crate::source::{Host, Source};
+
+const MAX_NAMES: usize = 64;
+/// The server sets these itself.
+const RESERVED_NAMES: [&str; 7] =
+    ["HOME", "PATH", "TMPDIR", "ZEROSHOT_TOOLS", "CODEX_HOME", "CLAUDE_CONFIG_DIR", "COPILOT_HOME"];
+
+#[derive(Debug, thiserror::Error)]
+pub enum Refusal {
+    /// The request has the wrong shape.
+    #[error("{0}")]
+    Invalid(String),
+    /// It is well formed, but cannot run.
+    #[error("{0}")]
+    Rejected(String),
+}
+
+impl From<json::Invalid> for Refusal {
+    fn from(error: json::Invalid) -> Self {
+        Self::Invalid(error.to_string())
+    }
+}
+
+pub struct RunRequest {
+    pub run: RunId,
+    pub submission: Submission,
+    /// The submission as it arrived, which is what the ledger keeps.
+    pub text: String,
+    pub secrets: Secrets,
+}
+
+impl RunRequest {
+    pub fn parse(body: &str) -> Result<Self, Refusal> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "an object")]
+        struct Body<'a> {
+            run_id: RunId,
+            #[serde(borrow)]
+            submission: &'a RawValue,
+            connections: BTreeMap<String, BTreeMap<String, Secret>>,
+            github_token: Option<Secret>,
+            /// Only repeats the source's connection.
+            #[serde(rename = "gitCredentials")]
+            _git_credentials: Option<IgnoredAny>,
+        }
+
+        let body: Body = json::parse("request", body)?;
+        Ok(Self {
+            run: body.run_id,
+            submission: Submission::parse(body.submission.get())?,
+            text: body.submission.get().to_owned(),
+            secrets: Secrets { connections: body.connections, github_token: body.github_token },
+        })
+    }
+}
+
+#[derive(Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "an object")]
+pub struct Submission {
+    pub title: String,
+    pub graph: Graph,
+    pub initial_input: Value,
+    pub runtime: RuntimePlan,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub environment: Environment,
+    pub source: Source,
+    pub submission_key: String,
+}
+
+impl Submission {
+    pub fn parse(text: &str) -> Result<Self, Refusal> {
+        let submission: Self = json::parse("submission", text)?;
+        for (field, text) in [("title", &submission.title), ("submissionKey", &submission.submission_key)] {
+            if !(1..=256).contains(&text.chars().count()) || text.contains(char::is_control) {
+                return Err(Refusal::Invalid(format!(
+                    "submission.{field}: must be 1 to 256 characters, with no tab or line break"
+                )));
+            }
+        }
+        submission
+            .source
+            .check()
+            .map_err(|problem| Refusal::Invalid(format!("submission.source.{problem}")))?;
+        Ok(submission)
+    }
+
+    pub fn admit(&self, secrets: &Secrets) -> Result<Program, Refusal> {
+        let program = zeroshot_graph::admit(&self.graph, &self.initial_input, &self.runtime)
+            .map_err(|rejection| Refusal::Rejected(rejection.to_string()))?;
+        let declared = self.declared_connections();
+        self.environment.check().map_err(Refusal::Rejected)?;
+        self.check_names(&declared).map_err(Refusal::Rejected)?;
+        secrets.check(&declared).map_err(Refusal::Rejected)?;
+        Ok(program)
+    }
+
+    /// Every connection that the nodes, the hooks and the source need.
+    pub fn declared_connections(&self) -> Declared {
+        let mut all = declared(&self.environment.connections);
+        for binding in self.runtime.nodes.values() {
+            let of_node = match binding {
+                Binding::Agent(agent) => self.connections_of(agent),
+                delivery => declared(delivery.connections()),
+            };
+            for (key, names) in of_node {
+                all.entry(key).or_default().extend(names);
+            }
+        }
+        if let Some(key) = self.source.connection() {
+            let names = match self.source.host() {
+                Some(Host::Ssh { .. }) => ["GIT_SSH_PRIVATE_KEY", "GIT_SSH_KNOWN_HOSTS"],
+                _ => ["GIT_USERNAME", "GIT_PASSWORD"],
+            };
+            all.entry(key.to_owned()).or_default().extend(names.map(String::from));
+        }
+        all
+    }
+
+    /// What an agent declares, and whatever its lane needs beyond that.
+    pub fn connections_of(&self, agent: &AgentBinding) -> Declared {
+        let mut all = declared(&agent.connections);
+        let (key, fields) = lane_connection(self.runtime.lane_of(agent));
+        for names in fields {
+            if !all.values().flatten().any(|name| names.contains(&name.as_str())) {
+                all.entry(key.to_owned()).or_default().insert(names[0].to_owned());
+            }
+        }
+        all
+    }
+
+    fn check_names(&self, all: &Declared) -> Result<(), String> {
+        let variables = self.environment.variables.keys().map(|name| name.as_str());
+        let of_hooks =
+            self.environment.connections.iter().flat_map(|(_, names)| names).map(|name| name.as_str());
+        if let Some(name) = variables.clone().chain(of_hooks).find(|name| RESERVED_NAMES.contains(name)) {
+            return Err(format!("the environment may not set {name}, which the server sets itself"));
+        }
+        let names: BTreeSet<&str> = all.values().flatten().map(String::as_str).chain(variables).collect();
+        if names.len() > MAX_NAMES {
+            return Err(format!(
+                "the run has {} variables and connection fields; the limit is {MAX_NAMES}",
+                names.len()
+            ));
+        }
+        Ok(())
+    }
+}
+
+fn declared(connections: &Connections) -> Declared {
+    connections
+        .iter()
+        .map(|(key, names)| (key.to_owned(), names.iter().map(ToString::to_string).collect()))
+        .collect()
+}
+
+fn null_as_default<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Environment, D::Error> {
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
+}

@@ -1,0 +1,91 @@
+//! The client ends a command at the first control character or oversized text. These make any text fit.
+
+use std::borrow::Cow;
+
+const ESCAPE: u8 = 0x1b;
+
+/// `text` on one line of at most `limit` bytes, without terminal sequences or control characters.
+pub fn plain(text: &str, limit: usize) -> Cow<'_, str> {
+    if !text.contains(char::is_control) {
+        return abridge(text, limit);
+    }
+    let mut line = String::with_capacity(text.len());
+    let mut rest = text;
+    while let Some(character) = rest.chars().next() {
+        let mut length = character.len_utf8();
+        match (character, terminal_sequence(rest.as_bytes())) {
+            (_, Sequence::Whole(whole)) => length = whole,
+            ('\r', _) if rest.starts_with("\r\n") => {}
+            ('\n', _) => line.push_str("\\n"),
+            ('\t', _) => line.push_str("\\t"),
+            _ if character.is_control() => line.push(' '),
+            _ => line.push(character),
+        }
+        rest = &rest[length..];
+    }
+    Cow::Owned(abridge(&line, limit).into_owned())
+}
+
+/// `text` within `limit` bytes. The middle gives way, since a message's cause tends to come last.
+pub fn abridge(text: &str, limit: usize) -> Cow<'_, str> {
+    const GAP: &str = " … ";
+    if text.len() <= limit {
+        return Cow::Borrowed(text);
+    }
+    let half = limit.saturating_sub(GAP.len()) / 2;
+    let (head, tail) = (text.floor_char_boundary(half), text.ceil_char_boundary(text.len() - half));
+    Cow::Owned(format!("{}{GAP}{}", &text[..head], &text[tail..]))
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Sequence {
+    /// It is this many bytes long.
+    Whole(usize),
+    /// More bytes could complete it.
+    Unfinished,
+    None,
+}
+
+/// Recognises a colour, cursor, title or link sequence at the start of `bytes`.
+pub fn terminal_sequence(bytes: &[u8]) -> Sequence {
+    const LONGEST: usize = 512;
+    let [ESCAPE, rest @ ..] = bytes else { return Sequence::None };
+    let (start, body) = match rest.first() {
+        Some(b'[') => (2, 0x20..=0x3f),
+        Some(b']') => (2, 0x20..=0xff),
+        _ => (1, 0x20..=0x2f),
+    };
+    let end = start + bytes[start..].iter().take(LONGEST).take_while(|byte| body.contains(*byte)).count();
+    match (rest.first(), &bytes[end..]) {
+        (_, []) | (Some(b']'), [ESCAPE]) => Sequence::Unfinished,
+        (Some(b']'), [0x07, ..]) => Sequence::Whole(end + 1),
+        (Some(b']'), [ESCAPE, b'\\', ..]) => Sequence::Whole(end + 2),
+        (Some(b']'), _) => Sequence::None,
+        (_, [0x30..=0x7e, ..]) => Sequence::Whole(end + 1),
+        _ => Sequence::None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn plain_text_has_no_control_character_and_no_debris() {
+        for (printed, shown) in [
+            ("a\tb\r\nc\n", "a\\tb\\nc\\n"),
+            ("\x1b[1;31mred\x1b(B\x1b[m\x1b[K", "red"),
+            ("\x1b]8;;https://é.test\x1b\\link\x1b]8;;\x07", "link"),
+            ("nul\0next\u{85}end\x1b", "nul next end "),
+            ("\x1bé \x1b[é", " é  [é"),
+        ] {
+            assert_eq!(plain(printed, 100), shown);
+        }
+    }
+
+    #[test]
+    fn a_long_text_keeps_both_ends_and_whole_characters() {
+        assert_eq!(abridge("ééééé and ààààà", 12), "é … à");
+        assert!(plain(&"\n".repeat(100), 64).len() <= 64);
+    }
+}

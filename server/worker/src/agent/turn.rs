@@ -1,0 +1,91 @@
+//! One process of an agent's CLI, from its prompt to the end of everything that it started.
+
+use std::pin::pin;
+use std::process::ExitStatus;
+use std::time::Duration;
+
+use tokio_util::sync::CancellationToken;
+use zeroshot_protocol::event::Level;
+
+use super::events::{Events, Line, MAX_EVENT_BYTES};
+use super::harness::{Ending, Harness, Transcript};
+use crate::output::{LastLines, Lines, Logger};
+use crate::process::{Pipe, Process, Program};
+use crate::run::Run;
+
+/// How long a CLI may live on after its final event, to save its session.
+const LINGER: Duration = Duration::from_secs(5);
+
+pub async fn take(
+    run: &Run,
+    harness: &dyn Harness,
+    program: &Program,
+    log: &mut Logger<'_>,
+    cancel: &CancellationToken,
+) -> anyhow::Result<(Transcript, Ending)> {
+    let ((stdout, stdout_writer), (stderr, stderr_writer)) = (Pipe::new()?, Pipe::new()?);
+    let mut process = Process::start(program, stdout_writer, stderr_writer, cancel).await?;
+    let (mut events, mut transcript) = (Events::default(), Transcript::default());
+    let (mut stderr_lines, mut complaints) = (Lines::new(&run.redactor), LastLines::default());
+
+    let (mut linger, mut is_lingering) = (pin!(tokio::time::sleep(LINGER)), false);
+    let exit = loop {
+        tokio::select! {
+            exit = process.exit() => break Some(exit),
+            () = &mut linger, if is_lingering => break None,
+            bytes = stderr.read() => complaints.extend(&stderr_lines.push(&bytes)),
+            bytes = stdout.read() => read(harness, events.push(&bytes), &mut transcript, log).await,
+        }
+        match transcript.ending {
+            Some(Ending::KeyRefused) => break None,
+            Some(_) if !is_lingering => {
+                linger.set(tokio::time::sleep(LINGER));
+                is_lingering = true;
+            }
+            _ => {}
+        }
+    };
+    process.stop().await;
+    let mut last_lines = events.push(&stdout.rest());
+    last_lines.extend(events.finish());
+    read(harness, last_lines, &mut transcript, log).await;
+    complaints.extend(&stderr_lines.finish(&stderr.rest()));
+
+    let ending = judge(&mut transcript, exit.transpose()?, &complaints);
+    Ok((transcript, ending))
+}
+
+async fn read(harness: &dyn Harness, lines: Vec<Line>, transcript: &mut Transcript, log: &mut Logger<'_>) {
+    for line in lines {
+        match line {
+            _ if transcript.ending.is_some() => {}
+            Line::Event(event) => harness.read(&event, transcript),
+            Line::Text(text) => transcript.log(Level::Debug, format!("{} printed: {text}", harness.name())),
+            Line::Oversized { bytes } => {
+                let notice =
+                    format!("An event of {bytes} bytes was cut here; the limit is {MAX_EVENT_BYTES}");
+                transcript.log(Level::Warn, notice);
+            }
+        }
+    }
+    log.messages(std::mem::take(&mut transcript.unlogged)).await;
+}
+
+/// `exit` is absent if we ended the CLI after its final event.
+fn judge(transcript: &mut Transcript, exit: Option<ExitStatus>, complaints: &LastLines) -> Ending {
+    let stderr = complaints.labelled("; its last lines on stderr: ");
+    match (transcript.ending.take(), exit) {
+        (Some(Ending::Answered(_)), Some(status)) if !status.success() => {
+            Ending::Failed(format!("it answered, but then ended with {status}{stderr}"))
+        }
+        (Some(ending), _) => ending,
+        (None, exit) => {
+            let status = exit.map(|status| format!(" with {status}")).unwrap_or_default();
+            let error = transcript.last_error.as_ref().map(|error| format!("; its last error: {error}"));
+            Ending::Failed(format!(
+                "it ended{status} and gave no answer{}{stderr}",
+                error.unwrap_or_default()
+            ))
+        }
+    }
+}

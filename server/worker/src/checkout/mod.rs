@@ -1,0 +1,194 @@
+//! Checks out the exact revision, with its submodules and LFS content.
+//!
+//! This happens before the run's user has any other process, so nothing can read the credential from Git's.
+
+mod git;
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use nix::unistd::{self, Uid};
+use tokio_util::sync::CancellationToken;
+use zeroshot_protocol::event::Level;
+use zeroshot_protocol::link::StepError;
+use zeroshot_protocol::source::Host;
+
+use self::git::{Git, Stalled};
+use crate::folder::{hand_over, remove_tree};
+use crate::process::{User, within};
+use crate::run::{Run, blocking};
+
+const FETCH_TRIES: u32 = 3;
+const MAX_SUBMODULE_DEPTH: u32 = 8;
+
+/// Git's words for failures that another try will not mend.
+const LASTING_FAILURES: [&str; 9] = [
+    "Authentication failed",
+    "could not read Username",
+    "returned error: 403",
+    "not found",
+    "couldn't find remote ref",
+    "certificate",
+    "Host key verification failed",
+    "Permission denied",
+    "does not appear to be a git repository",
+];
+
+pub async fn check_out(run: &Run, budget: Duration, stop: &CancellationToken) -> Result<(), StepError> {
+    let user = git_user(run).await?;
+    let workspace = run.private_folder(run.folder.workspace(), user).await?;
+    let home = run.private_folder(run.tmp.join("git"), user).await?;
+    let (outcome, out_of_time) = within(budget, stop, async {
+        let checkout = Checkout { run, git: Git::new(run, user, &home, stop).await?, stop };
+        checkout.revision(&workspace).await?;
+        checkout.complete(&workspace, 0).await;
+        anyhow::Ok(())
+    })
+    .await;
+
+    let new_owner = run.user.filter(|_| run.user != user);
+    blocking(move || {
+        remove_tree(&home).context("cannot remove Git's credentials")?;
+        new_owner.map_or(Ok(()), |owner| hand_over(&workspace, owner))
+    })
+    .await?;
+    if out_of_time {
+        return Err(StepError::OutOfTime { last_lines: String::new() });
+    }
+    Ok(outcome.with_context(|| format!("Cannot check out {}", run.source.url()))?)
+}
+
+/// OpenSSH will not run for a user that has no account. `nobody` has one, and the run's group keeps it apart from
+/// every other process of that user.
+async fn git_user(run: &Run) -> anyhow::Result<Option<User>> {
+    let (Some(user), Some(Host::Ssh { .. })) = (run.user, run.source.host()) else { return Ok(run.user) };
+    blocking(move || {
+        let account = match unistd::User::from_uid(Uid::from_raw(user.uid))? {
+            Some(account) => account,
+            None => unistd::User::from_name("nobody")?.context("SSH needs an account called nobody")?,
+        };
+        Ok(Some(User { uid: account.uid.as_raw(), ..user }))
+    })
+    .await
+}
+
+struct Checkout<'a> {
+    run: &'a Run,
+    git: Git<'a>,
+    stop: &'a CancellationToken,
+}
+
+impl Checkout<'_> {
+    async fn revision(&self, workspace: &Path) -> anyhow::Result<()> {
+        let (source, git) = (&self.run.source, &self.git);
+        let (branch, revision) = (&source.branch, source.revision.as_str());
+        self.run.note(Level::Debug, &format!("Checking out {} at {revision}", source.repository)).await;
+        let format = if revision.len() == 64 { "--object-format=sha256" } else { "--object-format=sha1" };
+        git.local(workspace, &["init", "--quiet", format]).await?;
+        git.local(workspace, &["remote", "add", "--", "origin", &source.url()]).await?;
+        self.fetch(workspace, &[&format!("+refs/heads/{branch}:refs/remotes/origin/{branch}")]).await?;
+
+        // A revision that is not on the branch is asked for by name. A remote may refuse that, and yet have it.
+        let elsewhere =
+            [&[revision][..], &["+refs/heads/*:refs/remotes/origin/*", "+refs/tags/*:refs/tags/*"]];
+        let (mut elsewhere, mut refusal) = (elsewhere.into_iter(), None);
+        while !git.local(workspace, &["cat-file", "-t", revision]).await.is_ok_and(|kind| kind == "commit\n")
+        {
+            let Some(refspecs) = elsewhere.next() else {
+                let words = refusal.map(|error| format!(": {error:#}")).unwrap_or_default();
+                bail!("the remote has no commit {revision}; has it been pushed?{words}");
+            };
+            refusal = refusal.or(self.fetch_once(workspace, refspecs).await.err());
+        }
+        git.local(workspace, &["checkout", "--quiet", "--detach", revision, "--"]).await.map(drop)
+    }
+
+    async fn fetch(&self, workspace: &Path, refspecs: &[&str]) -> anyhow::Result<()> {
+        let mut tries = 1;
+        while let Err(error) = self.fetch_once(workspace, refspecs).await {
+            let words = format!("{error:#}");
+            if words.contains("could not read Username") {
+                return Err(
+                    error.context("it needs a login: use --source-connection, or GH_TOKEN for github.com")
+                );
+            }
+            let lasting =
+                error.is::<Stalled>() || LASTING_FAILURES.iter().any(|failure| words.contains(failure));
+            if lasting || tries == FETCH_TRIES || self.stop.is_cancelled() {
+                return Err(error);
+            }
+            self.run.note(Level::Warn, &format!("{words}; trying again")).await;
+            self.stop.run_until_cancelled(tokio::time::sleep(Duration::from_secs(1))).await;
+            tries += 1;
+        }
+        Ok(())
+    }
+
+    async fn fetch_once(&self, workspace: &Path, refspecs: &[&str]) -> anyhow::Result<()> {
+        self.git
+            .remote(workspace, &[&["fetch", "--progress", "--no-tags", "--", "origin"], refspecs].concat())
+            .await
+    }
+
+    /// Fetches LFS content and submodules. The run can do without them, so a failure is a warning.
+    async fn complete(&self, repository: &Path, depth: u32) {
+        if let Err(error) = self.large_files(repository).await {
+            self.warn("The LFS content of", repository, &error).await;
+        }
+        let submodules = match self.submodules(repository).await {
+            Ok(submodules) => submodules,
+            Err(error) => return self.warn("The submodules of", repository, &error).await,
+        };
+        // One at a time, or one that fails would keep the others from being checked out.
+        for path in submodules {
+            let update = [
+                "--literal-pathspecs",
+                "submodule",
+                "update",
+                "--init",
+                "--checkout",
+                "--progress",
+                "--",
+                &path,
+            ];
+            let outcome = match depth < MAX_SUBMODULE_DEPTH {
+                true => self.git.remote(repository, &update).await,
+                false => Err(anyhow::anyhow!("it lies more than {MAX_SUBMODULE_DEPTH} submodules deep")),
+            };
+            match outcome {
+                Ok(()) => Box::pin(self.complete(&repository.join(&path), depth + 1)).await,
+                Err(error) => self.warn("The submodule", &repository.join(&path), &error).await,
+            }
+        }
+    }
+
+    async fn large_files(&self, repository: &Path) -> anyhow::Result<()> {
+        let uses_lfs = ["grep", "--cached", "--quiet", "-F", "filter=lfs", "--", ":(glob)**/.gitattributes"];
+        if self.git.local(repository, &uses_lfs).await.is_ok() {
+            self.git.local(repository, &["lfs", "install", "--local", "--skip-repo"]).await?;
+            self.git.remote(repository, &["lfs", "pull"]).await?;
+        }
+        Ok(())
+    }
+
+    async fn submodules(&self, repository: &Path) -> anyhow::Result<Vec<String>> {
+        if !tokio::fs::try_exists(repository.join(".gitmodules")).await? {
+            return Ok(Vec::new());
+        }
+        let index = self.git.local(repository, &["ls-files", "--stage", "-z"]).await?;
+        let links = index.as_bytes().split(|byte| *byte == 0).filter(|entry| entry.starts_with(b"160000 "));
+        Ok(links
+            .filter_map(|entry| Some(String::from_utf8_lossy(entry).split_once('\t')?.1.to_owned()))
+            .collect())
+    }
+
+    async fn warn(&self, what: &str, path: &Path, error: &anyhow::Error) {
+        let name = path.strip_prefix(self.run.folder.workspace()).ok().filter(|path| *path != Path::new(""));
+        let name = name.map_or("the repository".into(), Path::to_string_lossy);
+        if !self.stop.is_cancelled() {
+            self.run.note(Level::Warn, &format!("{what} {name} could not be fetched: {error:#}")).await;
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! The setup and startup hooks.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::anyhow;
+use tokio_util::sync::CancellationToken;
+use zeroshot_protocol::event::{Level, Origin};
+use zeroshot_protocol::link::StepError;
+
+use crate::folder::hand_over;
+use crate::output::{LastLines, Lines, Logger};
+use crate::process::{Pipe, Process, Program, within};
+use crate::run::{Run, blocking};
+
+/// How long an unfinished line, such as `Downloading...`, waits for its end before it is logged.
+const PAUSE: Duration = Duration::from_secs(1);
+
+/// Runs as the worker's own user, which is root where the server is. Nothing that it starts outlives it.
+pub async fn setup(run: &Run, budget: Duration, stop: &CancellationToken) -> Result<(), StepError> {
+    let home = run.private_folder(run.folder.scratch().join("setup"), None).await?;
+    let mut program = bash(run, run.environment.setup.as_deref(), &home, run.folder.path().to_owned());
+    program.variables.insert("PATH".to_owned(), run.path() + ":/usr/local/sbin:/usr/sbin:/sbin");
+    (program.user, program.may_gain_privileges) = (None, true);
+
+    let hook = Hook::run(run, ("setup", Origin::Setup), &program, budget, stop).await?;
+    hook.stop().await.log.note(Level::Debug, "Environment setup completed").await;
+    if let Some(user) = run.user {
+        let tools = run.folder.tools();
+        blocking(move || hand_over(&tools, user)).await?;
+    }
+    Ok(())
+}
+
+/// Runs as the run's user. The services that it leaves running live until `stop` is cancelled.
+pub async fn startup<'a>(
+    run: &'a Run,
+    budget: Duration,
+    stop: &CancellationToken,
+) -> Result<Hook<'a>, StepError> {
+    let home = run.private_folder(run.folder.scratch().join("startup"), run.user).await?;
+    let program = bash(run, run.environment.startup.as_deref(), &home, run.folder.workspace());
+
+    let mut hook = Hook::run(run, ("startup", Origin::Startup), &program, budget, stop).await?;
+    hook.output.catch_up().await;
+    hook.output.log.note(Level::Debug, "Environment startup completed").await;
+    Ok(hook)
+}
+
+fn bash(run: &Run, script: Option<&str>, home: &Path, folder: PathBuf) -> Program {
+    let script = script.unwrap_or_default().trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    let script = script.trim_end_matches('\r');
+    let mut variables = run.variables(home);
+    for (key, names) in run.environment.connections.iter() {
+        let values =
+            names.iter().filter_map(|name| Some((name.to_string(), run.secrets.field(key, name.as_str())?)));
+        variables.extend(values.map(|(name, value)| (name, value.to_owned())));
+    }
+    Program {
+        name: "/bin/bash".to_owned(),
+        arguments: ["--noprofile", "--norc", "-e", "-o", "pipefail", "-c", "--", script]
+            .map(String::from)
+            .into(),
+        variables,
+        folder,
+        user: run.user,
+        may_gain_privileges: false,
+        input: String::new(),
+    }
+}
+
+/// A hook whose script has succeeded, with whatever it left running.
+pub struct Hook<'a> {
+    process: Process,
+    output: Output<'a>,
+    stop: CancellationToken,
+}
+
+impl<'a> Hook<'a> {
+    async fn run(
+        run: &'a Run,
+        (name, origin): (&str, Origin),
+        program: &Program,
+        budget: Duration,
+        stop: &CancellationToken,
+    ) -> Result<Self, StepError> {
+        let mut log = Logger::new(run, origin, None);
+        log.note(Level::Debug, &format!("Environment {name} started")).await;
+        let (pipe, writer) = Pipe::new()?;
+        let process = Process::start(program, writer.try_clone()?, writer, stop).await?;
+        let output = Output { pipe, lines: Lines::new(&run.redactor), log, last: LastLines::default() };
+        let mut hook = Self { process, output, stop: stop.clone() };
+
+        let (exit, out_of_time) = within(budget, stop, hook.output.log_until(hook.process.exit())).await;
+        let problem = match exit {
+            Ok(status) if status.success() && !stop.is_cancelled() => return Ok(hook),
+            Ok(status) => status.to_string(),
+            Err(error) => format!("{error:#}"),
+        };
+        let last_lines = hook.stop().await.last.labelled(". Its last lines: ");
+        Err(match out_of_time {
+            true => StepError::OutOfTime { last_lines },
+            false => anyhow!("Environment {name} failed: {problem}{last_lines}").into(),
+        })
+    }
+
+    /// Logs what the services print until the run ends.
+    pub async fn follow(mut self) {
+        self.output.log_until(self.stop.cancelled()).await;
+        self.stop().await;
+    }
+
+    async fn stop(mut self) -> Output<'a> {
+        self.output.log_until(self.process.stop()).await;
+        let lines = self.output.lines.finish(&self.output.pipe.rest());
+        self.output.write(lines).await;
+        self.output.log.flush().await;
+        self.output
+    }
+}
+
+struct Output<'a> {
+    pipe: Pipe,
+    lines: Lines<'a>,
+    log: Logger<'a>,
+    last: LastLines,
+}
+
+impl Output<'_> {
+    async fn log_until<T>(&mut self, end: impl Future<Output = T>) -> T {
+        let mut end = std::pin::pin!(end);
+        loop {
+            let lines = tokio::select! {
+                biased;
+                outcome = &mut end => return outcome,
+                bytes = self.pipe.read() => self.lines.push(&bytes),
+                () = tokio::time::sleep(PAUSE), if self.lines.has_unfinished() => {
+                    Vec::from_iter(self.lines.take_unfinished())
+                }
+            };
+            self.write(lines).await;
+        }
+    }
+
+    /// Logs all that has been printed so far.
+    async fn catch_up(&mut self) {
+        // While a service holds the pipe, its next bytes could complete a secret.
+        let (is_closed, bytes) = (self.pipe.is_closed(), self.pipe.rest());
+        let mut lines = if is_closed { self.lines.finish(&bytes) } else { self.lines.push(&bytes) };
+        lines.extend(self.lines.take_unfinished());
+        self.write(lines).await;
+    }
+
+    async fn write(&mut self, lines: Vec<String>) {
+        self.last.extend(&lines);
+        self.log.lines(Level::Info, lines).await;
+    }
+}

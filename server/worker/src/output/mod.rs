@@ -1,0 +1,11 @@
+//! The way from a program's bytes to the log: mask secrets, cut into lines, apply the cap, report.
+
+mod lines;
+mod logger;
+mod redactor;
+mod spellings;
+
+pub use lines::{LastLines, Lines};
+pub use logger::Logger;
+pub use redactor::Redactor;
+pub use spellings::{SHORTEST_SECRET, confidential_values};

@@ -1,0 +1,109 @@
+//! Starts programs so that nothing they start can outlive them unnoticed. Each runs under a [`reaper`].
+
+mod pipe;
+pub mod reaper;
+pub mod strays;
+
+use std::os::fd::OwnedFd;
+use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
+use std::pin::pin;
+use std::process::ExitStatus;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
+use tokio::net::UnixStream;
+use tokio::net::unix::OwnedReadHalf;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+pub use self::pipe::Pipe;
+use crate::run::Variables;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct User {
+    pub uid: u32,
+    pub gid: u32,
+}
+
+/// It reaches the reaper over a socket, so neither secrets nor `LD_PRELOAD` touch that privileged process.
+#[derive(Serialize, Deserialize)]
+pub struct Program {
+    pub name: String,
+    pub arguments: Vec<String>,
+    pub variables: Variables,
+    pub folder: PathBuf,
+    /// Without one, the worker's own.
+    pub user: Option<User>,
+    pub may_gain_privileges: bool,
+    pub input: String,
+}
+
+/// What a reaper tells its worker: the program's wait status, or why it did not start.
+type Verdict = Result<i32, String>;
+
+pub struct Process {
+    reaper: tokio::process::Child,
+    verdict: Lines<BufReader<OwnedReadHalf>>,
+    stop_on_drop: DropGuard,
+}
+
+impl Process {
+    /// When `stop` is cancelled, the program and all its descendants are ended, whatever the caller is waiting for.
+    pub async fn start(
+        program: &Program,
+        stdout: OwnedFd,
+        stderr: OwnedFd,
+        stop: &CancellationToken,
+    ) -> anyhow::Result<Self> {
+        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+        ours.set_nonblocking(true)?;
+        let reaper = tokio::process::Command::new("/proc/self/exe")
+            .arg0("zeroshot-reaper")
+            .arg("reap")
+            .stdin(OwnedFd::from(theirs))
+            .stdout(stdout)
+            .stderr(stderr)
+            .spawn()
+            .with_context(|| format!("cannot start a process for {}", program.name))?;
+        let (verdict, mut lifeline) = UnixStream::from_std(ours)?.into_split();
+        lifeline.write_all((serde_json::to_string(program)? + "\n").as_bytes()).await?;
+
+        let stop = stop.child_token();
+        let stopped = stop.clone().cancelled_owned();
+        tokio::spawn(async move {
+            stopped.await;
+            drop(lifeline);
+        });
+        Ok(Self { reaper, verdict: BufReader::new(verdict).lines(), stop_on_drop: stop.drop_guard() })
+    }
+
+    /// Waits for the program itself, not for its descendants or the end of its output. Safe to cancel.
+    pub async fn exit(&mut self) -> anyhow::Result<ExitStatus> {
+        let line = self.verdict.next_line().await?.context("the process that watched over it was killed")?;
+        serde_json::from_str::<Verdict>(&line)?.map(ExitStatus::from_raw).map_err(|cause| anyhow!(cause))
+    }
+
+    /// Ends whatever is left, and returns when it is gone.
+    pub async fn stop(mut self) {
+        drop(self.stop_on_drop);
+        // What a failed reaper leaves behind falls to the worker, which ends it before it exits.
+        let _ = self.reaper.wait().await;
+    }
+}
+
+/// Cancels `stop` when `limit` has passed, and still waits for `work` to wind down. Also returns whether it did.
+pub async fn within<T>(
+    limit: Duration,
+    stop: &CancellationToken,
+    work: impl Future<Output = T>,
+) -> (T, bool) {
+    let mut work = pin!(work);
+    if let Ok(outcome) = tokio::time::timeout(limit, &mut work).await {
+        return (outcome, false);
+    }
+    let out_of_time = !stop.is_cancelled();
+    stop.cancel();
+    (work.await, out_of_time)
+}

@@ -1,0 +1,127 @@
+//! The small parent of every program that a worker starts.
+//!
+//! As a subreaper it inherits whatever the program orphans, so not even `setsid` escapes it. It exits when it has no
+//! descendant left. When its standard input ends, because the worker says so or has died, it ends them all.
+
+use std::fs::File;
+use std::io::{self, Seek, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::fchown;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use nix::errno::Errno;
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::prctl;
+use nix::sys::signal::{SigSet, Signal, kill};
+use nix::sys::stat::{Mode, umask};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, wait, waitpid};
+use nix::unistd::Pid;
+
+use super::strays::descendants;
+use super::{Program, Verdict};
+
+/// Between SIGTERM and SIGKILL.
+const GRACE: Duration = Duration::from_secs(3);
+/// For processes that SIGKILL does not end: stuck in the kernel, or another user's.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// The reaper's `main`.
+pub fn reap() -> anyhow::Result<()> {
+    prctl::set_name(c"zeroshot-reaper")?;
+    prctl::set_child_subreaper(true)?;
+    let mut worker = File::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let mut tell = |verdict: Verdict| {
+        // A worker that has died needs no answer.
+        let _ = worker.write_all(format!("{}\n", serde_json::json!(verdict)).as_bytes());
+    };
+    let mut line = String::new();
+    io::stdin().read_line(&mut line)?;
+    let program: Program = serde_json::from_str(&line)?;
+    let child = match start(&program).with_context(|| format!("cannot start {}", program.name)) {
+        Ok(child) => child,
+        Err(error) => {
+            tell(Err(format!("{error:#}")));
+            return Ok(());
+        }
+    };
+
+    // From here on, only the program and its descendants hold the output pipes open.
+    let null = File::options().write(true).open("/dev/null")?;
+    nix::unistd::dup2_stdout(&null)?;
+    nix::unistd::dup2_stderr(&null)?;
+    // A signal meant for a whole process tree must not take us before the processes that we answer for.
+    SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]).thread_block()?;
+    thread::Builder::new().spawn(|| {
+        let _ = io::copy(&mut io::stdin(), &mut io::sink());
+        end_descendants(|| true);
+        std::process::exit(1);
+    })?;
+    loop {
+        match wait() {
+            Ok(WaitStatus::Exited(pid, code)) if pid == child => tell(Ok(code << 8)),
+            Ok(WaitStatus::Signaled(pid, signal, _)) if pid == child => tell(Ok(signal as i32)),
+            Err(Errno::ECHILD) => return Ok(()),
+            _ => {}
+        }
+    }
+}
+
+fn start(program: &Program) -> anyhow::Result<Pid> {
+    // A file, unlike a pipe, is whole before the program starts, so neither side can wait for the other.
+    let mut input = File::from(memfd_create("input", MFdFlags::MFD_CLOEXEC)?);
+    input.write_all(program.input.as_bytes())?;
+    input.rewind()?;
+
+    let mut command = Command::new(&program.name);
+    command.args(&program.arguments).env_clear().envs(&program.variables);
+    command.current_dir(&program.folder).stdin(input).process_group(0);
+    if let Some(user) = program.user {
+        command.uid(user.uid).gid(user.gid);
+        // `>/dev/stderr` opens the pipe anew, which only its owner may do.
+        fchown(io::stdout(), Some(user.uid), None)?;
+        fchown(io::stderr(), Some(user.uid), None)?;
+    }
+    if !program.may_gain_privileges {
+        prctl::set_no_new_privs()?;
+    }
+    umask(Mode::from_bits_truncate(0o022));
+    Ok(Pid::from_raw(command.spawn()?.id().try_into()?))
+}
+
+/// Ends and reaps every descendant of a process in which nothing else waits for children.
+pub fn end_orphans() {
+    end_descendants(|| {
+        loop {
+            match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
+                Ok(WaitStatus::StillAlive) => return true,
+                Err(Errno::ECHILD) => return false,
+                _ => {}
+            }
+        }
+    });
+}
+
+fn end_descendants(mut any_left: impl FnMut() -> bool) {
+    let signal_all = |signals: &[Signal]| {
+        for pid in descendants(Pid::this()) {
+            for signal in signals {
+                // It may have exited since it was listed.
+                let _ = kill(pid, *signal);
+            }
+        }
+    };
+    let began = Instant::now();
+    if any_left() {
+        signal_all(&[Signal::SIGTERM, Signal::SIGCONT]);
+    }
+    while any_left() && began.elapsed() < GRACE + PATIENCE {
+        if began.elapsed() >= GRACE {
+            signal_all(&[Signal::SIGKILL]);
+        }
+        thread::sleep(Duration::from_millis(20));
+    }
+}

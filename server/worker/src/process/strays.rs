@@ -1,0 +1,90 @@
+//! Finds processes in `/proc`: a reaper's descendants, and those of a run whose worker was killed.
+
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use crate::folder::RunFolder;
+
+/// The variable by which a worker and its reapers are known. It holds the run's folder.
+pub const KEEPER_MARK: &str = "ZEROSHOT_TARGET_RUN_FOLDER";
+
+/// Ends what a run left behind, and returns whether all of it is gone.
+///
+/// A worker or reaper that is still alive is already ending its processes, and knows them best, so it goes first. The
+/// rest are known by their user, or else by the `$ZEROSHOT_TOOLS` that they inherited.
+pub fn end_strays(folder: &RunFolder, user: Option<u32>) -> bool {
+    let keeper = assignment(KEEPER_MARK, folder.path());
+    let tools = assignment("ZEROSHOT_TOOLS", &folder.tools());
+    let began = Instant::now();
+    loop {
+        let (mut keepers, mut strays) = (Vec::new(), Vec::new());
+        for pid in living() {
+            let variables = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+            let has = |mark: &[u8]| variables.split(|byte| *byte == 0).any(|variable| variable == mark);
+            if has(&keeper) {
+                keepers.push(pid);
+            } else if has(&tools) || user.is_some_and(|user| owner(pid) == Some(user)) {
+                strays.push(pid);
+            }
+        }
+        match began.elapsed().as_secs() {
+            _ if keepers.is_empty() && strays.is_empty() => return true,
+            ..5 if !keepers.is_empty() => {}
+            ..10 => keepers.into_iter().chain(strays).for_each(|pid| _ = kill(pid, Signal::SIGKILL)),
+            _ => return false,
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+pub fn users_with_processes() -> HashSet<u32> {
+    all().filter_map(|pid| owner(pid).filter(|uid| *uid != 0 && parent_if_alive(pid).is_some())).collect()
+}
+
+pub(super) fn descendants(ancestor: Pid) -> Vec<Pid> {
+    let mut children = HashMap::<Pid, Vec<Pid>>::new();
+    for (pid, parent) in all().filter_map(|pid| Some((pid, parent_if_alive(pid)?))) {
+        children.entry(parent).or_default().push(pid);
+    }
+    let (mut found, mut pending) = (Vec::new(), vec![ancestor]);
+    while let Some(parent) = pending.pop() {
+        let children = children.remove(&parent).unwrap_or_default();
+        found.extend(&children);
+        pending.extend(children);
+    }
+    found
+}
+
+fn assignment(name: &str, value: &Path) -> Vec<u8> {
+    [name.as_bytes(), b"=", value.as_os_str().as_bytes()].concat()
+}
+
+fn all() -> impl Iterator<Item = Pid> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Pid::from_raw))
+}
+
+fn living() -> impl Iterator<Item = Pid> {
+    all().filter(|pid| parent_if_alive(*pid).is_some())
+}
+
+fn owner(pid: Pid) -> Option<u32> {
+    Some(fs::metadata(format!("/proc/{pid}")).ok()?.uid())
+}
+
+fn parent_if_alive(pid: Pid) -> Option<Pid> {
+    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    // The name before these fields may hold anything, parentheses included.
+    let fields: Vec<&str> =
+        str::from_utf8(stat.rsplit(|byte| *byte == b')').next()?).ok()?.split_whitespace().collect();
+    let (state, parent, threads) = (fields.first()?, fields.get(1)?, fields.get(17)?);
+    // A process whose first thread has exited shows as a zombie while its other threads work on.
+    (*state != "Z" || *threads != "1").then(|| parent.parse().ok().map(Pid::from_raw))?
+}

@@ -1,0 +1,100 @@
+//! What every part of a worker shares: the assignment, the run's folder, its redactor and the way up to control.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use tokio::sync::mpsc;
+use zeroshot_protocol::environment::Environment;
+use zeroshot_protocol::event::{Level, Origin};
+use zeroshot_protocol::link::{Assignment, Report, Settings};
+use zeroshot_protocol::secrets::Secrets;
+use zeroshot_protocol::source::Source;
+
+use crate::folder::{RunFolder, create_private};
+use crate::output::{Logger, Redactor, SHORTEST_SECRET, confidential_values};
+use crate::process::User;
+
+pub type Variables = BTreeMap<String, String>;
+
+pub struct Run {
+    pub folder: RunFolder,
+    /// The parent of the run's temporary folders.
+    pub tmp: PathBuf,
+    pub user: Option<User>,
+    pub source: Source,
+    pub environment: Environment,
+    pub secrets: Secrets,
+    pub settings: Settings,
+    pub redactor: Redactor,
+    reports: mpsc::Sender<Report>,
+}
+
+impl Run {
+    pub async fn open(assignment: Assignment, reports: mpsc::Sender<Report>) -> anyhow::Result<Self> {
+        let Assignment { folder, user, source, environment, secrets, settings } = assignment;
+        let (folder, user) = (RunFolder::new(folder), user.map(|id| User { uid: id, gid: id }));
+        let tmp = {
+            let folder = folder.clone();
+            blocking(move || folder.create(user)).await.context("cannot create the run's folders")?
+        };
+        let confidential = confidential_values(&secrets, &settings.network);
+        let redactor = Redactor::new(confidential.iter().map(|(_, value)| value.as_str()))?;
+        let run = Self { folder, tmp, user, source, environment, secrets, settings, redactor, reports };
+        for (name, _) in confidential.iter().filter(|(_, value)| value.trim().len() < SHORTEST_SECRET) {
+            run.note(
+                Level::Warn,
+                &format!("{name} is shorter than {SHORTEST_SECRET} bytes, so it is not masked"),
+            )
+            .await;
+        }
+        Ok(run)
+    }
+
+    pub async fn report(&self, report: Report) {
+        // This fails only when control is gone, and then the work is about to be stopped.
+        let _ = self.reports.send(report).await;
+    }
+
+    /// Logs a line of our own about the whole run.
+    pub async fn note(&self, level: Level, text: &str) {
+        Logger::new(self, Origin::Server, None).note(level, text).await;
+    }
+
+    /// What every program of the run gets. It is all that Git gets.
+    pub fn base_variables(&self, home: &Path) -> Variables {
+        let mut variables = self.settings.network.clone();
+        variables.extend([
+            ("HOME".to_owned(), home.display().to_string()),
+            ("LANG".to_owned(), "C.UTF-8".to_owned()),
+            ("PATH".to_owned(), self.settings.path.clone()),
+            ("ZEROSHOT_TOOLS".to_owned(), self.folder.tools().display().to_string()),
+        ]);
+        variables
+    }
+
+    /// What hooks and agents get, before their secrets.
+    pub fn variables(&self, home: &Path) -> Variables {
+        let mut variables = self.base_variables(home);
+        variables.insert("PATH".to_owned(), self.path());
+        variables
+            .extend(self.environment.variables.iter().map(|(name, value)| (name.to_string(), value.clone())));
+        variables
+    }
+
+    pub fn path(&self) -> String {
+        format!("{}/bin:{}", self.folder.tools().display(), self.settings.path)
+    }
+
+    /// Makes a folder that only `owner` can enter. Its parent must be one that the run's user cannot write.
+    pub async fn private_folder(&self, path: PathBuf, owner: Option<User>) -> anyhow::Result<PathBuf> {
+        blocking(move || create_private(&path, owner).map(|()| path)).await
+    }
+}
+
+/// Runs file work off the runtime's one thread.
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
+) -> anyhow::Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}
