@@ -103,6 +103,10 @@ impl Labels {
         self.0.contains(label)
     }
 
+    pub(crate) fn is_disjoint(&self, other: &Self) -> bool {
+        self.0.is_disjoint(&other.0)
+    }
+
     pub(crate) fn is_subset(&self, other: &Self) -> bool {
         self.0.is_subset(&other.0)
     }
@@ -150,6 +154,15 @@ impl<T> TryFrom<Vec<T>> for List<T> {
 pub(crate) struct Path(Arc<[Name]>);
 
 impl Path {
+    /// The path of a whole value, which a graph cannot spell.
+    pub fn root() -> Self {
+        Self(Arc::default())
+    }
+
+    pub fn child(&self, field: &Name) -> Self {
+        Self(self.iter().chain([field]).cloned().collect())
+    }
+
     pub fn overlaps(&self, other: &[Name]) -> bool {
         self.starts_with(other) || other.starts_with(self)
     }

@@ -103,7 +103,7 @@ pub struct RuntimePlan {
     pub provider: Provider,
     pub size: Size,
     pub nodes: BTreeMap<Name, Binding>,
-    pub(crate) postmortem: Postmortem,
+    pub(crate) postmortem_source: Option<Name>,
 }
 
 impl RuntimePlan {
@@ -119,33 +119,46 @@ struct WirePlan {
     provider: Provider,
     size: Size,
     nodes: BTreeMap<Name, Binding>,
-    active_memory: Option<ActiveMemory>,
-    global_agents: Option<GlobalAgents>,
+    #[serde(default, rename = "activeMemory")]
+    _active_memory: ActiveMemory,
+    #[serde(default)]
+    global_agents: GlobalAgents,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 struct ActiveMemory {
-    #[serde(rename = "repository")]
-    _repository: Option<bool>,
-    #[serde(rename = "graph")]
-    _graph: Option<bool>,
-    #[serde(rename = "budgetBytes")]
-    budget_bytes: Option<u64>,
+    repository: bool,
+    graph: bool,
+    budget_bytes: Within<MAX_MEMORY_BUDGET_BYTES>,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 struct GlobalAgents {
-    postmortem: Option<Postmortem>,
+    postmortem: Postmortem,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
-pub(crate) struct Postmortem {
-    pub enabled: Option<bool>,
-    pub source_node: Option<Name>,
-    timeout_ms: Option<u64>,
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+struct Postmortem {
+    enabled: bool,
+    source_node: Option<Name>,
+    timeout_ms: Within<MAX_POSTMORTEM_MS>,
+}
+
+/// A number from 1 to `MAX`, which is checked and then dropped.
+#[derive(Default, Deserialize)]
+#[serde(try_from = "u64")]
+struct Within<const MAX: u64>;
+
+impl<const MAX: u64> TryFrom<u64> for Within<MAX> {
+    type Error = Invalid;
+
+    fn try_from(number: u64) -> Result<Self, Invalid> {
+        require!((1..=MAX).contains(&number), "{number} is not from 1 to {MAX}");
+        Ok(Self)
+    }
 }
 
 impl TryFrom<WirePlan> for RuntimePlan {
@@ -153,17 +166,8 @@ impl TryFrom<WirePlan> for RuntimePlan {
 
     fn try_from(wire: WirePlan) -> Result<Self, Invalid> {
         let Lane { harness, provider } = Lane::new(wire.harness, wire.provider)?;
-        let budget = wire.active_memory.and_then(|memory| memory.budget_bytes);
-        require!(
-            budget.is_none_or(|bytes| (1..=MAX_MEMORY_BUDGET_BYTES).contains(&bytes)),
-            "activeMemory.budgetBytes must be from 1 to {MAX_MEMORY_BUDGET_BYTES}"
-        );
-        let postmortem = wire.global_agents.and_then(|agents| agents.postmortem).unwrap_or_default();
-        require!(
-            postmortem.timeout_ms.is_none_or(|ms| (1..=MAX_POSTMORTEM_MS).contains(&ms)),
-            "globalAgents.postmortem.timeoutMs must be from 1 to {MAX_POSTMORTEM_MS}"
-        );
-        Ok(Self { harness, provider, size: wire.size, nodes: wire.nodes, postmortem })
+        let postmortem_source = wire.global_agents.postmortem.source_node;
+        Ok(Self { harness, provider, size: wire.size, nodes: wire.nodes, postmortem_source })
     }
 }
 
@@ -207,35 +211,36 @@ tagged! {
         "kind" => kind: BindingKind,
         "model" => model: String,
         "effort" => effort: Option<Effort>,
-        "sessionScope" => session_scope: Option<SessionScope>,
+        "sessionScope" => session_scope: SessionScope,
         "lane" => lane: Option<Lane>,
-        "connections" => connections: Option<Connections>,
-        "pullRequestFeedback" => feedback: Option<PullRequestFeedback>,
+        "connections" => connections: Connections,
+        "pullRequestFeedback" => feedback: PullRequestFeedback,
     }
     impl Binding = build;
 }
 
 impl BindingSlots {
     fn build(&mut self) -> Result<Binding, Invalid> {
-        let connections = self.connections.optional().unwrap_or_default();
+        let connections = self.connections.value.take().unwrap_or_default();
         Ok(match self.kind.take()? {
             BindingKind::Agent => {
                 let model = self.model.take()?;
                 require!(
-                    (1..=MAX_MODEL_CHARACTERS).contains(&model.chars().count()),
-                    "`model` must have 1 to {MAX_MODEL_CHARACTERS} characters"
+                    (1..=MAX_MODEL_CHARACTERS).contains(&model.chars().count())
+                        && !model.contains(char::is_control),
+                    "`model` must have 1 to {MAX_MODEL_CHARACTERS} characters, and no control character"
                 );
                 Binding::Agent(AgentBinding {
                     model,
                     effort: self.effort.optional(),
-                    session_scope: self.session_scope.optional().unwrap_or(SessionScope::Execution),
+                    session_scope: self.session_scope.value.take().unwrap_or(SessionScope::Execution),
                     lane: self.lane.optional(),
                     connections,
                 })
             }
             BindingKind::GitDelivery => Binding::GitDelivery {
                 connections,
-                pull_request_feedback: self.feedback.optional().unwrap_or(PullRequestFeedback::Consider),
+                pull_request_feedback: self.feedback.value.take().unwrap_or(PullRequestFeedback::Consider),
             },
             BindingKind::CommentDelivery => Binding::CommentDelivery { connections },
         })
@@ -260,8 +265,8 @@ impl TryFrom<BTreeMap<String, Vec<VariableName>>> for Connections {
         let mut seen = BTreeSet::new();
         for (key, names) in &connections {
             require!(
-                (1..=MAX_KEY_BYTES).contains(&key.len()),
-                "a connection key has 1 to {MAX_KEY_BYTES} bytes"
+                (1..=MAX_KEY_BYTES).contains(&key.len()) && !key.contains(char::is_control),
+                "a connection's key has 1 to {MAX_KEY_BYTES} bytes, and no control character"
             );
             require!(!names.is_empty(), "the connection {key:?} names no variable");
             for name in names {

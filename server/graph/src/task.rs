@@ -31,16 +31,15 @@ impl Contract {
     pub fn response_type(&self) -> Type {
         match self {
             Self::Step { output } => output.clone(),
-            Self::Verifier { output, signals, diagnostic } => {
-                let signals = signals
-                    .iter()
-                    .map(|(name, labels)| (name.clone(), Type::Enum { values: labels.clone() }));
-                Type::record([
-                    (Name::known("output"), output.clone()),
-                    (Name::known("signals"), Type::record(signals)),
-                    (Name::known("diagnostic"), diagnostic.clone()),
-                ])
-            }
+            Self::Verifier { output, signals, diagnostic } => Type::record([
+                (Name::known("output"), output.clone()),
+                (Name::known("signals"), signals_type(signals)),
+                (Name::known("diagnostic"), diagnostic.clone()),
+            ]),
         }
     }
+}
+
+pub(crate) fn signals_type(signals: &BTreeMap<Name, Labels>) -> Type {
+    Type::record(signals.iter().map(|(name, labels)| (name.clone(), Type::Enum { values: labels.clone() })))
 }

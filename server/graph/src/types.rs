@@ -1,6 +1,6 @@
 //! Payload types, and the check of a JSON value against one.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, btree_map};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -160,6 +160,21 @@ impl Type {
             let field = fields.get(name)?;
             Some(Found { ty: &field.ty, required: found.required && field.required })
         })
+    }
+
+    /// A record's fields. Other types have none.
+    pub(crate) fn fields(&self) -> btree_map::Iter<'_, Name, Field> {
+        match self {
+            Self::Record { fields } => fields.iter(),
+            _ => btree_map::Iter::default(),
+        }
+    }
+
+    pub(crate) fn items(&self) -> Option<&Self> {
+        match self {
+            Self::Array { items } => Some(items),
+            _ => None,
+        }
     }
 
     pub(crate) fn requires(&self, path: &[Name]) -> bool {

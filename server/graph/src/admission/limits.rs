@@ -6,7 +6,7 @@ use super::Rejection;
 use crate::name::{Count, Path};
 use crate::outline::{Outline, ROOT};
 use crate::program::Iterations;
-use crate::syntax::{Flow, Guard, Join, Kind};
+use crate::syntax::{Flow, Guard, Kind};
 use crate::types::Type;
 
 const MAX_NODES: usize = 4096;
@@ -23,7 +23,8 @@ pub(super) fn check_size(outline: &Outline, problems: &mut Rejection) {
     if nodes > MAX_NODES {
         problems.add(format_args!("the graph has {nodes} nodes, and the limit is {MAX_NODES}"));
     }
-    let guards: usize = outline.iter().filter_map(|(_, entry)| entry.flow()).flat_map(guards).map(size).sum();
+    let flows = outline.iter().filter_map(|(_, entry)| entry.flow());
+    let guards = flows.flat_map(Flow::guards).flat_map(Guard::parts).count();
     if guards > MAX_GUARDS {
         problems.add(format_args!("the graph has {guards} guards, and the limit is {MAX_GUARDS}"));
     }
@@ -34,23 +35,6 @@ pub(super) fn check_size(outline: &Outline, problems: &mut Rejection) {
         if outline.find(entry.name()) != Some(id) {
             problems.at(entry.name(), "another node has the same name");
         }
-    }
-}
-
-fn guards(flow: &Flow) -> &[Guard] {
-    match flow {
-        Flow::Choice { guards } => guards,
-        Flow::Loop { until, .. } => until.as_slice(),
-        Flow::Par { join: Join::First { when } } => std::slice::from_ref(when),
-        _ => &[],
-    }
-}
-
-fn size(guard: &Guard) -> usize {
-    match guard {
-        Guard::All(guards) | Guard::Any(guards) => 1 + guards.iter().map(size).sum::<usize>(),
-        Guard::Not(guard) => 1 + size(guard),
-        _ => 1,
     }
 }
 

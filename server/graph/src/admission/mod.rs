@@ -1,13 +1,27 @@
 //! Decides whether a graph may run with a given input and runtime plan.
+//!
+//! The official client makes the same checks before it submits, so refusing a graph that it admits would break
+//! a user, while admitting too much does not. Where the work would exceed its [`Budget`], admission therefore
+//! stops looking, and the interpreter ends the run cleanly if a value or a route turns out to be missing.
 
+mod budget;
+mod delivery;
+mod flow;
 mod limits;
+mod logic;
+mod references;
 mod rejection;
+mod search;
+mod typing;
+mod workers;
 
 use serde_json::Value;
 
+use self::budget::{Bounded, Budget, Exhausted};
 pub use self::rejection::Rejection;
-use crate::outline::Outline;
-use crate::plan::{Binding, RuntimePlan};
+use self::typing::Types;
+use crate::outline::{Outline, ROOT};
+use crate::plan::RuntimePlan;
 use crate::program::Program;
 use crate::syntax::{Graph, Profile};
 
@@ -18,6 +32,7 @@ pub fn admit(graph: &Graph, input: &Value, plan: &RuntimePlan) -> Result<Program
     if !problems.is_empty() {
         return Err(problems);
     }
+    let (Ok(()) | Err(Exhausted)) = analyse(graph, &outline, &mut problems);
     if graph.profile != Profile::Full {
         problems.add("the graph's profile must be openengine.graph.full/v1");
     }
@@ -26,14 +41,18 @@ pub fn admit(graph: &Graph, input: &Value, plan: &RuntimePlan) -> Result<Program
     }
     let iterations = limits::iterations(&outline, &graph.initial_input, input, &mut problems);
     limits::check_work(&outline, &iterations, &mut problems);
-    for (id, executable) in outline.executables() {
-        match plan.nodes.get(outline[id].name()) {
-            None => problems.at(outline[id].name(), "the runtime plan has no binding for it"),
-            Some(Binding::Agent(_)) if executable.task.instructions.is_none() => {
-                problems.at(outline[id].name(), "an agent needs instructions");
-            }
-            Some(_) => {}
-        }
-    }
+    workers::check(&outline, plan, &mut problems);
+    delivery::check(graph, &outline, input, plan, &mut problems);
     if problems.is_empty() { Ok(Program::new(outline, input, iterations)) } else { Err(problems) }
+}
+
+fn analyse(graph: &Graph, outline: &Outline, problems: &mut Rejection) -> Bounded<()> {
+    let input = match outline[ROOT].group() {
+        Some(root) => typing::padded(&graph.initial_input, &root.state),
+        None => graph.initial_input.clone(),
+    };
+    let (types, budget) = (Types::new(outline, input), Budget::new());
+    references::check(outline, &types, &budget, problems)?;
+    // A name that leads nowhere would only cause more, and misleading, complaints about the flow.
+    if problems.is_empty() { flow::check(outline, &types, &budget, problems) } else { Ok(()) }
 }

@@ -147,7 +147,7 @@ impl Interpreter {
 
 fn merge_winners(strand: &mut Strand, group: &Group, fork: Fork) {
     for (_, scope, marks) in fork.arrived {
-        strand.scope.merge(&scope, &group.promoted);
+        strand.scope.merge(&scope, group);
         strand.marks.add_branch(marks);
     }
 }

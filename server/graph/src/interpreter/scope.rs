@@ -61,8 +61,8 @@ impl Scope {
     }
 
     /// Takes only the parts that a winning branch wrote, so that it does not undo another winner's writes.
-    pub fn merge(&mut self, branch: &Self, promoted: &[Path]) {
-        for (part, _) in promoted.iter().flat_map(|path| branch.writes_within(path)) {
+    pub fn merge(&mut self, branch: &Self, group: &Group) {
+        for (part, _) in group.promoted.iter().flat_map(|path| branch.writes_within(path)) {
             if let Some(value) = branch.get(part) {
                 self.write(part, value.clone());
             }

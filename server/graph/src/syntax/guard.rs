@@ -15,7 +15,32 @@ pub(crate) enum Guard {
     Not(Box<Guard>),
 }
 
-#[derive(Debug, PartialEq, Deserialize)]
+impl Guard {
+    pub fn operands(&self) -> &[Self] {
+        match self {
+            Self::All(guards) | Self::Any(guards) => guards,
+            Self::Not(guard) => std::slice::from_ref(guard),
+            _ => &[],
+        }
+    }
+
+    /// The controls that this guard reads itself, not through an operand.
+    pub fn controls(&self) -> &[Control] {
+        match self {
+            Self::In { control, .. } | Self::KOfMap { control, .. } => std::slice::from_ref(control),
+            Self::KOfN { controls, .. } => controls,
+            _ => &[],
+        }
+    }
+
+    /// This guard and every guard inside it.
+    pub fn parts(&self) -> impl Iterator<Item = &Self> {
+        let mut due = vec![self];
+        std::iter::from_fn(move || due.pop().inspect(|guard| due.extend(guard.operands().iter().rev())))
+    }
+}
+
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Control {
     #[serde(rename = "name")]
@@ -24,7 +49,21 @@ pub(crate) struct Control {
     pub field: Option<Name>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+impl std::fmt::Display for Control {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let source = match self.source {
+            Source::Error => "error",
+            Source::Signal => "signal",
+            Source::Group => "group control",
+        };
+        match &self.field {
+            Some(field) => write!(f, "the {source} {field} of {}", self.node),
+            None => write!(f, "the {source} of {}", self.node),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Source {
     Error,

@@ -3,6 +3,7 @@
 mod guard;
 mod read;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use serde::Deserialize;
@@ -71,7 +72,7 @@ pub(crate) struct Executable {
 #[derive(Debug, PartialEq)]
 pub(crate) struct Group {
     pub state: Type,
-    pub promoted: Vec<Path>,
+    pub promoted: BTreeSet<Path>,
     pub flow: Flow,
     /// Never empty. A loop or a map has one: its body.
     pub children: Vec<Arc<Node>>,
@@ -127,6 +128,15 @@ pub(crate) struct GroupControl {
 }
 
 impl Flow {
+    pub fn guards(&self) -> &[Guard] {
+        match self {
+            Self::Choice { guards } => guards,
+            Self::Loop { until, .. } => until.as_slice(),
+            Self::Par { join: Join::First { when } } => std::slice::from_ref(when),
+            _ => &[],
+        }
+    }
+
     pub fn control(&self) -> Option<GroupControl> {
         let (field, met, unmet) = match self {
             Self::Seq | Self::Choice { .. } => return None,
@@ -183,6 +193,12 @@ pub(crate) struct AnswerSelector {
     pub node: Name,
     pub channel: Channel,
     pub path: Path,
+}
+
+impl std::fmt::Display for AnswerSelector {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}.{} of {}", self.channel.field(), self.path, self.node)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]

@@ -1,6 +1,6 @@
 //! Reads nodes from their JSON form.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::Deserialize;
@@ -89,7 +89,7 @@ tagged! {
         "signals" => signals: BTreeMap<Name, Labels>,
         "diagnostic" => diagnostic: Type,
         "state" => state: Type,
-        "promotedStatePaths" => promoted: Vec<Path>,
+        "promotedStatePaths" => promoted: BTreeSet<Path>,
         "children" => children: List<Arc<Node>>,
         "branches" => branches: List<Branch>,
         "when" => when: Box<Guard>,

@@ -1,0 +1,191 @@
+//! What all groups share, entering and promoting, and the two simple ones: `seq` and `loop`.
+
+use std::collections::BTreeSet;
+
+use super::facts::{Facts, Known};
+use super::{Exit, Walk, Write};
+use crate::admission::budget::Bounded;
+use crate::admission::logic::ALWAYS;
+use crate::admission::typing::{Misfit, misfit};
+use crate::name::Path;
+use crate::outline::NodeId;
+use crate::syntax::{Flow, Group, Guard};
+use crate::types::Type;
+
+impl<'a> Walk<'a> {
+    pub(super) fn group(&mut self, id: NodeId, group: &'a Group, before: Facts<'a>) -> Bounded<Exit<'a>> {
+        if let Some(misfit) = self.state_misfit(&Path::root(), self.types.scope(id), &group.state, &before)? {
+            self.refuse(id, format_args!("the incoming state does not fit its own: {misfit}"));
+        }
+        let facts = self.copy(&before)?;
+        let mut exit = match &group.flow {
+            Flow::Seq => self.seq(id, facts),
+            Flow::Choice { guards } => self.choice(id, guards, facts),
+            Flow::Par { join } => self.par(id, group, join, facts),
+            Flow::Loop { until, .. } => self.repeat(id, until.as_ref(), facts),
+            Flow::Map { over, .. } => self.map(id, group, over, facts),
+        }?;
+        self.check_promotions(id, group, &exit)?;
+        exit.writes = self.promoted_writes(id, group, &exit.writes)?;
+        exit.facts = self.leave(id, group, before, exit.facts)?;
+        Ok(exit)
+    }
+
+    /// Like [`misfit`], except that a defined path counts as required, with its known type.
+    fn state_misfit(&self, path: &Path, outer: &Type, own: &Type, facts: &Facts) -> Bounded<Option<Misfit>> {
+        let (Type::Record { fields: offered }, Type::Record { fields: wanted }) = (outer, own) else {
+            return misfit(outer, own, self.budget);
+        };
+        self.budget.spend_entries(wanted.len() * (path.len() + 1))?;
+        for (name, want) in wanted {
+            let path = path.child(name);
+            let known = facts.defined.get(&path);
+
+            let found = match offered.get(name) {
+                Some(offer) if offer.required || known.is_some() || !want.required => {
+                    let ty = known.map_or(&offer.ty, |known| known.ty);
+                    self.state_misfit(&path, ty, &want.ty, facts)?
+                }
+                _ => want.required.then(Misfit::absent),
+            };
+            if let Some(found) = found {
+                return Ok(Some(found.inside(name)));
+            }
+        }
+        Ok(None)
+    }
+
+    fn seq(&mut self, id: NodeId, facts: Facts<'a>) -> Bounded<Exit<'a>> {
+        let mut exit = Exit { completes: ALWAYS, facts, writes: Vec::new() };
+        let mut dead_end = None;
+        for &child in &self.outline[id].children {
+            if let Some(dead_end) = dead_end.take() {
+                self.refuse(
+                    child,
+                    format_args!("it can never run, since {dead_end} before it never completes"),
+                );
+            }
+            self.reached_if[child] = exit.completes;
+            let next = self.node(child, exit.facts)?;
+            if !self.is_possible(next.completes)? {
+                dead_end = Some(self.outline[child].name());
+            }
+            exit.completes = self.logic.all([exit.completes, next.completes]);
+            exit.facts = next.facts;
+            exit.writes.extend(next.writes);
+        }
+        Ok(exit)
+    }
+
+    /// The body is walked once, so it cannot rely on an earlier iteration.
+    fn repeat(&mut self, id: NodeId, until: Option<&Guard>, facts: Facts<'a>) -> Bounded<Exit<'a>> {
+        let exit = self.node(self.outline[id].children[0], facts)?;
+        let Some(until) = until else { return Ok(exit) };
+        for control in until.parts().flat_map(Guard::controls) {
+            let always_runs = self.outline.find(&control.node).is_some_and(|node| {
+                self.outline[id].span.contains(&node)
+                    && self.outline[node].executable().is_some()
+                    && exit.facts.ran.contains(node)
+            });
+            if !always_runs {
+                let name = &control.node;
+                self.refuse(
+                    id,
+                    format_args!(
+                        "`until` reads {name}, which is not a step or verifier that every iteration runs"
+                    ),
+                );
+            }
+        }
+        let converges = self.condition(until)?;
+        if !self.is_possible(converges)? {
+            self.refuse(id, "`until` can never be true");
+        }
+        Ok(exit)
+    }
+
+    fn check_promotions(&mut self, id: NodeId, group: &Group, exit: &Exit<'a>) -> Bounded<()> {
+        self.budget.spend_entries(exit.facts.pending.len() + group.promoted.len())?;
+        let span = &self.outline[id].span;
+        let pending = exit.facts.pending.keys().filter(|(writer, _)| span.contains(writer));
+        let pending: BTreeSet<_> = pending.map(|(_, path)| path).collect();
+        for path in &group.promoted {
+            let is_confirmed = exit.facts.defined.get(path).is_some_and(|known| self.wrote(id, known));
+            let is_written = is_confirmed || pending.contains(path);
+            let is_element = self.types.maps_promoting(id, path).next().is_some();
+            let problem = match (&group.flow, group.state.requires(path)) {
+                (Flow::Map { .. }, _) if !is_written => "which its body does not write on every route",
+                (Flow::Map { .. }, _) => continue,
+                (_, false) if !is_written => "which is optional, and not written on every route through it",
+                (_, true) if is_element && !is_confirmed => {
+                    "a map's element, without writing it and ruling out the writer's errors"
+                }
+                _ => continue,
+            };
+            self.refuse(id, format_args!("it promotes {path}, {problem}"));
+        }
+        Ok(())
+    }
+
+    /// The parts of the writes inside a group that come out of it.
+    fn promoted_writes(
+        &mut self,
+        id: NodeId,
+        group: &Group,
+        writes: &[Write<'a>],
+    ) -> Bounded<Vec<Write<'a>>> {
+        self.budget.spend(writes.len().saturating_mul(group.promoted.len()))?;
+        let mut promoted = Vec::new();
+        for Write { path, ty } in writes {
+            if let Some(ty) = ty.filter(|_| group.promoted.contains(path)) {
+                self.check_promoted_type(id, path, ty, self.types.in_scope(id, path).map(|found| found.ty))?;
+            }
+            let parts: BTreeSet<_> = group.promoted.iter().filter_map(|own| own.intersection(path)).collect();
+            self.budget.spend_entries(parts.len())?;
+            promoted.extend(
+                parts.into_iter().map(|part| Write { path: part.clone(), ty: ty.filter(|_| part == path) }),
+            );
+        }
+        Ok(promoted)
+    }
+
+    pub(super) fn check_promoted_type(
+        &mut self,
+        id: NodeId,
+        path: &Path,
+        ty: &Type,
+        place: Option<&Type>,
+    ) -> Bounded<()> {
+        if let Some(place) = place
+            && let Some(misfit) = misfit(ty, place, self.budget)?
+        {
+            self.refuse(
+                id,
+                format_args!("what it promotes to {path} may not fit the enclosing state: {misfit}"),
+            );
+        }
+        Ok(())
+    }
+
+    /// Writes made inside a group survive only at or below a promoted path.
+    fn leave(
+        &mut self,
+        id: NodeId,
+        group: &Group,
+        before: Facts<'a>,
+        mut facts: Facts<'a>,
+    ) -> Bounded<Facts<'a>> {
+        self.budget.spend_entries(facts.size())?;
+        let span = &self.outline[id].span;
+        let is_promoted =
+            |path: &Path| (1..=path.len()).any(|length| group.promoted.contains(&path[..length]));
+        facts.pending.retain(|(writer, path), _| !span.contains(writer) || is_promoted(path));
+        let inside = std::mem::replace(&mut facts.defined, before.defined);
+        let (own, older): (Vec<_>, Vec<_>) = inside.into_iter().partition(|(_, known)| self.wrote(id, known));
+        facts.defined.extend(older);
+        let own: Vec<(Path, Known)> = own.into_iter().filter(|(path, _)| is_promoted(path)).collect();
+        facts.define(id, &own.into_iter().map(|(path, known)| (path, known.ty)).collect::<Vec<_>>());
+        facts.ran.insert(id);
+        Ok(facts)
+    }
+}

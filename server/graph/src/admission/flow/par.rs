@@ -1,0 +1,187 @@
+//! A `par`: when it joins, and what holds whichever branches win.
+
+use std::collections::BTreeMap;
+
+use super::facts::{Facts, Pending};
+use super::{Exit, Walk, Write};
+use crate::admission::budget::Bounded;
+use crate::admission::logic::{ALWAYS, Condition, NEVER};
+use crate::name::Path;
+use crate::outline::NodeId;
+use crate::syntax::{Group, Guard, Join};
+
+impl<'a> Walk<'a> {
+    pub(super) fn par(
+        &mut self,
+        id: NodeId,
+        group: &Group,
+        join: &Join,
+        before: Facts<'a>,
+    ) -> Bounded<Exit<'a>> {
+        let mut branches = Vec::new();
+        for &child in &self.outline[id].children {
+            branches.push(self.node(child, self.copy(&before)?)?);
+        }
+        let completions: Vec<_> = branches.iter().map(|branch| branch.completes).collect();
+        let needed = join.winners_needed(branches.len());
+        let wins = match join {
+            Join::First { when } => self.satisfiers(id, when, &before, &branches)?,
+            _ => completions.clone(),
+        };
+        let met = self.logic.at_least(needed, wins.clone());
+        let (unmet, completes) = if matches!(join, Join::First { .. }) {
+            let all_complete = self.logic.all(completions);
+            (self.logic.but_not(all_complete, met), self.logic.any([met, all_complete]))
+        } else {
+            (self.logic.not(met), met)
+        };
+        self.joins.insert(id, [met, unmet]);
+        self.check_conflicts(id, group, join, &branches)?;
+        let facts = self.merge_branches(id, before, &branches, &Race { needed, wins, met })?;
+        Ok(Exit { completes, facts, writes: branches.into_iter().flat_map(|branch| branch.writes).collect() })
+    }
+
+    /// When each branch wins a `first`: it completes, has run all that `when` reads, and makes it true.
+    fn satisfiers(
+        &mut self,
+        id: NodeId,
+        when: &Guard,
+        before: &Facts,
+        branches: &[Exit],
+    ) -> Bounded<Vec<Condition>> {
+        self.check_visible(id, when, ALWAYS, before)?;
+        let holds = self.condition(when)?;
+        let mut nodes = Vec::new();
+        for part in when.parts() {
+            let named = part.controls().iter().filter_map(|control| self.outline.find(&control.node));
+            nodes.extend(named.map(|node| {
+                self.outermost_map(node, id).filter(|_| matches!(part, Guard::KOfMap { .. })).unwrap_or(node)
+            }));
+        }
+        self.budget.spend(nodes.len() * branches.len())?;
+        let wins = branches.iter().map(|branch| {
+            let sees_all = nodes.iter().all(|&node| branch.facts.ran.contains(node));
+            if sees_all { self.logic.all([branch.completes, holds]) } else { NEVER }
+        });
+        Ok(wins.collect())
+    }
+
+    fn outermost_map(&self, node: NodeId, par: NodeId) -> Option<NodeId> {
+        std::iter::successors(self.outline[node].map, |&map| self.outline[map].map)
+            .filter(|&map| !self.outline[map].span.contains(&par))
+            .last()
+    }
+
+    fn check_conflicts(
+        &mut self,
+        id: NodeId,
+        group: &Group,
+        join: &Join,
+        branches: &[Exit<'a>],
+    ) -> Bounded<()> {
+        let mut writes = Vec::new();
+        for (branch, node) in branches.iter().zip(&group.children) {
+            writes.extend(branch.writes.iter().map(|write| (write, &node.name)));
+        }
+        writes.sort_by_key(|(write, _)| &write.path);
+        for (index, (Write { path, ty }, branch)) in writes.iter().enumerate() {
+            let overlapping =
+                writes[index + 1..].iter().take_while(|(other, _)| other.path.starts_with(path));
+            for (other, other_branch) in overlapping {
+                self.budget.spend_entries(1)?;
+                if *join == Join::All && branch != other_branch {
+                    self.refuse(
+                        id,
+                        format_args!("its branches {branch} and {other_branch} both write {}", other.path),
+                    );
+                    return Ok(());
+                }
+                if let (Some(ty), Some(other_ty)) = (ty, other.ty)
+                    && *path == other.path
+                    && group.promoted.contains(path)
+                    && self.wider(ty, other_ty)?.is_none()
+                {
+                    self.refuse(
+                        id,
+                        format_args!("it promotes {path}, to which two unrelated types are written"),
+                    );
+                    return Ok(());
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Keeps a branch's fact if every possible set of winners holds a branch that has it.
+    fn merge_branches(
+        &mut self,
+        id: NodeId,
+        mut facts: Facts<'a>,
+        branches: &[Exit<'a>],
+        race: &Race,
+    ) -> Bounded<Facts<'a>> {
+        if !self.is_possible(race.met)? {
+            return Ok(facts);
+        }
+        let span = &self.outline[id].span;
+        let mut answered = BTreeMap::<NodeId, Vec<_>>::new();
+        let mut defined = BTreeMap::<&Path, Vec<_>>::new();
+        for (position, Exit { facts: branch, .. }) in branches.iter().enumerate() {
+            self.budget.spend_entries(branch.size())?;
+            if self.always_among_winners(race, &[position])? {
+                facts.ran.unite(&branch.ran);
+                facts.ran_if.extend(&branch.ran_if);
+                let inside = branch.pending.iter().filter(|((writer, _), _)| span.contains(writer));
+                facts.pending.extend(inside.map(|(key, write)| (key.clone(), *write)));
+            }
+            for node in branch.answered.without(&facts.answered) {
+                answered.entry(node).or_default().push(position);
+            }
+            for (path, known) in &branch.defined {
+                if facts.defined.get(path).is_none_or(|old| old.writer != known.writer) {
+                    defined.entry(path).or_default().push((position, *known));
+                }
+            }
+        }
+        for (node, holders) in answered {
+            if self.always_among_winners(race, &holders)? {
+                facts.answered.insert(node);
+            }
+        }
+        for (path, holders) in defined {
+            let (holders, known): (Vec<_>, Vec<_>) = holders.into_iter().unzip();
+            let mut merged = Some(known[0]);
+            for other in known {
+                merged = merged.map_or(Ok(None), |merged| self.common(merged, other))?;
+            }
+            match merged {
+                Some(_) if !self.always_among_winners(race, &holders)? => {}
+                Some(known) if self.wrote(id, &known) => {
+                    facts.pending.insert((id, path.clone()), Pending { ty: known.ty, when: race.met });
+                }
+                Some(known) => {
+                    facts.defined.insert(path.clone(), known);
+                }
+                None => {}
+            }
+        }
+        Ok(facts)
+    }
+
+    /// Whether every possible set of winners holds one of these branches, whose positions are sorted.
+    fn always_among_winners(&mut self, race: &Race, holders: &[usize]) -> Bounded<bool> {
+        self.budget.spend(race.wins.len())?;
+        let others =
+            race.wins.iter().enumerate().filter(|(position, _)| holders.binary_search(position).is_err());
+        let without_them = self.logic.at_least(race.needed, others.map(|(_, &wins)| wins).collect());
+        Ok(!self.is_possible(without_them)?)
+    }
+}
+
+struct Race {
+    needed: usize,
+    /// When each branch is a candidate.
+    wins: Vec<Condition>,
+    /// When there are enough winners.
+    met: Condition,
+}
