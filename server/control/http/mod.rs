@@ -12,7 +12,7 @@ use axum::body::{Body, HttpBody};
 use axum::extract::ws::rejection::WebSocketUpgradeRejection;
 use axum::extract::{State, WebSocketUpgrade};
 use axum::http::{HeaderValue, Method, StatusCode, Uri, header};
-use axum::response::Response;
+use axum::response::{Html, Redirect, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router, middleware};
 use futures_util::StreamExt;
@@ -50,6 +50,8 @@ pub fn serve(listener: TcpListener, site: Site) -> anyhow::Result<impl Future<Ou
     let site = Arc::new(site);
     let always = |name, value| SetResponseHeaderLayer::overriding(name, HeaderValue::from_static(value));
     let routes = Router::new()
+        .route("/", get(Redirect::temporary("/ui/")))
+        .route("/ui/", get(welcome))
         .route("/healthz", get("ok\n"))
         .route("/.well-known/zeroshot-native-v2", get(discovery))
         .route(RUN_PATH, post(submit))
@@ -61,8 +63,14 @@ pub fn serve(listener: TcpListener, site: Site) -> anyhow::Result<impl Future<Ou
         .layer(middleware::from_fn_with_state(site.clone(), guard::guard))
         .layer(always(header::CACHE_CONTROL, "no-store"))
         .layer(always(header::X_CONTENT_TYPE_OPTIONS, "nosniff"))
+        .layer(always(header::CONTENT_SECURITY_POLICY, "default-src 'none'; frame-ancestors 'none'"))
         .with_state(site);
     Ok(axum::serve(listener, routes.into_make_service_with_connect_info::<Peer>()).into_future())
+}
+
+async fn welcome(Extension(origin): Extension<Origin>) -> Html<String> {
+    // The guard lets through no origin but loopback and the operator's own, so this one holds no markup.
+    Html(include_str!("../../../ui/index.html").replace("{origin}", &origin.to_string()))
 }
 
 async fn discovery() -> Json<Value> {

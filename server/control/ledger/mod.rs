@@ -8,11 +8,11 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, bail};
-use sqlx::migrate::MigrateError;
+use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
 use sqlx::sqlite::{
     SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteRow, SqliteSynchronous,
 };
-use sqlx::{ConnectOptions, Row, SqlitePool};
+use sqlx::{ConnectOptions, Row, SqlSafeStr, SqlitePool};
 use zeroshot_protocol::client::Heading;
 use zeroshot_protocol::event::Event;
 use zeroshot_protocol::ids::{Cursor, RunId};
@@ -23,12 +23,15 @@ pub use self::journal::Journal;
 pub use self::writer::NewRun;
 use self::writer::Writer;
 
+/// The ledger's format is the number of these that it has been through. A released one never changes.
+const MIGRATIONS: [(&str, &str); 1] =
+    [("ledger", include_str!("../../../migrations/sqlite/0001_ledger.sql"))];
+
 /// Rows in one read. A short read holds no snapshot for long, so a slow follower cannot make the write-ahead log grow.
 const PAGE_ROWS: i64 = 32;
 
 /// A run's key in the ledger.
-#[derive(Clone, Copy, Debug, sqlx::Type)]
-#[sqlx(transparent)]
+#[derive(Clone, Copy, Debug)]
 pub struct RunNumber(i64);
 
 pub struct StoredRun {
@@ -74,7 +77,7 @@ impl Ledger {
             .busy_timeout(Duration::from_secs(30))
             .disable_statement_logging();
         let mut connection = options.connect().await?;
-        match sqlx::migrate!("migrations/sqlite").run(&mut connection).await {
+        match migrator().run(&mut connection).await {
             Err(MigrateError::VersionMissing(format)) => {
                 bail!("a newer release has moved it to format {format}")
             }
@@ -135,7 +138,7 @@ impl Ledger {
                     $condition,
                     " ORDER BY last_cursor LIMIT $3"
                 ))
-                .bind(run)
+                .bind(run.0)
                 .bind(i64::try_from(cursor.0)?)
                 .bind(PAGE_ROWS)
             };
@@ -158,6 +161,14 @@ impl Ledger {
     }
 }
 
+/// `sqlx::migrate!` would do this, at the price of compiling sqlx and SQLite twice.
+fn migrator() -> Migrator {
+    let migrations = (1..).zip(MIGRATIONS).map(|(format, (name, sql))| {
+        Migration::new(format, name.into(), MigrationType::Simple, sql.into_sql_str(), false)
+    });
+    Migrator::with_migrations(migrations.collect())
+}
+
 fn stored_run(row: SqliteRow) -> anyhow::Result<StoredRun> {
     let heading = Heading {
         run_id: row.try_get::<&str, _>("id")?.parse()?,
@@ -166,7 +177,7 @@ fn stored_run(row: SqliteRow) -> anyhow::Result<StoredRun> {
         size: serde_json::from_value(row.try_get::<&str, _>("size")?.into())?,
     };
     let (head, state) = (Cursor(row.try_get("head")?), serde_json::from_str(row.try_get("state")?)?);
-    Ok(StoredRun { number: row.try_get("number")?, heading, head, state })
+    Ok(StoredRun { number: RunNumber(row.try_get("number")?), heading, head, state })
 }
 
 fn now() -> i64 {

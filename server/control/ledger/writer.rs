@@ -92,7 +92,7 @@ async fn commit(connection: &mut SqliteConnection, writes: &[Write]) -> anyhow::
 }
 
 async fn insert(connection: &mut SqliteConnection, run: &NewRun) -> anyhow::Result<RunNumber> {
-    let number = sqlx::query_scalar(
+    let number: i64 = sqlx::query_scalar(
         "INSERT INTO runs (id, submission_key, submitted_at, title, source, size, head, state)
          VALUES ($1, $2, $3, $4, $5, $6, 0, $7) RETURNING number",
     )
@@ -107,7 +107,7 @@ async fn insert(connection: &mut SqliteConnection, run: &NewRun) -> anyhow::Resu
     .await?;
     let query = sqlx::query("INSERT INTO submissions (run, body) VALUES ($1, $2)");
     query.bind(number).bind(&run.submission).execute(connection).await?;
-    Ok(number)
+    Ok(RunNumber(number))
 }
 
 async fn append(connection: &mut SqliteConnection, append: &Append) -> anyhow::Result<RunNumber> {
@@ -115,7 +115,7 @@ async fn append(connection: &mut SqliteConnection, append: &Append) -> anyhow::R
         sqlx::query(
             "INSERT INTO events (run, last_cursor, recorded_at, is_log, execution, body) VALUES ($1, $2, $3, $4, $5, $6)",
         )
-        .bind(append.run)
+        .bind(append.run.0)
         .bind(row.last_cursor)
         .bind(row.recorded_at)
         .bind(i64::from(row.is_log))
@@ -125,7 +125,7 @@ async fn append(connection: &mut SqliteConnection, append: &Append) -> anyhow::R
         .await?;
     }
     sqlx::query("UPDATE runs SET head = COALESCE($2, head), state = COALESCE($3, state), finished_at = $4 WHERE number = $1")
-        .bind(append.run)
+        .bind(append.run.0)
         .bind(append.rows.last().map(|row| row.last_cursor))
         .bind(&append.state)
         .bind(append.finished_at)

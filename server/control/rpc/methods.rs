@@ -11,6 +11,7 @@ use zeroshot_protocol::event::Event;
 use zeroshot_protocol::ids::{Cursor, ExecutionRef};
 
 use super::message::{self, Error, Outbox};
+use super::pace::Pace;
 use super::subscriptions::Subscription;
 use crate::ledger::{Selection, StoredRun};
 use crate::runs::Runs;
@@ -170,10 +171,12 @@ impl Call {
     ) -> Result<Subscription<'_>, Error> {
         let id = run.heading.run_id;
         self.reply(&json!({"subscriptionId": self.subscription, "runId": id, field: value})).await?;
+        let follower = self.runs.follow(id, run.number, selection, from).await;
         Ok(Subscription::new(
             &self.subscription,
             &self.outbox,
-            self.runs.follow(id, run.number, selection, from).await,
+            follower,
+            Pace::for_request(&self.id, from > Cursor(0)),
         ))
     }
 

@@ -2,6 +2,7 @@
 
 mod message;
 mod methods;
+mod pace;
 mod subscriptions;
 
 use std::collections::HashMap;

@@ -7,14 +7,16 @@ use zeroshot_protocol::ids::{Cursor, RunId};
 use zeroshot_protocol::state::RunState;
 
 use super::message::{self, Outbox};
+use super::pace::Pace;
 use crate::ledger::{Follower, StoredEvent};
 
-const MAX_BATCH_BYTES: usize = 64 << 10;
+const MAX_BATCH_BYTES: usize = 32 << 10;
 
 pub struct Subscription<'a> {
     id: &'a str,
     outbox: &'a Outbox,
     follower: Follower,
+    pace: Option<Pace>,
     batch: Vec<String>,
     batch_bytes: usize,
     last_delivered: Option<Cursor>,
@@ -22,11 +24,12 @@ pub struct Subscription<'a> {
 }
 
 impl<'a> Subscription<'a> {
-    pub fn new(id: &'a str, outbox: &'a Outbox, follower: Follower) -> Self {
+    pub fn new(id: &'a str, outbox: &'a Outbox, follower: Follower, pace: Option<Pace>) -> Self {
         Self {
             id,
             outbox,
             follower,
+            pace,
             batch: Vec::new(),
             batch_bytes: 0,
             last_delivered: None,
@@ -114,6 +117,9 @@ impl<'a> Subscription<'a> {
 
     async fn flush(&mut self) {
         if std::mem::take(&mut self.batch_bytes) > 0 {
+            if let Some(pace) = &mut self.pace {
+                pace.make_room_for(self.batch.len()).await;
+            }
             self.outbox.send(std::mem::take(&mut self.batch)).await;
         }
     }

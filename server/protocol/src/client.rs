@@ -145,7 +145,10 @@ impl<'a> TerminalResult<'a> {
             RunResult::Succeeded { output } => return Self::Succeeded { output },
             RunResult::Failed(failure) => failure,
         };
-        let recorded = state.failures.iter().map(|node| Cause::new(&node.to_string(), Some(&node.execution)));
+        let recorded = state
+            .failures
+            .iter()
+            .map(|node| Cause::new(&format!("{}: {}", node.error, node.cause), Some(&node.execution)));
         let context = Context { primary: Cause::new(&failure.cause, None), recorded: recorded.collect() };
         Self::Failed { reason: &failure.reason, context }
     }

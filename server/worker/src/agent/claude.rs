@@ -142,14 +142,11 @@ fn count_streamed(event: &Value, tokens: &mut Usage) {
 /// Whole blocks are logged, never their streamed parts, so that a secret cannot be split between two lines.
 fn read_block(block: &Value, from_assistant: bool, transcript: &mut Transcript) {
     match text(&block["type"]) {
-        "text" if from_assistant => {
-            transcript.last_message = Some(text(&block["text"]).to_owned());
-            transcript.log(Level::Info, text(&block["text"]));
-        }
+        "text" if from_assistant => transcript.say(text(&block["text"]).to_owned()),
         "thinking" if !text(&block["thinking"]).is_empty() => {
             transcript.log(Level::Debug, format!("Claude reasoning: {}", text(&block["thinking"])));
         }
-        "tool_use" if block["name"] == ANSWER_TOOL => transcript.log(Level::Debug, "Claude is answering"),
+        "tool_use" if block["name"] == ANSWER_TOOL => transcript.say(block["input"].to_string()),
         "tool_use" => {
             let input =
                 block["input"]["command"].as_str().map_or_else(|| block["input"].to_string(), String::from);
@@ -171,8 +168,11 @@ fn read_result(result: &Value, transcript: &mut Transcript) {
     transcript.turn_tokens = usage(&result["usage"], API_COUNTS).unwrap_or(transcript.turn_tokens);
 
     let subtype = text(&result["subtype"]);
-    // A failed turn can have the subtype `success`.
-    let ending = if result["is_error"] == true || subtype.starts_with("error") {
+    let ending = if subtype == "error_max_structured_output_retries" {
+        // The provider did its part: it is the model's answer that is wrong.
+        Ending::Answered(transcript.last_message.clone().unwrap_or_default())
+    } else if result["is_error"] == true || subtype.starts_with("error") {
+        // A failed turn can have the subtype `success`.
         let errors = Vec::from_iter(items(&result["errors"]).iter().map(text)).join("; ");
         let words = [
             text(&result["result"]),
@@ -191,7 +191,7 @@ fn read_result(result: &Value, transcript: &mut Transcript) {
     if let Ending::Answered(answer) = &ending
         && transcript.last_message.as_ref() != Some(answer)
     {
-        transcript.log(Level::Info, answer);
+        transcript.say(answer.clone());
     }
     let outcome = if matches!(ending, Ending::Answered(_)) { "completed" } else { "failed" };
     transcript.log(Level::Debug, format!("Claude turn {outcome}"));

@@ -128,10 +128,7 @@ fn read_item(item: &Value, completed: bool, transcript: &mut Transcript) {
     };
     let stage = if completed { "completed" } else { "started" };
     let activity = match (field("type"), completed) {
-        ("agent_message", true) => {
-            transcript.last_message = Some(field("text").to_owned());
-            return transcript.log(Level::Info, field("text"));
-        }
+        ("agent_message", true) => return transcript.say(field("text").to_owned()),
         ("command_execution", false) => format!("command started: {}", field("command")),
         ("command_execution", true) => format!(
             "command completed: {} [{}] exit={}\n{}",

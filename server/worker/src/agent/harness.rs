@@ -75,6 +75,12 @@ impl Transcript {
     pub fn log(&mut self, level: Level, message: impl Into<String>) {
         self.unlogged.push((level, message.into()));
     }
+
+    /// Notes a message from the agent itself, the last of which may be its answer.
+    pub fn say(&mut self, message: String) {
+        self.log(Level::Info, &message);
+        self.last_message = Some(message);
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
