@@ -104,7 +104,7 @@ impl Backend {
             return (StatusCode::UNAUTHORIZED, [("www-authenticate", "Basic realm=\"git\"")]).into_response();
         }
         if let Some(objects) = path.strip_suffix("/batch") {
-            lfs_batch(request, objects)
+            lfs_batch(&self.root, request, objects)
         } else if path.contains("/info/lfs/objects/") {
             fs::read(self.root.join(&path[1..])).map_err(|_| StatusCode::NOT_FOUND).into_response()
         } else {
@@ -114,12 +114,16 @@ impl Backend {
     }
 }
 
-fn lfs_batch(request: &Request, objects_path: &str) -> Response {
+fn lfs_batch(root: &Path, request: &Request, objects_path: &str) -> Response {
     let mut batch: Value = serde_json::from_slice(request.body()).unwrap();
     for object in batch["objects"].as_array_mut().unwrap() {
-        let href =
-            format!("https://{}{objects_path}/{}", header(request, "host"), object["oid"].as_str().unwrap());
-        object["actions"] = json!({"download": {"href": href}});
+        let path = format!("{objects_path}/{}", object["oid"].as_str().unwrap());
+        if root.join(&path[1..]).exists() {
+            object["actions"] =
+                json!({"download": {"href": format!("https://{}{path}", header(request, "host"))}});
+        } else {
+            object["error"] = json!({"code": 404, "message": "The object does not exist"});
+        }
     }
     let answer = json!({"transfer": "basic", "objects": batch["objects"]});
     ([("content-type", "application/vnd.git-lfs+json")], answer.to_string()).into_response()

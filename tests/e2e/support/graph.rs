@@ -30,13 +30,16 @@ pub fn sequence(mut steps: Vec<Value>) -> Value {
         })
     });
     steps.push(json!({
-        "kind": "choice", "name": "outcome", "state": record(&[]), "promotedStatePaths": [], "branches": branches,
+        "kind": "choice", "name": "outcome", "state": record(&[]), "promotedStatePaths": [],
+        "branches": branches,
         "otherwise": {"kind": "succeed", "name": "done", "output": {"kind": "null"}, "bindings": []},
     }));
     json!({
         "profile": "openengine.graph.full/v1", "initialInput": record(&[]),
         "policy": {"policy": "policy.native-v2@1", "default": "deny"},
-        "root": {"kind": "seq", "name": "run", "state": record(&[]), "promotedStatePaths": [], "children": steps},
+        "root": {
+            "kind": "seq", "name": "run", "state": record(&[]), "promotedStatePaths": [], "children": steps,
+        },
     })
 }
 

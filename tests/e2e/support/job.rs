@@ -152,10 +152,15 @@ impl Job {
     /// Submits the job and follows it to its end.
     #[track_caller]
     pub fn run(&self) -> Ended {
-        let output = Running::start(&mut self.command()).finish();
+        let output = self.try_to_run();
         let id = output.lines().iter().find_map(|line| line["runId"].as_str().map(str::to_owned));
         let Some(id) = id else { panic!("the job was not accepted: {}", output.stderr) };
         Ended::new(self.client.run_with_id(&id), output)
+    }
+
+    #[track_caller]
+    pub fn try_to_run(&self) -> Output {
+        Running::start(&mut self.command()).finish()
     }
 
     /// A body for the submission route, for tests that alter it. It declares the OpenAI key only.
@@ -208,8 +213,8 @@ impl Job {
             .map(|node| node["name"].as_str().unwrap())
             .map(|name| (name.to_owned(), json!({"kind": "agent", "model": name})))
             .collect();
-        let uniform = &self.uniform_runtime;
-        let plan = json!({"harness": uniform["harness"], "provider": uniform["provider"], "size": "medium", "nodes": nodes});
+        let (harness, provider) = (&self.uniform_runtime["harness"], &self.uniform_runtime["provider"]);
+        let plan = json!({"harness": harness, "provider": provider, "size": "medium", "nodes": nodes});
         patched(plan, self.plan.as_ref().unwrap_or(&json!({})))
     }
 }

@@ -37,7 +37,9 @@ pub fn messages_stream(id: &str, message: &Message, model: &Value) -> Vec<Value>
         json!({"type": "content_block_start", "index": 0, "content_block": block}),
         json!({"type": "content_block_delta", "index": 0, "delta": delta}),
         json!({"type": "content_block_stop", "index": 0}),
-        json!({"type": "message_delta", "delta": {"stop_reason": stop_reason}, "usage": {"output_tokens": OUTPUT}}),
+        json!({
+            "type": "message_delta", "delta": {"stop_reason": stop_reason}, "usage": {"output_tokens": OUTPUT},
+        }),
         json!({"type": "message_stop"}),
     ]
 }

@@ -1,22 +1,23 @@
 //! JSON-RPC by hand, over one WebSocket.
 
-use std::net::{SocketAddr, TcpStream};
+use std::net::SocketAddr;
 use std::time::Instant;
 
 use serde_json::{Value, json};
 use tungstenite::{Message, WebSocket};
 
-use super::api::{SOCKET, connect};
+use super::api::{Connection, SOCKET};
 use super::wait::PATIENCE;
 
 pub struct Rpc {
-    pub socket: WebSocket<TcpStream>,
+    pub socket: WebSocket<Connection>,
     last_id: u64,
 }
 
 impl Rpc {
     pub fn open(address: SocketAddr) -> Self {
-        let (socket, _) = tungstenite::client(format!("ws://{address}{SOCKET}"), connect(address)).unwrap();
+        let (socket, _) =
+            tungstenite::client(format!("ws://{address}{SOCKET}"), Connection::open(address)).unwrap();
         Self { socket, last_id: 0 }
     }
 

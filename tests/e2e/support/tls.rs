@@ -43,6 +43,7 @@ impl Authority {
         );
         let certificate = CertificateDer::from_pem_file(folder.path().join("host.pem")).unwrap();
         let key = PrivateKeyDer::from_pem_file(folder.path().join("host.key")).unwrap();
+        #[allow(deprecated, reason = "ring lacks post-quantum algorithms, but builds in seconds")]
         let builder = ServerConfig::builder_with_provider(Arc::new(ring::default_provider()));
         let builder = builder.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
         let config = builder.with_single_cert(vec![certificate], key);

@@ -1,0 +1,113 @@
+//! `zeroshot-target serve`, as an operator meets it.
+
+use std::fs;
+use std::process::Command;
+
+use nix::sys::signal::Signal;
+
+use crate::support::api::{Api, DISCOVERY};
+use crate::support::machine::public_folder;
+use crate::support::process::stdout_of;
+use crate::support::server::{BINARY, Launch, Server};
+use crate::support::{Gate, Value, World, assert_contains};
+
+#[test]
+fn it_prints_its_version() {
+    assert_contains(&stdout_of(Command::new(BINARY).arg("--version")), env!("CARGO_PKG_VERSION"));
+}
+
+/// Read from the help, because a test may not take a fixed port.
+#[test]
+fn the_default_address_is_loopback() {
+    assert_contains(&stdout_of(Command::new(BINARY).args(["serve", "--help"]).env_clear()), "127.0.0.1:8080");
+}
+
+#[test]
+fn it_is_healthy_and_stops_cleanly_under_either_spelling() {
+    for (words, signal) in [("serve", Signal::SIGTERM), ("target serve", Signal::SIGINT)] {
+        let mut server = Server::start(Launch::default().subcommand(words));
+        assert_eq!(Api(server.address).get("/healthz").send().status, 200);
+        server.stop(signal).succeeded();
+    }
+}
+
+#[test]
+fn settings_can_come_from_the_environment() {
+    let launch = Launch::default()
+        .without_flag("--listen")
+        .without_flag("--storage")
+        .variable("ZEROSHOT_TARGET_LISTEN", "127.0.0.1:0")
+        .variable("ZEROSHOT_TARGET_STORAGE", "elsewhere")
+        .variable("ZEROSHOT_TARGET_PUBLIC_ORIGIN", "https://target.test");
+    let server = Server::start(launch);
+
+    assert!(server.folder().join("elsewhere/ledger").is_dir());
+    assert_eq!(Api(server.address).get(DISCOVERY).header("Host", "target.test").send().status, 200);
+}
+
+#[test]
+fn an_ordinary_users_storage_is_in_their_home_by_default() {
+    let server = Server::start(Launch::default().by_ordinary_user().without_flag("--storage"));
+    assert!(server.folder().join("home/.local/state/zeroshot-target/ledger").is_dir());
+}
+
+#[test]
+fn the_storage_path_may_be_relative_long_and_full_of_spaces() {
+    let path = format!("my data/{}/zeroshot", "a rather long name ".repeat(6).trim());
+    let world = World::with().flag("--storage", &path).start();
+
+    let run = world.job().startup("cat README.md").run().succeeded();
+
+    assert_eq!(run.output_of("startup"), ["The app."]);
+    assert!(world.server.workspace(&run.id).is_dir());
+}
+
+#[test]
+fn a_second_server_on_the_same_storage_is_refused_and_harms_nothing() {
+    let (world, gate) = (World::start(), Gate::closed());
+    let run = world.job().startup(&gate).start();
+    gate.wait_for_arrivals(1);
+
+    let complaint = Launch::default().flag("--storage", world.server.storage()).refusal();
+
+    assert_contains(&complaint, world.server.storage().to_str().unwrap());
+    gate.open();
+    run.wait().succeeded();
+}
+
+#[test]
+fn a_bad_setting_is_named_at_the_start() {
+    let folder = public_folder();
+    let not_a_folder = folder.path().join("a-file");
+    fs::write(&not_a_folder, "").unwrap();
+    let taken = Server::start(Launch::default());
+    let taken_address = taken.address.to_string();
+
+    for (flag, value, named) in [
+        ("--listen", "everywhere", "--listen"),
+        ("--listen", &taken_address, &taken_address),
+        ("--public-origin", "target.test/path", "--public-origin"),
+        ("--max-runs", "0", "--max-runs"),
+        ("--hook-timeout", "soon", "--hook-timeout"),
+        ("--ca-file", "missing.pem", "missing.pem"),
+        ("--storage", not_a_folder.to_str().unwrap(), "a-file"),
+    ] {
+        assert_contains(&Launch::default().flag(flag, value).refusal(), named);
+    }
+}
+
+#[test]
+fn its_log_can_be_json_and_tells_how_each_run_ended() {
+    let mut world = World::with().flag("--log-format", "json").start();
+    let run = world.job().setup("exit 1").run().failed_with("environment_setup_failed");
+    world.server.stop(Signal::SIGTERM);
+
+    let log = world.server.log();
+    let lines: Vec<Value> = log.lines().map(|line| serde_json::from_str(line).expect(line)).collect();
+    let listening = lines.iter().find(|line| line["message"] == "listening").expect(&log);
+    assert_eq!(listening["address"], world.server.address.to_string());
+    assert!(
+        log.lines().any(|line| line.contains(&run.id) && line.contains("environment_setup_failed")),
+        "{log}"
+    );
+}

@@ -1,0 +1,218 @@
+//! Which program a node starts, with what arguments and environment.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+
+use tempfile::TempDir;
+
+use crate::support::agent::Call;
+use crate::support::graph::{sequence, step};
+use crate::support::job::OPENAI_KEY;
+use crate::support::machine::{SYSTEM_PATH, public_folder};
+use crate::support::{World, assert_contains, assert_lacks, json};
+
+type Pairs<'a> = &'a [(&'a str, &'a str)];
+
+const KEY: &str = "made-up-key-0123456789";
+const GATEWAY: &str = "https://gateway.test/v1";
+
+#[test]
+fn codex_is_pointed_at_each_provider() {
+    let world = World::start();
+    let check = |provider: &str, given: Pairs, settings: &[&str], expected: Pairs| {
+        let call = call_on_lane(&world, "codex", provider, given, expected);
+        for setting in settings.iter().chain(&["allow_login_shell=false", "analytics.enabled=false"]) {
+            assert!(settings_of(&call).contains(setting), "{provider} lacks {setting}: {:?}", call.args);
+        }
+        assert_eq!(call.args[0], "exec");
+        assert_flags(
+            &call,
+            &["--json", "--dangerously-bypass-approvals-and-sandbox", "--skip-git-repo-check"],
+        );
+        assert_eq!(call.env["CODEX_HOME"], call.env["HOME"]);
+    };
+
+    check("openai", &[("OPENAI_API_KEY", KEY)], &[r#"model_provider="openai""#], &[("CODEX_API_KEY", KEY)]);
+    let openrouter = [("OPENROUTER_API_KEY", KEY)];
+    let settings = [
+        r#"model_provider="openrouter""#,
+        r#"model_providers.openrouter.base_url="https://openrouter.ai/api/v1""#,
+        r#"model_providers.openrouter.env_key="OPENROUTER_API_KEY""#,
+        r#"model_providers.openrouter.wire_api="responses""#,
+    ];
+    check("openrouter", &openrouter, &settings, &openrouter);
+    let bedrock = [("AWS_BEARER_TOKEN_BEDROCK", KEY), ("AWS_REGION", "eu-west-1")];
+    check("bedrock", &bedrock, &[r#"model_provider="amazon-bedrock""#], &bedrock);
+    let gateway = [("GATEWAY_API_KEY", KEY), ("GATEWAY_BASE_URL", GATEWAY)];
+    let settings = [
+        r#"model_provider="gateway""#,
+        r#"model_providers.gateway.base_url="https://gateway.test/v1""#,
+        r#"model_providers.gateway.env_key="GATEWAY_API_KEY""#,
+        r#"model_providers.gateway.wire_api="responses""#,
+    ];
+    check("gateway", &gateway, &settings, &gateway);
+}
+
+#[test]
+fn claude_is_pointed_at_each_provider() {
+    let world = World::start();
+    let check = |provider: &str, given: Pairs, expected: Pairs| {
+        let call = call_on_lane(&world, "claude", provider, given, expected);
+        assert_flags(&call, &["--print", "--verbose", "--dangerously-skip-permissions"]);
+        assert_eq!(call.option("--output-format"), Some("stream-json"));
+    };
+
+    check("anthropic", &[("ANTHROPIC_API_KEY", KEY)], &[("ANTHROPIC_API_KEY", KEY)]);
+    let url = ("ANTHROPIC_BASE_URL", "https://openrouter.ai/api");
+    check(
+        "openrouter",
+        &[("OPENROUTER_API_KEY", KEY)],
+        &[url, ("ANTHROPIC_AUTH_TOKEN", KEY), ("ANTHROPIC_API_KEY", "")],
+    );
+    let bedrock = [("AWS_BEARER_TOKEN_BEDROCK", KEY), ("AWS_REGION", "eu-west-1")];
+    check("bedrock", &bedrock, &[bedrock[0], bedrock[1], ("CLAUDE_CODE_USE_BEDROCK", "1")]);
+    let gateway = [("GATEWAY_API_KEY", KEY), ("GATEWAY_BASE_URL", GATEWAY)];
+    check("gateway", &gateway, &[("ANTHROPIC_BASE_URL", GATEWAY), ("ANTHROPIC_API_KEY", KEY)]);
+}
+
+#[test]
+fn a_lane_accepts_its_other_kind_of_credential() {
+    let world = World::start();
+    for (harness, name) in [("codex", "CODEX_API_KEY"), ("claude", "CLAUDE_CODE_OAUTH_TOKEN")] {
+        let job = world.job().harness(harness).runtime(json!({"connections": {"mine": [name]}}));
+        job.secret(name, KEY).run().succeeded();
+        assert_eq!(world.agent.calls().last().unwrap().env[name], KEY);
+    }
+}
+
+#[test]
+fn each_node_has_its_own_lane_effort_and_secrets() {
+    let world = World::start();
+    let claude = json!({"harness": "claude", "provider": "anthropic"});
+    let plan = json!({"nodes": {
+        "draft": {"effort": "xhigh", "connections": {"tracker": ["TRACKER_TOKEN"]}},
+        "polish": {"effort": "low", "lane": claude},
+        "check": {"lane": claude},
+    }});
+    let job = world.job().graph(sequence(vec![step("draft"), step("polish"), step("check")])).plan(plan);
+
+    job.secret("ANTHROPIC_API_KEY", KEY).secret("TRACKER_TOKEN", "made-up-tracker-token").run().succeeded();
+
+    let [draft, polish, check] = &world.agent.calls()[..] else { panic!("three agents should have run") };
+    assert_eq!([&draft.program, &polish.program, &check.program], ["codex", "claude", "claude"]);
+    assert_eq!([draft.model(), polish.model(), check.model()], ["draft", "polish", "check"]);
+    assert!(settings_of(draft).contains(&r#"model_reasoning_effort="xhigh""#));
+    assert_eq!([polish.option("--effort"), check.option("--effort")], [Some("low"), None]);
+    assert_eq!(draft.env["TRACKER_TOKEN"], "made-up-tracker-token");
+    assert_lacks(&format!("{:?}", draft.env), KEY);
+    assert_lacks(&format!("{:?}", polish.env), OPENAI_KEY);
+    assert_lacks(&format!("{:?}", polish.env), "made-up-tracker-token");
+    assert_ne!(polish.env["HOME"], check.env["HOME"]);
+}
+
+#[test]
+fn a_connection_that_does_not_suit_its_lane_is_named() {
+    let world = World::start();
+    let gateway = |url| {
+        let job = world.job().runtime(json!({"provider": "gateway"}));
+        job.secret("GATEWAY_API_KEY", KEY).secret("GATEWAY_BASE_URL", url)
+    };
+    let colliding = json!({"connections": {"extra": ["OPENAI_API_KEY"]}});
+
+    for (job, named) in [
+        (gateway("gateway.test/v1"), "GATEWAY_BASE_URL"),
+        (gateway("https://user:password@gateway.test"), "GATEWAY_BASE_URL"),
+        (gateway(GATEWAY).runtime(colliding), "OPENAI_API_KEY"),
+    ] {
+        // Refusing the submission is as good as failing the run.
+        assert_contains(&job.try_to_run().complaint(), named);
+    }
+    assert_eq!(world.agent.calls().len(), 0);
+}
+
+#[test]
+fn a_missing_cli_fails_the_run_after_startup_and_before_any_agent() {
+    let programs = system_programs_without_agents();
+    let path = programs.path().to_str().unwrap();
+    let world = World::with().flag("--run-path", path).launch(|launch| launch.variable("PATH", path)).start();
+    let install_codex = format!(
+        r#"cd "$ZEROSHOT_TOOLS/bin"; printf '#!/bin/sh\nexec %s "$@"\n' {} >codex; chmod +x codex"#,
+        world.agent.folder().join("codex").display()
+    );
+    let job = world.job().graph(sequence(vec![step("first"), step("second")])).startup(install_codex);
+    let needs_claude = json!({"nodes": {"second": {"lane": {"harness": "claude", "provider": "anthropic"}}}});
+
+    let run = job
+        .clone()
+        .plan(needs_claude)
+        .secret("ANTHROPIC_API_KEY", KEY)
+        .run()
+        .failed_with("runtime_unavailable");
+
+    assert_contains(run.cause(), "claude");
+    assert_contains(&run.log(), "Environment startup completed");
+    assert_eq!(world.agent.calls().len(), 0);
+    job.run().succeeded();
+}
+
+#[test]
+fn a_harness_that_is_not_supported_is_named() {
+    let world = World::start();
+    let job = world.job().runtime(json!({"harness": "copilot", "provider": "github"}));
+
+    let run = job.secret("COPILOT_GITHUB_TOKEN", KEY).run().failed_with("runtime_unavailable");
+
+    assert_contains(&run.cause().to_lowercase(), "copilot");
+}
+
+#[test]
+fn active_memory_and_global_agents_are_accepted_and_start_nothing() {
+    let world = World::start();
+    let features = json!({
+        "activeMemory": {"repository": true, "graph": true, "budgetBytes": 4096},
+        "globalAgents": {"postmortem": {"enabled": true, "timeoutMs": 1000}},
+    });
+
+    world.job().runtime(features).run().succeeded();
+
+    assert_eq!(world.agent.calls().len(), 1);
+}
+
+/// Runs one node with the `given` secrets, and checks that its program has the `expected` variables.
+fn call_on_lane(world: &World, harness: &str, provider: &str, given: Pairs, expected: Pairs) -> Call {
+    let job =
+        world.job().runtime(json!({"harness": harness, "provider": provider, "model": "maker/model 1"}));
+    given.iter().fold(job, |job, (name, value)| job.secret(name, value)).run().succeeded();
+
+    let call = world.agent.calls().pop().unwrap();
+    assert_eq!((call.program.as_str(), call.model()), (harness, "maker/model 1"));
+    for (name, value) in expected {
+        assert_eq!(call.env.get(*name).map(String::as_str), Some(*value), "{name} for {provider}");
+    }
+    assert_lacks(&call.args.join(" "), KEY);
+    assert_lacks(&call.args.join(" "), "effort");
+    call
+}
+
+fn settings_of(codex: &Call) -> Vec<&str> {
+    let settings = codex.args.windows(2).filter(|pair| pair[0] == "--config" || pair[0] == "-c");
+    settings.map(|pair| pair[1].as_str()).collect()
+}
+
+fn assert_flags(call: &Call, flags: &[&str]) {
+    for flag in flags {
+        assert!(call.args.iter().any(|arg| arg == flag), "{flag} is missing from {:?}", call.args);
+    }
+}
+
+/// A developer's machine may well have the agent CLIs installed.
+fn system_programs_without_agents() -> TempDir {
+    let links = public_folder();
+    for program in SYSTEM_PATH.split(':').filter_map(|folder| fs::read_dir(folder).ok()).flatten().flatten() {
+        let link = links.path().join(program.file_name());
+        if program.file_name() != "codex" && program.file_name() != "claude" && !link.is_symlink() {
+            symlink(program.path(), link).unwrap();
+        }
+    }
+    links
+}

@@ -1,0 +1,151 @@
+//! Masking: a secret in any shape is hidden, and nothing else is.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+
+use crate::support::agent::{closing, message, opening};
+use crate::support::job::OPENAI_KEY;
+use crate::support::machine::files_containing;
+use crate::support::prompt::review;
+use crate::support::sshd::KeyPair;
+use crate::support::{Gate, Turn, World, assert_contains, assert_lacks, json};
+
+const TOKEN: &str = "made/up+token=Zq81Lm0pXw&7Hh2";
+
+#[test]
+fn a_secret_in_two_writes_or_across_any_edge_is_stored_and_shown_nowhere() {
+    let (world, gate) = (World::start(), Gate::closed());
+    let script = format!(
+        r#"{gate}
+        printf %s "${{TOKEN:0:12}}"; sleep 0.3; echo "${{TOKEN:12}}"
+        for edge in 4096 8192 16384 32768 65536; do printf "%$((edge - 12))s%s\n" . "$TOKEN"; done
+        echo "$((6 * 7)) reasons to fail: $TOKEN"; exit 1"#
+    );
+    let run = world.job().hook_secret("TOKEN", TOKEN).startup(script).start();
+    let mut live = world.subscribe("run/logs", json!({"runId": run.id}));
+    gate.open();
+
+    let live: String = live.events().map(|event| event.to_string()).collect();
+    let run = run.wait().failed_with("environment_startup_failed");
+
+    assert_eq!(run.output_of("startup").concat().matches("[REDACTED]").count(), 7);
+    assert_contains(run.cause(), "42 reasons to fail: [REDACTED]");
+    let storage = world.server.storage();
+    assert!(
+        !files_containing(&storage, "42 reasons to fail").is_empty(),
+        "the search should see into the ledger"
+    );
+    for half in [&TOKEN[..12], &TOKEN[12..]] {
+        assert_lacks(&format!("{live}{}{}{}", run.log(), run.status, world.server.log()), half);
+        assert_eq!(files_containing(&storage, half), [""; 0]);
+    }
+}
+
+#[test]
+fn a_key_of_several_lines_is_masked_however_it_is_printed() {
+    let (world, key) = (World::start(), KeyPair::generate().private);
+    let script = r#"
+        echo "$KEY"
+        echo $KEY
+        echo "{\"key\": \"${KEY//$'\n'/\\n}\"}"
+        echo "$KEY" | sed 's/^/    /; s/$/\r/'
+        set -x; : "$KEY"
+    "#;
+
+    let log = world.job().hook_secret("KEY", &key).setup(script).run().succeeded().log();
+
+    assert!(log.matches("[REDACTED]").count() >= 5, "{log}");
+    for line in key.lines().filter(|line| !line.starts_with("-----")) {
+        assert_lacks(&log, line);
+    }
+}
+
+#[test]
+fn an_encoded_token_is_masked() {
+    let world = World::start();
+    let script = r#"
+        echo "https://host.test/?token=$(sed 's|/|%2F|g; s|+|%2B|g; s|=|%3D|g; s|&|%26|g' <<<"$TOKEN")"
+        echo "$TOKEN" | base64
+        for user in a ab abc; do printf %s "$user:$TOKEN" | base64; done
+    "#;
+
+    let lines = world.job().hook_secret("TOKEN", TOKEN).setup(script).run().succeeded().output_of("setup");
+
+    assert_eq!(lines.len(), 5);
+    assert_eq!(lines[0], "https://host.test/?token=[REDACTED]");
+    for (line, before) in lines[1..].iter().zip(["", "a:", "ab:", "abc:"]) {
+        assert_contains(line, "[REDACTED]");
+        assert_lacks(line, &BASE64_STANDARD.encode(format!("{before}{TOKEN}"))[8..16]);
+    }
+}
+
+#[test]
+fn ordinary_text_is_left_alone() {
+    let world = World::start();
+    let lines = [
+        "it is true",
+        "made/up+token, or nearly",
+        "ghp_0123456789abcdefghijklmnopqrstuvwxyz",
+        "{",
+        "made/up",
+    ];
+    let job = world
+        .job()
+        .hook_secret("TOKEN", TOKEN)
+        .hook_secret("SHORT", "true")
+        .hook_secret("ACCOUNT", "{\n  \"id\": \"made-up-0123456789\"\n}");
+
+    let run = job.setup(format!("printf %s '{}'", lines.join("\n"))).run().succeeded();
+
+    assert_eq!(run.output_of("setup"), lines);
+}
+
+#[test]
+fn an_agent_cannot_print_its_own_key_or_a_hooks_secret() {
+    let world = World::with_agent(|_| Turn::agree().after_running("echo key $CODEX_API_KEY; cat .npmrc"));
+    let job = world.job().hook_secret("TOKEN", TOKEN).startup("echo token $TOKEN >.npmrc");
+
+    let log = job.run().succeeded().log();
+
+    assert_eq!(world.agent.only_call().output, format!("key {OPENAI_KEY}\ntoken {TOKEN}\n"));
+    assert_contains(&log, "key [REDACTED]");
+    assert_contains(&log, "token [REDACTED]");
+}
+
+#[test]
+fn a_key_that_claude_streams_in_pieces_is_masked() {
+    let world = World::with_agent(|call| {
+        let key = &call.env["ANTHROPIC_API_KEY"];
+        let streamed = |event| json!({"type": "stream_event", "session_id": call.session, "event": event});
+        let delta = |text| {
+            let delta = json!({"type": "text_delta", "text": text});
+            streamed(json!({"type": "content_block_delta", "index": 0, "delta": delta}))
+        };
+        let empty = json!({"type": "text", "text": ""});
+        let speech = vec![
+            streamed(json!({"type": "content_block_start", "index": 0, "content_block": empty})),
+            delta(format!("It is {}", &key[..15])),
+            delta(format!("{}, you see", &key[15..])),
+            message(call, &format!("It is {key}, you see")),
+            streamed(json!({"type": "content_block_stop", "index": 0})),
+        ];
+        Turn::events(&[opening(call), speech, closing(call, r#"{"response":null}"#, 1)].concat())
+    });
+
+    let log = world.job().harness("claude").run().succeeded().log();
+
+    assert_eq!(log.matches("It is").count(), 1, "{log}");
+    assert_contains(&log, "It is [REDACTED], you see");
+}
+
+#[test]
+fn a_key_in_an_agents_answer_is_not_stored() {
+    let world = World::with_agent(|call| match call.model() {
+        "code" => Turn::answer(review("accepted", &format!("The key {OPENAI_KEY} works"))),
+        _ => Turn::agree(),
+    });
+
+    let run = world.job().template("software-change --delivery none").plan(json!({})).run().succeeded();
+
+    assert_contains(&run.log(), "The key [REDACTED] works");
+    assert_eq!(files_containing(&world.server.storage(), OPENAI_KEY), [""; 0]);
+}
