@@ -23,7 +23,8 @@ const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(8);
 const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
 pub fn serve(options: Serve) -> anyhow::Result<()> {
-    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
+    let log =
+        tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
     match options.log_format {
         LogFormat::Text => log.init(),
         LogFormat::Json => log.json().flatten_event(true).with_span_list(false).init(),

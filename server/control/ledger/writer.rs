@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow};
-use sqlx::{Connection, SqliteConnection};
+use sqlx::{Executor, SqliteConnection};
 use tokio::sync::{mpsc, oneshot};
 use zeroshot_protocol::client::Heading;
 use zeroshot_protocol::state::RunState;
@@ -78,16 +78,26 @@ impl Writer {
     }
 }
 
+/// SQLite rolls back by itself when the disk is full, after which sqlx's own transactions lose count and never
+/// begin again. Hence the plain statements.
 async fn commit(connection: &mut SqliteConnection, writes: &[Write]) -> anyhow::Result<Vec<RunNumber>> {
-    let mut transaction = connection.begin_with("BEGIN IMMEDIATE").await?;
+    let outcome = try_commit(connection, writes).await;
+    if outcome.is_err() {
+        let _ = connection.execute("ROLLBACK").await;
+    }
+    outcome
+}
+
+async fn try_commit(connection: &mut SqliteConnection, writes: &[Write]) -> anyhow::Result<Vec<RunNumber>> {
+    connection.execute("BEGIN IMMEDIATE").await?;
     let mut runs = Vec::new();
     for write in writes {
         runs.push(match write {
-            Write::Insert(run) => insert(&mut transaction, run).await?,
-            Write::Append(events) => append(&mut transaction, events).await?,
+            Write::Insert(run) => insert(connection, run).await?,
+            Write::Append(events) => append(connection, events).await?,
         });
     }
-    transaction.commit().await?;
+    connection.execute("COMMIT").await?;
     Ok(runs)
 }
 
