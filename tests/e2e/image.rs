@@ -1,0 +1,221 @@
+//! The image, started as the manual says: with no `--init` and no added privileges.
+
+use std::net::IpAddr;
+use std::process::Command;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::{env, thread};
+
+use uuid::Uuid;
+
+use crate::support::client::Client;
+use crate::support::git_host::GitHost;
+use crate::support::job::Job;
+use crate::support::machine::skip_for_lack_of;
+use crate::support::model::{Model, Prompt, Reply};
+use crate::support::process::stdout_of;
+use crate::support::prompt::review;
+use crate::support::repository::Repository;
+use crate::support::tls::Authority;
+use crate::support::wait::wait_until;
+use crate::support::{Value, assert_contains};
+
+const PROJECT: [(&str, &str); 4] = [
+    ("package.json", r#"{"name": "app", "dependencies": {"audience": "file:audience"}}"#),
+    (
+        "package-lock.json",
+        r#"{"name": "app", "lockfileVersion": 3, "packages": {
+            "": {"name": "app", "dependencies": {"audience": "file:audience"}},
+            "audience": {"version": "1.0.0"},
+            "node_modules/audience": {"resolved": "audience", "link": true}}}"#,
+    ),
+    ("audience/package.json", r#"{"name": "audience", "version": "1.0.0"}"#),
+    ("audience/index.js", "module.exports = 'world'\n"),
+];
+
+const SETUP: &str = r#"
+apt-get update
+apt-get install -y hello
+cd "$(mktemp -d)"
+mkdir bin
+printf '#!/bin/sh\ntr a-z A-Z\n' >bin/shout
+chmod 755 bin/shout
+tar -czf shout.tar.gz --remove-files bin
+tar -xzf shout.tar.gz -C "$ZEROSHOT_TOOLS"
+"#;
+
+/// Needs the Debian package, the dependency from `npm ci`, and the unpacked tool.
+const CHANGE: &str = r#"hello --greeting "hello $(node -p 'require("audience")')" | shout >greeting.txt"#;
+const COMPLAINT: &str = "The greeting lacks its exclamation mark";
+const REPAIR: &str = "sed -i 's/$/!/' greeting.txt";
+const REVIEW: &str = r#"cat greeting.txt && touch ~/notes && echo "reviewed by $(whoami)""#;
+
+#[test]
+fn codex_makes_a_reviewed_change() {
+    reviewed_change("codex");
+}
+
+#[test]
+fn claude_makes_a_reviewed_change() {
+    reviewed_change("claude");
+}
+
+fn reviewed_change(harness: &str) {
+    let Some(image) = Deployment::start() else { return };
+    let model = Model::start(bridge_address(), reject_once());
+    let run = image
+        .job()
+        .template("software-change --delivery none")
+        .through_gateway(harness, &model)
+        // The model is no proxy, so the CLI reaches nothing else.
+        .variable("HTTPS_PROXY", &model.url())
+        .variable("NO_PROXY", &bridge_address().to_string())
+        .setup(SETUP)
+        .startup("npm ci --offline")
+        .run()
+        .succeeded();
+
+    let prompts = model.prompts();
+    let reviews: Vec<_> = prompts.iter().filter(|prompt| is_review(prompt)).collect();
+    assert_eq!(reviews.len(), 4, "two reviewers look twice");
+    for (review, greeting) in reviews.iter().zip(["WORLD\n", "WORLD\n", "WORLD!\n", "WORLD!\n"]) {
+        assert_contains(&review.output, &format!("HELLO {greeting}reviewed by zeroshot-run-0"));
+    }
+    let result = format!("/var/lib/zeroshot/runs/{}/workspace/greeting.txt", run.id);
+    assert_eq!(docker(&["exec", &image.name, "cat", &result]), "HELLO WORLD!");
+}
+
+fn reject_once() -> impl Fn(&Prompt) -> Reply {
+    let repaired = AtomicBool::new(false);
+    move |prompt| {
+        if is_review(prompt) {
+            let verdict = if repaired.load(SeqCst) {
+                review("accepted", "Good")
+            } else {
+                review("rejected", COMPLAINT)
+            };
+            Reply::answer(verdict).after_running(REVIEW)
+        } else if prompt.input()["codeFeedback"].to_string().contains(COMPLAINT) {
+            repaired.store(true, SeqCst);
+            Reply::agree(prompt).after_running(REPAIR)
+        } else {
+            Reply::agree(prompt).after_running(CHANGE)
+        }
+    }
+}
+
+fn is_review(prompt: &Prompt) -> bool {
+    prompt.input().get("codeFeedback").is_none()
+}
+
+#[test]
+fn orphans_are_reaped_and_the_hooks_status_is_kept() {
+    let Some(image) = Deployment::start() else { return };
+    let orphans = "for _ in $(seq 200); do (sleep 0.1 &); done";
+    let run = image.job().setup(format!("{orphans}; exit 7")).run().failed_with("environment_setup_failed");
+    assert_contains(run.cause(), "exit status: 7");
+
+    // These belong to no run, so only the image's init can reap them.
+    docker(&["exec", &image.name, "sh", "-c", orphans]);
+    wait_until("every orphan to be gone", || !docker(&["exec", &image.name, "ps", "-e"]).contains("sleep"));
+}
+
+#[test]
+fn history_outlives_a_healthy_container() {
+    let Some(image) = Deployment::start() else { return };
+    let run =
+        image.job().startup("echo worth keeping; exit 1").run().failed_with("environment_startup_failed");
+    wait_until("the health check to pass", || image.inspect("{{.State.Health.Status}}") == "healthy");
+
+    docker(&["stop", "--time", "120", &image.name]);
+    assert_eq!(image.inspect("{{.State.ExitCode}}"), "0");
+    docker(&["rm", &image.name]);
+    // Spelled as for upstream's image.
+    image.launch(&["target", "serve", "--listen", "0.0.0.0:8080", "--storage", "/var/lib/zeroshot"]);
+
+    let kept = image.client().run_with_id(&run.id);
+    assert_eq!(kept.status(), run.status);
+    assert_eq!(kept.output_of("startup"), ["worth keeping"]);
+}
+
+/// A container with its volume, both called `name` and removed when this is dropped, and a Git host.
+struct Deployment {
+    name: String,
+    image: String,
+    authority: Authority,
+    repository: Repository,
+    _git: GitHost,
+}
+
+impl Deployment {
+    /// `None` where the test is skipped.
+    fn start() -> Option<Self> {
+        let Ok(image) = env::var("ZEROSHOT_TEST_IMAGE") else {
+            skip_for_lack_of("Docker, and the image in ZEROSHOT_TEST_IMAGE (tests/run builds it)");
+            return None;
+        };
+        let authority = Authority::create();
+        let git = GitHost::start(&authority, bridge_address());
+        let repository = git.publish("acme/app", &PROJECT);
+        let name = format!("zeroshot-e2e-{}", Uuid::now_v7());
+        let deployment = Self { name, image, authority, repository, _git: git };
+        deployment.launch(&[]);
+        Some(deployment)
+    }
+
+    fn launch(&self, command: &[&str]) {
+        let Self { name, image, authority, .. } = self;
+        stdout_of(
+            Command::new("docker")
+                .args(["run", "--detach", "--name", name, "-p", "127.0.0.1::8080"])
+                .args(["-v", &format!("{name}:/var/lib/zeroshot")])
+                .args(["-v", &format!("{}:/etc/git-host.pem:ro", authority.certificate().display())])
+                .args(["-e", "ZEROSHOT_TARGET_CA_FILE=/etc/git-host.pem", image])
+                .args(command),
+        );
+        wait_until("the server to listen", || {
+            assert_eq!(self.inspect("{{.State.Status}}"), "running");
+            self.log().contains("listening")
+        });
+    }
+
+    fn client(&self) -> Client {
+        Client::of(&format!("http://{}", docker(&["port", &self.name, "8080"])), &self.authority)
+    }
+
+    fn job(&self) -> Job {
+        Job::new(&self.client(), &self.repository)
+    }
+
+    fn inspect(&self, template: &str) -> String {
+        docker(&["container", "inspect", "--format", template, &self.name])
+    }
+
+    fn log(&self) -> String {
+        let output = Command::new("docker").args(["logs", &self.name]).output();
+        output.map(|output| String::from_utf8_lossy(&output.stderr).into_owned()).unwrap_or_default()
+    }
+}
+
+impl Drop for Deployment {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            eprintln!("---- the container's log ----\n{}", self.log());
+        }
+        for kind in ["container", "volume"] {
+            let _ = Command::new("docker").args([kind, "rm", "--force", &self.name]).output();
+        }
+    }
+}
+
+/// This machine's address on Docker's default network, which both the client and a container reach.
+fn bridge_address() -> IpAddr {
+    let addresses = stdout_of(Command::new("ip").args(["-json", "-4", "address", "show", "docker0"]));
+    let addresses: Value = serde_json::from_str(&addresses).unwrap();
+    addresses[0]["addr_info"][0]["local"].as_str().expect("the bridge has an address").parse().unwrap()
+}
+
+#[track_caller]
+fn docker(args: &[&str]) -> String {
+    stdout_of(Command::new("docker").args(args))
+}
