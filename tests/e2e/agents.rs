@@ -86,7 +86,7 @@ fn an_answer_past_the_size_limit_fails_the_run_and_the_limit_is_stated() {
 
     let run = world.job().harness("claude").graph(graph_with_optional_fields()).run();
 
-    assert_contains(run.cause(), "4 MiB");
+    assert!(["4 MiB", "4194304"].iter().any(|limit| run.cause().contains(limit)), "{}", run.cause());
 }
 
 #[test]
