@@ -5,6 +5,7 @@ mod calls;
 mod command;
 mod environment;
 mod graphs;
+mod image;
 mod isolation;
 mod lanes;
 mod logs;
