@@ -76,8 +76,8 @@ pub struct Serve {
     #[arg(long, env = "ZEROSHOT_TARGET_PING_INTERVAL", value_name = "TIME", default_value = "20s", value_parser = time)]
     pub ping_interval: Duration,
 
-    /// Where Git, hooks and agents find programs [default: /usr/local/bin:/usr/bin:/bin, and for an ordinary user
-    /// then the server's own PATH]
+    /// Where Git, hooks and agents find programs [default: /usr/local/bin:/usr/bin:/bin, for an ordinary user
+    /// after the server's own PATH]
     #[arg(long, env = "ZEROSHOT_TARGET_RUN_PATH", value_name = "PATH")]
     pub run_path: Option<String>,
 

@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
-use futures_util::future::try_join_all;
+use futures_util::future::join_all;
 use tokio::sync::{Semaphore, watch};
-use tokio::task::spawn_blocking;
+use tokio::task::{JoinHandle, spawn_blocking};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::{Instrument, info, info_span};
@@ -20,6 +21,8 @@ use crate::supervisor::{self, Budgets, Facilities, Stop, Supervisor, Ticket};
 
 /// Each holds its submission and secrets in memory.
 const MAX_UNFINISHED_RUNS: usize = 10_000;
+/// How long a start waits for lost runs to be ended before it serves.
+const RECOVERY_PATIENCE: Duration = Duration::from_secs(8);
 
 #[derive(Debug, thiserror::Error)]
 pub enum SubmitError {
@@ -66,18 +69,31 @@ impl Runs {
         }
     }
 
-    /// Ends the runs that an earlier server left unfinished.
-    pub async fn end_lost_runs(&self) -> anyhow::Result<()> {
+    /// Ends the runs that an earlier server left unfinished. Those that take long go on ending after this returns.
+    pub async fn end_lost_runs(self: &Arc<Self>) -> anyhow::Result<()> {
         let endings = self.ledger.unfinished_runs().await?.into_iter().map(|run| {
             let (id, journal, facilities) =
                 (run.heading.run_id, self.ledger.journal(run), self.facilities.clone());
-            tokio::spawn(
-                async move { supervisor::end_lost(id, journal, &facilities).await }
-                    .instrument(info_span!("run", %id)),
-            )
+            let live = LiveRun { stop: Stop::new(&self.shutdown), committed: journal.subscribe() };
+            self.supervise(id, live, async move { supervisor::end_lost(id, journal, &facilities).await })
         });
-        try_join_all(endings).await?;
+        let _ = tokio::time::timeout(RECOVERY_PATIENCE, join_all(endings)).await;
         Ok(())
+    }
+
+    fn supervise(
+        self: &Arc<Self>,
+        id: RunId,
+        live: LiveRun,
+        work: impl Future<Output = ()> + Send + 'static,
+    ) -> JoinHandle<()> {
+        self.live().insert(id, live);
+        let runs = self.clone();
+        let supervising = async move {
+            work.await;
+            runs.live().remove(&id);
+        };
+        self.supervisors.spawn(supervising.instrument(info_span!("run", %id)))
     }
 
     /// Returns the ID of the run that has this submission's key, once that run is on disk.
@@ -128,18 +144,12 @@ impl Runs {
         let heading = Heading { run_id: id, title, source, size: submission.runtime.size };
         let submission_key = submission.submission_key.clone();
         let journal = self.ledger.insert(NewRun { heading, submission_key, submission: text }).await?;
-        let span = info_span!("run", %id);
-        info!(parent: &span, title = submission.title, repository = submission.source.repository, "admitted");
+        info!(%id, title = submission.title, repository = submission.source.repository, "admitted");
 
         let stop = Stop::new(&self.shutdown);
-        self.live().insert(id, LiveRun { stop: stop.clone(), committed: journal.subscribe() });
+        let live = LiveRun { stop: stop.clone(), committed: journal.subscribe() };
         let supervisor = Supervisor::new(id, submission, journal, stop, self.facilities.clone());
-        let (slot, runs) = (Ticket::take(&self.slots), self.clone());
-        let supervising = async move {
-            supervisor.run(program, secrets, slot).await;
-            runs.live().remove(&id);
-        };
-        self.supervisors.spawn(supervising.instrument(span));
+        self.supervise(id, live, supervisor.run(program, secrets, Ticket::take(&self.slots)));
         Ok(id)
     }
 

@@ -37,7 +37,10 @@ pub fn serve(options: Serve) -> anyhow::Result<()> {
     let storage = Storage::open(options.storage.as_deref(), is_root)?;
     let settings = Settings {
         path: options.run_path.clone().unwrap_or_else(|| match std::env::var("PATH") {
-            Ok(own) if !is_root => format!("{SYSTEM_PATH}:{own}"),
+            Ok(own) if !is_root => {
+                let folders = own.split(':').filter(|folder| folder.starts_with('/'));
+                Vec::from_iter(folders.chain([SYSTEM_PATH])).join(":")
+            }
             _ => SYSTEM_PATH.to_owned(),
         }),
         network: network::variables(options.ca_file.as_deref(), &storage.trusted_certificates())?,

@@ -1,10 +1,13 @@
 //! The storage folder, which one server holds at a time.
 
-use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
+use std::fs::{self, DirBuilder, File, Permissions};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::libc;
 use nix::sys::stat::{Mode, umask};
 
 pub struct Storage {
@@ -47,10 +50,13 @@ impl Storage {
         }
 
         let lock = File::options().append(true).create(true).mode(0o600).open(path.join("lock"))?;
-        match lock.try_lock() {
-            Err(TryLockError::WouldBlock) => bail!("another server is already using it"),
+        // Unlike `flock`, this kind of lock does not live on in a worker that was being forked as the server died.
+        let whole_file =
+            libc::flock { l_type: libc::F_WRLCK as _, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
+        match fcntl(&lock, FcntlArg::F_SETLK(&whole_file)) {
+            Err(Errno::EAGAIN | Errno::EACCES) => bail!("another server is already using it"),
             locked => locked?,
-        }
+        };
         for (folder, mode) in [("ledger", 0o700), ("runs", passage)] {
             DirBuilder::new().recursive(true).mode(mode).create(path.join(folder))?;
             fs::set_permissions(path.join(folder), Permissions::from_mode(mode))?;

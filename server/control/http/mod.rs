@@ -9,16 +9,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
-use axum::extract::ws::rejection::WebSocketUpgradeRejection;
-use axum::extract::{State, WebSocketUpgrade};
+use axum::extract::{Request, State};
 use axum::http::{HeaderValue, Method, StatusCode, Uri, header};
 use axum::response::{Html, Redirect, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router, middleware};
 use futures_util::StreamExt;
+use hyper_util::rt::TokioIo;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
+use tokio_tungstenite::tungstenite::handshake::server::create_response_with_body;
 use tower_http::set_header::SetResponseHeaderLayer;
 use tower_http::timeout::TimeoutLayer;
 use zeroshot_protocol::ids::RunId;
@@ -104,11 +105,16 @@ async fn session(Extension(origin): Extension<Origin>, body: Body) -> Result<Jso
     Ok(Json(json!({"endpoint": origin.socket_url(SOCKET_PATH)})))
 }
 
-async fn socket(
-    State(site): State<Arc<Site>>,
-    upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
-) -> Result<Response, Problem> {
-    Ok(rpc::accept(upgrade.map_err(Problem::invalid)?, site.runs.clone(), site.ping_interval))
+/// axum's own WebSocket cannot send a message in fragments, which the client needs for a long list.
+async fn socket(State(site): State<Arc<Site>>, mut request: Request) -> Result<Response, Problem> {
+    let response = create_response_with_body(&request, Body::empty).map_err(Problem::invalid)?;
+    let upgrade = hyper::upgrade::on(&mut request);
+    tokio::spawn(async move {
+        if let Ok(connection) = upgrade.await {
+            rpc::serve(TokioIo::new(connection), site.runs.clone(), site.ping_interval).await;
+        }
+    });
+    Ok(response)
 }
 
 async fn not_found(method: Method, uri: Uri) -> Problem {

@@ -16,7 +16,7 @@ use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::link::{self as messages, Assignment, Report, Settings};
 use zeroshot_protocol::secrets::Secrets;
 use zeroshot_protocol::submission::Submission;
-use zeroshot_worker::{KEEPER_MARK, RunFolder, remove_tree};
+use zeroshot_worker::{KEEPER_MARK, RunFolder, remove_trees};
 
 use self::link::Link;
 use self::users::Lease;
@@ -91,7 +91,7 @@ impl Placement {
         spawn_blocking(move || {
             let closed = folder.close().and_then(|()| match keep_workspace {
                 true => Ok(Some(folder.workspace())),
-                false => remove_tree(folder.path()).map(|()| None),
+                false => remove_trees([folder.path().to_owned()]).map(|()| None),
             });
             closed.with_context(|| format!("Cannot clean up {}", folder.path().display()))
         })

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anyhow::{Context, bail};
 use nix::unistd::{Gid, Group, Uid, User};
-use zeroshot_worker::{remove_tree, users_with_processes};
+use zeroshot_worker::{remove_trees, users_with_processes};
 
 const IDS: Range<u32> = 50_000..60_000;
 /// An operator may give these IDs accounts, which programs such as `ssh` and `initdb` want, under this name.
@@ -81,11 +81,9 @@ impl Lease {
 
 /// What an earlier run left in the shared folders would otherwise belong to the next one.
 fn remove_leftovers(id: u32) {
-    for entry in SHARED_FOLDERS.iter().filter_map(|folder| fs::read_dir(folder).ok()).flatten().flatten() {
-        if entry.metadata().is_ok_and(|metadata| metadata.uid() == id)
-            && let Err(error) = remove_tree(&entry.path())
-        {
-            tracing::warn!("cannot remove {}, which an earlier run left: {error}", entry.path().display());
-        }
+    let entries = SHARED_FOLDERS.iter().filter_map(|folder| fs::read_dir(folder).ok()).flatten().flatten();
+    let leftovers = entries.filter(|entry| entry.metadata().is_ok_and(|metadata| metadata.uid() == id));
+    if let Err(error) = remove_trees(leftovers.map(|entry| entry.path())) {
+        tracing::warn!("cannot remove what an earlier run left: {error}");
     }
 }

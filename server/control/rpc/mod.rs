@@ -9,14 +9,19 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::extract::WebSocketUpgrade;
-use axum::extract::ws::{CloseFrame, Message, WebSocket, close_code};
-use axum::response::Response;
 use futures_util::stream::{SplitSink, SplitStream};
 use futures_util::{SinkExt, StreamExt};
+use hyper::upgrade::Upgraded;
+use hyper_util::rt::TokioIo;
+use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
+use tokio_tungstenite::WebSocketStream;
+use tokio_tungstenite::tungstenite::protocol::frame::Frame;
+use tokio_tungstenite::tungstenite::protocol::frame::coding::{CloseCode, Data, OpCode};
+use tokio_tungstenite::tungstenite::protocol::{CloseFrame, Role, WebSocketConfig};
+use tokio_tungstenite::tungstenite::{self, Bytes, Message};
 
 use self::message::{Error, Incoming, Outbox};
 use self::methods::Call;
@@ -25,21 +30,31 @@ use crate::runs::Runs;
 const MAX_MESSAGE_BYTES: usize = 1 << 20;
 const MAX_CALLS_AT_ONCE: usize = 256;
 const MISSED_PINGS: u32 = 3;
+const FAREWELL_PATIENCE: Duration = Duration::from_secs(2);
+/// The client drops the socket at a frame of 16 MiB, but takes a longer message in pieces.
+const MAX_FRAME_BYTES: usize = 8 << 20;
 
-pub fn accept(upgrade: WebSocketUpgrade, runs: Arc<Runs>, ping_interval: Duration) -> Response {
-    let upgrade = upgrade
-        .read_buffer_size(4 << 10)
-        .max_message_size(MAX_MESSAGE_BYTES)
-        .max_frame_size(MAX_MESSAGE_BYTES);
-    upgrade.on_upgrade(move |socket| async move {
-        let (mut sink, mut stream) = socket.split();
-        let (outbox, outgoing) = Outbox::new();
-        let farewell = tokio::select! {
-            farewell = receive(&mut stream, runs, outbox, ping_interval * MISSED_PINGS) => farewell,
-            _ = send(&mut sink, outgoing, ping_interval) => None,
-        };
-        let _ = timeout(Duration::from_secs(1), sink.send(Message::Close(farewell))).await;
+type WebSocket = WebSocketStream<TokioIo<Upgraded>>;
+
+pub async fn serve(connection: TokioIo<Upgraded>, runs: Arc<Runs>, ping_interval: Duration) {
+    let limit = Some(MAX_MESSAGE_BYTES);
+    let config =
+        WebSocketConfig::default().read_buffer_size(4 << 10).max_message_size(limit).max_frame_size(limit);
+    let (mut sink, mut stream) =
+        WebSocket::from_raw_socket(connection, Role::Server, Some(config)).await.split();
+    let (outbox, outgoing) = Outbox::new();
+    let farewell = tokio::select! {
+        farewell = receive(&mut stream, runs, outbox, ping_interval * MISSED_PINGS) => farewell,
+        _ = send(&mut sink, outgoing, ping_interval) => None,
+    };
+    let _ = timeout(FAREWELL_PATIENCE, async {
+        sink.send(Message::Close(farewell)).await.ok()?;
+        // Closing on unread bytes resets the connection, and the peer may then never see why.
+        let mut connection = sink.reunite(stream).ok()?.into_inner();
+        connection.shutdown().await.ok()?;
+        tokio::io::copy(&mut connection, &mut tokio::io::sink()).await.ok()
     })
+    .await;
 }
 
 /// Serves requests until the peer leaves, falls silent or breaks the rules. Returns what to tell it.
@@ -49,21 +64,22 @@ async fn receive(
     outbox: Outbox,
     patience: Duration,
 ) -> Option<CloseFrame> {
-    let farewell = |code: u16, reason: &'static str| Some(CloseFrame { code, reason: reason.into() });
+    let farewell = |code: CloseCode, reason: &'static str| Some(CloseFrame { code, reason: reason.into() });
     let mut calls = JoinSet::new();
     let mut subscriptions = HashMap::<String, AbortHandle>::new();
     for number in 1_u64.. {
         let text = match timeout(patience, stream.next()).await {
             Ok(Some(Ok(Message::Text(text)))) => text,
-            Ok(Some(Ok(Message::Ping(_) | Message::Pong(_)))) => continue,
+            Ok(Some(Ok(Message::Ping(_) | Message::Pong(_) | Message::Frame(_)))) => continue,
             Ok(Some(Ok(Message::Binary(_)))) => {
-                return farewell(close_code::UNSUPPORTED, "messages must be text");
+                return farewell(CloseCode::Unsupported, "messages must be text");
             }
-            Ok(Some(Err(_))) => {
-                return farewell(close_code::SIZE, "a message must be well formed and at most 1 MiB");
+            Ok(Some(Err(tungstenite::Error::Capacity(_)))) => {
+                return farewell(CloseCode::Size, "a message may be 1 MiB");
             }
+            Ok(Some(Err(_))) => return farewell(CloseCode::Protocol, "the frame is not well formed"),
             Ok(Some(Ok(Message::Close(_))) | None) => break,
-            Err(_) => return farewell(close_code::AWAY, "pings went unanswered"),
+            Err(_) => return farewell(CloseCode::Away, "pings went unanswered"),
         };
         while calls.try_join_next().is_some() {}
         subscriptions.retain(|_, task| !task.is_finished());
@@ -101,18 +117,27 @@ async fn send(
     sink: &mut SplitSink<WebSocket, Message>,
     mut outgoing: mpsc::Receiver<Vec<String>>,
     ping_interval: Duration,
-) -> Result<(), axum::Error> {
+) -> tungstenite::Result<()> {
     let mut pings = interval_at(Instant::now() + ping_interval, ping_interval);
     pings.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         tokio::select! {
             _ = pings.tick() => sink.feed(Message::Ping(Default::default())).await?,
             Some(messages) = outgoing.recv() => {
-                for message in messages {
-                    sink.feed(Message::text(message)).await?;
+                for frame in messages.into_iter().flat_map(frames) {
+                    sink.feed(Message::Frame(frame)).await?;
                 }
             }
         }
         sink.flush().await?;
     }
+}
+
+fn frames(message: String) -> impl Iterator<Item = Frame> {
+    let text = Bytes::from(message);
+    (0..text.len()).step_by(MAX_FRAME_BYTES).map(move |start| {
+        let (end, kind) =
+            (text.len().min(start + MAX_FRAME_BYTES), if start == 0 { Data::Text } else { Data::Continue });
+        Frame::message(text.slice(start..end), OpCode::Data(kind), end == text.len())
+    })
 }

@@ -1,48 +1,66 @@
 //! Explains why a graph came to a `fail` node, whose own reason is one word.
 
-use zeroshot_graph::{Contract, Name, Program};
+use std::collections::HashMap;
+
+use zeroshot_graph::{Contract, Execution, Name};
 use zeroshot_protocol::event::Completion;
-use zeroshot_protocol::ids::ExecutionRef;
-use zeroshot_protocol::state::NodeFailure;
 use zeroshot_protocol::text::abridge;
 
-const KEPT_VERDICTS: usize = 3;
+const SHOWN_VERDICTS: usize = 3;
 
+/// Each node instance's last word, if that was a failure or a verdict.
 #[derive(Default)]
 pub struct Evidence {
-    /// The last failure, unless its node has answered since.
-    failure: Option<NodeFailure>,
-    /// The last word of the verifiers that spoke last.
-    verdicts: Vec<(Name, String)>,
+    running: HashMap<u64, Witness>,
+    last_words: HashMap<u64, (u64, Word)>,
+    heard: u64,
+}
+
+struct Witness {
+    instance: u64,
+    node: Name,
+    is_verifier: bool,
+}
+
+enum Word {
+    Failure(String),
+    Verdict(String),
 }
 
 impl Evidence {
-    pub fn note(&mut self, execution: &ExecutionRef, completion: &Completion, program: &Program) {
-        let node = &execution.node;
-        let answer = match completion {
-            Completion::Answer(answer) => answer,
-            Completion::Failure { error, cause } => {
-                self.failure =
-                    Some(NodeFailure { execution: execution.clone(), error: *error, cause: cause.clone() });
-                return;
-            }
-        };
-        self.failure.take_if(|failure| failure.execution.node == *node);
-        if program.task(node).is_some_and(|task| matches!(task.contract, Contract::Verifier { .. })) {
-            let verdict = format!("{node} last answered {} {}", answer["signals"], answer["diagnostic"]);
-            self.verdicts.retain(|(verifier, _)| verifier != node);
-            self.verdicts.push((node.clone(), abridge(&verdict, 1000).into_owned()));
-            self.verdicts.drain(..self.verdicts.len().saturating_sub(KEPT_VERDICTS));
-        }
+    pub fn started(&mut self, execution: &Execution, contract: &Contract) {
+        let is_verifier = matches!(contract, Contract::Verifier { .. });
+        let witness = Witness { instance: execution.instance, node: execution.node.clone(), is_verifier };
+        self.running.insert(execution.number, witness);
     }
 
+    pub fn ended(&mut self, execution: u64, completion: &Completion) {
+        let Some(Witness { instance, node, is_verifier }) = self.running.remove(&execution) else { return };
+        let word = match completion {
+            Completion::Failure { error, cause } => {
+                Word::Failure(format!("Node {node} failed: {error}: {cause}"))
+            }
+            Completion::Answer(answer) if is_verifier => {
+                let verdict = format!("{node} last answered {} {}", answer["signals"], answer["diagnostic"]);
+                Word::Verdict(abridge(&verdict, 1000).into_owned())
+            }
+            Completion::Answer(_) => return drop(self.last_words.remove(&instance)),
+        };
+        self.heard += 1;
+        self.last_words.insert(instance, (self.heard, word));
+    }
+
+    /// The latest failure that was not made good, or else the latest verdicts.
     pub fn cause(self, fail_node: &Name) -> String {
-        let ending = format!("The graph ended at its node {fail_node}");
-        match self.failure {
-            Some(failure) => format!("{ending}. {failure}"),
-            None => {
-                self.verdicts.into_iter().fold(ending, |cause, (_, verdict)| format!("{cause}; {verdict}"))
+        let mut words = Vec::from_iter(self.last_words.into_values());
+        words.sort_by_key(|(order, word)| std::cmp::Reverse((matches!(word, Word::Failure(_)), *order)));
+        let mut cause = format!("The graph ended at its node {fail_node}");
+        for (_, word) in words.into_iter().take(SHOWN_VERDICTS) {
+            match word {
+                Word::Failure(failure) => return format!("{cause}. {failure}"),
+                Word::Verdict(verdict) => cause += &format!("; {verdict}"),
             }
         }
+        cause
     }
 }

@@ -33,7 +33,9 @@ impl Supervisor {
                     }
                     Action::Cancel { .. } | Action::Checkpoint(_) => {}
                     Action::Start(execution) => {
-                        commands.push(Command::Execute(Box::new(self.job(&program, &execution)?)));
+                        let job = self.job(&program, &execution)?;
+                        evidence.started(&execution, &job.contract);
+                        commands.push(Command::Execute(Box::new(job)));
                         self.journal.push(&Event::ExecutionStarted(execution));
                     }
                     Action::Finish(Ending::Succeeded { output }) => return Ok(output),
@@ -54,10 +56,8 @@ impl Supervisor {
             };
             if let Some(reason) = voiding.remove(&execution) {
                 self.journal.push(&Event::ExecutionVoided { execution, reason });
-            } else if let (Some(completion), Some(ended)) =
-                (completion, self.journal.state().execution(execution))
-            {
-                evidence.note(ended, &completion, &program);
+            } else if let Some(completion) = completion {
+                evidence.ended(execution, &completion);
                 record_end(&mut self.journal, execution, completion.clone());
                 actions.extend(interpreter.settle(execution, completion.into()));
             }

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use serde_json::Value;
 use serde_json::value::RawValue;
 use zeroshot_graph::{AgentBinding, Binding, Connections, Graph, Program, RuntimePlan};
@@ -55,7 +54,7 @@ impl RunRequest {
             github_token: Option<Secret>,
             /// Only repeats the source's connection.
             #[serde(rename = "gitCredentials")]
-            _git_credentials: Option<IgnoredAny>,
+            _git_credentials: Option<BTreeMap<String, Secret>>,
         }
 
         let body: Body = json::parse("request", body)?;

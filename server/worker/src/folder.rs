@@ -4,8 +4,10 @@ use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::Context;
+use zeroshot_protocol::text::abridge;
 
 use crate::process::User;
 
@@ -41,13 +43,13 @@ impl RunFolder {
     /// Returns the run's temporary folder, which lies in `/tmp` because a Unix socket's path must be short.
     pub(crate) fn create(&self, user: Option<User>) -> anyhow::Result<PathBuf> {
         let tmp = PathBuf::from(format!("/tmp/zs-{:016x}", uuid::Uuid::new_v4().as_u64_pair().1));
-        create_passage(&self.0, user)?;
+        create(&self.0, |path| set_passage(path, user))?;
         // The link comes first, so that no crash leaves a folder that nothing points to.
         symlink(&tmp, self.tmp_link())?;
-        create_passage(&tmp, user)?;
-        create_passage(&self.scratch(), user)?;
+        create(&tmp, |path| set_passage(path, user))?;
+        create(&self.scratch(), |path| set_passage(path, user))?;
         for folder in [self.tools(), self.tools().join("bin")] {
-            create(&folder, 0o755, user.map(|user| user.uid), user)?;
+            create(&folder, |path| set_access(path, 0o755, user))?;
         }
         Ok(tmp)
     }
@@ -71,77 +73,78 @@ impl RunFolder {
         if !self.0.try_exists()? {
             return Ok(());
         }
-        if let Ok(tmp) = fs::read_link(self.tmp_link()) {
-            remove_tree(&tmp)?;
-        }
-        for entry in fs::read_dir(&self.0)? {
-            let path = entry?.path();
-            if path != self.workspace() {
-                remove_tree(&path)?;
-            }
-        }
-        Ok(())
+        remove_trees(fs::read_link(self.tmp_link()))?;
+        let entries: Vec<_> =
+            fs::read_dir(&self.0)?.map(|entry| Ok(entry?.path())).collect::<io::Result<_>>()?;
+        remove_trees(entries.into_iter().filter(|path| *path != self.workspace()))
     }
 }
 
 pub fn create_private(path: &Path, owner: Option<User>) -> anyhow::Result<()> {
-    create(path, 0o700, owner.map(|owner| owner.uid), owner)
+    create(path, |path| set_access(path, 0o700, owner))
 }
 
-/// A folder of ours that `user` can pass through, but neither list nor change.
-fn create_passage(path: &Path, user: Option<User>) -> anyhow::Result<()> {
-    create(path, if user.is_some() { 0o710 } else { 0o700 }, None, user)
-}
-
-fn create(path: &Path, mode: u32, uid: Option<u32>, group_of: Option<User>) -> anyhow::Result<()> {
+fn create(path: &Path, set_access: impl FnOnce(&Path) -> io::Result<()>) -> anyhow::Result<()> {
     fs::create_dir(path)
-        .and_then(|()| lchown(path, uid, group_of.map(|user| user.gid)))
-        .and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode)))
+        .and_then(|()| set_access(path))
         .with_context(|| format!("cannot create {}", path.display()))
+}
+
+/// Makes `path` a folder of ours that `user` can pass through, but neither list nor change.
+pub fn set_passage(path: &Path, user: Option<User>) -> io::Result<()> {
+    set_access(path, if user.is_some() { 0o710 } else { 0o700 }, user.map(|user| User { uid: 0, ..user }))
+}
+
+fn set_access(path: &Path, mode: u32, owner: Option<User>) -> io::Result<()> {
+    lchown(path, owner.map(|owner| owner.uid), owner.map(|owner| owner.gid))?;
+    fs::set_permissions(path, Permissions::from_mode(mode))
 }
 
 /// Gives a tree to `user`, none of whose processes may be running. Links are not followed, and a file with a second
 /// name is left alone: it may be one of the system's.
 pub fn hand_over(tree: &Path, user: User) -> anyhow::Result<()> {
-    walk(tree, |path, metadata| match metadata.is_dir() || metadata.nlink() == 1 {
-        true => lchown(path, Some(user.uid), Some(user.gid)),
-        false => Ok(()),
-    })
-    .with_context(|| format!("cannot give {} to the run's user", tree.display()))
+    let mut pending = vec![tree.to_owned()];
+    while let Some(path) = pending.pop() {
+        let mut give = || {
+            let metadata = fs::symlink_metadata(&path)?;
+            if metadata.is_dir() {
+                for entry in fs::read_dir(&path)? {
+                    pending.push(entry?.path());
+                }
+            } else if metadata.nlink() > 1 {
+                return Ok(());
+            }
+            lchown(&path, Some(user.uid), Some(user.gid))
+        };
+        give().with_context(|| format!("cannot give {} to the run's user", path.display()))?;
+    }
+    Ok(())
 }
 
-/// Removes whatever is at `path`, read-only folders included, without following links.
-pub fn remove_tree(path: &Path) -> io::Result<()> {
-    let removed = match fs::symlink_metadata(path) {
-        Ok(metadata) if metadata.is_dir() => fs::remove_dir_all(path),
-        Ok(_) => fs::remove_file(path),
-        Err(error) => Err(error),
+/// Removes whatever is at `paths`, read-only folders included, without following links.
+///
+/// `remove_dir_all` would overflow the stack on a tree that is deep enough, and would empty a mount inside it.
+pub fn remove_trees(paths: impl IntoIterator<Item = PathBuf>) -> io::Result<()> {
+    let is_gone = |path: &PathBuf| match fs::remove_file(path) {
+        Err(error) if error.kind() != ErrorKind::NotFound => fs::remove_dir(path).is_ok(),
+        _ => true,
     };
-    match removed {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+    let trees: Vec<_> = paths.into_iter().filter(|path| !is_gone(path)).collect();
+    if trees.is_empty() {
+        return Ok(());
+    }
+    let call = |program: &str, options: &[&str]| {
+        let done = Command::new(program).args(options).arg("--").args(&trees).output()?;
+        let complaint = String::from_utf8_lossy(&done.stderr);
+        done.status.success().then_some(()).ok_or_else(|| io::Error::other(abridge(complaint.trim(), 500)))
+    };
+    let remove = || call("rm", &["-rf", "--one-file-system"]);
+    match remove() {
         // Modes do not stop root, which must not change them by path in a tree that another user can write.
-        Err(error) if error.kind() == ErrorKind::PermissionDenied && !nix::unistd::geteuid().is_root() => {
-            walk(path, |path, metadata| match metadata.is_dir() {
-                true => fs::set_permissions(path, Permissions::from_mode(0o700)),
-                false => Ok(()),
-            })?;
-            fs::remove_dir_all(path)
+        Err(_) if !nix::unistd::geteuid().is_root() => {
+            let _ = call("chmod", &["-R", "u+rwX"]);
+            remove()
         }
         removed => removed,
     }
-}
-
-/// Visits each folder before it is listed.
-fn walk(tree: &Path, mut visit: impl FnMut(&Path, &fs::Metadata) -> io::Result<()>) -> io::Result<()> {
-    let mut pending = vec![tree.to_owned()];
-    while let Some(path) = pending.pop() {
-        let metadata = fs::symlink_metadata(&path)?;
-        visit(&path, &metadata)?;
-        if metadata.is_dir() {
-            for entry in fs::read_dir(&path)? {
-                pending.push(entry?.path());
-            }
-        }
-    }
-    Ok(())
 }

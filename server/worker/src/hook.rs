@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::event::{Level, Origin};
 use zeroshot_protocol::link::StepError;
 
-use crate::folder::hand_over;
+use crate::folder::{hand_over, set_passage};
 use crate::output::{LastLines, Lines, Logger};
 use crate::process::{Pipe, Process, Program, within};
 use crate::run::{Run, blocking};
@@ -25,11 +25,13 @@ pub async fn setup(run: &Run, budget: Duration, stop: &CancellationToken) -> Res
 
     let hook = Hook::run(run, ("setup", Origin::Setup), &program, budget, stop).await?;
     hook.stop().await.log.note(Level::Debug, "Environment setup completed").await;
-    if let Some(user) = run.user {
-        let tools = run.folder.tools();
-        blocking(move || hand_over(&tools, user)).await?;
-    }
-    Ok(())
+    let (folder, user) = (run.folder.clone(), run.user);
+    let tidying = blocking(move || {
+        // An archive that is unpacked here can bring an owner and a mode for the folder itself.
+        set_passage(folder.path(), user)?;
+        user.map_or(Ok(()), |user| hand_over(&folder.tools(), user))
+    });
+    Ok(tidying.await?)
 }
 
 /// Runs as the run's user. The services that it leaves running live until `stop` is cancelled.

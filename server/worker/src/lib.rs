@@ -26,7 +26,7 @@ use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::link::{Assignment, Command, Report, Step, StepError};
 
 pub use crate::agent::can_drive;
-pub use crate::folder::{RunFolder, remove_tree};
+pub use crate::folder::{RunFolder, remove_trees};
 pub use crate::process::reaper::reap;
 pub use crate::process::strays::{KEEPER_MARK, end_strays, users_with_processes};
 use crate::run::Run;
@@ -40,6 +40,10 @@ pub fn work() -> anyhow::Result<()> {
     nix::unistd::setsid().context("cannot start a session")?;
     nix::sys::prctl::set_name(c"zeroshot-worker")?;
     nix::sys::prctl::set_child_subreaper(true)?;
+    if nix::unistd::geteuid().is_root() {
+        // Or a thread that acts as the run's user would still have root's groups.
+        nix::unistd::setgroups(&[])?;
+    }
     let link = std::os::unix::net::UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     link.set_nonblocking(true)?;
 

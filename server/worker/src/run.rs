@@ -86,6 +86,22 @@ impl Run {
         format!("{}/bin:{}", self.folder.tools().display(), self.settings.path)
     }
 
+    /// Runs file work on a thread of its own, which has the rights of the run's user to files and no others.
+    pub async fn as_user<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
+    ) -> anyhow::Result<T> {
+        let (user, (sender, outcome)) = (self.user, tokio::sync::oneshot::channel());
+        std::thread::Builder::new().spawn(move || {
+            if let Some(user) = user {
+                nix::unistd::setfsgid(user.gid.into());
+                nix::unistd::setfsuid(user.uid.into());
+            }
+            let _ = sender.send(work());
+        })?;
+        outcome.await?
+    }
+
     /// Makes a folder that only `owner` can enter. Its parent must be one that the run's user cannot write.
     pub async fn private_folder(&self, path: PathBuf, owner: Option<User>) -> anyhow::Result<PathBuf> {
         blocking(move || create_private(&path, owner).map(|()| path)).await

@@ -167,6 +167,10 @@ fn read_result(result: &Value, transcript: &mut Transcript) {
     transcript.session_tokens = by_model.filter_map(|counts| usage(counts, MODEL_COUNTS)).reduce(Usage::plus);
     transcript.turn_tokens = usage(&result["usage"], API_COUNTS).unwrap_or(transcript.turn_tokens);
 
+    if let Some(status @ (429 | 500..)) = result["api_error_status"].as_u64() {
+        transcript.last_error = Some(format!("HTTP {status}"));
+    }
+
     let subtype = text(&result["subtype"]);
     let ending = if subtype == "error_max_structured_output_retries" {
         // The provider did its part: it is the model's answer that is wrong.

@@ -32,6 +32,8 @@ impl Harness for Codex {
         settings.push("allow_login_shell=false".to_owned());
         // Where it cannot send them, each process also waits five seconds before it exits.
         settings.push("analytics.enabled=false".to_owned());
+        // Each new home would download the whole catalogue of plugins.
+        settings.push("features.plugins=false".to_owned());
         settings.extend(turn.job.effort.map(|effort| format!("model_reasoning_effort=\"{effort}\"")));
 
         let schema_file = turn.schema_file.display().to_string();

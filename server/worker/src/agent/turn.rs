@@ -16,13 +16,14 @@ use crate::run::Run;
 /// How long a CLI may live on after its final event, to save its session.
 const LINGER: Duration = Duration::from_secs(5);
 
+/// There is no ending if the turn was cancelled before its final event.
 pub async fn take(
     run: &Run,
     harness: &dyn Harness,
     program: &Program,
     log: &mut Logger<'_>,
     cancel: &CancellationToken,
-) -> anyhow::Result<(Transcript, Ending)> {
+) -> anyhow::Result<(Transcript, Option<Ending>)> {
     let ((stdout, stdout_writer), (stderr, stderr_writer)) = (Pipe::new()?, Pipe::new()?);
     let mut process = Process::start(program, stdout_writer, stderr_writer, cancel).await?;
     let (mut events, mut transcript) = (Events::default(), Transcript::default());
@@ -33,12 +34,12 @@ pub async fn take(
         tokio::select! {
             exit = process.exit() => break Some(exit),
             () = &mut linger, if is_lingering => break None,
-            bytes = stderr.read() => complaints.extend(&stderr_lines.push(&bytes)),
+            bytes = stderr.read() => complain(stderr_lines.push(&bytes), &mut complaints, log).await,
             bytes = stdout.read() => read(harness, events.push(&bytes), &mut transcript, log).await,
         }
         match transcript.ending {
             Some(Ending::KeyRefused) => break None,
-            Some(_) if !is_lingering => {
+            Some(_) if !is_lingering && !cancel.is_cancelled() => {
                 linger.set(tokio::time::sleep(LINGER));
                 is_lingering = true;
             }
@@ -49,10 +50,19 @@ pub async fn take(
     let mut last_lines = events.push(&stdout.rest());
     last_lines.extend(events.finish());
     read(harness, last_lines, &mut transcript, log).await;
-    complaints.extend(&stderr_lines.finish(&stderr.rest()));
+    complain(stderr_lines.finish(&stderr.rest()), &mut complaints, log).await;
 
-    let ending = judge(&mut transcript, exit.transpose()?, &complaints);
+    let ending = match cancel.is_cancelled() {
+        true => transcript.ending.take().filter(|_| is_lingering),
+        false => Some(judge(&mut transcript, exit.transpose()?, &complaints)),
+    };
     Ok((transcript, ending))
+}
+
+async fn complain(lines: Vec<String>, complaints: &mut LastLines, log: &mut Logger<'_>) {
+    complaints.extend(&lines);
+    let lines = lines.iter().map(|line| line.trim_end()).filter(|line| !line.is_empty());
+    log.lines(Level::Debug, lines.map(|line| format!("[stderr] {line}")).collect()).await;
 }
 
 async fn read(harness: &dyn Harness, lines: Vec<Line>, transcript: &mut Transcript, log: &mut Logger<'_>) {

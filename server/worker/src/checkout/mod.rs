@@ -16,7 +16,7 @@ use zeroshot_protocol::link::StepError;
 use zeroshot_protocol::source::Host;
 
 use self::git::{Git, Stalled};
-use crate::folder::{hand_over, remove_tree};
+use crate::folder::{hand_over, remove_trees};
 use crate::process::{User, within};
 use crate::run::{Run, blocking};
 
@@ -50,7 +50,7 @@ pub async fn check_out(run: &Run, budget: Duration, stop: &CancellationToken) ->
 
     let new_owner = run.user.filter(|_| run.user != user);
     blocking(move || {
-        remove_tree(&home).context("cannot remove Git's credentials")?;
+        remove_trees([home]).context("cannot remove Git's credentials")?;
         new_owner.map_or(Ok(()), |owner| hand_over(&workspace, owner))
     })
     .await?;
@@ -90,17 +90,18 @@ impl Checkout<'_> {
         git.local(workspace, &["remote", "add", "--", "origin", &source.url()]).await?;
         self.fetch(workspace, &[&format!("+refs/heads/{branch}:refs/remotes/origin/{branch}")]).await?;
 
+        let is_here = async || {
+            git.local(workspace, &["cat-file", "-t", revision]).await.is_ok_and(|kind| kind == "commit\n")
+        };
         // A revision that is not on the branch is asked for by name. A remote may refuse that, and yet have it.
-        let elsewhere =
-            [&[revision][..], &["+refs/heads/*:refs/remotes/origin/*", "+refs/tags/*:refs/tags/*"]];
-        let (mut elsewhere, mut refusal) = (elsewhere.into_iter(), None);
-        while !git.local(workspace, &["cat-file", "-t", revision]).await.is_ok_and(|kind| kind == "commit\n")
-        {
-            let Some(refspecs) = elsewhere.next() else {
-                let words = refusal.map(|error| format!(": {error:#}")).unwrap_or_default();
-                bail!("the remote has no commit {revision}; has it been pushed?{words}");
-            };
-            refusal = refusal.or(self.fetch_once(workspace, refspecs).await.err());
+        if !is_here().await {
+            if self.fetch_once(workspace, &[revision]).await.is_err() {
+                self.fetch(workspace, &["+refs/heads/*:refs/remotes/origin/*", "+refs/tags/*:refs/tags/*"])
+                    .await?;
+            }
+            if !is_here().await {
+                bail!("the remote has no commit {revision}; has it been pushed?");
+            }
         }
         git.local(workspace, &["checkout", "--quiet", "--detach", revision, "--"]).await.map(drop)
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD, URL_SAFE_NO_PAD};
+use percent_encoding::percent_decode_str;
 use zeroshot_protocol::secrets::Secrets;
 
 use crate::run::Variables;
@@ -22,11 +23,13 @@ pub fn confidential_values(secrets: &Secrets, network: &Variables) -> Vec<(Strin
         .filter(|(name, value)| !is_public(name, value))
         .map(|(name, value)| (name.to_owned(), value.to_owned()))
         .collect();
-    let proxies = network.iter().filter_map(|(name, value)| Some((name, url::Url::parse(value).ok()?)));
-    values.extend(
-        proxies
-            .filter_map(|(name, url)| Some((format!("The password in {name}"), url.password()?.to_owned()))),
-    );
+    for (name, proxy) in network.iter().filter(|(name, _)| name.ends_with("_PROXY")) {
+        let login =
+            proxy.rsplit_once('@').map(|(login, _)| login.split_once("://").map_or(login, |(_, rest)| rest));
+        let Some((_, password)) = login.and_then(|login| login.split_once(':')) else { continue };
+        let forms = BTreeSet::from([password.into(), percent_decode_str(password).decode_utf8_lossy()]);
+        values.extend(forms.into_iter().map(|form| (format!("The password in {name}"), form.into_owned())));
+    }
     values
 }
 
@@ -111,4 +114,19 @@ fn in_base64(secret: &str) -> impl Iterator<Item = String> {
         })
     });
     inside.chain([STANDARD.encode(secret), STANDARD.encode(format!("{secret}\n"))])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_proxy_password_is_secret_as_written_and_as_sent() {
+        for proxy in ["http://me:pass%40word@proxy.test:3128", "me:pass%40word@proxy.test:3128"] {
+            let secrets = Secrets { connections: Default::default(), github_token: None };
+            let values =
+                confidential_values(&secrets, &[("HTTPS_PROXY".to_owned(), proxy.to_owned())].into());
+            assert_eq!(Vec::from_iter(values.iter().map(|(_, value)| value)), ["pass%40word", "pass@word"]);
+        }
+    }
 }

@@ -1,0 +1,145 @@
+//! The turns of one execution: what follows a bad answer, a failed provider or a refused key.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, bail};
+use serde_json::Value;
+use tokio_util::sync::CancellationToken;
+use zeroshot_protocol::event::Level;
+use zeroshot_protocol::link::{Job, Report};
+use zeroshot_protocol::secrets::lane_connection;
+
+use super::answer::Expected;
+use super::harness::{Ending, Harness, Transcript, Turn};
+use super::{Session, prompt, turn};
+use crate::output::Logger;
+use crate::process::Program;
+use crate::run::{Run, Variables};
+
+pub const MAX_CORRECTIONS: u32 = 2;
+
+/// What is wrong with the agent's last answer.
+pub struct Malformed(pub String);
+
+pub(super) struct Conversation<'a, 'run> {
+    pub run: &'run Run,
+    pub job: &'a Job,
+    pub harness: &'static dyn Harness,
+    pub session: &'a mut Session,
+    pub expected: Expected,
+    pub tmp: PathBuf,
+    pub schema_file: PathBuf,
+    pub log: &'a mut Logger<'run>,
+    pub cancel: &'a CancellationToken,
+}
+
+impl Conversation<'_, '_> {
+    /// Takes turns until there is a valid answer, or no try is left. An error is a crash.
+    pub async fn hold(mut self) -> anyhow::Result<Result<Value, Malformed>> {
+        let name = self.harness.name();
+        let first_prompt = prompt::task(self.job, self.expected.schema());
+        let (mut prompt, mut corrections, mut has_retried) = (first_prompt.clone(), 0, false);
+        loop {
+            let (transcript, ending) = match self.turn(&prompt, false).await? {
+                (_, Ending::KeyRefused) => self.turn(&prompt, true).await?,
+                taken => taken,
+            };
+            match ending {
+                Ending::Answered(text) => match self.expected.read(&text, &self.run.redactor) {
+                    Ok(answer) => return Ok(Ok(answer)),
+                    Err(problem) if corrections == MAX_CORRECTIONS => return Ok(Err(Malformed(problem))),
+                    Err(problem) => {
+                        self.log
+                            .note(Level::Warn, &format!("Asking {name} for a correction: {problem}"))
+                            .await;
+                        corrections += 1;
+                        prompt = match self.session.id {
+                            Some(_) => prompt::correction(&problem, self.expected.schema()),
+                            None => first_prompt.clone(),
+                        };
+                    }
+                },
+                Ending::Failed(cause) if !has_retried && self.harness.may_retry(&transcript) => {
+                    self.log
+                        .note(Level::Warn, &format!("{name} failed, and gets one more try: {cause}"))
+                        .await;
+                    has_retried = true;
+                    // A turn that never opened its session has not passed the prompt on.
+                    if transcript.session.is_some() {
+                        prompt = prompt::CONTINUE.to_owned();
+                    }
+                }
+                Ending::Failed(cause) => bail!("{name} failed: {cause}"),
+                Ending::KeyRefused => bail!("{name} failed: the provider refused the key"),
+            }
+        }
+    }
+
+    /// Runs the CLI once.
+    async fn turn(&mut self, prompt: &str, doubt_key: bool) -> anyhow::Result<(Transcript, Ending)> {
+        if self.cancel.is_cancelled() {
+            bail!("the execution was stopped");
+        }
+        let mut variables = self.variables()?;
+        let turn = Turn {
+            job: self.job,
+            home: &self.session.home,
+            session: self.session.id.as_deref(),
+            schema: self.expected.schema(),
+            schema_file: &self.schema_file,
+            doubt_key,
+        };
+        let arguments = self.harness.command(&turn, &mut variables)?;
+        let program = Program {
+            name: self.harness.program().to_owned(),
+            arguments,
+            variables,
+            folder: self.run.folder.workspace(),
+            user: self.run.user,
+            may_gain_privileges: false,
+            input: prompt.to_owned(),
+        };
+        let (transcript, ending) =
+            turn::take(self.run, self.harness, &program, self.log, self.cancel).await?;
+
+        let usage = match transcript.session_tokens {
+            Some(total) => total.since(std::mem::replace(&mut self.session.tokens_so_far, total)),
+            None => transcript.turn_tokens,
+        };
+        self.run.report(Report::TokensUsed { execution: self.job.execution.number, usage }).await;
+        let ending =
+            match (ending.context("the execution was stopped")?, &self.session.id, &transcript.session) {
+                (Ending::Answered(_), Some(asked), Some(got)) if asked != got => {
+                    Ending::Failed(format!("it answered in session {got} when asked to resume {asked}"))
+                }
+                (ending, ..) => ending,
+            };
+        // A CLI that we cut off may not have saved its session.
+        if self.session.id.is_none() && ending != Ending::KeyRefused {
+            self.session.id = transcript.session.clone();
+        }
+        Ok((transcript, ending))
+    }
+
+    fn variables(&self) -> anyhow::Result<Variables> {
+        let mut variables = self.run.variables(&self.session.home);
+        variables.insert("TMPDIR".to_owned(), self.tmp.display().to_string());
+        let of_lane = lane_connection(self.job.lane).1.concat();
+        for (key, name) in
+            self.job.connections.iter().flat_map(|(key, names)| names.iter().map(move |name| (key, name)))
+        {
+            if ["HOME", "PATH", "TMPDIR", "ZEROSHOT_TOOLS"].contains(&name.as_str()) {
+                bail!("the connection {key} may not set {name}, which the server sets itself");
+            }
+            let value = self.run.secrets.field(key, name).with_context(|| format!("{name} has no value"))?;
+            // A pasted key often brings a line end along, which no HTTP header can hold.
+            let value = if of_lane.contains(&name.as_str()) {
+                value.trim_start_matches('\u{feff}').trim()
+            } else {
+                value
+            };
+            variables.insert(name.clone(), value.to_owned());
+        }
+        Ok(variables)
+    }
+}
