@@ -1,30 +1,57 @@
 //! JSON values that share their parts, so that every group, branch and item can have a copy of the state.
 
 use std::collections::BTreeMap;
-use std::io;
 use std::sync::Arc;
 
-use serde::Serialize;
 use serde_json::Value;
 
 use crate::name::Name;
-use crate::types::Type;
 
-#[derive(Clone, Debug, Serialize)]
-#[serde(untagged)]
+#[derive(Clone, Debug, Default)]
 pub(crate) enum Data {
+    #[default]
     Null,
-    Boolean(bool),
-    Number(serde_json::Number),
-    String(Arc<str>),
+    /// A boolean, a number or a string, with its length as JSON.
+    Scalar(Arc<Value>, usize),
     Array(Arc<[Data]>),
-    Record(Arc<BTreeMap<Arc<str>, Data>>),
+    Record(Record),
+}
+
+type Fields = BTreeMap<Arc<str>, Data>;
+
+/// Changes lie over the original fields, so that writing one field of a wide record does not copy the rest.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Record {
+    original: Arc<Fields>,
+    changed: Arc<Fields>,
+}
+
+impl Record {
+    fn get(&self, name: &str) -> Option<&Data> {
+        self.changed.get(name).or_else(|| self.original.get(name))
+    }
+
+    fn get_mut(&mut self, name: &str) -> &mut Data {
+        let original = || self.original.get(name).cloned().unwrap_or_default();
+        Arc::make_mut(&mut self.changed).entry(name.into()).or_insert_with(original)
+    }
+
+    fn iter(&self) -> impl Iterator<Item = (&Arc<str>, &Data)> {
+        self.original.iter().filter(|(name, _)| !self.changed.contains_key(*name)).chain(self.changed.iter())
+    }
 }
 
 impl Data {
+    pub fn as_str(&self) -> Option<&str> {
+        match self {
+            Self::Scalar(value, _) => value.as_str(),
+            _ => None,
+        }
+    }
+
     pub fn field(&self, name: &str) -> Option<&Self> {
         match self {
-            Self::Record(fields) => fields.get(name),
+            Self::Record(record) => record.get(name),
             _ => None,
         }
     }
@@ -39,57 +66,32 @@ impl Data {
             *self = value;
             return;
         };
-        if !matches!(self, Self::Record(_)) {
-            *self = Self::Record(Arc::default());
-        }
-        if let Self::Record(fields) = self {
-            Arc::make_mut(fields).entry(name.as_str().into()).or_insert(Self::Null).set(rest, value);
-        }
-    }
-
-    /// Adds the required fields that are missing, where their type has an empty value.
-    pub fn pad(&mut self, ty: &Type) {
-        let (Self::Record(values), Type::Record { fields }) = (self, ty) else { return };
-        let values = Arc::make_mut(values);
-        for (name, field) in fields {
-            if let Some(value) = values.get_mut(name.as_str()) {
-                value.pad(&field.ty);
-            } else if field.required {
-                values.extend(Self::empty(&field.ty).map(|empty| (name.as_str().into(), empty)));
-            }
-        }
-    }
-
-    fn empty(ty: &Type) -> Option<Self> {
-        let mut empty = match ty {
-            Type::Null => Self::Null,
-            Type::String => Self::String(Arc::default()),
-            Type::Array { .. } => Self::Array(Arc::default()),
-            Type::Record { .. } => Self::Record(Arc::default()),
-            Type::Boolean | Type::Integer | Type::Number | Type::Enum { .. } => return None,
+        let mut record = match std::mem::take(self) {
+            Self::Record(record) => record,
+            _ => Record::default(),
         };
-        empty.pad(ty);
-        Some(empty)
+        record.get_mut(name.as_str()).set(rest, value);
+        *self = Self::Record(record);
     }
 
     /// The length as JSON, unless it is above `limit`. Shared parts can add up to any size, so this stops early.
     pub fn json_bytes(&self, limit: usize) -> Option<usize> {
-        let mut room = Room(limit);
-        serde_json::to_writer(&mut room, self).ok().map(|()| limit - room.0)
-    }
-}
-
-/// A writer that only counts down.
-struct Room(usize);
-
-impl io::Write for Room {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0 = self.0.checked_sub(bytes.len()).ok_or(io::ErrorKind::StorageFull)?;
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
+        let add = |bytes: usize, data: &Self| Some(bytes + data.json_bytes(limit.checked_sub(bytes)?)?);
+        // Each entry comes with one byte before it: the opening bracket, or a comma.
+        let bytes = match self {
+            Self::Null => "null".len(),
+            Self::Scalar(_, bytes) => *bytes,
+            Self::Array(items) => {
+                items.iter().try_fold(1, |bytes, item| add(bytes + 1, item))?.max("[]".len())
+            }
+            Self::Record(record) => {
+                let entry = |bytes: usize, (name, value): (&Arc<str>, _)| {
+                    add(bytes + r#","":"#.len() + name.len(), value)
+                };
+                record.iter().try_fold(1, entry)?.max("{}".len())
+            }
+        };
+        (bytes <= limit).then_some(bytes)
     }
 }
 
@@ -97,13 +99,15 @@ impl From<Value> for Data {
     fn from(value: Value) -> Self {
         match value {
             Value::Null => Self::Null,
-            Value::Bool(flag) => Self::Boolean(flag),
-            Value::Number(number) => Self::Number(number),
-            Value::String(text) => Self::String(text.into()),
             Value::Array(items) => Self::Array(items.into_iter().map(Self::from).collect()),
-            Value::Object(fields) => Self::Record(Arc::new(
-                fields.into_iter().map(|(key, value)| (key.into(), value.into())).collect(),
-            )),
+            Value::Object(fields) => {
+                let fields = fields.into_iter().map(|(name, value)| (name.into(), value.into()));
+                Self::Record(Record { original: Arc::new(fields.collect()), changed: Arc::default() })
+            }
+            scalar => {
+                let bytes = scalar.to_string().len();
+                Self::Scalar(Arc::new(scalar), bytes)
+            }
         }
     }
 }
@@ -112,12 +116,10 @@ impl From<&Data> for Value {
     fn from(data: &Data) -> Self {
         match data {
             Data::Null => Self::Null,
-            Data::Boolean(flag) => Self::Bool(*flag),
-            Data::Number(number) => Self::Number(number.clone()),
-            Data::String(text) => Self::String(text.to_string()),
+            Data::Scalar(value, _) => Self::clone(value),
             Data::Array(items) => items.iter().map(Self::from).collect(),
-            Data::Record(fields) => {
-                fields.iter().map(|(key, value)| (key.to_string(), Self::from(value))).collect()
+            Data::Record(record) => {
+                record.iter().map(|(name, value)| (name.to_string(), Self::from(value))).collect()
             }
         }
     }

@@ -12,7 +12,7 @@ const MAX_NAME_BYTES: usize = 128;
 const MAX_REFERENCE_BYTES: usize = 256;
 const MAX_PATH_FIELDS: usize = 64;
 const MAX_LIST_ENTRIES: usize = 4096;
-const MAX_COUNT: u64 = (1 << 53) - 1;
+pub(crate) const MAX_COUNT: u64 = (1 << 53) - 1;
 
 /// A value that breaks a rule of form. Its text states the rule.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -161,6 +161,10 @@ impl Path {
 
     pub fn child(&self, field: &Name) -> Self {
         Self(self.iter().chain([field]).cloned().collect())
+    }
+
+    pub fn value_in<'v>(&self, value: &'v serde_json::Value) -> Option<&'v serde_json::Value> {
+        self.iter().try_fold(value, |value, name| value.get(name.as_str()))
     }
 
     pub fn overlaps(&self, other: &[Name]) -> bool {

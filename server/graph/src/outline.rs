@@ -26,6 +26,8 @@ pub(crate) struct Entry {
     pub span: Range<NodeId>,
     /// The nearest map around this node.
     pub map: Option<NodeId>,
+    /// Whether another node writes from this node's answer.
+    pub is_quoted: bool,
 }
 
 impl Entry {
@@ -60,13 +62,28 @@ impl Outline {
     pub fn new(root: &Arc<Node>) -> Self {
         let mut outline = Self { entries: Vec::new(), by_name: BTreeMap::new() };
         outline.add(root, None, None);
+        let writes = outline
+            .executables()
+            .flat_map(|(id, node)| node.write_bindings.iter().map(move |write| (id, write)));
+        let quoted = writes
+            .filter_map(|(writer, write)| outline.find(&write.value.node).filter(|&source| source != writer));
+        for source in quoted.collect::<Vec<_>>() {
+            outline.entries[source].is_quoted = true;
+        }
         outline
     }
 
     fn add(&mut self, node: &Arc<Node>, parent: Option<NodeId>, map: Option<NodeId>) -> NodeId {
         let id = self.entries.len();
         self.by_name.entry(node.name.clone()).or_insert(id);
-        self.entries.push(Entry { node: node.clone(), parent, children: Vec::new(), span: id..id, map });
+        self.entries.push(Entry {
+            node: node.clone(),
+            parent,
+            children: Vec::new(),
+            span: id..id,
+            map,
+            is_quoted: false,
+        });
         if let Kind::Group(group) = &node.kind {
             let map = if matches!(group.flow, Flow::Map { .. }) { Some(id) } else { map };
             let children = group.children.iter().map(|child| self.add(child, Some(id), map)).collect();

@@ -1,6 +1,6 @@
 //! An admitted graph with its input: the only thing that the interpreter runs.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde_json::Value;
@@ -18,8 +18,6 @@ struct Parts {
     outline: Outline,
     initial_state: Data,
     iterations: Iterations,
-    /// The nodes whose answer another node writes to the state.
-    quoted: BTreeSet<NodeId>,
 }
 
 /// How often each loop may run, once the input has had its say.
@@ -27,17 +25,11 @@ pub(crate) type Iterations = BTreeMap<NodeId, u64>;
 
 impl Program {
     pub(crate) fn new(outline: Outline, input: &Value, iterations: Iterations) -> Self {
-        let mut initial_state = Data::from(input.clone());
+        let mut state = input.clone();
         if let Some(root) = outline[ROOT].group() {
-            initial_state.pad(&root.state);
+            root.state.pad(&mut state);
         }
-        let mut quoted = BTreeSet::new();
-        for (id, executable) in outline.executables() {
-            let sources =
-                executable.write_bindings.iter().filter_map(|write| outline.find(&write.value.node));
-            quoted.extend(sources.filter(|&source| source != id));
-        }
-        Self(Arc::new(Parts { outline, initial_state, iterations, quoted }))
+        Self(Arc::new(Parts { outline, initial_state: state.into(), iterations }))
     }
 
     /// What the executable node of that name asks for.
@@ -56,9 +48,5 @@ impl Program {
 
     pub(crate) fn max_iterations(&self, id: NodeId) -> u64 {
         self.0.iterations[&id]
-    }
-
-    pub(crate) fn is_quoted(&self, id: NodeId) -> bool {
-        self.0.quoted.contains(&id)
     }
 }

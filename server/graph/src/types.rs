@@ -177,6 +177,31 @@ impl Type {
         }
     }
 
+    /// Adds the required fields that a value lacks, where their type has an empty value.
+    pub(crate) fn pad(&self, value: &mut Value) {
+        let Value::Object(object) = value else { return };
+        for (name, field) in self.fields() {
+            if let Some(present) = object.get_mut(name.as_str()) {
+                field.ty.pad(present);
+            } else if field.required {
+                object.extend(field.ty.empty_value().map(|empty| (name.to_string(), empty)));
+            }
+        }
+    }
+
+    pub(crate) fn empty_value(&self) -> Option<Value> {
+        match self {
+            Self::Null => Some(Value::Null),
+            Self::String => Some("".into()),
+            Self::Array { .. } => Some(Value::Array(Vec::new())),
+            Self::Record { fields } => {
+                let required = fields.iter().filter(|(_, field)| field.required);
+                required.map(|(name, field)| Some((name.as_str(), field.ty.empty_value()?))).collect()
+            }
+            Self::Boolean | Self::Integer | Self::Number | Self::Enum { .. } => None,
+        }
+    }
+
     pub(crate) fn requires(&self, path: &[Name]) -> bool {
         self.find(path).is_some_and(|found| found.required)
     }

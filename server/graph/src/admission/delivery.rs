@@ -183,8 +183,7 @@ fn check_destination(node: &Executable, input_type: &Type, input: &Value) -> Res
     let bound = |field: &'static str| {
         let binding = node.input_bindings.iter().find(|binding| *binding.target == [Name::known(field)])?;
         let (source, path) = (binding.value.source, &binding.value.path);
-        let value = path.iter().try_fold(input, |value, name| value.get(name.as_str()));
-        let value = value.filter(|_| source == Origin::State && input_type.requires(path));
+        let value = path.value_in(input).filter(|_| source == Origin::State && input_type.requires(path));
         Some(value.ok_or_else(|| format!("its {field} must be bound from a required field of the input")))
     };
     let url = bound("url").transpose()?.and_then(Value::as_str).unwrap_or_default();

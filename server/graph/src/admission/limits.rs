@@ -3,8 +3,8 @@
 use serde_json::Value;
 
 use super::Rejection;
-use crate::name::{Count, Path};
-use crate::outline::{Outline, ROOT};
+use crate::name::{MAX_COUNT, Path};
+use crate::outline::Outline;
 use crate::program::Iterations;
 use crate::syntax::{Flow, Guard, Kind};
 use crate::types::Type;
@@ -63,11 +63,12 @@ fn given_count(ty: &Type, input: &Value, path: &Path) -> Result<Option<u64>, Str
     if ty.find(path).is_none_or(|found| *found.ty != Type::Integer) {
         return Err(format!("maxIterationsInput names {path}, which is not an integer in initialInput"));
     }
-    let value = path.iter().try_fold(input, |value, name| value.get(name.as_str()));
-    let count = value.and_then(Value::as_number).cloned().map(Count::try_from).transpose();
-    match count {
-        Ok(count) => Ok(count.map(|count| count.0)),
-        Err(invalid) => Err(format!("the input's {path} sets the number of iterations, but {invalid}")),
+    let Some(value) = path.value_in(input) else { return Ok(None) };
+    match value.as_u64().filter(|count| (1..=MAX_COUNT).contains(count)) {
+        Some(count) => Ok(Some(count)),
+        None => Err(format!(
+            "the input's {path} sets its iterations, and must be written as a whole number from 1"
+        )),
     }
 }
 
@@ -119,18 +120,15 @@ pub(super) fn check_work(outline: &Outline, iterations: &Iterations, problems: &
             },
         };
     }
-    let limits: [(fn(Work) -> u64, _, _); 3] = [
-        (|work| work.executions, MAX_EXECUTIONS, "executions"),
-        (|work| work.concurrency, MAX_CONCURRENCY, "executions at once"),
-        (|work| work.loop_entries, MAX_LOOP_ENTRIES, "loop iterations"),
-    ];
-    for (part, limit, what) in limits {
-        if part(work[ROOT]) > limit {
-            // The last node in the text that is over the limit has no child that is.
-            let id = work.iter().rposition(|&work| part(work) > limit).unwrap_or(ROOT);
+    let mut check = |part: fn(Work) -> u64, limit: u64, what: &str| {
+        // The last node in the text that is over the limit has no child that is.
+        if let Some(id) = work.iter().rposition(|&work| part(work) > limit) {
             let most = part(work[id]);
             problems
                 .at(outline[id].name(), format_args!("it can take {most} {what}, and the limit is {limit}"));
         }
-    }
+    };
+    check(|work| work.executions, MAX_EXECUTIONS, "executions");
+    check(|work| work.concurrency, MAX_CONCURRENCY, "executions at once");
+    check(|work| work.loop_entries, MAX_LOOP_ENTRIES, "loop iterations");
 }

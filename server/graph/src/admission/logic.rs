@@ -43,6 +43,14 @@ pub(super) enum Form {
 }
 
 impl Form {
+    /// The node that a variable or a tally is about.
+    pub fn node(&self) -> Option<NodeId> {
+        match self {
+            Self::OneOf(Variable { node, .. }, _) | Self::Tally(Tally { map: node, .. }) => Some(*node),
+            _ => None,
+        }
+    }
+
     pub fn operands(&self) -> &[Condition] {
         match self {
             Self::Not(operand) => std::slice::from_ref(operand),
@@ -106,16 +114,6 @@ impl Logic {
         self.at_least(1, operands.into())
     }
 
-    /// The nodes whose variables a condition reads, other than through a tally.
-    pub fn nodes(&self, condition: Condition, budget: &Budget) -> Bounded<BTreeSet<NodeId>> {
-        let parts = self.parts(vec![condition], budget)?;
-        let variables = parts.into_iter().filter_map(|part| match &self[part] {
-            Form::OneOf(variable, _) => Some(variable.node),
-            _ => None,
-        });
-        Ok(variables.collect())
-    }
-
     /// Some conditions and all that they are made of, each after its own parts.
     pub fn parts(&self, mut due: Vec<Condition>, budget: &Budget) -> Bounded<Vec<Condition>> {
         let mut reached = BTreeSet::new();
@@ -126,6 +124,11 @@ impl Logic {
             }
         }
         Ok(Vec::from_iter(reached))
+    }
+
+    pub fn implication(&mut self, premise: Condition, conclusion: Condition) -> Condition {
+        let exception = self.but_not(premise, conclusion);
+        self.not(exception)
     }
 
     /// The first holds, and the second does not.

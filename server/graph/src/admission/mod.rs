@@ -47,11 +47,12 @@ pub fn admit(graph: &Graph, input: &Value, plan: &RuntimePlan) -> Result<Program
 }
 
 fn analyse(graph: &Graph, outline: &Outline, problems: &mut Rejection) -> Bounded<()> {
+    let budget = Budget::new();
     let input = match outline[ROOT].group() {
-        Some(root) => typing::padded(&graph.initial_input, &root.state),
+        Some(root) => typing::padded(&graph.initial_input, &root.state, &budget)?,
         None => graph.initial_input.clone(),
     };
-    let (types, budget) = (Types::new(outline, input), Budget::new());
+    let types = Types::new(outline, input);
     references::check(outline, &types, &budget, problems)?;
     // A name that leads nowhere would only cause more, and misleading, complaints about the flow.
     if problems.is_empty() { flow::check(outline, &types, &budget, problems) } else { Ok(()) }

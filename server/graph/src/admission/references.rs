@@ -26,7 +26,7 @@ pub(super) fn check(
                 node.writes(&executable.write_bindings)?;
             }
             Kind::Succeed { output, bindings } => node.payload("output", output, bindings),
-            Kind::Group(group) => node.group(group),
+            Kind::Group(group) => node.group(group)?,
             Kind::Fail { .. } => {}
         }
     }
@@ -122,7 +122,7 @@ impl Check<'_> {
         Ok(())
     }
 
-    fn group(&mut self, group: &Group) {
+    fn group(&mut self, group: &Group) -> Bounded<()> {
         for path in &group.promoted {
             let Some(own) = self.types.resolve(self.id, &group.state, path) else {
                 self.refuse(format_args!("it promotes {path}, which its state does not declare"));
@@ -143,10 +143,17 @@ impl Check<'_> {
             _ => {}
         }
         for guard in group.flow.guards().iter().flat_map(Guard::parts) {
-            if let Err(problem) = check_guard(self.outline, guard) {
+            let (Guard::In { labels, .. } | Guard::KOfN { labels, .. } | Guard::KOfMap { labels, .. }) =
+                guard
+            else {
+                continue;
+            };
+            self.budget.spend_entries(guard.controls().len() * labels.iter().len())?;
+            if let Err(problem) = check_guard(self.outline, guard, labels) {
                 self.refuse(problem);
             }
         }
+        Ok(())
     }
 }
 
@@ -162,13 +169,10 @@ fn unbound(ty: &Type, path: &Path, targets: &[&Path]) -> Option<Path> {
     required.find_map(|(name, field)| unbound(&field.ty, &path.child(name), targets))
 }
 
-fn check_guard(outline: &Outline, guard: &Guard) -> Result<(), String> {
-    let (Guard::In { labels, .. } | Guard::KOfN { labels, .. } | Guard::KOfMap { labels, .. }) = guard else {
-        return Ok(());
-    };
+fn check_guard(outline: &Outline, guard: &Guard, labels: &Labels) -> Result<(), String> {
     let mut unknown: Vec<&Name> = labels.iter().collect();
-    let mut seen = std::collections::BTreeSet::new();
-    for control in guard.controls().iter().filter(|control| seen.insert(*control)) {
+
+    for control in guard.controls() {
         let name = &control.node;
         let node =
             outline.find(name).ok_or_else(|| format!("a guard names {name}, but there is no such node"))?;

@@ -44,6 +44,8 @@ struct Unknown {
 struct Problem<'a> {
     parts: Vec<Part<'a>>,
     unknowns: Vec<Unknown>,
+    /// The parts that tallies read from outside their maps, and that all their items therefore share.
+    shared: Vec<(Condition, usize)>,
     size: usize,
 }
 
@@ -59,7 +61,7 @@ impl<'a> Search<'a> {
                 decided.push(next);
                 continue;
             }
-            if truth.last() == Some(&Some(true)) && self.tallies_can_hold(&problem.unknowns)? {
+            if truth.last() == Some(&Some(true)) && self.tallies_can_hold(&problem, &truth)? {
                 return Ok(true);
             }
             loop {
@@ -75,7 +77,11 @@ impl<'a> Search<'a> {
     }
 
     fn lay_out(self, goals: &[(Condition, bool)]) -> Bounded<Problem<'a>> {
-        let order = self.logic.parts(goals.iter().map(|&(goal, _)| goal).collect(), self.budget)?;
+        let mut order = self.logic.parts(goals.iter().map(|&(goal, _)| goal).collect(), self.budget)?;
+        let shared = self.shared_parts(&order)?;
+        order.extend(&shared);
+        order.sort();
+        order.dedup();
         let size = order.iter().map(|&part| 1 + self.logic[part].operands().len()).sum();
         let position = |condition: &Condition| order.partition_point(|earlier| earlier < condition);
         let (mut parts, mut unknowns) = (Vec::new(), Vec::new());
@@ -116,7 +122,18 @@ impl<'a> Search<'a> {
             conjuncts.push(parts.len() - 1);
         }
         parts.push(Part::AtLeast(conjuncts.len(), conjuncts));
-        Ok(Problem { parts, unknowns, size })
+        let shared = shared.into_iter().map(|part| (part, position(&part))).collect();
+        Ok(Problem { parts, unknowns, shared, size })
+    }
+
+    fn shared_parts(self, parts: &[Condition]) -> Bounded<BTreeSet<Condition>> {
+        let mut shared = BTreeSet::new();
+        for &part in parts {
+            let Form::Tally(Tally { map, item, .. }) = self.logic[part] else { continue };
+            let is_earlier = |part: &Condition| self.logic[*part].node().is_some_and(|node| node < map);
+            shared.extend(self.logic.parts(vec![item], self.budget)?.into_iter().filter(is_earlier));
+        }
+        Ok(shared)
     }
 
     /// One value for each way of being in some of the sets and not in the others.
@@ -130,9 +147,11 @@ impl<'a> Search<'a> {
     }
 
     /// Whether each map can have items that make its tallies as true or as false as has been decided.
-    fn tallies_can_hold(self, unknowns: &[Unknown]) -> Bounded<bool> {
+    fn tallies_can_hold(self, problem: &Problem, truth: &[Option<bool>]) -> Bounded<bool> {
+        let shared: Vec<_> =
+            problem.shared.iter().map(|&(part, position)| (part, truth[position] == Some(true))).collect();
         let mut maps = BTreeMap::<(NodeId, usize), BTreeMap<Condition, Quota>>::new();
-        for unknown in unknowns {
+        for unknown in &problem.unknowns {
             let (Some(tally), Some(chosen)) = (unknown.tally, unknown.chosen) else { continue };
             let quotas = maps.entry((tally.map, tally.max_items)).or_default();
             let quota = quotas.entry(tally.item).or_insert(Quota { at_least: 0, below: None });
@@ -144,7 +163,7 @@ impl<'a> Search<'a> {
         }
         for ((_, max_items), quotas) in maps {
             let (conditions, quotas): (Vec<_>, Vec<_>) = quotas.into_iter().unzip();
-            if !self.can_fill(&quotas, &self.kinds_of_item(&conditions)?, max_items)? {
+            if !self.can_fill(&quotas, &self.kinds_of_item(&conditions, &shared)?, max_items)? {
                 return Ok(false);
             }
         }
@@ -152,7 +171,11 @@ impl<'a> Search<'a> {
     }
 
     /// Each combination of the conditions that a single item can meet.
-    fn kinds_of_item(self, conditions: &[Condition]) -> Bounded<Vec<Vec<bool>>> {
+    fn kinds_of_item(
+        self,
+        conditions: &[Condition],
+        shared: &[(Condition, bool)],
+    ) -> Bounded<Vec<Vec<bool>>> {
         if self.nesting == MAX_TALLY_NESTING {
             return Err(Exhausted);
         }
@@ -162,7 +185,8 @@ impl<'a> Search<'a> {
             for kind in std::mem::take(&mut kinds) {
                 for meets in [false, true] {
                     let longer = [&kind[..], &[meets]].concat();
-                    let goals: Vec<_> = conditions.iter().copied().zip(longer.iter().copied()).collect();
+                    let mut goals = shared.to_vec();
+                    goals.extend(conditions.iter().copied().zip(longer.iter().copied()));
                     if nested.satisfy(&goals)? {
                         kinds.push(longer);
                     }
@@ -232,7 +256,12 @@ impl Problem<'_> {
 
     /// An unknown on which the whole still depends.
     fn open_unknown(&self, truth: &[Option<bool>]) -> Option<usize> {
-        let mut part = Some(self.parts.len() - 1).filter(|&whole| truth[whole].is_none())?;
+        let whole = self.parts.len() - 1;
+        let mut part = match truth[whole] {
+            None => whole,
+            Some(true) => self.shared.iter().map(|&(_, part)| part).find(|&part| truth[part].is_none())?,
+            Some(false) => return None,
+        };
         loop {
             part = match &self.parts[part] {
                 Part::Constant(_) => return None,

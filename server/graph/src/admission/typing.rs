@@ -71,30 +71,26 @@ pub(super) fn assignable(source: &Type, target: &Type, budget: &Budget) -> Bound
 }
 
 /// The type of the input once it has been padded to the root's state.
-pub(super) fn padded(input: &Type, state: &Type) -> Type {
+pub(super) fn padded(input: &Type, state: &Type, budget: &Budget) -> Bounded<Type> {
     let (Type::Record { fields: given }, Type::Record { fields: wanted }) = (input, state) else {
-        return input.clone();
+        return Ok(input.clone());
     };
     let mut fields = given.clone();
     for (name, want) in wanted {
-        let is_filled = want.required && has_empty_value(&want.ty);
-        match fields.get_mut(name) {
-            Some(field) => {
-                *field = Field { ty: padded(&field.ty, &want.ty), required: field.required || is_filled }
-            }
-            None if is_filled => drop(fields.insert(name.clone(), want.clone())),
-            None => {}
-        }
+        let offer = match given.get(name) {
+            Some(field) => Some(Field { ty: padded(&field.ty, &want.ty, budget)?, ..*field }),
+            None => None,
+        };
+        let may_be_filled = want.required
+            && want.ty.empty_value().is_some()
+            && offer
+                .as_ref()
+                .map_or(Ok(true), |offer| Ok(!offer.required && assignable(&offer.ty, &want.ty, budget)?))?;
+        fields.extend(
+            if may_be_filled { Some(want.clone()) } else { offer }.map(|field| (name.clone(), field)),
+        );
     }
-    Type::Record { fields }
-}
-
-fn has_empty_value(ty: &Type) -> bool {
-    match ty {
-        Type::Null | Type::String | Type::Array { .. } => true,
-        Type::Record { fields } => fields.values().all(|field| !field.required || has_empty_value(&field.ty)),
-        Type::Boolean | Type::Integer | Type::Number | Type::Enum { .. } => false,
-    }
+    Ok(Type::Record { fields })
 }
 
 /// `path`, and every path below it that a value of type `ty` is sure to have.

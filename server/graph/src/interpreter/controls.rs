@@ -28,10 +28,7 @@ impl Mark {
             (Self::Failed(error), Source::Error) => Some(error.as_str()),
             (Self::Group(label), Source::Group) => Some(label),
             (Self::Answered { signals: Some(signals), .. }, Source::Signal) => {
-                match signals.field(control.field.as_ref()?.as_str())? {
-                    Data::String(label) => Some(label),
-                    _ => None,
-                }
+                signals.field(control.field.as_ref()?.as_str())?.as_str()
             }
             _ => None,
         }

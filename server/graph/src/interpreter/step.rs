@@ -36,7 +36,7 @@ impl Interpreter {
         let outline = program.outline();
         let next = match step {
             Step::Enter(node) => self.enter(outline, id, &mut strand, node)?,
-            Step::Settle(outcome) => self.record(program, id, &mut strand, outcome)?,
+            Step::Settle(outcome) => self.record(outline, id, &mut strand, outcome)?,
             Step::Spread => self.spread(outline, id, &mut strand),
             Step::Continue if strand.frames.is_empty() => return self.complete(outline, strand, id),
             Step::Continue => Some(self.proceed(program, &mut strand)),
@@ -112,12 +112,11 @@ impl Interpreter {
 
     fn record(
         &mut self,
-        program: &Program,
+        outline: &Outline,
         id: StrandId,
         strand: &mut Strand,
         outcome: Outcome,
     ) -> Result<Option<Step>, Broken> {
-        let outline = program.outline();
         let Some(Waiting::Execution(attempt)) = strand.waiting.take() else { return Ok(None) };
         let node = attempt.node;
         let Some(executable) = outline[node].executable() else { return Ok(None) };
@@ -141,7 +140,7 @@ impl Interpreter {
                     }
                 }
                 let signals = answer.field(Channel::Signal.field()).cloned();
-                Mark::Answered { signals, answer: program.is_quoted(node).then_some(answer) }
+                Mark::Answered { signals, answer: outline[node].is_quoted.then_some(answer) }
             }
         };
         strand.marks.set(node, mark);

@@ -1,6 +1,6 @@
 //! A `choice`: what each route proves, and what holds after all of them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::facts::{Facts, Known, Pending};
 use super::{Exit, Walk};
@@ -12,15 +12,23 @@ use crate::outline::NodeId;
 use crate::syntax::Guard;
 use crate::types::Type;
 
+/// A route that can complete, with the facts at its end.
+struct Route<'a> {
+    node: NodeId,
+    taken: Condition,
+    facts: Facts<'a>,
+}
+
 impl<'a> Walk<'a> {
     pub(super) fn choice(&mut self, id: NodeId, guards: &[Guard], before: Facts<'a>) -> Bounded<Exit<'a>> {
         let children = &self.outline[id].children;
         let (mut remaining, mut completes, mut writes) = (self.premises(guards), Vec::new(), Vec::new());
-        let mut open_routes = Vec::new();
+        let (mut named, mut open_routes) = (BTreeSet::new(), Vec::new());
         for (position, &child) in children.iter().enumerate() {
             let guard = match guards.get(position) {
                 Some(guard) => {
                     self.check_visible(id, guard, ALWAYS, &before)?;
+                    named.extend(self.named_by(guard));
                     self.condition(guard)?
                 }
                 None => ALWAYS,
@@ -32,12 +40,13 @@ impl<'a> Walk<'a> {
                 self.refuse(id, format_args!("no outcome leads to {name}, given the guards up to it"));
             }
             self.reached_if[child] = route;
-            let facts = self.confirm(route, self.copy(&before)?)?;
+            let facts = self.confirm(route, &named, self.copy(&before)?)?;
             let exit = self.node(child, facts)?;
-            completes.push(self.logic.all([route, exit.completes]));
+            let completes_here = self.logic.all([route, exit.completes]);
+            completes.push(completes_here);
             writes.extend(exit.writes);
-            if self.is_possible(exit.completes)? {
-                open_routes.push((child, route, exit.facts));
+            if self.is_possible(completes_here)? {
+                open_routes.push(Route { node: child, taken: guard, facts: exit.facts });
             }
         }
         if self.is_possible(remaining)? {
@@ -50,26 +59,39 @@ impl<'a> Walk<'a> {
         Ok(Exit { completes: self.logic.any(completes), facts, writes })
     }
 
-    /// Adds what is certain once `route` has been taken.
-    fn confirm(&mut self, route: Condition, mut facts: Facts<'a>) -> Bounded<Facts<'a>> {
+    /// Adds what is certain once `route`, whose guards name the nodes `named`, has been taken.
+    fn confirm(
+        &mut self,
+        route: Condition,
+        named: &BTreeSet<NodeId>,
+        mut facts: Facts<'a>,
+    ) -> Bounded<Facts<'a>> {
         let mut implied = BTreeMap::new();
         let mut confirmed = BTreeMap::<NodeId, Vec<_>>::new();
-        for ((writer, path), Pending { ty, when }) in &facts.pending {
+        for ((writer, path), Pending { ty, when, join }) in &facts.pending {
             let holds = match implied.get(when) {
                 Some(&holds) => holds,
                 None => self.implies(route, *when)?,
             };
             implied.insert(*when, holds);
-            if holds {
-                confirmed.entry(*writer).or_default().push((path.clone(), *ty));
+            if holds && join.is_none_or(|par| named.contains(&par)) {
+                confirmed
+                    .entry(*writer)
+                    .or_default()
+                    .push((path.clone(), Known { ty, writer: Some(*writer) }));
             }
         }
         for (writer, paths) in confirmed {
-            facts.define(writer, &paths);
+            for (path, known) in &paths {
+                facts.pending.remove(&(writer, path.clone()));
+                facts.confirmed.insert((writer, path.clone()), known.ty);
+            }
+            facts.define(paths);
         }
-        for node in self.logic.nodes(route, self.budget)? {
+        let parts = self.logic.parts(vec![route], self.budget)?;
+        for node in parts.iter().filter_map(|&part| self.logic[part].node()).collect::<BTreeSet<_>>() {
             let answered = self.has_no_error(node);
-            if self.outline[node].executable().is_some() && self.implies(route, answered)? {
+            if self.outline[node].is_quoted && self.implies(route, answered)? {
                 facts.answered.insert(node);
             }
         }
@@ -81,46 +103,70 @@ impl<'a> Walk<'a> {
         &mut self,
         id: NodeId,
         before: Facts<'a>,
-        routes: Vec<(NodeId, Condition, Facts<'a>)>,
+        mut routes: Vec<Route<'a>>,
     ) -> Bounded<Facts<'a>> {
-        let Some(((_, _, first), others)) = routes.split_first() else { return Ok(before) };
-        let mut merged = Facts { ran_if: before.ran_if, pending: before.pending, ..self.copy(first)? };
-        for (_, _, facts) in others {
-            self.budget.spend_entries(merged.size())?;
+        if routes.len() == 1 {
+            return Ok(routes.swap_remove(0).facts);
+        }
+        let span = &self.outline[id].span;
+        // Whoever looks back at a choice knows that it completed, so only these routes need telling apart.
+        if let Some(last) = routes.last_mut() {
+            last.taken = ALWAYS;
+        }
+        let mut remaining = ALWAYS;
+        for route in &mut routes {
+            let guard = route.taken;
+            route.taken = self.logic.all([remaining, guard]);
+            remaining = self.logic.but_not(remaining, guard);
+            route.facts.assume_joins(span);
+        }
+        let Some((first, others)) = routes.split_first() else { return Ok(before) };
+        let Facts { ran, answered, confirmed, .. } = self.copy(&first.facts)?;
+        let mut merged = Facts { ran, answered, confirmed, ..before };
+        let mut defined: BTreeMap<_, _> = first.facts.defined_by(span).collect();
+        for Route { facts, .. } in others {
             merged.ran.intersect(&facts.ran);
-            merged.answered.intersect(&facts.answered);
-            for (path, known) in std::mem::take(&mut merged.defined) {
-                let Some(other) = facts.defined.get(&path) else { continue };
-                merged.defined.extend(self.common(known, *other)?.map(|known| (path, known)));
+            merged.intersect_proofs(facts);
+            let so_far = std::mem::take(&mut defined);
+            for (path, known) in facts.defined_by(span) {
+                let Some(other) = so_far.get(&path) else { continue };
+                defined.extend(self.wider(known.ty, other.ty)?.map(|ty| (path, Known { ty, ..known })));
             }
         }
-        for (child, route, facts) in &routes {
-            for node in self.outline[*child].span.clone().filter(|&node| facts.ran.contains(node)) {
-                merged.ran_if.insert(node, *route);
-            }
+        merged.define(defined.into_iter().collect());
+
+        for Route { node, taken, facts } in &routes {
+            let ran = self.outline[*node].span.clone().filter(|&inside| facts.ran.contains(inside));
+            merged.ran_if.extend(ran.map(|inside| (inside, *taken)));
         }
-        let mut written: Option<BTreeMap<Path, (&Type, Vec<Condition>)>> = None;
-        for (_, route, facts) in &routes {
-            let mut here = BTreeMap::new();
-            for (path, Pending { ty, when }) in self.written_inside(id, facts) {
-                let taken = self.logic.all([*route, when]);
-                match written.as_mut().map(|written| written.remove(&path)) {
-                    None => drop(here.insert(path, (ty, vec![taken]))),
-                    Some(Some((other, mut conditions))) => {
-                        conditions.push(taken);
-                        here.extend(self.wider(ty, other)?.map(|ty| (path, (ty, conditions))));
-                    }
-                    Some(None) => {}
-                }
-            }
-            written = Some(here);
-        }
-        for (path, (ty, conditions)) in written.unwrap_or_default() {
+        for (path, pending) in self.written_on_every_route(id, &routes)? {
             if !merged.defined.get(&path).is_some_and(|known| self.wrote(id, known)) {
-                merged.pending.insert((id, path), Pending { ty, when: self.logic.any(conditions) });
+                merged.pending.insert((id, path), pending);
             }
         }
         Ok(merged)
+    }
+
+    /// Each such path is pending on the write of whichever route is taken.
+    fn written_on_every_route(
+        &mut self,
+        id: NodeId,
+        routes: &[Route<'a>],
+    ) -> Bounded<BTreeMap<Path, Pending<'a>>> {
+        let mut everywhere = BTreeMap::<Path, Pending>::new();
+        for (position, route) in routes.iter().enumerate() {
+            let so_far = std::mem::take(&mut everywhere);
+            for (path, mut write) in self.written_inside(id, &route.facts) {
+                write.when = self.logic.implication(route.taken, write.when);
+                if position > 0 {
+                    let Some(other) = so_far.get(&path) else { continue };
+                    let Some(ty) = self.wider(write.ty, other.ty)? else { continue };
+                    write = Pending { ty, when: self.logic.all([other.when, write.when]), join: None };
+                }
+                everywhere.insert(path, write);
+            }
+        }
+        Ok(everywhere)
     }
 
     /// The paths that were written inside a group, each with the condition under which that is certain.
@@ -129,17 +175,12 @@ impl<'a> Walk<'a> {
         let mut written = BTreeMap::<Path, Pending>::new();
         for ((_, path), pending) in facts.pending.iter().filter(|((writer, _), _)| span.contains(writer)) {
             let known = written.entry(path.clone()).or_insert(*pending);
-            *known = Pending { ty: pending.ty, when: self.logic.any([known.when, pending.when]) };
+            *known = Pending { ty: pending.ty, when: self.logic.any([known.when, pending.when]), join: None };
         }
         for (path, known) in facts.defined.iter().filter(|(_, known)| self.wrote(id, known)) {
-            written.insert(path.clone(), Pending { ty: known.ty, when: ALWAYS });
+            written.insert(path.clone(), Pending { ty: known.ty, when: ALWAYS, join: None });
         }
         written
-    }
-
-    /// What is known of a value that came one of two ways. It was written in a group only if both were.
-    pub(super) fn common(&self, first: Known<'a>, second: Known<'a>) -> Bounded<Option<Known<'a>>> {
-        Ok(self.wider(first.ty, second.ty)?.map(|ty| Known { ty, writer: first.writer.min(second.writer) }))
     }
 
     /// The one of two types that the other is assignable to.

@@ -1,7 +1,7 @@
 //! What is known at a point in the graph, whichever route led there.
 
 use std::collections::BTreeMap;
-use std::ops::Bound;
+use std::ops::{Bound, Range};
 
 use crate::admission::logic::Condition;
 use crate::name::Path;
@@ -20,6 +20,9 @@ pub(super) struct Facts<'a> {
     pub defined: BTreeMap<Path, Known<'a>>,
     /// The writes that happened if some condition holds.
     pub pending: BTreeMap<(NodeId, Path), Pending<'a>>,
+    /// The writes that a route has confirmed. A later write hides one in `defined`, but not for good if a
+    /// group then drops that later write.
+    pub confirmed: BTreeMap<(NodeId, Path), &'a Type>,
 }
 
 #[derive(Clone, Copy)]
@@ -33,17 +36,46 @@ pub(super) struct Known<'a> {
 pub(super) struct Pending<'a> {
     pub ty: &'a Type,
     pub when: Condition,
+    /// The `par` whose control a route must read to confirm this write.
+    pub join: Option<NodeId>,
 }
 
 impl<'a> Facts<'a> {
     /// A measure of what it takes to copy or compare these facts.
     pub fn size(&self) -> usize {
-        1 + self.ran_if.len() + self.defined.len() + self.pending.len()
+        1 + self.ran_if.len() + self.defined.len() + self.pending.len() + self.confirmed.len()
     }
 
-    /// Records the paths that one node wrote, in place of whatever they overlap.
-    pub fn define(&mut self, writer: NodeId, paths: &[(Path, &'a Type)]) {
-        for (path, _) in paths {
+    /// Keeps only the ruled-out errors and the confirmed writes that `other` has too.
+    pub fn intersect_proofs(&mut self, other: &Self) {
+        self.answered.intersect(&other.answered);
+        self.confirmed.retain(|write, _| other.confirmed.contains_key(write));
+    }
+
+    /// The defined paths that these nodes wrote.
+    pub fn defined_by(&self, writers: &Range<NodeId>) -> impl Iterator<Item = (Path, Known<'a>)> {
+        let paths = self
+            .defined
+            .iter()
+            .filter(|(_, known)| known.writer.is_some_and(|writer| writers.contains(&writer)));
+        paths.map(|(path, known)| (path.clone(), *known))
+    }
+
+    /// Defines what these nodes wrote and confirmed in a branch, as if its `par` were sure to join. Where
+    /// routes, branches or items come together, the official client loses track of that condition.
+    pub fn assume_joins(&mut self, writers: &Range<NodeId>) {
+        let joined = self
+            .pending
+            .iter()
+            .filter(|((writer, _), write)| writers.contains(writer) && write.join.is_some());
+        let paths = joined
+            .map(|((writer, path), write)| (path.clone(), Known { ty: write.ty, writer: Some(*writer) }));
+        self.define(paths.collect());
+    }
+
+    /// Records some paths in place of whatever they overlap.
+    pub fn define(&mut self, paths: Vec<(Path, Known<'a>)>) {
+        for (path, _) in &paths {
             for length in 1..path.len() {
                 self.defined.remove(&path[..length]);
             }
@@ -52,15 +84,11 @@ impl<'a> Facts<'a> {
                 self.defined.remove(&below);
             }
         }
-        self.defined
-            .extend(paths.iter().map(|(path, ty)| (path.clone(), Known { ty, writer: Some(writer) })));
+        self.defined.extend(paths);
     }
 }
 
-pub(super) fn at_or_below<'m, T>(
-    map: &'m BTreeMap<Path, T>,
-    path: &Path,
-) -> impl Iterator<Item = (&'m Path, &'m T)> {
+fn at_or_below<'m, T>(map: &'m BTreeMap<Path, T>, path: &Path) -> impl Iterator<Item = (&'m Path, &'m T)> {
     map.range::<Path, _>((Bound::Included(path), Bound::Unbounded))
         .take_while(|(below, _)| below.starts_with(path))
 }
@@ -78,16 +106,14 @@ impl NodeSet {
         self.0[node / 64] |= 1 << (node % 64);
     }
 
-    pub fn without(&self, other: &Self) -> impl Iterator<Item = NodeId> {
-        let words = (0..self.0.len()).filter(|&word| other.0.get(word) != Some(&self.0[word]));
-        words
-            .flat_map(|word| word * 64..(word + 1) * 64)
-            .filter(|&node| self.contains(node) && !other.contains(node))
+    /// Drops `first` and every later node.
+    pub fn truncate(&mut self, first: NodeId) {
+        self.0.resize(first / 64 + 1, 0);
+        self.0[first / 64] &= (1 << (first % 64)) - 1;
     }
 
-    pub fn unite(&mut self, other: &Self) {
-        self.0.resize(self.0.len().max(other.0.len()), 0);
-        self.0.iter_mut().zip(&other.0).for_each(|(word, other)| *word |= other);
+    pub fn extend(&mut self, nodes: impl Iterator<Item = NodeId>) {
+        nodes.for_each(|node| self.insert(node));
     }
 
     pub fn intersect(&mut self, other: &Self) {

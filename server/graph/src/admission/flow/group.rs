@@ -1,6 +1,6 @@
 //! What all groups share, entering and promoting, and the two simple ones: `seq` and `loop`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::facts::{Facts, Known};
 use super::{Exit, Walk, Write};
@@ -81,21 +81,18 @@ impl<'a> Walk<'a> {
     fn repeat(&mut self, id: NodeId, until: Option<&Guard>, facts: Facts<'a>) -> Bounded<Exit<'a>> {
         let exit = self.node(self.outline[id].children[0], facts)?;
         let Some(until) = until else { return Ok(exit) };
-        for control in until.parts().flat_map(Guard::controls) {
-            let always_runs = self.outline.find(&control.node).is_some_and(|node| {
-                self.outline[id].span.contains(&node)
-                    && self.outline[node].executable().is_some()
-                    && exit.facts.ran.contains(node)
-            });
-            if !always_runs {
-                let name = &control.node;
-                self.refuse(
-                    id,
-                    format_args!(
-                        "`until` reads {name}, which is not a step or verifier that every iteration runs"
-                    ),
-                );
-            }
+        let span = &self.outline[id].span;
+        let always_runs = |node| {
+            span.contains(&node) && self.outline[node].executable().is_some() && exit.facts.ran.contains(node)
+        };
+        let stray = self.named_by(until).find(|&node| !always_runs(node));
+        if let Some(name) = stray.map(|node| self.outline[node].name()) {
+            self.refuse(
+                id,
+                format_args!(
+                    "`until` reads {name}, which is not a step or verifier that every iteration runs"
+                ),
+            );
         }
         let converges = self.condition(until)?;
         if !self.is_possible(converges)? {
@@ -107,11 +104,15 @@ impl<'a> Walk<'a> {
     fn check_promotions(&mut self, id: NodeId, group: &Group, exit: &Exit<'a>) -> Bounded<()> {
         self.budget.spend_entries(exit.facts.pending.len() + group.promoted.len())?;
         let span = &self.outline[id].span;
-        let pending = exit.facts.pending.keys().filter(|(writer, _)| span.contains(writer));
-        let pending: BTreeSet<_> = pending.map(|(_, path)| path).collect();
+        // Whether a path's write only waits for a join, having been confirmed in its branch.
+        let mut pending = BTreeMap::<&Path, bool>::new();
+        for ((_, path), write) in exit.facts.pending.iter().filter(|((writer, _), _)| span.contains(writer)) {
+            *pending.entry(path).or_default() |= write.join.is_some();
+        }
         for path in &group.promoted {
-            let is_confirmed = exit.facts.defined.get(path).is_some_and(|known| self.wrote(id, known));
-            let is_written = is_confirmed || pending.contains(path);
+            let is_confirmed = exit.facts.defined.get(path).is_some_and(|known| self.wrote(id, known))
+                || pending.get(path) == Some(&true);
+            let is_written = is_confirmed || pending.contains_key(path);
             let is_element = self.types.maps_promoting(id, path).next().is_some();
             let problem = match (&group.flow, group.state.requires(path)) {
                 (Flow::Map { .. }, _) if !is_written => "which its body does not write on every route",
@@ -179,12 +180,17 @@ impl<'a> Walk<'a> {
         let span = &self.outline[id].span;
         let is_promoted =
             |path: &Path| (1..=path.len()).any(|length| group.promoted.contains(&path[..length]));
-        facts.pending.retain(|(writer, path), _| !span.contains(writer) || is_promoted(path));
-        let inside = std::mem::replace(&mut facts.defined, before.defined);
-        let (own, older): (Vec<_>, Vec<_>) = inside.into_iter().partition(|(_, known)| self.wrote(id, known));
-        facts.defined.extend(older);
-        let own: Vec<(Path, Known)> = own.into_iter().filter(|(path, _)| is_promoted(path)).collect();
-        facts.define(id, &own.into_iter().map(|(path, known)| (path, known.ty)).collect::<Vec<_>>());
+        facts.pending.retain(|write @ (writer, path), _| {
+            if span.contains(writer) { is_promoted(path) } else { !facts.confirmed.contains_key(write) }
+        });
+        facts.confirmed.retain(|(writer, _), _| !span.contains(writer));
+        let own = facts.defined_by(span).filter(|(path, _)| is_promoted(path)).collect();
+        let older = facts.confirmed.iter().filter(|(write, _)| !before.confirmed.contains_key(write));
+        let older =
+            older.map(|((writer, path), ty)| (path.clone(), Known { ty, writer: Some(*writer) })).collect();
+        facts.defined = before.defined;
+        facts.define(older);
+        facts.define(own);
         facts.ran.insert(id);
         Ok(facts)
     }

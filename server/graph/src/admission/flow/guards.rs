@@ -18,6 +18,10 @@ impl Walk<'_> {
         self.logic.one_of(Variable { node, signal: None, size: NO_ERROR + 1 }, vec![NO_ERROR])
     }
 
+    pub(super) fn named_by(&self, guard: &Guard) -> impl Iterator<Item = NodeId> {
+        guard.parts().flat_map(Guard::controls).filter_map(|control| self.outline.find(&control.node))
+    }
+
     pub(super) fn condition(&mut self, guard: &Guard) -> Bounded<Condition> {
         let mut operands = Vec::new();
         for operand in guard.operands() {
@@ -58,8 +62,7 @@ impl Walk<'_> {
                     // Inside a map, what is known of its items is known of the current one.
                     let current = self.has_no_error(node);
                     let items = self.holds_for_items(map, current);
-                    let exception = self.logic.but_not(items, current);
-                    premises.push(self.logic.not(exception));
+                    premises.push(self.logic.implication(items, current));
                 }
             }
         }

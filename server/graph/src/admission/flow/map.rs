@@ -1,6 +1,6 @@
 //! A `map`: how its items' writes become arrays.
 
-use super::facts::{Facts, Pending};
+use super::facts::{Facts, Known, Pending};
 use super::{Exit, Walk, Write};
 use crate::admission::budget::Bounded;
 use crate::admission::logic::{ALWAYS, Condition};
@@ -22,7 +22,7 @@ impl<'a> Walk<'a> {
                 None => self.refuse(id, format_args!("it runs over {over}, which is not an array")),
             }
         }
-        let body = self.node(self.outline[id].children[0], self.copy(&facts)?)?;
+        let mut body = self.node(self.outline[id].children[0], self.copy(&facts)?)?;
         self.items.remove(&id);
         for Write { path, ty } in &body.writes {
             if let Some(ty) = ty.filter(|_| group.promoted.contains(path)) {
@@ -34,15 +34,16 @@ impl<'a> Walk<'a> {
                 )?;
             }
         }
+        body.facts.assume_joins(&self.outline[id].span);
         let mut writes = Vec::new();
         for (path, element) in self.written_inside(id, &body.facts) {
             let Some(ty) = self.types.array(id, &path, element.ty) else { continue };
             writes.push(Write { path: path.clone(), ty: Some(ty) });
             if element.when == ALWAYS {
-                facts.define(id, &[(path, ty)]);
+                facts.define(vec![(path, Known { ty, writer: Some(id) })]);
             } else {
                 let when = self.holds_for_items(id, element.when);
-                facts.pending.insert((id, path), Pending { ty, when });
+                facts.pending.insert((id, path), Pending { ty, when, join: None });
             }
         }
         Ok(Exit { completes: ALWAYS, facts, writes })
@@ -53,7 +54,6 @@ impl<'a> Walk<'a> {
     pub(super) fn holds_for_items(&mut self, map: NodeId, condition: Condition) -> Condition {
         let failure = self.logic.not(condition);
         let (some_fail, some_meet) = (self.items_meet(map, 1, failure), self.items_meet(map, 1, condition));
-        let only_failures = self.logic.but_not(some_fail, some_meet);
-        self.logic.not(only_failures)
+        self.logic.implication(some_fail, some_meet)
     }
 }

@@ -126,7 +126,9 @@ impl<'a> Walk<'a> {
                 let mut paths = required_paths(&write.target, value.ty, self.budget)?;
                 // A write to a record above an element path brings a whole array, which is no element.
                 paths.retain(|(path, _)| *path == write.target || !is_element(path));
-                facts.pending.extend(paths.into_iter().map(|(path, ty)| ((id, path), Pending { ty, when })));
+                facts.pending.extend(
+                    paths.into_iter().map(|(path, ty)| ((id, path), Pending { ty, when, join: None })),
+                );
             }
         }
         facts.ran.insert(id);

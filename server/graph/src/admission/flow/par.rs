@@ -20,7 +20,9 @@ impl<'a> Walk<'a> {
     ) -> Bounded<Exit<'a>> {
         let mut branches = Vec::new();
         for &child in &self.outline[id].children {
-            branches.push(self.node(child, self.copy(&before)?)?);
+            let mut branch = self.node(child, self.copy(&before)?)?;
+            branch.facts.assume_joins(&self.outline[child].span);
+            branches.push(branch);
         }
         let completions: Vec<_> = branches.iter().map(|branch| branch.completes).collect();
         let needed = join.winners_needed(branches.len());
@@ -30,14 +32,27 @@ impl<'a> Walk<'a> {
         };
         let met = self.logic.at_least(needed, wins.clone());
         let (unmet, completes) = if matches!(join, Join::First { .. }) {
-            let all_complete = self.logic.all(completions);
+            let all_complete = self.logic.all(completions.clone());
             (self.logic.but_not(all_complete, met), self.logic.any([met, all_complete]))
         } else {
             (self.logic.not(met), met)
         };
         self.joins.insert(id, [met, unmet]);
         self.check_conflicts(id, group, join, &branches)?;
-        let facts = self.merge_branches(id, before, &branches, &Race { needed, wins, met })?;
+        let mut facts = before;
+        let race = Race { needed, wins, met };
+        if self.is_possible(met)? {
+            self.keep_what_all_learned(id, &mut facts, &branches, &race)?;
+            self.keep_what_winners_did(id, &mut facts, &branches, &race)?;
+        } else {
+            // A `first` that nothing can satisfy goes on all the same.
+            self.keep_what_all_learned(
+                id,
+                &mut facts,
+                &branches,
+                &Race { needed, wins: completions, met: completes },
+            )?;
+        }
         Ok(Exit { completes, facts, writes: branches.into_iter().flat_map(|branch| branch.writes).collect() })
     }
 
@@ -112,60 +127,65 @@ impl<'a> Walk<'a> {
         Ok(())
     }
 
-    /// Keeps a branch's fact if every possible set of winners holds a branch that has it.
-    fn merge_branches(
+    /// Keeps what every branch that can win has learned about the nodes before the `par`.
+    fn keep_what_all_learned(
         &mut self,
         id: NodeId,
-        mut facts: Facts<'a>,
+        facts: &mut Facts<'a>,
         branches: &[Exit<'a>],
         race: &Race,
-    ) -> Bounded<Facts<'a>> {
-        if !self.is_possible(race.met)? {
-            return Ok(facts);
+    ) -> Bounded<()> {
+        let mut is_first = true;
+        for (branch, &wins) in branches.iter().zip(&race.wins) {
+            let is_winner = self.logic.all([wins, race.met]);
+            if !self.is_possible(is_winner)? {
+                continue;
+            }
+            if std::mem::take(&mut is_first) {
+                facts.answered = branch.facts.answered.clone();
+                facts.answered.truncate(id);
+                facts.confirmed = branch.facts.confirmed.clone();
+            }
+            facts.intersect_proofs(&branch.facts);
         }
-        let span = &self.outline[id].span;
-        let mut answered = BTreeMap::<NodeId, Vec<_>>::new();
-        let mut defined = BTreeMap::<&Path, Vec<_>>::new();
+        Ok(())
+    }
+
+    /// Keeps what a branch did if every possible set of winners holds a branch that did it.
+    fn keep_what_winners_did(
+        &mut self,
+        id: NodeId,
+        facts: &mut Facts<'a>,
+        branches: &[Exit<'a>],
+        race: &Race,
+    ) -> Bounded<()> {
+        let mut defined = BTreeMap::<Path, Vec<_>>::new();
         for (position, Exit { facts: branch, .. }) in branches.iter().enumerate() {
-            self.budget.spend_entries(branch.size())?;
+            let span = &self.outline[self.outline[id].children[position]].span;
             if self.always_among_winners(race, &[position])? {
-                facts.ran.unite(&branch.ran);
-                facts.ran_if.extend(&branch.ran_if);
+                facts.ran.extend(span.clone().filter(|&node| branch.ran.contains(node)));
+                facts.answered.extend(span.clone().filter(|&node| branch.answered.contains(node)));
+                facts.ran_if.extend(branch.ran_if.range(span.clone()));
                 let inside = branch.pending.iter().filter(|((writer, _), _)| span.contains(writer));
                 facts.pending.extend(inside.map(|(key, write)| (key.clone(), *write)));
             }
-            for node in branch.answered.without(&facts.answered) {
-                answered.entry(node).or_default().push(position);
-            }
-            for (path, known) in &branch.defined {
-                if facts.defined.get(path).is_none_or(|old| old.writer != known.writer) {
-                    defined.entry(path).or_default().push((position, *known));
-                }
+            for (path, known) in branch.defined_by(span) {
+                defined.entry(path).or_default().push((position, known.ty));
             }
         }
-        for (node, holders) in answered {
-            if self.always_among_winners(race, &holders)? {
-                facts.answered.insert(node);
+        for (path, writes) in defined {
+            let (holders, types): (Vec<_>, Vec<_>) = writes.into_iter().unzip();
+            let mut widest = types.first().copied();
+            for ty in types {
+                widest = widest.map_or(Ok(None), |widest| self.wider(widest, ty))?;
+            }
+            if let Some(ty) = widest
+                && self.always_among_winners(race, &holders)?
+            {
+                facts.pending.insert((id, path), Pending { ty, when: race.met, join: Some(id) });
             }
         }
-        for (path, holders) in defined {
-            let (holders, known): (Vec<_>, Vec<_>) = holders.into_iter().unzip();
-            let mut merged = Some(known[0]);
-            for other in known {
-                merged = merged.map_or(Ok(None), |merged| self.common(merged, other))?;
-            }
-            match merged {
-                Some(_) if !self.always_among_winners(race, &holders)? => {}
-                Some(known) if self.wrote(id, &known) => {
-                    facts.pending.insert((id, path.clone()), Pending { ty: known.ty, when: race.met });
-                }
-                Some(known) => {
-                    facts.defined.insert(path.clone(), known);
-                }
-                None => {}
-            }
-        }
-        Ok(facts)
+        Ok(())
     }
 
     /// Whether every possible set of winners holds one of these branches, whose positions are sorted.

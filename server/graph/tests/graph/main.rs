@@ -1,0 +1,9 @@
+//! The crate's tests, as one program. They use nothing but its public interface.
+
+mod actions;
+mod build;
+mod cases;
+mod limits;
+mod properties;
+mod reading;
+mod support;
