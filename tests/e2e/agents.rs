@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use crate::support::agent::{Call, INPUT_TOKENS, OUTPUT_TOKENS, closing, message, opening, print};
 use crate::support::graph::{patched, record, sequence, step};
 use crate::support::job::OPENAI_KEY;
+use crate::support::wait::wait_until;
 use crate::support::{Gate, Turn, Value, World, assert_contains, assert_lacks, json, quoted};
 
 const HARNESSES: [&str; 2] = ["codex", "claude"];
@@ -271,4 +272,51 @@ fn graph_with_optional_fields() -> Value {
 fn nested_schemas(call: &Call) -> (&Value, &Value) {
     let result = &call.schema["properties"]["response"]["properties"]["result"];
     (result, &result["properties"]["inner"])
+}
+
+#[test]
+fn a_turn_that_never_opened_its_session_gets_its_prompt_again() {
+    let turns = AtomicUsize::new(0);
+    let world = World::with_agent(move |_| match turns.fetch_add(1, Ordering::SeqCst) {
+        0 => Turn::text("no JSON"),
+        1 => Turn::script("echo cannot open the session >&2; exit 1"),
+        _ => Turn::agree(),
+    });
+
+    let run = world.job().run().succeeded();
+
+    let calls = world.agent.calls();
+    assert_contains(&calls[1].prompt, "no JSON");
+    assert_eq!(calls[2].prompt, calls[1].prompt);
+    assert_contains(&run.log(), "[stderr] cannot open the session");
+}
+
+#[test]
+fn an_answer_given_in_time_counts_though_the_program_outlives_the_deadline() {
+    let world = World::with_agent(|_| Turn::agree().and_then("sleep 999"));
+    let mut node = step("work");
+    node["timeoutMs"] = json!(4500);
+
+    world.job().graph(sequence(vec![node])).run().succeeded();
+}
+
+#[test]
+fn the_cause_is_the_failure_that_was_not_made_good() {
+    let (gate, turns) = (Gate::closed(), AtomicUsize::new(0));
+    let wait = gate.to_string();
+    let world = World::with_agent(move |call| match call.model() {
+        "acceptance" => Turn::script("echo out of credit >&2; exit 1"),
+        "code" if turns.fetch_add(1, Ordering::SeqCst) < 2 => {
+            Turn::script(format!("{wait}; echo a hiccup >&2; exit 1"))
+        }
+        _ => Turn::agree(),
+    });
+    let run = world.job().template("software-change --delivery none").plan(json!({})).start();
+    wait_until("the other reviewer to fail for good", || {
+        let active = run.status()["activeExecutions"].to_string();
+        active.contains("code") && !active.contains("acceptance")
+    });
+    gate.open();
+
+    assert_contains(run.wait().cause(), "out of credit");
 }

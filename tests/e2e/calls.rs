@@ -190,3 +190,25 @@ fn an_oversized_message_ends_its_socket_only() {
     }
     assert_eq!(world.client.list().len(), 0);
 }
+
+#[test]
+fn the_client_can_list_more_than_fits_in_one_frame() {
+    let world = World::start();
+    let text = crate::support::graph::record(&[("text", json!({"kind": "string"}), true)]);
+    let graph = json!({
+        "profile": "openengine.graph.full/v1", "initialInput": text,
+        "policy": {"policy": "policy.native-v2@1", "default": "deny"},
+        "root": {"kind": "seq", "name": "run", "state": text, "promotedStatePaths": [], "children": [{
+            "kind": "succeed", "name": "done", "output": text,
+            "bindings": [{"target": ["text"], "value": {"source": "state", "path": ["text"]}}],
+        }]},
+    });
+    let job = world.job().graph(graph).input(json!({"text": "é".repeat(1_500_000)}));
+    for _ in 0..6 {
+        let mut request = job.request();
+        request["connections"] = json!({});
+        world.client.run_with_id(&world.api().submit(&request).accepted()).wait().succeeded();
+    }
+
+    assert_eq!(world.client.list().len(), 6);
+}

@@ -119,3 +119,16 @@ fn assert_out_of_reach(world: &World, paths: &[impl AsRef<Path>]) -> u32 {
     assert_eq!(lines.split_off(1), [""; 0]);
     lines[0].parse().unwrap()
 }
+
+#[test]
+fn an_archive_that_setup_unpacks_does_not_change_who_may_enter_the_run() {
+    if skipped_without_root() {
+        return;
+    }
+    let world = World::start();
+    let unpack = "mkdir -m 755 ~/tool; tar -C ~/tool --owner 1000 --group 1000 -c . | tar -x";
+
+    let run = world.job().setup(unpack).startup("stat -c '%a %u' ..").run().succeeded();
+
+    assert_eq!(run.output_of("startup"), ["710 0"]);
+}

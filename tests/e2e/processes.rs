@@ -162,3 +162,23 @@ fn force_stop_changes_nothing_once_a_run_has_ended() {
 fn is_running(world: &World, run: &Run, command: &str) -> bool {
     world.server.processes_of(&run.id).iter().any(|process| process.command.ends_with(command))
 }
+
+#[test]
+fn a_hook_that_a_real_time_signal_kills_has_failed() {
+    let world = World::start();
+
+    let run =
+        world.job().startup("sleep 999 & kill -s RTMIN+1 $$").run().failed_with("environment_startup_failed");
+
+    assert_contains(run.cause(), "signal");
+}
+
+#[test]
+fn a_very_deep_folder_is_cleaned_up_like_any_other() {
+    let world = World::start();
+    let dig = "cd ~; python3 -c 'import os\nfor _ in range(20000): os.mkdir(\"d\"); os.chdir(\"d\")'";
+
+    let run = world.job().startup(dig).run().succeeded();
+
+    assert!(!world.server.storage().join("runs").join(&run.id).join("scratch").exists());
+}
