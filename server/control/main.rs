@@ -13,12 +13,10 @@ mod supervisor;
 
 use std::process::ExitCode;
 
-use clap::Parser;
-
 use crate::options::{Command, CommandLine, TargetCommand};
 
 fn main() -> ExitCode {
-    let outcome = match CommandLine::parse().command {
+    let outcome = match CommandLine::read().command {
         Command::Serve(options) | Command::Target(TargetCommand::Serve(options)) => serve::serve(options),
         Command::Work => zeroshot_worker::work(),
         Command::Reap => zeroshot_worker::reap(),

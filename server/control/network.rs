@@ -5,6 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
 
 const PROXY_VARIABLES: [&str; 4] = ["http_proxy", "https_proxy", "all_proxy", "no_proxy"];
 const SYSTEM_BUNDLES: [&str; 3] =
@@ -40,31 +41,48 @@ pub fn variables(ca_file: Option<&Path>, bundle: &Path) -> anyhow::Result<BTreeM
 }
 
 fn write_bundle(ca_file: &Path, bundle: &Path) -> anyhow::Result<()> {
-    let own = certificates(&String::from_utf8_lossy(&fs::read(ca_file)?));
+    let own = certificates(&String::from_utf8_lossy(&fs::read(ca_file)?))?;
     ensure!(!own.is_empty(), "it holds no certificate in PEM form");
     let system = SYSTEM_BUNDLES.iter().find_map(|path| fs::read_to_string(path).ok()).unwrap_or_default();
     Ok(fs::write(bundle, own + &system)?)
 }
 
 /// Only the certificates: every run can read the bundle, and a PEM file may hold a private key as well.
-fn certificates(pem: &str) -> String {
+fn certificates(pem: &str) -> anyhow::Result<String> {
     const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
     const END: &str = "-----END CERTIFICATE-----";
-    let bodies = pem.split(BEGIN).skip(1).filter_map(|rest| Some(rest.split_once(END)?.0));
-    bodies
-        .map(|body| format!("{BEGIN}\n{}\n{END}\n", Vec::from_iter(body.split_whitespace()).join("\n")))
-        .collect()
+    let certificates = pem.split(BEGIN).enumerate().skip(1).map(|(number, rest)| {
+        let lines = Vec::from_iter(rest.split_once(END).unwrap_or_default().0.split_whitespace());
+        // One damaged certificate would make TLS libraries refuse the whole bundle. Its DER header has its length.
+        let is_whole = match BASE64_STANDARD.decode(lines.concat()).as_deref() {
+            Ok([0x30, 0x81, length, body @ ..]) => usize::from(*length) == body.len(),
+            Ok([0x30, 0x82, high, low, body @ ..]) => {
+                usize::from(u16::from_be_bytes([*high, *low])) == body.len()
+            }
+            _ => false,
+        };
+        ensure!(is_whole, "its certificate number {number} is damaged or cut short");
+        Ok(format!("{BEGIN}\n{}\n{END}\n", lines.join("\n")))
+    });
+    certificates.collect()
 }
 
 #[cfg(test)]
 mod tests {
+    use super::certificates;
+
     #[test]
     fn takes_the_certificates_however_they_were_saved_and_leaves_the_key() {
-        let saved = "\u{feff}-----BEGIN CERTIFICATE----- \r\n  AAAA\r\nBB==\r\n-----END CERTIFICATE-----\r\n\
+        let saved = "\u{feff}-----BEGIN CERTIFICATE----- \r\n  MIIA\r\nAgAA\r\n-----END CERTIFICATE-----\r\n\
                      -----BEGIN PRIVATE KEY-----\r\nCCCC\r\n-----END PRIVATE KEY-----";
         assert_eq!(
-            super::certificates(saved),
-            "-----BEGIN CERTIFICATE-----\nAAAA\nBB==\n-----END CERTIFICATE-----\n"
+            certificates(saved).unwrap(),
+            "-----BEGIN CERTIFICATE-----\nMIIA\nAgAA\n-----END CERTIFICATE-----\n"
         );
+    }
+
+    #[test]
+    fn refuses_one_that_has_lost_a_line() {
+        assert!(certificates("-----BEGIN CERTIFICATE-----\nMIIA\n-----END CERTIFICATE-----").is_err());
     }
 }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum, value_parser};
 
 use crate::http::Origin;
 
@@ -13,6 +13,24 @@ use crate::http::Origin;
 pub struct CommandLine {
     #[command(subcommand)]
     pub command: Command,
+}
+
+impl CommandLine {
+    pub fn read() -> Self {
+        Self::from_arg_matches(&tidy_variables(Self::command()).get_matches())
+            .unwrap_or_else(|error| error.exit())
+    }
+}
+
+/// Compose passes an unset variable as an empty one, and a file saved on Windows leaves a CR after each value.
+fn tidy_variables(command: clap::Command) -> clap::Command {
+    command.mut_subcommands(tidy_variables).mut_args(|flag| {
+        match flag.get_env().and_then(|name| std::env::var(name).ok()) {
+            Some(value) if value.trim().is_empty() => flag.env(None),
+            Some(value) if value.trim() != value => flag.env(None).default_value(value.trim().to_owned()),
+            _ => flag,
+        }
+    })
 }
 
 #[derive(Subcommand)]
@@ -38,6 +56,7 @@ pub enum TargetCommand {
 pub struct Serve {
     /// The address to listen on
     #[arg(long, env = "ZEROSHOT_TARGET_LISTEN", value_name = "ADDRESS", default_value = "127.0.0.1:8080")]
+    #[arg(value_parser = address)]
     pub listen: SocketAddr,
 
     /// The origin that clients use through a TLS proxy. Loopback addresses work on any port without it
@@ -99,6 +118,10 @@ pub struct Serve {
 pub enum LogFormat {
     Text,
     Json,
+}
+
+fn address(text: &str) -> Result<SocketAddr, &'static str> {
+    text.parse().map_err(|_| "it must be an IP address and a port, such as 127.0.0.1:8080")
 }
 
 fn time(text: &str) -> Result<Duration, String> {

@@ -47,6 +47,14 @@ pub fn serve(options: Serve) -> anyhow::Result<()> {
         max_log_bytes: u64::from(options.max_log_mib) << 20,
         git_stall_timeout: options.git_stall_timeout,
     };
+    if !std::env::split_paths(&settings.path).any(|folder| folder.join("git").is_file()) {
+        warn!("git is not in {} (--run-path), so a run needs a setup that installs it", settings.path);
+    }
+    if storage.path().join("runs.sqlite3").exists() {
+        warn!(
+            "this storage also holds the history of upstream's server, which is left as it is and not shown"
+        );
+    }
     let placement = Placement::new(storage.runs(), settings, is_root)?;
 
     let runtime = tokio::runtime::Runtime::new()?;

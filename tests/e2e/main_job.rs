@@ -189,3 +189,14 @@ fn instructions_of(node: &str) -> String {
     let node = executables(&graph).into_iter().find(|found| found["name"] == node).unwrap();
     node["instructions"].as_str().unwrap().to_owned()
 }
+
+#[test]
+fn a_provider_that_codex_cannot_reach_fails_the_run() {
+    let world = World::with().real_agents().start();
+    let closed = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let job = world.job().runtime(json!({"provider": "gateway"})).secret("GATEWAY_API_KEY", "sk-made-up-key");
+
+    let run = job.secret("GATEWAY_BASE_URL", &format!("http://{closed}")).run().failed_with("worker_failed");
+
+    assert_contains(run.cause(), "cannot reach the provider");
+}

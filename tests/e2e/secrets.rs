@@ -149,3 +149,21 @@ fn a_key_in_an_agents_answer_is_not_stored() {
     assert_contains(&run.log(), "The key [REDACTED] works");
     assert_eq!(files_containing(&world.server.storage(), OPENAI_KEY), [""; 0]);
 }
+
+#[test]
+fn a_password_that_is_a_plain_word_does_not_damage_what_agents_tell_each_other() {
+    let advice = "Fix src/postgres/pool.py";
+    let world = World::with_agent(move |call| match call.model() {
+        "code" => Turn::answer(
+            json!({"output": null, "signals": {"verdict": "rejected"}, "diagnostic": {"message": advice}}),
+        ),
+        "worker" if call.prompt.contains("pool.py") => Turn::script("exit 1"),
+        _ => Turn::agree(),
+    });
+    let job = world.job().template("software-change --delivery none").plan(json!({}));
+
+    let run = job.startup("true").hook_secret("PGPASSWORD", "postgres").run();
+
+    assert_contains(&world.agent.calls()[3].prompt, advice);
+    assert_lacks(&run.log(), "postgres");
+}

@@ -85,7 +85,9 @@ impl<'a> Subscription<'a> {
                             self.emit(&about(Activity::Output { text }), None).await;
                         }
                     }
-                    Event::ExecutionEnded { .. } | Event::ExecutionVoided { .. } => {
+                    Event::ExecutionEnded { .. }
+                    | Event::ExecutionVoided { .. }
+                    | Event::ExecutionInterrupted { .. } => {
                         self.emit(&about(Activity::Settled), None).await;
                         break 'execution;
                     }

@@ -15,7 +15,7 @@ use futures_util::FutureExt;
 use serde_json::Value;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tracing::{info, warn};
-use zeroshot_graph::{Binding, NodeError, Program};
+use zeroshot_graph::{Binding, Program};
 use zeroshot_protocol::event::{Completion, Event, Failure, Level, Log, Origin, Reason, RunResult, Usage};
 use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::link::{Command, Report};
@@ -164,10 +164,7 @@ impl Supervisor {
                     record_end(&mut self.journal, execution, completion)
                 }
                 Some(Report::Cancelled { execution }) => {
-                    let error = if self.stop.is_forced() { NodeError::Refusal } else { NodeError::Crash };
-                    let completion =
-                        Completion::Failure { error, cause: "it was stopped with the run".to_owned() };
-                    record_end(&mut self.journal, execution, completion);
+                    self.journal.push(&Event::ExecutionInterrupted { execution });
                 }
                 _ => {}
             }
@@ -200,8 +197,7 @@ async fn conclude(
 ) {
     for execution in journal.state().active.clone() {
         journal.push(&Event::TokensUsed { execution: execution.number, usage: Usage::default() });
-        let cause = "it was lost with the run".to_owned();
-        record_end(journal, execution.number, Completion::Failure { error: NodeError::Crash, cause });
+        journal.push(&Event::ExecutionInterrupted { execution: execution.number });
     }
     // Before the graph starts, a workspace holds nothing that the source and the hooks cannot make again.
     match facilities.placement.close(id, journal.state().graph_started).await {

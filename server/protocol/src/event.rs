@@ -26,6 +26,10 @@ pub enum Event {
         execution: u64,
         reason: CancelReason,
     },
+    /// The run ended before it did.
+    ExecutionInterrupted {
+        execution: u64,
+    },
     StopRequested,
     Finished(RunResult),
 }
@@ -50,6 +54,7 @@ impl Event {
             Self::ExecutionStarted(execution) => Some(execution.number),
             Self::TokensUsed { execution, .. }
             | Self::ExecutionEnded { execution, .. }
+            | Self::ExecutionInterrupted { execution }
             | Self::ExecutionVoided { execution, .. } => Some(*execution),
             Self::GraphStarted | Self::StopRequested | Self::Finished(_) => None,
         }

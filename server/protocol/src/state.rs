@@ -47,7 +47,9 @@ impl RunState {
                     self.failures.drain(..self.failures.len().saturating_sub(KEPT_FAILURES));
                 }
             }
-            Event::ExecutionVoided { execution, .. } => drop(self.end(*execution)),
+            Event::ExecutionVoided { execution, .. } | Event::ExecutionInterrupted { execution } => {
+                drop(self.end(*execution))
+            }
             Event::StopRequested => self.stop_requested = true,
             Event::Finished(result) => self.result = Some(result.clone()),
         }

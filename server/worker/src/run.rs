@@ -12,7 +12,7 @@ use zeroshot_protocol::secrets::Secrets;
 use zeroshot_protocol::source::Source;
 
 use crate::folder::{RunFolder, create_private};
-use crate::output::{Logger, Redactor, SHORTEST_SECRET, confidential_values};
+use crate::output::{Logger, Redactor, SHORTEST_SECRET, confidential_values, is_plain_word};
 use crate::process::User;
 
 pub type Variables = BTreeMap<String, String>;
@@ -27,6 +27,8 @@ pub struct Run {
     pub secrets: Secrets,
     pub settings: Settings,
     pub redactor: Redactor,
+    /// An answer instructs the next agent, so a password such as `postgres` must not cut holes in it.
+    pub answer_redactor: Redactor,
     reports: mpsc::Sender<Report>,
 }
 
@@ -39,8 +41,21 @@ impl Run {
             blocking(move || folder.create(user)).await.context("cannot create the run's folders")?
         };
         let confidential = confidential_values(&secrets, &settings.network);
-        let redactor = Redactor::new(confidential.iter().map(|(_, value)| value.as_str()))?;
-        let run = Self { folder, tmp, user, source, environment, secrets, settings, redactor, reports };
+        let values = confidential.iter().map(|(_, value)| value.as_str());
+        let (redactor, answer_redactor) =
+            (Redactor::new(values.clone())?, Redactor::new(values.filter(|value| !is_plain_word(value)))?);
+        let run = Self {
+            folder,
+            tmp,
+            user,
+            source,
+            environment,
+            secrets,
+            settings,
+            redactor,
+            answer_redactor,
+            reports,
+        };
         for (name, _) in confidential.iter().filter(|(_, value)| value.trim().len() < SHORTEST_SECRET) {
             run.note(
                 Level::Warn,

@@ -63,6 +63,15 @@ impl Harness for Codex {
             "error" => {
                 let message = text(&event["message"]);
                 transcript.log(Level::Warn, format!("Codex: {message}"));
+                // Codex waits for ever. That is right for an outage in mid-turn, but not for a mistyped address.
+                let is_waiting = |error: &str| error.contains("waiting for network");
+                if !transcript.has_heard_model
+                    && is_waiting(message)
+                    && transcript.last_error.as_deref().is_some_and(is_waiting)
+                {
+                    transcript.ending =
+                        Some(Ending::Failed(format!("it cannot reach the provider: {message}")));
+                }
                 transcript.last_error = Some(message.to_owned());
             }
             "turn.completed" => {
@@ -128,6 +137,7 @@ fn read_item(item: &Value, completed: bool, transcript: &mut Transcript) {
     let list = |name: &str, describe: fn(&Value) -> String| {
         Vec::from_iter(items(&item[name]).iter().map(describe)).join(", ")
     };
+    transcript.has_heard_model |= field("type") != "error";
     let stage = if completed { "completed" } else { "started" };
     let activity = match (field("type"), completed) {
         ("agent_message", true) => return transcript.say(field("text").to_owned()),

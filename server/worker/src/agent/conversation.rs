@@ -45,7 +45,7 @@ impl Conversation<'_, '_> {
                 taken => taken,
             };
             match ending {
-                Ending::Answered(text) => match self.expected.read(&text, &self.run.redactor) {
+                Ending::Answered(text) => match self.expected.read(&text, &self.run.answer_redactor) {
                     Ok(answer) => return Ok(Ok(answer)),
                     Err(problem) if corrections == MAX_CORRECTIONS => return Ok(Err(Malformed(problem))),
                     Err(problem) => {

@@ -64,6 +64,7 @@ pub struct Transcript {
     pub session_tokens: Option<Usage>,
     /// Otherwise, what is known of this turn.
     pub turn_tokens: Usage,
+    pub has_heard_model: bool,
     pub last_message: Option<String>,
     /// The last trouble with the provider, which the CLI may have got over.
     pub last_error: Option<String>,

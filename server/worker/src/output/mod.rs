@@ -8,4 +8,4 @@ mod spellings;
 pub use lines::{LastLines, Lines};
 pub use logger::Logger;
 pub use redactor::Redactor;
-pub use spellings::{SHORTEST_SECRET, confidential_values};
+pub use spellings::{SHORTEST_SECRET, confidential_values, is_plain_word};

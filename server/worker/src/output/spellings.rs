@@ -39,6 +39,10 @@ fn is_public(name: &str, value: &str) -> bool {
         || name == "GIT_USERNAME" && value.len() < 20
 }
 
+pub fn is_plain_word(value: &str) -> bool {
+    value.len() <= 10 && value.bytes().all(|byte| byte.is_ascii_lowercase())
+}
+
 pub fn spellings(secret: &str) -> BTreeSet<String> {
     let trimmed = secret.trim_start_matches('\u{feff}').trim();
     if trimmed.len() < SHORTEST_SECRET {
