@@ -1,5 +1,6 @@
 //! `zeroshot-target`: a self-hosted server on which the `zeroshot` CLI runs graphs of coding agents.
 
+mod commands;
 mod http;
 mod ledger;
 mod network;
@@ -7,17 +8,19 @@ mod options;
 mod placement;
 mod rpc;
 mod runs;
-mod serve;
 mod storage;
 mod supervisor;
 
 use std::process::ExitCode;
 
+use crate::commands::{backup, prune, serve};
 use crate::options::{Command, CommandLine, TargetCommand};
 
 fn main() -> ExitCode {
     let outcome = match CommandLine::read().command {
         Command::Serve(options) | Command::Target(TargetCommand::Serve(options)) => serve::serve(options),
+        Command::Prune(options) => prune::prune(options),
+        Command::Backup(options) => backup::backup(options),
         Command::Work => zeroshot_worker::work(),
         Command::Reap => zeroshot_worker::reap(),
     };

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum, value_parser};
+use clap::{ArgGroup, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum, value_parser};
 
 use crate::http::Origin;
 
@@ -40,6 +40,10 @@ pub enum Command {
     /// `target serve` is the same as `serve`
     #[command(subcommand)]
     Target(TargetCommand),
+    /// Show disk use by run, and remove finished runs' files by age and state. The server may be running
+    Prune(Prune),
+    /// Write a consistent copy of the storage. The server may be running
+    Backup(Backup),
     #[command(hide = true)]
     Work,
     #[command(hide = true)]
@@ -63,14 +67,25 @@ pub struct Serve {
     #[arg(long, env = "ZEROSHOT_TARGET_PUBLIC_ORIGIN", value_name = "ORIGIN")]
     pub public_origin: Option<Origin>,
 
-    /// Where history and workspaces are kept [default: /var/lib/zeroshot for root, else ~/.local/state/zeroshot-target]
-    #[arg(long, env = "ZEROSHOT_TARGET_STORAGE", value_name = "FOLDER")]
-    pub storage: Option<PathBuf>,
+    #[command(flatten)]
+    pub storage: StorageOption,
 
     /// How many runs work at once. The others wait in order
     #[arg(long, env = "ZEROSHOT_TARGET_MAX_RUNS", value_name = "N", default_value_t = 8)]
     #[arg(value_parser = value_parser!(u16).range(1..=10_000))]
     pub max_runs: u16,
+
+    /// With less free space in the storage, new runs wait
+    #[arg(long, env = "ZEROSHOT_TARGET_MIN_FREE_MIB", value_name = "N", default_value_t = 512)]
+    pub min_free_mib: u32,
+
+    /// How long the snapshots of a run that succeeded are kept. Its history and patch stay
+    #[arg(long, env = "ZEROSHOT_TARGET_KEEP_SUCCEEDED", value_name = "TIME", default_value = "14d", value_parser = time)]
+    pub keep_succeeded: Duration,
+
+    /// After SIGTERM, how long runs that are at work may go on before they are stopped and saved
+    #[arg(long, env = "ZEROSHOT_TARGET_DRAIN", value_name = "TIME", default_value = "0s", value_parser = time_or_zero)]
+    pub drain: Duration,
 
     /// The time that setup and startup each have
     #[arg(long, env = "ZEROSHOT_TARGET_HOOK_TIMEOUT", value_name = "TIME", default_value = "15m", value_parser = time)]
@@ -114,6 +129,51 @@ pub struct Serve {
     operator_diagnostics_json: bool,
 }
 
+#[derive(Args)]
+#[command(group = ArgGroup::new("filter").multiple(true))]
+pub struct Prune {
+    #[command(flatten)]
+    pub storage: StorageOption,
+
+    /// Remove the snapshots of runs that finished at least this long ago, such as 30d
+    #[arg(long, value_name = "TIME", value_parser = time_or_zero, group = "filter")]
+    pub older_than: Option<Duration>,
+
+    /// Remove the snapshots of runs that ended in this way. Without them, a run cannot be resumed
+    #[arg(long, value_name = "STATE", group = "filter")]
+    pub state: Option<Ending>,
+
+    /// Also remove those runs' patches, logs and records
+    #[arg(long, requires = "filter")]
+    pub history: bool,
+
+    /// Only say what would be removed
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Ending {
+    Succeeded,
+    Failed,
+}
+
+#[derive(Args)]
+pub struct Backup {
+    #[command(flatten)]
+    pub storage: StorageOption,
+
+    /// A new or empty folder, which `serve --storage` will take
+    pub destination: PathBuf,
+}
+
+#[derive(Args)]
+pub struct StorageOption {
+    /// Where history and work are kept [default: /var/lib/zeroshot for root, else ~/.local/state/zeroshot-target]
+    #[arg(id = "storage", long, env = "ZEROSHOT_TARGET_STORAGE", value_name = "FOLDER")]
+    pub path: Option<PathBuf>,
+}
+
 #[derive(Clone, Copy, ValueEnum)]
 pub enum LogFormat {
     Text,
@@ -125,11 +185,15 @@ fn address(text: &str) -> Result<SocketAddr, &'static str> {
 }
 
 fn time(text: &str) -> Result<Duration, String> {
-    const YEAR: Duration = Duration::from_secs(365 * 24 * 60 * 60);
+    Some(time_or_zero(text)?)
+        .filter(|time| !time.is_zero())
+        .ok_or_else(|| "it must be more than zero".to_owned())
+}
+
+fn time_or_zero(text: &str) -> Result<Duration, String> {
+    const CENTURY: Duration = Duration::from_secs(100 * 366 * 24 * 60 * 60);
     match humantime::parse_duration(text.trim()) {
-        Ok(time) if time.is_zero() || time > YEAR => {
-            Err("it must be more than zero and at most a year".to_owned())
-        }
+        Ok(time) if time > CENTURY => Err("it must be at most 100 years".to_owned()),
         parsed => parsed.map_err(|error| error.to_string()),
     }
 }

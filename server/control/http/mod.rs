@@ -1,5 +1,6 @@
 //! The routes. Every one of them, the WebSocket's upgrade included, lies behind the [`guard`].
 
+mod downloads;
 mod guard;
 mod origin;
 mod peer;
@@ -20,6 +21,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio_tungstenite::tungstenite::handshake::server::create_response_with_body;
+use tokio_util::task::TaskTracker;
 use tower_http::set_header::SetResponseHeaderLayer;
 use tower_http::timeout::TimeoutLayer;
 use zeroshot_protocol::ids::RunId;
@@ -44,6 +46,7 @@ pub struct Site {
     pub public_origin: Option<Origin>,
     pub ping_interval: Duration,
     pub refuses_run_users: bool,
+    pub sockets: TaskTracker,
 }
 
 pub fn serve(listener: TcpListener, site: Site) -> anyhow::Result<impl Future<Output = std::io::Result<()>>> {
@@ -58,9 +61,12 @@ pub fn serve(listener: TcpListener, site: Site) -> anyhow::Result<impl Future<Ou
         .route(RUN_PATH, post(submit))
         .route(SESSION_PATH, post(session))
         .route(SOCKET_PATH, get(socket))
+        .layer(TimeoutLayer::with_status_code(StatusCode::REQUEST_TIMEOUT, REQUEST_TIMEOUT))
+        // These take as long as a workspace is large.
+        .route("/api/runs/{run}/changes.patch", get(downloads::patch))
+        .route("/api/runs/{run}/workspace.tar.gz", get(downloads::workspace))
         .fallback(not_found)
         .method_not_allowed_fallback(not_found)
-        .layer(TimeoutLayer::with_status_code(StatusCode::REQUEST_TIMEOUT, REQUEST_TIMEOUT))
         .layer(middleware::from_fn_with_state(site.clone(), guard::guard))
         .layer(always(header::CACHE_CONTROL, "no-store"))
         .layer(always(header::X_CONTENT_TYPE_OPTIONS, "nosniff"))
@@ -85,12 +91,18 @@ async fn discovery() -> Json<Value> {
         "extensions": {
             "git_transport": {"kind": "openengine.git-transport/v1"},
             "node_runtime_lanes": {"kind": "openengine.node-runtime-lanes/v1"},
+            "workspace_checkpoints": {"kind": "openengine.workspace-checkpoints/v1"},
+            "workspace_recovery": {"kind": "openengine.workspace-recovery/v1"},
         },
     }))
 }
 
-async fn submit(State(site): State<Arc<Site>>, body: Body) -> Result<Json<Value>, Problem> {
-    let run = site.runs.clone().submit(text_of(body).await?).await?;
+async fn submit(
+    State(site): State<Arc<Site>>,
+    Extension(origin): Extension<Origin>,
+    body: Body,
+) -> Result<Json<Value>, Problem> {
+    let run = site.runs.submit(text_of(body).await?, origin.to_string()).await?;
     Ok(Json(json!({"runId": run})))
 }
 
@@ -106,12 +118,17 @@ async fn session(Extension(origin): Extension<Origin>, body: Body) -> Result<Jso
 }
 
 /// axum's own WebSocket cannot send a message in fragments, which the client needs for a long list.
-async fn socket(State(site): State<Arc<Site>>, mut request: Request) -> Result<Response, Problem> {
+async fn socket(
+    State(site): State<Arc<Site>>,
+    Extension(origin): Extension<Origin>,
+    mut request: Request,
+) -> Result<Response, Problem> {
     let response = create_response_with_body(&request, Body::empty).map_err(Problem::invalid)?;
     let upgrade = hyper::upgrade::on(&mut request);
-    tokio::spawn(async move {
+    site.sockets.clone().spawn(async move {
         if let Ok(connection) = upgrade.await {
-            rpc::serve(TokioIo::new(connection), site.runs.clone(), site.ping_interval).await;
+            rpc::serve(TokioIo::new(connection), site.runs.clone(), origin.to_string(), site.ping_interval)
+                .await;
         }
     });
     Ok(response)

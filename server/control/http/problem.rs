@@ -6,7 +6,7 @@ use axum::response::{IntoResponse, Response};
 use zeroshot_protocol::submission::Refusal;
 use zeroshot_protocol::text::plain;
 
-use crate::runs::SubmitError;
+use crate::runs::Denial;
 
 const MAX_MESSAGE_BYTES: usize = 1024;
 
@@ -26,18 +26,18 @@ impl Problem {
     }
 }
 
-impl From<SubmitError> for Problem {
-    fn from(error: SubmitError) -> Self {
-        match error {
-            SubmitError::Refused(Refusal::Invalid(_)) => Self::invalid(error),
-            SubmitError::Refused(Refusal::Rejected(_)) => {
-                Self::new(StatusCode::BAD_REQUEST, "run.rejected", error)
+impl From<Denial> for Problem {
+    fn from(denial: Denial) -> Self {
+        let (status, code) = match denial {
+            Denial::Refused(Refusal::Invalid(_)) => return Self::invalid(denial),
+            Denial::Refused(Refusal::Rejected(_) | Refusal::Connections(_)) => {
+                (StatusCode::BAD_REQUEST, "run.rejected")
             }
-            SubmitError::Conflict(_) => Self::new(StatusCode::CONFLICT, "request.conflict", error),
-            SubmitError::Unavailable(_) => {
-                Self::new(StatusCode::SERVICE_UNAVAILABLE, "target.unavailable", error)
-            }
-        }
+            Denial::NotFound(_) => (StatusCode::NOT_FOUND, "request.not_found"),
+            Denial::Conflict(_) | Denial::IdInUse(_) => (StatusCode::CONFLICT, "request.conflict"),
+            Denial::Unavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, "target.unavailable"),
+        };
+        Self::new(status, code, denial)
     }
 }
 

@@ -3,13 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use tokio::sync::watch;
 use tracing::{error, info};
 use zeroshot_protocol::event::Event;
 use zeroshot_protocol::ids::Cursor;
 use zeroshot_protocol::state::RunState;
 
-use super::writer::{Append, EventRow, Writer};
+use super::writer::{Append, EventRow, Write, Writer};
 use super::{RunNumber, now};
 
 const MAX_UNCOMMITTED_BYTES: usize = 1 << 20;
@@ -20,12 +22,21 @@ pub struct Journal {
     state: RunState,
     head: Cursor,
     uncommitted: Vec<EventRow>,
+    writing: Option<BoxFuture<'static, Cursor>>,
     committed: watch::Sender<Cursor>,
 }
 
 impl Journal {
     pub(super) fn new(writer: Writer, run: RunNumber, head: Cursor, state: RunState) -> Self {
-        Self { writer, run, state, head, uncommitted: Vec::new(), committed: watch::Sender::new(head) }
+        Self {
+            writer,
+            run,
+            state,
+            head,
+            uncommitted: Vec::new(),
+            writing: None,
+            committed: watch::Sender::new(head),
+        }
     }
 
     /// Includes the events that are not committed yet.
@@ -44,7 +55,11 @@ impl Journal {
         self.uncommitted.push(EventRow {
             last_cursor: self.head.0 as i64,
             recorded_at: now(),
-            is_log: matches!(event, Event::Log(_)),
+            kind: match event {
+                Event::Log(_) => "log",
+                Event::CheckpointSaved(_) => "checkpoint",
+                _ => "other",
+            },
             execution: event.execution().map(|number| number as i64),
             body: to_json(event),
         });
@@ -55,26 +70,32 @@ impl Journal {
     }
 
     /// Returns when everything pushed is on disk. While that fails, as on a full disk, the run waits and loses nothing.
+    /// Safe to cancel: the next call takes up the write that was under way.
     pub async fn commit(&mut self) {
-        if self.uncommitted.is_empty() {
-            return;
-        }
-        let rows = std::mem::take(&mut self.uncommitted);
-        let state = rows.iter().any(|row| !row.is_log).then(|| to_json(&self.state));
-        let append = Arc::new(Append {
-            run: self.run,
-            rows,
-            state,
-            finished_at: self.state.result.as_ref().map(|_| now()),
-        });
-        if let Err(error) = self.writer.append(append.clone()).await {
-            error!("the run waits until its history can be stored: {error:#}");
-            while self.writer.append(append.clone()).await.is_err() {
-                tokio::time::sleep(Duration::from_millis(500)).await;
+        loop {
+            if let Some(writing) = &mut self.writing {
+                self.committed.send_replace(writing.await);
+                self.writing = None;
             }
-            info!("the run's history can be stored again");
+            if self.uncommitted.is_empty() {
+                return;
+            }
+            let rows = std::mem::take(&mut self.uncommitted);
+            let state = rows.iter().any(|row| row.kind != "log").then(|| to_json(&self.state));
+            let finished_at = self.state.result.as_ref().map(|_| now());
+            let (append, head) = (Append { run: self.run, rows, state, finished_at }, self.head);
+            self.writing = Some(write(self.writer.clone(), Arc::new(append)).map(move |()| head).boxed());
         }
-        self.committed.send_replace(self.head);
+    }
+}
+
+async fn write(writer: Writer, append: Arc<Append>) {
+    if let Err(error) = writer.write(Write::Append(append.clone())).await {
+        error!("the run waits until its history can be stored: {error:#}");
+        while writer.write(Write::Append(append.clone())).await.is_err() {
+            tokio::time::sleep(Duration::from_millis(500)).await;
+        }
+        info!("the run's history can be stored again");
     }
 }
 

@@ -2,6 +2,8 @@
 
 mod follower;
 mod journal;
+mod reserve;
+mod run;
 mod writer;
 
 use std::path::Path;
@@ -10,18 +12,20 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, bail};
 use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
 use sqlx::sqlite::{
-    SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteRow, SqliteSynchronous,
+    SqliteAutoVacuum, SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous,
 };
-use sqlx::{ConnectOptions, Row, SqlSafeStr, SqlitePool};
-use zeroshot_protocol::client::Heading;
-use zeroshot_protocol::event::Event;
+use sqlx::{ConnectOptions, SqlSafeStr, SqlitePool};
+use zeroshot_graph::Outcome;
+use zeroshot_protocol::event::{Checkpoint, Event};
 use zeroshot_protocol::ids::{Cursor, RunId};
 use zeroshot_protocol::state::RunState;
 
 pub use self::follower::Follower;
 pub use self::journal::Journal;
-pub use self::writer::NewRun;
-use self::writer::Writer;
+use self::reserve::Reserve;
+pub use self::run::{Attempt, RunNumber, StoredRun};
+pub use self::writer::FirstSubmission;
+use self::writer::{Write, Writer};
 
 /// The ledger's format is the number of these that it has been through. A released one never changes.
 const MIGRATIONS: [(&str, &str); 1] =
@@ -30,15 +34,14 @@ const MIGRATIONS: [(&str, &str); 1] =
 /// Rows in one read. A short read holds no snapshot for long, so a slow follower cannot make the write-ahead log grow.
 const PAGE_ROWS: i64 = 32;
 
-/// A run's key in the ledger.
-#[derive(Clone, Copy, Debug)]
-pub struct RunNumber(i64);
-
-pub struct StoredRun {
-    pub number: RunNumber,
-    pub heading: Heading,
-    pub head: Cursor,
-    pub state: RunState,
+macro_rules! runs_where {
+    ($condition:literal) => {
+        sqlx::query(concat!(
+            "SELECT *, (SELECT id FROM runs AS next WHERE next.resumed_from = runs.id) AS successor FROM runs WHERE ",
+            $condition,
+            " ORDER BY number"
+        ))
+    };
 }
 
 pub struct StoredEvent {
@@ -53,6 +56,7 @@ pub enum Selection {
     Logs,
     /// Everything but the log.
     Milestones,
+    Checkpoints,
     Execution(u64),
 }
 
@@ -60,6 +64,7 @@ pub enum Selection {
 pub struct Ledger {
     readers: SqlitePool,
     writer: Writer,
+    reserve: Reserve,
 }
 
 impl Ledger {
@@ -76,7 +81,11 @@ impl Ledger {
             .pragma("journal_size_limit", (16 << 20).to_string())
             .busy_timeout(Duration::from_secs(30))
             .disable_statement_logging();
-        let mut connection = options.connect().await?;
+        let mut connection = match tokio::fs::try_exists(file).await? {
+            true => options.connect().await?,
+            // So that pruning gives space back. Asking again would be a write, which a full disk refuses.
+            false => options.clone().auto_vacuum(SqliteAutoVacuum::Incremental).connect().await?,
+        };
         match migrator().run(&mut connection).await {
             Err(MigrateError::VersionMissing(format)) => {
                 bail!("a newer release has moved it to format {format}")
@@ -84,44 +93,140 @@ impl Ledger {
             migrated => migrated?,
         }
         let readers = SqlitePoolOptions::new().max_connections(4).test_before_acquire(false);
-        Ok(Self {
-            readers: readers.connect_lazy_with(options.pragma("query_only", "on")),
-            writer: Writer::start(connection),
-        })
+        let readers = readers.connect_lazy_with(options.pragma("query_only", "on"));
+        let reserve = Reserve(file.with_file_name("reserve"));
+        Ok(Self { readers, writer: Writer::start(connection, reserve.clone()), reserve })
     }
 
-    /// Returns once the run is on disk.
-    pub async fn insert(&self, run: NewRun) -> anyhow::Result<Journal> {
-        Ok(Journal::new(self.writer.clone(), self.writer.insert(run).await?, Cursor(0), RunState::default()))
+    /// Returns once the run is on disk; or nothing, if the run that it resumes can no longer be resumed.
+    pub async fn insert(
+        &self,
+        attempt: &Attempt,
+        submission: Option<FirstSubmission>,
+    ) -> anyhow::Result<Option<Journal>> {
+        // What room is left then is for the endings of the runs that we have.
+        if !self.reserve.hold().await {
+            bail!("the server's storage is out of disk space");
+        }
+        let number = self.writer.write(Write::Insert(Box::new(attempt.clone()), submission)).await?;
+        Ok(number.map(|number| Journal::new(self.writer.clone(), number, Cursor(0), RunState::default())))
     }
 
     /// The caller must be the only one to write to this run.
-    pub fn journal(&self, run: StoredRun) -> Journal {
-        Journal::new(self.writer.clone(), run.number, run.head, run.state)
+    pub fn journal(&self, run: &StoredRun) -> Journal {
+        Journal::new(self.writer.clone(), run.number, run.head, run.state.clone())
+    }
+
+    /// Marks a chain's snapshots as gone, if they were kept and `last` has finished and ends the chain.
+    pub async fn discard(&self, last: RunId) -> anyhow::Result<bool> {
+        Ok(self.writer.write(Write::Discard { last }).await?.is_some())
+    }
+
+    /// Deletes the history of a chain that has been discarded.
+    pub async fn forget(&self, chain: RunId) -> anyhow::Result<()> {
+        self.writer.write(Write::Forget { chain }).await.map(drop)
+    }
+
+    /// Moves what has been written into the database itself, which lets both files shrink.
+    pub async fn compact(&self) -> anyhow::Result<()> {
+        let mut connection = self.own_connection().await?;
+        Ok(sqlx::query("PRAGMA wal_checkpoint(TRUNCATE)").execute(&mut connection).await.map(drop)?)
+    }
+
+    /// Writes the ledger as it is at one moment to a new file.
+    pub async fn copy_to(&self, file: &Path) -> anyhow::Result<()> {
+        let query = sqlx::query("VACUUM INTO $1").bind(file.to_str().context("the path is not UTF-8")?);
+        Ok(query.execute(&mut self.own_connection().await?).await.map(drop)?)
+    }
+
+    async fn own_connection(&self) -> sqlx::Result<sqlx::SqliteConnection> {
+        SqliteConnectOptions::clone(&self.readers.connect_options())
+            .pragma("query_only", "off")
+            .connect()
+            .await
     }
 
     pub async fn run(&self, id: RunId) -> anyhow::Result<Option<StoredRun>> {
-        let query = sqlx::query("SELECT * FROM runs WHERE id = $1").bind(id.to_string());
-        query.fetch_optional(&self.readers).await?.map(stored_run).transpose()
+        let query = runs_where!("id = $1").bind(id.to_string());
+        query.fetch_optional(&self.readers).await?.map(StoredRun::from_row).transpose()
     }
 
-    /// Oldest first.
+    /// Oldest first, like all lists of runs.
     pub async fn runs(&self) -> anyhow::Result<Vec<StoredRun>> {
-        let query = sqlx::query("SELECT * FROM runs ORDER BY number");
-        query.fetch_all(&self.readers).await?.into_iter().map(stored_run).collect()
+        runs_where!("TRUE").fetch_all(&self.readers).await?.into_iter().map(StoredRun::from_row).collect()
     }
 
     pub async fn unfinished_runs(&self) -> anyhow::Result<Vec<StoredRun>> {
-        let query = sqlx::query("SELECT * FROM runs WHERE finished_at IS NULL ORDER BY number");
-        query.fetch_all(&self.readers).await?.into_iter().map(stored_run).collect()
+        let query = runs_where!("finished_at IS NULL");
+        query.fetch_all(&self.readers).await?.into_iter().map(StoredRun::from_row).collect()
+    }
+
+    /// Those that finished more than `age` ago and have not been discarded.
+    pub async fn kept_runs_older_than(&self, age: Duration) -> anyhow::Result<Vec<StoredRun>> {
+        let query =
+            runs_where!("is_discarded = 0 AND finished_at <= $1").bind(now() - age.as_millis() as i64);
+        query.fetch_all(&self.readers).await?.into_iter().map(StoredRun::from_row).collect()
+    }
+
+    pub async fn chain(&self, chain: RunId) -> anyhow::Result<Vec<StoredRun>> {
+        let query = runs_where!("chain = $1").bind(chain.to_string());
+        query.fetch_all(&self.readers).await?.into_iter().map(StoredRun::from_row).collect()
     }
 
     /// The run that has this key, and its submission.
     pub async fn submission_with_key(&self, key: &str) -> anyhow::Result<Option<(RunId, String)>> {
-        let sql = "SELECT id, body FROM runs JOIN submissions ON run = number WHERE submission_key = $1";
-        let found: Option<(String, String)> =
-            sqlx::query_as(sql).bind(key).fetch_optional(&self.readers).await?;
+        let query = sqlx::query_as("SELECT chain, body FROM submissions WHERE key = $1").bind(key);
+        let found: Option<(String, String)> = query.fetch_optional(&self.readers).await?;
         found.map(|(id, body)| Ok((id.parse()?, body))).transpose()
+    }
+
+    pub async fn submission_of(&self, chain: RunId) -> anyhow::Result<String> {
+        let query =
+            sqlx::query_scalar("SELECT body FROM submissions WHERE chain = $1").bind(chain.to_string());
+        Ok(query.fetch_one(&self.readers).await?)
+    }
+
+    pub async fn history_bytes(&self, run: RunNumber) -> anyhow::Result<u64> {
+        let query =
+            sqlx::query_scalar("SELECT COALESCE(SUM(octet_length(body)), 0) FROM events WHERE run = $1");
+        Ok(query.bind(run.0).fetch_one(&self.readers).await?)
+    }
+
+    /// Each with the time at which it was recorded. A discarded run has none.
+    pub async fn checkpoints(&self, run: &StoredRun) -> anyhow::Result<Vec<(Checkpoint, i64)>> {
+        if run.is_discarded {
+            return Ok(Vec::new());
+        }
+        self.gather(run.number, Selection::Checkpoints, |stored| match stored.event {
+            Event::CheckpointSaved(checkpoint) => Some((checkpoint, stored.recorded_at)),
+            _ => None,
+        })
+        .await
+    }
+
+    /// What the run's interpreter was fed, in order.
+    pub async fn outcomes(&self, run: RunNumber) -> anyhow::Result<Vec<(u64, Outcome)>> {
+        self.gather(run, Selection::Milestones, |stored| match stored.event {
+            Event::PriorOutcome { execution, outcome } => Some((execution, outcome)),
+            Event::ExecutionEnded { execution, completion } => Some((execution, completion.into())),
+            _ => None,
+        })
+        .await
+    }
+
+    async fn gather<T>(
+        &self,
+        run: RunNumber,
+        selection: Selection,
+        pick: fn(StoredEvent) -> Option<T>,
+    ) -> anyhow::Result<Vec<T>> {
+        let mut reader =
+            Follower { ledger: self.clone(), run, selection, cursor: Cursor(0), committed: None };
+        let mut picked = Vec::new();
+        while let Some(page) = reader.next_page().await? {
+            picked.extend(page.into_iter().filter_map(pick));
+        }
+        Ok(picked)
     }
 
     /// The next few events that end after `cursor`. The first may be a log that begins before it.
@@ -144,8 +249,10 @@ impl Ledger {
             };
         }
         let query = match selection {
-            Selection::Logs => events_where!("is_log = 1"),
-            Selection::Milestones => events_where!("is_log = 0"),
+            Selection::Logs => events_where!("kind = 'log'"),
+            Selection::Milestones => events_where!("kind <> 'log'"),
+            // The first half lets SQLite use the index of milestones.
+            Selection::Checkpoints => events_where!("kind <> 'log' AND kind = 'checkpoint'"),
             Selection::Execution(number) => {
                 events_where!("execution = $4").bind(i64::try_from(number).unwrap_or(-1))
             }
@@ -169,17 +276,6 @@ fn migrator() -> Migrator {
     Migrator::with_migrations(migrations.collect())
 }
 
-fn stored_run(row: SqliteRow) -> anyhow::Result<StoredRun> {
-    let heading = Heading {
-        run_id: row.try_get::<&str, _>("id")?.parse()?,
-        title: row.try_get("title")?,
-        source: serde_json::from_str(row.try_get("source")?)?,
-        size: serde_json::from_value(row.try_get::<&str, _>("size")?.into())?,
-    };
-    let (head, state) = (Cursor(row.try_get("head")?), serde_json::from_str(row.try_get("state")?)?);
-    Ok(StoredRun { number: RunNumber(row.try_get("number")?), heading, head, state })
-}
-
-fn now() -> i64 {
+pub fn now() -> i64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(1, |time| time.as_millis() as i64)
 }

@@ -6,17 +6,18 @@ use std::sync::Arc;
 use anyhow::{Context, anyhow};
 use sqlx::{Executor, SqliteConnection};
 use tokio::sync::{mpsc, oneshot};
-use zeroshot_protocol::client::Heading;
+use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::state::RunState;
 
-use super::{RunNumber, now};
+use super::reserve::Reserve;
+use super::{Attempt, RunNumber, now};
 
 const MAX_WRITES_IN_A_COMMIT: usize = 32;
 
-pub struct NewRun {
-    pub heading: Heading,
-    pub submission_key: String,
-    pub submission: String,
+/// What starts a chain.
+pub struct FirstSubmission {
+    pub key: String,
+    pub body: String,
 }
 
 /// Events for one run, with the summary that holds after them.
@@ -31,47 +32,58 @@ pub struct Append {
 pub struct EventRow {
     pub last_cursor: i64,
     pub recorded_at: i64,
-    pub is_log: bool,
+    pub kind: &'static str,
     pub execution: Option<i64>,
     pub body: String,
 }
 
-enum Write {
-    Insert(Box<NewRun>),
+pub enum Write {
+    /// Does nothing if the run resumes one that has a successor, or whose snapshots are gone.
+    Insert(Box<Attempt>, Option<FirstSubmission>),
     Append(Arc<Append>),
+    /// Marks the snapshots of a chain as gone. Does nothing unless this run has finished and has no successor.
+    Discard {
+        last: RunId,
+    },
+    /// Deletes a chain's history. Does nothing unless it has been discarded.
+    Forget {
+        chain: RunId,
+    },
 }
 
-type Reply = oneshot::Sender<anyhow::Result<RunNumber>>;
+/// The run that was written to, unless the write did nothing.
+type Written = Option<RunNumber>;
 
 #[derive(Clone)]
-pub struct Writer(mpsc::Sender<(Write, Reply)>);
+pub struct Writer(mpsc::Sender<(Write, oneshot::Sender<anyhow::Result<Written>>)>);
 
 impl Writer {
-    pub fn start(mut connection: SqliteConnection) -> Self {
-        let (sender, mut queue) = mpsc::channel::<(Write, Reply)>(MAX_WRITES_IN_A_COMMIT);
+    pub fn start(mut connection: SqliteConnection, reserve: Reserve) -> Self {
+        let (sender, mut queue) = mpsc::channel(MAX_WRITES_IN_A_COMMIT);
+        let writer = Self(sender);
         tokio::spawn(async move {
             let mut waiting = Vec::new();
             while queue.recv_many(&mut waiting, MAX_WRITES_IN_A_COMMIT).await > 0 {
                 let (writes, replies): (Vec<_>, Vec<_>) = waiting.drain(..).unzip();
-                let outcome = commit(&mut connection, &writes).await;
+                let mut outcome = commit(&mut connection, &writes).await;
+                let is_for_new_work = writes.iter().all(|write| matches!(write, Write::Insert(..)));
+                if outcome.is_err() && !is_for_new_work && reserve.spend().await {
+                    tracing::warn!(
+                        "out of disk space: the ledger has given up its reserve, and takes no new runs"
+                    );
+                    outcome = commit(&mut connection, &writes).await;
+                }
                 for (index, reply) in replies.into_iter().enumerate() {
                     let _ = reply
                         .send(outcome.as_ref().map(|runs| runs[index]).map_err(|error| anyhow!("{error}")));
                 }
             }
         });
-        Self(sender)
+        writer
     }
 
-    pub async fn insert(&self, run: NewRun) -> anyhow::Result<RunNumber> {
-        self.write(Write::Insert(Box::new(run))).await
-    }
-
-    pub async fn append(&self, append: Arc<Append>) -> anyhow::Result<()> {
-        self.write(Write::Append(append)).await.map(drop)
-    }
-
-    async fn write(&self, write: Write) -> anyhow::Result<RunNumber> {
+    /// Returns when the write is on disk.
+    pub async fn write(&self, write: Write) -> anyhow::Result<Written> {
         let (reply, outcome) = oneshot::channel();
         self.0.send((write, reply)).await.ok().context("the ledger is closed")?;
         outcome.await?.context("cannot write to the ledger")
@@ -80,7 +92,7 @@ impl Writer {
 
 /// SQLite rolls back by itself when the disk is full, after which sqlx's own transactions lose count and never
 /// begin again. Hence the plain statements.
-async fn commit(connection: &mut SqliteConnection, writes: &[Write]) -> anyhow::Result<Vec<RunNumber>> {
+async fn commit(connection: &mut SqliteConnection, writes: &[Write]) -> anyhow::Result<Vec<Written>> {
     let outcome = try_commit(connection, writes).await;
     if outcome.is_err() {
         let _ = connection.execute("ROLLBACK").await;
@@ -88,53 +100,88 @@ async fn commit(connection: &mut SqliteConnection, writes: &[Write]) -> anyhow::
     outcome
 }
 
-async fn try_commit(connection: &mut SqliteConnection, writes: &[Write]) -> anyhow::Result<Vec<RunNumber>> {
+async fn try_commit(connection: &mut SqliteConnection, writes: &[Write]) -> anyhow::Result<Vec<Written>> {
     connection.execute("BEGIN IMMEDIATE").await?;
     let mut runs = Vec::new();
     for write in writes {
         runs.push(match write {
-            Write::Insert(run) => insert(connection, run).await?,
-            Write::Append(events) => append(connection, events).await?,
+            Write::Insert(attempt, submission) => insert(connection, attempt, submission.as_ref()).await?,
+            Write::Append(events) => Some(append(connection, events).await?),
+            Write::Discard { last } => change(connection, DISCARD, *last).await?,
+            Write::Forget { chain } => {
+                let forgotten = change(connection, FORGET, *chain).await?;
+                connection.execute("PRAGMA incremental_vacuum").await?;
+                forgotten
+            }
         });
     }
     connection.execute("COMMIT").await?;
     Ok(runs)
 }
 
-async fn insert(connection: &mut SqliteConnection, run: &NewRun) -> anyhow::Result<RunNumber> {
-    let number: i64 = sqlx::query_scalar(
-        "INSERT INTO runs (id, submission_key, submitted_at, title, source, size, head, state)
-         VALUES ($1, $2, $3, $4, $5, $6, 0, $7) RETURNING number",
+const DISCARD: &str = "
+    UPDATE runs SET is_discarded = 1
+    WHERE is_discarded = 0
+      AND chain = (SELECT chain FROM runs WHERE id = $1 AND finished_at IS NOT NULL)
+      AND NOT EXISTS (SELECT 1 FROM runs WHERE resumed_from = $1)
+    RETURNING number";
+
+const FORGET: &str = "DELETE FROM runs WHERE chain = $1 AND is_discarded = 1 RETURNING number";
+
+async fn change(connection: &mut SqliteConnection, sql: &'static str, run: RunId) -> anyhow::Result<Written> {
+    Ok(sqlx::query_scalar(sql).bind(run.to_string()).fetch_all(connection).await?.pop().map(RunNumber))
+}
+
+async fn insert(
+    connection: &mut SqliteConnection,
+    attempt: &Attempt,
+    submission: Option<&FirstSubmission>,
+) -> anyhow::Result<Written> {
+    // `prune` is another process, so only this transaction can tell that the predecessor's files are still kept.
+    let number: Vec<i64> = sqlx::query_scalar(
+        "INSERT INTO runs (id, chain, submitted_at, origin, title, source, size, connections, resumed_from,
+                           from_checkpoint, base_layer, state)
+         SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12
+         WHERE $9 IS NULL OR EXISTS (SELECT 1 FROM runs WHERE id = $9 AND is_discarded = 0)
+         ON CONFLICT (resumed_from) DO NOTHING RETURNING number",
     )
-    .bind(run.heading.run_id.to_string())
-    .bind(&run.submission_key)
+    .bind(attempt.id().to_string())
+    .bind(attempt.chain.to_string())
     .bind(now())
-    .bind(&run.heading.title)
-    .bind(serde_json::to_string(&run.heading.source)?)
-    .bind(run.heading.size.to_string())
+    .bind(&attempt.origin)
+    .bind(&attempt.heading.title)
+    .bind(serde_json::to_string(&attempt.heading.source)?)
+    .bind(attempt.heading.size.to_string())
+    .bind(serde_json::to_string(&attempt.connections)?)
+    .bind(attempt.resumed_from.map(String::from))
+    .bind(&attempt.from_checkpoint)
+    .bind(&attempt.base_layer)
     .bind(serde_json::to_string(&RunState::default())?)
-    .fetch_one(&mut *connection)
+    .fetch_all(&mut *connection)
     .await?;
-    let query = sqlx::query("INSERT INTO submissions (run, body) VALUES ($1, $2)");
-    query.bind(number).bind(&run.submission).execute(connection).await?;
-    Ok(RunNumber(number))
+    if let Some(FirstSubmission { key, body }) = submission {
+        let query = sqlx::query("INSERT INTO submissions (chain, key, body) VALUES ($1, $2, $3)");
+        query.bind(attempt.chain.to_string()).bind(key).bind(body).execute(connection).await?;
+    }
+    Ok(number.first().copied().map(RunNumber))
 }
 
 async fn append(connection: &mut SqliteConnection, append: &Append) -> anyhow::Result<RunNumber> {
     for row in &append.rows {
         sqlx::query(
-            "INSERT INTO events (run, last_cursor, recorded_at, is_log, execution, body) VALUES ($1, $2, $3, $4, $5, $6)",
+            "INSERT INTO events (run, last_cursor, recorded_at, kind, execution, body) VALUES ($1, $2, $3, $4, $5, $6)",
         )
         .bind(append.run.0)
         .bind(row.last_cursor)
         .bind(row.recorded_at)
-        .bind(i64::from(row.is_log))
+        .bind(row.kind)
         .bind(row.execution)
         .bind(&row.body)
         .execute(&mut *connection)
         .await?;
     }
-    sqlx::query("UPDATE runs SET head = COALESCE($2, head), state = COALESCE($3, state), finished_at = $4 WHERE number = $1")
+    sqlx::query("UPDATE runs SET head = COALESCE($2, head), state = COALESCE($3, state), finished_at = COALESCE(finished_at, $4)
+         WHERE number = $1")
         .bind(append.run.0)
         .bind(append.rows.last().map(|row| row.last_cursor))
         .bind(&append.state)

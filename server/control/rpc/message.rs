@@ -3,7 +3,10 @@
 use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
+use zeroshot_protocol::submission::Refusal;
 use zeroshot_protocol::text::plain;
+
+use crate::runs::Denial;
 
 pub enum Incoming {
     Request { id: Value, method: String, params: Value },
@@ -64,6 +67,20 @@ impl Error {
 
     pub fn reply(&self, id: &Value) -> String {
         json!({"jsonrpc": "2.0", "id": id, "error": self}).to_string()
+    }
+}
+
+impl From<Denial> for Error {
+    fn from(denial: Denial) -> Self {
+        let name = match denial {
+            Denial::Refused(Refusal::Connections(_)) => "CONNECTION_UNAVAILABLE",
+            Denial::Refused(_) => "RUN_REJECTED",
+            Denial::NotFound(_) => "NOT_FOUND",
+            Denial::Conflict(_) => "RUN_CONFLICT",
+            Denial::IdInUse(_) => "IDEMPOTENCY_REUSE",
+            Denial::Unavailable(_) => "TARGET_UNAVAILABLE",
+        };
+        Self::refused(name, denial)
     }
 }
 

@@ -32,8 +32,8 @@ struct InitializeParams {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-struct RunParams {
-    run_id: String,
+pub struct RunParams {
+    pub run_id: String,
 }
 
 #[derive(Deserialize)]
@@ -60,6 +60,8 @@ struct AttachParams {
 
 pub struct Call {
     pub runs: Arc<Runs>,
+    /// By which the client reached the server.
+    pub origin: String,
     pub outbox: Outbox,
     pub id: Value,
     /// The name that it gets if it is a subscription.
@@ -82,6 +84,9 @@ impl Call {
             "run/watch" => self.watch(parse(params)?).await,
             "run/logs" => self.logs(parse(params)?).await,
             "run/attach" => self.attach(parse(params)?).await,
+            "run/checkpoints" => self.checkpoints(parse(params)?).await,
+            "run/resume" => self.resume(parse(params)?).await,
+            "run/discard_workspace" => self.discard_workspace(parse(params)?).await,
             "run/submit" => Err(Error::refused("RUN_CONFLICT", "runs are submitted over HTTP")),
             "plan" | "watch" | "logs" => {
                 Err(Error::refused("INVALID_PHASE", "this server has many runs; use the methods under run/"))
@@ -109,31 +114,31 @@ impl Call {
         struct List<'a> {
             runs: Vec<Run<'a>>,
         }
-        self.reply(&List { runs: self.runs.ledger.runs().await?.iter().map(view).collect() }).await
+        self.reply(&List { runs: self.runs.ledger.runs().await?.iter().map(StoredRun::view).collect() }).await
     }
 
     async fn status(&self, params: RunParams) -> Result<(), Error> {
-        self.reply(&view(&self.find(&params.run_id).await?)).await
+        self.reply(&self.runs.find(&params.run_id).await?.view()).await
     }
 
     async fn force(&self, params: RunParams) -> Result<(), Error> {
-        let run = self.find(&params.run_id).await?;
-        let _ = tokio::time::timeout(FORCE_PATIENCE, self.runs.force(run.heading.run_id)).await;
+        let run = self.runs.find(&params.run_id).await?;
+        let _ = tokio::time::timeout(FORCE_PATIENCE, self.runs.force(run.attempt.id())).await;
         self.status(params).await
     }
 
     async fn watch(&self, params: WatchParams) -> Result<(), Error> {
-        let run = self.find(&params.run_id).await?;
+        let run = self.runs.find(&params.run_id).await?;
         let from = start(&run, params.from_cursor)?;
         // A status is the sum of everything before it, so the reading starts at the beginning.
         let subscription =
             self.subscribe(&run, Selection::Milestones, Cursor(0), ("atCursor", &from.to_string())).await?;
-        subscription.statuses(&run.heading, from).await;
+        subscription.statuses(&run.attempt.heading, from).await;
         Ok(())
     }
 
     async fn logs(&self, params: LogsParams) -> Result<(), Error> {
-        let run = self.find(&params.run_id).await?;
+        let run = self.runs.find(&params.run_id).await?;
         let from = start(&run, params.from_cursor)?;
         let selection = match &params.execution {
             Some(execution) => Selection::Execution(self.find_execution(&run, execution).await?),
@@ -141,13 +146,13 @@ impl Call {
         };
         self.subscribe(&run, selection, from, ("atCursor", &from.to_string()))
             .await?
-            .logs(run.heading.run_id, from)
+            .logs(run.attempt.id(), from)
             .await;
         Ok(())
     }
 
     async fn attach(&self, AttachParams { run_id, execution }: AttachParams) -> Result<(), Error> {
-        let run = self.find(&run_id).await?;
+        let run = self.runs.find(&run_id).await?;
         let number = self.find_execution(&run, &execution).await?;
         if run.state.execution(number).is_none() {
             return Err(Error::refused(
@@ -157,7 +162,7 @@ impl Call {
         }
         let subscription =
             self.subscribe(&run, Selection::Execution(number), run.head, ("execution", &execution)).await?;
-        subscription.activity(run.heading.run_id, &execution).await;
+        subscription.activity(run.attempt.id(), &execution).await;
         Ok(())
     }
 
@@ -169,20 +174,15 @@ impl Call {
         from: Cursor,
         (field, value): (&str, &str),
     ) -> Result<Subscription<'_>, Error> {
-        let id = run.heading.run_id;
+        let id = run.attempt.id();
         self.reply(&json!({"subscriptionId": self.subscription, "runId": id, field: value})).await?;
-        let follower = self.runs.follow(id, run.number, selection, from).await;
+        let follower = self.runs.follow(run, selection, from).await;
         Ok(Subscription::new(
             &self.subscription,
             &self.outbox,
             follower,
             Pace::for_request(&self.id, from > Cursor(0)),
         ))
-    }
-
-    async fn find(&self, id: &str) -> Result<StoredRun, Error> {
-        let not_found = || Error::refused("NOT_FOUND", "run was not found");
-        self.runs.ledger.run(id.trim().parse().map_err(|_| not_found())?).await?.ok_or_else(not_found)
     }
 
     async fn find_execution(&self, run: &StoredRun, reference: &str) -> Result<u64, Error> {
@@ -199,7 +199,7 @@ impl Call {
         }
     }
 
-    async fn reply(&self, result: &impl Serialize) -> Result<(), Error> {
+    pub(super) async fn reply(&self, result: &impl Serialize) -> Result<(), Error> {
         self.outbox.send(vec![message::result(&self.id, result)]).await;
         Ok(())
     }
@@ -210,10 +210,6 @@ fn parse<T: DeserializeOwned>(params: Value) -> Result<T, Error> {
         return Err(Error::new(-32602, None, "params must be an object"));
     }
     zeroshot_protocol::json::parse("params", &params.to_string()).map_err(Error::bad_params)
-}
-
-fn view(run: &StoredRun) -> Run<'_> {
-    Run { heading: &run.heading, at_cursor: run.head, status: (&run.state).into() }
 }
 
 fn start(run: &StoredRun, cursor: Option<Cursor>) -> Result<Cursor, Error> {

@@ -3,6 +3,7 @@
 mod message;
 mod methods;
 mod pace;
+mod recovery;
 mod subscriptions;
 
 use std::collections::HashMap;
@@ -36,7 +37,7 @@ const MAX_FRAME_BYTES: usize = 8 << 20;
 
 type WebSocket = WebSocketStream<TokioIo<Upgraded>>;
 
-pub async fn serve(connection: TokioIo<Upgraded>, runs: Arc<Runs>, ping_interval: Duration) {
+pub async fn serve(connection: TokioIo<Upgraded>, runs: Arc<Runs>, origin: String, ping_interval: Duration) {
     let limit = Some(MAX_MESSAGE_BYTES);
     let config =
         WebSocketConfig::default().read_buffer_size(4 << 10).max_message_size(limit).max_frame_size(limit);
@@ -44,7 +45,7 @@ pub async fn serve(connection: TokioIo<Upgraded>, runs: Arc<Runs>, ping_interval
         WebSocket::from_raw_socket(connection, Role::Server, Some(config)).await.split();
     let (outbox, outgoing) = Outbox::new();
     let farewell = tokio::select! {
-        farewell = receive(&mut stream, runs, outbox, ping_interval * MISSED_PINGS) => farewell,
+        farewell = receive(&mut stream, runs, origin, outbox, ping_interval * MISSED_PINGS) => farewell,
         _ = send(&mut sink, outgoing, ping_interval) => None,
     };
     let _ = timeout(FAREWELL_PATIENCE, async {
@@ -61,6 +62,7 @@ pub async fn serve(connection: TokioIo<Upgraded>, runs: Arc<Runs>, ping_interval
 async fn receive(
     stream: &mut SplitStream<WebSocket>,
     runs: Arc<Runs>,
+    origin: String,
     outbox: Outbox,
     patience: Duration,
 ) -> Option<CloseFrame> {
@@ -94,6 +96,7 @@ async fn receive(
                 let subscription = format!("subscription-{number}");
                 let call = Call {
                     runs: runs.clone(),
+                    origin: origin.clone(),
                     outbox: outbox.clone(),
                     id,
                     subscription: subscription.clone(),

@@ -3,48 +3,72 @@
 //! It records, then acts: a command goes down only after the events that call for it are on disk.
 
 mod cause;
+mod ending;
 mod graph;
 mod preparation;
+mod recording;
+mod saving;
 mod signals;
 
 use std::panic::AssertUnwindSafe;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use serde_json::Value;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tracing::{info, warn};
-use zeroshot_graph::{Binding, Program};
-use zeroshot_protocol::event::{Completion, Event, Failure, Level, Log, Origin, Reason, RunResult, Usage};
-use zeroshot_protocol::ids::RunId;
+use tokio_util::sync::CancellationToken;
+use zeroshot_graph::{Binding, Outcome, Program};
+use zeroshot_protocol::event::{Event, Failure, Level, Reason};
 use zeroshot_protocol::link::{Command, Report};
 use zeroshot_protocol::secrets::Secrets;
-use zeroshot_protocol::state::NodeFailure;
 use zeroshot_protocol::submission::Submission;
 
+pub use self::ending::end_lost;
+use self::graph::Course;
 pub use self::preparation::Budgets;
+use self::recording::{lost_worker, next_decision};
+pub use self::saving::{new_layer, patch_of_layer, salvage};
 pub use self::signals::{Stop, Ticket};
-use crate::ledger::Journal;
-use crate::placement::{Placement, Worker};
-
-/// How long a worker that has been told to stop may stay silent before it is killed.
-const WORKER_PATIENCE: Duration = Duration::from_secs(20);
+use crate::ledger::{Attempt, Journal};
+use crate::placement::{Chores, Order, Placement, Worker};
+use crate::storage::Storage;
 
 /// What all supervisors share.
 pub struct Facilities {
+    pub storage: Storage,
     pub placement: Placement,
     pub budgets: Budgets,
     pub max_runs: u16,
+    pub min_free_bytes: u64,
     /// Setups share the machine's package locks, so they take turns.
     pub setup_turn: Arc<Semaphore>,
+    /// Cancelled when the server starts no more runs.
+    pub closing: CancellationToken,
+}
+
+/// How others reach a live run.
+#[derive(Clone)]
+pub struct Handle {
+    pub stop: Stop,
+    /// Set once the workspace is the run's own: when its graph starts.
+    pub chores: Arc<OnceLock<Chores>>,
+}
+
+/// What a run needs beyond what the ledger has of it.
+pub struct Mission {
+    pub submission: Submission,
+    pub program: Program,
+    pub secrets: Secrets,
+    /// The outcomes that a resume from a checkpoint takes over.
+    pub prior: Vec<(u64, Outcome)>,
 }
 
 pub struct Supervisor {
-    id: RunId,
+    attempt: Attempt,
     submission: Submission,
     journal: Journal,
-    stop: Stop,
+    handle: Handle,
     facilities: Arc<Facilities>,
     worker: Option<Worker>,
     /// Like the run's slot, this is kept until the processes that it covers are gone.
@@ -53,46 +77,57 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
-    pub fn new(
-        id: RunId,
-        submission: Submission,
-        journal: Journal,
-        stop: Stop,
+    pub async fn run(
+        attempt: Attempt,
+        mission: Mission,
+        mut journal: Journal,
+        handle: Handle,
+        slot: Ticket,
         facilities: Arc<Facilities>,
-    ) -> Self {
-        Self { id, submission, journal, stop, facilities, worker: None, setup_turn: None, slot: None }
-    }
-
-    pub async fn run(mut self, program: Program, secrets: Secrets, slot: Ticket) {
-        let outcome = AssertUnwindSafe(self.drive(program, secrets, slot)).catch_unwind().await;
-        let mut outcome = outcome.unwrap_or_else(|_| {
+    ) {
+        let Mission { submission, program, secrets, prior } = mission;
+        let course = async move |this: &mut Self| {
+            let course = Course::replay(program, prior, &mut this.journal);
+            this.drive(course, secrets, slot).await
+        };
+        if let Some(earlier) = attempt.resumed_from {
+            journal.push(&Event::note(Level::Info, format!("Resuming run {earlier}")));
+        }
+        let mut this = Self {
+            attempt,
+            submission,
+            journal,
+            handle,
+            facilities,
+            worker: None,
+            setup_turn: None,
+            slot: None,
+        };
+        let outcome = AssertUnwindSafe(course(&mut this)).catch_unwind().await.unwrap_or_else(|_| {
             Err(Reason::RuntimeFailed.because("The server hit a fault of its own. Its log has the details"))
         });
-        if self.stop.is_forced() {
-            self.journal.push(&Event::StopRequested);
-        }
-        if let Some(worker) = self.worker.take() {
-            let exit = self.dismiss(worker).await;
-            if let (Err(failure), Err(error)) = (&mut outcome, exit) {
-                failure.cause += &format!(" ({error:#})");
-            }
-        }
-        conclude(self.id, &mut self.journal, &self.facilities, outcome).await;
+        this.end(outcome).await;
     }
 
-    async fn drive(&mut self, program: Program, secrets: Secrets, slot: Ticket) -> Result<Value, Failure> {
+    async fn drive(&mut self, course: Course, secrets: Secrets, slot: Ticket) -> Result<Value, Failure> {
         self.refuse_the_unsupported()?;
-        let waiting =
-            format!("Waiting for a free slot: the server works on {} runs at once", self.facilities.max_runs);
-        self.slot = Some(self.wait_for(slot, &waiting).await?);
+        let closing = self.facilities.closing.clone();
+        tokio::select! {
+            biased;
+            () = closing.cancelled() => Err(signals::server_stopped()),
+            started = self.wait_to_start(slot) => started,
+        }?;
 
         self.journal.push(&Event::note(Level::Debug, "Preparing execution environment"));
-        let starting = self.facilities.placement.start(self.id, &self.submission, secrets, self.stop.token());
-        let worker =
-            starting.await.map_err(|error| Reason::RuntimeUnavailable.because(format!("{error:#}")))?;
-        self.worker = Some(worker);
+        let order = Order {
+            environment: self.submission.environment.clone(),
+            secrets,
+            ..saving::order(&self.attempt, None, &self.facilities)
+        };
+        let worker = self.facilities.placement.start(order, self.handle.stop.token()).await;
+        self.worker = Some(worker.map_err(|error| Reason::RuntimeUnavailable.because(format!("{error:#}")))?);
         self.prepare().await?;
-        self.execute(program).await
+        self.execute(course).await
     }
 
     /// The language has more than this server can carry out. Say so before any time or money is spent.
@@ -100,13 +135,12 @@ impl Supervisor {
         let plan = &self.submission.runtime;
         for (node, binding) in &plan.nodes {
             let cause = match binding {
-                Binding::Agent(agent) if zeroshot_worker::can_drive(plan.lane_of(agent).harness) => continue,
-                Binding::Agent(agent) => {
-                    format!(
-                        "Node {node} needs the harness {}, and this server drives only codex and claude",
-                        plan.lane_of(agent).harness
-                    )
-                }
+                Binding::Agent(agent) => match plan.lane_of(agent).harness {
+                    harness if zeroshot_worker::can_drive(harness) => continue,
+                    harness => format!(
+                        "Node {node} needs the harness {harness}, and this server drives only codex and claude"
+                    ),
+                },
                 _ => format!(
                     "Node {node} is a delivery, which this server cannot make. Run with --delivery none"
                 ),
@@ -116,143 +150,53 @@ impl Supervisor {
         Ok(())
     }
 
+    async fn wait_to_start(&mut self, slot: Ticket) -> Result<(), Failure> {
+        let facilities = self.facilities.clone();
+        let notice =
+            format!("Waiting for a free slot: the server works on {} runs at once", facilities.max_runs);
+        self.slot = Some(self.wait_for(slot, &notice).await?);
+
+        let (free, needed) = (facilities.storage.free_bytes().await, facilities.min_free_bytes);
+        if free < needed {
+            let (free, needed) = (free >> 20, needed >> 20);
+            let notice = format!(
+                "Waiting for disk space: {free} MiB are free, and a run starts with {needed} (--min-free-mib)"
+            );
+            tracing::warn!("{notice}");
+            self.journal.push(&Event::note(Level::Warn, notice));
+            self.journal.commit().await;
+            while facilities.storage.free_bytes().await < facilities.min_free_bytes {
+                self.handle.stop.unless_stopped(tokio::time::sleep(Duration::from_millis(500))).await?;
+            }
+        }
+        Ok(())
+    }
+
     async fn wait_for(&mut self, ticket: Ticket, notice: &str) -> Result<OwnedSemaphorePermit, Failure> {
         if !ticket.is_called() {
             self.journal.push(&Event::note(Level::Info, notice));
             self.journal.commit().await;
         }
-        self.stop.unless_stopped(ticket.called()).await
+        self.handle.stop.unless_stopped(ticket.called()).await
     }
 
     async fn command(&mut self, commands: Vec<Command>) {
         self.journal.commit().await;
         if let Some(worker) = &self.worker {
-            worker.send(commands).await;
+            worker.link.send(commands).await;
         }
     }
 
     /// Records log lines and token counts until a report comes that needs a decision.
     async fn next_report(&mut self) -> Result<Report, Failure> {
-        loop {
-            let Some(worker) = &mut self.worker else { return Err(lost_worker()) };
-            if !worker.has_report() || self.journal.is_full() {
-                self.journal.commit().await;
+        let link = &mut self.worker.as_mut().ok_or_else(lost_worker)?.link;
+        match self.handle.stop.unless_stopped(next_decision(link, &mut self.journal)).await? {
+            None => Err(lost_worker()),
+            Some(Report::Broken { cause }) if self.journal.state().graph_started => {
+                Err(Reason::RuntimeFailed.because(cause))
             }
-            match self.stop.unless_stopped(worker.next_report()).await? {
-                None => return Err(lost_worker()),
-                Some(Report::Broken { cause }) if self.journal.state().graph_started => {
-                    return Err(Reason::RuntimeFailed.because(cause));
-                }
-                Some(Report::Broken { cause }) => return Err(Reason::RuntimeUnavailable.because(cause)),
-                Some(report) => match record_routine(&mut self.journal, report) {
-                    Some(report) => return Ok(report),
-                    None => continue,
-                },
-            }
+            Some(Report::Broken { cause }) => Err(Reason::RuntimeUnavailable.because(cause)),
+            Some(report) => Ok(report),
         }
     }
-
-    /// Stops the worker and records its last reports. Returns when all of the run's processes are gone.
-    async fn dismiss(&mut self, mut worker: Worker) -> anyhow::Result<()> {
-        worker.stop();
-        if self.stop.is_forced() {
-            self.journal.commit().await;
-        }
-        while let Ok(Some(report)) = tokio::time::timeout(WORKER_PATIENCE, worker.next_report()).await {
-            match record_routine(&mut self.journal, report) {
-                Some(Report::Ended { execution, completion }) => {
-                    record_end(&mut self.journal, execution, completion)
-                }
-                Some(Report::Cancelled { execution }) => {
-                    self.journal.push(&Event::ExecutionInterrupted { execution });
-                }
-                _ => {}
-            }
-            if self.journal.is_full() {
-                self.journal.commit().await;
-            }
-        }
-        worker.destroy().await
-    }
-}
-
-/// Ends a run that an earlier server left unfinished.
-pub async fn end_lost(id: RunId, mut journal: Journal, facilities: &Facilities) {
-    if let Err(error) = facilities.placement.end_strays(id).await {
-        journal.push(&Event::note(Level::Warn, format!("{error:#}")));
-    }
-    let failure = match journal.state().stop_requested {
-        true => signals::forced(),
-        false => Reason::RuntimeLost.because("The server ended unexpectedly while the run was unfinished"),
-    };
-    conclude(id, &mut journal, facilities, Err(failure)).await;
-}
-
-/// Puts the run's files away and records its result. Its processes must be gone.
-async fn conclude(
-    id: RunId,
-    journal: &mut Journal,
-    facilities: &Facilities,
-    outcome: Result<Value, Failure>,
-) {
-    for execution in journal.state().active.clone() {
-        journal.push(&Event::TokensUsed { execution: execution.number, usage: Usage::default() });
-        journal.push(&Event::ExecutionInterrupted { execution: execution.number });
-    }
-    // Before the graph starts, a workspace holds nothing that the source and the hooks cannot make again.
-    match facilities.placement.close(id, journal.state().graph_started).await {
-        Ok(None) => {}
-        Ok(Some(kept)) => {
-            journal.push(&Event::note(Level::Info, format!("The workspace is kept in {}", kept.display())))
-        }
-        Err(error) => {
-            warn!("{error:#}");
-            journal.push(&Event::note(Level::Warn, format!("{error:#}")));
-        }
-    }
-    let result = match outcome {
-        Ok(output) => {
-            info!("succeeded");
-            RunResult::Succeeded { output }
-        }
-        Err(failure) => {
-            info!(reason = failure.reason, cause = failure.cause, "failed");
-            journal.push(&Event::note(Level::Error, &failure.cause));
-            journal.push(&Event::note(Level::Error, format!("Run failed: {}", failure.reason)));
-            RunResult::Failed(failure)
-        }
-    };
-    journal.push(&Event::Finished(result));
-    journal.commit().await;
-}
-
-/// Returns the report if it is not one that only needs recording.
-fn record_routine(journal: &mut Journal, report: Report) -> Option<Report> {
-    match report {
-        Report::Log(log) => journal.push(&Event::Log(log)),
-        Report::TokensUsed { execution, usage } => journal.push(&Event::TokensUsed { execution, usage }),
-        other => return Some(other),
-    }
-    None
-}
-
-fn record_end(journal: &mut Journal, number: u64, completion: Completion) {
-    if let (Some(execution), Completion::Failure { error, cause }) =
-        (journal.state().execution(number), &completion)
-    {
-        let line =
-            NodeFailure { execution: execution.clone(), error: *error, cause: cause.clone() }.to_string();
-        let log = Log {
-            execution: Some(execution.clone()),
-            origin: Origin::Server,
-            level: Level::Error,
-            lines: vec![line],
-        };
-        journal.push(&Event::Log(log));
-    }
-    journal.push(&Event::ExecutionEnded { execution: number, completion });
-}
-
-fn lost_worker() -> Failure {
-    Reason::RuntimeLost.because("The process that worked on the run ended unexpectedly")
 }

@@ -1,4 +1,4 @@
-//! Setup, checkout and startup, within their budgets.
+//! Setup, checkout or restore, and startup, within their budgets.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -24,7 +24,8 @@ impl Supervisor {
             self.take_step(Step::Setup, &mut left).await?;
             self.setup_turn = None;
         }
-        self.take_step(Step::Checkout, &mut left).await?;
+        let files = self.attempt.base_layer.clone().map_or(Step::Checkout, |layer| Step::Restore { layer });
+        self.take_step(files, &mut left).await?;
         if self.submission.environment.startup.is_some() {
             self.take_step(Step::Startup, &mut left).await?;
         }
@@ -42,6 +43,7 @@ impl Supervisor {
         let (name, reason, own_limit) = match step {
             Step::Setup => ("Environment setup", Reason::SetupFailed, Some(hook)),
             Step::Checkout => ("The checkout", Reason::CheckoutUnavailable, None),
+            Step::Restore { .. } => ("The restore", Reason::RuntimeUnavailable, None),
             Step::Startup => ("Environment startup", Reason::StartupFailed, Some(hook)),
             Step::FindAgents(_) => ("The search for the agents", Reason::RuntimeUnavailable, None),
         };

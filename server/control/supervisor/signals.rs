@@ -65,7 +65,7 @@ impl Stop {
             biased;
             () = self.token.cancelled() => Err(match self.is_forced() {
                 true => forced(),
-                false => Reason::RuntimeLost.because("The server was stopped while the run was unfinished"),
+                false => server_stopped(),
             }),
             outcome = work => Ok(outcome),
         }
@@ -74,4 +74,8 @@ impl Stop {
 
 pub fn forced() -> Failure {
     Reason::ForceStopped.because("The run was force-stopped")
+}
+
+pub fn server_stopped() -> Failure {
+    Reason::RuntimeLost.because("The server was stopped while the run was unfinished")
 }

@@ -8,6 +8,7 @@ use zeroshot_graph::{Name, Size};
 
 use crate::event::{Level, Log, Origin, RunResult, Usage};
 use crate::ids::{Cursor, ExecutionRef, RunId};
+use crate::secrets::Declared;
 use crate::source::Source;
 use crate::state::RunState;
 use crate::text::plain;
@@ -33,6 +34,33 @@ pub struct Run<'a> {
     pub heading: &'a Heading,
     pub at_cursor: Cursor,
     pub status: Status<'a>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub workspace_recovery: Option<Recovery<'a>>,
+}
+
+#[derive(Default, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Recovery<'a> {
+    pub recoverable: bool,
+    /// The client resumes only if this equals its own record.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub connection_requirements: Option<&'a Declared>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub successor_run_id: Option<RunId>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resumed_from: Option<RunId>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ListedCheckpoint<'a> {
+    pub checkpoint_id: &'a str,
+    pub sequence: usize,
+    pub node: &'a str,
+    /// Always empty, since no checkpoint is taken inside a map.
+    pub map_indices: [u64; 0],
+    pub loop_iterations: &'a [u64],
+    pub created_at: i64,
 }
 
 #[derive(Serialize)]

@@ -10,7 +10,15 @@ use crate::ids::ExecutionRef;
 #[serde(rename_all = "snake_case")]
 pub enum Event {
     Log(Log),
+    /// The outcome of an execution in an earlier attempt, which this one takes over.
+    PriorOutcome {
+        execution: u64,
+        outcome: Outcome,
+    },
     GraphStarted,
+    /// Nothing is running, and the next node or group is about to.
+    BoundaryReached(Position),
+    CheckpointSaved(Checkpoint),
     ExecutionStarted(Execution),
     /// One agent turn.
     TokensUsed {
@@ -56,9 +64,35 @@ impl Event {
             | Self::ExecutionEnded { execution, .. }
             | Self::ExecutionInterrupted { execution }
             | Self::ExecutionVoided { execution, .. } => Some(*execution),
-            Self::GraphStarted | Self::StopRequested | Self::Finished(_) => None,
+            _ => None,
         }
     }
+}
+
+/// A place in the graph's execution that the interpreter can be brought back to.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Position {
+    pub node: String,
+    pub loop_iterations: Vec<u64>,
+    /// How many outcomes, prior ones included, lead there.
+    pub outcomes: usize,
+}
+
+/// Before any boundary.
+impl Default for Position {
+    fn default() -> Self {
+        Self { node: "start".to_owned(), loop_iterations: Vec::new(), outcomes: 0 }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub id: String,
+    pub position: Position,
+    /// The layer that holds the workspace. Checkpoints with the same files share one.
+    pub layer: String,
+    /// It was taken as the run ended.
+    pub is_final: bool,
 }
 
 /// Lines that arrived together. They are as printed, colours and line ends included, with secrets masked.
@@ -170,11 +204,12 @@ pub enum Reason {
     StartupFailed,
     PreparationTimeout,
     CheckoutUnavailable,
+    DiskSpaceExhausted,
 }
 
 impl Reason {
-    pub fn because(self, cause: impl Into<String>) -> Failure {
-        let reason = match self {
+    pub fn word(self) -> &'static str {
+        match self {
             Self::ForceStopped => "force_stopped",
             Self::RuntimeLost => "runtime_lost",
             Self::RuntimeFailed => "runtime_failed",
@@ -183,7 +218,11 @@ impl Reason {
             Self::StartupFailed => "environment_startup_failed",
             Self::PreparationTimeout => "environment_preparation_timeout",
             Self::CheckoutUnavailable => "source_checkout_unavailable",
-        };
-        Failure { reason: reason.to_owned(), cause: cause.into() }
+            Self::DiskSpaceExhausted => "disk_space_exhausted",
+        }
+    }
+
+    pub fn because(self, cause: impl Into<String>) -> Failure {
+        Failure { reason: self.word().to_owned(), cause: cause.into() }
     }
 }

@@ -1,7 +1,7 @@
 //! The link between control and a run's worker: one JSON value a line, commands down and reports up.
 //!
 //! The first line down is the [`Assignment`]. The end of the commands, whether control chose it or died, tells the
-//! worker to end its processes, send its last reports and exit.
+//! worker to end its processes and exit.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -20,12 +20,21 @@ use crate::source::Source;
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Assignment {
     pub folder: PathBuf,
-    /// The run's own user and group ID. Without one, everything runs as the worker's user.
-    pub user: Option<u32>,
+    /// The folder of the chain's layers, and the last that is known to hold the workspace.
+    pub layers: PathBuf,
+    pub base_layer: Option<String>,
+    /// Without one, everything runs as the worker's user.
+    pub user: Option<User>,
     pub source: Source,
     pub environment: Environment,
     pub secrets: Secrets,
     pub settings: Settings,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct User {
+    pub uid: u32,
+    pub gid: u32,
 }
 
 /// What the operator decides for every run.
@@ -50,12 +59,38 @@ pub enum Command {
     Cancel {
         execution: u64,
     },
+    /// Answered by [`Report::Done`] with the same number.
+    Do {
+        number: u64,
+        chore: Chore,
+    },
+    /// Ends every step, execution and service, but no chore. Answered by [`Report::Stopped`].
+    Stop,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Chore {
+    /// Gives the layer that holds the workspace: this one, or an earlier one if nothing has changed.
+    Save {
+        layer: String,
+    },
+    Patch {
+        file: PathBuf,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize, thiserror::Error)]
+#[error("{}{cause}", if *.is_out_of_space { "the storage is out of disk space: " } else { "" })]
+pub struct ChoreError {
+    pub cause: String,
+    pub is_out_of_space: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Step {
     Setup,
     Checkout,
+    Restore { layer: String },
     Startup,
     FindAgents(Vec<Harness>),
 }
@@ -92,6 +127,11 @@ pub enum Report {
     Cancelled {
         execution: u64,
     },
+    Done {
+        number: u64,
+        outcome: Result<String, ChoreError>,
+    },
+    Stopped,
     /// The worker itself cannot go on.
     Broken {
         cause: String,

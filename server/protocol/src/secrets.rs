@@ -36,7 +36,7 @@ impl fmt::Debug for Secret {
 /// Names of variables, by the key of their connection.
 pub type Declared = BTreeMap<String, BTreeSet<String>>;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Secrets {
     pub connections: BTreeMap<String, BTreeMap<String, Secret>>,
     pub github_token: Option<Secret>,

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use zeroshot_graph::NodeError;
 
-use crate::event::{Completion, Event, RunResult, Usage};
+use crate::event::{Checkpoint, Completion, Event, Position, RunResult, Usage};
 use crate::ids::ExecutionRef;
 
 /// The client accepts no more.
@@ -13,6 +13,9 @@ const KEPT_FAILURES: usize = 5;
 pub struct RunState {
     pub graph_started: bool,
     pub stop_requested: bool,
+    pub position: Position,
+    /// The latest.
+    pub checkpoint: Option<Checkpoint>,
     pub active: Vec<ExecutionRef>,
     /// Absent until an agent has had a turn.
     pub usage: Option<Usage>,
@@ -32,7 +35,15 @@ impl RunState {
     /// Returns whether the status that clients see has changed.
     pub fn apply(&mut self, event: &Event) -> bool {
         match event {
-            Event::Log(_) => return false,
+            Event::Log(_) | Event::PriorOutcome { .. } => return false,
+            Event::BoundaryReached(position) => {
+                self.position = position.clone();
+                return false;
+            }
+            Event::CheckpointSaved(checkpoint) => {
+                self.checkpoint = Some(checkpoint.clone());
+                return false;
+            }
             Event::TokensUsed { usage, .. } => {
                 self.usage = Some(self.usage.map_or(*usage, |total| total.plus(*usage)));
                 return false;
@@ -54,6 +65,11 @@ impl RunState {
             Event::Finished(result) => self.result = Some(result.clone()),
         }
         true
+    }
+
+    /// Whether the workspace may hold work that no final checkpoint has.
+    pub fn has_unsaved_work(&self) -> bool {
+        self.graph_started && !self.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.is_final)
     }
 
     pub fn execution(&self, number: u64) -> Option<&ExecutionRef> {

@@ -26,6 +26,9 @@ pub enum Refusal {
     /// It is well formed, but cannot run.
     #[error("{0}")]
     Rejected(String),
+    /// The secrets that came with it are not those that it declares.
+    #[error("{0}")]
+    Connections(String),
 }
 
 impl From<json::Invalid> for Refusal {
@@ -103,7 +106,7 @@ impl Submission {
         let declared = self.declared_connections();
         self.environment.check().map_err(Refusal::Rejected)?;
         self.check_names(&declared).map_err(Refusal::Rejected)?;
-        secrets.check(&declared).map_err(Refusal::Rejected)?;
+        secrets.check(&declared).map_err(Refusal::Connections)?;
         Ok(program)
     }
 

@@ -43,7 +43,9 @@ impl RunFolder {
     /// Returns the run's temporary folder, which lies in `/tmp` because a Unix socket's path must be short.
     pub(crate) fn create(&self, user: Option<User>) -> anyhow::Result<PathBuf> {
         let tmp = PathBuf::from(format!("/tmp/zs-{:016x}", uuid::Uuid::new_v4().as_u64_pair().1));
-        create(&self.0, |path| set_passage(path, user))?;
+        // It exists if a worker left a workspace that is still to be saved.
+        fs::create_dir_all(&self.0)?;
+        set_passage(&self.0, user)?;
         // The link comes first, so that no crash leaves a folder that nothing points to.
         symlink(&tmp, self.tmp_link())?;
         create(&tmp, |path| set_passage(path, user))?;
@@ -60,23 +62,21 @@ impl RunFolder {
         (metadata.mode() & 0o010 != 0).then(|| metadata.gid())
     }
 
-    /// Closes the folder to the run's user, whose ID will be used again.
-    pub fn shut_out(&self) -> io::Result<()> {
-        match fs::set_permissions(&self.0, Permissions::from_mode(0o700)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            outcome => outcome,
-        }
+    /// The owner of the workspace, if there is one.
+    pub fn workspace_owner(&self) -> Option<u32> {
+        Some(fs::symlink_metadata(self.workspace()).ok()?.uid())
     }
 
-    /// Removes everything but the workspace.
+    /// Shuts out the run's user, whose ID will be used again, and removes everything but the workspace.
     pub fn close(&self) -> io::Result<()> {
         if !self.0.try_exists()? {
             return Ok(());
         }
-        remove_trees(fs::read_link(self.tmp_link()))?;
+        fs::set_permissions(&self.0, Permissions::from_mode(0o700))?;
         let entries: Vec<_> =
             fs::read_dir(&self.0)?.map(|entry| Ok(entry?.path())).collect::<io::Result<_>>()?;
-        remove_trees(entries.into_iter().filter(|path| *path != self.workspace()))
+        let tmp = fs::read_link(self.tmp_link());
+        remove_trees(entries.into_iter().filter(|path| *path != self.workspace()).chain(tmp))
     }
 }
 

@@ -19,7 +19,17 @@ const PAUSE: Duration = Duration::from_secs(1);
 /// Runs as the worker's own user, which is root where the server is. Nothing that it starts outlives it.
 pub async fn setup(run: &Run, budget: Duration, stop: &CancellationToken) -> Result<(), StepError> {
     let home = run.private_folder(run.folder.scratch().join("setup"), None).await?;
-    let mut program = bash(run, run.environment.setup.as_deref(), &home, run.folder.path().to_owned());
+    let mut script = clean(run.environment.setup.as_deref());
+    if run.user.is_some() && blocking(|| Ok(dpkg_was_interrupted())).await? {
+        run.note(
+            Level::Info,
+            "An earlier setup was stopped while it installed packages; finishing that first",
+        )
+        .await;
+        // On the script's first line, so that Bash's line numbers stay right.
+        script.insert_str(0, "DEBIAN_FRONTEND=noninteractive dpkg --configure -a || true; ");
+    }
+    let mut program = bash(run, &script, &home, run.folder.path().to_owned());
     program.variables.insert("PATH".to_owned(), run.path() + ":/usr/local/sbin:/usr/sbin:/sbin");
     (program.user, program.may_gain_privileges) = (None, true);
 
@@ -41,7 +51,7 @@ pub async fn startup<'a>(
     stop: &CancellationToken,
 ) -> Result<Hook<'a>, StepError> {
     let home = run.private_folder(run.folder.scratch().join("startup"), run.user).await?;
-    let program = bash(run, run.environment.startup.as_deref(), &home, run.folder.workspace());
+    let program = bash(run, &clean(run.environment.startup.as_deref()), &home, run.folder.workspace());
 
     let mut hook = Hook::run(run, ("startup", Origin::Startup), &program, budget, stop).await?;
     hook.output.catch_up().await;
@@ -49,9 +59,17 @@ pub async fn startup<'a>(
     Ok(hook)
 }
 
-fn bash(run: &Run, script: Option<&str>, home: &Path, folder: PathBuf) -> Program {
-    let script = script.unwrap_or_default().trim_start_matches('\u{feff}').replace("\r\n", "\n");
-    let script = script.trim_end_matches('\r');
+/// apt refuses to work from then on, for every run.
+fn dpkg_was_interrupted() -> bool {
+    std::fs::read_dir("/var/lib/dpkg/updates").is_ok_and(|mut journal| journal.next().is_some())
+}
+
+/// The script as if it had not been saved on Windows.
+fn clean(script: Option<&str>) -> String {
+    script.unwrap_or_default().trim_start_matches('\u{feff}').trim_end_matches('\r').replace("\r\n", "\n")
+}
+
+fn bash(run: &Run, script: &str, home: &Path, folder: PathBuf) -> Program {
     let mut variables = run.variables(home);
     for (key, names) in run.environment.connections.iter() {
         let values =

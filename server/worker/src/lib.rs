@@ -9,6 +9,7 @@ mod hook;
 mod output;
 mod process;
 mod run;
+mod workspace;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -24,12 +25,14 @@ use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::link::{Assignment, Command, Report, Step, StepError};
+use zeroshot_snapshot::Layers;
 
 pub use crate::agent::can_drive;
 pub use crate::folder::{RunFolder, remove_trees};
 pub use crate::process::reaper::reap;
 pub use crate::process::strays::{KEEPER_MARK, end_strays, users_with_processes};
 use crate::run::Run;
+use crate::workspace::Workspace;
 
 /// When this many reports wait for control, the programs that print them wait too.
 const REPORT_BACKLOG: usize = 16;
@@ -62,7 +65,11 @@ async fn serve(link: UnixStream) -> anyhow::Result<()> {
     let assignment: Assignment = serde_json::from_str(&line).context("cannot read the assignment")?;
     let (reports, backlog) = mpsc::channel(REPORT_BACKLOG);
     let obeying = async move {
-        let outcome = async { obey(&Run::open(assignment, reports.clone()).await?, lines).await };
+        let (layers, base_layer) = (Layers::new(assignment.layers.clone()), assignment.base_layer.clone());
+        let outcome = async {
+            let run = Run::open(assignment, reports.clone()).await?;
+            obey(&run, &Workspace::new(&run, layers, base_layer), lines).await
+        };
         if let Err(error) = outcome.await {
             let _ = reports.send(Report::Broken { cause: format!("{error:#}") }).await;
         }
@@ -72,21 +79,31 @@ async fn serve(link: UnixStream) -> anyhow::Result<()> {
 }
 
 /// Carries out commands side by side until there are no more, then stops what they started.
-async fn obey(run: &Run, mut commands: Lines<BufReader<OwnedReadHalf>>) -> anyhow::Result<()> {
+async fn obey(
+    run: &Run,
+    workspace: &Workspace<'_>,
+    mut commands: Lines<BufReader<OwnedReadHalf>>,
+) -> anyhow::Result<()> {
     let sessions = agent::Sessions::default();
     let executions = RefCell::new(HashMap::<u64, CancellationToken>::new());
-    let stop = CancellationToken::new();
-    let mut work = FuturesUnordered::new();
+    let exit = CancellationToken::new();
+    let (stop, mut has_stopped) = (exit.child_token(), false);
+    let (mut work, mut chores) = (FuturesUnordered::new(), FuturesUnordered::new());
     let outcome = loop {
+        if stop.is_cancelled() && work.is_empty() && !std::mem::replace(&mut has_stopped, true) {
+            chores.push(run.report(Report::Stopped).boxed_local());
+        }
         let line = tokio::select! {
             line = commands.next_line() => line,
             Some(()) = work.next() => continue,
+            Some(()) = chores.next() => continue,
         };
         // A reset is how the link ends when control dies with reports unread.
         let Ok(Some(line)) = line else { break Ok(()) };
         match serde_json::from_str(&line) {
+            Ok(Command::Prepare { .. } | Command::Execute(_)) if stop.is_cancelled() => {}
             Ok(Command::Prepare { step, budget }) => {
-                work.push(prepare(run, step, budget, stop.child_token()).boxed_local());
+                work.push(prepare(run, workspace, step, budget, stop.child_token()).boxed_local());
             }
             Ok(Command::Execute(job)) => {
                 let (sessions, executions, cancel) = (&sessions, &executions, stop.child_token());
@@ -99,16 +116,34 @@ async fn obey(run: &Run, mut commands: Lines<BufReader<OwnedReadHalf>>) -> anyho
             Ok(Command::Cancel { execution }) => {
                 executions.borrow().get(&execution).inspect(|cancel| cancel.cancel());
             }
+            Ok(Command::Do { number, chore }) => {
+                let exit = &exit;
+                chores.push(Box::pin(async move {
+                    let outcome = workspace.carry_out(chore, exit).await;
+                    // One that our exit cut short has not failed: the asker can turn to what is stored.
+                    if outcome.is_ok() || !exit.is_cancelled() {
+                        run.report(Report::Done { number, outcome }).await;
+                    }
+                }));
+            }
+            Ok(Command::Stop) => stop.cancel(),
             Err(error) => break Err(error).context("cannot read a command"),
         }
     };
-    stop.cancel();
-    while work.next().await.is_some() {}
+    exit.cancel();
+    tokio::join!(work.count(), chores.count());
     outcome
 }
 
-async fn prepare(run: &Run, step: Step, budget: Duration, stop: CancellationToken) {
+async fn prepare(
+    run: &Run,
+    workspace: &Workspace<'_>,
+    step: Step,
+    budget: Duration,
+    stop: CancellationToken,
+) {
     let outcome = match step {
+        Step::Restore { layer } => workspace.restore(layer, budget, &stop).await,
         Step::Setup => hook::setup(run, budget, &stop).await,
         Step::Checkout => checkout::check_out(run, budget, &stop).await,
         Step::FindAgents(harnesses) => agent::find(run, &harnesses).await.map_err(StepError::from),

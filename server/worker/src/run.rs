@@ -13,7 +13,7 @@ use zeroshot_protocol::source::Source;
 
 use crate::folder::{RunFolder, create_private};
 use crate::output::{Logger, Redactor, SHORTEST_SECRET, confidential_values, is_plain_word};
-use crate::process::User;
+use crate::process::{Program, User};
 
 pub type Variables = BTreeMap<String, String>;
 
@@ -34,8 +34,8 @@ pub struct Run {
 
 impl Run {
     pub async fn open(assignment: Assignment, reports: mpsc::Sender<Report>) -> anyhow::Result<Self> {
-        let Assignment { folder, user, source, environment, secrets, settings } = assignment;
-        let (folder, user) = (RunFolder::new(folder), user.map(|id| User { uid: id, gid: id }));
+        let Assignment { folder, user, source, environment, secrets, settings, .. } = assignment;
+        let folder = RunFolder::new(folder);
         let tmp = {
             let folder = folder.clone();
             blocking(move || folder.create(user)).await.context("cannot create the run's folders")?
@@ -71,13 +71,27 @@ impl Run {
         let _ = self.reports.send(report).await;
     }
 
-    /// Logs a line of our own about the whole run.
+    /// Logs a line of our own about the whole run, unless it is empty.
     pub async fn note(&self, level: Level, text: &str) {
         Logger::new(self, Origin::Server, None).note(level, text).await;
     }
 
-    /// What every program of the run gets. It is all that Git gets.
-    pub fn base_variables(&self, home: &Path) -> Variables {
+    /// A program that we run for ourselves in the workspace. It gets nothing from the run's own environment.
+    pub fn tool(&self, name: &str, arguments: &[&str], home: &Path) -> Program {
+        let mut variables = self.base_variables(home);
+        variables.insert("GIT_CONFIG_NOSYSTEM".to_owned(), "1".to_owned());
+        Program {
+            name: name.to_owned(),
+            arguments: arguments.iter().copied().map(String::from).collect(),
+            variables,
+            folder: self.folder.workspace(),
+            user: self.user,
+            may_gain_privileges: false,
+            input: String::new(),
+        }
+    }
+
+    fn base_variables(&self, home: &Path) -> Variables {
         let mut variables = self.settings.network.clone();
         variables.extend([
             ("HOME".to_owned(), home.display().to_string()),

@@ -10,22 +10,17 @@ use anyhow::{Context, bail};
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::source::Host;
 
-use crate::output::{LastLines, Lines};
-use crate::process::{Pipe, Process, Program, User};
+use crate::process::{Stalled, User, complete};
 use crate::run::{Run, Variables, blocking};
 
 /// Unlike a fixed header, a helper is asked again for each host, so a redirect or a submodule cannot take the
 /// password elsewhere. The variables have no `GIT_` prefix, since git-lfs copies those into its error logs.
 const CREDENTIAL_HELPER: &str = r#"!f() { test "$1" != get || printf 'username=%s\npassword=%s\n' "$SOURCE_USERNAME" "$SOURCE_PASSWORD"; }; f"#;
 
-/// The remote said nothing for too long.
-#[derive(Debug, thiserror::Error)]
-#[error("the remote was silent for {0:?} (--git-stall-timeout)")]
-pub struct Stalled(Duration);
-
 pub struct Git<'a> {
     run: &'a Run,
     user: Option<User>,
+    home: PathBuf,
     variables: Variables,
     stop: &'a CancellationToken,
 }
@@ -38,9 +33,8 @@ impl<'a> Git<'a> {
         home: &Path,
         stop: &'a CancellationToken,
     ) -> anyhow::Result<Self> {
-        let mut variables = run.base_variables(home);
+        let mut variables = Variables::new();
         let mut set = |name: &str, value: &str| variables.insert(name.to_owned(), value.to_owned());
-        set("GIT_CONFIG_NOSYSTEM", "1");
         set("GIT_TERMINAL_PROMPT", "0");
         set("GIT_ALLOW_PROTOCOL", "https:ssh");
         set("GIT_LFS_FORCE_PROGRESS", "1");
@@ -79,7 +73,7 @@ impl<'a> Git<'a> {
             set(&format!("GIT_CONFIG_KEY_{index}"), key);
             set(&format!("GIT_CONFIG_VALUE_{index}"), value);
         }
-        Ok(Self { run, user, variables, stop })
+        Ok(Self { run, user, home: home.to_owned(), variables, stop })
     }
 
     /// Runs a command that needs no network, and returns what it printed.
@@ -93,46 +87,21 @@ impl<'a> Git<'a> {
     }
 
     async fn call(&self, folder: &Path, arguments: &[&str], patience: Duration) -> anyhow::Result<OsString> {
-        if self.stop.is_cancelled() {
-            bail!("the checkout was stopped");
-        }
-        let program = Program {
-            name: "git".to_owned(),
-            arguments: arguments.iter().copied().map(String::from).collect(),
-            variables: self.variables.clone(),
-            folder: folder.to_owned(),
-            user: self.user,
-            may_gain_privileges: false,
-            input: String::new(),
-        };
-        let ((stdout, stdout_writer), (stderr, stderr_writer)) = (Pipe::new()?, Pipe::new()?);
-        let mut process = Process::start(&program, stdout_writer, stderr_writer, self.stop).await?;
-        let (mut printed, mut lines, mut complaints) =
-            (Vec::new(), Lines::new(&self.run.redactor), LastLines::default());
-        let mut keep = |lines: Vec<String>| complaints.extend(lines.iter().filter(|line| !is_progress(line)));
-        let exit = loop {
-            tokio::select! {
-                exit = process.exit() => break exit,
-                bytes = stdout.read() => printed.extend(bytes),
-                bytes = stderr.read() => keep(lines.push(&bytes)),
-                () = tokio::time::sleep(patience) => break Err(Stalled(patience).into()),
+        let mut program = self.run.tool("git", arguments, &self.home);
+        program.variables.extend(self.variables.clone());
+        (program.folder, program.user) = (folder.to_owned(), self.user);
+        let command = arguments.iter().find(|word| !word.starts_with('-')).unwrap_or(&"");
+        let done = match complete(&program, None, patience, &self.run.redactor, self.stop).await {
+            Err(error) if error.is::<Stalled>() => {
+                Err(error.context(format!("git {command} passed --git-stall-timeout")))
             }
-        };
-        process.stop().await;
-        printed.extend(stdout.rest());
-        keep(lines.finish(&stderr.rest()));
-
-        let status = exit?;
-        if !status.success() {
-            let command = arguments.iter().find(|word| !word.starts_with('-')).unwrap_or(&"");
-            bail!("git {command} ended with {status}{}", complaints.labelled(": "));
+            done => done,
+        }?;
+        if !done.status.success() {
+            bail!("git {command} ended with {}{}", done.status, done.complaints.labelled(": "));
         }
-        Ok(OsString::from_vec(printed))
+        Ok(OsString::from_vec(done.printed))
     }
-}
-
-fn is_progress(line: &str) -> bool {
-    line.ends_with('\r') || line.trim_end().ends_with(", done.") || line.starts_with("remote: Total ")
 }
 
 /// The source's connection, or else the GitHub token if the source is on github.com.

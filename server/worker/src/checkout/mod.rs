@@ -15,9 +15,9 @@ use zeroshot_protocol::event::Level;
 use zeroshot_protocol::link::StepError;
 use zeroshot_protocol::source::Host;
 
-use self::git::{Git, Stalled};
+use self::git::Git;
 use crate::folder::{hand_over, remove_trees};
-use crate::process::{User, within};
+use crate::process::{Stalled, User, within};
 use crate::run::{Run, blocking};
 
 const FETCH_TRIES: u32 = 3;

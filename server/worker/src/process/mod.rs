@@ -3,6 +3,7 @@
 mod pipe;
 pub mod reaper;
 pub mod strays;
+mod tool;
 
 use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
@@ -18,14 +19,11 @@ use tokio::net::UnixStream;
 use tokio::net::unix::OwnedReadHalf;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-pub use self::pipe::Pipe;
-use crate::run::Variables;
+pub use zeroshot_protocol::link::User;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct User {
-    pub uid: u32,
-    pub gid: u32,
-}
+pub use self::pipe::Pipe;
+pub use self::tool::{Stalled, complete};
+use crate::run::Variables;
 
 /// It reaches the reaper over a socket, so neither secrets nor `LD_PRELOAD` touch that privileged process.
 #[derive(Serialize, Deserialize)]

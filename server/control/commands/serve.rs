@@ -7,6 +7,10 @@ use anyhow::Context;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 use tracing::{info, warn};
 use zeroshot_protocol::link::Settings;
 
@@ -14,12 +18,14 @@ use crate::ledger::Ledger;
 use crate::options::{LogFormat, Serve};
 use crate::placement::Placement;
 use crate::runs::Runs;
-use crate::storage::Storage;
-use crate::supervisor::Budgets;
+use crate::storage::{Claim, Storage};
+use crate::supervisor::{Budgets, Facilities};
 use crate::{http, network};
 
 /// Docker kills a container ten seconds after it asks it to stop.
-const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(8);
+const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(9);
+/// For followers to get their runs' last events.
+const FOLLOWER_PATIENCE: Duration = Duration::from_millis(300);
 const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
 pub fn serve(options: Serve) -> anyhow::Result<()> {
@@ -34,7 +40,8 @@ pub fn serve(options: Serve) -> anyhow::Result<()> {
     setrlimit(Resource::RLIMIT_NOFILE, allowed.max(possible.min(65_536)), possible)?;
 
     let is_root = nix::unistd::geteuid().is_root();
-    let storage = Storage::open(options.storage.as_deref(), is_root)?;
+    let claim = Claim::take(options.storage.path.as_deref(), is_root)?;
+    let storage = &claim.storage;
     let settings = Settings {
         path: options.run_path.clone().unwrap_or_else(|| match std::env::var("PATH") {
             Ok(own) if !is_root => {
@@ -55,10 +62,10 @@ pub fn serve(options: Serve) -> anyhow::Result<()> {
             "this storage also holds the history of upstream's server, which is left as it is and not shown"
         );
     }
-    let placement = Placement::new(storage.runs(), settings, is_root)?;
+    let placement = Placement::new(settings, is_root)?;
 
     let runtime = tokio::runtime::Runtime::new()?;
-    let outcome = runtime.block_on(run(options, &storage, placement, is_root));
+    let outcome = runtime.block_on(run(options, storage, placement, is_root));
     runtime.shutdown_background();
     outcome
 }
@@ -71,8 +78,17 @@ async fn run(options: Serve, storage: &Storage, placement: Placement, is_root: b
         .with_context(|| format!("cannot listen on {} (--listen)", options.listen))?;
     let address = listener.local_addr()?;
     let ledger = Ledger::open(&storage.ledger()).await?;
-    let budgets = Budgets { hook: options.hook_timeout, preparation: options.preparation_timeout };
-    let runs = Arc::new(Runs::new(ledger, placement, budgets, options.max_runs));
+    let facilities = Facilities {
+        storage: storage.clone(),
+        placement,
+        budgets: Budgets { hook: options.hook_timeout, preparation: options.preparation_timeout },
+        max_runs: options.max_runs,
+        min_free_bytes: u64::from(options.min_free_mib) << 20,
+        setup_turn: Arc::new(Semaphore::new(1)),
+        closing: CancellationToken::new(),
+    };
+    let runs = Arc::new(Runs::new(ledger, facilities));
+    runs.keep_house(options.keep_succeeded)?;
     runs.end_lost_runs().await?;
 
     if !is_root {
@@ -85,25 +101,41 @@ async fn run(options: Serve, storage: &Storage, placement: Placement, is_root: b
             "not listening on loopback alone: whoever can reach this port can run code as the server's user"
         );
     }
+    let sockets = TaskTracker::new();
     let site = http::Site {
+        sockets: sockets.clone(),
         runs: runs.clone(),
         public_origin: options.public_origin,
         ping_interval: options.ping_interval,
         refuses_run_users: is_root,
     };
-    let serving = http::serve(listener, site)?;
+    // It serves to the last moment: a following client rides through a refused connection, but not through a 503.
+    tokio::spawn(http::serve(listener, site)?);
     let (version, storage) = (env!("CARGO_PKG_VERSION"), storage.path().display());
     info!(%address, version, %storage, max_runs = options.max_runs, "listening");
-    // Dropping `serving` closes the port. The client rides through a refused connection, but not through a 503.
-    tokio::select! {
-        outcome = serving => outcome?,
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
-    }
+    let mut next_signal = async || {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    };
+    next_signal().await;
 
-    info!("stopping");
-    if tokio::time::timeout(SHUTDOWN_PATIENCE, runs.shut_down()).await.is_err() {
-        warn!("some runs did not end in time; the next start will end them");
+    if !options.drain.is_zero() {
+        info!(
+            "draining for up to {}; another signal stops at once",
+            humantime::format_duration(options.drain)
+        );
+        tokio::select! {
+            _ = timeout(options.drain, runs.drain()) => {}
+            () = next_signal() => {}
+        }
     }
+    info!("stopping");
+    if timeout(SHUTDOWN_PATIENCE, runs.shut_down()).await.is_err() {
+        warn!("some workspaces were not saved in time; the next start saves them");
+    }
+    sockets.close();
+    let _ = timeout(FOLLOWER_PATIENCE, sockets.wait()).await;
     Ok(())
 }

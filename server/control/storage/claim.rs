@@ -1,8 +1,8 @@
-//! The storage folder, which one server holds at a time.
+//! Makes a storage, and holds it for one server.
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, bail};
 use nix::errno::Errno;
@@ -10,35 +10,29 @@ use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
 use nix::sys::stat::{Mode, umask};
 
-pub struct Storage {
-    path: PathBuf,
+use super::{Storage, chosen_path};
+
+pub struct Claim {
+    pub storage: Storage,
     _lock: File,
 }
 
-impl Storage {
-    pub fn open(path: Option<&Path>, is_root: bool) -> anyhow::Result<Self> {
-        let path = match path {
-            Some(path) => path.to_owned(),
-            None if is_root => PathBuf::from("/var/lib/zeroshot"),
-            None => std::env::home_dir()
-                .context("there is no home; give --storage")?
-                .join(".local/state/zeroshot-target"),
-        };
-        Self::prepare(&path, is_root)
+impl Claim {
+    pub fn take(path: Option<&Path>, is_root: bool) -> anyhow::Result<Self> {
+        let path = chosen_path(path)?;
+        Self::try_take(&path, is_root)
             .with_context(|| format!("cannot use {} as the storage (--storage)", path.display()))
     }
 
-    fn prepare(path: &Path, is_root: bool) -> anyhow::Result<Self> {
+    fn try_take(path: &Path, is_root: bool) -> anyhow::Result<Self> {
         umask(Mode::from_bits_truncate(0o022));
-        // Runs have users of their own, who must pass through to their workspaces but see nothing on the way.
-        let passage = if is_root { 0o711 } else { 0o700 };
         fs::create_dir_all(path)?;
         let path = path.canonicalize()?;
         if path.to_str().is_none_or(|text| text.contains(':')) {
             bail!("its name becomes part of PATH, so it must be UTF-8 without a colon");
         }
         if fs::read_dir(&path)?.next().is_none() {
-            fs::set_permissions(&path, Permissions::from_mode(passage))?;
+            fs::set_permissions(&path, Permissions::from_mode(passage()))?;
         }
         for folder in path.ancestors().filter(|_| is_root) {
             if folder.metadata()?.permissions().mode() & 0o001 == 0 {
@@ -57,26 +51,30 @@ impl Storage {
             Err(Errno::EAGAIN | Errno::EACCES) => bail!("another server is already using it"),
             locked => locked?,
         };
-        for (folder, mode) in [("ledger", 0o700), ("runs", passage)] {
-            DirBuilder::new().recursive(true).mode(mode).create(path.join(folder))?;
-            fs::set_permissions(path.join(folder), Permissions::from_mode(mode))?;
+        let storage = Storage(path);
+        storage.create_folders()?;
+        Ok(Self { storage, _lock: lock })
+    }
+}
+
+impl Storage {
+    pub fn create_folders(&self) -> std::io::Result<()> {
+        DirBuilder::new().recursive(true).mode(passage()).create(&self.0)?;
+        for (name, mode) in [
+            ("ledger", 0o700),
+            ("snapshots", 0o700),
+            ("patches", 0o700),
+            ("runs", passage()),
+            ("tmp", passage()),
+        ] {
+            DirBuilder::new().recursive(true).mode(mode).create(self.0.join(name))?;
+            fs::set_permissions(self.0.join(name), Permissions::from_mode(mode))?;
         }
-        Ok(Self { path, _lock: lock })
+        Ok(())
     }
+}
 
-    pub fn path(&self) -> &Path {
-        &self.path
-    }
-
-    pub fn ledger(&self) -> PathBuf {
-        self.path.join("ledger/ledger.sqlite")
-    }
-
-    pub fn runs(&self) -> PathBuf {
-        self.path.join("runs")
-    }
-
-    pub fn trusted_certificates(&self) -> PathBuf {
-        self.path.join("trusted.pem")
-    }
+/// Under root, runs have users of their own, who must pass through to their workspaces but see nothing on the way.
+fn passage() -> u32 {
+    if nix::unistd::geteuid().is_root() { 0o711 } else { 0o700 }
 }

@@ -1,0 +1,153 @@
+//! `prune`: disk use by run, and removal by age and state. A chain of attempts shares its files, and goes as a whole.
+
+use std::collections::HashMap;
+use std::io::Write;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use zeroshot_protocol::event::RunResult;
+use zeroshot_protocol::ids::RunId;
+use zeroshot_worker::remove_trees;
+
+use crate::ledger::{Ledger, StoredRun, now};
+use crate::options::{Ending, Prune};
+use crate::runs::discard;
+use crate::storage::{Storage, entries};
+
+struct Sizes {
+    /// Layers, and a workspace that is live or was not saved.
+    snapshots: u64,
+    patch: u64,
+    history: u64,
+}
+
+#[tokio::main(flavor = "current_thread")]
+pub async fn prune(options: Prune) -> anyhow::Result<()> {
+    let storage = Storage::existing(options.storage.path.as_deref())?;
+    let ledger = Ledger::open(&storage.ledger()).await?;
+    let runs = ledger.runs().await?;
+    let has_filter = options.older_than.is_some() || options.state.is_some();
+    let chosen: HashMap<RunId, &StoredRun> = runs
+        .iter()
+        .filter(|run| has_filter && is_chosen(run, &options))
+        .map(|last| (last.attempt.chain, last))
+        .collect();
+
+    let mut out = std::io::stdout();
+    writeln!(
+        out,
+        "{:36}  {:9}  {:>6}  {:>9}  {:>9}  {:>9}  TITLE",
+        "RUN", "STATE", "AGE", "SNAPSHOTS", "PATCH", "HISTORY"
+    )?;
+    let (mut count, mut total) = (0, 0);
+    for run in runs.iter().filter(|run| !has_filter || chosen.contains_key(&run.attempt.chain)) {
+        let Sizes { snapshots, patch, history } = sizes(run, &storage, &ledger).await?;
+        count += 1;
+        total += snapshots + if options.history || !has_filter { patch + history } else { 0 };
+        let (id, state, age) = (run.attempt.id(), state_of(run), age_of(run).map_or("-".to_owned(), brief));
+        let [snapshots, patch, history] = [snapshots, patch, history].map(readable);
+        writeln!(
+            out,
+            "{id}  {state:9}  {age:>6}  {snapshots:>9}  {patch:>9}  {history:>9}  {}",
+            run.attempt.heading.title
+        )?;
+    }
+
+    let what = if options.history { "snapshots, patches and history" } else { "snapshots" };
+    if !has_filter {
+        let free = readable(storage.free_bytes().await);
+        writeln!(
+            out,
+            "{count} runs use {}, and {free} are free. To remove some, give --older-than or --state.",
+            readable(total)
+        )?;
+    } else if options.dry_run {
+        writeln!(out, "Would remove the {what} of these {count} runs: {}.", readable(total))?;
+    } else {
+        for (chain, last) in chosen {
+            if !discard(&ledger, &storage, last).await? && !last.is_discarded {
+                writeln!(
+                    out,
+                    "Run {} has just been resumed or discarded, and is left alone.",
+                    last.attempt.id()
+                )?;
+            } else if options.history {
+                remove_trees(ledger.chain(chain).await?.iter().map(|run| storage.patch(run.attempt.id())))?;
+                ledger.forget(chain).await?;
+            }
+        }
+        if options.history {
+            ledger.compact().await?;
+        }
+        writeln!(out, "Removed the {what} of these {count} runs: {}.", readable(total))?;
+    }
+    Ok(())
+}
+
+fn is_chosen(run: &StoredRun, options: &Prune) -> bool {
+    let ending = if matches!(run.state.result, Some(RunResult::Succeeded { .. })) {
+        Ending::Succeeded
+    } else {
+        Ending::Failed
+    };
+    run.ends_its_chain()
+        && (options.history || run.has_files())
+        && options.state.is_none_or(|state| state == ending)
+        && age_of(run) >= options.older_than
+}
+
+async fn sizes(run: &StoredRun, storage: &Storage, ledger: &Ledger) -> anyhow::Result<Sizes> {
+    let (id, chain) = (run.attempt.id(), run.attempt.chain);
+    let mut files = entries(&storage.layers(chain))?;
+    files.retain(|layer| {
+        layer.file_name().is_some_and(|name| name.to_string_lossy().starts_with(&id.to_string()))
+    });
+    files.extend(run.successor.is_none().then(|| storage.run_folder(chain).workspace()));
+    let history = ledger.history_bytes(run.number).await?;
+    Ok(Sizes { snapshots: bytes_in(files), patch: bytes_in(vec![storage.patch(id)]), history })
+}
+
+/// What vanishes meanwhile, as things do in a live workspace, counts as nothing.
+fn bytes_in(mut paths: Vec<PathBuf>) -> u64 {
+    let mut total = 0;
+    while let Some(path) = paths.pop() {
+        match path.symlink_metadata() {
+            Ok(metadata) if metadata.is_dir() => paths.extend(entries(&path).unwrap_or_default()),
+            metadata => total += metadata.map_or(0, |metadata| metadata.len()),
+        }
+    }
+    total
+}
+
+fn state_of(run: &StoredRun) -> &'static str {
+    match run.state.result {
+        Some(RunResult::Succeeded { .. }) => "succeeded",
+        Some(RunResult::Failed(_)) => "failed",
+        None if run.state.graph_started => "running",
+        None => "admitted",
+    }
+}
+
+fn age_of(run: &StoredRun) -> Option<Duration> {
+    Some(Duration::from_millis((now() - run.finished_at?).try_into().unwrap_or(0)))
+}
+
+fn brief(age: Duration) -> String {
+    match age.as_secs() {
+        seconds @ ..60 => format!("{seconds}s"),
+        seconds @ ..3600 => format!("{}m", seconds / 60),
+        seconds @ ..86_400 => format!("{}h", seconds / 3600),
+        seconds => format!("{}d", seconds / 86_400),
+    }
+}
+
+fn readable(bytes: u64) -> String {
+    match (bytes.max(1).ilog2() / 10).min(4) {
+        0 => format!("{bytes} B"),
+        power => format!(
+            "{:.1} {}iB",
+            bytes as f64 / (1_u64 << (10 * power)) as f64,
+            ["K", "M", "G", "T"][power as usize - 1]
+        ),
+    }
+}

@@ -1,0 +1,42 @@
+//! The routes that give out a run's result.
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::{Path, RawQuery, State};
+use axum::http::header::{CONTENT_DISPOSITION, CONTENT_TYPE};
+use axum::response::{IntoResponse, Response};
+use tokio_util::io::ReaderStream;
+
+use super::Site;
+use super::problem::Problem;
+
+pub async fn patch(State(site): State<Arc<Site>>, Path(run): Path<String>) -> Result<Response, Problem> {
+    let body = match site.runs.patch(&run).await? {
+        Some(file) => Body::from_stream(ReaderStream::with_capacity(file, 128 << 10)),
+        None => Body::empty(),
+    };
+    Ok(attachment("changes.patch", "text/x-diff", body))
+}
+
+pub async fn workspace(
+    State(site): State<Arc<Site>>,
+    Path(run): Path<String>,
+    RawQuery(query): RawQuery,
+) -> Result<Response, Problem> {
+    let mut checkpoint = None;
+    // A mistyped parameter must not quietly give other files than were meant.
+    for (name, value) in url::form_urlencoded::parse(query.as_deref().unwrap_or_default().as_bytes()) {
+        if name != "checkpoint" {
+            return Err(Problem::invalid(format!("there is no parameter {name}, only checkpoint")));
+        }
+        checkpoint = Some(value);
+    }
+    let archive = site.runs.archive(&run, checkpoint.as_deref()).await?;
+    Ok(attachment("workspace.tar.gz", "application/gzip", Body::from_stream(archive)))
+}
+
+fn attachment(name: &str, media_type: &str, body: Body) -> Response {
+    let disposition = format!("attachment; filename=\"{name}\"");
+    ([(CONTENT_TYPE, media_type), (CONTENT_DISPOSITION, &disposition)], body).into_response()
+}

@@ -1,0 +1,114 @@
+//! A run as the ledger has it.
+
+use sqlx::Row;
+use sqlx::sqlite::SqliteRow;
+use zeroshot_protocol::client::{self, Heading, Recovery};
+use zeroshot_protocol::event::{Reason, RunResult};
+use zeroshot_protocol::ids::{Cursor, RunId};
+use zeroshot_protocol::secrets::Declared;
+use zeroshot_protocol::state::RunState;
+
+/// A run's key in the ledger.
+#[derive(Clone, Copy, Debug)]
+pub struct RunNumber(pub(super) i64);
+
+/// What is fixed about a run when it is admitted.
+#[derive(Clone)]
+pub struct Attempt {
+    pub heading: Heading,
+    /// The ID of the first attempt, under which all of them keep their files.
+    pub chain: RunId,
+    /// By which the client reached the server.
+    pub origin: String,
+    pub connections: Declared,
+    pub resumed_from: Option<RunId>,
+    pub from_checkpoint: Option<String>,
+    /// The files that it starts on. Without any, it checks out the source.
+    pub base_layer: Option<String>,
+}
+
+impl Attempt {
+    pub fn id(&self) -> RunId {
+        self.heading.run_id
+    }
+
+    /// The layer with the run's latest saved files.
+    pub fn last_layer(&self, state: &RunState) -> Option<String> {
+        state.checkpoint.as_ref().map(|checkpoint| checkpoint.layer.clone()).or(self.base_layer.clone())
+    }
+}
+
+pub struct StoredRun {
+    pub number: RunNumber,
+    pub attempt: Attempt,
+    pub head: Cursor,
+    pub state: RunState,
+    pub finished_at: Option<i64>,
+    pub successor: Option<RunId>,
+    pub is_discarded: bool,
+}
+
+impl StoredRun {
+    pub fn has_files(&self) -> bool {
+        !self.is_discarded && (self.state.graph_started || self.attempt.base_layer.is_some())
+    }
+
+    /// Whether it has finished, and the chain ends with it.
+    pub fn ends_its_chain(&self) -> bool {
+        self.state.result.is_some() && self.successor.is_none()
+    }
+
+    pub fn is_recoverable(&self) -> bool {
+        let Some(RunResult::Failed(failure)) = &self.state.result else { return false };
+        // A first attempt whose own preparation failed has nothing to recover, and would only fail again.
+        let was_interrupted =
+            [Reason::RuntimeLost, Reason::ForceStopped].map(Reason::word).contains(&&*failure.reason);
+        self.ends_its_chain() && !self.is_discarded && (self.has_files() || was_interrupted)
+    }
+
+    pub fn view(&self) -> client::Run<'_> {
+        let recoverable = self.is_recoverable();
+        let recovery = Recovery {
+            recoverable,
+            connection_requirements: recoverable.then_some(&self.attempt.connections),
+            successor_run_id: self.successor,
+            resumed_from: self.attempt.resumed_from,
+        };
+        client::Run {
+            heading: &self.attempt.heading,
+            at_cursor: self.head,
+            status: (&self.state).into(),
+            workspace_recovery: (recovery != Recovery::default()).then_some(recovery),
+        }
+    }
+
+    pub(super) fn from_row(row: SqliteRow) -> anyhow::Result<Self> {
+        let text = |column: &str| row.try_get::<&str, _>(column);
+        let run_in =
+            |column: &str| anyhow::Ok(row.try_get::<Option<&str>, _>(column)?.map(str::parse).transpose()?);
+        let heading = Heading {
+            run_id: text("id")?.parse()?,
+            title: row.try_get("title")?,
+            source: serde_json::from_str(text("source")?)?,
+            size: serde_json::from_value(text("size")?.into())?,
+        };
+        let attempt = Attempt {
+            heading,
+            chain: text("chain")?.parse()?,
+            origin: row.try_get("origin")?,
+            connections: serde_json::from_str(text("connections")?)?,
+            resumed_from: run_in("resumed_from")?,
+            from_checkpoint: row.try_get("from_checkpoint")?,
+            base_layer: row.try_get("base_layer")?,
+        };
+        Ok(Self {
+            number: RunNumber(row.try_get("number")?),
+            attempt,
+            head: Cursor(row.try_get("head")?),
+            state: serde_json::from_str(text("state")?)?,
+            finished_at: row.try_get("finished_at")?,
+            successor: run_in("successor")?,
+            is_discarded: row.try_get("is_discarded")?,
+        })
+    }
+}

@@ -1,0 +1,108 @@
+//! The files of runs that have finished: saving what was left unsaved, discarding, and expiry.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use tokio::task::spawn_blocking;
+use tracing::{info, warn};
+use zeroshot_protocol::event::RunResult;
+use zeroshot_protocol::ids::RunId;
+use zeroshot_worker::RunFolder;
+
+use super::{Denial, Runs, detached};
+use crate::ledger::{Ledger, StoredRun};
+use crate::storage::Storage;
+use crate::supervisor::salvage;
+
+const EXPIRY_INTERVAL: Duration = Duration::from_secs(60 * 60);
+
+/// Removes the snapshots of the chain that `last` ends. Returns false if it is not the end, or they were gone.
+pub async fn discard(ledger: &Ledger, storage: &Storage, last: &StoredRun) -> anyhow::Result<bool> {
+    // Marked first, so that no resume starts on files that are being deleted.
+    let is_marked = ledger.discard(last.attempt.id()).await?;
+    if is_marked {
+        remove_files(storage, last.attempt.chain).await?;
+    }
+    Ok(is_marked)
+}
+
+async fn remove_files(storage: &Storage, chain: RunId) -> anyhow::Result<()> {
+    storage.throw_away(storage.run_folder(chain).path().to_owned()).await?.await?;
+    storage.throw_away(storage.layers(chain)).await?.await
+}
+
+impl Runs {
+    /// Returns whether anything was kept.
+    pub async fn discard_workspace(self: &Arc<Self>, run: StoredRun) -> Result<bool, Denial> {
+        if !run.has_files() && !run.is_recoverable() {
+            return Ok(false);
+        }
+        let runs = self.clone();
+        detached(async move {
+            let _keeping = runs.keeping.lock().await;
+            Ok(discard(&runs.ledger, &runs.facilities.storage, &run).await?)
+        })
+        .await
+    }
+
+    /// Saves the workspace of a finished run, if that failed when it ended. The caller holds the `keeping` lock.
+    pub(super) async fn put_away(&self, run: StoredRun) -> anyhow::Result<StoredRun> {
+        let run = self.ledger.run(run.attempt.id()).await?.context("the run has just been pruned")?;
+        if !run.ends_its_chain() || run.is_discarded {
+            return Ok(run);
+        }
+        let mut journal = self.ledger.journal(&run);
+        salvage(&run.attempt, &mut journal, &self.facilities)
+            .await
+            .context("the run's workspace cannot be saved")?;
+        journal.commit().await;
+        Ok(StoredRun { state: journal.state().clone(), ..run })
+    }
+
+    /// Removes what an earlier server was about to, and from then on the snapshots of successes as they expire.
+    pub fn keep_house(self: &Arc<Self>, keep_succeeded: Duration) -> anyhow::Result<()> {
+        // Listed now, before this server has any of its own.
+        let (runs, temporaries) = (self.clone(), self.facilities.storage.temporaries()?);
+        tokio::spawn(async move {
+            if let Err(error) = runs.remove_leftovers(temporaries).await {
+                warn!("cannot tidy the storage: {error:#}");
+            }
+            loop {
+                if let Err(error) = runs.expire(keep_succeeded).await {
+                    warn!("cannot remove expired snapshots: {error:#}");
+                }
+                tokio::time::sleep(EXPIRY_INTERVAL.min(keep_succeeded)).await;
+            }
+        });
+        Ok(())
+    }
+
+    async fn remove_leftovers(&self, temporaries: Vec<std::path::PathBuf>) -> anyhow::Result<()> {
+        let storage = self.facilities.storage.clone();
+        for path in temporaries {
+            self.facilities.placement.clear(RunFolder::new(path.clone())).await?;
+            storage.throw_away(path).await?.await?;
+        }
+        for chain in spawn_blocking(move || storage.chains_with_files()).await?? {
+            if self.ledger.run(chain).await?.is_some_and(|first| first.is_discarded) {
+                remove_files(&self.facilities.storage, chain).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn expire(&self, age: Duration) -> anyhow::Result<()> {
+        let storage = &self.facilities.storage;
+        for run in self.ledger.kept_runs_older_than(age).await? {
+            // Without a patch, the snapshots are all that is left of the result.
+            if matches!(run.state.result, Some(RunResult::Succeeded { .. }))
+                && tokio::fs::try_exists(storage.patch(run.attempt.id())).await?
+                && discard(&self.ledger, storage, &run).await?
+            {
+                info!(id = %run.attempt.id(), "snapshots expired");
+            }
+        }
+        Ok(())
+    }
+}

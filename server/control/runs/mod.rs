@@ -1,0 +1,213 @@
+//! The server's runs: admits them, queues them in order, and knows which are live.
+
+mod downloads;
+mod keeping;
+mod resume;
+mod submit;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use anyhow::{anyhow, bail};
+use futures_util::future::join_all;
+use tokio::sync::{RwLock, RwLockWriteGuard, Semaphore, watch};
+use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tracing::{Instrument, info, info_span};
+use zeroshot_protocol::ids::{Cursor, RunId};
+use zeroshot_protocol::submission::Refusal;
+
+pub use self::keeping::discard;
+pub use self::resume::Resume;
+use crate::ledger::{Attempt, FirstSubmission, Follower, Journal, Ledger, Selection, StoredRun};
+use crate::supervisor::{self, Facilities, Handle, Mission, Stop, Supervisor, Ticket};
+
+/// Each holds its submission and secrets in memory.
+const MAX_UNFINISHED_RUNS: usize = 10_000;
+/// Each holds a thread, and perhaps a worker. Others wait.
+const MAX_DOWNLOADS: usize = 16;
+/// How long a start waits for lost runs to be ended before it serves.
+const RECOVERY_PATIENCE: Duration = Duration::from_secs(8);
+
+/// Why a request about runs was not carried out. HTTP and JSON-RPC each have their own codes for these.
+#[derive(Debug, thiserror::Error)]
+pub enum Denial {
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error("{0}")]
+    NotFound(String),
+    #[error("{0}")]
+    Conflict(String),
+    #[error("run {0} already exists")]
+    IdInUse(RunId),
+    #[error("{0:#}")]
+    Unavailable(#[from] anyhow::Error),
+}
+
+#[derive(Clone)]
+struct LiveRun {
+    handle: Handle,
+    committed: watch::Receiver<Cursor>,
+}
+
+impl LiveRun {
+    async fn finished(mut self) {
+        while self.committed.changed().await.is_ok() {}
+    }
+}
+
+pub struct Runs {
+    pub ledger: Ledger,
+    facilities: Arc<Facilities>,
+    slots: Arc<Semaphore>,
+    downloads: Arc<Semaphore>,
+    /// Held from the last look at the ledger until the new run is live and has its place in the queue.
+    admission: RwLock<()>,
+    /// Held while the folder of a run that has finished is saved or removed.
+    keeping: tokio::sync::Mutex<()>,
+    live: Mutex<HashMap<RunId, LiveRun>>,
+    supervisors: TaskTracker,
+    shutdown: CancellationToken,
+}
+
+impl Runs {
+    pub fn new(ledger: Ledger, facilities: Facilities) -> Self {
+        Self {
+            ledger,
+            slots: Arc::new(Semaphore::new(facilities.max_runs.into())),
+            downloads: Arc::new(Semaphore::new(MAX_DOWNLOADS)),
+            facilities: Arc::new(facilities),
+            admission: Default::default(),
+            keeping: Default::default(),
+            live: Default::default(),
+            supervisors: TaskTracker::new(),
+            shutdown: CancellationToken::new(),
+        }
+    }
+
+    /// Ends the runs that an earlier server left unfinished. Those that take long go on ending after this returns.
+    pub async fn end_lost_runs(self: &Arc<Self>) -> anyhow::Result<()> {
+        let endings = self.ledger.unfinished_runs().await?.into_iter().map(|run| {
+            let (journal, facilities) = (self.ledger.journal(&run), self.facilities.clone());
+            self.supervise(run.attempt.id(), journal, |journal, _| async move {
+                supervisor::end_lost(run.attempt, journal, &facilities).await;
+            })
+        });
+        let _ = tokio::time::timeout(RECOVERY_PATIENCE, join_all(endings)).await;
+        Ok(())
+    }
+
+    pub async fn find(&self, id: &str) -> Result<StoredRun, Denial> {
+        let not_found = || Denial::NotFound("run was not found".to_owned());
+        self.ledger.run(id.trim().parse().map_err(|_| not_found())?).await?.ok_or_else(not_found)
+    }
+
+    pub async fn follow(&self, run: &StoredRun, selection: Selection, cursor: Cursor) -> Follower {
+        let committed = self.find_live(run.attempt.id()).await.map(|live| live.committed);
+        Follower { ledger: self.ledger.clone(), run: run.number, selection, cursor, committed }
+    }
+
+    /// Stops a run, and returns when it has finished.
+    pub async fn force(&self, id: RunId) {
+        if let Some(live) = self.find_live(id).await {
+            live.handle.stop.force();
+            live.finished().await;
+        }
+    }
+
+    /// Takes and starts no more runs, and returns when those at work have finished.
+    pub async fn drain(&self) {
+        self.facilities.closing.cancel();
+        drop(self.admission.read().await);
+        self.supervisors.close();
+        self.supervisors.wait().await;
+    }
+
+    /// Ends every run as lost, and returns when its work is saved and that is recorded.
+    pub async fn shut_down(&self) {
+        self.shutdown.cancel();
+        self.drain().await;
+    }
+
+    /// Stores a run and queues it. Returns false if the run that it resumes can no longer be resumed.
+    async fn start(
+        self: &Arc<Self>,
+        _admission: RwLockWriteGuard<'_, ()>,
+        attempt: Attempt,
+        first: Option<FirstSubmission>,
+        mission: Mission,
+    ) -> Result<bool, Denial> {
+        let id = attempt.id();
+        if self.ledger.run(id).await?.is_some() {
+            return Err(Denial::IdInUse(id));
+        }
+        self.check_room()?;
+        let Some(journal) = self.ledger.insert(&attempt, first).await? else { return Ok(false) };
+        let (heading, resumed_from) = (&attempt.heading, attempt.resumed_from.map(String::from));
+        info!(%id, title = heading.title, repository = heading.source.repository, resumed_from, "admitted");
+        let (slot, facilities) = (Ticket::take(&self.slots), self.facilities.clone());
+        self.supervise(id, journal, |journal, handle| {
+            Supervisor::run(attempt, mission, journal, handle, slot, facilities)
+        });
+        Ok(true)
+    }
+
+    fn check_room(&self) -> anyhow::Result<()> {
+        if self.facilities.closing.is_cancelled() {
+            bail!("the server is stopping, and takes no new work");
+        }
+        if self.live().len() >= MAX_UNFINISHED_RUNS {
+            bail!("{MAX_UNFINISHED_RUNS} runs are unfinished; try again when some have ended");
+        }
+        Ok(())
+    }
+
+    fn supervise<F>(
+        self: &Arc<Self>,
+        id: RunId,
+        journal: Journal,
+        work: impl FnOnce(Journal, Handle) -> F,
+    ) -> JoinHandle<()>
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        let handle = Handle { stop: Stop::new(&self.shutdown), chores: Arc::default() };
+        self.live().insert(id, LiveRun { handle: handle.clone(), committed: journal.subscribe() });
+        let (work, runs) = (work(journal, handle), self.clone());
+        let supervising = async move {
+            work.await;
+            runs.live().remove(&id);
+        };
+        self.supervisors.spawn(supervising.instrument(info_span!("run", %id)))
+    }
+
+    /// A stored run that this does not find has finished.
+    async fn find_live(&self, id: RunId) -> Option<LiveRun> {
+        if let Some(live) = self.live().get(&id) {
+            return Some(live.clone());
+        }
+        // It may be the one that is being admitted at this moment.
+        let _admitted = self.admission.read().await;
+        self.live().get(&id).cloned()
+    }
+
+    fn live(&self) -> MutexGuard<'_, HashMap<RunId, LiveRun>> {
+        self.live.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Runs `work` to its end even if the client hangs up, which could otherwise leave a run stored but never started.
+async fn detached<T: Send + 'static>(
+    work: impl Future<Output = Result<T, Denial>> + Send + 'static,
+) -> Result<T, Denial> {
+    tokio::spawn(work).await.map_err(|error| anyhow!(error))?
+}
+
+/// Parsing and admission can take a while on a graph at the limits.
+async fn off_runtime<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Refusal> + Send + 'static,
+) -> Result<T, Denial> {
+    Ok(tokio::task::spawn_blocking(work).await.map_err(|error| anyhow!(error))??)
+}

@@ -1,0 +1,108 @@
+//! Starts the one successor of a run that failed.
+
+use std::sync::Arc;
+
+use zeroshot_protocol::client::Heading;
+use zeroshot_protocol::event::{Checkpoint, RunResult};
+use zeroshot_protocol::ids::RunId;
+use zeroshot_protocol::secrets::Secrets;
+use zeroshot_protocol::submission::Submission;
+
+use super::{Denial, Runs, detached, off_runtime};
+use crate::ledger::{Attempt, RunNumber, StoredRun};
+use crate::supervisor::Mission;
+
+pub struct Resume {
+    pub run: String,
+    pub successor: RunId,
+    /// Without one, the graph starts again on the files as they last were.
+    pub checkpoint: Option<String>,
+    pub secrets: Secrets,
+    pub origin: String,
+}
+
+impl Runs {
+    /// Returns the run that was resumed, once its successor is on disk.
+    pub async fn resume(self: &Arc<Self>, request: Resume) -> Result<RunId, Denial> {
+        detached(self.clone().succeed(request)).await
+    }
+
+    async fn succeed(self: Arc<Self>, request: Resume) -> Result<RunId, Denial> {
+        let _keeping = self.keeping.lock().await;
+        let run = self.find(&request.run).await?;
+        let id = run.attempt.id();
+        if request.successor == id {
+            return Err(Denial::IdInUse(id));
+        }
+        if run.successor == Some(request.successor) {
+            let is_repeat = self.find(&request.successor.to_string()).await?.attempt.from_checkpoint
+                == request.checkpoint;
+            return is_repeat.then_some(id).ok_or(Denial::IdInUse(request.successor));
+        }
+        if !run.is_recoverable() {
+            return Err(Denial::Conflict(why_not_recoverable(&run)));
+        }
+
+        let checkpoint = match &request.checkpoint {
+            Some(checkpoint) => Some(self.find_checkpoint(&run, checkpoint).await?),
+            None => None,
+        };
+        let (text, secrets) = (self.ledger.submission_of(run.attempt.chain).await?, request.secrets);
+        let mut mission = off_runtime(move || {
+            let submission = Submission::parse(&text)?;
+            Ok(Mission { program: submission.admit(&secrets)?, submission, secrets, prior: Vec::new() })
+        })
+        .await?;
+        // Also from a checkpoint, since the successor takes over the folder.
+        let run = self.put_away(run).await?;
+        let base_layer = match checkpoint {
+            Some((taken_by, checkpoint)) => {
+                mission.prior = self.ledger.outcomes(taken_by).await?;
+                mission.prior.truncate(checkpoint.position.outcomes);
+                Some(checkpoint.layer)
+            }
+            None => run.attempt.last_layer(&run.state),
+        };
+        let successor = Attempt {
+            heading: Heading { run_id: request.successor, ..run.attempt.heading },
+            origin: request.origin,
+            resumed_from: Some(id),
+            from_checkpoint: request.checkpoint,
+            base_layer,
+            ..run.attempt
+        };
+        match self.start(self.admission.write().await, successor, None, mission).await? {
+            true => Ok(id),
+            false => Err(Denial::Conflict(format!("run {id} has just been pruned"))),
+        }
+    }
+
+    /// Looks in the run and the attempts before it, and also returns which of them took the checkpoint.
+    pub(super) async fn find_checkpoint(
+        &self,
+        run: &StoredRun,
+        id: &str,
+    ) -> Result<(RunNumber, Checkpoint), Denial> {
+        for attempt in self.ledger.chain(run.attempt.chain).await? {
+            let mut checkpoints = self.ledger.checkpoints(&attempt).await?.into_iter();
+            if let Some((found, _)) = checkpoints.find(|(checkpoint, _)| checkpoint.id == id.trim()) {
+                return Ok((attempt.number, found));
+            }
+            if attempt.attempt.id() == run.attempt.id() {
+                break;
+            }
+        }
+        Err(Denial::NotFound(format!("run {} has no checkpoint {id}", run.attempt.id())))
+    }
+}
+
+fn why_not_recoverable(run: &StoredRun) -> String {
+    let why = match (&run.state.result, run.successor) {
+        (_, Some(successor)) => format!("it has been resumed as {successor}, so resume that one"),
+        (None, _) => "it has not finished".to_owned(),
+        (Some(RunResult::Succeeded { .. }), _) => "it succeeded".to_owned(),
+        _ if run.is_discarded => "its workspace was discarded".to_owned(),
+        _ => "it failed before it had a workspace, so submit it again".to_owned(),
+    };
+    format!("run {} cannot be resumed: {why}", run.attempt.id())
+}

@@ -1,0 +1,117 @@
+//! The storage folder: what lies where, and how things leave it.
+
+mod claim;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use tokio::task::spawn_blocking;
+use uuid::Uuid;
+use zeroshot_protocol::ids::RunId;
+use zeroshot_worker::{RunFolder, remove_trees};
+
+pub use self::claim::Claim;
+
+#[derive(Clone)]
+pub struct Storage(PathBuf);
+
+impl Storage {
+    pub fn at(path: PathBuf) -> Self {
+        Self(path)
+    }
+
+    /// A storage that a server has made, and may be using.
+    pub fn existing(path: Option<&Path>) -> anyhow::Result<Self> {
+        let storage = Self(chosen_path(path)?);
+        let has_ledger = storage
+            .ledger()
+            .try_exists()
+            .with_context(|| format!("cannot look into {}", storage.0.display()))?;
+        ensure!(has_ledger, "{} is not a server's storage (--storage)", storage.0.display());
+        Ok(storage)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn ledger(&self) -> PathBuf {
+        self.0.join("ledger/ledger.sqlite")
+    }
+
+    /// Every attempt of a chain works at this one path, or restored virtual environments would break.
+    pub fn run_folder(&self, chain: RunId) -> RunFolder {
+        RunFolder::new(self.0.join(format!("runs/{chain}")))
+    }
+
+    pub fn layers(&self, chain: RunId) -> PathBuf {
+        self.0.join(format!("snapshots/{chain}"))
+    }
+
+    pub fn patch(&self, run: RunId) -> PathBuf {
+        self.0.join(format!("patches/{run}.patch"))
+    }
+
+    pub fn trusted_certificates(&self) -> PathBuf {
+        self.0.join("trusted.pem")
+    }
+
+    /// A new name for something that the next start may remove.
+    pub fn temporary(&self) -> PathBuf {
+        self.0.join(format!("tmp/{}", Uuid::now_v7()))
+    }
+
+    pub fn temporaries(&self) -> anyhow::Result<Vec<PathBuf>> {
+        entries(&self.0.join("tmp"))
+    }
+
+    /// The chains that have a folder of layers or a run folder.
+    pub fn chains_with_files(&self) -> anyhow::Result<Vec<RunId>> {
+        let folders = [entries(&self.0.join("snapshots"))?, entries(&self.0.join("runs"))?].concat();
+        Ok(folders.iter().filter_map(|folder| folder.file_name()?.to_str()?.parse().ok()).collect())
+    }
+
+    pub async fn free_bytes(&self) -> u64 {
+        let path = self.0.clone();
+        spawn_blocking(move || free_bytes(&path)).await.unwrap_or(u64::MAX)
+    }
+
+    /// Frees `path` for reuse at once, and returns the work of deleting what was there.
+    pub async fn throw_away(
+        &self,
+        path: PathBuf,
+    ) -> anyhow::Result<impl Future<Output = anyhow::Result<()>> + use<>> {
+        let remove = async |path| anyhow::Ok(spawn_blocking(|| remove_trees([path])).await??);
+        let trash = self.temporary();
+        // Even a rename can need space.
+        if tokio::fs::rename(&path, &trash).await.is_err() {
+            remove(path).await?;
+        }
+        Ok(async move { remove(trash).await })
+    }
+}
+
+/// Where the file system does not say, there is room.
+pub fn free_bytes(path: &Path) -> u64 {
+    let sizes = nix::sys::statvfs::statvfs(path).ok().filter(|sizes| sizes.blocks() > 0);
+    sizes.map_or(u64::MAX, |sizes| sizes.blocks_available().saturating_mul(sizes.fragment_size()))
+}
+
+/// A folder that does not exist has none.
+pub fn entries(folder: &Path) -> anyhow::Result<Vec<PathBuf>> {
+    match fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect()) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(Vec::new()),
+        listed => listed.with_context(|| format!("cannot list {}", folder.display())),
+    }
+}
+
+fn chosen_path(given: Option<&Path>) -> anyhow::Result<PathBuf> {
+    Ok(match given {
+        Some(path) => path.to_owned(),
+        None if nix::unistd::geteuid().is_root() => PathBuf::from("/var/lib/zeroshot"),
+        None => std::env::home_dir()
+            .context("there is no home; give --storage")?
+            .join(".local/state/zeroshot-target"),
+    })
+}

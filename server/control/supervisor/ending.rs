@@ -1,0 +1,103 @@
+//! The end of a run, however it came: stop its processes, save its work, and only then record its result.
+
+use serde_json::Value;
+use tracing::{info, warn};
+use zeroshot_protocol::event::{Event, Failure, Level, Reason, RunResult, Usage};
+
+use super::recording::stop_processes;
+use super::saving::{salvage, save_last};
+use super::{Facilities, Supervisor, signals};
+use crate::ledger::{Attempt, Journal};
+
+/// With less than this free, lack of space is the likely cause of whatever failed.
+const FULL_DISK_BYTES: u64 = 8 << 20;
+
+impl Supervisor {
+    pub(super) async fn end(mut self, mut outcome: Result<Value, Failure>) {
+        let (attempt, journal, facilities) = (&self.attempt, &mut self.journal, &*self.facilities);
+        if self.handle.stop.is_forced() {
+            journal.push(&Event::StopRequested);
+        } else if let Err(failure) = &mut outcome
+            && !failure.cause.contains("disk space")
+            && facilities.storage.free_bytes().await < FULL_DISK_BYTES
+        {
+            failure.cause += ". The server's storage is out of disk space";
+        }
+        let mut saved = None;
+        if let Some(mut worker) = self.worker {
+            let has_stopped = stop_processes(&mut worker.link, journal).await;
+            if has_stopped {
+                self.setup_turn = None;
+                if journal.state().has_unsaved_work() {
+                    saved = save_last(attempt, &mut worker.link, journal, facilities).await;
+                }
+            }
+            if let Err(error) = worker.destroy().await {
+                warn_in_log(journal, format!("{error:#}"));
+            }
+        }
+        let put_away = match saved {
+            Some(Err(error)) => Err(error.into()),
+            _ => salvage(attempt, journal, facilities).await,
+        };
+        conclude(attempt, journal, facilities, outcome, put_away).await;
+    }
+}
+
+/// Ends a run that an earlier server left unfinished.
+pub async fn end_lost(attempt: Attempt, mut journal: Journal, facilities: &Facilities) {
+    if let Err(error) = facilities.placement.clear(facilities.storage.run_folder(attempt.chain)).await {
+        warn_in_log(&mut journal, format!("{error:#}"));
+    }
+    let failure = match journal.state().stop_requested {
+        true => signals::forced(),
+        false => Reason::RuntimeLost.because("The server ended unexpectedly while the run was unfinished"),
+    };
+    let put_away = salvage(&attempt, &mut journal, facilities).await;
+    conclude(&attempt, &mut journal, facilities, Err(failure), put_away).await;
+}
+
+async fn conclude(
+    attempt: &Attempt,
+    journal: &mut Journal,
+    facilities: &Facilities,
+    outcome: Result<Value, Failure>,
+    put_away: anyhow::Result<()>,
+) {
+    for execution in journal.state().active.clone() {
+        journal.push(&Event::TokensUsed { execution: execution.number, usage: Usage::default() });
+        journal.push(&Event::ExecutionInterrupted { execution: execution.number });
+    }
+    if let Err(error) = put_away {
+        let workspace = facilities.storage.run_folder(attempt.chain).workspace();
+        let notice = format!(
+            "The workspace could not be put away: {error:#}. It stays in {} until a resume or a download saves it",
+            workspace.display()
+        );
+        warn_in_log(journal, notice);
+    }
+    if journal.state().graph_started || journal.state().checkpoint.is_some() {
+        let address = format!("{}/api/runs/{}", attempt.origin, attempt.id());
+        journal.push(&Event::note(Level::Info, format!("The run's changes: {address}/changes.patch")));
+        journal.push(&Event::note(Level::Info, format!("Its whole workspace: {address}/workspace.tar.gz")));
+    }
+    let result = match outcome {
+        Ok(output) => {
+            info!("succeeded");
+            RunResult::Succeeded { output }
+        }
+        Err(failure) => {
+            info!(reason = failure.reason, cause = failure.cause, "failed");
+            journal.push(&Event::note(Level::Error, &failure.cause));
+            journal.push(&Event::note(Level::Error, format!("Run failed: {}", failure.reason)));
+            RunResult::Failed(failure)
+        }
+    };
+    journal.push(&Event::Finished(result));
+    journal.commit().await;
+}
+
+fn warn_in_log(journal: &mut Journal, notice: String) {
+    warn!("{notice}");
+    journal.push(&Event::note(Level::Warn, notice));
+}

@@ -1,0 +1,101 @@
+//! From a worker's reports to a run's events.
+
+use std::time::Duration;
+
+use tokio::time::timeout;
+use zeroshot_protocol::event::{Completion, Event, Failure, Level, Log, Origin, Reason};
+use zeroshot_protocol::link::{Chore, ChoreError, Report};
+use zeroshot_protocol::state::NodeFailure;
+
+use crate::ledger::Journal;
+use crate::placement::Link;
+
+/// A chore that takes long tells of its progress, so one that is silent for this long is stuck.
+const CHORE_PATIENCE: Duration = Duration::from_secs(300);
+/// How long a worker that has been told to stop may be silent.
+const STOP_PATIENCE: Duration = Duration::from_secs(20);
+
+/// Records routine reports, and returns the next other one; or nothing, once the worker has gone. Safe to cancel.
+pub async fn next_decision(link: &mut Link, journal: &mut Journal) -> Option<Report> {
+    loop {
+        let report = receive(link, journal, Duration::MAX).await?;
+        if let Some(report) = record_routine(journal, report) {
+            return Some(report);
+        }
+    }
+}
+
+/// Has the worker do a chore while no execution is running. Nothing, if the worker has gone or is stuck.
+pub async fn attend(
+    link: &mut Link,
+    journal: &mut Journal,
+    chore: Chore,
+) -> Option<Result<String, ChoreError>> {
+    let chores = link.chores.clone();
+    let mut asking = std::pin::pin!(chores.ask(chore));
+    loop {
+        let report = tokio::select! {
+            biased;
+            outcome = &mut asking, if !link.has_report() => return outcome,
+            report = receive(link, journal, CHORE_PATIENCE) => report?,
+        };
+        if let Some(Report::Broken { cause }) = record_routine(journal, report) {
+            return Some(Err(ChoreError { cause, is_out_of_space: false }));
+        }
+    }
+}
+
+/// Stops the run's processes, and records how its executions ended. Returns whether the worker says that all are gone.
+pub async fn stop_processes(link: &mut Link, journal: &mut Journal) -> bool {
+    link.stop();
+    while let Some(report) = receive(link, journal, STOP_PATIENCE).await {
+        match record_routine(journal, report) {
+            Some(Report::Stopped) => return true,
+            Some(Report::Ended { execution, completion }) => record_end(journal, execution, completion),
+            Some(Report::Cancelled { execution }) => journal.push(&Event::ExecutionInterrupted { execution }),
+            _ => {}
+        }
+    }
+    false
+}
+
+/// Commits whenever the worker pauses, so that reports which arrive together share a sync.
+async fn receive(link: &mut Link, journal: &mut Journal, patience: Duration) -> Option<Report> {
+    if !link.has_report() || journal.is_full() {
+        journal.commit().await;
+    }
+    timeout(patience, link.next_report()).await.ok()?
+}
+
+/// Returns the report if it is not one that only needs recording.
+fn record_routine(journal: &mut Journal, report: Report) -> Option<Report> {
+    match report {
+        // A log that has ended stays as its readers saw it.
+        Report::Log(_) if journal.state().result.is_some() => {}
+        Report::Log(log) => journal.push(&Event::Log(log)),
+        Report::TokensUsed { execution, usage } => journal.push(&Event::TokensUsed { execution, usage }),
+        other => return Some(other),
+    }
+    None
+}
+
+pub fn record_end(journal: &mut Journal, number: u64, completion: Completion) {
+    if let (Some(execution), Completion::Failure { error, cause }) =
+        (journal.state().execution(number).cloned(), &completion)
+    {
+        let lines = vec![
+            NodeFailure { execution: execution.clone(), error: *error, cause: cause.clone() }.to_string(),
+        ];
+        journal.push(&Event::Log(Log {
+            execution: Some(execution),
+            origin: Origin::Server,
+            level: Level::Error,
+            lines,
+        }));
+    }
+    journal.push(&Event::ExecutionEnded { execution: number, completion });
+}
+
+pub fn lost_worker() -> Failure {
+    Reason::RuntimeLost.because("The run's worker process ended unexpectedly")
+}

@@ -1,0 +1,138 @@
+//! Gets a run's work out of its workspace: into checkpoints, and into its patch.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use tokio_util::sync::CancellationToken;
+use uuid::Uuid;
+use zeroshot_protocol::event::{Checkpoint, Event, Level, Position};
+use zeroshot_protocol::link::{Chore, ChoreError, Command, Report, Step, StepError};
+use zeroshot_worker::RunFolder;
+
+use super::Facilities;
+use super::recording::attend;
+use crate::ledger::{Attempt, Journal};
+use crate::placement::{Link, Order};
+
+/// For a worker that runs none of the run's own code.
+pub fn order(attempt: &Attempt, base_layer: Option<String>, facilities: &Facilities) -> Order {
+    Order {
+        folder: facilities.storage.run_folder(attempt.chain),
+        layers: facilities.storage.layers(attempt.chain),
+        base_layer,
+        source: attempt.heading.source.clone(),
+        environment: Default::default(),
+        secrets: Default::default(),
+    }
+}
+
+/// Layers are named after their run, which is how `prune` knows whose they are.
+pub fn new_layer(attempt: &Attempt) -> Chore {
+    Chore::Save { layer: format!("{}.{}", attempt.id(), Uuid::now_v7().simple()) }
+}
+
+/// Saves the workspace and records that at the run's position. Nothing, if the worker has gone.
+pub async fn checkpoint(
+    attempt: &Attempt,
+    link: &mut Link,
+    journal: &mut Journal,
+    is_final: bool,
+) -> Option<Result<(), ChoreError>> {
+    let saved = attend(link, journal, new_layer(attempt)).await?;
+    Some(saved.map(|layer| record(journal, journal.state().position.clone(), layer, is_final)))
+}
+
+/// Takes the final checkpoint and makes the patch. Nothing, if the worker has gone.
+pub async fn save_last(
+    attempt: &Attempt,
+    link: &mut Link,
+    journal: &mut Journal,
+    facilities: &Facilities,
+) -> Option<Result<(), ChoreError>> {
+    if let Err(error) = checkpoint(attempt, link, journal, true).await? {
+        return Some(Err(error));
+    }
+    // Without this file, the patch is made from the checkpoint when someone asks for it.
+    let patch = Chore::Patch { file: facilities.storage.patch(attempt.id()) };
+    if let Some(Err(error)) = attend(link, journal, patch).await
+        && journal.state().result.is_none()
+    {
+        journal.push(&Event::note(Level::Warn, format!("The run's patch could not be made: {error}")));
+    }
+    Some(Ok(()))
+}
+
+/// Brings a run that has no worker to the point where a final checkpoint holds its files and its folder is gone.
+///
+/// This one path covers a killed server, a killed worker, a disk that was full, and a backup of a live run.
+pub async fn salvage(
+    attempt: &Attempt,
+    journal: &mut Journal,
+    facilities: &Facilities,
+) -> anyhow::Result<()> {
+    let folder = facilities.storage.run_folder(attempt.chain);
+    if journal.state().has_unsaved_work() && tokio::fs::try_exists(folder.workspace()).await? {
+        let order = order(attempt, attempt.last_layer(journal.state()), facilities);
+        let mut worker = facilities.placement.start(order, &CancellationToken::new()).await?;
+        let saved = save_last(attempt, &mut worker.link, journal, facilities).await;
+        let exit = worker.destroy().await;
+        saved.with_context(|| {
+            exit.err().map_or("its worker was stuck".to_owned(), |error| format!("{error:#}"))
+        })??;
+    }
+    // With no workspace to save, the run ends on the files that it last saved, or was to start on.
+    match (journal.state().checkpoint.clone(), attempt.base_layer.clone()) {
+        (Some(last), _) if !last.is_final => record(journal, last.position, last.layer, true),
+        (None, Some(base)) => record(journal, journal.state().position.clone(), base, true),
+        _ => {}
+    }
+    if journal.state().graph_started {
+        journal.commit().await;
+    }
+    tokio::spawn(facilities.storage.throw_away(folder.path().to_owned()).await?);
+    Ok(())
+}
+
+/// Makes the patch of a layer, in a folder of its own: the chain's may be in use.
+pub async fn patch_of_layer(
+    attempt: &Attempt,
+    layer: String,
+    file: PathBuf,
+    facilities: &Facilities,
+) -> anyhow::Result<()> {
+    let folder = RunFolder::new(facilities.storage.temporary());
+    let order = Order { folder: folder.clone(), ..order(attempt, None, facilities) };
+    let mut worker = facilities.placement.start(order, &CancellationToken::new()).await?;
+    let link = &mut worker.link;
+    let making = async {
+        link.send(vec![Command::Prepare { step: Step::Restore { layer }, budget: Duration::MAX }]).await;
+        while let Some(report) = link.next_report().await {
+            match report {
+                Report::Prepared(Ok(())) => break,
+                Report::Prepared(Err(StepError::Failed { cause })) | Report::Broken { cause } => bail!(cause),
+                _ => {}
+            }
+        }
+        let chores = link.chores.clone();
+        let outcome = tokio::select! {
+            biased;
+            outcome = chores.ask(Chore::Patch { file }) => outcome,
+            () = async { while link.next_report().await.is_some() {} } => None,
+        };
+        Ok(outcome.context("the worker ended unexpectedly")??)
+    };
+    let outcome = making.await;
+    let exit = worker.destroy().await;
+    tokio::spawn(facilities.storage.throw_away(folder.path().to_owned()).await?);
+    outcome.and(exit)
+}
+
+fn record(journal: &mut Journal, position: Position, layer: String, is_final: bool) {
+    journal.push(&Event::CheckpointSaved(Checkpoint {
+        id: Uuid::now_v7().to_string(),
+        position,
+        layer,
+        is_final,
+    }));
+}

@@ -1,0 +1,52 @@
+//! Runs a program of our own choosing to its end. Its output is for us, not for the log.
+
+use std::os::fd::OwnedFd;
+use std::process::ExitStatus;
+use std::time::Duration;
+
+use tokio_util::sync::CancellationToken;
+
+use super::{Pipe, Process, Program};
+use crate::output::{LastLines, Lines, Redactor};
+
+#[derive(Debug, thiserror::Error)]
+#[error("it was silent for {0:?}")]
+pub struct Stalled(Duration);
+
+pub struct Completed {
+    pub status: ExitStatus,
+    /// Its standard output, unless that went to a sink.
+    pub printed: Vec<u8>,
+    pub complaints: LastLines,
+}
+
+/// Fails with [`Stalled`] if the program prints nothing for as long as `patience`.
+pub async fn complete(
+    program: &Program,
+    sink: Option<OwnedFd>,
+    patience: Duration,
+    redactor: &Redactor,
+    stop: &CancellationToken,
+) -> anyhow::Result<Completed> {
+    anyhow::ensure!(!stop.is_cancelled(), "the run was stopped");
+    let ((stdout, stdout_writer), (stderr, stderr_writer)) = (Pipe::new()?, Pipe::new()?);
+    let mut process = Process::start(program, sink.unwrap_or(stdout_writer), stderr_writer, stop).await?;
+    let (mut printed, mut lines, mut complaints) = (Vec::new(), Lines::new(redactor), LastLines::default());
+    let mut keep = |lines: Vec<String>| complaints.extend(lines.iter().filter(|line| !is_progress(line)));
+    let exit = loop {
+        tokio::select! {
+            exit = process.exit() => break exit,
+            bytes = stdout.read() => printed.extend(bytes),
+            bytes = stderr.read() => keep(lines.push(&bytes)),
+            () = tokio::time::sleep(patience) => break Err(Stalled(patience).into()),
+        }
+    };
+    process.stop().await;
+    printed.extend(stdout.rest());
+    keep(lines.finish(&stderr.rest()));
+    Ok(Completed { status: exit?, printed, complaints })
+}
+
+fn is_progress(line: &str) -> bool {
+    line.ends_with('\r') || line.trim_end().ends_with(", done.") || line.starts_with("remote: Total ")
+}

@@ -1,0 +1,141 @@
+//! Saves the workspace, restores it, and makes its patch.
+
+mod patch;
+
+use std::io::{self, ErrorKind};
+use std::ops::ControlFlow;
+use std::path::Path;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use tokio::sync::{Mutex, watch};
+use tokio_util::sync::CancellationToken;
+use zeroshot_protocol::event::Level;
+use zeroshot_protocol::link::{Chore, ChoreError, StepError};
+use zeroshot_snapshot::{Layers, Progress, Saver, Tree, Watch};
+
+use crate::process::{self, within};
+use crate::run::{Run, blocking};
+
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
+
+pub struct Workspace<'a> {
+    run: &'a Run,
+    layers: Layers,
+    /// The layer that the files last matched, before this worker came.
+    base: Option<String>,
+    /// Its lock also makes chores take turns.
+    saver: Arc<Mutex<Option<Saver>>>,
+}
+
+impl<'a> Workspace<'a> {
+    pub fn new(run: &'a Run, layers: Layers, base: Option<String>) -> Self {
+        Self { run, layers, base, saver: Arc::default() }
+    }
+
+    pub async fn restore(
+        &self,
+        layer: String,
+        budget: Duration,
+        stop: &CancellationToken,
+    ) -> Result<(), StepError> {
+        self.run.note(Level::Debug, "Restoring the workspace").await;
+        self.run.private_folder(self.run.folder.workspace(), self.run.user).await?;
+        let (layers, tree) = (self.layers.clone(), self.tree());
+        let (outcome, out_of_time) = within(budget, stop, async {
+            let restoring = move |watch: Watch| zeroshot_snapshot::restore(&layers, &layer, &tree, watch);
+            *self.saver.lock().await = Some(self.watched("Restoring the workspace", stop, restoring).await?);
+            self.remove_git_locks(stop).await
+        })
+        .await;
+        if out_of_time {
+            return Err(StepError::OutOfTime { last_lines: String::new() });
+        }
+        Ok(outcome.context("Cannot restore the workspace")?)
+    }
+
+    /// Returns the layer that now holds the workspace, for a save.
+    pub async fn carry_out(&self, chore: Chore, stop: &CancellationToken) -> Result<String, ChoreError> {
+        let outcome = match chore {
+            Chore::Save { layer } => self.save(layer, stop).await,
+            Chore::Patch { file } => self.patch(&file, stop).await.map(|()| String::new()),
+        };
+        outcome.map_err(|error| {
+            let mut kinds = error.chain().filter_map(|cause| cause.downcast_ref().map(io::Error::kind));
+            let is_out_of_space =
+                kinds.any(|kind| matches!(kind, ErrorKind::StorageFull | ErrorKind::QuotaExceeded));
+            ChoreError { cause: self.run.redactor.mask(&format!("{error:#}")), is_out_of_space }
+        })
+    }
+
+    async fn save(&self, name: String, stop: &CancellationToken) -> anyhow::Result<String> {
+        let mut saver = self.saver.clone().lock_owned().await;
+        let (layers, tree, base) = (self.layers.clone(), self.tree(), self.base.clone());
+        let saving = move |watch: Watch| {
+            // If the base cannot be read, a full layer does without it.
+            let start = || base.and_then(|base| Saver::after(&layers, &base).ok()).unwrap_or_default();
+            saver.get_or_insert_with(start).save(&tree, &layers, &name, watch)
+        };
+        let saved = self.watched("Saving the workspace", stop, saving).await?;
+        for skipped in saved.skipped {
+            self.run.note(Level::Warn, &format!("Not saved: {skipped}")).await;
+        }
+        Ok(saved.layer)
+    }
+
+    async fn patch(&self, file: &Path, stop: &CancellationToken) -> anyhow::Result<()> {
+        let _turn = self.saver.lock().await;
+        self.announced(patch::write(self.run, file, stop), || Some("Still making the patch".to_owned())).await
+    }
+
+    /// A Git process that was killed leaves a lock, on which every later one fails.
+    async fn remove_git_locks(&self, stop: &CancellationToken) -> anyhow::Result<()> {
+        let search = [".", "-path", "*/.git/*", "-name", "*.lock", "-type", "f", "-delete"];
+        let find = self.run.tool("find", &search, &self.run.folder.workspace());
+        // Its status would only tell of folders that cannot be read.
+        process::complete(&find, None, Duration::MAX, &self.run.redactor, stop).await.map(drop)
+    }
+
+    fn tree(&self) -> Tree {
+        Tree { path: self.run.folder.workspace(), owner: self.run.user.map(|user| (user.uid, user.gid)) }
+    }
+
+    /// Runs work on the tree that can be stopped, and logs its progress for as long as it makes any.
+    async fn watched<T: Send + 'static>(
+        &self,
+        what: &str,
+        stop: &CancellationToken,
+        work: impl FnOnce(Watch) -> anyhow::Result<T> + Send + 'static,
+    ) -> anyhow::Result<T> {
+        let ((progress, mut latest), stop) = (watch::channel(Progress::default()), stop.clone());
+        let working = blocking(move || {
+            work(&|so_far| {
+                progress.send_replace(so_far);
+                if stop.is_cancelled() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            })
+        });
+        self.announced(working, || {
+            let so_far = latest.borrow_and_update();
+            so_far
+                .has_changed()
+                .then(|| format!("{what}: {} files, {} MiB so far", so_far.files, so_far.bytes >> 20))
+        })
+        .await
+    }
+
+    async fn announced<T>(
+        &self,
+        work: impl Future<Output = T>,
+        mut news: impl FnMut() -> Option<String>,
+    ) -> T {
+        let mut work = pin!(work);
+        loop {
+            match tokio::time::timeout(PROGRESS_INTERVAL, &mut work).await {
+                Ok(outcome) => return outcome,
+                Err(_) => self.run.note(Level::Info, &news().unwrap_or_default()).await,
+            }
+        }
+    }
+}
