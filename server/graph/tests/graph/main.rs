@@ -3,6 +3,7 @@
 mod actions;
 mod build;
 mod cases;
+mod delivery;
 mod limits;
 mod properties;
 mod reading;

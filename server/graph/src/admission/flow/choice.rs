@@ -15,6 +15,7 @@ use crate::types::Type;
 /// A route that can complete, with the facts at its end.
 struct Route<'a> {
     node: NodeId,
+    /// At first the route's own guard, and once all routes are known, that with the earlier ones false.
     taken: Condition,
     facts: Facts<'a>,
 }
@@ -22,8 +23,10 @@ struct Route<'a> {
 impl<'a> Walk<'a> {
     pub(super) fn choice(&mut self, id: NodeId, guards: &[Guard], before: Facts<'a>) -> Bounded<Exit<'a>> {
         let children = &self.outline[id].children;
-        let (mut remaining, mut completes, mut writes) = (self.premises(guards), Vec::new(), Vec::new());
-        let (mut named, mut open_routes) = (BTreeSet::new(), Vec::new());
+        let this_item = self.this_item_is_counted(guards);
+        let mut remaining = self.joins_are_decided(guards);
+        let mut named = BTreeSet::new();
+        let (mut completes, mut writes, mut open_routes) = (Vec::new(), Vec::new(), Vec::new());
         for (position, &child) in children.iter().enumerate() {
             let guard = match guards.get(position) {
                 Some(guard) => {
@@ -40,7 +43,8 @@ impl<'a> Walk<'a> {
                 self.refuse(id, format_args!("no outcome leads to {name}, given the guards up to it"));
             }
             self.reached_if[child] = route;
-            let facts = self.confirm(route, &named, self.copy(&before)?)?;
+            let known = self.logic.all([route, this_item]);
+            let facts = self.confirm(known, &named, self.copy(&before)?)?;
             let exit = self.node(child, facts)?;
             let completes_here = self.logic.all([route, exit.completes]);
             completes.push(completes_here);
@@ -49,7 +53,8 @@ impl<'a> Walk<'a> {
                 open_routes.push(Route { node: child, taken: guard, facts: exit.facts });
             }
         }
-        if self.is_possible(remaining)? {
+        // Counts inside their own map are tied to the current item too loosely to prove that a route is missing.
+        if this_item == ALWAYS && self.is_possible(remaining)? {
             self.refuse(
                 id,
                 "its guards do not cover every outcome, errors included, and it has no `otherwise`",
@@ -134,7 +139,6 @@ impl<'a> Walk<'a> {
             }
         }
         merged.define(defined.into_iter().collect());
-
         for Route { node, taken, facts } in &routes {
             let ran = self.outline[*node].span.clone().filter(|&inside| facts.ran.contains(inside));
             merged.ran_if.extend(ran.map(|inside| (inside, *taken)));

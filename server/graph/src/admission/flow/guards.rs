@@ -50,23 +50,30 @@ impl Walk<'_> {
         })
     }
 
-    /// What is true of every outcome that some guards are judged on.
-    pub(super) fn premises(&mut self, guards: &[Guard]) -> Condition {
-        let mut premises = Vec::new();
-        for guard in guards.iter().flat_map(Guard::parts) {
-            for node in guard.controls().iter().filter_map(|control| self.outline.find(&control.node)) {
-                if !matches!(guard, Guard::KOfMap { .. }) {
-                    // A `first` whose branches neither satisfy it nor all complete has neither label.
-                    premises.extend(self.joins.get(&node).map(|&labels| self.logic.any(labels)));
-                } else if let Some(map) = self.outline[node].map.filter(|map| self.items.contains_key(map)) {
-                    // Inside a map, what is known of its items is known of the current one.
-                    let current = self.has_no_error(node);
-                    let items = self.holds_for_items(map, current);
-                    premises.push(self.logic.implication(items, current));
-                }
+    /// Each `par` that the guards read has one of its labels. That leaves out the outcomes under which a `first`
+    /// is not satisfied and not all its branches complete.
+    pub(super) fn joins_are_decided(&mut self, guards: &[Guard]) -> Condition {
+        let direct =
+            guards.iter().flat_map(Guard::parts).filter(|guard| !matches!(guard, Guard::KOfMap { .. }));
+        let nodes = direct.flat_map(Guard::controls).filter_map(|control| self.outline.find(&control.node));
+        let decided: Vec<_> =
+            nodes.filter_map(|node| Some(self.logic.any(*self.joins.get(&node)?))).collect();
+        self.logic.all(decided)
+    }
+
+    /// Where a `k_of_map` stands inside the map that it counts, what it says of the items holds for this one.
+    pub(super) fn this_item_is_counted(&mut self, guards: &[Guard]) -> Condition {
+        let tallies =
+            guards.iter().flat_map(Guard::parts).filter(|guard| matches!(guard, Guard::KOfMap { .. }));
+        let mut links = Vec::new();
+        for node in tallies.flat_map(Guard::controls).filter_map(|control| self.outline.find(&control.node)) {
+            if let Some(map) = self.outline[node].map.filter(|map| self.items.contains_key(map)) {
+                let this_item = self.has_no_error(node);
+                let items = self.holds_for_items(map, this_item);
+                links.push(self.logic.implication(items, this_item));
             }
         }
-        self.logic.all(premises)
+        self.logic.all(links)
     }
 
     /// At least `count` of a map's items meet the condition `item`.

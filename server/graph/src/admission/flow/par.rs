@@ -10,6 +10,15 @@ use crate::name::Path;
 use crate::outline::NodeId;
 use crate::syntax::{Group, Guard, Join};
 
+/// How a `par` picks its winners.
+struct Race {
+    needed: usize,
+    /// When each branch is a candidate.
+    wins: Vec<Condition>,
+    /// When there are enough winners.
+    met: Condition,
+}
+
 impl<'a> Walk<'a> {
     pub(super) fn par(
         &mut self,
@@ -46,12 +55,8 @@ impl<'a> Walk<'a> {
             self.keep_what_winners_did(id, &mut facts, &branches, &race)?;
         } else {
             // A `first` that nothing can satisfy goes on all the same.
-            self.keep_what_all_learned(
-                id,
-                &mut facts,
-                &branches,
-                &Race { needed, wins: completions, met: completes },
-            )?;
+            let race = Race { needed, wins: completions, met: completes };
+            self.keep_what_all_learned(id, &mut facts, &branches, &race)?;
         }
         Ok(Exit { completes, facts, writes: branches.into_iter().flat_map(|branch| branch.writes).collect() })
     }
@@ -69,9 +74,8 @@ impl<'a> Walk<'a> {
         let mut nodes = Vec::new();
         for part in when.parts() {
             let named = part.controls().iter().filter_map(|control| self.outline.find(&control.node));
-            nodes.extend(named.map(|node| {
-                self.outermost_map(node, id).filter(|_| matches!(part, Guard::KOfMap { .. })).unwrap_or(node)
-            }));
+            let is_tally = matches!(part, Guard::KOfMap { .. });
+            nodes.extend(named.map(|node| if is_tally { self.seen_from(id, node) } else { node }));
         }
         self.budget.spend(nodes.len() * branches.len())?;
         let wins = branches.iter().map(|branch| {
@@ -81,10 +85,10 @@ impl<'a> Walk<'a> {
         Ok(wins.collect())
     }
 
-    fn outermost_map(&self, node: NodeId, par: NodeId) -> Option<NodeId> {
-        std::iter::successors(self.outline[node].map, |&map| self.outline[map].map)
-            .filter(|&map| !self.outline[map].span.contains(&par))
-            .last()
+    /// The outermost map that hides `node` from a `par`, or else the node itself.
+    fn seen_from(&self, par: NodeId, node: NodeId) -> NodeId {
+        let maps = std::iter::successors(self.outline[node].map, |&map| self.outline[map].map);
+        maps.take_while(|&map| !self.outline[map].span.contains(&par)).last().unwrap_or(node)
     }
 
     fn check_conflicts(
@@ -196,12 +200,4 @@ impl<'a> Walk<'a> {
         let without_them = self.logic.at_least(race.needed, others.map(|(_, &wins)| wins).collect());
         Ok(!self.is_possible(without_them)?)
     }
-}
-
-struct Race {
-    needed: usize,
-    /// When each branch is a candidate.
-    wins: Vec<Condition>,
-    /// When there are enough winners.
-    met: Condition,
 }
