@@ -150,3 +150,12 @@ impl Script {
         self.started.all().into_iter().filter(|(name, _)| name == node).map(|(_, reply)| reply).collect()
     }
 }
+
+#[test]
+fn a_pull_request_needs_a_source_on_a_forge() {
+    let world = World::start();
+    let delivery = json!({"nodes": {"deliver": {"kind": "git_delivery", "model": null}}});
+    let request = world.job().template("software-change --delivery pull_request").plan(delivery).request();
+
+    assert_contains(world.api().submit(&request).refused_with(400, "run.rejected"), "github.com");
+}

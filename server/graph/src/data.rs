@@ -93,6 +93,16 @@ impl Data {
         };
         (bytes <= limit).then_some(bytes)
     }
+
+    /// Whether arrays and records lie at most `levels` deep in it.
+    pub fn nests_within(&self, levels: usize) -> bool {
+        match self {
+            Self::Null | Self::Scalar(..) => true,
+            _ if levels == 0 => false,
+            Self::Array(items) => items.iter().all(|item| item.nests_within(levels - 1)),
+            Self::Record(record) => record.iter().all(|(_, value)| value.nests_within(levels - 1)),
+        }
+    }
 }
 
 impl From<Value> for Data {

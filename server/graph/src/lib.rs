@@ -30,3 +30,5 @@ pub use types::{Field, Mismatch, Type};
 
 /// The most that a node's input or answer, or the run's output, may take as JSON.
 pub const MAX_VALUE_BYTES: usize = 4 << 20;
+/// JSON readers stop at 128 levels, and a value travels inside messages.
+const MAX_VALUE_DEPTH: usize = 120;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
+use crate::admission::delivery::needs_forge;
 use crate::data::Data;
 use crate::name::Name;
 use crate::outline::{NodeId, Outline, ROOT};
@@ -36,6 +37,12 @@ impl Program {
     pub fn task(&self, node: &Name) -> Option<&Task> {
         let outline = self.outline();
         Some(&outline[outline.find(node)?].executable()?.task)
+    }
+
+    /// The node that opens or merges a pull request, if there is one.
+    pub fn pull_request_node(&self) -> Option<&Name> {
+        let (id, _) = self.outline().executables().find(|(_, node)| needs_forge(&node.worker.0))?;
+        Some(self.outline()[id].name())
     }
 
     pub(crate) fn outline(&self) -> &Outline {

@@ -100,6 +100,12 @@ impl Submission {
     pub fn admit(&self, secrets: &Secrets) -> Result<Program, Refusal> {
         let program = zeroshot_graph::admit(&self.graph, &self.initial_input, &self.runtime)
             .map_err(|rejection| Refusal::Rejected(rejection.to_string()))?;
+        let has_forge = self.source.remote.as_ref().is_none_or(|remote| remote.forge.is_some());
+        if let Some(node) = program.pull_request_node().filter(|_| !has_forge) {
+            return Err(Refusal::Rejected(format!(
+                "node {node} makes a pull request, which needs a source on github.com"
+            )));
+        }
         let declared = self.declared_connections();
         self.environment.check().map_err(Refusal::Rejected)?;
         self.check_names(&declared).map_err(Refusal::Rejected)?;

@@ -58,6 +58,11 @@ impl GitWorker {
     }
 }
 
+/// Whether the worker needs a forge's API, beside Git.
+pub(crate) fn needs_forge(worker: &str) -> bool {
+    GitWorker::named(worker).is_some_and(|worker| worker.mode != "push")
+}
+
 fn strings(names: &[&'static str]) -> impl Iterator<Item = (Name, Type)> {
     names.iter().map(|name| (Name::known(name), Type::String))
 }

@@ -5,7 +5,7 @@
 //! stops looking, and the interpreter ends the run cleanly if a value or a route turns out to be missing.
 
 mod budget;
-mod delivery;
+pub(crate) mod delivery;
 mod flow;
 mod limits;
 mod logic;

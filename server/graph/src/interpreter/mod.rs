@@ -18,10 +18,10 @@ pub use self::action::{Action, Boundary, CancelReason, Ending, Execution, NodeEr
 use self::controls::View;
 use self::step::Step;
 use self::strand::{Attempt, Strand, StrandId, Waiting};
-use crate::MAX_VALUE_BYTES;
 use crate::data::Data;
 use crate::outline::{NodeId, ROOT};
 use crate::program::Program;
+use crate::{MAX_VALUE_BYTES, MAX_VALUE_DEPTH};
 
 /// Admission bounds executions, but groups that start none can still multiply without limit.
 const MAX_STEPS_PER_BATCH: usize = 1 << 21;
@@ -162,7 +162,9 @@ impl Interpreter {
 /// The size of a payload as JSON, which must be within the limit.
 fn measure(payload: &Data, what: impl FnOnce() -> String) -> Result<usize, Broken> {
     let limit = MAX_VALUE_BYTES >> 20;
-    payload
-        .json_bytes(MAX_VALUE_BYTES)
-        .ok_or_else(|| Broken(format!("{} exceeds {limit} MiB as JSON", what())))
+    match payload.json_bytes(MAX_VALUE_BYTES) {
+        Some(bytes) if payload.nests_within(MAX_VALUE_DEPTH) => Ok(bytes),
+        Some(_) => Err(Broken(format!("{} is nested more than {MAX_VALUE_DEPTH} levels deep", what()))),
+        None => Err(Broken(format!("{} exceeds {limit} MiB as JSON", what()))),
+    }
 }

@@ -180,3 +180,24 @@ fn groups_that_multiply_without_starting_anything_are_stopped() {
 
     assert!(run.cause().ends_with("steps without waiting for any node"), "{}", run.cause());
 }
+
+#[test]
+fn the_output_nests_at_most_120_levels_deep() {
+    let run = |arrays: usize| {
+        let ty = (0..arrays).fold(string(), |items, _| json!({"kind": "array", "items": items}));
+        let value = (0..arrays).fold(json!(""), |item, _| json!([item]));
+        // The output's own type leaves the depth out, but values are copied whole.
+        let state = record([("deep", record([("items", ty)]))]);
+        let binding =
+            json!({"target": ["a", "b", "c", "deep"], "value": {"source": "state", "path": ["deep"]}});
+        let output =
+            ["deep", "c", "b", "a"].into_iter().fold(record([]), |inner, name| record([(name, inner)]));
+        let done = with(succeed("done"), json!({"output": output, "bindings": [binding]}));
+        let root = with(seq("run", [done]), json!({"state": state}));
+        let graph = with(graph([]), json!({"initialInput": state, "root": root}));
+        Run::start(admit(&graph, &json!({"deep": {"items": value}}), &default_plan(&graph)).unwrap())
+    };
+
+    assert!(matches!(run(115).ending, Some(Ending::Succeeded { .. })));
+    assert_eq!(run(116).cause(), "the output of node done is nested more than 120 levels deep");
+}
