@@ -1,64 +1,35 @@
-//! Saves a workspace as incremental layers, and reads it back.
+//! Saves a workspace as incremental layers, and reads it back. `docs/snapshots.md` has the format.
+//!
+//! A save compares the tree with an `index` of the last one (`scan`) and stores what differs (`pack`).
+//! A layer's `manifest` lists those differences, so replaying a chain's manifests rebuilds the index, and
+//! the index tells `restore` and `export` where each file's bytes are.
 
-use std::io::Write;
-use std::ops::ControlFlow;
+mod access;
+mod archive;
+mod export;
+mod index;
+mod layers;
+mod manifest;
+mod pack;
+mod report;
+mod restore;
+mod save;
+mod scan;
+mod stamp;
+
 use std::path::PathBuf;
 
-use anyhow::bail;
+pub use export::export;
+pub use layers::Layers;
+pub use report::{Progress, Watch};
+pub use restore::restore;
+pub use save::{Saved, Saver};
 
-/// A chain's folder of layers, private to the server.
-#[derive(Clone, Debug)]
-pub struct Layers {
-    folder: PathBuf,
-}
-
-impl Layers {
-    pub fn new(folder: PathBuf) -> Self {
-        Self { folder }
-    }
-
-    fn unsupported<T>(&self) -> anyhow::Result<T> {
-        bail!("this build cannot use the layers in {}", self.folder.display())
-    }
-}
-
+/// A workspace.
 #[derive(Clone, Debug)]
 pub struct Tree {
     pub path: PathBuf,
+    /// The user and group ID whose file rights alone are used on the tree, and on the path to it.
+    /// To name one, the caller must be root and have no supplementary groups.
     pub owner: Option<(u32, u32)>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Progress {
-    pub files: u64,
-    pub bytes: u64,
-}
-
-pub type Watch<'a> = &'a (dyn Fn(Progress) -> ControlFlow<()> + Sync);
-
-#[derive(Default)]
-pub struct Saver {}
-
-#[derive(Debug)]
-pub struct Saved {
-    pub layer: String,
-    pub skipped: Vec<String>,
-}
-
-impl Saver {
-    pub fn after(layers: &Layers, _layer: &str) -> anyhow::Result<Self> {
-        layers.unsupported()
-    }
-
-    pub fn save(&mut self, _tree: &Tree, layers: &Layers, _name: &str, _watch: Watch) -> anyhow::Result<Saved> {
-        layers.unsupported()
-    }
-}
-
-pub fn restore(layers: &Layers, _layer: &str, _tree: &Tree, _watch: Watch) -> anyhow::Result<Saver> {
-    layers.unsupported()
-}
-
-pub fn export(layers: &Layers, _layer: &str, _out: impl Write) -> anyhow::Result<()> {
-    layers.unsupported()
 }

@@ -1,0 +1,168 @@
+//! Reaches into a tree that its owner may be changing: with that user's rights, and never through a link.
+//!
+//! Every call names one child of a folder that is held by descriptor, so there is no path to redirect.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::{panic, thread};
+
+use anyhow::{Result, ensure};
+use nix::dir::Dir;
+use nix::errno::Errno;
+use nix::fcntl::{AT_FDCWD, AtFlags, OFlag, openat};
+use nix::sys::stat::{FileStat, Mode, SFlag, fstat, fstatat};
+use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
+
+use crate::Tree;
+
+/// Runs `work` with the file rights of the tree's owner. Threads that it starts inherit them.
+pub fn as_owner<T: Send>(tree: &Tree, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    let Some((uid, gid)) = tree.owner else { return work() };
+    let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
+    thread::scope(|scope| {
+        let thread = thread::Builder::new().spawn_scoped(scope, || {
+            // These calls report no failure, only the ID that was in force before them.
+            setfsgid(gid);
+            setfsuid(uid);
+            ensure!(setfsgid(gid) == gid && setfsuid(uid) == uid, "cannot act as user {uid}, group {gid}");
+            work()
+        })?;
+        thread.join().unwrap_or_else(|cause| panic::resume_unwind(cause))
+    })
+}
+
+pub fn kind(stat: &FileStat) -> SFlag {
+    SFlag::from_bits_truncate(stat.st_mode & SFlag::S_IFMT.bits())
+}
+
+fn open(folder: impl AsFd, name: &OsStr, flags: OFlag) -> nix::Result<OwnedFd> {
+    let harmless = OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
+    openat(folder, name, flags | harmless, Mode::S_IRUSR | Mode::S_IWUSR)
+}
+
+/// A hold on one inode, which takes no right to the inode itself.
+pub struct Handle {
+    fd: OwnedFd,
+    /// From before any mode was lent.
+    pub stat: FileStat,
+    lent_mode: Option<u32>,
+}
+
+impl Handle {
+    fn new(fd: OwnedFd) -> io::Result<Self> {
+        Ok(Self { stat: fstat(&fd)?, fd, lent_mode: None })
+    }
+
+    pub fn root(tree: &Tree) -> io::Result<Self> {
+        // A final slash would make the kernel follow a link.
+        let path: PathBuf = tree.path.components().collect();
+        Self::enter(AT_FDCWD, path.as_os_str())
+    }
+
+    pub fn folder(&self, name: &OsStr) -> io::Result<Self> {
+        Self::enter(self, name)
+    }
+
+    fn enter(parent: impl AsFd, name: &OsStr) -> io::Result<Self> {
+        let mut folder = Self::new(open(parent, name, OFlag::O_PATH | OFlag::O_DIRECTORY)?)?;
+        if folder.stat.st_mode & 0o500 != 0o500 && folder.open(".".as_ref(), OFlag::O_RDONLY).is_err() {
+            // Another user's folder stays shut, which the next call on it reports.
+            let _ = folder.lend(0o500);
+        }
+        Ok(folder)
+    }
+
+    /// Adds to the mode until the handle is dropped.
+    fn lend(&mut self, rights: u32) -> io::Result<()> {
+        let mode = self.stat.st_mode | rights;
+        self.set_mode(mode)?;
+        self.lent_mode = Some(mode);
+        Ok(())
+    }
+
+    fn set_mode(&self, mode: u32) -> io::Result<()> {
+        fs::set_permissions(self.alias(), Permissions::from_mode(mode & 0o7777))
+    }
+
+    /// Leads to the very inode that is held. `fchmod` refuses an `O_PATH` descriptor.
+    fn alias(&self) -> String {
+        format!("/proc/self/fd/{}", self.fd.as_raw_fd())
+    }
+
+    pub fn stat_child(&self, name: &OsStr) -> io::Result<FileStat> {
+        Ok(fstatat(self, name, AtFlags::AT_SYMLINK_NOFOLLOW)?)
+    }
+
+    pub fn open(&self, name: &OsStr, flags: OFlag) -> io::Result<File> {
+        Ok(open(self, name, flags)?.into())
+    }
+
+    /// Opens a file whose owner has denied itself the right to read it. Its ctime changes.
+    pub fn open_unreadable(&self, name: &OsStr) -> io::Result<File> {
+        let mut file = Self::new(open(self, name, OFlag::O_PATH)?)?;
+        if kind(&file.stat) != SFlag::S_IFREG || file.lend(0o400).is_err() {
+            return Err(Errno::EACCES.into());
+        }
+        let flags = OFlag::O_RDONLY | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC;
+        Ok(nix::fcntl::open(file.alias().as_str(), flags, Mode::empty())?.into())
+    }
+
+    pub fn names(&self) -> io::Result<impl Iterator<Item = io::Result<OsString>> + use<>> {
+        let listing = Dir::from_fd(open(self, ".".as_ref(), OFlag::O_RDONLY | OFlag::O_DIRECTORY)?)?;
+        let names =
+            listing.into_iter().map(|entry| Ok(OsStr::from_bytes(entry?.file_name().to_bytes()).into()));
+        Ok(names.filter(|name| !matches!(name, Ok(name) if name == "." || name == "..")))
+    }
+}
+
+impl AsFd for Handle {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        // A mode that the owner has set meanwhile stays.
+        if self.lent_mode.is_some_and(|lent| fstat(&self.fd).is_ok_and(|now| now.st_mode == lent)) {
+            let _ = self.set_mode(self.stat.st_mode);
+        }
+    }
+}
+
+/// Holds the folders on the way to the last path, since the next one mostly shares them.
+pub struct Cursor {
+    root: Handle,
+    trail: Vec<(OsString, Handle)>,
+}
+
+impl Cursor {
+    pub fn new(tree: &Tree) -> io::Result<Self> {
+        Ok(Self { root: Handle::root(tree)?, trail: Vec::new() })
+    }
+
+    pub fn folder(&mut self, path: &Path) -> io::Result<&Handle> {
+        let shared = self.trail.iter().zip(path).take_while(|((held, _), name)| held == name).count();
+        self.trail.truncate(shared);
+        for name in path.iter().skip(shared) {
+            let folder = self.innermost().folder(name)?;
+            self.trail.push((name.into(), folder));
+        }
+        Ok(self.innermost())
+    }
+
+    /// The folder that holds a path, and the name in it.
+    pub fn locate<'p>(&mut self, path: &'p Path) -> io::Result<(&Handle, &'p OsStr)> {
+        let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::EINVAL)?;
+        Ok((self.folder(parent)?, name))
+    }
+
+    fn innermost(&self) -> &Handle {
+        self.trail.last().map_or(&self.root, |(_, folder)| folder)
+    }
+}

@@ -1,0 +1,90 @@
+//! Joins a chain of layers into one `tar.gz`.
+
+use std::collections::BTreeMap;
+use std::io::{self, BufWriter, ErrorKind, Write};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use flate2::Compression;
+use flate2::write::GzEncoder;
+
+use crate::archive::Archive;
+use crate::index::{Body, Index, Node};
+use crate::layers::{CHUNK, Chain, Layers};
+use crate::report::Meter;
+
+/// Writes the whole tree as of `layer`. After an error, neither the tar nor the gzip stream has its ending.
+pub fn export(layers: &Layers, layer: &str, out: impl Write) -> Result<()> {
+    let meter = Meter::unwatched();
+    let (chain, mut index) = layers.load(layer, &meter)?;
+    let mut gzip = Gzip(GzEncoder::new(Valve(Some(out)), Compression::fast()));
+    let mut archive = Archive::new(BufWriter::with_capacity(CHUNK, &mut gzip.0));
+    // tar gives a folder its mode and time on leaving it, so the files, which come in any order, go first.
+    add_files(&mut archive, &chain, &mut index, &meter)?;
+    add_the_rest(&mut archive, &index)?;
+    archive.finish()?.into_inner().map_err(|error| error.into_error())?;
+    gzip.0.try_finish()?;
+    Ok(gzip.0.get_mut().flush()?)
+}
+
+fn add_files(
+    archive: &mut Archive<impl Write>,
+    chain: &Chain,
+    index: &mut Index,
+    meter: &Meter,
+) -> Result<()> {
+    let mut files = index.leaves_by_origin();
+    files.retain(|(_, leaf)| matches!(leaf.body, Body::File(_)));
+    for files in files.chunk_by(|(_, a), (_, b)| a.origin.generation == b.origin.generation) {
+        let mut contents = chain.open(files[0].1.origin.generation, meter)?;
+        for links in files.chunk_by(|(_, a), (_, b)| a.origin == b.origin) {
+            let (first, leaf) = &links[0];
+            archive.leaf(first, leaf.attributes, &leaf.body)?;
+            if let Body::File(shape) = &leaf.body {
+                contents.read(leaf.origin.offset, shape, |piece, _| archive.write_all(piece))?;
+            }
+            links[1..].iter().try_for_each(|(path, _)| archive.hard_link(path, leaf.attributes, first))?;
+        }
+        contents.verify()?;
+    }
+    Ok(())
+}
+
+fn add_the_rest(archive: &mut Archive<impl Write>, index: &Index) -> io::Result<()> {
+    let mut first_paths = BTreeMap::<_, PathBuf>::new();
+    for (path, node) in index.walk() {
+        match node {
+            Node::Folder(folder) => archive.folder(&path, folder.attributes)?,
+            Node::Leaf(leaf) if matches!(leaf.body, Body::File(_)) => {}
+            Node::Leaf(leaf) => match first_paths.get(&leaf.origin) {
+                Some(first) => archive.hard_link(&path, leaf.attributes, first)?,
+                None => {
+                    archive.leaf(&path, leaf.attributes, &leaf.body)?;
+                    first_paths.insert(leaf.origin, path);
+                }
+            },
+        }
+    }
+    Ok(())
+}
+
+/// A dropped `GzEncoder` ends its stream, and a part would then pass for the whole. This shuts it off first.
+struct Gzip<W: Write>(GzEncoder<Valve<W>>);
+
+impl<W: Write> Drop for Gzip<W> {
+    fn drop(&mut self) {
+        self.0.get_mut().0 = None;
+    }
+}
+
+struct Valve<W>(Option<W>);
+
+impl<W: Write> Write for Valve<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.as_mut().ok_or(ErrorKind::BrokenPipe)?.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.as_mut().ok_or(ErrorKind::BrokenPipe)?.flush()
+    }
+}

@@ -1,0 +1,193 @@
+//! What a tree held at one save, and where in the layers each file is.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use nix::sys::stat::FileStat;
+
+use crate::stamp::{self, Stamp, Time};
+
+/// Each level of folders takes a stack frame, and a descriptor in each thread that is inside it.
+pub const MAX_DEPTH: usize = 256;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Attributes {
+    pub mode: u32,
+    pub mtime: Time,
+}
+
+impl Attributes {
+    pub fn of(stat: &FileStat) -> Self {
+        Self { mode: stat.st_mode & 0o7777, mtime: stamp::mtime(stat) }
+    }
+}
+
+#[derive(Default)]
+pub struct Folder {
+    pub attributes: Attributes,
+    /// While the folder has this stamp, it holds no names but those of `children`.
+    pub listed: Option<Stamp>,
+    pub children: BTreeMap<Box<OsStr>, Node>,
+}
+
+pub enum Node {
+    Folder(Box<Folder>),
+    Leaf(Box<Leaf>),
+}
+
+/// Anything but a folder.
+#[derive(Clone)]
+pub struct Leaf {
+    pub attributes: Attributes,
+    /// `None` if a later change might not show in the stamp.
+    pub stamp: Option<Stamp>,
+    pub origin: Origin,
+    pub body: Body,
+}
+
+/// Where a leaf is stored. Leaves of one origin are hard links to each other.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Origin {
+    /// The layer's place in its chain. The full layer is 0.
+    pub generation: usize,
+    /// The first byte after the leaf's headers, in the uncompressed archive.
+    pub offset: u64,
+}
+
+#[derive(Clone)]
+pub enum Body {
+    File(Shape),
+    Symlink(Box<Path>),
+    Fifo,
+}
+
+/// Which of a file's bytes are stored.
+#[derive(Clone)]
+pub struct Shape {
+    pub size: u64,
+    /// For a file with holes, the parts between them, in order.
+    pub sparse: Option<Box<[Range<u64>]>>,
+}
+
+impl Shape {
+    pub fn extents(&self) -> impl Iterator<Item = Range<u64>> {
+        let whole = self.sparse.is_none().then_some(0..self.size);
+        self.sparse.iter().flatten().cloned().chain(whole)
+    }
+
+    pub fn stored_bytes(&self) -> u64 {
+        self.extents().map(|extent| extent.end - extent.start).sum()
+    }
+
+    pub fn cut_at(&self, size: u64) -> Self {
+        let kept = self.extents().filter(|extent| extent.start < size);
+        let kept = kept.map(|extent| extent.start..extent.end.min(size));
+        Self { size, sparse: self.sparse.is_some().then(|| kept.collect()) }
+    }
+}
+
+/// What has become of one path.
+pub enum Change {
+    Gone,
+    Folder { attributes: Attributes, listed: Option<Stamp> },
+    Leaf(Box<Leaf>),
+}
+
+/// Paths are relative to the root, whose own path is empty.
+#[derive(Default)]
+pub struct Index {
+    pub root: Folder,
+}
+
+impl Index {
+    /// Whether a change alters what a restore would give.
+    pub fn is_altered_by(&self, path: &Path, change: &Change) -> bool {
+        let old = || self.folder(path.parent()?)?.children.get(path.file_name()?);
+        match change {
+            Change::Gone => old().is_some(),
+            Change::Folder { attributes, .. } => {
+                self.folder(path).is_none_or(|old| old.attributes != *attributes)
+            }
+            Change::Leaf(_) => true,
+        }
+    }
+
+    fn folder(&self, path: &Path) -> Option<&Folder> {
+        path.iter().try_fold(&self.root, |folder, name| match folder.children.get(name)? {
+            Node::Folder(child) => Some(&**child),
+            Node::Leaf(_) => None,
+        })
+    }
+
+    fn folder_mut(&mut self, path: &Path) -> Option<&mut Folder> {
+        path.iter().try_fold(&mut self.root, |folder, name| match folder.children.get_mut(name)? {
+            Node::Folder(child) => Some(&mut **child),
+            Node::Leaf(_) => None,
+        })
+    }
+
+    /// A folder's change must come before those inside it.
+    pub fn apply(&mut self, path: &Path, change: Change) -> Result<()> {
+        if let Change::Folder { attributes, listed } = change
+            && let Some(folder) = self.folder_mut(path)
+        {
+            (folder.attributes, folder.listed) = (attributes, listed);
+            return Ok(());
+        }
+        let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
+            bail!("the root must be a folder");
+        };
+        let parent = self.folder_mut(parent).with_context(|| format!("{path:?} is not in a folder"))?;
+        match change {
+            Change::Gone => {
+                // It may only have been skipped, and must then be found again.
+                parent.listed = None;
+                parent.children.remove(name)
+            }
+            Change::Folder { attributes, listed } => {
+                let folder = Folder { attributes, listed, children: BTreeMap::new() };
+                parent.children.insert(name.into(), Node::Folder(Box::new(folder)))
+            }
+            Change::Leaf(leaf) => parent.children.insert(name.into(), Node::Leaf(leaf)),
+        };
+        Ok(())
+    }
+
+    /// Everything but the root, each folder before what it holds.
+    pub fn walk(&self) -> impl Iterator<Item = (PathBuf, &Node)> {
+        let mut stack = vec![(PathBuf::new(), self.root.children.iter())];
+        std::iter::from_fn(move || {
+            loop {
+                let (parent, children) = stack.last_mut()?;
+                let Some((name, node)) = children.next() else {
+                    stack.pop();
+                    continue;
+                };
+                let path = parent.join(&**name);
+                if let Node::Folder(folder) = node {
+                    stack.push((path.clone(), folder.children.iter()));
+                }
+                return Some((path, node));
+            }
+        })
+    }
+
+    /// The leaves in the order in which the layers hold them, so hard links are neighbours.
+    pub fn leaves_by_origin(&mut self) -> Vec<(PathBuf, &mut Leaf)> {
+        let mut leaves = Vec::new();
+        let mut folders = vec![(PathBuf::new(), &mut self.root)];
+        while let Some((parent, folder)) = folders.pop() {
+            for (name, node) in &mut folder.children {
+                match node {
+                    Node::Folder(folder) => folders.push((parent.join(&**name), folder)),
+                    Node::Leaf(leaf) => leaves.push((parent.join(&**name), &mut **leaf)),
+                }
+            }
+        }
+        leaves.sort_by_key(|(_, leaf)| leaf.origin);
+        leaves
+    }
+}

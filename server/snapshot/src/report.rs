@@ -1,0 +1,96 @@
+//! What the caller is told: how far the work is, and what it left out.
+
+use std::io;
+use std::ops::ControlFlow;
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
+
+use anyhow::{Context, Result, ensure};
+use nix::errno::Errno;
+
+const MAX_SKIPS: usize = 20;
+const MAX_PATH_CHARS: usize = 300;
+
+/// What has been stored or restored so far. Both are 0 while a save looks for changes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Progress {
+    pub files: u64,
+    pub bytes: u64,
+}
+
+/// Called often, from any thread, and maybe with the file rights of the tree's owner.
+/// `Break` abandons the work with an error.
+pub type Watch<'a> = &'a (dyn Fn(Progress) -> ControlFlow<()> + Sync);
+
+pub struct Meter<'a> {
+    watch: Watch<'a>,
+    files: AtomicU64,
+    bytes: AtomicU64,
+}
+
+impl<'a> Meter<'a> {
+    pub fn new(watch: Watch<'a>) -> Self {
+        Self { watch, files: AtomicU64::new(0), bytes: AtomicU64::new(0) }
+    }
+
+    pub fn unwatched() -> Self {
+        Self::new(&|_| ControlFlow::Continue(()))
+    }
+
+    pub fn pulse(&self) -> Result<()> {
+        let progress = Progress { files: self.files.load(Relaxed), bytes: self.bytes.load(Relaxed) };
+        ensure!((self.watch)(progress).is_continue(), "the work was abandoned");
+        Ok(())
+    }
+
+    pub fn count_file(&self) -> Result<()> {
+        self.files.fetch_add(1, Relaxed);
+        self.pulse()
+    }
+
+    pub fn count_bytes(&self, bytes: usize) -> Result<()> {
+        self.bytes.fetch_add(bytes as u64, Relaxed);
+        self.pulse()
+    }
+}
+
+/// The first few paths that a save left out, and the number of the rest.
+#[derive(Default)]
+pub struct Skips {
+    named: Mutex<Vec<String>>,
+    unnamed: AtomicU64,
+}
+
+impl Skips {
+    /// Fails if the fault is this process's and not the file's: a snapshot must not thin out under load.
+    pub fn add(&self, path: &Path, why: io::Error) -> Result<()> {
+        if let Some(Errno::EMFILE | Errno::ENFILE | Errno::ENOMEM) = why.raw_os_error().map(Errno::from_raw) {
+            return Err(why).with_context(|| format!("cannot read {}", printable(path)));
+        }
+        let mut named = self.named.lock().unwrap_or_else(PoisonError::into_inner);
+        if named.len() < MAX_SKIPS {
+            named.push(format!("{}: {why}", printable(path)));
+        } else {
+            self.unnamed.fetch_add(1, Relaxed);
+        }
+        Ok(())
+    }
+
+    pub fn into_lines(self) -> Vec<String> {
+        let mut lines = self.named.into_inner().unwrap_or_else(PoisonError::into_inner);
+        lines.sort();
+        let unnamed = self.unnamed.into_inner();
+        lines.extend((unnamed > 0).then(|| format!("and {unnamed} more")));
+        lines
+    }
+}
+
+/// A path as part of one log line.
+pub fn printable(path: &Path) -> String {
+    let mut text = path.to_string_lossy().replace(char::is_control, "?");
+    if let Some((end, _)) = text.char_indices().nth(MAX_PATH_CHARS) {
+        text.replace_range(end.., "...");
+    }
+    text
+}

@@ -1,0 +1,137 @@
+//! Rebuilds a tree. Only what the last layer still holds is written, and each file once.
+
+use std::ffi::OsStr;
+use std::fs::{File, Permissions};
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use nix::fcntl::{AtFlags, OFlag};
+use nix::sys::stat::{Mode, UtimensatFlags, futimens, mkdirat, utimensat};
+use nix::sys::time::TimeSpec;
+use nix::unistd::{linkat, mkfifoat, symlinkat};
+
+use crate::Tree;
+use crate::access::{Cursor, Handle, as_owner};
+use crate::index::{Attributes, Body, Index, Leaf, Node};
+use crate::layers::{Contents, Layers};
+use crate::report::{Meter, Watch, printable};
+use crate::save::Saver;
+use crate::stamp::{SECOND, Stamp, Tick, Time};
+
+/// Fills an empty folder with the tree as of `layer`, and gives a saver that continues from there.
+/// After an error the folder holds a part, possibly damaged, which the caller must remove.
+pub fn restore(layers: &Layers, layer: &str, tree: &Tree, watch: Watch) -> Result<Saver> {
+    let restored = rebuild(layers, layer, tree, &Meter::new(watch));
+    restored.with_context(|| format!("cannot restore {}", tree.path.display()))
+}
+
+fn rebuild(layers: &Layers, layer: &str, tree: &Tree, meter: &Meter) -> Result<Saver> {
+    let (chain, mut index) = layers.load(layer, meter)?;
+    let folders = as_owner(tree, || create_folders(tree, &index, meter))?;
+    for leaves in
+        index.leaves_by_origin().chunk_by_mut(|(_, a), (_, b)| a.origin.generation == b.origin.generation)
+    {
+        let mut contents = chain.open(leaves[0].1.origin.generation, meter)?;
+        as_owner(tree, || {
+            let mut cursor = Cursor::new(tree)?;
+            for links in leaves.chunk_by_mut(|(_, a), (_, b)| a.origin == b.origin) {
+                create_leaf(&mut cursor, links, &mut contents, meter)
+                    .with_context(|| printable(&links[0].0))?;
+            }
+            Ok(())
+        })?;
+        contents.verify()?;
+    }
+    as_owner(tree, || {
+        let mut cursor = Cursor::new(tree)?;
+        // Innermost first, since a folder's own mode may shut us out.
+        folders.iter().rev().try_for_each(|(path, attributes)| {
+            let folder = cursor.folder(path).and_then(|folder| folder.open(".".as_ref(), OFlag::O_RDONLY));
+            folder
+                .and_then(|folder| set_attributes(&folder, *attributes))
+                .with_context(|| printable(path))?;
+            meter.pulse()
+        })
+    })?;
+    Tick::await_next()?;
+    Ok(Saver::restored(index, layer, chain.length()))
+}
+
+/// Leaves them open to their owner, and gives the attributes that they are to have in the end.
+fn create_folders(tree: &Tree, index: &Index, meter: &Meter) -> Result<Vec<(PathBuf, Attributes)>> {
+    let mut cursor = Cursor::new(tree)?;
+    ensure!(cursor.folder(Path::new(""))?.names()?.next().transpose()?.is_none(), "it is not empty");
+    let mut folders = vec![(PathBuf::new(), index.root.attributes)];
+    for (path, node) in index.walk() {
+        let Node::Folder(folder) = node else { continue };
+        let created =
+            cursor.locate(&path).and_then(|(parent, name)| Ok(mkdirat(parent, name, Mode::S_IRWXU)?));
+        created.with_context(|| printable(&path))?;
+        folders.push((path, folder.attributes));
+        meter.pulse()?;
+    }
+    Ok(folders)
+}
+
+/// Creates one inode under all its names, and notes its new stamp.
+fn create_leaf(
+    cursor: &mut Cursor,
+    links: &mut [(PathBuf, &mut Leaf)],
+    contents: &mut Contents,
+    meter: &Meter,
+) -> Result<()> {
+    let [(first, leaf), others @ ..] = &*links else { return Ok(()) };
+    let (folder, name) = cursor.locate(first)?;
+    create_inode(folder, name, leaf, contents)?;
+    meter.count_file()?;
+    if !others.is_empty() {
+        let (first_folder, first_name) = (folder.as_fd().try_clone_to_owned()?, name);
+        for (path, _) in others {
+            let (folder, name) = cursor.locate(path)?;
+            linkat(&first_folder, first_name, folder, name, AtFlags::empty()).map_err(io::Error::from)?;
+            meter.count_file()?;
+        }
+    }
+    let (folder, name) = cursor.locate(first)?;
+    let stamp = Stamp::of(&folder.stat_child(name)?);
+    links.iter_mut().for_each(|(_, leaf)| leaf.stamp = Some(stamp));
+    Ok(())
+}
+
+fn create_inode(folder: &Handle, name: &OsStr, leaf: &Leaf, contents: &mut Contents) -> Result<()> {
+    match &leaf.body {
+        Body::File(shape) => {
+            let file = folder.open(name, OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL)?;
+            contents.read(leaf.origin.offset, shape, |piece, place| file.write_all_at(piece, place))?;
+            if shape.sparse.is_some() {
+                file.set_len(shape.size)?;
+            }
+            set_attributes(&file, leaf.attributes)?;
+        }
+        Body::Fifo => create_fifo(folder, name, leaf.attributes)?,
+        Body::Symlink(target) => create_symlink(folder, name, target, leaf.attributes.mtime)?,
+    }
+    Ok(())
+}
+
+fn create_fifo(folder: &Handle, name: &OsStr, attributes: Attributes) -> io::Result<()> {
+    mkfifoat(folder, name, Mode::S_IRUSR)?;
+    set_attributes(&folder.open(name, OFlag::O_RDONLY)?, attributes)
+}
+
+fn create_symlink(folder: &Handle, name: &OsStr, target: &Path, mtime: Time) -> io::Result<()> {
+    symlinkat(target, folder, name)?;
+    Ok(utimensat(folder, name, &TimeSpec::UTIME_OMIT, &timespec(mtime), UtimensatFlags::NoFollowSymlink)?)
+}
+
+fn set_attributes(file: &File, Attributes { mode, mtime }: Attributes) -> io::Result<()> {
+    futimens(file, &TimeSpec::UTIME_OMIT, &timespec(mtime))?;
+    file.set_permissions(Permissions::from_mode(mode))
+}
+
+fn timespec(time: Time) -> TimeSpec {
+    TimeSpec::new(time.div_euclid(SECOND) as _, time.rem_euclid(SECOND) as _)
+}

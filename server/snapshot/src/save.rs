@@ -1,0 +1,136 @@
+//! Makes the next layer.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use crate::Tree;
+use crate::access::as_owner;
+use crate::archive::Archive;
+use crate::index::{Change, Index};
+use crate::layers::Layers;
+use crate::pack::Packer;
+use crate::report::{Meter, Skips, Watch};
+use crate::scan::{Differences, scan};
+
+/// With fewer leaves to store, starting the compressor's threads tends to cost more than they save.
+const LEAVES_FOR_THREADS: usize = 200;
+
+/// Remembers the last saved state. The default has none, so its first layer is a full one.
+#[derive(Default)]
+pub struct Saver {
+    index: Index,
+    last: Option<String>,
+    /// How many layers lead to that state, and so the next one's generation.
+    generations: usize,
+    /// A restore gives every leaf a new stamp. The next layer records them, for `after`.
+    has_unrecorded_stamps: bool,
+    has_prepared_folder: bool,
+}
+
+#[derive(Debug)]
+pub struct Saved {
+    /// The new layer, or the last one if nothing has changed.
+    pub layer: String,
+    /// `path: why` for the first few things left out, and then the number of the rest.
+    pub skipped: Vec<String>,
+}
+
+impl Saver {
+    /// Continues from `layer` on the tree from which that was saved.
+    pub fn after(layers: &Layers, layer: &str) -> Result<Self> {
+        let (chain, index) = layers.load(layer, &Meter::unwatched())?;
+        Ok(Self { index, last: Some(layer.into()), generations: chain.length(), ..Self::default() })
+    }
+
+    pub(crate) fn restored(index: Index, layer: &str, generations: usize) -> Self {
+        Self { index, last: Some(layer.into()), generations, has_unrecorded_stamps: true, ..Self::default() }
+    }
+
+    /// Writes `NAME.tar.zst`, which must be new, durably and at one stroke. A failure leaves no file,
+    /// and the saver can be used again.
+    pub fn save(&mut self, tree: &Tree, layers: &Layers, name: &str, watch: Watch) -> Result<Saved> {
+        let path = layers.path(name)?;
+        let (meter, skips) = (Meter::new(watch), Skips::default());
+        let failure = || format!("cannot save {} as {}", tree.path.display(), path.display());
+        // A layer is worth nothing without its parent.
+        if let Some(last) = &self.last
+            && !layers.path(last)?.try_exists().with_context(failure)?
+        {
+            *self = Self::default();
+        }
+
+        let found = as_owner(tree, || scan(tree, &self.index, &meter, &skips)).with_context(failure)?;
+        let Differences { mut changes, leaves } = found;
+        let is_written = (!leaves.is_empty() || self.needs_layer(&changes)) && {
+            let job = Job { tree, layers, path: &path, meter: &meter, skips: &skips };
+            self.write(job, leaves, &mut changes).with_context(failure)?
+        };
+
+        for (path, change) in changes {
+            self.index.apply(&path, change)?;
+        }
+        if is_written {
+            self.last = Some(name.into());
+            self.generations += 1;
+            self.has_unrecorded_stamps = false;
+        }
+        Ok(Saved { layer: self.last.as_deref().unwrap_or(name).into(), skipped: skips.into_lines() })
+    }
+
+    fn needs_layer(&self, changes: &[(PathBuf, Change)]) -> bool {
+        self.news(changes).next().is_some()
+    }
+
+    fn news<'a>(&self, changes: &'a [(PathBuf, Change)]) -> impl Iterator<Item = &'a (PathBuf, Change)> {
+        let is_first_root = |path: &Path| self.last.is_none() && path.as_os_str().is_empty();
+        changes
+            .iter()
+            .filter(move |(path, change)| is_first_root(path) || self.index.is_altered_by(path, change))
+    }
+
+    /// Gives false if every leaf had to be skipped and nothing else is new.
+    fn write(
+        &mut self,
+        job: Job,
+        leaves: Vec<PathBuf>,
+        changes: &mut Vec<(PathBuf, Change)>,
+    ) -> Result<bool> {
+        let Job { tree, layers, path, meter, skips } = job;
+        if !self.has_prepared_folder {
+            layers.prepare()?;
+            self.has_prepared_folder = true;
+        }
+        let draft = layers.draft(path)?;
+        let mut archive = Archive::new(draft.archive_frame(leaves.len() >= LEAVES_FOR_THREADS)?);
+        let packer =
+            Packer { archive: &mut archive, generation: self.generations, index: &self.index, meter, skips };
+        as_owner(tree, || packer.pack(tree, leaves, changes))?;
+        if !self.needs_layer(changes) {
+            return Ok(false);
+        }
+        for (path, change) in self.news(changes).filter(|(path, _)| !path.as_os_str().is_empty()) {
+            if let Change::Folder { attributes, .. } = change {
+                archive.folder(path, *attributes)?;
+            }
+        }
+        archive.finish()?.finish()?;
+
+        draft.publish(|manifest| {
+            manifest.head(self.last.as_deref())?;
+            if self.has_unrecorded_stamps {
+                manifest.all_leaves(&self.index)?;
+            }
+            self.news(changes).try_for_each(|(path, change)| manifest.change(path, change))
+        })?;
+        Ok(true)
+    }
+}
+
+struct Job<'a> {
+    tree: &'a Tree,
+    layers: &'a Layers,
+    path: &'a Path,
+    meter: &'a Meter<'a>,
+    skips: &'a Skips,
+}
