@@ -59,7 +59,7 @@ fn the_storage_path_may_be_relative_long_and_full_of_spaces() {
     let run = world.job().startup("cat README.md").run().succeeded();
 
     assert_eq!(run.output_of("startup"), ["The app."]);
-    assert!(world.server.workspace(&run.id).is_dir());
+    assert!(run.files().has("README.md"));
 }
 
 #[test]

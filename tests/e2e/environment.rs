@@ -94,7 +94,7 @@ fn scripts_saved_on_windows_run_as_if_clean() {
     let run = world.job().setup(script).startup(script).run().succeeded();
 
     assert_eq!([run.output_of("setup"), run.output_of("startup")], [["made"], ["made"]]);
-    assert!(world.server.workspace(&run.id).join("out").is_dir());
+    assert!(run.files().path("out").is_dir());
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! The image, started as the manual says: with no `--init` and no added privileges.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::process::Command;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
@@ -12,9 +12,10 @@ use crate::support::client::Client;
 use crate::support::git_host::GitHost;
 use crate::support::job::Job;
 use crate::support::machine::skip_for_lack_of;
-use crate::support::model::{Model, Prompt, Reply};
+use crate::support::model::{KEY, Model, Prompt, Reply};
 use crate::support::process::stdout_of;
 use crate::support::prompt::review;
+use crate::support::proxy::Tunnel;
 use crate::support::repository::Repository;
 use crate::support::tls::Authority;
 use crate::support::wait::wait_until;
@@ -64,12 +65,8 @@ fn reviewed_change(harness: &str) {
     let Some(image) = Deployment::start() else { return };
     let model = Model::start(bridge_address(), reject_once());
     let run = image
-        .job()
+        .job_for(harness, &model)
         .template("software-change --delivery none")
-        .through_gateway(harness, &model)
-        // The model is no proxy, so the CLI reaches nothing else.
-        .variable("HTTPS_PROXY", &model.url())
-        .variable("NO_PROXY", &bridge_address().to_string())
         .setup(SETUP)
         .startup("npm ci --offline")
         .run()
@@ -81,8 +78,8 @@ fn reviewed_change(harness: &str) {
     for (review, greeting) in reviews.iter().zip(["WORLD\n", "WORLD\n", "WORLD!\n", "WORLD!\n"]) {
         assert_contains(&review.output, &format!("HELLO {greeting}reviewed by zeroshot-run-0"));
     }
-    let result = format!("/var/lib/zeroshot/runs/{}/workspace/greeting.txt", run.id);
-    assert_eq!(docker(&["exec", &image.name, "cat", &result]), "HELLO WORLD!");
+    assert_eq!(run.files().read("greeting.txt"), "HELLO WORLD!\n");
+    assert_contains(&run.patch(), "\n+HELLO WORLD!\n");
 }
 
 fn reject_once() -> impl Fn(&Prompt) -> Reply {
@@ -133,9 +130,43 @@ fn history_outlives_a_healthy_container() {
     // Spelled as for upstream's image.
     image.launch(&["target", "serve", "--listen", "0.0.0.0:8080", "--storage", "/var/lib/zeroshot"]);
 
-    let kept = image.client().run_with_id(&run.id);
-    assert_eq!(kept.status(), run.status);
-    assert_eq!(kept.output_of("startup"), ["worth keeping"]);
+    assert_eq!(run.status(), run.status);
+    assert_eq!(run.output_of("startup"), ["worth keeping"]);
+}
+
+#[test]
+fn a_run_resumes_on_its_last_files_after_its_container_is_killed() {
+    check_resume_after("kill");
+}
+
+#[test]
+fn a_run_resumes_on_its_last_files_after_its_container_is_stopped() {
+    check_resume_after("stop");
+}
+
+fn check_resume_after(ending: &str) {
+    let Some(image) = Deployment::start() else { return };
+    let has_worked = AtomicBool::new(false);
+    let model = Model::start(bridge_address(), move |prompt| match has_worked.swap(true, SeqCst) {
+        false => {
+            Reply::agree(prompt).after_running("echo hours of work >draft; touch .git/index.lock; sleep 999")
+        }
+        true => Reply::agree(prompt).after_running("git add draft && git mv draft final"),
+    });
+    let run = image.job_for("claude", &model).start();
+    let lock = format!("/var/lib/zeroshot/runs/{}/workspace/.git/index.lock", run.id);
+    wait_until("the agent's edit", || {
+        !docker(&["exec", &image.name, "sh", "-c", "ls \"$0\" || true", &lock]).is_empty()
+    });
+
+    docker(&[ending, &image.name]);
+    docker(&["rm", &image.name]);
+    image.launch(&[]);
+
+    let run = run.wait().failed_with("runtime_lost");
+    let secrets = [("GATEWAY_BASE_URL", &*model.url()), ("GATEWAY_API_KEY", KEY)];
+    let successor = run.successor(run.try_to_resume(&[], &secrets)).wait().succeeded();
+    assert_eq!(successor.files().read("final"), "hours of work\n");
 }
 
 /// A container with its volume, both called `name` and removed when this is dropped, and a Git host.
@@ -144,6 +175,8 @@ struct Deployment {
     image: String,
     authority: Authority,
     repository: Repository,
+    /// Keeps the origin the same from one container to the next.
+    front: Tunnel,
     _git: GitHost,
 }
 
@@ -158,7 +191,7 @@ impl Deployment {
         let git = GitHost::start(&authority, bridge_address());
         let repository = git.publish("acme/app", &PROJECT);
         let name = format!("zeroshot-e2e-{}", Uuid::now_v7());
-        let deployment = Self { name, image, authority, repository, _git: git };
+        let deployment = Self { name, image, authority, repository, front: Tunnel::plain(), _git: git };
         deployment.launch(&[]);
         Some(deployment)
     }
@@ -177,14 +210,19 @@ impl Deployment {
             assert_eq!(self.inspect("{{.State.Status}}"), "running");
             self.log().contains("listening")
         });
-    }
-
-    fn client(&self) -> Client {
-        Client::of(&format!("http://{}", docker(&["port", &self.name, "8080"])), &self.authority)
+        self.front.lead_to(docker(&["port", name, "8080"]).parse::<SocketAddr>().unwrap());
     }
 
     fn job(&self) -> Job {
-        Job::new(&self.client(), &self.repository)
+        Job::new(&Client::of(&self.front.origin(), &self.authority), &self.repository)
+    }
+
+    fn job_for(&self, harness: &str, model: &Model) -> Job {
+        self.job()
+            .through_gateway(harness, model)
+            // The model is no proxy, so the CLI reaches nothing else.
+            .variable("HTTPS_PROXY", &model.url())
+            .variable("NO_PROXY", &bridge_address().to_string())
     }
 
     fn inspect(&self, template: &str) -> String {

@@ -59,18 +59,21 @@ fn a_run_cannot_read_an_earlier_run_whose_user_id_it_may_have() {
         return;
     }
     let world = World::start();
-    let earlier = world.job().startup("chmod -R a+rwX . $ZEROSHOT_TOOLS").run().succeeded();
-    let workspace = world.server.workspace(&earlier.id);
+    let earlier = world.job().startup("touch new; chmod -R a+rwX . $ZEROSHOT_TOOLS").run().succeeded();
+    let storage = world.server.storage();
+    let mut kept = world.server.layers(&earlier.id);
+    assert!(!kept.is_empty());
+    kept.push(storage.join("patches").join(format!("{}.patch", earlier.id)));
 
-    assert_out_of_reach(&world, &[workspace.join("README.md"), workspace.clone()]);
+    assert!(!storage.join("runs").join(&earlier.id).exists());
+    assert_out_of_reach(&world, &kept);
 
     // Whichever ID a later run has, a folder on the way is closed to it.
-    let storage = world.server.storage();
-    let mut way = workspace
-        .ancestors()
-        .take_while(|folder| *folder != storage)
-        .map(|folder| folder.metadata().unwrap());
-    assert!(way.any(|folder| folder.uid() == 0 && folder.mode() & 0o077 == 0));
+    for file in kept {
+        let mut way =
+            file.ancestors().take_while(|path| *path != storage).map(|path| path.metadata().unwrap());
+        assert!(way.any(|entry| entry.uid() == 0 && entry.mode() & 0o077 == 0), "{}", file.display());
+    }
 }
 
 #[test]

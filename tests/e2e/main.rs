@@ -1,9 +1,15 @@
 //! End-to-end tests: the real binary, driven from outside. `docs/testing.md` is the guide.
 
 mod agents;
+mod archive;
+mod backup;
 mod calls;
+mod checkpoints;
 mod command;
+mod crashes;
+mod disk;
 mod environment;
+mod faithfulness;
 mod graphs;
 mod image;
 mod isolation;
@@ -11,10 +17,15 @@ mod lanes;
 mod logs;
 mod main_job;
 mod network;
+mod patch;
 mod processes;
 mod queue;
 mod restart;
+mod resume;
+mod retention;
 mod secrets;
 mod source;
+mod stopping;
 mod submission;
+mod successors;
 mod support;

@@ -1,6 +1,5 @@
 //! The official client has the real Codex and Claude Code make a reviewed change.
 
-use std::fs;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use nix::unistd::Uid;
@@ -127,8 +126,9 @@ fn reviewed_change(world: &World, harness: &str) {
         let settings = if harness == "codex" { &body["reasoning"] } else { &body["output_config"] };
         assert_eq!((&body["model"], &settings["effort"]), (&json!("scripted"), &json!("high")));
     }
-    let greeting = world.server.workspace(&run.id).join("greeting.txt");
-    assert_eq!(fs::read_to_string(greeting).unwrap(), "hello world\n");
+    let files = run.files();
+    assert_eq!(files.read("greeting.txt"), "hello world\n");
+    assert_contains(&run.patch(), "\n+hello world\n");
     assert_exact_token_usage(&run, harness, &prompts);
 
     let log = run.log();
@@ -136,7 +136,9 @@ fn reviewed_change(world: &World, harness: &str) {
         assert_contains(&log, tool_use);
     }
     assert_lacks(&(log + &run.output.stdout + &world.server.log()), KEY);
-    assert_eq!(files_containing(&world.server.storage(), KEY), [""; 0]);
+    for folder in [&world.server.storage(), files.root()] {
+        assert_eq!(files_containing(folder, KEY), [""; 0]);
+    }
     assert_eq!(world.proxy.asked(), [""; 0], "with telemetry off, the CLI talks to the model alone");
     world.assert_no_process_of(&run);
 }

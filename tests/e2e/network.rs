@@ -112,7 +112,7 @@ fn a_tunnel_on_another_port_needs_no_flag() {
 fn the_client_works_through_a_tls_proxy_at_the_public_origin() {
     let authority = Authority::create();
     let proxy = Tunnel::with_tls(&authority, LOOPBACK);
-    let world = World::with().flag("--public-origin", &proxy.origin()).start();
+    let world = World::with().flag("--public-origin", proxy.origin()).start();
     proxy.lead_to(world.server.address);
     let client = Client::of(&proxy.origin(), &authority);
 

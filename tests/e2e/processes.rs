@@ -1,7 +1,5 @@
 //! How long a run's processes live, and how a force-stop ends them.
 
-use std::fs;
-
 use crate::support::graph::{sequence, step};
 use crate::support::run::Run;
 use crate::support::service::Service;
@@ -94,7 +92,7 @@ fn force_stop_asks_then_kills_and_records_its_result_once_all_are_gone() {
 
     world.assert_no_process_of(&run);
     assert_eq!(phases.last().unwrap(), "stopping");
-    assert_eq!(fs::read_to_string(world.server.workspace(&run.id).join("farewell")).unwrap(), "asked\n");
+    assert_eq!(run.files().read("farewell"), "asked\n");
     force.finish().succeeded();
     run.wait().failed_with("force_stopped");
     bystander_waits.open();
@@ -180,5 +178,5 @@ fn a_very_deep_folder_is_cleaned_up_like_any_other() {
 
     let run = world.job().startup(dig).run().succeeded();
 
-    assert!(!world.server.storage().join("runs").join(&run.id).join("scratch").exists());
+    assert!(!world.server.storage().join("runs").join(&run.id).exists());
 }

@@ -2,9 +2,6 @@
 
 use nix::sys::signal::Signal;
 
-use crate::support::client::Client;
-use crate::support::process::Process;
-use crate::support::proxy::Tunnel;
 use crate::support::run::Run;
 use crate::support::wait::wait_until;
 use crate::support::{Gate, Turn, World, assert_contains, json};
@@ -24,7 +21,7 @@ fn after_the_workers_die_with_the_server_unfinished_runs_are_lost_once() {
     check_restart(|world| {
         // Frozen, so that it cannot tidy up after them.
         world.server.signal(Signal::SIGSTOP);
-        kill_workers(world);
+        world.server.kill_workers();
         world.server.stop(Signal::SIGKILL);
     });
 }
@@ -38,7 +35,7 @@ fn a_run_whose_worker_dies_fails_and_the_server_carries_on() {
     let run = world.job().startup("setsid sleep 999 &").start();
     gate.wait_for_arrivals(1);
 
-    kill_workers(&world);
+    world.server.kill_workers();
 
     let run = run.wait();
     world.assert_no_process_of(&run);
@@ -50,16 +47,12 @@ fn a_run_whose_worker_dies_fails_and_the_server_carries_on() {
 
 #[test]
 fn a_client_that_follows_a_run_sees_it_through_a_restart() {
-    let (mut world, gate, tunnel) = (World::start(), Gate::closed(), Tunnel::plain());
-    tunnel.lead_to(world.server.address);
+    let (mut world, gate) = (World::start(), Gate::closed());
     let run = world.job().startup(format!("echo so far; {gate}")).start();
-    let follower = Client::of(&tunnel.origin(), &world.authority);
-    let mut logs = follower.start(&["logs", &run.id]);
+    let mut logs = world.client.start(&["logs", &run.id]);
     wait_until("the client to follow", || logs.stdout().contains("so far"));
 
-    tunnel.lead_to(None);
     world.restart(Signal::SIGTERM);
-    tunnel.lead_to(world.server.address);
 
     let followed = logs.finish().succeeded().stdout;
     assert_eq!(followed.matches("so far").count(), 1);
@@ -91,21 +84,21 @@ fn check_restart(die: impl FnOnce(&mut World)) {
     world.restart(Signal::SIGKILL);
 
     for (run, line) in &unfinished {
-        let run = world.find(run).wait().failed_with("runtime_lost");
+        let run = run.wait().failed_with("runtime_lost");
         world.assert_no_process_of(&run);
         assert_contains(run.cause(), "server");
         assert_contains(&run.log(), line);
         run.force_stop().failed_with("runtime_lost");
     }
-    assert_eq!(world.find(&finished).status(), finished.status);
-    assert_eq!(world.find(&finished).log(), finished_log);
+    assert_eq!(finished.status(), finished.status);
+    assert_eq!(finished.log(), finished_log);
     world.job().setup("true").run().succeeded();
 
     let runs = world.client.list();
     world.restart(Signal::SIGKILL);
     assert_eq!(world.client.list(), runs);
     for (run, _) in &unfinished {
-        assert_ended_once(&world, &world.find(run));
+        assert_ended_once(&world, run);
     }
     assert_eq!(gate.arrivals(), 3, "nothing ran again");
 }
@@ -114,11 +107,4 @@ fn assert_ended_once(world: &World, run: &Run) {
     let mut watch = world.subscribe("run/watch", json!({"runId": run.id}));
     assert_eq!(watch.events().filter(|event| event["status"]["phase"] == "finished").count(), 1);
     assert_eq!(run.log().matches("Run failed: runtime_lost").count(), 1);
-}
-
-fn kill_workers(world: &World) {
-    let mut workers = world.server.descendants();
-    workers.retain(|process| process.parent == world.server.pid());
-    assert!(!workers.is_empty());
-    workers.iter().for_each(Process::kill);
 }

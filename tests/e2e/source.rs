@@ -278,9 +278,14 @@ fn spellings(user: &str, password: &str) -> [String; 2] {
 #[track_caller]
 fn assert_left_nowhere(world: &World, run: &Ended, user: &str, password: &str) {
     let visible = format!("{}{:?}{}{:?}", run.log(), run.output, world.server.log(), world.agent.calls());
+    // The storage holds the workspace compressed, where a search cannot see it.
+    let files = (!run.checkpoints().is_empty()).then(|| run.files());
     for spelling in spellings(user, password) {
         assert_lacks(&visible, &spelling);
         assert_eq!(files_containing(&world.server.storage(), &spelling), [""; 0]);
+        if let Some(files) = &files {
+            assert_eq!(files_containing(files.root(), &spelling), [""; 0]);
+        }
     }
 }
 

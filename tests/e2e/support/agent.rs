@@ -5,6 +5,7 @@ use std::fs;
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::TcpStream;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
@@ -116,6 +117,7 @@ pub fn print(events: &[Value]) -> String {
 
 pub struct StandIn {
     calls: Seen<Call>,
+    exceptions: Arc<Mutex<BTreeMap<String, Turn>>>,
     folder: TempDir,
     _service: Service,
 }
@@ -123,7 +125,12 @@ pub struct StandIn {
 impl StandIn {
     pub fn start(decide: impl Fn(&Call) -> Turn + Send + Sync + 'static) -> Self {
         let (calls, answered) = (Seen::default(), Seen::default());
-        let record = calls.clone();
+        let exceptions = Arc::<Mutex<BTreeMap<String, Turn>>>::default();
+        let (record, pending) = (calls.clone(), exceptions.clone());
+        let decide = move |call: &Call| {
+            let exception = pending.lock().unwrap().remove(call.model());
+            exception.unwrap_or_else(|| decide(call))
+        };
         let service = Service::blocking(LOOPBACK, move |stream| {
             play(&mut Puppet(BufReader::new(stream)), &decide, &record, &answered)
         });
@@ -134,7 +141,12 @@ impl StandIn {
         for name in ["codex", "claude"] {
             install_program(&project_file("tests/fixtures/stand-in-agent"), &folder.path().join(name));
         }
-        Self { calls, folder, _service: service }
+        Self { calls, exceptions, folder, _service: service }
+    }
+
+    /// Decides the next turn of `model`, in place of the closure.
+    pub fn once(&self, model: &str, turn: Turn) {
+        self.exceptions.lock().unwrap().insert(model.to_owned(), turn);
     }
 
     /// The folder that holds it under the names `codex` and `claude`.

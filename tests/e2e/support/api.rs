@@ -62,23 +62,21 @@ impl Request {
         self
     }
 
+    #[track_caller]
     pub fn send(&self) -> Answer {
+        let Some(answer) = self.dispatch().answer() else { panic!("{} got no whole answer", self.line) };
+        answer
+    }
+
+    /// Sends the request and does not wait.
+    pub fn dispatch(&self) -> Connection {
         let mut stream = Connection::open(self.address);
         let headers: String =
             self.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
         stream.write_all(format!("{} HTTP/1.1\r\n{headers}\r\n", self.line).as_bytes()).unwrap();
         // A server that refuses the request need not read its body.
         let _ = stream.write_all(&self.body);
-
-        let (mut received, mut buffer) = (Vec::new(), [0; 8192]);
-        loop {
-            let count = stream.read(&mut buffer).expect("an answer");
-            assert!(count > 0, "{} got no whole answer: {}", self.line, String::from_utf8_lossy(&received));
-            received.extend(&buffer[..count]);
-            if let Some(answer) = Answer::parse(&received) {
-                return answer;
-            }
-        }
+        stream
     }
 }
 
@@ -129,6 +127,18 @@ impl Connection {
         stream.set_nodelay(true).unwrap();
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
         Self(stream)
+    }
+
+    /// `None` if the connection ends first.
+    pub fn answer(mut self) -> Option<Answer> {
+        let (mut received, mut buffer) = (Vec::new(), [0; 8192]);
+        loop {
+            let count = self.read(&mut buffer).ok().filter(|count| *count > 0)?;
+            received.extend(&buffer[..count]);
+            if let Some(answer) = Answer::parse(&received) {
+                return Some(answer);
+            }
+        }
     }
 }
 

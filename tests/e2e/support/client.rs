@@ -18,6 +18,7 @@ const TARGET: &str = "mine";
 
 #[derive(Clone)]
 pub struct Client {
+    pub origin: String,
     home: Arc<TempDir>,
 }
 
@@ -25,7 +26,7 @@ impl Client {
     /// A client that has added `origin` as a direct target, and that trusts `authority`.
     #[track_caller]
     pub fn of(origin: &str, authority: &Authority) -> Self {
-        let client = Self { home: Arc::new(public_folder()) };
+        let client = Self { origin: origin.to_owned(), home: Arc::new(public_folder()) };
         let home = client.home.path();
         fs::copy(authority.certificate(), home.join("authority.pem")).unwrap();
         fs::write(home.join(".gitconfig"), "[http]\nsslCAInfo = ~/authority.pem\n").unwrap();

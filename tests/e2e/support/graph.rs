@@ -34,12 +34,19 @@ pub fn sequence(mut steps: Vec<Value>) -> Value {
         "branches": branches,
         "otherwise": {"kind": "succeed", "name": "done", "output": {"kind": "null"}, "bindings": []},
     }));
+    rooted_at(group("seq", "run", json!({"children": steps})))
+}
+
+/// A `seq`, `par`, `loop` or `map`, with the `fields` of its kind.
+pub fn group(kind: &str, name: &str, fields: Value) -> Value {
+    patched(json!({"kind": kind, "name": name, "state": record(&[]), "promotedStatePaths": []}), &fields)
+}
+
+/// A graph whose input is an empty record.
+pub fn rooted_at(root: Value) -> Value {
     json!({
         "profile": "openengine.graph.full/v1", "initialInput": record(&[]),
-        "policy": {"policy": "policy.native-v2@1", "default": "deny"},
-        "root": {
-            "kind": "seq", "name": "run", "state": record(&[]), "promotedStatePaths": [], "children": steps,
-        },
+        "policy": {"policy": "policy.native-v2@1", "default": "deny"}, "root": root,
     })
 }
 

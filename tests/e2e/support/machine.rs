@@ -55,6 +55,13 @@ pub fn files_containing(folder: &Path, text: &str) -> Vec<String> {
     String::from_utf8_lossy(&found.stdout).lines().map(str::to_owned).collect()
 }
 
+/// The space that `path` takes, in whole MiB; 0 if it does not exist.
+pub fn size_mib(path: &Path) -> u64 {
+    let listed = Command::new("du").arg("-sk").arg(path).output().unwrap();
+    let kib = String::from_utf8_lossy(&listed.stdout).split_whitespace().next().map(str::parse::<u64>);
+    kib.map_or(0, |kib| kib.unwrap() / 1024)
+}
+
 pub fn is_root() -> bool {
     Uid::effective().is_root()
 }

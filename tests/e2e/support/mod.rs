@@ -3,6 +3,8 @@
 pub mod agent;
 pub mod api;
 pub mod client;
+pub mod disk;
+pub mod download;
 pub mod gate;
 pub mod git_host;
 pub mod graph;
@@ -20,6 +22,7 @@ pub mod server;
 pub mod service;
 pub mod sshd;
 pub mod tls;
+pub mod trail;
 pub mod wait;
 pub mod world;
 
@@ -49,6 +52,14 @@ pub fn abridged(text: &str) -> String {
     let head = &text[..text.floor_char_boundary(EDGE)];
     let tail = &text[text.ceil_char_boundary(text.len() - EDGE)..];
     format!("{head}\n[... {} bytes in all ...]\n{tail}", text.len())
+}
+
+/// Bash that commits every change.
+pub const COMMIT: &str = "git add -A && git -c user.name=A -c user.email=a@example.test commit -qm Work";
+
+/// Bash that writes a file which does not compress.
+pub fn write_noise(name: &str, mib: u64) -> String {
+    format!("head -c {mib}M /dev/urandom >{name}")
 }
 
 /// One Bash word that stands for `text`.

@@ -155,8 +155,12 @@ impl Process {
     }
 
     pub fn kill(&self) {
+        self.signal(Signal::SIGKILL);
+    }
+
+    pub fn signal(&self, signal: Signal) {
         if self.is_alive() {
-            let _ = kill(self.pid, Signal::SIGKILL);
+            let _ = kill(self.pid, signal);
         }
     }
 }

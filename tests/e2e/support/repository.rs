@@ -48,6 +48,12 @@ impl Repository {
         self.head()
     }
 
+    /// Has the checkout take a run's patch.
+    #[track_caller]
+    pub fn apply(&self, patch: &Path) {
+        stdout_of(git_in(&self.checkout).arg("apply").arg(patch));
+    }
+
     /// Commits a submodule at `path`, pinned to `revision` of `url`.
     pub fn commit_submodule(&self, path: &str, url: &str, revision: &str) -> String {
         for (key, value) in [("path", path), ("url", url)] {

@@ -5,8 +5,10 @@ use std::time::Instant;
 
 use serde_json::{Value, json};
 use tungstenite::{Message, WebSocket};
+use uuid::Uuid;
 
 use super::api::{Connection, SOCKET};
+use super::job::OPENAI_KEY;
 use super::wait::PATIENCE;
 
 pub struct Rpc {
@@ -69,4 +71,32 @@ impl Rpc {
     pub fn events(&mut self) -> impl Iterator<Item = Value> {
         std::iter::from_fn(|| self.next_event())
     }
+
+    /// The events that arrived before the server died.
+    pub fn remaining_events(&mut self) -> impl Iterator<Item = Value> {
+        std::iter::from_fn(|| self.socket.read().ok())
+            .filter_map(|message| serde_json::from_slice::<Value>(&message.into_data()).ok())
+            .filter(|message| message["method"] == "event")
+            .map(|mut message| message["params"].take())
+    }
+}
+
+/// The parameters of `run/resume`, with a new successor's ID and the OpenAI key.
+pub fn resume_request(run_id: &str, checkpoint_id: Option<&str>) -> Value {
+    let mut request = json!({
+        "runId": run_id, "successorRunId": Uuid::now_v7().to_string(),
+        "connections": {"openai": {"OPENAI_API_KEY": OPENAI_KEY}},
+    });
+    if let Some(id) = checkpoint_id {
+        request["from"] = json!({"kind": "checkpoint", "checkpointId": id});
+    }
+    request
+}
+
+/// The message of an answer that must be the error `code`.
+#[track_caller]
+pub fn refusal(answer: Result<Value, Value>, code: &str) -> String {
+    let error = answer.expect_err("a refusal");
+    assert_eq!(error["data"]["code"], code, "{error}");
+    error["message"].as_str().expect("a message").to_owned()
 }

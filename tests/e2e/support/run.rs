@@ -2,11 +2,14 @@
 
 use std::ops::Deref;
 
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::abridged;
 use super::client::Client;
-use super::process::Output;
+use super::download::{Download, Files};
+use super::job::OPENAI_KEY;
+use super::process::{Output, Running};
 use super::wait::wait_until;
 
 #[derive(Clone)]
@@ -73,6 +76,110 @@ impl Run {
     pub fn output_of(&self, hook: &str) -> Vec<String> {
         let prefix = format!("[{hook}] ");
         self.log().lines().filter_map(|line| line.strip_prefix(&prefix)).map(str::to_owned).collect()
+    }
+
+    /// The `workspaceRecovery` of `zeroshot status`.
+    #[track_caller]
+    pub fn recovery(&self) -> Value {
+        self.client.lines(&["status", &self.id]).remove(0)["workspaceRecovery"].take()
+    }
+
+    #[track_caller]
+    pub fn is_recoverable(&self) -> bool {
+        self.recovery()["recoverable"] == true
+    }
+
+    /// The first page of checkpoints.
+    #[track_caller]
+    pub fn checkpoints(&self) -> Vec<Checkpoint> {
+        Checkpoint::all_on(&self.client.lines(&["checkpoints", &self.id])[0])
+    }
+
+    #[track_caller]
+    pub fn last_checkpoint(&self) -> Checkpoint {
+        self.checkpoints().pop().expect("a checkpoint")
+    }
+
+    /// The nodes of the checkpoints, such as `one two two`.
+    #[track_caller]
+    pub fn checkpoint_nodes(&self) -> String {
+        self.checkpoints().into_iter().map(|checkpoint| checkpoint.node).collect::<Vec<_>>().join(" ")
+    }
+
+    /// Starts the successor and leaves it running.
+    #[track_caller]
+    pub fn resume(&self) -> Run {
+        self.successor(self.try_to_resume(&[], &[("OPENAI_API_KEY", OPENAI_KEY)]))
+    }
+
+    #[track_caller]
+    pub fn resume_from(&self, checkpoint: &Checkpoint) -> Run {
+        self.successor(
+            self.try_to_resume(&["--from-checkpoint", &checkpoint.id], &[("OPENAI_API_KEY", OPENAI_KEY)]),
+        )
+    }
+
+    #[track_caller]
+    pub fn try_to_resume(&self, flags: &[&str], secrets: &[(&str, &str)]) -> Output {
+        let mut resume = self.client.command(&["resume", &self.id]);
+        Running::start(resume.args(flags).envs(secrets.iter().copied())).finish()
+    }
+
+    /// The run that `zeroshot resume` has announced.
+    #[track_caller]
+    pub fn successor(&self, output: Output) -> Run {
+        let receipt = output.succeeded().lines().remove(0);
+        assert_eq!(receipt["resumedFrom"], self.id);
+        self.client.run_with_id(receipt["runId"].as_str().expect("a run ID"))
+    }
+
+    /// Whether `zeroshot discard-workspace` found something to discard.
+    #[track_caller]
+    pub fn discard(&self) -> bool {
+        self.client.lines(&["discard-workspace", &self.id])[0]["discarded"].as_bool().expect("an answer")
+    }
+
+    /// The URL of `changes.patch` or `workspace.tar.gz`.
+    pub fn url_of(&self, name: &str) -> String {
+        format!("{}/api/runs/{}/{name}", self.client.origin, self.id)
+    }
+
+    pub fn download(&self, name: &str) -> Download {
+        Download::of(&self.url_of(name))
+    }
+
+    #[track_caller]
+    pub fn patch(&self) -> String {
+        self.download("changes.patch").succeeded().text()
+    }
+
+    #[track_caller]
+    pub fn files(&self) -> Files {
+        self.download("workspace.tar.gz").unpacked()
+    }
+
+    #[track_caller]
+    pub fn files_at(&self, checkpoint: &Checkpoint) -> Files {
+        self.download(&format!("workspace.tar.gz?checkpoint={}", checkpoint.id)).unpacked()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Checkpoint {
+    #[serde(rename = "checkpointId")]
+    pub id: String,
+    pub sequence: usize,
+    pub node: String,
+    pub map_indices: Vec<usize>,
+    pub loop_iterations: Vec<usize>,
+    pub created_at: u64,
+}
+
+impl Checkpoint {
+    #[track_caller]
+    pub fn all_on(page: &Value) -> Vec<Self> {
+        Vec::deserialize(&page["checkpoints"]).expect("a page of checkpoints")
     }
 }
 

@@ -12,10 +12,12 @@ use std::{fs, thread};
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 use tempfile::TempDir;
+use tokio::net::TcpSocket;
 
 use super::abridged;
 use super::machine::{NOBODY, SYSTEM_PATH, install_program, is_root, public_folder};
 use super::process::{Output, Process, Running};
+use super::service::LOOPBACK;
 use super::wait::{PATIENCE, wait_for, within};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_zeroshot-target");
@@ -73,26 +75,33 @@ impl Launch {
     }
 
     fn spawn(&self, folder: &Path) -> Running {
+        let mut command = self.binary(folder);
+        command.args(self.subcommand.unwrap_or("serve").split(' '));
+        let launch = self.clone().default_flag("--listen", "127.0.0.1:0");
+        for (name, value) in launch.default_flag("--storage", folder.join("storage")).flags {
+            command.args(value.iter().flat_map(|value| [OsStr::new(name), value]));
+        }
+        Running::start(command.envs(self.variables.iter().cloned()))
+    }
+
+    fn binary(&self, folder: &Path) -> Command {
         let home = folder.join("home");
         fs::create_dir_all(&home).unwrap();
         let mut command = Command::new(BINARY);
         if self.as_ordinary_user && is_root() {
             // The build folder is often out of reach for other users.
             let copy = folder.join("zeroshot-target");
-            install_program(Path::new(BINARY), &copy);
+            if !copy.exists() {
+                install_program(Path::new(BINARY), &copy);
+            }
             for owned in [folder, &home] {
                 chown(owned, Some(NOBODY), Some(NOBODY)).unwrap();
             }
             command = Command::new(copy);
             command.uid(NOBODY).gid(NOBODY);
         }
-        command.args(self.subcommand.unwrap_or("serve").split(' '));
-        let launch = self.clone().default_flag("--listen", "127.0.0.1:0");
-        for (name, value) in launch.default_flag("--storage", folder.join("storage")).flags {
-            command.args(value.iter().flat_map(|value| [OsStr::new(name), value]));
-        }
         command.current_dir(folder).env_clear().env("PATH", SYSTEM_PATH).env("HOME", home);
-        Running::start(command.envs(self.variables.iter().cloned()))
+        command
     }
 }
 
@@ -106,14 +115,24 @@ pub struct Server {
     /// The server's descendants at each moment when it was told to stop.
     offspring: Vec<Process>,
     folder: TempDir,
+    _port: TcpSocket,
 }
 
 impl Server {
     pub fn start(launch: Launch) -> Self {
-        let folder = public_folder();
+        let (folder, port) = (public_folder(), reserve_port());
+        let launch = launch.default_flag("--listen", port.local_addr().unwrap().to_string());
         let mut process = launch.spawn(folder.path());
         let address = listening_address(&mut process);
-        Self { address, launch, process, earlier_log: String::new(), offspring: Vec::new(), folder }
+        Self {
+            address,
+            launch,
+            process,
+            earlier_log: String::new(),
+            offspring: Vec::new(),
+            folder,
+            _port: port,
+        }
     }
 
     pub fn origin(&self) -> String {
@@ -134,8 +153,25 @@ impl Server {
         self.folder().join(given.and_then(|(_, value)| value.as_deref()).unwrap_or(OsStr::new("storage")))
     }
 
-    pub fn workspace(&self, run_id: &str) -> PathBuf {
-        self.storage().join("runs").join(run_id).join("workspace")
+    /// Where the attempts of a chain work while they are live.
+    pub fn workspace(&self, first_run_id: &str) -> PathBuf {
+        self.storage().join("runs").join(first_run_id).join("workspace")
+    }
+
+    /// The files that hold a chain's snapshots, oldest first.
+    pub fn layers(&self, first_run_id: &str) -> Vec<PathBuf> {
+        let entries = self.storage().join("snapshots").join(first_run_id).read_dir().into_iter().flatten();
+        let mut layers: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
+        layers.retain(|path| path.to_string_lossy().ends_with(".tar.zst"));
+        layers.sort_by_key(|path| path.metadata().and_then(|file| file.modified()).ok());
+        layers
+    }
+
+    /// Runs `prune` or `backup` on the storage, as the server's user.
+    #[track_caller]
+    pub fn maintain(&self, args: &[&str]) -> Output {
+        let mut command = self.launch.binary(self.folder());
+        Running::start(command.args(args).arg("--storage").arg(self.storage())).finish()
     }
 
     pub fn log(&self) -> String {
@@ -161,17 +197,36 @@ impl Server {
     #[track_caller]
     pub fn stop(&mut self, signal: Signal) -> Output {
         self.signal(signal);
+        self.wait()
+    }
+
+    #[track_caller]
+    pub fn wait(&mut self) -> Output {
         self.process.finish()
     }
 
-    /// Starts a stopped server again, on the same storage and another port.
+    /// Kills the server's children, and nothing below them.
+    pub fn kill_workers(&self) {
+        let mut workers = self.descendants();
+        workers.retain(|process| process.parent == self.pid());
+        assert!(!workers.is_empty());
+        workers.iter().for_each(Process::kill);
+    }
+
+    /// Starts a stopped server again, on the same storage and port.
     pub fn start_again(&mut self) {
         self.earlier_log = self.log();
         self.process = self.launch.spawn(self.folder.path());
         self.address = listening_address(&mut self.process);
     }
 
-    fn survivors(&self) -> Vec<Process> {
+    pub fn start_again_with(&mut self, flag: &'static str, value: impl AsRef<OsStr>) {
+        self.launch = self.launch.clone().flag(flag, value);
+        self.start_again();
+    }
+
+    /// The processes of any run, and whatever is left of the servers that were stopped.
+    pub fn survivors(&self) -> Vec<Process> {
         let mut survivors = processes_in(&self.storage().join("runs"));
         survivors.extend(self.offspring.iter().filter(|process| process.is_alive()).cloned());
         survivors
@@ -194,6 +249,15 @@ impl Drop for Server {
             assert!(!log.contains("panicked"), "the server panicked:\n{log}");
         }
     }
+}
+
+/// A port that the kernel gives to nobody else while this socket is open. The socket never listens,
+/// so a server can, and between two servers connections are refused.
+fn reserve_port() -> TcpSocket {
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.set_reuseaddr(true).unwrap();
+    socket.bind((LOOPBACK, 0).into()).expect("a free port");
+    socket
 }
 
 fn processes_in(folder: &Path) -> Vec<Process> {

@@ -1,5 +1,6 @@
 //! Everything that a run needs, private to one test.
 
+use std::ffi::OsStr;
 use std::path::Path;
 
 use nix::sys::signal::Signal;
@@ -13,7 +14,7 @@ use super::job::Job;
 use super::machine::{SYSTEM_PATH, tools};
 use super::proxy::Proxy;
 use super::repository::Repository;
-use super::rpc::Rpc;
+use super::rpc::{Rpc, resume_request};
 use super::run::Run;
 use super::server::{Launch, Server};
 use super::service::LOOPBACK;
@@ -74,16 +75,22 @@ impl World {
         rpc
     }
 
-    /// Stops the server and starts it again. It has another port then: see [`World::find`].
+    /// Stops the server and starts it again, at the same origin.
     pub fn restart(&mut self, signal: Signal) {
         self.server.stop(signal);
         self.server.start_again();
-        self.client = Client::of(&self.server.origin(), &self.authority);
     }
 
-    /// A run from before a restart.
-    pub fn find(&self, run: &Run) -> Run {
-        self.client.run_with_id(&run.id)
+    /// Submits by hand. The client can show such a run, but not resume it.
+    #[track_caller]
+    pub fn submit(&self, request: &Value) -> Run {
+        self.client.run_with_id(&self.api().submit(request).accepted())
+    }
+
+    #[track_caller]
+    pub fn resume_by_hand(&self, run: &Run, checkpoint_id: Option<&str>) -> Run {
+        let receipt = self.rpc().call("run/resume", resume_request(&run.id, checkpoint_id)).unwrap();
+        self.client.run_with_id(receipt["runId"].as_str().expect("a run ID"))
     }
 
     #[track_caller]
@@ -107,7 +114,11 @@ impl Builder {
         Self { behind_proxy: true, ..self }
     }
 
-    pub fn flag(self, name: &'static str, value: &str) -> Self {
+    pub fn by_ordinary_user(self) -> Self {
+        self.launch(Launch::by_ordinary_user)
+    }
+
+    pub fn flag(self, name: &'static str, value: impl AsRef<OsStr>) -> Self {
         self.launch(|launch| launch.flag(name, value))
     }
 
@@ -125,6 +136,8 @@ impl Builder {
         let agents: &Path = if self.real_agents { tools() } else { agent.folder() };
         let mut launch = self
             .launch
+            // The tests need far less room than the reserve, and must not wait for it.
+            .default_flag("--min-free-mib", "0")
             .default_flag("--ca-file", authority.certificate())
             .default_flag("--run-path", format!("{}:{SYSTEM_PATH}", agents.display()));
         if self.behind_proxy {
