@@ -41,7 +41,7 @@ async fn write(source: &Storage, copy: &Storage) -> anyhow::Result<usize> {
         let (id, chain) = (run.attempt.id(), run.attempt.chain);
         if run.finished_at.is_some() {
             copy_file(&source.patch(id), &copy.patch(id))?;
-            if run.state.has_unsaved_work() && !run.is_discarded {
+            if run.holds_its_workspace() {
                 eprintln!(
                     "The last workspace of run {id} has not been saved, so the copy ends at its last checkpoint."
                 );

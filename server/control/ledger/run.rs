@@ -58,6 +58,11 @@ impl StoredRun {
         self.state.result.is_some() && self.successor.is_none()
     }
 
+    /// Whether it has finished, and its last files are still to be saved.
+    pub fn holds_its_workspace(&self) -> bool {
+        self.ends_its_chain() && !self.is_discarded && self.state.has_unsaved_work()
+    }
+
     pub fn is_recoverable(&self) -> bool {
         let Some(RunResult::Failed(failure)) = &self.state.result else { return false };
         // A first attempt whose own preparation failed has nothing to recover, and would only fail again.

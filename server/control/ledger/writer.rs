@@ -74,8 +74,7 @@ impl Writer {
                     outcome = commit(&mut connection, &writes).await;
                 }
                 for (index, reply) in replies.into_iter().enumerate() {
-                    let _ = reply
-                        .send(outcome.as_ref().map(|runs| runs[index]).map_err(|error| anyhow!("{error}")));
+                    let _ = reply.send(outcome.as_ref().map(|runs| runs[index]).map_err(explain));
                 }
             }
         });
@@ -87,6 +86,15 @@ impl Writer {
         let (reply, outcome) = oneshot::channel();
         self.0.send((write, reply)).await.ok().context("the ledger is closed")?;
         outcome.await?.context("cannot write to the ledger")
+    }
+}
+
+fn explain(error: &anyhow::Error) -> anyhow::Error {
+    const SQLITE_FULL: &str = "13";
+    let code = error.downcast_ref::<sqlx::Error>().and_then(|error| error.as_database_error()?.code());
+    match code.as_deref() {
+        Some(SQLITE_FULL) => anyhow!("the server's storage is out of disk space"),
+        _ => anyhow!("{error}"),
     }
 }
 

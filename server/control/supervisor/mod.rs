@@ -28,7 +28,7 @@ pub use self::ending::end_lost;
 use self::graph::Course;
 pub use self::preparation::Budgets;
 use self::recording::{lost_worker, next_decision};
-pub use self::saving::{new_layer, patch_of_layer, salvage};
+pub use self::saving::{new_layer, patch_of_layer, patch_of_workspace, salvage};
 pub use self::signals::{Stop, Ticket};
 use crate::ledger::{Attempt, Journal};
 use crate::placement::{Chores, Order, Placement, Worker};

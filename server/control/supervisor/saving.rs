@@ -104,28 +104,51 @@ pub async fn patch_of_layer(
     let folder = RunFolder::new(facilities.storage.temporary());
     let order = Order { folder: folder.clone(), ..order(attempt, None, facilities) };
     let mut worker = facilities.placement.start(order, &CancellationToken::new()).await?;
-    let link = &mut worker.link;
-    let making = async {
-        link.send(vec![Command::Prepare { step: Step::Restore { layer }, budget: Duration::MAX }]).await;
-        while let Some(report) = link.next_report().await {
-            match report {
-                Report::Prepared(Ok(())) => break,
-                Report::Prepared(Err(StepError::Failed { cause })) | Report::Broken { cause } => bail!(cause),
-                _ => {}
-            }
-        }
-        let chores = link.chores.clone();
-        let outcome = tokio::select! {
-            biased;
-            outcome = chores.ask(Chore::Patch { file }) => outcome,
-            () = async { while link.next_report().await.is_some() {} } => None,
-        };
-        Ok(outcome.context("the worker ended unexpectedly")??)
+    let outcome = async {
+        restore(&mut worker.link, layer).await?;
+        patch(&mut worker.link, file).await
     };
-    let outcome = making.await;
-    let exit = worker.destroy().await;
+    let (outcome, exit) = (outcome.await, worker.destroy().await);
     tokio::spawn(facilities.storage.throw_away(folder.path().to_owned()).await?);
     outcome.and(exit)
+}
+
+/// Makes the patch of a workspace that has no worker and could not be saved.
+pub async fn patch_of_workspace(
+    attempt: &Attempt,
+    file: PathBuf,
+    facilities: &Facilities,
+) -> anyhow::Result<()> {
+    let mut worker =
+        facilities.placement.start(order(attempt, None, facilities), &CancellationToken::new()).await?;
+    patch(&mut worker.link, file).await.and(worker.destroy().await)
+}
+
+async fn restore(link: &mut Link, layer: String) -> anyhow::Result<()> {
+    link.send(vec![Command::Prepare { step: Step::Restore { layer }, budget: Duration::MAX }]).await;
+    match next_beyond_the_log(link).await? {
+        Report::Prepared(Err(StepError::Failed { cause })) => bail!(cause),
+        _ => Ok(()),
+    }
+}
+
+async fn patch(link: &mut Link, file: PathBuf) -> anyhow::Result<()> {
+    let chores = link.chores.clone();
+    tokio::select! {
+        Some(outcome) = chores.ask(Chore::Patch { file }) => Ok(outcome.map(drop)?),
+        Err(error) = next_beyond_the_log(link) => Err(error),
+        else => bail!("the worker gave no patch"),
+    }
+}
+
+async fn next_beyond_the_log(link: &mut Link) -> anyhow::Result<Report> {
+    loop {
+        match link.next_report().await.context("the worker ended unexpectedly")? {
+            Report::Log(_) => {}
+            Report::Broken { cause } => bail!(cause),
+            report => return Ok(report),
+        }
+    }
 }
 
 fn record(journal: &mut Journal, position: Position, layer: String, is_final: bool) {

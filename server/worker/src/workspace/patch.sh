@@ -4,6 +4,8 @@
 # An agent may have done anything to its repository's configuration, and may be using its index right now. So Git works
 # in a repository of its own under $TMPDIR, which borrows the agent's objects and starts from a copy of its index.
 set -euo pipefail
+# File names are bytes. In a UTF-8 locale, `read` loses the name after one that ends in half a character.
+export LC_ALL=C
 
 format=sha1
 ((${#1} == 64)) && format=sha256
@@ -62,7 +64,7 @@ changes() {
     else
       git update-index --force-remove -- "$path"
     fi
-  done < <(git ls-files -z --stage | LC_ALL=C grep -az ^160000)
+  done < <(git ls-files -z --stage | grep -az ^160000)
 
   git diff-index --cached --binary --patch --src-prefix="a/$prefix" --dst-prefix="b/$prefix" "$base" --
   for path in "${nested[@]}"; do
