@@ -1,15 +1,13 @@
 //! Joins a chain of layers into one `tar.gz`.
 
-use std::collections::BTreeMap;
 use std::io::{self, BufWriter, ErrorKind, Write};
-use std::path::PathBuf;
 
 use anyhow::Result;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 
 use crate::archive::Archive;
-use crate::index::{Body, Index, Node};
+use crate::index::{Body, Index, Leaf, Node};
 use crate::layers::{CHUNK, Chain, Layers};
 use crate::report::Meter;
 
@@ -21,7 +19,7 @@ pub fn export(layers: &Layers, layer: &str, out: impl Write) -> Result<()> {
     let mut archive = Archive::new(BufWriter::with_capacity(CHUNK, &mut gzip.0));
     // tar gives a folder its mode and time on leaving it, so the files, which come in any order, go first.
     add_files(&mut archive, &chain, &mut index, &meter)?;
-    add_the_rest(&mut archive, &index)?;
+    add_folders_and_symlinks(&mut archive, &index)?;
     archive.finish()?.into_inner().map_err(|error| error.into_error())?;
     gzip.0.try_finish()?;
     Ok(gzip.0.get_mut().flush()?)
@@ -34,7 +32,7 @@ fn add_files(
     meter: &Meter,
 ) -> Result<()> {
     let mut files = index.leaves_by_origin();
-    files.retain(|(_, leaf)| matches!(leaf.body, Body::File(_)));
+    files.retain(|(_, leaf)| !is_symlink(leaf));
     for files in files.chunk_by(|(_, a), (_, b)| a.origin.generation == b.origin.generation) {
         let mut contents = chain.open(files[0].1.origin.generation, meter)?;
         for links in files.chunk_by(|(_, a), (_, b)| a.origin == b.origin) {
@@ -50,22 +48,18 @@ fn add_files(
     Ok(())
 }
 
-fn add_the_rest(archive: &mut Archive<impl Write>, index: &Index) -> io::Result<()> {
-    let mut first_paths = BTreeMap::<_, PathBuf>::new();
-    for (path, node) in index.walk() {
-        match node {
-            Node::Folder(folder) => archive.folder(&path, folder.attributes)?,
-            Node::Leaf(leaf) if matches!(leaf.body, Body::File(_)) => {}
-            Node::Leaf(leaf) => match first_paths.get(&leaf.origin) {
-                Some(first) => archive.hard_link(&path, leaf.attributes, first)?,
-                None => {
-                    archive.leaf(&path, leaf.attributes, &leaf.body)?;
-                    first_paths.insert(leaf.origin, path);
-                }
-            },
-        }
-    }
-    Ok(())
+/// tar puts off making some symlinks, and gets a folder's mode and time right only if they follow its entry.
+/// Each is a symlink of its own, since an ordinary user's tar cannot link into a folder that it has shut.
+fn add_folders_and_symlinks(archive: &mut Archive<impl Write>, index: &Index) -> io::Result<()> {
+    index.walk().try_for_each(|(path, node)| match node {
+        Node::Folder(folder) => archive.folder(&path, folder.attributes),
+        Node::Leaf(leaf) if is_symlink(leaf) => archive.leaf(&path, leaf.attributes, &leaf.body),
+        Node::Leaf(_) => Ok(()),
+    })
+}
+
+fn is_symlink(leaf: &Leaf) -> bool {
+    matches!(leaf.body, Body::Symlink(_))
 }
 
 /// A dropped `GzEncoder` ends its stream, and a part would then pass for the whole. This shuts it off first.

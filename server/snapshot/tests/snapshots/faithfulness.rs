@@ -1,0 +1,243 @@
+//! Trees that are hard to save.
+
+use std::fs::{self, File};
+use std::os::unix::fs::{FileExt, MetadataExt, symlink};
+use std::os::unix::net::UnixListener;
+use std::path::Path;
+
+use nix::sys::stat::{Mode, SFlag, makedev, mknod};
+
+use crate::listing::{alias, assert_same, list};
+use crate::support::*;
+
+#[test]
+fn a_repository_and_one_inside_it_still_work() {
+    for_each_caller(|fixture| {
+        let git = |folder: &Path, script: &str| {
+            let mut shell = program("sh");
+            shell.env_clear().env("PATH", "/usr/local/bin:/usr/bin:/bin").current_dir(folder);
+            run(shell.args(["-ec", script]))
+        };
+        let commit =
+            "git init -q; git add file; git -c user.name=a -c user.email=a@example.com commit -qm one";
+        for folder in ["", "nested"] {
+            fixture.write(Path::new(folder).join("file"), folder);
+            git(&fixture.path(folder), commit);
+        }
+        fs::remove_file(fixture.path("file")).unwrap();
+
+        let layer = fixture.assert_round_trip();
+
+        let state =
+            git(&fixture.restored(&layer), "git fsck; git status --short; git -C nested log --format=%s");
+        assert_eq!(state, " D file\n?? nested/\none\n");
+    });
+}
+
+#[test]
+fn what_its_owner_has_shut_is_saved_and_stays_shut() {
+    for_each_caller(|fixture| {
+        for (folder, mode) in [("cache", 0o555), ("no-entry", 0o644), ("no-list", 0o311), ("shut", 0)] {
+            chmod(fixture.write(format!("{folder}/inner/secret"), "one"), 0);
+            chmod(fixture.write(format!("{folder}/read-only"), "two"), 0o444);
+            chmod(fixture.path(folder).join("inner"), mode);
+            chmod(fixture.path(folder), mode);
+        }
+        let layer = fixture.assert_round_trip();
+        fixture.resume_from(&layer);
+        fixture.write("new", "three");
+        fixture.assert_round_trip();
+    });
+}
+
+#[test]
+fn a_shut_root_is_saved() {
+    for_each_caller(|fixture| {
+        fixture.write("file", "one");
+        chmod(&fixture.tree.path, 0);
+        fixture.assert_round_trip();
+    });
+}
+
+#[test]
+fn times_before_1970_and_after_2262_are_kept() {
+    for_each_caller(|fixture| {
+        for (name, time) in [("old", (-86_400, 250_000_000)), ("zero", (0, 0)), ("late", (10_000_000_000, 1))]
+        {
+            touch(&fixture.write(name, name), time).unwrap();
+        }
+        fixture.assert_round_trip();
+    });
+}
+
+#[test]
+fn a_hard_link_in_a_moved_folder_joins_its_file_in_an_earlier_layer() {
+    for_each_caller(|fixture| {
+        fs::create_dir(fixture.path("from")).unwrap();
+        fs::hard_link(fixture.write("stays", noise(1, 50_000)), fixture.path("from/link")).unwrap();
+        fixture.save();
+
+        fs::rename(fixture.path("from"), fixture.path("to")).unwrap();
+        let layer = fixture.assert_round_trip();
+
+        assert!(fixture.layer_size(&layer) < 1000);
+    });
+}
+
+#[test]
+fn a_path_takes_each_type_in_turn() {
+    for_each_caller(|fixture| {
+        let (path, outside) = (fixture.path("thing"), fixture.empty_tree().path);
+        fixture.write("thing/inner/file", "one");
+        fixture.assert_round_trip();
+        fs::remove_dir_all(&path).unwrap();
+        symlink(&outside, &path).unwrap();
+        fixture.assert_round_trip();
+        fs::remove_file(&path).unwrap();
+        fixture.write("thing/other", "two");
+        fixture.assert_round_trip();
+        fs::remove_dir_all(&path).unwrap();
+        fixture.write("thing", "three");
+        fixture.assert_round_trip();
+        assert_eq!(list(&outside).len(), 1);
+    });
+}
+
+/// Gives the innermost folder.
+fn nest(root: &Path, name: &str, depth: usize) -> File {
+    (0..depth).fold(File::open(root).unwrap(), |parent, _| {
+        let folder = alias(&parent).join(name);
+        fs::create_dir(&folder).unwrap();
+        File::open(folder).unwrap()
+    })
+}
+
+#[test]
+fn paths_may_be_longer_than_path_max() {
+    for_each_caller(|fixture| {
+        let name = "n".repeat(255);
+        let innermost = nest(&fixture.tree.path, &name, 20);
+        fs::hard_link(fixture.write("near", "one"), alias(&innermost).join("far")).unwrap();
+
+        let layer = fixture.save();
+
+        assert_same(&list(&fixture.restored(&layer)), &list(&fixture.tree.path));
+        // tar lists such a path, but cannot unpack it.
+        let archive = fixture.export(&layer);
+        let names = run(program("tar").arg("-tf").arg(archive));
+        assert!(names.contains(&format!("{}far\n", format!("{name}/").repeat(20))));
+    });
+}
+
+#[test]
+fn folders_past_the_depth_limit_are_reported() {
+    for_each_caller(|fixture| {
+        nest(&fixture.tree.path, "d", 300);
+        let deepest = "d/".repeat(256);
+        fixture.write(format!("{deepest}file"), "one");
+
+        let saved = fixture.save_watched(UNWATCHED);
+
+        assert!(matches!(&saved.skipped[..], [line] if line.contains("256")), "{saved:?}");
+        let deepest = fixture.restored(&saved.layer).join(deepest);
+        assert_eq!(fs::read(deepest.join("file")).unwrap(), b"one");
+        assert!(!deepest.join("d").exists());
+    });
+}
+
+#[test]
+fn a_terabyte_of_holes_stays_holes() {
+    for_each_caller(|fixture| {
+        let (size, places) = (1 << 40, [5, 1 << 33, 1 << 39]);
+        let file = File::create(fixture.path("disk.img")).unwrap();
+        file.set_len(size).unwrap();
+        places.iter().for_each(|&place| file.write_all_at(b"island", place).unwrap());
+
+        let layer = fixture.save();
+
+        for tree in [fixture.restored(&layer), fixture.exported(&layer)] {
+            let copy = File::open(tree.join("disk.img")).unwrap();
+            let status = copy.metadata().unwrap();
+            assert!(status.len() == size && status.blocks() < 10_000, "{status:?}");
+            for place in places {
+                let mut bytes = [1; 8];
+                copy.read_exact_at(&mut bytes, place - 1).unwrap();
+                assert_eq!(&bytes, b"\0island\0");
+            }
+        }
+    });
+}
+
+#[test]
+fn a_socket_is_left_out_silently() {
+    for_each_caller(|fixture| {
+        let path = fixture.write("service", "at first a file");
+        fixture.save();
+        fs::remove_file(&path).unwrap();
+        let _listener = UnixListener::bind(path).unwrap();
+
+        let layer = fixture.save();
+
+        assert_eq!(list(&fixture.restored(&layer)).len(), 1);
+    });
+}
+
+#[test]
+fn what_the_user_may_not_read_is_reported_until_it_may() {
+    if lacks_root() {
+        return;
+    }
+    for_each_caller(|fixture| {
+        as_admin(|| {
+            chmod(fixture.write("file", "root's"), 0o640);
+            fixture.write("folder/file", "root's");
+            chmod(fixture.path("folder"), 0o750);
+            mknod(&fixture.path("null"), SFlag::S_IFCHR, Mode::S_IRWXO, makedev(1, 3)).unwrap();
+        });
+        settle();
+        let (first, second) = (fixture.save_watched(UNWATCHED), fixture.save_watched(UNWATCHED));
+
+        let paths: Vec<_> = first.skipped.iter().map(|line| line.split_once(": ").unwrap().0).collect();
+        assert_eq!(paths, ["file", "folder", "null"]);
+        assert_eq!((&second.layer, &second.skipped), (&first.layer, &first.skipped));
+        assert!(list(&fixture.restored(&first.layer)).keys().eq(["", "folder"].map(Path::new)));
+
+        as_admin(|| ["file", "folder"].map(|path| chmod(fixture.path(path), 0o755)));
+        let layer = fixture.save_watched(UNWATCHED).layer;
+        assert!(
+            list(&fixture.restored(&layer)).keys().eq(["", "file", "folder", "folder/file"].map(Path::new))
+        );
+    });
+}
+
+#[test]
+fn the_report_of_skipped_files_is_bounded() {
+    if lacks_root() {
+        return;
+    }
+    with_owner(Some(USER), |fixture| {
+        as_admin(|| (0..100).for_each(|number| chmod(fixture.write(format!("line\n{number}"), ""), 0o600)));
+
+        let skipped = fixture.save_watched(UNWATCHED).skipped;
+
+        assert_eq!(skipped.len(), 21);
+        assert!(skipped[20].contains("80") && !skipped.concat().contains('\n'), "{skipped:?}");
+    });
+}
+
+#[test]
+fn an_owner_has_no_right_to_the_layers_and_root_lends_it_none() {
+    if lacks_root() {
+        return;
+    }
+    with_owner(Some(USER), |fixture| {
+        fixture.write("file", "one");
+        let layer = fixture.save();
+        assert!(fs::read(fixture.layer_file(&layer)).is_err());
+
+        let roots = as_admin(|| fixture.empty_tree());
+        let error = fixture.try_restore(&layer, &roots).err().unwrap();
+
+        assert_eq!(io_kind(&error), Some(std::io::ErrorKind::PermissionDenied));
+    });
+}

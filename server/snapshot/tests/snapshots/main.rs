@@ -1,0 +1,10 @@
+//! Saves and reads back real trees. Under root, each test runs both with an owner and as an ordinary user.
+
+mod damage;
+mod faithfulness;
+mod format;
+mod increments;
+mod interference;
+mod listing;
+mod property;
+mod support;
