@@ -139,7 +139,7 @@ pub struct Prune {
     #[arg(long, value_name = "TIME", value_parser = time_or_zero, group = "filter")]
     pub older_than: Option<Duration>,
 
-    /// Remove the snapshots of runs that ended in this way. Without them, a run cannot be resumed
+    /// Remove the snapshots of runs that ended in this way. Earlier attempts go by how their last one ended
     #[arg(long, value_name = "STATE", group = "filter")]
     pub state: Option<Ending>,
 

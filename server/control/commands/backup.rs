@@ -41,11 +41,9 @@ async fn write(source: &Storage, copy: &Storage) -> anyhow::Result<usize> {
         let (id, chain) = (run.attempt.id(), run.attempt.chain);
         if run.finished_at.is_some() {
             copy_file(&source.patch(id), &copy.patch(id))?;
-            if run.holds_its_workspace() {
-                eprintln!(
-                    "The last workspace of run {id} has not been saved, so the copy ends at its last checkpoint."
-                );
-            }
+        }
+        if run.state.has_unsaved_work() && !run.is_discarded {
+            eprintln!("Run {id} has work that is not saved yet, so the copy ends at its last checkpoint.");
         }
         if run.successor.is_none() && !run.is_discarded {
             fs::create_dir(copy.layers(chain))?;
@@ -62,6 +60,13 @@ async fn write(source: &Storage, copy: &Storage) -> anyhow::Result<usize> {
                 );
                 remove_trees([copy.layers(chain)])?;
             }
+        }
+    }
+    for run in copied.runs().await? {
+        let has_layer =
+            |layer: &str| copy.layers(run.attempt.chain).join(format!("{layer}.tar.zst")).exists();
+        if copied.checkpoints(&run).await?.iter().any(|(checkpoint, _)| !has_layer(&checkpoint.layer)) {
+            eprintln!("Run {} has checkpoints whose layers are missing from the storage.", run.attempt.id());
         }
     }
     copied.compact().await?;

@@ -29,7 +29,7 @@ pub async fn prune(options: Prune) -> anyhow::Result<()> {
     let has_filter = options.older_than.is_some() || options.state.is_some();
     let chosen: HashMap<RunId, &StoredRun> = runs
         .iter()
-        .filter(|run| has_filter && is_chosen(run, &options))
+        .filter(|run| has_filter && is_chosen(run, &options, &storage))
         .map(|last| (last.attempt.chain, last))
         .collect();
 
@@ -42,6 +42,12 @@ pub async fn prune(options: Prune) -> anyhow::Result<()> {
     let (mut count, mut total) = (0, 0);
     for run in runs.iter().filter(|run| !has_filter || chosen.contains_key(&run.attempt.chain)) {
         let Sizes { snapshots, patch, history } = sizes(run, &storage, &ledger).await?;
+        if has_filter && !options.history && run.has_files() && !storage.patch(run.attempt.id()).exists() {
+            writeln!(
+                out,
+                "The next run has no stored patch, so its snapshots are all that there is of its work:"
+            )?;
+        }
         count += 1;
         total += snapshots + if options.history || !has_filter { patch + history } else { 0 };
         let (id, state, age) = (run.attempt.id(), state_of(run), age_of(run).map_or("-".to_owned(), brief));
@@ -84,14 +90,16 @@ pub async fn prune(options: Prune) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn is_chosen(run: &StoredRun, options: &Prune) -> bool {
+fn is_chosen(run: &StoredRun, options: &Prune, storage: &Storage) -> bool {
+    let chain = run.attempt.chain;
+    let has_files = storage.layers(chain).exists() || storage.run_folder(chain).path().exists();
     let ending = if matches!(run.state.result, Some(RunResult::Succeeded { .. })) {
         Ending::Succeeded
     } else {
         Ending::Failed
     };
     run.ends_its_chain()
-        && (options.history || run.has_files())
+        && (options.history || has_files)
         && options.state.is_none_or(|state| state == ending)
         && age_of(run) >= options.older_than
 }

@@ -22,7 +22,7 @@ use zeroshot_protocol::state::RunState;
 
 pub use self::follower::Follower;
 pub use self::journal::Journal;
-use self::reserve::Reserve;
+use self::reserve::{Part, Reserve};
 pub use self::run::{Attempt, RunNumber, StoredRun};
 pub use self::writer::FirstSubmission;
 use self::writer::{Write, Writer};
@@ -69,10 +69,18 @@ pub struct Ledger {
 
 impl Ledger {
     pub async fn open(file: &Path) -> anyhow::Result<Self> {
-        Self::connect(file).await.with_context(|| format!("cannot open the ledger {}", file.display()))
+        let reserve = Reserve { folder: file.parent().unwrap_or(file).to_owned() };
+        let mut outcome = Self::connect(file, reserve.clone()).await;
+        // Even to be read, a database in WAL mode needs room for two more files.
+        for part in [Part::ForEndings, Part::ForRemovals] {
+            if outcome.is_err() && reserve.spend(part).await {
+                outcome = Self::connect(file, reserve.clone()).await;
+            }
+        }
+        outcome.with_context(|| format!("cannot open the ledger {}", file.display()))
     }
 
-    async fn connect(file: &Path) -> anyhow::Result<Self> {
+    async fn connect(file: &Path, reserve: Reserve) -> anyhow::Result<Self> {
         let options = SqliteConnectOptions::new()
             .filename(file)
             .create_if_missing(true)
@@ -94,7 +102,6 @@ impl Ledger {
         }
         let readers = SqlitePoolOptions::new().max_connections(4).test_before_acquire(false);
         let readers = readers.connect_lazy_with(options.pragma("query_only", "on"));
-        let reserve = Reserve(file.with_file_name("reserve"));
         Ok(Self { readers, writer: Writer::start(connection, reserve.clone()), reserve })
     }
 

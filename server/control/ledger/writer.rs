@@ -9,7 +9,7 @@ use tokio::sync::{mpsc, oneshot};
 use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::state::RunState;
 
-use super::reserve::Reserve;
+use super::reserve::{Part, Reserve};
 use super::{Attempt, RunNumber, now};
 
 const MAX_WRITES_IN_A_COMMIT: usize = 32;
@@ -51,6 +51,16 @@ pub enum Write {
     },
 }
 
+impl Write {
+    fn may_spend(&self) -> &'static [Part] {
+        match self {
+            Self::Insert(..) => &[],
+            Self::Append(_) => &[Part::ForEndings],
+            Self::Discard { .. } | Self::Forget { .. } => &[Part::ForEndings, Part::ForRemovals],
+        }
+    }
+}
+
 /// The run that was written to, unless the write did nothing.
 type Written = Option<RunNumber>;
 
@@ -66,12 +76,13 @@ impl Writer {
             while queue.recv_many(&mut waiting, MAX_WRITES_IN_A_COMMIT).await > 0 {
                 let (writes, replies): (Vec<_>, Vec<_>) = waiting.drain(..).unzip();
                 let mut outcome = commit(&mut connection, &writes).await;
-                let is_for_new_work = writes.iter().all(|write| matches!(write, Write::Insert(..)));
-                if outcome.is_err() && !is_for_new_work && reserve.spend().await {
-                    tracing::warn!(
-                        "out of disk space: the ledger has given up its reserve, and takes no new runs"
-                    );
-                    outcome = commit(&mut connection, &writes).await;
+                for part in writes.iter().flat_map(Write::may_spend) {
+                    if outcome.is_err() && reserve.spend(*part).await {
+                        tracing::warn!(
+                            "out of disk space: the ledger is using its reserve, and takes no new runs"
+                        );
+                        outcome = commit(&mut connection, &writes).await;
+                    }
                 }
                 for (index, reply) in replies.into_iter().enumerate() {
                     let _ = reply.send(outcome.as_ref().map(|runs| runs[index]).map_err(explain));

@@ -1,17 +1,19 @@
 //! The result of a run, finished or live: its patch and its workspace.
 
 use std::io::{self, BufWriter, Write};
-use std::path::PathBuf;
-use std::process::Stdio;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use futures_util::{Stream, StreamExt, stream};
 use tokio::fs::File;
-use tokio::io::DuplexStream;
+use tokio::runtime::Handle;
+use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 use tokio_util::bytes::Bytes;
-use tokio_util::io::{ReaderStream, SyncIoBridge};
 use tracing::{error, warn};
 use zeroshot_protocol::link::Chore;
 use zeroshot_snapshot::Layers;
@@ -21,6 +23,8 @@ use crate::ledger::StoredRun;
 use crate::supervisor::{new_layer, patch_of_layer, patch_of_workspace};
 
 const CHUNK_BYTES: usize = 128 << 10;
+/// A download holds one of a few turns, so one that is not being read is given up.
+const READER_PATIENCE: Duration = Duration::from_secs(120);
 
 /// Where a run's latest files are.
 enum Files {
@@ -35,21 +39,31 @@ impl Runs {
     /// Nothing, for a run that never had files to change.
     pub async fn patch(self: &Arc<Self>, id: &str) -> Result<Option<File>, Denial> {
         let (runs, run) = (self.clone(), self.find(id).await?);
+        let stored = self.facilities.storage.patch(run.attempt.id());
+        if run.state.result.is_some()
+            && let Ok(file) = File::open(&stored).await
+        {
+            return Ok(Some(file));
+        }
         let turn = self.downloads.clone().acquire_owned().await.context("the server is stopping")?;
         detached(async move {
             let _turn = turn;
-            runs.open_patch(run).await
+            runs.make_patch(run, &stored).await
         })
         .await
     }
 
-    async fn open_patch(&self, run: StoredRun) -> Result<Option<File>, Denial> {
-        let (attempt, storage) = (run.attempt.clone(), &self.facilities.storage);
-        let fresh = storage.temporary();
+    async fn make_patch(&self, run: StoredRun, stored: &Path) -> Result<Option<File>, Denial> {
+        let (attempt, mut fresh) = (run.attempt.clone(), self.facilities.storage.temporary());
+        if self.facilities.storage.free_bytes().await < self.facilities.min_free_bytes
+            || run.holds_its_workspace()
+        {
+            fresh = std::env::temp_dir().join(format!("zs-patch-{}", uuid::Uuid::now_v7()));
+        }
         let made = match self.latest_files(run, Chore::Patch { file: fresh.clone() }).await? {
             Files::Live(_) => Ok(()),
             Files::Unsaved => {
-                let _keeping = self.keeping.lock().await;
+                let _chain = self.lock_chain(attempt.chain).await;
                 if !self.find(&attempt.id().to_string()).await?.holds_its_workspace() {
                     return Err(Denial::Conflict(
                         "the run has just been resumed or discarded; try again".to_owned(),
@@ -57,17 +71,14 @@ impl Runs {
                 }
                 patch_of_workspace(&attempt, fresh.clone(), &self.facilities).await
             }
-            Files::Stored(run) => {
-                match (File::open(storage.patch(attempt.id())).await, attempt.last_layer(&run.state)) {
-                    (Ok(stored), _) => return Ok(Some(stored)),
-                    (Err(error), _) if error.kind() != io::ErrorKind::NotFound => Err(error.into()),
-                    _ if !run.state.graph_started && attempt.base_layer.is_none() => return Ok(None),
-                    (_, Some(layer)) if !run.is_discarded => {
-                        patch_of_layer(&attempt, layer, fresh.clone(), &self.facilities).await
-                    }
-                    _ => return Err(nothing_kept(&run)),
+            Files::Stored(run) => match (&run.state.result, attempt.base_layer.clone()) {
+                (_, None) if !run.state.graph_started => return Ok(None),
+                (None, Some(base)) => patch_of_layer(&attempt, base, fresh.clone(), &self.facilities).await,
+                _ => {
+                    self.store_patch(&run).await.context("cannot make the patch")?;
+                    return File::open(stored).await.map(Some).map_err(|_| nothing_kept(&run));
                 }
-            }
+            },
         };
         made.context("cannot make the patch")?;
         let file = File::open(&fresh).await.context("cannot open the patch")?;
@@ -98,20 +109,29 @@ impl Runs {
             },
         };
 
-        let (reader, writer) = tokio::io::duplex(CHUNK_BYTES);
-        let writing = tokio::spawn(async move {
+        let (sender, mut receiver) = mpsc::channel(2);
+        let mut out = BufWriter::with_capacity(CHUNK_BYTES, ToReader { sender, runtime: Handle::current() });
+        let writing = spawn_blocking(move || {
             let _turn = turn;
             match layer {
-                Some(layer) => export_layer(layers, layer, writer).await,
-                None => export_folder(workspace, writer).await,
+                Some(layer) => zeroshot_snapshot::export(&layers, &layer, &mut out)?,
+                None => export_folder(&workspace, &mut out)?,
             }
+            anyhow::Ok(out.flush()?)
         });
         let failure = stream::once(writing).filter_map(async |outcome| {
-            let error = outcome.map_err(anyhow::Error::from).flatten().err()?;
-            error!("a workspace's download was aborted: {error:#}");
-            Some(Err(io::Error::other(error)))
+            let cause = format!(
+                "cannot export the workspace: {:#}",
+                outcome.map_err(anyhow::Error::from).flatten().err()?
+            );
+            error!("{cause}");
+            Some(Err(io::Error::other(cause)))
         });
-        Ok(ReaderStream::with_capacity(reader, CHUNK_BYTES).chain(failure))
+        let mut chunks =
+            stream::poll_fn(move |context| receiver.poll_recv(context)).map(Ok).chain(failure).boxed();
+        // Until the first byte has gone out, a failure can still be told in words.
+        let first = chunks.next().await.transpose().map_err(anyhow::Error::from)?;
+        Ok(stream::iter(first.map(Ok)).chain(chunks))
     }
 
     /// Has the run's worker do `chore` if the files are in its hands.
@@ -134,7 +154,14 @@ impl Runs {
         if !run.holds_its_workspace() {
             return Ok(Files::Stored(Box::new(run)));
         }
-        let _keeping = self.keeping.lock().await;
+        let (storage, chain) = (&self.facilities.storage, run.attempt.chain);
+        // Another try at saving would only take the last room from the runs that are live.
+        if storage.free_bytes().await < self.facilities.min_free_bytes
+            && storage.run_folder(chain).workspace().exists()
+        {
+            return Ok(Files::Unsaved);
+        }
+        let _chain = self.lock_chain(chain).await;
         Ok(self.put_away(run).await.map_or_else(
             |error| {
                 warn!(id, "{error:#}");
@@ -145,24 +172,36 @@ impl Runs {
     }
 }
 
-async fn export_layer(layers: Layers, layer: String, out: DuplexStream) -> anyhow::Result<()> {
-    let mut out = BufWriter::with_capacity(CHUNK_BYTES, SyncIoBridge::new(out));
-    spawn_blocking(move || {
-        zeroshot_snapshot::export(&layers, &layer, &mut out)?;
-        Ok(out.flush()?)
-    })
-    .await?
+struct ToReader {
+    sender: mpsc::Sender<Bytes>,
+    runtime: Handle,
+}
+
+impl Write for ToReader {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let sending = self.sender.send_timeout(Bytes::copy_from_slice(bytes), READER_PATIENCE);
+        self.runtime
+            .block_on(sending)
+            .map(|()| bytes.len())
+            .map_err(|_| io::Error::other("the client stopped reading"))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 /// No process of its run is left to change the folder, so plain `tar` can read it.
-async fn export_folder(folder: PathBuf, mut out: DuplexStream) -> anyhow::Result<()> {
-    let mut tar = tokio::process::Command::new("tar");
-    tar.args(["-cz", "--sparse", "--owner=0", "--group=0", "--mode=u-s,g-s", "-C"]).arg(&folder).arg(".");
-    let mut tar = tar.stdout(Stdio::piped()).kill_on_drop(true).spawn().context("cannot start tar")?;
-    tokio::io::copy(tar.stdout.as_mut().context("tar has no output")?, &mut out).await?;
-    let status = tar.wait().await?;
+fn export_folder(folder: &Path, out: &mut impl Write) -> anyhow::Result<()> {
+    let held = std::fs::File::open(folder)?;
+    let mut tar = Command::new("tar");
+    tar.args(["-cz", "--sparse", "--owner=0", "--group=0", "--mode=u-s,g-s", "-C"]).arg(folder).arg(".");
+    let mut tar = tar.stdout(Stdio::piped()).spawn().context("cannot start tar")?;
+    let copied = io::copy(&mut tar.stdout.take().context("tar has no output")?, out);
+    let status = tar.wait()?;
+    copied?;
     ensure!(status.success(), "tar ended with {status}");
-    ensure!(tokio::fs::try_exists(&folder).await?, "the workspace was taken away meanwhile");
+    ensure!(folder.metadata()?.ino() == held.metadata()?.ino(), "the workspace was taken away meanwhile");
     Ok(())
 }
 

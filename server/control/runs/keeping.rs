@@ -13,7 +13,7 @@ use zeroshot_worker::RunFolder;
 use super::{Denial, Runs, detached};
 use crate::ledger::{Ledger, StoredRun};
 use crate::storage::Storage;
-use crate::supervisor::salvage;
+use crate::supervisor::{patch_of_layer, salvage};
 
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(60 * 60);
 
@@ -21,7 +21,7 @@ const EXPIRY_INTERVAL: Duration = Duration::from_secs(60 * 60);
 pub async fn discard(ledger: &Ledger, storage: &Storage, last: &StoredRun) -> anyhow::Result<bool> {
     // Marked first, so that no resume starts on files that are being deleted.
     let is_marked = ledger.discard(last.attempt.id()).await?;
-    if is_marked {
+    if is_marked || last.is_discarded {
         remove_files(storage, last.attempt.chain).await?;
     }
     Ok(is_marked)
@@ -40,24 +40,50 @@ impl Runs {
         }
         let runs = self.clone();
         detached(async move {
-            let _keeping = runs.keeping.lock().await;
+            // Patches outlive the snapshots, so one that is missing is made while it can be.
+            for attempt in runs.ledger.chain(run.attempt.chain).await?.iter().filter(|_| run.ends_its_chain())
+            {
+                if let Err(error) = runs.store_patch(attempt).await {
+                    warn!(id = %attempt.attempt.id(), "the run will have no patch: {error:#}");
+                }
+            }
+            let _chain = runs.lock_chain(run.attempt.chain).await;
             Ok(discard(&runs.ledger, &runs.facilities.storage, &run).await?)
         })
         .await
     }
 
-    /// Saves the workspace of a finished run, if that failed when it ended. The caller holds the `keeping` lock.
+    /// Saves the workspace of a finished run, if that failed when it ended. The caller holds the chain's lock.
     pub(super) async fn put_away(&self, run: StoredRun) -> anyhow::Result<StoredRun> {
         let run = self.ledger.run(run.attempt.id()).await?.context("the run has just been pruned")?;
         if !run.ends_its_chain() || run.is_discarded {
             return Ok(run);
         }
+        let folder = self.facilities.storage.run_folder(run.attempt.chain);
+        self.facilities.placement.clear(folder.clone()).await?;
         let mut journal = self.ledger.journal(&run);
-        salvage(&run.attempt, &mut journal, &self.facilities)
-            .await
-            .context("the run's workspace cannot be saved")?;
+        salvage(&run.attempt, &mut journal, &self.facilities).await.with_context(|| {
+            format!(
+                "the run's workspace must be saved first; if need be, delete files from {}",
+                folder.workspace().display()
+            )
+        })?;
         journal.commit().await;
         Ok(StoredRun { state: journal.state().clone(), ..run })
+    }
+
+    /// Makes a finished run's patch from its final checkpoint, if that was not done when it ended.
+    pub(super) async fn store_patch(&self, run: &StoredRun) -> anyhow::Result<()> {
+        let (attempt, file) = (&run.attempt, self.facilities.storage.patch(run.attempt.id()));
+        let _chain = self.lock_chain(attempt.chain).await;
+        match attempt.last_layer(&run.state) {
+            Some(layer)
+                if run.has_files() && !run.holds_its_workspace() && !tokio::fs::try_exists(&file).await? =>
+            {
+                patch_of_layer(attempt, layer, file, &self.facilities).await
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Removes what an earlier server was about to, and from then on the snapshots of successes as they expire.

@@ -6,12 +6,12 @@ mod resume;
 mod submit;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
 use anyhow::{anyhow, bail};
 use futures_util::future::join_all;
-use tokio::sync::{RwLock, RwLockWriteGuard, Semaphore, watch};
+use tokio::sync::{OwnedMutexGuard, RwLock, RwLockWriteGuard, Semaphore, watch};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -65,8 +65,7 @@ pub struct Runs {
     downloads: Arc<Semaphore>,
     /// Held from the last look at the ledger until the new run is live and has its place in the queue.
     admission: RwLock<()>,
-    /// Held while the folder of a run that has finished is saved or removed.
-    keeping: tokio::sync::Mutex<()>,
+    chain_locks: Mutex<HashMap<RunId, Weak<tokio::sync::Mutex<()>>>>,
     live: Mutex<HashMap<RunId, LiveRun>>,
     supervisors: TaskTracker,
     shutdown: CancellationToken,
@@ -80,7 +79,7 @@ impl Runs {
             downloads: Arc::new(Semaphore::new(MAX_DOWNLOADS)),
             facilities: Arc::new(facilities),
             admission: Default::default(),
-            keeping: Default::default(),
+            chain_locks: Default::default(),
             live: Default::default(),
             supervisors: TaskTracker::new(),
             shutdown: CancellationToken::new(),
@@ -181,6 +180,18 @@ impl Runs {
             runs.live().remove(&id);
         };
         self.supervisors.spawn(supervising.instrument(info_span!("run", %id)))
+    }
+
+    /// Held while a finished chain's folder is saved, read by a worker, removed, or passed to a successor.
+    async fn lock_chain(&self, chain: RunId) -> OwnedMutexGuard<()> {
+        let lock = {
+            let mut locks = self.chain_locks.lock().unwrap_or_else(PoisonError::into_inner);
+            locks.retain(|_, lock| lock.strong_count() > 0);
+            let lock = locks.get(&chain).and_then(Weak::upgrade).unwrap_or_default();
+            locks.insert(chain, Arc::downgrade(&lock));
+            lock
+        };
+        lock.lock_owned().await
     }
 
     /// A stored run that this does not find has finished.

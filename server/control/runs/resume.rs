@@ -28,7 +28,7 @@ impl Runs {
     }
 
     async fn succeed(self: Arc<Self>, request: Resume) -> Result<RunId, Denial> {
-        let _keeping = self.keeping.lock().await;
+        let _chain = self.lock_chain(self.find(&request.run).await?.attempt.chain).await;
         let run = self.find(&request.run).await?;
         let id = run.attempt.id();
         if request.successor == id {

@@ -5,8 +5,8 @@ use tracing::{info, warn};
 use zeroshot_protocol::event::{Event, Failure, Level, Reason, RunResult, Usage};
 
 use super::recording::stop_processes;
-use super::saving::{salvage, save_last};
-use super::{Facilities, Supervisor, signals};
+use super::saving::{remove_folder, salvage, save_last};
+use super::{Facilities, Supervisor};
 use crate::ledger::{Attempt, Journal};
 
 /// With less than this free, lack of space is the likely cause of whatever failed.
@@ -23,6 +23,9 @@ impl Supervisor {
         {
             failure.cause += ". The server's storage is out of disk space";
         }
+        let result = outcome.map_or_else(RunResult::Failed, |output| RunResult::Succeeded { output });
+        // Saving can take minutes, and a crash meanwhile must not turn a success into a loss.
+        journal.push(&Event::Ending(result.clone()));
         let mut saved = None;
         if let Some(mut worker) = self.worker {
             let has_stopped = stop_processes(&mut worker.link, journal).await;
@@ -37,10 +40,11 @@ impl Supervisor {
             }
         }
         let put_away = match saved {
+            Some(Ok(())) => remove_folder(attempt, journal, facilities).await,
             Some(Err(error)) => Err(error.into()),
-            _ => salvage(attempt, journal, facilities).await,
+            None => salvage(attempt, journal, facilities).await,
         };
-        conclude(attempt, journal, facilities, outcome, put_away).await;
+        conclude(attempt, journal, facilities, result, put_away).await;
     }
 }
 
@@ -49,19 +53,21 @@ pub async fn end_lost(attempt: Attempt, mut journal: Journal, facilities: &Facil
     if let Err(error) = facilities.placement.clear(facilities.storage.run_folder(attempt.chain)).await {
         warn_in_log(&mut journal, format!("{error:#}"));
     }
-    let failure = match journal.state().stop_requested {
-        true => signals::forced(),
-        false => Reason::RuntimeLost.because("The server ended unexpectedly while the run was unfinished"),
-    };
+    let lost = Reason::RuntimeLost.because("The server ended unexpectedly while the run was unfinished");
+    // A result holds only with the files that it came from, and a backup does not have a live workspace.
+    let workspace = facilities.storage.run_folder(attempt.chain).workspace();
+    let has_its_files =
+        !journal.state().has_unsaved_work() || tokio::fs::try_exists(workspace).await.unwrap_or(false);
+    let result = journal.state().ending.clone().filter(|_| has_its_files).unwrap_or(RunResult::Failed(lost));
     let put_away = salvage(&attempt, &mut journal, facilities).await;
-    conclude(&attempt, &mut journal, facilities, Err(failure), put_away).await;
+    conclude(&attempt, &mut journal, facilities, result, put_away).await;
 }
 
 async fn conclude(
     attempt: &Attempt,
     journal: &mut Journal,
     facilities: &Facilities,
-    outcome: Result<Value, Failure>,
+    result: RunResult,
     put_away: anyhow::Result<()>,
 ) {
     for execution in journal.state().active.clone() {
@@ -71,28 +77,24 @@ async fn conclude(
     if let Err(error) = put_away {
         let workspace = facilities.storage.run_folder(attempt.chain).workspace();
         let notice = format!(
-            "The workspace could not be put away: {error:#}. It stays in {} until a resume or a download saves it",
+            "The workspace could not be put away: {error:#}. It stays in {} until a resume saves it, and can be downloaded meanwhile",
             workspace.display()
         );
         warn_in_log(journal, notice);
     }
-    if journal.state().graph_started || journal.state().checkpoint.is_some() {
+    if journal.state().graph_started || attempt.base_layer.is_some() {
         let address = format!("{}/api/runs/{}", attempt.origin, attempt.id());
         journal.push(&Event::note(Level::Info, format!("The run's changes: {address}/changes.patch")));
         journal.push(&Event::note(Level::Info, format!("Its whole workspace: {address}/workspace.tar.gz")));
     }
-    let result = match outcome {
-        Ok(output) => {
-            info!("succeeded");
-            RunResult::Succeeded { output }
+    match &result {
+        RunResult::Succeeded { .. } => info!("succeeded"),
+        RunResult::Failed(Failure { reason, cause }) => {
+            info!(reason, cause, "failed");
+            journal.push(&Event::note(Level::Error, cause));
+            journal.push(&Event::note(Level::Error, format!("Run failed: {reason}")));
         }
-        Err(failure) => {
-            info!(reason = failure.reason, cause = failure.cause, "failed");
-            journal.push(&Event::note(Level::Error, &failure.cause));
-            journal.push(&Event::note(Level::Error, format!("Run failed: {}", failure.reason)));
-            RunResult::Failed(failure)
-        }
-    };
+    }
     journal.push(&Event::Finished(result));
     journal.commit().await;
 }

@@ -66,6 +66,13 @@ impl Supervisor {
         };
         *left = left.saturating_sub(began.elapsed());
         outcome.map_err(|error| match error {
+            StepError::Failed { cause }
+                if reason == Reason::StartupFailed && self.attempt.base_layer.is_some() =>
+            {
+                reason.because(
+                    cause + ". It ran on the restored workspace, which has what it made the last time",
+                )
+            }
             StepError::Failed { cause } => reason.because(cause),
             StepError::OutOfTime { last_lines } => Reason::PreparationTimeout
                 .because(format!("{name} did not finish within {limit}{last_lines}")),

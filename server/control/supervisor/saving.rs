@@ -43,14 +43,16 @@ pub async fn checkpoint(
     Some(saved.map(|layer| record(journal, journal.state().position.clone(), layer, is_final)))
 }
 
-/// Takes the final checkpoint and makes the patch. Nothing, if the worker has gone.
+/// Takes the final checkpoint, unless there is one, and makes the patch. Nothing, if the worker has gone.
 pub async fn save_last(
     attempt: &Attempt,
     link: &mut Link,
     journal: &mut Journal,
     facilities: &Facilities,
 ) -> Option<Result<(), ChoreError>> {
-    if let Err(error) = checkpoint(attempt, link, journal, true).await? {
+    if journal.state().has_unsaved_work()
+        && let Err(error) = checkpoint(attempt, link, journal, true).await?
+    {
         return Some(Err(error));
     }
     // Without this file, the patch is made from the checkpoint when someone asks for it.
@@ -72,7 +74,7 @@ pub async fn salvage(
     facilities: &Facilities,
 ) -> anyhow::Result<()> {
     let folder = facilities.storage.run_folder(attempt.chain);
-    if journal.state().has_unsaved_work() && tokio::fs::try_exists(folder.workspace()).await? {
+    if journal.state().graph_started && tokio::fs::try_exists(folder.workspace()).await? {
         let order = order(attempt, attempt.last_layer(journal.state()), facilities);
         let mut worker = facilities.placement.start(order, &CancellationToken::new()).await?;
         let saved = save_last(attempt, &mut worker.link, journal, facilities).await;
@@ -84,12 +86,25 @@ pub async fn salvage(
     // With no workspace to save, the run ends on the files that it last saved, or was to start on.
     match (journal.state().checkpoint.clone(), attempt.base_layer.clone()) {
         (Some(last), _) if !last.is_final => record(journal, last.position, last.layer, true),
-        (None, Some(base)) => record(journal, journal.state().position.clone(), base, true),
+        // One that was lost before it had stored its position has no true place for a checkpoint.
+        (None, Some(base)) if journal.state().position != Position::default() => {
+            record(journal, journal.state().position.clone(), base, true)
+        }
         _ => {}
     }
+    remove_folder(attempt, journal, facilities).await
+}
+
+/// The final checkpoint is on disk before the workspace goes.
+pub async fn remove_folder(
+    attempt: &Attempt,
+    journal: &mut Journal,
+    facilities: &Facilities,
+) -> anyhow::Result<()> {
     if journal.state().graph_started {
         journal.commit().await;
     }
+    let folder = facilities.storage.run_folder(attempt.chain);
     tokio::spawn(facilities.storage.throw_away(folder.path().to_owned()).await?);
     Ok(())
 }

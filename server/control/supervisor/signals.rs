@@ -64,16 +64,12 @@ impl Stop {
         tokio::select! {
             biased;
             () = self.token.cancelled() => Err(match self.is_forced() {
-                true => forced(),
+                true => Reason::ForceStopped.because("The run was force-stopped"),
                 false => server_stopped(),
             }),
             outcome = work => Ok(outcome),
         }
     }
-}
-
-pub fn forced() -> Failure {
-    Reason::ForceStopped.because("The run was force-stopped")
 }
 
 pub fn server_stopped() -> Failure {

@@ -39,6 +39,8 @@ pub enum Event {
         execution: u64,
     },
     StopRequested,
+    /// The result is known. It becomes final once the processes are gone and the work is saved.
+    Ending(RunResult),
     Finished(RunResult),
 }
 

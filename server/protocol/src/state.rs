@@ -21,6 +21,8 @@ pub struct RunState {
     pub usage: Option<Usage>,
     /// The latest ones, oldest first.
     pub failures: Vec<NodeFailure>,
+    /// The result that the run is about to have.
+    pub ending: Option<RunResult>,
     pub result: Option<RunResult>,
 }
 
@@ -62,7 +64,11 @@ impl RunState {
                 drop(self.end(*execution))
             }
             Event::StopRequested => self.stop_requested = true,
-            Event::Finished(result) => self.result = Some(result.clone()),
+            Event::Ending(result) => {
+                self.ending = Some(result.clone());
+                return false;
+            }
+            Event::Finished(result) => (self.ending, self.result) = (None, Some(result.clone())),
         }
         true
     }

@@ -24,7 +24,7 @@ use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
-use zeroshot_protocol::link::{Assignment, Command, Report, Step, StepError};
+use zeroshot_protocol::link::{Assignment, Chore, Command, Report, Step, StepError};
 use zeroshot_snapshot::Layers;
 
 pub use crate::agent::can_drive;
@@ -117,11 +117,13 @@ async fn obey(
                 executions.borrow().get(&execution).inspect(|cancel| cancel.cancel());
             }
             Ok(Command::Do { number, chore }) => {
-                let exit = &exit;
+                // A patch for a download must not hold up the run's end.
+                let is_ended_by_stop = matches!(chore, Chore::Patch { .. }) && !stop.is_cancelled();
+                let cut_short = if is_ended_by_stop { &stop } else { &exit };
                 chores.push(Box::pin(async move {
-                    let outcome = workspace.carry_out(chore, exit).await;
-                    // One that our exit cut short has not failed: the asker can turn to what is stored.
-                    if outcome.is_ok() || !exit.is_cancelled() {
+                    let outcome = workspace.carry_out(chore, cut_short).await;
+                    // One that was cut short has not failed: the asker can turn to what is stored.
+                    if outcome.is_ok() || !cut_short.is_cancelled() {
                         run.report(Report::Done { number, outcome }).await;
                     }
                 }));

@@ -26,13 +26,13 @@ pub struct Workspace<'a> {
     layers: Layers,
     /// The layer that the files last matched, before this worker came.
     base: Option<String>,
-    /// Its lock also makes chores take turns.
     saver: Arc<Mutex<Option<Saver>>>,
+    patch_turn: Mutex<()>,
 }
 
 impl<'a> Workspace<'a> {
     pub fn new(run: &'a Run, layers: Layers, base: Option<String>) -> Self {
-        Self { run, layers, base, saver: Arc::default() }
+        Self { run, layers, base, saver: Arc::default(), patch_turn: Mutex::default() }
     }
 
     pub async fn restore(
@@ -86,7 +86,7 @@ impl<'a> Workspace<'a> {
     }
 
     async fn patch(&self, file: &Path, stop: &CancellationToken) -> anyhow::Result<()> {
-        let _turn = self.saver.lock().await;
+        let _turn = self.patch_turn.lock().await;
         self.announced(patch::write(self.run, file, stop), || Some("Still making the patch".to_owned())).await
     }
 

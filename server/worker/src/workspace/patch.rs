@@ -19,6 +19,8 @@ const TIME_LIMIT: Duration = Duration::from_secs(600);
 pub async fn write(run: &Run, file: &Path, stop: &CancellationToken) -> anyhow::Result<()> {
     let tmp = run.private_folder(run.tmp.join("patch"), run.user).await?;
     let partial = file.with_extension("partial");
+    // A crash may have left one.
+    let _ = fs::remove_file(&partial).await;
     let stop = stop.child_token();
     let (outcome, out_of_time) = within(TIME_LIMIT, &stop, generate(run, &tmp, &partial, &stop)).await;
     let outcome = match outcome {
@@ -34,7 +36,7 @@ async fn generate(run: &Run, tmp: &Path, partial: &Path, stop: &CancellationToke
     let mut program =
         run.tool("/bin/bash", &["-c", include_str!("patch.sh"), "patch", &run.source.revision], tmp);
     program.variables.insert("TMPDIR".to_owned(), tmp.display().to_string());
-    let output = File::options().write(true).create(true).truncate(true).mode(0o600).open(partial).await;
+    let output = File::options().write(true).create_new(true).mode(0o600).open(partial).await;
     let output = output.with_context(|| format!("cannot create {}", partial.display()))?;
     let sink = output.try_clone().await?.into_std().await.into();
     let done = process::complete(&program, Some(sink), Duration::MAX, &run.redactor, stop).await?;

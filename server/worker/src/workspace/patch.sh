@@ -10,69 +10,110 @@ export LC_ALL=C
 format=sha1
 ((${#1} == 64)) && format=sha256
 
-# changes PREFIX [COMMIT]: for the repository in the current folder. Without a commit, all of its files are new.
+# changes PREFIX COMMIT: for the repository in the current folder, and then for its submodules.
 changes() {
-  local prefix=$1 base=${2:-} theirs entry path pin nested=()
+  local prefix=$1 base=$2 theirs filtered path
+  local -A pins=()
+  borrow_repository
+  [[ -n $prefix ]] || tell_of_other_work
+  uncover_files
+  stage_files
+  for path in "${!pins[@]}"; do
+    git rev-parse --resolve-git-dir "$path/.git" &>/dev/null || unset 'pins[$path]'
+  done
+  ((${#pins[@]} == 0)) || git update-index -- "${!pins[@]}"
+  git diff-index --cached --binary --patch --src-prefix="a/$prefix" --dst-prefix="b/$prefix" "$base" --
+  for path in "${!pins[@]}"; do
+    (
+      cd "./$path"
+      changes "$prefix$path/" "${pins[$path]}"
+    )
+  done
+}
+
+borrow_repository() {
   GIT_DIR=$(mktemp -d)
   export GIT_DIR GIT_WORK_TREE=$PWD
   git init --quiet --template= --object-format=$format
-  theirs=$(realpath "$(git rev-parse --resolve-git-dir .git)")
-  # A linked worktree has an index of its own, and shares the rest.
-  local common=$theirs
-  [[ -f $theirs/commondir ]] && common=$(cd "$theirs" && realpath "$(<commondir)")
-  echo "$common/objects" >"$GIT_DIR/objects/info/alternates"
-  ln -s "$common/info" "$GIT_DIR/info"
-  base=${base:-$(git hash-object -t tree /dev/null)}
-
-  local git=(git -c core.fsync=none -c core.safecrlf=false)
-  [[ -d $common/lfs ]] && git+=(-c 'filter.lfs.process=git-lfs filter-process')
+  theirs=$(git rev-parse --resolve-git-dir "$PWD/.git")
+  echo "$theirs/objects" >"$GIT_DIR/objects/info/alternates"
+  ln -s "$theirs/info" "$GIT_DIR/info"
+  filtered=(git -c core.fsync=none -c core.safecrlf=false)
+  [[ ! -d $theirs/lfs ]] || filtered+=(-c 'filter.lfs.process=git-lfs filter-process')
   # Their index spares reading every file, and knows of ignored files that were added all the same.
   cp -p "$theirs"/index "$theirs"/sharedindex.* "$GIT_DIR" 2>/dev/null || true
-  if [[ ! -f $GIT_DIR/index ]] || ! "${git[@]}" update-index -q --unmerged --refresh >/dev/null; then
+  if [[ ! -f $GIT_DIR/index ]] || ! git ls-files -z -v --stage >"$GIT_DIR/entries"; then
     rm -f "$GIT_DIR/index"
     git read-tree "$base"
+    git ls-files -z -v --stage >"$GIT_DIR/entries"
   fi
-  "${git[@]}" add --update
+}
 
-  git ls-files -z --others --exclude-standard >"$GIT_DIR/others"
-  while IFS= read -r -d '' path; do
-    if [[ $path == */ ]]; then
-      nested+=("${path%/}")
-    elif [[ -L $path || -r $path ]]; then
-      printf '%s\0' "$path"
-    else
-      echo "$prefix$path cannot be read, so it is left out" >&2
-    fi
-  done <"$GIT_DIR/others" >"$GIT_DIR/new"
-  [[ -s $GIT_DIR/new ]] && "${git[@]}" update-index -z --add --remove --replace --stdin <"$GIT_DIR/new"
+tell_of_other_work() {
+  local notice='%(refname) is not checked out, so its commits are only in the archive'
+  [[ ! -e $theirs/MERGE_HEAD ]] || echo "a merge is unfinished, so there may be conflict markers" >&2
+  GIT_DIR=$theirs git for-each-ref --no-merged HEAD --format="$notice" refs/heads refs/stash >&2 2>/dev/null || true
+}
 
-  if [[ -d $common/lfs ]]; then
-    # A pointer to an object that no server has would be of no use, so changed files go in whole.
-    git diff-index -z --cached --name-only --diff-filter=AM "$base" -- ':(attr:filter=lfs)' |
-      xargs -0 -r git --literal-pathspecs add --renormalize --
-  fi
-
-  # Git sees an inner repository as one commit ID. Only a submodule of the source is worth that to anyone.
-  declare -A pins=()
+# Undoes what hides a file from Git: a mark in the index, or an inner repository that is no submodule of the source.
+uncover_files() {
+  local entry pin
   while IFS= read -r -d '' entry; do
     path=${entry#*$'\t'}
-    nested+=("$path")
-    pin=$(git --literal-pathspecs ls-tree "$base" -- "$path")
-    if [[ $pin == 160000* ]]; then
+    if [[ $entry != ?\ 160000* ]]; then
+      # What a sparse checkout leaves out has not been deleted.
+      [[ -e $path || $entry != [Ss]* ]] || continue
+      git update-index --no-assume-unchanged -- "$path"
+      git update-index --no-skip-worktree -- "$path"
+    elif pin=$(git --literal-pathspecs ls-tree "$base" -- "$path") && [[ $pin == 160000* && -d $path && ! -L $path ]]; then
       pin=${pin#160000 commit }
       pins[$path]=${pin%%$'\t'*}
     else
       git update-index --force-remove -- "$path"
     fi
-  done < <(git ls-files -z --stage | grep -az ^160000)
+  done < <(grep -azE '^([a-zS] |. 160000)' "$GIT_DIR/entries")
 
-  git diff-index --cached --binary --patch --src-prefix="a/$prefix" --dst-prefix="b/$prefix" "$base" --
-  for path in "${nested[@]}"; do
-    [[ -e $path/.git && ! -L $path ]] || continue
-    (
-      cd "./$path"
-      changes "$prefix$path/" "${pins[$path]:-}"
-    )
+  # Git looks into an inner repository once the index has an entry below it. That entry goes again, as deleted.
+  git ls-files -z --others --exclude-standard >"$GIT_DIR/new"
+  while grep -azq '/$' "$GIT_DIR/new"; do
+    while IFS= read -r -d '' path; do
+      git update-index --add --replace --cacheinfo "100644,$(git hash-object /dev/null),$path.zeroshot-placeholder"
+    done < <(grep -az '/$' "$GIT_DIR/new")
+    git ls-files -z --others --exclude-standard >"$GIT_DIR/new"
+  done
+}
+
+stage_files() {
+  "${filtered[@]}" update-index -q --unmerged --ignore-submodules --refresh >/dev/null || true
+  {
+    "${filtered[@]}" diff-files -z --name-only --ignore-submodules
+    # Files that were only taken out of the index.
+    git diff-index -z --cached --name-only --ignore-submodules --diff-filter=D "$base" --
+    cat "$GIT_DIR/new"
+  } | sort_out >"$GIT_DIR/present" 3>"$GIT_DIR/absent"
+  [[ ! -s $GIT_DIR/absent ]] || git update-index -z --force-remove --stdin <"$GIT_DIR/absent"
+  [[ ! -s $GIT_DIR/present ]] || "${filtered[@]}" update-index -z --add --remove --replace --stdin <"$GIT_DIR/present"
+
+  if [[ -d $theirs/lfs ]]; then
+    # A pointer to an object that no server has would be of no use, so changed files go in whole.
+    git diff-index -z --cached --name-only --diff-filter=AM "$base" -- ':(attr:filter=lfs)' |
+      xargs -0 -r git --literal-pathspecs add --renormalize --
+  fi
+}
+
+# Passes on the paths that Git can store, and writes those that are gone to descriptor 3.
+sort_out() {
+  local folder
+  while IFS= read -r -d '' path; do
+    folder=./$path
+    while folder=${folder%/*} && [[ $folder != . && ! -L $folder && (-x $folder || ! -d $folder) ]]; do :; done
+    if [[ $folder == . && (-L $path || -f $path && -r $path) ]]; then
+      printf '%s\0' "$path"
+    elif [[ ! -L $folder && ($folder != . || -f $path) ]]; then
+      echo "$prefix$path cannot be read, so it is left out" >&2
+    else
+      printf '%s\0' "$path" >&3
+    fi
   done
 }
 
