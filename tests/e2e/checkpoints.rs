@@ -154,7 +154,8 @@ fn files_that_cannot_be_saved_or_that_keep_changing_neither_hang_nor_fail_a_run(
             while True:
                 with open("restless", "wb", 0) as file:
                     for _ in range(64): file.write(bytes(65536))
-                os.makedirs("fleeting/inner"); os.symlink("/", "fleeting/inner/link"); shutil.rmtree("fleeting")
+                os.makedirs("fleeting/inner"); os.symlink("/", "fleeting/inner/link")
+                shutil.rmtree("fleeting")
                 open("fleeting", "w").close(); os.remove("fleeting")' &
         until test -e restless; do sleep 0.01; done"#;
     let world = World::for_trail().start();

@@ -16,11 +16,11 @@ use crate::support::rpc::Rpc;
 use crate::support::run::{Checkpoint, Run, message_of};
 use crate::support::trail::{NODES, turn};
 use crate::support::wait::wait_until;
+use crate::support::world::Builder;
 use crate::support::{COMMIT, Value, World, assert_contains, json};
 
 const SEED: u64 = 0x5eed;
 const KILLS: usize = 100;
-const SERVERS: usize = 4;
 /// What a node prints once its edits are made and committed.
 const DONE: &str = "work is done";
 
@@ -31,12 +31,13 @@ fn a_hundred_kills_lose_no_submission_log_line_or_edit_and_leave_no_process() {
     let moments: Vec<_> = (0..KILLS).map(|_| Moment::random(&mut random, lines)).collect();
 
     let phases = thread::scope(|scope| {
-        let lane = |moments: &[Moment]| {
-            let mut world = start_world();
+        let lane = |world: Builder, moments: &[Moment]| {
+            let mut world = world.start();
             Vec::from_iter(moments.iter().map(|moment| crash_and_recover(&mut world, moment)))
         };
-        let lanes: Vec<_> =
-            moments.chunks(KILLS / SERVERS).map(|part| scope.spawn(move || lane(part))).collect();
+        let worlds = [world(), world(), world(), world().by_ordinary_user()];
+        let shares = moments.chunks(KILLS / worlds.len()).zip(worlds);
+        let lanes: Vec<_> = shares.map(|(share, world)| scope.spawn(move || lane(world, share))).collect();
         Vec::from_iter(lanes.into_iter().flat_map(|lane| lane.join().unwrap()))
     });
 
@@ -52,7 +53,7 @@ fn a_hundred_kills_lose_no_submission_log_line_or_edit_and_leave_no_process() {
 
 #[test]
 fn a_chain_whose_every_attempt_is_killed_only_ever_gains_work() {
-    let (mut world, mut random) = (start_world(), Random(SEED));
+    let (mut world, mut random) = (world().start(), Random(SEED));
     world.fail_next("one");
     let mut run = world.submit(&job(&world).request());
     let mut trail = run.wait().trail();
@@ -186,8 +187,8 @@ fn phase_of(log: &str, calls: &[Call]) -> &'static str {
     }
 }
 
-fn start_world() -> World {
-    World::with_agent(|call| {
+fn world() -> Builder {
+    World::with().agent(|call| {
         let node = call.model();
         let edits = format!("mkdir -p {node}; for n in {{1..20}}; do echo {node} >{node}/$n; done");
         turn(node, "accepted", &format!("setsid sleep 999 & {edits}; {COMMIT} && echo {DONE}"))
@@ -202,7 +203,7 @@ fn job(world: &World) -> Job {
 }
 
 fn lines_of_a_whole_run() -> usize {
-    let world = start_world();
+    let world = world().start();
     job(&world).run().succeeded().log_events().len()
 }
 

@@ -26,8 +26,10 @@ const LATER_EDITS: &str = r#"
     echo bbbb >ignored-same-size; touch -d 2001-02-03 ignored-same-size
     echo shared >twin; ln twin other-twin
     echo odd | tee $'not-utf8-\xff\xfe' $'two\nlines' ./-dash 'späce d' .wh.tool >/dev/null
-    long=$(printf 'long%.0s' {1..50}); mkdir -p $long/$long; echo far >$long/$long/$long; ln -s $long/$long far
-    mkdir -p cache/module; echo cached >cache/module/file; chmod 444 cache/module/file; chmod 555 cache/module cache
+    long=$(printf 'long%.0s' {1..50}); mkdir -p $long/$long
+    echo far >$long/$long/$long; ln -s $long/$long far
+    mkdir -p cache/module; echo cached >cache/module/file
+    chmod 444 cache/module/file; chmod 555 cache/module cache
     touch -d '1999-12-31 23:59:59' empty; touch -h -d 2010-01-01 dangling"#;
 
 /// Every entry's kind, mode, time, target and content, and what Git makes of them.

@@ -26,6 +26,7 @@ mod retention;
 mod secrets;
 mod source;
 mod stopping;
+mod storage_format;
 mod submission;
 mod successors;
 mod support;

@@ -150,7 +150,8 @@ fn an_lfs_file_is_in_it_with_its_real_content_and_only_if_it_changed() {
 fn it_does_not_depend_on_how_the_agent_left_git() {
     let settings = "git config diff.noprefix true; git config color.ui always; git config diff.context 0
         git config diff.external false; git config core.fileMode false; git config core.symlinks false
-        git config diff.shout.textconv 'tr a-z A-Z <'; mkdir -p .git/info; echo '* diff=shout' >.git/info/attributes";
+        git config diff.shout.textconv 'tr a-z A-Z <'
+        mkdir -p .git/info; echo '* diff=shout' >.git/info/attributes";
     for mischief in [
         settings,
         "touch .git/index.lock .git/HEAD.lock",
