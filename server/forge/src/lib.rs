@@ -1,0 +1,152 @@
+//! GitHub and GitLab behind one trait, over their HTTP APIs.
+//!
+//! Each method makes one try. Its caller decides whether to wait and call again, so every method but
+//! [`Forge::post_comment`] is safe to repeat.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use zeroshot_protocol::forge::{Discussion, Project, ReviewScope};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// It may pass: a network failure, a 5xx, a rate limit, or something that the forge has not caught up with.
+    /// A request that changes something may or may not have taken effect.
+    #[error("{cause}")]
+    Passing { cause: String, retry_after: Option<Duration> },
+    /// The token is wrong, or lacks the right.
+    #[error("{0}")]
+    Denied(String),
+    /// The forge has clearly refused, or has said something that we cannot use.
+    #[error("{0}")]
+    Refused(String),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// What a client needs beside its [`Project`].
+pub struct Access {
+    pub token: String,
+    /// The operator's `https_proxy`, `all_proxy`, `no_proxy` and `SSL_CERT_FILE`, where set. Without that file, the
+    /// system's certificates are trusted.
+    pub network: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Pull {
+    pub number: u64,
+    pub url: String,
+    pub title: String,
+    pub body: String,
+    pub head: String,
+    pub state: PullState,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum PullState {
+    Open,
+    Closed,
+    /// With the commit that brought it into the base branch.
+    Merged(String),
+}
+
+/// All of it holds for the commit `head`.
+#[derive(Debug)]
+pub struct Status {
+    pub head: String,
+    pub state: PullState,
+    pub readiness: Readiness,
+    /// The last time that a merge queue let it go without merging it.
+    pub last_removal: Option<Removal>,
+}
+
+#[derive(Debug)]
+pub enum Readiness {
+    /// With what it is waiting for, to follow the words "Waiting for".
+    Waiting(String),
+    Conflict,
+    /// A required check has failed. Optional ones that failed are listed too.
+    ChecksFailed(Vec<FailedCheck>),
+    /// It must have the base's tip, and [`Forge::update_branch`] can bring that.
+    Behind,
+    /// All that it lacks is a person's approval.
+    NeedsApproval,
+    Ready,
+    Queued,
+}
+
+#[derive(Debug)]
+pub struct FailedCheck {
+    pub name: String,
+    pub url: String,
+    pub is_required: bool,
+    /// For [`Forge::job_log`].
+    pub job: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Removal {
+    pub id: String,
+    pub reason: String,
+}
+
+#[derive(Debug)]
+pub struct Feedback {
+    /// Such as `issue_comment:7`, `review:8` or `review_comment:9`.
+    pub id: String,
+    pub author: String,
+    pub body: String,
+    /// Such as `src/main.rs:12`.
+    pub location: Option<String>,
+}
+
+#[derive(Debug)]
+pub struct Comment {
+    pub id: String,
+    pub url: String,
+    pub body: String,
+}
+
+#[allow(async_fn_in_trait, reason = "its callers need no bound on the futures")]
+pub trait Forge: Sized {
+    fn connect(project: &Project, access: &Access) -> Result<Self>;
+
+    /// A title as the forge will keep it, with nothing in it that the forge would act on.
+    fn inert_title(title: &str) -> String;
+
+    /// Markdown in which the forge finds no command. Applying it twice changes nothing more.
+    fn inert_text(text: &str) -> String;
+
+    /// The pull request from this project's branch `head` into `base`, in any state. Two are an error.
+    async fn find_pull(&self, head: &str, base: &str) -> Result<Option<Pull>>;
+
+    /// "It exists already" and "there is no such branch" are [`Error::Passing`].
+    async fn open_pull(&self, head: &str, base: &str, title: &str, body: &str) -> Result<Pull>;
+
+    async fn update_pull(&self, number: u64, title: &str, body: &str) -> Result<()>;
+
+    async fn status(&self, number: u64) -> Result<Status>;
+
+    /// At most the last `bytes` of a job's log.
+    async fn job_log(&self, job: u64, bytes: usize) -> Result<String>;
+
+    /// What people with write access have said, as they have it now. A failed look-up of rights is an error.
+    async fn feedback(&self, number: u64) -> Result<Vec<Feedback>>;
+
+    /// Has the forge merge the base into the branch, if that is still at `head`.
+    async fn update_branch(&self, number: u64, head: &str) -> Result<()>;
+
+    /// Asks for the merge of exactly `head`, or for its place in the merge queue. Only [`Forge::status`] tells that it
+    /// has happened. A head or base that has just moved is [`Error::Passing`].
+    async fn merge(&self, number: u64, head: &str) -> Result<()>;
+
+    /// Does nothing if it is in no queue.
+    async fn leave_queue(&self, number: u64) -> Result<()>;
+
+    /// The comments that the token's own user has made.
+    async fn own_comments(&self, discussion: Discussion) -> Result<Vec<Comment>>;
+
+    async fn post_comment(&self, discussion: Discussion, body: &str) -> Result<Comment>;
+
+    async fn review_scope(&self, number: u64) -> Result<ReviewScope>;
+}
