@@ -3,10 +3,18 @@
 //! Each method makes one try. Its caller decides whether to wait and call again, so every method but
 //! [`Forge::post_comment`] is safe to repeat.
 
+mod github;
+mod gitlab;
+mod http;
+mod shared;
+
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use zeroshot_protocol::forge::{Discussion, Project, ReviewScope};
+
+pub use github::{GitHub, resolve_task};
+pub use gitlab::GitLab;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -20,6 +28,12 @@ pub enum Error {
     /// The forge has clearly refused, or has said something that we cannot use.
     #[error("{0}")]
     Refused(String),
+}
+
+impl Error {
+    fn passing(cause: impl Into<String>) -> Self {
+        Self::Passing { cause: cause.into(), retry_after: None }
+    }
 }
 
 pub type Result<T> = std::result::Result<T, Error>;

@@ -1,0 +1,264 @@
+//! github.com, GitHub Enterprise Cloud on ghe.com, and Enterprise Server.
+
+mod checks;
+mod graphql;
+mod rest;
+mod rules;
+mod state;
+mod task;
+
+use reqwest::{Method, StatusCode};
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value, json};
+use url::Url;
+use zeroshot_protocol::forge::{Discussion, Project, ReviewScope};
+
+pub use task::resolve_task;
+
+use crate::http::{self, Api, MAX_PAGES, segment};
+use crate::shared::{from_writers, judge_refused_merge, one_line, only_pull};
+use crate::{Access, Comment, Error, Feedback, Forge, Pull, Readiness, Result, Status};
+
+const MAX_TITLE: usize = 256;
+
+const VIEWER: &str = "query Viewer { viewer { databaseId } }";
+const UPDATE_BRANCH: &str = "mutation UpdateBranch($id: ID!, $head: GitObjectID!) {
+  updatePullRequestBranch(input: {pullRequestId: $id, expectedHeadOid: $head, updateMethod: MERGE}) {
+    clientMutationId
+  }
+}";
+const MERGE: &str = "mutation Merge($id: ID!, $head: GitObjectID!, $method: PullRequestMergeMethod!) {
+  mergePullRequest(input: {pullRequestId: $id, expectedHeadOid: $head, mergeMethod: $method}) { clientMutationId }
+}";
+const ENQUEUE: &str = "mutation Enqueue($id: ID!, $head: GitObjectID!) {
+  enqueuePullRequest(input: {pullRequestId: $id, expectedHeadOid: $head}) { clientMutationId }
+}";
+const DEQUEUE: &str =
+    "mutation Dequeue($id: ID!) { dequeuePullRequest(input: {id: $id}) { clientMutationId } }";
+
+pub struct GitHub {
+    api: Api,
+    graphql_url: Url,
+    owner: String,
+    name: String,
+    /// `/repos/OWNER/NAME`.
+    repo: String,
+}
+
+impl Forge for GitHub {
+    fn connect(project: &Project, access: &Access) -> Result<Self> {
+        let (owner, name) = project
+            .repository
+            .split_once('/')
+            .ok_or_else(|| Error::Refused(format!("{} is not of the form owner/name", project.repository)))?;
+        let (rest_url, graphql_url) = endpoints(&http::parse(&project.base)?);
+        let api = Api::new(&rest_url, access, |token| {
+            vec![
+                ("authorization", format!("Bearer {token}")),
+                ("accept", "application/vnd.github+json".into()),
+                ("x-github-api-version", "2022-11-28".into()),
+            ]
+        })?;
+        let repo = format!("/repos/{}/{}", segment(owner), segment(name));
+        Ok(Self {
+            api,
+            graphql_url: http::parse(&graphql_url)?,
+            owner: owner.into(),
+            name: name.into(),
+            repo,
+        })
+    }
+
+    fn inert_title(title: &str) -> String {
+        one_line(title, MAX_TITLE)
+    }
+
+    /// GitHub runs no commands from text.
+    fn inert_text(text: &str) -> String {
+        text.to_owned()
+    }
+
+    async fn find_pull(&self, head: &str, base: &str) -> Result<Option<Pull>> {
+        let query = [("state", "all"), ("head", &format!("{}:{head}", self.owner)), ("base", base)];
+        let pulls: Vec<rest::PullRequest> = self.api.list(&format!("{}/pulls", self.repo), &query).await?;
+        let ours = pulls.into_iter().filter(|pull| pull.joins(head, base));
+        only_pull(ours.map(rest::PullRequest::into_pull).collect::<Result<_>>()?)
+    }
+
+    async fn open_pull(&self, head: &str, base: &str, title: &str, body: &str) -> Result<Pull> {
+        let request = json!({"title": title, "body": body, "head": head, "base": base});
+        let reply = self.api.send(Method::POST, &format!("{}/pulls", self.repo), &request).await?;
+        if reply.status == StatusCode::UNPROCESSABLE_ENTITY {
+            let complaint = reply.complaint();
+            if ["already exists", "field head", "Head sha can't be blank"]
+                .iter()
+                .any(|it| complaint.contains(it))
+            {
+                return Err(Error::passing(complaint));
+            }
+        }
+        reply.json::<rest::PullRequest>()?.into_pull()
+    }
+
+    async fn update_pull(&self, number: u64, title: &str, body: &str) -> Result<()> {
+        let request = json!({"title": title, "body": body});
+        self.api.send(Method::PATCH, &self.pull_path(number), &request).await?.success()
+    }
+
+    async fn status(&self, number: u64) -> Result<Status> {
+        let mut pull = self.state(number, None).await?.pull_request;
+        let mut checks = Vec::new();
+        for _ in 0..MAX_PAGES {
+            let Some(cursor) = pull.take_checks(&mut checks) else { return pull.status(&checks) };
+            let next = self.state(number, Some(cursor)).await?.pull_request;
+            if next.checked_commit() != pull.checked_commit() {
+                return Err(Error::passing("the branch moved while its checks were being read"));
+            }
+            pull = next;
+        }
+        Err(Error::Refused(format!("the pull request has over {MAX_PAGES} pages of checks")))
+    }
+
+    async fn job_log(&self, job: u64, bytes: usize) -> Result<String> {
+        self.api.tail(&format!("{}/actions/jobs/{job}/logs", self.repo), bytes).await
+    }
+
+    async fn feedback(&self, number: u64) -> Result<Vec<Feedback>> {
+        let comments = self.api.list(&self.comments_path(Discussion::Pull(number)), &[]).await?;
+        // In this order, the review of each inline comment is among the reviews.
+        let inline = self.api.list(&format!("{}/comments", self.pull_path(number)), &[]).await?;
+        let reviews = self.api.list(&format!("{}/reviews", self.pull_path(number)), &[]).await?;
+        from_writers(rest::published(comments, reviews, inline), |user, login| self.may_write(user, login))
+            .await
+    }
+
+    async fn update_branch(&self, number: u64, head: &str) -> Result<()> {
+        let id = self.state(number, None).await?.pull_request.id;
+        let Err(error) = self.mutate(UPDATE_BRANCH, json!({"id": id, "head": head})).await else {
+            return Ok(());
+        };
+        // A refusal stands only if nothing has changed since: a push, a conflict, or our own earlier request.
+        let Error::Refused(refusal) = error else { return Err(error) };
+        let now = self.status(number).await?;
+        let stands = now.head == head && matches!(now.readiness, Readiness::Behind);
+        Err(if stands { Error::Refused(refusal) } else { Error::passing(refusal) })
+    }
+
+    async fn merge(&self, number: u64, head: &str) -> Result<()> {
+        let repository = self.state(number, None).await?;
+        let id = &repository.pull_request.id;
+        let outcome = if repository.pull_request.is_merge_queue_enabled {
+            self.mutate(ENQUEUE, json!({"id": id, "head": head})).await
+        } else {
+            let method = repository.merge_method().ok_or_else(|| {
+                Error::Refused(
+                    "the repository's settings and the base branch's rules leave no merge method".into(),
+                )
+            })?;
+            self.mutate(MERGE, json!({"id": id, "head": head, "method": method})).await
+        };
+        match outcome {
+            Err(Error::Refused(refusal)) => judge_refused_merge(self, number, head, refusal).await,
+            other => other,
+        }
+    }
+
+    async fn leave_queue(&self, number: u64) -> Result<()> {
+        let pull = self.state(number, None).await?.pull_request;
+        if !pull.is_in_merge_queue {
+            return Ok(());
+        }
+        match self.mutate(DEQUEUE, json!({"id": pull.id})).await {
+            Err(Error::Refused(_)) if !self.state(number, None).await?.pull_request.is_in_merge_queue => {
+                Ok(())
+            }
+            other => other,
+        }
+    }
+
+    async fn own_comments(&self, discussion: Discussion) -> Result<Vec<Comment>> {
+        // REST's `/user` refuses an app's token.
+        let me: u64 = self.graphql(VIEWER, json!({}), "/viewer/databaseId").await?;
+        let comments: Vec<rest::Remark> = self.api.list(&self.comments_path(discussion), &[]).await?;
+        let own =
+            comments.into_iter().filter(|comment| comment.user.as_ref().is_some_and(|user| user.id == me));
+        Ok(own.map(rest::Remark::into_comment).collect())
+    }
+
+    async fn post_comment(&self, discussion: Discussion, body: &str) -> Result<Comment> {
+        let reply =
+            self.api.send(Method::POST, &self.comments_path(discussion), &json!({"body": body})).await?;
+        reply.created().map(rest::Remark::into_comment)
+    }
+
+    async fn review_scope(&self, number: u64) -> Result<ReviewScope> {
+        self.api.get::<rest::PullRequest>(&self.pull_path(number)).await?.scope()
+    }
+}
+
+impl GitHub {
+    async fn state(&self, number: u64, checks_after: Option<String>) -> Result<state::Repository> {
+        let mut variables = self.pull_variables(number);
+        variables["after"] = checks_after.into();
+        self.graphql(state::QUERY, variables, "/repository").await
+    }
+
+    /// A 404 is GitHub's answer for a name that is no user's, such as some apps'.
+    async fn may_write(&self, user: u64, login: String) -> Result<bool> {
+        let path = format!("{}/collaborators/{}/permission", self.repo, segment(&login));
+        Ok(self
+            .api
+            .find::<rest::Permission>(&path)
+            .await?
+            .is_some_and(|permission| permission.lets_write(user)))
+    }
+
+    async fn graphql<T: DeserializeOwned>(&self, query: &str, variables: Value, pointer: &str) -> Result<T> {
+        let request = json!({"query": query, "variables": variables});
+        graphql::data(&self.api.send_to(Method::POST, &self.graphql_url, &request).await?, pointer)
+    }
+
+    async fn mutate(&self, mutation: &str, variables: Value) -> Result<()> {
+        self.graphql::<Map<_, _>>(mutation, variables, "").await.map(drop)
+    }
+
+    fn pull_variables(&self, number: u64) -> Value {
+        json!({"owner": self.owner, "name": self.name, "number": number})
+    }
+
+    fn pull_path(&self, number: u64) -> String {
+        format!("{}/pulls/{number}", self.repo)
+    }
+
+    fn comments_path(&self, (Discussion::Issue(number) | Discussion::Pull(number)): Discussion) -> String {
+        format!("{}/issues/{number}/comments", self.repo)
+    }
+}
+
+/// The addresses of the REST and the GraphQL API.
+fn endpoints(base: &Url) -> (String, String) {
+    let host = base.host_str().unwrap_or_default();
+    if host == "github.com" || host.ends_with(".ghe.com") {
+        let api = format!("https://api.{}", base.authority());
+        (api.clone(), api + "/graphql")
+    } else {
+        let base = base.as_str().trim_end_matches('/');
+        (format!("{base}/api/v3"), format!("{base}/api/graphql"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn finds_the_api_of_each_edition() {
+        for (base, rest, graphql) in [
+            ("https://github.com", "https://api.github.com", "https://api.github.com/graphql"),
+            ("https://acme.ghe.com", "https://api.acme.ghe.com", "https://api.acme.ghe.com/graphql"),
+            ("https://git.test:8443", "https://git.test:8443/api/v3", "https://git.test:8443/api/graphql"),
+        ] {
+            assert_eq!(endpoints(&base.parse().unwrap()), (rest.into(), graphql.into()));
+        }
+    }
+}

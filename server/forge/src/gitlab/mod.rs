@@ -1,0 +1,274 @@
+//! gitlab.com, and GitLab on any other address.
+
+mod notes;
+mod state;
+mod text;
+
+use reqwest::{Method, StatusCode};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::json;
+use zeroshot_protocol::forge::{Discussion, Project, ReviewScope};
+
+use self::notes::{Member, Note, Reviewer, Thread, User};
+use self::state::{MergeRequest, Pipeline, Settings};
+use crate::http::{Api, segment};
+use crate::shared::{from_writers, judge_refused_merge, only_pull};
+use crate::{
+    Access, Comment, Error, FailedCheck, Feedback, Forge, Pull, PullState, Readiness, Result, Status,
+};
+
+pub struct GitLab {
+    api: Api,
+    /// `/projects/ID`.
+    project: String,
+    web_url: String,
+}
+
+#[derive(Deserialize)]
+struct Commit {
+    parent_ids: Vec<String>,
+}
+
+#[derive(Deserialize)]
+struct Job {
+    id: u64,
+    name: String,
+    web_url: String,
+    allow_failure: bool,
+}
+
+impl Forge for GitLab {
+    fn connect(project: &Project, access: &Access) -> Result<Self> {
+        let Project { base, repository, .. } = project;
+        let api = Api::new(&format!("{base}/api/v4"), access, |token| vec![("private-token", token.into())])?;
+        Ok(Self {
+            api,
+            project: format!("/projects/{}", segment(repository)),
+            web_url: format!("{base}/{repository}"),
+        })
+    }
+
+    fn inert_title(title: &str) -> String {
+        text::inert_title(title)
+    }
+
+    fn inert_text(text: &str) -> String {
+        text::inert_text(text)
+    }
+
+    async fn find_pull(&self, head: &str, base: &str) -> Result<Option<Pull>> {
+        let query = [("state", "all"), ("source_branch", head), ("target_branch", base)];
+        let found: Vec<MergeRequest> =
+            self.api.list(&format!("{}/merge_requests", self.project), &query).await?;
+        only_pull(found.into_iter().filter(|it| it.joins(head, base)).map(MergeRequest::into_pull).collect())
+    }
+
+    async fn open_pull(&self, head: &str, base: &str, title: &str, body: &str) -> Result<Pull> {
+        let request =
+            json!({"source_branch": head, "target_branch": base, "title": title, "description": body});
+        let reply =
+            self.api.send(Method::POST, &format!("{}/merge_requests", self.project), &request).await?;
+        if reply.status.is_client_error() {
+            let complaint = reply.complaint();
+            let says = |words| complaint.to_lowercase().contains(words);
+            if reply.status == StatusCode::CONFLICT || says("source") && says("not exist") {
+                return Err(Error::passing(complaint));
+            }
+        }
+        reply.json().map(MergeRequest::into_pull)
+    }
+
+    async fn update_pull(&self, number: u64, title: &str, body: &str) -> Result<()> {
+        // A person who made it a draft has held it back, and a plain title would undo that.
+        let is_draft = self.merge_request(number).await?.draft;
+        let title = if is_draft { text::draft_title(title) } else { title.to_owned() };
+        let request = json!({"title": title, "description": body});
+        self.api.send(Method::PUT, &self.pull_path(number), &request).await?.success()
+    }
+
+    async fn status(&self, number: u64) -> Result<Status> {
+        let settings: Settings = self.api.get(&self.project).await?;
+        // The train comes first, so that one that has just left it shows as merged or as removed.
+        let is_queued = settings.has_trains() && self.is_on_train(number).await?;
+        let request = self.merge_request(number).await?;
+        let head = request
+            .sha
+            .clone()
+            .ok_or_else(|| Error::passing("GitLab is still preparing the merge request"))?;
+        let state = request.pull_state();
+        if state != PullState::Open {
+            return Ok(Status {
+                head,
+                state,
+                readiness: request.readiness(&settings, None),
+                last_removal: None,
+            });
+        }
+        let readiness =
+            if is_queued { Readiness::Queued } else { self.readiness(&request, &settings).await? };
+        let notes = if settings.has_trains() { self.notes(number).await? } else { Vec::new() };
+        let last_removal = notes.into_iter().rev().find_map(Note::into_removal);
+        Ok(Status { head, state, readiness, last_removal })
+    }
+
+    async fn job_log(&self, job: u64, bytes: usize) -> Result<String> {
+        self.api.tail(&format!("{}/jobs/{job}/trace", self.project), bytes).await
+    }
+
+    async fn feedback(&self, number: u64) -> Result<Vec<Feedback>> {
+        let notes = self.notes(number).await?.into_iter().filter_map(Note::into_feedback);
+        let reviewers =
+            self.api.find::<Vec<Reviewer>>(&format!("{}/reviewers", self.pull_path(number))).await?;
+        let reviews = reviewers.into_iter().flatten().filter_map(Reviewer::into_feedback);
+        from_writers(notes.chain(reviews).collect(), |user, _| self.may_write(user)).await
+    }
+
+    /// GitLab can only rebase, which would rewrite the branch, so [`Self::status`] never says `Behind`.
+    async fn update_branch(&self, _number: u64, _head: &str) -> Result<()> {
+        Err(Error::Refused("GitLab cannot merge the target branch into a merge request".into()))
+    }
+
+    async fn merge(&self, number: u64, head: &str) -> Result<()> {
+        let (method, path) = if self.api.get::<Settings>(&self.project).await?.has_trains() {
+            (Method::POST, self.train_path(number))
+        } else {
+            (Method::PUT, format!("{}/merge", self.pull_path(number)))
+        };
+        let reply = self.api.send(method, &path, &json!({"sha": head})).await?;
+        match reply.status {
+            status if status.is_success() => Ok(()),
+            StatusCode::CONFLICT => Err(Error::passing(reply.complaint())),
+            _ => judge_refused_merge(self, number, head, reply.complaint()).await,
+        }
+    }
+
+    async fn leave_queue(&self, number: u64) -> Result<()> {
+        if !self.api.get::<Settings>(&self.project).await?.has_trains() || !self.is_on_train(number).await? {
+            return Ok(());
+        }
+        let path = format!("{}/cancel_merge_when_pipeline_succeeds", self.pull_path(number));
+        let reply = self.api.send(Method::POST, &path, &json!({})).await?;
+        // It answers 201 even when it has cancelled nothing.
+        if self.is_on_train(number).await?
+            && self.merge_request(number).await?.pull_state() == PullState::Open
+        {
+            reply.success()?;
+            return Err(Error::passing("the merge request is still on the merge train"));
+        }
+        Ok(())
+    }
+
+    async fn own_comments(&self, discussion: Discussion) -> Result<Vec<Comment>> {
+        let me: User = self.api.get("/user").await?;
+        let path = format!("{}/{}/notes", self.project, page(discussion));
+        let notes: Vec<Note> = self.api.list(&path, &[("sort", "asc")]).await?;
+        let own = notes.into_iter().filter(|note| note.author.id == me.id && !note.system);
+        Ok(own.map(|note| self.comment(discussion, note)).collect())
+    }
+
+    async fn post_comment(&self, discussion: Discussion, body: &str) -> Result<Comment> {
+        let path = format!("{}/{}/notes", self.project, page(discussion));
+        let note = self.api.send(Method::POST, &path, &json!({"body": body})).await?.created()?;
+        Ok(self.comment(discussion, note))
+    }
+
+    async fn review_scope(&self, number: u64) -> Result<ReviewScope> {
+        let request = self.merge_request(number).await?;
+        let base_repository = self.api.get::<Settings>(&self.project).await?.path_with_namespace;
+        let head_repository = match request.source_project_id {
+            _ if !request.is_from_fork() => base_repository.clone(),
+            Some(fork) => self.api.get::<Settings>(&format!("/projects/{fork}")).await?.path_with_namespace,
+            None => {
+                return Err(Error::Refused("the project that the merge request came from is gone".into()));
+            }
+        };
+        let diff =
+            request.diff_refs.ok_or_else(|| Error::passing("GitLab is still preparing the merge request"))?;
+        Ok(ReviewScope {
+            base_repository,
+            base_branch: request.target_branch,
+            base_revision: diff.start_sha,
+            head_repository,
+            head_branch: request.source_branch,
+            head_revision: diff.head_sha,
+        })
+    }
+}
+
+impl GitLab {
+    async fn merge_request(&self, number: u64) -> Result<MergeRequest> {
+        self.api.get(&self.pull_path(number)).await
+    }
+
+    async fn readiness(&self, request: &MergeRequest, settings: &Settings) -> Result<Readiness> {
+        let pipeline = match &request.head_pipeline {
+            Some(pipeline) if self.tests(pipeline, &request.head()).await? => Some(pipeline),
+            _ => None,
+        };
+        let mut readiness = request.readiness(settings, pipeline);
+        if let (Readiness::ChecksFailed(failed), Some(pipeline)) = (&mut readiness, pipeline) {
+            let path = format!("{}/pipelines/{}/jobs", self.project, pipeline.id);
+            let jobs: Vec<Job> = self.api.list(&path, &[("scope[]", "failed")]).await?;
+            // The pipeline stays listed if no job is to blame: it was cancelled, or is invalid, or a child failed.
+            if jobs.iter().any(|job| !job.allow_failure) {
+                failed.clear();
+            }
+            failed.extend(jobs.into_iter().map(|job| FailedCheck {
+                name: job.name,
+                url: job.web_url,
+                is_required: !job.allow_failure,
+                job: Some(job.id),
+            }));
+        }
+        Ok(readiness)
+    }
+
+    /// Whether the pipeline ran on `head`, or on its merge with the target branch.
+    async fn tests(&self, pipeline: &Pipeline, head: &str) -> Result<bool> {
+        if pipeline.sha == head || !pipeline.runs_on_a_merge() {
+            return Ok(pipeline.sha == head);
+        }
+        let path = format!("{}/repository/commits/{}", self.project, segment(&pipeline.sha));
+        let merge: Option<Commit> = self.api.find(&path).await?;
+        Ok(merge.is_some_and(|merge| merge.parent_ids.iter().any(|parent| parent == head)))
+    }
+
+    async fn is_on_train(&self, number: u64) -> Result<bool> {
+        Ok(self.api.find::<IgnoredAny>(&self.train_path(number)).await?.is_some())
+    }
+
+    /// Oldest first.
+    async fn notes(&self, number: u64) -> Result<Vec<Note>> {
+        let threads: Vec<Thread> =
+            self.api.list(&format!("{}/discussions", self.pull_path(number)), &[]).await?;
+        let mut notes = Vec::from_iter(threads.into_iter().flat_map(|thread| thread.notes));
+        notes.sort_by_key(|note| note.id);
+        Ok(notes)
+    }
+
+    async fn may_write(&self, user: u64) -> Result<bool> {
+        let member: Option<Member> = self.api.find(&format!("{}/members/all/{user}", self.project)).await?;
+        Ok(member.is_some_and(|member| member.lets_write(user)))
+    }
+
+    fn comment(&self, discussion: Discussion, note: Note) -> Comment {
+        let url = format!("{}/-/{}#note_{}", self.web_url, page(discussion), note.id);
+        Comment { id: note.id.to_string(), url, body: note.body }
+    }
+
+    fn pull_path(&self, number: u64) -> String {
+        format!("{}/merge_requests/{number}", self.project)
+    }
+
+    fn train_path(&self, number: u64) -> String {
+        format!("{}/merge_trains/merge_requests/{number}", self.project)
+    }
+}
+
+fn page(discussion: Discussion) -> String {
+    match discussion {
+        Discussion::Issue(number) => format!("issues/{number}"),
+        Discussion::Pull(number) => format!("merge_requests/{number}"),
+    }
+}

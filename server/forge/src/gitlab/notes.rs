@@ -1,0 +1,120 @@
+//! What people, and GitLab itself, have said on a merge request.
+
+use serde::Deserialize;
+
+use crate::shared::{WORDLESS_CHANGE_REQUEST, location};
+use crate::{Feedback, Removal};
+
+const DEVELOPER: u64 = 30;
+
+#[derive(Deserialize)]
+pub struct Thread {
+    pub notes: Vec<Note>,
+}
+
+#[derive(Deserialize)]
+pub struct Note {
+    pub id: u64,
+    pub body: String,
+    pub author: User,
+    pub system: bool,
+    position: Option<Position>,
+}
+
+#[derive(Deserialize)]
+pub struct User {
+    pub id: u64,
+    username: String,
+}
+
+#[derive(Deserialize)]
+struct Position {
+    new_path: Option<String>,
+    old_path: Option<String>,
+    new_line: Option<u64>,
+    old_line: Option<u64>,
+}
+
+impl Note {
+    pub fn into_feedback(self) -> Option<(u64, Feedback)> {
+        let kind = if self.position.is_some() { "review_comment" } else { "issue_comment" };
+        let location =
+            self.position.and_then(|at| location(at.new_path.or(at.old_path), at.new_line.or(at.old_line)));
+        let (id, author) = (format!("{kind}:{}", self.id), self.author.username);
+        (!self.system).then_some((self.author.id, Feedback { id, author, body: self.body, location }))
+    }
+
+    /// A system note is the only record that a train keeps of those that it dropped.
+    pub fn into_removal(self) -> Option<Removal> {
+        let (_, rest) = ["removed", "aborted"]
+            .iter()
+            .find_map(|verb| self.body.strip_prefix(verb).filter(|_| self.system))?
+            .split_once(" this merge request from the merge train")?;
+        let reason = rest
+            .strip_prefix(" because ")
+            .map_or_else(|| format!("{} removed it", self.author.username), Into::into);
+        Some(Removal { id: self.id.to_string(), reason })
+    }
+}
+
+#[derive(Deserialize)]
+pub struct Reviewer {
+    user: User,
+    state: String,
+}
+
+impl Reviewer {
+    /// GitLab gives a review no ID, so its author's stands in.
+    pub fn into_feedback(self) -> Option<(u64, Feedback)> {
+        let (id, body) = (format!("review:{}", self.user.id), WORDLESS_CHANGE_REQUEST.into());
+        let feedback = Feedback { id, author: self.user.username, body, location: None };
+        (self.state == "requested_changes").then_some((self.user.id, feedback))
+    }
+}
+
+#[derive(Deserialize)]
+pub struct Member {
+    id: u64,
+    access_level: u64,
+    state: String,
+    /// `awaiting` until an owner has approved the membership.
+    membership_state: Option<String>,
+}
+
+impl Member {
+    pub fn lets_write(&self, user: u64) -> bool {
+        let is_active =
+            self.state == "active" && self.membership_state.as_deref().is_none_or(|it| it == "active");
+        self.id == user && self.access_level >= DEVELOPER && is_active
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_system_note_is_no_feedback_and_a_comment_is_no_removal() {
+        let body = "removed this merge request from the merge train because the pipeline did not succeed";
+        let note = |system| -> Note {
+            from_value(json!({"id": 7, "body": body, "system": system, "author": {"id": 5, "username": "a"}}))
+                .unwrap()
+        };
+        let removal = Removal { id: "7".into(), reason: "the pipeline did not succeed".into() };
+        assert_eq!((note(true).into_removal(), note(false).into_removal()), (Some(removal), None));
+        assert!(note(true).into_feedback().is_none());
+        assert_eq!(note(false).into_feedback().unwrap().1.id, "issue_comment:7");
+    }
+
+    #[test]
+    fn only_an_active_developer_or_above_writes() {
+        let writes = |level, state| {
+            from_value::<Member>(json!({"id": 5, "access_level": level, "state": state}))
+                .unwrap()
+                .lets_write(5)
+        };
+        assert_eq!([writes(30, "active"), writes(20, "active"), writes(50, "blocked")], [true, false, false]);
+    }
+}

@@ -1,0 +1,60 @@
+//! GitLab acts on text: a line such as `/merge` is a quick action, and a title can make a draft.
+
+use crate::shared::one_line;
+
+const MAX_TITLE: usize = 255;
+const DRAFT_PREFIXES: [&str; 3] = ["draft:", "[draft]", "(draft)"];
+
+pub fn inert_title(title: &str) -> String {
+    let line = one_line(title, usize::MAX);
+    let mut rest = line.as_str();
+    while let Some(prefix) = DRAFT_PREFIXES
+        .iter()
+        .find(|prefix| rest.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix)))
+    {
+        rest = rest[prefix.len()..].trim_start();
+    }
+    one_line(if rest.is_empty() { "Untitled change" } else { rest }, MAX_TITLE)
+}
+
+pub fn draft_title(title: &str) -> String {
+    one_line(&format!("Draft: {title}"), MAX_TITLE)
+}
+
+/// Code blocks are escaped too: where one ends is for GitLab's parser to say, and that has changed between versions.
+pub fn inert_text(text: &str) -> String {
+    // GitLab drops these before it looks for actions.
+    let text = text.replace(['\r', '\0'], "");
+    let lines = text.split('\n').map(|line| match line.trim_start().strip_prefix('/') {
+        Some(word) if word.starts_with(char::is_alphanumeric) => line.replacen('/', "\\/", 1),
+        _ => line.to_owned(),
+    });
+    Vec::from_iter(lines).join("\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_quick_action_survives() {
+        for (text, inert) in [
+            ("/merge", "\\/merge"),
+            ("Done.\r\n/Approve now\r\n", "Done.\n\\/Approve now\n"),
+            ("\r/\rclose", "\\/close"),
+            ("  /close", "  \\/close"),
+            ("```\n/close\n// a/b\n```", "```\n\\/close\n// a/b\n```"),
+        ] {
+            assert_eq!(inert_text(text), inert);
+            assert_eq!(inert_text(inert), inert);
+        }
+    }
+
+    #[test]
+    fn no_title_makes_a_draft() {
+        assert_eq!(inert_title("\u{feff} DRAFT: [Draft](draft)\nFix  it\r\n"), "Fix it");
+        assert_eq!(inert_title("Drafting é"), "Drafting é");
+        assert_eq!(inert_title("Draft:"), "Untitled change");
+        assert_eq!(inert_title(&"é".repeat(300)).chars().count(), 255);
+    }
+}

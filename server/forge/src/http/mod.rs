@@ -1,0 +1,235 @@
+//! JSON over HTTPS, as both forges speak it. The token goes to one origin and into no message.
+
+mod client;
+mod reply;
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use reqwest::header::{HeaderMap, HeaderName, HeaderValue, IF_NONE_MATCH, LOCATION};
+use reqwest::{Client, Method, Response, StatusCode};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use url::Url;
+
+pub use reply::Reply;
+
+use crate::{Access, Error, Result};
+
+const MAX_BODY: usize = 32 << 20;
+const MAX_LIST: usize = 64 << 20;
+pub const MAX_PAGES: usize = 100;
+const PAGE_SIZE: usize = 100;
+const MAX_REDIRECTS: usize = 5;
+
+pub struct Api {
+    client: Client,
+    root: Url,
+    token: Arc<str>,
+    /// With the token among them.
+    headers: HeaderMap,
+    /// The last answer to each GET that had an ETag. GitHub does not count a 304 against the token's limit.
+    known: Mutex<HashMap<Url, Arc<Reply>>>,
+}
+
+impl Api {
+    /// `headers` turns the token into the headers of every request.
+    pub fn new(
+        root: &str,
+        access: &Access,
+        headers: fn(&str) -> Vec<(&'static str, String)>,
+    ) -> Result<Self> {
+        let token = access.token.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
+        if token.is_empty() {
+            return Err(Error::Denied("there is no token for the forge".into()));
+        }
+        let headers = headers(token).into_iter().map(|(name, value)| {
+            let mut value = HeaderValue::try_from(value).map_err(|_| {
+                Error::Denied("the token has a line break or a control character in it".into())
+            })?;
+            value.set_sensitive(true);
+            Ok((HeaderName::from_static(name), value))
+        });
+        Ok(Self {
+            headers: headers.collect::<Result<_>>()?,
+            client: client::build(&access.network)?,
+            root: parse(root)?,
+            token: token.into(),
+            known: Mutex::default(),
+        })
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        self.get_reply(&self.url(path)?).await?.json()
+    }
+
+    /// `None` on a 404.
+    pub async fn find<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>> {
+        let reply = self.get_reply(&self.url(path)?).await?;
+        if reply.status == StatusCode::NOT_FOUND { Ok(None) } else { reply.json().map(Some) }
+    }
+
+    /// Every page, or an error: never a part.
+    pub async fn list<T: DeserializeOwned>(&self, path: &str, query: &[(&str, &str)]) -> Result<Vec<T>> {
+        let mut url = self.url(path)?;
+        url.query_pairs_mut().extend_pairs(query).append_pair("per_page", &PAGE_SIZE.to_string());
+        let (mut items, mut bytes) = (Vec::new(), 0);
+        for _ in 0..MAX_PAGES {
+            let reply = self.get_reply(&url).await?;
+            bytes += reply.body.len();
+            if bytes > MAX_LIST {
+                break;
+            }
+            let page: Vec<T> = reply.json()?;
+            let is_full = page.len() >= PAGE_SIZE;
+            items.extend(page);
+            let Some(next) = reply.next_page(&url)? else {
+                // A full last page keeps its ETag when another page appears behind it.
+                if is_full {
+                    self.known().remove(&url);
+                }
+                return Ok(items);
+            };
+            url = next;
+        }
+        Err(Error::Refused(format!("the list at {path} is over {MAX_PAGES} pages or {} MiB", MAX_LIST >> 20)))
+    }
+
+    /// The caller judges any status that [`Reply::screen`] lets through.
+    pub async fn send(&self, method: Method, path: &str, body: &Value) -> Result<Reply> {
+        self.send_to(method, &self.url(path)?, body).await
+    }
+
+    pub async fn send_to(&self, method: Method, url: &Url, body: &Value) -> Result<Reply> {
+        let response = self.request(&method, url, Some(body), None).await?;
+        self.read(&method, url, response).await
+    }
+
+    /// The last `bytes` of a text, which the forge may keep on another host.
+    pub async fn tail(&self, path: &str, bytes: usize) -> Result<String> {
+        let url = self.url(path)?;
+        let failed = |error| unreachable_forge(&Method::GET, &url, error);
+        let mut response = self.request(&Method::GET, &url, None, None).await?;
+        for _ in 0..MAX_REDIRECTS {
+            let Some(elsewhere) = redirection(&response) else { break };
+            response = self.client.get(elsewhere).send().await.map_err(failed)?;
+        }
+        if !response.status().is_success() {
+            return Err(Error::Refused(self.read(&Method::GET, &url, response).await?.complaint()));
+        }
+        let mut tail = VecDeque::new();
+        while let Some(chunk) = response.chunk().await.map_err(failed)? {
+            tail.extend(&chunk[..]);
+            tail.drain(..tail.len().saturating_sub(bytes));
+        }
+        let text = String::from_utf8_lossy(tail.make_contiguous());
+        // Replacement characters are longer than the bytes that they stand for.
+        let start = text.ceil_char_boundary(text.len().saturating_sub(bytes));
+        Ok(text[start..].trim_start_matches(char::REPLACEMENT_CHARACTER).to_owned())
+    }
+
+    async fn get_reply(&self, url: &Url) -> Result<Arc<Reply>> {
+        let known = self.known().get(url).cloned();
+        let etag = known.as_ref().and_then(|reply| reply.header("etag"));
+        let response = self.request(&Method::GET, url, None, etag).await?;
+        if let Some(known) = known.filter(|_| response.status() == StatusCode::NOT_MODIFIED) {
+            return Ok(known);
+        }
+        let reply = Arc::new(self.read(&Method::GET, url, response).await?);
+        if reply.status.is_success() && reply.header("etag").is_some() {
+            self.known().insert(url.clone(), reply.clone());
+        }
+        Ok(reply)
+    }
+
+    /// Follows redirects within the forge, as after a repository's renaming, unless they would change the method.
+    async fn request(
+        &self,
+        method: &Method,
+        url: &Url,
+        body: Option<&Value>,
+        etag: Option<&str>,
+    ) -> Result<Response> {
+        let mut target = url.clone();
+        for _ in 0..=MAX_REDIRECTS {
+            let mut request = self.client.request(method.clone(), target).headers(self.headers.clone());
+            if let Some(body) = body {
+                request = request.json(body);
+            }
+            if let Some(etag) = etag {
+                request = request.header(IF_NONE_MATCH, etag);
+            }
+            let response = request.send().await.map_err(|error| unreachable_forge(method, url, error))?;
+            let keeps_method = method == Method::GET || matches!(response.status().as_u16(), 307 | 308);
+            match redirection(&response) {
+                Some(next) if keeps_method && next.origin() == self.root.origin() => target = next,
+                _ => return Ok(response),
+            }
+        }
+        Err(Error::Refused(format!("{} is redirected without end", call(method, url))))
+    }
+
+    async fn read(&self, method: &Method, url: &Url, mut response: Response) -> Result<Reply> {
+        let call = call(method, url);
+        if let Some(elsewhere) = redirection(&response) {
+            let origin = elsewhere.origin().ascii_serialization();
+            return Err(Error::Refused(format!("{call} is redirected to {origin}, and is not sent again")));
+        }
+        let mut body = Vec::new();
+        while let Some(chunk) =
+            response.chunk().await.map_err(|error| unreachable_forge(method, url, error))?
+        {
+            body.extend_from_slice(&chunk);
+            if body.len() > MAX_BODY {
+                return Err(Error::Refused(format!("the answer to {call} is over {} MiB", MAX_BODY >> 20)));
+            }
+        }
+        let (status, headers) = (response.status(), response.headers().clone());
+        Reply { call, token: self.token.clone(), headers, body, status }.screen()
+    }
+
+    fn url(&self, path: &str) -> Result<Url> {
+        parse(&format!("{}{path}", self.root.as_str().trim_end_matches('/')))
+    }
+
+    fn known(&self) -> MutexGuard<'_, HashMap<Url, Arc<Reply>>> {
+        self.known.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub fn parse(address: &str) -> Result<Url> {
+    Url::parse(address).map_err(|error| Error::Refused(format!("{address} is no address: {error}")))
+}
+
+/// A name as one segment of a path.
+pub fn segment(name: &str) -> String {
+    const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+    utf8_percent_encode(name, RESERVED).to_string()
+}
+
+fn redirection(response: &Response) -> Option<Url> {
+    let location = response.headers().get(LOCATION).filter(|_| response.status().is_redirection())?;
+    response.url().join(location.to_str().ok()?).ok()
+}
+
+fn call(method: &Method, url: &Url) -> String {
+    format!("{method} {}{}", url.authority(), url.path())
+}
+
+fn unreachable_forge(method: &Method, url: &Url, error: reqwest::Error) -> Error {
+    let is_unsendable = error.is_builder();
+    // The address of a job's log is itself a credential.
+    let cause = format!("{} failed: {}", call(method, url), causes(&error.without_url()));
+    // Waiting mends no certificate. reqwest has no type for this failure.
+    if is_unsendable || cause.contains("invalid peer certificate") {
+        Error::Refused(cause)
+    } else {
+        Error::passing(cause)
+    }
+}
+
+fn causes(error: &dyn std::error::Error) -> String {
+    let chain = std::iter::successors(Some(error), |error| error.source());
+    Vec::from_iter(chain.map(ToString::to_string)).join(": ")
+}

@@ -1,0 +1,66 @@
+//! Rules that hold on every forge.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+
+use crate::{Error, Feedback, Forge, Pull, PullState, Readiness, Result};
+
+/// Stands for a review that asks for changes and has no text.
+pub const WORDLESS_CHANGE_REQUEST: &str = "The reviewer requested changes and left no summary.";
+
+/// The text on one line, of at most `limit` characters.
+pub fn one_line(text: &str, limit: usize) -> String {
+    let words = text.split(|c: char| c.is_whitespace() || c.is_control() || c == '\u{feff}');
+    let line = Vec::from_iter(words.filter(|word| !word.is_empty())).join(" ");
+    String::from_iter(line.chars().take(limit)).trim_end().to_owned()
+}
+
+pub fn only_pull(mut pulls: Vec<Pull>) -> Result<Option<Pull>> {
+    if let [first, second, ..] = &pulls[..] {
+        let both = format!("{} and {}", first.url, second.url);
+        return Err(Error::Refused(format!("the branch has more than one pull request: {both}")));
+    }
+    Ok(pulls.pop())
+}
+
+/// Keeps what has text and comes from a writer. Each remark has its author's numeric ID, and `may_write` is asked once
+/// for each of those, with the author's name.
+pub async fn from_writers<Answer: Future<Output = Result<bool>>>(
+    remarks: Vec<(u64, Feedback)>,
+    may_write: impl Fn(u64, String) -> Answer,
+) -> Result<Vec<Feedback>> {
+    let (mut rights, mut kept) = (BTreeMap::new(), Vec::new());
+    for (user, remark) in remarks {
+        if remark.body.trim().is_empty() {
+            continue;
+        }
+        let is_writer = match rights.entry(user) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(unknown) => *unknown.insert(may_write(user, remark.author.clone()).await?),
+        };
+        if is_writer {
+            kept.push(remark);
+        }
+    }
+    Ok(kept)
+}
+
+pub fn location(path: Option<String>, line: Option<u64>) -> Option<String> {
+    path.map(|path| line.map_or_else(|| path.clone(), |line| format!("{path}:{line}")))
+}
+
+/// A forge refuses a merge in the same way whether it never will merge, already has, or has just seen something
+/// change. The state of the pull request tells these apart.
+pub async fn judge_refused_merge(forge: &impl Forge, number: u64, head: &str, refusal: String) -> Result<()> {
+    let status = forge.status(number).await?;
+    match (status.state, status.readiness) {
+        _ if status.head != head => Err(Error::passing(refusal)),
+        (PullState::Merged(_), _) | (PullState::Open, Readiness::Queued) => Ok(()),
+        (PullState::Closed, _) | (PullState::Open, Readiness::Ready) => Err(Error::Refused(refusal)),
+        (PullState::Open, _) => Err(Error::passing(refusal)),
+    }
+}
+
+pub fn waiting(what: impl Into<String>) -> Readiness {
+    Readiness::Waiting(what.into())
+}
