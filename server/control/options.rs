@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use clap::{ArgGroup, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum, value_parser};
 
+use zeroshot_protocol::link::Author;
+
 use crate::http::Origin;
 
 #[derive(Parser)]
@@ -119,6 +121,11 @@ pub struct Serve {
     #[arg(long, env = "ZEROSHOT_TARGET_CA_FILE", value_name = "FILE")]
     pub ca_file: Option<PathBuf>,
 
+    /// The author and committer of the commits that delivery makes
+    #[arg(long, env = "ZEROSHOT_TARGET_COMMIT_AUTHOR", value_name = "NAME <EMAIL>", value_parser = author)]
+    #[arg(default_value = "Zeroshot <delivery@zeroshot.invalid>")]
+    pub commit_author: Author,
+
     /// The form of the server's own log, which goes to standard error
     #[arg(long, env = "ZEROSHOT_TARGET_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
     #[arg(default_value_if("operator_diagnostics_json", "true", "json"))]
@@ -178,6 +185,17 @@ pub struct StorageOption {
 pub enum LogFormat {
     Text,
     Json,
+}
+
+fn author(text: &str) -> Result<Author, &'static str> {
+    let (name, email) =
+        text.trim().strip_suffix('>').and_then(|text| text.split_once('<')).unwrap_or_default();
+    let [name, email] = [name, email].map(|part| part.trim().to_owned());
+    let is_plain =
+        |part: &str| !part.is_empty() && !part.contains(|c: char| c.is_control() || "<>".contains(c));
+    (is_plain(&name) && is_plain(&email))
+        .then_some(Author { name, email })
+        .ok_or("it must have the form: Name <email>")
 }
 
 fn address(text: &str) -> Result<SocketAddr, &'static str> {

@@ -1,5 +1,6 @@
 //! The server's life: start, end what the last one left unfinished, serve, stop.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -53,6 +54,7 @@ pub fn serve(options: Serve) -> anyhow::Result<()> {
         network: network::variables(options.ca_file.as_deref(), &storage.trusted_certificates())?,
         max_log_bytes: u64::from(options.max_log_mib) << 20,
         git_stall_timeout: options.git_stall_timeout,
+        commit_author: options.commit_author.clone(),
     };
     if !std::env::split_paths(&settings.path).any(|folder| folder.join("git").is_file()) {
         warn!("git is not in {} (--run-path), so a run needs a setup that installs it", settings.path);
@@ -62,15 +64,22 @@ pub fn serve(options: Serve) -> anyhow::Result<()> {
             "this storage also holds the history of upstream's server, which is left as it is and not shown"
         );
     }
+    let network = settings.network.clone();
     let placement = Placement::new(settings, is_root)?;
 
     let runtime = tokio::runtime::Runtime::new()?;
-    let outcome = runtime.block_on(run(options, storage, placement, is_root));
+    let outcome = runtime.block_on(run(options, storage, placement, network, is_root));
     runtime.shutdown_background();
     outcome
 }
 
-async fn run(options: Serve, storage: &Storage, placement: Placement, is_root: bool) -> anyhow::Result<()> {
+async fn run(
+    options: Serve,
+    storage: &Storage,
+    placement: Placement,
+    network: BTreeMap<String, String>,
+    is_root: bool,
+) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     // Bound first, so that a client that followed a run through the restart waits instead of being refused.
     let listener = TcpListener::bind(options.listen)
@@ -104,6 +113,7 @@ async fn run(options: Serve, storage: &Storage, placement: Placement, is_root: b
     let sockets = TaskTracker::new();
     let site = http::Site {
         sockets: sockets.clone(),
+        network,
         runs: runs.clone(),
         public_origin: options.public_origin,
         ping_interval: options.ping_interval,

@@ -5,7 +5,9 @@ mod guard;
 mod origin;
 mod peer;
 mod problem;
+mod tasks;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -35,6 +37,7 @@ use crate::runs::Runs;
 
 const RUN_PATH: &str = "/native-v2/run";
 const SESSION_PATH: &str = "/native-v2/oecp-session";
+const TASK_PATH: &str = "/native-v2/tasks/resolve";
 const SOCKET_PATH: &str = "/native-v2/oecp";
 
 const MAX_BODY_BYTES: usize = 4 << 20;
@@ -47,6 +50,8 @@ pub struct Site {
     pub ping_interval: Duration,
     pub refuses_run_users: bool,
     pub sockets: TaskTracker,
+    /// The operator's proxy and certificates.
+    pub network: BTreeMap<String, String>,
 }
 
 pub fn serve(listener: TcpListener, site: Site) -> anyhow::Result<impl Future<Output = std::io::Result<()>>> {
@@ -60,6 +65,7 @@ pub fn serve(listener: TcpListener, site: Site) -> anyhow::Result<impl Future<Ou
         .route("/.well-known/zeroshot-native-v2", get(discovery))
         .route(RUN_PATH, post(submit))
         .route(SESSION_PATH, post(session))
+        .route(TASK_PATH, post(tasks::resolve))
         .route(SOCKET_PATH, get(socket))
         .layer(TimeoutLayer::with_status_code(StatusCode::REQUEST_TIMEOUT, REQUEST_TIMEOUT))
         // These take as long as a workspace is large.
@@ -89,6 +95,8 @@ async fn discovery() -> Json<Value> {
         "sessionPath": SESSION_PATH,
         "oecpPath": SOCKET_PATH,
         "extensions": {
+            "comment_delivery": {"kind": "openengine.comment-delivery/v1"},
+            "task_resolution": {"kind": "openengine.task-resolution/v1", "resolve": TASK_PATH},
             "git_transport": {"kind": "openengine.git-transport/v1"},
             "node_runtime_lanes": {"kind": "openengine.node-runtime-lanes/v1"},
             "workspace_checkpoints": {"kind": "openengine.workspace-checkpoints/v1"},

@@ -16,7 +16,7 @@ use sqlx::sqlite::{
 };
 use sqlx::{ConnectOptions, SqlSafeStr, SqlitePool};
 use zeroshot_graph::Outcome;
-use zeroshot_protocol::event::{Checkpoint, Event};
+use zeroshot_protocol::event::{Checkpoint, DeliveryMemory, Event};
 use zeroshot_protocol::ids::{Cursor, RunId};
 use zeroshot_protocol::state::RunState;
 
@@ -219,6 +219,19 @@ impl Ledger {
             _ => None,
         })
         .await
+    }
+
+    /// The chain's latest, and the run that recorded it.
+    pub async fn delivery_memory(&self, chain: RunId) -> anyhow::Result<Option<(RunNumber, DeliveryMemory)>> {
+        for run in self.chain(chain).await?.iter().rev() {
+            let pick = |stored: StoredEvent| {
+                if let Event::Remembered(memory) = stored.event { Some(memory) } else { None }
+            };
+            if let Some(memory) = self.gather(run.number, Selection::Milestones, pick).await?.pop() {
+                return Ok(Some((run.number, memory)));
+            }
+        }
+        Ok(None)
     }
 
     async fn gather<T>(

@@ -13,8 +13,9 @@ use tokio::process::{Child, Command};
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::environment::Environment;
+use zeroshot_protocol::forge::Destination;
 use zeroshot_protocol::link::{Assignment, Settings, User};
-use zeroshot_protocol::secrets::Secrets;
+use zeroshot_protocol::secrets::{Declared, Secrets};
 use zeroshot_protocol::source::Source;
 use zeroshot_worker::{KEEPER_MARK, RunFolder};
 
@@ -38,6 +39,8 @@ pub struct Order {
     pub source: Source,
     pub environment: Environment,
     pub secrets: Secrets,
+    pub delivery_connections: Declared,
+    pub comment_destination: Option<Destination>,
 }
 
 impl Placement {
@@ -50,7 +53,16 @@ impl Placement {
 
     /// When `stop` is cancelled the worker stops its processes, even if its supervisor is held up.
     pub async fn start(&self, order: Order, stop: &CancellationToken) -> anyhow::Result<Worker> {
-        let Order { folder, layers, base_layer, source, environment, secrets } = order;
+        let Order {
+            folder,
+            layers,
+            base_layer,
+            source,
+            environment,
+            secrets,
+            delivery_connections,
+            comment_destination,
+        } = order;
         let (mut lease, mut user) = (None, None);
         if self.is_root {
             let folder = folder.clone();
@@ -70,6 +82,8 @@ impl Placement {
             source,
             environment,
             secrets,
+            delivery_connections,
+            comment_destination,
             settings,
         };
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;

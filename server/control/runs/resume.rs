@@ -50,15 +50,28 @@ impl Runs {
         let (text, secrets) = (self.ledger.submission_of(run.attempt.chain).await?, request.secrets);
         let mut mission = off_runtime(move || {
             let submission = Submission::parse(&text)?;
-            Ok(Mission { program: submission.admit(&secrets)?, submission, secrets, prior: Vec::new() })
+            Ok(Mission {
+                program: submission.admit(&secrets)?,
+                submission,
+                secrets,
+                prior: Vec::new(),
+                memory: Default::default(),
+            })
         })
         .await?;
         // Also from a checkpoint, since the successor takes over the folder.
         let run = self.put_away(run).await?;
+        let (remembered_by, memory) = self.ledger.delivery_memory(run.attempt.chain).await?.unzip();
+        mission.memory = memory.unwrap_or_default();
+        let offered = mission.memory.offered.take();
         let base_layer = match checkpoint {
             Some((taken_by, checkpoint)) => {
                 mission.prior = self.ledger.outcomes(taken_by).await?;
                 mission.prior.truncate(checkpoint.position.outcomes);
+                // Feedback that the successor's graph never gets must be offered again.
+                let is_taken_over = |execution| mission.prior.iter().any(|(prior, _)| *prior == execution);
+                mission.memory.offered = offered
+                    .filter(|(execution, _)| remembered_by == Some(taken_by) && is_taken_over(*execution));
                 Some(checkpoint.layer)
             }
             None => run.attempt.last_layer(&run.state),

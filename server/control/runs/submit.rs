@@ -44,7 +44,8 @@ impl Runs {
             base_layer: None,
         };
         let first = FirstSubmission { key: submission.submission_key.clone(), body: text };
-        let mission = Mission { submission, program: program?, secrets, prior: Vec::new() };
+        let mission =
+            Mission { submission, program: program?, secrets, prior: Vec::new(), memory: Default::default() };
         self.start(admission, attempt, Some(first), mission).await?;
         Ok(id)
     }

@@ -42,7 +42,7 @@ impl Evidence {
             }
             Completion::Answer(answer) if is_verifier => {
                 let verdict = format!("{node} last answered {} {}", answer["signals"], answer["diagnostic"]);
-                Word::Verdict(abridge(&verdict, 1000).into_owned())
+                Word::Verdict(abridge(&verdict, 3000).into_owned())
             }
             Completion::Answer(_) => return drop(self.last_words.remove(&instance)),
         };

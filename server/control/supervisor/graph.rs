@@ -4,40 +4,75 @@ use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
 use serde_json::Value;
-use zeroshot_graph::{Action, Binding, Ending, Execution, Interpreter, Outcome, Program, SessionScope};
-use zeroshot_protocol::event::{Event, Failure, Level, Position, Reason};
-use zeroshot_protocol::link::{Command, Job, Report};
+use zeroshot_graph::{
+    Action, Binding, Contract, Ending, Execution, Interpreter, Name, Outcome, Program, PullRequestFeedback,
+    SessionScope, Task,
+};
+use zeroshot_protocol::event::{DeliveryMemory, Event, Failure, Level, Position, Reason};
+use zeroshot_protocol::link::{Command, Delivery, Job, Report};
 
 use super::cause::Evidence;
 use super::recording::{lost_worker, record_end};
-use super::{Supervisor, saving};
+use super::{Supervisor, delivery, saving};
 use crate::ledger::Journal;
 
 /// The interpreter, and what it has asked for that has not been done yet.
 pub struct Course {
-    program: Program,
+    pub program: Program,
     interpreter: Interpreter,
     actions: VecDeque<Action>,
     outcomes: usize,
+    /// The node of each execution that has no outcome yet.
+    unsettled: HashMap<u64, Name>,
+    last_outcome: Option<(Name, Outcome)>,
+    memory: DeliveryMemory,
 }
 
 impl Course {
     /// Brings the interpreter to where `prior` leads. What it asks for on the way was done in earlier attempts.
-    pub fn replay(program: Program, prior: Vec<(u64, Outcome)>, journal: &mut Journal) -> Self {
-        let ((mut interpreter, mut actions), outcomes) = (Interpreter::start(program.clone()), prior.len());
+    pub fn replay(
+        program: Program,
+        prior: Vec<(u64, Outcome)>,
+        memory: DeliveryMemory,
+        journal: &mut Journal,
+    ) -> Self {
+        if memory != DeliveryMemory::default() {
+            journal.push(&Event::Remembered(memory.clone()));
+        }
+        let (interpreter, mut actions) = Interpreter::start(program.clone());
+        let (unsettled, last_outcome) = (HashMap::new(), None);
+        let mut course = Self {
+            program,
+            interpreter,
+            actions: VecDeque::new(),
+            outcomes: 0,
+            unsettled,
+            last_outcome,
+            memory,
+        };
+        course.note_starts(&actions);
         for (execution, outcome) in prior {
             journal.push(&Event::PriorOutcome { execution, outcome: outcome.clone() });
-            actions = interpreter.settle(execution, outcome);
+            actions = course.settle(execution, outcome);
         }
-        let mut course = Self { program, interpreter, actions: VecDeque::new(), outcomes };
         course.queue(actions, journal);
         course
     }
 
-    fn settle(&mut self, execution: u64, outcome: Outcome, journal: &mut Journal) {
+    fn settle(&mut self, execution: u64, outcome: Outcome) -> Vec<Action> {
         self.outcomes += 1;
+        self.last_outcome = self.unsettled.remove(&execution).map(|node| (node, outcome.clone()));
         let actions = self.interpreter.settle(execution, outcome);
-        self.queue(actions, journal);
+        self.note_starts(&actions);
+        actions
+    }
+
+    fn note_starts(&mut self, actions: &[Action]) {
+        for action in actions {
+            if let Action::Start(execution) = action {
+                self.unsettled.insert(execution.number, execution.node.clone());
+            }
+        }
     }
 
     /// A boundary is recorded with the outcome that led to it, so that a run that ends before its checkpoint is taken
@@ -80,12 +115,21 @@ impl Supervisor {
                     Action::Cancel { .. } => {}
                     Action::Checkpoint(_) => self.checkpoint().await?,
                     Action::Start(execution) => {
-                        let job = self.job(&course.program, &execution)?;
-                        evidence.started(&execution, &job.contract);
-                        commands.push(Command::Execute(Box::new(job)));
+                        let unknown =
+                            || Reason::RuntimeFailed.because(format!("Node {} has no task", execution.node));
+                        let task = course.program.task(&execution.node).ok_or_else(unknown)?;
+                        evidence.started(&execution, &task.contract);
+                        commands.push(self.command_for(&execution, task, &course).ok_or_else(unknown)?);
                         self.journal.push(&Event::ExecutionStarted(execution));
                     }
-                    Action::Finish(Ending::Succeeded { output }) => return Ok(output),
+                    Action::Finish(Ending::Succeeded { output }) => {
+                        return delivery::check_receipt(
+                            &course.program,
+                            course.last_outcome.as_ref(),
+                            &output,
+                        )
+                        .map(|()| output);
+                    }
                     Action::Finish(Ending::Failed { node, reason }) => {
                         return Err(Failure { reason: reason.to_string(), cause: evidence.cause(&node) });
                     }
@@ -99,6 +143,12 @@ impl Supervisor {
             let (execution, completion) = match self.next_report().await? {
                 Report::Ended { execution, completion } => (execution, Some(completion)),
                 Report::Cancelled { execution } => (execution, None),
+                Report::Remember(memory) => {
+                    self.journal.push(&Event::Remembered(memory.clone()));
+                    course.memory = memory;
+                    self.command(vec![Command::Remembered]).await;
+                    continue;
+                }
                 _ => continue,
             };
             if let Some(reason) = voiding.remove(&execution) {
@@ -106,7 +156,8 @@ impl Supervisor {
             } else if let Some(completion) = completion {
                 evidence.ended(execution, &completion);
                 record_end(&mut self.journal, execution, completion.clone());
-                course.settle(execution, completion.into(), &mut self.journal);
+                let actions = course.settle(execution, completion.into());
+                course.queue(actions, &mut self.journal);
             }
         }
     }
@@ -126,22 +177,36 @@ impl Supervisor {
         Ok(())
     }
 
-    fn job(&self, program: &Program, execution: &Execution) -> Result<Job, Failure> {
-        let (plan, node) = (&self.submission.runtime, &execution.node);
-        let (Some(task), Some(Binding::Agent(agent))) = (program.task(node), plan.nodes.get(node)) else {
-            return Err(Reason::RuntimeFailed.because(format!("Node {node} is not bound to an agent")));
-        };
-        Ok(Job {
-            execution: execution.into(),
-            instructions: task.instructions.clone().unwrap_or_default(),
-            contract: task.contract.clone(),
-            timeout: task.timeout_ms.map(Duration::from_millis),
-            input: execution.input.clone(),
-            lane: plan.lane_of(agent),
-            model: agent.model.clone(),
-            effort: agent.effort,
-            connections: self.submission.connections_of(agent),
-            shared_session: (agent.session_scope == SessionScope::NodeInstance).then_some(execution.instance),
+    fn command_for(&self, execution: &Execution, task: &Task, course: &Course) -> Option<Command> {
+        let (plan, timeout) = (&self.submission.runtime, task.timeout_ms.map(Duration::from_millis));
+        Some(match plan.nodes.get(&execution.node)? {
+            Binding::Agent(agent) => Command::Execute(Box::new(Job {
+                execution: execution.into(),
+                instructions: task.instructions.clone().unwrap_or_default(),
+                contract: task.contract.clone(),
+                timeout,
+                input: execution.input.clone(),
+                lane: plan.lane_of(agent),
+                model: agent.model.clone(),
+                effort: agent.effort,
+                connections: self.submission.connections_of(agent),
+                shared_session: (agent.session_scope == SessionScope::NodeInstance)
+                    .then_some(execution.instance),
+            })),
+            delivery => Command::Deliver(Box::new(Delivery {
+                execution: execution.into(),
+                git_worker: course.program.git_delivery().map(|(_, worker)| worker.to_owned()),
+                may_ask_for_repair: matches!(&task.contract, Contract::Verifier { signals, .. }
+                    if signals.values().any(|labels| labels.contains("repair_required"))),
+                ignores_feedback: matches!(
+                    delivery,
+                    Binding::GitDelivery { pull_request_feedback: PullRequestFeedback::Ignore, .. }
+                ),
+                timeout,
+                input: execution.input.clone(),
+                chain: self.attempt.chain,
+                memory: course.memory.clone(),
+            })),
         })
     }
 }

@@ -3,6 +3,7 @@
 //! It records, then acts: a command goes down only after the events that call for it are on disk.
 
 mod cause;
+mod delivery;
 mod ending;
 mod graph;
 mod preparation;
@@ -19,7 +20,7 @@ use serde_json::Value;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
 use zeroshot_graph::{Binding, Outcome, Program};
-use zeroshot_protocol::event::{Event, Failure, Level, Reason};
+use zeroshot_protocol::event::{DeliveryMemory, Event, Failure, Level, Reason};
 use zeroshot_protocol::link::{Command, Report};
 use zeroshot_protocol::secrets::Secrets;
 use zeroshot_protocol::submission::Submission;
@@ -62,6 +63,7 @@ pub struct Mission {
     pub secrets: Secrets,
     /// The outcomes that a resume from a checkpoint takes over.
     pub prior: Vec<(u64, Outcome)>,
+    pub memory: DeliveryMemory,
 }
 
 pub struct Supervisor {
@@ -85,9 +87,9 @@ impl Supervisor {
         slot: Ticket,
         facilities: Arc<Facilities>,
     ) {
-        let Mission { submission, program, secrets, prior } = mission;
+        let Mission { submission, program, secrets, prior, memory } = mission;
         let course = async move |this: &mut Self| {
-            let course = Course::replay(program, prior, &mut this.journal);
+            let course = Course::replay(program, prior, memory, &mut this.journal);
             this.drive(course, secrets, slot).await
         };
         if let Some(earlier) = attempt.resumed_from {
@@ -111,6 +113,8 @@ impl Supervisor {
 
     async fn drive(&mut self, course: Course, secrets: Secrets, slot: Ticket) -> Result<Value, Failure> {
         self.refuse_the_unsupported()?;
+        let comment_destination = self.submission.comment_destination(&course.program).and_then(Result::ok);
+        delivery::check_token(&self.submission, &course.program, comment_destination.as_ref(), &secrets)?;
         let closing = self.facilities.closing.clone();
         tokio::select! {
             biased;
@@ -122,6 +126,8 @@ impl Supervisor {
         let order = Order {
             environment: self.submission.environment.clone(),
             secrets,
+            delivery_connections: self.submission.delivery_connections(),
+            comment_destination,
             ..saving::order(&self.attempt, None, &self.facilities)
         };
         let worker = self.facilities.placement.start(order, self.handle.stop.token()).await;
@@ -134,18 +140,15 @@ impl Supervisor {
     fn refuse_the_unsupported(&self) -> Result<(), Failure> {
         let plan = &self.submission.runtime;
         for (node, binding) in &plan.nodes {
-            let cause = match binding {
-                Binding::Agent(agent) => match plan.lane_of(agent).harness {
-                    harness if zeroshot_worker::can_drive(harness) => continue,
-                    harness => format!(
-                        "Node {node} needs the harness {harness}, and this server drives only codex and claude"
-                    ),
-                },
-                _ => format!(
-                    "Node {node} is a delivery, which this server cannot make. Run with --delivery none"
-                ),
-            };
-            return Err(Reason::RuntimeUnavailable.because(cause));
+            if let Binding::Agent(agent) = binding
+                && let harness = plan.lane_of(agent).harness
+                && !zeroshot_worker::can_drive(harness)
+            {
+                let cause = format!(
+                    "Node {node} needs the harness {harness}, and this server drives only codex and claude"
+                );
+                return Err(Reason::RuntimeUnavailable.because(cause));
+            }
         }
         Ok(())
     }

@@ -51,6 +51,7 @@ pub async fn stop_processes(link: &mut Link, journal: &mut Journal) -> bool {
     while let Some(report) = receive(link, journal, STOP_PATIENCE).await {
         match record_routine(journal, report) {
             Some(Report::Stopped) => return true,
+            Some(Report::Remember(memory)) => journal.push(&Event::Remembered(memory)),
             Some(Report::Ended { execution, completion }) => record_end(journal, execution, completion),
             Some(Report::Cancelled { execution }) => journal.push(&Event::ExecutionInterrupted { execution }),
             _ => {}

@@ -24,6 +24,8 @@ pub fn order(attempt: &Attempt, base_layer: Option<String>, facilities: &Facilit
         source: attempt.heading.source.clone(),
         environment: Default::default(),
         secrets: Default::default(),
+        delivery_connections: Default::default(),
+        comment_destination: None,
     }
 }
 

@@ -16,6 +16,7 @@ mod tagged;
 mod task;
 mod types;
 
+pub use admission::delivery::GitWorker;
 pub use admission::{Rejection, admit};
 pub use interpreter::{Action, Boundary, CancelReason, Ending, Execution, Interpreter, NodeError, Outcome};
 pub use name::{Invalid, Labels, Name};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use crate::admission::delivery::needs_forge;
+use crate::admission::delivery::{GitWorker, destination};
 use crate::data::Data;
 use crate::name::Name;
 use crate::outline::{NodeId, Outline, ROOT};
@@ -19,6 +19,7 @@ struct Parts {
     outline: Outline,
     initial_state: Data,
     iterations: Iterations,
+    comment_destination: Option<[Value; 2]>,
 }
 
 /// How often each loop may run, once the input has had its say.
@@ -30,7 +31,8 @@ impl Program {
         if let Some(root) = outline[ROOT].group() {
             root.state.pad(&mut state);
         }
-        Self(Arc::new(Parts { outline, initial_state: state.into(), iterations }))
+        let comment_destination = outline.executables().find_map(|(_, node)| destination(node, input));
+        Self(Arc::new(Parts { outline, initial_state: state.into(), iterations, comment_destination }))
     }
 
     /// What the executable node of that name asks for.
@@ -39,10 +41,16 @@ impl Program {
         Some(&outline[outline.find(node)?].executable()?.task)
     }
 
-    /// The node that opens or merges a pull request, if there is one.
-    pub fn pull_request_node(&self) -> Option<&Name> {
-        let (id, _) = self.outline().executables().find(|(_, node)| needs_forge(&node.worker.0))?;
-        Some(self.outline()[id].name())
+    /// The node that delivers through Git, if there is one, and its worker.
+    pub fn git_delivery(&self) -> Option<(&Name, &str)> {
+        let (id, node) =
+            self.outline().executables().find(|(_, node)| GitWorker::named(&node.worker.0).is_some())?;
+        Some((self.outline()[id].name(), &node.worker.0))
+    }
+
+    /// The `url` and `reviewScope` of the node that posts a comment, if there is one.
+    pub fn comment_destination(&self) -> Option<&[Value; 2]> {
+        self.0.comment_destination.as_ref()
     }
 
     pub(crate) fn outline(&self) -> &Outline {

@@ -23,8 +23,13 @@ const MAX_COUNT: u64 = (1 << 53) - 1;
 pub struct Heading {
     pub run_id: RunId,
     pub title: String,
+    #[serde(serialize_with = "as_the_client_knows_it")]
     pub source: Source,
     pub size: Size,
+}
+
+fn as_the_client_knows_it<S: serde::Serializer>(source: &Source, serializer: S) -> Result<S::Ok, S::Error> {
+    source.for_client().serialize(serializer)
 }
 
 #[derive(Serialize)]

@@ -1,5 +1,7 @@
 //! What the ledger records about a run. The JSON of these types is a stored format: extend it, never change it.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use zeroshot_graph::{CancelReason, Execution, NodeError, Outcome};
@@ -38,6 +40,7 @@ pub enum Event {
     ExecutionInterrupted {
         execution: u64,
     },
+    Remembered(DeliveryMemory),
     StopRequested,
     /// The result is known. It becomes final once the processes are gone and the work is saved.
     Ending(RunResult),
@@ -95,6 +98,27 @@ pub struct Checkpoint {
     pub layer: String,
     /// It was taken as the run ended.
     pub is_final: bool,
+}
+
+/// What delivery must not forget from one round or attempt to the next. It lies outside the workspace, so that going
+/// back to a checkpoint does not undo it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct DeliveryMemory {
+    pub pushed: Option<Pushed>,
+    /// A digest of each item of feedback that a round has dealt with.
+    pub handled: BTreeSet<String>,
+    /// Feedback that was given to the graph, and the execution that gave it. It is handled once delivery comes again.
+    pub offered: Option<(u64, BTreeSet<String>)>,
+    /// The digest of a comment that was, or may have been, posted.
+    pub comment: Option<String>,
+}
+
+/// The last commit that delivery put on the run's branch, or had the forge put there.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pushed {
+    pub head: String,
+    /// The trees that it stands for: its own, and those from before the forge merged the base in.
+    pub reviewed: Vec<String>,
 }
 
 /// Lines that arrived together. They are as printed, colours and line ends included, with secrets masked.
@@ -207,6 +231,7 @@ pub enum Reason {
     PreparationTimeout,
     CheckoutUnavailable,
     DiskSpaceExhausted,
+    DeliveryUnconfirmed,
 }
 
 impl Reason {
@@ -221,6 +246,7 @@ impl Reason {
             Self::PreparationTimeout => "environment_preparation_timeout",
             Self::CheckoutUnavailable => "source_checkout_unavailable",
             Self::DiskSpaceExhausted => "disk_space_exhausted",
+            Self::DeliveryUnconfirmed => "delivery_unconfirmed",
         }
     }
 

@@ -50,7 +50,9 @@ impl Discussion {
         let (url, base_url) = (Url::parse(text).ok()?, Url::parse(base).ok()?);
         let path = url.path().strip_prefix(base_url.path().trim_end_matches('/'))?.strip_prefix('/')?;
         let (repository, page) = match kind {
-            ForgeKind::GitHub => path.match_indices('/').nth(1).map(|(at, _)| (&path[..at], &path[at + 1..]))?,
+            ForgeKind::GitHub => {
+                path.match_indices('/').nth(1).map(|(at, _)| (&path[..at], &path[at + 1..]))?
+            }
             ForgeKind::GitLab => path.split_once("/-/")?,
         };
         let mut page = page.split('/');
@@ -68,7 +70,8 @@ impl Discussion {
 
 pub(crate) fn is_repository(name: &str, kind: ForgeKind) -> bool {
     let is_part = |part: &str| {
-        !matches!(part, "" | "." | "..") && part.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+        !matches!(part, "" | "." | "..")
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
     };
     let parts = name.split('/').count();
     name.split('/').all(is_part) && (parts == 2 || parts > 2 && kind == ForgeKind::GitLab)
@@ -86,16 +89,35 @@ pub struct ReviewScope {
     pub head_revision: String,
 }
 
+/// Where a run's comment goes. It comes from the submission, so no agent can choose it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Destination {
+    pub url: String,
+    pub project: Project,
+    pub discussion: Discussion,
+    /// For a pull request.
+    pub scope: Option<ReviewScope>,
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn reads_addresses_as_browsers_show_them() {
-        let on = |kind, base, text| Discussion::parse(text, kind, base).map(|(project, found)| (project.repository, found));
+        let on = |kind, base, text| {
+            Discussion::parse(text, kind, base).map(|(project, found)| (project.repository, found))
+        };
         let github = |text| on(ForgeKind::GitHub, "https://github.com", text);
-        assert_eq!(github(" https://github.com/a/b/pull/7/files?w=1#x\r\n"), Some(("a/b".to_owned(), Discussion::Pull(7))));
-        for other in ["https://github.com.other.test/a/b/pull/7", "http://github.com/a/b/pull/7", "https://github.com/a/b/issues/0"] {
+        assert_eq!(
+            github(" https://github.com/a/b/pull/7/files?w=1#x\r\n"),
+            Some(("a/b".to_owned(), Discussion::Pull(7)))
+        );
+        for other in [
+            "https://github.com.other.test/a/b/pull/7",
+            "http://github.com/a/b/pull/7",
+            "https://github.com/a/b/issues/0",
+        ] {
             assert_eq!(github(other), None, "{other}");
         }
         let gitlab = on(ForgeKind::GitLab, "https://git.test/lab", "https://git.test/lab/a/b/c/-/issues/3");

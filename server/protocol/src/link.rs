@@ -12,8 +12,9 @@ use serde_json::Value;
 use zeroshot_graph::{Contract, Effort, Harness, Lane};
 
 use crate::environment::Environment;
-use crate::event::{Completion, Log, Usage};
-use crate::ids::ExecutionRef;
+use crate::event::{Completion, DeliveryMemory, Log, Usage};
+use crate::forge::Destination;
+use crate::ids::{ExecutionRef, RunId};
 use crate::secrets::{Declared, Secrets};
 use crate::source::Source;
 
@@ -28,6 +29,8 @@ pub struct Assignment {
     pub source: Source,
     pub environment: Environment,
     pub secrets: Secrets,
+    pub delivery_connections: Declared,
+    pub comment_destination: Option<Destination>,
     pub settings: Settings,
 }
 
@@ -45,6 +48,13 @@ pub struct Settings {
     pub network: BTreeMap<String, String>,
     pub max_log_bytes: u64,
     pub git_stall_timeout: Duration,
+    pub commit_author: Author,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Author {
+    pub name: String,
+    pub email: String,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -56,6 +66,10 @@ pub enum Command {
     },
     /// Answered by [`Report::Ended`] or [`Report::Cancelled`].
     Execute(Box<Job>),
+    /// Likewise.
+    Deliver(Box<Delivery>),
+    /// The last [`Report::Remember`] is on disk.
+    Remembered,
     Cancel {
         execution: u64,
     },
@@ -111,6 +125,20 @@ pub struct Job {
     pub shared_session: Option<u64>,
 }
 
+/// One execution of a delivery node.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Delivery {
+    pub execution: ExecutionRef,
+    /// The Git worker's reference. Without one, the node posts a comment.
+    pub git_worker: Option<String>,
+    pub may_ask_for_repair: bool,
+    pub ignores_feedback: bool,
+    pub timeout: Option<Duration>,
+    pub input: Value,
+    pub chain: RunId,
+    pub memory: DeliveryMemory,
+}
+
 /// A step or an execution is reported as over only when its processes are gone, startup's services aside.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
@@ -131,6 +159,7 @@ pub enum Report {
         number: u64,
         outcome: Result<String, ChoreError>,
     },
+    Remember(DeliveryMemory),
     Stopped,
     /// The worker itself cannot go on.
     Broken {

@@ -6,6 +6,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use zeroshot_graph::{Harness, Lane, Provider};
 
+use crate::forge::{ForgeKind, Project};
+
 const MAX_SECRET_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -45,6 +47,17 @@ pub struct Secrets {
 impl Secrets {
     pub fn field(&self, connection: &str, name: &str) -> Option<&str> {
         Some(self.connections.get(connection)?.get(name)?.expose())
+    }
+
+    /// The token in the delivery node's connections, or else the client's own, which is for github.com alone.
+    pub fn token_for(&self, project: &Project, of_delivery: &Declared) -> Option<&str> {
+        let name = project.kind.token_field();
+        let declared = of_delivery
+            .iter()
+            .filter(|(_, names)| names.contains(name))
+            .find_map(|(key, _)| self.field(key, name));
+        let own = self.github_token.as_ref().filter(|_| project.base == ForgeKind::GitHub.public_base());
+        declared.or(own.map(Secret::expose)).map(str::trim)
     }
 
     /// The values must be exactly those that the run declares.

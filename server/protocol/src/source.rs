@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 use url::Url;
 
+use crate::forge::{ForgeKind, Project, is_repository};
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Source {
@@ -27,8 +29,10 @@ pub struct Remote {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Forge {
-    pub provider: String,
+    pub provider: ForgeKind,
     pub repository: String,
+    #[serde(rename = "baseUrl", skip_serializing_if = "Option::is_none")]
+    pub base_url: Option<String>,
 }
 
 /// The one place to which a source's credential may go.
@@ -48,6 +52,49 @@ impl Source {
 
     pub fn connection(&self) -> Option<&str> {
         self.remote.as_ref()?.connection.as_deref()
+    }
+
+    /// The forge that the client says the source is on. It is never guessed from the address.
+    pub fn project(&self) -> Option<Project> {
+        let (kind, repository, base) = match &self.remote {
+            None => (ForgeKind::GitHub, &self.repository, None),
+            Some(remote) => remote
+                .forge
+                .as_ref()
+                .map(|forge| (forge.provider, &forge.repository, forge.base_url.as_deref()))?,
+        };
+        let base = base.unwrap_or(kind.public_base()).trim_end_matches('/').to_owned();
+        Some(Project { kind, base, repository: repository.clone() })
+    }
+
+    /// Without what client 10.19.1 does not know. One such run would otherwise break its whole list.
+    pub fn for_client(&self) -> Self {
+        let mut source = self.clone();
+        if let Some(remote) = &mut source.remote {
+            remote.forge.take_if(|forge| forge.provider != ForgeKind::GitHub || forge.base_url.is_some());
+            if remote.forge.is_none() {
+                source.repository = remote.url.clone();
+            }
+        }
+        source
+    }
+
+    /// Whether the remote is that project, so that its token goes nowhere else.
+    fn is_at(&self, project: &Project) -> bool {
+        let Ok(base) = Url::parse(&project.base) else { return false };
+        let url = self.url().to_lowercase();
+        let url = url.trim_end_matches('/').trim_end_matches(".git");
+        let rest = url.strip_suffix(&project.repository.to_lowercase()).unwrap_or_default();
+        let is_plain = base.scheme() == "https"
+            && base.as_str().trim_end_matches('/') == project.base
+            && !project.base.contains(['@', '?', '#']);
+        is_plain
+            && is_repository(&project.repository, project.kind)
+            && match self.host() {
+                Some(Host::Https { .. }) => rest == project.base.to_lowercase() + "/",
+                Some(Host::Ssh { name }) => base.host_str() == Some(&name) && rest.ends_with(['/', ':']),
+                None => false,
+            }
     }
 
     /// Nothing, unless the URL is HTTPS or SSH and free of credentials.
@@ -81,16 +128,16 @@ impl Source {
 
     /// Everything here ends up in Git's arguments or the client's output. The error starts with the field.
     pub(crate) fn check(&self) -> Result<(), &'static str> {
-        let is_on_github = |name: &str| {
-            name.split('/').count() == 2
-                && name.split('/').all(|part| is_made_of(part, "._-") && !matches!(part, "." | ".."))
-        };
         if !(1..=255).contains(&self.repository.len()) || self.repository.contains(char::is_control) {
             Err("repository: must be 1 to 255 bytes of plain text")
-        } else if self.remote.is_none() && !is_on_github(&self.repository) {
+        } else if self.remote.is_none() && !is_repository(&self.repository, ForgeKind::GitHub) {
             Err("repository: must be OWNER/NAME on github.com, since there is no remote")
         } else if self.host().is_none() {
             Err("remote.url: must be an https://, ssh:// or user@host:path address without credentials")
+        } else if self.project().is_some_and(|project| !self.is_at(&project)) {
+            Err(
+                "remote.forge: its baseUrl must be HTTPS, and with its repository must name the same place as remote.url",
+            )
         } else if !is_branch(&self.branch) {
             Err("branch: is not a name that Git allows for a branch")
         } else if ![40, 64].contains(&self.revision.len())

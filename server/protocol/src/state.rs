@@ -37,7 +37,7 @@ impl RunState {
     /// Returns whether the status that clients see has changed.
     pub fn apply(&mut self, event: &Event) -> bool {
         match event {
-            Event::Log(_) | Event::PriorOutcome { .. } => return false,
+            Event::Log(_) | Event::PriorOutcome { .. } | Event::Remembered(_) => return false,
             Event::BoundaryReached(position) => {
                 self.position = position.clone();
                 return false;

@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
-use zeroshot_graph::{AgentBinding, Binding, Connections, Graph, Program, RuntimePlan};
+use zeroshot_graph::{AgentBinding, Binding, Connections, GitWorker, Graph, Program, RuntimePlan};
 
 use crate::environment::Environment;
+use crate::forge::{Destination, Discussion, ForgeKind, ReviewScope};
 use crate::ids::RunId;
 use crate::json;
 use crate::secrets::{Declared, Secret, Secrets, lane_connection};
@@ -103,17 +104,43 @@ impl Submission {
     pub fn admit(&self, secrets: &Secrets) -> Result<Program, Refusal> {
         let program = zeroshot_graph::admit(&self.graph, &self.initial_input, &self.runtime)
             .map_err(|rejection| Refusal::Rejected(rejection.to_string()))?;
-        let has_forge = self.source.remote.as_ref().is_none_or(|remote| remote.forge.is_some());
-        if let Some(node) = program.pull_request_node().filter(|_| !has_forge) {
-            return Err(Refusal::Rejected(format!(
-                "node {node} makes a pull request, which needs a source on github.com"
-            )));
+        if let Some((node, worker)) = program.git_delivery()
+            && GitWorker::named(worker).is_some_and(|worker| worker.mode != "push")
+            && self.source.project().is_none()
+        {
+            let problem = format!(
+                "node {node} makes a pull request, which needs a source on github.com or a remote.forge"
+            );
+            return Err(Refusal::Rejected(problem));
         }
+        self.comment_destination(&program).transpose()?;
         let declared = self.declared_connections();
         self.environment.check().map_err(Refusal::Rejected)?;
         self.check_names(&declared).map_err(Refusal::Rejected)?;
         secrets.check(&declared).map_err(Refusal::Connections)?;
         Ok(program)
+    }
+
+    /// It must be on the source's own forge, since that is what the token is for; or else on github.com.
+    pub fn comment_destination(&self, program: &Program) -> Option<Result<Destination, Refusal>> {
+        let [url, scope] = program.comment_destination()?;
+        let url = url.as_str().unwrap_or_default().trim().to_owned();
+        let github = (ForgeKind::GitHub, ForgeKind::GitHub.public_base().to_owned());
+        let (kind, base) = self.source.project().map_or(github, |project| (project.kind, project.base));
+        Some(match Discussion::parse(&url, kind, &base) {
+            Some((project, discussion)) => {
+                Ok(Destination { url, project, discussion, scope: ReviewScope::deserialize(scope).ok() })
+            }
+            None => Err(Refusal::Rejected(format!(
+                "the comment's url must be that of an issue or pull request at {base}"
+            ))),
+        })
+    }
+
+    /// Those of the delivery node, which hold the forge's token.
+    pub fn delivery_connections(&self) -> Declared {
+        let delivery = self.runtime.nodes.values().find(|binding| !matches!(binding, Binding::Agent(_)));
+        delivery.map(|binding| declared(binding.connections())).unwrap_or_default()
     }
 
     /// Every connection that the nodes, the hooks and the source need.

@@ -10,7 +10,7 @@ use zeroshot_protocol::link::StepError;
 
 use crate::folder::{hand_over, set_passage};
 use crate::output::{LastLines, Lines, Logger};
-use crate::process::{Pipe, Process, Program, within};
+use crate::process::{Input, Pipe, Process, Program, within};
 use crate::run::{Run, blocking};
 
 /// How long an unfinished line, such as `Downloading...`, waits for its end before it is logged.
@@ -85,7 +85,7 @@ fn bash(run: &Run, script: &str, home: &Path, folder: PathBuf) -> Program {
         folder,
         user: run.user,
         may_gain_privileges: false,
-        input: String::new(),
+        input: Input::NONE,
     }
 }
 

@@ -4,7 +4,9 @@
 
 mod agent;
 mod checkout;
+mod delivery;
 mod folder;
+mod git;
 mod hook;
 mod output;
 mod process;
@@ -22,7 +24,7 @@ use futures_util::{FutureExt, StreamExt};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
-use tokio::sync::mpsc;
+use tokio::sync::{Notify, mpsc};
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::link::{Assignment, Chore, Command, Report, Step, StepError};
 use zeroshot_snapshot::Layers;
@@ -85,7 +87,7 @@ async fn obey(
     mut commands: Lines<BufReader<OwnedReadHalf>>,
 ) -> anyhow::Result<()> {
     let sessions = agent::Sessions::default();
-    let executions = RefCell::new(HashMap::<u64, CancellationToken>::new());
+    let (executions, remembered) = (Executions::default(), Notify::new());
     let exit = CancellationToken::new();
     let (stop, mut has_stopped) = (exit.child_token(), false);
     let (mut work, mut chores) = (FuturesUnordered::new(), FuturesUnordered::new());
@@ -101,20 +103,29 @@ async fn obey(
         // A reset is how the link ends when control dies with reports unread.
         let Ok(Some(line)) = line else { break Ok(()) };
         match serde_json::from_str(&line) {
-            Ok(Command::Prepare { .. } | Command::Execute(_)) if stop.is_cancelled() => {}
+            Ok(Command::Prepare { .. } | Command::Execute(_) | Command::Deliver(_))
+                if stop.is_cancelled() => {}
             Ok(Command::Prepare { step, budget }) => {
                 work.push(prepare(run, workspace, step, budget, stop.child_token()).boxed_local());
             }
             Ok(Command::Execute(job)) => {
-                let (sessions, executions, cancel) = (&sessions, &executions, stop.child_token());
-                executions.borrow_mut().insert(job.execution.number, cancel.clone());
+                let (sessions, (cancel, forget)) = (&sessions, executions.begin(job.execution.number, &stop));
                 work.push(Box::pin(async move {
                     agent::execute(run, sessions, &job, &cancel).await;
-                    executions.borrow_mut().remove(&job.execution.number);
+                    forget();
                 }));
             }
+            Ok(Command::Deliver(job)) => {
+                let (remembered, (cancel, forget)) =
+                    (&remembered, executions.begin(job.execution.number, &stop));
+                work.push(Box::pin(async move {
+                    delivery::execute(run, &job, remembered, &cancel).await;
+                    forget();
+                }));
+            }
+            Ok(Command::Remembered) => remembered.notify_waiters(),
             Ok(Command::Cancel { execution }) => {
-                executions.borrow().get(&execution).inspect(|cancel| cancel.cancel());
+                executions.cancel(execution);
             }
             Ok(Command::Do { number, chore }) => {
                 // A patch for a download must not hold up the run's end.
@@ -135,6 +146,23 @@ async fn obey(
     exit.cancel();
     tokio::join!(work.count(), chores.count());
     outcome
+}
+
+/// The executions that are running, each with the token that cancels it.
+#[derive(Default)]
+struct Executions(RefCell<HashMap<u64, CancellationToken>>);
+
+impl Executions {
+    /// Also returns what to call when it has ended.
+    fn begin(&self, number: u64, stop: &CancellationToken) -> (CancellationToken, impl FnOnce() + use<'_>) {
+        let cancel = stop.child_token();
+        self.0.borrow_mut().insert(number, cancel.clone());
+        (cancel, move || drop(self.0.borrow_mut().remove(&number)))
+    }
+
+    fn cancel(&self, number: u64) {
+        self.0.borrow().get(&number).inspect(|cancel| cancel.cancel());
+    }
 }
 
 async fn prepare(

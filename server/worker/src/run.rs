@@ -7,13 +7,14 @@ use anyhow::Context;
 use tokio::sync::mpsc;
 use zeroshot_protocol::environment::Environment;
 use zeroshot_protocol::event::{Level, Origin};
+use zeroshot_protocol::forge::{Destination, Project};
 use zeroshot_protocol::link::{Assignment, Report, Settings};
-use zeroshot_protocol::secrets::Secrets;
+use zeroshot_protocol::secrets::{Declared, Secrets};
 use zeroshot_protocol::source::Source;
 
 use crate::folder::{RunFolder, create_private};
 use crate::output::{Logger, Redactor, SHORTEST_SECRET, confidential_values, is_plain_word};
-use crate::process::{Program, User};
+use crate::process::{Input, Program, User};
 
 pub type Variables = BTreeMap<String, String>;
 
@@ -25,6 +26,8 @@ pub struct Run {
     pub source: Source,
     pub environment: Environment,
     pub secrets: Secrets,
+    pub delivery_connections: Declared,
+    pub comment_destination: Option<Destination>,
     pub settings: Settings,
     pub redactor: Redactor,
     /// An answer instructs the next agent, so a password such as `postgres` must not cut holes in it.
@@ -35,6 +38,7 @@ pub struct Run {
 impl Run {
     pub async fn open(assignment: Assignment, reports: mpsc::Sender<Report>) -> anyhow::Result<Self> {
         let Assignment { folder, user, source, environment, secrets, settings, .. } = assignment;
+        let Assignment { delivery_connections, comment_destination, .. } = assignment;
         let folder = RunFolder::new(folder);
         let tmp = {
             let folder = folder.clone();
@@ -51,6 +55,8 @@ impl Run {
             source,
             environment,
             secrets,
+            delivery_connections,
+            comment_destination,
             settings,
             redactor,
             answer_redactor,
@@ -87,7 +93,7 @@ impl Run {
             folder: self.folder.workspace(),
             user: self.user,
             may_gain_privileges: false,
-            input: String::new(),
+            input: Input::NONE,
         }
     }
 
@@ -109,6 +115,10 @@ impl Run {
         variables
             .extend(self.environment.variables.iter().map(|(name, value)| (name.to_string(), value.clone())));
         variables
+    }
+
+    pub fn token_for(&self, project: &Project) -> Option<&str> {
+        self.secrets.token_for(project, &self.delivery_connections)
     }
 
     pub fn path(&self) -> String {

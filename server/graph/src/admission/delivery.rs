@@ -6,7 +6,7 @@ use serde_json::Value;
 use url::Url;
 
 use super::Rejection;
-use crate::name::{Labels, Name};
+use crate::name::{Labels, Name, Path};
 use crate::outline::{NodeId, Outline};
 use crate::plan::{Binding, PullRequestFeedback, RuntimePlan};
 use crate::syntax::{Executable, Flow, Graph, Origin};
@@ -19,18 +19,24 @@ const REVIEW_SCOPE: [&str; 6] =
     ["baseRepository", "baseBranch", "baseRevision", "headRepository", "headBranch", "headRevision"];
 
 /// A worker `builtin.git-delivery.MODE@N`.
-struct GitWorker {
-    mode: &'static str,
-    version: &'static str,
+#[derive(Clone, Copy)]
+pub struct GitWorker {
+    /// `push`, `pr` or `merge`.
+    pub mode: &'static str,
+    pub version: &'static str,
     /// The receipt's string fields, beside those that every receipt has.
-    fields: &'static [&'static str],
-    /// A node may declare `repair_required` as well.
+    pub fields: &'static [&'static str],
+    /// Success comes first. A node may declare `repair_required` as well.
     outcomes: &'static [&'static str],
-    reads_feedback: bool,
+    pub reads_feedback: bool,
 }
 
 impl GitWorker {
-    fn named(worker: &str) -> Option<Self> {
+    pub fn success(&self) -> &'static str {
+        self.outcomes[0]
+    }
+
+    pub fn named(worker: &str) -> Option<Self> {
         const OPENED: &[&str] = &["pullRequestId"];
         const MERGED: &[&str] = &["pullRequestId", "mergeRevision"];
         const READY_OR_NOT: &[&str] = &["ready", "conflict", "ci_failed"];
@@ -56,11 +62,6 @@ impl GitWorker {
         let common = strings(&["repository", "targetBranch", "headRevision"]);
         contract(Type::record(common.chain(strings(self.fields)).chain(labels)), &outcomes)
     }
-}
-
-/// Whether the worker needs a forge's API, beside Git.
-pub(crate) fn needs_forge(worker: &str) -> bool {
-    GitWorker::named(worker).is_some_and(|worker| worker.mode != "push")
 }
 
 fn strings(names: &[&'static str]) -> impl Iterator<Item = (Name, Type)> {
@@ -186,14 +187,12 @@ fn check_comment_place(outline: &Outline, id: NodeId) -> Result<(), String> {
 /// The submitter chooses where a comment goes, so the destination is checked before anything runs.
 fn check_destination(node: &Executable, input_type: &Type, input: &Value) -> Result<(), String> {
     let bound = |field: &'static str| {
-        let binding = node.input_bindings.iter().find(|binding| *binding.target == [Name::known(field)])?;
-        let (source, path) = (binding.value.source, &binding.value.path);
-        let value = path.value_in(input).filter(|_| source == Origin::State && input_type.requires(path));
+        let path = source_of(node, field)?;
+        let value = path.and_then(|path| path.value_in(input).filter(|_| input_type.requires(path)));
         Some(value.ok_or_else(|| format!("its {field} must be bound from a required field of the input")))
     };
     let url = bound("url").transpose()?.and_then(Value::as_str).unwrap_or_default();
-    let is_pull_request =
-        is_pull_request(url).ok_or("its url must be that of a GitHub issue or pull request")?;
+    let is_pull_request = is_pull_request(url).ok_or("its url must be that of an issue or pull request")?;
     let Some(scope) = bound("reviewScope").transpose()?.and_then(Value::as_object) else { return Ok(()) };
     let is_given = |field: &&str| {
         let text = scope.get(*field).and_then(Value::as_str).unwrap_or_default();
@@ -211,13 +210,23 @@ fn check_destination(node: &Executable, input_type: &Type, input: &Value) -> Res
 
 /// `None` for a URL that is neither a pull request's nor an issue's.
 fn is_pull_request(url: &str) -> Option<bool> {
-    let url = Url::parse(url).ok()?;
-    let path = url.as_str().strip_prefix("https://github.com/")?;
-    let [owner, repository, kind, number] = path.split('/').collect::<Vec<_>>()[..] else { return None };
+    let url = Url::parse(url).ok().filter(|url| url.scheme() == "https")?;
+    let [_, _, _, _, .., kind, number] = url.as_str().split('/').collect::<Vec<_>>()[..] else { return None };
     let is_number = number.parse::<u64>().is_ok() && !number.starts_with(['0', '+']);
-    let is_known =
-        !owner.is_empty() && !repository.is_empty() && is_number && matches!(kind, "issues" | "pull");
-    is_known.then_some(kind == "pull")
+    (is_number && matches!(kind, "issues" | "pull" | "merge_requests")).then_some(kind != "issues")
+}
+
+/// The state path that an input field is bound from, if it is bound, and from the state.
+fn source_of<'a>(node: &'a Executable, field: &'static str) -> Option<Option<&'a Path>> {
+    let binding = node.input_bindings.iter().find(|binding| *binding.target == [Name::known(field)])?;
+    Some((binding.value.source == Origin::State).then_some(&binding.value.path))
+}
+
+/// The `url` and `reviewScope` that a comment node has in the run's input, whatever is written to the state later.
+pub(crate) fn destination(node: &Executable, input: &Value) -> Option<[Value; 2]> {
+    let given = |field| source_of(node, field).flatten().and_then(|path| path.value_in(input)).cloned();
+    (node.worker.0 == COMMENT_WORKER)
+        .then(|| ["url", "reviewScope"].map(|field| given(field).unwrap_or_default()))
 }
 
 fn is_commit(text: &str) -> bool {

@@ -13,7 +13,7 @@ use super::answer::Expected;
 use super::harness::{Ending, Harness, Transcript, Turn};
 use super::{Session, prompt, turn};
 use crate::output::Logger;
-use crate::process::Program;
+use crate::process::{Input, Program};
 use crate::run::{Run, Variables};
 
 pub const MAX_CORRECTIONS: u32 = 2;
@@ -97,7 +97,7 @@ impl Conversation<'_, '_> {
             folder: self.run.folder.workspace(),
             user: self.run.user,
             may_gain_privileges: false,
-            input: prompt.to_owned(),
+            input: Input::Text(prompt.to_owned()),
         };
         let (transcript, ending) =
             turn::take(self.run, self.harness, &program, self.log, self.cancel).await?;

@@ -35,7 +35,18 @@ pub struct Program {
     /// Without one, the worker's own.
     pub user: Option<User>,
     pub may_gain_privileges: bool,
-    pub input: String,
+    pub input: Input,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Input {
+    Text(String),
+    /// The program's user need not be able to open it.
+    File(PathBuf),
+}
+
+impl Input {
+    pub const NONE: Self = Self::Text(String::new());
 }
 
 /// What a reaper tells its worker: the program's wait status, or why it did not start.

@@ -22,7 +22,7 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, wait, waitpid};
 use nix::unistd::Pid;
 
 use super::strays::descendants;
-use super::{Program, Verdict};
+use super::{Input, Program, Verdict};
 
 /// Between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(3);
@@ -75,10 +75,16 @@ pub fn reap() -> anyhow::Result<()> {
 }
 
 fn start(program: &Program) -> anyhow::Result<Pid> {
-    // A file, unlike a pipe, is whole before the program starts, so neither side can wait for the other.
-    let mut input = File::from(memfd_create("input", MFdFlags::MFD_CLOEXEC)?);
-    input.write_all(program.input.as_bytes())?;
-    input.rewind()?;
+    let input = match &program.input {
+        Input::File(path) => File::open(path)?,
+        Input::Text(text) => {
+            // A file, unlike a pipe, is whole before the program starts, so neither side can wait for the other.
+            let mut file = File::from(memfd_create("input", MFdFlags::MFD_CLOEXEC)?);
+            file.write_all(text.as_bytes())?;
+            file.rewind()?;
+            file
+        }
+    };
 
     let mut command = Command::new(&program.name);
     command.args(&program.arguments).env_clear().envs(&program.variables);

@@ -2,9 +2,6 @@
 //!
 //! This happens before the run's user has any other process, so nothing can read the credential from Git's.
 
-mod git;
-
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -12,36 +9,24 @@ use anyhow::{Context, bail};
 use nix::unistd::{self, Uid};
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::event::Level;
+use zeroshot_protocol::forge::{Destination, Discussion, ForgeKind};
 use zeroshot_protocol::link::StepError;
 use zeroshot_protocol::source::Host;
 
-use self::git::Git;
 use crate::folder::{hand_over, remove_trees};
+use crate::git::{self, Git};
 use crate::process::{Stalled, User, within};
 use crate::run::{Run, blocking};
 
 const FETCH_TRIES: u32 = 3;
 const MAX_SUBMODULE_DEPTH: u32 = 8;
 
-/// Git's words for failures that another try will not mend.
-const LASTING_FAILURES: [&str; 9] = [
-    "Authentication failed",
-    "could not read Username",
-    "returned error: 403",
-    "not found",
-    "couldn't find remote ref",
-    "certificate",
-    "Host key verification failed",
-    "Permission denied",
-    "does not appear to be a git repository",
-];
-
 pub async fn check_out(run: &Run, budget: Duration, stop: &CancellationToken) -> Result<(), StepError> {
     let user = git_user(run).await?;
     let workspace = run.private_folder(run.folder.workspace(), user).await?;
     let home = run.private_folder(run.tmp.join("git"), user).await?;
     let (outcome, out_of_time) = within(budget, stop, async {
-        let checkout = Checkout { run, git: Git::new(run, user, &home, stop).await?, stop };
+        let checkout = Checkout { run, git: Git::new(run, user, &home, stop).with_credential().await?, stop };
         checkout.revision(&workspace).await?;
         checkout.complete(&workspace, 0).await;
         anyhow::Ok(())
@@ -60,18 +45,13 @@ pub async fn check_out(run: &Run, budget: Duration, stop: &CancellationToken) ->
     Ok(outcome.with_context(|| format!("Cannot check out {}", run.source.url()))?)
 }
 
-/// OpenSSH will not run for a user that has no account. `nobody` has one, and the run's group keeps it apart from
-/// every other process of that user.
+/// OpenSSH will not run for a user that has no account.
 async fn git_user(run: &Run) -> anyhow::Result<Option<User>> {
     let (Some(user), Some(Host::Ssh { .. })) = (run.user, run.source.host()) else { return Ok(run.user) };
-    blocking(move || {
-        let account = match unistd::User::from_uid(Uid::from_raw(user.uid))? {
-            Some(account) => account,
-            None => unistd::User::from_name("nobody")?.context("SSH needs an account called nobody")?,
-        };
-        Ok(Some(User { uid: account.uid.as_raw(), ..user }))
-    })
-    .await
+    match blocking(move || Ok(unistd::User::from_uid(Uid::from_raw(user.uid))?)).await? {
+        Some(_) => Ok(Some(user)),
+        None => git::second_user(run).await,
+    }
 }
 
 struct Checkout<'a> {
@@ -85,13 +65,14 @@ impl Checkout<'_> {
         let (source, git) = (&self.run.source, &self.git);
         let (branch, revision) = (&source.branch, source.revision.as_str());
         self.run.note(Level::Debug, &format!("Checking out {} at {revision}", source.repository)).await;
-        let format = if revision.len() == 64 { "--object-format=sha256" } else { "--object-format=sha1" };
-        git.local(workspace, &["init", "--quiet", format]).await?;
+        git.local(workspace, &["init", "--quiet", git::object_format(source)]).await?;
         git.local(workspace, &["remote", "add", "--", "origin", &source.url()]).await?;
         self.fetch(workspace, &[&format!("+refs/heads/{branch}:refs/remotes/origin/{branch}")]).await?;
 
+        self.review_sides(workspace).await?;
+
         let is_here = async || {
-            git.local(workspace, &["cat-file", "-t", revision]).await.is_ok_and(|kind| kind == "commit\n")
+            git.local(workspace, &["cat-file", "-t", revision]).await.is_ok_and(|kind| kind == "commit")
         };
         // A revision that is not on the branch is asked for by name. A remote may refuse that, and yet have it.
         if !is_here().await {
@@ -106,6 +87,31 @@ impl Checkout<'_> {
         git.local(workspace, &["checkout", "--quiet", "--detach", revision, "--"]).await.map(drop)
     }
 
+    /// A pull request's head may be on no branch of this repository, and its reviewers compare it with its base.
+    async fn review_sides(&self, workspace: &Path) -> anyhow::Result<()> {
+        let Some(Destination { project, discussion: Discussion::Pull(number), scope: Some(scope), .. }) =
+            &self.run.comment_destination
+        else {
+            return Ok(());
+        };
+        if !self
+            .run
+            .source
+            .project()
+            .is_some_and(|own| own.repository.eq_ignore_ascii_case(&project.repository))
+        {
+            return Ok(());
+        }
+        let pulls = if project.kind == ForgeKind::GitLab { "merge-requests" } else { "pull" };
+        self.fetch(workspace, &[&format!("refs/{pulls}/{number}/head")]).await?;
+        let keep_base = ["update-ref", "refs/zeroshot/review/base", &scope.base_revision];
+        if self.git.local(workspace, &keep_base).await.is_err() {
+            self.fetch(workspace, &[&scope.base_revision]).await?;
+            self.git.local(workspace, &keep_base).await?;
+        }
+        Ok(())
+    }
+
     async fn fetch(&self, workspace: &Path, refspecs: &[&str]) -> anyhow::Result<()> {
         let mut tries = 1;
         while let Err(error) = self.fetch_once(workspace, refspecs).await {
@@ -115,9 +121,11 @@ impl Checkout<'_> {
                     error.context("it needs a login: use --source-connection, or GH_TOKEN for github.com")
                 );
             }
-            let lasting =
-                error.is::<Stalled>() || LASTING_FAILURES.iter().any(|failure| words.contains(failure));
-            if lasting || tries == FETCH_TRIES || self.stop.is_cancelled() {
+            if error.is::<Stalled>()
+                || !git::may_pass(&error)
+                || tries == FETCH_TRIES
+                || self.stop.is_cancelled()
+            {
                 return Err(error);
             }
             self.run.note(Level::Warn, &format!("{words}; trying again")).await;
@@ -131,6 +139,7 @@ impl Checkout<'_> {
         self.git
             .remote(workspace, &[&["fetch", "--progress", "--no-tags", "--", "origin"], refspecs].concat())
             .await
+            .map(drop)
     }
 
     /// Fetches LFS content and submodules. The run can do without them, so a failure is a warning.
@@ -159,7 +168,7 @@ impl Checkout<'_> {
                 false => Err(anyhow::anyhow!("it lies more than {MAX_SUBMODULE_DEPTH} submodules deep")),
             };
             match outcome {
-                Ok(()) => Box::pin(self.complete(&repository.join(&path), depth + 1)).await,
+                Ok(_) => Box::pin(self.complete(&repository.join(&path), depth + 1)).await,
                 Err(error) => self.warn("The submodule", &repository.join(&path), &error).await,
             }
         }
@@ -179,10 +188,8 @@ impl Checkout<'_> {
             return Ok(Vec::new());
         }
         let index = self.git.local(repository, &["ls-files", "--stage", "-z"]).await?;
-        let links = index.as_bytes().split(|byte| *byte == 0).filter(|entry| entry.starts_with(b"160000 "));
-        Ok(links
-            .filter_map(|entry| Some(String::from_utf8_lossy(entry).split_once('\t')?.1.to_owned()))
-            .collect())
+        let links = index.split('\0').filter(|entry| entry.starts_with("160000 "));
+        Ok(links.filter_map(|entry| Some(entry.split_once('\t')?.1.to_owned())).collect())
     }
 
     async fn warn(&self, what: &str, path: &Path, error: &anyhow::Error) {

@@ -1,0 +1,41 @@
+//! `zeroshot run --task-from URL`: turns an issue or a pull request into a run's input and source.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::body::Body;
+use axum::extract::State;
+use serde::Deserialize;
+use serde_json::Value;
+use zeroshot_forge::{Access, resolve_task};
+use zeroshot_protocol::json;
+use zeroshot_protocol::secrets::Secret;
+
+use super::problem::Problem;
+use super::{Site, text_of};
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "an object")]
+struct Resolve {
+    request: Task,
+    github_token: Option<Secret>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an object")]
+struct Task {
+    url: String,
+    branch: Option<String>,
+    revision: Option<String>,
+}
+
+pub async fn resolve(State(site): State<Arc<Site>>, body: Body) -> Result<Json<Value>, Problem> {
+    let Resolve { request, github_token } =
+        json::parse("body", &text_of(body).await?).map_err(Problem::invalid)?;
+    let token = github_token
+        .ok_or_else(|| Problem::invalid("--task-from needs GH_TOKEN to be set where you run the client"))?;
+    let access = Access { token: token.expose().trim().to_owned(), network: site.network.clone() };
+    let task =
+        resolve_task(&request.url, request.branch.as_deref(), request.revision.as_deref(), &access).await;
+    task.map(Json).map_err(Problem::invalid)
+}

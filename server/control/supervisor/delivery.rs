@@ -1,0 +1,63 @@
+//! What control itself asks of a run that delivers.
+
+use serde_json::Value;
+use zeroshot_graph::{GitWorker, Name, Outcome, Program};
+use zeroshot_protocol::event::{Failure, Reason};
+use zeroshot_protocol::forge::Destination;
+use zeroshot_protocol::secrets::Secrets;
+use zeroshot_protocol::submission::Submission;
+
+/// A missing token is better found before the agents have been paid than after.
+pub fn check_token(
+    submission: &Submission,
+    program: &Program,
+    comment: Option<&Destination>,
+    secrets: &Secrets,
+) -> Result<(), Failure> {
+    let makes_pull = git_worker(program).is_some_and(|(_, worker)| worker.mode != "push");
+    let project =
+        comment.map(|comment| comment.project.clone()).or(submission.source.project().filter(|_| makes_pull));
+    match project {
+        Some(project) if secrets.token_for(&project, &submission.delivery_connections()).is_none() => {
+            let (field, base) = (project.kind.token_field(), project.base);
+            Err(Reason::RuntimeUnavailable
+                .because(format!("Delivery to {base} needs {field} in its node's connections")))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// A graph with a Git delivery succeeds only on that node's receipt: the last word of the run, and part of its output.
+pub fn check_receipt(
+    program: &Program,
+    last: Option<&(Name, Outcome)>,
+    output: &Value,
+) -> Result<(), Failure> {
+    let Some((node, worker)) = git_worker(program) else { return Ok(()) };
+    let problem = match last {
+        Some((last, Outcome::Answer(answer))) if last == node => match &answer["signals"]["delivery"] {
+            outcome if outcome != worker.success() => {
+                format!("{node} answered {outcome}: {}", answer["diagnostic"]["message"])
+            }
+            _ if !contains(output, &answer["output"]) => {
+                format!("its output does not hold the receipt of {node}")
+            }
+            _ => return Ok(()),
+        },
+        _ => format!("the last thing that it did was not a successful {node}"),
+    };
+    Err(Reason::DeliveryUnconfirmed.because(format!("The graph claims success, but {problem}")))
+}
+
+fn git_worker(program: &Program) -> Option<(&Name, GitWorker)> {
+    program.git_delivery().and_then(|(node, worker)| Some((node, GitWorker::named(worker)?)))
+}
+
+fn contains(value: &Value, wanted: &Value) -> bool {
+    match value {
+        _ if value == wanted => true,
+        Value::Object(fields) => fields.values().any(|field| contains(field, wanted)),
+        Value::Array(items) => items.iter().any(|item| contains(item, wanted)),
+        _ => false,
+    }
+}

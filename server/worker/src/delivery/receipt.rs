@@ -1,0 +1,49 @@
+//! A Git delivery's answer: the receipt for the graph, and the diagnostic for the next agent.
+
+use serde_json::{Value, json};
+use zeroshot_graph::GitWorker;
+
+use super::publish::Branch;
+
+pub struct Verdict {
+    pub outcome: &'static str,
+    pub message: String,
+}
+
+impl Verdict {
+    pub fn new(outcome: &'static str, message: String) -> Self {
+        Self { outcome, message }
+    }
+
+    pub fn success(worker: GitWorker, message: String) -> Self {
+        Self::new(worker.success(), message)
+    }
+}
+
+pub fn answer(branch: &Branch, worker: GitWorker, Verdict { outcome, message }: Verdict) -> Value {
+    let (run, facts) = (branch.errand.run, branch.facts.borrow());
+    let (repository, base) = (&run.source.repository, &run.source.branch);
+    let mut output = json!({
+        "version": worker.version, "mode": worker.mode, "outcome": outcome,
+        "repository": repository, "targetBranch": base, "headRevision": facts.head,
+    });
+    for (field, value) in
+        [("headBranch", &branch.name), ("pullRequestId", &facts.pull), ("mergeRevision", &facts.merge)]
+    {
+        if worker.fields.contains(&field) {
+            output[field] = value.as_str().into();
+        }
+    }
+    // The templates' instructions refer to the first two labels.
+    let message = format!(
+        "sourceRevision: {}\nreviewBaseRevision: {}\nrepository: {repository}\ntargetBranch: {base}\nrunBranch: {}\n\
+         headRevision: {}\npullRequestId: {}\n\n{}",
+        run.source.revision,
+        facts.review_base,
+        branch.name,
+        facts.head,
+        facts.pull,
+        run.answer_redactor.mask(&message),
+    );
+    json!({"output": output, "signals": {"delivery": outcome}, "diagnostic": {"message": message}})
+}

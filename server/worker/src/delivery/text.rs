@@ -1,0 +1,100 @@
+//! What we write on a forge. Agents supply most of it, so it is made harmless first.
+
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+use zeroshot_forge::Forge;
+use zeroshot_graph::NodeError;
+
+use super::errand::Setback;
+
+/// Every marker of ours begins so, and no one else's text may.
+pub const MARKER: &str = "<!-- zeroshot-";
+const START: &str = "<!-- zeroshot-delivery:generated:v1:start -->";
+const END: &str = "<!-- zeroshot-delivery:generated:v1:end -->";
+/// GitHub refuses a body of 65,536 characters.
+const MAX_BODY_BYTES: usize = 65_000;
+const CUT: &str = "\n\n*The description was too long, and is cut here.*";
+
+pub fn digest(text: &str) -> String {
+    Sha256::digest(text).iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// What a Git delivery is told about the change.
+pub struct Manifest {
+    pub title: String,
+    description: String,
+    pub issue: Option<u64>,
+}
+
+impl Manifest {
+    pub fn read(input: &Value) -> Result<Self, Setback> {
+        let field = |name: &str| {
+            Some(input[name].as_str()?.replace('\0', "").trim().to_owned()).filter(|text| !text.is_empty())
+        };
+        let issue = field("issueNumber").map(|number| {
+            let problem = || {
+                Setback::Failed(
+                    NodeError::Malformed,
+                    format!("issueNumber must be empty or a positive number, not {number:?}"),
+                )
+            };
+            number.trim_start_matches('#').parse().ok().filter(|number| *number > 0).ok_or_else(problem)
+        });
+        Ok(Self {
+            title: field("title").unwrap_or_else(|| "Apply the reviewed change".to_owned()),
+            description: field("description")
+                .unwrap_or_else(|| "Made and reviewed by a zeroshot run.".to_owned()),
+            issue: issue.transpose()?,
+        })
+    }
+
+    pub fn pull_title<F: Forge>(&self) -> String {
+        F::inert_title(
+            &Vec::from_iter(self.title.split_whitespace()).join(" ").chars().take(255).collect::<String>(),
+        )
+    }
+
+    /// Only the part between our markers is ours. What people wrote around it stays.
+    pub fn pull_body<F: Forge>(&self, existing: &str) -> String {
+        let around = existing
+            .split_once(START)
+            .and_then(|(before, rest)| Some((before.to_owned(), rest.split_once(END)?.1)));
+        let (before, after) = around.unwrap_or_else(|| {
+            (if existing.is_empty() { String::new() } else { format!("{existing}\n\n") }, "")
+        });
+        let closes = self.issue.map(|issue| format!("\n\nCloses #{issue}")).unwrap_or_default();
+        let mut description = F::inert_text(&self.description.replace(MARKER, "&lt;!-- zeroshot-"));
+        let room = MAX_BODY_BYTES
+            .saturating_sub([&before, after, &closes, START, END, CUT].map(str::len).iter().sum());
+        if description.len() > room {
+            description.truncate(description.floor_char_boundary(room));
+            description += CUT;
+        }
+        format!("{before}{START}\n{description}{closes}\n{END}{after}")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+    use zeroshot_forge::GitHub;
+
+    use super::*;
+
+    fn body(description: &str, existing: &str) -> String {
+        let input = json!({"title": "T", "description": description, "issueNumber": "7"});
+        Manifest::read(&input).ok().unwrap().pull_body::<GitHub>(existing)
+    }
+
+    #[test]
+    fn an_update_keeps_what_people_wrote_and_a_description_cannot_end_our_part() {
+        let edited = format!("Above\n{}\nBelow", body(&format!("one {END} two"), ""));
+        assert_eq!(body("new", &edited), format!("Above\n{START}\nnew\n\nCloses #7\n{END}\nBelow"));
+    }
+
+    #[test]
+    fn a_long_description_is_cut_and_the_rest_is_kept() {
+        let cut = body(&"é".repeat(100_000), "");
+        assert!(cut.len() < 65_536 && cut.ends_with(&format!("{CUT}\n\nCloses #7\n{END}")));
+    }
+}

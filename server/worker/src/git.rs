@@ -1,0 +1,219 @@
+//! Runs Git with no configuration but ours, and with a credential that only the source's own host can get.
+
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{OpenOptionsExt, fchown};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use tokio_util::sync::CancellationToken;
+use zeroshot_protocol::forge::ForgeKind;
+use zeroshot_protocol::source::{Host, Source};
+
+use crate::process::{Input, Stalled, User, complete};
+use crate::run::{Run, Variables, blocking};
+
+/// Unlike a fixed header, a helper is asked again for each host, so a redirect or a submodule cannot take the
+/// password elsewhere. The variables have no `GIT_` prefix, since git-lfs copies those into its error logs.
+const CREDENTIAL_HELPER: &str = r#"!f() { test "$1" != get || printf 'username=%s\npassword=%s\n' "$SOURCE_USERNAME" "$SOURCE_PASSWORD"; }; f"#;
+
+/// The words of Git, curl and SSH for trouble that may pass.
+const PASSING: [&str; 13] = [
+    "returned error: 5",
+    "returned error: 429",
+    "HTTP 5",
+    "Could not resolve",
+    "Failed to connect",
+    "Connection refused",
+    "Connection reset",
+    "Connection closed",
+    "timed out",
+    "Empty reply",
+    "RPC failed; curl",
+    "non-properly terminated",
+    "Recv failure",
+];
+
+pub fn may_pass(error: &anyhow::Error) -> bool {
+    let words = format!("{error:#}");
+    error.is::<Stalled>() || PASSING.iter().any(|passing| words.contains(passing))
+}
+
+pub fn object_format(source: &Source) -> &'static str {
+    if source.revision.len() == 64 { "--object-format=sha256" } else { "--object-format=sha1" }
+}
+
+/// A user with an account that no run has. With the run's group, no other process of that user can reach it either.
+pub async fn second_user(run: &Run) -> anyhow::Result<Option<User>> {
+    let Some(user) = run.user else { return Ok(None) };
+    let nobody =
+        blocking(|| nix::unistd::User::from_name("nobody")?.context("there is no account called nobody"))
+            .await?;
+    Ok(Some(User { uid: nobody.uid.as_raw(), ..user }))
+}
+
+pub struct Git<'a> {
+    run: &'a Run,
+    user: Option<User>,
+    home: PathBuf,
+    variables: Variables,
+    config: Vec<(String, String)>,
+    stop: &'a CancellationToken,
+}
+
+impl<'a> Git<'a> {
+    /// It has no credential. `home` is a private folder outside the workspace.
+    pub fn new(run: &'a Run, user: Option<User>, home: &Path, stop: &'a CancellationToken) -> Self {
+        let mut git =
+            Self { run, user, home: home.to_owned(), variables: Variables::new(), config: Vec::new(), stop };
+        git.set("GIT_TERMINAL_PROMPT", "0");
+        git.set("GIT_ALLOW_PROTOCOL", "https:ssh");
+        git.set("GIT_NO_REPLACE_OBJECTS", "1");
+        git.set("GIT_LFS_FORCE_PROGRESS", "1");
+        git.set(
+            "GIT_SSH_COMMAND",
+            "ssh -F /dev/null -o BatchMode=yes -o IdentityFile=none -o UserKnownHostsFile=/dev/null",
+        );
+        git.configure("core.hooksPath", "/dev/null");
+        git.configure("core.fsmonitor", "false");
+        git.configure("maintenance.auto", "false");
+        git.configure("fetch.unpackLimit", "1");
+        git.configure("fetch.recurseSubmodules", "false");
+        git.configure("checkout.workers", "0");
+        git
+    }
+
+    /// Adds the source's credential. An SSH key goes into the home, which the caller removes afterwards.
+    pub async fn with_credential(mut self) -> anyhow::Result<Self> {
+        match self.run.source.host().context("the source has no usable address")? {
+            Host::Https { origin, name } => {
+                // The one credential that we have then also serves submodules that name this host by SSH.
+                for ssh in [format!("git@{name}:"), format!("ssh://git@{name}/")] {
+                    self.configure(&format!("url.{origin}/.insteadOf"), &ssh);
+                }
+                if let Some((username, password)) = login(self.run, &origin)? {
+                    self.configure(&format!("credential.{origin}.helper"), CREDENTIAL_HELPER);
+                    self.set("SOURCE_USERNAME", username);
+                    self.set("SOURCE_PASSWORD", password);
+                }
+            }
+            Host::Ssh { name } => {
+                let config = write_ssh_config(self.run, &name, &self.home, self.user).await?;
+                self.set("GIT_SSH_COMMAND", &format!("ssh -F {}", config.display()));
+            }
+        }
+        Ok(self)
+    }
+
+    pub fn set(&mut self, name: &str, value: &str) {
+        self.variables.insert(name.to_owned(), value.to_owned());
+    }
+
+    /// It overrides whatever the repository's own configuration says.
+    pub fn configure(&mut self, key: &str, value: &str) {
+        self.config.push((key.to_owned(), value.to_owned()));
+    }
+
+    /// Runs a command that needs no network, and returns what it printed.
+    pub async fn local(&self, folder: &Path, arguments: &[&str]) -> anyhow::Result<String> {
+        self.call(folder, arguments, Input::NONE, None, Duration::MAX).await
+    }
+
+    pub async fn piped(
+        &self,
+        folder: &Path,
+        arguments: &[&str],
+        input: Input,
+        sink: Option<OwnedFd>,
+    ) -> anyhow::Result<()> {
+        self.call(folder, arguments, input, sink, Duration::MAX).await.map(drop)
+    }
+
+    /// Runs a command that talks to a remote. It must report progress, or it will be taken for stalled.
+    pub async fn remote(&self, folder: &Path, arguments: &[&str]) -> anyhow::Result<String> {
+        self.call(folder, arguments, Input::NONE, None, self.run.settings.git_stall_timeout).await
+    }
+
+    async fn call(
+        &self,
+        folder: &Path,
+        arguments: &[&str],
+        input: Input,
+        sink: Option<OwnedFd>,
+        patience: Duration,
+    ) -> anyhow::Result<String> {
+        let mut program = self.run.tool("git", arguments, &self.home);
+        program.variables.extend(self.variables.clone());
+        program.variables.insert("GIT_CONFIG_COUNT".to_owned(), self.config.len().to_string());
+        for (index, (key, value)) in self.config.iter().cloned().enumerate() {
+            program.variables.extend([
+                (format!("GIT_CONFIG_KEY_{index}"), key),
+                (format!("GIT_CONFIG_VALUE_{index}"), value),
+            ]);
+        }
+        (program.folder, program.user, program.input) = (folder.to_owned(), self.user, input);
+        let command = arguments.iter().find(|word| !word.starts_with('-')).unwrap_or(&"");
+        let done = match complete(&program, sink, patience, &self.run.redactor, self.stop).await {
+            Err(error) if error.is::<Stalled>() => {
+                Err(error.context(format!("git {command} passed --git-stall-timeout")))
+            }
+            done => done,
+        }?;
+        if !done.status.success() {
+            bail!("git {command} ended with {}{}", done.status, done.complaints.labelled(": "));
+        }
+        Ok(String::from_utf8_lossy(&done.printed).trim_end_matches('\n').to_owned())
+    }
+}
+
+/// The source's connection, or else the token for its forge.
+fn login<'a>(run: &'a Run, origin: &str) -> anyhow::Result<Option<(&'a str, &'a str)>> {
+    let field = |name: &str| run.secrets.field(run.source.connection()?, name);
+    let token = match run.source.project() {
+        Some(project) if project.kind == ForgeKind::GitLab => {
+            run.token_for(&project).map(|token| ("oauth2", token))
+        }
+        Some(project) => run.token_for(&project).map(|token| ("x-access-token", token)),
+        None if origin == ForgeKind::GitHub.public_base() => {
+            run.secrets.github_token.as_ref().map(|token| ("x-access-token", token.expose().trim()))
+        }
+        None => None,
+    };
+    let login = field("GIT_USERNAME").zip(field("GIT_PASSWORD"));
+    let login = login
+        .map(|(username, password)| (username.trim(), password.trim_end_matches(['\r', '\n'])))
+        .or(token);
+    if login.is_some_and(|login| [login.0, login.1].iter().any(|text| text.contains(['\r', '\n']))) {
+        bail!("the source's user name, password or token has a line break in it");
+    }
+    Ok(login)
+}
+
+async fn write_ssh_config(run: &Run, host: &str, home: &Path, user: Option<User>) -> anyhow::Result<PathBuf> {
+    // OpenSSH calls a key invalid if it has CRLF line ends or lacks the last one.
+    let field = |name: &str| {
+        let text = run.secrets.field(run.source.connection()?, name)?;
+        Some(text.trim_start_matches('\u{feff}').trim().replace("\r\n", "\n") + "\n")
+    };
+    let (Some(key), Some(known_hosts)) = (field("GIT_SSH_PRIVATE_KEY"), field("GIT_SSH_KNOWN_HOSTS")) else {
+        bail!("an SSH source needs --source-connection, with GIT_SSH_PRIVATE_KEY and GIT_SSH_KNOWN_HOSTS");
+    };
+    let folder = home.display();
+    let config = format!(
+        "Host {host}\n  IdentityFile {folder}/key\nHost * !{host}\n  IdentityFile none\n\
+         Host *\n  BatchMode yes\n  IdentitiesOnly yes\n  IdentityAgent none\n  StrictHostKeyChecking yes\n  \
+         UserKnownHostsFile {folder}/known_hosts\n  GlobalKnownHostsFile /dev/null\n  UpdateHostKeys no\n"
+    );
+    let home = home.to_owned();
+    blocking(move || {
+        for (name, text) in [("key", key), ("known_hosts", known_hosts), ("ssh_config", config)] {
+            let mut file =
+                std::fs::File::options().write(true).create_new(true).mode(0o600).open(home.join(name))?;
+            fchown(&file, user.map(|user| user.uid), None)?;
+            std::io::Write::write_all(&mut file, text.as_bytes())?;
+        }
+        Ok(home.join("ssh_config"))
+    })
+    .await
+    .context("cannot write the SSH key")
+}
