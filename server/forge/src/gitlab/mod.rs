@@ -92,10 +92,7 @@ impl Forge for GitLab {
         // The train comes first, so that one that has just left it shows as merged or as removed.
         let is_queued = settings.has_trains() && self.is_on_train(number).await?;
         let request = self.merge_request(number).await?;
-        let head = request
-            .sha
-            .clone()
-            .ok_or_else(|| Error::passing("GitLab is still preparing the merge request"))?;
+        let head = request.sha.clone().ok_or_else(still_preparing)?;
         let state = request.pull_state();
         if state != PullState::Open {
             return Ok(Status {
@@ -118,6 +115,7 @@ impl Forge for GitLab {
 
     async fn feedback(&self, number: u64) -> Result<Vec<Feedback>> {
         let notes = self.notes(number).await?.into_iter().filter_map(Note::into_feedback);
+        // Older versions have no such list, and no way to request changes.
         let reviewers =
             self.api.find::<Vec<Reviewer>>(&format!("{}/reviewers", self.pull_path(number))).await?;
         let reviews = reviewers.into_iter().flatten().filter_map(Reviewer::into_feedback);
@@ -147,9 +145,14 @@ impl Forge for GitLab {
         if !self.api.get::<Settings>(&self.project).await?.has_trains() || !self.is_on_train(number).await? {
             return Ok(());
         }
-        let path = format!("{}/cancel_merge_when_pipeline_succeeds", self.pull_path(number));
-        let reply = self.api.send(Method::POST, &path, &json!({})).await?;
-        // It answers 201 even when it has cancelled nothing.
+        let cancel = async |action| {
+            self.api.send(Method::POST, &format!("{}/{action}", self.pull_path(number)), &json!({})).await
+        };
+        let mut reply = cancel("cancel_auto_merge").await?;
+        if reply.status == StatusCode::NOT_FOUND {
+            // Its name before GitLab 19.5, which answers 201 even when it has cancelled nothing.
+            reply = cancel("cancel_merge_when_pipeline_succeeds").await?;
+        }
         if self.is_on_train(number).await?
             && self.merge_request(number).await?.pull_state() == PullState::Open
         {
@@ -183,15 +186,17 @@ impl Forge for GitLab {
                 return Err(Error::Refused("the project that the merge request came from is gone".into()));
             }
         };
-        let diff =
-            request.diff_refs.ok_or_else(|| Error::passing("GitLab is still preparing the merge request"))?;
+        let (base_revision, head_revision) = request
+            .diff_refs
+            .and_then(|diff| diff.start_sha.zip(diff.head_sha))
+            .ok_or_else(still_preparing)?;
         Ok(ReviewScope {
             base_repository,
             base_branch: request.target_branch,
-            base_revision: diff.start_sha,
+            base_revision,
             head_repository,
             head_branch: request.source_branch,
-            head_revision: diff.head_sha,
+            head_revision,
         })
     }
 }
@@ -264,6 +269,10 @@ impl GitLab {
     fn train_path(&self, number: u64) -> String {
         format!("{}/merge_trains/merge_requests/{number}", self.project)
     }
+}
+
+fn still_preparing() -> Error {
+    Error::passing("GitLab is still preparing the merge request")
 }
 
 fn page(discussion: Discussion) -> String {

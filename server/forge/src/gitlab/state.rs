@@ -46,8 +46,8 @@ pub struct MergeRequest {
 
 #[derive(Deserialize)]
 pub struct DiffRefs {
-    pub start_sha: String,
-    pub head_sha: String,
+    pub start_sha: Option<String>,
+    pub head_sha: Option<String>,
 }
 
 #[derive(Deserialize)]

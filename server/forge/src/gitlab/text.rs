@@ -23,8 +23,8 @@ pub fn draft_title(title: &str) -> String {
 
 /// Code blocks are escaped too: where one ends is for GitLab's parser to say, and that has changed between versions.
 pub fn inert_text(text: &str) -> String {
-    // GitLab drops these before it looks for actions.
-    let text = text.replace(['\r', '\0'], "");
+    // GitLab drops these before it looks for actions, which would join what they stand between.
+    let text = text.replace("\r\n", "\n").replace('\r', "\n").replace('\0', "\u{fffd}");
     let lines = text.split('\n').map(|line| match line.trim_start().strip_prefix('/') {
         Some(word) if word.starts_with(char::is_alphanumeric) => line.replacen('/', "\\/", 1),
         _ => line.to_owned(),
@@ -41,7 +41,8 @@ mod tests {
         for (text, inert) in [
             ("/merge", "\\/merge"),
             ("Done.\r\n/Approve now\r\n", "Done.\n\\/Approve now\n"),
-            ("\r/\rclose", "\\/close"),
+            ("\r/close", "\n\\/close"),
+            ("/\rclose <!-\r-", "/\nclose <!-\n-"),
             ("  /close", "  \\/close"),
             ("```\n/close\n// a/b\n```", "```\n\\/close\n// a/b\n```"),
         ] {
