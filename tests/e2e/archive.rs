@@ -105,25 +105,26 @@ fn a_web_page_gets_neither_download() {
 }
 
 #[test]
-fn a_damaged_layer_aborts_the_download() {
-    let cut = |bytes: &mut Vec<u8>| bytes.truncate(bytes.len() * 3 / 4);
-    let flip = |bytes: &mut Vec<u8>| {
-        let position = bytes.len() * 3 / 4;
-        bytes[position] ^= 1;
-    };
-    for damage in [cut, flip] {
-        let world = World::for_trail().start();
-        let run = run_with_damaged_layer(&world, damage);
+fn damage_that_shows_during_the_download_aborts_it() {
+    let world = World::for_trail().start();
+    let run = run_with_damaged_layer(&world, |bytes| bytes[3 << 19] ^= 1);
 
-        let download = run.download("workspace.tar.gz");
+    let download = run.download("workspace.tar.gz");
 
-        assert!(
-            !download.is_whole || download.status == 500,
-            "it passed for whole, with {}",
-            download.status
-        );
-        assert_eq!(run.files_at(&run.checkpoints()[1]).trail(), "one");
-    }
+    assert_eq!((download.status, download.is_whole), (200, false));
+    assert_eq!(run.files_at(&run.checkpoints()[1]).trail(), "one");
+}
+
+#[test]
+fn damage_that_shows_before_the_first_byte_is_named() {
+    let world = World::for_trail().start();
+    let run = run_with_damaged_layer(&world, |bytes| bytes.truncate(3 << 19));
+
+    let download = run.download("workspace.tar.gz");
+
+    assert_eq!(download.status, 503);
+    assert_contains(&download.text(), "damaged");
+    assert_eq!(run.files_at(&run.checkpoints()[1]).trail(), "one");
 }
 
 #[test]
@@ -169,7 +170,7 @@ fn a_large_archive_is_streamed_and_a_reader_that_stalls_holds_up_no_run() {
     });
 }
 
-/// A failed run whose last layer, and no other, has suffered `damage`.
+/// A failed run whose last layer, which holds 2 MiB, has suffered `damage`.
 fn run_with_damaged_layer(world: &World, damage: fn(&mut Vec<u8>)) -> Ended {
     world.agent.once("two", turn("two", "rejected", &write_noise("noise", 2)));
     let run = world.trail().run().failed_with("two_failed");

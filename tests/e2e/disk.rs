@@ -89,6 +89,22 @@ fn a_full_disk_acknowledges_only_what_is_stored_and_serves_reads() {
 }
 
 #[test]
+fn prune_makes_room_on_a_full_disk_with_no_server() {
+    let Some(disk) = SmallDisk::mount() else { return };
+    let mut world = world_on(&disk);
+    let run = world.trail().startup(format!("echo noise >.gitignore; {}", write_noise("noise", 24))).run();
+    world.server.stop(Signal::SIGTERM).succeeded();
+    disk.fill();
+
+    world.server.maintain(&["prune", "--state", "succeeded"]).succeeded();
+
+    world.server.start_again();
+    run.download("workspace.tar.gz").not_found();
+    assert_contains(&run.patch(), "+three");
+    world.trail().run().succeeded();
+}
+
+#[test]
 fn a_log_that_does_not_fit_ends_with_every_line_or_with_disk_space_as_the_cause() {
     const LINES: usize = 4000;
     let Some(disk) = SmallDisk::mount() else { return };

@@ -105,6 +105,56 @@ fn files_in_nested_repositories_are_in_it() {
 }
 
 #[test]
+fn an_inner_repository_that_was_committed_and_then_dissolved_is_in_it() {
+    let world = World::start();
+    let script = r#"
+        git init -q inner; cd inner; echo kept >file; eval "$COMMIT"; cd ..
+        eval "$COMMIT" 2>/dev/null; rm -rf inner/.git"#;
+
+    let run = run_agent(&world, script);
+
+    assert_eq!(changed_files(&run), ["inner/file"]);
+    assert_patch_gives_the_files(&world, &run);
+}
+
+#[test]
+fn what_the_source_ignores_is_left_out_of_an_inner_repository_too() {
+    let world = World::start();
+    world.repository.commit(&[(".gitignore", "*.log\n")]);
+
+    let run = run_agent(&world, "git init -q inner; echo new | tee inner/file inner/debug.log >/dev/null");
+
+    assert_eq!(changed_files(&run), ["inner/file"]);
+}
+
+#[test]
+fn a_file_is_deleted_by_what_is_on_disk_and_not_by_what_is_in_the_index() {
+    let world = World::start();
+    world.repository.commit(&[("untracked.log", "Still here\n"), ("now-a-pipe", "A file\n")]);
+    let script = "git rm -q --cached README.md untracked.log; echo '*.log' >.gitignore
+                  rm now-a-pipe; mkfifo now-a-pipe";
+
+    let run = run_agent(&world, script);
+
+    assert_eq!(changed_files(&run), [".gitignore", "now-a-pipe"]);
+    assert_patch_gives_the_files(&world, &run);
+}
+
+#[test]
+fn work_in_a_stash_or_on_another_branch_is_named_in_the_log() {
+    let world = World::start();
+    let script = r#"
+        git checkout -q -b aside; echo aside >aside; eval "$COMMIT"; git checkout -q --detach HEAD~
+        echo stashed >>README.md; git -c user.name=A -c user.email=a@example.test stash -q"#;
+
+    let run = run_agent(&world, script);
+
+    assert_eq!(run.patch(), "");
+    assert_contains(&run.log(), "refs/heads/aside");
+    assert_contains(&run.log(), "refs/stash");
+}
+
+#[test]
 fn changes_inside_a_submodule_are_in_it() {
     let world = World::start();
     let library =

@@ -181,6 +181,21 @@ fn no_edit_is_lost_when_the_server_and_its_workers_die_together() {
 }
 
 #[test]
+fn a_crash_after_the_graph_has_succeeded_does_not_undo_that() {
+    let (mut world, asked_to_end) = (World::for_trail().start(), Gate::closed());
+    // The run cannot finish until this service has been killed.
+    let service = format!("(trap '{asked_to_end}' TERM; while :; do sleep 0.1 || true; done) &");
+    let run = world.trail().startup(service).start();
+    asked_to_end.wait_for_arrivals(1);
+
+    world.restart(Signal::SIGKILL);
+
+    let run = run.wait().succeeded();
+    assert_eq!([run.checkpoint_nodes(), run.trail()], ["one two three three", "one two three"]);
+    assert_contains(&run.patch(), "+one\n+two\n+three\n");
+}
+
+#[test]
 fn a_run_that_was_lost_before_it_had_files_is_checked_out_afresh() {
     let (mut world, gate) = (World::for_trail().flag("--max-runs", "1").start(), Gate::closed());
     let (in_setup, queued) = (world.trail().setup(&gate).start(), world.trail().start());

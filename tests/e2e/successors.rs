@@ -1,7 +1,7 @@
 //! Who may take over a run's files: one successor, refusals, stopping a successor, and discarding.
 
 use std::sync::Barrier;
-use std::thread;
+use std::{fs, thread};
 
 use nix::sys::signal::Signal;
 use uuid::Uuid;
@@ -238,6 +238,17 @@ fn the_files_of_a_run_that_succeeded_can_be_discarded_too() {
         world.rpc().call("run/discard_workspace", json!({"runId": Uuid::now_v7().to_string()})),
         "NOT_FOUND",
     );
+}
+
+#[test]
+fn a_patch_that_is_missing_is_made_before_the_files_are_discarded() {
+    let world = World::for_trail().start();
+    let run = world.failed_run();
+    fs::remove_file(world.server.storage().join("patches").join(format!("{}.patch", run.id))).unwrap();
+
+    assert!(run.discard());
+
+    assert_contains(&run.patch(), "+one\n+two\n");
 }
 
 #[test]
