@@ -49,8 +49,11 @@ fn no_flipped_or_missing_byte_passes_unnoticed() {
 fn damage_within_a_file_fails_a_restore_and_leaves_an_export_unended() {
     for_each_caller(|fixture| {
         fixture.write("large", noise(1, 600_000));
-        let layer = fixture.save();
-        let file = fixture.layer_file(&layer);
+        // The checksum then comes long after the last byte that is needed.
+        let removed = fixture.write("removed", noise(2, 600_000));
+        let parent = fixture.save();
+        fs::remove_file(removed).unwrap();
+        let (layer, file) = (fixture.save(), fixture.layer_file(&parent));
         fixture.as_caller(|| {
             let mut bytes = fs::read(&file).unwrap();
             bytes[300_000] ^= 1;
@@ -144,6 +147,7 @@ fn a_forged_layer_is_refused_and_reaches_nothing_outside_the_tree() {
             full(&file(&format!("%2E%2E%2F{name}%2Ffile"))),
             full(&format!("symlink link 777 0 - 0 1 {absolute}\n{}", file("link/file"))),
             full(&format!("symlink . 777 0 - 0 1 {absolute}")),
+            full(&file("file/.")),
             full(&file("nul%00")),
             full(&file("cut%4")),
             full(&too_deep.join("\n")),
