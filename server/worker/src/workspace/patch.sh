@@ -84,7 +84,7 @@ uncover_files() {
 }
 
 stage_files() {
-  "${filtered[@]}" update-index -q --unmerged --ignore-submodules --refresh >/dev/null || true
+  "${filtered[@]}" update-index -q --unmerged --ignore-submodules --refresh >/dev/null || rm -f "$GIT_DIR/index.lock"
   {
     "${filtered[@]}" diff-files -z --name-only --ignore-submodules
     # Files that were only taken out of the index.
@@ -92,13 +92,25 @@ stage_files() {
     cat "$GIT_DIR/new"
   } | sort_out >"$GIT_DIR/present" 3>"$GIT_DIR/absent"
   [[ ! -s $GIT_DIR/absent ]] || git update-index -z --force-remove --stdin <"$GIT_DIR/absent"
-  [[ ! -s $GIT_DIR/present ]] || "${filtered[@]}" update-index -z --add --remove --replace --stdin <"$GIT_DIR/present"
+  [[ ! -s $GIT_DIR/present ]] || add_all "$GIT_DIR/present"
 
   if [[ -d $theirs/lfs ]]; then
     # A pointer to an object that no server has would be of no use, so changed files go in whole.
     git diff-index -z --cached --name-only --diff-filter=AM "$base" -- ':(attr:filter=lfs)' |
       xargs -0 -r git --literal-pathspecs add --renormalize --
   fi
+}
+
+# A file that shrinks while Git reads it kills Git. In a live run, such a file must not cost the whole patch.
+add_all() {
+  local add=("${filtered[@]}" update-index --add --remove --replace)
+  { "${add[@]}" -z --stdin <"$1"; } 2>/dev/null && return
+  while rm -f "$GIT_DIR/index.lock" && IFS= read -r -d '' path; do
+    if ! "${add[@]}" -- "$path"; then
+      [[ $path -ot $GIT_DIR/entries && -e $path ]] && return 1
+      echo "$prefix$path keeps changing, so it is left out" >&2
+    fi
+  done <"$1"
 }
 
 # Passes on the paths that Git can store, and writes those that are gone to descriptor 3.
