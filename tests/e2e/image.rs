@@ -156,6 +156,7 @@ fn check_resume_after(ending: &str) {
     let run = image.job_for("claude", &model).start();
     let lock = format!("/var/lib/zeroshot/runs/{}/workspace/.git/index.lock", run.id);
     wait_until("the agent's edit", || {
+        assert_ne!(run.phase(), "finished");
         !docker(&["exec", &image.name, "sh", "-c", "ls \"$0\" || true", &lock]).is_empty()
     });
 
