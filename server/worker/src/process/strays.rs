@@ -30,7 +30,9 @@ pub fn end_strays(folder: &RunFolder, user: Option<u32>) -> bool {
             let has = |mark: &[u8]| variables.split(|byte| *byte == 0).any(|variable| variable == mark);
             if has(&keeper) {
                 keepers.push(pid);
-            } else if has(&tools) || user.is_some_and(|user| owner(pid) == Some(user)) {
+            } else if has(&tools)
+                || user.is_some_and(|user| owner(pid) == Some(user) && !is_in_a_container(pid))
+            {
                 strays.push(pid);
             }
         }
@@ -77,6 +79,17 @@ fn living() -> impl Iterator<Item = Pid> {
 
 fn owner(pid: Pid) -> Option<u32> {
     Some(fs::metadata(format!("/proc/{pid}")).ok()?.uid())
+}
+
+/// A container's processes show here too, and a server in it gives out the same user IDs. A run can make a process
+/// namespace of its own only inside a user namespace of its own, so that does not count.
+fn is_in_a_container(pid: Pid) -> bool {
+    let shares = |kind: &str| {
+        let [ours, theirs] =
+            ["self".to_owned(), pid.to_string()].map(|of| fs::read_link(format!("/proc/{of}/ns/{kind}")));
+        Some(ours.ok()? == theirs.ok()?)
+    };
+    shares("pid") == Some(false) && shares("user") == Some(true)
 }
 
 fn parent_if_alive(pid: Pid) -> Option<Pid> {
