@@ -1,4 +1,4 @@
-//! A real Git host: `git http-backend` behind TLS, with downloads from LFS.
+//! A real Git host: `git http-backend` behind TLS, with a store for LFS.
 
 use std::fs;
 use std::io::{Seek, Write};
@@ -43,7 +43,12 @@ struct Backend {
 struct Rules {
     credentials: Option<String>,
     only_protocol_v0: bool,
+    interceptor: Option<Arc<Interceptor>>,
+    site: Option<Arc<Site>>,
 }
+
+type Site = dyn Fn(&Request, &dyn Fn() -> Response) -> Response + Send + Sync;
+type Interceptor = dyn Fn(&Request) -> Option<Response> + Send + Sync;
 
 impl GitHost {
     pub fn start(authority: &Authority, ip: IpAddr) -> Self {
@@ -51,7 +56,11 @@ impl GitHost {
         let root = folder.path().join("published");
         let backend = Arc::new(Backend { root, rules: Mutex::default(), requests: Seen::default() });
         let serving = backend.clone();
-        let http = Service::http(ip, move |request| serving.answer(&request));
+        let http = Service::http(ip, move |request| {
+            let site = serving.rules.lock().unwrap().site.clone();
+            let git = || serving.answer(&request);
+            site.map_or_else(git, |site| site(&request, &git))
+        });
         let front = Tunnel::with_tls(authority, ip);
         front.lead_to(http.address);
         Self { front, backend, _http: http, folder }
@@ -81,6 +90,19 @@ impl GitHost {
         self.backend.rules.lock().unwrap().only_protocol_v0 = true;
     }
 
+    /// Lets `answer` take the place of the host, for any request that has passed the login.
+    pub fn intercept(&self, answer: impl Fn(&Request) -> Option<Response> + Send + Sync + 'static) {
+        self.backend.rules.lock().unwrap().interceptor = Some(Arc::new(answer));
+    }
+
+    /// Gives every request to `site`, along with a way to have the host answer it.
+    pub fn put_behind(
+        &self,
+        site: impl Fn(&Request, &dyn Fn() -> Response) -> Response + Send + Sync + 'static,
+    ) {
+        self.backend.rules.lock().unwrap().site = Some(Arc::new(site));
+    }
+
     /// From now on, completes the TLS handshake and leaves the rest to `other`.
     pub fn hand_over_to(&self, other: &Service) {
         self.front.lead_to(other.address);
@@ -103,8 +125,16 @@ impl Backend {
         if rules.credentials.is_some() && credentials != rules.credentials {
             return (StatusCode::UNAUTHORIZED, [("www-authenticate", "Basic realm=\"git\"")]).into_response();
         }
+        if let Some(response) = rules.interceptor.as_ref().and_then(|answer| answer(request)) {
+            return response;
+        }
         if let Some(objects) = path.strip_suffix("/batch") {
             lfs_batch(&self.root, request, objects)
+        } else if request.method() == "PUT" {
+            let object = self.root.join(&path[1..]);
+            fs::create_dir_all(object.parent().unwrap()).unwrap();
+            fs::write(object, request.body()).unwrap();
+            StatusCode::OK.into_response()
         } else if path.contains("/info/lfs/objects/") {
             fs::read(self.root.join(&path[1..])).map_err(|_| StatusCode::NOT_FOUND).into_response()
         } else {
@@ -116,13 +146,15 @@ impl Backend {
 
 fn lfs_batch(root: &Path, request: &Request, objects_path: &str) -> Response {
     let mut batch: Value = serde_json::from_slice(request.body()).unwrap();
+    let is_upload = batch["operation"] == "upload";
     for object in batch["objects"].as_array_mut().unwrap() {
         let path = format!("{objects_path}/{}", object["oid"].as_str().unwrap());
-        if root.join(&path[1..]).exists() {
-            object["actions"] =
-                json!({"download": {"href": format!("https://{}{path}", header(request, "host"))}});
-        } else {
-            object["error"] = json!({"code": 404, "message": "The object does not exist"});
+        let link = json!({"href": format!("https://{}{path}", header(request, "host"))});
+        match (is_upload, root.join(&path[1..]).exists()) {
+            (true, true) => {}
+            (true, false) => object["actions"] = json!({"upload": link}),
+            (false, true) => object["actions"] = json!({"download": link}),
+            (false, false) => object["error"] = json!({"code": 404, "message": "The object does not exist"}),
         }
     }
     let answer = json!({"transfer": "basic", "objects": batch["objects"]});
@@ -138,6 +170,8 @@ fn http_backend(root: &Path, request: &Request, protocol: &str) -> Response {
         .env("GIT_PROJECT_ROOT", root)
         .envs([
             ("GIT_HTTP_EXPORT_ALL", "1"),
+            // Without a user, the backend refuses pushes.
+            ("REMOTE_USER", "user"),
             ("GIT_PROTOCOL", protocol),
             ("REQUEST_METHOD", request.method().as_str()),
             ("PATH_INFO", request.uri().path()),

@@ -137,6 +137,11 @@ impl Job {
         self
     }
 
+    /// Takes the input and the source from the issue or pull request at `url`.
+    pub fn task_from(self, url: &str) -> Self {
+        self.source_from_checkout().flag("--task-from", url)
+    }
+
     /// Submits the job and leaves it running.
     #[track_caller]
     pub fn start(&self) -> Run {
@@ -193,7 +198,9 @@ impl Job {
             Some(_) => command.arg("--runtime-config").arg(self.client.file(&self.whole_plan())),
             None => command.arg("--uniform-runtime-config").arg(self.client.file(&self.uniform_runtime)),
         };
-        command.arg("--input").arg(self.client.file(&self.input));
+        if !self.flags.contains_key("--task-from") {
+            command.arg("--input").arg(self.client.file(&self.input));
+        }
         if self.environment != json!({}) {
             command.arg("--environment").arg(self.client.file(&self.environment));
         }

@@ -5,6 +5,7 @@ pub mod api;
 pub mod client;
 pub mod disk;
 pub mod download;
+pub mod forge;
 pub mod gate;
 pub mod git_host;
 pub mod graph;

@@ -15,6 +15,9 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use super::machine::{public_folder, set_mode};
 use super::process::stdout_of;
 
+/// The names that tests map to the Git host through a proxy.
+pub const HOST_NAMES: [&str; 5] = ["git.test", "github.com", "api.github.com", "gitlab.com", "logs.test"];
+
 pub struct Authority(TempDir);
 
 impl Authority {
@@ -30,12 +33,13 @@ impl Authority {
         self.0.path().join("authority.pem")
     }
 
-    /// Serves a new certificate for `ip`, and for the names that tests map to it through a proxy.
+    /// Serves a new certificate for `ip`, and for [`HOST_NAMES`].
     pub fn acceptor(&self, ip: IpAddr) -> TlsAcceptor {
         let folder = public_folder();
+        let names = HOST_NAMES.map(|name| format!("DNS:{name}")).join(",");
         stdout_of(
             new_certificate(folder.path(), "host")
-                .args(["-addext", &format!("subjectAltName=IP:{ip},DNS:git.test,DNS:github.com")])
+                .args(["-addext", &format!("subjectAltName=IP:{ip},{names}")])
                 .args(["-addext", "basicConstraints=CA:FALSE", "-CA"])
                 .arg(self.certificate())
                 .arg("-CAkey")

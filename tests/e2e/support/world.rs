@@ -18,7 +18,7 @@ use super::rpc::{Rpc, resume_request};
 use super::run::Run;
 use super::server::{Launch, Server};
 use super::service::LOOPBACK;
-use super::tls::Authority;
+use super::tls::{Authority, HOST_NAMES};
 
 /// A server, the client, a Git host with the repository `acme/app`, and a stand-in agent.
 pub struct World {
@@ -29,7 +29,7 @@ pub struct World {
     pub repository: Repository,
     pub git: GitHost,
     pub authority: Authority,
-    /// Leads `git.test` and `github.com` to the Git host, once the server has been told to use it.
+    /// Leads [`HOST_NAMES`] to the Git host, once the server has been told to use it.
     pub proxy: Proxy,
 }
 
@@ -130,7 +130,8 @@ impl Builder {
         let authority = Authority::create();
         let git = GitHost::start(&authority, LOOPBACK);
         let repository = git.publish("acme/app", &[("README.md", "The app.\n")]);
-        let proxy = Proxy::mapping(&[("git.test:443", git.address()), ("github.com:443", git.address())]);
+        let names = HOST_NAMES.map(|name| format!("{name}:443"));
+        let proxy = Proxy::mapping(&names.each_ref().map(|name| (name.as_str(), git.address())));
         let agent = StandIn::start(self.decide);
 
         let agents: &Path = if self.real_agents { tools() } else { agent.folder() };
