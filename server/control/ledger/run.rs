@@ -9,7 +9,7 @@ use zeroshot_protocol::secrets::Declared;
 use zeroshot_protocol::state::RunState;
 
 /// A run's key in the ledger.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug)]
 pub struct RunNumber(pub(super) i64);
 
 /// What is fixed about a run when it is admitted.

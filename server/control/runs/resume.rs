@@ -69,9 +69,13 @@ impl Runs {
                 mission.prior = self.ledger.outcomes(taken_by).await?;
                 mission.prior.truncate(checkpoint.position.outcomes);
                 // Feedback that the successor's graph never gets must be offered again.
-                let is_taken_over = |execution| mission.prior.iter().any(|(prior, _)| *prior == execution);
-                mission.memory.offered = offered
-                    .filter(|(execution, _)| remembered_by == Some(taken_by) && is_taken_over(*execution));
+                if let (Some(remembered_by), Some((execution, _))) = (remembered_by, &offered) {
+                    let outcomes = self.ledger.outcomes(remembered_by).await?;
+                    let is_taken_over = outcomes
+                        .iter()
+                        .any(|outcome| outcome.0 == *execution && mission.prior.contains(outcome));
+                    mission.memory.offered = offered.filter(|_| is_taken_over);
+                }
                 Some(checkpoint.layer)
             }
             None => run.attempt.last_layer(&run.state),

@@ -19,9 +19,9 @@ pub use gitlab::GitLab;
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// It may pass: a network failure, a 5xx, a rate limit, or something that the forge has not caught up with.
-    /// A request that changes something may or may not have taken effect.
+    /// A request that changes something may have taken effect, unless it was turned away or never got there.
     #[error("{cause}")]
-    Passing { cause: String, retry_after: Option<Duration> },
+    Passing { cause: String, retry_after: Option<Duration>, had_no_effect: bool },
     /// The token is wrong, or lacks the right.
     #[error("{0}")]
     Denied(String),
@@ -32,7 +32,7 @@ pub enum Error {
 
 impl Error {
     fn passing(cause: impl Into<String>) -> Self {
-        Self::Passing { cause: cause.into(), retry_after: None }
+        Self::Passing { cause: cause.into(), retry_after: None, had_no_effect: false }
     }
 }
 
@@ -68,6 +68,8 @@ pub enum PullState {
 #[derive(Debug)]
 pub struct Status {
     pub head: String,
+    /// The branch that it goes into, which a person can change.
+    pub base: Option<String>,
     pub state: PullState,
     pub readiness: Readiness,
     /// The last time that a merge queue let it go without merging it.
@@ -131,8 +133,8 @@ pub trait Forge: Sized {
     /// Markdown in which the forge finds no command. Applying it twice changes nothing more.
     fn inert_text(text: &str) -> String;
 
-    /// The pull request from this project's branch `head` into `base`, in any state. Two are an error.
-    async fn find_pull(&self, head: &str, base: &str) -> Result<Option<Pull>>;
+    /// The pull request from this project's branch `head` into `base`, or any base, in any state. Two are an error.
+    async fn find_pull(&self, head: &str, base: Option<&str>) -> Result<Option<Pull>>;
 
     /// "It exists already" and "there is no such branch" are [`Error::Passing`].
     async fn open_pull(&self, head: &str, base: &str, title: &str, body: &str) -> Result<Pull>;

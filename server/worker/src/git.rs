@@ -17,25 +17,30 @@ use crate::run::{Run, Variables, blocking};
 /// password elsewhere. The variables have no `GIT_` prefix, since git-lfs copies those into its error logs.
 const CREDENTIAL_HELPER: &str = r#"!f() { test "$1" != get || printf 'username=%s\npassword=%s\n' "$SOURCE_USERNAME" "$SOURCE_PASSWORD"; }; f"#;
 
-/// The words of Git, curl and SSH for trouble that may pass.
-const PASSING: [&str; 13] = [
+/// The words of Git, curl, SSH and git-lfs for trouble that may pass, in lower case.
+const PASSING: [&str; 18] = [
     "returned error: 5",
     "returned error: 429",
-    "HTTP 5",
-    "Could not resolve",
-    "Failed to connect",
-    "Connection refused",
-    "Connection reset",
-    "Connection closed",
+    "http 5",
+    "could not resolve",
+    "no such host",
+    "failed to connect",
+    "connection refused",
+    "connection reset",
+    "connection closed",
     "timed out",
-    "Empty reply",
-    "RPC failed; curl",
+    "i/o timeout",
+    "empty reply",
+    "rpc failed; curl",
     "non-properly terminated",
-    "Recv failure",
+    "recv failure",
+    "server error",
+    "rate limit",
+    "unexpected eof",
 ];
 
 pub fn may_pass(error: &anyhow::Error) -> bool {
-    let words = format!("{error:#}");
+    let words = format!("{error:#}").to_lowercase();
     error.is::<Stalled>() || PASSING.iter().any(|passing| words.contains(passing))
 }
 

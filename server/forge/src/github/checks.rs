@@ -16,6 +16,8 @@ pub enum Context {
         status: String,
         conclusion: Option<String>,
         details_url: Option<String>,
+        #[serde(default)]
+        check_suite: serde_json::Value,
         is_required: bool,
     },
     StatusContext {
@@ -37,6 +39,8 @@ struct Check<'a> {
     name: &'a str,
     url: &'a Option<String>,
     run: Option<u64>,
+    /// Its workflow and the event that started it, since jobs of one name may be in several.
+    workflow: [Option<&'a str>; 2],
     is_required: bool,
     verdict: Verdict,
 }
@@ -44,13 +48,30 @@ struct Check<'a> {
 impl<'a> From<&'a Context> for Check<'a> {
     fn from(context: &'a Context) -> Self {
         match context {
-            Context::CheckRun { database_id, name, status, conclusion, details_url, is_required } => {
+            Context::CheckRun {
+                database_id,
+                name,
+                status,
+                conclusion,
+                details_url,
+                check_suite,
+                is_required,
+            } => {
+                let run = &check_suite["workflowRun"];
+                let workflow = [run["workflow"]["name"].as_str(), run["event"].as_str()];
                 let verdict = match conclusion.as_deref().filter(|_| status == "COMPLETED") {
                     None => Verdict::Pending,
                     Some("SUCCESS" | "NEUTRAL" | "SKIPPED") => Verdict::Passed,
                     Some(_) => Verdict::Failed,
                 };
-                Self { name, url: details_url, run: *database_id, is_required: *is_required, verdict }
+                Self {
+                    name,
+                    url: details_url,
+                    run: *database_id,
+                    workflow,
+                    is_required: *is_required,
+                    verdict,
+                }
             }
             Context::StatusContext { context, state, target_url, is_required } => {
                 let verdict = match state.as_str() {
@@ -58,7 +79,14 @@ impl<'a> From<&'a Context> for Check<'a> {
                     "ERROR" | "FAILURE" => Verdict::Failed,
                     _ => Verdict::Pending,
                 };
-                Self { name: context, url: target_url, run: None, is_required: *is_required, verdict }
+                Self {
+                    name: context,
+                    url: target_url,
+                    run: None,
+                    workflow: [None; 2],
+                    is_required: *is_required,
+                    verdict,
+                }
             }
         }
     }
@@ -91,7 +119,7 @@ fn newest(contexts: &[Context]) -> Vec<Check<'_>> {
     checks.sort_by_key(|check| check.run);
     let mut newest = BTreeMap::new();
     for check in checks {
-        newest.insert((check.name, check.run.is_some(), check.is_required), check);
+        newest.insert((check.name, check.workflow, check.run.is_some(), check.is_required), check);
     }
     newest.into_values().collect()
 }

@@ -78,8 +78,10 @@ impl Forge for GitHub {
         text.to_owned()
     }
 
-    async fn find_pull(&self, head: &str, base: &str) -> Result<Option<Pull>> {
-        let query = [("state", "all"), ("head", &format!("{}:{head}", self.owner)), ("base", base)];
+    async fn find_pull(&self, head: &str, base: Option<&str>) -> Result<Option<Pull>> {
+        let label = format!("{}:{head}", self.owner);
+        let mut query = vec![("state", "all"), ("head", &label)];
+        query.extend(base.map(|base| ("base", base)));
         let pulls: Vec<rest::PullRequest> = self.api.list(&format!("{}/pulls", self.repo), &query).await?;
         let ours = pulls.into_iter().filter(|pull| pull.joins(head, base));
         only_pull(ours.map(rest::PullRequest::into_pull).collect::<Result<_>>()?)
@@ -109,7 +111,17 @@ impl Forge for GitHub {
         let mut pull = self.state(number, None).await?.pull_request;
         let mut checks = Vec::new();
         for _ in 0..MAX_PAGES {
-            let Some(cursor) = pull.take_checks(&mut checks) else { return pull.status(&checks) };
+            let Some(cursor) = pull.take_checks(&mut checks) else {
+                let mut status = pull.status(&checks)?;
+                if let (Readiness::NeedsApproval, Some(base)) = (&status.readiness, &status.base)
+                    && pull.hides_protection()
+                {
+                    let expected = self.protected_checks(base).await?;
+                    let obstacle = checks::obstacle(&checks, expected.iter().map(String::as_str));
+                    status.readiness = obstacle.unwrap_or(Readiness::NeedsApproval);
+                }
+                return Ok(status);
+            };
             let next = self.state(number, Some(cursor)).await?.pull_request;
             if next.checked_commit() != pull.checked_commit() {
                 return Err(Error::passing("the branch moved while its checks were being read"));
@@ -197,6 +209,15 @@ impl Forge for GitHub {
 }
 
 impl GitHub {
+    /// The checks that a branch's protection requires, for a viewer from whom GraphQL hides that protection.
+    async fn protected_checks(&self, branch: &str) -> Result<Vec<String>> {
+        let path = format!("{}/branches/{}", self.repo, segment(branch));
+        let branch = self.api.find::<serde_json::Value>(&path).await?.unwrap_or_default();
+        let names =
+            branch["protection"]["required_status_checks"]["contexts"].as_array().into_iter().flatten();
+        Ok(names.filter_map(|name| name.as_str().map(String::from)).collect())
+    }
+
     async fn state(&self, number: u64, checks_after: Option<String>) -> Result<state::Repository> {
         let mut variables = self.pull_variables(number);
         variables["after"] = checks_after.into();

@@ -36,8 +36,10 @@ struct Repository {
 
 impl PullRequest {
     /// GitHub ignores a filter that it cannot resolve, and an owner's fork may have a branch of the same name.
-    pub fn joins(&self, head: &str, base: &str) -> bool {
-        self.head.branch == head && self.base.branch == base && self.head.repo == self.base.repo
+    pub fn joins(&self, head: &str, base: Option<&str>) -> bool {
+        self.head.branch == head
+            && base.is_none_or(|base| self.base.branch == base)
+            && self.head.repo == self.base.repo
     }
 
     pub fn into_pull(self) -> Result<Pull> {

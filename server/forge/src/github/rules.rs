@@ -67,7 +67,12 @@ impl BaseRef {
             rule.requires_conversation_resolution || rule.requires_linear_history || rule.requires_signatures
         }) || self.parameters().any(|rule| rule.required_review_thread_resolution)
             || self.rules().any(|rule| UNSEEN_BLOCKERS.contains(&rule.kind.as_str()));
-        asks_for_approval && !asks_for_more
+        (asks_for_approval || self.hides_protection()) && !asks_for_more
+    }
+
+    /// GitHub shows only the protection that binds the viewer, which an administrator may not be.
+    pub fn hides_protection(&self) -> bool {
+        self.ref_update_rule.is_none()
     }
 
     pub fn allows(&self, method: &str) -> bool {

@@ -32,6 +32,7 @@ pub struct PullRequest {
     merge_state_status: String,
     review_decision: Option<String>,
     is_draft: bool,
+    base_ref_name: Option<String>,
     base_ref: Option<BaseRef>,
     timeline_items: Nodes<RemovalEvent>,
     commits: Nodes<PullCommit>,
@@ -101,6 +102,10 @@ impl PullRequest {
         page.page_info.end_cursor.take().filter(|_| page.page_info.has_next_page)
     }
 
+    pub fn hides_protection(&self) -> bool {
+        self.base_ref.as_ref().is_some_and(BaseRef::hides_protection)
+    }
+
     pub fn status(&self, checks: &[Context]) -> Result<Status> {
         let state = match (self.state.as_str(), &self.merge_commit) {
             ("MERGED", Some(commit)) => PullState::Merged(commit.oid.clone()),
@@ -114,7 +119,13 @@ impl PullRequest {
         });
         // A merge is a removal too.
         let last_removal = removal.filter(|removal| !removal.reason.eq_ignore_ascii_case("merged"));
-        Ok(Status { head: self.head_ref_oid.clone(), state, readiness: self.readiness(checks), last_removal })
+        Ok(Status {
+            head: self.head_ref_oid.clone(),
+            base: self.base_ref_name.clone(),
+            state,
+            readiness: self.readiness(checks),
+            last_removal,
+        })
     }
 
     fn readiness(&self, checks: &[Context]) -> Readiness {
@@ -150,7 +161,9 @@ impl PullRequest {
             "BLOCKED" | "BEHIND" if lacks_approval => {
                 waiting("an approval, and whatever else the base branch's rules ask for (BLOCKED)")
             }
-            "BLOCKED" => waiting("the base branch's rules to be met (BLOCKED)"),
+            "BLOCKED" => waiting(
+                "the base branch's rules to be met, such as signed commits or resolved conversations (BLOCKED)",
+            ),
             "CLEAN" | "UNSTABLE" | "HAS_HOOKS" | "BEHIND" => Readiness::Ready,
             other => waiting(format!("GitHub's merge state to change from {other}")),
         }
@@ -241,7 +254,8 @@ mod tests {
         check(blocked(ruleset("PULL_REQUEST", approval)), &[], "NeedsApproval");
         let signed = json!({"requiredApprovingReviewCount": 1, "requiresSignatures": true});
         check(blocked(json!({"refUpdateRule": signed})), &[], "Waiting");
-        check(blocked(json!({})), &[], "Waiting");
+        check(blocked(json!({"refUpdateRule": {}})), &[], "Waiting");
+        check(blocked(json!({})), &[], "NeedsApproval");
     }
 
     #[test]

@@ -57,8 +57,9 @@ impl Forge for GitLab {
         text::inert_text(text)
     }
 
-    async fn find_pull(&self, head: &str, base: &str) -> Result<Option<Pull>> {
-        let query = [("state", "all"), ("source_branch", head), ("target_branch", base)];
+    async fn find_pull(&self, head: &str, base: Option<&str>) -> Result<Option<Pull>> {
+        let mut query = vec![("state", "all"), ("source_branch", head)];
+        query.extend(base.map(|base| ("target_branch", base)));
         let found: Vec<MergeRequest> =
             self.api.list(&format!("{}/merge_requests", self.project), &query).await?;
         only_pull(found.into_iter().filter(|it| it.joins(head, base)).map(MergeRequest::into_pull).collect())
@@ -93,10 +94,11 @@ impl Forge for GitLab {
         let is_queued = settings.has_trains() && self.is_on_train(number).await?;
         let request = self.merge_request(number).await?;
         let head = request.sha.clone().ok_or_else(still_preparing)?;
-        let state = request.pull_state();
+        let (state, base) = (request.pull_state(), Some(request.target_branch.clone()));
         if state != PullState::Open {
             return Ok(Status {
                 head,
+                base,
                 state,
                 readiness: request.readiness(&settings, None),
                 last_removal: None,
@@ -106,7 +108,7 @@ impl Forge for GitLab {
             if is_queued { Readiness::Queued } else { self.readiness(&request, &settings).await? };
         let notes = if settings.has_trains() { self.notes(number).await? } else { Vec::new() };
         let last_removal = notes.into_iter().rev().find_map(Note::into_removal);
-        Ok(Status { head, state, readiness, last_removal })
+        Ok(Status { head, base, state, readiness, last_removal })
     }
 
     async fn job_log(&self, job: u64, bytes: usize) -> Result<String> {

@@ -82,8 +82,10 @@ impl Pipeline {
 }
 
 impl MergeRequest {
-    pub fn joins(&self, head: &str, base: &str) -> bool {
-        self.source_branch == head && self.target_branch == base && !self.is_from_fork()
+    pub fn joins(&self, head: &str, base: Option<&str>) -> bool {
+        self.source_branch == head
+            && base.is_none_or(|base| self.target_branch == base)
+            && !self.is_from_fork()
     }
 
     pub fn is_from_fork(&self) -> bool {

@@ -219,13 +219,14 @@ fn call(method: &Method, url: &Url) -> String {
 
 fn unreachable_forge(method: &Method, url: &Url, error: reqwest::Error) -> Error {
     let is_unsendable = error.is_builder();
+    let had_no_effect = error.is_connect();
     // The address of a job's log is itself a credential.
     let cause = format!("{} failed: {}", call(method, url), causes(&error.without_url()));
     // Waiting mends no certificate. reqwest has no type for this failure.
     if is_unsendable || cause.contains("invalid peer certificate") {
         Error::Refused(cause)
     } else {
-        Error::passing(cause)
+        Error::Passing { cause, retry_after: None, had_no_effect }
     }
 }
 

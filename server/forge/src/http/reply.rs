@@ -34,9 +34,11 @@ impl Reply {
             429 => Err(self.rate_limited()),
             403 if self.is_rate_limit() => Err(self.rate_limited()),
             401 | 403 => Err(Error::Denied(self.complaint())),
-            408 | 500.. => {
-                Err(Error::Passing { cause: self.complaint(), retry_after: self.pause(SystemTime::now()) })
-            }
+            408 | 500.. => Err(Error::Passing {
+                cause: self.complaint(),
+                retry_after: self.pause(SystemTime::now()),
+                had_no_effect: false,
+            }),
             _ => Ok(self),
         }
     }
@@ -80,7 +82,7 @@ impl Reply {
 
     pub fn rate_limited(&self) -> Error {
         let pause = self.pause(SystemTime::now()).unwrap_or(DEFAULT_PAUSE);
-        Error::Passing { cause: self.complaint(), retry_after: Some(pause) }
+        Error::Passing { cause: self.complaint(), retry_after: Some(pause), had_no_effect: true }
     }
 
     /// GitHub's secondary limits may show in the words alone.

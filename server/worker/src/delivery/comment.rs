@@ -46,10 +46,10 @@ pub async fn post<F: Forge>(
         }
         errand.remember(|memory| memory.comment = Some(digest(&text))).await?;
         match errand.ask(forge.post_comment(destination.discussion, &text)).await {
-            Err(Setback::Passing { cause, retry_after: None }) => {
+            Err(Setback::Passing { cause, had_no_effect: false, .. }) => {
                 find().await?.ok_or_else(|| unconfirmed(destination, &cause))
             }
-            // A refusal, or a rate limit, is proof that nothing was posted.
+            // A refusal, a rate limit or a failure to connect is proof that nothing was posted.
             Err(refusal) if !errand.cancel.is_cancelled() => {
                 errand.remember(|memory| memory.comment = None).await.and(Err(refusal))
             }

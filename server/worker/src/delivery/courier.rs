@@ -95,7 +95,11 @@ impl<'a> Courier<'a> {
     pub async fn is_plain_merge(&self, commit: &str, ours: &str, base: &str) -> anyhow::Result<bool> {
         let facts = self.call(&["show", "--no-patch", "--format=%T %P", commit]).await?;
         let [files, first, second] = facts.split(' ').collect::<Vec<_>>()[..] else { return Ok(false) };
-        let merged = self.call(&["merge-tree", "--write-tree", first, second]).await.unwrap_or_default();
+        let merged = match self.call(&["merge-tree", "--write-tree", first, second]).await {
+            // A conflict is told by the status alone.
+            Err(error) if error.to_string().ends_with("exit status: 1") => return Ok(false),
+            merged => merged.context("cannot check the forge's merge, which takes Git 2.38 or later")?,
+        };
         Ok(first == ours && merged == files && self.is_ancestor(second, base).await)
     }
 
@@ -183,9 +187,14 @@ impl<'a> Courier<'a> {
 /// Whatever is neither known to pass nor a verdict on the commits ends the run: no agent could mend it.
 fn judge(error: anyhow::Error) -> Setback {
     let words = format!("{error:#}");
-    let lacks_right =
-        ["permission", "not allowed to push"].iter().any(|sign| words.to_lowercase().contains(sign));
-    if words.contains("[remote rejected]") && !lacks_right {
+    let verdict = words
+        .split_once("[remote rejected]")
+        .map(|(_, why)| why.split(" | ").next().unwrap_or_default().to_lowercase());
+    let lacks_right = |why: &str| {
+        ["permission", "refusing to allow"].iter().any(|sign| why.contains(sign))
+            || words.contains("not allowed to push")
+    };
+    if verdict.is_some_and(|why| !lacks_right(&why)) {
         Setback::Repairable(format!("The remote declined the push: {words}"))
     } else if words.contains("[rejected]") || git::may_pass(&error) {
         Setback::passing(words)

@@ -21,7 +21,7 @@ const LONGEST_RETRY: Duration = Duration::from_secs(60);
 /// Why a step did not get there, by who can do something about it.
 pub enum Setback {
     /// Time.
-    Passing { cause: String, retry_after: Option<Duration> },
+    Passing { cause: String, retry_after: Option<Duration>, had_no_effect: bool },
     /// An agent, in another round.
     Repairable(String),
     /// Only a person.
@@ -38,7 +38,7 @@ impl Setback {
     }
 
     pub fn passing(cause: impl Into<String>) -> Self {
-        Self::Passing { cause: cause.into(), retry_after: None }
+        Self::Passing { cause: cause.into(), retry_after: None, had_no_effect: false }
     }
 }
 
@@ -51,7 +51,9 @@ impl From<anyhow::Error> for Setback {
 impl From<zeroshot_forge::Error> for Setback {
     fn from(error: zeroshot_forge::Error) -> Self {
         match error {
-            zeroshot_forge::Error::Passing { cause, retry_after } => Self::Passing { cause, retry_after },
+            zeroshot_forge::Error::Passing { cause, retry_after, had_no_effect } => {
+                Self::Passing { cause, retry_after, had_no_effect }
+            }
             zeroshot_forge::Error::Denied(cause) => Self::refusal(cause),
             zeroshot_forge::Error::Refused(cause) => Self::crash(cause),
         }
@@ -140,7 +142,7 @@ impl<'a> Errand<'a> {
         let mut delay = FIRST_RETRY;
         loop {
             match step().await {
-                Err(Setback::Passing { cause, retry_after }) if !self.cancel.is_cancelled() => {
+                Err(Setback::Passing { cause, retry_after, .. }) if !self.cancel.is_cancelled() => {
                     let wait = retry_after.map_or(delay, |asked| asked.max(FIRST_RETRY));
                     self.waiting_for.replace(Some(format!("the remote: {cause}")));
                     self.note(Level::Warn, &format!("Waiting for {}s to try again: {cause}", wait.as_secs()))

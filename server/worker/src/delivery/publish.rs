@@ -148,5 +148,7 @@ fn after_merge(commit: &str, conflicts: &[String]) -> String {
         [] => "It has been merged into the workspace without conflict. Check that the change still holds",
         _ => "The merge is left open in the workspace. Resolve each path, and stage it with `git add`",
     };
-    format!("{advice}.\ntargetRevision={commit}; conflictedPaths={conflicts:?}")
+    format!(
+        "{advice}. Submodules have not been moved, and LFS files that it changed are only pointers.\ntargetRevision={commit}; conflictedPaths={conflicts:?}"
+    )
 }

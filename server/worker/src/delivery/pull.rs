@@ -15,6 +15,8 @@ use super::watch::Watch;
 
 /// With the three seconds that a process gets, this still fits in the ten that Docker gives the server.
 const LEAVING_PATIENCE: Duration = Duration::from_secs(5);
+/// A forge may take a while to see a branch that has just been pushed, but not for ever.
+const MAX_TRIES_TO_OPEN: u32 = 10;
 
 pub async fn deliver<F: Forge>(
     branch: &Branch<'_>,
@@ -23,10 +25,18 @@ pub async fn deliver<F: Forge>(
     manifest: &Manifest,
 ) -> Result<Verdict, Setback> {
     let errand = branch.errand;
-    // We are here again, so the round that the last feedback started has been through its reviews.
-    errand.remember(|memory| memory.handled.extend(memory.offered.take().unwrap_or_default().1)).await?;
-
-    let find = async || errand.ask(forge.find_pull(&branch.name, &errand.run.source.branch)).await;
+    let base = &errand.run.source.branch;
+    let find = async || match errand.ask(forge.find_pull(&branch.name, Some(base))).await? {
+        None if errand.job.memory.pushed.is_some() => {
+            match errand.ask(forge.find_pull(&branch.name, None)).await? {
+                Some(pull) => {
+                    Err(Setback::refusal(format!("someone has changed the base of {} from {base}", pull.url)))
+                }
+                None => Ok(None),
+            }
+        }
+        found => Ok(found),
+    };
     if let Some(pull) = errand.persist(find).await? {
         branch.facts.borrow_mut().pull = pull.number.to_string();
         match &pull.state {
@@ -43,12 +53,24 @@ pub async fn deliver<F: Forge>(
     }
     errand.persist(async || branch.publish(manifest, true).await).await?;
 
-    let (title, base) = (manifest.pull_title::<F>(), &errand.run.source.branch);
+    // The round that the last feedback started has been through its reviews, and its work is on the branch.
+    errand.remember(|memory| memory.handled.extend(memory.offered.take().unwrap_or_default().1)).await?;
+
+    let (title, mut tries) = (manifest.pull_title::<F>(), 0);
     let pull = errand.persist(async || {
         let Some(pull) = find().await? else {
-            return errand
+            return match errand
                 .ask(forge.open_pull(&branch.name, base, &title, &manifest.pull_body::<F>("")))
-                .await;
+                .await
+            {
+                Err(Setback::Passing { cause, had_no_effect: false, .. }) if tries == MAX_TRIES_TO_OPEN => {
+                    Err(Setback::crash(cause))
+                }
+                opened => {
+                    tries = MAX_TRIES_TO_OPEN.min(tries + 1);
+                    opened
+                }
+            };
         };
         let body = manifest.pull_body::<F>(&pull.body);
         if pull.state == PullState::Open && (pull.title != title || pull.body != body) {
@@ -72,21 +94,34 @@ pub async fn deliver<F: Forge>(
     let mut watch = Watch::new(branch, forge, worker, &pull);
     let outcome = watch.until_verdict().await;
     // However the wait ended, a pull request that is left in a queue could still merge.
-    if watch.may_be_queued() {
-        let problem = match tokio::time::timeout(LEAVING_PATIENCE, forge.leave_queue(pull.number)).await {
-            Ok(left) => left.err().map(|error| error.to_string()),
-            Err(_) => Some("the forge did not answer".to_owned()),
-        };
-        if let Some(problem) = problem {
-            errand
-                .note(
-                    Level::Error,
-                    &format!("{} may still be in the merge queue, and merge: {problem}", pull.url),
-                )
-                .await;
-        }
+    if watch.may_be_queued()
+        && let Err(problem) = leave_queue(forge, pull.number).await
+    {
+        errand
+            .note(
+                Level::Error,
+                &format!("{} may still be in the merge queue, and merge: {problem}", pull.url),
+            )
+            .await;
     }
     outcome
+}
+
+/// Goes on though the delivery has been cancelled, but not for long.
+async fn leave_queue<F: Forge>(forge: &F, number: u64) -> Result<(), String> {
+    let leaving = async {
+        loop {
+            match forge.leave_queue(number).await {
+                Err(zeroshot_forge::Error::Passing { .. }) => {
+                    tokio::time::sleep(Duration::from_millis(500)).await
+                }
+                left => return left.map_err(|error| error.to_string()),
+            }
+        }
+    };
+    tokio::time::timeout(LEAVING_PATIENCE, leaving)
+        .await
+        .unwrap_or(Err("the forge could not be reached".to_owned()))
 }
 
 /// That counts only if what was merged is what the workspace holds.

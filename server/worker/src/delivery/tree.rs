@@ -73,7 +73,9 @@ impl<'a> Tree<'a> {
             );
             return Err(Setback::Repairable(problem));
         }
-        self.call(&["add", "--all"]).await?;
+        let mut add = vec!["add".to_owned(), "--all".to_owned(), "--".to_owned(), ".".to_owned()];
+        add.extend(self.untouched_submodules().await?.iter().map(|path| format!(":(exclude,literal){path}")));
+        self.call(&Vec::from_iter(add.iter().map(String::as_str))).await?;
         self.check_inner_repositories().await?;
         let has_changes = self.call(&["diff-index", "--cached", "--quiet", "HEAD", "--"]).await.is_err();
         if has_changes || self.resolve("MERGE_HEAD").await.is_ok() {
@@ -86,17 +88,52 @@ impl<'a> Tree<'a> {
         self.resolve("HEAD").await
     }
 
+    /// A merge moves a submodule's pin but not its checkout. To stage such a one would undo the other side's change.
+    async fn untouched_submodules(&self) -> Result<Vec<String>, Setback> {
+        let mut untouched = Vec::new();
+        for path in self.links_in(&["diff-files", "-z", "--ignore-submodules=dirty"]).await? {
+            let pinned = self.resolve(&format!("{}:{path}", self.errand.run.source.revision)).await.ok();
+            if pinned.is_some() && pinned == self.in_submodule(&path, &["rev-parse", "HEAD"]).await {
+                untouched.push(path);
+            }
+        }
+        Ok(untouched)
+    }
+
+    /// The paths in a raw diff that are inner repositories on its new side.
+    async fn links_in(&self, diff: &[&str]) -> Result<Vec<String>, Setback> {
+        let entries = self.paths(diff).await?;
+        let links = entries.chunks_exact(2).filter(|entry| entry[0].split(' ').nth(1) == Some("160000"));
+        Ok(links.map(|entry| entry[1].clone()).collect())
+    }
+
+    async fn in_submodule(&self, path: &str, arguments: &[&str]) -> Option<String> {
+        self.call(&[&[format!("--git-dir={path}/.git").as_str()], arguments].concat()).await.ok()
+    }
+
     /// Git would deliver these as a commit ID that nobody else has, and say nothing of the files.
     async fn check_inner_repositories(&self) -> Result<(), Setback> {
         let source = &self.errand.run.source.revision;
-        let added = self.paths(&["diff-index", "-z", "--cached", "--diff-filter=AT", source, "--"]).await?;
+        let changed = self.links_in(&["diff-index", "-z", "--cached", source, "--"]).await?;
         let modules = self
             .call(&["config", "--file=.gitmodules", "--get-regexp", "\\.path$"])
             .await
             .unwrap_or_default();
-        for entry in added.chunks_exact(2).filter(|entry| entry[0].split(' ').nth(1) == Some("160000")) {
-            let path = &entry[1];
-            if !modules.lines().any(|line| line.ends_with(&format!(".path {path}"))) {
+        for path in &changed {
+            let (pin, moves) =
+                (self.resolve(&format!(":{path}")).await?, ["log", "--walk-reflogs", "--format=%H %gs"]);
+            let is_declared = modules.lines().any(|line| line.ends_with(&format!(".path {path}")));
+            if is_declared
+                && self
+                    .in_submodule(path, &moves)
+                    .await
+                    .is_some_and(|moves| moves.contains(&format!("{pin} commit")))
+            {
+                return Err(Setback::Repairable(format!(
+                    "The submodule {path} is at a commit made here, which cannot be delivered with this repository. Undo that"
+                )));
+            }
+            if !is_declared {
                 self.call(&["update-index", "--force-remove", "--", path]).await?;
                 return Err(Setback::Repairable(format!(
                     "{path} is a Git repository of its own. To deliver its files, remove {path}/.git; otherwise ignore it"

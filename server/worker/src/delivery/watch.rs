@@ -11,7 +11,7 @@ use zeroshot_protocol::text::{abridge, plain};
 use super::errand::{Errand, Setback};
 use super::publish::Branch;
 use super::receipt::Verdict;
-use super::text::{MARKER, digest};
+use super::text::digest;
 
 const FIRST_POLL: Duration = Duration::from_millis(500);
 const LONGEST_POLL: Duration = Duration::from_secs(30);
@@ -86,6 +86,9 @@ impl<'a, F: Forge> Watch<'a, F> {
         self.is_over = status.state != PullState::Open;
         if status.state == PullState::Closed {
             return Err(Setback::crash(format!("someone has closed {url}")));
+        }
+        if let Some(base) = status.base.as_ref().filter(|base| **base != errand.run.source.branch) {
+            return Err(Setback::crash(format!("someone has changed the base of {url} to {base}")));
         }
         if status.head != self.branch.head() {
             return self.other_head(&status).await;
@@ -163,8 +166,7 @@ impl<'a, F: Forge> Watch<'a, F> {
         for item in errand.ask(self.forge.feedback(self.pull.number)).await? {
             // An edit gives another digest, so the item counts again. What does not fit comes in the next round.
             let digest = digest(&format!("{}\0{}", item.id, item.body));
-            let is_ours = item.body.trim_end().lines().last().is_some_and(|line| line.starts_with(MARKER));
-            if !is_ours && !handled.contains(&digest) && listing.len() < MAX_FEEDBACK_BYTES / 2 {
+            if !handled.contains(&digest) && listing.len() < MAX_FEEDBACK_BYTES / 2 {
                 let body = abridge(&item.body, MAX_FEEDBACK_BYTES / 16);
                 let entry = json!({"author": item.author, "body": body, "feedbackId": item.id, "location": item.location});
                 listing += &format!("\n{entry}");
