@@ -1,4 +1,9 @@
 //! GitHub's REST API, after <https://docs.github.com/rest>.
+//!
+//! Checked against a client that is generated from GitHub's OpenAPI description: the paths, parameters and fields
+//! that the server uses for pulls, issues, comments, reviews, permissions, commits, refs and job logs.
+//! Not checked: the repository's fields, success codes, the words of errors, the limits on length, and that a
+//! `head` without an owner is ignored. `/branches/NAME` is not served.
 
 use serde_json::{Value, json};
 
@@ -172,6 +177,7 @@ fn comment(site: Site, comment: &Comment) -> Value {
         shown["updated_at"] = json!(comment.updated_at);
     }
     if comment.place == Place::Inline {
+        shown["pull_request_review_id"] = Value::Null;
         shown["path"] = "greeting.txt".into();
         shown["line"] = 1.into();
         shown["original_line"] = 1.into();

@@ -1,4 +1,9 @@
 //! GitLab's REST API, after <https://docs.gitlab.com/api/rest/>.
+//!
+//! Checked against that documentation: the paths, parameters and fields that the server uses for merge requests,
+//! notes, discussions and a pipeline's jobs, and a merge's 405 and 409.
+//! Not checked: projects, users, members, traces, the answers to a refused creation, the title's limit and quick
+//! actions. Commits, reviewers and merge trains are not served.
 
 use serde_json::{Value, json};
 
@@ -106,7 +111,7 @@ fn in_project(site: Site, model: &mut Model, call: &Call, path: &[&str]) -> Opti
                 model.checks(model.commit_of_job(number)?).iter().map(|check| job(site, check)).collect();
             let scope = call.query("scope[]").or(call.query("scope"));
             jobs.retain(|job| scope.is_none_or(|scope| job["status"] == scope));
-            call.page_of(jobs)
+            call.page_of(jobs.into_iter().rev())
         }
         ("GET", ["pipelines", _, "bridges"]) => call.page_of([]),
         ("GET", ["jobs", _, "trace"]) => Reply::redirect_to_log(number),

@@ -2,6 +2,9 @@
 //!
 //! A query is not parsed. The answer is the whole object at the top-level field that the query names,
 //! less the fields that it names nowhere.
+//!
+//! Checked against GitHub's schema: `baseRefName`, and a check run with its suite and workflow.
+//! That check does not cover the other fields, the mutations, or the types and words of errors.
 
 use serde_json::{Value, json};
 
@@ -231,6 +234,9 @@ fn check_context(site: Site, check: &Check) -> Value {
         "__typename": "CheckRun", "name": check.name, "databaseId": check.id, "isRequired": check.is_required,
         "status": conclusion.map_or("IN_PROGRESS", |_| "COMPLETED"), "conclusion": conclusion,
         "detailsUrl": url, "permalink": url, "url": url, "title": null, "summary": null,
-        "checkSuite": {"app": {"slug": "github-actions"}, "workflowRun": {"databaseId": 1}},
+        "checkSuite": {
+            "app": {"slug": "github-actions"},
+            "workflowRun": {"databaseId": 1, "event": "pull_request", "workflow": {"name": "CI"}},
+        },
     })
 }

@@ -1,4 +1,4 @@
-//! A mock GitHub or GitLab in front of the Git host, written from the forges' own documentation.
+//! A mock GitHub or GitLab in front of the Git host. Each API's file says what is checked against documentation.
 
 mod github;
 mod gitlab;
