@@ -56,17 +56,6 @@ fn a_node_instance_keeps_its_session() {
     check("run-session-node-instance");
 }
 
-#[test]
-fn delivery_is_admitted_but_fails_before_any_agent_is_paid_for() {
-    let world = World::start();
-
-    let job = world.job().template("software-change --delivery push").git_login("user", "made-up-password");
-    let run = job.run().failed_with("runtime_unavailable");
-
-    assert_contains(&run.cause().to_lowercase(), "deliver");
-    assert_eq!(world.agent.calls().len(), 0);
-}
-
 fn check(name: &str) {
     let text = fs::read_to_string(project_file(&format!("tests/cases/graphs/{name}.json"))).unwrap();
     let case: Value = serde_json::from_str(&text).unwrap();

@@ -84,6 +84,10 @@ impl Sshd {
         format!("ssh://git@{}{}", self.service.address, repository.bare.display())
     }
 
+    pub fn allow_pushes_to(&self, repository: &Repository) {
+        stdout_of(Command::new("chmod").args(["-R", "a+rwX"]).arg(&repository.bare));
+    }
+
     pub fn known_hosts(&self) -> String {
         self.known_hosts_with(&self.host_key)
     }
