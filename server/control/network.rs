@@ -56,9 +56,7 @@ fn certificates(pem: &str) -> anyhow::Result<String> {
         // One damaged certificate would make TLS libraries refuse the whole bundle. Its DER header has its length.
         let is_whole = match BASE64_STANDARD.decode(lines.concat()).as_deref() {
             Ok([0x30, 0x81, length, body @ ..]) => usize::from(*length) == body.len(),
-            Ok([0x30, 0x82, high, low, body @ ..]) => {
-                usize::from(u16::from_be_bytes([*high, *low])) == body.len()
-            }
+            Ok([0x30, 0x82, high, low, body @ ..]) => usize::from(u16::from_be_bytes([*high, *low])) == body.len(),
             _ => false,
         };
         ensure!(is_whole, "its certificate number {number} is damaged or cut short");

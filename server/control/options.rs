@@ -19,8 +19,7 @@ pub struct CommandLine {
 
 impl CommandLine {
     pub fn read() -> Self {
-        Self::from_arg_matches(&tidy_variables(Self::command()).get_matches())
-            .unwrap_or_else(|error| error.exit())
+        Self::from_arg_matches(&tidy_variables(Self::command()).get_matches()).unwrap_or_else(|error| error.exit())
     }
 }
 
@@ -188,14 +187,10 @@ pub enum LogFormat {
 }
 
 fn author(text: &str) -> Result<Author, &'static str> {
-    let (name, email) =
-        text.trim().strip_suffix('>').and_then(|text| text.split_once('<')).unwrap_or_default();
+    let (name, email) = text.trim().strip_suffix('>').and_then(|text| text.split_once('<')).unwrap_or_default();
     let [name, email] = [name, email].map(|part| part.trim().to_owned());
-    let is_plain =
-        |part: &str| !part.is_empty() && !part.contains(|c: char| c.is_control() || "<>".contains(c));
-    (is_plain(&name) && is_plain(&email))
-        .then_some(Author { name, email })
-        .ok_or("it must have the form: Name <email>")
+    let is_plain = |part: &str| !part.is_empty() && !part.contains(|c: char| c.is_control() || "<>".contains(c));
+    (is_plain(&name) && is_plain(&email)).then_some(Author { name, email }).ok_or("it must have the form: Name <email>")
 }
 
 fn address(text: &str) -> Result<SocketAddr, &'static str> {
@@ -203,9 +198,7 @@ fn address(text: &str) -> Result<SocketAddr, &'static str> {
 }
 
 fn time(text: &str) -> Result<Duration, String> {
-    Some(time_or_zero(text)?)
-        .filter(|time| !time.is_zero())
-        .ok_or_else(|| "it must be more than zero".to_owned())
+    Some(time_or_zero(text)?).filter(|time| !time.is_zero()).ok_or_else(|| "it must be more than zero".to_owned())
 }
 
 fn time_or_zero(text: &str) -> Result<Duration, String> {

@@ -33,8 +33,7 @@ fn an_invalid_answer_is_corrected_in_the_same_session_and_counted_once() {
 #[test]
 fn after_two_corrections_the_answer_is_malformed_and_the_bad_field_is_named() {
     let world = World::with_agent(|_| Turn::answer(json!({"amount": "many"})));
-    let counter =
-        patched(step("counter"), &json!({"output": record(&[("amount", json!({"kind": "integer"}), true)])}));
+    let counter = patched(step("counter"), &json!({"output": record(&[("amount", json!({"kind": "integer"}), true)])}));
 
     let run = world.job().graph(sequence(vec![counter])).run().failed_with("malformed");
 
@@ -166,8 +165,7 @@ fn a_cli_that_ends_without_an_answer_fails_the_node() {
         _ => Turn::script("echo 'cannot load libfoo.so' >&2; exit 127"),
     });
     for harness in HARNESSES {
-        let run_of =
-            |node| world.job().harness(harness).graph(sequence(vec![step(node)])).plan(json!({})).run();
+        let run_of = |node| world.job().harness(harness).graph(sequence(vec![step(node)])).plan(json!({})).run();
 
         assert_contains(run_of("mute").failed_with("crash").cause(), "mute");
         let broken = run_of("broken").failed_with("crash");
@@ -180,11 +178,8 @@ fn a_cli_that_ends_without_an_answer_fails_the_node() {
 fn noise_before_a_valid_answer_is_not_a_failure() {
     for harness in HARNESSES {
         let world = World::with_agent(|call| {
-            let noise = [
-                json!({"type": "error", "message": "Reconnecting... 2/5"}),
-                json!({"type": "novel"}),
-                json!([]),
-            ];
+            let noise =
+                [json!({"type": "error", "message": "Reconnecting... 2/5"}), json!({"type": "novel"}), json!([])];
             let [start, noise, end] = [&opening(call), &noise[..], &closing(call, VALID, 1)].map(print);
             Turn::script(format!("{start}{noise}echo 'not JSON'; echo; echo 'ERROR: oh no' >&2\n{end}"))
         });
@@ -256,16 +251,13 @@ fn graph_with_optional_fields() -> Value {
     let text = || json!({"kind": "string"});
     let inner = record(&[("name", text(), true), ("tag", text(), false)]);
     let state = record(&[("result", record(&[("note", text(), false), ("inner", inner, true)]), true)]);
-    let write =
-        json!({"target": ["result"], "value": {"node": "writer", "channel": "out", "path": ["result"]}});
+    let write = json!({"target": ["result"], "value": {"node": "writer", "channel": "out", "path": ["result"]}});
     let read = json!({"target": ["result"], "value": {"source": "state", "path": ["result"]}});
 
-    let mut graph =
-        sequence(vec![patched(step("writer"), &json!({"output": state, "writeBindings": [write]}))]);
+    let mut graph = sequence(vec![patched(step("writer"), &json!({"output": state, "writeBindings": [write]}))]);
     graph["root"]["state"] = state.clone();
     let outcome = &mut graph["root"]["children"][1];
-    *outcome =
-        patched(outcome.take(), &json!({"state": state, "otherwise": {"output": state, "bindings": [read]}}));
+    *outcome = patched(outcome.take(), &json!({"state": state, "otherwise": {"output": state, "bindings": [read]}}));
     graph
 }
 

@@ -84,10 +84,7 @@ fn what_does_not_exist_is_named_in_a_404() {
         }
     }
     for id in [&Uuid::now_v7().to_string(), &other.last_checkpoint().id, "mistyped"] {
-        assert_contains(
-            &run.download(&format!("workspace.tar.gz?checkpoint={id}")).not_found(),
-            "checkpoint",
-        );
+        assert_contains(&run.download(&format!("workspace.tar.gz?checkpoint={id}")).not_found(), "checkpoint");
     }
     without_files.download("workspace.tar.gz").not_found();
 }

@@ -27,8 +27,7 @@ fn check_backup(world: Builder) {
     let mut world = world.start();
     let (succeeded, failed) = (world.trail().run().succeeded(), world.failed_run());
     let (live, gate) = world.held_run();
-    let all_about =
-        |run: &Run| (run.status(), run.recovery(), run.log(), run.checkpoints(), run.patch(), run.trail());
+    let all_about = |run: &Run| (run.status(), run.recovery(), run.log(), run.checkpoints(), run.patch(), run.trail());
     let before = [all_about(&succeeded), all_about(&failed)];
 
     world.server.maintain(&["backup", "the copy"]).succeeded();

@@ -94,16 +94,13 @@ fn one_socket_carries_several_subscriptions_and_a_cancelled_one_falls_silent() {
     let (world, gate) = (World::start(), Gate::closed());
     let run = world.job().startup(&gate).start();
     gate.wait_for_arrivals(1);
-    let params =
-        json!({"runId": run.id, "fromCursor": world.client.lines(&["status", &run.id])[0]["atCursor"]});
+    let params = json!({"runId": run.id, "fromCursor": world.client.lines(&["status", &run.id])[0]["atCursor"]});
     let mut rpc = world.rpc();
 
     let cancelled = rpc.call("run/watch", params.clone()).unwrap()["subscriptionId"].take();
     let kept = rpc.call("run/watch", params).unwrap()["subscriptionId"].take();
     for id in [&cancelled, &json!("unknown")] {
-        rpc.send(
-            json!({"jsonrpc": "2.0", "method": "subscription/cancel", "params": {"subscriptionId": id}}),
-        );
+        rpc.send(json!({"jsonrpc": "2.0", "method": "subscription/cancel", "params": {"subscriptionId": id}}));
     }
     rpc.call("run/list", json!({})).unwrap();
     gate.open();

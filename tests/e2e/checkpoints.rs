@@ -28,8 +28,7 @@ fn one_comes_before_each_node_or_outermost_group_and_one_at_the_end() {
     let run = world.job().graph(graph).run().succeeded();
 
     let checkpoints = run.checkpoints();
-    let places: Vec<_> =
-        checkpoints.iter().map(|at| format!("{}{:?}", at.node, at.loop_iterations)).collect();
+    let places: Vec<_> = checkpoints.iter().map(|at| format!("{}{:?}", at.node, at.loop_iterations)).collect();
     assert_eq!(
         places.join(" "),
         "first[] polish[1, 1] polish[1, 2] both[1] polish[2, 1] polish[2, 2] both[2] last[] last[]"
@@ -45,10 +44,8 @@ fn a_map_has_one_unless_it_starts_nothing() {
     let world = World::start();
     let state = record(&[("items", json!({"kind": "array", "items": record(&[])}), true)]);
     let over = json!({"source": "state", "path": ["items"]});
-    let map =
-        group("map", "each", json!({"state": state, "over": over, "maxItems": 3, "body": step("item")}));
-    let graph =
-        patched(sequence(vec![map, step("last")]), &json!({"initialInput": state, "root": {"state": state}}));
+    let map = group("map", "each", json!({"state": state, "over": over, "maxItems": 3, "body": step("item")}));
+    let graph = patched(sequence(vec![map, step("last")]), &json!({"initialInput": state, "root": {"state": state}}));
 
     for (items, nodes) in [(json!([{}, {}, {}]), "each last last"), (json!([]), "last last")] {
         let run = world.job().graph(graph.clone()).input(json!({"items": items})).run().succeeded();

@@ -106,19 +106,15 @@ fn its_log_can_be_json_and_tells_how_each_run_ended() {
     let lines: Vec<Value> = log.lines().map(|line| serde_json::from_str(line).expect(line)).collect();
     let listening = lines.iter().find(|line| line["message"] == "listening").expect(&log);
     assert_eq!(listening["address"], world.server.address.to_string());
-    assert!(
-        log.lines().any(|line| line.contains(&run.id) && line.contains("environment_setup_failed")),
-        "{log}"
-    );
+    assert!(log.lines().any(|line| line.contains(&run.id) && line.contains("environment_setup_failed")), "{log}");
 }
 
 #[test]
 fn settings_from_an_environment_file_may_be_empty_or_end_in_cr() {
     let launch = Launch::default().without_flag("--storage").variable("ZEROSHOT_TARGET_STORAGE", "kept\r");
 
-    let server = Server::start(
-        launch.variable("ZEROSHOT_TARGET_CA_FILE", "").variable("ZEROSHOT_TARGET_MAX_RUNS", " 2\r"),
-    );
+    let server =
+        Server::start(launch.variable("ZEROSHOT_TARGET_CA_FILE", "").variable("ZEROSHOT_TARGET_MAX_RUNS", " 2\r"));
 
     assert!(server.folder().join("kept/ledger").is_dir());
     assert_contains(&server.log(), "max_runs=2");

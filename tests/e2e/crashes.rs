@@ -158,9 +158,7 @@ fn kill_and_restart(world: &mut World, delay: Duration) {
 fn assert_log_begins_with(world: &World, run: &Run, delivered: &[Value]) -> String {
     let replayed: Vec<_> = follow(world, run).events().collect();
     let essence = |events: &[Value]| {
-        Vec::from_iter(
-            events.iter().map(|event| json!([event["cursor"], event["timestamp"], event["record"]])),
-        )
+        Vec::from_iter(events.iter().map(|event| json!([event["cursor"], event["timestamp"], event["record"]])))
     };
     assert_eq!(essence(&replayed[..delivered.len().min(replayed.len())]), essence(delivered));
     world.assert_no_process_of(run);

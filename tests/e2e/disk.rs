@@ -61,8 +61,7 @@ fn a_full_disk_acknowledges_only_what_is_stored_and_serves_reads() {
     let Some(disk) = SmallDisk::mount() else { return };
     let mut world = World::for_trail().flag("--storage", disk.storage()).flag("--min-free-mib", "32").start();
     let earlier = world.failed_run();
-    let history =
-        || (earlier.status(), earlier.log(), earlier.checkpoints(), earlier.patch(), earlier.trail());
+    let history = || (earlier.status(), earlier.log(), earlier.checkpoints(), earlier.patch(), earlier.trail());
     let before = history();
     // Large, so that they soon use up whatever slack the ledger has.
     let job = world.trail().variable("A", &"a".repeat(120_000)).variable("B", &"b".repeat(120_000));
@@ -148,9 +147,7 @@ fn below_the_reserve_new_runs_wait_and_say_why_while_running_ones_go_on() {
 #[test]
 fn there_is_a_reserve_by_default_and_a_run_that_waits_for_it_can_be_stopped() {
     let Some(disk) = SmallDisk::mount() else { return };
-    let world = World::with()
-        .flag("--storage", disk.storage())
-        .launch(|launch| launch.without_flag("--min-free-mib"));
+    let world = World::with().flag("--storage", disk.storage()).launch(|launch| launch.without_flag("--min-free-mib"));
     let world = world.start();
     let run = world.job().start();
 

@@ -66,9 +66,7 @@ fn a_hook_that_signals_its_process_group_ends_only_itself() {
 fn a_hook_has_a_deadline() {
     let world = World::with().flag("--hook-timeout", "500ms").start();
 
-    for (job, hook) in
-        [(world.job().setup("sleep 999"), "setup"), (world.job().startup("sleep 999"), "startup")]
-    {
+    for (job, hook) in [(world.job().setup("sleep 999"), "setup"), (world.job().startup("sleep 999"), "startup")] {
         let run = job.run().failed_with("environment_preparation_timeout");
 
         assert_contains(run.cause(), hook);
@@ -100,8 +98,7 @@ fn scripts_saved_on_windows_run_as_if_clean() {
 #[test]
 fn variables_reach_everyone_and_secrets_only_those_who_declared_them() {
     let world = World::with().launch(|launch| launch.variable("OF_THE_SERVER", "private")).start();
-    let job =
-        world.job().variable("GREETING", "two words, $HOME").hook_secret("NPM_TOKEN", "made-up-npm-token");
+    let job = world.job().variable("GREETING", "two words, $HOME").hook_secret("NPM_TOKEN", "made-up-npm-token");
 
     let run = job.setup("env; export EXPORTED=1").startup("env").run().succeeded();
 
@@ -127,18 +124,11 @@ fn variables_reach_everyone_and_secrets_only_those_who_declared_them() {
 
 #[test]
 fn tools_from_either_hook_are_on_the_path_of_those_who_follow() {
-    let world =
-        World::with_agent(|_| Turn::agree().after_running("from-setup; from-startup; touch ~/a $TMPDIR/a"));
-    let install = |name| {
-        format!("cd $ZEROSHOT_TOOLS/bin; printf '#!/bin/sh\\necho {name}\\n' >{name}; chmod +x {name}")
-    };
+    let world = World::with_agent(|_| Turn::agree().after_running("from-setup; from-startup; touch ~/a $TMPDIR/a"));
+    let install =
+        |name| format!("cd $ZEROSHOT_TOOLS/bin; printf '#!/bin/sh\\necho {name}\\n' >{name}; chmod +x {name}");
 
-    world
-        .job()
-        .setup(install("from-setup"))
-        .startup(install("from-startup") + "; from-setup")
-        .run()
-        .succeeded();
+    world.job().setup(install("from-setup")).startup(install("from-startup") + "; from-setup").run().succeeded();
 
     assert_eq!(world.agent.only_call().output, "from-setup\nfrom-startup\n");
 }

@@ -55,12 +55,10 @@ fn a_resume_and_the_archive_give_back_the_same_tree_under_an_ordinary_user() {
 
 fn check_tree(world: Builder) {
     let world = world.start();
-    let nested =
-        format!("git init -q nested; cd nested; echo inner >file; {COMMIT}; echo dirty >>file; cd ..");
+    let nested = format!("git init -q nested; cd nested; echo inner >file; {COMMIT}; echo dirty >>file; cd ..");
     world.agent.once("one", turn("one", "accepted", &format!("{FIRST_EDITS}\n{COMMIT}")));
     world.agent.once("two", turn("two", "rejected", &format!("{LATER_EDITS}\n{nested}\n{DESCRIBE}")));
-    let startup =
-        format!("if test -e trail; then {DESCRIBE}\nfind . ! -user $(id -u) -o ! -group $(id -g); fi");
+    let startup = format!("if test -e trail; then {DESCRIBE}\nfind . ! -user $(id -u) -o ! -group $(id -g); fi");
     let run = world.trail().startup(startup).run().failed_with("two_failed");
     let calls = world.agent.calls();
     assert_eq!(calls[0].output, "");
@@ -68,8 +66,7 @@ fn check_tree(world: Builder) {
     assert!(left.contains(&" D README.md") && left.contains(&"!! ignored"), "{left:#?}");
 
     let archived = run.files();
-    let archived =
-        stdout_of(Command::new("bash").args(["-c", DESCRIBE]).env_clear().current_dir(archived.root()));
+    let archived = stdout_of(Command::new("bash").args(["-c", DESCRIBE]).env_clear().current_dir(archived.root()));
     let restored = run.resume().wait().succeeded().output_of("startup");
 
     assert_same_lines(&left, &Vec::from_iter(restored.iter().map(String::as_str)));
@@ -122,10 +119,8 @@ fn nothing_is_read_written_or_deleted_through_a_link() {
     set_mode(&bystander, 0o666);
     let before = fingerprint(outside.path());
     let links = "ln -s $OUTSIDE stays; ln -s $OUTSIDE/file file-link";
-    let first =
-        format!("{links}; ln -s $OUTSIDE was-a-link; mkdir was-a-folder; touch was-a-folder/{{file,new}}");
-    let swap =
-        "rm -r was-a-link was-a-folder; ln -s $OUTSIDE was-a-folder; mkdir was-a-link; touch was-a-link/file
+    let first = format!("{links}; ln -s $OUTSIDE was-a-link; mkdir was-a-folder; touch was-a-folder/{{file,new}}");
+    let swap = "rm -r was-a-link was-a-folder; ln -s $OUTSIDE was-a-folder; mkdir was-a-link; touch was-a-link/file
                 ln -s $OUTSIDE ~/link; ln -s $OUTSIDE $ZEROSHOT_TOOLS/link; ln -s $OUTSIDE .git/refs/link";
     world.agent.once("one", turn("one", "accepted", &first));
     world.agent.once("two", turn("two", "rejected", swap));
@@ -147,8 +142,7 @@ fn nothing_is_read_written_or_deleted_through_a_link() {
 /// The name and the time of the last change, to content, mode or owner, of a folder and of what it holds.
 fn fingerprint(folder: &Path) -> Vec<String> {
     let paths = folder.read_dir().unwrap().map(|entry| entry.unwrap().path()).chain([folder.to_owned()]);
-    let describe =
-        |path: &Path, entry: fs::Metadata| format!("{path:?} {}.{}", entry.ctime(), entry.ctime_nsec());
+    let describe = |path: &Path, entry: fs::Metadata| format!("{path:?} {}.{}", entry.ctime(), entry.ctime_nsec());
     paths.map(|path| describe(&path, path.metadata().unwrap())).collect()
 }
 

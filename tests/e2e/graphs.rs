@@ -74,8 +74,7 @@ fn check(name: &str) {
     world.assert_no_process_of(&run);
     let calls = world.agent.calls();
     for node in executables(&graph).iter().map(|node| node["name"].as_str().unwrap()) {
-        let executions: Vec<_> =
-            calls.iter().filter(|call| call.model() == node && call.input().is_some()).collect();
+        let executions: Vec<_> = calls.iter().filter(|call| call.model() == node && call.input().is_some()).collect();
         if let Some(expected) = case["inputs"].get(node).unwrap_or(&json!([])).as_array() {
             let (mut expected, mut inputs) =
                 (expected.clone(), Vec::from_iter(executions.iter().flat_map(|call| call.input())));
@@ -100,10 +99,7 @@ struct Script {
 
 impl Script {
     fn new(replies: &Value) -> Self {
-        Self {
-            unused: Mutex::new(serde_json::from_value(replies.clone()).unwrap()),
-            started: Seen::default(),
-        }
+        Self { unused: Mutex::new(serde_json::from_value(replies.clone()).unwrap()), started: Seen::default() }
     }
 
     fn turn(&self, call: &Call) -> Turn {
@@ -114,9 +110,7 @@ impl Script {
             None => self.replies_of(node).pop().unwrap(),
         };
         for (other, count) in reply["after"].as_object().into_iter().flatten() {
-            wait_until(&format!("{other} to start"), || {
-                self.replies_of(other).len() as u64 >= count.as_u64().unwrap()
-            });
+            wait_until(&format!("{other} to start"), || self.replies_of(other).len() as u64 >= count.as_u64().unwrap());
         }
         match (reply.get("response"), reply["text"].as_str(), reply.get("exit")) {
             (Some(response), ..) => Turn::answer(response.clone()),

@@ -86,11 +86,8 @@ fn reject_once() -> impl Fn(&Prompt) -> Reply {
     let repaired = AtomicBool::new(false);
     move |prompt| {
         if is_review(prompt) {
-            let verdict = if repaired.load(SeqCst) {
-                review("accepted", "Good")
-            } else {
-                review("rejected", COMPLAINT)
-            };
+            let verdict =
+                if repaired.load(SeqCst) { review("accepted", "Good") } else { review("rejected", COMPLAINT) };
             Reply::answer(verdict).after_running(REVIEW)
         } else if prompt.input()["codeFeedback"].to_string().contains(COMPLAINT) {
             repaired.store(true, SeqCst);
@@ -120,8 +117,7 @@ fn orphans_are_reaped_and_the_hooks_status_is_kept() {
 #[test]
 fn history_outlives_a_healthy_container() {
     let Some(image) = Deployment::start() else { return };
-    let run =
-        image.job().startup("echo worth keeping; exit 1").run().failed_with("environment_startup_failed");
+    let run = image.job().startup("echo worth keeping; exit 1").run().failed_with("environment_startup_failed");
     wait_until("the health check to pass", || image.inspect("{{.State.Health.Status}}") == "healthy");
 
     docker(&["stop", "--time", "120", &image.name]);
@@ -148,9 +144,7 @@ fn check_resume_after(ending: &str) {
     let Some(image) = Deployment::start() else { return };
     let has_worked = AtomicBool::new(false);
     let model = Model::start(bridge_address(), move |prompt| match has_worked.swap(true, SeqCst) {
-        false => {
-            Reply::agree(prompt).after_running("echo hours of work >draft; touch .git/index.lock; sleep 999")
-        }
+        false => Reply::agree(prompt).after_running("echo hours of work >draft; touch .git/index.lock; sleep 999"),
         true => Reply::agree(prompt).after_running("git add draft && git mv draft final"),
     });
     let run = image.job_for("claude", &model).start();

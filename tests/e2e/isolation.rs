@@ -70,8 +70,7 @@ fn a_run_cannot_read_an_earlier_run_whose_user_id_it_may_have() {
 
     // Whichever ID a later run has, a folder on the way is closed to it.
     for file in kept {
-        let mut way =
-            file.ancestors().take_while(|path| *path != storage).map(|path| path.metadata().unwrap());
+        let mut way = file.ancestors().take_while(|path| *path != storage).map(|path| path.metadata().unwrap());
         assert!(way.any(|entry| entry.uid() == 0 && entry.mode() & 0o077 == 0), "{}", file.display());
     }
 }

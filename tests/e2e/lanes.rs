@@ -25,10 +25,7 @@ fn codex_is_pointed_at_each_provider() {
             assert!(settings_of(&call).contains(setting), "{provider} lacks {setting}: {:?}", call.args);
         }
         assert_eq!(call.args[0], "exec");
-        assert_flags(
-            &call,
-            &["--json", "--dangerously-bypass-approvals-and-sandbox", "--skip-git-repo-check"],
-        );
+        assert_flags(&call, &["--json", "--dangerously-bypass-approvals-and-sandbox", "--skip-git-repo-check"]);
         assert_eq!(call.env["CODEX_HOME"], call.env["HOME"]);
     };
 
@@ -142,12 +139,7 @@ fn a_missing_cli_fails_the_run_after_startup_and_before_any_agent() {
     let job = world.job().graph(sequence(vec![step("first"), step("second")])).startup(install_codex);
     let needs_claude = json!({"nodes": {"second": {"lane": {"harness": "claude", "provider": "anthropic"}}}});
 
-    let run = job
-        .clone()
-        .plan(needs_claude)
-        .secret("ANTHROPIC_API_KEY", KEY)
-        .run()
-        .failed_with("runtime_unavailable");
+    let run = job.clone().plan(needs_claude).secret("ANTHROPIC_API_KEY", KEY).run().failed_with("runtime_unavailable");
 
     assert_contains(run.cause(), "claude");
     assert_contains(&run.log(), "Environment startup completed");
@@ -180,8 +172,7 @@ fn active_memory_and_global_agents_are_accepted_and_start_nothing() {
 
 /// Runs one node with the `given` secrets, and checks that its program has the `expected` variables.
 fn call_on_lane(world: &World, harness: &str, provider: &str, given: Pairs, expected: Pairs) -> Call {
-    let job =
-        world.job().runtime(json!({"harness": harness, "provider": provider, "model": "maker/model 1"}));
+    let job = world.job().runtime(json!({"harness": harness, "provider": provider, "model": "maker/model 1"}));
     given.iter().fold(job, |job, (name, value)| job.secret(name, value)).run().succeeded();
 
     let call = world.agent.calls().pop().unwrap();

@@ -72,8 +72,7 @@ fn bytes_that_are_not_text_cost_only_themselves() {
 
 #[test]
 fn an_agents_long_output_reaches_the_client_whole() {
-    let world =
-        World::with_agent(|_| Turn::agree().after_running(r"printf 'é\n\t%.0s' {1..30000}; echo the end"));
+    let world = World::with_agent(|_| Turn::agree().after_running(r"printf 'é\n\t%.0s' {1..30000}; echo the end"));
 
     for harness in ["codex", "claude"] {
         let log = world.job().harness(harness).run().succeeded().log();
@@ -125,10 +124,8 @@ fn huge_output_keeps_its_head_and_tail_in_bounded_memory() {
 
 #[test]
 fn an_agents_output_has_the_same_cap_and_its_answer_still_counts() {
-    let flood =
-        "echo $((40 + 2)) first; yes $(printf 'x%.0s' {1..999}) | head -n 4000; echo $((40 + 2)) last";
-    let world =
-        World::with().flag("--max-log-mib", "2").agent(move |_| Turn::agree().after_running(flood)).start();
+    let flood = "echo $((40 + 2)) first; yes $(printf 'x%.0s' {1..999}) | head -n 4000; echo $((40 + 2)) last";
+    let world = World::with().flag("--max-log-mib", "2").agent(move |_| Turn::agree().after_running(flood)).start();
 
     let log = world.job().run().succeeded().log();
 
@@ -142,8 +139,7 @@ fn an_agents_output_has_the_same_cap_and_its_answer_still_counts() {
 fn a_reader_that_stalls_holds_up_nobody_and_pins_nothing() {
     const LINES: usize = 1000;
     let world = World::with().flag("--ping-interval", "10m").start();
-    let job =
-        |lines| world.job().startup(format!("printf \"%s $(printf 'x%.0s' {{1..6000}})\\n\" {{1..{lines}}}"));
+    let job = |lines| world.job().startup(format!("printf \"%s $(printf 'x%.0s' {{1..6000}})\\n\" {{1..{lines}}}"));
     // More than the sockets' buffers hold.
     let replayed = job(2 * LINES).run().succeeded();
     let mut stalled = world.subscribe("run/logs", json!({"runId": replayed.id}));
@@ -158,8 +154,7 @@ fn a_reader_that_stalls_holds_up_nobody_and_pins_nothing() {
 
     // The eight wrote 46 MiB.
     let ledger = fs::read_dir(world.server.storage().join("ledger")).unwrap().flatten();
-    let write_ahead_log =
-        ledger.into_iter().find(|file| file.file_name().to_string_lossy().ends_with("-wal"));
+    let write_ahead_log = ledger.into_iter().find(|file| file.file_name().to_string_lossy().ends_with("-wal"));
     let size_mib = write_ahead_log.expect("a write-ahead log").metadata().unwrap().len() >> 20;
     assert!(size_mib < 36, "the write-ahead log has {size_mib} MiB");
     let growth = peak_memory_mib(world.server.pid()) - at_rest;
@@ -170,8 +165,7 @@ fn a_reader_that_stalls_holds_up_nobody_and_pins_nothing() {
 
 /// The number that opens each line of startup's output.
 fn numbers(events: impl IntoIterator<Item = Value>) -> Vec<usize> {
-    let number =
-        |event: Value| message_of(&event).strip_prefix("[startup] ")?.split(' ').next()?.parse().ok();
+    let number = |event: Value| message_of(&event).strip_prefix("[startup] ")?.split(' ').next()?.parse().ok();
     events.into_iter().filter_map(number).collect()
 }
 

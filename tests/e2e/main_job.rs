@@ -40,8 +40,7 @@ fn under_root_only_setup_runs_as_root() {
     if skipped_without_root() {
         return;
     }
-    let [setup, startup, codex, claude] =
-        users_of_setup_startup_and_agents(&World::with().real_agents().start());
+    let [setup, startup, codex, claude] = users_of_setup_startup_and_agents(&World::with().real_agents().start());
 
     assert_eq!(setup, 0);
     assert!((50000..60000).contains(&startup), "startup ran as {startup}");

@@ -18,12 +18,9 @@ fn a_foreign_host_is_refused_on_every_route_and_the_option_named() {
     let port = world.server.address.port();
 
     for request in one_request_for_each_route(&world) {
-        for host in [
-            "page.test",
-            &format!("page.test:{port}"),
-            &format!("127.0.0.1.page.test:{port}"),
-            "localhost.page.test",
-        ] {
+        for host in
+            ["page.test", &format!("page.test:{port}"), &format!("127.0.0.1.page.test:{port}"), "localhost.page.test"]
+        {
             let answer = request.clone().header("Host", host).send();
             assert_contains(answer.refused_with(403, "origin_rejected"), "--public-origin");
         }
@@ -52,18 +49,13 @@ fn a_post_that_a_form_could_send_is_refused() {
     let api = world.api();
 
     for request in [api.post(SUBMIT, world.job().request()), api.post(SESSION, "{}"), api.post(SESSION, "")] {
-        for content_type in
-            ["text/plain", "application/x-www-form-urlencoded", "text/plain; application/json"]
-        {
+        for content_type in ["text/plain", "application/x-www-form-urlencoded", "text/plain; application/json"] {
             request.clone().header("Content-Type", content_type).send().refused_with(415, "json_required");
         }
         request.without_header("Content-Type").send().refused_with(415, "json_required");
     }
     assert_eq!(world.client.list().len(), 0);
-    assert_eq!(
-        api.post(SESSION, "{}").header("Content-Type", "application/json; charset=utf-8").send().status,
-        200
-    );
+    assert_eq!(api.post(SESSION, "{}").header("Content-Type", "application/json; charset=utf-8").send().status, 200);
 }
 
 #[test]
@@ -71,9 +63,7 @@ fn a_page_at_the_servers_own_origin_is_served() {
     let world = World::with().flag("--public-origin", "https://target.test").start();
 
     for request in one_request_for_each_route(&world) {
-        for (host, origin) in
-            [("target.test", "https://target.test"), ("localhost:9000", "http://localhost:9000")]
-        {
+        for (host, origin) in [("target.test", "https://target.test"), ("localhost:9000", "http://localhost:9000")] {
             let answer = request.clone().header("Host", host).header("Origin", origin).send();
             assert!([101, 200].contains(&answer.status), "{} at {origin}: {answer:?}", request.line);
         }

@@ -157,8 +157,7 @@ fn work_in_a_stash_or_on_another_branch_is_named_in_the_log() {
 #[test]
 fn changes_inside_a_submodule_are_in_it() {
     let world = World::start();
-    let library =
-        world.git.publish("acme/library", &[("version", "1\n"), ("stable", "Same\n"), ("old", "Old\n")]);
+    let library = world.git.publish("acme/library", &[("version", "1\n"), ("stable", "Same\n"), ("old", "Old\n")]);
     for path in ["changed", "unchanged"] {
         world.repository.commit_submodule(path, &library.url, &library.head());
         world.repository.git(&["clone", library.bare.to_str().unwrap(), path]);
@@ -176,8 +175,7 @@ fn an_lfs_file_is_in_it_with_its_real_content_and_only_if_it_changed() {
     world.repository.commit_to_lfs("same.bin", "unchanged weights\n");
     world.repository.commit_to_lfs("changed.bin", "old weights\n");
     world.repository.commit(&[(".gitattributes", "*.bin filter=lfs diff=lfs merge=lfs -text\n")]);
-    let script =
-        r#"echo new weights >changed.bin; eval "$COMMIT"; echo more weights >new.bin; touch same.bin"#;
+    let script = r#"echo new weights >changed.bin; eval "$COMMIT"; echo more weights >new.bin; touch same.bin"#;
 
     let run = run_agent(&world, script);
 
@@ -227,10 +225,7 @@ fn a_run_that_removed_its_repository_still_ends_and_keeps_its_files() {
 
     assert_eq!(run.files().read("kept"), "work\n");
     let patch = run.download("changes.patch");
-    assert!(
-        patch.status != 200 || patch.text().contains("+work"),
-        "it must not pass for a run with no changes"
-    );
+    assert!(patch.status != 200 || patch.text().contains("+work"), "it must not pass for a run with no changes");
 }
 
 #[test]

@@ -124,8 +124,7 @@ fn force_stop_ends_a_checkout() {
     let (world, silence) = (World::start(), Service::silent());
     world.git.hand_over_to(&silence);
     let run = world.job().start();
-    let is_fetching =
-        || world.server.descendants().iter().any(|process| process.command.contains("remote-http"));
+    let is_fetching = || world.server.descendants().iter().any(|process| process.command.contains("remote-http"));
     wait_until("the fetch", is_fetching);
 
     world.assert_no_process_of(&run.force_stop().failed_with("force_stopped"));
@@ -165,8 +164,7 @@ fn is_running(world: &World, run: &Run, command: &str) -> bool {
 fn a_hook_that_a_real_time_signal_kills_has_failed() {
     let world = World::start();
 
-    let run =
-        world.job().startup("sleep 999 & kill -s RTMIN+1 $$").run().failed_with("environment_startup_failed");
+    let run = world.job().startup("sleep 999 & kill -s RTMIN+1 $$").run().failed_with("environment_startup_failed");
 
     assert_contains(run.cause(), "signal");
 }

@@ -148,8 +148,7 @@ fn closing_the_pull_request_ends_the_run(site: Site) {
 
 fn a_refused_token_ends_the_run_at_once_and_keeps_the_work(site: Site) {
     let project = Project::on(site);
-    let refusals =
-        [(Step::Create, 403, "The token may not do that"), (Step::Poll, 401, "The token has expired")];
+    let refusals = [(Step::Create, 403, "The token may not do that"), (Step::Poll, 401, "The token has expired")];
     for (step, status, words) in refusals {
         project.forge.spoil(step, Fault::Refuse(status, words));
 
@@ -234,8 +233,7 @@ fn deliver_with(project: &Project, mode: &str, version: u8, labels: &[&str], mor
     let optional: Vec<_> = fields.iter().map(|(name, kind, _)| (*name, kind.clone(), false)).collect();
     let (receipt, state) = (record(&fields), record(&optional));
     let bind_each = |source: Value| -> Vec<_> {
-        let bind =
-            |name| json!({"target": [name], "value": patched(source.clone(), &json!({"path": [name]}))});
+        let bind = |name| json!({"target": [name], "value": patched(source.clone(), &json!({"path": [name]}))});
         fields.iter().map(|(name, ..)| bind(name)).collect()
     };
 

@@ -42,10 +42,7 @@ fn a_change_becomes_one_commit_on_the_runs_branch_and_the_result_is_the_receipt(
             pushing.on_host(&["log", "-1", "--format=%P|%an <%ae>|%cn <%ce>|%B", &branch]),
             format!("{source}|{author}|{author}|{TITLE}")
         );
-        assert_eq!(
-            pushing.on_host(&["diff", "--name-status", &source, &branch]),
-            "D\tREADME.md\nA\tgreeting"
-        );
+        assert_eq!(pushing.on_host(&["diff", "--name-status", &source, &branch]), "D\tREADME.md\nA\tgreeting");
         assert_contains(&run.patch(), "+hello");
         pushing.world.assert_no_process_of(&run);
     }
@@ -100,10 +97,8 @@ fn an_inner_repository_is_named_with_or_without_a_commit() {
     let pushing = Pushing::start();
     let create = "git init -q vendor/inner; echo code >vendor/inner/file";
 
-    let run = pushing
-        .job(&[create, &format!("cd vendor/inner; {COMMIT}"), "rm -rf vendor/inner/.git"])
-        .run()
-        .succeeded();
+    let run =
+        pushing.job(&[create, &format!("cd vendor/inner; {COMMIT}"), "rm -rf vendor/inner/.git"]).run().succeeded();
 
     assert_contains(&pushing.feedback_in_round(2), "vendor/inner");
     assert_contains(&pushing.feedback_in_round(3), "vendor/inner");
@@ -272,8 +267,7 @@ fn a_run_succeeds_only_with_the_receipt_of_a_push() {
     choice["branches"].as_array_mut().unwrap().truncate(1);
 
     let pushed = with_graph(pushing.job(&[GREET]), without_receipt).run();
-    let unchanged =
-        with_graph(pushing.job(&["true"]), content_with_a_repair).input(json!({"task": "Rest"})).run();
+    let unchanged = with_graph(pushing.job(&["true"]), content_with_a_repair).input(json!({"task": "Rest"})).run();
 
     assert_eq!(pushing.branches(), ["main", &branch_of(&pushed)]);
     pushed.failed_with("delivery_unconfirmed");
@@ -336,8 +330,7 @@ fn check_kill(world: Builder, hook: &str, resume: Resume) {
 fn deliver() -> Value {
     let graph = template("software-change --push");
     let node = executables(&graph).into_iter().find(|node| node["name"] == "deliver").unwrap();
-    let unbound =
-        json!({"input": {"kind": "null", "fields": null}, "inputBindings": [], "writeBindings": []});
+    let unbound = json!({"input": {"kind": "null", "fields": null}, "inputBindings": [], "writeBindings": []});
     patched(node.clone(), &unbound)
 }
 

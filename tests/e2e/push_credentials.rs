@@ -63,8 +63,7 @@ fn a_service_that_watches_the_servers_processes_never_sees_the_password() {
         server = pushing.world.server.pid(),
         notes = seen.path.display(),
     );
-    let run =
-        pushing.job(&["echo hello >greeting"]).variable("MARK", "in plain sight").startup(watch).start();
+    let run = pushing.job(&["echo hello >greeting"]).variable("MARK", "in plain sight").startup(watch).start();
     gate.wait_for_arrivals(1);
 
     let sweeps = || seen.read().matches("SWEPT\n").count();

@@ -28,8 +28,7 @@ fn the_rest_wait_in_order_as_admitted_and_can_be_stopped() {
     let (world, gate) = (World::with().flag("--max-runs", "1").start(), Gate::closed());
     let job = |task: &str| world.job().input(json!({"task": task}));
     let first = job("first").startup(&gate).start();
-    let [second, stopped, third, fourth] =
-        ["second", "stopped", "third", "fourth"].map(|task| job(task).start());
+    let [second, stopped, third, fourth] = ["second", "stopped", "third", "fourth"].map(|task| job(task).start());
 
     for run in [&second, &stopped, &third, &fourth] {
         run.wait_for_log(QUEUED);

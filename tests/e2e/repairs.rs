@@ -10,6 +10,8 @@ use crate::support::{Gate, assert_contains, assert_lacks};
 on_both_forges![
     a_red_check_is_repaired_and_the_change_merged,
     a_base_that_moved_before_the_first_push_is_merged_in_and_reviewed,
+    a_submodule_that_the_base_moved_stays_moved,
+    a_pull_request_that_is_given_another_base_is_not_merged,
     a_conflict_is_left_in_the_workspace_for_the_agent,
     a_branch_that_must_be_up_to_date_catches_up,
     a_writers_feedback_counts_once_and_again_when_edited,
@@ -42,8 +44,7 @@ fn a_red_check_is_repaired_and_the_change_merged(site: Site) {
     assert_contains(&body, DESCRIPTION);
     assert_lacks(&body, "hullo");
     assert_eq!(forge.model().comments_on(ISSUE).len(), 1);
-    let tokens_sent_elsewhere =
-        forge.exchanges().into_iter().filter(|to| to.host == LOG_HOST && to.has_token);
+    let tokens_sent_elsewhere = forge.exchanges().into_iter().filter(|to| to.host == LOG_HOST && to.has_token);
     assert_eq!(Vec::from_iter(tokens_sent_elsewhere.map(|exchange| exchange.path)), [""; 0]);
     project.assert_token_left_nowhere(&run);
 }
@@ -71,6 +72,40 @@ fn a_base_that_moved_before_the_first_push_is_merged_in_and_reviewed(site: Site)
     assert_contains(&project.only_repair("repair_required"), &format!("reviewBaseRevision: {base}"));
     assert_eq!(project.forge.count(Step::Push), 1);
     assert_head_has_the_news(&project);
+}
+
+fn a_submodule_that_the_base_moved_stays_moved(site: Site) {
+    let (project, gate) = (Project::on(site), Gate::closed());
+    let (repository, library) =
+        (&project.world.repository, project.world.git.publish("acme/library", &[("version", "1\n")]));
+    repository.commit_submodule("library", "../library.git", &library.head());
+    project.work_once(format!("cat library/version; echo hello >greeting.txt; {gate}"));
+    let run = project.change("--ship");
+    gate.wait_for_arrivals(1);
+
+    project.work_once("git add --all");
+    let moved = library.commit(&[("version", "2\n")]);
+    repository.commit_submodule("library", "../library.git", &moved);
+    gate.open();
+
+    project.assert_merged(&run);
+    assert_eq!(project.forge.model().git(&["rev-parse", "main:library"]), moved);
+    assert_eq!(project.world.agent.calls()[0].output, "1\n");
+    // It is private, and the workspace has no credential.
+    assert_contains(&run.log(), "library has moved, and is left empty");
+}
+
+fn a_pull_request_that_is_given_another_base_is_not_merged(site: Site) {
+    let project = Project::on(site);
+    let run = awaiting_approval(&project);
+    project.push_to("release", "news.txt", "News\n");
+
+    project.forge.model().pull_mut(FIRST_PULL).base = "release".to_owned();
+    approve(&project);
+
+    assert_contains(run.wait().failed_with("delivery_failed").cause(), "release");
+    assert_contains(project.resume(&run).wait().failed_with("delivery_failed").cause(), "base");
+    assert_eq!(project.forge.only_pull().merge_commit, None);
 }
 
 fn a_conflict_is_left_in_the_workspace_for_the_agent(site: Site) {

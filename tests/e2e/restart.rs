@@ -30,8 +30,7 @@ fn after_the_workers_die_with_the_server_unfinished_runs_are_lost_once() {
 fn a_run_whose_worker_dies_fails_and_the_server_carries_on() {
     let gate = Gate::closed();
     let script = format!("setsid sleep 999 & {gate}");
-    let world =
-        World::with().flag("--max-runs", "1").agent(move |_| Turn::agree().after_running(&script)).start();
+    let world = World::with().flag("--max-runs", "1").agent(move |_| Turn::agree().after_running(&script)).start();
     let run = world.job().startup("setsid sleep 999 &").start();
     gate.wait_for_arrivals(1);
 

@@ -127,8 +127,7 @@ fn a_chain_of_attempts_builds_on_itself_and_can_go_back_to_any_of_its_checkpoint
 fn the_successor_gets_the_secrets_of_the_resume_and_they_are_masked_too() {
     let world = World::for_trail().start();
     world.fail_next("one");
-    let run =
-        world.trail().hook_secret("TOKEN", "made-up-old-token").startup("echo $TOKEN ${TOKEN: -9:3}").run();
+    let run = world.trail().hook_secret("TOKEN", "made-up-old-token").startup("echo $TOKEN ${TOKEN: -9:3}").run();
     let secrets = [("OPENAI_API_KEY", "sk-made-up-new-key"), ("TOKEN", "made-up-new-token")];
 
     let successor = run.successor(run.try_to_resume(&[], &secrets)).wait().succeeded();
@@ -238,9 +237,7 @@ fn check_interruption(world: Builder, interrupt: impl FnOnce(&mut World, &Run) -
     assert_eq!(run.trail(), "one two");
     assert_contains(&run.patch(), "+one\n+two\n");
 
-    world
-        .agent
-        .once("three", turn("three", "accepted", &format!("{COMMIT} && git show --format= --name-only")));
+    world.agent.once("three", turn("three", "accepted", &format!("{COMMIT} && git show --format= --name-only")));
     let successor = run.resume().wait().succeeded();
 
     assert_eq!(successor.trail(), "one two one two three");
@@ -254,10 +251,5 @@ fn restart(world: &mut World, run: &Run, signal: Signal) -> Ended {
 
 /// The note that each execution was given.
 fn notes(world: &World) -> Vec<String> {
-    world
-        .agent
-        .calls()
-        .iter()
-        .map(|call| call.input().unwrap()["note"].as_str().unwrap().to_owned())
-        .collect()
+    world.agent.calls().iter().map(|call| call.input().unwrap()["note"].as_str().unwrap().to_owned()).collect()
 }

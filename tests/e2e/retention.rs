@@ -65,8 +65,7 @@ fn prune_removes_by_state_and_age_while_the_server_is_up() {
     let gate = world.hold_next("two");
     let live = taken_over.resume();
     gate.wait_for_arrivals(1);
-    let have_files =
-        || [&succeeded, &failed, &taken_over].map(|run| !world.server.layers(&run.id).is_empty());
+    let have_files = || [&succeeded, &failed, &taken_over].map(|run| !world.server.layers(&run.id).is_empty());
 
     prune(&world, &["--older-than", "1h"]);
     prune(&world, &["--older-than", "1h", "--state", "failed"]);

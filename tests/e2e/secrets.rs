@@ -30,10 +30,7 @@ fn a_secret_in_two_writes_or_across_any_edge_is_stored_and_shown_nowhere() {
     assert_eq!(run.output_of("startup").concat().matches("[REDACTED]").count(), 7);
     assert_contains(run.cause(), "42 reasons to fail: [REDACTED]");
     let storage = world.server.storage();
-    assert!(
-        !files_containing(&storage, "42 reasons to fail").is_empty(),
-        "the search should see into the ledger"
-    );
+    assert!(!files_containing(&storage, "42 reasons to fail").is_empty(), "the search should see into the ledger");
     for half in [&TOKEN[..12], &TOKEN[12..]] {
         assert_lacks(&format!("{live}{}{}{}", run.log(), run.status, world.server.log()), half);
         assert_eq!(files_containing(&storage, half), [""; 0]);
@@ -81,13 +78,7 @@ fn an_encoded_token_is_masked() {
 #[test]
 fn ordinary_text_is_left_alone() {
     let world = World::start();
-    let lines = [
-        "it is true",
-        "made/up+token, or nearly",
-        "ghp_0123456789abcdefghijklmnopqrstuvwxyz",
-        "{",
-        "made/up",
-    ];
+    let lines = ["it is true", "made/up+token, or nearly", "ghp_0123456789abcdefghijklmnopqrstuvwxyz", "{", "made/up"];
     let job = world
         .job()
         .hook_secret("TOKEN", TOKEN)
@@ -154,9 +145,9 @@ fn a_key_in_an_agents_answer_is_not_stored() {
 fn a_password_that_is_a_plain_word_does_not_damage_what_agents_tell_each_other() {
     let advice = "Fix src/postgres/pool.py";
     let world = World::with_agent(move |call| match call.model() {
-        "code" => Turn::answer(
-            json!({"output": null, "signals": {"verdict": "rejected"}, "diagnostic": {"message": advice}}),
-        ),
+        "code" => {
+            Turn::answer(json!({"output": null, "signals": {"verdict": "rejected"}, "diagnostic": {"message": advice}}))
+        }
         "worker" if call.prompt.contains("pool.py") => Turn::script("exit 1"),
         _ => Turn::agree(),
     });

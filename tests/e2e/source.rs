@@ -50,12 +50,9 @@ fn a_source_that_does_not_exist_is_named_and_nothing_runs_in_its_place() {
     let unknown = "0123456789abcdef0123456789abcdef01234567";
     let elsewhere = world.repository.url.replace("app.git", "typo.git");
 
-    let runs = [
-        ("--revision", unknown, unknown),
-        ("--branch", "mian", "mian"),
-        ("--repository", &elsewhere, "typo.git"),
-    ]
-    .map(|(flag, value, named)| (world.job().flag(flag, value).startup("true").start(), named));
+    let runs =
+        [("--revision", unknown, unknown), ("--branch", "mian", "mian"), ("--repository", &elsewhere, "typo.git")]
+            .map(|(flag, value, named)| (world.job().flag(flag, value).startup("true").start(), named));
 
     for (run, named) in runs {
         assert_contains(run.wait().failed_with(UNAVAILABLE).cause(), named);
@@ -82,12 +79,7 @@ fn a_host_that_never_answers_fails_the_run() {
     let runs = [
         world.job(),
         world.job().flag("--repository", &format!("https://{}/no/handshake.git", silence.address)),
-        over_ssh(
-            &world,
-            &format!("ssh://git@{}/no/banner.git", silence.address),
-            &KeyPair::generate().private,
-            "none",
-        ),
+        over_ssh(&world, &format!("ssh://git@{}/no/banner.git", silence.address), &KeyPair::generate().private, "none"),
     ]
     .map(|job| job.start());
 
@@ -126,8 +118,7 @@ fn a_password_is_in_no_argument_list_or_workspace_file_during_the_fetch() {
     let (world, silence) = (World::start(), Service::silent());
     world.git.hand_over_to(&silence);
     let run = world.job().git_login("user", PASSWORD).start();
-    let commands =
-        || world.server.descendants().into_iter().map(|process| process.command + "\n").collect::<String>();
+    let commands = || world.server.descendants().into_iter().map(|process| process.command + "\n").collect::<String>();
 
     wait_until("the fetch", || commands().contains("remote-http"));
 
@@ -191,8 +182,7 @@ fn ssh_refuses_a_wrong_key_on_either_side() {
 
 #[test]
 fn the_runs_user_owns_the_whole_checkout() {
-    const PROBE: &str =
-        "git status --short; find . ! -user $(id -u); find . -path ./.git -prune -o ! -writable -print";
+    const PROBE: &str = "git status --short; find . ! -user $(id -u); find . -path ./.git -prune -o ! -writable -print";
     let world = World::with_agent(|_| Turn::agree().after_running(PROBE));
     world.repository.commit(&[("src/main.c", "int main;\n")]);
     world.git.require_login("user", PASSWORD);
@@ -217,8 +207,7 @@ fn submodules_and_lfs_content_arrive_and_the_password_stays_with_its_host() {
     world.git.require_login("user", PASSWORD);
 
     let job = world.job().git_login("user", PASSWORD);
-    let script =
-        "cat library/version library/nested/version weights.bin; touch weights.bin; git status --short";
+    let script = "cat library/version library/nested/version weights.bin; touch weights.bin; git status --short";
     let run = job.startup(script).run().succeeded();
 
     assert_eq!(run.output_of("startup"), ["pinned", "foreign", "large content"]);
@@ -235,12 +224,7 @@ fn a_submodule_or_lfs_file_that_cannot_be_fetched_costs_a_warning() {
     world.repository.commit_submodule("private", &private.url, &private.head());
     fs::remove_file(world.repository.commit_to_lfs("weights.bin", "large content\n")).unwrap();
 
-    let run = world
-        .job()
-        .git_login("user", PASSWORD)
-        .startup("cat README.md; head -1 weights.bin")
-        .run()
-        .succeeded();
+    let run = world.job().git_login("user", PASSWORD).startup("cat README.md; head -1 weights.bin").run().succeeded();
 
     assert_eq!(run.output_of("startup"), ["The app.", "version https://git-lfs.github.com/spec/v1"]);
     let warnings = run.log_events().into_iter().filter(|event| event["record"]["level"] == "warn");
@@ -256,9 +240,7 @@ fn a_repository_cannot_send_the_password_to_an_lfs_server_elsewhere() {
     let other_host = GitHost::start(&world.authority, LOOPBACK);
     other_host.require_login("user", PASSWORD);
     world.repository.commit_to_lfs("weights.bin", "large content\n");
-    world
-        .repository
-        .commit(&[(".lfsconfig", &format!("[lfs]\nurl = https://{}/lfs\n", other_host.address()))]);
+    world.repository.commit(&[(".lfsconfig", &format!("[lfs]\nurl = https://{}/lfs\n", other_host.address()))]);
 
     world.job().git_login("user", PASSWORD).run().succeeded();
 

@@ -35,9 +35,7 @@ fn clients_that_follow_a_run_ride_through_restarts() {
         let mut world = World::for_trail().start();
         let (run, _gate) = world.held_run();
         let [mut logs, mut watch] = ["logs", "watch"].map(|command| world.client.start(&[command, &run.id]));
-        wait_until("both to follow", || {
-            logs.stdout().contains("from one") && watch.stdout().contains("running")
-        });
+        wait_until("both to follow", || logs.stdout().contains("from one") && watch.stdout().contains("running"));
 
         world.restart(signal);
 
@@ -71,10 +69,7 @@ fn a_draining_server_serves_reads_takes_no_work_and_exits_once_its_runs_are_done
 
     assert_eq!(world.nodes_run(), "one two one two three", "the queued run did not start");
     world.server.start_again();
-    assert_eq!(
-        follower.finish().succeeded().lines().pop().unwrap()["status"],
-        running.wait().succeeded().status
-    );
+    assert_eq!(follower.finish().succeeded().lines().pop().unwrap()["status"], running.wait().succeeded().status);
     assert_eq!(running.trail(), "one two three");
     queued.wait().failed_with("runtime_lost").resume().wait().succeeded();
     assert!(failed.is_recoverable());

@@ -20,9 +20,7 @@ fn the_storage_of_every_version_opens_whole() {
         let copy = public_folder();
         stdout_of(Command::new("cp").arg("-rT").args([&fixture.path(), copy.path()]));
         // However old the fixture grows, its snapshots must not expire.
-        check_storage(
-            &World::for_trail().flag("--storage", copy.path()).flag("--keep-succeeded", "99y").start(),
-        );
+        check_storage(&World::for_trail().flag("--storage", copy.path()).flag("--keep-succeeded", "99y").start());
     }
 }
 
@@ -30,9 +28,8 @@ fn check_storage(world: &World) {
     let listed = world.client.list();
     let titles: Vec<_> = listed.iter().map(|run| run["title"].as_str().unwrap()).collect();
     assert_eq!(titles, ["Resumed", "Resumed", "Failed", "Discarded", "Live"]);
-    let [first, second, failed, discarded, live] = std::array::from_fn(|index| {
-        world.client.run_with_id(listed[index]["runId"].as_str().unwrap()).wait()
-    });
+    let [first, second, failed, discarded, live] =
+        std::array::from_fn(|index| world.client.run_with_id(listed[index]["runId"].as_str().unwrap()).wait());
 
     let (first, second) = (first.failed_with("two_failed"), second.succeeded());
     assert_eq!(first.recovery()["successorRunId"], second.id);

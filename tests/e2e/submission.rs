@@ -18,10 +18,7 @@ fn discovery_advertises_only_the_extensions_that_work() {
     let discovery = world.api().get(DISCOVERY).send().body;
 
     let extensions: Vec<_> = discovery["extensions"].as_object().unwrap().keys().collect();
-    assert_eq!(
-        extensions,
-        ["git_transport", "node_runtime_lanes", "workspace_checkpoints", "workspace_recovery"]
-    );
+    assert_eq!(extensions, ["git_transport", "node_runtime_lanes", "workspace_checkpoints", "workspace_recovery"]);
 }
 
 #[test]
@@ -196,8 +193,7 @@ fn a_body_that_is_too_deep_is_refused() {
     let deep_input = "[".repeat(100_000) + &"]".repeat(100_000);
     let deep_graph = r#"{"kind":"seq","name":"n","children":["#.repeat(20_000) + &"]}".repeat(20_000);
 
-    for (pointer, deep) in [("/submission/initialInput", deep_input), ("/submission/graph/root", deep_graph)]
-    {
+    for (pointer, deep) in [("/submission/initialInput", deep_input), ("/submission/graph/root", deep_graph)] {
         let mut request = request.clone();
         *request.pointer_mut(pointer).unwrap() = Value::from("DEEP");
         let answer = world.api().post(SUBMIT, request.to_string().replace("\"DEEP\"", &deep)).send();

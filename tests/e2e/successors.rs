@@ -80,8 +80,7 @@ fn the_requirements_are_every_connection_that_the_run_declared() {
 
     let run = world.trail().git_login("user", "made-up-password").hook_secret("TOKEN", "made-up-token").run();
 
-    let declared =
-        json!({"git": ["GIT_PASSWORD", "GIT_USERNAME"], "openai": ["OPENAI_API_KEY"], "token": ["TOKEN"]});
+    let declared = json!({"git": ["GIT_PASSWORD", "GIT_USERNAME"], "openai": ["OPENAI_API_KEY"], "token": ["TOKEN"]});
     assert_eq!(run.recovery()["connectionRequirements"], declared);
     assert_eq!(world.client.list()[0]["workspaceRecovery"], run.recovery());
     assert_eq!(world.client.lines(&["force-stop", &run.id])[0]["workspaceRecovery"], run.recovery());
@@ -93,8 +92,7 @@ fn a_run_that_is_unknown_live_or_done_or_a_successors_id_that_is_taken_is_refuse
     let (failed, succeeded) = (world.failed_run(), world.trail().run().succeeded());
     let without_files = world.trail().setup("exit 1").run().failed_with("environment_setup_failed");
     let (live, _gate) = world.held_run();
-    let resume =
-        |id: &str, change: Value| world.rpc().call("run/resume", patched(resume_request(id, None), &change));
+    let resume = |id: &str, change: Value| world.rpc().call("run/resume", patched(resume_request(id, None), &change));
 
     refusal(resume(&Uuid::now_v7().to_string(), json!({})), "NOT_FOUND");
     for run in [&live, &succeeded, &without_files] {
@@ -145,10 +143,7 @@ fn stopping_a_successor_in_any_phase_loses_nothing() {
     gate.wait_for_arrivals(1);
     in_a_node.force_stop();
 
-    assert_eq!(
-        resume_with_hooks(&in_a_node, ":", ":").wait().succeeded().trail(),
-        "one two one one two three"
-    );
+    assert_eq!(resume_with_hooks(&in_a_node, ":", ":").wait().succeeded().trail(), "one two one one two three");
     assert_eq!(first.files_at(&first.checkpoints()[1]).trail(), "one");
 }
 
@@ -168,10 +163,7 @@ fn stopping_a_successor_at_any_line_of_its_preparation_loses_nothing() {
         rpc.call("run/force", json!({"runId": last.id})).unwrap();
 
         let files = last.wait().failed_with("force_stopped").files();
-        assert_eq!(
-            (files.trail().as_str(), files.path("many").read_dir().unwrap().count()),
-            ("one two", 2000)
-        );
+        assert_eq!((files.trail().as_str(), files.path("many").read_dir().unwrap().count()), ("one two", 2000));
         if seen.contains("Environment startup started") {
             break;
         }
@@ -234,10 +226,7 @@ fn the_files_of_a_run_that_succeeded_can_be_discarded_too() {
 
     run.download("workspace.tar.gz").not_found();
     assert_contains(&run.patch(), "+three");
-    refusal(
-        world.rpc().call("run/discard_workspace", json!({"runId": Uuid::now_v7().to_string()})),
-        "NOT_FOUND",
-    );
+    refusal(world.rpc().call("run/discard_workspace", json!({"runId": Uuid::now_v7().to_string()})), "NOT_FOUND");
 }
 
 #[test]

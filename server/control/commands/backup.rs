@@ -47,24 +47,19 @@ async fn write(source: &Storage, copy: &Storage) -> anyhow::Result<usize> {
         }
         if run.successor.is_none() && !run.is_discarded {
             fs::create_dir(copy.layers(chain))?;
-            for layer in
-                entries(&source.layers(chain))?.iter().filter(|file| file.extension() == Some("zst".as_ref()))
+            for layer in entries(&source.layers(chain))?.iter().filter(|file| file.extension() == Some("zst".as_ref()))
             {
                 copy_file(layer, &copy.layers(chain).join(layer.file_name().unwrap_or_default()))?;
             }
             // A discard is marked before anything is deleted, so without the mark we have it all.
             if ledger.run(id).await?.is_none_or(|now| now.is_discarded) {
-                ensure!(
-                    copied.discard(id).await?,
-                    "run {id} finished and was discarded meanwhile; try again"
-                );
+                ensure!(copied.discard(id).await?, "run {id} finished and was discarded meanwhile; try again");
                 remove_trees([copy.layers(chain)])?;
             }
         }
     }
     for run in copied.runs().await? {
-        let has_layer =
-            |layer: &str| copy.layers(run.attempt.chain).join(format!("{layer}.tar.zst")).exists();
+        let has_layer = |layer: &str| copy.layers(run.attempt.chain).join(format!("{layer}.tar.zst")).exists();
         if copied.checkpoints(&run).await?.iter().any(|(checkpoint, _)| !has_layer(&checkpoint.layer)) {
             eprintln!("Run {} has checkpoints whose layers are missing from the storage.", run.attempt.id());
         }

@@ -43,10 +43,7 @@ pub async fn prune(options: Prune) -> anyhow::Result<()> {
     for run in runs.iter().filter(|run| !has_filter || chosen.contains_key(&run.attempt.chain)) {
         let Sizes { snapshots, patch, history } = sizes(run, &storage, &ledger).await?;
         if has_filter && !options.history && run.has_files() && !storage.patch(run.attempt.id()).exists() {
-            writeln!(
-                out,
-                "The next run has no stored patch, so its snapshots are all that there is of its work:"
-            )?;
+            writeln!(out, "The next run has no stored patch, so its snapshots are all that there is of its work:")?;
         }
         count += 1;
         total += snapshots + if options.history || !has_filter { patch + history } else { 0 };
@@ -72,11 +69,7 @@ pub async fn prune(options: Prune) -> anyhow::Result<()> {
     } else {
         for (chain, last) in chosen {
             if !discard(&ledger, &storage, last).await? && !last.is_discarded {
-                writeln!(
-                    out,
-                    "Run {} has just been resumed or discarded, and is left alone.",
-                    last.attempt.id()
-                )?;
+                writeln!(out, "Run {} has just been resumed or discarded, and is left alone.", last.attempt.id())?;
             } else if options.history {
                 remove_trees(ledger.chain(chain).await?.iter().map(|run| storage.patch(run.attempt.id())))?;
                 ledger.forget(chain).await?;
@@ -93,11 +86,8 @@ pub async fn prune(options: Prune) -> anyhow::Result<()> {
 fn is_chosen(run: &StoredRun, options: &Prune, storage: &Storage) -> bool {
     let chain = run.attempt.chain;
     let has_files = storage.layers(chain).exists() || storage.run_folder(chain).path().exists();
-    let ending = if matches!(run.state.result, Some(RunResult::Succeeded { .. })) {
-        Ending::Succeeded
-    } else {
-        Ending::Failed
-    };
+    let ending =
+        if matches!(run.state.result, Some(RunResult::Succeeded { .. })) { Ending::Succeeded } else { Ending::Failed };
     run.ends_its_chain()
         && (options.history || has_files)
         && options.state.is_none_or(|state| state == ending)
@@ -107,9 +97,7 @@ fn is_chosen(run: &StoredRun, options: &Prune, storage: &Storage) -> bool {
 async fn sizes(run: &StoredRun, storage: &Storage, ledger: &Ledger) -> anyhow::Result<Sizes> {
     let (id, chain) = (run.attempt.id(), run.attempt.chain);
     let mut files = entries(&storage.layers(chain))?;
-    files.retain(|layer| {
-        layer.file_name().is_some_and(|name| name.to_string_lossy().starts_with(&id.to_string()))
-    });
+    files.retain(|layer| layer.file_name().is_some_and(|name| name.to_string_lossy().starts_with(&id.to_string())));
     files.extend(run.successor.is_none().then(|| storage.run_folder(chain).workspace()));
     let history = ledger.history_bytes(run.number).await?;
     Ok(Sizes { snapshots: bytes_in(files), patch: bytes_in(vec![storage.patch(id)]), history })

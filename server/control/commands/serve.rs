@@ -30,8 +30,7 @@ const FOLLOWER_PATIENCE: Duration = Duration::from_millis(300);
 const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
 pub fn serve(options: Serve) -> anyhow::Result<()> {
-    let log =
-        tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
+    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
     match options.log_format {
         LogFormat::Text => log.init(),
         LogFormat::Json => log.json().flatten_event(true).with_span_list(false).init(),
@@ -60,9 +59,7 @@ pub fn serve(options: Serve) -> anyhow::Result<()> {
         warn!("git is not in {} (--run-path), so a run needs a setup that installs it", settings.path);
     }
     if storage.path().join("runs.sqlite3").exists() {
-        warn!(
-            "this storage also holds the history of upstream's server, which is left as it is and not shown"
-        );
+        warn!("this storage also holds the history of upstream's server, which is left as it is and not shown");
     }
     let network = settings.network.clone();
     let placement = Placement::new(settings, is_root)?;
@@ -106,9 +103,7 @@ async fn run(
         );
     }
     if !address.ip().is_loopback() {
-        warn!(
-            "not listening on loopback alone: whoever can reach this port can run code as the server's user"
-        );
+        warn!("not listening on loopback alone: whoever can reach this port can run code as the server's user");
     }
     let sockets = TaskTracker::new();
     let site = http::Site {
@@ -132,10 +127,7 @@ async fn run(
     next_signal().await;
 
     if !options.drain.is_zero() {
-        info!(
-            "draining for up to {}; another signal stops at once",
-            humantime::format_duration(options.drain)
-        );
+        info!("draining for up to {}; another signal stops at once", humantime::format_duration(options.drain));
         tokio::select! {
             _ = timeout(options.drain, runs.drain()) => {}
             () = next_signal() => {}

@@ -43,9 +43,7 @@ fn origin_of(headers: &HeaderMap, public: Option<&Origin>) -> Result<Origin, Str
         .iter()
         .any(|name| headers.contains_key(*name));
     let origin = match (public, loopback) {
-        (Some(public), loopback) if public.has_host(host) || loopback.is_some() && is_proxied => {
-            public.clone()
-        }
+        (Some(public), loopback) if public.has_host(host) || loopback.is_some() && is_proxied => public.clone(),
         (_, Some(loopback)) => loopback,
         (Some(public), None) => {
             return Err(format!("the host {host} is neither loopback nor that of --public-origin {public}"));
@@ -77,19 +75,14 @@ mod tests {
     use super::*;
 
     fn socket_for(headers: &[(&'static str, &str)]) -> Result<String, String> {
-        let headers =
-            headers.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect();
-        origin_of(&headers, Some(&"https://target.test".parse().unwrap()))
-            .map(|origin| origin.socket_url("/"))
+        let headers = headers.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect();
+        origin_of(&headers, Some(&"https://target.test".parse().unwrap())).map(|origin| origin.socket_url("/"))
     }
 
     #[test]
     fn addresses_follow_the_way_that_the_client_came() {
         assert_eq!(socket_for(&[("host", "127.0.0.1:9")]).unwrap(), "ws://127.0.0.1:9/");
-        assert_eq!(
-            socket_for(&[("host", "[::1]:9"), ("origin", "http://[::1]:9")]).unwrap(),
-            "ws://[::1]:9/"
-        );
+        assert_eq!(socket_for(&[("host", "[::1]:9"), ("origin", "http://[::1]:9")]).unwrap(), "ws://[::1]:9/");
         assert_eq!(socket_for(&[("host", "Target.test:443")]).unwrap(), "wss://target.test/");
         assert_eq!(
             socket_for(&[("host", "127.0.0.1:9"), ("x-forwarded-proto", "https")]).unwrap(),

@@ -135,19 +135,14 @@ async fn socket(
     let upgrade = hyper::upgrade::on(&mut request);
     site.sockets.clone().spawn(async move {
         if let Ok(connection) = upgrade.await {
-            rpc::serve(TokioIo::new(connection), site.runs.clone(), origin.to_string(), site.ping_interval)
-                .await;
+            rpc::serve(TokioIo::new(connection), site.runs.clone(), origin.to_string(), site.ping_interval).await;
         }
     });
     Ok(response)
 }
 
 async fn not_found(method: Method, uri: Uri) -> Problem {
-    Problem::new(
-        StatusCode::NOT_FOUND,
-        "request.not_found",
-        format!("there is no route {method} {}", uri.path()),
-    )
+    Problem::new(StatusCode::NOT_FOUND, "request.not_found", format!("there is no route {method} {}", uri.path()))
 }
 
 async fn text_of(body: Body) -> Result<String, Problem> {

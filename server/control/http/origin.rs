@@ -40,9 +40,9 @@ impl FromStr for Origin {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         match Self::parse(text) {
             Some(origin) if origin.0.scheme() == "https" || origin.is_loopback() => Ok(origin),
-            Some(_) => Err(
-                "the client uses http:// only with a loopback address; put a TLS proxy or a tunnel in front",
-            ),
+            Some(_) => {
+                Err("the client uses http:// only with a loopback address; put a TLS proxy or a tunnel in front")
+            }
             None => Err("it must be https://HOST[:PORT], without a path"),
         }
     }

@@ -30,7 +30,9 @@ impl PeerListener {
             let address = listener.local_addr()?;
             socket_owner(address, SocketAddr::new(address.ip(), 0))
                 .and_then(|owner| owner.ok_or(io::ErrorKind::NotFound.into()))
-                .context("this kernel does not tell who owns a socket (sock_diag), so runs could not be kept from the API")?;
+                .context(
+                    "this kernel does not tell who owns a socket (sock_diag), so runs could not be kept from the API",
+                )?;
         }
         Ok(Self { listener, refuses_run_users })
     }
@@ -72,12 +74,9 @@ fn identify(theirs: SocketAddr, ours: SocketAddr) -> Peer {
     let mut any_port = theirs;
     any_port.set_port(0);
     // Only an address of another machine cannot be bound here.
-    let is_remote =
-        || UdpSocket::bind(any_port).is_err_and(|error| error.kind() == io::ErrorKind::AddrNotAvailable);
+    let is_remote = || UdpSocket::bind(any_port).is_err_and(|error| error.kind() == io::ErrorKind::AddrNotAvailable);
     match socket_owner(theirs, ours) {
-        Ok(Some(user)) if is_run_user(user) => {
-            Peer::Refused("a run's own processes may not use the server's API")
-        }
+        Ok(Some(user)) if is_run_user(user) => Peer::Refused("a run's own processes may not use the server's API"),
         Ok(Some(_)) => Peer::Allowed,
         Ok(None) if is_remote() => Peer::Allowed,
         // A program could send its request and close its socket before we look.
@@ -113,12 +112,8 @@ fn socket_owner(local: SocketAddr, remote: SocketAddr) -> io::Result<Option<u32>
         &[0xff; 8],
     ]
     .concat();
-    let kernel = socket(
-        AddressFamily::Netlink,
-        SockType::Datagram,
-        SockFlag::SOCK_CLOEXEC,
-        SockProtocol::NetlinkSockDiag,
-    )?;
+    let kernel =
+        socket(AddressFamily::Netlink, SockType::Datagram, SockFlag::SOCK_CLOEXEC, SockProtocol::NetlinkSockDiag)?;
     send(kernel.as_raw_fd(), &request, MsgFlags::empty())?;
     let mut reply = [0; 512];
     recv(kernel.as_raw_fd(), &mut reply, MsgFlags::MSG_DONTWAIT)?;

@@ -30,12 +30,10 @@ struct Task {
 }
 
 pub async fn resolve(State(site): State<Arc<Site>>, body: Body) -> Result<Json<Value>, Problem> {
-    let Resolve { request, github_token } =
-        json::parse("body", &text_of(body).await?).map_err(Problem::invalid)?;
+    let Resolve { request, github_token } = json::parse("body", &text_of(body).await?).map_err(Problem::invalid)?;
     let token = github_token
         .ok_or_else(|| Problem::invalid("--task-from needs GH_TOKEN to be set where you run the client"))?;
     let access = Access { token: token.expose().trim().to_owned(), network: site.network.clone() };
-    let task =
-        resolve_task(&request.url, request.branch.as_deref(), request.revision.as_deref(), &access).await;
+    let task = resolve_task(&request.url, request.branch.as_deref(), request.revision.as_deref(), &access).await;
     task.map(Json).map_err(Problem::invalid)
 }

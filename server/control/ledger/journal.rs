@@ -28,15 +28,7 @@ pub struct Journal {
 
 impl Journal {
     pub(super) fn new(writer: Writer, run: RunNumber, head: Cursor, state: RunState) -> Self {
-        Self {
-            writer,
-            run,
-            state,
-            head,
-            uncommitted: Vec::new(),
-            writing: None,
-            committed: watch::Sender::new(head),
-        }
+        Self { writer, run, state, head, uncommitted: Vec::new(), writing: None, committed: watch::Sender::new(head) }
     }
 
     /// Includes the events that are not committed yet.

@@ -11,9 +11,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, bail};
 use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
-use sqlx::sqlite::{
-    SqliteAutoVacuum, SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous,
-};
+use sqlx::sqlite::{SqliteAutoVacuum, SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
 use sqlx::{ConnectOptions, SqlSafeStr, SqlitePool};
 use zeroshot_graph::Outcome;
 use zeroshot_protocol::event::{Checkpoint, DeliveryMemory, Event};
@@ -28,8 +26,7 @@ pub use self::writer::FirstSubmission;
 use self::writer::{Write, Writer};
 
 /// The ledger's format is the number of these that it has been through. A released one never changes.
-const MIGRATIONS: [(&str, &str); 1] =
-    [("ledger", include_str!("../../../migrations/sqlite/0001_ledger.sql"))];
+const MIGRATIONS: [(&str, &str); 1] = [("ledger", include_str!("../../../migrations/sqlite/0001_ledger.sql"))];
 
 /// Rows in one read. A short read holds no snapshot for long, so a slow follower cannot make the write-ahead log grow.
 const PAGE_ROWS: i64 = 32;
@@ -147,10 +144,7 @@ impl Ledger {
     }
 
     async fn own_connection(&self) -> sqlx::Result<sqlx::SqliteConnection> {
-        SqliteConnectOptions::clone(&self.readers.connect_options())
-            .pragma("query_only", "off")
-            .connect()
-            .await
+        SqliteConnectOptions::clone(&self.readers.connect_options()).pragma("query_only", "off").connect().await
     }
 
     pub async fn run(&self, id: RunId) -> anyhow::Result<Option<StoredRun>> {
@@ -170,8 +164,7 @@ impl Ledger {
 
     /// Those that finished more than `age` ago and have not been discarded.
     pub async fn kept_runs_older_than(&self, age: Duration) -> anyhow::Result<Vec<StoredRun>> {
-        let query =
-            runs_where!("is_discarded = 0 AND finished_at <= $1").bind(now() - age.as_millis() as i64);
+        let query = runs_where!("is_discarded = 0 AND finished_at <= $1").bind(now() - age.as_millis() as i64);
         query.fetch_all(&self.readers).await?.into_iter().map(StoredRun::from_row).collect()
     }
 
@@ -188,14 +181,12 @@ impl Ledger {
     }
 
     pub async fn submission_of(&self, chain: RunId) -> anyhow::Result<String> {
-        let query =
-            sqlx::query_scalar("SELECT body FROM submissions WHERE chain = $1").bind(chain.to_string());
+        let query = sqlx::query_scalar("SELECT body FROM submissions WHERE chain = $1").bind(chain.to_string());
         Ok(query.fetch_one(&self.readers).await?)
     }
 
     pub async fn history_bytes(&self, run: RunNumber) -> anyhow::Result<u64> {
-        let query =
-            sqlx::query_scalar("SELECT COALESCE(SUM(octet_length(body)), 0) FROM events WHERE run = $1");
+        let query = sqlx::query_scalar("SELECT COALESCE(SUM(octet_length(body)), 0) FROM events WHERE run = $1");
         Ok(query.bind(run.0).fetch_one(&self.readers).await?)
     }
 
@@ -240,8 +231,7 @@ impl Ledger {
         selection: Selection,
         pick: fn(StoredEvent) -> Option<T>,
     ) -> anyhow::Result<Vec<T>> {
-        let mut reader =
-            Follower { ledger: self.clone(), run, selection, cursor: Cursor(0), committed: None };
+        let mut reader = Follower { ledger: self.clone(), run, selection, cursor: Cursor(0), committed: None };
         let mut picked = Vec::new();
         while let Some(page) = reader.next_page().await? {
             picked.extend(page.into_iter().filter_map(pick));
@@ -273,16 +263,10 @@ impl Ledger {
             Selection::Milestones => events_where!("kind <> 'log'"),
             // The first half lets SQLite use the index of milestones.
             Selection::Checkpoints => events_where!("kind <> 'log' AND kind = 'checkpoint'"),
-            Selection::Execution(number) => {
-                events_where!("execution = $4").bind(i64::try_from(number).unwrap_or(-1))
-            }
+            Selection::Execution(number) => events_where!("execution = $4").bind(i64::try_from(number).unwrap_or(-1)),
         };
         let stored = |(cursor, recorded_at, body): (i64, i64, String)| {
-            Ok(StoredEvent {
-                cursor: Cursor(cursor.try_into()?),
-                recorded_at,
-                event: serde_json::from_str(&body)?,
-            })
+            Ok(StoredEvent { cursor: Cursor(cursor.try_into()?), recorded_at, event: serde_json::from_str(&body)? })
         };
         query.fetch_all(&self.readers).await?.into_iter().map(stored).collect()
     }

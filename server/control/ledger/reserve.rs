@@ -37,9 +37,7 @@ impl Reserve {
     /// Gives a part up if the disk is full. Returns whether it was held until now.
     pub async fn spend(&self, part: Part) -> bool {
         let (folder, file) = (self.folder.clone(), self.file(part));
-        spawn_blocking(move || free_bytes(&folder) < PART_BYTES && fs::remove_file(file).is_ok())
-            .await
-            .unwrap_or(false)
+        spawn_blocking(move || free_bytes(&folder) < PART_BYTES && fs::remove_file(file).is_ok()).await.unwrap_or(false)
     }
 
     fn file(&self, part: Part) -> PathBuf {

@@ -66,8 +66,7 @@ impl StoredRun {
     pub fn is_recoverable(&self) -> bool {
         let Some(RunResult::Failed(failure)) = &self.state.result else { return false };
         // A first attempt whose own preparation failed has nothing to recover, and would only fail again.
-        let was_interrupted =
-            [Reason::RuntimeLost, Reason::ForceStopped].map(Reason::word).contains(&&*failure.reason);
+        let was_interrupted = [Reason::RuntimeLost, Reason::ForceStopped].map(Reason::word).contains(&&*failure.reason);
         self.ends_its_chain() && !self.is_discarded && (self.has_files() || was_interrupted)
     }
 
@@ -89,8 +88,7 @@ impl StoredRun {
 
     pub(super) fn from_row(row: SqliteRow) -> anyhow::Result<Self> {
         let text = |column: &str| row.try_get::<&str, _>(column);
-        let run_in =
-            |column: &str| anyhow::Ok(row.try_get::<Option<&str>, _>(column)?.map(str::parse).transpose()?);
+        let run_in = |column: &str| anyhow::Ok(row.try_get::<Option<&str>, _>(column)?.map(str::parse).transpose()?);
         let heading = Heading {
             run_id: text("id")?.parse()?,
             title: row.try_get("title")?,

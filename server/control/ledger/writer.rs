@@ -78,9 +78,7 @@ impl Writer {
                 let mut outcome = commit(&mut connection, &writes).await;
                 for part in writes.iter().flat_map(Write::may_spend) {
                     if outcome.is_err() && reserve.spend(*part).await {
-                        tracing::warn!(
-                            "out of disk space: the ledger is using its reserve, and takes no new runs"
-                        );
+                        tracing::warn!("out of disk space: the ledger is using its reserve, and takes no new runs");
                         outcome = commit(&mut connection, &writes).await;
                     }
                 }

@@ -124,17 +124,11 @@ async fn send_commands(
     }
 }
 
-async fn receive_reports(
-    socket: OwnedReadHalf,
-    reports: mpsc::Sender<Report>,
-    chores: &Chores,
-) -> anyhow::Result<()> {
+async fn receive_reports(socket: OwnedReadHalf, reports: mpsc::Sender<Report>, chores: &Chores) -> anyhow::Result<()> {
     let mut lines = FramedRead::new(socket, LinesCodec::new_with_max_length(MAX_REPORT_BYTES));
     while let Some(line) = lines.next().await {
         match serde_json::from_str(&line?)? {
-            Report::Done { number, outcome } => {
-                drop(chores.waiting().remove(&number).map(|asker| asker.send(outcome)))
-            }
+            Report::Done { number, outcome } => drop(chores.waiting().remove(&number).map(|asker| asker.send(outcome))),
             // Once the link is dropped, the worker's last reports are read only so that it can exit.
             report => drop(reports.send(report).await),
         }

@@ -12,11 +12,7 @@ use anyhow::{Context, ensure};
 use tokio::process::{Child, Command};
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
-use zeroshot_protocol::environment::Environment;
-use zeroshot_protocol::forge::Destination;
-use zeroshot_protocol::link::{Assignment, Settings, User};
-use zeroshot_protocol::secrets::{Declared, Secrets};
-use zeroshot_protocol::source::Source;
+use zeroshot_protocol::link::{Assignment, Brief, Settings, User};
 use zeroshot_worker::{KEEPER_MARK, RunFolder};
 
 pub use self::link::{Chores, Link};
@@ -36,11 +32,7 @@ pub struct Order {
     pub folder: RunFolder,
     pub layers: PathBuf,
     pub base_layer: Option<String>,
-    pub source: Source,
-    pub environment: Environment,
-    pub secrets: Secrets,
-    pub delivery_connections: Declared,
-    pub comment_destination: Option<Destination>,
+    pub brief: Brief,
 }
 
 impl Placement {
@@ -53,39 +45,18 @@ impl Placement {
 
     /// When `stop` is cancelled the worker stops its processes, even if its supervisor is held up.
     pub async fn start(&self, order: Order, stop: &CancellationToken) -> anyhow::Result<Worker> {
-        let Order {
-            folder,
-            layers,
-            base_layer,
-            source,
-            environment,
-            secrets,
-            delivery_connections,
-            comment_destination,
-        } = order;
+        let Order { folder, layers, base_layer, brief } = order;
         let (mut lease, mut user) = (None, None);
         if self.is_root {
             let folder = folder.clone();
             let (taken, owner) =
-                spawn_blocking(move || anyhow::Ok((Lease::lowest_free()?, folder.workspace_owner())))
-                    .await??;
+                spawn_blocking(move || anyhow::Ok((Lease::lowest_free()?, folder.workspace_owner()))).await??;
             // A workspace that was left keeps its owner. Should another run have that ID now, the group keeps them apart.
             user = Some(User { uid: owner.filter(|uid| *uid != 0).unwrap_or(taken.id()), gid: taken.id() });
             lease = Some(taken);
         }
         let settings = self.settings.clone();
-        let assignment = Assignment {
-            folder: folder.path().to_owned(),
-            layers,
-            base_layer,
-            user,
-            source,
-            environment,
-            secrets,
-            delivery_connections,
-            comment_destination,
-            settings,
-        };
+        let assignment = Assignment { folder: folder.path().to_owned(), layers, base_layer, user, brief, settings };
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         // This path still names our own program after an upgrade has replaced the file.
         let process = Command::new("/proc/self/exe")

@@ -17,29 +17,18 @@ const LOCKS: &str = "/run/zeroshot-target";
 const SHARED_FOLDERS: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
 
 pub fn prepare() -> anyhow::Result<()> {
-    DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(LOCKS)
-        .with_context(|| format!("cannot create {LOCKS}"))
+    DirBuilder::new().recursive(true).mode(0o700).create(LOCKS).with_context(|| format!("cannot create {LOCKS}"))
 }
 
 /// Whether runs may be given this user ID, on this server or another.
 pub fn is_run_user(id: u32) -> bool {
-    let is_someone_else = || {
-        User::from_uid(Uid::from_raw(id))
-            .ok()
-            .flatten()
-            .is_some_and(|user| !user.name.starts_with(ACCOUNT_PREFIX))
-    };
+    let is_someone_else =
+        || User::from_uid(Uid::from_raw(id)).ok().flatten().is_some_and(|user| !user.name.starts_with(ACCOUNT_PREFIX));
     IDS.contains(&id) && !is_someone_else()
 }
 
 fn is_run_group(id: u32) -> bool {
-    Group::from_gid(Gid::from_raw(id))
-        .ok()
-        .flatten()
-        .is_none_or(|group| group.name.starts_with(ACCOUNT_PREFIX))
+    Group::from_gid(Gid::from_raw(id)).ok().flatten().is_none_or(|group| group.name.starts_with(ACCOUNT_PREFIX))
 }
 
 /// The sole use of an ID, until this is dropped or the server dies.
@@ -68,9 +57,7 @@ impl Lease {
         match lock.try_lock() {
             Ok(()) => Ok((is_run_user(id) && is_run_group(id)).then_some(Self { id, _lock: lock })),
             Err(TryLockError::WouldBlock) => Ok(None),
-            Err(TryLockError::Error(error)) => {
-                Err(error).with_context(|| format!("cannot lock {}", path.display()))
-            }
+            Err(TryLockError::Error(error)) => Err(error).with_context(|| format!("cannot lock {}", path.display())),
         }
     }
 

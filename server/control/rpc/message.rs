@@ -17,11 +17,9 @@ pub enum Incoming {
 impl Incoming {
     pub fn parse(text: &str) -> Result<Self, Error> {
         let invalid = |message: &str| Error::new(-32600, None, message);
-        let mut message: Value = serde_json::from_str(text)
-            .map_err(|error| Error::new(-32700, None, format!("not JSON: {error}")))?;
-        let (true, Some(method)) =
-            (message["jsonrpc"] == "2.0", message["method"].as_str().map(String::from))
-        else {
+        let mut message: Value =
+            serde_json::from_str(text).map_err(|error| Error::new(-32700, None, format!("not JSON: {error}")))?;
+        let (true, Some(method)) = (message["jsonrpc"] == "2.0", message["method"].as_str().map(String::from)) else {
             return Err(invalid("a message is one JSON-RPC 2.0 object with a method"));
         };
         match (message["id"].take(), method.as_str()) {

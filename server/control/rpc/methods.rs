@@ -97,7 +97,8 @@ impl Call {
 
     async fn initialize(&self, InitializeParams { protocol_version }: InitializeParams) -> Result<(), Error> {
         if protocol_version != PROTOCOL_VERSION {
-            let versions = json!({"requestedProtocolVersion": protocol_version, "supportedProtocolVersion": PROTOCOL_VERSION});
+            let versions =
+                json!({"requestedProtocolVersion": protocol_version, "supportedProtocolVersion": PROTOCOL_VERSION});
             let message = format!("this server speaks {PROTOCOL_VERSION}");
             return Err(Error::refused("UNSUPPORTED_PROTOCOL_VERSION", message).with_details(versions));
         }
@@ -177,12 +178,7 @@ impl Call {
         let id = run.attempt.id();
         self.reply(&json!({"subscriptionId": self.subscription, "runId": id, field: value})).await?;
         let follower = self.runs.follow(run, selection, from).await;
-        Ok(Subscription::new(
-            &self.subscription,
-            &self.outbox,
-            follower,
-            Pace::for_request(&self.id, from > Cursor(0)),
-        ))
+        Ok(Subscription::new(&self.subscription, &self.outbox, follower, Pace::for_request(&self.id, from > Cursor(0))))
     }
 
     async fn find_execution(&self, run: &StoredRun, reference: &str) -> Result<u64, Error> {
@@ -190,9 +186,7 @@ impl Call {
         let number = ExecutionRef::number_in(reference).ok_or_else(not_found)?;
         let events = self.runs.ledger.events(run.number, Selection::Execution(number), Cursor(0)).await?;
         match events.into_iter().next().map(|first| first.event) {
-            Some(Event::ExecutionStarted(started))
-                if ExecutionRef::from(&started).to_string() == reference =>
-            {
+            Some(Event::ExecutionStarted(started)) if ExecutionRef::from(&started).to_string() == reference => {
                 Ok(number)
             }
             _ => Err(not_found()),

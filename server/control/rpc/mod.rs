@@ -39,10 +39,8 @@ type WebSocket = WebSocketStream<TokioIo<Upgraded>>;
 
 pub async fn serve(connection: TokioIo<Upgraded>, runs: Arc<Runs>, origin: String, ping_interval: Duration) {
     let limit = Some(MAX_MESSAGE_BYTES);
-    let config =
-        WebSocketConfig::default().read_buffer_size(4 << 10).max_message_size(limit).max_frame_size(limit);
-    let (mut sink, mut stream) =
-        WebSocket::from_raw_socket(connection, Role::Server, Some(config)).await.split();
+    let config = WebSocketConfig::default().read_buffer_size(4 << 10).max_message_size(limit).max_frame_size(limit);
+    let (mut sink, mut stream) = WebSocket::from_raw_socket(connection, Role::Server, Some(config)).await.split();
     let (outbox, outgoing) = Outbox::new();
     let farewell = tokio::select! {
         farewell = receive(&mut stream, runs, origin, outbox, ping_interval * MISSED_PINGS) => farewell,
@@ -88,8 +86,7 @@ async fn receive(
 
         let refusal = match Incoming::parse(&text) {
             Ok(Incoming::Request { id, .. }) if calls.len() >= MAX_CALLS_AT_ONCE => {
-                let message =
-                    format!("a socket may have {MAX_CALLS_AT_ONCE} calls and subscriptions at once");
+                let message = format!("a socket may have {MAX_CALLS_AT_ONCE} calls and subscriptions at once");
                 Error::refused("TOO_MANY_CALLS", message).reply(&id)
             }
             Ok(Incoming::Request { id, method, params }) => {

@@ -47,22 +47,19 @@ impl Call {
         let start = match &params.after {
             Some(after) => {
                 let index = all.iter().position(|(checkpoint, _)| checkpoint.id == after.trim());
-                1 + index.ok_or_else(|| {
-                    Error::refused("NOT_FOUND", format!("the run has no checkpoint {after}"))
-                })?
+                1 + index.ok_or_else(|| Error::refused("NOT_FOUND", format!("the run has no checkpoint {after}")))?
             }
             None => 0,
         };
-        let page = (1..).zip(&all).skip(start).take(limit).map(|(sequence, (checkpoint, created_at))| {
-            ListedCheckpoint {
+        let page =
+            (1..).zip(&all).skip(start).take(limit).map(|(sequence, (checkpoint, created_at))| ListedCheckpoint {
                 checkpoint_id: &checkpoint.id,
                 sequence,
                 node: &checkpoint.position.node,
                 map_indices: [],
                 loop_iterations: &checkpoint.position.loop_iterations,
                 created_at: *created_at,
-            }
-        });
+            });
         let mut result = json!({"runId": run.attempt.id(), "checkpoints": Vec::from_iter(page)});
         if start + limit < all.len() {
             result["nextAfter"] = all[start + limit - 1].0.id.as_str().into();
@@ -78,10 +75,7 @@ impl Call {
                 Some(Start::Checkpoint { checkpoint_id }) => Some(checkpoint_id),
                 Some(Start::Restart {}) | None => None,
             },
-            secrets: Secrets {
-                connections: params.connections.unwrap_or_default(),
-                github_token: params.github_token,
-            },
+            secrets: Secrets { connections: params.connections.unwrap_or_default(), github_token: params.github_token },
             origin: self.origin.clone(),
         };
         let resumed = self.runs.resume(request).await?;

@@ -43,11 +43,7 @@ impl<'a> Subscription<'a> {
             for StoredEvent { cursor, event, .. } in page {
                 if state.apply(&event) && cursor > from {
                     let status = (&state).into();
-                    self.emit(
-                        &WatchEvent { subscription_id: self.id, heading, cursor, status },
-                        Some(cursor),
-                    )
-                    .await;
+                    self.emit(&WatchEvent { subscription_id: self.id, heading, cursor, status }, Some(cursor)).await;
                 }
             }
         }
@@ -63,8 +59,7 @@ impl<'a> Subscription<'a> {
                 let cursors = (last.0 + 1 - log.lines.len() as u64..).map(Cursor);
                 for (cursor, line) in cursors.zip(&log.lines).filter(|(cursor, _)| *cursor > from) {
                     let (execution, record) = (execution.as_deref(), Record::new(&log, line));
-                    let event =
-                        LogEvent { subscription_id: self.id, run_id, cursor, timestamp, execution, record };
+                    let event = LogEvent { subscription_id: self.id, run_id, cursor, timestamp, execution, record };
                     self.emit(&event, Some(cursor)).await;
                 }
             }

@@ -55,9 +55,7 @@ impl Runs {
 
     async fn make_patch(&self, run: StoredRun, stored: &Path) -> Result<Option<File>, Denial> {
         let (attempt, mut fresh) = (run.attempt.clone(), self.facilities.storage.temporary());
-        if self.facilities.storage.free_bytes().await < self.facilities.min_free_bytes
-            || run.holds_its_workspace()
-        {
+        if self.facilities.storage.free_bytes().await < self.facilities.min_free_bytes || run.holds_its_workspace() {
             fresh = std::env::temp_dir().join(format!("zs-patch-{}", uuid::Uuid::now_v7()));
         }
         let made = match self.latest_files(run, Chore::Patch { file: fresh.clone() }).await? {
@@ -65,9 +63,7 @@ impl Runs {
             Files::Unsaved => {
                 let _chain = self.lock_chain(attempt.chain).await;
                 if !self.find(&attempt.id().to_string()).await?.holds_its_workspace() {
-                    return Err(Denial::Conflict(
-                        "the run has just been resumed or discarded; try again".to_owned(),
-                    ));
+                    return Err(Denial::Conflict("the run has just been resumed or discarded; try again".to_owned()));
                 }
                 patch_of_workspace(&attempt, fresh.clone(), &self.facilities).await
             }
@@ -120,15 +116,12 @@ impl Runs {
             anyhow::Ok(out.flush()?)
         });
         let failure = stream::once(writing).filter_map(async |outcome| {
-            let cause = format!(
-                "cannot export the workspace: {:#}",
-                outcome.map_err(anyhow::Error::from).flatten().err()?
-            );
+            let cause =
+                format!("cannot export the workspace: {:#}", outcome.map_err(anyhow::Error::from).flatten().err()?);
             error!("{cause}");
             Some(Err(io::Error::other(cause)))
         });
-        let mut chunks =
-            stream::poll_fn(move |context| receiver.poll_recv(context)).map(Ok).chain(failure).boxed();
+        let mut chunks = stream::poll_fn(move |context| receiver.poll_recv(context)).map(Ok).chain(failure).boxed();
         // Until the first byte has gone out, a failure can still be told in words.
         let first = chunks.next().await.transpose().map_err(anyhow::Error::from)?;
         Ok(stream::iter(first.map(Ok)).chain(chunks))
@@ -156,8 +149,7 @@ impl Runs {
         }
         let (storage, chain) = (&self.facilities.storage, run.attempt.chain);
         // Another try at saving would only take the last room from the runs that are live.
-        if storage.free_bytes().await < self.facilities.min_free_bytes
-            && storage.run_folder(chain).workspace().exists()
+        if storage.free_bytes().await < self.facilities.min_free_bytes && storage.run_folder(chain).workspace().exists()
         {
             return Ok(Files::Unsaved);
         }
@@ -180,10 +172,7 @@ struct ToReader {
 impl Write for ToReader {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let sending = self.sender.send_timeout(Bytes::copy_from_slice(bytes), READER_PATIENCE);
-        self.runtime
-            .block_on(sending)
-            .map(|()| bytes.len())
-            .map_err(|_| io::Error::other("the client stopped reading"))
+        self.runtime.block_on(sending).map(|()| bytes.len()).map_err(|_| io::Error::other("the client stopped reading"))
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -206,10 +195,7 @@ fn export_folder(folder: &Path, out: &mut impl Write) -> anyhow::Result<()> {
 }
 
 fn nothing_kept(run: &StoredRun) -> Denial {
-    let why = if run.is_discarded {
-        "its snapshots were discarded or have expired"
-    } else {
-        "it has had no checkpoint"
-    };
+    let why =
+        if run.is_discarded { "its snapshots were discarded or have expired" } else { "it has had no checkpoint" };
     Denial::NotFound(format!("no files are kept for run {}: {why}", run.attempt.id()))
 }

@@ -41,8 +41,7 @@ impl Runs {
         let runs = self.clone();
         detached(async move {
             // Patches outlive the snapshots, so one that is missing is made while it can be.
-            for attempt in runs.ledger.chain(run.attempt.chain).await?.iter().filter(|_| run.ends_its_chain())
-            {
+            for attempt in runs.ledger.chain(run.attempt.chain).await?.iter().filter(|_| run.ends_its_chain()) {
                 if let Err(error) = runs.store_patch(attempt).await {
                     warn!(id = %attempt.attempt.id(), "the run will have no patch: {error:#}");
                 }
@@ -77,9 +76,7 @@ impl Runs {
         let (attempt, file) = (&run.attempt, self.facilities.storage.patch(run.attempt.id()));
         let _chain = self.lock_chain(attempt.chain).await;
         match attempt.last_layer(&run.state) {
-            Some(layer)
-                if run.has_files() && !run.holds_its_workspace() && !tokio::fs::try_exists(&file).await? =>
-            {
+            Some(layer) if run.has_files() && !run.holds_its_workspace() && !tokio::fs::try_exists(&file).await? => {
                 patch_of_layer(attempt, layer, file, &self.facilities).await
             }
             _ => Ok(()),

@@ -35,8 +35,8 @@ impl Runs {
             return Err(Denial::IdInUse(id));
         }
         if run.successor == Some(request.successor) {
-            let is_repeat = self.find(&request.successor.to_string()).await?.attempt.from_checkpoint
-                == request.checkpoint;
+            let is_repeat =
+                self.find(&request.successor.to_string()).await?.attempt.from_checkpoint == request.checkpoint;
             return is_repeat.then_some(id).ok_or(Denial::IdInUse(request.successor));
         }
         if !run.is_recoverable() {
@@ -71,9 +71,8 @@ impl Runs {
                 // Feedback that the successor's graph never gets must be offered again.
                 if let (Some(remembered_by), Some((execution, _))) = (remembered_by, &offered) {
                     let outcomes = self.ledger.outcomes(remembered_by).await?;
-                    let is_taken_over = outcomes
-                        .iter()
-                        .any(|outcome| outcome.0 == *execution && mission.prior.contains(outcome));
+                    let is_taken_over =
+                        outcomes.iter().any(|outcome| outcome.0 == *execution && mission.prior.contains(outcome));
                     mission.memory.offered = offered.filter(|_| is_taken_over);
                 }
                 Some(checkpoint.layer)
@@ -95,11 +94,7 @@ impl Runs {
     }
 
     /// Looks in the run and the attempts before it, and also returns which of them took the checkpoint.
-    pub(super) async fn find_checkpoint(
-        &self,
-        run: &StoredRun,
-        id: &str,
-    ) -> Result<(RunNumber, Checkpoint), Denial> {
+    pub(super) async fn find_checkpoint(&self, run: &StoredRun, id: &str) -> Result<(RunNumber, Checkpoint), Denial> {
         for attempt in self.ledger.chain(run.attempt.chain).await? {
             let mut checkpoints = self.ledger.checkpoints(&attempt).await?.into_iter();
             if let Some((found, _)) = checkpoints.find(|(checkpoint, _)| checkpoint.id == id.trim()) {

@@ -29,8 +29,7 @@ impl Runs {
             drop(admission);
             let is_repeat =
                 off_runtime(move || Ok(stored == text || Submission::parse(&stored)? == submission)).await?;
-            let conflict =
-                || format!("this submission key belongs to run {first}, whose submission is different");
+            let conflict = || format!("this submission key belongs to run {first}, whose submission is different");
             return is_repeat.then_some(first).ok_or_else(|| Denial::Conflict(conflict()));
         }
         let (title, source) = (submission.title.clone(), submission.source.clone());
@@ -44,8 +43,7 @@ impl Runs {
             base_layer: None,
         };
         let first = FirstSubmission { key: submission.submission_key.clone(), body: text };
-        let mission =
-            Mission { submission, program: program?, secrets, prior: Vec::new(), memory: Default::default() };
+        let mission = Mission { submission, program: program?, secrets, prior: Vec::new(), memory: Default::default() };
         self.start(admission, attempt, Some(first), mission).await?;
         Ok(id)
     }

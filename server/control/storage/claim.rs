@@ -36,17 +36,13 @@ impl Claim {
         }
         for folder in path.ancestors().filter(|_| is_root) {
             if folder.metadata()?.permissions().mode() & 0o001 == 0 {
-                bail!(
-                    "runs have users of their own, who cannot enter {}; choose another place",
-                    folder.display()
-                );
+                bail!("runs have users of their own, who cannot enter {}; choose another place", folder.display());
             }
         }
 
         let lock = File::options().append(true).create(true).mode(0o600).open(path.join("lock"))?;
         // Unlike `flock`, this kind of lock does not live on in a worker that was being forked as the server died.
-        let whole_file =
-            libc::flock { l_type: libc::F_WRLCK as _, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
+        let whole_file = libc::flock { l_type: libc::F_WRLCK as _, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
         match fcntl(&lock, FcntlArg::F_SETLK(&whole_file)) {
             Err(Errno::EAGAIN | Errno::EACCES) => bail!("another server is already using it"),
             locked => locked?,
@@ -60,13 +56,9 @@ impl Claim {
 impl Storage {
     pub fn create_folders(&self) -> std::io::Result<()> {
         DirBuilder::new().recursive(true).mode(passage()).create(&self.0)?;
-        for (name, mode) in [
-            ("ledger", 0o700),
-            ("snapshots", 0o700),
-            ("patches", 0o700),
-            ("runs", passage()),
-            ("tmp", passage()),
-        ] {
+        for (name, mode) in
+            [("ledger", 0o700), ("snapshots", 0o700), ("patches", 0o700), ("runs", passage()), ("tmp", passage())]
+        {
             DirBuilder::new().recursive(true).mode(mode).create(self.0.join(name))?;
             fs::set_permissions(self.0.join(name), Permissions::from_mode(mode))?;
         }

@@ -24,10 +24,8 @@ impl Storage {
     /// A storage that a server has made, and may be using.
     pub fn existing(path: Option<&Path>) -> anyhow::Result<Self> {
         let storage = Self(chosen_path(path)?);
-        let has_ledger = storage
-            .ledger()
-            .try_exists()
-            .with_context(|| format!("cannot look into {}", storage.0.display()))?;
+        let has_ledger =
+            storage.ledger().try_exists().with_context(|| format!("cannot look into {}", storage.0.display()))?;
         ensure!(has_ledger, "{} is not a server's storage (--storage)", storage.0.display());
         Ok(storage)
     }
@@ -78,10 +76,7 @@ impl Storage {
     }
 
     /// Frees `path` for reuse at once, and returns the work of deleting what was there.
-    pub async fn throw_away(
-        &self,
-        path: PathBuf,
-    ) -> anyhow::Result<impl Future<Output = anyhow::Result<()>> + use<>> {
+    pub async fn throw_away(&self, path: PathBuf) -> anyhow::Result<impl Future<Output = anyhow::Result<()>> + use<>> {
         let remove = async |path| anyhow::Ok(spawn_blocking(|| remove_trees([path])).await??);
         let trash = self.temporary();
         // Even a rename can need space.
@@ -110,8 +105,6 @@ fn chosen_path(given: Option<&Path>) -> anyhow::Result<PathBuf> {
     Ok(match given {
         Some(path) => path.to_owned(),
         None if nix::unistd::geteuid().is_root() => PathBuf::from("/var/lib/zeroshot"),
-        None => std::env::home_dir()
-            .context("there is no home; give --storage")?
-            .join(".local/state/zeroshot-target"),
+        None => std::env::home_dir().context("there is no home; give --storage")?.join(".local/state/zeroshot-target"),
     })
 }

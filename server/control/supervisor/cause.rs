@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use serde_json::Value;
 use zeroshot_graph::{Contract, Execution, Name};
 use zeroshot_protocol::event::Completion;
 use zeroshot_protocol::text::abridge;
@@ -37,11 +38,9 @@ impl Evidence {
     pub fn ended(&mut self, execution: u64, completion: &Completion) {
         let Some(Witness { instance, node, is_verifier }) = self.running.remove(&execution) else { return };
         let word = match completion {
-            Completion::Failure { error, cause } => {
-                Word::Failure(format!("Node {node} failed: {error}: {cause}"))
-            }
+            Completion::Failure { error, cause } => Word::Failure(format!("Node {node} failed: {error}: {cause}")),
             Completion::Answer(answer) if is_verifier => {
-                let verdict = format!("{node} last answered {} {}", answer["signals"], answer["diagnostic"]);
+                let verdict = format!("{node} last answered {}: {}", answer["signals"], gist(&answer["diagnostic"]));
                 Word::Verdict(abridge(&verdict, 3000).into_owned())
             }
             Completion::Answer(_) => return drop(self.last_words.remove(&instance)),
@@ -62,5 +61,16 @@ impl Evidence {
             }
         }
         cause
+    }
+}
+
+/// A diagnostic in words, without the heading with which a delivery's begins.
+pub fn gist(diagnostic: &Value) -> String {
+    match diagnostic["message"].as_str() {
+        Some(text) if text.starts_with("sourceRevision: ") => {
+            text.split_once("\n\n").map_or(text, |(_, rest)| rest).to_owned()
+        }
+        Some(text) => text.to_owned(),
+        None => diagnostic.to_string(),
     }
 }

@@ -3,22 +3,16 @@
 use serde_json::Value;
 use zeroshot_graph::{GitWorker, Name, Outcome, Program};
 use zeroshot_protocol::event::{Failure, Reason};
-use zeroshot_protocol::forge::Destination;
-use zeroshot_protocol::secrets::Secrets;
-use zeroshot_protocol::submission::Submission;
+use zeroshot_protocol::link::Brief;
+
+use super::cause::gist;
 
 /// A missing token is better found before the agents have been paid than after.
-pub fn check_token(
-    submission: &Submission,
-    program: &Program,
-    comment: Option<&Destination>,
-    secrets: &Secrets,
-) -> Result<(), Failure> {
+pub fn check_token(program: &Program, brief: &Brief) -> Result<(), Failure> {
     let makes_pull = git_worker(program).is_some_and(|(_, worker)| worker.mode != "push");
-    let project =
-        comment.map(|comment| comment.project.clone()).or(submission.source.project().filter(|_| makes_pull));
-    match project {
-        Some(project) if secrets.token_for(&project, &submission.delivery_connections()).is_none() => {
+    let of_comment = brief.comment_destination.as_ref().map(|comment| comment.project.clone());
+    match of_comment.or(brief.source.project().filter(|_| makes_pull)) {
+        Some(project) if brief.token_for(&project).is_none() => {
             let (field, base) = (project.kind.token_field(), project.base);
             Err(Reason::RuntimeUnavailable
                 .because(format!("Delivery to {base} needs {field} in its node's connections")))
@@ -28,16 +22,12 @@ pub fn check_token(
 }
 
 /// A graph with a Git delivery succeeds only on that node's receipt: the last word of the run, and part of its output.
-pub fn check_receipt(
-    program: &Program,
-    last: Option<&(Name, Outcome)>,
-    output: &Value,
-) -> Result<(), Failure> {
+pub fn check_receipt(program: &Program, last: Option<&(Name, Outcome)>, output: &Value) -> Result<(), Failure> {
     let Some((node, worker)) = git_worker(program) else { return Ok(()) };
     let problem = match last {
         Some((last, Outcome::Answer(answer))) if last == node => match &answer["signals"]["delivery"] {
             outcome if outcome != worker.success() => {
-                format!("{node} answered {outcome}: {}", answer["diagnostic"]["message"])
+                format!("{node} answered {outcome}: {}", gist(&answer["diagnostic"]))
             }
             _ if !contains(output, &answer["output"]) => {
                 format!("its output does not hold the receipt of {node}")

@@ -56,8 +56,7 @@ pub async fn end_lost(attempt: Attempt, mut journal: Journal, facilities: &Facil
     let lost = Reason::RuntimeLost.because("The server ended unexpectedly while the run was unfinished");
     // A result holds only with the files that it came from, and a backup does not have a live workspace.
     let workspace = facilities.storage.run_folder(attempt.chain).workspace();
-    let has_its_files =
-        !journal.state().has_unsaved_work() || tokio::fs::try_exists(workspace).await.unwrap_or(false);
+    let has_its_files = !journal.state().has_unsaved_work() || tokio::fs::try_exists(workspace).await.unwrap_or(false);
     let result = journal.state().ending.clone().filter(|_| has_its_files).unwrap_or(RunResult::Failed(lost));
     let put_away = salvage(&attempt, &mut journal, facilities).await;
     conclude(&attempt, &mut journal, facilities, result, put_away).await;

@@ -30,26 +30,14 @@ pub struct Course {
 
 impl Course {
     /// Brings the interpreter to where `prior` leads. What it asks for on the way was done in earlier attempts.
-    pub fn replay(
-        program: Program,
-        prior: Vec<(u64, Outcome)>,
-        memory: DeliveryMemory,
-        journal: &mut Journal,
-    ) -> Self {
+    pub fn replay(program: Program, prior: Vec<(u64, Outcome)>, memory: DeliveryMemory, journal: &mut Journal) -> Self {
         if memory != DeliveryMemory::default() {
             journal.push(&Event::Remembered(memory.clone()));
         }
         let (interpreter, mut actions) = Interpreter::start(program.clone());
         let (unsettled, last_outcome) = (HashMap::new(), None);
-        let mut course = Self {
-            program,
-            interpreter,
-            actions: VecDeque::new(),
-            outcomes: 0,
-            unsettled,
-            last_outcome,
-            memory,
-        };
+        let mut course =
+            Self { program, interpreter, actions: VecDeque::new(), outcomes: 0, unsettled, last_outcome, memory };
         course.note_starts(&actions);
         for (execution, outcome) in prior {
             journal.push(&Event::PriorOutcome { execution, outcome: outcome.clone() });
@@ -81,11 +69,7 @@ impl Course {
         for action in &actions {
             if let Action::Checkpoint(boundary) = action {
                 let (node, loop_iterations) = (boundary.node.to_string(), boundary.loop_iterations.clone());
-                journal.push(&Event::BoundaryReached(Position {
-                    node,
-                    loop_iterations,
-                    outcomes: self.outcomes,
-                }));
+                journal.push(&Event::BoundaryReached(Position { node, loop_iterations, outcomes: self.outcomes }));
             }
         }
         self.actions.extend(actions);
@@ -101,34 +85,26 @@ impl Supervisor {
         let mut evidence = Evidence::default();
         loop {
             let mut commands = Vec::new();
-            while let Some(action) = course
-                .actions
-                .pop_front_if(|next| voiding.is_empty() || matches!(next, Action::Cancel { .. }))
+            while let Some(action) =
+                course.actions.pop_front_if(|next| voiding.is_empty() || matches!(next, Action::Cancel { .. }))
             {
                 match action {
-                    Action::Cancel { execution, reason }
-                        if self.journal.state().execution(execution).is_some() =>
-                    {
+                    Action::Cancel { execution, reason } if self.journal.state().execution(execution).is_some() => {
                         voiding.insert(execution, reason);
                         commands.push(Command::Cancel { execution });
                     }
                     Action::Cancel { .. } => {}
                     Action::Checkpoint(_) => self.checkpoint().await?,
                     Action::Start(execution) => {
-                        let unknown =
-                            || Reason::RuntimeFailed.because(format!("Node {} has no task", execution.node));
+                        let unknown = || Reason::RuntimeFailed.because(format!("Node {} has no task", execution.node));
                         let task = course.program.task(&execution.node).ok_or_else(unknown)?;
                         evidence.started(&execution, &task.contract);
                         commands.push(self.command_for(&execution, task, &course).ok_or_else(unknown)?);
                         self.journal.push(&Event::ExecutionStarted(execution));
                     }
                     Action::Finish(Ending::Succeeded { output }) => {
-                        return delivery::check_receipt(
-                            &course.program,
-                            course.last_outcome.as_ref(),
-                            &output,
-                        )
-                        .map(|()| output);
+                        return delivery::check_receipt(&course.program, course.last_outcome.as_ref(), &output)
+                            .map(|()| output);
                     }
                     Action::Finish(Ending::Failed { node, reason }) => {
                         return Err(Failure { reason: reason.to_string(), cause: evidence.cause(&node) });
@@ -190,8 +166,7 @@ impl Supervisor {
                 model: agent.model.clone(),
                 effort: agent.effort,
                 connections: self.submission.connections_of(agent),
-                shared_session: (agent.session_scope == SessionScope::NodeInstance)
-                    .then_some(execution.instance),
+                shared_session: (agent.session_scope == SessionScope::NodeInstance).then_some(execution.instance),
             })),
             delivery => Command::Deliver(Box::new(Delivery {
                 execution: execution.into(),

@@ -21,7 +21,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
 use zeroshot_graph::{Binding, Outcome, Program};
 use zeroshot_protocol::event::{DeliveryMemory, Event, Failure, Level, Reason};
-use zeroshot_protocol::link::{Command, Report};
+use zeroshot_protocol::link::{Brief, Command, Report};
 use zeroshot_protocol::secrets::Secrets;
 use zeroshot_protocol::submission::Submission;
 
@@ -95,16 +95,8 @@ impl Supervisor {
         if let Some(earlier) = attempt.resumed_from {
             journal.push(&Event::note(Level::Info, format!("Resuming run {earlier}")));
         }
-        let mut this = Self {
-            attempt,
-            submission,
-            journal,
-            handle,
-            facilities,
-            worker: None,
-            setup_turn: None,
-            slot: None,
-        };
+        let mut this =
+            Self { attempt, submission, journal, handle, facilities, worker: None, setup_turn: None, slot: None };
         let outcome = AssertUnwindSafe(course(&mut this)).catch_unwind().await.unwrap_or_else(|_| {
             Err(Reason::RuntimeFailed.because("The server hit a fault of its own. Its log has the details"))
         });
@@ -113,8 +105,14 @@ impl Supervisor {
 
     async fn drive(&mut self, course: Course, secrets: Secrets, slot: Ticket) -> Result<Value, Failure> {
         self.refuse_the_unsupported()?;
-        let comment_destination = self.submission.comment_destination(&course.program).and_then(Result::ok);
-        delivery::check_token(&self.submission, &course.program, comment_destination.as_ref(), &secrets)?;
+        let brief = Brief {
+            source: self.submission.source.clone(),
+            environment: self.submission.environment.clone(),
+            secrets,
+            delivery_connections: self.submission.delivery_connections(),
+            comment_destination: self.submission.comment_destination(&course.program).and_then(Result::ok),
+        };
+        delivery::check_token(&course.program, &brief)?;
         let closing = self.facilities.closing.clone();
         tokio::select! {
             biased;
@@ -123,13 +121,7 @@ impl Supervisor {
         }?;
 
         self.journal.push(&Event::note(Level::Debug, "Preparing execution environment"));
-        let order = Order {
-            environment: self.submission.environment.clone(),
-            secrets,
-            delivery_connections: self.submission.delivery_connections(),
-            comment_destination,
-            ..saving::order(&self.attempt, None, &self.facilities)
-        };
+        let order = Order { brief, ..saving::order(&self.attempt, None, &self.facilities) };
         let worker = self.facilities.placement.start(order, self.handle.stop.token()).await;
         self.worker = Some(worker.map_err(|error| Reason::RuntimeUnavailable.because(format!("{error:#}")))?);
         self.prepare().await?;
@@ -144,9 +136,8 @@ impl Supervisor {
                 && let harness = plan.lane_of(agent).harness
                 && !zeroshot_worker::can_drive(harness)
             {
-                let cause = format!(
-                    "Node {node} needs the harness {harness}, and this server drives only codex and claude"
-                );
+                let cause =
+                    format!("Node {node} needs the harness {harness}, and this server drives only codex and claude");
                 return Err(Reason::RuntimeUnavailable.because(cause));
             }
         }
@@ -155,16 +146,14 @@ impl Supervisor {
 
     async fn wait_to_start(&mut self, slot: Ticket) -> Result<(), Failure> {
         let facilities = self.facilities.clone();
-        let notice =
-            format!("Waiting for a free slot: the server works on {} runs at once", facilities.max_runs);
+        let notice = format!("Waiting for a free slot: the server works on {} runs at once", facilities.max_runs);
         self.slot = Some(self.wait_for(slot, &notice).await?);
 
         let (free, needed) = (facilities.storage.free_bytes().await, facilities.min_free_bytes);
         if free < needed {
             let (free, needed) = (free >> 20, needed >> 20);
-            let notice = format!(
-                "Waiting for disk space: {free} MiB are free, and a run starts with {needed} (--min-free-mib)"
-            );
+            let notice =
+                format!("Waiting for disk space: {free} MiB are free, and a run starts with {needed} (--min-free-mib)");
             tracing::warn!("{notice}");
             self.journal.push(&Event::note(Level::Warn, notice));
             self.journal.commit().await;

@@ -51,10 +51,7 @@ impl Supervisor {
             Some(limit) => (limit, format!("its {} (--hook-timeout)", format_duration(limit))),
             None => (
                 *left,
-                format!(
-                    "the {} that all preparation has (--preparation-timeout)",
-                    format_duration(preparation)
-                ),
+                format!("the {} that all preparation has (--preparation-timeout)", format_duration(preparation)),
             ),
         };
         self.command(vec![Command::Prepare { step, budget }]).await;
@@ -66,16 +63,13 @@ impl Supervisor {
         };
         *left = left.saturating_sub(began.elapsed());
         outcome.map_err(|error| match error {
-            StepError::Failed { cause }
-                if reason == Reason::StartupFailed && self.attempt.base_layer.is_some() =>
-            {
-                reason.because(
-                    cause + ". It ran on the restored workspace, which has what it made the last time",
-                )
+            StepError::Failed { cause } if reason == Reason::StartupFailed && self.attempt.base_layer.is_some() => {
+                reason.because(cause + ". It ran on the restored workspace, which has what it made the last time")
             }
             StepError::Failed { cause } => reason.because(cause),
-            StepError::OutOfTime { last_lines } => Reason::PreparationTimeout
-                .because(format!("{name} did not finish within {limit}{last_lines}")),
+            StepError::OutOfTime { last_lines } => {
+                Reason::PreparationTimeout.because(format!("{name} did not finish within {limit}{last_lines}"))
+            }
         })
     }
 }

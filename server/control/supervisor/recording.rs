@@ -26,11 +26,7 @@ pub async fn next_decision(link: &mut Link, journal: &mut Journal) -> Option<Rep
 }
 
 /// Has the worker do a chore while no execution is running. Nothing, if the worker has gone or is stuck.
-pub async fn attend(
-    link: &mut Link,
-    journal: &mut Journal,
-    chore: Chore,
-) -> Option<Result<String, ChoreError>> {
+pub async fn attend(link: &mut Link, journal: &mut Journal, chore: Chore) -> Option<Result<String, ChoreError>> {
     let chores = link.chores.clone();
     let mut asking = std::pin::pin!(chores.ask(chore));
     loop {
@@ -84,9 +80,7 @@ pub fn record_end(journal: &mut Journal, number: u64, completion: Completion) {
     if let (Some(execution), Completion::Failure { error, cause }) =
         (journal.state().execution(number).cloned(), &completion)
     {
-        let lines = vec![
-            NodeFailure { execution: execution.clone(), error: *error, cause: cause.clone() }.to_string(),
-        ];
+        let lines = vec![NodeFailure { execution: execution.clone(), error: *error, cause: cause.clone() }.to_string()];
         journal.push(&Event::Log(Log {
             execution: Some(execution),
             origin: Origin::Server,

@@ -7,7 +7,7 @@ use anyhow::{Context, bail};
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 use zeroshot_protocol::event::{Checkpoint, Event, Level, Position};
-use zeroshot_protocol::link::{Chore, ChoreError, Command, Report, Step, StepError};
+use zeroshot_protocol::link::{Brief, Chore, ChoreError, Command, Report, Step, StepError};
 use zeroshot_worker::RunFolder;
 
 use super::Facilities;
@@ -21,11 +21,7 @@ pub fn order(attempt: &Attempt, base_layer: Option<String>, facilities: &Facilit
         folder: facilities.storage.run_folder(attempt.chain),
         layers: facilities.storage.layers(attempt.chain),
         base_layer,
-        source: attempt.heading.source.clone(),
-        environment: Default::default(),
-        secrets: Default::default(),
-        delivery_connections: Default::default(),
-        comment_destination: None,
+        brief: Brief::source_only(attempt.heading.source.clone()),
     }
 }
 
@@ -70,20 +66,14 @@ pub async fn save_last(
 /// Brings a run that has no worker to the point where a final checkpoint holds its files and its folder is gone.
 ///
 /// This one path covers a killed server, a killed worker, a disk that was full, and a backup of a live run.
-pub async fn salvage(
-    attempt: &Attempt,
-    journal: &mut Journal,
-    facilities: &Facilities,
-) -> anyhow::Result<()> {
+pub async fn salvage(attempt: &Attempt, journal: &mut Journal, facilities: &Facilities) -> anyhow::Result<()> {
     let folder = facilities.storage.run_folder(attempt.chain);
     if journal.state().graph_started && tokio::fs::try_exists(folder.workspace()).await? {
         let order = order(attempt, attempt.last_layer(journal.state()), facilities);
         let mut worker = facilities.placement.start(order, &CancellationToken::new()).await?;
         let saved = save_last(attempt, &mut worker.link, journal, facilities).await;
         let exit = worker.destroy().await;
-        saved.with_context(|| {
-            exit.err().map_or("its worker was stuck".to_owned(), |error| format!("{error:#}"))
-        })??;
+        saved.with_context(|| exit.err().map_or("its worker was stuck".to_owned(), |error| format!("{error:#}")))??;
     }
     // With no workspace to save, the run ends on the files that it last saved, or was to start on.
     match (journal.state().checkpoint.clone(), attempt.base_layer.clone()) {
@@ -98,11 +88,7 @@ pub async fn salvage(
 }
 
 /// The final checkpoint is on disk before the workspace goes.
-pub async fn remove_folder(
-    attempt: &Attempt,
-    journal: &mut Journal,
-    facilities: &Facilities,
-) -> anyhow::Result<()> {
+pub async fn remove_folder(attempt: &Attempt, journal: &mut Journal, facilities: &Facilities) -> anyhow::Result<()> {
     if journal.state().graph_started {
         journal.commit().await;
     }
@@ -131,13 +117,8 @@ pub async fn patch_of_layer(
 }
 
 /// Makes the patch of a workspace that has no worker and could not be saved.
-pub async fn patch_of_workspace(
-    attempt: &Attempt,
-    file: PathBuf,
-    facilities: &Facilities,
-) -> anyhow::Result<()> {
-    let mut worker =
-        facilities.placement.start(order(attempt, None, facilities), &CancellationToken::new()).await?;
+pub async fn patch_of_workspace(attempt: &Attempt, file: PathBuf, facilities: &Facilities) -> anyhow::Result<()> {
+    let mut worker = facilities.placement.start(order(attempt, None, facilities), &CancellationToken::new()).await?;
     patch(&mut worker.link, file).await.and(worker.destroy().await)
 }
 
@@ -169,10 +150,5 @@ async fn next_beyond_the_log(link: &mut Link) -> anyhow::Result<Report> {
 }
 
 fn record(journal: &mut Journal, position: Position, layer: String, is_final: bool) {
-    journal.push(&Event::CheckpointSaved(Checkpoint {
-        id: Uuid::now_v7().to_string(),
-        position,
-        layer,
-        is_final,
-    }));
+    journal.push(&Event::CheckpointSaved(Checkpoint { id: Uuid::now_v7().to_string(), position, layer, is_final }));
 }

@@ -81,13 +81,10 @@ impl Data {
         let bytes = match self {
             Self::Null => "null".len(),
             Self::Scalar(_, bytes) => *bytes,
-            Self::Array(items) => {
-                items.iter().try_fold(1, |bytes, item| add(bytes + 1, item))?.max("[]".len())
-            }
+            Self::Array(items) => items.iter().try_fold(1, |bytes, item| add(bytes + 1, item))?.max("[]".len()),
             Self::Record(record) => {
-                let entry = |bytes: usize, (name, value): (&Arc<str>, _)| {
-                    add(bytes + r#","":"#.len() + name.len(), value)
-                };
+                let entry =
+                    |bytes: usize, (name, value): (&Arc<str>, _)| add(bytes + r#","":"#.len() + name.len(), value);
                 record.iter().try_fold(1, entry)?.max("{}".len())
             }
         };
@@ -128,9 +125,7 @@ impl From<&Data> for Value {
             Data::Null => Self::Null,
             Data::Scalar(value, _) => Self::clone(value),
             Data::Array(items) => items.iter().map(Self::from).collect(),
-            Data::Record(record) => {
-                record.iter().map(|(name, value)| (name.to_string(), Self::from(value))).collect()
-            }
+            Data::Record(record) => record.iter().map(|(name, value)| (name.to_string(), Self::from(value))).collect(),
         }
     }
 }

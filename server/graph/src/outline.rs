@@ -62,11 +62,10 @@ impl Outline {
     pub fn new(root: &Arc<Node>) -> Self {
         let mut outline = Self { entries: Vec::new(), by_name: BTreeMap::new() };
         outline.add(root, None, None);
-        let writes = outline
-            .executables()
-            .flat_map(|(id, node)| node.write_bindings.iter().map(move |write| (id, write)));
-        let quoted = writes
-            .filter_map(|(writer, write)| outline.find(&write.value.node).filter(|&source| source != writer));
+        let writes =
+            outline.executables().flat_map(|(id, node)| node.write_bindings.iter().map(move |write| (id, write)));
+        let quoted =
+            writes.filter_map(|(writer, write)| outline.find(&write.value.node).filter(|&source| source != writer));
         for source in quoted.collect::<Vec<_>>() {
             outline.entries[source].is_quoted = true;
         }

@@ -226,8 +226,7 @@ impl BindingSlots {
             BindingKind::Agent => {
                 let model = self.model.take()?;
                 require!(
-                    (1..=MAX_MODEL_CHARACTERS).contains(&model.chars().count())
-                        && !model.contains(char::is_control),
+                    (1..=MAX_MODEL_CHARACTERS).contains(&model.chars().count()) && !model.contains(char::is_control),
                     "`model` must have 1 to {MAX_MODEL_CHARACTERS} characters, and no control character"
                 );
                 Binding::Agent(AgentBinding {

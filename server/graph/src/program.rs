@@ -43,8 +43,7 @@ impl Program {
 
     /// The node that delivers through Git, if there is one, and its worker.
     pub fn git_delivery(&self) -> Option<(&Name, &str)> {
-        let (id, node) =
-            self.outline().executables().find(|(_, node)| GitWorker::named(&node.worker.0).is_some())?;
+        let (id, node) = self.outline().executables().find(|(_, node)| GitWorker::named(&node.worker.0).is_some())?;
         Some((self.outline()[id].name(), &node.worker.0))
     }
 

@@ -61,9 +61,7 @@ impl Type {
             | (Self::Boolean, Value::Bool(_))
             | (Self::Number, Value::Number(_))
             | (Self::String, Value::String(_)) => Ok(()),
-            (Self::Integer, Value::Number(number)) if number.as_f64().is_some_and(|n| n.fract() == 0.0) => {
-                Ok(())
-            }
+            (Self::Integer, Value::Number(number)) if number.as_f64().is_some_and(|n| n.fract() == 0.0) => Ok(()),
             (Self::Enum { values }, Value::String(label)) if values.contains(label) => Ok(()),
             (Self::Array { items }, Value::Array(values)) => {
                 values.iter().enumerate().try_for_each(|(index, value)| {
@@ -100,9 +98,7 @@ fn check_record(fields: &BTreeMap<Name, Field>, object: &Map<String, Value>) -> 
         }
     }
     match object.keys().find(|key| !fields.contains_key(key.as_str())) {
-        Some(key) => {
-            Err(Mismatch::new(format!("has the undeclared field {:.128}", key.escape_debug().to_string())))
-        }
+        Some(key) => Err(Mismatch::new(format!("has the undeclared field {:.128}", key.escape_debug().to_string()))),
         None => Ok(()),
     }
 }

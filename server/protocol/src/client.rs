@@ -203,10 +203,7 @@ struct Cause<'a> {
 
 impl<'a> Cause<'a> {
     fn new(message: &str, execution: Option<&'a ExecutionRef>) -> Self {
-        Self {
-            message: plain(message, MAX_TEXT_BYTES).into_owned(),
-            execution: execution.map(Execution::from),
-        }
+        Self { message: plain(message, MAX_TEXT_BYTES).into_owned(), execution: execution.map(Execution::from) }
     }
 }
 

@@ -35,9 +35,7 @@ impl Environment {
             }
         }
         if total > MAX_VARIABLES_BYTES {
-            return Err(format!(
-                "environment.variables hold {total} bytes; the limit is {MAX_VARIABLES_BYTES}"
-            ));
+            return Err(format!("environment.variables hold {total} bytes; the limit is {MAX_VARIABLES_BYTES}"));
         }
         Ok(())
     }

@@ -178,8 +178,7 @@ pub struct Usage {
 
 impl Usage {
     pub fn plus(self, other: Self) -> Self {
-        let add =
-            |a: Option<u64>, b: Option<u64>| a.or(b).map(|_| a.unwrap_or(0).saturating_add(b.unwrap_or(0)));
+        let add = |a: Option<u64>, b: Option<u64>| a.or(b).map(|_| a.unwrap_or(0).saturating_add(b.unwrap_or(0)));
         Self {
             input: self.input.saturating_add(other.input),
             output: self.output.saturating_add(other.output),

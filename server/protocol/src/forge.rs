@@ -50,9 +50,7 @@ impl Discussion {
         let (url, base_url) = (Url::parse(text).ok()?, Url::parse(base).ok()?);
         let path = url.path().strip_prefix(base_url.path().trim_end_matches('/'))?.strip_prefix('/')?;
         let (repository, page) = match kind {
-            ForgeKind::GitHub => {
-                path.match_indices('/').nth(1).map(|(at, _)| (&path[..at], &path[at + 1..]))?
-            }
+            ForgeKind::GitHub => path.match_indices('/').nth(1).map(|(at, _)| (&path[..at], &path[at + 1..]))?,
             ForgeKind::GitLab => path.split_once("/-/")?,
         };
         let mut page = page.split('/');
@@ -70,8 +68,7 @@ impl Discussion {
 
 pub(crate) fn is_repository(name: &str, kind: ForgeKind) -> bool {
     let is_part = |part: &str| {
-        !matches!(part, "" | "." | "..")
-            && part.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+        !matches!(part, "" | "." | "..") && part.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
     };
     let parts = name.split('/').count();
     name.split('/').all(is_part) && (parts == 2 || parts > 2 && kind == ForgeKind::GitLab)
@@ -105,9 +102,8 @@ mod tests {
 
     #[test]
     fn reads_addresses_as_browsers_show_them() {
-        let on = |kind, base, text| {
-            Discussion::parse(text, kind, base).map(|(project, found)| (project.repository, found))
-        };
+        let on =
+            |kind, base, text| Discussion::parse(text, kind, base).map(|(project, found)| (project.repository, found));
         let github = |text| on(ForgeKind::GitHub, "https://github.com", text);
         assert_eq!(
             github(" https://github.com/a/b/pull/7/files?w=1#x\r\n"),

@@ -13,7 +13,7 @@ use zeroshot_graph::{Contract, Effort, Harness, Lane};
 
 use crate::environment::Environment;
 use crate::event::{Completion, DeliveryMemory, Log, Usage};
-use crate::forge::Destination;
+use crate::forge::{Destination, Project};
 use crate::ids::{ExecutionRef, RunId};
 use crate::secrets::{Declared, Secrets};
 use crate::source::Source;
@@ -26,12 +26,30 @@ pub struct Assignment {
     pub base_layer: Option<String>,
     /// Without one, everything runs as the worker's user.
     pub user: Option<User>,
+    pub brief: Brief,
+    pub settings: Settings,
+}
+
+/// What a worker needs of its run's submission.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Brief {
     pub source: Source,
     pub environment: Environment,
     pub secrets: Secrets,
     pub delivery_connections: Declared,
     pub comment_destination: Option<Destination>,
-    pub settings: Settings,
+}
+
+impl Brief {
+    /// For a worker that runs none of the run's own code.
+    pub fn source_only(source: Source) -> Self {
+        let (environment, secrets, delivery_connections) = Default::default();
+        Self { source, environment, secrets, delivery_connections, comment_destination: None }
+    }
+
+    pub fn token_for(&self, project: &Project) -> Option<&str> {
+        self.secrets.token_for(project, &self.delivery_connections)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -21,9 +21,7 @@ impl Secret {
 
     pub(crate) fn check(&self, name: &str) -> Result<(), String> {
         if !(1..=MAX_SECRET_BYTES).contains(&self.0.len()) || self.0.contains('\0') {
-            return Err(format!(
-                "{name} must be 1 to {MAX_SECRET_BYTES} bytes long, without a NUL character"
-            ));
+            return Err(format!("{name} must be 1 to {MAX_SECRET_BYTES} bytes long, without a NUL character"));
         }
         Ok(())
     }
@@ -52,10 +50,8 @@ impl Secrets {
     /// The token in the delivery node's connections, or else the client's own, which is for github.com alone.
     pub fn token_for(&self, project: &Project, of_delivery: &Declared) -> Option<&str> {
         let name = project.kind.token_field();
-        let declared = of_delivery
-            .iter()
-            .filter(|(_, names)| names.contains(name))
-            .find_map(|(key, _)| self.field(key, name));
+        let declared =
+            of_delivery.iter().filter(|(_, names)| names.contains(name)).find_map(|(key, _)| self.field(key, name));
         let own = self.github_token.as_ref().filter(|_| project.base == ForgeKind::GitHub.public_base());
         declared.or(own.map(Secret::expose)).map(str::trim)
     }
@@ -64,14 +60,11 @@ impl Secrets {
     pub fn check(&self, declared: &Declared) -> Result<(), String> {
         for (key, names) in declared {
             if let Some(name) = names.iter().find(|name| self.field(key, name).is_none()) {
-                return Err(format!(
-                    "declared connection {key} is unavailable: set {name} where you run the client"
-                ));
+                return Err(format!("declared connection {key} is unavailable: set {name} where you run the client"));
             }
         }
         for (key, fields) in &self.connections {
-            let names =
-                declared.get(key).ok_or_else(|| format!("connection {key} is not declared by the run"))?;
+            let names = declared.get(key).ok_or_else(|| format!("connection {key} is not declared by the run"))?;
             for (name, value) in fields {
                 if !names.contains(name) {
                     return Err(format!("field {name} of connection {key} is not declared by the run"));

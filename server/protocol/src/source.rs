@@ -58,10 +58,9 @@ impl Source {
     pub fn project(&self) -> Option<Project> {
         let (kind, repository, base) = match &self.remote {
             None => (ForgeKind::GitHub, &self.repository, None),
-            Some(remote) => remote
-                .forge
-                .as_ref()
-                .map(|forge| (forge.provider, &forge.repository, forge.base_url.as_deref()))?,
+            Some(remote) => {
+                remote.forge.as_ref().map(|forge| (forge.provider, &forge.repository, forge.base_url.as_deref()))?
+            }
         };
         let base = base.unwrap_or(kind.public_base()).trim_end_matches('/').to_owned();
         Some(Project { kind, base, repository: repository.clone() })
@@ -106,9 +105,7 @@ impl Source {
         }
         let url = match text.split_once(':')? {
             ("https" | "ssh", rest) if rest.starts_with("//") => Url::parse(&text),
-            (login, path)
-                if !path.starts_with([':', '-']) && !path.starts_with("//") && !login.contains('/') =>
-            {
+            (login, path) if !path.starts_with([':', '-']) && !path.starts_with("//") && !login.contains('/') => {
                 Url::parse(&format!("ssh://{login}/{path}"))
             }
             _ => return None,
@@ -171,8 +168,7 @@ mod tests {
 
     fn host_of(url: &str) -> Option<Host> {
         let remote = Some(Remote { url: url.to_owned(), connection: None, forge: None });
-        Source { repository: url.to_owned(), branch: "main".to_owned(), revision: "a".repeat(40), remote }
-            .host()
+        Source { repository: url.to_owned(), branch: "main".to_owned(), revision: "a".repeat(40), remote }.host()
     }
 
     #[test]

@@ -53,9 +53,7 @@ impl RunState {
             Event::GraphStarted => self.graph_started = true,
             Event::ExecutionStarted(started) => self.active.push(started.into()),
             Event::ExecutionEnded { execution, completion } => {
-                if let (Some(execution), Completion::Failure { error, cause }) =
-                    (self.end(*execution), completion)
-                {
+                if let (Some(execution), Completion::Failure { error, cause }) = (self.end(*execution), completion) {
                     self.failures.push(NodeFailure { execution, error: *error, cause: cause.clone() });
                     self.failures.drain(..self.failures.len().saturating_sub(KEPT_FAILURES));
                 }

@@ -94,10 +94,7 @@ impl Submission {
                 )));
             }
         }
-        submission
-            .source
-            .check()
-            .map_err(|problem| Refusal::Invalid(format!("submission.source.{problem}")))?;
+        submission.source.check().map_err(|problem| Refusal::Invalid(format!("submission.source.{problem}")))?;
         Ok(submission)
     }
 
@@ -108,9 +105,8 @@ impl Submission {
             && GitWorker::named(worker).is_some_and(|worker| worker.mode != "push")
             && self.source.project().is_none()
         {
-            let problem = format!(
-                "node {node} makes a pull request, which needs a source on github.com or a remote.forge"
-            );
+            let problem =
+                format!("node {node} makes a pull request, which needs a source on github.com or a remote.forge");
             return Err(Refusal::Rejected(problem));
         }
         self.comment_destination(&program).transpose()?;
@@ -131,9 +127,9 @@ impl Submission {
             Some((project, discussion)) => {
                 Ok(Destination { url, project, discussion, scope: ReviewScope::deserialize(scope).ok() })
             }
-            None => Err(Refusal::Rejected(format!(
-                "the comment's url must be that of an issue or pull request at {base}"
-            ))),
+            None => {
+                Err(Refusal::Rejected(format!("the comment's url must be that of an issue or pull request at {base}")))
+            }
         })
     }
 
@@ -179,8 +175,7 @@ impl Submission {
 
     fn check_names(&self, all: &Declared) -> Result<(), String> {
         let variables = self.environment.variables.keys().map(|name| name.as_str());
-        let of_hooks =
-            self.environment.connections.iter().flat_map(|(_, names)| names).map(|name| name.as_str());
+        let of_hooks = self.environment.connections.iter().flat_map(|(_, names)| names).map(|name| name.as_str());
         if let Some(name) = variables.clone().chain(of_hooks).find(|name| RESERVED_NAMES.contains(name)) {
             return Err(format!("the environment may not set {name}, which the server sets itself"));
         }
@@ -196,10 +191,7 @@ impl Submission {
 }
 
 fn declared(connections: &Connections) -> Declared {
-    connections
-        .iter()
-        .map(|(key, names)| (key.to_owned(), names.iter().map(ToString::to_string).collect()))
-        .collect()
+    connections.iter().map(|(key, names)| (key.to_owned(), names.iter().map(ToString::to_string).collect())).collect()
 }
 
 fn null_as_default<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Environment, D::Error> {

@@ -114,8 +114,7 @@ impl Handle {
 
     pub fn names(&self) -> io::Result<impl Iterator<Item = io::Result<OsString>> + use<>> {
         let listing = Dir::from_fd(open(self, ".".as_ref(), OFlag::O_RDONLY | OFlag::O_DIRECTORY)?)?;
-        let names =
-            listing.into_iter().map(|entry| Ok(OsStr::from_bytes(entry?.file_name().to_bytes()).into()));
+        let names = listing.into_iter().map(|entry| Ok(OsStr::from_bytes(entry?.file_name().to_bytes()).into()));
         Ok(names.filter(|name| !matches!(name, Ok(name) if name == "." || name == "..")))
     }
 }

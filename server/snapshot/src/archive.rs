@@ -43,9 +43,7 @@ impl<W: Write> Archive<W> {
         match body {
             Body::Fifo => self.put(entry(EntryType::Fifo).named(path)),
             Body::Symlink(target) => self.put(entry(EntryType::Symlink).named(path).leading_to(target)),
-            Body::File(Shape { size, sparse: None }) => {
-                self.put(entry(EntryType::Regular).named(path).sized(*size))
-            }
+            Body::File(Shape { size, sparse: None }) => self.put(entry(EntryType::Regular).named(path).sized(*size)),
             Body::File(shape) => self.sparse_file(entry(EntryType::Regular), path, shape),
         }
     }

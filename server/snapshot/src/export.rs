@@ -25,12 +25,7 @@ pub fn export(layers: &Layers, layer: &str, out: impl Write) -> Result<()> {
     Ok(gzip.0.get_mut().flush()?)
 }
 
-fn add_files(
-    archive: &mut Archive<impl Write>,
-    chain: &Chain,
-    index: &mut Index,
-    meter: &Meter,
-) -> Result<()> {
+fn add_files(archive: &mut Archive<impl Write>, chain: &Chain, index: &mut Index, meter: &Meter) -> Result<()> {
     let mut files = index.leaves_by_origin();
     files.retain(|(_, leaf)| !is_symlink(leaf));
     for files in files.chunk_by(|(_, a), (_, b)| a.origin.generation == b.origin.generation) {

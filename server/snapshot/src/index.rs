@@ -108,9 +108,7 @@ impl Index {
         let old = || self.folder(path.parent()?)?.children.get(path.file_name()?);
         match change {
             Change::Gone => old().is_some(),
-            Change::Folder { attributes, .. } => {
-                self.folder(path).is_none_or(|old| old.attributes != *attributes)
-            }
+            Change::Folder { attributes, .. } => self.folder(path).is_none_or(|old| old.attributes != *attributes),
             Change::Leaf(_) => true,
         }
     }

@@ -57,10 +57,7 @@ impl Layers {
 
     pub(crate) fn draft(&self, path: &Path) -> io::Result<Draft> {
         if path.try_exists()? {
-            return Err(io::Error::new(
-                ErrorKind::AlreadyExists,
-                "the layer exists, and layers never change",
-            ));
+            return Err(io::Error::new(ErrorKind::AlreadyExists, "the layer exists, and layers never change"));
         }
         let partial = path.with_added_extension(PARTIAL);
         let file = File::options().write(true).create_new(true).mode(0o600).open(&partial)?;
@@ -123,15 +120,11 @@ impl Draft {
     }
 
     /// Adds the manifest after the finished archive, and makes the layer durable under its name.
-    pub fn publish(
-        mut self,
-        write_manifest: impl FnOnce(&mut ManifestWriter) -> io::Result<()>,
-    ) -> io::Result<()> {
+    pub fn publish(mut self, write_manifest: impl FnOnce(&mut ManifestWriter) -> io::Result<()>) -> io::Result<()> {
         let mut manifest = manifest::Writer(BufWriter::new(encoder(Vec::new())?));
         write_manifest(&mut manifest)?;
         let manifest = manifest.0.into_inner()?.finish()?;
-        let length =
-            u32::try_from(manifest.len() + size_of::<u32>()).map_err(io::Error::other)?.to_le_bytes();
+        let length = u32::try_from(manifest.len() + size_of::<u32>()).map_err(io::Error::other)?.to_le_bytes();
         self.file.write_all(&[&SKIPPABLE_FRAME.to_le_bytes()[..], &length, &manifest, &length].concat())?;
         self.file.sync_all()?;
 
@@ -181,12 +174,7 @@ impl Chain {
     pub fn open<'a>(&'a self, generation: usize, meter: &'a Meter) -> Result<Contents<'a>> {
         let path = self.0.get(generation).context("a manifest refers to a layer outside its chain")?;
         let decoder = File::open(path).and_then(Decoder::new).with_context(|| cannot_read(path))?;
-        Ok(Contents {
-            path,
-            archive: BufReader::with_capacity(CHUNK, decoder.single_frame()),
-            position: 0,
-            meter,
-        })
+        Ok(Contents { path, archive: BufReader::with_capacity(CHUNK, decoder.single_frame()), position: 0, meter })
     }
 }
 

@@ -171,8 +171,7 @@ impl<'a> Fields<'a> {
         if word == "gone" {
             return Ok(Change::Gone);
         }
-        let attributes =
-            Attributes { mode: u32::from_str_radix(self.word()?, 8)? & 0o7777, mtime: self.number()? };
+        let attributes = Attributes { mode: u32::from_str_radix(self.word()?, 8)? & 0o7777, mtime: self.number()? };
         if word == "folder" {
             return Ok(Change::Folder { attributes, listed: None });
         }

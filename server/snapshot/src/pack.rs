@@ -37,12 +37,7 @@ pub struct Packer<'a, W> {
 
 impl<W: Write> Packer<'_, W> {
     /// Adds a change for each path.
-    pub fn pack(
-        mut self,
-        tree: &Tree,
-        paths: Vec<PathBuf>,
-        changes: &mut Vec<(PathBuf, Change)>,
-    ) -> Result<()> {
+    pub fn pack(mut self, tree: &Tree, paths: Vec<PathBuf>, changes: &mut Vec<(PathBuf, Change)>) -> Result<()> {
         let mut cursor = Cursor::new(tree)?;
         let mut links = Links { index: self.index, earlier: OnceCell::new(), here: HashMap::new() };
         let mut buffer = vec![0; CHUNK];

@@ -31,15 +31,12 @@ pub fn restore(layers: &Layers, layer: &str, tree: &Tree, watch: Watch) -> Resul
 fn rebuild(layers: &Layers, layer: &str, tree: &Tree, meter: &Meter) -> Result<Saver> {
     let (chain, mut index) = layers.load(layer, meter)?;
     let folders = as_owner(tree, || create_folders(tree, &index, meter))?;
-    for leaves in
-        index.leaves_by_origin().chunk_by_mut(|(_, a), (_, b)| a.origin.generation == b.origin.generation)
-    {
+    for leaves in index.leaves_by_origin().chunk_by_mut(|(_, a), (_, b)| a.origin.generation == b.origin.generation) {
         let mut contents = chain.open(leaves[0].1.origin.generation, meter)?;
         as_owner(tree, || {
             let mut cursor = Cursor::new(tree)?;
             for links in leaves.chunk_by_mut(|(_, a), (_, b)| a.origin == b.origin) {
-                create_leaf(&mut cursor, links, &mut contents, meter)
-                    .with_context(|| printable(&links[0].0))?;
+                create_leaf(&mut cursor, links, &mut contents, meter).with_context(|| printable(&links[0].0))?;
             }
             Ok(())
         })?;
@@ -50,9 +47,7 @@ fn rebuild(layers: &Layers, layer: &str, tree: &Tree, meter: &Meter) -> Result<S
         // Innermost first, since a folder's own mode may shut us out.
         folders.iter().rev().try_for_each(|(path, attributes)| {
             let folder = cursor.folder(path).and_then(|folder| folder.open(".".as_ref(), OFlag::O_RDONLY));
-            folder
-                .and_then(|folder| set_attributes(&folder, *attributes))
-                .with_context(|| printable(path))?;
+            folder.and_then(|folder| set_attributes(&folder, *attributes)).with_context(|| printable(path))?;
             meter.pulse()
         })
     })?;
@@ -67,8 +62,7 @@ fn create_folders(tree: &Tree, index: &Index, meter: &Meter) -> Result<Vec<(Path
     let mut folders = vec![(PathBuf::new(), index.root.attributes)];
     for (path, node) in index.walk() {
         let Node::Folder(folder) = node else { continue };
-        let created =
-            cursor.locate(&path).and_then(|(parent, name)| Ok(mkdirat(parent, name, Mode::S_IRWXU)?));
+        let created = cursor.locate(&path).and_then(|(parent, name)| Ok(mkdirat(parent, name, Mode::S_IRWXU)?));
         created.with_context(|| printable(&path))?;
         folders.push((path, folder.attributes));
         meter.pulse()?;

@@ -84,18 +84,11 @@ impl Saver {
 
     fn news<'a>(&self, changes: &'a [(PathBuf, Change)]) -> impl Iterator<Item = &'a (PathBuf, Change)> {
         let is_first_root = |path: &Path| self.last.is_none() && path.as_os_str().is_empty();
-        changes
-            .iter()
-            .filter(move |(path, change)| is_first_root(path) || self.index.is_altered_by(path, change))
+        changes.iter().filter(move |(path, change)| is_first_root(path) || self.index.is_altered_by(path, change))
     }
 
     /// Gives false if every leaf had to be skipped and nothing else is new.
-    fn write(
-        &mut self,
-        job: Job,
-        leaves: Vec<PathBuf>,
-        changes: &mut Vec<(PathBuf, Change)>,
-    ) -> Result<bool> {
+    fn write(&mut self, job: Job, leaves: Vec<PathBuf>, changes: &mut Vec<(PathBuf, Change)>) -> Result<bool> {
         let Job { tree, layers, path, meter, skips } = job;
         if !self.has_prepared_folder {
             layers.prepare()?;
@@ -103,8 +96,7 @@ impl Saver {
         }
         let draft = layers.draft(path)?;
         let mut archive = Archive::new(draft.archive_frame(leaves.len() >= LEAVES_FOR_THREADS)?);
-        let packer =
-            Packer { archive: &mut archive, generation: self.generations, index: &self.index, meter, skips };
+        let packer = Packer { archive: &mut archive, generation: self.generations, index: &self.index, meter, skips };
         as_owner(tree, || packer.pack(tree, leaves, changes))?;
         if !self.needs_layer(changes) {
             return Ok(false);

@@ -131,13 +131,7 @@ impl<'index> Scanner<'_, 'index> {
         Ok(())
     }
 
-    fn compare(
-        &mut self,
-        folder: &Arc<Handle>,
-        parent: &Path,
-        name: &OsStr,
-        old: Option<&'index Node>,
-    ) -> Result<()> {
+    fn compare(&mut self, folder: &Arc<Handle>, parent: &Path, name: &OsStr, old: Option<&'index Node>) -> Result<()> {
         let path = || parent.join(name);
         let stat = match folder.stat_child(name) {
             Ok(stat) => stat,
@@ -150,9 +144,7 @@ impl<'index> Scanner<'_, 'index> {
             (SFlag::S_IFDIR, Some(Node::Folder(old))) => {
                 self.queue.put(Subfolder { parent: folder.clone(), path: path(), old: Some(old) });
             }
-            (SFlag::S_IFDIR, _) => {
-                self.queue.put(Subfolder { parent: folder.clone(), path: path(), old: None })
-            }
+            (SFlag::S_IFDIR, _) => self.queue.put(Subfolder { parent: folder.clone(), path: path(), old: None }),
             (SFlag::S_IFSOCK, _) => self.found.changes.push((path(), Change::Gone)),
             (SFlag::S_IFBLK | SFlag::S_IFCHR, _) => self.skip(path(), io::Error::other("a device"))?,
             (_, Some(Node::Leaf(old))) if old.stamp == Some(Stamp::of(&stat)) => {}

@@ -42,12 +42,12 @@ pub async fn check_out(run: &Run, budget: Duration, stop: &CancellationToken) ->
     if out_of_time {
         return Err(StepError::OutOfTime { last_lines: String::new() });
     }
-    Ok(outcome.with_context(|| format!("Cannot check out {}", run.source.url()))?)
+    Ok(outcome.with_context(|| format!("Cannot check out {}", run.brief.source.url()))?)
 }
 
 /// OpenSSH will not run for a user that has no account.
 async fn git_user(run: &Run) -> anyhow::Result<Option<User>> {
-    let (Some(user), Some(Host::Ssh { .. })) = (run.user, run.source.host()) else { return Ok(run.user) };
+    let (Some(user), Some(Host::Ssh { .. })) = (run.user, run.brief.source.host()) else { return Ok(run.user) };
     match blocking(move || Ok(unistd::User::from_uid(Uid::from_raw(user.uid))?)).await? {
         Some(_) => Ok(Some(user)),
         None => git::second_user(run).await,
@@ -62,7 +62,7 @@ struct Checkout<'a> {
 
 impl Checkout<'_> {
     async fn revision(&self, workspace: &Path) -> anyhow::Result<()> {
-        let (source, git) = (&self.run.source, &self.git);
+        let (source, git) = (&self.run.brief.source, &self.git);
         let (branch, revision) = (&source.branch, source.revision.as_str());
         self.run.note(Level::Debug, &format!("Checking out {} at {revision}", source.repository)).await;
         git.local(workspace, &["init", "--quiet", git::object_format(source)]).await?;
@@ -71,14 +71,12 @@ impl Checkout<'_> {
 
         self.review_sides(workspace).await?;
 
-        let is_here = async || {
-            git.local(workspace, &["cat-file", "-t", revision]).await.is_ok_and(|kind| kind == "commit")
-        };
+        let is_here =
+            async || git.local(workspace, &["cat-file", "-t", revision]).await.is_ok_and(|kind| kind == "commit");
         // A revision that is not on the branch is asked for by name. A remote may refuse that, and yet have it.
         if !is_here().await {
             if self.fetch_once(workspace, &[revision]).await.is_err() {
-                self.fetch(workspace, &["+refs/heads/*:refs/remotes/origin/*", "+refs/tags/*:refs/tags/*"])
-                    .await?;
+                self.fetch(workspace, &["+refs/heads/*:refs/remotes/origin/*", "+refs/tags/*:refs/tags/*"]).await?;
             }
             if !is_here().await {
                 bail!("the remote has no commit {revision}; has it been pushed?");
@@ -90,15 +88,11 @@ impl Checkout<'_> {
     /// A pull request's head may be on no branch of this repository, and its reviewers compare it with its base.
     async fn review_sides(&self, workspace: &Path) -> anyhow::Result<()> {
         let Some(Destination { project, discussion: Discussion::Pull(number), scope: Some(scope), .. }) =
-            &self.run.comment_destination
+            &self.run.brief.comment_destination
         else {
             return Ok(());
         };
-        if !self
-            .run
-            .source
-            .project()
-            .is_some_and(|own| own.repository.eq_ignore_ascii_case(&project.repository))
+        if !self.run.brief.source.project().is_some_and(|own| own.repository.eq_ignore_ascii_case(&project.repository))
         {
             return Ok(());
         }
@@ -117,15 +111,9 @@ impl Checkout<'_> {
         while let Err(error) = self.fetch_once(workspace, refspecs).await {
             let words = format!("{error:#}");
             if words.contains("could not read Username") {
-                return Err(
-                    error.context("it needs a login: use --source-connection, or GH_TOKEN for github.com")
-                );
+                return Err(error.context("it needs a login: use --source-connection, or GH_TOKEN for github.com"));
             }
-            if error.is::<Stalled>()
-                || !git::may_pass(&error)
-                || tries == FETCH_TRIES
-                || self.stop.is_cancelled()
-            {
+            if error.is::<Stalled>() || !git::may_pass(&error) || tries == FETCH_TRIES || self.stop.is_cancelled() {
                 return Err(error);
             }
             self.run.note(Level::Warn, &format!("{words}; trying again")).await;
@@ -153,16 +141,8 @@ impl Checkout<'_> {
         };
         // One at a time, or one that fails would keep the others from being checked out.
         for path in submodules {
-            let update = [
-                "--literal-pathspecs",
-                "submodule",
-                "update",
-                "--init",
-                "--checkout",
-                "--progress",
-                "--",
-                &path,
-            ];
+            let update =
+                ["--literal-pathspecs", "submodule", "update", "--init", "--checkout", "--progress", "--", &path];
             let outcome = match depth < MAX_SUBMODULE_DEPTH {
                 true => self.git.remote(repository, &update).await,
                 false => Err(anyhow::anyhow!("it lies more than {MAX_SUBMODULE_DEPTH} submodules deep")),

@@ -73,8 +73,7 @@ impl RunFolder {
             return Ok(());
         }
         fs::set_permissions(&self.0, Permissions::from_mode(0o700))?;
-        let entries: Vec<_> =
-            fs::read_dir(&self.0)?.map(|entry| Ok(entry?.path())).collect::<io::Result<_>>()?;
+        let entries: Vec<_> = fs::read_dir(&self.0)?.map(|entry| Ok(entry?.path())).collect::<io::Result<_>>()?;
         let tmp = fs::read_link(self.tmp_link());
         remove_trees(entries.into_iter().filter(|path| *path != self.workspace()).chain(tmp))
     }
@@ -85,9 +84,7 @@ pub fn create_private(path: &Path, owner: Option<User>) -> anyhow::Result<()> {
 }
 
 fn create(path: &Path, set_access: impl FnOnce(&Path) -> io::Result<()>) -> anyhow::Result<()> {
-    fs::create_dir(path)
-        .and_then(|()| set_access(path))
-        .with_context(|| format!("cannot create {}", path.display()))
+    fs::create_dir(path).and_then(|()| set_access(path)).with_context(|| format!("cannot create {}", path.display()))
 }
 
 /// Makes `path` a folder of ours that `user` can pass through, but neither list nor change.

@@ -15,7 +15,8 @@ use crate::run::{Run, Variables, blocking};
 
 /// Unlike a fixed header, a helper is asked again for each host, so a redirect or a submodule cannot take the
 /// password elsewhere. The variables have no `GIT_` prefix, since git-lfs copies those into its error logs.
-const CREDENTIAL_HELPER: &str = r#"!f() { test "$1" != get || printf 'username=%s\npassword=%s\n' "$SOURCE_USERNAME" "$SOURCE_PASSWORD"; }; f"#;
+const CREDENTIAL_HELPER: &str =
+    r#"!f() { test "$1" != get || printf 'username=%s\npassword=%s\n' "$SOURCE_USERNAME" "$SOURCE_PASSWORD"; }; f"#;
 
 /// The words of Git, curl, SSH and git-lfs for trouble that may pass, in lower case.
 const PASSING: [&str; 18] = [
@@ -52,8 +53,7 @@ pub fn object_format(source: &Source) -> &'static str {
 pub async fn second_user(run: &Run) -> anyhow::Result<Option<User>> {
     let Some(user) = run.user else { return Ok(None) };
     let nobody =
-        blocking(|| nix::unistd::User::from_name("nobody")?.context("there is no account called nobody"))
-            .await?;
+        blocking(|| nix::unistd::User::from_name("nobody")?.context("there is no account called nobody")).await?;
     Ok(Some(User { uid: nobody.uid.as_raw(), ..user }))
 }
 
@@ -69,8 +69,7 @@ pub struct Git<'a> {
 impl<'a> Git<'a> {
     /// It has no credential. `home` is a private folder outside the workspace.
     pub fn new(run: &'a Run, user: Option<User>, home: &Path, stop: &'a CancellationToken) -> Self {
-        let mut git =
-            Self { run, user, home: home.to_owned(), variables: Variables::new(), config: Vec::new(), stop };
+        let mut git = Self { run, user, home: home.to_owned(), variables: Variables::new(), config: Vec::new(), stop };
         git.set("GIT_TERMINAL_PROMPT", "0");
         git.set("GIT_ALLOW_PROTOCOL", "https:ssh");
         git.set("GIT_NO_REPLACE_OBJECTS", "1");
@@ -90,7 +89,7 @@ impl<'a> Git<'a> {
 
     /// Adds the source's credential. An SSH key goes into the home, which the caller removes afterwards.
     pub async fn with_credential(mut self) -> anyhow::Result<Self> {
-        match self.run.source.host().context("the source has no usable address")? {
+        match self.run.brief.source.host().context("the source has no usable address")? {
             Host::Https { origin, name } => {
                 // The one credential that we have then also serves submodules that name this host by SSH.
                 for ssh in [format!("git@{name}:"), format!("ssh://git@{name}/")] {
@@ -151,10 +150,9 @@ impl<'a> Git<'a> {
         program.variables.extend(self.variables.clone());
         program.variables.insert("GIT_CONFIG_COUNT".to_owned(), self.config.len().to_string());
         for (index, (key, value)) in self.config.iter().cloned().enumerate() {
-            program.variables.extend([
-                (format!("GIT_CONFIG_KEY_{index}"), key),
-                (format!("GIT_CONFIG_VALUE_{index}"), value),
-            ]);
+            program
+                .variables
+                .extend([(format!("GIT_CONFIG_KEY_{index}"), key), (format!("GIT_CONFIG_VALUE_{index}"), value)]);
         }
         (program.folder, program.user, program.input) = (folder.to_owned(), self.user, input);
         let command = arguments.iter().find(|word| !word.starts_with('-')).unwrap_or(&"");
@@ -173,21 +171,19 @@ impl<'a> Git<'a> {
 
 /// The source's connection, or else the token for its forge.
 fn login<'a>(run: &'a Run, origin: &str) -> anyhow::Result<Option<(&'a str, &'a str)>> {
-    let field = |name: &str| run.secrets.field(run.source.connection()?, name);
-    let token = match run.source.project() {
+    let field = |name: &str| run.brief.secrets.field(run.brief.source.connection()?, name);
+    let token = match run.brief.source.project() {
         Some(project) if project.kind == ForgeKind::GitLab => {
-            run.token_for(&project).map(|token| ("oauth2", token))
+            run.brief.token_for(&project).map(|token| ("oauth2", token))
         }
-        Some(project) => run.token_for(&project).map(|token| ("x-access-token", token)),
+        Some(project) => run.brief.token_for(&project).map(|token| ("x-access-token", token)),
         None if origin == ForgeKind::GitHub.public_base() => {
-            run.secrets.github_token.as_ref().map(|token| ("x-access-token", token.expose().trim()))
+            run.brief.secrets.github_token.as_ref().map(|token| ("x-access-token", token.expose().trim()))
         }
         None => None,
     };
     let login = field("GIT_USERNAME").zip(field("GIT_PASSWORD"));
-    let login = login
-        .map(|(username, password)| (username.trim(), password.trim_end_matches(['\r', '\n'])))
-        .or(token);
+    let login = login.map(|(username, password)| (username.trim(), password.trim_end_matches(['\r', '\n']))).or(token);
     if login.is_some_and(|login| [login.0, login.1].iter().any(|text| text.contains(['\r', '\n']))) {
         bail!("the source's user name, password or token has a line break in it");
     }
@@ -197,7 +193,7 @@ fn login<'a>(run: &'a Run, origin: &str) -> anyhow::Result<Option<(&'a str, &'a 
 async fn write_ssh_config(run: &Run, host: &str, home: &Path, user: Option<User>) -> anyhow::Result<PathBuf> {
     // OpenSSH calls a key invalid if it has CRLF line ends or lacks the last one.
     let field = |name: &str| {
-        let text = run.secrets.field(run.source.connection()?, name)?;
+        let text = run.brief.secrets.field(run.brief.source.connection()?, name)?;
         Some(text.trim_start_matches('\u{feff}').trim().replace("\r\n", "\n") + "\n")
     };
     let (Some(key), Some(known_hosts)) = (field("GIT_SSH_PRIVATE_KEY"), field("GIT_SSH_KNOWN_HOSTS")) else {
@@ -212,8 +208,7 @@ async fn write_ssh_config(run: &Run, host: &str, home: &Path, user: Option<User>
     let home = home.to_owned();
     blocking(move || {
         for (name, text) in [("key", key), ("known_hosts", known_hosts), ("ssh_config", config)] {
-            let mut file =
-                std::fs::File::options().write(true).create_new(true).mode(0o600).open(home.join(name))?;
+            let mut file = std::fs::File::options().write(true).create_new(true).mode(0o600).open(home.join(name))?;
             fchown(&file, user.map(|user| user.uid), None)?;
             std::io::Write::write_all(&mut file, text.as_bytes())?;
         }

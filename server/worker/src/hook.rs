@@ -19,13 +19,9 @@ const PAUSE: Duration = Duration::from_secs(1);
 /// Runs as the worker's own user, which is root where the server is. Nothing that it starts outlives it.
 pub async fn setup(run: &Run, budget: Duration, stop: &CancellationToken) -> Result<(), StepError> {
     let home = run.private_folder(run.folder.scratch().join("setup"), None).await?;
-    let mut script = clean(run.environment.setup.as_deref());
+    let mut script = clean(run.brief.environment.setup.as_deref());
     if run.user.is_some() && blocking(|| Ok(dpkg_was_interrupted())).await? {
-        run.note(
-            Level::Info,
-            "An earlier setup was stopped while it installed packages; finishing that first",
-        )
-        .await;
+        run.note(Level::Info, "An earlier setup was stopped while it installed packages; finishing that first").await;
         // On the script's first line, so that Bash's line numbers stay right.
         script.insert_str(0, "DEBIAN_FRONTEND=noninteractive dpkg --configure -a || true; ");
     }
@@ -45,13 +41,9 @@ pub async fn setup(run: &Run, budget: Duration, stop: &CancellationToken) -> Res
 }
 
 /// Runs as the run's user. The services that it leaves running live until `stop` is cancelled.
-pub async fn startup<'a>(
-    run: &'a Run,
-    budget: Duration,
-    stop: &CancellationToken,
-) -> Result<Hook<'a>, StepError> {
+pub async fn startup<'a>(run: &'a Run, budget: Duration, stop: &CancellationToken) -> Result<Hook<'a>, StepError> {
     let home = run.private_folder(run.folder.scratch().join("startup"), run.user).await?;
-    let program = bash(run, &clean(run.environment.startup.as_deref()), &home, run.folder.workspace());
+    let program = bash(run, &clean(run.brief.environment.startup.as_deref()), &home, run.folder.workspace());
 
     let mut hook = Hook::run(run, ("startup", Origin::Startup), &program, budget, stop).await?;
     hook.output.catch_up().await;
@@ -71,16 +63,14 @@ fn clean(script: Option<&str>) -> String {
 
 fn bash(run: &Run, script: &str, home: &Path, folder: PathBuf) -> Program {
     let mut variables = run.variables(home);
-    for (key, names) in run.environment.connections.iter() {
+    for (key, names) in run.brief.environment.connections.iter() {
         let values =
-            names.iter().filter_map(|name| Some((name.to_string(), run.secrets.field(key, name.as_str())?)));
+            names.iter().filter_map(|name| Some((name.to_string(), run.brief.secrets.field(key, name.as_str())?)));
         variables.extend(values.map(|(name, value)| (name, value.to_owned())));
     }
     Program {
         name: "/bin/bash".to_owned(),
-        arguments: ["--noprofile", "--norc", "-e", "-o", "pipefail", "-c", "--", script]
-            .map(String::from)
-            .into(),
+        arguments: ["--noprofile", "--norc", "-e", "-o", "pipefail", "-c", "--", script].map(String::from).into(),
         variables,
         folder,
         user: run.user,

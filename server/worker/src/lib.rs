@@ -103,8 +103,7 @@ async fn obey(
         // A reset is how the link ends when control dies with reports unread.
         let Ok(Some(line)) = line else { break Ok(()) };
         match serde_json::from_str(&line) {
-            Ok(Command::Prepare { .. } | Command::Execute(_) | Command::Deliver(_))
-                if stop.is_cancelled() => {}
+            Ok(Command::Prepare { .. } | Command::Execute(_) | Command::Deliver(_)) if stop.is_cancelled() => {}
             Ok(Command::Prepare { step, budget }) => {
                 work.push(prepare(run, workspace, step, budget, stop.child_token()).boxed_local());
             }
@@ -116,8 +115,7 @@ async fn obey(
                 }));
             }
             Ok(Command::Deliver(job)) => {
-                let (remembered, (cancel, forget)) =
-                    (&remembered, executions.begin(job.execution.number, &stop));
+                let (remembered, (cancel, forget)) = (&remembered, executions.begin(job.execution.number, &stop));
                 work.push(Box::pin(async move {
                     delivery::execute(run, &job, remembered, &cancel).await;
                     forget();
@@ -165,13 +163,7 @@ impl Executions {
     }
 }
 
-async fn prepare(
-    run: &Run,
-    workspace: &Workspace<'_>,
-    step: Step,
-    budget: Duration,
-    stop: CancellationToken,
-) {
+async fn prepare(run: &Run, workspace: &Workspace<'_>, step: Step, budget: Duration, stop: CancellationToken) {
     let outcome = match step {
         Step::Restore { layer } => workspace.restore(layer, budget, &stop).await,
         Step::Setup => hook::setup(run, budget, &stop).await,

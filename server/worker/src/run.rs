@@ -5,12 +5,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use tokio::sync::mpsc;
-use zeroshot_protocol::environment::Environment;
 use zeroshot_protocol::event::{Level, Origin};
-use zeroshot_protocol::forge::{Destination, Project};
-use zeroshot_protocol::link::{Assignment, Report, Settings};
-use zeroshot_protocol::secrets::{Declared, Secrets};
-use zeroshot_protocol::source::Source;
+use zeroshot_protocol::link::{Assignment, Brief, Report, Settings};
 
 use crate::folder::{RunFolder, create_private};
 use crate::output::{Logger, Redactor, SHORTEST_SECRET, confidential_values, is_plain_word};
@@ -23,11 +19,7 @@ pub struct Run {
     /// The parent of the run's temporary folders.
     pub tmp: PathBuf,
     pub user: Option<User>,
-    pub source: Source,
-    pub environment: Environment,
-    pub secrets: Secrets,
-    pub delivery_connections: Declared,
-    pub comment_destination: Option<Destination>,
+    pub brief: Brief,
     pub settings: Settings,
     pub redactor: Redactor,
     /// An answer instructs the next agent, so a password such as `postgres` must not cut holes in it.
@@ -37,37 +29,20 @@ pub struct Run {
 
 impl Run {
     pub async fn open(assignment: Assignment, reports: mpsc::Sender<Report>) -> anyhow::Result<Self> {
-        let Assignment { folder, user, source, environment, secrets, settings, .. } = assignment;
-        let Assignment { delivery_connections, comment_destination, .. } = assignment;
+        let Assignment { folder, user, brief, settings, .. } = assignment;
         let folder = RunFolder::new(folder);
         let tmp = {
             let folder = folder.clone();
             blocking(move || folder.create(user)).await.context("cannot create the run's folders")?
         };
-        let confidential = confidential_values(&secrets, &settings.network);
+        let confidential = confidential_values(&brief.secrets, &settings.network);
         let values = confidential.iter().map(|(_, value)| value.as_str());
         let (redactor, answer_redactor) =
             (Redactor::new(values.clone())?, Redactor::new(values.filter(|value| !is_plain_word(value)))?);
-        let run = Self {
-            folder,
-            tmp,
-            user,
-            source,
-            environment,
-            secrets,
-            delivery_connections,
-            comment_destination,
-            settings,
-            redactor,
-            answer_redactor,
-            reports,
-        };
+        let run = Self { folder, tmp, user, brief, settings, redactor, answer_redactor, reports };
         for (name, _) in confidential.iter().filter(|(_, value)| value.trim().len() < SHORTEST_SECRET) {
-            run.note(
-                Level::Warn,
-                &format!("{name} is shorter than {SHORTEST_SECRET} bytes, so it is not masked"),
-            )
-            .await;
+            run.note(Level::Warn, &format!("{name} is shorter than {SHORTEST_SECRET} bytes, so it is not masked"))
+                .await;
         }
         Ok(run)
     }
@@ -113,12 +88,8 @@ impl Run {
         let mut variables = self.base_variables(home);
         variables.insert("PATH".to_owned(), self.path());
         variables
-            .extend(self.environment.variables.iter().map(|(name, value)| (name.to_string(), value.clone())));
+            .extend(self.brief.environment.variables.iter().map(|(name, value)| (name.to_string(), value.clone())));
         variables
-    }
-
-    pub fn token_for(&self, project: &Project) -> Option<&str> {
-        self.secrets.token_for(project, &self.delivery_connections)
     }
 
     pub fn path(&self) -> String {

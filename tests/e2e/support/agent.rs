@@ -181,19 +181,14 @@ fn play(
     }
     if let Some(command) = &turn.shell {
         // A file, because what the command leaves running would hold a pipe open.
-        let script =
-            format!("file=$(mktemp); bash -c {} >$file 2>&1 3>&-; cat $file; rm $file", quoted(command));
+        let script = format!("file=$(mktemp); bash -c {} >$file 2>&1 3>&-; cat $file; rm $file", quoted(command));
         let output = program.ask(&script)?;
         program.run(&print(&tool_use(&call, command, &output)))?;
         calls.update(position, |call| call.output = output);
     }
     let answer = |text: &str| {
         answered.push(call.session.clone());
-        print(&closing(
-            &call,
-            text,
-            answered.all().iter().filter(|session| **session == call.session).count(),
-        ))
+        print(&closing(&call, text, answered.all().iter().filter(|session| **session == call.session).count()))
     };
     let ending = match &turn.ending {
         Ending::Agree => answer(&json!({"response": simplest_response(&call.schema)}).to_string()),

@@ -71,8 +71,7 @@ impl Request {
     /// Sends the request and does not wait.
     pub fn dispatch(&self) -> Connection {
         let mut stream = Connection::open(self.address);
-        let headers: String =
-            self.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
+        let headers: String = self.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
         stream.write_all(format!("{} HTTP/1.1\r\n{headers}\r\n", self.line).as_bytes()).unwrap();
         // A server that refuses the request need not read its body.
         let _ = stream.write_all(&self.body);

@@ -96,10 +96,7 @@ impl GitHost {
     }
 
     /// Gives every request to `site`, along with a way to have the host answer it.
-    pub fn put_behind(
-        &self,
-        site: impl Fn(&Request, &dyn Fn() -> Response) -> Response + Send + Sync + 'static,
-    ) {
+    pub fn put_behind(&self, site: impl Fn(&Request, &dyn Fn() -> Response) -> Response + Send + Sync + 'static) {
         self.backend.rules.lock().unwrap().site = Some(Arc::new(site));
     }
 

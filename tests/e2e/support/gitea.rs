@@ -72,19 +72,14 @@ impl Gitea {
 
         let mut process = Running::start(gitea_in(home).arg("web"));
         wait_until("Gitea to listen", || {
-            assert!(
-                process.exit_status().is_none(),
-                "Gitea ended:\n{}{}",
-                process.stdout(),
-                process.stderr()
-            );
+            assert!(process.exit_status().is_none(), "Gitea ended:\n{}{}", process.stdout(), process.stderr());
             [http, ssh].iter().all(|address| std::net::TcpStream::connect(address).is_ok())
         });
-        stdout_of(
-            gitea_in(home)
-                .args(["admin", "user", "create", "--username", USER, "--password", PASSWORD])
-                .args(["--email", "acme@example.test", "--must-change-password=false"]),
-        );
+        stdout_of(gitea_in(home).args(["admin", "user", "create", "--username", USER, "--password", PASSWORD]).args([
+            "--email",
+            "acme@example.test",
+            "--must-change-password=false",
+        ]));
         let gitea = Self { _process: process, front, http, ssh, host_key, _ports: ports, _folder: folder };
         let repository = json!({"name": "app", "private": true, "auto_init": true, "readme": "Default"});
         gitea.post("user/repos", repository);
@@ -112,8 +107,7 @@ impl Gitea {
     /// The private half of a new deploy key that may `read` or `write`.
     pub fn deploy_key(&self, right: &str) -> String {
         let key = KeyPair::generate();
-        let grant =
-            json!({"title": Uuid::now_v7().to_string(), "key": key.public, "read_only": right == "read"});
+        let grant = json!({"title": Uuid::now_v7().to_string(), "key": key.public, "read_only": right == "read"});
         self.post(&format!("{REPOSITORY}/keys"), grant);
         key.private
     }

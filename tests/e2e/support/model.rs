@@ -23,8 +23,7 @@ pub const WRONG_KEY_MESSAGE: &str = "This key was revoked on Tuesday";
 /// Claude takes the answer as a call to this tool.
 const ANSWER_TOOL: &str = "StructuredOutput";
 /// The names that the shell tool goes by, each with the argument that holds the command.
-const SHELL_TOOLS: [(&str, &str); 3] =
-    [("Bash", "command"), ("exec_command", "cmd"), ("shell_command", "command")];
+const SHELL_TOOLS: [(&str, &str); 3] = [("Bash", "command"), ("exec_command", "cmd"), ("shell_command", "command")];
 
 /// One prompt as the model sees it.
 #[derive(Clone, Debug)]
@@ -137,31 +136,27 @@ impl Script {
             Some("responses") => responses_stream,
             _ => return StatusCode::NOT_FOUND.into_response(),
         };
-        if header(request, "x-api-key") != KEY && header(request, "authorization") != format!("Bearer {KEY}")
-        {
+        if header(request, "x-api-key") != KEY && header(request, "authorization") != format!("Bearer {KEY}") {
             self.refused.push(());
             let error = json!({"type": "authentication_error", "message": WRONG_KEY_MESSAGE});
-            return (StatusCode::UNAUTHORIZED, Json(json!({"type": "error", "error": error})))
-                .into_response();
+            return (StatusCode::UNAUTHORIZED, Json(json!({"type": "error", "error": error}))).into_response();
         }
         let body: Value = serde_json::from_slice(request.body()).unwrap();
         let id = Uuid::now_v7().simple().to_string();
         let events = stream(&id, &self.next_message(&id, &body), &body["model"]);
         let frame = |event: &Value| format!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap());
-        ([("content-type", "text/event-stream")], events.iter().map(frame).collect::<String>())
-            .into_response()
+        ([("content-type", "text/event-stream")], events.iter().map(frame).collect::<String>()).into_response()
     }
 
     fn next_message(&self, id: &str, body: &Value) -> Message {
         let tool = |name: &str| body["tools"].as_array()?.iter().find(|tool| tool["name"] == name);
-        let Some((shell, command_field)) = SHELL_TOOLS.into_iter().find(|(name, _)| tool(name).is_some())
-        else {
+        let Some((shell, command_field)) = SHELL_TOOLS.into_iter().find(|(name, _)| tool(name).is_some()) else {
             // A request on the side, such as for a session's title.
             return Message::Text("ok".to_owned());
         };
         let (history, last_result) = read_conversation(body);
-        let awaited = last_result
-            .and_then(|(call, output)| Some((self.unfinished.lock().unwrap().get(&call)?.clone(), output)));
+        let awaited =
+            last_result.and_then(|(call, output)| Some((self.unfinished.lock().unwrap().get(&call)?.clone(), output)));
         let mut progress = match awaited {
             Some((progress, output)) => {
                 if progress.last_tool == Some(shell) {
@@ -170,15 +165,9 @@ impl Script {
                 progress
             }
             None => {
-                let schema =
-                    tool(ANSWER_TOOL).map_or(&body["text"]["format"]["schema"], |tool| &tool["input_schema"]);
-                let prompt = Prompt {
-                    body: body.clone(),
-                    history,
-                    schema: schema.clone(),
-                    output: String::new(),
-                    requests: 0,
-                };
+                let schema = tool(ANSWER_TOOL).map_or(&body["text"]["format"]["schema"], |tool| &tool["input_schema"]);
+                let prompt =
+                    Prompt { body: body.clone(), history, schema: schema.clone(), output: String::new(), requests: 0 };
                 Progress { reply: (self.decide)(&prompt), prompt: self.prompts.push(prompt), last_tool: None }
             }
         };

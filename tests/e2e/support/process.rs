@@ -113,9 +113,7 @@ pub struct Process {
 impl Process {
     pub fn all() -> Vec<Self> {
         let entries = fs::read_dir("/proc").unwrap().flatten();
-        entries
-            .filter_map(|entry| Self::read(Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)))
-            .collect()
+        entries.filter_map(|entry| Self::read(Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))).collect()
     }
 
     pub fn descendants_of(ancestor: Pid) -> Vec<Self> {

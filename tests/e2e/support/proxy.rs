@@ -68,8 +68,7 @@ pub struct Proxy {
 
 impl Proxy {
     pub fn mapping(routes: &[(&str, SocketAddr)]) -> Self {
-        let routes: Arc<HashMap<_, _>> =
-            Arc::new(routes.iter().map(|(name, to)| (name.to_string(), *to)).collect());
+        let routes: Arc<HashMap<_, _>> = Arc::new(routes.iter().map(|(name, to)| (name.to_string(), *to)).collect());
         let asked = Seen::default();
         let record = asked.clone();
         let service = Service::tcp(LOOPBACK, move |stream| {

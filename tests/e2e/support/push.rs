@@ -105,8 +105,7 @@ impl Pushing {
 }
 
 pub fn branch_of(first_run: &Run) -> String {
-    let digits: String =
-        Sha256::digest(&first_run.id)[..10].iter().map(|byte| format!("{byte:02x}")).collect();
+    let digits: String = Sha256::digest(&first_run.id)[..10].iter().map(|byte| format!("{byte:02x}")).collect();
     format!("zeroshot/v2-{digits}")
 }
 

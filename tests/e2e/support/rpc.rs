@@ -18,8 +18,7 @@ pub struct Rpc {
 
 impl Rpc {
     pub fn open(address: SocketAddr) -> Self {
-        let (socket, _) =
-            tungstenite::client(format!("ws://{address}{SOCKET}"), Connection::open(address)).unwrap();
+        let (socket, _) = tungstenite::client(format!("ws://{address}{SOCKET}"), Connection::open(address)).unwrap();
         Self { socket, last_id: 0 }
     }
 

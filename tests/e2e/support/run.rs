@@ -49,12 +49,7 @@ impl Run {
             let has_ended = logs.exit_status().is_some();
             let so_far = logs.stdout();
             let found = so_far.contains(text);
-            assert!(
-                found || !has_ended,
-                "the log ended without {text:?}:\n{}{}",
-                abridged(&so_far),
-                logs.stderr()
-            );
+            assert!(found || !has_ended, "the log ended without {text:?}:\n{}{}", abridged(&so_far), logs.stderr());
             found
         });
     }
@@ -114,9 +109,7 @@ impl Run {
 
     #[track_caller]
     pub fn resume_from(&self, checkpoint: &Checkpoint) -> Run {
-        self.successor(
-            self.try_to_resume(&["--from-checkpoint", &checkpoint.id], &[("OPENAI_API_KEY", OPENAI_KEY)]),
-        )
+        self.successor(self.try_to_resume(&["--from-checkpoint", &checkpoint.id], &[("OPENAI_API_KEY", OPENAI_KEY)]))
     }
 
     #[track_caller]
@@ -222,8 +215,7 @@ impl Ended {
     /// The reference of the first execution of `node`.
     pub fn execution_of(&self, node: &str) -> String {
         let events = self.output.lines();
-        let mut active =
-            events.iter().filter_map(|event| event["status"]["activeExecutions"].as_array()).flatten();
+        let mut active = events.iter().filter_map(|event| event["status"]["activeExecutions"].as_array()).flatten();
         let found = active.find(|execution| execution["node"] == node).expect("the node was seen running");
         found["execution"].as_str().unwrap().to_owned()
     }

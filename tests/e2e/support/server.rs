@@ -124,15 +124,7 @@ impl Server {
         let launch = launch.default_flag("--listen", port.local_addr().unwrap().to_string());
         let mut process = launch.spawn(folder.path());
         let address = listening_address(&mut process);
-        Self {
-            address,
-            launch,
-            process,
-            earlier_log: String::new(),
-            offspring: Vec::new(),
-            folder,
-            _port: port,
-        }
+        Self { address, launch, process, earlier_log: String::new(), offspring: Vec::new(), folder, _port: port }
     }
 
     pub fn origin(&self) -> String {
@@ -269,8 +261,7 @@ fn listening_address(process: &mut Running) -> SocketAddr {
     wait_for("the server to listen", || {
         assert!(process.exit_status().is_none(), "the server did not start:\n{}", process.stderr());
         let log = process.stderr();
-        let line =
-            log.split_inclusive('\n').find(|line| line.contains("listening") && line.ends_with('\n'))?;
+        let line = log.split_inclusive('\n').find(|line| line.contains("listening") && line.ends_with('\n'))?;
         line.split_once("address")?.1.split(['=', '"', ' ', '\n']).find_map(|word| word.parse().ok())
     })
 }

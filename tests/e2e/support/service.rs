@@ -47,10 +47,7 @@ impl Service {
     }
 
     /// Gives each connection a thread.
-    pub fn blocking(
-        ip: IpAddr,
-        talk: impl Fn(std::net::TcpStream) -> io::Result<()> + Send + Sync + 'static,
-    ) -> Self {
+    pub fn blocking(ip: IpAddr, talk: impl Fn(std::net::TcpStream) -> io::Result<()> + Send + Sync + 'static) -> Self {
         let talk = Arc::new(talk);
         Self::tcp(ip, move |stream| {
             let talk = talk.clone();
@@ -64,9 +61,7 @@ impl Service {
 
     /// Accepts connections and never says a word.
     pub fn silent() -> Self {
-        Self::tcp(LOOPBACK, async |mut stream| {
-            tokio::io::copy(&mut stream, &mut tokio::io::sink()).await.map(drop)
-        })
+        Self::tcp(LOOPBACK, async |mut stream| tokio::io::copy(&mut stream, &mut tokio::io::sink()).await.map(drop))
     }
 
     fn start<Serve>(ip: IpAddr, serve: impl FnOnce(TcpListener) -> Serve) -> Self

@@ -32,9 +32,7 @@ impl KeyPair {
     pub fn generate() -> Self {
         let folder = public_folder();
         let path = folder.path().join("key");
-        stdout_of(
-            Command::new("ssh-keygen").args(["-q", "-t", "ed25519", "-N", "", "-C", "", "-f"]).arg(&path),
-        );
+        stdout_of(Command::new("ssh-keygen").args(["-q", "-t", "ed25519", "-N", "", "-C", "", "-f"]).arg(&path));
         let public = fs::read_to_string(path.with_extension("pub")).unwrap().trim().to_owned();
         Self { private: fs::read_to_string(path).unwrap(), public }
     }
@@ -46,8 +44,7 @@ impl Sshd {
     pub fn start() -> Self {
         let folder = public_folder();
         let home = folder.path().to_owned();
-        let (uid, gid) =
-            if is_root() { (NOBODY, NOBODY) } else { (Uid::current().into(), Gid::current().into()) };
+        let (uid, gid) = if is_root() { (NOBODY, NOBODY) } else { (Uid::current().into(), Gid::current().into()) };
         let (host_key, user_key) = (KeyPair::generate(), KeyPair::generate());
         let at = home.display();
         let config = format!(

@@ -22,8 +22,7 @@ pub fn walk(call: &Call) -> Turn {
 
 /// Adds `node` to the trail, runs `script`, and gives `verdict`.
 pub fn turn(node: &str, verdict: &str, script: &str) -> Turn {
-    Turn::answer(review(verdict, &format!("from {node}")))
-        .after_running(format!("echo {node} >>trail\n{script}"))
+    Turn::answer(review(verdict, &format!("from {node}"))).after_running(format!("echo {node} >>trail\n{script}"))
 }
 
 /// A node that rejects or breaks fails the run, with the reason `NODE_failed`.

@@ -48,15 +48,7 @@ struct Check<'a> {
 impl<'a> From<&'a Context> for Check<'a> {
     fn from(context: &'a Context) -> Self {
         match context {
-            Context::CheckRun {
-                database_id,
-                name,
-                status,
-                conclusion,
-                details_url,
-                check_suite,
-                is_required,
-            } => {
+            Context::CheckRun { database_id, name, status, conclusion, details_url, check_suite, is_required } => {
                 let run = &check_suite["workflowRun"];
                 let workflow = [run["workflow"]["name"].as_str(), run["event"].as_str()];
                 let verdict = match conclusion.as_deref().filter(|_| status == "COMPLETED") {
@@ -64,14 +56,7 @@ impl<'a> From<&'a Context> for Check<'a> {
                     Some("SUCCESS" | "NEUTRAL" | "SKIPPED") => Verdict::Passed,
                     Some(_) => Verdict::Failed,
                 };
-                Self {
-                    name,
-                    url: details_url,
-                    run: *database_id,
-                    workflow,
-                    is_required: *is_required,
-                    verdict,
-                }
+                Self { name, url: details_url, run: *database_id, workflow, is_required: *is_required, verdict }
             }
             Context::StatusContext { context, state, target_url, is_required } => {
                 let verdict = match state.as_str() {

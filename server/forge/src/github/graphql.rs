@@ -59,9 +59,7 @@ mod tests {
             data::<u64>(&Reply::example(200, &[], &body.to_string()), "/n").unwrap_err()
         };
         assert!(matches!(answer("RATE_LIMITED", "Slow down"), Error::Passing { retry_after: Some(_), .. }));
-        assert!(
-            matches!(answer("FORBIDDEN", "Not yours"), Error::Denied(words) if words.ends_with("Not yours"))
-        );
+        assert!(matches!(answer("FORBIDDEN", "Not yours"), Error::Denied(words) if words.ends_with("Not yours")));
         assert!(matches!(answer("UNPROCESSABLE", "Base branch was modified."), Error::Passing { .. }));
         assert!(matches!(answer("UNPROCESSABLE", "Pull Request is not mergeable"), Error::Refused(_)));
         assert_eq!(data::<u64>(&Reply::example(200, &[], r#"{"data":{"n":1}}"#), "/n").unwrap(), 1);

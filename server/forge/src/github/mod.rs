@@ -21,7 +21,7 @@ use crate::{Access, Comment, Error, Feedback, Forge, Pull, Readiness, Result, St
 
 const MAX_TITLE: usize = 256;
 
-const VIEWER: &str = "query Viewer { viewer { databaseId } }";
+const VIEWER: &str = "query Viewer { viewer { id } }";
 const UPDATE_BRANCH: &str = "mutation UpdateBranch($id: ID!, $head: GitObjectID!) {
   updatePullRequestBranch(input: {pullRequestId: $id, expectedHeadOid: $head, updateMethod: MERGE}) {
     clientMutationId
@@ -33,8 +33,7 @@ const MERGE: &str = "mutation Merge($id: ID!, $head: GitObjectID!, $method: Pull
 const ENQUEUE: &str = "mutation Enqueue($id: ID!, $head: GitObjectID!) {
   enqueuePullRequest(input: {pullRequestId: $id, expectedHeadOid: $head}) { clientMutationId }
 }";
-const DEQUEUE: &str =
-    "mutation Dequeue($id: ID!) { dequeuePullRequest(input: {id: $id}) { clientMutationId } }";
+const DEQUEUE: &str = "mutation Dequeue($id: ID!) { dequeuePullRequest(input: {id: $id}) { clientMutationId } }";
 
 pub struct GitHub {
     api: Api,
@@ -60,13 +59,7 @@ impl Forge for GitHub {
             ]
         })?;
         let repo = format!("/repos/{}/{}", segment(owner), segment(name));
-        Ok(Self {
-            api,
-            graphql_url: http::parse(&graphql_url)?,
-            owner: owner.into(),
-            name: name.into(),
-            repo,
-        })
+        Ok(Self { api, graphql_url: http::parse(&graphql_url)?, owner: owner.into(), name: name.into(), repo })
     }
 
     fn inert_title(title: &str) -> String {
@@ -92,10 +85,7 @@ impl Forge for GitHub {
         let reply = self.api.send(Method::POST, &format!("{}/pulls", self.repo), &request).await?;
         if reply.status == StatusCode::UNPROCESSABLE_ENTITY {
             let complaint = reply.complaint();
-            if ["already exists", "field head", "Head sha can't be blank"]
-                .iter()
-                .any(|it| complaint.contains(it))
-            {
+            if ["already exists", "field head", "Head sha can't be blank"].iter().any(|it| complaint.contains(it)) {
                 return Err(Error::passing(complaint));
             }
         }
@@ -140,8 +130,7 @@ impl Forge for GitHub {
         // In this order, the review of each inline comment is among the reviews.
         let inline = self.api.list(&format!("{}/comments", self.pull_path(number)), &[]).await?;
         let reviews = self.api.list(&format!("{}/reviews", self.pull_path(number)), &[]).await?;
-        from_writers(rest::published(comments, reviews, inline), |user, login| self.may_write(user, login))
-            .await
+        from_writers(rest::published(comments, reviews, inline), |user, login| self.may_write(user, login)).await
     }
 
     async fn update_branch(&self, number: u64, head: &str) -> Result<()> {
@@ -163,9 +152,7 @@ impl Forge for GitHub {
             self.mutate(ENQUEUE, json!({"id": id, "head": head})).await
         } else {
             let method = repository.merge_method().ok_or_else(|| {
-                Error::Refused(
-                    "the repository's settings and the base branch's rules leave no merge method".into(),
-                )
+                Error::Refused("the repository's settings and the base branch's rules leave no merge method".into())
             })?;
             self.mutate(MERGE, json!({"id": id, "head": head, "method": method})).await
         };
@@ -181,25 +168,23 @@ impl Forge for GitHub {
             return Ok(());
         }
         match self.mutate(DEQUEUE, json!({"id": pull.id})).await {
-            Err(Error::Refused(_)) if !self.state(number, None).await?.pull_request.is_in_merge_queue => {
-                Ok(())
-            }
+            Err(Error::Refused(_)) if !self.state(number, None).await?.pull_request.is_in_merge_queue => Ok(()),
             other => other,
         }
     }
 
     async fn own_comments(&self, discussion: Discussion) -> Result<Vec<Comment>> {
         // REST's `/user` refuses an app's token.
-        let me: u64 = self.graphql(VIEWER, json!({}), "/viewer/databaseId").await?;
+        let me: String = self.graphql(VIEWER, json!({}), "/viewer/id").await?;
         let comments: Vec<rest::Remark> = self.api.list(&self.comments_path(discussion), &[]).await?;
-        let own =
-            comments.into_iter().filter(|comment| comment.user.as_ref().is_some_and(|user| user.id == me));
+        let own = comments
+            .into_iter()
+            .filter(|comment| comment.user.as_ref().is_some_and(|user| user.node_id.as_ref() == Some(&me)));
         Ok(own.map(rest::Remark::into_comment).collect())
     }
 
     async fn post_comment(&self, discussion: Discussion, body: &str) -> Result<Comment> {
-        let reply =
-            self.api.send(Method::POST, &self.comments_path(discussion), &json!({"body": body})).await?;
+        let reply = self.api.send(Method::POST, &self.comments_path(discussion), &json!({"body": body})).await?;
         reply.created().map(rest::Remark::into_comment)
     }
 
@@ -213,8 +198,7 @@ impl GitHub {
     async fn protected_checks(&self, branch: &str) -> Result<Vec<String>> {
         let path = format!("{}/branches/{}", self.repo, segment(branch));
         let branch = self.api.find::<serde_json::Value>(&path).await?.unwrap_or_default();
-        let names =
-            branch["protection"]["required_status_checks"]["contexts"].as_array().into_iter().flatten();
+        let names = branch["protection"]["required_status_checks"]["contexts"].as_array().into_iter().flatten();
         Ok(names.filter_map(|name| name.as_str().map(String::from)).collect())
     }
 
@@ -227,11 +211,7 @@ impl GitHub {
     /// A 404 is GitHub's answer for a name that is no user's, such as some apps'.
     async fn may_write(&self, user: u64, login: String) -> Result<bool> {
         let path = format!("{}/collaborators/{}/permission", self.repo, segment(&login));
-        Ok(self
-            .api
-            .find::<rest::Permission>(&path)
-            .await?
-            .is_some_and(|permission| permission.lets_write(user)))
+        Ok(self.api.find::<rest::Permission>(&path).await?.is_some_and(|permission| permission.lets_write(user)))
     }
 
     async fn graphql<T: DeserializeOwned>(&self, query: &str, variables: Value, pointer: &str) -> Result<T> {

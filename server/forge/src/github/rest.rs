@@ -37,9 +37,7 @@ struct Repository {
 impl PullRequest {
     /// GitHub ignores a filter that it cannot resolve, and an owner's fork may have a branch of the same name.
     pub fn joins(&self, head: &str, base: Option<&str>) -> bool {
-        self.head.branch == head
-            && base.is_none_or(|base| self.base.branch == base)
-            && self.head.repo == self.base.repo
+        self.head.branch == head && base.is_none_or(|base| self.base.branch == base) && self.head.repo == self.base.repo
     }
 
     pub fn into_pull(self) -> Result<Pull> {
@@ -50,14 +48,7 @@ impl PullRequest {
             (None, _) => PullState::Open,
         };
         let body = self.body.unwrap_or_default();
-        Ok(Pull {
-            number: self.number,
-            url: self.html_url,
-            title: self.title,
-            body,
-            head: self.head.sha,
-            state,
-        })
+        Ok(Pull { number: self.number, url: self.html_url, title: self.title, body, head: self.head.sha, state })
     }
 
     pub fn scope(&self) -> Result<ReviewScope> {
@@ -78,6 +69,8 @@ impl PullRequest {
 #[derive(Deserialize)]
 pub struct User {
     pub id: u64,
+    /// What GraphQL calls its `id`.
+    pub node_id: Option<String>,
     login: String,
 }
 
@@ -90,8 +83,7 @@ pub struct Permission {
 impl Permission {
     /// The look-up goes by name, and a name can pass to another account. Maintainers are reported as `write`.
     pub fn lets_write(&self, user: u64) -> bool {
-        matches!(self.permission.as_str(), "write" | "admin")
-            && self.user.as_ref().is_some_and(|it| it.id == user)
+        matches!(self.permission.as_str(), "write" | "admin") && self.user.as_ref().is_some_and(|it| it.id == user)
     }
 }
 
@@ -113,11 +105,7 @@ pub struct Remark {
 
 impl Remark {
     pub fn into_comment(self) -> Comment {
-        Comment {
-            id: self.id.to_string(),
-            url: self.html_url.unwrap_or_default(),
-            body: self.body.unwrap_or_default(),
-        }
+        Comment { id: self.id.to_string(), url: self.html_url.unwrap_or_default(), body: self.body.unwrap_or_default() }
     }
 
     fn into_feedback(self, kind: &str) -> Option<(u64, Feedback)> {
@@ -131,11 +119,7 @@ impl Remark {
 }
 
 /// All that has been published, with its authors' IDs. The token's user is shown their own pending reviews too.
-pub fn published(
-    comments: Vec<Remark>,
-    mut reviews: Vec<Remark>,
-    mut inline: Vec<Remark>,
-) -> Vec<(u64, Feedback)> {
+pub fn published(comments: Vec<Remark>, mut reviews: Vec<Remark>, mut inline: Vec<Remark>) -> Vec<(u64, Feedback)> {
     for pending in reviews.extract_if(.., |review| review.state.as_deref() == Some("PENDING")) {
         inline.retain(|comment| comment.pull_request_review_id != Some(pending.id));
     }
@@ -165,10 +149,7 @@ mod tests {
         ]);
         let found = published(Vec::new(), from_value(reviews).unwrap(), from_value(inline).unwrap());
         let found = Vec::from_iter(found.iter().map(|(_, it)| (&*it.id, &*it.body, it.location.as_deref())));
-        assert_eq!(
-            found,
-            [("review:2", WORDLESS_CHANGE_REQUEST, None), ("review_comment:4", "Why?", Some("a.rs:9"))]
-        );
+        assert_eq!(found, [("review:2", WORDLESS_CHANGE_REQUEST, None), ("review_comment:4", "Why?", Some("a.rs:9"))]);
     }
 
     #[test]
@@ -177,9 +158,6 @@ mod tests {
             let answer = json!({"permission": permission, "user": {"id": id, "login": "reviewer"}});
             from_value::<Permission>(answer).unwrap().lets_write(5)
         };
-        assert_eq!(
-            [lets_write("write", 5), lets_write("read", 5), lets_write("admin", 6)],
-            [true, false, false]
-        );
+        assert_eq!([lets_write("write", 5), lets_write("read", 5), lets_write("admin", 6)], [true, false, false]);
     }
 }

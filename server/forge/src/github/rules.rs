@@ -51,18 +51,15 @@ struct RequiredCheck {
 impl BaseRef {
     pub fn required_checks(&self) -> impl Iterator<Item = &str> {
         let protected = self.ref_update_rule.iter().flat_map(|rule| &rule.required_status_check_contexts);
-        let ruled =
-            self.parameters().flat_map(|rule| &rule.required_status_checks).map(|check| &check.context);
+        let ruled = self.parameters().flat_map(|rule| &rule.required_status_checks).map(|check| &check.context);
         protected.flatten().flatten().chain(ruled).map(String::as_str)
     }
 
     /// Whether, once the checks have passed, a missing approval is all that can block a pull request.
     pub fn asks_only_for_approval(&self) -> bool {
-        let asks_for_approval = self.protects(|rule| {
-            rule.required_approving_review_count.unwrap_or(0) > 0 || rule.requires_code_owner_reviews
-        }) || self
-            .parameters()
-            .any(|rule| rule.required_approving_review_count > 0 || rule.require_code_owner_review);
+        let asks_for_approval = self
+            .protects(|rule| rule.required_approving_review_count.unwrap_or(0) > 0 || rule.requires_code_owner_reviews)
+            || self.parameters().any(|rule| rule.required_approving_review_count > 0 || rule.require_code_owner_review);
         let asks_for_more = self.protects(|rule| {
             rule.requires_conversation_resolution || rule.requires_linear_history || rule.requires_signatures
         }) || self.parameters().any(|rule| rule.required_review_thread_resolution)

@@ -34,7 +34,7 @@ pub struct PullRequest {
     is_draft: bool,
     base_ref_name: Option<String>,
     base_ref: Option<BaseRef>,
-    timeline_items: Nodes<RemovalEvent>,
+    timeline_items: Option<Nodes<RemovalEvent>>,
     commits: Nodes<PullCommit>,
 }
 
@@ -113,7 +113,7 @@ impl PullRequest {
             ("CLOSED", _) => PullState::Closed,
             _ => PullState::Open,
         };
-        let removal = self.timeline_items.nodes.last().map(|event| Removal {
+        let removal = self.timeline_items.as_ref().and_then(|events| events.nodes.last()).map(|event| Removal {
             id: event.id.clone(),
             reason: event.reason.clone().unwrap_or_else(|| "GitHub gave no reason".into()),
         });
@@ -151,19 +151,16 @@ impl PullRequest {
         if self.mergeable != "MERGEABLE" {
             return waiting(format!("GitHub to work out whether it can be merged ({})", self.mergeable));
         }
-        let lacks_approval =
-            matches!(self.review_decision.as_deref(), Some("REVIEW_REQUIRED" | "CHANGES_REQUESTED"));
+        let lacks_approval = matches!(self.review_decision.as_deref(), Some("REVIEW_REQUIRED" | "CHANGES_REQUESTED"));
         match self.merge_state_status.as_str() {
             "BEHIND" if !self.is_merge_queue_enabled => Readiness::Behind,
-            "BLOCKED" | "BEHIND" if lacks_approval && base.asks_only_for_approval() => {
-                Readiness::NeedsApproval
-            }
+            "BLOCKED" | "BEHIND" if lacks_approval && base.asks_only_for_approval() => Readiness::NeedsApproval,
             "BLOCKED" | "BEHIND" if lacks_approval => {
                 waiting("an approval, and whatever else the base branch's rules ask for (BLOCKED)")
             }
-            "BLOCKED" => waiting(
-                "the base branch's rules to be met, such as signed commits or resolved conversations (BLOCKED)",
-            ),
+            "BLOCKED" => {
+                waiting("the base branch's rules to be met, such as signed commits or resolved conversations (BLOCKED)")
+            }
             "CLEAN" | "UNSTABLE" | "HAS_HOOKS" | "BEHIND" => Readiness::Ready,
             other => waiting(format!("GitHub's merge state to change from {other}")),
         }
@@ -223,14 +220,9 @@ mod tests {
     fn counts_the_newest_required_checks_of_the_head() {
         check(json!({}), &[run(1, "lint", Some("FAILURE"), false), run(2, "docs", None, false)], "Ready");
         check(json!({}), &[run(1, "test", Some("TIMED_OUT"), true)], "ChecksFailed");
-        check(
-            json!({}),
-            &[run(2, "test", None, true), run(1, "test", Some("FAILURE"), true)],
-            "checks: test",
-        );
+        check(json!({}), &[run(2, "test", None, true), run(1, "test", Some("FAILURE"), true)], "checks: test");
         check(json!({"headRefOid": "newer"}), &[run(1, "test", Some("SUCCESS"), true)], "last push");
-        let status =
-            json!({"__typename": "StatusContext", "context": "test", "state": "ERROR", "isRequired": true});
+        let status = json!({"__typename": "StatusContext", "context": "test", "state": "ERROR", "isRequired": true});
         check(json!({}), &[status, run(1, "test", Some("SUCCESS"), true)], "ChecksFailed");
     }
 
@@ -248,7 +240,8 @@ mod tests {
 
     #[test]
     fn blames_approval_only_when_nothing_else_can_block() {
-        let blocked = |base| json!({"mergeStateStatus": "BLOCKED", "reviewDecision": "REVIEW_REQUIRED", "baseRef": base});
+        let blocked =
+            |base| json!({"mergeStateStatus": "BLOCKED", "reviewDecision": "REVIEW_REQUIRED", "baseRef": base});
         let approval = json!({"requiredApprovingReviewCount": 1});
         check(blocked(json!({"refUpdateRule": approval})), &[], "NeedsApproval");
         check(blocked(ruleset("PULL_REQUEST", approval)), &[], "NeedsApproval");
@@ -263,9 +256,6 @@ mod tests {
         let method = |base| repository(json!({"baseRef": base})).merge_method();
         assert_eq!(method(json!({})), Some("MERGE"));
         assert_eq!(method(ruleset("REQUIRED_LINEAR_HISTORY", Value::Null)), Some("SQUASH"));
-        assert_eq!(
-            method(ruleset("PULL_REQUEST", json!({"allowedMergeMethods": ["REBASE"]}))),
-            Some("REBASE")
-        );
+        assert_eq!(method(ruleset("PULL_REQUEST", json!({"allowedMergeMethods": ["REBASE"]}))), Some("REBASE"));
     }
 }

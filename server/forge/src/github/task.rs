@@ -46,12 +46,7 @@ struct Commit {
 }
 
 /// Gives `{initialInput, source}`. An issue's source is the default branch's tip, unless `branch` or `revision` is given.
-pub async fn resolve_task(
-    url: &str,
-    branch: Option<&str>,
-    revision: Option<&str>,
-    access: &Access,
-) -> Result<Value> {
+pub async fn resolve_task(url: &str, branch: Option<&str>, revision: Option<&str>, access: &Access) -> Result<Value> {
     let kind = ForgeKind::GitHub;
     let (project, discussion) = Discussion::parse(url, kind, kind.public_base()).ok_or_else(|| {
         Error::Refused("a task must be the address of an issue or a pull request on github.com".into())
@@ -82,15 +77,9 @@ impl GitHub {
         let branch = branch.map_or(repository.default_branch.as_str(), str::trim);
         let commit: Commit = match revision {
             Some(revision) => self.api.get(&format!("{repo}/commits/{}", ref_path(revision.trim())?)).await?,
-            None => {
-                self.api
-                    .get::<Reference>(&format!("{repo}/git/ref/heads/{}", ref_path(branch)?))
-                    .await?
-                    .object
-            }
+            None => self.api.get::<Reference>(&format!("{repo}/git/ref/heads/{}", ref_path(branch)?)).await?.object,
         };
-        let context =
-            json!({"title": issue.title, "body": issue.body.unwrap_or_default(), "reviewScope": {}});
+        let context = json!({"title": issue.title, "body": issue.body.unwrap_or_default(), "reviewScope": {}});
         Ok(json!({
             "initialInput": {"url": url, "context": context},
             "source": {"repository": repository.full_name, "branch": branch, "revision": commit.sha},
@@ -101,12 +90,10 @@ impl GitHub {
         let pull: rest::PullRequest = self.api.get(&self.pull_path(number)).await?;
         let scope = pull.scope()?;
         let pointer = "/repository/pullRequest/closingIssuesReferences/nodes";
-        let linked: Vec<LinkedIssue> =
-            self.graphql(LINKED_ISSUES, self.pull_variables(number), pointer).await?;
+        let linked: Vec<LinkedIssue> = self.graphql(LINKED_ISSUES, self.pull_variables(number), pointer).await?;
         let url = format!("{}/{}/pull/{number}", ForgeKind::GitHub.public_base(), scope.base_repository);
         let body = pull.body.unwrap_or_default();
-        let context =
-            json!({"title": pull.title, "body": body, "reviewScope": scope, "linkedIssues": linked});
+        let context = json!({"title": pull.title, "body": body, "reviewScope": scope, "linkedIssues": linked});
         Ok(json!({
             "initialInput": {"url": url, "context": context},
             "source": {"repository": scope.base_repository, "branch": scope.base_branch, "revision": scope.head_revision},

@@ -14,9 +14,7 @@ use self::notes::{Member, Note, Reviewer, Thread, User};
 use self::state::{MergeRequest, Pipeline, Settings};
 use crate::http::{Api, segment};
 use crate::shared::{from_writers, judge_refused_merge, only_pull};
-use crate::{
-    Access, Comment, Error, FailedCheck, Feedback, Forge, Pull, PullState, Readiness, Result, Status,
-};
+use crate::{Access, Comment, Error, FailedCheck, Feedback, Forge, Pull, PullState, Readiness, Result, Status};
 
 pub struct GitLab {
     api: Api,
@@ -42,11 +40,7 @@ impl Forge for GitLab {
     fn connect(project: &Project, access: &Access) -> Result<Self> {
         let Project { base, repository, .. } = project;
         let api = Api::new(&format!("{base}/api/v4"), access, |token| vec![("private-token", token.into())])?;
-        Ok(Self {
-            api,
-            project: format!("/projects/{}", segment(repository)),
-            web_url: format!("{base}/{repository}"),
-        })
+        Ok(Self { api, project: format!("/projects/{}", segment(repository)), web_url: format!("{base}/{repository}") })
     }
 
     fn inert_title(title: &str) -> String {
@@ -60,16 +54,13 @@ impl Forge for GitLab {
     async fn find_pull(&self, head: &str, base: Option<&str>) -> Result<Option<Pull>> {
         let mut query = vec![("state", "all"), ("source_branch", head)];
         query.extend(base.map(|base| ("target_branch", base)));
-        let found: Vec<MergeRequest> =
-            self.api.list(&format!("{}/merge_requests", self.project), &query).await?;
+        let found: Vec<MergeRequest> = self.api.list(&format!("{}/merge_requests", self.project), &query).await?;
         only_pull(found.into_iter().filter(|it| it.joins(head, base)).map(MergeRequest::into_pull).collect())
     }
 
     async fn open_pull(&self, head: &str, base: &str, title: &str, body: &str) -> Result<Pull> {
-        let request =
-            json!({"source_branch": head, "target_branch": base, "title": title, "description": body});
-        let reply =
-            self.api.send(Method::POST, &format!("{}/merge_requests", self.project), &request).await?;
+        let request = json!({"source_branch": head, "target_branch": base, "title": title, "description": body});
+        let reply = self.api.send(Method::POST, &format!("{}/merge_requests", self.project), &request).await?;
         if reply.status.is_client_error() {
             let complaint = reply.complaint();
             let says = |words| complaint.to_lowercase().contains(words);
@@ -96,16 +87,9 @@ impl Forge for GitLab {
         let head = request.sha.clone().ok_or_else(still_preparing)?;
         let (state, base) = (request.pull_state(), Some(request.target_branch.clone()));
         if state != PullState::Open {
-            return Ok(Status {
-                head,
-                base,
-                state,
-                readiness: request.readiness(&settings, None),
-                last_removal: None,
-            });
+            return Ok(Status { head, base, state, readiness: request.readiness(&settings, None), last_removal: None });
         }
-        let readiness =
-            if is_queued { Readiness::Queued } else { self.readiness(&request, &settings).await? };
+        let readiness = if is_queued { Readiness::Queued } else { self.readiness(&request, &settings).await? };
         let notes = if settings.has_trains() { self.notes(number).await? } else { Vec::new() };
         let last_removal = notes.into_iter().rev().find_map(Note::into_removal);
         Ok(Status { head, base, state, readiness, last_removal })
@@ -118,8 +102,7 @@ impl Forge for GitLab {
     async fn feedback(&self, number: u64) -> Result<Vec<Feedback>> {
         let notes = self.notes(number).await?.into_iter().filter_map(Note::into_feedback);
         // Older versions have no such list, and no way to request changes.
-        let reviewers =
-            self.api.find::<Vec<Reviewer>>(&format!("{}/reviewers", self.pull_path(number))).await?;
+        let reviewers = self.api.find::<Vec<Reviewer>>(&format!("{}/reviewers", self.pull_path(number))).await?;
         let reviews = reviewers.into_iter().flatten().filter_map(Reviewer::into_feedback);
         from_writers(notes.chain(reviews).collect(), |user, _| self.may_write(user)).await
     }
@@ -155,9 +138,7 @@ impl Forge for GitLab {
             // Its name before GitLab 19.5, which answers 201 even when it has cancelled nothing.
             reply = cancel("cancel_merge_when_pipeline_succeeds").await?;
         }
-        if self.is_on_train(number).await?
-            && self.merge_request(number).await?.pull_state() == PullState::Open
-        {
+        if self.is_on_train(number).await? && self.merge_request(number).await?.pull_state() == PullState::Open {
             reply.success()?;
             return Err(Error::passing("the merge request is still on the merge train"));
         }
@@ -188,10 +169,8 @@ impl Forge for GitLab {
                 return Err(Error::Refused("the project that the merge request came from is gone".into()));
             }
         };
-        let (base_revision, head_revision) = request
-            .diff_refs
-            .and_then(|diff| diff.start_sha.zip(diff.head_sha))
-            .ok_or_else(still_preparing)?;
+        let (base_revision, head_revision) =
+            request.diff_refs.and_then(|diff| diff.start_sha.zip(diff.head_sha)).ok_or_else(still_preparing)?;
         Ok(ReviewScope {
             base_repository,
             base_branch: request.target_branch,
@@ -247,8 +226,7 @@ impl GitLab {
 
     /// Oldest first.
     async fn notes(&self, number: u64) -> Result<Vec<Note>> {
-        let threads: Vec<Thread> =
-            self.api.list(&format!("{}/discussions", self.pull_path(number)), &[]).await?;
+        let threads: Vec<Thread> = self.api.list(&format!("{}/discussions", self.pull_path(number)), &[]).await?;
         let mut notes = Vec::from_iter(threads.into_iter().flat_map(|thread| thread.notes));
         notes.sort_by_key(|note| note.id);
         Ok(notes)

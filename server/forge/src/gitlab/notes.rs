@@ -38,8 +38,7 @@ struct Position {
 impl Note {
     pub fn into_feedback(self) -> Option<(u64, Feedback)> {
         let kind = if self.position.is_some() { "review_comment" } else { "issue_comment" };
-        let location =
-            self.position.and_then(|at| location(at.new_path.or(at.old_path), at.new_line.or(at.old_line)));
+        let location = self.position.and_then(|at| location(at.new_path.or(at.old_path), at.new_line.or(at.old_line)));
         let (id, author) = (format!("{kind}:{}", self.id), self.author.username);
         (!self.system).then_some((self.author.id, Feedback { id, author, body: self.body, location }))
     }
@@ -50,9 +49,8 @@ impl Note {
             .iter()
             .find_map(|verb| self.body.strip_prefix(verb).filter(|_| self.system))?
             .split_once(" this merge request from the merge train")?;
-        let reason = rest
-            .strip_prefix(" because ")
-            .map_or_else(|| format!("{} removed it", self.author.username), Into::into);
+        let reason =
+            rest.strip_prefix(" because ").map_or_else(|| format!("{} removed it", self.author.username), Into::into);
         Some(Removal { id: self.id.to_string(), reason })
     }
 }
@@ -83,8 +81,7 @@ pub struct Member {
 
 impl Member {
     pub fn lets_write(&self, user: u64) -> bool {
-        let is_active =
-            self.state == "active" && self.membership_state.as_deref().is_none_or(|it| it == "active");
+        let is_active = self.state == "active" && self.membership_state.as_deref().is_none_or(|it| it == "active");
         self.id == user && self.access_level >= DEVELOPER && is_active
     }
 }
@@ -99,8 +96,7 @@ mod tests {
     fn a_system_note_is_no_feedback_and_a_comment_is_no_removal() {
         let body = "removed this merge request from the merge train because the pipeline did not succeed";
         let note = |system| -> Note {
-            from_value(json!({"id": 7, "body": body, "system": system, "author": {"id": 5, "username": "a"}}))
-                .unwrap()
+            from_value(json!({"id": 7, "body": body, "system": system, "author": {"id": 5, "username": "a"}})).unwrap()
         };
         let removal = Removal { id: "7".into(), reason: "the pipeline did not succeed".into() };
         assert_eq!((note(true).into_removal(), note(false).into_removal()), (Some(removal), None));
@@ -111,9 +107,7 @@ mod tests {
     #[test]
     fn only_an_active_developer_or_above_writes() {
         let writes = |level, state| {
-            from_value::<Member>(json!({"id": 5, "access_level": level, "state": state}))
-                .unwrap()
-                .lets_write(5)
+            from_value::<Member>(json!({"id": 5, "access_level": level, "state": state})).unwrap().lets_write(5)
         };
         assert_eq!([writes(30, "active"), writes(20, "active"), writes(50, "blocked")], [true, false, false]);
     }

@@ -68,12 +68,7 @@ impl Pipeline {
 
     fn as_failure(&self) -> Readiness {
         let name = format!("pipeline {} ({})", self.id, self.status);
-        Readiness::ChecksFailed(vec![FailedCheck {
-            name,
-            url: self.web_url.clone(),
-            is_required: true,
-            job: None,
-        }])
+        Readiness::ChecksFailed(vec![FailedCheck { name, url: self.web_url.clone(), is_required: true, job: None }])
     }
 
     fn as_wait(&self) -> Readiness {
@@ -83,9 +78,7 @@ impl Pipeline {
 
 impl MergeRequest {
     pub fn joins(&self, head: &str, base: Option<&str>) -> bool {
-        self.source_branch == head
-            && base.is_none_or(|base| self.target_branch == base)
-            && !self.is_from_fork()
+        self.source_branch == head && base.is_none_or(|base| self.target_branch == base) && !self.is_from_fork()
     }
 
     pub fn is_from_fork(&self) -> bool {
@@ -100,10 +93,7 @@ impl MergeRequest {
         match self.state.as_str() {
             // A fast-forward makes no commit of its own.
             "merged" => PullState::Merged(
-                self.merge_commit_sha
-                    .clone()
-                    .or_else(|| self.squash_commit_sha.clone())
-                    .unwrap_or_else(|| self.head()),
+                self.merge_commit_sha.clone().or_else(|| self.squash_commit_sha.clone()).unwrap_or_else(|| self.head()),
             ),
             "closed" => PullState::Closed,
             _ => PullState::Open,
@@ -191,25 +181,21 @@ mod tests {
             ("need_rebase", true, None, "Conflict"),
             ("novel", false, None, "from novel"),
         ] {
-            let settings = json!({"only_allow_merge_if_pipeline_succeeds": needs_pipeline, "path_with_namespace": "a/b"});
+            let settings =
+                json!({"only_allow_merge_if_pipeline_succeeds": needs_pipeline, "path_with_namespace": "a/b"});
             let pipeline: Option<Pipeline> = pipeline.map(|status| {
-                from_value(json!({"id": 9, "sha": "head", "ref": "run", "status": status, "web_url": ""}))
-                    .unwrap()
+                from_value(json!({"id": 9, "sha": "head", "ref": "run", "status": status, "web_url": ""})).unwrap()
             });
             let request = request(json!({"detailed_merge_status": status}));
-            let readiness =
-                format!("{:?}", request.readiness(&from_value(settings).unwrap(), pipeline.as_ref()));
+            let readiness = format!("{:?}", request.readiness(&from_value(settings).unwrap(), pipeline.as_ref()));
             assert!(readiness.contains(expected), "{status}: {readiness}");
         }
     }
 
     #[test]
     fn names_the_commit_of_each_kind_of_merge() {
-        for (merge, squash, expected) in
-            [(Some("m"), Some("s"), "m"), (None, Some("s"), "s"), (None, None, "head")]
-        {
-            let merged =
-                request(json!({"state": "merged", "merge_commit_sha": merge, "squash_commit_sha": squash}));
+        for (merge, squash, expected) in [(Some("m"), Some("s"), "m"), (None, Some("s"), "s"), (None, None, "head")] {
+            let merged = request(json!({"state": "merged", "merge_commit_sha": merge, "squash_commit_sha": squash}));
             assert_eq!(merged.pull_state(), PullState::Merged(expected.into()));
         }
     }

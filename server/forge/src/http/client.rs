@@ -22,15 +22,11 @@ pub fn build(network: &BTreeMap<String, String>) -> Result<Client> {
         .connect_timeout(CONNECT_TIMEOUT)
         .timeout(CALL_TIMEOUT)
         .no_proxy();
-    if let Some((name, address)) =
-        ["https_proxy", "all_proxy"].iter().find_map(|name| network.get_key_value(*name))
-    {
+    if let Some((name, address)) = ["https_proxy", "all_proxy"].iter().find_map(|name| network.get_key_value(*name)) {
         // The address may hold a password, so the message leaves it out.
-        let proxy = Proxy::all(address).map_err(|error| {
-            Error::Refused(format!("cannot use {name}: {}", causes(&error.without_url())))
-        })?;
-        builder = builder
-            .proxy(proxy.no_proxy(network.get("no_proxy").and_then(|hosts| NoProxy::from_string(hosts))));
+        let proxy = Proxy::all(address)
+            .map_err(|error| Error::Refused(format!("cannot use {name}: {}", causes(&error.without_url()))))?;
+        builder = builder.proxy(proxy.no_proxy(network.get("no_proxy").and_then(|hosts| NoProxy::from_string(hosts))));
     }
     for root in roots(network.get("SSL_CERT_FILE"))? {
         builder = builder.add_root_certificate(root);

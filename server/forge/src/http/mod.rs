@@ -35,19 +35,14 @@ pub struct Api {
 
 impl Api {
     /// `headers` turns the token into the headers of every request.
-    pub fn new(
-        root: &str,
-        access: &Access,
-        headers: fn(&str) -> Vec<(&'static str, String)>,
-    ) -> Result<Self> {
+    pub fn new(root: &str, access: &Access, headers: fn(&str) -> Vec<(&'static str, String)>) -> Result<Self> {
         let token = access.token.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
         if token.is_empty() {
             return Err(Error::Denied("there is no token for the forge".into()));
         }
         let headers = headers(token).into_iter().map(|(name, value)| {
-            let mut value = HeaderValue::try_from(value).map_err(|_| {
-                Error::Denied("the token has a line break or a control character in it".into())
-            })?;
+            let mut value = HeaderValue::try_from(value)
+                .map_err(|_| Error::Denied("the token has a line break or a control character in it".into()))?;
             value.set_sensitive(true);
             Ok((HeaderName::from_static(name), value))
         });
@@ -144,13 +139,7 @@ impl Api {
     }
 
     /// Follows redirects within the forge, as after a repository's renaming, unless they would change the method.
-    async fn request(
-        &self,
-        method: &Method,
-        url: &Url,
-        body: Option<&Value>,
-        etag: Option<&str>,
-    ) -> Result<Response> {
+    async fn request(&self, method: &Method, url: &Url, body: Option<&Value>, etag: Option<&str>) -> Result<Response> {
         let mut target = url.clone();
         for _ in 0..=MAX_REDIRECTS {
             let mut request = self.client.request(method.clone(), target).headers(self.headers.clone());
@@ -177,9 +166,7 @@ impl Api {
             return Err(Error::Refused(format!("{call} is redirected to {origin}, and is not sent again")));
         }
         let mut body = Vec::new();
-        while let Some(chunk) =
-            response.chunk().await.map_err(|error| unreachable_forge(method, url, error))?
-        {
+        while let Some(chunk) = response.chunk().await.map_err(|error| unreachable_forge(method, url, error))? {
             body.extend_from_slice(&chunk);
             if body.len() > MAX_BODY {
                 return Err(Error::Refused(format!("the answer to {call} is over {} MiB", MAX_BODY >> 20)));

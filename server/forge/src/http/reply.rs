@@ -136,10 +136,7 @@ fn words(json: &Value) -> String {
         Value::String(text) => text.clone(),
         Value::Array(items) => Vec::from_iter(items.iter().map(words)).join("; "),
         Value::Object(fields) => fields.get("message").map_or_else(
-            || {
-                Vec::from_iter(fields.iter().map(|(name, value)| format!("{name} {}", words(value))))
-                    .join(", ")
-            },
+            || Vec::from_iter(fields.iter().map(|(name, value)| format!("{name} {}", words(value)))).join(", "),
             words,
         ),
         other => other.to_string(),
@@ -152,10 +149,7 @@ impl Reply {
         Self {
             call: "GET forge.test/x".into(),
             token: "made-up-token".into(),
-            headers: headers
-                .iter()
-                .map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()))
-                .collect(),
+            headers: headers.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect(),
             body: body.into(),
             status: StatusCode::from_u16(status).unwrap(),
         }
@@ -174,10 +168,7 @@ mod tests {
             other => panic!("{other:?}"),
         };
         assert_eq!(pause(screen(403, &[("retry-after", "7")], "")), Some(7));
-        assert_eq!(
-            pause(screen(403, &[], r#"{"message":"You have exceeded a secondary rate limit"}"#)),
-            Some(60)
-        );
+        assert_eq!(pause(screen(403, &[], r#"{"message":"You have exceeded a secondary rate limit"}"#)), Some(60));
         assert_eq!(pause(screen(429, &[], "Retry later")), Some(60));
         assert_eq!(pause(screen(502, &[], "<html>")), None);
         let plenty_left = [("x-ratelimit-remaining", "4999"), ("x-ratelimit-reset", "1030")];
@@ -188,22 +179,15 @@ mod tests {
     #[test]
     fn pauses_until_the_reset_within_reason() {
         for (reset, seconds) in [("1030", 30), ("900", 1), ("99999999999", 3600)] {
-            let reply =
-                Reply::example(403, &[("x-ratelimit-remaining", "0"), ("x-ratelimit-reset", reset)], "");
-            assert_eq!(
-                reply.pause(UNIX_EPOCH + Duration::from_secs(1000)),
-                Some(Duration::from_secs(seconds))
-            );
+            let reply = Reply::example(403, &[("x-ratelimit-remaining", "0"), ("x-ratelimit-reset", reset)], "");
+            assert_eq!(reply.pause(UNIX_EPOCH + Duration::from_secs(1000)), Some(Duration::from_secs(seconds)));
         }
     }
 
     #[test]
     fn quotes_the_forge_but_not_the_token() {
         for (body, words) in [
-            (
-                r#"{"message":"Failed","errors":[{"code":"custom","message":"It exists"}]}"#,
-                "Failed: It exists",
-            ),
+            (r#"{"message":"Failed","errors":[{"code":"custom","message":"It exists"}]}"#, "Failed: It exists"),
             (r#"{"message":{"source_branch":["does not exist"]}}"#, "source_branch does not exist"),
             ("no such\r\ntoken: made-up-token", "no such token: [REDACTED]"),
         ] {
@@ -215,20 +199,12 @@ mod tests {
     #[test]
     fn pages_on_the_same_origin_only() {
         let current = Url::parse("https://forge.test/a%2Fb?page=2&per_page=100").unwrap();
-        let next = |headers: &[_]| {
-            Reply::example(200, headers, "").next_page(&current).map(|url| url.map(String::from))
-        };
-        let links =
-            r#"<https://forge.test/1?page=1>; rel="prev", <https://forge.test/1?a=b,c&page=3>; rel="next""#;
+        let next =
+            |headers: &[_]| Reply::example(200, headers, "").next_page(&current).map(|url| url.map(String::from));
+        let links = r#"<https://forge.test/1?page=1>; rel="prev", <https://forge.test/1?a=b,c&page=3>; rel="next""#;
         assert_eq!(next(&[("link", links)]).unwrap().unwrap(), "https://forge.test/1?a=b,c&page=3");
-        assert_eq!(
-            next(&[("x-next-page", "3")]).unwrap().unwrap(),
-            "https://forge.test/a%2Fb?per_page=100&page=3"
-        );
-        assert_eq!(
-            next(&[("x-next-page", ""), ("link", r#"<https://forge.test/1>; rel="first""#)]).unwrap(),
-            None
-        );
+        assert_eq!(next(&[("x-next-page", "3")]).unwrap().unwrap(), "https://forge.test/a%2Fb?per_page=100&page=3");
+        assert_eq!(next(&[("x-next-page", ""), ("link", r#"<https://forge.test/1>; rel="first""#)]).unwrap(), None);
         for elsewhere in ["https://other.test/1", "http://forge.test/1", "https://forge.test:8443/1"] {
             let reply = Reply::example(200, &[("link", &format!("<{elsewhere}>; rel=\"next\""))], "");
             assert!(reply.next_page(&current).is_err(), "{elsewhere}");

@@ -41,24 +41,22 @@ impl GitWorker {
         const MERGED: &[&str] = &["pullRequestId", "mergeRevision"];
         const READY_OR_NOT: &[&str] = &["ready", "conflict", "ci_failed"];
         const MERGED_OR_NOT: &[&str] = &["merged", "conflict", "ci_failed"];
-        let (mode, version, fields, outcomes, reads_feedback) =
-            match worker.strip_prefix("builtin.git-delivery.")? {
-                "push@1" => ("push", "v1", &["headBranch"][..], &["pushed"][..], false),
-                "pr@1" => ("pr", "v1", OPENED, &["opened"][..], false),
-                "pr@2" => ("pr", "v2", OPENED, READY_OR_NOT, true),
-                "merge@1" => ("merge", "v1", OPENED, MERGED_OR_NOT, false),
-                "merge@2" => ("merge", "v2", MERGED, MERGED_OR_NOT, false),
-                "merge@3" => ("merge", "v3", MERGED, MERGED_OR_NOT, true),
-                _ => return None,
-            };
+        let (mode, version, fields, outcomes, reads_feedback) = match worker.strip_prefix("builtin.git-delivery.")? {
+            "push@1" => ("push", "v1", &["headBranch"][..], &["pushed"][..], false),
+            "pr@1" => ("pr", "v1", OPENED, &["opened"][..], false),
+            "pr@2" => ("pr", "v2", OPENED, READY_OR_NOT, true),
+            "merge@1" => ("merge", "v1", OPENED, MERGED_OR_NOT, false),
+            "merge@2" => ("merge", "v2", MERGED, MERGED_OR_NOT, false),
+            "merge@3" => ("merge", "v3", MERGED, MERGED_OR_NOT, true),
+            _ => return None,
+        };
         Some(Self { mode, version, fields, outcomes, reads_feedback })
     }
 
     fn contract(&self, more_outcomes: &[&'static str]) -> Contract {
         let outcomes = [self.outcomes, more_outcomes].concat();
         let label = |name, labels: &[_]| (Name::known(name), Type::Enum { values: Labels::known(labels) });
-        let labels =
-            [label("version", &[self.version]), label("mode", &[self.mode]), label("outcome", &outcomes)];
+        let labels = [label("version", &[self.version]), label("mode", &[self.mode]), label("outcome", &outcomes)];
         let common = strings(&["repository", "targetBranch", "headRevision"]);
         contract(Type::record(common.chain(strings(self.fields)).chain(labels)), &outcomes)
     }
@@ -91,13 +89,7 @@ fn comment_contract() -> Contract {
     contract(Type::record([(Name::known("receipt"), receipt)]), &["posted"])
 }
 
-pub(super) fn check(
-    graph: &Graph,
-    outline: &Outline,
-    input: &Value,
-    plan: &RuntimePlan,
-    problems: &mut Rejection,
-) {
+pub(super) fn check(graph: &Graph, outline: &Outline, input: &Value, plan: &RuntimePlan, problems: &mut Rejection) {
     let mut first_delivery = None;
     for (id, node) in outline.executables() {
         let name = outline[id].name();
@@ -131,9 +123,7 @@ fn check_worker(node: &Executable, binding: &Binding) -> Result<(), String> {
             }
             *declared == git.contract(&[]) || *declared == git.contract(&["repair_required"])
         }
-        (Binding::CommentDelivery { .. }, _, true) => {
-            node.input == comment_input() && *declared == comment_contract()
-        }
+        (Binding::CommentDelivery { .. }, _, true) => node.input == comment_input() && *declared == comment_contract(),
         (_, Some(_), _) => return Err(format!("{worker} needs a git_delivery binding")),
         (_, _, true) => return Err(format!("{worker} needs a comment_delivery binding")),
         _ => return Err(format!("it has a delivery binding, but {worker} is not a delivery worker")),
@@ -141,9 +131,7 @@ fn check_worker(node: &Executable, binding: &Binding) -> Result<(), String> {
     if fits {
         return Ok(());
     }
-    Err(format!(
-        "it must be a verifier with exactly the types of {worker}, as `zeroshot template show` prints them"
-    ))
+    Err(format!("it must be a verifier with exactly the types of {worker}, as `zeroshot template show` prints them"))
 }
 
 /// Delivery takes the workspace as it is, so nothing may change it meanwhile.
@@ -158,13 +146,9 @@ fn check_runs_alone(outline: &Outline, id: NodeId) -> Result<(), String> {
                 ));
             }
             Some(Flow::Par { .. }) => {
-                let mut beside =
-                    outline[group].span.clone().filter(|other| !outline[branch].span.contains(other));
+                let mut beside = outline[group].span.clone().filter(|other| !outline[branch].span.contains(other));
                 if let Some(other) = beside.find(|&other| outline[other].executable().is_some()) {
-                    return Err(format!(
-                        "delivery must run alone, but {} may run beside it",
-                        outline[other].name()
-                    ));
+                    return Err(format!("delivery must run alone, but {} may run beside it", outline[other].name()));
                 }
             }
             _ => {}
@@ -177,9 +161,7 @@ fn check_runs_alone(outline: &Outline, id: NodeId) -> Result<(), String> {
 fn check_comment_place(outline: &Outline, id: NodeId) -> Result<(), String> {
     let repeats = |group: NodeId| matches!(outline[group].flow(), Some(Flow::Loop { .. } | Flow::Map { .. }));
     if outline.ancestors(id).any(repeats) || outline.executables().any(|(other, _)| other > id) {
-        return Err(
-            "comment delivery must be the last executable node, outside every loop and map".to_owned()
-        );
+        return Err("comment delivery must be the last executable node, outside every loop and map".to_owned());
     }
     Ok(())
 }
@@ -200,8 +182,7 @@ fn check_destination(node: &Executable, input_type: &Type, input: &Value) -> Res
     };
     match is_pull_request {
         true if !REVIEW_SCOPE.iter().all(is_given) => {
-            Err("the reviewScope of a pull request must name both repositories, branches and commits"
-                .to_owned())
+            Err("the reviewScope of a pull request must name both repositories, branches and commits".to_owned())
         }
         false if !scope.is_empty() => Err("the reviewScope of an issue must be empty".to_owned()),
         _ => Ok(()),
@@ -225,8 +206,7 @@ fn source_of<'a>(node: &'a Executable, field: &'static str) -> Option<Option<&'a
 /// The `url` and `reviewScope` that a comment node has in the run's input, whatever is written to the state later.
 pub(crate) fn destination(node: &Executable, input: &Value) -> Option<[Value; 2]> {
     let given = |field| source_of(node, field).flatten().and_then(|path| path.value_in(input)).cloned();
-    (node.worker.0 == COMMENT_WORKER)
-        .then(|| ["url", "reviewScope"].map(|field| given(field).unwrap_or_default()))
+    (node.worker.0 == COMMENT_WORKER).then(|| ["url", "reviewScope"].map(|field| given(field).unwrap_or_default()))
 }
 
 fn is_commit(text: &str) -> bool {

@@ -39,12 +39,7 @@ pub(super) fn check_size(outline: &Outline, problems: &mut Rejection) {
 }
 
 /// Finds each loop's limit: the input's value at `maxIterationsInput` if it has one, or else `maxIterations`.
-pub(super) fn iterations(
-    outline: &Outline,
-    ty: &Type,
-    input: &Value,
-    problems: &mut Rejection,
-) -> Iterations {
+pub(super) fn iterations(outline: &Outline, ty: &Type, input: &Value, problems: &mut Rejection) -> Iterations {
     let mut iterations = Iterations::new();
     for (id, entry) in outline.iter() {
         let Some(Flow::Loop { max_iterations, max_iterations_input, .. }) = entry.flow() else { continue };
@@ -66,9 +61,7 @@ fn given_count(ty: &Type, input: &Value, path: &Path) -> Result<Option<u64>, Str
     let Some(value) = path.value_in(input) else { return Ok(None) };
     match value.as_u64().filter(|count| (1..=MAX_COUNT).contains(count)) {
         Some(count) => Ok(Some(count)),
-        None => Err(format!(
-            "the input's {path} sets its iterations, and must be written as a whole number from 1"
-        )),
+        None => Err(format!("the input's {path} sets its iterations, and must be written as a whole number from 1")),
     }
 }
 
@@ -124,8 +117,7 @@ pub(super) fn check_work(outline: &Outline, iterations: &Iterations, problems: &
         // The last node in the text that is over the limit has no child that is.
         if let Some(id) = work.iter().rposition(|&work| part(work) > limit) {
             let most = part(work[id]);
-            problems
-                .at(outline[id].name(), format_args!("it can take {most} {what}, and the limit is {limit}"));
+            problems.at(outline[id].name(), format_args!("it can take {most} {what}, and the limit is {limit}"));
         }
     };
     check(|work| work.executions, MAX_EXECUTIONS, "executions");

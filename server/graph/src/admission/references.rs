@@ -6,18 +6,11 @@ use super::typing::{Types, misfit};
 use crate::interpreter::NodeError;
 use crate::name::{Labels, Name, Path};
 use crate::outline::{NodeId, Outline};
-use crate::syntax::{
-    Control, Flow, Group, Guard, InputBinding, Join, Kind, Origin, Selector, Source, WriteBinding,
-};
+use crate::syntax::{Control, Flow, Group, Guard, InputBinding, Join, Kind, Origin, Selector, Source, WriteBinding};
 use crate::task::Contract;
 use crate::types::Type;
 
-pub(super) fn check(
-    outline: &Outline,
-    types: &Types,
-    budget: &Budget,
-    problems: &mut Rejection,
-) -> Bounded<()> {
+pub(super) fn check(outline: &Outline, types: &Types, budget: &Budget, problems: &mut Rejection) -> Bounded<()> {
     for (id, entry) in outline.iter() {
         let mut node = Check { outline, types, budget, problems, id };
         match entry.kind() {
@@ -36,9 +29,7 @@ pub(super) fn check(
 /// The labels that a control can have, if its node has such a control.
 pub(super) fn domain(outline: &Outline, node: NodeId, control: &Control) -> Option<Labels> {
     match (outline[node].kind(), control.source, &control.field) {
-        (Kind::Executable(_), Source::Error, None) => {
-            Some(Labels::known(&NodeError::ALL.map(NodeError::as_str)))
-        }
+        (Kind::Executable(_), Source::Error, None) => Some(Labels::known(&NodeError::ALL.map(NodeError::as_str))),
         (Kind::Executable(executable), Source::Signal, Some(field)) => match &executable.task.contract {
             Contract::Verifier { signals, .. } => signals.get(field).cloned(),
             Contract::Step { .. } => None,
@@ -66,8 +57,7 @@ impl Check<'_> {
 
     fn payload(&mut self, what: &str, ty: &Type, bindings: &[InputBinding]) {
         if !matches!(ty, Type::Null | Type::Record { .. }) {
-            return self
-                .refuse(format_args!("its {what} must be null or a record, since bindings set fields"));
+            return self.refuse(format_args!("its {what} must be null or a record, since bindings set fields"));
         }
         for InputBinding { target, value } in bindings {
             if ty.find(target).is_none() {
@@ -97,8 +87,7 @@ impl Check<'_> {
     fn distinct_targets<'p>(&mut self, targets: impl Iterator<Item = &'p Path>) -> Vec<&'p Path> {
         let mut targets: Vec<_> = targets.collect();
         targets.sort();
-        if let Some([first, second]) = targets.array_windows().find(|[first, second]| first.overlaps(second))
-        {
+        if let Some([first, second]) = targets.array_windows().find(|[first, second]| first.overlaps(second)) {
             self.refuse(format_args!("two of its bindings overlap, at {first} and {second}"));
         }
         targets
@@ -107,9 +96,7 @@ impl Check<'_> {
     fn writes(&mut self, bindings: &[WriteBinding]) -> Bounded<()> {
         for WriteBinding { target, value } in bindings {
             match (self.types.answer(value), self.types.in_scope(self.id, target)) {
-                (_, None) => {
-                    self.refuse(format_args!("it writes {target}, which the state does not declare"))
-                }
+                (_, None) => self.refuse(format_args!("it writes {target}, which the state does not declare")),
                 (None, _) => self.refuse(format_args!("it writes from {value}, which does not exist")),
                 (Some(source), Some(place)) => {
                     if let Some(misfit) = misfit(source.ty, place.ty, self.budget)? {
@@ -143,9 +130,7 @@ impl Check<'_> {
             _ => {}
         }
         for guard in group.flow.guards().iter().flat_map(Guard::parts) {
-            let (Guard::In { labels, .. } | Guard::KOfN { labels, .. } | Guard::KOfMap { labels, .. }) =
-                guard
-            else {
+            let (Guard::In { labels, .. } | Guard::KOfN { labels, .. } | Guard::KOfMap { labels, .. }) = guard else {
                 continue;
             };
             self.budget.spend_entries(guard.controls().len() * labels.iter().len())?;
@@ -174,30 +159,24 @@ fn check_guard(outline: &Outline, guard: &Guard, labels: &Labels) -> Result<(), 
 
     for control in guard.controls() {
         let name = &control.node;
-        let node =
-            outline.find(name).ok_or_else(|| format!("a guard names {name}, but there is no such node"))?;
-        let domain = domain(outline, node, control)
-            .ok_or_else(|| format!("a guard reads {control}, which does not exist"))?;
+        let node = outline.find(name).ok_or_else(|| format!("a guard names {name}, but there is no such node"))?;
+        let domain =
+            domain(outline, node, control).ok_or_else(|| format!("a guard reads {control}, which does not exist"))?;
         if domain.is_disjoint(labels) {
             return Err(format!("a guard looks for {labels} in {control}, whose labels are {domain}"));
         }
         unknown.retain(|label| !domain.contains(label.as_str()));
         if let Guard::KOfMap { count, .. } = guard {
-            let Some(Flow::Map { max_items, .. }) = outline[node].map.and_then(|map| outline[map].flow())
-            else {
+            let Some(Flow::Map { max_items, .. }) = outline[node].map.and_then(|map| outline[map].flow()) else {
                 return Err(format!("k_of_map names {name}, which is not inside a map"));
             };
             if count > max_items {
-                return Err(format!(
-                    "k_of_map asks for {count} items of a map whose maxItems is {max_items}"
-                ));
+                return Err(format!("k_of_map asks for {count} items of a map whose maxItems is {max_items}"));
             }
         }
     }
     match (unknown.first(), guard) {
-        (Some(label), _) => {
-            Err(format!("a guard looks for the label {label}, which none of its controls has"))
-        }
+        (Some(label), _) => Err(format!("a guard looks for the label {label}, which none of its controls has")),
         (_, Guard::KOfN { count, controls, .. }) if *count > controls.len() as u64 => {
             Err(format!("k_of_n asks for {count} controls, but lists {}", controls.len()))
         }

@@ -94,16 +94,11 @@ impl<'a> Search<'a> {
             parts.push(match &self.logic[condition] {
                 Form::Constant(value) => Part::Constant(*value),
                 Form::Not(operand) => Part::Not(position(operand)),
-                Form::AtLeast(count, operands) => {
-                    Part::AtLeast(*count, operands.iter().map(position).collect())
-                }
-                Form::Tally(tally) => {
-                    Part::OneOf { unknown: add_unknown(vec![0, 1], Some(*tally)), values: &[1] }
-                }
+                Form::AtLeast(count, operands) => Part::AtLeast(*count, operands.iter().map(position).collect()),
+                Form::Tally(tally) => Part::OneOf { unknown: add_unknown(vec![0, 1], Some(*tally)), values: &[1] },
                 Form::OneOf(variable, values) => {
-                    let (unknown, sets) = variables
-                        .entry(variable)
-                        .or_insert_with(|| (add_unknown(Vec::new(), None), Vec::new()));
+                    let (unknown, sets) =
+                        variables.entry(variable).or_insert_with(|| (add_unknown(Vec::new(), None), Vec::new()));
                     sets.push(values);
                     Part::OneOf { unknown: *unknown, values }
                 }
@@ -114,11 +109,7 @@ impl<'a> Search<'a> {
         }
         let mut conjuncts = Vec::new();
         for (goal, wanted) in goals {
-            parts.push(if *wanted {
-                Part::AtLeast(1, vec![position(goal)])
-            } else {
-                Part::Not(position(goal))
-            });
+            parts.push(if *wanted { Part::AtLeast(1, vec![position(goal)]) } else { Part::Not(position(goal)) });
             conjuncts.push(parts.len() - 1);
         }
         parts.push(Part::AtLeast(conjuncts.len(), conjuncts));
@@ -171,11 +162,7 @@ impl<'a> Search<'a> {
     }
 
     /// Each combination of the conditions that a single item can meet.
-    fn kinds_of_item(
-        self,
-        conditions: &[Condition],
-        shared: &[(Condition, bool)],
-    ) -> Bounded<Vec<Vec<bool>>> {
+    fn kinds_of_item(self, conditions: &[Condition], shared: &[(Condition, bool)]) -> Bounded<Vec<Vec<bool>>> {
         if self.nesting == MAX_TALLY_NESTING {
             return Err(Exhausted);
         }
@@ -267,9 +254,7 @@ impl Problem<'_> {
                 Part::Constant(_) => return None,
                 Part::OneOf { unknown, .. } => return Some(*unknown),
                 Part::Not(operand) => *operand,
-                Part::AtLeast(_, operands) => {
-                    operands.iter().copied().find(|&operand| truth[operand].is_none())?
-                }
+                Part::AtLeast(_, operands) => operands.iter().copied().find(|&operand| truth[operand].is_none())?,
             };
         }
     }

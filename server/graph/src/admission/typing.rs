@@ -86,19 +86,13 @@ pub(super) fn padded(input: &Type, state: &Type, budget: &Budget) -> Bounded<Typ
             && offer
                 .as_ref()
                 .map_or(Ok(true), |offer| Ok(!offer.required && assignable(&offer.ty, &want.ty, budget)?))?;
-        fields.extend(
-            if may_be_filled { Some(want.clone()) } else { offer }.map(|field| (name.clone(), field)),
-        );
+        fields.extend(if may_be_filled { Some(want.clone()) } else { offer }.map(|field| (name.clone(), field)));
     }
     Ok(Type::Record { fields })
 }
 
 /// `path`, and every path below it that a value of type `ty` is sure to have.
-pub(super) fn required_paths<'a>(
-    path: &Path,
-    ty: &'a Type,
-    budget: &Budget,
-) -> Bounded<Vec<(Path, &'a Type)>> {
+pub(super) fn required_paths<'a>(path: &Path, ty: &'a Type, budget: &Budget) -> Bounded<Vec<(Path, &'a Type)>> {
     let mut paths = vec![(path.clone(), ty)];
     let mut next = 0;
     while let Some((above, ty)) = paths.get(next).cloned() {
@@ -122,11 +116,10 @@ pub(super) struct Types<'a> {
 
 impl<'a> Types<'a> {
     pub fn new(outline: &'a Outline, input: Type) -> Self {
-        let signals =
-            outline.iter().map(|(_, entry)| match entry.executable().map(|node| &node.task.contract) {
-                Some(Contract::Verifier { signals, .. }) => crate::task::signals_type(signals),
-                _ => Type::Null,
-            });
+        let signals = outline.iter().map(|(_, entry)| match entry.executable().map(|node| &node.task.contract) {
+            Some(Contract::Verifier { signals, .. }) => crate::task::signals_type(signals),
+            _ => Type::Null,
+        });
         let mut arrays = BTreeMap::new();
         for (id, entry) in outline.iter() {
             if let Some(Group { flow: Flow::Map { .. }, promoted, .. }) = entry.group() {

@@ -32,10 +32,7 @@ pub(super) fn check(outline: &Outline, plan: &RuntimePlan, problems: &mut Reject
         let usage = (&node.input, &node.task.contract, std::mem::discriminant(binding));
         let (first, first_usage) = first_users.entry(worker).or_insert((name, usage));
         if *first_usage != usage {
-            problems.at(
-                name,
-                format_args!("it shares the worker {worker} with {first}, but not its types and kind"),
-            );
+            problems.at(name, format_args!("it shares the worker {worker} with {first}, but not its types and kind"));
         }
     }
     for name in plan.nodes.keys() {
@@ -46,7 +43,6 @@ pub(super) fn check(outline: &Outline, plan: &RuntimePlan, problems: &mut Reject
     if let Some(source) = &plan.postmortem_source
         && !matches!(plan.nodes.get(source), Some(Binding::Agent(_)))
     {
-        problems
-            .add(format_args!("globalAgents.postmortem.sourceNode names {source}, which is not an agent"));
+        problems.add(format_args!("globalAgents.postmortem.sourceNode names {source}, which is not an agent"));
     }
 }

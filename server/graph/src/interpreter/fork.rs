@@ -10,12 +10,7 @@ use crate::data::Data;
 use crate::outline::{NodeId, Outline};
 use crate::syntax::{Flow, Group, Join};
 
-pub(super) fn open(
-    outline: &Outline,
-    strand: &mut Strand,
-    node: NodeId,
-    group: &Group,
-) -> Result<Step, Broken> {
+pub(super) fn open(outline: &Outline, strand: &mut Strand, node: NodeId, group: &Group) -> Result<Step, Broken> {
     let (items, width) = match &group.flow {
         Flow::Map { over, max_items } => {
             let name = outline[node].name();

@@ -113,9 +113,7 @@ impl Interpreter {
             bytes += measure(&attempt.input, || format!("the input of node {name}"))?;
             if bytes > MAX_BATCH_BYTES {
                 let limit = MAX_BATCH_BYTES >> 20;
-                return Err(Broken(format!(
-                    "the inputs that start with that of {name} exceed {limit} MiB in all"
-                )));
+                return Err(Broken(format!("the inputs that start with that of {name} exceed {limit} MiB in all")));
             }
         }
         Ok(())

@@ -71,8 +71,7 @@ impl Scope {
 
     /// The written parts of `path`. A write above it covers all of it.
     fn writes_within<'a>(&'a self, path: &'a Path) -> impl Iterator<Item = (&'a Path, Age)> {
-        let above =
-            (1..path.len()).filter_map(move |length| Some((path, *self.written.get(&path[..length])?)));
+        let above = (1..path.len()).filter_map(move |length| Some((path, *self.written.get(&path[..length])?)));
         let below = self.written.range::<Path, _>((Bound::Included(path), Bound::Unbounded));
         above.chain(below.take_while(|(part, _)| part.starts_with(path)).map(|(part, age)| (part, *age)))
     }

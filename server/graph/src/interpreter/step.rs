@@ -122,12 +122,7 @@ impl Interpreter {
         let Some(executable) = outline[node].executable() else { return Ok(None) };
         let mark = match outcome {
             Outcome::Error(NodeError::Crash) if attempt.attempt < executable.attempts => {
-                self.attempt(
-                    outline,
-                    id,
-                    strand,
-                    Attempt { attempt: attempt.attempt + 1, number: None, ..attempt },
-                );
+                self.attempt(outline, id, strand, Attempt { attempt: attempt.attempt + 1, number: None, ..attempt });
                 return Ok(None);
             }
             Outcome::Error(error) => Mark::Failed(error),

@@ -104,11 +104,9 @@ impl GuardSlots {
                 controls: self.values.take()?.0,
                 labels: self.labels.take()?,
             },
-            Kind::KOfMap => Guard::KOfMap {
-                count: self.count.take()?.0,
-                control: self.value.take()?,
-                labels: self.labels.take()?,
-            },
+            Kind::KOfMap => {
+                Guard::KOfMap { count: self.count.take()?.0, control: self.value.take()?, labels: self.labels.take()? }
+            }
             Kind::All => Guard::All(self.guards.take()?.0),
             Kind::Any => Guard::Any(self.guards.take()?.0),
             Kind::Not => Guard::Not(self.guard.take()?),

@@ -31,10 +31,7 @@ impl TryFrom<String> for Instructions {
     type Error = Invalid;
 
     fn try_from(text: String) -> Result<Self, Invalid> {
-        require!(
-            text.len() <= MAX_INSTRUCTION_BYTES,
-            "instructions have at most {MAX_INSTRUCTION_BYTES} bytes"
-        );
+        require!(text.len() <= MAX_INSTRUCTION_BYTES, "instructions have at most {MAX_INSTRUCTION_BYTES} bytes");
         require!(!text.trim().is_empty(), "instructions must not be blank");
         require!(!text.contains('\0'), "instructions must not contain a NUL character");
         Ok(Self(text))
@@ -149,9 +146,7 @@ impl NodeSlots {
                 let body = self.body.take()?;
                 self.group(flow, vec![body])?
             }
-            NodeKind::Succeed => {
-                Kind::Succeed { output: self.output.take()?, bindings: self.bindings.take()? }
-            }
+            NodeKind::Succeed => Kind::Succeed { output: self.output.take()?, bindings: self.bindings.take()? },
             NodeKind::Fail => Kind::Fail { reason: self.reason.take()?.0 },
         };
         Ok(Node { name: self.name.take()?, kind })
@@ -194,12 +189,7 @@ impl NodeSlots {
     }
 
     fn group(&mut self, flow: Flow, children: Vec<Arc<Node>>) -> Result<Kind, Invalid> {
-        Ok(Kind::Group(Box::new(Group {
-            state: self.state.take()?,
-            promoted: self.promoted.take()?,
-            flow,
-            children,
-        })))
+        Ok(Kind::Group(Box::new(Group { state: self.state.take()?, promoted: self.promoted.take()?, flow, children })))
     }
 }
 

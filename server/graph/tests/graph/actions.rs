@@ -71,8 +71,7 @@ fn a_loser_is_cancelled_before_the_next_checkpoint_and_its_outcome_is_ignored() 
 
 #[test]
 fn a_branch_that_needs_no_execution_wins_before_any_starts() {
-    let mut run =
-        start([par("race", join("any"), [step("a"), map("nothing", 1, step("b"))]), step("next")], 0);
+    let mut run = start([par("race", join("any"), [step("a"), map("nothing", 1, step("b"))]), step("next")], 0);
 
     assert_eq!(news(&mut run), ["checkpoint next []", "start 1: next[], instance 1, attempt 1"]);
 }

@@ -29,10 +29,7 @@ pub fn step(name: &str) -> Value {
 /// A verifier with two attempts, whose signal `verdict` is `yes` or `no`.
 pub fn verifier(name: &str) -> Value {
     let signals = json!({"verdict": ["no", "yes"]});
-    with(
-        step(name),
-        json!({"kind": "verifier", "attempts": 2, "signals": signals, "diagnostic": {"kind": "null"}}),
-    )
+    with(step(name), json!({"kind": "verifier", "attempts": 2, "signals": signals, "diagnostic": {"kind": "null"}}))
 }
 
 pub fn verdict(label: &str) -> Outcome {

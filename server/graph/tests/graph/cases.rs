@@ -47,9 +47,9 @@ fn execution_cases() {
         if case.result.as_ref() != Some(&result) {
             return Err(format!("the result is {result}"));
         }
-        executables(graph, false).into_iter().try_for_each(|(node, mapped)| {
-            check_inputs(case, &run, node["name"].as_str().unwrap_or_default(), mapped)
-        })
+        executables(graph, false)
+            .into_iter()
+            .try_for_each(|(node, mapped)| check_inputs(case, &run, node["name"].as_str().unwrap_or_default(), mapped))
     });
 }
 
@@ -108,8 +108,7 @@ fn play(case: &Case, program: &Program) -> Result<Run, String> {
         let task = |execution: &Execution| program.task(&execution.node).unwrap();
         let due = run.running.values().find_map(|execution| {
             let reply = &replies[&execution.number];
-            let is_due =
-                reply["hang"] != true && reply["after"].as_object().into_iter().flatten().all(has_started);
+            let is_due = reply["hang"] != true && reply["after"].as_object().into_iter().flatten().all(has_started);
             is_due.then(|| match reply.get("response") {
                 Some(answer) if task(execution).contract.response_type().check(answer).is_ok() => {
                     (execution.number, Outcome::Answer(answer.clone()))

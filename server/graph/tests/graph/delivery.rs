@@ -8,13 +8,9 @@ use crate::support::{admit, default_plan};
 fn admit_delivery(worker: &str, fields: &[&str], outcomes: &[&str], feedback: &str) -> Result<(), String> {
     let (mode, version) = worker.split_once('@').unwrap();
     let labels = |values: &[&str]| json!({"kind": "enum", "values": values});
-    let labels = [
-        ("mode", labels(&[mode])),
-        ("version", labels(&[&format!("v{version}")])),
-        ("outcome", labels(outcomes)),
-    ];
-    let strings =
-        ["repository", "targetBranch", "headRevision"].iter().chain(fields).map(|name| (*name, string()));
+    let labels =
+        [("mode", labels(&[mode])), ("version", labels(&[&format!("v{version}")])), ("outcome", labels(outcomes))];
+    let strings = ["repository", "targetBranch", "headRevision"].iter().chain(fields).map(|name| (*name, string()));
     let contract = json!({
         "worker": format!("builtin.git-delivery.{worker}"), "instructions": Value::Null, "attempts": 1,
         "output": record(strings.chain(labels)), "signals": {"delivery": outcomes},
@@ -40,10 +36,7 @@ fn each_forge_worker_has_its_own_contract() {
 
     for (worker, fields, outcomes, reads_feedback) in workers {
         assert_eq!(admit_delivery(worker, fields, outcomes, "consider"), Ok(()));
-        assert_eq!(
-            admit_delivery(worker, fields, &[outcomes, &["repair_required"]].concat(), "consider"),
-            Ok(())
-        );
+        assert_eq!(admit_delivery(worker, fields, &[outcomes, &["repair_required"]].concat(), "consider"), Ok(()));
         assert_eq!(admit_delivery(worker, fields, outcomes, "ignore").is_ok(), reads_feedback, "{worker}");
         let refusal = admit_delivery(worker, &fields[1..], outcomes, "consider").unwrap_err();
         assert!(refusal.contains("exactly the types of"), "{refusal}");

@@ -45,9 +45,7 @@ fn a_graph_has_at_most_4096_guards() {
 #[test]
 fn nodes_nest_64_deep() {
     let nest = |groups| {
-        names("g", groups)
-            .zip([map, repeat].iter().cycle())
-            .fold(step("w"), |body, (name, wrap)| wrap(&name, 1, body))
+        names("g", groups).zip([map, repeat].iter().cycle()).fold(step("w"), |body, (name, wrap)| wrap(&name, 1, body))
     };
     let mut run = Run::start(program([nest(62)], &input(1, "deep")).unwrap());
     run_to_end(&mut run, &Value::Null);
@@ -90,11 +88,7 @@ fn a_long_chain_of_checked_steps_is_analysed_to_its_end() {
 #[test]
 fn counts_over_1024_items_are_exact() {
     let nodes = |noes| {
-        let guard = all([
-            for_items(600, says("v", "yes")),
-            for_items(noes, says("v", "no")),
-            for_items(24, errs("v")),
-        ]);
+        let guard = all([for_items(600, says("v", "yes")), for_items(noes, says("v", "no")), for_items(24, errs("v"))]);
         [map("each", 1024, verifier("v")), choice("c", [(guard, fail("f"))], step("x"))]
     };
 
@@ -165,8 +159,7 @@ fn the_output_has_at_most_4_mib() {
 
 #[test]
 fn the_inputs_that_start_together_have_at_most_256_mib() {
-    let run =
-        Run::start(program([map("each", 1024, reader("r"))], &input(1024, &"x".repeat(1 << 20))).unwrap());
+    let run = Run::start(program([map("each", 1024, reader("r"))], &input(1024, &"x".repeat(1 << 20))).unwrap());
 
     assert_eq!(run.cause(), "the inputs that start with that of r exceed 256 MiB in all");
 }
@@ -188,10 +181,8 @@ fn the_output_nests_at_most_120_levels_deep() {
         let value = (0..arrays).fold(json!(""), |item, _| json!([item]));
         // The output's own type leaves the depth out, but values are copied whole.
         let state = record([("deep", record([("items", ty)]))]);
-        let binding =
-            json!({"target": ["a", "b", "c", "deep"], "value": {"source": "state", "path": ["deep"]}});
-        let output =
-            ["deep", "c", "b", "a"].into_iter().fold(record([]), |inner, name| record([(name, inner)]));
+        let binding = json!({"target": ["a", "b", "c", "deep"], "value": {"source": "state", "path": ["deep"]}});
+        let output = ["deep", "c", "b", "a"].into_iter().fold(record([]), |inner, name| record([(name, inner)]));
         let done = with(succeed("done"), json!({"output": output, "bindings": [binding]}));
         let root = with(seq("run", [done]), json!({"state": state}));
         let graph = with(graph([]), json!({"initialInput": state, "root": root}));

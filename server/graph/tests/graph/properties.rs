@@ -81,8 +81,7 @@ impl Shape {
                 par(name, join, nodes(shapes).into_iter().chain([verifier(&part("v"))]))
             }
             Self::Loop(body) => {
-                let body =
-                    promoting("text", seq(&part("round"), [body.node(&part("body")), verifier(&part("v"))]));
+                let body = promoting("text", seq(&part("round"), [body.node(&part("body")), verifier(&part("v"))]));
                 with(repeat(name, 2, body), json!({"until": says(&part("v"), "yes")}))
             }
         };

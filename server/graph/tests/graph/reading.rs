@@ -25,41 +25,17 @@ fn a_fault_in_a_graph_is_named_by_its_full_path() {
     let (guard, par) = ("/branches/0/when/guards/0/guard", "/branches/0/node");
     let writer = "/branches/0/node/branches/0";
     let faults = [
-        (
-            guard,
-            json!({"labels": []}),
-            ".branches[0].when.guards[0].guard.labels: the list must not be empty",
-        ),
-        (
-            guard,
-            json!({"labels": ["a", "a"]}),
-            ".branches[0].when.guards[0].guard.labels: the label a is listed",
-        ),
+        (guard, json!({"labels": []}), ".branches[0].when.guards[0].guard.labels: the list must not be empty"),
+        (guard, json!({"labels": ["a", "a"]}), ".branches[0].when.guards[0].guard.labels: the label a is listed"),
         (guard, json!({"count": 1}), ".branches[0].when.guards[0].guard: field `count` does not belong here"),
         (par, json!({"join": {"kind": "quorum"}}), ".branches[0].node.join: missing field `count`"),
         (par, json!({"kind": "choice"}), ".branches[0].node: branches[0] of a choice must have `when`"),
         (writer, json!({"colour": 1}), ".branches[0].node.branches[0].colour: unknown field `colour`"),
         (writer, json!({"name": "a b"}), ".branches[0].node.branches[0].name: \"a b\" is not a name"),
-        (
-            writer,
-            json!({"worker": "w@01"}),
-            ".branches[0].node.branches[0].worker: \"w@01\" is not of the form",
-        ),
-        (
-            writer,
-            json!({"attempts": 1.5}),
-            ".branches[0].node.branches[0].attempts: 1.5 is not a whole number",
-        ),
-        (
-            writer,
-            json!({"instructions": " \n"}),
-            ".branches[0].node.branches[0].instructions: instructions must",
-        ),
-        (
-            "/state/fields/items/type/items",
-            json!({"kind": "map"}),
-            ".state.fields.items.type.items.kind: unknown",
-        ),
+        (writer, json!({"worker": "w@01"}), ".branches[0].node.branches[0].worker: \"w@01\" is not of the form"),
+        (writer, json!({"attempts": 1.5}), ".branches[0].node.branches[0].attempts: 1.5 is not a whole number"),
+        (writer, json!({"instructions": " \n"}), ".branches[0].node.branches[0].instructions: instructions must"),
+        ("/state/fields/items/type/items", json!({"kind": "map"}), ".state.fields.items.type.items.kind: unknown"),
         ("", json!({"promotedStatePaths": [[]]}), ".promotedStatePaths[0]: a path has 1 to 64 fields"),
         ("", json!({"otherwise": fail("unhandled")}), ".otherwise.reason: the reason unhandled is reserved"),
     ];
@@ -83,35 +59,20 @@ fn a_fault_in_a_plan_is_named_by_its_full_path() {
     let plan = default_plan(&graph([step("w")]));
     let many: Vec<_> = (0..65).map(|index| format!("V{index}")).collect();
     let faults = [
-        (
-            "",
-            json!({"activeMemory": {"budgetBytes": 0}}),
-            "activeMemory.budgetBytes: 0 is not from 1 to 16384",
-        ),
+        ("", json!({"activeMemory": {"budgetBytes": 0}}), "activeMemory.budgetBytes: 0 is not from 1 to 16384"),
         ("", json!({"globalAgents": {"postmortem": {"on": 1}}}), "globalAgents.postmortem.on: unknown field"),
         ("/nodes/w", json!({"model": ""}), "nodes.w: `model` must have 1 to 2048 characters"),
         ("/nodes/w", json!({"effort": "most"}), "nodes.w.effort: unknown variant `most`"),
         ("/nodes/w", json!({"kind": "git_delivery"}), "nodes.w: field `model` does not belong here"),
-        (
-            "/nodes/w",
-            json!({"lane": {"harness": "pi", "provider": "github"}}),
-            "nodes.w.lane: the harness pi",
-        ),
+        ("/nodes/w", json!({"lane": {"harness": "pi", "provider": "github"}}), "nodes.w.lane: the harness pi"),
         ("/nodes/w/connections", json!({"a": []}), "nodes.w.connections: the connection \"a\" names no"),
         ("/nodes/w/connections", json!({"a": ["1A"]}), "nodes.w.connections.a[0]: a variable's name"),
-        (
-            "/nodes/w/connections",
-            json!({"a": ["OPENAI_API_KEY"]}),
-            "nodes.w.connections: the variable OPENAI",
-        ),
+        ("/nodes/w/connections", json!({"a": ["OPENAI_API_KEY"]}), "nodes.w.connections: the variable OPENAI"),
         ("/nodes/w/connections", json!({"a": many}), "nodes.w.connections: at most 64 variables"),
     ];
 
     for (pointer, fields, expected) in faults {
-        assert_starts_with(
-            &read::<RuntimePlan>(&changed(plan.clone(), pointer, fields)).unwrap_err(),
-            expected,
-        );
+        assert_starts_with(&read::<RuntimePlan>(&changed(plan.clone(), pointer, fields)).unwrap_err(), expected);
     }
 }
 

@@ -33,8 +33,7 @@ pub fn admit(graph: &Value, input: &Value, plan: &Value) -> Result<Program, Stri
 
 pub fn read<T: serde::de::DeserializeOwned>(value: &Value) -> Result<T, String> {
     let text = value.to_string();
-    serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(&text))
-        .map_err(|error| error.to_string())
+    serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(&text)).map_err(|error| error.to_string())
 }
 
 /// A run in progress. Every batch of actions is checked against what the interpreter promises its caller.
@@ -49,8 +48,7 @@ pub struct Run {
 impl Run {
     pub fn start(program: Program) -> Self {
         let (interpreter, batch) = Interpreter::start(program);
-        let mut run =
-            Self { interpreter, running: BTreeMap::new(), actions: Vec::new(), ending: None, started: 0 };
+        let mut run = Self { interpreter, running: BTreeMap::new(), actions: Vec::new(), ending: None, started: 0 };
         run.take(batch);
         run
     }
@@ -91,10 +89,7 @@ impl Run {
                 Action::Cancel { execution, .. } => assert!(self.running.remove(execution).is_some()),
                 Action::Checkpoint(_) => {
                     assert!(self.running.is_empty(), "a checkpoint while something runs");
-                    assert!(
-                        matches!(batch.get(position + 1), Some(Action::Start(_))),
-                        "a checkpoint for nothing"
-                    );
+                    assert!(matches!(batch.get(position + 1), Some(Action::Start(_))), "a checkpoint for nothing");
                 }
                 Action::Start(execution) => {
                     self.started += 1;

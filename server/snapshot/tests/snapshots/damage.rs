@@ -139,8 +139,7 @@ fn a_forged_layer_is_refused_and_reaches_nothing_outside_the_tree() {
         assert_eq!(fs::read(fixture.restored("forged").join("honest")).unwrap(), b"data");
 
         let name = outside.file_name().unwrap().display();
-        let too_deep: Vec<_> =
-            (1..300).map(|depth| format!("folder {} 755 0", vec!["d"; depth].join("/"))).collect();
+        let too_deep: Vec<_> = (1..300).map(|depth| format!("folder {} 755 0", vec!["d"; depth].join("/"))).collect();
         for manifest in [
             full(&file(&format!("{absolute}/file"))),
             full(&format!("folder .. 755 0\nfolder ../{name} 755 0\n{}", file(&format!("../{name}/file")))),

@@ -18,8 +18,7 @@ fn a_repository_and_one_inside_it_still_work() {
             shell.env_clear().env("PATH", "/usr/local/bin:/usr/bin:/bin").current_dir(folder);
             run(shell.args(["-ec", script]))
         };
-        let commit =
-            "git init -q; git add file; git -c user.name=a -c user.email=a@example.com commit -qm one";
+        let commit = "git init -q; git add file; git -c user.name=a -c user.email=a@example.com commit -qm one";
         for folder in ["", "nested"] {
             fixture.write(Path::new(folder).join("file"), folder);
             git(&fixture.path(folder), commit);
@@ -28,8 +27,7 @@ fn a_repository_and_one_inside_it_still_work() {
 
         let layer = fixture.assert_round_trip();
 
-        let state =
-            git(&fixture.restored(&layer), "git fsck; git status --short; git -C nested log --format=%s");
+        let state = git(&fixture.restored(&layer), "git fsck; git status --short; git -C nested log --format=%s");
         assert_eq!(state, " D file\n?? nested/\none\n");
     });
 }
@@ -62,8 +60,7 @@ fn a_shut_root_is_saved() {
 #[test]
 fn times_before_1970_and_after_2262_are_kept() {
     for_each_caller(|fixture| {
-        for (name, time) in [("old", (-86_400, 250_000_000)), ("zero", (0, 0)), ("late", (10_000_000_000, 1))]
-        {
+        for (name, time) in [("old", (-86_400, 250_000_000)), ("zero", (0, 0)), ("late", (10_000_000_000, 1))] {
             touch(&fixture.write(name, name), time).unwrap();
         }
         fixture.assert_round_trip();
@@ -204,9 +201,7 @@ fn what_the_user_may_not_read_is_reported_until_it_may() {
 
         as_admin(|| ["file", "folder"].map(|path| chmod(fixture.path(path), 0o755)));
         let layer = fixture.save_watched(UNWATCHED).layer;
-        assert!(
-            list(&fixture.restored(&layer)).keys().eq(["", "file", "folder", "folder/file"].map(Path::new))
-        );
+        assert!(list(&fixture.restored(&layer)).keys().eq(["", "file", "folder", "folder/file"].map(Path::new)));
     });
 }
 

@@ -12,10 +12,8 @@ use crate::listing::list;
 use crate::support::*;
 
 /// Saved by format 1 from `first_state` and then `second_state`. Never write these again.
-const FORMAT_1: [(&str, &[u8]); 2] = [
-    ("first", include_bytes!("../format-1/first.tar.zst")),
-    ("second", include_bytes!("../format-1/second.tar.zst")),
-];
+const FORMAT_1: [(&str, &[u8]); 2] =
+    [("first", include_bytes!("../format-1/first.tar.zst")), ("second", include_bytes!("../format-1/second.tar.zst"))];
 
 fn stamp(fixture: &Fixture, paths: &[(&str, u32)]) {
     for &(path, mode) in paths {

@@ -122,8 +122,7 @@ fn a_restore_can_be_abandoned_within_a_file() {
     for_each_caller(|fixture| {
         fixture.write("large", noise(1, LARGE));
         let (layer, tree) = (fixture.save(), fixture.empty_tree());
-        let watch =
-            |now: Progress| if now.bytes > 0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
+        let watch = |now: Progress| if now.bytes > 0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
 
         assert!(fixture.as_caller(|| restore(&fixture.layers, &layer, &tree, &watch)).is_err());
 

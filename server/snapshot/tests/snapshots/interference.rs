@@ -166,8 +166,7 @@ fn saves_go_on_beside_a_busy_service() {
         };
         let saves: Vec<_> = thread::scope(|scope| {
             scope.spawn(churn);
-            let saves =
-                (0..30).map(|number| fixture.try_save(&format!("busy-{number}"), UNWATCHED)).collect();
+            let saves = (0..30).map(|number| fixture.try_save(&format!("busy-{number}"), UNWATCHED)).collect();
             stop.store(true, Relaxed);
             saves
         });

@@ -18,8 +18,7 @@ use crate::listing::{Entry, Kind, assert_same, list};
 use crate::support::{Fixture, UNWATCHED, USER, is_root, noise, settle, touch, with_owner};
 
 /// Few, so that edits meet on one path.
-const NAMES: &[&[u8]] =
-    &[b"a", b"b", b"a.b", b".git", b"50% off\n", b"caf\xE9", "żółw".as_bytes(), &[b'n'; 120]];
+const NAMES: &[&[u8]] = &[b"a", b"b", b"a.b", b".git", b"50% off\n", b"caf\xE9", "żółw".as_bytes(), &[b'n'; 120]];
 const TARGETS: &[&[u8]] = &[b"a", b"..", b"/nonexistent", b".//a/./", b"\xFF \n", &[b't'; 300]];
 const MODES: &[u32] = &[0, 0o200, 0o300, 0o444, 0o555, 0o600, 0o644, 0o700, 0o755, 0o1777, 0o2755, 0o4755];
 
@@ -77,8 +76,7 @@ fn step() -> impl Strategy<Value = Step> {
         2 => (pick(), select(MODES)).prop_map(|(path, mode)| Edit::Chmod(path, mode)),
         2 => (pick(), (0..1i64 << 31, 0..1_000_000_000i64)).prop_map(|(path, time)| Edit::Touch(path, time)),
     ];
-    let then =
-        prop_oneof![3 => Just(Then::GoOn), 1 => Just(Then::Crash), 1 => pick().prop_map(Then::ResumeFrom)];
+    let then = prop_oneof![3 => Just(Then::GoOn), 1 => Just(Then::Crash), 1 => pick().prop_map(Then::ResumeFrom)];
     (vec(edit, 0..20), prop::bool::weighted(0.7), then)
 }
 
@@ -91,8 +89,7 @@ fn apply(root: &Path, edit: &Edit) -> io::Result<()> {
     let listing = list(root);
     let pick = |index: &Index, fits: fn(&Path, &Kind) -> bool| -> io::Result<(_, &Entry)> {
         let fitting: Vec<_> = listing.iter().filter(|(path, entry)| fits(path, &entry.kind)).collect();
-        let (path, entry) =
-            (!fitting.is_empty()).then(|| index.get(&fitting)).ok_or(io::ErrorKind::NotFound)?;
+        let (path, entry) = (!fitting.is_empty()).then(|| index.get(&fitting)).ok_or(io::ErrorKind::NotFound)?;
         Ok((root.join(path), *entry))
     };
     let any = |index| pick(index, |path, _| path != Path::new("")).map(|(path, _)| path);
@@ -123,8 +120,7 @@ fn apply(root: &Path, edit: &Edit) -> io::Result<()> {
         Edit::Truncate(index, size) => File::options().write(true).open(file(index)?.0)?.set_len(*size),
         Edit::Remove(index) => remove(&any(index)?),
         Edit::Chmod(index, mode) => {
-            let (path, _) =
-                pick(index, |path, kind| path != Path::new("") && !matches!(kind, Kind::Symlink(_)))?;
+            let (path, _) = pick(index, |path, kind| path != Path::new("") && !matches!(kind, Kind::Symlink(_)))?;
             fs::set_permissions(path, Permissions::from_mode(*mode))
         }
         Edit::Touch(index, time) => Ok(touch(&pick(index, |_, _| true)?.0, *time)?),
@@ -158,12 +154,7 @@ fn check(fixture: &mut Fixture, steps: &[Step]) {
 
 /// `PROPTEST_RNG_SEED` and `PROPTEST_CASES` search further.
 fn config() -> ProptestConfig {
-    ProptestConfig {
-        cases: 24,
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    }
+    ProptestConfig { cases: 24, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() }
 }
 
 proptest! {

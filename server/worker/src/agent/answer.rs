@@ -39,10 +39,7 @@ impl Expected {
     /// The answer in `text`, fit for the ledger, or what is wrong with it.
     pub fn read(&self, text: &str, redactor: &Redactor) -> Result<Value, String> {
         if text.len() > MAX_VALUE_BYTES {
-            return Err(format!(
-                "the answer is {} bytes long, and the limit is {MAX_VALUE_BYTES}",
-                text.len()
-            ));
+            return Err(format!("the answer is {} bytes long, and the limit is {MAX_VALUE_BYTES}", text.len()));
         }
         let envelope = events::parse(text).map_err(|error| match text.trim() {
             "" => "the answer is empty".to_owned(),
@@ -54,9 +51,7 @@ impl Expected {
         }
         .ok_or("the answer is not an object with the single field \"response\"")?;
         tidy(&mut response, &self.response, redactor);
-        self.response
-            .check(&response)
-            .map_err(|mismatch| format!("the response does not fit its type: {mismatch}"))?;
+        self.response.check(&response).map_err(|mismatch| format!("the response does not fit its type: {mismatch}"))?;
         Ok(response)
     }
 }
@@ -74,9 +69,7 @@ fn schema_of(ty: &Type, dialect: Dialect) -> Value {
             let schema = schema_of(ty, dialect);
             match ty {
                 _ if *required || dialect == Dialect::Plain => (name.as_str(), schema, *required),
-                Type::Null => {
-                    (name.as_str(), json!({"anyOf": [schema, {"type": "string", "enum": [ABSENT]}]}), true)
-                }
+                Type::Null => (name.as_str(), json!({"anyOf": [schema, {"type": "string", "enum": [ABSENT]}]}), true),
                 _ => (name.as_str(), json!({"anyOf": [schema, {"type": "null"}]}), true),
             }
         })),
@@ -132,8 +125,7 @@ mod tests {
 
     #[test]
     fn only_the_strict_dialect_requires_optional_fields() {
-        let response =
-            |dialect| events::parse(expected(dialect).schema()).unwrap()["properties"]["response"].take();
+        let response = |dialect| events::parse(expected(dialect).schema()).unwrap()["properties"]["response"].take();
         assert_eq!(response(Dialect::Plain)["required"], json!([]));
         assert_eq!(response(Dialect::Strict)["required"], json!(["mark", "note"]));
         assert_eq!(response(Dialect::Strict)["properties"]["note"]["anyOf"][1], json!({"type": "null"}));

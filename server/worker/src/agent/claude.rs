@@ -6,17 +6,14 @@ use zeroshot_graph::Provider;
 use zeroshot_protocol::event::{Level, Usage};
 
 use super::answer::Dialect;
-use super::harness::{
-    Ending, Harness, Transcript, Turn, field, gateway_url, items, refuse_fields, text, usage,
-};
+use super::harness::{Ending, Harness, Transcript, Turn, field, gateway_url, items, refuse_fields, text, usage};
 use crate::run::Variables;
 
 /// Claude answers by calling this tool.
 const ANSWER_TOOL: &str = "StructuredOutput";
 const API_COUNTS: [&str; 4] =
     ["input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"];
-const MODEL_COUNTS: [&str; 4] =
-    ["inputTokens", "outputTokens", "cacheReadInputTokens", "cacheCreationInputTokens"];
+const MODEL_COUNTS: [&str; 4] = ["inputTokens", "outputTokens", "cacheReadInputTokens", "cacheCreationInputTokens"];
 /// Each of these chooses where requests go or which key they carry.
 const ROUTING_FIELDS: [&str; 7] = [
     "ANTHROPIC_API_KEY",
@@ -69,15 +66,8 @@ impl Harness for Claude {
         variables.entry("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC".to_owned()).or_insert("1".to_owned());
 
         let effort = turn.job.effort.map(|effort| effort.to_string());
-        let mut arguments =
-            vec!["--print", "--input-format", "text", "--output-format", "stream-json", "--verbose"];
-        arguments.extend([
-            "--include-partial-messages",
-            "--model",
-            &turn.job.model,
-            "--json-schema",
-            turn.schema,
-        ]);
+        let mut arguments = vec!["--print", "--input-format", "text", "--output-format", "stream-json", "--verbose"];
+        arguments.extend(["--include-partial-messages", "--model", &turn.job.model, "--json-schema", turn.schema]);
         arguments.extend(effort.iter().flat_map(|effort| ["--effort", effort]));
         arguments.extend(turn.session.iter().flat_map(|session| ["--resume", session]));
         arguments.push("--dangerously-skip-permissions");
@@ -117,8 +107,7 @@ fn read_retry(event: &Value, transcript: &mut Transcript) {
         Some(status) => format!("{} (HTTP {status})", text(&event["error"])),
         None => text(&event["error"]).to_owned(),
     };
-    transcript
-        .log(Level::Warn, format!("Claude API retry {}/{}: {error}", event["attempt"], event["max_retries"]));
+    transcript.log(Level::Warn, format!("Claude API retry {}/{}: {error}", event["attempt"], event["max_retries"]));
     transcript.last_error = Some(error);
     if event["error"] == "authentication_failed" {
         transcript.ending = Some(Ending::KeyRefused);
@@ -128,12 +117,8 @@ fn read_retry(event: &Value, transcript: &mut Transcript) {
 /// These figures serve only a turn that is cut off before its result.
 fn count_streamed(event: &Value, tokens: &mut Usage) {
     let seen = match text(&event["type"]) {
-        "message_start" => {
-            usage(&event["message"]["usage"], API_COUNTS).map(|usage| Usage { output: 0, ..usage })
-        }
-        "message_delta" => {
-            event["usage"]["output_tokens"].as_u64().map(|output| Usage { output, ..Usage::default() })
-        }
+        "message_start" => usage(&event["message"]["usage"], API_COUNTS).map(|usage| Usage { output: 0, ..usage }),
+        "message_delta" => event["usage"]["output_tokens"].as_u64().map(|output| Usage { output, ..Usage::default() }),
         _ => None,
     };
     *tokens = tokens.plus(seen.unwrap_or_default());
@@ -148,8 +133,7 @@ fn read_block(block: &Value, from_assistant: bool, transcript: &mut Transcript) 
         }
         "tool_use" if block["name"] == ANSWER_TOOL => transcript.say(block["input"].to_string()),
         "tool_use" => {
-            let input =
-                block["input"]["command"].as_str().map_or_else(|| block["input"].to_string(), String::from);
+            let input = block["input"]["command"].as_str().map_or_else(|| block["input"].to_string(), String::from);
             transcript.log(Level::Debug, format!("Claude tool started: {}: {input}", text(&block["name"])));
         }
         "tool_result" => {
@@ -178,15 +162,8 @@ fn read_result(result: &Value, transcript: &mut Transcript) {
     } else if result["is_error"] == true || subtype.starts_with("error") {
         // A failed turn can have the subtype `success`.
         let errors = Vec::from_iter(items(&result["errors"]).iter().map(text)).join("; ");
-        let words = [
-            text(&result["result"]),
-            &errors,
-            transcript.last_message.as_deref().unwrap_or_default(),
-            subtype,
-        ];
-        Ending::Failed(
-            words.into_iter().find(|words| !words.is_empty()).unwrap_or("it did not say why").to_owned(),
-        )
+        let words = [text(&result["result"]), &errors, transcript.last_message.as_deref().unwrap_or_default(), subtype];
+        Ending::Failed(words.into_iter().find(|words| !words.is_empty()).unwrap_or("it did not say why").to_owned())
     } else if result["structured_output"].is_null() {
         Ending::Answered(text(&result["result"]).to_owned())
     } else {

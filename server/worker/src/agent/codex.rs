@@ -69,18 +69,15 @@ impl Harness for Codex {
                     && is_waiting(message)
                     && transcript.last_error.as_deref().is_some_and(is_waiting)
                 {
-                    transcript.ending =
-                        Some(Ending::Failed(format!("it cannot reach the provider: {message}")));
+                    transcript.ending = Some(Ending::Failed(format!("it cannot reach the provider: {message}")));
                 }
                 transcript.last_error = Some(message.to_owned());
             }
             "turn.completed" => {
                 transcript.log(Level::Debug, "Codex turn completed");
-                let names =
-                    ["input_tokens", "output_tokens", "cached_input_tokens", "cache_write_input_tokens"];
+                let names = ["input_tokens", "output_tokens", "cached_input_tokens", "cache_write_input_tokens"];
                 transcript.session_tokens = usage(&event["usage"], names);
-                transcript.ending =
-                    Some(Ending::Answered(transcript.last_message.take().unwrap_or_default()));
+                transcript.ending = Some(Ending::Answered(transcript.last_message.take().unwrap_or_default()));
             }
             "turn.failed" => {
                 transcript.log(Level::Debug, "Codex turn failed");
@@ -134,9 +131,8 @@ fn provider_settings(turn: &Turn, variables: &mut Variables) -> anyhow::Result<V
 
 fn read_item(item: &Value, completed: bool, transcript: &mut Transcript) {
     let field = |name: &str| text(&item[name]);
-    let list = |name: &str, describe: fn(&Value) -> String| {
-        Vec::from_iter(items(&item[name]).iter().map(describe)).join(", ")
-    };
+    let list =
+        |name: &str, describe: fn(&Value) -> String| Vec::from_iter(items(&item[name]).iter().map(describe)).join(", ");
     transcript.has_heard_model |= field("type") != "error";
     let stage = if completed { "completed" } else { "started" };
     let activity = match (field("type"), completed) {
@@ -151,19 +147,14 @@ fn read_item(item: &Value, completed: bool, transcript: &mut Transcript) {
         ),
         ("reasoning", true) => format!("reasoning: {}", field("text")),
         ("file_change", true) => {
-            let changes =
-                list("changes", |change| format!("{} {}", text(&change["kind"]), text(&change["path"])));
+            let changes = list("changes", |change| format!("{} {}", text(&change["kind"]), text(&change["path"])));
             format!("file change {}: {changes}", field("status"))
         }
         ("mcp_tool_call", _) => format!("tool {stage}: {}.{}", field("server"), field("tool")),
         ("web_search", true) => format!("web search: {}", field("query")),
         ("todo_list", _) => {
             let plan = list("items", |step| {
-                format!(
-                    "{}: {}",
-                    if step["completed"] == true { "done" } else { "pending" },
-                    text(&step["text"])
-                )
+                format!("{}: {}", if step["completed"] == true { "done" } else { "pending" }, text(&step["text"]))
             });
             format!("plan: {plan}")
         }

@@ -49,9 +49,7 @@ impl Conversation<'_, '_> {
                     Ok(answer) => return Ok(Ok(answer)),
                     Err(problem) if corrections == MAX_CORRECTIONS => return Ok(Err(Malformed(problem))),
                     Err(problem) => {
-                        self.log
-                            .note(Level::Warn, &format!("Asking {name} for a correction: {problem}"))
-                            .await;
+                        self.log.note(Level::Warn, &format!("Asking {name} for a correction: {problem}")).await;
                         corrections += 1;
                         prompt = match self.session.id {
                             Some(_) => prompt::correction(&problem, self.expected.schema()),
@@ -60,9 +58,7 @@ impl Conversation<'_, '_> {
                     }
                 },
                 Ending::Failed(cause) if !has_retried && self.harness.may_retry(&transcript) => {
-                    self.log
-                        .note(Level::Warn, &format!("{name} failed, and gets one more try: {cause}"))
-                        .await;
+                    self.log.note(Level::Warn, &format!("{name} failed, and gets one more try: {cause}")).await;
                     has_retried = true;
                     // A turn that never opened its session has not passed the prompt on.
                     if transcript.session.is_some() {
@@ -99,21 +95,19 @@ impl Conversation<'_, '_> {
             may_gain_privileges: false,
             input: Input::Text(prompt.to_owned()),
         };
-        let (transcript, ending) =
-            turn::take(self.run, self.harness, &program, self.log, self.cancel).await?;
+        let (transcript, ending) = turn::take(self.run, self.harness, &program, self.log, self.cancel).await?;
 
         let usage = match transcript.session_tokens {
             Some(total) => total.since(std::mem::replace(&mut self.session.tokens_so_far, total)),
             None => transcript.turn_tokens,
         };
         self.run.report(Report::TokensUsed { execution: self.job.execution.number, usage }).await;
-        let ending =
-            match (ending.context("the execution was stopped")?, &self.session.id, &transcript.session) {
-                (Ending::Answered(_), Some(asked), Some(got)) if asked != got => {
-                    Ending::Failed(format!("it answered in session {got} when asked to resume {asked}"))
-                }
-                (ending, ..) => ending,
-            };
+        let ending = match (ending.context("the execution was stopped")?, &self.session.id, &transcript.session) {
+            (Ending::Answered(_), Some(asked), Some(got)) if asked != got => {
+                Ending::Failed(format!("it answered in session {got} when asked to resume {asked}"))
+            }
+            (ending, ..) => ending,
+        };
         // A CLI that we cut off may not have saved its session.
         if self.session.id.is_none() && ending != Ending::KeyRefused {
             self.session.id = transcript.session.clone();
@@ -131,13 +125,10 @@ impl Conversation<'_, '_> {
             if ["HOME", "PATH", "TMPDIR", "ZEROSHOT_TOOLS"].contains(&name.as_str()) {
                 bail!("the connection {key} may not set {name}, which the server sets itself");
             }
-            let value = self.run.secrets.field(key, name).with_context(|| format!("{name} has no value"))?;
+            let value = self.run.brief.secrets.field(key, name).with_context(|| format!("{name} has no value"))?;
             // A pasted key often brings a line end along, which no HTTP header can hold.
-            let value = if of_lane.contains(&name.as_str()) {
-                value.trim_start_matches('\u{feff}').trim()
-            } else {
-                value
-            };
+            let value =
+                if of_lane.contains(&name.as_str()) { value.trim_start_matches('\u{feff}').trim() } else { value };
             variables.insert(name.clone(), value.to_owned());
         }
         Ok(variables)

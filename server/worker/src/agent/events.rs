@@ -58,9 +58,7 @@ pub fn parse(text: &str) -> serde_json::Result<Value> {
 fn without_lone_surrogates(json: &str) -> Cow<'_, str> {
     let unit_at = |at: usize| u16::from_str_radix(json.get(at..at + 6)?.strip_prefix("\\u")?, 16).ok();
     let (mut mended, mut at) = (Cow::Borrowed(json), 0);
-    while let Some(offset) =
-        json.as_bytes().get(at..).and_then(|rest| rest.iter().position(|byte| *byte == b'\\'))
-    {
+    while let Some(offset) = json.as_bytes().get(at..).and_then(|rest| rest.iter().position(|byte| *byte == b'\\')) {
         at += offset;
         match unit_at(at) {
             Some(0xd800..=0xdbff) if matches!(unit_at(at + 6), Some(0xdc00..=0xdfff)) => at += 6,
@@ -80,8 +78,7 @@ mod tests {
 
     #[test]
     fn invalid_unicode_costs_a_replacement_character() {
-        let lines =
-            Events::default().push(b"[\"\xff\", \"\\ud83d!\", \"\\ude00\\ud83d\\ude00\", \"\\\\ud83d\"]\n");
+        let lines = Events::default().push(b"[\"\xff\", \"\\ud83d!\", \"\\ude00\\ud83d\\ude00\", \"\\\\ud83d\"]\n");
         assert_eq!(lines, [Line::Event(json!(["\u{fffd}", "\u{fffd}!", "\u{fffd}😀", "\\ud83d"]))]);
     }
 

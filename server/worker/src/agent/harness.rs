@@ -131,10 +131,7 @@ pub fn gateway_url(variables: &Variables) -> anyhow::Result<String> {
     let text = field(variables, "GATEWAY_BASE_URL")?;
     let is_plain = url::Url::parse(&text).is_ok_and(|url| {
         let has_login = !url.username().is_empty() || url.password().is_some();
-        matches!(url.scheme(), "http" | "https")
-            && !has_login
-            && url.query().is_none()
-            && url.fragment().is_none()
+        matches!(url.scheme(), "http" | "https") && !has_login && url.query().is_none() && url.fragment().is_none()
     });
     if !is_plain {
         bail!("GATEWAY_BASE_URL must be an http:// or https:// URL without a login, a query or a fragment");

@@ -47,15 +47,12 @@ struct Session {
 
 /// Fails unless each CLI is on the agents' `PATH`, and within their reach.
 pub async fn find(run: &Run, harnesses: &[zeroshot_graph::Harness]) -> anyhow::Result<()> {
-    let programs: Vec<_> =
-        harnesses.iter().filter_map(|kind| harness_for(*kind)).map(Harness::program).collect();
+    let programs: Vec<_> = harnesses.iter().filter_map(|kind| harness_for(*kind)).map(Harness::program).collect();
     let path = run.path();
     run.as_user(move || {
-        let is_program = |file: PathBuf| {
-            file.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0)
-        };
-        let is_missing =
-            |name: &&str| !std::env::split_paths(&path).any(|folder| is_program(folder.join(name)));
+        let is_program =
+            |file: PathBuf| file.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0);
+        let is_missing = |name: &&str| !std::env::split_paths(&path).any(|folder| is_program(folder.join(name)));
         let missing: Vec<_> = programs.into_iter().filter(is_missing).collect();
         if !missing.is_empty() {
             bail!(
@@ -87,23 +84,16 @@ pub async fn execute(run: &Run, sessions: &Sessions, job: &Job, cancel: &Cancell
         let harness = harness_for(job.lane.harness).context("this server cannot drive that harness")?;
         let expected = Expected::new(&job.contract, harness.dialect());
         run.private_folder(tmp.clone(), run.user).await?;
-        tokio::fs::write(&schema_file, expected.schema())
-            .await
-            .context("cannot write the answer's schema")?;
+        tokio::fs::write(&schema_file, expected.schema()).await.context("cannot write the answer's schema")?;
         tokio::fs::set_permissions(&schema_file, PermissionsExt::from_mode(0o644)).await?;
         let (tmp, schema_file) = (tmp.clone(), schema_file.clone());
-        Conversation { run, job, harness, session, expected, tmp, schema_file, log: &mut log, cancel }
-            .hold()
-            .await
+        Conversation { run, job, harness, session, expected, tmp, schema_file, log: &mut log, cancel }.hold().await
     })
     .await;
     log.flush().await;
 
     let failure = |error: NodeError, cause: &str| {
-        Some(Completion::Failure {
-            error,
-            cause: abridge(&run.redactor.mask(cause), MAX_CAUSE_BYTES).into_owned(),
-        })
+        Some(Completion::Failure { error, cause: abridge(&run.redactor.mask(cause), MAX_CAUSE_BYTES).into_owned() })
     };
     let completion = match outcome {
         Ok(Ok(answer)) => Some(Completion::Answer(answer)),
@@ -115,15 +105,11 @@ pub async fn execute(run: &Run, sessions: &Sessions, job: &Job, cancel: &Cancell
         Err(error) => failure(NodeError::Crash, &format!("{error:#}")),
     };
 
-    let is_sound = matches!(
-        completion,
-        Some(Completion::Answer(_) | Completion::Failure { error: NodeError::Malformed, .. })
-    );
+    let is_sound =
+        matches!(completion, Some(Completion::Answer(_) | Completion::Failure { error: NodeError::Malformed, .. }));
     let mut leftovers = vec![tmp, schema_file];
     match (session, job.shared_session) {
-        (Some(session), Some(instance)) if is_sound => {
-            drop(sessions.0.borrow_mut().insert(instance, session))
-        }
+        (Some(session), Some(instance)) if is_sound => drop(sessions.0.borrow_mut().insert(instance, session)),
         (session, _) => leftovers.extend(session.map(|session| session.home)),
     }
     // Nothing waits for this, and the run's end removes whatever it misses.
@@ -137,8 +123,7 @@ pub async fn execute(run: &Run, sessions: &Sessions, job: &Job, cancel: &Cancell
 
 impl Session {
     async fn new(run: &Run, execution: u64) -> anyhow::Result<Self> {
-        let home =
-            run.private_folder(run.folder.scratch().join(format!("home-{execution}")), run.user).await?;
+        let home = run.private_folder(run.folder.scratch().join(format!("home-{execution}")), run.user).await?;
         Ok(Self { home, id: None, tokens_so_far: Usage::default() })
     }
 }

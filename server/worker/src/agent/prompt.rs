@@ -35,10 +35,7 @@ pub fn task(job: &Job, schema: &str) -> String {
 }
 
 pub fn correction(problem: &str, schema: &str) -> String {
-    format!(
-        "Your answer could not be used: {problem}\n\nDo not repeat the work. Just {}",
-        answering_rules(schema)
-    )
+    format!("Your answer could not be used: {problem}\n\nDo not repeat the work. Just {}", answering_rules(schema))
 }
 
 fn answering_rules(schema: &str) -> String {

@@ -72,8 +72,7 @@ async fn read(harness: &dyn Harness, lines: Vec<Line>, transcript: &mut Transcri
             Line::Event(event) => harness.read(&event, transcript),
             Line::Text(text) => transcript.log(Level::Debug, format!("{} printed: {text}", harness.name())),
             Line::Oversized { bytes } => {
-                let notice =
-                    format!("An event of {bytes} bytes was cut here; the limit is {MAX_EVENT_BYTES}");
+                let notice = format!("An event of {bytes} bytes was cut here; the limit is {MAX_EVENT_BYTES}");
                 transcript.log(Level::Warn, notice);
             }
         }
@@ -92,10 +91,7 @@ fn judge(transcript: &mut Transcript, exit: Option<ExitStatus>, complaints: &Las
         (None, exit) => {
             let status = exit.map(|status| format!(" with {status}")).unwrap_or_default();
             let error = transcript.last_error.as_ref().map(|error| format!("; its last error: {error}"));
-            Ending::Failed(format!(
-                "it ended{status} and gave no answer{}{stderr}",
-                error.unwrap_or_default()
-            ))
+            Ending::Failed(format!("it ended{status} and gave no answer{}{stderr}", error.unwrap_or_default()))
         }
     }
 }

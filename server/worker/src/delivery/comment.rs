@@ -9,17 +9,12 @@ use super::text::{MARKER, digest};
 
 const MAX_BODY_BYTES: usize = 60 << 10;
 
-pub async fn post<F: Forge>(
-    errand: &Errand<'_>,
-    forge: &F,
-    destination: &Destination,
-) -> Result<Value, Setback> {
+pub async fn post<F: Forge>(errand: &Errand<'_>, forge: &F, destination: &Destination) -> Result<Value, Setback> {
     let key = digest(&format!("zeroshot/comment/v1\0{}\0{}", errand.job.chain, errand.job.execution.node));
     let marker = format!("{MARKER}comment:v1:{key} -->");
     let text = compose::<F>(errand, destination, &marker)?;
     let find = async || {
-        let comments =
-            errand.persist(async || errand.ask(forge.own_comments(destination.discussion)).await).await?;
+        let comments = errand.persist(async || errand.ask(forge.own_comments(destination.discussion)).await).await?;
         match comments.into_iter().find(|comment| comment.body.contains(&marker)) {
             Some(other) if other.body.replace("\r\n", "\n") != text => Err(Setback::crash(format!(
                 "comment_already_delivered: an earlier attempt posted another text, {}",
@@ -72,7 +67,7 @@ fn compose<F: Forge>(errand: &Errand, destination: &Destination, marker: &str) -
                 Some(scope) => {
                     format!("head `{}` against base `{}`", scope.head_revision, scope.base_revision)
                 }
-                None => format!("the source at `{}`", errand.run.source.revision),
+                None => format!("the source at `{}`", errand.run.brief.source.revision),
             };
             return Ok(format!(
                 "Review of {}, made on {subject}.\n\n{}\n\n{marker}",
@@ -100,7 +95,7 @@ fn answer(errand: &Errand, destination: &Destination, comment: &Comment, text: &
         "version": "v1", "mode": "comment", "outcome": "posted",
         "destinationUrl": destination.url, "repository": destination.project.repository,
         "discussionKind": kind, "discussionId": number.to_string(), "commentId": comment.id, "url": comment.url,
-        "bodyHash": digest(text), "sourceRevision": errand.run.source.revision,
+        "bodyHash": digest(text), "sourceRevision": errand.run.brief.source.revision,
     });
     let diagnostic = json!({"message": format!("Posted {}", comment.url)});
     json!({"output": {"receipt": receipt}, "signals": {"delivery": "posted"}, "diagnostic": diagnostic})

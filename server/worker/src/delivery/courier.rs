@@ -27,14 +27,14 @@ impl<'a> Courier<'a> {
         let (user, folder) = (git::second_user(run).await?, run.folder.scratch().join("courier"));
         let home = run.private_folder(home, user).await?;
         let mut git = Git::new(run, user, &home, errand.cancel).with_credential().await?;
-        git.configure("remote.origin.url", &run.source.url());
+        git.configure("remote.origin.url", &run.brief.source.url());
         git.configure("lfs.locksVerify", "false");
         if !fs::try_exists(&folder).await? {
             run.private_folder(folder.clone(), user).await?;
         }
         // Without a user of its own, an agent could have written this.
         let _ = fs::remove_file(folder.join("config")).await;
-        git.local(&folder, &["init", "--quiet", "--bare", "--template=", git::object_format(&run.source)])
+        git.local(&folder, &["init", "--quiet", "--bare", "--template=", git::object_format(&run.brief.source)])
             .await?;
         Ok(Self { errand, git, user, folder, reference: format!("refs/heads/{branch}") })
     }
@@ -83,8 +83,7 @@ impl<'a> Courier<'a> {
 
     /// Gives the workspace a commit that has been fetched.
     pub async fn give(&self, tree: &Tree<'_>, commit: &str) -> anyhow::Result<()> {
-        self.transfer((&self.git, &self.folder), (&tree.git, &tree.folder), commit, self.carried().await)
-            .await
+        self.transfer((&self.git, &self.folder), (&tree.git, &tree.folder), commit, self.carried().await).await
     }
 
     pub async fn is_ancestor(&self, earlier: &str, later: &str) -> bool {
@@ -113,17 +112,15 @@ impl<'a> Courier<'a> {
     }
 
     async fn push_large_files(&self, tree: &Tree<'_>) -> Result<(), Setback> {
-        let source = &self.errand.run.source;
+        let source = &self.errand.run.brief.source;
         // git-lfs takes its server from the `.lfsconfig` of HEAD, which must not be one that an agent wrote.
         self.call(&["update-ref", "--no-deref", "HEAD", &source.revision]).await?;
         // It offers only what the remote's branches lack. This fails, rightly, if that branch has been fetched.
-        let _ = self
-            .call(&["update-ref", &format!("refs/remotes/origin/{}", source.branch), &source.revision, ""])
-            .await;
+        let _ =
+            self.call(&["update-ref", &format!("refs/remotes/origin/{}", source.branch), &source.revision, ""]).await;
         let wanted = self.call_remote(&["lfs", "push", "--dry-run", "origin", &self.reference]).await?;
         let objects = wanted.lines().filter_map(|line| line.strip_prefix("push ")?.get(..64));
-        let objects: Vec<_> =
-            objects.filter(|id| id.bytes().all(|digit| digit.is_ascii_hexdigit())).collect();
+        let objects: Vec<_> = objects.filter(|id| id.bytes().all(|digit| digit.is_ascii_hexdigit())).collect();
         for id in &objects {
             self.take_large_file(tree, id).await?;
         }
@@ -167,10 +164,8 @@ impl<'a> Courier<'a> {
         }
         let pack = self.errand.run.folder.scratch().join("transfer.pack");
         let sink = File::create(&pack).await.context("cannot create a pack")?.into_std().await.into();
-        let revisions = Input::Text(format!(
-            "{commit}\n{}",
-            known.map(|known| format!("^{known}\n")).unwrap_or_default()
-        ));
+        let revisions =
+            Input::Text(format!("{commit}\n{}", known.map(|known| format!("^{known}\n")).unwrap_or_default()));
         from.0
             .piped(
                 from.1,
@@ -198,6 +193,10 @@ fn judge(error: anyhow::Error) -> Setback {
         Setback::Repairable(format!("The remote declined the push: {words}"))
     } else if words.contains("[rejected]") || git::may_pass(&error) {
         Setback::passing(words)
+    } else if words.contains("could not read Username") {
+        Setback::refusal(format!(
+            "the remote needs a login: use --source-connection, or GH_TOKEN for github.com: {words}"
+        ))
     } else {
         Setback::refusal(words)
     }

@@ -54,7 +54,9 @@ impl From<zeroshot_forge::Error> for Setback {
             zeroshot_forge::Error::Passing { cause, retry_after, had_no_effect } => {
                 Self::Passing { cause, retry_after, had_no_effect }
             }
-            zeroshot_forge::Error::Denied(cause) => Self::refusal(cause),
+            zeroshot_forge::Error::Denied(cause) => {
+                Self::refusal(format!("{cause}. Resume the run with a token that may do this"))
+            }
             zeroshot_forge::Error::Refused(cause) => Self::crash(cause),
         }
     }
@@ -70,12 +72,7 @@ pub struct Errand<'a> {
 }
 
 impl<'a> Errand<'a> {
-    pub fn new(
-        run: &'a Run,
-        job: &'a Delivery,
-        remembered: &'a Notify,
-        cancel: &'a CancellationToken,
-    ) -> Self {
+    pub fn new(run: &'a Run, job: &'a Delivery, remembered: &'a Notify, cancel: &'a CancellationToken) -> Self {
         Self { run, job, cancel, memory: job.memory.clone().into(), remembered, waiting_for: None.into() }
     }
 
@@ -85,9 +82,8 @@ impl<'a> Errand<'a> {
     }
 
     pub fn forge<F: Forge>(&self, project: &Project) -> Result<F, Setback> {
-        let missing =
-            || Setback::refusal(format!("it needs {} for {}", project.kind.token_field(), project.base));
-        let token = self.run.token_for(project).ok_or_else(missing)?.to_owned();
+        let missing = || Setback::refusal(format!("it needs {} for {}", project.kind.token_field(), project.base));
+        let token = self.run.brief.token_for(project).ok_or_else(missing)?.to_owned();
         Ok(F::connect(project, &Access { token, network: self.run.settings.network.clone() })?)
     }
 
@@ -145,8 +141,7 @@ impl<'a> Errand<'a> {
                 Err(Setback::Passing { cause, retry_after, .. }) if !self.cancel.is_cancelled() => {
                     let wait = retry_after.map_or(delay, |asked| asked.max(FIRST_RETRY));
                     self.waiting_for.replace(Some(format!("the remote: {cause}")));
-                    self.note(Level::Warn, &format!("Waiting for {}s to try again: {cause}", wait.as_secs()))
-                        .await;
+                    self.note(Level::Warn, &format!("Waiting for {}s to try again: {cause}", wait.as_secs())).await;
                     self.pause(wait).await?;
                     delay = LONGEST_RETRY.min(delay * 2);
                 }

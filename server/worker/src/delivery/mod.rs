@@ -55,8 +55,7 @@ pub async fn execute(run: &Run, job: &Delivery, remembered: &Notify, cancel: &Ca
     };
     let execution = job.execution.number;
     run.report(
-        completion
-            .map_or(Report::Cancelled { execution }, |completion| Report::Ended { execution, completion }),
+        completion.map_or(Report::Cancelled { execution }, |completion| Report::Ended { execution, completion }),
     )
     .await;
 }
@@ -64,7 +63,7 @@ pub async fn execute(run: &Run, job: &Delivery, remembered: &Notify, cancel: &Ca
 async fn deliver(errand: &Errand<'_>) -> Result<Value, Setback> {
     let Some(worker) = errand.job.git_worker.as_deref().and_then(GitWorker::named) else {
         let destination =
-            errand.run.comment_destination.as_ref().ok_or_else(|| Setback::crash("it has no destination"))?;
+            errand.run.brief.comment_destination.as_ref().ok_or_else(|| Setback::crash("it has no destination"))?;
         return match destination.project.kind {
             ForgeKind::GitHub => {
                 comment::post(errand, &errand.forge::<GitHub>(&destination.project)?, destination).await
@@ -77,24 +76,18 @@ async fn deliver(errand: &Errand<'_>) -> Result<Value, Setback> {
 
     let manifest = Manifest::read(&errand.job.input)?;
     let branch = Branch::open(errand).await?;
-    let outcome = match errand.run.source.project().filter(|_| worker.mode != "push") {
+    let outcome = match errand.run.brief.source.project().filter(|_| worker.mode != "push") {
         None => errand
             .persist(async || branch.publish(&manifest, false).await)
             .await
             .map(|()| Verdict::success(worker, format!("Pushed to {}", branch.name))),
         Some(project) => match project.kind {
-            ForgeKind::GitHub => {
-                pull::deliver(&branch, &errand.forge::<GitHub>(&project)?, worker, &manifest).await
-            }
-            ForgeKind::GitLab => {
-                pull::deliver(&branch, &errand.forge::<GitLab>(&project)?, worker, &manifest).await
-            }
+            ForgeKind::GitHub => pull::deliver(&branch, &errand.forge::<GitHub>(&project)?, worker, &manifest).await,
+            ForgeKind::GitLab => pull::deliver(&branch, &errand.forge::<GitLab>(&project)?, worker, &manifest).await,
         },
     };
     let verdict = match outcome {
-        Err(Setback::Repairable(message))
-            if errand.job.may_ask_for_repair && !errand.cancel.is_cancelled() =>
-        {
+        Err(Setback::Repairable(message)) if errand.job.may_ask_for_repair && !errand.cancel.is_cancelled() => {
             Verdict::new("repair_required", message)
         }
         outcome => outcome?,

@@ -1,6 +1,6 @@
 //! The run's branch: commits the workspace, reconciles it with the remote, and pushes it.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 
 use zeroshot_protocol::event::Pushed;
 
@@ -15,6 +15,7 @@ pub struct Branch<'a> {
     pub tree: Tree<'a>,
     pub courier: Courier<'a>,
     pub facts: RefCell<Facts>,
+    has_lost_a_push: Cell<bool>,
 }
 
 /// What the receipt reports. What is not known yet is empty.
@@ -31,13 +32,14 @@ pub struct Facts {
 impl<'a> Branch<'a> {
     pub async fn open(errand: &'a Errand<'a>) -> anyhow::Result<Self> {
         let name = format!("zeroshot/v2-{}", &digest(&errand.job.chain.to_string())[..20]);
-        let facts = Facts { review_base: errand.run.source.revision.clone(), ..Facts::default() };
+        let facts = Facts { review_base: errand.run.brief.source.revision.clone(), ..Facts::default() };
         Ok(Self {
             errand,
             tree: Tree::open(errand).await?,
             courier: Courier::open(errand, &name).await?,
             name,
             facts: facts.into(),
+            has_lost_a_push: false.into(),
         })
     }
 
@@ -47,8 +49,7 @@ impl<'a> Branch<'a> {
 
     /// Succeeds only if the remote then has exactly the files that were reviewed.
     pub async fn publish(&self, manifest: &Manifest, follows_base: bool) -> Result<(), Setback> {
-        let (errand, tree, courier, source) =
-            (self.errand, &self.tree, &self.courier, &self.errand.run.source);
+        let (errand, tree, courier, source) = (self.errand, &self.tree, &self.courier, &self.errand.run.brief.source);
         let theirs = courier.tip(&self.name).await?;
         if theirs.is_none() && errand.memory().pushed.is_some() {
             return Err(Setback::refusal(format!("someone has deleted the branch {}", self.name)));
@@ -84,10 +85,9 @@ impl<'a> Branch<'a> {
             errand.log(&format!("Pushing {head} to {}", self.name)).await;
             courier.push(tree).await?;
             if courier.tip(&self.name).await?.as_ref() != Some(&head) {
-                return Err(Setback::passing(format!(
-                    "the remote took the push, but {} is not at {head}",
-                    self.name
-                )));
+                let cause = format!("the remote took the push, but {} is not at {head}", self.name);
+                let is_first_time = !self.has_lost_a_push.replace(true);
+                return Err(if is_first_time { Setback::passing(cause) } else { Setback::crash(cause) });
             }
         }
         self.note_head(head, Vec::new()).await
@@ -101,7 +101,7 @@ impl<'a> Branch<'a> {
     }
 
     async fn has_changes(&self, head: &str) -> Result<bool, Setback> {
-        Ok(self.tree.files_of(head).await? != self.tree.files_of(&self.errand.run.source.revision).await?)
+        Ok(self.tree.files_of(head).await? != self.tree.files_of(&self.errand.run.brief.source.revision).await?)
     }
 
     /// They may be an earlier attempt's own. Another round is needed only if they change the files.
@@ -117,16 +117,14 @@ impl<'a> Branch<'a> {
         if conflicts.is_empty() && tree.files_of("HEAD").await? == reviewed {
             return tree.resolve("HEAD").await;
         }
-        let news = format!(
-            "The branch {} has commits that the workspace lacked, and they must be reviewed too.",
-            self.name
-        );
+        let news =
+            format!("The branch {} has commits that the workspace lacked, and they must be reviewed too.", self.name);
         Err(Setback::Repairable(format!("{news} {}", after_merge(&theirs, &conflicts))))
     }
 
     /// Brings the base branch's tip into the workspace's repository, and returns it.
     pub async fn fetch_base(&self) -> Result<String, Setback> {
-        let base = self.courier.fetch(&self.errand.run.source.branch).await?;
+        let base = self.courier.fetch(&self.errand.run.brief.source.branch).await?;
         self.courier.give(&self.tree, &base).await?;
         self.facts.borrow_mut().review_base = "unavailable".to_owned();
         if let Some(common) = self.tree.last_in_common_with(&base).await {
@@ -137,7 +135,7 @@ impl<'a> Branch<'a> {
 
     /// Returns what the next agent needs to know.
     pub async fn merge_base(&self, base: &str) -> Result<String, Setback> {
-        let conflicts = self.tree.merge(base, &self.errand.run.source.branch).await?;
+        let conflicts = self.tree.merge(base, &self.errand.run.brief.source.branch).await?;
         self.facts.borrow_mut().review_base = base.to_owned();
         Ok(after_merge(base, &conflicts))
     }
@@ -149,6 +147,6 @@ fn after_merge(commit: &str, conflicts: &[String]) -> String {
         _ => "The merge is left open in the workspace. Resolve each path, and stage it with `git add`",
     };
     format!(
-        "{advice}. Submodules have not been moved, and LFS files that it changed are only pointers.\ntargetRevision={commit}; conflictedPaths={conflicts:?}"
+        "{advice}. LFS files that it changed are only pointers, and a private submodule that it moved is empty.\ntargetRevision={commit}; conflictedPaths={conflicts:?}"
     )
 }

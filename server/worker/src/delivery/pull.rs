@@ -25,16 +25,15 @@ pub async fn deliver<F: Forge>(
     manifest: &Manifest,
 ) -> Result<Verdict, Setback> {
     let errand = branch.errand;
-    let base = &errand.run.source.branch;
+    let base = &errand.run.brief.source.branch;
     let find = async || match errand.ask(forge.find_pull(&branch.name, Some(base))).await? {
-        None if errand.job.memory.pushed.is_some() => {
-            match errand.ask(forge.find_pull(&branch.name, None)).await? {
-                Some(pull) => {
-                    Err(Setback::refusal(format!("someone has changed the base of {} from {base}", pull.url)))
-                }
-                None => Ok(None),
-            }
-        }
+        None if errand.job.memory.pushed.is_some() => match errand.ask(forge.find_pull(&branch.name, None)).await? {
+            Some(pull) => Err(Setback::refusal(format!(
+                "someone has changed the base of {}; set it back to {base} before you resume",
+                pull.url
+            ))),
+            None => Ok(None),
+        },
         found => Ok(found),
     };
     if let Some(pull) = errand.persist(find).await? {
@@ -59,10 +58,7 @@ pub async fn deliver<F: Forge>(
     let (title, mut tries) = (manifest.pull_title::<F>(), 0);
     let pull = errand.persist(async || {
         let Some(pull) = find().await? else {
-            return match errand
-                .ask(forge.open_pull(&branch.name, base, &title, &manifest.pull_body::<F>("")))
-                .await
-            {
+            return match errand.ask(forge.open_pull(&branch.name, base, &title, &manifest.pull_body::<F>(""))).await {
                 Err(Setback::Passing { cause, had_no_effect: false, .. }) if tries == MAX_TRIES_TO_OPEN => {
                     Err(Setback::crash(cause))
                 }
@@ -97,12 +93,7 @@ pub async fn deliver<F: Forge>(
     if watch.may_be_queued()
         && let Err(problem) = leave_queue(forge, pull.number).await
     {
-        errand
-            .note(
-                Level::Error,
-                &format!("{} may still be in the merge queue, and merge: {problem}", pull.url),
-            )
-            .await;
+        errand.note(Level::Error, &format!("{} may still be in the merge queue, and merge: {problem}", pull.url)).await;
     }
     outcome
 }
@@ -112,16 +103,12 @@ async fn leave_queue<F: Forge>(forge: &F, number: u64) -> Result<(), String> {
     let leaving = async {
         loop {
             match forge.leave_queue(number).await {
-                Err(zeroshot_forge::Error::Passing { .. }) => {
-                    tokio::time::sleep(Duration::from_millis(500)).await
-                }
+                Err(zeroshot_forge::Error::Passing { .. }) => tokio::time::sleep(Duration::from_millis(500)).await,
                 left => return left.map_err(|error| error.to_string()),
             }
         }
     };
-    tokio::time::timeout(LEAVING_PATIENCE, leaving)
-        .await
-        .unwrap_or(Err("the forge could not be reached".to_owned()))
+    tokio::time::timeout(LEAVING_PATIENCE, leaving).await.unwrap_or(Err("the forge could not be reached".to_owned()))
 }
 
 /// That counts only if what was merged is what the workspace holds.
@@ -135,13 +122,10 @@ async fn already_merged(
     let errand = branch.errand;
     let head = branch.tree.commit(&manifest.title).await?;
     let files = branch.tree.files_of(&head).await?;
-    let is_ours = errand
-        .memory()
-        .pushed
-        .is_some_and(|pushed| pushed.head == pull.head && pushed.reviewed.contains(&files));
+    let is_ours =
+        errand.memory().pushed.is_some_and(|pushed| pushed.head == pull.head && pushed.reviewed.contains(&files));
     if worker.mode != "merge" || head != pull.head && !is_ours {
-        let problem =
-            format!("{} has been merged at {}, so it cannot take this workspace", pull.url, pull.head);
+        let problem = format!("{} has been merged at {}, so it cannot take this workspace", pull.url, pull.head);
         return Err(Setback::refusal(problem));
     }
     let mut facts = branch.facts.borrow_mut();
@@ -150,12 +134,7 @@ async fn already_merged(
 }
 
 /// A courtesy, so an issue that does not exist or is locked costs only a warning.
-async fn tell_issue<F: Forge>(
-    branch: &Branch<'_>,
-    forge: &F,
-    issue: u64,
-    pull: &Pull,
-) -> Result<(), Setback> {
+async fn tell_issue<F: Forge>(branch: &Branch<'_>, forge: &F, issue: u64, pull: &Pull) -> Result<(), Setback> {
     let (errand, marker) = (branch.errand, format!("{MARKER}delivery:{} -->", branch.name));
     let telling = errand.persist(async || {
         let comments = errand.ask(forge.own_comments(Discussion::Issue(issue))).await?;
@@ -167,9 +146,7 @@ async fn tell_issue<F: Forge>(
     });
     match telling.await {
         Err(Setback::Failed(_, cause)) if !errand.cancel.is_cancelled() => {
-            errand
-                .note(Level::Warn, &format!("Issue {issue} could not be told of the pull request: {cause}"))
-                .await;
+            errand.note(Level::Warn, &format!("Issue {issue} could not be told of the pull request: {cause}")).await;
             Ok(())
         }
         told => told,

@@ -22,7 +22,7 @@ impl Verdict {
 
 pub fn answer(branch: &Branch, worker: GitWorker, Verdict { outcome, message }: Verdict) -> Value {
     let (run, facts) = (branch.errand.run, branch.facts.borrow());
-    let (repository, base) = (&run.source.repository, &run.source.branch);
+    let (repository, base) = (&run.brief.source.repository, &run.brief.source.branch);
     let mut output = json!({
         "version": worker.version, "mode": worker.mode, "outcome": outcome,
         "repository": repository, "targetBranch": base, "headRevision": facts.head,
@@ -38,7 +38,7 @@ pub fn answer(branch: &Branch, worker: GitWorker, Verdict { outcome, message }: 
     let message = format!(
         "sourceRevision: {}\nreviewBaseRevision: {}\nrepository: {repository}\ntargetBranch: {base}\nrunBranch: {}\n\
          headRevision: {}\npullRequestId: {}\n\n{}",
-        run.source.revision,
+        run.brief.source.revision,
         facts.review_base,
         branch.name,
         facts.head,

@@ -42,33 +42,31 @@ impl Manifest {
         });
         Ok(Self {
             title: field("title").unwrap_or_else(|| "Apply the reviewed change".to_owned()),
-            description: field("description")
-                .unwrap_or_else(|| "Made and reviewed by a zeroshot run.".to_owned()),
+            description: field("description").unwrap_or_else(|| "Made and reviewed by a zeroshot run.".to_owned()),
             issue: issue.transpose()?,
         })
     }
 
     pub fn pull_title<F: Forge>(&self) -> String {
-        F::inert_title(
-            &Vec::from_iter(self.title.split_whitespace()).join(" ").chars().take(255).collect::<String>(),
-        )
+        F::inert_title(&Vec::from_iter(self.title.split_whitespace()).join(" ").chars().take(255).collect::<String>())
     }
 
     /// Only the part between our markers is ours. What people wrote around it stays.
     pub fn pull_body<F: Forge>(&self, existing: &str) -> String {
-        let around = existing
-            .split_once(START)
-            .and_then(|(before, rest)| Some((before.to_owned(), rest.split_once(END)?.1)));
-        let (before, after) = around.unwrap_or_else(|| {
-            (if existing.is_empty() { String::new() } else { format!("{existing}\n\n") }, "")
-        });
+        let around =
+            existing.split_once(START).and_then(|(before, rest)| Some((before.to_owned(), rest.split_once(END)?.1)));
+        let (before, after) =
+            around.unwrap_or_else(|| (if existing.is_empty() { String::new() } else { format!("{existing}\n\n") }, ""));
         let closes = self.issue.map(|issue| format!("\n\nCloses #{issue}")).unwrap_or_default();
         let mut description = F::inert_text(&self.description.replace(MARKER, "&lt;!-- zeroshot-"));
-        let room = MAX_BODY_BYTES
-            .saturating_sub([&before, after, &closes, START, END, CUT].map(str::len).iter().sum());
+        let room = MAX_BODY_BYTES.saturating_sub([&before, after, &closes, START, END, CUT].map(str::len).iter().sum());
         if description.len() > room {
             description.truncate(description.floor_char_boundary(room));
             description += CUT;
+        }
+        // In a code block that is left open, the line that closes the issue would do nothing.
+        if description.lines().filter(|line| line.trim_start().starts_with("```")).count() % 2 == 1 {
+            description += "\n```";
         }
         format!("{before}{START}\n{description}{closes}\n{END}{after}")
     }
@@ -90,6 +88,11 @@ mod tests {
     fn an_update_keeps_what_people_wrote_and_a_description_cannot_end_our_part() {
         let edited = format!("Above\n{}\nBelow", body(&format!("one {END} two"), ""));
         assert_eq!(body("new", &edited), format!("Above\n{START}\nnew\n\nCloses #7\n{END}\nBelow"));
+    }
+
+    #[test]
+    fn a_code_block_is_closed_before_our_own_lines() {
+        assert!(body("```\ncode", "").contains("code\n```\n\nCloses #7"));
     }
 
     #[test]

@@ -4,6 +4,8 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use zeroshot_protocol::event::Level;
+
 use super::errand::{Errand, Setback};
 use crate::git::Git;
 use crate::process::{self, Input};
@@ -68,36 +70,34 @@ impl<'a> Tree<'a> {
     pub async fn commit(&self, message: &str) -> Result<String, Setback> {
         let unmerged = self.unmerged().await?;
         if !unmerged.is_empty() {
-            let problem = format!(
-                "These paths are unmerged. Resolve them, and stage each with `git add`: {unmerged:?}"
-            );
+            let problem =
+                format!("These paths are unmerged. Resolve them, and stage each with `git add`: {unmerged:?}");
             return Err(Setback::Repairable(problem));
         }
-        let mut add = vec!["add".to_owned(), "--all".to_owned(), "--".to_owned(), ".".to_owned()];
-        add.extend(self.untouched_submodules().await?.iter().map(|path| format!(":(exclude,literal){path}")));
-        self.call(&Vec::from_iter(add.iter().map(String::as_str))).await?;
+        self.call(&["add", "--all"]).await?;
         self.check_inner_repositories().await?;
         let has_changes = self.call(&["diff-index", "--cached", "--quiet", "HEAD", "--"]).await.is_err();
         if has_changes || self.resolve("MERGE_HEAD").await.is_ok() {
             let commit = ["commit", "--quiet", "--no-verify", "--cleanup=whitespace", "--file=-"];
-            self.git
-                .piped(&self.folder, &commit, Input::Text(message.to_owned()), None)
-                .await
-                .map_err(repairable)?;
+            self.git.piped(&self.folder, &commit, Input::Text(message.to_owned()), None).await.map_err(repairable)?;
         }
         self.resolve("HEAD").await
     }
 
-    /// A merge moves a submodule's pin but not its checkout. To stage such a one would undo the other side's change.
-    async fn untouched_submodules(&self) -> Result<Vec<String>, Setback> {
-        let mut untouched = Vec::new();
-        for path in self.links_in(&["diff-files", "-z", "--ignore-submodules=dirty"]).await? {
-            let pinned = self.resolve(&format!("{}:{path}", self.errand.run.source.revision)).await.ok();
-            if pinned.is_some() && pinned == self.in_submodule(&path, &["rev-parse", "HEAD"]).await {
-                untouched.push(path);
+    /// A merge moves a submodule's pin but not its checkout, and the next `git add` would then undo the other side's
+    /// change. So the checkout follows, or, if that needs the credential, is emptied.
+    async fn follow_pins(&self) -> Result<(), Setback> {
+        for path in self.links_in(&["diff-files", "-z", "--ignore-submodules=dirty", "--diff-filter=M"]).await? {
+            let update = ["--literal-pathspecs", "submodule", "update", "--checkout", "--progress", "--", &path];
+            if let Err(error) = self.git.remote(&self.folder, &update).await {
+                self.call(&["--literal-pathspecs", "submodule", "deinit", "--force", "--", &path]).await?;
+                let notice = format!(
+                    "The submodule {path} has moved, and is left empty since it could not be fetched: {error:#}"
+                );
+                self.errand.note(Level::Warn, &notice).await;
             }
         }
-        Ok(untouched)
+        Ok(())
     }
 
     /// The paths in a raw diff that are inner repositories on its new side.
@@ -113,21 +113,15 @@ impl<'a> Tree<'a> {
 
     /// Git would deliver these as a commit ID that nobody else has, and say nothing of the files.
     async fn check_inner_repositories(&self) -> Result<(), Setback> {
-        let source = &self.errand.run.source.revision;
+        let source = &self.errand.run.brief.source.revision;
         let changed = self.links_in(&["diff-index", "-z", "--cached", source, "--"]).await?;
-        let modules = self
-            .call(&["config", "--file=.gitmodules", "--get-regexp", "\\.path$"])
-            .await
-            .unwrap_or_default();
+        let modules =
+            self.call(&["config", "--file=.gitmodules", "--get-regexp", "\\.path$"]).await.unwrap_or_default();
         for path in &changed {
-            let (pin, moves) =
-                (self.resolve(&format!(":{path}")).await?, ["log", "--walk-reflogs", "--format=%H %gs"]);
+            let (pin, moves) = (self.resolve(&format!(":{path}")).await?, ["log", "--walk-reflogs", "--format=%H %gs"]);
             let is_declared = modules.lines().any(|line| line.ends_with(&format!(".path {path}")));
             if is_declared
-                && self
-                    .in_submodule(path, &moves)
-                    .await
-                    .is_some_and(|moves| moves.contains(&format!("{pin} commit")))
+                && self.in_submodule(path, &moves).await.is_some_and(|moves| moves.contains(&format!("{pin} commit")))
             {
                 return Err(Setback::Repairable(format!(
                     "The submodule {path} is at a commit made here, which cannot be delivered with this repository. Undo that"
@@ -143,11 +137,12 @@ impl<'a> Tree<'a> {
         if modules.is_empty() {
             return Ok(());
         }
-        let status = self
-            .paths(&["status", "-z", "--porcelain=v2", "--no-renames", "--ignore-submodules=untracked"])
-            .await?;
+        let status =
+            self.paths(&["status", "-z", "--porcelain=v2", "--no-renames", "--ignore-submodules=untracked"]).await?;
         let mut entries = status.iter().map(|entry| entry.splitn(9, ' ').collect::<Vec<_>>());
-        match entries.find(|fields| matches!(fields[..], ["1", _, state, .., _] if state.starts_with('S') && state.contains('M'))) {
+        match entries.find(
+            |fields| matches!(fields[..], ["1", _, state, .., _] if state.starts_with('S') && state.contains('M')),
+        ) {
             Some(fields) => Err(Setback::Repairable(format!(
                 "The submodule {} has edits, which cannot be delivered with this repository. Undo them",
                 fields[fields.len() - 1]
@@ -159,19 +154,14 @@ impl<'a> Tree<'a> {
     /// Returns the paths in conflict, which are left for an agent.
     pub async fn merge(&self, commit: &str, what: &str) -> Result<Vec<String>, Setback> {
         let message = format!("--message=Merge {what}");
-        let merge = [
-            "merge",
-            "--quiet",
-            "--ff",
-            "--commit",
-            "--no-squash",
-            "--no-verify",
-            "--no-edit",
-            &message,
-            commit,
-        ];
-        let Err(failure) = self.call(&merge).await else { return Ok(Vec::new()) };
-        Some(self.unmerged().await?).filter(|paths| !paths.is_empty()).ok_or(failure)
+        let merge =
+            ["merge", "--quiet", "--ff", "--commit", "--no-squash", "--no-verify", "--no-edit", &message, commit];
+        let conflicts = match self.call(&merge).await {
+            Ok(_) => Vec::new(),
+            Err(failure) => Some(self.unmerged().await?).filter(|paths| !paths.is_empty()).ok_or(failure)?,
+        };
+        self.follow_pins().await?;
+        Ok(conflicts)
     }
 
     /// For a commit that has the same files as `HEAD`.
@@ -191,10 +181,7 @@ impl<'a> Tree<'a> {
         let (run, file) = (self.errand.run, format!(".git/lfs/objects/{object}"));
         let cat = run.tool("cat", &[&file], &self.folder);
         let patience = Duration::from_secs(600);
-        Ok(process::complete(&cat, Some(sink), patience, &run.redactor, self.errand.cancel)
-            .await?
-            .status
-            .success())
+        Ok(process::complete(&cat, Some(sink), patience, &run.redactor, self.errand.cancel).await?.status.success())
     }
 }
 

@@ -87,8 +87,13 @@ impl<'a, F: Forge> Watch<'a, F> {
         if status.state == PullState::Closed {
             return Err(Setback::crash(format!("someone has closed {url}")));
         }
-        if let Some(base) = status.base.as_ref().filter(|base| **base != errand.run.source.branch) {
-            return Err(Setback::crash(format!("someone has changed the base of {url} to {base}")));
+        if let Some(base) = status.base.as_ref().filter(|base| **base != errand.run.brief.source.branch) {
+            return Err(Setback::crash(match status.state {
+                PullState::Open => {
+                    format!("someone has changed the base of {url} to {base}; set it back before you resume")
+                }
+                _ => format!("someone has changed the base of {url}, and it was merged into {base}"),
+            }));
         }
         if status.head != self.branch.head() {
             return self.other_head(&status).await;
@@ -136,9 +141,7 @@ impl<'a, F: Forge> Watch<'a, F> {
             if tip == ours {
                 return wait_for("the forge to notice the push");
             }
-            if self.update.is_some()
-                && courier.is_plain_merge(&tip, &ours, &branch.fetch_base().await?).await?
-            {
+            if self.update.is_some() && courier.is_plain_merge(&tip, &ours, &branch.fetch_base().await?).await? {
                 courier.give(&branch.tree, &tip).await?;
                 branch.tree.merge(&tip, &branch.name).await?;
                 courier.take(&branch.tree, &tip).await?;
@@ -168,7 +171,8 @@ impl<'a, F: Forge> Watch<'a, F> {
             let digest = digest(&format!("{}\0{}", item.id, item.body));
             if !handled.contains(&digest) && listing.len() < MAX_FEEDBACK_BYTES / 2 {
                 let body = abridge(&item.body, MAX_FEEDBACK_BYTES / 16);
-                let entry = json!({"author": item.author, "body": body, "feedbackId": item.id, "location": item.location});
+                let entry =
+                    json!({"author": item.author, "body": body, "feedbackId": item.id, "location": item.location});
                 listing += &format!("\n{entry}");
                 digests.insert(digest);
             }
@@ -193,16 +197,13 @@ impl<'a, F: Forge> Watch<'a, F> {
         if self.branch.tree.contains(&base).await {
             return wait_for("the forge to notice that the branch has its base's tip");
         }
-        let news =
-            format!("{} cannot be merged into {} as it is.", self.pull.url, self.errand.run.source.branch);
+        let news = format!("{} cannot be merged into {} as it is.", self.pull.url, self.errand.run.brief.source.branch);
         self.over("conflict", format!("{news} {}", self.branch.merge_base(&base).await?))
     }
 
     async fn catch_up(&mut self) -> Result<Turn, Setback> {
         let request = self.update.get_or_insert_default();
-        request
-            .make(self.errand.ask(self.forge.update_branch(self.pull.number, &self.branch.head())))
-            .await?;
+        request.make(self.errand.ask(self.forge.update_branch(self.pull.number, &self.branch.head()))).await?;
         wait_for("the forge to merge the base into the branch")
     }
 
@@ -214,27 +215,16 @@ impl<'a, F: Forge> Watch<'a, F> {
 
     async fn describe(&self, checks: &[FailedCheck]) -> Result<String, Setback> {
         let lines = checks.iter().map(|check| {
-            format!(
-                "\n- {} ({}): {}",
-                check.name,
-                if check.is_required { "required" } else { "optional" },
-                check.url
-            )
+            format!("\n- {} ({}): {}", check.name, if check.is_required { "required" } else { "optional" }, check.url)
         });
-        let mut text = format!(
-            "Checks have failed on {}:{}",
-            self.pull.url,
-            abridge(&String::from_iter(lines), 8 << 10)
-        );
+        let mut text =
+            format!("Checks have failed on {}:{}", self.pull.url, abridge(&String::from_iter(lines), 8 << 10));
         let mut jobs = Vec::from_iter(checks.iter().filter_map(|check| Some((check, check.job?))));
         jobs.sort_by_key(|(check, _)| !check.is_required);
         jobs.truncate(MAX_LOGS);
         for (check, job) in &jobs {
             // The list is worth a round even without a log, which may have expired.
-            let log = self
-                .errand
-                .ask(async { Ok(self.forge.job_log(*job, MAX_LOG_BYTES / jobs.len()).await) })
-                .await?;
+            let log = self.errand.ask(async { Ok(self.forge.job_log(*job, MAX_LOG_BYTES / jobs.len()).await) }).await?;
             let log = log.unwrap_or_else(|error| format!("It could not be read: {error}"));
             let lines = log.lines().map(|line| plain(line, 2000) + "\n");
             text += &format!(

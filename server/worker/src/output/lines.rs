@@ -26,9 +26,7 @@ impl<'a> Lines<'a> {
     pub fn push(&mut self, bytes: &[u8]) -> Vec<String> {
         self.undecoded.extend(self.redactor.release(bytes, false));
         let incomplete = match self.undecoded.utf8_chunks().last().map(|chunk| chunk.invalid()) {
-            Some(ending) if str::from_utf8(ending).is_err_and(|error| error.error_len().is_none()) => {
-                ending.len()
-            }
+            Some(ending) if str::from_utf8(ending).is_err_and(|error| error.error_len().is_none()) => ending.len(),
             _ => 0,
         };
         self.split(self.undecoded.len() - incomplete)
@@ -65,8 +63,7 @@ impl<'a> Lines<'a> {
 
 fn first_line(text: &str) -> Option<usize> {
     let bytes = text.as_bytes();
-    let Some(end) = bytes.iter().take(MAX_LINE_BYTES + 1).position(|byte| matches!(byte, b'\n' | b'\r'))
-    else {
+    let Some(end) = bytes.iter().take(MAX_LINE_BYTES + 1).position(|byte| matches!(byte, b'\n' | b'\r')) else {
         return (bytes.len() > MAX_LINE_BYTES).then(|| text.floor_char_boundary(MAX_LINE_BYTES));
     };
     match &bytes[end..] {

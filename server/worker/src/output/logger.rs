@@ -50,9 +50,7 @@ impl<'a> Logger<'a> {
         self.send(self.origin, lines.into_iter().map(|line| (level, line))).await;
         if had_room && self.room.is_none() {
             let cap = self.run.settings.max_log_bytes >> 20;
-            let notice = format!(
-                "This output has passed {cap} MiB (--max-log-mib). Its last MiB follows when it ends"
-            );
+            let notice = format!("This output has passed {cap} MiB (--max-log-mib). Its last MiB follows when it ends");
             self.send(Origin::Server, [(Level::Warn, notice)]).await;
         }
     }
@@ -113,9 +111,7 @@ impl<'a> Logger<'a> {
                 size += cost(&line);
                 batch.push(line);
             }
-            self.run
-                .report(Report::Log(Log { execution: self.execution.clone(), origin, level, lines: batch }))
-                .await;
+            self.run.report(Report::Log(Log { execution: self.execution.clone(), origin, level, lines: batch })).await;
         }
     }
 }

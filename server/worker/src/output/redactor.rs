@@ -63,8 +63,7 @@ impl Stream<'_> {
         self.buffer.extend_from_slice(bytes);
         let (mut secrets, undecided) = self.search();
         let most_held = self.redactor.matcher.max_pattern_len() * 2 + MAX_DECORATION_BYTES;
-        let end =
-            if last { self.buffer.len() } else { undecided.max(self.buffer.len().saturating_sub(most_held)) };
+        let end = if last { self.buffer.len() } else { undecided.max(self.buffer.len().saturating_sub(most_held)) };
 
         secrets.sort_unstable_by_key(|secret| secret.start);
         let mut shown = Vec::with_capacity(end - self.start);
@@ -87,8 +86,7 @@ impl Stream<'_> {
     /// Searches the held bytes as they are, and as a reader would see them: without colours and base64's line breaks.
     fn search(&self) -> (Vec<Range<usize>>, usize) {
         let (found, undecided) = self.redactor.search(&self.buffer[self.start..]);
-        let mut secrets: Vec<_> =
-            found.into_iter().map(|at| self.start + at.start..self.start + at.end).collect();
+        let mut secrets: Vec<_> = found.into_iter().map(|at| self.start + at.start..self.start + at.end).collect();
         let mut undecided = self.start + undecided;
 
         let (pieces, parsed_until) = visible_pieces(&self.buffer, self.start);

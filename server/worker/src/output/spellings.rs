@@ -24,8 +24,7 @@ pub fn confidential_values(secrets: &Secrets, network: &Variables) -> Vec<(Strin
         .map(|(name, value)| (name.to_owned(), value.to_owned()))
         .collect();
     for (name, proxy) in network.iter().filter(|(name, _)| name.ends_with("_PROXY")) {
-        let login =
-            proxy.rsplit_once('@').map(|(login, _)| login.split_once("://").map_or(login, |(_, rest)| rest));
+        let login = proxy.rsplit_once('@').map(|(login, _)| login.split_once("://").map_or(login, |(_, rest)| rest));
         let Some((_, password)) = login.and_then(|login| login.split_once(':')) else { continue };
         let forms = BTreeSet::from([password.into(), percent_decode_str(password).decode_utf8_lossy()]);
         values.extend(forms.into_iter().map(|form| (format!("The password in {name}"), form.into_owned())));
@@ -35,8 +34,7 @@ pub fn confidential_values(secrets: &Secrets, network: &Variables) -> Vec<(Strin
 
 /// Fields that travel with a connection but are settings. Some hosts take a token as the user name, hence the length.
 fn is_public(name: &str, value: &str) -> bool {
-    matches!(name, "AWS_REGION" | "GATEWAY_API" | "GIT_SSH_KNOWN_HOSTS")
-        || name == "GIT_USERNAME" && value.len() < 20
+    matches!(name, "AWS_REGION" | "GATEWAY_API" | "GIT_SSH_KNOWN_HOSTS") || name == "GIT_USERNAME" && value.len() < 20
 }
 
 pub fn is_plain_word(value: &str) -> bool {
@@ -48,10 +46,7 @@ pub fn spellings(secret: &str) -> BTreeSet<String> {
     if trimmed.len() < SHORTEST_SECRET {
         return BTreeSet::new();
     }
-    let lines = trimmed
-        .lines()
-        .map(str::trim)
-        .filter(|line| line.len() >= SHORTEST_LINE && !line.starts_with("-----"));
+    let lines = trimmed.lines().map(str::trim).filter(|line| line.len() >= SHORTEST_LINE && !line.starts_with("-----"));
     let mut all: BTreeSet<String> = lines.map(String::from).collect();
     all.extend([
         trimmed.to_owned(),
@@ -98,10 +93,7 @@ fn in_url(secret: &str) -> impl Iterator<Item = String> {
     ["-._~", "-._~/", "-._~!*'()", "-._*"].into_iter().flat_map(move |kept| {
         let encode = |escape: fn(u8) -> String| -> String {
             let is_kept = |byte: u8| byte.is_ascii_alphanumeric() || kept.as_bytes().contains(&byte);
-            secret
-                .bytes()
-                .map(|byte| if is_kept(byte) { char::from(byte).to_string() } else { escape(byte) })
-                .collect()
+            secret.bytes().map(|byte| if is_kept(byte) { char::from(byte).to_string() } else { escape(byte) }).collect()
         };
         let upper = encode(|byte| format!("%{byte:02X}"));
         [encode(|byte| format!("%{byte:02x}")), upper.replace("%20", "+"), upper]
@@ -128,8 +120,7 @@ mod tests {
     fn a_proxy_password_is_secret_as_written_and_as_sent() {
         for proxy in ["http://me:pass%40word@proxy.test:3128", "me:pass%40word@proxy.test:3128"] {
             let secrets = Secrets { connections: Default::default(), github_token: None };
-            let values =
-                confidential_values(&secrets, &[("HTTPS_PROXY".to_owned(), proxy.to_owned())].into());
+            let values = confidential_values(&secrets, &[("HTTPS_PROXY".to_owned(), proxy.to_owned())].into());
             assert_eq!(Vec::from_iter(values.iter().map(|(_, value)| value)), ["pass%40word", "pass@word"]);
         }
     }

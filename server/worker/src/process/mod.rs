@@ -103,11 +103,7 @@ impl Process {
 }
 
 /// Cancels `stop` when `limit` has passed, and still waits for `work` to wind down. Also returns whether it did.
-pub async fn within<T>(
-    limit: Duration,
-    stop: &CancellationToken,
-    work: impl Future<Output = T>,
-) -> (T, bool) {
+pub async fn within<T>(limit: Duration, stop: &CancellationToken, work: impl Future<Output = T>) -> (T, bool) {
     let mut work = pin!(work);
     if let Ok(outcome) = tokio::time::timeout(limit, &mut work).await {
         return (outcome, false);

@@ -65,9 +65,7 @@ pub fn reap() -> anyhow::Result<()> {
             Ok(WaitStatus::Exited(pid, code)) if pid == child => tell(Ok(code << 8)),
             Ok(WaitStatus::Signaled(pid, signal, _)) if pid == child => tell(Ok(signal as i32)),
             // nix reaps a process that a real-time signal killed, and then cannot say which one it was.
-            Err(Errno::EINVAL) if kill(child, None).is_err() => {
-                tell(Err("a real-time signal killed it".to_owned()))
-            }
+            Err(Errno::EINVAL) if kill(child, None).is_err() => tell(Err("a real-time signal killed it".to_owned())),
             Err(Errno::ECHILD) => return Ok(()),
             _ => {}
         }

@@ -30,9 +30,7 @@ pub fn end_strays(folder: &RunFolder, user: Option<u32>) -> bool {
             let has = |mark: &[u8]| variables.split(|byte| *byte == 0).any(|variable| variable == mark);
             if has(&keeper) {
                 keepers.push(pid);
-            } else if has(&tools)
-                || user.is_some_and(|user| owner(pid) == Some(user) && !is_in_a_container(pid))
-            {
+            } else if has(&tools) || user.is_some_and(|user| owner(pid) == Some(user) && !is_in_a_container(pid)) {
                 strays.push(pid);
             }
         }

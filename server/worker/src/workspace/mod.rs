@@ -35,12 +35,7 @@ impl<'a> Workspace<'a> {
         Self { run, layers, base, saver: Arc::default(), patch_turn: Mutex::default() }
     }
 
-    pub async fn restore(
-        &self,
-        layer: String,
-        budget: Duration,
-        stop: &CancellationToken,
-    ) -> Result<(), StepError> {
+    pub async fn restore(&self, layer: String, budget: Duration, stop: &CancellationToken) -> Result<(), StepError> {
         self.run.note(Level::Debug, "Restoring the workspace").await;
         self.run.private_folder(self.run.folder.workspace(), self.run.user).await?;
         let (layers, tree) = (self.layers.clone(), self.tree());
@@ -64,8 +59,7 @@ impl<'a> Workspace<'a> {
         };
         outcome.map_err(|error| {
             let mut kinds = error.chain().filter_map(|cause| cause.downcast_ref().map(io::Error::kind));
-            let is_out_of_space =
-                kinds.any(|kind| matches!(kind, ErrorKind::StorageFull | ErrorKind::QuotaExceeded));
+            let is_out_of_space = kinds.any(|kind| matches!(kind, ErrorKind::StorageFull | ErrorKind::QuotaExceeded));
             ChoreError { cause: self.run.redactor.mask(&format!("{error:#}")), is_out_of_space }
         })
     }
@@ -118,18 +112,12 @@ impl<'a> Workspace<'a> {
         });
         self.announced(working, || {
             let so_far = latest.borrow_and_update();
-            so_far
-                .has_changed()
-                .then(|| format!("{what}: {} files, {} MiB so far", so_far.files, so_far.bytes >> 20))
+            so_far.has_changed().then(|| format!("{what}: {} files, {} MiB so far", so_far.files, so_far.bytes >> 20))
         })
         .await
     }
 
-    async fn announced<T>(
-        &self,
-        work: impl Future<Output = T>,
-        mut news: impl FnMut() -> Option<String>,
-    ) -> T {
+    async fn announced<T>(&self, work: impl Future<Output = T>, mut news: impl FnMut() -> Option<String>) -> T {
         let mut work = pin!(work);
         loop {
             match tokio::time::timeout(PROGRESS_INTERVAL, &mut work).await {

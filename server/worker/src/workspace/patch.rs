@@ -34,7 +34,7 @@ pub async fn write(run: &Run, file: &Path, stop: &CancellationToken) -> anyhow::
 
 async fn generate(run: &Run, tmp: &Path, partial: &Path, stop: &CancellationToken) -> anyhow::Result<()> {
     let mut program =
-        run.tool("/bin/bash", &["-c", include_str!("patch.sh"), "patch", &run.source.revision], tmp);
+        run.tool("/bin/bash", &["-c", include_str!("patch.sh"), "patch", &run.brief.source.revision], tmp);
     program.variables.insert("TMPDIR".to_owned(), tmp.display().to_string());
     let output = File::options().write(true).create_new(true).mode(0o600).open(partial).await;
     let output = output.with_context(|| format!("cannot create {}", partial.display()))?;

@@ -8,9 +8,7 @@
 use serde_json::{Value, json};
 
 use super::http::{Call, Reply};
-use super::model::{
-    Access, Comment, ISSUE, ISSUE_BODY, ISSUE_TITLE, Model, PEOPLE, Person, Place, Pull, TOKEN_OWNER,
-};
+use super::model::{Access, Comment, ISSUE, ISSUE_BODY, ISSUE_TITLE, Model, PEOPLE, Person, Place, Pull, TOKEN_OWNER};
 use super::{REPOSITORY, Site, TOKEN, graphql};
 use crate::support::service::header;
 
@@ -103,8 +101,7 @@ fn in_repository(site: Site, model: &mut Model, call: &Call, path: &[&str]) -> O
 }
 
 fn create(site: Site, model: &mut Model, call: &Call) -> Reply {
-    let [head, base, title, body] =
-        ["head", "base", "title", "body"].map(|field| call.text(field).unwrap_or_default());
+    let [head, base, title, body] = ["head", "base", "title", "body"].map(|field| call.text(field).unwrap_or_default());
     let branch = head.strip_prefix("acme:").unwrap_or(head);
     if let Some(refusal) = too_long(call) {
         refusal

@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 
 use super::http::{Call, Reply};
 use super::model::{
-    Access, Check, Comment, ISSUE, ISSUE_BODY, ISSUE_TITLE, Model, Obstacle, PEOPLE, Person, Place, Pull,
-    TOKEN_OWNER, WRITER,
+    Access, Check, Comment, ISSUE, ISSUE_BODY, ISSUE_TITLE, Model, Obstacle, PEOPLE, Person, Place, Pull, TOKEN_OWNER,
+    WRITER,
 };
 use super::{REPOSITORY, Site, TOKEN};
 use crate::support::service::header;
@@ -52,9 +52,7 @@ fn in_project(site: Site, model: &mut Model, call: &Call, path: &[&str]) -> Opti
         }
         ("GET", ["merge_requests"]) => {
             let mut found = model.search(call.query("source_branch"), call.query("target_branch"));
-            found.retain(|pull| {
-                call.query("state").is_none_or(|wanted| ["all", state(pull)].contains(&wanted))
-            });
+            found.retain(|pull| call.query("state").is_none_or(|wanted| ["all", state(pull)].contains(&wanted)));
             call.page_of(found.iter().map(|pull| summary(site, model, pull)))
         }
         ("POST", ["merge_requests"]) => create(site, model, call),
@@ -120,8 +118,8 @@ fn in_project(site: Site, model: &mut Model, call: &Call, path: &[&str]) -> Opti
 }
 
 fn create(site: Site, model: &mut Model, call: &Call) -> Reply {
-    let [branch, base, title, description] = ["source_branch", "target_branch", "title", "description"]
-        .map(|field| call.text(field).unwrap_or_default());
+    let [branch, base, title, description] =
+        ["source_branch", "target_branch", "title", "description"].map(|field| call.text(field).unwrap_or_default());
     if let Some(refusal) = too_long(call) {
         refusal
     } else if title.trim().is_empty() || [branch, base].iter().any(|name| model.commit_of(name).is_none()) {

@@ -33,8 +33,7 @@ impl Query<'_> {
     fn argument(&self, name: &str) -> Value {
         let (text, variables) = (self.text(), &self.0.body["variables"]);
         let label = format!("{name}:");
-        let mut uses =
-            text.match_indices(&label).filter(|(at, _)| text[..*at].ends_with([' ', '(', '{', ',']));
+        let mut uses = text.match_indices(&label).filter(|(at, _)| text[..*at].ends_with([' ', '(', '{', ',']));
         let Some((at, _)) = uses.next() else { return variables["input"][name].clone() };
         let value = text[at + label.len()..].trim_start().split([' ', ',', ')', '}', '\n']).next().unwrap();
         match value.strip_prefix('$') {
@@ -158,8 +157,7 @@ fn pull_request(site: Site, model: &Model, query: &Query, pull: &Pull) -> Value 
         None => ("MERGEABLE", "UNSTABLE"),
     };
     let unmerged = if pull.is_closed { "CLOSED" } else { "OPEN" };
-    let decision =
-        model.rules.approval.then_some(if pull.is_approved { "APPROVED" } else { "REVIEW_REQUIRED" });
+    let decision = model.rules.approval.then_some(if pull.is_approved { "APPROVED" } else { "REVIEW_REQUIRED" });
     let checks: Vec<_> = model.checks(&pull.head).iter().map(|check| check_context(site, check)).collect();
     let is_paging_checks = query.names("statusCheckRollup");
     let rollup = is_paging_checks.then(|| json!({"state": "FAILURE", "contexts": query.page_of(&checks)}));

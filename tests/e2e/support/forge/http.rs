@@ -32,13 +32,7 @@ impl<'a> Call<'a> {
     pub fn new(request: &'a Request, path: &'a str, page_size: usize) -> Self {
         let query = form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes());
         let body = serde_json::from_slice(request.body()).unwrap_or_default();
-        Self {
-            request,
-            path: path.split('/').collect(),
-            body,
-            page_size,
-            query: query.into_owned().collect(),
-        }
+        Self { request, path: path.split('/').collect(), body, page_size, query: query.into_owned().collect() }
     }
 
     pub fn method(&self) -> &str {
@@ -113,8 +107,7 @@ impl Reply {
             self = self.header("etag", tag);
         }
         let response = Response::builder().status(self.status).header("content-type", "application/json");
-        let response =
-            self.headers.iter().fold(response, |response, (name, value)| response.header(*name, value));
+        let response = self.headers.iter().fold(response, |response, (name, value)| response.header(*name, value));
         response.body(body.into()).unwrap()
     }
 }

@@ -138,11 +138,8 @@ struct Shared {
 
 impl Forge {
     pub fn in_front_of(git: &GitHost, repository: &Repository, site: Site) -> Self {
-        let (user, pull_refs) = if site.is_github() {
-            ("x-access-token", "refs/pull")
-        } else {
-            ("oauth2", "refs/merge-requests")
-        };
+        let (user, pull_refs) =
+            if site.is_github() { ("x-access-token", "refs/pull") } else { ("oauth2", "refs/merge-requests") };
         let forge = Self(Arc::new(Shared {
             site,
             model: Mutex::new(Model::of(repository.bare.clone(), pull_refs)),
@@ -208,8 +205,7 @@ impl Forge {
     fn answer(&self, request: &Request, git: &dyn Fn() -> Response) -> Response {
         let (site, host) = (self.0.site, header(request, "host"));
         let api_path = site.api_path(request);
-        let call =
-            Call::new(request, api_path.unwrap_or(request.uri().path()), *self.0.page_size.lock().unwrap());
+        let call = Call::new(request, api_path.unwrap_or(request.uri().path()), *self.0.page_size.lock().unwrap());
         let step = Step::of(&call);
         let fault = self.take_fault(step);
         if let Some(Fault::RateLimit) = fault {
@@ -224,9 +220,7 @@ impl Forge {
                 reply.header("retry-after", 2).answering(request)
             }
             (Some(Fault::Refuse(status, message)), _) => Reply::error(*status, message).answering(request),
-            (_, Some(_)) if site.is_github() => {
-                github::answer(site, &mut self.model(), &call).answering(request)
-            }
+            (_, Some(_)) if site.is_github() => github::answer(site, &mut self.model(), &call).answering(request),
             (_, Some(_)) => gitlab::answer(site, &mut self.model(), &call).answering(request),
             _ if host == LOG_HOST => {
                 let job = call.path[1].parse().map_err(|_| StatusCode::NOT_FOUND);
@@ -238,9 +232,7 @@ impl Forge {
             step,
             host: host.to_owned(),
             path: request.uri().to_string(),
-            has_token: ["authorization", "private-token"]
-                .iter()
-                .any(|name| !header(request, name).is_empty()),
+            has_token: ["authorization", "private-token"].iter().any(|name| !header(request, name).is_empty()),
             is_rate_limited,
             status: response.status().as_u16(),
         });

@@ -221,11 +221,7 @@ impl Model {
             return Vec::new();
         }
         let fits = |wanted: Option<&str>, name: &str| wanted.is_none_or(|wanted| wanted == name);
-        self.pulls
-            .iter()
-            .filter(|pull| fits(branch, &pull.branch) && fits(base, &pull.base))
-            .cloned()
-            .collect()
+        self.pulls.iter().filter(|pull| fits(branch, &pull.branch) && fits(base, &pull.base)).cloned().collect()
     }
 
     pub(super) fn open_pull_from(&self, branch: &str) -> Option<u64> {

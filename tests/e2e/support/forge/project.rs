@@ -78,8 +78,7 @@ impl Project {
     pub fn resume(&self, run: &Run) -> Run {
         let (connection, variable) = self.connection();
         if self.site == Site::GitHub {
-            return run
-                .successor(run.try_to_resume(&[], &[("OPENAI_API_KEY", OPENAI_KEY), (variable, TOKEN)]));
+            return run.successor(run.try_to_resume(&[], &[("OPENAI_API_KEY", OPENAI_KEY), (variable, TOKEN)]));
         }
         let mut request = resume_request(&run.id, None);
         request["connections"][connection] = json!({variable: TOKEN});
@@ -101,9 +100,7 @@ impl Project {
         let calls = self.world.agent.calls();
         let inputs = calls.iter().filter(|call| call.model() == "worker").filter_map(Call::input);
         let text = |value: &Value| value.as_str().map(str::to_owned);
-        inputs
-            .filter_map(|input| text(&input["phase"]["after"]).zip(text(&input["deliveryFeedback"])))
-            .collect()
+        inputs.filter_map(|input| text(&input["phase"]["after"]).zip(text(&input["deliveryFeedback"]))).collect()
     }
 
     /// What delivery said when it sent the worker back, once and with `label`.

@@ -55,22 +55,14 @@ impl<'a> Walk<'a> {
         }
         // Counts inside their own map are tied to the current item too loosely to prove that a route is missing.
         if this_item == ALWAYS && self.is_possible(remaining)? {
-            self.refuse(
-                id,
-                "its guards do not cover every outcome, errors included, and it has no `otherwise`",
-            );
+            self.refuse(id, "its guards do not cover every outcome, errors included, and it has no `otherwise`");
         }
         let facts = self.merge_routes(id, before, open_routes)?;
         Ok(Exit { completes: self.logic.any(completes), facts, writes })
     }
 
     /// Adds what is certain once `route`, whose guards name the nodes `named`, has been taken.
-    fn confirm(
-        &mut self,
-        route: Condition,
-        named: &BTreeSet<NodeId>,
-        mut facts: Facts<'a>,
-    ) -> Bounded<Facts<'a>> {
+    fn confirm(&mut self, route: Condition, named: &BTreeSet<NodeId>, mut facts: Facts<'a>) -> Bounded<Facts<'a>> {
         let mut implied = BTreeMap::new();
         let mut confirmed = BTreeMap::<NodeId, Vec<_>>::new();
         for ((writer, path), Pending { ty, when, join }) in &facts.pending {
@@ -80,10 +72,7 @@ impl<'a> Walk<'a> {
             };
             implied.insert(*when, holds);
             if holds && join.is_none_or(|par| named.contains(&par)) {
-                confirmed
-                    .entry(*writer)
-                    .or_default()
-                    .push((path.clone(), Known { ty, writer: Some(*writer) }));
+                confirmed.entry(*writer).or_default().push((path.clone(), Known { ty, writer: Some(*writer) }));
             }
         }
         for (writer, paths) in confirmed {
@@ -104,12 +93,7 @@ impl<'a> Walk<'a> {
     }
 
     /// Keeps what holds on every route that can complete.
-    fn merge_routes(
-        &mut self,
-        id: NodeId,
-        before: Facts<'a>,
-        mut routes: Vec<Route<'a>>,
-    ) -> Bounded<Facts<'a>> {
+    fn merge_routes(&mut self, id: NodeId, before: Facts<'a>, mut routes: Vec<Route<'a>>) -> Bounded<Facts<'a>> {
         if routes.len() == 1 {
             return Ok(routes.swap_remove(0).facts);
         }
@@ -152,11 +136,7 @@ impl<'a> Walk<'a> {
     }
 
     /// Each such path is pending on the write of whichever route is taken.
-    fn written_on_every_route(
-        &mut self,
-        id: NodeId,
-        routes: &[Route<'a>],
-    ) -> Bounded<BTreeMap<Path, Pending<'a>>> {
+    fn written_on_every_route(&mut self, id: NodeId, routes: &[Route<'a>]) -> Bounded<BTreeMap<Path, Pending<'a>>> {
         let mut everywhere = BTreeMap::<Path, Pending>::new();
         for (position, route) in routes.iter().enumerate() {
             let so_far = std::mem::take(&mut everywhere);

@@ -54,22 +54,17 @@ impl<'a> Facts<'a> {
 
     /// The defined paths that these nodes wrote.
     pub fn defined_by(&self, writers: &Range<NodeId>) -> impl Iterator<Item = (Path, Known<'a>)> {
-        let paths = self
-            .defined
-            .iter()
-            .filter(|(_, known)| known.writer.is_some_and(|writer| writers.contains(&writer)));
+        let paths =
+            self.defined.iter().filter(|(_, known)| known.writer.is_some_and(|writer| writers.contains(&writer)));
         paths.map(|(path, known)| (path.clone(), *known))
     }
 
     /// Defines what these nodes wrote and confirmed in a branch, as if its `par` were sure to join. Where
     /// routes, branches or items come together, the official client loses track of that condition.
     pub fn assume_joins(&mut self, writers: &Range<NodeId>) {
-        let joined = self
-            .pending
-            .iter()
-            .filter(|((writer, _), write)| writers.contains(writer) && write.join.is_some());
-        let paths = joined
-            .map(|((writer, path), write)| (path.clone(), Known { ty: write.ty, writer: Some(*writer) }));
+        let joined =
+            self.pending.iter().filter(|((writer, _), write)| writers.contains(writer) && write.join.is_some());
+        let paths = joined.map(|((writer, path), write)| (path.clone(), Known { ty: write.ty, writer: Some(*writer) }));
         self.define(paths.collect());
     }
 
@@ -89,8 +84,7 @@ impl<'a> Facts<'a> {
 }
 
 fn at_or_below<'m, T>(map: &'m BTreeMap<Path, T>, path: &Path) -> impl Iterator<Item = (&'m Path, &'m T)> {
-    map.range::<Path, _>((Bound::Included(path), Bound::Unbounded))
-        .take_while(|(below, _)| below.starts_with(path))
+    map.range::<Path, _>((Bound::Included(path), Bound::Unbounded)).take_while(|(below, _)| below.starts_with(path))
 }
 
 #[derive(Clone, Default)]

@@ -60,10 +60,7 @@ impl<'a> Walk<'a> {
         let mut dead_end = None;
         for &child in &self.outline[id].children {
             if let Some(dead_end) = dead_end.take() {
-                self.refuse(
-                    child,
-                    format_args!("it can never run, since {dead_end} before it never completes"),
-                );
+                self.refuse(child, format_args!("it can never run, since {dead_end} before it never completes"));
             }
             self.reached_if[child] = exit.completes;
             let next = self.node(child, exit.facts)?;
@@ -82,16 +79,13 @@ impl<'a> Walk<'a> {
         let exit = self.node(self.outline[id].children[0], facts)?;
         let Some(until) = until else { return Ok(exit) };
         let span = &self.outline[id].span;
-        let always_runs = |node| {
-            span.contains(&node) && self.outline[node].executable().is_some() && exit.facts.ran.contains(node)
-        };
+        let always_runs =
+            |node| span.contains(&node) && self.outline[node].executable().is_some() && exit.facts.ran.contains(node);
         let stray = self.named_by(until).find(|&node| !always_runs(node));
         if let Some(name) = stray.map(|node| self.outline[node].name()) {
             self.refuse(
                 id,
-                format_args!(
-                    "`until` reads {name}, which is not a step or verifier that every iteration runs"
-                ),
+                format_args!("`until` reads {name}, which is not a step or verifier that every iteration runs"),
             );
         }
         let converges = self.condition(until)?;
@@ -129,12 +123,7 @@ impl<'a> Walk<'a> {
     }
 
     /// The parts of the writes inside a group that come out of it.
-    fn promoted_writes(
-        &mut self,
-        id: NodeId,
-        group: &Group,
-        writes: &[Write<'a>],
-    ) -> Bounded<Vec<Write<'a>>> {
+    fn promoted_writes(&mut self, id: NodeId, group: &Group, writes: &[Write<'a>]) -> Bounded<Vec<Write<'a>>> {
         self.budget.spend(writes.len().saturating_mul(group.promoted.len()))?;
         let mut promoted = Vec::new();
         for Write { path, ty } in writes {
@@ -143,9 +132,8 @@ impl<'a> Walk<'a> {
             }
             let parts: BTreeSet<_> = group.promoted.iter().filter_map(|own| own.intersection(path)).collect();
             self.budget.spend_entries(parts.len())?;
-            promoted.extend(
-                parts.into_iter().map(|part| Write { path: part.clone(), ty: ty.filter(|_| part == path) }),
-            );
+            promoted
+                .extend(parts.into_iter().map(|part| Write { path: part.clone(), ty: ty.filter(|_| part == path) }));
         }
         Ok(promoted)
     }
@@ -160,34 +148,23 @@ impl<'a> Walk<'a> {
         if let Some(place) = place
             && let Some(misfit) = misfit(ty, place, self.budget)?
         {
-            self.refuse(
-                id,
-                format_args!("what it promotes to {path} may not fit the enclosing state: {misfit}"),
-            );
+            self.refuse(id, format_args!("what it promotes to {path} may not fit the enclosing state: {misfit}"));
         }
         Ok(())
     }
 
     /// Writes made inside a group survive only at or below a promoted path.
-    fn leave(
-        &mut self,
-        id: NodeId,
-        group: &Group,
-        before: Facts<'a>,
-        mut facts: Facts<'a>,
-    ) -> Bounded<Facts<'a>> {
+    fn leave(&mut self, id: NodeId, group: &Group, before: Facts<'a>, mut facts: Facts<'a>) -> Bounded<Facts<'a>> {
         self.budget.spend_entries(facts.size())?;
         let span = &self.outline[id].span;
-        let is_promoted =
-            |path: &Path| (1..=path.len()).any(|length| group.promoted.contains(&path[..length]));
+        let is_promoted = |path: &Path| (1..=path.len()).any(|length| group.promoted.contains(&path[..length]));
         facts.pending.retain(|write @ (writer, path), _| {
             if span.contains(writer) { is_promoted(path) } else { !facts.confirmed.contains_key(write) }
         });
         facts.confirmed.retain(|(writer, _), _| !span.contains(writer));
         let own = facts.defined_by(span).filter(|(path, _)| is_promoted(path)).collect();
         let older = facts.confirmed.iter().filter(|(write, _)| !before.confirmed.contains_key(write));
-        let older =
-            older.map(|((writer, path), ty)| (path.clone(), Known { ty, writer: Some(*writer) })).collect();
+        let older = older.map(|((writer, path), ty)| (path.clone(), Known { ty, writer: Some(*writer) })).collect();
         facts.defined = before.defined;
         facts.define(older);
         facts.define(own);

@@ -30,15 +30,13 @@ impl Walk<'_> {
         Ok(match guard {
             Guard::In { control, labels } => self.matches(control, labels)?,
             Guard::KOfN { count, controls, labels } => {
-                let matches =
-                    controls.iter().map(|control| self.matches(control, labels)).collect::<Bounded<_>>()?;
+                let matches = controls.iter().map(|control| self.matches(control, labels)).collect::<Bounded<_>>()?;
                 self.logic.at_least(*count as usize, matches)
             }
             Guard::KOfMap { count, control, labels } => {
                 let Some(node) = self.outline.find(&control.node) else { return Ok(NEVER) };
                 let Some(map) = self.outline[node].map else { return Ok(NEVER) };
-                let on_the_way =
-                    [node].into_iter().chain(self.outline.ancestors(node)).take_while(|&id| id != map);
+                let on_the_way = [node].into_iter().chain(self.outline.ancestors(node)).take_while(|&id| id != map);
                 let mut item: Vec<_> = on_the_way.map(|id| self.reached_if[id]).collect();
                 item.push(self.matches(control, labels)?);
                 let item = self.logic.all(item);
@@ -53,18 +51,15 @@ impl Walk<'_> {
     /// Each `par` that the guards read has one of its labels. That leaves out the outcomes under which a `first`
     /// is not satisfied and not all its branches complete.
     pub(super) fn joins_are_decided(&mut self, guards: &[Guard]) -> Condition {
-        let direct =
-            guards.iter().flat_map(Guard::parts).filter(|guard| !matches!(guard, Guard::KOfMap { .. }));
+        let direct = guards.iter().flat_map(Guard::parts).filter(|guard| !matches!(guard, Guard::KOfMap { .. }));
         let nodes = direct.flat_map(Guard::controls).filter_map(|control| self.outline.find(&control.node));
-        let decided: Vec<_> =
-            nodes.filter_map(|node| Some(self.logic.any(*self.joins.get(&node)?))).collect();
+        let decided: Vec<_> = nodes.filter_map(|node| Some(self.logic.any(*self.joins.get(&node)?))).collect();
         self.logic.all(decided)
     }
 
     /// Where a `k_of_map` stands inside the map that it counts, what it says of the items holds for this one.
     pub(super) fn this_item_is_counted(&mut self, guards: &[Guard]) -> Condition {
-        let tallies =
-            guards.iter().flat_map(Guard::parts).filter(|guard| matches!(guard, Guard::KOfMap { .. }));
+        let tallies = guards.iter().flat_map(Guard::parts).filter(|guard| matches!(guard, Guard::KOfMap { .. }));
         let mut links = Vec::new();
         for node in tallies.flat_map(Guard::controls).filter_map(|control| self.outline.find(&control.node)) {
             if let Some(map) = self.outline[node].map.filter(|map| self.items.contains_key(map)) {
@@ -100,8 +95,7 @@ impl Walk<'_> {
             Source::Group => self.logic.one_of(Variable { node, signal: None, size }, values),
             Source::Signal => {
                 let answered = self.has_no_error(node);
-                let signalled =
-                    self.logic.one_of(Variable { node, signal: control.field.clone(), size }, values);
+                let signalled = self.logic.one_of(Variable { node, signal: control.field.clone(), size }, values);
                 self.logic.all([answered, signalled])
             }
         })

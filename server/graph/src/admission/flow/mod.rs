@@ -111,8 +111,7 @@ impl<'a> Walk<'a> {
         let mut writes = Vec::new();
         for write in &node.write_bindings {
             let name = &write.value.node;
-            let (Some(source), Some(value)) = (self.outline.find(name), self.types.answer(&write.value))
-            else {
+            let (Some(source), Some(value)) = (self.outline.find(name), self.types.answer(&write.value)) else {
                 continue;
             };
             if source != id && !facts.ran.contains(source) {
@@ -126,22 +125,16 @@ impl<'a> Walk<'a> {
                 let mut paths = required_paths(&write.target, value.ty, self.budget)?;
                 // A write to a record above an element path brings a whole array, which is no element.
                 paths.retain(|(path, _)| *path == write.target || !is_element(path));
-                facts.pending.extend(
-                    paths.into_iter().map(|(path, ty)| ((id, path), Pending { ty, when, join: None })),
-                );
+                facts
+                    .pending
+                    .extend(paths.into_iter().map(|(path, ty)| ((id, path), Pending { ty, when, join: None })));
             }
         }
         facts.ran.insert(id);
         Ok(Exit { completes: ALWAYS, facts, writes })
     }
 
-    fn bindings(
-        &mut self,
-        id: NodeId,
-        payload: &Type,
-        bindings: &[InputBinding],
-        facts: &Facts<'a>,
-    ) -> Bounded<()> {
+    fn bindings(&mut self, id: NodeId, payload: &Type, bindings: &[InputBinding], facts: &Facts<'a>) -> Bounded<()> {
         for InputBinding { target, value } in bindings {
             let source = self.read(id, self.types.scope(id), value, facts);
             if let (Some(source), Some(place)) = (source, payload.find(target))
@@ -154,26 +147,14 @@ impl<'a> Walk<'a> {
     }
 
     /// The type of what a node selects, which must be sure to be there.
-    fn read(
-        &mut self,
-        id: NodeId,
-        state: &'a Type,
-        selector: &Selector,
-        facts: &Facts<'a>,
-    ) -> Option<&'a Type> {
+    fn read(&mut self, id: NodeId, state: &'a Type, selector: &Selector, facts: &Facts<'a>) -> Option<&'a Type> {
         let path = &selector.path;
         let (ty, hint) = if selector.source == Origin::Item {
             let found = self.items.get(&self.outline[id].map?)?.find(path);
-            (
-                found.filter(|found| found.required).map(|found| found.ty),
-                "the items do not require that field",
-            )
+            (found.filter(|found| found.required).map(|found| found.ty), "the items do not require that field")
         } else if let Some(map) = self.types.maps_promoting(id, path).next() {
             let known = facts.defined.get(path).filter(|known| self.wrote(map, known));
-            (
-                known.map(|known| known.ty),
-                "this item must write it first, and a guard rule out the writer's errors",
-            )
+            (known.map(|known| known.ty), "this item must write it first, and a guard rule out the writer's errors")
         } else {
             let declared = state.find(path).filter(|found| found.required).map(|found| found.ty);
             let ty = facts.defined.get(path).map(|known| known.ty).or(declared);

@@ -20,13 +20,7 @@ struct Race {
 }
 
 impl<'a> Walk<'a> {
-    pub(super) fn par(
-        &mut self,
-        id: NodeId,
-        group: &Group,
-        join: &Join,
-        before: Facts<'a>,
-    ) -> Bounded<Exit<'a>> {
+    pub(super) fn par(&mut self, id: NodeId, group: &Group, join: &Join, before: Facts<'a>) -> Bounded<Exit<'a>> {
         let mut branches = Vec::new();
         for &child in &self.outline[id].children {
             let mut branch = self.node(child, self.copy(&before)?)?;
@@ -62,13 +56,7 @@ impl<'a> Walk<'a> {
     }
 
     /// When each branch wins a `first`: it completes, has run all that `when` reads, and makes it true.
-    fn satisfiers(
-        &mut self,
-        id: NodeId,
-        when: &Guard,
-        before: &Facts,
-        branches: &[Exit],
-    ) -> Bounded<Vec<Condition>> {
+    fn satisfiers(&mut self, id: NodeId, when: &Guard, before: &Facts, branches: &[Exit]) -> Bounded<Vec<Condition>> {
         self.check_visible(id, when, ALWAYS, before)?;
         let holds = self.condition(when)?;
         let mut nodes = Vec::new();
@@ -91,28 +79,18 @@ impl<'a> Walk<'a> {
         maps.take_while(|&map| !self.outline[map].span.contains(&par)).last().unwrap_or(node)
     }
 
-    fn check_conflicts(
-        &mut self,
-        id: NodeId,
-        group: &Group,
-        join: &Join,
-        branches: &[Exit<'a>],
-    ) -> Bounded<()> {
+    fn check_conflicts(&mut self, id: NodeId, group: &Group, join: &Join, branches: &[Exit<'a>]) -> Bounded<()> {
         let mut writes = Vec::new();
         for (branch, node) in branches.iter().zip(&group.children) {
             writes.extend(branch.writes.iter().map(|write| (write, &node.name)));
         }
         writes.sort_by_key(|(write, _)| &write.path);
         for (index, (Write { path, ty }, branch)) in writes.iter().enumerate() {
-            let overlapping =
-                writes[index + 1..].iter().take_while(|(other, _)| other.path.starts_with(path));
+            let overlapping = writes[index + 1..].iter().take_while(|(other, _)| other.path.starts_with(path));
             for (other, other_branch) in overlapping {
                 self.budget.spend_entries(1)?;
                 if *join == Join::All && branch != other_branch {
-                    self.refuse(
-                        id,
-                        format_args!("its branches {branch} and {other_branch} both write {}", other.path),
-                    );
+                    self.refuse(id, format_args!("its branches {branch} and {other_branch} both write {}", other.path));
                     return Ok(());
                 }
                 if let (Some(ty), Some(other_ty)) = (ty, other.ty)
@@ -120,10 +98,7 @@ impl<'a> Walk<'a> {
                     && group.promoted.contains(path)
                     && self.wider(ty, other_ty)?.is_none()
                 {
-                    self.refuse(
-                        id,
-                        format_args!("it promotes {path}, to which two unrelated types are written"),
-                    );
+                    self.refuse(id, format_args!("it promotes {path}, to which two unrelated types are written"));
                     return Ok(());
                 }
             }
@@ -195,8 +170,7 @@ impl<'a> Walk<'a> {
     /// Whether every possible set of winners holds one of these branches, whose positions are sorted.
     fn always_among_winners(&mut self, race: &Race, holders: &[usize]) -> Bounded<bool> {
         self.budget.spend(race.wins.len())?;
-        let others =
-            race.wins.iter().enumerate().filter(|(position, _)| holders.binary_search(position).is_err());
+        let others = race.wins.iter().enumerate().filter(|(position, _)| holders.binary_search(position).is_err());
         let without_them = self.logic.at_least(race.needed, others.map(|(_, &wins)| wins).collect());
         Ok(!self.is_possible(without_them)?)
     }
