@@ -18,7 +18,15 @@ fn discovery_advertises_only_the_extensions_that_work() {
     let discovery = world.api().get(DISCOVERY).send().body;
 
     let extensions: Vec<_> = discovery["extensions"].as_object().unwrap().keys().collect();
-    assert_eq!(extensions, ["git_transport", "node_runtime_lanes", "workspace_checkpoints", "workspace_recovery"]);
+    let working = [
+        "comment_delivery",
+        "git_transport",
+        "node_runtime_lanes",
+        "task_resolution",
+        "workspace_checkpoints",
+        "workspace_recovery",
+    ];
+    assert_eq!(extensions, working);
 }
 
 #[test]
