@@ -6,6 +6,7 @@
 
 mod admission;
 mod data;
+mod figure;
 mod interpreter;
 mod name;
 mod outline;
@@ -17,7 +18,8 @@ mod task;
 mod types;
 
 pub use admission::delivery::GitWorker;
-pub use admission::{Rejection, admit};
+pub use admission::{Rejection, admit, check};
+pub use figure::{Figure, Role};
 pub use interpreter::{Action, Boundary, CancelReason, Ending, Execution, Interpreter, NodeError, Outcome};
 pub use name::{Invalid, Labels, Name};
 pub use plan::{

@@ -26,6 +26,8 @@ macro_rules! words {
         }
 
         impl $name {
+            pub const ALL: [Self; [$($word),+].len()] = [$(Self::$variant),+];
+
             pub fn as_str(self) -> &'static str {
                 match self {
                     $(Self::$variant => $word,)+
@@ -70,6 +72,11 @@ pub struct Lane {
 }
 
 impl Lane {
+    pub fn all() -> impl Iterator<Item = Self> {
+        let lanes_of = |&harness| Provider::ALL.iter().filter_map(move |&provider| Self::new(harness, provider).ok());
+        Harness::ALL.iter().flat_map(lanes_of)
+    }
+
     fn new(harness: Harness, provider: Provider) -> Result<Self, Invalid> {
         let pairs = match provider {
             Provider::OpenAi => matches!(harness, Harness::Codex | Harness::Pi),

@@ -13,7 +13,7 @@ use crate::syntax::{Executable, Flow, Graph, Origin};
 use crate::task::Contract;
 use crate::types::{Field, Type};
 
-const COMMENT_WORKER: &str = "builtin.comment-delivery.post@1";
+pub(crate) const COMMENT_WORKER: &str = "builtin.comment-delivery.post@1";
 
 const REVIEW_SCOPE: [&str; 6] =
     ["baseRepository", "baseBranch", "baseRevision", "headRepository", "headBranch", "headRevision"];
@@ -89,7 +89,13 @@ fn comment_contract() -> Contract {
     contract(Type::record([(Name::known("receipt"), receipt)]), &["posted"])
 }
 
-pub(super) fn check(graph: &Graph, outline: &Outline, input: &Value, plan: &RuntimePlan, problems: &mut Rejection) {
+pub(super) fn check(
+    graph: &Graph,
+    outline: &Outline,
+    input: Option<&Value>,
+    plan: &RuntimePlan,
+    problems: &mut Rejection,
+) {
     let mut first_delivery = None;
     for (id, node) in outline.executables() {
         let name = outline[id].name();
@@ -105,7 +111,7 @@ pub(super) fn check(graph: &Graph, outline: &Outline, input: &Value, plan: &Runt
         if matches!(binding, Binding::CommentDelivery { .. }) {
             verdict = verdict
                 .and_then(|()| check_comment_place(outline, id))
-                .and_then(|()| check_destination(node, &graph.initial_input, input));
+                .and_then(|()| input.map_or(Ok(()), |input| check_destination(node, &graph.initial_input, input)));
         }
         if let Err(problem) = verdict {
             problems.at(name, problem);

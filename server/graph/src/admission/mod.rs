@@ -22,28 +22,44 @@ pub use self::rejection::Rejection;
 use self::typing::Types;
 use crate::outline::{Outline, ROOT};
 use crate::plan::RuntimePlan;
-use crate::program::Program;
+use crate::program::{Iterations, Program};
 use crate::syntax::{Graph, Profile};
 
 pub fn admit(graph: &Graph, input: &Value, plan: &RuntimePlan) -> Result<Program, Rejection> {
-    let mut problems = Rejection::default();
     let outline = Outline::new(&graph.root);
-    limits::check_size(&outline, &mut problems);
+    examine(graph, &outline, Some(input), Some(plan)).map(|iterations| Program::new(outline, input, iterations))
+}
+
+/// Makes those checks of [`admit`] that need no input, and without a plan, those that need none.
+pub fn check(graph: &Graph, plan: Option<&RuntimePlan>) -> Result<(), Rejection> {
+    examine(graph, &Outline::new(&graph.root), None, plan).map(drop)
+}
+
+fn examine(
+    graph: &Graph,
+    outline: &Outline,
+    input: Option<&Value>,
+    plan: Option<&RuntimePlan>,
+) -> Result<Iterations, Rejection> {
+    let mut problems = Rejection::default();
+    limits::check_size(outline, &mut problems);
     if !problems.is_empty() {
         return Err(problems);
     }
-    let (Ok(()) | Err(Exhausted)) = analyse(graph, &outline, &mut problems);
+    let (Ok(()) | Err(Exhausted)) = analyse(graph, outline, &mut problems);
     if graph.profile != Profile::Full {
         problems.add("the graph's profile must be openengine.graph.full/v1");
     }
-    if let Err(mismatch) = graph.initial_input.check(input) {
+    if let Some(Err(mismatch)) = input.map(|input| graph.initial_input.check(input)) {
         problems.add(format_args!("the input does not fit the graph's initialInput: {mismatch}"));
     }
-    let iterations = limits::iterations(&outline, &graph.initial_input, input, &mut problems);
-    limits::check_work(&outline, &iterations, &mut problems);
-    workers::check(&outline, plan, &mut problems);
-    delivery::check(graph, &outline, input, plan, &mut problems);
-    if problems.is_empty() { Ok(Program::new(outline, input, iterations)) } else { Err(problems) }
+    let iterations = limits::iterations(outline, &graph.initial_input, input.unwrap_or(&Value::Null), &mut problems);
+    limits::check_work(outline, &iterations, &mut problems);
+    if let Some(plan) = plan {
+        workers::check(outline, plan, &mut problems);
+        delivery::check(graph, outline, input, plan, &mut problems);
+    }
+    if problems.is_empty() { Ok(iterations) } else { Err(problems) }
 }
 
 fn analyse(graph: &Graph, outline: &Outline, problems: &mut Rejection) -> Bounded<()> {

@@ -4,19 +4,23 @@ use std::fmt;
 
 use crate::name::Name;
 
-const MAX_PROBLEMS: usize = 20;
+const MAX_PROBLEMS: usize = 500;
+const PROBLEMS_IN_A_MESSAGE: usize = 20;
 
 /// Everything that admission found wrong, in the order of finding.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Rejection {
     problems: Vec<String>,
-    truncated: bool,
 }
 
 impl Rejection {
+    /// The first 500.
+    pub fn into_problems(self) -> Vec<String> {
+        self.problems
+    }
+
     pub(super) fn add(&mut self, problem: impl fmt::Display) {
         if self.problems.len() == MAX_PROBLEMS {
-            self.truncated = true;
             return;
         }
         let problem = problem.to_string();
@@ -36,7 +40,8 @@ impl Rejection {
 
 impl fmt::Display for Rejection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}", self.problems.join("; "), if self.truncated { "; and more" } else { "" })
+        let (told, untold) = self.problems.split_at(self.problems.len().min(PROBLEMS_IN_A_MESSAGE));
+        write!(f, "{}{}", told.join("; "), if untold.is_empty() { "" } else { "; and more" })
     }
 }
 

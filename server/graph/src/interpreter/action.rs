@@ -55,10 +55,6 @@ pub enum Outcome {
 
 words!(NodeError { Crash = "crash", Malformed = "malformed", Refusal = "refusal", Timeout = "timeout" });
 
-impl NodeError {
-    pub(crate) const ALL: [Self; 4] = [Self::Crash, Self::Malformed, Self::Refusal, Self::Timeout];
-}
-
 words!(CancelReason { ParallelJoin = "parallel_join", MapTerminal = "map_terminal" });
 
 #[derive(Clone, Debug, PartialEq)]

@@ -40,6 +40,27 @@ impl Guard {
     }
 }
 
+impl std::fmt::Display for Guard {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let among = |labels: &Labels| Vec::from_iter(labels.iter().map(Name::as_str)).join(" or ");
+        let joined = |guards: &[Self], word: &str| {
+            let operand = |guard: &Self| match guard.operands() {
+                [] => guard.to_string(),
+                _ => format!("({guard})"),
+            };
+            Vec::from_iter(guards.iter().map(operand)).join(word)
+        };
+        match self {
+            Self::In { control, labels } => write!(f, "{}: {}", control.node, among(labels)),
+            Self::KOfN { count, controls, labels } => write!(f, "{count} of {}: {}", controls.len(), among(labels)),
+            Self::KOfMap { count, control, labels } => write!(f, "{count} of {}: {}", control.node, among(labels)),
+            Self::All(guards) => f.write_str(&joined(guards, " and ")),
+            Self::Any(guards) => f.write_str(&joined(guards, ", or ")),
+            Self::Not(_) => write!(f, "not {}", joined(self.operands(), "")),
+        }
+    }
+}
+
 #[derive(Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Control {

@@ -22,6 +22,19 @@ pub struct Graph {
     pub(crate) root: Arc<Node>,
 }
 
+impl Graph {
+    /// The fields that every input must have.
+    pub fn required_input(&self) -> impl Iterator<Item = &Name> {
+        let fields = if let Type::Record { fields } = &self.initial_input { Some(fields) } else { None };
+        fields.into_iter().flatten().filter(|(_, field)| field.required).map(|(name, _)| name)
+    }
+
+    /// What the agent of that name is told.
+    pub fn instructions(&self, node: &Name) -> Option<&str> {
+        self.root.instructions(node)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 pub(crate) enum Profile {
     #[serde(rename = "openengine.graph.full/v1")]
@@ -48,6 +61,16 @@ enum PolicyDefault {
 pub(crate) struct Node {
     pub name: Name,
     pub kind: Kind,
+}
+
+impl Node {
+    fn instructions(&self, node: &Name) -> Option<&str> {
+        match &self.kind {
+            Kind::Executable(executable) if self.name == *node => executable.task.instructions.as_deref(),
+            Kind::Group(group) => group.children.iter().find_map(|child| child.instructions(node)),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Debug, PartialEq)]
