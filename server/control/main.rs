@@ -6,10 +6,12 @@ mod ledger;
 mod network;
 mod options;
 mod placement;
+mod readable;
 mod rpc;
 mod runs;
 mod storage;
 mod supervisor;
+mod ui;
 
 use std::process::ExitCode;
 

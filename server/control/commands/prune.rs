@@ -2,17 +2,16 @@
 
 use std::collections::HashMap;
 use std::io::Write;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use zeroshot_protocol::event::RunResult;
 use zeroshot_protocol::ids::RunId;
-use zeroshot_worker::remove_trees;
 
 use crate::ledger::{Ledger, StoredRun, now};
 use crate::options::{Ending, Prune};
-use crate::runs::discard;
-use crate::storage::{Storage, entries};
+use crate::readable;
+use crate::runs::{discard, forget};
+use crate::storage::{Storage, bytes_in, entries};
 
 struct Sizes {
     /// Layers, and a workspace that is live or was not saved.
@@ -48,7 +47,7 @@ pub async fn prune(options: Prune) -> anyhow::Result<()> {
         count += 1;
         total += snapshots + if options.history || !has_filter { patch + history } else { 0 };
         let (id, state, age) = (run.attempt.id(), state_of(run), age_of(run).map_or("-".to_owned(), brief));
-        let [snapshots, patch, history] = [snapshots, patch, history].map(readable);
+        let [snapshots, patch, history] = [snapshots, patch, history].map(readable::size);
         writeln!(
             out,
             "{id}  {state:9}  {age:>6}  {snapshots:>9}  {patch:>9}  {history:>9}  {}",
@@ -58,27 +57,26 @@ pub async fn prune(options: Prune) -> anyhow::Result<()> {
 
     let what = if options.history { "snapshots, patches and history" } else { "snapshots" };
     if !has_filter {
-        let free = readable(storage.free_bytes().await);
+        let free = readable::size(storage.free_bytes().await);
         writeln!(
             out,
             "{count} runs use {}, and {free} are free. To remove some, give --older-than or --state.",
-            readable(total)
+            readable::size(total)
         )?;
     } else if options.dry_run {
-        writeln!(out, "Would remove the {what} of these {count} runs: {}.", readable(total))?;
+        writeln!(out, "Would remove the {what} of these {count} runs: {}.", readable::size(total))?;
     } else {
         for (chain, last) in chosen {
             if !discard(&ledger, &storage, last).await? && !last.is_discarded {
                 writeln!(out, "Run {} has just been resumed or discarded, and is left alone.", last.attempt.id())?;
             } else if options.history {
-                remove_trees(ledger.chain(chain).await?.iter().map(|run| storage.patch(run.attempt.id())))?;
-                ledger.forget(chain).await?;
+                forget(&ledger, &storage, chain).await?;
             }
         }
         if options.history {
             ledger.compact().await?;
         }
-        writeln!(out, "Removed the {what} of these {count} runs: {}.", readable(total))?;
+        writeln!(out, "Removed the {what} of these {count} runs: {}.", readable::size(total))?;
     }
     Ok(())
 }
@@ -103,18 +101,6 @@ async fn sizes(run: &StoredRun, storage: &Storage, ledger: &Ledger) -> anyhow::R
     Ok(Sizes { snapshots: bytes_in(files), patch: bytes_in(vec![storage.patch(id)]), history })
 }
 
-/// What vanishes meanwhile, as things do in a live workspace, counts as nothing.
-fn bytes_in(mut paths: Vec<PathBuf>) -> u64 {
-    let mut total = 0;
-    while let Some(path) = paths.pop() {
-        match path.symlink_metadata() {
-            Ok(metadata) if metadata.is_dir() => paths.extend(entries(&path).unwrap_or_default()),
-            metadata => total += metadata.map_or(0, |metadata| metadata.len()),
-        }
-    }
-    total
-}
-
 fn state_of(run: &StoredRun) -> &'static str {
     match run.state.result {
         Some(RunResult::Succeeded { .. }) => "succeeded",
@@ -134,16 +120,5 @@ fn brief(age: Duration) -> String {
         seconds @ ..3600 => format!("{}m", seconds / 60),
         seconds @ ..86_400 => format!("{}h", seconds / 3600),
         seconds => format!("{}d", seconds / 86_400),
-    }
-}
-
-fn readable(bytes: u64) -> String {
-    match (bytes.max(1).ilog2() / 10).min(4) {
-        0 => format!("{bytes} B"),
-        power => format!(
-            "{:.1} {}iB",
-            bytes as f64 / (1_u64 << (10 * power)) as f64,
-            ["K", "M", "G", "T"][power as usize - 1]
-        ),
     }
 }

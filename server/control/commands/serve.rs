@@ -15,7 +15,7 @@ use tokio_util::task::TaskTracker;
 use tracing::{info, warn};
 use zeroshot_protocol::link::Settings;
 
-use crate::ledger::Ledger;
+use crate::ledger::{Ledger, now};
 use crate::options::{LogFormat, Serve};
 use crate::placement::Placement;
 use crate::runs::Runs;
@@ -110,9 +110,11 @@ async fn run(
         sockets: sockets.clone(),
         network,
         runs: runs.clone(),
+        port: address.port(),
         public_origin: options.public_origin,
         ping_interval: options.ping_interval,
         refuses_run_users: is_root,
+        started_at: now(),
     };
     // It serves to the last moment: a following client rides through a refused connection, but not through a 503.
     tokio::spawn(http::serve(listener, site)?);

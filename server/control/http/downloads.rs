@@ -36,7 +36,7 @@ pub async fn workspace(
     Ok(attachment("workspace.tar.gz", "application/gzip", Body::from_stream(archive)))
 }
 
-fn attachment(name: &str, media_type: &str, body: Body) -> Response {
+pub fn attachment(name: &str, media_type: &str, body: Body) -> Response {
     let disposition = format!("attachment; filename=\"{name}\"");
     ([(CONTENT_TYPE, media_type), (CONTENT_DISPOSITION, &disposition)], body).into_response()
 }

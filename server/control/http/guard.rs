@@ -21,8 +21,12 @@ pub async fn guard(
     if let Peer::Refused(why) = peer {
         return Err(Problem::new(StatusCode::FORBIDDEN, "run_user_rejected", why));
     }
-    let origin = origin_of(request.headers(), site.public_origin.as_ref())
-        .map_err(|why| Problem::new(StatusCode::FORBIDDEN, "origin_rejected", why))?;
+    let rejected = |why| Problem::new(StatusCode::FORBIDDEN, "origin_rejected", why);
+    let origin = origin_of(request.headers(), site.public_origin.as_ref(), site.port).map_err(rejected)?;
+    let is_from_elsewhere = !matches!(header(request.headers(), "sec-fetch-site"), None | Some("same-origin" | "none"));
+    if is_from_elsewhere && !follows_a_link(&request) {
+        return Err(rejected("a page on another site may not use this server".to_owned()));
+    }
     // A page can send any other type without the browser asking us first.
     let media_type = header(request.headers(), "content-type").and_then(|text| text.split(';').next());
     if !request.method().is_safe()
@@ -35,7 +39,7 @@ pub async fn guard(
     Ok(next.run(request).await)
 }
 
-fn origin_of(headers: &HeaderMap, public: Option<&Origin>) -> Result<Origin, String> {
+fn origin_of(headers: &HeaderMap, public: Option<&Origin>, port: u16) -> Result<Origin, String> {
     let host = header(headers, "host").unwrap_or_default();
     let loopback = Origin::parse(&format!("http://{host}")).filter(Origin::is_loopback);
     // Some proxies put their upstream's address in `Host`, where a tunnel puts its own.
@@ -46,10 +50,14 @@ fn origin_of(headers: &HeaderMap, public: Option<&Origin>) -> Result<Origin, Str
         (Some(public), loopback) if public.has_host(host) || loopback.is_some() && is_proxied => public.clone(),
         (_, Some(loopback)) => loopback,
         (Some(public), None) => {
-            return Err(format!("the host {host} is neither loopback nor that of --public-origin {public}"));
+            return Err(format!("this server's address is {public} (--public-origin), not {host}"));
         }
         (None, None) => {
-            return Err(format!("the host {host} is not loopback; to serve it, set --public-origin"));
+            let port = host.rsplit_once(':').and_then(|(_, port)| port.parse().ok()).unwrap_or(port);
+            return Err(format!(
+                "this server's address is http://127.0.0.1:{port}, on its own machine or through an SSH tunnel; to \
+                 serve {host}, put a TLS proxy in front and set --public-origin"
+            ));
         }
     };
     if let Some(page) = header(headers, "origin")
@@ -59,10 +67,13 @@ fn origin_of(headers: &HeaderMap, public: Option<&Origin>) -> Result<Origin, Str
             "a page at {page} may not use this server, whose origin is {origin} (see --public-origin)"
         ));
     }
-    match header(headers, "sec-fetch-site") {
-        None | Some("same-origin" | "none") => Ok(origin),
-        Some(_) => Err("a page on another site may not use this server".to_owned()),
-    }
+    Ok(origin)
+}
+
+/// People share links to runs. Opening a page changes nothing, and the site that had the link cannot read it.
+fn follows_a_link(request: &Request) -> bool {
+    let is_page = matches!(request.uri().path().split('/').nth(1), Some("" | "ui"));
+    is_page && request.method().is_safe() && header(request.headers(), "sec-fetch-dest") == Some("document")
 }
 
 /// A header that is not text counts as present and wrong.
@@ -76,7 +87,7 @@ mod tests {
 
     fn socket_for(headers: &[(&'static str, &str)]) -> Result<String, String> {
         let headers = headers.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect();
-        origin_of(&headers, Some(&"https://target.test".parse().unwrap())).map(|origin| origin.socket_url("/"))
+        origin_of(&headers, Some(&"https://target.test".parse().unwrap()), 9).map(|origin| origin.socket_url("/"))
     }
 
     #[test]

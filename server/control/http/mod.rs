@@ -1,10 +1,11 @@
-//! The routes. Every one of them, the WebSocket's upgrade included, lies behind the [`guard`].
+//! The routes. All but the static files lie behind the [`guard`], WebSocket upgrades included.
 
 mod downloads;
 mod guard;
 mod origin;
 mod peer;
 mod problem;
+mod socket;
 mod tasks;
 
 use std::collections::BTreeMap;
@@ -12,28 +13,28 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
-use axum::extract::{Request, State};
+use axum::extract::State;
 use axum::http::{HeaderValue, Method, StatusCode, Uri, header};
-use axum::response::{Html, Redirect, Response};
+use axum::response::{Redirect, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router, middleware};
 use futures_util::StreamExt;
-use hyper_util::rt::TokioIo;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
-use tokio_tungstenite::tungstenite::handshake::server::create_response_with_body;
 use tokio_util::task::TaskTracker;
 use tower_http::set_header::SetResponseHeaderLayer;
 use tower_http::timeout::TimeoutLayer;
 use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::json;
 
+pub use self::downloads::attachment;
 pub use self::origin::Origin;
 use self::peer::{Peer, PeerListener};
-use self::problem::Problem;
-use crate::rpc;
+pub use self::problem::Problem;
+pub use self::socket::{MISSED_PINGS, Upgrade, WebSocket};
 use crate::runs::Runs;
+use crate::{rpc, ui};
 
 const RUN_PATH: &str = "/native-v2/run";
 const SESSION_PATH: &str = "/native-v2/oecp-session";
@@ -46,9 +47,11 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Site {
     pub runs: Arc<Runs>,
+    pub port: u16,
     pub public_origin: Option<Origin>,
     pub ping_interval: Duration,
     pub refuses_run_users: bool,
+    pub started_at: i64,
     pub sockets: TaskTracker,
     /// The operator's proxy and certificates.
     pub network: BTreeMap<String, String>,
@@ -60,30 +63,29 @@ pub fn serve(listener: TcpListener, site: Site) -> anyhow::Result<impl Future<Ou
     let always = |name, value| SetResponseHeaderLayer::overriding(name, HeaderValue::from_static(value));
     let routes = Router::new()
         .route("/", get(Redirect::temporary("/ui/")))
-        .route("/ui/", get(welcome))
         .route("/healthz", get("ok\n"))
         .route("/.well-known/zeroshot-native-v2", get(discovery))
         .route(RUN_PATH, post(submit))
         .route(SESSION_PATH, post(session))
         .route(TASK_PATH, post(tasks::resolve))
-        .route(SOCKET_PATH, get(socket))
+        .route(SOCKET_PATH, get(rpc_socket))
         .layer(TimeoutLayer::with_status_code(StatusCode::REQUEST_TIMEOUT, REQUEST_TIMEOUT))
         // These take as long as a workspace is large.
         .route("/api/runs/{run}/changes.patch", get(downloads::patch))
         .route("/api/runs/{run}/workspace.tar.gz", get(downloads::workspace))
+        .merge(ui::pages())
         .fallback(not_found)
         .method_not_allowed_fallback(not_found)
         .layer(middleware::from_fn_with_state(site.clone(), guard::guard))
-        .layer(always(header::CACHE_CONTROL, "no-store"))
+        .layer(middleware::from_fn(ui::explain))
+        // Even the page that tells of a wrong host needs them.
+        .merge(ui::assets())
+        .layer(SetResponseHeaderLayer::if_not_present(header::CACHE_CONTROL, HeaderValue::from_static("no-store")))
+        .layer(always(header::REFERRER_POLICY, "same-origin"))
         .layer(always(header::X_CONTENT_TYPE_OPTIONS, "nosniff"))
-        .layer(always(header::CONTENT_SECURITY_POLICY, "default-src 'none'; frame-ancestors 'none'"))
+        .layer(always(header::CONTENT_SECURITY_POLICY, ui::CONTENT_POLICY))
         .with_state(site);
     Ok(axum::serve(listener, routes.into_make_service_with_connect_info::<Peer>()).into_future())
-}
-
-async fn welcome(Extension(origin): Extension<Origin>) -> Html<String> {
-    // The guard lets through no origin but loopback and the operator's own, so this one holds no markup.
-    Html(include_str!("../../../ui/index.html").replace("{origin}", &origin.to_string()))
 }
 
 async fn discovery() -> Json<Value> {
@@ -125,27 +127,15 @@ async fn session(Extension(origin): Extension<Origin>, body: Body) -> Result<Jso
     Ok(Json(json!({"endpoint": origin.socket_url(SOCKET_PATH)})))
 }
 
-/// axum's own WebSocket cannot send a message in fragments, which the client needs for a long list.
-async fn socket(
-    State(site): State<Arc<Site>>,
-    Extension(origin): Extension<Origin>,
-    mut request: Request,
-) -> Result<Response, Problem> {
-    let response = create_response_with_body(&request, Body::empty).map_err(Problem::invalid)?;
-    let upgrade = hyper::upgrade::on(&mut request);
-    site.sockets.clone().spawn(async move {
-        if let Ok(connection) = upgrade.await {
-            rpc::serve(TokioIo::new(connection), site.runs.clone(), origin.to_string(), site.ping_interval).await;
-        }
-    });
-    Ok(response)
+async fn rpc_socket(State(site): State<Arc<Site>>, Extension(origin): Extension<Origin>, upgrade: Upgrade) -> Response {
+    upgrade.then(move |socket| rpc::serve(socket, site.runs.clone(), origin.to_string(), site.ping_interval))
 }
 
 async fn not_found(method: Method, uri: Uri) -> Problem {
     Problem::new(StatusCode::NOT_FOUND, "request.not_found", format!("there is no route {method} {}", uri.path()))
 }
 
-async fn text_of(body: Body) -> Result<String, Problem> {
+pub async fn text_of(body: Body) -> Result<String, Problem> {
     let announced = body.size_hint().lower();
     let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
     while announced.max(bytes.len() as u64) <= MAX_BODY_BYTES as u64 {

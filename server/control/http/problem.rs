@@ -1,8 +1,8 @@
 //! An HTTP refusal, in the one shape whose message the client shows.
 
-use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use zeroshot_protocol::submission::Refusal;
 use zeroshot_protocol::text::plain;
 
@@ -10,10 +10,11 @@ use crate::runs::Denial;
 
 const MAX_MESSAGE_BYTES: usize = 1024;
 
+#[derive(Clone)]
 pub struct Problem {
-    status: StatusCode,
-    code: &'static str,
-    message: String,
+    pub status: StatusCode,
+    pub code: &'static str,
+    pub message: String,
 }
 
 impl Problem {
@@ -41,12 +42,20 @@ impl From<Denial> for Problem {
     }
 }
 
+impl From<anyhow::Error> for Problem {
+    fn from(error: anyhow::Error) -> Self {
+        Denial::from(error).into()
+    }
+}
+
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
-        let Self { status, code, message } = self;
-        if status != StatusCode::NOT_FOUND {
+        let Self { status, code, message } = &self;
+        if *status != StatusCode::NOT_FOUND {
             tracing::warn!(code, why = message, "refused a request");
         }
-        (status, Json(serde_json::json!({"code": code, "message": message}))).into_response()
+        let body = Json(serde_json::json!({"code": code, "message": message}));
+        // For a browser, `ui::explain` makes a page of it.
+        (*status, Extension(self), body).into_response()
     }
 }

@@ -74,8 +74,9 @@ impl Journal {
             }
             let rows = std::mem::take(&mut self.uncommitted);
             let state = rows.iter().any(|row| row.kind != "log").then(|| to_json(&self.state));
+            let started_at = self.state.stage.map(|_| now());
             let finished_at = self.state.result.as_ref().map(|_| now());
-            let (append, head) = (Append { run: self.run, rows, state, finished_at }, self.head);
+            let (append, head) = (Append { run: self.run, rows, state, started_at, finished_at }, self.head);
             self.writing = Some(write(self.writer.clone(), Arc::new(append)).map(move |()| head).boxed());
         }
     }

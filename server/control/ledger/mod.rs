@@ -1,9 +1,12 @@
 //! The ledger: every run's submission, its gapless sequence of events, and their sum. All SQL is in this module.
 
+mod events;
 mod follower;
 mod journal;
+mod profiles;
 mod reserve;
 mod run;
+mod search;
 mod writer;
 
 use std::path::Path;
@@ -11,51 +14,45 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, bail};
 use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
-use sqlx::sqlite::{SqliteAutoVacuum, SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
-use sqlx::{ConnectOptions, SqlSafeStr, SqlitePool};
-use zeroshot_graph::Outcome;
-use zeroshot_protocol::event::{Checkpoint, DeliveryMemory, Event};
+use sqlx::query::Query;
+use sqlx::sqlite::{
+    SqliteArguments, SqliteAutoVacuum, SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous,
+};
+use sqlx::{ConnectOptions, SqlSafeStr, Sqlite, SqlitePool};
+use tokio::sync::watch;
 use zeroshot_protocol::ids::{Cursor, RunId};
 use zeroshot_protocol::state::RunState;
 
+pub use self::events::{Selection, StoredEvent};
 pub use self::follower::Follower;
 pub use self::journal::Journal;
+pub use self::profiles::Profile;
 use self::reserve::{Part, Reserve};
 pub use self::run::{Attempt, RunNumber, StoredRun};
+pub use self::search::{Paging, Search, Standing};
 pub use self::writer::FirstSubmission;
 use self::writer::{Write, Writer};
 
 /// The ledger's format is the number of these that it has been through. A released one never changes.
-const MIGRATIONS: [(&str, &str); 1] = [("ledger", include_str!("../../../migrations/sqlite/0001_ledger.sql"))];
-
-/// Rows in one read. A short read holds no snapshot for long, so a slow follower cannot make the write-ahead log grow.
-const PAGE_ROWS: i64 = 32;
+const MIGRATIONS: [(&str, &str); 2] = [
+    ("ledger", include_str!("../../../migrations/sqlite/0001_ledger.sql")),
+    ("pages", include_str!("../../../migrations/sqlite/0002_pages.sql")),
+];
 
 macro_rules! runs_where {
-    ($condition:literal) => {
+    ($condition:expr) => {
+        runs_where!($condition, "number")
+    };
+    ($condition:expr, $order:literal) => {
         sqlx::query(concat!(
             "SELECT *, (SELECT id FROM runs AS next WHERE next.resumed_from = runs.id) AS successor FROM runs WHERE ",
             $condition,
-            " ORDER BY number"
+            " ORDER BY ",
+            $order
         ))
     };
 }
-
-pub struct StoredEvent {
-    /// Of its last line, if it is a log.
-    pub cursor: Cursor,
-    pub recorded_at: i64,
-    pub event: Event,
-}
-
-#[derive(Clone, Copy)]
-pub enum Selection {
-    Logs,
-    /// Everything but the log.
-    Milestones,
-    Checkpoints,
-    Execution(u64),
-}
+use runs_where;
 
 #[derive(Clone)]
 pub struct Ledger {
@@ -154,23 +151,29 @@ impl Ledger {
 
     /// Oldest first, like all lists of runs.
     pub async fn runs(&self) -> anyhow::Result<Vec<StoredRun>> {
-        runs_where!("TRUE").fetch_all(&self.readers).await?.into_iter().map(StoredRun::from_row).collect()
+        self.list(runs_where!("TRUE")).await
     }
 
     pub async fn unfinished_runs(&self) -> anyhow::Result<Vec<StoredRun>> {
-        let query = runs_where!("finished_at IS NULL");
-        query.fetch_all(&self.readers).await?.into_iter().map(StoredRun::from_row).collect()
+        self.list(runs_where!("finished_at IS NULL")).await
     }
 
     /// Those that finished more than `age` ago and have not been discarded.
     pub async fn kept_runs_older_than(&self, age: Duration) -> anyhow::Result<Vec<StoredRun>> {
-        let query = runs_where!("is_discarded = 0 AND finished_at <= $1").bind(now() - age.as_millis() as i64);
-        query.fetch_all(&self.readers).await?.into_iter().map(StoredRun::from_row).collect()
+        self.list(runs_where!("is_discarded = 0 AND finished_at <= $1").bind(now() - age.as_millis() as i64)).await
     }
 
     pub async fn chain(&self, chain: RunId) -> anyhow::Result<Vec<StoredRun>> {
-        let query = runs_where!("chain = $1").bind(chain.to_string());
+        self.list(runs_where!("chain = $1").bind(chain.to_string())).await
+    }
+
+    async fn list(&self, query: Query<'_, Sqlite, SqliteArguments>) -> anyhow::Result<Vec<StoredRun>> {
         query.fetch_all(&self.readers).await?.into_iter().map(StoredRun::from_row).collect()
+    }
+
+    /// Tells of each commit that changes what a list of runs would show.
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.writer.changes()
     }
 
     /// The run that has this key, and its submission.
@@ -188,87 +191,6 @@ impl Ledger {
     pub async fn history_bytes(&self, run: RunNumber) -> anyhow::Result<u64> {
         let query = sqlx::query_scalar("SELECT COALESCE(SUM(octet_length(body)), 0) FROM events WHERE run = $1");
         Ok(query.bind(run.0).fetch_one(&self.readers).await?)
-    }
-
-    /// Each with the time at which it was recorded. A discarded run has none.
-    pub async fn checkpoints(&self, run: &StoredRun) -> anyhow::Result<Vec<(Checkpoint, i64)>> {
-        if run.is_discarded {
-            return Ok(Vec::new());
-        }
-        self.gather(run.number, Selection::Checkpoints, |stored| match stored.event {
-            Event::CheckpointSaved(checkpoint) => Some((checkpoint, stored.recorded_at)),
-            _ => None,
-        })
-        .await
-    }
-
-    /// What the run's interpreter was fed, in order.
-    pub async fn outcomes(&self, run: RunNumber) -> anyhow::Result<Vec<(u64, Outcome)>> {
-        self.gather(run, Selection::Milestones, |stored| match stored.event {
-            Event::PriorOutcome { execution, outcome } => Some((execution, outcome)),
-            Event::ExecutionEnded { execution, completion } => Some((execution, completion.into())),
-            _ => None,
-        })
-        .await
-    }
-
-    /// The chain's latest, and the run that recorded it.
-    pub async fn delivery_memory(&self, chain: RunId) -> anyhow::Result<Option<(RunNumber, DeliveryMemory)>> {
-        for run in self.chain(chain).await?.iter().rev() {
-            let pick = |stored: StoredEvent| {
-                if let Event::Remembered(memory) = stored.event { Some(memory) } else { None }
-            };
-            if let Some(memory) = self.gather(run.number, Selection::Milestones, pick).await?.pop() {
-                return Ok(Some((run.number, memory)));
-            }
-        }
-        Ok(None)
-    }
-
-    async fn gather<T>(
-        &self,
-        run: RunNumber,
-        selection: Selection,
-        pick: fn(StoredEvent) -> Option<T>,
-    ) -> anyhow::Result<Vec<T>> {
-        let mut reader = Follower { ledger: self.clone(), run, selection, cursor: Cursor(0), committed: None };
-        let mut picked = Vec::new();
-        while let Some(page) = reader.next_page().await? {
-            picked.extend(page.into_iter().filter_map(pick));
-        }
-        Ok(picked)
-    }
-
-    /// The next few events that end after `cursor`. The first may be a log that begins before it.
-    pub async fn events(
-        &self,
-        run: RunNumber,
-        selection: Selection,
-        cursor: Cursor,
-    ) -> anyhow::Result<Vec<StoredEvent>> {
-        macro_rules! events_where {
-            ($condition:literal) => {
-                sqlx::query_as::<_, (i64, i64, String)>(concat!(
-                    "SELECT last_cursor, recorded_at, body FROM events WHERE run = $1 AND last_cursor > $2 AND ",
-                    $condition,
-                    " ORDER BY last_cursor LIMIT $3"
-                ))
-                .bind(run.0)
-                .bind(i64::try_from(cursor.0)?)
-                .bind(PAGE_ROWS)
-            };
-        }
-        let query = match selection {
-            Selection::Logs => events_where!("kind = 'log'"),
-            Selection::Milestones => events_where!("kind <> 'log'"),
-            // The first half lets SQLite use the index of milestones.
-            Selection::Checkpoints => events_where!("kind <> 'log' AND kind = 'checkpoint'"),
-            Selection::Execution(number) => events_where!("execution = $4").bind(i64::try_from(number).unwrap_or(-1)),
-        };
-        let stored = |(cursor, recorded_at, body): (i64, i64, String)| {
-            Ok(StoredEvent { cursor: Cursor(cursor.try_into()?), recorded_at, event: serde_json::from_str(&body)? })
-        };
-        query.fetch_all(&self.readers).await?.into_iter().map(stored).collect()
     }
 }
 

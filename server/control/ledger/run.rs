@@ -9,7 +9,7 @@ use zeroshot_protocol::secrets::Declared;
 use zeroshot_protocol::state::RunState;
 
 /// A run's key in the ledger.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, serde::Serialize, serde::Deserialize)]
 pub struct RunNumber(pub(super) i64);
 
 /// What is fixed about a run when it is admitted.
@@ -43,6 +43,9 @@ pub struct StoredRun {
     pub attempt: Attempt,
     pub head: Cursor,
     pub state: RunState,
+    pub submitted_at: i64,
+    /// When it left the queue.
+    pub started_at: Option<i64>,
     pub finished_at: Option<i64>,
     pub successor: Option<RunId>,
     pub is_discarded: bool,
@@ -68,6 +71,11 @@ impl StoredRun {
         // A first attempt whose own preparation failed has nothing to recover, and would only fail again.
         let was_interrupted = [Reason::RuntimeLost, Reason::ForceStopped].map(Reason::word).contains(&&*failure.reason);
         self.ends_its_chain() && !self.is_discarded && (self.has_files() || was_interrupted)
+    }
+
+    /// Whether discarding it would remove files, or the right to resume it.
+    pub fn is_discardable(&self) -> bool {
+        self.ends_its_chain() && (self.has_files() || self.is_recoverable())
     }
 
     pub fn view(&self) -> client::Run<'_> {
@@ -109,6 +117,8 @@ impl StoredRun {
             attempt,
             head: Cursor(row.try_get("head")?),
             state: serde_json::from_str(text("state")?)?,
+            submitted_at: row.try_get("submitted_at")?,
+            started_at: row.try_get("started_at")?,
             finished_at: row.try_get("finished_at")?,
             successor: run_in("successor")?,
             is_discarded: row.try_get("is_discarded")?,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, anyhow};
 use sqlx::{Executor, SqliteConnection};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::state::RunState;
 
@@ -26,6 +26,7 @@ pub struct Append {
     pub rows: Vec<EventRow>,
     /// Absent if the events are all log lines.
     pub state: Option<String>,
+    pub started_at: Option<i64>,
     pub finished_at: Option<i64>,
 }
 
@@ -52,6 +53,10 @@ pub enum Write {
 }
 
 impl Write {
+    fn is_only_log(&self) -> bool {
+        matches!(self, Self::Append(append) if append.state.is_none())
+    }
+
     fn may_spend(&self) -> &'static [Part] {
         match self {
             Self::Insert(..) => &[],
@@ -65,12 +70,16 @@ impl Write {
 type Written = Option<RunNumber>;
 
 #[derive(Clone)]
-pub struct Writer(mpsc::Sender<(Write, oneshot::Sender<anyhow::Result<Written>>)>);
+pub struct Writer {
+    queue: mpsc::Sender<(Write, oneshot::Sender<anyhow::Result<Written>>)>,
+    changes: watch::Sender<()>,
+}
 
 impl Writer {
     pub fn start(mut connection: SqliteConnection, reserve: Reserve) -> Self {
         let (sender, mut queue) = mpsc::channel(MAX_WRITES_IN_A_COMMIT);
-        let writer = Self(sender);
+        let changes = watch::Sender::new(());
+        let writer = Self { queue: sender, changes: changes.clone() };
         tokio::spawn(async move {
             let mut waiting = Vec::new();
             while queue.recv_many(&mut waiting, MAX_WRITES_IN_A_COMMIT).await > 0 {
@@ -82,6 +91,7 @@ impl Writer {
                         outcome = commit(&mut connection, &writes).await;
                     }
                 }
+                changes.send_if_modified(|()| outcome.is_ok() && !writes.iter().all(Write::is_only_log));
                 for (index, reply) in replies.into_iter().enumerate() {
                     let _ = reply.send(outcome.as_ref().map(|runs| runs[index]).map_err(explain));
                 }
@@ -90,10 +100,14 @@ impl Writer {
         writer
     }
 
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.changes.subscribe()
+    }
+
     /// Returns when the write is on disk.
     pub async fn write(&self, write: Write) -> anyhow::Result<Written> {
         let (reply, outcome) = oneshot::channel();
-        self.0.send((write, reply)).await.ok().context("the ledger is closed")?;
+        self.queue.send((write, reply)).await.ok().context("the ledger is closed")?;
         outcome.await?.context("cannot write to the ledger")
     }
 }
@@ -197,13 +211,17 @@ async fn append(connection: &mut SqliteConnection, append: &Append) -> anyhow::R
         .execute(&mut *connection)
         .await?;
     }
-    sqlx::query("UPDATE runs SET head = COALESCE($2, head), state = COALESCE($3, state), finished_at = COALESCE(finished_at, $4)
-         WHERE number = $1")
-        .bind(append.run.0)
-        .bind(append.rows.last().map(|row| row.last_cursor))
-        .bind(&append.state)
-        .bind(append.finished_at)
-        .execute(connection)
-        .await?;
+    sqlx::query(
+        "UPDATE runs SET head = COALESCE($2, head), state = COALESCE($3, state),
+                         started_at = COALESCE(started_at, $4), finished_at = COALESCE(finished_at, $5)
+         WHERE number = $1",
+    )
+    .bind(append.run.0)
+    .bind(append.rows.last().map(|row| row.last_cursor))
+    .bind(&append.state)
+    .bind(append.started_at)
+    .bind(append.finished_at)
+    .execute(connection)
+    .await?;
     Ok(append.run)
 }

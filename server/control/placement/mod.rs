@@ -23,8 +23,8 @@ pub use self::users::is_run_user;
 const EXIT_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Placement {
-    settings: Settings,
-    is_root: bool,
+    pub settings: Settings,
+    pub is_root: bool,
 }
 
 /// What a worker is to work on.

@@ -12,35 +12,27 @@ use std::time::Duration;
 
 use futures_util::stream::{SplitSink, SplitStream};
 use futures_util::{SinkExt, StreamExt};
-use hyper::upgrade::Upgraded;
-use hyper_util::rt::TokioIo;
 use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
-use tokio_tungstenite::WebSocketStream;
+use tokio_tungstenite::tungstenite::protocol::CloseFrame;
 use tokio_tungstenite::tungstenite::protocol::frame::Frame;
 use tokio_tungstenite::tungstenite::protocol::frame::coding::{CloseCode, Data, OpCode};
-use tokio_tungstenite::tungstenite::protocol::{CloseFrame, Role, WebSocketConfig};
 use tokio_tungstenite::tungstenite::{self, Bytes, Message};
 
 use self::message::{Error, Incoming, Outbox};
 use self::methods::Call;
+use crate::http::{MISSED_PINGS, WebSocket};
 use crate::runs::Runs;
 
-const MAX_MESSAGE_BYTES: usize = 1 << 20;
 const MAX_CALLS_AT_ONCE: usize = 256;
-const MISSED_PINGS: u32 = 3;
 const FAREWELL_PATIENCE: Duration = Duration::from_secs(2);
 /// The client drops the socket at a frame of 16 MiB, but takes a longer message in pieces.
 const MAX_FRAME_BYTES: usize = 8 << 20;
 
-type WebSocket = WebSocketStream<TokioIo<Upgraded>>;
-
-pub async fn serve(connection: TokioIo<Upgraded>, runs: Arc<Runs>, origin: String, ping_interval: Duration) {
-    let limit = Some(MAX_MESSAGE_BYTES);
-    let config = WebSocketConfig::default().read_buffer_size(4 << 10).max_message_size(limit).max_frame_size(limit);
-    let (mut sink, mut stream) = WebSocket::from_raw_socket(connection, Role::Server, Some(config)).await.split();
+pub async fn serve(socket: WebSocket, runs: Arc<Runs>, origin: String, ping_interval: Duration) {
+    let (mut sink, mut stream) = socket.split();
     let (outbox, outgoing) = Outbox::new();
     let farewell = tokio::select! {
         farewell = receive(&mut stream, runs, origin, outbox, ping_interval * MISSED_PINGS) => farewell,

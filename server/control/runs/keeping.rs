@@ -8,7 +8,7 @@ use tokio::task::spawn_blocking;
 use tracing::{info, warn};
 use zeroshot_protocol::event::RunResult;
 use zeroshot_protocol::ids::RunId;
-use zeroshot_worker::RunFolder;
+use zeroshot_worker::{RunFolder, remove_trees};
 
 use super::{Denial, Runs, detached};
 use crate::ledger::{Ledger, StoredRun};
@@ -27,6 +27,13 @@ pub async fn discard(ledger: &Ledger, storage: &Storage, last: &StoredRun) -> an
     Ok(is_marked)
 }
 
+/// Removes the patches and the history of a chain that has been discarded.
+pub async fn forget(ledger: &Ledger, storage: &Storage, chain: RunId) -> anyhow::Result<()> {
+    let patches = Vec::from_iter(ledger.chain(chain).await?.iter().map(|run| storage.patch(run.attempt.id())));
+    spawn_blocking(|| remove_trees(patches)).await??;
+    ledger.forget(chain).await
+}
+
 async fn remove_files(storage: &Storage, chain: RunId) -> anyhow::Result<()> {
     storage.throw_away(storage.run_folder(chain).path().to_owned()).await?.await?;
     storage.throw_away(storage.layers(chain)).await?.await
@@ -35,19 +42,38 @@ async fn remove_files(storage: &Storage, chain: RunId) -> anyhow::Result<()> {
 impl Runs {
     /// Returns whether anything was kept.
     pub async fn discard_workspace(self: &Arc<Self>, run: StoredRun) -> Result<bool, Denial> {
-        if !run.has_files() && !run.is_recoverable() {
+        if !run.is_discardable() {
             return Ok(false);
         }
         let runs = self.clone();
         detached(async move {
             // Patches outlive the snapshots, so one that is missing is made while it can be.
-            for attempt in runs.ledger.chain(run.attempt.chain).await?.iter().filter(|_| run.ends_its_chain()) {
-                if let Err(error) = runs.store_patch(attempt).await {
+            for attempt in runs.ledger.chain(run.attempt.chain).await? {
+                if let Err(error) = runs.store_patch(&attempt).await {
                     warn!(id = %attempt.attempt.id(), "the run will have no patch: {error:#}");
                 }
             }
             let _chain = runs.lock_chain(run.attempt.chain).await;
             Ok(discard(&runs.ledger, &runs.facilities.storage, &run).await?)
+        })
+        .await
+    }
+
+    /// Removes all that is stored of the chain that `last` ends.
+    pub async fn delete(self: &Arc<Self>, last: RunId) -> Result<(), Denial> {
+        let runs = self.clone();
+        detached(async move {
+            let (ledger, storage, id) = (&runs.ledger, &runs.facilities.storage, last.to_string());
+            let _chain = runs.lock_chain(runs.find(&id).await?.attempt.chain).await;
+            let run = runs.find(&id).await?;
+            if !run.ends_its_chain() {
+                let why = if run.successor.is_some() { "it has been resumed" } else { "it has not finished" };
+                return Err(Denial::Conflict(format!("run {id} cannot be deleted: {why}")));
+            }
+            discard(ledger, storage, &run).await?;
+            forget(ledger, storage, run.attempt.chain).await?;
+            info!(id, "deleted");
+            Ok(())
         })
         .await
     }

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
 use anyhow::{anyhow, bail};
-use futures_util::future::join_all;
+use futures_util::future::{OptionFuture, join_all};
 use tokio::sync::{OwnedMutexGuard, RwLock, RwLockWriteGuard, Semaphore, watch};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
@@ -19,7 +19,7 @@ use tracing::{Instrument, info, info_span};
 use zeroshot_protocol::ids::{Cursor, RunId};
 use zeroshot_protocol::submission::Refusal;
 
-pub use self::keeping::discard;
+pub use self::keeping::{discard, forget};
 pub use self::resume::Resume;
 use crate::ledger::{Attempt, FirstSubmission, Follower, Journal, Ledger, Selection, StoredRun};
 use crate::supervisor::{self, Facilities, Handle, Mission, Stop, Supervisor, Ticket};
@@ -60,7 +60,7 @@ impl LiveRun {
 
 pub struct Runs {
     pub ledger: Ledger,
-    facilities: Arc<Facilities>,
+    pub facilities: Arc<Facilities>,
     slots: Arc<Semaphore>,
     downloads: Arc<Semaphore>,
     /// Held from the last look at the ledger until the new run is live and has its place in the queue.
@@ -104,16 +104,21 @@ impl Runs {
     }
 
     pub async fn follow(&self, run: &StoredRun, selection: Selection, cursor: Cursor) -> Follower {
-        let committed = self.find_live(run.attempt.id()).await.map(|live| live.committed);
-        Follower { ledger: self.ledger.clone(), run: run.number, selection, cursor, committed }
+        Follower {
+            cursor,
+            committed: self.commits(run.attempt.id()).await,
+            ..self.ledger.reader(run.number, selection)
+        }
     }
 
-    /// Stops a run, and returns when it has finished.
-    pub async fn force(&self, id: RunId) {
-        if let Some(live) = self.find_live(id).await {
-            live.handle.stop.force();
-            live.finished().await;
-        }
+    /// Tells of each commit until the run has finished. Nothing, if it has.
+    pub async fn commits(&self, id: RunId) -> Option<watch::Receiver<Cursor>> {
+        self.find_live(id).await.map(|live| live.committed)
+    }
+
+    /// Tells a run to stop, and returns the wait for its end.
+    pub async fn force(&self, id: RunId) -> OptionFuture<impl Future<Output = ()> + use<>> {
+        self.find_live(id).await.inspect(|live| live.handle.stop.force()).map(LiveRun::finished).into()
     }
 
     /// Takes and starts no more runs, and returns when those at work have finished.

@@ -70,6 +70,12 @@ impl Storage {
         Ok(folders.iter().filter_map(|folder| folder.file_name()?.to_str()?.parse().ok()).collect())
     }
 
+    /// What takes the room, in bytes.
+    pub fn uses(&self) -> [(&'static str, u64); 4] {
+        [("History", "ledger"), ("Checkpoints", "snapshots"), ("Patches", "patches"), ("Workspaces", "runs")]
+            .map(|(what, folder)| (what, bytes_in(vec![self.0.join(folder)])))
+    }
+
     pub async fn free_bytes(&self) -> u64 {
         let path = self.0.clone();
         spawn_blocking(move || free_bytes(&path)).await.unwrap_or(u64::MAX)
@@ -99,6 +105,18 @@ pub fn entries(folder: &Path) -> anyhow::Result<Vec<PathBuf>> {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(Vec::new()),
         listed => listed.with_context(|| format!("cannot list {}", folder.display())),
     }
+}
+
+/// What vanishes meanwhile, as things do in a live workspace, counts as nothing.
+pub fn bytes_in(mut paths: Vec<PathBuf>) -> u64 {
+    let mut total = 0;
+    while let Some(path) = paths.pop() {
+        match path.symlink_metadata() {
+            Ok(metadata) if metadata.is_dir() => paths.extend(entries(&path).unwrap_or_default()),
+            metadata => total += metadata.map_or(0, |metadata| metadata.len()),
+        }
+    }
+    total
 }
 
 fn chosen_path(given: Option<&Path>) -> anyhow::Result<PathBuf> {

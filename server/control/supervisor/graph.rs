@@ -10,6 +10,7 @@ use zeroshot_graph::{
 };
 use zeroshot_protocol::event::{DeliveryMemory, Event, Failure, Level, Position, Reason};
 use zeroshot_protocol::link::{Command, Delivery, Job, Report};
+use zeroshot_protocol::submission::connections_of;
 
 use super::cause::Evidence;
 use super::recording::{lost_worker, record_end};
@@ -165,7 +166,7 @@ impl Supervisor {
                 lane: plan.lane_of(agent),
                 model: agent.model.clone(),
                 effort: agent.effort,
-                connections: self.submission.connections_of(agent),
+                connections: connections_of(agent, plan),
                 shared_session: (agent.session_scope == SessionScope::NodeInstance).then_some(execution.instance),
             })),
             delivery => Command::Deliver(Box::new(Delivery {

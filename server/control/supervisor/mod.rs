@@ -25,6 +25,7 @@ use zeroshot_protocol::link::{Brief, Command, Report};
 use zeroshot_protocol::secrets::Secrets;
 use zeroshot_protocol::submission::Submission;
 
+pub use self::cause::gist;
 pub use self::ending::end_lost;
 use self::graph::Course;
 pub use self::preparation::Budgets;

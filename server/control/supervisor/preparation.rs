@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use humantime::format_duration;
 use zeroshot_graph::Binding;
-use zeroshot_protocol::event::{Failure, Reason};
+use zeroshot_protocol::event::{Event, Failure, Reason, Stage};
 use zeroshot_protocol::link::{Command, Report, Step, StepError};
 
 use super::{Supervisor, Ticket};
@@ -40,13 +40,16 @@ impl Supervisor {
 
     async fn take_step(&mut self, step: Step, left: &mut Duration) -> Result<(), Failure> {
         let Budgets { hook, preparation } = self.facilities.budgets;
-        let (name, reason, own_limit) = match step {
-            Step::Setup => ("Environment setup", Reason::SetupFailed, Some(hook)),
-            Step::Checkout => ("The checkout", Reason::CheckoutUnavailable, None),
-            Step::Restore { .. } => ("The restore", Reason::RuntimeUnavailable, None),
-            Step::Startup => ("Environment startup", Reason::StartupFailed, Some(hook)),
-            Step::FindAgents(_) => ("The search for the agents", Reason::RuntimeUnavailable, None),
+        let (name, stage, reason, own_limit) = match step {
+            Step::Setup => ("Environment setup", Some(Stage::Setup), Reason::SetupFailed, Some(hook)),
+            Step::Checkout => ("The checkout", Some(Stage::Checkout), Reason::CheckoutUnavailable, None),
+            Step::Restore { .. } => ("The restore", Some(Stage::Restore), Reason::RuntimeUnavailable, None),
+            Step::Startup => ("Environment startup", Some(Stage::Startup), Reason::StartupFailed, Some(hook)),
+            Step::FindAgents(_) => ("The search for the agents", None, Reason::RuntimeUnavailable, None),
         };
+        if let Some(stage) = stage {
+            self.journal.push(&Event::StageStarted(stage));
+        }
         let (budget, limit) = match own_limit.filter(|limit| limit <= left) {
             Some(limit) => (limit, format!("its {} (--hook-timeout)", format_duration(limit))),
             None => (

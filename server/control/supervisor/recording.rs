@@ -71,6 +71,7 @@ fn record_routine(journal: &mut Journal, report: Report) -> Option<Report> {
         Report::Log(_) if journal.state().result.is_some() => {}
         Report::Log(log) => journal.push(&Event::Log(log)),
         Report::TokensUsed { execution, usage } => journal.push(&Event::TokensUsed { execution, usage }),
+        Report::Published(publication) => journal.push(&Event::Published(publication)),
         other => return Some(other),
     }
     None

@@ -17,6 +17,8 @@ pub enum Event {
         execution: u64,
         outcome: Outcome,
     },
+    /// It lasts until the next one, the graph or the run's ending begins.
+    StageStarted(Stage),
     GraphStarted,
     /// Nothing is running, and the next node or group is about to.
     BoundaryReached(Position),
@@ -41,6 +43,7 @@ pub enum Event {
         execution: u64,
     },
     Remembered(DeliveryMemory),
+    Published(Publication),
     StopRequested,
     /// The result is known. It becomes final once the processes are gone and the work is saved.
     Ending(RunResult),
@@ -72,6 +75,25 @@ impl Event {
             _ => None,
         }
     }
+}
+
+/// A part of a run's preparation.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stage {
+    Setup,
+    Checkout,
+    Restore,
+    Startup,
+}
+
+/// Something that delivery has put on the remote. It is there from then on, however the run ends.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Publication {
+    Branch { name: String },
+    PullRequest { number: u64, url: String },
+    Comment { url: String },
 }
 
 /// A place in the graph's execution that the interpreter can be brought back to.
@@ -140,7 +162,7 @@ pub enum Origin {
     Agent,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Level {
     Debug,
@@ -216,6 +238,11 @@ pub enum RunResult {
 pub struct Failure {
     pub reason: String,
     pub cause: String,
+}
+
+impl Failure {
+    /// In the cause of a hook's failure, what its last lines follow.
+    pub const LAST_LINES: &str = ". Its last lines: ";
 }
 
 /// The server's own reasons. A graph's `fail` nodes bring others.

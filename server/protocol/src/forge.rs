@@ -37,6 +37,14 @@ pub struct Project {
     pub repository: String,
 }
 
+impl Project {
+    /// The address of a page such as `tree` or `commit`.
+    pub fn page(&self, kind: &str, name: &str) -> String {
+        let separator = if self.kind == ForgeKind::GitLab { "/-" } else { "" };
+        format!("{}/{}{separator}/{kind}/{name}", self.base, self.repository)
+    }
+}
+
 /// Something that can be commented on, by its number.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Discussion {

@@ -12,7 +12,7 @@ use serde_json::Value;
 use zeroshot_graph::{Contract, Effort, Harness, Lane};
 
 use crate::environment::Environment;
-use crate::event::{Completion, DeliveryMemory, Log, Usage};
+use crate::event::{Completion, DeliveryMemory, Log, Publication, Usage};
 use crate::forge::{Destination, Project};
 use crate::ids::{ExecutionRef, RunId};
 use crate::secrets::{Declared, Secrets};
@@ -178,6 +178,7 @@ pub enum Report {
         outcome: Result<String, ChoreError>,
     },
     Remember(DeliveryMemory),
+    Published(Publication),
     Stopped,
     /// The worker itself cannot go on.
     Broken {

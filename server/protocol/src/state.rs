@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use zeroshot_graph::NodeError;
 
-use crate::event::{Checkpoint, Completion, Event, Position, RunResult, Usage};
+use crate::event::{Checkpoint, Completion, Event, Position, Publication, RunResult, Stage, Usage};
 use crate::ids::ExecutionRef;
 
 /// The client accepts no more.
@@ -11,6 +11,8 @@ const KEPT_FAILURES: usize = 5;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RunState {
+    /// The latest.
+    pub stage: Option<Stage>,
     pub graph_started: bool,
     pub stop_requested: bool,
     pub position: Position,
@@ -21,6 +23,8 @@ pub struct RunState {
     pub usage: Option<Usage>,
     /// The latest ones, oldest first.
     pub failures: Vec<NodeFailure>,
+    #[serde(default)]
+    pub published: Vec<Publication>,
     /// The result that the run is about to have.
     pub ending: Option<RunResult>,
     pub result: Option<RunResult>,
@@ -38,6 +42,15 @@ impl RunState {
     pub fn apply(&mut self, event: &Event) -> bool {
         match event {
             Event::Log(_) | Event::PriorOutcome { .. } | Event::Remembered(_) => return false,
+            Event::StageStarted(stage) => {
+                self.stage = Some(*stage);
+                return false;
+            }
+            Event::Published(publication) => {
+                self.published.retain(|earlier| earlier != publication);
+                self.published.push(publication.clone());
+                return false;
+            }
             Event::BoundaryReached(position) => {
                 self.position = position.clone();
                 return false;

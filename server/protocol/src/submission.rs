@@ -141,34 +141,13 @@ impl Submission {
 
     /// Every connection that the nodes, the hooks and the source need.
     pub fn declared_connections(&self) -> Declared {
-        let mut all = declared(&self.environment.connections);
-        for binding in self.runtime.nodes.values() {
-            let of_node = match binding {
-                Binding::Agent(agent) => self.connections_of(agent),
-                delivery => declared(delivery.connections()),
-            };
-            for (key, names) in of_node {
-                all.entry(key).or_default().extend(names);
-            }
-        }
+        let mut all = joined([declared(&self.environment.connections), connections_in(&self.runtime)]);
         if let Some(key) = self.source.connection() {
             let names = match self.source.host() {
                 Some(Host::Ssh { .. }) => ["GIT_SSH_PRIVATE_KEY", "GIT_SSH_KNOWN_HOSTS"],
                 _ => ["GIT_USERNAME", "GIT_PASSWORD"],
             };
             all.entry(key.to_owned()).or_default().extend(names.map(String::from));
-        }
-        all
-    }
-
-    /// What an agent declares, and whatever its lane needs beyond that.
-    pub fn connections_of(&self, agent: &AgentBinding) -> Declared {
-        let mut all = declared(&agent.connections);
-        let (key, fields) = lane_connection(self.runtime.lane_of(agent));
-        for names in fields {
-            if !all.values().flatten().any(|name| names.contains(&name.as_str())) {
-                all.entry(key.to_owned()).or_default().insert(names[0].to_owned());
-            }
         }
         all
     }
@@ -188,6 +167,34 @@ impl Submission {
         }
         Ok(())
     }
+}
+
+/// Every connection that a plan's nodes need.
+pub fn connections_in(plan: &RuntimePlan) -> Declared {
+    joined(plan.nodes.values().map(|binding| match binding {
+        Binding::Agent(agent) => connections_of(agent, plan),
+        delivery => declared(delivery.connections()),
+    }))
+}
+
+/// What an agent declares, and whatever its lane needs beyond that.
+pub fn connections_of(agent: &AgentBinding, plan: &RuntimePlan) -> Declared {
+    let mut all = declared(&agent.connections);
+    let (key, fields) = lane_connection(plan.lane_of(agent));
+    for names in fields {
+        if !all.values().flatten().any(|name| names.contains(&name.as_str())) {
+            all.entry(key.to_owned()).or_default().insert(names[0].to_owned());
+        }
+    }
+    all
+}
+
+fn joined(parts: impl IntoIterator<Item = Declared>) -> Declared {
+    let mut all = Declared::new();
+    for (key, names) in parts.into_iter().flatten() {
+        all.entry(key).or_default().extend(names);
+    }
+    all
 }
 
 fn declared(connections: &Connections) -> Declared {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 use tokio_util::sync::CancellationToken;
-use zeroshot_protocol::event::{Level, Origin};
+use zeroshot_protocol::event::{Failure, Level, Origin};
 use zeroshot_protocol::link::StepError;
 
 use crate::folder::{hand_over, set_passage};
@@ -107,7 +107,7 @@ impl<'a> Hook<'a> {
             Ok(status) => status.to_string(),
             Err(error) => format!("{error:#}"),
         };
-        let last_lines = hook.stop().await.last.labelled(". Its last lines: ");
+        let last_lines = hook.stop().await.last.labelled(Failure::LAST_LINES);
         Err(match out_of_time {
             true => StepError::OutOfTime { last_lines },
             false => anyhow!("Environment {name} failed: {problem}{last_lines}").into(),

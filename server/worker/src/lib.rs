@@ -29,7 +29,7 @@ use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::link::{Assignment, Chore, Command, Report, Step, StepError};
 use zeroshot_snapshot::Layers;
 
-pub use crate::agent::can_drive;
+pub use crate::agent::{agent_programs, can_drive};
 pub use crate::folder::{RunFolder, remove_trees};
 pub use crate::process::reaper::reap;
 pub use crate::process::strays::{KEEPER_MARK, end_strays, users_with_processes};

@@ -50,10 +50,7 @@ pub async fn find(run: &Run, harnesses: &[zeroshot_graph::Harness]) -> anyhow::R
     let programs: Vec<_> = harnesses.iter().filter_map(|kind| harness_for(*kind)).map(Harness::program).collect();
     let path = run.path();
     run.as_user(move || {
-        let is_program =
-            |file: PathBuf| file.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0);
-        let is_missing = |name: &&str| !std::env::split_paths(&path).any(|folder| is_program(folder.join(name)));
-        let missing: Vec<_> = programs.into_iter().filter(is_missing).collect();
+        let missing: Vec<_> = programs.into_iter().filter(|name| locate(name, &path).is_none()).collect();
         if !missing.is_empty() {
             bail!(
                 "The agent CLI {} was not found, or the run's user cannot reach it. Install it on the server (see \
@@ -65,6 +62,18 @@ pub async fn find(run: &Run, harnesses: &[zeroshot_graph::Harness]) -> anyhow::R
         Ok(())
     })
     .await
+}
+
+/// Each CLI that the server can drive, and where it is in `path`.
+pub fn agent_programs(path: &str) -> Vec<(&'static str, Option<PathBuf>)> {
+    let programs = zeroshot_graph::Harness::ALL.iter().filter_map(|kind| harness_for(*kind)).map(Harness::program);
+    programs.map(|name| (name, locate(name, path))).collect()
+}
+
+fn locate(program: &str, path: &str) -> Option<PathBuf> {
+    let is_program =
+        |file: &PathBuf| file.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0);
+    std::env::split_paths(path).map(|folder| folder.join(program)).find(is_program)
 }
 
 /// Runs a job to its end and reports that.

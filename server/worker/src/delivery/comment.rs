@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 use zeroshot_forge::{Comment, Forge};
+use zeroshot_protocol::event::Publication;
 use zeroshot_protocol::forge::{Destination, Discussion};
 
 use super::errand::{Errand, Setback};
@@ -52,6 +53,7 @@ pub async fn post<F: Forge>(errand: &Errand<'_>, forge: &F, destination: &Destin
         }
     });
     let comment = posting.await?;
+    errand.announce(Publication::Comment { url: comment.url.clone() }).await;
     errand.log(&format!("Posted {}", comment.url)).await;
     Ok(answer(errand, destination, &comment, &text))
 }

@@ -8,7 +8,7 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use zeroshot_forge::{Access, Forge};
 use zeroshot_graph::NodeError;
-use zeroshot_protocol::event::{DeliveryMemory, Level, Origin};
+use zeroshot_protocol::event::{DeliveryMemory, Level, Origin, Publication};
 use zeroshot_protocol::forge::Project;
 use zeroshot_protocol::link::{Delivery, Report};
 
@@ -93,6 +93,10 @@ impl<'a> Errand<'a> {
 
     pub async fn note(&self, level: Level, text: &str) {
         Logger::new(self.run, Origin::Server, Some(self.job.execution.clone())).note(level, text).await;
+    }
+
+    pub async fn announce(&self, publication: Publication) {
+        self.run.report(Report::Published(publication)).await;
     }
 
     /// Says what the delivery is waiting for, if that is news. Returns whether it was.

@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 
-use zeroshot_protocol::event::Pushed;
+use zeroshot_protocol::event::{Publication, Pushed};
 
 use super::courier::Courier;
 use super::errand::{Errand, Setback};
@@ -90,6 +90,7 @@ impl<'a> Branch<'a> {
                 return Err(if is_first_time { Setback::passing(cause) } else { Setback::crash(cause) });
             }
         }
+        errand.announce(Publication::Branch { name: self.name.clone() }).await;
         self.note_head(head, Vec::new()).await
     }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use zeroshot_forge::{Forge, Pull, PullState};
 use zeroshot_graph::GitWorker;
-use zeroshot_protocol::event::Level;
+use zeroshot_protocol::event::{Level, Publication};
 use zeroshot_protocol::forge::Discussion;
 
 use super::errand::Setback;
@@ -76,6 +76,7 @@ pub async fn deliver<F: Forge>(
     });
     let pull = pull.await?;
     branch.facts.borrow_mut().pull = pull.number.to_string();
+    errand.announce(Publication::PullRequest { number: pull.number, url: pull.url.clone() }).await;
     errand.log(&format!("The pull request is {}", pull.url)).await;
     if let Some(issue) = manifest.issue {
         tell_issue(branch, forge, issue, &pull).await?;

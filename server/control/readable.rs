@@ -1,0 +1,29 @@
+//! Numbers as people read them.
+
+pub fn size(bytes: u64) -> String {
+    match (bytes.max(1).ilog2() / 10).min(4) {
+        0 => format!("{bytes} B"),
+        power => format!(
+            "{:.1} {}iB",
+            bytes as f64 / (1_u64 << (10 * power)) as f64,
+            ["K", "M", "G", "T"][power as usize - 1]
+        ),
+    }
+}
+
+pub fn duration(milliseconds: i64) -> String {
+    match milliseconds.max(0) / 1000 {
+        0 => format!("{} ms", milliseconds.max(0)),
+        seconds @ ..60 => format!("{seconds}s"),
+        seconds @ ..3600 => format!("{}m {}s", seconds / 60, seconds % 60),
+        seconds => format!("{}h {}m", seconds / 3600, seconds / 60 % 60),
+    }
+}
+
+pub fn count(number: u64) -> String {
+    match number {
+        ..1000 => number.to_string(),
+        1000..999_950 => format!("{:.1}k", number as f64 / 1e3),
+        _ => format!("{:.1}M", number as f64 / 1e6),
+    }
+}

@@ -1,0 +1,207 @@
+//! Reads a patch that `git diff-index --binary --patch` wrote. It counts all of it, and keeps what there is room for.
+
+use std::io::{self, BufRead, Read};
+
+const MAX_LINE_BYTES: u64 = 10_000;
+/// A long line takes the room of several.
+const BYTES_FOR_A_LINE: usize = 200;
+
+#[derive(Clone, Copy)]
+pub struct Room {
+    pub files: usize,
+    pub lines: usize,
+    pub lines_of_a_file: usize,
+}
+
+#[derive(Default)]
+pub struct Patch {
+    pub files: Vec<File>,
+    /// These three include the files that were not kept.
+    pub file_count: usize,
+    pub added: u64,
+    pub removed: u64,
+}
+
+#[derive(Default)]
+pub struct File {
+    pub path: String,
+    /// Such as `new` or `binary`.
+    pub notes: Vec<String>,
+    pub added: u64,
+    pub removed: u64,
+    pub rows: Vec<Row>,
+    /// There was no room for its rows.
+    pub is_too_long: bool,
+    room_taken: usize,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Row {
+    /// `+`, `-` or a space; `@` for a hunk's heading, and `\` for a remark.
+    pub sign: char,
+    pub old: Option<u64>,
+    pub new: Option<u64>,
+    /// The middle one is what differs from the row that it replaces, or is replaced by.
+    pub text: [String; 3],
+}
+
+impl Row {
+    pub fn kind(&self) -> &'static str {
+        match self.sign {
+            '+' => "added",
+            '-' => "removed",
+            ' ' => "same",
+            _ => "hunk",
+        }
+    }
+}
+
+impl Patch {
+    /// With `only`, passes over the other files.
+    pub fn read(mut reader: impl BufRead, only: Option<&str>, mut room: Room) -> io::Result<Self> {
+        let (mut patch, mut file) = (Self::default(), None::<File>);
+        // The next line's numbers, once the file's header is over.
+        let mut numbers = None;
+        while let Some(line) = next_line(&mut reader)? {
+            if let Some(paths) = line.strip_prefix("diff --git ") {
+                patch.add(file.take(), &mut room);
+                let path = path_in(paths);
+                file = only.is_none_or(|only| only == path).then(|| File { path, ..File::default() });
+                numbers = None;
+            } else if let Some(file) = &mut file {
+                numbers = first_numbers(&line).or(numbers);
+                match &mut numbers {
+                    Some(numbers) => file.take_row(&line, numbers, room.lines.min(room.lines_of_a_file)),
+                    None => file.notes.extend(note_in(&line)),
+                }
+            }
+        }
+        patch.add(file, &mut room);
+        Ok(patch)
+    }
+
+    fn add(&mut self, file: Option<File>, room: &mut Room) {
+        let Some(mut file) = file else { return };
+        self.file_count += 1;
+        self.added += file.added;
+        self.removed += file.removed;
+        if self.files.len() < room.files {
+            room.lines -= if file.is_too_long { 0 } else { file.room_taken };
+            mark_differences(&mut file.rows);
+            self.files.push(file);
+        }
+    }
+}
+
+impl File {
+    fn take_row(&mut self, line: &str, (old, new): &mut (u64, u64), room: usize) {
+        let mut characters = line.chars();
+        let sign = characters.next().unwrap_or(' ');
+        self.added += u64::from(sign == '+');
+        self.removed += u64::from(sign == '-');
+        self.room_taken += 1 + line.len() / BYTES_FOR_A_LINE;
+        self.is_too_long = self.room_taken > room;
+        if self.is_too_long {
+            return self.rows.clear();
+        }
+        let next = |number: &mut u64| std::mem::replace(number, number.saturating_add(1));
+        let (old, new) = (matches!(sign, ' ' | '-').then(|| next(old)), matches!(sign, ' ' | '+').then(|| next(new)));
+        let text = visible(if sign == '@' { line } else { characters.as_str() });
+        self.rows.push(Row { sign, old, new, text: [text, String::new(), String::new()] });
+    }
+}
+
+fn next_line(reader: &mut impl BufRead) -> io::Result<Option<String>> {
+    let mut bytes = Vec::new();
+    if reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut bytes)? == 0 {
+        return Ok(None);
+    }
+    let is_cut = bytes.pop_if(|last| *last == b'\n').is_none() && reader.skip_until(b'\n')? > 1;
+    Ok(Some(String::from_utf8_lossy(&bytes).into_owned() + if is_cut { " … (the patch has the rest)" } else { "" }))
+}
+
+/// From `a/PATH b/PATH`. Without renames the two are the same, so a space in them is no trouble.
+fn path_in(paths: &str) -> String {
+    let second = paths.get(paths.len() / 2 + 1..).unwrap_or(paths);
+    let Some(quoted) = second.strip_prefix("\"b/").and_then(|rest| rest.strip_suffix('"')) else {
+        return visible(second.strip_prefix("b/").unwrap_or(second));
+    };
+    let (mut bytes, mut rest) = (Vec::new(), quoted.as_bytes());
+    loop {
+        let (byte, length) = match rest {
+            [b'\\', a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', ..] => ((a & 7) << 6 | (b & 7) << 3 | c & 7, 4),
+            [b'\\', letter, ..] => {
+                (b"abtnvfr".iter().position(|known| known == letter).map_or(*letter, |at| 7 + at as u8), 2)
+            }
+            [byte, ..] => (*byte, 1),
+            [] => return visible(&String::from_utf8_lossy(&bytes)),
+        };
+        bytes.push(byte);
+        rest = &rest[length..];
+    }
+}
+
+fn note_in(header: &str) -> Option<String> {
+    let kind = |mode| match mode {
+        "100755" => ", executable",
+        "120000" => ", symbolic link",
+        "160000" => ", submodule",
+        _ => "",
+    };
+    Some(match header.rsplit_once(' ')? {
+        ("new file mode", mode) => format!("new{}", kind(mode)),
+        ("deleted file mode", _) => "deleted".to_owned(),
+        ("new mode", "100755") => "made executable".to_owned(),
+        ("new mode", _) => "made not executable".to_owned(),
+        ("GIT binary", "patch") => "binary".to_owned(),
+        _ => return None,
+    })
+}
+
+/// From `@@ -OLD,COUNT +NEW,COUNT @@`.
+fn first_numbers(line: &str) -> Option<(u64, u64)> {
+    let (old, new) = line.strip_prefix("@@ -")?.split_once(" +")?;
+    let first = |range: &str| range.split([',', ' ']).next()?.parse().ok();
+    first(old).zip(first(new))
+}
+
+/// A reviewer must see what the compiler will: nothing may hide, or turn the text around it.
+fn visible(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for character in text.chars() {
+        match character {
+            '\t' => shown.push(character),
+            '\0'..' ' => shown.extend(char::from_u32(0x2400 + u32::from(character))),
+            '\u{7f}'..='\u{9f}' | '\u{200b}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{feff}' => {
+                shown += &format!("⟨U+{:04X}⟩", u32::from(character));
+            }
+            _ => shown.push(character),
+        }
+    }
+    shown
+}
+
+/// Where some rows are replaced by as many, marks what lies between the start and the end that each pair shares.
+fn mark_differences(rows: &mut [Row]) {
+    for change in rows.chunk_by_mut(|a, b| matches!((a.sign, b.sign), ('-', '-' | '+') | ('+', '+'))) {
+        let (removed, added) = change.split_at_mut(change.partition_point(|row| row.sign == '-'));
+        if removed.len() != added.len() {
+            continue;
+        }
+        for (old, new) in removed.iter_mut().zip(added) {
+            let (a, b) = (&old.text[0], &new.text[0]);
+            let start = shared_bytes(a.chars(), b.chars());
+            let end = shared_bytes(a[start..].chars().rev(), b[start..].chars().rev());
+            if start + end > a.len().min(b.len()) / 3 {
+                for text in [&mut old.text, &mut new.text] {
+                    text[2] = text[0].split_off(text[0].len() - end);
+                    text[1] = text[0].split_off(start);
+                }
+            }
+        }
+    }
+}
+
+fn shared_bytes(a: impl Iterator<Item = char>, b: impl Iterator<Item = char>) -> usize {
+    a.zip(b).take_while(|(a, b)| a == b).map(|(character, _)| character.len_utf8()).sum()
+}

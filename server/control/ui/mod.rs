@@ -1,0 +1,106 @@
+//! The web interface. A page is a struct with a template in `ui/templates`; `ui/static` has the style and the scripts.
+
+mod assets;
+mod changes;
+mod drawing;
+mod list;
+mod live;
+mod log;
+mod parts;
+mod profiles;
+mod run;
+mod status;
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use askama::Template;
+use axum::Router;
+use axum::extract::{FromRequestParts, Query, Request};
+use axum::http::header::ACCEPT;
+use axum::http::request::Parts;
+use axum::middleware::Next;
+use axum::response::{Html, IntoResponse, Redirect, Response};
+use axum::routing::{get, post};
+use serde::de::DeserializeOwned;
+
+pub use self::assets::assets;
+use crate::http::{Problem, Site};
+
+/// No inline script or style, nothing from elsewhere, and markup only through the one policy in `page.js`.
+pub const CONTENT_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
+    connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'; \
+    require-trusted-types-for 'script'; trusted-types server";
+
+pub fn pages() -> Router<Arc<Site>> {
+    Router::new()
+        .route("/ui", get(Redirect::temporary("/ui/")))
+        .route("/ui/", get(list::page))
+        .route("/ui/live", get(live::socket))
+        .route("/ui/runs/{run}", get(run::overview))
+        .route("/ui/runs/{run}/executions/{number}", get(run::execution))
+        .route("/ui/runs/{run}/log", get(log::page))
+        .route("/ui/runs/{run}/log/lines", get(log::lines))
+        .route("/ui/runs/{run}/log/socket", get(log::socket))
+        .route("/ui/runs/{run}/log.txt", get(log::download))
+        .route("/ui/runs/{run}/changes", get(changes::page))
+        .route("/ui/runs/{run}/changes/files", get(changes::files))
+        .route("/ui/runs/{run}/checkpoints", get(run::checkpoints))
+        .route("/ui/runs/{run}/submission", get(run::submission))
+        .route("/ui/runs/{run}/submission.json", get(run::submission_file))
+        .route("/ui/runs/{run}/stop", post(run::stop))
+        .route("/ui/runs/{run}/discard", post(run::discard))
+        .route("/ui/runs/{run}/delete", post(run::delete))
+        .route("/ui/profiles", get(profiles::list))
+        // No profile's name starts with a hyphen.
+        .route("/ui/profiles/-/new", get(profiles::new))
+        .route("/ui/profiles/-/check", post(profiles::check))
+        .route("/ui/profiles/-/save", post(profiles::save))
+        .route("/ui/profiles/{name}", get(profiles::view))
+        .route("/ui/profiles/{name}/edit", get(profiles::edit))
+        .route("/ui/profiles/{name}/delete", post(profiles::delete))
+        .route("/ui/profiles/{name}/graph.json", get(profiles::graph_file))
+        .route("/ui/profiles/{name}/runtime.json", get(profiles::runtime_file))
+        .route("/ui/status", get(status::page))
+        .route("/ui/status/disk", get(status::disk))
+}
+
+type Page = Result<Html<String>, Problem>;
+
+fn render(template: impl Template) -> Page {
+    Ok(Html(template.render().context("cannot render the page")?))
+}
+
+/// For work that takes as long as a graph or a patch is large.
+async fn off_runtime<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Problem> + Send + 'static,
+) -> Result<T, Problem> {
+    tokio::task::spawn_blocking(work).await.context("the server hit a fault of its own")?
+}
+
+/// A query string, refused in our own way.
+struct Params<T>(T);
+
+impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Params<T> {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
+        Query::try_from_uri(&parts.uri).map(|Query(params)| Self(params)).map_err(Problem::invalid)
+    }
+}
+
+#[derive(Template)]
+#[template(path = "problem.html")]
+struct ProblemPage<'a> {
+    problem: &'a Problem,
+}
+
+/// Gives a browser a page in place of a refusal's JSON.
+pub async fn explain(request: Request, next: Next) -> Response {
+    let wants_page = request.headers().get(ACCEPT).is_some_and(|types| types.as_bytes().starts_with(b"text/html"));
+    let response = next.run(request).await;
+    match response.extensions().get::<Problem>() {
+        Some(problem) if wants_page => (problem.status, render(ProblemPage { problem })).into_response(),
+        _ => response,
+    }
+}

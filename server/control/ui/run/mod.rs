@@ -1,0 +1,212 @@
+//! A run's pages, and what can be done to it from them.
+
+mod heading;
+mod looks;
+mod story;
+mod timeline;
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use askama::Template;
+use axum::Extension;
+use axum::extract::{Path, State};
+use axum::http::StatusCode;
+use axum::response::Response;
+use serde::Deserialize;
+use serde_json::Value;
+use zeroshot_graph::{Binding, Lane};
+use zeroshot_protocol::event::{Checkpoint, RunResult};
+use zeroshot_protocol::submission::Submission;
+
+pub use self::heading::{Heading, mark_of};
+pub use self::story::Plan;
+use self::story::{Entry, Story};
+use self::timeline::Timeline;
+use super::drawing::Drawing;
+use super::log::{Filter, Window};
+use super::parts::{Moment, indented};
+use super::{Page, Params, off_runtime, render};
+use crate::http::{Origin, Problem, Site, attachment};
+use crate::runs::Denial;
+
+#[derive(Template)]
+#[template(path = "run/overview.html")]
+struct Overview<'a> {
+    origin: Origin,
+    last_lines: Option<Window>,
+    drawing: Drawing,
+    timeline: Timeline<'a>,
+    input: Fields,
+    output: Fields,
+    heading: &'a Heading,
+}
+
+#[derive(Deserialize)]
+pub struct TimelinePage {
+    page: Option<usize>,
+}
+
+pub async fn overview(
+    State(site): State<Arc<Site>>,
+    Extension(origin): Extension<Origin>,
+    Path(run): Path<String>,
+    Params(TimelinePage { page }): Params<TimelinePage>,
+) -> Page {
+    let heading = Heading::read(&site, &run).await?;
+    let (run, ledger) = (&heading.run, &site.runs.ledger);
+    let plan = Plan::read(&site, run).await?;
+    let story = Story::read(ledger, run, &plan, None).await?;
+    let output = if let Some(RunResult::Succeeded { output }) = &run.state.result { output } else { &Value::Null };
+    render(Overview {
+        origin,
+        last_lines: heading.last_lines(ledger).await?,
+        drawing: Drawing::new(&plan.figure, &looks::of(&plan.figure, &story, run)),
+        timeline: Timeline::new(&story, page),
+        input: Fields::of(&plan.submission.initial_input),
+        output: Fields::of(output),
+        heading: &heading,
+    })
+}
+
+#[derive(Template)]
+#[template(path = "run/execution.html")]
+struct ExecutionPage<'a> {
+    origin: Origin,
+    heading: &'a Heading,
+    entry: &'a Entry,
+    /// The same node's executions before and after it.
+    neighbours: [Option<&'a Entry>; 2],
+    agent: Option<(Lane, &'a zeroshot_graph::AgentBinding)>,
+    instructions: Option<&'a str>,
+    input: Fields,
+    answer: Fields,
+    filter: Filter,
+}
+
+pub async fn execution(
+    State(site): State<Arc<Site>>,
+    Extension(origin): Extension<Origin>,
+    Path((run, number)): Path<(String, String)>,
+    Params(filter): Params<Filter>,
+) -> Page {
+    let heading = Heading::read(&site, &run).await?;
+    let plan = Plan::read(&site, &heading.run).await?;
+    let wanted = number.parse().ok();
+    let story = Story::read(&site.runs.ledger, &heading.run, &plan, wanted).await?;
+    let entry = wanted.and_then(|wanted| story.entries.get(&wanted));
+    let entry = entry.ok_or_else(|| Denial::NotFound(format!("the run has no execution {number}")))?;
+    let Submission { runtime, graph, .. } = &*plan.submission;
+    let (node, number) = (&entry.execution.node, entry.execution.number);
+    let is_of_node = |other: &&Entry| other.execution.node == *node;
+    render(ExecutionPage {
+        origin,
+        heading: &heading,
+        entry,
+        neighbours: [
+            story.entries.range(..number).map(|(_, other)| other).rfind(is_of_node),
+            story.entries.range(number + 1..).map(|(_, other)| other).find(is_of_node),
+        ],
+        agent: match runtime.nodes.get(node) {
+            Some(Binding::Agent(agent)) => Some((runtime.lane_of(agent), agent)),
+            _ => None,
+        },
+        instructions: graph.instructions(node),
+        input: Fields::of(&entry.execution.input),
+        answer: Fields::of(&entry.answer),
+        filter: Filter { execution: Some(number), ..filter },
+    })
+}
+
+/// A JSON value as rows of a path and a text, in which a long string can be read as it was meant.
+#[derive(Template)]
+#[template(path = "run/fields.html")]
+struct Fields(Vec<(String, String)>);
+
+impl askama::filters::HtmlSafe for Fields {}
+
+impl Fields {
+    fn of(value: &Value) -> Self {
+        let mut fields = Self(Vec::new());
+        fields.add("", value);
+        fields
+    }
+
+    fn add(&mut self, path: &str, value: &Value) {
+        match value {
+            Value::Null => {}
+            Value::Object(fields) => fields
+                .iter()
+                .for_each(|(name, field)| self.add(format!("{path}.{name}").trim_start_matches('.'), field)),
+            Value::String(text) => self.0.push((path.to_owned(), text.clone())),
+            other => self.0.push((path.to_owned(), format!("{other:#}"))),
+        }
+    }
+}
+
+#[derive(Template)]
+#[template(path = "run/checkpoints.html")]
+struct CheckpointsPage {
+    origin: Origin,
+    heading: Heading,
+    checkpoints: Vec<(Checkpoint, Moment)>,
+}
+
+pub async fn checkpoints(
+    State(site): State<Arc<Site>>,
+    Extension(origin): Extension<Origin>,
+    Path(run): Path<String>,
+) -> Page {
+    let heading = Heading::read(&site, &run).await?;
+    let checkpoints = site.runs.ledger.checkpoints(&heading.run).await?;
+    let checkpoints = checkpoints.into_iter().rev().map(|(checkpoint, time)| (checkpoint, Moment(time))).collect();
+    render(CheckpointsPage { origin, heading, checkpoints })
+}
+
+#[derive(Template)]
+#[template(path = "run/submission.html")]
+struct SubmissionPage {
+    origin: Origin,
+    heading: Heading,
+    submission: Arc<Submission>,
+    text: String,
+}
+
+pub async fn submission(
+    State(site): State<Arc<Site>>,
+    Extension(origin): Extension<Origin>,
+    Path(run): Path<String>,
+) -> Page {
+    let heading = Heading::read(&site, &run).await?;
+    let Plan { submission, text, .. } = Plan::read(&site, &heading.run).await?;
+    off_runtime(move || {
+        let text = indented(&text).context("cannot read the stored submission")?;
+        render(SubmissionPage { origin, heading, submission, text })
+    })
+    .await
+}
+
+pub async fn submission_file(State(site): State<Arc<Site>>, Path(run): Path<String>) -> Result<Response, Problem> {
+    let text = site.runs.ledger.submission_of(site.runs.find(&run).await?.attempt.chain).await?;
+    Ok(attachment("submission.json", "application/json", text.into()))
+}
+
+/// Does not wait: the page shows the run stopping.
+pub async fn stop(State(site): State<Arc<Site>>, Path(run): Path<String>) -> Result<StatusCode, Problem> {
+    drop(site.runs.force(site.runs.find(&run).await?.attempt.id()).await);
+    Ok(StatusCode::NO_CONTENT)
+}
+
+pub async fn discard(State(site): State<Arc<Site>>, Path(run): Path<String>) -> Result<StatusCode, Problem> {
+    site.runs.discard_workspace(site.runs.find(&run).await?).await?;
+    let run = site.runs.find(&run).await?;
+    if !run.ends_its_chain() {
+        return Err(Denial::Conflict("the workspace is in use: the run is live, or has been resumed".to_owned()).into());
+    }
+    Ok(StatusCode::NO_CONTENT)
+}
+
+pub async fn delete(State(site): State<Arc<Site>>, Path(run): Path<String>) -> Result<StatusCode, Problem> {
+    site.runs.delete(site.runs.find(&run).await?.attempt.id()).await?;
+    Ok(StatusCode::NO_CONTENT)
+}

@@ -1,0 +1,130 @@
+// What every page does: stay up to date, load its slow parts, and act on its buttons.
+
+import { ask, listen, morph, parse, pause, personalize, queryOf, sentence, tell } from "./page.js";
+
+const live = new AbortController();
+let latestRefresh = 0;
+
+/** Brings each [data-live] element to what the page's address gives now. */
+async function refresh() {
+  const thisRefresh = ++latestRefresh;
+  const html = await ask(location.href).catch((error) => {
+    if (error.status === 404) location.reload();
+    throw error;
+  });
+  if (thisRefresh !== latestRefresh) return;
+  const fresh = parse(html);
+  document.title = fresh.title;
+  for (const region of document.querySelectorAll("[data-live]")) morph(region, fresh.getElementById(region.id));
+  if (document.body.dataset.socket && !fresh.body.dataset.socket) {
+    delete document.body.dataset.socket;
+    live.abort();
+    document.querySelectorAll("[data-loads-at-end]").forEach(load);
+  }
+}
+
+/** @param {HTMLElement} place */
+async function load(place) {
+  place.ariaBusy = "true";
+  try {
+    place.replaceChildren(...parse(await ask(place.dataset.load)).body.childNodes);
+  } catch (error) {
+    const notice = { className: "notice failed", textContent: sentence(error.message) };
+    place.replaceChildren(Object.assign(document.createElement("p"), notice));
+  }
+  place.ariaBusy = "false";
+  if (place.querySelector(":target") === null) document.getElementById(location.hash.slice(1))?.scrollIntoView();
+}
+
+/** As `readable::duration` has it. @param {number} milliseconds */
+function duration(milliseconds) {
+  const seconds = Math.floor(milliseconds / 1000);
+  const minutes = Math.floor(seconds / 60);
+  if (minutes === 0) return `${seconds}s`;
+  return minutes < 60 ? `${minutes}m ${seconds % 60}s` : `${Math.floor(minutes / 60)}h ${minutes % 60}m`;
+}
+
+/**
+ * Listens on the document, since live regions come and go.
+ * @param {string} type
+ * @param {string} selector
+ * @param {(element: any, event: Event) => unknown} handle
+ */
+function on(type, selector, handle) {
+  const listener = (/** @type {Event} */ event) => {
+    const element = event.target.closest?.(selector);
+    if (element) handle(element, event);
+  };
+  document.addEventListener(type, listener, { capture: true });
+}
+
+on("click", "[data-copy]", async (button) => {
+  await navigator.clipboard.writeText(button.previousElementSibling.textContent);
+  button.textContent = "Copied";
+  await pause(1500);
+  button.textContent = "Copy";
+});
+on("click", "[data-opens]", (button) => {
+  const dialog = document.getElementById(button.dataset.opens);
+  tell(dialog);
+  dialog.showModal();
+});
+on("click", "[data-closes]", (button) => button.closest("dialog").close());
+on("click", "[data-reloads]", (button) => load(document.getElementById(button.dataset.reloads)));
+on("toggle", "details[open]", (details) => details.querySelectorAll("[data-load]:not([aria-busy])").forEach(load));
+on("input", "input[data-target-name]", (field) => {
+  localStorage.setItem("target", field.value.trim());
+  personalize(document);
+});
+
+on("submit", "form[data-action]", async (form, event) => {
+  event.preventDefault();
+  const button = form.querySelector(".danger");
+  button.disabled = true;
+  try {
+    await ask(form.dataset.action, { body: Object.fromEntries(new FormData(form)) });
+    if (form.dataset.next) return location.assign(form.dataset.next);
+    await refresh();
+    form.closest("dialog").close();
+  } catch (error) {
+    tell(form, error);
+  } finally {
+    button.disabled = false;
+  }
+});
+
+let typing = 0;
+for (const type of ["input", "submit"]) {
+  on(type, "form[data-instant]", (form, event) => {
+    event.preventDefault();
+    clearTimeout(typing);
+    typing = setTimeout(() => {
+      history.replaceState(null, "", `${location.pathname}?${queryOf(form)}`.replace(/\?$/, ""));
+      refresh().catch(() => location.reload());
+    }, 150);
+  });
+}
+
+document.addEventListener("keydown", (event) => {
+  const search = document.querySelector("input[type=search]");
+  if (event.key === "/" && search && !event.target.matches("input, select, textarea")) {
+    event.preventDefault();
+    search.focus();
+  }
+});
+
+setInterval(() => {
+  for (const lapse of document.querySelectorAll("[data-elapsed]")) {
+    lapse.textContent = duration(Number(lapse.dataset.elapsed) + Date.now() - Number(lapse.dataset.seenAt));
+  }
+}, 1000);
+
+personalize(document);
+document.querySelectorAll("[data-load]").forEach(load);
+const wrongOrigin = document.querySelector("[data-unless-at]");
+if (wrongOrigin && wrongOrigin.dataset.unlessAt !== location.origin) {
+  wrongOrigin.querySelector("span").textContent = location.origin;
+  wrongOrigin.hidden = false;
+}
+const socket = document.body.dataset.socket;
+if (socket) listen(() => socket, refresh, live.signal);

@@ -1,0 +1,92 @@
+// The profile editor. The two texts are the truth: the form edits the runtime plan's text, and the server reviews both.
+
+import { ask, morphChildren, parse, tell } from "./page.js";
+
+/** @type {HTMLFormElement} */
+const form = document.querySelector("#editor");
+const review = document.querySelector("#review");
+const [name, graph, runtime] = ["name", "graph", "runtime"].map((field) => form.querySelector(`[name=${field}]`));
+const draft = () => ({ graph: graph.value, runtime: runtime.value });
+
+let checking = new AbortController();
+let waiting = 0;
+let isSaved = true;
+
+function changed() {
+  isSaved = false;
+  review.ariaBusy = "true";
+  checking.abort();
+  clearTimeout(waiting);
+  waiting = setTimeout(check, 250);
+}
+
+async function check() {
+  const { signal } = (checking = new AbortController());
+  try {
+    const answer = JSON.parse(await ask("/ui/profiles/-/check", { body: draft(), signal }));
+    for (const text of [graph, runtime]) if (text.value !== answer[text.name]) text.value = answer[text.name];
+    morphChildren(review, parse(answer.review).body);
+    for (const field of review.querySelectorAll("[data-sets]")) if (field !== document.activeElement) reset(field);
+    tell(form);
+  } catch (error) {
+    if (signal.aborted) return;
+    tell(form, error);
+  }
+  review.ariaBusy = "false";
+}
+
+/** Makes a field that has been typed in show what the server rendered. @param {HTMLInputElement | HTMLSelectElement} field */
+function reset(field) {
+  field.value = field.defaultValue ?? field.querySelector("[selected]").value;
+}
+
+/** @param {HTMLInputElement | HTMLSelectElement} field */
+function bind(field) {
+  const plan = JSON.parse(runtime.value);
+  const binding = ((plan.nodes ??= {})[field.closest("[data-node]").dataset.node] ??= { kind: "agent", model: "" });
+  if (field.dataset.sets === "lane") {
+    const before = binding.lane ?? plan;
+    const old = [...field.options].find((option) => option.value === `${before.harness} ${before.provider}`);
+    // The old provider's key must not go to the new one. The new one's is asked for without being declared.
+    if (old?.dataset.connection !== field.selectedOptions[0].dataset.connection) {
+      delete binding.connections?.[old?.dataset.connection];
+    }
+    const [harness, provider] = field.value.split(" ");
+    binding.lane = harness === plan.harness && provider === plan.provider ? undefined : { harness, provider };
+  } else if (field.dataset.sets === "model") {
+    binding.model = field.value.trim();
+  } else {
+    binding.effort = field.value || undefined;
+  }
+  runtime.value = JSON.stringify(plan, null, 2);
+}
+
+form.addEventListener("input", async ({ target }) => {
+  if (target === name) return;
+  try {
+    if (target.dataset.sets) bind(target);
+    if (target.files?.[0]) {
+      form.elements[target.dataset.fills].value = await target.files[0].text();
+      target.value = "";
+    }
+    changed();
+  } catch (error) {
+    tell(form, error);
+  }
+});
+
+form.addEventListener("submit", async (event) => {
+  event.preventDefault();
+  clearTimeout(waiting);
+  await check();
+  const revision = name.value.trim() === form.dataset.name ? form.dataset.revision : undefined;
+  try {
+    const { page } = JSON.parse(await ask("/ui/profiles/-/save", { body: { name: name.value, revision, draft: draft() } }));
+    isSaved = true;
+    location.assign(page);
+  } catch (error) {
+    tell(form, error);
+  }
+});
+
+addEventListener("beforeunload", (event) => isSaved || event.preventDefault());

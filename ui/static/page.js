@@ -1,0 +1,136 @@
+// What the scripts share: taking in the server's markup, and talking to the server.
+
+const markup = globalThis.trustedTypes?.createPolicy("server", { createHTML: (/** @type {string} */ html) => html });
+const clock = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
+const inFull = new Intl.DateTimeFormat(undefined, { dateStyle: "full", timeStyle: "long" });
+const dayAndTime = { month: "short", day: "numeric", hour: "numeric", minute: "2-digit" };
+const thisYear = new Intl.DateTimeFormat(undefined, dayAndTime);
+const otherYear = new Intl.DateTimeFormat(undefined, { year: "numeric", ...dayAndTime });
+
+/** Only for what the server's templates have rendered, and so escaped. @param {string} html */
+export function parse(html) {
+  const parsed = new DOMParser().parseFromString(markup?.createHTML(html) ?? html, "text/html");
+  personalize(parsed);
+  return parsed;
+}
+
+/** Puts in what only the browser knows: the reader's zone, and their name for this target. @param {Document} page */
+export function personalize(page) {
+  for (const time of page.querySelectorAll("time")) {
+    const date = new Date(time.dateTime);
+    if ("clock" in time.dataset) {
+      time.textContent = clock.format(date);
+    } else {
+      time.textContent = (date.getFullYear() === new Date().getFullYear() ? thisYear : otherYear).format(date);
+      time.title = inFull.format(date);
+    }
+  }
+  const name = localStorage.getItem("target") || "mine";
+  const word = /^[\w.-]+$/.test(name) ? name : `'${name.replaceAll("'", "'\\''")}'`;
+  for (const place of page.querySelectorAll("span[data-target-name]")) place.textContent = word;
+  for (const field of page.querySelectorAll("input[data-target-name]")) field.setAttribute("value", name);
+  for (const lapse of page.querySelectorAll("[data-elapsed]")) lapse.dataset.seenAt = String(Date.now());
+}
+
+/**
+ * Makes `old` like `fresh` in place, so that focus, selection, scrolling and animations go on.
+ * @param {Element} old
+ * @param {Element} fresh
+ */
+export function morph(old, fresh) {
+  for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of fresh.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  morphChildren(old, fresh);
+}
+
+/** @param {Element} old @param {Element} fresh */
+export function morphChildren(old, fresh) {
+  const kept = new Map([...old.children].filter((child) => child.id).map((child) => [child.id, child]));
+  const wanted = new Set([...fresh.children].map((child) => child.id));
+  for (const [id, child] of kept) if (!wanted.has(id)) child.remove();
+  let next = old.firstChild;
+  for (const child of [...fresh.childNodes]) {
+    const match = child.id ? kept.get(child.id) : next?.nodeName === child.nodeName && !next.id ? next : undefined;
+    if (match === next) next = next.nextSibling;
+    else old.insertBefore(match ?? child, next);
+    if (match instanceof Element) morph(match, child);
+    else if (match && match.nodeValue !== child.nodeValue) match.nodeValue = child.nodeValue;
+  }
+  while (next) {
+    const stale = next;
+    next = next.nextSibling;
+    stale.remove();
+  }
+}
+
+/**
+ * The text of the answer. With a `body`, it posts that. A refusal is thrown, with the server's message.
+ * @param {string} url
+ * @param {{ body?: unknown, signal?: AbortSignal }} [options]
+ */
+export async function ask(url, { body, signal } = {}) {
+  const post = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
+  const response = await fetch(url, { signal, ...(body === undefined ? {} : post) }).catch((error) => {
+    throw signal?.aborted ? error : new Error("the server cannot be reached", { cause: error });
+  });
+  if (response.ok) return response.text();
+  const problem = await response.json().catch(() => ({ message: `the server answered ${response.status}` }));
+  throw Object.assign(new Error(problem.message), { status: response.status });
+}
+
+/** Shows why something failed in the alert inside `place`, or hides that. @param {Element} place @param {Error} [error] */
+export function tell(place, error) {
+  const alert = place.querySelector("[role=alert]");
+  alert.textContent = error ? sentence(error.message) : "";
+  alert.hidden = !error;
+}
+
+/** @param {string} message */
+export const sentence = (message) => `${message.charAt(0).toUpperCase()}${message.slice(1)}.`;
+
+/** @param {number} milliseconds */
+export const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
+
+/** A form's fields that are not empty. @param {HTMLFormElement} form */
+export const queryOf = (form) => new URLSearchParams([...new FormData(form)].filter(([, value]) => value !== ""));
+
+const brokenSockets = new Set();
+
+/**
+ * Hands each of a socket's messages to `take`, and only then asks for the next. After a break it connects again, to
+ * the path that `where` then gives. It ends when the server has no more, or at `signal`.
+ * @param {() => string} where
+ * @param {(message: string) => unknown} take
+ * @param {AbortSignal} [signal]
+ */
+export async function listen(where, take, signal) {
+  const showBroken = (/** @type {boolean} */ isBroken) => {
+    brokenSockets[isBroken ? "add" : "delete"](where);
+    document.querySelector("#connection").textContent = brokenSockets.size > 0 ? "Reconnecting…" : "";
+  };
+  for (let failures = 0; !signal?.aborted; failures++) {
+    const socket = new WebSocket(location.origin.replace("http", "ws") + where());
+    // Closing one that has not opened yet would be reported as an error.
+    const close = () => (socket.readyState === WebSocket.CONNECTING ? (socket.onopen = close) : socket.close());
+    signal?.addEventListener("abort", close);
+    socket.onmessage = async ({ data }) => {
+      const began = performance.now();
+      try {
+        if (!signal?.aborted) await take(data);
+      } catch {
+        return socket.close(4000);
+      }
+      failures = 0;
+      showBroken(false);
+      // What is slow to show is shown less often.
+      await pause(Math.max(200, 4 * (performance.now() - began)));
+      if (socket.readyState === WebSocket.OPEN) socket.send("next");
+    };
+    const { code } = await new Promise((resolve) => (socket.onclose = resolve));
+    signal?.removeEventListener("abort", close);
+    if (code === 1000 || signal?.aborted) break;
+    showBroken(true);
+    await pause(Math.min(250 * 2 ** failures, 5000));
+  }
+  showBroken(false);
+}
