@@ -37,3 +37,4 @@ mod storage_format;
 mod submission;
 mod successors;
 mod support;
+mod ui;

@@ -1,5 +1,6 @@
 //! The official client, with a configuration of its own.
 
+use std::ffi::OsStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -9,6 +10,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 use uuid::Uuid;
 
+use super::job::OPENAI_KEY;
 use super::machine::{SYSTEM_PATH, public_folder, tools};
 use super::process::{Output, Running};
 use super::run::Run;
@@ -51,6 +53,14 @@ impl Client {
         self.start(args).finish()
     }
 
+    /// Runs commands as a user would paste them, with an OpenAI key in the environment.
+    #[track_caller]
+    pub fn shell(&self, script: &str, folder: &Path) -> Output {
+        let mut bash = at_home("/bin/bash", self.home.path());
+        bash.env("PATH", format!("{}:{SYSTEM_PATH}", tools().display())).env("OPENAI_API_KEY", OPENAI_KEY);
+        Running::start(bash.current_dir(folder).args(["-ec", script])).finish()
+    }
+
     /// What a command that must succeed prints.
     #[track_caller]
     pub fn lines(&self, args: &[&str]) -> Vec<Value> {
@@ -84,7 +94,11 @@ pub fn template(arguments: &str) -> Value {
 }
 
 fn zeroshot(home: &Path) -> Command {
-    let mut command = Command::new(tools().join("zeroshot"));
+    at_home(tools().join("zeroshot"), home)
+}
+
+fn at_home(program: impl AsRef<OsStr>, home: &Path) -> Command {
+    let mut command = Command::new(program);
     command.current_dir(home).env_clear().env("PATH", SYSTEM_PATH).env("HOME", home);
     command.env("GIT_CONFIG_NOSYSTEM", "1").env("SSL_CERT_FILE", home.join("authority.pem"));
     command

@@ -2,6 +2,7 @@
 
 pub mod agent;
 pub mod api;
+pub mod browser;
 pub mod client;
 pub mod disk;
 pub mod download;

@@ -19,6 +19,7 @@ pub struct Tunnel {
     service: Service,
     scheme: &'static str,
     destination: watch::Sender<Option<SocketAddr>>,
+    cut: watch::Sender<()>,
 }
 
 impl Tunnel {
@@ -33,22 +34,36 @@ impl Tunnel {
     fn start(ip: IpAddr, tls: Option<TlsAcceptor>) -> Self {
         let scheme = if tls.is_some() { "https" } else { "http" };
         let (destination, current) = watch::channel(None);
+        let cut = watch::Sender::new(());
+        let cuts = cut.clone();
         let service = Service::tcp(ip, move |stream| {
-            let (tls, destination) = (tls.clone(), *current.borrow());
-            async move {
+            let (tls, destination, mut cut) = (tls.clone(), *current.borrow(), cuts.subscribe());
+            let relaying = async move {
                 let destination = destination.ok_or(io::ErrorKind::NotConnected)?;
                 match tls {
                     Some(tls) => relay(tls.accept(stream).await?, destination).await,
                     None => relay(stream, destination).await,
                 }
+            };
+            async move {
+                tokio::select! {
+                    outcome = relaying => outcome,
+                    _ = cut.changed() => Ok(()),
+                }
             }
         });
-        Self { service, scheme, destination }
+        Self { service, scheme, destination, cut }
     }
 
     /// Sends new connections to `destination`. With `None` they are closed.
     pub fn lead_to(&self, destination: impl Into<Option<SocketAddr>>) {
         self.destination.send_replace(destination.into());
+    }
+
+    /// Drops every connection, and leads nowhere from then on.
+    pub fn cut(&self) {
+        self.lead_to(None);
+        self.cut.send_replace(());
     }
 
     pub fn address(&self) -> SocketAddr {

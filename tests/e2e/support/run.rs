@@ -132,6 +132,11 @@ impl Run {
         self.client.lines(&["discard-workspace", &self.id])[0]["discarded"].as_bool().expect("an answer")
     }
 
+    /// The path of its overview, or with `/log` or the like, of another of its pages.
+    pub fn page(&self, tab: &str) -> String {
+        format!("/ui/runs/{}{tab}", self.id)
+    }
+
     /// The URL of `changes.patch` or `workspace.tar.gz`.
     pub fn url_of(&self, name: &str) -> String {
         format!("{}/api/runs/{}/{name}", self.client.origin, self.id)

@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::agent::{Call, StandIn, Turn};
 use super::api::Api;
+use super::browser::Browser;
 use super::client::Client;
 use super::git_host::GitHost;
 use super::job::Job;
@@ -61,6 +62,10 @@ impl World {
 
     pub fn api(&self) -> Api {
         Api(self.server.address)
+    }
+
+    pub fn browser(&self) -> Browser {
+        Browser::at(&self.server.origin())
     }
 
     pub fn rpc(&self) -> Rpc {
