@@ -4,6 +4,10 @@ use serde::{Deserialize, Serialize};
 use url::Url;
 
 use crate::forge::{ForgeKind, Project, is_repository};
+use crate::text::abridge;
+
+const MAX_REPOSITORY_BYTES: usize = 255;
+const MAX_CONNECTION_BYTES: usize = 128;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -66,13 +70,15 @@ impl Source {
         Some(Project { kind, base, repository: repository.clone() })
     }
 
-    /// Without what client 10.19.1 does not know. One such run would otherwise break its whole list.
+    /// Without what client 10.19.1 does not know or take. One such run would otherwise break its whole list.
     pub fn for_client(&self) -> Self {
         let mut source = self.clone();
+        source.branch = self.branch.replace(|c: char| !c.is_ascii(), "_");
         if let Some(remote) = &mut source.remote {
+            remote.connection.take_if(|key| !is_plain_within(key, MAX_CONNECTION_BYTES));
             remote.forge.take_if(|forge| forge.provider != ForgeKind::GitHub || forge.base_url.is_some());
             if remote.forge.is_none() {
-                source.repository = remote.url.clone();
+                source.repository = abridge(&remote.url, MAX_REPOSITORY_BYTES).into_owned();
             }
         }
         source
@@ -125,7 +131,7 @@ impl Source {
 
     /// Everything here ends up in Git's arguments or the client's output. The error starts with the field.
     pub(crate) fn check(&self) -> Result<(), &'static str> {
-        if !(1..=255).contains(&self.repository.len()) || self.repository.contains(char::is_control) {
+        if !is_plain_within(&self.repository, MAX_REPOSITORY_BYTES) {
             Err("repository: must be 1 to 255 bytes of plain text")
         } else if self.remote.is_none() && !is_repository(&self.repository, ForgeKind::GitHub) {
             Err("repository: must be OWNER/NAME on github.com, since there is no remote")
@@ -145,6 +151,10 @@ impl Source {
             Ok(())
         }
     }
+}
+
+fn is_plain_within(text: &str, bytes: usize) -> bool {
+    (1..=bytes).contains(&text.len()) && !text.contains(char::is_control)
 }
 
 fn is_made_of(text: &str, punctuation: &str) -> bool {
