@@ -173,7 +173,7 @@ pub enum TerminalResult<'a> {
 }
 
 impl<'a> TerminalResult<'a> {
-    fn new(result: &'a RunResult, state: &'a RunState) -> Self {
+    pub(crate) fn new(result: &'a RunResult, state: &'a RunState) -> Self {
         let failure = match result {
             RunResult::Succeeded { output } => return Self::Succeeded { output },
             RunResult::Failed(failure) => failure,

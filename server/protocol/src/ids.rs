@@ -16,6 +16,13 @@ pub struct RunId(Uuid);
 #[error("a run ID must be a UUIDv7 in lower case")]
 pub struct InvalidRunId;
 
+impl RunId {
+    /// When the client made it, by its own clock.
+    pub fn unix_millis(self) -> u64 {
+        self.0.as_u64_pair().0 >> 16
+    }
+}
+
 impl FromStr for RunId {
     type Err = InvalidRunId;
 

@@ -4,6 +4,7 @@ pub mod client;
 pub mod environment;
 pub mod event;
 pub mod forge;
+pub mod history;
 pub mod ids;
 pub mod json;
 pub mod link;

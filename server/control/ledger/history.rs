@@ -1,0 +1,77 @@
+//! Reads for the official viewer. Each takes only the rows of one page, through an index.
+
+use std::collections::HashMap;
+
+use zeroshot_protocol::event::Event;
+use zeroshot_protocol::history::{MAX_PAGE_BYTES, MAX_PAGE_EVENTS, NodeInstance};
+use zeroshot_protocol::ids::{Cursor, RunId};
+
+use super::{Ledger, RunNumber, StoredEvent, StoredRun};
+
+impl Ledger {
+    /// Highest ID first, from the one below `bound`.
+    pub async fn runs_below(&self, bound: Option<RunId>, count: usize) -> anyhow::Result<Vec<StoredRun>> {
+        const ABOVE_EVERY_ID: &str = "g";
+        let query = sqlx::query(
+            "SELECT *, (SELECT id FROM runs AS next WHERE next.resumed_from = runs.id) AS successor FROM runs \
+             WHERE id < $1 ORDER BY id DESC LIMIT $2",
+        );
+        let query = query.bind(bound.map_or(ABOVE_EVERY_ID.to_owned(), String::from)).bind(i64::try_from(count)?);
+        query.fetch_all(&self.readers).await?.into_iter().map(StoredRun::from_row).collect()
+    }
+
+    /// Enough events to fill a page behind `after`, and none that is newer than `run`.
+    pub async fn events_for_page(&self, run: &StoredRun, after: Cursor) -> anyhow::Result<Vec<StoredEvent>> {
+        let (number, after) = (run.number.0, i64::try_from(after.0)?);
+        // Sizes come first, because a row may hold megabytes, or thousands of lines.
+        let sizes = sqlx::query_as::<_, (i64, i64)>(
+            "SELECT last_cursor, octet_length(body) FROM events \
+             WHERE run = $1 AND last_cursor > $2 AND last_cursor <= $3 ORDER BY last_cursor LIMIT $4",
+        );
+        let sizes = sizes.bind(number).bind(after).bind(i64::try_from(run.head.0)?).bind(MAX_PAGE_EVENTS as i64);
+        let (mut last, mut bytes) = (after, 0);
+        for (cursor, size) in sizes.fetch_all(&self.readers).await? {
+            (last, bytes) = (cursor, bytes + size);
+            if last - after >= MAX_PAGE_EVENTS as i64 || bytes >= MAX_PAGE_BYTES as i64 {
+                break;
+            }
+        }
+
+        let rows = sqlx::query_as::<_, (i64, i64, String)>(
+            "SELECT last_cursor, recorded_at, body FROM events \
+             WHERE run = $1 AND last_cursor > $2 AND last_cursor <= $3 ORDER BY last_cursor",
+        );
+        let rows = rows.bind(number).bind(after).bind(last).fetch_all(&self.readers).await?;
+        let stored = |(cursor, recorded_at, body): (i64, i64, String)| {
+            Ok(StoredEvent { cursor: Cursor(cursor.try_into()?), recorded_at, event: serde_json::from_str(&body)? })
+        };
+        tokio::task::spawn_blocking(move || rows.into_iter().map(stored).collect()).await?
+    }
+
+    /// The node instance of each execution that ends among `events`.
+    pub async fn instances_ending_in(
+        &self,
+        run: RunNumber,
+        events: &[StoredEvent],
+    ) -> anyhow::Result<HashMap<u64, NodeInstance>> {
+        let mut instances = HashMap::new();
+        for stored in events {
+            let (Event::ExecutionEnded { execution, .. }
+            | Event::ExecutionVoided { execution, .. }
+            | Event::ExecutionInterrupted { execution }) = stored.event
+            else {
+                continue;
+            };
+            // An execution's first event is its start. The input in it can be large, and stays in the database.
+            let query = sqlx::query_as(
+                "SELECT body ->> '$.execution_started.node', body ->> '$.execution_started.instance' FROM events \
+                 WHERE run = $1 AND execution = $2 ORDER BY last_cursor LIMIT 1",
+            );
+            let start = query.bind(run.0).bind(i64::try_from(execution)?).fetch_optional(&self.readers).await?;
+            if let Some((Some(node), Some(number))) = start {
+                instances.insert(execution, NodeInstance { node, number });
+            }
+        }
+        Ok(instances)
+    }
+}
