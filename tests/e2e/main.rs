@@ -13,6 +13,7 @@ mod environment;
 mod faithfulness;
 mod gitea;
 mod graphs;
+mod history;
 mod image;
 mod isolation;
 mod lanes;

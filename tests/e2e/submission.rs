@@ -22,6 +22,7 @@ fn discovery_advertises_only_the_extensions_that_work() {
         "comment_delivery",
         "git_transport",
         "node_runtime_lanes",
+        "run_history",
         "task_resolution",
         "workspace_checkpoints",
         "workspace_recovery",

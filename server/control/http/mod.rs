@@ -2,6 +2,7 @@
 
 mod downloads;
 mod guard;
+mod history;
 mod origin;
 mod peer;
 mod problem;
@@ -69,6 +70,7 @@ pub fn serve(listener: TcpListener, site: Site) -> anyhow::Result<impl Future<Ou
         .route(SESSION_PATH, post(session))
         .route(TASK_PATH, post(tasks::resolve))
         .route(SOCKET_PATH, get(rpc_socket))
+        .merge(history::routes())
         .layer(TimeoutLayer::with_status_code(StatusCode::REQUEST_TIMEOUT, REQUEST_TIMEOUT))
         // These take as long as a workspace is large.
         .route("/api/runs/{run}/changes.patch", get(downloads::patch))
@@ -88,7 +90,7 @@ pub fn serve(listener: TcpListener, site: Site) -> anyhow::Result<impl Future<Ou
     Ok(axum::serve(listener, routes.into_make_service_with_connect_info::<Peer>()).into_future())
 }
 
-async fn discovery() -> Json<Value> {
+async fn discovery(Extension(origin): Extension<Origin>) -> Json<Value> {
     Json(json!({
         "kind": "zeroshot.native-v2-target/v2",
         "authentication": "none",
@@ -101,6 +103,7 @@ async fn discovery() -> Json<Value> {
             "task_resolution": {"kind": "openengine.task-resolution/v1", "resolve": TASK_PATH},
             "git_transport": {"kind": "openengine.git-transport/v1"},
             "node_runtime_lanes": {"kind": "openengine.node-runtime-lanes/v1"},
+            "run_history": history::extension(&origin),
             "workspace_checkpoints": {"kind": "openengine.workspace-checkpoints/v1"},
             "workspace_recovery": {"kind": "openengine.workspace-recovery/v1"},
         },

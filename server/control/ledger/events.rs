@@ -135,6 +135,6 @@ impl Ledger {
     }
 }
 
-fn stored((cursor, recorded_at, body): (i64, i64, String)) -> anyhow::Result<StoredEvent> {
+pub(super) fn stored((cursor, recorded_at, body): (i64, i64, String)) -> anyhow::Result<StoredEvent> {
     Ok(StoredEvent { cursor: Cursor(cursor.try_into()?), recorded_at, event: serde_json::from_str(&body)? })
 }

@@ -6,18 +6,15 @@ use zeroshot_protocol::event::Event;
 use zeroshot_protocol::history::{MAX_PAGE_BYTES, MAX_PAGE_EVENTS, NodeInstance};
 use zeroshot_protocol::ids::{Cursor, RunId};
 
-use super::{Ledger, RunNumber, StoredEvent, StoredRun};
+use super::events::stored;
+use super::{Ledger, RunNumber, StoredEvent, StoredRun, runs_where};
 
 impl Ledger {
     /// Highest ID first, from the one below `bound`.
     pub async fn runs_below(&self, bound: Option<RunId>, count: usize) -> anyhow::Result<Vec<StoredRun>> {
         const ABOVE_EVERY_ID: &str = "g";
-        let query = sqlx::query(
-            "SELECT *, (SELECT id FROM runs AS next WHERE next.resumed_from = runs.id) AS successor FROM runs \
-             WHERE id < $1 ORDER BY id DESC LIMIT $2",
-        );
-        let query = query.bind(bound.map_or(ABOVE_EVERY_ID.to_owned(), String::from)).bind(i64::try_from(count)?);
-        query.fetch_all(&self.readers).await?.into_iter().map(StoredRun::from_row).collect()
+        let bound = bound.map_or(ABOVE_EVERY_ID.to_owned(), String::from);
+        self.list(runs_where!("id < $1", "id DESC LIMIT $2").bind(bound).bind(i64::try_from(count)?)).await
     }
 
     /// Enough events to fill a page behind `after`, and none that is newer than `run`.
@@ -42,9 +39,6 @@ impl Ledger {
              WHERE run = $1 AND last_cursor > $2 AND last_cursor <= $3 ORDER BY last_cursor",
         );
         let rows = rows.bind(number).bind(after).bind(last).fetch_all(&self.readers).await?;
-        let stored = |(cursor, recorded_at, body): (i64, i64, String)| {
-            Ok(StoredEvent { cursor: Cursor(cursor.try_into()?), recorded_at, event: serde_json::from_str(&body)? })
-        };
         tokio::task::spawn_blocking(move || rows.into_iter().map(stored).collect()).await?
     }
 

@@ -2,6 +2,7 @@
 
 mod events;
 mod follower;
+mod history;
 mod journal;
 mod profiles;
 mod reserve;

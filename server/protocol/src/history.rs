@@ -11,7 +11,7 @@ use serde_json::value::{RawValue, to_raw_value};
 use zeroshot_graph::NodeError;
 
 use crate::client::{Heading, Status, TerminalResult};
-use crate::event::{Completion, Event, Level, Log, Origin, Position, RunResult, Usage};
+use crate::event::{Completion, Event, Level, Log, Origin, Position, Publication, RunResult, Usage};
 use crate::ids::{Cursor, RunId};
 use crate::source::Source;
 use crate::state::RunState;
@@ -276,6 +276,12 @@ impl<'a> Projection<'a> {
             Event::CheckpointSaved(checkpoint) => {
                 note(format!("Saved checkpoint {} before {}", checkpoint.id, place(&checkpoint.position)))
             }
+            Event::StageStarted(stage) => note(format!("Next: {stage:?}")),
+            Event::Published(
+                Publication::Branch { name: place }
+                | Publication::PullRequest { url: place, .. }
+                | Publication::Comment { url: place },
+            ) => note(format!("Delivered to {place}")),
             Event::Remembered(_) => note("Recorded how far delivery has come".to_owned()),
             Event::Ending(_) => note("Ending the run".to_owned()),
         }
