@@ -6,8 +6,8 @@ use std::process::Command;
 
 use crate::support::machine::{project_file, public_folder};
 use crate::support::process::stdout_of;
-use crate::support::trail::turn;
-use crate::support::{World, assert_contains};
+use crate::support::trail::{self, turn};
+use crate::support::{World, assert_contains, json};
 
 const ODD_FILES: &str = "ln -s trail link; mkdir empty; printf '\\0\\1' >tool; chmod 755 tool; rm README.md";
 
@@ -20,7 +20,20 @@ fn the_storage_of_every_version_opens_whole() {
         let copy = public_folder();
         stdout_of(Command::new("cp").arg("-rT").args([&fixture.path(), copy.path()]));
         // However old the fixture grows, its snapshots must not expire.
-        check_storage(&World::for_trail().flag("--storage", copy.path()).flag("--keep-succeeded", "99y").start());
+        let world = World::for_trail().flag("--storage", copy.path()).flag("--keep-succeeded", "99y").start();
+        check_pages(&world, fixture.file_name() != "0.1.0");
+        check_storage(&world);
+    }
+}
+
+fn check_pages(world: &World, has_profiles: bool) {
+    let browser = world.browser();
+    assert_eq!(browser.open("/ui/").texts(".runs .title a"), ["Live", "Discarded", "Failed", "Resumed", "Attempt 1"]);
+    browser.open("/ui/?state=succeeded").click(".runs .title a");
+    browser.wait_for(".facts", "Duration");
+    assert_eq!(browser.texts(".timeline a[href*=executions]"), ["one", "two", "three"]);
+    if has_profiles {
+        assert_eq!(world.api().get("/ui/profiles/trail/graph.json").send().body, trail::graph());
     }
 }
 
@@ -75,6 +88,9 @@ fn write_fixture() {
     let gate = world.hold_next("two");
     job("Live").start();
     gate.wait_for_arrivals(1);
+
+    let draft = json!({"graph": world.trail().request()["submission"].to_string(), "runtime": ""});
+    assert_eq!(world.api().post("/ui/profiles/-/save", json!({"name": "trail", "draft": draft})).send().status, 200);
 
     let fixture = project_file(concat!("tests/fixtures/storage/", env!("CARGO_PKG_VERSION")));
     world.server.maintain(&["backup", fixture.to_str().unwrap()]).succeeded();

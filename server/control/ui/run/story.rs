@@ -131,10 +131,10 @@ impl Story {
             }
             Event::ExecutionEnded { execution, completion } => self.complete(execution, completion, time),
             Event::ExecutionVoided { execution, .. } => {
-                drop(self.end(execution, Mark::Stopped.saying("not needed"), time))
+                self.end(execution, Mark::Stopped.saying("not needed"), time);
             }
             Event::ExecutionInterrupted { execution } => {
-                drop(self.end(execution, Mark::Stopped.saying("interrupted"), time))
+                self.end(execution, Mark::Stopped.saying("interrupted"), time);
             }
             Event::Ending(result) => {
                 self.end_phase(badge_of(&result), time);
