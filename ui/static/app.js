@@ -23,17 +23,26 @@ async function refresh() {
   }
 }
 
+/** @type {WeakMap<HTMLElement, AbortController>} */
+const loads = new WeakMap();
+
 /** @param {HTMLElement} place */
 async function load(place) {
+  const isFirst = !loads.has(place);
+  loads.get(place)?.abort();
+  const { signal } = loads.set(place, new AbortController()).get(place);
   place.ariaBusy = "true";
   try {
-    place.replaceChildren(...parse(await ask(place.dataset.load)).body.childNodes);
+    place.replaceChildren(...parse(await ask(place.dataset.load, { signal })).body.childNodes);
+    place.dataset.isLoaded = "";
   } catch (error) {
+    if (signal.aborted) return;
     const notice = { className: "notice failed", textContent: sentence(error.message) };
     place.replaceChildren(Object.assign(document.createElement("p"), notice));
   }
   place.ariaBusy = "false";
-  if (place.querySelector(":target") === null) document.getElementById(location.hash.slice(1))?.scrollIntoView();
+  const target = document.getElementById(location.hash.slice(1));
+  if (isFirst && place.contains(target)) target.scrollIntoView();
 }
 
 /** As `readable::duration` has it. @param {number} milliseconds */
@@ -71,7 +80,7 @@ on("click", "[data-opens]", (button) => {
 });
 on("click", "[data-closes]", (button) => button.closest("dialog").close());
 on("click", "[data-reloads]", (button) => load(document.getElementById(button.dataset.reloads)));
-on("toggle", "details[open]", (details) => details.querySelectorAll("[data-load]:not([aria-busy])").forEach(load));
+on("toggle", "details[open]", (details) => details.querySelectorAll("[data-load]:not([data-is-loaded])").forEach(load));
 on("input", "input[data-target-name]", (field) => {
   localStorage.setItem("target", field.value.trim());
   personalize(document);
@@ -113,6 +122,11 @@ document.addEventListener("keydown", (event) => {
   }
 });
 
+// A finished run's page has no socket, but the run may be resumed or deleted while its tab is in the background.
+document.addEventListener("visibilitychange", () => {
+  if (!document.hidden && document.querySelector("[data-live]")) refresh().catch(() => {});
+});
+
 setInterval(() => {
   for (const lapse of document.querySelectorAll("[data-elapsed]")) {
     lapse.textContent = duration(Number(lapse.dataset.elapsed) + Date.now() - Number(lapse.dataset.seenAt));
@@ -121,6 +135,10 @@ setInterval(() => {
 
 personalize(document);
 document.querySelectorAll("[data-load]").forEach(load);
+// An upright graph's main line runs down its middle.
+for (const drawing of document.querySelectorAll(".drawing")) {
+  if (drawing.querySelector(".upright").checkVisibility()) drawing.scrollLeft = (drawing.scrollWidth - drawing.clientWidth) / 2;
+}
 const wrongOrigin = document.querySelector("[data-unless-at]");
 if (wrongOrigin && wrongOrigin.dataset.unlessAt !== location.origin) {
   wrongOrigin.querySelector("span").textContent = location.origin;

@@ -17,13 +17,14 @@ function changed() {
   review.ariaBusy = "true";
   checking.abort();
   clearTimeout(waiting);
-  waiting = setTimeout(check, 250);
+  waiting = setTimeout(() => check(), 250);
 }
 
-async function check() {
+/** @param {boolean} fit Whether to give the plan a binding for each node of the graph, and no other. */
+async function check(fit = false) {
   const { signal } = (checking = new AbortController());
   try {
-    const answer = JSON.parse(await ask("/ui/profiles/-/check", { body: draft(), signal }));
+    const answer = JSON.parse(await ask("/ui/profiles/-/check", { body: { draft: draft(), fit }, signal }));
     for (const text of [graph, runtime]) if (text.value !== answer[text.name]) text.value = answer[text.name];
     morphChildren(review, parse(answer.review).body);
     for (const field of review.querySelectorAll("[data-sets]")) if (field !== document.activeElement) reset(field);
@@ -48,8 +49,10 @@ function bind(field) {
     const before = binding.lane ?? plan;
     const old = [...field.options].find((option) => option.value === `${before.harness} ${before.provider}`);
     // The old provider's key must not go to the new one. The new one's is asked for without being declared.
-    if (old?.dataset.connection !== field.selectedOptions[0].dataset.connection) {
-      delete binding.connections?.[old?.dataset.connection];
+    const [oldNames, newNames] = [old, field.selectedOptions[0]].map((lane) => lane?.dataset.variables.split(" ") ?? []);
+    for (const [key, names] of Object.entries(binding.connections ?? {})) {
+      const kept = names.filter((name) => !oldNames.includes(name) || newNames.includes(name));
+      binding.connections[key] = kept.length > 0 ? kept : undefined;
     }
     const [harness, provider] = field.value.split(" ");
     binding.lane = harness === plan.harness && provider === plan.provider ? undefined : { harness, provider };
@@ -75,9 +78,13 @@ form.addEventListener("input", async ({ target }) => {
   }
 });
 
+review.addEventListener("click", ({ target }) => target.id === "fit" && check(true));
+
 form.addEventListener("submit", async (event) => {
   event.preventDefault();
   clearTimeout(waiting);
+  const focused = document.activeElement;
+  form.inert = true;
   await check();
   const revision = name.value.trim() === form.dataset.name ? form.dataset.revision : undefined;
   try {
@@ -85,8 +92,12 @@ form.addEventListener("submit", async (event) => {
     isSaved = true;
     location.assign(page);
   } catch (error) {
+    form.inert = false;
+    focused.focus();
     tell(form, error);
   }
 });
 
 addEventListener("beforeunload", (event) => isSaved || event.preventDefault());
+// What the Back button brings back would start from a revision that is no more.
+addEventListener("pageshow", (event) => event.persisted && location.reload());

@@ -114,7 +114,7 @@ async function fill() {
   try {
     for (;;) {
       tellState();
-      if (isPinned && held.hasLater) replace(await fetchBatch("", signal));
+      if (isPinned && held.hasLater) await catchUp(signal);
       else if (held.from > 0 && pane.scrollTop < NEAR) await extendUpward(signal);
       else if (held.hasLater && roomBelow() < NEAR) await extendDownward(signal);
       else break;
@@ -128,6 +128,13 @@ async function fill() {
     listen(() => `${viewer.dataset.log}/socket?${filter}&after=${held.to}`, takeLatest, following.signal);
   }
   tellState();
+}
+
+/** @param {AbortSignal} signal */
+async function catchUp(signal) {
+  const batch = await fetchBatch("", signal);
+  isPinned = true;
+  replace(batch);
 }
 
 /** @param {AbortSignal} signal */
@@ -210,6 +217,19 @@ pane.addEventListener("keydown", (event) => {
 pane.addEventListener("scroll", () => {
   isPinned = !held.hasLater && roomBelow() < 4;
   fill();
+});
+// Text cannot be selected while it moves.
+pane.addEventListener("pointerdown", () => {
+  const wasPinned = isPinned;
+  isPinned = false;
+  const release = ({ type }) => {
+    released.abort();
+    if (type === "pointerup" && wasPinned && getSelection().isCollapsed && pane.scrollTop === top) isPinned = true;
+    steadily(() => {});
+    fill();
+  };
+  const [released, top] = [new AbortController(), pane.scrollTop];
+  for (const type of ["pointerup", "pointercancel"]) addEventListener(type, release, { signal: released.signal });
 });
 new ResizeObserver(() => steadily(() => {})).observe(pane);
 // In a filtered log, the link leads to the line among all the others.

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
 use axum::extract::State;
-use axum::http::{HeaderValue, Method, StatusCode, Uri, header};
+use axum::http::{HeaderName, HeaderValue, Method, StatusCode, Uri, header};
 use axum::response::{Redirect, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router, middleware};
@@ -78,6 +78,7 @@ pub fn serve(listener: TcpListener, site: Site) -> anyhow::Result<impl Future<Ou
         .merge(ui::pages())
         .fallback(not_found)
         .method_not_allowed_fallback(not_found)
+        .layer(always(HeaderName::from_static("cross-origin-opener-policy"), "same-origin"))
         .layer(middleware::from_fn_with_state(site.clone(), guard::guard))
         .layer(middleware::from_fn(ui::explain))
         // Even the page that tells of a wrong host needs them.

@@ -114,7 +114,7 @@ impl Ledger {
         cursor: Cursor,
     ) -> anyhow::Result<Vec<StoredEvent>> {
         let query = page_of!(selection, run, cursor, "last_cursor > $2 ORDER BY last_cursor");
-        query.fetch_all(&self.readers).await?.into_iter().map(stored).collect()
+        parse(query.fetch_all(&self.readers).await?).await
     }
 
     /// The last few events that begin by `cursor`, latest first. That one may be a log that ends after it.
@@ -131,10 +131,16 @@ impl Ledger {
             "last_cursor <= COALESCE((SELECT MIN(last_cursor) FROM events WHERE run = $1 AND last_cursor >= $2), $2)
              ORDER BY last_cursor DESC"
         );
-        query.fetch_all(&self.readers).await?.into_iter().map(stored).collect()
+        parse(query.fetch_all(&self.readers).await?).await
     }
 }
 
-pub(super) fn stored((cursor, recorded_at, body): (i64, i64, String)) -> anyhow::Result<StoredEvent> {
-    Ok(StoredEvent { cursor: Cursor(cursor.try_into()?), recorded_at, event: serde_json::from_str(&body)? })
+/// Inputs and answers may be megabytes, which must not hold up the runtime.
+pub(super) async fn parse(rows: Vec<(i64, i64, String)>) -> anyhow::Result<Vec<StoredEvent>> {
+    let is_large = rows.iter().map(|(.., body)| body.len()).sum::<usize>() > 256 << 10;
+    let stored = |(cursor, recorded_at, body): (i64, i64, String)| {
+        Ok(StoredEvent { cursor: Cursor(cursor.try_into()?), recorded_at, event: serde_json::from_str(&body)? })
+    };
+    let parse = move || rows.into_iter().map(stored).collect();
+    if is_large { tokio::task::spawn_blocking(parse).await? } else { parse() }
 }

@@ -6,7 +6,7 @@ use zeroshot_protocol::event::Event;
 use zeroshot_protocol::history::{MAX_PAGE_BYTES, MAX_PAGE_EVENTS, NodeInstance};
 use zeroshot_protocol::ids::{Cursor, RunId};
 
-use super::events::stored;
+use super::events::parse;
 use super::{Ledger, RunNumber, StoredEvent, StoredRun, runs_where};
 
 impl Ledger {
@@ -38,8 +38,7 @@ impl Ledger {
             "SELECT last_cursor, recorded_at, body FROM events \
              WHERE run = $1 AND last_cursor > $2 AND last_cursor <= $3 ORDER BY last_cursor",
         );
-        let rows = rows.bind(number).bind(after).bind(last).fetch_all(&self.readers).await?;
-        tokio::task::spawn_blocking(move || rows.into_iter().map(stored).collect()).await?
+        parse(rows.bind(number).bind(after).bind(last).fetch_all(&self.readers).await?).await
     }
 
     /// The node instance of each execution that ends among `events`.

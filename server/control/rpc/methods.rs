@@ -124,7 +124,8 @@ impl Call {
 
     async fn force(&self, params: RunParams) -> Result<(), Error> {
         let run = self.runs.find(&params.run_id).await?;
-        let _ = tokio::time::timeout(FORCE_PATIENCE, self.runs.force(run.attempt.id()).await).await;
+        self.runs.force(run.attempt.id()).await;
+        let _ = tokio::time::timeout(FORCE_PATIENCE, self.runs.finished(run.attempt.id())).await;
         self.status(params).await
     }
 

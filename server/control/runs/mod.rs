@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
 use anyhow::{anyhow, bail};
-use futures_util::future::{OptionFuture, join_all};
+use futures_util::future::join_all;
 use tokio::sync::{OwnedMutexGuard, RwLock, RwLockWriteGuard, Semaphore, watch};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
@@ -116,9 +116,15 @@ impl Runs {
         self.find_live(id).await.map(|live| live.committed)
     }
 
-    /// Tells a run to stop, and returns the wait for its end.
-    pub async fn force(&self, id: RunId) -> OptionFuture<impl Future<Output = ()> + use<>> {
-        self.find_live(id).await.inspect(|live| live.handle.stop.force()).map(LiveRun::finished).into()
+    /// Tells a run to stop.
+    pub async fn force(&self, id: RunId) {
+        self.find_live(id).await.inspect(|live| live.handle.stop.force());
+    }
+
+    pub async fn finished(&self, id: RunId) {
+        if let Some(live) = self.find_live(id).await {
+            live.finished().await;
+        }
     }
 
     /// Takes and starts no more runs, and returns when those at work have finished.

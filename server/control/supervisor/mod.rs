@@ -19,7 +19,7 @@ use futures_util::FutureExt;
 use serde_json::Value;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
-use zeroshot_graph::{Binding, Outcome, Program};
+use zeroshot_graph::{Binding, Outcome, Program, RuntimePlan};
 use zeroshot_protocol::event::{DeliveryMemory, Event, Failure, Level, Reason};
 use zeroshot_protocol::link::{Brief, Command, Report};
 use zeroshot_protocol::secrets::Secrets;
@@ -105,7 +105,10 @@ impl Supervisor {
     }
 
     async fn drive(&mut self, course: Course, secrets: Secrets, slot: Ticket) -> Result<Value, Failure> {
-        self.refuse_the_unsupported()?;
+        // Said before any time or money is spent.
+        if let Some(cause) = unsupported_in(&self.submission.runtime).next() {
+            return Err(Reason::RuntimeUnavailable.because(cause));
+        }
         let brief = Brief {
             source: self.submission.source.clone(),
             environment: self.submission.environment.clone(),
@@ -129,25 +132,9 @@ impl Supervisor {
         self.execute(course).await
     }
 
-    /// The language has more than this server can carry out. Say so before any time or money is spent.
-    fn refuse_the_unsupported(&self) -> Result<(), Failure> {
-        let plan = &self.submission.runtime;
-        for (node, binding) in &plan.nodes {
-            if let Binding::Agent(agent) = binding
-                && let harness = plan.lane_of(agent).harness
-                && !zeroshot_worker::can_drive(harness)
-            {
-                let cause =
-                    format!("Node {node} needs the harness {harness}, and this server drives only codex and claude");
-                return Err(Reason::RuntimeUnavailable.because(cause));
-            }
-        }
-        Ok(())
-    }
-
     async fn wait_to_start(&mut self, slot: Ticket) -> Result<(), Failure> {
         let facilities = self.facilities.clone();
-        let notice = format!("Waiting for a free slot: the server works on {} runs at once", facilities.max_runs);
+        let notice = format!("Waiting for a free slot: the server has {} (--max-runs)", facilities.max_runs);
         self.slot = Some(self.wait_for(slot, &notice).await?);
 
         let (free, needed) = (facilities.storage.free_bytes().await, facilities.min_free_bytes);
@@ -192,4 +179,13 @@ impl Supervisor {
             Some(report) => Ok(report),
         }
     }
+}
+
+/// The language has more than this server can carry out.
+pub fn unsupported_in(plan: &RuntimePlan) -> impl Iterator<Item = String> {
+    plan.nodes.iter().filter_map(|(node, binding)| {
+        let Binding::Agent(agent) = binding else { return None };
+        let harness = Some(plan.lane_of(agent).harness).filter(|harness| !zeroshot_worker::can_drive(*harness))?;
+        Some(format!("Node {node} needs the harness {harness}, and this server drives only codex and claude"))
+    })
 }

@@ -83,7 +83,7 @@ struct Sheet {
 impl Sheet {
     /// Whether it can still be read when it is fitted to the narrowest screen that shows it. Otherwise it scrolls.
     fn may_shrink(&self) -> bool {
-        self.width <= if self.is_upright { 500 } else { 1000 }
+        self.width <= if self.is_upright { 600 } else { 1000 }
     }
 }
 

@@ -15,20 +15,32 @@ use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
 
 use super::Params;
 use crate::http::{MISSED_PINGS, Problem, Site, Upgrade, WebSocket};
+use crate::ledger::Selection;
 
 #[derive(Deserialize)]
 pub struct Subject {
     run: Option<String>,
+    /// Whether a line of its log counts as a change.
+    #[serde(default)]
+    output: bool,
 }
 
 /// Tells a page when to fetch itself again: at once, and then whenever its run, or else any run, has changed.
 pub async fn socket(
     State(site): State<Arc<Site>>,
-    Params(Subject { run }): Params<Subject>,
+    Params(Subject { run, output }): Params<Subject>,
     upgrade: Upgrade,
 ) -> Result<Response, Problem> {
-    let changes = match run.map(|id| id.parse()).transpose().map_err(Problem::invalid)? {
-        Some(id) => ticks(site.runs.commits(id).await).boxed(),
+    let changes = match run {
+        Some(id) if output => ticks(site.runs.commits(id.parse().map_err(Problem::invalid)?).await).boxed(),
+        Some(id) => {
+            let run = site.runs.find(&id).await?;
+            let milestones = site.runs.follow(&run, Selection::Milestones, run.head).await;
+            let later = stream::unfold(milestones, async |mut milestones| {
+                milestones.next_page().await.ok().flatten().map(|_| ((), milestones))
+            });
+            stream::iter([()]).chain(later).boxed()
+        }
         None => ticks(Some(site.runs.ledger.changes())).boxed(),
     };
     Ok(upgrade.then(move |socket| push(socket, changes.map(|()| Ok("changed".to_owned())), site.ping_interval)))

@@ -158,14 +158,14 @@ impl Submission {
         if let Some(name) = variables.clone().chain(of_hooks).find(|name| RESERVED_NAMES.contains(name)) {
             return Err(format!("the environment may not set {name}, which the server sets itself"));
         }
-        let names: BTreeSet<&str> = all.values().flatten().map(String::as_str).chain(variables).collect();
-        if names.len() > MAX_NAMES {
-            return Err(format!(
-                "the run has {} variables and connection fields; the limit is {MAX_NAMES}",
-                names.len()
-            ));
-        }
-        Ok(())
+        check_name_count(all.values().flatten().map(String::as_str).chain(variables))
+    }
+}
+
+pub fn check_name_count<'a>(names: impl Iterator<Item = &'a str>) -> Result<(), String> {
+    match BTreeSet::from_iter(names).len() {
+        ..=MAX_NAMES => Ok(()),
+        count => Err(format!("the run has {count} variables and connection fields; the limit is {MAX_NAMES}")),
     }
 }
 

@@ -25,6 +25,10 @@ fn unbroken_numbers(browser: &Browser) -> (u64, u64) {
     (numbers[0], numbers[numbers.len() - 1])
 }
 
+fn downloaded(browser: &Browser) -> String {
+    Download::of(browser.eval("$('[data-download]').href").as_str().unwrap()).succeeded().text()
+}
+
 fn is_on_screen(browser: &Browser, selector: &str) -> bool {
     let [line, pane] = [selector, ".log"].map(|selector| format!("$({selector:?}).getBoundingClientRect()"));
     browser.eval(&format!("{line}.top >= {pane}.top && {line}.bottom <= {pane}.bottom + 1")) == true
@@ -72,7 +76,7 @@ fn half_a_million_lines_are_followed_scrolled_searched_and_linked_to() {
     browser.type_into(".log", END);
     end.open();
     browser.wait_for(".log-state", "ends here");
-    let file = Download::of(browser.eval("$('[data-download]').href").as_str().unwrap()).succeeded().text();
+    let file = downloaded(&browser);
     let numbers = file.lines().filter_map(|line| line.split_once("[startup] ")?.1.parse::<u64>().ok());
     assert!(numbers.eq(1..=500_000));
 }
@@ -147,20 +151,43 @@ fn colours_are_shown_and_a_progress_bar_is_one_line() {
 #[test]
 fn lines_are_filtered_by_node_and_level_also_in_the_download() {
     let world = World::start();
-    world.agent.once("code", Turn::text("Not JSON").after_running("echo from the code"));
+    world.agent.once("code", Turn::text("Not JSON").after_running(r"printf 'hid''den\rfrom the code\nmore'"));
     let run = world.job().template("software-change --delivery none").plan(json!({})).startup("echo hook").run();
     let browser = world.browser();
     browser.open(&run.page("/log")).wait_for(".log", "hook");
 
     browser.type_into("[name=source]", "code");
     browser.wait_until("$$('.line b').every((source) => source.textContent == 'code')");
-    assert_contains(&browser.text(".log"), "from the code");
+    assert_contains(&browser.text(".log"), "exit=0\nfrom the code");
+    assert_contains(&downloaded(&browser), "\n    hidden\n    from the code\n    more\n");
     browser.type_into("[name=level]", "Warnings");
     browser.wait_until("$$('.line').length == 1");
 
     assert_eq!(browser.address(), run.page("/log?source=code&level=warn"));
     assert_contains(&lines(&browser)[0], "correction");
-    let file = Download::of(browser.eval("$('[data-download]').href").as_str().unwrap()).succeeded().text();
+    let file = downloaded(&browser);
     assert_contains(&file, "warn  [code] Asking");
     assert_lacks(&file, "hook");
+}
+
+#[test]
+fn text_can_be_selected_in_a_log_that_is_being_followed() {
+    let world = World::start();
+    let run = world.job().startup("seq 100; for n in $(seq 101 9999); do echo $n; sleep 0.05; done").start();
+    let browser = world.browser();
+    browser.open(&run.page("/log")).wait_for(".log-state", "Following");
+    browser.wait_for(".line samp", "110");
+    let mouse = |kind: &str, y: u32| {
+        let event = json!({"type": kind, "x": 600, "y": y, "button": "left", "buttons": 1, "clickCount": 1});
+        browser.devtools("Input.dispatchMouseEvent", event);
+    };
+
+    mouse("mousePressed", 400);
+    let (top, count) = (browser.eval("$('.log').scrollTop"), lines(&browser).len());
+    browser.wait_until(&format!("$$('.line').length > {count}"));
+    mouse("mouseMoved", 460);
+    mouse("mouseReleased", 460);
+
+    browser.wait_for(".log-state", "More follows");
+    assert_eq!(browser.eval("[$('.log').scrollTop, getSelection().isCollapsed]"), json!([top, false]));
 }

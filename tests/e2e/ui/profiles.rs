@@ -8,8 +8,6 @@ use crate::support::graph::{patched, sequence, step};
 use crate::support::machine::public_folder;
 use crate::support::{Value, World, assert_contains, json};
 
-const IS_CHECKED: &str = "$('#review').ariaBusy == 'false'";
-
 fn save_as(browser: &Browser, name: &str) {
     browser.fill("[name=name]", name);
     browser.click("button.primary");
@@ -28,7 +26,8 @@ fn store(world: &World, name: &str) {
 #[test]
 fn a_profile_is_made_from_a_run_changed_in_the_form_and_run_with_its_command() {
     let mut world = World::start();
-    let run = world.job().template("software-change --delivery none").run().succeeded();
+    let job = world.job().template("software-change --delivery none");
+    let run = job.runtime(json!({"connections": {"work": ["OPENAI_API_KEY"]}})).run().succeeded();
     let browser = world.browser();
     browser.open(&run.page("/submission")).click("a[href*=profiles][href*=run]");
 
@@ -71,17 +70,21 @@ fn the_editor_shows_every_problem_and_redraws_the_graph() {
     let steps = Vec::from_iter((0..25).map(|number| patched(step(&format!("s{number}")), &json!({"attempts": 2}))));
     browser.paste("[name=graph]", &sequence(steps).to_string());
     browser.wait_for(".node", "s24");
-    let plan = browser.eval("$('[name=runtime]').value").as_str().unwrap().replace(r#""model": """#, r#""model": "m""#);
-    browser.paste("[name=runtime]", &plan);
-    browser.wait_until("$$('#problems li').length == 25");
-    assert_eq!(browser.texts("#problems li")[24], "node s24: a step has exactly 1 attempt");
+    let problems = browser.texts("#problems li");
+    assert_eq!(
+        [&problems[0], &problems[49]],
+        ["node s0: choose a model for it", "node s24: a step has exactly 1 attempt"]
+    );
+    assert_eq!(browser.eval("$('[name=graph]').value.split('\\n').length > 100"), true, "it was pasted on one line");
+    assert_eq!(browser.texts("#agent-s0 option[value^=pi], #agent-s0 option[value^=copilot]"), [""; 0]);
     save_as(&browser, "broken");
     browser.wait_for("[role=alert]", "would be refused");
     browser.expect_errors("400");
 
     browser.paste("[name=graph]", &sequence(vec![step("only")]).to_string());
-    browser.paste("[name=runtime]", " ");
-    browser.wait_until(IS_CHECKED);
+    browser.wait_for(".node", "only");
+    browser.click("#fit");
+    browser.wait_until("$$('#problems li').length == 1");
     browser.fill("#agent-only [data-sets=model]", "m");
     browser.wait_for("#problems", "would be admitted");
     assert_eq!(browser.texts(".wide .name"), ["only", "done"]);

@@ -56,19 +56,18 @@ fn a_live_run_is_followed_to_its_end() {
 #[test]
 fn an_execution_shows_its_input_answer_tokens_and_transcript() {
     let world = World::start();
+    let complaint = "Line one\n".repeat(1000) + "The last line";
     world.agent.once("worker", Turn::agree().after_running("echo from the worker"));
-    world
-        .agent
-        .once("code", Turn::answer(review("rejected", "Line one\nLine two")).after_running("echo from the code"));
+    world.agent.once("code", Turn::answer(review("rejected", &complaint)).after_running("echo from the code"));
     let run = world.job().template(REVIEWED).plan(json!({})).run().succeeded();
     let browser = world.browser();
 
-    browser.open(&run.page("")).click(".review.objected a");
+    browser.open(&run.page("")).click(".review.objected a[href$='#answer']");
 
     browser.wait_for(".log", "from the code");
     assert_lacks(&browser.text(".log"), "from the worker");
     assert_eq!(browser.texts("#outcome"), ["rejected"]);
-    assert_eq!(browser.text("#answer dd"), "Line one\nLine two");
+    assert_eq!(browser.text("#answer dd"), complaint);
     assert_contains(&browser.text("#values"), "Say hello");
     assert_contains(&browser.text("#execution .facts"), "10 in, 2 out");
     browser.click("#execution .buttons a");

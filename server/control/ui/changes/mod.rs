@@ -44,6 +44,7 @@ pub struct Wanted {
 #[template(path = "run/diff.html")]
 struct Diff {
     run: String,
+    had_files: bool,
     is_of_one_file: bool,
     patch: Patch,
 }
@@ -59,10 +60,11 @@ pub async fn files(
         None => None,
     };
     off_runtime(move || {
+        let had_files = file.is_some();
         let room = if path.is_some() { ROOM_FOR_ONE } else { ROOM_FOR_ALL };
         let patch = file.map(|file| Patch::read(file, path.as_deref(), room)).transpose();
         let patch = patch.context("cannot read the patch")?.unwrap_or_default();
-        render(Diff { run, is_of_one_file: path.is_some(), patch })
+        render(Diff { run, had_files, is_of_one_file: path.is_some(), patch })
     })
     .await
 }

@@ -102,7 +102,8 @@ impl File {
         self.room_taken += 1 + line.len() / BYTES_FOR_A_LINE;
         self.is_too_long = self.room_taken > room;
         if self.is_too_long {
-            return self.rows.clear();
+            self.rows = Vec::new();
+            return;
         }
         let next = |number: &mut u64| std::mem::replace(number, number.saturating_add(1));
         let (old, new) = (matches!(sign, ' ' | '-').then(|| next(old)), matches!(sign, ' ' | '+').then(|| next(new)));
@@ -172,13 +173,18 @@ fn visible(text: &str) -> String {
         match character {
             '\t' => shown.push(character),
             '\0'..' ' => shown.extend(char::from_u32(0x2400 + u32::from(character))),
-            '\u{7f}'..='\u{9f}' | '\u{200b}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{feff}' => {
-                shown += &format!("⟨U+{:04X}⟩", u32::from(character));
-            }
+            _ if is_unseen(character) => shown += &format!("⟨U+{:04X}⟩", u32::from(character)),
             _ => shown.push(character),
         }
     }
     shown
+}
+
+/// Controls, format characters, fillers and tags.
+fn is_unseen(character: char) -> bool {
+    matches!(u32::from(character),
+        0x7f..=0x9f | 0xad | 0x34f | 0x61c | 0x115f | 0x1160 | 0x180e | 0x200b..=0x200f | 0x2028..=0x202e
+        | 0x2060..=0x206f | 0x3164 | 0xfeff | 0xffa0 | 0xfff9..=0xfffb | 0xe0000..=0xe01ef)
 }
 
 /// Where some rows are replaced by as many, marks what lies between the start and the end that each pair shares.

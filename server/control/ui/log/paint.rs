@@ -143,6 +143,11 @@ pub fn last_drawings(text: &str) -> String {
     Vec::from_iter(text.split('\n').map(last_drawing)).join("\n")
 }
 
+/// Gives each drawing a line of its own.
+pub fn all_drawings(text: &str) -> String {
+    text.trim_end_matches(['\r', '\n']).replace("\r\n", "\n").replace('\r', "\n")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

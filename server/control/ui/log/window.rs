@@ -14,7 +14,7 @@ use zeroshot_protocol::event::{Event, Level, Log, Origin};
 use zeroshot_protocol::ids::Cursor;
 use zeroshot_protocol::text::abridge;
 
-use super::paint::{Span, Style, bare, folded, last_drawings};
+use super::paint::{Span, Style, all_drawings, bare, folded, last_drawings};
 use crate::ledger::{Ledger, Selection, StoredEvent, StoredRun};
 use crate::ui::parts::Moment;
 
@@ -103,7 +103,8 @@ impl Window {
             if !goes_on || !self.needle.is_empty() {
                 style = Style::default();
             }
-            (line, style.paint(&line.text, &self.needle))
+            let text = if self.needle.is_empty() { last_drawings(&line.text) } else { all_drawings(&line.text) };
+            (line, style.paint(&text, &self.needle))
         })
     }
 
@@ -111,7 +112,9 @@ impl Window {
         let mut text = String::new();
         for line in &self.lines {
             let (time, level, source) = (line.first.time.utc(), line.level(), line.source());
-            let _ = writeln!(text, "{time} {level:5} [{source}] {}", bare(&line.text));
+            // Indented, so that no output can pass for a line of its own.
+            let words = bare(&all_drawings(&line.text)).replace('\n', "\n    ");
+            let _ = writeln!(text, "{time} {level:5} [{source}] {words}");
         }
         text
     }
@@ -242,7 +245,9 @@ impl<'a> Gathering<'a> {
         let (Some(first), Some(last)) = (self.pieces.front(), self.pieces.back()) else { return };
         self.last_line = self.last_line.max(Some((first.number, last.is_open())));
         if self.filter.admits(&first.log) {
-            let text = last_drawings(&String::from_iter(self.pieces.iter().map(Piece::text)));
+            // An agent's message stays whole for the search and the download: a CR in it could hide a command.
+            let text = String::from_iter(self.pieces.iter().map(Piece::text));
+            let text = if first.is_of_hook() { last_drawings(&text) } else { text };
             if self.needle.is_empty() || folded(&bare(&text)).contains(&self.needle) {
                 self.bytes += text.len();
                 self.lines.push(Line { first: first.clone(), text: abridge(&text, MAX_LINE_BYTES).into_owned() });

@@ -6,13 +6,18 @@ use askama::Template;
 use askama::filters::HtmlSafe;
 use serde::Deserialize;
 use serde_json::value::RawValue;
-use serde_json::{Map, Value, json};
-use zeroshot_graph::{Effort, Figure, Graph, Lane, Name, Role, RuntimePlan};
+use serde_json::{Value, json};
+use zeroshot_graph::{Effort, Figure, Graph, Lane, Name, Rejection, Role, RuntimePlan};
 use zeroshot_protocol::json;
 use zeroshot_protocol::secrets::lane_connection;
+use zeroshot_protocol::submission::{check_name_count, connections_in};
 
+use crate::supervisor::unsupported_in;
 use crate::ui::drawing::{Drawing, Looks};
 use crate::ui::parts::{Mark, indented};
+
+/// A longer one was pasted, so laying it out moves nobody's cursor.
+const MAX_TYPED_LINE_BYTES: usize = 300;
 
 #[derive(Deserialize)]
 pub struct Draft {
@@ -33,6 +38,8 @@ struct Both<'a> {
 pub struct Review {
     pub problems: Vec<String>,
     is_blank: bool,
+    /// The plan is for other nodes than the graph has.
+    is_misfit: bool,
     pub drawing: Option<Drawing>,
     pub agents: Vec<Agent>,
     /// The fields that a run's input must have.
@@ -52,59 +59,86 @@ pub struct Agent {
 }
 
 impl Draft {
-    /// Takes apart a text that holds both, and starts a plan for a graph that has none.
+    /// Takes apart a text that holds both, lays out what came on one line, and starts a plan for a graph without one.
     pub fn tidied(self) -> Self {
-        let clean = |text: String| text.trim_start_matches('\u{feff}').to_owned();
+        let clean = |text: String| {
+            let text = text.trim_start_matches('\u{feff}');
+            let is_packed = text.len() > MAX_TYPED_LINE_BYTES && !text.trim().contains('\n');
+            is_packed.then(|| indented(text).ok()).flatten().unwrap_or_else(|| text.to_owned())
+        };
         let (graph, runtime) = (clean(self.graph), clean(self.runtime));
         let split = |text: &str| {
             let both: Both = serde_json::from_str(text).ok()?;
             Some(Self { graph: indented(both.graph.get()).ok()?, runtime: indented(both.runtime.get()).ok()? })
         };
-        let mut draft = split(&graph).or_else(|| split(&runtime)).unwrap_or(Self { graph, runtime });
-        if draft.runtime.trim().is_empty()
-            && let Ok(graph) = serde_json::from_str(&draft.graph)
-        {
-            draft.runtime = format!("{:#}", first_plan(&Figure::of(&graph, &Value::Null)));
-        }
-        draft
+        let draft = split(&graph).or_else(|| split(&runtime)).unwrap_or(Self { graph, runtime });
+        if draft.runtime.trim().is_empty() { draft.fitted() } else { draft }
+    }
+
+    /// With a binding for each of the graph's nodes, and no other. New ones lack their models.
+    pub fn fitted(self) -> Self {
+        let Ok(graph) = serde_json::from_str(&self.graph) else { return self };
+        let written = serde_json::from_str(&self.runtime).ok().filter(|plan: &Value| plan["nodes"].is_object());
+        let mut plan = written.unwrap_or_else(|| json!({"harness": "codex", "provider": "openai", "size": "medium"}));
+        let figure = Figure::of(&graph, &Value::Null);
+        let binding = |(node, role): (&Name, Role)| {
+            (node.to_string(), plan["nodes"].get(node.as_str()).cloned().unwrap_or_else(|| first_binding(role)))
+        };
+        plan["nodes"] = Value::Object(figure.work().map(binding).collect());
+        Self { runtime: format!("{plan:#}"), ..self }
     }
 
     pub fn review(&self) -> Review {
-        let graph = json::parse::<Graph>("graph", &self.graph).map_err(|problem| match self.graph.trim() {
-            "" => "there is no graph yet".to_owned(),
-            _ => problem.to_string(),
-        });
         let written: Value = serde_json::from_str(&self.runtime).unwrap_or_default();
-        let plan = json::parse::<RuntimePlan>("runtime", &self.runtime).map_err(|problem| match written.get("model") {
-            Some(_) => "runtime: this is a uniform runtime, and a profile binds each node. Clear the text to start \
-                        such a plan, or have `zeroshot profile set` expand it"
-                .to_owned(),
-            None => problem.to_string(),
-        });
-        let mut problems = Vec::from_iter(graph.as_ref().err().cloned());
-        problems.extend(plan.as_ref().err().filter(|_| !self.runtime.trim().is_empty()).cloned());
-        let Ok(graph) = graph else {
-            return Review { problems, is_blank: self.graph.trim().is_empty(), ..Review::default() };
+        let (plan, mut problems) = self.plan(&written);
+        let graph = match json::parse::<Graph>("graph", &self.graph) {
+            Ok(graph) => graph,
+            Err(problem) => {
+                problems.insert(0, problem.to_string());
+                return Review { problems, is_blank: self.graph.trim().is_empty(), ..Review::default() };
+            }
         };
-        if let Err(rejection) = zeroshot_graph::check(&graph, plan.as_ref().ok()) {
-            problems.extend(rejection.into_problems());
-        }
+        let variables = BTreeSet::from_iter(plan.iter().flat_map(|plan| connections_in(plan).into_values().flatten()));
+        problems
+            .extend(zeroshot_graph::check(&graph, plan.as_ref()).err().into_iter().flat_map(Rejection::into_problems));
+        problems.extend(check_name_count(variables.iter().map(String::as_str)).err());
+        problems.extend(plan.iter().flat_map(unsupported_in));
 
         let figure = Figure::of(&graph, &Value::Null);
-        let nodes =
-            figure.work().filter(|(_, role)| matches!(role, Role::Step | Role::Verifier) && written.is_object());
+        let bound = written["nodes"].as_object().map(|nodes| BTreeSet::from_iter(nodes.keys().map(String::as_str)));
+        let is_agent = |role| matches!(role, Role::Step | Role::Verifier) && bound.is_some();
+        let nodes = figure.work().filter(|(_, role)| is_agent(*role));
         let agents = Vec::from_iter(nodes.map(|(node, _)| Agent::bound_in(&written, node)));
         let named = agents.iter().filter(|agent| !agent.model.is_empty());
         let nodes = named.map(|agent| (agent.node.clone(), Mark::Idle.saying(&agent.model).into())).collect();
-        let variables = plan.map(|plan| zeroshot_protocol::submission::connections_in(&plan)).unwrap_or_default();
         Review {
             problems,
             is_blank: false,
+            is_misfit: bound.is_some_and(|bound| bound != figure.work().map(|(node, _)| node.as_str()).collect()),
             drawing: Some(Drawing::new(&figure, &Looks { nodes, ..Looks::default() })),
             agents,
             input: graph.required_input().cloned().collect(),
-            variables: variables.into_values().flatten().collect(),
+            variables,
         }
+    }
+
+    /// Reading stops at the first fault, so models that are yet to be chosen are told of apart.
+    fn plan(&self, written: &Value) -> (Option<RuntimePlan>, Vec<String>) {
+        if written.get("model").is_some() {
+            let problem = "runtime: this is a uniform runtime, and a profile binds each node. Clear the text to start \
+                           such a plan, or have `zeroshot profile set` expand it";
+            return (None, vec![problem.to_owned()]);
+        }
+        let (mut completed, mut problems) = (written.clone(), Vec::new());
+        let bindings = completed.get_mut("nodes").and_then(Value::as_object_mut).into_iter().flatten();
+        for (node, binding) in bindings.filter(|(_, binding)| binding["model"] == "") {
+            problems.push(format!("node {node}: choose a model for it"));
+            binding["model"] = "any".into();
+        }
+        let plan =
+            json::parse("runtime", &if problems.is_empty() { self.runtime.clone() } else { completed.to_string() });
+        problems.extend(plan.as_ref().err().filter(|_| !self.runtime.trim().is_empty()).map(ToString::to_string));
+        (plan.ok(), problems)
     }
 }
 
@@ -120,9 +154,11 @@ impl Agent {
         }
     }
 
-    /// Each lane, the key of the connection that it uses, and whether it is this agent's.
-    fn lanes(&self) -> impl Iterator<Item = (Lane, &'static str, bool)> {
-        Lane::all().map(|lane| (lane, lane_connection(lane).0, self.lane == Some(lane)))
+    /// Each lane, the variables that may hold its key, and whether it is this agent's.
+    fn lanes(&self) -> impl Iterator<Item = (Lane, String, bool)> {
+        Lane::all()
+            .filter(|lane| zeroshot_worker::can_drive(lane.harness) || self.lane == Some(*lane))
+            .map(|lane| (lane, lane_connection(lane).1.concat().join(" "), self.lane == Some(lane)))
     }
 
     fn efforts(&self) -> [(Effort, bool); Effort::ALL.len()] {
@@ -130,13 +166,10 @@ impl Agent {
     }
 }
 
-/// Lacks only the models.
-fn first_plan(figure: &Figure) -> Value {
-    let binding = |role| match role {
+fn first_binding(role: Role) -> Value {
+    match role {
         Role::Step | Role::Verifier => json!({"kind": "agent", "model": ""}),
         Role::GitDelivery => json!({"kind": "git_delivery", "connections": {"github": ["GH_TOKEN"]}}),
         Role::CommentDelivery => json!({"kind": "comment_delivery", "connections": {"github": ["GH_TOKEN"]}}),
-    };
-    let nodes: Map<_, _> = figure.work().map(|(node, role)| (node.to_string(), binding(role))).collect();
-    json!({"harness": "codex", "provider": "openai", "size": "medium", "nodes": nodes})
+    }
 }

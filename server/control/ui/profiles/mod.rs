@@ -120,9 +120,14 @@ pub async fn edit(
 
 /// Answers with the review, and with the draft as it was understood.
 pub async fn check(body: Body) -> Result<Json<Value>, Problem> {
-    let draft: Draft = request(body).await?;
+    #[derive(Deserialize)]
+    struct Check {
+        draft: Draft,
+        fit: bool,
+    }
+    let Check { draft, fit } = request(body).await?;
     off_runtime(move || {
-        let draft = draft.tidied();
+        let draft = if fit { draft.tidied().fitted() } else { draft.tidied() };
         let review = draft.review().render().context("cannot render the review")?;
         Ok(Json(json!({"graph": draft.graph, "runtime": draft.runtime, "review": review})))
     })
@@ -141,7 +146,9 @@ pub async fn save(State(site): State<Arc<Site>>, body: Body) -> Result<Json<Valu
     let name = name.trim();
     let is_allowed = |character: char| character.is_ascii_alphanumeric() || "-._".contains(character);
     if !(1..=MAX_NAME_BYTES).contains(&name.len()) || !name.chars().all(is_allowed) || name.starts_with(['-', '.']) {
-        let rule = format!("a name has 1 to {MAX_NAME_BYTES} letters, digits and -._, and starts with neither - nor .");
+        let rule = format!(
+            "a name has 1 to {MAX_NAME_BYTES} letters, digits, hyphens, dots and underscores, and no hyphen or dot first"
+        );
         return Err(Problem::invalid(rule));
     }
     let Draft { graph, runtime } = off_runtime(move || {

@@ -15,6 +15,8 @@ pub struct Heading {
     pub id: RunId,
     /// The whole chain, oldest first.
     pub attempts: Vec<StoredRun>,
+    /// Without one, the workspace may be all that there is of the run's changes.
+    pub has_stored_patch: bool,
 }
 
 /// Something that was delivered, and the page on which it can be seen.
@@ -26,7 +28,9 @@ pub struct Delivered {
 impl Heading {
     pub async fn read(site: &Site, id: &str) -> Result<Self, Problem> {
         let run = site.runs.find(id).await?;
-        Ok(Self { id: run.attempt.id(), attempts: site.runs.ledger.chain(run.attempt.chain).await?, run })
+        let (id, attempts) = (run.attempt.id(), site.runs.ledger.chain(run.attempt.chain).await?);
+        let has_stored_patch = tokio::fs::try_exists(site.runs.facilities.storage.patch(id)).await.unwrap_or(false);
+        Ok(Self { run, id, attempts, has_stored_patch })
     }
 
     pub fn failure(&self) -> Option<&Failure> {

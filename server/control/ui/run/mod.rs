@@ -25,7 +25,7 @@ use self::story::{Entry, Story};
 use self::timeline::Timeline;
 use super::drawing::Drawing;
 use super::log::{Filter, Window};
-use super::parts::{Moment, indented};
+use super::parts::{Mark, Moment, indented};
 use super::{Page, Params, off_runtime, render};
 use crate::http::{Origin, Problem, Site, attachment};
 use crate::runs::Denial;
@@ -54,19 +54,23 @@ pub async fn overview(
     Params(TimelinePage { page }): Params<TimelinePage>,
 ) -> Page {
     let heading = Heading::read(&site, &run).await?;
-    let (run, ledger) = (&heading.run, &site.runs.ledger);
-    let plan = Plan::read(&site, run).await?;
-    let story = Story::read(ledger, run, &plan, None).await?;
-    let output = if let Some(RunResult::Succeeded { output }) = &run.state.result { output } else { &Value::Null };
-    render(Overview {
-        origin,
-        last_lines: heading.last_lines(ledger).await?,
-        drawing: Drawing::new(&plan.figure, &looks::of(&plan.figure, &story, run)),
-        timeline: Timeline::new(&story, page),
-        input: Fields::of(&plan.submission.initial_input),
-        output: Fields::of(output),
-        heading: &heading,
+    let plan = Plan::read(&site, &heading.run).await?;
+    let story = Story::read(&site.runs.ledger, &heading.run, &plan, None).await?;
+    let last_lines = heading.last_lines(&site.runs.ledger).await?;
+    off_runtime(move || {
+        let run = &heading.run;
+        let output = if let Some(RunResult::Succeeded { output }) = &run.state.result { output } else { &Value::Null };
+        render(Overview {
+            origin,
+            last_lines,
+            drawing: Drawing::new(&plan.figure, &looks::of(&plan.figure, &story, run)),
+            timeline: Timeline::new(&story, page),
+            input: Fields::of(&plan.submission.initial_input),
+            output: Fields::of(output),
+            heading: &heading,
+        })
     })
+    .await
 }
 
 #[derive(Template)]
@@ -193,7 +197,7 @@ pub async fn submission_file(State(site): State<Arc<Site>>, Path(run): Path<Stri
 
 /// Does not wait: the page shows the run stopping.
 pub async fn stop(State(site): State<Arc<Site>>, Path(run): Path<String>) -> Result<StatusCode, Problem> {
-    drop(site.runs.force(site.runs.find(&run).await?.attempt.id()).await);
+    site.runs.force(site.runs.find(&run).await?.attempt.id()).await;
     Ok(StatusCode::NO_CONTENT)
 }
 

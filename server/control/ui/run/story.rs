@@ -8,7 +8,6 @@ use serde_json::Value;
 use zeroshot_graph::{Action, Execution, Figure, Interpreter, Name, Outcome, Role};
 use zeroshot_protocol::event::{Completion, Event, RunResult, Stage};
 use zeroshot_protocol::submission::Submission;
-use zeroshot_protocol::text::abridge;
 
 use super::heading::mark_of;
 use crate::http::{Problem, Site};
@@ -58,6 +57,8 @@ pub struct Entry {
     pub tokens: Tokens,
     /// A verifier's diagnostic, or the cause of a failure.
     pub message: String,
+    pub is_message_cut: bool,
+    pub has_signals: bool,
     pub answer: Value,
 }
 
@@ -175,8 +176,17 @@ impl Story {
         }
         let (role, badge) =
             (self.roles.get(&execution.node).copied().unwrap_or(Role::Step), Mark::Running.saying("running"));
-        let entry =
-            Entry { execution, role, badge, lapse, tokens: Tokens(None), message: String::new(), answer: Value::Null };
+        let entry = Entry {
+            execution,
+            role,
+            badge,
+            lapse,
+            tokens: Tokens(None),
+            message: String::new(),
+            is_message_cut: false,
+            has_signals: false,
+            answer: Value::Null,
+        };
         self.entries.insert(entry.execution.number, entry);
     }
 
@@ -192,7 +202,10 @@ impl Story {
         };
         let is_kept = self.in_full == Some(number);
         if let Some(entry) = self.end(number, badge, time) {
-            entry.message = abridge(&message, MAX_MESSAGE_BYTES).into_owned();
+            entry.is_message_cut = !is_kept && message.len() > MAX_MESSAGE_BYTES;
+            let end = if entry.is_message_cut { message.floor_char_boundary(MAX_MESSAGE_BYTES) } else { message.len() };
+            entry.message = message[..end].to_owned();
+            entry.has_signals = answer["signals"].as_object().is_some_and(|signals| !signals.is_empty());
             entry.answer = if is_kept { answer } else { Value::Null };
         }
     }

@@ -48,8 +48,7 @@ impl<'a> Timeline<'a> {
 
     /// The verdicts of each round that has any, latest first.
     pub fn reviews(&self) -> Vec<Vec<&'a Entry>> {
-        let has_verdict =
-            |entry: &&Entry| entry.role != Role::Step && entry.lapse.is_none_or(|lapse| lapse.to.is_some());
+        let has_verdict = |entry: &&Entry| entry.role != Role::Step && (entry.has_signals || !entry.message.is_empty());
         let rounds = self.rounds.iter().rev().map(|round| Vec::from_iter(round.iter().copied().filter(has_verdict)));
         rounds.filter(|round| !round.is_empty()).collect()
     }

@@ -14,7 +14,7 @@ use crate::task::Task;
 use crate::types::Type;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
+#[serde(deny_unknown_fields, rename_all = "camelCase", expecting = "an object")]
 pub struct Graph {
     pub(crate) profile: Profile,
     pub(crate) initial_input: Type,
