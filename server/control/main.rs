@@ -20,10 +20,10 @@ use crate::options::{Command, CommandLine, TargetCommand};
 
 fn main() -> ExitCode {
     let outcome = match CommandLine::read().command {
-        Command::Serve(options) | Command::Target(TargetCommand::Serve(options)) => serve::serve(options),
+        Command::Serve(options) | Command::Target(TargetCommand::Serve(options)) => serve::serve(*options),
         Command::Prune(options) => prune::prune(options),
         Command::Backup(options) => backup::backup(options),
-        Command::Work => zeroshot_worker::work(),
+        Command::Work { dial } => zeroshot_worker::work(dial),
         Command::Reap => zeroshot_worker::reap(),
     };
     match outcome {

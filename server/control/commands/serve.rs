@@ -1,10 +1,10 @@
-//! The server's life: start, end what the last one left unfinished, serve, stop.
+//! The server's life: start, take over what the last one left unfinished, serve, stop.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
@@ -16,8 +16,8 @@ use tracing::{info, warn};
 use zeroshot_protocol::link::Settings;
 
 use crate::ledger::{Ledger, now};
-use crate::options::{LogFormat, Serve};
-use crate::placement::Placement;
+use crate::options::{LogFormat, PlacementKind, SYSTEM_PATH, Serve};
+use crate::placement::{Containers, Isolation, Placement, Processes, settle_on};
 use crate::runs::Runs;
 use crate::storage::{Claim, Storage};
 use crate::supervisor::{Budgets, Facilities};
@@ -27,7 +27,6 @@ use crate::{http, network};
 const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(9);
 /// For followers to get their runs' last events.
 const FOLLOWER_PATIENCE: Duration = Duration::from_millis(300);
-const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
 pub fn serve(options: Serve) -> anyhow::Result<()> {
     let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
@@ -42,8 +41,13 @@ pub fn serve(options: Serve) -> anyhow::Result<()> {
     let is_root = nix::unistd::geteuid().is_root();
     let claim = Claim::take(options.storage.path.as_deref(), is_root)?;
     let storage = &claim.storage;
+    ensure!(
+        options.placement == PlacementKind::Docker || !options.containers.are_given(),
+        "--run-image and --sizes need --placement docker"
+    );
     let settings = Settings {
         path: options.run_path.clone().unwrap_or_else(|| match std::env::var("PATH") {
+            _ if options.placement == PlacementKind::Docker => String::new(),
             Ok(own) if !is_root => {
                 let folders = own.split(':').filter(|folder| folder.starts_with('/'));
                 Vec::from_iter(folders.chain([SYSTEM_PATH])).join(":")
@@ -51,32 +55,24 @@ pub fn serve(options: Serve) -> anyhow::Result<()> {
             _ => SYSTEM_PATH.to_owned(),
         }),
         network: network::variables(options.ca_file.as_deref(), &storage.trusted_certificates())?,
+        variables: BTreeMap::new(),
+        docker_host: options.run_docker_host.clone(),
+        memory_limit: None,
         max_log_bytes: u64::from(options.max_log_mib) << 20,
         git_stall_timeout: options.git_stall_timeout,
         commit_author: options.commit_author.clone(),
     };
-    if !std::env::split_paths(&settings.path).any(|folder| folder.join("git").is_file()) {
-        warn!("git is not in {} (--run-path), so a run needs a setup that installs it", settings.path);
-    }
     if storage.path().join("runs.sqlite3").exists() {
         warn!("this storage also holds the history of upstream's server, which is left as it is and not shown");
     }
-    let network = settings.network.clone();
-    let placement = Placement::new(settings, is_root)?;
 
     let runtime = tokio::runtime::Runtime::new()?;
-    let outcome = runtime.block_on(run(options, storage, placement, network, is_root));
+    let outcome = runtime.block_on(run(options, storage, settings, is_root));
     runtime.shutdown_background();
     outcome
 }
 
-async fn run(
-    options: Serve,
-    storage: &Storage,
-    placement: Placement,
-    network: BTreeMap<String, String>,
-    is_root: bool,
-) -> anyhow::Result<()> {
+async fn run(options: Serve, storage: &Storage, settings: Settings, is_root: bool) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     // Bound first, so that a client that followed a run through the restart waits instead of being refused.
     let listener = TcpListener::bind(options.listen)
@@ -84,26 +80,37 @@ async fn run(
         .with_context(|| format!("cannot listen on {} (--listen)", options.listen))?;
     let address = listener.local_addr()?;
     let ledger = Ledger::open(&storage.ledger()).await?;
+    let (server, network) = (settle_on(options.placement, storage, &ledger).await?, settings.network.clone());
+    let placement: Arc<dyn Placement> = match options.placement {
+        PlacementKind::Process => Arc::new(Processes::new(settings, storage.clone(), is_root)?),
+        PlacementKind::Docker => {
+            Arc::new(Containers::open(options.containers, server, settings, storage.clone()).await?)
+        }
+    };
+    let isolation = placement.isolation();
     let facilities = Facilities {
         storage: storage.clone(),
         placement,
         budgets: Budgets { hook: options.hook_timeout, preparation: options.preparation_timeout },
         max_runs: options.max_runs,
         min_free_bytes: u64::from(options.min_free_mib) << 20,
-        setup_turn: Arc::new(Semaphore::new(1)),
+        setup_turn: (isolation != Isolation::Container).then(|| Arc::new(Semaphore::new(1))),
         closing: CancellationToken::new(),
     };
     let runs = Arc::new(Runs::new(ledger, facilities));
-    runs.keep_house(options.keep_succeeded)?;
-    runs.end_lost_runs().await?;
+    runs.keep_house(options.keep_succeeded).await?;
+    runs.take_over().await?;
 
-    if !is_root {
+    if isolation == Isolation::None {
         warn!(
             "not started as root: hooks and agents run as this user, and can reach the storage, the API and each other"
         );
     }
     if !address.ip().is_loopback() {
         warn!("not listening on loopback alone: whoever can reach this port can run code as the server's user");
+    }
+    if options.run_docker_host.is_some() {
+        warn!("runs have a Docker daemon (--run-docker-host), and so are root on its host");
     }
     let sockets = TaskTracker::new();
     let site = http::Site {
@@ -113,7 +120,6 @@ async fn run(
         port: address.port(),
         public_origin: options.public_origin,
         ping_interval: options.ping_interval,
-        refuses_run_users: is_root,
         started_at: now(),
     };
     // It serves to the last moment: a following client rides through a refused connection, but not through a 503.

@@ -51,7 +51,6 @@ pub struct Site {
     pub port: u16,
     pub public_origin: Option<Origin>,
     pub ping_interval: Duration,
-    pub refuses_run_users: bool,
     pub started_at: i64,
     pub sockets: TaskTracker,
     /// The operator's proxy and certificates.
@@ -59,7 +58,7 @@ pub struct Site {
 }
 
 pub fn serve(listener: TcpListener, site: Site) -> anyhow::Result<impl Future<Output = std::io::Result<()>>> {
-    let listener = PeerListener::new(listener, site.refuses_run_users)?;
+    let listener = PeerListener::new(listener, site.runs.facilities.placement.clone())?;
     let site = Arc::new(site);
     let always = |name, value| SetResponseHeaderLayer::overriding(name, HeaderValue::from_static(value));
     let routes = Router::new()

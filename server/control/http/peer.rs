@@ -1,8 +1,9 @@
-//! Asks the kernel who is at the other end of a connection from this machine, to refuse the users that runs have.
+//! Tells a run's connections from the others: by their address, or by asking the kernel who is at the other end.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::os::fd::AsRawFd;
+use std::sync::Arc;
 
 use anyhow::Context;
 use axum::extract::connect_info::Connected;
@@ -11,7 +12,7 @@ use nix::libc;
 use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket};
 use tokio::net::{TcpListener, TcpStream};
 
-use crate::placement::is_run_user;
+use crate::placement::{Isolation, Placement, is_run_user};
 
 #[derive(Clone, Debug)]
 pub enum Peer {
@@ -21,12 +22,12 @@ pub enum Peer {
 
 pub struct PeerListener {
     listener: TcpListener,
-    refuses_run_users: bool,
+    placement: Arc<dyn Placement>,
 }
 
 impl PeerListener {
-    pub fn new(listener: TcpListener, refuses_run_users: bool) -> anyhow::Result<Self> {
-        if refuses_run_users {
+    pub fn new(listener: TcpListener, placement: Arc<dyn Placement>) -> anyhow::Result<Self> {
+        if placement.isolation() == Isolation::User {
             let address = listener.local_addr()?;
             socket_owner(address, SocketAddr::new(address.ip(), 0))
                 .and_then(|owner| owner.ok_or(io::ErrorKind::NotFound.into()))
@@ -34,7 +35,7 @@ impl PeerListener {
                     "this kernel does not tell who owns a socket (sock_diag), so runs could not be kept from the API",
                 )?;
         }
-        Ok(Self { listener, refuses_run_users })
+        Ok(Self { listener, placement })
     }
 }
 
@@ -46,7 +47,8 @@ impl Listener for PeerListener {
         let (stream, theirs) = Listener::accept(&mut self.listener).await;
         let _ = stream.set_nodelay(true);
         let peer = match stream.local_addr() {
-            _ if !self.refuses_run_users => Peer::Allowed,
+            _ if self.placement.has_address(theirs.ip().to_canonical()) => RUN,
+            _ if self.placement.isolation() != Isolation::User => Peer::Allowed,
             Ok(ours) => identify(theirs, ours),
             Err(_) => UNKNOWN,
         };
@@ -64,6 +66,7 @@ impl Connected<IncomingStream<'_, PeerListener>> for Peer {
     }
 }
 
+const RUN: Peer = Peer::Refused("a run's own processes may not use the server's API");
 const UNKNOWN: Peer = Peer::Refused("the server cannot tell which user of this machine made the connection");
 
 fn identify(theirs: SocketAddr, ours: SocketAddr) -> Peer {
@@ -76,7 +79,7 @@ fn identify(theirs: SocketAddr, ours: SocketAddr) -> Peer {
     // Only an address of another machine cannot be bound here.
     let is_remote = || UdpSocket::bind(any_port).is_err_and(|error| error.kind() == io::ErrorKind::AddrNotAvailable);
     match socket_owner(theirs, ours) {
-        Ok(Some(user)) if is_run_user(user) => Peer::Refused("a run's own processes may not use the server's API"),
+        Ok(Some(user)) if is_run_user(user) => RUN,
         Ok(Some(_)) => Peer::Allowed,
         Ok(None) if is_remote() => Peer::Allowed,
         // A program could send its request and close its socket before we look.

@@ -21,14 +21,18 @@ pub struct Journal {
     run: RunNumber,
     state: RunState,
     head: Cursor,
+    /// The number of the worker's report that was last taken up. It is stored with the events that came of it.
+    pub last_report: u64,
     uncommitted: Vec<EventRow>,
+    uncommitted_bytes: usize,
     writing: Option<BoxFuture<'static, Cursor>>,
     committed: watch::Sender<Cursor>,
 }
 
 impl Journal {
-    pub(super) fn new(writer: Writer, run: RunNumber, head: Cursor, state: RunState) -> Self {
-        Self { writer, run, state, head, uncommitted: Vec::new(), writing: None, committed: watch::Sender::new(head) }
+    pub(super) fn new(writer: Writer, run: RunNumber, head: Cursor, last_report: u64, state: RunState) -> Self {
+        let (uncommitted, committed) = (Vec::new(), watch::Sender::new(head));
+        Self { writer, run, state, head, last_report, uncommitted, uncommitted_bytes: 0, writing: None, committed }
     }
 
     /// Includes the events that are not committed yet.
@@ -44,6 +48,8 @@ impl Journal {
     pub fn push(&mut self, event: &Event) {
         self.state.apply(event);
         self.head.0 += event.length();
+        let body = to_json(event);
+        self.uncommitted_bytes += body.len();
         self.uncommitted.push(EventRow {
             last_cursor: self.head.0 as i64,
             recorded_at: now(),
@@ -53,12 +59,12 @@ impl Journal {
                 _ => "other",
             },
             execution: event.execution().map(|number| number as i64),
-            body: to_json(event),
+            body,
         });
     }
 
     pub fn is_full(&self) -> bool {
-        self.uncommitted.iter().map(|row| row.body.len()).sum::<usize>() >= MAX_UNCOMMITTED_BYTES
+        self.uncommitted_bytes >= MAX_UNCOMMITTED_BYTES
     }
 
     /// Returns when everything pushed is on disk. While that fails, as on a full disk, the run waits and loses nothing.
@@ -73,10 +79,14 @@ impl Journal {
                 return;
             }
             let rows = std::mem::take(&mut self.uncommitted);
+            self.uncommitted_bytes = 0;
             let state = rows.iter().any(|row| row.kind != "log").then(|| to_json(&self.state));
             let started_at = self.state.stage.map(|_| now());
             let finished_at = self.state.result.as_ref().map(|_| now());
-            let (append, head) = (Append { run: self.run, rows, state, started_at, finished_at }, self.head);
+            let (append, head) = (
+                Append { run: self.run, rows, last_report: self.last_report, state, started_at, finished_at },
+                self.head,
+            );
             self.writing = Some(write(self.writer.clone(), Arc::new(append)).map(move |()| head).boxed());
         }
     }

@@ -35,9 +35,10 @@ pub use self::writer::FirstSubmission;
 use self::writer::{Write, Writer};
 
 /// The ledger's format is the number of these that it has been through. A released one never changes.
-const MIGRATIONS: [(&str, &str); 2] = [
+const MIGRATIONS: [(&str, &str); 3] = [
     ("ledger", include_str!("../../../migrations/sqlite/0001_ledger.sql")),
     ("pages", include_str!("../../../migrations/sqlite/0002_pages.sql")),
+    ("link", include_str!("../../../migrations/sqlite/0003_link.sql")),
 ];
 
 macro_rules! runs_where {
@@ -111,12 +112,12 @@ impl Ledger {
             bail!("the server's storage is out of disk space");
         }
         let number = self.writer.write(Write::Insert(Box::new(attempt.clone()), submission)).await?;
-        Ok(number.map(|number| Journal::new(self.writer.clone(), number, Cursor(0), RunState::default())))
+        Ok(number.map(|number| Journal::new(self.writer.clone(), number, Cursor(0), 0, RunState::default())))
     }
 
     /// The caller must be the only one to write to this run.
     pub fn journal(&self, run: &StoredRun) -> Journal {
-        Journal::new(self.writer.clone(), run.number, run.head, run.state.clone())
+        Journal::new(self.writer.clone(), run.number, run.head, run.last_report, run.state.clone())
     }
 
     /// Marks a chain's snapshots as gone, if they were kept and `last` has finished and ends the chain.

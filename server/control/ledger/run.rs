@@ -42,6 +42,7 @@ pub struct StoredRun {
     pub number: RunNumber,
     pub attempt: Attempt,
     pub head: Cursor,
+    pub last_report: u64,
     pub state: RunState,
     pub submitted_at: i64,
     /// When it left the queue.
@@ -116,6 +117,7 @@ impl StoredRun {
             number: RunNumber(row.try_get("number")?),
             attempt,
             head: Cursor(row.try_get("head")?),
+            last_report: row.try_get("last_report")?,
             state: serde_json::from_str(text("state")?)?,
             submitted_at: row.try_get("submitted_at")?,
             started_at: row.try_get("started_at")?,

@@ -24,6 +24,7 @@ pub struct FirstSubmission {
 pub struct Append {
     pub run: RunNumber,
     pub rows: Vec<EventRow>,
+    pub last_report: u64,
     /// Absent if the events are all log lines.
     pub state: Option<String>,
     pub started_at: Option<i64>,
@@ -212,7 +213,7 @@ async fn append(connection: &mut SqliteConnection, append: &Append) -> anyhow::R
         .await?;
     }
     sqlx::query(
-        "UPDATE runs SET head = COALESCE($2, head), state = COALESCE($3, state),
+        "UPDATE runs SET head = COALESCE($2, head), state = COALESCE($3, state), last_report = $6,
                          started_at = COALESCE(started_at, $4), finished_at = COALESCE(finished_at, $5)
          WHERE number = $1",
     )
@@ -221,6 +222,7 @@ async fn append(connection: &mut SqliteConnection, append: &Append) -> anyhow::R
     .bind(&append.state)
     .bind(append.started_at)
     .bind(append.finished_at)
+    .bind(i64::try_from(append.last_report).unwrap_or(0))
     .execute(connection)
     .await?;
     Ok(append.run)

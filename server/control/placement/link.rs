@@ -1,56 +1,65 @@
 //! Control's end of the link to a worker.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::io::ErrorKind;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use futures_util::StreamExt;
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
-use tokio::sync::{mpsc, oneshot};
-use tokio_util::codec::{FramedRead, LinesCodec};
-use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio_util::codec::{FramedRead, LinesCodec, LinesCodecError};
+use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, warn};
-use zeroshot_protocol::link::{Assignment, Chore, ChoreError, Command, Report};
+use uuid::Uuid;
+use zeroshot_protocol::link::{Chore, ChoreError, Command, Opening, Report};
 
 /// When this many reports wait for the ledger, the worker waits too.
 const REPORT_BACKLOG: usize = 32;
 /// Room for the largest answer, with every character escaped.
 const MAX_REPORT_BYTES: usize = 8 * zeroshot_graph::MAX_VALUE_BYTES;
 
-/// Dropping it tells the worker to exit.
+/// Dropping it hangs up.
 pub struct Link {
     pub chores: Chores,
-    reports: mpsc::Receiver<Report>,
+    reports: mpsc::Receiver<(u64, Report)>,
+    acknowledged: watch::Sender<u64>,
     stop: CancellationToken,
-    _close_on_drop: DropGuard,
+    close: CancellationToken,
 }
 
 impl Link {
-    pub fn open(
-        socket: std::os::unix::net::UnixStream,
-        assignment: &Assignment,
-        stop: CancellationToken,
-    ) -> anyhow::Result<Self> {
-        socket.set_nonblocking(true)?;
-        let (up, down) = UnixStream::from_std(socket)?.into_split();
+    pub fn open(socket: UnixStream, opening: &Opening, stop: CancellationToken) -> anyhow::Result<Self> {
+        let (up, down) = socket.into_split();
         let ((commands, outgoing), (incoming, reports)) = (mpsc::channel(16), mpsc::channel(REPORT_BACKLOG));
-        let (chores, close) = (
-            Chores { commands, waiting: Arc::default(), worker_gone: CancellationToken::new() },
-            CancellationToken::new(),
-        );
-        let sending = send_commands(serde_json::to_string(assignment)?, outgoing, stop.clone(), down);
-        tokio::spawn(close.clone().run_until_cancelled_owned(sending));
-        let answered = chores.clone();
+        let chores = Chores { commands, waiting: Arc::default(), worker_gone: CancellationToken::new() };
+        let link = Self { chores, reports, acknowledged: watch::Sender::new(0), stop, close: CancellationToken::new() };
+        let (opening, acknowledged) = (serde_json::to_string(opening)?, link.acknowledged.subscribe());
+        link.while_open(send_commands(opening, outgoing, acknowledged, link.stop.clone(), down));
+        let answered = link.chores.clone();
         let receiving = async move {
-            if let Err(error) = receive_reports(up, incoming, &answered).await {
+            if let Err(error) = receive_reports(up, &incoming, &answered).await {
                 warn!("the link to the worker broke: {error:#}");
             }
             answered.worker_gone.cancel();
         };
         tokio::spawn(receiving.in_current_span());
-        Ok(Self { chores, reports, stop, _close_on_drop: close.drop_guard() })
+        Ok(link)
+    }
+
+    /// Runs `task` until this is dropped.
+    pub fn while_open(&self, task: impl Future<Output: Send> + Send + 'static) {
+        tokio::spawn(self.close.clone().run_until_cancelled_owned(task));
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.chores.worker_gone.is_cancelled()
+    }
+
+    /// Lets the worker forget the reports up to this number.
+    pub fn acknowledge(&self, number: u64) {
+        self.acknowledged.send_if_modified(|last| std::mem::replace(last, number) != number);
     }
 
     /// If the worker has gone, the end of its reports tells.
@@ -69,28 +78,35 @@ impl Link {
         !self.reports.is_empty()
     }
 
-    /// Nothing, once the worker has gone. Safe to cancel.
-    pub async fn next_report(&mut self) -> Option<Report> {
+    /// With its number. Nothing, once the worker has gone. Safe to cancel.
+    pub async fn next_report(&mut self) -> Option<(u64, Report)> {
         self.reports.recv().await
     }
 }
 
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.close.cancel();
+    }
+}
+
 type ChoreOutcome = Result<String, ChoreError>;
+type Waiting = HashMap<u64, (Chore, oneshot::Sender<ChoreOutcome>)>;
 
 /// Lets anyone ask a worker for a chore. The answer comes only while someone takes the worker's other reports.
 #[derive(Clone)]
 pub struct Chores {
     commands: mpsc::Sender<Command>,
-    waiting: Arc<Mutex<HashMap<u64, oneshot::Sender<ChoreOutcome>>>>,
+    waiting: Arc<Mutex<Waiting>>,
     worker_gone: CancellationToken,
 }
 
 impl Chores {
     /// Nothing, if the worker has gone.
     pub async fn ask(&self, chore: Chore) -> Option<ChoreOutcome> {
-        static NUMBERS: AtomicU64 = AtomicU64::new(1);
-        let (number, (answer, outcome)) = (NUMBERS.fetch_add(1, Ordering::Relaxed), oneshot::channel());
-        self.waiting().insert(number, answer);
+        // Not counted, since the worker may still be at one that an earlier server asked for.
+        let (number, (answer, outcome)) = (Uuid::new_v4().as_u64_pair().1, oneshot::channel());
+        self.waiting().insert(number, (chore.clone(), answer));
         self.commands.send(Command::Do { number, chore }).await.ok()?;
         tokio::select! {
             biased;
@@ -99,24 +115,30 @@ impl Chores {
         }
     }
 
-    fn waiting(&self) -> MutexGuard<'_, HashMap<u64, oneshot::Sender<ChoreOutcome>>> {
+    pub fn awaited(&self, number: u64) -> Option<Chore> {
+        self.waiting().get(&number).map(|(chore, _)| chore.clone())
+    }
+
+    fn waiting(&self) -> MutexGuard<'_, Waiting> {
         self.waiting.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 async fn send_commands(
-    assignment: String,
+    opening: String,
     mut commands: mpsc::Receiver<Command>,
+    mut acknowledged: watch::Receiver<u64>,
     stop: CancellationToken,
     mut socket: OwnedWriteHalf,
 ) -> anyhow::Result<()> {
-    socket.write_all((assignment + "\n").as_bytes()).await?;
+    socket.write_all((opening + "\n").as_bytes()).await?;
     let mut has_stopped = false;
     loop {
         let command = tokio::select! {
             biased;
             () = stop.cancelled(), if !has_stopped => Command::Stop,
             Some(command) = commands.recv() => command,
+            Ok(()) = acknowledged.changed() => Command::Acknowledge(*acknowledged.borrow_and_update()),
             else => return Ok(()),
         };
         has_stopped |= matches!(command, Command::Stop);
@@ -124,11 +146,21 @@ async fn send_commands(
     }
 }
 
-async fn receive_reports(socket: OwnedReadHalf, reports: mpsc::Sender<Report>, chores: &Chores) -> anyhow::Result<()> {
+async fn receive_reports(
+    socket: OwnedReadHalf,
+    reports: &mpsc::Sender<(u64, Report)>,
+    chores: &Chores,
+) -> anyhow::Result<()> {
     let mut lines = FramedRead::new(socket, LinesCodec::new_with_max_length(MAX_REPORT_BYTES));
     while let Some(line) = lines.next().await {
+        // A worker that ends with commands unread resets the connection.
+        if matches!(&line, Err(LinesCodecError::Io(error)) if error.kind() == ErrorKind::ConnectionReset) {
+            break;
+        }
         match serde_json::from_str(&line?)? {
-            Report::Done { number, outcome } => drop(chores.waiting().remove(&number).map(|asker| asker.send(outcome))),
+            (_, Report::Done { number, outcome }) => {
+                drop(chores.waiting().remove(&number).map(|(_, asker)| asker.send(outcome)));
+            }
             // Once the link is dropped, the worker's last reports are read only so that it can exit.
             report => drop(reports.send(report).await),
         }

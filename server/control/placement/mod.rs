@@ -1,116 +1,95 @@
-//! Where a run's worker lives: in a child process, with a folder in the storage and, under root, a user of its own.
+//! Where a run's worker lives.
 
+mod docker;
 mod link;
-mod users;
+mod mark;
+mod process;
+mod switchboard;
+mod transfer;
 
-use std::os::fd::OwnedFd;
+use std::net::IpAddr;
 use std::path::PathBuf;
-use std::process::Stdio;
-use std::time::Duration;
 
-use anyhow::{Context, ensure};
-use tokio::process::{Child, Command};
-use tokio::task::spawn_blocking;
+use async_trait::async_trait;
+use futures_util::future::BoxFuture;
 use tokio_util::sync::CancellationToken;
-use zeroshot_protocol::link::{Assignment, Brief, Settings, User};
-use zeroshot_worker::{KEEPER_MARK, RunFolder};
+use zeroshot_graph::Size;
+use zeroshot_protocol::ids::RunId;
+use zeroshot_protocol::link::Brief;
+use zeroshot_worker::RunFolder;
 
+pub use self::docker::Containers;
 pub use self::link::{Chores, Link};
-use self::users::Lease;
-pub use self::users::is_run_user;
+pub use self::mark::settle_on;
+pub use self::process::{Processes, is_run_user};
 
-/// How long a worker may live on after its link has closed.
-const EXIT_PATIENCE: Duration = Duration::from_secs(10);
+/// A placement knows a worker by its [`RunFolder`], which has one at a time, and outlives it. Whatever ends or removes
+/// something is safe to repeat. `tests/e2e/placement` holds every implementation to this.
+#[async_trait]
+pub trait Placement: Send + Sync {
+    fn isolation(&self) -> Isolation;
 
-pub struct Placement {
-    pub settings: Settings,
-    pub is_root: bool,
+    /// When `stop` is cancelled the worker stops its processes, even if its supervisor is held up.
+    async fn start(&self, order: Order, stop: &CancellationToken) -> anyhow::Result<Worker>;
+
+    /// Takes over the worker that an earlier server started on this order. The error is why the run is lost.
+    async fn rejoin(&self, order: Order, last_report: u64, stop: &CancellationToken) -> anyhow::Result<Worker>;
+
+    /// Ends whatever an earlier worker left running. The workspace stays.
+    async fn clear(&self, folder: &RunFolder) -> anyhow::Result<()>;
+
+    async fn has_workspace(&self, folder: &RunFolder) -> anyhow::Result<bool>;
+
+    /// Where an operator finds the workspace.
+    fn whereabouts(&self, folder: &RunFolder) -> String;
+
+    /// The folder is free for the next worker when this returns.
+    async fn remove(&self, folder: &RunFolder) -> anyhow::Result<()>;
+
+    /// Those for which it holds anything outside the storage.
+    async fn folders_elsewhere(&self) -> anyhow::Result<Vec<RunFolder>>;
+
+    /// Where a run would find each agent CLI, before its hooks.
+    async fn agents(&self) -> anyhow::Result<Vec<(&'static str, Option<PathBuf>)>>;
+
+    /// Whether a connection from there is a run's.
+    fn has_address(&self, address: IpAddr) -> bool;
+
+    /// The server is about to exit.
+    async fn close(&self);
+}
+
+/// What keeps runs apart.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Isolation {
+    None,
+    User,
+    /// Such a worker shares nothing with the server, and outlives it.
+    Container,
 }
 
 /// What a worker is to work on.
 pub struct Order {
+    /// Nothing, for a worker that only saves or compares files. Such a one is never taken over.
+    pub run: Option<RunId>,
+    pub size: Size,
     pub folder: RunFolder,
     pub layers: PathBuf,
     pub base_layer: Option<String>,
     pub brief: Brief,
 }
 
-impl Placement {
-    pub fn new(settings: Settings, is_root: bool) -> anyhow::Result<Self> {
-        if is_root {
-            users::prepare()?;
-        }
-        Ok(Self { settings, is_root })
-    }
-
-    /// When `stop` is cancelled the worker stops its processes, even if its supervisor is held up.
-    pub async fn start(&self, order: Order, stop: &CancellationToken) -> anyhow::Result<Worker> {
-        let Order { folder, layers, base_layer, brief } = order;
-        let (mut lease, mut user) = (None, None);
-        if self.is_root {
-            let folder = folder.clone();
-            let (taken, owner) =
-                spawn_blocking(move || anyhow::Ok((Lease::lowest_free()?, folder.workspace_owner()))).await??;
-            // A workspace that was left keeps its owner. Should another run have that ID now, the group keeps them apart.
-            user = Some(User { uid: owner.filter(|uid| *uid != 0).unwrap_or(taken.id()), gid: taken.id() });
-            lease = Some(taken);
-        }
-        let settings = self.settings.clone();
-        let assignment = Assignment { folder: folder.path().to_owned(), layers, base_layer, user, brief, settings };
-        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
-        // This path still names our own program after an upgrade has replaced the file.
-        let process = Command::new("/proc/self/exe")
-            .arg0("zeroshot-worker")
-            .arg("work")
-            .env_clear()
-            .env(KEEPER_MARK, folder.path())
-            .stdin(OwnedFd::from(theirs))
-            .stdout(Stdio::null())
-            .spawn()
-            .context("cannot start the run's worker")?;
-        Ok(Worker { process, link: Link::open(ours, &assignment, stop.child_token())?, folder, lease })
-    }
-
-    /// Ends whatever an earlier server's worker left in a folder, and removes all but the workspace.
-    pub async fn clear(&self, folder: RunFolder) -> anyhow::Result<()> {
-        let is_root = self.is_root;
-        spawn_blocking(move || {
-            if !folder.path().is_dir() {
-                return Ok(());
-            }
-            // If another server has the user by now, then none of its processes is ours.
-            let lease = folder.user().filter(|_| is_root).map(Lease::take).transpose()?.flatten();
-            vacate(&folder, lease, true)
-        })
-        .await?
-    }
-}
-
 pub struct Worker {
     pub link: Link,
-    process: Child,
-    folder: RunFolder,
-    lease: Option<Lease>,
+    /// Is told whether the worker had hung up by itself.
+    end: Box<dyn FnOnce(bool) -> BoxFuture<'static, anyhow::Result<()>> + Send + Sync>,
 }
 
 impl Worker {
-    /// Returns when the worker, all of the run's processes, and all of its files but the workspace are gone.
-    pub async fn destroy(mut self) -> anyhow::Result<()> {
+    /// Returns when the worker and all of the run's processes are gone. The error tells how it ended, if not well.
+    pub async fn destroy(self) -> anyhow::Result<()> {
+        let has_hung_up = self.link.has_ended();
         drop(self.link);
-        if tokio::time::timeout(EXIT_PATIENCE, self.process.wait()).await.is_err() {
-            self.process.start_kill()?;
-        }
-        let status = self.process.wait().await?;
-        spawn_blocking(move || vacate(&self.folder, self.lease, !status.success())).await??;
-        ensure!(status.success(), "The run's worker ended with {status}");
-        Ok(())
+        (self.end)(has_hung_up).await
     }
-}
-
-/// The user's ID goes to another run as soon as the lease is dropped, so that comes last.
-fn vacate(folder: &RunFolder, lease: Option<Lease>, may_have_strays: bool) -> anyhow::Result<()> {
-    let all_gone = !may_have_strays || zeroshot_worker::end_strays(folder, lease.as_ref().map(Lease::id));
-    folder.close().with_context(|| format!("Cannot clean up {}", folder.path().display()))?;
-    ensure!(all_gone, "Some of the run's processes could not be ended");
-    Ok(())
 }

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
 use futures_util::{Stream, StreamExt, stream};
 use tokio::fs::File;
 use tokio::runtime::Handle;
@@ -20,6 +20,7 @@ use zeroshot_snapshot::Layers;
 
 use super::{Denial, Runs, detached};
 use crate::ledger::StoredRun;
+use crate::placement::Isolation;
 use crate::supervisor::{new_layer, patch_of_layer, patch_of_workspace};
 
 const CHUNK_BYTES: usize = 128 << 10;
@@ -97,6 +98,10 @@ impl Runs {
             Some(checkpoint) => Some(self.find_checkpoint(&run, checkpoint).await?.1.layer),
             None => match detached(async move { runs.latest_files(run, save).await }).await? {
                 Files::Live(layer) => Some(layer),
+                Files::Unsaved if self.facilities.placement.isolation() == Isolation::Container => {
+                    let place = self.facilities.placement.whereabouts(&storage.run_folder(chain));
+                    return Err(anyhow!("the workspace cannot be saved at present; it is in {place}").into());
+                }
                 Files::Unsaved => None,
                 Files::Stored(run) => {
                     let layer = run.attempt.last_layer(&run.state).filter(|_| !run.is_discarded);
@@ -149,7 +154,8 @@ impl Runs {
         }
         let (storage, chain) = (&self.facilities.storage, run.attempt.chain);
         // Another try at saving would only take the last room from the runs that are live.
-        if storage.free_bytes().await < self.facilities.min_free_bytes && storage.run_folder(chain).workspace().exists()
+        if storage.free_bytes().await < self.facilities.min_free_bytes
+            && self.facilities.placement.has_workspace(&storage.run_folder(chain)).await?
         {
             return Ok(Files::Unsaved);
         }

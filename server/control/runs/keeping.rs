@@ -13,7 +13,7 @@ use zeroshot_worker::{RunFolder, remove_trees};
 use super::{Denial, Runs, detached};
 use crate::ledger::{Ledger, StoredRun};
 use crate::storage::Storage;
-use crate::supervisor::{patch_of_layer, salvage};
+use crate::supervisor::{Facilities, patch_of_layer, salvage};
 
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(60 * 60);
 
@@ -54,7 +54,7 @@ impl Runs {
                 }
             }
             let _chain = runs.lock_chain(run.attempt.chain).await;
-            Ok(discard(&runs.ledger, &runs.facilities.storage, &run).await?)
+            Ok(runs.discard(&run).await?)
         })
         .await
     }
@@ -70,12 +70,22 @@ impl Runs {
                 let why = if run.successor.is_some() { "it has been resumed" } else { "it has not finished" };
                 return Err(Denial::Conflict(format!("run {id} cannot be deleted: {why}")));
             }
-            discard(ledger, storage, &run).await?;
+            runs.discard(&run).await?;
             forget(ledger, storage, run.attempt.chain).await?;
             info!(id, "deleted");
             Ok(())
         })
         .await
+    }
+
+    /// Also removes a workspace that the placement holds outside the storage. The caller holds the chain's lock.
+    async fn discard(&self, last: &StoredRun) -> anyhow::Result<bool> {
+        let Facilities { storage, placement, .. } = &*self.facilities;
+        let is_marked = discard(&self.ledger, storage, last).await?;
+        if is_marked && let Err(error) = placement.remove(&storage.run_folder(last.attempt.chain)).await {
+            warn!("the next start will remove what is left: {error:#}");
+        }
+        Ok(is_marked)
     }
 
     /// Saves the workspace of a finished run, if that failed when it ended. The caller holds the chain's lock.
@@ -85,12 +95,12 @@ impl Runs {
             return Ok(run);
         }
         let folder = self.facilities.storage.run_folder(run.attempt.chain);
-        self.facilities.placement.clear(folder.clone()).await?;
+        self.facilities.placement.clear(&folder).await?;
         let mut journal = self.ledger.journal(&run);
         salvage(&run.attempt, &mut journal, &self.facilities).await.with_context(|| {
             format!(
                 "the run's workspace must be saved first; if need be, delete files from {}",
-                folder.workspace().display()
+                self.facilities.placement.whereabouts(&folder)
             )
         })?;
         journal.commit().await;
@@ -110,10 +120,16 @@ impl Runs {
     }
 
     /// Removes what an earlier server was about to, and from then on the snapshots of successes as they expire.
-    pub fn keep_house(self: &Arc<Self>, keep_succeeded: Duration) -> anyhow::Result<()> {
+    pub async fn keep_house(self: &Arc<Self>, keep_succeeded: Duration) -> anyhow::Result<()> {
         // Listed now, before this server has any of its own.
         let (runs, temporaries) = (self.clone(), self.facilities.storage.temporaries()?);
+        let elsewhere = self.facilities.placement.folders_elsewhere().await?;
         tokio::spawn(async move {
+            for folder in elsewhere {
+                if let Err(error) = runs.remove_if_orphaned(&folder).await {
+                    warn!("cannot remove an orphan: {error:#}");
+                }
+            }
             if let Err(error) = runs.remove_leftovers(temporaries).await {
                 warn!("cannot tidy the storage: {error:#}");
             }
@@ -127,10 +143,24 @@ impl Runs {
         Ok(())
     }
 
+    /// A folder is needed while its chain is live, or while it has work that is not saved.
+    async fn remove_if_orphaned(&self, folder: &RunFolder) -> anyhow::Result<()> {
+        let placement = &self.facilities.placement;
+        let Some(chain) = folder.path().file_name().and_then(|name| name.to_str()?.parse().ok()) else {
+            return placement.remove(folder).await;
+        };
+        let _chain = self.lock_chain(chain).await;
+        match self.ledger.chain(chain).await?.pop() {
+            Some(last) if last.finished_at.is_none() => Ok(()),
+            Some(last) if last.holds_its_workspace() => placement.clear(folder).await,
+            _ => placement.remove(folder).await.inspect(|()| info!(%chain, "removed an orphan")),
+        }
+    }
+
     async fn remove_leftovers(&self, temporaries: Vec<std::path::PathBuf>) -> anyhow::Result<()> {
         let storage = self.facilities.storage.clone();
         for path in temporaries {
-            self.facilities.placement.clear(RunFolder::new(path.clone())).await?;
+            self.facilities.placement.clear(&RunFolder::new(path.clone())).await?;
             storage.throw_away(path).await?.await?;
         }
         for chain in spawn_blocking(move || storage.chains_with_files()).await?? {

@@ -12,7 +12,6 @@ use std::time::Duration;
 use anyhow::{anyhow, bail};
 use futures_util::future::join_all;
 use tokio::sync::{OwnedMutexGuard, RwLock, RwLockWriteGuard, Semaphore, watch};
-use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::{Instrument, info, info_span};
@@ -22,13 +21,14 @@ use zeroshot_protocol::submission::Refusal;
 pub use self::keeping::{discard, forget};
 pub use self::resume::Resume;
 use crate::ledger::{Attempt, FirstSubmission, Follower, Journal, Ledger, Selection, StoredRun};
+use crate::placement::Isolation;
 use crate::supervisor::{self, Facilities, Handle, Mission, Stop, Supervisor, Ticket};
 
 /// Each holds its submission and secrets in memory.
 const MAX_UNFINISHED_RUNS: usize = 10_000;
 /// Each holds a thread, and perhaps a worker. Others wait.
 const MAX_DOWNLOADS: usize = 16;
-/// How long a start waits for lost runs to be ended before it serves.
+/// How long a start waits for unfinished runs to be taken over or ended before it serves.
 const RECOVERY_PATIENCE: Duration = Duration::from_secs(8);
 
 /// Why a request about runs was not carried out. HTTP and JSON-RPC each have their own codes for these.
@@ -55,6 +55,10 @@ struct LiveRun {
 impl LiveRun {
     async fn finished(mut self) {
         while self.committed.changed().await.is_ok() {}
+    }
+
+    async fn placed_or_finished(self) {
+        self.handle.placed.clone().run_until_cancelled(self.finished()).await;
     }
 }
 
@@ -86,16 +90,24 @@ impl Runs {
         }
     }
 
-    /// Ends the runs that an earlier server left unfinished. Those that take long go on ending after this returns.
-    pub async fn end_lost_runs(self: &Arc<Self>) -> anyhow::Result<()> {
-        let endings = self.ledger.unfinished_runs().await?.into_iter().map(|run| {
-            let (journal, facilities) = (self.ledger.journal(&run), self.facilities.clone());
-            self.supervise(run.attempt.id(), journal, |journal, _| async move {
-                supervisor::end_lost(run.attempt, journal, &facilities).await;
-            })
-        });
-        let _ = tokio::time::timeout(RECOVERY_PATIENCE, join_all(endings)).await;
+    /// Takes over or ends the runs that an earlier server left unfinished. Those that take long go on after this returns.
+    pub async fn take_over(self: &Arc<Self>) -> anyhow::Result<()> {
+        for run in self.ledger.unfinished_runs().await? {
+            let (journal, ledger, facilities) =
+                (self.ledger.journal(&run), self.ledger.clone(), self.facilities.clone());
+            // One that is at work does not wait for its slot, but has its place in line before any new run.
+            let slot = run.started_at.map(|_| Ticket::take(&self.slots));
+            self.supervise(run.attempt.id(), journal, |journal, handle| {
+                supervisor::take_over(run, journal, handle, slot, ledger, facilities)
+            });
+        }
+        let _ = tokio::time::timeout(RECOVERY_PATIENCE, self.all_placed_or_finished()).await;
         Ok(())
+    }
+
+    async fn all_placed_or_finished(&self) {
+        let live = Vec::from_iter(self.live().values().cloned());
+        join_all(live.into_iter().map(LiveRun::placed_or_finished)).await;
     }
 
     pub async fn find(&self, id: &str) -> Result<StoredRun, Denial> {
@@ -129,16 +141,26 @@ impl Runs {
 
     /// Takes and starts no more runs, and returns when those at work have finished.
     pub async fn drain(&self) {
-        self.facilities.closing.cancel();
-        drop(self.admission.read().await);
+        self.stop_admitting().await;
         self.supervisors.close();
         self.supervisors.wait().await;
     }
 
-    /// Ends every run as lost, and returns when its work is saved and that is recorded.
+    /// Ends every run that would not outlive the server, and returns when its work is saved and that is recorded.
     pub async fn shut_down(&self) {
-        self.shutdown.cancel();
-        self.drain().await;
+        if self.facilities.placement.isolation() == Isolation::Container {
+            self.stop_admitting().await;
+            self.all_placed_or_finished().await;
+        } else {
+            self.shutdown.cancel();
+            self.drain().await;
+        }
+        self.facilities.placement.close().await;
+    }
+
+    async fn stop_admitting(&self) {
+        self.facilities.closing.cancel();
+        drop(self.admission.read().await);
     }
 
     /// Stores a run and queues it. Returns false if the run that it resumes can no longer be resumed.
@@ -174,23 +196,19 @@ impl Runs {
         Ok(())
     }
 
-    fn supervise<F>(
-        self: &Arc<Self>,
-        id: RunId,
-        journal: Journal,
-        work: impl FnOnce(Journal, Handle) -> F,
-    ) -> JoinHandle<()>
+    fn supervise<F>(self: &Arc<Self>, id: RunId, journal: Journal, work: impl FnOnce(Journal, Handle) -> F)
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        let handle = Handle { stop: Stop::new(&self.shutdown), chores: Arc::default() };
+        let handle =
+            Handle { stop: Stop::new(&self.shutdown), chores: Arc::default(), placed: CancellationToken::new() };
         self.live().insert(id, LiveRun { handle: handle.clone(), committed: journal.subscribe() });
         let (work, runs) = (work(journal, handle), self.clone());
         let supervising = async move {
             work.await;
             runs.live().remove(&id);
         };
-        self.supervisors.spawn(supervising.instrument(info_span!("run", %id)))
+        self.supervisors.spawn(supervising.instrument(info_span!("run", %id)));
     }
 
     /// Held while a finished chain's folder is saved, read by a worker, removed, or passed to a successor.

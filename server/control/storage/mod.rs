@@ -39,7 +39,7 @@ impl Storage {
     }
 
     /// Every attempt of a chain works at this one path, or restored virtual environments would break.
-    pub fn run_folder(&self, chain: RunId) -> RunFolder {
+    pub fn run_folder(&self, chain: impl std::fmt::Display) -> RunFolder {
         RunFolder::new(self.0.join(format!("runs/{chain}")))
     }
 
@@ -53,6 +53,15 @@ impl Storage {
 
     pub fn trusted_certificates(&self) -> PathBuf {
         self.0.join("trusted.pem")
+    }
+
+    /// It holds only the socket that workers dial, since their containers can see it.
+    pub fn link(&self) -> PathBuf {
+        self.0.join("link")
+    }
+
+    pub fn placement_mark(&self) -> PathBuf {
+        self.0.join("placement")
     }
 
     /// A new name for something that the next start may remove.

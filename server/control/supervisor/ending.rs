@@ -4,7 +4,7 @@ use serde_json::Value;
 use tracing::{info, warn};
 use zeroshot_protocol::event::{Event, Failure, Level, Reason, RunResult, Usage};
 
-use super::recording::stop_processes;
+use super::recording::{lost_worker, stop_processes};
 use super::saving::{remove_folder, salvage, save_last};
 use super::{Facilities, Supervisor};
 use crate::ledger::{Attempt, Journal};
@@ -15,6 +15,12 @@ const FULL_DISK_BYTES: u64 = 8 << 20;
 impl Supervisor {
     pub(super) async fn end(mut self, mut outcome: Result<Value, Failure>) {
         let (attempt, journal, facilities) = (&self.attempt, &mut self.journal, &*self.facilities);
+        // The placement knows what became of it.
+        if let Some(lost) = self.worker.take_if(|_| outcome == Err(lost_worker()))
+            && let Err(error) = lost.destroy().await
+        {
+            outcome = Err(Reason::RuntimeLost.because(format!("{error:#}")));
+        }
         if self.handle.stop.is_forced() {
             journal.push(&Event::StopRequested);
         } else if let Err(failure) = &mut outcome
@@ -25,7 +31,9 @@ impl Supervisor {
         }
         let result = outcome.map_or_else(RunResult::Failed, |output| RunResult::Succeeded { output });
         // Saving can take minutes, and a crash meanwhile must not turn a success into a loss.
-        journal.push(&Event::Ending(result.clone()));
+        if journal.state().ending.is_none() {
+            journal.push(&Event::Ending(result.clone()));
+        }
         let mut saved = None;
         if let Some(mut worker) = self.worker {
             let has_stopped = stop_processes(&mut worker.link, journal).await;
@@ -48,15 +56,14 @@ impl Supervisor {
     }
 }
 
-/// Ends a run that an earlier server left unfinished.
-pub async fn end_lost(attempt: Attempt, mut journal: Journal, facilities: &Facilities) {
-    if let Err(error) = facilities.placement.clear(facilities.storage.run_folder(attempt.chain)).await {
+/// Ends a run that an earlier server left unfinished, and that has no worker to go on with.
+pub async fn end_lost(attempt: Attempt, mut journal: Journal, facilities: &Facilities, lost: Failure) {
+    let (placement, folder) = (&facilities.placement, facilities.storage.run_folder(attempt.chain));
+    if let Err(error) = placement.clear(&folder).await {
         warn_in_log(&mut journal, format!("{error:#}"));
     }
-    let lost = Reason::RuntimeLost.because("The server ended unexpectedly while the run was unfinished");
     // A result holds only with the files that it came from, and a backup does not have a live workspace.
-    let workspace = facilities.storage.run_folder(attempt.chain).workspace();
-    let has_its_files = !journal.state().has_unsaved_work() || tokio::fs::try_exists(workspace).await.unwrap_or(false);
+    let has_its_files = !journal.state().has_unsaved_work() || placement.has_workspace(&folder).await.unwrap_or(false);
     let result = journal.state().ending.clone().filter(|_| has_its_files).unwrap_or(RunResult::Failed(lost));
     let put_away = salvage(&attempt, &mut journal, facilities).await;
     conclude(&attempt, &mut journal, facilities, result, put_away).await;
@@ -73,13 +80,15 @@ async fn conclude(
         journal.push(&Event::TokensUsed { execution: execution.number, usage: Usage::default() });
         journal.push(&Event::ExecutionInterrupted { execution: execution.number });
     }
-    if let Err(error) = put_away {
-        let workspace = facilities.storage.run_folder(attempt.chain).workspace();
-        let notice = format!(
-            "The workspace could not be put away: {error:#}. It stays in {} until a resume saves it, and can be downloaded meanwhile",
-            workspace.display()
-        );
-        warn_in_log(journal, notice);
+    match put_away {
+        Err(error) if journal.state().has_unsaved_work() => {
+            let place = facilities.placement.whereabouts(&facilities.storage.run_folder(attempt.chain));
+            let notice =
+                format!("The workspace could not be put away: {error:#}. It stays in {place} until a resume saves it");
+            warn_in_log(journal, notice);
+        }
+        Err(error) => warn!("the run's folder stays for now: {error:#}"),
+        Ok(()) => {}
     }
     if journal.state().graph_started || attempt.base_layer.is_some() {
         let address = format!("{}/api/runs/{}", attempt.origin, attempt.id());

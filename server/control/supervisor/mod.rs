@@ -3,6 +3,7 @@
 //! It records, then acts: a command goes down only after the events that call for it are on disk.
 
 mod cause;
+mod course;
 mod delivery;
 mod ending;
 mod graph;
@@ -10,6 +11,7 @@ mod preparation;
 mod recording;
 mod saving;
 mod signals;
+mod takeover;
 
 use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, OnceLock};
@@ -26,12 +28,12 @@ use zeroshot_protocol::secrets::Secrets;
 use zeroshot_protocol::submission::Submission;
 
 pub use self::cause::gist;
-pub use self::ending::end_lost;
-use self::graph::Course;
+use self::course::Course;
 pub use self::preparation::Budgets;
 use self::recording::{lost_worker, next_decision};
 pub use self::saving::{new_layer, patch_of_layer, patch_of_workspace, salvage};
 pub use self::signals::{Stop, Ticket};
+pub use self::takeover::take_over;
 use crate::ledger::{Attempt, Journal};
 use crate::placement::{Chores, Order, Placement, Worker};
 use crate::storage::Storage;
@@ -39,12 +41,12 @@ use crate::storage::Storage;
 /// What all supervisors share.
 pub struct Facilities {
     pub storage: Storage,
-    pub placement: Placement,
+    pub placement: Arc<dyn Placement>,
     pub budgets: Budgets,
     pub max_runs: u16,
     pub min_free_bytes: u64,
-    /// Setups share the machine's package locks, so they take turns.
-    pub setup_turn: Arc<Semaphore>,
+    /// Setups that share a machine share its package locks, so they take turns.
+    pub setup_turn: Option<Arc<Semaphore>>,
     /// Cancelled when the server starts no more runs.
     pub closing: CancellationToken,
 }
@@ -55,6 +57,8 @@ pub struct Handle {
     pub stop: Stop,
     /// Set once the workspace is the run's own: when its graph starts.
     pub chores: Arc<OnceLock<Chores>>,
+    /// Cancelled once the run has a worker, and the ledger has all that another server would need to take it over.
+    pub placed: CancellationToken,
 }
 
 /// What a run needs beyond what the ledger has of it.
@@ -76,7 +80,7 @@ pub struct Supervisor {
     worker: Option<Worker>,
     /// Like the run's slot, this is kept until the processes that it covers are gone.
     setup_turn: Option<OwnedSemaphorePermit>,
-    slot: Option<OwnedSemaphorePermit>,
+    slot: Option<Ticket>,
 }
 
 impl Supervisor {
@@ -89,19 +93,24 @@ impl Supervisor {
         facilities: Arc<Facilities>,
     ) {
         let Mission { submission, program, secrets, prior, memory } = mission;
-        let course = async move |this: &mut Self| {
-            let course = Course::replay(program, prior, memory, &mut this.journal);
-            this.drive(course, secrets, slot).await
-        };
         if let Some(earlier) = attempt.resumed_from {
             journal.push(&Event::note(Level::Info, format!("Resuming run {earlier}")));
         }
-        let mut this =
+        let this =
             Self { attempt, submission, journal, handle, facilities, worker: None, setup_turn: None, slot: None };
-        let outcome = AssertUnwindSafe(course(&mut this)).catch_unwind().await.unwrap_or_else(|_| {
+        this.see_through(async move |this| {
+            let course = Course::begin(program, prior, memory, &mut this.journal);
+            this.drive(course, secrets, slot).await
+        })
+        .await;
+    }
+
+    /// However `work` ends, the run is brought to its end.
+    async fn see_through(mut self, work: impl AsyncFnOnce(&mut Self) -> Result<Value, Failure>) {
+        let outcome = AssertUnwindSafe(work(&mut self)).catch_unwind().await.unwrap_or_else(|_| {
             Err(Reason::RuntimeFailed.because("The server hit a fault of its own. Its log has the details"))
         });
-        this.end(outcome).await;
+        self.end(outcome).await;
     }
 
     async fn drive(&mut self, course: Course, secrets: Secrets, slot: Ticket) -> Result<Value, Failure> {
@@ -125,7 +134,8 @@ impl Supervisor {
         }?;
 
         self.journal.push(&Event::note(Level::Debug, "Preparing execution environment"));
-        let order = Order { brief, ..saving::order(&self.attempt, None, &self.facilities) };
+        let order =
+            Order { run: Some(self.attempt.id()), brief, ..saving::order(&self.attempt, None, &self.facilities) };
         let worker = self.facilities.placement.start(order, self.handle.stop.token()).await;
         self.worker = Some(worker.map_err(|error| Reason::RuntimeUnavailable.because(format!("{error:#}")))?);
         self.prepare().await?;
@@ -135,7 +145,7 @@ impl Supervisor {
     async fn wait_to_start(&mut self, slot: Ticket) -> Result<(), Failure> {
         let facilities = self.facilities.clone();
         let notice = format!("Waiting for a free slot: the server has {} (--max-runs)", facilities.max_runs);
-        self.slot = Some(self.wait_for(slot, &notice).await?);
+        self.slot = Some(Ticket::Called(self.wait_for(slot, &notice).await?));
 
         let (free, needed) = (facilities.storage.free_bytes().await, facilities.min_free_bytes);
         if free < needed {
@@ -164,6 +174,7 @@ impl Supervisor {
         self.journal.commit().await;
         if let Some(worker) = &self.worker {
             worker.link.send(commands).await;
+            self.handle.placed.cancel();
         }
     }
 
@@ -176,6 +187,7 @@ impl Supervisor {
                 Err(Reason::RuntimeFailed.because(cause))
             }
             Some(Report::Broken { cause }) => Err(Reason::RuntimeUnavailable.because(cause)),
+            Some(Report::Stopped) => Err(Reason::RuntimeLost.because("The server ended while it was stopping the run")),
             Some(report) => Ok(report),
         }
     }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use humantime::format_duration;
 use zeroshot_graph::Binding;
-use zeroshot_protocol::event::{Event, Failure, Reason, Stage};
+use zeroshot_protocol::event::{Event, Failure, Reason};
 use zeroshot_protocol::link::{Command, Report, Step, StepError};
 
 use super::{Supervisor, Ticket};
@@ -16,18 +16,22 @@ pub struct Budgets {
 }
 
 impl Supervisor {
+    /// A run that was taken over goes on with the stage that it had reached.
     pub(super) async fn prepare(&mut self) -> Result<(), Failure> {
+        let (environment, reached) = (&self.submission.environment, self.journal.state().stage);
+        let steps = [
+            environment.setup.as_ref().map(|_| Step::Setup),
+            Some(self.attempt.base_layer.clone().map_or(Step::Checkout, |layer| Step::Restore { layer })),
+            environment.startup.as_ref().map(|_| Step::Startup),
+        ];
         let mut left = self.facilities.budgets.preparation;
-        if self.submission.environment.setup.is_some() {
-            let turn = Ticket::take(&self.facilities.setup_turn);
-            self.setup_turn = Some(self.wait_for(turn, "Waiting for another run's setup to finish").await?);
-            self.take_step(Step::Setup, &mut left).await?;
+        for step in steps.into_iter().flatten().filter(|step| step.stage() >= reached) {
+            if let (Step::Setup, Some(line)) = (&step, &self.facilities.setup_turn) {
+                let turn = Ticket::take(line);
+                self.setup_turn = Some(self.wait_for(turn, "Waiting for another run's setup to finish").await?);
+            }
+            self.take_step(step, &mut left).await?;
             self.setup_turn = None;
-        }
-        let files = self.attempt.base_layer.clone().map_or(Step::Checkout, |layer| Step::Restore { layer });
-        self.take_step(files, &mut left).await?;
-        if self.submission.environment.startup.is_some() {
-            self.take_step(Step::Startup, &mut left).await?;
         }
         // Only now, since either hook may have installed them.
         let plan = &self.submission.runtime;
@@ -40,14 +44,15 @@ impl Supervisor {
 
     async fn take_step(&mut self, step: Step, left: &mut Duration) -> Result<(), Failure> {
         let Budgets { hook, preparation } = self.facilities.budgets;
-        let (name, stage, reason, own_limit) = match step {
-            Step::Setup => ("Environment setup", Some(Stage::Setup), Reason::SetupFailed, Some(hook)),
-            Step::Checkout => ("The checkout", Some(Stage::Checkout), Reason::CheckoutUnavailable, None),
-            Step::Restore { .. } => ("The restore", Some(Stage::Restore), Reason::RuntimeUnavailable, None),
-            Step::Startup => ("Environment startup", Some(Stage::Startup), Reason::StartupFailed, Some(hook)),
-            Step::FindAgents(_) => ("The search for the agents", None, Reason::RuntimeUnavailable, None),
+        let (name, reason, own_limit) = match step {
+            Step::Setup => ("Environment setup", Reason::SetupFailed, Some(hook)),
+            Step::Checkout => ("The checkout", Reason::CheckoutUnavailable, None),
+            Step::Restore { .. } => ("The restore", Reason::RuntimeUnavailable, None),
+            Step::Startup => ("Environment startup", Reason::StartupFailed, Some(hook)),
+            Step::FindAgents(_) => ("The search for the agents", Reason::RuntimeUnavailable, None),
         };
-        if let Some(stage) = stage {
+        let stage = step.stage();
+        if let Some(stage) = stage.filter(|_| stage > self.journal.state().stage) {
             self.journal.push(&Event::StageStarted(stage));
         }
         let (budget, limit) = match own_limit.filter(|limit| limit <= left) {
@@ -60,8 +65,9 @@ impl Supervisor {
         self.command(vec![Command::Prepare { step, budget }]).await;
         let began = Instant::now();
         let outcome = loop {
-            if let Report::Prepared(outcome) = self.next_report().await? {
-                break outcome;
+            match self.next_report().await? {
+                Report::Prepared { stage: of, outcome } if of == stage => break outcome,
+                _ => {}
             }
         };
         *left = left.saturating_sub(began.elapsed());
@@ -70,6 +76,8 @@ impl Supervisor {
                 reason.because(cause + ". It ran on the restored workspace, which has what it made the last time")
             }
             StepError::Failed { cause } => reason.because(cause),
+            // The hook is not at fault, and may well do with more, so the run can be resumed.
+            StepError::OutOfMemory { cause } => Reason::RuntimeLost.because(cause),
             StepError::OutOfTime { last_lines } => {
                 Reason::PreparationTimeout.because(format!("{name} did not finish within {limit}{last_lines}"))
             }

@@ -56,19 +56,23 @@ pub async fn stop_processes(link: &mut Link, journal: &mut Journal) -> bool {
     false
 }
 
-/// Commits whenever the worker pauses, so that reports which arrive together share a sync.
+/// Commits whenever the worker pauses, so that reports which arrive together share a sync. The caller must push the
+/// events that come of a report before it next commits, since that commit says that the report has been taken.
 async fn receive(link: &mut Link, journal: &mut Journal, patience: Duration) -> Option<Report> {
     if !link.has_report() || journal.is_full() {
         journal.commit().await;
+        link.acknowledge(journal.last_report);
     }
-    timeout(patience, link.next_report()).await.ok()?
+    let (number, report) = timeout(patience, link.next_report()).await.ok()??;
+    journal.last_report = number;
+    Some(report)
 }
 
 /// Returns the report if it is not one that only needs recording.
 fn record_routine(journal: &mut Journal, report: Report) -> Option<Report> {
     match report {
         // A log that has ended stays as its readers saw it.
-        Report::Log(_) if journal.state().result.is_some() => {}
+        Report::Log(log) if journal.state().result.is_some() || log.lines.is_empty() => {}
         Report::Log(log) => journal.push(&Event::Log(log)),
         Report::TokensUsed { execution, usage } => journal.push(&Event::TokensUsed { execution, usage }),
         Report::Published(publication) => journal.push(&Event::Published(publication)),
@@ -78,9 +82,8 @@ fn record_routine(journal: &mut Journal, report: Report) -> Option<Report> {
 }
 
 pub fn record_end(journal: &mut Journal, number: u64, completion: Completion) {
-    if let (Some(execution), Completion::Failure { error, cause }) =
-        (journal.state().execution(number).cloned(), &completion)
-    {
+    let Some(execution) = journal.state().execution(number).cloned() else { return };
+    if let Completion::Failure { error, cause } = &completion {
         let lines = vec![NodeFailure { execution: execution.clone(), error: *error, cause: cause.clone() }.to_string()];
         journal.push(&Event::Log(Log {
             execution: Some(execution),
@@ -93,5 +96,5 @@ pub fn record_end(journal: &mut Journal, number: u64, completion: Completion) {
 }
 
 pub fn lost_worker() -> Failure {
-    Reason::RuntimeLost.because("The run's worker process ended unexpectedly")
+    Reason::RuntimeLost.because("The run's worker ended unexpectedly")
 }

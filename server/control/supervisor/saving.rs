@@ -18,6 +18,8 @@ use crate::placement::{Link, Order};
 /// For a worker that runs none of the run's own code.
 pub fn order(attempt: &Attempt, base_layer: Option<String>, facilities: &Facilities) -> Order {
     Order {
+        run: None,
+        size: attempt.heading.size,
         folder: facilities.storage.run_folder(attempt.chain),
         layers: facilities.storage.layers(attempt.chain),
         base_layer,
@@ -68,9 +70,10 @@ pub async fn save_last(
 /// This one path covers a killed server, a killed worker, a disk that was full, and a backup of a live run.
 pub async fn salvage(attempt: &Attempt, journal: &mut Journal, facilities: &Facilities) -> anyhow::Result<()> {
     let folder = facilities.storage.run_folder(attempt.chain);
-    if journal.state().graph_started && tokio::fs::try_exists(folder.workspace()).await? {
+    if journal.state().graph_started && facilities.placement.has_workspace(&folder).await? {
         let order = order(attempt, attempt.last_layer(journal.state()), facilities);
         let mut worker = facilities.placement.start(order, &CancellationToken::new()).await?;
+        journal.last_report = 0;
         let saved = save_last(attempt, &mut worker.link, journal, facilities).await;
         let exit = worker.destroy().await;
         saved.with_context(|| exit.err().map_or("its worker was stuck".to_owned(), |error| format!("{error:#}")))??;
@@ -92,9 +95,7 @@ pub async fn remove_folder(attempt: &Attempt, journal: &mut Journal, facilities:
     if journal.state().graph_started {
         journal.commit().await;
     }
-    let folder = facilities.storage.run_folder(attempt.chain);
-    tokio::spawn(facilities.storage.throw_away(folder.path().to_owned()).await?);
-    Ok(())
+    facilities.placement.remove(&facilities.storage.run_folder(attempt.chain)).await
 }
 
 /// Makes the patch of a layer, in a folder of its own: the chain's may be in use.
@@ -106,14 +107,15 @@ pub async fn patch_of_layer(
 ) -> anyhow::Result<()> {
     let folder = RunFolder::new(facilities.storage.temporary());
     let order = Order { folder: folder.clone(), ..order(attempt, None, facilities) };
-    let mut worker = facilities.placement.start(order, &CancellationToken::new()).await?;
     let outcome = async {
-        restore(&mut worker.link, layer).await?;
-        patch(&mut worker.link, file).await
+        let mut worker = facilities.placement.start(order, &CancellationToken::new()).await?;
+        let made = async {
+            restore(&mut worker.link, layer).await?;
+            patch(&mut worker.link, file).await
+        };
+        made.await.and(worker.destroy().await)
     };
-    let (outcome, exit) = (outcome.await, worker.destroy().await);
-    tokio::spawn(facilities.storage.throw_away(folder.path().to_owned()).await?);
-    outcome.and(exit)
+    outcome.await.and(facilities.placement.remove(&folder).await)
 }
 
 /// Makes the patch of a workspace that has no worker and could not be saved.
@@ -125,7 +127,9 @@ pub async fn patch_of_workspace(attempt: &Attempt, file: PathBuf, facilities: &F
 async fn restore(link: &mut Link, layer: String) -> anyhow::Result<()> {
     link.send(vec![Command::Prepare { step: Step::Restore { layer }, budget: Duration::MAX }]).await;
     match next_beyond_the_log(link).await? {
-        Report::Prepared(Err(StepError::Failed { cause })) => bail!(cause),
+        Report::Prepared { outcome: Err(StepError::Failed { cause } | StepError::OutOfMemory { cause }), .. } => {
+            bail!(cause)
+        }
         _ => Ok(()),
     }
 }
@@ -141,7 +145,9 @@ async fn patch(link: &mut Link, file: PathBuf) -> anyhow::Result<()> {
 
 async fn next_beyond_the_log(link: &mut Link) -> anyhow::Result<Report> {
     loop {
-        match link.next_report().await.context("the worker ended unexpectedly")? {
+        let (number, report) = link.next_report().await.context("the worker ended unexpectedly")?;
+        link.acknowledge(number);
+        match report {
             Report::Log(_) => {}
             Report::Broken { cause } => bail!(cause),
             report => return Ok(report),

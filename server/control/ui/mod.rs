@@ -62,6 +62,7 @@ pub fn pages() -> Router<Arc<Site>> {
         .route("/ui/profiles/{name}/graph.json", get(profiles::graph_file))
         .route("/ui/profiles/{name}/runtime.json", get(profiles::runtime_file))
         .route("/ui/status", get(status::page))
+        .route("/ui/status/agents", get(status::agents))
         .route("/ui/status/disk", get(status::disk))
 }
 

@@ -11,6 +11,7 @@ use super::parts::{Mark, Moment};
 use super::{Page, off_runtime, render};
 use crate::http::{Origin, Site};
 use crate::ledger::StoredRun;
+use crate::placement::Isolation;
 use crate::readable;
 use crate::storage::free_bytes;
 use crate::supervisor::Facilities;
@@ -27,18 +28,26 @@ struct StatusPage<'a> {
     at_work: usize,
     /// Those at work come first, then the queue in its order.
     unfinished: Vec<StoredRun>,
-    agents: Vec<(&'static str, Option<PathBuf>)>,
 }
 
 pub async fn page(State(site): State<Arc<Site>>, Extension(origin): Extension<Origin>) -> Page {
     let facilities = &site.runs.facilities;
-    let path = facilities.placement.settings.path.clone();
-    let agents = off_runtime(move || Ok(zeroshot_worker::agent_programs(&path))).await?;
     let mut unfinished = site.runs.ledger.unfinished_runs().await?;
     unfinished.sort_by_key(|run| run.started_at.is_none());
     let at_work = unfinished.iter().filter(|run| run.started_at.is_some()).count();
     let (version, started_at) = (env!("CARGO_PKG_VERSION"), Moment(site.started_at));
-    render(StatusPage { origin, version, started_at, facilities, at_work, unfinished, agents })
+    render(StatusPage { origin, version, started_at, facilities, at_work, unfinished })
+}
+
+#[derive(Template)]
+#[template(path = "agents.html")]
+struct Agents {
+    agents: Vec<(&'static str, Option<PathBuf>)>,
+}
+
+/// Apart from the page, since it may take a container.
+pub async fn agents(State(site): State<Arc<Site>>) -> Page {
+    render(Agents { agents: site.runs.facilities.placement.agents().await? })
 }
 
 #[derive(Template)]

@@ -77,8 +77,8 @@ impl Event {
     }
 }
 
-/// A part of a run's preparation.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+/// A part of a run's preparation, in their order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Stage {
     Setup,

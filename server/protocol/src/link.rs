@@ -1,9 +1,14 @@
 //! The link between control and a run's worker: one JSON value a line, commands down and reports up.
 //!
-//! The first line down is the [`Assignment`]. The end of the commands, whether control chose it or died, tells the
-//! worker to end its processes and exit.
+//! The first line down is an [`Opening`]. Each line up is `[NUMBER, REPORT]`, numbered from 1, and the worker keeps it
+//! until control says that the ledger has it. Commands are not numbered, but may be repeated: a control that takes over
+//! a worker sends again whatever the ledger shows as unanswered.
+//!
+//! A worker that is control's child has the link from birth, and ends with it. One in a container dials, with a
+//! [`Hello`], and dials again for as long as it lives.
 
 use std::collections::BTreeMap;
+use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -12,11 +17,51 @@ use serde_json::Value;
 use zeroshot_graph::{Contract, Effort, Harness, Lane};
 
 use crate::environment::Environment;
-use crate::event::{Completion, DeliveryMemory, Log, Publication, Usage};
+use crate::event::{Completion, DeliveryMemory, Log, Publication, Stage, Usage};
 use crate::forge::{Destination, Project};
 use crate::ids::{ExecutionRef, RunId};
 use crate::secrets::{Declared, Secrets};
 use crate::source::Source;
+
+/// A server takes over only workers of its own version. Raise it with any change that an older worker would misread,
+/// or that would make its reports unreadable.
+pub const VERSION: u32 = 1;
+
+/// The variable in which a worker that dials finds its token.
+pub const TOKEN_VARIABLE: &str = "ZEROSHOT_TARGET_LINK_TOKEN";
+
+/// The first line on each connection that a worker dials.
+#[derive(Serialize, Deserialize)]
+pub struct Hello {
+    pub token: String,
+    pub purpose: Purpose,
+}
+
+/// Such a worker shares no file with control, so layers and patches travel on connections of their own.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Purpose {
+    Link {
+        has_assignment: bool,
+    },
+    /// Answered by a line with a `Result<u64, String>`, and that many bytes.
+    Fetch {
+        layer: String,
+    },
+    /// The file that a chore has made follows. Answered, once that is on disk, by a `Result<(), ChoreError>`.
+    Store {
+        chore: u64,
+        bytes: u64,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Opening {
+    Assign(Box<Assignment>),
+    /// From a control that takes over. Its ledger has the reports up to this number.
+    Rejoin {
+        last_report: u64,
+    },
+}
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Assignment {
@@ -64,6 +109,12 @@ pub struct Settings {
     pub path: String,
     /// The variables that name a proxy and trusted certificates.
     pub network: BTreeMap<String, String>,
+    /// What hooks and agents get unless the run says otherwise: those of its image.
+    pub variables: BTreeMap<String, String>,
+    /// A Docker daemon for the run's own commands.
+    pub docker_host: Option<String>,
+    /// In words, if the worker's control group has one.
+    pub memory_limit: Option<String>,
     pub max_log_bytes: u64,
     pub git_stall_timeout: Duration,
     pub commit_author: Author,
@@ -86,8 +137,8 @@ pub enum Command {
     Execute(Box<Job>),
     /// Likewise.
     Deliver(Box<Delivery>),
-    /// The last [`Report::Remember`] is on disk.
-    Remembered,
+    /// The ledger has the reports up to this number.
+    Acknowledge(u64),
     Cancel {
         execution: u64,
     },
@@ -100,7 +151,7 @@ pub enum Command {
     Stop,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Chore {
     /// Gives the layer that holds the workspace: this one, or an earlier one if nothing has changed.
     Save {
@@ -118,6 +169,18 @@ pub struct ChoreError {
     pub is_out_of_space: bool,
 }
 
+impl From<anyhow::Error> for ChoreError {
+    fn from(error: anyhow::Error) -> Self {
+        let is_full = |cause: &(dyn std::error::Error + 'static)| {
+            let kind = cause.downcast_ref().map(std::io::Error::kind);
+            matches!(kind, Some(ErrorKind::StorageFull | ErrorKind::QuotaExceeded))
+        };
+        error
+            .downcast()
+            .unwrap_or_else(|error| Self { cause: format!("{error:#}"), is_out_of_space: error.chain().any(is_full) })
+    }
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Step {
     Setup,
@@ -125,6 +188,18 @@ pub enum Step {
     Restore { layer: String },
     Startup,
     FindAgents(Vec<Harness>),
+}
+
+impl Step {
+    pub fn stage(&self) -> Option<Stage> {
+        match self {
+            Self::Setup => Some(Stage::Setup),
+            Self::Checkout => Some(Stage::Checkout),
+            Self::Restore { .. } => Some(Stage::Restore),
+            Self::Startup => Some(Stage::Startup),
+            Self::FindAgents(_) => None,
+        }
+    }
 }
 
 /// One execution of an agent node.
@@ -161,7 +236,10 @@ pub struct Delivery {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
     Log(Log),
-    Prepared(Result<(), StepError>),
+    Prepared {
+        stage: Option<Stage>,
+        outcome: Result<(), StepError>,
+    },
     TokensUsed {
         execution: u64,
         usage: Usage,
@@ -186,9 +264,10 @@ pub enum Report {
     },
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum StepError {
     Failed { cause: String },
+    OutOfMemory { cause: String },
     OutOfTime { last_lines: String },
 }
 

@@ -35,9 +35,24 @@ impl Layers {
         Self { folder }
     }
 
-    pub(crate) fn path(&self, name: &str) -> Result<PathBuf> {
+    pub fn path(&self, name: &str) -> Result<PathBuf> {
         ensure!(!name.is_empty() && !name.contains(['/', '\0']), "{name:?} cannot name a layer");
         Ok(self.folder.join(format!("{name}.tar.zst")))
+    }
+
+    /// The layer that this one builds on.
+    pub fn parent_of(&self, name: &str) -> Result<Option<String>> {
+        let path = self.path(name)?;
+        Ok(open_manifest(&path).with_context(|| cannot_read(&path))?.parent)
+    }
+
+    /// Takes in a layer of `length` bytes that was made elsewhere, durably and at one stroke.
+    pub fn import(&self, name: &str, bytes: impl Read, length: u64) -> Result<()> {
+        self.prepare()?;
+        let mut draft = self.draft(&self.path(name)?)?;
+        let copied = io::copy(&mut BufReader::with_capacity(CHUNK, bytes.take(length)), &mut draft.file)?;
+        ensure!(copied == length, "the layer {name} was cut short");
+        Ok(draft.settle()?)
     }
 
     /// Creates the folder, or frees the space of what killed saves left in it.
@@ -126,8 +141,11 @@ impl Draft {
         let manifest = manifest.0.into_inner()?.finish()?;
         let length = u32::try_from(manifest.len() + size_of::<u32>()).map_err(io::Error::other)?.to_le_bytes();
         self.file.write_all(&[&SKIPPABLE_FRAME.to_le_bytes()[..], &length, &manifest, &length].concat())?;
-        self.file.sync_all()?;
+        self.settle()
+    }
 
+    fn settle(mut self) -> io::Result<()> {
+        self.file.sync_all()?;
         fs::rename(self.path.with_added_extension(PARTIAL), &self.path)?;
         self.litter = Some(self.path.clone());
         sync_folder(&self.folder)?;

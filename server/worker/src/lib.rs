@@ -1,195 +1,118 @@
 //! A run's worker: the process that prepares its workspace and drives its agents, as control commands.
 //!
-//! It knows one run and no database. Control starts it with one end of the link as its standard input.
+//! It knows one run and no database. It is either control's child, with one end of the link as its standard input, or
+//! the first process of a container, which dials control.
 
 mod agent;
 mod checkout;
+mod commands;
 mod delivery;
+mod docker;
 mod folder;
 mod git;
 mod hook;
+mod link;
+mod memory;
 mod output;
 mod process;
 mod run;
 mod workspace;
 
-use std::cell::RefCell;
-use std::collections::HashMap;
 use std::os::fd::AsFd;
-use std::time::Duration;
+use std::path::PathBuf;
 
-use anyhow::Context;
-use futures_util::stream::FuturesUnordered;
-use futures_util::{FutureExt, StreamExt};
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
+use anyhow::{Context, bail};
 use tokio::net::UnixStream;
-use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
-use tokio::sync::{Notify, mpsc};
-use tokio_util::sync::CancellationToken;
-use zeroshot_protocol::link::{Assignment, Chore, Command, Report, Step, StepError};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{mpsc, oneshot};
+use zeroshot_protocol::link::{Assignment, Command, Report, TOKEN_VARIABLE};
 use zeroshot_snapshot::Layers;
 
-pub use crate::agent::{agent_programs, can_drive};
+pub use crate::agent::{agent_programs, can_drive, locate};
 pub use crate::folder::{RunFolder, remove_trees};
+use crate::link::{Dialer, Link, Outbox};
 pub use crate::process::reaper::reap;
 pub use crate::process::strays::{KEEPER_MARK, end_strays, users_with_processes};
-use crate::run::Run;
+use crate::run::{Run, blocking};
 use crate::workspace::Workspace;
 
-/// When this many reports wait for control, the programs that print them wait too.
-const REPORT_BACKLOG: usize = 16;
-
-/// The worker's `main`.
-pub fn work() -> anyhow::Result<()> {
-    // Without a terminal, nothing below us can prompt on it, and Ctrl-C reaches control alone.
-    nix::unistd::setsid().context("cannot start a session")?;
+/// The worker's `main`. With a socket, it dials.
+pub fn work(socket: Option<PathBuf>) -> anyhow::Result<()> {
     nix::sys::prctl::set_name(c"zeroshot-worker")?;
     nix::sys::prctl::set_child_subreaper(true)?;
     if nix::unistd::geteuid().is_root() {
         // Or a thread that acts as the run's user would still have root's groups.
         nix::unistd::setgroups(&[])?;
     }
-    let link = std::os::unix::net::UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
-    link.set_nonblocking(true)?;
-
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(async { serve(UnixStream::from_std(link)?).await });
+    let outcome = match socket {
+        Some(socket) => runtime.block_on(work_in_container(socket)),
+        None => runtime.block_on(work_as_child()),
+    };
     drop(runtime);
     // Anything that is left has lost its reaper and become our child.
     process::reaper::end_orphans();
     outcome
 }
 
-async fn serve(link: UnixStream) -> anyhow::Result<()> {
-    let (down, up) = link.into_split();
-    let mut lines = BufReader::new(down).lines();
-    let Some(line) = lines.next_line().await? else { return Ok(()) };
-    let assignment: Assignment = serde_json::from_str(&line).context("cannot read the assignment")?;
-    let (reports, backlog) = mpsc::channel(REPORT_BACKLOG);
-    let obeying = async move {
-        let (layers, base_layer) = (Layers::new(assignment.layers.clone()), assignment.base_layer.clone());
-        let outcome = async {
-            let run = Run::open(assignment, reports.clone()).await?;
-            obey(&run, &Workspace::new(&run, layers, base_layer), lines).await
-        };
-        if let Err(error) = outcome.await {
-            let _ = reports.send(Report::Broken { cause: format!("{error:#}") }).await;
-        }
-    };
-    let _ = tokio::join!(obeying, send_reports(backlog, up));
+async fn work_as_child() -> anyhow::Result<()> {
+    // Without a terminal, nothing below us can prompt on it, and Ctrl-C reaches control alone.
+    nix::unistd::setsid().context("cannot start a session")?;
+    let connection = std::os::unix::net::UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
+    connection.set_nonblocking(true)?;
+    let (link, serving) = serve(None);
+    let (holding, mut serving) = (link.hold(UnixStream::from_std(connection)?), std::pin::pin!(serving));
+    tokio::select! {
+        () = holding => serving.await,
+        () = &mut serving => {}
+    }
     Ok(())
 }
 
-/// Carries out commands side by side until there are no more, then stops what they started.
-async fn obey(
-    run: &Run,
-    workspace: &Workspace<'_>,
-    mut commands: Lines<BufReader<OwnedReadHalf>>,
+async fn work_in_container(socket: PathBuf) -> anyhow::Result<()> {
+    let control = Dialer { socket, token: std::env::var(TOKEN_VARIABLE).context(TOKEN_VARIABLE)? };
+    let ((link, serving), mut terminate) = (serve(Some(&control)), signal(SignalKind::terminate())?);
+    tokio::select! {
+        () = link.keep_dialing(&control) => Ok(()),
+        () = serving => Ok(()),
+        _ = terminate.recv() => bail!("it was told to stop from outside"),
+    }
+}
+
+/// The link, and the work that it feeds.
+fn serve(remote: Option<&Dialer>) -> (Link, impl Future<Output = ()>) {
+    let ((assign, assignment), (command, commands), outbox) =
+        (oneshot::channel(), mpsc::channel(16), Outbox::default());
+    let link = Link { assignment: Some(assign), commands: command, outbox: outbox.clone() };
+    let serving = async move {
+        let Ok(assignment) = assignment.await else { return };
+        if let Err(error) = carry_out(assignment, commands, outbox.clone(), remote).await {
+            let number = outbox.send(&Report::Broken { cause: format!("{error:#}") }).await;
+            tokio::select! {
+                () = outbox.acknowledged(number) => {}
+                () = outbox.closed() => {}
+            }
+        }
+    };
+    (link, serving)
+}
+
+async fn carry_out(
+    assignment: Assignment,
+    commands: mpsc::Receiver<anyhow::Result<Command>>,
+    outbox: Outbox,
+    remote: Option<&Dialer>,
 ) -> anyhow::Result<()> {
-    let sessions = agent::Sessions::default();
-    let (executions, remembered) = (Executions::default(), Notify::new());
-    let exit = CancellationToken::new();
-    let (stop, mut has_stopped) = (exit.child_token(), false);
-    let (mut work, mut chores) = (FuturesUnordered::new(), FuturesUnordered::new());
-    let outcome = loop {
-        if stop.is_cancelled() && work.is_empty() && !std::mem::replace(&mut has_stopped, true) {
-            chores.push(run.report(Report::Stopped).boxed_local());
-        }
-        let line = tokio::select! {
-            line = commands.next_line() => line,
-            Some(()) = work.next() => continue,
-            Some(()) = chores.next() => continue,
-        };
-        // A reset is how the link ends when control dies with reports unread.
-        let Ok(Some(line)) = line else { break Ok(()) };
-        match serde_json::from_str(&line) {
-            Ok(Command::Prepare { .. } | Command::Execute(_) | Command::Deliver(_)) if stop.is_cancelled() => {}
-            Ok(Command::Prepare { step, budget }) => {
-                work.push(prepare(run, workspace, step, budget, stop.child_token()).boxed_local());
-            }
-            Ok(Command::Execute(job)) => {
-                let (sessions, (cancel, forget)) = (&sessions, executions.begin(job.execution.number, &stop));
-                work.push(Box::pin(async move {
-                    agent::execute(run, sessions, &job, &cancel).await;
-                    forget();
-                }));
-            }
-            Ok(Command::Deliver(job)) => {
-                let (remembered, (cancel, forget)) = (&remembered, executions.begin(job.execution.number, &stop));
-                work.push(Box::pin(async move {
-                    delivery::execute(run, &job, remembered, &cancel).await;
-                    forget();
-                }));
-            }
-            Ok(Command::Remembered) => remembered.notify_waiters(),
-            Ok(Command::Cancel { execution }) => {
-                executions.cancel(execution);
-            }
-            Ok(Command::Do { number, chore }) => {
-                // A patch for a download must not hold up the run's end.
-                let is_ended_by_stop = matches!(chore, Chore::Patch { .. }) && !stop.is_cancelled();
-                let cut_short = if is_ended_by_stop { &stop } else { &exit };
-                chores.push(Box::pin(async move {
-                    let outcome = workspace.carry_out(chore, cut_short).await;
-                    // One that was cut short has not failed: the asker can turn to what is stored.
-                    if outcome.is_ok() || !cut_short.is_cancelled() {
-                        run.report(Report::Done { number, outcome }).await;
-                    }
-                }));
-            }
-            Ok(Command::Stop) => stop.cancel(),
-            Err(error) => break Err(error).context("cannot read a command"),
-        }
-    };
-    exit.cancel();
-    tokio::join!(work.count(), chores.count());
-    outcome
-}
-
-/// The executions that are running, each with the token that cancels it.
-#[derive(Default)]
-struct Executions(RefCell<HashMap<u64, CancellationToken>>);
-
-impl Executions {
-    /// Also returns what to call when it has ended.
-    fn begin(&self, number: u64, stop: &CancellationToken) -> (CancellationToken, impl FnOnce() + use<'_>) {
-        let cancel = stop.child_token();
-        self.0.borrow_mut().insert(number, cancel.clone());
-        (cancel, move || drop(self.0.borrow_mut().remove(&number)))
+    if remote.is_some() {
+        // Control cannot reach into the volume to clear what an earlier worker left around the workspace.
+        let folder = RunFolder::new(assignment.folder.clone());
+        blocking(move || Ok(folder.close()?)).await.context("cannot clear the run's folder")?;
     }
-
-    fn cancel(&self, number: u64) {
-        self.0.borrow().get(&number).inspect(|cancel| cancel.cancel());
+    let (layers, base_layer) = (Layers::new(assignment.layers.clone()), assignment.base_layer.clone());
+    let run = Run::open(assignment, outbox).await?;
+    let workspace = Workspace::new(&run, layers, base_layer, remote);
+    tokio::select! {
+        outcome = commands::obey(&run, &workspace, commands) => outcome,
+        () = memory::log_kills(&run) => Ok(()),
     }
-}
-
-async fn prepare(run: &Run, workspace: &Workspace<'_>, step: Step, budget: Duration, stop: CancellationToken) {
-    let outcome = match step {
-        Step::Restore { layer } => workspace.restore(layer, budget, &stop).await,
-        Step::Setup => hook::setup(run, budget, &stop).await,
-        Step::Checkout => checkout::check_out(run, budget, &stop).await,
-        Step::FindAgents(harnesses) => agent::find(run, &harnesses).await.map_err(StepError::from),
-        Step::Startup => match hook::startup(run, budget, &stop).await {
-            Ok(services) => {
-                run.report(Report::Prepared(Ok(()))).await;
-                return services.follow().await;
-            }
-            Err(error) => Err(error),
-        },
-    };
-    run.report(Report::Prepared(outcome)).await;
-}
-
-/// Ends when control is gone. Reports are then dropped, and the end of the commands stops the work.
-async fn send_reports(mut backlog: mpsc::Receiver<Report>, mut link: OwnedWriteHalf) -> anyhow::Result<()> {
-    let mut reports = Vec::new();
-    while backlog.recv_many(&mut reports, REPORT_BACKLOG).await > 0 {
-        let mut bytes = Vec::new();
-        for report in reports.drain(..) {
-            serde_json::to_writer(&mut bytes, &report)?;
-            bytes.push(b'\n');
-        }
-        link.write_all(&bytes).await?;
-    }
-    Ok(())
 }

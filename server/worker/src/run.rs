@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use tokio::sync::mpsc;
 use zeroshot_protocol::event::{Level, Origin};
 use zeroshot_protocol::link::{Assignment, Brief, Report, Settings};
 
 use crate::folder::{RunFolder, create_private};
+use crate::link::Outbox;
+use crate::memory::Memory;
 use crate::output::{Logger, Redactor, SHORTEST_SECRET, confidential_values, is_plain_word};
 use crate::process::{Input, Program, User};
 
@@ -24,22 +25,28 @@ pub struct Run {
     pub redactor: Redactor,
     /// An answer instructs the next agent, so a password such as `postgres` must not cut holes in it.
     pub answer_redactor: Redactor,
-    reports: mpsc::Sender<Report>,
+    pub memory: Option<Memory>,
+    pub outbox: Outbox,
 }
 
 impl Run {
-    pub async fn open(assignment: Assignment, reports: mpsc::Sender<Report>) -> anyhow::Result<Self> {
-        let Assignment { folder, user, brief, settings, .. } = assignment;
+    pub async fn open(assignment: Assignment, outbox: Outbox) -> anyhow::Result<Self> {
+        let Assignment { folder, user, brief, mut settings, .. } = assignment;
         let folder = RunFolder::new(folder);
         let tmp = {
             let folder = folder.clone();
             blocking(move || folder.create(user)).await.context("cannot create the run's folders")?
         };
+        if let Some(host) = &settings.docker_host {
+            let host = crate::docker::offer(host, &tmp, user).context("cannot give the run its Docker endpoint")?;
+            settings.variables.insert("DOCKER_HOST".to_owned(), host);
+        }
+        let memory = settings.memory_limit.clone().map(Memory::watch);
         let confidential = confidential_values(&brief.secrets, &settings.network);
         let values = confidential.iter().map(|(_, value)| value.as_str());
         let (redactor, answer_redactor) =
             (Redactor::new(values.clone())?, Redactor::new(values.filter(|value| !is_plain_word(value)))?);
-        let run = Self { folder, tmp, user, brief, settings, redactor, answer_redactor, reports };
+        let run = Self { folder, tmp, user, brief, settings, redactor, answer_redactor, memory, outbox };
         for (name, _) in confidential.iter().filter(|(_, value)| value.trim().len() < SHORTEST_SECRET) {
             run.note(Level::Warn, &format!("{name} is shorter than {SHORTEST_SECRET} bytes, so it is not masked"))
                 .await;
@@ -48,8 +55,11 @@ impl Run {
     }
 
     pub async fn report(&self, report: Report) {
-        // This fails only when control is gone, and then the work is about to be stopped.
-        let _ = self.reports.send(report).await;
+        let report = match &self.memory {
+            Some(memory) => memory.explain(report),
+            None => report,
+        };
+        self.outbox.send(&report).await;
     }
 
     /// Logs a line of our own about the whole run, unless it is empty.
@@ -85,7 +95,8 @@ impl Run {
 
     /// What hooks and agents get, before their secrets.
     pub fn variables(&self, home: &Path) -> Variables {
-        let mut variables = self.base_variables(home);
+        let mut variables = self.settings.variables.clone();
+        variables.extend(self.base_variables(home));
         variables.insert("PATH".to_owned(), self.path());
         variables
             .extend(self.brief.environment.variables.iter().map(|(name, value)| (name.to_string(), value.clone())));

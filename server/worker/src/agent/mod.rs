@@ -53,9 +53,8 @@ pub async fn find(run: &Run, harnesses: &[zeroshot_graph::Harness]) -> anyhow::R
         let missing: Vec<_> = programs.into_iter().filter(|name| locate(name, &path).is_none()).collect();
         if !missing.is_empty() {
             bail!(
-                "The agent CLI {} was not found, or the run's user cannot reach it. Install it on the server (see \
-                 --run-path), or into \
-                 $ZEROSHOT_TOOLS/bin from a hook. The agents' PATH is {path}",
+                "The agent CLI {} was not found, or the run's user cannot reach it. Install it on the server or in \
+                 the runs' image (see --run-path), or into $ZEROSHOT_TOOLS/bin from a hook. The agents' PATH is {path}",
                 missing.join(" and ")
             );
         }
@@ -64,13 +63,12 @@ pub async fn find(run: &Run, harnesses: &[zeroshot_graph::Harness]) -> anyhow::R
     .await
 }
 
-/// Each CLI that the server can drive, and where it is in `path`.
-pub fn agent_programs(path: &str) -> Vec<(&'static str, Option<PathBuf>)> {
-    let programs = zeroshot_graph::Harness::ALL.iter().filter_map(|kind| harness_for(*kind)).map(Harness::program);
-    programs.map(|name| (name, locate(name, path))).collect()
+/// The CLIs that the server can drive.
+pub fn agent_programs() -> impl Iterator<Item = &'static str> {
+    zeroshot_graph::Harness::ALL.into_iter().filter_map(harness_for).map(Harness::program)
 }
 
-fn locate(program: &str, path: &str) -> Option<PathBuf> {
+pub fn locate(program: &str, path: &str) -> Option<PathBuf> {
     let is_program =
         |file: &PathBuf| file.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0);
     std::env::split_paths(path).map(|folder| folder.join(program)).find(is_program)

@@ -4,7 +4,6 @@ use std::cell::RefCell;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use zeroshot_forge::{Access, Forge};
 use zeroshot_graph::NodeError;
@@ -67,13 +66,12 @@ pub struct Errand<'a> {
     pub job: &'a Delivery,
     pub cancel: &'a CancellationToken,
     memory: RefCell<DeliveryMemory>,
-    remembered: &'a Notify,
     waiting_for: RefCell<Option<String>>,
 }
 
 impl<'a> Errand<'a> {
-    pub fn new(run: &'a Run, job: &'a Delivery, remembered: &'a Notify, cancel: &'a CancellationToken) -> Self {
-        Self { run, job, cancel, memory: job.memory.clone().into(), remembered, waiting_for: None.into() }
+    pub fn new(run: &'a Run, job: &'a Delivery, cancel: &'a CancellationToken) -> Self {
+        Self { run, job, cancel, memory: job.memory.clone().into(), waiting_for: None.into() }
     }
 
     /// Those of Git in the workspace and of Git with the credential.
@@ -123,9 +121,8 @@ impl<'a> Errand<'a> {
         if self.memory.replace(memory.clone()) == memory {
             return Ok(());
         }
-        let stored = self.remembered.notified();
-        self.run.report(Report::Remember(memory)).await;
-        self.unless_cancelled(stored).await
+        let number = self.run.outbox.send(&Report::Remember(memory)).await;
+        self.unless_cancelled(self.run.outbox.acknowledged(number)).await
     }
 
     /// One call to a forge.

@@ -15,7 +15,6 @@ mod watch;
 use std::time::Duration;
 
 use serde_json::Value;
-use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use zeroshot_forge::{GitHub, GitLab};
 use zeroshot_graph::{GitWorker, NodeError};
@@ -33,8 +32,8 @@ use crate::process::within;
 use crate::run::{Run, blocking};
 
 /// Runs a delivery to its end and reports that.
-pub async fn execute(run: &Run, job: &Delivery, remembered: &Notify, cancel: &CancellationToken) {
-    let errand = Errand::new(run, job, remembered, cancel);
+pub async fn execute(run: &Run, job: &Delivery, cancel: &CancellationToken) {
+    let errand = Errand::new(run, job, cancel);
     let limit = job.timeout.unwrap_or(Duration::MAX);
     let (outcome, out_of_time) = within(limit, cancel, deliver(&errand)).await;
     let homes = errand.homes();

@@ -1,8 +1,8 @@
 //! Saves the workspace, restores it, and makes its patch.
 
 mod patch;
+mod remote;
 
-use std::io::{self, ErrorKind};
 use std::ops::ControlFlow;
 use std::path::Path;
 use std::pin::pin;
@@ -16,6 +16,7 @@ use zeroshot_protocol::event::Level;
 use zeroshot_protocol::link::{Chore, ChoreError, StepError};
 use zeroshot_snapshot::{Layers, Progress, Saver, Tree, Watch};
 
+use crate::link::Dialer;
 use crate::process::{self, within};
 use crate::run::{Run, blocking};
 
@@ -24,6 +25,8 @@ const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 pub struct Workspace<'a> {
     run: &'a Run,
     layers: Layers,
+    /// With one, `layers` is only a place to pass through on the way to or from control.
+    remote: Option<&'a Dialer>,
     /// The layer that the files last matched, before this worker came.
     base: Option<String>,
     saver: Arc<Mutex<Option<Saver>>>,
@@ -31,8 +34,8 @@ pub struct Workspace<'a> {
 }
 
 impl<'a> Workspace<'a> {
-    pub fn new(run: &'a Run, layers: Layers, base: Option<String>) -> Self {
-        Self { run, layers, base, saver: Arc::default(), patch_turn: Mutex::default() }
+    pub fn new(run: &'a Run, layers: Layers, base: Option<String>, remote: Option<&'a Dialer>) -> Self {
+        Self { run, layers, remote, base, saver: Arc::default(), patch_turn: Mutex::default() }
     }
 
     pub async fn restore(&self, layer: String, budget: Duration, stop: &CancellationToken) -> Result<(), StepError> {
@@ -40,8 +43,12 @@ impl<'a> Workspace<'a> {
         self.run.private_folder(self.run.folder.workspace(), self.run.user).await?;
         let (layers, tree) = (self.layers.clone(), self.tree());
         let (outcome, out_of_time) = within(budget, stop, async {
+            let fetched = self.fetch_lineage(&layer, stop).await?;
             let restoring = move |watch: Watch| zeroshot_snapshot::restore(&layers, &layer, &tree, watch);
             *self.saver.lock().await = Some(self.watched("Restoring the workspace", stop, restoring).await?);
+            for file in fetched {
+                remote::hollow_out(&file).await?;
+            }
             self.remove_git_locks(stop).await
         })
         .await;
@@ -52,36 +59,44 @@ impl<'a> Workspace<'a> {
     }
 
     /// Returns the layer that now holds the workspace, for a save.
-    pub async fn carry_out(&self, chore: Chore, stop: &CancellationToken) -> Result<String, ChoreError> {
+    pub async fn carry_out(&self, number: u64, chore: Chore, stop: &CancellationToken) -> Result<String, ChoreError> {
         let outcome = match chore {
-            Chore::Save { layer } => self.save(layer, stop).await,
-            Chore::Patch { file } => self.patch(&file, stop).await.map(|()| String::new()),
+            Chore::Save { layer } => self.save(number, layer, stop).await,
+            Chore::Patch { file } => self.patch(number, &file, stop).await.map(|()| String::new()),
         };
-        outcome.map_err(|error| {
-            let mut kinds = error.chain().filter_map(|cause| cause.downcast_ref().map(io::Error::kind));
-            let is_out_of_space = kinds.any(|kind| matches!(kind, ErrorKind::StorageFull | ErrorKind::QuotaExceeded));
-            ChoreError { cause: self.run.redactor.mask(&format!("{error:#}")), is_out_of_space }
-        })
+        let masked = |error: ChoreError| ChoreError { cause: self.run.redactor.mask(&error.cause), ..error };
+        outcome.map_err(ChoreError::from).map_err(masked)
     }
 
-    async fn save(&self, name: String, stop: &CancellationToken) -> anyhow::Result<String> {
+    async fn save(&self, chore: u64, name: String, stop: &CancellationToken) -> anyhow::Result<String> {
         let mut saver = self.saver.clone().lock_owned().await;
-        let (layers, tree, base) = (self.layers.clone(), self.tree(), self.base.clone());
+        let (layers, tree, base, new) = (self.layers.clone(), self.tree(), self.base.clone(), name.clone());
         let saving = move |watch: Watch| {
             // If the base cannot be read, a full layer does without it.
             let start = || base.and_then(|base| Saver::after(&layers, &base).ok()).unwrap_or_default();
-            saver.get_or_insert_with(start).save(&tree, &layers, &name, watch)
+            let saved = saver.get_or_insert_with(start).save(&tree, &layers, &new, watch)?;
+            Ok((saved, saver))
         };
-        let saved = self.watched("Saving the workspace", stop, saving).await?;
+        // The next save must not build on this layer before control has it.
+        let (saved, _turn) = self.watched("Saving the workspace", stop, saving).await?;
         for skipped in saved.skipped {
             self.run.note(Level::Warn, &format!("Not saved: {skipped}")).await;
+        }
+        if saved.layer == name {
+            self.hand_in_layer(chore, &name).await?;
         }
         Ok(saved.layer)
     }
 
-    async fn patch(&self, file: &Path, stop: &CancellationToken) -> anyhow::Result<()> {
+    async fn patch(&self, chore: u64, file: &Path, stop: &CancellationToken) -> anyhow::Result<()> {
         let _turn = self.patch_turn.lock().await;
-        self.announced(patch::write(self.run, file, stop), || Some("Still making the patch".to_owned())).await
+        let making = async {
+            let Some(control) = self.remote else { return patch::write(self.run, file, stop).await };
+            let own = self.run.folder.path().join("changes.patch");
+            patch::write(self.run, &own, stop).await?;
+            remote::store(control, chore, &own).await.and(Ok(tokio::fs::remove_file(&own).await?))
+        };
+        self.announced(making, || Some("Still making the patch".to_owned())).await
     }
 
     /// A Git process that was killed leaves a lock, on which every later one fails.

@@ -1,5 +1,7 @@
 //! The command line.
 
+mod containers;
+
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -8,7 +10,10 @@ use clap::{ArgGroup, Args, CommandFactory, FromArgMatches, Parser, Subcommand, V
 
 use zeroshot_protocol::link::Author;
 
+pub use self::containers::{ContainerOptions, Limits};
 use crate::http::Origin;
+
+pub const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -37,7 +42,7 @@ fn tidy_variables(command: clap::Command) -> clap::Command {
 #[derive(Subcommand)]
 pub enum Command {
     /// Serve a direct target. Whoever can reach its port can run code as the server's user
-    Serve(Serve),
+    Serve(Box<Serve>),
     /// `target serve` is the same as `serve`
     #[command(subcommand)]
     Target(TargetCommand),
@@ -46,7 +51,10 @@ pub enum Command {
     /// Write a consistent copy of the storage. The server may be running
     Backup(Backup),
     #[command(hide = true)]
-    Work,
+    Work {
+        #[arg(long)]
+        dial: Option<PathBuf>,
+    },
     #[command(hide = true)]
     Reap,
 }
@@ -54,7 +62,7 @@ pub enum Command {
 #[derive(Subcommand)]
 pub enum TargetCommand {
     /// The same as `serve`
-    Serve(Serve),
+    Serve(Box<Serve>),
 }
 
 #[derive(Args)]
@@ -70,6 +78,14 @@ pub struct Serve {
 
     #[command(flatten)]
     pub storage: StorageOption,
+
+    /// Where each run's worker lives
+    #[arg(long, env = "ZEROSHOT_TARGET_PLACEMENT", value_name = "PLACE", default_value = "process")]
+    pub placement: PlacementKind,
+
+    /// A Docker daemon for runs' own commands, as unix://PATH or tcp://HOST:PORT. It makes them root on its host
+    #[arg(long, env = "ZEROSHOT_TARGET_RUN_DOCKER_HOST", value_name = "URL", value_parser = docker_host)]
+    pub run_docker_host: Option<String>,
 
     /// How many runs work at once. The others wait in order
     #[arg(long, env = "ZEROSHOT_TARGET_MAX_RUNS", value_name = "N", default_value_t = 8)]
@@ -112,7 +128,7 @@ pub struct Serve {
     pub ping_interval: Duration,
 
     /// Where Git, hooks and agents find programs [default: /usr/local/bin:/usr/bin:/bin, for an ordinary user
-    /// after the server's own PATH]
+    /// after the server's own PATH; in a container, the image's PATH]
     #[arg(long, env = "ZEROSHOT_TARGET_RUN_PATH", value_name = "PATH")]
     pub run_path: Option<String>,
 
@@ -133,6 +149,9 @@ pub struct Serve {
     /// Upstream's way to ask for a JSON log.
     #[arg(long, hide = true)]
     operator_diagnostics_json: bool,
+
+    #[command(flatten)]
+    pub containers: ContainerOptions,
 }
 
 #[derive(Args)]
@@ -180,6 +199,23 @@ pub struct StorageOption {
     pub path: Option<PathBuf>,
 }
 
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum PlacementKind {
+    /// A child process of the server
+    Process,
+    /// A fresh container
+    Docker,
+}
+
+impl PlacementKind {
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Process => "process",
+            Self::Docker => "docker",
+        }
+    }
+}
+
 #[derive(Clone, Copy, ValueEnum)]
 pub enum LogFormat {
     Text,
@@ -191,6 +227,11 @@ fn author(text: &str) -> Result<Author, &'static str> {
     let [name, email] = [name, email].map(|part| part.trim().to_owned());
     let is_plain = |part: &str| !part.is_empty() && !part.contains(|c: char| c.is_control() || "<>".contains(c));
     (is_plain(&name) && is_plain(&email)).then_some(Author { name, email }).ok_or("it must have the form: Name <email>")
+}
+
+fn docker_host(text: &str) -> Result<String, &'static str> {
+    let is_known = ["unix:///", "tcp://"].iter().any(|scheme| text.trim().starts_with(scheme));
+    is_known.then(|| text.trim().to_owned()).ok_or("it must be unix:///PATH or tcp://HOST:PORT")
 }
 
 fn address(text: &str) -> Result<SocketAddr, &'static str> {

@@ -1,0 +1,183 @@
+//! What a run's container is made of, and what it is denied.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use bollard::models::{ContainerCreateBody, HealthConfig, HostConfig, Mount, MountType, VolumeCreateRequest};
+use bollard::query_parameters::{CreateContainerOptions, UploadToContainerOptions};
+use tokio::task::spawn_blocking;
+use uuid::Uuid;
+use zeroshot_protocol::link::TOKEN_VARIABLE;
+
+use super::daemon::Daemon;
+use crate::options::{Limits, SYSTEM_PATH};
+use crate::placement::switchboard::SOCKET_NAME;
+
+const PROGRAM: &str = "/.zeroshot/worker/zeroshot-target";
+pub const LINK_FOLDER: &str = "/.zeroshot/worker/link";
+pub const DOCKER_SOCKET: &str = "/.zeroshot/worker/docker.sock";
+pub const TRUSTED_CERTIFICATES: &str = "/.zeroshot/trusted.pem";
+
+/// What it takes to install packages, and to run and end programs as another user. Without `NET_RAW` and `NET_ADMIN`,
+/// not even a setup can forge its address.
+const CAPABILITIES: [&str; 7] = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETGID", "SETUID"];
+
+pub struct Image {
+    id: String,
+    path: Option<String>,
+    /// Its `ENV`, which a toolchain in it may need.
+    pub variables: BTreeMap<String, String>,
+}
+
+impl Image {
+    /// Never pulls: what runs beside a team's keys is the operator's to choose and to fetch.
+    pub async fn find(daemon: &Daemon, name: &str) -> anyhow::Result<Self> {
+        let found = daemon
+            .found(daemon.api.inspect_image(name, None::<bollard::query_parameters::InspectImageOptions>).await)?;
+        let found = found.with_context(|| format!("Docker has no image {name} (--run-image); pull or build it"))?;
+        let assignments = found.config.and_then(|config| config.env).unwrap_or_default();
+        let pairs = assignments.iter().filter_map(|text| text.split_once('='));
+        let own = pairs.filter(|(name, _)| !name.starts_with("ZEROSHOT_TARGET_"));
+        let mut variables: BTreeMap<_, _> = own.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
+        Ok(Self { id: found.id.unwrap_or(name.to_owned()), path: variables.remove("PATH"), variables })
+    }
+
+    /// Where a run finds programs. `chosen` is the operator's, or empty.
+    pub fn path_unless(&self, chosen: &str) -> String {
+        Some(chosen).filter(|path| !path.is_empty()).or(self.path.as_deref()).unwrap_or(SYSTEM_PATH).to_owned()
+    }
+
+    /// The files of those `programs` that it has.
+    pub async fn locate(
+        &self,
+        daemon: &Daemon,
+        path: &str,
+        programs: impl Iterator<Item = &'static str>,
+    ) -> anyhow::Result<Vec<PathBuf>> {
+        let command = ["/bin/bash", "-c", r#"PATH=$0 type -P "$@" || true"#, path].map(String::from);
+        let mut body = self.confined(daemon, command.into_iter().chain(programs.map(String::from)).collect());
+        body.network_disabled = Some(true);
+        let (name, daemon) = (daemon.name(&Uuid::now_v7().to_string()), daemon.clone());
+        // To its end even if the asker leaves, or the container would stay.
+        let looking = tokio::spawn(async move {
+            let output = async {
+                create(&daemon, &name, body).await?;
+                daemon.api.start_container(&name, None).await.map_err(|error| daemon.explain(error))?;
+                daemon.ending_of(&name).await?;
+                daemon.output_of(&name).await
+            };
+            let output = output.await;
+            daemon.remove_container(&name).await.and(output)
+        });
+        Ok(looking.await??.lines().map(PathBuf::from).collect())
+    }
+
+    fn confined(&self, daemon: &Daemon, command: Vec<String>) -> ContainerCreateBody {
+        ContainerCreateBody {
+            image: Some(self.id.clone()),
+            entrypoint: Some(command),
+            user: Some("0:0".to_owned()),
+            working_dir: Some("/".to_owned()),
+            healthcheck: Some(HealthConfig { test: Some(vec!["NONE".to_owned()]), ..Default::default() }),
+            stop_signal: Some("SIGTERM".to_owned()),
+            labels: daemon.labels([]),
+            host_config: Some(HostConfig {
+                cap_drop: Some(vec!["ALL".to_owned()]),
+                cap_add: Some(CAPABILITIES.map(String::from).into()),
+                security_opt: Some(vec!["no-new-privileges".to_owned()]),
+                ..Default::default()
+            }),
+            ..Default::default()
+        }
+    }
+}
+
+pub struct Blueprint<'a> {
+    pub name: &'a str,
+    pub image: &'a Image,
+    pub network: String,
+    /// Where its volume lies in it.
+    pub folder: &'a Path,
+    pub mounts: Vec<Mount>,
+    pub labels: Vec<(&'static str, String)>,
+    pub token: &'a str,
+    pub limits: Limits,
+    pub max_processes: u32,
+    pub certificates: Option<PathBuf>,
+}
+
+impl Blueprint<'_> {
+    pub async fn start(self, daemon: &Daemon) -> anyhow::Result<()> {
+        let (name, certificates) = (self.name, self.certificates.clone());
+        let files = spawn_blocking(move || own_files(certificates));
+        let starting = async {
+            let volume =
+                VolumeCreateRequest { name: Some(name.into()), labels: daemon.labels([]), ..Default::default() };
+            daemon.api.create_volume(volume).await.map_err(|error| daemon.explain(error))?;
+            daemon.remove_container(name).await?;
+            create(daemon, name, self.body(daemon)).await?;
+            let root = UploadToContainerOptions { path: "/".to_owned(), ..Default::default() };
+            let files = bollard::body_full(files.await?.context("cannot read the server's own program")?.into());
+            daemon.api.upload_to_container(name, Some(root), files).await.map_err(|error| daemon.explain(error))?;
+            daemon.api.start_container(name, None).await.map(drop).map_err(|error| daemon.explain(error))
+        };
+        starting.await.context("The run's container cannot start")
+    }
+
+    fn body(self, daemon: &Daemon) -> ContainerCreateBody {
+        let command = [PROGRAM, "work", "--dial", &format!("{LINK_FOLDER}/{SOCKET_NAME}")].map(String::from);
+        let mut body = self.image.confined(daemon, command.into());
+        let volume = Mount {
+            typ: Some(MountType::VOLUME),
+            source: Some(self.name.to_owned()),
+            target: Some(self.folder.display().to_string()),
+            ..Default::default()
+        };
+        let memory = i64::try_from(self.limits.memory_bytes).ok();
+        body.hostname = Some("zeroshot-run".to_owned());
+        body.env = Some(vec![format!("{TOKEN_VARIABLE}={}", self.token)]);
+        body.labels = daemon.labels(self.labels);
+        body.host_config = Some(HostConfig {
+            network_mode: Some(self.network),
+            mounts: Some([self.mounts, vec![volume]].concat()),
+            // The daemon refuses more than it has.
+            nano_cpus: Some((self.limits.cpus.min(daemon.cpus) * 1e9) as i64),
+            memory,
+            memory_swap: memory,
+            // Docker's own 64 MiB is too little for browsers and databases. It counts as memory all the same.
+            shm_size: memory.map(|bytes| bytes / 2),
+            pids_limit: Some(self.max_processes.into()),
+            // The worker reaps, and as the first process, it cannot be killed from inside.
+            init: Some(false),
+            ..body.host_config.unwrap_or_default()
+        });
+        body
+    }
+}
+
+async fn create(daemon: &Daemon, name: &str, body: ContainerCreateBody) -> anyhow::Result<()> {
+    let options = CreateContainerOptions { name: Some(name.to_owned()), ..Default::default() };
+    daemon.api.create_container(Some(options), body).await.map(drop).map_err(|error| daemon.explain(error))
+}
+
+/// A tar archive. The worker's folder is closed to the run's user, and with it the sockets that are mounted there.
+fn own_files(certificates: Option<PathBuf>) -> io::Result<Vec<u8>> {
+    let mut archive = tar::Builder::new(Vec::new());
+    let mut add = |path: &str, mode: u32, contents: Option<Vec<u8>>| {
+        let mut header = tar::Header::new_gnu();
+        header.set_entry_type(if contents.is_some() { tar::EntryType::Regular } else { tar::EntryType::Directory });
+        let contents = contents.unwrap_or_default();
+        header.set_mode(mode);
+        header.set_size(contents.len() as u64);
+        archive.append_data(&mut header, &path[1..], &*contents)
+    };
+    add("/.zeroshot", 0o755, None)?;
+    add("/.zeroshot/worker", 0o700, None)?;
+    add(PROGRAM, 0o755, Some(std::fs::read("/proc/self/exe")?))?;
+    if let Some(file) = certificates {
+        add(TRUSTED_CERTIFICATES, 0o644, Some(std::fs::read(file)?))?;
+    }
+    archive.into_inner()
+}

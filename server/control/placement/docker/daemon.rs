@@ -1,0 +1,149 @@
+//! The Docker daemon, and the things on it that belong to this server: those with its label.
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail};
+use bollard::errors::Error;
+use bollard::query_parameters::{
+    ListContainersOptions, ListVolumesOptions, LogsOptions, RemoveContainerOptions, RemoveVolumeOptions,
+    WaitContainerOptions,
+};
+use bollard::{API_DEFAULT_VERSION, Docker};
+use futures_util::{StreamExt, TryStreamExt};
+use zeroshot_protocol::text::plain;
+
+const SERVER_LABEL: &str = "zeroshot-target.server";
+const PATIENCE_SECONDS: u64 = 60;
+/// The daemon answers only when it has deleted every file.
+const REMOVAL_PATIENCE: Duration = Duration::from_secs(600);
+
+#[derive(Clone)]
+pub struct Daemon {
+    pub api: Docker,
+    socket: Arc<str>,
+    server: Arc<str>,
+    pub cpus: f64,
+    pub is_desktop: bool,
+}
+
+impl Daemon {
+    pub async fn connect(socket: &Path, server: String) -> anyhow::Result<Self> {
+        let socket: Arc<str> = socket.to_string_lossy().into();
+        let connecting = async {
+            let api = Docker::connect_with_unix(&socket, PATIENCE_SECONDS, API_DEFAULT_VERSION)?;
+            let api = api.negotiate_version().await?;
+            api.info().await.map(|info| (api, info))
+        };
+        let (api, info) = connecting.await.with_context(|| unreachable(&socket))?;
+        if info.memory_limit == Some(false) {
+            tracing::warn!("this Docker daemon cannot limit memory, so --sizes does not");
+        }
+        let is_desktop = info.operating_system.is_some_and(|name| name.contains("Docker Desktop"));
+        Ok(Self { api, socket, server: server.into(), cpus: info.ncpu.unwrap_or(1) as f64, is_desktop })
+    }
+
+    pub fn name(&self, of: &str) -> String {
+        format!("zeroshot-{}-{of}", self.server)
+    }
+
+    pub fn labels<'a>(&self, more: impl IntoIterator<Item = (&'a str, String)>) -> Option<HashMap<String, String>> {
+        let all = more.into_iter().chain([(SERVER_LABEL, self.server.to_string())]);
+        Some(all.map(|(label, value)| (label.to_owned(), value)).collect())
+    }
+
+    /// Tells a refusal from a daemon that is not there.
+    pub fn explain(&self, error: Error) -> anyhow::Error {
+        match error {
+            Error::DockerResponseServerError { message, .. } => anyhow!("Docker says: {}", message.trim()),
+            Error::RequestTimeoutError => anyhow!("it did not answer in time").context(unreachable(&self.socket)),
+            other => anyhow!(other).context(unreachable(&self.socket)),
+        }
+    }
+
+    /// Nothing, for what does not exist.
+    pub fn found<T>(&self, answer: Result<T, Error>) -> anyhow::Result<Option<T>> {
+        match answer {
+            Err(Error::DockerResponseServerError { status_code: 404, .. }) => Ok(None),
+            other => other.map(Some).map_err(|error| self.explain(error)),
+        }
+    }
+
+    pub async fn labels_of(&self, container: &str) -> anyhow::Result<Option<HashMap<String, String>>> {
+        Ok(self.found(self.api.inspect_container(container, None).await)?.and_then(|found| found.config?.labels))
+    }
+
+    pub async fn has_volume(&self, name: &str) -> anyhow::Result<bool> {
+        Ok(self.found(self.api.inspect_volume(name).await)?.is_some())
+    }
+
+    /// What [`Self::name`] was given for each of this server's containers and volumes.
+    pub async fn own_names(&self) -> anyhow::Result<BTreeSet<String>> {
+        let filters = Some(HashMap::from([("label".to_owned(), vec![format!("{SERVER_LABEL}={}", self.server)])]));
+        let containers = ListContainersOptions { all: true, filters: filters.clone(), ..Default::default() };
+        let listing = tokio::try_join!(
+            self.api.list_containers(Some(containers)),
+            self.api.list_volumes(Some(ListVolumesOptions { filters }))
+        );
+        let (containers, volumes) = listing.map_err(|error| self.explain(error))?;
+        let names = containers.into_iter().flat_map(|container| container.names.unwrap_or_default());
+        let names = names.chain(volumes.volumes.into_iter().flatten().map(|volume| volume.name));
+        Ok(names
+            .filter_map(|name| Some(name.trim_start_matches('/').strip_prefix(&self.name(""))?.to_owned()))
+            .collect())
+    }
+
+    /// Waits until the container is not running. The error tells how it ended, if not well.
+    pub async fn ending_of(&self, container: &str) -> anyhow::Result<()> {
+        // Whatever this says, the container's state says better.
+        let _ = self.api.wait_container(container, None::<WaitContainerOptions>).next().await;
+        let found = self.found(self.api.inspect_container(container, None).await);
+        let found = found.context("The run's worker has gone")?.context("The run's container was removed")?;
+        let (state, memory) = (found.state.unwrap_or_default(), found.host_config.and_then(|host| host.memory));
+        let status = state.exit_code.unwrap_or(0);
+        if state.oom_killed == Some(true) && status == 137 {
+            let limit = crate::readable::size(memory.unwrap_or(0).unsigned_abs());
+            bail!("The run was out of memory, and the kernel killed its container. It has {limit} (--sizes)");
+        }
+        let words = self.output_of(container).await.unwrap_or_default();
+        match (status, words.trim()) {
+            (0, _) => Ok(()),
+            (137, "") => bail!("The run's container was killed"),
+            (_, words) => bail!("The run's container ended with status {status}: {}", plain(words, 2000)),
+        }
+    }
+
+    /// Its last lines.
+    pub async fn output_of(&self, container: &str) -> anyhow::Result<String> {
+        let options = LogsOptions { stdout: true, stderr: true, tail: "10".to_owned(), ..Default::default() };
+        let pieces = self.api.logs(container, Some(options)).take(100).map_ok(|piece| piece.to_string());
+        pieces.try_collect().await.map_err(|error| self.explain(error))
+    }
+
+    /// With the volumes that its image made it have, but not those with names.
+    pub async fn remove_container(&self, name: &str) -> anyhow::Result<()> {
+        let options = RemoveContainerOptions { force: true, v: true, ..Default::default() };
+        match self.api.remove_container(name, Some(options)).await {
+            // Someone else is at it.
+            Err(Error::DockerResponseServerError { status_code: 409, .. }) => {
+                let removal = WaitContainerOptions { condition: "removed".to_owned() };
+                let mut waiting = self.api.wait_container(name, Some(removal));
+                tokio::time::timeout(Duration::from_secs(PATIENCE_SECONDS), waiting.next()).await?;
+                Ok(())
+            }
+            answer => self.found(answer).map(drop).with_context(|| format!("Cannot remove the container {name}")),
+        }
+    }
+
+    pub async fn remove_volume(&self, name: &str) -> anyhow::Result<()> {
+        let patient = self.api.clone().with_timeout(REMOVAL_PATIENCE);
+        let answer = patient.remove_volume(name, None::<RemoveVolumeOptions>).await;
+        self.found(answer).map(drop).with_context(|| format!("Cannot remove the volume {name}"))
+    }
+}
+
+fn unreachable(socket: &str) -> String {
+    format!("cannot reach the Docker daemon at {socket} (--docker-socket)")
+}

@@ -1,0 +1,230 @@
+//! Each worker is the first process of a fresh container, and its folder is a volume. Both have the folder's name.
+//!
+//! The server copies its own program into the container, so the image need not have it, and both are of one version.
+
+mod container;
+mod daemon;
+mod home;
+mod network;
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use async_trait::async_trait;
+use bollard::models::Mount;
+use futures_util::FutureExt;
+use tokio::net::UnixStream;
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+use uuid::Uuid;
+use zeroshot_protocol::link::{self, Assignment, Opening, Purpose, Settings, User};
+use zeroshot_snapshot::Layers;
+use zeroshot_worker::{RunFolder, agent_programs};
+
+use self::container::{Blueprint, DOCKER_SOCKET, Image, LINK_FOLDER, TRUSTED_CERTIFICATES};
+use self::daemon::Daemon;
+use self::home::Home;
+use self::network::Network;
+use super::switchboard::{Call, Switchboard};
+use super::{Isolation, Link, Order, Placement, Worker, transfer};
+use crate::options::ContainerOptions;
+use crate::storage::Storage;
+
+/// For a worker to dial, once its container runs.
+const DIAL_PATIENCE: Duration = Duration::from_secs(30);
+/// The image calls it `zeroshot-run-0`.
+const RUN_USER: User = User { uid: 50_000, gid: 50_000 };
+
+const RUN_LABEL: &str = "zeroshot-target.run";
+const VERSION_LABEL: &str = "zeroshot-target.link-version";
+const TOKEN_LABEL: &str = "zeroshot-target.link-token";
+
+pub struct Containers {
+    daemon: Daemon,
+    network: Network,
+    switchboard: Switchboard,
+    storage: Storage,
+    options: ContainerOptions,
+    image: String,
+    /// As a worker must have them. An empty `path` leaves that to the image.
+    settings: Settings,
+    /// The same in every container.
+    mounts: Vec<Mount>,
+    has_own_certificates: bool,
+}
+
+impl Containers {
+    pub async fn open(
+        options: ContainerOptions,
+        server: String,
+        mut settings: Settings,
+        storage: Storage,
+    ) -> anyhow::Result<Self> {
+        let daemon = Daemon::connect(&options.docker_socket, server).await?;
+        let home = Home::find(&daemon).await?;
+        home.check_api_is_out_of_reach(&daemon)?;
+        let image = options.run_image.clone().or(home.image());
+        let image = image.context("the server is not in a container, so --placement docker needs --run-image")?;
+        if let Err(error) = Image::find(&daemon, &image).await {
+            tracing::warn!("no run can start yet: {error:#}");
+        }
+
+        let switchboard = Switchboard::listen_in(&storage.link()).context("cannot listen for workers")?;
+        let mut mounts = vec![home.share(&storage.link(), LINK_FOLDER)?];
+        if let Some(socket) = settings.docker_host.as_deref().and_then(|host| host.strip_prefix("unix://")) {
+            mounts.push(home.share(socket.as_ref(), DOCKER_SOCKET)?);
+            settings.docker_host = Some(format!("unix://{DOCKER_SOCKET}"));
+        }
+        let bundle = storage.trusted_certificates().display().to_string();
+        let bundles = settings.network.values_mut().filter(|value| **value == bundle);
+        let has_own_certificates = bundles.map(|value| *value = TRUSTED_CERTIFICATES.to_owned()).count() > 0;
+
+        let network = Network::new(daemon.clone());
+        network.ensure().await?;
+        Ok(Self { daemon, network, switchboard, storage, options, image, settings, mounts, has_own_certificates })
+    }
+
+    fn name_of(&self, folder: &RunFolder) -> String {
+        self.daemon.name(&folder.path().file_name().unwrap_or_default().to_string_lossy())
+    }
+
+    async fn launch(&self, order: Order, stop: &CancellationToken) -> anyhow::Result<Worker> {
+        let (name, token) = (self.name_of(&order.folder), Uuid::new_v4().simple().to_string());
+        let (image, limits) = (Image::find(&self.daemon, &self.image).await?, self.options.limits(order.size));
+        let mut labels = vec![(VERSION_LABEL, link::VERSION.to_string()), (TOKEN_LABEL, token.clone())];
+        labels.extend(order.run.map(|run| (RUN_LABEL, run.to_string())));
+        let blueprint = Blueprint {
+            name: &name,
+            image: &image,
+            network: self.network.ensure().await?,
+            folder: order.folder.path(),
+            mounts: self.mounts.clone(),
+            labels,
+            token: &token,
+            limits,
+            max_processes: self.options.max_processes,
+            certificates: self.has_own_certificates.then(|| self.storage.trusted_certificates()),
+        };
+        let mut calls = self.switchboard.expect(&token);
+        blueprint.start(&self.daemon).await?;
+        let (stream, _) = self.wait_for_link(&name, &mut calls).await?;
+
+        let settings = Settings {
+            path: image.path_unless(&self.settings.path),
+            variables: image.variables,
+            memory_limit: Some(self.memory_of(&order)),
+            ..self.settings.clone()
+        };
+        let (folder, layers) = (order.folder.path().to_owned(), Layers::new(order.layers));
+        let (base_layer, brief, user) = (order.base_layer, order.brief, Some(RUN_USER));
+        let assignment = Assignment { layers: folder.join("layers"), folder, base_layer, user, brief, settings };
+        self.worker(name, Link::open(stream, &Opening::Assign(assignment.into()), stop.child_token())?, calls, layers)
+    }
+
+    /// Also returns whether the worker has an assignment.
+    async fn wait_for_link(&self, name: &str, calls: &mut mpsc::Receiver<Call>) -> anyhow::Result<(UnixStream, bool)> {
+        let dialing = async {
+            loop {
+                if let Call { purpose: Purpose::Link { has_assignment }, stream } = calls.recv().await? {
+                    return Some((stream.into_inner(), has_assignment));
+                }
+            }
+        };
+        tokio::select! {
+            dialed = tokio::time::timeout(DIAL_PATIENCE, dialing) => {
+                dialed.ok().flatten().with_context(|| format!("The run's worker did not dial within {DIAL_PATIENCE:?}"))
+            }
+            ending = self.daemon.ending_of(name) => Err(ending.err().unwrap_or(anyhow!("The run's container has ended"))),
+        }
+    }
+
+    fn worker(&self, name: String, link: Link, calls: mpsc::Receiver<Call>, layers: Layers) -> anyhow::Result<Worker> {
+        link.while_open(transfer::serve(calls, layers, link.chores.clone()));
+        let daemon = self.daemon.clone();
+        let end = move |has_hung_up: bool| async move {
+            let patience = if has_hung_up { Duration::from_secs(10) } else { Duration::ZERO };
+            let ending = tokio::time::timeout(patience, daemon.ending_of(&name)).await.unwrap_or(Ok(()));
+            ending.and(daemon.remove_container(&name).await)
+        };
+        Ok(Worker { link, end: Box::new(|has_hung_up| end(has_hung_up).boxed()) })
+    }
+
+    fn memory_of(&self, order: &Order) -> String {
+        let bytes = crate::readable::size(self.options.limits(order.size).memory_bytes);
+        format!("{bytes}, for the size {} (--sizes)", order.size)
+    }
+}
+
+#[async_trait]
+impl Placement for Containers {
+    fn isolation(&self) -> Isolation {
+        Isolation::Container
+    }
+
+    async fn start(&self, order: Order, stop: &CancellationToken) -> anyhow::Result<Worker> {
+        let folder = order.folder.clone();
+        let launched = self.launch(order, stop).await;
+        if launched.is_err() {
+            // If this fails too, the next worker for the folder, or the next start, sees to it.
+            let _ = self.clear(&folder).await;
+        }
+        launched
+    }
+
+    async fn rejoin(&self, order: Order, last_report: u64, stop: &CancellationToken) -> anyhow::Result<Worker> {
+        const NOT_STARTED: &str = "The server stopped before the run had started";
+        let name = self.name_of(&order.folder);
+        let mut labels = self.daemon.labels_of(&name).await?.unwrap_or_default();
+        if labels.remove(RUN_LABEL) != order.run.map(String::from) {
+            bail!("The run's container was gone when the server started again");
+        }
+        let theirs = labels.remove(VERSION_LABEL).unwrap_or_default();
+        ensure!(
+            theirs == link::VERSION.to_string(),
+            "The server was replaced by a release that speaks version {} of the link, and the run's worker speaks {theirs}",
+            link::VERSION
+        );
+        let mut calls = self.switchboard.expect(labels.get(TOKEN_LABEL).context("The run's container has no token")?);
+        let (stream, has_assignment) = self.wait_for_link(&name, &mut calls).await?;
+        ensure!(has_assignment, NOT_STARTED);
+        let link = Link::open(stream, &Opening::Rejoin { last_report }, stop.child_token())?;
+        self.worker(name, link, calls, Layers::new(order.layers))
+    }
+
+    async fn clear(&self, folder: &RunFolder) -> anyhow::Result<()> {
+        self.daemon.remove_container(&self.name_of(folder)).await
+    }
+
+    async fn has_workspace(&self, folder: &RunFolder) -> anyhow::Result<bool> {
+        self.daemon.has_volume(&self.name_of(folder)).await
+    }
+
+    fn whereabouts(&self, folder: &RunFolder) -> String {
+        format!("the Docker volume {}", self.name_of(folder))
+    }
+
+    async fn remove(&self, folder: &RunFolder) -> anyhow::Result<()> {
+        self.clear(folder).await?;
+        self.daemon.remove_volume(&self.name_of(folder)).await
+    }
+
+    async fn folders_elsewhere(&self) -> anyhow::Result<Vec<RunFolder>> {
+        Ok(self.daemon.own_names().await?.iter().map(|name| self.storage.run_folder(name)).collect())
+    }
+
+    async fn agents(&self) -> anyhow::Result<Vec<(&'static str, Option<PathBuf>)>> {
+        let image = Image::find(&self.daemon, &self.image).await?;
+        let found = image.locate(&self.daemon, &image.path_unless(&self.settings.path), agent_programs()).await?;
+        Ok(agent_programs().map(|name| (name, found.iter().find(|file| file.ends_with(name)).cloned())).collect())
+    }
+
+    fn has_address(&self, address: IpAddr) -> bool {
+        self.network.has_address(address)
+    }
+
+    async fn close(&self) {
+        self.network.remove_if_unused().await;
+    }
+}

@@ -1,0 +1,40 @@
+//! The storage's note of which placement it is served with. Each can reach only the workspaces that it made.
+
+use anyhow::{Context, bail};
+use uuid::Uuid;
+
+use crate::ledger::{Ledger, StoredRun};
+use crate::options::PlacementKind;
+use crate::storage::Storage;
+
+/// Returns the ID by which this storage's containers are known. A backup does not have it, so a server on a backup
+/// leaves them alone.
+pub async fn settle_on(wanted: PlacementKind, storage: &Storage, ledger: &Ledger) -> anyhow::Result<String> {
+    let file = storage.placement_mark();
+    let mark = match tokio::fs::read_to_string(&file).await {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => String::new(),
+        read => read.with_context(|| format!("cannot read {}", file.display()))?,
+    };
+    let new_id = format!("{:012x}", Uuid::new_v4().as_u64_pair().1 >> 16);
+    let (earlier, id) = mark.trim().split_once(' ').unwrap_or((PlacementKind::Process.word(), &new_id));
+    if earlier == wanted.word() {
+        return Ok(id.to_owned());
+    }
+    let is_left_there = |run: &StoredRun| match earlier == PlacementKind::Process.word() {
+        true => run.state.has_unsaved_work() && storage.run_folder(run.attempt.chain).workspace().exists(),
+        false => run.holds_its_workspace() || run.finished_at.is_none() && run.started_at.is_some(),
+    };
+    if let Some(run) = ledger.runs().await?.into_iter().find(is_left_there) {
+        bail!(
+            "run {} has work that only --placement {earlier} can reach. Start with that, and let the run end, or \
+             download or discard its workspace; then change the placement",
+            run.attempt.id()
+        );
+    }
+    let (text, draft) = (format!("{} {id}\n", wanted.word()), storage.temporary());
+    tokio::fs::write(&draft, text).await?;
+    tokio::fs::File::open(&draft).await?.sync_all().await?;
+    tokio::fs::rename(&draft, &file).await?;
+    tokio::fs::File::open(storage.path()).await?.sync_all().await?;
+    Ok(id.to_owned())
+}

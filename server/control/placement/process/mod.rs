@@ -1,0 +1,144 @@
+//! Each worker is a child process, with a folder in the storage and, under root, a user of its own.
+
+mod users;
+
+use std::net::IpAddr;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use async_trait::async_trait;
+use futures_util::FutureExt;
+use tokio::net::UnixStream;
+use tokio::process::{Child, Command};
+use tokio::task::spawn_blocking;
+use tokio_util::sync::CancellationToken;
+use zeroshot_protocol::link::{Assignment, Opening, Settings, User};
+use zeroshot_worker::{KEEPER_MARK, RunFolder, agent_programs, locate};
+
+use self::users::Lease;
+pub use self::users::is_run_user;
+use super::{Isolation, Link, Order, Placement, Worker};
+use crate::storage::Storage;
+
+/// How long a worker may live on after its link has closed.
+const EXIT_PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct Processes {
+    settings: Settings,
+    storage: Storage,
+    is_root: bool,
+}
+
+impl Processes {
+    pub fn new(settings: Settings, storage: Storage, is_root: bool) -> anyhow::Result<Self> {
+        if is_root {
+            users::prepare()?;
+        }
+        if locate("git", &settings.path).is_none() {
+            tracing::warn!("git is not in {} (--run-path), so a run needs a setup that installs it", settings.path);
+        }
+        Ok(Self { settings, storage, is_root })
+    }
+}
+
+#[async_trait]
+impl Placement for Processes {
+    fn isolation(&self) -> Isolation {
+        if self.is_root { Isolation::User } else { Isolation::None }
+    }
+
+    async fn start(&self, order: Order, stop: &CancellationToken) -> anyhow::Result<Worker> {
+        let Order { folder, layers, base_layer, brief, .. } = order;
+        let (mut lease, mut user) = (None, None);
+        if self.is_root {
+            let folder = folder.clone();
+            let (taken, owner) =
+                spawn_blocking(move || anyhow::Ok((Lease::lowest_free()?, folder.workspace_owner()))).await??;
+            // A workspace that was left keeps its owner. Should another run have that ID now, the group keeps them apart.
+            user = Some(User { uid: owner.filter(|uid| *uid != 0).unwrap_or(taken.id()), gid: taken.id() });
+            lease = Some(taken);
+        }
+        let settings = self.settings.clone();
+        let assignment = Assignment { folder: folder.path().to_owned(), layers, base_layer, user, brief, settings };
+        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+        ours.set_nonblocking(true)?;
+        // This path still names our own program after an upgrade has replaced the file.
+        let process = Command::new("/proc/self/exe")
+            .arg0("zeroshot-worker")
+            .arg("work")
+            .env_clear()
+            .env(KEEPER_MARK, folder.path())
+            .stdin(OwnedFd::from(theirs))
+            .stdout(Stdio::null())
+            .spawn()
+            .context("cannot start the run's worker")?;
+        let link = Link::open(UnixStream::from_std(ours)?, &Opening::Assign(assignment.into()), stop.child_token())?;
+        Ok(Worker { link, end: Box::new(|_| end(process, folder, lease).boxed()) })
+    }
+
+    async fn rejoin(&self, _: Order, _: u64, _: &CancellationToken) -> anyhow::Result<Worker> {
+        bail!("The server ended unexpectedly while the run was unfinished")
+    }
+
+    async fn clear(&self, folder: &RunFolder) -> anyhow::Result<()> {
+        let (folder, is_root) = (folder.clone(), self.is_root);
+        spawn_blocking(move || {
+            if !folder.path().is_dir() {
+                return Ok(());
+            }
+            // If another server has the user by now, then none of its processes is ours.
+            let lease = folder.user().filter(|_| is_root).map(Lease::take).transpose()?.flatten();
+            vacate(&folder, lease, true)
+        })
+        .await?
+    }
+
+    async fn has_workspace(&self, folder: &RunFolder) -> anyhow::Result<bool> {
+        Ok(tokio::fs::try_exists(folder.workspace()).await?)
+    }
+
+    fn whereabouts(&self, folder: &RunFolder) -> String {
+        folder.workspace().display().to_string()
+    }
+
+    async fn remove(&self, folder: &RunFolder) -> anyhow::Result<()> {
+        tokio::spawn(self.storage.throw_away(folder.path().to_owned()).await?);
+        Ok(())
+    }
+
+    async fn folders_elsewhere(&self) -> anyhow::Result<Vec<RunFolder>> {
+        Ok(Vec::new())
+    }
+
+    async fn agents(&self) -> anyhow::Result<Vec<(&'static str, Option<PathBuf>)>> {
+        let path = self.settings.path.clone();
+        Ok(spawn_blocking(move || agent_programs().map(|name| (name, locate(name, &path))).collect()).await?)
+    }
+
+    fn has_address(&self, _: IpAddr) -> bool {
+        false
+    }
+
+    async fn close(&self) {}
+}
+
+async fn end(mut process: Child, folder: RunFolder, lease: Option<Lease>) -> anyhow::Result<()> {
+    if tokio::time::timeout(EXIT_PATIENCE, process.wait()).await.is_err() {
+        process.start_kill()?;
+    }
+    let status = process.wait().await?;
+    spawn_blocking(move || vacate(&folder, lease, !status.success())).await??;
+    ensure!(status.success(), "The run's worker ended with {status}");
+    Ok(())
+}
+
+/// The user's ID goes to another run as soon as the lease is dropped, so that comes last.
+fn vacate(folder: &RunFolder, lease: Option<Lease>, may_have_strays: bool) -> anyhow::Result<()> {
+    let all_gone = !may_have_strays || zeroshot_worker::end_strays(folder, lease.as_ref().map(Lease::id));
+    folder.close().with_context(|| format!("Cannot clean up {}", folder.path().display()))?;
+    ensure!(all_gone, "Some of the run's processes could not be ended");
+    Ok(())
+}

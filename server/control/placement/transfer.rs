@@ -1,0 +1,82 @@
+//! Layers and patches to and from a worker that has dialed.
+//!
+//! A setup is root beside its worker, so a worker is trusted with its own chain and no more. It reads only that
+//! chain's layers, and writes only the file of a chore that control is waiting for.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+use serde::Serialize;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+use tokio::sync::mpsc;
+use tokio::task::spawn_blocking;
+use tokio_util::io::SyncIoBridge;
+use zeroshot_protocol::link::{Chore, ChoreError, Purpose};
+use zeroshot_snapshot::Layers;
+
+use super::Chores;
+use super::switchboard::Call;
+
+/// One at a time. A call that breaks off is the worker's to tell of.
+pub async fn serve(mut calls: mpsc::Receiver<Call>, layers: Layers, chores: Chores) {
+    while let Some(Call { purpose, stream }) = calls.recv().await {
+        let _ = match purpose {
+            Purpose::Fetch { layer } => send(stream, &layers, &layer).await,
+            Purpose::Store { chore, bytes } => receive(stream, bytes, chores.awaited(chore), layers.clone()).await,
+            Purpose::Link { .. } => Ok(()),
+        };
+    }
+}
+
+async fn send(mut stream: BufReader<UnixStream>, layers: &Layers, layer: &str) -> anyhow::Result<()> {
+    let opening = async {
+        let file = tokio::fs::File::open(layers.path(layer)?).await?;
+        anyhow::Ok((file.metadata().await?.len(), file))
+    };
+    let opened = opening.await.map_err(|error| format!("the server cannot read the layer {layer}: {error:#}"));
+    answer(&mut stream, opened.as_ref().map(|(length, _)| length)).await?;
+    if let Ok((_, file)) = opened {
+        tokio::io::copy_buf(&mut BufReader::with_capacity(128 << 10, file), &mut stream).await?;
+    }
+    Ok(())
+}
+
+async fn receive(
+    stream: BufReader<UnixStream>,
+    length: u64,
+    chore: Option<Chore>,
+    layers: Layers,
+) -> anyhow::Result<()> {
+    let (mut bytes, chore) = (SyncIoBridge::new(stream.take(length)), chore.context("nobody waits for it")?);
+    let storing = spawn_blocking(move || {
+        let stored = match chore {
+            Chore::Save { layer } => layers.import(&layer, &mut bytes, length),
+            Chore::Patch { file } => write_whole(&file, &mut bytes, length),
+        };
+        // The worker listens only when it has sent all.
+        io::copy(&mut bytes, &mut io::sink()).map(|_| (stored, bytes.into_inner().into_inner()))
+    });
+    let (stored, mut stream) = storing.await??;
+    answer(&mut stream, stored.map_err(ChoreError::from)).await
+}
+
+fn write_whole(file: &Path, bytes: &mut impl Read, length: u64) -> anyhow::Result<()> {
+    let partial = file.with_extension("partial");
+    // A crash may have left one.
+    let _ = fs::remove_file(&partial);
+    let mut write = || {
+        let mut output = File::options().write(true).create_new(true).mode(0o600).open(&partial)?;
+        ensure!(io::copy(bytes, &mut output)? == length, "it was cut short");
+        output.sync_all()?;
+        Ok(fs::rename(&partial, file)?)
+    };
+    write().inspect_err(|_| drop(fs::remove_file(&partial))).with_context(|| format!("cannot write {}", file.display()))
+}
+
+async fn answer(stream: &mut BufReader<UnixStream>, value: impl Serialize) -> anyhow::Result<()> {
+    Ok(stream.write_all((serde_json::to_string(&value)? + "\n").as_bytes()).await?)
+}

@@ -1,0 +1,71 @@
+//! A run that an earlier server left unfinished: it goes on if its worker does, and is lost otherwise.
+
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use tokio::task::spawn_blocking;
+use tracing::info;
+use zeroshot_protocol::event::{Event, Level, Reason, RunResult};
+use zeroshot_protocol::submission::Submission;
+
+use super::course::Course;
+use super::ending::end_lost;
+use super::{Facilities, Handle, Supervisor, Ticket, saving};
+use crate::ledger::{Journal, Ledger, Selection, StoredRun};
+use crate::placement::{Order, Worker};
+
+pub async fn take_over(
+    run: StoredRun,
+    mut journal: Journal,
+    handle: Handle,
+    slot: Option<Ticket>,
+    ledger: Ledger,
+    facilities: Arc<Facilities>,
+) {
+    let (worker, submission, course) = match rejoin(&run, &handle, &ledger, &facilities).await {
+        Ok(rejoined) => rejoined,
+        Err(error) => {
+            return end_lost(run.attempt, journal, &facilities, Reason::RuntimeLost.because(format!("{error:#}")))
+                .await;
+        }
+    };
+    info!("taken over");
+    journal.push(&Event::note(Level::Debug, "The server has restarted, and has taken the run over"));
+    let (attempt, worker) = (run.attempt, Some(worker));
+    let this = Supervisor { attempt, submission, journal, handle, facilities, worker, setup_turn: None, slot };
+    this.see_through(async |this| {
+        this.command(Vec::new()).await;
+        match this.journal.state().ending.clone() {
+            Some(RunResult::Succeeded { output }) => return Ok(output),
+            Some(RunResult::Failed(failure)) => return Err(failure),
+            None if this.journal.state().graph_started => {}
+            None => this.prepare().await?,
+        }
+        this.execute(course).await
+    })
+    .await;
+}
+
+/// It needs no secret: the worker has them.
+async fn rejoin(
+    run: &StoredRun,
+    handle: &Handle,
+    ledger: &Ledger,
+    facilities: &Facilities,
+) -> anyhow::Result<(Worker, Submission, Course)> {
+    ensure!(run.state.stage.is_some() || run.state.graph_started, "The server ended before the run had started");
+    let order = Order { run: Some(run.attempt.id()), ..saving::order(&run.attempt, None, facilities) };
+    let worker = facilities.placement.rejoin(order, run.last_report, handle.stop.token()).await?;
+    let recalling = async {
+        let text = ledger.submission_of(run.attempt.chain).await?;
+        let admitting = spawn_blocking(move || {
+            let submission = Submission::parse(&text)?;
+            let program = zeroshot_graph::admit(&submission.graph, &submission.initial_input, &submission.runtime)?;
+            anyhow::Ok((submission, program))
+        });
+        let (submission, program) = admitting.await??;
+        let course = Course::recall(program, ledger.reader(run.number, Selection::Milestones), &run.state).await?;
+        anyhow::Ok((worker, submission, course))
+    };
+    recalling.await.context("The server cannot take the run over")
+}

@@ -1,0 +1,137 @@
+//! Carries out control's commands side by side. One that comes again, from a control that took over, is not done twice.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+use zeroshot_protocol::event::Stage;
+use zeroshot_protocol::link::{Chore, Command, Report, Step, StepError};
+
+use crate::run::Run;
+use crate::workspace::Workspace;
+use crate::{agent, checkout, delivery, hook};
+
+/// When there are no more commands, stops what they started.
+pub async fn obey(
+    run: &Run,
+    workspace: &Workspace<'_>,
+    mut commands: mpsc::Receiver<anyhow::Result<Command>>,
+) -> anyhow::Result<()> {
+    let (sessions, steps, executions) = (agent::Sessions::default(), Steps::default(), Executions::default());
+    let exit = CancellationToken::new();
+    let (stop, mut owes_stopped) = (exit.child_token(), false);
+    let (mut work, mut chores) = (FuturesUnordered::new(), FuturesUnordered::new());
+    let outcome = loop {
+        if work.is_empty() && std::mem::take(&mut owes_stopped) {
+            chores.push(run.report(Report::Stopped).boxed_local());
+        }
+        let command = tokio::select! {
+            command = commands.recv() => command,
+            Some(()) = work.next() => continue,
+            Some(()) = chores.next() => continue,
+        };
+        let command = match command {
+            Some(Ok(command)) => command,
+            end => break end.transpose().map(drop),
+        };
+        match command {
+            // Control stopped the run, and died before it had recorded that.
+            Command::Prepare { .. } | Command::Execute(_) | Command::Deliver(_) if stop.is_cancelled() => {
+                owes_stopped = true;
+            }
+            Command::Prepare { step, budget } => {
+                work.push(steps.take(run, workspace, step, budget, stop.child_token()).boxed_local());
+            }
+            Command::Execute(job) => {
+                let (Some(cancel), sessions) = (executions.begin(job.execution.number, &stop), &sessions) else {
+                    continue;
+                };
+                let finish = executions.finisher(job.execution.number);
+                work.push(async move { agent::execute(run, sessions, &job, &cancel).await }.map(finish).boxed_local());
+            }
+            Command::Deliver(job) => {
+                let Some(cancel) = executions.begin(job.execution.number, &stop) else { continue };
+                let finish = executions.finisher(job.execution.number);
+                work.push(async move { delivery::execute(run, &job, &cancel).await }.map(finish).boxed_local());
+            }
+            Command::Cancel { execution } => executions.cancel(execution),
+            Command::Do { number, chore } => {
+                // A patch for a download must not hold up the run's end.
+                let is_ended_by_stop = matches!(chore, Chore::Patch { .. }) && !stop.is_cancelled();
+                let cut_short = if is_ended_by_stop { &stop } else { &exit };
+                chores.push(Box::pin(async move {
+                    let outcome = workspace.carry_out(number, chore, cut_short).await;
+                    // One that was cut short has not failed: the asker can turn to what is stored.
+                    if outcome.is_ok() || !cut_short.is_cancelled() {
+                        run.report(Report::Done { number, outcome }).await;
+                    }
+                }));
+            }
+            Command::Stop => {
+                stop.cancel();
+                owes_stopped = true;
+            }
+            Command::Acknowledge(_) => {}
+        }
+    };
+    exit.cancel();
+    tokio::join!(work.count(), chores.count());
+    outcome
+}
+
+/// Every execution that has begun, with the token that cancels it while it runs.
+#[derive(Default)]
+struct Executions(RefCell<HashMap<u64, Option<CancellationToken>>>);
+
+impl Executions {
+    /// Nothing, if it has begun before.
+    fn begin(&self, number: u64, stop: &CancellationToken) -> Option<CancellationToken> {
+        let mut all = self.0.borrow_mut();
+        (!all.contains_key(&number)).then(|| all.entry(number).or_default().insert(stop.child_token()).clone())
+    }
+
+    fn finisher(&self, number: u64) -> impl FnOnce(()) + use<'_> {
+        move |()| drop(self.0.borrow_mut().insert(number, None))
+    }
+
+    fn cancel(&self, number: u64) {
+        self.0.borrow().get(&number).into_iter().flatten().for_each(CancellationToken::cancel);
+    }
+}
+
+type StepOutcome = Result<(), StepError>;
+
+/// Every step of the preparation that has begun, with its outcome once it has one.
+#[derive(Default)]
+struct Steps(RefCell<BTreeMap<Option<Stage>, Option<StepOutcome>>>);
+
+impl Steps {
+    async fn take(&self, run: &Run, workspace: &Workspace<'_>, step: Step, budget: Duration, stop: CancellationToken) {
+        let stage = step.stage();
+        let report = async |outcome: StepOutcome| {
+            self.0.borrow_mut().insert(stage, Some(outcome.clone()));
+            run.report(Report::Prepared { stage, outcome }).await;
+        };
+        let earlier = self.0.borrow_mut().insert(stage, None);
+        let outcome = match (earlier, step) {
+            (Some(None), _) => return,
+            (Some(Some(outcome)), _) => outcome,
+            (None, Step::Restore { layer }) => workspace.restore(layer, budget, &stop).await,
+            (None, Step::Setup) => hook::setup(run, budget, &stop).await,
+            (None, Step::Checkout) => checkout::check_out(run, budget, &stop).await,
+            (None, Step::FindAgents(harnesses)) => agent::find(run, &harnesses).await.map_err(StepError::from),
+            (None, Step::Startup) => match hook::startup(run, budget, &stop).await {
+                Ok(services) => {
+                    report(Ok(())).await;
+                    return services.follow().await;
+                }
+                Err(error) => Err(error),
+            },
+        };
+        report(outcome).await;
+    }
+}

@@ -1,0 +1,27 @@
+//! Gives a run the Docker daemon that the operator has named for it.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::path::{Path, PathBuf};
+
+use tokio::net::{UnixListener, UnixStream};
+
+use crate::process::User;
+
+/// Returns the run's `DOCKER_HOST`. A daemon's socket is not for the run's user, so that gets one of its own in
+/// `folder`, which leads there for as long as the worker lives.
+pub fn offer(host: &str, folder: &Path, user: Option<User>) -> io::Result<String> {
+    let Some(daemon) = host.strip_prefix("unix://").map(PathBuf::from) else { return Ok(host.to_owned()) };
+    let socket = folder.join("docker.sock");
+    let listener = UnixListener::bind(&socket)?;
+    fs::set_permissions(&socket, Permissions::from_mode(0o600))?;
+    chown(&socket, user.map(|user| user.uid), None)?;
+    tokio::spawn(async move {
+        while let Ok((mut client, _)) = listener.accept().await {
+            let connecting = UnixStream::connect(daemon.clone());
+            tokio::spawn(async move { tokio::io::copy_bidirectional(&mut client, &mut connecting.await?).await });
+        }
+    });
+    Ok(format!("unix://{}", socket.display()))
+}

@@ -1,0 +1,74 @@
+//! Layers and patches between control and a worker that shares no file with it.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow, ensure};
+use tokio::fs::{self, File};
+use tokio::io::{AsyncReadExt, BufReader};
+use tokio_util::sync::CancellationToken;
+use zeroshot_protocol::link::{ChoreError, Purpose};
+
+use super::Workspace;
+use crate::link::{Dialer, REDIAL_PAUSE, read_line};
+use crate::run::blocking;
+
+const CHUNK_BYTES: usize = 128 << 10;
+
+impl Workspace<'_> {
+    /// Gets a layer and its ancestors from control, and returns their files.
+    pub(super) async fn fetch_lineage(&self, layer: &str, stop: &CancellationToken) -> anyhow::Result<Vec<PathBuf>> {
+        let (mut files, mut next) = (Vec::new(), Some(layer.to_owned()));
+        while let Some((control, name)) = self.remote.zip(next) {
+            let (file, layers) = (self.layers.path(&name)?, self.layers.clone());
+            ensure!(!files.contains(&file), "the layer {name} is its own ancestor");
+            stop.run_until_cancelled(fetch(control, &name, &file)).await.context("it was stopped")??;
+            next = blocking(move || layers.parent_of(&name)).await?;
+            files.push(file);
+        }
+        Ok(files)
+    }
+
+    pub(super) async fn hand_in_layer(&self, chore: u64, name: &str) -> anyhow::Result<()> {
+        let (Some(control), file) = (self.remote, self.layers.path(name)?) else { return Ok(()) };
+        let news = || Some("Still sending the checkpoint to the server".to_owned());
+        match self.announced(store(control, chore, &file), news).await {
+            Ok(()) => Ok(hollow_out(&file).await?),
+            // Without its last layer, the next save is a full one.
+            Err(error) => fs::remove_file(&file).await.map_err(Into::into).and(Err(error)),
+        }
+    }
+}
+
+/// Frees the room of a layer that control has. A save asks only that its parent exists.
+pub async fn hollow_out(layer: &Path) -> io::Result<()> {
+    fs::write(layer, "").await
+}
+
+/// Outlasts a restart of control.
+async fn fetch(control: &Dialer, layer: &str, file: &Path) -> anyhow::Result<()> {
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(file.parent().unwrap_or(file)).await?;
+    loop {
+        if let Ok(stream) = control.dial(Purpose::Fetch { layer: layer.to_owned() }).await
+            && let mut stream = BufReader::with_capacity(CHUNK_BYTES, stream)
+            && let Ok(answer) = read_line::<Result<u64, String>>(&mut stream).await
+        {
+            let length = answer.map_err(|cause| anyhow!(cause))?;
+            if tokio::io::copy_buf(&mut stream.take(length), &mut File::create(file).await?).await? == length {
+                return Ok(());
+            }
+        }
+        tokio::time::sleep(REDIAL_PAUSE).await;
+    }
+}
+
+/// Does not try again: a control that has restarted asks for a chore of its own.
+pub async fn store(control: &Dialer, chore: u64, file: &Path) -> anyhow::Result<()> {
+    let sending = async {
+        let file = File::open(file).await?;
+        let mut stream = control.dial(Purpose::Store { chore, bytes: file.metadata().await?.len() }).await?;
+        tokio::io::copy_buf(&mut BufReader::with_capacity(CHUNK_BYTES, file), &mut stream).await?;
+        read_line::<Result<(), ChoreError>>(&mut BufReader::new(stream)).await
+    };
+    Ok(sending.await.context("cannot send it to the server")??)
+}
