@@ -1,25 +1,25 @@
 //! The image, started as the manual says: with no `--init` and no added privileges.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::process::Command;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::{env, thread};
+use std::thread;
 
 use uuid::Uuid;
 
+use crate::support::assert_contains;
 use crate::support::client::Client;
+use crate::support::docker::{bridge_address, built_image, docker, remove_all_of};
 use crate::support::git_host::GitHost;
 use crate::support::job::Job;
-use crate::support::machine::skip_for_lack_of;
 use crate::support::model::{KEY, Model, Prompt, Reply};
-use crate::support::process::stdout_of;
+use crate::support::process::{Running, stdout_of};
 use crate::support::prompt::review;
 use crate::support::proxy::Tunnel;
 use crate::support::repository::Repository;
 use crate::support::tls::Authority;
 use crate::support::wait::wait_until;
-use crate::support::{Value, assert_contains};
 
 const PROJECT: [(&str, &str); 4] = [
     ("package.json", r#"{"name": "app", "dependencies": {"audience": "file:audience"}}"#),
@@ -164,10 +164,44 @@ fn check_resume_after(ending: &str) {
     assert_eq!(successor.files().read("final"), "hours of work\n");
 }
 
+const CONTAINER_A_RUN: &[&str] =
+    &["-v", "/var/run/docker.sock:/var/run/docker.sock", "-e", "ZEROSHOT_TARGET_PLACEMENT=docker"];
+
+#[test]
+fn with_the_docker_socket_it_gives_each_run_a_container_that_cannot_reach_it() {
+    let Some(image) = Deployment::with(CONTAINER_A_RUN) else { return };
+    let model = Model::start(bridge_address(), |prompt| Reply::agree(prompt).after_running("whoami >made-by"));
+    let (address, port) =
+        (image.inspect("{{.NetworkSettings.Networks.bridge.IPAddress}}"), docker(&["port", &image.name, "8080"]));
+    let port = port.parse::<SocketAddr>().unwrap().port();
+    let setup = format!(
+        "for api in {address}:8080 {}:{port}; do curl -sm 2 -H 'Host: localhost' $api/healthz || echo unreachable; done
+        ls /var/lib/zeroshot /.zeroshot/worker/link /var/run/docker.sock 2>&- | xargs || true
+        docker compose version >/dev/null && echo has Compose",
+        bridge_address()
+    );
+
+    let run = image.job_for("codex", &model).setup(setup).run().succeeded();
+
+    let seen = ["unreachable", "unreachable", "/.zeroshot/worker/link: socket /var/lib/zeroshot: runs", "has Compose"];
+    assert_eq!(run.output_of("setup"), seen);
+    assert_eq!(run.files().read("made-by"), "zeroshot-run-0\n");
+}
+
+#[test]
+fn it_does_not_start_containers_while_its_port_is_open_to_them() {
+    let Some(image) = built_image() else { return };
+    let mut server = Command::new("docker");
+    server.args(["run", "--rm", "-p", &format!("{}::8080", bridge_address())]).args(CONTAINER_A_RUN).arg(image);
+
+    assert_contains(&Running::start(&mut server).finish().complaint(), "Publish it on loopback");
+}
+
 /// A container with its volume, both called `name` and removed when this is dropped, and a Git host.
 struct Deployment {
     name: String,
     image: String,
+    options: &'static [&'static str],
     authority: Authority,
     repository: Repository,
     /// Keeps the origin the same from one container to the next.
@@ -178,15 +212,17 @@ struct Deployment {
 impl Deployment {
     /// `None` where the test is skipped.
     fn start() -> Option<Self> {
-        let Ok(image) = env::var("ZEROSHOT_TEST_IMAGE") else {
-            skip_for_lack_of("Docker, and the image in ZEROSHOT_TEST_IMAGE (tests/run builds it)");
-            return None;
-        };
+        Self::with(&[])
+    }
+
+    /// With more options for `docker run`.
+    fn with(options: &'static [&'static str]) -> Option<Self> {
+        let image = built_image()?;
         let authority = Authority::create();
         let git = GitHost::start(&authority, bridge_address());
         let repository = git.publish("acme/app", &PROJECT);
         let name = format!("zeroshot-e2e-{}", Uuid::now_v7());
-        let deployment = Self { name, image, authority, repository, front: Tunnel::plain(), _git: git };
+        let deployment = Self { name, image, options, authority, repository, front: Tunnel::plain(), _git: git };
         deployment.launch(&[]);
         Some(deployment)
     }
@@ -198,6 +234,7 @@ impl Deployment {
                 .args(["run", "--detach", "--name", name, "-p", "127.0.0.1::8080"])
                 .args(["-v", &format!("{name}:/var/lib/zeroshot")])
                 .args(["-v", &format!("{}:/etc/git-host.pem:ro", authority.certificate().display())])
+                .args(self.options)
                 .args(["-e", "ZEROSHOT_TARGET_CA_FILE=/etc/git-host.pem", image])
                 .args(command),
         );
@@ -235,20 +272,10 @@ impl Drop for Deployment {
         if thread::panicking() {
             eprintln!("---- the container's log ----\n{}", self.log());
         }
+        let mark = Command::new("docker").args(["exec", &self.name, "cat", "/var/lib/zeroshot/placement"]).output();
         for kind in ["container", "volume"] {
             let _ = Command::new("docker").args([kind, "rm", "--force", &self.name]).output();
         }
+        remove_all_of(&String::from_utf8_lossy(&mark.unwrap().stdout));
     }
-}
-
-/// This machine's address on Docker's default network, which both the client and a container reach.
-fn bridge_address() -> IpAddr {
-    let addresses = stdout_of(Command::new("ip").args(["-json", "-4", "address", "show", "docker0"]));
-    let addresses: Value = serde_json::from_str(&addresses).unwrap();
-    addresses[0]["addr_info"][0]["local"].as_str().expect("the bridge has an address").parse().unwrap()
-}
-
-#[track_caller]
-fn docker(args: &[&str]) -> String {
-    stdout_of(Command::new("docker").args(args))
 }

@@ -21,6 +21,7 @@ mod logs;
 mod main_job;
 mod network;
 mod patch;
+mod placement;
 mod processes;
 mod pull_requests;
 mod push;

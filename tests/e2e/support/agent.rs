@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::io::{self, BufRead, BufReader, Write};
-use std::net::TcpStream;
+use std::net::{IpAddr, TcpStream};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
@@ -15,7 +15,7 @@ use uuid::Uuid;
 use super::machine::{install_program, project_file, public_folder, set_mode};
 use super::prompt::{input_of, simplest_response};
 use super::quoted;
-use super::service::{LOOPBACK, Service};
+use super::service::Service;
 use super::wait::Seen;
 
 /// The tokens that each answered turn reports.
@@ -119,11 +119,11 @@ pub struct StandIn {
     calls: Seen<Call>,
     exceptions: Arc<Mutex<BTreeMap<String, Turn>>>,
     folder: TempDir,
-    _service: Service,
+    service: Service,
 }
 
 impl StandIn {
-    pub fn start(decide: impl Fn(&Call) -> Turn + Send + Sync + 'static) -> Self {
+    pub fn start(ip: IpAddr, decide: impl Fn(&Call) -> Turn + Send + Sync + 'static) -> Self {
         let (calls, answered) = (Seen::default(), Seen::default());
         let exceptions = Arc::<Mutex<BTreeMap<String, Turn>>>::default();
         let (record, pending) = (calls.clone(), exceptions.clone());
@@ -131,9 +131,8 @@ impl StandIn {
             let exception = pending.lock().unwrap().remove(call.model());
             exception.unwrap_or_else(|| decide(call))
         };
-        let service = Service::blocking(LOOPBACK, move |stream| {
-            play(&mut Puppet(BufReader::new(stream)), &decide, &record, &answered)
-        });
+        let service =
+            Service::blocking(ip, move |stream| play(&mut Puppet(BufReader::new(stream)), &decide, &record, &answered));
         let folder = public_folder();
         let address = folder.path().join("test-address");
         fs::write(&address, service.bash_path() + "\n").unwrap();
@@ -141,12 +140,17 @@ impl StandIn {
         for name in ["codex", "claude"] {
             install_program(&project_file("tests/fixtures/stand-in-agent"), &folder.path().join(name));
         }
-        Self { calls, exceptions, folder, _service: service }
+        Self { calls, exceptions, folder, service }
     }
 
     /// Decides the next turn of `model`, in place of the closure.
     pub fn once(&self, model: &str, turn: Turn) {
         self.exceptions.lock().unwrap().insert(model.to_owned(), turn);
+    }
+
+    /// For a copy that is not in [`Self::folder`], as `TEST_ADDRESS`.
+    pub fn address(&self) -> String {
+        self.service.bash_path()
     }
 
     /// The folder that holds it under the names `codex` and `claude`.

@@ -1,6 +1,7 @@
 //! Holds a hook or an agent at a chosen line until the test lets it go on.
 
 use std::fmt;
+use std::net::IpAddr;
 
 use tokio::io::AsyncWriteExt;
 use tokio::sync::watch;
@@ -17,10 +18,14 @@ pub struct Gate {
 
 impl Gate {
     pub fn closed() -> Self {
+        Self::closed_at(LOOPBACK)
+    }
+
+    pub fn closed_at(ip: IpAddr) -> Self {
         let (open, is_open) = watch::channel(false);
         let arrivals = Seen::default();
         let arrived = arrivals.clone();
-        let service = Service::tcp(LOOPBACK, move |mut stream| {
+        let service = Service::tcp(ip, move |mut stream| {
             arrived.push(());
             let mut is_open = is_open.clone();
             async move {

@@ -5,6 +5,7 @@ pub mod api;
 pub mod browser;
 pub mod client;
 pub mod disk;
+pub mod docker;
 pub mod download;
 pub mod forge;
 pub mod gate;

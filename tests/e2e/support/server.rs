@@ -15,6 +15,7 @@ use tempfile::TempDir;
 use tokio::net::TcpSocket;
 
 use super::abridged;
+use super::docker::remove_all_of;
 use super::machine::{NOBODY, SYSTEM_PATH, install_program, is_root, public_folder};
 use super::process::{Output, Process, Running};
 use super::service::LOOPBACK;
@@ -197,6 +198,11 @@ impl Server {
         self.process.finish()
     }
 
+    /// Starts a stopped server again, with a flag that it is expected to refuse. Returns what it said.
+    pub fn refusal_of(&self, launch: impl FnOnce(Launch) -> Launch) -> String {
+        launch(self.launch.clone()).spawn(self.folder.path()).finish().complaint()
+    }
+
     /// Kills the server's children, and nothing below them.
     pub fn kill_workers(&self) {
         let mut workers = self.descendants();
@@ -212,9 +218,13 @@ impl Server {
         self.address = listening_address(&mut self.process);
     }
 
-    pub fn start_again_with(&mut self, flag: &'static str, value: impl AsRef<OsStr>) {
-        self.launch = self.launch.clone().flag(flag, value);
+    pub fn start_again_as(&mut self, change: impl FnOnce(Launch) -> Launch) {
+        self.launch = change(self.launch.clone());
         self.start_again();
+    }
+
+    pub fn start_again_with(&mut self, flag: &'static str, value: impl AsRef<OsStr>) {
+        self.start_again_as(|launch| launch.flag(flag, value));
     }
 
     /// The processes of any run, and whatever is left of the servers that were stopped.
@@ -229,6 +239,11 @@ impl Drop for Server {
     fn drop(&mut self) {
         let patience = if thread::panicking() { Duration::from_secs(10) } else { PATIENCE };
         self.signal(Signal::SIGTERM);
+        // Runs in containers are meant to outlive it.
+        if let Ok(mark) = fs::read_to_string(self.storage().join("placement")) {
+            within(patience, || self.process.exit_status());
+            remove_all_of(&mark);
+        }
         let stopped = within(patience, || self.process.exit_status().filter(|_| self.survivors().is_empty()));
         let survivors = self.survivors();
         survivors.iter().for_each(Process::kill);

@@ -70,7 +70,7 @@ impl World {
 
     /// Has `node` wait at its next execution, after it has added to the trail.
     pub fn hold_next(&self, node: &str) -> Gate {
-        let gate = Gate::closed();
+        let gate = self.gate();
         self.agent.once(node, turn(node, "accepted", &gate.to_string()));
         gate
     }

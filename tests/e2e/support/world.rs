@@ -10,6 +10,8 @@ use super::agent::{Call, StandIn, Turn};
 use super::api::Api;
 use super::browser::Browser;
 use super::client::Client;
+use super::docker::{Place, stand_in_image};
+use super::gate::Gate;
 use super::git_host::GitHost;
 use super::job::Job;
 use super::machine::{SYSTEM_PATH, tools};
@@ -18,7 +20,6 @@ use super::repository::Repository;
 use super::rpc::{Rpc, resume_request};
 use super::run::Run;
 use super::server::{Launch, Server};
-use super::service::LOOPBACK;
 use super::tls::{Authority, HOST_NAMES};
 
 /// A server, the client, a Git host with the repository `acme/app`, and a stand-in agent.
@@ -32,6 +33,7 @@ pub struct World {
     pub authority: Authority,
     /// Leads [`HOST_NAMES`] to the Git host, once the server has been told to use it.
     pub proxy: Proxy,
+    pub place: Place,
 }
 
 pub struct Builder {
@@ -39,6 +41,7 @@ pub struct Builder {
     decide: Box<dyn Fn(&Call) -> Turn + Send + Sync>,
     real_agents: bool,
     behind_proxy: bool,
+    place: Place,
 }
 
 impl World {
@@ -53,11 +56,17 @@ impl World {
 
     pub fn with() -> Builder {
         let decide = Box::new(|_: &Call| Turn::agree());
-        Builder { launch: Launch::default(), decide, real_agents: false, behind_proxy: false }
+        Builder { launch: Launch::default(), decide, real_agents: false, behind_proxy: false, place: Place::Process }
     }
 
     pub fn job(&self) -> Job {
-        Job::new(&self.client, &self.repository)
+        let job = Job::new(&self.client, &self.repository);
+        if self.place == Place::Docker { job.variable("TEST_ADDRESS", &self.agent.address()) } else { job }
+    }
+
+    /// One that a run can reach, wherever it is placed.
+    pub fn gate(&self) -> Gate {
+        Gate::closed_at(self.place.host())
     }
 
     pub fn api(&self) -> Api {
@@ -119,6 +128,10 @@ impl Builder {
         Self { behind_proxy: true, ..self }
     }
 
+    pub fn placed(self, place: Place) -> Self {
+        Self { place, ..self }
+    }
+
     pub fn by_ordinary_user(self) -> Self {
         self.launch(Launch::by_ordinary_user)
     }
@@ -133,25 +146,28 @@ impl Builder {
 
     pub fn start(self) -> World {
         let authority = Authority::create();
-        let git = GitHost::start(&authority, LOOPBACK);
+        let git = GitHost::start(&authority, self.place.host());
         let repository = git.publish("acme/app", &[("README.md", "The app.\n")]);
         let names = HOST_NAMES.map(|name| format!("{name}:443"));
         let proxy = Proxy::mapping(&names.each_ref().map(|name| (name.as_str(), git.address())));
-        let agent = StandIn::start(self.decide);
+        let agent = StandIn::start(self.place.host(), self.decide);
 
         let agents: &Path = if self.real_agents { tools() } else { agent.folder() };
         let mut launch = self
             .launch
             // The tests need far less room than the reserve, and must not wait for it.
             .default_flag("--min-free-mib", "0")
-            .default_flag("--ca-file", authority.certificate())
-            .default_flag("--run-path", format!("{}:{SYSTEM_PATH}", agents.display()));
+            .default_flag("--ca-file", authority.certificate());
+        launch = match self.place {
+            Place::Process => launch.default_flag("--run-path", format!("{}:{SYSTEM_PATH}", agents.display())),
+            Place::Docker => launch.flag("--placement", "docker").default_flag("--run-image", stand_in_image()),
+        };
         if self.behind_proxy {
             launch = launch.variable("HTTPS_PROXY", proxy.url()).variable("http_proxy", proxy.url());
             launch = launch.variable("NO_PROXY", "127.0.0.1");
         }
         let server = Server::start(launch);
         let client = Client::of(&server.origin(), &authority);
-        World { server, client, agent, repository, git, authority, proxy }
+        World { server, client, agent, repository, git, authority, proxy, place: self.place }
     }
 }
