@@ -1,12 +1,19 @@
 //! What a run's container has, and what it is denied.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+
 use nix::sys::signal::Signal;
 
 use super::{assert_nothing_is_left, with_containers};
+use crate::support::agent::Call;
 use crate::support::client::Client;
 use crate::support::docker::{bridge_address, docker};
 use crate::support::job::Job;
 use crate::support::proxy::Tunnel;
+use crate::support::trail::walk;
+use crate::support::world::Builder;
 use crate::support::{Turn, assert_contains, json};
 
 const EAT_MEMORY: &str = "tail /dev/zero";
@@ -73,7 +80,7 @@ fn not_even_a_setup_reaches_the_api_the_storage_or_another_run() {
 
 #[test]
 fn a_container_has_few_capabilities_and_the_limits_of_its_size() {
-    let limits = |world: crate::support::world::Builder| world.flag("--sizes", "small=0.5/256MiB, large=999/1GiB");
+    let limits = |world: Builder| world.flag("--sizes", "small=0.5/256MiB, large=999/1GiB");
     let Some(world) = with_containers(|world| limits(world).flag("--max-processes", "100")) else { return };
     let gate = world.gate();
     let setup = format!("grep -E '^(CapBnd|NoNewPrivs)' /proc/self/status | xargs; {gate}");
@@ -93,11 +100,11 @@ fn a_container_has_few_capabilities_and_the_limits_of_its_size() {
 
 #[test]
 fn an_agent_that_is_killed_for_memory_says_so_and_its_run_resumes() {
-    let is_hungry = std::sync::Arc::new(std::sync::atomic::AtomicBool::new(true));
+    let is_hungry = Arc::new(AtomicBool::new(true));
     let hunger = is_hungry.clone();
-    let agent = move |call: &crate::support::agent::Call| match hunger.load(std::sync::atomic::Ordering::SeqCst) {
+    let agent = move |call: &Call| match hunger.load(SeqCst) {
         true if call.model() == "two" => Turn::script(format!("exec {EAT_MEMORY}")),
-        _ => crate::support::trail::walk(call),
+        _ => walk(call),
     };
     let Some(world) = with_containers(|world| world.agent(agent).flag("--sizes", "medium=1/200MiB")) else { return };
 
@@ -105,7 +112,7 @@ fn an_agent_that_is_killed_for_memory_says_so_and_its_run_resumes() {
 
     assert_contains(run.cause(), "out of memory");
     assert_contains(run.cause(), "200.0 MiB");
-    is_hungry.store(false, std::sync::atomic::Ordering::SeqCst);
+    is_hungry.store(false, SeqCst);
     assert_eq!(run.resume_from(&run.last_checkpoint()).wait().succeeded().trail(), "one two three");
 }
 

@@ -9,6 +9,7 @@ use crate::support::machine::skipped_without_root;
 use crate::support::push::Pushing;
 use crate::support::trail::turn;
 use crate::support::wait::wait_until;
+use crate::support::world::Builder;
 use crate::support::{World, assert_contains, assert_lacks, write_noise};
 
 on_every_placement![
@@ -23,9 +24,7 @@ on_every_placement![
 ];
 
 /// A world for the trail with a container a run; `None` where the test is skipped.
-fn with_containers(
-    change: impl FnOnce(crate::support::world::Builder) -> crate::support::world::Builder,
-) -> Option<World> {
+fn with_containers(change: impl FnOnce(Builder) -> Builder) -> Option<World> {
     built_image().map(|_| change(World::for_trail().placed(Place::Docker)).start())
 }
 

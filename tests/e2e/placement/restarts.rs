@@ -7,11 +7,13 @@ use nix::sys::signal::Signal;
 
 use super::{assert_nothing_is_left, with_containers};
 use crate::support::docker::{Place, built_image, docker, stand_in_image};
+use crate::support::graph::{group, sequence, step};
 use crate::support::push::Pushing;
 use crate::support::run::message_of;
+use crate::support::server::Launch;
 use crate::support::trail::turn;
 use crate::support::wait::wait_until;
-use crate::support::{World, assert_contains, assert_lacks, write_noise};
+use crate::support::{Turn, World, assert_contains, assert_lacks, json, write_noise};
 
 #[test]
 fn a_run_carries_on_through_a_stop_and_a_kill_in_every_phase_and_its_follower_misses_nothing() {
@@ -64,7 +66,7 @@ fn kills_at_any_moment_cost_no_line_and_repeat_no_work() {
         gate.open();
         let run = pushing.job(&[&work]).setup(format!("{gate}; {chatter}")).startup("echo started >>startups").start();
         gate.wait_for_arrivals(1);
-        let status = serde_json::json!({"runId": run.id});
+        let status = json!({"runId": run.id});
         while pushing.world.rpc().call("run/status", status.clone()).unwrap()["status"]["phase"] != "finished" {
             pushing.world.restart(Signal::SIGKILL);
             kills += 1;
@@ -187,8 +189,7 @@ fn orphans_are_removed_at_the_start_and_another_servers_runs_are_not() {
 #[test]
 fn the_placement_changes_only_when_no_work_would_be_stranded() {
     let Some(mut world) = with_containers(|world| world) else { return };
-    let to_process =
-        |launch: crate::support::server::Launch| launch.without_flag("--placement").without_flag("--run-image");
+    let to_process = |launch: Launch| launch.without_flag("--placement").without_flag("--run-image");
     let (run, _gate) = world.held_run();
     world.server.stop(Signal::SIGTERM);
 
@@ -200,4 +201,25 @@ fn the_placement_changes_only_when_no_work_would_be_stranded() {
     let path = format!("{}:/usr/local/bin:/usr/bin:/bin", world.agent.folder().display());
     world.server.start_again_as(|launch| to_process(launch).flag("--run-path", path));
     assert_eq!(run.resume().wait().succeeded().trail(), "one two one two three");
+}
+
+#[test]
+fn a_race_that_was_won_while_the_server_was_away_is_settled_by_the_next() {
+    let Some(mut world) = with_containers(|world| world.agent(|_| Turn::agree())) else { return };
+    let [start, won] = [(); 2].map(|()| world.gate());
+    world.agent.once("hare", Turn::agree().after_running(&start).and_then(&format!("{won}")));
+    world.agent.once("tortoise", Turn::hang());
+    let race = group("par", "race", json!({"branches": [step("hare"), step("tortoise")], "join": {"kind": "any"}}));
+    let rounds = group("loop", "rounds", json!({"maxIterations": 2, "body": step("lap")}));
+    let run = world.job().graph(sequence(vec![rounds, race, step("prize")])).plan(json!({})).start();
+    wait_until("both to be running", || world.agent.calls().len() == 4 && start.arrivals() == 1);
+
+    world.server.stop(Signal::SIGKILL);
+    start.open();
+    won.wait_for_arrivals(1);
+    won.open();
+    world.server.start_again();
+
+    let run = run.wait().succeeded();
+    assert_eq!((world.agent.calls().len(), run.checkpoint_nodes()), (5, "lap lap race prize prize".to_owned()));
 }

@@ -276,7 +276,9 @@ fn listening_address(process: &mut Running) -> SocketAddr {
     wait_for("the server to listen", || {
         assert!(process.exit_status().is_none(), "the server did not start:\n{}", process.stderr());
         let log = process.stderr();
-        let line = log.split_inclusive('\n').find(|line| line.contains("listening") && line.ends_with('\n'))?;
+        let line = log
+            .split_inclusive('\n')
+            .find(|line| line.contains("listening") && line.contains("address") && line.ends_with('\n'))?;
         line.split_once("address")?.1.split(['=', '"', ' ', '\n']).find_map(|word| word.parse().ok())
     })
 }
