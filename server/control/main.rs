@@ -5,6 +5,7 @@ mod http;
 mod ledger;
 mod network;
 mod options;
+mod outlet;
 mod placement;
 mod readable;
 mod rpc;

@@ -176,7 +176,7 @@ fn with_the_docker_socket_it_gives_each_run_a_container_that_cannot_reach_it() {
     let port = port.parse::<SocketAddr>().unwrap().port();
     let setup = format!(
         "for api in {address}:8080 {}:{port}; do curl -sm 2 -H 'Host: localhost' $api/healthz || echo unreachable; done
-        ls /var/lib/zeroshot /.zeroshot/worker/link /var/run/docker.sock 2>&- | xargs || true
+        ls /var/lib/zeroshot /.zeroshot/worker/link | xargs
         docker compose version >/dev/null && echo has Compose",
         bridge_address()
     );

@@ -84,7 +84,7 @@ async fn run(options: Serve, storage: &Storage, settings: Settings, is_root: boo
     let placement: Arc<dyn Placement> = match options.placement {
         PlacementKind::Process => Arc::new(Processes::new(settings, storage.clone(), is_root)?),
         PlacementKind::Docker => {
-            Arc::new(Containers::open(options.containers, server, settings, storage.clone()).await?)
+            Arc::new(Containers::open(options.containers, server, address, settings, storage.clone()).await?)
         }
     };
     let isolation = placement.isolation();

@@ -1,5 +1,7 @@
 //! The storage's note of which placement it is served with. Each can reach only the workspaces that it made.
 
+use std::os::unix::fs::MetadataExt;
+
 use anyhow::{Context, bail};
 use uuid::Uuid;
 
@@ -7,16 +9,24 @@ use crate::ledger::{Ledger, StoredRun};
 use crate::options::PlacementKind;
 use crate::storage::Storage;
 
-/// Returns the ID by which this storage's containers are known. A backup does not have it, so a server on a backup
-/// leaves them alone.
+/// Returns the ID by which this storage's containers are known.
+///
+/// The note has its own inode in it. A copy of the storage thus gets a new ID, and leaves the original's runs alone.
 pub async fn settle_on(wanted: PlacementKind, storage: &Storage, ledger: &Ledger) -> anyhow::Result<String> {
     let file = storage.placement_mark();
-    let mark = match tokio::fs::read_to_string(&file).await {
+    let mut mark = match tokio::fs::read_to_string(&file).await {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => String::new(),
         read => read.with_context(|| format!("cannot read {}", file.display()))?,
     };
+    if let [_, id, inode] = Vec::from_iter(mark.split_whitespace())[..]
+        && inode != tokio::fs::metadata(&file).await?.ino().to_string()
+    {
+        tracing::warn!("this storage is a copy, so what Docker has under zeroshot-target.server={id} is left alone");
+        mark.clear();
+    }
     let new_id = format!("{:012x}", Uuid::new_v4().as_u64_pair().1 >> 16);
-    let (earlier, id) = mark.trim().split_once(' ').unwrap_or((PlacementKind::Process.word(), &new_id));
+    let mut words = mark.split_whitespace();
+    let (earlier, id) = words.next().zip(words.next()).unwrap_or((PlacementKind::Process.word(), &new_id));
     if earlier == wanted.word() {
         return Ok(id.to_owned());
     }
@@ -31,8 +41,9 @@ pub async fn settle_on(wanted: PlacementKind, storage: &Storage, ledger: &Ledger
             run.attempt.id()
         );
     }
-    let (text, draft) = (format!("{} {id}\n", wanted.word()), storage.temporary());
-    tokio::fs::write(&draft, text).await?;
+    let draft = storage.temporary();
+    let inode = tokio::fs::File::create(&draft).await?.metadata().await?.ino();
+    tokio::fs::write(&draft, format!("{} {id}\n{inode}\n", wanted.word())).await?;
     tokio::fs::File::open(&draft).await?.sync_all().await?;
     tokio::fs::rename(&draft, &file).await?;
     tokio::fs::File::open(storage.path()).await?.sync_all().await?;

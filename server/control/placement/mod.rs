@@ -22,6 +22,10 @@ pub use self::docker::Containers;
 pub use self::link::{Chores, Link};
 pub use self::mark::settle_on;
 pub use self::process::{Processes, is_run_user};
+use crate::outlet::Outlet;
+
+/// For [`Placement::export`]. The folder to pack follows. No process of its run is left to change that.
+const TAR: [&str; 7] = ["tar", "-cz", "--sparse", "--owner=0", "--group=0", "--mode=u-s,g-s", "-C"];
 
 /// A placement knows a worker by its [`RunFolder`], which has one at a time, and outlives it. Whatever ends or removes
 /// something is safe to repeat. `tests/e2e/placement` holds every implementation to this.
@@ -39,6 +43,9 @@ pub trait Placement: Send + Sync {
     async fn clear(&self, folder: &RunFolder) -> anyhow::Result<()>;
 
     async fn has_workspace(&self, folder: &RunFolder) -> anyhow::Result<bool>;
+
+    /// Writes a workspace that has no worker, and could not be saved, as a `tar.gz`.
+    async fn export(&self, folder: &RunFolder, out: Outlet) -> anyhow::Result<()>;
 
     /// Where an operator finds the workspace.
     fn whereabouts(&self, folder: &RunFolder) -> String;

@@ -1,25 +1,24 @@
 //! The socket that workers dial. It puts each call through to whoever expects its token, and hangs up on the rest.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::fs::{self, File, Permissions};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
 
 use axum::serve::Listener;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::{Semaphore, mpsc};
-use tokio::time::timeout;
+use tokio::sync::mpsc;
+use tokio::task::JoinHandle;
 use zeroshot_protocol::link::{Hello, Purpose};
 
 pub const SOCKET_NAME: &str = "socket";
 
 const MAX_HELLO_BYTES: u64 = 1024;
-const HELLO_PATIENCE: Duration = Duration::from_secs(2);
-/// A run's setup can reach the socket too, and must not use up our descriptors.
+/// A run's setup can reach the socket too, and must neither use up our descriptors nor keep out workers.
+/// So past this many callers that have not said who they are, the one that has been silent longest is dropped.
 const MAX_STRANGERS: usize = 256;
 
 pub struct Call {
@@ -40,12 +39,16 @@ impl Switchboard {
         let mut listener = UnixListener::bind(format!("/proc/self/fd/{}/{SOCKET_NAME}", opened.as_raw_fd()))?;
         fs::set_permissions(folder.join(SOCKET_NAME), Permissions::from_mode(0o666))?;
 
-        let (switchboard, strangers) = (Self::default(), Arc::new(Semaphore::new(MAX_STRANGERS)));
+        let (switchboard, mut strangers) = (Self::default(), VecDeque::<JoinHandle<_>>::new());
         let answering = switchboard.clone();
         tokio::spawn(async move {
-            while let Ok(turn) = strangers.clone().acquire_owned().await {
-                let (stream, switchboard) = (Listener::accept(&mut listener).await.0, answering.clone());
-                tokio::spawn(async move { (timeout(HELLO_PATIENCE, switchboard.put_through(stream)).await, turn) });
+            loop {
+                let (stream, _) = Listener::accept(&mut listener).await;
+                strangers.retain(|greeting| !greeting.is_finished());
+                if strangers.len() == MAX_STRANGERS {
+                    strangers.pop_front().inspect(JoinHandle::abort);
+                }
+                strangers.push_back(tokio::spawn(answering.clone().put_through(stream)));
             }
         });
         Ok(switchboard)
@@ -59,7 +62,7 @@ impl Switchboard {
         calls
     }
 
-    async fn put_through(&self, stream: UnixStream) -> Option<()> {
+    async fn put_through(self, stream: UnixStream) -> Option<()> {
         let (mut stream, mut line) = (BufReader::new(stream), String::new());
         (&mut stream).take(MAX_HELLO_BYTES).read_line(&mut line).await.ok()?;
         let Hello { token, purpose } = serde_json::from_str(&line).ok()?;

@@ -1,18 +1,12 @@
 //! The result of a run, finished or live: its patch and its workspace.
 
-use std::io::{self, BufWriter, Write};
-use std::os::unix::fs::MetadataExt;
+use std::io;
 use std::path::Path;
-use std::process::{Command, Stdio};
 use std::sync::Arc;
-use std::time::Duration;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::Context;
 use futures_util::{Stream, StreamExt, stream};
 use tokio::fs::File;
-use tokio::runtime::Handle;
-use tokio::sync::mpsc;
-use tokio::task::spawn_blocking;
 use tokio_util::bytes::Bytes;
 use tracing::{error, warn};
 use zeroshot_protocol::link::Chore;
@@ -20,12 +14,8 @@ use zeroshot_snapshot::Layers;
 
 use super::{Denial, Runs, detached};
 use crate::ledger::StoredRun;
-use crate::placement::Isolation;
+use crate::outlet::Outlet;
 use crate::supervisor::{new_layer, patch_of_layer, patch_of_workspace};
-
-const CHUNK_BYTES: usize = 128 << 10;
-/// A download holds one of a few turns, so one that is not being read is given up.
-const READER_PATIENCE: Duration = Duration::from_secs(120);
 
 /// Where a run's latest files are.
 enum Files {
@@ -91,17 +81,13 @@ impl Runs {
     ) -> Result<impl Stream<Item = io::Result<Bytes>> + use<>, Denial> {
         let run = self.find(id).await?;
         let (storage, chain) = (&self.facilities.storage, run.attempt.chain);
-        let (layers, workspace) = (Layers::new(storage.layers(chain)), storage.run_folder(chain).workspace());
+        let (layers, folder) = (Layers::new(storage.layers(chain)), storage.run_folder(chain));
         let turn = self.downloads.clone().acquire_owned().await.context("the server is stopping")?;
         let (runs, save) = (self.clone(), new_layer(&run.attempt));
         let layer = match checkpoint {
             Some(checkpoint) => Some(self.find_checkpoint(&run, checkpoint).await?.1.layer),
             None => match detached(async move { runs.latest_files(run, save).await }).await? {
                 Files::Live(layer) => Some(layer),
-                Files::Unsaved if self.facilities.placement.isolation() == Isolation::Container => {
-                    let place = self.facilities.placement.whereabouts(&storage.run_folder(chain));
-                    return Err(anyhow!("the workspace cannot be saved at present; it is in {place}").into());
-                }
                 Files::Unsaved => None,
                 Files::Stored(run) => {
                     let layer = run.attempt.last_layer(&run.state).filter(|_| !run.is_discarded);
@@ -110,15 +96,16 @@ impl Runs {
             },
         };
 
-        let (sender, mut receiver) = mpsc::channel(2);
-        let mut out = BufWriter::with_capacity(CHUNK_BYTES, ToReader { sender, runtime: Handle::current() });
-        let writing = spawn_blocking(move || {
+        let ((out, mut receiver), placement) = (Outlet::new(), self.facilities.placement.clone());
+        let writing = tokio::spawn(async move {
             let _turn = turn;
             match layer {
-                Some(layer) => zeroshot_snapshot::export(&layers, &layer, &mut out)?,
-                None => export_folder(&workspace, &mut out)?,
+                Some(layer) => out.fill(move |out| zeroshot_snapshot::export(&layers, &layer, out)).await,
+                None => placement
+                    .export(&folder, out)
+                    .await
+                    .with_context(|| format!("it is in {}", placement.whereabouts(&folder))),
             }
-            anyhow::Ok(out.flush()?)
         });
         let failure = stream::once(writing).filter_map(async |outcome| {
             let cause =
@@ -136,6 +123,10 @@ impl Runs {
     async fn latest_files(&self, run: StoredRun, chore: Chore) -> Result<Files, Denial> {
         let id = run.attempt.id().to_string();
         if let Some(live) = self.find_live(run.attempt.id()).await {
+            if run.state.graph_started {
+                // It may be one that this server is still taking over.
+                live.clone().placed_or_finished().await;
+            }
             let outcome = match live.handle.chores.get() {
                 Some(chores) => chores.ask(chore).await,
                 // It is being prepared, and has only the files that it was resumed on.
@@ -168,36 +159,6 @@ impl Runs {
             |run| Files::Stored(Box::new(run)),
         ))
     }
-}
-
-struct ToReader {
-    sender: mpsc::Sender<Bytes>,
-    runtime: Handle,
-}
-
-impl Write for ToReader {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let sending = self.sender.send_timeout(Bytes::copy_from_slice(bytes), READER_PATIENCE);
-        self.runtime.block_on(sending).map(|()| bytes.len()).map_err(|_| io::Error::other("the client stopped reading"))
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-/// No process of its run is left to change the folder, so plain `tar` can read it.
-fn export_folder(folder: &Path, out: &mut impl Write) -> anyhow::Result<()> {
-    let held = std::fs::File::open(folder)?;
-    let mut tar = Command::new("tar");
-    tar.args(["-cz", "--sparse", "--owner=0", "--group=0", "--mode=u-s,g-s", "-C"]).arg(folder).arg(".");
-    let mut tar = tar.stdout(Stdio::piped()).spawn().context("cannot start tar")?;
-    let copied = io::copy(&mut tar.stdout.take().context("tar has no output")?, out);
-    let status = tar.wait()?;
-    copied?;
-    ensure!(status.success(), "tar ended with {status}");
-    ensure!(folder.metadata()?.ino() == held.metadata()?.ino(), "the workspace was taken away meanwhile");
-    Ok(())
 }
 
 fn nothing_kept(run: &StoredRun) -> Denial {

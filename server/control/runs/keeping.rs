@@ -83,7 +83,7 @@ impl Runs {
         let Facilities { storage, placement, .. } = &*self.facilities;
         let is_marked = discard(&self.ledger, storage, last).await?;
         if is_marked && let Err(error) = placement.remove(&storage.run_folder(last.attempt.chain)).await {
-            warn!("the next start will remove what is left: {error:#}");
+            warn!("{error:#}");
         }
         Ok(is_marked)
     }
@@ -153,7 +153,12 @@ impl Runs {
         match self.ledger.chain(chain).await?.pop() {
             Some(last) if last.finished_at.is_none() => Ok(()),
             Some(last) if last.holds_its_workspace() => placement.clear(folder).await,
-            _ => placement.remove(folder).await.inspect(|()| info!(%chain, "removed an orphan")),
+            Some(_) => placement.remove(folder).await.inspect(|()| info!(%chain, "removed an orphan")),
+            // As when an older ledger has been put back. This may be all that is left of that run.
+            None => {
+                warn!("the ledger has no run {chain}, so {} is yours to remove", placement.whereabouts(folder));
+                placement.clear(folder).await
+            }
         }
     }
 

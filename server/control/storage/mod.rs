@@ -64,9 +64,9 @@ impl Storage {
         self.0.join("placement")
     }
 
-    /// A new name for something that the next start may remove.
+    /// A new name for something that the next start may remove. It cannot be taken for a run's ID.
     pub fn temporary(&self) -> PathBuf {
-        self.0.join(format!("tmp/{}", Uuid::now_v7()))
+        self.0.join(format!("tmp/{}", Uuid::now_v7().simple()))
     }
 
     pub fn temporaries(&self) -> anyhow::Result<Vec<PathBuf>> {

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 
+use anyhow::Context;
 use zeroshot_graph::{Action, Interpreter, Name, Outcome, Program};
 use zeroshot_protocol::event::{Completion, DeliveryMemory, Event, Position};
 use zeroshot_protocol::state::RunState;
@@ -49,10 +50,9 @@ impl Course {
                         course.actions = course.settle(execution, outcome).into()
                     }
                     Event::ExecutionStarted(started) => {
-                        let is_it =
-                            |action: &Action| matches!(action, Action::Start(it) if it.number == started.number);
-                        let done = course.actions.iter().position(is_it).map_or(0, |index| index + 1);
-                        course.actions.drain(..done);
+                        let is_it = |action: &Action| matches!(action, Action::Start(it) if *it == started);
+                        let index = course.actions.iter().position(is_it);
+                        course.actions.drain(..=index.context("this release would have run the graph otherwise")?);
                         unanswered.extend(state.execution(started.number).map(|_| Action::Start(started)));
                     }
                     Event::ExecutionEnded { execution, completion } => {

@@ -63,7 +63,7 @@ pub async fn end_lost(attempt: Attempt, mut journal: Journal, facilities: &Facil
         warn_in_log(&mut journal, format!("{error:#}"));
     }
     // A result holds only with the files that it came from, and a backup does not have a live workspace.
-    let has_its_files = !journal.state().has_unsaved_work() || placement.has_workspace(&folder).await.unwrap_or(false);
+    let has_its_files = !journal.state().has_unsaved_work() || placement.has_workspace(&folder).await.unwrap_or(true);
     let result = journal.state().ending.clone().filter(|_| has_its_files).unwrap_or(RunResult::Failed(lost));
     let put_away = salvage(&attempt, &mut journal, facilities).await;
     conclude(&attempt, &mut journal, facilities, result, put_away).await;
@@ -83,8 +83,9 @@ async fn conclude(
     match put_away {
         Err(error) if journal.state().has_unsaved_work() => {
             let place = facilities.placement.whereabouts(&facilities.storage.run_folder(attempt.chain));
-            let notice =
-                format!("The workspace could not be put away: {error:#}. It stays in {place} until a resume saves it");
+            let notice = format!(
+                "The workspace could not be put away: {error:#}. It stays in {place} until a resume saves it, and can be downloaded meanwhile"
+            );
             warn_in_log(journal, notice);
         }
         Err(error) => warn!("the run's folder stays for now: {error:#}"),

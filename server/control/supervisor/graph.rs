@@ -18,7 +18,7 @@ impl Supervisor {
         if !self.journal.state().graph_started {
             self.journal.push(&Event::GraphStarted);
         }
-        let _ = self.handle.chores.set(self.worker.as_ref().ok_or_else(lost_worker)?.link.chores.clone());
+        self.open_workspace();
         // Cancelled executions may still be changing the workspace, so nothing else goes ahead until they are gone.
         let mut voiding = HashMap::new();
         loop {
@@ -75,6 +75,11 @@ impl Supervisor {
                 course.queue(actions, &mut self.journal);
             }
         }
+    }
+
+    /// Lets downloads ask the worker for it.
+    pub(super) fn open_workspace(&self) {
+        self.worker.iter().for_each(|worker| drop(self.handle.chores.set(worker.link.chores.clone())));
     }
 
     /// An agent cannot work on a full disk. Any other trouble with a checkpoint is not worth the run.

@@ -173,7 +173,8 @@ impl Supervisor {
     async fn command(&mut self, commands: Vec<Command>) {
         self.journal.commit().await;
         if let Some(worker) = &self.worker {
-            worker.link.send(commands).await;
+            // A worker that does not read must not hold off a stop.
+            self.handle.stop.token().run_until_cancelled(worker.link.send(commands)).await;
             self.handle.placed.cancel();
         }
     }

@@ -1,6 +1,6 @@
 //! From a worker's reports to a run's events.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::time::timeout;
 use zeroshot_protocol::event::{Completion, Event, Failure, Level, Log, Origin, Reason};
@@ -14,6 +14,8 @@ use crate::placement::Link;
 const CHORE_PATIENCE: Duration = Duration::from_secs(300);
 /// How long a worker that has been told to stop may be silent.
 const STOP_PATIENCE: Duration = Duration::from_secs(20);
+/// And how long it may go on talking.
+const LONGEST_STOP: Duration = Duration::from_secs(120);
 
 /// Records routine reports, and returns the next other one; or nothing, once the worker has gone. Safe to cancel.
 pub async fn next_decision(link: &mut Link, journal: &mut Journal) -> Option<Report> {
@@ -44,7 +46,10 @@ pub async fn attend(link: &mut Link, journal: &mut Journal, chore: Chore) -> Opt
 /// Stops the run's processes, and records how its executions ended. Returns whether the worker says that all are gone.
 pub async fn stop_processes(link: &mut Link, journal: &mut Journal) -> bool {
     link.stop();
-    while let Some(report) = receive(link, journal, STOP_PATIENCE).await {
+    let began = Instant::now();
+    while began.elapsed() < LONGEST_STOP
+        && let Some(report) = receive(link, journal, STOP_PATIENCE).await
+    {
         match record_routine(journal, report) {
             Some(Report::Stopped) => return true,
             Some(Report::Remember(memory)) => journal.push(&Event::Remembered(memory)),

@@ -43,16 +43,14 @@ pub async fn checkpoint(
     Some(saved.map(|layer| record(journal, journal.state().position.clone(), layer, is_final)))
 }
 
-/// Takes the final checkpoint, unless there is one, and makes the patch. Nothing, if the worker has gone.
+/// Takes the final checkpoint, and makes the patch. Nothing, if the worker has gone.
 pub async fn save_last(
     attempt: &Attempt,
     link: &mut Link,
     journal: &mut Journal,
     facilities: &Facilities,
 ) -> Option<Result<(), ChoreError>> {
-    if journal.state().has_unsaved_work()
-        && let Err(error) = checkpoint(attempt, link, journal, true).await?
-    {
+    if let Err(error) = checkpoint(attempt, link, journal, true).await? {
         return Some(Err(error));
     }
     // Without this file, the patch is made from the checkpoint when someone asks for it.
@@ -70,7 +68,8 @@ pub async fn save_last(
 /// This one path covers a killed server, a killed worker, a disk that was full, and a backup of a live run.
 pub async fn salvage(attempt: &Attempt, journal: &mut Journal, facilities: &Facilities) -> anyhow::Result<()> {
     let folder = facilities.storage.run_folder(attempt.chain);
-    if journal.state().graph_started && facilities.placement.has_workspace(&folder).await? {
+    // One that has been saved may be half removed, and must not give the patch.
+    if journal.state().has_unsaved_work() && facilities.placement.has_workspace(&folder).await? {
         let order = order(attempt, attempt.last_layer(journal.state()), facilities);
         let mut worker = facilities.placement.start(order, &CancellationToken::new()).await?;
         journal.last_report = 0;

@@ -34,6 +34,9 @@ pub async fn take_over(
     let (attempt, worker) = (run.attempt, Some(worker));
     let this = Supervisor { attempt, submission, journal, handle, facilities, worker, setup_turn: None, slot };
     this.see_through(async |this| {
+        if this.journal.state().graph_started {
+            this.open_workspace();
+        }
         this.command(Vec::new()).await;
         match this.journal.state().ending.clone() {
             Some(RunResult::Succeeded { output }) => return Ok(output),

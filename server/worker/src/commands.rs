@@ -44,7 +44,7 @@ pub async fn obey(
                 owes_stopped = true;
             }
             Command::Prepare { step, budget } => {
-                work.push(steps.take(run, workspace, step, budget, stop.child_token()).boxed_local());
+                work.push(steps.take(run, workspace, step, budget, &stop).boxed_local());
             }
             Command::Execute(job) => {
                 let (Some(cancel), sessions) = (executions.begin(job.execution.number, &stop), &sessions) else {
@@ -110,8 +110,8 @@ type StepOutcome = Result<(), StepError>;
 struct Steps(RefCell<BTreeMap<Option<Stage>, Option<StepOutcome>>>);
 
 impl Steps {
-    async fn take(&self, run: &Run, workspace: &Workspace<'_>, step: Step, budget: Duration, stop: CancellationToken) {
-        let stage = step.stage();
+    async fn take(&self, run: &Run, workspace: &Workspace<'_>, step: Step, budget: Duration, halt: &CancellationToken) {
+        let (stage, stop) = (step.stage(), halt.child_token());
         let report = async |outcome: StepOutcome| {
             self.0.borrow_mut().insert(stage, Some(outcome.clone()));
             run.report(Report::Prepared { stage, outcome }).await;
@@ -132,6 +132,9 @@ impl Steps {
                 Err(error) => Err(error),
             },
         };
-        report(outcome).await;
+        // One that was stopped has not failed.
+        if !halt.is_cancelled() {
+            report(outcome).await;
+        }
     }
 }

@@ -4,6 +4,7 @@ use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use tokio::net::{UnixListener, UnixStream};
 
@@ -18,7 +19,12 @@ pub fn offer(host: &str, folder: &Path, user: Option<User>) -> io::Result<String
     fs::set_permissions(&socket, Permissions::from_mode(0o600))?;
     chown(&socket, user.map(|user| user.uid), None)?;
     tokio::spawn(async move {
-        while let Ok((mut client, _)) = listener.accept().await {
+        loop {
+            let Ok((mut client, _)) = listener.accept().await else {
+                // It is out of descriptors for now.
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                continue;
+            };
             let connecting = UnixStream::connect(daemon.clone());
             tokio::spawn(async move { tokio::io::copy_bidirectional(&mut client, &mut connecting.await?).await });
         }

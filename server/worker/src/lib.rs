@@ -86,7 +86,7 @@ fn serve(remote: Option<&Dialer>) -> (Link, impl Future<Output = ()>) {
     let link = Link { assignment: Some(assign), commands: command, outbox: outbox.clone() };
     let serving = async move {
         let Ok(assignment) = assignment.await else { return };
-        if let Err(error) = carry_out(assignment, commands, outbox.clone(), remote).await {
+        if let Err(error) = carry_out(*assignment, commands, outbox.clone(), remote).await {
             let number = outbox.send(&Report::Broken { cause: format!("{error:#}") }).await;
             tokio::select! {
                 () = outbox.acknowledged(number) => {}

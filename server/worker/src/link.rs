@@ -26,7 +26,13 @@ pub struct Dialer {
 
 impl Dialer {
     pub async fn dial(&self, purpose: Purpose) -> io::Result<UnixStream> {
-        let mut stream = UnixStream::connect(&self.socket).await?;
+        let mut stream = loop {
+            match UnixStream::connect(&self.socket).await {
+                // Control is there, and has too many callers for the moment.
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => tokio::time::sleep(REDIAL_PAUSE).await,
+                connected => break connected?,
+            }
+        };
         let hello = serde_json::to_string(&Hello { token: self.token.clone(), purpose })?;
         stream.write_all((hello + "\n").as_bytes()).await.map(|()| stream)
     }
@@ -112,7 +118,7 @@ impl Outbox {
 
 /// Takes what control says to where it belongs.
 pub struct Link {
-    pub assignment: Option<oneshot::Sender<Assignment>>,
+    pub assignment: Option<oneshot::Sender<Box<Assignment>>>,
     pub commands: mpsc::Sender<anyhow::Result<Command>>,
     pub outbox: Outbox,
 }
@@ -139,7 +145,7 @@ impl Link {
         let (down, up) = connection.into_split();
         let mut down = BufReader::new(down);
         match read_line(&mut down).await? {
-            Opening::Assign(assignment) => drop(self.assignment.take().map(|worker| worker.send(*assignment))),
+            Opening::Assign(assignment) => drop(self.assignment.take().map(|worker| worker.send(assignment))),
             Opening::Rejoin { last_report } => self.outbox.0.send_modify(|backlog| backlog.acknowledge(last_report)),
         }
         let listening = async {

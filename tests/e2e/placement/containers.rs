@@ -66,7 +66,7 @@ fn not_even_a_setup_reaches_the_api_the_storage_or_another_run() {
         "curl -s -H 'Host: localhost' {api}/healthz; echo
         curl -so /dev/null -m 2 {address}:8000 || echo no other run
         cd {}; find . -maxdepth 2 | xargs
-        ls /var/run/docker.sock 2>&- || echo no daemon
+        find / -xdev -type s 2>&- | grep . || echo no daemon
         touch /.zeroshot/worker/link/file 2>&- || echo no writing
         pgrep -c python3 || true; exit 1",
         storage.display()

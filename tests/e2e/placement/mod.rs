@@ -4,6 +4,7 @@ mod containers;
 mod restarts;
 mod trouble;
 
+use crate::support::disk::SmallDisk;
 use crate::support::docker::{DAEMON_SOCKET, Place, built_image, on_every_placement};
 use crate::support::machine::skipped_without_root;
 use crate::support::push::Pushing;
@@ -20,6 +21,7 @@ on_every_placement![
     a_killed_worker_loses_no_work,
     a_patch_is_made_again_from_the_last_checkpoint,
     a_change_is_delivered,
+    a_workspace_that_does_not_fit_the_storage_is_kept_and_can_be_downloaded,
     a_run_has_a_docker_daemon_only_if_the_operator_gives_one,
 ];
 
@@ -140,4 +142,20 @@ fn a_run_has_a_docker_daemon_only_if_the_operator_gives_one(place: Place) {
 
     assert_eq!([run.output_of("setup"), run.output_of("startup")].concat(), ["reached linux"; 2]);
     assert_contains(&with.agent.calls()[0].output, "reached linux");
+}
+
+fn a_workspace_that_does_not_fit_the_storage_is_kept_and_can_be_downloaded(place: Place) {
+    let Some(disk) = SmallDisk::mount() else { return };
+    let world = World::for_trail().placed(place).flag("--storage", disk.storage()).start();
+    // On the small disk, it fits once but not twice. A container's volume is elsewhere.
+    let mib = if place == Place::Docker { 140 } else { 70 };
+    world.agent.once("one", turn("one", "accepted", &format!("echo noise >.gitignore; {}", write_noise("noise", mib))));
+
+    let run = world.trail().run().failed_with("disk_space_exhausted");
+
+    let files = run.files();
+    assert_eq!((files.trail(), files.path("noise").metadata().unwrap().len()), ("one".to_owned(), mib << 20));
+    assert_contains(&run.patch(), "+one\n");
+    assert!(run.discard());
+    assert_nothing_is_left(&world);
 }

@@ -1,13 +1,17 @@
 //! Runs in containers outlive the server.
 
+use std::process::Command;
 use std::thread::sleep;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
+use uuid::Uuid;
 
 use super::{assert_nothing_is_left, with_containers};
 use crate::support::docker::{Place, built_image, docker, stand_in_image};
 use crate::support::graph::{group, sequence, step};
+use crate::support::machine::public_folder;
+use crate::support::process::stdout_of;
 use crate::support::push::Pushing;
 use crate::support::run::message_of;
 use crate::support::server::Launch;
@@ -160,8 +164,10 @@ fn orphans_are_removed_at_the_start_and_another_servers_runs_are_not() {
     let finished = world.trail().run().succeeded();
     world.server.stop(Signal::SIGTERM);
     assert_eq!(world.on_the_daemon("network"), [""; 0], "an idle server takes its network with it");
-    let (label, unknown) =
-        (format!("--label=zeroshot-target.server={}", world.server_id()), world.client.run_with_id("unknown"));
+    let (label, unknown) = (
+        format!("--label=zeroshot-target.server={}", world.server_id()),
+        world.client.run_with_id(&Uuid::now_v7().to_string()),
+    );
     for name in [world.container_of(&finished), world.container_of(&unknown)] {
         docker(&["volume", "create", &label, &name]);
         docker(&[
@@ -180,8 +186,10 @@ fn orphans_are_removed_at_the_start_and_another_servers_runs_are_not() {
 
     world.server.start_again();
 
-    wait_until("the orphans to go", || world.on_the_daemon("volume").is_empty());
-    assert_nothing_is_left(&world);
+    wait_until("the orphans to go", || {
+        world.on_the_daemon("container").is_empty() && world.on_the_daemon("volume").len() == 1
+    });
+    assert_eq!(world.on_the_daemon("volume"), [world.container_of(&unknown)], "it may hold the only copy of some work");
     gate.open();
     assert_lacks(&others_run.wait().succeeded().log(), "restarted");
 }
@@ -222,4 +230,34 @@ fn a_race_that_was_won_while_the_server_was_away_is_settled_by_the_next() {
 
     let run = run.wait().succeeded();
     assert_eq!((world.agent.calls().len(), run.checkpoint_nodes()), (5, "lap lap race prize prize".to_owned()));
+}
+
+#[test]
+fn a_server_on_a_copy_of_the_storage_leaves_the_originals_runs_alone() {
+    let Some(mut world) = with_containers(|world| world) else { return };
+    let (run, gate) = world.held_run();
+    world.server.stop(Signal::SIGTERM);
+    let copy = public_folder();
+    stdout_of(Command::new("cp").arg("-aT").args([&world.server.storage(), copy.path()]));
+
+    let on_copy = with_containers(|world| world.flag("--storage", copy.path())).unwrap();
+
+    assert_eq!(on_copy.client.run_with_id(&run.id).wait().failed_with("runtime_lost").trail(), "one");
+    world.server.start_again();
+    gate.open();
+    assert_eq!(run.wait().succeeded().trail(), "one two three");
+}
+
+#[test]
+fn a_successor_is_taken_over_too() {
+    let Some(mut world) = with_containers(|world| world) else { return };
+    let first = world.failed_run();
+    let gate = world.hold_next("two");
+    let second = first.resume_from(&first.checkpoints()[1]);
+    gate.wait_for_arrivals(1);
+
+    world.restart(Signal::SIGKILL);
+    gate.open();
+
+    assert_eq!([second.wait().succeeded().trail(), world.nodes_run()], ["one two three", "one two two three"]);
 }

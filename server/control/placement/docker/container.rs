@@ -5,14 +5,21 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use bollard::models::{ContainerCreateBody, HealthConfig, HostConfig, Mount, MountType, VolumeCreateRequest};
-use bollard::query_parameters::{CreateContainerOptions, UploadToContainerOptions};
+use bollard::models::{
+    ContainerCreateBody, HealthConfig, HostConfig, HostConfigCgroupnsModeEnum, HostConfigLogConfig, Mount, MountType,
+    VolumeCreateRequest,
+};
+use bollard::query_parameters::{
+    AttachContainerOptions, CreateContainerOptions, InspectImageOptions, UploadToContainerOptions,
+};
+use futures_util::StreamExt;
 use tokio::task::spawn_blocking;
 use uuid::Uuid;
 use zeroshot_protocol::link::TOKEN_VARIABLE;
 
 use super::daemon::Daemon;
 use crate::options::{Limits, SYSTEM_PATH};
+use crate::outlet::Outlet;
 use crate::placement::switchboard::SOCKET_NAME;
 
 const PROGRAM: &str = "/.zeroshot/worker/zeroshot-target";
@@ -34,8 +41,7 @@ pub struct Image {
 impl Image {
     /// Never pulls: what runs beside a team's keys is the operator's to choose and to fetch.
     pub async fn find(daemon: &Daemon, name: &str) -> anyhow::Result<Self> {
-        let found = daemon
-            .found(daemon.api.inspect_image(name, None::<bollard::query_parameters::InspectImageOptions>).await)?;
+        let found = daemon.found(daemon.api.inspect_image(name, None::<InspectImageOptions>).await)?;
         let found = found.with_context(|| format!("Docker has no image {name} (--run-image); pull or build it"))?;
         let assignments = found.config.and_then(|config| config.env).unwrap_or_default();
         let pairs = assignments.iter().filter_map(|text| text.split_once('='));
@@ -49,29 +55,34 @@ impl Image {
         Some(chosen).filter(|path| !path.is_empty()).or(self.path.as_deref()).unwrap_or(SYSTEM_PATH).to_owned()
     }
 
-    /// The files of those `programs` that it has.
-    pub async fn locate(
-        &self,
-        daemon: &Daemon,
-        path: &str,
-        programs: impl Iterator<Item = &'static str>,
-    ) -> anyhow::Result<Vec<PathBuf>> {
-        let command = ["/bin/bash", "-c", r#"PATH=$0 type -P "$@" || true"#, path].map(String::from);
-        let mut body = self.confined(daemon, command.into_iter().chain(programs.map(String::from)).collect());
+    /// Runs a command of our own to its end, in a container with no network, and passes on what it prints.
+    pub async fn run(
+        self,
+        daemon: Daemon,
+        command: Vec<String>,
+        volume: Option<Mount>,
+        out: Outlet,
+    ) -> anyhow::Result<()> {
+        let (name, mut body) = (daemon.name(&Uuid::now_v7().simple().to_string()), self.confined(&daemon, command));
         body.network_disabled = Some(true);
-        let (name, daemon) = (daemon.name(&Uuid::now_v7().to_string()), daemon.clone());
-        // To its end even if the asker leaves, or the container would stay.
-        let looking = tokio::spawn(async move {
-            let output = async {
-                create(&daemon, &name, body).await?;
-                daemon.api.start_container(&name, None).await.map_err(|error| daemon.explain(error))?;
-                daemon.ending_of(&name).await?;
-                daemon.output_of(&name).await
-            };
-            let output = output.await;
-            daemon.remove_container(&name).await.and(output)
+        body.host_config = Some(HostConfig {
+            mounts: volume.map(|volume| vec![Mount { read_only: Some(true), ..volume }]),
+            // Or the daemon would keep a copy of all that it prints.
+            log_config: Some(HostConfigLogConfig { typ: Some("none".to_owned()), config: None }),
+            ..body.host_config.unwrap_or_default()
         });
-        Ok(looking.await??.lines().map(PathBuf::from).collect())
+        let running = async {
+            create(&daemon, &name, body).await?;
+            let streams = AttachContainerOptions { stream: true, stdout: true, ..Default::default() };
+            let attached = daemon.api.attach_container(&name, Some(streams)).await;
+            let mut output = attached.map_err(|error| daemon.explain(error))?.output;
+            daemon.api.start_container(&name, None).await.map_err(|error| daemon.explain(error))?;
+            while let Some(piece) = output.next().await {
+                out.send(piece.map_err(|error| daemon.explain(error))?.into_bytes()).await?;
+            }
+            daemon.ending_of(&name).await
+        };
+        running.await.and(daemon.remove_container(&name).await)
     }
 
     fn confined(&self, daemon: &Daemon, command: Vec<String>) -> ContainerCreateBody {
@@ -129,19 +140,13 @@ impl Blueprint<'_> {
     fn body(self, daemon: &Daemon) -> ContainerCreateBody {
         let command = [PROGRAM, "work", "--dial", &format!("{LINK_FOLDER}/{SOCKET_NAME}")].map(String::from);
         let mut body = self.image.confined(daemon, command.into());
-        let volume = Mount {
-            typ: Some(MountType::VOLUME),
-            source: Some(self.name.to_owned()),
-            target: Some(self.folder.display().to_string()),
-            ..Default::default()
-        };
         let memory = i64::try_from(self.limits.memory_bytes).ok();
         body.hostname = Some("zeroshot-run".to_owned());
         body.env = Some(vec![format!("{TOKEN_VARIABLE}={}", self.token)]);
         body.labels = daemon.labels(self.labels);
         body.host_config = Some(HostConfig {
             network_mode: Some(self.network),
-            mounts: Some([self.mounts, vec![volume]].concat()),
+            mounts: Some([self.mounts, vec![volume_at(self.name, self.folder)]].concat()),
             // The daemon refuses more than it has.
             nano_cpus: Some((self.limits.cpus.min(daemon.cpus) * 1e9) as i64),
             memory,
@@ -149,12 +154,19 @@ impl Blueprint<'_> {
             // Docker's own 64 MiB is too little for browsers and databases. It counts as memory all the same.
             shm_size: memory.map(|bytes| bytes / 2),
             pids_limit: Some(self.max_processes.into()),
-            // The worker reaps, and as the first process, it cannot be killed from inside.
+            // As the first process, the worker cannot be killed from inside.
             init: Some(false),
+            // So that the worker finds its own counter of kills for memory.
+            cgroupns_mode: Some(HostConfigCgroupnsModeEnum::PRIVATE),
             ..body.host_config.unwrap_or_default()
         });
         body
     }
+}
+
+pub fn volume_at(name: &str, folder: &Path) -> Mount {
+    let (source, target) = (Some(name.to_owned()), Some(folder.display().to_string()));
+    Mount { typ: Some(MountType::VOLUME), source, target, ..Default::default() }
 }
 
 async fn create(daemon: &Daemon, name: &str, body: ContainerCreateBody) -> anyhow::Result<()> {

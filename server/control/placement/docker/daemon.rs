@@ -27,6 +27,7 @@ pub struct Daemon {
     server: Arc<str>,
     pub cpus: f64,
     pub is_desktop: bool,
+    pub is_rootless: bool,
 }
 
 impl Daemon {
@@ -42,7 +43,8 @@ impl Daemon {
             tracing::warn!("this Docker daemon cannot limit memory, so --sizes does not");
         }
         let is_desktop = info.operating_system.is_some_and(|name| name.contains("Docker Desktop"));
-        Ok(Self { api, socket, server: server.into(), cpus: info.ncpu.unwrap_or(1) as f64, is_desktop })
+        let is_rootless = info.security_options.iter().flatten().any(|option| option == "name=rootless");
+        Ok(Self { api, socket, server: server.into(), cpus: info.ncpu.unwrap_or(1) as f64, is_desktop, is_rootless })
     }
 
     pub fn name(&self, of: &str) -> String {
@@ -97,11 +99,16 @@ impl Daemon {
 
     /// Waits until the container is not running. The error tells how it ended, if not well.
     pub async fn ending_of(&self, container: &str) -> anyhow::Result<()> {
-        // Whatever this says, the container's state says better.
-        let _ = self.api.wait_container(container, None::<WaitContainerOptions>).next().await;
-        let found = self.found(self.api.inspect_container(container, None).await);
-        let found = found.context("The run's worker has gone")?.context("The run's container was removed")?;
-        let (state, memory) = (found.state.unwrap_or_default(), found.host_config.and_then(|host| host.memory));
+        let (state, memory) = loop {
+            // This also returns when the daemon is slow or away, so only the container's state counts.
+            let _ = self.api.wait_container(container, None::<WaitContainerOptions>).next().await;
+            let found = self.found(self.api.inspect_container(container, None).await);
+            let found = found.context("The run's worker has gone")?.context("The run's container was removed")?;
+            match found.state.unwrap_or_default() {
+                state if state.running == Some(true) => tokio::time::sleep(Duration::from_millis(200)).await,
+                state => break (state, found.host_config.and_then(|host| host.memory)),
+            }
+        };
         let status = state.exit_code.unwrap_or(0);
         if state.oom_killed == Some(true) && status == 137 {
             let limit = crate::readable::size(memory.unwrap_or(0).unsigned_abs());
@@ -116,7 +123,7 @@ impl Daemon {
     }
 
     /// Its last lines.
-    pub async fn output_of(&self, container: &str) -> anyhow::Result<String> {
+    async fn output_of(&self, container: &str) -> anyhow::Result<String> {
         let options = LogsOptions { stdout: true, stderr: true, tail: "10".to_owned(), ..Default::default() };
         let pieces = self.api.logs(container, Some(options)).take(100).map_ok(|piece| piece.to_string());
         pieces.try_collect().await.map_err(|error| self.explain(error))

@@ -1,6 +1,6 @@
 //! Where the server itself lives: on the daemon's host, or in one of its containers.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
@@ -23,7 +23,11 @@ impl Home {
     }
 
     /// A run that came in through a relay of Docker's would look like the host's own user, and the API is root there.
-    pub fn check_api_is_out_of_reach(&self, daemon: &Daemon) -> anyhow::Result<()> {
+    pub fn check_api_is_out_of_reach(&self, daemon: &Daemon, api: SocketAddr) -> anyhow::Result<()> {
+        ensure!(
+            !daemon.is_rootless || self.0.is_some() || api.ip().is_loopback(),
+            "a rootless daemon's containers come from this machine's own address, so --listen must be on loopback"
+        );
         ensure!(
             !daemon.is_desktop,
             "Docker Desktop lets containers reach the host's loopback, and so this server's API. Use Docker Engine"

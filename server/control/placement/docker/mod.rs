@@ -7,7 +7,7 @@ mod daemon;
 mod home;
 mod network;
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -23,13 +23,14 @@ use zeroshot_protocol::link::{self, Assignment, Opening, Purpose, Settings, User
 use zeroshot_snapshot::Layers;
 use zeroshot_worker::{RunFolder, agent_programs};
 
-use self::container::{Blueprint, DOCKER_SOCKET, Image, LINK_FOLDER, TRUSTED_CERTIFICATES};
+use self::container::{Blueprint, DOCKER_SOCKET, Image, LINK_FOLDER, TRUSTED_CERTIFICATES, volume_at};
 use self::daemon::Daemon;
 use self::home::Home;
 use self::network::Network;
 use super::switchboard::{Call, Switchboard};
-use super::{Isolation, Link, Order, Placement, Worker, transfer};
+use super::{Isolation, Link, Order, Placement, TAR, Worker, transfer};
 use crate::options::ContainerOptions;
+use crate::outlet::Outlet;
 use crate::storage::Storage;
 
 /// For a worker to dial, once its container runs.
@@ -59,12 +60,13 @@ impl Containers {
     pub async fn open(
         options: ContainerOptions,
         server: String,
+        api: SocketAddr,
         mut settings: Settings,
         storage: Storage,
     ) -> anyhow::Result<Self> {
         let daemon = Daemon::connect(&options.docker_socket, server).await?;
         let home = Home::find(&daemon).await?;
-        home.check_api_is_out_of_reach(&daemon)?;
+        home.check_api_is_out_of_reach(&daemon, api)?;
         let image = options.run_image.clone().or(home.image());
         let image = image.context("the server is not in a container, so --placement docker needs --run-image")?;
         if let Err(error) = Image::find(&daemon, &image).await {
@@ -120,7 +122,8 @@ impl Containers {
         let (folder, layers) = (order.folder.path().to_owned(), Layers::new(order.layers));
         let (base_layer, brief, user) = (order.base_layer, order.brief, Some(RUN_USER));
         let assignment = Assignment { layers: folder.join("layers"), folder, base_layer, user, brief, settings };
-        self.worker(name, Link::open(stream, &Opening::Assign(assignment.into()), stop.child_token())?, calls, layers)
+        let link = Link::open(stream, &Opening::Assign(assignment.into()), stop.child_token())?;
+        Ok(self.worker(name, link, calls, layers))
     }
 
     /// Also returns whether the worker has an assignment.
@@ -140,7 +143,7 @@ impl Containers {
         }
     }
 
-    fn worker(&self, name: String, link: Link, calls: mpsc::Receiver<Call>, layers: Layers) -> anyhow::Result<Worker> {
+    fn worker(&self, name: String, link: Link, calls: mpsc::Receiver<Call>, layers: Layers) -> Worker {
         link.while_open(transfer::serve(calls, layers, link.chores.clone()));
         let daemon = self.daemon.clone();
         let end = move |has_hung_up: bool| async move {
@@ -148,7 +151,7 @@ impl Containers {
             let ending = tokio::time::timeout(patience, daemon.ending_of(&name)).await.unwrap_or(Ok(()));
             ending.and(daemon.remove_container(&name).await)
         };
-        Ok(Worker { link, end: Box::new(|has_hung_up| end(has_hung_up).boxed()) })
+        Worker { link, end: Box::new(|has_hung_up| end(has_hung_up).boxed()) }
     }
 
     fn memory_of(&self, order: &Order) -> String {
@@ -174,7 +177,6 @@ impl Placement for Containers {
     }
 
     async fn rejoin(&self, order: Order, last_report: u64, stop: &CancellationToken) -> anyhow::Result<Worker> {
-        const NOT_STARTED: &str = "The server stopped before the run had started";
         let name = self.name_of(&order.folder);
         let mut labels = self.daemon.labels_of(&name).await?.unwrap_or_default();
         if labels.remove(RUN_LABEL) != order.run.map(String::from) {
@@ -188,9 +190,9 @@ impl Placement for Containers {
         );
         let mut calls = self.switchboard.expect(labels.get(TOKEN_LABEL).context("The run's container has no token")?);
         let (stream, has_assignment) = self.wait_for_link(&name, &mut calls).await?;
-        ensure!(has_assignment, NOT_STARTED);
+        ensure!(has_assignment, "The server ended before the run had started");
         let link = Link::open(stream, &Opening::Rejoin { last_report }, stop.child_token())?;
-        self.worker(name, link, calls, Layers::new(order.layers))
+        Ok(self.worker(name, link, calls, Layers::new(order.layers)))
     }
 
     async fn clear(&self, folder: &RunFolder) -> anyhow::Result<()> {
@@ -199,6 +201,14 @@ impl Placement for Containers {
 
     async fn has_workspace(&self, folder: &RunFolder) -> anyhow::Result<bool> {
         self.daemon.has_volume(&self.name_of(folder)).await
+    }
+
+    async fn export(&self, folder: &RunFolder, out: Outlet) -> anyhow::Result<()> {
+        let (image, workspace) =
+            (Image::find(&self.daemon, &self.image).await?, folder.workspace().display().to_string());
+        let command = TAR.into_iter().chain([&*workspace, "."]).map(String::from).collect();
+        ensure!(self.has_workspace(folder).await?, "it was taken away meanwhile");
+        image.run(self.daemon.clone(), command, Some(volume_at(&self.name_of(folder), folder.path())), out).await
     }
 
     fn whereabouts(&self, folder: &RunFolder) -> String {
@@ -216,8 +226,19 @@ impl Placement for Containers {
 
     async fn agents(&self) -> anyhow::Result<Vec<(&'static str, Option<PathBuf>)>> {
         let image = Image::find(&self.daemon, &self.image).await?;
-        let found = image.locate(&self.daemon, &image.path_unless(&self.settings.path), agent_programs()).await?;
-        Ok(agent_programs().map(|name| (name, found.iter().find(|file| file.ends_with(name)).cloned())).collect())
+        let search = ["/bin/bash", "-c", r#"PATH=$0 type -P "$@" || true"#, &image.path_unless(&self.settings.path)];
+        let command = search.into_iter().map(String::from).chain(agent_programs().map(String::from)).collect();
+        let ((out, mut printed), mut found) = (Outlet::new(), Vec::new());
+        // To its end even if the asker leaves, or the container would stay.
+        let searching = tokio::spawn(image.run(self.daemon.clone(), command, None, out));
+        while let Some(bytes) = printed.recv().await {
+            found.extend(bytes);
+        }
+        searching.await??;
+        let found = String::from_utf8_lossy(&found);
+        Ok(agent_programs()
+            .map(|name| (name, found.lines().map(PathBuf::from).find(|file| file.ends_with(name))))
+            .collect())
     }
 
     fn has_address(&self, address: IpAddr) -> bool {

@@ -2,9 +2,11 @@
 
 mod users;
 
+use std::io::{self, Write};
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -20,7 +22,8 @@ use zeroshot_worker::{KEEPER_MARK, RunFolder, agent_programs, locate};
 
 use self::users::Lease;
 pub use self::users::is_run_user;
-use super::{Isolation, Link, Order, Placement, Worker};
+use super::{Isolation, Link, Order, Placement, TAR, Worker};
+use crate::outlet::Outlet;
 use crate::storage::Storage;
 
 /// How long a worker may live on after its link has closed.
@@ -100,6 +103,11 @@ impl Placement for Processes {
         Ok(tokio::fs::try_exists(folder.workspace()).await?)
     }
 
+    async fn export(&self, folder: &RunFolder, out: Outlet) -> anyhow::Result<()> {
+        let workspace = folder.workspace();
+        out.fill(move |out| export_folder(&workspace, out)).await
+    }
+
     fn whereabouts(&self, folder: &RunFolder) -> String {
         folder.workspace().display().to_string()
     }
@@ -140,5 +148,18 @@ fn vacate(folder: &RunFolder, lease: Option<Lease>, may_have_strays: bool) -> an
     let all_gone = !may_have_strays || zeroshot_worker::end_strays(folder, lease.as_ref().map(Lease::id));
     folder.close().with_context(|| format!("Cannot clean up {}", folder.path().display()))?;
     ensure!(all_gone, "Some of the run's processes could not be ended");
+    Ok(())
+}
+
+fn export_folder(folder: &Path, out: &mut impl Write) -> anyhow::Result<()> {
+    let held = std::fs::File::open(folder)?;
+    let mut tar = std::process::Command::new(TAR[0]);
+    tar.args(&TAR[1..]).arg(folder).arg(".");
+    let mut tar = tar.stdout(Stdio::piped()).spawn().context("cannot start tar")?;
+    let copied = io::copy(&mut tar.stdout.take().context("tar has no output")?, out);
+    let status = tar.wait()?;
+    copied?;
+    ensure!(status.success(), "tar ended with {status}");
+    ensure!(folder.metadata()?.ino() == held.metadata()?.ino(), "the workspace was taken away meanwhile");
     Ok(())
 }
