@@ -53,6 +53,9 @@ RUN printf '#!/bin/sh\nexit 101\n' >/usr/sbin/policy-rc.d \
         build-essential \
         ca-certificates \
         curl \
+        docker-buildx \
+        docker-cli \
+        docker-compose \
         git \
         git-lfs \
         nodejs \
@@ -77,3 +80,10 @@ RUN pip install --no-cache-dir --no-compile --no-deps --only-binary :all: --root
     && ln -s /opt/agents/codex_cli_bin/bin/codex /opt/agents/claude_agent_sdk/_bundled/claude /usr/local/bin
 
 COPY --from=build /out /usr/local
+
+# Last, since a changed argument makes every later step run again.
+ARG VERSION=unknown
+ARG REVISION=unknown
+LABEL org.opencontainers.image.title=zeroshot-target \
+      org.opencontainers.image.version=${VERSION} \
+      org.opencontainers.image.revision=${REVISION}
