@@ -40,3 +40,4 @@ mod submission;
 mod successors;
 mod support;
 mod ui;
+mod ways_in;

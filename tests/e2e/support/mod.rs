@@ -16,6 +16,7 @@ pub mod job;
 pub mod machine;
 pub mod model;
 pub mod model_streams;
+pub mod nginx;
 pub mod process;
 pub mod prompt;
 pub mod proxy;

@@ -1,6 +1,7 @@
-//! A real OpenSSH server that serves Git to one key.
+//! A real OpenSSH server that serves Git, or forwards a port, to one key.
 
 use std::fs;
+use std::net::{SocketAddr, TcpStream};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::chown;
 use std::os::unix::process::CommandExt;
@@ -9,11 +10,14 @@ use std::process::Command;
 
 use nix::unistd::{Gid, Uid};
 use tempfile::TempDir;
+use tokio::net::TcpSocket;
 
 use super::machine::{NOBODY, is_root, public_folder, set_mode};
-use super::process::stdout_of;
+use super::process::{Running, stdout_of};
 use super::repository::Repository;
+use super::server::reserve_port;
 use super::service::{LOOPBACK, Service};
+use super::wait::wait_until;
 
 pub struct Sshd {
     /// The private key that may log in.
@@ -21,6 +25,20 @@ pub struct Sshd {
     host_key: KeyPair,
     service: Service,
     _folder: TempDir,
+}
+
+/// A running `ssh -N -L`.
+pub struct SshTunnel {
+    address: SocketAddr,
+    _ssh: Running,
+    _port: TcpSocket,
+    _folder: TempDir,
+}
+
+impl SshTunnel {
+    pub fn origin(&self) -> String {
+        format!("http://{}", self.address)
+    }
 }
 
 pub struct KeyPair {
@@ -39,9 +57,20 @@ impl KeyPair {
 }
 
 impl Sshd {
+    pub fn start() -> Self {
+        Self::start_with("DisableForwarding yes")
+    }
+
+    /// Forwards connections to `destination` and runs no command, as the manual sets an account up.
+    pub fn forwarding_to(destination: SocketAddr) -> Self {
+        Self::start_with(&format!(
+            "AllowTcpForwarding local\nAllowStreamLocalForwarding no\nPermitOpen {destination}\nMaxSessions 0"
+        ))
+    }
+
     /// Starts one `sshd -i` for each connection, never as root, which would need `/run/sshd`. The
     /// account `git` exists only in a file of its own, through the library nss_wrapper.
-    pub fn start() -> Self {
+    fn start_with(rules: &str) -> Self {
         let folder = public_folder();
         let home = folder.path().to_owned();
         let (uid, gid) = if is_root() { (NOBODY, NOBODY) } else { (Uid::current().into(), Gid::current().into()) };
@@ -49,7 +78,7 @@ impl Sshd {
         let at = home.display();
         let config = format!(
             "HostKey {at}/host_key\nAuthorizedKeysFile {at}/authorized_keys\nStrictModes no\n\
-             AuthenticationMethods publickey\nDisableForwarding yes\nLogLevel QUIET\n"
+             AuthenticationMethods publickey\nLogLevel QUIET\n{rules}\n"
         );
         for (name, text) in [
             ("sshd_config", config.as_str()),
@@ -72,6 +101,27 @@ impl Sshd {
             sshd.stdin(OwnedFd::from(stream.try_clone()?)).stdout(OwnedFd::from(stream)).status().map(drop)
         });
         Self { user_key: user_key.private, host_key, service, _folder: folder }
+    }
+
+    pub fn tunnel_to(&self, destination: SocketAddr) -> SshTunnel {
+        let (folder, port) = (public_folder(), reserve_port());
+        let (address, sshd) = (port.local_addr().unwrap(), self.service.address);
+        for (name, text) in [("key", &self.user_key), ("known_hosts", &self.known_hosts())] {
+            fs::write(folder.path().join(name), text).unwrap();
+            set_mode(&folder.path().join(name), 0o600);
+        }
+        let mut ssh = Running::start(
+            Command::new("ssh")
+                .current_dir(folder.path())
+                .args(["-F", "none", "-i", "key", "-o", "IdentityAgent=none", "-o", "UserKnownHostsFile=known_hosts"])
+                .args(["-o", "BatchMode=yes", "-o", "ExitOnForwardFailure=yes"])
+                .args(["-N", "-L", &format!("{address}:{destination}"), &format!("ssh://git@{sshd}")]),
+        );
+        wait_until("ssh to listen", || {
+            assert!(ssh.exit_status().is_none(), "ssh ended: {}", ssh.stderr());
+            TcpStream::connect(address).is_ok()
+        });
+        SshTunnel { address, _ssh: ssh, _port: port, _folder: folder }
     }
 
     pub fn url_of(&self, repository: &Repository) -> String {
