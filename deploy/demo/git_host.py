@@ -1,4 +1,4 @@
-"""Publishes the sample repository over HTTPS on loopback, under a throw-away certificate."""
+"""Publishes the sample repository over HTTPS, under a throw-away certificate."""
 
 import functools
 import shutil
@@ -14,7 +14,7 @@ class QuietFiles(SimpleHTTPRequestHandler):
         pass
 
 
-def publish(checkout: Path, certificate: Path, env: dict[str, str]) -> str:
+def publish(checkout: Path, certificate: Path, env: dict[str, str], address: str = "127.0.0.1") -> str:
     """Makes `checkout` a clone of the sample and writes the `certificate` to trust. Returns the URL."""
 
     def call(*command: str | Path) -> None:
@@ -23,16 +23,16 @@ def publish(checkout: Path, certificate: Path, env: dict[str, str]) -> str:
     shutil.copytree(Path(__file__).with_name("sample"), checkout)
     key, hosted = certificate.with_suffix(".key"), checkout.with_name("hosted")
     call("openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes",
-         "-days", "1", "-subj", "/CN=demo", "-addext", "subjectAltName=IP:127.0.0.1",
+         "-days", "1", "-subj", "/CN=demo", "-addext", f"subjectAltName=IP:{address}",
          "-keyout", key, "-out", certificate)
 
     # Git can fetch from plain files, once `update-server-info` has listed them.
-    server = ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(QuietFiles, directory=str(hosted)))
+    server = ThreadingHTTPServer((address, 0), functools.partial(QuietFiles, directory=str(hosted)))
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(certificate, key)
     server.socket = tls.wrap_socket(server.socket, server_side=True)
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    url = f"https://127.0.0.1:{server.server_port}/demo/calendar.git"
+    url = f"https://{address}:{server.server_port}/demo/calendar.git"
 
     call("git", "init", "--initial-branch", "main")
     call("git", "add", ".")

@@ -1,4 +1,4 @@
-"""A scripted model on loopback, which speaks the APIs of Codex (Responses) and Claude Code (Messages).
+"""A scripted model, which speaks the APIs of Codex (Responses) and Claude Code (Messages).
 
 Each prompt takes it two steps: it has the CLI run one shell command, then answers.
 """
@@ -94,7 +94,7 @@ def messages_events(reply: str | ToolCall, name: str) -> Iterator[Json]:
     yield {"type": "message_stop"}
 
 
-def serve(script: Script) -> str:
+def serve(script: Script, address: str = "127.0.0.1") -> str:
     """Serves the model until the program ends. Returns its base URL."""
     apis = {"/responses": responses_events, "/v1/messages": messages_events}
 
@@ -118,6 +118,6 @@ def serve(script: Script) -> str:
             for event in events(reply, f"scripted_{uuid.uuid4().hex}"):
                 self.wfile.write(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n".encode())
 
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server = ThreadingHTTPServer((address, 0), Handler)
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    return f"http://127.0.0.1:{server.server_port}"
+    return f"http://{address}:{server.server_port}"
