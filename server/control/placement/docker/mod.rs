@@ -180,7 +180,7 @@ impl Placement for Containers {
         let name = self.name_of(&order.folder);
         let mut labels = self.daemon.labels_of(&name).await?.unwrap_or_default();
         if labels.remove(RUN_LABEL) != order.run.map(String::from) {
-            bail!("The run's container was gone when the server started again");
+            bail!("The server ended while the run was unfinished, and the run's container, if it had one, is gone");
         }
         let theirs = labels.remove(VERSION_LABEL).unwrap_or_default();
         ensure!(
