@@ -33,6 +33,7 @@ fn what_setup_leaves_running_ends_with_setup() {
 
     wait_until("startup's child", || is_running(&world, &run, "sleep 993"));
     assert!(!is_running(&world, &run, "sleep 991") && !is_running(&world, &run, "sleep 992"));
+    run.wait_for_log("What setup left running ends with it: ");
 }
 
 #[test]

@@ -109,8 +109,13 @@ async fn run(options: Serve, storage: &Storage, settings: Settings, is_root: boo
     if !address.ip().is_loopback() {
         warn!("not listening on loopback alone: whoever can reach this port can run code as the server's user");
     }
-    if options.run_docker_host.is_some() {
+    if let Some(host) = &options.run_docker_host {
         warn!("runs have a Docker daemon (--run-docker-host), and so are root on its host");
+        if let Some(socket) = host.strip_prefix("unix://")
+            && let Err(error) = tokio::fs::metadata(socket).await
+        {
+            warn!("there is no socket at {socket} yet (--run-docker-host), and runs need it: {error}");
+        }
     }
     let sockets = TaskTracker::new();
     let site = http::Site {

@@ -100,7 +100,8 @@ pub struct Serve {
     #[arg(long, env = "ZEROSHOT_TARGET_KEEP_SUCCEEDED", value_name = "TIME", default_value = "14d", value_parser = time)]
     pub keep_succeeded: Duration,
 
-    /// After SIGTERM, how long runs that are at work may go on before they are stopped and saved
+    /// After SIGTERM, how long runs that are at work may go on. Then they are stopped and saved, or in
+    /// containers left to the next server
     #[arg(long, env = "ZEROSHOT_TARGET_DRAIN", value_name = "TIME", default_value = "0s", value_parser = time_or_zero)]
     pub drain: Duration,
 

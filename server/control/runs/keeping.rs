@@ -98,10 +98,7 @@ impl Runs {
         self.facilities.placement.clear(&folder).await?;
         let mut journal = self.ledger.journal(&run);
         salvage(&run.attempt, &mut journal, &self.facilities).await.with_context(|| {
-            format!(
-                "the run's workspace must be saved first; if need be, delete files from {}",
-                self.facilities.placement.whereabouts(&folder)
-            )
+            format!("the run's workspace must first be saved from {}", self.facilities.placement.whereabouts(&folder))
         })?;
         journal.commit().await;
         Ok(StoredRun { state: journal.state().clone(), ..run })

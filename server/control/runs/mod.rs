@@ -151,6 +151,11 @@ impl Runs {
         if self.facilities.placement.isolation() == Isolation::Container {
             self.stop_admitting().await;
             self.all_placed_or_finished().await;
+            if !self.supervisors.is_empty() {
+                tracing::info!(
+                    "runs that are at work go on in their containers, until the next server takes them over"
+                );
+            }
         } else {
             self.shutdown.cancel();
             self.drain().await;

@@ -84,7 +84,7 @@ async fn conclude(
         Err(error) if journal.state().has_unsaved_work() => {
             let place = facilities.placement.whereabouts(&facilities.storage.run_folder(attempt.chain));
             let notice = format!(
-                "The workspace could not be put away: {error:#}. It stays in {place} until a resume saves it, and can be downloaded meanwhile"
+                "The workspace could not be put away: {error:#}. It stays in {place} for a resume or a download"
             );
             warn_in_log(journal, notice);
         }

@@ -30,7 +30,14 @@ pub async fn setup(run: &Run, budget: Duration, stop: &CancellationToken) -> Res
     (program.user, program.may_gain_privileges) = (None, true);
 
     let hook = Hook::run(run, ("setup", Origin::Setup), &program, budget, stop).await?;
-    hook.stop().await.log.note(Level::Debug, "Environment setup completed").await;
+    let left = hook.process.left_running().await?;
+    let mut log = hook.stop().await.log;
+    if !left.is_empty() {
+        let names = Vec::from_iter(left).join(", ");
+        log.note(Level::Warn, &format!("What setup left running ends with it: {names}. Start services in startup"))
+            .await;
+    }
+    log.note(Level::Debug, "Environment setup completed").await;
     let (folder, user) = (run.folder.clone(), run.user);
     let tidying = blocking(move || {
         // An archive that is unpacked here can bring an owner and a mode for the folder itself.

@@ -11,8 +11,8 @@ mod docker;
 mod folder;
 mod git;
 mod hook;
+mod limits;
 mod link;
-mod memory;
 mod output;
 mod process;
 mod run;
@@ -113,6 +113,6 @@ async fn carry_out(
     let workspace = Workspace::new(&run, layers, base_layer, remote);
     tokio::select! {
         outcome = commands::obey(&run, &workspace, commands) => outcome,
-        () = memory::log_kills(&run) => Ok(()),
+        () = limits::log_when_met(&run) => Ok(()),
     }
 }

@@ -8,8 +8,8 @@ use zeroshot_protocol::event::{Level, Origin};
 use zeroshot_protocol::link::{Assignment, Brief, Report, Settings};
 
 use crate::folder::{RunFolder, create_private};
+use crate::limits::Limits;
 use crate::link::Outbox;
-use crate::memory::Memory;
 use crate::output::{Logger, Redactor, SHORTEST_SECRET, confidential_values, is_plain_word};
 use crate::process::{Input, Program, User};
 
@@ -25,7 +25,7 @@ pub struct Run {
     pub redactor: Redactor,
     /// An answer instructs the next agent, so a password such as `postgres` must not cut holes in it.
     pub answer_redactor: Redactor,
-    pub memory: Option<Memory>,
+    pub limits: Option<Limits>,
     pub outbox: Outbox,
 }
 
@@ -41,12 +41,12 @@ impl Run {
             let host = crate::docker::offer(host, &tmp, user).context("cannot give the run its Docker endpoint")?;
             settings.variables.insert("DOCKER_HOST".to_owned(), host);
         }
-        let memory = settings.memory_limit.clone().map(Memory::watch);
+        let limits = settings.memory_limit.clone().map(Limits::watch);
         let confidential = confidential_values(&brief.secrets, &settings.network);
         let values = confidential.iter().map(|(_, value)| value.as_str());
         let (redactor, answer_redactor) =
             (Redactor::new(values.clone())?, Redactor::new(values.filter(|value| !is_plain_word(value)))?);
-        let run = Self { folder, tmp, user, brief, settings, redactor, answer_redactor, memory, outbox };
+        let run = Self { folder, tmp, user, brief, settings, redactor, answer_redactor, limits, outbox };
         for (name, _) in confidential.iter().filter(|(_, value)| value.trim().len() < SHORTEST_SECRET) {
             run.note(Level::Warn, &format!("{name} is shorter than {SHORTEST_SECRET} bytes, so it is not masked"))
                 .await;
@@ -55,8 +55,8 @@ impl Run {
     }
 
     pub async fn report(&self, report: Report) {
-        let report = match &self.memory {
-            Some(memory) => memory.explain(report),
+        let report = match &self.limits {
+            Some(limits) => limits.explain(report),
             None => report,
         };
         self.outbox.send(&report).await;

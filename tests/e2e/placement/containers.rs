@@ -142,6 +142,16 @@ fn a_kill_that_the_run_survives_is_in_its_log() {
 }
 
 #[test]
+fn a_failure_at_the_limit_on_processes_names_it() {
+    let Some(world) = with_containers(|world| world.flag("--max-processes", "64")) else { return };
+    let threads = "import threading as t; [t.Thread(target=t.Event().wait, daemon=True).start() for _ in range(99)]";
+
+    let run = world.trail().startup(format!("python3 -c '{threads}'")).run().failed_with("environment_startup_failed");
+
+    assert_contains(run.cause(), "--max-processes");
+}
+
+#[test]
 fn the_status_page_finds_the_agents_in_the_image() {
     let Some(world) = with_containers(|world| world) else { return };
     let browser = world.browser();

@@ -66,3 +66,24 @@ fn a_container_that_will_not_start_tells_why() {
     assert_contains(run.failed_with("runtime_unavailable").cause(), "no such file or directory");
     assert_nothing_is_left(&world);
 }
+
+#[test]
+fn an_image_without_git_is_named_as_the_cause() {
+    let Some(world) = with_containers(|world| world) else { return };
+
+    let run = world.trail().setup("rm $(type -aP git) || true").run().failed_with("source_checkout_unavailable");
+
+    assert_contains(run.cause(), "cannot start git: it is not installed");
+}
+
+#[test]
+fn a_container_that_is_restarted_from_outside_loses_no_work() {
+    let Some(world) = with_containers(|world| world) else { return };
+    let (run, _gate) = world.held_run();
+
+    docker(&["restart", &world.container_of(&run)]);
+
+    let run = run.wait().failed_with("runtime_lost");
+    assert_contains(run.cause(), "container");
+    assert_eq!(run.resume().wait().succeeded().trail(), "one two one two three");
+}

@@ -1,6 +1,7 @@
 //! The Docker daemon, and the things on it that belong to this server: those with its label.
 
 use std::collections::{BTreeSet, HashMap};
+use std::io::ErrorKind;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,6 +14,7 @@ use bollard::query_parameters::{
 };
 use bollard::{API_DEFAULT_VERSION, Docker};
 use futures_util::{StreamExt, TryStreamExt};
+use tokio::net::UnixStream;
 use zeroshot_protocol::text::plain;
 
 const SERVER_LABEL: &str = "zeroshot-target.server";
@@ -34,11 +36,18 @@ impl Daemon {
     pub async fn connect(socket: &Path, server: String) -> anyhow::Result<Self> {
         let socket: Arc<str> = socket.to_string_lossy().into();
         let connecting = async {
+            // The client library would bury the cause.
+            match UnixStream::connect(&*socket).await {
+                Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                    return Err(error).context("the server's user must be in the socket's group, usually `docker`");
+                }
+                connected => connected?,
+            };
             let api = Docker::connect_with_unix(&socket, PATIENCE_SECONDS, API_DEFAULT_VERSION)?;
             let api = api.negotiate_version().await?;
-            api.info().await.map(|info| (api, info))
+            anyhow::Ok((api.info().await?, api))
         };
-        let (api, info) = connecting.await.with_context(|| unreachable(&socket))?;
+        let (info, api) = connecting.await.with_context(|| unreachable(&socket))?;
         if info.memory_limit == Some(false) {
             tracing::warn!("this Docker daemon cannot limit memory, so --sizes does not");
         }

@@ -147,8 +147,12 @@ impl Containers {
         link.while_open(transfer::serve(calls, layers, link.chores.clone()));
         let daemon = self.daemon.clone();
         let end = move |has_hung_up: bool| async move {
-            let patience = if has_hung_up { Duration::from_secs(10) } else { Duration::ZERO };
-            let ending = tokio::time::timeout(patience, daemon.ending_of(&name)).await.unwrap_or(Ok(()));
+            let ending = match has_hung_up {
+                true => tokio::time::timeout(Duration::from_secs(10), daemon.ending_of(&name)).await.unwrap_or(Err(
+                    anyhow!("The run's worker has gone though its container runs, as after `docker restart`"),
+                )),
+                false => Ok(()),
+            };
             ending.and(daemon.remove_container(&name).await)
         };
         Worker { link, end: Box::new(|has_hung_up| end(has_hung_up).boxed()) }

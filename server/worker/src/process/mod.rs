@@ -5,6 +5,7 @@ pub mod reaper;
 pub mod strays;
 mod tool;
 
+use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
@@ -13,6 +14,7 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
+use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::net::UnixStream;
@@ -23,7 +25,7 @@ pub use zeroshot_protocol::link::User;
 
 pub use self::pipe::Pipe;
 pub use self::tool::{Stalled, complete};
-use crate::run::Variables;
+use crate::run::{Variables, blocking};
 
 /// It reaches the reaper over a socket, so neither secrets nor `LD_PRELOAD` touch that privileged process.
 #[derive(Serialize, Deserialize)]
@@ -92,6 +94,13 @@ impl Process {
     pub async fn exit(&mut self) -> anyhow::Result<ExitStatus> {
         let line = self.verdict.next_line().await?.context("the process that watched over it was killed")?;
         serde_json::from_str::<Verdict>(&line)?.map(ExitStatus::from_raw).map_err(|cause| anyhow!(cause))
+    }
+
+    /// The names of the programs that [`Self::stop`] would end.
+    pub async fn left_running(&self) -> anyhow::Result<BTreeSet<String>> {
+        let Some(reaper) = self.reaper.id() else { return Ok(BTreeSet::new()) };
+        let reaper = Pid::from_raw(reaper.try_into()?);
+        blocking(move || Ok(strays::descendants(reaper).into_iter().filter_map(strays::name).collect())).await
     }
 
     /// Ends whatever is left, and returns when it is gone.

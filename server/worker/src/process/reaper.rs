@@ -97,7 +97,12 @@ fn start(program: &Program) -> anyhow::Result<Pid> {
         prctl::set_no_new_privs()?;
     }
     umask(Mode::from_bits_truncate(0o022));
-    Ok(Pid::from_raw(command.spawn()?.id().try_into()?))
+    match command.spawn() {
+        Err(error) if error.kind() == io::ErrorKind::NotFound && program.folder.is_dir() => {
+            Err(error).context("it is not installed where runs look for programs (--run-path, --run-image)")
+        }
+        child => Ok(Pid::from_raw(child?.id().try_into()?)),
+    }
 }
 
 /// Ends and reaps every descendant of a process in which nothing else waits for children.

@@ -62,6 +62,10 @@ pub(super) fn descendants(ancestor: Pid) -> Vec<Pid> {
     found
 }
 
+pub(super) fn name(pid: Pid) -> Option<String> {
+    Some(String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/comm")).ok()?).trim().to_owned())
+}
+
 fn assignment(name: &str, value: &Path) -> Vec<u8> {
     [name.as_bytes(), b"=", value.as_os_str().as_bytes()].concat()
 }

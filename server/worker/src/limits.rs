@@ -1,0 +1,110 @@
+//! Tells when the run has met a limit of its container. The victim itself shows only a signal 9, or a failed `fork`.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use zeroshot_protocol::event::{Completion, Level};
+use zeroshot_protocol::link::{Report, StepError};
+
+use crate::run::Run;
+
+/// A failure this soon after a limit was met is put down to it.
+const AFTERMATH: Duration = Duration::from_secs(15);
+
+/// A line in a file of the run's control group, which lies elsewhere in version 2 than in version 1.
+struct Counter {
+    files: [&'static str; 2],
+    label: &'static str,
+}
+
+const KILLS: Counter =
+    Counter { files: ["/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"], label: "oom_kill " };
+const REFUSED_FORKS: Counter =
+    Counter { files: ["/sys/fs/cgroup/pids.events", "/sys/fs/cgroup/pids/pids.events"], label: "max " };
+
+pub struct Limits {
+    memory: Limit,
+    processes: Limit,
+}
+
+impl Limits {
+    pub fn watch(memory: String) -> Self {
+        let killed = format!("The run was out of memory, and the kernel killed one of its processes. It has {memory}");
+        let refused = "The run had all the processes and threads that it may have (--max-processes)".to_owned();
+        Self { memory: Limit::new(KILLS, killed), processes: Limit::new(REFUSED_FORKS, refused) }
+    }
+
+    /// Adds to the cause in a report of a failure.
+    pub fn explain(&self, mut report: Report) -> Report {
+        match &mut report {
+            Report::Ended { completion: Completion::Failure { cause, .. }, .. } => {
+                self.processes.take_blame(cause);
+                self.memory.take_blame(cause);
+            }
+            Report::Prepared { outcome: Err(error), .. } => {
+                if let StepError::Failed { cause } = error {
+                    self.processes.take_blame(cause);
+                    if self.memory.take_blame(cause) {
+                        *error = StepError::OutOfMemory { cause: std::mem::take(cause) };
+                    }
+                }
+            }
+            _ => {}
+        }
+        report
+    }
+}
+
+struct Limit {
+    counter: Counter,
+    notice: String,
+    count: Cell<u64>,
+    last_met: Cell<Option<Instant>>,
+}
+
+impl Limit {
+    fn new(counter: Counter, notice: String) -> Self {
+        Self { count: counter.read().into(), counter, notice, last_met: None.into() }
+    }
+
+    /// Looks at the counter. A run that keeps meeting the limit is news only once.
+    fn is_newly_met(&self) -> bool {
+        let (was_met, has_risen) = (self.was_just_met(), self.count.replace(self.counter.read()) < self.count.get());
+        self.last_met.update(|last| has_risen.then(Instant::now).or(last));
+        has_risen && !was_met
+    }
+
+    fn was_just_met(&self) -> bool {
+        self.last_met.get().is_some_and(|moment| moment.elapsed() < AFTERMATH)
+    }
+
+    /// Returns whether it did.
+    fn take_blame(&self, cause: &mut String) -> bool {
+        let is_to_blame = self.is_newly_met() || self.was_just_met();
+        if is_to_blame {
+            *cause = format!("{}. {cause}", self.notice);
+        }
+        is_to_blame
+    }
+}
+
+impl Counter {
+    /// The kernel answers from its memory, so this does not wait.
+    fn read(&self) -> u64 {
+        let lines = self.files.iter().find_map(|file| std::fs::read_to_string(file).ok()).unwrap_or_default();
+        lines.lines().find_map(|line| line.strip_prefix(self.label)?.parse().ok()).unwrap_or(0)
+    }
+}
+
+/// Never ends. An agent may survive the death of its compiler, and only the log can then say what happened.
+pub async fn log_when_met(run: &Run) {
+    let Some(limits) = &run.limits else { return std::future::pending().await };
+    loop {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        for limit in [&limits.memory, &limits.processes] {
+            if limit.is_newly_met() {
+                run.note(Level::Warn, &limit.notice).await;
+            }
+        }
+    }
+}
