@@ -97,5 +97,5 @@ class Deployment:
         # Read from the volume, since the server's container may be gone.
         placement = call("docker", "run", "--rm", "--network", "none", "--volume", f"{data}:/var/lib/zeroshot:ro",
                          "--entrypoint", "sh", self.image, "-c", "cat /var/lib/zeroshot/placement || true")
-        name, _, server_id = placement.partition(" ")
-        return labelled(f"zeroshot-target.server={server_id}") if name == "docker" else []
+        words = placement.split()
+        return labelled(f"zeroshot-target.server={words[1]}") if words[:1] == ["docker"] else []
