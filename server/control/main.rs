@@ -7,16 +7,18 @@ mod network;
 mod options;
 mod outlet;
 mod placement;
+mod profiles;
 mod readable;
 mod rpc;
 mod runs;
 mod storage;
 mod supervisor;
+mod team;
 mod ui;
 
 use std::process::ExitCode;
 
-use crate::commands::{backup, prune, serve};
+use crate::commands::{accounts, backup, prune, serve};
 use crate::options::{Command, CommandLine, TargetCommand};
 
 fn main() -> ExitCode {
@@ -24,6 +26,8 @@ fn main() -> ExitCode {
         Command::Serve(options) | Command::Target(TargetCommand::Serve(options)) => serve::serve(*options),
         Command::Prune(options) => prune::prune(options),
         Command::Backup(options) => backup::backup(options),
+        Command::User(command) => accounts::user(command),
+        Command::Key(command) => accounts::key(command),
         Command::Work { dial } => zeroshot_worker::work(dial),
         Command::Reap => zeroshot_worker::reap(),
     };

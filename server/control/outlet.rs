@@ -11,6 +11,12 @@ const CHUNK_BYTES: usize = 128 << 10;
 /// A download holds one of a few turns, so one that is not being read is given up.
 const READER_PATIENCE: Duration = Duration::from_secs(120);
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Packing {
+    Tar,
+    TarGz,
+}
+
 pub struct Outlet(mpsc::Sender<Bytes>);
 
 impl Outlet {

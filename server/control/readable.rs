@@ -1,4 +1,6 @@
-//! Numbers as people read them.
+//! Numbers, times and JSON as people read them.
+
+use std::time::{Duration, SystemTime};
 
 pub fn size(bytes: u64) -> String {
     match (bytes.max(1).ilog2() / 10).min(4) {
@@ -26,4 +28,20 @@ pub fn count(number: u64) -> String {
         1000..999_950 => format!("{:.1}k", number as f64 / 1e3),
         _ => format!("{:.1}M", number as f64 / 1e6),
     }
+}
+
+/// Unix milliseconds, as RFC 3339 has them.
+pub fn utc(milliseconds: i64) -> String {
+    humantime::format_rfc3339_millis(SystemTime::UNIX_EPOCH + Duration::from_millis(milliseconds.unsigned_abs()))
+        .to_string()
+}
+
+/// JSON laid out on lines, with its keys in the order in which they were written.
+pub fn indented(json: &str) -> serde_json::Result<String> {
+    let mut text = Vec::new();
+    serde_transcode::transcode(
+        &mut serde_json::Deserializer::from_str(json),
+        &mut serde_json::Serializer::pretty(&mut text),
+    )?;
+    Ok(String::from_utf8_lossy(&text).into_owned())
 }

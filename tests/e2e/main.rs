@@ -39,5 +39,6 @@ mod storage_format;
 mod submission;
 mod successors;
 mod support;
+mod team;
 mod ui;
 mod ways_in;

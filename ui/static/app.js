@@ -9,7 +9,7 @@ let latestRefresh = 0;
 async function refresh() {
   const thisRefresh = ++latestRefresh;
   const html = await ask(location.href).catch((error) => {
-    if (error.status === 404) location.reload();
+    if (error.status === 401 || error.status === 404) location.reload();
     throw error;
   });
   if (thisRefresh !== latestRefresh) return;
@@ -86,21 +86,35 @@ on("input", "input[data-target-name]", (field) => {
   personalize(document);
 });
 
+// The answer may name a page to go to, or have news, with a secret that is shown only this once.
 on("submit", "form[data-action]", async (form, event) => {
   event.preventDefault();
-  const button = form.querySelector(".danger");
+  const [button, body] = [event.submitter, Object.fromEntries(new FormData(form, event.submitter))];
   button.disabled = true;
   try {
-    await ask(form.dataset.action, { body: Object.fromEntries(new FormData(form)) });
-    if (form.dataset.next) return location.assign(form.dataset.next);
+    const { page = form.dataset.next, news, secret } = JSON.parse((await ask(form.dataset.action, { body })) || "{}");
+    if (page) return location.assign(page);
+    if (news) announce(news, secret);
+    tell(form);
+    form.reset();
+    form.hidden = "once" in form.dataset;
+    form.closest("dialog")?.close();
     await refresh();
-    form.closest("dialog").close();
   } catch (error) {
     tell(form, error);
-  } finally {
-    button.disabled = false;
   }
+  button.disabled = false;
 });
+
+/** @param {string} words @param {string} [secret] */
+function announce(words, secret) {
+  const news = document.querySelector("#news");
+  news.querySelector("p").textContent = words;
+  news.querySelector("pre").textContent = secret ?? "";
+  news.querySelector(".command").hidden = !secret;
+  news.hidden = false;
+  news.scrollIntoView({ block: "nearest" });
+}
 
 let typing = 0;
 for (const type of ["input", "submit"]) {

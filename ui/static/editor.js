@@ -65,7 +65,7 @@ function bind(field) {
 }
 
 form.addEventListener("input", async ({ target }) => {
-  if (target === name) return;
+  if (target === name || target.name === "scope") return;
   try {
     if (target.dataset.sets) bind(target);
     if (target.files?.[0]) {
@@ -86,9 +86,10 @@ form.addEventListener("submit", async (event) => {
   const focused = document.activeElement;
   form.inert = true;
   await check();
-  const revision = name.value.trim() === form.dataset.name ? form.dataset.revision : undefined;
+  const scoped = (form.elements.scope?.value ?? "") + name.value.trim();
+  const revision = `/ui/profiles/${scoped}` === form.dataset.address ? form.dataset.revision : undefined;
   try {
-    const { page } = JSON.parse(await ask("/ui/profiles/-/save", { body: { name: name.value, revision, draft: draft() } }));
+    const { page } = JSON.parse(await ask("/ui/profiles/-/save", { body: { name: scoped, revision, draft: draft() } }));
     isSaved = true;
     location.assign(page);
   } catch (error) {

@@ -38,6 +38,8 @@ export function personalize(page) {
  * @param {Element} fresh
  */
 export function morph(old, fresh) {
+  // What someone is asked to confirm must not change under them.
+  if (old.matches("dialog[open]")) return;
   for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
   for (const { name, value } of fresh.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   morphChildren(old, fresh);
@@ -130,6 +132,10 @@ export async function listen(where, take, signal) {
     signal?.removeEventListener("abort", close);
     if (code === 1000 || signal?.aborted) break;
     showBroken(true);
+    // A browser does not tell why a socket was refused.
+    if (failures > 0 && document.querySelector("[href='/ui/account']")) {
+      await ask(location.href).catch((error) => error.status === 401 && location.reload());
+    }
     await pause(Math.min(250 * 2 ** failures, 5000));
   }
   showBroken(false);

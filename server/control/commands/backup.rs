@@ -26,6 +26,9 @@ pub async fn backup(options: Backup) -> anyhow::Result<()> {
             return Err(error.context(format!("cannot write a backup to {}", destination.display())));
         }
     };
+    if source.secret_key().exists() {
+        eprintln!("The copy lacks {}, without which its connections cannot be read.", source.secret_key().display());
+    }
     Ok(writeln!(std::io::stdout(), "Copied {runs} runs to {}.", destination.display())?)
 }
 

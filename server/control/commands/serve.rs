@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
@@ -21,6 +21,7 @@ use crate::placement::{Containers, Isolation, Placement, Processes, settle_on};
 use crate::runs::Runs;
 use crate::storage::{Claim, Storage};
 use crate::supervisor::{Budgets, Facilities};
+use crate::team::Team;
 use crate::{http, network};
 
 /// Docker kills a container ten seconds after it asks it to stop.
@@ -80,16 +81,23 @@ async fn run(options: Serve, storage: &Storage, settings: Settings, is_root: boo
         .with_context(|| format!("cannot listen on {} (--listen)", options.listen))?;
     let address = listener.local_addr()?;
     let ledger = Ledger::open(&storage.ledger()).await?;
+    let team = match options.hosted {
+        true => Some(Team::open(ledger.clone(), storage, options.secret_key_file.as_deref()).await?),
+        false if ledger.organization().await?.is_none() => None,
+        false => bail!("this storage is a team's, and is never served open. Give --hosted"),
+    };
     let (server, network) = (settle_on(options.placement, storage, &ledger).await?, settings.network.clone());
     let placement: Arc<dyn Placement> = match options.placement {
         PlacementKind::Process => Arc::new(Processes::new(settings, storage.clone(), is_root)?),
         PlacementKind::Docker => {
-            Arc::new(Containers::open(options.containers, server, address, settings, storage.clone()).await?)
+            let open_api = team.is_none().then_some(address);
+            Arc::new(Containers::open(options.containers, server, open_api, settings, storage.clone()).await?)
         }
     };
     let isolation = placement.isolation();
     let facilities = Facilities {
         storage: storage.clone(),
+        team,
         placement,
         budgets: Budgets { hook: options.hook_timeout, preparation: options.preparation_timeout },
         max_runs: options.max_runs,
@@ -106,7 +114,7 @@ async fn run(options: Serve, storage: &Storage, settings: Settings, is_root: boo
             "not started as root: hooks and agents run as this user, and can reach the storage, the API and each other"
         );
     }
-    if !address.ip().is_loopback() {
+    if !address.ip().is_loopback() && !options.hosted {
         warn!("not listening on loopback alone: whoever can reach this port can run code as the server's user");
     }
     if let Some(host) = &options.run_docker_host {

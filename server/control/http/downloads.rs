@@ -10,6 +10,7 @@ use tokio_util::io::ReaderStream;
 
 use super::Site;
 use super::problem::Problem;
+use crate::outlet::Packing;
 
 pub async fn patch(State(site): State<Arc<Site>>, Path(run): Path<String>) -> Result<Response, Problem> {
     let body = match site.runs.patch(&run).await? {
@@ -32,7 +33,7 @@ pub async fn workspace(
         }
         checkpoint = Some(value);
     }
-    let archive = site.runs.archive(&run, checkpoint.as_deref()).await?;
+    let archive = site.runs.archive(&run, checkpoint.as_deref(), Packing::TarGz).await?;
     Ok(attachment("workspace.tar.gz", "application/gzip", Body::from_stream(archive)))
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::extract::{ConnectInfo, Request, State};
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::{HeaderMap, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
 
@@ -27,11 +27,10 @@ pub async fn guard(
     if is_from_elsewhere && !follows_a_link(&request) {
         return Err(rejected("a page on another site may not use this server".to_owned()));
     }
-    // A page can send any other type without the browser asking us first.
+    // A page can post any other type without the browser asking us first. OAuth has forms, but takes no cookie.
+    let needs_json = request.method() == Method::POST && !request.uri().path().starts_with("/oauth/");
     let media_type = header(request.headers(), "content-type").and_then(|text| text.split(';').next());
-    if !request.method().is_safe()
-        && !media_type.is_some_and(|name| name.trim().eq_ignore_ascii_case("application/json"))
-    {
+    if needs_json && !media_type.is_some_and(|name| name.trim().eq_ignore_ascii_case("application/json")) {
         let message = "the request needs Content-Type: application/json";
         return Err(Problem::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "json_required", message));
     }

@@ -1,8 +1,12 @@
-//! The routes. All but the static files lie behind the [`guard`], WebSocket upgrades included.
+//! The routes. All but the static files lie behind the [`guard`], WebSocket upgrades included. In team mode, all but a
+//! few also need a credential, and so does any address that is no route.
 
+mod access;
 mod downloads;
+mod extract;
 mod guard;
 mod history;
+mod hosted;
 mod origin;
 mod peer;
 mod problem;
@@ -13,13 +17,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::{Body, HttpBody};
+use axum::body::Body;
 use axum::extract::State;
 use axum::http::{HeaderName, HeaderValue, Method, StatusCode, Uri, header};
 use axum::response::{Redirect, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router, middleware};
-use futures_util::StreamExt;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
@@ -27,14 +30,19 @@ use tokio_util::task::TaskTracker;
 use tower_http::set_header::SetResponseHeaderLayer;
 use tower_http::timeout::TimeoutLayer;
 use zeroshot_protocol::ids::RunId;
-use zeroshot_protocol::json;
 
+use self::access::SocketRun;
+pub use self::access::cookie;
 pub use self::downloads::attachment;
+pub use self::extract::{Params, Posted, Visit, text_of};
+pub use self::hosted::run_profile;
 pub use self::origin::Origin;
 use self::peer::{Peer, PeerListener};
 pub use self::problem::Problem;
 pub use self::socket::{MISSED_PINGS, Upgrade, WebSocket};
-use crate::runs::Runs;
+use crate::rpc::Session;
+use crate::runs::{Denial, Runs};
+use crate::team::{Caller, Kind, Team};
 use crate::{rpc, ui};
 
 const RUN_PATH: &str = "/native-v2/run";
@@ -42,7 +50,6 @@ const SESSION_PATH: &str = "/native-v2/oecp-session";
 const TASK_PATH: &str = "/native-v2/tasks/resolve";
 const SOCKET_PATH: &str = "/native-v2/oecp";
 
-const MAX_BODY_BYTES: usize = 4 << 20;
 /// The client has given up by then.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -57,26 +64,41 @@ pub struct Site {
     pub network: BTreeMap<String, String>,
 }
 
+impl Site {
+    pub fn team(&self) -> Result<&Team, Denial> {
+        self.runs.facilities.team.as_ref().ok_or_else(|| Denial::NotFound("this server is not in team mode".to_owned()))
+    }
+}
+
 pub fn serve(listener: TcpListener, site: Site) -> anyhow::Result<impl Future<Output = std::io::Result<()>>> {
     let listener = PeerListener::new(listener, site.runs.facilities.placement.clone())?;
     let site = Arc::new(site);
     let always = |name, value| SetResponseHeaderLayer::overriding(name, HeaderValue::from_static(value));
+    let in_time = TimeoutLayer::with_status_code(StatusCode::REQUEST_TIMEOUT, REQUEST_TIMEOUT);
+    let (mut open, mut closed) = (Router::new(), Router::new());
+    if site.team().is_ok() {
+        open = hosted::open_routes().merge(ui::open_team_pages());
+        closed = hosted::routes().merge(ui::team_pages());
+    }
+    let open =
+        open.route("/healthz", get("ok\n")).route("/.well-known/zeroshot-native-v2", get(discovery)).layer(in_time);
     let routes = Router::new()
         .route("/", get(Redirect::temporary("/ui/")))
-        .route("/healthz", get("ok\n"))
-        .route("/.well-known/zeroshot-native-v2", get(discovery))
         .route(RUN_PATH, post(submit))
         .route(SESSION_PATH, post(session))
         .route(TASK_PATH, post(tasks::resolve))
         .route(SOCKET_PATH, get(rpc_socket))
         .merge(history::routes())
-        .layer(TimeoutLayer::with_status_code(StatusCode::REQUEST_TIMEOUT, REQUEST_TIMEOUT))
-        // These take as long as a workspace is large.
+        .layer(in_time)
+        // Some of these take as long as a workspace is large.
         .route("/api/runs/{run}/changes.patch", get(downloads::patch))
         .route("/api/runs/{run}/workspace.tar.gz", get(downloads::workspace))
         .merge(ui::pages())
+        .merge(closed)
         .fallback(not_found)
         .method_not_allowed_fallback(not_found)
+        .layer(middleware::from_fn_with_state(site.clone(), access::authenticate))
+        .merge(open.method_not_allowed_fallback(not_found))
         .layer(always(HeaderName::from_static("cross-origin-opener-policy"), "same-origin"))
         .layer(middleware::from_fn_with_state(site.clone(), guard::guard))
         .layer(middleware::from_fn(ui::explain))
@@ -90,8 +112,8 @@ pub fn serve(listener: TcpListener, site: Site) -> anyhow::Result<impl Future<Ou
     Ok(axum::serve(listener, routes.into_make_service_with_connect_info::<Peer>()).into_future())
 }
 
-async fn discovery(Extension(origin): Extension<Origin>) -> Json<Value> {
-    Json(json!({
+async fn discovery(State(site): State<Arc<Site>>, Extension(origin): Extension<Origin>) -> Json<Value> {
+    let mut discovery = json!({
         "kind": "zeroshot.native-v2-target/v2",
         "authentication": "none",
         "audience": "controller",
@@ -107,52 +129,48 @@ async fn discovery(Extension(origin): Extension<Origin>) -> Json<Value> {
             "workspace_checkpoints": {"kind": "openengine.workspace-checkpoints/v1"},
             "workspace_recovery": {"kind": "openengine.workspace-recovery/v1"},
         },
-    }))
+    });
+    if site.team().is_ok() {
+        hosted::extend(&mut discovery, &origin);
+    }
+    Json(discovery)
 }
 
-async fn submit(
-    State(site): State<Arc<Site>>,
-    Extension(origin): Extension<Origin>,
-    body: Body,
-) -> Result<Json<Value>, Problem> {
-    let run = site.runs.submit(text_of(body).await?, origin.to_string()).await?;
+async fn submit(State(site): State<Arc<Site>>, visit: Visit, body: Body) -> Result<Json<Value>, Problem> {
+    let run = site.runs.submit(visit.caller, text_of(body).await?, visit.origin.to_string()).await?;
     Ok(Json(json!({"runId": run})))
 }
 
-async fn session(Extension(origin): Extension<Origin>, body: Body) -> Result<Json<Value>, Problem> {
-    #[derive(Deserialize)]
-    #[serde(deny_unknown_fields, expecting = "an object")]
-    struct Session {
-        #[serde(rename = "runId")]
-        _run: Option<RunId>,
-    }
-    json::parse::<Session>("request", &text_of(body).await?).map_err(Problem::invalid)?;
-    Ok(Json(json!({"endpoint": origin.socket_url(SOCKET_PATH)})))
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase", expecting = "an object")]
+struct SessionRequest {
+    run_id: Option<RunId>,
 }
 
-async fn rpc_socket(State(site): State<Arc<Site>>, Extension(origin): Extension<Origin>, upgrade: Upgrade) -> Response {
-    upgrade.then(move |socket| rpc::serve(socket, site.runs.clone(), origin.to_string(), site.ping_interval))
+async fn session(
+    State(site): State<Arc<Site>>,
+    visit: Visit,
+    Posted(request): Posted<SessionRequest>,
+) -> Result<Json<Value>, Problem> {
+    let mut answer = json!({"endpoint": visit.origin.socket_url(SOCKET_PATH)});
+    if let Caller::Known(holder) = &visit.caller {
+        let run = request.run_id.map(String::from).unwrap_or_default();
+        answer["bearerToken"] = site.team()?.derive(Kind::Socket, holder, &run).await?.into();
+    }
+    Ok(Json(answer))
+}
+
+async fn rpc_socket(
+    State(site): State<Arc<Site>>,
+    Visit { origin, caller }: Visit,
+    bound: Option<Extension<SocketRun>>,
+    upgrade: Upgrade,
+) -> Response {
+    let only_run = bound.map(|Extension(SocketRun(run))| run);
+    let session = Session { runs: site.runs.clone(), origin: origin.to_string(), caller, only_run };
+    upgrade.then(move |socket| rpc::serve(socket, session, site.ping_interval))
 }
 
 async fn not_found(method: Method, uri: Uri) -> Problem {
     Problem::new(StatusCode::NOT_FOUND, "request.not_found", format!("there is no route {method} {}", uri.path()))
-}
-
-pub async fn text_of(body: Body) -> Result<String, Problem> {
-    let announced = body.size_hint().lower();
-    let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
-    while announced.max(bytes.len() as u64) <= MAX_BODY_BYTES as u64 {
-        let Some(chunk) = chunks.next().await else {
-            let text = String::from_utf8(bytes)
-                .map_err(|error| Problem::invalid(format!("the body is not UTF-8: {error}")))?;
-            return Ok(text.trim_start_matches('\u{feff}').to_owned());
-        };
-        bytes.extend_from_slice(&chunk.map_err(Problem::invalid)?);
-    }
-    // A client that is cut off while it is still sending never reads the refusal.
-    tokio::spawn(tokio::time::timeout(Duration::from_secs(5), async move {
-        while let Some(Ok(_)) = chunks.next().await {}
-    }));
-    let message = format!("the request is larger than the limit of {} MiB", MAX_BODY_BYTES >> 20);
-    Err(Problem::new(StatusCode::PAYLOAD_TOO_LARGE, "request.too_large", message))
 }

@@ -28,6 +28,14 @@ impl Origin {
         }
     }
 
+    pub fn is_https(&self) -> bool {
+        self.0.scheme() == "https"
+    }
+
+    pub fn port(&self) -> u16 {
+        self.0.port_or_known_default().unwrap_or_default()
+    }
+
     pub fn socket_url(&self, path: &str) -> String {
         self.to_string().replacen("http", "ws", 1) + path
     }

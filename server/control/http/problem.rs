@@ -34,6 +34,9 @@ impl From<Denial> for Problem {
             Denial::Refused(Refusal::Rejected(_) | Refusal::Connections(_)) => {
                 (StatusCode::BAD_REQUEST, "run.rejected")
             }
+            Denial::Forbidden(_) => (StatusCode::FORBIDDEN, "forbidden"),
+            Denial::NoConnection(_) => (StatusCode::BAD_REQUEST, "connection_unavailable"),
+            Denial::TooMany(_) => (StatusCode::TOO_MANY_REQUESTS, "rate_limited"),
             Denial::NotFound(_) => (StatusCode::NOT_FOUND, "request.not_found"),
             Denial::Conflict(_) | Denial::IdInUse(_) => (StatusCode::CONFLICT, "request.conflict"),
             Denial::Unavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, "target.unavailable"),

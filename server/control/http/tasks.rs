@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
+use axum::{Extension, Json};
 use serde::Deserialize;
 use serde_json::Value;
 use zeroshot_forge::{Access, resolve_task};
@@ -13,6 +13,8 @@ use zeroshot_protocol::secrets::Secret;
 
 use super::problem::Problem;
 use super::{Site, text_of};
+use crate::runs::Denial;
+use crate::team::Caller;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "an object")]
@@ -29,10 +31,26 @@ struct Task {
     revision: Option<String>,
 }
 
-pub async fn resolve(State(site): State<Arc<Site>>, body: Body) -> Result<Json<Value>, Problem> {
-    let Resolve { request, github_token } = json::parse("body", &text_of(body).await?).map_err(Problem::invalid)?;
-    let token = github_token
-        .ok_or_else(|| Problem::invalid("--task-from needs GH_TOKEN to be set where you run the client"))?;
+pub async fn resolve(
+    State(site): State<Arc<Site>>,
+    Extension(caller): Extension<Caller>,
+    body: Body,
+) -> Result<Json<Value>, Problem> {
+    let text = text_of(body).await?;
+    let (request, token) = match caller.owner() {
+        // A hosted target gets the task bare, and no token.
+        Some(owner) => {
+            let missing =
+                "--task-from needs a stored connection: zeroshot connection set github --field GH_TOKEN --target NAME";
+            let token = site.team()?.github_token(owner).await?.ok_or(Denial::NoConnection(missing.to_owned()))?;
+            (json::parse("body", &text).map_err(Problem::invalid)?, token)
+        }
+        None => {
+            let Resolve { request, github_token } = json::parse("body", &text).map_err(Problem::invalid)?;
+            let missing = || Problem::invalid("--task-from needs GH_TOKEN to be set where you run the client");
+            (request, github_token.ok_or_else(missing)?)
+        }
+    };
     let access = Access { token: token.expose().trim().to_owned(), network: site.network.clone() };
     let task = resolve_task(&request.url, request.branch.as_deref(), request.revision.as_deref(), &access).await;
     task.map(Json).map_err(Problem::invalid)

@@ -1,10 +1,13 @@
 //! The ledger: every run's submission, its gapless sequence of events, and their sum. All SQL is in this module.
 
+mod accounts;
+mod credentials;
 mod events;
 mod follower;
 mod history;
 mod journal;
 mod profiles;
+mod provisions;
 mod reserve;
 mod run;
 mod search;
@@ -24,10 +27,12 @@ use tokio::sync::watch;
 use zeroshot_protocol::ids::{Cursor, RunId};
 use zeroshot_protocol::state::RunState;
 
+pub use self::accounts::{Deed, Owner, User};
+pub use self::credentials::{Delegation, Holder, Key, NewCredential};
 pub use self::events::{Selection, StoredEvent};
 pub use self::follower::Follower;
 pub use self::journal::Journal;
-pub use self::profiles::Profile;
+pub use self::profiles::{Expected, Profile};
 use self::reserve::{Part, Reserve};
 pub use self::run::{Attempt, RunNumber, StoredRun};
 pub use self::search::{Paging, Search, Standing};
@@ -35,10 +40,11 @@ pub use self::writer::FirstSubmission;
 use self::writer::{Write, Writer};
 
 /// The ledger's format is the number of these that it has been through. A released one never changes.
-const MIGRATIONS: [(&str, &str); 3] = [
+const MIGRATIONS: [(&str, &str); 4] = [
     ("ledger", include_str!("../../../migrations/sqlite/0001_ledger.sql")),
     ("pages", include_str!("../../../migrations/sqlite/0002_pages.sql")),
     ("link", include_str!("../../../migrations/sqlite/0003_link.sql")),
+    ("team", include_str!("../../../migrations/sqlite/0004_team.sql")),
 ];
 
 macro_rules! runs_where {
@@ -59,6 +65,8 @@ use runs_where;
 #[derive(Clone)]
 pub struct Ledger {
     readers: SqlitePool,
+    /// For the rare writes that are no part of a run's history.
+    editor: SqlitePool,
     writer: Writer,
     reserve: Reserve,
 }
@@ -96,9 +104,10 @@ impl Ledger {
             }
             migrated => migrated?,
         }
+        let editor = SqlitePoolOptions::new().max_connections(1).connect_lazy_with(options.clone());
         let readers = SqlitePoolOptions::new().max_connections(4).test_before_acquire(false);
         let readers = readers.connect_lazy_with(options.pragma("query_only", "on"));
-        Ok(Self { readers, writer: Writer::start(connection, reserve.clone()), reserve })
+        Ok(Self { readers, editor, writer: Writer::start(connection, reserve.clone()), reserve })
     }
 
     /// Returns once the run is on disk; or nothing, if the run that it resumes can no longer be resumed.
@@ -132,18 +141,18 @@ impl Ledger {
 
     /// Moves what has been written into the database itself, which lets both files shrink.
     pub async fn compact(&self) -> anyhow::Result<()> {
-        let mut connection = self.own_connection().await?;
-        Ok(sqlx::query("PRAGMA wal_checkpoint(TRUNCATE)").execute(&mut connection).await.map(drop)?)
+        self.edit(sqlx::query("PRAGMA wal_checkpoint(TRUNCATE)")).await.map(drop)
     }
 
     /// Writes the ledger as it is at one moment to a new file.
     pub async fn copy_to(&self, file: &Path) -> anyhow::Result<()> {
         let query = sqlx::query("VACUUM INTO $1").bind(file.to_str().context("the path is not UTF-8")?);
-        Ok(query.execute(&mut self.own_connection().await?).await.map(drop)?)
+        self.edit(query).await.map(drop)
     }
 
-    async fn own_connection(&self) -> sqlx::Result<sqlx::SqliteConnection> {
-        SqliteConnectOptions::clone(&self.readers.connect_options()).pragma("query_only", "off").connect().await
+    /// Returns whether it changed a row.
+    async fn edit(&self, query: Query<'_, Sqlite, SqliteArguments>) -> anyhow::Result<bool> {
+        Ok(query.execute(&self.editor).await?.rows_affected() > 0)
     }
 
     pub async fn run(&self, id: RunId) -> anyhow::Result<Option<StoredRun>> {
@@ -185,7 +194,16 @@ impl Ledger {
         found.map(|(id, body)| Ok((id.parse()?, body))).transpose()
     }
 
+    /// As its attempts run it: with the default environment, if it took that.
     pub async fn submission_of(&self, chain: RunId) -> anyhow::Result<String> {
+        let query = sqlx::query_scalar(
+            "SELECT iif(environment IS NULL, body, json_set(body, '$.environment', json(environment)))
+             FROM submissions WHERE chain = $1",
+        );
+        Ok(query.bind(chain.to_string()).fetch_one(&self.readers).await?)
+    }
+
+    pub async fn submission_as_received(&self, chain: RunId) -> anyhow::Result<String> {
         let query = sqlx::query_scalar("SELECT body FROM submissions WHERE chain = $1").bind(chain.to_string());
         Ok(query.fetch_one(&self.readers).await?)
     }

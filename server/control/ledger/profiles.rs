@@ -1,48 +1,89 @@
-//! Named graphs with their runtime plans. A change names the revision that it starts from, so none is overwritten.
+//! Named graphs with their runtime plans. An editor names the revision that it starts from, so none is overwritten.
 
 use uuid::Uuid;
 
-use super::{Ledger, now};
+use super::{Ledger, Owner, now};
 
 pub struct Profile {
+    pub owner: Owner,
     pub name: String,
+    pub is_default: bool,
     pub revision: String,
-    pub graph: String,
+    pub saved_at: i64,
     pub runtime: String,
+    /// Empty in a list.
+    pub graph: String,
+}
+
+/// What a save or a deletion expects to find.
+#[derive(Clone, Copy)]
+pub enum Expected<'a> {
+    Nothing,
+    Revision(&'a str),
+    Anything,
+}
+
+type Columns = (String, String, bool, String, i64, String, String);
+
+fn profile((owner, name, is_default, revision, saved_at, runtime, graph): Columns) -> Profile {
+    Profile { owner: Owner(owner), name, is_default, revision, saved_at, runtime, graph }
 }
 
 impl Ledger {
-    /// Each one's name, the time of its last save and its runtime plan.
-    pub async fn profiles(&self) -> anyhow::Result<Vec<(String, i64, String)>> {
-        let query = sqlx::query_as("SELECT name, saved_at, runtime FROM profiles ORDER BY lower(name), name");
-        Ok(query.fetch_all(&self.readers).await?)
+    pub async fn profiles(&self, owner: &Owner) -> anyhow::Result<Vec<Profile>> {
+        let query = sqlx::query_as(
+            "SELECT owner, name, is_default, revision, saved_at, runtime, '' FROM profiles WHERE owner = $1
+             ORDER BY lower(name), name",
+        );
+        Ok(query.bind(&owner.0).fetch_all(&self.readers).await?.into_iter().map(profile).collect())
     }
 
-    pub async fn profile(&self, name: &str) -> anyhow::Result<Option<Profile>> {
-        let query = sqlx::query_as("SELECT name, revision, graph, runtime FROM profiles WHERE name = $1").bind(name);
-        let found = query.fetch_optional(&self.readers).await?;
-        Ok(found.map(|(name, revision, graph, runtime)| Profile { name, revision, graph, runtime }))
+    pub async fn profile(&self, owner: &Owner, name: &str) -> anyhow::Result<Option<Profile>> {
+        let query = sqlx::query_as(
+            "SELECT owner, name, is_default, revision, saved_at, runtime, graph FROM profiles
+             WHERE owner = $1 AND name = $2",
+        );
+        Ok(query.bind(&owner.0).bind(name).fetch_optional(&self.readers).await?.map(profile))
     }
 
-    /// Replaces the revision `of`, or with none, takes a free name. Returns false if that is not what is there.
-    pub async fn save_profile(&self, name: &str, of: Option<&str>, graph: &str, runtime: &str) -> anyhow::Result<bool> {
-        let query = sqlx::query(match of {
-            Some(_) => {
-                "UPDATE profiles SET revision = $2, saved_at = $3, graph = $4, runtime = $5
-                 WHERE name = $1 AND revision = $6"
+    /// Returns false if it did not find what it expected.
+    pub async fn save_profile(
+        &self,
+        owner: &Owner,
+        name: &str,
+        expected: Expected<'_>,
+        graph: &str,
+        runtime: &str,
+    ) -> anyhow::Result<bool> {
+        let query = sqlx::query(match expected {
+            Expected::Revision(_) => {
+                "UPDATE profiles SET revision = $3, saved_at = $4, graph = $5, runtime = $6
+                 WHERE owner = $1 AND name = $2 AND revision = $7"
             }
-            None => {
-                "INSERT INTO profiles (name, revision, saved_at, graph, runtime) VALUES ($1, $2, $3, $4, $5)
+            Expected::Nothing => {
+                "INSERT INTO profiles (owner, name, revision, saved_at, graph, runtime) VALUES ($1, $2, $3, $4, $5, $6)
                  ON CONFLICT DO NOTHING"
             }
+            Expected::Anything => {
+                "INSERT INTO profiles (owner, name, revision, saved_at, graph, runtime) VALUES ($1, $2, $3, $4, $5, $6)
+                 ON CONFLICT (owner, name) DO UPDATE SET revision = $3, saved_at = $4, graph = $5, runtime = $6"
+            }
         });
-        let query = query.bind(name).bind(Uuid::now_v7().to_string()).bind(now()).bind(graph).bind(runtime).bind(of);
-        Ok(query.execute(&mut self.own_connection().await?).await?.rows_affected() > 0)
+        let query =
+            query.bind(&owner.0).bind(name).bind(Uuid::now_v7().to_string()).bind(now()).bind(graph).bind(runtime);
+        self.edit(if let Expected::Revision(revision) = expected { query.bind(revision) } else { query }).await
     }
 
-    /// Returns false if that revision is not what is there.
-    pub async fn delete_profile(&self, name: &str, revision: &str) -> anyhow::Result<bool> {
-        let query = sqlx::query("DELETE FROM profiles WHERE name = $1 AND revision = $2").bind(name).bind(revision);
-        Ok(query.execute(&mut self.own_connection().await?).await?.rows_affected() > 0)
+    /// With a revision, only if that is what is there.
+    pub async fn delete_profile(&self, owner: &Owner, name: &str, revision: Option<&str>) -> anyhow::Result<bool> {
+        let query =
+            sqlx::query("DELETE FROM profiles WHERE owner = $1 AND name = $2 AND revision = COALESCE($3, revision)");
+        self.edit(query.bind(&owner.0).bind(name).bind(revision)).await
+    }
+
+    pub async fn set_default_profile(&self, owner: &Owner, name: Option<&str>) -> anyhow::Result<bool> {
+        let query =
+            sqlx::query("UPDATE profiles SET is_default = CASE WHEN name = $2 THEN 1 ELSE 0 END WHERE owner = $1");
+        self.edit(query.bind(&owner.0).bind(name)).await
     }
 }

@@ -8,6 +8,8 @@ use zeroshot_protocol::ids::{Cursor, RunId};
 use zeroshot_protocol::secrets::Declared;
 use zeroshot_protocol::state::RunState;
 
+use super::Owner;
+
 /// A run's key in the ledger.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd, serde::Serialize, serde::Deserialize)]
 pub struct RunNumber(pub(super) i64);
@@ -25,6 +27,11 @@ pub struct Attempt {
     pub from_checkpoint: Option<String>,
     /// The files that it starts on. Without any, it checks out the source.
     pub base_layer: Option<String>,
+    /// Whoever submitted the first attempt. A direct target's runs have no owner, and no name for their submitter.
+    pub owner: Option<Owner>,
+    pub submitted_by: Option<String>,
+    /// It needs no secret that came with its request, so it can wait in the queue through a restart.
+    pub has_stored_secrets: bool,
 }
 
 impl Attempt {
@@ -74,6 +81,11 @@ impl StoredRun {
         self.ends_its_chain() && !self.is_discarded && (self.has_files() || was_interrupted)
     }
 
+    /// Whether it is in the queue, and a new server has all that it needs to keep it there.
+    pub fn may_wait_on(&self) -> bool {
+        self.attempt.has_stored_secrets && self.started_at.is_none() && self.state.ending.is_none()
+    }
+
     /// Whether discarding it would remove files, or the right to resume it.
     pub fn is_discardable(&self) -> bool {
         self.ends_its_chain() && (self.has_files() || self.is_recoverable())
@@ -95,6 +107,12 @@ impl StoredRun {
         }
     }
 
+    /// For a hosted target's HTTP routes, whose answers are short.
+    pub fn hosted_view(mut self, text_bytes: usize) -> serde_json::Value {
+        self.state = self.state.abridged(text_bytes);
+        serde_json::json!(client::Run { status: client::Status::hosted(&self.state), ..self.view() })
+    }
+
     pub(super) fn from_row(row: SqliteRow) -> anyhow::Result<Self> {
         let text = |column: &str| row.try_get::<&str, _>(column);
         let run_in = |column: &str| anyhow::Ok(row.try_get::<Option<&str>, _>(column)?.map(str::parse).transpose()?);
@@ -112,6 +130,9 @@ impl StoredRun {
             resumed_from: run_in("resumed_from")?,
             from_checkpoint: row.try_get("from_checkpoint")?,
             base_layer: row.try_get("base_layer")?,
+            owner: row.try_get::<Option<String>, _>("owner")?.map(Owner),
+            submitted_by: row.try_get("submitted_by")?,
+            has_stored_secrets: row.try_get("has_stored_secrets")?,
         };
         Ok(Self {
             number: RunNumber(row.try_get("number")?),

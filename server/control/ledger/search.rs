@@ -27,7 +27,7 @@ impl Standing {
 }
 
 pub struct Search<'a> {
-    /// Each must occur, in any case, in the title, the source or an attempt's ID.
+    /// Each must occur, in any case, in the title, the submitter, the source or an attempt's ID.
     pub words: &'a str,
     pub standing: Option<Standing>,
     pub repository: Option<&'a str>,
@@ -53,7 +53,7 @@ macro_rules! matching {
             AND ($3 IS NULL OR source ->> 'repository' = $3)
             AND NOT EXISTS (
                 SELECT 1 FROM json_each($4) AS word
-                WHERE concat_ws(' ', title, source ->> 'repository', source ->> 'branch', source ->> 'revision',
+                WHERE concat_ws(' ', title, submitted_by, source ->> 'repository', source ->> 'branch', source ->> 'revision',
                     iif(resumed_from IS NULL, runs.id, (SELECT group_concat(id, ' ') FROM runs AS attempt
                                                         WHERE attempt.chain = runs.chain))
                 ) NOT GLOB word.value)"

@@ -10,7 +10,7 @@ use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::state::RunState;
 
 use super::reserve::{Part, Reserve};
-use super::{Attempt, RunNumber, now};
+use super::{Attempt, Owner, RunNumber, now};
 
 const MAX_WRITES_IN_A_COMMIT: usize = 32;
 
@@ -18,6 +18,7 @@ const MAX_WRITES_IN_A_COMMIT: usize = 32;
 pub struct FirstSubmission {
     pub key: String,
     pub body: String,
+    pub default_environment: Option<String>,
 }
 
 /// Events for one run, with the summary that holds after them.
@@ -172,8 +173,8 @@ async fn insert(
     // `prune` is another process, so only this transaction can tell that the predecessor's files are still kept.
     let number: Vec<i64> = sqlx::query_scalar(
         "INSERT INTO runs (id, chain, submitted_at, origin, title, source, size, connections, resumed_from,
-                           from_checkpoint, base_layer, state)
-         SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12
+                           from_checkpoint, base_layer, state, owner, submitted_by, has_stored_secrets)
+         SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15
          WHERE $9 IS NULL OR EXISTS (SELECT 1 FROM runs WHERE id = $9 AND is_discarded = 0)
          ON CONFLICT (resumed_from) DO NOTHING RETURNING number",
     )
@@ -189,11 +190,20 @@ async fn insert(
     .bind(&attempt.from_checkpoint)
     .bind(&attempt.base_layer)
     .bind(serde_json::to_string(&RunState::default())?)
+    .bind(attempt.owner.as_ref().map(Owner::as_str))
+    .bind(&attempt.submitted_by)
+    .bind(attempt.has_stored_secrets)
     .fetch_all(&mut *connection)
     .await?;
-    if let Some(FirstSubmission { key, body }) = submission {
-        let query = sqlx::query("INSERT INTO submissions (chain, key, body) VALUES ($1, $2, $3)");
-        query.bind(attempt.chain.to_string()).bind(key).bind(body).execute(connection).await?;
+    if let Some(FirstSubmission { key, body, default_environment }) = submission {
+        let query = sqlx::query("INSERT INTO submissions (chain, key, body, environment) VALUES ($1, $2, $3, $4)");
+        query
+            .bind(attempt.chain.to_string())
+            .bind(key)
+            .bind(body)
+            .bind(default_environment)
+            .execute(connection)
+            .await?;
     }
     Ok(number.first().copied().map(RunNumber))
 }

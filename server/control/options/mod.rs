@@ -1,15 +1,18 @@
 //! The command line.
 
+mod accounts;
 mod containers;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::builder::BoolishValueParser;
 use clap::{ArgGroup, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum, value_parser};
 
 use zeroshot_protocol::link::Author;
 
+pub use self::accounts::{KeyCommand, NewPassword, Role, UserAction, UserCommand};
 pub use self::containers::{ContainerOptions, Limits};
 use crate::http::Origin;
 
@@ -41,7 +44,7 @@ fn tidy_variables(command: clap::Command) -> clap::Command {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Serve a direct target. Whoever can reach its port can run code as the server's user
+    /// Serve a target. Without --hosted, whoever can reach its port can run code as the server's user
     Serve(Box<Serve>),
     /// `target serve` is the same as `serve`
     #[command(subcommand)]
@@ -50,6 +53,11 @@ pub enum Command {
     Prune(Prune),
     /// Write a consistent copy of the storage. The server may be running
     Backup(Backup),
+    /// Manage the users of a hosted target. The server may be running
+    User(UserCommand),
+    /// Make API keys for a hosted target. The server may be running
+    #[command(subcommand)]
+    Key(KeyCommand),
     #[command(hide = true)]
     Work {
         #[arg(long)]
@@ -78,6 +86,14 @@ pub struct Serve {
 
     #[command(flatten)]
     pub storage: StorageOption,
+
+    /// Team mode: every caller needs a login or an API key. A storage that has had this always needs it
+    #[arg(long, env = "ZEROSHOT_TARGET_HOSTED", value_parser = BoolishValueParser::new())]
+    pub hosted: bool,
+
+    /// The key under which stored connections are encrypted [default: secret.key in the storage, made at first]
+    #[arg(long, env = "ZEROSHOT_TARGET_SECRET_KEY_FILE", value_name = "FILE")]
+    pub secret_key_file: Option<PathBuf>,
 
     /// Where each run's worker lives
     #[arg(long, env = "ZEROSHOT_TARGET_PLACEMENT", value_name = "PLACE", default_value = "process")]
@@ -196,7 +212,7 @@ pub struct Backup {
 #[derive(Args)]
 pub struct StorageOption {
     /// Where history and work are kept [default: /var/lib/zeroshot for root, else ~/.local/state/zeroshot-target]
-    #[arg(id = "storage", long, env = "ZEROSHOT_TARGET_STORAGE", value_name = "FOLDER")]
+    #[arg(id = "storage", long, global = true, env = "ZEROSHOT_TARGET_STORAGE", value_name = "FOLDER")]
     pub path: Option<PathBuf>,
 }
 

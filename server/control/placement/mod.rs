@@ -8,7 +8,7 @@ mod switchboard;
 mod transfer;
 
 use std::net::IpAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
@@ -22,10 +22,18 @@ pub use self::docker::Containers;
 pub use self::link::{Chores, Link};
 pub use self::mark::settle_on;
 pub use self::process::{Processes, is_run_user};
-use crate::outlet::Outlet;
+use crate::outlet::{Outlet, Packing};
 
-/// For [`Placement::export`]. The folder to pack follows. No process of its run is left to change that.
-const TAR: [&str; 7] = ["tar", "-cz", "--sparse", "--owner=0", "--group=0", "--mode=u-s,g-s", "-C"];
+/// The command for [`Placement::export`]. No process of its run is left to change the folder, so plain `tar` will do.
+fn tar(workspace: &Path, packing: Packing) -> Vec<String> {
+    let create = if packing == Packing::TarGz { "-cz" } else { "-c" };
+    let options = ["--sparse", "--owner=0", "--group=0", "--mode=u-s,g-s", "-C"];
+    [&["tar", create][..], &options, &[&workspace.to_string_lossy(), "."]]
+        .concat()
+        .into_iter()
+        .map(String::from)
+        .collect()
+}
 
 /// A placement knows a worker by its [`RunFolder`], which has one at a time, and outlives it. Whatever ends or removes
 /// something is safe to repeat. `tests/e2e/placement` holds every implementation to this.
@@ -44,8 +52,8 @@ pub trait Placement: Send + Sync {
 
     async fn has_workspace(&self, folder: &RunFolder) -> anyhow::Result<bool>;
 
-    /// Writes a workspace that has no worker, and could not be saved, as a `tar.gz`.
-    async fn export(&self, folder: &RunFolder, out: Outlet) -> anyhow::Result<()>;
+    /// Writes a workspace that has no worker, and could not be saved.
+    async fn export(&self, folder: &RunFolder, packing: Packing, out: Outlet) -> anyhow::Result<()>;
 
     /// Where an operator finds the workspace.
     fn whereabouts(&self, folder: &RunFolder) -> String;

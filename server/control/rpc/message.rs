@@ -6,6 +6,7 @@ use tokio::sync::mpsc;
 use zeroshot_protocol::submission::Refusal;
 use zeroshot_protocol::text::plain;
 
+use crate::http::Problem;
 use crate::runs::Denial;
 
 pub enum Incoming {
@@ -71,7 +72,8 @@ impl Error {
 impl From<Denial> for Error {
     fn from(denial: Denial) -> Self {
         let name = match denial {
-            Denial::Refused(Refusal::Connections(_)) => "CONNECTION_UNAVAILABLE",
+            Denial::Forbidden(_) | Denial::TooMany(_) => "FORBIDDEN",
+            Denial::Refused(Refusal::Connections(_)) | Denial::NoConnection(_) => "CONNECTION_UNAVAILABLE",
             Denial::Refused(_) => "RUN_REJECTED",
             Denial::NotFound(_) => "NOT_FOUND",
             Denial::Conflict(_) => "RUN_CONFLICT",
@@ -90,35 +92,69 @@ impl From<anyhow::Error> for Error {
     }
 }
 
-pub fn result(id: &Value, result: &impl Serialize) -> String {
-    envelope(&format!("\"id\":{id},\"result\""), result)
+impl From<Error> for Problem {
+    fn from(Error { message, data, .. }: Error) -> Self {
+        match data.as_ref().and_then(|data| data["code"].as_str()) {
+            Some("NOT_FOUND") => Denial::NotFound(message),
+            Some("FORBIDDEN") => Denial::Forbidden(message),
+            Some("CONNECTION_UNAVAILABLE") => Denial::NoConnection(message),
+            Some("RUN_CONFLICT" | "IDEMPOTENCY_REUSE") => Denial::Conflict(message),
+            Some("TARGET_UNAVAILABLE" | "INTERNAL_ERROR") => Denial::Unavailable(anyhow::anyhow!(message)),
+            _ => Denial::invalid(message),
+        }
+        .into()
+    }
 }
 
-pub fn event(params: &impl Serialize) -> String {
-    envelope("\"method\":\"event\",\"params\"", params)
+#[derive(Clone, Copy, PartialEq)]
+pub enum Framing {
+    JsonRpc,
+    /// For a hosted target's HTTP routes: a bare result, then one frame a line.
+    Lines,
 }
 
-pub fn closed(params: &impl Serialize) -> String {
-    envelope("\"method\":\"subscription/closed\",\"params\"", params)
-}
-
-fn envelope(fields: &str, last_value: &impl Serialize) -> String {
-    let value = serde_json::to_string(last_value).expect("replies have only string keys");
-    ["{\"jsonrpc\":\"2.0\",", fields, ":", &value, "}"].concat()
-}
-
-/// The way out of a socket. It is short, so a peer that does not read holds up only its own calls.
-#[derive(Clone)]
-pub struct Outbox(mpsc::Sender<Vec<String>>);
-
-impl Outbox {
-    pub fn new() -> (Self, mpsc::Receiver<Vec<String>>) {
-        let (sender, receiver) = mpsc::channel(2);
-        (Self(sender), receiver)
+impl Framing {
+    pub fn result(self, id: &Value, result: &impl Serialize) -> String {
+        match self {
+            Self::JsonRpc => between(&format!(r#"{{"jsonrpc":"2.0","id":{id},"result":"#), result, "}"),
+            Self::Lines => between("", result, ""),
+        }
     }
 
-    /// When the socket closes, the task that sends is aborted.
+    pub fn event(self, params: &impl Serialize) -> String {
+        match self {
+            Self::JsonRpc => between(r#"{"jsonrpc":"2.0","method":"event","params":"#, params, "}"),
+            Self::Lines => between(r#"{"type":"event","event":"#, params, "}\n"),
+        }
+    }
+
+    pub fn closed(self, params: &Value) -> String {
+        match self {
+            Self::JsonRpc => between(r#"{"jsonrpc":"2.0","method":"subscription/closed","params":"#, params, "}"),
+            Self::Lines => between(r#"{"type":"closed","reason":"#, &params["reason"], "}\n"),
+        }
+    }
+}
+
+fn between(before: &str, value: &impl Serialize, after: &str) -> String {
+    [before, &serde_json::to_string(value).expect("replies have only string keys"), after].concat()
+}
+
+/// The way out to a peer. It is short, so a peer that does not read holds up only its own calls.
+#[derive(Clone)]
+pub struct Outbox {
+    sender: mpsc::Sender<Vec<String>>,
+    pub framing: Framing,
+}
+
+impl Outbox {
+    pub fn new(framing: Framing) -> (Self, mpsc::Receiver<Vec<String>>) {
+        let (sender, receiver) = mpsc::channel(2);
+        (Self { sender, framing }, receiver)
+    }
+
+    /// When the peer has gone, the task that sends is aborted.
     pub async fn send(&self, messages: Vec<String>) {
-        let _ = self.0.send(messages).await;
+        let _ = self.sender.send(messages).await;
     }
 }

@@ -10,15 +10,16 @@ use zeroshot_protocol::client::Run;
 use zeroshot_protocol::event::Event;
 use zeroshot_protocol::ids::{Cursor, ExecutionRef};
 
-use super::message::{self, Error, Outbox};
+use super::message::{Error, Framing, Outbox};
 use super::pace::Pace;
-use super::subscriptions::Subscription;
+use super::subscriptions::{HOSTED_TEXT_BYTES, Subscription};
 use crate::ledger::{Selection, StoredRun};
 use crate::runs::Runs;
+use crate::team::Caller;
 
 const PROTOCOL_VERSION: &str = "openengine.cluster/v1";
-/// After this, `run/force` answers with a run that is still stopping.
-const FORCE_PATIENCE: Duration = Duration::from_secs(30);
+/// After this, `run/force` answers with a run that is still stopping. Over HTTP, the client waits for 30 seconds.
+const FORCE_PATIENCE: Duration = Duration::from_secs(25);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -58,10 +59,17 @@ struct AttachParams {
     execution: String,
 }
 
-pub struct Call {
+pub struct Session {
     pub runs: Arc<Runs>,
     /// By which the client reached the server.
     pub origin: String,
+    pub caller: Caller,
+    /// The run that a hosted target's socket was opened for. An empty one allows no call about any run.
+    pub only_run: Option<String>,
+}
+
+pub struct Call {
+    pub session: Arc<Session>,
     pub outbox: Outbox,
     pub id: Value,
     /// The name that it gets if it is a subscription.
@@ -75,7 +83,13 @@ impl Call {
         }
     }
 
-    async fn dispatch(&self, method: &str, params: Value) -> Result<(), Error> {
+    pub async fn dispatch(&self, method: &str, params: Value) -> Result<(), Error> {
+        if let Some(only) = &self.session.only_run
+            && method != "initialize"
+            && params["runId"].as_str().unwrap_or_default() != only
+        {
+            return Err(Error::refused("FORBIDDEN", "this socket's token is for another run"));
+        }
         match method {
             "initialize" => self.initialize(parse(params)?).await,
             "run/list" => self.list(parse(params)?).await,
@@ -115,22 +129,25 @@ impl Call {
         struct List<'a> {
             runs: Vec<Run<'a>>,
         }
-        self.reply(&List { runs: self.runs.ledger.runs().await?.iter().map(StoredRun::view).collect() }).await
+        self.reply(&List { runs: self.session.runs.ledger.runs().await?.iter().map(StoredRun::view).collect() }).await
     }
 
     async fn status(&self, params: RunParams) -> Result<(), Error> {
-        self.reply(&self.runs.find(&params.run_id).await?.view()).await
+        let run = self.session.runs.find(&params.run_id).await?;
+        match self.outbox.framing {
+            Framing::JsonRpc => self.reply(&run.view()).await,
+            Framing::Lines => self.reply(&run.hosted_view(HOSTED_TEXT_BYTES)).await,
+        }
     }
 
     async fn force(&self, params: RunParams) -> Result<(), Error> {
-        let run = self.runs.find(&params.run_id).await?;
-        self.runs.force(run.attempt.id()).await;
-        let _ = tokio::time::timeout(FORCE_PATIENCE, self.runs.finished(run.attempt.id())).await;
+        let id = self.session.runs.force(&self.session.caller, &params.run_id).await?;
+        let _ = tokio::time::timeout(FORCE_PATIENCE, self.session.runs.finished(id)).await;
         self.status(params).await
     }
 
     async fn watch(&self, params: WatchParams) -> Result<(), Error> {
-        let run = self.runs.find(&params.run_id).await?;
+        let run = self.session.runs.find(&params.run_id).await?;
         let from = start(&run, params.from_cursor)?;
         // A status is the sum of everything before it, so the reading starts at the beginning.
         let subscription =
@@ -140,7 +157,7 @@ impl Call {
     }
 
     async fn logs(&self, params: LogsParams) -> Result<(), Error> {
-        let run = self.runs.find(&params.run_id).await?;
+        let run = self.session.runs.find(&params.run_id).await?;
         let from = start(&run, params.from_cursor)?;
         let selection = match &params.execution {
             Some(execution) => Selection::Execution(self.find_execution(&run, execution).await?),
@@ -154,7 +171,7 @@ impl Call {
     }
 
     async fn attach(&self, AttachParams { run_id, execution }: AttachParams) -> Result<(), Error> {
-        let run = self.runs.find(&run_id).await?;
+        let run = self.session.runs.find(&run_id).await?;
         let number = self.find_execution(&run, &execution).await?;
         if run.state.execution(number).is_none() {
             return Err(Error::refused(
@@ -178,14 +195,14 @@ impl Call {
     ) -> Result<Subscription<'_>, Error> {
         let id = run.attempt.id();
         self.reply(&json!({"subscriptionId": self.subscription, "runId": id, field: value})).await?;
-        let follower = self.runs.follow(run, selection, from).await;
+        let follower = self.session.runs.follow(run, selection, from).await;
         Ok(Subscription::new(&self.subscription, &self.outbox, follower, Pace::for_request(&self.id, from > Cursor(0))))
     }
 
     async fn find_execution(&self, run: &StoredRun, reference: &str) -> Result<u64, Error> {
         let not_found = || Error::refused("NOT_FOUND", "execution was not found");
         let number = ExecutionRef::number_in(reference).ok_or_else(not_found)?;
-        let events = self.runs.ledger.events(run.number, Selection::Execution(number), Cursor(0)).await?;
+        let events = self.session.runs.ledger.events(run.number, Selection::Execution(number), Cursor(0)).await?;
         match events.into_iter().next().map(|first| first.event) {
             Some(Event::ExecutionStarted(started)) if ExecutionRef::from(&started).to_string() == reference => {
                 Ok(number)
@@ -195,7 +212,7 @@ impl Call {
     }
 
     pub(super) async fn reply(&self, result: &impl Serialize) -> Result<(), Error> {
-        self.outbox.send(vec![message::result(&self.id, result)]).await;
+        self.outbox.send(vec![self.outbox.framing.result(&self.id, result)]).await;
         Ok(())
     }
 }

@@ -21,21 +21,21 @@ use tokio_tungstenite::tungstenite::protocol::frame::Frame;
 use tokio_tungstenite::tungstenite::protocol::frame::coding::{CloseCode, Data, OpCode};
 use tokio_tungstenite::tungstenite::{self, Bytes, Message};
 
-use self::message::{Error, Incoming, Outbox};
-use self::methods::Call;
+use self::message::{Error, Incoming};
+pub use self::message::{Framing, Outbox};
+pub use self::methods::{Call, Session};
 use crate::http::{MISSED_PINGS, WebSocket};
-use crate::runs::Runs;
 
 const MAX_CALLS_AT_ONCE: usize = 256;
 const FAREWELL_PATIENCE: Duration = Duration::from_secs(2);
 /// The client drops the socket at a frame of 16 MiB, but takes a longer message in pieces.
 const MAX_FRAME_BYTES: usize = 8 << 20;
 
-pub async fn serve(socket: WebSocket, runs: Arc<Runs>, origin: String, ping_interval: Duration) {
+pub async fn serve(socket: WebSocket, session: Session, ping_interval: Duration) {
     let (mut sink, mut stream) = socket.split();
-    let (outbox, outgoing) = Outbox::new();
+    let (outbox, outgoing) = Outbox::new(Framing::JsonRpc);
     let farewell = tokio::select! {
-        farewell = receive(&mut stream, runs, origin, outbox, ping_interval * MISSED_PINGS) => farewell,
+        farewell = receive(&mut stream, session.into(), outbox, ping_interval * MISSED_PINGS) => farewell,
         _ = send(&mut sink, outgoing, ping_interval) => None,
     };
     let _ = timeout(FAREWELL_PATIENCE, async {
@@ -51,8 +51,7 @@ pub async fn serve(socket: WebSocket, runs: Arc<Runs>, origin: String, ping_inte
 /// Serves requests until the peer leaves, falls silent or breaks the rules. Returns what to tell it.
 async fn receive(
     stream: &mut SplitStream<WebSocket>,
-    runs: Arc<Runs>,
-    origin: String,
+    session: Arc<Session>,
     outbox: Outbox,
     patience: Duration,
 ) -> Option<CloseFrame> {
@@ -83,13 +82,8 @@ async fn receive(
             }
             Ok(Incoming::Request { id, method, params }) => {
                 let subscription = format!("subscription-{number}");
-                let call = Call {
-                    runs: runs.clone(),
-                    origin: origin.clone(),
-                    outbox: outbox.clone(),
-                    id,
-                    subscription: subscription.clone(),
-                };
+                let call =
+                    Call { session: session.clone(), outbox: outbox.clone(), id, subscription: subscription.clone() };
                 subscriptions.insert(subscription, calls.spawn(call.serve(method, params)));
                 continue;
             }

@@ -9,7 +9,7 @@ use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::secrets::{Secret, Secrets};
 
 use super::message::Error;
-use super::methods::{Call, RunParams};
+use super::methods::{Call, RunParams, Session};
 use crate::runs::Resume;
 
 #[derive(Deserialize)]
@@ -42,8 +42,8 @@ impl Call {
         let limit @ 1..=100 = params.limit.unwrap_or(50) else {
             return Err(Error::bad_params("params.limit: must be 1 to 100"));
         };
-        let run = self.runs.find(&params.run_id).await?;
-        let all = self.runs.ledger.checkpoints(&run).await?;
+        let run = self.session.runs.find(&params.run_id).await?;
+        let all = self.session.runs.ledger.checkpoints(&run).await?;
         let start = match &params.after {
             Some(after) => {
                 let index = all.iter().position(|(checkpoint, _)| checkpoint.id == after.trim());
@@ -76,15 +76,16 @@ impl Call {
                 Some(Start::Restart {}) | None => None,
             },
             secrets: Secrets { connections: params.connections.unwrap_or_default(), github_token: params.github_token },
-            origin: self.origin.clone(),
+            origin: self.session.origin.clone(),
+            caller: self.session.caller.clone(),
         };
-        let resumed = self.runs.resume(request).await?;
+        let resumed = self.session.runs.resume(request).await?;
         self.reply(&json!({"runId": params.successor_run_id, "resumedFrom": resumed})).await
     }
 
     pub(super) async fn discard_workspace(&self, params: RunParams) -> Result<(), Error> {
-        let run = self.runs.find(&params.run_id).await?;
-        let id = run.attempt.id();
-        self.reply(&json!({"runId": id, "discarded": self.runs.discard_workspace(run).await?})).await
+        let Session { runs, caller, .. } = &*self.session;
+        let id = runs.find(&params.run_id).await?.attempt.id();
+        self.reply(&json!({"runId": id, "discarded": runs.discard_workspace(caller, &params.run_id).await?})).await
     }
 }

@@ -1,15 +1,17 @@
 //! The three streams: a run's statuses, its log, and one execution's activity. Each is a view of the ledger.
 
 use serde::Serialize;
-use zeroshot_protocol::client::{Activity, AttachEvent, Heading, LogEvent, Record, WatchEvent};
+use zeroshot_protocol::client::{Activity, AttachEvent, Heading, LogEvent, Record, Status, WatchEvent};
 use zeroshot_protocol::event::Event;
 use zeroshot_protocol::ids::{Cursor, RunId};
 use zeroshot_protocol::state::RunState;
 
-use super::message::{self, Outbox};
+use super::message::{Framing, Outbox};
 use super::pace::Pace;
 use crate::ledger::{Follower, StoredEvent};
 
+/// With every character escaped, and with the rest of a status, this still fits the client's 64 KiB.
+pub const HOSTED_TEXT_BYTES: usize = 20_000;
 const MAX_BATCH_BYTES: usize = 32 << 10;
 
 pub struct Subscription<'a> {
@@ -38,12 +40,18 @@ impl<'a> Subscription<'a> {
     }
 
     pub async fn statuses(mut self, heading: &Heading, from: Cursor) {
-        let mut state = RunState::default();
+        let (mut state, subscription_id, is_hosted) =
+            (RunState::default(), self.id, self.outbox.framing == Framing::Lines);
+        if is_hosted && from == Cursor(0) {
+            self.emit(&WatchEvent { subscription_id, heading, cursor: from, status: Status::Queued }, None).await;
+        }
         while let Some(page) = self.next_page().await {
             for StoredEvent { cursor, event, .. } in page {
-                if state.apply(&event) && cursor > from {
-                    let status = (&state).into();
-                    self.emit(&WatchEvent { subscription_id: self.id, heading, cursor, status }, Some(cursor)).await;
+                let was_queued = is_hosted && state.stage.is_none();
+                if (state.apply(&event) || was_queued && state.stage.is_some()) && cursor > from {
+                    let short = is_hosted.then(|| state.clone().abridged(HOSTED_TEXT_BYTES));
+                    let status = short.as_ref().map_or_else(|| Status::from(&state), Status::hosted);
+                    self.emit(&WatchEvent { subscription_id, heading, cursor, status }, Some(cursor)).await;
                 }
             }
         }
@@ -103,7 +111,7 @@ impl<'a> Subscription<'a> {
     }
 
     async fn emit(&mut self, event: &impl Serialize, cursor: Option<Cursor>) {
-        let message = message::event(event);
+        let message = self.outbox.framing.event(event);
         self.batch_bytes += message.len();
         self.batch.push(message);
         self.last_delivered = cursor;
@@ -126,7 +134,7 @@ impl<'a> Subscription<'a> {
         if let Some(cursor) = self.last_delivered {
             params["lastDeliveredCursor"] = cursor.to_string().into();
         }
-        self.batch.push(message::closed(&params));
+        self.batch.push(self.outbox.framing.closed(&params));
         self.outbox.send(self.batch).await;
     }
 }

@@ -14,7 +14,7 @@ use zeroshot_snapshot::Layers;
 
 use super::{Denial, Runs, detached};
 use crate::ledger::StoredRun;
-use crate::outlet::Outlet;
+use crate::outlet::{Outlet, Packing};
 use crate::supervisor::{new_layer, patch_of_layer, patch_of_workspace};
 
 /// Where a run's latest files are.
@@ -78,6 +78,7 @@ impl Runs {
         self: &Arc<Self>,
         id: &str,
         checkpoint: Option<&str>,
+        packing: Packing,
     ) -> Result<impl Stream<Item = io::Result<Bytes>> + use<>, Denial> {
         let run = self.find(id).await?;
         let (storage, chain) = (&self.facilities.storage, run.attempt.chain);
@@ -100,9 +101,12 @@ impl Runs {
         let writing = tokio::spawn(async move {
             let _turn = turn;
             match layer {
+                Some(layer) if packing == Packing::Tar => {
+                    out.fill(move |out| zeroshot_snapshot::export_tar(&layers, &layer, out)).await
+                }
                 Some(layer) => out.fill(move |out| zeroshot_snapshot::export(&layers, &layer, out)).await,
                 None => placement
-                    .export(&folder, out)
+                    .export(&folder, packing, out)
                     .await
                     .with_context(|| format!("it is in {}", placement.whereabouts(&folder))),
             }

@@ -14,6 +14,7 @@ use super::{Denial, Runs, detached};
 use crate::ledger::{Ledger, StoredRun};
 use crate::storage::Storage;
 use crate::supervisor::{Facilities, patch_of_layer, salvage};
+use crate::team::{Caller, audit};
 
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(60 * 60);
 
@@ -41,7 +42,8 @@ async fn remove_files(storage: &Storage, chain: RunId) -> anyhow::Result<()> {
 
 impl Runs {
     /// Returns whether anything was kept.
-    pub async fn discard_workspace(self: &Arc<Self>, run: StoredRun) -> Result<bool, Denial> {
+    pub async fn discard_workspace(self: &Arc<Self>, caller: &Caller, id: &str) -> Result<bool, Denial> {
+        let (run, caller) = (self.find_to_change(caller, id).await?, caller.clone());
         if !run.is_discardable() {
             return Ok(false);
         }
@@ -54,14 +56,17 @@ impl Runs {
                 }
             }
             let _chain = runs.lock_chain(run.attempt.chain).await;
-            Ok(runs.discard(&run).await?)
+            let was_kept = runs.discard(&run).await?;
+            audit(&runs.ledger, &caller, "discarded the workspace of the run", run.attempt.id()).await;
+            Ok(was_kept)
         })
         .await
     }
 
     /// Removes all that is stored of the chain that `last` ends.
-    pub async fn delete(self: &Arc<Self>, last: RunId) -> Result<(), Denial> {
-        let runs = self.clone();
+    pub async fn delete(self: &Arc<Self>, caller: &Caller, last: &str) -> Result<(), Denial> {
+        let (runs, last, caller) =
+            (self.clone(), self.find_to_change(caller, last).await?.attempt.id(), caller.clone());
         detached(async move {
             let (ledger, storage, id) = (&runs.ledger, &runs.facilities.storage, last.to_string());
             let _chain = runs.lock_chain(runs.find(&id).await?.attempt.chain).await;
@@ -73,6 +78,7 @@ impl Runs {
             runs.discard(&run).await?;
             forget(ledger, storage, run.attempt.chain).await?;
             info!(id, "deleted");
+            audit(ledger, &caller, "deleted the run", format!("{id} ({})", run.attempt.heading.title)).await;
             Ok(())
         })
         .await

@@ -13,7 +13,6 @@ use anyhow::{anyhow, bail};
 use futures_util::future::join_all;
 use tokio::sync::{OwnedMutexGuard, RwLock, RwLockWriteGuard, Semaphore, watch};
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
 use tracing::{Instrument, info, info_span};
 use zeroshot_protocol::ids::{Cursor, RunId};
 use zeroshot_protocol::submission::Refusal;
@@ -23,6 +22,7 @@ pub use self::resume::Resume;
 use crate::ledger::{Attempt, FirstSubmission, Follower, Journal, Ledger, Selection, StoredRun};
 use crate::placement::Isolation;
 use crate::supervisor::{self, Facilities, Handle, Mission, Stop, Supervisor, Ticket};
+use crate::team::{Caller, audit};
 
 /// Each holds its submission and secrets in memory.
 const MAX_UNFINISHED_RUNS: usize = 10_000;
@@ -40,10 +40,23 @@ pub enum Denial {
     NotFound(String),
     #[error("{0}")]
     Conflict(String),
+    #[error("{0}")]
+    Forbidden(String),
+    /// A hosted target has not got a connection that the run needs.
+    #[error("{0}")]
+    NoConnection(String),
+    #[error("{0}")]
+    TooMany(String),
     #[error("run {0} already exists")]
     IdInUse(RunId),
     #[error("{0:#}")]
     Unavailable(#[from] anyhow::Error),
+}
+
+impl Denial {
+    pub fn invalid(why: impl ToString) -> Self {
+        Refusal::Invalid(why.to_string()).into()
+    }
 }
 
 #[derive(Clone)]
@@ -60,6 +73,10 @@ impl LiveRun {
     async fn placed_or_finished(self) {
         self.handle.placed.clone().run_until_cancelled(self.finished()).await;
     }
+
+    async fn parked_or_finished(self) {
+        self.handle.parked.clone().run_until_cancelled(self.finished()).await;
+    }
 }
 
 pub struct Runs {
@@ -71,7 +88,6 @@ pub struct Runs {
     admission: RwLock<()>,
     chain_locks: Mutex<HashMap<RunId, Weak<tokio::sync::Mutex<()>>>>,
     live: Mutex<HashMap<RunId, LiveRun>>,
-    supervisors: TaskTracker,
     shutdown: CancellationToken,
 }
 
@@ -85,23 +101,26 @@ impl Runs {
             admission: Default::default(),
             chain_locks: Default::default(),
             live: Default::default(),
-            supervisors: TaskTracker::new(),
             shutdown: CancellationToken::new(),
         }
     }
 
     /// Takes over or ends the runs that an earlier server left unfinished. Those that take long go on after this returns.
     pub async fn take_over(self: &Arc<Self>) -> anyhow::Result<()> {
+        let mut awaited = Vec::new();
         for run in self.ledger.unfinished_runs().await? {
+            awaited.extend((!run.may_wait_on()).then(|| run.attempt.id()));
             let (journal, ledger, facilities) =
                 (self.ledger.journal(&run), self.ledger.clone(), self.facilities.clone());
             // One that is at work does not wait for its slot, but has its place in line before any new run.
-            let slot = run.started_at.map(|_| Ticket::take(&self.slots));
+            let slot = (run.started_at.is_some() || run.may_wait_on()).then(|| Ticket::take(&self.slots));
             self.supervise(run.attempt.id(), journal, |journal, handle| {
                 supervisor::take_over(run, journal, handle, slot, ledger, facilities)
             });
         }
-        let _ = tokio::time::timeout(RECOVERY_PATIENCE, self.all_placed_or_finished()).await;
+        let waiting = Vec::from_iter(awaited.into_iter().filter_map(|id| self.live().get(&id).cloned()));
+        let _ = tokio::time::timeout(RECOVERY_PATIENCE, join_all(waiting.into_iter().map(LiveRun::placed_or_finished)))
+            .await;
         Ok(())
     }
 
@@ -128,9 +147,21 @@ impl Runs {
         self.find_live(id).await.map(|live| live.committed)
     }
 
+    /// For a caller who would stop, resume, discard or delete it.
+    async fn find_to_change(&self, caller: &Caller, id: &str) -> Result<StoredRun, Denial> {
+        let run = self.find(id).await?;
+        let refusal = || Denial::Forbidden("only a run's owner or an admin may stop, resume or remove it".to_owned());
+        caller.may_change(&run.attempt).then_some(run).ok_or_else(refusal)
+    }
+
     /// Tells a run to stop.
-    pub async fn force(&self, id: RunId) {
-        self.find_live(id).await.inspect(|live| live.handle.stop.force());
+    pub async fn force(&self, caller: &Caller, id: &str) -> Result<RunId, Denial> {
+        let id = self.find_to_change(caller, id).await?.attempt.id();
+        if let Some(live) = self.find_live(id).await {
+            live.handle.stop.force();
+            audit(&self.ledger, caller, "stopped the run", id).await;
+        }
+        Ok(id)
     }
 
     pub async fn finished(&self, id: RunId) {
@@ -142,8 +173,8 @@ impl Runs {
     /// Takes and starts no more runs, and returns when those at work have finished.
     pub async fn drain(&self) {
         self.stop_admitting().await;
-        self.supervisors.close();
-        self.supervisors.wait().await;
+        let live = Vec::from_iter(self.live().values().cloned());
+        join_all(live.into_iter().map(LiveRun::parked_or_finished)).await;
     }
 
     /// Ends every run that would not outlive the server, and returns when its work is saved and that is recorded.
@@ -151,7 +182,7 @@ impl Runs {
         if self.facilities.placement.isolation() == Isolation::Container {
             self.stop_admitting().await;
             self.all_placed_or_finished().await;
-            if !self.supervisors.is_empty() {
+            if !self.live().is_empty() {
                 tracing::info!(
                     "runs that are at work go on in their containers, until the next server takes them over"
                 );
@@ -205,15 +236,19 @@ impl Runs {
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        let handle =
-            Handle { stop: Stop::new(&self.shutdown), chores: Arc::default(), placed: CancellationToken::new() };
+        let handle = Handle {
+            stop: Stop::new(&self.shutdown),
+            chores: Arc::default(),
+            placed: CancellationToken::new(),
+            parked: CancellationToken::new(),
+        };
         self.live().insert(id, LiveRun { handle: handle.clone(), committed: journal.subscribe() });
         let (work, runs) = (work(journal, handle), self.clone());
         let supervising = async move {
             work.await;
             runs.live().remove(&id);
         };
-        self.supervisors.spawn(supervising.instrument(info_span!("run", %id)));
+        tokio::spawn(supervising.instrument(info_span!("run", %id)));
     }
 
     /// Held while a finished chain's folder is saved, read by a worker, removed, or passed to a successor.

@@ -9,8 +9,9 @@ use zeroshot_protocol::secrets::Secrets;
 use zeroshot_protocol::submission::Submission;
 
 use super::{Denial, Runs, detached, off_runtime};
-use crate::ledger::{Attempt, RunNumber, StoredRun};
+use crate::ledger::{Attempt, Owner, RunNumber, StoredRun};
 use crate::supervisor::Mission;
+use crate::team::{Caller, audit};
 
 pub struct Resume {
     pub run: String,
@@ -19,6 +20,7 @@ pub struct Resume {
     pub checkpoint: Option<String>,
     pub secrets: Secrets,
     pub origin: String,
+    pub caller: Caller,
 }
 
 impl Runs {
@@ -28,7 +30,7 @@ impl Runs {
     }
 
     async fn succeed(self: Arc<Self>, request: Resume) -> Result<RunId, Denial> {
-        let _chain = self.lock_chain(self.find(&request.run).await?.attempt.chain).await;
+        let _chain = self.lock_chain(self.find_to_change(&request.caller, &request.run).await?.attempt.chain).await;
         let run = self.find(&request.run).await?;
         let id = run.attempt.id();
         if request.successor == id {
@@ -47,18 +49,18 @@ impl Runs {
             Some(checkpoint) => Some(self.find_checkpoint(&run, checkpoint).await?),
             None => None,
         };
-        let (text, secrets) = (self.ledger.submission_of(run.attempt.chain).await?, request.secrets);
-        let mut mission = off_runtime(move || {
-            let submission = Submission::parse(&text)?;
-            Ok(Mission {
-                program: submission.admit(&secrets)?,
-                submission,
-                secrets,
-                prior: Vec::new(),
-                memory: Default::default(),
-            })
-        })
-        .await?;
+        self.check_reach(&request.caller, false)?;
+        let (text, mut secrets) = (self.ledger.submission_of(run.attempt.chain).await?, request.secrets);
+        let (submission, mut has_stored_secrets) = (off_runtime(move || Submission::parse(&text)).await?, false);
+        // The owner's, whoever resumes it: an admin's own secrets must not go to a member's graph.
+        if let Some(team) = &self.facilities.team {
+            let owner = run.attempt.owner.clone().unwrap_or_else(Owner::organization);
+            if request.caller.owner() != Some(&owner) {
+                secrets = Secrets::default();
+            }
+            has_stored_secrets = team.provide(&owner, &submission, &mut secrets).await?;
+        }
+        let mut mission = off_runtime(move || Mission::admit(submission, secrets)).await?;
         // Also from a checkpoint, since the successor takes over the folder.
         let run = self.put_away(run).await?;
         let (remembered_by, memory) = self.ledger.delivery_memory(run.attempt.chain).await?.unzip();
@@ -85,12 +87,15 @@ impl Runs {
             resumed_from: Some(id),
             from_checkpoint: request.checkpoint,
             base_layer,
+            submitted_by: request.caller.actor(),
+            has_stored_secrets,
             ..run.attempt
         };
-        match self.start(self.admission.write().await, successor, None, mission).await? {
-            true => Ok(id),
-            false => Err(Denial::Conflict(format!("run {id} has just been pruned"))),
+        if !self.start(self.admission.write().await, successor, None, mission).await? {
+            return Err(Denial::Conflict(format!("run {id} has just been pruned")));
         }
+        audit(&self.ledger, &request.caller, "resumed the run", id).await;
+        Ok(id)
     }
 
     /// Looks in the run and the attempts before it, and also returns which of them took the checkpoint.

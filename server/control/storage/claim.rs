@@ -31,9 +31,8 @@ impl Claim {
         if path.to_str().is_none_or(|text| text.contains(':')) {
             bail!("its name becomes part of PATH, so it must be UTF-8 without a colon");
         }
-        if fs::read_dir(&path)?.next().is_none() {
-            fs::set_permissions(&path, Permissions::from_mode(passage()))?;
-        }
+        let storage = Storage(path.clone());
+        storage.open_if_empty()?;
         for folder in path.ancestors().filter(|_| is_root) {
             if folder.metadata()?.permissions().mode() & 0o001 == 0 {
                 bail!("runs have users of their own, who cannot enter {}; choose another place", folder.display());
@@ -47,15 +46,23 @@ impl Claim {
             Err(Errno::EAGAIN | Errno::EACCES) => bail!("another server is already using it"),
             locked => locked?,
         };
-        let storage = Storage(path);
         storage.create_folders()?;
         Ok(Self { storage, _lock: lock })
     }
 }
 
 impl Storage {
+    /// A folder that was made for us, as by `mktemp`, may be closed to the runs' users.
+    fn open_if_empty(&self) -> std::io::Result<()> {
+        if fs::read_dir(&self.0)?.next().is_none() {
+            fs::set_permissions(&self.0, Permissions::from_mode(passage()))?;
+        }
+        Ok(())
+    }
+
     pub fn create_folders(&self) -> std::io::Result<()> {
         DirBuilder::new().recursive(true).mode(passage()).create(&self.0)?;
+        self.open_if_empty()?;
         for (name, mode) in
             [("ledger", 0o700), ("snapshots", 0o700), ("patches", 0o700), ("runs", passage()), ("tmp", passage())]
         {

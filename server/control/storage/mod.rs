@@ -30,6 +30,15 @@ impl Storage {
         Ok(storage)
     }
 
+    /// Like [`Self::existing`], but it makes one if there is none.
+    pub fn created(path: Option<&Path>) -> anyhow::Result<Self> {
+        let storage = Self(chosen_path(path)?);
+        storage
+            .create_folders()
+            .with_context(|| format!("cannot use {} as the storage (--storage)", storage.0.display()))?;
+        Ok(storage)
+    }
+
     pub fn path(&self) -> &Path {
         &self.0
     }
@@ -58,6 +67,10 @@ impl Storage {
     /// It holds only the socket that workers dial, since their containers can see it.
     pub fn link(&self) -> PathBuf {
         self.0.join("link")
+    }
+
+    pub fn secret_key(&self) -> PathBuf {
+        self.0.join("secret.key")
     }
 
     pub fn placement_mark(&self) -> PathBuf {

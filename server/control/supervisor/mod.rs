@@ -25,7 +25,7 @@ use zeroshot_graph::{Binding, Outcome, Program, RuntimePlan};
 use zeroshot_protocol::event::{DeliveryMemory, Event, Failure, Level, Reason};
 use zeroshot_protocol::link::{Brief, Command, Report};
 use zeroshot_protocol::secrets::Secrets;
-use zeroshot_protocol::submission::Submission;
+use zeroshot_protocol::submission::{Refusal, Submission};
 
 pub use self::cause::gist;
 use self::course::Course;
@@ -37,10 +37,13 @@ pub use self::takeover::take_over;
 use crate::ledger::{Attempt, Journal};
 use crate::placement::{Chores, Order, Placement, Worker};
 use crate::storage::Storage;
+use crate::team::Team;
 
 /// What all supervisors share.
 pub struct Facilities {
     pub storage: Storage,
+    /// Nothing, on a direct target.
+    pub team: Option<Team>,
     pub placement: Arc<dyn Placement>,
     pub budgets: Budgets,
     pub max_runs: u16,
@@ -57,8 +60,10 @@ pub struct Handle {
     pub stop: Stop,
     /// Set once the workspace is the run's own: when its graph starts.
     pub chores: Arc<OnceLock<Chores>>,
-    /// Cancelled once the run has a worker, and the ledger has all that another server would need to take it over.
+    /// Cancelled once the ledger has all that another server would need to take the run over.
     pub placed: CancellationToken,
+    /// Cancelled when the run is left in the queue for the next server.
+    pub parked: CancellationToken,
 }
 
 /// What a run needs beyond what the ledger has of it.
@@ -69,6 +74,13 @@ pub struct Mission {
     /// The outcomes that a resume from a checkpoint takes over.
     pub prior: Vec<(u64, Outcome)>,
     pub memory: DeliveryMemory,
+}
+
+impl Mission {
+    pub fn admit(submission: Submission, secrets: Secrets) -> Result<Self, Refusal> {
+        let program = submission.admit(&secrets)?;
+        Ok(Self { submission, program, secrets, prior: Vec::new(), memory: DeliveryMemory::default() })
+    }
 }
 
 pub struct Supervisor {
@@ -127,11 +139,15 @@ impl Supervisor {
         };
         delivery::check_token(&course.program, &brief)?;
         let closing = self.facilities.closing.clone();
-        tokio::select! {
+        let started = tokio::select! {
             biased;
             () = closing.cancelled() => Err(signals::server_stopped()),
             started = self.wait_to_start(slot) => started,
-        }?;
+        };
+        if started.is_err() && self.attempt.has_stored_secrets && !self.handle.stop.is_forced() {
+            return Err(self.park().await);
+        }
+        started?;
 
         self.journal.push(&Event::note(Level::Debug, "Preparing execution environment"));
         let order =
@@ -140,6 +156,14 @@ impl Supervisor {
         self.worker = Some(worker.map_err(|error| Reason::RuntimeUnavailable.because(format!("{error:#}")))?);
         self.prepare().await?;
         self.execute(course).await
+    }
+
+    /// Leaves the run in the queue for the next server. Returns only if it is force-stopped before this one exits.
+    async fn park(&mut self) -> Failure {
+        self.journal.commit().await;
+        self.handle.placed.cancel();
+        self.handle.parked.cancel();
+        self.handle.stop.forced().await
     }
 
     async fn wait_to_start(&mut self, slot: Ticket) -> Result<(), Failure> {

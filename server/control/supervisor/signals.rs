@@ -1,7 +1,6 @@
 //! What a supervisor waits on beside its worker: a turn, and an order to stop.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -38,21 +37,26 @@ impl Ticket {
 #[derive(Clone)]
 pub struct Stop {
     token: CancellationToken,
-    forced: Arc<AtomicBool>,
+    forced: CancellationToken,
 }
 
 impl Stop {
     pub fn new(shutdown: &CancellationToken) -> Self {
-        Self { token: shutdown.child_token(), forced: Arc::default() }
+        Self { token: shutdown.child_token(), forced: CancellationToken::new() }
     }
 
     pub fn force(&self) {
-        self.forced.store(true, Ordering::SeqCst);
+        self.forced.cancel();
         self.token.cancel();
     }
 
     pub fn is_forced(&self) -> bool {
-        self.forced.load(Ordering::SeqCst)
+        self.forced.is_cancelled()
+    }
+
+    pub async fn forced(&self) -> Failure {
+        self.forced.cancelled().await;
+        force_stopped()
     }
 
     pub fn token(&self) -> &CancellationToken {
@@ -64,12 +68,16 @@ impl Stop {
         tokio::select! {
             biased;
             () = self.token.cancelled() => Err(match self.is_forced() {
-                true => Reason::ForceStopped.because("The run was force-stopped"),
+                true => force_stopped(),
                 false => server_stopped(),
             }),
             outcome = work => Ok(outcome),
         }
     }
+}
+
+fn force_stopped() -> Failure {
+    Reason::ForceStopped.because("The run was force-stopped")
 }
 
 pub fn server_stopped() -> Failure {

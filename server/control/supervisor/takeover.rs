@@ -1,17 +1,20 @@
-//! A run that an earlier server left unfinished: it goes on if its worker does, and is lost otherwise.
+//! A run that an earlier server left unfinished: it goes on if its worker does, or if it was queued and needs only
+//! stored secrets. Otherwise it is lost.
 
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use tokio::task::spawn_blocking;
 use tracing::info;
+use zeroshot_graph::Program;
 use zeroshot_protocol::event::{Event, Level, Reason, RunResult};
+use zeroshot_protocol::secrets::Secrets;
 use zeroshot_protocol::submission::Submission;
 
 use super::course::Course;
 use super::ending::end_lost;
 use super::{Facilities, Handle, Supervisor, Ticket, saving};
-use crate::ledger::{Journal, Ledger, Selection, StoredRun};
+use crate::ledger::{Journal, Ledger, Owner, Selection, StoredRun};
 use crate::placement::{Order, Worker};
 
 pub async fn take_over(
@@ -22,6 +25,9 @@ pub async fn take_over(
     ledger: Ledger,
     facilities: Arc<Facilities>,
 ) {
+    if run.may_wait_on() {
+        return requeue(run, journal, handle, slot, ledger, facilities).await;
+    }
     let (worker, submission, course) = match rejoin(&run, &handle, &ledger, &facilities).await {
         Ok(rejoined) => rejoined,
         Err(error) => {
@@ -49,6 +55,62 @@ pub async fn take_over(
     .await;
 }
 
+async fn requeue(
+    run: StoredRun,
+    mut journal: Journal,
+    handle: Handle,
+    slot: Option<Ticket>,
+    ledger: Ledger,
+    facilities: Arc<Facilities>,
+) {
+    let recalling = async {
+        // Until its first events are stored, only its request knew what it takes over.
+        ensure!(run.head.0 > 0 || run.attempt.resumed_from.is_none(), "it had only just been admitted");
+        // Its worker may have been on the way.
+        let folder = facilities.storage.run_folder(run.attempt.chain);
+        facilities.placement.clear(&folder).await.and(facilities.placement.remove(&folder).await)?;
+        let (submission, program) = admitted_again(&run, &ledger).await?;
+        let (team, mut secrets) = (facilities.team.as_ref().context("the server is not hosted")?, Secrets::default());
+        team.provide(&run.attempt.owner.clone().unwrap_or_else(Owner::organization), &submission, &mut secrets).await?;
+        let course = match run.head.0 {
+            0 => Course::begin(program, Vec::new(), Default::default(), &mut journal),
+            _ => Course::recall(program, ledger.reader(run.number, Selection::Milestones), &run.state).await?,
+        };
+        anyhow::Ok((submission, secrets, course, slot.context("it has no place in the queue")?))
+    };
+    match recalling.await {
+        Ok((submission, secrets, course, slot)) => {
+            let attempt = run.attempt;
+            let this = Supervisor {
+                attempt,
+                submission,
+                journal,
+                handle,
+                facilities,
+                worker: None,
+                setup_turn: None,
+                slot: None,
+            };
+            this.see_through(async move |this| this.drive(course, secrets, slot).await).await;
+        }
+        Err(error) => {
+            let lost =
+                Reason::RuntimeLost.because(format!("The server restarted, and cannot queue the run again: {error:#}"));
+            end_lost(run.attempt, journal, &facilities, lost).await;
+        }
+    }
+}
+
+async fn admitted_again(run: &StoredRun, ledger: &Ledger) -> anyhow::Result<(Submission, Program)> {
+    let text = ledger.submission_of(run.attempt.chain).await?;
+    let admitting = spawn_blocking(move || {
+        let submission = Submission::parse(&text)?;
+        let program = zeroshot_graph::admit(&submission.graph, &submission.initial_input, &submission.runtime)?;
+        Ok((submission, program))
+    });
+    admitting.await?
+}
+
 /// It needs no secret: the worker has them.
 async fn rejoin(
     run: &StoredRun,
@@ -60,13 +122,7 @@ async fn rejoin(
     let order = Order { run: Some(run.attempt.id()), ..saving::order(&run.attempt, None, facilities) };
     let worker = facilities.placement.rejoin(order, run.last_report, handle.stop.token()).await?;
     let recalling = async {
-        let text = ledger.submission_of(run.attempt.chain).await?;
-        let admitting = spawn_blocking(move || {
-            let submission = Submission::parse(&text)?;
-            let program = zeroshot_graph::admit(&submission.graph, &submission.initial_input, &submission.runtime)?;
-            anyhow::Ok((submission, program))
-        });
-        let (submission, program) = admitting.await??;
+        let (submission, program) = admitted_again(run, ledger).await?;
         let course = Course::recall(program, ledger.reader(run.number, Selection::Milestones), &run.state).await?;
         anyhow::Ok((worker, submission, course))
     };

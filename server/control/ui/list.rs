@@ -3,14 +3,13 @@
 use std::sync::Arc;
 
 use askama::Template;
-use axum::Extension;
 use axum::extract::State;
 use serde::Deserialize;
 use serde_json::json;
 
 use super::parts::short_repository;
-use super::{Page, Params, render};
-use crate::http::{Origin, Problem, Site};
+use super::{Page, render};
+use crate::http::{Params, Problem, Site, Visit};
 use crate::ledger::{Paging, RunNumber, Search, Standing, StoredRun};
 
 const PAGE_ROWS: usize = 50;
@@ -39,7 +38,7 @@ impl Choice {
 #[derive(Template)]
 #[template(path = "list.html")]
 struct ListPage {
-    origin: Origin,
+    visit: Visit,
     choice: Choice,
     repositories: Vec<String>,
     /// Each chain's last attempt, and those before it.
@@ -48,11 +47,7 @@ struct ListPage {
     older: Option<String>,
 }
 
-pub async fn page(
-    State(site): State<Arc<Site>>,
-    Extension(origin): Extension<Origin>,
-    Params(mut choice): Params<Choice>,
-) -> Page {
+pub async fn page(State(site): State<Arc<Site>>, visit: Visit, Params(mut choice): Params<Choice>) -> Page {
     choice.q = choice.q.trim().to_owned();
     if choice.q.chars().count() > MAX_SEARCH_CHARACTERS {
         return Err(Problem::invalid(format!("a search may have {MAX_SEARCH_CHARACTERS} characters")));
@@ -79,5 +74,5 @@ pub async fn page(
         earlier.retain(|attempt| attempt.number < run.number);
         chains.push((run, earlier));
     }
-    render(ListPage { origin, repositories: ledger.repositories().await?, choice, chains, newer, older })
+    render(ListPage { visit, repositories: ledger.repositories().await?, choice, chains, newer, older })
 }

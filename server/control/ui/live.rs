@@ -13,8 +13,7 @@ use tokio_tungstenite::tungstenite::Message;
 use tokio_tungstenite::tungstenite::protocol::CloseFrame;
 use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
 
-use super::Params;
-use crate::http::{MISSED_PINGS, Problem, Site, Upgrade, WebSocket};
+use crate::http::{MISSED_PINGS, Params, Problem, Site, Upgrade, WebSocket};
 use crate::ledger::Selection;
 
 #[derive(Deserialize)]

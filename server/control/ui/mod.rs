@@ -10,22 +10,23 @@ mod parts;
 mod profiles;
 mod run;
 mod status;
+mod team;
 
 use std::sync::Arc;
 
 use anyhow::Context;
 use askama::Template;
 use axum::Router;
-use axum::extract::{FromRequestParts, Query, Request};
+use axum::extract::Request;
+use axum::http::StatusCode;
 use axum::http::header::ACCEPT;
-use axum::http::request::Parts;
 use axum::middleware::Next;
 use axum::response::{Html, IntoResponse, Redirect, Response};
 use axum::routing::{get, post};
-use serde::de::DeserializeOwned;
 
 pub use self::assets::assets;
-use crate::http::{Problem, Site};
+pub use self::team::{open_team_pages, team_pages};
+use crate::http::{Problem, Site, Visit};
 
 /// No inline script or style, nothing from elsewhere, and markup only through the one policy in `page.js`.
 pub const CONTENT_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
@@ -79,14 +80,14 @@ async fn off_runtime<T: Send + 'static>(
     tokio::task::spawn_blocking(work).await.context("the server hit a fault of its own")?
 }
 
-/// A query string, refused in our own way.
-struct Params<T>(T);
+impl Visit {
+    /// Nothing to show on a direct target.
+    fn name(&self) -> &str {
+        self.caller.holder().map_or("", |holder| holder.user_name.as_deref().unwrap_or("The organization"))
+    }
 
-impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Params<T> {
-    type Rejection = Problem;
-
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
-        Query::try_from_uri(&parts.uri).map(|Query(params)| Self(params)).map_err(Problem::invalid)
+    fn is_hosted(&self) -> bool {
+        self.caller.holder().is_some()
     }
 }
 
@@ -96,11 +97,16 @@ struct ProblemPage<'a> {
     problem: &'a Problem,
 }
 
-/// Gives a browser a page in place of a refusal's JSON.
+/// Gives a browser a page in place of a refusal's JSON, or leads it to sign in first.
 pub async fn explain(request: Request, next: Next) -> Response {
     let wants_page = request.headers().get(ACCEPT).is_some_and(|types| types.as_bytes().starts_with(b"text/html"));
+    let address = request.uri().clone();
     let response = next.run(request).await;
     match response.extensions().get::<Problem>() {
+        Some(problem) if wants_page && problem.status == StatusCode::UNAUTHORIZED => {
+            let next: String = url::form_urlencoded::byte_serialize(address.to_string().as_bytes()).collect();
+            Redirect::to(&format!("{}?next={next}", team::SIGN_IN)).into_response()
+        }
         Some(problem) if wants_page => (problem.status, render(ProblemPage { problem })).into_response(),
         _ => response,
     }

@@ -1,7 +1,5 @@
 //! The small things that many pages show.
 
-use std::time::{Duration, SystemTime};
-
 use askama::Template;
 use askama::filters::HtmlSafe;
 use zeroshot_protocol::event::Usage;
@@ -56,8 +54,8 @@ pub struct Badge {
 pub struct Moment(pub i64);
 
 impl Moment {
-    pub fn utc(self) -> impl std::fmt::Display {
-        humantime::format_rfc3339_millis(SystemTime::UNIX_EPOCH + Duration::from_millis(self.0.unsigned_abs()))
+    pub fn utc(self) -> String {
+        readable::utc(self.0)
     }
 }
 
@@ -114,16 +112,6 @@ impl HtmlSafe for Badge {}
 impl HtmlSafe for Moment {}
 impl HtmlSafe for Lapse {}
 impl HtmlSafe for Tokens {}
-
-/// JSON laid out on lines, with its keys in the order in which they were written.
-pub fn indented(json: &str) -> serde_json::Result<String> {
-    let mut text = Vec::new();
-    serde_transcode::transcode(
-        &mut serde_json::Deserializer::from_str(json),
-        &mut serde_json::Serializer::pretty(&mut text),
-    )?;
-    Ok(String::from_utf8_lossy(&text).into_owned())
-}
 
 /// A repository without the scheme and the `.git` of its address.
 pub fn short_repository(repository: &str) -> &str {

@@ -4,12 +4,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use askama::Template;
-use axum::Extension;
 use axum::extract::State;
 
 use super::parts::{Mark, Moment};
 use super::{Page, off_runtime, render};
-use crate::http::{Origin, Site};
+use crate::http::{Site, Visit};
 use crate::ledger::StoredRun;
 use crate::placement::Isolation;
 use crate::readable;
@@ -21,7 +20,7 @@ const LISTED_RUNS: usize = 100;
 #[derive(Template)]
 #[template(path = "status.html")]
 struct StatusPage<'a> {
-    origin: Origin,
+    visit: Visit,
     version: &'static str,
     started_at: Moment,
     facilities: &'a Facilities,
@@ -30,13 +29,13 @@ struct StatusPage<'a> {
     unfinished: Vec<StoredRun>,
 }
 
-pub async fn page(State(site): State<Arc<Site>>, Extension(origin): Extension<Origin>) -> Page {
+pub async fn page(State(site): State<Arc<Site>>, visit: Visit) -> Page {
     let facilities = &site.runs.facilities;
     let mut unfinished = site.runs.ledger.unfinished_runs().await?;
     unfinished.sort_by_key(|run| run.started_at.is_none());
     let at_work = unfinished.iter().filter(|run| run.started_at.is_some()).count();
     let (version, started_at) = (env!("CARGO_PKG_VERSION"), Moment(site.started_at));
-    render(StatusPage { origin, version, started_at, facilities, at_work, unfinished })
+    render(StatusPage { visit, version, started_at, facilities, at_work, unfinished })
 }
 
 #[derive(Template)]

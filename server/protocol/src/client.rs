@@ -132,10 +132,28 @@ pub enum Activity {
 #[derive(Serialize)]
 #[serde(tag = "phase", rename_all = "camelCase", rename_all_fields = "camelCase")]
 pub enum Status<'a> {
+    /// Only a hosted target's HTTP routes may say this.
+    Queued,
     Admitted,
-    Running { active_executions: Vec<Execution<'a>> },
-    Stopping { active_executions: Vec<Execution<'a>> },
-    Finished { terminal_result: TerminalResult<'a>, metadata: Metadata },
+    Running {
+        active_executions: Vec<Execution<'a>>,
+    },
+    Stopping {
+        active_executions: Vec<Execution<'a>>,
+    },
+    Finished {
+        terminal_result: TerminalResult<'a>,
+        metadata: Metadata,
+    },
+}
+
+impl<'a> Status<'a> {
+    pub fn hosted(state: &'a RunState) -> Self {
+        match Self::from(state) {
+            Self::Admitted if state.stage.is_none() => Self::Queued,
+            other => other,
+        }
+    }
 }
 
 impl<'a> From<&'a RunState> for Status<'a> {

@@ -22,7 +22,7 @@ pub struct Environment {
 }
 
 impl Environment {
-    pub(crate) fn check(&self) -> Result<(), String> {
+    pub fn check(&self) -> Result<(), String> {
         for (hook, script) in [("setup", &self.setup), ("startup", &self.startup)] {
             check_text(hook, script.as_deref().unwrap_or_default(), MAX_SCRIPT_BYTES)?;
         }

@@ -19,11 +19,17 @@ impl Secret {
         &self.0
     }
 
-    pub(crate) fn check(&self, name: &str) -> Result<(), String> {
+    pub fn check(&self, name: &str) -> Result<(), String> {
         if !(1..=MAX_SECRET_BYTES).contains(&self.0.len()) || self.0.contains('\0') {
             return Err(format!("{name} must be 1 to {MAX_SECRET_BYTES} bytes long, without a NUL character"));
         }
         Ok(())
+    }
+}
+
+impl From<String> for Secret {
+    fn from(value: String) -> Self {
+        Self(value)
     }
 }
 

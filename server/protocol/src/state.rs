@@ -5,6 +5,7 @@ use zeroshot_graph::NodeError;
 
 use crate::event::{Checkpoint, Completion, Event, Position, Publication, RunResult, Stage, Usage};
 use crate::ids::ExecutionRef;
+use crate::text::abridge;
 
 /// The client accepts no more.
 const KEPT_FAILURES: usize = 5;
@@ -82,6 +83,22 @@ impl RunState {
             Event::Finished(result) => (self.ending, self.result) = (None, Some(result.clone())),
         }
         true
+    }
+
+    /// With its output, or all its causes together, cut to about this many bytes, and with few enough executions.
+    pub fn abridged(mut self, bytes: usize) -> Self {
+        self.active.truncate(1 + bytes / 400);
+        let share = bytes / (1 + self.failures.len());
+        self.failures.iter_mut().for_each(|failure| failure.cause = abridge(&failure.cause, share).into_owned());
+        match &mut self.result {
+            Some(RunResult::Failed(failure)) => failure.cause = abridge(&failure.cause, share).into_owned(),
+            Some(RunResult::Succeeded { output }) if output.to_string().len() > bytes => {
+                *output =
+                    serde_json::json!({"omitted": "The output is too long for this answer. The run's page has it"});
+            }
+            _ => {}
+        }
+        self
     }
 
     /// Whether the workspace may hold work that no final checkpoint has.

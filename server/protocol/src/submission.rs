@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::Value;
 use serde_json::value::RawValue;
 use zeroshot_graph::{AgentBinding, Binding, Connections, GitWorker, Graph, Program, RuntimePlan};
@@ -43,6 +44,8 @@ pub struct RunRequest {
     pub submission: Submission,
     /// The submission as it arrived, which is what the ledger keeps.
     pub text: String,
+    /// An empty one counts.
+    pub has_environment: bool,
     pub secrets: Secrets,
 }
 
@@ -61,10 +64,16 @@ impl RunRequest {
             _git_credentials: Option<BTreeMap<String, Secret>>,
         }
 
+        #[derive(Deserialize)]
+        struct Given {
+            environment: Option<IgnoredAny>,
+        }
+
         let body: Body = json::parse("request", body)?;
         Ok(Self {
             run: body.run_id,
             submission: Submission::parse(body.submission.get())?,
+            has_environment: json::parse::<Given>("submission", body.submission.get())?.environment.is_some(),
             text: body.submission.get().to_owned(),
             secrets: Secrets { connections: body.connections, github_token: body.github_token },
         })

@@ -13,16 +13,22 @@ use crate::report::Meter;
 
 /// Writes the whole tree as of `layer`. After an error, neither the tar nor the gzip stream has its ending.
 pub fn export(layers: &Layers, layer: &str, out: impl Write) -> Result<()> {
+    let mut gzip = Gzip(GzEncoder::new(Valve(Some(out)), Compression::fast()));
+    export_tar(layers, layer, &mut gzip.0)?;
+    gzip.0.try_finish()?;
+    Ok(gzip.0.get_mut().flush()?)
+}
+
+/// The same, not compressed.
+pub fn export_tar(layers: &Layers, layer: &str, out: impl Write) -> Result<()> {
     let meter = Meter::unwatched();
     let (chain, mut index) = layers.load(layer, &meter)?;
-    let mut gzip = Gzip(GzEncoder::new(Valve(Some(out)), Compression::fast()));
-    let mut archive = Archive::new(BufWriter::with_capacity(CHUNK, &mut gzip.0));
+    let mut archive = Archive::new(BufWriter::with_capacity(CHUNK, out));
     // tar gives a folder its mode and time on leaving it, so the files, which come in any order, go first.
     add_files(&mut archive, &chain, &mut index, &meter)?;
     add_folders_and_symlinks(&mut archive, &index)?;
     archive.finish()?.into_inner().map_err(|error| error.into_error())?;
-    gzip.0.try_finish()?;
-    Ok(gzip.0.get_mut().flush()?)
+    Ok(())
 }
 
 fn add_files(archive: &mut Archive<impl Write>, chain: &Chain, index: &mut Index, meter: &Meter) -> Result<()> {

@@ -19,7 +19,7 @@ mod stamp;
 
 use std::path::PathBuf;
 
-pub use export::export;
+pub use export::{export, export_tar};
 pub use layers::Layers;
 pub use report::{Progress, Watch};
 pub use restore::restore;

@@ -57,6 +57,10 @@ impl Request {
         request
     }
 
+    pub fn bearer(self, secret: &str) -> Self {
+        self.header("Authorization", &format!("Bearer {secret}"))
+    }
+
     pub fn without_header(mut self, name: &str) -> Self {
         self.headers.retain(|(given, _)| *given != name);
         self
@@ -84,6 +88,7 @@ pub struct Answer {
     pub status: u16,
     /// `null` unless the body is JSON.
     pub body: Value,
+    pub set_cookie: String,
 }
 
 impl Answer {
@@ -91,10 +96,13 @@ impl Answer {
         let mut headers = [httparse::EMPTY_HEADER; 32];
         let mut head = httparse::Response::new(&mut headers);
         let httparse::Status::Complete(start) = head.parse(received).expect("HTTP") else { return None };
-        let length = head.headers.iter().find(|header| header.name.eq_ignore_ascii_case("content-length"));
-        let length: usize = length.map_or(0, |header| String::from_utf8_lossy(header.value).parse().unwrap());
+        let header = |name: &str| {
+            let found = head.headers.iter().find(|header| header.name.eq_ignore_ascii_case(name));
+            found.map(|header| String::from_utf8_lossy(header.value).into_owned())
+        };
+        let length: usize = header("content-length").map_or(0, |text| text.parse().unwrap());
         let body = serde_json::from_slice(received.get(start..start + length)?).unwrap_or_default();
-        Some(Self { status: head.code?, body })
+        Some(Self { status: head.code?, body, set_cookie: header("set-cookie").unwrap_or_default() })
     }
 
     /// The run ID in a receipt.

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 use std::process::Command;
-use std::{fs, thread};
+use std::{env, fs, thread};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
@@ -158,8 +158,22 @@ impl Browser {
         self.order("/goog/cdp/execute", json!({"cmd": method, "params": params})).unwrap()
     }
 
+    /// Checks that the page fits the screen, in both themes and on a phone. On request, it keeps screenshots.
+    #[track_caller]
+    pub fn look_over(&self, name: &str) {
+        for (theme, width, height) in [("light", 375, 740), ("dark", 1280, 800), ("light", 1280, 800)] {
+            self.prefer(theme);
+            self.resize(width, height);
+            self.wait_until("!$('[aria-busy=true]')");
+            assert_eq!(self.eval("document.documentElement.scrollWidth <= innerWidth"), true, "{name} at {width}");
+            if let Ok(folder) = env::var("ZEROSHOT_TEST_SCREENSHOTS") {
+                self.screenshot(&Path::new(&folder).join(format!("{name}-{theme}-{width}.png")));
+            }
+        }
+    }
+
     /// `light` or `dark`.
-    pub fn prefer(&self, theme: &str) {
+    fn prefer(&self, theme: &str) {
         self.devtools(
             "Emulation.setEmulatedMedia",
             json!({"features": [{"name": "prefers-color-scheme", "value": theme}]}),
@@ -172,7 +186,7 @@ impl Browser {
     }
 
     /// Of the page from its top, as far as two screens.
-    pub fn screenshot(&self, file: &Path) {
+    fn screenshot(&self, file: &Path) {
         let clip = self.eval(
             "{x: 0, y: 0, scale: 1, width: innerWidth, height: Math.min(document.documentElement.scrollHeight, 2 * innerHeight)}",
         );

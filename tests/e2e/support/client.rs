@@ -21,6 +21,7 @@ const TARGET: &str = "mine";
 #[derive(Clone)]
 pub struct Client {
     pub origin: String,
+    pub api_key: Option<String>,
     home: Arc<TempDir>,
 }
 
@@ -28,20 +29,50 @@ impl Client {
     /// A client that has added `origin` as a direct target, and that trusts `authority`.
     #[track_caller]
     pub fn of(origin: &str, authority: &Authority) -> Self {
-        let client = Self { origin: origin.to_owned(), home: Arc::new(public_folder()) };
+        Self::adding(origin, authority, &["--direct"])
+    }
+
+    /// Without a key, it has yet to log in.
+    #[track_caller]
+    pub fn hosted(origin: &str, authority: &Authority, key: Option<&str>) -> Self {
+        Self { api_key: key.map(String::from), ..Self::adding(origin, authority, &[]) }
+    }
+
+    #[track_caller]
+    fn adding(origin: &str, authority: &Authority, flags: &[&str]) -> Self {
+        let client = Self { origin: origin.to_owned(), api_key: None, home: Arc::new(public_folder()) };
         let home = client.home.path();
         fs::copy(authority.certificate(), home.join("authority.pem")).unwrap();
         fs::write(home.join(".gitconfig"), "[http]\nsslCAInfo = ~/authority.pem\n").unwrap();
         let mut add = zeroshot(home);
-        Running::start(add.args(["target", "add", TARGET, "--url", origin, "--direct"])).finish().succeeded();
+        Running::start(add.args(["target", "add", TARGET, "--url", origin]).args(flags)).finish().succeeded();
         client
     }
 
     /// `zeroshot ARGS --target ...`
     pub fn command(&self, args: &[&str]) -> Command {
         let mut command = zeroshot(self.home.path());
-        command.args(args).args(["--target", TARGET]);
+        command.args(args).args(["--target", TARGET]).envs(self.key_variable());
         command
+    }
+
+    pub fn login(&self) -> Command {
+        let mut command = zeroshot(self.home.path());
+        command.args(["target", "login", TARGET]);
+        command
+    }
+
+    pub fn key(&self) -> &str {
+        self.api_key.as_deref().expect("a client with a key")
+    }
+
+    pub fn refresh_token(&self) -> String {
+        let stored = self.shell("cat ~/.config/zeroshot/credentials/*.json", self.home.path()).succeeded();
+        stored.lines()[0]["refreshToken"].as_str().expect("a login").to_owned()
+    }
+
+    fn key_variable(&self) -> Option<(&str, &String)> {
+        Some("ZEROSHOT_API_KEY").zip(self.api_key.as_ref())
     }
 
     pub fn start(&self, args: &[&str]) -> Running {
@@ -58,7 +89,7 @@ impl Client {
     pub fn shell(&self, script: &str, folder: &Path) -> Output {
         let mut bash = at_home("/bin/bash", self.home.path());
         bash.env("PATH", format!("{}:{SYSTEM_PATH}", tools().display())).env("OPENAI_API_KEY", OPENAI_KEY);
-        Running::start(bash.current_dir(folder).args(["-ec", script])).finish()
+        Running::start(bash.envs(self.key_variable()).current_dir(folder).args(["-ec", script])).finish()
     }
 
     /// What a command that must succeed prints.

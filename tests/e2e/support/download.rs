@@ -20,9 +20,14 @@ pub struct Download {
 
 impl Download {
     pub fn of(url: &str) -> Self {
+        Self::with_key(url, None)
+    }
+
+    pub fn with_key(url: &str, key: Option<&str>) -> Self {
         let body = NamedTempFile::with_prefix("zeroshot-e2e-").unwrap();
         let mut curl = Command::new("curl");
         curl.env_clear().env("PATH", SYSTEM_PATH).args(["-q", "-sS", "-w", "%{http_code}", url]);
+        curl.args(key.iter().flat_map(|key| ["--oauth2-bearer", key]));
         let output = Running::start(curl.arg("-o").arg(body.path())).finish();
         Self { status: output.stdout.parse().unwrap(), is_whole: output.status.success(), body }
     }

@@ -35,6 +35,8 @@ pub struct Job {
 enum Graph {
     Template(String),
     Custom(Value),
+    /// Without a name, the default one.
+    Profile(Option<String>),
 }
 
 impl Job {
@@ -65,6 +67,14 @@ impl Job {
     /// Also makes the input an empty record.
     pub fn graph(self, graph: Value) -> Self {
         Self { graph: Graph::Custom(graph), input: json!({}), ..self }
+    }
+
+    pub fn profile(self, name: Option<&str>) -> Self {
+        Self { graph: Graph::Profile(name.map(String::from)), ..self }
+    }
+
+    pub fn by(self, client: &Client) -> Self {
+        Self { client: client.clone(), ..self }
     }
 
     pub fn input(self, input: Value) -> Self {
@@ -111,9 +121,22 @@ impl Job {
     }
 
     /// Declares a connection for the hooks, and gives its value.
-    pub fn hook_secret(mut self, name: &str, value: &str) -> Self {
-        self.environment["connections"][name.to_lowercase()] = json!([name]);
-        self.secret(name, value)
+    pub fn hook_secret(self, name: &str, value: &str) -> Self {
+        self.hook_connection(&name.to_lowercase(), &[name]).secret(name, value)
+    }
+
+    pub fn hook_connection(mut self, key: &str, names: &[&str]) -> Self {
+        self.environment["connections"][key] = json!(names);
+        self
+    }
+
+    pub fn no_environment(self) -> Self {
+        Self { environment: Value::Null, ..self }
+    }
+
+    /// Leaves them to a hosted target.
+    pub fn without_secrets(self) -> Self {
+        Self { secrets: BTreeMap::new(), ..self }
     }
 
     pub fn secret(mut self, name: &str, value: &str) -> Self {
@@ -193,15 +216,19 @@ impl Job {
         match &self.graph {
             Graph::Template(arguments) => command.arg("--template").args(arguments.split(' ')),
             Graph::Custom(graph) => command.arg("--graph").arg(self.client.file(graph)),
+            Graph::Profile(name) => command.args(name.iter().flat_map(|name| ["--profile", name])),
         };
         match self.plan {
+            _ if matches!(self.graph, Graph::Profile(_)) => &mut command,
             Some(_) => command.arg("--runtime-config").arg(self.client.file(&self.whole_plan())),
             None => command.arg("--uniform-runtime-config").arg(self.client.file(&self.uniform_runtime)),
         };
         if !self.flags.contains_key("--task-from") {
             command.arg("--input").arg(self.client.file(&self.input));
         }
-        if self.environment != json!({}) {
+        if self.environment.is_null() {
+            command.arg("--no-environment");
+        } else if self.environment != json!({}) {
             command.arg("--environment").arg(self.client.file(&self.environment));
         }
         command
@@ -211,6 +238,7 @@ impl Job {
         match &self.graph {
             Graph::Template(arguments) => template(arguments),
             Graph::Custom(graph) => graph.clone(),
+            Graph::Profile(_) => panic!("only the server has a profile's graph"),
         }
     }
 

@@ -27,6 +27,7 @@ pub mod run;
 pub mod server;
 pub mod service;
 pub mod sshd;
+pub mod team;
 pub mod tls;
 pub mod trail;
 pub mod wait;

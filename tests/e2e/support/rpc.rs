@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::Instant;
 
 use serde_json::{Value, json};
-use tungstenite::{Message, WebSocket};
+use tungstenite::{ClientRequestBuilder, Message, WebSocket};
 use uuid::Uuid;
 
 use super::api::{Connection, SOCKET};
@@ -18,7 +18,14 @@ pub struct Rpc {
 
 impl Rpc {
     pub fn open(address: SocketAddr) -> Self {
-        let (socket, _) = tungstenite::client(format!("ws://{address}{SOCKET}"), Connection::open(address)).unwrap();
+        Self::open_with(address, "")
+    }
+
+    /// A direct target takes no notice of the token.
+    pub fn open_with(address: SocketAddr, token: &str) -> Self {
+        let request = ClientRequestBuilder::new(format!("ws://{address}{SOCKET}").parse().unwrap());
+        let request = request.with_header("Authorization", format!("Bearer {token}"));
+        let (socket, _) = tungstenite::client(request, Connection::open(address)).unwrap();
         Self { socket, last_id: 0 }
     }
 

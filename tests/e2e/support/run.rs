@@ -143,7 +143,7 @@ impl Run {
     }
 
     pub fn download(&self, name: &str) -> Download {
-        Download::of(&self.url_of(name))
+        Download::with_key(&self.url_of(name), self.client.api_key.as_deref())
     }
 
     #[track_caller]

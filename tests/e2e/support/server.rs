@@ -38,6 +38,10 @@ impl Launch {
         Self { subcommand: Some(words), ..self }
     }
 
+    pub fn hosted(self) -> Self {
+        self.subcommand("serve --hosted")
+    }
+
     /// Sets a flag, in place of any earlier value.
     pub fn flag(self, name: &'static str, value: impl AsRef<OsStr>) -> Self {
         self.set(name, Some(value.as_ref().to_owned()))
@@ -160,7 +164,7 @@ impl Server {
         layers
     }
 
-    /// Runs `prune` or `backup` on the storage, as the server's user.
+    /// Runs a command such as `prune` on the storage, as the server's user.
     #[track_caller]
     pub fn maintain(&self, args: &[&str]) -> Output {
         let mut command = self.launch.binary(self.folder());

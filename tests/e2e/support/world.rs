@@ -20,6 +20,7 @@ use super::repository::Repository;
 use super::rpc::{Rpc, resume_request};
 use super::run::Run;
 use super::server::{Launch, Server};
+use super::team::ADMIN;
 use super::tls::{Authority, HOST_NAMES};
 
 /// A server, the client, a Git host with the repository `acme/app`, and a stand-in agent.
@@ -41,6 +42,7 @@ pub struct Builder {
     decide: Box<dyn Fn(&Call) -> Turn + Send + Sync>,
     real_agents: bool,
     behind_proxy: bool,
+    is_hosted: bool,
     place: Place,
 }
 
@@ -56,7 +58,8 @@ impl World {
 
     pub fn with() -> Builder {
         let decide = Box::new(|_: &Call| Turn::agree());
-        Builder { launch: Launch::default(), decide, real_agents: false, behind_proxy: false, place: Place::Process }
+        let (launch, place) = (Launch::default(), Place::Process);
+        Builder { launch, decide, real_agents: false, behind_proxy: false, is_hosted: false, place }
     }
 
     pub fn job(&self) -> Job {
@@ -128,6 +131,10 @@ impl Builder {
         Self { behind_proxy: true, ..self }
     }
 
+    pub fn hosted(self) -> Self {
+        Self { is_hosted: true, ..self }.launch(Launch::hosted)
+    }
+
     pub fn placed(self, place: Place) -> Self {
         Self { place, ..self }
     }
@@ -167,7 +174,13 @@ impl Builder {
             launch = launch.variable("NO_PROXY", "127.0.0.1");
         }
         let server = Server::start(launch);
-        let client = Client::of(&server.origin(), &authority);
+        let client = if self.is_hosted {
+            let key = server.key_of(ADMIN);
+            server.maintain(&["user", "role", ADMIN, "admin"]).succeeded();
+            Client::hosted(&server.origin(), &authority, Some(&key))
+        } else {
+            Client::of(&server.origin(), &authority)
+        };
         World { server, client, agent, repository, git, authority, proxy, place: self.place }
     }
 }

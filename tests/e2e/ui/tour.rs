@@ -2,9 +2,6 @@
 //!
 //! `ZEROSHOT_TEST_SCREENSHOTS` names a folder in which to keep pictures of them.
 
-use std::env;
-use std::path::Path;
-
 use crate::support::forge::model::Ci;
 use crate::support::forge::project::{Project, acceptance};
 use crate::support::forge::{REPOSITORY, Site};
@@ -63,18 +60,7 @@ fn every_page_fits_the_screen_and_has_no_error() {
     let project = Project::on(Site::GitHub);
     let (world, gate) = (&project.world, Gate::closed());
     let browser = world.browser();
-    let visit = |name: &str, address: &str| {
-        browser.open(address);
-        for (theme, width, height) in [("light", 1280, 800), ("dark", 1280, 800), ("light", 375, 740)] {
-            browser.prefer(theme);
-            browser.resize(width, height);
-            browser.wait_until("!$('[aria-busy=true]')");
-            assert_eq!(browser.eval("document.documentElement.scrollWidth <= innerWidth"), true, "{name} at {width}");
-            if let Ok(folder) = env::var("ZEROSHOT_TEST_SCREENSHOTS") {
-                browser.screenshot(&Path::new(&folder).join(format!("{name}-{theme}-{width}.png")));
-            }
-        }
-    };
+    let visit = |name: &str, address: &str| browser.open(address).look_over(name);
     visit("welcome", "/ui/");
 
     world.repository.commit(&[("app/webhooks.py", SOURCE)]);

@@ -28,9 +28,9 @@ use self::daemon::Daemon;
 use self::home::Home;
 use self::network::Network;
 use super::switchboard::{Call, Switchboard};
-use super::{Isolation, Link, Order, Placement, TAR, Worker, transfer};
+use super::{Isolation, Link, Order, Placement, Worker, tar, transfer};
 use crate::options::ContainerOptions;
-use crate::outlet::Outlet;
+use crate::outlet::{Outlet, Packing};
 use crate::storage::Storage;
 
 /// For a worker to dial, once its container runs.
@@ -57,16 +57,19 @@ pub struct Containers {
 }
 
 impl Containers {
+    /// `open_api` is the server's address, if that needs no credential.
     pub async fn open(
         options: ContainerOptions,
         server: String,
-        api: SocketAddr,
+        open_api: Option<SocketAddr>,
         mut settings: Settings,
         storage: Storage,
     ) -> anyhow::Result<Self> {
         let daemon = Daemon::connect(&options.docker_socket, server).await?;
         let home = Home::find(&daemon).await?;
-        home.check_api_is_out_of_reach(&daemon, api)?;
+        if let Some(address) = open_api {
+            home.check_api_is_out_of_reach(&daemon, address)?;
+        }
         let image = options.run_image.clone().or(home.image());
         let image = image.context("the server is not in a container, so --placement docker needs --run-image")?;
         if let Err(error) = Image::find(&daemon, &image).await {
@@ -207,10 +210,8 @@ impl Placement for Containers {
         self.daemon.has_volume(&self.name_of(folder)).await
     }
 
-    async fn export(&self, folder: &RunFolder, out: Outlet) -> anyhow::Result<()> {
-        let (image, workspace) =
-            (Image::find(&self.daemon, &self.image).await?, folder.workspace().display().to_string());
-        let command = TAR.into_iter().chain([&*workspace, "."]).map(String::from).collect();
+    async fn export(&self, folder: &RunFolder, packing: Packing, out: Outlet) -> anyhow::Result<()> {
+        let (image, command) = (Image::find(&self.daemon, &self.image).await?, tar(&folder.workspace(), packing));
         ensure!(self.has_workspace(folder).await?, "it was taken away meanwhile");
         image.run(self.daemon.clone(), command, Some(volume_at(&self.name_of(folder), folder.path())), out).await
     }

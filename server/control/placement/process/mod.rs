@@ -22,8 +22,8 @@ use zeroshot_worker::{KEEPER_MARK, RunFolder, agent_programs, locate};
 
 use self::users::Lease;
 pub use self::users::is_run_user;
-use super::{Isolation, Link, Order, Placement, TAR, Worker};
-use crate::outlet::Outlet;
+use super::{Isolation, Link, Order, Placement, Worker, tar};
+use crate::outlet::{Outlet, Packing};
 use crate::storage::Storage;
 
 /// How long a worker may live on after its link has closed.
@@ -103,9 +103,9 @@ impl Placement for Processes {
         Ok(tokio::fs::try_exists(folder.workspace()).await?)
     }
 
-    async fn export(&self, folder: &RunFolder, out: Outlet) -> anyhow::Result<()> {
+    async fn export(&self, folder: &RunFolder, packing: Packing, out: Outlet) -> anyhow::Result<()> {
         let workspace = folder.workspace();
-        out.fill(move |out| export_folder(&workspace, out)).await
+        out.fill(move |out| export_folder(&workspace, packing, out)).await
     }
 
     fn whereabouts(&self, folder: &RunFolder) -> String {
@@ -151,11 +151,14 @@ fn vacate(folder: &RunFolder, lease: Option<Lease>, may_have_strays: bool) -> an
     Ok(())
 }
 
-fn export_folder(folder: &Path, out: &mut impl Write) -> anyhow::Result<()> {
+fn export_folder(folder: &Path, packing: Packing, out: &mut impl Write) -> anyhow::Result<()> {
     let held = std::fs::File::open(folder)?;
-    let mut tar = std::process::Command::new(TAR[0]);
-    tar.args(&TAR[1..]).arg(folder).arg(".");
-    let mut tar = tar.stdout(Stdio::piped()).spawn().context("cannot start tar")?;
+    let command = tar(folder, packing);
+    let mut tar = std::process::Command::new(&command[0])
+        .args(&command[1..])
+        .stdout(Stdio::piped())
+        .spawn()
+        .context("cannot start tar")?;
     let copied = io::copy(&mut tar.stdout.take().context("tar has no output")?, out);
     let status = tar.wait()?;
     copied?;

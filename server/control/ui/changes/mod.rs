@@ -7,14 +7,13 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use askama::Template;
-use axum::Extension;
 use axum::extract::{Path, State};
 use serde::Deserialize;
 
 use self::patch::{Patch, Room};
 use super::run::Heading;
-use super::{Page, Params, off_runtime, render};
-use crate::http::{Origin, Site};
+use super::{Page, off_runtime, render};
+use crate::http::{Params, Site, Visit};
 
 const ROOM_FOR_ALL: Room = Room { files: 2000, lines: 8000, lines_of_a_file: 1000 };
 const ROOM_FOR_ONE: Room = Room { files: 2, lines: 20_000, lines_of_a_file: 20_000 };
@@ -22,16 +21,12 @@ const ROOM_FOR_ONE: Room = Room { files: 2, lines: 20_000, lines_of_a_file: 20_0
 #[derive(Template)]
 #[template(path = "run/changes.html")]
 struct ChangesPage {
-    origin: Origin,
+    visit: Visit,
     heading: Heading,
 }
 
-pub async fn page(
-    State(site): State<Arc<Site>>,
-    Extension(origin): Extension<Origin>,
-    Path(run): Path<String>,
-) -> Page {
-    render(ChangesPage { origin, heading: Heading::read(&site, &run).await? })
+pub async fn page(State(site): State<Arc<Site>>, visit: Visit, Path(run): Path<String>) -> Page {
+    render(ChangesPage { visit, heading: Heading::read(&site, &run).await? })
 }
 
 #[derive(Deserialize)]

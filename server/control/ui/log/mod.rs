@@ -7,7 +7,6 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use askama::Template;
-use axum::Extension;
 use axum::body::Body;
 use axum::extract::{Path, State};
 use axum::response::Response;
@@ -19,8 +18,8 @@ use self::window::Reading;
 pub use self::window::{Filter, Window};
 use super::live::{push, ticks};
 use super::run::{Heading, Plan};
-use super::{Page, Params, render};
-use crate::http::{Origin, Problem, Site, Upgrade, attachment};
+use super::{Page, render};
+use crate::http::{Params, Problem, Site, Upgrade, Visit, attachment};
 use crate::ledger::{Ledger, StoredRun};
 
 const WINDOW_LINES: usize = 300;
@@ -29,7 +28,7 @@ const DOWNLOAD_LINES: usize = 20_000;
 #[derive(Template)]
 #[template(path = "run/log.html")]
 struct LogPage {
-    origin: Origin,
+    visit: Visit,
     heading: Heading,
     nodes: Vec<Name>,
     filter: Filter,
@@ -37,13 +36,13 @@ struct LogPage {
 
 pub async fn page(
     State(site): State<Arc<Site>>,
-    Extension(origin): Extension<Origin>,
+    visit: Visit,
     Path(run): Path<String>,
     Params(filter): Params<Filter>,
 ) -> Page {
     let heading = Heading::read(&site, &run).await?;
     let plan = Plan::read(&site, &heading.run).await?;
-    render(LogPage { origin, heading, nodes: plan.figure.work().map(|(name, _)| name.clone()).collect(), filter })
+    render(LogPage { visit, heading, nodes: plan.figure.work().map(|(name, _)| name.clone()).collect(), filter })
 }
 
 /// With neither, the end of the log.

@@ -1,94 +1,100 @@
-//! Profiles: named graphs with their runtime plans.
+//! The pages of profiles. In an address, `NAME` is the organization's, and `user:NAME` the reader's own.
 
-mod draft;
+mod review;
+mod start;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::Context;
 use askama::Template;
-use axum::body::Body;
+use axum::Json;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use axum::response::Response;
-use axum::{Extension, Json};
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use zeroshot_graph::{Binding, RuntimePlan};
-use zeroshot_protocol::json;
 
-use self::draft::{Draft, Review};
+use self::review::Review;
+pub use self::start::start;
 use super::parts::Moment;
-use super::{Page, Params, off_runtime, render};
-use crate::http::{Origin, Problem, Site, attachment, text_of};
-use crate::ledger::Profile;
+use super::{Page, off_runtime, render};
+use crate::http::{Params, Posted, Problem, Site, Visit, attachment};
+use crate::ledger::{Expected, Profile};
+use crate::profiles::{Draft, Profiles};
 use crate::runs::Denial;
+use crate::team::Scope;
 
-/// The client's own rule.
-const MAX_NAME_BYTES: usize = 64;
+const OWN: &str = "user:";
+
+impl Profile {
+    fn address(&self) -> String {
+        format!("/ui/profiles/{}{}", if self.owner.user_id().is_some() { OWN } else { "" }, self.name)
+    }
+
+    fn models(&self) -> BTreeSet<String> {
+        let Ok(plan) = serde_json::from_str::<RuntimePlan>(&self.runtime) else { return BTreeSet::new() };
+        let model = |binding: &Binding| match binding {
+            Binding::Agent(agent) => Some(format!("{} {}", plan.lane_of(agent).harness, agent.model)),
+            _ => None,
+        };
+        plan.nodes.values().filter_map(model).collect()
+    }
+
+    fn draft(&self) -> Draft {
+        Draft { graph: self.graph.clone(), runtime: self.runtime.clone() }
+    }
+}
 
 #[derive(Template)]
 #[template(path = "profiles/list.html")]
 struct ListPage {
-    origin: Origin,
-    /// Each one's name, last save and models.
-    profiles: Vec<(String, Moment, BTreeSet<String>)>,
+    visit: Visit,
+    profiles: Vec<Profile>,
 }
 
-pub async fn list(State(site): State<Arc<Site>>, Extension(origin): Extension<Origin>) -> Page {
-    let stored = site.runs.ledger.profiles().await?;
-    off_runtime(move || {
-        let rows = stored.into_iter().map(|(name, saved_at, runtime)| (name, Moment(saved_at), models(&runtime)));
-        render(ListPage { origin, profiles: rows.collect() })
-    })
-    .await
-}
-
-fn models(runtime: &str) -> BTreeSet<String> {
-    let Ok(plan) = serde_json::from_str::<RuntimePlan>(runtime) else { return BTreeSet::new() };
-    let model = |binding: &Binding| match binding {
-        Binding::Agent(agent) => Some(format!("{} {}", plan.lane_of(agent).harness, agent.model)),
-        _ => None,
-    };
-    plan.nodes.values().filter_map(model).collect()
+pub async fn list(State(site): State<Arc<Site>>, visit: Visit) -> Page {
+    let seen = Profiles::of(&site.runs.ledger, &visit.caller);
+    let mut profiles = seen.list(Scope::User).await?;
+    profiles.extend(seen.list(Scope::Org).await?);
+    off_runtime(move || render(ListPage { visit, profiles })).await
 }
 
 #[derive(Template)]
 #[template(path = "profiles/view.html")]
 struct ViewPage {
-    origin: Origin,
-    name: String,
-    revision: String,
+    visit: Visit,
+    profile: Profile,
     review: Review,
 }
 
-pub async fn view(
-    State(site): State<Arc<Site>>,
-    Extension(origin): Extension<Origin>,
-    Path(name): Path<String>,
-) -> Page {
-    let Profile { name, revision, graph, runtime } = find(&site, &name).await?;
-    off_runtime(move || render(ViewPage { origin, name, revision, review: Draft { graph, runtime }.review() })).await
+pub async fn view(State(site): State<Arc<Site>>, visit: Visit, Path(name): Path<String>) -> Page {
+    let profile = find(&site, &visit, &name).await?;
+    off_runtime(move || render(ViewPage { visit, review: Review::of(&profile.draft()), profile })).await
 }
 
 #[derive(Template)]
 #[template(path = "profiles/edit.html")]
 struct Editor {
-    origin: Origin,
-    /// The name and the revision that the draft started from.
-    of: Option<(String, String)>,
+    visit: Visit,
+    /// The one that the draft started from.
+    of: Option<Profile>,
     draft: Draft,
     review: Review,
 }
 
 impl Editor {
-    async fn open(origin: Origin, of: Option<(String, String)>, draft: Draft) -> Page {
+    async fn open(visit: Visit, of: Option<Profile>, draft: Draft) -> Page {
         off_runtime(move || {
             let draft = draft.tidied();
-            render(Self { origin, of, review: draft.review(), draft })
+            render(Self { visit, of, review: Review::of(&draft), draft })
         })
         .await
+    }
+
+    fn is_of_organization(&self) -> bool {
+        self.of.as_ref().is_some_and(|profile| profile.owner.user_id().is_none())
     }
 }
 
@@ -97,113 +103,98 @@ pub struct Model {
     run: Option<String>,
 }
 
-pub async fn new(
-    State(site): State<Arc<Site>>,
-    Extension(origin): Extension<Origin>,
-    Params(Model { run }): Params<Model>,
-) -> Page {
+pub async fn new(State(site): State<Arc<Site>>, visit: Visit, Params(Model { run }): Params<Model>) -> Page {
     let graph = match run {
         Some(run) => site.runs.ledger.submission_of(site.runs.find(&run).await?.attempt.chain).await?,
         None => String::new(),
     };
-    Editor::open(origin, None, Draft { graph, runtime: String::new() }).await
+    Editor::open(visit, None, Draft { graph, runtime: String::new() }).await
 }
 
-pub async fn edit(
-    State(site): State<Arc<Site>>,
-    Extension(origin): Extension<Origin>,
-    Path(name): Path<String>,
-) -> Page {
-    let Profile { name, revision, graph, runtime } = find(&site, &name).await?;
-    Editor::open(origin, Some((name, revision)), Draft { graph, runtime }).await
+pub async fn edit(State(site): State<Arc<Site>>, visit: Visit, Path(name): Path<String>) -> Page {
+    let profile = find(&site, &visit, &name).await?;
+    let draft = profile.draft();
+    Editor::open(visit, Some(profile), draft).await
+}
+
+#[derive(Deserialize)]
+pub struct Check {
+    draft: Draft,
+    fit: bool,
 }
 
 /// Answers with the review, and with the draft as it was understood.
-pub async fn check(body: Body) -> Result<Json<Value>, Problem> {
-    #[derive(Deserialize)]
-    struct Check {
-        draft: Draft,
-        fit: bool,
-    }
-    let Check { draft, fit } = request(body).await?;
+pub async fn check(Posted(Check { draft, fit }): Posted<Check>) -> Result<Json<Value>, Problem> {
     off_runtime(move || {
         let draft = if fit { draft.tidied().fitted() } else { draft.tidied() };
-        let review = draft.review().render().context("cannot render the review")?;
+        let review = Review::of(&draft).render().context("cannot render the review")?;
         Ok(Json(json!({"graph": draft.graph, "runtime": draft.runtime, "review": review})))
     })
     .await
 }
 
-pub async fn save(State(site): State<Arc<Site>>, body: Body) -> Result<Json<Value>, Problem> {
-    #[derive(Deserialize)]
-    struct Save {
-        name: String,
-        /// The one to replace. Without it, the name must be free.
-        revision: Option<String>,
-        draft: Draft,
-    }
-    let Save { name, revision, draft } = request(body).await?;
-    let name = name.trim();
-    let is_allowed = |character: char| character.is_ascii_alphanumeric() || "-._".contains(character);
-    if !(1..=MAX_NAME_BYTES).contains(&name.len()) || !name.chars().all(is_allowed) || name.starts_with(['-', '.']) {
-        let rule = format!(
-            "a name has 1 to {MAX_NAME_BYTES} letters, digits, hyphens, dots and underscores, and no hyphen or dot first"
-        );
-        return Err(Problem::invalid(rule));
-    }
-    let Draft { graph, runtime } = off_runtime(move || {
-        let draft = draft.tidied();
-        match draft.review().problems.first() {
-            Some(problem) => Err(Problem::invalid(format!("a run of this profile would be refused: {problem}"))),
-            None => Ok(draft),
-        }
-    })
-    .await?;
-    if !site.runs.ledger.save_profile(name, revision.as_deref(), &graph, &runtime).await? {
-        return Err(Denial::Conflict(match revision {
-            Some(_) => format!(
-                "someone has changed or deleted {name} since you opened it, so nothing was saved. To keep your \
-                 version, save it under another name"
-            ),
-            None => format!("there is a profile named {name} already"),
-        })
-        .into());
-    }
-    Ok(Json(json!({"page": format!("/ui/profiles/{name}")})))
+#[derive(Deserialize)]
+pub struct Save {
+    name: String,
+    /// The one to replace. Without it, the name must be free.
+    revision: Option<String>,
+    draft: Draft,
+}
+
+pub async fn save(
+    State(site): State<Arc<Site>>,
+    visit: Visit,
+    Posted(save): Posted<Save>,
+) -> Result<Json<Value>, Problem> {
+    let ((scope, name), expected) =
+        (scoped(save.name.trim()), save.revision.as_deref().map_or(Expected::Nothing, Expected::Revision));
+    Profiles::of(&site.runs.ledger, &visit.caller).save(scope, name, expected, save.draft).await?;
+    Ok(Json(json!({"page": format!("/ui/profiles/{}", save.name.trim())})))
+}
+
+#[derive(Deserialize)]
+pub struct Delete {
+    revision: String,
 }
 
 pub async fn delete(
     State(site): State<Arc<Site>>,
-    Path(name): Path<String>,
-    body: Body,
+    visit: Visit,
+    Path(address): Path<String>,
+    Posted(Delete { revision }): Posted<Delete>,
 ) -> Result<StatusCode, Problem> {
-    #[derive(Deserialize)]
-    struct Delete {
-        revision: String,
-    }
-    let Delete { revision } = request(body).await?;
-    if !site.runs.ledger.delete_profile(&name, &revision).await? {
-        find(&site, &name).await?;
+    let (profiles, (scope, name)) = (Profiles::of(&site.runs.ledger, &visit.caller), scoped(&address));
+    if !profiles.delete(scope, name, Some(&revision)).await? {
+        profiles.find(scope, name).await?;
         let conflict = format!("someone has changed {name} since you opened it. Load the page again to see how");
         return Err(Denial::Conflict(conflict).into());
     }
     Ok(StatusCode::NO_CONTENT)
 }
 
-pub async fn graph_file(State(site): State<Arc<Site>>, Path(name): Path<String>) -> Result<Response, Problem> {
-    let Profile { name, graph, .. } = find(&site, &name).await?;
+pub async fn graph_file(
+    State(site): State<Arc<Site>>,
+    visit: Visit,
+    Path(name): Path<String>,
+) -> Result<Response, Problem> {
+    let Profile { name, graph, .. } = find(&site, &visit, &name).await?;
     Ok(attachment(&format!("{name}.graph.json"), "application/json", graph.into()))
 }
 
-pub async fn runtime_file(State(site): State<Arc<Site>>, Path(name): Path<String>) -> Result<Response, Problem> {
-    let Profile { name, runtime, .. } = find(&site, &name).await?;
+pub async fn runtime_file(
+    State(site): State<Arc<Site>>,
+    visit: Visit,
+    Path(name): Path<String>,
+) -> Result<Response, Problem> {
+    let Profile { name, runtime, .. } = find(&site, &visit, &name).await?;
     Ok(attachment(&format!("{name}.runtime.json"), "application/json", runtime.into()))
 }
 
-async fn find(site: &Site, name: &str) -> Result<Profile, Denial> {
-    site.runs.ledger.profile(name).await?.ok_or_else(|| Denial::NotFound(format!("there is no profile named {name}")))
+async fn find(site: &Site, visit: &Visit, address: &str) -> Result<Profile, Denial> {
+    let (scope, name) = scoped(address);
+    Profiles::of(&site.runs.ledger, &visit.caller).find(scope, name).await
 }
 
-async fn request<T: DeserializeOwned>(body: Body) -> Result<T, Problem> {
-    json::parse("request", &text_of(body).await?).map_err(Problem::invalid)
+fn scoped(address: &str) -> (Scope, &str) {
+    address.strip_prefix(OWN).map_or((Scope::Org, address), |name| (Scope::User, name))
 }

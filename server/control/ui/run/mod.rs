@@ -1,5 +1,6 @@
-//! A run's pages, and what can be done to it from them.
+//! A run's pages.
 
+mod actions;
 mod heading;
 mod looks;
 mod story;
@@ -9,9 +10,7 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use askama::Template;
-use axum::Extension;
 use axum::extract::{Path, State};
-use axum::http::StatusCode;
 use axum::response::Response;
 use serde::Deserialize;
 use serde_json::Value;
@@ -19,21 +18,23 @@ use zeroshot_graph::{Binding, Lane};
 use zeroshot_protocol::event::{Checkpoint, RunResult};
 use zeroshot_protocol::submission::Submission;
 
+pub use self::actions::{delete, discard, resume, stop};
 pub use self::heading::{Heading, mark_of};
 pub use self::story::Plan;
 use self::story::{Entry, Story};
 use self::timeline::Timeline;
 use super::drawing::Drawing;
 use super::log::{Filter, Window};
-use super::parts::{Mark, Moment, indented};
-use super::{Page, Params, off_runtime, render};
-use crate::http::{Origin, Problem, Site, attachment};
+use super::parts::{Mark, Moment};
+use super::{Page, off_runtime, render};
+use crate::http::{Params, Problem, Site, Visit, attachment};
+use crate::readable::indented;
 use crate::runs::Denial;
 
 #[derive(Template)]
 #[template(path = "run/overview.html")]
 struct Overview<'a> {
-    origin: Origin,
+    visit: Visit,
     last_lines: Option<Window>,
     drawing: Drawing,
     timeline: Timeline<'a>,
@@ -49,7 +50,7 @@ pub struct TimelinePage {
 
 pub async fn overview(
     State(site): State<Arc<Site>>,
-    Extension(origin): Extension<Origin>,
+    visit: Visit,
     Path(run): Path<String>,
     Params(TimelinePage { page }): Params<TimelinePage>,
 ) -> Page {
@@ -61,7 +62,7 @@ pub async fn overview(
         let run = &heading.run;
         let output = if let Some(RunResult::Succeeded { output }) = &run.state.result { output } else { &Value::Null };
         render(Overview {
-            origin,
+            visit,
             last_lines,
             drawing: Drawing::new(&plan.figure, &looks::of(&plan.figure, &story, run)),
             timeline: Timeline::new(&story, page),
@@ -76,7 +77,7 @@ pub async fn overview(
 #[derive(Template)]
 #[template(path = "run/execution.html")]
 struct ExecutionPage<'a> {
-    origin: Origin,
+    visit: Visit,
     heading: &'a Heading,
     entry: &'a Entry,
     /// The same node's executions before and after it.
@@ -90,7 +91,7 @@ struct ExecutionPage<'a> {
 
 pub async fn execution(
     State(site): State<Arc<Site>>,
-    Extension(origin): Extension<Origin>,
+    visit: Visit,
     Path((run, number)): Path<(String, String)>,
     Params(filter): Params<Filter>,
 ) -> Page {
@@ -104,7 +105,7 @@ pub async fn execution(
     let (node, number) = (&entry.execution.node, entry.execution.number);
     let is_of_node = |other: &&Entry| other.execution.node == *node;
     render(ExecutionPage {
-        origin,
+        visit,
         heading: &heading,
         entry,
         neighbours: [
@@ -151,66 +152,39 @@ impl Fields {
 #[derive(Template)]
 #[template(path = "run/checkpoints.html")]
 struct CheckpointsPage {
-    origin: Origin,
+    visit: Visit,
     heading: Heading,
     checkpoints: Vec<(Checkpoint, Moment)>,
 }
 
-pub async fn checkpoints(
-    State(site): State<Arc<Site>>,
-    Extension(origin): Extension<Origin>,
-    Path(run): Path<String>,
-) -> Page {
+pub async fn checkpoints(State(site): State<Arc<Site>>, visit: Visit, Path(run): Path<String>) -> Page {
     let heading = Heading::read(&site, &run).await?;
     let checkpoints = site.runs.ledger.checkpoints(&heading.run).await?;
     let checkpoints = checkpoints.into_iter().rev().map(|(checkpoint, time)| (checkpoint, Moment(time))).collect();
-    render(CheckpointsPage { origin, heading, checkpoints })
+    render(CheckpointsPage { visit, heading, checkpoints })
 }
 
 #[derive(Template)]
 #[template(path = "run/submission.html")]
 struct SubmissionPage {
-    origin: Origin,
+    visit: Visit,
     heading: Heading,
     submission: Arc<Submission>,
     text: String,
 }
 
-pub async fn submission(
-    State(site): State<Arc<Site>>,
-    Extension(origin): Extension<Origin>,
-    Path(run): Path<String>,
-) -> Page {
+pub async fn submission(State(site): State<Arc<Site>>, visit: Visit, Path(run): Path<String>) -> Page {
     let heading = Heading::read(&site, &run).await?;
-    let Plan { submission, text, .. } = Plan::read(&site, &heading.run).await?;
+    let Plan { submission, .. } = Plan::read(&site, &heading.run).await?;
+    let text = site.runs.ledger.submission_as_received(heading.run.attempt.chain).await?;
     off_runtime(move || {
         let text = indented(&text).context("cannot read the stored submission")?;
-        render(SubmissionPage { origin, heading, submission, text })
+        render(SubmissionPage { visit, heading, submission, text })
     })
     .await
 }
 
 pub async fn submission_file(State(site): State<Arc<Site>>, Path(run): Path<String>) -> Result<Response, Problem> {
-    let text = site.runs.ledger.submission_of(site.runs.find(&run).await?.attempt.chain).await?;
+    let text = site.runs.ledger.submission_as_received(site.runs.find(&run).await?.attempt.chain).await?;
     Ok(attachment("submission.json", "application/json", text.into()))
-}
-
-/// Does not wait: the page shows the run stopping.
-pub async fn stop(State(site): State<Arc<Site>>, Path(run): Path<String>) -> Result<StatusCode, Problem> {
-    site.runs.force(site.runs.find(&run).await?.attempt.id()).await;
-    Ok(StatusCode::NO_CONTENT)
-}
-
-pub async fn discard(State(site): State<Arc<Site>>, Path(run): Path<String>) -> Result<StatusCode, Problem> {
-    site.runs.discard_workspace(site.runs.find(&run).await?).await?;
-    let run = site.runs.find(&run).await?;
-    if !run.ends_its_chain() {
-        return Err(Denial::Conflict("the workspace is in use: the run is live, or has been resumed".to_owned()).into());
-    }
-    Ok(StatusCode::NO_CONTENT)
-}
-
-pub async fn delete(State(site): State<Arc<Site>>, Path(run): Path<String>) -> Result<StatusCode, Problem> {
-    site.runs.delete(site.runs.find(&run).await?.attempt.id()).await?;
-    Ok(StatusCode::NO_CONTENT)
 }

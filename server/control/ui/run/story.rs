@@ -22,7 +22,6 @@ const OBJECTIONS: [&str; 6] = ["rejected", "revise", "stop", "ci_failed", "confl
 
 /// What a run was asked to do.
 pub struct Plan {
-    pub text: String,
     pub submission: Arc<Submission>,
     pub figure: Figure,
 }
@@ -33,7 +32,7 @@ impl Plan {
         off_runtime(move || {
             let submission = Submission::parse(&text).context("cannot read the stored submission")?;
             let figure = Figure::of(&submission.graph, &submission.initial_input);
-            Ok(Self { text, submission: submission.into(), figure })
+            Ok(Self { submission: submission.into(), figure })
         })
         .await
     }

@@ -1,0 +1,88 @@
+//! In team mode, nothing behind this is reached without a credential, and no stream outlasts one.
+
+use std::sync::Arc;
+
+use axum::body::{Body, HttpBody};
+use axum::extract::{Request, State};
+use axum::http::header::{AUTHORIZATION, COOKIE};
+use axum::http::{HeaderMap, StatusCode};
+use axum::middleware::Next;
+use axum::response::Response;
+use futures_util::{StreamExt, stream};
+
+use super::{Origin, Problem, SOCKET_PATH, Site};
+use crate::team::{Caller, Kind};
+
+/// The run that a socket's token is for, or an empty text. A direct target's sockets have none.
+#[derive(Clone)]
+pub struct SocketRun(pub String);
+
+/// Passes on the [`Caller`].
+pub async fn authenticate(
+    State(site): State<Arc<Site>>,
+    mut request: Request,
+    next: Next,
+) -> Result<Response, Problem> {
+    let Ok(team) = site.team() else {
+        request.extensions_mut().insert(Caller::Anyone);
+        return Ok(next.run(request).await);
+    };
+    let is_socket = request.uri().path() == SOCKET_PATH;
+    let cookie = request.extensions().get().and_then(|origin| cookie_in(request.headers(), origin));
+    let (secret, kinds) = match (bearer_in(request.headers()), cookie) {
+        (Some(secret), _) if is_socket => (secret, &[Kind::Socket][..]),
+        (Some(secret), _) => (secret, &[Kind::Key, Kind::Access][..]),
+        (None, Some(secret)) if !is_socket => (secret, &[Kind::Cookie][..]),
+        (None, _) => return Err(unauthorized("this server needs a login, or an API key in ZEROSHOT_API_KEY")),
+    };
+    let found = team.identify(secret, kinds).await?;
+    let (holder, label) =
+        found.ok_or_else(|| unauthorized("the key or login is unknown, has expired, or was revoked"))?;
+    request.extensions_mut().insert(Caller::Known(holder.clone()));
+    request.extensions_mut().insert(SocketRun(label));
+
+    let response = next.run(request).await;
+    if response.body().size_hint().exact().is_some() {
+        return Ok(response);
+    }
+    // It breaks off, so that half an archive is not taken for a whole one.
+    let dismissal = Box::pin(team.dismissal(holder));
+    Ok(response.map(|body| {
+        Body::from_stream(stream::unfold((body.into_data_stream(), dismissal), async |(mut chunks, mut dismissal)| {
+            let chunk = tokio::select! {
+                () = &mut dismissal => Err(axum::Error::new("the credential was revoked")),
+                chunk = chunks.next() => chunk?,
+            };
+            Some((chunk, (chunks, dismissal)))
+        }))
+    }))
+}
+
+pub fn unauthorized(message: &str) -> Problem {
+    Problem::new(StatusCode::UNAUTHORIZED, "unauthorized", message)
+}
+
+fn bearer_in(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, secret) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| secret.trim())
+}
+
+fn cookie_in<'a>(headers: &'a HeaderMap, origin: &Origin) -> Option<&'a str> {
+    let cookies = headers.get_all(COOKIE).iter().filter_map(|line| line.to_str().ok()).flat_map(|line| line.split(';'));
+    cookies
+        .filter_map(|cookie| cookie.trim().split_once('='))
+        .find(|(name, _)| *name == cookie_name(origin))
+        .map(|it| it.1)
+}
+
+/// For `Set-Cookie`. An empty secret removes it.
+pub fn cookie(origin: &Origin, secret: &str) -> String {
+    let age = if secret.is_empty() { 0 } else { Kind::Cookie.life().as_secs() };
+    let secure = if origin.is_https() { "; Secure" } else { "" };
+    format!("{}={secret}; Max-Age={age}; Path=/; HttpOnly; SameSite=Lax{secure}", cookie_name(origin))
+}
+
+/// Browsers keep no cookies apart by port, so two tunnels would otherwise sign each other out.
+fn cookie_name(origin: &Origin) -> String {
+    format!("{}zeroshot-{}", if origin.is_https() { "__Host-" } else { "" }, origin.port())
+}

@@ -1,0 +1,59 @@
+//! What a team stores for its runs: sealed connections, and repositories' default environments.
+
+use super::{Ledger, Owner};
+
+impl Ledger {
+    /// Each one's key, and the names of its fields.
+    pub async fn connections(&self, owner: &Owner) -> anyhow::Result<Vec<(String, Vec<String>)>> {
+        let query = sqlx::query_as("SELECT key, fields FROM connections WHERE owner = $1 ORDER BY key").bind(&owner.0);
+        let rows: Vec<(String, String)> = query.fetch_all(&self.readers).await?;
+        rows.into_iter().map(|(key, fields)| Ok((key, serde_json::from_str(&fields)?))).collect()
+    }
+
+    pub async fn sealed_connection(&self, owner: &Owner, key: &str) -> anyhow::Result<Option<Vec<u8>>> {
+        let query = sqlx::query_scalar("SELECT sealed FROM connections WHERE owner = $1 AND key = $2");
+        Ok(query.bind(&owner.0).bind(key).fetch_optional(&self.readers).await?)
+    }
+
+    pub async fn set_connection(
+        &self,
+        owner: &Owner,
+        key: &str,
+        fields: &[&str],
+        sealed: &[u8],
+    ) -> anyhow::Result<bool> {
+        let query = sqlx::query(
+            "INSERT INTO connections (owner, key, fields, sealed) VALUES ($1, $2, $3, $4)
+             ON CONFLICT (owner, key) DO UPDATE SET fields = $3, sealed = $4",
+        );
+        self.edit(query.bind(&owner.0).bind(key).bind(serde_json::to_string(fields)?).bind(sealed)).await
+    }
+
+    pub async fn delete_connection(&self, owner: &Owner, key: &str) -> anyhow::Result<bool> {
+        self.edit(sqlx::query("DELETE FROM connections WHERE owner = $1 AND key = $2").bind(&owner.0).bind(key)).await
+    }
+
+    /// Each repository with its environment.
+    pub async fn default_environments(&self) -> anyhow::Result<Vec<(String, String)>> {
+        let query = sqlx::query_as("SELECT repository, body FROM default_environments ORDER BY repository");
+        Ok(query.fetch_all(&self.readers).await?)
+    }
+
+    pub async fn default_environment(&self, repository: &str) -> anyhow::Result<Option<String>> {
+        let query = sqlx::query_scalar("SELECT body FROM default_environments WHERE repository = $1");
+        Ok(query.bind(repository).fetch_optional(&self.readers).await?)
+    }
+
+    pub async fn set_default_environment(&self, repository: &str, body: Option<&str>) -> anyhow::Result<bool> {
+        let query = match body {
+            Some(body) => sqlx::query(
+                "INSERT INTO default_environments (repository, body) VALUES ($1, $2)
+                 ON CONFLICT (repository) DO UPDATE SET body = $2",
+            )
+            .bind(repository)
+            .bind(body),
+            None => sqlx::query("DELETE FROM default_environments WHERE repository = $1").bind(repository),
+        };
+        self.edit(query).await
+    }
+}

@@ -1,0 +1,79 @@
+//! The commands `user` and `key`.
+
+use clap::{Args, Subcommand, ValueEnum, value_parser};
+
+use super::StorageOption;
+use crate::team::DEFAULT_KEY_DAYS;
+
+#[derive(Args)]
+pub struct UserCommand {
+    #[command(flatten)]
+    pub storage: StorageOption,
+
+    #[command(subcommand)]
+    pub action: UserAction,
+}
+
+#[derive(Subcommand)]
+pub enum UserAction {
+    /// Add a member, and print a password for them
+    Add {
+        name: String,
+        /// Add an admin instead
+        #[arg(long)]
+        admin: bool,
+        #[command(flatten)]
+        password: NewPassword,
+    },
+    /// Show each user with their role
+    List,
+    /// Give a user a new password, and print it. This ends their logins, but not their keys
+    Password {
+        name: String,
+        #[command(flatten)]
+        password: NewPassword,
+    },
+    /// Make a user an admin or a member
+    Role { name: String, role: Role },
+    /// Shut a user out, with all their keys and logins. Their runs go on
+    Disable { name: String },
+    /// Let a disabled user in again
+    Enable { name: String },
+}
+
+#[derive(Args)]
+pub struct NewPassword {
+    /// Read the password from standard input instead
+    #[arg(long)]
+    pub password_stdin: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Role {
+    Admin,
+    Member,
+}
+
+#[derive(Subcommand)]
+pub enum KeyCommand {
+    /// Print a new API key
+    Create(NewKey),
+}
+
+#[derive(Args)]
+pub struct NewKey {
+    #[command(flatten)]
+    pub storage: StorageOption,
+
+    /// Whose rights it has. If there is no such user, a member is added
+    #[arg(long, value_name = "NAME")]
+    pub user: String,
+
+    /// What the pages and `zeroshot delegation` call it
+    #[arg(long, default_value = "command line")]
+    pub name: String,
+
+    /// How long it lasts
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_KEY_DAYS, value_parser = value_parser!(u64).range(1..=365))]
+    pub days: u64,
+}

@@ -1,0 +1,87 @@
+//! Who is asking, and the rules of what they may do.
+
+use serde::{Deserialize, Serialize};
+
+use crate::ledger::{Attempt, Holder, Owner};
+use crate::runs::Denial;
+
+#[derive(Clone)]
+pub enum Caller {
+    /// On a direct target, whoever reaches the port. They may do everything.
+    Anyone,
+    /// Someone at the server's own command line, and so with its storage in their hands.
+    Operator,
+    Known(Holder),
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Scope {
+    User,
+    Org,
+}
+
+impl Caller {
+    pub fn holder(&self) -> Option<&Holder> {
+        if let Self::Known(holder) = self { Some(holder) } else { None }
+    }
+
+    pub fn owner(&self) -> Option<&Owner> {
+        self.holder().map(|holder| &holder.owner)
+    }
+
+    /// As a run and the audit trail name them.
+    pub fn actor(&self) -> Option<String> {
+        match self {
+            Self::Anyone => None,
+            Self::Operator => Some("the command line".to_owned()),
+            Self::Known(Holder { user_name, delegation, .. }) => {
+                let name = user_name.as_deref().unwrap_or("the organization");
+                Some(delegation.as_ref().map_or(name.to_owned(), |key| format!("{name} (key {key})")))
+            }
+        }
+    }
+
+    pub fn is_admin(&self) -> bool {
+        self.holder().is_none_or(|holder| holder.is_admin)
+    }
+
+    pub fn must_be_admin(&self, to: &str) -> Result<(), Denial> {
+        self.is_admin().then_some(()).ok_or_else(|| Denial::Forbidden(format!("only an admin may {to}")))
+    }
+
+    /// A key that leaks must not be able to make itself others, or a login.
+    pub fn must_be_person(&self, to: &str) -> Result<(), Denial> {
+        let is_key = self.holder().is_some_and(|holder| holder.delegation.is_some());
+        (!is_key).then_some(()).ok_or_else(|| Denial::Forbidden(format!("an API key may not {to}; log in for that")))
+    }
+
+    pub fn may_change(&self, run: &Attempt) -> bool {
+        self.is_admin() || self.owner() == run.owner.as_ref()
+    }
+
+    /// Whose store that is, to read. An organization's key has none of a user's.
+    pub fn store(&self, scope: Scope) -> Option<Owner> {
+        match scope {
+            Scope::Org => Some(Owner::organization()),
+            Scope::User => self.owner().filter(|owner| owner.user_id().is_some()).cloned(),
+        }
+    }
+
+    /// The caller's own first.
+    pub fn stores(&self) -> Vec<Owner> {
+        [Scope::User, Scope::Org].into_iter().filter_map(|scope| self.store(scope)).collect()
+    }
+
+    pub fn may_write(&self, store: &Owner) -> bool {
+        self.owner() == Some(store) || self.is_admin() && store.user_id().is_none()
+    }
+
+    /// `what` is such as `connections`.
+    pub fn store_to_write(&self, scope: Scope, what: &str) -> Result<Owner, Denial> {
+        let store =
+            self.store(scope).ok_or_else(|| Denial::Forbidden(format!("only a user has {what} of scope user")))?;
+        let refusal = || Denial::Forbidden(format!("only an admin may change the organization's {what}"));
+        self.may_write(&store).then_some(store).ok_or_else(refusal)
+    }
+}

@@ -1,0 +1,94 @@
+//! API keys, and the delegations that hold them.
+
+use std::time::Duration;
+
+use super::credentials::{Kind, Minted};
+use super::{Caller, Scope, Team, audit};
+use crate::ledger::{Delegation, Ledger, NewCredential, Owner};
+use crate::runs::Denial;
+
+pub const DEFAULT_KEY_DAYS: u64 = 90;
+const MAX_NAME_CHARACTERS: usize = 100;
+
+pub struct IssuedKey {
+    pub delegation: String,
+    pub id: String,
+    /// It cannot be had again.
+    pub secret: String,
+}
+
+/// Makes a delegation with its first key.
+pub async fn issue_key(
+    ledger: &Ledger,
+    by: &Caller,
+    owner: &Owner,
+    name: &str,
+    days: u64,
+) -> Result<IssuedKey, Denial> {
+    let name = checked(name, days)?;
+    add_key(ledger, by, owner, ledger.add_delegation(owner, name).await?, name, days).await
+}
+
+async fn add_key(
+    ledger: &Ledger,
+    by: &Caller,
+    owner: &Owner,
+    delegation: String,
+    name: &str,
+    days: u64,
+) -> Result<IssuedKey, Denial> {
+    let (name, secret) = (checked(name, days)?, Minted::new(Kind::Key));
+    let record = secret.record(owner, name, Duration::from_secs(days * 24 * 60 * 60));
+    let subject = format!("{name} ({}, {}…)", owner.scope(), record.prefix);
+    let id = ledger.add_credential(NewCredential { delegation: Some(&delegation), ..record }).await?;
+    audit(ledger, by, "made the key", subject).await;
+    Ok(IssuedKey { delegation, id, secret: secret.0 })
+}
+
+fn checked(name: &str, days: u64) -> Result<&str, Denial> {
+    let name = name.trim();
+    if !(1..=MAX_NAME_CHARACTERS).contains(&name.chars().count()) || name.contains(char::is_control) {
+        return Err(Denial::invalid(format!("a key's name has 1 to {MAX_NAME_CHARACTERS} characters, on one line")));
+    }
+    (1..=365).contains(&days).then_some(name).ok_or_else(|| Denial::invalid("a key lasts 1 to 365 days"))
+}
+
+impl Team {
+    pub fn key_owner(&self, caller: &Caller, scope: Scope) -> Result<Owner, Denial> {
+        caller.must_be_person("manage keys")?;
+        caller.store_to_write(scope, "keys")
+    }
+
+    /// One that the caller may manage.
+    pub async fn delegation(&self, caller: &Caller, id: &str) -> Result<Delegation, Denial> {
+        caller.must_be_person("manage keys")?;
+        let found =
+            self.ledger.delegations(id).await?.into_iter().find(|it| it.id == id && caller.may_write(&it.owner));
+        found.ok_or_else(|| Denial::NotFound(format!("you have no delegation {id}")))
+    }
+
+    pub async fn rotate(&self, caller: &Caller, id: &str, name: Option<&str>, days: u64) -> Result<IssuedKey, Denial> {
+        let Delegation { id, name: own_name, owner, disabled_at, .. } = self.delegation(caller, id).await?;
+        if disabled_at.is_some() {
+            return Err(Denial::Conflict(format!("the delegation {own_name} is disabled")));
+        }
+        add_key(&self.ledger, caller, &owner, id, name.unwrap_or(&own_name), days).await
+    }
+
+    pub async fn disable(&self, caller: &Caller, id: &str) -> Result<(), Denial> {
+        let delegation = self.delegation(caller, id).await?;
+        if self.ledger.disable_delegation(&delegation.id).await? {
+            audit(&self.ledger, caller, "disabled the delegation", delegation.name).await;
+        }
+        Ok(())
+    }
+
+    pub async fn revoke_key(&self, caller: &Caller, delegation: &str, id: &str) -> Result<(), Denial> {
+        let key = self.delegation(caller, delegation).await?.keys.into_iter().find(|key| key.id == id);
+        let key = key.ok_or_else(|| Denial::NotFound(format!("the delegation has no key {id}")))?;
+        if self.ledger.revoke(&key.id).await? {
+            audit(&self.ledger, caller, "revoked the key", format!("{} ({}…)", key.name, key.prefix)).await;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,86 @@
+//! Team mode: who is calling, what they may do, and what they have stored.
+
+mod caller;
+mod connections;
+mod credentials;
+mod devices;
+mod environments;
+mod keys;
+mod passwords;
+mod users;
+mod vault;
+
+use std::path::Path;
+use std::time::Duration;
+
+use tokio::sync::watch;
+
+pub use self::caller::{Caller, Scope};
+pub use self::credentials::Kind;
+use self::devices::Devices;
+pub use self::devices::{DEVICE_LIFE, Poll};
+pub use self::keys::{DEFAULT_KEY_DAYS, IssuedKey, issue_key};
+use self::passwords::Doorman;
+pub use self::passwords::new_password;
+pub use self::users::{UserChange, add_user, change_user, user_name};
+use self::vault::Vault;
+use crate::ledger::{Holder, Ledger, now};
+use crate::storage::Storage;
+
+/// Another process can take a right too, so the ledger is asked, but only while some stream is open.
+const REVOCATION_CHECK: Duration = Duration::from_millis(200);
+
+pub struct Team {
+    pub ledger: Ledger,
+    pub organization: String,
+    pub devices: Devices,
+    vault: Vault,
+    doorman: Doorman,
+    revocations: watch::Sender<i64>,
+}
+
+impl Team {
+    pub async fn open(ledger: Ledger, storage: &Storage, key_file: Option<&Path>) -> anyhow::Result<Self> {
+        let vault = Vault::open(storage, key_file)?;
+        let organization = match ledger.organization().await? {
+            Some(id) => id,
+            None => ledger.found_organization().await?,
+        };
+        if ledger.users().await?.is_empty() {
+            tracing::warn!("there is no user yet; make one with `zeroshot-target user add NAME --admin`");
+        }
+        let revocations = watch::Sender::new(0);
+        let (counting, counted) = (ledger.clone(), revocations.clone());
+        tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(REVOCATION_CHECK).await;
+                if counted.receiver_count() > 0
+                    && let Ok(count) = counting.revocations().await
+                {
+                    counted.send_if_modified(|last| std::mem::replace(last, count) != count);
+                }
+            }
+        });
+        Ok(Self { ledger, organization, devices: Devices::default(), vault, doorman: Doorman::default(), revocations })
+    }
+
+    /// Returns when `holder` has lost its credential or changed its role. A token that merely runs out ends nothing.
+    pub fn dismissal(&self, holder: Holder) -> impl Future<Output = ()> + use<> {
+        let (ledger, mut revocations) = (self.ledger.clone(), self.revocations.subscribe());
+        async move {
+            while ledger.holder(&holder.root).await.is_ok_and(|found| found.is_some_and(|(now, ..)| now == holder)) {
+                let left = Duration::from_millis((holder.root_expires_at - now()).try_into().unwrap_or(0));
+                let _ = tokio::time::timeout(left, revocations.changed()).await;
+            }
+        }
+    }
+}
+
+/// Adds to the audit trail, in team mode. What was done stays done, so a full disk leaves it to the server's log.
+pub async fn audit(ledger: &Ledger, caller: &Caller, action: &str, subject: impl ToString) {
+    let (Some(actor), subject) = (caller.actor(), subject.to_string()) else { return };
+    tracing::info!(actor, action, subject, "audit");
+    if let Err(error) = ledger.record_deed(&actor, action, &subject).await {
+        tracing::error!("cannot add to the audit trail: {error:#}");
+    }
+}

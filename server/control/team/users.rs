@@ -1,0 +1,74 @@
+//! Adding and changing users, for an admin's page and the command line alike.
+
+use super::passwords::hash_password;
+use super::{Caller, audit};
+use crate::ledger::Ledger;
+use crate::runs::Denial;
+
+const MAX_NAME_BYTES: usize = 64;
+
+pub enum UserChange<'a> {
+    Role { is_admin: bool },
+    Access { is_disabled: bool },
+    Password(&'a str),
+}
+
+/// A name as it was typed, in its one spelling.
+pub fn user_name(typed: &str) -> Result<String, Denial> {
+    let name = typed.trim().to_ascii_lowercase();
+    let is_allowed = |character: char| character.is_ascii_alphanumeric() || "-._@+".contains(character);
+    let starts_well = name.starts_with(|first: char| first.is_ascii_alphanumeric());
+    match name.len() <= MAX_NAME_BYTES && starts_well && name.chars().all(is_allowed) {
+        true => Ok(name),
+        false => Err(Denial::invalid(format!(
+            "a user's name has 1 to {MAX_NAME_BYTES} letters, digits and characters of -._@+ and starts with a letter or digit"
+        ))),
+    }
+}
+
+pub async fn add_user(
+    ledger: &Ledger,
+    by: &Caller,
+    name: &str,
+    is_admin: bool,
+    password: Option<&str>,
+) -> Result<(), Denial> {
+    may_manage(by)?;
+    let (name, mut hash) = (user_name(name)?, None);
+    if let Some(password) = password {
+        hash = Some(hash_password(password).await?);
+    }
+    if !ledger.add_user(&name, is_admin, hash.as_deref()).await? {
+        return Err(Denial::Conflict(format!("there is a user named {name} already")));
+    }
+    audit(ledger, by, if is_admin { "added the admin" } else { "added the member" }, name).await;
+    Ok(())
+}
+
+pub async fn change_user(ledger: &Ledger, by: &Caller, name: &str, change: UserChange<'_>) -> Result<(), Denial> {
+    may_manage(by)?;
+    let name = user_name(name)?;
+    let user = ledger.user(&name).await?.ok_or_else(|| Denial::NotFound(format!("there is no user named {name}")))?;
+    // So an admin is always left.
+    if by.owner() == Some(&user.id) {
+        return Err(Denial::Forbidden("ask another admin to change your own account".to_owned()));
+    }
+    let (_, action) = match change {
+        UserChange::Role { is_admin } => (
+            ledger.set_admin(&user.id, is_admin).await?,
+            if is_admin { "made an admin of" } else { "made a member of" },
+        ),
+        UserChange::Access { is_disabled } => {
+            (ledger.set_disabled(&user.id, is_disabled).await?, if is_disabled { "disabled" } else { "enabled" })
+        }
+        UserChange::Password(password) => {
+            (ledger.set_password(&user.id, &hash_password(password).await?).await?, "set the password of")
+        }
+    };
+    audit(ledger, by, action, name).await;
+    Ok(())
+}
+
+fn may_manage(caller: &Caller) -> Result<(), Denial> {
+    caller.must_be_admin("manage users").and(caller.must_be_person("manage users"))
+}

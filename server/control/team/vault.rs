@@ -1,0 +1,60 @@
+//! Seals connections' values, under a key that is neither in the ledger nor in a backup.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+use ring::hkdf::{HKDF_SHA256, Salt};
+
+use super::credentials::{random_bytes, random_text};
+use crate::storage::Storage;
+
+const SHORTEST_KEY: usize = 32;
+
+/// ring calls the key "less safe" because we bring the nonces. They are random.
+pub struct Vault(LessSafeKey);
+
+impl Vault {
+    /// Without the operator's file, it uses one in the storage, which it makes the first time.
+    pub fn open(storage: &Storage, given: Option<&Path>) -> anyhow::Result<Self> {
+        let own = storage.secret_key();
+        if given.is_none() && !own.try_exists()? {
+            let draft = storage.temporary();
+            let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
+            writeln!(file, "{}", random_text()).and_then(|()| file.sync_all())?;
+            fs::rename(draft, &own)?;
+            File::open(storage.path())?.sync_all()?;
+        }
+        let file = given.unwrap_or(&own);
+        Self::with_key_in(file).with_context(|| format!("cannot use {} (--secret-key-file)", file.display()))
+    }
+
+    fn with_key_in(file: &Path) -> anyhow::Result<Self> {
+        let text = fs::read_to_string(file)?;
+        let text = text.trim_start_matches('\u{feff}').trim();
+        ensure!(
+            text.len() >= SHORTEST_KEY,
+            "it needs {SHORTEST_KEY} random characters, as from `openssl rand -base64 32`"
+        );
+        let material = Salt::new(HKDF_SHA256, b"zeroshot-target").extract(text.as_bytes());
+        let key = material.expand(&[b"connections"], &CHACHA20_POLY1305).ok().context("cannot derive a key")?;
+        Ok(Self(LessSafeKey::new(UnboundKey::from(key))))
+    }
+
+    /// It opens only for the same `place`, so a row cannot be moved to another owner.
+    pub fn seal(&self, place: &str, mut bytes: Vec<u8>) -> anyhow::Result<Vec<u8>> {
+        let nonce: [u8; NONCE_LEN] = random_bytes()[..NONCE_LEN].try_into()?;
+        let sealing =
+            self.0.seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), Aad::from(place), &mut bytes);
+        sealing.ok().context("cannot seal the connection")?;
+        Ok([&nonce[..], &bytes].concat())
+    }
+
+    pub fn unseal<'a>(&self, place: &str, sealed: &'a mut [u8]) -> Option<&'a [u8]> {
+        let (nonce, bytes) = sealed.split_first_chunk_mut()?;
+        Some(self.0.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::from(place), bytes).ok()?)
+    }
+}

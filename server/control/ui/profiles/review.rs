@@ -1,0 +1,93 @@
+//! A draft as its pages show it: the drawing, the form, and what is wrong.
+
+use std::collections::BTreeSet;
+
+use askama::Template;
+use askama::filters::HtmlSafe;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use zeroshot_graph::{Effort, Figure, Lane, Name, Role};
+use zeroshot_protocol::secrets::lane_connection;
+
+use crate::profiles::{Draft, Findings};
+use crate::ui::drawing::{Drawing, Looks};
+use crate::ui::parts::Mark;
+
+#[derive(Default, Template)]
+#[template(path = "profiles/review.html")]
+pub struct Review {
+    problems: Vec<String>,
+    is_blank: bool,
+    /// The plan is for other nodes than the graph has.
+    is_misfit: bool,
+    pub drawing: Option<Drawing>,
+    pub agents: Vec<Agent>,
+    /// The fields that a run's input must have.
+    pub input: Vec<Name>,
+    /// The variables that a run needs.
+    pub variables: BTreeSet<String>,
+}
+
+impl HtmlSafe for Review {}
+
+impl Review {
+    pub fn of(draft: &Draft) -> Self {
+        let Findings { problems, graph, written_plan, variables } = draft.examine();
+        let Some(graph) = graph else {
+            return Self { problems, is_blank: draft.graph.trim().is_empty(), ..Self::default() };
+        };
+        let figure = Figure::of(&graph, &Value::Null);
+        let bound =
+            written_plan["nodes"].as_object().map(|nodes| BTreeSet::from_iter(nodes.keys().map(String::as_str)));
+        let nodes = figure.work().filter(|(_, role)| matches!(role, Role::Step | Role::Verifier) && bound.is_some());
+        let agents = Vec::from_iter(nodes.map(|(node, _)| Agent::bound_in(&written_plan, node)));
+        let named = agents.iter().filter(|agent| !agent.model.is_empty());
+        let nodes = named.map(|agent| (agent.node.clone(), Mark::Idle.saying(&agent.model).into())).collect();
+        Self {
+            problems,
+            is_blank: false,
+            is_misfit: bound.is_some_and(|bound| bound != figure.work().map(|(node, _)| node.as_str()).collect()),
+            drawing: Some(Drawing::new(&figure, &Looks { nodes, ..Looks::default() })),
+            agents,
+            input: graph.required_input().cloned().collect(),
+            variables,
+        }
+    }
+
+    /// For someone to fill in.
+    pub fn blank_input(&self) -> String {
+        format!("{:#}", Value::from_iter(self.input.iter().map(|field| (field.as_str(), ""))))
+    }
+}
+
+/// A node's binding, read leniently: the form is one way to mend a plan that is wrong.
+pub struct Agent {
+    pub node: Name,
+    pub lane: Option<Lane>,
+    pub model: String,
+    pub effort: Option<Effort>,
+}
+
+impl Agent {
+    fn bound_in(plan: &Value, node: &Name) -> Self {
+        let binding = &plan["nodes"][node.as_str()];
+        let default_lane = json!({"harness": plan["harness"], "provider": plan["provider"]});
+        Self {
+            node: node.clone(),
+            lane: Lane::deserialize(if binding["lane"].is_null() { &default_lane } else { &binding["lane"] }).ok(),
+            model: binding["model"].as_str().unwrap_or_default().to_owned(),
+            effort: Effort::deserialize(&binding["effort"]).ok(),
+        }
+    }
+
+    /// Each lane, the variables that may hold its key, and whether it is this agent's.
+    fn lanes(&self) -> impl Iterator<Item = (Lane, String, bool)> {
+        Lane::all()
+            .filter(|lane| zeroshot_worker::can_drive(lane.harness) || self.lane == Some(*lane))
+            .map(|lane| (lane, lane_connection(lane).1.concat().join(" "), self.lane == Some(lane)))
+    }
+
+    fn efforts(&self) -> [(Effort, bool); Effort::ALL.len()] {
+        Effort::ALL.map(|effort| (effort, self.effort == Some(effort)))
+    }
+}

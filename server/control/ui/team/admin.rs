@@ -1,0 +1,118 @@
+//! Users, default environments and the audit trail.
+
+use std::sync::Arc;
+
+use askama::Template;
+use axum::extract::{Path, State};
+use axum::{Extension, Json};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::http::{Params, Posted, Problem, Site, Visit};
+use crate::ledger::{Deed, User};
+use crate::team::{Caller, UserChange, add_user, change_user, new_password};
+use crate::ui::parts::{Mark, Moment};
+use crate::ui::{Page, render};
+
+const PAGE_DEEDS: usize = 100;
+
+#[derive(Template)]
+#[template(path = "team/users.html")]
+struct UsersPage {
+    visit: Visit,
+    users: Vec<User>,
+}
+
+pub async fn users(State(site): State<Arc<Site>>, visit: Visit) -> Page {
+    visit.caller.must_be_admin("see the users")?;
+    render(UsersPage { visit, users: site.runs.ledger.users().await? })
+}
+
+#[derive(Deserialize)]
+pub struct NewUser {
+    name: String,
+    role: String,
+}
+
+pub async fn add(
+    State(site): State<Arc<Site>>,
+    Extension(caller): Extension<Caller>,
+    Posted(NewUser { name, role }): Posted<NewUser>,
+) -> Result<Json<Value>, Problem> {
+    let password = new_password();
+    add_user(&site.runs.ledger, &caller, &name, role == "admin", Some(&password)).await?;
+    Ok(shown_once(&name, &password))
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "change", rename_all = "snake_case")]
+pub enum Change {
+    Admin,
+    Member,
+    Disable,
+    Enable,
+    Password,
+}
+
+pub async fn change(
+    State(site): State<Arc<Site>>,
+    Extension(caller): Extension<Caller>,
+    Path(name): Path<String>,
+    Posted(asked): Posted<Change>,
+) -> Result<Json<Value>, Problem> {
+    let password = new_password();
+    let change = match asked {
+        Change::Admin | Change::Member => UserChange::Role { is_admin: matches!(asked, Change::Admin) },
+        Change::Disable | Change::Enable => UserChange::Access { is_disabled: matches!(asked, Change::Disable) },
+        Change::Password => UserChange::Password(&password),
+    };
+    change_user(&site.runs.ledger, &caller, &name, change).await?;
+    Ok(if matches!(asked, Change::Password) { shown_once(&name, &password) } else { Json(json!({})) })
+}
+
+fn shown_once(name: &str, password: &str) -> Json<Value> {
+    Json(json!({"news": format!("Give {} this password. It is not shown again.", name.trim()), "secret": password}))
+}
+
+#[derive(Template)]
+#[template(path = "team/environments.html")]
+struct EnvironmentsPage {
+    visit: Visit,
+    environments: Vec<(String, String)>,
+}
+
+/// Members may look, since these run in their runs, and hold no secret.
+pub async fn environments(State(site): State<Arc<Site>>, visit: Visit) -> Page {
+    render(EnvironmentsPage { visit, environments: site.runs.ledger.default_environments().await? })
+}
+
+#[derive(Deserialize)]
+pub struct NewEnvironment {
+    repository: String,
+    environment: String,
+}
+
+pub async fn set_environment(
+    State(site): State<Arc<Site>>,
+    Extension(caller): Extension<Caller>,
+    Posted(NewEnvironment { repository, environment }): Posted<NewEnvironment>,
+) -> Result<(), Problem> {
+    Ok(site.team()?.set_default_environment(&caller, &repository, &environment).await?)
+}
+
+#[derive(Template)]
+#[template(path = "team/audit.html")]
+struct AuditPage {
+    visit: Visit,
+    deeds: Vec<Deed>,
+}
+
+#[derive(Deserialize)]
+pub struct Paging {
+    before: Option<i64>,
+}
+
+pub async fn audit(State(site): State<Arc<Site>>, visit: Visit, Params(Paging { before }): Params<Paging>) -> Page {
+    visit.caller.must_be_admin("see the audit trail")?;
+    render(AuditPage { visit, deeds: site.runs.ledger.deeds(before.unwrap_or(i64::MAX), PAGE_DEEDS).await? })
+}

@@ -1,0 +1,93 @@
+//! Signing in and out, and approving a login of the client.
+
+use std::sync::Arc;
+
+use askama::Template;
+use axum::extract::State;
+use axum::http::header::SET_COOKIE;
+use axum::response::IntoResponse;
+use axum::{Extension, Json};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::http::{Origin, Params, Posted, Problem, Site, Visit, cookie};
+use crate::runs::Denial;
+use crate::team::{Caller, Kind, Poll, audit};
+use crate::ui::{Page, render};
+
+#[derive(Default, Deserialize, Template)]
+#[serde(default)]
+#[template(path = "team/sign_in.html")]
+pub struct SignInPage {
+    next: String,
+}
+
+pub async fn sign_in_page(Params(page): Params<SignInPage>) -> Page {
+    // Only one of our own pages, so that a link cannot lead a fresh sign-in elsewhere.
+    render(if page.next.starts_with("/ui/") { page } else { SignInPage { next: "/ui/".to_owned() } })
+}
+
+#[derive(Deserialize)]
+pub struct SignIn {
+    name: String,
+    password: String,
+}
+
+pub async fn sign_in(
+    State(site): State<Arc<Site>>,
+    Extension(origin): Extension<Origin>,
+    Posted(SignIn { name, password }): Posted<SignIn>,
+) -> Result<impl IntoResponse, Problem> {
+    let team = site.team()?;
+    let secret = team.grant(Kind::Cookie, &team.check_password(&name, password).await?.id).await?;
+    if let Some((holder, _)) = team.identify(&secret, &[Kind::Cookie]).await? {
+        audit(&team.ledger, &Caller::Known(holder), "signed in", "").await;
+    }
+    Ok([(SET_COOKIE, cookie(&origin, &secret))])
+}
+
+pub async fn sign_out(State(site): State<Arc<Site>>, visit: Visit) -> Result<impl IntoResponse, Problem> {
+    visit.caller.must_be_person("sign out")?;
+    if let Some(holder) = visit.caller.holder() {
+        site.runs.ledger.revoke(&holder.root).await?;
+    }
+    Ok([(SET_COOKIE, cookie(&visit.origin, ""))])
+}
+
+#[derive(Template)]
+#[template(path = "team/activate.html")]
+struct ActivatePage {
+    visit: Visit,
+    code: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Activation {
+    code: String,
+    answer: String,
+}
+
+pub async fn activate_page(visit: Visit, Params(Activation { code, .. }): Params<Activation>) -> Page {
+    render(ActivatePage { visit, code })
+}
+
+pub async fn activate(
+    State(site): State<Arc<Site>>,
+    Extension(caller): Extension<Caller>,
+    Posted(Activation { code, answer }): Posted<Activation>,
+) -> Result<Json<Value>, Problem> {
+    caller.must_be_person("approve a login")?;
+    let (team, approver) = (site.team()?, caller.holder().filter(|_| answer == "approve").cloned());
+    let (action, news) = match approver {
+        Some(_) => ("approved a login of the client", "The client is logged in. You can go back to your terminal."),
+        None => ("refused a login of the client", "The login was refused."),
+    };
+    if !team.devices.answer(&code, approver.map_or(Poll::Denied, Poll::Approved)) {
+        return Err(
+            Denial::NotFound("no login waits under that code. It may have expired; start it again".to_owned()).into()
+        );
+    }
+    audit(&team.ledger, &caller, action, "").await;
+    Ok(Json(json!({"news": news})))
+}

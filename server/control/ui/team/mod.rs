@@ -1,0 +1,37 @@
+//! The pages of team mode.
+
+mod account;
+mod admin;
+mod entry;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::routing::{get, post};
+
+use super::{profiles, run};
+use crate::http::Site;
+
+pub const SIGN_IN: &str = "/ui/sign-in";
+
+pub fn open_team_pages() -> Router<Arc<Site>> {
+    Router::new().route(SIGN_IN, get(entry::sign_in_page).post(entry::sign_in))
+}
+
+pub fn team_pages() -> Router<Arc<Site>> {
+    Router::new()
+        .route("/ui/sign-out", post(entry::sign_out))
+        .route("/ui/activate", get(entry::activate_page).post(entry::activate))
+        .route("/ui/account", get(account::page))
+        .route("/ui/account/password", post(account::change_password))
+        .route("/ui/keys", get(account::keys).post(account::make_key))
+        .route("/ui/keys/{delegation}/disable", post(account::disable))
+        .route("/ui/keys/{delegation}/{key}/revoke", post(account::revoke))
+        .route("/ui/connections", get(account::connections).post(account::set_connection))
+        .route("/ui/users", get(admin::users).post(admin::add))
+        .route("/ui/users/{name}", post(admin::change))
+        .route("/ui/environments", get(admin::environments).post(admin::set_environment))
+        .route("/ui/audit", get(admin::audit))
+        .route("/ui/runs/{run}/resume", post(run::resume))
+        .route("/ui/profiles/{name}/start", post(profiles::start))
+}

@@ -1,0 +1,128 @@
+//! `zeroshot connection`, and what runs get from it.
+
+use std::fs;
+
+use nix::sys::signal::Signal;
+
+use crate::support::job::Job;
+use crate::support::machine::skipped_without_root;
+use crate::support::push::{PASSWORD, Pushing, branch_of};
+use crate::support::wait::wait_until;
+use crate::support::{World, assert_contains, assert_lacks, json};
+
+#[test]
+fn connections_are_set_listed_and_deleted_and_never_returned() {
+    let world = World::hosted();
+    let (ada, bob) = (&world.client, world.keyed("bob"));
+
+    ada.store("user", "mine", json!({"OLD": "a made-up value"}));
+    ada.store("user", "mine", json!({"FIRST": "a made-up value", "SECOND": "two\nlines ✓"}));
+    ada.store("org", "ours", json!({"THIRD": "a made-up value"}));
+
+    let mine = json!({"key": "mine", "scope": "user", "kind": "static", "fields": ["FIRST", "SECOND"]});
+    assert_eq!(ada.ask("connection list"), json!({"connections": [mine]}));
+    assert_eq!(bob.ask("connection list"), json!({"connections": []}));
+    assert_eq!(bob.ask("connection list --scope org")["connections"][0]["fields"], json!(["THIRD"]));
+    assert_eq!(bob.ask("connection delete mine")["deleted"], false);
+    assert_eq!(world.api().post("/api/connections/resolve", "{}").bearer(ada.key()).send().status, 404);
+    assert_eq!([(); 2].map(|()| ada.ask("connection delete mine")["deleted"] == true), [true, false]);
+}
+
+#[test]
+fn a_connection_comes_whole_from_the_request_or_the_user_or_the_organization() {
+    if skipped_without_root() {
+        return;
+    }
+    let world = World::hosted();
+    let bob = world.keyed("bob");
+    bob.store_openai_key("user");
+    let job = world.trail().by(&bob).without_secrets().hook_connection("shop", &["SHOP_URL", "SHOP_KEY"]);
+    let job = job.startup("echo ${SHOP_URL:0:3} ${SHOP_KEY:0:3} ${SHOP_MORE:-only}");
+    let values = |from: &str| json!({"SHOP_URL": format!("{from}-url-made-up"), "SHOP_KEY": format!("{from}-key-made-up"), "SHOP_MORE": "undeclared"});
+    let seen = |job: &Job| job.run().succeeded().output_of("startup").concat();
+
+    let refusal = job.try_to_start().complaint();
+    assert_contains(&refusal, "connection_unavailable");
+    assert_contains(&refusal, "zeroshot connection set shop --field SHOP_KEY --field SHOP_URL");
+    world.client.store("org", "shop", values("org"));
+    assert_eq!(seen(&job), "org org only");
+    bob.store("user", "shop", json!({"SHOP_URL": "bob-url-made-up"}));
+    assert_eq!(seen(&job), "org org only");
+    bob.store("user", "shop", values("bob"));
+    let job = job.secret("SHOP_URL", "own-url-made-up");
+    assert_eq!(seen(&job), "bob bob only");
+    assert_eq!(seen(&job.secret("SHOP_KEY", "own-key-made-up")), "own own only");
+}
+
+#[test]
+fn a_stored_github_connection_serves_checkout_and_delivery() {
+    let pushing = Pushing::of(World::with().hosted().behind_proxy());
+    let world = &pushing.world;
+    world.git.require_login("x-access-token", "ghp_madeUp0123456789");
+    world.client.store_openai_key("org");
+    world.client.store("org", "github", json!({"GH_TOKEN": "ghp_madeUp0123456789"}));
+
+    let job = pushing.job_without_login(&["echo hello >greeting"]).flag("--repository", "acme/app");
+    let run = job.without_secrets().run().succeeded();
+
+    assert_eq!(pushing.on_host(&["show", &format!("{}:greeting", branch_of(&run))]), "hello");
+}
+
+#[test]
+fn a_stored_login_serves_another_git_host() {
+    let pushing = Pushing::of(World::with().hosted());
+    pushing.world.client.store_openai_key("user");
+    pushing.world.client.store("user", "git", json!({"GIT_USERNAME": "user", "GIT_PASSWORD": PASSWORD}));
+
+    let run = pushing.job(&["echo hello >greeting"]).without_secrets().run().succeeded();
+
+    assert_eq!(pushing.commits(&run).len(), 1);
+    assert_lacks(&run.log(), PASSWORD);
+}
+
+#[test]
+fn queued_runs_with_only_stored_connections_survive_a_restart_in_their_order() {
+    for signal in [Signal::SIGTERM, Signal::SIGKILL] {
+        let mut world = World::for_trail().hosted().flag("--max-runs", "1").start();
+        world.client.store_openai_key("org");
+        let failed = world.failed_run();
+        let (live, _gate) = world.held_run();
+        let stored = world.trail().without_secrets();
+        let (first, inline) = (stored.start(), world.trail().start());
+        let successor = failed.resume_from(&failed.checkpoints()[1]);
+        let mut follower = world.client.start(&["watch", &first.id]);
+        wait_until("the follower", || follower.stdout().contains("queued"));
+
+        world.restart(signal);
+
+        assert_eq!(successor.wait().succeeded().trail(), "one two three");
+        assert_eq!(first.wait().succeeded().trail(), "one two three");
+        assert_eq!(world.nodes_run(), "one two one two one two three two three");
+        assert_contains(&follower.finish().succeeded().stdout, "succeeded");
+        live.wait().failed_with("runtime_lost");
+        inline.wait().failed_with("runtime_lost");
+    }
+}
+
+#[test]
+fn connections_open_only_under_the_key_that_sealed_them() {
+    let mut world = World::hosted();
+    let file = world.server.folder().join("key");
+    let restart_with = |world: &mut World, text: &str| {
+        world.server.stop(Signal::SIGTERM);
+        fs::write(&file, text).unwrap();
+        world.server.start_again_with("--secret-key-file", &file);
+    };
+    let job = world.trail().without_secrets();
+    restart_with(&mut world, "a made-up key of more than 32 characters");
+    world.client.store_openai_key("user");
+
+    restart_with(&mut world, "another made-up key, just as long as that");
+    assert_contains(&job.try_to_start().complaint(), "another --secret-key-file");
+
+    restart_with(&mut world, "\u{feff}a made-up key of more than 32 characters \r\n");
+    job.run().succeeded();
+    world.server.stop(Signal::SIGTERM);
+    fs::write(&file, "short").unwrap();
+    assert_contains(&world.server.refusal_of(|launch| launch), "32 random characters");
+}

@@ -1,0 +1,10 @@
+//! `serve --hosted`.
+
+mod accounts;
+mod connections;
+mod doors;
+mod keys;
+mod pages;
+mod profiles;
+mod rights;
+mod runs;

@@ -1,0 +1,138 @@
+//! A member is refused wherever more is needed, and so is a key where a person is.
+
+use super::profiles::set_profile;
+use crate::support::docker::{Place, built_image};
+use crate::support::machine::skipped_without_root;
+use crate::support::team::ADMIN;
+use crate::support::{World, assert_contains, json};
+
+#[test]
+fn a_member_sees_every_run_and_changes_only_their_own() {
+    if skipped_without_root() {
+        return;
+    }
+    let world = World::hosted();
+    let (bob, eve) = (world.keyed("bob"), world.keyed("eve"));
+    bob.store("user", "openai", json!({"OPENAI_API_KEY": "sk-made-up-and-bobs"}));
+    world.client.store_openai_key("user");
+    let (gate, job) = (world.hold_next("two"), world.trail().by(&bob));
+    let run = job.start();
+    gate.wait_for_arrivals(1);
+    let is_refused =
+        |command: &str| assert_contains(&eve.refusal_of(&format!("{command} {}", run.id)), "owner or an admin");
+    let by_hand = |path: String| world.api().post(&path, "{}").bearer(eve.key()).send().status;
+
+    assert_eq!(eve.run_with_id(&run.id).phase(), "running");
+    is_refused("force-stop");
+    assert_eq!([by_hand(run.page("/stop")), by_hand(format!("/api/runs/{}/force", run.id))], [403; 2]);
+    run.force_stop().failed_with("force_stopped");
+    is_refused("resume");
+    is_refused("discard-workspace");
+    assert_eq!(["/resume", "/discard", "/delete"].map(|action| by_hand(run.page(action))), [403; 3]);
+    assert_eq!(eve.run_with_id(&run.id).trail(), "one two");
+
+    // An admin may, but does not lend it their own secrets.
+    let successor = world.client.run_with_id(&run.id).resume().wait().succeeded();
+    assert_eq!(world.agent.calls().pop().unwrap().env["CODEX_API_KEY"], "sk-made-up-and-bobs");
+    assert_eq!(world.api().post(&successor.page("/delete"), "{}").bearer(bob.key()).send().status, 200);
+}
+
+#[test]
+fn a_member_cannot_change_what_is_the_organizations() {
+    let world = World::hosted();
+    let (ada, bob) = (world.person(ADMIN), world.person("bob"));
+    ada.client.store_openai_key("org");
+    set_profile(&ada.client, "ours", "any", &["--scope", "org"]).succeeded();
+    let organization =
+        world.api().get("/api/session").header("Cookie", &bob.cookie).send().body["organization_id"].take();
+    let whose = format!("--owner org --organization {}", organization.as_str().unwrap());
+
+    assert_contains(&bob.client.try_to_store("org", "any", json!({"NAME": "made up"})).complaint(), "only an admin");
+    assert_contains(&set_profile(&bob.client, "ours", "other", &["--scope", "org"]).complaint(), "only an admin");
+    for command in ["connection delete openai", "profile remove ours", "profile default ours"] {
+        assert_contains(&bob.client.refusal_of(&format!("{command} --scope org")), "only an admin");
+    }
+    for command in ["create ci", "list"] {
+        assert_contains(&bob.client.refusal_of(&format!("delegation {command} {whose}")), "only an admin");
+    }
+    for made in
+        [format!("delegation create ci {whose}"), "delegation create own".to_owned()].map(|it| ada.client.ask(&it))
+    {
+        let [id, key] = ["delegation", "key"].map(|part| made[part]["id"].as_str().unwrap());
+        let of_it = ["show", "disable", "key list", "key create"].map(|command| format!("{command} {id}"));
+        for command in of_it.into_iter().chain([format!("key revoke {id} {key}")]) {
+            assert_contains(&bob.client.refusal_of(&format!("delegation {command}")), "you have no delegation");
+        }
+    }
+
+    let draft = json!({"graph": world.trail().request()["submission"].to_string(), "runtime": ""});
+    for request in [
+        world.api().get("/ui/users"),
+        world.api().get("/ui/audit"),
+        world.api().post("/ui/users", json!({"name": "eve", "role": "admin"})),
+        world.api().post("/ui/users/bob", json!({"change": "admin"})),
+        world.api().post("/ui/users/ada", json!({"change": "password"})),
+        world.api().post("/ui/environments", json!({"repository": "acme/app", "environment": "{}"})),
+        world.api().post("/ui/keys", json!({"name": "ci", "days": "1", "scope": "org"})),
+        world.api().post("/ui/connections", json!({"key": "any", "scope": "org", "name1": "A", "value1": "made up"})),
+        world.api().post("/ui/profiles/-/save", json!({"name": "new", "draft": draft})),
+        world.api().post("/ui/profiles/ours/delete", json!({"revision": "any"})),
+    ] {
+        assert_contains(request.header("Cookie", &bob.cookie).send().refused_with(403, "forbidden"), "only an admin");
+    }
+}
+
+#[test]
+fn not_even_an_admins_key_makes_keys_users_or_logins() {
+    let world = World::hosted();
+    for request in [
+        world.api().get("/api/delegations?owner=user"),
+        world.api().post("/api/delegations", json!({"name": "more", "owner": "user"})),
+        world.api().post("/ui/keys", json!({"name": "more", "days": "1"})),
+        world.api().post("/ui/users", json!({"name": "eve", "role": "admin"})),
+        world.api().post("/ui/users/bob", json!({"change": "password"})),
+        world.api().post("/ui/account/password", json!({"old": "", "new": "a long pass phrase"})),
+        world.api().post("/ui/activate", json!({"code": "CCCC-CCCC", "answer": "approve"})),
+    ] {
+        assert_contains(request.bearer(world.client.key()).send().refused_with(403, "forbidden"), "an API key may not");
+    }
+}
+
+#[test]
+fn a_setup_beside_everyones_secrets_is_for_admins() {
+    if skipped_without_root() {
+        return;
+    }
+    let world = World::hosted();
+    let (job, bob) = (world.trail().setup("whoami"), world.keyed("bob"));
+
+    assert_contains(&job.clone().by(&bob).try_to_start().complaint(), "--placement docker");
+
+    assert_eq!(job.run().output_of("setup"), ["root"]);
+    // The default is an admin's own.
+    let default = json!({"repository": world.repository.url, "environment": r#"{"setup": "whoami"}"#});
+    world.api().post("/ui/environments", default).bearer(world.client.key()).send();
+    assert_eq!(world.trail().by(&bob).run().output_of("setup"), ["root"]);
+    let snoop = format!("cat {}/secret.key", world.server.storage().display());
+    let snooping = world.trail().by(&bob).startup(snoop).run().failed_with("environment_startup_failed");
+    assert_contains(snooping.cause(), "Permission denied");
+}
+
+#[test]
+fn in_a_container_a_member_may_have_a_setup() {
+    if built_image().is_none() {
+        return;
+    }
+    let world = World::for_trail().hosted().placed(Place::Docker).start();
+
+    assert_eq!(world.trail().by(&world.keyed("bob")).setup("whoami").run().succeeded().output_of("setup"), ["root"]);
+}
+
+#[test]
+fn where_runs_have_the_servers_own_user_only_admins_start_them() {
+    let world = World::for_trail().hosted().by_ordinary_user().start();
+
+    assert_contains(&world.trail().by(&world.keyed("bob")).try_to_start().complaint(), "not started as root");
+
+    world.trail().run().succeeded();
+}
