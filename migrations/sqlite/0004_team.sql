@@ -24,26 +24,26 @@ CREATE TABLE delegations (
     disabled_at INTEGER
 ) STRICT;
 
--- API keys, logins and cookies, and the short-lived tokens that were had for them.
+-- API keys, logins and cookies.
 CREATE TABLE credentials (
     id           TEXT PRIMARY KEY,
     hash         TEXT NOT NULL UNIQUE,      -- SHA-256 of 256 random bits
     prefix       TEXT NOT NULL,             -- its kind, and a few characters by which to know it
     owner        TEXT NOT NULL,
-    root         TEXT REFERENCES credentials ON DELETE CASCADE,  -- what a token was had for, and falls with
     delegation   TEXT REFERENCES delegations,
-    label        TEXT NOT NULL,             -- a key's name, or a socket token's run
+    label        TEXT NOT NULL,             -- a key's name
     created_at   INTEGER NOT NULL,
     expires_at   INTEGER NOT NULL,
     last_used_at INTEGER,
     revoked_at   INTEGER
 ) STRICT;
 
-CREATE INDEX tokens ON credentials (root);
 CREATE INDEX keys ON credentials (delegation, expires_at);
 
 CREATE TRIGGER user_changed AFTER UPDATE OF is_admin, disabled_at ON users
 BEGIN UPDATE organization SET revocations = revocations + 1; END;
+CREATE TRIGGER password_changed AFTER UPDATE OF password ON users
+BEGIN UPDATE credentials SET revoked_at = unixepoch() * 1000 WHERE owner = NEW.id AND delegation IS NULL; END;
 CREATE TRIGGER delegation_disabled AFTER UPDATE OF disabled_at ON delegations
 BEGIN UPDATE organization SET revocations = revocations + 1; END;
 CREATE TRIGGER credential_revoked AFTER UPDATE OF revoked_at ON credentials

@@ -5,9 +5,10 @@ use std::io::Write;
 use anyhow::Context;
 
 use crate::ledger::Ledger;
-use crate::options::{KeyCommand, NewPassword, Role, StorageOption, UserAction, UserCommand};
+use crate::options::{KeyAction, KeyCommand, NewKey, NewPassword, Role, StorageOption, UserAction, UserCommand};
+use crate::readable::utc;
 use crate::storage::Storage;
-use crate::team::{Caller, UserChange, add_user, change_user, issue_key, new_password, user_name};
+use crate::team::{Caller, UserChange, add_user, change_user, issue_key, new_password, revoke_key, user_name};
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn user(UserCommand { storage, action }: UserCommand) -> anyhow::Result<()> {
@@ -34,9 +35,27 @@ pub async fn user(UserCommand { storage, action }: UserCommand) -> anyhow::Resul
 }
 
 #[tokio::main(flavor = "current_thread")]
-pub async fn key(KeyCommand::Create(new): KeyCommand) -> anyhow::Result<()> {
+pub async fn key(KeyCommand { storage, action }: KeyCommand) -> anyhow::Result<()> {
+    let ledger = &open(&storage, matches!(action, KeyAction::Create(_))).await?;
+    let delegations = ledger.delegations(None).await?;
+    let mut keys = delegations.iter().flat_map(|delegation| delegation.keys.iter().map(move |key| (delegation, key)));
+    match action {
+        KeyAction::Create(new) => create_key(ledger, new).await,
+        KeyAction::List => keys.try_for_each(|(delegation, key)| {
+            let owner = delegation.user_name.as_deref().unwrap_or("(organization)");
+            let standing =
+                delegation.why_void(key).map_or(format!("until {:.10}", utc(key.expires_at)), str::to_lowercase);
+            Ok(writeln!(std::io::stdout(), "{}  {standing:16}  {owner:24}  {}", key.prefix, key.name)?)
+        }),
+        KeyAction::Revoke { key: given } => {
+            let found = keys.find(|(_, key)| given.trim().starts_with(&key.prefix));
+            revoke_key(ledger, &Caller::Operator, found.context("there is no such key; see `key list`")?.1).await
+        }
+    }
+}
+
+async fn create_key(ledger: &Ledger, new: NewKey) -> anyhow::Result<()> {
     let (name, by) = (user_name(&new.user)?, &Caller::Operator);
-    let ledger = &open(&new.storage, true).await?;
     if ledger.user(&name).await?.is_none() {
         add_user(ledger, by, &name, false, None).await?;
         eprintln!("Added the member {name}, who has no password.");
@@ -49,7 +68,12 @@ pub async fn key(KeyCommand::Create(new): KeyCommand) -> anyhow::Result<()> {
 
 async fn open(option: &StorageOption, may_create: bool) -> anyhow::Result<Ledger> {
     let path = option.path.as_deref();
-    Ledger::open(&if may_create { Storage::created(path)? } else { Storage::existing(path)? }.ledger()).await
+    let storage = if may_create { Storage::created(path)? } else { Storage::existing(path)? };
+    let ledger = Ledger::open(&storage.ledger()).await?;
+    if may_create && ledger.organization().await?.is_none() {
+        eprintln!("Accounts count only for `serve --hosted`, which has not run on {} yet.", storage.path().display());
+    }
+    Ok(ledger)
 }
 
 /// One that we make up is printed, once it has been stored.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
@@ -21,7 +21,7 @@ use crate::placement::{Containers, Isolation, Placement, Processes, settle_on};
 use crate::runs::Runs;
 use crate::storage::{Claim, Storage};
 use crate::supervisor::{Budgets, Facilities};
-use crate::team::Team;
+use crate::team::{Reach, Team};
 use crate::{http, network};
 
 /// Docker kills a container ten seconds after it asks it to stop.
@@ -81,20 +81,22 @@ async fn run(options: Serve, storage: &Storage, settings: Settings, is_root: boo
         .with_context(|| format!("cannot listen on {} (--listen)", options.listen))?;
     let address = listener.local_addr()?;
     let ledger = Ledger::open(&storage.ledger()).await?;
-    let team = match options.hosted {
-        true => Some(Team::open(ledger.clone(), storage, options.secret_key_file.as_deref()).await?),
-        false if ledger.organization().await?.is_none() => None,
-        false => bail!("this storage is a team's, and is never served open. Give --hosted"),
-    };
+    let is_hosted = options.team.hosted;
+    ensure!(
+        is_hosted || ledger.organization().await?.is_none(),
+        "this storage is a team's, and is never served open. Give --hosted"
+    );
     let (server, network) = (settle_on(options.placement, storage, &ledger).await?, settings.network.clone());
     let placement: Arc<dyn Placement> = match options.placement {
         PlacementKind::Process => Arc::new(Processes::new(settings, storage.clone(), is_root)?),
         PlacementKind::Docker => {
-            let open_api = team.is_none().then_some(address);
+            let open_api = (!is_hosted).then_some(address);
             Arc::new(Containers::open(options.containers, server, open_api, settings, storage.clone()).await?)
         }
     };
     let isolation = placement.isolation();
+    let reach = Reach::of(isolation, options.run_docker_host.as_deref());
+    let team = if is_hosted { Some(Team::open(ledger.clone(), storage, &options.team, reach).await?) } else { None };
     let facilities = Facilities {
         storage: storage.clone(),
         team,
@@ -114,7 +116,7 @@ async fn run(options: Serve, storage: &Storage, settings: Settings, is_root: boo
             "not started as root: hooks and agents run as this user, and can reach the storage, the API and each other"
         );
     }
-    if !address.ip().is_loopback() && !options.hosted {
+    if !address.ip().is_loopback() && !is_hosted {
         warn!("not listening on loopback alone: whoever can reach this port can run code as the server's user");
     }
     if let Some(host) = &options.run_docker_host {
@@ -138,7 +140,7 @@ async fn run(options: Serve, storage: &Storage, settings: Settings, is_root: boo
     // It serves to the last moment: a following client rides through a refused connection, but not through a 503.
     tokio::spawn(http::serve(listener, site)?);
     let (version, storage) = (env!("CARGO_PKG_VERSION"), storage.path().display());
-    info!(%address, version, %storage, max_runs = options.max_runs, "listening");
+    info!(%address, version, %storage, max_runs = options.max_runs, hosted = is_hosted, "listening");
     let mut next_signal = async || {
         tokio::select! {
             _ = terminate.recv() => {}

@@ -36,10 +36,11 @@ pub async fn authenticate(
         (None, _) => return Err(unauthorized("this server needs a login, or an API key in ZEROSHOT_API_KEY")),
     };
     let found = team.identify(secret, kinds).await?;
-    let (holder, label) =
+    let (holder, subject) =
         found.ok_or_else(|| unauthorized("the key or login is unknown, has expired, or was revoked"))?;
+    let run = SocketRun(subject.to_owned());
+    request.extensions_mut().insert(run);
     request.extensions_mut().insert(Caller::Known(holder.clone()));
-    request.extensions_mut().insert(SocketRun(label));
 
     let response = next.run(request).await;
     if response.body().size_hint().exact().is_some() {

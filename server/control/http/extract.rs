@@ -15,6 +15,7 @@ use super::{Origin, Problem};
 use crate::team::Caller;
 
 const MAX_BODY_BYTES: usize = 4 << 20;
+const MAX_OPEN_BODY_BYTES: usize = 16 << 10;
 
 /// Who has come, and by which address.
 pub struct Visit {
@@ -70,4 +71,11 @@ pub async fn text_of(body: Body) -> Result<String, Problem> {
     }));
     let message = format!("the request is larger than the limit of {} MiB", MAX_BODY_BYTES >> 20);
     Err(Problem::new(StatusCode::PAYLOAD_TOO_LARGE, "request.too_large", message))
+}
+
+/// For routes that anyone can reach.
+pub async fn only_short(request: Request) -> Result<Request, Problem> {
+    let (parts, body) = request.into_parts();
+    let bytes = axum::body::to_bytes(body, MAX_OPEN_BODY_BYTES).await.map_err(Problem::invalid)?;
+    Ok(Request::from_parts(parts, bytes.into()))
 }

@@ -77,7 +77,7 @@ pub fn serve(listener: TcpListener, site: Site) -> anyhow::Result<impl Future<Ou
     let in_time = TimeoutLayer::with_status_code(StatusCode::REQUEST_TIMEOUT, REQUEST_TIMEOUT);
     let (mut open, mut closed) = (Router::new(), Router::new());
     if site.team().is_ok() {
-        open = hosted::open_routes().merge(ui::open_team_pages());
+        open = hosted::open_routes().merge(ui::open_team_pages()).layer(middleware::map_request(extract::only_short));
         closed = hosted::routes().merge(ui::team_pages());
     }
     let open =
@@ -155,7 +155,7 @@ async fn session(
     let mut answer = json!({"endpoint": visit.origin.socket_url(SOCKET_PATH)});
     if let Caller::Known(holder) = &visit.caller {
         let run = request.run_id.map(String::from).unwrap_or_default();
-        answer["bearerToken"] = site.team()?.derive(Kind::Socket, holder, &run).await?.into();
+        answer["bearerToken"] = site.team()?.derive(Kind::Socket, holder, &run).into();
     }
     Ok(Json(answer))
 }

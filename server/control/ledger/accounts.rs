@@ -71,6 +71,11 @@ impl Ledger {
         query.fetch_optional(&self.readers).await?.as_ref().map(user).transpose()
     }
 
+    pub async fn is_admin(&self, owner: &Owner) -> anyhow::Result<bool> {
+        let query = sqlx::query("SELECT 1 FROM users WHERE id = $1 AND is_admin = 1").bind(&owner.0);
+        Ok(query.fetch_optional(&self.readers).await?.is_some())
+    }
+
     /// Returns false if the name is taken.
     pub async fn add_user(&self, name: &str, is_admin: bool, password_hash: Option<&str>) -> anyhow::Result<bool> {
         let query = sqlx::query(
@@ -86,18 +91,15 @@ impl Ledger {
     }
 
     pub async fn set_disabled(&self, user: &Owner, is_disabled: bool) -> anyhow::Result<bool> {
+        self.make_room().await;
         let query = sqlx::query("UPDATE users SET disabled_at = $2 WHERE id = $1");
         self.edit(query.bind(&user.0).bind(is_disabled.then(now))).await
     }
 
-    /// Also ends the logins and cookies that the old one gave.
-    pub async fn set_password(&self, user: &Owner, hash: &str) -> anyhow::Result<bool> {
-        self.edit(sqlx::query("UPDATE users SET password = $2 WHERE id = $1").bind(&user.0).bind(hash)).await?;
-        let query = sqlx::query(
-            "UPDATE credentials SET revoked_at = $2
-             WHERE owner = $1 AND root IS NULL AND delegation IS NULL AND revoked_at IS NULL",
-        );
-        self.edit(query.bind(&user.0).bind(now())).await
+    /// A trigger ends the user's logins and cookies. With `old`, it does nothing if that is no longer the hash.
+    pub async fn set_password(&self, user: &Owner, hash: &str, old: Option<&str>) -> anyhow::Result<bool> {
+        let query = sqlx::query("UPDATE users SET password = $2 WHERE id = $1 AND ($3 IS NULL OR password = $3)");
+        self.edit(query.bind(&user.0).bind(hash).bind(old)).await
     }
 
     pub async fn record_deed(&self, actor: &str, action: &str, subject: &str) -> anyhow::Result<()> {

@@ -1,4 +1,4 @@
-//! API keys with their delegations, logins, cookies and tokens. The ledger has only their hashes.
+//! API keys with their delegations, logins and cookies. The ledger has only their hashes.
 
 use sqlx::Row;
 use uuid::Uuid;
@@ -9,23 +9,24 @@ pub struct NewCredential<'a> {
     pub hash: String,
     pub prefix: &'a str,
     pub owner: &'a Owner,
-    pub root: Option<&'a str>,
     pub delegation: Option<&'a str>,
     pub label: &'a str,
     pub expires_at: i64,
 }
 
 /// Who stands behind a credential that is in force.
-#[derive(Clone, PartialEq)]
+#[derive(Clone)]
 pub struct Holder {
     pub owner: Owner,
     /// Nothing, for the organization.
     pub user_name: Option<String>,
     pub is_admin: bool,
     /// The ID of the key, login or cookie.
-    pub root: String,
-    pub root_expires_at: i64,
-    /// Its name, if the root is a key.
+    pub credential: String,
+    pub hash: String,
+    pub expires_at: i64,
+    pub last_used_at: Option<i64>,
+    /// Its name, if the credential is a key.
     pub delegation: Option<String>,
 }
 
@@ -33,9 +34,22 @@ pub struct Delegation {
     pub id: String,
     pub name: String,
     pub owner: Owner,
+    /// Nothing, for the organization.
+    pub user_name: Option<String>,
     pub created_at: i64,
     pub disabled_at: Option<i64>,
     pub keys: Vec<Key>,
+}
+
+impl Delegation {
+    pub fn why_void(&self, key: &Key) -> Option<&'static str> {
+        let reasons = [
+            (key.revoked_at.is_some(), "Revoked"),
+            (self.disabled_at.is_some(), "Disabled"),
+            (key.expires_at < now(), "Expired"),
+        ];
+        reasons.into_iter().find_map(|(holds, why)| holds.then_some(why))
+    }
 }
 
 pub struct Key {
@@ -51,39 +65,44 @@ pub struct Key {
 impl Ledger {
     /// Returns its ID.
     pub async fn add_credential(&self, new: NewCredential<'_>) -> anyhow::Result<String> {
+        self.make_room().await;
         let expired = sqlx::query("DELETE FROM credentials WHERE delegation IS NULL AND expires_at < $1");
         self.edit(expired.bind(now())).await?;
         let id = Uuid::new_v4().to_string();
         let query = sqlx::query(
-            "INSERT INTO credentials (id, hash, prefix, owner, root, delegation, label, created_at, expires_at)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)",
+            "INSERT INTO credentials (id, hash, prefix, owner, delegation, label, created_at, expires_at)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8)",
         );
-        let query = query.bind(&id).bind(new.hash).bind(new.prefix).bind(&new.owner.0).bind(new.root);
-        self.edit(query.bind(new.delegation).bind(new.label).bind(now()).bind(new.expires_at)).await.map(|_| id)
+        let query = query.bind(&id).bind(new.hash).bind(new.prefix).bind(&new.owner.0).bind(new.delegation);
+        self.edit(query.bind(new.label).bind(now()).bind(new.expires_at)).await.map(|_| id)
     }
 
-    /// Takes a credential's hash or its ID. Also returns its label, and when its root was last used.
-    pub async fn holder(&self, of: &str) -> anyhow::Result<Option<(Holder, String, Option<i64>)>> {
+    pub async fn hash_of(&self, credential: &str) -> anyhow::Result<Option<String>> {
+        let query = sqlx::query_scalar("SELECT hash FROM credentials WHERE id = $1").bind(credential);
+        Ok(query.fetch_optional(&self.readers).await?)
+    }
+
+    pub async fn holder(&self, hash: &str) -> anyhow::Result<Option<Holder>> {
         let query = sqlx::query(
-            "SELECT root.owner, users.name AS user_name, COALESCE(users.is_admin, 0) AS is_admin, root.id,
-                    root.expires_at, root.last_used_at, delegations.name AS delegation, own.label
-             FROM credentials AS own
-             JOIN credentials AS root ON root.id = COALESCE(own.root, own.id)
-             LEFT JOIN users ON users.id = root.owner
-             LEFT JOIN delegations ON delegations.id = root.delegation
-             WHERE (own.hash = $1 OR own.id = $1) AND own.expires_at > $2 AND root.expires_at > $2
-               AND root.revoked_at IS NULL AND users.disabled_at IS NULL AND delegations.disabled_at IS NULL",
+            "SELECT it.id, it.owner, it.expires_at, it.last_used_at, users.name AS user_name,
+                    COALESCE(users.is_admin, 0) AS is_admin, delegations.name AS delegation
+             FROM credentials AS it
+             LEFT JOIN users ON users.id = it.owner
+             LEFT JOIN delegations ON delegations.id = it.delegation
+             WHERE hash = $1 AND expires_at > $2
+               AND revoked_at IS NULL AND users.disabled_at IS NULL AND delegations.disabled_at IS NULL",
         );
-        let Some(row) = query.bind(of).bind(now()).fetch_optional(&self.readers).await? else { return Ok(None) };
-        let holder = Holder {
+        let Some(row) = query.bind(hash).bind(now()).fetch_optional(&self.readers).await? else { return Ok(None) };
+        Ok(Some(Holder {
             owner: Owner(row.try_get("owner")?),
             user_name: row.try_get("user_name")?,
             is_admin: row.try_get("is_admin")?,
-            root: row.try_get("id")?,
-            root_expires_at: row.try_get("expires_at")?,
+            credential: row.try_get("id")?,
+            hash: hash.to_owned(),
+            expires_at: row.try_get("expires_at")?,
+            last_used_at: row.try_get("last_used_at")?,
             delegation: row.try_get("delegation")?,
-        };
-        Ok(Some((holder, row.try_get("label")?, row.try_get("last_used_at")?)))
+        }))
     }
 
     pub async fn note_use(&self, credential: &str) -> anyhow::Result<bool> {
@@ -92,6 +111,7 @@ impl Ledger {
     }
 
     pub async fn revoke(&self, credential: &str) -> anyhow::Result<bool> {
+        self.make_room().await;
         let query = sqlx::query("UPDATE credentials SET revoked_at = $2 WHERE id = $1 AND revoked_at IS NULL");
         self.edit(query.bind(credential).bind(now())).await
     }
@@ -104,19 +124,29 @@ impl Ledger {
     }
 
     pub async fn disable_delegation(&self, id: &str) -> anyhow::Result<bool> {
+        self.make_room().await;
         let query = sqlx::query("UPDATE delegations SET disabled_at = $2 WHERE id = $1 AND disabled_at IS NULL");
         self.edit(query.bind(id).bind(now())).await
     }
 
-    /// Takes an owner, or one delegation's ID. The newest come first, of both delegations and keys.
-    pub async fn delegations(&self, of: &str) -> anyhow::Result<Vec<Delegation>> {
+    /// Of one owner, or of all. The newest come first, of both delegations and keys.
+    pub async fn delegations(&self, owner: Option<&Owner>) -> anyhow::Result<Vec<Delegation>> {
+        self.delegations_with(owner.map(Owner::as_str), None).await
+    }
+
+    pub async fn delegation(&self, id: &str) -> anyhow::Result<Option<Delegation>> {
+        Ok(self.delegations_with(None, Some(id)).await?.pop())
+    }
+
+    async fn delegations_with(&self, owner: Option<&str>, id: Option<&str>) -> anyhow::Result<Vec<Delegation>> {
         let query = sqlx::query_as(
-            "SELECT id, name, owner, created_at, disabled_at FROM delegations WHERE owner = $1 OR id = $1
-             ORDER BY created_at DESC",
+            "SELECT it.id, it.name, it.owner, users.name, it.created_at, it.disabled_at
+             FROM delegations AS it LEFT JOIN users ON users.id = it.owner
+             WHERE it.owner = COALESCE($1, it.owner) AND it.id = COALESCE($2, it.id) ORDER BY it.created_at DESC",
         );
-        let rows: Vec<(String, _, _, _, _)> = query.bind(of).fetch_all(&self.readers).await?;
+        let rows: Vec<(String, _, _, _, _, _)> = query.bind(owner).bind(id).fetch_all(&self.readers).await?;
         let mut delegations = Vec::new();
-        for (id, name, owner, created_at, disabled_at) in rows {
+        for (id, name, owner, user_name, created_at, disabled_at) in rows {
             let keys = sqlx::query_as(
                 "SELECT id, label, prefix, created_at, expires_at, last_used_at, revoked_at FROM credentials
                  WHERE delegation = $1 ORDER BY created_at DESC",
@@ -131,7 +161,7 @@ impl Ledger {
                 revoked_at,
             };
             let keys = keys.bind(&id).fetch_all(&self.readers).await?.into_iter().map(key).collect();
-            delegations.push(Delegation { id, name, owner: Owner(owner), created_at, disabled_at, keys });
+            delegations.push(Delegation { id, name, owner: Owner(owner), user_name, created_at, disabled_at, keys });
         }
         Ok(delegations)
     }

@@ -150,6 +150,11 @@ impl Ledger {
         self.edit(query).await.map(drop)
     }
 
+    /// Signing in and shutting someone out must work on a full disk too.
+    async fn make_room(&self) {
+        self.reserve.spend(Part::ForRemovals).await;
+    }
+
     /// Returns whether it changed a row.
     async fn edit(&self, query: Query<'_, Sqlite, SqliteArguments>) -> anyhow::Result<bool> {
         Ok(query.execute(&self.editor).await?.rows_affected() > 0)

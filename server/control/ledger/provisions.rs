@@ -1,5 +1,7 @@
 //! What a team stores for its runs: sealed connections, and repositories' default environments.
 
+use zeroshot_protocol::ids::RunId;
+
 use super::{Ledger, Owner};
 
 impl Ledger {
@@ -13,6 +15,12 @@ impl Ledger {
     pub async fn sealed_connection(&self, owner: &Owner, key: &str) -> anyhow::Result<Option<Vec<u8>>> {
         let query = sqlx::query_scalar("SELECT sealed FROM connections WHERE owner = $1 AND key = $2");
         Ok(query.bind(&owner.0).bind(key).fetch_optional(&self.readers).await?)
+    }
+
+    /// Everyone's, each with its owner and key.
+    pub async fn sealed_connections(&self) -> anyhow::Result<Vec<(Owner, String, Vec<u8>)>> {
+        let rows = sqlx::query_as("SELECT owner, key, sealed FROM connections").fetch_all(&self.readers).await?;
+        Ok(rows.into_iter().map(|(owner, key, sealed)| (Owner(owner), key, sealed)).collect())
     }
 
     pub async fn set_connection(
@@ -42,6 +50,11 @@ impl Ledger {
     pub async fn default_environment(&self, repository: &str) -> anyhow::Result<Option<String>> {
         let query = sqlx::query_scalar("SELECT body FROM default_environments WHERE repository = $1");
         Ok(query.bind(repository).fetch_optional(&self.readers).await?)
+    }
+
+    pub async fn took_default_environment(&self, chain: RunId) -> anyhow::Result<bool> {
+        let query = sqlx::query("SELECT 1 FROM submissions WHERE chain = $1 AND environment IS NOT NULL");
+        Ok(query.bind(chain.to_string()).fetch_optional(&self.readers).await?.is_some())
     }
 
     pub async fn set_default_environment(&self, repository: &str, body: Option<&str>) -> anyhow::Result<bool> {

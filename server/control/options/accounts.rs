@@ -1,9 +1,28 @@
-//! The commands `user` and `key`.
+//! Team mode's settings, and the commands `user` and `key`.
 
+use std::path::PathBuf;
+
+use clap::builder::BoolishValueParser;
 use clap::{Args, Subcommand, ValueEnum, value_parser};
 
 use super::StorageOption;
 use crate::team::DEFAULT_KEY_DAYS;
+
+#[derive(Args)]
+#[command(next_help_heading = "Team mode")]
+pub struct TeamOptions {
+    /// Every caller needs a login or an API key. A storage that has had this always needs it
+    #[arg(long, env = "ZEROSHOT_TARGET_HOSTED", value_parser = BoolishValueParser::new())]
+    pub hosted: bool,
+
+    /// The key under which stored connections are encrypted [default: secret.key in the storage, made at first]
+    #[arg(long, env = "ZEROSHOT_TARGET_SECRET_KEY_FILE", value_name = "FILE")]
+    pub secret_key_file: Option<PathBuf>,
+
+    /// For when that key is lost: delete the connections that the present one does not open
+    #[arg(long, env = "ZEROSHOT_TARGET_FORGET_UNREADABLE_CONNECTIONS", value_parser = BoolishValueParser::new())]
+    pub forget_unreadable_connections: bool,
+}
 
 #[derive(Args)]
 pub struct UserCommand {
@@ -54,17 +73,30 @@ pub enum Role {
     Member,
 }
 
+#[derive(Args)]
+pub struct KeyCommand {
+    #[command(flatten)]
+    pub storage: StorageOption,
+
+    #[command(subcommand)]
+    pub action: KeyAction,
+}
+
 #[derive(Subcommand)]
-pub enum KeyCommand {
+pub enum KeyAction {
     /// Print a new API key
     Create(NewKey),
+    /// Show how each key starts, whose it is, and until when
+    List,
+    /// Shut a key out for good. Runs that it has started go on
+    Revoke {
+        /// The key, or its start as `key list` shows it
+        key: String,
+    },
 }
 
 #[derive(Args)]
 pub struct NewKey {
-    #[command(flatten)]
-    pub storage: StorageOption,
-
     /// Whose rights it has. If there is no such user, a member is added
     #[arg(long, value_name = "NAME")]
     pub user: String,

@@ -7,12 +7,11 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::BoolishValueParser;
 use clap::{ArgGroup, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum, value_parser};
 
 use zeroshot_protocol::link::Author;
 
-pub use self::accounts::{KeyCommand, NewPassword, Role, UserAction, UserCommand};
+pub use self::accounts::{KeyAction, KeyCommand, NewKey, NewPassword, Role, TeamOptions, UserAction, UserCommand};
 pub use self::containers::{ContainerOptions, Limits};
 use crate::http::Origin;
 
@@ -55,8 +54,7 @@ pub enum Command {
     Backup(Backup),
     /// Manage the users of a hosted target. The server may be running
     User(UserCommand),
-    /// Make API keys for a hosted target. The server may be running
-    #[command(subcommand)]
+    /// Manage the API keys of a hosted target. The server may be running
     Key(KeyCommand),
     #[command(hide = true)]
     Work {
@@ -86,14 +84,6 @@ pub struct Serve {
 
     #[command(flatten)]
     pub storage: StorageOption,
-
-    /// Team mode: every caller needs a login or an API key. A storage that has had this always needs it
-    #[arg(long, env = "ZEROSHOT_TARGET_HOSTED", value_parser = BoolishValueParser::new())]
-    pub hosted: bool,
-
-    /// The key under which stored connections are encrypted [default: secret.key in the storage, made at first]
-    #[arg(long, env = "ZEROSHOT_TARGET_SECRET_KEY_FILE", value_name = "FILE")]
-    pub secret_key_file: Option<PathBuf>,
 
     /// Where each run's worker lives
     #[arg(long, env = "ZEROSHOT_TARGET_PLACEMENT", value_name = "PLACE", default_value = "process")]
@@ -169,6 +159,9 @@ pub struct Serve {
 
     #[command(flatten)]
     pub containers: ContainerOptions,
+
+    #[command(flatten)]
+    pub team: TeamOptions,
 }
 
 #[derive(Args)]

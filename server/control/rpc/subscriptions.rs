@@ -10,8 +10,8 @@ use super::message::{Framing, Outbox};
 use super::pace::Pace;
 use crate::ledger::{Follower, StoredEvent};
 
-/// With every character escaped, and with the rest of a status, this still fits the client's 64 KiB.
-pub const HOSTED_TEXT_BYTES: usize = 20_000;
+/// With a run's heading and its connections' names, this still fits the client's 64 KiB.
+pub const HOSTED_TEXT_BYTES: usize = 48 << 10;
 const MAX_BATCH_BYTES: usize = 32 << 10;
 
 pub struct Subscription<'a> {

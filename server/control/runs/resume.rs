@@ -9,7 +9,7 @@ use zeroshot_protocol::secrets::Secrets;
 use zeroshot_protocol::submission::Submission;
 
 use super::{Denial, Runs, detached, off_runtime};
-use crate::ledger::{Attempt, Owner, RunNumber, StoredRun};
+use crate::ledger::{Attempt, RunNumber, StoredRun};
 use crate::supervisor::Mission;
 use crate::team::{Caller, audit};
 
@@ -49,18 +49,18 @@ impl Runs {
             Some(checkpoint) => Some(self.find_checkpoint(&run, checkpoint).await?),
             None => None,
         };
-        self.check_reach(&request.caller, false)?;
         let (text, mut secrets) = (self.ledger.submission_of(run.attempt.chain).await?, request.secrets);
-        let (submission, mut has_stored_secrets) = (off_runtime(move || Submission::parse(&text)).await?, false);
+        let (submission, mut provenance) = (off_runtime(move || Submission::parse(&text)).await?, None);
         // The owner's, whoever resumes it: an admin's own secrets must not go to a member's graph.
         if let Some(team) = &self.facilities.team {
-            let owner = run.attempt.owner.clone().unwrap_or_else(Owner::organization);
-            if request.caller.owner() != Some(&owner) {
+            let owner = run.attempt.owner.as_ref();
+            if request.caller.owner() != owner {
                 secrets = Secrets::default();
             }
-            has_stored_secrets = team.provide(&owner, &submission, &mut secrets).await?;
+            let has_default_environment = self.ledger.took_default_environment(run.attempt.chain).await?;
+            provenance = Some(team.provide(owner, &submission, has_default_environment, &mut secrets).await?);
         }
-        let mut mission = off_runtime(move || Mission::admit(submission, secrets)).await?;
+        let mut mission = off_runtime(move || Mission::admit(submission, secrets, provenance)).await?;
         // Also from a checkpoint, since the successor takes over the folder.
         let run = self.put_away(run).await?;
         let (remembered_by, memory) = self.ledger.delivery_memory(run.attempt.chain).await?.unzip();
@@ -88,7 +88,7 @@ impl Runs {
             from_checkpoint: request.checkpoint,
             base_layer,
             submitted_by: request.caller.actor(),
-            has_stored_secrets,
+            has_stored_secrets: mission.has_stored_secrets(),
             ..run.attempt
         };
         if !self.start(self.admission.write().await, successor, None, mission).await? {

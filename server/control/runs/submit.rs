@@ -9,16 +9,8 @@ use zeroshot_protocol::submission::{RunRequest, Submission};
 
 use super::{Denial, Runs, detached, off_runtime};
 use crate::ledger::{Attempt, FirstSubmission};
-use crate::placement::Isolation;
 use crate::supervisor::Mission;
 use crate::team::{Caller, audit};
-
-/// What a request comes to, once a team's server has added to it.
-struct Completed {
-    mission: Mission,
-    default_environment: Option<String>,
-    has_stored_secrets: bool,
-}
 
 impl Runs {
     /// Returns the ID of the run that has this submission's key, once that run is on disk.
@@ -44,7 +36,7 @@ impl Runs {
             let conflict = || format!("this submission key belongs to run {first}, whose submission is different");
             return is_repeat.then_some(first).ok_or_else(|| Denial::Conflict(conflict()));
         }
-        let Completed { mission, default_environment, has_stored_secrets } = completed?;
+        let (mission, default_environment) = completed?;
         let submission = &mission.submission;
         let (title, source) = (submission.title.clone(), submission.source.clone());
         let attempt = Attempt {
@@ -57,42 +49,25 @@ impl Runs {
             base_layer: None,
             owner: caller.owner().cloned(),
             submitted_by: caller.actor(),
-            has_stored_secrets,
+            has_stored_secrets: mission.has_stored_secrets(),
         };
         self.start(admission, attempt, Some(FirstSubmission { key, body: text, default_environment }), mission).await?;
         audit(&self.ledger, &caller, "submitted the run", id).await;
         Ok(id)
     }
 
-    async fn complete(&self, caller: &Caller, request: RunRequest) -> Result<Completed, Denial> {
+    /// Adds what a team's server has for the run. Also returns the default environment, if it took that.
+    async fn complete(&self, caller: &Caller, request: RunRequest) -> Result<(Mission, Option<String>), Denial> {
         let RunRequest { mut submission, mut secrets, has_environment, .. } = request;
-        let (mut default_environment, mut has_stored_secrets) = (None, false);
+        let (mut default_environment, mut provenance) = (None, None);
         if let Some((team, owner)) = self.facilities.team.as_ref().zip(caller.owner()) {
-            self.check_reach(caller, submission.environment.setup.is_some())?;
             if !has_environment && let Some(text) = team.default_environment(&submission.source).await? {
                 submission.environment = serde_json::from_str(&text).context("cannot read the default environment")?;
                 default_environment = Some(text);
             }
-            has_stored_secrets = team.provide(owner, &submission, &mut secrets).await?;
+            provenance =
+                Some(team.provide(Some(owner), &submission, default_environment.is_some(), &mut secrets).await?);
         }
-        let mission = off_runtime(move || Mission::admit(submission, secrets)).await?;
-        Ok(Completed { mission, default_environment, has_stored_secrets })
-    }
-
-    /// A member's code must not get at the storage, or at other people's runs.
-    pub(super) fn check_reach(&self, caller: &Caller, brings_setup: bool) -> Result<(), Denial> {
-        let why = match self.facilities.placement.isolation() {
-            Isolation::None => {
-                "this server was not started as root, so any run could read everyone's secrets, and only admins may start one"
-            }
-            Isolation::User if brings_setup => {
-                "a setup hook is root beside everyone's secrets here, so only admins may supply one"
-            }
-            _ => return Ok(()),
-        };
-        caller
-            .is_admin()
-            .then_some(())
-            .ok_or_else(|| Denial::Forbidden(format!("{why}. With --placement docker, anyone may")))
+        Ok((off_runtime(move || Mission::admit(submission, secrets, provenance)).await?, default_environment))
     }
 }

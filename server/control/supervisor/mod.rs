@@ -37,7 +37,7 @@ pub use self::takeover::take_over;
 use crate::ledger::{Attempt, Journal};
 use crate::placement::{Chores, Order, Placement, Worker};
 use crate::storage::Storage;
-use crate::team::Team;
+use crate::team::{Provenance, Team};
 
 /// What all supervisors share.
 pub struct Facilities {
@@ -74,12 +74,18 @@ pub struct Mission {
     /// The outcomes that a resume from a checkpoint takes over.
     pub prior: Vec<(u64, Outcome)>,
     pub memory: DeliveryMemory,
+    /// Nothing, on a direct target.
+    pub provenance: Option<Provenance>,
 }
 
 impl Mission {
-    pub fn admit(submission: Submission, secrets: Secrets) -> Result<Self, Refusal> {
+    pub fn admit(submission: Submission, secrets: Secrets, provenance: Option<Provenance>) -> Result<Self, Refusal> {
         let program = submission.admit(&secrets)?;
-        Ok(Self { submission, program, secrets, prior: Vec::new(), memory: DeliveryMemory::default() })
+        Ok(Self { submission, program, secrets, prior: Vec::new(), memory: DeliveryMemory::default(), provenance })
+    }
+
+    pub fn has_stored_secrets(&self) -> bool {
+        self.provenance.as_ref().is_some_and(Provenance::is_all_stored)
     }
 }
 
@@ -104,9 +110,12 @@ impl Supervisor {
         slot: Ticket,
         facilities: Arc<Facilities>,
     ) {
-        let Mission { submission, program, secrets, prior, memory } = mission;
+        let Mission { submission, program, secrets, prior, memory, provenance } = mission;
         if let Some(earlier) = attempt.resumed_from {
             journal.push(&Event::note(Level::Info, format!("Resuming run {earlier}")));
+        }
+        if let Some(notice) = provenance.as_ref().and_then(Provenance::notice) {
+            journal.push(&Event::note(Level::Info, notice));
         }
         let this =
             Self { attempt, submission, journal, handle, facilities, worker: None, setup_turn: None, slot: None };

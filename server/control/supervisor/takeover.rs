@@ -14,7 +14,7 @@ use zeroshot_protocol::submission::Submission;
 use super::course::Course;
 use super::ending::end_lost;
 use super::{Facilities, Handle, Supervisor, Ticket, saving};
-use crate::ledger::{Journal, Ledger, Owner, Selection, StoredRun};
+use crate::ledger::{Journal, Ledger, Selection, StoredRun};
 use crate::placement::{Order, Worker};
 
 pub async fn take_over(
@@ -71,7 +71,8 @@ async fn requeue(
         facilities.placement.clear(&folder).await.and(facilities.placement.remove(&folder).await)?;
         let (submission, program) = admitted_again(&run, &ledger).await?;
         let (team, mut secrets) = (facilities.team.as_ref().context("the server is not hosted")?, Secrets::default());
-        team.provide(&run.attempt.owner.clone().unwrap_or_else(Owner::organization), &submission, &mut secrets).await?;
+        let has_default_environment = ledger.took_default_environment(run.attempt.chain).await?;
+        team.provide(run.attempt.owner.as_ref(), &submission, has_default_environment, &mut secrets).await?;
         let course = match run.head.0 {
             0 => Course::begin(program, Vec::new(), Default::default(), &mut journal),
             _ => Course::recall(program, ledger.reader(run.number, Selection::Milestones), &run.state).await?,

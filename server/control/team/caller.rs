@@ -43,7 +43,10 @@ impl Caller {
     }
 
     pub fn is_admin(&self) -> bool {
-        self.holder().is_none_or(|holder| holder.is_admin)
+        match self {
+            Self::Anyone | Self::Operator => true,
+            Self::Known(holder) => holder.is_admin,
+        }
     }
 
     pub fn must_be_admin(&self, to: &str) -> Result<(), Denial> {

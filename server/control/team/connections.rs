@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use zeroshot_graph::VariableName;
 use zeroshot_protocol::forge::ForgeKind;
 use zeroshot_protocol::secrets::{Secret, Secrets};
 use zeroshot_protocol::submission::Submission;
 
-use super::{Caller, Scope, Team, audit};
-use crate::ledger::Owner;
+use super::{Caller, Reach, Scope, Team, Vault, audit};
+use crate::ledger::{Ledger, Owner};
 use crate::runs::Denial;
 
 const MAX_KEY_BYTES: usize = 128;
@@ -18,6 +18,27 @@ const MAX_BYTES: usize = 256 << 10;
 const GITHUB: &str = "github";
 
 type Fields = BTreeMap<String, Secret>;
+
+/// Where each of a run's connections came from.
+#[derive(Default)]
+pub struct Provenance(BTreeMap<String, Option<Scope>>);
+
+impl Provenance {
+    /// Whether the run needs nothing that came with its request.
+    pub fn is_all_stored(&self) -> bool {
+        self.0.values().all(Option::is_some)
+    }
+
+    /// For the run's log, since it decides who pays.
+    pub fn notice(&self) -> Option<String> {
+        let origins = self.0.iter().map(|(key, scope)| match scope {
+            None => format!("{key} from the client"),
+            Some(Scope::User) => format!("{key} of the run's owner"),
+            Some(Scope::Org) => format!("{key} of the organization"),
+        });
+        (!self.0.is_empty()).then(|| format!("Connections: {}", Vec::from_iter(origins).join(", ")))
+    }
+}
 
 impl Team {
     /// Replaces the whole of it. Returns the names of its fields.
@@ -41,6 +62,9 @@ impl Team {
         }
         for (name, value) in &values {
             name.parse::<VariableName>().map_err(Denial::invalid)?;
+            if value.expose().trim().is_empty() {
+                return Err(Denial::invalid(format!("{name} has no value")));
+            }
             value.check(name).map_err(Denial::invalid)?;
         }
         let sealed =
@@ -59,62 +83,106 @@ impl Team {
         Ok(was_there)
     }
 
-    /// Gives a run of `owner`'s what its request lacks. Returns whether it needs nothing that came with the request.
+    /// Checks that its owner may have this run, and gives it what its request lacks: each connection whole from one
+    /// place.
     ///
-    /// Each connection comes whole from one place. A stored key must never be joined to an address that a caller chose.
-    pub async fn provide(&self, owner: &Owner, submission: &Submission, secrets: &mut Secrets) -> Result<bool, Denial> {
-        let mut is_all_stored = true;
+    /// A run with no owner is from before team mode, and only an admin can resume it.
+    pub async fn provide(
+        &self,
+        owner: Option<&Owner>,
+        submission: &Submission,
+        has_default_environment: bool,
+        secrets: &mut Secrets,
+    ) -> Result<Provenance, Denial> {
+        let (environment, organization, mut origins) =
+            (&submission.environment, &Owner::organization(), BTreeMap::new());
+        let mut for_root = BTreeSet::new();
+        if let Some(owner) = owner
+            && !self.ledger.is_admin(owner).await?
+        {
+            self.reach.check_for_member(environment.setup.is_some() && !has_default_environment)?;
+            // A member must not choose what an admin's script gets as root.
+            if environment.setup.is_some() && self.reach == Reach::AllFromSetup {
+                for_root.extend(environment.connections.iter().map(|(key, _)| key));
+            }
+        }
+        let owner = owner.unwrap_or(organization);
         for (key, names) in submission.declared_connections() {
-            if names.iter().all(|name| secrets.field(&key, name).is_some()) {
-                is_all_stored = false;
+            let is_for_root = for_root.contains(key.as_str());
+            if !is_for_root && names.iter().all(|name| secrets.field(&key, name).is_some()) {
+                origins.insert(key, None);
                 continue;
             }
-            let Some(fields) = self.stored(owner, &key, &names).await? else {
+            let Some((scope, fields)) =
+                self.stored(if is_for_root { organization } else { owner }, &key, &names).await?
+            else {
                 let names = Vec::from_iter(names);
                 return Err(Denial::NoConnection(format!(
                     "the run needs the connection {key} with {}. Store it: zeroshot connection set {key} --field {} \
-                     --target NAME",
+                     {}--target NAME",
                     names.join(" and "),
-                    names.join(" --field ")
+                    names.join(" --field "),
+                    if is_for_root { "--scope org " } else { "" }
                 )));
             };
+            origins.insert(key.clone(), Some(scope));
             secrets.connections.insert(key, fields);
         }
         // The client sends its own token whether or not the run has a use for it.
         let github = ForgeKind::GitHub.public_base();
-        match (&secrets.github_token, submission.source.project().is_some_and(|project| project.base == github)) {
-            (None, true) => secrets.github_token = self.github_token(owner).await?,
-            (Some(_), true) => is_all_stored = false,
-            (_, false) => {}
+        if submission.source.project().is_some_and(|project| project.base == github) {
+            if secrets.github_token.is_some() {
+                origins.insert(GITHUB.to_owned(), None);
+            } else if let Some((scope, token)) = self.github_token(owner).await? {
+                origins.entry(GITHUB.to_owned()).or_insert(Some(scope));
+                secrets.github_token = Some(token);
+            }
         }
-        Ok(is_all_stored)
+        Ok(Provenance(origins))
     }
 
-    pub async fn github_token(&self, owner: &Owner) -> Result<Option<Secret>, Denial> {
-        let fields = self.stored(owner, GITHUB, &[ForgeKind::GitHub.token_field().to_owned()].into()).await?;
-        Ok(fields.and_then(|fields| fields.into_values().next()))
+    pub async fn github_token(&self, owner: &Owner) -> Result<Option<(Scope, Secret)>, Denial> {
+        let found = self.stored(owner, GITHUB, &[ForgeKind::GitHub.token_field().to_owned()].into()).await?;
+        Ok(found.and_then(|(scope, fields)| Some((scope, fields.into_values().next()?))))
     }
 
     /// Just those fields, from the owner's connection if it has them all, or else from the organization's.
-    async fn stored(&self, owner: &Owner, key: &str, names: &BTreeSet<String>) -> Result<Option<Fields>, Denial> {
+    async fn stored(
+        &self,
+        owner: &Owner,
+        key: &str,
+        names: &BTreeSet<String>,
+    ) -> Result<Option<(Scope, Fields)>, Denial> {
         for store in [owner, &Owner::organization()] {
             let Some(mut sealed) = self.ledger.sealed_connection(store, key).await? else { continue };
-            let unreadable = || {
-                Denial::NoConnection(format!(
-                    "the connection {}:{key} was stored under another --secret-key-file; give the server that, or set it again",
-                    store.scope()
-                ))
-            };
             let bytes = self.vault.unseal(&place(store, key), &mut sealed);
+            let fields = bytes.and_then(|bytes| serde_json::from_slice(bytes).ok());
             let mut fields: Fields =
-                bytes.and_then(|bytes| serde_json::from_slice(bytes).ok()).ok_or_else(unreadable)?;
+                fields.with_context(|| format!("the connection {key} is damaged; set it again"))?;
             fields.retain(|name, _| names.contains(name));
             if fields.len() == names.len() {
-                return Ok(Some(fields));
+                return Ok(Some((store.user_id().map_or(Scope::Org, |_| Scope::User), fields)));
             }
         }
         Ok(None)
     }
+}
+
+/// With the wrong key, the server would end every queued run, and go on to store under a second key.
+pub(super) async fn check_sealing(ledger: &Ledger, vault: &Vault, may_forget: bool) -> anyhow::Result<()> {
+    for (owner, key, mut sealed) in ledger.sealed_connections().await? {
+        if vault.unseal(&place(&owner, &key), &mut sealed).is_none() {
+            ensure!(
+                may_forget,
+                "the stored connections were encrypted under another key. Give its file as --secret-key-file, or if it \
+                 is lost, start once with --forget-unreadable-connections"
+            );
+            ledger.delete_connection(&owner, &key).await?;
+            audit(ledger, &Caller::Operator, "forgot the unreadable connection", format!("{}:{key}", owner.scope()))
+                .await;
+        }
+    }
+    Ok(())
 }
 
 fn place(owner: &Owner, key: &str) -> String {

@@ -13,7 +13,7 @@ use crate::ledger::{Holder, NewCredential, Owner, now};
 const USE_PRECISION_MILLISECONDS: i64 = 60_000;
 const PREFIX_BYTES: usize = 9;
 
-/// Each is good only in its own place.
+/// Each is good only in its own place. The ledger has a hash of the first three; the others are signed tokens.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
     Key,
@@ -57,35 +57,51 @@ impl Minted {
 
     pub fn record<'a>(&'a self, owner: &'a Owner, label: &'a str, life: Duration) -> NewCredential<'a> {
         let (hash, expires_at) = (hash(&self.0), now() + life.as_millis() as i64);
-        NewCredential { hash, prefix: &self.0[..PREFIX_BYTES], owner, root: None, delegation: None, label, expires_at }
+        NewCredential { hash, prefix: &self.0[..PREFIX_BYTES], owner, delegation: None, label, expires_at }
     }
 }
 
 impl Team {
-    /// A login or a cookie.
+    /// A login or a cookie. Before giving it out, check that its grounds still hold: from then on, it falls with them.
     pub async fn grant(&self, kind: Kind, user: &Owner) -> anyhow::Result<String> {
         let secret = Minted::new(kind);
         self.ledger.add_credential(secret.record(user, "", kind.life())).await.map(|_| secret.0)
     }
 
-    /// A short-lived token, which falls with the holder's own credential.
-    pub async fn derive(&self, kind: Kind, holder: &Holder, label: &str) -> anyhow::Result<String> {
-        let secret = Minted::new(kind);
-        let record = NewCredential { root: Some(&holder.root), ..secret.record(&holder.owner, label, kind.life()) };
-        self.ledger.add_credential(record).await.map(|_| secret.0)
+    /// A token that falls with the holder's own credential. It is not stored, so it can be had on a full disk.
+    pub fn derive(&self, kind: Kind, holder: &Holder, subject: &str) -> String {
+        let claims =
+            format!("{}{}.{}.{subject}", kind.mark(), holder.credential, now() + kind.life().as_millis() as i64);
+        format!("{claims}.{}", BASE64_URL_SAFE_NO_PAD.encode(self.vault.sign(&[&claims, &holder.hash])))
     }
 
-    /// Also returns the credential's label.
-    pub async fn identify(&self, secret: &str, kinds: &[Kind]) -> anyhow::Result<Option<(Holder, String)>> {
-        if !kinds.iter().any(|kind| secret.starts_with(kind.mark())) {
+    /// Also returns a token's subject.
+    pub async fn identify<'a>(&self, secret: &'a str, kinds: &[Kind]) -> anyhow::Result<Option<(Holder, &'a str)>> {
+        let (holder, subject) = match kinds.iter().find(|kind| secret.starts_with(kind.mark())) {
+            None => return Ok(None),
+            Some(kind @ (Kind::Access | Kind::Socket)) => return self.holder_of_token(*kind, secret).await,
+            Some(_) => (self.ledger.holder(&hash(secret)).await?, ""),
+        };
+        let is_due = |key: &Holder| key.last_used_at.is_none_or(|then| now() - then > USE_PRECISION_MILLISECONDS);
+        if let Some(key) = holder.as_ref().filter(|holder| holder.delegation.is_some() && is_due(holder)) {
+            // On a full disk, people must still get in to make room.
+            let _ = self.ledger.note_use(&key.credential).await;
+        }
+        Ok(holder.map(|holder| (holder, subject)))
+    }
+
+    async fn holder_of_token<'a>(&self, kind: Kind, token: &'a str) -> anyhow::Result<Option<(Holder, &'a str)>> {
+        let (claims, signature) = token.rsplit_once('.').unwrap_or_default();
+        let parts = Vec::from_iter(claims.trim_start_matches(kind.mark()).split('.'));
+        let ([credential, expiry, subject], Ok(signature)) = (&parts[..], BASE64_URL_SAFE_NO_PAD.decode(signature))
+        else {
+            return Ok(None);
+        };
+        let Some(hash) = self.ledger.hash_of(credential).await? else { return Ok(None) };
+        if !self.vault.has_signed(&[claims, &hash], &signature) || expiry.parse().unwrap_or(0) < now() {
             return Ok(None);
         }
-        let Some((holder, label, last_used_at)) = self.ledger.holder(&hash(secret)).await? else { return Ok(None) };
-        if holder.delegation.is_some() && last_used_at.is_none_or(|then| now() - then > USE_PRECISION_MILLISECONDS) {
-            // On a full disk, people must still get in to make room.
-            let _ = self.ledger.note_use(&holder.root).await;
-        }
-        Ok(Some((holder, label)))
+        Ok(self.ledger.holder(&hash).await?.map(|holder| (holder, *subject)))
     }
 }
 

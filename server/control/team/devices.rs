@@ -23,7 +23,6 @@ struct Device {
     answer: Poll,
 }
 
-#[derive(Clone, PartialEq)]
 pub enum Poll {
     Pending,
     Approved(Holder),
@@ -53,7 +52,7 @@ impl Devices {
     /// Returns false if no login waits under that code.
     pub fn answer(&self, typed: &str, answer: Poll) -> bool {
         let (code, mut waiting) = (typed.to_uppercase().replace(|it: char| !it.is_alphanumeric(), ""), self.waiting());
-        let device = waiting.iter_mut().find(|device| device.code == code && device.answer == Poll::Pending);
+        let device = waiting.iter_mut().find(|device| device.code == code && matches!(device.answer, Poll::Pending));
         device.map(|device| device.answer = answer).is_some()
     }
 
@@ -61,7 +60,7 @@ impl Devices {
     pub fn poll(&self, secret: &str) -> Poll {
         let mut waiting = self.waiting();
         match waiting.iter().position(|device| device.secret == secret) {
-            Some(index) if waiting[index].answer == Poll::Pending => Poll::Pending,
+            Some(index) if matches!(waiting[index].answer, Poll::Pending) => Poll::Pending,
             found => found.and_then(|index| waiting.remove(index)).map_or(Poll::Expired, |device| device.answer),
         }
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::credentials::{Kind, Minted};
 use super::{Caller, Scope, Team, audit};
-use crate::ledger::{Delegation, Ledger, NewCredential, Owner};
+use crate::ledger::{Delegation, Key, Ledger, NewCredential, Owner};
 use crate::runs::Denial;
 
 pub const DEFAULT_KEY_DAYS: u64 = 90;
@@ -45,6 +45,13 @@ async fn add_key(
     Ok(IssuedKey { delegation, id, secret: secret.0 })
 }
 
+pub async fn revoke_key(ledger: &Ledger, by: &Caller, key: &Key) -> anyhow::Result<()> {
+    if ledger.revoke(&key.id).await? {
+        audit(ledger, by, "revoked the key", format!("{} ({}…)", key.name, key.prefix)).await;
+    }
+    Ok(())
+}
+
 fn checked(name: &str, days: u64) -> Result<&str, Denial> {
     let name = name.trim();
     if !(1..=MAX_NAME_CHARACTERS).contains(&name.chars().count()) || name.contains(char::is_control) {
@@ -59,16 +66,18 @@ impl Team {
         caller.store_to_write(scope, "keys")
     }
 
-    /// One that the caller may manage.
+    /// One that the caller may see and shut out: an admin, anyone's.
     pub async fn delegation(&self, caller: &Caller, id: &str) -> Result<Delegation, Denial> {
         caller.must_be_person("manage keys")?;
-        let found =
-            self.ledger.delegations(id).await?.into_iter().find(|it| it.id == id && caller.may_write(&it.owner));
+        let found = self.ledger.delegation(id).await?.filter(|it| caller.is_admin() || caller.may_write(&it.owner));
         found.ok_or_else(|| Denial::NotFound(format!("you have no delegation {id}")))
     }
 
     pub async fn rotate(&self, caller: &Caller, id: &str, name: Option<&str>, days: u64) -> Result<IssuedKey, Denial> {
         let Delegation { id, name: own_name, owner, disabled_at, .. } = self.delegation(caller, id).await?;
+        if !caller.may_write(&owner) {
+            return Err(Denial::Forbidden("only its owner may add a key to a delegation".to_owned()));
+        }
         if disabled_at.is_some() {
             return Err(Denial::Conflict(format!("the delegation {own_name} is disabled")));
         }
@@ -86,9 +95,6 @@ impl Team {
     pub async fn revoke_key(&self, caller: &Caller, delegation: &str, id: &str) -> Result<(), Denial> {
         let key = self.delegation(caller, delegation).await?.keys.into_iter().find(|key| key.id == id);
         let key = key.ok_or_else(|| Denial::NotFound(format!("the delegation has no key {id}")))?;
-        if self.ledger.revoke(&key.id).await? {
-            audit(&self.ledger, caller, "revoked the key", format!("{} ({}…)", key.name, key.prefix)).await;
-        }
-        Ok(())
+        Ok(revoke_key(&self.ledger, caller, &key).await?)
     }
 }

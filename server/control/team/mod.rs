@@ -7,24 +7,27 @@ mod devices;
 mod environments;
 mod keys;
 mod passwords;
+mod reach;
 mod users;
 mod vault;
 
-use std::path::Path;
 use std::time::Duration;
 
 use tokio::sync::watch;
 
 pub use self::caller::{Caller, Scope};
+pub use self::connections::Provenance;
 pub use self::credentials::Kind;
 use self::devices::Devices;
 pub use self::devices::{DEVICE_LIFE, Poll};
-pub use self::keys::{DEFAULT_KEY_DAYS, IssuedKey, issue_key};
+pub use self::keys::{DEFAULT_KEY_DAYS, IssuedKey, issue_key, revoke_key};
 use self::passwords::Doorman;
 pub use self::passwords::new_password;
+pub use self::reach::Reach;
 pub use self::users::{UserChange, add_user, change_user, user_name};
 use self::vault::Vault;
 use crate::ledger::{Holder, Ledger, now};
+use crate::options::TeamOptions;
 use crate::storage::Storage;
 
 /// Another process can take a right too, so the ledger is asked, but only while some stream is open.
@@ -34,14 +37,16 @@ pub struct Team {
     pub ledger: Ledger,
     pub organization: String,
     pub devices: Devices,
+    reach: Reach,
     vault: Vault,
     doorman: Doorman,
     revocations: watch::Sender<i64>,
 }
 
 impl Team {
-    pub async fn open(ledger: Ledger, storage: &Storage, key_file: Option<&Path>) -> anyhow::Result<Self> {
-        let vault = Vault::open(storage, key_file)?;
+    pub async fn open(ledger: Ledger, storage: &Storage, options: &TeamOptions, reach: Reach) -> anyhow::Result<Self> {
+        let vault = Vault::open(storage, options.secret_key_file.as_deref())?;
+        connections::check_sealing(&ledger, &vault, options.forget_unreadable_connections).await?;
         let organization = match ledger.organization().await? {
             Some(id) => id,
             None => ledger.found_organization().await?,
@@ -61,15 +66,27 @@ impl Team {
                 }
             }
         });
-        Ok(Self { ledger, organization, devices: Devices::default(), vault, doorman: Doorman::default(), revocations })
+        Ok(Self {
+            ledger,
+            organization,
+            devices: Devices::default(),
+            reach,
+            vault,
+            doorman: Doorman::default(),
+            revocations,
+        })
     }
 
     /// Returns when `holder` has lost its credential or changed its role. A token that merely runs out ends nothing.
     pub fn dismissal(&self, holder: Holder) -> impl Future<Output = ()> + use<> {
         let (ledger, mut revocations) = (self.ledger.clone(), self.revocations.subscribe());
         async move {
-            while ledger.holder(&holder.root).await.is_ok_and(|found| found.is_some_and(|(now, ..)| now == holder)) {
-                let left = Duration::from_millis((holder.root_expires_at - now()).try_into().unwrap_or(0));
+            while ledger
+                .holder(&holder.hash)
+                .await
+                .is_ok_and(|now| now.is_some_and(|now| now.is_admin == holder.is_admin))
+            {
+                let left = Duration::from_millis((holder.expires_at - now()).try_into().unwrap_or(0));
                 let _ = tokio::time::timeout(left, revocations.changed()).await;
             }
         }

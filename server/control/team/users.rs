@@ -62,7 +62,7 @@ pub async fn change_user(ledger: &Ledger, by: &Caller, name: &str, change: UserC
             (ledger.set_disabled(&user.id, is_disabled).await?, if is_disabled { "disabled" } else { "enabled" })
         }
         UserChange::Password(password) => {
-            (ledger.set_password(&user.id, &hash_password(password).await?).await?, "set the password of")
+            (ledger.set_password(&user.id, &hash_password(password).await?, None).await?, "set the password of")
         }
     };
     audit(ledger, by, action, name).await;

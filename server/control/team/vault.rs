@@ -1,4 +1,4 @@
-//! Seals connections' values, under a key that is neither in the ledger nor in a backup.
+//! Seals connections' values and signs tokens, under a key that is neither in the ledger nor in a backup.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -8,14 +8,18 @@ use std::path::Path;
 use anyhow::{Context, ensure};
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use ring::hkdf::{HKDF_SHA256, Salt};
+use ring::hmac;
 
 use super::credentials::{random_bytes, random_text};
 use crate::storage::Storage;
 
 const SHORTEST_KEY: usize = 32;
 
-/// ring calls the key "less safe" because we bring the nonces. They are random.
-pub struct Vault(LessSafeKey);
+pub struct Vault {
+    /// ring calls it "less safe" because we bring the nonces. They are random.
+    sealing: LessSafeKey,
+    signing: hmac::Key,
+}
 
 impl Vault {
     /// Without the operator's file, it uses one in the storage, which it makes the first time.
@@ -40,21 +44,31 @@ impl Vault {
             "it needs {SHORTEST_KEY} random characters, as from `openssl rand -base64 32`"
         );
         let material = Salt::new(HKDF_SHA256, b"zeroshot-target").extract(text.as_bytes());
-        let key = material.expand(&[b"connections"], &CHACHA20_POLY1305).ok().context("cannot derive a key")?;
-        Ok(Self(LessSafeKey::new(UnboundKey::from(key))))
+        let sealing = material.expand(&[b"connections"], &CHACHA20_POLY1305).ok();
+        let (sealing, signing) =
+            sealing.zip(material.expand(&[b"tokens"], hmac::HMAC_SHA256).ok()).context("cannot derive a key")?;
+        Ok(Self { sealing: LessSafeKey::new(UnboundKey::from(sealing)), signing: signing.into() })
+    }
+
+    pub fn sign(&self, parts: &[&str]) -> hmac::Tag {
+        hmac::sign(&self.signing, parts.join("\n").as_bytes())
+    }
+
+    pub fn has_signed(&self, parts: &[&str], signature: &[u8]) -> bool {
+        hmac::verify(&self.signing, parts.join("\n").as_bytes(), signature).is_ok()
     }
 
     /// It opens only for the same `place`, so a row cannot be moved to another owner.
     pub fn seal(&self, place: &str, mut bytes: Vec<u8>) -> anyhow::Result<Vec<u8>> {
         let nonce: [u8; NONCE_LEN] = random_bytes()[..NONCE_LEN].try_into()?;
         let sealing =
-            self.0.seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), Aad::from(place), &mut bytes);
+            self.sealing.seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), Aad::from(place), &mut bytes);
         sealing.ok().context("cannot seal the connection")?;
         Ok([&nonce[..], &bytes].concat())
     }
 
     pub fn unseal<'a>(&self, place: &str, sealed: &'a mut [u8]) -> Option<&'a [u8]> {
         let (nonce, bytes) = sealed.split_first_chunk_mut()?;
-        Some(self.0.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::from(place), bytes).ok()?)
+        Some(self.sealing.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::from(place), bytes).ok()?)
     }
 }

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use zeroshot_graph::NodeError;
 
+use crate::client::Status;
 use crate::event::{Checkpoint, Completion, Event, Position, Publication, RunResult, Stage, Usage};
 use crate::ids::ExecutionRef;
 use crate::text::abridge;
@@ -85,14 +86,20 @@ impl RunState {
         true
     }
 
-    /// With its output, or all its causes together, cut to about this many bytes, and with few enough executions.
-    pub fn abridged(mut self, bytes: usize) -> Self {
+    /// As it is, if its status takes no more than `room` bytes. Otherwise with shorter causes, fewer executions and no
+    /// output.
+    pub fn abridged(mut self, room: usize) -> Self {
+        if serde_json::json!(Status::from(&self)).to_string().len() <= room {
+            return self;
+        }
+        // Escaping can double a text.
+        let bytes = room / 3;
         self.active.truncate(1 + bytes / 400);
         let share = bytes / (1 + self.failures.len());
         self.failures.iter_mut().for_each(|failure| failure.cause = abridge(&failure.cause, share).into_owned());
         match &mut self.result {
             Some(RunResult::Failed(failure)) => failure.cause = abridge(&failure.cause, share).into_owned(),
-            Some(RunResult::Succeeded { output }) if output.to_string().len() > bytes => {
+            Some(RunResult::Succeeded { output }) => {
                 *output =
                     serde_json::json!({"omitted": "The output is too long for this answer. The run's page has it"});
             }

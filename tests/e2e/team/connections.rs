@@ -19,6 +19,7 @@ fn connections_are_set_listed_and_deleted_and_never_returned() {
     ada.store("user", "mine", json!({"FIRST": "a made-up value", "SECOND": "two\nlines ✓"}));
     ada.store("org", "ours", json!({"THIRD": "a made-up value"}));
 
+    assert_contains(&ada.try_to_store("user", "mine", json!({"BLANK": " \r\n"})).complaint(), "BLANK has no value");
     let mine = json!({"key": "mine", "scope": "user", "kind": "static", "fields": ["FIRST", "SECOND"]});
     assert_eq!(ada.ask("connection list"), json!({"connections": [mine]}));
     assert_eq!(bob.ask("connection list"), json!({"connections": []}));
@@ -117,12 +118,17 @@ fn connections_open_only_under_the_key_that_sealed_them() {
     restart_with(&mut world, "a made-up key of more than 32 characters");
     world.client.store_openai_key("user");
 
-    restart_with(&mut world, "another made-up key, just as long as that");
-    assert_contains(&job.try_to_start().complaint(), "another --secret-key-file");
+    world.server.stop(Signal::SIGTERM);
+    assert_contains(&world.server.refusal_of(|launch| launch.without_flag("--secret-key-file")), "another key");
 
     restart_with(&mut world, "\u{feff}a made-up key of more than 32 characters \r\n");
     job.run().succeeded();
     world.server.stop(Signal::SIGTERM);
     fs::write(&file, "short").unwrap();
     assert_contains(&world.server.refusal_of(|launch| launch), "32 random characters");
+
+    world.server.start_again_as(|launch| {
+        launch.without_flag("--secret-key-file").subcommand("serve --hosted --forget-unreadable-connections")
+    });
+    assert_contains(&job.try_to_start().complaint(), "zeroshot connection set openai");
 }

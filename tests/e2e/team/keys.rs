@@ -106,3 +106,23 @@ fn revoking_a_key_ends_its_streams_and_leaves_its_runs_going() {
         ada.run_with_id(&run.id).wait().succeeded();
     }
 }
+
+#[test]
+fn anyones_key_is_revoked_by_an_admin_or_from_the_command_line() {
+    let world = World::hosted();
+    let (ada, bob) = (world.person(ADMIN).client, world.person("bob").client);
+    let (made, ci) = (bob.ask("delegation create nightly"), world.keyed("ci"));
+    let (id, key) = (text(&made, "/delegation/id"), |args: &[&str]| world.server.maintain(&[&["key"], args].concat()));
+
+    assert_contains(&ada.refusal_of(&format!("delegation key create {id}")), "only its owner");
+    ada.call(&["delegation", "disable", id]).succeeded();
+    key(&["revoke", &format!("{}\r\n", ci.key())]).succeeded();
+
+    for client in [&world.with_key(text(&made, "/api_key")), &ci] {
+        assert_contains(&client.refusal_of("list"), "revoked");
+    }
+    let listed = key(&["list"]).succeeded().stdout;
+    assert_contains(&listed, &format!("{}  revoked", &ci.key()[..9]));
+    assert_contains(&listed, &format!("{}  until 20", &world.client.key()[..9]));
+    assert_contains(&key(&["revoke", "zk_"]).complaint(), "no such key");
+}

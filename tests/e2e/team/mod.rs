@@ -3,6 +3,7 @@
 mod accounts;
 mod connections;
 mod doors;
+mod format;
 mod keys;
 mod pages;
 mod profiles;

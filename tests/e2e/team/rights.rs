@@ -1,5 +1,7 @@
 //! A member is refused wherever more is needed, and so is a key where a person is.
 
+use nix::sys::signal::Signal;
+
 use super::profiles::set_profile;
 use crate::support::docker::{Place, built_image};
 use crate::support::machine::skipped_without_root;
@@ -34,6 +36,8 @@ fn a_member_sees_every_run_and_changes_only_their_own() {
     // An admin may, but does not lend it their own secrets.
     let successor = world.client.run_with_id(&run.id).resume().wait().succeeded();
     assert_eq!(world.agent.calls().pop().unwrap().env["CODEX_API_KEY"], "sk-made-up-and-bobs");
+    assert_contains(&run.log(), "Connections: openai from the client");
+    assert_contains(&successor.log(), "Connections: openai of the run's owner");
     assert_eq!(world.api().post(&successor.page("/delete"), "{}").bearer(bob.key()).send().status, 200);
 }
 
@@ -135,4 +139,47 @@ fn where_runs_have_the_servers_own_user_only_admins_start_them() {
     assert_contains(&world.trail().by(&world.keyed("bob")).try_to_start().complaint(), "not started as root");
 
     world.trail().run().succeeded();
+}
+
+#[test]
+fn where_runs_have_the_machines_docker_only_admins_start_them() {
+    let world = World::for_trail().hosted().flag("--run-docker-host", "unix:///nowhere/docker.sock").start();
+
+    assert_contains(&world.trail().by(&world.keyed("bob")).try_to_start().complaint(), "--run-docker-host");
+}
+
+#[test]
+fn the_setup_of_someone_who_is_no_admin_any_more_is_not_run_again() {
+    if skipped_without_root() {
+        return;
+    }
+    let mut world = World::for_trail().hosted().flag("--max-runs", "1").start();
+    world.client.store_openai_key("org");
+    let job = world.trail().without_secrets().setup("true");
+    world.fail_next("two");
+    let (failed, (_live, _gate), queued) = (job.run(), world.held_run(), job.start());
+
+    world.server.maintain(&["user", "role", ADMIN, "member"]).succeeded();
+    world.restart(Signal::SIGTERM);
+
+    assert_contains(&failed.try_to_resume(&[], &[]).complaint(), "only admins");
+    assert_contains(queued.wait().failed_with("runtime_lost").cause(), "only admins");
+}
+
+#[test]
+fn a_member_does_not_choose_what_a_default_setup_gets_as_root() {
+    if skipped_without_root() {
+        return;
+    }
+    let world = World::hosted();
+    let default = json!({"setup": "echo ${MIRROR:0:3}", "connections": {"mirror": ["MIRROR"]}}).to_string();
+    let form = json!({"repository": world.repository.url, "environment": default});
+    world.api().post("/ui/environments", form).bearer(world.client.key()).send();
+    let bob = world.keyed("bob");
+    bob.store("user", "mirror", json!({"MIRROR": "bob-made-up"}));
+
+    assert_contains(&world.trail().by(&bob).try_to_start().complaint(), "--scope org");
+
+    world.client.store("org", "mirror", json!({"MIRROR": "org-made-up"}));
+    assert_eq!(world.trail().by(&bob).run().output_of("setup"), ["org"]);
 }

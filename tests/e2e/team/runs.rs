@@ -2,11 +2,15 @@
 
 use std::process::Command;
 
+use nix::sys::signal::Signal;
+
 use crate::support::api::SUBMIT;
+use crate::support::disk::SmallDisk;
 use crate::support::graph::{record, rooted_at};
 use crate::support::machine::skipped_without_root;
 use crate::support::process::stdout_of;
 use crate::support::run::message_of;
+use crate::support::team::ADMIN;
 use crate::support::wait::wait_until;
 use crate::support::{Turn, World, assert_contains, json};
 
@@ -96,6 +100,8 @@ fn no_answer_is_longer_than_the_client_takes() {
     let wordy = job.run().succeeded();
     assert_eq!(wordy.phase(), "finished");
     assert!(!wordy.log_events().is_empty());
+    let fitting = json!({"text": "a".repeat(45_000)});
+    assert_eq!(job.clone().input(fitting.clone()).run().status()["terminalResult"]["output"], fitting);
 
     let mut request = job.input(json!({"text": ""})).flag("--title", &"é".repeat(120)).request();
     request["connections"] = json!({});
@@ -107,4 +113,29 @@ fn no_answer_is_longer_than_the_client_takes() {
     let listed = world.client.list();
     assert!((50..150).contains(&listed.len()), "{}", listed.len());
     assert_eq!(listed.last().unwrap()["runId"], ids[149]);
+}
+
+#[test]
+fn on_a_full_disk_people_still_get_in_and_stop_a_run() {
+    let Some(disk) = SmallDisk::mount() else { return };
+    let world = World::for_trail().hosted().flag("--storage", disk.storage()).start();
+    let (ada, (run, _gate)) = (world.person(ADMIN), world.held_run());
+
+    disk.fill();
+
+    assert_eq!(ada.client.run_with_id(&run.id).phase(), "running");
+    ada.client.run_with_id(&run.id).force_stop().failed_with("force_stopped");
+    assert_eq!(world.sign_in(ADMIN, &ada.password).send().status, 200);
+}
+
+#[test]
+fn a_client_that_has_logged_in_follows_a_run_through_a_restart() {
+    let mut world = World::hosted();
+    let (ada, (run, _gate)) = (world.person(ADMIN), world.held_run());
+    let mut follower = ada.client.start(&["watch", &run.id]);
+    wait_until("the follower", || follower.stdout().contains("running"));
+
+    world.restart(Signal::SIGKILL);
+
+    assert_contains(&follower.finish().succeeded().stdout, "runtime_lost");
 }

@@ -9,6 +9,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use zeroshot_protocol::secrets::Secret;
 
+use super::{MAX_ANSWER_BYTES, as_many_as_fit};
 use crate::http::{Posted, Problem, Site};
 use crate::team::{Caller, Scope};
 
@@ -26,7 +27,8 @@ pub async fn list(
         Some(owner) => site.runs.ledger.connections(&owner).await?,
         None => Vec::new(),
     };
-    Ok(Json(json!({"connections": Vec::from_iter(stored.iter().map(|(key, fields)| summary(key, scope, fields)))})))
+    let summaries = stored.iter().map(|(key, fields)| summary(key, scope, fields));
+    Ok(Json(json!({"connections": as_many_as_fit(summaries, MAX_ANSWER_BYTES)})))
 }
 
 #[derive(Deserialize)]

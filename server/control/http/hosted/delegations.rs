@@ -60,7 +60,7 @@ pub async fn list(
     Params(whose): Params<Whose>,
 ) -> Answer {
     let team = site.team()?;
-    let mut all = team.ledger.delegations(team.key_owner(&caller, scope_of(team, whose)?)?.as_str()).await?;
+    let mut all = team.ledger.delegations(Some(&team.key_owner(&caller, scope_of(team, whose)?)?)).await?;
     all.sort_by_key(|delegation| delegation.disabled_at.is_some());
     let fitting = super::as_many_as_fit(all.iter().map(|delegation| described(team, delegation)), MAX_ANSWER_BYTES);
     Ok(Json(json!({"delegations": fitting})))

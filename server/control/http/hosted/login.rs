@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use crate::http::access::unauthorized;
 use crate::http::{Origin, Problem, Site, text_of};
 use crate::ledger::{Owner, now};
-use crate::team::{Caller, DEVICE_LIFE, Kind, Poll};
+use crate::team::{Caller, DEVICE_LIFE, Kind, Poll, audit};
 
 pub const DEVICE_GRANT: &str = "urn:ietf:params:oauth:grant-type:device_code";
 
@@ -49,11 +49,15 @@ pub async fn token(State(site): State<Arc<Site>>, body: Body) -> Result<Response
         // It is not rotated: the client would lose it if its next call failed.
         "refresh_token" => field("refresh_token").to_owned(),
         DEVICE_GRANT => match team.devices.poll(field("device_code")) {
-            // The approver may have been shut out since.
-            Poll::Approved(holder) if team.ledger.holder(&holder.root).await?.is_some() => {
-                team.grant(Kind::Login, &holder.owner).await?
+            Poll::Approved(approver) => {
+                let login = team.grant(Kind::Login, &approver.owner).await?;
+                // They may have been shut out since.
+                if team.ledger.holder(&approver.hash).await?.is_none() {
+                    return oauth_error("access_denied");
+                }
+                login
             }
-            Poll::Approved(_) | Poll::Denied => return oauth_error("access_denied"),
+            Poll::Denied => return oauth_error("access_denied"),
             Poll::Pending => return oauth_error("authorization_pending"),
             Poll::Expired => return oauth_error("expired_token"),
         },
@@ -63,11 +67,11 @@ pub async fn token(State(site): State<Arc<Site>>, body: Body) -> Result<Response
     let (holder, _) =
         found.ok_or_else(|| unauthorized("the login has expired or was ended; run `zeroshot target login` again"))?;
     let answer = json!({
-        "access_token": team.derive(Kind::Access, &holder, "").await?,
+        "access_token": team.derive(Kind::Access, &holder, ""),
         "refresh_token": login,
         "token_type": "Bearer",
         "expires_in": Kind::Access.life().as_secs(),
-        "refresh_expires_in": ((holder.root_expires_at - now()) / 1000).max(1),
+        "refresh_expires_in": ((holder.expires_at - now()) / 1000).max(1),
         "scope": "all",
     });
     Ok(Json(answer).into_response())
@@ -77,7 +81,8 @@ pub async fn token(State(site): State<Arc<Site>>, body: Body) -> Result<Response
 pub async fn revoke(State(site): State<Arc<Site>>, body: Body) -> Result<StatusCode, Problem> {
     let (team, token) = (site.team()?, form_of(body).await?.remove("token").unwrap_or_default());
     if let Some((holder, _)) = team.identify(&token, &[Kind::Login, Kind::Access]).await? {
-        team.ledger.revoke(&holder.root).await?;
+        team.ledger.revoke(&holder.credential).await?;
+        audit(&team.ledger, &Caller::Known(holder), "ended a login of the client", "").await;
     }
     Ok(StatusCode::OK)
 }

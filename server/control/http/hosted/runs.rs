@@ -22,8 +22,8 @@ use crate::rpc::{Call, Framing, Outbox, Session};
 
 /// More would not fit.
 const MAX_LISTED_RUNS: usize = 300;
-/// Of each run's output or cause, in a list.
-const LISTED_TEXT_BYTES: usize = 400;
+/// For each run's status, in a list.
+const LISTED_TEXT_BYTES: usize = 1200;
 
 /// The newest that fit, oldest first. The client knows no paging.
 pub async fn list(State(site): State<Arc<Site>>) -> Result<Json<Value>, Problem> {

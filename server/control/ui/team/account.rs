@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::http::{Posted, Problem, Site, Visit};
-use crate::ledger::{Delegation, Key, Owner, now};
+use crate::ledger::{Delegation, Key, Owner};
 use crate::team::{Caller, DEFAULT_KEY_DAYS, Scope, issue_key};
 use crate::ui::parts::{Badge, Mark, Moment};
 use crate::ui::{Page, render};
@@ -48,20 +48,12 @@ struct KeysPage {
 }
 
 fn standing(delegation: &Delegation, key: &Key) -> Badge {
-    match (key.revoked_at, delegation.disabled_at) {
-        (Some(_), _) => Mark::Stopped.saying("Revoked"),
-        (_, Some(_)) => Mark::Stopped.saying("Disabled"),
-        _ if key.expires_at < now() => Mark::Stopped.saying("Expired"),
-        _ => Mark::Succeeded.saying("In force"),
-    }
+    delegation.why_void(key).map_or(Mark::Succeeded.saying("In force"), |why| Mark::Stopped.saying(why))
 }
 
 pub async fn keys(State(site): State<Arc<Site>>, visit: Visit) -> Page {
     visit.caller.must_be_person("manage keys")?;
-    let mut delegations = Vec::new();
-    for store in visit.caller.stores().iter().filter(|store| visit.caller.may_write(store)) {
-        delegations.extend(site.runs.ledger.delegations(store.as_str()).await?);
-    }
+    let delegations = site.runs.ledger.delegations(visit.caller.owner().filter(|_| !visit.caller.is_admin())).await?;
     render(KeysPage { visit, delegations })
 }
 

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::http::{Origin, Params, Posted, Problem, Site, Visit, cookie};
 use crate::runs::Denial;
-use crate::team::{Caller, Kind, Poll, audit};
+use crate::team::{Caller, Poll, audit};
 use crate::ui::{Page, render};
 
 #[derive(Default, Deserialize, Template)]
@@ -38,18 +38,14 @@ pub async fn sign_in(
     Extension(origin): Extension<Origin>,
     Posted(SignIn { name, password }): Posted<SignIn>,
 ) -> Result<impl IntoResponse, Problem> {
-    let team = site.team()?;
-    let secret = team.grant(Kind::Cookie, &team.check_password(&name, password).await?.id).await?;
-    if let Some((holder, _)) = team.identify(&secret, &[Kind::Cookie]).await? {
-        audit(&team.ledger, &Caller::Known(holder), "signed in", "").await;
-    }
-    Ok([(SET_COOKIE, cookie(&origin, &secret))])
+    Ok([(SET_COOKIE, cookie(&origin, &site.team()?.sign_in(&name, password).await?))])
 }
 
 pub async fn sign_out(State(site): State<Arc<Site>>, visit: Visit) -> Result<impl IntoResponse, Problem> {
     visit.caller.must_be_person("sign out")?;
     if let Some(holder) = visit.caller.holder() {
-        site.runs.ledger.revoke(&holder.root).await?;
+        site.runs.ledger.revoke(&holder.credential).await?;
+        audit(&site.runs.ledger, &visit.caller, "signed out", "").await;
     }
     Ok([(SET_COOKIE, cookie(&visit.origin, ""))])
 }
