@@ -22,8 +22,12 @@ fn discovery_advertises_only_the_extensions_that_work() {
         "comment_delivery",
         "git_transport",
         "node_runtime_lanes",
+        "resume_runtime",
         "run_history",
+        "run_size_catalog",
+        "runtime_harnesses",
         "task_resolution",
+        "workspace_checkpoint_opt_out",
         "workspace_checkpoints",
         "workspace_recovery",
     ];

@@ -6,7 +6,7 @@ import { ask, morphChildren, parse, tell } from "./page.js";
 const form = document.querySelector("#editor");
 const review = document.querySelector("#review");
 const [name, graph, runtime] = ["name", "graph", "runtime"].map((field) => form.querySelector(`[name=${field}]`));
-const draft = () => ({ graph: graph.value, runtime: runtime.value });
+const draft = () => ({ graph: graph.value, runtime: runtime.value, edition: form.elements.edition.value });
 
 let checking = new AbortController();
 let waiting = 0;

@@ -136,6 +136,7 @@ async fn run(options: Serve, storage: &Storage, settings: Settings, is_root: boo
         public_origin: options.public_origin,
         ping_interval: options.ping_interval,
         started_at: now(),
+        clients: http::Clients::new(options.dialects),
     };
     // It serves to the last moment: a following client rides through a refused connection, but not through a 503.
     tokio::spawn(http::serve(listener, site)?);

@@ -1,5 +1,6 @@
 //! In team mode, nothing behind this is reached without a credential, and no stream outlasts one.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use axum::body::{Body, HttpBody};
@@ -27,7 +28,7 @@ pub async fn authenticate(
         request.extensions_mut().insert(Caller::Anyone);
         return Ok(next.run(request).await);
     };
-    let is_socket = request.uri().path() == SOCKET_PATH;
+    let is_socket = Path::new(request.uri().path()).starts_with(SOCKET_PATH);
     let cookie = request.extensions().get().and_then(|origin| cookie_in(request.headers(), origin));
     let (secret, kinds) = match (bearer_in(request.headers()), cookie) {
         (Some(secret), _) if is_socket => (secret, &[Kind::Socket][..]),

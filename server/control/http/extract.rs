@@ -1,5 +1,6 @@
 //! What handlers take from a request. Each is refused in our own way.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
@@ -8,10 +9,11 @@ use axum::http::StatusCode;
 use axum::http::request::Parts;
 use futures_util::StreamExt;
 use serde::de::DeserializeOwned;
+use zeroshot_protocol::dialect::Dialect;
 use zeroshot_protocol::json;
 
 use super::access::unauthorized;
-use super::{Origin, Problem};
+use super::{Origin, Problem, Site};
 use crate::team::Caller;
 
 const MAX_BODY_BYTES: usize = 4 << 20;
@@ -21,14 +23,16 @@ const MAX_OPEN_BODY_BYTES: usize = 16 << 10;
 pub struct Visit {
     pub origin: Origin,
     pub caller: Caller,
+    pub dialect: Dialect,
 }
 
-impl<S: Sync> FromRequestParts<S> for Visit {
+impl FromRequestParts<Arc<Site>> for Visit {
     type Rejection = Problem;
 
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
+    async fn from_request_parts(parts: &mut Parts, site: &Arc<Site>) -> Result<Self, Problem> {
         let known = parts.extensions.get().cloned().zip(parts.extensions.get().cloned());
-        known.map(|(origin, caller)| Self { origin, caller }).ok_or_else(|| unauthorized("this route is not open"))
+        let (origin, caller) = known.ok_or_else(|| unauthorized("this route is not open"))?;
+        Ok(Self { origin, caller, dialect: site.clients.rule_for(&parts.headers).dialect })
     }
 }
 

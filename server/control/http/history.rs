@@ -42,13 +42,13 @@ async fn list(State(site): State<Arc<Site>>, RawQuery(query): RawQuery) -> Resul
     let after = after_in(query)?.map(RunId::try_from).transpose().map_err(invalid_cursor)?;
     // One more tells whether there is another page.
     let runs = site.runs.ledger.runs_below(after, MAX_LISTED_RUNS + 1).await.map_err(unavailable)?;
-    answer(move || serde_json::to_vec(&List::new(runs.iter().map(subject)))).await
+    answer(move || Ok(serde_json::to_vec(&List::new(runs.iter().map(subject)))?)).await
 }
 
 async fn definition(State(site): State<Arc<Site>>, Path(id): Path<String>) -> Result<Response, Problem> {
     let run = find(&site, &id).await?;
-    let submission = site.runs.ledger.submission_of(run.attempt.chain).await.map_err(unavailable)?;
-    answer(move || serde_json::to_vec(&Definition::new(subject(&run), &submission)?)).await
+    let submission = site.runs.ledger.submission_of(&run).await.map_err(unavailable)?;
+    answer(move || Ok(serde_json::to_vec(&Definition::new(subject(&run), &submission.text()?)?)?)).await
 }
 
 async fn page(
@@ -65,13 +65,13 @@ async fn page(
     let instances = ledger.instances_ending_in(run.number, &events).await.map_err(unavailable)?;
     // The viewer polls a live run, and most of those pages have no use for the graph.
     let submission = match events.iter().any(is_answer) {
-        true => Some(ledger.submission_of(run.attempt.chain).await.map_err(unavailable)?),
+        true => Some(ledger.submission_of(&run).await.map_err(unavailable)?),
         false => None,
     };
     answer(move || {
-        let verifiers = submission.as_deref().map(verifiers_of).transpose()?.unwrap_or_default();
+        let verifiers = submission.map(|stored| verifiers_of(&stored.as_received)).transpose()?.unwrap_or_default();
         let projection = Projection { run: subject(&run), instances: &instances, verifiers: &verifiers };
-        serde_json::to_vec(&projection.page(after, events.iter().map(row))?)
+        Ok(serde_json::to_vec(&projection.page(after, events.iter().map(row))?)?)
     })
     .await
 }
@@ -94,7 +94,7 @@ fn after_in(query: Option<String>) -> Result<Option<String>, Problem> {
 }
 
 /// Writes the JSON off the runtime, since it can be megabytes long.
-async fn answer(write: impl FnOnce() -> serde_json::Result<Vec<u8>> + Send + 'static) -> Result<Response, Problem> {
+async fn answer(write: impl FnOnce() -> anyhow::Result<Vec<u8>> + Send + 'static) -> Result<Response, Problem> {
     let body = tokio::task::spawn_blocking(write).await.map_err(unavailable)?.map_err(unavailable)?;
     Ok(([(CONTENT_TYPE, "application/json")], body).into_response())
 }

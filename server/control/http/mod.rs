@@ -2,6 +2,8 @@
 //! few also need a credential, and so does any address that is no route.
 
 mod access;
+mod clients;
+mod discovery;
 mod downloads;
 mod extract;
 mod guard;
@@ -18,7 +20,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
-use axum::extract::State;
+use axum::extract::{Path, State};
 use axum::http::{HeaderName, HeaderValue, Method, StatusCode, Uri, header};
 use axum::response::{Redirect, Response};
 use axum::routing::{get, post};
@@ -29,10 +31,12 @@ use tokio::net::TcpListener;
 use tokio_util::task::TaskTracker;
 use tower_http::set_header::SetResponseHeaderLayer;
 use tower_http::timeout::TimeoutLayer;
+use zeroshot_protocol::dialect::Dialect;
 use zeroshot_protocol::ids::RunId;
 
 use self::access::SocketRun;
 pub use self::access::cookie;
+pub use self::clients::Clients;
 pub use self::downloads::attachment;
 pub use self::extract::{Params, Posted, Visit, text_of};
 pub use self::hosted::run_profile;
@@ -59,6 +63,7 @@ pub struct Site {
     pub public_origin: Option<Origin>,
     pub ping_interval: Duration,
     pub started_at: i64,
+    pub clients: Clients,
     pub sockets: TaskTracker,
     /// The operator's proxy and certificates.
     pub network: BTreeMap<String, String>,
@@ -67,6 +72,14 @@ pub struct Site {
 impl Site {
     pub fn team(&self) -> Result<&Team, Denial> {
         self.runs.facilities.team.as_ref().ok_or_else(|| Denial::NotFound("this server is not in team mode".to_owned()))
+    }
+
+    async fn receipt(&self, dialect: Dialect, run: RunId) -> Result<Json<Value>, Problem> {
+        let mut receipt = json!({"runId": run});
+        if dialect.has_parts() {
+            receipt["currentPartId"] = json!(self.runs.last_attempt(run).await?.attempt.id());
+        }
+        Ok(Json(receipt))
     }
 }
 
@@ -80,14 +93,17 @@ pub fn serve(listener: TcpListener, site: Site) -> anyhow::Result<impl Future<Ou
         open = hosted::open_routes().merge(ui::open_team_pages()).layer(middleware::map_request(extract::only_short));
         closed = hosted::routes().merge(ui::team_pages());
     }
-    let open =
-        open.route("/healthz", get("ok\n")).route("/.well-known/zeroshot-native-v2", get(discovery)).layer(in_time);
+    let open = open
+        .route("/healthz", get("ok\n"))
+        .route("/.well-known/zeroshot-native-v2", get(discovery::document))
+        .layer(in_time);
     let routes = Router::new()
         .route("/", get(Redirect::temporary("/ui/")))
         .route(RUN_PATH, post(submit))
         .route(SESSION_PATH, post(session))
         .route(TASK_PATH, post(tasks::resolve))
         .route(SOCKET_PATH, get(rpc_socket))
+        .route("/native-v2/oecp/{dialect}", get(rpc_socket))
         .merge(history::routes())
         .layer(in_time)
         // Some of these take as long as a workspace is large.
@@ -112,48 +128,30 @@ pub fn serve(listener: TcpListener, site: Site) -> anyhow::Result<impl Future<Ou
     Ok(axum::serve(listener, routes.into_make_service_with_connect_info::<Peer>()).into_future())
 }
 
-async fn discovery(State(site): State<Arc<Site>>, Extension(origin): Extension<Origin>) -> Json<Value> {
-    let mut discovery = json!({
-        "kind": "zeroshot.native-v2-target/v2",
-        "authentication": "none",
-        "audience": "controller",
-        "runPath": RUN_PATH,
-        "sessionPath": SESSION_PATH,
-        "oecpPath": SOCKET_PATH,
-        "extensions": {
-            "comment_delivery": {"kind": "openengine.comment-delivery/v1"},
-            "task_resolution": {"kind": "openengine.task-resolution/v1", "resolve": TASK_PATH},
-            "git_transport": {"kind": "openengine.git-transport/v1"},
-            "node_runtime_lanes": {"kind": "openengine.node-runtime-lanes/v1"},
-            "run_history": history::extension(&origin),
-            "workspace_checkpoints": {"kind": "openengine.workspace-checkpoints/v1"},
-            "workspace_recovery": {"kind": "openengine.workspace-recovery/v1"},
-        },
-    });
-    if site.team().is_ok() {
-        hosted::extend(&mut discovery, &origin);
-    }
-    Json(discovery)
-}
-
 async fn submit(State(site): State<Arc<Site>>, visit: Visit, body: Body) -> Result<Json<Value>, Problem> {
-    let run = site.runs.submit(visit.caller, text_of(body).await?, visit.origin.to_string()).await?;
-    Ok(Json(json!({"runId": run})))
+    let (Visit { origin, caller, dialect }, text) = (visit, text_of(body).await?);
+    site.receipt(dialect, site.runs.submit(caller, text, origin.to_string(), dialect.edition()).await?).await
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase", expecting = "an object")]
 struct SessionRequest {
     run_id: Option<RunId>,
+    /// A token is for all of a run's parts.
+    #[serde(rename = "partId")]
+    _part_id: Option<RunId>,
 }
 
+/// A WebSocket's upgrade has no `User-Agent`, so its path tells the dialect.
 async fn session(
     State(site): State<Arc<Site>>,
-    visit: Visit,
+    Visit { origin, caller, dialect }: Visit,
     Posted(request): Posted<SessionRequest>,
 ) -> Result<Json<Value>, Problem> {
-    let mut answer = json!({"endpoint": visit.origin.socket_url(SOCKET_PATH)});
-    if let Caller::Known(holder) = &visit.caller {
+    let path =
+        if dialect == Dialect::A10 { SOCKET_PATH.to_owned() } else { format!("{SOCKET_PATH}/{}", dialect.name()) };
+    let mut answer = json!({"endpoint": origin.socket_url(&path)});
+    if let Caller::Known(holder) = &caller {
         let run = request.run_id.map(String::from).unwrap_or_default();
         answer["bearerToken"] = site.team()?.derive(Kind::Socket, holder, &run).into();
     }
@@ -162,13 +160,16 @@ async fn session(
 
 async fn rpc_socket(
     State(site): State<Arc<Site>>,
-    Visit { origin, caller }: Visit,
+    Visit { origin, caller, .. }: Visit,
+    name: Option<Path<String>>,
     bound: Option<Extension<SocketRun>>,
     upgrade: Upgrade,
-) -> Response {
+) -> Result<Response, Problem> {
+    let dialect = name.map_or(Some(Dialect::A10), |name| Dialect::named(&name));
+    let dialect = dialect.ok_or_else(|| Denial::NotFound("there is no such dialect".to_owned()))?;
     let only_run = bound.map(|Extension(SocketRun(run))| run);
-    let session = Session { runs: site.runs.clone(), origin: origin.to_string(), caller, only_run };
-    upgrade.then(move |socket| rpc::serve(socket, session, site.ping_interval))
+    let session = Session::new(site.runs.clone(), Visit { origin, caller, dialect }, only_run);
+    Ok(upgrade.then(move |socket| rpc::serve(socket, session, site.ping_interval)))
 }
 
 async fn not_found(method: Method, uri: Uri) -> Problem {

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use zeroshot_forge::{Access, resolve_task};
 use zeroshot_protocol::json;
-use zeroshot_protocol::secrets::Secret;
+use zeroshot_protocol::secrets::{FORWARDING, Secret};
 
 use super::problem::Problem;
 use super::{Site, text_of};
@@ -47,7 +47,9 @@ pub async fn resolve(
         }
         None => {
             let Resolve { request, github_token } = json::parse("body", &text).map_err(Problem::invalid)?;
-            let missing = || Problem::invalid("--task-from needs GH_TOKEN to be set where you run the client");
+            let missing = || {
+                Problem::invalid(format!("--task-from needs GH_TOKEN to be set where you run the client{FORWARDING}"))
+            };
             (request, github_token.ok_or_else(missing)?)
         }
     };

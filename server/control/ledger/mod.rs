@@ -11,6 +11,7 @@ mod provisions;
 mod reserve;
 mod run;
 mod search;
+mod submissions;
 mod writer;
 
 use std::path::Path;
@@ -36,15 +37,17 @@ pub use self::profiles::{Expected, Profile};
 use self::reserve::{Part, Reserve};
 pub use self::run::{Attempt, RunNumber, StoredRun};
 pub use self::search::{Paging, Search, Standing};
-pub use self::writer::FirstSubmission;
+pub use self::submissions::StoredSubmission;
+pub use self::writer::Basis;
 use self::writer::{Write, Writer};
 
 /// The ledger's format is the number of these that it has been through. A released one never changes.
-const MIGRATIONS: [(&str, &str); 4] = [
+const MIGRATIONS: [(&str, &str); 5] = [
     ("ledger", include_str!("../../../migrations/sqlite/0001_ledger.sql")),
     ("pages", include_str!("../../../migrations/sqlite/0002_pages.sql")),
     ("link", include_str!("../../../migrations/sqlite/0003_link.sql")),
     ("team", include_str!("../../../migrations/sqlite/0004_team.sql")),
+    ("clients", include_str!("../../../migrations/sqlite/0005_clients.sql")),
 ];
 
 macro_rules! runs_where {
@@ -111,16 +114,12 @@ impl Ledger {
     }
 
     /// Returns once the run is on disk; or nothing, if the run that it resumes can no longer be resumed.
-    pub async fn insert(
-        &self,
-        attempt: &Attempt,
-        submission: Option<FirstSubmission>,
-    ) -> anyhow::Result<Option<Journal>> {
+    pub async fn insert(&self, attempt: &Attempt, basis: Basis) -> anyhow::Result<Option<Journal>> {
         // What room is left then is for the endings of the runs that we have.
         if !self.reserve.hold().await {
             bail!("the server's storage is out of disk space");
         }
-        let number = self.writer.write(Write::Insert(Box::new(attempt.clone()), submission)).await?;
+        let number = self.writer.write(Write::Insert(Box::new(attempt.clone()), basis)).await?;
         Ok(number.map(|number| Journal::new(self.writer.clone(), number, Cursor(0), 0, RunState::default())))
     }
 
@@ -183,6 +182,10 @@ impl Ledger {
         self.list(runs_where!("chain = $1").bind(chain.to_string())).await
     }
 
+    pub async fn last_attempt(&self, chain: RunId) -> anyhow::Result<Option<StoredRun>> {
+        Ok(self.list(runs_where!("chain = $1", "number DESC LIMIT 1").bind(chain.to_string())).await?.pop())
+    }
+
     async fn list(&self, query: Query<'_, Sqlite, SqliteArguments>) -> anyhow::Result<Vec<StoredRun>> {
         query.fetch_all(&self.readers).await?.into_iter().map(StoredRun::from_row).collect()
     }
@@ -190,27 +193,6 @@ impl Ledger {
     /// Tells of each commit that changes what a list of runs would show.
     pub fn changes(&self) -> watch::Receiver<()> {
         self.writer.changes()
-    }
-
-    /// The run that has this key, and its submission.
-    pub async fn submission_with_key(&self, key: &str) -> anyhow::Result<Option<(RunId, String)>> {
-        let query = sqlx::query_as("SELECT chain, body FROM submissions WHERE key = $1").bind(key);
-        let found: Option<(String, String)> = query.fetch_optional(&self.readers).await?;
-        found.map(|(id, body)| Ok((id.parse()?, body))).transpose()
-    }
-
-    /// As its attempts run it: with the default environment, if it took that.
-    pub async fn submission_of(&self, chain: RunId) -> anyhow::Result<String> {
-        let query = sqlx::query_scalar(
-            "SELECT iif(environment IS NULL, body, json_set(body, '$.environment', json(environment)))
-             FROM submissions WHERE chain = $1",
-        );
-        Ok(query.bind(chain.to_string()).fetch_one(&self.readers).await?)
-    }
-
-    pub async fn submission_as_received(&self, chain: RunId) -> anyhow::Result<String> {
-        let query = sqlx::query_scalar("SELECT body FROM submissions WHERE chain = $1").bind(chain.to_string());
-        Ok(query.fetch_one(&self.readers).await?)
     }
 
     pub async fn history_bytes(&self, run: RunNumber) -> anyhow::Result<u64> {

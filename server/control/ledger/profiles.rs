@@ -1,6 +1,7 @@
 //! Named graphs with their runtime plans. An editor names the revision that it starts from, so none is overwritten.
 
 use uuid::Uuid;
+use zeroshot_graph::Edition;
 
 use super::{Ledger, Owner, now};
 
@@ -11,6 +12,7 @@ pub struct Profile {
     pub revision: String,
     pub saved_at: i64,
     pub runtime: String,
+    pub edition: Edition,
     /// Empty in a list.
     pub graph: String,
 }
@@ -23,27 +25,28 @@ pub enum Expected<'a> {
     Anything,
 }
 
-type Columns = (String, String, bool, String, i64, String, String);
+type Columns = (String, String, bool, String, i64, String, String, String);
 
-fn profile((owner, name, is_default, revision, saved_at, runtime, graph): Columns) -> Profile {
-    Profile { owner: Owner(owner), name, is_default, revision, saved_at, runtime, graph }
+fn profile((owner, name, is_default, revision, saved_at, runtime, edition, graph): Columns) -> anyhow::Result<Profile> {
+    let edition = serde_json::from_str(&edition)?;
+    Ok(Profile { owner: Owner(owner), name, is_default, revision, saved_at, runtime, edition, graph })
 }
 
 impl Ledger {
     pub async fn profiles(&self, owner: &Owner) -> anyhow::Result<Vec<Profile>> {
         let query = sqlx::query_as(
-            "SELECT owner, name, is_default, revision, saved_at, runtime, '' FROM profiles WHERE owner = $1
+            "SELECT owner, name, is_default, revision, saved_at, runtime, edition, '' FROM profiles WHERE owner = $1
              ORDER BY lower(name), name",
         );
-        Ok(query.bind(&owner.0).fetch_all(&self.readers).await?.into_iter().map(profile).collect())
+        query.bind(&owner.0).fetch_all(&self.readers).await?.into_iter().map(profile).collect()
     }
 
     pub async fn profile(&self, owner: &Owner, name: &str) -> anyhow::Result<Option<Profile>> {
         let query = sqlx::query_as(
-            "SELECT owner, name, is_default, revision, saved_at, runtime, graph FROM profiles
+            "SELECT owner, name, is_default, revision, saved_at, runtime, edition, graph FROM profiles
              WHERE owner = $1 AND name = $2",
         );
-        Ok(query.bind(&owner.0).bind(name).fetch_optional(&self.readers).await?.map(profile))
+        query.bind(&owner.0).bind(name).fetch_optional(&self.readers).await?.map(profile).transpose()
     }
 
     /// Returns false if it did not find what it expected.
@@ -54,23 +57,28 @@ impl Ledger {
         expected: Expected<'_>,
         graph: &str,
         runtime: &str,
+        edition: Edition,
     ) -> anyhow::Result<bool> {
         let query = sqlx::query(match expected {
             Expected::Revision(_) => {
-                "UPDATE profiles SET revision = $3, saved_at = $4, graph = $5, runtime = $6
-                 WHERE owner = $1 AND name = $2 AND revision = $7"
+                "UPDATE profiles SET revision = $3, saved_at = $4, graph = $5, runtime = $6, edition = $7
+                 WHERE owner = $1 AND name = $2 AND revision = $8"
             }
             Expected::Nothing => {
-                "INSERT INTO profiles (owner, name, revision, saved_at, graph, runtime) VALUES ($1, $2, $3, $4, $5, $6)
+                "INSERT INTO profiles (owner, name, revision, saved_at, graph, runtime, edition)
+                 VALUES ($1, $2, $3, $4, $5, $6, $7)
                  ON CONFLICT DO NOTHING"
             }
             Expected::Anything => {
-                "INSERT INTO profiles (owner, name, revision, saved_at, graph, runtime) VALUES ($1, $2, $3, $4, $5, $6)
-                 ON CONFLICT (owner, name) DO UPDATE SET revision = $3, saved_at = $4, graph = $5, runtime = $6"
+                "INSERT INTO profiles (owner, name, revision, saved_at, graph, runtime, edition)
+                 VALUES ($1, $2, $3, $4, $5, $6, $7)
+                 ON CONFLICT (owner, name)
+                 DO UPDATE SET revision = $3, saved_at = $4, graph = $5, runtime = $6, edition = $7"
             }
         });
         let query =
             query.bind(&owner.0).bind(name).bind(Uuid::now_v7().to_string()).bind(now()).bind(graph).bind(runtime);
+        let query = query.bind(serde_json::to_string(&edition)?);
         self.edit(if let Expected::Revision(revision) = expected { query.bind(revision) } else { query }).await
     }
 

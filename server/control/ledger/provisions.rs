@@ -1,7 +1,5 @@
 //! What a team stores for its runs: sealed connections, and repositories' default environments.
 
-use zeroshot_protocol::ids::RunId;
-
 use super::{Ledger, Owner};
 
 impl Ledger {
@@ -50,11 +48,6 @@ impl Ledger {
     pub async fn default_environment(&self, repository: &str) -> anyhow::Result<Option<String>> {
         let query = sqlx::query_scalar("SELECT body FROM default_environments WHERE repository = $1");
         Ok(query.bind(repository).fetch_optional(&self.readers).await?)
-    }
-
-    pub async fn took_default_environment(&self, chain: RunId) -> anyhow::Result<bool> {
-        let query = sqlx::query("SELECT 1 FROM submissions WHERE chain = $1 AND environment IS NOT NULL");
-        Ok(query.bind(chain.to_string()).fetch_optional(&self.readers).await?.is_some())
     }
 
     pub async fn set_default_environment(&self, repository: &str, body: Option<&str>) -> anyhow::Result<bool> {

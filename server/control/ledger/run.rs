@@ -2,7 +2,10 @@
 
 use sqlx::Row;
 use sqlx::sqlite::SqliteRow;
-use zeroshot_protocol::client::{self, Heading, Recovery};
+use zeroshot_graph::Edition;
+use zeroshot_protocol::authorship::Authorship;
+use zeroshot_protocol::client::{self, Heading, Identity, Label, Recovery};
+use zeroshot_protocol::dialect::Dialect;
 use zeroshot_protocol::event::{Reason, RunResult};
 use zeroshot_protocol::ids::{Cursor, RunId};
 use zeroshot_protocol::secrets::Declared;
@@ -32,11 +35,21 @@ pub struct Attempt {
     pub submitted_by: Option<String>,
     /// It needs no secret that came with its request, so it can wait in the queue through a restart.
     pub has_stored_secrets: bool,
+    pub edition: Edition,
+    pub authorship: Authorship,
 }
 
 impl Attempt {
     pub fn id(&self) -> RunId {
         self.heading.run_id
+    }
+
+    pub fn identity(&self, dialect: Dialect) -> Identity {
+        Identity::new(dialect, self.chain, self.id())
+    }
+
+    pub fn label(&self, dialect: Dialect) -> Label<'_> {
+        Label::new(dialect, self.chain, &self.heading)
     }
 
     /// The layer with the run's latest saved files.
@@ -91,7 +104,13 @@ impl StoredRun {
         self.ends_its_chain() && (self.has_files() || self.is_recoverable())
     }
 
-    pub fn view(&self) -> client::Run<'_> {
+    /// Where a run has parts, its last one stands for it.
+    pub fn is_listed_in(&self, dialect: Dialect) -> bool {
+        !dialect.has_parts() || self.successor.is_none()
+    }
+
+    /// `last` is the chain's last attempt.
+    pub fn view(&self, dialect: Dialect, last: RunId) -> client::Run<'_> {
         let recoverable = self.is_recoverable();
         let recovery = Recovery {
             recoverable,
@@ -100,17 +119,18 @@ impl StoredRun {
             resumed_from: self.attempt.resumed_from,
         };
         client::Run {
-            heading: &self.attempt.heading,
-            at_cursor: self.head,
+            label: self.attempt.label(dialect),
+            current_part_id: dialect.has_parts().then_some(last),
+            at_cursor: self.attempt.identity(dialect).bookmark(self.head),
             status: (&self.state).into(),
             workspace_recovery: (recovery != Recovery::default()).then_some(recovery),
         }
     }
 
     /// For a hosted target's HTTP routes, whose answers are short.
-    pub fn hosted_view(mut self, text_bytes: usize) -> serde_json::Value {
+    pub fn hosted_view(mut self, dialect: Dialect, last: RunId, text_bytes: usize) -> serde_json::Value {
         self.state = self.state.abridged(text_bytes);
-        serde_json::json!(client::Run { status: client::Status::hosted(&self.state), ..self.view() })
+        serde_json::json!(client::Run { status: client::Status::hosted(&self.state), ..self.view(dialect, last) })
     }
 
     pub(super) fn from_row(row: SqliteRow) -> anyhow::Result<Self> {
@@ -133,6 +153,8 @@ impl StoredRun {
             owner: row.try_get::<Option<String>, _>("owner")?.map(Owner),
             submitted_by: row.try_get("submitted_by")?,
             has_stored_secrets: row.try_get("has_stored_secrets")?,
+            edition: serde_json::from_str(text("edition")?)?,
+            authorship: serde_json::from_str(text("authorship")?)?,
         };
         Ok(Self {
             number: RunNumber(row.try_get("number")?),

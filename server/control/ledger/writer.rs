@@ -14,11 +14,17 @@ use super::{Attempt, Owner, RunNumber, now};
 
 const MAX_WRITES_IN_A_COMMIT: usize = 32;
 
-/// What starts a chain.
-pub struct FirstSubmission {
-    pub key: String,
-    pub body: String,
-    pub default_environment: Option<String>,
+/// What a new attempt is to run.
+pub enum Basis {
+    Submission {
+        key: String,
+        body: String,
+        default_environment: Option<String>,
+    },
+    /// What its predecessor ran, perhaps with another plan.
+    Earlier {
+        runtime: Option<String>,
+    },
 }
 
 /// Events for one run, with the summary that holds after them.
@@ -42,7 +48,7 @@ pub struct EventRow {
 
 pub enum Write {
     /// Does nothing if the run resumes one that has a successor, or whose snapshots are gone.
-    Insert(Box<Attempt>, Option<FirstSubmission>),
+    Insert(Box<Attempt>, Basis),
     Append(Arc<Append>),
     /// Marks the snapshots of a chain as gone. Does nothing unless this run has finished and has no successor.
     Discard {
@@ -138,7 +144,7 @@ async fn try_commit(connection: &mut SqliteConnection, writes: &[Write]) -> anyh
     let mut runs = Vec::new();
     for write in writes {
         runs.push(match write {
-            Write::Insert(attempt, submission) => insert(connection, attempt, submission.as_ref()).await?,
+            Write::Insert(attempt, basis) => insert(connection, attempt, basis).await?,
             Write::Append(events) => Some(append(connection, events).await?),
             Write::Discard { last } => change(connection, DISCARD, *last).await?,
             Write::Forget { chain } => {
@@ -165,16 +171,13 @@ async fn change(connection: &mut SqliteConnection, sql: &'static str, run: RunId
     Ok(sqlx::query_scalar(sql).bind(run.to_string()).fetch_all(connection).await?.pop().map(RunNumber))
 }
 
-async fn insert(
-    connection: &mut SqliteConnection,
-    attempt: &Attempt,
-    submission: Option<&FirstSubmission>,
-) -> anyhow::Result<Written> {
+async fn insert(connection: &mut SqliteConnection, attempt: &Attempt, basis: &Basis) -> anyhow::Result<Written> {
     // `prune` is another process, so only this transaction can tell that the predecessor's files are still kept.
     let number: Vec<i64> = sqlx::query_scalar(
         "INSERT INTO runs (id, chain, submitted_at, origin, title, source, size, connections, resumed_from,
-                           from_checkpoint, base_layer, state, owner, submitted_by, has_stored_secrets)
-         SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15
+                           from_checkpoint, base_layer, state, owner, submitted_by, has_stored_secrets, edition,
+                           authorship)
+         SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17
          WHERE $9 IS NULL OR EXISTS (SELECT 1 FROM runs WHERE id = $9 AND is_discarded = 0)
          ON CONFLICT (resumed_from) DO NOTHING RETURNING number",
     )
@@ -193,19 +196,23 @@ async fn insert(
     .bind(attempt.owner.as_ref().map(Owner::as_str))
     .bind(&attempt.submitted_by)
     .bind(attempt.has_stored_secrets)
+    .bind(serde_json::to_string(&attempt.edition)?)
+    .bind(serde_json::to_string(&attempt.authorship)?)
     .fetch_all(&mut *connection)
     .await?;
-    if let Some(FirstSubmission { key, body, default_environment }) = submission {
-        let query = sqlx::query("INSERT INTO submissions (chain, key, body, environment) VALUES ($1, $2, $3, $4)");
-        query
-            .bind(attempt.chain.to_string())
-            .bind(key)
-            .bind(body)
-            .bind(default_environment)
-            .execute(connection)
-            .await?;
-    }
-    Ok(number.first().copied().map(RunNumber))
+    let Some(&number) = number.first() else { return Ok(None) };
+    let query = match basis {
+        Basis::Submission { key, body, default_environment } => {
+            let query = sqlx::query("INSERT INTO submissions (chain, key, body, environment) VALUES ($1, $2, $3, $4)");
+            query.bind(attempt.chain.to_string()).bind(key).bind(body).bind(default_environment)
+        }
+        Basis::Earlier { runtime: Some(body) } => {
+            sqlx::query("INSERT INTO runtimes (run, body) VALUES ($1, $2)").bind(number).bind(body)
+        }
+        Basis::Earlier { runtime: None } => return Ok(Some(RunNumber(number))),
+    };
+    query.execute(connection).await?;
+    Ok(Some(RunNumber(number)))
 }
 
 async fn append(connection: &mut SqliteConnection, append: &Append) -> anyhow::Result<RunNumber> {

@@ -19,10 +19,10 @@ pub struct ContainerOptions {
     #[arg(long, env = "ZEROSHOT_TARGET_RUN_IMAGE", value_name = "IMAGE")]
     pub run_image: Option<String>,
 
-    /// The processors and memory of some or all sizes [default: small=2/4GiB,medium=4/8GiB,large=8/16GiB]
+    /// The processors and memory of these or further sizes [default: small=2/4GiB,medium=4/8GiB,large=8/16GiB]
     #[arg(long, env = "ZEROSHOT_TARGET_SIZES", value_name = "SIZE=CPUS/MEMORY", value_delimiter = ',')]
     #[arg(value_parser = size)]
-    sizes: Vec<(Size, Limits)>,
+    pub sizes: Vec<(Size, Limits)>,
 
     /// How many processes and threads a run may have
     #[arg(long, env = "ZEROSHOT_TARGET_MAX_PROCESSES", value_name = "N", default_value_t = 4096)]
@@ -37,15 +37,6 @@ pub struct Limits {
 }
 
 impl ContainerOptions {
-    pub fn limits(&self, size: Size) -> Limits {
-        let default = match size {
-            Size::Small => Limits { cpus: 2.0, memory_bytes: 4 * GIB },
-            Size::Medium => Limits { cpus: 4.0, memory_bytes: 8 * GIB },
-            Size::Large => Limits { cpus: 8.0, memory_bytes: 16 * GIB },
-        };
-        self.sizes.iter().rfind(|(given, _)| *given == size).map_or(default, |(_, limits)| *limits)
-    }
-
     /// Whether the operator expects an image or limits.
     pub fn are_given(&self) -> bool {
         self.run_image.is_some() || !self.sizes.is_empty()
@@ -54,11 +45,10 @@ impl ContainerOptions {
 
 fn size(text: &str) -> Result<(Size, Limits), &'static str> {
     const FORM: &str = "it must have the form small=2/4GiB, with the memory in MiB or GiB";
-    let text = text.to_lowercase().replace(char::is_whitespace, "");
-    let (name, (cpus, memory)) =
-        text.split_once('=').and_then(|(name, rest)| Some((name, rest.split_once('/')?))).ok_or(FORM)?;
-    let size =
-        Size::ALL.into_iter().find(|size| size.as_str() == name).ok_or("the sizes are small, medium and large")?;
+    let (name, limits) = text.split_once('=').ok_or(FORM)?;
+    let size = Size::try_from(name.trim().to_lowercase()).map_err(|_| FORM)?;
+    let limits = limits.to_lowercase().replace(char::is_whitespace, "");
+    let (cpus, memory) = limits.split_once('/').ok_or(FORM)?;
     let (amount, unit) = memory.split_at(memory.find(char::is_alphabetic).ok_or(FORM)?);
     let unit = match unit {
         "m" | "mb" | "mib" => MIB,
@@ -79,8 +69,11 @@ mod tests {
 
     #[test]
     fn a_size_is_read_as_people_write_it() {
-        assert_eq!(size(" Large = 0.5 / 1.5 GB\r"), Ok((Size::Large, Limits { cpus: 0.5, memory_bytes: 3 * GIB / 2 })));
-        for wrong in ["small=2/4096", "huge=2/4g", "small=2", "small=nan/4g", "small=2/1m", "small=2/4é"] {
+        assert_eq!(
+            size(" Large = 0.5 / 1.5 GB\r"),
+            Ok((Size::known("large"), Limits { cpus: 0.5, memory_bytes: 3 * GIB / 2 }))
+        );
+        for wrong in ["small=2/4096", "=2/4g", "small=2", "small=nan/4g", "small=2/1m", "small=2/4é"] {
             assert!(size(wrong).is_err(), "{wrong}");
         }
     }

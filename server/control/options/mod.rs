@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use clap::{ArgGroup, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum, value_parser};
 
-use zeroshot_protocol::link::Author;
+use zeroshot_protocol::authorship::Author;
+use zeroshot_protocol::dialect::Rule;
 
 pub use self::accounts::{KeyAction, KeyCommand, NewKey, NewPassword, Role, TeamOptions, UserAction, UserCommand};
 pub use self::containers::{ContainerOptions, Limits};
@@ -144,9 +145,13 @@ pub struct Serve {
     pub ca_file: Option<PathBuf>,
 
     /// The author and committer of the commits that delivery makes
-    #[arg(long, env = "ZEROSHOT_TARGET_COMMIT_AUTHOR", value_name = "NAME <EMAIL>", value_parser = author)]
+    #[arg(long, env = "ZEROSHOT_TARGET_COMMIT_AUTHOR", value_name = "NAME <EMAIL>")]
     #[arg(default_value = "Zeroshot <delivery@zeroshot.invalid>")]
     pub commit_author: Author,
+
+    /// How clients from a version on are spoken to, as in 17.2=c or 19=c:KIND [default: 0=a10,10.20=a,17=b,18=c]
+    #[arg(long, env = "ZEROSHOT_TARGET_DIALECTS", value_name = "VERSION=DIALECT", value_delimiter = ',')]
+    pub dialects: Vec<Rule>,
 
     /// The form of the server's own log, which goes to standard error
     #[arg(long, env = "ZEROSHOT_TARGET_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
@@ -230,13 +235,6 @@ impl PlacementKind {
 pub enum LogFormat {
     Text,
     Json,
-}
-
-fn author(text: &str) -> Result<Author, &'static str> {
-    let (name, email) = text.trim().strip_suffix('>').and_then(|text| text.split_once('<')).unwrap_or_default();
-    let [name, email] = [name, email].map(|part| part.trim().to_owned());
-    let is_plain = |part: &str| !part.is_empty() && !part.contains(|c: char| c.is_control() || "<>".contains(c));
-    (is_plain(&name) && is_plain(&email)).then_some(Author { name, email }).ok_or("it must have the form: Name <email>")
 }
 
 fn docker_host(text: &str) -> Result<String, &'static str> {

@@ -4,6 +4,7 @@ mod docker;
 mod link;
 mod mark;
 mod process;
+mod sizes;
 mod switchboard;
 mod transfer;
 
@@ -22,6 +23,7 @@ pub use self::docker::Containers;
 pub use self::link::{Chores, Link};
 pub use self::mark::settle_on;
 pub use self::process::{Processes, is_run_user};
+pub use self::sizes::Sizes;
 use crate::outlet::{Outlet, Packing};
 
 /// The command for [`Placement::export`]. No process of its run is left to change the folder, so plain `tar` will do.
@@ -40,6 +42,8 @@ fn tar(workspace: &Path, packing: Packing) -> Vec<String> {
 #[async_trait]
 pub trait Placement: Send + Sync {
     fn isolation(&self) -> Isolation;
+
+    fn sizes(&self) -> &Sizes;
 
     /// When `stop` is cancelled the worker stops its processes, even if its supervisor is held up.
     async fn start(&self, order: Order, stop: &CancellationToken) -> anyhow::Result<Worker>;

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
-use zeroshot_graph::{Figure, Graph, Name, Rejection, Role, RuntimePlan};
+use zeroshot_graph::{Edition, Figure, Graph, Name, Rejection, Role, RuntimePlan};
 use zeroshot_protocol::json;
 use zeroshot_protocol::submission::{check_name_count, connections_in};
 
@@ -19,6 +19,8 @@ const MAX_TYPED_LINE_BYTES: usize = 300;
 pub struct Draft {
     pub graph: String,
     pub runtime: String,
+    #[serde(default)]
+    pub edition: Edition,
 }
 
 /// What `zeroshot profile show` prints, or a submission.
@@ -47,12 +49,12 @@ impl Draft {
             let is_packed = text.len() > MAX_TYPED_LINE_BYTES && !text.trim().contains('\n');
             is_packed.then(|| indented(text).ok()).flatten().unwrap_or_else(|| text.to_owned())
         };
-        let (graph, runtime) = (clean(self.graph), clean(self.runtime));
+        let (graph, runtime, edition) = (clean(self.graph), clean(self.runtime), self.edition);
         let split = |text: &str| {
             let both: Both = serde_json::from_str(text).ok()?;
-            Some(Self { graph: indented(both.graph.get()).ok()?, runtime: indented(both.runtime.get()).ok()? })
+            Some(Self { graph: indented(both.graph.get()).ok()?, runtime: indented(both.runtime.get()).ok()?, edition })
         };
-        let draft = split(&graph).or_else(|| split(&runtime)).unwrap_or(Self { graph, runtime });
+        let draft = split(&graph).or_else(|| split(&runtime)).unwrap_or(Self { graph, runtime, edition });
         if draft.runtime.trim().is_empty() { draft.fitted() } else { draft }
     }
 
@@ -72,9 +74,10 @@ impl Draft {
     pub fn examine(&self) -> Findings {
         let written_plan: Value = serde_json::from_str(&self.runtime).unwrap_or_default();
         let (plan, mut problems) = self.plan(&written_plan);
-        let graph = json::parse::<Graph>("graph", &self.graph)
+        let mut graph = json::parse::<Graph>("graph", &self.graph)
             .inspect_err(|problem| problems.insert(0, problem.to_string()))
             .ok();
+        graph.iter_mut().for_each(|graph| graph.edition = self.edition);
         let rejection = graph.as_ref().and_then(|graph| zeroshot_graph::check(graph, plan.as_ref()).err());
         let variables = BTreeSet::from_iter(plan.iter().flat_map(|plan| connections_in(plan).into_values().flatten()));
         problems.extend(rejection.into_iter().flat_map(Rejection::into_problems));

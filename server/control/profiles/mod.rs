@@ -49,8 +49,8 @@ impl<'a> Profiles<'a> {
         }
         let is_hosted = self.caller.holder().is_some();
         let checking = tokio::task::spawn_blocking(move || admissible(draft.tidied(), is_hosted));
-        let Draft { graph, runtime } = checking.await.context("cannot check the profile")??;
-        if !self.ledger.save_profile(&owner, name, expected, &graph, &runtime).await? {
+        let Draft { graph, runtime, edition } = checking.await.context("cannot check the profile")??;
+        if !self.ledger.save_profile(&owner, name, expected, &graph, &runtime, edition).await? {
             return Err(Denial::Conflict(match expected {
                 Expected::Revision(_) => format!(
                     "someone has changed or deleted {name} since you opened it, so nothing was saved. To keep your \

@@ -4,6 +4,8 @@ mod message;
 mod methods;
 mod pace;
 mod recovery;
+mod session;
+mod streams;
 mod subscriptions;
 
 use std::collections::HashMap;
@@ -23,7 +25,8 @@ use tokio_tungstenite::tungstenite::{self, Bytes, Message};
 
 use self::message::{Error, Incoming};
 pub use self::message::{Framing, Outbox};
-pub use self::methods::{Call, Session};
+pub use self::methods::Call;
+pub use self::session::{Session, Subject};
 use crate::http::{MISSED_PINGS, WebSocket};
 
 const MAX_CALLS_AT_ONCE: usize = 256;

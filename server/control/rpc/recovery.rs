@@ -3,19 +3,25 @@
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::json;
+use zeroshot_protocol::authorship::{Author, Authorship};
 use zeroshot_protocol::client::ListedCheckpoint;
+use zeroshot_protocol::dialect::Dialect;
+use zeroshot_protocol::event::Position;
 use zeroshot_protocol::ids::RunId;
+use zeroshot_protocol::replacement::Replacement;
 use zeroshot_protocol::secrets::{Secret, Secrets};
 
 use super::message::Error;
-use super::methods::{Call, RunParams, Session};
-use crate::runs::Resume;
+use super::methods::{Call, NoParams};
+use super::session::Subject;
+use crate::ledger::StoredRun;
+use crate::runs::{Resume, START};
 
 #[derive(Deserialize)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[serde(deny_unknown_fields)]
 pub struct CheckpointsParams {
-    run_id: String,
     after: Option<String>,
     limit: Option<usize>,
 }
@@ -23,11 +29,23 @@ pub struct CheckpointsParams {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct ResumeParams {
-    run_id: String,
+    #[serde(alias = "successorPartId")]
     successor_run_id: RunId,
     from: Option<Start>,
+    runtime: Option<Replacement>,
     connections: Option<BTreeMap<String, BTreeMap<String, Secret>>>,
     github_token: Option<Secret>,
+    /// Only repeats the source's connection.
+    #[serde(rename = "gitCredentials")]
+    _git_credentials: Option<IgnoredAny>,
+    commit_identity: Option<Author>,
+    commit_co_author: Option<Author>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RequirementsParams {
+    runtime: Option<Replacement>,
 }
 
 #[derive(Deserialize)]
@@ -38,54 +56,85 @@ enum Start {
 }
 
 impl Call {
-    pub(super) async fn checkpoints(&self, params: CheckpointsParams) -> Result<(), Error> {
+    pub(super) async fn checkpoints(&self, (subject, params): (Subject, CheckpointsParams)) -> Result<(), Error> {
         let limit @ 1..=100 = params.limit.unwrap_or(50) else {
             return Err(Error::bad_params("params.limit: must be 1 to 100"));
         };
-        let run = self.session.runs.find(&params.run_id).await?;
-        let all = self.session.runs.ledger.checkpoints(&run).await?;
+        let run = self.session.find(&subject).await?;
+        let all = self.checkpoints_of(&run).await?;
         let start = match &params.after {
             Some(after) => {
-                let index = all.iter().position(|(checkpoint, _)| checkpoint.id == after.trim());
+                let index = all.iter().position(|(id, ..)| id == after.trim());
                 1 + index.ok_or_else(|| Error::refused("NOT_FOUND", format!("the run has no checkpoint {after}")))?
             }
             None => 0,
         };
         let page =
-            (1..).zip(&all).skip(start).take(limit).map(|(sequence, (checkpoint, created_at))| ListedCheckpoint {
-                checkpoint_id: &checkpoint.id,
+            (1..).zip(&all).skip(start).take(limit).map(|(sequence, (id, position, created_at))| ListedCheckpoint {
+                checkpoint_id: id,
                 sequence,
-                node: &checkpoint.position.node,
+                node: &position.node,
                 map_indices: [],
-                loop_iterations: &checkpoint.position.loop_iterations,
+                loop_iterations: &position.loop_iterations,
                 created_at: *created_at,
             });
-        let mut result = json!({"runId": run.attempt.id(), "checkpoints": Vec::from_iter(page)});
+        let mut result = json!(run.attempt.identity(self.session.dialect()));
+        result["checkpoints"] = json!(Vec::from_iter(page));
         if start + limit < all.len() {
-            result["nextAfter"] = all[start + limit - 1].0.id.as_str().into();
+            result["nextAfter"] = all[start + limit - 1].0.as_str().into();
         }
         self.reply(&result).await
     }
 
-    pub(super) async fn resume(&self, params: ResumeParams) -> Result<(), Error> {
+    /// A plain `resume` of a later client takes the last checkpoint, and gives up if there is none.
+    async fn checkpoints_of(&self, run: &StoredRun) -> Result<Vec<(String, Position, i64)>, Error> {
+        let taken = self.session.runs.ledger.checkpoints(run).await?;
+        Ok(match taken.is_empty() && run.is_recoverable() && self.session.dialect() > Dialect::A10 {
+            true => vec![(START.to_owned(), Position::default(), run.submitted_at)],
+            false => taken.into_iter().map(|(checkpoint, at)| (checkpoint.id, checkpoint.position, at)).collect(),
+        })
+    }
+
+    pub(super) async fn resume(&self, (subject, params): (Subject, ResumeParams)) -> Result<(), Error> {
+        let (run, successor) = (self.session.find(&subject).await?, params.successor_run_id);
+        if run.successor != Some(successor) {
+            self.session.check_is_current(&run).await?;
+        }
         let request = Resume {
-            run: params.run_id,
-            successor: params.successor_run_id,
+            run: run.attempt.id().to_string(),
+            successor,
             checkpoint: match params.from {
                 Some(Start::Checkpoint { checkpoint_id }) => Some(checkpoint_id),
                 Some(Start::Restart {}) | None => None,
             },
+            runtime: params.runtime,
             secrets: Secrets { connections: params.connections.unwrap_or_default(), github_token: params.github_token },
+            authorship: Authorship { identity: params.commit_identity, co_author: params.commit_co_author },
             origin: self.session.origin.clone(),
             caller: self.session.caller.clone(),
         };
         let resumed = self.session.runs.resume(request).await?;
-        self.reply(&json!({"runId": params.successor_run_id, "resumedFrom": resumed})).await
+        self.reply(&match self.session.dialect().has_parts() {
+            true => json!({"runId": run.attempt.chain, "currentPartId": successor, "resumedFromPartId": resumed}),
+            false => json!({"runId": successor, "resumedFrom": resumed}),
+        })
+        .await
     }
 
-    pub(super) async fn discard_workspace(&self, params: RunParams) -> Result<(), Error> {
-        let Session { runs, caller, .. } = &*self.session;
-        let id = runs.find(&params.run_id).await?.attempt.id();
-        self.reply(&json!({"runId": id, "discarded": runs.discard_workspace(caller, &params.run_id).await?})).await
+    pub(super) async fn resume_requirements(
+        &self,
+        (subject, params): (Subject, RequirementsParams),
+    ) -> Result<(), Error> {
+        let run = self.session.find(&subject).await?;
+        self.reply(&json!({"connections": self.session.runs.requirements(&run, params.runtime).await?})).await
+    }
+
+    pub(super) async fn discard_workspace(&self, (subject, _): (Subject, NoParams)) -> Result<(), Error> {
+        let run = self.session.find(&subject).await?;
+        self.session.check_is_current(&run).await?;
+        let mut result = json!(run.attempt.identity(self.session.dialect()));
+        result["discarded"] =
+            self.session.runs.discard_workspace(&self.session.caller, &run.attempt.id().to_string()).await?.into();
+        self.reply(&result).await
     }
 }

@@ -1,9 +1,9 @@
 //! The three streams: a run's statuses, its log, and one execution's activity. Each is a view of the ledger.
 
 use serde::Serialize;
-use zeroshot_protocol::client::{Activity, AttachEvent, Heading, LogEvent, Record, Status, WatchEvent};
+use zeroshot_protocol::client::{Activity, AttachEvent, Identity, Label, LogEvent, Record, Status, WatchEvent};
 use zeroshot_protocol::event::Event;
-use zeroshot_protocol::ids::{Cursor, RunId};
+use zeroshot_protocol::ids::{Bookmark, Cursor};
 use zeroshot_protocol::state::RunState;
 
 use super::message::{Framing, Outbox};
@@ -17,69 +17,63 @@ const MAX_BATCH_BYTES: usize = 32 << 10;
 pub struct Subscription<'a> {
     id: &'a str,
     outbox: &'a Outbox,
-    follower: Follower,
     pace: Option<Pace>,
     batch: Vec<String>,
     batch_bytes: usize,
-    last_delivered: Option<Cursor>,
-    close_reason: &'static str,
+    last_delivered: Option<Bookmark>,
+    is_broken: bool,
 }
 
 impl<'a> Subscription<'a> {
-    pub fn new(id: &'a str, outbox: &'a Outbox, follower: Follower, pace: Option<Pace>) -> Self {
-        Self {
-            id,
-            outbox,
-            follower,
-            pace,
-            batch: Vec::new(),
-            batch_bytes: 0,
-            last_delivered: None,
-            close_reason: "done",
-        }
+    pub fn new(id: &'a str, outbox: &'a Outbox, pace: Option<Pace>) -> Self {
+        Self { id, outbox, pace, batch: Vec::new(), batch_bytes: 0, last_delivered: None, is_broken: false }
     }
 
-    pub async fn statuses(mut self, heading: &Heading, from: Cursor) {
+    /// A client stops at a result, so only the last part's is sent.
+    pub async fn statuses(&mut self, mut follower: Follower, label: &Label<'_>, from: Cursor, is_last: bool) {
         let (mut state, subscription_id, is_hosted) =
             (RunState::default(), self.id, self.outbox.framing == Framing::Lines);
         if is_hosted && from == Cursor(0) {
-            self.emit(&WatchEvent { subscription_id, heading, cursor: from, status: Status::Queued }, None).await;
+            let cursor = label.identity.bookmark(from);
+            self.emit(&WatchEvent { subscription_id, label, cursor, status: Status::Queued }, None).await;
         }
-        while let Some(page) = self.next_page().await {
+        while let Some(page) = self.next_page(&mut follower).await {
             for StoredEvent { cursor, event, .. } in page {
                 let was_queued = is_hosted && state.stage.is_none();
-                if (state.apply(&event) || was_queued && state.stage.is_some()) && cursor > from {
+                let is_news = state.apply(&event) || was_queued && state.stage.is_some();
+                if is_news && cursor > from && (is_last || state.result.is_none()) {
                     let short = is_hosted.then(|| state.clone().abridged(HOSTED_TEXT_BYTES));
                     let status = short.as_ref().map_or_else(|| Status::from(&state), Status::hosted);
-                    self.emit(&WatchEvent { subscription_id, heading, cursor, status }, Some(cursor)).await;
+                    let cursor = label.identity.bookmark(cursor);
+                    self.emit(&WatchEvent { subscription_id, label, cursor, status }, Some(cursor)).await;
                 }
             }
         }
-        self.close().await;
     }
 
-    pub async fn logs(mut self, run: RunId, from: Cursor) {
-        let run_id = &run.to_string();
-        while let Some(page) = self.next_page().await {
+    pub async fn logs(&mut self, mut follower: Follower, identity: Identity, from: Cursor) {
+        let (subscription_id, run_id, part_id) =
+            (self.id, &identity.run_id.to_string(), identity.part_id.map(String::from));
+        while let Some(page) = self.next_page(&mut follower).await {
             for StoredEvent { cursor: last, recorded_at: timestamp, event } in page {
                 let Event::Log(log) = event else { continue };
                 let execution = log.execution.as_ref().map(ToString::to_string);
                 let cursors = (last.0 + 1 - log.lines.len() as u64..).map(Cursor);
                 for (cursor, line) in cursors.zip(&log.lines).filter(|(cursor, _)| *cursor > from) {
-                    let (execution, record) = (execution.as_deref(), Record::new(&log, line));
-                    let event = LogEvent { subscription_id: self.id, run_id, cursor, timestamp, execution, record };
+                    let (part_id, execution) = (part_id.as_deref(), execution.as_deref());
+                    let (cursor, record) = (identity.bookmark(cursor), Record::new(&log, line));
+                    let event = LogEvent { subscription_id, run_id, part_id, cursor, timestamp, execution, record };
                     self.emit(&event, Some(cursor)).await;
                 }
             }
         }
-        self.close().await;
     }
 
-    pub async fn activity(mut self, run_id: RunId, execution: &str) {
+    pub async fn activity(&mut self, mut follower: Follower, identity: Identity, execution: &str) {
         let subscription_id = self.id;
-        let about = |event| AttachEvent { subscription_id, run_id, execution, event };
+        let about = |event| AttachEvent { subscription_id, identity, execution, event };
         self.emit(&about(Activity::Working), None).await;
-        'execution: while let Some(page) = self.next_page().await {
+        while let Some(page) = self.next_page(&mut follower).await {
             for stored in page {
                 match stored.event {
                     Event::Log(log) => {
@@ -90,27 +84,27 @@ impl<'a> Subscription<'a> {
                     }
                     Event::ExecutionEnded { .. }
                     | Event::ExecutionVoided { .. }
-                    | Event::ExecutionInterrupted { .. } => {
-                        self.emit(&about(Activity::Settled), None).await;
-                        break 'execution;
-                    }
+                    | Event::ExecutionInterrupted { .. } => return self.emit(&about(Activity::Settled), None).await,
                     _ => {}
                 }
             }
         }
-        self.close().await;
     }
 
-    async fn next_page(&mut self) -> Option<Vec<StoredEvent>> {
+    /// After a page that could not be read, there is none of any part.
+    async fn next_page(&mut self, follower: &mut Follower) -> Option<Vec<StoredEvent>> {
         self.flush().await;
-        self.follower.next_page().await.unwrap_or_else(|error| {
+        if self.is_broken {
+            return None;
+        }
+        follower.next_page().await.unwrap_or_else(|error| {
             tracing::error!("cannot read a run's history: {error:#}");
-            self.close_reason = "SOURCE_UNAVAILABLE";
+            self.is_broken = true;
             None
         })
     }
 
-    async fn emit(&mut self, event: &impl Serialize, cursor: Option<Cursor>) {
+    async fn emit(&mut self, event: &impl Serialize, cursor: Option<Bookmark>) {
         let message = self.outbox.framing.event(event);
         self.batch_bytes += message.len();
         self.batch.push(message);
@@ -129,8 +123,9 @@ impl<'a> Subscription<'a> {
         }
     }
 
-    async fn close(mut self) {
-        let mut params = serde_json::json!({"subscriptionId": self.id, "reason": self.close_reason});
+    pub async fn close(mut self) {
+        let reason = if self.is_broken { "SOURCE_UNAVAILABLE" } else { "done" };
+        let mut params = serde_json::json!({"subscriptionId": self.id, "reason": reason});
         if let Some(cursor) = self.last_delivered {
             params["lastDeliveredCursor"] = cursor.to_string().into();
         }

@@ -18,8 +18,8 @@ use zeroshot_protocol::ids::{Cursor, RunId};
 use zeroshot_protocol::submission::Refusal;
 
 pub use self::keeping::{discard, forget};
-pub use self::resume::Resume;
-use crate::ledger::{Attempt, FirstSubmission, Follower, Journal, Ledger, Selection, StoredRun};
+pub use self::resume::{Resume, START};
+use crate::ledger::{Attempt, Basis, Follower, Journal, Ledger, Selection, StoredRun};
 use crate::placement::Isolation;
 use crate::supervisor::{self, Facilities, Handle, Mission, Stop, Supervisor, Ticket};
 use crate::team::{Caller, audit};
@@ -134,6 +134,10 @@ impl Runs {
         self.ledger.run(id.trim().parse().map_err(|_| not_found())?).await?.ok_or_else(not_found)
     }
 
+    pub async fn last_attempt(&self, chain: RunId) -> Result<StoredRun, Denial> {
+        self.ledger.last_attempt(chain).await?.ok_or_else(|| Denial::NotFound("run was not found".to_owned()))
+    }
+
     pub async fn follow(&self, run: &StoredRun, selection: Selection, cursor: Cursor) -> Follower {
         Follower {
             cursor,
@@ -204,7 +208,7 @@ impl Runs {
         self: &Arc<Self>,
         _admission: RwLockWriteGuard<'_, ()>,
         attempt: Attempt,
-        first: Option<FirstSubmission>,
+        basis: Basis,
         mission: Mission,
     ) -> Result<bool, Denial> {
         let id = attempt.id();
@@ -212,7 +216,7 @@ impl Runs {
             return Err(Denial::IdInUse(id));
         }
         self.check_room()?;
-        let Some(journal) = self.ledger.insert(&attempt, first).await? else { return Ok(false) };
+        let Some(journal) = self.ledger.insert(&attempt, basis).await? else { return Ok(false) };
         let (heading, resumed_from) = (&attempt.heading, attempt.resumed_from.map(String::from));
         info!(%id, title = heading.title, repository = heading.source.repository, resumed_from, "admitted");
         let (slot, facilities) = (Ticket::take(&self.slots), self.facilities.clone());

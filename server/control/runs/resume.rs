@@ -2,23 +2,31 @@
 
 use std::sync::Arc;
 
+use anyhow::Context;
+use serde_json::Value;
+use zeroshot_protocol::authorship::Authorship;
 use zeroshot_protocol::client::Heading;
 use zeroshot_protocol::event::{Checkpoint, RunResult};
 use zeroshot_protocol::ids::RunId;
-use zeroshot_protocol::secrets::Secrets;
-use zeroshot_protocol::submission::Submission;
+use zeroshot_protocol::replacement::Replacement;
+use zeroshot_protocol::secrets::{Declared, Secrets};
 
 use super::{Denial, Runs, detached, off_runtime};
-use crate::ledger::{Attempt, RunNumber, StoredRun};
+use crate::ledger::{Attempt, Basis, RunNumber, StoredRun, StoredSubmission};
 use crate::supervisor::Mission;
 use crate::team::{Caller, audit};
+
+/// The ID of the checkpoint that a run has before it has taken any: the files that it was to start on.
+pub const START: &str = "start";
 
 pub struct Resume {
     pub run: String,
     pub successor: RunId,
     /// Without one, the graph starts again on the files as they last were.
     pub checkpoint: Option<String>,
+    pub runtime: Option<Replacement>,
     pub secrets: Secrets,
+    pub authorship: Authorship,
     pub origin: String,
     pub caller: Caller,
 }
@@ -36,28 +44,36 @@ impl Runs {
         if request.successor == id {
             return Err(Denial::IdInUse(id));
         }
+        let has_own_runtime = request.runtime.is_some();
+        let stored = self.submission_for_successor(&run, request.runtime).await?;
         if run.successor == Some(request.successor) {
-            let is_repeat =
-                self.find(&request.successor.to_string()).await?.attempt.from_checkpoint == request.checkpoint;
+            let successor = self.find(&request.successor.to_string()).await?;
+            let is_repeat = successor.attempt.from_checkpoint == request.checkpoint
+                && self.ledger.submission_of(&successor).await?.runtime == stored.runtime;
             return is_repeat.then_some(id).ok_or(Denial::IdInUse(request.successor));
         }
         if !run.is_recoverable() {
             return Err(Denial::Conflict(why_not_recoverable(&run)));
         }
 
-        let checkpoint = match &request.checkpoint {
+        let checkpoint = match request.checkpoint.as_deref() {
+            Some(START) if run.state.checkpoint.is_none() => None,
             Some(checkpoint) => Some(self.find_checkpoint(&run, checkpoint).await?),
             None => None,
         };
-        let (text, mut secrets) = (self.ledger.submission_of(run.attempt.chain).await?, request.secrets);
-        let (submission, mut provenance) = (off_runtime(move || Submission::parse(&text)).await?, None);
+        let basis = Basis::Earlier { runtime: stored.runtime.clone().filter(|_| has_own_runtime) };
+        let (has_default_environment, mut secrets) = (stored.has_default_environment(), request.secrets);
+        let (submission, mut provenance) = (off_runtime(move || stored.parse()).await?, None);
+        let (size, connections) = (
+            self.facilities.placement.sizes().choose(submission.runtime.size.as_ref())?,
+            submission.declared_connections(),
+        );
         // The owner's, whoever resumes it: an admin's own secrets must not go to a member's graph.
         if let Some(team) = &self.facilities.team {
             let owner = run.attempt.owner.as_ref();
             if request.caller.owner() != owner {
                 secrets = Secrets::default();
             }
-            let has_default_environment = self.ledger.took_default_environment(run.attempt.chain).await?;
             provenance = Some(team.provide(owner, &submission, has_default_environment, &mut secrets).await?);
         }
         let mut mission = off_runtime(move || Mission::admit(submission, secrets, provenance)).await?;
@@ -82,20 +98,43 @@ impl Runs {
             None => run.attempt.last_layer(&run.state),
         };
         let successor = Attempt {
-            heading: Heading { run_id: request.successor, ..run.attempt.heading },
+            heading: Heading { run_id: request.successor, size, ..run.attempt.heading },
             origin: request.origin,
             resumed_from: Some(id),
             from_checkpoint: request.checkpoint,
             base_layer,
+            connections,
+            authorship: request.authorship.or(run.attempt.authorship),
             submitted_by: request.caller.actor(),
             has_stored_secrets: mission.has_stored_secrets(),
             ..run.attempt
         };
-        if !self.start(self.admission.write().await, successor, None, mission).await? {
+        if !self.start(self.admission.write().await, successor, basis, mission).await? {
             return Err(Denial::Conflict(format!("run {id} has just been pruned")));
         }
         audit(&self.ledger, &request.caller, "resumed the run", id).await;
         Ok(id)
+    }
+
+    async fn submission_for_successor(
+        &self,
+        run: &StoredRun,
+        runtime: Option<Replacement>,
+    ) -> Result<StoredSubmission, Denial> {
+        let mut stored = self.ledger.submission_of(run).await?;
+        let Some(replacement) = runtime else { return Ok(stored) };
+        let replacing = tokio::task::spawn_blocking(move || {
+            let mut earlier: Value = serde_json::from_str(&stored.text()?).context("cannot read the submission")?;
+            stored.runtime = Some(replacement.applied_to(earlier["runtime"].take())?.to_string());
+            Ok(stored)
+        });
+        replacing.await.context("cannot replace the runtime")?
+    }
+
+    /// What a resume with that runtime would need.
+    pub async fn requirements(&self, run: &StoredRun, runtime: Option<Replacement>) -> Result<Declared, Denial> {
+        let stored = self.submission_for_successor(run, runtime).await?;
+        off_runtime(move || Ok(stored.parse()?.declared_connections())).await
     }
 
     /// Looks in the run and the attempts before it, and also returns which of them took the checkpoint.

@@ -3,24 +3,37 @@
 use std::sync::Arc;
 
 use anyhow::Context;
+use zeroshot_graph::Edition;
 use zeroshot_protocol::client::Heading;
 use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::submission::{RunRequest, Submission};
 
 use super::{Denial, Runs, detached, off_runtime};
-use crate::ledger::{Attempt, FirstSubmission};
+use crate::ledger::{Attempt, Basis};
 use crate::supervisor::Mission;
 use crate::team::{Caller, audit};
 
 impl Runs {
     /// Returns the ID of the run that has this submission's key, once that run is on disk.
-    pub async fn submit(self: &Arc<Self>, caller: Caller, body: String, origin: String) -> Result<RunId, Denial> {
-        detached(self.clone().admit(caller, body, origin)).await
+    pub async fn submit(
+        self: &Arc<Self>,
+        caller: Caller,
+        body: String,
+        origin: String,
+        edition: Edition,
+    ) -> Result<RunId, Denial> {
+        detached(self.clone().admit(caller, body, origin, edition)).await
     }
 
-    async fn admit(self: Arc<Self>, caller: Caller, body: String, origin: String) -> Result<RunId, Denial> {
-        let mut request = off_runtime(move || RunRequest::parse(&body)).await?;
-        let (id, text) = (request.run, std::mem::take(&mut request.text));
+    async fn admit(
+        self: Arc<Self>,
+        caller: Caller,
+        body: String,
+        origin: String,
+        edition: Edition,
+    ) -> Result<RunId, Denial> {
+        let mut request = off_runtime(move || RunRequest::parse(&body, edition)).await?;
+        let (id, text, authorship) = (request.run, std::mem::take(&mut request.text), request.authorship.clone());
         // No key has a line feed, so nobody can name another's.
         let key = caller.owner().map_or(String::new(), |owner| owner.as_str().to_owned() + "\n")
             + &request.submission.submission_key;
@@ -30,9 +43,10 @@ impl Runs {
         // A repeat gets its answer even if it could not be admitted today, as when it comes without its secrets.
         if let Some((first, stored)) = self.ledger.submission_with_key(&key).await? {
             drop(admission);
-            let is_repeat =
-                off_runtime(move || Ok(stored == text || Submission::parse(&stored)? == Submission::parse(&text)?))
-                    .await?;
+            let is_repeat = off_runtime(move || {
+                Ok(stored == text || Submission::parse(&stored, edition)? == Submission::parse(&text, edition)?)
+            })
+            .await?;
             let conflict = || format!("this submission key belongs to run {first}, whose submission is different");
             return is_repeat.then_some(first).ok_or_else(|| Denial::Conflict(conflict()));
         }
@@ -40,7 +54,12 @@ impl Runs {
         let submission = &mission.submission;
         let (title, source) = (submission.title.clone(), submission.source.clone());
         let attempt = Attempt {
-            heading: Heading { run_id: id, title, source, size: submission.runtime.size },
+            heading: Heading {
+                run_id: id,
+                title,
+                source,
+                size: self.facilities.placement.sizes().choose(submission.runtime.size.as_ref())?,
+            },
             chain: id,
             origin,
             connections: submission.declared_connections(),
@@ -50,8 +69,10 @@ impl Runs {
             owner: caller.owner().cloned(),
             submitted_by: caller.actor(),
             has_stored_secrets: mission.has_stored_secrets(),
+            edition,
+            authorship,
         };
-        self.start(admission, attempt, Some(FirstSubmission { key, body: text, default_environment }), mission).await?;
+        self.start(admission, attempt, Basis::Submission { key, body: text, default_environment }, mission).await?;
         audit(&self.ledger, &caller, "submitted the run", id).await;
         Ok(id)
     }

@@ -1,6 +1,6 @@
 //! The interpreter, and what it has asked for that has not been done yet. All of it can be had again from the ledger.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 
 use anyhow::Context;
 use zeroshot_graph::{Action, Interpreter, Name, Outcome, Program};
@@ -57,7 +57,7 @@ impl Course {
                     }
                     Event::ExecutionEnded { execution, completion } => {
                         let actions = course.complete(execution, completion);
-                        course.actions.extend(actions);
+                        course.enqueue(actions);
                     }
                     Event::CheckpointSaved(_) => {
                         let done = course.actions.iter().position(|action| matches!(action, Action::Checkpoint(_)));
@@ -114,6 +114,18 @@ impl Course {
                 journal.push(&Event::BoundaryReached(Position { node, loop_iterations, outcomes: self.outcomes }));
             }
         }
+        self.enqueue(actions);
+    }
+
+    /// Starts may be waiting for room. A cancellation goes ahead of them, and takes its own start along.
+    fn enqueue(&mut self, actions: Vec<Action>) {
+        let number_of =
+            |action: &Action| if let Action::Cancel { execution, .. } = action { Some(*execution) } else { None };
+        let cancelled = HashSet::<u64>::from_iter(actions.iter().filter_map(number_of));
         self.actions.extend(actions);
+        if !cancelled.is_empty() {
+            self.actions.retain(|action| !matches!(action, Action::Start(it) if cancelled.contains(&it.number)));
+            self.actions.make_contiguous().sort_by_key(|action| number_of(action).is_none());
+        }
     }
 }

@@ -3,7 +3,9 @@
 use serde_json::Value;
 use zeroshot_graph::{GitWorker, Name, Outcome, Program};
 use zeroshot_protocol::event::{Failure, Reason};
+use zeroshot_protocol::forge::ForgeKind;
 use zeroshot_protocol::link::Brief;
+use zeroshot_protocol::secrets::FORWARDING;
 
 use super::cause::gist;
 
@@ -14,8 +16,9 @@ pub fn check_token(program: &Program, brief: &Brief) -> Result<(), Failure> {
     match of_comment.or(brief.source.project().filter(|_| makes_pull)) {
         Some(project) if brief.token_for(&project).is_none() => {
             let (field, base) = (project.kind.token_field(), project.base);
+            let how = if project.kind == ForgeKind::GitHub { FORWARDING } else { "" };
             Err(Reason::RuntimeUnavailable
-                .because(format!("Delivery to {base} needs {field} in its node's connections")))
+                .because(format!("Delivery to {base} needs {field} in its node's connections{how}")))
         }
         _ => Ok(()),
     }

@@ -1,11 +1,12 @@
 //! Carries out the interpreter's actions on the worker, and feeds it the outcomes in the order that they are recorded.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use serde_json::Value;
 use zeroshot_graph::{Action, Binding, Contract, Ending, Execution, PullRequestFeedback, SessionScope, Task};
 use zeroshot_protocol::event::{Event, Failure, Level, Reason};
+use zeroshot_protocol::ids::ExecutionRef;
 use zeroshot_protocol::link::{Command, Delivery, Job, Report};
 use zeroshot_protocol::submission::connections_of;
 
@@ -23,16 +24,21 @@ impl Supervisor {
         let mut voiding = HashMap::new();
         loop {
             let mut commands = Vec::new();
-            while let Some(action) =
-                course.actions.pop_front_if(|next| voiding.is_empty() || matches!(next, Action::Cancel { .. }))
-            {
+            while let Some(action) = course.actions.pop_front_if(|next| match (next, self.journal.state()) {
+                (Action::Cancel { .. }, _) => true,
+                (Action::Start(it), state) if state.execution(it.number).is_none() => {
+                    voiding.is_empty() && state.active.len() < course.program.concurrency()
+                }
+                _ => voiding.is_empty(),
+            }) {
                 match action {
                     Action::Cancel { execution, reason } if self.journal.state().execution(execution).is_some() => {
                         voiding.insert(execution, reason);
                         commands.push(Command::Cancel { execution });
                     }
                     Action::Cancel { .. } => {}
-                    Action::Checkpoint(_) => self.checkpoint().await?,
+                    Action::Checkpoint(_) if self.submission.runtime.has_checkpoints => self.checkpoint().await?,
+                    Action::Checkpoint(_) => {}
                     Action::Start(execution) => {
                         let unknown = || Reason::RuntimeFailed.because(format!("Node {} has no task", execution.node));
                         let task = course.program.task(&execution.node).ok_or_else(unknown)?;
@@ -97,6 +103,20 @@ impl Supervisor {
         Ok(())
     }
 
+    fn whereabouts(&self, execution: &Execution, task: &Task) -> BTreeMap<String, String> {
+        let kind = if matches!(task.contract, Contract::Step { .. }) { "step" } else { "verifier" };
+        let variables = [
+            ("RUN_ID", self.attempt.id().to_string()),
+            ("NODE_NAME", execution.node.to_string()),
+            ("NODE_KIND", kind.to_owned()),
+            ("NODE_INSTANCE_ID", execution.instance.to_string()),
+            ("EXECUTION_REF", ExecutionRef::from(execution).to_string()),
+            ("NODE_ATTEMPT", execution.attempt.to_string()),
+            ("NODE_ITERATION", execution.loop_iterations.last().unwrap_or(&1).to_string()),
+        ];
+        variables.map(|(name, value)| (format!("ZEROSHOT_{name}"), value)).into()
+    }
+
     fn command_for(&self, execution: &Execution, task: &Task, course: &Course) -> Option<Command> {
         let (plan, timeout) = (&self.submission.runtime, task.timeout_ms.map(Duration::from_millis));
         Some(match plan.nodes.get(&execution.node)? {
@@ -110,6 +130,7 @@ impl Supervisor {
                 model: agent.model.clone(),
                 effort: agent.effort,
                 connections: connections_of(agent, plan),
+                variables: self.whereabouts(execution, task),
                 shared_session: (agent.session_scope == SessionScope::NodeInstance).then_some(execution.instance),
             })),
             delivery => Command::Deliver(Box::new(Delivery {

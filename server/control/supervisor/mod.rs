@@ -117,6 +117,9 @@ impl Supervisor {
         if let Some(notice) = provenance.as_ref().and_then(Provenance::notice) {
             journal.push(&Event::note(Level::Info, notice));
         }
+        for field in &submission.runtime.extra_agents {
+            journal.push(&Event::note(Level::Warn, format!("{field} does nothing: only the graph's own agents run")));
+        }
         let this =
             Self { attempt, submission, journal, handle, facilities, worker: None, setup_turn: None, slot: None };
         this.see_through(async move |this| {
@@ -145,6 +148,8 @@ impl Supervisor {
             secrets,
             delivery_connections: self.submission.delivery_connections(),
             comment_destination: self.submission.comment_destination(&course.program).and_then(Result::ok),
+            context: self.submission.context().unwrap_or_default(),
+            authorship: self.attempt.authorship.clone(),
         };
         delivery::check_token(&course.program, &brief)?;
         let closing = self.facilities.closing.clone();

@@ -22,6 +22,7 @@ impl Supervisor {
         let steps = [
             environment.setup.as_ref().map(|_| Step::Setup),
             Some(self.attempt.base_layer.clone().map_or(Step::Checkout, |layer| Step::Restore { layer })),
+            environment.context_repositories.first().map(|_| Step::Context),
             environment.startup.as_ref().map(|_| Step::Startup),
         ];
         let mut left = self.facilities.budgets.preparation;
@@ -47,6 +48,7 @@ impl Supervisor {
         let (name, reason, own_limit) = match step {
             Step::Setup => ("Environment setup", Reason::SetupFailed, Some(hook)),
             Step::Checkout => ("The checkout", Reason::CheckoutUnavailable, None),
+            Step::Context => ("The checkout of the context", Reason::CheckoutUnavailable, None),
             Step::Restore { .. } => ("The restore", Reason::RuntimeUnavailable, None),
             Step::Startup => ("Environment startup", Reason::StartupFailed, Some(hook)),
             Step::FindAgents(_) => ("The search for the agents", Reason::RuntimeUnavailable, None),

@@ -19,7 +19,7 @@ use crate::placement::{Link, Order};
 pub fn order(attempt: &Attempt, base_layer: Option<String>, facilities: &Facilities) -> Order {
     Order {
         run: None,
-        size: attempt.heading.size,
+        size: attempt.heading.size.clone(),
         folder: facilities.storage.run_folder(attempt.chain),
         layers: facilities.storage.layers(attempt.chain),
         base_layer,

@@ -14,7 +14,7 @@ use zeroshot_protocol::submission::Submission;
 use super::course::Course;
 use super::ending::end_lost;
 use super::{Facilities, Handle, Supervisor, Ticket, saving};
-use crate::ledger::{Journal, Ledger, Selection, StoredRun};
+use crate::ledger::{Journal, Ledger, Selection, StoredRun, StoredSubmission};
 use crate::placement::{Order, Worker};
 
 pub async fn take_over(
@@ -69,9 +69,10 @@ async fn requeue(
         // Its worker may have been on the way.
         let folder = facilities.storage.run_folder(run.attempt.chain);
         facilities.placement.clear(&folder).await.and(facilities.placement.remove(&folder).await)?;
-        let (submission, program) = admitted_again(&run, &ledger).await?;
+        let stored = ledger.submission_of(&run).await?;
+        let has_default_environment = stored.has_default_environment();
+        let (submission, program) = admitted_again(stored).await?;
         let (team, mut secrets) = (facilities.team.as_ref().context("the server is not hosted")?, Secrets::default());
-        let has_default_environment = ledger.took_default_environment(run.attempt.chain).await?;
         team.provide(run.attempt.owner.as_ref(), &submission, has_default_environment, &mut secrets).await?;
         let course = match run.head.0 {
             0 => Course::begin(program, Vec::new(), Default::default(), &mut journal),
@@ -102,10 +103,9 @@ async fn requeue(
     }
 }
 
-async fn admitted_again(run: &StoredRun, ledger: &Ledger) -> anyhow::Result<(Submission, Program)> {
-    let text = ledger.submission_of(run.attempt.chain).await?;
+async fn admitted_again(stored: StoredSubmission) -> anyhow::Result<(Submission, Program)> {
     let admitting = spawn_blocking(move || {
-        let submission = Submission::parse(&text)?;
+        let submission = stored.parse()?;
         let program = zeroshot_graph::admit(&submission.graph, &submission.initial_input, &submission.runtime)?;
         Ok((submission, program))
     });
@@ -123,7 +123,7 @@ async fn rejoin(
     let order = Order { run: Some(run.attempt.id()), ..saving::order(&run.attempt, None, facilities) };
     let worker = facilities.placement.rejoin(order, run.last_report, handle.stop.token()).await?;
     let recalling = async {
-        let (submission, program) = admitted_again(run, ledger).await?;
+        let (submission, program) = admitted_again(ledger.submission_of(run).await?).await?;
         let course = Course::recall(program, ledger.reader(run.number, Selection::Milestones), &run.state).await?;
         anyhow::Ok((worker, submission, course))
     };

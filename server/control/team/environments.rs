@@ -13,10 +13,13 @@ impl Team {
         caller.must_be_admin("set a default environment")?;
         let text = Some(text.trim_start_matches('\u{feff}').trim()).filter(|text| !text.is_empty());
         if let Some(text) = text {
-            json::parse::<Environment>("environment", text)
-                .map_err(Denial::invalid)?
-                .check()
-                .map_err(Denial::invalid)?;
+            let environment: Environment = json::parse("environment", text).map_err(Denial::invalid)?;
+            environment.check().map_err(Denial::invalid)?;
+            if !environment.context_repositories.is_empty() {
+                return Err(Denial::invalid(
+                    "a default environment has no contextRepositories, since only a client pins them",
+                ));
+            }
         }
         let repository = place_of(repository);
         if !repository.contains('/') || repository.contains(char::is_whitespace) {

@@ -16,6 +16,7 @@ mod syntax;
 mod tagged;
 mod task;
 mod types;
+mod words;
 
 pub use admission::delivery::GitWorker;
 pub use admission::{Rejection, admit, check};
@@ -27,7 +28,7 @@ pub use plan::{
     SessionScope, Size, VariableName,
 };
 pub use program::Program;
-pub use syntax::Graph;
+pub use syntax::{Edition, Graph};
 pub use task::{Contract, Task};
 pub use types::{Field, Mismatch, Type};
 
@@ -35,3 +36,6 @@ pub use types::{Field, Mismatch, Type};
 pub const MAX_VALUE_BYTES: usize = 4 << 20;
 /// JSON readers stop at 128 levels, and a value travels inside messages.
 const MAX_VALUE_DEPTH: usize = 120;
+const MAX_CONCURRENCY: u64 = 1024;
+/// Of executions, and again of loop iterations, in one run.
+const MAX_VISITS: u64 = 65_536;

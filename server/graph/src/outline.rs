@@ -5,7 +5,7 @@ use std::ops::{Index, Range};
 use std::sync::Arc;
 
 use crate::name::Name;
-use crate::syntax::{Executable, Flow, Group, Kind, Node};
+use crate::syntax::{Edition, Executable, Flow, Group, Guard, Kind, Node, Source};
 
 pub(crate) type NodeId = usize;
 
@@ -28,6 +28,8 @@ pub(crate) struct Entry {
     pub map: Option<NodeId>,
     /// Whether another node writes from this node's answer.
     pub is_quoted: bool,
+    /// Whether a guard reads this node's error, or this map's `overflow`.
+    pub is_guarded: bool,
 }
 
 impl Entry {
@@ -56,6 +58,11 @@ impl Entry {
     pub fn flow(&self) -> Option<&Flow> {
         self.group().map(|group| &group.flow)
     }
+
+    /// Whether this map's `maxItems` limits its list, and not just the items in progress.
+    pub fn can_overflow(&self, edition: Edition) -> bool {
+        edition == Edition::First || self.is_guarded
+    }
 }
 
 impl Outline {
@@ -68,6 +75,11 @@ impl Outline {
             writes.filter_map(|(writer, write)| outline.find(&write.value.node).filter(|&source| source != writer));
         for source in quoted.collect::<Vec<_>>() {
             outline.entries[source].is_quoted = true;
+        }
+        let guards = outline.iter().filter_map(|(_, entry)| entry.flow()).flat_map(Flow::guards).flat_map(Guard::parts);
+        let controls = guards.flat_map(Guard::controls).filter(|control| !matches!(control.source, Source::Signal));
+        for guarded in Vec::from_iter(controls.filter_map(|control| outline.find(&control.node))) {
+            outline.entries[guarded].is_guarded = true;
         }
         outline
     }
@@ -82,6 +94,7 @@ impl Outline {
             span: id..id,
             map,
             is_quoted: false,
+            is_guarded: false,
         });
         if let Kind::Group(group) = &node.kind {
             let map = if matches!(group.flow, Flow::Map { .. }) { Some(id) } else { map };

@@ -5,11 +5,16 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
+use crate::MAX_CONCURRENCY;
 use crate::admission::delivery::{GitWorker, destination};
 use crate::data::Data;
 use crate::name::Name;
 use crate::outline::{NodeId, Outline, ROOT};
+use crate::plan::RuntimePlan;
+use crate::syntax::Edition;
 use crate::task::Task;
+
+const USUAL_CONCURRENCY: u64 = 64;
 
 #[derive(Clone, Debug)]
 pub struct Program(Arc<Parts>);
@@ -17,6 +22,8 @@ pub struct Program(Arc<Parts>);
 #[derive(Debug)]
 struct Parts {
     outline: Outline,
+    edition: Edition,
+    concurrency: usize,
     initial_state: Data,
     iterations: Iterations,
     comment_destination: Option<[Value; 2]>,
@@ -26,13 +33,28 @@ struct Parts {
 pub(crate) type Iterations = BTreeMap<NodeId, u64>;
 
 impl Program {
-    pub(crate) fn new(outline: Outline, input: &Value, iterations: Iterations) -> Self {
+    pub(crate) fn new(
+        outline: Outline,
+        edition: Edition,
+        plan: &RuntimePlan,
+        input: &Value,
+        iterations: Iterations,
+    ) -> Self {
+        let usual = if edition == Edition::First { MAX_CONCURRENCY } else { USUAL_CONCURRENCY };
+        let concurrency = plan.max_concurrency.unwrap_or(usual).min(MAX_CONCURRENCY) as usize;
         let mut state = input.clone();
         if let Some(root) = outline[ROOT].group() {
             root.state.pad(&mut state);
         }
         let comment_destination = outline.executables().find_map(|(_, node)| destination(node, input));
-        Self(Arc::new(Parts { outline, initial_state: state.into(), iterations, comment_destination }))
+        Self(Arc::new(Parts {
+            outline,
+            edition,
+            concurrency,
+            initial_state: state.into(),
+            iterations,
+            comment_destination,
+        }))
     }
 
     /// What the executable node of that name asks for.
@@ -50,6 +72,15 @@ impl Program {
     /// The `url` and `reviewScope` of the node that posts a comment, if there is one.
     pub fn comment_destination(&self) -> Option<&[Value; 2]> {
         self.0.comment_destination.as_ref()
+    }
+
+    /// How many executions may be at work. The interpreter asks for more, so that a replay does not depend on this.
+    pub fn concurrency(&self) -> usize {
+        self.0.concurrency
+    }
+
+    pub(crate) fn edition(&self) -> Edition {
+        self.0.edition
     }
 
     pub(crate) fn outline(&self) -> &Outline {

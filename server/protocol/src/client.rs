@@ -6,8 +6,9 @@ use serde::Serialize;
 use serde_json::Value;
 use zeroshot_graph::{Name, Size};
 
+use crate::dialect::Dialect;
 use crate::event::{Level, Log, Origin, RunResult, Usage};
-use crate::ids::{Cursor, ExecutionRef, RunId};
+use crate::ids::{Bookmark, Cursor, ExecutionRef, RunId};
 use crate::secrets::Declared;
 use crate::source::Source;
 use crate::state::RunState;
@@ -17,27 +18,62 @@ const MAX_TEXT_BYTES: usize = 16_384;
 /// The largest integer that JSON carries everywhere.
 const MAX_COUNT: u64 = (1 << 53) - 1;
 
-/// The part of a run's description that never changes.
-#[derive(Clone, Debug, Serialize)]
-#[serde(rename_all = "camelCase")]
+/// What never changes about an attempt.
+#[derive(Clone, Debug)]
 pub struct Heading {
     pub run_id: RunId,
     pub title: String,
-    #[serde(serialize_with = "as_the_client_knows_it")]
     pub source: Source,
     pub size: Size,
 }
 
-fn as_the_client_knows_it<S: serde::Serializer>(source: &Source, serializer: S) -> Result<S::Ok, S::Error> {
-    source.for_client().serialize(serializer)
+/// An attempt, as a dialect names it: as a run of its own, or as a part of its chain.
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Identity {
+    pub run_id: RunId,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub part_id: Option<RunId>,
+}
+
+impl Identity {
+    pub fn new(dialect: Dialect, chain: RunId, attempt: RunId) -> Self {
+        match dialect.has_parts() {
+            true => Self { run_id: chain, part_id: Some(attempt) },
+            false => Self { run_id: attempt, part_id: None },
+        }
+    }
+
+    pub fn bookmark(self, cursor: Cursor) -> Bookmark {
+        Bookmark { cursor, part: self.part_id }
+    }
+}
+
+/// A [`Heading`] in a dialect.
+#[derive(Clone, Serialize)]
+pub struct Label<'a> {
+    #[serde(flatten)]
+    pub identity: Identity,
+    title: &'a str,
+    source: Source,
+    size: &'a str,
+}
+
+impl<'a> Label<'a> {
+    pub fn new(dialect: Dialect, chain: RunId, heading: &'a Heading) -> Self {
+        let (identity, source) = (Identity::new(dialect, chain, heading.run_id), heading.source.for_client());
+        Self { identity, title: &heading.title, source, size: dialect.size(&heading.size) }
+    }
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Run<'a> {
     #[serde(flatten)]
-    pub heading: &'a Heading,
-    pub at_cursor: Cursor,
+    pub label: Label<'a>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub current_part_id: Option<RunId>,
+    pub at_cursor: Bookmark,
     pub status: Status<'a>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub workspace_recovery: Option<Recovery<'a>>,
@@ -73,8 +109,8 @@ pub struct ListedCheckpoint<'a> {
 pub struct WatchEvent<'a> {
     pub subscription_id: &'a str,
     #[serde(flatten)]
-    pub heading: &'a Heading,
-    pub cursor: Cursor,
+    pub label: &'a Label<'a>,
+    pub cursor: Bookmark,
     pub status: Status<'a>,
 }
 
@@ -83,7 +119,9 @@ pub struct WatchEvent<'a> {
 pub struct LogEvent<'a> {
     pub subscription_id: &'a str,
     pub run_id: &'a str,
-    pub cursor: Cursor,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub part_id: Option<&'a str>,
+    pub cursor: Bookmark,
     pub timestamp: i64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub execution: Option<&'a str>,
@@ -116,7 +154,8 @@ impl<'a> Record<'a> {
 #[serde(rename_all = "camelCase")]
 pub struct AttachEvent<'a> {
     pub subscription_id: &'a str,
-    pub run_id: RunId,
+    #[serde(flatten)]
+    pub identity: Identity,
     pub execution: &'a str,
     pub event: Activity,
 }

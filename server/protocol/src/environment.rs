@@ -5,13 +5,15 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use zeroshot_graph::{Connections, VariableName};
 
+use crate::context::ContextRepository;
+
 const MAX_SCRIPT_BYTES: usize = 64 << 10;
 const MAX_VARIABLES_BYTES: usize = 256 << 10;
 /// Linux starts no program that has a longer `NAME=value`.
 const MAX_ASSIGNMENT_BYTES: usize = (128 << 10) - 1;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Environment {
     pub setup: Option<String>,
     pub startup: Option<String>,
@@ -19,6 +21,7 @@ pub struct Environment {
     pub variables: BTreeMap<VariableName, String>,
     /// Secrets, for hooks alone.
     pub connections: Connections,
+    pub context_repositories: Vec<ContextRepository>,
 }
 
 impl Environment {

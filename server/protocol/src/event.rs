@@ -84,6 +84,7 @@ pub enum Stage {
     Setup,
     Checkout,
     Restore,
+    Context,
     Startup,
 }
 

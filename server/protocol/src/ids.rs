@@ -79,6 +79,37 @@ impl Serialize for Cursor {
     }
 }
 
+/// A cursor as a client has it. Where a run has parts, it names the one that it counts in.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Bookmark {
+    pub cursor: Cursor,
+    pub part: Option<RunId>,
+}
+
+impl TryFrom<String> for Bookmark {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let (cursor, part) = text.trim().split_once('@').map_or((&*text, None), |(cursor, part)| (cursor, Some(part)));
+        let part = part.map(str::parse).transpose().map_err(|_| "a cursor's part is a run ID")?;
+        Ok(Self { cursor: cursor.to_owned().try_into()?, part })
+    }
+}
+
+impl fmt::Display for Bookmark {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.cursor)?;
+        self.part.map_or(Ok(()), |part| write!(f, "@{part}"))
+    }
+}
+
+impl Serialize for Bookmark {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
 /// One execution of a run. Users see and type it as `NODE-NUMBER`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ExecutionRef {

@@ -1,6 +1,9 @@
 //! What the client, the server and its workers say to each other, and what the ledger stores. No I/O.
 
+pub mod authorship;
 pub mod client;
+pub mod context;
+pub mod dialect;
 pub mod environment;
 pub mod event;
 pub mod forge;
@@ -8,6 +11,7 @@ pub mod history;
 pub mod ids;
 pub mod json;
 pub mod link;
+pub mod replacement;
 pub mod secrets;
 pub mod source;
 pub mod state;

@@ -16,6 +16,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use zeroshot_graph::{Contract, Effort, Harness, Lane};
 
+use crate::authorship::{Author, Authorship};
+use crate::context::Context;
 use crate::environment::Environment;
 use crate::event::{Completion, DeliveryMemory, Log, Publication, Stage, Usage};
 use crate::forge::{Destination, Project};
@@ -25,7 +27,7 @@ use crate::source::Source;
 
 /// A server takes over only workers of its own version. Raise it with any change that an older worker would misread,
 /// or that would make its reports unreadable.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// The variable in which a worker that dials finds its token.
 pub const TOKEN_VARIABLE: &str = "ZEROSHOT_TARGET_LINK_TOKEN";
@@ -83,13 +85,15 @@ pub struct Brief {
     pub secrets: Secrets,
     pub delivery_connections: Declared,
     pub comment_destination: Option<Destination>,
+    pub context: Vec<Context>,
+    pub authorship: Authorship,
 }
 
 impl Brief {
     /// For a worker that runs none of the run's own code.
     pub fn source_only(source: Source) -> Self {
-        let (environment, secrets, delivery_connections) = Default::default();
-        Self { source, environment, secrets, delivery_connections, comment_destination: None }
+        let (environment, secrets, delivery_connections, context, authorship) = Default::default();
+        Self { source, environment, secrets, delivery_connections, comment_destination: None, context, authorship }
     }
 
     pub fn token_for(&self, project: &Project) -> Option<&str> {
@@ -118,12 +122,6 @@ pub struct Settings {
     pub max_log_bytes: u64,
     pub git_stall_timeout: Duration,
     pub commit_author: Author,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Author {
-    pub name: String,
-    pub email: String,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -186,6 +184,7 @@ pub enum Step {
     Setup,
     Checkout,
     Restore { layer: String },
+    Context,
     Startup,
     FindAgents(Vec<Harness>),
 }
@@ -196,6 +195,7 @@ impl Step {
             Self::Setup => Some(Stage::Setup),
             Self::Checkout => Some(Stage::Checkout),
             Self::Restore { .. } => Some(Stage::Restore),
+            Self::Context => Some(Stage::Context),
             Self::Startup => Some(Stage::Startup),
             Self::FindAgents(_) => None,
         }
@@ -214,6 +214,8 @@ pub struct Job {
     pub model: String,
     pub effort: Option<Effort>,
     pub connections: Declared,
+    /// Those that tell the agent where in the run it is.
+    pub variables: BTreeMap<String, String>,
     /// The node instance whose executions share one session, if they do.
     pub shared_session: Option<u64>,
 }

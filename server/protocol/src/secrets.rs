@@ -9,6 +9,8 @@ use zeroshot_graph::{Harness, Lane, Provider};
 use crate::forge::{ForgeKind, Project};
 
 const MAX_SECRET_BYTES: usize = 64 << 10;
+/// To follow the advice to set `GH_TOKEN`.
+pub const FORWARDING: &str = " (clients after 10.19 also need --forward-gh-token)";
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(transparent)]
@@ -66,7 +68,10 @@ impl Secrets {
     pub fn check(&self, declared: &Declared) -> Result<(), String> {
         for (key, names) in declared {
             if let Some(name) = names.iter().find(|name| self.field(key, name).is_none()) {
-                return Err(format!("declared connection {key} is unavailable: set {name} where you run the client"));
+                let how = if name == ForgeKind::GitHub.token_field() { FORWARDING } else { "" };
+                return Err(format!(
+                    "declared connection {key} is unavailable: set {name} where you run the client{how}"
+                ));
             }
         }
         for (key, fields) in &self.connections {

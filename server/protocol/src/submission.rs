@@ -6,8 +6,10 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 use serde_json::value::RawValue;
-use zeroshot_graph::{AgentBinding, Binding, Connections, GitWorker, Graph, Program, RuntimePlan};
+use zeroshot_graph::{AgentBinding, Binding, Connections, Edition, GitWorker, Graph, Program, RuntimePlan};
 
+use crate::authorship::{Author, Authorship};
+use crate::context::{self, Context};
 use crate::environment::Environment;
 use crate::forge::{Destination, Discussion, ForgeKind, ReviewScope};
 use crate::ids::RunId;
@@ -47,10 +49,11 @@ pub struct RunRequest {
     /// An empty one counts.
     pub has_environment: bool,
     pub secrets: Secrets,
+    pub authorship: Authorship,
 }
 
 impl RunRequest {
-    pub fn parse(body: &str) -> Result<Self, Refusal> {
+    pub fn parse(body: &str, edition: Edition) -> Result<Self, Refusal> {
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "an object")]
         struct Body<'a> {
@@ -60,8 +63,9 @@ impl RunRequest {
             connections: BTreeMap<String, BTreeMap<String, Secret>>,
             github_token: Option<Secret>,
             /// Only repeats the source's connection.
-            #[serde(rename = "gitCredentials")]
-            _git_credentials: Option<BTreeMap<String, Secret>>,
+            git_credentials: Option<IgnoredAny>,
+            commit_identity: Option<Author>,
+            commit_co_author: Option<Author>,
         }
 
         #[derive(Deserialize)]
@@ -70,9 +74,15 @@ impl RunRequest {
         }
 
         let body: Body = json::parse("request", body)?;
+        let submission = Submission::parse(body.submission.get(), edition)?;
+        if body.git_credentials.is_some() && submission.source.connection().is_none() {
+            let problem = "gitCredentials are not used: name a connection in source.remote.connection, and send that";
+            return Err(Refusal::Rejected(problem.to_owned()));
+        }
         Ok(Self {
             run: body.run_id,
-            submission: Submission::parse(body.submission.get())?,
+            submission,
+            authorship: Authorship { identity: body.commit_identity, co_author: body.commit_co_author },
             has_environment: json::parse::<Given>("submission", body.submission.get())?.environment.is_some(),
             text: body.submission.get().to_owned(),
             secrets: Secrets { connections: body.connections, github_token: body.github_token },
@@ -90,12 +100,15 @@ pub struct Submission {
     #[serde(default, deserialize_with = "null_as_default")]
     pub environment: Environment,
     pub source: Source,
+    #[serde(default)]
+    context_sources: Vec<Source>,
     pub submission_key: String,
 }
 
 impl Submission {
-    pub fn parse(text: &str) -> Result<Self, Refusal> {
-        let submission: Self = json::parse("submission", text)?;
+    pub fn parse(text: &str, edition: Edition) -> Result<Self, Refusal> {
+        let mut submission: Self = json::parse("submission", text)?;
+        submission.graph.edition = edition;
         for (field, text) in [("title", &submission.title), ("submissionKey", &submission.submission_key)] {
             if !(1..=256).contains(&text.chars().count()) || text.contains(char::is_control) {
                 return Err(Refusal::Invalid(format!(
@@ -118,12 +131,24 @@ impl Submission {
                 format!("node {node} makes a pull request, which needs a source on github.com or a remote.forge");
             return Err(Refusal::Rejected(problem));
         }
+        // A drop-in must take what client 10.19 sends, so its runs only get a warning.
+        if let Some(field) = self.runtime.extra_agents.first().filter(|_| self.graph.edition != Edition::First) {
+            return Err(Refusal::Rejected(format!(
+                "runtime.{field}: this server runs no agent beside the graph's own"
+            )));
+        }
+        self.context()?;
         self.comment_destination(&program).transpose()?;
         let declared = self.declared_connections();
         self.environment.check().map_err(Refusal::Rejected)?;
         self.check_names(&declared).map_err(Refusal::Rejected)?;
         secrets.check(&declared).map_err(Refusal::Connections)?;
         Ok(program)
+    }
+
+    pub fn context(&self) -> Result<Vec<Context>, Refusal> {
+        context::resolve(&self.environment.context_repositories, &self.context_sources, &self.source)
+            .map_err(Refusal::Rejected)
     }
 
     /// It must be on the source's own forge, since that is what the token is for; or else on github.com.

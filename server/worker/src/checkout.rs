@@ -2,33 +2,60 @@
 //!
 //! This happens before the run's user has any other process, so nothing can read the credential from Git's.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, anyhow, bail};
 use nix::unistd::{self, Uid};
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::event::Level;
 use zeroshot_protocol::forge::{Destination, Discussion, ForgeKind};
 use zeroshot_protocol::link::StepError;
-use zeroshot_protocol::source::Host;
+use zeroshot_protocol::secrets::FORWARDING;
+use zeroshot_protocol::source::{Host, Source};
 
 use crate::folder::{hand_over, remove_trees};
 use crate::git::{self, Git};
-use crate::process::{Stalled, User, within};
+use crate::process::{Stalled, User, complete, within};
 use crate::run::{Run, blocking};
 
 const FETCH_TRIES: u32 = 3;
 const MAX_SUBMODULE_DEPTH: u32 = 8;
 
 pub async fn check_out(run: &Run, budget: Duration, stop: &CancellationToken) -> Result<(), StepError> {
+    fill(run, run.folder.workspace(), &[("", &run.brief.source)], budget, stop).await
+}
+
+/// No checkpoint has these, so every attempt fetches them.
+pub async fn check_out_context(run: &Run, budget: Duration, stop: &CancellationToken) -> Result<(), StepError> {
+    let sources = Vec::from_iter(run.brief.context.iter().map(|context| (context.folder.as_str(), &context.source)));
+    fill(run, run.folder.context(), &sources, budget, stop).await?;
+    let seal = run.tool("chmod", &["-R", "a-w", &run.folder.context().display().to_string()], &run.tmp);
+    let done = complete(&seal, None, Duration::MAX, &run.redactor, stop).await?;
+    match done.status.success() {
+        true => Ok(()),
+        false => Err(anyhow!("Cannot make the context read-only{}", done.complaints.labelled(": ")).into()),
+    }
+}
+
+/// Makes `root`, and checks each source out into its folder below that.
+async fn fill(
+    run: &Run,
+    root: PathBuf,
+    sources: &[(&str, &Source)],
+    budget: Duration,
+    stop: &CancellationToken,
+) -> Result<(), StepError> {
     let user = git_user(run).await?;
-    let workspace = run.private_folder(run.folder.workspace(), user).await?;
+    let root = run.private_folder(root, user).await?;
     let home = run.private_folder(run.tmp.join("git"), user).await?;
     let (outcome, out_of_time) = within(budget, stop, async {
-        let checkout = Checkout { run, git: Git::new(run, user, &home, stop).with_credential().await?, stop };
-        checkout.revision(&workspace).await?;
-        checkout.complete(&workspace, 0).await;
+        let failure = |source: &Source| format!("Cannot check out {}", source.url());
+        let git =
+            Git::new(run, user, &home, stop).with_credential().await.with_context(|| failure(&run.brief.source))?;
+        for (folder, source) in sources {
+            Checkout { run, source, git: &git, stop }.make(&root, folder).await.with_context(|| failure(source))?;
+        }
         anyhow::Ok(())
     })
     .await;
@@ -36,13 +63,13 @@ pub async fn check_out(run: &Run, budget: Duration, stop: &CancellationToken) ->
     let new_owner = run.user.filter(|_| run.user != user);
     blocking(move || {
         remove_trees([home]).context("cannot remove Git's credentials")?;
-        new_owner.map_or(Ok(()), |owner| hand_over(&workspace, owner))
+        new_owner.map_or(Ok(()), |owner| hand_over(&root, owner))
     })
     .await?;
     if out_of_time {
         return Err(StepError::OutOfTime { last_lines: String::new() });
     }
-    Ok(outcome.with_context(|| format!("Cannot check out {}", run.brief.source.url()))?)
+    Ok(outcome?)
 }
 
 /// OpenSSH will not run for a user that has no account.
@@ -56,16 +83,24 @@ async fn git_user(run: &Run) -> anyhow::Result<Option<User>> {
 
 struct Checkout<'a> {
     run: &'a Run,
-    git: Git<'a>,
+    source: &'a Source,
+    git: &'a Git<'a>,
     stop: &'a CancellationToken,
 }
 
 impl Checkout<'_> {
+    async fn make(&self, root: &Path, folder: &str) -> anyhow::Result<()> {
+        let Source { repository, revision, .. } = self.source;
+        self.run.note(Level::Debug, &format!("Checking out {repository} at {revision}")).await;
+        self.git.local(root, &["init", "--quiet", git::object_format(self.source), &format!("./{folder}")]).await?;
+        self.revision(&root.join(folder)).await?;
+        self.complete(&root.join(folder), 0).await;
+        Ok(())
+    }
+
     async fn revision(&self, workspace: &Path) -> anyhow::Result<()> {
-        let (source, git) = (&self.run.brief.source, &self.git);
+        let (source, git) = (self.source, self.git);
         let (branch, revision) = (&source.branch, source.revision.as_str());
-        self.run.note(Level::Debug, &format!("Checking out {} at {revision}", source.repository)).await;
-        git.local(workspace, &["init", "--quiet", git::object_format(source)]).await?;
         git.local(workspace, &["remote", "add", "--", "origin", &source.url()]).await?;
         self.fetch(workspace, &[&format!("+refs/heads/{branch}:refs/remotes/origin/{branch}")]).await?;
 
@@ -92,8 +127,7 @@ impl Checkout<'_> {
         else {
             return Ok(());
         };
-        if !self.run.brief.source.project().is_some_and(|own| own.repository.eq_ignore_ascii_case(&project.repository))
-        {
+        if !self.source.project().is_some_and(|own| own.repository.eq_ignore_ascii_case(&project.repository)) {
             return Ok(());
         }
         let pulls = if project.kind == ForgeKind::GitLab { "merge-requests" } else { "pull" };
@@ -111,7 +145,9 @@ impl Checkout<'_> {
         while let Err(error) = self.fetch_once(workspace, refspecs).await {
             let words = format!("{error:#}");
             if words.contains("could not read Username") {
-                return Err(error.context("it needs a login: use --source-connection, or GH_TOKEN for github.com"));
+                return Err(error.context(format!(
+                    "it needs a login: use --source-connection, or GH_TOKEN for github.com{FORWARDING}"
+                )));
             }
             if error.is::<Stalled>() || !git::may_pass(&error) || tries == FETCH_TRIES || self.stop.is_cancelled() {
                 return Err(error);
@@ -145,7 +181,7 @@ impl Checkout<'_> {
                 ["--literal-pathspecs", "submodule", "update", "--init", "--checkout", "--progress", "--", &path];
             let outcome = match depth < MAX_SUBMODULE_DEPTH {
                 true => self.git.remote(repository, &update).await,
-                false => Err(anyhow::anyhow!("it lies more than {MAX_SUBMODULE_DEPTH} submodules deep")),
+                false => Err(anyhow!("it lies more than {MAX_SUBMODULE_DEPTH} submodules deep")),
             };
             match outcome {
                 Ok(_) => Box::pin(self.complete(&repository.join(&path), depth + 1)).await,

@@ -31,6 +31,10 @@ impl RunFolder {
         self.0.join("tools")
     }
 
+    pub(crate) fn context(&self) -> PathBuf {
+        self.0.join("context")
+    }
+
     /// Homes, and other things that must not outlive the run.
     pub(crate) fn scratch(&self) -> PathBuf {
         self.0.join("scratch")

@@ -98,6 +98,9 @@ impl Run {
         let mut variables = self.settings.variables.clone();
         variables.extend(self.base_variables(home));
         variables.insert("PATH".to_owned(), self.path());
+        if !self.brief.context.is_empty() {
+            variables.insert("ZEROSHOT_CONTEXT".to_owned(), self.folder.context().display().to_string());
+        }
         variables
             .extend(self.brief.environment.variables.iter().map(|(name, value)| (name.to_string(), value.clone())));
         variables

@@ -62,11 +62,12 @@ pub struct Set {
 
 pub async fn set(
     State(site): State<Arc<Site>>,
-    Extension(caller): Extension<Caller>,
+    Visit { caller, dialect, .. }: Visit,
     Posted(set): Posted<Set>,
 ) -> Answer {
     let profiles = Profiles::of(&site.runs.ledger, &caller);
-    let draft = Draft { graph: set.graph.get().to_owned(), runtime: set.runtime.get().to_owned() };
+    let draft =
+        Draft { graph: set.graph.get().to_owned(), runtime: set.runtime.get().to_owned(), edition: dialect.edition() };
     profiles.save(set.scope, &set.name, Expected::Anything, draft).await?;
     if set.set_default {
         profiles.set_default(set.scope, Some(&set.name)).await?;
@@ -100,17 +101,17 @@ pub async fn run(State(site): State<Arc<Site>>, visit: Visit, Posted(mut fields)
     let which = fields.remove("profile").ok_or_else(|| Problem::invalid("request: missing field `profile`"))?;
     let which: Which = zeroshot_protocol::json::parse("request.profile", which.get()).map_err(Problem::invalid)?;
     let profile = Profiles::of(&site.runs.ledger, &visit.caller).find(which.scope, which.name()).await?;
-    Ok(Json(json!({"runId": run_profile(&site, visit, profile, fields).await?})))
+    site.receipt(visit.dialect, run_profile(&site, visit, profile, fields).await?).await
 }
 
-/// Makes an ordinary submission of it, with each part as it was written.
+/// Makes an ordinary submission of it, with each part as it was written, and the graph by its author's rules.
 pub async fn run_profile(
     site: &Site,
     visit: Visit,
     profile: Profile,
     mut submission: Fields,
 ) -> Result<RunId, Problem> {
-    let outer = ["runId", "connections", "githubToken", "gitCredentials"];
+    let outer = ["runId", "connections", "githubToken", "gitCredentials", "commitIdentity", "commitCoAuthor"];
     let mut request: Fields = outer.into_iter().filter_map(|name| submission.remove_entry(name)).collect();
     let text = (|| {
         submission.insert("graph".to_owned(), RawValue::from_string(profile.graph)?);
@@ -120,7 +121,12 @@ pub async fn run_profile(
     })();
     Ok(site
         .runs
-        .submit(visit.caller, text.context("cannot read the stored profile")?, visit.origin.to_string())
+        .submit(
+            visit.caller,
+            text.context("cannot read the stored profile")?,
+            visit.origin.to_string(),
+            profile.edition,
+        )
         .await?)
 }
 

@@ -18,7 +18,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{MAX_ANSWER_BYTES, as_many_as_fit};
 use crate::http::{Params, Posted, Problem, Site, Visit};
 use crate::outlet::Packing;
-use crate::rpc::{Call, Framing, Outbox, Session};
+use crate::rpc::{Call, Framing, Outbox, Session, Subject};
 
 /// More would not fit.
 const MAX_LISTED_RUNS: usize = 300;
@@ -26,9 +26,14 @@ const MAX_LISTED_RUNS: usize = 300;
 const LISTED_TEXT_BYTES: usize = 1200;
 
 /// The newest that fit, oldest first. The client knows no paging.
-pub async fn list(State(site): State<Arc<Site>>) -> Result<Json<Value>, Problem> {
-    let newest = site.runs.ledger.runs_below(None, MAX_LISTED_RUNS).await?;
-    let mut runs = as_many_as_fit(newest.into_iter().map(|run| run.hosted_view(LISTED_TEXT_BYTES)), MAX_ANSWER_BYTES);
+pub async fn list(State(site): State<Arc<Site>>, Visit { dialect, .. }: Visit) -> Result<Json<Value>, Problem> {
+    let mut newest = site.runs.ledger.runs_below(None, MAX_LISTED_RUNS).await?;
+    newest.retain(|run| run.is_listed_in(dialect));
+    let views = newest.into_iter().map(|run| {
+        let id = run.attempt.id();
+        run.hosted_view(dialect, id, LISTED_TEXT_BYTES)
+    });
+    let mut runs = as_many_as_fit(views, MAX_ANSWER_BYTES);
     runs.reverse();
     Ok(Json(json!({"runs": runs})))
 }
@@ -45,7 +50,7 @@ impl FromRequestParts<Arc<Site>> for About {
 
     async fn from_request_parts(parts: &mut Parts, site: &Arc<Site>) -> Result<Self, Problem> {
         let Path(run) = parts.extract().await.map_err(Problem::invalid)?;
-        Ok(Self { site: site.clone(), visit: parts.extract().await?, run })
+        Ok(Self { site: site.clone(), visit: parts.extract_with_state(site).await?, run })
     }
 }
 
@@ -56,9 +61,8 @@ impl About {
         if fields.insert("runId".to_owned(), json!(self.run)).is_some_and(|other| other != self.run) {
             return Err(Problem::invalid("the path and the body name different runs"));
         }
-        let (Visit { origin, caller }, (outbox, mut outgoing)) = (self.visit, Outbox::new(Framing::Lines));
-        let session =
-            Arc::new(Session { runs: self.site.runs.clone(), origin: origin.to_string(), caller, only_run: None });
+        let (outbox, mut outgoing) = Outbox::new(Framing::Lines);
+        let session = Arc::new(Session::new(self.site.runs.clone(), self.visit, None));
         let call = Call { session, outbox, id: Value::Null, subscription: "subscription-1".to_owned() };
         let calling = AbortOnDropHandle::new(tokio::spawn(async move { call.dispatch(method, params).await }));
         let Some(result) = outgoing.recv().await else {
@@ -85,8 +89,8 @@ pub async fn status(about: About) -> Result<Response, Problem> {
     about.call("run/status", json!({})).await
 }
 
-pub async fn force(about: About) -> Result<Response, Problem> {
-    about.call("run/force", json!({})).await
+pub async fn force(about: About, Posted(params): Posted<Value>) -> Result<Response, Problem> {
+    about.call("run/force", params).await
 }
 
 #[derive(Deserialize)]
@@ -119,6 +123,7 @@ pub async fn discard(about: About, Posted(params): Posted<Value>) -> Result<Resp
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Export {
     run_id: String,
+    part_id: Option<String>,
     from_checkpoint: Option<String>,
 }
 
@@ -126,6 +131,8 @@ pub async fn export(about: About, Posted(export): Posted<Export>) -> Result<Resp
     if export.run_id != about.run {
         return Err(Problem::invalid("the path and the body name different runs"));
     }
-    let archive = about.site.runs.archive(&about.run, export.from_checkpoint.as_deref(), Packing::Tar).await?;
+    let session = Session::new(about.site.runs.clone(), about.visit, None);
+    let part = session.find(&Subject { run: about.run, part: export.part_id }).await?.attempt.id().to_string();
+    let archive = about.site.runs.archive(&part, export.from_checkpoint.as_deref(), Packing::Tar).await?;
     Ok(([(CONTENT_TYPE, "application/x-tar")], Body::from_stream(archive)).into_response())
 }

@@ -28,7 +28,7 @@ use self::daemon::Daemon;
 use self::home::Home;
 use self::network::Network;
 use super::switchboard::{Call, Switchboard};
-use super::{Isolation, Link, Order, Placement, Worker, tar, transfer};
+use super::{Isolation, Link, Order, Placement, Sizes, Worker, tar, transfer};
 use crate::options::ContainerOptions;
 use crate::outlet::{Outlet, Packing};
 use crate::storage::Storage;
@@ -49,6 +49,7 @@ pub struct Containers {
     storage: Storage,
     options: ContainerOptions,
     image: String,
+    sizes: Sizes,
     /// As a worker must have them. An empty `path` leaves that to the image.
     settings: Settings,
     /// The same in every container.
@@ -88,7 +89,19 @@ impl Containers {
 
         let network = Network::new(daemon.clone());
         network.ensure().await?;
-        Ok(Self { daemon, network, switchboard, storage, options, image, settings, mounts, has_own_certificates })
+        let sizes = Sizes::limited(&options.sizes);
+        Ok(Self {
+            daemon,
+            network,
+            switchboard,
+            storage,
+            options,
+            image,
+            sizes,
+            settings,
+            mounts,
+            has_own_certificates,
+        })
     }
 
     fn name_of(&self, folder: &RunFolder) -> String {
@@ -97,7 +110,8 @@ impl Containers {
 
     async fn launch(&self, order: Order, stop: &CancellationToken) -> anyhow::Result<Worker> {
         let (name, token) = (self.name_of(&order.folder), Uuid::new_v4().simple().to_string());
-        let (image, limits) = (Image::find(&self.daemon, &self.image).await?, self.options.limits(order.size));
+        let image = Image::find(&self.daemon, &self.image).await?;
+        let limits = self.sizes.limits(&order.size).context("there are no sizes")?;
         let mut labels = vec![(VERSION_LABEL, link::VERSION.to_string()), (TOKEN_LABEL, token.clone())];
         labels.extend(order.run.map(|run| (RUN_LABEL, run.to_string())));
         let blueprint = Blueprint {
@@ -119,7 +133,11 @@ impl Containers {
         let settings = Settings {
             path: image.path_unless(&self.settings.path),
             variables: image.variables,
-            memory_limit: Some(self.memory_of(&order)),
+            memory_limit: Some(format!(
+                "{}, for the size {} (--sizes)",
+                crate::readable::size(limits.memory_bytes),
+                order.size
+            )),
             ..self.settings.clone()
         };
         let (folder, layers) = (order.folder.path().to_owned(), Layers::new(order.layers));
@@ -160,17 +178,16 @@ impl Containers {
         };
         Worker { link, end: Box::new(|has_hung_up| end(has_hung_up).boxed()) }
     }
-
-    fn memory_of(&self, order: &Order) -> String {
-        let bytes = crate::readable::size(self.options.limits(order.size).memory_bytes);
-        format!("{bytes}, for the size {} (--sizes)", order.size)
-    }
 }
 
 #[async_trait]
 impl Placement for Containers {
     fn isolation(&self) -> Isolation {
         Isolation::Container
+    }
+
+    fn sizes(&self) -> &Sizes {
+        &self.sizes
     }
 
     async fn start(&self, order: Order, stop: &CancellationToken) -> anyhow::Result<Worker> {

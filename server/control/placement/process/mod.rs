@@ -22,7 +22,7 @@ use zeroshot_worker::{KEEPER_MARK, RunFolder, agent_programs, locate};
 
 use self::users::Lease;
 pub use self::users::is_run_user;
-use super::{Isolation, Link, Order, Placement, Worker, tar};
+use super::{Isolation, Link, Order, Placement, Sizes, Worker, tar};
 use crate::outlet::{Outlet, Packing};
 use crate::storage::Storage;
 
@@ -51,6 +51,10 @@ impl Processes {
 impl Placement for Processes {
     fn isolation(&self) -> Isolation {
         if self.is_root { Isolation::User } else { Isolation::None }
+    }
+
+    fn sizes(&self) -> &Sizes {
+        &Sizes::Host
     }
 
     async fn start(&self, order: Order, stop: &CancellationToken) -> anyhow::Result<Worker> {

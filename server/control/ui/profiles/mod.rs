@@ -14,7 +14,7 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use zeroshot_graph::{Binding, RuntimePlan};
+use zeroshot_graph::{Binding, Edition, RuntimePlan};
 
 use self::review::Review;
 pub use self::start::start;
@@ -43,7 +43,7 @@ impl Profile {
     }
 
     fn draft(&self) -> Draft {
-        Draft { graph: self.graph.clone(), runtime: self.runtime.clone() }
+        Draft { graph: self.graph.clone(), runtime: self.runtime.clone(), edition: self.edition }
     }
 }
 
@@ -104,11 +104,13 @@ pub struct Model {
 }
 
 pub async fn new(State(site): State<Arc<Site>>, visit: Visit, Params(Model { run }): Params<Model>) -> Page {
-    let graph = match run {
-        Some(run) => site.runs.ledger.submission_of(site.runs.find(&run).await?.attempt.chain).await?,
-        None => String::new(),
-    };
-    Editor::open(visit, None, Draft { graph, runtime: String::new() }).await
+    let mut draft = Draft { graph: String::new(), runtime: String::new(), edition: Edition::First };
+    if let Some(run) = run {
+        let run = site.runs.find(&run).await?;
+        let stored = site.runs.ledger.submission_of(&run).await?;
+        (draft.graph, draft.edition) = (off_runtime(move || Ok(stored.text()?)).await?, run.attempt.edition);
+    }
+    Editor::open(visit, None, draft).await
 }
 
 pub async fn edit(State(site): State<Arc<Site>>, visit: Visit, Path(name): Path<String>) -> Page {

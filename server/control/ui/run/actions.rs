@@ -36,12 +36,12 @@ pub struct From {
 /// Only in team mode, where the secrets are stored.
 pub async fn resume(
     State(site): State<Arc<Site>>,
-    Visit { origin, caller }: Visit,
+    Visit { origin, caller, .. }: Visit,
     Path(run): Path<String>,
     Posted(From { checkpoint }): Posted<From>,
 ) -> Result<Json<Value>, Problem> {
     let successor = Uuid::now_v7().to_string().parse().context("cannot make a run ID")?;
-    let (secrets, origin) = (Default::default(), origin.to_string());
-    site.runs.resume(Resume { run, successor, checkpoint, secrets, origin, caller }).await?;
+    let ((secrets, authorship), origin) = (Default::default(), origin.to_string());
+    site.runs.resume(Resume { run, successor, checkpoint, runtime: None, secrets, authorship, origin, caller }).await?;
     Ok(Json(json!({"page": format!("/ui/runs/{successor}")})))
 }

@@ -176,7 +176,7 @@ struct SubmissionPage {
 pub async fn submission(State(site): State<Arc<Site>>, visit: Visit, Path(run): Path<String>) -> Page {
     let heading = Heading::read(&site, &run).await?;
     let Plan { submission, .. } = Plan::read(&site, &heading.run).await?;
-    let text = site.runs.ledger.submission_as_received(heading.run.attempt.chain).await?;
+    let text = site.runs.ledger.submission_of(&heading.run).await?.as_received;
     off_runtime(move || {
         let text = indented(&text).context("cannot read the stored submission")?;
         render(SubmissionPage { visit, heading, submission, text })
@@ -185,6 +185,6 @@ pub async fn submission(State(site): State<Arc<Site>>, visit: Visit, Path(run): 
 }
 
 pub async fn submission_file(State(site): State<Arc<Site>>, Path(run): Path<String>) -> Result<Response, Problem> {
-    let text = site.runs.ledger.submission_as_received(site.runs.find(&run).await?.attempt.chain).await?;
+    let text = site.runs.ledger.submission_of(&site.runs.find(&run).await?).await?.as_received;
     Ok(attachment("submission.json", "application/json", text.into()))
 }

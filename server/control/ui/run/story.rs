@@ -28,9 +28,9 @@ pub struct Plan {
 
 impl Plan {
     pub async fn read(site: &Site, run: &StoredRun) -> Result<Self, Problem> {
-        let text = site.runs.ledger.submission_of(run.attempt.chain).await?;
+        let stored = site.runs.ledger.submission_of(run).await?;
         off_runtime(move || {
-            let submission = Submission::parse(&text).context("cannot read the stored submission")?;
+            let submission = stored.parse().context("cannot read the stored submission")?;
             let figure = Figure::of(&submission.graph, &submission.initial_input);
             Ok(Self { submission: submission.into(), figure })
         })
@@ -119,6 +119,7 @@ impl Story {
                     Stage::Setup => Phase::new("Setup", "@setup", time),
                     Stage::Checkout => Phase::new("Checkout", "@server", time),
                     Stage::Restore => Phase::new("Restore", "@server", time),
+                    Stage::Context => Phase::new("Context", "@server", time),
                     Stage::Startup => Phase::new("Startup", "@startup", time),
                 });
             }

@@ -8,14 +8,12 @@ use crate::outline::Outline;
 use crate::program::Iterations;
 use crate::syntax::{Flow, Guard, Kind};
 use crate::types::Type;
+use crate::{MAX_CONCURRENCY, MAX_VISITS};
 
 const MAX_NODES: usize = 4096;
 const MAX_GUARDS: usize = 4096;
 const MAX_DEPTH: usize = 64;
 const MAX_ITEMS: u64 = 1024;
-const MAX_EXECUTIONS: u64 = 65_536;
-const MAX_CONCURRENCY: u64 = 1024;
-const MAX_LOOP_ENTRIES: u64 = 65_536;
 
 /// Checks what the other passes rely on: unique names, and a size that they can handle.
 pub(super) fn check_size(outline: &Outline, problems: &mut Rejection) {
@@ -120,7 +118,7 @@ pub(super) fn check_work(outline: &Outline, iterations: &Iterations, problems: &
             problems.at(outline[id].name(), format_args!("it can take {most} {what}, and the limit is {limit}"));
         }
     };
-    check(|work| work.executions, MAX_EXECUTIONS, "executions");
+    check(|work| work.executions, MAX_VISITS, "executions");
     check(|work| work.concurrency, MAX_CONCURRENCY, "executions at once");
-    check(|work| work.loop_entries, MAX_LOOP_ENTRIES, "loop iterations");
+    check(|work| work.loop_entries, MAX_VISITS, "loop iterations");
 }

@@ -23,11 +23,12 @@ use self::typing::Types;
 use crate::outline::{Outline, ROOT};
 use crate::plan::RuntimePlan;
 use crate::program::{Iterations, Program};
-use crate::syntax::{Graph, Profile};
+use crate::syntax::{Edition, Graph, Profile};
 
 pub fn admit(graph: &Graph, input: &Value, plan: &RuntimePlan) -> Result<Program, Rejection> {
     let outline = Outline::new(&graph.root);
-    examine(graph, &outline, Some(input), Some(plan)).map(|iterations| Program::new(outline, input, iterations))
+    examine(graph, &outline, Some(input), Some(plan))
+        .map(|iterations| Program::new(outline, graph.edition, plan, input, iterations))
 }
 
 /// Makes those checks of [`admit`] that need no input, and without a plan, those that need none.
@@ -54,7 +55,10 @@ fn examine(
         problems.add(format_args!("the input does not fit the graph's initialInput: {mismatch}"));
     }
     let iterations = limits::iterations(outline, &graph.initial_input, input.unwrap_or(&Value::Null), &mut problems);
-    limits::check_work(outline, &iterations, &mut problems);
+    // The second edition's work is counted as it is done.
+    if graph.edition == Edition::First {
+        limits::check_work(outline, &iterations, &mut problems);
+    }
     if let Some(plan) = plan {
         workers::check(outline, plan, &mut problems);
         delivery::check(graph, outline, input, plan, &mut problems);

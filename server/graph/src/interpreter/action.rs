@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::name::Name;
-use crate::plan::words;
+use crate::words::words;
 
 /// A batch of actions is to be carried out in order.
 #[derive(Clone, Debug, PartialEq)]

@@ -8,24 +8,26 @@ use super::strand::{Fork, Strand, StrandId, Waiting};
 use super::{Action, Broken, CancelReason, Interpreter};
 use crate::data::Data;
 use crate::outline::{NodeId, Outline};
+use crate::program::Program;
 use crate::syntax::{Flow, Group, Join};
 
-pub(super) fn open(outline: &Outline, strand: &mut Strand, node: NodeId, group: &Group) -> Result<Step, Broken> {
-    let (items, width) = match &group.flow {
+pub(super) fn open(program: &Program, strand: &mut Strand, node: NodeId, group: &Group) -> Result<Step, Broken> {
+    let outline = program.outline();
+    let (items, width, window) = match &group.flow {
         Flow::Map { over, max_items } => {
             let name = outline[node].name();
             let Data::Array(items) = strand.read(name, over)? else {
                 return Err(Broken(format!("map {name} runs over {over}, which is not an array")));
             };
-            if items.len() as u64 > *max_items {
+            if items.len() as u64 > *max_items && outline[node].can_overflow(program.edition()) {
                 set_control(strand, node, group, false);
                 return Ok(Step::Continue);
             }
-            (items.clone(), items.len())
+            (items.clone(), items.len(), usize::try_from(*max_items).unwrap_or(usize::MAX))
         }
-        _ => (Arc::default(), group.children.len()),
+        _ => (Arc::default(), group.children.len(), usize::MAX),
     };
-    let fork = Fork { group: node, items, width, entered: 0, running: BTreeSet::new(), arrived: Vec::new() };
+    let fork = Fork { group: node, items, width, window, entered: 0, running: BTreeSet::new(), arrived: Vec::new() };
     strand.waiting = Some(Waiting::Fork(fork));
     Ok(Step::Spread)
 }
@@ -52,7 +54,7 @@ impl Interpreter {
             }
             return Some(Step::Continue);
         }
-        if fork.entered < fork.width {
+        if fork.entered < fork.width && fork.running.len() < fork.window {
             let position = fork.entered;
             let item = fork.items.get(position).cloned();
             let child = entry.children[if item.is_some() { 0 } else { position }];

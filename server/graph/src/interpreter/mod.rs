@@ -41,6 +41,8 @@ pub struct Interpreter {
     last_strand: StrandId,
     running: BTreeMap<u64, StrandId>,
     last_execution: u64,
+    node_visits: u64,
+    loop_iterations: u64,
     instances: BTreeMap<(NodeId, Vec<u64>), u64>,
     /// The steps that are due, last first. That makes nodes start in the order of the text.
     agenda: Vec<(StrandId, Step)>,
@@ -64,6 +66,8 @@ impl Interpreter {
             last_strand: MAIN,
             running: BTreeMap::new(),
             last_execution: 0,
+            node_visits: 0,
+            loop_iterations: 0,
             instances: BTreeMap::new(),
             agenda: Vec::new(),
             batch: Batch::default(),

@@ -4,7 +4,8 @@ use serde_json::Value;
 
 use super::controls::Mark;
 use super::strand::{Attempt, Strand, StrandId, Waiting};
-use super::{Boundary, Broken, Ending, Interpreter, MAIN, NodeError, Outcome, measure};
+use super::{Boundary, Broken, Ending, Interpreter, MAIN, Outcome, measure};
+use crate::MAX_VISITS;
 use crate::data::Data;
 use crate::name::Name;
 use crate::outline::{NodeId, Outline};
@@ -36,10 +37,15 @@ impl Interpreter {
         let outline = program.outline();
         let next = match step {
             Step::Enter(node) => self.enter(outline, id, &mut strand, node)?,
+            Step::Settle(Outcome::Error(error)) if let Some(node) = strand.unhandled(program, error) => {
+                self.abandon();
+                self.batch.ending = Some(Ending::Failed { node: node.clone(), reason: Name::known("unhandled") });
+                return Ok(());
+            }
             Step::Settle(outcome) => self.record(outline, id, &mut strand, outcome)?,
             Step::Spread => self.spread(outline, id, &mut strand),
             Step::Continue if strand.frames.is_empty() => return self.complete(outline, strand, id),
-            Step::Continue => Some(self.proceed(program, &mut strand)),
+            Step::Continue => Some(self.proceed(program, &mut strand)?),
             Step::End(terminal) => return self.end(outline, &strand, id, terminal),
         };
         self.agenda.extend(next.map(|step| (id, step)));
@@ -58,6 +64,7 @@ impl Interpreter {
         let group = match outline[node].kind() {
             Kind::Group(group) => group,
             Kind::Executable(executable) => {
+                count(&mut self.node_visits, "visits of nodes")?;
                 let input = strand.payload(name, &executable.input_bindings)?;
                 self.attempt(outline, id, strand, Attempt { node, attempt: 1, input, number: None });
                 return Ok(None);
@@ -73,10 +80,11 @@ impl Interpreter {
         let position = match &group.flow {
             Flow::Par { .. } | Flow::Map { .. } => {
                 self.note_boundary(id, strand, name);
-                return super::fork::open(outline, strand, node, group).map(Some);
+                return super::fork::open(&self.program, strand, node, group).map(Some);
             }
             Flow::Seq => 0,
             Flow::Loop { .. } => {
+                count(&mut self.loop_iterations, "loop iterations")?;
                 strand.loop_iterations.push(1);
                 0
             }
@@ -121,7 +129,7 @@ impl Interpreter {
         let node = attempt.node;
         let Some(executable) = outline[node].executable() else { return Ok(None) };
         let mark = match outcome {
-            Outcome::Error(NodeError::Crash) if attempt.attempt < executable.attempts => {
+            Outcome::Error(error) if attempt.is_repeated_after(error, executable) => {
                 self.attempt(outline, id, strand, Attempt { attempt: attempt.attempt + 1, number: None, ..attempt });
                 return Ok(None);
             }
@@ -167,11 +175,11 @@ impl Interpreter {
     }
 
     /// Goes on in the innermost open group, whose child has completed.
-    fn proceed(&self, program: &Program, strand: &mut Strand) -> Step {
+    fn proceed(&mut self, program: &Program, strand: &mut Strand) -> Result<Step, Broken> {
         let outline = program.outline();
-        let Some(mut frame) = strand.frames.pop() else { return Step::Continue };
+        let Some(mut frame) = strand.frames.pop() else { return Ok(Step::Continue) };
         let entry = &outline[frame.group];
-        let Some(group) = entry.group() else { return Step::Continue };
+        let Some(group) = entry.group() else { return Ok(Step::Continue) };
         let next = match &group.flow {
             Flow::Seq => {
                 frame.child += 1;
@@ -184,6 +192,7 @@ impl Interpreter {
                     set_control(strand, frame.group, group, converged);
                     None
                 } else {
+                    count(&mut self.loop_iterations, "loop iterations")?;
                     strand.loop_iterations.push(iteration + 1);
                     strand.marks.forget(entry.span.clone());
                     strand.scope.start_iteration();
@@ -194,11 +203,11 @@ impl Interpreter {
         };
         if let Some(child) = next {
             strand.frames.push(frame);
-            return Step::Enter(child);
+            return Ok(Step::Enter(child));
         }
         frame.outer.promote(&strand.scope, group);
         strand.scope = frame.outer;
-        Step::Continue
+        Ok(Step::Continue)
     }
 }
 
@@ -212,6 +221,13 @@ impl Terminal {
             Self::Fail { node, reason } => Ok(Ending::Failed { node, reason }),
         }
     }
+}
+
+fn count(counter: &mut u64, what: &str) -> Result<(), Broken> {
+    *counter += 1;
+    (*counter <= MAX_VISITS)
+        .then_some(())
+        .ok_or_else(|| Broken(format!("the graph took more than {MAX_VISITS} {what}")))
 }
 
 pub(super) fn set_control(strand: &mut Strand, node: NodeId, group: &Group, met: bool) {

@@ -3,13 +3,14 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::Broken;
 use super::controls::Marks;
 use super::scope::Scope;
+use super::{Broken, NodeError};
 use crate::data::Data;
 use crate::name::Name;
 use crate::outline::NodeId;
-use crate::syntax::{InputBinding, Origin, Selector};
+use crate::program::Program;
+use crate::syntax::{Edition, Executable, InputBinding, Origin, Selector};
 
 pub(super) type StrandId = u64;
 
@@ -47,12 +48,20 @@ pub(super) struct Attempt {
     pub number: Option<u64>,
 }
 
+impl Attempt {
+    pub fn is_repeated_after(&self, error: NodeError, executable: &Executable) -> bool {
+        error == NodeError::Crash && self.attempt < executable.attempts
+    }
+}
+
 /// A `par` or a `map` in progress.
 pub(super) struct Fork {
     pub group: NodeId,
     /// A map's items. A `par` has none.
     pub items: Arc<[Data]>,
     pub width: usize,
+    /// How many of them may be in progress.
+    pub window: usize,
     /// How many branches or items have been entered.
     pub entered: usize,
     pub running: BTreeSet<StrandId>,
@@ -85,6 +94,14 @@ impl Strand {
             loop_iterations: self.loop_iterations.clone(),
             ..Self::root(Data::Null)
         }
+    }
+
+    /// The node that it waits for, if that ends the run by failing in this way.
+    pub fn unhandled<'a>(&self, program: &'a Program, error: NodeError) -> Option<&'a Name> {
+        let Some(Waiting::Execution(attempt)) = &self.waiting else { return None };
+        let entry = &program.outline()[attempt.node];
+        let is_handled = entry.is_guarded || attempt.is_repeated_after(error, entry.executable()?);
+        (program.edition() == Edition::Second && !is_handled).then(|| entry.name())
     }
 
     pub fn open(&mut self, group: NodeId) {

@@ -3,10 +3,11 @@
 mod guard;
 mod read;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
 
 pub(crate) use self::guard::{Control, Guard, Source};
 use crate::name::{Name, Path, Reference};
@@ -20,6 +21,33 @@ pub struct Graph {
     pub(crate) initial_input: Type,
     policy: Policy,
     pub(crate) root: Arc<Node>,
+    #[serde(default)]
+    networks: NoNetworks,
+    #[serde(skip)]
+    pub edition: Edition,
+}
+
+/// The same JSON means something else from a later client, so whoever reads a graph must say whose it is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Edition {
+    /// Client 10.19's. A map with more than `maxItems` items runs none, and a graph goes on after any error.
+    #[default]
+    First,
+    /// `maxItems` is how many items are in progress, and an error that no guard reads fails the run.
+    Second,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(try_from = "BTreeMap<String, IgnoredAny>")]
+struct NoNetworks;
+
+impl TryFrom<BTreeMap<String, IgnoredAny>> for NoNetworks {
+    type Error = &'static str;
+
+    fn try_from(networks: BTreeMap<String, IgnoredAny>) -> Result<Self, Self::Error> {
+        networks.is_empty().then_some(Self).ok_or("this server does not let agents message each other")
+    }
 }
 
 impl Graph {

@@ -11,7 +11,7 @@ use crate::tagged::tagged;
 use crate::task::{Contract, Task};
 use crate::types::Type;
 
-const MAX_INSTRUCTION_BYTES: usize = 16_384;
+const MAX_INSTRUCTION_BYTES: usize = 262_144;
 
 /// Reasons that only the server may give.
 const RESERVED_REASONS: [&str; 6] = [

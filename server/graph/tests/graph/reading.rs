@@ -86,7 +86,7 @@ fn a_node_may_have_a_lane_of_its_own() {
         other => panic!("{other:?}"),
     };
 
-    assert_eq!(plan.size, Size::Small);
+    assert_eq!(plan.size, Some(Size::known("small")));
     assert_eq!(lane_of("a"), Lane { harness: Harness::Codex, provider: Provider::OpenAi });
     assert_eq!(lane_of("b"), Lane { harness: Harness::Claude, provider: Provider::Bedrock });
 }

@@ -37,7 +37,7 @@ impl Conversation<'_, '_> {
     /// Takes turns until there is a valid answer, or no try is left. An error is a crash.
     pub async fn hold(mut self) -> anyhow::Result<Result<Value, Malformed>> {
         let name = self.harness.name();
-        let first_prompt = prompt::task(self.job, self.expected.schema());
+        let first_prompt = prompt::task(self.job, &self.run.brief.context, self.expected.schema());
         let (mut prompt, mut corrections, mut has_retried) = (first_prompt.clone(), 0, false);
         loop {
             let (transcript, ending) = match self.turn(&prompt, false).await? {
@@ -118,6 +118,7 @@ impl Conversation<'_, '_> {
     fn variables(&self) -> anyhow::Result<Variables> {
         let mut variables = self.run.variables(&self.session.home);
         variables.insert("TMPDIR".to_owned(), self.tmp.display().to_string());
+        variables.extend(self.job.variables.clone());
         let of_lane = lane_connection(self.job.lane).1.concat();
         for (key, name) in
             self.job.connections.iter().flat_map(|(key, names)| names.iter().map(move |name| (key, name)))

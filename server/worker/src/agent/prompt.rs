@@ -1,6 +1,7 @@
 //! What we say to an agent. It is the same for every CLI.
 
 use zeroshot_graph::Contract;
+use zeroshot_protocol::context::Context;
 use zeroshot_protocol::link::Job;
 
 pub const CONTINUE: &str = "Continue";
@@ -17,11 +18,17 @@ output. Do not edit, repair or install anything: others may be examining the sam
 cannot run because a dependency is missing, report that as an obstacle, not as a fault in the code.";
 
 /// Programs that stand in for a model find the node by its instructions, and its input after `Input JSON:`.
-pub fn task(job: &Job, schema: &str) -> String {
+pub fn task(job: &Job, context: &[Context], schema: &str) -> String {
     let role = match job.contract {
         Contract::Step { .. } => FOR_A_WORKER,
         Contract::Verifier { .. } => FOR_A_VERIFIER,
     };
+    let mut role = role.to_owned();
+    if !context.is_empty() {
+        let folders = Vec::from_iter(context.iter().map(|it| format!("$ZEROSHOT_CONTEXT/{}", it.folder)));
+        role +=
+            &format!("\n\nThese other repositories are there for you to read, not to change: {}.", folders.join(", "));
+    }
     format!(
         "You are one step of an automated workflow whose steps share one checkout. Nobody can answer questions.\n\n\
          # Instructions\n\n{instructions}\n\n\

@@ -20,15 +20,16 @@ impl<'a> Tree<'a> {
     pub async fn open(errand: &'a Errand<'a>) -> anyhow::Result<Self> {
         let (run, [home, _]) = (errand.run, errand.homes());
         let mut git = Git::new(run, run.user, &run.private_folder(home, run.user).await?, errand.cancel);
-        let (folder, author) = (run.folder.workspace(), &run.settings.commit_author);
+        let (folder, author) =
+            (run.folder.workspace(), run.brief.authorship.identity.as_ref().unwrap_or(&run.settings.commit_author));
         git.set("GIT_WORK_TREE", &folder.display().to_string());
         git.set("GIT_DIR", &folder.join(".git").display().to_string());
         // The repository's own filters do run: to skip one that encrypts would be to push what it hides.
         git.set("PATH", &run.path());
         git.set("GIT_LFS_SKIP_SMUDGE", "1");
         for role in ["AUTHOR", "COMMITTER"] {
-            git.set(&format!("GIT_{role}_NAME"), &author.name);
-            git.set(&format!("GIT_{role}_EMAIL"), &author.email);
+            git.set(&format!("GIT_{role}_NAME"), &author.name.0);
+            git.set(&format!("GIT_{role}_EMAIL"), &author.email.0);
         }
         git.configure("filter.lfs.process", "git-lfs filter-process");
         git.configure("commit.gpgSign", "false");
@@ -79,9 +80,22 @@ impl<'a> Tree<'a> {
         let has_changes = self.call(&["diff-index", "--cached", "--quiet", "HEAD", "--"]).await.is_err();
         if has_changes || self.resolve("MERGE_HEAD").await.is_ok() {
             let commit = ["commit", "--quiet", "--no-verify", "--cleanup=whitespace", "--file=-"];
-            self.git.piped(&self.folder, &commit, Input::Text(message.to_owned()), None).await.map_err(repairable)?;
+            self.git
+                .piped(&self.folder, &commit, Input::Text(self.credited(message)), None)
+                .await
+                .map_err(repairable)?;
         }
         self.resolve("HEAD").await
+    }
+
+    /// `--trailer` would run whatever commands the repository's configuration names for trailers.
+    fn credited(&self, message: &str) -> String {
+        match &self.errand.run.brief.authorship.co_author {
+            Some(author) => {
+                format!("{}\n\nCo-authored-by: {} <{}>\n", message.trim_end(), author.name.0, author.email.0)
+            }
+            None => message.to_owned(),
+        }
     }
 
     /// A merge moves a submodule's pin but not its checkout, and the next `git add` would then undo the other side's
@@ -153,7 +167,7 @@ impl<'a> Tree<'a> {
 
     /// Returns the paths in conflict, which are left for an agent.
     pub async fn merge(&self, commit: &str, what: &str) -> Result<Vec<String>, Setback> {
-        let message = format!("--message=Merge {what}");
+        let message = format!("--message={}", self.credited(&format!("Merge {what}")));
         let merge =
             ["merge", "--quiet", "--ff", "--commit", "--no-squash", "--no-verify", "--no-edit", &message, commit];
         let conflicts = match self.call(&merge).await {

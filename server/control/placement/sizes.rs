@@ -1,0 +1,66 @@
+//! The sizes that a run may ask for.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+use zeroshot_graph::Size;
+use zeroshot_protocol::submission::Refusal;
+
+use crate::options::Limits;
+use crate::readable;
+
+const HOST: &str = "host";
+const USUAL: &str = "medium";
+const GIB: u64 = 1 << 30;
+
+#[derive(Clone)]
+pub enum Sizes {
+    /// Every run has what the machine has.
+    Host,
+    Limited(BTreeMap<Size, Limits>),
+}
+
+impl Sizes {
+    pub fn limited(given: &[(Size, Limits)]) -> Self {
+        let classic = Size::CLASSIC
+            .into_iter()
+            .zip([2, 4, 8])
+            .map(|(name, cpus)| (Size::known(name), Limits { cpus: cpus as f64, memory_bytes: 2 * cpus * GIB }));
+        Self::Limited(classic.chain(given.iter().cloned()).collect())
+    }
+
+    /// Client 10.19 must name a classic size, and later ones may name `host`, so every server takes those.
+    pub fn choose(&self, asked: Option<&Size>) -> Result<Size, Refusal> {
+        match (self, asked) {
+            (Self::Limited(sizes), Some(size)) if sizes.contains_key(size) => Ok(size.clone()),
+            (Self::Host, Some(size)) if Size::CLASSIC.contains(&size.as_str()) => Ok(size.clone()),
+            (_, Some(size)) if size.as_str() != HOST => {
+                let known = Vec::from_iter(self.described().into_iter().map(|(name, _)| name)).join(", ");
+                Err(Refusal::Rejected(format!("runtime.size: this server has no size {size}, only {known}")))
+            }
+            _ => Ok(Size::known(self.default())),
+        }
+    }
+
+    /// A run whose size the operator has since removed must still be saved.
+    pub fn limits(&self, size: &Size) -> Option<Limits> {
+        let Self::Limited(sizes) = self else { return None };
+        sizes.get(size).or(sizes.get(&Size::known(USUAL))).copied()
+    }
+
+    /// The entry `run_size_catalog` of discovery.
+    pub fn catalog(&self) -> Value {
+        let sizes = self.described().into_iter().map(|(id, description)| json!({"id": id, "description": description}));
+        json!({"kind": "openengine.run-sizes/v2", "default": self.default(), "sizes": Vec::from_iter(sizes)})
+    }
+
+    fn default(&self) -> &'static str {
+        if matches!(self, Self::Host) { HOST } else { USUAL }
+    }
+
+    fn described(&self) -> Vec<(&str, String)> {
+        let Self::Limited(sizes) = self else { return vec![(HOST, "Whatever the server's machine has".to_owned())] };
+        let describe = |it: &Limits| format!("{} processors and {}", it.cpus, readable::size(it.memory_bytes));
+        sizes.iter().map(|(size, limits)| (size.as_str(), describe(limits))).collect()
+    }
+}

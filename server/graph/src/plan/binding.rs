@@ -1,0 +1,89 @@
+//! What runs one node.
+
+use serde::Deserialize;
+
+use super::{Connections, Lane};
+use crate::name::{Invalid, require};
+use crate::tagged::tagged;
+use crate::words::words;
+
+const MAX_MODEL_CHARACTERS: usize = 2048;
+
+words!(Effort { Low = "low", Medium = "medium", High = "high", XHigh = "xhigh", Max = "max" });
+words!(SessionScope { Execution = "execution", NodeInstance = "node_instance" });
+words!(PullRequestFeedback { Consider = "consider", Ignore = "ignore" });
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Binding {
+    Agent(AgentBinding),
+    GitDelivery { connections: Connections, pull_request_feedback: PullRequestFeedback },
+    CommentDelivery { connections: Connections },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct AgentBinding {
+    pub model: String,
+    pub effort: Option<Effort>,
+    pub session_scope: SessionScope,
+    /// Replaces the plan's harness and provider for this node.
+    pub lane: Option<Lane>,
+    pub connections: Connections,
+}
+
+impl Binding {
+    pub fn connections(&self) -> &Connections {
+        match self {
+            Self::Agent(AgentBinding { connections, .. })
+            | Self::GitDelivery { connections, .. }
+            | Self::CommentDelivery { connections } => connections,
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum BindingKind {
+    Agent,
+    GitDelivery,
+    CommentDelivery,
+}
+
+tagged! {
+    struct BindingSlots {
+        "kind" => kind: BindingKind,
+        "model" => model: String,
+        "effort" => effort: Option<Effort>,
+        "sessionScope" => session_scope: SessionScope,
+        "lane" => lane: Option<Lane>,
+        "connections" => connections: Connections,
+        "pullRequestFeedback" => feedback: PullRequestFeedback,
+    }
+    impl Binding = build;
+}
+
+impl BindingSlots {
+    fn build(&mut self) -> Result<Binding, Invalid> {
+        let connections = self.connections.value.take().unwrap_or_default();
+        Ok(match self.kind.take()? {
+            BindingKind::Agent => {
+                let model = self.model.take()?;
+                require!(
+                    (1..=MAX_MODEL_CHARACTERS).contains(&model.chars().count()) && !model.contains(char::is_control),
+                    "`model` must have 1 to {MAX_MODEL_CHARACTERS} characters, and no control character"
+                );
+                Binding::Agent(AgentBinding {
+                    model,
+                    effort: self.effort.optional(),
+                    session_scope: self.session_scope.value.take().unwrap_or(SessionScope::Execution),
+                    lane: self.lane.optional(),
+                    connections,
+                })
+            }
+            BindingKind::GitDelivery => Binding::GitDelivery {
+                connections,
+                pull_request_feedback: self.feedback.value.take().unwrap_or(PullRequestFeedback::Consider),
+            },
+            BindingKind::CommentDelivery => Binding::CommentDelivery { connections },
+        })
+    }
+}

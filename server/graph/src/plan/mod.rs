@@ -1,0 +1,114 @@
+//! The runtime plan: what runs each executable node.
+
+mod binding;
+mod connections;
+mod lane;
+mod size;
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+pub use self::binding::{AgentBinding, Binding, Effort, PullRequestFeedback, SessionScope};
+pub use self::connections::{Connections, VariableName};
+pub use self::lane::{Harness, Lane, Provider};
+pub use self::size::Size;
+use crate::name::{Invalid, Name, require};
+
+const MAX_CONCURRENCY: u64 = 65_536;
+const MAX_MEMORY_BUDGET_BYTES: u64 = 16_384;
+const MAX_POSTMORTEM_MS: u64 = 600_000;
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "WirePlan")]
+pub struct RuntimePlan {
+    pub harness: Harness,
+    pub provider: Provider,
+    /// Without one, the server's default.
+    pub size: Option<Size>,
+    pub max_concurrency: Option<u64>,
+    /// If not, the workspace is saved only when the run ends.
+    pub has_checkpoints: bool,
+    /// The fields that ask for agents beside the graph's own.
+    pub extra_agents: Vec<&'static str>,
+    pub nodes: BTreeMap<Name, Binding>,
+    pub(crate) postmortem_source: Option<Name>,
+}
+
+impl RuntimePlan {
+    pub fn lane_of(&self, agent: &AgentBinding) -> Lane {
+        agent.lane.unwrap_or(Lane { harness: self.harness, provider: self.provider })
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct WirePlan {
+    harness: Harness,
+    provider: Provider,
+    size: Option<Size>,
+    max_concurrency: Option<Within<MAX_CONCURRENCY>>,
+    workspace_checkpoints: Option<bool>,
+    nodes: BTreeMap<Name, Binding>,
+    #[serde(default)]
+    active_memory: ActiveMemory,
+    #[serde(default)]
+    global_agents: GlobalAgents,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+struct ActiveMemory {
+    repository: bool,
+    graph: bool,
+    budget_bytes: Within<MAX_MEMORY_BUDGET_BYTES>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct GlobalAgents {
+    postmortem: Postmortem,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+struct Postmortem {
+    enabled: bool,
+    source_node: Option<Name>,
+    timeout_ms: Within<MAX_POSTMORTEM_MS>,
+}
+
+/// A number from 1 to `MAX`.
+#[derive(Default, Deserialize)]
+#[serde(try_from = "u64")]
+struct Within<const MAX: u64>(u64);
+
+impl<const MAX: u64> TryFrom<u64> for Within<MAX> {
+    type Error = Invalid;
+
+    fn try_from(number: u64) -> Result<Self, Invalid> {
+        require!((1..=MAX).contains(&number), "{number} is not from 1 to {MAX}");
+        Ok(Self(number))
+    }
+}
+
+impl TryFrom<WirePlan> for RuntimePlan {
+    type Error = Invalid;
+
+    fn try_from(wire: WirePlan) -> Result<Self, Invalid> {
+        let Lane { harness, provider } = Lane::new(wire.harness, wire.provider)?;
+        let (memory, postmortem) = (wire.active_memory, wire.global_agents.postmortem);
+        let extras =
+            [(memory.repository || memory.graph, "activeMemory"), (postmortem.enabled, "globalAgents.postmortem")];
+        Ok(Self {
+            harness,
+            provider,
+            size: wire.size,
+            max_concurrency: wire.max_concurrency.map(|Within(count)| count),
+            has_checkpoints: wire.workspace_checkpoints.unwrap_or(true),
+            extra_agents: extras.into_iter().filter_map(|(is_asked, field)| is_asked.then_some(field)).collect(),
+            nodes: wire.nodes,
+            postmortem_source: postmortem.source_node,
+        })
+    }
+}

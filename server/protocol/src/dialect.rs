@@ -1,0 +1,145 @@
+//! The generations of the client. Each accepts one discovery document, and refuses any field that it does not know.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+
+use zeroshot_graph::{Edition, Size};
+
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub enum Dialect {
+    /// Client 10.19, and whatever does not say that it is the client.
+    A10,
+    /// The same replies, but graphs of the second edition, and perhaps a `resume` that needs a checkpoint.
+    A,
+    /// Other labels, and any size.
+    B,
+    /// A run keeps its ID when it is resumed. Its attempts are its parts.
+    C,
+}
+
+impl Dialect {
+    pub const ALL: [Self; 4] = [Self::A10, Self::A, Self::B, Self::C];
+
+    /// Its name, its discovery's `kind`, and its socket's version.
+    fn labels(self) -> [&'static str; 3] {
+        match self {
+            Self::A10 => ["a10", "zeroshot.native-v2-target/v2", "openengine.cluster/v1"],
+            Self::A => ["a", "zeroshot.native-v2-target/v2", "openengine.cluster/v1"],
+            Self::B => ["b", "zeroshot.native-v2-target/v3", "openengine.cluster/v2"],
+            Self::C => ["c", "zeroshot.native-v2-target/v4", "openengine.cluster/v3"],
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        self.labels()[0]
+    }
+
+    pub fn protocol_version(self) -> &'static str {
+        self.labels()[2]
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|dialect| dialect.name() == name)
+    }
+
+    pub fn edition(self) -> Edition {
+        if self == Self::A10 { Edition::First } else { Edition::Second }
+    }
+
+    pub fn has_parts(self) -> bool {
+        self >= Self::C
+    }
+
+    /// One run of a size that it does not know would break a client's whole list.
+    pub fn size(self, size: &Size) -> &str {
+        if self >= Self::B || Size::CLASSIC.contains(&size.as_str()) { size.as_str() } else { "medium" }
+    }
+}
+
+/// Major, minor and patch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Version([u32; 3]);
+
+impl Version {
+    pub fn of_user_agent(text: &str) -> Option<Self> {
+        Self::at_start_of(text.trim().strip_prefix("zeroshot/")?)
+    }
+
+    /// What follows the numbers, as in `18.0.0-rc.1`, does not count.
+    fn at_start_of(text: &str) -> Option<Self> {
+        let numbers = text.split(|c: char| !c.is_ascii_digit() && c != '.').next()?;
+        let mut numbers = numbers.split('.').map_while(|number| number.parse().ok());
+        Some(Self([numbers.next()?, numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)]))
+    }
+}
+
+impl std::fmt::Display for Version {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}", self.0.map(|number| number.to_string()).join("."))
+    }
+}
+
+/// How the clients from one version on are spoken to. It is written `17.2=c`, or with a `kind`, `19=c:KIND`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rule {
+    from: Version,
+    pub dialect: Dialect,
+    kind: Option<String>,
+}
+
+impl Rule {
+    pub fn kind(&self) -> &str {
+        self.kind.as_deref().unwrap_or(self.dialect.labels()[1])
+    }
+}
+
+impl FromStr for Rule {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const FORM: &str = "it must have the form 17.2=c or 19=c:KIND, with one of the dialects a10, a, b and c";
+        let (version, rest) = text.split_once('=').ok_or(FORM)?;
+        let (dialect, kind) = rest.split_once(':').unwrap_or((rest, ""));
+        let is_plain = version.trim().chars().all(|c| c.is_ascii_digit() || c == '.');
+        Ok(Self {
+            from: Version::at_start_of(version.trim()).filter(|_| is_plain).ok_or(FORM)?,
+            dialect: Dialect::named(&dialect.trim().to_lowercase()).ok_or(FORM)?,
+            kind: Some(kind.trim().to_owned()).filter(|kind| !kind.is_empty()),
+        })
+    }
+}
+
+pub struct Dialects(BTreeMap<Version, Rule>);
+
+impl Dialects {
+    const FIRST: Rule = Rule { from: Version([0; 3]), dialect: Dialect::A10, kind: None };
+
+    /// An operator's rule replaces ours for the same version, and holds up to the next rule of either.
+    pub fn with(overrides: Vec<Rule>) -> Self {
+        let ours = [([10, 20, 0], Dialect::A), ([17, 0, 0], Dialect::B), ([18, 0, 0], Dialect::C)];
+        let ours = ours.map(|(from, dialect)| Rule { from: Version(from), dialect, kind: None });
+        Self(ours.into_iter().chain(overrides).map(|rule| (rule.from, rule)).collect())
+    }
+
+    pub fn rule_for(&self, client: Option<Version>) -> &Rule {
+        client.and_then(|version| self.0.range(..=version).next_back()).map_or(const { &Self::FIRST }, |(_, rule)| rule)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_client_gets_the_last_rule_at_or_below_its_version() {
+        let dialects = Dialects::with(vec![" 17.2 = C\r".parse().unwrap(), "19=c:target/v5".parse().unwrap()]);
+        let rule = |agent| dialects.rule_for(Version::of_user_agent(agent));
+        let agents = ["curl/18.1", "zeroshot/", "zeroshot/10.19.1", "zeroshot/16.2.0 (linux)", "zeroshot/17.0.0-rc.1"];
+        assert_eq!(agents.map(|agent| rule(agent).dialect.name()), ["a10", "a10", "a10", "a", "b"]);
+        assert_eq!(rule("zeroshot/17.10.0").kind(), "zeroshot.native-v2-target/v4");
+        assert_eq!((rule("zeroshot/20.0.0").dialect, rule("zeroshot/20.0.0").kind()), (Dialect::C, "target/v5"));
+        for wrong in ["17", "17=d", "v17=c", "17.x=c", "=c"] {
+            assert!(wrong.parse::<Rule>().is_err(), "{wrong}");
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! The runtime that a resume puts in place of the earlier one.
+
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use crate::submission::Refusal;
+
+const OF_PLAN: [&str; 7] =
+    ["harness", "provider", "size", "maxConcurrency", "workspaceCheckpoints", "activeMemory", "globalAgents"];
+
+#[derive(Clone, Deserialize)]
+#[serde(tag = "kind", rename_all = "camelCase", deny_unknown_fields)]
+pub enum Replacement {
+    Exact {
+        runtime: Value,
+    },
+    /// One binding for every agent. What it leaves unset is `null`.
+    Uniform {
+        runtime: Map<String, Value>,
+    },
+}
+
+impl Replacement {
+    /// The successor's plan, which has yet to be checked. A uniform runtime keeps the deliveries, and those of the
+    /// plan's own settings that it leaves unset.
+    pub fn applied_to(self, mut plan: Value) -> Result<Value, Refusal> {
+        let mut uniform = match self {
+            Self::Exact { runtime } => return Ok(runtime),
+            Self::Uniform { runtime } => runtime,
+        };
+        uniform.retain(|_, value| !value.is_null());
+        if let Some(missing) = ["harness", "provider", "model"].into_iter().find(|field| !uniform.contains_key(*field))
+        {
+            return Err(Refusal::Invalid(format!("runtime: missing field `{missing}`")));
+        }
+        for (field, value) in OF_PLAN.into_iter().filter_map(|field| uniform.remove_entry(field)) {
+            plan[field] = value;
+        }
+        uniform.insert("kind".to_owned(), json!("agent"));
+        let bindings = plan["nodes"].as_object_mut().into_iter().flat_map(Map::values_mut);
+        bindings.filter(|binding| binding["kind"] == "agent").for_each(|binding| *binding = uniform.clone().into());
+        Ok(plan)
+    }
+}
