@@ -5,6 +5,7 @@ mod archive;
 mod backup;
 mod calls;
 mod checkpoints;
+mod clients;
 mod command;
 mod comments;
 mod crashes;

@@ -9,7 +9,8 @@ use uuid::Uuid;
 use crate::support::api::{DISCOVERY, SUBMIT};
 use crate::support::graph::{patched, record, sequence, step};
 use crate::support::job::OPENAI_KEY;
-use crate::support::{Gate, Value, World, assert_contains, assert_lacks, json};
+use crate::support::machine::project_file;
+use crate::support::{Gate, Turn, Value, World, assert_contains, assert_lacks, json};
 
 #[test]
 fn discovery_advertises_only_the_extensions_that_work() {
@@ -220,4 +221,16 @@ fn a_body_that_is_too_deep_is_refused() {
 fn another_route_is_not_found() {
     let world = World::start();
     world.api().get("/native-v2/nothing").send().refused_with(404, "request.not_found");
+}
+
+#[test]
+fn the_manuals_example_works_without_the_client() {
+    let world = World::with_agent(|_| Turn::agree().after_running("echo 1.0 >VERSION"));
+    let page = std::fs::read_to_string(project_file("docs/api.md")).unwrap();
+    let example = page.split("```").nth(1).unwrap().strip_prefix("sh").unwrap();
+    let (server, url, commit) = (world.server.origin(), &world.repository.url, world.repository.head());
+
+    let printed = world.client.shell(&format!("SERVER={server} URL={url} COMMIT={commit}{example}"), "/".as_ref());
+
+    assert_contains(&printed.succeeded().stdout, "+1.0");
 }

@@ -131,12 +131,6 @@ impl Submission {
                 format!("node {node} makes a pull request, which needs a source on github.com or a remote.forge");
             return Err(Refusal::Rejected(problem));
         }
-        // A drop-in must take what client 10.19 sends, so its runs only get a warning.
-        if let Some(field) = self.runtime.extra_agents.first().filter(|_| self.graph.edition != Edition::First) {
-            return Err(Refusal::Rejected(format!(
-                "runtime.{field}: this server runs no agent beside the graph's own"
-            )));
-        }
         self.context()?;
         self.comment_destination(&program).transpose()?;
         let declared = self.declared_connections();

@@ -18,12 +18,12 @@ pub struct Rpc {
 
 impl Rpc {
     pub fn open(address: SocketAddr) -> Self {
-        Self::open_with(address, "")
+        Self::open_with(address, SOCKET, "")
     }
 
     /// A direct target takes no notice of the token.
-    pub fn open_with(address: SocketAddr, token: &str) -> Self {
-        let request = ClientRequestBuilder::new(format!("ws://{address}{SOCKET}").parse().unwrap());
+    pub fn open_with(address: SocketAddr, path: &str, token: &str) -> Self {
+        let request = ClientRequestBuilder::new(format!("ws://{address}{path}").parse().unwrap());
         let request = request.with_header("Authorization", format!("Bearer {token}"));
         let (socket, _) = tungstenite::client(request, Connection::open(address)).unwrap();
         Self { socket, last_id: 0 }

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use nix::sys::signal::Signal;
 
-use crate::support::api::{DISCOVERY, SESSION};
+use crate::support::api::{DISCOVERY, SESSION, SOCKET};
 use crate::support::machine::project_file;
 use crate::support::process::stdout_of;
 use crate::support::rpc::{Rpc, refusal};
@@ -62,7 +62,7 @@ fn a_sockets_token_is_good_for_one_run_and_nothing_else() {
     let session = world.api().post(SESSION, json!({"runId": run.id})).bearer(key).send();
     let token = session.body["bearerToken"].as_str().unwrap();
 
-    let mut rpc = Rpc::open_with(world.server.address, token);
+    let mut rpc = Rpc::open_with(world.server.address, SOCKET, token);
 
     assert_eq!(rpc.call("run/status", json!({"runId": run.id})).unwrap()["runId"], run.id);
     refusal(rpc.call("run/status", json!({"runId": other.id})), "FORBIDDEN");

@@ -4,6 +4,7 @@ mod actions;
 mod build;
 mod cases;
 mod delivery;
+mod editions;
 mod limits;
 mod properties;
 mod reading;

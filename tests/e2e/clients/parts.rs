@@ -1,0 +1,109 @@
+//! Dialect C, in which a run keeps its ID through a resume.
+
+use nix::sys::signal::Signal;
+
+use crate::support::graph::patched;
+use crate::support::later::{DIALECT_B, DIALECT_C};
+use crate::support::rpc::refusal;
+use crate::support::run::Run;
+use crate::support::{Value, World, assert_contains, json};
+
+/// The first part failed, and the second succeeded.
+fn two_parts(world: &World) -> [Run; 2] {
+    let first = Run::clone(&world.failed_run());
+    let (resume, second) = world.later(DIALECT_C).resume_of(&first, &first);
+    world.later(DIALECT_C).call("run/resume", resume).unwrap();
+    second.wait().succeeded();
+    [first, second]
+}
+
+fn parts_of(events: &[Value]) -> Vec<&str> {
+    let mut parts = Vec::from_iter(events.iter().map(|event| event["partId"].as_str().unwrap()));
+    parts.dedup();
+    parts
+}
+
+#[test]
+fn any_parts_id_names_the_run_and_old_clients_see_each_part_as_a_run() {
+    let world = World::for_trail().start();
+    let ([first, second], other) = (two_parts(&world), world.trail().run());
+    let status = |params| world.later(DIALECT_C).call("run/status", params);
+    let ids =
+        |status: Value| ["runId", "partId", "currentPartId"].map(|field| status[field].as_str().unwrap().to_owned());
+
+    for id in [&first.id, &second.id] {
+        assert_eq!(ids(status(json!({"runId": id})).unwrap()), [&*first.id, &second.id, &second.id]);
+        assert_eq!(ids(status(json!({"runId": id, "partId": first.id})).unwrap()), [&*first.id, &first.id, &second.id]);
+    }
+
+    assert_contains(&refusal(status(json!({"runId": first.id, "partId": other.id})), "NOT_FOUND"), "has no part");
+    assert_eq!(world.later(DIALECT_C).call("run/list", json!({})).unwrap()["runs"].as_array().unwrap().len(), 2);
+    assert_eq!(world.client.list().len(), 3);
+    refusal(
+        world.later(DIALECT_B).call("run/status", json!({"runId": first.id, "partId": first.id})),
+        "SCHEMA_VIOLATION",
+    );
+}
+
+#[test]
+fn streams_go_across_the_parts_and_resume_from_any_cursor() {
+    let world = World::for_trail().start();
+    let [first, second] = two_parts(&world);
+    let events =
+        |method, more: Value| world.later(DIALECT_C).events(method, patched(json!({"runId": first.id}), &more));
+
+    for method in ["run/logs", "run/watch"] {
+        let all = events(method, json!({}));
+        assert_eq!(parts_of(&all), [&first.id, &second.id]);
+        for index in [0, all.len() / 2, all.len() - 1] {
+            assert_eq!(events(method, json!({"fromCursor": all[index]["cursor"]})), all[index + 1..]);
+        }
+        assert_eq!(parts_of(&events(method, json!({"partId": first.id}))), [&first.id]);
+    }
+
+    assert_eq!(events("run/logs", json!({})).len(), first.log_events().len() + second.log_events().len());
+    assert_eq!(parts_of(&events("run/logs", json!({"execution": "one-1"}))), [&second.id]);
+    let results = |more| {
+        Vec::from_iter(
+            events("run/watch", more).iter().filter_map(|it| it["status"]["terminalResult"].get("status").cloned()),
+        )
+    };
+    assert_eq!([results(json!({})), results(json!({"partId": first.id}))], [["succeeded"], ["failed"]]);
+}
+
+#[test]
+fn a_command_for_a_part_that_is_no_longer_current_is_refused() {
+    let world = World::for_trail().start();
+    let (client, first, gate) = (world.later(DIALECT_C), world.failed_run(), world.hold_next("two"));
+    let (resume, second) = client.resume_of(&first, &first);
+    let receipt = client.call("run/resume", resume.clone()).unwrap();
+    gate.wait_for_arrivals(1);
+
+    let stale = json!({"runId": first.id, "partId": first.id});
+    for (method, params) in
+        [("force", stale.clone()), ("discard_workspace", stale), ("resume", client.resume_of(&first, &first).0)]
+    {
+        assert_contains(&refusal(client.call(&format!("run/{method}"), params), "RUN_CONFLICT"), &second.id);
+    }
+
+    assert_eq!(client.call("run/resume", resume).unwrap(), receipt);
+    assert_eq!(second.phase(), "running");
+    assert_eq!(client.call("run/force", json!({"runId": first.id})).unwrap()["partId"], second.id);
+    second.wait().failed_with("force_stopped");
+}
+
+#[test]
+fn a_run_that_was_lost_in_the_queue_has_a_checkpoint_for_a_plain_resume() {
+    let mut world = World::for_trail().flag("--max-runs", "1").start();
+    let (_live, queued) = (world.held_run(), world.trail().start());
+    world.restart(Signal::SIGTERM);
+    let client = world.later(DIALECT_B);
+
+    let listed = client.call("run/checkpoints", json!({"runId": queued.id})).unwrap();
+
+    assert!(queued.checkpoints().is_empty());
+    let (mut resume, successor) = client.resume_of(&queued, &queued);
+    resume["from"] = json!({"kind": "checkpoint", "checkpointId": listed["checkpoints"][0]["checkpointId"]});
+    client.call("run/resume", resume).unwrap();
+    assert_eq!(successor.wait().succeeded().trail(), "one two three");
+}
