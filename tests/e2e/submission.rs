@@ -113,7 +113,7 @@ fn an_ill_formed_submission_is_refused_and_the_field_named() {
         (in_submission(json!({"submissionKey": ""})), "submissionKey"),
         (in_submission(json!({"source": {"revision": "main"}})), "revision"),
         (in_submission(json!({"source": {"branch": "--help"}})), "branch"),
-        (in_submission(json!({"runtime": {"size": "huge"}})), "size"),
+        (in_submission(json!({"runtime": {"size": ""}})), "size"),
         (in_submission(json!({"runtime": {"nodes": {"worker": {"effort": "heroic"}}}})), "effort"),
         (in_submission(json!({"environment": {"setup": ["make"]}})), "setup"),
         (in_step(json!({"attempts": "two"})), "attempts"),

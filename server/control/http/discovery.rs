@@ -12,14 +12,15 @@ use zeroshot_graph::Lane;
 
 use super::{Origin, RUN_PATH, SESSION_PATH, SOCKET_PATH, Site, TASK_PATH, history, hosted};
 
-/// Every client passes over an extension that it does not know, so only the `kind` depends on who asks.
+/// Every client passes over an extension that it does not know, so only two labels depend on who asks.
 pub async fn document(
     State(site): State<Arc<Site>>,
     Extension(origin): Extension<Origin>,
     headers: HeaderMap,
 ) -> impl IntoResponse {
+    let rule = site.clients.rule_for(&headers);
     let mut discovery = json!({
-        "kind": site.clients.rule_for(&headers).kind(),
+        "kind": rule.kind(),
         "authentication": "none",
         "audience": "controller",
         "runPath": RUN_PATH,
@@ -40,7 +41,7 @@ pub async fn document(
         },
     });
     if site.team().is_ok() {
-        hosted::extend(&mut discovery, &origin);
+        hosted::extend(&mut discovery, &origin, rule.hosted_kind());
     }
     ([(VARY, "User-Agent")], Json(discovery))
 }

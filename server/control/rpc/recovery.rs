@@ -126,6 +126,7 @@ impl Call {
         (subject, params): (Subject, RequirementsParams),
     ) -> Result<(), Error> {
         let run = self.session.find(&subject).await?;
+        self.session.check_is_current(&run).await?;
         self.reply(&json!({"connections": self.session.runs.requirements(&run, params.runtime).await?})).await
     }
 

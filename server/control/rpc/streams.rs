@@ -2,14 +2,14 @@
 
 use serde::Deserialize;
 use serde_json::{Value, json};
-use zeroshot_protocol::event::Event;
+use zeroshot_protocol::event::{Event, Usage};
 use zeroshot_protocol::ids::{Bookmark, Cursor, ExecutionRef};
 
 use super::message::Error;
 use super::methods::Call;
 use super::pace::Pace;
 use super::session::Subject;
-use super::subscriptions::Subscription;
+use super::subscriptions::{Part, Subscription};
 use crate::ledger::{Selection, StoredRun};
 
 #[derive(Deserialize)]
@@ -37,12 +37,19 @@ type Leg = (StoredRun, Cursor);
 impl Call {
     pub(super) async fn watch(&self, (subject, params): (Subject, WatchParams)) -> Result<(), Error> {
         let legs = self.legs(&subject, params.from_cursor).await?;
+        let earlier = self.earlier_parts(&subject, &legs[legs.len() - 1].0).await?;
+        let spent = earlier.iter().filter_map(|run| run.state.usage).reduce(Usage::plus);
         let mut subscription = self.subscribe_to(&legs[0]).await?;
         for (index, (run, from)) in legs.iter().enumerate() {
             // A status is the sum of everything before it, so the reading starts at the beginning.
             let follower = self.session.runs.follow(run, Selection::Milestones, Cursor(0)).await;
             subscription
-                .statuses(follower, &run.attempt.label(self.session.dialect()), *from, index + 1 == legs.len())
+                .statuses(
+                    follower,
+                    &run.attempt.label(self.session.dialect()),
+                    *from,
+                    if index + 1 == legs.len() { Part::Last { spent } } else { Part::Earlier },
+                )
                 .await;
         }
         subscription.close().await;
@@ -93,11 +100,7 @@ impl Call {
     /// One at least. Where a run has parts and the call names none, all from the bookmark's on.
     async fn legs(&self, subject: &Subject, from: Option<Bookmark>) -> Result<Vec<Leg>, Error> {
         let run = self.session.find(subject).await?;
-        let mut attempts = Vec::new();
-        if self.session.dialect().has_parts() && subject.part.is_none() {
-            attempts = self.session.runs.ledger.chain(run.attempt.chain).await?;
-            attempts.retain(|earlier| earlier.number < run.number);
-        }
+        let mut attempts = self.earlier_parts(subject, &run).await?;
         let last = run.attempt.id();
         attempts.push(run);
         let mut legs = Vec::from_iter(attempts.into_iter().map(|run| (run, Cursor(0))));
@@ -111,6 +114,14 @@ impl Call {
             legs[0].1 = cursor;
         }
         Ok(legs)
+    }
+
+    async fn earlier_parts(&self, subject: &Subject, last: &StoredRun) -> anyhow::Result<Vec<StoredRun>> {
+        if !self.session.dialect().has_parts() || subject.part.is_some() {
+            return Ok(Vec::new());
+        }
+        let chain = self.session.runs.ledger.chain(last.attempt.chain).await?;
+        Ok(chain.into_iter().filter(|run| run.number < last.number).collect())
     }
 
     async fn subscribe_to(&self, (run, from): &Leg) -> Result<Subscription<'_>, Error> {

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use zeroshot_protocol::client::{Activity, AttachEvent, Identity, Label, LogEvent, Record, Status, WatchEvent};
-use zeroshot_protocol::event::Event;
+use zeroshot_protocol::event::{Event, Usage};
 use zeroshot_protocol::ids::{Bookmark, Cursor};
 use zeroshot_protocol::state::RunState;
 
@@ -13,6 +13,12 @@ use crate::ledger::{Follower, StoredEvent};
 /// With a run's heading and its connections' names, this still fits the client's 64 KiB.
 pub const HOSTED_TEXT_BYTES: usize = 48 << 10;
 const MAX_BATCH_BYTES: usize = 32 << 10;
+
+/// A client stops at a result, so it gets only the last part's, with the tokens that all have spent.
+pub enum Part {
+    Earlier,
+    Last { spent: Option<Usage> },
+}
 
 pub struct Subscription<'a> {
     id: &'a str,
@@ -29,10 +35,10 @@ impl<'a> Subscription<'a> {
         Self { id, outbox, pace, batch: Vec::new(), batch_bytes: 0, last_delivered: None, is_broken: false }
     }
 
-    /// A client stops at a result, so only the last part's is sent.
-    pub async fn statuses(&mut self, mut follower: Follower, label: &Label<'_>, from: Cursor, is_last: bool) {
+    pub async fn statuses(&mut self, mut follower: Follower, label: &Label<'_>, from: Cursor, part: Part) {
+        let (is_last, usage) = if let Part::Last { spent } = part { (true, spent) } else { (false, None) };
         let (mut state, subscription_id, is_hosted) =
-            (RunState::default(), self.id, self.outbox.framing == Framing::Lines);
+            (RunState { usage, ..RunState::default() }, self.id, self.outbox.framing == Framing::Lines);
         if is_hosted && from == Cursor(0) {
             let cursor = label.identity.bookmark(from);
             self.emit(&WatchEvent { subscription_id, label, cursor, status: Status::Queued }, None).await;

@@ -112,7 +112,7 @@ impl Supervisor {
             ("NODE_INSTANCE_ID", execution.instance.to_string()),
             ("EXECUTION_REF", ExecutionRef::from(execution).to_string()),
             ("NODE_ATTEMPT", execution.attempt.to_string()),
-            ("NODE_ITERATION", execution.loop_iterations.last().unwrap_or(&1).to_string()),
+            ("NODE_ITERATION", execution.loop_iterations.last().unwrap_or(&0).to_string()),
         ];
         variables.map(|(name, value)| (format!("ZEROSHOT_{name}"), value)).into()
     }

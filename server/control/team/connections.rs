@@ -116,13 +116,18 @@ impl Team {
             let Some((scope, fields)) =
                 self.stored(if is_for_root { organization } else { owner }, &key, &names).await?
             else {
-                let names = Vec::from_iter(names);
+                let names = Vec::from_iter(names.iter().map(String::as_str));
                 return Err(Denial::NoConnection(format!(
                     "the run needs the connection {key} with {}. Store it: zeroshot connection set {key} --field {} \
-                     {}--target NAME",
+                     {}--target NAME{}",
                     names.join(" and "),
                     names.join(" --field "),
-                    if is_for_root { "--scope org " } else { "" }
+                    if is_for_root { "--scope org " } else { "" },
+                    if names.contains(&ForgeKind::GitHub.token_field()) {
+                        ", or send your own with --forward-gh-token"
+                    } else {
+                        ""
+                    }
                 )));
             };
             origins.insert(key.clone(), Some(scope));

@@ -1,11 +1,11 @@
 //! A graph's nodes, numbered in the order of the text.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Index, Range};
 use std::sync::Arc;
 
 use crate::name::Name;
-use crate::syntax::{Edition, Executable, Flow, Group, Guard, Kind, Node, Source};
+use crate::syntax::{Edition, Executable, Flow, Graph, Group, Guard, Kind, Node, Source};
 
 pub(crate) type NodeId = usize;
 
@@ -28,8 +28,10 @@ pub(crate) struct Entry {
     pub map: Option<NodeId>,
     /// Whether another node writes from this node's answer.
     pub is_quoted: bool,
-    /// Whether a guard reads this node's error, or this map's `overflow`.
-    pub is_guarded: bool,
+    /// Whether the graph goes on after this node's error.
+    pub may_fail: bool,
+    /// For a map, the longest list that does not overflow.
+    pub most_items: u64,
 }
 
 impl Entry {
@@ -58,17 +60,12 @@ impl Entry {
     pub fn flow(&self) -> Option<&Flow> {
         self.group().map(|group| &group.flow)
     }
-
-    /// Whether this map's `maxItems` limits its list, and not just the items in progress.
-    pub fn can_overflow(&self, edition: Edition) -> bool {
-        edition == Edition::First || self.is_guarded
-    }
 }
 
 impl Outline {
-    pub fn new(root: &Arc<Node>) -> Self {
+    pub fn new(graph: &Graph) -> Self {
         let mut outline = Self { entries: Vec::new(), by_name: BTreeMap::new() };
-        outline.add(root, None, None);
+        outline.add(&graph.root, None, None);
         let writes =
             outline.executables().flat_map(|(id, node)| node.write_bindings.iter().map(move |write| (id, write)));
         let quoted =
@@ -78,8 +75,14 @@ impl Outline {
         }
         let guards = outline.iter().filter_map(|(_, entry)| entry.flow()).flat_map(Flow::guards).flat_map(Guard::parts);
         let controls = guards.flat_map(Guard::controls).filter(|control| !matches!(control.source, Source::Signal));
-        for guarded in Vec::from_iter(controls.filter_map(|control| outline.find(&control.node))) {
-            outline.entries[guarded].is_guarded = true;
+        let guarded = BTreeSet::from_iter(controls.filter_map(|control| outline.find(&control.node)));
+        for (id, entry) in outline.entries.iter_mut().enumerate() {
+            // In the second edition, an error or an overflow is the graph's own affair only if a guard reads it.
+            let is_handled = graph.edition == Edition::First || guarded.contains(&id);
+            entry.may_fail = is_handled;
+            if let Some(&Flow::Map { max_items, .. }) = entry.flow() {
+                entry.most_items = if is_handled { max_items } else { u64::MAX };
+            }
         }
         outline
     }
@@ -94,7 +97,8 @@ impl Outline {
             span: id..id,
             map,
             is_quoted: false,
-            is_guarded: false,
+            may_fail: true,
+            most_items: 0,
         });
         if let Kind::Group(group) = &node.kind {
             let map = if matches!(group.flow, Flow::Map { .. }) { Some(id) } else { map };

@@ -22,7 +22,6 @@ pub struct Program(Arc<Parts>);
 #[derive(Debug)]
 struct Parts {
     outline: Outline,
-    edition: Edition,
     concurrency: usize,
     initial_state: Data,
     iterations: Iterations,
@@ -47,14 +46,7 @@ impl Program {
             root.state.pad(&mut state);
         }
         let comment_destination = outline.executables().find_map(|(_, node)| destination(node, input));
-        Self(Arc::new(Parts {
-            outline,
-            edition,
-            concurrency,
-            initial_state: state.into(),
-            iterations,
-            comment_destination,
-        }))
+        Self(Arc::new(Parts { outline, concurrency, initial_state: state.into(), iterations, comment_destination }))
     }
 
     /// What the executable node of that name asks for.
@@ -77,10 +69,6 @@ impl Program {
     /// How many executions may be at work. The interpreter asks for more, so that a replay does not depend on this.
     pub fn concurrency(&self) -> usize {
         self.0.concurrency
-    }
-
-    pub(crate) fn edition(&self) -> Edition {
-        self.0.edition
     }
 
     pub(crate) fn outline(&self) -> &Outline {

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-const MAX_PART_BYTES: usize = 256;
+const MAX_BYTES: usize = 256;
 
 /// What a request asks for. Without an identity, the commits have the server's.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -22,8 +22,8 @@ impl Authorship {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Author {
-    pub name: Part,
-    pub email: Part,
+    pub name: Plain,
+    pub email: Plain,
 }
 
 impl FromStr for Author {
@@ -31,22 +31,22 @@ impl FromStr for Author {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let (name, email) = text.trim().strip_suffix('>').and_then(|text| text.split_once('<')).unwrap_or_default();
-        let [name, email] = [name, email].map(|part| Part::try_from(part.to_owned()).ok());
+        let [name, email] = [name, email].map(|part| Plain::try_from(part.to_owned()).ok());
         name.zip(email).map(|(name, email)| Self { name, email }).ok_or("it must have the form: Name <email>")
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Part(pub String);
+pub struct Plain(pub String);
 
-impl TryFrom<String> for Part {
+impl TryFrom<String> for Plain {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
         let text = text.trim();
         let is_plain =
-            (1..=MAX_PART_BYTES).contains(&text.len()) && !text.contains(|c: char| c.is_control() || "<>".contains(c));
+            (1..=MAX_BYTES).contains(&text.len()) && !text.contains(|c: char| c.is_control() || "<>".contains(c));
         is_plain.then(|| Self(text.to_owned())).ok_or("must be 1 to 256 bytes, without <, > or a control character")
     }
 }

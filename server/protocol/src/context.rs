@@ -41,8 +41,12 @@ pub fn resolve(named: &[ContextRepository], pinned: &[Source], own: &Source) -> 
         };
         let problem = if !folder.split('/').all(is_part) {
             "is not a repository's path"
-        } else if source.host() != own.host() {
-            "is not on the source's host"
+        } else if !path_of(&source.url()).eq_ignore_ascii_case(folder)
+            || named.branch.as_ref().is_some_and(|branch| *branch != source.branch)
+        {
+            "is not what contextSources pins"
+        } else if !own.host().zip(source.host()).is_some_and(|(own, other)| own.reaches(&other)) {
+            "is not on the source's host, or not reached with its credential"
         } else if path_of(&source.url()).eq_ignore_ascii_case(path_of(&own.url())) {
             "is the source itself"
         } else if all.iter().any(|other| is_within(folder, &other.folder) || is_within(&other.folder, folder)) {

@@ -20,13 +20,13 @@ pub enum Dialect {
 impl Dialect {
     pub const ALL: [Self; 4] = [Self::A10, Self::A, Self::B, Self::C];
 
-    /// Its name, its discovery's `kind`, and its socket's version.
-    fn labels(self) -> [&'static str; 3] {
+    /// Its name, its socket's version, and the `kind` of its discovery and of its hosted runs.
+    fn labels(self) -> [&'static str; 4] {
         match self {
-            Self::A10 => ["a10", "zeroshot.native-v2-target/v2", "openengine.cluster/v1"],
-            Self::A => ["a", "zeroshot.native-v2-target/v2", "openengine.cluster/v1"],
-            Self::B => ["b", "zeroshot.native-v2-target/v3", "openengine.cluster/v2"],
-            Self::C => ["c", "zeroshot.native-v2-target/v4", "openengine.cluster/v3"],
+            Self::A10 => ["a10", "openengine.cluster/v1", "zeroshot.native-v2-target/v2", "zeroshot.hosted-runs/v1"],
+            Self::A => ["a", "openengine.cluster/v1", "zeroshot.native-v2-target/v2", "zeroshot.hosted-runs/v1"],
+            Self::B => ["b", "openengine.cluster/v2", "zeroshot.native-v2-target/v3", "zeroshot.hosted-runs/v2"],
+            Self::C => ["c", "openengine.cluster/v3", "zeroshot.native-v2-target/v4", "zeroshot.hosted-runs/v3"],
         }
     }
 
@@ -35,7 +35,7 @@ impl Dialect {
     }
 
     pub fn protocol_version(self) -> &'static str {
-        self.labels()[2]
+        self.labels()[1]
     }
 
     pub fn named(name: &str) -> Option<Self> {
@@ -79,17 +79,21 @@ impl std::fmt::Display for Version {
     }
 }
 
-/// How the clients from one version on are spoken to. It is written `17.2=c`, or with a `kind`, `19=c:KIND`.
+/// How the clients from one version on are spoken to. It is written `17.2=c`, or `19=c:KIND:HOSTED_KIND`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rule {
     from: Version,
     pub dialect: Dialect,
-    kind: Option<String>,
+    kinds: Vec<String>,
 }
 
 impl Rule {
     pub fn kind(&self) -> &str {
-        self.kind.as_deref().unwrap_or(self.dialect.labels()[1])
+        self.kinds.first().map_or(self.dialect.labels()[2], String::as_str)
+    }
+
+    pub fn hosted_kind(&self) -> &str {
+        self.kinds.get(1).map_or(self.dialect.labels()[3], String::as_str)
     }
 }
 
@@ -99,30 +103,30 @@ impl FromStr for Rule {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         const FORM: &str = "it must have the form 17.2=c or 19=c:KIND, with one of the dialects a10, a, b and c";
         let (version, rest) = text.split_once('=').ok_or(FORM)?;
-        let (dialect, kind) = rest.split_once(':').unwrap_or((rest, ""));
+        let mut words = rest.split(':').map(str::trim);
         let is_plain = version.trim().chars().all(|c| c.is_ascii_digit() || c == '.');
         Ok(Self {
             from: Version::at_start_of(version.trim()).filter(|_| is_plain).ok_or(FORM)?,
-            dialect: Dialect::named(&dialect.trim().to_lowercase()).ok_or(FORM)?,
-            kind: Some(kind.trim().to_owned()).filter(|kind| !kind.is_empty()),
+            dialect: Dialect::named(&words.next().unwrap_or_default().to_lowercase()).ok_or(FORM)?,
+            kinds: words.filter(|kind| !kind.is_empty()).map(String::from).collect(),
         })
     }
 }
 
+static FIRST: Rule = Rule { from: Version([0; 3]), dialect: Dialect::A10, kinds: Vec::new() };
+
 pub struct Dialects(BTreeMap<Version, Rule>);
 
 impl Dialects {
-    const FIRST: Rule = Rule { from: Version([0; 3]), dialect: Dialect::A10, kind: None };
-
     /// An operator's rule replaces ours for the same version, and holds up to the next rule of either.
     pub fn with(overrides: Vec<Rule>) -> Self {
         let ours = [([10, 20, 0], Dialect::A), ([17, 0, 0], Dialect::B), ([18, 0, 0], Dialect::C)];
-        let ours = ours.map(|(from, dialect)| Rule { from: Version(from), dialect, kind: None });
+        let ours = ours.map(|(from, dialect)| Rule { from: Version(from), dialect, kinds: Vec::new() });
         Self(ours.into_iter().chain(overrides).map(|rule| (rule.from, rule)).collect())
     }
 
     pub fn rule_for(&self, client: Option<Version>) -> &Rule {
-        client.and_then(|version| self.0.range(..=version).next_back()).map_or(const { &Self::FIRST }, |(_, rule)| rule)
+        client.and_then(|version| self.0.range(..=version).next_back()).map_or(&FIRST, |(_, rule)| rule)
     }
 }
 

@@ -5,8 +5,9 @@ use serde_json::{Map, Value, json};
 
 use crate::submission::Refusal;
 
-const OF_PLAN: [&str; 7] =
-    ["harness", "provider", "size", "maxConcurrency", "workspaceCheckpoints", "activeMemory", "globalAgents"];
+const OF_PLAN: [&str; 5] = ["harness", "provider", "size", "maxConcurrency", "workspaceCheckpoints"];
+/// These do nothing here, and a uniform runtime has them whether or not its user wrote them.
+const UNASKED: [&str; 2] = ["activeMemory", "globalAgents"];
 
 #[derive(Clone, Deserialize)]
 #[serde(tag = "kind", rename_all = "camelCase", deny_unknown_fields)]
@@ -14,7 +15,7 @@ pub enum Replacement {
     Exact {
         runtime: Value,
     },
-    /// One binding for every agent. What it leaves unset is `null`.
+    /// One binding for every agent. Most of what it leaves unset is `null`.
     Uniform {
         runtime: Map<String, Value>,
     },
@@ -28,7 +29,7 @@ impl Replacement {
             Self::Exact { runtime } => return Ok(runtime),
             Self::Uniform { runtime } => runtime,
         };
-        uniform.retain(|_, value| !value.is_null());
+        uniform.retain(|field, value| !value.is_null() && !UNASKED.contains(&field.as_str()));
         if let Some(missing) = ["harness", "provider", "model"].into_iter().find(|field| !uniform.contains_key(*field))
         {
             return Err(Refusal::Invalid(format!("runtime: missing field `{missing}`")));

@@ -46,6 +46,13 @@ pub enum Host {
     Ssh { name: String },
 }
 
+impl Host {
+    /// Git is told to fetch an HTTPS host's SSH addresses over HTTPS.
+    pub(crate) fn reaches(&self, other: &Self) -> bool {
+        self == other || matches!((self, other), (Self::Https { name, .. }, Self::Ssh { name: same }) if name == same)
+    }
+}
+
 impl Source {
     pub fn url(&self) -> String {
         match &self.remote {

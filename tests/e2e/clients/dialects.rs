@@ -103,7 +103,9 @@ fn hosted_replies(version: &str) -> Value {
     let mut note = |name: &str, reply: Value| replies.insert(name.to_owned(), reply);
     note("resume", client.post(&format!("/api/runs/{}/resume", first.id), &resume).body);
     second.wait().succeeded();
+    note("kind", client.get(DISCOVERY).body["extensions"]["hosted_runs"]["kind"].take());
     note("status", client.get(&format!("/api/runs/{}", first.id)).body);
+    note("status of a part", client.get(&format!("/api/runs/{0}?partId={0}", first.id)).body);
     note(
         "list",
         client.get("/api/runs").body["runs"].as_array().unwrap().iter().map(|run| run["runId"].clone()).collect(),

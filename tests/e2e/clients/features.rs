@@ -133,6 +133,7 @@ fn what_is_not_honoured_is_refused_by_name() {
     ];
     let contexts = [
         ("not a repository's path", with_context(plain.clone(), "../library", &library)),
+        ("not what contextSources pins", with_context(plain.clone(), "acme/other", &library)),
         ("the source itself", with_context(plain.clone(), "acme/app", &world.repository)),
         ("not on the source's host", with_context(patched(plain.clone(), &elsewhere), "acme/library", &library)),
     ];

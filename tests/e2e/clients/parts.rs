@@ -69,6 +69,9 @@ fn streams_go_across_the_parts_and_resume_from_any_cursor() {
         )
     };
     assert_eq!([results(json!({})), results(json!({"partId": first.id}))], [["succeeded"], ["failed"]]);
+    let tokens =
+        |more| events("run/watch", more).pop().unwrap()["status"]["metadata"]["tokenUsage"]["inputTokens"].clone();
+    assert_eq!([tokens(json!({})), tokens(json!({"partId": second.id}))], [50, 30]);
 }
 
 #[test]

@@ -130,8 +130,8 @@ fn a_run_without_checkpoints_still_keeps_its_last_files() {
 fn a_resume_takes_another_runtime_which_later_ones_keep() {
     let world = World::for_trail().start();
     let (client, first) = (world.later(DIALECT_B), world.failed_run());
-    let uniform =
-        json!({"harness": "claude", "provider": "anthropic", "model": "other", "effort": "high", "size": null});
+    let uniform = json!({"harness": "claude", "provider": "anthropic", "model": "other", "effort": "high",
+        "size": null, "maxConcurrency": null, "workspaceCheckpoints": true, "activeMemory": {"graph": true}});
     let runtime = json!({"kind": "uniform", "runtime": uniform});
     let needs = client.call("run/resume_requirements", json!({"runId": first.id, "runtime": runtime})).unwrap();
     assert_eq!(needs, json!({"connections": {"anthropic": ["ANTHROPIC_API_KEY"]}}));

@@ -59,7 +59,7 @@ pub fn routes() -> Router<Arc<Site>> {
 }
 
 /// Turns a direct target's discovery into a hosted one's. The mix of spellings is the client's.
-pub fn extend(discovery: &mut Value, origin: &Origin) {
+pub fn extend(discovery: &mut Value, origin: &Origin, runs_kind: &str) {
     let base = origin.to_string();
     discovery["authentication"] = "hosted_oauth".into();
     discovery["oauth"] = json!({
@@ -77,7 +77,7 @@ pub fn extend(discovery: &mut Value, origin: &Origin) {
         Value::from_iter(names.iter().map(|name| (*name, format!("/api/{folder}/{name}"))))
     };
     let extensions = &mut discovery["extensions"];
-    extensions["hosted_runs"] = json!({"kind": "zeroshot.hosted-runs/v1", "base_url": base, "route_templates": {
+    extensions["hosted_runs"] = json!({"kind": runs_kind, "base_url": base, "route_templates": {
         "list": "/api/runs",
         "status": "/api/runs/{run_id}",
         "force": "/api/runs/{run_id}/force",

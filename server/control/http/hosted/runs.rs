@@ -43,6 +43,13 @@ pub struct About {
     site: Arc<Site>,
     visit: Visit,
     run: String,
+    part: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Selected {
+    part_id: Option<String>,
 }
 
 impl FromRequestParts<Arc<Site>> for About {
@@ -50,7 +57,8 @@ impl FromRequestParts<Arc<Site>> for About {
 
     async fn from_request_parts(parts: &mut Parts, site: &Arc<Site>) -> Result<Self, Problem> {
         let Path(run) = parts.extract().await.map_err(Problem::invalid)?;
-        Ok(Self { site: site.clone(), visit: parts.extract_with_state(site).await?, run })
+        let Params(Selected { part_id: part }) = parts.extract().await?;
+        Ok(Self { site: site.clone(), visit: parts.extract_with_state(site).await?, run, part })
     }
 }
 
@@ -61,6 +69,7 @@ impl About {
         if fields.insert("runId".to_owned(), json!(self.run)).is_some_and(|other| other != self.run) {
             return Err(Problem::invalid("the path and the body name different runs"));
         }
+        fields.extend(self.part.map(|part| ("partId".to_owned(), part.into())));
         let (outbox, mut outgoing) = Outbox::new(Framing::Lines);
         let session = Arc::new(Session::new(self.site.runs.clone(), self.visit, None));
         let call = Call { session, outbox, id: Value::Null, subscription: "subscription-1".to_owned() };

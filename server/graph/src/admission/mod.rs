@@ -26,14 +26,14 @@ use crate::program::{Iterations, Program};
 use crate::syntax::{Edition, Graph, Profile};
 
 pub fn admit(graph: &Graph, input: &Value, plan: &RuntimePlan) -> Result<Program, Rejection> {
-    let outline = Outline::new(&graph.root);
+    let outline = Outline::new(graph);
     examine(graph, &outline, Some(input), Some(plan))
         .map(|iterations| Program::new(outline, graph.edition, plan, input, iterations))
 }
 
 /// Makes those checks of [`admit`] that need no input, and without a plan, those that need none.
 pub fn check(graph: &Graph, plan: Option<&RuntimePlan>) -> Result<(), Rejection> {
-    examine(graph, &Outline::new(&graph.root), None, plan).map(drop)
+    examine(graph, &Outline::new(graph), None, plan).map(drop)
 }
 
 fn examine(

@@ -167,10 +167,10 @@ fn check_guard(outline: &Outline, guard: &Guard, labels: &Labels) -> Result<(), 
         }
         unknown.retain(|label| !domain.contains(label.as_str()));
         if let Guard::KOfMap { count, .. } = guard {
-            let Some(Flow::Map { max_items, .. }) = outline[node].map.and_then(|map| outline[map].flow()) else {
+            let Some(max_items) = outline[node].map.map(|map| outline[map].most_items) else {
                 return Err(format!("k_of_map names {name}, which is not inside a map"));
             };
-            if count > max_items {
+            if *count > max_items {
                 return Err(format!("k_of_map asks for {count} items of a map whose maxItems is {max_items}"));
             }
         }

@@ -187,6 +187,9 @@ impl<'a> Search<'a> {
     fn can_fill(self, quotas: &[Quota], kinds: &[Vec<bool>], max_items: usize) -> Bounded<bool> {
         let mut totals = BTreeSet::from([vec![0; quotas.len()]]);
         for _ in 0..=max_items {
+            if totals.is_empty() {
+                break;
+            }
             for counts in std::mem::take(&mut totals) {
                 self.budget.spend_entries(kinds.len() * quotas.len())?;
                 let short = quotas.iter().zip(&counts).position(|(quota, &count)| count < quota.at_least);

@@ -8,18 +8,16 @@ use super::strand::{Fork, Strand, StrandId, Waiting};
 use super::{Action, Broken, CancelReason, Interpreter};
 use crate::data::Data;
 use crate::outline::{NodeId, Outline};
-use crate::program::Program;
 use crate::syntax::{Flow, Group, Join};
 
-pub(super) fn open(program: &Program, strand: &mut Strand, node: NodeId, group: &Group) -> Result<Step, Broken> {
-    let outline = program.outline();
+pub(super) fn open(outline: &Outline, strand: &mut Strand, node: NodeId, group: &Group) -> Result<Step, Broken> {
     let (items, width, window) = match &group.flow {
         Flow::Map { over, max_items } => {
             let name = outline[node].name();
             let Data::Array(items) = strand.read(name, over)? else {
                 return Err(Broken(format!("map {name} runs over {over}, which is not an array")));
             };
-            if items.len() as u64 > *max_items && outline[node].can_overflow(program.edition()) {
+            if items.len() as u64 > outline[node].most_items {
                 set_control(strand, node, group, false);
                 return Ok(Step::Continue);
             }

@@ -37,7 +37,7 @@ impl Interpreter {
         let outline = program.outline();
         let next = match step {
             Step::Enter(node) => self.enter(outline, id, &mut strand, node)?,
-            Step::Settle(Outcome::Error(error)) if let Some(node) = strand.unhandled(program, error) => {
+            Step::Settle(Outcome::Error(error)) if let Some(node) = strand.unhandled(outline, error) => {
                 self.abandon();
                 self.batch.ending = Some(Ending::Failed { node: node.clone(), reason: Name::known("unhandled") });
                 return Ok(());
@@ -80,7 +80,7 @@ impl Interpreter {
         let position = match &group.flow {
             Flow::Par { .. } | Flow::Map { .. } => {
                 self.note_boundary(id, strand, name);
-                return super::fork::open(&self.program, strand, node, group).map(Some);
+                return super::fork::open(outline, strand, node, group).map(Some);
             }
             Flow::Seq => 0,
             Flow::Loop { .. } => {

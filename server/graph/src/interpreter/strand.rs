@@ -8,9 +8,8 @@ use super::scope::Scope;
 use super::{Broken, NodeError};
 use crate::data::Data;
 use crate::name::Name;
-use crate::outline::NodeId;
-use crate::program::Program;
-use crate::syntax::{Edition, Executable, InputBinding, Origin, Selector};
+use crate::outline::{NodeId, Outline};
+use crate::syntax::{Executable, InputBinding, Origin, Selector};
 
 pub(super) type StrandId = u64;
 
@@ -97,11 +96,11 @@ impl Strand {
     }
 
     /// The node that it waits for, if that ends the run by failing in this way.
-    pub fn unhandled<'a>(&self, program: &'a Program, error: NodeError) -> Option<&'a Name> {
+    pub fn unhandled<'a>(&self, outline: &'a Outline, error: NodeError) -> Option<&'a Name> {
         let Some(Waiting::Execution(attempt)) = &self.waiting else { return None };
-        let entry = &program.outline()[attempt.node];
-        let is_handled = entry.is_guarded || attempt.is_repeated_after(error, entry.executable()?);
-        (program.edition() == Edition::Second && !is_handled).then(|| entry.name())
+        let entry = &outline[attempt.node];
+        let is_handled = entry.may_fail || attempt.is_repeated_after(error, entry.executable()?);
+        (!is_handled).then(|| entry.name())
     }
 
     pub fn open(&mut self, group: NodeId) {

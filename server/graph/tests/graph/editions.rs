@@ -83,3 +83,23 @@ fn work_is_counted_as_it_is_done() {
     let wide = start(Edition::Second, [map("each", 1 << 40, step("work"))], 65_537);
     assert_eq!(wide.cause(), "the graph took more than 65536 visits of nodes");
 }
+
+#[test]
+fn guards_may_count_more_items_than_are_in_progress() {
+    let at_least = |count| for_items(count, says("judge", "yes"));
+    let routes = [(at_least(5), step("many")), (at_least(2), step("some"))];
+
+    let run = start(Edition::Second, [map("each", 1, verifier("judge")), choice("check", routes, step("few"))], 9);
+
+    assert_eq!(run.running.len(), 1);
+}
+
+#[test]
+fn a_route_that_is_never_taken_is_found_however_long_a_list_may_be() {
+    let at_least = |count| for_items(count, says("judge", "yes"));
+    let routes = [(at_least(1), step("some")), (at_least(2), step("many"))];
+    let nodes = [map("each", (1 << 53) - 1, verifier("judge")), choice("check", routes, step("none"))];
+
+    let rejection = program(nodes, &input(1, "")).unwrap_err();
+    assert!(rejection.contains("never"), "{rejection}");
+}

@@ -73,8 +73,7 @@ impl Walk<'_> {
 
     /// At least `count` of a map's items meet the condition `item`.
     pub(super) fn items_meet(&mut self, map: NodeId, count: usize, item: Condition) -> Condition {
-        let Some(Flow::Map { max_items, .. }) = self.outline[map].flow() else { return NEVER };
-        self.logic.tally(Tally { map, max_items: *max_items as usize, count, item })
+        self.logic.tally(Tally { map, max_items: self.outline[map].most_items as usize, count, item })
     }
 
     fn matches(&mut self, control: &Control, labels: &Labels) -> Bounded<Condition> {
