@@ -101,5 +101,5 @@ fn a_route_that_is_never_taken_is_found_however_long_a_list_may_be() {
     let nodes = [map("each", (1 << 53) - 1, verifier("judge")), choice("check", routes, step("none"))];
 
     let rejection = program(nodes, &input(1, "")).unwrap_err();
-    assert!(rejection.contains("never"), "{rejection}");
+    assert!(rejection.contains("no outcome leads to many"), "{rejection}");
 }
