@@ -9,7 +9,7 @@ use crate::support::agent::Call;
 use crate::support::graph::{sequence, step};
 use crate::support::job::OPENAI_KEY;
 use crate::support::machine::{SYSTEM_PATH, public_folder};
-use crate::support::{World, assert_contains, assert_lacks, json};
+use crate::support::{World, assert_contains, assert_lacks, json, recordings};
 
 type Pairs<'a> = &'a [(&'a str, &'a str)];
 
@@ -148,13 +148,65 @@ fn a_missing_cli_fails_the_run_after_startup_and_before_any_agent() {
 }
 
 #[test]
-fn a_harness_that_is_not_supported_is_named() {
+fn a_lane_that_cannot_be_driven_is_refused_by_name() {
     let world = World::start();
-    let job = world.job().runtime(json!({"harness": "copilot", "provider": "github"}));
+    for (harness, provider, named) in [
+        ("hermes", "openai", "no harness hermes"),
+        ("codex", "anthropic", "codex cannot use the provider anthropic"),
+        ("opencode", "github", "opencode cannot use the provider github"),
+        ("pi", "foundry", "pi cannot use the provider foundry"),
+    ] {
+        let lane = json!({"harness": harness, "provider": provider});
+        for plan in [json!({"nodes": {"worker": {"lane": lane}}}), lane] {
+            let answer = world.api().submit(&world.job().plan(plan).request());
+            assert_contains(answer.refused_with(400, "run.rejected"), named);
+        }
+    }
+}
 
-    let run = job.secret("COPILOT_GITHUB_TOKEN", KEY).run().failed_with("runtime_unavailable");
+#[test]
+fn foundry_is_found_by_its_resource_or_its_url_but_not_both() {
+    let world = World::start();
+    let (key, resource) = (("AZURE_FOUNDRY_API_KEY", KEY), ("AZURE_FOUNDRY_RESOURCE", "acme-models"));
+    let run = |harness, fields: Pairs| world.submit(&world.job().request_on(harness, "foundry", fields)).wait();
 
-    assert_contains(&run.cause().to_lowercase(), "copilot");
+    for harness in ["codex", "claude"] {
+        run(harness, &[key, resource]).succeeded();
+        assert_contains(run(harness, &[key, resource, ("AZURE_FOUNDRY_BASE_URL", GATEWAY)]).cause(), "not both");
+        assert_contains(run(harness, &[key, (resource.0, "elsewhere.test/")]).cause(), resource.0);
+    }
+
+    let [codex, claude] = &world.agent.calls()[..] else { panic!("each should have run once") };
+    let url = r#"model_providers.foundry.base_url="https://acme-models.openai.azure.com/openai/v1""#;
+    assert!(settings_of(codex).contains(&url), "{:?}", codex.args);
+    assert_eq!(claude.env["ANTHROPIC_FOUNDRY_BASE_URL"], "https://acme-models.services.ai.azure.com/anthropic");
+}
+
+#[test]
+fn pi_opencode_and_gemini_are_pointed_at_each_provider() {
+    let world = recordings::world();
+    let bedrock = [("AWS_BEARER_TOKEN_BEDROCK", KEY), ("AWS_REGION", "eu-west-1")];
+    let call_on = |harness, provider, fields: Pairs| {
+        world.submit(&world.job().request_on(harness, provider, fields)).wait().succeeded();
+        let call = world.agent.calls().pop().unwrap();
+        assert!(fields.iter().all(|(name, value)| call.env[*name] == *value), "{harness} lacks {fields:?}");
+        assert_lacks(&call.args.join(" "), KEY);
+        call
+    };
+
+    for (provider, fields, its_name) in [
+        ("openai", &[("OPENAI_API_KEY", KEY)][..], "openai"),
+        ("anthropic", &[("ANTHROPIC_API_KEY", KEY)], "anthropic"),
+        ("openrouter", &[("OPENROUTER_API_KEY", KEY)], "openrouter"),
+        ("bedrock", &bedrock, "amazon-bedrock"),
+    ] {
+        assert_eq!(call_on("pi", provider, fields).option("--provider"), Some(its_name));
+        assert_eq!(call_on("opencode", provider, fields).model(), format!("{its_name}/worker"));
+    }
+    assert_eq!(call_on("pi", "github", &[("COPILOT_GITHUB_TOKEN", KEY)]).option("--provider"), Some("github-copilot"));
+    assert!(!call_on("gemini", "google", &[("GEMINI_API_KEY", KEY)]).env.contains_key("GOOGLE_GEMINI_BASE_URL"));
+    let gemini = call_on("gemini", "gateway", &[("GATEWAY_API_KEY", KEY), ("GATEWAY_BASE_URL", GATEWAY)]);
+    assert_eq!([&gemini.env["GOOGLE_GEMINI_BASE_URL"], &gemini.env["GEMINI_API_KEY"]], [GATEWAY, KEY]);
 }
 
 #[test]

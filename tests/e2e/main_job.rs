@@ -78,6 +78,36 @@ fn an_answer_in_prose_is_corrected_in_the_same_session() {
     }
 }
 
+#[test]
+fn both_reach_foundry_and_take_the_plans_settings() {
+    let world = World::with().real_agents().start();
+    let codex = json!({
+        "args": ["-c", "shell_environment_policy.set.FIRST='one'"],
+        "options": {"shell_environment_policy": {"set": {"SECOND": "two \"too\""}}, "project_root_markers": [".git"]},
+    });
+    let claude = json!({"args": ["--append-system-prompt", "Mind the gap."], "options": {"language": "Frisian"}});
+    for (harness, config) in [("codex", codex), ("claude", claude)] {
+        // The last turn is a resumed one.
+        let asked = AtomicUsize::new(0);
+        let model = Model::start(LOOPBACK, move |prompt| match asked.fetch_add(1, Ordering::SeqCst) {
+            0 | 1 => Reply::prose("Not yet."),
+            _ => Reply::agree(prompt).after_running("echo $FIRST $SECOND"),
+        });
+        let job = world.job().plan(json!({"nodes": {"worker": {"harnessConfig": config}}}));
+        let fields = [("AZURE_FOUNDRY_API_KEY", KEY), ("AZURE_FOUNDRY_BASE_URL", &model.url())];
+
+        world.submit(&job.request_on(harness, "foundry", &fields)).wait().succeeded();
+
+        let prompt = model.prompts().pop().unwrap();
+        if harness == "codex" {
+            assert_contains(&prompt.output, "one two \"too\"");
+        } else {
+            assert_contains(&prompt.body.to_string(), "Mind the gap.");
+            assert_contains(&prompt.body.to_string(), "Frisian");
+        }
+    }
+}
+
 fn reviewed_change(world: &World, harness: &str) {
     let (worker, code) = (instructions_of("worker"), instructions_of("code"));
     let code_reviews = AtomicUsize::new(0);

@@ -6,11 +6,10 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use zeroshot_graph::{Edition, Figure, Graph, Name, Rejection, Role, RuntimePlan};
-use zeroshot_protocol::json;
 use zeroshot_protocol::submission::{check_name_count, connections_in};
+use zeroshot_protocol::{harness, json};
 
 use crate::readable::indented;
-use crate::supervisor::unsupported_in;
 
 /// A longer one was pasted, so laying it out moves nobody's cursor.
 const MAX_TYPED_LINE_BYTES: usize = 300;
@@ -82,7 +81,7 @@ impl Draft {
         let variables = BTreeSet::from_iter(plan.iter().flat_map(|plan| connections_in(plan).into_values().flatten()));
         problems.extend(rejection.into_iter().flat_map(Rejection::into_problems));
         problems.extend(check_name_count(variables.iter().map(String::as_str)).err());
-        problems.extend(plan.iter().flat_map(unsupported_in));
+        problems.extend(plan.iter().flat_map(harness::problems_in));
         Findings { problems, graph, written_plan, variables }
     }
 

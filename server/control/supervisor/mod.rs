@@ -21,7 +21,7 @@ use futures_util::FutureExt;
 use serde_json::Value;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
-use zeroshot_graph::{Binding, Outcome, Program, RuntimePlan};
+use zeroshot_graph::{Outcome, Program};
 use zeroshot_protocol::event::{DeliveryMemory, Event, Failure, Level, Reason};
 use zeroshot_protocol::link::{Brief, Command, Report};
 use zeroshot_protocol::secrets::Secrets;
@@ -138,10 +138,6 @@ impl Supervisor {
     }
 
     async fn drive(&mut self, course: Course, secrets: Secrets, slot: Ticket) -> Result<Value, Failure> {
-        // Said before any time or money is spent.
-        if let Some(cause) = unsupported_in(&self.submission.runtime).next() {
-            return Err(Reason::RuntimeUnavailable.because(cause));
-        }
         let brief = Brief {
             source: self.submission.source.clone(),
             environment: self.submission.environment.clone(),
@@ -230,13 +226,4 @@ impl Supervisor {
             Some(report) => Ok(report),
         }
     }
-}
-
-/// The language has more than this server can carry out.
-pub fn unsupported_in(plan: &RuntimePlan) -> impl Iterator<Item = String> {
-    plan.nodes.iter().filter_map(|(node, binding)| {
-        let Binding::Agent(agent) = binding else { return None };
-        let harness = Some(plan.lane_of(agent).harness).filter(|harness| !zeroshot_worker::can_drive(*harness))?;
-        Some(format!("Node {node} needs the harness {harness}, and this server drives only codex and claude"))
-    })
 }

@@ -37,7 +37,7 @@ impl Supervisor {
         // Only now, since either hook may have installed them.
         let plan = &self.submission.runtime;
         let harnesses = plan.nodes.values().filter_map(|binding| match binding {
-            Binding::Agent(agent) => Some(plan.lane_of(agent).harness),
+            Binding::Agent(agent) => Some(plan.lane_of(agent).harness.clone()),
             _ => None,
         });
         self.take_step(Step::FindAgents(Vec::from_iter(BTreeSet::from_iter(harnesses))), &mut left).await

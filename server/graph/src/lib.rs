@@ -24,8 +24,8 @@ pub use figure::{Figure, Role};
 pub use interpreter::{Action, Boundary, CancelReason, Ending, Execution, Interpreter, NodeError, Outcome};
 pub use name::{Invalid, Labels, Name};
 pub use plan::{
-    AgentBinding, Binding, Connections, Effort, Harness, Lane, Provider, PullRequestFeedback, RuntimePlan,
-    SessionScope, Size, VariableName,
+    AgentBinding, Binding, Connections, Effort, HarnessConfig, Lane, Provider, PullRequestFeedback, RuntimePlan,
+    SessionScope, Size, Tuning, VariableName,
 };
 pub use program::Program;
 pub use syntax::{Edition, Graph};

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use zeroshot_graph::{Contract, Effort, Harness, Lane};
+use zeroshot_graph::{Contract, Effort, Lane, Name, Tuning};
 
 use crate::authorship::{Author, Authorship};
 use crate::context::Context;
@@ -186,7 +186,7 @@ pub enum Step {
     Restore { layer: String },
     Context,
     Startup,
-    FindAgents(Vec<Harness>),
+    FindAgents(Vec<Name>),
 }
 
 impl Step {
@@ -213,6 +213,7 @@ pub struct Job {
     pub lane: Lane,
     pub model: String,
     pub effort: Option<Effort>,
+    pub tuning: Tuning,
     pub connections: Declared,
     /// Those that tell the agent where in the run it is.
     pub variables: BTreeMap<String, String>,

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use zeroshot_graph::{Harness, Lane, Provider};
 
 use crate::forge::{ForgeKind, Project};
 
@@ -84,32 +83,5 @@ impl Secrets {
             }
         }
         self.github_token.as_ref().map_or(Ok(()), |token| token.check("githubToken"))
-    }
-}
-
-/// A lane's default connection: its key, and for each field the names that may supply it, the usual one first.
-pub fn lane_connection(lane: Lane) -> (&'static str, &'static [&'static [&'static str]]) {
-    match (lane.provider, lane.harness) {
-        (Provider::OpenAi, Harness::Codex) => ("openai", &[&["OPENAI_API_KEY", "CODEX_API_KEY"]]),
-        (Provider::OpenAi, _) => ("openai", &[&["OPENAI_API_KEY"]]),
-        (Provider::Anthropic, Harness::Claude) => (
-            "anthropic",
-            &[&[
-                "ANTHROPIC_API_KEY",
-                "ANTHROPIC_AUTH_TOKEN",
-                "CLAUDE_CODE_OAUTH_TOKEN",
-                "CLAUDE_CODE_OAUTH_REFRESH_TOKEN",
-            ]],
-        ),
-        (Provider::Anthropic, _) => {
-            ("anthropic", &[&["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_OAUTH_TOKEN"]])
-        }
-        (Provider::OpenRouter, _) => ("openrouter", &[&["OPENROUTER_API_KEY"]]),
-        (Provider::Bedrock, _) => ("bedrock", &[&["AWS_BEARER_TOKEN_BEDROCK"], &["AWS_REGION"]]),
-        (Provider::Gateway, Harness::Pi) => {
-            ("gateway", &[&["GATEWAY_BASE_URL"], &["GATEWAY_API_KEY"], &["GATEWAY_API"]])
-        }
-        (Provider::Gateway, _) => ("gateway", &[&["GATEWAY_BASE_URL"], &["GATEWAY_API_KEY"]]),
-        (Provider::GitHub, _) => ("github", &[&["COPILOT_GITHUB_TOKEN"]]),
     }
 }

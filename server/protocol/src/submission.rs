@@ -13,14 +13,13 @@ use crate::context::{self, Context};
 use crate::environment::Environment;
 use crate::forge::{Destination, Discussion, ForgeKind, ReviewScope};
 use crate::ids::RunId;
-use crate::json;
-use crate::secrets::{Declared, Secret, Secrets, lane_connection};
+use crate::secrets::{Declared, Secret, Secrets};
 use crate::source::{Host, Source};
+use crate::{harness, json};
 
 const MAX_NAMES: usize = 64;
-/// The server sets these itself.
-const RESERVED_NAMES: [&str; 7] =
-    ["HOME", "PATH", "TMPDIR", "ZEROSHOT_TOOLS", "CODEX_HOME", "CLAUDE_CONFIG_DIR", "COPILOT_HOME"];
+/// The server sets these itself, for every agent and hook.
+pub const RESERVED_NAMES: [&str; 4] = ["HOME", "PATH", "TMPDIR", "ZEROSHOT_TOOLS"];
 
 #[derive(Debug, thiserror::Error)]
 pub enum Refusal {
@@ -123,6 +122,9 @@ impl Submission {
     pub fn admit(&self, secrets: &Secrets) -> Result<Program, Refusal> {
         let program = zeroshot_graph::admit(&self.graph, &self.initial_input, &self.runtime)
             .map_err(|rejection| Refusal::Rejected(rejection.to_string()))?;
+        if let Some(problem) = harness::problems_in(&self.runtime).into_iter().next() {
+            return Err(Refusal::Rejected(problem));
+        }
         if let Some((node, worker)) = program.git_delivery()
             && GitWorker::named(worker).is_some_and(|worker| worker.mode != "push")
             && self.source.project().is_none()
@@ -183,7 +185,10 @@ impl Submission {
     fn check_names(&self, all: &Declared) -> Result<(), String> {
         let variables = self.environment.variables.keys().map(|name| name.as_str());
         let of_hooks = self.environment.connections.iter().flat_map(|(_, names)| names).map(|name| name.as_str());
-        if let Some(name) = variables.clone().chain(of_hooks).find(|name| RESERVED_NAMES.contains(name)) {
+        let is_reserved = |name: &&str| {
+            RESERVED_NAMES.contains(name) || harness::ALL.iter().any(|it| it.reserved().variables.contains(name))
+        };
+        if let Some(name) = variables.clone().chain(of_hooks).find(is_reserved) {
             return Err(format!("the environment may not set {name}, which the server sets itself"));
         }
         check_name_count(all.values().flatten().map(String::as_str).chain(variables))
@@ -208,10 +213,10 @@ pub fn connections_in(plan: &RuntimePlan) -> Declared {
 /// What an agent declares, and whatever its lane needs beyond that.
 pub fn connections_of(agent: &AgentBinding, plan: &RuntimePlan) -> Declared {
     let mut all = declared(&agent.connections);
-    let (key, fields) = lane_connection(plan.lane_of(agent));
-    for names in fields {
+    let lane = plan.lane_of(agent);
+    for names in harness::fields_of(lane) {
         if !all.values().flatten().any(|name| names.contains(&name.as_str())) {
-            all.entry(key.to_owned()).or_default().insert(names[0].to_owned());
+            all.entry(lane.provider.to_string()).or_default().insert(names[0].to_owned());
         }
     }
     all

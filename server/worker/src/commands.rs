@@ -124,7 +124,7 @@ impl Steps {
             (None, Step::Setup) => hook::setup(run, budget, &stop).await,
             (None, Step::Checkout) => checkout::check_out(run, budget, &stop).await,
             (None, Step::Context) => checkout::check_out_context(run, budget, &stop).await,
-            (None, Step::FindAgents(harnesses)) => agent::find(run, &harnesses).await.map_err(StepError::from),
+            (None, Step::FindAgents(harnesses)) => agent::find(run, harnesses).await.map_err(StepError::from),
             (None, Step::Startup) => match hook::startup(run, budget, &stop).await {
                 Ok(services) => {
                     report(Ok(())).await;

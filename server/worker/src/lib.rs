@@ -28,7 +28,7 @@ use tokio::sync::{mpsc, oneshot};
 use zeroshot_protocol::link::{Assignment, Command, Report, TOKEN_VARIABLE};
 use zeroshot_snapshot::Layers;
 
-pub use crate::agent::{agent_programs, can_drive, locate};
+pub use crate::agent::locate;
 pub use crate::folder::{RunFolder, remove_trees};
 use crate::link::{Dialer, Link, Outbox};
 pub use crate::process::reaper::reap;

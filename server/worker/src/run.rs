@@ -1,10 +1,10 @@
 //! What every part of a worker shares: the assignment, the run's folder, its redactor and the way up to control.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use zeroshot_protocol::event::{Level, Origin};
+pub use zeroshot_protocol::harness::Variables;
 use zeroshot_protocol::link::{Assignment, Brief, Report, Settings};
 
 use crate::folder::{RunFolder, create_private};
@@ -12,8 +12,6 @@ use crate::limits::Limits;
 use crate::link::Outbox;
 use crate::output::{Logger, Redactor, SHORTEST_SECRET, confidential_values, is_plain_word};
 use crate::process::{Input, Program, User};
-
-pub type Variables = BTreeMap<String, String>;
 
 pub struct Run {
     pub folder: RunFolder,

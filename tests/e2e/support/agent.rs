@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::{IpAddr, TcpStream};
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
@@ -13,7 +14,7 @@ use tempfile::TempDir;
 use uuid::Uuid;
 
 use super::machine::{install_program, project_file, public_folder, set_mode};
-use super::prompt::{input_of, simplest_response};
+use super::prompt::{input_of, schema_in, simplest_response};
 use super::quoted;
 use super::service::Service;
 use super::wait::Seen;
@@ -25,7 +26,6 @@ pub const OUTPUT_TOKENS: usize = 2;
 /// One start of the program.
 #[derive(Clone, Debug, Default)]
 pub struct Call {
-    /// `codex` or `claude`.
     pub program: String,
     pub args: Vec<String>,
     pub env: BTreeMap<String, String>,
@@ -143,6 +143,11 @@ impl StandIn {
         Self { calls, exceptions, folder, service }
     }
 
+    /// Also stands in for a CLI whose events it does not know, and whose turns must thus be scripts.
+    pub fn also_as(&self, program: &str) {
+        symlink("codex", self.folder().join(program)).unwrap();
+    }
+
     /// Decides the next turn of `model`, in place of the closure.
     pub fn once(&self, model: &str, turn: Turn) {
         self.exceptions.lock().unwrap().insert(model.to_owned(), turn);
@@ -233,15 +238,22 @@ impl Puppet {
             prompt: self.ask("cat")?,
             ..Call::default()
         };
-        let (schema, resumed) = if call.program == "codex" {
-            let file = call.option("--output-schema").expect("Codex is given a schema");
-            let thread = call.args.iter().any(|arg| arg == "resume").then(|| &call.args[call.args.len() - 2]);
-            (self.ask(&format!("cat {}", quoted(file)))?, thread.cloned())
-        } else {
-            let schema = call.option("--json-schema").expect("Claude is given a schema");
-            (schema.to_owned(), call.option("--resume").map(str::to_owned))
+        let (schema, resumed) = match call.program.as_str() {
+            "codex" => {
+                let file = call.option("--output-schema").expect("Codex is given a schema");
+                (serde_json::from_str(&self.ask(&format!("cat {}", quoted(file)))?)?, call.option("resume"))
+            }
+            "claude" => {
+                let schema = call.option("--json-schema").expect("Claude is given a schema");
+                (serde_json::from_str(schema)?, call.option("--resume"))
+            }
+            _ => {
+                let session = ["--resume", "--session", "--session-id"].into_iter().find_map(|flag| call.option(flag));
+                (schema_in(&call.prompt).unwrap_or_default(), session)
+            }
         };
-        call.schema = serde_json::from_str(&schema)?;
+        let resumed = resumed.map(str::to_owned);
+        call.schema = schema;
         call.is_resumed = resumed.is_some();
         call.session = resumed.unwrap_or_else(|| Uuid::now_v7().to_string());
         Ok(call)

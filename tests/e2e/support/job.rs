@@ -209,6 +209,16 @@ impl Job {
         })
     }
 
+    /// Such a body for a lane that the client may not know, with the `fields` of its provider's connection.
+    pub fn request_on(&self, harness: &str, provider: &str, fields: &[(&str, &str)]) -> Value {
+        let mut request = self.clone().runtime(json!({"harness": harness, "provider": provider})).request();
+        request["connections"] = json!({provider: Value::from_iter(fields.iter().copied())});
+        let bindings = request["submission"]["runtime"]["nodes"].as_object_mut().unwrap().values_mut();
+        let names = Vec::from_iter(fields.iter().map(|(name, _)| name));
+        bindings.for_each(|binding| binding["connections"] = json!({provider: names}));
+        request
+    }
+
     fn command(&self) -> Command {
         let mut command = self.client.command(&["run"]);
         command.current_dir(&self.repository.checkout).envs(&self.secrets);

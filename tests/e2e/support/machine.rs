@@ -22,7 +22,7 @@ pub fn project_file(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
 
-/// The folder that holds the real `zeroshot`, `codex` and `claude`.
+/// The folder that holds the real `zeroshot`, `codex`, `claude` and `copilot`.
 pub fn tools() -> &'static Path {
     static BIN: LazyLock<PathBuf> = LazyLock::new(|| {
         let folder = env::var("ZEROSHOT_TEST_TOOLS")

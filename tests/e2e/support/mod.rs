@@ -22,6 +22,7 @@ pub mod process;
 pub mod prompt;
 pub mod proxy;
 pub mod push;
+pub mod recordings;
 pub mod repository;
 pub mod rpc;
 pub mod run;

@@ -1,6 +1,6 @@
-//! A scripted model for the real Codex and Claude Code. A closure decides each turn.
+//! A scripted model for the real agent CLIs. A closure decides each turn.
 //!
-//! It speaks OpenAI's Responses and Anthropic's Messages, and is reached as the provider `gateway`.
+//! It speaks OpenAI's Responses, Anthropic's Messages and the Gemini API, and is reached as the provider `gateway`.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -12,8 +12,8 @@ use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use super::model_streams::{Message, messages_stream, responses_stream};
-use super::prompt::{input_of, simplest_response};
+use super::model_streams::{Message, gemini_stream, messages_stream, responses_stream};
+use super::prompt::{input_of, schema_in, simplest_response};
 use super::service::{Request, Service, header};
 use super::wait::Seen;
 
@@ -23,7 +23,13 @@ pub const WRONG_KEY_MESSAGE: &str = "This key was revoked on Tuesday";
 /// Claude takes the answer as a call to this tool.
 const ANSWER_TOOL: &str = "StructuredOutput";
 /// The names that the shell tool goes by, each with the argument that holds the command.
-const SHELL_TOOLS: [(&str, &str); 3] = [("Bash", "command"), ("exec_command", "cmd"), ("shell_command", "command")];
+const SHELL_TOOLS: [(&str, &str); 5] = [
+    ("bash", "command"),
+    ("run_shell_command", "command"),
+    ("Bash", "command"),
+    ("exec_command", "cmd"),
+    ("shell_command", "command"),
+];
 
 /// One prompt as the model sees it.
 #[derive(Clone, Debug)]
@@ -134,17 +140,22 @@ impl Script {
         let stream = match request.uri().path().rsplit('/').next() {
             Some("messages") => messages_stream,
             Some("responses") => responses_stream,
+            Some(method) if method.ends_with(":streamGenerateContent") => gemini_stream,
             _ => return StatusCode::NOT_FOUND.into_response(),
         };
-        if header(request, "x-api-key") != KEY && header(request, "authorization") != format!("Bearer {KEY}") {
+        let has_key = ["x-api-key", "x-goog-api-key"].into_iter().any(|name| header(request, name) == KEY);
+        if !has_key && header(request, "authorization") != format!("Bearer {KEY}") {
             self.refused.push(());
             let error = json!({"type": "authentication_error", "message": WRONG_KEY_MESSAGE});
             return (StatusCode::UNAUTHORIZED, Json(json!({"type": "error", "error": error}))).into_response();
         }
-        let body: Value = serde_json::from_slice(request.body()).unwrap();
+        let body = as_messages(serde_json::from_slice(request.body()).unwrap());
         let id = Uuid::now_v7().simple().to_string();
         let events = stream(&id, &self.next_message(&id, &body), &body["model"]);
-        let frame = |event: &Value| format!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap());
+        let frame = |event: &Value| match event["type"].as_str() {
+            Some(name) => format!("event: {name}\ndata: {event}\n\n"),
+            None => format!("data: {event}\n\n"),
+        };
         ([("content-type", "text/event-stream")], events.iter().map(frame).collect::<String>()).into_response()
     }
 
@@ -166,15 +177,22 @@ impl Script {
             }
             None => {
                 let schema = tool(ANSWER_TOOL).map_or(&body["text"]["format"]["schema"], |tool| &tool["input_schema"]);
-                let prompt =
-                    Prompt { body: body.clone(), history, schema: schema.clone(), output: String::new(), requests: 0 };
+                let in_prompt = history.iter().rev().find_map(|text| schema_in(text)).unwrap_or_default();
+                let schema = if schema.is_null() { in_prompt } else { schema.clone() };
+                let prompt = Prompt { body: body.clone(), history, schema, output: String::new(), requests: 0 };
                 Progress { reply: (self.decide)(&prompt), prompt: self.prompts.push(prompt), last_tool: None }
             }
         };
         self.prompts.update(progress.prompt, |prompt| prompt.requests += 1);
 
         let (name, arguments) = match (&progress.reply.shell, &progress.reply.answer) {
-            (Some(command), _) if progress.last_tool.is_none() => (shell, json!({command_field: command})),
+            (Some(command), _) if progress.last_tool.is_none() => {
+                let mut arguments = json!({command_field: command});
+                if shell == "bash" {
+                    arguments["description"] = "Scripted".into();
+                }
+                (shell, arguments)
+            }
             (_, Answer::Prose(text)) => return Message::Text(text.clone()),
             (_, Answer::Structured(answer)) => {
                 if tool(ANSWER_TOOL).is_none() || progress.last_tool == Some(ANSWER_TOOL) {
@@ -187,6 +205,26 @@ impl Script {
         self.unfinished.lock().unwrap().insert(format!("call_{id}"), progress);
         Message::ToolCall { name, arguments }
     }
+}
+
+/// Puts a request to the Gemini API in the terms of the Messages API, and leaves others as they are.
+fn as_messages(mut body: Value) -> Value {
+    let Some(contents) = body["contents"].as_array() else { return body };
+    let block = |part: &Value| match part.get("functionResponse") {
+        // The CLI puts the tool's name before the ID.
+        Some(result) => json!({
+            "tool_use_id": result["id"].as_str().and_then(|id| id.rsplit("__").next()),
+            "content": result["response"]["output"],
+        }),
+        None => part.clone(),
+    };
+    let message = |content: &Value| {
+        let blocks = Value::from_iter(content["parts"].as_array().unwrap().iter().map(block));
+        json!({"role": content["role"], "content": blocks})
+    };
+    body["messages"] = contents.iter().map(message).collect();
+    body["tools"] = body["tools"][0]["functionDeclarations"].clone();
+    body
 }
 
 /// The user's texts, and the ID and output of the last tool call if it came after them all.

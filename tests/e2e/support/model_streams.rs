@@ -64,10 +64,31 @@ pub fn responses_stream(id: &str, message: &Message, model: &Value) -> Vec<Value
     });
     let id = format!("resp_{id}");
     vec![
-        json!({"type": "response.created", "response": {"id": id, "model": model, "status": "in_progress"}}),
+        json!({"type": "response.created", "response": {
+            "id": id, "model": model, "status": "in_progress", "output": [],
+        }}),
+        json!({"type": "response.output_item.added", "output_index": 0, "item": item}),
         json!({"type": "response.output_item.done", "output_index": 0, "item": item}),
         json!({"type": "response.completed", "response": {
             "id": id, "model": model, "status": "completed", "output": [item], "usage": usage,
         }}),
     ]
+}
+
+/// Google's Gemini API, which does not tell of cache writes.
+pub fn gemini_stream(id: &str, message: &Message, _model: &Value) -> Vec<Value> {
+    let part = match message {
+        Message::Text(text) => json!({"text": text}),
+        Message::ToolCall { name, arguments } => {
+            json!({"functionCall": {"id": format!("call_{id}"), "name": name, "args": arguments}})
+        }
+    };
+    let input = FRESH_INPUT + CACHE_READ;
+    vec![json!({
+        "candidates": [{"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}],
+        "usageMetadata": {
+            "promptTokenCount": input, "cachedContentTokenCount": CACHE_READ,
+            "candidatesTokenCount": OUTPUT, "totalTokenCount": input + OUTPUT,
+        },
+    })]
 }

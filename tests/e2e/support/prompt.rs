@@ -4,7 +4,16 @@ use serde_json::{Deserializer, Value, json};
 
 /// The node's input; `None` in a prompt that only corrects or continues a turn.
 pub fn input_of(prompt: &str) -> Option<Value> {
-    let (_, rest) = prompt.split_once("Input JSON:\n")?;
+    json_after("Input JSON:\n", prompt)
+}
+
+/// The answer's schema, for a CLI that is given it only in the prompt.
+pub fn schema_in(prompt: &str) -> Option<Value> {
+    json_after("not the schema itself:\n", prompt)
+}
+
+fn json_after(marker: &str, prompt: &str) -> Option<Value> {
+    let (_, rest) = prompt.split_once(marker)?;
     Deserializer::from_str(rest).into_iter().next()?.ok()
 }
 

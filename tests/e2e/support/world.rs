@@ -122,7 +122,7 @@ impl Builder {
         Self { decide: Box::new(decide), ..self }
     }
 
-    /// The real Codex and Claude Code. The proxy keeps them from reaching anything beyond loopback.
+    /// The real Codex, Claude Code and Copilot. The proxy keeps them from reaching anything beyond loopback.
     pub fn real_agents(self) -> Self {
         Self { real_agents: true, ..self.behind_proxy() }
     }

@@ -76,7 +76,7 @@ fn the_editor_shows_every_problem_and_redraws_the_graph() {
         ["node s0: choose a model for it", "node s24: a step has exactly 1 attempt"]
     );
     assert_eq!(browser.eval("$('[name=graph]').value.split('\\n').length > 100"), true, "it was pasted on one line");
-    assert_eq!(browser.texts("#agent-s0 option[value^=pi], #agent-s0 option[value^=copilot]"), [""; 0]);
+    assert_eq!(browser.texts("#agent-s0 option[value^=gemini]"), ["gemini · google", "gemini · gateway"]);
     save_as(&browser, "broken");
     browser.wait_for("[role=alert]", "would be refused");
     browser.expect_errors("400");

@@ -19,9 +19,10 @@ use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
+use zeroshot_protocol::harness;
 use zeroshot_protocol::link::{self, Assignment, Opening, Purpose, Settings, User};
 use zeroshot_snapshot::Layers;
-use zeroshot_worker::{RunFolder, agent_programs};
+use zeroshot_worker::RunFolder;
 
 use self::container::{Blueprint, DOCKER_SOCKET, Image, LINK_FOLDER, TRUSTED_CERTIFICATES, volume_at};
 use self::daemon::Daemon;
@@ -249,7 +250,7 @@ impl Placement for Containers {
     async fn agents(&self) -> anyhow::Result<Vec<(&'static str, Option<PathBuf>)>> {
         let image = Image::find(&self.daemon, &self.image).await?;
         let search = ["/bin/bash", "-c", r#"PATH=$0 type -P "$@" || true"#, &image.path_unless(&self.settings.path)];
-        let command = search.into_iter().map(String::from).chain(agent_programs().map(String::from)).collect();
+        let command = search.into_iter().map(String::from).chain(harness::programs().map(String::from)).collect();
         let ((out, mut printed), mut found) = (Outlet::new(), Vec::new());
         // To its end even if the asker leaves, or the container would stay.
         let searching = tokio::spawn(image.run(self.daemon.clone(), command, None, out));
@@ -258,7 +259,7 @@ impl Placement for Containers {
         }
         searching.await??;
         let found = String::from_utf8_lossy(&found);
-        Ok(agent_programs()
+        Ok(harness::programs()
             .map(|name| (name, found.lines().map(PathBuf::from).find(|file| file.ends_with(name))))
             .collect())
     }

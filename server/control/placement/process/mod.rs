@@ -17,8 +17,9 @@ use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
+use zeroshot_protocol::harness;
 use zeroshot_protocol::link::{Assignment, Opening, Settings, User};
-use zeroshot_worker::{KEEPER_MARK, RunFolder, agent_programs, locate};
+use zeroshot_worker::{KEEPER_MARK, RunFolder, locate};
 
 use self::users::Lease;
 pub use self::users::is_run_user;
@@ -127,7 +128,7 @@ impl Placement for Processes {
 
     async fn agents(&self) -> anyhow::Result<Vec<(&'static str, Option<PathBuf>)>> {
         let path = self.settings.path.clone();
-        Ok(spawn_blocking(move || agent_programs().map(|name| (name, locate(name, &path))).collect()).await?)
+        Ok(spawn_blocking(move || harness::programs().map(|name| (name, locate(name, &path))).collect()).await?)
     }
 
     fn has_address(&self, _: IpAddr) -> bool {

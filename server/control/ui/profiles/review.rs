@@ -7,7 +7,7 @@ use askama::filters::HtmlSafe;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use zeroshot_graph::{Effort, Figure, Lane, Name, Role};
-use zeroshot_protocol::secrets::lane_connection;
+use zeroshot_protocol::harness;
 
 use crate::profiles::{Draft, Findings};
 use crate::ui::drawing::{Drawing, Looks};
@@ -72,9 +72,10 @@ impl Agent {
     fn bound_in(plan: &Value, node: &Name) -> Self {
         let binding = &plan["nodes"][node.as_str()];
         let default_lane = json!({"harness": plan["harness"], "provider": plan["provider"]});
+        let lane = if binding["lane"].is_null() { &default_lane } else { &binding["lane"] };
         Self {
             node: node.clone(),
-            lane: Lane::deserialize(if binding["lane"].is_null() { &default_lane } else { &binding["lane"] }).ok(),
+            lane: Lane::deserialize(lane).ok().filter(|lane| harness::lanes().any(|offered| offered == *lane)),
             model: binding["model"].as_str().unwrap_or_default().to_owned(),
             effort: Effort::deserialize(&binding["effort"]).ok(),
         }
@@ -82,9 +83,11 @@ impl Agent {
 
     /// Each lane, the variables that may hold its key, and whether it is this agent's.
     fn lanes(&self) -> impl Iterator<Item = (Lane, String, bool)> {
-        Lane::all()
-            .filter(|lane| zeroshot_worker::can_drive(lane.harness) || self.lane == Some(*lane))
-            .map(|lane| (lane, lane_connection(lane).1.concat().join(" "), self.lane == Some(lane)))
+        harness::lanes().map(|lane| {
+            let (variables, is_chosen) =
+                (harness::fields_of(&lane).concat().join(" "), self.lane.as_ref() == Some(&lane));
+            (lane, variables, is_chosen)
+        })
     }
 
     fn efforts(&self) -> [(Effort, bool); Effort::ALL.len()] {

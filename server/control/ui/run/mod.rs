@@ -82,7 +82,7 @@ struct ExecutionPage<'a> {
     entry: &'a Entry,
     /// The same node's executions before and after it.
     neighbours: [Option<&'a Entry>; 2],
-    agent: Option<(Lane, &'a zeroshot_graph::AgentBinding)>,
+    agent: Option<(&'a Lane, &'a zeroshot_graph::AgentBinding)>,
     instructions: Option<&'a str>,
     input: Fields,
     answer: Fields,

@@ -2,12 +2,13 @@
 
 use serde::Deserialize;
 
-use super::{Connections, Lane};
+use super::{Connections, HarnessConfig, Lane, Tuning, Within};
 use crate::name::{Invalid, require};
 use crate::tagged::tagged;
 use crate::words::words;
 
 const MAX_MODEL_CHARACTERS: usize = 2048;
+const MAX_TOKENS: u64 = 10_000_000;
 
 words!(Effort { Low = "low", Medium = "medium", High = "high", XHigh = "xhigh", Max = "max" });
 words!(SessionScope { Execution = "execution", NodeInstance = "node_instance" });
@@ -24,6 +25,7 @@ pub enum Binding {
 pub struct AgentBinding {
     pub model: String,
     pub effort: Option<Effort>,
+    pub tuning: Tuning,
     pub session_scope: SessionScope,
     /// Replaces the plan's harness and provider for this node.
     pub lane: Option<Lane>,
@@ -53,6 +55,9 @@ tagged! {
         "kind" => kind: BindingKind,
         "model" => model: String,
         "effort" => effort: Option<Effort>,
+        "contextWindow" => context_window: Option<Within<MAX_TOKENS>>,
+        "maxTokens" => max_tokens: Option<Within<MAX_TOKENS>>,
+        "harnessConfig" => config: Option<HarnessConfig>,
         "sessionScope" => session_scope: SessionScope,
         "lane" => lane: Option<Lane>,
         "connections" => connections: Connections,
@@ -74,6 +79,11 @@ impl BindingSlots {
                 Binding::Agent(AgentBinding {
                     model,
                     effort: self.effort.optional(),
+                    tuning: Tuning {
+                        context_window: self.context_window.optional().map(|Within(tokens)| tokens),
+                        max_tokens: self.max_tokens.optional().map(|Within(tokens)| tokens),
+                        config: self.config.optional().unwrap_or_default().checked()?,
+                    },
                     session_scope: self.session_scope.value.take().unwrap_or(SessionScope::Execution),
                     lane: self.lane.optional(),
                     connections,

@@ -1,49 +1,31 @@
-//! Which agent CLI goes with which provider.
+//! An agent CLI and its provider. Which pairs there are is not the language's concern.
 
 use serde::Serialize;
 
-use crate::name::{Invalid, require};
+use crate::name::{Invalid, Name};
 use crate::tagged::tagged;
 use crate::words::words;
 
-words!(Harness { Codex = "codex", Claude = "claude", Pi = "pi", Copilot = "copilot" });
 words!(Provider {
     OpenAi = "openai",
     Anthropic = "anthropic",
+    Google = "google",
     OpenRouter = "openrouter",
     Bedrock = "bedrock",
+    Foundry = "foundry",
     Gateway = "gateway",
     GitHub = "github",
 });
 
-/// An agent CLI, with a provider that it can use.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Lane {
-    pub harness: Harness,
+    pub harness: Name,
     pub provider: Provider,
-}
-
-impl Lane {
-    pub fn all() -> impl Iterator<Item = Self> {
-        let lanes_of = |&harness| Provider::ALL.iter().filter_map(move |&provider| Self::new(harness, provider).ok());
-        Harness::ALL.iter().flat_map(lanes_of)
-    }
-
-    pub(super) fn new(harness: Harness, provider: Provider) -> Result<Self, Invalid> {
-        let pairs = match provider {
-            Provider::OpenAi => matches!(harness, Harness::Codex | Harness::Pi),
-            Provider::Anthropic => matches!(harness, Harness::Claude | Harness::Pi),
-            Provider::OpenRouter | Provider::Bedrock | Provider::Gateway => harness != Harness::Copilot,
-            Provider::GitHub => harness == Harness::Copilot,
-        };
-        require!(pairs, "the harness {harness} cannot use the provider {provider}");
-        Ok(Self { harness, provider })
-    }
 }
 
 tagged! {
     struct LaneSlots {
-        "harness" => harness: Harness,
+        "harness" => harness: Name,
         "provider" => provider: Provider,
     }
     impl Lane = build;
@@ -51,6 +33,6 @@ tagged! {
 
 impl LaneSlots {
     fn build(&mut self) -> Result<Lane, Invalid> {
-        Lane::new(self.harness.take()?, self.provider.take()?)
+        Ok(Lane { harness: self.harness.take()?, provider: self.provider.take()? })
     }
 }

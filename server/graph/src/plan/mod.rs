@@ -4,6 +4,7 @@ mod binding;
 mod connections;
 mod lane;
 mod size;
+mod tuning;
 
 use std::collections::BTreeMap;
 
@@ -11,8 +12,9 @@ use serde::Deserialize;
 
 pub use self::binding::{AgentBinding, Binding, Effort, PullRequestFeedback, SessionScope};
 pub use self::connections::{Connections, VariableName};
-pub use self::lane::{Harness, Lane, Provider};
+pub use self::lane::{Lane, Provider};
 pub use self::size::Size;
+pub use self::tuning::{HarnessConfig, Tuning};
 use crate::name::{Invalid, Name, require};
 
 const MAX_CONCURRENCY: u64 = 65_536;
@@ -20,10 +22,10 @@ const MAX_MEMORY_BUDGET_BYTES: u64 = 16_384;
 const MAX_POSTMORTEM_MS: u64 = 600_000;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(try_from = "WirePlan")]
+#[serde(from = "WirePlan")]
 pub struct RuntimePlan {
-    pub harness: Harness,
-    pub provider: Provider,
+    /// Of the agents that have none of their own.
+    pub lane: Lane,
     /// Without one, the server's default.
     pub size: Option<Size>,
     pub max_concurrency: Option<u64>,
@@ -36,15 +38,15 @@ pub struct RuntimePlan {
 }
 
 impl RuntimePlan {
-    pub fn lane_of(&self, agent: &AgentBinding) -> Lane {
-        agent.lane.unwrap_or(Lane { harness: self.harness, provider: self.provider })
+    pub fn lane_of<'a>(&'a self, agent: &'a AgentBinding) -> &'a Lane {
+        agent.lane.as_ref().unwrap_or(&self.lane)
     }
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 struct WirePlan {
-    harness: Harness,
+    harness: Name,
     provider: Provider,
     size: Option<Size>,
     max_concurrency: Option<Within<MAX_CONCURRENCY>>,
@@ -92,23 +94,19 @@ impl<const MAX: u64> TryFrom<u64> for Within<MAX> {
     }
 }
 
-impl TryFrom<WirePlan> for RuntimePlan {
-    type Error = Invalid;
-
-    fn try_from(wire: WirePlan) -> Result<Self, Invalid> {
-        let Lane { harness, provider } = Lane::new(wire.harness, wire.provider)?;
+impl From<WirePlan> for RuntimePlan {
+    fn from(wire: WirePlan) -> Self {
         let (memory, postmortem) = (wire.active_memory, wire.global_agents.postmortem);
         let extras =
             [(memory.repository || memory.graph, "activeMemory"), (postmortem.enabled, "globalAgents.postmortem")];
-        Ok(Self {
-            harness,
-            provider,
+        Self {
+            lane: Lane { harness: wire.harness, provider: wire.provider },
             size: wire.size,
             max_concurrency: wire.max_concurrency.map(|Within(count)| count),
             has_checkpoints: wire.workspace_checkpoints.unwrap_or(true),
             extra_agents: extras.into_iter().filter_map(|(is_asked, field)| is_asked.then_some(field)).collect(),
             nodes: wire.nodes,
             postmortem_source: postmortem.source_node,
-        })
+        }
     }
 }

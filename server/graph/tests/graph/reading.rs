@@ -1,7 +1,7 @@
 //! Faults of form, and the paths that their messages name.
 
 use serde_json::{Value, json};
-use zeroshot_graph::{Binding, Graph, Harness, Lane, Provider, RuntimePlan, Size, Type};
+use zeroshot_graph::{Binding, Graph, Lane, Provider, RuntimePlan, Size, Type};
 
 use crate::build::*;
 use crate::support::{default_plan, read};
@@ -64,7 +64,11 @@ fn a_fault_in_a_plan_is_named_by_its_full_path() {
         ("/nodes/w", json!({"model": ""}), "nodes.w: `model` must have 1 to 2048 characters"),
         ("/nodes/w", json!({"effort": "most"}), "nodes.w.effort: unknown variant `most`"),
         ("/nodes/w", json!({"kind": "git_delivery"}), "nodes.w: field `model` does not belong here"),
-        ("/nodes/w", json!({"lane": {"harness": "pi", "provider": "github"}}), "nodes.w.lane: the harness pi"),
+        ("/nodes/w", json!({"lane": {"harness": "pi", "provider": "own"}}), "nodes.w.lane.provider: unknown variant"),
+        ("/nodes/w", json!({"maxTokens": 0}), "nodes.w.maxTokens: 0 is not from 1 to 10000000"),
+        ("/nodes/w", json!({"harnessConfig": {"env": {}}}), "nodes.w.harnessConfig.env: unknown field"),
+        ("/nodes/w", json!({"harnessConfig": {"args": ["\0"]}}), "nodes.w: `harnessConfig.args` may hold no NUL"),
+        ("/nodes/w", json!({"harnessConfig": {"args": ["-".repeat(1 << 16)]}}), "nodes.w: `harnessConfig` may take"),
         ("/nodes/w/connections", json!({"a": []}), "nodes.w.connections: the connection \"a\" names no"),
         ("/nodes/w/connections", json!({"a": ["1A"]}), "nodes.w.connections.a[0]: a variable's name"),
         ("/nodes/w/connections", json!({"a": ["OPENAI_API_KEY"]}), "nodes.w.connections: the variable OPENAI"),
@@ -87,8 +91,8 @@ fn a_node_may_have_a_lane_of_its_own() {
     };
 
     assert_eq!(plan.size, Some(Size::known("small")));
-    assert_eq!(lane_of("a"), Lane { harness: Harness::Codex, provider: Provider::OpenAi });
-    assert_eq!(lane_of("b"), Lane { harness: Harness::Claude, provider: Provider::Bedrock });
+    assert_eq!(lane_of("a"), &Lane { harness: "codex".parse().unwrap(), provider: Provider::OpenAi });
+    assert_eq!(lane_of("b"), &Lane { harness: "claude".parse().unwrap(), provider: Provider::Bedrock });
 }
 
 #[test]

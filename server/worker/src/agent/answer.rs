@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value, json};
 use zeroshot_graph::{Contract, Field, MAX_VALUE_BYTES, Type};
+use zeroshot_protocol::harness::SchemaDialect;
 use zeroshot_protocol::text::abridge;
 
 use super::events;
@@ -10,22 +11,13 @@ use crate::output::Redactor;
 /// In the strict dialect `null` stands for an absent field, so a field whose value is `null` needs another word.
 const ABSENT: &str = "__zeroshot_omitted_optional_null__";
 
-/// How a schema spells an optional field.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Dialect {
-    /// It is not required.
-    Plain,
-    /// It is required and may be `null`, as OpenAI's structured outputs demand.
-    Strict,
-}
-
 pub struct Expected {
     response: Type,
     schema: String,
 }
 
 impl Expected {
-    pub fn new(contract: &Contract, dialect: Dialect) -> Self {
+    pub fn new(contract: &Contract, dialect: SchemaDialect) -> Self {
         let response = contract.response_type();
         // Providers want an object at the top, whatever the node's type.
         let schema = object([("response", schema_of(&response, dialect), true)]).to_string();
@@ -56,7 +48,7 @@ impl Expected {
     }
 }
 
-fn schema_of(ty: &Type, dialect: Dialect) -> Value {
+fn schema_of(ty: &Type, dialect: SchemaDialect) -> Value {
     match ty {
         Type::Null => json!({"type": "null"}),
         Type::Boolean => json!({"type": "boolean"}),
@@ -68,7 +60,7 @@ fn schema_of(ty: &Type, dialect: Dialect) -> Value {
         Type::Record { fields } => object(fields.iter().map(|(name, Field { ty, required })| {
             let schema = schema_of(ty, dialect);
             match ty {
-                _ if *required || dialect == Dialect::Plain => (name.as_str(), schema, *required),
+                _ if *required || dialect == SchemaDialect::Plain => (name.as_str(), schema, *required),
                 Type::Null => (name.as_str(), json!({"anyOf": [schema, {"type": "string", "enum": [ABSENT]}]}), true),
                 _ => (name.as_str(), json!({"anyOf": [schema, {"type": "null"}]}), true),
             }
@@ -111,7 +103,7 @@ fn tidy(value: &mut Value, ty: &Type, redactor: &Redactor) {
 mod tests {
     use super::*;
 
-    fn expected(dialect: Dialect) -> Expected {
+    fn expected(dialect: SchemaDialect) -> Expected {
         let output = json!({"kind": "record", "fields": {
             "note": {"type": {"kind": "string"}, "required": false},
             "mark": {"type": {"kind": "null"}, "required": false},
@@ -120,15 +112,15 @@ mod tests {
     }
 
     fn read(text: &str) -> Result<Value, String> {
-        expected(Dialect::Strict).read(text, &Redactor::new(["sk-secret"]).unwrap())
+        expected(SchemaDialect::Strict).read(text, &Redactor::new(["sk-secret"]).unwrap())
     }
 
     #[test]
     fn only_the_strict_dialect_requires_optional_fields() {
         let response = |dialect| events::parse(expected(dialect).schema()).unwrap()["properties"]["response"].take();
-        assert_eq!(response(Dialect::Plain)["required"], json!([]));
-        assert_eq!(response(Dialect::Strict)["required"], json!(["mark", "note"]));
-        assert_eq!(response(Dialect::Strict)["properties"]["note"]["anyOf"][1], json!({"type": "null"}));
+        assert_eq!(response(SchemaDialect::Plain)["required"], json!([]));
+        assert_eq!(response(SchemaDialect::Strict)["required"], json!(["mark", "note"]));
+        assert_eq!(response(SchemaDialect::Strict)["properties"]["note"]["anyOf"][1], json!({"type": "null"}));
     }
 
     #[test]

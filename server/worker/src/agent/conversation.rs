@@ -1,16 +1,20 @@
 //! The turns of one execution: what follows a bad answer, a failed provider or a refused key.
 
-use std::path::PathBuf;
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
 
 use anyhow::{Context, bail};
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::event::Level;
+use zeroshot_protocol::harness::{Ending, Harness, Launch, Transcript, Turn};
 use zeroshot_protocol::link::{Job, Report};
-use zeroshot_protocol::secrets::lane_connection;
+use zeroshot_protocol::submission::RESERVED_NAMES;
 
 use super::answer::Expected;
-use super::harness::{Ending, Harness, Transcript, Turn};
+use super::calls::Calls;
 use super::{Session, prompt, turn};
 use crate::output::Logger;
 use crate::process::{Input, Program};
@@ -27,8 +31,10 @@ pub(super) struct Conversation<'a, 'run> {
     pub harness: &'static dyn Harness,
     pub session: &'a mut Session,
     pub expected: Expected,
-    pub tmp: PathBuf,
-    pub schema_file: PathBuf,
+    pub tmp: &'a Path,
+    pub schema_file: &'a Path,
+    /// Where a CLI that speaks JSON-RPC gets its requests.
+    pub input_pipe: &'a Path,
     pub log: &'a mut Logger<'run>,
     pub cancel: &'a CancellationToken,
 }
@@ -79,13 +85,28 @@ impl Conversation<'_, '_> {
         let mut variables = self.variables()?;
         let turn = Turn {
             job: self.job,
+            prompt,
+            workspace: &self.run.folder.workspace(),
             home: &self.session.home,
+            cache: &self.run.folder.tools().join(".cache"),
+            unused_id: &uuid::Uuid::new_v4().to_string(),
             session: self.session.id.as_deref(),
             schema: self.expected.schema(),
-            schema_file: &self.schema_file,
+            schema_file: self.schema_file,
             doubt_key,
         };
-        let arguments = self.harness.command(&turn, &mut variables)?;
+        let Launch { arguments, files, calls } = self.harness.launch(&turn, &mut variables)?;
+        for (path, content) in files {
+            let path = self.session.home.join(path);
+            self.run
+                .as_user(move || write_private(&path, &content))
+                .await
+                .context("cannot write the agent's settings")?;
+        }
+        let (input, pipe) = match calls.is_empty() {
+            true => (Input::Text(prompt.to_owned()), Calls::default()),
+            false => (Input::File(self.input_pipe.to_owned()), Calls::open(self.input_pipe.to_owned()).await?),
+        };
         let program = Program {
             name: self.harness.program().to_owned(),
             arguments,
@@ -93,9 +114,10 @@ impl Conversation<'_, '_> {
             folder: self.run.folder.workspace(),
             user: self.run.user,
             may_gain_privileges: false,
-            input: Input::Text(prompt.to_owned()),
+            input,
         };
-        let (transcript, ending) = turn::take(self.run, self.harness, &program, self.log, self.cancel).await?;
+        let mut transcript = Transcript::opening_with(calls);
+        let ending = turn::take(self.run, self.harness, &program, pipe, &mut transcript, self.log, self.cancel).await?;
 
         let usage = match transcript.session_tokens {
             Some(total) => total.since(std::mem::replace(&mut self.session.tokens_so_far, total)),
@@ -119,11 +141,11 @@ impl Conversation<'_, '_> {
         let mut variables = self.run.variables(&self.session.home);
         variables.insert("TMPDIR".to_owned(), self.tmp.display().to_string());
         variables.extend(self.job.variables.clone());
-        let of_lane = lane_connection(self.job.lane).1.concat();
+        let of_lane = self.harness.fields(self.job.lane.provider).concat();
         for (key, name) in
             self.job.connections.iter().flat_map(|(key, names)| names.iter().map(move |name| (key, name)))
         {
-            if ["HOME", "PATH", "TMPDIR", "ZEROSHOT_TOOLS"].contains(&name.as_str()) {
+            if RESERVED_NAMES.contains(&name.as_str()) {
                 bail!("the connection {key} may not set {name}, which the server sets itself");
             }
             let value = self.run.brief.secrets.field(key, name).with_context(|| format!("{name} has no value"))?;
@@ -134,4 +156,12 @@ impl Conversation<'_, '_> {
         }
         Ok(variables)
     }
+}
+
+fn write_private(path: &Path, content: &Value) -> anyhow::Result<()> {
+    path.parent().map(fs::create_dir_all).transpose()?;
+    // An earlier turn's agent may have put anything there, such as a pipe that never opens.
+    let _ = fs::remove_file(path);
+    let mut file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
+    Ok(file.write_all(content.to_string().as_bytes())?)
 }

@@ -1,4 +1,4 @@
-//! Reads an agent's output as JSON events, one a line, losing none to text that is not valid Unicode.
+//! Reads an agent's output as JSON events, losing none to text that is not valid Unicode.
 
 use std::borrow::Cow;
 
@@ -16,22 +16,35 @@ pub enum Line {
     },
 }
 
+/// By default, there is one on each line.
 #[derive(Default)]
 pub struct Events {
     line: Vec<u8>,
     length: usize,
+    is_framed: bool,
+    /// What is left of the frame, which has no line end.
+    awaited: Option<usize>,
 }
 
 impl Events {
-    pub fn push(&mut self, bytes: &[u8]) -> Vec<Line> {
+    /// Each follows a `Content-Length` header and an empty line.
+    pub fn framed() -> Self {
+        Self { is_framed: true, ..Self::default() }
+    }
+
+    pub fn push(&mut self, mut bytes: &[u8]) -> Vec<Line> {
         let mut lines = Vec::new();
-        for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
+        while !bytes.is_empty() {
+            let end = self.awaited.or_else(|| Some(bytes.iter().position(|byte| *byte == b'\n')? + 1));
+            let (piece, rest) = bytes.split_at(end.unwrap_or(usize::MAX).min(bytes.len()));
+            bytes = rest;
             self.length += piece.len();
+            self.awaited = self.awaited.map(|awaited| awaited - piece.len());
             match self.length <= MAX_EVENT_BYTES {
                 true => self.line.extend_from_slice(piece),
                 false => self.line = Vec::new(),
             }
-            if piece.ends_with(b"\n") {
+            if end == Some(piece.len()) {
                 lines.extend(self.finish());
             }
         }
@@ -40,9 +53,12 @@ impl Events {
 
     /// Ends the current line.
     pub fn finish(&mut self) -> Option<Line> {
-        let Self { line, length } = std::mem::take(self);
+        let (line, length) = (std::mem::take(&mut self.line), std::mem::take(&mut self.length));
         let line = String::from_utf8_lossy(&line);
+        let announced = line.strip_prefix("Content-Length:").and_then(|bytes| bytes.trim().parse::<usize>().ok());
+        self.awaited = announced.filter(|_| self.is_framed).map(|bytes| bytes.saturating_add("\r\n".len()));
         match line.trim() {
+            _ if self.awaited.is_some() => None,
             _ if length > MAX_EVENT_BYTES => Some(Line::Oversized { bytes: length }),
             "" => None,
             text => Some(parse(text).map_or_else(|_| Line::Text(text.to_owned()), Line::Event)),
@@ -88,5 +104,15 @@ mod tests {
         assert_eq!(events.push(b"hello \\\n\n{\"a\""), [Line::Text("hello \\".to_owned())]);
         assert_eq!(events.push(b":1}"), []);
         assert_eq!(events.finish(), Some(Line::Event(json!({"a": 1}))));
+    }
+
+    #[test]
+    fn frames_may_be_cut_anywhere() {
+        let output = "hello\nContent-Length: 7\r\n\r\n[\n\"é\"]Content-Length: 2\r\n\r\n{}".as_bytes();
+        for size in 1..=output.len() {
+            let mut events = Events::framed();
+            let lines = Vec::from_iter(output.chunks(size).flat_map(|chunk| events.push(chunk)));
+            assert_eq!(lines, [Line::Text("hello".to_owned()), Line::Event(json!(["é"])), Line::Event(json!({}))]);
+        }
     }
 }

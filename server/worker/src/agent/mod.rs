@@ -1,11 +1,9 @@
 //! One execution of an agent node: its session, its folders, its deadline and its outcome.
 
 mod answer;
-mod claude;
-mod codex;
+mod calls;
 mod conversation;
 mod events;
-mod harness;
 mod prompt;
 mod turn;
 
@@ -17,15 +15,14 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use tokio_util::sync::CancellationToken;
-use zeroshot_graph::NodeError;
+use zeroshot_graph::{Name, NodeError};
 use zeroshot_protocol::event::{Completion, Origin, Usage};
+use zeroshot_protocol::harness;
 use zeroshot_protocol::link::{Job, Report};
 use zeroshot_protocol::text::abridge;
 
 use self::answer::Expected;
 use self::conversation::{Conversation, MAX_CORRECTIONS, Malformed};
-pub use self::harness::can_drive;
-use self::harness::{Harness, harness_for};
 use crate::folder::remove_trees;
 use crate::output::Logger;
 use crate::process::within;
@@ -46,11 +43,10 @@ struct Session {
 }
 
 /// Fails unless each CLI is on the agents' `PATH`, and within their reach.
-pub async fn find(run: &Run, harnesses: &[zeroshot_graph::Harness]) -> anyhow::Result<()> {
-    let programs: Vec<_> = harnesses.iter().filter_map(|kind| harness_for(*kind)).map(Harness::program).collect();
+pub async fn find(run: &Run, programs: Vec<Name>) -> anyhow::Result<()> {
     let path = run.path();
     run.as_user(move || {
-        let missing: Vec<_> = programs.into_iter().filter(|name| locate(name, &path).is_none()).collect();
+        let missing: Vec<_> = programs.iter().map(Name::as_str).filter(|name| locate(name, &path).is_none()).collect();
         if !missing.is_empty() {
             bail!(
                 "The agent CLI {} was not found, or the run's user cannot reach it. Install it on the server or in \
@@ -61,11 +57,6 @@ pub async fn find(run: &Run, harnesses: &[zeroshot_graph::Harness]) -> anyhow::R
         Ok(())
     })
     .await
-}
-
-/// The CLIs that the server can drive.
-pub fn agent_programs() -> impl Iterator<Item = &'static str> {
-    zeroshot_graph::Harness::ALL.into_iter().filter_map(harness_for).map(Harness::program)
 }
 
 pub fn locate(program: &str, path: &str) -> Option<PathBuf> {
@@ -81,6 +72,7 @@ pub async fn execute(run: &Run, sessions: &Sessions, job: &Job, cancel: &Cancell
     let mut session = job.shared_session.and_then(|instance| sessions.0.borrow_mut().remove(&instance));
     let tmp = run.tmp.join(execution.to_string());
     let schema_file = run.folder.scratch().join(format!("schema-{execution}.json"));
+    let input_pipe = run.folder.scratch().join(format!("input-{execution}"));
 
     let limit = job.timeout.unwrap_or(Duration::MAX);
     let (outcome, out_of_time) = within(limit, cancel, async {
@@ -88,13 +80,13 @@ pub async fn execute(run: &Run, sessions: &Sessions, job: &Job, cancel: &Cancell
             Some(session) => session,
             none => none.insert(Session::new(run, execution).await?),
         };
-        let harness = harness_for(job.lane.harness).context("this server cannot drive that harness")?;
-        let expected = Expected::new(&job.contract, harness.dialect());
+        let harness = harness::named(job.lane.harness.as_str())?;
+        let expected = Expected::new(&job.contract, harness.schema_dialect());
         run.private_folder(tmp.clone(), run.user).await?;
         tokio::fs::write(&schema_file, expected.schema()).await.context("cannot write the answer's schema")?;
         tokio::fs::set_permissions(&schema_file, PermissionsExt::from_mode(0o644)).await?;
-        let (tmp, schema_file) = (tmp.clone(), schema_file.clone());
-        Conversation { run, job, harness, session, expected, tmp, schema_file, log: &mut log, cancel }.hold().await
+        let (tmp, schema_file, input_pipe, log) = (&tmp, &schema_file, &input_pipe, &mut log);
+        Conversation { run, job, harness, session, expected, tmp, schema_file, input_pipe, log, cancel }.hold().await
     })
     .await;
     log.flush().await;
@@ -114,7 +106,7 @@ pub async fn execute(run: &Run, sessions: &Sessions, job: &Job, cancel: &Cancell
 
     let is_sound =
         matches!(completion, Some(Completion::Answer(_) | Completion::Failure { error: NodeError::Malformed, .. }));
-    let mut leftovers = vec![tmp, schema_file];
+    let mut leftovers = vec![tmp, schema_file, input_pipe];
     match (session, job.shared_session) {
         (Some(session), Some(instance)) if is_sound => drop(sessions.0.borrow_mut().insert(instance, session)),
         (session, _) => leftovers.extend(session.map(|session| session.home)),

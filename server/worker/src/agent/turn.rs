@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::event::Level;
+use zeroshot_protocol::harness::{Ending, Harness, Transcript};
 
+use super::calls::Calls;
 use super::events::{Events, Line, MAX_EVENT_BYTES};
-use super::harness::{Ending, Harness, Transcript};
 use crate::output::{LastLines, Lines, Logger};
 use crate::process::{Pipe, Process, Program};
 use crate::run::Run;
@@ -21,25 +22,30 @@ pub async fn take(
     run: &Run,
     harness: &dyn Harness,
     program: &Program,
+    mut calls: Calls,
+    transcript: &mut Transcript,
     log: &mut Logger<'_>,
     cancel: &CancellationToken,
-) -> anyhow::Result<(Transcript, Option<Ending>)> {
+) -> anyhow::Result<Option<Ending>> {
     let ((stdout, stdout_writer), (stderr, stderr_writer)) = (Pipe::new()?, Pipe::new()?);
     let mut process = Process::start(program, stdout_writer, stderr_writer, cancel).await?;
-    let (mut events, mut transcript) = (Events::default(), Transcript::default());
+    let mut events = if transcript.unsent.is_empty() { Events::default() } else { Events::framed() };
     let (mut stderr_lines, mut complaints) = (Lines::new(&run.redactor), LastLines::default());
 
     let (mut linger, mut is_lingering) = (pin!(tokio::time::sleep(LINGER)), false);
     let exit = loop {
+        calls.queue(transcript.unsent.drain(..));
         tokio::select! {
             exit = process.exit() => break Some(exit),
             () = &mut linger, if is_lingering => break None,
+            () = calls.write() => {}
             bytes = stderr.read() => complain(stderr_lines.push(&bytes), &mut complaints, log).await,
-            bytes = stdout.read() => read(harness, events.push(&bytes), &mut transcript, log).await,
+            bytes = stdout.read() => read(harness, events.push(&bytes), transcript, log).await,
         }
         match transcript.ending {
             Some(Ending::KeyRefused) => break None,
             Some(_) if !is_lingering && !cancel.is_cancelled() => {
+                calls.close();
                 linger.set(tokio::time::sleep(LINGER));
                 is_lingering = true;
             }
@@ -49,14 +55,15 @@ pub async fn take(
     process.stop().await;
     let mut last_lines = events.push(&stdout.rest());
     last_lines.extend(events.finish());
-    read(harness, last_lines, &mut transcript, log).await;
+    read(harness, last_lines, transcript, log).await;
+    transcript.finish_message();
+    log.messages(std::mem::take(&mut transcript.unlogged)).await;
     complain(stderr_lines.finish(&stderr.rest()), &mut complaints, log).await;
 
-    let ending = match cancel.is_cancelled() {
+    Ok(match cancel.is_cancelled() {
         true => transcript.ending.take().filter(|_| is_lingering),
-        false => Some(judge(&mut transcript, exit.transpose()?, &complaints)),
-    };
-    Ok((transcript, ending))
+        false => Some(judge(transcript, exit.transpose()?, &complaints)),
+    })
 }
 
 async fn complain(lines: Vec<String>, complaints: &mut LastLines, log: &mut Logger<'_>) {
@@ -83,7 +90,7 @@ async fn read(harness: &dyn Harness, lines: Vec<Line>, transcript: &mut Transcri
 /// `exit` is absent if we ended the CLI after its final event.
 fn judge(transcript: &mut Transcript, exit: Option<ExitStatus>, complaints: &LastLines) -> Ending {
     let stderr = complaints.labelled("; its last lines on stderr: ");
-    match (transcript.ending.take(), exit) {
+    match (transcript.ending.take().or(transcript.provisional.take()), exit) {
         (Some(Ending::Answered(_)), Some(status)) if !status.success() => {
             Ending::Failed(format!("it answered, but then ended with {status}{stderr}"))
         }

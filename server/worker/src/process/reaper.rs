@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, OFlag, fcntl, open};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal, kill};
@@ -74,7 +75,12 @@ pub fn reap() -> anyhow::Result<()> {
 
 fn start(program: &Program) -> anyhow::Result<Pid> {
     let input = match &program.input {
-        Input::File(path) => File::open(path)?,
+        Input::File(path) => {
+            // A named pipe would not open if the worker, its only writer, had just died.
+            let file = File::from(open(path, OFlag::O_RDONLY | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC, Mode::empty())?);
+            fcntl(&file, FcntlArg::F_SETFL(OFlag::empty()))?;
+            file
+        }
         Input::Text(text) => {
             // A file, unlike a pipe, is whole before the program starts, so neither side can wait for the other.
             let mut file = File::from(memfd_create("input", MFdFlags::MFD_CLOEXEC)?);

@@ -1,13 +1,14 @@
 //! OpenAI's Codex CLI.
 
 use anyhow::bail;
-use serde_json::Value;
-use zeroshot_graph::Provider;
-use zeroshot_protocol::event::Level;
+use serde_json::{Map, Value};
+use zeroshot_graph::{AgentBinding, Provider};
 
-use super::answer::Dialect;
-use super::harness::{Ending, Harness, Transcript, Turn, gateway_url, items, refuse_fields, text, usage};
-use crate::run::Variables;
+use super::admission::after_flag;
+use super::provider::{foundry_url, gateway_url, usual_fields};
+use super::transcript::{items, text, usage};
+use super::{Ending, Fields, Harness, Launch, Reserved, SchemaDialect, Transcript, Turn, Variables};
+use crate::event::Level;
 
 pub struct Codex;
 
@@ -20,12 +21,53 @@ impl Harness for Codex {
         "codex"
     }
 
-    fn dialect(&self) -> Dialect {
-        Dialect::Strict
+    fn providers(&self) -> &'static [Provider] {
+        use Provider::*;
+        &[OpenAi, OpenRouter, Gateway, Bedrock, Foundry]
     }
 
-    fn command(&self, turn: &Turn, variables: &mut Variables) -> anyhow::Result<Vec<String>> {
-        refuse_fields(turn.job, &["CODEX_HOME"])?;
+    fn fields(&self, provider: Provider) -> Fields {
+        match provider {
+            Provider::OpenAi => &[&["OPENAI_API_KEY", "CODEX_API_KEY"]],
+            other => usual_fields(other),
+        }
+    }
+
+    fn reserved(&self) -> Reserved {
+        Reserved {
+            variables: &["CODEX_HOME"],
+            flags: "--model -m --oss --local-provider --profile -p --json --experimental-json --output-schema \
+                    --ephemeral --last --cd -C --sandbox -s",
+            options: "model model_provider model_providers model_reasoning_effort profile openai_base_url \
+                      chatgpt_base_url forced_login_method sqlite_home",
+        }
+    }
+
+    fn check(&self, agent: &AgentBinding) -> Result<(), String> {
+        let config = &agent.tuning.config;
+        let mut arguments = config.args.iter().map(String::as_str);
+        while let Some(argument) = arguments.next() {
+            let setting = match after_flag(argument, "--config").or(after_flag(argument, "-c")) {
+                Some("") => arguments.next().unwrap_or_default(),
+                Some(setting) => setting,
+                None => continue,
+            };
+            let key = setting.split_once('=').map_or(setting, |(key, _)| key);
+            self.reserved()
+                .check_options("harnessConfig.args", &Map::from_iter([(key.trim().to_owned(), Value::Null)]))?;
+        }
+        match config.options.iter().find(|(_, value)| as_toml(value).is_none()) {
+            Some((key, _)) => Err(format!("harnessConfig.options: {key} holds a null, which TOML does not have")),
+            None => Ok(()),
+        }
+    }
+
+    fn schema_dialect(&self) -> SchemaDialect {
+        SchemaDialect::Strict
+    }
+
+    fn launch(&self, turn: &Turn, variables: &mut Variables) -> anyhow::Result<Launch> {
+        turn.refuse_fields(self.reserved().variables)?;
         variables.insert("CODEX_HOME".to_owned(), turn.home.display().to_string());
         let mut settings = provider_settings(turn, variables)?;
         // A login shell would reset PATH and lose $ZEROSHOT_TOOLS/bin.
@@ -35,12 +77,13 @@ impl Harness for Codex {
         // Each new home would download the whole catalogue of plugins.
         settings.push("features.plugins=false".to_owned());
         settings.extend(turn.job.effort.map(|effort| format!("model_reasoning_effort=\"{effort}\"")));
+        settings.extend(turn.job.tuning.config.options.iter().flat_map(|(key, value)| settings_in(key, value)));
 
         let schema_file = turn.schema_file.display().to_string();
         // Its own sandbox needs namespaces that a container does not grant. The run's user is the sandbox.
         let mut arguments = vec!["exec", "--dangerously-bypass-approvals-and-sandbox"];
-        arguments.extend(turn.session.map(|_| "resume"));
         arguments.extend(settings.iter().flat_map(|setting| ["--config", setting]));
+        arguments.extend(turn.extra_arguments());
         arguments.extend([
             "--json",
             "--model",
@@ -49,9 +92,9 @@ impl Harness for Codex {
             "--output-schema",
             &schema_file,
         ]);
-        arguments.extend(turn.session);
+        arguments.extend(turn.session.iter().flat_map(|session| ["resume", session]));
         arguments.push("-");
-        Ok(arguments.into_iter().map(String::from).collect())
+        Ok(Launch::with(arguments))
     }
 
     fn read(&self, event: &Value, transcript: &mut Transcript) {
@@ -77,7 +120,7 @@ impl Harness for Codex {
                 transcript.log(Level::Debug, "Codex turn completed");
                 let names = ["input_tokens", "output_tokens", "cached_input_tokens", "cache_write_input_tokens"];
                 transcript.session_tokens = usage(&event["usage"], names);
-                transcript.ending = Some(Ending::Answered(transcript.last_message.take().unwrap_or_default()));
+                transcript.ending = Some(transcript.take_answer());
             }
             "turn.failed" => {
                 transcript.log(Level::Debug, "Codex turn failed");
@@ -105,7 +148,7 @@ fn provider_settings(turn: &Turn, variables: &mut Variables) -> anyhow::Result<V
         [format!("model_provider=\"{id}\"")].into_iter().chain(settings).collect::<Vec<_>>()
     };
     if turn.job.lane.provider != Provider::OpenAi {
-        refuse_fields(turn.job, &["OPENAI_API_KEY", "CODEX_API_KEY"])?;
+        turn.refuse_fields(&["OPENAI_API_KEY", "CODEX_API_KEY"])?;
     }
     Ok(match turn.job.lane.provider {
         Provider::OpenAi => {
@@ -123,9 +166,34 @@ fn provider_settings(turn: &Turn, variables: &mut Variables) -> anyhow::Result<V
             settings.push("model_providers.gateway.requires_openai_auth=false".to_owned());
             settings
         }
-        provider @ (Provider::Anthropic | Provider::GitHub) => {
-            bail!("Codex cannot use the provider {provider}")
+        Provider::Foundry => {
+            let url = foundry_url(variables, "openai.azure.com")? + "/openai/v1";
+            custom("foundry", "Microsoft Foundry", &url, "AZURE_FOUNDRY_API_KEY")
         }
+        other => bail!("Codex cannot use the provider {other}"),
+    })
+}
+
+/// One for each leaf, since a whole table would replace what we have set in it.
+fn settings_in(path: &str, value: &Value) -> Vec<String> {
+    match value {
+        // Codex cuts a path at every dot, quoted or not.
+        Value::Object(table) if !table.is_empty() && !table.keys().any(|key| key.contains(['.', '='])) => {
+            table.iter().flat_map(|(key, value)| settings_in(&format!("{path}.{key}"), value)).collect()
+        }
+        _ => Vec::from_iter(as_toml(value).map(|value| format!("{path}={value}"))),
+    }
+}
+
+fn as_toml(value: &Value) -> Option<String> {
+    Some(match value {
+        Value::Null => return None,
+        Value::Array(values) => format!("[{}]", values.iter().map(as_toml).collect::<Option<Vec<_>>>()?.join(",")),
+        Value::Object(table) => {
+            let entry = |(key, value): (&String, _)| Some(format!("{}={}", Value::from(key.as_str()), as_toml(value)?));
+            format!("{{{}}}", table.iter().map(entry).collect::<Option<Vec<_>>>()?.join(","))
+        }
+        scalar => scalar.to_string(),
     })
 }
 

@@ -1,24 +1,28 @@
 //! Anthropic's Claude Code CLI.
 
 use anyhow::bail;
-use serde_json::Value;
+use serde_json::{Value, json};
 use zeroshot_graph::Provider;
-use zeroshot_protocol::event::{Level, Usage};
 
-use super::answer::Dialect;
-use super::harness::{Ending, Harness, Transcript, Turn, field, gateway_url, items, refuse_fields, text, usage};
-use crate::run::Variables;
+use super::provider::{field, foundry_url, gateway_url, usual_fields};
+use super::transcript::{cause, items, text, text_in, usage};
+use super::turn::{default_to, flag};
+use super::{Ending, Fields, Harness, Launch, Reserved, Transcript, Turn, Variables};
+use crate::event::{Level, Usage};
 
+const NAME: &str = "Claude";
+const SETTINGS_FILE: &str = "claude-settings.json";
 /// Claude answers by calling this tool.
 const ANSWER_TOOL: &str = "StructuredOutput";
 const API_COUNTS: [&str; 4] =
     ["input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"];
 const MODEL_COUNTS: [&str; 4] = ["inputTokens", "outputTokens", "cacheReadInputTokens", "cacheCreationInputTokens"];
 /// Each of these chooses where requests go or which key they carry.
-const ROUTING_FIELDS: [&str; 7] = [
+const ROUTING_FIELDS: [&str; 8] = [
     "ANTHROPIC_API_KEY",
     "ANTHROPIC_AUTH_TOKEN",
     "ANTHROPIC_BASE_URL",
+    "ANTHROPIC_FOUNDRY_RESOURCE",
     "CLAUDE_CODE_OAUTH_TOKEN",
     "CLAUDE_CODE_USE_BEDROCK",
     "CLAUDE_CODE_USE_FOUNDRY",
@@ -29,20 +33,44 @@ pub struct Claude;
 
 impl Harness for Claude {
     fn name(&self) -> &'static str {
-        "Claude"
+        NAME
     }
 
     fn program(&self) -> &'static str {
         "claude"
     }
 
-    fn dialect(&self) -> Dialect {
-        Dialect::Plain
+    fn providers(&self) -> &'static [Provider] {
+        use Provider::*;
+        &[Anthropic, OpenRouter, Gateway, Bedrock, Foundry]
     }
 
-    fn command(&self, turn: &Turn, variables: &mut Variables) -> anyhow::Result<Vec<String>> {
+    fn fields(&self, provider: Provider) -> Fields {
+        match provider {
+            Provider::Anthropic => &[&[
+                "ANTHROPIC_API_KEY",
+                "ANTHROPIC_AUTH_TOKEN",
+                "CLAUDE_CODE_OAUTH_TOKEN",
+                "CLAUDE_CODE_OAUTH_REFRESH_TOKEN",
+            ]],
+            other => usual_fields(other),
+        }
+    }
+
+    fn reserved(&self) -> Reserved {
+        Reserved {
+            variables: &["CLAUDE_CONFIG_DIR"],
+            flags: "--model --fallback-model --effort --settings --print -p --input-format --output-format \
+                    --json-schema --resume -r --continue -c --session-id --fork-session --no-session-persistence \
+                    --worktree -w",
+            options: "model fallbackModel modelOverrides effortLevel env apiKeyHelper awsAuthRefresh \
+                      awsCredentialExport forceLoginMethod",
+        }
+    }
+
+    fn launch(&self, turn: &Turn, variables: &mut Variables) -> anyhow::Result<Launch> {
         if turn.job.lane.provider != Provider::Anthropic {
-            refuse_fields(turn.job, &ROUTING_FIELDS)?;
+            turn.refuse_fields(&ROUTING_FIELDS)?;
         }
         let mut own = match turn.job.lane.provider {
             Provider::Anthropic => vec![],
@@ -56,22 +84,29 @@ impl Harness for Claude {
                 ("ANTHROPIC_BASE_URL", gateway_url(variables)?),
                 ("ANTHROPIC_API_KEY", field(variables, "GATEWAY_API_KEY")?),
             ],
-            provider @ (Provider::OpenAi | Provider::GitHub) => {
-                bail!("Claude cannot use the provider {provider}")
-            }
+            Provider::Foundry => vec![
+                ("CLAUDE_CODE_USE_FOUNDRY", "1".to_owned()),
+                ("ANTHROPIC_FOUNDRY_BASE_URL", foundry_url(variables, "services.ai.azure.com")? + "/anthropic"),
+                ("ANTHROPIC_FOUNDRY_API_KEY", field(variables, "AZURE_FOUNDRY_API_KEY")?),
+            ],
+            other => bail!("{NAME} cannot use the provider {other}"),
         };
         own.extend(turn.doubt_key.then(|| ("CLAUDE_CODE_MAX_RETRIES", "0".to_owned())));
         variables.extend(own.into_iter().map(|(name, value)| (name.to_owned(), value)));
         // No telemetry, error reports or self-updates, unless the run's own variables ask for them.
-        variables.entry("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC".to_owned()).or_insert("1".to_owned());
+        default_to(variables, &[("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1")]);
 
-        let effort = turn.job.effort.map(|effort| effort.to_string());
+        let has_settings = !turn.job.tuning.config.options.is_empty();
+        let settings_file = has_settings.then(|| turn.home.join(SETTINGS_FILE).display().to_string());
         let mut arguments = vec!["--print", "--input-format", "text", "--output-format", "stream-json", "--verbose"];
         arguments.extend(["--include-partial-messages", "--model", &turn.job.model, "--json-schema", turn.schema]);
-        arguments.extend(effort.iter().flat_map(|effort| ["--effort", effort]));
-        arguments.extend(turn.session.iter().flat_map(|session| ["--resume", session]));
+        arguments.extend(flag("--effort", turn.effort()));
+        arguments.extend(flag("--resume", turn.session));
+        arguments.extend(flag("--settings", settings_file.as_deref()));
         arguments.push("--dangerously-skip-permissions");
-        Ok(arguments.into_iter().map(String::from).collect())
+        arguments.extend(turn.extra_arguments());
+        let files = Vec::from_iter(has_settings.then(|| (SETTINGS_FILE, turn.settings(json!({})))));
+        Ok(Launch { files, ..Launch::with(arguments) })
     }
 
     fn read(&self, event: &Value, transcript: &mut Transcript) {
@@ -94,11 +129,6 @@ impl Harness for Claude {
             ("result", _) => read_result(event, transcript),
             _ => {}
         }
-    }
-
-    fn may_retry(&self, transcript: &Transcript) -> bool {
-        // What Claude itself does not retry, such as a bad request, would only fail again.
-        transcript.last_error.is_some()
     }
 }
 
@@ -128,20 +158,10 @@ fn count_streamed(event: &Value, tokens: &mut Usage) {
 fn read_block(block: &Value, from_assistant: bool, transcript: &mut Transcript) {
     match text(&block["type"]) {
         "text" if from_assistant => transcript.say(text(&block["text"]).to_owned()),
-        "thinking" if !text(&block["thinking"]).is_empty() => {
-            transcript.log(Level::Debug, format!("Claude reasoning: {}", text(&block["thinking"])));
-        }
+        "thinking" => transcript.log_reasoning(NAME, &block["thinking"]),
         "tool_use" if block["name"] == ANSWER_TOOL => transcript.say(block["input"].to_string()),
-        "tool_use" => {
-            let input = block["input"]["command"].as_str().map_or_else(|| block["input"].to_string(), String::from);
-            transcript.log(Level::Debug, format!("Claude tool started: {}: {input}", text(&block["name"])));
-        }
-        "tool_result" => {
-            let parts = items(&block["content"]).iter().map(|part| text(&part["text"]));
-            let output: String = parts.chain(block["content"].as_str()).collect();
-            let outcome = if block["is_error"] == true { "failed" } else { "completed" };
-            transcript.log(Level::Debug, format!("Claude tool {outcome}: {output}"));
-        }
+        "tool_use" => transcript.log_tool_call(NAME, &block["name"], &block["input"]),
+        "tool_result" => transcript.log_tool_result(NAME, block["is_error"] == true, &text_in(&block["content"])),
         _ => {}
     }
 }
@@ -163,7 +183,7 @@ fn read_result(result: &Value, transcript: &mut Transcript) {
         // A failed turn can have the subtype `success`.
         let errors = Vec::from_iter(items(&result["errors"]).iter().map(text)).join("; ");
         let words = [text(&result["result"]), &errors, transcript.last_message.as_deref().unwrap_or_default(), subtype];
-        Ending::Failed(words.into_iter().find(|words| !words.is_empty()).unwrap_or("it did not say why").to_owned())
+        Ending::Failed(cause(words))
     } else if result["structured_output"].is_null() {
         Ending::Answered(text(&result["result"]).to_owned())
     } else {

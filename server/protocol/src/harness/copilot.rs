@@ -1,0 +1,208 @@
+//! GitHub's Copilot CLI, as a JSON-RPC server: only so does it report its tokens.
+
+use anyhow::bail;
+use serde_json::{Value, json};
+use zeroshot_graph::{AgentBinding, Provider};
+
+use super::provider::{Api, field, fields_with_api, gateway_url, host_label, url_in};
+use super::transcript::{cause, text, usage};
+use super::turn::default_to;
+use super::{Ending, Fields, Harness, Launch, Reserved, Transcript, Turn, Variables};
+use crate::event::Level;
+
+const NAME: &str = "Copilot";
+const PROTOCOL_VERSION: u64 = 3;
+
+// The IDs of a turn's requests.
+const CONNECT: u64 = 1;
+const OPEN: u64 = 2;
+const SEND: u64 = 3;
+const DETACH: u64 = 4;
+const FIRST_APPROVAL: u64 = 5;
+
+pub struct Copilot;
+
+impl Harness for Copilot {
+    fn name(&self) -> &'static str {
+        NAME
+    }
+
+    fn program(&self) -> &'static str {
+        "copilot"
+    }
+
+    fn providers(&self) -> &'static [Provider] {
+        use Provider::*;
+        &[GitHub, OpenAi, Anthropic, OpenRouter, Gateway, Bedrock]
+    }
+
+    fn fields(&self, provider: Provider) -> Fields {
+        fields_with_api(provider)
+    }
+
+    fn reserved(&self) -> Reserved {
+        Reserved {
+            variables: &["COPILOT_HOME"],
+            flags: "",
+            options: "model models reasoningEffort provider providers gitHubToken sessionId configDir cloud \
+                      workingDirectory streaming requestPermission requestUserInput",
+        }
+    }
+
+    fn check(&self, agent: &AgentBinding) -> Result<(), String> {
+        if !agent.tuning.config.args.is_empty() {
+            return Err("harnessConfig.args: Copilot runs as a server, and takes its settings in options".to_owned());
+        }
+        Ok(())
+    }
+
+    fn launch(&self, turn: &Turn, variables: &mut Variables) -> anyhow::Result<Launch> {
+        turn.refuse_fields(self.reserved().variables)?;
+        let id = turn.session.unwrap_or(turn.unused_id);
+        let mut session = turn.settings(json!({
+            "sessionId": id, "model": turn.job.model, "workingDirectory": turn.workspace.to_string_lossy(),
+            "streaming": true, "requestPermission": true, "requestUserInput": false,
+            "excludedTools": ["ask_user"], "enableSessionTelemetry": false, "envValueMode": "direct",
+        }));
+        if let Some(effort) = turn.effort() {
+            session["reasoningEffort"] = effort.into();
+        }
+        if turn.job.lane.provider == Provider::GitHub {
+            session["gitHubToken"] = variables.remove("COPILOT_GITHUB_TOKEN").into();
+        } else {
+            session["provider"] = own_provider(turn.job.lane.provider, variables)?;
+            // Offline means without GitHub, which it accepts only if it has this address.
+            variables.insert("COPILOT_PROVIDER_BASE_URL".to_owned(), text(&session["provider"]["baseUrl"]).to_owned());
+            default_to(variables, &[("COPILOT_OFFLINE", "true")]);
+        }
+        // It unpacks 170 MB of itself, by default into each new home.
+        let cache = turn.cache.join("copilot");
+        default_to(variables, &[("COPILOT_CACHE_HOME", &cache.to_string_lossy()), ("COPILOT_DISABLE_KEYTAR", "1")]);
+
+        let calls = vec![
+            call(CONNECT, "connect", json!({})),
+            call(OPEN, if turn.session.is_some() { "session.resume" } else { "session.create" }, session),
+            call(SEND, "session.send", json!({"sessionId": id, "prompt": turn.prompt, "wait": true})),
+            call(DETACH, "session.detach", json!({"sessionId": id})),
+        ];
+        let mut arguments = vec!["--headless", "--stdio", "--no-auto-update", "--no-auto-login", "--no-ask-user"];
+        arguments.extend(["--disable-builtin-mcps", "--log-level", "error", "--model", &turn.job.model]);
+        Ok(Launch { calls, ..Launch::with(arguments) })
+    }
+
+    fn read(&self, message: &Value, transcript: &mut Transcript) {
+        match (message["method"].as_str(), &message["id"]) {
+            (Some("session.event"), _) => read_event(&message["params"], transcript),
+            (Some(_), Value::Null) => {}
+            // It would wait for ever for an answer.
+            (Some(method), id) => {
+                let error = json!({"code": -32601, "message": format!("{method} is not offered")});
+                transcript.unsent.push(json!({"jsonrpc": "2.0", "id": id, "error": error}));
+            }
+            (None, _) => read_response(message, transcript),
+        }
+    }
+}
+
+fn call(id: u64, method: &str, params: Value) -> Value {
+    json!({"jsonrpc": "2.0", "id": id, "method": method, "params": params})
+}
+
+fn own_provider(provider: Provider, variables: &Variables) -> anyhow::Result<Value> {
+    let url_or = |name, usual: &str| url_in(variables, name).map(|url| url.unwrap_or_else(|| usual.to_owned()));
+    let (api, url, key) = match provider {
+        Provider::OpenAi => (Api::Responses, url_or("OPENAI_BASE_URL", "https://api.openai.com/v1")?, "OPENAI_API_KEY"),
+        Provider::Anthropic => {
+            (Api::Messages, url_or("ANTHROPIC_BASE_URL", "https://api.anthropic.com")?, "ANTHROPIC_API_KEY")
+        }
+        Provider::OpenRouter => (Api::Completions, "https://openrouter.ai/api/v1".to_owned(), "OPENROUTER_API_KEY"),
+        Provider::Bedrock => {
+            let usual = format!("https://bedrock-mantle.{}.api.aws/openai/v1", host_label(variables, "AWS_REGION")?);
+            (Api::Responses, url_or("AWS_BEDROCK_BASE_URL", &usual)?, "AWS_BEARER_TOKEN_BEDROCK")
+        }
+        Provider::Gateway => (Api::of_gateway(variables)?, gateway_url(variables)?, "GATEWAY_API_KEY"),
+        other => bail!("{NAME} cannot use the provider {other}"),
+    };
+    let key = field(variables, key)?;
+    Ok(match api {
+        Api::Responses => json!({"type": "openai", "wireApi": "responses", "baseUrl": url, "apiKey": key}),
+        Api::Completions => json!({"type": "openai", "wireApi": "completions", "baseUrl": url, "apiKey": key}),
+        Api::Messages => json!({"type": "anthropic", "baseUrl": url, "apiKey": key}),
+    })
+}
+
+fn read_response(response: &Value, transcript: &mut Transcript) {
+    let (result, error) = (&response["result"], &response["error"]);
+    match response["id"].as_u64() {
+        // Older versions lack the method, and save the session all the same.
+        Some(DETACH) => transcript.ending = transcript.provisional.take(),
+        Some(CONNECT | OPEN | SEND) if !error.is_null() => {
+            let reported = transcript.provisional.take();
+            transcript.ending = reported.or_else(|| Some(Ending::Failed(cause([text(&error["message"])]))));
+        }
+        Some(CONNECT) if result["protocolVersion"] != PROTOCOL_VERSION => {
+            let problem = format!("it speaks protocol {}, and we speak {PROTOCOL_VERSION}", result["protocolVersion"]);
+            transcript.ending = Some(Ending::Failed(problem));
+        }
+        Some(CONNECT) => transcript.make_next_call(),
+        Some(OPEN) => {
+            transcript.session = result["sessionId"].as_str().map(String::from);
+            transcript.log(Level::Debug, "Copilot turn started");
+            transcript.make_next_call();
+        }
+        // This succeeds even after an error.
+        Some(SEND) => {
+            transcript.provisional = transcript.provisional.take().or_else(|| Some(transcript.take_answer()));
+            transcript.close_count();
+            transcript.make_next_call();
+        }
+        // The tool would wait for ever.
+        Some(FIRST_APPROVAL..) if !error.is_null() => {
+            transcript.ending = Some(Ending::Failed(format!("it refused an approval: {}", text(&error["message"]))));
+        }
+        _ => {}
+    }
+}
+
+fn read_event(params: &Value, transcript: &mut Transcript) {
+    let (event, data) = (&params["event"], &params["event"]["data"]);
+    let is_subagents = !event["agentId"].is_null() || !data["parentToolCallId"].is_null();
+    match text(&event["type"]) {
+        "assistant.message" if text(&data["content"]).is_empty() => {}
+        "assistant.message" if is_subagents => {
+            transcript.log(Level::Debug, format!("Copilot subagent: {}", text(&data["content"])));
+        }
+        "assistant.message" => {
+            transcript.provisional.take_if(|ending| matches!(ending, Ending::Failed(_)));
+            transcript.say(text(&data["content"]).to_owned());
+        }
+        "assistant.reasoning" => transcript.log_reasoning(NAME, &data["content"]),
+        "assistant.usage" => {
+            transcript.spend(usage(data, ["inputTokens", "outputTokens", "cacheReadTokens", "cacheWriteTokens"]));
+        }
+        "tool.execution_start" => transcript.log_tool_call(NAME, &data["toolName"], &data["arguments"]),
+        "tool.execution_complete" => {
+            let output = data["result"]["content"].as_str().unwrap_or(text(&data["error"]["message"]));
+            transcript.log_tool_result(NAME, data["success"] == false, output);
+        }
+        // The run's user is the sandbox.
+        "permission.requested" => {
+            let approval = json!({
+                "sessionId": params["sessionId"], "requestId": data["requestId"], "result": {"kind": "approve-once"},
+            });
+            let id = FIRST_APPROVAL + transcript.approvals;
+            transcript.approvals += 1;
+            transcript.unsent.push(call(id, "session.permissions.handlePendingPermissionRequest", approval));
+        }
+        "session.error" => {
+            let problem = cause([text(&data["message"]), text(&data["errorType"])]);
+            transcript.log(Level::Warn, format!("Copilot: {problem}"));
+            if !is_subagents {
+                let may_pass = matches!(data["statusCode"].as_u64(), None | Some(429 | 500..));
+                transcript.last_error = may_pass.then(|| problem.clone());
+                transcript.provisional = Some(Ending::Failed(problem));
+            }
+        }
+        _ => {}
+    }
+}

@@ -1,0 +1,119 @@
+//! Google's Gemini CLI.
+
+use serde_json::{Value, json};
+use zeroshot_graph::{AgentBinding, Effort, MAX_VALUE_BYTES, Provider};
+
+use super::provider::{field, gateway_url};
+use super::transcript::{cause, text};
+use super::turn::flag;
+use super::{Ending, Harness, Launch, Reserved, Transcript, Turn, Variables};
+use crate::event::{Level, Usage};
+
+const NAME: &str = "Gemini";
+
+pub struct Gemini;
+
+impl Harness for Gemini {
+    fn name(&self) -> &'static str {
+        NAME
+    }
+
+    fn program(&self) -> &'static str {
+        "gemini"
+    }
+
+    fn providers(&self) -> &'static [Provider] {
+        &[Provider::Google, Provider::Gateway]
+    }
+
+    fn reserved(&self) -> Reserved {
+        Reserved {
+            variables: &["GEMINI_CLI_HOME"],
+            flags: "--model -m --output-format -o --prompt -p --prompt-interactive -i --resume -r --session-id \
+                    --session-file --worktree -w --approval-mode --yolo -y --acp --experimental-acp",
+            options: "model.name modelConfigs security.auth output.format",
+        }
+    }
+
+    fn check(&self, agent: &AgentBinding) -> Result<(), String> {
+        match agent.effort {
+            Some(effort) if effort > Effort::High => Err(format!("effort: Gemini has no {effort}; its most is high")),
+            _ => Ok(()),
+        }
+    }
+
+    fn launch(&self, turn: &Turn, variables: &mut Variables) -> anyhow::Result<Launch> {
+        turn.refuse_fields(self.reserved().variables)?;
+        if turn.job.lane.provider == Provider::Gateway {
+            turn.refuse_fields(&["GEMINI_API_KEY", "GOOGLE_API_KEY", "GOOGLE_GEMINI_BASE_URL"])?;
+            variables.insert("GOOGLE_GEMINI_BASE_URL".to_owned(), gateway_url(variables)?);
+            variables.insert("GEMINI_API_KEY".to_owned(), field(variables, "GATEWAY_API_KEY")?);
+        }
+        let mut settings = turn.settings(json!({
+            "security": {"auth": {"selectedType": "gemini-api-key"}},
+            "general": {"enableAutoUpdate": false}, "privacy": {"usageStatisticsEnabled": false},
+        }));
+        if let Some(effort) = turn.effort() {
+            let config = json!({"generateContentConfig": {"thinkingConfig": {"thinkingLevel": effort.to_uppercase()}}});
+            let rule = json!({"match": {"model": turn.job.model}, "modelConfig": config});
+            settings["modelConfigs"] = json!({"customOverrides": [rule]});
+        }
+
+        let mut arguments = vec!["--output-format", "stream-json", "--approval-mode", "yolo", "--skip-trust"];
+        arguments.extend(["--model", &turn.job.model]);
+        arguments.extend(flag("--resume", turn.session));
+        arguments.extend(turn.extra_arguments());
+        Ok(Launch { files: vec![(".gemini/settings.json", settings)], ..Launch::with(arguments) })
+    }
+
+    fn read(&self, event: &Value, transcript: &mut Transcript) {
+        // Nothing marks the end of a message but the next event.
+        let is_part_of_message = event["type"] == "message" && event["role"] == "assistant";
+        if !is_part_of_message || transcript.partial_message.len() > MAX_VALUE_BYTES {
+            transcript.finish_message();
+        }
+        transcript.has_heard_model |= is_part_of_message || event["type"] == "tool_use";
+        match text(&event["type"]) {
+            "init" => {
+                transcript.session = event["session_id"].as_str().map(String::from);
+                transcript.log(Level::Debug, "Gemini turn started");
+            }
+            "message" if is_part_of_message => transcript.partial_message.push_str(text(&event["content"])),
+            "tool_use" => {
+                transcript.last_message = None;
+                transcript.log_tool_call(NAME, &event["tool_name"], &event["parameters"]);
+            }
+            "tool_result" => {
+                let output = event["output"].as_str().unwrap_or(text(&event["error"]["message"]));
+                transcript.log_tool_result(NAME, event["status"] == "error", output);
+            }
+            "error" => {
+                transcript.log(Level::Warn, format!("Gemini: {}", text(&event["message"])));
+                transcript.last_error = event["message"].as_str().map(String::from);
+            }
+            "result" => {
+                transcript.spend(tokens_in(&event["stats"]));
+                transcript.close_count();
+                transcript.ending = Some(if event["status"] == "success" {
+                    transcript.take_answer()
+                } else {
+                    let earlier = transcript.last_error.as_deref().unwrap_or_default();
+                    Ending::Failed(cause([text(&event["error"]["message"]), earlier]))
+                });
+            }
+            _ => {}
+        }
+    }
+
+    fn may_retry(&self, transcript: &Transcript) -> bool {
+        // Its errors have no status to go by, and a wrong key or model fails the very first request.
+        transcript.has_heard_model
+    }
+}
+
+fn tokens_in(stats: &Value) -> Option<Usage> {
+    let input = stats["input_tokens"].as_u64()?;
+    // `output_tokens` leaves out the model's thoughts.
+    let output = stats["total_tokens"].as_u64()?.saturating_sub(input);
+    Some(Usage { input, output, cache_read: stats["cached"].as_u64(), cache_creation: None, complete: true })
+}

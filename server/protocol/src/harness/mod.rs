@@ -1,0 +1,101 @@
+//! What differs between agent CLIs: what a plan may ask of one, how it is started, and what its output means.
+
+mod claude;
+mod codex;
+mod copilot;
+mod gemini;
+mod opencode;
+mod pi;
+
+mod admission;
+mod provider;
+mod transcript;
+mod turn;
+
+use anyhow::Context;
+use serde_json::Value;
+use zeroshot_graph::{AgentBinding, Lane, Provider};
+
+pub use self::admission::{Reserved, problems_in};
+pub use self::provider::Fields;
+pub use self::transcript::{Ending, Transcript};
+pub use self::turn::{Launch, Turn, Variables};
+
+/// Admission, discovery, the pages and the worker know of no agent but through this list.
+pub const ALL: &[&dyn Harness] =
+    &[&codex::Codex, &claude::Claude, &copilot::Copilot, &pi::Pi, &opencode::OpenCode, &gemini::Gemini];
+
+/// A CLI that is started once for each turn, and reports on it in JSON.
+pub trait Harness: Sync {
+    /// What the log calls it.
+    fn name(&self) -> &'static str;
+
+    /// Also its name in a plan.
+    fn program(&self) -> &'static str;
+
+    fn providers(&self) -> &'static [Provider];
+
+    /// The connection fields that it needs for one of its providers.
+    fn fields(&self, provider: Provider) -> Fields {
+        provider::usual_fields(provider)
+    }
+
+    fn reserved(&self) -> Reserved;
+
+    /// Whether it can be told a model's `contextWindow` and `maxTokens`.
+    fn takes_token_limits(&self, _: Provider) -> bool {
+        false
+    }
+
+    /// Names whatever else a binding asks for that it cannot honour.
+    fn check(&self, _: &AgentBinding) -> Result<(), String> {
+        Ok(())
+    }
+
+    fn schema_dialect(&self) -> SchemaDialect {
+        SchemaDialect::Plain
+    }
+
+    /// Also adds the lane's own to `variables`, which hold the node's connections.
+    fn launch(&self, turn: &Turn, variables: &mut Variables) -> anyhow::Result<Launch>;
+
+    /// Takes in one event. It must put up with any shape, since the CLIs change faster than we do.
+    fn read(&self, event: &Value, transcript: &mut Transcript);
+
+    /// Whether a turn that failed could succeed if it were continued. A bad request, say, would only fail again.
+    fn may_retry(&self, transcript: &Transcript) -> bool {
+        transcript.last_error.is_some()
+    }
+}
+
+/// How a schema spells an optional field.
+#[derive(Clone, Copy, PartialEq)]
+pub enum SchemaDialect {
+    /// It is not required.
+    Plain,
+    /// It is required and may be `null`, as OpenAI's structured outputs demand.
+    Strict,
+}
+
+pub fn named(program: &str) -> anyhow::Result<&'static dyn Harness> {
+    ALL.iter().copied().find(|harness| harness.program() == program).with_context(|| {
+        format!("this server has no harness {program}, only {}", Vec::from_iter(programs()).join(", "))
+    })
+}
+
+pub fn programs() -> impl Iterator<Item = &'static str> {
+    ALL.iter().map(|harness| harness.program())
+}
+
+/// Every lane that a plan may use.
+pub fn lanes() -> impl Iterator<Item = Lane> {
+    ALL.iter().flat_map(|harness| {
+        let lane = |&provider| Some(Lane { harness: harness.program().parse().ok()?, provider });
+        harness.providers().iter().filter_map(lane)
+    })
+}
+
+/// Those of the lane's default connection, whose key is the provider's name.
+pub fn fields_of(lane: &Lane) -> Fields {
+    named(lane.harness.as_str()).map_or(&[], |harness| harness.fields(lane.provider))
+}

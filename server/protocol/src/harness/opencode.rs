@@ -1,0 +1,146 @@
+//! The OpenCode CLI. It has no final event, so a turn ends with its process.
+
+use anyhow::bail;
+use serde_json::{Value, json};
+use zeroshot_graph::Provider;
+
+use super::provider::{Api, fields_with_api, gateway_url};
+use super::transcript::{cause, text};
+use super::turn::{default_to, flag};
+use super::{Ending, Fields, Harness, Launch, Reserved, Transcript, Turn, Variables};
+use crate::event::{Level, Usage};
+
+const NAME: &str = "OpenCode";
+const SETTINGS: &str = "OPENCODE_CONFIG_CONTENT";
+
+pub struct OpenCode;
+
+impl Harness for OpenCode {
+    fn name(&self) -> &'static str {
+        NAME
+    }
+
+    fn program(&self) -> &'static str {
+        "opencode"
+    }
+
+    // Not GitHub, for which it needs a login of its own: with a token, it sends some models to the wrong API.
+    fn providers(&self) -> &'static [Provider] {
+        use Provider::*;
+        &[OpenAi, Anthropic, OpenRouter, Gateway, Bedrock]
+    }
+
+    fn fields(&self, provider: Provider) -> Fields {
+        fields_with_api(provider)
+    }
+
+    fn reserved(&self) -> Reserved {
+        Reserved {
+            variables: &[SETTINGS],
+            flags: "--model -m --variant --format --session -s --continue -c --fork --title --attach --dir --command",
+            options: "model provider enabled_providers disabled_providers plugin",
+        }
+    }
+
+    fn takes_token_limits(&self, provider: Provider) -> bool {
+        provider == Provider::Gateway
+    }
+
+    fn launch(&self, turn: &Turn, variables: &mut Variables) -> anyhow::Result<Launch> {
+        turn.refuse_fields(self.reserved().variables)?;
+        // It accepts only a model that it knows of, and its built-in list is as old as it is.
+        let built_in = |id| (id, json!({"models": {&turn.job.model: {}}}));
+        let (provider, definition) = match turn.job.lane.provider {
+            Provider::OpenAi => built_in("openai"),
+            Provider::Anthropic => built_in("anthropic"),
+            Provider::OpenRouter => built_in("openrouter"),
+            Provider::Bedrock => built_in("amazon-bedrock"),
+            Provider::Gateway => ("gateway", gateway(turn, variables)?),
+            other => bail!("{NAME} cannot use the provider {other}"),
+        };
+        // With snapshots, it would copy the workspace into each home.
+        let settings = turn.settings(json!({
+            "provider": {provider: definition}, "enabled_providers": [provider],
+            "autoupdate": false, "share": "disabled", "snapshot": false,
+        }));
+        variables.insert(SETTINGS.to_owned(), settings.to_string());
+        default_to(variables, &[("OPENCODE_DISABLE_MODELS_FETCH", "1"), ("OPENCODE_PURE", "1")]);
+
+        let model = format!("{provider}/{}", turn.job.model);
+        // Without a title, it would ask a model for one.
+        let mut arguments = vec!["run", "--format", "json", "--auto", "--model", &model, "--title", "zeroshot"];
+        arguments.extend(flag("--variant", turn.effort()));
+        arguments.extend(flag("--session", turn.session));
+        arguments.extend(turn.extra_arguments());
+        Ok(Launch::with(arguments))
+    }
+
+    fn read(&self, event: &Value, transcript: &mut Transcript) {
+        if transcript.session.is_none() {
+            transcript.session = event["sessionID"].as_str().map(String::from);
+        }
+        let part = &event["part"];
+        match text(&event["type"]) {
+            "step_start" => {
+                (transcript.provisional, transcript.last_message) = (None, None);
+                transcript.turn_tokens.complete = false;
+            }
+            "text" => transcript.say(text(&part["text"]).to_owned()),
+            "reasoning" => transcript.log_reasoning(NAME, &part["text"]),
+            "tool_use" => {
+                let state = &part["state"];
+                transcript.log_tool_call(NAME, &part["tool"], &state["input"]);
+                let output = state["output"].as_str().unwrap_or(text(&state["error"]));
+                transcript.log_tool_result(NAME, state["status"] == "error", output);
+                // A subagent has a session of its own, whose events are not printed.
+                transcript.has_hidden_tokens |= part["tool"] == "task";
+            }
+            "step_finish" => {
+                transcript.spend(tokens_in(&part["tokens"]));
+                transcript.close_count();
+                if part["reason"] != "tool-calls" && transcript.provisional.is_none() {
+                    transcript.provisional = Some(transcript.take_answer());
+                }
+            }
+            "error" => {
+                let error = &event["error"];
+                let problem = cause([text(&error["data"]["message"]), text(&error["name"])]);
+                transcript.log(Level::Warn, format!("OpenCode: {problem}"));
+                transcript.last_error = (error["data"]["isRetryable"] == true).then(|| problem.clone());
+                transcript.provisional = Some(Ending::Failed(problem));
+            }
+            _ => {}
+        }
+    }
+}
+
+fn gateway(turn: &Turn, variables: &Variables) -> anyhow::Result<Value> {
+    let url = gateway_url(variables)?;
+    let (package, url, effort_option) = match Api::of_gateway(variables)? {
+        Api::Responses => ("@ai-sdk/openai", url, "reasoningEffort"),
+        Api::Completions => ("@ai-sdk/openai-compatible", url, "reasoningEffort"),
+        // The other CLIs add this themselves.
+        Api::Messages => ("@ai-sdk/anthropic", format!("{}/v1", url.trim_end_matches('/')), "effort"),
+    };
+    let mut model = json!({});
+    if let Some(effort) = turn.effort() {
+        model = json!({"reasoning": true, "variants": {effort: {effort_option: effort}}});
+    }
+    let (context, output) = (turn.job.tuning.context_window, turn.job.tuning.max_tokens);
+    if context.or(output).is_some() {
+        // It wants both, and takes 0 for unknown.
+        model["limit"] = json!({"context": context.unwrap_or(0), "output": output.unwrap_or(0)});
+    }
+    let options = json!({"baseURL": url, "apiKey": "{env:GATEWAY_API_KEY}"});
+    Ok(json!({"npm": package, "options": options, "models": {&turn.job.model: model}}))
+}
+
+fn tokens_in(counts: &Value) -> Option<Usage> {
+    Some(Usage {
+        input: counts["input"].as_u64()?,
+        output: counts["output"].as_u64()?.saturating_add(counts["reasoning"].as_u64().unwrap_or(0)),
+        cache_read: counts["cache"]["read"].as_u64(),
+        cache_creation: counts["cache"]["write"].as_u64(),
+        complete: true,
+    })
+}

@@ -1,0 +1,136 @@
+//! What a turn's events have told so far.
+
+use std::collections::VecDeque;
+
+use serde_json::Value;
+
+use crate::event::{Level, Usage};
+
+#[derive(Default)]
+pub struct Transcript {
+    pub session: Option<String>,
+    /// Messages that have not been logged yet.
+    pub unlogged: Vec<(Level, String)>,
+    /// JSON-RPC messages that have not been sent yet.
+    pub unsent: Vec<Value>,
+    /// Those that wait for the answer to an earlier one.
+    pub(super) later_calls: VecDeque<Value>,
+    /// How often the CLI has been allowed to use a tool.
+    pub(super) approvals: u64,
+    /// The total for the whole session, if the CLI gave it.
+    pub session_tokens: Option<Usage>,
+    /// Otherwise, what is known of this turn.
+    pub turn_tokens: Usage,
+    /// The CLI has made requests whose counts it does not report.
+    pub(super) has_hidden_tokens: bool,
+    pub(super) has_heard_model: bool,
+    /// A message is logged whole, so that a secret cannot be split between two lines.
+    pub(super) partial_message: String,
+    pub(super) last_message: Option<String>,
+    /// The last trouble with the provider that may pass, or that the CLI has got over.
+    pub last_error: Option<String>,
+    /// How the turn ends unless a later event says otherwise.
+    pub provisional: Option<Ending>,
+    /// Once this is set, later events are ignored.
+    pub ending: Option<Ending>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Ending {
+    /// The text of an answer that has not been checked yet.
+    Answered(String),
+    Failed(String),
+    /// The provider refused the key, and the CLI would go on trying for minutes without saying why.
+    KeyRefused,
+}
+
+impl Transcript {
+    pub fn opening_with(calls: Vec<Value>) -> Self {
+        let mut transcript = Self { later_calls: calls.into(), ..Self::default() };
+        transcript.make_next_call();
+        transcript
+    }
+
+    pub(super) fn make_next_call(&mut self) {
+        self.unsent.extend(self.later_calls.pop_front());
+    }
+
+    pub fn log(&mut self, level: Level, message: impl Into<String>) {
+        self.unlogged.push((level, message.into()));
+    }
+
+    /// Notes a message from the agent itself, the last of which may be its answer.
+    pub(super) fn say(&mut self, message: String) {
+        self.log(Level::Info, &message);
+        self.last_message = Some(message);
+    }
+
+    /// Logs the message that is being gathered, if there is one.
+    pub fn finish_message(&mut self) {
+        if !self.partial_message.is_empty() {
+            let message = std::mem::take(&mut self.partial_message);
+            self.say(message);
+        }
+    }
+
+    pub(super) fn take_answer(&mut self) -> Ending {
+        Ending::Answered(self.last_message.take().unwrap_or_default())
+    }
+
+    pub(super) fn log_reasoning(&mut self, agent: &str, reasoning: &Value) {
+        if !text(reasoning).is_empty() {
+            self.log(Level::Debug, format!("{agent} reasoning: {}", text(reasoning)));
+        }
+    }
+
+    pub(super) fn log_tool_call(&mut self, agent: &str, tool: &Value, input: &Value) {
+        let input = input["command"].as_str().map_or_else(|| input.to_string(), String::from);
+        self.log(Level::Debug, format!("{agent} tool started: {}: {input}", text(tool)));
+    }
+
+    pub(super) fn log_tool_result(&mut self, agent: &str, has_failed: bool, output: &str) {
+        let outcome = if has_failed { "failed" } else { "completed" };
+        self.log(Level::Debug, format!("{agent} tool {outcome}: {output}"));
+    }
+
+    /// Adds one request's tokens to the turn's.
+    pub(super) fn spend(&mut self, tokens: Option<Usage>) {
+        self.has_hidden_tokens |= tokens.is_none();
+        self.turn_tokens = self.turn_tokens.plus(tokens.unwrap_or_default());
+    }
+
+    /// Notes that no request is under way whose tokens are still to be reported.
+    pub(super) fn close_count(&mut self) {
+        self.turn_tokens.complete = !self.has_hidden_tokens;
+    }
+}
+
+/// The string at `value`, or an empty one.
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+pub fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+/// The text of a list of content blocks, or of a plain string.
+pub fn text_in(content: &Value) -> String {
+    items(content).iter().map(|block| text(&block["text"])).chain(content.as_str()).collect()
+}
+
+/// The first of these that says anything.
+pub fn cause<const N: usize>(candidates: [&str; N]) -> String {
+    candidates.into_iter().find(|words| !words.is_empty()).unwrap_or("it did not say why").to_owned()
+}
+
+/// Reads the counts with these names: input, output, cache reads and cache writes.
+pub fn usage(counts: &Value, [input, output, cache_read, cache_creation]: [&str; 4]) -> Option<Usage> {
+    Some(Usage {
+        input: counts[input].as_u64()?,
+        output: counts[output].as_u64()?,
+        cache_read: counts[cache_read].as_u64(),
+        cache_creation: counts[cache_creation].as_u64(),
+        complete: true,
+    })
+}
