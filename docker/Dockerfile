@@ -1,7 +1,9 @@
 # docker build --file docker/Dockerfile --tag zeroshot-target .
+# With --target all-agents, it also holds Copilot, Pi, OpenCode and Gemini CLI.
 # Where no image registry is in reach, docker/build-local makes the two bases.
 ARG RUST_IMAGE=rust:1.95-slim-trixie
 ARG DEBIAN_IMAGE=debian:trixie-slim
+ARG NODE_IMAGE=node:24-trixie-slim
 
 # The manifests around empty crates. They change only when a dependency does.
 FROM ${RUST_IMAGE} AS skeleton
@@ -25,7 +27,7 @@ RUN find . -name '*.rs' -exec touch {} + \
     && install -D /target/release/zeroshot-target /out/bin/zeroshot-target \
     && install -D --mode 644 LICENSE /out/share/doc/zeroshot-target/LICENSE
 
-FROM ${DEBIAN_IMAGE}
+FROM ${DEBIAN_IMAGE} AS standard
 
 ENV ZEROSHOT_TARGET_LISTEN=0.0.0.0:8080 \
     ZEROSHOT_TARGET_STORAGE=/var/lib/zeroshot
@@ -87,3 +89,24 @@ ARG REVISION=unknown
 LABEL org.opencontainers.image.title=zeroshot-target \
       org.opencontainers.image.version=${VERSION} \
       org.opencontainers.image.revision=${REVISION}
+
+FROM ${NODE_IMAGE} AS npm-agents
+COPY docker/npm-agents.txt /opt/npm-agents/
+RUN grep -v '^#' /opt/npm-agents/npm-agents.txt | xargs npm install --global --prefix /opt/npm-agents \
+    && install -D /usr/local/bin/node /opt/npm-agents/libexec/node
+
+# Their Node.js is on no PATH: it does not hide a project's, and a project's does not replace it.
+FROM standard AS all-agents
+COPY --from=npm-agents /opt/npm-agents /opt/npm-agents
+RUN home=$(mktemp -d) \
+    && for name in copilot gemini opencode pi; do \
+        program=/opt/npm-agents/bin/$name; \
+        if head -c 64 "$program" | grep -aq '^#!.*node'; then program="/opt/npm-agents/libexec/node $program"; fi; \
+        printf '#!/bin/sh\nexec %s "$@"\n' "$program" >"/usr/local/bin/$name" \
+            && chmod 755 "/usr/local/bin/$name" \
+            && HOME=$home "$name" --version || exit 1; \
+    done \
+    && rm -r "$home"
+
+# The last stage is the default.
+FROM standard
