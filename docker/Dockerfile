@@ -97,6 +97,8 @@ RUN grep -v '^#' /opt/npm-agents/npm-agents.txt | xargs npm install --global --p
 
 # Their Node.js is on no PATH: it does not hide a project's, and a project's does not replace it.
 FROM standard AS all-agents
+# Or OpenCode would download it into each home.
+RUN apt-get update && apt-get install --yes --no-install-recommends ripgrep && rm -rf /var/lib/apt/lists/*
 COPY --from=npm-agents /opt/npm-agents /opt/npm-agents
 RUN home=$(mktemp -d) \
     && for name in copilot gemini opencode pi; do \

@@ -204,7 +204,6 @@ fn pi_opencode_and_gemini_are_pointed_at_each_provider() {
         assert_eq!(call_on("opencode", provider, fields).model(), format!("{its_name}/worker"));
     }
     assert_eq!(call_on("pi", "github", &[("COPILOT_GITHUB_TOKEN", KEY)]).option("--provider"), Some("github-copilot"));
-    assert!(!call_on("gemini", "google", &[("GEMINI_API_KEY", KEY)]).env.contains_key("GOOGLE_GEMINI_BASE_URL"));
     let gemini = call_on("gemini", "gateway", &[("GATEWAY_API_KEY", KEY), ("GATEWAY_BASE_URL", GATEWAY)]);
     assert_eq!([&gemini.env["GOOGLE_GEMINI_BASE_URL"], &gemini.env["GEMINI_API_KEY"]], [GATEWAY, KEY]);
 }

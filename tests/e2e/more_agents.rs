@@ -255,3 +255,21 @@ fn gemini_is_chosen_in_the_profile_editor_and_started_from_the_page() {
     assert_eq!(run.phase(), "finished");
     assert_contains(&world.client.ask("profile list").to_string(), "twin");
 }
+
+#[test]
+fn gemini_gets_no_mention_of_a_file_and_a_broken_off_loop_is_no_answer() {
+    let world = recordings::world_with(|call| {
+        let mut events = agreeing(call, "success");
+        events.insert(events.len() - 1, json!({"type": "error", "severity": "warning", "message": "Loop detected"}));
+        Turn::events(&events)
+    });
+    let input = json!({"task": "Upgrade \"@acme/ui\", as @README.md says"});
+
+    let run =
+        world.submit(&world.job().input(input.clone()).request_on("gemini", "google", &[("GEMINI_API_KEY", KEY)]));
+
+    assert_contains(run.wait().failed_with("worker_failed").cause(), "Loop detected");
+    let call = &world.agent.calls()[0];
+    assert_eq!((call.input(), call.prompt.contains("@README")), (Some(input), false));
+    assert_eq!(call.env["GOOGLE_GEMINI_BASE_URL"], "https://generativelanguage.googleapis.com");
+}

@@ -185,9 +185,12 @@ impl Submission {
     fn check_names(&self, all: &Declared) -> Result<(), String> {
         let variables = self.environment.variables.keys().map(|name| name.as_str());
         let of_hooks = self.environment.connections.iter().flat_map(|(_, names)| names).map(|name| name.as_str());
-        let is_reserved = |name: &&str| {
-            RESERVED_NAMES.contains(name) || harness::ALL.iter().any(|it| it.reserved().variables.contains(name))
-        };
+        let lanes = self.runtime.nodes.values().filter_map(|binding| match binding {
+            Binding::Agent(agent) => harness::named(self.runtime.lane_of(agent).harness.as_str()).ok(),
+            _ => None,
+        });
+        let reserved = BTreeSet::from_iter(lanes.flat_map(|it| it.reserved().variables).chain(&RESERVED_NAMES));
+        let is_reserved = |name: &&str| reserved.contains(name);
         if let Some(name) = variables.clone().chain(of_hooks).find(is_reserved) {
             return Err(format!("the environment may not set {name}, which the server sets itself"));
         }

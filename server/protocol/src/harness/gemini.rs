@@ -1,11 +1,12 @@
 //! Google's Gemini CLI.
 
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use zeroshot_graph::{AgentBinding, Effort, MAX_VALUE_BYTES, Provider};
 
 use super::provider::{field, gateway_url};
 use super::transcript::{cause, text};
-use super::turn::flag;
+use super::turn::{default_to, flag};
 use super::{Ending, Harness, Launch, Reserved, Transcript, Turn, Variables};
 use crate::event::{Level, Usage};
 
@@ -38,6 +39,9 @@ impl Harness for Gemini {
     fn check(&self, agent: &AgentBinding) -> Result<(), String> {
         match agent.effort {
             Some(effort) if effort > Effort::High => Err(format!("effort: Gemini has no {effort}; its most is high")),
+            Some(_) if agent.model.starts_with("gemini-2") => {
+                Err("effort: Gemini has it only from version 3".to_owned())
+            }
             _ => Ok(()),
         }
     }
@@ -49,6 +53,8 @@ impl Harness for Gemini {
             variables.insert("GOOGLE_GEMINI_BASE_URL".to_owned(), gateway_url(variables)?);
             variables.insert("GEMINI_API_KEY".to_owned(), field(variables, "GATEWAY_API_KEY")?);
         }
+        // Or the repository's own `.env` would say where the key goes.
+        default_to(variables, &[("GOOGLE_GEMINI_BASE_URL", "https://generativelanguage.googleapis.com")]);
         let mut settings = turn.settings(json!({
             "security": {"auth": {"selectedType": "gemini-api-key"}},
             "general": {"enableAutoUpdate": false}, "privacy": {"usageStatisticsEnabled": false},
@@ -63,7 +69,8 @@ impl Harness for Gemini {
         arguments.extend(["--model", &turn.job.model]);
         arguments.extend(flag("--resume", turn.session));
         arguments.extend(turn.extra_arguments());
-        Ok(Launch { files: vec![(".gemini/settings.json", settings)], ..Launch::with(arguments) })
+        let (files, prompt) = (vec![(".gemini/settings.json", settings)], Some(without_mentions(turn.prompt)));
+        Ok(Launch { files, prompt, ..Launch::with(arguments) })
     }
 
     fn read(&self, event: &Value, transcript: &mut Transcript) {
@@ -89,12 +96,15 @@ impl Harness for Gemini {
             }
             "error" => {
                 transcript.log(Level::Warn, format!("Gemini: {}", text(&event["message"])));
+                transcript.last_message = None;
                 transcript.last_error = event["message"].as_str().map(String::from);
             }
             "result" => {
                 transcript.spend(tokens_in(&event["stats"]));
                 transcript.close_count();
-                transcript.ending = Some(if event["status"] == "success" {
+                // It reports a success also after it has broken off a loop.
+                let was_cut_off = transcript.last_message.is_none() && transcript.last_error.is_some();
+                transcript.ending = Some(if event["status"] == "success" && !was_cut_off {
                     transcript.take_answer()
                 } else {
                     let earlier = transcript.last_error.as_deref().unwrap_or_default();
@@ -107,8 +117,14 @@ impl Harness for Gemini {
 
     fn may_retry(&self, transcript: &Transcript) -> bool {
         // Its errors have no status to go by, and a wrong key or model fails the very first request.
-        transcript.has_heard_model
+        transcript.has_heard_model || transcript.is_resumed
     }
+}
+
+/// It takes `@name` for a file to put in, and searches the workspace for one. Inside JSON, nothing need be lost.
+fn without_mentions(prompt: &str) -> String {
+    let is_json = |line: &str| serde_json::from_str::<IgnoredAny>(line).is_ok();
+    prompt.split_inclusive('\n').map(|line| line.replace('@', if is_json(line) { r"\u0040" } else { r"\@" })).collect()
 }
 
 fn tokens_in(stats: &Value) -> Option<Usage> {

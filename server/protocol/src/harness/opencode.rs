@@ -49,12 +49,14 @@ impl Harness for OpenCode {
     fn launch(&self, turn: &Turn, variables: &mut Variables) -> anyhow::Result<Launch> {
         turn.refuse_fields(self.reserved().variables)?;
         // It accepts only a model that it knows of, and its built-in list is as old as it is.
-        let built_in = |id| (id, json!({"models": {&turn.job.model: {}}}));
+        let models = json!({&turn.job.model: {}});
+        // The repository's own `opencode.json` must not say where the key goes.
+        let at = |url: &str| json!({"models": models, "options": {"baseURL": url}});
         let (provider, definition) = match turn.job.lane.provider {
-            Provider::OpenAi => built_in("openai"),
-            Provider::Anthropic => built_in("anthropic"),
-            Provider::OpenRouter => built_in("openrouter"),
-            Provider::Bedrock => built_in("amazon-bedrock"),
+            Provider::OpenAi => ("openai", at("https://api.openai.com/v1")),
+            Provider::Anthropic => ("anthropic", at("https://api.anthropic.com/v1")),
+            Provider::OpenRouter => ("openrouter", at("https://openrouter.ai/api/v1")),
+            Provider::Bedrock => ("amazon-bedrock", json!({"models": models})),
             Provider::Gateway => ("gateway", gateway(turn, variables)?),
             other => bail!("{NAME} cannot use the provider {other}"),
         };
@@ -68,7 +70,8 @@ impl Harness for OpenCode {
 
         let model = format!("{provider}/{}", turn.job.model);
         // Without a title, it would ask a model for one.
-        let mut arguments = vec!["run", "--format", "json", "--auto", "--model", &model, "--title", "zeroshot"];
+        let mut arguments =
+            vec!["run", "--format", "json", "--thinking", "--auto", "--model", &model, "--title", "zeroshot"];
         arguments.extend(flag("--variant", turn.effort()));
         arguments.extend(flag("--session", turn.session));
         arguments.extend(turn.extra_arguments());
@@ -106,7 +109,9 @@ impl Harness for OpenCode {
                 let error = &event["error"];
                 let problem = cause([text(&error["data"]["message"]), text(&error["name"])]);
                 transcript.log(Level::Warn, format!("OpenCode: {problem}"));
-                transcript.last_error = (error["data"]["isRetryable"] == true).then(|| problem.clone());
+                // After an overflow it compacts its session and answers, but still exits with 1.
+                let may_pass = error["data"]["isRetryable"] == true || error["name"] == "ContextOverflowError";
+                transcript.last_error = may_pass.then(|| problem.clone());
                 transcript.provisional = Some(Ending::Failed(problem));
             }
             _ => {}

@@ -92,6 +92,7 @@ impl Harness for Pi {
                 transcript.log(Level::Warn, format!("Pi API retry {attempt}/{most}: {error}"));
                 transcript.last_error = Some(error.to_owned());
             }
+            "auto_retry_end" if event["success"] == true => transcript.last_error = None,
             "compaction_start" => transcript.has_hidden_tokens = true,
             // `agent_end` also comes before each retry.
             "agent_settled" => {

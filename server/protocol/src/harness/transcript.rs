@@ -24,6 +24,7 @@ pub struct Transcript {
     /// The CLI has made requests whose counts it does not report.
     pub(super) has_hidden_tokens: bool,
     pub(super) has_heard_model: bool,
+    pub is_resumed: bool,
     /// A message is logged whole, so that a secret cannot be split between two lines.
     pub(super) partial_message: String,
     pub(super) last_message: Option<String>,

@@ -69,6 +69,8 @@ pub struct Launch {
     pub arguments: Vec<String>,
     /// To be written first, by their paths in the home.
     pub files: Vec<(&'static str, Value)>,
+    /// In place of the turn's, for a CLI that would read more into that.
+    pub prompt: Option<String>,
     /// JSON-RPC requests, of which the first is sent at once. Without any, standard input is the prompt.
     pub calls: Vec<Value>,
 }

@@ -95,7 +95,7 @@ impl Conversation<'_, '_> {
             schema_file: self.schema_file,
             doubt_key,
         };
-        let Launch { arguments, files, calls } = self.harness.launch(&turn, &mut variables)?;
+        let Launch { arguments, files, prompt: escaped, calls } = self.harness.launch(&turn, &mut variables)?;
         for (path, content) in files {
             let path = self.session.home.join(path);
             self.run
@@ -104,7 +104,7 @@ impl Conversation<'_, '_> {
                 .context("cannot write the agent's settings")?;
         }
         let (input, pipe) = match calls.is_empty() {
-            true => (Input::Text(prompt.to_owned()), Calls::default()),
+            true => (Input::Text(escaped.unwrap_or_else(|| prompt.to_owned())), Calls::default()),
             false => (Input::File(self.input_pipe.to_owned()), Calls::open(self.input_pipe.to_owned()).await?),
         };
         let program = Program {
@@ -117,6 +117,7 @@ impl Conversation<'_, '_> {
             input,
         };
         let mut transcript = Transcript::opening_with(calls);
+        transcript.is_resumed = self.session.id.is_some();
         let ending = turn::take(self.run, self.harness, &program, pipe, &mut transcript, self.log, self.cancel).await?;
 
         let usage = match transcript.session_tokens {
@@ -140,7 +141,6 @@ impl Conversation<'_, '_> {
     fn variables(&self) -> anyhow::Result<Variables> {
         let mut variables = self.run.variables(&self.session.home);
         variables.insert("TMPDIR".to_owned(), self.tmp.display().to_string());
-        variables.extend(self.job.variables.clone());
         let of_lane = self.harness.fields(self.job.lane.provider).concat();
         for (key, name) in
             self.job.connections.iter().flat_map(|(key, names)| names.iter().map(move |name| (key, name)))
@@ -154,6 +154,7 @@ impl Conversation<'_, '_> {
                 if of_lane.contains(&name.as_str()) { value.trim_start_matches('\u{feff}').trim() } else { value };
             variables.insert(name.clone(), value.to_owned());
         }
+        variables.extend(self.job.variables.clone());
         Ok(variables)
     }
 }
