@@ -232,5 +232,6 @@ fn the_manuals_example_works_without_the_client() {
 
     let printed = world.client.shell(&format!("SERVER={server} URL={url} COMMIT={commit}{example}"), "/".as_ref());
 
+    assert_contains(&printed.stdout, "'succeeded'");
     assert_contains(&printed.succeeded().stdout, "+1.0");
 }

@@ -46,7 +46,7 @@ pub fn resolve(named: &[ContextRepository], pinned: &[Source], own: &Source) -> 
         {
             "is not what contextSources pins"
         } else if !own.host().zip(source.host()).is_some_and(|(own, other)| own.reaches(&other)) {
-            "is not on the source's host, or not reached with its credential"
+            "is not on the source's host with its transport; a pin without a remote is on github.com"
         } else if path_of(&source.url()).eq_ignore_ascii_case(path_of(&own.url())) {
             "is the source itself"
         } else if all.iter().any(|other| is_within(folder, &other.folder) || is_within(&other.folder, folder)) {

@@ -44,7 +44,7 @@ impl Conversation<'_, '_> {
     pub async fn hold(mut self) -> anyhow::Result<Result<Value, Malformed>> {
         let name = self.harness.name();
         let first_prompt = prompt::task(self.job, &self.run.brief.context, self.expected.schema());
-        let (mut prompt, mut corrections, mut has_retried) = (first_prompt.clone(), 0, false);
+        let (mut prompt, mut corrections, mut first_failure) = (first_prompt.clone(), 0, None);
         loop {
             let (transcript, ending) = match self.turn(&prompt, false).await? {
                 (_, Ending::KeyRefused) => self.turn(&prompt, true).await?,
@@ -63,15 +63,18 @@ impl Conversation<'_, '_> {
                         };
                     }
                 },
-                Ending::Failed(cause) if !has_retried && self.harness.may_retry(&transcript) => {
+                Ending::Failed(cause) if first_failure.is_none() && self.harness.may_retry(&transcript) => {
                     self.log.note(Level::Warn, &format!("{name} failed, and gets one more try: {cause}")).await;
-                    has_retried = true;
+                    first_failure = Some(cause);
                     // A turn that never opened its session has not passed the prompt on.
                     if transcript.session.is_some() {
                         prompt = prompt::CONTINUE.to_owned();
                     }
                 }
-                Ending::Failed(cause) => bail!("{name} failed: {cause}"),
+                Ending::Failed(cause) => match first_failure.filter(|first| *first != cause) {
+                    Some(first) => bail!("{name} failed: {cause}. Before that: {first}"),
+                    None => bail!("{name} failed: {cause}"),
+                },
                 Ending::KeyRefused => bail!("{name} failed: the provider refused the key"),
             }
         }
