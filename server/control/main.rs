@@ -3,6 +3,8 @@
 mod commands;
 mod http;
 mod ledger;
+mod metrics;
+mod mirrors;
 mod network;
 mod options;
 mod outlet;
@@ -15,6 +17,7 @@ mod storage;
 mod supervisor;
 mod team;
 mod ui;
+mod webhook;
 
 use std::process::ExitCode;
 

@@ -20,6 +20,8 @@ mod isolation;
 mod lanes;
 mod logs;
 mod main_job;
+mod mirrors;
+mod monitoring;
 mod more_agents;
 mod network;
 mod patch;

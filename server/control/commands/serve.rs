@@ -16,12 +16,14 @@ use tracing::{info, warn};
 use zeroshot_protocol::link::Settings;
 
 use crate::ledger::{Ledger, now};
+use crate::mirrors::Mirrors;
 use crate::options::{LogFormat, PlacementKind, SYSTEM_PATH, Serve};
 use crate::placement::{Containers, Isolation, Placement, Processes, settle_on};
 use crate::runs::Runs;
 use crate::storage::{Claim, Storage};
 use crate::supervisor::{Budgets, Facilities};
 use crate::team::{Reach, Team};
+use crate::webhook::Webhook;
 use crate::{http, network};
 
 /// Docker kills a container ten seconds after it asks it to stop.
@@ -87,6 +89,11 @@ async fn run(options: Serve, storage: &Storage, settings: Settings, is_root: boo
         "this storage is a team's, and is never served open. Give --hosted"
     );
     let (server, network) = (settle_on(options.placement, storage, &ledger).await?, settings.network.clone());
+    let own_path = if settings.path.is_empty() { SYSTEM_PATH } else { &settings.path }.to_owned();
+    let for_mirrors = Settings { path: own_path, docker_host: None, ..settings.clone() };
+    let mirrors = Mirrors::open(for_mirrors, storage.clone(), is_root, options.keep_mirrors)?;
+    let webhook = options.webhook_url.zip(options.webhook_secret_file);
+    let webhook = webhook.map(|(url, secret)| Webhook::new(url, &secret, &network, ledger.clone())).transpose()?;
     let placement: Arc<dyn Placement> = match options.placement {
         PlacementKind::Process => Arc::new(Processes::new(settings, storage.clone(), is_root)?),
         PlacementKind::Docker => {
@@ -101,13 +108,14 @@ async fn run(options: Serve, storage: &Storage, settings: Settings, is_root: boo
         storage: storage.clone(),
         team,
         placement,
+        mirrors,
         budgets: Budgets { hook: options.hook_timeout, preparation: options.preparation_timeout },
         max_runs: options.max_runs,
         min_free_bytes: u64::from(options.min_free_mib) << 20,
         setup_turn: (isolation != Isolation::Container).then(|| Arc::new(Semaphore::new(1))),
         closing: CancellationToken::new(),
     };
-    let runs = Arc::new(Runs::new(ledger, facilities));
+    let runs = Arc::new(Runs::new(ledger, facilities, webhook));
     runs.keep_house(options.keep_succeeded).await?;
     runs.take_over().await?;
 

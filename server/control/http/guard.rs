@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use axum::extract::{ConnectInfo, Request, State};
+use axum::Extension;
+use axum::extract::{Request, State};
 use axum::http::{HeaderMap, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
@@ -14,7 +15,7 @@ use super::{Origin, Site};
 /// Passes on the [`Origin`] that the client used, for handlers that give out addresses.
 pub async fn guard(
     State(site): State<Arc<Site>>,
-    ConnectInfo(peer): ConnectInfo<Peer>,
+    Extension(peer): Extension<Peer>,
     mut request: Request,
     next: Next,
 ) -> Result<Response, Problem> {

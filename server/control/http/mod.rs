@@ -2,6 +2,7 @@
 //! few also need a credential, and so does any address that is no route.
 
 mod access;
+mod body;
 mod clients;
 mod discovery;
 mod downloads;
@@ -22,9 +23,13 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::extract::{Path, State};
 use axum::http::{HeaderName, HeaderValue, Method, StatusCode, Uri, header};
-use axum::response::{Redirect, Response};
+use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router, middleware};
+use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
@@ -41,7 +46,7 @@ pub use self::downloads::attachment;
 pub use self::extract::{Params, Posted, Visit, text_of};
 pub use self::hosted::run_profile;
 pub use self::origin::Origin;
-use self::peer::{Peer, PeerListener};
+use self::peer::PeerListener;
 pub use self::problem::Problem;
 pub use self::socket::{MISSED_PINGS, Upgrade, WebSocket};
 use crate::rpc::Session;
@@ -56,6 +61,7 @@ const SOCKET_PATH: &str = "/native-v2/oecp";
 
 /// The client has given up by then.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_HEAD_BYTES: usize = 64 << 10;
 
 pub struct Site {
     pub runs: Arc<Runs>,
@@ -83,14 +89,16 @@ impl Site {
     }
 }
 
-pub fn serve(listener: TcpListener, site: Site) -> anyhow::Result<impl Future<Output = std::io::Result<()>>> {
+pub fn serve(listener: TcpListener, site: Site) -> anyhow::Result<impl Future<Output = ()>> {
     let listener = PeerListener::new(listener, site.runs.facilities.placement.clone())?;
     let site = Arc::new(site);
     let always = |name, value| SetResponseHeaderLayer::overriding(name, HeaderValue::from_static(value));
     let in_time = TimeoutLayer::with_status_code(StatusCode::REQUEST_TIMEOUT, REQUEST_TIMEOUT);
     let (mut open, mut closed) = (Router::new(), Router::new());
     if site.team().is_ok() {
-        open = hosted::open_routes().merge(ui::open_team_pages()).layer(middleware::map_request(extract::only_short));
+        open = hosted::open_routes()
+            .merge(ui::open_team_pages())
+            .layer(middleware::from_fn_with_state(body::MAX_OPEN_BYTES, body::take_in));
         closed = hosted::routes().merge(ui::team_pages());
     }
     let open = open
@@ -104,6 +112,7 @@ pub fn serve(listener: TcpListener, site: Site) -> anyhow::Result<impl Future<Ou
         .route(TASK_PATH, post(tasks::resolve))
         .route(SOCKET_PATH, get(rpc_socket))
         .route("/native-v2/oecp/{dialect}", get(rpc_socket))
+        .route("/metrics", get(metrics))
         .merge(history::routes())
         .layer(in_time)
         // Some of these take as long as a workspace is large.
@@ -113,6 +122,7 @@ pub fn serve(listener: TcpListener, site: Site) -> anyhow::Result<impl Future<Ou
         .merge(closed)
         .fallback(not_found)
         .method_not_allowed_fallback(not_found)
+        .layer(middleware::from_fn_with_state(body::MAX_BYTES, body::take_in))
         .layer(middleware::from_fn_with_state(site.clone(), access::authenticate))
         .merge(open.method_not_allowed_fallback(not_found))
         .layer(always(HeaderName::from_static("cross-origin-opener-policy"), "same-origin"))
@@ -125,7 +135,27 @@ pub fn serve(listener: TcpListener, site: Site) -> anyhow::Result<impl Future<Ou
         .layer(always(header::X_CONTENT_TYPE_OPTIONS, "nosniff"))
         .layer(always(header::CONTENT_SECURITY_POLICY, ui::CONTENT_POLICY))
         .with_state(site);
-    Ok(axum::serve(listener, routes.into_make_service_with_connect_info::<Peer>()).into_future())
+    Ok(accept(listener, routes))
+}
+
+/// `axum::serve` would wait for the rest of a request's head for ever.
+async fn accept(mut listener: PeerListener, routes: Router) {
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(REQUEST_TIMEOUT).max_buf_size(MAX_HEAD_BYTES);
+    loop {
+        let (stream, peer) = listener.accept().await;
+        let routes = TowerToHyperService::new(routes.clone());
+        let service = service_fn(move |mut request| {
+            request.extensions_mut().insert(peer.clone());
+            routes.call(request)
+        });
+        tokio::spawn(http.serve_connection(TokioIo::new(stream), service).with_upgrades());
+    }
+}
+
+async fn metrics(State(site): State<Arc<Site>>) -> Result<impl IntoResponse, Problem> {
+    let text = site.runs.metrics.text(&site.runs.ledger, &site.runs.facilities).await?;
+    Ok(([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text))
 }
 
 async fn submit(State(site): State<Arc<Site>>, visit: Visit, body: Body) -> Result<Json<Value>, Problem> {

@@ -6,8 +6,7 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use anyhow::Context;
-use axum::extract::connect_info::Connected;
-use axum::serve::{IncomingStream, Listener};
+use axum::serve::Listener;
 use nix::libc;
 use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket};
 use tokio::net::{TcpListener, TcpStream};
@@ -37,13 +36,8 @@ impl PeerListener {
         }
         Ok(Self { listener, placement })
     }
-}
 
-impl Listener for PeerListener {
-    type Io = TcpStream;
-    type Addr = Peer;
-
-    async fn accept(&mut self) -> (TcpStream, Peer) {
+    pub async fn accept(&mut self) -> (TcpStream, Peer) {
         let (stream, theirs) = Listener::accept(&mut self.listener).await;
         let _ = stream.set_nodelay(true);
         let peer = match stream.local_addr() {
@@ -53,16 +47,6 @@ impl Listener for PeerListener {
             Err(_) => UNKNOWN,
         };
         (stream, peer)
-    }
-
-    fn local_addr(&self) -> io::Result<Peer> {
-        Ok(Peer::Allowed)
-    }
-}
-
-impl Connected<IncomingStream<'_, PeerListener>> for Peer {
-    fn connect_info(stream: IncomingStream<'_, PeerListener>) -> Self {
-        stream.remote_addr().clone()
     }
 }
 

@@ -6,6 +6,7 @@ mod events;
 mod follower;
 mod history;
 mod journal;
+mod posts;
 mod profiles;
 mod provisions;
 mod reserve;
@@ -42,12 +43,13 @@ pub use self::writer::Basis;
 use self::writer::{Write, Writer};
 
 /// The ledger's format is the number of these that it has been through. A released one never changes.
-const MIGRATIONS: [(&str, &str); 5] = [
+const MIGRATIONS: [(&str, &str); 6] = [
     ("ledger", include_str!("../../../migrations/sqlite/0001_ledger.sql")),
     ("pages", include_str!("../../../migrations/sqlite/0002_pages.sql")),
     ("link", include_str!("../../../migrations/sqlite/0003_link.sql")),
     ("team", include_str!("../../../migrations/sqlite/0004_team.sql")),
     ("clients", include_str!("../../../migrations/sqlite/0005_clients.sql")),
+    ("scale", include_str!("../../../migrations/sqlite/0006_scale.sql")),
 ];
 
 macro_rules! runs_where {
@@ -173,9 +175,28 @@ impl Ledger {
         self.list(runs_where!("finished_at IS NULL")).await
     }
 
-    /// Those that finished more than `age` ago and have not been discarded.
-    pub async fn kept_runs_older_than(&self, age: Duration) -> anyhow::Result<Vec<StoredRun>> {
-        self.list(runs_where!("is_discarded = 0 AND finished_at <= $1").bind(now() - age.as_millis() as i64)).await
+    /// How many are queued, and how many at work.
+    pub async fn count_unfinished(&self) -> anyhow::Result<(i64, i64)> {
+        let query = sqlx::query_as(
+            "SELECT COUNT(*) - COUNT(started_at), COUNT(started_at) FROM runs WHERE finished_at IS NULL",
+        );
+        Ok(query.fetch_one(&self.readers).await?)
+    }
+
+    /// Those that succeeded more than `age` ago and have not been discarded.
+    pub async fn kept_successes_older_than(&self, age: Duration) -> anyhow::Result<Vec<RunId>> {
+        let query = sqlx::query_scalar(
+            "SELECT id FROM runs INDEXED BY kept_successes
+             WHERE standing = 'succeeded' AND is_discarded = 0 AND finished_at <= $1",
+        );
+        let ids: Vec<String> = query.bind(now() - age.as_millis() as i64).fetch_all(&self.readers).await?;
+        ids.iter().map(|id| Ok(id.parse()?)).collect()
+    }
+
+    /// The latest first.
+    pub async fn runs_before(&self, bound: Option<RunNumber>, count: usize) -> anyhow::Result<Vec<StoredRun>> {
+        let query = runs_where!("number < $1", "number DESC LIMIT $2").bind(bound.map_or(i64::MAX, |run| run.0));
+        self.list(query.bind(i64::try_from(count)?)).await
     }
 
     pub async fn chain(&self, chain: RunId) -> anyhow::Result<Vec<StoredRun>> {

@@ -1,8 +1,9 @@
 //! Finds chains of attempts in all of history. A chain stands in the list as its last attempt.
 
 use serde::Deserialize;
+use sqlx::AssertSqlSafe;
 
-use super::{Ledger, RunNumber, StoredRun, runs_where};
+use super::{Ledger, RunNumber, StoredRun};
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -40,46 +41,56 @@ pub enum Paging {
     NewerThan(RunNumber),
 }
 
-macro_rules! matching {
-    ($range:literal) => {
-        concat!(
-            $range,
-            " AND successor IS NULL
-            AND ($2 IS NULL OR $2 = CASE
-                WHEN finished_at IS NULL THEN 'active'
-                WHEN state ->> '$.result.failed.reason' IS NULL THEN 'succeeded'
-                WHEN state ->> '$.result.failed.reason' = 'force_stopped' THEN 'stopped'
-                ELSE 'failed' END)
-            AND ($3 IS NULL OR source ->> 'repository' = $3)
-            AND NOT EXISTS (
-                SELECT 1 FROM json_each($4) AS word
-                WHERE concat_ws(' ', title, submitted_by, source ->> 'repository', source ->> 'branch', source ->> 'revision',
-                    iif(resumed_from IS NULL, runs.id, (SELECT group_concat(id, ' ') FROM runs AS attempt
-                                                        WHERE attempt.chain = runs.chain))
-                ) NOT GLOB word.value)"
-        )
-    };
-}
-
 impl Ledger {
     /// The nearest to where `paging` starts come first.
     pub async fn search(&self, search: &Search<'_>, paging: Paging, limit: usize) -> anyhow::Result<Vec<StoredRun>> {
-        let older = runs_where!(matching!("number < $1"), "number DESC LIMIT $5");
-        let query = match paging {
-            Paging::Newest => older.bind(i64::MAX),
-            Paging::OlderThan(run) => older.bind(run.0),
-            Paging::NewerThan(run) => runs_where!(matching!("number > $1"), "number LIMIT $5").bind(run.0),
+        let (beyond, order, bound) = match paging {
+            Paging::Newest => ("<", "DESC", i64::MAX),
+            Paging::OlderThan(run) => ("<", "DESC", run.0),
+            Paging::NewerThan(run) => (">", "ASC", run.0),
         };
-        let patterns = serde_json::to_string(&Vec::from_iter(search.words.split_whitespace().map(anywhere)))?;
+        // The index knows nothing shorter than three characters.
+        let (long, short): (Vec<_>, Vec<_>) =
+            search.words.split_whitespace().partition(|word| word.chars().count() >= 3);
+        let phrases =
+            Vec::from_iter(long.iter().map(|word| format!("\"{}\"", word.replace('"', "\"\"").replace('\0', " "))));
+        let (tables, key) = match search.words.trim().is_empty() {
+            true => ("runs", "number"),
+            false => ("run_words CROSS JOIN runs ON number = run_words.rowid", "run_words.rowid"),
+        };
+        // Only a condition that is sure to apply gets its index.
+        let conditions = [
+            (search.standing.is_some(), " AND standing = $3"),
+            (search.repository.is_some(), " AND source ->> 'repository' = $4"),
+            (!long.is_empty(), " AND run_words MATCH $5"),
+            (!short.is_empty(), " AND NOT EXISTS (SELECT 1 FROM json_each($6) WHERE words NOT GLOB value)"),
+        ];
+        let conditions = String::from_iter(conditions.into_iter().filter_map(|(applies, sql)| applies.then_some(sql)));
+        let query = sqlx::query(AssertSqlSafe(format!(
+            "SELECT runs.*, NULL AS successor FROM {tables}
+             WHERE {key} {beyond} $1 {conditions} AND NOT EXISTS (SELECT 1 FROM runs AS next WHERE next.resumed_from = runs.id)
+             ORDER BY {key} {order} LIMIT $2"
+        )));
+        let query =
+            query.bind(bound).bind(limit as i64).bind(search.standing.map(Standing::word)).bind(search.repository);
         self.list(
-            query.bind(search.standing.map(Standing::word)).bind(search.repository).bind(patterns).bind(limit as i64),
+            query
+                .bind(phrases.join(" "))
+                .bind(serde_json::to_string(&Vec::from_iter(short.into_iter().map(anywhere)))?),
         )
         .await
     }
 
-    /// In order, and no more than a menu can hold.
+    /// In order, and no more than a menu can hold. It leaps through the index, where DISTINCT would read all of it.
     pub async fn repositories(&self) -> anyhow::Result<Vec<String>> {
-        let query = sqlx::query_scalar("SELECT DISTINCT source ->> 'repository' FROM runs ORDER BY 1 LIMIT 500");
+        let query = sqlx::query_scalar(
+            "WITH RECURSIVE found (name) AS (
+                 SELECT ''
+                 UNION ALL
+                 SELECT (SELECT MIN(source ->> 'repository') FROM runs WHERE source ->> 'repository' > name)
+                 FROM found WHERE name IS NOT NULL LIMIT 501
+             ) SELECT name FROM found WHERE name <> ''",
+        );
         Ok(query.fetch_all(&self.readers).await?)
     }
 }

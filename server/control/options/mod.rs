@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use clap::{ArgGroup, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum, value_parser};
 
+use url::Url;
 use zeroshot_protocol::authorship::Author;
 use zeroshot_protocol::dialect::Rule;
 
@@ -106,6 +107,19 @@ pub struct Serve {
     /// How long the snapshots of a run that succeeded are kept. Its history and patch stay
     #[arg(long, env = "ZEROSHOT_TARGET_KEEP_SUCCEEDED", value_name = "TIME", default_value = "14d", value_parser = time)]
     pub keep_succeeded: Duration,
+
+    /// How long the mirror of a repository is kept after its last run. With 0s there are none
+    #[arg(long, env = "ZEROSHOT_TARGET_KEEP_MIRRORS", value_name = "TIME", default_value = "14d", value_parser = time_or_zero)]
+    pub keep_mirrors: Duration,
+
+    /// Where to post when a run ends
+    #[arg(long, env = "ZEROSHOT_TARGET_WEBHOOK_URL", value_name = "URL", hide_env_values = true)]
+    #[arg(requires = "webhook_secret_file", value_parser = web_address)]
+    pub webhook_url: Option<Url>,
+
+    /// The key with which those posts are signed, in base64
+    #[arg(long, env = "ZEROSHOT_TARGET_WEBHOOK_SECRET_FILE", value_name = "FILE", requires = "webhook_url")]
+    pub webhook_secret_file: Option<PathBuf>,
 
     /// After SIGTERM, how long runs that are at work may go on. Then they are stopped and saved, or in
     /// containers left to the next server
@@ -235,6 +249,11 @@ impl PlacementKind {
 pub enum LogFormat {
     Text,
     Json,
+}
+
+fn web_address(text: &str) -> Result<Url, &'static str> {
+    let url = Url::parse(text.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    url.ok_or("it must be an http:// or https:// URL")
 }
 
 fn docker_host(text: &str) -> Result<String, &'static str> {

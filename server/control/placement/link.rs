@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 use std::io::ErrorKind;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
+use anyhow::{Context, bail};
 use futures_util::StreamExt;
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
@@ -13,7 +14,7 @@ use tokio_util::codec::{FramedRead, LinesCodec, LinesCodecError};
 use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, warn};
 use uuid::Uuid;
-use zeroshot_protocol::link::{Chore, ChoreError, Command, Opening, Report};
+use zeroshot_protocol::link::{Chore, ChoreError, Command, Opening, Report, Seed};
 
 /// When this many reports wait for the ledger, the worker waits too.
 const REPORT_BACKLOG: usize = 32;
@@ -23,6 +24,8 @@ const MAX_REPORT_BYTES: usize = 8 * zeroshot_graph::MAX_VALUE_BYTES;
 /// Dropping it hangs up.
 pub struct Link {
     pub chores: Chores,
+    /// The one seed that the worker may fetch.
+    pub seed: Arc<OnceLock<Seed>>,
     reports: mpsc::Receiver<(u64, Report)>,
     acknowledged: watch::Sender<u64>,
     stop: CancellationToken,
@@ -34,7 +37,14 @@ impl Link {
         let (up, down) = socket.into_split();
         let ((commands, outgoing), (incoming, reports)) = (mpsc::channel(16), mpsc::channel(REPORT_BACKLOG));
         let chores = Chores { commands, waiting: Arc::default(), worker_gone: CancellationToken::new() };
-        let link = Self { chores, reports, acknowledged: watch::Sender::new(0), stop, close: CancellationToken::new() };
+        let link = Self {
+            chores,
+            seed: Arc::default(),
+            reports,
+            acknowledged: watch::Sender::new(0),
+            stop,
+            close: CancellationToken::new(),
+        };
         let (opening, acknowledged) = (serde_json::to_string(opening)?, link.acknowledged.subscribe());
         link.while_open(send_commands(opening, outgoing, acknowledged, link.stop.clone(), down));
         let answered = link.chores.clone();
@@ -76,6 +86,28 @@ impl Link {
 
     pub fn has_report(&self) -> bool {
         !self.reports.is_empty()
+    }
+
+    /// For a worker that serves no run: its log goes nowhere.
+    pub async fn errand(&mut self, chore: Chore) -> anyhow::Result<String> {
+        let chores = self.chores.clone();
+        tokio::select! {
+            Some(outcome) = chores.ask(chore) => Ok(outcome?),
+            Err(error) = self.next_beyond_the_log() => Err(error),
+            else => bail!("the worker gave no answer"),
+        }
+    }
+
+    pub async fn next_beyond_the_log(&mut self) -> anyhow::Result<Report> {
+        loop {
+            let (number, report) = self.next_report().await.context("the worker ended unexpectedly")?;
+            self.acknowledge(number);
+            match report {
+                Report::Log(_) => {}
+                Report::Broken { cause } => bail!(cause),
+                report => return Ok(report),
+            }
+        }
     }
 
     /// With its number. Nothing, once the worker has gone. Safe to cancel.

@@ -1,12 +1,13 @@
 //! Layers and patches to and from a worker that has dialed.
 //!
 //! A setup is root beside its worker, so a worker is trusted with its own chain and no more. It reads only that
-//! chain's layers, and writes only the file of a chore that control is waiting for.
+//! chain's layers and its own seed, and writes only the file of a chore that control is waiting for.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, ensure};
 use serde::Serialize;
@@ -15,29 +16,33 @@ use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 use tokio_util::io::SyncIoBridge;
-use zeroshot_protocol::link::{Chore, ChoreError, Purpose};
+use zeroshot_protocol::link::{Chore, ChoreError, Purpose, Seed};
 use zeroshot_snapshot::Layers;
 
 use super::Chores;
 use super::switchboard::Call;
 
 /// One at a time. A call that breaks off is the worker's to tell of.
-pub async fn serve(mut calls: mpsc::Receiver<Call>, layers: Layers, chores: Chores) {
+pub async fn serve(mut calls: mpsc::Receiver<Call>, layers: Layers, seed: Arc<OnceLock<Seed>>, chores: Chores) {
     while let Some(Call { purpose, stream }) = calls.recv().await {
         let _ = match purpose {
-            Purpose::Fetch { layer } => send(stream, &layers, &layer).await,
+            Purpose::Fetch { layer } => send(stream, layers.path(&layer), &format!("the layer {layer}")).await,
+            Purpose::Seed { extension } => {
+                let seed = seed.get().filter(|_| Seed::EXTENSIONS.contains(&extension.as_str()));
+                send(stream, seed.map(|seed| seed.file(&extension)).context("there is none"), "the seed").await
+            }
             Purpose::Store { chore, bytes } => receive(stream, bytes, chores.awaited(chore), layers.clone()).await,
             Purpose::Link { .. } => Ok(()),
         };
     }
 }
 
-async fn send(mut stream: BufReader<UnixStream>, layers: &Layers, layer: &str) -> anyhow::Result<()> {
+async fn send(mut stream: BufReader<UnixStream>, file: anyhow::Result<PathBuf>, what: &str) -> anyhow::Result<()> {
     let opening = async {
-        let file = tokio::fs::File::open(layers.path(layer)?).await?;
+        let file = tokio::fs::File::open(file?).await?;
         anyhow::Ok((file.metadata().await?.len(), file))
     };
-    let opened = opening.await.map_err(|error| format!("the server cannot read the layer {layer}: {error:#}"));
+    let opened = opening.await.map_err(|error| format!("the server cannot read {what}: {error:#}"));
     answer(&mut stream, opened.as_ref().map(|(length, _)| length)).await?;
     if let Ok((_, file)) = opened {
         tokio::io::copy_buf(&mut BufReader::with_capacity(128 << 10, file), &mut stream).await?;
@@ -55,6 +60,7 @@ async fn receive(
     let storing = spawn_blocking(move || {
         let stored = match chore {
             Chore::Save { layer } => layers.import(&layer, &mut bytes, length),
+            Chore::Seed { .. } => Err(anyhow::anyhow!("a seed is not stored")),
             Chore::Patch { file } => write_whole(&file, &mut bytes, length),
         };
         // The worker listens only when it has sent all.

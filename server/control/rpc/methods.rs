@@ -1,12 +1,14 @@
 //! The JSON-RPC methods.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_json::value::to_raw_value;
 use serde_json::{Map, Value, json};
-use zeroshot_protocol::client::Run;
+use tokio::sync::Semaphore;
 use zeroshot_protocol::dialect::Dialect;
 
 use super::message::{Error, Framing, Outbox};
@@ -15,6 +17,12 @@ use super::subscriptions::HOSTED_TEXT_BYTES;
 
 /// After this, `run/force` answers with a run that is still stopping. Over HTTP, the client waits for 30 seconds.
 const FORCE_PATIENCE: Duration = Duration::from_secs(25);
+/// The client takes a message of 64 MiB.
+const MAX_LIST_BYTES: usize = 60 << 20;
+const LIST_PAGE: usize = 500;
+
+/// A long list is in memory twice while it is made.
+static LISTING: Semaphore = Semaphore::const_new(2);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -95,17 +103,27 @@ impl Call {
         .await
     }
 
+    /// The newest that the client can take, oldest first.
     async fn list(&self, _: NoParams) -> Result<(), Error> {
-        #[derive(Serialize)]
-        struct List<'a> {
-            runs: Vec<Run<'a>>,
-        }
         if !self.session.may_list() {
             return Err(Error::refused("FORBIDDEN", "this socket's token is for one run"));
         }
-        let (runs, dialect) = (self.session.runs.ledger.runs().await?, self.session.dialect());
-        let listed = runs.iter().filter(|run| run.is_listed_in(dialect));
-        self.reply(&List { runs: listed.map(|run| run.view(dialect, run.attempt.id())).collect() }).await
+        let (dialect, mut entries, mut room, mut before) = (self.session.dialect(), Vec::new(), MAX_LIST_BYTES, None);
+        let turn = LISTING.acquire().await;
+        'all: while let page @ [.., last] = &self.session.runs.ledger.runs_before(before, LIST_PAGE).await?[..] {
+            for run in page.iter().filter(|run| run.is_listed_in(dialect)) {
+                let entry = to_raw_value(&run.view(dialect, run.attempt.id())).map_err(anyhow::Error::from)?;
+                let Some(left) = room.checked_sub(entry.get().len() + 1) else { break 'all };
+                room = left;
+                entries.push(entry);
+            }
+            before = Some(last.number);
+        }
+        entries.reverse();
+        let answer = self.outbox.framing.result(&self.id, &BTreeMap::from([("runs", entries)]));
+        drop(turn);
+        self.outbox.send(vec![answer]).await;
+        Ok(())
     }
 
     async fn status(&self, (subject, _): (Subject, NoParams)) -> Result<(), Error> {

@@ -6,7 +6,6 @@ use std::time::Duration;
 use anyhow::Context;
 use tokio::task::spawn_blocking;
 use tracing::{info, warn};
-use zeroshot_protocol::event::RunResult;
 use zeroshot_protocol::ids::RunId;
 use zeroshot_worker::{RunFolder, remove_trees};
 
@@ -140,6 +139,9 @@ impl Runs {
                 if let Err(error) = runs.expire(keep_succeeded).await {
                     warn!("cannot remove expired snapshots: {error:#}");
                 }
+                if let Err(error) = runs.facilities.mirrors.prune().await {
+                    warn!("cannot prune the mirrors: {error:#}");
+                }
                 tokio::time::sleep(EXPIRY_INTERVAL.min(keep_succeeded)).await;
             }
         });
@@ -181,10 +183,10 @@ impl Runs {
 
     async fn expire(&self, age: Duration) -> anyhow::Result<()> {
         let storage = &self.facilities.storage;
-        for run in self.ledger.kept_runs_older_than(age).await? {
+        for id in self.ledger.kept_successes_older_than(age).await? {
             // Without a patch, the snapshots are all that is left of the result.
-            if matches!(run.state.result, Some(RunResult::Succeeded { .. }))
-                && tokio::fs::try_exists(storage.patch(run.attempt.id())).await?
+            if tokio::fs::try_exists(storage.patch(id)).await?
+                && let Some(run) = self.ledger.run(id).await?
                 && discard(&self.ledger, storage, &run).await?
             {
                 info!(id = %run.attempt.id(), "snapshots expired");

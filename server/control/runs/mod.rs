@@ -10,19 +10,21 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
 use anyhow::{anyhow, bail};
-use futures_util::future::join_all;
+use futures_util::future::{OptionFuture, join_all};
 use tokio::sync::{OwnedMutexGuard, RwLock, RwLockWriteGuard, Semaphore, watch};
 use tokio_util::sync::CancellationToken;
-use tracing::{Instrument, info, info_span};
+use tracing::{Instrument, info, info_span, warn};
 use zeroshot_protocol::ids::{Cursor, RunId};
 use zeroshot_protocol::submission::Refusal;
 
 pub use self::keeping::{discard, forget};
 pub use self::resume::{Resume, START};
 use crate::ledger::{Attempt, Basis, Follower, Journal, Ledger, Selection, StoredRun};
+use crate::metrics::Metrics;
 use crate::placement::Isolation;
 use crate::supervisor::{self, Facilities, Handle, Mission, Stop, Supervisor, Ticket};
 use crate::team::{Caller, audit};
+use crate::webhook::Webhook;
 
 /// Each holds its submission and secrets in memory.
 const MAX_UNFINISHED_RUNS: usize = 10_000;
@@ -82,6 +84,8 @@ impl LiveRun {
 pub struct Runs {
     pub ledger: Ledger,
     pub facilities: Arc<Facilities>,
+    pub metrics: Metrics,
+    webhook: Option<Webhook>,
     slots: Arc<Semaphore>,
     downloads: Arc<Semaphore>,
     /// Held from the last look at the ledger until the new run is live and has its place in the queue.
@@ -92,9 +96,11 @@ pub struct Runs {
 }
 
 impl Runs {
-    pub fn new(ledger: Ledger, facilities: Facilities) -> Self {
+    pub fn new(ledger: Ledger, facilities: Facilities, webhook: Option<Webhook>) -> Self {
         Self {
             ledger,
+            metrics: Metrics::new(),
+            webhook,
             slots: Arc::new(Semaphore::new(facilities.max_runs.into())),
             downloads: Arc::new(Semaphore::new(MAX_DOWNLOADS)),
             facilities: Arc::new(facilities),
@@ -107,6 +113,11 @@ impl Runs {
 
     /// Takes over or ends the runs that an earlier server left unfinished. Those that take long go on after this returns.
     pub async fn take_over(self: &Arc<Self>) -> anyhow::Result<()> {
+        if self.webhook.is_some() {
+            self.owe_post(None).await;
+            let runs = self.clone();
+            tokio::spawn(async move { OptionFuture::from(runs.webhook.as_ref().map(Webhook::keep_posting)).await });
+        }
         let mut awaited = Vec::new();
         for run in self.ledger.unfinished_runs().await? {
             awaited.extend((!run.may_wait_on()).then(|| run.attempt.id()));
@@ -219,11 +230,29 @@ impl Runs {
         let Some(journal) = self.ledger.insert(&attempt, basis).await? else { return Ok(false) };
         let (heading, resumed_from) = (&attempt.heading, attempt.resumed_from.map(String::from));
         info!(%id, title = heading.title, repository = heading.source.repository, resumed_from, "admitted");
+        if self.webhook.is_some() {
+            self.owe_post(Some(id)).await;
+        }
         let (slot, facilities) = (Ticket::take(&self.slots), self.facilities.clone());
         self.supervise(id, journal, |journal, handle| {
             Supervisor::run(attempt, mission, journal, handle, slot, facilities)
         });
         Ok(true)
+    }
+
+    /// A run is worth more than the news of it.
+    async fn owe_post(&self, run: Option<RunId>) {
+        if let Err(error) = self.ledger.owe_post(run).await {
+            warn!("the webhook will not hear of a run: {error:#}");
+        }
+    }
+
+    async fn tell_of_end(&self, id: RunId) -> anyhow::Result<()> {
+        self.webhook.iter().for_each(|webhook| webhook.ending.notify_one());
+        match self.ledger.run(id).await? {
+            Some(run) => self.metrics.count(&run, &self.ledger).await,
+            None => Ok(()),
+        }
     }
 
     fn check_room(&self) -> anyhow::Result<()> {
@@ -251,6 +280,9 @@ impl Runs {
         let supervising = async move {
             work.await;
             runs.live().remove(&id);
+            if let Err(error) = runs.tell_of_end(id).await {
+                warn!("the run is missing from the metrics: {error:#}");
+            }
         };
         tokio::spawn(supervising.instrument(info_span!("run", %id)));
     }

@@ -56,6 +56,10 @@ impl Storage {
         self.0.join(format!("snapshots/{chain}"))
     }
 
+    pub fn mirrors(&self) -> PathBuf {
+        self.0.join("mirrors")
+    }
+
     pub fn patch(&self, run: RunId) -> PathBuf {
         self.0.join(format!("patches/{run}.patch"))
     }
@@ -93,9 +97,15 @@ impl Storage {
     }
 
     /// What takes the room, in bytes.
-    pub fn uses(&self) -> [(&'static str, u64); 4] {
-        [("History", "ledger"), ("Checkpoints", "snapshots"), ("Patches", "patches"), ("Workspaces", "runs")]
-            .map(|(what, folder)| (what, bytes_in(vec![self.0.join(folder)])))
+    pub fn uses(&self) -> [(&'static str, u64); 5] {
+        [
+            ("History", "ledger"),
+            ("Checkpoints", "snapshots"),
+            ("Patches", "patches"),
+            ("Workspaces", "runs"),
+            ("Mirrors", "mirrors"),
+        ]
+        .map(|(what, folder)| (what, bytes_in(vec![self.0.join(folder)])))
     }
 
     pub async fn free_bytes(&self) -> u64 {

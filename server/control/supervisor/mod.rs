@@ -35,6 +35,7 @@ pub use self::saving::{new_layer, patch_of_layer, patch_of_workspace, salvage};
 pub use self::signals::{Stop, Ticket};
 pub use self::takeover::take_over;
 use crate::ledger::{Attempt, Journal};
+use crate::mirrors::Mirrors;
 use crate::placement::{Chores, Order, Placement, Worker};
 use crate::storage::Storage;
 use crate::team::{Provenance, Team};
@@ -45,6 +46,7 @@ pub struct Facilities {
     /// Nothing, on a direct target.
     pub team: Option<Team>,
     pub placement: Arc<dyn Placement>,
+    pub mirrors: Mirrors,
     pub budgets: Budgets,
     pub max_runs: u16,
     pub min_free_bytes: u64,
@@ -159,12 +161,13 @@ impl Supervisor {
         }
         started?;
 
+        let for_mirror = self.facilities.mirrors.are_kept().then(|| brief.for_fetching());
         self.journal.push(&Event::note(Level::Debug, "Preparing execution environment"));
         let order =
             Order { run: Some(self.attempt.id()), brief, ..saving::order(&self.attempt, None, &self.facilities) };
         let worker = self.facilities.placement.start(order, self.handle.stop.token()).await;
         self.worker = Some(worker.map_err(|error| Reason::RuntimeUnavailable.because(format!("{error:#}")))?);
-        self.prepare().await?;
+        self.prepare(for_mirror).await?;
         self.execute(course).await
     }
 
@@ -181,6 +184,11 @@ impl Supervisor {
         let notice = format!("Waiting for a free slot: the server has {} (--max-runs)", facilities.max_runs);
         self.slot = Some(Ticket::Called(self.wait_for(slot, &notice).await?));
 
+        if facilities.storage.free_bytes().await < facilities.min_free_bytes
+            && let Err(error) = facilities.mirrors.remove_all().await
+        {
+            tracing::warn!("cannot remove the mirrors: {error:#}");
+        }
         let (free, needed) = (facilities.storage.free_bytes().await, facilities.min_free_bytes);
         if free < needed {
             let (free, needed) = (free >> 20, needed >> 20);

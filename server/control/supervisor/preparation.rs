@@ -1,14 +1,15 @@
 //! Setup, checkout or restore, and startup, within their budgets.
 
 use std::collections::BTreeSet;
+use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use humantime::format_duration;
 use zeroshot_graph::Binding;
-use zeroshot_protocol::event::{Event, Failure, Reason};
-use zeroshot_protocol::link::{Command, Report, Step, StepError};
+use zeroshot_protocol::event::{Event, Failure, Level, Reason, Stage};
+use zeroshot_protocol::link::{Brief, Command, Report, Step, StepError};
 
-use super::{Supervisor, Ticket};
+use super::{Supervisor, Ticket, saving};
 
 pub struct Budgets {
     pub hook: Duration,
@@ -16,12 +17,14 @@ pub struct Budgets {
 }
 
 impl Supervisor {
-    /// A run that was taken over goes on with the stage that it had reached.
-    pub(super) async fn prepare(&mut self) -> Result<(), Failure> {
+    /// A run that was taken over goes on with the stage that it had reached, and has no secrets for a mirror.
+    pub(super) async fn prepare(&mut self, mut for_mirror: Option<Brief>) -> Result<(), Failure> {
         let (environment, reached) = (&self.submission.environment, self.journal.state().stage);
         let steps = [
             environment.setup.as_ref().map(|_| Step::Setup),
-            Some(self.attempt.base_layer.clone().map_or(Step::Checkout, |layer| Step::Restore { layer })),
+            Some(
+                self.attempt.base_layer.clone().map_or(Step::Checkout { seed: None }, |layer| Step::Restore { layer }),
+            ),
             environment.context_repositories.first().map(|_| Step::Context),
             environment.startup.as_ref().map(|_| Step::Startup),
         ];
@@ -31,7 +34,10 @@ impl Supervisor {
                 let turn = Ticket::take(line);
                 self.setup_turn = Some(self.wait_for(turn, "Waiting for another run's setup to finish").await?);
             }
-            self.take_step(step, &mut left).await?;
+            match for_mirror.take_if(|_| matches!(step, Step::Checkout { .. })) {
+                Some(brief) => self.check_out_through_mirror(brief, &mut left).await?,
+                None => self.take_step(step, &mut left).await?,
+            }
             self.setup_turn = None;
         }
         // Only now, since either hook may have installed them.
@@ -43,11 +49,41 @@ impl Supervisor {
         self.take_step(Step::FindAgents(Vec::from_iter(BTreeSet::from_iter(harnesses))), &mut left).await
     }
 
+    async fn check_out_through_mirror(&mut self, brief: Brief, left: &mut Duration) -> Result<(), Failure> {
+        self.journal.push(&Event::StageStarted(Stage::Checkout));
+        let (facilities, stop, began) =
+            (self.facilities.clone(), self.handle.stop.token().child_token(), Instant::now());
+        let lending = facilities.mirrors.lend(saving::order(&self.attempt, None, &facilities), brief, &stop);
+        let lending = async {
+            let mut lending = pin!(lending);
+            match tokio::time::timeout(*left, &mut lending).await {
+                Ok(lent) => lent,
+                Err(_) => {
+                    stop.cancel();
+                    lending.await
+                }
+            }
+        };
+        let (lent, ()) = tokio::join!(lending, self.command(Vec::new()));
+        *left = left.saturating_sub(began.elapsed());
+
+        let seed = lent.as_ref().ok().map(|lent| lent.seed.clone());
+        self.worker.iter().zip(seed.clone()).for_each(|(worker, seed)| drop(worker.link.seed.set(seed)));
+        self.take_step(Step::Checkout { seed }, left).await?;
+        if let Err(error) = lent {
+            self.journal.push(&Event::note(Level::Debug, format!("The mirror was of no use: {error:#}")));
+            if let Err(error) = facilities.mirrors.drop_mirror_of(&self.submission.source).await {
+                tracing::warn!("cannot remove a mirror: {error:#}");
+            }
+        }
+        Ok(())
+    }
+
     async fn take_step(&mut self, step: Step, left: &mut Duration) -> Result<(), Failure> {
         let Budgets { hook, preparation } = self.facilities.budgets;
         let (name, reason, own_limit) = match step {
             Step::Setup => ("Environment setup", Reason::SetupFailed, Some(hook)),
-            Step::Checkout => ("The checkout", Reason::CheckoutUnavailable, None),
+            Step::Checkout { .. } => ("The checkout", Reason::CheckoutUnavailable, None),
             Step::Context => ("The checkout of the context", Reason::CheckoutUnavailable, None),
             Step::Restore { .. } => ("The restore", Reason::RuntimeUnavailable, None),
             Step::Startup => ("Environment startup", Reason::StartupFailed, Some(hook)),

@@ -110,7 +110,7 @@ pub async fn patch_of_layer(
         let mut worker = facilities.placement.start(order, &CancellationToken::new()).await?;
         let made = async {
             restore(&mut worker.link, layer).await?;
-            patch(&mut worker.link, file).await
+            worker.link.errand(Chore::Patch { file }).await.map(drop)
         };
         made.await.and(worker.destroy().await)
     };
@@ -120,37 +120,16 @@ pub async fn patch_of_layer(
 /// Makes the patch of a workspace that has no worker and could not be saved.
 pub async fn patch_of_workspace(attempt: &Attempt, file: PathBuf, facilities: &Facilities) -> anyhow::Result<()> {
     let mut worker = facilities.placement.start(order(attempt, None, facilities), &CancellationToken::new()).await?;
-    patch(&mut worker.link, file).await.and(worker.destroy().await)
+    worker.link.errand(Chore::Patch { file }).await.and(worker.destroy().await)
 }
 
 async fn restore(link: &mut Link, layer: String) -> anyhow::Result<()> {
     link.send(vec![Command::Prepare { step: Step::Restore { layer }, budget: Duration::MAX }]).await;
-    match next_beyond_the_log(link).await? {
+    match link.next_beyond_the_log().await? {
         Report::Prepared { outcome: Err(StepError::Failed { cause } | StepError::OutOfMemory { cause }), .. } => {
             bail!(cause)
         }
         _ => Ok(()),
-    }
-}
-
-async fn patch(link: &mut Link, file: PathBuf) -> anyhow::Result<()> {
-    let chores = link.chores.clone();
-    tokio::select! {
-        Some(outcome) = chores.ask(Chore::Patch { file }) => Ok(outcome.map(drop)?),
-        Err(error) = next_beyond_the_log(link) => Err(error),
-        else => bail!("the worker gave no patch"),
-    }
-}
-
-async fn next_beyond_the_log(link: &mut Link) -> anyhow::Result<Report> {
-    loop {
-        let (number, report) = link.next_report().await.context("the worker ended unexpectedly")?;
-        link.acknowledge(number);
-        match report {
-            Report::Log(_) => {}
-            Report::Broken { cause } => bail!(cause),
-            report => return Ok(report),
-        }
     }
 }
 

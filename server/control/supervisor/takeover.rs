@@ -48,7 +48,7 @@ pub async fn take_over(
             Some(RunResult::Succeeded { output }) => return Ok(output),
             Some(RunResult::Failed(failure)) => return Err(failure),
             None if this.journal.state().graph_started => {}
-            None => this.prepare().await?,
+            None => this.prepare(None).await?,
         }
         this.execute(course).await
     })

@@ -52,7 +52,7 @@ pub async fn agents(State(site): State<Arc<Site>>) -> Page {
 #[derive(Template)]
 #[template(path = "disk.html")]
 struct Disk {
-    uses: [(&'static str, String); 4],
+    uses: [(&'static str, String); 5],
     free: String,
     is_short: bool,
 }

@@ -15,6 +15,7 @@ use zeroshot_protocol::forge::{Discussion, Project, ReviewScope};
 
 pub use github::{GitHub, resolve_task};
 pub use gitlab::GitLab;
+pub use http::client::build as client;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

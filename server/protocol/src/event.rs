@@ -262,6 +262,19 @@ pub enum Reason {
 }
 
 impl Reason {
+    pub const ALL: [Self; 10] = [
+        Self::ForceStopped,
+        Self::RuntimeLost,
+        Self::RuntimeFailed,
+        Self::RuntimeUnavailable,
+        Self::SetupFailed,
+        Self::StartupFailed,
+        Self::PreparationTimeout,
+        Self::CheckoutUnavailable,
+        Self::DiskSpaceExhausted,
+        Self::DeliveryUnconfirmed,
+    ];
+
     pub fn word(self) -> &'static str {
         match self {
             Self::ForceStopped => "force_stopped",

@@ -49,6 +49,10 @@ pub enum Purpose {
     Fetch {
         layer: String,
     },
+    /// One file of the [`Seed`] that control has offered, by its extension. Answered likewise.
+    Seed {
+        extension: String,
+    },
     /// The file that a chore has made follows. Answered, once that is on disk, by a `Result<(), ChoreError>`.
     Store {
         chore: u64,
@@ -94,6 +98,12 @@ impl Brief {
     pub fn source_only(source: Source) -> Self {
         let (environment, secrets, delivery_connections, context, authorship) = Default::default();
         Self { source, environment, secrets, delivery_connections, comment_destination: None, context, authorship }
+    }
+
+    /// For a worker that only fetches the source.
+    pub fn for_fetching(&self) -> Self {
+        let (secrets, delivery_connections) = (self.secrets.clone(), self.delivery_connections.clone());
+        Self { secrets, delivery_connections, ..Self::source_only(self.source.clone()) }
     }
 
     pub fn token_for(&self, project: &Project) -> Option<&str> {
@@ -158,6 +168,10 @@ pub enum Chore {
     Patch {
         file: PathBuf,
     },
+    /// Fetches the source's branch into the mirror, makes a [`Seed`] of it in the workspace, and gives its tip.
+    Seed {
+        mirror: PathBuf,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize, thiserror::Error)]
@@ -182,7 +196,7 @@ impl From<anyhow::Error> for ChoreError {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Step {
     Setup,
-    Checkout,
+    Checkout { seed: Option<Seed> },
     Restore { layer: String },
     Context,
     Startup,
@@ -193,12 +207,28 @@ impl Step {
     pub fn stage(&self) -> Option<Stage> {
         match self {
             Self::Setup => Some(Stage::Setup),
-            Self::Checkout => Some(Stage::Checkout),
+            Self::Checkout { .. } => Some(Stage::Checkout),
             Self::Restore { .. } => Some(Stage::Restore),
             Self::Context => Some(Stage::Context),
             Self::Startup => Some(Stage::Startup),
             Self::FindAgents(_) => None,
         }
+    }
+}
+
+/// A Git pack with just the objects that a fetch of the source's branch would bring.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Seed {
+    pub folder: PathBuf,
+    pub tip: String,
+}
+
+impl Seed {
+    /// Git takes up a pack when its index appears.
+    pub const EXTENSIONS: [&str; 2] = ["pack", "idx"];
+
+    pub fn file(&self, extension: &str) -> PathBuf {
+        self.folder.join(format!("pack-{}.{extension}", self.tip))
     }
 }
 

@@ -10,26 +10,36 @@ use nix::unistd::{self, Uid};
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::event::Level;
 use zeroshot_protocol::forge::{Destination, Discussion, ForgeKind};
-use zeroshot_protocol::link::StepError;
+use zeroshot_protocol::link::{Seed, StepError};
 use zeroshot_protocol::secrets::FORWARDING;
 use zeroshot_protocol::source::{Host, Source};
 
 use crate::folder::{hand_over, remove_trees};
 use crate::git::{self, Git};
+use crate::link::Dialer;
 use crate::process::{Stalled, User, complete, within};
 use crate::run::{Run, blocking};
+use crate::seed;
 
 const FETCH_TRIES: u32 = 3;
 const MAX_SUBMODULE_DEPTH: u32 = 8;
 
-pub async fn check_out(run: &Run, budget: Duration, stop: &CancellationToken) -> Result<(), StepError> {
-    fill(run, run.folder.workspace(), &[("", &run.brief.source)], budget, stop).await
+/// A seed, and for a worker that shares no file with control, the way to it.
+type Offer<'a> = (&'a Seed, Option<&'a Dialer>);
+
+pub async fn check_out(
+    run: &Run,
+    offer: Option<Offer<'_>>,
+    budget: Duration,
+    stop: &CancellationToken,
+) -> Result<(), StepError> {
+    fill(run, run.folder.workspace(), &[("", &run.brief.source)], offer, budget, stop).await
 }
 
 /// No checkpoint has these, so every attempt fetches them.
 pub async fn check_out_context(run: &Run, budget: Duration, stop: &CancellationToken) -> Result<(), StepError> {
     let sources = Vec::from_iter(run.brief.context.iter().map(|context| (context.folder.as_str(), &context.source)));
-    fill(run, run.folder.context(), &sources, budget, stop).await?;
+    fill(run, run.folder.context(), &sources, None, budget, stop).await?;
     let seal = run.tool("chmod", &["-R", "a-w", &run.folder.context().display().to_string()], &run.tmp);
     let done = complete(&seal, None, Duration::MAX, &run.redactor, stop).await?;
     match done.status.success() {
@@ -43,6 +53,7 @@ async fn fill(
     run: &Run,
     root: PathBuf,
     sources: &[(&str, &Source)],
+    offer: Option<Offer<'_>>,
     budget: Duration,
     stop: &CancellationToken,
 ) -> Result<(), StepError> {
@@ -54,7 +65,10 @@ async fn fill(
         let git =
             Git::new(run, user, &home, stop).with_credential().await.with_context(|| failure(&run.brief.source))?;
         for (folder, source) in sources {
-            Checkout { run, source, git: &git, stop }.make(&root, folder).await.with_context(|| failure(source))?;
+            Checkout { run, source, offer, user, git: &git, stop }
+                .make(&root, folder)
+                .await
+                .with_context(|| failure(source))?;
         }
         anyhow::Ok(())
     })
@@ -84,6 +98,8 @@ async fn git_user(run: &Run) -> anyhow::Result<Option<User>> {
 struct Checkout<'a> {
     run: &'a Run,
     source: &'a Source,
+    offer: Option<Offer<'a>>,
+    user: Option<User>,
     git: &'a Git<'a>,
     stop: &'a CancellationToken,
 }
@@ -102,7 +118,11 @@ impl Checkout<'_> {
         let (source, git) = (self.source, self.git);
         let (branch, revision) = (&source.branch, source.revision.as_str());
         git.local(workspace, &["remote", "add", "--", "origin", &source.url()]).await?;
-        self.fetch(workspace, &[&format!("+refs/heads/{branch}:refs/remotes/origin/{branch}")]).await?;
+        let tracking = format!("refs/remotes/origin/{branch}");
+        match self.planted_tip(workspace).await {
+            Some(tip) => git.local(workspace, &["update-ref", &tracking, tip]).await.map(drop)?,
+            None => self.fetch(workspace, &[&format!("+refs/heads/{branch}:{tracking}")]).await?,
+        }
 
         self.review_sides(workspace).await?;
 
@@ -118,6 +138,15 @@ impl Checkout<'_> {
             }
         }
         git.local(workspace, &["checkout", "--quiet", "--detach", revision, "--"]).await.map(drop)
+    }
+
+    async fn planted_tip(&self, workspace: &Path) -> Option<&str> {
+        let (seed, control) = self.offer?;
+        match self.stop.run_until_cancelled(seed::plant(seed, workspace, self.user, control)).await? {
+            Ok(()) => return Some(&seed.tip),
+            Err(error) => self.run.note(Level::Debug, &format!("The mirror was of no use: {error:#}")).await,
+        }
+        None
     }
 
     /// A pull request's head may be on no branch of this repository, and its reviewers compare it with its base.

@@ -123,6 +123,11 @@ impl<'a> Git<'a> {
         self.call(folder, arguments, Input::NONE, None, Duration::MAX).await
     }
 
+    /// Like [`Self::local`], with an input.
+    pub async fn fed(&self, folder: &Path, arguments: &[&str], input: Input) -> anyhow::Result<String> {
+        self.call(folder, arguments, input, None, Duration::MAX).await
+    }
+
     pub async fn piped(
         &self,
         folder: &Path,

@@ -16,6 +16,7 @@ mod link;
 mod output;
 mod process;
 mod run;
+mod seed;
 mod workspace;
 
 use std::os::fd::AsFd;

@@ -166,7 +166,7 @@ impl Containers {
     }
 
     fn worker(&self, name: String, link: Link, calls: mpsc::Receiver<Call>, layers: Layers) -> Worker {
-        link.while_open(transfer::serve(calls, layers, link.chores.clone()));
+        link.while_open(transfer::serve(calls, layers, link.seed.clone(), link.chores.clone()));
         let daemon = self.daemon.clone();
         let end = move |has_hung_up: bool| async move {
             let ending = match has_hung_up {

@@ -46,29 +46,20 @@ impl Processes {
         }
         Ok(Self { settings, storage, is_root })
     }
-}
 
-#[async_trait]
-impl Placement for Processes {
-    fn isolation(&self) -> Isolation {
-        if self.is_root { Isolation::User } else { Isolation::None }
+    /// For workers that are given their user.
+    pub fn without_leases(settings: Settings, storage: Storage) -> Self {
+        Self { settings, storage, is_root: false }
     }
 
-    fn sizes(&self) -> &Sizes {
-        &Sizes::Host
-    }
-
-    async fn start(&self, order: Order, stop: &CancellationToken) -> anyhow::Result<Worker> {
+    pub fn start_as(
+        &self,
+        order: Order,
+        user: Option<User>,
+        lease: Option<Lease>,
+        stop: &CancellationToken,
+    ) -> anyhow::Result<Worker> {
         let Order { folder, layers, base_layer, brief, .. } = order;
-        let (mut lease, mut user) = (None, None);
-        if self.is_root {
-            let folder = folder.clone();
-            let (taken, owner) =
-                spawn_blocking(move || anyhow::Ok((Lease::lowest_free()?, folder.workspace_owner()))).await??;
-            // A workspace that was left keeps its owner. Should another run have that ID now, the group keeps them apart.
-            user = Some(User { uid: owner.filter(|uid| *uid != 0).unwrap_or(taken.id()), gid: taken.id() });
-            lease = Some(taken);
-        }
         let settings = self.settings.clone();
         let assignment = Assignment { folder: folder.path().to_owned(), layers, base_layer, user, brief, settings };
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
@@ -85,6 +76,30 @@ impl Placement for Processes {
             .context("cannot start the run's worker")?;
         let link = Link::open(UnixStream::from_std(ours)?, &Opening::Assign(assignment.into()), stop.child_token())?;
         Ok(Worker { link, end: Box::new(|_| end(process, folder, lease).boxed()) })
+    }
+}
+
+#[async_trait]
+impl Placement for Processes {
+    fn isolation(&self) -> Isolation {
+        if self.is_root { Isolation::User } else { Isolation::None }
+    }
+
+    fn sizes(&self) -> &Sizes {
+        &Sizes::Host
+    }
+
+    async fn start(&self, order: Order, stop: &CancellationToken) -> anyhow::Result<Worker> {
+        let (mut lease, mut user) = (None, None);
+        if self.is_root {
+            let folder = order.folder.clone();
+            let (taken, owner) =
+                spawn_blocking(move || anyhow::Ok((Lease::lowest_free()?, folder.workspace_owner()))).await??;
+            // A workspace that was left keeps its owner. Should another run have that ID now, the group keeps them apart.
+            user = Some(User { uid: owner.filter(|uid| *uid != 0).unwrap_or(taken.id()), gid: taken.id() });
+            lease = Some(taken);
+        }
+        self.start_as(order, user, lease, stop)
     }
 
     async fn rejoin(&self, _: Order, _: u64, _: &CancellationToken) -> anyhow::Result<Worker> {

@@ -14,10 +14,10 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(120);
 const SYSTEM_BUNDLES: [&str; 3] =
     ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem"];
 
-pub fn build(network: &BTreeMap<String, String>) -> Result<Client> {
+pub fn build(network: &BTreeMap<String, String>, https_only: bool) -> Result<Client> {
     let mut builder = Client::builder()
         .user_agent(concat!("zeroshot-target/", env!("CARGO_PKG_VERSION")))
-        .https_only(true)
+        .https_only(https_only)
         .redirect(redirect::Policy::none())
         .connect_timeout(CONNECT_TIMEOUT)
         .timeout(CALL_TIMEOUT)

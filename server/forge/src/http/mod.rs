@@ -1,6 +1,6 @@
 //! JSON over HTTPS, as both forges speak it. The token goes to one origin and into no message.
 
-mod client;
+pub mod client;
 mod reply;
 
 use std::collections::{HashMap, VecDeque};
@@ -48,7 +48,7 @@ impl Api {
         });
         Ok(Self {
             headers: headers.collect::<Result<_>>()?,
-            client: client::build(&access.network)?,
+            client: client::build(&access.network, true)?,
             root: parse(root)?,
             token: token.into(),
             known: Mutex::default(),

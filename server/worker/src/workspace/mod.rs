@@ -1,7 +1,7 @@
 //! Saves the workspace, restores it, and makes its patch.
 
 mod patch;
-mod remote;
+pub mod remote;
 
 use std::ops::ControlFlow;
 use std::path::Path;
@@ -26,7 +26,7 @@ pub struct Workspace<'a> {
     run: &'a Run,
     layers: Layers,
     /// With one, `layers` is only a place to pass through on the way to or from control.
-    remote: Option<&'a Dialer>,
+    pub remote: Option<&'a Dialer>,
     /// The layer that the files last matched, before this worker came.
     base: Option<String>,
     saver: Arc<Mutex<Option<Saver>>>,
@@ -62,6 +62,7 @@ impl<'a> Workspace<'a> {
     pub async fn carry_out(&self, number: u64, chore: Chore, stop: &CancellationToken) -> Result<String, ChoreError> {
         let outcome = match chore {
             Chore::Save { layer } => self.save(number, layer, stop).await,
+            Chore::Seed { mirror } => crate::seed::make(self.run, &mirror, stop).await,
             Chore::Patch { file } => self.patch(number, &file, stop).await.map(|()| String::new()),
         };
         let masked = |error: ChoreError| ChoreError { cause: self.run.redactor.mask(&error.cause), ..error };

@@ -1,4 +1,4 @@
-//! Layers and patches between control and a worker that shares no file with it.
+//! Layers, patches and seeds between control and a worker that shares no file with it.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -49,17 +49,26 @@ pub async fn hollow_out(layer: &Path) -> io::Result<()> {
 async fn fetch(control: &Dialer, layer: &str, file: &Path) -> anyhow::Result<()> {
     fs::DirBuilder::new().recursive(true).mode(0o700).create(file.parent().unwrap_or(file)).await?;
     loop {
-        if let Ok(stream) = control.dial(Purpose::Fetch { layer: layer.to_owned() }).await
-            && let mut stream = BufReader::with_capacity(CHUNK_BYTES, stream)
-            && let Ok(answer) = read_line::<Result<u64, String>>(&mut stream).await
-        {
-            let length = answer.map_err(|cause| anyhow!(cause))?;
-            if tokio::io::copy_buf(&mut stream.take(length), &mut File::create(file).await?).await? == length {
-                return Ok(());
-            }
+        if download(control, Purpose::Fetch { layer: layer.to_owned() }, file).await? {
+            return Ok(());
         }
         tokio::time::sleep(REDIAL_PAUSE).await;
     }
+}
+
+/// Does not try again: a control that has restarted has no seed.
+pub async fn fetch_seed(control: &Dialer, extension: &str, file: &Path) -> anyhow::Result<()> {
+    ensure!(download(control, Purpose::Seed { extension: extension.to_owned() }, file).await?, "the server went away");
+    Ok(())
+}
+
+/// Returns false if control was away, or went.
+async fn download(control: &Dialer, purpose: Purpose, file: &Path) -> anyhow::Result<bool> {
+    let Ok(stream) = control.dial(purpose).await else { return Ok(false) };
+    let mut stream = BufReader::with_capacity(CHUNK_BYTES, stream);
+    let Ok(answer) = read_line::<Result<u64, String>>(&mut stream).await else { return Ok(false) };
+    let (length, mut file) = (answer.map_err(|cause| anyhow!(cause))?, File::create(file).await?);
+    Ok(tokio::io::copy_buf(&mut stream.take(length), &mut file).await? == length)
 }
 
 /// Does not try again: a control that has restarted asks for a chore of its own.

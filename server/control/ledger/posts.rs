@@ -1,0 +1,55 @@
+//! The posts that the webhook is owed: one for each run, from its admission until it has been taken.
+
+use sqlx::Row;
+use zeroshot_protocol::ids::RunId;
+
+use super::{Ledger, RunNumber, StoredRun};
+
+pub struct OwedPost {
+    pub run: StoredRun,
+    pub tries: i64,
+    pub due_at: i64,
+}
+
+impl Ledger {
+    /// For one run, or for all that are unfinished.
+    pub async fn owe_post(&self, run: Option<RunId>) -> anyhow::Result<()> {
+        let query = match run {
+            Some(id) => {
+                sqlx::query("INSERT INTO posts (run) SELECT number FROM runs WHERE id = $1").bind(id.to_string())
+            }
+            None => sqlx::query(
+                "INSERT INTO posts (run) SELECT number FROM runs WHERE finished_at IS NULL ON CONFLICT DO NOTHING",
+            ),
+        };
+        self.edit(query).await.map(drop)
+    }
+
+    /// Those of runs that have finished, the earliest due first.
+    pub async fn owed_posts(&self, limit: usize) -> anyhow::Result<Vec<OwedPost>> {
+        let query = sqlx::query(
+            "SELECT *, NULL AS successor FROM posts CROSS JOIN runs ON runs.number = posts.run
+             WHERE finished_at IS NOT NULL ORDER BY due_at, run LIMIT $1",
+        );
+        let rows = query.bind(i64::try_from(limit)?).fetch_all(&self.readers).await?;
+        let owed = |row: sqlx::sqlite::SqliteRow| {
+            Ok(OwedPost {
+                tries: row.try_get("tries")?,
+                due_at: row.try_get("due_at")?,
+                run: StoredRun::from_row(row)?,
+            })
+        };
+        rows.into_iter().map(owed).collect()
+    }
+
+    /// Without a time for another try, it is owed no more.
+    pub async fn note_post(&self, run: RunNumber, again_at: Option<i64>) -> anyhow::Result<()> {
+        let query = match again_at {
+            Some(time) => {
+                sqlx::query("UPDATE posts SET tries = tries + 1, due_at = $2 WHERE run = $1").bind(run.0).bind(time)
+            }
+            None => sqlx::query("DELETE FROM posts WHERE run = $1").bind(run.0),
+        };
+        self.edit(query).await.map(drop)
+    }
+}

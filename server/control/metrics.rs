@@ -1,0 +1,96 @@
+//! `/metrics`, for Prometheus. Runs are counted when they end, from what the ledger has of them.
+
+use prometheus_client::encoding::text::encode;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+use zeroshot_protocol::event::{Event, Reason, RunResult, Stage};
+
+use crate::ledger::{Ledger, Selection, StoredRun};
+use crate::supervisor::Facilities;
+
+type By<M, const LABELS: usize = 1> = Family<[(&'static str, &'static str); LABELS], M, fn() -> M>;
+
+pub struct Metrics {
+    registry: Registry,
+    unfinished: By<Gauge>,
+    slots: Gauge,
+    finished: By<Counter, 2>,
+    phases: By<Histogram>,
+    tokens: By<Counter>,
+    free_bytes: Gauge,
+    ledger_bytes: Gauge,
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        let (unfinished, slots, finished, tokens, free_bytes, ledger_bytes) = Default::default();
+        // From a tenth of a second to seven hours.
+        let phases = By::new_with_constructor(|| Histogram::new(exponential_buckets(0.1, 4.0, 10)));
+        let registry = Registry::with_prefix("zeroshot");
+        let mut all = Self { registry, unfinished, slots, finished, phases, tokens, free_bytes, ledger_bytes };
+        all.registry.register("runs", "Runs that are queued or working", all.unfinished.clone());
+        all.registry.register("run_slots", "How many runs may work at once", all.slots.clone());
+        all.registry.register("runs_finished", "Runs that have ended", all.finished.clone());
+        all.registry.register("phase_duration_seconds", "How long the phases of those runs took", all.phases.clone());
+        all.registry.register("tokens", "What those runs' agents reported", all.tokens.clone());
+        all.registry.register("storage_free_bytes", "Room on the storage's file system", all.free_bytes.clone());
+        all.registry.register("ledger_bytes", "The size of the history", all.ledger_bytes.clone());
+        all
+    }
+
+    pub async fn count(&self, run: &StoredRun, ledger: &Ledger) -> anyhow::Result<()> {
+        let (mut phase, mut began, mut milestones) =
+            ("queue", run.submitted_at, ledger.reader(run.number, Selection::Milestones));
+        while let Some(page) = milestones.next_page().await? {
+            for (next, at) in page.iter().filter_map(|stored| Some((phase_after(&stored.event)?, stored.recorded_at))) {
+                self.phases.get_or_create(&[("phase", phase)]).observe((at - began).max(0) as f64 / 1000.0);
+                (phase, began) = (next, at);
+            }
+        }
+        let usage = run.state.usage.unwrap_or_default();
+        let counts = [Some(usage.input), Some(usage.output), usage.cache_read, usage.cache_creation];
+        for (kind, count) in ["input", "output", "cache_read", "cache_creation"].into_iter().zip(counts) {
+            self.tokens.get_or_create(&[("kind", kind)]).inc_by(count.unwrap_or(0));
+        }
+        let (outcome, reason) = match &run.state.result {
+            // A graph's own reasons are its author's words, and so without number.
+            Some(RunResult::Failed(failure)) => (
+                "failed",
+                Reason::ALL.map(Reason::word).into_iter().find(|word| *word == failure.reason).unwrap_or("graph"),
+            ),
+            _ => ("succeeded", ""),
+        };
+        self.finished.get_or_create(&[("outcome", outcome), ("reason", reason)]).inc();
+        Ok(())
+    }
+
+    pub async fn text(&self, ledger: &Ledger, facilities: &Facilities) -> anyhow::Result<String> {
+        let (queued, working) = ledger.count_unfinished().await?;
+        for (state, count) in [("queued", queued), ("working", working)] {
+            self.unfinished.get_or_create(&[("state", state)]).set(count);
+        }
+        self.slots.set(facilities.max_runs.into());
+        self.free_bytes.set(facilities.storage.free_bytes().await.try_into().unwrap_or(i64::MAX));
+        self.ledger_bytes.set(tokio::fs::metadata(facilities.storage.ledger()).await?.len().try_into()?);
+        let mut text = String::new();
+        encode(&mut text, &self.registry)?;
+        Ok(text)
+    }
+}
+
+fn phase_after(event: &Event) -> Option<&'static str> {
+    Some(match event {
+        Event::StageStarted(Stage::Setup) => "setup",
+        Event::StageStarted(Stage::Checkout) => "checkout",
+        Event::StageStarted(Stage::Restore) => "restore",
+        Event::StageStarted(Stage::Context) => "context",
+        Event::StageStarted(Stage::Startup) => "startup",
+        Event::GraphStarted => "graph",
+        Event::Ending(_) => "saving",
+        Event::Finished(_) => "",
+        _ => return None,
+    })
+}

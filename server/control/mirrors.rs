@@ -1,0 +1,115 @@
+//! A bare copy of each repository, so that a run fetches only what is new.
+//!
+//! No run touches one. A worker of its own, on this machine, fetches into it with the run's credential, and packs just
+//! what the run would have fetched. Whatever goes wrong, the run can still fetch for itself.
+
+use std::fs::{self, File};
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use anyhow::Context;
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use ring::digest::{SHA256, digest};
+use tokio::task::spawn_blocking;
+use tokio_util::sync::CancellationToken;
+use tracing::info;
+use zeroshot_protocol::link::{Brief, Chore, Seed, Settings, User};
+use zeroshot_protocol::source::Source;
+use zeroshot_worker::RunFolder;
+
+use crate::placement::{Order, Processes};
+use crate::storage::{Storage, entries};
+
+/// Just past those of runs. With it, not even another process of `nobody` gets in.
+const GROUP: u32 = 60_000;
+/// Each fetch of news adds one. Starting afresh also sheds dead branches, which repacking would keep.
+const MAX_PACKS: usize = 200;
+
+pub struct Mirrors {
+    fetchers: Processes,
+    user: Option<User>,
+    storage: Storage,
+    keep: Duration,
+}
+
+/// Its files go when it is dropped.
+pub struct Lent {
+    pub seed: Seed,
+    _folder: Scrap,
+}
+
+struct Scrap(Storage, RunFolder);
+
+impl Drop for Scrap {
+    fn drop(&mut self) {
+        let (storage, path) = (self.0.clone(), self.1.path().to_owned());
+        tokio::spawn(async move { storage.throw_away(path).await?.await });
+    }
+}
+
+impl Mirrors {
+    pub fn open(settings: Settings, storage: Storage, is_root: bool, keep: Duration) -> anyhow::Result<Self> {
+        let (folder, mut user) = (storage.mirrors(), None);
+        fs::create_dir_all(&folder)?;
+        fs::set_permissions(&folder, PermissionsExt::from_mode(if is_root { 0o710 } else { 0o700 }))?;
+        if is_root {
+            // OpenSSH needs an account.
+            let nobody = nix::unistd::User::from_name("nobody")?.context("there is no account called nobody")?;
+            user = Some(User { uid: nobody.uid.as_raw(), gid: GROUP });
+            chown(&folder, None, Some(GROUP))?;
+        }
+        Ok(Self { fetchers: Processes::without_leases(settings, storage.clone()), user, storage, keep })
+    }
+
+    pub fn are_kept(&self) -> bool {
+        !self.keep.is_zero()
+    }
+
+    pub async fn lend(&self, order: Order, brief: Brief, stop: &CancellationToken) -> anyhow::Result<Lent> {
+        let (mirror, folder) = (self.path_of(&brief.source), RunFolder::new(self.storage.temporary()));
+        let scrap = Scrap(self.storage.clone(), folder.clone());
+        let mut worker =
+            self.fetchers.start_as(Order { folder: folder.clone(), brief, ..order }, self.user, None, stop)?;
+        let tip = stop.run_until_cancelled(worker.link.errand(Chore::Seed { mirror: mirror.clone() })).await;
+        let ended = worker.destroy().await;
+        let seed = Seed { folder: folder.workspace(), tip: tip.context("it was stopped")?? };
+        spawn_blocking(move || File::open(mirror)?.set_modified(SystemTime::now())).await??;
+        ended.map(|()| Lent { seed, _folder: scrap })
+    }
+
+    /// For one that failed where the run itself then did not.
+    pub async fn drop_mirror_of(&self, source: &Source) -> anyhow::Result<()> {
+        self.storage.throw_away(self.path_of(source)).await.map(|deleting| drop(tokio::spawn(deleting)))
+    }
+
+    pub async fn prune(&self) -> anyhow::Result<()> {
+        self.remove_those_unused_for(self.keep).await
+    }
+
+    /// They can be had again, unlike the work that needs the room.
+    pub async fn remove_all(&self) -> anyhow::Result<()> {
+        self.remove_those_unused_for(Duration::ZERO).await
+    }
+
+    async fn remove_those_unused_for(&self, age: Duration) -> anyhow::Result<()> {
+        let is_due = move |mirror: &Path| {
+            let unused = mirror.metadata().and_then(|it| it.modified()).ok().and_then(|time| time.elapsed().ok());
+            let files = entries(&mirror.join("objects/pack")).unwrap_or_default();
+            let packs = files.iter().filter(|file| file.extension().is_some_and(|it| it == "pack")).count();
+            unused.unwrap_or_default() >= age || packs > MAX_PACKS
+        };
+        let folder = self.storage.mirrors();
+        let listing =
+            spawn_blocking(move || entries(&folder).map(|all| Vec::from_iter(all.into_iter().filter(|it| is_due(it)))));
+        for mirror in listing.await?? {
+            info!(mirror = %mirror.display(), "removing a mirror");
+            self.storage.throw_away(mirror).await?.await?;
+        }
+        Ok(())
+    }
+
+    fn path_of(&self, source: &Source) -> PathBuf {
+        self.storage.mirrors().join(BASE64_URL_SAFE_NO_PAD.encode(digest(&SHA256, source.url().as_bytes())))
+    }
+}

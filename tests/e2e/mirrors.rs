@@ -1,0 +1,133 @@
+//! Repeat clones.
+
+use std::fs;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+
+use axum::body::HttpBody;
+use nix::sys::signal::Signal;
+use uuid::Uuid;
+
+use crate::support::docker::{Place, on_every_placement};
+use crate::support::machine::{files_containing, skipped_without_root};
+use crate::support::push::PASSWORD;
+use crate::support::wait::wait_until;
+use crate::support::{World, assert_contains, assert_lacks};
+
+on_every_placement![
+    a_second_run_fetches_only_what_is_new_and_its_workspace_stands_alone,
+    a_mirror_gives_nothing_to_a_run_without_access,
+];
+
+fn mirrors(world: &World) -> Vec<PathBuf> {
+    world.server.storage().join("mirrors").read_dir().unwrap().flatten().map(|entry| entry.path()).collect()
+}
+
+/// Adds about 400 kB that do not compress, and from then on counts the bytes that the host serves.
+fn weigh(world: &World) -> Arc<AtomicU64> {
+    world.repository.commit(&[("noise", &String::from_iter((0..20_000).map(|_| Uuid::new_v4().to_string())))]);
+    let served = Arc::new(AtomicU64::new(0));
+    let counted = served.clone();
+    world.git.put_behind(move |_, git| {
+        let response = git();
+        counted.fetch_add(response.body().size_hint().lower(), SeqCst);
+        response
+    });
+    served
+}
+
+fn a_second_run_fetches_only_what_is_new_and_its_workspace_stands_alone(place: Place) {
+    let world = World::with().placed(place).start();
+    let served = weigh(&world);
+    world.repository.git(&["checkout", "-b", "side/track"]);
+    world.repository.git(&["commit", "--allow-empty", "-m", "Only on the side"]);
+    world.repository.git(&["push", "origin", "side/track"]);
+    world.job().flag("--branch", "side/track").run().succeeded();
+    assert!(served.swap(0, SeqCst) > 300_000);
+    world.repository.git(&["checkout", "main"]);
+    let head = world.repository.commit(&[("NEWS", "Fresh.\n")]);
+
+    let look = "cat NEWS; git rev-parse origin/main; git fsck --full --unreachable 2>&1; ls .git/objects/info";
+    let run = world.job().startup(look).run().succeeded();
+
+    assert!(served.load(SeqCst) < 10_000, "{served:?}");
+    assert_eq!(run.output_of("startup"), ["Fresh.", &head]);
+    assert_lacks(&run.log(), "mirror");
+    wait_until("the seeds to go", || world.server.storage().join("tmp").read_dir().unwrap().count() == 0);
+}
+
+fn a_mirror_gives_nothing_to_a_run_without_access(place: Place) {
+    let world = World::with().placed(place).start();
+    world.git.require_login("user", PASSWORD);
+    world.job().git_login("user", PASSWORD).run().succeeded();
+
+    for job in [world.job(), world.job().git_login("user", "a wrong password")] {
+        job.run().failed_with("source_checkout_unavailable");
+    }
+
+    assert_eq!(mirrors(&world).len(), 1, "nor can such a run make it go");
+    assert_eq!(files_containing(&world.server.storage(), PASSWORD), [""; 0]);
+}
+
+#[test]
+fn no_run_reads_or_alters_a_mirror() {
+    if skipped_without_root() {
+        return;
+    }
+    let world = World::start();
+    world.job().startup("cd .git/objects/pack; chmod u+w *; for file in *; do echo spoilt >$file; done").run();
+    let mirror = mirrors(&world).remove(0);
+
+    let run = world.job().startup(format!("git fsck; cat {}/HEAD", mirror.display())).run();
+
+    assert_lacks(&run.log(), "mirror was of no use");
+    assert_contains(run.failed_with("environment_startup_failed").cause(), "HEAD: Permission denied");
+}
+
+#[test]
+fn runs_that_start_together_share_a_mirror() {
+    let world = World::start();
+    for _round in 0..2 {
+        world.repository.commit(&[("NEWS", &Uuid::new_v4().to_string())]);
+
+        let runs = [(); 6].map(|()| world.submit(&world.job().request()));
+
+        runs.iter().for_each(|run| assert_lacks(&run.wait().succeeded().log(), "mirror"));
+    }
+    assert_eq!(mirrors(&world).len(), 1);
+}
+
+#[test]
+fn a_damaged_mirror_costs_a_run_nothing_and_is_made_anew() {
+    let world = World::start();
+    world.job().run().succeeded();
+    fs::write(mirrors(&world)[0].join("HEAD"), "damaged").unwrap();
+
+    assert_contains(&world.job().run().succeeded().log(), "The mirror was of no use");
+
+    assert_lacks(&world.job().run().succeeded().log(), "mirror");
+    assert_eq!(mirrors(&world).len(), 1);
+}
+
+#[test]
+fn mirrors_go_when_they_are_unused_or_unwanted_or_in_the_way() {
+    for (flag, value) in [("--keep-mirrors", "1ms"), ("--keep-mirrors", "0s"), ("--min-free-mib", "4000000000")] {
+        let mut world = World::start();
+        world.job().run().succeeded();
+        assert_eq!(mirrors(&world).len(), 1);
+
+        world.server.stop(Signal::SIGTERM);
+        world.server.start_again_with(flag, value);
+        if flag == "--min-free-mib" {
+            world.job().start();
+        }
+
+        wait_until("the mirror to go", || mirrors(&world).is_empty());
+        if value == "0s" {
+            world.job().run().succeeded();
+            assert!(mirrors(&world).is_empty());
+        }
+    }
+}

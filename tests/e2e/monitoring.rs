@@ -1,0 +1,142 @@
+//! `/metrics`, and the webhook.
+
+use std::fs;
+use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU16;
+use std::sync::atomic::Ordering::SeqCst;
+
+use axum::http::StatusCode;
+use axum::response::IntoResponse;
+use nix::sys::signal::Signal;
+use tempfile::TempDir;
+
+use crate::support::download::Download;
+use crate::support::machine::public_folder;
+use crate::support::process::stdout_of;
+use crate::support::server::Launch;
+use crate::support::service::{LOOPBACK, Service, header};
+use crate::support::wait::{Seen, wait_for, wait_until};
+use crate::support::{Value, World, assert_contains, assert_lacks, json};
+
+const KEY: &str = "a made-up key of thirty-two bytes";
+const KEY_IN_BASE64: &str = "YSBtYWRlLXVwIGtleSBvZiB0aGlydHktdHdvIGJ5dGVz";
+
+#[test]
+fn metrics_tell_of_the_queue_outcomes_phases_tokens_and_disk() {
+    let world = World::for_trail().flag("--max-runs", "1").start();
+    world.trail().setup("true").run().succeeded();
+    world.failed_run();
+    world.trail().startup("false").run();
+    let (_live, _queued) = (world.held_run(), world.trail().start());
+
+    let text = wait_for("all three to be counted", || {
+        let text = Download::of(&format!("{}/metrics", world.server.origin())).succeeded().text();
+        (text.matches("zeroshot_runs_finished_total{").count() == 3).then_some(text)
+    });
+
+    for line in [
+        r#"runs{state="queued"} 1"#,
+        r#"runs{state="working"} 1"#,
+        "run_slots 1",
+        r#"runs_finished_total{outcome="succeeded",reason=""} 1"#,
+        r#"runs_finished_total{outcome="failed",reason="graph"} 1"#,
+        r#"runs_finished_total{outcome="failed",reason="environment_startup_failed"} 1"#,
+        r#"phase_duration_seconds_count{phase="queue"} 3"#,
+        r#"phase_duration_seconds_count{phase="setup"} 1"#,
+        r#"phase_duration_seconds_count{phase="graph"} 2"#,
+        r#"tokens_total{kind="input"} 50"#,
+    ] {
+        assert_contains(&text, &format!("\nzeroshot_{line}\n"));
+    }
+    for gauge in ["storage_free_bytes", "ledger_bytes"] {
+        let value = text.lines().find_map(|line| line.strip_prefix(&format!("zeroshot_{gauge} ")));
+        assert!(value.unwrap().parse::<u64>().unwrap() > 0);
+    }
+}
+
+#[derive(Clone)]
+struct Post {
+    id: String,
+    timestamp: String,
+    signature: String,
+    body: String,
+}
+
+struct Receiver {
+    posts: Seen<Post>,
+    status: Arc<AtomicU16>,
+    service: Service,
+    folder: TempDir,
+}
+
+impl Receiver {
+    fn answering(status: u16) -> Self {
+        let (posts, status, folder) = (Seen::default(), Arc::new(AtomicU16::new(status)), public_folder());
+        let (seen, answer) = (posts.clone(), status.clone());
+        let service = Service::http(LOOPBACK, move |request| {
+            let [id, timestamp, signature] =
+                ["id", "timestamp", "signature"].map(|name| header(&request, &format!("webhook-{name}")).to_owned());
+            let status = StatusCode::from_u16(answer.load(SeqCst)).unwrap();
+            seen.push(Post { id, timestamp, signature, body: String::from_utf8_lossy(request.body()).into_owned() });
+            status.into_response()
+        });
+        fs::write(folder.path().join("key"), format!("\u{feff}whsec_{KEY_IN_BASE64} \r\n")).unwrap();
+        Self { posts, status, service, folder }
+    }
+
+    fn world(&self) -> World {
+        let world = World::for_trail().flag("--webhook-secret-file", self.folder.path().join("key"));
+        world.flag("--webhook-url", format!("http://{}/hook/made-up-token", self.service.address)).start()
+    }
+
+    fn wait_for(&self, count: usize) -> Vec<Post> {
+        wait_for("the posts", || Some(self.posts.all()).filter(|posts| posts.len() >= count))
+    }
+}
+
+#[test]
+fn the_end_of_a_run_is_posted_and_signed() {
+    let receiver = Receiver::answering(204);
+    let world = receiver.world();
+
+    let run = world.failed_run();
+
+    let post = receiver.wait_for(1).remove(0);
+    let sign = r#"printf %s "$1" | openssl dgst -sha256 -hmac "$0" -binary | base64"#;
+    let signed = format!("{}.{}.{}", post.id, post.timestamp, post.body);
+    assert_eq!(post.signature, format!("v1,{}", stdout_of(Command::new("bash").args(["-c", sign, KEY, &signed]))));
+    let data = post.body.parse::<Value>().unwrap()["data"].take();
+    let facts = json!([data["runId"], data["status"], data["reason"], data["cause"], data["inputTokens"]]);
+    assert_eq!(facts, json!([run.id, "failed", "two_failed", run.cause(), 20]));
+    assert_eq!(Download::of(data["page"].as_str().unwrap()).status, 200);
+}
+
+#[test]
+fn a_post_is_owed_through_refusals_and_crashes_and_once_taken_no_more() {
+    let receiver = Receiver::answering(503);
+    let mut world = receiver.world();
+    let (refused, (lost, _gate)) = (world.trail().run(), world.held_run());
+    assert!(receiver.wait_for(2).iter().all(|post| post.id == refused.id));
+
+    world.server.stop(Signal::SIGKILL);
+    let earlier = receiver.posts.all().len();
+    receiver.status.store(200, SeqCst);
+    world.server.start_again();
+
+    let ids = || Vec::from_iter(receiver.posts.all().into_iter().skip(earlier).map(|post| post.id));
+    wait_until("both", || ids().contains(&refused.id) && ids().contains(&lost.id));
+    let last = world.trail().run();
+    wait_until("the last", || ids().contains(&last.id));
+    assert_eq!(ids().len(), 3);
+    assert_contains(&world.server.log(), "it answered 503");
+    assert_lacks(&world.server.log(), "made-up-token");
+}
+
+#[test]
+fn a_webhook_without_a_good_key_is_refused() {
+    let unsigned = Launch::default().flag("--webhook-url", "http://127.0.0.1:1/");
+
+    assert_contains(&unsigned.clone().refusal(), "--webhook-secret-file");
+    assert_contains(&unsigned.flag("--webhook-secret-file", "/dev/null").refusal(), "openssl rand");
+}
