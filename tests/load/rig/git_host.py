@@ -1,0 +1,88 @@
+"""Made-up repositories, served by `git http-backend` over HTTPS under a throw-away certificate."""
+
+import random
+import ssl
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
+
+
+class Repository:
+    def __init__(self, folder: Path, url: str, commits: int) -> None:
+        self.folder, self.url, self.commits, self.tip = folder, url, 0, ""
+        folder.mkdir(parents=True)
+        self._git("init", "--bare", "--initial-branch", "main")
+        self._git("config", "uploadpack.allowAnySHA1InWant", "true")
+        self.add_commits(commits)
+        # As a real host would have it, or a clone would time the host's search for deltas.
+        self._git("repack", "-adf", "--write-bitmap-index")
+
+    def add_commits(self, count: int) -> None:
+        """Each rewrites one of 2,000 files of 1 KB."""
+        stream = [f"reset refs/heads/main\nfrom {self.tip}\n"] if self.tip else []
+        for number in range(self.commits, self.commits + count):
+            text = random.Random(number).randbytes(512).hex()
+            stream.append(f"commit refs/heads/main\n"
+                          f"committer Load <load@example.test> {1_600_000_000 + number} +0000\n"
+                          f"data <<END\nChange {number}\nEND\n"
+                          f"M 644 inline src/{number % 50}/{number % 2000}.txt\ndata <<END\n{text}\nEND\n")
+        self._git("fast-import", "--quiet", stdin="".join(stream))
+        self.commits, self.tip = self.commits + count, self._git("rev-parse", "main")
+
+    def _git(self, *arguments: str, stdin: str = "") -> str:
+        return subprocess.run(["git", *arguments], cwd=self.folder, env={"PATH": SYSTEM_PATH}, input=stdin,
+                              check=True, capture_output=True, text=True).stdout.strip()
+
+
+class GitHost(ThreadingHTTPServer):
+    request_queue_size = 256
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(("127.0.0.1", 0), Backend)
+        self.root, self.certificate, key = folder / "hosted", folder / "ca.pem", folder / "ca.key"
+        self.reply_sizes: list[int] = []
+        subprocess.run(["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes",
+                        "-days", "1", "-subj", "/CN=load", "-addext", "subjectAltName=IP:127.0.0.1",
+                        "-keyout", key, "-out", self.certificate], check=True, capture_output=True)
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.load_cert_chain(self.certificate, key)
+        self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def publish(self, name: str, commits: int) -> Repository:
+        path = f"acme/{name}.git"
+        return Repository(self.root / path, f"https://127.0.0.1:{self.server_port}/{path}", commits)
+
+
+class Backend(BaseHTTPRequestHandler):
+    server: GitHost
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_GET(self) -> None:
+        path, _, query = self.path.partition("?")
+        env = {
+            "PATH": SYSTEM_PATH, "GIT_PROJECT_ROOT": str(self.server.root), "GIT_HTTP_EXPORT_ALL": "1",
+            "REQUEST_METHOD": self.command, "PATH_INFO": path, "QUERY_STRING": query,
+            "CONTENT_TYPE": self.headers.get("Content-Type", ""),
+            "HTTP_CONTENT_ENCODING": self.headers.get("Content-Encoding", ""),
+            "GIT_PROTOCOL": self.headers.get("Git-Protocol", ""),
+        }
+        request = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        reply = subprocess.run(["git", "http-backend"], input=request, env=env, capture_output=True).stdout
+        head, _, body = reply.partition(b"\r\n\r\n")
+        headers = dict(line.split(": ", 1) for line in head.decode().splitlines())
+        self.server.reply_sizes.append(len(body))
+        self.send_response(int(headers.pop("Status", "200").split()[0]))
+        for name, value in (headers | {"Content-Length": str(len(body))}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
+
+    do_POST = do_GET
+
+    def log_message(self, format: str, *args: object) -> None:
+        pass
