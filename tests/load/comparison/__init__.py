@@ -1,0 +1,1 @@
+"""The sides and the workloads of the bench."""

@@ -1,0 +1,201 @@
+"""Each workload takes one sample on one side, checks it, and gives a figure for each of its rows."""
+
+import functools
+import json
+import subprocess
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from rig import Rig
+from rig.checks import expect, timed, together
+from rig.gate import Gate
+from rig.git_host import Repository
+from rig.jobs import SETUP_FAILED, Job, chain, expect_lines, messages, numbered_line, print_lines
+from rig.server import Server
+from rig.websocket import SUBSCRIPTION_CLOSED, WebSocket
+
+from .sides import Floor, Side
+
+# Times are in seconds, and sizes in their row's unit.
+Figures = dict[str, float]
+
+SMALL_STEPS, LARGE_STEPS, FOLLOWERS, NEW_COMMITS = 20, 4, 20, 5
+
+
+def run_on(side: Side, job: Job, widths: list[int]) -> None:
+    if isinstance(side, Floor):
+        side.run(job, widths)
+    else:
+        side.run(job)
+
+
+def agent_starts(rig: Rig, due: int) -> list[float]:
+    starts = [start.at for start in rig.take_agent_starts()]
+    expect(len(starts) == due, f"{len(starts)} agents ran instead of {due}")
+    return starts
+
+
+def one_run(side: Side) -> Figures:
+    show = [side.rig.official_program, "template", "show", "software-change", "--delivery", "none"]
+    job, start = Job(json.loads(subprocess.check_output(show, env=side.rig.env))), time.time()
+    seconds, _ = timed(lambda: run_on(side, job, widths=[1, 2]))
+    return {"run": seconds, "first-agent": agent_starts(side.rig, 3)[0] - start}
+
+
+def run_steps(side: Side, job: Job, count: int) -> tuple[float, float]:
+    """The time to the first agent, and from one agent to the next."""
+    job.graph = chain(count)
+    with Gate() as gate:
+        start = time.time()
+        if isinstance(side, Floor):
+            side.run(job, [1] * count)
+        else:
+            # The reference deletes a success's checkpoints, so the last step waits while they are counted.
+            job.agent_script = f"mapfile notes <notes.txt; if ((${{#notes[@]}} == {count})); then {gate}; fi"
+            run = side.submit(job)
+            gate.wait_for_arrivals(1)
+            saved = len(side.call("run/checkpoints", runId=run)["checkpoints"])
+            gate.release()
+            side.finish(run)
+            expect(saved >= count, f"{saved} checkpoints for {count} steps")
+    first, *_, last = agent_starts(side.rig, count)
+    return first - start, (last - first) / (count - 1)
+
+
+def small_steps(side: Side) -> Figures:
+    return {"step": run_steps(side, Job(), SMALL_STEPS)[1]}
+
+
+def large_steps(files: int, side: Side) -> Figures:
+    startup = (f"for ((left = {files}; left > 0; left -= 1000)); do mkdir -p deps/$left; "
+               "head -c $(((left < 1000 ? left : 1000) * 512)) /dev/urandom | basenc --base16 --wrap 0 "
+               "| split -b 1024 -a 3 - deps/$left/; done")
+    first, between = run_steps(side, Job(startup=startup), LARGE_STEPS)
+    return {"checkpoint": between, "checkpoint-first": first}
+
+
+def long_log(lines: int, server: Server) -> Figures:
+    """The hook fails after printing, so that the log ends with no checkout and no agent."""
+    job = Job(setup=f"{print_lines(lines)}; exit 1")
+    ingest, printed = timed(lambda: server.client("logs", server.submit(job)))
+    expect_lines(messages(printed), lines)
+    run = server.finish(server.submitted[-1], SETUP_FAILED)
+    server.settle()
+
+    replay, printed = timed(lambda: server.client("logs", run))
+    expect_lines(messages(printed), lines)
+
+    start = time.perf_counter()
+    with server.subscribe("run/logs", run) as link:
+        link.buffer_until(SUBSCRIPTION_CLOSED)
+        wire = time.perf_counter() - start
+        expect_lines(messages(link.events()), lines)
+    return {"ingest": ingest, "replay": replay, "replay-wire": wire}
+
+
+def followed_log(lines: int, server: Server) -> Figures:
+    """The hook prints once all follow, and stays until they have read: the reference would lose its last lines."""
+
+    def read(link: WebSocket) -> None:
+        link.buffer_until(numbered_line(lines), SUBSCRIPTION_CLOSED)
+
+    with Gate() as before, Gate() as after, ExitStack() as sockets:
+        run = server.submit(Job(setup=f"{before}; {print_lines(lines)}; {after}; exit 1"))
+        before.wait_for_arrivals(1)
+        links = [sockets.enter_context(server.subscribe("run/logs", run)) for _ in range(FOLLOWERS)]
+        start = time.perf_counter()
+        before.release()
+        together(read, links, FOLLOWERS)
+        seconds = time.perf_counter() - start
+        for link in links:
+            expect_lines(messages(link.events()), lines)
+        after.wait_for_arrivals(1)
+    server.finish(run, SETUP_FAILED)
+    return {"fanout": seconds}
+
+
+def burst(runs: int, side: Side) -> Figures:
+    def run_all() -> Figures:
+        seconds, _ = timed(lambda: together(lambda _: run_on(side, Job(), widths=[1]), range(runs), runs))
+        agent_starts(side.rig, runs)
+        return {"burst": seconds}
+
+    if isinstance(side, Floor):
+        return run_all()
+    is_fresh = not side.submitted
+    with side.sampling() as samples:
+        figures = run_all()
+    totals = [sum(process.resident_mib for process in sample) for sample in samples]
+    return figures | {"memory": max(totals)} | ({"memory-idle": totals[0]} if is_fresh else {})
+
+
+def long_list(runs: int, server: Server) -> Figures:
+    while len(server.submitted) < runs:
+        server.run(Job(setup="exit 1"), SETUP_FAILED)
+    server.settle()
+    seconds, printed = timed(lambda: server.client("list"))
+    expect([run["runId"] for run in next(printed)["runs"]] == server.submitted, "the list is wrong")
+    return {"list": seconds}
+
+
+@functools.cache
+def large_repository(rig: Rig, commits: int) -> Repository:
+    return rig.git_host.publish("large", commits)
+
+
+def repeat_clone(commits: int, side: Side) -> Figures:
+    rig, repository = side.rig, large_repository(side.rig, commits)
+    if isinstance(side, Server):
+        # Untimed. It also fetches what was added for the other sides' turns.
+        side.run(Job(repository=repository))
+        side.settle()
+        agent_starts(rig, 1)
+    repository.add_commits(NEW_COMMITS)
+    # The agent checks the workspace, after its start has been noted.
+    has_all = f"[[ $(git rev-parse HEAD) == {repository.tip} && $(git rev-list --count HEAD) == {repository.commits} ]]"
+    rig.git_host.reply_sizes.clear()
+    start = time.time()
+    run_on(side, Job(repository=repository, agent_script=f"{has_all} || exit 1"), widths=[1])
+    return {"repeat-clone": agent_starts(rig, 1)[0] - start, "repeat-fetched": sum(rig.git_host.reply_sizes) / 1024}
+
+
+@dataclass
+class Workload:
+    sample: Callable[[Any], Figures]
+    rounds: int
+    rows: dict[str, tuple[str, str]]  # the unit, and what it measures
+    has_floor: bool = False
+    variants: list[str] = field(default_factory=list)  # flags with which our server takes further turns
+
+
+def workloads(scale: float) -> list[Workload]:
+    files, lines, followed, runs, history, commits = (
+        max(1, round(full * scale)) for full in (20_000, 10_000, 1000, 20, 300, 50_000))
+    return [
+        Workload(one_run, 5, has_floor=True, rows={
+            "run": ("ms", "software-change, from submission to its end"),
+            "first-agent": ("ms", "from submission to its first agent")}),
+        Workload(small_steps, 2, has_floor=True, rows={
+            "step": ("ms", f"from one agent's start to the next's, over {SMALL_STEPS} steps")}),
+        Workload(functools.partial(large_steps, files), 1, has_floor=True, rows={
+            "checkpoint": ("ms", f"the same with {files:,} files of 1 KB, over {LARGE_STEPS} steps"),
+            "checkpoint-first": ("ms", "from submission to the first agent, with a startup that makes them")}),
+        Workload(functools.partial(long_log, lines), 2, rows={
+            "ingest": ("ms", f"a hook's {lines:,} lines, from submission through zeroshot logs"),
+            "replay": ("ms", "those lines again, through zeroshot logs"),
+            "replay-wire": ("ms", "those lines again, from the socket")}),
+        Workload(functools.partial(followed_log, followed), 3, rows={
+            "fanout": ("ms", f"{followed:,} lines, live, to {FOLLOWERS} followers")}),
+        Workload(functools.partial(burst, runs), 1, has_floor=True, rows={
+            "burst": ("ms", f"{runs:,} runs of one step at once"),
+            "memory": ("MiB", "most resident in that burst, with workers and Git"),
+            "memory-idle": ("MiB", "resident before the first run")}),
+        Workload(functools.partial(long_list, history), 15, rows={
+            "list": ("ms", f"zeroshot list of {history:,} runs")}),
+        Workload(functools.partial(repeat_clone, commits), 3, has_floor=True, variants=["--keep-mirrors 0s"], rows={
+            "repeat-clone": ("ms", f"to a second run's first agent, {commits:,} commits and {NEW_COMMITS} new ones"),
+            "repeat-fetched": ("KiB", "what the Git host sent for that run")}),
+    ]
