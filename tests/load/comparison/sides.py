@@ -40,7 +40,7 @@ class Floor:
         env = self.rig.env | job.variables(self.rig.folder) | {"GIT_SSL_CAINFO": str(self.rig.git_host.certificate)}
 
         def call(*command: str | Path) -> None:
-            subprocess.run(command, cwd=workspace, env=env, check=True, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
+            subprocess.run(command, cwd=workspace, env=env, check=True, input=b"", stdout=subprocess.DEVNULL)
 
         call("bash", "-ec", job.setup)
         call("git", "clone", "--quiet", (job.repository or self.rig.repository).url, ".")

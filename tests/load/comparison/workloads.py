@@ -39,7 +39,7 @@ def agent_starts(rig: Rig, due: int) -> list[float]:
 
 
 def one_run(side: Side) -> Figures:
-    show = [side.rig.official_program, "template", "show", "software-change", "--delivery", "none"]
+    show = [str(side.rig.official_program), "template", "show", "software-change", "--delivery", "none"]
     job, start = Job(json.loads(subprocess.check_output(show, env=side.rig.env))), time.time()
     seconds, _ = timed(lambda: run_on(side, job, widths=[1, 2]))
     return {"run": seconds, "first-agent": agent_starts(side.rig, 3)[0] - start}

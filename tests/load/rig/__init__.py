@@ -69,9 +69,10 @@ def command_line(description: str | None, what: str, names: Iterable[str]) -> ar
 
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", type=name, metavar=what, help=f"default: all of {', '.join(known)}")
-    parser.add_argument("--server", type=program, metavar="PROGRAM", default=f"{PROJECT}/target/release/zeroshot-target",
+    parser.add_argument("--server", type=program, metavar="PROGRAM",
+                        default=str(PROJECT / "target/release/zeroshot-target"),
                         help="the zeroshot-target to run (default: this checkout's release build)")
-    parser.add_argument("--scale", type=float, metavar="X", default=1, help="multiplies the amount of work (default: 1)")
+    parser.add_argument("--scale", type=float, metavar="X", default=1, help="multiplies the work (default: 1)")
     return parser
 
 

@@ -44,8 +44,8 @@ class GitHost(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Backend)
         self.root, self.certificate, key = folder / "hosted", folder / "ca.pem", folder / "ca.key"
         self.reply_sizes: list[int] = []
-        subprocess.run(["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes",
-                        "-days", "1", "-subj", "/CN=load", "-addext", "subjectAltName=IP:127.0.0.1",
+        subprocess.run(["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1",
+                        "-nodes", "-days", "1", "-subj", "/CN=load", "-addext", "subjectAltName=IP:127.0.0.1",
                         "-keyout", key, "-out", self.certificate], check=True, capture_output=True)
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         tls.load_cert_chain(self.certificate, key)

@@ -88,7 +88,8 @@ class Job:
             "title": "Load", "submissionKey": run, "graph": self.graph, "initialInput": {"task": "Work"},
             "runtime": runtime,
             "environment": {"setup": self.setup, "startup": self.startup, "variables": self.variables(folder)},
-            "source": {"repository": source.url, "remote": {"url": source.url}, "branch": "main", "revision": source.tip},
+            "source": {"repository": source.url, "remote": {"url": source.url},
+                       "branch": "main", "revision": source.tip},
         }
         connections = {"openai": {"OPENAI_API_KEY": "made-up-key-for-load-tests"}}
         return json.dumps({"runId": run, "connections": connections, "submission": submission}).encode()

@@ -12,6 +12,7 @@ from .checks import MIB
 # Every job sets this variable, which tells its hooks and agents from the server's own processes.
 WORKLOAD_MARK = "LOAD_FOLDER"
 PAGE_MIB = resource.getpagesize() / MIB
+FORKED_WITHOUT_EXEC = 0x40
 
 
 @dataclass
@@ -47,8 +48,10 @@ def family(root: int, leaving_out: Callable[[int], bool] = lambda _: False) -> l
     members, found = [root], []
     for member in members:
         head, _, tail = read(member, "stat").rpartition(b")")
-        if pages := read(member, "statm").split():
-            seconds = sum(map(int, tail.split()[11:15])) / os.sysconf("SC_CLK_TCK")
+        fields, pages = tail.split(), read(member, "statm").split()
+        # Until a child runs a program of its own, the memory that it shows is its parent's.
+        if fields and pages and not int(fields[6]) & FORKED_WITHOUT_EXEC:
+            seconds = sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
             resident, shared = int(pages[1]) * PAGE_MIB, int(pages[2]) * PAGE_MIB
             found.append(Process(member, head.partition(b"(")[2].decode(), seconds, resident, resident - shared))
         members += [child for child in children_of(member) if not leaving_out(child)]

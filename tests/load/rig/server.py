@@ -43,10 +43,12 @@ class Server:
 
     def start(self) -> None:
         with self.log.open("a") as log:
-            self.child = subprocess.Popen(self.command, env=self.rig.env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            self.child = subprocess.Popen(self.command, env=self.rig.env, stdin=subprocess.DEVNULL,
+                                          stdout=log, stderr=log)
         try:
             comes_true(lambda: self.child.poll() is not None or self._answers(), seconds=60, interval=0.002)
-            expect(self.child.poll() is None and self._answers(), f"the server did not start: {self.log.read_text()[-500:]}")
+            has_started = self.child.poll() is None and self._answers()
+            expect(has_started, f"the server did not start: {self.log.read_text()[-500:]}")
             family = processes.family(self.child.pid)
             self.id = next(process.id for process in family if processes.program_of(process.id) == self.program)
         except BaseException:
@@ -120,10 +122,11 @@ class Server:
         return map(json.loads, self._client(*arguments, "--target", "load").splitlines())
 
     def _client(self, *arguments: str) -> bytes:
+        env = self.rig.env | {"HOME": str(self.folder)}
         # Into a file, so that the client never waits for a reader.
         with tempfile.TemporaryFile(dir=self.folder) as output:
-            done = subprocess.run([self.rig.official_program, *arguments], env=self.rig.env | {"HOME": str(self.folder)},
-                                  stdout=output, stderr=subprocess.PIPE, text=True, timeout=PATIENCE_SECONDS)
+            done = subprocess.run([self.rig.official_program, *arguments], env=env, stdout=output,
+                                  stderr=subprocess.PIPE, text=True, timeout=PATIENCE_SECONDS)
             expect(done.returncode == 0, f"zeroshot {arguments[0]} failed: {done.stderr[:300]}")
             output.seek(0)
             return output.read()

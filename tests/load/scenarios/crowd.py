@@ -36,7 +36,8 @@ def queue(trial: Trial) -> None:
         gate.release()
         server.finish(first)
         draining, _ = timed(lambda: [server.finish(run, SETUP_FAILED) for run in runs])
-        trial.check(list(map(int, turns.read_text().split())) == list(range(count)), "runs did not start once each, in order")
+        order = list(map(int, turns.read_text().split()))
+        trial.check(order == list(range(count)), "runs did not start once each, in order")
         trial.note(f"{count:,} admitted in {admitting:.1f} s, worked off in {draining:.1f} s")
 
 

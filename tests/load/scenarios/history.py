@@ -101,10 +101,12 @@ def copy_run(ledger: sqlite3.Connection, run: str, numbers: range, word: str) ->
                        f"FROM copies CROSS JOIN {table} AS original WHERE original.{original}", {"run": run})
 
     ledger.execute("CREATE TEMPORARY TABLE copies (id, title)")
-    ledger.executemany("INSERT INTO copies VALUES (?, ?)", ((copy_id(number), f"{word} {number}") for number in numbers))
+    names = ((copy_id(number), f"{word} {number}") for number in numbers)
+    ledger.executemany("INSERT INTO copies VALUES (?, ?)", names)
     copy("runs", "id = :run", number="NULL", id="copies.id", chain="copies.id", title="copies.title", is_discarded="1")
     copy("submissions", "chain = :run", chain="copies.id", key="copies.id")
-    copy("events", "run = (SELECT number FROM runs WHERE id = :run)", run="(SELECT number FROM runs WHERE id = copies.id)")
+    copy("events", "run = (SELECT number FROM runs WHERE id = :run)",
+         run="(SELECT number FROM runs WHERE id = copies.id)")
     ledger.execute("DROP TABLE copies")
 
 
@@ -117,7 +119,7 @@ def compare(trial: Trial, name: str, seconds: Callable[[History], float], short:
     turns = [(seconds(short), seconds(long)) for _ in range(SAMPLES)]
     few, many = map(median, zip(*turns))
     trial.note(f"{name} {many * 1000:.1f}/{few * 1000:.1f}")
-    trial.check(many <= MAX_RATIO * few + NOISE_SECONDS, f"{name} takes {many * 1000:.0f} ms against {few * 1000:.0f} ms")
+    trial.check(many <= MAX_RATIO * few + NOISE_SECONDS, f"{name} takes {many / few:.1f} times as long")
     return float(many)
 
 
@@ -147,7 +149,7 @@ def history(trial: Trial) -> None:
     with trial.server() as one, trial.server() as other:
         short = History.seed(one, trial.scaled(1000, at_least=2 * PAGE_ROWS))
         long = History.seed(other, trial.scaled(100_000, at_least=2 * PAGE_ROWS))
-        trial.note(f"{long.copies:,} runs of {long.copies * LINES_OF_A_RUN:,} lines against {short.copies:,} runs, in ms")
+        trial.note(f"ms with {long.copies:,}/{short.copies:,} runs of {LINES_OF_A_RUN} lines")
         start_up = compare(trial, "start-up", restart_seconds, short, long)
         trial.check(start_up <= MAX_START_SECONDS, f"start-up takes {start_up:.1f} s")
         for name, read in READS.items():

@@ -21,8 +21,9 @@ def log_of(server: Server, run: str) -> Iterator[str]:
 
 def pipe_workspace(server: Server, run: str, script: str) -> str:
     """What the script prints, given the run's archive."""
+    command = ["bash", "-o", "pipefail", "-c", script]
     with (server.download(f"/api/runs/{run}/workspace.tar.gz") as archive,
-          subprocess.Popen(["bash", "-o", "pipefail", "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as pipe):
+          subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as pipe):
         assert pipe.stdin
         shutil.copyfileobj(archive, pipe.stdin, MIB)
         printed = pipe.communicate()[0]
@@ -36,7 +37,7 @@ def long_log(trial: Trial) -> None:
     with trial.server(*keep_all) as server, trial.memory_cap(server, CAP_MIB):
         storing, run = timed(lambda: server.run(Job(startup=print_lines(lines, width))))
         reading, _ = timed(lambda: expect_lines(log_of(server, run), lines))
-        trial.note(f"{lines * width / 1e6:,.0f} MB in {lines:,} lines stored in {storing:.1f} s, read in {reading:.1f} s")
+        trial.note(f"{lines * width / 1e6:,.0f} MB stored in {storing:.1f} s, read in {reading:.1f} s")
 
 
 def long_line(trial: Trial) -> None:
@@ -54,7 +55,7 @@ def long_line(trial: Trial) -> None:
 
 def many_files(trial: Trial) -> None:
     folders, each = trial.scaled(500), 1000
-    job = Job(startup=f"for n in $(seq {folders}); do mkdir -p many/$n; seq {each} | split -l 1 -a 3 - many/$n/file-; done")
+    job = Job(startup=f"for n in $(seq {folders}); do mkdir $n; seq {each} | split -l 1 -a 3 - $n/file-; done")
     with trial.server() as server, trial.memory_cap(server, CAP_MIB):
         running, run = timed(lambda: server.run(job))
         reading, archived = timed(lambda: int(pipe_workspace(server, run, "tar -tz | grep -c /file-")))
@@ -68,6 +69,6 @@ def large_file(trial: Trial) -> None:
     content = f"head -c {size} <(yes {'0123456789' * 10})"
     with trial.server() as server, trial.memory_cap(server, CAP_MIB):
         running, run = timed(lambda: server.run(Job(startup=f"{content} >large")))
-        compare = f"tar -xzO --wildcards '*large' | cmp - <({content}) 2>&1"
+        compare = f"tar -xzO --wildcards '*large' | cmp - <({content})"
         reading, _ = timed(lambda: pipe_workspace(server, run, compare))
         trial.note(f"{size / 1e6:,.0f} MB made and saved in {running:.1f} s, read in {reading:.1f} s")

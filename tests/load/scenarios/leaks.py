@@ -46,7 +46,7 @@ def run_and_discard(server: Server, number: int) -> None:
         case 0:
             run = server.run(Job(setup="exit 1"), SETUP_FAILED)
         case 1:
-            run = server.run(Job(startup=LEAVE_THINGS, agent_script="echo '{\"type\":\"turn.failed\"}'; exit 1"), "work_failed")
+            run = server.run(Job(startup=LEAVE_THINGS, agent_script="exit 1"), "work_failed")
         case 2:
             with Gate() as gate:
                 run = server.submit(Job(startup=LEAVE_THINGS, agent_script=str(gate)))
@@ -81,7 +81,7 @@ def leaks(trial: Trial) -> None:
                f"{len(users)} user IDs, write-ahead log {write_ahead:.1f} MiB, {len(strays)} stray files")
     trial.check(after.memory_mib <= before.memory_mib + MEMORY_SLACK_MIB, "memory has grown")
     trial.check(after.descriptors <= before.descriptors, "descriptors have grown")
-    trial.check(after.ledger_descriptors <= MAX_LEDGER_DESCRIPTORS, f"the ledger has {after.ledger_descriptors} descriptors")
+    trial.check(after.ledger_descriptors <= MAX_LEDGER_DESCRIPTORS, "the ledger's descriptors have grown")
     trial.check(not left, f"processes are left: {sorted(left)[:5]}")
     trial.check(len(users) <= MAX_USER_IDS, "user IDs are not used again")
     trial.check(write_ahead <= MAX_WRITE_AHEAD_MIB, "the write-ahead log has grown")

@@ -58,7 +58,8 @@ def half_sent(trial: Trial) -> None:
             offer(link, data)
             return link
 
-        head = f"POST /native-v2/run HTTP/1.1\r\nHost: 127.0.0.1:{server.port}\r\nContent-Type: application/json\r\n".encode()
+        head = (f"POST /native-v2/run HTTP/1.1\r\nHost: 127.0.0.1:{server.port}\r\n"
+                "Content-Type: application/json\r\n").encode()
         most_of_a_body = head + b"Content-Length: %d\r\n\r\n" % (4 * MIB) + b" " * (3 * MIB)
         links = together(begin, [head] * heads + [most_of_a_body] * bodies, at_once=16)
         deadline = time.monotonic() + (MAX_STALL_SECONDS if trial.rig.scale >= 1 else 1)
@@ -77,7 +78,7 @@ def frames(trial: Trial) -> None:
     oversized = [
         frame_head(TEXT, 1 << 40),
         frame_head(TEXT, 2 * MIB) + piece * 4,
-        frame_head(TEXT, len(piece), is_last=False) + piece + (frame_head(CONTINUATION, len(piece), is_last=False) + piece) * 3,
+        b"".join(frame_head(opcode, len(piece), is_last=False) + piece for opcode in [TEXT, *[CONTINUATION] * 3]),
     ]
     with server_with_bystander(trial) as server, ExitStack() as sockets:
         def close_code(data: bytes) -> int | None:
