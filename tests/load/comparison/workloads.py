@@ -79,7 +79,8 @@ def large_steps(files: int, side: Side) -> Figures:
 
 def long_log(lines: int, server: Server) -> Figures:
     """The hook fails after printing, so that the log ends with no checkout and no agent."""
-    job = Job(setup=f"{print_lines(lines)}; exit 1")
+    # The reference drops what is still in the pipe soon after the hook's end, so a pipeful of blanks comes last.
+    job = Job(setup=f"{print_lines(lines)}; printf '%65536s'; exit 1")
     ingest, printed = timed(lambda: server.client("logs", server.submit(job)))
     expect_lines(messages(printed), lines)
     run = server.finish(server.submitted[-1], SETUP_FAILED)
