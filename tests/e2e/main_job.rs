@@ -224,7 +224,10 @@ fn instructions_of(node: &str) -> String {
 #[test]
 fn a_provider_that_codex_cannot_reach_fails_the_run() {
     let world = World::with().real_agents().start();
-    let closed = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    // Bound, so that no other test gets the port, but not listening.
+    let socket = tokio::net::TcpSocket::new_v4().unwrap();
+    socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let closed = socket.local_addr().unwrap();
     let job = world.job().runtime(json!({"provider": "gateway"})).secret("GATEWAY_API_KEY", "sk-made-up-key");
 
     let run = job.secret("GATEWAY_BASE_URL", &format!("http://{closed}")).run().failed_with("worker_failed");

@@ -68,7 +68,7 @@ fn wrong_passwords_are_limited_alike_for_users_and_strangers() {
     assert_contains(world.sign_in(ADMIN, &password).send().refused_with(429, "rate_limited"), "try again in");
     assert!(world.client.list().is_empty(), "keys work on");
     assert_eq!(world.sign_in(ADMIN, &world.server.password_of(ADMIN)).send().status, 200);
-    assert_eq!(world.sign_in(ADMIN, &"long".repeat(5000)).send().status, 400);
+    assert_eq!(world.sign_in(ADMIN, &"long".repeat(5000)).send().status, 413);
 }
 
 #[test]
