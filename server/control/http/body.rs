@@ -41,15 +41,16 @@ pub async fn take_in(State(limit): State<usize>, request: Request, next: Next) -
     }
 }
 
-async fn read(body: &mut Body, limit: usize) -> Result<(Vec<u8>, Vec<SemaphorePermit<'static>>), Problem> {
-    let (announced, mut bytes, mut room) = (body.size_hint().lower(), Vec::new(), Vec::new());
+async fn read(body: &mut Body, limit: usize) -> Result<(Vec<u8>, SemaphorePermit<'static>), Problem> {
+    let busy = |_| anyhow::anyhow!("too many large requests are on their way; try again in a moment");
+    let (announced, mut bytes) = (body.size_hint().lower(), Vec::new());
+    let mut room = ROOM.try_acquire_many(0).map_err(busy)?;
     while announced.max(bytes.len() as u64) <= limit as u64 {
         let frame = std::future::poll_fn(|context| std::pin::Pin::new(&mut *body).poll_frame(context)).await;
         let Some(frame) = frame else { return Ok((bytes, room)) };
         let chunk = frame.map_err(Problem::invalid)?.into_data().unwrap_or_default();
         if bytes.len() + chunk.len() > UNCOUNTED_BYTES {
-            let busy = |_| anyhow::anyhow!("too many large requests are on their way; try again in a moment");
-            room.push(ROOM.try_acquire_many(chunk.len() as u32).map_err(busy)?);
+            room.merge(ROOM.try_acquire_many(chunk.len() as u32).map_err(busy)?);
         }
         bytes.extend_from_slice(&chunk);
     }

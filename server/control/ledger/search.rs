@@ -5,6 +5,8 @@ use sqlx::AssertSqlSafe;
 
 use super::{Ledger, RunNumber, StoredRun};
 
+const FEW_RUNS: usize = 1000;
+
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Standing {
@@ -49,36 +51,42 @@ impl Ledger {
             Paging::OlderThan(run) => ("<", "DESC", run.0),
             Paging::NewerThan(run) => (">", "ASC", run.0),
         };
-        // The index knows nothing shorter than three characters.
-        let (long, short): (Vec<_>, Vec<_>) =
-            search.words.split_whitespace().partition(|word| word.chars().count() >= 3);
-        let phrases =
-            Vec::from_iter(long.iter().map(|word| format!("\"{}\"", word.replace('"', "\"\"").replace('\0', " "))));
-        let (tables, key) = match search.words.trim().is_empty() {
-            true => ("runs", "number"),
-            false => ("run_words CROSS JOIN runs ON number = run_words.rowid", "run_words.rowid"),
-        };
         // Only a condition that is sure to apply gets its index.
-        let conditions = [
+        let sql_of = |conditions: [(bool, &str); 2]| {
+            String::from_iter(conditions.map(|(applies, sql)| if applies { sql } else { "" }))
+        };
+        let filters = sql_of([
             (search.standing.is_some(), " AND standing = $3"),
             (search.repository.is_some(), " AND source ->> 'repository' = $4"),
+        ]);
+        let query = |sql: String| {
+            let query = sqlx::query(AssertSqlSafe(sql)).bind(bound).bind(limit as i64);
+            query.bind(search.standing.map(Standing::word)).bind(search.repository)
+        };
+        // A common word would lead past all of history to the few runs that a narrow filter has at once.
+        let beyond_few = format!("SELECT 1 FROM runs WHERE number {beyond} $1 {filters} LIMIT 1 OFFSET {FEW_RUNS}");
+        let is_narrow = query(beyond_few).fetch_optional(&self.readers).await?.is_none();
+        // The index knows nothing shorter than three characters.
+        let is_indexed = |word: &&str| !is_narrow && word.chars().count() >= 3;
+        let (long, short): (Vec<_>, Vec<_>) = search.words.split_whitespace().partition(is_indexed);
+        let phrases =
+            Vec::from_iter(long.iter().map(|word| format!("\"{}\"", word.replace('"', "\"\"").replace('\0', " "))));
+        let (tables, key) = match long.is_empty() {
+            true => ("runs CROSS JOIN run_words", "number"),
+            false => ("run_words CROSS JOIN runs", "run_words.rowid"),
+        };
+        let words = sql_of([
             (!long.is_empty(), " AND run_words MATCH $5"),
             (!short.is_empty(), " AND NOT EXISTS (SELECT 1 FROM json_each($6) WHERE words NOT GLOB value)"),
-        ];
-        let conditions = String::from_iter(conditions.into_iter().filter_map(|(applies, sql)| applies.then_some(sql)));
-        let query = sqlx::query(AssertSqlSafe(format!(
-            "SELECT runs.*, NULL AS successor FROM {tables}
-             WHERE {key} {beyond} $1 {conditions} AND NOT EXISTS (SELECT 1 FROM runs AS next WHERE next.resumed_from = runs.id)
+        ]);
+        let query = query(format!(
+            "SELECT runs.*, NULL AS successor FROM {tables} ON number = run_words.rowid
+             WHERE {key} {beyond} $1 {filters} {words}
+               AND NOT EXISTS (SELECT 1 FROM runs AS next WHERE next.resumed_from = runs.id)
              ORDER BY {key} {order} LIMIT $2"
-        )));
-        let query =
-            query.bind(bound).bind(limit as i64).bind(search.standing.map(Standing::word)).bind(search.repository);
-        self.list(
-            query
-                .bind(phrases.join(" "))
-                .bind(serde_json::to_string(&Vec::from_iter(short.into_iter().map(anywhere)))?),
-        )
-        .await
+        ));
+        let patterns = serde_json::to_string(&Vec::from_iter(short.into_iter().map(anywhere)))?;
+        self.list(query.bind(phrases.join(" ")).bind(patterns)).await
     }
 
     /// In order, and no more than a menu can hold. It leaps through the index, where DISTINCT would read all of it.

@@ -153,6 +153,12 @@ impl Outbox {
         (Self { sender, framing }, receiver)
     }
 
+    /// Returns when all that was sent has been written: the writer takes a batch only after that.
+    pub async fn emptied(&self) {
+        self.send(Vec::new()).await;
+        let _ = self.sender.reserve_many(self.sender.max_capacity()).await;
+    }
+
     /// When the peer has gone, the task that sends is aborted.
     pub async fn send(&self, messages: Vec<String>) {
         let _ = self.sender.send(messages).await;

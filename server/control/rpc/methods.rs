@@ -19,10 +19,11 @@ use super::subscriptions::HOSTED_TEXT_BYTES;
 const FORCE_PATIENCE: Duration = Duration::from_secs(25);
 /// The client takes a message of 64 MiB.
 const MAX_LIST_BYTES: usize = 60 << 20;
+const SHORT_LIST_BYTES: usize = 1 << 20;
 const LIST_PAGE: usize = 500;
 
-/// A long list is in memory twice while it is made.
-static LISTING: Semaphore = Semaphore::const_new(2);
+/// Each is in memory until its peer has read it.
+static LONG_LISTS: Semaphore = Semaphore::const_new(2);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -109,7 +110,7 @@ impl Call {
             return Err(Error::refused("FORBIDDEN", "this socket's token is for one run"));
         }
         let (dialect, mut entries, mut room, mut before) = (self.session.dialect(), Vec::new(), MAX_LIST_BYTES, None);
-        let turn = LISTING.acquire().await;
+        let (_listing, mut turn) = (self.session.listing.lock().await, None);
         'all: while let page @ [.., last] = &self.session.runs.ledger.runs_before(before, LIST_PAGE).await?[..] {
             for run in page.iter().filter(|run| run.is_listed_in(dialect)) {
                 let entry = to_raw_value(&run.view(dialect, run.attempt.id())).map_err(anyhow::Error::from)?;
@@ -118,11 +119,14 @@ impl Call {
                 entries.push(entry);
             }
             before = Some(last.number);
+            if turn.is_none() && MAX_LIST_BYTES - room > SHORT_LIST_BYTES {
+                turn = LONG_LISTS.acquire().await.ok();
+            }
         }
         entries.reverse();
         let answer = self.outbox.framing.result(&self.id, &BTreeMap::from([("runs", entries)]));
-        drop(turn);
         self.outbox.send(vec![answer]).await;
+        self.outbox.emptied().await;
         Ok(())
     }
 

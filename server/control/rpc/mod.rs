@@ -9,6 +9,7 @@ mod streams;
 mod subscriptions;
 
 use std::collections::HashMap;
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -33,6 +34,9 @@ const MAX_CALLS_AT_ONCE: usize = 256;
 const FAREWELL_PATIENCE: Duration = Duration::from_secs(2);
 /// The client drops the socket at a frame of 16 MiB, but takes a longer message in pieces.
 const MAX_FRAME_BYTES: usize = 8 << 20;
+/// Only lists and results are so long. Others wait for their room, so a peer that does not read them is dropped.
+const LONG_FRAME_BYTES: usize = 1 << 20;
+const LONG_FRAME_PATIENCE: Duration = Duration::from_secs(60);
 
 pub async fn serve(socket: WebSocket, session: Session, ping_interval: Duration) {
     let (mut sink, mut stream) = socket.split();
@@ -114,7 +118,11 @@ async fn send(
             _ = pings.tick() => sink.feed(Message::Ping(Default::default())).await?,
             Some(messages) = outgoing.recv() => {
                 for frame in messages.into_iter().flat_map(frames) {
-                    sink.feed(Message::Frame(frame)).await?;
+                    if frame.len() > LONG_FRAME_BYTES {
+                        timeout(LONG_FRAME_PATIENCE, sink.send(Message::Frame(frame))).await.map_err(io::Error::from)??;
+                    } else {
+                        sink.feed(Message::Frame(frame)).await?;
+                    }
                 }
             }
         }

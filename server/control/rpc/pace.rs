@@ -21,7 +21,7 @@ impl Pace {
     /// The official client is known by the one request ID that it uses for subscriptions. Others are not held back.
     pub fn for_request(id: &Value, is_resumed: bool) -> Option<Self> {
         // One that comes back with a cursor may have been overrun even so.
-        let events_a_second = if is_resumed { 20_000 } else { 40_000 };
+        let events_a_second = if is_resumed { 30_000 } else { 60_000 };
         (id == "watch-1")
             .then(|| Self { per_event: Duration::from_secs(1) / events_a_second, caught_up: Instant::now() })
     }

@@ -20,6 +20,8 @@ pub struct Session {
     dialect: Mutex<Dialect>,
     /// The run that a hosted target's socket was opened for. An empty one allows no call about any run.
     only_run: Option<String>,
+    /// Held while a list is made and read, so that one peer cannot take every turn.
+    pub(super) listing: tokio::sync::Mutex<()>,
 }
 
 /// What a call names.
@@ -30,7 +32,14 @@ pub struct Subject {
 
 impl Session {
     pub fn new(runs: Arc<Runs>, Visit { origin, caller, dialect }: Visit, only_run: Option<String>) -> Self {
-        Self { runs, origin: origin.to_string(), caller, dialect: dialect.into(), only_run }
+        Self {
+            runs,
+            origin: origin.to_string(),
+            caller,
+            dialect: dialect.into(),
+            only_run,
+            listing: Default::default(),
+        }
     }
 
     pub fn dialect(&self) -> Dialect {

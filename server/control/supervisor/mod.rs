@@ -136,7 +136,7 @@ impl Supervisor {
         let outcome = AssertUnwindSafe(work(&mut self)).catch_unwind().await.unwrap_or_else(|_| {
             Err(Reason::RuntimeFailed.because("The server hit a fault of its own. Its log has the details"))
         });
-        self.end(outcome).await;
+        Box::pin(self.end(outcome)).await;
     }
 
     async fn drive(&mut self, course: Course, secrets: Secrets, slot: Ticket) -> Result<Value, Failure> {
@@ -160,7 +160,11 @@ impl Supervisor {
             return Err(self.park().await);
         }
         started?;
+        // Boxed, or every run in the queue would hold the room for all that it is going to do.
+        Box::pin(self.work(course, brief)).await
+    }
 
+    async fn work(&mut self, course: Course, brief: Brief) -> Result<Value, Failure> {
         let for_mirror = self.facilities.mirrors.are_kept().then(|| brief.for_fetching());
         self.journal.push(&Event::note(Level::Debug, "Preparing execution environment"));
         let order =

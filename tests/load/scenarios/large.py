@@ -12,6 +12,8 @@ from rig.server import Server
 from . import Trial
 
 CAP_MIB = 256
+# Git's index, from which the patch is made, takes about 400 bytes a file.
+MANY_FILES_CAP_MIB = 512
 
 
 def log_of(server: Server, run: str) -> Iterator[str]:
@@ -56,7 +58,7 @@ def long_line(trial: Trial) -> None:
 def many_files(trial: Trial) -> None:
     folders, each = trial.scaled(500), 1000
     job = Job(startup=f"for n in $(seq {folders}); do mkdir $n; seq {each} | split -l 1 -a 3 - $n/file-; done")
-    with trial.server() as server, trial.memory_cap(server, CAP_MIB):
+    with trial.server() as server, trial.memory_cap(server, MANY_FILES_CAP_MIB):
         running, run = timed(lambda: server.run(job))
         reading, archived = timed(lambda: int(pipe_workspace(server, run, "tar -tz | grep -c /file-")))
         trial.check(archived == folders * each, f"{archived:,} of {folders * each:,} files are in the archive")
