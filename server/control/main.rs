@@ -3,6 +3,7 @@
 mod commands;
 mod http;
 mod ledger;
+mod locks;
 mod metrics;
 mod mirrors;
 mod network;
@@ -25,7 +26,9 @@ use crate::commands::{accounts, backup, prune, serve};
 use crate::options::{Command, CommandLine, TargetCommand};
 
 fn main() -> ExitCode {
-    let outcome = match CommandLine::read().command {
+    // Every program of a run has a reaper, which need not pay for building the whole command line.
+    let is_reaper = std::env::args_os().nth(1).is_some_and(|command| command == "reap");
+    let outcome = match if is_reaper { Command::Reap } else { CommandLine::read().command } {
         Command::Serve(options) | Command::Target(TargetCommand::Serve(options)) => serve::serve(*options),
         Command::Prune(options) => prune::prune(options),
         Command::Backup(options) => backup::backup(options),

@@ -6,31 +6,40 @@
 use std::fs::{self, File};
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::pin::pin;
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Context;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use ring::digest::{SHA256, digest};
 use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tracing::info;
 use zeroshot_protocol::link::{Brief, Chore, Seed, Settings, User};
 use zeroshot_protocol::source::Source;
-use zeroshot_worker::RunFolder;
+use zeroshot_worker::{RunFolder, may_pass};
 
-use crate::placement::{Order, Processes};
+use crate::locks::{Guard, Locks};
+use crate::placement::{Order, Placement, Processes};
 use crate::storage::{Storage, entries};
 
 /// Just past those of runs. With it, not even another process of `nobody` gets in.
 const GROUP: u32 = 60_000;
 /// Each fetch of news adds one. Starting afresh also sheds dead branches, which repacking would keep.
 const MAX_PACKS: usize = 200;
+/// How long a run waits for another's fetch, which brings what it needs too, before it fetches alongside.
+const TURN_PATIENCE: Duration = Duration::from_secs(2);
+const FIRST_FETCH_PATIENCE: Duration = Duration::from_secs(5 * 60);
+/// A pack that has not grown for so long is what is left of a fetch that was killed.
+const ABANDONED: Duration = Duration::from_secs(60 * 60);
 
 pub struct Mirrors {
     fetchers: Processes,
     user: Option<User>,
     storage: Storage,
     keep: Duration,
+    turns: Locks<PathBuf>,
 }
 
 /// Its files go when it is dropped.
@@ -59,7 +68,8 @@ impl Mirrors {
             user = Some(User { uid: nobody.uid.as_raw(), gid: GROUP });
             chown(&folder, None, Some(GROUP))?;
         }
-        Ok(Self { fetchers: Processes::without_leases(settings, storage.clone()), user, storage, keep })
+        let fetchers = Processes::without_leases(settings, storage.clone());
+        Ok(Self { fetchers, user, storage, keep, turns: Locks::new() })
     }
 
     pub fn are_kept(&self) -> bool {
@@ -68,6 +78,7 @@ impl Mirrors {
 
     pub async fn lend(&self, order: Order, brief: Brief, stop: &CancellationToken) -> anyhow::Result<Lent> {
         let (mirror, folder) = (self.path_of(&brief.source), RunFolder::new(self.storage.temporary()));
+        let _turn = stop.run_until_cancelled(self.turn_at(&mirror)).await.context("it was stopped")??;
         let scrap = Scrap(self.storage.clone(), folder.clone());
         let mut worker =
             self.fetchers.start_as(Order { folder: folder.clone(), brief, ..order }, self.user, None, stop)?;
@@ -78,9 +89,32 @@ impl Mirrors {
         ended.map(|()| Lent { seed, _folder: scrap })
     }
 
-    /// For one that failed where the run itself then did not.
-    pub async fn drop_mirror_of(&self, source: &Source) -> anyhow::Result<()> {
-        self.storage.throw_away(self.path_of(source)).await.map(|deleting| drop(tokio::spawn(deleting)))
+    async fn turn_at(&self, mirror: &Path) -> anyhow::Result<Option<Guard>> {
+        let (mut turn, began) = (pin!(self.turns.lock(mirror.to_owned())), Instant::now());
+        while began.elapsed() < FIRST_FETCH_PATIENCE {
+            if let Ok(turn) = timeout(TURN_PATIENCE, &mut turn).await {
+                return Ok(Some(turn));
+            }
+            let mirror = mirror.to_owned();
+            if spawn_blocking(move || packs(&mirror)).await? > 0 {
+                break;
+            }
+        }
+        Ok(None)
+    }
+
+    /// For one that failed where the run itself then did not. It stays if it has served another run meanwhile.
+    pub async fn drop_if_at_fault(&self, source: &Source, error: &anyhow::Error, since: Instant) -> anyhow::Result<()> {
+        let (mirror, looked_at) = (self.path_of(source), self.path_of(source));
+        if !may_pass(error) && spawn_blocking(move || age(&looked_at)).await? >= since.elapsed() {
+            tokio::spawn(self.storage.throw_away(mirror).await?);
+        }
+        Ok(())
+    }
+
+    /// Ends a fetch that an earlier server left, and removes its copy of the credential.
+    pub async fn clear(&self, folder: &RunFolder) -> anyhow::Result<()> {
+        self.fetchers.clear(folder).await
     }
 
     pub async fn prune(&self) -> anyhow::Result<()> {
@@ -92,12 +126,10 @@ impl Mirrors {
         self.remove_those_unused_for(Duration::ZERO).await
     }
 
-    async fn remove_those_unused_for(&self, age: Duration) -> anyhow::Result<()> {
+    async fn remove_those_unused_for(&self, time: Duration) -> anyhow::Result<()> {
         let is_due = move |mirror: &Path| {
-            let unused = mirror.metadata().and_then(|it| it.modified()).ok().and_then(|time| time.elapsed().ok());
-            let files = entries(&mirror.join("objects/pack")).unwrap_or_default();
-            let packs = files.iter().filter(|file| file.extension().is_some_and(|it| it == "pack")).count();
-            unused.unwrap_or_default() >= age || packs > MAX_PACKS
+            let is_debris = |file: &PathBuf| file.extension().is_none() && age(file) > ABANDONED;
+            age(mirror) >= time || packs(mirror) > MAX_PACKS || pack_files(mirror).iter().any(is_debris)
         };
         let folder = self.storage.mirrors();
         let listing =
@@ -112,4 +144,16 @@ impl Mirrors {
     fn path_of(&self, source: &Source) -> PathBuf {
         self.storage.mirrors().join(BASE64_URL_SAFE_NO_PAD.encode(digest(&SHA256, source.url().as_bytes())))
     }
+}
+
+fn age(path: &Path) -> Duration {
+    path.metadata().and_then(|it| it.modified()).ok().and_then(|time| time.elapsed().ok()).unwrap_or_default()
+}
+
+fn pack_files(mirror: &Path) -> Vec<PathBuf> {
+    entries(&mirror.join("objects/pack")).unwrap_or_default()
+}
+
+fn packs(mirror: &Path) -> usize {
+    pack_files(mirror).iter().filter(|file| file.extension().is_some_and(|it| it == "pack")).count()
 }

@@ -3,14 +3,17 @@
 use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::UNIX_EPOCH;
 
 use axum::body::HttpBody;
+use axum::http::StatusCode;
+use axum::response::IntoResponse;
 use nix::sys::signal::Signal;
 use uuid::Uuid;
 
-use crate::support::docker::{Place, on_every_placement};
+use crate::support::docker::{Place, built_image, on_every_placement};
 use crate::support::machine::{files_containing, skipped_without_root};
 use crate::support::push::PASSWORD;
 use crate::support::wait::wait_until;
@@ -130,4 +133,44 @@ fn mirrors_go_when_they_are_unused_or_unwanted_or_in_the_way() {
             assert!(mirrors(&world).is_empty());
         }
     }
+}
+
+#[test]
+fn a_mirror_outlasts_passing_trouble_at_the_remote() {
+    let world = World::start();
+    world.job().run().succeeded();
+    let (job, is_down) = (world.job().request(), AtomicBool::new(true));
+    world.git.put_behind(move |_, git| match is_down.swap(false, SeqCst) {
+        true => StatusCode::SERVICE_UNAVAILABLE.into_response(),
+        false => git(),
+    });
+
+    assert_contains(&world.submit(&job).wait().succeeded().log(), "The mirror was of no use");
+
+    assert_eq!(mirrors(&world).len(), 1);
+}
+
+#[test]
+fn a_mirror_with_the_debris_of_a_killed_fetch_goes() {
+    let mut world = World::start();
+    world.job().run().succeeded();
+    world.server.stop(Signal::SIGTERM);
+    let debris = fs::File::create(mirrors(&world)[0].join("objects/pack/tmp_pack_a1b2c3")).unwrap();
+    debris.set_modified(UNIX_EPOCH).unwrap();
+
+    world.server.start_again();
+
+    wait_until("the mirror to go", || mirrors(&world).is_empty());
+}
+
+#[test]
+fn a_team_in_containers_has_no_mirrors_by_default() {
+    if built_image().is_none() {
+        return;
+    }
+    let world = World::with().placed(Place::Docker).hosted().start();
+
+    world.job().run().succeeded();
+
+    assert!(mirrors(&world).is_empty());
 }

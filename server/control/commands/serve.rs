@@ -91,7 +91,10 @@ async fn run(options: Serve, storage: &Storage, settings: Settings, is_root: boo
     let (server, network) = (settle_on(options.placement, storage, &ledger).await?, settings.network.clone());
     let own_path = if settings.path.is_empty() { SYSTEM_PATH } else { &settings.path }.to_owned();
     let for_mirrors = Settings { path: own_path, docker_host: None, ..settings.clone() };
-    let mirrors = Mirrors::open(for_mirrors, storage.clone(), is_root, options.keep_mirrors)?;
+    // A mirror is fetched from this machine, whose network such a team's members are not meant to have.
+    let days = if is_hosted && options.placement != PlacementKind::Process { 0 } else { 14 };
+    let keep_mirrors = options.keep_mirrors.unwrap_or(Duration::from_hours(24 * days));
+    let mirrors = Mirrors::open(for_mirrors, storage.clone(), is_root, keep_mirrors)?;
     let webhook = options.webhook_url.zip(options.webhook_secret_file);
     let webhook = webhook.map(|(url, secret)| Webhook::new(url, &secret, &network, ledger.clone())).transpose()?;
     let placement: Arc<dyn Placement> = match options.placement {

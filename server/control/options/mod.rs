@@ -109,8 +109,9 @@ pub struct Serve {
     pub keep_succeeded: Duration,
 
     /// How long the mirror of a repository is kept after its last run. With 0s there are none
-    #[arg(long, env = "ZEROSHOT_TARGET_KEEP_MIRRORS", value_name = "TIME", default_value = "14d", value_parser = time_or_zero)]
-    pub keep_mirrors: Duration,
+    /// [default: 14d, but 0s for a team whose runs are in containers]
+    #[arg(long, env = "ZEROSHOT_TARGET_KEEP_MIRRORS", value_name = "TIME", value_parser = time_or_zero)]
+    pub keep_mirrors: Option<Duration>,
 
     /// Where to post when a run ends
     #[arg(long, env = "ZEROSHOT_TARGET_WEBHOOK_URL", value_name = "URL", hide_env_values = true)]

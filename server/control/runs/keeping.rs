@@ -170,7 +170,9 @@ impl Runs {
     async fn remove_leftovers(&self, temporaries: Vec<std::path::PathBuf>) -> anyhow::Result<()> {
         let storage = self.facilities.storage.clone();
         for path in temporaries {
-            self.facilities.placement.clear(&RunFolder::new(path.clone())).await?;
+            let folder = RunFolder::new(path.clone());
+            self.facilities.placement.clear(&folder).await?;
+            self.facilities.mirrors.clear(&folder).await?;
             storage.throw_away(path).await?.await?;
         }
         for chain in spawn_blocking(move || storage.chains_with_files()).await?? {

@@ -6,12 +6,12 @@ mod resume;
 mod submit;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{anyhow, bail};
 use futures_util::future::{OptionFuture, join_all};
-use tokio::sync::{OwnedMutexGuard, RwLock, RwLockWriteGuard, Semaphore, watch};
+use tokio::sync::{RwLock, RwLockWriteGuard, Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, info, info_span, warn};
 use zeroshot_protocol::ids::{Cursor, RunId};
@@ -20,6 +20,7 @@ use zeroshot_protocol::submission::Refusal;
 pub use self::keeping::{discard, forget};
 pub use self::resume::{Resume, START};
 use crate::ledger::{Attempt, Basis, Follower, Journal, Ledger, Selection, StoredRun};
+use crate::locks::{Guard, Locks};
 use crate::metrics::Metrics;
 use crate::placement::Isolation;
 use crate::supervisor::{self, Facilities, Handle, Mission, Stop, Supervisor, Ticket};
@@ -90,7 +91,7 @@ pub struct Runs {
     downloads: Arc<Semaphore>,
     /// Held from the last look at the ledger until the new run is live and has its place in the queue.
     admission: RwLock<()>,
-    chain_locks: Mutex<HashMap<RunId, Weak<tokio::sync::Mutex<()>>>>,
+    chain_locks: Locks<RunId>,
     live: Mutex<HashMap<RunId, LiveRun>>,
     shutdown: CancellationToken,
 }
@@ -105,7 +106,7 @@ impl Runs {
             downloads: Arc::new(Semaphore::new(MAX_DOWNLOADS)),
             facilities: Arc::new(facilities),
             admission: Default::default(),
-            chain_locks: Default::default(),
+            chain_locks: Locks::new(),
             live: Default::default(),
             shutdown: CancellationToken::new(),
         }
@@ -288,15 +289,8 @@ impl Runs {
     }
 
     /// Held while a finished chain's folder is saved, read by a worker, removed, or passed to a successor.
-    async fn lock_chain(&self, chain: RunId) -> OwnedMutexGuard<()> {
-        let lock = {
-            let mut locks = self.chain_locks.lock().unwrap_or_else(PoisonError::into_inner);
-            locks.retain(|_, lock| lock.strong_count() > 0);
-            let lock = locks.get(&chain).and_then(Weak::upgrade).unwrap_or_default();
-            locks.insert(chain, Arc::downgrade(&lock));
-            lock
-        };
-        lock.lock_owned().await
+    async fn lock_chain(&self, chain: RunId) -> Guard {
+        self.chain_locks.lock(chain).await
     }
 
     /// A stored run that this does not find has finished.

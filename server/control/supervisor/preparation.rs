@@ -22,9 +22,7 @@ impl Supervisor {
         let (environment, reached) = (&self.submission.environment, self.journal.state().stage);
         let steps = [
             environment.setup.as_ref().map(|_| Step::Setup),
-            Some(
-                self.attempt.base_layer.clone().map_or(Step::Checkout { seed: None }, |layer| Step::Restore { layer }),
-            ),
+            Some(self.attempt.base_layer.clone().map_or(Step::Checkout, |layer| Step::Restore { layer })),
             environment.context_repositories.first().map(|_| Step::Context),
             environment.startup.as_ref().map(|_| Step::Startup),
         ];
@@ -34,7 +32,7 @@ impl Supervisor {
                 let turn = Ticket::take(line);
                 self.setup_turn = Some(self.wait_for(turn, "Waiting for another run's setup to finish").await?);
             }
-            match for_mirror.take_if(|_| matches!(step, Step::Checkout { .. })) {
+            match for_mirror.take_if(|_| matches!(step, Step::Checkout)) {
                 Some(brief) => self.check_out_through_mirror(brief, &mut left).await?,
                 None => self.take_step(step, &mut left).await?,
             }
@@ -69,10 +67,10 @@ impl Supervisor {
 
         let seed = lent.as_ref().ok().map(|lent| lent.seed.clone());
         self.worker.iter().zip(seed.clone()).for_each(|(worker, seed)| drop(worker.link.seed.set(seed)));
-        self.take_step(Step::Checkout { seed }, left).await?;
+        self.take_step(seed.map_or(Step::Checkout, Step::CheckoutFrom), left).await?;
         if let Err(error) = lent {
             self.journal.push(&Event::note(Level::Debug, format!("The mirror was of no use: {error:#}")));
-            if let Err(error) = facilities.mirrors.drop_mirror_of(&self.submission.source).await {
+            if let Err(error) = facilities.mirrors.drop_if_at_fault(&self.submission.source, &error, began).await {
                 tracing::warn!("cannot remove a mirror: {error:#}");
             }
         }
@@ -83,7 +81,7 @@ impl Supervisor {
         let Budgets { hook, preparation } = self.facilities.budgets;
         let (name, reason, own_limit) = match step {
             Step::Setup => ("Environment setup", Reason::SetupFailed, Some(hook)),
-            Step::Checkout { .. } => ("The checkout", Reason::CheckoutUnavailable, None),
+            Step::Checkout | Step::CheckoutFrom(_) => ("The checkout", Reason::CheckoutUnavailable, None),
             Step::Context => ("The checkout of the context", Reason::CheckoutUnavailable, None),
             Step::Restore { .. } => ("The restore", Reason::RuntimeUnavailable, None),
             Step::Startup => ("Environment startup", Reason::StartupFailed, Some(hook)),

@@ -196,7 +196,8 @@ impl From<anyhow::Error> for ChoreError {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Step {
     Setup,
-    Checkout { seed: Option<Seed> },
+    Checkout,
+    CheckoutFrom(Seed),
     Restore { layer: String },
     Context,
     Startup,
@@ -207,7 +208,7 @@ impl Step {
     pub fn stage(&self) -> Option<Stage> {
         match self {
             Self::Setup => Some(Stage::Setup),
-            Self::Checkout { .. } => Some(Stage::Checkout),
+            Self::Checkout | Self::CheckoutFrom(_) => Some(Stage::Checkout),
             Self::Restore { .. } => Some(Stage::Restore),
             Self::Context => Some(Stage::Context),
             Self::Startup => Some(Stage::Startup),

@@ -122,8 +122,9 @@ impl Steps {
             (Some(Some(outcome)), _) => outcome,
             (None, Step::Restore { layer }) => workspace.restore(layer, budget, &stop).await,
             (None, Step::Setup) => hook::setup(run, budget, &stop).await,
-            (None, Step::Checkout { seed }) => {
-                checkout::check_out(run, seed.as_ref().map(|seed| (seed, workspace.remote)), budget, &stop).await
+            (None, Step::Checkout) => checkout::check_out(run, None, budget, &stop).await,
+            (None, Step::CheckoutFrom(seed)) => {
+                checkout::check_out(run, Some((&seed, workspace.remote)), budget, &stop).await
             }
             (None, Step::Context) => checkout::check_out_context(run, budget, &stop).await,
             (None, Step::FindAgents(harnesses)) => agent::find(run, harnesses).await.map_err(StepError::from),

@@ -18,8 +18,9 @@ use crate::run::{Run, Variables, blocking};
 const CREDENTIAL_HELPER: &str =
     r#"!f() { test "$1" != get || printf 'username=%s\npassword=%s\n' "$SOURCE_USERNAME" "$SOURCE_PASSWORD"; }; f"#;
 
-/// The words of Git, curl, SSH and git-lfs for trouble that may pass, in lower case.
-const PASSING: [&str; 18] = [
+/// The words of [`Stalled`], Git, curl, SSH and git-lfs for trouble that may pass, in lower case.
+const PASSING: [&str; 19] = [
+    "was silent for",
     "returned error: 5",
     "returned error: 429",
     "http 5",
@@ -42,7 +43,7 @@ const PASSING: [&str; 18] = [
 
 pub fn may_pass(error: &anyhow::Error) -> bool {
     let words = format!("{error:#}").to_lowercase();
-    error.is::<Stalled>() || PASSING.iter().any(|passing| words.contains(passing))
+    PASSING.iter().any(|passing| words.contains(passing))
 }
 
 pub fn object_format(source: &Source) -> &'static str {

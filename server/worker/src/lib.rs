@@ -31,6 +31,7 @@ use zeroshot_snapshot::Layers;
 
 pub use crate::agent::locate;
 pub use crate::folder::{RunFolder, remove_trees};
+pub use crate::git::may_pass;
 use crate::link::{Dialer, Link, Outbox};
 pub use crate::process::reaper::reap;
 pub use crate::process::strays::{KEEPER_MARK, end_strays, users_with_processes};

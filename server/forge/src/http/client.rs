@@ -24,7 +24,7 @@ pub fn build(network: &BTreeMap<String, String>, https_only: bool) -> Result<Cli
         .no_proxy();
     if let Some((name, address)) = ["https_proxy", "all_proxy"].iter().find_map(|name| network.get_key_value(*name)) {
         // The address may hold a password, so the message leaves it out.
-        let proxy = Proxy::all(address)
+        let proxy = Proxy::https(address)
             .map_err(|error| Error::Refused(format!("cannot use {name}: {}", causes(&error.without_url()))))?;
         builder = builder.proxy(proxy.no_proxy(network.get("no_proxy").and_then(|hosts| NoProxy::from_string(hosts))));
     }
