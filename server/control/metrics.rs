@@ -13,6 +13,9 @@ use crate::supervisor::Facilities;
 
 type By<M, const LABELS: usize = 1> = Family<[(&'static str, &'static str); LABELS], M, fn() -> M>;
 
+const PHASES: [&str; 8] = ["queue", "setup", "checkout", "restore", "context", "startup", "graph", "saving"];
+const TOKEN_KINDS: [&str; 4] = ["input", "output", "cache_read", "cache_creation"];
+
 pub struct Metrics {
     registry: Registry,
     unfinished: By<Gauge>,
@@ -38,6 +41,14 @@ impl Metrics {
         all.registry.register("tokens", "What those runs' agents reported", all.tokens.clone());
         all.registry.register("storage_free_bytes", "Room on the storage's file system", all.free_bytes.clone());
         all.registry.register("ledger_bytes", "The size of the history", all.ledger_bytes.clone());
+
+        // Prometheus sees no increase in a series that is born at one.
+        let failures = Reason::ALL.map(Reason::word).into_iter().chain(["graph"]).map(|reason| ("failed", reason));
+        for (outcome, reason) in failures.chain([("succeeded", "")]) {
+            drop(all.finished.get_or_create(&[("outcome", outcome), ("reason", reason)]));
+        }
+        PHASES.into_iter().for_each(|phase| drop(all.phases.get_or_create(&[("phase", phase)])));
+        TOKEN_KINDS.into_iter().for_each(|kind| drop(all.tokens.get_or_create(&[("kind", kind)])));
         all
     }
 
@@ -52,7 +63,7 @@ impl Metrics {
         }
         let usage = run.state.usage.unwrap_or_default();
         let counts = [Some(usage.input), Some(usage.output), usage.cache_read, usage.cache_creation];
-        for (kind, count) in ["input", "output", "cache_read", "cache_creation"].into_iter().zip(counts) {
+        for (kind, count) in TOKEN_KINDS.into_iter().zip(counts) {
             self.tokens.get_or_create(&[("kind", kind)]).inc_by(count.unwrap_or(0));
         }
         let (outcome, reason) = match &run.state.result {
@@ -74,7 +85,7 @@ impl Metrics {
         }
         self.slots.set(facilities.max_runs.into());
         self.free_bytes.set(facilities.storage.free_bytes().await.try_into().unwrap_or(i64::MAX));
-        self.ledger_bytes.set(tokio::fs::metadata(facilities.storage.ledger()).await?.len().try_into()?);
+        self.ledger_bytes.set(ledger.bytes().await?);
         let mut text = String::new();
         encode(&mut text, &self.registry)?;
         Ok(text)

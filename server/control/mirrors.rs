@@ -15,7 +15,7 @@ use ring::digest::{SHA256, digest};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
-use tracing::info;
+use tracing::{info, warn};
 use zeroshot_protocol::link::{Brief, Chore, Seed, Settings, User};
 use zeroshot_protocol::source::Source;
 use zeroshot_worker::{RunFolder, may_pass};
@@ -59,15 +59,13 @@ impl Drop for Scrap {
 
 impl Mirrors {
     pub fn open(settings: Settings, storage: Storage, is_root: bool, keep: Duration) -> anyhow::Result<Self> {
-        let (folder, mut user) = (storage.mirrors(), None);
-        fs::create_dir_all(&folder)?;
-        fs::set_permissions(&folder, PermissionsExt::from_mode(if is_root { 0o710 } else { 0o700 }))?;
+        let mut user = None;
         if is_root {
             // OpenSSH needs an account.
             let nobody = nix::unistd::User::from_name("nobody")?.context("there is no account called nobody")?;
             user = Some(User { uid: nobody.uid.as_raw(), gid: GROUP });
-            chown(&folder, None, Some(GROUP))?;
         }
+        make_folder(&storage.mirrors(), user)?;
         let fetchers = Processes::without_leases(settings, storage.clone());
         Ok(Self { fetchers, user, storage, keep, turns: Locks::new() })
     }
@@ -79,6 +77,9 @@ impl Mirrors {
     pub async fn lend(&self, order: Order, brief: Brief, stop: &CancellationToken) -> anyhow::Result<Lent> {
         let (mirror, folder) = (self.path_of(&brief.source), RunFolder::new(self.storage.temporary()));
         let _turn = stop.run_until_cancelled(self.turn_at(&mirror)).await.context("it was stopped")??;
+        // An operator may have deleted it.
+        let (all, user) = (self.storage.mirrors(), self.user);
+        spawn_blocking(move || make_folder(&all, user)).await??;
         let scrap = Scrap(self.storage.clone(), folder.clone());
         let mut worker =
             self.fetchers.start_as(Order { folder: folder.clone(), brief, ..order }, self.user, None, stop)?;
@@ -107,6 +108,7 @@ impl Mirrors {
     pub async fn drop_if_at_fault(&self, source: &Source, error: &anyhow::Error, since: Instant) -> anyhow::Result<()> {
         let (mirror, looked_at) = (self.path_of(source), self.path_of(source));
         if !may_pass(error) && spawn_blocking(move || age(&looked_at)).await? >= since.elapsed() {
+            warn!(repository = source.repository, "removing a mirror that failed: {error:#}");
             tokio::spawn(self.storage.throw_away(mirror).await?);
         }
         Ok(())
@@ -144,6 +146,12 @@ impl Mirrors {
     fn path_of(&self, source: &Source) -> PathBuf {
         self.storage.mirrors().join(BASE64_URL_SAFE_NO_PAD.encode(digest(&SHA256, source.url().as_bytes())))
     }
+}
+
+fn make_folder(folder: &Path, user: Option<User>) -> std::io::Result<()> {
+    fs::create_dir_all(folder)?;
+    fs::set_permissions(folder, PermissionsExt::from_mode(if user.is_some() { 0o710 } else { 0o700 }))?;
+    chown(folder, None, user.map(|user| user.gid))
 }
 
 fn age(path: &Path) -> Duration {

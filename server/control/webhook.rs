@@ -10,7 +10,7 @@ use futures_util::future::join_all;
 use ring::hmac;
 use serde_json::{Value, json};
 use tokio::sync::Notify;
-use tracing::{error, warn};
+use tracing::{error, info, warn};
 use url::Url;
 use zeroshot_protocol::event::RunResult;
 
@@ -61,6 +61,9 @@ impl Webhook {
         let outcomes = join_all(due.iter().map(|owed| self.post(&owed.run))).await;
         for (owed, outcome) in due.iter().zip(outcomes) {
             let (id, tries) = (owed.run.attempt.id(), owed.tries + 1);
+            if outcome.is_ok() && tries > 1 {
+                info!(%id, tries, "the webhook has taken the post");
+            }
             let again_at = outcome.err().and_then(|error| {
                 let goes_on = tries < MAX_TRIES;
                 warn!(%id, tries, goes_on, "the webhook failed: {error:#}");

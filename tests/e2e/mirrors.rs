@@ -174,3 +174,14 @@ fn a_team_in_containers_has_no_mirrors_by_default() {
 
     assert!(mirrors(&world).is_empty());
 }
+
+#[test]
+fn an_operator_may_delete_them_all_at_any_time() {
+    let world = World::start();
+    world.job().run().succeeded();
+
+    fs::remove_dir_all(world.server.storage().join("mirrors")).unwrap();
+
+    assert_lacks(&world.job().run().succeeded().log(), "mirror");
+    assert_eq!(mirrors(&world).len(), 1);
+}

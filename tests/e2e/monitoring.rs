@@ -11,10 +11,11 @@ use axum::response::IntoResponse;
 use nix::sys::signal::Signal;
 use tempfile::TempDir;
 
+use crate::support::api::Api;
 use crate::support::download::Download;
 use crate::support::machine::public_folder;
 use crate::support::process::stdout_of;
-use crate::support::server::Launch;
+use crate::support::server::{Launch, reserve_port};
 use crate::support::service::{LOOPBACK, Service, header};
 use crate::support::wait::{Seen, wait_for, wait_until};
 use crate::support::{Value, World, assert_contains, assert_lacks, json};
@@ -32,7 +33,8 @@ fn metrics_tell_of_the_queue_outcomes_phases_tokens_and_disk() {
 
     let text = wait_for("all three to be counted", || {
         let text = Download::of(&format!("{}/metrics", world.server.origin())).succeeded().text();
-        (text.matches("zeroshot_runs_finished_total{").count() == 3).then_some(text)
+        let counted = text.lines().filter(|line| line.starts_with("zeroshot_runs_finished") && line.ends_with(" 1"));
+        (counted.count() == 3).then_some(text)
     });
 
     for line in [
@@ -42,6 +44,8 @@ fn metrics_tell_of_the_queue_outcomes_phases_tokens_and_disk() {
         r#"runs_finished_total{outcome="succeeded",reason=""} 1"#,
         r#"runs_finished_total{outcome="failed",reason="graph"} 1"#,
         r#"runs_finished_total{outcome="failed",reason="environment_startup_failed"} 1"#,
+        r#"runs_finished_total{outcome="failed",reason="runtime_lost"} 0"#,
+        r#"phase_duration_seconds_count{phase="restore"} 0"#,
         r#"phase_duration_seconds_count{phase="queue"} 3"#,
         r#"phase_duration_seconds_count{phase="setup"} 1"#,
         r#"phase_duration_seconds_count{phase="graph"} 2"#,
@@ -53,6 +57,16 @@ fn metrics_tell_of_the_queue_outcomes_phases_tokens_and_disk() {
         let value = text.lines().find_map(|line| line.strip_prefix(&format!("zeroshot_{gauge} ")));
         assert!(value.unwrap().parse::<u64>().unwrap() > 0);
     }
+}
+
+#[test]
+fn a_scrapers_port_needs_no_key_and_serves_nothing_else() {
+    let port = reserve_port();
+    let address = port.local_addr().unwrap();
+    let _world = World::with().hosted().flag("--metrics-listen", address.to_string()).start();
+
+    assert_contains(&Download::of(&format!("http://{address}/metrics")).succeeded().text(), "zeroshot_run_slots 8");
+    assert_eq!(Api(address).get("/ui/").send().status, 404);
 }
 
 #[derive(Clone)]

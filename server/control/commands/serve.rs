@@ -119,6 +119,11 @@ async fn run(options: Serve, storage: &Storage, settings: Settings, is_root: boo
         closing: CancellationToken::new(),
     };
     let runs = Arc::new(Runs::new(ledger, facilities, webhook));
+    if let Some(address) = options.metrics_listen {
+        let listener = TcpListener::bind(address).await;
+        let listener = listener.with_context(|| format!("cannot listen on {address} (--metrics-listen)"))?;
+        tokio::spawn(http::serve_metrics(listener, runs.clone())?);
+    }
     runs.keep_house(options.keep_succeeded).await?;
     runs.take_over().await?;
 

@@ -112,7 +112,7 @@ pub fn serve(listener: TcpListener, site: Site) -> anyhow::Result<impl Future<Ou
         .route(TASK_PATH, post(tasks::resolve))
         .route(SOCKET_PATH, get(rpc_socket))
         .route("/native-v2/oecp/{dialect}", get(rpc_socket))
-        .route("/metrics", get(metrics))
+        .route("/metrics", get(metrics).with_state(site.runs.clone()))
         .merge(history::routes())
         .layer(in_time)
         // Some of these take as long as a workspace is large.
@@ -153,8 +153,14 @@ async fn accept(mut listener: PeerListener, routes: Router) {
     }
 }
 
-async fn metrics(State(site): State<Arc<Site>>) -> Result<impl IntoResponse, Problem> {
-    let text = site.runs.metrics.text(&site.runs.ledger, &site.runs.facilities).await?;
+/// For a scraper, which should have no credential that could start a run.
+pub fn serve_metrics(listener: TcpListener, runs: Arc<Runs>) -> anyhow::Result<impl Future<Output = ()>> {
+    let listener = PeerListener::new(listener, runs.facilities.placement.clone())?;
+    Ok(accept(listener, Router::new().route("/metrics", get(metrics)).with_state(runs)))
+}
+
+async fn metrics(State(runs): State<Arc<Runs>>) -> Result<impl IntoResponse, Problem> {
+    let text = runs.metrics.text(&runs.ledger, &runs.facilities).await?;
     Ok(([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text))
 }
 

@@ -216,6 +216,11 @@ impl Ledger {
         self.writer.changes()
     }
 
+    pub async fn bytes(&self) -> anyhow::Result<i64> {
+        let query = sqlx::query_scalar("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size");
+        Ok(query.fetch_one(&self.readers).await?)
+    }
+
     pub async fn history_bytes(&self, run: RunNumber) -> anyhow::Result<u64> {
         let query = sqlx::query_scalar("SELECT COALESCE(SUM(octet_length(body)), 0) FROM events WHERE run = $1");
         Ok(query.bind(run.0).fetch_one(&self.readers).await?)

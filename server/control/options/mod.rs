@@ -113,6 +113,10 @@ pub struct Serve {
     #[arg(long, env = "ZEROSHOT_TARGET_KEEP_MIRRORS", value_name = "TIME", value_parser = time_or_zero)]
     pub keep_mirrors: Option<Duration>,
 
+    /// A further address, which serves /metrics and nothing else, to anyone
+    #[arg(long, env = "ZEROSHOT_TARGET_METRICS_LISTEN", value_name = "ADDRESS", value_parser = address)]
+    pub metrics_listen: Option<SocketAddr>,
+
     /// Where to post when a run ends
     #[arg(long, env = "ZEROSHOT_TARGET_WEBHOOK_URL", value_name = "URL", hide_env_values = true)]
     #[arg(requires = "webhook_secret_file", value_parser = web_address)]

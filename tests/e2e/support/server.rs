@@ -264,7 +264,7 @@ impl Drop for Server {
 
 /// A port that the kernel gives to nobody else while this socket is open. The socket never listens,
 /// so a server can, and between two servers connections are refused.
-pub(super) fn reserve_port() -> TcpSocket {
+pub fn reserve_port() -> TcpSocket {
     let socket = TcpSocket::new_v4().unwrap();
     socket.set_reuseaddr(true).unwrap();
     socket.bind((LOOPBACK, 0).into()).expect("a free port");
