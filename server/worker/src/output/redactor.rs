@@ -33,7 +33,7 @@ impl Redactor {
     }
 
     pub fn stream(&self) -> Stream<'_> {
-        Stream { redactor: self, buffer: Vec::new(), start: 0, masked_until: 0 }
+        Stream { redactor: self, buffer: Vec::new(), column: 0, masked_until: 0 }
     }
 
     /// Where the secrets are, and where the longest ending begins that could still grow into one.
@@ -46,13 +46,32 @@ impl Redactor {
         let earliest = bytes.len().saturating_sub(self.matcher.max_pattern_len());
         (found, (earliest..bytes.len()).find(|at| begins_a_secret(&bytes[*at..])).unwrap_or(bytes.len()))
     }
+
+    /// The same, as if the `gaps` were not there.
+    fn search_around<'a>(&self, bytes: &[u8], gaps: impl Iterator<Item = &'a Gap>) -> (Vec<Range<usize>>, usize) {
+        // Where each piece starts, in what is visible and in `bytes`.
+        let (mut visible, mut starts, mut next) = (Vec::new(), vec![(0, 0)], 0);
+        for gap in gaps {
+            visible.extend_from_slice(&bytes[next..gap.range.start]);
+            next = gap.range.end;
+            starts.push((visible.len(), next));
+        }
+        visible.extend_from_slice(&bytes[next..]);
+        let original = |at: usize| {
+            let (start, original_start) = starts[starts.partition_point(|(start, _)| *start <= at) - 1];
+            original_start + at - start
+        };
+        let (found, open) = self.search(&visible);
+        (found.into_iter().map(|at| original(at.start)..original(at.end - 1) + 1).collect(), original(open))
+    }
 }
 
 pub struct Stream<'a> {
     redactor: &'a Redactor,
-    /// A little of what has gone out, to recognise a wrapped line, and from `start` on what is held back.
+    /// What is held back. It never starts within a gap.
     buffer: Vec<u8>,
-    start: usize,
+    /// How many characters of base64 a reader sees just before it.
+    column: usize,
     /// Held bytes before this belong to a mask that has gone out.
     masked_until: usize,
 }
@@ -61,13 +80,15 @@ impl Stream<'_> {
     /// Returns what is now safe to show. Unless these are the `last` bytes, an ending that could begin a secret waits.
     pub fn release(&mut self, bytes: &[u8], last: bool) -> Vec<u8> {
         self.buffer.extend_from_slice(bytes);
-        let (mut secrets, undecided) = self.search();
+        let layout = Layout::of(&self.buffer, self.buffer.len(), self.column);
+        let (mut secrets, undecided) = self.search(&layout);
         let most_held = self.redactor.matcher.max_pattern_len() * 2 + MAX_DECORATION_BYTES;
         let end = if last { self.buffer.len() } else { undecided.max(self.buffer.len().saturating_sub(most_held)) };
+        let end = layout.gaps.iter().find(|gap| gap.range.contains(&end)).map_or(end, |gap| gap.range.start);
 
         secrets.sort_unstable_by_key(|secret| secret.start);
-        let mut shown = Vec::with_capacity(end - self.start);
-        let mut done = self.start.max(self.masked_until);
+        let mut shown = Vec::with_capacity(end);
+        let mut done = self.masked_until;
         for secret in secrets.into_iter().take_while(|secret| secret.start < end) {
             if secret.start >= done {
                 shown.extend_from_slice(&self.buffer[done..secret.start]);
@@ -77,69 +98,73 @@ impl Stream<'_> {
         }
         shown.extend_from_slice(&self.buffer[done.min(end)..end]);
 
-        let forgotten = end.saturating_sub(WRAP_COLUMNS + 1);
-        self.buffer.drain(..forgotten);
-        (self.start, self.masked_until) = (end - forgotten, done.saturating_sub(forgotten));
+        self.column = if end == layout.end { layout.column } else { Layout::of(&self.buffer, end, self.column).column };
+        self.masked_until = done.saturating_sub(end);
+        self.buffer.drain(..end);
         shown
     }
 
-    /// Searches the held bytes as they are, and as a reader would see them: without colours and base64's line breaks.
-    fn search(&self) -> (Vec<Range<usize>>, usize) {
-        let (found, undecided) = self.redactor.search(&self.buffer[self.start..]);
-        let mut secrets: Vec<_> = found.into_iter().map(|at| self.start + at.start..self.start + at.end).collect();
-        let mut undecided = self.start + undecided;
-
-        let (pieces, parsed_until) = visible_pieces(&self.buffer, self.start);
-        if pieces.len() > 1 {
-            let (mut visible, mut starts) = (Vec::new(), Vec::new());
-            for piece in &pieces {
-                starts.push(visible.len());
-                visible.extend_from_slice(&self.buffer[piece.clone()]);
+    /// Searches the held bytes as they are, without colours, and also without base64's line breaks. The second is not
+    /// part of the third, since a line break that looks like base64's may be the secret's own.
+    fn search(&self, Layout { gaps, end, .. }: &Layout) -> (Vec<Range<usize>>, usize) {
+        let (mut secrets, mut undecided) = self.redactor.search(&self.buffer);
+        for skips_wraps in [false, true] {
+            // An unfinished gap may yet turn out to lie within a secret.
+            if gaps.iter().any(|gap| gap.is_wrap == skips_wraps) || *end < self.buffer.len() {
+                let skipped = gaps.iter().filter(|gap| skips_wraps || !gap.is_wrap);
+                let (found, open) = self.redactor.search_around(&self.buffer[..*end], skipped);
+                secrets.extend(found);
+                undecided = undecided.min(open);
             }
-            let original = |at: usize| {
-                let piece = starts.partition_point(|start| *start <= at) - 1;
-                pieces[piece].start + at - starts[piece]
-            };
-            let (found, open) = self.redactor.search(&visible);
-            secrets.extend(found.into_iter().map(|at| original(at.start)..original(at.end - 1) + 1));
-            undecided = undecided.min(original(open)).min(parsed_until);
         }
         (secrets, undecided)
     }
 }
 
-/// The ranges between the things that a reader does not see, and where an unfinished one of those begins.
-fn visible_pieces(bytes: &[u8], start: usize) -> (Vec<Range<usize>>, usize) {
-    let ends_a_wrapped_line = |at: usize| {
-        let is_base64 = |byte: &u8| byte.is_ascii_alphanumeric() || b"+/-_".contains(byte);
-        at.checked_sub(WRAP_COLUMNS).is_some_and(|from| bytes[from..at].iter().rev().all(is_base64))
-    };
-    let (mut pieces, mut piece_start, mut at) = (Vec::new(), start, start);
-    while let Some(offset) = bytes[at..].iter().position(|byte| matches!(byte, 0x1b | b'\n' | b'\r')) {
-        at += offset;
-        let hidden = match &bytes[at..] {
-            [0x1b, ..] => terminal_sequence(&bytes[at..]),
-            _ if !ends_a_wrapped_line(at) => Sequence::None,
-            [b'\n', ..] => Sequence::Whole(1),
-            [b'\r', b'\n', ..] => Sequence::Whole(2),
-            [b'\r'] => Sequence::Unfinished,
-            _ => Sequence::None,
-        };
-        match hidden {
-            Sequence::None => at += 1,
-            Sequence::Whole(length) => {
-                pieces.push(piece_start..at);
-                at += length;
-                piece_start = at;
-            }
-            Sequence::Unfinished => {
-                pieces.extend([piece_start..at, at..at]);
-                return (pieces, at);
+/// Bytes that a reader does not see.
+struct Gap {
+    range: Range<usize>,
+    /// It is a line break in base64, and not a terminal sequence.
+    is_wrap: bool,
+}
+
+struct Layout {
+    gaps: Vec<Gap>,
+    /// How far the bytes were read, which is no further than the start of an unfinished gap.
+    end: usize,
+    /// How many characters of base64 a reader sees just before `end`, up to the width of a wrapped line.
+    column: usize,
+}
+
+impl Layout {
+    fn of(bytes: &[u8], until: usize, mut column: usize) -> Self {
+        let is_base64 = |byte: &&u8| byte.is_ascii_alphanumeric() || b"+/-_".contains(byte);
+        let (mut gaps, mut at) = (Vec::new(), 0);
+        while at < until {
+            let text = bytes[at..until].split(|byte| matches!(byte, 0x1b | b'\n' | b'\r')).next().unwrap_or_default();
+            let run = text.iter().rev().take(WRAP_COLUMNS).take_while(is_base64).count();
+            column = if run == text.len() { WRAP_COLUMNS.min(column + run) } else { run };
+            at += text.len();
+            let (hidden, is_wrap) = match &bytes[at..] {
+                _ if at == until => break,
+                [0x1b, ..] => (terminal_sequence(&bytes[at..]), false),
+                _ if column < WRAP_COLUMNS => (Sequence::None, false),
+                [b'\n', ..] => (Sequence::Whole(1), true),
+                [b'\r', b'\n', ..] => (Sequence::Whole(2), true),
+                [b'\r'] => (Sequence::Unfinished, true),
+                _ => (Sequence::None, false),
+            };
+            match hidden {
+                Sequence::None => (at, column) = (at + 1, 0),
+                Sequence::Whole(length) => {
+                    gaps.push(Gap { range: at..at + length, is_wrap });
+                    (at, column) = (at + length, if is_wrap { 0 } else { column });
+                }
+                Sequence::Unfinished => break,
             }
         }
+        Self { gaps, end: at, column }
     }
-    pieces.push(piece_start..bytes.len());
-    (pieces, bytes.len())
 }
 
 #[cfg(test)]
@@ -187,6 +212,43 @@ mod tests {
         ] {
             assert_eq!(masked(secret, &format!("<{printed}>")), "<[REDACTED]>", "{printed}");
         }
+    }
+
+    #[test]
+    fn masks_the_json_of_other_languages() {
+        for printed in
+            [r"p\u0026ss=é/w+rd", r"p\u0026ss\u003dé/w+rd", r"p&ss=\u00e9\/w+rd", r"p\u0026ss=\u00E9/w\u002Brd"]
+        {
+            assert_eq!(masked("p&ss=é/w+rd", printed), MASK, "{printed}");
+        }
+    }
+
+    fn assert_masked_however_cut(secret: &str, text: &str, expected: &str) {
+        let redactor = Redactor::new([secret]).unwrap();
+        for size in 1..=text.len() {
+            assert_eq!(streamed(&redactor, text, &[size]), expected, "in pieces of {size}");
+        }
+    }
+
+    #[test]
+    fn base64_may_be_both_wrapped_and_coloured() {
+        let (before, encoded) = ("Li4u".repeat(13), STANDARD.encode(TOKEN));
+        let (first, second) = encoded.split_at(8);
+        for line_end in ["\x1b[m\n\x1b[32m", "\x1b[m\x1b[K\r\n"] {
+            let text = format!("\x1b[32m{before}{first}{line_end}{second}");
+            assert_masked_however_cut(TOKEN, &text, &format!("\x1b[32m{before}{MASK}"));
+        }
+    }
+
+    #[test]
+    fn a_coloured_key_keeps_none_of_its_short_last_line() {
+        let line = "MIIE".repeat(16);
+        assert_masked_however_cut(&format!("{line}\nAbCd0123"), &format!("{line}\n\x1b[32mAbCd0123"), MASK);
+    }
+
+    #[test]
+    fn a_colour_may_end_as_a_secret_begins() {
+        assert_masked_however_cut("made-up-key", "\x1b[1m\x1b[Kade-up-key", "\x1b[1m\x1b[Kade-up-key");
     }
 
     #[test]

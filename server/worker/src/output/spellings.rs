@@ -62,17 +62,24 @@ pub fn spellings(secret: &str) -> BTreeSet<String> {
     all
 }
 
-fn in_json(secret: &str) -> [String; 4] {
+/// Encoders differ in the characters that they write by number, in the case of their digits and in their slashes.
+fn in_json(secret: &str) -> [String; 8] {
     let escape = |text: &str| {
         let quoted = serde_json::Value::from(text).to_string();
         quoted[1..quoted.len() - 1].to_owned()
     };
-    let once = escape(secret);
-    let ascii = once.encode_utf16().map(|unit| match u8::try_from(unit) {
-        Ok(byte @ ..0x80) => char::from(byte).to_string(),
-        _ => format!("\\u{unit:04x}"),
-    });
-    [ascii.collect(), escape(&once), once.replace('/', "\\/"), once]
+    let numbering = |is_numbered: fn(char) -> bool, number: fn(&u16) -> String| -> String {
+        let spell = |c: char| match is_numbered(c) {
+            true => c.encode_utf16(&mut [0; 2]).iter().map(number).collect(),
+            false => escape(c.encode_utf8(&mut [0; 4])),
+        };
+        secret.chars().map(spell).collect()
+    };
+    let lower = |unit: &u16| format!("\\u{unit:04x}");
+    let (once, python) = (escape(secret), numbering(|c| !c.is_ascii(), lower));
+    let (go, gson) = (numbering(|c| "<>&".contains(c), lower), numbering(|c| "<>&='".contains(c), lower));
+    let dotnet = numbering(|c| !c.is_ascii() || "<>&'\"+`".contains(c), |unit| format!("\\u{unit:04X}"));
+    [escape(&once), once.replace('/', "\\/"), python.replace('/', "\\/"), once, python, go, gson, dotnet]
 }
 
 /// As `set -x`, `export -p` and `printf %q` write it.
