@@ -44,7 +44,11 @@ impl Expected {
         .ok_or("the answer is not an object with the single field \"response\"")?;
         tidy(&mut response, &self.response, redactor);
         self.response.check(&response).map_err(|mismatch| format!("the response does not fit its type: {mismatch}"))?;
-        Ok(response)
+        // A mask can be longer than its secret, and a number longer than the agent wrote it.
+        match response.to_string().len() {
+            ..=MAX_VALUE_BYTES => Ok(response),
+            bytes => Err(format!("the answer takes {bytes} bytes once stored, and the limit is {MAX_VALUE_BYTES}")),
+        }
     }
 }
 
@@ -85,6 +89,9 @@ fn tidy(value: &mut Value, ty: &Type, redactor: &Redactor) {
             values.iter_mut().for_each(|value| tidy(value, items, redactor))
         }
         (Value::Object(values), Type::Record { fields }) => {
+            // The complaint about an undeclared field escapes and cuts its name, after which no mask would fit.
+            let masked = |name: String| if fields.contains_key(name.as_str()) { name } else { redactor.mask(&name) };
+            *values = std::mem::take(values).into_iter().map(|(name, value)| (masked(name), value)).collect();
             for (name, Field { ty, required }) in fields {
                 let Some(value) = values.get_mut(name.as_str()) else { continue };
                 let is_absent = if *ty == Type::Null { *value == ABSENT } else { value.is_null() };
@@ -132,6 +139,20 @@ mod tests {
     #[test]
     fn a_secret_in_an_answer_is_masked() {
         assert_eq!(read(r#"{"response": {"note": "use sk-secret"}}"#), Ok(json!({"note": "use [REDACTED]"})));
+    }
+
+    #[test]
+    fn a_secret_that_names_a_field_is_masked_in_the_complaint() {
+        let secret = "sk-long".repeat(30);
+        let text = json!({"response": {&secret: 1}}).to_string();
+        let problem = expected(SchemaDialect::Plain).read(&text, &Redactor::new([secret.as_str()]).unwrap());
+        assert!(problem.unwrap_err().ends_with("has the undeclared field [REDACTED]"));
+    }
+
+    #[test]
+    fn an_answer_must_still_fit_once_it_is_masked() {
+        let text = json!({"response": {"note": "sk-secret ".repeat(MAX_VALUE_BYTES / 10 - 10)}}).to_string();
+        assert!(read(&text).is_err_and(|problem| problem.contains("once stored")));
     }
 
     #[test]
