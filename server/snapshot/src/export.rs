@@ -37,12 +37,12 @@ fn add_files(archive: &mut Archive<impl Write>, chain: &Chain, index: &mut Index
     for files in files.chunk_by(|(_, a), (_, b)| a.origin.generation == b.origin.generation) {
         let mut contents = chain.open(files[0].1.origin.generation, meter)?;
         for links in files.chunk_by(|(_, a), (_, b)| a.origin == b.origin) {
-            let (first, leaf) = &links[0];
-            archive.leaf(first, leaf.attributes, &leaf.body)?;
+            let (first, leaf) = (links[0].0.path(), &links[0].1);
+            archive.leaf(&first, leaf.attributes, &leaf.body)?;
             if let Body::File(shape) = &leaf.body {
                 contents.read(leaf.origin.offset, shape, |piece, _| archive.write_all(piece))?;
             }
-            links[1..].iter().try_for_each(|(path, _)| archive.hard_link(path, leaf.attributes, first))?;
+            links[1..].iter().try_for_each(|(place, _)| archive.hard_link(&place.path(), leaf.attributes, &first))?;
         }
         contents.verify()?;
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use nix::sys::stat::FileStat;
@@ -96,6 +97,23 @@ pub enum Change {
     Leaf(Box<Leaf>),
 }
 
+/// A path that shares its folders with its neighbours. Whole paths could take hundreds of times the index's memory.
+#[derive(Clone, Default)]
+pub struct Place<'a>(Option<Arc<(Place<'a>, &'a OsStr)>>);
+
+impl<'a> Place<'a> {
+    fn join(&self, name: &'a OsStr) -> Self {
+        Self(Some(Arc::new((self.clone(), name))))
+    }
+
+    pub fn path(&self) -> PathBuf {
+        let Some((parent, name)) = self.0.as_deref() else { return PathBuf::new() };
+        let mut path = parent.path();
+        path.push(name);
+        path
+    }
+}
+
 /// Paths are relative to the root, whose own path is empty.
 #[derive(Default)]
 pub struct Index {
@@ -173,15 +191,29 @@ impl Index {
         })
     }
 
+    /// The root and every other folder, each before those inside it.
+    pub fn folders(&self) -> Vec<(Place<'_>, Attributes)> {
+        let (mut folders, mut unvisited) = (Vec::new(), vec![(Place::default(), &self.root)]);
+        while let Some((place, folder)) = unvisited.pop() {
+            for (name, node) in &folder.children {
+                if let Node::Folder(child) = node {
+                    unvisited.push((place.join(name), child));
+                }
+            }
+            folders.push((place, folder.attributes));
+        }
+        folders
+    }
+
     /// The leaves in the order in which the layers hold them, so hard links are neighbours.
-    pub fn leaves_by_origin(&mut self) -> Vec<(PathBuf, &mut Leaf)> {
+    pub fn leaves_by_origin(&mut self) -> Vec<(Place<'_>, &mut Leaf)> {
         let mut leaves = Vec::new();
-        let mut folders = vec![(PathBuf::new(), &mut self.root)];
+        let mut folders = vec![(Place::default(), &mut self.root)];
         while let Some((parent, folder)) = folders.pop() {
             for (name, node) in &mut folder.children {
                 match node {
-                    Node::Folder(folder) => folders.push((parent.join(&**name), folder)),
-                    Node::Leaf(leaf) => leaves.push((parent.join(&**name), &mut **leaf)),
+                    Node::Folder(folder) => folders.push((parent.join(name), folder)),
+                    Node::Leaf(leaf) => leaves.push((parent.join(name), &mut **leaf)),
                 }
             }
         }

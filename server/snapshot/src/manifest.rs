@@ -16,6 +16,8 @@ const MAGIC: &str = "zeroshot-snapshot";
 const FORMAT: u32 = 1;
 /// Room for the most extents, and the longest path beside them.
 const MAX_LINE: u64 = 64 * MAX_EXTENTS as u64;
+/// Of one name, or of a symlink's target. No system call takes more.
+const MAX_NAME_BYTES: usize = 4096;
 
 pub struct Writer<W>(pub W);
 
@@ -159,12 +161,19 @@ impl<'a> Fields<'a> {
             return Ok(PathBuf::new());
         }
         let names = || bytes.split(|&byte| byte == b'/');
+        ensure!(names().all(|name| name.len() <= MAX_NAME_BYTES), "a name is too long");
         let is_plain = names().all(|name| !matches!(name, b"" | b"." | b".."));
         let depth = names().count() - 1;
         let path = PathBuf::from(OsString::from_vec(bytes));
         ensure!(is_plain, "{path:?} is not a plain path inside the tree");
         ensure!(depth <= MAX_DEPTH, "{path:?} is more than {MAX_DEPTH} folders deep");
         Ok(path)
+    }
+
+    fn target(&mut self) -> Result<PathBuf> {
+        let bytes = self.unescaped()?;
+        ensure!(bytes.len() <= MAX_NAME_BYTES, "its target is too long");
+        Ok(OsString::from_vec(bytes).into())
     }
 
     fn change(&mut self, word: &str) -> Result<Change> {
@@ -179,7 +188,7 @@ impl<'a> Fields<'a> {
         let origin = Origin { generation: self.number()?, offset: self.number()? };
         let body = match word {
             "file" | "sparse" => Body::File(self.shape(word == "sparse")?),
-            "symlink" => Body::Symlink(PathBuf::from(OsString::from_vec(self.unescaped()?)).into()),
+            "symlink" => Body::Symlink(self.target()?.into()),
             "fifo" => Body::Fifo,
             _ => bail!("{word:?} is no kind of entry"),
         };
@@ -202,6 +211,7 @@ impl<'a> Fields<'a> {
             let mut bounds = Fields(extent.split(','));
             let (start, end) = (bounds.number()?, bounds.number()?);
             ensure!([previous_end, start, end, size].is_sorted(), "an extent is out of place");
+            ensure!(start < end, "an extent is empty");
             previous_end = end;
             Ok(start..end)
         });

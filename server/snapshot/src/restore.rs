@@ -5,7 +5,7 @@ use std::fs::{File, Permissions};
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use nix::fcntl::{AtFlags, OFlag};
@@ -15,7 +15,7 @@ use nix::unistd::{linkat, mkfifoat, symlinkat};
 
 use crate::Tree;
 use crate::access::{Cursor, Handle, as_owner};
-use crate::index::{Attributes, Body, Index, Leaf, Node};
+use crate::index::{Attributes, Body, Index, Leaf, Node, Place};
 use crate::layers::{Contents, Layers};
 use crate::report::{Meter, Watch, printable};
 use crate::save::Saver;
@@ -30,13 +30,13 @@ pub fn restore(layers: &Layers, layer: &str, tree: &Tree, watch: Watch) -> Resul
 
 fn rebuild(layers: &Layers, layer: &str, tree: &Tree, meter: &Meter) -> Result<Saver> {
     let (chain, mut index) = layers.load(layer, meter)?;
-    let folders = as_owner(tree, || create_folders(tree, &index, meter))?;
+    as_owner(tree, || create_folders(tree, &index, meter))?;
     for leaves in index.leaves_by_origin().chunk_by_mut(|(_, a), (_, b)| a.origin.generation == b.origin.generation) {
         let mut contents = chain.open(leaves[0].1.origin.generation, meter)?;
         as_owner(tree, || {
             let mut cursor = Cursor::new(tree)?;
             for links in leaves.chunk_by_mut(|(_, a), (_, b)| a.origin == b.origin) {
-                create_leaf(&mut cursor, links, &mut contents, meter).with_context(|| printable(&links[0].0))?;
+                create_leaf(&mut cursor, links, &mut contents, meter).with_context(|| printable(&links[0].0.path()))?;
             }
             Ok(())
         })?;
@@ -45,7 +45,8 @@ fn rebuild(layers: &Layers, layer: &str, tree: &Tree, meter: &Meter) -> Result<S
     as_owner(tree, || {
         let mut cursor = Cursor::new(tree)?;
         // Innermost first, since a folder's own mode may shut us out.
-        folders.iter().rev().try_for_each(|(path, attributes)| {
+        index.folders().iter().rev().try_for_each(|(place, attributes)| {
+            let path = &place.path();
             let folder = cursor.folder(path).and_then(|folder| folder.open(".".as_ref(), OFlag::O_RDONLY));
             folder.and_then(|folder| set_attributes(&folder, *attributes)).with_context(|| printable(path))?;
             meter.pulse()
@@ -55,36 +56,35 @@ fn rebuild(layers: &Layers, layer: &str, tree: &Tree, meter: &Meter) -> Result<S
     Ok(Saver::restored(index, layer, chain.length()))
 }
 
-/// Leaves them open to their owner, and gives the attributes that they are to have in the end.
-fn create_folders(tree: &Tree, index: &Index, meter: &Meter) -> Result<Vec<(PathBuf, Attributes)>> {
+/// Leaves them open to their owner.
+fn create_folders(tree: &Tree, index: &Index, meter: &Meter) -> Result<()> {
     let mut cursor = Cursor::new(tree)?;
     ensure!(cursor.folder(Path::new(""))?.names()?.next().transpose()?.is_none(), "it is not empty");
-    let mut folders = vec![(PathBuf::new(), index.root.attributes)];
     for (path, node) in index.walk() {
-        let Node::Folder(folder) = node else { continue };
+        let Node::Folder(_) = node else { continue };
         let created = cursor.locate(&path).and_then(|(parent, name)| Ok(mkdirat(parent, name, Mode::S_IRWXU)?));
         created.with_context(|| printable(&path))?;
-        folders.push((path, folder.attributes));
         meter.pulse()?;
     }
-    Ok(folders)
+    Ok(())
 }
 
 /// Creates one inode under all its names, and notes its new stamp.
 fn create_leaf(
     cursor: &mut Cursor,
-    links: &mut [(PathBuf, &mut Leaf)],
+    links: &mut [(Place, &mut Leaf)],
     contents: &mut Contents,
     meter: &Meter,
 ) -> Result<()> {
     let [(first, leaf), others @ ..] = &*links else { return Ok(()) };
+    let first = &first.path();
     let (folder, name) = cursor.locate(first)?;
     create_inode(folder, name, leaf, contents)?;
     meter.count_file()?;
     if !others.is_empty() {
         let (first_folder, first_name) = (folder.as_fd().try_clone_to_owned()?, name);
-        for (path, _) in others {
-            let (folder, name) = cursor.locate(path)?;
+        for path in others.iter().map(|(place, _)| place.path()) {
+            let (folder, name) = cursor.locate(&path)?;
             linkat(&first_folder, first_name, folder, name, AtFlags::empty()).map_err(io::Error::from)?;
             meter.count_file()?;
         }
