@@ -22,7 +22,7 @@ use zeroshot_worker::{RunFolder, may_pass};
 
 use crate::locks::{Guard, Locks};
 use crate::placement::{Order, Placement, Processes};
-use crate::storage::{Storage, entries};
+use crate::storage::{Storage, bytes_in, entries};
 
 /// Just past those of runs. With it, not even another process of `nobody` gets in.
 const GROUP: u32 = 60_000;
@@ -31,6 +31,9 @@ const MAX_PACKS: usize = 200;
 /// How long a run waits for another's fetch, which brings what it needs too, before it fetches alongside.
 const TURN_PATIENCE: Duration = Duration::from_secs(2);
 const FIRST_FETCH_PATIENCE: Duration = Duration::from_secs(5 * 60);
+/// To fetch this much costs less than the mirror's extra processes.
+const SMALL_BYTES: u64 = 256 << 10;
+const SMALLNESS_HOLDS: Duration = Duration::from_secs(60 * 60);
 /// A pack that has not grown for so long is what is left of a fetch that was killed.
 const ABANDONED: Duration = Duration::from_secs(60 * 60);
 
@@ -74,12 +77,15 @@ impl Mirrors {
         !self.keep.is_zero()
     }
 
-    pub async fn lend(&self, order: Order, brief: Brief, stop: &CancellationToken) -> anyhow::Result<Lent> {
+    /// Nothing, if the run is better off without.
+    pub async fn lend(&self, order: Order, brief: Brief, stop: &CancellationToken) -> anyhow::Result<Option<Lent>> {
         let (mirror, folder) = (self.path_of(&brief.source), RunFolder::new(self.storage.temporary()));
         let _turn = stop.run_until_cancelled(self.turn_at(&mirror)).await.context("it was stopped")??;
-        // An operator may have deleted it.
-        let (all, user) = (self.storage.mirrors(), self.user);
-        spawn_blocking(move || make_folder(&all, user)).await??;
+        // An operator may have deleted the folder.
+        let (all, user, looked_at) = (self.storage.mirrors(), self.user, mirror.clone());
+        if spawn_blocking(move || make_folder(&all, user).map(|()| was_just_found_small(&looked_at))).await?? {
+            return Ok(None);
+        }
         let scrap = Scrap(self.storage.clone(), folder.clone());
         let mut worker =
             self.fetchers.start_as(Order { folder: folder.clone(), brief, ..order }, self.user, None, stop)?;
@@ -87,7 +93,7 @@ impl Mirrors {
         let ended = worker.destroy().await;
         let seed = Seed { folder: folder.workspace(), tip: tip.context("it was stopped")?? };
         spawn_blocking(move || File::open(mirror)?.set_modified(SystemTime::now())).await??;
-        ended.map(|()| Lent { seed, _folder: scrap })
+        ended.map(|()| Some(Lent { seed, _folder: scrap }))
     }
 
     async fn turn_at(&self, mirror: &Path) -> anyhow::Result<Option<Guard>> {
@@ -152,6 +158,10 @@ fn make_folder(folder: &Path, user: Option<User>) -> std::io::Result<()> {
     fs::create_dir_all(folder)?;
     fs::set_permissions(folder, PermissionsExt::from_mode(if user.is_some() { 0o710 } else { 0o700 }))?;
     chown(folder, None, user.map(|user| user.gid))
+}
+
+fn was_just_found_small(mirror: &Path) -> bool {
+    age(mirror) < SMALLNESS_HOLDS && packs(mirror) > 0 && bytes_in(pack_files(mirror)) < SMALL_BYTES
 }
 
 fn age(path: &Path) -> Duration {

@@ -65,7 +65,7 @@ impl Supervisor {
         let (lent, ()) = tokio::join!(lending, self.command(Vec::new()));
         *left = left.saturating_sub(began.elapsed());
 
-        let seed = lent.as_ref().ok().map(|lent| lent.seed.clone());
+        let seed = lent.as_ref().ok().and_then(Option::as_ref).map(|lent| lent.seed.clone());
         self.worker.iter().zip(seed.clone()).for_each(|(worker, seed)| drop(worker.link.seed.set(seed)));
         self.take_step(seed.map_or(Step::Checkout, Step::CheckoutFrom), left).await?;
         if let Err(error) = lent {
