@@ -21,7 +21,7 @@ use crate::options::{LogFormat, PlacementKind, SYSTEM_PATH, Serve};
 use crate::placement::{Containers, Isolation, Placement, Processes, settle_on};
 use crate::runs::Runs;
 use crate::storage::{Claim, Storage};
-use crate::supervisor::{Budgets, Facilities};
+use crate::supervisor::{Budgets, Facilities, Ramp};
 use crate::team::{Reach, Team};
 use crate::webhook::Webhook;
 use crate::{http, network};
@@ -115,6 +115,7 @@ async fn run(options: Serve, storage: &Storage, settings: Settings, is_root: boo
         budgets: Budgets { hook: options.hook_timeout, preparation: options.preparation_timeout },
         max_runs: options.max_runs,
         min_free_bytes: u64::from(options.min_free_mib) << 20,
+        ramp: Ramp::new(),
         setup_turn: (isolation != Isolation::Container).then(|| Arc::new(Semaphore::new(1))),
         closing: CancellationToken::new(),
     };

@@ -32,7 +32,7 @@ use self::course::Course;
 pub use self::preparation::Budgets;
 use self::recording::{lost_worker, next_decision};
 pub use self::saving::{new_layer, patch_of_layer, patch_of_workspace, salvage};
-pub use self::signals::{Stop, Ticket};
+pub use self::signals::{Ramp, Stop, Ticket};
 pub use self::takeover::take_over;
 use crate::ledger::{Attempt, Journal};
 use crate::mirrors::Mirrors;
@@ -50,6 +50,7 @@ pub struct Facilities {
     pub budgets: Budgets,
     pub max_runs: u16,
     pub min_free_bytes: u64,
+    pub ramp: Ramp,
     /// Setups that share a machine share its package locks, so they take turns.
     pub setup_turn: Option<Arc<Semaphore>>,
     /// Cancelled when the server starts no more runs.
@@ -165,6 +166,7 @@ impl Supervisor {
     }
 
     async fn work(&mut self, course: Course, brief: Brief) -> Result<Value, Failure> {
+        let ramp = self.handle.stop.unless_stopped(self.facilities.ramp.enter()).await?;
         let for_mirror = self.facilities.mirrors.are_kept().then(|| brief.for_fetching());
         self.journal.push(&Event::note(Level::Debug, "Preparing execution environment"));
         let order =
@@ -172,6 +174,7 @@ impl Supervisor {
         let worker = self.facilities.placement.start(order, self.handle.stop.token()).await;
         self.worker = Some(worker.map_err(|error| Reason::RuntimeUnavailable.because(format!("{error:#}")))?);
         self.prepare(for_mirror).await?;
+        drop(ramp);
         self.execute(course).await
     }
 

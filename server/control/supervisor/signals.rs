@@ -1,11 +1,13 @@
 //! What a supervisor waits on beside its worker: a turn, and an order to stop.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio_util::sync::CancellationToken;
+use tokio::time::timeout;
+use tokio_util::sync::{CancellationToken, DropGuard};
 use zeroshot_protocol::event::{Failure, Reason};
 
 /// A place in line for one of a semaphore's permits. The place is taken at once, not when a task first gets to wait.
@@ -30,6 +32,24 @@ impl Ticket {
             Self::Called(permit) => permit,
             Self::Waiting(waiting) => waiting.await,
         }
+    }
+}
+
+/// Lets as many runs set out at once as there are processors. More would end no sooner, and all hold memory.
+pub struct Ramp(Arc<Semaphore>);
+
+impl Ramp {
+    /// A run that is not prepared by then is waiting for its hooks or the network.
+    const LONGEST_TURN: Duration = Duration::from_millis(300);
+
+    pub fn new() -> Self {
+        Self(Arc::new(Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from))))
+    }
+
+    pub async fn enter(&self) -> DropGuard {
+        let (turn, left) = (Ticket::take(&self.0).called().await, CancellationToken::new());
+        tokio::spawn(timeout(Self::LONGEST_TURN, left.clone().cancelled_owned()).map(|_| drop(turn)));
+        left.drop_guard()
     }
 }
 
