@@ -113,14 +113,14 @@ fn the_client_works_through_a_tls_proxy_at_the_public_origin() {
 
 #[test]
 fn an_idle_socket_is_pinged_and_a_dead_peer_dropped() {
-    let (world, gate) = (World::with().flag("--ping-interval", "1s").start(), Gate::closed());
+    let (world, gate) = (World::with().flag("--ping-interval", "300ms").start(), Gate::closed());
     let run = world.job().startup(&gate).start();
     let mut dead = world.subscribe("run/watch", json!({"runId": run.id}));
     let mut alive = world.subscribe("run/watch", json!({"runId": run.id}));
 
-    // Reading answers a ping. Five of them outlast the three intervals that a peer is given.
+    // Reading answers a ping. Twenty of them outlast the 15 intervals that a peer is given.
     let mut pings = 0;
-    while pings < 5 {
+    while pings < 20 {
         pings += usize::from(matches!(alive.socket.read().expect("a ping"), Message::Ping(_)));
     }
     gate.open();

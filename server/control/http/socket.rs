@@ -23,7 +23,7 @@ use super::{Problem, Site};
 use crate::team::Caller;
 
 /// A peer that is silent for this many intervals is dropped.
-pub const MISSED_PINGS: u32 = 3;
+pub const MISSED_PINGS: u32 = 15;
 const MAX_MESSAGE_BYTES: usize = 1 << 20;
 const UNCOUNTED_BYTES: usize = 32 << 10;
 

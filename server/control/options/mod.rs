@@ -150,7 +150,7 @@ pub struct Serve {
     #[arg(value_parser = value_parser!(u32).range(1..))]
     pub max_log_mib: u32,
 
-    /// How often sockets are pinged. A peer that is silent for three intervals is dropped
+    /// How often sockets are pinged. A peer that is silent for 15 intervals is dropped
     #[arg(long, env = "ZEROSHOT_TARGET_PING_INTERVAL", value_name = "TIME", default_value = "20s", value_parser = time)]
     pub ping_interval: Duration,
 

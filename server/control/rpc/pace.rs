@@ -10,26 +10,43 @@ use tokio::time::Instant;
 
 /// How many events we let wait inside the client.
 const BACKLOG: u32 = 768;
+/// The client prints about 65,000 events a second at best. Only a short replay can go near that without a stumble.
+const SPRINT_EVENTS_A_SECOND: u32 = 60_000;
+const SPRINT_EVENTS: u32 = 16_384;
+
+#[derive(Clone, Copy)]
+pub enum Start {
+    FinishedRun,
+    /// The run may be taking the processor from the client.
+    LiveRun,
+    /// The client may have been overrun already.
+    Midway,
+}
 
 pub struct Pace {
-    per_event: Duration,
+    events_a_second: u32,
+    sprint_left: u32,
     /// When the client should have printed all that it has been sent.
     caught_up: Instant,
 }
 
 impl Pace {
     /// The official client is known by the one request ID that it uses for subscriptions. Others are not held back.
-    pub fn for_request(id: &Value, is_resumed: bool) -> Option<Self> {
-        // One that comes back with a cursor may have been overrun even so.
-        let events_a_second = if is_resumed { 30_000 } else { 60_000 };
-        (id == "watch-1")
-            .then(|| Self { per_event: Duration::from_secs(1) / events_a_second, caught_up: Instant::now() })
+    pub fn for_request(id: &Value, start: Start) -> Option<Self> {
+        let (events_a_second, sprint_left) = match start {
+            Start::FinishedRun => (40_000, SPRINT_EVENTS),
+            Start::LiveRun => (40_000, 0),
+            Start::Midway => (20_000, 0),
+        };
+        (id == "watch-1").then(|| Self { events_a_second, sprint_left, caught_up: Instant::now() })
     }
 
     pub async fn make_room_for(&mut self, events: usize) {
-        let now = Instant::now();
-        self.caught_up = self.caught_up.max(now) + self.per_event * events as u32;
-        if let Some(wait) = (self.caught_up - now).checked_sub(self.per_event * BACKLOG) {
+        self.sprint_left = self.sprint_left.saturating_sub(events as u32);
+        let rate = if self.sprint_left > 0 { SPRINT_EVENTS_A_SECOND } else { self.events_a_second };
+        let (now, per_event) = (Instant::now(), Duration::from_secs(1) / rate);
+        self.caught_up = self.caught_up.max(now) + per_event * events as u32;
+        if let Some(wait) = (self.caught_up - now).checked_sub(per_event * BACKLOG) {
             tokio::time::sleep(wait).await;
         }
     }

@@ -7,7 +7,7 @@ use zeroshot_protocol::ids::{Bookmark, Cursor, ExecutionRef};
 
 use super::message::Error;
 use super::methods::Call;
-use super::pace::Pace;
+use super::pace::{Pace, Start};
 use super::session::Subject;
 use super::subscriptions::{Part, Subscription};
 use crate::ledger::{Selection, StoredRun};
@@ -90,7 +90,7 @@ impl Call {
         let identity = run.attempt.identity(self.session.dialect());
         let mut result = json!(identity);
         result["execution"] = json!(execution);
-        let mut subscription = self.subscribe(result, true).await?;
+        let mut subscription = self.subscribe(result, Start::Midway).await?;
         let follower = self.session.runs.follow(&run, Selection::Execution(number), run.head).await;
         subscription.activity(follower, identity, &execution).await;
         subscription.close().await;
@@ -126,14 +126,19 @@ impl Call {
 
     async fn subscribe_to(&self, (run, from): &Leg) -> Result<Subscription<'_>, Error> {
         let identity = run.attempt.identity(self.session.dialect());
-        self.subscribe(json!({"runId": identity.run_id, "atCursor": identity.bookmark(*from)}), *from > Cursor(0)).await
+        let start = match run.finished_at {
+            _ if *from > Cursor(0) => Start::Midway,
+            Some(_) => Start::FinishedRun,
+            None => Start::LiveRun,
+        };
+        self.subscribe(json!({"runId": identity.run_id, "atCursor": identity.bookmark(*from)}), start).await
     }
 
     /// Sends the call's result, which must reach the client before any event.
-    async fn subscribe(&self, mut result: Value, is_from_midway: bool) -> Result<Subscription<'_>, Error> {
+    async fn subscribe(&self, mut result: Value, start: Start) -> Result<Subscription<'_>, Error> {
         result["subscriptionId"] = json!(self.subscription);
         self.reply(&result).await?;
-        Ok(Subscription::new(&self.subscription, &self.outbox, Pace::for_request(&self.id, is_from_midway)))
+        Ok(Subscription::new(&self.subscription, &self.outbox, Pace::for_request(&self.id, start)))
     }
 
     async fn find_execution(&self, run: &StoredRun, reference: &str) -> Result<Option<u64>, Error> {

@@ -126,10 +126,12 @@ impl Checkout<'_> {
 
         self.review_sides(workspace).await?;
 
+        // Mostly it is the branch's tip, which Git has just written here.
+        let tip = tokio::fs::read_to_string(workspace.join(".git").join(&tracking)).await.unwrap_or_default();
         let is_here =
             async || git.local(workspace, &["cat-file", "-t", revision]).await.is_ok_and(|kind| kind == "commit");
         // A revision that is not on the branch is asked for by name. A remote may refuse that, and yet have it.
-        if !is_here().await {
+        if tip.trim() != revision && !is_here().await {
             if self.fetch_once(workspace, &[revision]).await.is_err() {
                 self.fetch(workspace, &["+refs/heads/*:refs/remotes/origin/*", "+refs/tags/*:refs/tags/*"]).await?;
             }

@@ -15,7 +15,7 @@ changes() {
   local prefix=$1 base=$2 theirs filtered path
   local -A pins=()
   borrow_repository
-  [[ -n $prefix ]] || tell_of_other_work
+  [[ -n $prefix ]] || tell_of_other_work &
   uncover_files
   stage_files
   for path in "${!pins[@]}"; do
@@ -32,10 +32,12 @@ changes() {
 }
 
 borrow_repository() {
-  GIT_DIR=$(mktemp -d)
+  # Each submodule has a subshell, and so a number, of its own.
+  GIT_DIR=$TMPDIR/$BASHPID
   export GIT_DIR GIT_WORK_TREE=$PWD
   git init --quiet --template= --object-format=$format
-  theirs=$(git rev-parse --resolve-git-dir "$PWD/.git")
+  theirs=$PWD/.git
+  [[ -d $theirs/objects && -d $theirs/refs && -f $theirs/HEAD ]] || theirs=$(git rev-parse --resolve-git-dir "$theirs")
   echo "$theirs/objects" >"$GIT_DIR/objects/info/alternates"
   ln -s "$theirs/info" "$GIT_DIR/info"
   filtered=(git -c core.fsync=none -c core.safecrlf=false)
@@ -75,7 +77,7 @@ uncover_files() {
 
   # Git looks into an inner repository once the index has an entry below it. That entry goes again, as deleted.
   git ls-files -z --others --exclude-standard >"$GIT_DIR/new"
-  while grep -azq '/$' "$GIT_DIR/new"; do
+  while [[ -s $GIT_DIR/new ]] && grep -azq '/$' "$GIT_DIR/new"; do
     while IFS= read -r -d '' path; do
       git update-index --add --replace --cacheinfo "100644,$(git hash-object /dev/null),$path.zeroshot-placeholder"
     done < <(grep -az '/$' "$GIT_DIR/new")
@@ -130,3 +132,4 @@ sort_out() {
 }
 
 changes "" "$1"
+wait
