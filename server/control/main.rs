@@ -22,7 +22,7 @@ mod webhook;
 
 use std::process::ExitCode;
 
-use crate::commands::{accounts, backup, prune, serve};
+use crate::commands::{accounts, backup, move_history, prune, serve};
 use crate::options::{Command, CommandLine, TargetCommand};
 
 fn main() -> ExitCode {
@@ -32,9 +32,11 @@ fn main() -> ExitCode {
         Command::Serve(options) | Command::Target(TargetCommand::Serve(options)) => serve::serve(*options),
         Command::Prune(options) => prune::prune(options),
         Command::Backup(options) => backup::backup(options),
+        Command::MoveHistory(options) => move_history::move_history(options),
         Command::User(command) => accounts::user(command),
         Command::Key(command) => accounts::key(command),
         Command::Work { dial } => zeroshot_worker::work(dial),
+        Command::Keep { dial } => zeroshot_worker::keep(dial),
         Command::Reap => zeroshot_worker::reap(),
     };
     match outcome {

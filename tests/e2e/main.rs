@@ -9,6 +9,7 @@ mod clients;
 mod command;
 mod comments;
 mod crashes;
+mod database;
 mod disk;
 mod environment;
 mod faithfulness;

@@ -13,8 +13,9 @@ use axum::response::IntoResponse;
 use nix::sys::signal::Signal;
 use uuid::Uuid;
 
-use crate::support::docker::{Place, built_image, on_every_placement};
+use crate::support::docker::built_image;
 use crate::support::machine::{files_containing, skipped_without_root};
+use crate::support::place::{Place, on_every_placement};
 use crate::support::push::PASSWORD;
 use crate::support::wait::wait_until;
 use crate::support::{World, assert_contains, assert_lacks};

@@ -61,7 +61,7 @@ fn metrics_tell_of_the_queue_outcomes_phases_tokens_and_disk() {
 
 #[test]
 fn a_scrapers_port_needs_no_key_and_serves_nothing_else() {
-    let port = reserve_port();
+    let port = reserve_port(LOOPBACK);
     let address = port.local_addr().unwrap();
     let _world = World::with().hosted().flag("--metrics-listen", address.to_string()).start();
 

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use anyhow::Context;
 
-use crate::ledger::Ledger;
+use crate::ledger::{self, Ledger};
 use crate::options::{KeyAction, KeyCommand, NewKey, NewPassword, Role, StorageOption, UserAction, UserCommand};
 use crate::readable::utc;
 use crate::storage::Storage;
@@ -69,7 +69,7 @@ async fn create_key(ledger: &Ledger, new: NewKey) -> anyhow::Result<()> {
 async fn open(option: &StorageOption, may_create: bool) -> anyhow::Result<Ledger> {
     let path = option.path.as_deref();
     let storage = if may_create { Storage::created(path)? } else { Storage::existing(path)? };
-    let ledger = Ledger::open(&storage.ledger()).await?;
+    let ledger = Ledger::open(&storage, option.database.as_ref(), ledger::Role::Command).await?;
     if may_create && ledger.organization().await?.is_none() {
         eprintln!("Accounts count only for `serve --hosted`, which has not run on {} yet.", storage.path().display());
     }

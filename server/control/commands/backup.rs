@@ -10,7 +10,7 @@ use std::path::Path;
 use anyhow::{Context, ensure};
 use zeroshot_worker::remove_trees;
 
-use crate::ledger::Ledger;
+use crate::ledger::{Ledger, Role};
 use crate::options::Backup;
 use crate::storage::{Storage, entries};
 
@@ -19,7 +19,8 @@ pub async fn backup(options: Backup) -> anyhow::Result<()> {
     let (source, destination) = (Storage::existing(options.storage.path.as_deref())?, options.destination);
     ensure!(entries(&destination)?.is_empty(), "{} is not empty", destination.display());
     let copy = Storage::at(destination.clone());
-    let runs = match write(&source, &copy).await {
+    let ledger = Ledger::open(&source, options.storage.database.as_ref(), Role::Command).await?;
+    let runs = match write(&source, &ledger, &copy).await {
         Ok(runs) => runs,
         Err(error) => {
             let _ = remove_trees(entries(&destination)?);
@@ -32,12 +33,12 @@ pub async fn backup(options: Backup) -> anyhow::Result<()> {
     Ok(writeln!(std::io::stdout(), "Copied {runs} runs to {}.", destination.display())?)
 }
 
-async fn write(source: &Storage, copy: &Storage) -> anyhow::Result<usize> {
+async fn write(source: &Storage, ledger: &Ledger, copy: &Storage) -> anyhow::Result<usize> {
     copy.create_folders()?;
     // Under another name until the end, so that a backup that was cut short does not pass for a storage.
-    let (ledger, partial) = (Ledger::open(&source.ledger()).await?, copy.ledger().with_extension("partial"));
+    let partial = copy.ledger().with_extension("partial");
     ledger.copy_to(&partial).await?;
-    let copied = Ledger::open(&partial).await?;
+    let copied = Ledger::in_file(&partial).await?;
     let runs = copied.runs().await?;
 
     for run in &runs {

@@ -2,5 +2,6 @@
 
 pub mod accounts;
 pub mod backup;
+pub mod move_history;
 pub mod prune;
 pub mod serve;

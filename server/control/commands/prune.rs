@@ -7,7 +7,7 @@ use std::time::Duration;
 use zeroshot_protocol::event::RunResult;
 use zeroshot_protocol::ids::RunId;
 
-use crate::ledger::{Ledger, StoredRun, now};
+use crate::ledger::{Ledger, Role, StoredRun, now};
 use crate::options::{Ending, Prune};
 use crate::readable;
 use crate::runs::{discard, forget};
@@ -23,7 +23,7 @@ struct Sizes {
 #[tokio::main(flavor = "current_thread")]
 pub async fn prune(options: Prune) -> anyhow::Result<()> {
     let storage = Storage::existing(options.storage.path.as_deref())?;
-    let ledger = Ledger::open(&storage.ledger()).await?;
+    let ledger = Ledger::open(&storage, options.storage.database.as_ref(), Role::Command).await?;
     let runs = ledger.runs().await?;
     let has_filter = options.older_than.is_some() || options.state.is_some();
     let chosen: HashMap<RunId, &StoredRun> = runs

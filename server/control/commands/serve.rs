@@ -15,10 +15,10 @@ use tokio_util::task::TaskTracker;
 use tracing::{info, warn};
 use zeroshot_protocol::link::Settings;
 
-use crate::ledger::{Ledger, now};
+use crate::ledger::{Ledger, Role, now};
 use crate::mirrors::Mirrors;
-use crate::options::{LogFormat, PlacementKind, SYSTEM_PATH, Serve};
-use crate::placement::{Containers, Isolation, Placement, Processes, settle_on};
+use crate::options::{LogFormat, PlacementKind, SYSTEM_PATH, Serve, hide_password};
+use crate::placement::{Containers, Isolation, Placement, Pods, Processes, settle_on};
 use crate::runs::Runs;
 use crate::storage::{Claim, Storage};
 use crate::supervisor::{Budgets, Facilities, Ramp};
@@ -32,6 +32,7 @@ const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(9);
 const FOLLOWER_PATIENCE: Duration = Duration::from_millis(300);
 
 pub fn serve(options: Serve) -> anyhow::Result<()> {
+    options.storage.database.iter().try_for_each(hide_password)?;
     let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
     match options.log_format {
         LogFormat::Text => log.init(),
@@ -45,12 +46,12 @@ pub fn serve(options: Serve) -> anyhow::Result<()> {
     let claim = Claim::take(options.storage.path.as_deref(), is_root)?;
     let storage = &claim.storage;
     ensure!(
-        options.placement == PlacementKind::Docker || !options.containers.are_given(),
-        "--run-image and --sizes need --placement docker"
+        options.placement != PlacementKind::Process || !options.containers.are_given(),
+        "--run-image and --sizes need --placement docker or kubernetes"
     );
     let settings = Settings {
         path: options.run_path.clone().unwrap_or_else(|| match std::env::var("PATH") {
-            _ if options.placement == PlacementKind::Docker => String::new(),
+            _ if options.placement != PlacementKind::Process => String::new(),
             Ok(own) if !is_root => {
                 let folders = own.split(':').filter(|folder| folder.starts_with('/'));
                 Vec::from_iter(folders.chain([SYSTEM_PATH])).join(":")
@@ -82,7 +83,7 @@ async fn run(options: Serve, storage: &Storage, settings: Settings, is_root: boo
         .await
         .with_context(|| format!("cannot listen on {} (--listen)", options.listen))?;
     let address = listener.local_addr()?;
-    let ledger = Ledger::open(&storage.ledger()).await?;
+    let ledger = Ledger::open(storage, options.storage.database.as_ref(), Role::Server).await?;
     let is_hosted = options.team.hosted;
     ensure!(
         is_hosted || ledger.organization().await?.is_none(),
@@ -102,6 +103,13 @@ async fn run(options: Serve, storage: &Storage, settings: Settings, is_root: boo
         PlacementKind::Docker => {
             let open_api = (!is_hosted).then_some(address);
             Arc::new(Containers::open(options.containers, server, open_api, settings, storage.clone()).await?)
+        }
+        PlacementKind::Kubernetes => {
+            ensure!(
+                is_hosted || address.ip().is_loopback(),
+                "runs could reach an API that needs no credential at {address}. Give --hosted, or --listen on loopback"
+            );
+            Arc::new(Pods::open(options.pods, options.containers, server, settings, storage.clone()).await?)
         }
     };
     let isolation = placement.isolation();

@@ -21,8 +21,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
-use axum::extract::{Path, State};
+use axum::extract::{Path, Request, State};
 use axum::http::{HeaderName, HeaderValue, Method, StatusCode, Uri, header};
+use axum::middleware::Next;
 use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router, middleware};
@@ -61,6 +62,7 @@ const SOCKET_PATH: &str = "/native-v2/oecp";
 
 /// The client has given up by then.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+const DATABASE_PATIENCE: Duration = Duration::from_secs(8);
 const MAX_HEAD_BYTES: usize = 64 << 10;
 
 pub struct Site {
@@ -101,10 +103,7 @@ pub fn serve(listener: TcpListener, site: Site) -> anyhow::Result<impl Future<Ou
             .layer(middleware::from_fn_with_state(body::MAX_OPEN_BYTES, body::take_in));
         closed = hosted::routes().merge(ui::team_pages());
     }
-    let open = open
-        .route("/healthz", get("ok\n"))
-        .route("/.well-known/zeroshot-native-v2", get(discovery::document))
-        .layer(in_time);
+    let open = open.route("/.well-known/zeroshot-native-v2", get(discovery::document)).layer(in_time);
     let routes = Router::new()
         .route("/", get(Redirect::temporary("/ui/")))
         .route(RUN_PATH, post(submit))
@@ -125,6 +124,9 @@ pub fn serve(listener: TcpListener, site: Site) -> anyhow::Result<impl Future<Ou
         .layer(middleware::from_fn_with_state(body::MAX_BYTES, body::take_in))
         .layer(middleware::from_fn_with_state(site.clone(), access::authenticate))
         .merge(open.method_not_allowed_fallback(not_found))
+        .layer(middleware::from_fn_with_state(site.clone(), await_database))
+        // To restart the server would not bring its database back.
+        .merge(Router::new().route("/healthz", get("ok\n")).method_not_allowed_fallback(not_found))
         .layer(always(HeaderName::from_static("cross-origin-opener-policy"), "same-origin"))
         .layer(middleware::from_fn_with_state(site.clone(), guard::guard))
         .layer(middleware::from_fn(ui::explain))
@@ -151,6 +153,12 @@ async fn accept(mut listener: PeerListener, routes: Router) {
         });
         tokio::spawn(http.serve_connection(TokioIo::new(stream), service).with_upgrades());
     }
+}
+
+/// A socket that is open waits for as long as it takes. A new request is told the cause before its client gives up.
+async fn await_database(State(site): State<Arc<Site>>, request: Request, next: Next) -> Result<Response, Problem> {
+    site.runs.ledger.reach(DATABASE_PATIENCE).await?;
+    Ok(next.run(request).await)
 }
 
 /// For a scraper, which should have no credential that could start a run.

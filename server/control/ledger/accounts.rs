@@ -1,10 +1,10 @@
 //! The organization, its users, and the trail of what they did.
 
 use sqlx::Row;
-use sqlx::sqlite::SqliteRow;
+use sqlx::any::AnyRow;
 use uuid::Uuid;
 
-use super::{Ledger, now};
+use super::{Ledger, flag, now};
 
 /// A user's ID, or the organization.
 #[derive(Clone, Debug, PartialEq)]
@@ -82,12 +82,15 @@ impl Ledger {
             "INSERT INTO users (id, name, is_admin, password, created_at) VALUES ($1, $2, $3, $4, $5)
              ON CONFLICT DO NOTHING",
         );
-        self.edit(query.bind(Uuid::new_v4().to_string()).bind(name).bind(is_admin).bind(password_hash).bind(now()))
-            .await
+        self.edit(
+            query.bind(Uuid::new_v4().to_string()).bind(name).bind(i64::from(is_admin)).bind(password_hash).bind(now()),
+        )
+        .await
     }
 
     pub async fn set_admin(&self, user: &Owner, is_admin: bool) -> anyhow::Result<bool> {
-        self.edit(sqlx::query("UPDATE users SET is_admin = $2 WHERE id = $1").bind(&user.0).bind(is_admin)).await
+        self.edit(sqlx::query("UPDATE users SET is_admin = $2 WHERE id = $1").bind(&user.0).bind(i64::from(is_admin)))
+            .await
     }
 
     pub async fn set_disabled(&self, user: &Owner, is_disabled: bool) -> anyhow::Result<bool> {
@@ -120,11 +123,11 @@ impl Ledger {
     }
 }
 
-fn user(row: &SqliteRow) -> anyhow::Result<User> {
+fn user(row: &AnyRow) -> anyhow::Result<User> {
     Ok(User {
         id: Owner(row.try_get("id")?),
         name: row.try_get("name")?,
-        is_admin: row.try_get("is_admin")?,
+        is_admin: flag(row, "is_admin")?,
         password_hash: row.try_get("password")?,
         is_disabled: row.try_get::<Option<i64>, _>("disabled_at")?.is_some(),
     })

@@ -3,7 +3,7 @@
 use sqlx::Row;
 use uuid::Uuid;
 
-use super::{Ledger, Owner, now};
+use super::{Ledger, Owner, flag, now};
 
 pub struct NewCredential<'a> {
     pub hash: String,
@@ -96,7 +96,7 @@ impl Ledger {
         Ok(Some(Holder {
             owner: Owner(row.try_get("owner")?),
             user_name: row.try_get("user_name")?,
-            is_admin: row.try_get("is_admin")?,
+            is_admin: flag(&row, "is_admin")?,
             credential: row.try_get("id")?,
             hash: hash.to_owned(),
             expires_at: row.try_get("expires_at")?,

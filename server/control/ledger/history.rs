@@ -56,13 +56,13 @@ impl Ledger {
                 continue;
             };
             // An execution's first event is its start. The input in it can be large, and stays in the database.
-            let query = sqlx::query_as(
-                "SELECT body ->> '$.execution_started.node', body ->> '$.execution_started.instance' FROM events \
-                 WHERE run = $1 AND execution = $2 ORDER BY last_cursor LIMIT 1",
+            let query = sqlx::query_as::<_, (Option<String>, Option<i64>)>(
+                "SELECT body ->> '$.execution_started.node', CAST(body ->> '$.execution_started.instance' AS BIGINT) \
+                 FROM events WHERE run = $1 AND execution = $2 ORDER BY last_cursor LIMIT 1",
             );
             let start = query.bind(run.0).bind(i64::try_from(execution)?).fetch_optional(&self.readers).await?;
             if let Some((Some(node), Some(number))) = start {
-                instances.insert(execution, NodeInstance { node, number });
+                instances.insert(execution, NodeInstance { node, number: number.try_into()? });
             }
         }
         Ok(instances)

@@ -12,7 +12,7 @@ use zeroshot_protocol::ids::Cursor;
 use zeroshot_protocol::state::RunState;
 
 use super::writer::{Append, EventRow, Write, Writer};
-use super::{RunNumber, now};
+use super::{RunNumber, now, to_json};
 
 const MAX_UNCOMMITTED_BYTES: usize = 1 << 20;
 
@@ -100,8 +100,4 @@ async fn write(writer: Writer, append: Arc<Append>) {
         }
         info!("the run's history can be stored again");
     }
-}
-
-fn to_json(value: &impl serde::Serialize) -> String {
-    serde_json::to_string(value).expect("events and states have only string keys")
 }

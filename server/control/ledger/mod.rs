@@ -1,11 +1,16 @@
 //! The ledger: every run's submission, its gapless sequence of events, and their sum. All SQL is in this module.
 
 mod accounts;
+mod copy;
 mod credentials;
+mod database;
 mod events;
 mod follower;
 mod history;
 mod journal;
+mod lease;
+mod opening;
+mod pool;
 mod posts;
 mod profiles;
 mod provisions;
@@ -13,27 +18,29 @@ mod reserve;
 mod run;
 mod search;
 mod submissions;
+#[cfg(test)]
+mod tests;
 mod writer;
 
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, bail};
-use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
+use sqlx::any::{AnyArguments, AnyRow};
 use sqlx::query::Query;
-use sqlx::sqlite::{
-    SqliteArguments, SqliteAutoVacuum, SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous,
-};
-use sqlx::{ConnectOptions, SqlSafeStr, Sqlite, SqlitePool};
+use sqlx::{Any, AssertSqlSafe, Row};
 use tokio::sync::watch;
 use zeroshot_protocol::ids::{Cursor, RunId};
 use zeroshot_protocol::state::RunState;
 
 pub use self::accounts::{Deed, Owner, User};
 pub use self::credentials::{Delegation, Holder, Key, NewCredential};
+use self::database::{Database, Engine};
 pub use self::events::{Selection, StoredEvent};
 pub use self::follower::Follower;
 pub use self::journal::Journal;
+pub use self::opening::Role;
+use self::pool::Pool;
 pub use self::profiles::{Expected, Profile};
 use self::reserve::{Part, Reserve};
 pub use self::run::{Attempt, RunNumber, StoredRun};
@@ -41,16 +48,6 @@ pub use self::search::{Paging, Search, Standing};
 pub use self::submissions::StoredSubmission;
 pub use self::writer::Basis;
 use self::writer::{Write, Writer};
-
-/// The ledger's format is the number of these that it has been through. A released one never changes.
-const MIGRATIONS: [(&str, &str); 6] = [
-    ("ledger", include_str!("../../../migrations/sqlite/0001_ledger.sql")),
-    ("pages", include_str!("../../../migrations/sqlite/0002_pages.sql")),
-    ("link", include_str!("../../../migrations/sqlite/0003_link.sql")),
-    ("team", include_str!("../../../migrations/sqlite/0004_team.sql")),
-    ("clients", include_str!("../../../migrations/sqlite/0005_clients.sql")),
-    ("scale", include_str!("../../../migrations/sqlite/0006_scale.sql")),
-];
 
 macro_rules! runs_where {
     ($condition:expr) => {
@@ -69,50 +66,21 @@ use runs_where;
 
 #[derive(Clone)]
 pub struct Ledger {
-    readers: SqlitePool,
+    database: Database,
+    readers: Pool,
     /// For the rare writes that are no part of a run's history.
-    editor: SqlitePool,
+    editor: Pool,
     writer: Writer,
     reserve: Reserve,
+    outage: watch::Receiver<Option<String>>,
 }
 
 impl Ledger {
-    pub async fn open(file: &Path) -> anyhow::Result<Self> {
-        let reserve = Reserve { folder: file.parent().unwrap_or(file).to_owned() };
-        let mut outcome = Self::connect(file, reserve.clone()).await;
-        // Even to be read, a database in WAL mode needs room for two more files.
-        for part in [Part::ForEndings, Part::ForRemovals] {
-            if outcome.is_err() && reserve.spend(part).await {
-                outcome = Self::connect(file, reserve.clone()).await;
-            }
-        }
-        outcome.with_context(|| format!("cannot open the ledger {}", file.display()))
-    }
-
-    async fn connect(file: &Path, reserve: Reserve) -> anyhow::Result<Self> {
-        let options = SqliteConnectOptions::new()
-            .filename(file)
-            .create_if_missing(true)
-            .journal_mode(SqliteJournalMode::Wal)
-            .synchronous(SqliteSynchronous::Full)
-            .pragma("journal_size_limit", (16 << 20).to_string())
-            .busy_timeout(Duration::from_secs(30))
-            .disable_statement_logging();
-        let mut connection = match tokio::fs::try_exists(file).await? {
-            true => options.connect().await?,
-            // So that pruning gives space back. Asking again would be a write, which a full disk refuses.
-            false => options.clone().auto_vacuum(SqliteAutoVacuum::Incremental).connect().await?,
-        };
-        match migrator().run(&mut connection).await {
-            Err(MigrateError::VersionMissing(format)) => {
-                bail!("a newer release has moved it to format {format}")
-            }
-            migrated => migrated?,
-        }
-        let editor = SqlitePoolOptions::new().max_connections(1).connect_lazy_with(options.clone());
-        let readers = SqlitePoolOptions::new().max_connections(4).test_before_acquire(false);
-        let readers = readers.connect_lazy_with(options.pragma("query_only", "on"));
-        Ok(Self { readers, editor, writer: Writer::start(connection, reserve.clone()), reserve })
+    /// Returns when the database is in reach, or with the cause if that takes too long.
+    pub async fn reach(&self, patience: Duration) -> anyhow::Result<()> {
+        let mut outage = self.outage.clone();
+        let _ = tokio::time::timeout(patience, outage.wait_for(Option::is_none)).await;
+        outage.borrow().as_ref().map_or(Ok(()), |cause| bail!("the server cannot reach its database: {cause}"))
     }
 
     /// Returns once the run is on disk; or nothing, if the run that it resumes can no longer be resumed.
@@ -140,13 +108,18 @@ impl Ledger {
         self.writer.write(Write::Forget { chain }).await.map(drop)
     }
 
-    /// Moves what has been written into the database itself, which lets both files shrink.
+    /// Frees the room of what has been deleted.
     pub async fn compact(&self) -> anyhow::Result<()> {
-        self.edit(sqlx::query("PRAGMA wal_checkpoint(TRUNCATE)")).await.map(drop)
+        self.edit(sqlx::query(self.database.engine.pick("PRAGMA wal_checkpoint(TRUNCATE)", "VACUUM events")))
+            .await
+            .map(drop)
     }
 
-    /// Writes the ledger as it is at one moment to a new file.
+    /// Writes the ledger as it is at one moment to a new SQLite file.
     pub async fn copy_to(&self, file: &Path) -> anyhow::Result<()> {
+        if self.database.engine == Engine::Postgres {
+            return copy::all(&self.database, &Database::sqlite(file)?).await.map(drop);
+        }
         let query = sqlx::query("VACUUM INTO $1").bind(file.to_str().context("the path is not UTF-8")?);
         self.edit(query).await.map(drop)
     }
@@ -157,7 +130,7 @@ impl Ledger {
     }
 
     /// Returns whether it changed a row.
-    async fn edit(&self, query: Query<'_, Sqlite, SqliteArguments>) -> anyhow::Result<bool> {
+    async fn edit(&self, query: Query<'_, Any, AnyArguments>) -> anyhow::Result<bool> {
         Ok(query.execute(&self.editor).await?.rows_affected() > 0)
     }
 
@@ -185,10 +158,10 @@ impl Ledger {
 
     /// Those that succeeded more than `age` ago and have not been discarded.
     pub async fn kept_successes_older_than(&self, age: Duration) -> anyhow::Result<Vec<RunId>> {
-        let query = sqlx::query_scalar(
-            "SELECT id FROM runs INDEXED BY kept_successes
-             WHERE standing = 'succeeded' AND is_discarded = 0 AND finished_at <= $1",
-        );
+        let query = sqlx::query_scalar(AssertSqlSafe(format!(
+            "SELECT id FROM runs {} WHERE standing = 'succeeded' AND is_discarded = 0 AND finished_at <= $1",
+            self.database.engine.pick("INDEXED BY kept_successes", "")
+        )));
         let ids: Vec<String> = query.bind(now() - age.as_millis() as i64).fetch_all(&self.readers).await?;
         ids.iter().map(|id| Ok(id.parse()?)).collect()
     }
@@ -207,7 +180,7 @@ impl Ledger {
         Ok(self.list(runs_where!("chain = $1", "number DESC LIMIT 1").bind(chain.to_string())).await?.pop())
     }
 
-    async fn list(&self, query: Query<'_, Sqlite, SqliteArguments>) -> anyhow::Result<Vec<StoredRun>> {
+    async fn list(&self, query: Query<'_, Any, AnyArguments>) -> anyhow::Result<Vec<StoredRun>> {
         query.fetch_all(&self.readers).await?.into_iter().map(StoredRun::from_row).collect()
     }
 
@@ -217,24 +190,31 @@ impl Ledger {
     }
 
     pub async fn bytes(&self) -> anyhow::Result<i64> {
-        let query = sqlx::query_scalar("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size");
+        let query = sqlx::query_scalar(self.database.engine.pick(
+            "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size",
+            "SELECT pg_database_size(current_database())",
+        ));
         Ok(query.fetch_one(&self.readers).await?)
     }
 
     pub async fn history_bytes(&self, run: RunNumber) -> anyhow::Result<u64> {
-        let query = sqlx::query_scalar("SELECT COALESCE(SUM(octet_length(body)), 0) FROM events WHERE run = $1");
-        Ok(query.bind(run.0).fetch_one(&self.readers).await?)
+        let query = sqlx::query_scalar(
+            "SELECT CAST(COALESCE(SUM(octet_length(body)), 0) AS BIGINT) FROM events WHERE run = $1",
+        );
+        let bytes: i64 = query.bind(run.0).fetch_one(&self.readers).await?;
+        Ok(bytes.try_into()?)
     }
 }
 
-/// `sqlx::migrate!` would do this, at the price of compiling sqlx and SQLite twice.
-fn migrator() -> Migrator {
-    let migrations = (1..).zip(MIGRATIONS).map(|(format, (name, sql))| {
-        Migration::new(format, name.into(), MigrationType::Simple, sql.into_sql_str(), false)
-    });
-    Migrator::with_migrations(migrations.collect())
+/// The two databases have no Boolean type in common.
+fn flag(row: &AnyRow, column: &str) -> sqlx::Result<bool> {
+    row.try_get(column).map(|number: i64| number != 0)
 }
 
 pub fn now() -> i64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(1, |time| time.as_millis() as i64)
+}
+
+fn to_json(value: &impl serde::Serialize) -> String {
+    serde_json::to_string(value).expect("what the ledger stores has only string keys")
 }

@@ -16,7 +16,8 @@ impl Ledger {
     pub async fn owe_post(&self, run: Option<RunId>) -> anyhow::Result<()> {
         let query = match run {
             Some(id) => {
-                sqlx::query("INSERT INTO posts (run) SELECT number FROM runs WHERE id = $1").bind(id.to_string())
+                sqlx::query("INSERT INTO posts (run) SELECT number FROM runs WHERE id = $1 ON CONFLICT DO NOTHING")
+                    .bind(id.to_string())
             }
             None => sqlx::query(
                 "INSERT INTO posts (run) SELECT number FROM runs WHERE finished_at IS NULL ON CONFLICT DO NOTHING",
@@ -28,11 +29,11 @@ impl Ledger {
     /// Those of runs that have finished, the earliest due first.
     pub async fn owed_posts(&self, limit: usize) -> anyhow::Result<Vec<OwedPost>> {
         let query = sqlx::query(
-            "SELECT *, NULL AS successor FROM posts CROSS JOIN runs ON runs.number = posts.run
-             WHERE finished_at IS NOT NULL ORDER BY due_at, run LIMIT $1",
+            "SELECT *, NULL AS successor FROM posts CROSS JOIN runs
+             WHERE runs.number = posts.run AND finished_at IS NOT NULL ORDER BY due_at, run LIMIT $1",
         );
         let rows = query.bind(i64::try_from(limit)?).fetch_all(&self.readers).await?;
-        let owed = |row: sqlx::sqlite::SqliteRow| {
+        let owed = |row: sqlx::any::AnyRow| {
             Ok(OwedPost {
                 tries: row.try_get("tries")?,
                 due_at: row.try_get("due_at")?,

@@ -25,10 +25,10 @@ pub enum Expected<'a> {
     Anything,
 }
 
-type Columns = (String, String, bool, String, i64, String, String, String);
+type Columns = (String, String, i64, String, i64, String, String, String);
 
 fn profile((owner, name, is_default, revision, saved_at, runtime, edition, graph): Columns) -> anyhow::Result<Profile> {
-    let edition = serde_json::from_str(&edition)?;
+    let (is_default, edition) = (is_default != 0, serde_json::from_str(&edition)?);
     Ok(Profile { owner: Owner(owner), name, is_default, revision, saved_at, runtime, edition, graph })
 }
 

@@ -19,10 +19,14 @@ const PART_BYTES: u64 = 2 << 20;
 
 #[derive(Clone)]
 pub struct Reserve {
-    pub folder: PathBuf,
+    folder: PathBuf,
 }
 
 impl Reserve {
+    pub fn beside(file: &Path) -> Self {
+        Self { folder: file.parent().unwrap_or(file).to_owned() }
+    }
+
     /// Takes what is not held, if the disk has room to spare. Returns whether all is held.
     pub async fn hold(&self) -> bool {
         let files = [Part::ForRemovals, Part::ForEndings].map(|part| self.file(part));

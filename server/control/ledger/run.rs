@@ -1,7 +1,7 @@
 //! A run as the ledger has it.
 
 use sqlx::Row;
-use sqlx::sqlite::SqliteRow;
+use sqlx::any::AnyRow;
 use zeroshot_graph::Edition;
 use zeroshot_protocol::authorship::Authorship;
 use zeroshot_protocol::client::{self, Heading, Identity, Label, Recovery};
@@ -11,7 +11,7 @@ use zeroshot_protocol::ids::{Cursor, RunId};
 use zeroshot_protocol::secrets::Declared;
 use zeroshot_protocol::state::RunState;
 
-use super::Owner;
+use super::{Owner, flag};
 
 /// A run's key in the ledger.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd, serde::Serialize, serde::Deserialize)]
@@ -133,7 +133,7 @@ impl StoredRun {
         serde_json::json!(client::Run { status: client::Status::hosted(&self.state), ..self.view(dialect, last) })
     }
 
-    pub(super) fn from_row(row: SqliteRow) -> anyhow::Result<Self> {
+    pub(super) fn from_row(row: AnyRow) -> anyhow::Result<Self> {
         let text = |column: &str| row.try_get::<&str, _>(column);
         let run_in = |column: &str| anyhow::Ok(row.try_get::<Option<&str>, _>(column)?.map(str::parse).transpose()?);
         let heading = Heading {
@@ -152,21 +152,21 @@ impl StoredRun {
             base_layer: row.try_get("base_layer")?,
             owner: row.try_get::<Option<String>, _>("owner")?.map(Owner),
             submitted_by: row.try_get("submitted_by")?,
-            has_stored_secrets: row.try_get("has_stored_secrets")?,
+            has_stored_secrets: flag(&row, "has_stored_secrets")?,
             edition: serde_json::from_str(text("edition")?)?,
             authorship: serde_json::from_str(text("authorship")?)?,
         };
         Ok(Self {
             number: RunNumber(row.try_get("number")?),
             attempt,
-            head: Cursor(row.try_get("head")?),
-            last_report: row.try_get("last_report")?,
+            head: Cursor(row.try_get::<i64, _>("head")?.try_into()?),
+            last_report: row.try_get::<i64, _>("last_report")?.try_into()?,
             state: serde_json::from_str(text("state")?)?,
             submitted_at: row.try_get("submitted_at")?,
             started_at: row.try_get("started_at")?,
             finished_at: row.try_get("finished_at")?,
             successor: run_in("successor")?,
-            is_discarded: row.try_get("is_discarded")?,
+            is_discarded: flag(&row, "is_discarded")?,
         })
     }
 }

@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use sqlx::AssertSqlSafe;
 
-use super::{Ledger, RunNumber, StoredRun};
+use super::{Engine, Ledger, RunNumber, StoredRun};
 
 const FEW_RUNS: usize = 1000;
 
@@ -66,27 +66,37 @@ impl Ledger {
         // A common word would lead past all of history to the few runs that a narrow filter has at once.
         let beyond_few = format!("SELECT 1 FROM runs WHERE number {beyond} $1 {filters} LIMIT 1 OFFSET {FEW_RUNS}");
         let is_narrow = query(beyond_few).fetch_optional(&self.readers).await?.is_none();
+        let (engine, all) = (self.database.engine, search.words.split_whitespace());
         // The index knows nothing shorter than three characters.
-        let is_indexed = |word: &&str| !is_narrow && word.chars().count() >= 3;
-        let (long, short): (Vec<_>, Vec<_>) = search.words.split_whitespace().partition(is_indexed);
-        let phrases =
-            Vec::from_iter(long.iter().map(|word| format!("\"{}\"", word.replace('"', "\"\"").replace('\0', " "))));
+        let (long, short): (Vec<_>, Vec<_>) = all.clone().partition(|word| !is_narrow && word.chars().count() >= 3);
+        let (indexed, scanned) = match engine {
+            Engine::Sqlite => (Vec::from_iter(long.iter().map(|word| phrase(word))).join(" "), short),
+            // Its index takes one pattern.
+            Engine::Postgres => {
+                let longest = long.iter().max_by_key(|word| word.len());
+                (longest.map_or_else(String::new, |word| pattern(engine, word)), all.collect())
+            }
+        };
         let (tables, key) = match long.is_empty() {
             true => ("runs CROSS JOIN run_words", "number"),
             false => ("run_words CROSS JOIN runs", "run_words.rowid"),
         };
+        let has_every_word = engine.pick(
+            " AND NOT EXISTS (SELECT 1 FROM json_each($6) WHERE words NOT GLOB value)",
+            " AND words ~ ALL (ARRAY(SELECT json_array_elements_text($6::json)))",
+        );
         let words = sql_of([
-            (!long.is_empty(), " AND run_words MATCH $5"),
-            (!short.is_empty(), " AND NOT EXISTS (SELECT 1 FROM json_each($6) WHERE words NOT GLOB value)"),
+            (!long.is_empty(), engine.pick(" AND run_words MATCH $5", " AND words ~ $5")),
+            (!scanned.is_empty(), has_every_word),
         ]);
         let query = query(format!(
-            "SELECT runs.*, NULL AS successor FROM {tables} ON number = run_words.rowid
-             WHERE {key} {beyond} $1 {filters} {words}
+            "SELECT runs.*, NULL AS successor FROM {tables}
+             WHERE number = run_words.rowid AND {key} {beyond} $1 {filters} {words}
                AND NOT EXISTS (SELECT 1 FROM runs AS next WHERE next.resumed_from = runs.id)
              ORDER BY {key} {order} LIMIT $2"
         ));
-        let patterns = serde_json::to_string(&Vec::from_iter(short.into_iter().map(anywhere)))?;
-        self.list(query.bind(phrases.join(" ")).bind(patterns)).await
+        let patterns = serde_json::to_string(&Vec::from_iter(scanned.into_iter().map(|word| pattern(engine, word))))?;
+        self.list(query.bind(indexed).bind(patterns)).await
     }
 
     /// In order, and no more than a menu can hold. It leaps through the index, where DISTINCT would read all of it.
@@ -96,19 +106,25 @@ impl Ledger {
                  SELECT ''
                  UNION ALL
                  SELECT (SELECT MIN(source ->> 'repository') FROM runs WHERE source ->> 'repository' > name)
-                 FROM found WHERE name IS NOT NULL LIMIT 501
-             ) SELECT name FROM found WHERE name <> ''",
+                 FROM found WHERE name IS NOT NULL
+             ) SELECT name FROM found WHERE name <> '' LIMIT 500",
         );
         Ok(query.fetch_all(&self.readers).await?)
     }
 }
 
-/// A GLOB pattern, since LIKE knows the cases of ASCII letters alone.
-fn anywhere(word: &str) -> String {
+fn phrase(word: &str) -> String {
+    format!("\"{}\"", word.replace('"', "\"\"").replace('\0', " "))
+}
+
+/// For GLOB, or a regular expression. The databases' own ways to ignore case may know ASCII letters alone.
+fn pattern(engine: Engine, word: &str) -> String {
     let either_case = |character: char| match (character.to_lowercase().next(), character.to_uppercase().next()) {
         (Some(lower), Some(upper)) if lower != upper => format!("[{lower}{upper}{character}]"),
-        _ if "*?[".contains(character) => format!("[{character}]"),
+        _ if engine == Engine::Sqlite && "*?[".contains(character) => format!("[{character}]"),
+        _ if engine == Engine::Postgres && character.is_ascii_punctuation() => format!("\\{character}"),
         _ => character.to_string(),
     };
-    format!("*{}*", String::from_iter(word.chars().map(either_case)))
+    let anything = engine.pick("*", "");
+    format!("{anything}{}{anything}", String::from_iter(word.replace('\0', "\u{1}").chars().map(either_case)))
 }

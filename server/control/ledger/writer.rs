@@ -2,17 +2,22 @@
 //! busy one shares each sync.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use sqlx::{Executor, SqliteConnection};
+use sqlx::{AnyConnection, Connection, Executor};
 use tokio::sync::{mpsc, oneshot, watch};
 use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::state::RunState;
 
+use super::lease::Lease;
+use super::pool::{ANSWER_PATIENCE, in_time, is_outage};
 use super::reserve::{Part, Reserve};
-use super::{Attempt, Owner, RunNumber, now};
+use super::{Attempt, Engine, Owner, RunNumber, now, to_json};
 
 const MAX_WRITES_IN_A_COMMIT: usize = 32;
+/// How soon an idle server notices that it has lost its connection, and with that its lock.
+const HEARTBEAT: Duration = Duration::from_secs(1);
 
 /// What a new attempt is to run.
 pub enum Basis {
@@ -84,19 +89,27 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn start(mut connection: SqliteConnection, reserve: Reserve) -> Self {
+    pub fn start(engine: Engine, connection: AnyConnection, lease: Option<Lease>, reserve: Reserve) -> Self {
+        let mut pen = Pen { engine, connection, lease };
         let (sender, mut queue) = mpsc::channel(MAX_WRITES_IN_A_COMMIT);
         let changes = watch::Sender::new(());
         let writer = Self { queue: sender, changes: changes.clone() };
         tokio::spawn(async move {
             let mut waiting = Vec::new();
-            while queue.recv_many(&mut waiting, MAX_WRITES_IN_A_COMMIT).await > 0 {
+            loop {
+                tokio::select! {
+                    taken = queue.recv_many(&mut waiting, MAX_WRITES_IN_A_COMMIT) => if taken == 0 { return },
+                    () = tokio::time::sleep(HEARTBEAT), if pen.lease.is_some() => {
+                        pen.keep_lease().await;
+                        continue;
+                    }
+                }
                 let (writes, replies): (Vec<_>, Vec<_>) = waiting.drain(..).unzip();
-                let mut outcome = commit(&mut connection, &writes).await;
+                let mut outcome = pen.commit(&writes).await;
                 for part in writes.iter().flat_map(Write::may_spend) {
                     if outcome.is_err() && reserve.spend(*part).await {
                         tracing::warn!("out of disk space: the ledger is using its reserve, and takes no new runs");
-                        outcome = commit(&mut connection, &writes).await;
+                        outcome = pen.commit(&writes).await;
                     }
                 }
                 changes.send_if_modified(|()| outcome.is_ok() && !writes.iter().all(Write::is_only_log));
@@ -120,42 +133,75 @@ impl Writer {
     }
 }
 
-fn explain(error: &anyhow::Error) -> anyhow::Error {
+fn explain(error: &sqlx::Error) -> anyhow::Error {
     const SQLITE_FULL: &str = "13";
-    let code = error.downcast_ref::<sqlx::Error>().and_then(|error| error.as_database_error()?.code());
-    match code.as_deref() {
+    match error.as_database_error().and_then(|error| error.code()).as_deref() {
         Some(SQLITE_FULL) => anyhow!("the server's storage is out of disk space"),
         _ => anyhow!("{error}"),
     }
 }
 
-/// SQLite rolls back by itself when the disk is full, after which sqlx's own transactions lose count and never
-/// begin again. Hence the plain statements.
-async fn commit(connection: &mut SqliteConnection, writes: &[Write]) -> anyhow::Result<Vec<Written>> {
-    let outcome = try_commit(connection, writes).await;
-    if outcome.is_err() {
-        let _ = connection.execute("ROLLBACK").await;
-    }
-    outcome
+struct Pen {
+    engine: Engine,
+    connection: AnyConnection,
+    lease: Option<Lease>,
 }
 
-async fn try_commit(connection: &mut SqliteConnection, writes: &[Write]) -> anyhow::Result<Vec<Written>> {
-    connection.execute("BEGIN IMMEDIATE").await?;
-    let mut runs = Vec::new();
-    for write in writes {
-        runs.push(match write {
-            Write::Insert(attempt, basis) => insert(connection, attempt, basis).await?,
-            Write::Append(events) => Some(append(connection, events).await?),
-            Write::Discard { last } => change(connection, DISCARD, *last).await?,
-            Write::Forget { chain } => {
-                let forgotten = change(connection, FORGET, *chain).await?;
-                connection.execute("PRAGMA incremental_vacuum").await?;
-                forgotten
+impl Pen {
+    /// SQLite rolls back by itself when the disk is full, after which sqlx's own transactions lose count and never
+    /// begin again. Hence the plain statements.
+    async fn commit(&mut self, writes: &[Write]) -> sqlx::Result<Vec<Written>> {
+        loop {
+            let (mut written, patience) = (Vec::new(), self.engine.pick(Duration::MAX, ANSWER_PATIENCE));
+            match (in_time(patience, self.try_commit(writes, &mut written)).await, &mut self.lease) {
+                (Ok(()), lease) => {
+                    lease.iter_mut().for_each(|lease| lease.commits += 1);
+                    return Ok(written);
+                }
+                (Err(error), Some(lease)) if is_outage(&error) => {
+                    let has_committed;
+                    (self.connection, has_committed) = lease.regain(error).await;
+                    if has_committed {
+                        return Ok(written);
+                    }
+                }
+                (Err(error), _) => {
+                    let _ = in_time(patience, self.connection.execute("ROLLBACK")).await;
+                    return Err(error);
+                }
             }
-        });
+        }
     }
-    connection.execute("COMMIT").await?;
-    Ok(runs)
+
+    async fn try_commit(&mut self, writes: &[Write], written: &mut Vec<Written>) -> sqlx::Result<()> {
+        let connection = &mut self.connection;
+        let begin = match (self.engine, &self.lease) {
+            (Engine::Sqlite, _) => "BEGIN IMMEDIATE",
+            (Engine::Postgres, Some(_)) => "BEGIN; UPDATE lease SET commits = commits + 1",
+            (Engine::Postgres, None) => "BEGIN; UPDATE lease SET commits = commits",
+        };
+        connection.execute(begin).await?;
+        for write in writes {
+            written.push(match write {
+                Write::Insert(attempt, basis) => insert(connection, attempt, basis).await?,
+                Write::Append(events) => Some(append(connection, events).await?),
+                Write::Discard { last } => change(connection, DISCARD, *last).await?,
+                Write::Forget { chain } => change(connection, FORGET, *chain).await?,
+            });
+            if self.engine == Engine::Sqlite && matches!(write, Write::Forget { .. }) {
+                connection.execute("PRAGMA incremental_vacuum").await?;
+            }
+        }
+        connection.execute("COMMIT").await.map(drop)
+    }
+
+    async fn keep_lease(&mut self) {
+        if let Err(error) = in_time(ANSWER_PATIENCE, self.connection.ping()).await
+            && let Some(lease) = &mut self.lease
+        {
+            (self.connection, _) = lease.regain(error).await;
+        }
+    }
 }
 
 const DISCARD: &str = "
@@ -167,11 +213,11 @@ const DISCARD: &str = "
 
 const FORGET: &str = "DELETE FROM runs WHERE chain = $1 AND is_discarded = 1 RETURNING number";
 
-async fn change(connection: &mut SqliteConnection, sql: &'static str, run: RunId) -> anyhow::Result<Written> {
+async fn change(connection: &mut AnyConnection, sql: &'static str, run: RunId) -> sqlx::Result<Written> {
     Ok(sqlx::query_scalar(sql).bind(run.to_string()).fetch_all(connection).await?.pop().map(RunNumber))
 }
 
-async fn insert(connection: &mut SqliteConnection, attempt: &Attempt, basis: &Basis) -> anyhow::Result<Written> {
+async fn insert(connection: &mut AnyConnection, attempt: &Attempt, basis: &Basis) -> sqlx::Result<Written> {
     // `prune` is another process, so only this transaction can tell that the predecessor's files are still kept.
     let number: Vec<i64> = sqlx::query_scalar(
         "INSERT INTO runs (id, chain, submitted_at, origin, title, source, size, connections, resumed_from,
@@ -186,18 +232,18 @@ async fn insert(connection: &mut SqliteConnection, attempt: &Attempt, basis: &Ba
     .bind(now())
     .bind(&attempt.origin)
     .bind(&attempt.heading.title)
-    .bind(serde_json::to_string(&attempt.heading.source)?)
+    .bind(to_json(&attempt.heading.source))
     .bind(attempt.heading.size.to_string())
-    .bind(serde_json::to_string(&attempt.connections)?)
+    .bind(to_json(&attempt.connections))
     .bind(attempt.resumed_from.map(String::from))
     .bind(&attempt.from_checkpoint)
     .bind(&attempt.base_layer)
-    .bind(serde_json::to_string(&RunState::default())?)
+    .bind(to_json(&RunState::default()))
     .bind(attempt.owner.as_ref().map(Owner::as_str))
     .bind(&attempt.submitted_by)
-    .bind(attempt.has_stored_secrets)
-    .bind(serde_json::to_string(&attempt.edition)?)
-    .bind(serde_json::to_string(&attempt.authorship)?)
+    .bind(i64::from(attempt.has_stored_secrets))
+    .bind(to_json(&attempt.edition))
+    .bind(to_json(&attempt.authorship))
     .fetch_all(&mut *connection)
     .await?;
     let Some(&number) = number.first() else { return Ok(None) };
@@ -215,7 +261,7 @@ async fn insert(connection: &mut SqliteConnection, attempt: &Attempt, basis: &Ba
     Ok(Some(RunNumber(number)))
 }
 
-async fn append(connection: &mut SqliteConnection, append: &Append) -> anyhow::Result<RunNumber> {
+async fn append(connection: &mut AnyConnection, append: &Append) -> sqlx::Result<RunNumber> {
     for row in &append.rows {
         sqlx::query(
             "INSERT INTO events (run, last_cursor, recorded_at, kind, execution, body) VALUES ($1, $2, $3, $4, $5, $6)",

@@ -1,4 +1,4 @@
-//! The settings of `--placement docker`.
+//! The settings of `--placement docker`. Pods have the image and the sizes too.
 
 use std::path::PathBuf;
 
@@ -15,11 +15,12 @@ pub struct ContainerOptions {
     #[arg(long, env = "ZEROSHOT_TARGET_DOCKER_SOCKET", value_name = "FILE", default_value = "/var/run/docker.sock")]
     pub docker_socket: PathBuf,
 
-    /// The image of runs' containers [default: the server's own]
+    /// The image of runs' containers or pods [default: the server's own]
     #[arg(long, env = "ZEROSHOT_TARGET_RUN_IMAGE", value_name = "IMAGE")]
     pub run_image: Option<String>,
 
-    /// The processors and memory of these or further sizes [default: small=2/4GiB,medium=4/8GiB,large=8/16GiB]
+    /// The processors and memory of these or further sizes, for pods too
+    /// [default: small=2/4GiB,medium=4/8GiB,large=8/16GiB]
     #[arg(long, env = "ZEROSHOT_TARGET_SIZES", value_name = "SIZE=CPUS/MEMORY", value_delimiter = ',')]
     #[arg(value_parser = size)]
     pub sizes: Vec<(Size, Limits)>,

@@ -2,6 +2,8 @@
 
 mod accounts;
 mod containers;
+mod database;
+mod pods;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -15,6 +17,9 @@ use zeroshot_protocol::dialect::Rule;
 
 pub use self::accounts::{KeyAction, KeyCommand, NewKey, NewPassword, Role, TeamOptions, UserAction, UserCommand};
 pub use self::containers::{ContainerOptions, Limits};
+pub use self::database::hide_password;
+use self::database::{DATABASE_VARIABLE, DatabaseUrl};
+pub use self::pods::PodOptions;
 use crate::http::Origin;
 
 pub const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
@@ -54,6 +59,8 @@ pub enum Command {
     Prune(Prune),
     /// Write a consistent copy of the storage. The server may be running
     Backup(Backup),
+    /// Move a storage's history from SQLite into an empty PostgreSQL database. The server must be stopped
+    MoveHistory(StorageOption),
     /// Manage the users of a hosted target. The server may be running
     User(UserCommand),
     /// Manage the API keys of a hosted target. The server may be running
@@ -61,7 +68,12 @@ pub enum Command {
     #[command(hide = true)]
     Work {
         #[arg(long)]
-        dial: Option<PathBuf>,
+        dial: Option<String>,
+    },
+    #[command(hide = true)]
+    Keep {
+        #[arg(long)]
+        dial: String,
     },
     #[command(hide = true)]
     Reap,
@@ -185,6 +197,9 @@ pub struct Serve {
     pub containers: ContainerOptions,
 
     #[command(flatten)]
+    pub pods: PodOptions,
+
+    #[command(flatten)]
     pub team: TeamOptions,
 }
 
@@ -231,6 +246,11 @@ pub struct StorageOption {
     /// Where history and work are kept [default: /var/lib/zeroshot for root, else ~/.local/state/zeroshot-target]
     #[arg(id = "storage", long, global = true, env = "ZEROSHOT_TARGET_STORAGE", value_name = "FOLDER")]
     pub path: Option<PathBuf>,
+
+    /// A PostgreSQL database for the history, as postgres://USER:PASSWORD@HOST/NAME [default: SQLite, in the storage]
+    #[arg(long, global = true, env = DATABASE_VARIABLE, value_name = "URL", hide_env_values = true)]
+    #[arg(value_parser = DatabaseUrl)]
+    pub database: Option<Url>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -239,6 +259,8 @@ pub enum PlacementKind {
     Process,
     /// A fresh container
     Docker,
+    /// A Job in a Kubernetes cluster
+    Kubernetes,
 }
 
 impl PlacementKind {
@@ -246,6 +268,7 @@ impl PlacementKind {
         match self {
             Self::Process => "process",
             Self::Docker => "docker",
+            Self::Kubernetes => "kubernetes",
         }
     }
 }

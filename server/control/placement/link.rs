@@ -6,50 +6,56 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use anyhow::{Context, bail};
 use futures_util::StreamExt;
-use tokio::io::AsyncWriteExt;
-use tokio::net::UnixStream;
-use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::io::{AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::codec::{FramedRead, LinesCodec, LinesCodecError};
 use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, warn};
 use uuid::Uuid;
 use zeroshot_protocol::link::{Chore, ChoreError, Command, Opening, Report, Seed};
+use zeroshot_worker::Stream;
 
 /// When this many reports wait for the ledger, the worker waits too.
 const REPORT_BACKLOG: usize = 32;
 /// Room for the largest answer, with every character escaped.
-const MAX_REPORT_BYTES: usize = 8 * zeroshot_graph::MAX_VALUE_BYTES;
+pub const MAX_REPORT_BYTES: usize = 8 * zeroshot_graph::MAX_VALUE_BYTES;
 
 /// Dropping it hangs up.
 pub struct Link {
     pub chores: Chores,
     /// The one seed that the worker may fetch.
     pub seed: Arc<OnceLock<Seed>>,
+    /// Cancelled when the worker says that its pod has been asked to end.
+    pub leaving: CancellationToken,
     reports: mpsc::Receiver<(u64, Report)>,
     acknowledged: watch::Sender<u64>,
     stop: CancellationToken,
-    close: CancellationToken,
+    pub(super) close: CancellationToken,
 }
 
 impl Link {
-    pub fn open(socket: UnixStream, opening: &Opening, stop: CancellationToken) -> anyhow::Result<Self> {
-        let (up, down) = socket.into_split();
+    pub fn open(socket: Stream, opening: &Opening, stop: CancellationToken) -> anyhow::Result<Self> {
+        let (up, mut down) = tokio::io::split(socket);
         let ((commands, outgoing), (incoming, reports)) = (mpsc::channel(16), mpsc::channel(REPORT_BACKLOG));
         let chores = Chores { commands, waiting: Arc::default(), worker_gone: CancellationToken::new() };
         let link = Self {
             chores,
             seed: Arc::default(),
+            leaving: CancellationToken::new(),
             reports,
             acknowledged: watch::Sender::new(0),
             stop,
             close: CancellationToken::new(),
         };
         let (opening, acknowledged) = (serde_json::to_string(opening)?, link.acknowledged.subscribe());
-        link.while_open(send_commands(opening, outgoing, acknowledged, link.stop.clone(), down));
-        let answered = link.chores.clone();
+        let (stop, close) = (link.stop.clone(), link.close.clone());
+        tokio::spawn(async move {
+            close.run_until_cancelled(send_commands(opening, outgoing, acknowledged, stop, &mut down)).await;
+            down.shutdown().await
+        });
+        let (answered, leaving) = (link.chores.clone(), link.leaving.clone());
         let receiving = async move {
-            if let Err(error) = receive_reports(up, &incoming, &answered).await {
+            if let Err(error) = receive_reports(up, &incoming, &answered, &leaving).await {
                 warn!("the link to the worker broke: {error:#}");
             }
             answered.worker_gone.cancel();
@@ -161,7 +167,7 @@ async fn send_commands(
     mut commands: mpsc::Receiver<Command>,
     mut acknowledged: watch::Receiver<u64>,
     stop: CancellationToken,
-    mut socket: OwnedWriteHalf,
+    socket: &mut WriteHalf<Stream>,
 ) -> anyhow::Result<()> {
     socket.write_all((opening + "\n").as_bytes()).await?;
     let mut has_stopped = false;
@@ -179,9 +185,10 @@ async fn send_commands(
 }
 
 async fn receive_reports(
-    socket: OwnedReadHalf,
+    socket: ReadHalf<Stream>,
     reports: &mpsc::Sender<(u64, Report)>,
     chores: &Chores,
+    leaving: &CancellationToken,
 ) -> anyhow::Result<()> {
     let mut lines = FramedRead::new(socket, LinesCodec::new_with_max_length(MAX_REPORT_BYTES));
     while let Some(line) = lines.next().await {
@@ -193,6 +200,7 @@ async fn receive_reports(
             (_, Report::Done { number, outcome }) => {
                 drop(chores.waiting().remove(&number).map(|(_, asker)| asker.send(outcome)));
             }
+            (_, Report::Leaving) => leaving.cancel(),
             // Once the link is dropped, the worker's last reports are read only so that it can exit.
             report => drop(reports.send(report).await),
         }

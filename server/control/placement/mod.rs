@@ -1,6 +1,8 @@
 //! Where a run's worker lives.
 
+mod contained;
 mod docker;
+mod kubernetes;
 mod link;
 mod mark;
 mod process;
@@ -13,6 +15,7 @@ use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use zeroshot_graph::Size;
 use zeroshot_protocol::ids::RunId;
@@ -20,6 +23,7 @@ use zeroshot_protocol::link::Brief;
 use zeroshot_worker::RunFolder;
 
 pub use self::docker::Containers;
+pub use self::kubernetes::Pods;
 pub use self::link::{Chores, Link};
 pub use self::mark::settle_on;
 pub use self::process::{Processes, is_run_user};
@@ -50,6 +54,11 @@ pub trait Placement: Send + Sync {
 
     /// Takes over the worker that an earlier server started on this order. The error is why the run is lost.
     async fn rejoin(&self, order: Order, last_report: u64, stop: &CancellationToken) -> anyhow::Result<Worker>;
+
+    /// The cause, after its worker has said that it is leaving.
+    async fn why_leaving(&self, _: &RunFolder) -> String {
+        "The run's worker was asked to end".to_owned()
+    }
 
     /// Ends whatever an earlier worker left running. The workspace stays.
     async fn clear(&self, folder: &RunFolder) -> anyhow::Result<()>;
@@ -96,7 +105,14 @@ pub struct Order {
     pub layers: PathBuf,
     pub base_layer: Option<String>,
     pub brief: Brief,
+    /// For the run's log: what keeps the worker from starting.
+    pub delays: watch::Sender<String>,
 }
+
+/// The context of a failure to start that is no fault of the run's, which may do better when it is resumed.
+#[derive(Debug, thiserror::Error)]
+#[error("The run's pod cannot start")]
+pub struct Unplaced;
 
 pub struct Worker {
     pub link: Link,

@@ -1,4 +1,4 @@
-//! The socket that workers dial. It puts each call through to whoever expects its token, and hangs up on the rest.
+//! The socket or port that workers dial. It puts each call through to whoever expects its token, and hangs up on the rest.
 
 use std::collections::{HashMap, VecDeque};
 use std::fs::{self, File, Permissions};
@@ -9,10 +9,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use axum::serve::Listener;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
-use tokio::net::{UnixListener, UnixStream};
+use tokio::net::{TcpListener, UnixListener};
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
+use tokio_rustls::TlsAcceptor;
 use zeroshot_protocol::link::{Hello, Purpose};
+use zeroshot_worker::{Stream, notice_breaks};
 
 pub const SOCKET_NAME: &str = "socket";
 
@@ -23,7 +25,7 @@ const MAX_STRANGERS: usize = 256;
 
 pub struct Call {
     pub purpose: Purpose,
-    pub stream: BufReader<UnixStream>,
+    pub stream: BufReader<Stream>,
 }
 
 #[derive(Clone, Default)]
@@ -36,22 +38,35 @@ impl Switchboard {
         let _ = fs::remove_file(folder.join(SOCKET_NAME));
         // A socket's own path may be only about 100 bytes long.
         let opened = File::open(folder)?;
-        let mut listener = UnixListener::bind(format!("/proc/self/fd/{}/{SOCKET_NAME}", opened.as_raw_fd()))?;
+        let listener = UnixListener::bind(format!("/proc/self/fd/{}/{SOCKET_NAME}", opened.as_raw_fd()))?;
         fs::set_permissions(folder.join(SOCKET_NAME), Permissions::from_mode(0o666))?;
+        Ok(Self::answer(listener, |stream| std::future::ready(Some(Box::new(stream) as Stream))))
+    }
 
+    pub fn listen_with_tls(listener: TcpListener, tls: TlsAcceptor) -> Self {
+        Self::answer(listener, move |stream| {
+            let handshake = notice_breaks(&stream).map(|()| tls.accept(stream));
+            async { Some(Box::new(handshake.ok()?.await.ok()?) as Stream) }
+        })
+    }
+
+    fn answer<L: Listener, F>(mut listener: L, open: impl Fn(L::Io) -> F + Send + 'static) -> Self
+    where
+        F: Future<Output = Option<Stream>> + Send + 'static,
+    {
         let (switchboard, mut strangers) = (Self::default(), VecDeque::<JoinHandle<_>>::new());
         let answering = switchboard.clone();
         tokio::spawn(async move {
             loop {
-                let (stream, _) = Listener::accept(&mut listener).await;
+                let (stream, _) = listener.accept().await;
                 strangers.retain(|greeting| !greeting.is_finished());
                 if strangers.len() == MAX_STRANGERS {
                     strangers.pop_front().inspect(JoinHandle::abort);
                 }
-                strangers.push_back(tokio::spawn(answering.clone().put_through(stream)));
+                strangers.push_back(tokio::spawn(answering.clone().put_through(open(stream))));
             }
         });
-        Ok(switchboard)
+        switchboard
     }
 
     /// The calls with this token, until the receiver is dropped.
@@ -62,8 +77,8 @@ impl Switchboard {
         calls
     }
 
-    async fn put_through(self, stream: UnixStream) -> Option<()> {
-        let (mut stream, mut line) = (BufReader::new(stream), String::new());
+    async fn put_through(self, opening: impl Future<Output = Option<Stream>>) -> Option<()> {
+        let (mut stream, mut line) = (BufReader::new(opening.await?), String::new());
         (&mut stream).take(MAX_HELLO_BYTES).read_line(&mut line).await.ok()?;
         let Hello { token, purpose } = serde_json::from_str(&line).ok()?;
         self.lines().get(&token)?.try_send(Call { purpose, stream }).ok()

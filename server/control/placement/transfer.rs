@@ -11,13 +11,13 @@ use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, ensure};
 use serde::Serialize;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::UnixStream;
+use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 use tokio_util::io::SyncIoBridge;
 use zeroshot_protocol::link::{Chore, ChoreError, Purpose, Seed};
 use zeroshot_snapshot::Layers;
+use zeroshot_worker::Stream;
 
 use super::Chores;
 use super::switchboard::Call;
@@ -32,42 +32,39 @@ pub async fn serve(mut calls: mpsc::Receiver<Call>, layers: Layers, seed: Arc<On
                 send(stream, seed.map(|seed| seed.file(&extension)).context("there is none"), "the seed").await
             }
             Purpose::Store { chore, bytes } => receive(stream, bytes, chores.awaited(chore), layers.clone()).await,
-            Purpose::Link { .. } => Ok(()),
+            Purpose::Link { .. } | Purpose::PodLink { .. } => Ok(()),
         };
     }
 }
 
-async fn send(mut stream: BufReader<UnixStream>, file: anyhow::Result<PathBuf>, what: &str) -> anyhow::Result<()> {
+async fn send(mut stream: BufReader<Stream>, file: anyhow::Result<PathBuf>, what: &str) -> anyhow::Result<()> {
     let opening = async {
         let file = tokio::fs::File::open(file?).await?;
         anyhow::Ok((file.metadata().await?.len(), file))
     };
     let opened = opening.await.map_err(|error| format!("the server cannot read {what}: {error:#}"));
-    answer(&mut stream, opened.as_ref().map(|(length, _)| length)).await?;
+    send_line(&mut stream, opened.as_ref().map(|(length, _)| length)).await?;
     if let Ok((_, file)) = opened {
         tokio::io::copy_buf(&mut BufReader::with_capacity(128 << 10, file), &mut stream).await?;
     }
     Ok(())
 }
 
-async fn receive(
-    stream: BufReader<UnixStream>,
-    length: u64,
-    chore: Option<Chore>,
-    layers: Layers,
-) -> anyhow::Result<()> {
-    let (mut bytes, chore) = (SyncIoBridge::new(stream.take(length)), chore.context("nobody waits for it")?);
+async fn receive(stream: BufReader<Stream>, length: u64, chore: Option<Chore>, layers: Layers) -> anyhow::Result<()> {
+    let mut bytes = SyncIoBridge::new(stream.take(length));
     let storing = spawn_blocking(move || {
         let stored = match chore {
-            Chore::Save { layer } => layers.import(&layer, &mut bytes, length),
-            Chore::Seed { .. } => Err(anyhow::anyhow!("a seed is not stored")),
-            Chore::Patch { file } => write_whole(&file, &mut bytes, length),
+            // The worker has not heard the answer to its first try.
+            Some(Chore::Save { layer }) if layers.path(&layer).is_ok_and(|file| file.exists()) => Ok(()),
+            Some(Chore::Save { layer }) => layers.import(&layer, &mut bytes, length),
+            Some(Chore::Patch { file }) => write_whole(&file, &mut bytes, length),
+            Some(Chore::Seed { .. }) | None => Err(anyhow::anyhow!("the server is not waiting for it")),
         };
         // The worker listens only when it has sent all.
         io::copy(&mut bytes, &mut io::sink()).map(|_| (stored, bytes.into_inner().into_inner()))
     });
     let (stored, mut stream) = storing.await??;
-    answer(&mut stream, stored.map_err(ChoreError::from)).await
+    send_line(&mut stream, stored.map_err(ChoreError::from)).await
 }
 
 fn write_whole(file: &Path, bytes: &mut impl Read, length: u64) -> anyhow::Result<()> {
@@ -83,6 +80,7 @@ fn write_whole(file: &Path, bytes: &mut impl Read, length: u64) -> anyhow::Resul
     write().inspect_err(|_| drop(fs::remove_file(&partial))).with_context(|| format!("cannot write {}", file.display()))
 }
 
-async fn answer(stream: &mut BufReader<UnixStream>, value: impl Serialize) -> anyhow::Result<()> {
-    Ok(stream.write_all((serde_json::to_string(&value)? + "\n").as_bytes()).await?)
+pub async fn send_line(stream: &mut (impl AsyncWrite + Unpin), value: impl Serialize) -> anyhow::Result<()> {
+    stream.write_all((serde_json::to_string(&value)? + "\n").as_bytes()).await?;
+    Ok(stream.flush().await?)
 }

@@ -39,15 +39,21 @@ impl Claim {
             }
         }
 
-        let lock = File::options().append(true).create(true).mode(0o600).open(path.join("lock"))?;
+        let claim = Self::lock(&storage)?;
+        storage.create_folders()?;
+        Ok(claim)
+    }
+
+    /// Keeps a server out, and changes nothing.
+    pub fn lock(storage: &Storage) -> anyhow::Result<Self> {
+        let lock = File::options().append(true).create(true).mode(0o600).open(storage.0.join("lock"))?;
         // Unlike `flock`, this kind of lock does not live on in a worker that was being forked as the server died.
         let whole_file = libc::flock { l_type: libc::F_WRLCK as _, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
         match fcntl(&lock, FcntlArg::F_SETLK(&whole_file)) {
             Err(Errno::EAGAIN | Errno::EACCES) => bail!("another server is already using it"),
             locked => locked?,
         };
-        storage.create_folders()?;
-        Ok(Self { storage, _lock: lock })
+        Ok(Self { storage: storage.clone(), _lock: lock })
     }
 }
 

@@ -24,8 +24,9 @@ impl Storage {
     /// A storage that a server has made, and may be using.
     pub fn existing(path: Option<&Path>) -> anyhow::Result<Self> {
         let storage = Self(chosen_path(path)?);
-        let has_ledger =
-            storage.ledger().try_exists().with_context(|| format!("cannot look into {}", storage.0.display()))?;
+        let has =
+            |file: PathBuf| file.try_exists().with_context(|| format!("cannot look into {}", storage.0.display()));
+        let has_ledger = has(storage.ledger())? || has(storage.database_mark())?;
         ensure!(has_ledger, "{} is not a server's storage (--storage)", storage.0.display());
         Ok(storage)
     }
@@ -45,6 +46,11 @@ impl Storage {
 
     pub fn ledger(&self) -> PathBuf {
         self.0.join("ledger/ledger.sqlite")
+    }
+
+    /// It is there if the ledger is in PostgreSQL.
+    pub fn database_mark(&self) -> PathBuf {
+        self.0.join("ledger/postgres")
     }
 
     /// Every attempt of a chain works at this one path, or restored virtual environments would break.
@@ -73,6 +79,11 @@ impl Storage {
         self.0.join("link")
     }
 
+    /// From which come the link's certificate and the tokens of pods.
+    pub fn link_key(&self) -> PathBuf {
+        self.0.join("link.key")
+    }
+
     pub fn secret_key(&self) -> PathBuf {
         self.0.join("secret.key")
     }
@@ -84,6 +95,10 @@ impl Storage {
     /// A new name for something that the next start may remove. It cannot be taken for a run's ID.
     pub fn temporary(&self) -> PathBuf {
         self.0.join(format!("tmp/{}", Uuid::now_v7().simple()))
+    }
+
+    pub fn is_temporary(&self, path: &Path) -> bool {
+        path.starts_with(self.0.join("tmp"))
     }
 
     pub fn temporaries(&self) -> anyhow::Result<Vec<PathBuf>> {

@@ -36,7 +36,7 @@ pub use self::signals::{Ramp, Stop, Ticket};
 pub use self::takeover::take_over;
 use crate::ledger::{Attempt, Journal};
 use crate::mirrors::Mirrors;
-use crate::placement::{Chores, Order, Placement, Worker};
+use crate::placement::{Chores, Order, Placement, Unplaced, Worker};
 use crate::storage::Storage;
 use crate::team::{Provenance, Team};
 
@@ -171,11 +171,29 @@ impl Supervisor {
         self.journal.push(&Event::note(Level::Debug, "Preparing execution environment"));
         let order =
             Order { run: Some(self.attempt.id()), brief, ..saving::order(&self.attempt, None, &self.facilities) };
-        let worker = self.facilities.placement.start(order, self.handle.stop.token()).await;
-        self.worker = Some(worker.map_err(|error| Reason::RuntimeUnavailable.because(format!("{error:#}")))?);
+        self.worker = Some(self.place(order).await?);
         self.prepare(for_mirror).await?;
         drop(ramp);
         self.execute(course).await
+    }
+
+    async fn place(&mut self, order: Order) -> Result<Worker, Failure> {
+        let (mut delays, stop) = (order.delays.subscribe(), &self.handle.stop);
+        let mut starting = self.facilities.placement.start(order, stop.token());
+        let error = loop {
+            tokio::select! {
+                started = &mut starting => match started {
+                    Ok(worker) => return Ok(worker),
+                    Err(error) => break error,
+                },
+                Ok(()) = delays.changed() => {
+                    self.journal.push(&Event::note(Level::Info, delays.borrow().clone()));
+                    self.journal.commit().await;
+                }
+            }
+        };
+        let reason = if error.is::<Unplaced>() { Reason::RuntimeLost } else { Reason::RuntimeUnavailable };
+        Err(stop.unless_stopped(async { reason.because(format!("{error:#}")) }).await?)
     }
 
     /// Leaves the run in the queue for the next server. Returns only if it is force-stopped before this one exits.
@@ -231,7 +249,12 @@ impl Supervisor {
     /// Records log lines and token counts until a report comes that needs a decision.
     async fn next_report(&mut self) -> Result<Report, Failure> {
         let link = &mut self.worker.as_mut().ok_or_else(lost_worker)?.link;
-        match self.handle.stop.unless_stopped(next_decision(link, &mut self.journal)).await? {
+        let deciding = link.leaving.clone().run_until_cancelled_owned(next_decision(link, &mut self.journal));
+        let Some(report) = self.handle.stop.unless_stopped(deciding).await? else {
+            let folder = self.facilities.storage.run_folder(self.attempt.chain);
+            return Err(Reason::RuntimeLost.because(self.facilities.placement.why_leaving(&folder).await));
+        };
+        match report {
             None => Err(lost_worker()),
             Some(Report::Broken { cause }) if self.journal.state().graph_started => {
                 Err(Reason::RuntimeFailed.because(cause))

@@ -24,6 +24,7 @@ pub fn order(attempt: &Attempt, base_layer: Option<String>, facilities: &Facilit
         layers: facilities.storage.layers(attempt.chain),
         base_layer,
         brief: Brief::source_only(attempt.heading.source.clone()),
+        delays: Default::default(),
     }
 }
 
@@ -78,6 +79,11 @@ pub async fn salvage(attempt: &Attempt, journal: &mut Journal, facilities: &Faci
         saved.with_context(|| exit.err().map_or("its worker was stuck".to_owned(), |error| format!("{error:#}")))??;
     }
     // With no workspace to save, the run ends on the files that it last saved, or was to start on.
+    if journal.state().has_unsaved_work() && journal.state().result.is_none() {
+        let loss =
+            "The workspace is gone, and with it whatever changed after the last checkpoint. A resume starts from that";
+        journal.push(&Event::note(Level::Warn, loss));
+    }
     match (journal.state().checkpoint.clone(), attempt.base_layer.clone()) {
         (Some(last), _) if !last.is_final => record(journal, last.position, last.layer, true),
         // One that was lost before it had stored its position has no true place for a checkpoint.

@@ -5,7 +5,8 @@
 //! a worker sends again whatever the ledger shows as unanswered.
 //!
 //! A worker that is control's child has the link from birth, and ends with it. One in a container dials, with a
-//! [`Hello`], and dials again for as long as it lives.
+//! [`Hello`], and dials again for as long as it lives. One in a pod does so over TLS, and [`Opening::Tether`] carries
+//! its link across breaks.
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
@@ -31,6 +32,9 @@ pub const VERSION: u32 = 2;
 
 /// The variable in which a worker that dials finds its token.
 pub const TOKEN_VARIABLE: &str = "ZEROSHOT_TARGET_LINK_TOKEN";
+/// For one in a pod: the one certificate that control may show, in base64, and the name in it.
+pub const CERTIFICATE_VARIABLE: &str = "ZEROSHOT_TARGET_LINK_CERTIFICATE";
+pub const CONTROL_NAME: &str = "control.invalid";
 
 /// The first line on each connection that a worker dials.
 #[derive(Serialize, Deserialize)]
@@ -44,6 +48,13 @@ pub struct Hello {
 pub enum Purpose {
     Link {
         has_assignment: bool,
+    },
+    /// The link of a worker in a pod. It is the same in every version, as are `Dismiss` and `Print`.
+    PodLink {
+        version: u32,
+        has_assignment: bool,
+        /// How the pod's last worker ended. The run's own is the first.
+        predecessor: Option<String>,
     },
     /// Answered by a line with a `Result<u64, String>`, and that many bytes.
     Fetch {
@@ -66,6 +77,18 @@ pub enum Opening {
     /// From a control that takes over. Its ledger has the reports up to this number.
     Rejoin {
         last_report: u64,
+    },
+    /// What follows are a session's lines down, from the one numbered `first`. Line 0 is one of the above. The worker
+    /// skips those that it has had.
+    Tether {
+        session: u64,
+        first: u64,
+    },
+    /// The worker is to exit, so that its pod gets a fresh one.
+    Dismiss,
+    /// The answer is what this command prints. The connection is closed properly only if the command succeeds.
+    Print {
+        command: Vec<String>,
     },
 }
 
@@ -292,6 +315,8 @@ pub enum Report {
     Remember(DeliveryMemory),
     Published(Publication),
     Stopped,
+    /// Its pod has been asked to end, and there is little time to save the workspace.
+    Leaving,
     /// The worker itself cannot go on.
     Broken {
         cause: String,

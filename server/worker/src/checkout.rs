@@ -14,9 +14,9 @@ use zeroshot_protocol::link::{Seed, StepError};
 use zeroshot_protocol::secrets::FORWARDING;
 use zeroshot_protocol::source::{Host, Source};
 
+use crate::dialer::Dialer;
 use crate::folder::{hand_over, remove_trees};
 use crate::git::{self, Git};
-use crate::link::Dialer;
 use crate::process::{Stalled, User, complete, within};
 use crate::run::{Run, blocking};
 use crate::seed;

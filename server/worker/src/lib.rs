@@ -1,16 +1,18 @@
 //! A run's worker: the process that prepares its workspace and drives its agents, as control commands.
 //!
 //! It knows one run and no database. It is either control's child, with one end of the link as its standard input, or
-//! the first process of a container, which dials control.
+//! lives in a container or a pod, and dials control.
 
 mod agent;
 mod checkout;
 mod commands;
 mod delivery;
+mod dialer;
 mod docker;
 mod folder;
 mod git;
 mod hook;
+mod keeper;
 mod limits;
 mod link;
 mod output;
@@ -20,26 +22,29 @@ mod seed;
 mod workspace;
 
 use std::os::fd::AsFd;
-use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, bail};
 use tokio::net::UnixStream;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, oneshot};
-use zeroshot_protocol::link::{Assignment, Command, Report, TOKEN_VARIABLE};
+use zeroshot_protocol::link::{Assignment, Command, Report, Settings};
 use zeroshot_snapshot::Layers;
 
 pub use crate::agent::locate;
+use crate::dialer::Dialer;
+pub use crate::dialer::{Stream, notice_breaks};
 pub use crate::folder::{RunFolder, remove_trees};
 pub use crate::git::may_pass;
-use crate::link::{Dialer, Link, Outbox};
+pub use crate::keeper::keep;
+use crate::link::{Link, Outbox};
 pub use crate::process::reaper::reap;
 pub use crate::process::strays::{KEEPER_MARK, end_strays, users_with_processes};
 use crate::run::{Run, blocking};
 use crate::workspace::Workspace;
 
-/// The worker's `main`. With a socket, it dials.
-pub fn work(socket: Option<PathBuf>) -> anyhow::Result<()> {
+/// The worker's `main`. With an address, it dials.
+pub fn work(address: Option<String>) -> anyhow::Result<()> {
     nix::sys::prctl::set_name(c"zeroshot-worker")?;
     nix::sys::prctl::set_child_subreaper(true)?;
     if nix::unistd::geteuid().is_root() {
@@ -47,8 +52,8 @@ pub fn work(socket: Option<PathBuf>) -> anyhow::Result<()> {
         nix::unistd::setgroups(&[])?;
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = match socket {
-        Some(socket) => runtime.block_on(work_in_container(socket)),
+    let outcome = match address {
+        Some(address) => runtime.block_on(work_remotely(Dialer::of(address)?)),
         None => runtime.block_on(work_as_child()),
     };
     drop(runtime);
@@ -63,7 +68,7 @@ async fn work_as_child() -> anyhow::Result<()> {
     let connection = std::os::unix::net::UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     connection.set_nonblocking(true)?;
     let (link, serving) = serve(None);
-    let (holding, mut serving) = (link.hold(UnixStream::from_std(connection)?), std::pin::pin!(serving));
+    let (holding, mut serving) = (link.hold(Box::new(UnixStream::from_std(connection)?)), std::pin::pin!(serving));
     tokio::select! {
         () = holding => serving.await,
         () = &mut serving => {}
@@ -71,21 +76,29 @@ async fn work_as_child() -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn work_in_container(socket: PathBuf) -> anyhow::Result<()> {
-    let control = Dialer { socket, token: std::env::var(TOKEN_VARIABLE).context(TOKEN_VARIABLE)? };
+async fn work_remotely(control: Dialer) -> anyhow::Result<()> {
     let ((link, serving), mut terminate) = (serve(Some(&control)), signal(SignalKind::terminate())?);
+    let (outbox, assigned) = (link.outbox.clone(), link.assigned.clone());
+    let leaving = async {
+        terminate.recv().await;
+        // A container's volume stays, but a pod takes its files along. A control that takes over must hear it too.
+        while control.is_in_a_pod() && assigned.is_cancelled() {
+            outbox.send(&Report::Leaving).await;
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    };
     tokio::select! {
         () = link.keep_dialing(&control) => Ok(()),
         () = serving => Ok(()),
-        _ = terminate.recv() => bail!("it was told to stop from outside"),
+        () = leaving => bail!("it was told to stop from outside"),
     }
 }
 
 /// The link, and the work that it feeds.
 fn serve(remote: Option<&Dialer>) -> (Link, impl Future<Output = ()>) {
-    let ((assign, assignment), (command, commands), outbox) =
-        (oneshot::channel(), mpsc::channel(16), Outbox::default());
-    let link = Link { assignment: Some(assign), commands: command, outbox: outbox.clone() };
+    let ((assign, assignment), (command, commands)) = (oneshot::channel(), mpsc::channel(16));
+    let link = Link::new(assign, command);
+    let outbox = link.outbox.clone();
     let serving = async move {
         let Ok(assignment) = assignment.await else { return };
         if let Err(error) = carry_out(*assignment, commands, outbox.clone(), remote).await {
@@ -100,7 +113,7 @@ fn serve(remote: Option<&Dialer>) -> (Link, impl Future<Output = ()>) {
 }
 
 async fn carry_out(
-    assignment: Assignment,
+    mut assignment: Assignment,
     commands: mpsc::Receiver<anyhow::Result<Command>>,
     outbox: Outbox,
     remote: Option<&Dialer>,
@@ -110,11 +123,24 @@ async fn carry_out(
         let folder = RunFolder::new(assignment.folder.clone());
         blocking(move || Ok(folder.close()?)).await.context("cannot clear the run's folder")?;
     }
+    if remote.is_some_and(Dialer::is_in_a_pod) {
+        take_pods_variables(&mut assignment.settings);
+    }
     let (layers, base_layer) = (Layers::new(assignment.layers.clone()), assignment.base_layer.clone());
     let run = Run::open(assignment, outbox).await?;
     let workspace = Workspace::new(&run, layers, base_layer, remote);
     tokio::select! {
         outcome = commands::obey(&run, &workspace, commands) => outcome,
         () = limits::log_when_met(&run) => Ok(()),
+    }
+}
+
+/// Those of its image and of the operator's template, which control cannot know.
+fn take_pods_variables(settings: &mut Settings) {
+    let all = std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+    let is_for_runs = |name: &str| !name.starts_with("ZEROSHOT_TARGET_") && !name.starts_with("KUBERNETES_");
+    settings.variables = all.filter(|(name, _)| is_for_runs(name)).collect();
+    if let Some(path) = settings.variables.remove("PATH").filter(|_| settings.path.is_empty()) {
+        settings.path = path;
     }
 }

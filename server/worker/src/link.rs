@@ -2,41 +2,20 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::path::PathBuf;
-use std::time::Duration;
+use std::process::Stdio;
 
 use anyhow::Context;
-use serde::de::DeserializeOwned;
-use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncWriteExt, BufReader};
-use tokio::net::UnixStream;
-use tokio::net::unix::OwnedWriteHalf;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncWriteExt, BufReader, WriteHalf};
 use tokio::sync::{mpsc, oneshot, watch};
-use zeroshot_protocol::link::{Assignment, Command, Hello, Opening, Purpose, Report};
+use tokio_util::sync::CancellationToken;
+use zeroshot_protocol::link::{Assignment, Command, Opening, Report};
+
+use crate::dialer::{Dialer, REDIAL_PAUSE, Stream};
 
 /// When this much is unacknowledged, the programs that print it wait too.
 const MAX_BACKLOG_BYTES: usize = 8 << 20;
 const MAX_WRITE_BYTES: usize = 256 << 10;
-pub const REDIAL_PAUSE: Duration = Duration::from_millis(100);
-
-/// How a worker that is not control's child reaches it.
-pub struct Dialer {
-    pub socket: PathBuf,
-    pub token: String,
-}
-
-impl Dialer {
-    pub async fn dial(&self, purpose: Purpose) -> io::Result<UnixStream> {
-        let mut stream = loop {
-            match UnixStream::connect(&self.socket).await {
-                // Control is there, and has too many callers for the moment.
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => tokio::time::sleep(REDIAL_PAUSE).await,
-                connected => break connected?,
-            }
-        };
-        let hello = serde_json::to_string(&Hello { token: self.token.clone(), purpose })?;
-        stream.write_all((hello + "\n").as_bytes()).await.map(|()| stream)
-    }
-}
 
 /// The reports that control has not acknowledged.
 #[derive(Clone, Default)]
@@ -98,7 +77,7 @@ impl Outbox {
     }
 
     /// Writes what is unacknowledged, and whatever comes after it.
-    async fn pour_into(&self, mut link: OwnedWriteHalf) -> io::Result<()> {
+    async fn pour_into(&self, mut link: WriteHalf<Stream>) -> io::Result<()> {
         let mut sent = self.0.borrow().acknowledged;
         loop {
             self.wait_until(|backlog| backlog.last() > sent).await;
@@ -112,61 +91,117 @@ impl Outbox {
                 }
             }
             link.write_all(&bytes).await?;
+            link.flush().await?;
         }
     }
 }
 
 /// Takes what control says to where it belongs.
 pub struct Link {
-    pub assignment: Option<oneshot::Sender<Box<Assignment>>>,
-    pub commands: mpsc::Sender<anyhow::Result<Command>>,
+    assignment: Option<oneshot::Sender<Box<Assignment>>>,
+    commands: mpsc::Sender<anyhow::Result<Command>>,
     pub outbox: Outbox,
+    /// Cancelled when the assignment has come.
+    pub assigned: CancellationToken,
+    /// Of [`Opening::Tether`], with the number of its lines that have been taken up.
+    session: Option<u64>,
+    heard: u64,
+}
+
+enum Parting {
+    Dismissed,
+    Broken,
 }
 
 impl Link {
+    pub fn new(assignment: oneshot::Sender<Box<Assignment>>, commands: mpsc::Sender<anyhow::Result<Command>>) -> Self {
+        let (outbox, assigned) = Default::default();
+        Self { assignment: Some(assignment), commands, outbox, assigned, session: None, heard: 0 }
+    }
+
     /// For a child of control. The end of this connection ends the commands.
-    pub async fn hold(mut self, connection: UnixStream) {
+    pub async fn hold(mut self, connection: Stream) {
         let _ = self.converse(connection).await;
         self.outbox.0.send_modify(|backlog| backlog.is_closed = true);
     }
 
-    /// Never ends. Control removes the container of a worker that it is done with.
+    /// Ends only if the worker is dismissed.
     pub async fn keep_dialing(mut self, control: &Dialer) {
         loop {
-            if let Ok(connection) = control.dial(Purpose::Link { has_assignment: self.assignment.is_none() }).await {
-                let _ = self.converse(connection).await;
+            let dialed = control.dial_link(self.assignment.is_none()).await;
+            match async { self.converse(dialed?).await }.await {
+                Ok(Parting::Dismissed) => return,
+                Ok(Parting::Broken) => tokio::time::sleep(REDIAL_PAUSE).await,
+                Err(_) => control.pause().await,
             }
-            tokio::time::sleep(REDIAL_PAUSE).await;
         }
     }
 
-    /// Ends with the connection.
-    async fn converse(&mut self, connection: UnixStream) -> io::Result<()> {
-        let (down, up) = connection.into_split();
+    /// Ends with the connection. It fails if control has not taken the call.
+    async fn converse(&mut self, connection: Stream) -> io::Result<Parting> {
+        let (down, up) = tokio::io::split(connection);
         let mut down = BufReader::new(down);
-        match read_line(&mut down).await? {
-            Opening::Assign(assignment) => drop(self.assignment.take().map(|worker| worker.send(assignment))),
-            Opening::Rejoin { last_report } => self.outbox.0.send_modify(|backlog| backlog.acknowledge(last_report)),
+        loop {
+            match read_line(&mut down).await? {
+                Opening::Assign(assignment) => drop(self.assignment.take().map(|worker| worker.send(assignment))),
+                Opening::Rejoin { last_report } => {
+                    self.outbox.0.send_modify(|backlog| backlog.acknowledge(last_report))
+                }
+                Opening::Tether { session, .. } if self.heard == 0 || self.session != Some(session) => {
+                    (self.session, self.heard) = (Some(session), 0);
+                    continue;
+                }
+                Opening::Tether { first, .. } => {
+                    for _ in first..self.heard {
+                        read_line::<IgnoredAny>(&mut down).await?;
+                    }
+                }
+                Opening::Dismiss => return Ok(Parting::Dismissed),
+                Opening::Print { command } => {
+                    tokio::spawn(print(command, up));
+                    return Ok(Parting::Broken);
+                }
+            }
+            break;
         }
+        self.heard = self.heard.max(1);
+        self.assigned.cancel();
         let listening = async {
             loop {
                 match read_line(&mut down).await {
                     Ok(Command::Acknowledge(number)) => {
                         self.outbox.0.send_modify(|backlog| backlog.acknowledge(number))
                     }
-                    Err(error) if error.kind() != io::ErrorKind::InvalidData => return Err(error),
+                    Err(error) if error.kind() != io::ErrorKind::InvalidData => return,
                     command => drop(self.commands.send(command.context("cannot read a command")).await),
                 }
+                self.heard += 1;
             }
         };
-        tokio::try_join!(listening, self.outbox.pour_into(up)).map(|((), ())| ())
+        tokio::select! {
+            () = listening => {}
+            _ = self.outbox.pour_into(up) => {}
+        }
+        Ok(Parting::Broken)
     }
+}
+
+async fn print(command: Vec<String>, mut up: WriteHalf<Stream>) -> anyhow::Result<()> {
+    let (program, arguments) = command.split_first().context("there is no command")?;
+    let mut command = tokio::process::Command::new(program);
+    let mut child = command.args(arguments).stdout(Stdio::piped()).kill_on_drop(true).spawn()?;
+    tokio::io::copy(&mut child.stdout.take().context("it has no output")?, &mut up).await?;
+    if child.wait().await?.success() {
+        up.shutdown().await?;
+    }
+    Ok(())
 }
 
 /// A line that its sender did not live to finish counts as the end.
 pub async fn read_line<T: DeserializeOwned>(reader: &mut (impl AsyncBufRead + Unpin)) -> io::Result<T> {
     let mut line = Vec::new();
-    reader.read_until(b'\n', &mut line).await?;
+    // TLS has its own use for `InvalidData`.
+    reader.read_until(b'\n', &mut line).await.map_err(io::Error::other)?;
     let whole = line.strip_suffix(b"\n").ok_or(io::ErrorKind::UnexpectedEof)?;
     serde_json::from_slice(whole).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
 }

@@ -10,8 +10,8 @@ use tokio::fs;
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::link::Seed;
 
+use crate::dialer::Dialer;
 use crate::git::{self, Git};
-use crate::link::Dialer;
 use crate::process::{Input, User};
 use crate::run::Run;
 use crate::workspace::remote;

@@ -3,9 +3,10 @@
 use nix::sys::signal::Signal;
 
 use crate::support::api::{DISCOVERY, SUBMIT};
-use crate::support::docker::{Place, built_image, docker};
+use crate::support::docker::{built_image, docker};
 use crate::support::graph::{group, patched, sequence, step};
 use crate::support::later::{DIALECT_B, DIALECT_C};
+use crate::support::place::Place;
 use crate::support::rpc::refusal;
 use crate::support::{Gate, Turn, Value, World, assert_contains, json};
 

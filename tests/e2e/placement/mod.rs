@@ -1,12 +1,14 @@
-//! What every placement must do, and then what containers add.
+//! What every placement must do, and then what containers and pods add.
 
 mod containers;
+mod pods;
 mod restarts;
 mod trouble;
 
 use crate::support::disk::SmallDisk;
-use crate::support::docker::{DAEMON_SOCKET, Place, built_image, on_every_placement};
+use crate::support::docker::{DAEMON_SOCKET, built_image};
 use crate::support::machine::skipped_without_root;
+use crate::support::place::{Place, on_every_placement};
 use crate::support::push::Pushing;
 use crate::support::trail::turn;
 use crate::support::wait::wait_until;
@@ -36,6 +38,10 @@ fn assert_nothing_is_left(world: &World) {
     assert!(world.server.survivors().is_empty());
     if world.place == Place::Docker {
         assert_eq!([world.on_the_daemon("container"), world.on_the_daemon("volume")].concat(), [""; 0]);
+    }
+    if world.place == Place::Kubernetes {
+        assert!(world.in_the_cluster("jobs").is_empty());
+        wait_until("the cluster to collect the rest", || world.in_the_cluster("pods,secrets").is_empty());
     }
 }
 
@@ -148,7 +154,7 @@ fn a_workspace_that_does_not_fit_the_storage_is_kept_and_can_be_downloaded(place
     let Some(disk) = SmallDisk::mount() else { return };
     let world = World::for_trail().placed(place).flag("--storage", disk.storage()).start();
     // On the small disk, it fits once but not twice. A container's volume is elsewhere.
-    let mib = if place == Place::Docker { 140 } else { 70 };
+    let mib = if place == Place::Process { 70 } else { 140 };
     world.agent.once("one", turn("one", "accepted", &format!("echo noise >.gitignore; {}", write_noise("noise", mib))));
 
     let run = world.trail().run().failed_with("disk_space_exhausted");

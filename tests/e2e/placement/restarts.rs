@@ -8,9 +8,10 @@ use nix::sys::signal::Signal;
 use uuid::Uuid;
 
 use super::{assert_nothing_is_left, with_containers};
-use crate::support::docker::{Place, built_image, docker, stand_in_image};
+use crate::support::docker::{built_image, docker, stand_in_image};
 use crate::support::graph::{group, sequence, step};
 use crate::support::machine::public_folder;
+use crate::support::place::Place;
 use crate::support::process::stdout_of;
 use crate::support::push::Pushing;
 use crate::support::run::message_of;

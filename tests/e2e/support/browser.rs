@@ -12,6 +12,7 @@ use super::api::Api;
 use super::machine::{SYSTEM_PATH, public_folder};
 use super::process::Running;
 use super::server::reserve_port;
+use super::service::LOOPBACK;
 use super::wait::{PATIENCE, wait_until, within};
 use super::{abridged, assert_contains};
 
@@ -34,7 +35,7 @@ pub struct Browser {
 impl Browser {
     /// It resolves `*.test` to loopback, and no other name.
     pub fn at(origin: &str) -> Self {
-        let (home, port) = (public_folder(), reserve_port());
+        let (home, port) = (public_folder(), reserve_port(LOOPBACK));
         let address = port.local_addr().unwrap();
         let mut command = Command::new("chromedriver");
         command.env_clear().env("PATH", SYSTEM_PATH).env("HOME", home.path()).env("TMPDIR", home.path());

@@ -14,43 +14,9 @@ use tokio::runtime::{Builder, Runtime};
 use super::machine::{install_program, project_file, public_folder, skip_for_lack_of};
 use super::process::stdout_of;
 use super::run::Run;
-use super::service::LOOPBACK;
 use super::world::World;
 
 pub const DAEMON_SOCKET: &str = "/var/run/docker.sock";
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Place {
-    Process,
-    Docker,
-}
-
-impl Place {
-    /// The address at which runs reach the test.
-    pub fn host(self) -> IpAddr {
-        if self == Self::Docker { bridge_address() } else { LOOPBACK }
-    }
-}
-
-/// Makes a test for each placement of each function that takes a [`Place`].
-macro_rules! on_every_placement {
-    ($($test:ident),+ $(,)?) => {$(
-        mod $test {
-            use crate::support::docker::{Place, built_image};
-
-            #[test]
-            fn process() {
-                super::$test(Place::Process);
-            }
-
-            #[test]
-            fn docker() {
-                built_image().inspect(|_| super::$test(Place::Docker));
-            }
-        }
-    )+};
-}
-pub(crate) use on_every_placement;
 
 /// `None` where the test is skipped.
 pub fn built_image() -> Option<String> {
@@ -90,9 +56,7 @@ fn list(kind: &str, server: &str) -> Vec<String> {
     docker(&[&[kind, "ls", "--filter", &filter, "--format"], format].concat()).lines().map(str::to_owned).collect()
 }
 
-/// Takes the text of a storage's file `placement`.
-pub fn remove_all_of(mark: &str) {
-    let Some(server) = mark.split_whitespace().nth(1) else { return };
+pub fn remove_all_of(server: &str) {
     for (kind, options) in [("container", &["-fv"][..]), ("volume", &[]), ("network", &[])] {
         for name in list(kind, server) {
             let _ = Command::new("docker").args([kind, "rm"]).args(options).arg(name).output();
@@ -114,13 +78,6 @@ impl World {
     /// The name of a chain's container, and of its volume.
     pub fn container_of(&self, first_run: &Run) -> String {
         format!("zeroshot-{}-{}", self.server_id(), first_run.id)
-    }
-
-    pub fn kill_worker_of(&self, first_run: &Run) {
-        match self.place {
-            Place::Process => self.server.kill_workers(),
-            Place::Docker => drop(docker(&["kill", &self.container_of(first_run)])),
-        }
     }
 }
 

@@ -53,7 +53,7 @@ pub struct Gitea {
 impl Gitea {
     pub fn start(authority: &Authority) -> Self {
         let (folder, host_key) = (public_folder(), KeyPair::generate());
-        let ports = [reserve_port(), reserve_port()];
+        let ports = [reserve_port(LOOPBACK), reserve_port(LOOPBACK)];
         let [http, ssh] = ports.each_ref().map(|port| port.local_addr().unwrap());
         let front = Tunnel::with_tls(authority, LOOPBACK);
         front.lead_to(http);

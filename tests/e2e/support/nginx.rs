@@ -10,6 +10,7 @@ use tokio::net::TcpSocket;
 use super::machine::{project_file, public_folder};
 use super::process::{Running, stdout_of};
 use super::server::reserve_port;
+use super::service::LOOPBACK;
 use super::tls::Authority;
 use super::wait::wait_until;
 
@@ -33,7 +34,7 @@ pub struct Nginx {
 
 impl Nginx {
     pub fn reserve() -> Self {
-        Self { process: None, port: reserve_port(), folder: public_folder() }
+        Self { process: None, port: reserve_port(LOOPBACK), folder: public_folder() }
     }
 
     pub fn origin(&self) -> String {

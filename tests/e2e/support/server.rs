@@ -1,7 +1,7 @@
 //! The real binary, serving from a storage of its own on a free port.
 
 use std::ffi::{OsStr, OsString};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::unix::fs::chown;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -14,12 +14,12 @@ use nix::unistd::Pid;
 use tempfile::TempDir;
 use tokio::net::TcpSocket;
 
-use super::abridged;
-use super::docker::remove_all_of;
 use super::machine::{NOBODY, SYSTEM_PATH, install_program, is_root, public_folder};
-use super::process::{Output, Process, Running};
+use super::postgres::{new_database, psql};
+use super::process::{Output, Process, Running, stdout_of};
 use super::service::LOOPBACK;
 use super::wait::{PATIENCE, wait_for, within};
+use super::{abridged, cluster, docker};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_zeroshot-target");
 
@@ -71,6 +71,32 @@ impl Launch {
     pub fn refusal(self) -> String {
         let folder = public_folder();
         self.spawn(folder.path()).finish().complaint()
+    }
+
+    /// A storage that has a history already, as a fixture's does, is moved there first.
+    fn on_the_suites_database(self, folder: &Path) -> Self {
+        let is_chosen = self.flags.iter().any(|(name, _)| *name == "--database");
+        let Some(shared) = std::env::var("ZEROSHOT_TEST_POSTGRES").ok().filter(|_| !is_chosen) else { return self };
+        let launch = self.flag("--database", new_database(&shared));
+        if launch.storage(folder).join("ledger/ledger.sqlite").exists() {
+            launch.maintain(folder, &["move-history"]).succeeded();
+        }
+        launch
+    }
+
+    fn value_of(&self, flag: &str) -> Option<&OsStr> {
+        self.flags.iter().find(|(name, _)| *name == flag)?.1.as_deref()
+    }
+
+    fn storage(&self, folder: &Path) -> PathBuf {
+        folder.join(self.value_of("--storage").unwrap_or(OsStr::new("storage")))
+    }
+
+    #[track_caller]
+    fn maintain(&self, folder: &Path, args: &[&str]) -> Output {
+        let mut command = self.binary(folder);
+        command.envs(self.value_of("--database").map(|url| ("ZEROSHOT_TARGET_DATABASE", url)));
+        Running::start(command.args(args).arg("--storage").arg(self.storage(folder))).finish()
     }
 
     fn set(mut self, name: &'static str, value: Option<OsString>) -> Self {
@@ -125,8 +151,9 @@ pub struct Server {
 
 impl Server {
     pub fn start(launch: Launch) -> Self {
-        let (folder, port) = (public_folder(), reserve_port());
+        let (folder, port) = (public_folder(), reserve_port(LOOPBACK));
         let launch = launch.default_flag("--listen", port.local_addr().unwrap().to_string());
+        let launch = launch.on_the_suites_database(folder.path());
         let mut process = launch.spawn(folder.path());
         let address = listening_address(&mut process);
         Self { address, launch, process, earlier_log: String::new(), offspring: Vec::new(), folder, _port: port }
@@ -146,8 +173,7 @@ impl Server {
     }
 
     pub fn storage(&self) -> PathBuf {
-        let given = self.launch.flags.iter().find(|(name, _)| *name == "--storage");
-        self.folder().join(given.and_then(|(_, value)| value.as_deref()).unwrap_or(OsStr::new("storage")))
+        self.launch.storage(self.folder())
     }
 
     /// Where the attempts of a chain work while they are live.
@@ -167,8 +193,17 @@ impl Server {
     /// Runs a command such as `prune` on the storage, as the server's user.
     #[track_caller]
     pub fn maintain(&self, args: &[&str]) -> Output {
-        let mut command = self.launch.binary(self.folder());
-        Running::start(command.args(args).arg("--storage").arg(self.storage())).finish()
+        self.launch.maintain(self.folder(), args)
+    }
+
+    /// Changes its ledger behind its back.
+    pub fn execute(&self, sql: &str) {
+        let script = "import sqlite3, sys; sqlite3.connect(sys.argv[1]).executescript(sys.argv[2])";
+        let file = self.storage().join("ledger/ledger.sqlite");
+        match self.launch.value_of("--database") {
+            Some(url) => psql(url.to_str().unwrap(), sql),
+            None => stdout_of(Command::new("python3").args(["-c", script]).arg(file).arg(sql)),
+        };
     }
 
     pub fn log(&self) -> String {
@@ -246,7 +281,11 @@ impl Drop for Server {
         // Runs in containers are meant to outlive it.
         if let Ok(mark) = fs::read_to_string(self.storage().join("placement")) {
             within(patience, || self.process.exit_status());
-            remove_all_of(&mark);
+            match Vec::from_iter(mark.split_whitespace())[..] {
+                ["kubernetes", id, ..] => cluster::remove_all_of(id),
+                [_, id, ..] => docker::remove_all_of(id),
+                _ => {}
+            }
         }
         let stopped = within(patience, || self.process.exit_status().filter(|_| self.survivors().is_empty()));
         let survivors = self.survivors();
@@ -264,10 +303,10 @@ impl Drop for Server {
 
 /// A port that the kernel gives to nobody else while this socket is open. The socket never listens,
 /// so a server can, and between two servers connections are refused.
-pub fn reserve_port() -> TcpSocket {
+pub fn reserve_port(ip: IpAddr) -> TcpSocket {
     let socket = TcpSocket::new_v4().unwrap();
     socket.set_reuseaddr(true).unwrap();
-    socket.bind((LOOPBACK, 0).into()).expect("a free port");
+    socket.bind((ip, 0).into()).expect("a free port");
     socket
 }
 

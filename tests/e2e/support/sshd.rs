@@ -104,7 +104,7 @@ impl Sshd {
     }
 
     pub fn tunnel_to(&self, destination: SocketAddr) -> SshTunnel {
-        let (folder, port) = (public_folder(), reserve_port());
+        let (folder, port) = (public_folder(), reserve_port(LOOPBACK));
         let (address, sshd) = (port.local_addr().unwrap(), self.service.address);
         for (name, text) in [("key", &self.user_key), ("known_hosts", &self.known_hosts())] {
             fs::write(folder.path().join(name), text).unwrap();

@@ -10,11 +10,13 @@ use super::agent::{Call, StandIn, Turn};
 use super::api::Api;
 use super::browser::Browser;
 use super::client::Client;
-use super::docker::{Place, stand_in_image};
+use super::cluster::Berth;
+use super::docker::stand_in_image;
 use super::gate::Gate;
 use super::git_host::GitHost;
 use super::job::Job;
 use super::machine::{SYSTEM_PATH, tools};
+use super::place::Place;
 use super::proxy::Proxy;
 use super::repository::Repository;
 use super::rpc::{Rpc, resume_request};
@@ -35,6 +37,7 @@ pub struct World {
     /// Leads [`HOST_NAMES`] to the Git host, once the server has been told to use it.
     pub proxy: Proxy,
     pub place: Place,
+    pub berth: Option<Berth>,
 }
 
 pub struct Builder {
@@ -165,9 +168,11 @@ impl Builder {
             // The tests need far less room than the reserve, and must not wait for it.
             .default_flag("--min-free-mib", "0")
             .default_flag("--ca-file", authority.certificate());
+        let berth = (self.place == Place::Kubernetes).then(Berth::new);
         launch = match self.place {
             Place::Process => launch.default_flag("--run-path", format!("{}:{SYSTEM_PATH}", agents.display())),
             Place::Docker => launch.flag("--placement", "docker").default_flag("--run-image", stand_in_image()),
+            Place::Kubernetes => berth.iter().fold(launch, |launch, berth| berth.set_up(launch)),
         };
         if self.behind_proxy {
             launch = launch.variable("HTTPS_PROXY", proxy.url()).variable("http_proxy", proxy.url());
@@ -181,6 +186,6 @@ impl Builder {
         } else {
             Client::of(&server.origin(), &authority)
         };
-        World { server, client, agent, repository, git, authority, proxy, place: self.place }
+        World { server, client, agent, repository, git, authority, proxy, place: self.place, berth }
     }
 }

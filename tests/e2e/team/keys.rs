@@ -1,8 +1,5 @@
 //! `zeroshot delegation`.
 
-use std::process::Command;
-
-use crate::support::process::stdout_of;
 use crate::support::team::ADMIN;
 use crate::support::wait::wait_until;
 use crate::support::{Value, World, assert_contains, assert_lacks, json};
@@ -54,14 +51,7 @@ fn a_key_lasts_1_to_365_days_and_then_opens_nothing() {
         assert_contains(answer.refused_with(400, "request.invalid"), "1 to 365");
     }
 
-    let age = "import sqlite3, sys; sqlite3.connect(sys.argv[1], isolation_level=None).execute(sys.argv[2])";
-    let by_90_days = "UPDATE credentials SET expires_at = expires_at - 90 * 86400000";
-    stdout_of(
-        Command::new("python3")
-            .args(["-c", age])
-            .arg(world.server.storage().join("ledger/ledger.sqlite"))
-            .arg(by_90_days),
-    );
+    world.server.execute("UPDATE credentials SET expires_at = expires_at - 7776000000 /* 90 days */");
 
     assert_contains(&world.client.refusal_of("list"), "expired");
 }

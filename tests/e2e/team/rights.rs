@@ -3,8 +3,9 @@
 use nix::sys::signal::Signal;
 
 use super::profiles::set_profile;
-use crate::support::docker::{Place, built_image};
+use crate::support::docker::built_image;
 use crate::support::machine::skipped_without_root;
+use crate::support::place::Place;
 use crate::support::team::ADMIN;
 use crate::support::{World, assert_contains, json};
 

@@ -1,23 +1,17 @@
 //! The history of runs, and the server's status.
 
-use std::process::Command;
-
 use crate::support::browser::{Browser, END};
-use crate::support::process::stdout_of;
 use crate::support::{Gate, World, assert_contains, json};
 
 /// Makes 9,999 older copies of the one run in a ledger, since running that many would take most of an hour.
 const COPY_THE_RUN: &str = "
-import sqlite3, sys
-sqlite3.connect(sys.argv[1]).executescript('''
     WITH RECURSIVE copies(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM copies WHERE n < 9999),
-         named(n, id) AS (SELECT n, printf('01900000-0000-7000-8000-%012d', n) FROM copies)
+         named(n, id) AS (SELECT n, '01900000-0000-7000-8000-' || substr('' || (1000000000000 + n), 2) FROM copies)
     INSERT INTO runs (id, chain, submitted_at, origin, title, source, size, connections, head, state, started_at,
                       finished_at)
-    SELECT named.id, named.id, submitted_at, origin, printf('Chore %d.', n), source, size, connections, head, state,
+    SELECT named.id, named.id, submitted_at, origin, 'Chore ' || n || '.', source, size, connections, head, state,
            started_at, finished_at
-    FROM named, runs
-''')";
+    FROM named, runs";
 
 fn titles(browser: &Browser) -> Vec<String> {
     browser.texts(".runs .title a")
@@ -53,8 +47,7 @@ fn the_commands_on_an_empty_history_work_and_the_run_appears_by_itself() {
 fn a_run_is_found_among_ten_thousand() {
     let world = World::start();
     let oldest = world.job().flag("--title", "Прибрать 100% [in] the Café").run();
-    let ledger = world.server.storage().join("ledger/ledger.sqlite");
-    stdout_of(Command::new("python3").args(["-c", COPY_THE_RUN]).arg(ledger));
+    world.server.execute(COPY_THE_RUN);
     let browser = world.browser();
 
     browser.open("/ui/");

@@ -20,16 +20,11 @@ use zeroshot_protocol::link::TOKEN_VARIABLE;
 use super::daemon::Daemon;
 use crate::options::{Limits, SYSTEM_PATH};
 use crate::outlet::Outlet;
+use crate::placement::contained::{CAPABILITIES, PROGRAM, TRUSTED_CERTIFICATES};
 use crate::placement::switchboard::SOCKET_NAME;
 
-const PROGRAM: &str = "/.zeroshot/worker/zeroshot-target";
 pub const LINK_FOLDER: &str = "/.zeroshot/worker/link";
 pub const DOCKER_SOCKET: &str = "/.zeroshot/worker/docker.sock";
-pub const TRUSTED_CERTIFICATES: &str = "/.zeroshot/trusted.pem";
-
-/// What it takes to install packages, and to run and end programs as another user. Without `NET_RAW` and `NET_ADMIN`,
-/// not even a setup can forge its address.
-const CAPABILITIES: [&str; 7] = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETGID", "SETUID"];
 
 pub struct Image {
     id: String,

@@ -15,29 +15,25 @@ use anyhow::{Context, anyhow, bail, ensure};
 use async_trait::async_trait;
 use bollard::models::Mount;
 use futures_util::FutureExt;
-use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
-use zeroshot_protocol::harness;
-use zeroshot_protocol::link::{self, Assignment, Opening, Purpose, Settings, User};
+use zeroshot_protocol::link::{self, Opening, Purpose, Settings};
 use zeroshot_snapshot::Layers;
-use zeroshot_worker::RunFolder;
+use zeroshot_worker::{RunFolder, Stream};
 
-use self::container::{Blueprint, DOCKER_SOCKET, Image, LINK_FOLDER, TRUSTED_CERTIFICATES, volume_at};
+use self::container::{Blueprint, DOCKER_SOCKET, Image, LINK_FOLDER, volume_at};
 use self::daemon::Daemon;
 use self::home::Home;
 use self::network::Network;
 use super::switchboard::{Call, Switchboard};
-use super::{Isolation, Link, Order, Placement, Sizes, Worker, tar, transfer};
+use super::{Isolation, Link, Order, Placement, Sizes, Worker, contained, tar, transfer};
 use crate::options::ContainerOptions;
 use crate::outlet::{Outlet, Packing};
 use crate::storage::Storage;
 
 /// For a worker to dial, once its container runs.
 const DIAL_PATIENCE: Duration = Duration::from_secs(30);
-/// The image calls it `zeroshot-run-0`.
-const RUN_USER: User = User { uid: 50_000, gid: 50_000 };
 
 const RUN_LABEL: &str = "zeroshot-target.run";
 const VERSION_LABEL: &str = "zeroshot-target.link-version";
@@ -55,7 +51,7 @@ pub struct Containers {
     settings: Settings,
     /// The same in every container.
     mounts: Vec<Mount>,
-    has_own_certificates: bool,
+    certificates: Option<PathBuf>,
 }
 
 impl Containers {
@@ -84,25 +80,12 @@ impl Containers {
             mounts.push(home.share(socket.as_ref(), DOCKER_SOCKET)?);
             settings.docker_host = Some(format!("unix://{DOCKER_SOCKET}"));
         }
-        let bundle = storage.trusted_certificates().display().to_string();
-        let bundles = settings.network.values_mut().filter(|value| **value == bundle);
-        let has_own_certificates = bundles.map(|value| *value = TRUSTED_CERTIFICATES.to_owned()).count() > 0;
+        let certificates = contained::move_certificates(&mut settings, &storage);
 
         let network = Network::new(daemon.clone());
         network.ensure().await?;
         let sizes = Sizes::limited(&options.sizes);
-        Ok(Self {
-            daemon,
-            network,
-            switchboard,
-            storage,
-            options,
-            image,
-            sizes,
-            settings,
-            mounts,
-            has_own_certificates,
-        })
+        Ok(Self { daemon, network, switchboard, storage, options, image, sizes, settings, mounts, certificates })
     }
 
     fn name_of(&self, folder: &RunFolder) -> String {
@@ -125,31 +108,20 @@ impl Containers {
             token: &token,
             limits,
             max_processes: self.options.max_processes,
-            certificates: self.has_own_certificates.then(|| self.storage.trusted_certificates()),
+            certificates: self.certificates.clone(),
         };
         let mut calls = self.switchboard.expect(&token);
         blueprint.start(&self.daemon).await?;
         let (stream, _) = self.wait_for_link(&name, &mut calls).await?;
 
-        let settings = Settings {
-            path: image.path_unless(&self.settings.path),
-            variables: image.variables,
-            memory_limit: Some(format!(
-                "{}, for the size {} (--sizes)",
-                crate::readable::size(limits.memory_bytes),
-                order.size
-            )),
-            ..self.settings.clone()
-        };
-        let (folder, layers) = (order.folder.path().to_owned(), Layers::new(order.layers));
-        let (base_layer, brief, user) = (order.base_layer, order.brief, Some(RUN_USER));
-        let assignment = Assignment { layers: folder.join("layers"), folder, base_layer, user, brief, settings };
-        let link = Link::open(stream, &Opening::Assign(assignment.into()), stop.child_token())?;
+        let (path, layers) = (image.path_unless(&self.settings.path), Layers::new(order.layers.clone()));
+        let settings = Settings { path, variables: image.variables, ..self.settings.clone() };
+        let link = Link::open(stream, &contained::assignment(order, limits, settings), stop.child_token())?;
         Ok(self.worker(name, link, calls, layers))
     }
 
     /// Also returns whether the worker has an assignment.
-    async fn wait_for_link(&self, name: &str, calls: &mut mpsc::Receiver<Call>) -> anyhow::Result<(UnixStream, bool)> {
+    async fn wait_for_link(&self, name: &str, calls: &mut mpsc::Receiver<Call>) -> anyhow::Result<(Stream, bool)> {
         let dialing = async {
             loop {
                 if let Call { purpose: Purpose::Link { has_assignment }, stream } = calls.recv().await? {
@@ -249,8 +221,7 @@ impl Placement for Containers {
 
     async fn agents(&self) -> anyhow::Result<Vec<(&'static str, Option<PathBuf>)>> {
         let image = Image::find(&self.daemon, &self.image).await?;
-        let search = ["/bin/bash", "-c", r#"PATH=$0 type -P "$@" || true"#, &image.path_unless(&self.settings.path)];
-        let command = search.into_iter().map(String::from).chain(harness::programs().map(String::from)).collect();
+        let command = contained::search_for_agents(&image.path_unless(&self.settings.path));
         let ((out, mut printed), mut found) = (Outlet::new(), Vec::new());
         // To its end even if the asker leaves, or the container would stay.
         let searching = tokio::spawn(image.run(self.daemon.clone(), command, None, out));
@@ -258,10 +229,7 @@ impl Placement for Containers {
             found.extend(bytes);
         }
         searching.await??;
-        let found = String::from_utf8_lossy(&found);
-        Ok(harness::programs()
-            .map(|name| (name, found.lines().map(PathBuf::from).find(|file| file.ends_with(name))))
-            .collect())
+        Ok(contained::agents_in(&found))
     }
 
     fn has_address(&self, address: IpAddr) -> bool {

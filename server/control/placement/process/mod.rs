@@ -74,7 +74,8 @@ impl Processes {
             .stdout(Stdio::null())
             .spawn()
             .context("cannot start the run's worker")?;
-        let link = Link::open(UnixStream::from_std(ours)?, &Opening::Assign(assignment.into()), stop.child_token())?;
+        let link =
+            Link::open(Box::new(UnixStream::from_std(ours)?), &Opening::Assign(assignment.into()), stop.child_token())?;
         Ok(Worker { link, end: Box::new(|_| end(process, folder, lease).boxed()) })
     }
 }

@@ -16,7 +16,7 @@ use zeroshot_protocol::event::Level;
 use zeroshot_protocol::link::{Chore, ChoreError, StepError};
 use zeroshot_snapshot::{Layers, Progress, Saver, Tree, Watch};
 
-use crate::link::Dialer;
+use crate::dialer::Dialer;
 use crate::process::{self, within};
 use crate::run::{Run, blocking};
 

@@ -10,7 +10,8 @@ use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::link::{ChoreError, Purpose};
 
 use super::Workspace;
-use crate::link::{Dialer, REDIAL_PAUSE, read_line};
+use crate::dialer::Dialer;
+use crate::link::read_line;
 use crate::run::blocking;
 
 const CHUNK_BYTES: usize = 128 << 10;
@@ -48,12 +49,10 @@ pub async fn hollow_out(layer: &Path) -> io::Result<()> {
 /// Outlasts a restart of control.
 async fn fetch(control: &Dialer, layer: &str, file: &Path) -> anyhow::Result<()> {
     fs::DirBuilder::new().recursive(true).mode(0o700).create(file.parent().unwrap_or(file)).await?;
-    loop {
-        if download(control, Purpose::Fetch { layer: layer.to_owned() }, file).await? {
-            return Ok(());
-        }
-        tokio::time::sleep(REDIAL_PAUSE).await;
+    while !download(control, Purpose::Fetch { layer: layer.to_owned() }, file).await? {
+        control.pause().await;
     }
+    Ok(())
 }
 
 /// Does not try again: a control that has restarted has no seed.
@@ -68,16 +67,41 @@ async fn download(control: &Dialer, purpose: Purpose, file: &Path) -> anyhow::Re
     let mut stream = BufReader::with_capacity(CHUNK_BYTES, stream);
     let Ok(answer) = read_line::<Result<u64, String>>(&mut stream).await else { return Ok(false) };
     let (length, mut file) = (answer.map_err(|cause| anyhow!(cause))?, File::create(file).await?);
-    Ok(tokio::io::copy_buf(&mut stream.take(length), &mut file).await? == length)
+    match tokio::io::copy_buf(&mut stream.take(length), &mut file).await {
+        Err(error) if is_a_break(&error) => Ok(false),
+        copied => Ok(copied? == length),
+    }
 }
 
-/// Does not try again: a control that has restarted asks for a chore of its own.
-pub async fn store(control: &Dialer, chore: u64, file: &Path) -> anyhow::Result<()> {
-    let sending = async {
-        let file = File::open(file).await?;
-        let mut stream = control.dial(Purpose::Store { chore, bytes: file.metadata().await?.len() }).await?;
-        tokio::io::copy_buf(&mut BufReader::with_capacity(CHUNK_BYTES, file), &mut stream).await?;
-        read_line::<Result<(), ChoreError>>(&mut BufReader::new(stream)).await
-    };
-    Ok(sending.await.context("cannot send it to the server")??)
+/// Tries until control answers. One that has restarted refuses, and asks for a chore of its own.
+pub async fn store(control: &Dialer, chore: u64, path: &Path) -> anyhow::Result<()> {
+    loop {
+        let file = File::open(path).await?;
+        let Ok(mut stream) = control.dial(Purpose::Store { chore, bytes: file.metadata().await?.len() }).await else {
+            control.pause().await;
+            continue;
+        };
+        match tokio::io::copy_buf(&mut BufReader::with_capacity(CHUNK_BYTES, file), &mut stream).await {
+            Err(error) if !is_a_break(&error) => return Err(error).context("cannot send it to the server"),
+            _ => match read_line::<Result<(), ChoreError>>(&mut BufReader::new(stream)).await {
+                Ok(answer) => return Ok(answer?),
+                Err(_) => control.pause().await,
+            },
+        }
+    }
+}
+
+/// As opposed to trouble with the file.
+fn is_a_break(error: &io::Error) -> bool {
+    use io::ErrorKind::*;
+    matches!(
+        error.kind(),
+        BrokenPipe
+            | ConnectionAborted
+            | ConnectionReset
+            | HostUnreachable
+            | NetworkUnreachable
+            | TimedOut
+            | UnexpectedEof
+    )
 }

@@ -1,0 +1,117 @@
+//! Finds a storage's ledger. One in PostgreSQL and its storage are a pair, and neither is used without the other.
+
+use std::io::{ErrorKind, Write};
+use std::path::Path;
+
+use anyhow::{Context, bail, ensure};
+use sqlx::AnyConnection;
+use tokio::sync::watch;
+use url::Url;
+
+use super::database::Database;
+use super::lease::{self, Lease};
+use super::pool::Pool;
+use super::reserve::{Part, Reserve};
+use super::writer::Writer;
+use super::{Ledger, copy};
+use crate::storage::Storage;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    /// There is only one, and it waits for a database that has gone.
+    Server,
+    Command,
+}
+
+impl Ledger {
+    pub async fn open(storage: &Storage, url: Option<&Url>, role: Role) -> anyhow::Result<Self> {
+        let Some(url) = url else {
+            let is_elsewhere = tokio::fs::try_exists(storage.database_mark()).await?;
+            ensure!(!is_elsewhere, "this storage's history is in PostgreSQL; give --database");
+            return Self::in_file(&storage.ledger()).await;
+        };
+        let database = Database::postgres(url)?;
+        let opening = async {
+            let (mut connection, outage) = (database.connect().await?, watch::Sender::new(None));
+            if role == Role::Server {
+                lease::lock(&mut connection).await?;
+            }
+            database.migrate(&mut connection).await?;
+            pair(storage, &mut connection).await?;
+            let lease = match role {
+                Role::Server => Some(Lease::take(database.clone(), &mut connection, outage.clone()).await?),
+                Role::Command => None,
+            };
+            let ledger = Self::new(database.clone(), connection, lease, Reserve::beside(&storage.ledger()));
+            anyhow::Ok(Self { outage: outage.subscribe(), ..ledger })
+        };
+        opening.await.with_context(|| format!("cannot open the ledger {}", database.name))
+    }
+
+    pub async fn in_file(file: &Path) -> anyhow::Result<Self> {
+        let (database, reserve) = (Database::sqlite(file)?, Reserve::beside(file));
+        let mut outcome = database.connect_migrated().await;
+        // Even to be read, a database in WAL mode needs room for two more files.
+        for part in [Part::ForEndings, Part::ForRemovals] {
+            if outcome.is_err() && reserve.spend(part).await {
+                outcome = database.connect_migrated().await;
+            }
+        }
+        let connection = outcome.with_context(|| format!("cannot open the ledger {}", database.name))?;
+        Ok(Self::new(database, connection, None, reserve))
+    }
+
+    fn new(database: Database, connection: AnyConnection, lease: Option<Lease>, reserve: Reserve) -> Self {
+        let pool = |size: u32| Pool { connections: database.pool(size), outlasts_outages: lease.is_some() };
+        let (readers, editor) = (pool(database.engine.pick(4, 8)), pool(1));
+        let writer = Writer::start(database.engine, connection, lease, reserve.clone());
+        Self { database, readers, editor, writer, reserve, outage: watch::channel(None).1 }
+    }
+
+    /// Copies a storage's own ledger into an empty database, and makes that its ledger. Returns the number of rows.
+    pub async fn move_to(storage: &Storage, url: &Url) -> anyhow::Result<u64> {
+        let is_elsewhere = tokio::fs::try_exists(storage.database_mark()).await?;
+        ensure!(!is_elsewhere, "this storage's history is in PostgreSQL already");
+        let (from, to) = (Database::sqlite(&storage.ledger())?, Database::postgres(url)?);
+        let moving = async {
+            let mut connection = to.connect().await?;
+            lease::lock(&mut connection).await?;
+            let rows = copy::all(&from, &to).await?;
+            write_mark(storage, id_of(&mut connection).await?).await.map(|()| rows)
+        };
+        moving.await.with_context(|| format!("cannot move the history to {}", to.name))
+    }
+}
+
+async fn pair(storage: &Storage, connection: &mut AnyConnection) -> anyhow::Result<()> {
+    let (id, file) = (id_of(connection).await?, storage.database_mark());
+    match tokio::fs::read_to_string(&file).await {
+        Ok(mark) if mark.trim() == id => Ok(()),
+        Ok(_) => bail!("this storage's history is in another database"),
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(error).context(file.display().to_string()),
+        Err(_) if tokio::fs::try_exists(storage.ledger()).await? => {
+            bail!("this storage has a history of its own; bring that along with `zeroshot-target move-history`")
+        }
+        Err(_) if copy::is_in_use(connection).await? => bail!(
+            "it belongs to another storage, which has its checkpoints and keys. If that is lost, write {id} to {}",
+            file.display()
+        ),
+        Err(_) => write_mark(storage, id).await,
+    }
+}
+
+async fn id_of(connection: &mut AnyConnection) -> sqlx::Result<String> {
+    sqlx::query_scalar("SELECT ledger FROM lease").fetch_one(connection).await
+}
+
+async fn write_mark(storage: &Storage, id: String) -> anyhow::Result<()> {
+    let (draft, file) = (storage.temporary(), storage.database_mark());
+    let writing = tokio::task::spawn_blocking(move || {
+        let mut written = std::fs::File::create(&draft)?;
+        writeln!(written, "{id}")?;
+        written.sync_all()?;
+        std::fs::rename(draft, file)?;
+        Ok(nix::unistd::syncfs(&written)?)
+    });
+    writing.await?
+}

@@ -1,0 +1,84 @@
+//! Connections for single statements. A server's outlast an outage: the statement waits, and is sent again.
+
+use std::io::ErrorKind;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use futures_util::stream::{self, BoxStream};
+use futures_util::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
+use sqlx::any::{AnyArguments, AnyQueryResult, AnyRow, AnyStatement, AnyTypeInfo};
+use sqlx::{Any, AnyPool, Either, Error, Execute, Executor, SqlStr};
+
+/// A connection that is silent for longer has been cut without a word.
+pub const ANSWER_PATIENCE: Duration = Duration::from_secs(60);
+pub const RETRY_PAUSE: Duration = Duration::from_millis(200);
+
+type Answer = Either<AnyQueryResult, AnyRow>;
+
+#[derive(Clone, Debug)]
+pub struct Pool {
+    pub connections: AnyPool,
+    pub outlasts_outages: bool,
+}
+
+impl Pool {
+    async fn ask(&self, sql: SqlStr, arguments: AnyArguments) -> sqlx::Result<Vec<Answer>> {
+        loop {
+            let mut copy = AnyArguments::default();
+            copy.values.0.clone_from(&arguments.values.0);
+            let asking = self.connections.fetch_many((sql.clone(), Some(copy))).try_collect();
+            let patience = if self.outlasts_outages { ANSWER_PATIENCE } else { Duration::MAX };
+            match in_time(patience, asking).await {
+                Err(error) if self.outlasts_outages && is_outage(&error) => tokio::time::sleep(RETRY_PAUSE).await,
+                // PostgreSQL refuses a NUL, so nothing that it holds can match one.
+                Err(error) if has_code(&error, &["22021"]) && !sql.as_str().starts_with("INSERT") => return Ok(vec![]),
+                outcome => return outcome,
+            }
+        }
+    }
+}
+
+impl<'c> Executor<'c> for &'c Pool {
+    type Database = Any;
+
+    fn fetch_many<'e, 'q: 'e, E: 'q + Execute<'q, Any>>(self, mut query: E) -> BoxStream<'e, sqlx::Result<Answer>>
+    where
+        'c: 'e,
+    {
+        let (arguments, sql) = (query.take_arguments().map_err(Error::Encode), query.sql());
+        let asking = async move { self.ask(sql, arguments?.unwrap_or_default()).await };
+        asking.map_ok(|answers| stream::iter(answers).map(Ok)).try_flatten_stream().boxed()
+    }
+
+    fn fetch_optional<'e, 'q: 'e, E: 'q + Execute<'q, Any>>(
+        self,
+        query: E,
+    ) -> BoxFuture<'e, sqlx::Result<Option<AnyRow>>>
+    where
+        'c: 'e,
+    {
+        self.fetch_all(query).map_ok(|rows| rows.into_iter().next()).boxed()
+    }
+
+    fn prepare_with<'e>(self, sql: SqlStr, types: &'e [AnyTypeInfo]) -> BoxFuture<'e, sqlx::Result<AnyStatement>>
+    where
+        'c: 'e,
+    {
+        self.connections.prepare_with(sql, types)
+    }
+}
+
+pub async fn in_time<T>(patience: Duration, work: impl Future<Output = sqlx::Result<T>>) -> sqlx::Result<T> {
+    tokio::time::timeout(patience, work).await.unwrap_or(Err(Error::Io(ErrorKind::TimedOut.into())))
+}
+
+/// Whether PostgreSQL is out of reach, shutting down, starting, full of clients, or has become a standby.
+pub fn is_outage(error: &Error) -> bool {
+    matches!(error, Error::Io(_) | Error::Tls(_) | Error::Protocol(_) | Error::PoolTimedOut)
+        || has_code(error, &["08", "57P", "53300", "25006"])
+}
+
+pub fn has_code(error: &Error, beginnings: &[&str]) -> bool {
+    let code = error.as_database_error().and_then(|error| error.code()).unwrap_or_default();
+    beginnings.iter().any(|beginning| code.starts_with(beginning))
+}

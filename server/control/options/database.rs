@@ -1,0 +1,43 @@
+//! `--database`, whose value may hold a password.
+
+use std::ffi::OsStr;
+use std::os::unix::process::CommandExt;
+
+use anyhow::Context;
+use clap::builder::TypedValueParser;
+use clap::error::ErrorKind;
+use url::Url;
+
+pub const DATABASE_VARIABLE: &str = "ZEROSHOT_TARGET_DATABASE";
+
+/// Unlike a plain function's, its complaint does not quote the value.
+#[derive(Clone)]
+pub struct DatabaseUrl;
+
+impl TypedValueParser for DatabaseUrl {
+    type Value = Url;
+
+    fn parse_ref(&self, _: &clap::Command, _: Option<&clap::Arg>, text: &OsStr) -> Result<Url, clap::Error> {
+        let url = Url::parse(text.to_string_lossy().trim()).ok().filter(|url| url.fragment().is_none());
+        url.filter(|url| matches!(url.scheme(), "postgres" | "postgresql")).ok_or_else(|| {
+            let form = "--database must have the form postgres://USER:PASSWORD@HOST/NAME. \
+                        In a password, write / as %2F, ? as %3F and # as %23\n";
+            clap::Error::raw(ErrorKind::InvalidValue, form)
+        })
+    }
+}
+
+/// Every user of the machine can read a command line, a run's too. If it has the password, this starts the program
+/// again with that in its environment.
+pub fn hide_password(url: &Url) -> anyhow::Result<()> {
+    let mut words = Vec::from_iter(std::env::args_os());
+    let has_password = url.password().is_some() || url.query_pairs().any(|(name, _)| name == "password");
+    let place = words.iter().position(|word| word.as_encoded_bytes().starts_with(b"--database"));
+    let Some(place) = place.filter(|_| has_password) else { return Ok(()) };
+    if words.remove(place) == "--database" {
+        words.remove(place);
+    }
+    let mut command = std::process::Command::new(std::env::current_exe()?);
+    let error = command.arg0(&words[0]).args(&words[1..]).env(DATABASE_VARIABLE, url.as_str()).exec();
+    Err(error).context("cannot take the database's password off the command line")
+}

@@ -1,0 +1,125 @@
+//! What a run's Job is made of, and what it is denied.
+
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+use serde_json::{Value, json};
+use zeroshot_protocol::link::{CERTIFICATE_VARIABLE, TOKEN_VARIABLE};
+
+use crate::options::Limits;
+use crate::placement::contained::{CAPABILITIES, PROGRAM, TRUSTED_CERTIFICATES};
+
+pub const DOCKER_SOCKET: &str = "/.zeroshot/docker.sock";
+
+/// From the request to end until the kill: the time in which a workspace must be saved.
+const GRACE_SECONDS: u32 = 300;
+
+/// All that is the same for every run.
+pub struct Blueprint {
+    pub template: Value,
+    pub worker_image: String,
+    pub run_image: String,
+    pub link_address: String,
+    pub link_certificate: String,
+    pub trusted_certificates: Option<String>,
+    /// On the node.
+    pub docker_socket: Option<String>,
+}
+
+pub fn read_template(file: &Path) -> anyhow::Result<Value> {
+    let template: Option<Value> = serde_saphyr::from_str(&std::fs::read_to_string(file)?)?;
+    let template = template.unwrap_or(json!({}));
+    let fields = template.as_object().context("it must be a mapping")?;
+    ensure!(fields.keys().all(|key| key == "metadata" || key == "spec"), "it may have only `metadata` and `spec`");
+    Ok(template)
+}
+
+impl Blueprint {
+    pub fn job(&self, name: &str, labels: &Value, folder: &Path, limits: Limits) -> Value {
+        let mut pod = json!({"spec": {"terminationGracePeriodSeconds": GRACE_SECONDS}, "metadata": {"annotations": {
+            "cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "karpenter.sh/do-not-disrupt": "true",
+        }}});
+        merge(&mut pod, self.template.clone());
+        merge(&mut pod, json!({"metadata": {"labels": labels}, "spec": self.spec(name, folder, limits)}));
+        json!({
+            "apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": name, "labels": labels},
+            "spec": {"backoffLimit": 0, "template": pod},
+        })
+    }
+
+    /// The token admits to the run's secrets, so it is not for everyone who may see pods.
+    pub fn secret(&self, name: &str, labels: &Value, token: &str) -> Value {
+        let data = json!({"token": token, "trusted.pem": self.trusted_certificates.as_deref().unwrap_or_default()});
+        json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name, "labels": labels}, "stringData": data})
+    }
+
+    fn spec(&self, name: &str, folder: &Path, limits: Limits) -> Value {
+        let size = json!({"cpu": format!("{:.0}m", limits.cpus * 1e3), "memory": limits.memory_bytes.to_string()});
+        let resources = json!({"requests": size, "limits": size});
+        let confined = |capabilities: &[&str]| {
+            json!({
+                "runAsUser": 0, "runAsGroup": 0, "allowPrivilegeEscalation": false,
+                "capabilities": {"drop": ["ALL"], "add": capabilities}, "seccompProfile": {"type": "RuntimeDefault"},
+            })
+        };
+        let program_folder = Path::new(PROGRAM).parent();
+        // A volume that names no source is an empty folder, so the template can give the workspace another.
+        let mut volumes = vec![
+            json!({"name": "workspace"}),
+            json!({"name": "worker", "emptyDir": {}}),
+            json!({"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": (limits.memory_bytes / 2).to_string()}}),
+        ];
+        let mut mounts = vec![
+            json!({"name": "workspace", "mountPath": folder}),
+            json!({"name": "worker", "mountPath": program_folder, "readOnly": true}),
+            json!({"name": "shm", "mountPath": "/dev/shm"}),
+        ];
+        if self.trusted_certificates.is_some() {
+            volumes.push(json!({"name": "trusted", "secret": {"secretName": name}}));
+            mounts.push(json!({"name": "trusted", "mountPath": TRUSTED_CERTIFICATES, "subPath": "trusted.pem"}));
+        }
+        if let Some(socket) = &self.docker_socket {
+            volumes.push(json!({"name": "docker", "hostPath": {"path": socket, "type": "Socket"}}));
+            mounts.push(json!({"name": "docker", "mountPath": DOCKER_SOCKET}));
+        }
+        json!({
+            "restartPolicy": "Never", "automountServiceAccountToken": false, "enableServiceLinks": false,
+            "shareProcessNamespace": false, "volumes": volumes,
+            "initContainers": [{
+                "name": "worker", "image": self.worker_image,
+                "command": ["cp", "/usr/local/bin/zeroshot-target", PROGRAM],
+                "volumeMounts": [{"name": "worker", "mountPath": program_folder}],
+                "resources": resources, "securityContext": confined(&[]),
+                "terminationMessagePolicy": "FallbackToLogsOnError",
+            }],
+            "containers": [{
+                "name": "run", "image": self.run_image, "workingDir": "/",
+                "command": [PROGRAM, "keep", "--dial", self.link_address],
+                "env": [
+                    {"name": TOKEN_VARIABLE, "valueFrom": {"secretKeyRef": {"name": name, "key": "token"}}},
+                    {"name": CERTIFICATE_VARIABLE, "value": self.link_certificate},
+                ],
+                "volumeMounts": mounts, "resources": resources, "securityContext": confined(&CAPABILITIES),
+                "terminationMessagePolicy": "FallbackToLogsOnError",
+            }],
+        })
+    }
+}
+
+/// `over` wins. Items of a list that have a name are merged by it, and any other list is replaced.
+fn merge(base: &mut Value, over: Value) {
+    match (base, over) {
+        (Value::Object(base), Value::Object(over)) => {
+            over.into_iter().for_each(|(key, value)| merge(base.entry(key).or_insert(Value::Null), value));
+        }
+        (Value::Array(base), Value::Array(over)) if over.iter().all(|item| item["name"].is_string()) => {
+            for item in over {
+                match base.iter_mut().find(|known| known["name"] == item["name"]) {
+                    Some(known) => merge(known, item),
+                    None => base.push(item),
+                }
+            }
+        }
+        (base, over) => *base = over,
+    }
+}

@@ -1,0 +1,67 @@
+//! The first process of a pod. A pod's files end with it, so it outlives its worker, and starts a fresh one through
+//! which control can still save them.
+
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus};
+
+use anyhow::{Context, ensure};
+use nix::errno::Errno;
+use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, wait, waitpid};
+use nix::unistd::Pid;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::dialer::{Dialer, REDIAL_PAUSE};
+
+pub const PREDECESSOR_VARIABLE: &str = "ZEROSHOT_TARGET_PREDECESSOR";
+
+const EVERY_OTHER_PROCESS: Pid = Pid::from_raw(-1);
+
+/// The keeper's `main`.
+pub fn keep(address: String) -> anyhow::Result<()> {
+    ensure!(std::process::id() == 1, "it must be the first process of its container");
+    Dialer::of(address.clone())?;
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(keep_workers(&address))
+}
+
+async fn keep_workers(address: &str) -> anyhow::Result<()> {
+    let (mut terminate, mut child_ended) = (signal(SignalKind::terminate())?, signal(SignalKind::child())?);
+    let (mut command, mut is_leaving) = (Command::new("/proc/self/exe"), false);
+    command.arg0("zeroshot-worker").args(["work", "--dial", address]);
+    while !is_leaving {
+        let worker = Pid::from_raw(command.spawn().context("cannot start a worker")?.id().try_into()?);
+        let status = loop {
+            tokio::select! {
+                _ = terminate.recv() => {
+                    is_leaving = true;
+                    kill(worker, Signal::SIGTERM)?;
+                }
+                _ = child_ended.recv() => if let Some(status) = reap_until(worker) { break status },
+            }
+        };
+        // A worker that dials is thus the proof that the run has no process left.
+        let _ = kill(EVERY_OTHER_PROCESS, Signal::SIGKILL);
+        while wait() != Err(Errno::ECHILD) {}
+        command.env(PREDECESSOR_VARIABLE, status.to_string());
+        if !status.success() {
+            tokio::time::sleep(REDIAL_PAUSE).await;
+        }
+    }
+    Ok(())
+}
+
+/// Reaps whatever has ended. Returns the worker's status, if that is among it.
+fn reap_until(worker: Pid) -> Option<ExitStatus> {
+    loop {
+        match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
+            Ok(WaitStatus::Exited(pid, code)) if pid == worker => return Some(ExitStatus::from_raw(code << 8)),
+            Ok(WaitStatus::Signaled(pid, signal, _)) if pid == worker => {
+                return Some(ExitStatus::from_raw(signal as _));
+            }
+            Ok(WaitStatus::StillAlive) => return None,
+            // nix cannot tell of a death by a real-time signal.
+            Err(Errno::ECHILD) => return Some(ExitStatus::from_raw(Signal::SIGKILL as _)),
+            _ => {}
+        }
+    }
+}
