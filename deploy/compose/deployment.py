@@ -2,38 +2,14 @@
 
 import json
 import os
-import signal
 import socket
-import subprocess
 import sys
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+from trial import call, uninterrupted
+
 KINDS = ("container", "volume", "network")  # in an order in which they can be removed
-
-
-@contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Puts off Ctrl-C: the daemon goes on making what a killed command asked for, and nothing would remove that."""
-    received: list[int] = []
-    handlers = {number: signal.signal(number, lambda number, _: received.append(number)) for number in INTERRUPTS}
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-    if received:
-        raise KeyboardInterrupt
-
-
-def call(*command: str, env: dict[str, str] | None = None) -> str:
-    # In a session of its own, the terminal's Ctrl-C does not reach it.
-    with uninterrupted():
-        return subprocess.run(command, env=env, check=True, stdin=subprocess.DEVNULL, capture_output=True, text=True,
-                              timeout=300, start_new_session=True).stdout.strip()
 
 
 def bridge_address() -> str:
