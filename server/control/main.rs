@@ -26,9 +26,19 @@ use crate::commands::{accounts, backup, move_history, prune, serve};
 use crate::options::{Command, CommandLine, TargetCommand};
 
 fn main() -> ExitCode {
+    match run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("zeroshot-target: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run() -> anyhow::Result<()> {
     // Every program of a run has a reaper, which need not pay for building the whole command line.
     let is_reaper = std::env::args_os().nth(1).is_some_and(|command| command == "reap");
-    let outcome = match if is_reaper { Command::Reap } else { CommandLine::read().command } {
+    match if is_reaper { Command::Reap } else { CommandLine::read()?.command } {
         Command::Serve(options) | Command::Target(TargetCommand::Serve(options)) => serve::serve(*options),
         Command::Prune(options) => prune::prune(options),
         Command::Backup(options) => backup::backup(options),
@@ -38,12 +48,5 @@ fn main() -> ExitCode {
         Command::Work { dial } => zeroshot_worker::work(dial),
         Command::Keep { dial } => zeroshot_worker::keep(dial),
         Command::Reap => zeroshot_worker::reap(),
-    };
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("zeroshot-target: {error:#}");
-            ExitCode::FAILURE
-        }
     }
 }

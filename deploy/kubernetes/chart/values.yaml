@@ -3,7 +3,7 @@ image: ""
 # The image in which runs work. By default, the server's.
 runImage: ""
 
-# Every caller needs a login or an API key. Without it, whoever reaches the server's port can start runs.
+# Every caller needs a login or an API key. Without it, the only way in is `kubectl port-forward`.
 hosted: true
 # The origin that clients use through your Ingress or proxy, as in https://zeroshot.example.com.
 publicOrigin: ""
@@ -48,18 +48,22 @@ runs:
   # Setup hooks are root in their pod, which `restricted` forbids.
   podSecurity: baseline
   # A PodTemplateSpec on which each run's pod is built. The run's container is called `run`.
-  podTemplate: {}
-  #   spec:
-  #     runtimeClassName: gvisor
-  #     nodeSelector: {pool: agents}
-  #     imagePullSecrets: [{name: registry}]    # a Secret in the runs' namespace
+  podTemplate:
+    spec:
+      # runtimeClassName: gvisor
+      # nodeSelector: {pool: agents}
+      # imagePullSecrets: [{name: registry}]    # a Secret in the runs' namespace
+      containers:
+        - name: run
+          # A node that runs out of disk evicts, with no time to save, those that are furthest above their request.
+          resources: {requests: {ephemeral-storage: 10Gi}}
 
 # These do nothing unless the cluster's network plugin enforces NetworkPolicies.
 networkPolicy:
   enabled: true
   # Runs reach the server's link, the cluster's DNS, and every IPv4 address outside these ranges.
   # Add those of your nodes, pods and Kubernetes API, if they are public.
-  closedRanges: [10.0.0.0/8, 172.16.0.0/12, 192.168.0.0/16, 100.64.0.0/10, 169.254.0.0/16]
+  closedRanges: [10.0.0.0/8, 172.16.0.0/12, 192.168.0.0/16, 100.64.0.0/10, 169.254.0.0/16, 168.63.129.16/32]
   # More egress rules for runs, as for a Git host, a proxy or a node-local DNS cache in those ranges.
   runsMayReach: []
   #   - to: [{ipBlock: {cidr: 10.1.2.3/32}}]

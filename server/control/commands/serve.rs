@@ -17,7 +17,7 @@ use zeroshot_protocol::link::Settings;
 
 use crate::ledger::{Ledger, Role, now};
 use crate::mirrors::Mirrors;
-use crate::options::{LogFormat, PlacementKind, SYSTEM_PATH, Serve, hide_password};
+use crate::options::{LogFormat, PlacementKind, SYSTEM_PATH, Serve};
 use crate::placement::{Containers, Isolation, Placement, Pods, Processes, settle_on};
 use crate::runs::Runs;
 use crate::storage::{Claim, Storage};
@@ -32,7 +32,6 @@ const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(9);
 const FOLLOWER_PATIENCE: Duration = Duration::from_millis(300);
 
 pub fn serve(options: Serve) -> anyhow::Result<()> {
-    options.storage.database.iter().try_for_each(hide_password)?;
     let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
     match options.log_format {
         LogFormat::Text => log.init(),

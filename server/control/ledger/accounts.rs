@@ -55,7 +55,9 @@ impl Ledger {
 
     pub async fn found_organization(&self) -> anyhow::Result<String> {
         let id = Uuid::new_v4().to_string();
-        self.edit(sqlx::query("INSERT INTO organization (id) VALUES ($1)").bind(&id)).await.map(|_| id)
+        self.edit(sqlx::query("INSERT INTO organization (id) VALUES ($1) ON CONFLICT DO NOTHING").bind(&id))
+            .await
+            .map(|_| id)
     }
 
     pub async fn revocations(&self) -> anyhow::Result<i64> {

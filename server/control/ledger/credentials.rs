@@ -71,7 +71,7 @@ impl Ledger {
         let id = Uuid::new_v4().to_string();
         let query = sqlx::query(
             "INSERT INTO credentials (id, hash, prefix, owner, delegation, label, created_at, expires_at)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8)",
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT DO NOTHING",
         );
         let query = query.bind(&id).bind(new.hash).bind(new.prefix).bind(&new.owner.0).bind(new.delegation);
         self.edit(query.bind(new.label).bind(now()).bind(new.expires_at)).await.map(|_| id)
@@ -119,7 +119,9 @@ impl Ledger {
     /// Returns its ID.
     pub async fn add_delegation(&self, owner: &Owner, name: &str) -> anyhow::Result<String> {
         let id = Uuid::new_v4().to_string();
-        let query = sqlx::query("INSERT INTO delegations (id, name, owner, created_at) VALUES ($1, $2, $3, $4)");
+        let query = sqlx::query(
+            "INSERT INTO delegations (id, name, owner, created_at) VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING",
+        );
         self.edit(query.bind(&id).bind(name).bind(&owner.0).bind(now())).await.map(|_| id)
     }
 

@@ -1,11 +1,12 @@
 //! Finds a storage's ledger. One in PostgreSQL and its storage are a pair, and neither is used without the other.
 
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
 use sqlx::AnyConnection;
 use tokio::sync::watch;
+use tokio::task::spawn_blocking;
 use url::Url;
 
 use super::database::Database;
@@ -14,7 +15,7 @@ use super::pool::Pool;
 use super::reserve::{Part, Reserve};
 use super::writer::Writer;
 use super::{Ledger, copy};
-use crate::storage::Storage;
+use crate::storage::{Storage, write_private};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
@@ -105,13 +106,7 @@ async fn id_of(connection: &mut AnyConnection) -> sqlx::Result<String> {
 }
 
 async fn write_mark(storage: &Storage, id: String) -> anyhow::Result<()> {
-    let (draft, file) = (storage.temporary(), storage.database_mark());
-    let writing = tokio::task::spawn_blocking(move || {
-        let mut written = std::fs::File::create(&draft)?;
-        writeln!(written, "{id}")?;
-        written.sync_all()?;
-        std::fs::rename(draft, file)?;
-        Ok(nix::unistd::syncfs(&written)?)
-    });
-    writing.await?
+    let file = storage.database_mark();
+    let writing = spawn_blocking(move || write_private(&file, format!("{id}\n").as_bytes()));
+    writing.await?.with_context(|| format!("cannot write {}", storage.database_mark().display()))
 }

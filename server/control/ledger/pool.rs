@@ -23,13 +23,21 @@ pub struct Pool {
 
 impl Pool {
     async fn ask(&self, sql: SqlStr, arguments: AnyArguments) -> sqlx::Result<Vec<Answer>> {
+        let mut tries = 0;
         loop {
             let mut copy = AnyArguments::default();
             copy.values.0.clone_from(&arguments.values.0);
             let asking = self.connections.fetch_many((sql.clone(), Some(copy))).try_collect();
             let patience = if self.outlasts_outages { ANSWER_PATIENCE } else { Duration::MAX };
             match in_time(patience, asking).await {
-                Err(error) if self.outlasts_outages && is_outage(&error) => tokio::time::sleep(RETRY_PAUSE).await,
+                Err(error) if self.outlasts_outages && is_outage(&error) => {
+                    tries += 1;
+                    // Each idle connection fails once after a break.
+                    if tries == 20 {
+                        tracing::warn!("a statement is waiting for the database: {error}");
+                    }
+                    tokio::time::sleep(RETRY_PAUSE).await;
+                }
                 // PostgreSQL refuses a NUL, so nothing that it holds can match one.
                 Err(error) if has_code(&error, &["22021"]) && !sql.as_str().starts_with("INSERT") => return Ok(vec![]),
                 outcome => return outcome,

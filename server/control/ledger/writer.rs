@@ -70,6 +70,15 @@ impl Write {
         matches!(self, Self::Append(append) if append.state.is_none())
     }
 
+    /// A commit that is given up is tried again whole, so a large one must get the time that it needs.
+    fn longest(&self) -> Duration {
+        match self {
+            Self::Append(append) => Duration::from_millis(50) * append.rows.len() as u32,
+            Self::Forget { .. } => Duration::from_hours(1),
+            Self::Insert(..) | Self::Discard { .. } => Duration::ZERO,
+        }
+    }
+
     fn may_spend(&self) -> &'static [Part] {
         match self {
             Self::Insert(..) => &[],
@@ -152,7 +161,9 @@ impl Pen {
     /// begin again. Hence the plain statements.
     async fn commit(&mut self, writes: &[Write]) -> sqlx::Result<Vec<Written>> {
         loop {
-            let (mut written, patience) = (Vec::new(), self.engine.pick(Duration::MAX, ANSWER_PATIENCE));
+            let patience =
+                self.engine.pick(Duration::MAX, ANSWER_PATIENCE + writes.iter().map(Write::longest).sum::<Duration>());
+            let mut written = Vec::new();
             match (in_time(patience, self.try_commit(writes, &mut written)).await, &mut self.lease) {
                 (Ok(()), lease) => {
                     lease.iter_mut().for_each(|lease| lease.commits += 1);
@@ -177,10 +188,14 @@ impl Pen {
         let connection = &mut self.connection;
         let begin = match (self.engine, &self.lease) {
             (Engine::Sqlite, _) => "BEGIN IMMEDIATE",
-            (Engine::Postgres, Some(_)) => "BEGIN; UPDATE lease SET commits = commits + 1",
+            (Engine::Postgres, Some(_)) => {
+                "BEGIN; UPDATE lease SET commits = commits + 1 WHERE server = current_setting('application_name')"
+            }
             (Engine::Postgres, None) => "BEGIN; UPDATE lease SET commits = commits",
         };
-        connection.execute(begin).await?;
+        if connection.execute(begin).await?.rows_affected() == 0 && self.lease.is_some() {
+            return Err(sqlx::Error::Protocol("the lease is not this server's".to_owned()));
+        }
         for write in writes {
             written.push(match write {
                 Write::Insert(attempt, basis) => insert(connection, attempt, basis).await?,

@@ -10,6 +10,9 @@ use url::Url;
 
 pub const DATABASE_VARIABLE: &str = "ZEROSHOT_TARGET_DATABASE";
 
+const PARAMETERS: [&str; 10] =
+    ["sslmode", "sslrootcert", "sslcert", "sslkey", "host", "port", "user", "password", "dbname", "options"];
+
 /// Unlike a plain function's, its complaint does not quote the value.
 #[derive(Clone)]
 pub struct DatabaseUrl;
@@ -18,18 +21,23 @@ impl TypedValueParser for DatabaseUrl {
     type Value = Url;
 
     fn parse_ref(&self, _: &clap::Command, _: Option<&clap::Arg>, text: &OsStr) -> Result<Url, clap::Error> {
+        let refusal = |why: &str| clap::Error::raw(ErrorKind::InvalidValue, format!("--database {why}\n"));
         let url = Url::parse(text.to_string_lossy().trim()).ok().filter(|url| url.fragment().is_none());
-        url.filter(|url| matches!(url.scheme(), "postgres" | "postgresql")).ok_or_else(|| {
-            let form = "--database must have the form postgres://USER:PASSWORD@HOST/NAME. \
-                        In a password, write / as %2F, ? as %3F and # as %23\n";
-            clap::Error::raw(ErrorKind::InvalidValue, form)
+        let url = url.filter(|url| matches!(url.scheme(), "postgres" | "postgresql"));
+        // sqlx would ignore any other, and log its value.
+        url.filter(|url| url.query_pairs().all(|(name, _)| PARAMETERS.contains(&&*name))).ok_or_else(|| {
+            refusal(&format!(
+                "must have the form postgres://USER:PASSWORD@HOST/NAME, with no parameter but {}. \
+                 In a password, write / as %2F, ? as %3F and # as %23",
+                PARAMETERS.join(", ")
+            ))
         })
     }
 }
 
 /// Every user of the machine can read a command line, a run's too. If it has the password, this starts the program
 /// again with that in its environment.
-pub fn hide_password(url: &Url) -> anyhow::Result<()> {
+pub(super) fn hide_password(url: &Url) -> anyhow::Result<()> {
     let mut words = Vec::from_iter(std::env::args_os());
     let has_password = url.password().is_some() || url.query_pairs().any(|(name, _)| name == "password");
     let place = words.iter().position(|word| word.as_encoded_bytes().starts_with(b"--database"));

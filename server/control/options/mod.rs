@@ -17,8 +17,7 @@ use zeroshot_protocol::dialect::Rule;
 
 pub use self::accounts::{KeyAction, KeyCommand, NewKey, NewPassword, Role, TeamOptions, UserAction, UserCommand};
 pub use self::containers::{ContainerOptions, Limits};
-pub use self::database::hide_password;
-use self::database::{DATABASE_VARIABLE, DatabaseUrl};
+use self::database::{DATABASE_VARIABLE, DatabaseUrl, hide_password};
 pub use self::pods::PodOptions;
 use crate::http::Origin;
 
@@ -32,8 +31,11 @@ pub struct CommandLine {
 }
 
 impl CommandLine {
-    pub fn read() -> Self {
-        Self::from_arg_matches(&tidy_variables(Self::command()).get_matches()).unwrap_or_else(|error| error.exit())
+    pub fn read() -> anyhow::Result<Self> {
+        let matches = tidy_variables(Self::command()).get_matches();
+        let commands = std::iter::successors(Some(&matches), |command| Some(command.subcommand()?.1));
+        commands.filter_map(|command| command.try_get_one("database").ok()?).try_for_each(hide_password)?;
+        Ok(Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()))
     }
 }
 

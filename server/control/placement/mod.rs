@@ -109,10 +109,10 @@ pub struct Order {
     pub delays: watch::Sender<String>,
 }
 
-/// The context of a failure to start that is no fault of the run's, which may do better when it is resumed.
+/// The context of a failure that is no fault of the run's, which may do better when it is resumed.
 #[derive(Debug, thiserror::Error)]
 #[error("The run's pod cannot start")]
-pub struct Unplaced;
+pub struct NoPod;
 
 pub struct Worker {
     pub link: Link,

@@ -75,7 +75,8 @@ fn write_whole(file: &Path, bytes: &mut impl Read, length: u64) -> anyhow::Resul
         let mut output = File::options().write(true).create_new(true).mode(0o600).open(&partial)?;
         ensure!(io::copy(bytes, &mut output)? == length, "it was cut short");
         output.sync_all()?;
-        Ok(fs::rename(&partial, file)?)
+        fs::rename(&partial, file)?;
+        Ok(File::open(file.parent().unwrap_or(file))?.sync_all()?)
     };
     write().inspect_err(|_| drop(fs::remove_file(&partial))).with_context(|| format!("cannot write {}", file.display()))
 }

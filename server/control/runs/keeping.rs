@@ -12,10 +12,12 @@ use zeroshot_worker::{RunFolder, remove_trees};
 use super::{Denial, Runs, detached};
 use crate::ledger::{Ledger, StoredRun};
 use crate::storage::Storage;
-use crate::supervisor::{Facilities, patch_of_layer, salvage};
+use crate::supervisor::{Facilities, LOSS, Work, patch_of_layer, salvage};
 use crate::team::{Caller, audit};
 
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(60 * 60);
+/// A pod that is left over takes its share of the cluster, and one with unsaved work may be evicted at any time.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(5 * 60);
 
 /// Removes the snapshots of the chain that `last` ends. Returns false if it is not the end, or they were gone.
 pub async fn discard(ledger: &Ledger, storage: &Storage, last: &StoredRun) -> anyhow::Result<bool> {
@@ -32,6 +34,11 @@ pub async fn forget(ledger: &Ledger, storage: &Storage, chain: RunId) -> anyhow:
     let patches = Vec::from_iter(ledger.chain(chain).await?.iter().map(|run| storage.patch(run.attempt.id())));
     spawn_blocking(|| remove_trees(patches)).await??;
     ledger.forget(chain).await
+}
+
+/// Nothing, for a scratch folder.
+fn chain_of(folder: &RunFolder) -> Option<RunId> {
+    folder.path().file_name()?.to_str()?.parse().ok()
 }
 
 async fn remove_files(storage: &Storage, chain: RunId) -> anyhow::Result<()> {
@@ -102,9 +109,12 @@ impl Runs {
         let folder = self.facilities.storage.run_folder(run.attempt.chain);
         self.facilities.placement.clear(&folder).await?;
         let mut journal = self.ledger.journal(&run);
-        salvage(&run.attempt, &mut journal, &self.facilities).await.with_context(|| {
+        let work = salvage(&run.attempt, &mut journal, &self.facilities).await.with_context(|| {
             format!("the run's workspace must first be saved from {}", self.facilities.placement.whereabouts(&folder))
         })?;
+        if work == Work::PartlyLost {
+            warn!(id = %run.attempt.id(), "{LOSS}");
+        }
         journal.commit().await;
         Ok(StoredRun { state: journal.state().clone(), ..run })
     }
@@ -145,13 +155,38 @@ impl Runs {
                 tokio::time::sleep(EXPIRY_INTERVAL.min(keep_succeeded)).await;
             }
         });
+        let runs = self.clone();
+        tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(SWEEP_INTERVAL.min(keep_succeeded)).await;
+                if let Err(error) = runs.sweep().await {
+                    warn!("cannot tidy up after finished runs: {error:#}");
+                }
+            }
+        });
+        Ok(())
+    }
+
+    /// Saves and removes what the placement still holds of finished runs.
+    async fn sweep(&self) -> anyhow::Result<()> {
+        let Facilities { placement, storage, min_free_bytes, .. } = &*self.facilities;
+        for folder in placement.folders_elsewhere().await? {
+            let Some(chain) = chain_of(&folder) else { continue };
+            let _chain = self.lock_chain(chain).await;
+            let outcome = match self.ledger.last_attempt(chain).await?.filter(|last| last.finished_at.is_some()) {
+                Some(last) if !last.holds_its_workspace() => placement.remove(&folder).await,
+                Some(last) if storage.free_bytes().await >= *min_free_bytes => self.put_away(last).await.map(drop),
+                _ => Ok(()),
+            };
+            outcome.unwrap_or_else(|error| warn!(%chain, "{error:#}"));
+        }
         Ok(())
     }
 
     /// A folder is needed while its chain is live, or while it has work that is not saved.
     async fn remove_if_orphaned(&self, folder: &RunFolder) -> anyhow::Result<()> {
         let placement = &self.facilities.placement;
-        let Some(chain) = folder.path().file_name().and_then(|name| name.to_str()?.parse().ok()) else {
+        let Some(chain) = chain_of(folder) else {
             return placement.remove(folder).await;
         };
         let _chain = self.lock_chain(chain).await;

@@ -2,7 +2,9 @@
 
 mod claim;
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
@@ -138,6 +140,16 @@ impl Storage {
         }
         Ok(async move { remove(trash).await })
     }
+}
+
+/// For a small file that only the server's user may read. After a crash it is there whole, or not at all.
+pub fn write_private(file: &Path, bytes: &[u8]) -> std::io::Result<()> {
+    let partial = file.with_extension("partial");
+    let mut output = File::options().write(true).create(true).truncate(true).mode(0o600).open(&partial)?;
+    output.write_all(bytes)?;
+    output.sync_all()?;
+    fs::rename(&partial, file)?;
+    File::open(file.parent().unwrap_or(file))?.sync_all()
 }
 
 /// Where the file system does not say, there is room.

@@ -5,7 +5,7 @@ use tracing::{info, warn};
 use zeroshot_protocol::event::{Event, Failure, Level, Reason, RunResult, Usage};
 
 use super::recording::{lost_worker, stop_processes};
-use super::saving::{remove_folder, salvage, save_last};
+use super::saving::{LOSS, Work, remove_folder, salvage, save_last};
 use super::{Facilities, Supervisor};
 use crate::ledger::{Attempt, Journal};
 
@@ -48,7 +48,7 @@ impl Supervisor {
             }
         }
         let put_away = match saved {
-            Some(Ok(())) => remove_folder(attempt, journal, facilities).await,
+            Some(Ok(())) => remove_folder(attempt, journal, facilities).await.map(|()| Work::Whole),
             Some(Err(error)) => Err(error.into()),
             None => salvage(attempt, journal, facilities).await,
         };
@@ -62,9 +62,7 @@ pub async fn end_lost(attempt: Attempt, mut journal: Journal, facilities: &Facil
     if let Err(error) = placement.clear(&folder).await {
         warn_in_log(&mut journal, format!("{error:#}"));
     }
-    // A result holds only with the files that it came from, and a backup does not have a live workspace.
-    let has_its_files = !journal.state().has_unsaved_work() || placement.has_workspace(&folder).await.unwrap_or(true);
-    let result = journal.state().ending.clone().filter(|_| has_its_files).unwrap_or(RunResult::Failed(lost));
+    let result = journal.state().ending.clone().unwrap_or(RunResult::Failed(lost));
     let put_away = salvage(&attempt, &mut journal, facilities).await;
     conclude(&attempt, &mut journal, facilities, result, put_away).await;
 }
@@ -73,8 +71,8 @@ async fn conclude(
     attempt: &Attempt,
     journal: &mut Journal,
     facilities: &Facilities,
-    result: RunResult,
-    put_away: anyhow::Result<()>,
+    mut result: RunResult,
+    put_away: anyhow::Result<Work>,
 ) {
     for execution in journal.state().active.clone() {
         journal.push(&Event::TokensUsed { execution: execution.number, usage: Usage::default() });
@@ -89,7 +87,15 @@ async fn conclude(
             warn_in_log(journal, notice);
         }
         Err(error) => warn!("the run's folder stays for now: {error:#}"),
-        Ok(()) => {}
+        Ok(Work::Whole) => {}
+        Ok(Work::PartlyLost) => {
+            warn_in_log(journal, LOSS.to_owned());
+            // A success holds only with the files that it came from.
+            if matches!(result, RunResult::Succeeded { .. }) {
+                let cause = "The graph had succeeded, but its workspace was lost before it could be saved";
+                result = RunResult::Failed(Reason::RuntimeLost.because(cause));
+            }
+        }
     }
     if journal.state().graph_started || attempt.base_layer.is_some() {
         let address = format!("{}/api/runs/{}", attempt.origin, attempt.id());

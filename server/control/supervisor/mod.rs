@@ -31,12 +31,12 @@ pub use self::cause::gist;
 use self::course::Course;
 pub use self::preparation::Budgets;
 use self::recording::{lost_worker, next_decision};
-pub use self::saving::{new_layer, patch_of_layer, patch_of_workspace, salvage};
+pub use self::saving::{LOSS, Work, new_layer, patch_of_layer, patch_of_workspace, salvage};
 pub use self::signals::{Ramp, Stop, Ticket};
 pub use self::takeover::take_over;
 use crate::ledger::{Attempt, Journal};
 use crate::mirrors::Mirrors;
-use crate::placement::{Chores, Order, Placement, Unplaced, Worker};
+use crate::placement::{Chores, NoPod, Order, Placement, Worker};
 use crate::storage::Storage;
 use crate::team::{Provenance, Team};
 
@@ -105,6 +105,16 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
+    fn new(
+        attempt: Attempt,
+        submission: Submission,
+        journal: Journal,
+        handle: Handle,
+        facilities: Arc<Facilities>,
+    ) -> Self {
+        Self { attempt, submission, journal, handle, facilities, worker: None, setup_turn: None, slot: None }
+    }
+
     pub async fn run(
         attempt: Attempt,
         mission: Mission,
@@ -123,8 +133,7 @@ impl Supervisor {
         for field in &submission.runtime.extra_agents {
             journal.push(&Event::note(Level::Warn, format!("{field} does nothing: only the graph's own agents run")));
         }
-        let this =
-            Self { attempt, submission, journal, handle, facilities, worker: None, setup_turn: None, slot: None };
+        let this = Self::new(attempt, submission, journal, handle, facilities);
         this.see_through(async move |this| {
             let course = Course::begin(program, prior, memory, &mut this.journal);
             this.drive(course, secrets, slot).await
@@ -192,7 +201,7 @@ impl Supervisor {
                 }
             }
         };
-        let reason = if error.is::<Unplaced>() { Reason::RuntimeLost } else { Reason::RuntimeUnavailable };
+        let reason = if error.is::<NoPod>() { Reason::RuntimeLost } else { Reason::RuntimeUnavailable };
         Err(stop.unless_stopped(async { reason.because(format!("{error:#}")) }).await?)
     }
 

@@ -15,6 +15,16 @@ use super::recording::attend;
 use crate::ledger::{Attempt, Journal};
 use crate::placement::{Link, Order};
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Work {
+    Whole,
+    /// The workspace went before it was saved.
+    PartlyLost,
+}
+
+pub const LOSS: &str =
+    "The workspace is gone, and with it whatever changed after the last checkpoint. A resume starts from that";
+
 /// For a worker that runs none of the run's own code.
 pub fn order(attempt: &Attempt, base_layer: Option<String>, facilities: &Facilities) -> Order {
     Order {
@@ -67,7 +77,7 @@ pub async fn save_last(
 /// Brings a run that has no worker to the point where a final checkpoint holds its files and its folder is gone.
 ///
 /// This one path covers a killed server, a killed worker, a disk that was full, and a backup of a live run.
-pub async fn salvage(attempt: &Attempt, journal: &mut Journal, facilities: &Facilities) -> anyhow::Result<()> {
+pub async fn salvage(attempt: &Attempt, journal: &mut Journal, facilities: &Facilities) -> anyhow::Result<Work> {
     let folder = facilities.storage.run_folder(attempt.chain);
     // One that has been saved may be half removed, and must not give the patch.
     if journal.state().has_unsaved_work() && facilities.placement.has_workspace(&folder).await? {
@@ -79,11 +89,7 @@ pub async fn salvage(attempt: &Attempt, journal: &mut Journal, facilities: &Faci
         saved.with_context(|| exit.err().map_or("its worker was stuck".to_owned(), |error| format!("{error:#}")))??;
     }
     // With no workspace to save, the run ends on the files that it last saved, or was to start on.
-    if journal.state().has_unsaved_work() && journal.state().result.is_none() {
-        let loss =
-            "The workspace is gone, and with it whatever changed after the last checkpoint. A resume starts from that";
-        journal.push(&Event::note(Level::Warn, loss));
-    }
+    let work = if journal.state().has_unsaved_work() { Work::PartlyLost } else { Work::Whole };
     match (journal.state().checkpoint.clone(), attempt.base_layer.clone()) {
         (Some(last), _) if !last.is_final => record(journal, last.position, last.layer, true),
         // One that was lost before it had stored its position has no true place for a checkpoint.
@@ -92,7 +98,14 @@ pub async fn salvage(attempt: &Attempt, journal: &mut Journal, facilities: &Faci
         }
         _ => {}
     }
-    remove_folder(attempt, journal, facilities).await
+    // Whoever tidies up removes it later.
+    if let Err(error) = remove_folder(attempt, journal, facilities).await {
+        if work == Work::Whole {
+            return Err(error);
+        }
+        tracing::warn!("the run's folder stays for now: {error:#}");
+    }
+    Ok(work)
 }
 
 /// The final checkpoint is on disk before the workspace goes.

@@ -37,8 +37,11 @@ pub async fn take_over(
     };
     info!("taken over");
     journal.push(&Event::note(Level::Debug, "The server has restarted, and has taken the run over"));
-    let (attempt, worker) = (run.attempt, Some(worker));
-    let this = Supervisor { attempt, submission, journal, handle, facilities, worker, setup_turn: None, slot };
+    let this = Supervisor {
+        worker: Some(worker),
+        slot,
+        ..Supervisor::new(run.attempt, submission, journal, handle, facilities)
+    };
     this.see_through(async |this| {
         if this.journal.state().graph_started {
             this.open_workspace();
@@ -82,17 +85,7 @@ async fn requeue(
     };
     match recalling.await {
         Ok((submission, secrets, course, slot)) => {
-            let attempt = run.attempt;
-            let this = Supervisor {
-                attempt,
-                submission,
-                journal,
-                handle,
-                facilities,
-                worker: None,
-                setup_turn: None,
-                slot: None,
-            };
+            let this = Supervisor::new(run.attempt, submission, journal, handle, facilities);
             this.see_through(async move |this| this.drive(course, secrets, slot).await).await;
         }
         Err(error) => {

@@ -18,7 +18,7 @@ impl Reach {
             _ if run_docker_host.is_some_and(|host| host.starts_with("unix://")) => {
                 Self::All("runs have this machine's Docker daemon (--run-docker-host)")
             }
-            Isolation::None => Self::All("this server was not started as root and has no --placement docker"),
+            Isolation::None => Self::All("this server was not started as root and has --placement process"),
             Isolation::User => Self::AllFromSetup,
             Isolation::Container => Self::OwnContainer,
         }
@@ -29,7 +29,7 @@ impl Reach {
             Self::All(why) => format!("only admins may have runs here: {why}, so a run could read everyone's secrets"),
             Self::AllFromSetup if brings_setup => {
                 "a setup hook is root beside everyone's secrets here, so only admins \
-                may supply one. With --placement docker, anyone may"
+                may supply one. With --placement docker or kubernetes, anyone may"
                     .to_owned()
             }
             _ => return Ok(()),

@@ -1,8 +1,6 @@
 //! Seals connections' values and signs tokens, under a key that is neither in the ledger nor in a backup.
 
-use std::fs::{self, File};
-use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
+use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, ensure};
@@ -11,7 +9,7 @@ use ring::hkdf::{HKDF_SHA256, Salt};
 use ring::hmac;
 
 use super::credentials::{random_bytes, random_text};
-use crate::storage::Storage;
+use crate::storage::{Storage, write_private};
 
 const SHORTEST_KEY: usize = 32;
 
@@ -26,11 +24,7 @@ impl Vault {
     pub fn open(storage: &Storage, given: Option<&Path>) -> anyhow::Result<Self> {
         let own = storage.secret_key();
         if given.is_none() && !own.try_exists()? {
-            let draft = storage.temporary();
-            let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
-            writeln!(file, "{}", random_text()).and_then(|()| file.sync_all())?;
-            fs::rename(draft, &own)?;
-            File::open(storage.path())?.sync_all()?;
+            write_private(&own, (random_text() + "\n").as_bytes())?;
         }
         let file = given.unwrap_or(&own);
         Self::with_key_in(file).with_context(|| format!("cannot use {} (--secret-key-file)", file.display()))

@@ -30,7 +30,7 @@ pub struct Limits {
 impl Limits {
     pub fn watch(memory: String) -> Self {
         let killed = format!("The run was out of memory, and the kernel killed one of its processes. It has {memory}");
-        let refused = "The run had all the processes and threads that it may have (--max-processes)".to_owned();
+        let refused = "The run had all the processes and threads that it may have (--max-processes, or in a pod its node's limit)".to_owned();
         Self { memory: Limit::new(KILLS, killed), processes: Limit::new(REFUSED_FORKS, refused) }
     }
 

@@ -27,6 +27,8 @@ struct Backlog {
     /// Numbered from the next after that.
     lines: VecDeque<Vec<u8>>,
     bytes: usize,
+    /// The numbers of the reports that ended an execution. Control waits for each until its ledger has it.
+    endings: Vec<u64>,
     /// Control is gone for good, and the work is being stopped.
     is_closed: bool,
 }
@@ -57,6 +59,7 @@ impl Outbox {
             if !backlog.is_closed {
                 backlog.bytes += line.len();
                 backlog.lines.push_back(line);
+                backlog.endings.extend(matches!(report, Report::Ended { .. }).then_some(number));
             }
         });
         number
@@ -74,6 +77,16 @@ impl Outbox {
     async fn wait_until(&self, condition: impl FnMut(&Backlog) -> bool) {
         // It fails only without a sender, and this is one.
         let _ = self.0.subscribe().wait_for(condition).await;
+    }
+
+    /// A new control's ledger has the reports up to this number.
+    fn go_on_from(&self, last_report: u64) {
+        let (forgotten, outbox) = (last_report + 1..=self.0.borrow().acknowledged, self.clone());
+        if self.0.borrow().endings.iter().any(|ending| forgotten.contains(ending)) {
+            let cause = "The server's history has lost an agent's answer, as after a failover or a restore".to_owned();
+            tokio::spawn(async move { outbox.send(&Report::Broken { cause }).await });
+        }
+        self.0.send_modify(|backlog| backlog.acknowledge(last_report));
     }
 
     /// Writes what is unacknowledged, and whatever comes after it.
@@ -144,9 +157,7 @@ impl Link {
         loop {
             match read_line(&mut down).await? {
                 Opening::Assign(assignment) => drop(self.assignment.take().map(|worker| worker.send(assignment))),
-                Opening::Rejoin { last_report } => {
-                    self.outbox.0.send_modify(|backlog| backlog.acknowledge(last_report))
-                }
+                Opening::Rejoin { last_report } => self.outbox.go_on_from(last_report),
                 Opening::Tether { session, .. } if self.heard == 0 || self.session != Some(session) => {
                     (self.session, self.heard) = (Some(session), 0);
                     continue;

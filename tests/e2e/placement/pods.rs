@@ -14,7 +14,7 @@ use crate::support::relay::{Fate, relay};
 use crate::support::trail::turn;
 use crate::support::wait::wait_until;
 use crate::support::world::Builder;
-use crate::support::{Value, World, assert_contains, assert_lacks, json};
+use crate::support::{Gate, Value, World, assert_contains, assert_lacks, json, quoted};
 
 /// `None` where the test is skipped.
 fn with_pods(change: impl FnOnce(Builder) -> Builder) -> Option<World> {
@@ -32,7 +32,7 @@ fn a_job_has_its_sizes_limits_the_operators_template_and_no_secret() {
     let toleration = json!({"key": "agents", "operator": "Exists"});
     restart_with_template(&mut world, json!({"tolerations": [toleration], "automountServiceAccountToken": true}));
     let gate = world.hold_next("one");
-    let look = "env; ls /var/run/secrets/kubernetes.io 2>&1; cat /proc/1/environ 2>&1; true";
+    let look = "env; cat /var/run/secrets/kubernetes.io /proc/1/environ 2>&1 || true";
     let run = world.trail().hook_secret("TOKEN", "made-up-0123456789").startup(look).start();
     gate.wait_for_arrivals(1);
 
@@ -45,7 +45,7 @@ fn a_job_has_its_sizes_limits_the_operators_template_and_no_secret() {
     assert_eq!(pod["tolerations"], json!([toleration]));
     assert_lacks(&json!(world.in_the_cluster("jobs,pods")).to_string(), "made-up");
     let seen = run.output_of("startup").join("\n");
-    assert_contains(&seen, "kubernetes.io': No such file");
+    assert_contains(&seen, "kubernetes.io: No such file");
     assert_contains(&seen, "environ: Permission denied");
     assert_lacks(&seen, "ZEROSHOT_TARGET_");
 }
@@ -91,6 +91,47 @@ fn a_pod_that_vanishes_resumes_from_its_last_checkpoint_and_the_log_says_so() {
 }
 
 #[test]
+fn a_success_whose_pod_vanishes_before_it_is_saved_is_no_success() {
+    let Some(mut world) = with_pods(|it| it) else { return };
+    // The service holds up the run's ending, and takes the place of a long save.
+    let service = Gate::closed_at(host_address());
+    let run =
+        world.trail().startup(format!("(trap {} TERM; while :; do sleep 1; done) &", quoted(&service.to_string())));
+    let run = run.start();
+    service.wait_for_arrivals(1);
+
+    world.server.signal(Signal::SIGSTOP);
+    kubectl(&["delete", "pod", &world.pod_of(&run), "--grace-period=1"]);
+    world.server.signal(Signal::SIGCONT);
+
+    let run = run.wait().failed_with("runtime_lost");
+    assert_contains(run.cause(), "The graph had succeeded");
+    assert_eq!(run.resume_from(&run.last_checkpoint()).wait().succeeded().trail(), "one two three");
+}
+
+#[test]
+fn a_run_whose_answer_the_history_has_lost_fails_with_its_work_kept() {
+    let Some(mut world) = with_pods(|it| it) else { return };
+    let [one, two] = ["one", "two"].map(|node| world.hold_next(node));
+    let run = world.trail().start();
+    one.wait_for_arrivals(1);
+    world.server.execute("CREATE TABLE earlier AS SELECT head, state, last_report FROM runs");
+    one.open();
+    two.wait_for_arrivals(1);
+
+    world.server.stop(Signal::SIGKILL);
+    world.server.execute(
+        "UPDATE runs SET (head, state, last_report) = (SELECT * FROM earlier);
+         DELETE FROM events WHERE last_cursor > (SELECT head FROM earlier)",
+    );
+    world.server.start_again();
+
+    let run = run.wait().failed_with("runtime_failed");
+    assert_contains(run.cause(), "has lost an agent's answer");
+    assert_eq!(run.trail(), "one two");
+}
+
+#[test]
 fn a_run_that_is_killed_for_memory_says_so_and_can_be_resumed() {
     let Some(world) = with_pods(|it| it) else { return };
     let greedy = "python3 -c 'b\"x\" * 2**30'";
@@ -125,7 +166,7 @@ fn a_pod_that_no_node_takes_says_why_and_its_run_can_be_stopped_or_resumed() {
 fn an_image_that_cannot_be_pulled_is_named() {
     // Nothing listens there, in the node's own network.
     let image = "127.0.0.1:1/missing:1";
-    let Some(world) = with_pods(|it| it.flag("--run-image", image)) else { return };
+    let Some(world) = with_pods(|it| it.flag("--run-image", image).flag("--pod-timeout", "25s")) else { return };
 
     let run = world.trail().run().failed_with("runtime_lost");
 
@@ -184,22 +225,26 @@ fn assert_counts_up(lines: &[String]) {
 }
 
 #[test]
-fn orphans_are_removed_at_the_start() {
+fn orphans_are_removed_at_the_start_and_later() {
     let Some(mut world) = with_pods(|it| it) else { return };
     let finished = world.trail().run().succeeded();
+    let client = world.client.clone();
     let job = |folder: &str, server: &str| {
         let labels = json!({"zeroshot-target.server": server, "zeroshot-target.folder": folder});
         let pod = json!({"spec": {"restartPolicy": "Never", "containers": [{"name": "run", "image": "none"}]}});
         let job = json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"generateName": "left-", "labels": labels},
                          "spec": {"suspend": true, "template": pod}});
-        kubectl(&["create", "-o=name", "--filename", world.client.file(&job).to_str().unwrap()])
+        kubectl(&["create", "-o=name", "--filename", client.file(&job).to_str().unwrap()])
     };
     let [_, _, anothers] =
         [job(&finished.id, &world.server_id()), job("scratch", &world.server_id()), job(&finished.id, "another")];
 
-    world.restart(Signal::SIGTERM);
+    world.server.stop(Signal::SIGTERM);
+    world.server.start_again_with("--keep-succeeded", "2s");
 
     wait_until("the orphans to go", || world.in_the_cluster("jobs").is_empty());
+    job(&finished.id, &world.server_id());
+    wait_until("a later one to go", || world.in_the_cluster("jobs").is_empty());
     kubectl(&["delete", &anothers]);
 }
 

@@ -30,6 +30,8 @@ pub struct Launch {
     flags: Vec<(&'static str, Option<OsString>)>,
     variables: Vec<(String, OsString)>,
     as_ordinary_user: bool,
+    /// Its own on `ZEROSHOT_TEST_POSTGRES`.
+    suites_database: Option<String>,
 }
 
 impl Launch {
@@ -77,11 +79,18 @@ impl Launch {
     fn on_the_suites_database(self, folder: &Path) -> Self {
         let is_chosen = self.flags.iter().any(|(name, _)| *name == "--database");
         let Some(shared) = std::env::var("ZEROSHOT_TEST_POSTGRES").ok().filter(|_| !is_chosen) else { return self };
-        let launch = self.flag("--database", new_database(&shared));
-        if launch.storage(folder).join("ledger/ledger.sqlite").exists() {
-            launch.maintain(folder, &["move-history"]).succeeded();
+        let url = new_database(&shared);
+        if self.storage(folder).join("ledger/ledger.sqlite").exists() {
+            self.maintain(folder, &["move-history", "--database", &url]).succeeded();
         }
-        launch
+        Self { suites_database: Some(url), ..self }
+    }
+
+    /// A backup has its history in SQLite, wherever it was taken.
+    fn database(&self, folder: &Path) -> Option<&OsStr> {
+        let has = |file: &str| self.storage(folder).join("ledger").join(file).exists();
+        let suites = self.suites_database.as_deref().filter(|_| has("postgres") || !has("ledger.sqlite"));
+        self.value_of("--database").or(suites.map(OsStr::new))
     }
 
     fn value_of(&self, flag: &str) -> Option<&OsStr> {
@@ -95,7 +104,6 @@ impl Launch {
     #[track_caller]
     fn maintain(&self, folder: &Path, args: &[&str]) -> Output {
         let mut command = self.binary(folder);
-        command.envs(self.value_of("--database").map(|url| ("ZEROSHOT_TARGET_DATABASE", url)));
         Running::start(command.args(args).arg("--storage").arg(self.storage(folder))).finish()
     }
 
@@ -132,6 +140,7 @@ impl Launch {
             command.uid(NOBODY).gid(NOBODY);
         }
         command.current_dir(folder).env_clear().env("PATH", SYSTEM_PATH).env("HOME", home);
+        command.envs(self.database(folder).map(|url| ("ZEROSHOT_TARGET_DATABASE", url)));
         command
     }
 }
@@ -200,7 +209,7 @@ impl Server {
     pub fn execute(&self, sql: &str) {
         let script = "import sqlite3, sys; sqlite3.connect(sys.argv[1]).executescript(sys.argv[2])";
         let file = self.storage().join("ledger/ledger.sqlite");
-        match self.launch.value_of("--database") {
+        match self.launch.database(self.folder()) {
             Some(url) => psql(url.to_str().unwrap(), sql),
             None => stdout_of(Command::new("python3").args(["-c", script]).arg(file).arg(sql)),
         };

@@ -67,7 +67,7 @@ impl World {
 
     pub fn job(&self) -> Job {
         let job = Job::new(&self.client, &self.repository);
-        if self.place == Place::Docker { job.variable("TEST_ADDRESS", &self.agent.address()) } else { job }
+        if self.place != Place::Process { job.variable("TEST_ADDRESS", &self.agent.address()) } else { job }
     }
 
     /// One that a run can reach, wherever it is placed.

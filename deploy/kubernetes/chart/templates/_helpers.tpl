@@ -13,3 +13,13 @@ app.kubernetes.io/instance: {{ .Release.Name }}
 pod-template.yaml: {{ toYaml .Values.runs.podTemplate | quote }}
 ca.pem: {{ .Values.caFile | quote }}
 {{- end }}
+
+{{- define "health" -}}
+timeoutSeconds: 5
+{{- if .Values.hosted }}
+# The server refuses a host that it does not know, as the pod's address is.
+httpGet: {path: /healthz, port: api, httpHeaders: [{name: Host, value: localhost}]}
+{{- else }}
+exec: {command: [curl, --fail, --silent, --noproxy, "*", "http://127.0.0.1:8080/healthz"]}
+{{- end }}
+{{- end }}

@@ -65,7 +65,7 @@ spec:
           image: {{ required "name the server's image, as in --set image=REGISTRY/zeroshot-target:VERSION" .Values.image | quote }}
           args:
             - serve
-            - --listen=0.0.0.0:8080
+            - --listen={{ ternary "0.0.0.0" "127.0.0.1" .Values.hosted }}:8080
             - --placement=kubernetes
             - --worker-image={{ .Values.image }}
             - --link-listen=0.0.0.0:8081
@@ -113,16 +113,14 @@ spec:
             - {name: metrics, containerPort: 9090}
             {{- end }}
           startupProbe:
-            httpGet: &health
-              path: /healthz
-              port: api
-              # The server refuses a host that it does not know, as the pod's address is.
-              httpHeaders: [{name: Host, value: localhost}]
+            {{- include "health" . | nindent 12 }}
             periodSeconds: 1
-            timeoutSeconds: 5
             failureThreshold: 600
-          readinessProbe: {httpGet: *health, timeoutSeconds: 5}
-          livenessProbe: {httpGet: *health, timeoutSeconds: 5, failureThreshold: 6}
+          readinessProbe:
+            {{- include "health" . | nindent 12 }}
+          livenessProbe:
+            {{- include "health" . | nindent 12 }}
+            failureThreshold: 6
           resources: {{ toJson .Values.resources }}
           securityContext:
             allowPrivilegeEscalation: false

@@ -1,8 +1,6 @@
 //! How control and a pod know each other. All of it comes from one key in the storage, so it holds through a restart.
 
 use std::fs;
-use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
 use std::sync::Arc;
 
 use anyhow::Context;
@@ -14,7 +12,7 @@ use tokio_rustls::rustls::pki_types::PrivatePkcs8KeyDer;
 use tokio_rustls::rustls::{ServerConfig, crypto};
 use zeroshot_protocol::link::CONTROL_NAME;
 
-use crate::storage::Storage;
+use crate::storage::{Storage, write_private};
 
 #[derive(Clone)]
 pub struct Identity {
@@ -31,12 +29,7 @@ impl Identity {
 
     fn read_or_make(storage: &Storage) -> anyhow::Result<Self> {
         if !storage.link_key().try_exists()? {
-            let draft = storage.temporary();
-            let mut file = fs::File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
-            file.write_all(KeyPair::generate()?.serialized_der())?;
-            file.sync_all()?;
-            fs::rename(draft, storage.link_key())?;
-            fs::File::open(storage.path())?.sync_all()?;
+            write_private(&storage.link_key(), KeyPair::generate()?.serialized_der())?;
         }
         let key = fs::read(storage.link_key())?;
         let signed = CertificateParams::new([CONTROL_NAME.to_owned()])?.self_signed(&KeyPair::try_from(&key[..])?)?;

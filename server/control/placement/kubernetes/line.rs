@@ -65,17 +65,21 @@ impl Line {
     pub async fn wait(&mut self, patience: Duration, delays: &watch::Sender<String>) -> anyhow::Result<Dial> {
         let (cluster, job, began) = (self.cluster.clone(), self.job.clone(), Instant::now());
         let looking = async {
+            let mut unpullable_since = None;
             loop {
                 sleep(LOOK_INTERVAL).await;
-                let (cause, patience, is_news) = match cluster.standing(&job).await {
+                let (cause, is_news) = match cluster.standing(&job).await {
                     Ok(Standing::Ended(cause)) => return anyhow!(cause),
                     Ok(Standing::Starting) => {
-                        (format!("it is still starting; `kubectl describe pod {job}` tells more"), patience, false)
+                        (format!("it is still starting; see `kubectl describe pod {job}`"), false)
                     }
-                    Ok(Standing::Running) => ("its worker does not reach --link-address".to_owned(), patience, false),
-                    Ok(Standing::Waiting(cause)) => (cause, patience, true),
-                    Ok(Standing::Unpullable(cause)) => (cause, patience.min(PULL_PATIENCE), true),
-                    Err(error) => (format!("{error:#}"), patience, true),
+                    Ok(Standing::Running) => ("its worker does not reach --link-address".to_owned(), false),
+                    Ok(Standing::Waiting(cause) | Standing::Unreachable(cause)) => (cause, true),
+                    Ok(Standing::Unpullable(cause)) => match unpullable_since.get_or_insert(Instant::now()).elapsed() {
+                        time if time >= PULL_PATIENCE => return anyhow!(cause),
+                        _ => (cause, true),
+                    },
+                    Err(error) => (format!("{error:#}"), true),
                 };
                 if began.elapsed() >= patience {
                     return anyhow!("after {}, {cause}", humantime::format_duration(patience));
@@ -105,7 +109,7 @@ impl Line {
     /// Returns when the pod has no process of the run.
     pub async fn vacate(mut self) -> anyhow::Result<()> {
         match self.fresh_worker().await {
-            Err(error) if self.cluster.standing(&self.job).await? == Standing::Running => Err(error),
+            Err(error) if self.cluster.standing(&self.job).await?.is_running()? => Err(error),
             _ => Ok(()),
         }
     }

@@ -32,10 +32,10 @@ use self::cluster::{Cluster, FOLDER_LABEL, SERVER_LABEL};
 use self::identity::Identity;
 use self::job::{Blueprint, DOCKER_SOCKET, read_template};
 use self::line::{Dial, Line};
-use self::standing::{Standing, disruption};
+use self::standing::disruption;
 use super::switchboard::{Call, Switchboard};
 use super::transfer::send_line;
-use super::{Isolation, Link, Order, Placement, Sizes, Unplaced, Worker, contained, tar, transfer};
+use super::{Isolation, Link, NoPod, Order, Placement, Sizes, Worker, contained, tar, transfer};
 use crate::options::{ContainerOptions, Limits, PodOptions};
 use crate::outlet::{Outlet, Packing};
 use crate::storage::Storage;
@@ -123,7 +123,7 @@ impl Pods {
     /// The folder's Job, if its pod is running.
     async fn live_job(&self, folder: &RunFolder) -> anyhow::Result<Option<String>> {
         let Some(job) = self.cluster.job_of(&name_of(folder)).await? else { return Ok(None) };
-        Ok((self.cluster.standing(&job).await? == Standing::Running).then_some(job))
+        Ok(self.cluster.standing(&job).await?.is_running()?.then_some(job))
     }
 
     /// A failure leaves the Job to the caller.
@@ -175,7 +175,7 @@ impl Pods {
     async fn search_for_agents(&self) -> anyhow::Result<Agents> {
         let (folder, mut printed) = (RunFolder::new(self.storage.temporary()), Vec::new());
         let searching = async {
-            let mut worker = self.launch(&folder, SLIGHT, &Default::default()).await.context(Unplaced)?.dial.stream;
+            let mut worker = self.launch(&folder, SLIGHT, &Default::default()).await.context(NoPod)?.dial.stream;
             send_line(&mut worker, Opening::Print { command: contained::search_for_agents(&self.settings.path) })
                 .await?;
             anyhow::Ok(worker.take(1 << 20).read_to_end(&mut printed).await?)
@@ -199,7 +199,11 @@ impl Placement for Pods {
     }
 
     async fn start(&self, order: Order, stop: &CancellationToken) -> anyhow::Result<Worker> {
-        let limits = self.sizes.limits(&order.size).context("there are no sizes")?;
+        let mut limits = self.sizes.limits(&order.size).context("there are no sizes")?;
+        if self.storage.is_temporary(order.folder.path()) {
+            // It only makes a patch, and should fit into a full cluster.
+            limits = Limits { cpus: limits.cpus.min(0.5), memory_bytes: limits.memory_bytes.min(1 << 30) };
+        }
         let contact = if order.run.is_none()
             && let Some(job) = self.live_job(&order.folder).await?
         {
@@ -209,7 +213,7 @@ impl Placement for Pods {
             let is_new = order.run.is_some() || self.storage.is_temporary(order.folder.path());
             ensure!(is_new, "the run's pod is gone");
             let launching = stop.run_until_cancelled(self.launch(&order.folder, limits, &order.delays));
-            launching.await.context("it was stopped")?.context(Unplaced)?
+            launching.await.context("it was stopped")?.context(NoPod)?
         };
         let layers = order.layers.clone();
         self.worker(contact, &contained::assignment(order, limits, self.settings.clone()), layers, stop)

@@ -9,6 +9,8 @@ pub enum Standing {
     Waiting(String),
     Unpullable(String),
     Running,
+    /// It may well be running, and have work.
+    Unreachable(String),
     Ended(String),
 }
 
@@ -36,9 +38,23 @@ impl Standing {
             _ if status["phase"] != "Running" => Self::Starting,
             // All that a node's loss changes at first.
             (_, Some(unready)) if unready["reason"] != "ContainersNotReady" => {
-                Self::Waiting(format!("its node {} does not answer", text(&pod["spec"]["nodeName"])))
+                let cause = format!("its node {} does not answer", text(&pod["spec"]["nodeName"]));
+                // Once the cluster has given it up, a node that comes back only kills it.
+                if pod["metadata"]["deletionTimestamp"].is_string() {
+                    Self::Ended(cause)
+                } else {
+                    Self::Unreachable(cause)
+                }
             }
             _ => Self::Running,
+        }
+    }
+
+    /// An error, if nobody can tell.
+    pub fn is_running(&self) -> anyhow::Result<bool> {
+        match self {
+            Self::Unreachable(cause) => Err(anyhow::anyhow!("the run's pod is out of reach: {cause}")),
+            other => Ok(*other == Self::Running),
         }
     }
 
@@ -97,7 +113,7 @@ mod tests {
             ),
             (
                 json!({"phase": "Running", "conditions": [{"type": "Ready", "status": "False"}]}),
-                Standing::Waiting("its node n1 does not answer".to_owned()),
+                Standing::Unreachable("its node n1 does not answer".to_owned()),
             ),
         ] {
             assert_eq!(Standing::of(&json!({"spec": {"nodeName": "n1"}, "status": status})), expected);
