@@ -44,7 +44,8 @@ fn a_job_has_its_sizes_limits_the_operators_template_and_no_secret() {
     assert_eq!(pod["containers"][0]["resources"], json!({"requests": size, "limits": size}));
     assert_eq!(pod["tolerations"], json!([toleration]));
     assert_lacks(&json!(world.in_the_cluster("jobs,pods")).to_string(), "made-up");
-    let seen = run.output_of("startup").join("\n");
+    gate.open();
+    let seen = run.wait().succeeded().output_of("startup").join("\n");
     assert_contains(&seen, "kubernetes.io: No such file");
     assert_contains(&seen, "environ: Permission denied");
     assert_lacks(&seen, "ZEROSHOT_TARGET_");
