@@ -119,3 +119,17 @@ fn settings_from_an_environment_file_may_be_empty_or_end_in_cr() {
     assert!(server.folder().join("kept/ledger").is_dir());
     assert_contains(&server.log(), "max_runs=2");
 }
+
+#[test]
+fn settings_for_pods_are_refused_if_they_are_stray_or_unusable() {
+    let launch = |address: &str| Launch::default().flag("--worker-image", "image:1").flag("--link-address", address);
+    assert_contains(&launch("link:8081").refusal(), "need --placement kubernetes");
+    for wrong in ["link", "http://link:8081", ":8081"] {
+        assert_contains(&launch(wrong).flag("--placement", "kubernetes").refusal(), "HOST:PORT");
+    }
+
+    let template = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&template, "spec:\n  containers:\n    name: run\n").unwrap();
+    let with_template = launch("[::1]:8081").flag("--placement", "kubernetes").flag("--pod-template", template.path());
+    assert_contains(&with_template.refusal(), "spec.containers must be a list");
+}

@@ -48,6 +48,10 @@ pub fn serve(options: Serve) -> anyhow::Result<()> {
         options.placement != PlacementKind::Process || !options.containers.are_given(),
         "--run-image and --sizes need --placement docker or kubernetes"
     );
+    ensure!(
+        options.placement == PlacementKind::Kubernetes || !options.pods.are_given(),
+        "--worker-image, --link-address and the --pod settings need --placement kubernetes"
+    );
     let settings = Settings {
         path: options.run_path.clone().unwrap_or_else(|| match std::env::var("PATH") {
             _ if options.placement != PlacementKind::Process => String::new(),

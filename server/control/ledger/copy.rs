@@ -31,7 +31,7 @@ pub async fn all(from: &Database, to: &Database) -> anyhow::Result<u64> {
     let (mut source, mut target) = (from.connect_migrated().await?, to.connect_migrated().await?);
     source.execute(from.engine.pick("BEGIN", "BEGIN ISOLATION LEVEL REPEATABLE READ")).await?;
     target.execute("BEGIN").await?;
-    ensure!(!is_in_use(&mut target).await?, "it is not empty");
+    ensure!(!is_in_use(&mut target).await?, "it is not empty; give a new database");
     let mut count = 0;
     for table in TABLES {
         let mut rows = sqlx::query(AssertSqlSafe(format!("SELECT * FROM {table} ORDER BY 1"))).fetch(&mut source);

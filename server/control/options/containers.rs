@@ -9,17 +9,17 @@ const MIB: f64 = (1 << 20) as f64;
 const GIB: u64 = 1 << 30;
 
 #[derive(Args, Clone)]
-#[command(next_help_heading = "With --placement docker")]
+#[command(next_help_heading = "With --placement docker, and the image and sizes also with kubernetes")]
 pub struct ContainerOptions {
     /// The socket of the Docker daemon, on this machine
     #[arg(long, env = "ZEROSHOT_TARGET_DOCKER_SOCKET", value_name = "FILE", default_value = "/var/run/docker.sock")]
     pub docker_socket: PathBuf,
 
-    /// The image of runs' containers or pods [default: the server's own]
+    /// The image of runs' containers or pods [default: the server's own, or --worker-image]
     #[arg(long, env = "ZEROSHOT_TARGET_RUN_IMAGE", value_name = "IMAGE")]
     pub run_image: Option<String>,
 
-    /// The processors and memory of these or further sizes, for pods too
+    /// The processors and memory of these or further sizes
     /// [default: small=2/4GiB,medium=4/8GiB,large=8/16GiB]
     #[arg(long, env = "ZEROSHOT_TARGET_SIZES", value_name = "SIZE=CPUS/MEMORY", value_delimiter = ',')]
     #[arg(value_parser = size)]

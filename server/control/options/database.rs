@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 
 use anyhow::Context;
 use clap::builder::TypedValueParser;
@@ -21,18 +22,30 @@ impl TypedValueParser for DatabaseUrl {
     type Value = Url;
 
     fn parse_ref(&self, _: &clap::Command, _: Option<&clap::Arg>, text: &OsStr) -> Result<Url, clap::Error> {
-        let refusal = |why: &str| clap::Error::raw(ErrorKind::InvalidValue, format!("--database {why}\n"));
-        let url = Url::parse(text.to_string_lossy().trim()).ok().filter(|url| url.fragment().is_none());
-        let url = url.filter(|url| matches!(url.scheme(), "postgres" | "postgresql"));
-        // sqlx would ignore any other, and log its value.
-        url.filter(|url| url.query_pairs().all(|(name, _)| PARAMETERS.contains(&&*name))).ok_or_else(|| {
-            refusal(&format!(
-                "must have the form postgres://USER:PASSWORD@HOST/NAME, with no parameter but {}. \
-                 In a password, write / as %2F, ? as %3F and # as %23",
-                PARAMETERS.join(", ")
-            ))
-        })
+        let complaint = |why: String| clap::Error::raw(ErrorKind::InvalidValue, format!("--database: {why}\n"));
+        parse(text.to_string_lossy().trim()).map_err(complaint)
     }
+}
+
+fn parse(text: &str) -> Result<Url, String> {
+    let url = Url::parse(text).ok().filter(|url| url.fragment().is_none());
+    let url = url.filter(|url| matches!(url.scheme(), "postgres" | "postgresql")).ok_or(
+        "it must have the form postgres://USER:PASSWORD@HOST/NAME. In a password, write / as %2F, ? as %3F and # as %23",
+    )?;
+    let verifies = url.query_pairs().any(|(name, value)| name == "sslmode" && value.starts_with("verify-"));
+    for (name, value) in url.query_pairs() {
+        return Err(match &*name {
+            // sqlx would ignore it, and log its value.
+            name if !PARAMETERS.contains(&name) => format!("it may have no parameter but {}", PARAMETERS.join(", ")),
+            // Unlike libpq, sqlx would then check nothing.
+            "sslrootcert" if !verifies => "sslrootcert needs sslmode=verify-full or verify-ca".to_owned(),
+            "sslrootcert" | "sslcert" | "sslkey" if !Path::new(&*value).exists() => {
+                format!("its {name} {value} is no file")
+            }
+            _ => continue,
+        });
+    }
+    Ok(url)
 }
 
 /// Every user of the machine can read a command line, a run's too. If it has the password, this starts the program

@@ -123,7 +123,7 @@ pub struct Serve {
     pub keep_succeeded: Duration,
 
     /// How long the mirror of a repository is kept after its last run. With 0s there are none
-    /// [default: 14d, but 0s for a team whose runs are in containers]
+    /// [default: 14d, but 0s for a team whose runs are in containers or pods]
     #[arg(long, env = "ZEROSHOT_TARGET_KEEP_MIRRORS", value_name = "TIME", value_parser = time_or_zero)]
     pub keep_mirrors: Option<Duration>,
 
@@ -141,7 +141,7 @@ pub struct Serve {
     pub webhook_secret_file: Option<PathBuf>,
 
     /// After SIGTERM, how long runs that are at work may go on. Then they are stopped and saved, or in
-    /// containers left to the next server
+    /// containers and pods left to the next server
     #[arg(long, env = "ZEROSHOT_TARGET_DRAIN", value_name = "TIME", default_value = "0s", value_parser = time_or_zero)]
     pub drain: Duration,
 

@@ -21,7 +21,7 @@ pub struct PodOptions {
     pub link_listen: SocketAddr,
 
     /// Where pods reach that. It must stay the same through a restart
-    #[arg(long, env = "ZEROSHOT_TARGET_LINK_ADDRESS", value_name = "HOST:PORT")]
+    #[arg(long, env = "ZEROSHOT_TARGET_LINK_ADDRESS", value_name = "HOST:PORT", value_parser = host_and_port)]
     pub link_address: Option<String>,
 
     /// The namespace of runs' Jobs [default: the server's own, or that of KUBECONFIG's context]
@@ -35,4 +35,20 @@ pub struct PodOptions {
     /// How long a pod may wait for a node and its image, or be out of reach
     #[arg(long, env = "ZEROSHOT_TARGET_POD_TIMEOUT", value_name = "TIME", default_value = "10m", value_parser = time)]
     pub pod_timeout: Duration,
+}
+
+impl PodOptions {
+    /// Whether the operator expects pods.
+    pub fn are_given(&self) -> bool {
+        self.worker_image.is_some()
+            || self.link_address.is_some()
+            || self.pod_namespace.is_some()
+            || self.pod_template.is_some()
+    }
+}
+
+fn host_and_port(text: &str) -> Result<String, &'static str> {
+    let is_usable = |(host, port): (&str, &str)| url::Host::parse(host).is_ok() && port.parse::<u16>().is_ok();
+    let text = text.trim();
+    text.rsplit_once(':').is_some_and(is_usable).then(|| text.to_owned()).ok_or("it must have the form HOST:PORT")
 }

@@ -19,6 +19,7 @@ const OUTAGE_PATIENCE: Duration = Duration::from_secs(30);
 #[derive(Clone)]
 pub struct Cluster {
     client: Client,
+    address: String,
     pub namespace: String,
     /// The value of [`SERVER_LABEL`] on all that is ours.
     pub server: String,
@@ -26,11 +27,12 @@ pub struct Cluster {
 
 impl Cluster {
     pub async fn connect(namespace: Option<String>, server: String) -> anyhow::Result<Self> {
-        let mut config = Config::infer().await.map_err(|error| anyhow!("there is no cluster to use: {error}"))?;
+        let mut config =
+            Config::infer().await.map_err(|error| anyhow!("there is no cluster to use (KUBECONFIG): {error}"))?;
         let namespace = namespace.unwrap_or(config.default_namespace.clone());
         // The outbound proxy is for runs.
         config.proxy_url = None;
-        Ok(Self { client: config.try_into()?, namespace, server })
+        Ok(Self { address: config.cluster_url.to_string(), client: config.try_into()?, namespace, server })
     }
 
     /// Asks whether it would be admitted.
@@ -112,7 +114,7 @@ impl Cluster {
                 Err(_) => anyhow!("it does not answer"),
             };
             if began.elapsed() > OUTAGE_PATIENCE {
-                return Err(error.context("cannot reach the Kubernetes API"));
+                return Err(error.context(format!("cannot reach the Kubernetes API at {}", self.address)));
             }
             tokio::time::sleep(Duration::from_millis(500)).await;
         }

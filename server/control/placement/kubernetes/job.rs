@@ -31,6 +31,10 @@ pub fn read_template(file: &Path) -> anyhow::Result<Value> {
     let template = template.unwrap_or(json!({}));
     let fields = template.as_object().context("it must be a mapping")?;
     ensure!(fields.keys().all(|key| key == "metadata" || key == "spec"), "it may have only `metadata` and `spec`");
+    // The API never sees what is merged away.
+    for list in ["containers", "initContainers", "volumes"] {
+        ensure!(template["spec"].get(list).is_none_or(Value::is_array), "spec.{list} must be a list");
+    }
     Ok(template)
 }
 
