@@ -68,7 +68,15 @@ fn backups_taken_while_runs_come_and_go_are_consistent() {
         for copy in copies {
             let started = world.agent.calls().len();
             wait_until("more work", || world.agent.calls().len() > started + 1 || churn.is_finished());
-            world.server.maintain(&["backup", copy]).succeeded();
+            wait_until("a backup", || {
+                let output = world.server.maintain(&["backup", copy]);
+                // It leaves nothing if a run both ends and is discarded while it copies.
+                let is_whole = output.status.success();
+                if !is_whole {
+                    assert_contains(&output.complaint(), "discarded meanwhile; try again");
+                }
+                is_whole
+            });
         }
     });
 

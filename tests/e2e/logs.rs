@@ -153,10 +153,11 @@ fn a_reader_that_stalls_holds_up_nobody_and_pins_nothing() {
     }
 
     // The eight wrote 46 MiB.
-    let ledger = fs::read_dir(world.server.storage().join("ledger")).unwrap().flatten();
-    let write_ahead_log = ledger.into_iter().find(|file| file.file_name().to_string_lossy().ends_with("-wal"));
-    let size_mib = write_ahead_log.expect("a write-ahead log").metadata().unwrap().len() >> 20;
-    assert!(size_mib < 36, "the write-ahead log has {size_mib} MiB");
+    let ledger = world.server.storage().join("ledger");
+    if !ledger.join("postgres").exists() {
+        let size_mib = fs::metadata(ledger.join("ledger.sqlite-wal")).expect("a write-ahead log").len() >> 20;
+        assert!(size_mib < 36, "the write-ahead log has {size_mib} MiB");
+    }
     let growth = peak_memory_mib(world.server.pid()) - at_rest;
     assert!(growth < 100, "memory grew by {growth} MiB");
     events.extend(stalled.events());
