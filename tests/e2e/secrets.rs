@@ -2,7 +2,7 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use crate::support::agent::{closing, message, opening};
+use crate::support::agent::{closing, message, opening, print};
 use crate::support::job::OPENAI_KEY;
 use crate::support::machine::files_containing;
 use crate::support::prompt::review;
@@ -100,6 +100,20 @@ fn an_agent_cannot_print_its_own_key_or_a_hooks_secret() {
     assert_eq!(world.agent.only_call().output, format!("key {OPENAI_KEY}\ntoken {TOKEN}\n"));
     assert_contains(&log, "key [REDACTED]");
     assert_contains(&log, "token [REDACTED]");
+}
+
+#[test]
+fn a_secret_of_short_lines_is_masked_between_an_agents_events() {
+    let world = World::with_agent(|call| {
+        let (start, end) = (print(&opening(call)), print(&closing(call, r#"{"response":null}"#, 1)));
+        Turn::script(format!("{start}cat key\n{end}"))
+    });
+    let job = world.job().hook_secret("KEY", "login: Zq81\n\n  pin: Lm0pXw").startup(r#"echo "$KEY" >key"#);
+
+    let log = job.run().succeeded().log();
+
+    assert_contains(&log, "Codex printed: [REDACTED]");
+    assert_lacks(&log, "Lm0pXw");
 }
 
 #[test]

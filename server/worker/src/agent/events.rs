@@ -9,7 +9,7 @@ pub const MAX_EVENT_BYTES: usize = 64 << 20;
 #[derive(Debug, PartialEq)]
 pub enum Line {
     Event(Value),
-    /// Not JSON.
+    /// Not JSON. It is as printed, with its end, since it may be a part of a secret.
     Text(String),
     Oversized {
         bytes: usize,
@@ -60,8 +60,8 @@ impl Events {
         match line.trim() {
             _ if self.awaited.is_some() => None,
             _ if length > MAX_EVENT_BYTES => Some(Line::Oversized { bytes: length }),
-            "" => None,
-            text => Some(parse(text).map_or_else(|_| Line::Text(text.to_owned()), Line::Event)),
+            _ if length == 0 => None,
+            text => Some(parse(text).map_or_else(|_| Line::Text(line.to_string()), Line::Event)),
         }
     }
 }
@@ -101,7 +101,7 @@ mod tests {
     #[test]
     fn events_may_be_split_and_mixed_with_other_text() {
         let mut events = Events::default();
-        assert_eq!(events.push(b"hello \\\n\n{\"a\""), [Line::Text("hello \\".to_owned())]);
+        assert_eq!(events.push(b"hello \\\n\n{\"a\""), ["hello \\\n", "\n"].map(|text| Line::Text(text.to_owned())));
         assert_eq!(events.push(b":1}"), []);
         assert_eq!(events.finish(), Some(Line::Event(json!({"a": 1}))));
     }
@@ -112,7 +112,7 @@ mod tests {
         for size in 1..=output.len() {
             let mut events = Events::framed();
             let lines = Vec::from_iter(output.chunks(size).flat_map(|chunk| events.push(chunk)));
-            assert_eq!(lines, [Line::Text("hello".to_owned()), Line::Event(json!(["é"])), Line::Event(json!({}))]);
+            assert_eq!(lines, [Line::Text("hello\n".to_owned()), Line::Event(json!(["é"])), Line::Event(json!({}))]);
         }
     }
 }

@@ -30,6 +30,8 @@ pub async fn take(
     let ((stdout, stdout_writer), (stderr, stderr_writer)) = (Pipe::new()?, Pipe::new()?);
     let mut process = Process::start(program, stdout_writer, stderr_writer, cancel).await?;
     let mut events = if transcript.unsent.is_empty() { Events::default() } else { Events::framed() };
+    // What is no event is masked as one text, since a secret may have several lines.
+    let mut printed = Lines::new(&run.redactor);
     let (mut stderr_lines, mut complaints) = (Lines::new(&run.redactor), LastLines::default());
 
     let (mut linger, mut is_lingering) = (pin!(tokio::time::sleep(LINGER)), false);
@@ -40,7 +42,7 @@ pub async fn take(
             () = &mut linger, if is_lingering => break None,
             () = calls.write() => {}
             bytes = stderr.read() => complain(stderr_lines.push(&bytes), &mut complaints, log).await,
-            bytes = stdout.read() => read(harness, events.push(&bytes), transcript, log).await,
+            bytes = stdout.read() => read(harness, events.push(&bytes), &mut printed, transcript, log).await,
         }
         match transcript.ending {
             Some(Ending::KeyRefused) => break None,
@@ -55,7 +57,8 @@ pub async fn take(
     process.stop().await;
     let mut last_lines = events.push(&stdout.rest());
     last_lines.extend(events.finish());
-    read(harness, last_lines, transcript, log).await;
+    read(harness, last_lines, &mut printed, transcript, log).await;
+    quote(harness, printed.finish(b""), transcript);
     transcript.finish_message();
     log.messages(std::mem::take(&mut transcript.unlogged)).await;
     complain(stderr_lines.finish(&stderr.rest()), &mut complaints, log).await;
@@ -72,12 +75,18 @@ async fn complain(lines: Vec<String>, complaints: &mut LastLines, log: &mut Logg
     log.lines(Level::Debug, lines.map(|line| format!("[stderr] {line}")).collect()).await;
 }
 
-async fn read(harness: &dyn Harness, lines: Vec<Line>, transcript: &mut Transcript, log: &mut Logger<'_>) {
+async fn read(
+    harness: &dyn Harness,
+    lines: Vec<Line>,
+    printed: &mut Lines<'_>,
+    transcript: &mut Transcript,
+    log: &mut Logger<'_>,
+) {
     for line in lines {
         match line {
             _ if transcript.ending.is_some() => {}
             Line::Event(event) => harness.read(&event, transcript),
-            Line::Text(text) => transcript.log(Level::Debug, format!("{} printed: {text}", harness.name())),
+            Line::Text(text) => quote(harness, printed.push(text.as_bytes()), transcript),
             Line::Oversized { bytes } => {
                 let notice = format!("An event of {bytes} bytes was cut here; the limit is {MAX_EVENT_BYTES}");
                 transcript.log(Level::Warn, notice);
@@ -85,6 +94,12 @@ async fn read(harness: &dyn Harness, lines: Vec<Line>, transcript: &mut Transcri
         }
     }
     log.messages(std::mem::take(&mut transcript.unlogged)).await;
+}
+
+fn quote(harness: &dyn Harness, lines: Vec<String>, transcript: &mut Transcript) {
+    for line in lines.iter().map(|line| line.trim()).filter(|line| !line.is_empty()) {
+        transcript.log(Level::Debug, format!("{} printed: {line}", harness.name()));
+    }
 }
 
 /// `exit` is absent if we ended the CLI after its final event.
