@@ -6,13 +6,17 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use nix::sys::stat::FileStat;
 
 use crate::stamp::{self, Stamp, Time};
 
 /// Each level of folders takes a stack frame, and a descriptor in each thread that is inside it.
 pub const MAX_DEPTH: usize = 256;
+/// A manifest may be compressed thousands of times, so the size of a layer does not bound its index.
+const MAX_BYTES: usize = 2 << 30;
+/// Roughly what an entry takes beside its name, its target and its extents.
+const ENTRY_BYTES: usize = 256;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Attributes {
@@ -39,6 +43,17 @@ pub enum Node {
     Leaf(Box<Leaf>),
 }
 
+impl Node {
+    /// Its share of the index's memory, with all that it holds.
+    fn bytes(&self, name: &OsStr) -> usize {
+        let held: usize = match self {
+            Self::Folder(folder) => folder.children.iter().map(|(name, node)| node.bytes(name)).sum(),
+            Self::Leaf(leaf) => leaf.body.bytes(),
+        };
+        ENTRY_BYTES + name.len() + held
+    }
+}
+
 /// Anything but a folder.
 #[derive(Clone)]
 pub struct Leaf {
@@ -63,6 +78,16 @@ pub enum Body {
     File(Shape),
     Symlink(Box<Path>),
     Fifo,
+}
+
+impl Body {
+    fn bytes(&self) -> usize {
+        match self {
+            Self::File(Shape { sparse: Some(extents), .. }) => extents.len() * size_of::<Range<u64>>(),
+            Self::Symlink(target) => target.as_os_str().len(),
+            Self::File(_) | Self::Fifo => 0,
+        }
+    }
 }
 
 /// Which of a file's bytes are stored.
@@ -118,17 +143,40 @@ impl<'a> Place<'a> {
 #[derive(Default)]
 pub struct Index {
     pub root: Folder,
+    /// Roughly the memory that it takes.
+    bytes: usize,
 }
 
 impl Index {
     /// Whether a change alters what a restore would give.
     pub fn is_altered_by(&self, path: &Path, change: &Change) -> bool {
-        let old = || self.folder(path.parent()?)?.children.get(path.file_name()?);
         match change {
-            Change::Gone => old().is_some(),
+            Change::Gone => self.node(path).is_some(),
             Change::Folder { attributes, .. } => self.folder(path).is_none_or(|old| old.attributes != *attributes),
             Change::Leaf(_) => true,
         }
+    }
+
+    /// Fails if [`Self::apply`] would find no room for these.
+    pub fn check_room_for(&self, changes: &[(PathBuf, Change)]) -> Result<()> {
+        changes.iter().try_fold(self.bytes, |bytes, (path, change)| self.bytes_after(bytes, path, change)).map(drop)
+    }
+
+    fn bytes_after(&self, before: usize, path: &Path, change: &Change) -> Result<usize> {
+        let (Some(name), old) = (path.file_name(), self.node(path)) else { return Ok(before) };
+        let added = match (change, old) {
+            (Change::Folder { .. }, Some(Node::Folder(_))) => return Ok(before),
+            (Change::Folder { .. }, _) => ENTRY_BYTES + name.len(),
+            (Change::Leaf(leaf), _) => ENTRY_BYTES + name.len() + leaf.body.bytes(),
+            (Change::Gone, _) => 0,
+        };
+        let after = (before + added).saturating_sub(old.map_or(0, |old| old.bytes(name)));
+        ensure!(after <= MAX_BYTES, "the list of its files would take more than {} GiB of memory", MAX_BYTES >> 30);
+        Ok(after)
+    }
+
+    fn node(&self, path: &Path) -> Option<&Node> {
+        self.folder(path.parent()?)?.children.get(path.file_name()?)
     }
 
     fn folder(&self, path: &Path) -> Option<&Folder> {
@@ -156,6 +204,7 @@ impl Index {
         let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
             bail!("the root must be a folder");
         };
+        let bytes = self.bytes_after(self.bytes, path, &change)?;
         let parent = self.folder_mut(parent).with_context(|| format!("{path:?} is not in a folder"))?;
         match change {
             Change::Gone => {
@@ -169,6 +218,7 @@ impl Index {
             }
             Change::Leaf(leaf) => parent.children.insert(name.into(), Node::Leaf(leaf)),
         };
+        self.bytes = bytes;
         Ok(())
     }
 
@@ -219,5 +269,35 @@ impl Index {
         }
         leaves.sort_by_key(|(_, leaf)| leaf.origin);
         leaves
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn folder() -> Change {
+        Change::Folder { attributes: Attributes::default(), listed: None }
+    }
+
+    fn symlink(length: usize) -> Change {
+        let (body, origin) =
+            (Body::Symlink(Path::new(&"t".repeat(length)).into()), Origin { generation: 0, offset: 0 });
+        Change::Leaf(Box::new(Leaf { attributes: Attributes::default(), stamp: None, origin, body }))
+    }
+
+    #[test]
+    fn only_what_it_still_holds_counts_against_its_limit() {
+        let mut index = Index { bytes: MAX_BYTES - 4 * ENTRY_BYTES, ..Index::default() };
+        for _ in 0..10 {
+            let changes = [("a", folder()), ("a/b", symlink(1)), ("a/b", symlink(ENTRY_BYTES)), ("a", folder())];
+            for (path, change) in changes {
+                index.apply(Path::new(path), change).unwrap();
+            }
+            assert!(index.check_room_for(&[(PathBuf::from("c"), folder())]).is_err());
+            assert!(index.apply(Path::new("c"), folder()).is_err());
+            index.apply(Path::new("a"), Change::Gone).unwrap();
+        }
+        assert_eq!(index.bytes, MAX_BYTES - 4 * ENTRY_BYTES);
     }
 }

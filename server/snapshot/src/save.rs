@@ -101,6 +101,8 @@ impl Saver {
         if !self.needs_layer(changes) {
             return Ok(false);
         }
+        // No restore would take such a layer.
+        self.index.check_room_for(changes)?;
         for (path, change) in self.news(changes).filter(|(path, _)| !path.as_os_str().is_empty()) {
             if let Change::Folder { attributes, .. } = change {
                 archive.folder(path, *attributes)?;
