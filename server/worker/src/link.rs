@@ -97,7 +97,9 @@ impl Outbox {
             let mut bytes = Vec::new();
             {
                 let backlog = self.0.borrow();
-                let mut unsent = backlog.lines.iter().skip(sent.saturating_sub(backlog.acknowledged) as usize);
+                // Control may acknowledge what it had from an earlier connection, before that has been repeated.
+                sent = sent.max(backlog.acknowledged);
+                let mut unsent = backlog.lines.iter().skip((sent - backlog.acknowledged) as usize);
                 while let Some(line) = unsent.next().filter(|_| bytes.len() < MAX_WRITE_BYTES) {
                     bytes.extend_from_slice(line);
                     sent += 1;
@@ -215,4 +217,32 @@ pub async fn read_line<T: DeserializeOwned>(reader: &mut (impl AsyncBufRead + Un
     reader.read_until(b'\n', &mut line).await.map_err(io::Error::other)?;
     let whole = line.strip_suffix(b"\n").ok_or(io::ErrorKind::UnexpectedEof)?;
     serde_json::from_slice(whole).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn reports_go_out_once_after_an_acknowledgement_has_overtaken_them() {
+        let (outbox, (ours, theirs)) = (Outbox::default(), tokio::io::duplex(4096));
+        for _ in 0..3 {
+            outbox.send(&Report::Broken { cause: "x".repeat(MAX_WRITE_BYTES) }).await;
+        }
+        let ours: Stream = Box::new(ours);
+        let ((_down, up), mut theirs) = (tokio::io::split(ours), BufReader::new(theirs));
+        let hearing = async {
+            theirs.fill_buf().await.unwrap();
+            outbox.0.send_modify(|backlog| backlog.acknowledge(3));
+            for expected in [1, 4, 5, 6] {
+                outbox.send(&Report::Stopped).await;
+                let (number, _): (u64, IgnoredAny) = read_line(&mut theirs).await.unwrap();
+                assert_eq!(number, expected);
+            }
+        };
+        tokio::select! {
+            () = hearing => {}
+            outcome = outbox.pour_into(up) => panic!("{outcome:?}"),
+        }
+    }
 }
