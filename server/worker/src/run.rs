@@ -3,15 +3,18 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use zeroshot_protocol::event::{Level, Origin};
+use zeroshot_protocol::event::{Completion, Level, Origin};
 pub use zeroshot_protocol::harness::Variables;
 use zeroshot_protocol::link::{Assignment, Brief, Report, Settings};
+use zeroshot_protocol::text::abridge;
 
 use crate::folder::{RunFolder, create_private};
 use crate::limits::Limits;
 use crate::link::Outbox;
 use crate::output::{Logger, Redactor, SHORTEST_SECRET, confidential_values, is_plain_word};
 use crate::process::{Input, Program, User};
+
+const MAX_CAUSE_BYTES: usize = 4000;
 
 pub struct Run {
     pub folder: RunFolder,
@@ -58,6 +61,16 @@ impl Run {
             None => report,
         };
         self.outbox.send(&report).await;
+    }
+
+    /// Masks and shortens the cause of a failure. An execution without a completion was cancelled.
+    pub async fn report_end(&self, execution: u64, completion: Option<Completion>) {
+        let Some(mut completion) = completion else { return self.report(Report::Cancelled { execution }).await };
+        if let Completion::Failure { cause, .. } = &mut completion {
+            let masked = self.redactor.mask(cause);
+            *cause = abridge(&masked, MAX_CAUSE_BYTES).into_owned();
+        }
+        self.report(Report::Ended { execution, completion }).await;
     }
 
     /// Logs a line of our own about the whole run, unless it is empty.

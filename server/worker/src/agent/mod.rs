@@ -18,8 +18,7 @@ use tokio_util::sync::CancellationToken;
 use zeroshot_graph::{Name, NodeError};
 use zeroshot_protocol::event::{Completion, Origin, Usage};
 use zeroshot_protocol::harness;
-use zeroshot_protocol::link::{Job, Report};
-use zeroshot_protocol::text::abridge;
+use zeroshot_protocol::link::Job;
 
 use self::answer::Expected;
 use self::conversation::{Conversation, MAX_CORRECTIONS, Malformed};
@@ -27,8 +26,6 @@ use crate::folder::remove_trees;
 use crate::output::Logger;
 use crate::process::within;
 use crate::run::Run;
-
-const MAX_CAUSE_BYTES: usize = 4000;
 
 /// The conversations that wait for their node instance's next visit.
 #[derive(Default)]
@@ -91,17 +88,15 @@ pub async fn execute(run: &Run, sessions: &Sessions, job: &Job, cancel: &Cancell
     .await;
     log.flush().await;
 
-    let failure = |error: NodeError, cause: &str| {
-        Some(Completion::Failure { error, cause: abridge(&run.redactor.mask(cause), MAX_CAUSE_BYTES).into_owned() })
-    };
+    let failure = |error, cause| Some(Completion::Failure { error, cause });
     let completion = match outcome {
         Ok(Ok(answer)) => Some(Completion::Answer(answer)),
-        _ if out_of_time => failure(NodeError::Timeout, &format!("there was no answer within its {limit:?}")),
+        _ if out_of_time => failure(NodeError::Timeout, format!("there was no answer within its {limit:?}")),
         _ if cancel.is_cancelled() => None,
         Ok(Err(Malformed(problem))) => {
-            failure(NodeError::Malformed, &format!("after {MAX_CORRECTIONS} corrections, {problem}"))
+            failure(NodeError::Malformed, format!("after {MAX_CORRECTIONS} corrections, {problem}"))
         }
-        Err(error) => failure(NodeError::Crash, &format!("{error:#}")),
+        Err(error) => failure(NodeError::Crash, format!("{error:#}")),
     };
 
     let is_sound =
@@ -113,11 +108,7 @@ pub async fn execute(run: &Run, sessions: &Sessions, job: &Job, cancel: &Cancell
     }
     // Nothing waits for this, and the run's end removes whatever it misses.
     tokio::task::spawn_blocking(move || remove_trees(leftovers));
-    run.report(match completion {
-        Some(completion) => Report::Ended { execution, completion },
-        None => Report::Cancelled { execution },
-    })
-    .await;
+    run.report_end(execution, completion).await;
 }
 
 impl Session {

@@ -20,8 +20,7 @@ use zeroshot_forge::{GitHub, GitLab};
 use zeroshot_graph::{GitWorker, NodeError};
 use zeroshot_protocol::event::Completion;
 use zeroshot_protocol::forge::ForgeKind;
-use zeroshot_protocol::link::{Delivery, Report};
-use zeroshot_protocol::text::abridge;
+use zeroshot_protocol::link::Delivery;
 
 use self::errand::{Errand, Setback};
 use self::publish::Branch;
@@ -40,23 +39,17 @@ pub async fn execute(run: &Run, job: &Delivery, cancel: &CancellationToken) {
     // If this fails, the run's end removes them.
     let _ = blocking(move || Ok(remove_trees(homes)?)).await;
 
-    let failure = |error, cause: &str| {
-        Some(Completion::Failure { error, cause: abridge(&run.redactor.mask(cause), 4000).into_owned() })
-    };
+    let failure = |error, cause| Some(Completion::Failure { error, cause });
     let completion = match outcome {
         Ok(answer) => Some(Completion::Answer(answer)),
         _ if out_of_time => {
-            failure(NodeError::Timeout, &format!("after its {limit:?}, it was still {}", errand.occupation()))
+            failure(NodeError::Timeout, format!("after its {limit:?}, it was still {}", errand.occupation()))
         }
         _ if cancel.is_cancelled() => None,
-        Err(Setback::Failed(error, cause)) => failure(error, &cause),
-        Err(Setback::Passing { cause, .. } | Setback::Repairable(cause)) => failure(NodeError::Crash, &cause),
+        Err(Setback::Failed(error, cause)) => failure(error, cause),
+        Err(Setback::Passing { cause, .. } | Setback::Repairable(cause)) => failure(NodeError::Crash, cause),
     };
-    let execution = job.execution.number;
-    run.report(
-        completion.map_or(Report::Cancelled { execution }, |completion| Report::Ended { execution, completion }),
-    )
-    .await;
+    run.report_end(job.execution.number, completion).await;
 }
 
 async fn deliver(errand: &Errand<'_>) -> Result<Value, Setback> {
