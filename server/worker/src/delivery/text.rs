@@ -48,7 +48,7 @@ impl Manifest {
     }
 
     pub fn pull_title<F: Forge>(&self) -> String {
-        F::inert_title(&Vec::from_iter(self.title.split_whitespace()).join(" ").chars().take(255).collect::<String>())
+        F::inert_title(&self.title)
     }
 
     /// Only the part between our markers is ours. What people wrote around it stays.
