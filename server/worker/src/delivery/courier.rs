@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use tokio::fs::{self, File};
+use zeroshot_protocol::secrets::FORWARDING;
 
 use super::errand::{Errand, Setback};
 use super::tree::Tree;
@@ -195,7 +196,7 @@ fn judge(error: anyhow::Error) -> Setback {
         Setback::passing(words)
     } else if words.contains("could not read Username") {
         Setback::refusal(format!(
-            "the remote needs a login: use --source-connection, or GH_TOKEN for github.com: {words}"
+            "the remote needs a login: use --source-connection, or GH_TOKEN for github.com{FORWARDING}: {words}"
         ))
     } else {
         Setback::refusal(words)
