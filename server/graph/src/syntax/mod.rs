@@ -53,8 +53,7 @@ impl TryFrom<BTreeMap<String, IgnoredAny>> for NoNetworks {
 impl Graph {
     /// The fields that every input must have.
     pub fn required_input(&self) -> impl Iterator<Item = &Name> {
-        let fields = if let Type::Record { fields } = &self.initial_input { Some(fields) } else { None };
-        fields.into_iter().flatten().filter(|(_, field)| field.required).map(|(name, _)| name)
+        self.initial_input.fields().filter(|(_, field)| field.required).map(|(name, _)| name)
     }
 
     /// What the agent of that name is told.
