@@ -108,7 +108,7 @@ fn a_secret_of_short_lines_is_masked_between_an_agents_events() {
         let (start, end) = (print(&opening(call)), print(&closing(call, r#"{"response":null}"#, 1)));
         Turn::script(format!("{start}cat key\n{end}"))
     });
-    let job = world.job().hook_secret("KEY", "login: Zq81\n\n  pin: Lm0pXw").startup(r#"echo "$KEY" >key"#);
+    let job = world.job().hook_secret("KEY", "login: Zq81\n\n4711\n  pin: Lm0pXw").startup(r#"echo "$KEY" >key"#);
 
     let log = job.run().succeeded().log();
 

@@ -9,7 +9,7 @@ pub const MAX_EVENT_BYTES: usize = 64 << 20;
 #[derive(Debug, PartialEq)]
 pub enum Line {
     Event(Value),
-    /// Not JSON. It is as printed, with its end, since it may be a part of a secret.
+    /// Not a JSON object. It is as printed, with its end, since it may be a part of a secret.
     Text(String),
     Oversized {
         bytes: usize,
@@ -61,7 +61,9 @@ impl Events {
             _ if self.awaited.is_some() => None,
             _ if length > MAX_EVENT_BYTES => Some(Line::Oversized { bytes: length }),
             _ if length == 0 => None,
-            text => Some(parse(text).map_or_else(|_| Line::Text(line.to_string()), Line::Event)),
+            text => Some(
+                parse(text).ok().filter(Value::is_object).map_or_else(|| Line::Text(line.to_string()), Line::Event),
+            ),
         }
     }
 }
@@ -94,8 +96,9 @@ mod tests {
 
     #[test]
     fn invalid_unicode_costs_a_replacement_character() {
-        let lines = Events::default().push(b"[\"\xff\", \"\\ud83d!\", \"\\ude00\\ud83d\\ude00\", \"\\\\ud83d\"]\n");
-        assert_eq!(lines, [Line::Event(json!(["\u{fffd}", "\u{fffd}!", "\u{fffd}😀", "\\ud83d"]))]);
+        let lines =
+            Events::default().push(b"{\"a\": [\"\xff\", \"\\ud83d!\", \"\\ude00\\ud83d\\ude00\", \"\\\\ud83d\"]}\n");
+        assert_eq!(lines, [Line::Event(json!({"a": ["\u{fffd}", "\u{fffd}!", "\u{fffd}😀", "\\ud83d"]}))]);
     }
 
     #[test]
@@ -108,11 +111,11 @@ mod tests {
 
     #[test]
     fn frames_may_be_cut_anywhere() {
-        let output = "hello\nContent-Length: 7\r\n\r\n[\n\"é\"]Content-Length: 2\r\n\r\n{}".as_bytes();
+        let output = "hello\nContent-Length: 9\r\n\r\n{\n\"é\":1}Content-Length: 2\r\n\r\n{}".as_bytes();
         for size in 1..=output.len() {
             let mut events = Events::framed();
             let lines = Vec::from_iter(output.chunks(size).flat_map(|chunk| events.push(chunk)));
-            assert_eq!(lines, [Line::Text("hello\n".to_owned()), Line::Event(json!(["é"])), Line::Event(json!({}))]);
+            assert_eq!(lines, [Line::Text("hello\n".to_owned()), Line::Event(json!({"é": 1})), Line::Event(json!({}))]);
         }
     }
 }

@@ -12,7 +12,7 @@ pub fn check(input: &[u8]) {
     assert_eq!(read(Events::default(), input.chunks(size)), lines);
 
     for line in String::from_utf8_lossy(input).lines() {
-        if let Ok(event) = serde_json::from_str::<serde_json::Value>(line) {
+        if let Ok(event @ serde_json::Value::Object(_)) = serde_json::from_str(line) {
             assert_eq!(parse(line).unwrap(), event, "valid JSON needs no mending");
             let frame = format!("Content-Length: {}\r\n\r\n{line}", line.len());
             assert_eq!(read(Events::framed(), frame.as_bytes().chunks(size)), [Line::Event(event)]);
