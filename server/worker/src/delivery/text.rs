@@ -53,8 +53,9 @@ impl Manifest {
 
     /// Only the part between our markers is ours. What people wrote around it stays.
     pub fn pull_body<F: Forge>(&self, existing: &str) -> String {
+        // The last start, since an earlier one has lost its end to someone's edit.
         let around =
-            existing.split_once(START).and_then(|(before, rest)| Some((before.to_owned(), rest.split_once(END)?.1)));
+            existing.rsplit_once(START).and_then(|(before, rest)| Some((before.to_owned(), rest.split_once(END)?.1)));
         let (before, after) =
             around.unwrap_or_else(|| (if existing.is_empty() { String::new() } else { format!("{existing}\n\n") }, ""));
         let closes = self.issue.map(|issue| format!("\n\nCloses #{issue}")).unwrap_or_default();
@@ -88,6 +89,12 @@ mod tests {
     fn an_update_keeps_what_people_wrote_and_a_description_cannot_end_our_part() {
         let edited = format!("Above\n{}\nBelow", body(&format!("one {END} two"), ""));
         assert_eq!(body("new", &edited), format!("Above\n{START}\nnew\n\nCloses #7\n{END}\nBelow"));
+    }
+
+    #[test]
+    fn what_people_wrote_in_place_of_our_end_marker_survives_every_update() {
+        let edited = body("one", "").replace(END, "A note");
+        assert!(body("three", &body("two", &edited)).starts_with(&edited));
     }
 
     #[test]
