@@ -35,7 +35,9 @@ borrow_repository() {
   # Each submodule has a subshell, and so a number, of its own.
   GIT_DIR=$TMPDIR/$BASHPID
   export GIT_DIR GIT_WORK_TREE=$PWD
-  git init --quiet --template= --object-format=$format
+  mkdir -p "$GIT_DIR"/{objects/info,refs}
+  echo 'ref: refs/heads/main' >"$GIT_DIR/HEAD"
+  printf '[core]\nrepositoryFormatVersion = 1\n[extensions]\nobjectFormat = %s\n' $format >"$GIT_DIR/config"
   theirs=$PWD/.git
   [[ -d $theirs/objects && -d $theirs/refs && -f $theirs/HEAD ]] || theirs=$(git rev-parse --resolve-git-dir "$theirs")
   echo "$theirs/objects" >"$GIT_DIR/objects/info/alternates"
@@ -91,8 +93,8 @@ stage_files() {
     "${filtered[@]}" diff-files -z --name-only --ignore-submodules
     # Files that were only taken out of the index.
     git diff-index -z --cached --name-only --ignore-submodules --diff-filter=D "$base" --
-    cat "$GIT_DIR/new"
-  } | sort_out >"$GIT_DIR/present" 3>"$GIT_DIR/absent"
+  } >>"$GIT_DIR/new"
+  sort_out <"$GIT_DIR/new" >"$GIT_DIR/present" 3>"$GIT_DIR/absent"
   [[ ! -s $GIT_DIR/absent ]] || git update-index -z --force-remove --stdin <"$GIT_DIR/absent"
   [[ ! -s $GIT_DIR/present ]] || add_all "$GIT_DIR/present"
 
