@@ -81,11 +81,12 @@ impl Mirrors {
     pub async fn lend(&self, order: Order, brief: Brief, stop: &CancellationToken) -> anyhow::Result<Option<Lent>> {
         let (mirror, folder) = (self.path_of(&brief.source), RunFolder::new(self.storage.temporary()));
         let _turn = stop.run_until_cancelled(self.turn_at(&mirror)).await.context("it was stopped")??;
-        // An operator may have deleted the folder.
         let (all, user, looked_at) = (self.storage.mirrors(), self.user, mirror.clone());
-        if spawn_blocking(move || make_folder(&all, user).map(|()| was_just_found_small(&looked_at))).await?? {
+        if spawn_blocking(move || was_just_found_small(&looked_at)).await? {
             return Ok(None);
         }
+        // An operator may have deleted the folder.
+        spawn_blocking(move || make_folder(&all, user)).await??;
         let scrap = Scrap(self.storage.clone(), folder.clone());
         let mut worker =
             self.fetchers.start_as(Order { folder: folder.clone(), brief, ..order }, self.user, None, stop)?;
@@ -103,7 +104,7 @@ impl Mirrors {
                 return Ok(Some(turn));
             }
             let mirror = mirror.to_owned();
-            if spawn_blocking(move || packs(&mirror)).await? > 0 {
+            if !spawn_blocking(move || packs(&mirror)).await?.is_empty() {
                 break;
             }
         }
@@ -137,7 +138,7 @@ impl Mirrors {
     async fn remove_those_unused_for(&self, time: Duration) -> anyhow::Result<()> {
         let is_due = move |mirror: &Path| {
             let is_debris = |file: &PathBuf| file.extension().is_none() && age(file) > ABANDONED;
-            age(mirror) >= time || packs(mirror) > MAX_PACKS || pack_files(mirror).iter().any(is_debris)
+            age(mirror) >= time || packs(mirror).len() > MAX_PACKS || pack_files(mirror).iter().any(is_debris)
         };
         let folder = self.storage.mirrors();
         let listing =
@@ -161,7 +162,7 @@ fn make_folder(folder: &Path, user: Option<User>) -> std::io::Result<()> {
 }
 
 fn was_just_found_small(mirror: &Path) -> bool {
-    age(mirror) < SMALLNESS_HOLDS && packs(mirror) > 0 && bytes_in(pack_files(mirror)) < SMALL_BYTES
+    age(mirror) < SMALLNESS_HOLDS && (1..SMALL_BYTES).contains(&bytes_in(packs(mirror)))
 }
 
 fn age(path: &Path) -> Duration {
@@ -172,6 +173,6 @@ fn pack_files(mirror: &Path) -> Vec<PathBuf> {
     entries(&mirror.join("objects/pack")).unwrap_or_default()
 }
 
-fn packs(mirror: &Path) -> usize {
-    pack_files(mirror).iter().filter(|file| file.extension().is_some_and(|it| it == "pack")).count()
+fn packs(mirror: &Path) -> Vec<PathBuf> {
+    pack_files(mirror).into_iter().filter(|file| file.extension().is_some_and(|it| it == "pack")).collect()
 }
