@@ -36,9 +36,7 @@ fn main() -> ExitCode {
 }
 
 fn run() -> anyhow::Result<()> {
-    // Every program of a run has a reaper, which need not pay for building the whole command line.
-    let is_reaper = std::env::args_os().nth(1).is_some_and(|command| command == "reap");
-    match if is_reaper { Command::Reap } else { CommandLine::read()?.command } {
+    match CommandLine::read()?.command {
         Command::Serve(options) | Command::Target(TargetCommand::Serve(options)) => serve::serve(*options),
         Command::Prune(options) => prune::prune(options),
         Command::Backup(options) => backup::backup(options),
@@ -47,6 +45,6 @@ fn run() -> anyhow::Result<()> {
         Command::Key(command) => accounts::key(command),
         Command::Work { dial } => zeroshot_worker::work(dial),
         Command::Keep { dial } => zeroshot_worker::keep(dial),
-        Command::Reap => zeroshot_worker::reap(),
+        Command::Reap => zeroshot_worker::fork_reapers(),
     }
 }

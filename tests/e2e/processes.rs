@@ -72,6 +72,22 @@ fn orphans_are_reaped_and_the_hook_keeps_its_exit_status() {
 }
 
 #[test]
+fn a_run_goes_on_when_the_parent_of_its_reapers_is_killed() {
+    let (world, gate) = (World::start(), Gate::closed());
+    let run = world.job().startup(format!("{gate}; echo work >made")).start();
+    gate.wait_for_arrivals(1);
+    let family = world.server.descendants();
+    let worker = family.iter().find(|process| process.parent == world.server.pid()).unwrap();
+    let nursery = family.iter().find(|process| process.parent == worker.pid).unwrap();
+    assert_eq!(nursery.command, "zeroshot-reaper reap");
+
+    nursery.kill();
+    gate.open();
+
+    assert_contains(&run.wait().succeeded().patch(), "+work");
+}
+
+#[test]
 fn force_stop_asks_then_kills_and_records_its_result_once_all_are_gone() {
     let (ready, bystander_waits) = (Gate::closed(), Gate::closed());
     ready.open();

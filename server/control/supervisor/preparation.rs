@@ -1,13 +1,13 @@
 //! Setup, checkout or restore, and startup, within their budgets.
 
 use std::collections::BTreeSet;
-use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use humantime::format_duration;
 use zeroshot_graph::Binding;
 use zeroshot_protocol::event::{Event, Failure, Level, Reason, Stage};
 use zeroshot_protocol::link::{Brief, Command, Report, Step, StepError};
+use zeroshot_worker::within;
 
 use super::{Supervisor, Ticket, saving};
 
@@ -52,17 +52,7 @@ impl Supervisor {
         let (facilities, stop, began) =
             (self.facilities.clone(), self.handle.stop.token().child_token(), Instant::now());
         let lending = facilities.mirrors.lend(saving::order(&self.attempt, None, &facilities), brief, &stop);
-        let lending = async {
-            let mut lending = pin!(lending);
-            match tokio::time::timeout(*left, &mut lending).await {
-                Ok(lent) => lent,
-                Err(_) => {
-                    stop.cancel();
-                    lending.await
-                }
-            }
-        };
-        let (lent, ()) = tokio::join!(lending, self.command(Vec::new()));
+        let ((lent, _), ()) = tokio::join!(within(*left, &stop, lending), self.command(Vec::new()));
         *left = left.saturating_sub(began.elapsed());
 
         let seed = lent.as_ref().ok().and_then(Option::as_ref).map(|lent| lent.seed.clone());

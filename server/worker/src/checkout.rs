@@ -41,7 +41,7 @@ pub async fn check_out_context(run: &Run, budget: Duration, stop: &CancellationT
     let sources = Vec::from_iter(run.brief.context.iter().map(|context| (context.folder.as_str(), &context.source)));
     fill(run, run.folder.context(), &sources, None, budget, stop).await?;
     let seal = run.tool("chmod", &["-R", "a-w", &run.folder.context().display().to_string()], &run.tmp);
-    let done = complete(&seal, None, Duration::MAX, &run.redactor, stop).await?;
+    let done = complete(run, &seal, None, Duration::MAX, stop).await?;
     match done.status.success() {
         true => Ok(()),
         false => Err(anyhow!("Cannot make the context read-only{}", done.complaints.labelled(": ")).into()),
@@ -240,7 +240,8 @@ impl Checkout<'_> {
     }
 
     async fn warn(&self, what: &str, path: &Path, error: &anyhow::Error) {
-        let name = path.strip_prefix(self.run.folder.workspace()).ok().filter(|path| *path != Path::new(""));
+        let name = path.strip_prefix(self.run.folder.workspace()).or(path.strip_prefix(self.run.folder.path()));
+        let name = name.ok().filter(|name| *name != Path::new(""));
         let name = name.map_or("the repository".into(), Path::to_string_lossy);
         if !self.stop.is_cancelled() {
             self.run.note(Level::Warn, &format!("{what} {name} could not be fetched: {error:#}")).await;

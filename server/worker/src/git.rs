@@ -124,19 +124,15 @@ impl<'a> Git<'a> {
         self.call(folder, arguments, Input::NONE, None, Duration::MAX).await
     }
 
-    /// Like [`Self::local`], with an input.
-    pub async fn fed(&self, folder: &Path, arguments: &[&str], input: Input) -> anyhow::Result<String> {
-        self.call(folder, arguments, input, None, Duration::MAX).await
-    }
-
+    /// Like [`Self::local`], with an input, and perhaps a `sink` for what it prints.
     pub async fn piped(
         &self,
         folder: &Path,
         arguments: &[&str],
         input: Input,
         sink: Option<OwnedFd>,
-    ) -> anyhow::Result<()> {
-        self.call(folder, arguments, input, sink, Duration::MAX).await.map(drop)
+    ) -> anyhow::Result<String> {
+        self.call(folder, arguments, input, sink, Duration::MAX).await
     }
 
     /// Runs a command that talks to a remote. It must report progress, or it will be taken for stalled.
@@ -162,7 +158,7 @@ impl<'a> Git<'a> {
         }
         (program.folder, program.user, program.input) = (folder.to_owned(), self.user, input);
         let command = arguments.iter().find(|word| !word.starts_with('-')).unwrap_or(&"");
-        let done = match complete(&program, sink, patience, &self.run.redactor, self.stop).await {
+        let done = match complete(self.run, &program, sink, patience, self.stop).await {
             Err(error) if error.is::<Stalled>() => {
                 Err(error.context(format!("git {command} passed --git-stall-timeout")))
             }

@@ -30,7 +30,7 @@ pub async fn setup(run: &Run, budget: Duration, stop: &CancellationToken) -> Res
     (program.user, program.may_gain_privileges) = (None, true);
 
     let hook = Hook::run(run, ("setup", Origin::Setup), &program, budget, stop).await?;
-    let left = hook.process.left_running().await?;
+    let left = hook.process.left_running.clone();
     let mut log = hook.stop().await.log;
     if !left.is_empty() {
         let names = Vec::from_iter(left).join(", ");
@@ -104,7 +104,7 @@ impl<'a> Hook<'a> {
         let mut log = Logger::new(run, origin, None);
         log.note(Level::Debug, &format!("Environment {name} started")).await;
         let (pipe, writer) = Pipe::new()?;
-        let process = Process::start(program, writer.try_clone()?, writer, stop).await?;
+        let process = Process::start(run, program, writer.try_clone()?, writer, stop).await?;
         let output = Output { pipe, lines: Lines::new(&run.redactor), log, last: LastLines::default() };
         let mut hook = Self { process, output, stop: stop.clone() };
 

@@ -38,8 +38,9 @@ pub use crate::folder::{RunFolder, remove_trees};
 pub use crate::git::may_pass;
 pub use crate::keeper::keep;
 use crate::link::{Link, Outbox};
-pub use crate::process::reaper::reap;
+pub use crate::process::nursery::fork_reapers;
 pub use crate::process::strays::{KEEPER_MARK, end_strays, users_with_processes};
+pub use crate::process::within;
 use crate::run::{Run, blocking};
 use crate::workspace::Workspace;
 
@@ -129,10 +130,12 @@ async fn carry_out(
     let (layers, base_layer) = (Layers::new(assignment.layers.clone()), assignment.base_layer.clone());
     let run = Run::open(assignment, outbox).await?;
     let workspace = Workspace::new(&run, layers, base_layer, remote);
-    tokio::select! {
+    let outcome = tokio::select! {
         outcome = commands::obey(&run, &workspace, commands) => outcome,
         () = limits::log_when_met(&run) => Ok(()),
-    }
+    };
+    run.nursery.close().await;
+    outcome
 }
 
 /// Those of its image and of the operator's template, which control cannot know.

@@ -12,6 +12,7 @@ use crate::folder::{RunFolder, create_private};
 use crate::limits::Limits;
 use crate::link::Outbox;
 use crate::output::{Logger, Redactor, SHORTEST_SECRET, confidential_values, is_plain_word};
+use crate::process::nursery::Nursery;
 use crate::process::{Input, Program, User};
 
 const MAX_CAUSE_BYTES: usize = 4000;
@@ -28,6 +29,7 @@ pub struct Run {
     pub answer_redactor: Redactor,
     pub limits: Option<Limits>,
     pub outbox: Outbox,
+    pub nursery: Nursery,
 }
 
 impl Run {
@@ -47,7 +49,8 @@ impl Run {
         let values = confidential.iter().map(|(_, value)| value.as_str());
         let (redactor, answer_redactor) =
             (Redactor::new(values.clone())?, Redactor::new(values.filter(|value| !is_plain_word(value)))?);
-        let run = Self { folder, tmp, user, brief, settings, redactor, answer_redactor, limits, outbox };
+        let nursery = Nursery::default();
+        let run = Self { folder, tmp, user, brief, settings, redactor, answer_redactor, limits, outbox, nursery };
         for (name, _) in confidential.iter().filter(|(_, value)| value.trim().len() < SHORTEST_SECRET) {
             run.note(Level::Warn, &format!("{name} is shorter than {SHORTEST_SECRET} bytes, so it is not masked"))
                 .await;

@@ -40,7 +40,7 @@ pub async fn make(run: &Run, mirror: &Path, stop: &CancellationToken) -> anyhow:
     let seed = Seed { tip: git.local(mirror, &["rev-parse", "--verify", &reference]).await?, folder };
     let prefix = seed.folder.join("new").display().to_string();
     let pack = ["pack-objects", "--quiet", "--revs", "--delta-base-offset", "--window=0", &prefix];
-    let name = git.fed(mirror, &pack, Input::Text(format!("{}\n", seed.tip))).await?;
+    let name = git.piped(mirror, &pack, Input::Text(format!("{}\n", seed.tip)), None).await?;
     for extension in Seed::EXTENSIONS {
         fs::rename(format!("{prefix}-{name}.{extension}"), seed.file(extension)).await?;
     }

@@ -28,7 +28,7 @@ pub async fn take(
     cancel: &CancellationToken,
 ) -> anyhow::Result<Option<Ending>> {
     let ((stdout, stdout_writer), (stderr, stderr_writer)) = (Pipe::new()?, Pipe::new()?);
-    let mut process = Process::start(program, stdout_writer, stderr_writer, cancel).await?;
+    let mut process = Process::start(run, program, stdout_writer, stderr_writer, cancel).await?;
     let mut events = if transcript.unsent.is_empty() { Events::default() } else { Events::framed() };
     // What is no event is masked as one text, since a secret may have several lines.
     let mut printed = Lines::new(&run.redactor);

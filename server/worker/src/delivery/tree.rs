@@ -195,7 +195,7 @@ impl<'a> Tree<'a> {
         let (run, file) = (self.errand.run, format!(".git/lfs/objects/{object}"));
         let cat = run.tool("cat", &[&file], &self.folder);
         let patience = Duration::from_secs(600);
-        Ok(process::complete(&cat, Some(sink), patience, &run.redactor, self.errand.cancel).await?.status.success())
+        Ok(process::complete(run, &cat, Some(sink), patience, self.errand.cancel).await?.status.success())
     }
 }
 

@@ -1,5 +1,6 @@
 //! Starts programs so that nothing they start can outlive them unnoticed. Each runs under a [`reaper`].
 
+pub mod nursery;
 mod pipe;
 pub mod reaper;
 pub mod strays;
@@ -14,7 +15,6 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::net::UnixStream;
@@ -25,7 +25,7 @@ pub use zeroshot_protocol::link::User;
 
 pub use self::pipe::Pipe;
 pub use self::tool::{Stalled, complete};
-use crate::run::{Variables, blocking};
+use crate::run::{Run, Variables};
 
 /// It reaches the reaper over a socket, so neither secrets nor `LD_PRELOAD` touch that privileged process.
 #[derive(Serialize, Deserialize)]
@@ -51,18 +51,27 @@ impl Input {
     pub const NONE: Self = Self::Text(String::new());
 }
 
-/// What a reaper tells its worker: the program's wait status, or why it did not start.
-type Verdict = Result<i32, String>;
+/// What a reaper tells its worker: how the program ended, or why it did not start.
+type Verdict = Result<Exit, String>;
+
+#[derive(Serialize, Deserialize)]
+struct Exit {
+    status: i32,
+    left_running: BTreeSet<String>,
+}
 
 pub struct Process {
-    reaper: tokio::process::Child,
+    /// It ends when the reaper does.
     verdict: Lines<BufReader<OwnedReadHalf>>,
+    /// The names of the programs that it left behind when it exited.
+    pub left_running: BTreeSet<String>,
     stop_on_drop: DropGuard,
 }
 
 impl Process {
     /// When `stop` is cancelled, the program and all its descendants are ended, whatever the caller is waiting for.
     pub async fn start(
+        run: &Run,
         program: &Program,
         stdout: OwnedFd,
         stderr: OwnedFd,
@@ -70,16 +79,11 @@ impl Process {
     ) -> anyhow::Result<Self> {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         ours.set_nonblocking(true)?;
-        let reaper = tokio::process::Command::new("/proc/self/exe")
-            .arg0("zeroshot-reaper")
-            .arg("reap")
-            .stdin(OwnedFd::from(theirs))
-            .stdout(stdout)
-            .stderr(stderr)
-            .spawn()
-            .with_context(|| format!("cannot start a process for {}", program.name))?;
+        let ordered = run.nursery.order([theirs.into(), stdout, stderr]).await;
+        ordered.with_context(|| format!("cannot start a process for {}", program.name))?;
         let (verdict, mut lifeline) = UnixStream::from_std(ours)?.into_split();
-        lifeline.write_all((serde_json::to_string(program)? + "\n").as_bytes()).await?;
+        // If there is no reaper to read it, the verdict says why.
+        let _ = lifeline.write_all((serde_json::to_string(program)? + "\n").as_bytes()).await;
 
         let stop = stop.child_token();
         let stopped = stop.clone().cancelled_owned();
@@ -87,27 +91,26 @@ impl Process {
             stopped.await;
             drop(lifeline);
         });
-        Ok(Self { reaper, verdict: BufReader::new(verdict).lines(), stop_on_drop: stop.drop_guard() })
+        Ok(Self {
+            verdict: BufReader::new(verdict).lines(),
+            left_running: BTreeSet::new(),
+            stop_on_drop: stop.drop_guard(),
+        })
     }
 
     /// Waits for the program itself, not for its descendants or the end of its output. Safe to cancel.
     pub async fn exit(&mut self) -> anyhow::Result<ExitStatus> {
         let line = self.verdict.next_line().await?.context("the process that watched over it was killed")?;
-        serde_json::from_str::<Verdict>(&line)?.map(ExitStatus::from_raw).map_err(|cause| anyhow!(cause))
-    }
-
-    /// The names of the programs that [`Self::stop`] would end.
-    pub async fn left_running(&self) -> anyhow::Result<BTreeSet<String>> {
-        let Some(reaper) = self.reaper.id() else { return Ok(BTreeSet::new()) };
-        let reaper = Pid::from_raw(reaper.try_into()?);
-        blocking(move || Ok(strays::descendants(reaper).into_iter().filter_map(strays::name).collect())).await
+        let exit = serde_json::from_str::<Verdict>(&line)?.map_err(|cause| anyhow!(cause))?;
+        self.left_running = exit.left_running;
+        Ok(ExitStatus::from_raw(exit.status))
     }
 
     /// Ends whatever is left, and returns when it is gone.
     pub async fn stop(mut self) {
         drop(self.stop_on_drop);
         // What a failed reaper leaves behind falls to the worker, which ends it before it exits.
-        let _ = self.reaper.wait().await;
+        while let Ok(Some(_)) = self.verdict.next_line().await {}
     }
 }
 

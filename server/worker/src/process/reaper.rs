@@ -5,7 +5,6 @@
 
 use std::fs::File;
 use std::io::{self, Seek, Write};
-use std::os::fd::AsFd;
 use std::os::unix::fs::fchown;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -19,26 +18,21 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::stat::{Mode, umask};
-use nix::sys::wait::{WaitPidFlag, WaitStatus, wait, waitpid};
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, wait, waitid, waitpid};
 use nix::unistd::Pid;
 
-use super::strays::descendants;
-use super::{Input, Program, Verdict};
+use super::strays::{descendants, name};
+use super::{Exit, Input, Program, Verdict};
 
 /// Between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(3);
 /// For processes that SIGKILL does not end: stuck in the kernel, or another user's.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// The reaper's `main`.
-pub fn reap() -> anyhow::Result<()> {
-    prctl::set_name(c"zeroshot-reaper")?;
+/// Its standard input is `worker` too, and its other streams are the program's.
+pub(super) fn reap(worker: &File) -> anyhow::Result<()> {
     prctl::set_child_subreaper(true)?;
-    let mut worker = File::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let mut tell = |verdict: Verdict| {
-        // A worker that has died needs no answer.
-        let _ = worker.write_all(format!("{}\n", serde_json::json!(verdict)).as_bytes());
-    };
+    let tell = |verdict: Verdict| tell(worker, verdict);
     let mut line = String::new();
     io::stdin().read_line(&mut line)?;
     let program: Program = serde_json::from_str(&line)?;
@@ -63,14 +57,26 @@ pub fn reap() -> anyhow::Result<()> {
     })?;
     loop {
         match wait() {
-            Ok(WaitStatus::Exited(pid, code)) if pid == child => tell(Ok(code << 8)),
-            Ok(WaitStatus::Signaled(pid, signal, _)) if pid == child => tell(Ok(signal as i32)),
+            Ok(WaitStatus::Exited(pid, code)) if pid == child => tell(Ok(exit(code << 8))),
+            Ok(WaitStatus::Signaled(pid, signal, _)) if pid == child => tell(Ok(exit(signal as i32))),
             // nix reaps a process that a real-time signal killed, and then cannot say which one it was.
             Err(Errno::EINVAL) if kill(child, None).is_err() => tell(Err("a real-time signal killed it".to_owned())),
             Err(Errno::ECHILD) => return Ok(()),
             _ => {}
         }
     }
+}
+
+pub(super) fn tell(mut worker: &File, verdict: Verdict) {
+    // A worker that has died needs no answer.
+    let _ = worker.write_all(format!("{}\n", serde_json::json!(verdict)).as_bytes());
+}
+
+fn exit(status: i32) -> Exit {
+    let is_alone =
+        waitid(Id::All, WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT) == Err(Errno::ECHILD);
+    let left = if is_alone { Vec::new() } else { descendants(Pid::this()) };
+    Exit { status, left_running: left.into_iter().filter_map(name).collect() }
 }
 
 fn start(program: &Program) -> anyhow::Result<Pid> {

@@ -7,7 +7,8 @@ use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 
 use super::{Pipe, Process, Program};
-use crate::output::{LastLines, Lines, Redactor};
+use crate::output::{LastLines, Lines};
+use crate::run::Run;
 
 #[derive(Debug, thiserror::Error)]
 #[error("it was silent for {0:?}")]
@@ -22,16 +23,16 @@ pub struct Completed {
 
 /// Fails with [`Stalled`] if the program prints nothing for as long as `patience`.
 pub async fn complete(
+    run: &Run,
     program: &Program,
     sink: Option<OwnedFd>,
     patience: Duration,
-    redactor: &Redactor,
     stop: &CancellationToken,
 ) -> anyhow::Result<Completed> {
     anyhow::ensure!(!stop.is_cancelled(), "the run was stopped");
     let ((stdout, stdout_writer), (stderr, stderr_writer)) = (Pipe::new()?, Pipe::new()?);
-    let mut process = Process::start(program, sink.unwrap_or(stdout_writer), stderr_writer, stop).await?;
-    let (mut printed, mut lines, mut complaints) = (Vec::new(), Lines::new(redactor), LastLines::default());
+    let mut process = Process::start(run, program, sink.unwrap_or(stdout_writer), stderr_writer, stop).await?;
+    let (mut printed, mut lines, mut complaints) = (Vec::new(), Lines::new(&run.redactor), LastLines::default());
     let mut keep = |lines: Vec<String>| complaints.extend(lines.iter().filter(|line| !is_progress(line)));
     let exit = loop {
         tokio::select! {

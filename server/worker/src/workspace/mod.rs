@@ -105,7 +105,7 @@ impl<'a> Workspace<'a> {
         let search = [".", "-path", "*/.git/*", "-name", "*.lock", "-type", "f", "-delete"];
         let find = self.run.tool("find", &search, &self.run.folder.workspace());
         // Its status would only tell of folders that cannot be read.
-        process::complete(&find, None, Duration::MAX, &self.run.redactor, stop).await.map(drop)
+        process::complete(self.run, &find, None, Duration::MAX, stop).await.map(drop)
     }
 
     fn tree(&self) -> Tree {

@@ -39,7 +39,7 @@ async fn generate(run: &Run, tmp: &Path, partial: &Path, stop: &CancellationToke
     let output = File::options().write(true).create_new(true).mode(0o600).open(partial).await;
     let output = output.with_context(|| format!("cannot create {}", partial.display()))?;
     let sink = output.try_clone().await?.into_std().await.into();
-    let done = process::complete(&program, Some(sink), Duration::MAX, &run.redactor, stop).await?;
+    let done = process::complete(run, &program, Some(sink), Duration::MAX, stop).await?;
     ensure!(done.status.success(), "Git failed{}", done.complaints.labelled(": "));
     run.note(Level::Warn, &done.complaints.labelled("In the patch: ")).await;
     // The reaper gave the file to the run's user, whose ID will be another run's.

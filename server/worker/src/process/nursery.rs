@@ -1,0 +1,89 @@
+//! The process that forks a worker's reapers. To load this large program anew for each takes longer than most Git
+//! commands do, and the worker itself cannot fork: it has threads, and holds the run's secrets.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+
+use anyhow::Context;
+use nix::sys::prctl;
+use nix::sys::signal::{SigHandler, Signal, signal};
+use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
+use nix::unistd::{self, ForkResult};
+use tokio::io::Interest;
+use tokio::net::UnixStream;
+use tokio::process::{Child, Command};
+use tokio::sync::Mutex;
+
+use super::reaper;
+
+/// A reaper's socket to its worker, and its program's standard output and error.
+pub type Streams = [OwnedFd; 3];
+
+/// The worker's end. The process starts when it is first needed, and again if it has been killed.
+#[derive(Default)]
+pub struct Nursery(Mutex<Option<(UnixStream, Child)>>);
+
+impl Nursery {
+    pub(super) async fn order(&self, streams: Streams) -> io::Result<()> {
+        let mut running = self.0.lock().await;
+        if let Some((socket, _)) = &*running
+            && send(socket, &streams).await.is_ok()
+        {
+            return Ok(());
+        }
+        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+        ours.set_nonblocking(true)?;
+        let process =
+            Command::new("/proc/self/exe").arg0("zeroshot-reaper").arg("reap").stdin(OwnedFd::from(theirs)).spawn()?;
+        send(&running.insert((UnixStream::from_std(ours)?, process)).0, &streams).await
+    }
+
+    pub async fn close(&self) {
+        if let Some((_, mut process)) = self.0.lock().await.take() {
+            let _ = process.kill().await;
+        }
+    }
+}
+
+async fn send(socket: &UnixStream, streams: &Streams) -> io::Result<()> {
+    let descriptors = streams.each_ref().map(AsRawFd::as_raw_fd);
+    let (byte, rights) = ([IoSlice::new(&[0])], [ControlMessage::ScmRights(&descriptors)]);
+    let sending = || Ok(sendmsg::<()>(socket.as_raw_fd(), &byte, &rights, MsgFlags::empty(), None).map(drop)?);
+    socket.async_io(Interest::WRITABLE, sending).await
+}
+
+/// The nursery's `main`, which must be the only thread. It returns in each reaper too.
+#[expect(unsafe_code)]
+pub fn fork_reapers() -> anyhow::Result<()> {
+    prctl::set_name(c"zeroshot-reaper")?;
+    // SAFETY: No handler is installed. The kernel then removes each reaper that exits.
+    unsafe { signal(Signal::SIGCHLD, SigHandler::SigIgn) }?;
+    while let Some([worker, stdout, stderr]) = receive()? {
+        // SAFETY: There is no other thread, so the child inherits no lock that is held.
+        match unsafe { unistd::fork() } {
+            Ok(ForkResult::Parent { .. }) => {}
+            Ok(ForkResult::Child) => {
+                // SAFETY: No handler is installed.
+                unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
+                unistd::dup2_stdin(&worker)?;
+                unistd::dup2_stdout(stdout)?;
+                unistd::dup2_stderr(stderr)?;
+                return reaper::reap(&worker.into());
+            }
+            Err(error) => reaper::tell(&worker.into(), Err(format!("cannot start a process: {error}"))),
+        }
+    }
+    Ok(())
+}
+
+/// Nothing, once the worker has gone.
+#[expect(unsafe_code)]
+fn receive() -> anyhow::Result<Option<Streams>> {
+    let (mut byte, mut space) = ([0], nix::cmsg_space!([RawFd; 3]));
+    let mut bytes = [IoSliceMut::new(&mut byte)];
+    let message = recvmsg::<()>(io::stdin().as_raw_fd(), &mut bytes, Some(&mut space), MsgFlags::MSG_CMSG_CLOEXEC)?;
+    let Some(ControlMessageOwned::ScmRights(descriptors)) = message.cmsgs()?.next() else { return Ok(None) };
+    // SAFETY: The kernel has just opened these, and nothing else knows of them.
+    let owned = Vec::from_iter(descriptors.into_iter().map(|descriptor| unsafe { OwnedFd::from_raw_fd(descriptor) }));
+    owned.try_into().ok().context("a reaper needs three streams").map(Some)
+}
