@@ -11,7 +11,7 @@ use zeroshot_worker::{RunFolder, remove_trees};
 
 use super::{Denial, Runs, detached};
 use crate::ledger::{Ledger, StoredRun};
-use crate::storage::Storage;
+use crate::storage::{Storage, chain_of};
 use crate::supervisor::{Facilities, LOSS, Work, patch_of_layer, salvage};
 use crate::team::{Caller, audit};
 
@@ -34,11 +34,6 @@ pub async fn forget(ledger: &Ledger, storage: &Storage, chain: RunId) -> anyhow:
     let patches = Vec::from_iter(ledger.chain(chain).await?.iter().map(|run| storage.patch(run.attempt.id())));
     spawn_blocking(|| remove_trees(patches)).await??;
     ledger.forget(chain).await
-}
-
-/// Nothing, for a scratch folder.
-fn chain_of(folder: &RunFolder) -> Option<RunId> {
-    folder.path().file_name()?.to_str()?.parse().ok()
 }
 
 async fn remove_files(storage: &Storage, chain: RunId) -> anyhow::Result<()> {
@@ -137,11 +132,7 @@ impl Runs {
         let (runs, temporaries) = (self.clone(), self.facilities.storage.temporaries()?);
         let elsewhere = self.facilities.placement.folders_elsewhere().await?;
         tokio::spawn(async move {
-            for folder in elsewhere {
-                if let Err(error) = runs.remove_if_orphaned(&folder).await {
-                    warn!("cannot remove an orphan: {error:#}");
-                }
-            }
+            runs.sweep(elsewhere, true).await;
             if let Err(error) = runs.remove_leftovers(temporaries).await {
                 warn!("cannot tidy the storage: {error:#}");
             }
@@ -159,46 +150,44 @@ impl Runs {
         tokio::spawn(async move {
             loop {
                 tokio::time::sleep(SWEEP_INTERVAL.min(keep_succeeded)).await;
-                if let Err(error) = runs.sweep().await {
-                    warn!("cannot tidy up after finished runs: {error:#}");
+                match runs.facilities.placement.folders_elsewhere().await {
+                    Ok(folders) => runs.sweep(folders, false).await,
+                    Err(error) => warn!("cannot tidy up after finished runs: {error:#}"),
                 }
             }
         });
         Ok(())
     }
 
-    /// Saves and removes what the placement still holds of finished runs.
-    async fn sweep(&self) -> anyhow::Result<()> {
-        let Facilities { placement, storage, min_free_bytes, .. } = &*self.facilities;
-        for folder in placement.folders_elsewhere().await? {
-            let Some(chain) = chain_of(&folder) else { continue };
-            let _chain = self.lock_chain(chain).await;
-            let outcome = match self.ledger.last_attempt(chain).await?.filter(|last| last.finished_at.is_some()) {
-                Some(last) if !last.holds_its_workspace() => placement.remove(&folder).await,
-                Some(last) if storage.free_bytes().await >= *min_free_bytes => self.put_away(last).await.map(drop),
-                _ => Ok(()),
-            };
-            outcome.unwrap_or_else(|error| warn!(%chain, "{error:#}"));
+    async fn sweep(&self, folders: Vec<RunFolder>, is_at_start: bool) {
+        for folder in folders {
+            if let Err(error) = self.tidy(&folder, is_at_start).await {
+                warn!("cannot tidy up {}: {error:#}", self.facilities.placement.whereabouts(&folder));
+            }
         }
-        Ok(())
     }
 
-    /// A folder is needed while its chain is live, or while it has work that is not saved.
-    async fn remove_if_orphaned(&self, folder: &RunFolder) -> anyhow::Result<()> {
-        let placement = &self.facilities.placement;
-        let Some(chain) = chain_of(folder) else {
-            return placement.remove(folder).await;
+    /// A folder is needed while its chain is live, or while it has work that is not saved. At the start, whatever is
+    /// still going on in any other is an earlier server's.
+    async fn tidy(&self, folder: &RunFolder, is_at_start: bool) -> anyhow::Result<()> {
+        let Facilities { placement, storage, min_free_bytes, .. } = &*self.facilities;
+        let Some(chain) = chain_of(folder.path()) else {
+            return if is_at_start { placement.remove(folder).await } else { Ok(()) };
         };
         let _chain = self.lock_chain(chain).await;
-        match self.ledger.chain(chain).await?.pop() {
+        match self.ledger.last_attempt(chain).await? {
             Some(last) if last.finished_at.is_none() => Ok(()),
-            Some(last) if last.holds_its_workspace() => placement.clear(folder).await,
-            Some(_) => placement.remove(folder).await.inspect(|()| info!(%chain, "removed an orphan")),
+            Some(last) if !last.holds_its_workspace() => {
+                placement.remove(folder).await.inspect(|()| info!(%chain, "removed an orphan"))
+            }
+            Some(_) if is_at_start => placement.clear(folder).await,
+            Some(last) if storage.free_bytes().await >= *min_free_bytes => self.put_away(last).await.map(drop),
             // As when an older ledger has been put back. This may be all that is left of that run.
-            None => {
+            None if is_at_start => {
                 warn!("the ledger has no run {chain}, so {} is yours to remove", placement.whereabouts(folder));
                 placement.clear(folder).await
             }
+            _ => Ok(()),
         }
     }
 

@@ -110,7 +110,7 @@ impl Storage {
     /// The chains that have a folder of layers or a run folder.
     pub fn chains_with_files(&self) -> anyhow::Result<Vec<RunId>> {
         let folders = [entries(&self.0.join("snapshots"))?, entries(&self.0.join("runs"))?].concat();
-        Ok(folders.iter().filter_map(|folder| folder.file_name()?.to_str()?.parse().ok()).collect())
+        Ok(folders.iter().filter_map(|folder| chain_of(folder)).collect())
     }
 
     /// What takes the room, in bytes.
@@ -140,6 +140,11 @@ impl Storage {
         }
         Ok(async move { remove(trash).await })
     }
+}
+
+/// Whose run folder or folder of layers this is. Nothing, for a scratch folder.
+pub fn chain_of(folder: &Path) -> Option<RunId> {
+    folder.file_name()?.to_str()?.parse().ok()
 }
 
 /// For a small file that only the server's user may read. After a crash it is there whole, or not at all.
