@@ -114,11 +114,9 @@ impl Runs {
 
     /// Takes over or ends the runs that an earlier server left unfinished. Those that take long go on after this returns.
     pub async fn take_over(self: &Arc<Self>) -> anyhow::Result<()> {
-        if self.webhook.is_some() {
-            self.owe_post(None).await;
-            let runs = self.clone();
-            tokio::spawn(async move { OptionFuture::from(runs.webhook.as_ref().map(Webhook::keep_posting)).await });
-        }
+        self.owe_post(None).await;
+        let runs = self.clone();
+        tokio::spawn(async move { OptionFuture::from(runs.webhook.as_ref().map(Webhook::keep_posting)).await });
         let mut awaited = Vec::new();
         for run in self.ledger.unfinished_runs().await? {
             awaited.extend((!run.may_wait_on()).then(|| run.attempt.id()));
@@ -231,9 +229,7 @@ impl Runs {
         let Some(journal) = self.ledger.insert(&attempt, basis).await? else { return Ok(false) };
         let (heading, resumed_from) = (&attempt.heading, attempt.resumed_from.map(String::from));
         info!(%id, title = heading.title, repository = heading.source.repository, resumed_from, "admitted");
-        if self.webhook.is_some() {
-            self.owe_post(Some(id)).await;
-        }
+        self.owe_post(Some(id)).await;
         let (slot, facilities) = (Ticket::take(&self.slots), self.facilities.clone());
         self.supervise(id, journal, |journal, handle| {
             Supervisor::run(attempt, mission, journal, handle, slot, facilities)
@@ -243,7 +239,9 @@ impl Runs {
 
     /// A run is worth more than the news of it.
     async fn owe_post(&self, run: Option<RunId>) {
-        if let Err(error) = self.ledger.owe_post(run).await {
+        if self.webhook.is_some()
+            && let Err(error) = self.ledger.owe_post(run).await
+        {
             warn!("the webhook will not hear of a run: {error:#}");
         }
     }
