@@ -1,13 +1,15 @@
 //! The storage's note of which placement it is served with. Each can reach only the workspaces that it made.
 
+use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, bail};
+use tokio::task::spawn_blocking;
 use uuid::Uuid;
 
 use crate::ledger::{Ledger, StoredRun};
 use crate::options::PlacementKind;
-use crate::storage::Storage;
+use crate::storage::{Storage, fill_private};
 
 /// Returns the ID by which this storage's containers are known.
 ///
@@ -41,11 +43,13 @@ pub async fn settle_on(wanted: PlacementKind, storage: &Storage, ledger: &Ledger
             run.attempt.id()
         );
     }
-    let draft = storage.temporary();
-    let inode = tokio::fs::File::create(&draft).await?.metadata().await?.ino();
-    tokio::fs::write(&draft, format!("{} {id}\n{inode}\n", wanted.word())).await?;
-    tokio::fs::File::open(&draft).await?.sync_all().await?;
-    tokio::fs::rename(&draft, &file).await?;
-    tokio::fs::File::open(storage.path()).await?.sync_all().await?;
+    let line = format!("{} {id}", wanted.word());
+    let writing = spawn_blocking(move || {
+        fill_private(&file, |output| {
+            let inode = output.metadata()?.ino();
+            writeln!(output, "{line}\n{inode}")
+        })
+    });
+    writing.await?.with_context(|| format!("cannot write {}", storage.placement_mark().display()))?;
     Ok(id.to_owned())
 }

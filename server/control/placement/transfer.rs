@@ -3,13 +3,11 @@
 //! A setup is root beside its worker, so a worker is trusted with its own chain and no more. It reads only that
 //! chain's layers and its own seed, and writes only the file of a chore that control is waiting for.
 
-use std::fs::{self, File};
 use std::io::{self, Read};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use serde::Serialize;
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::mpsc;
@@ -21,6 +19,7 @@ use zeroshot_worker::Stream;
 
 use super::Chores;
 use super::switchboard::Call;
+use crate::storage::fill_private;
 
 /// One at a time. A call that breaks off is the worker's to tell of.
 pub async fn serve(mut calls: mpsc::Receiver<Call>, layers: Layers, seed: Arc<OnceLock<Seed>>, chores: Chores) {
@@ -68,17 +67,11 @@ async fn receive(stream: BufReader<Stream>, length: u64, chore: Option<Chore>, l
 }
 
 fn write_whole(file: &Path, bytes: &mut impl Read, length: u64) -> anyhow::Result<()> {
-    let partial = file.with_extension("partial");
-    // A crash may have left one.
-    let _ = fs::remove_file(&partial);
-    let mut write = || {
-        let mut output = File::options().write(true).create_new(true).mode(0o600).open(&partial)?;
-        ensure!(io::copy(bytes, &mut output)? == length, "it was cut short");
-        output.sync_all()?;
-        fs::rename(&partial, file)?;
-        Ok(File::open(file.parent().unwrap_or(file))?.sync_all()?)
-    };
-    write().inspect_err(|_| drop(fs::remove_file(&partial))).with_context(|| format!("cannot write {}", file.display()))
+    let written = fill_private(file, |output| match io::copy(bytes, output)? == length {
+        true => Ok(()),
+        false => Err(io::Error::other("it was cut short")),
+    });
+    written.with_context(|| format!("cannot write {}", file.display()))
 }
 
 pub async fn send_line(stream: &mut (impl AsyncWrite + Unpin), value: impl Serialize) -> anyhow::Result<()> {

@@ -147,14 +147,24 @@ pub fn chain_of(folder: &Path) -> Option<RunId> {
     folder.file_name()?.to_str()?.parse().ok()
 }
 
-/// For a small file that only the server's user may read. After a crash it is there whole, or not at all.
+/// For a file that only the server's user may read. After a crash it is there whole, or not at all.
 pub fn write_private(file: &Path, bytes: &[u8]) -> std::io::Result<()> {
+    fill_private(file, |output| output.write_all(bytes))
+}
+
+/// Like [`write_private`], for contents that are not at hand beforehand.
+pub fn fill_private(file: &Path, fill: impl FnOnce(&mut File) -> std::io::Result<()>) -> std::io::Result<()> {
     let partial = file.with_extension("partial");
-    let mut output = File::options().write(true).create(true).truncate(true).mode(0o600).open(&partial)?;
-    output.write_all(bytes)?;
-    output.sync_all()?;
-    fs::rename(&partial, file)?;
-    File::open(file.parent().unwrap_or(file))?.sync_all()
+    // A crash may have left one.
+    let _ = fs::remove_file(&partial);
+    let write = || {
+        let mut output = File::options().write(true).create_new(true).mode(0o600).open(&partial)?;
+        fill(&mut output)?;
+        output.sync_all()?;
+        fs::rename(&partial, file)?;
+        File::open(file.parent().unwrap_or(file))?.sync_all()
+    };
+    write().inspect_err(|_| drop(fs::remove_file(&partial)))
 }
 
 /// Where the file system does not say, there is room.
