@@ -1,14 +1,17 @@
 //! `zeroshot-target serve`, as an operator meets it.
 
 use std::fs;
+use std::net::TcpListener;
 use std::process::Command;
 
 use nix::sys::signal::Signal;
 
 use crate::support::api::{Api, DISCOVERY};
 use crate::support::machine::public_folder;
-use crate::support::process::stdout_of;
+use crate::support::process::{Running, stdout_of};
 use crate::support::server::{BINARY, Launch, Server};
+use crate::support::service::LOOPBACK;
+use crate::support::wait::wait_for;
 use crate::support::{Gate, Value, World, assert_contains};
 
 #[test]
@@ -132,4 +135,19 @@ fn settings_for_pods_are_refused_if_they_are_stray_or_unusable() {
     std::fs::write(&template, "spec:\n  containers:\n    name: run\n").unwrap();
     let with_template = launch("[::1]:8081").flag("--placement", "kubernetes").flag("--pod-template", template.path());
     assert_contains(&with_template.refusal(), "spec.containers must be a list");
+}
+
+#[test]
+fn a_signal_ends_a_start_that_is_waiting_for_an_answer() {
+    let (folder, silent) = (public_folder(), TcpListener::bind((LOOPBACK, 0)).unwrap());
+    silent.set_nonblocking(true).unwrap();
+    let database = format!("--database=postgres://user@{}/name", silent.local_addr().unwrap());
+    let mut command = Command::new(BINARY);
+    command.args(["serve", "--listen=127.0.0.1:0", "--storage=storage"]).arg(database);
+    let mut server = Running::start(command.current_dir(folder.path()).env_clear());
+    let _connection = wait_for("the server to dial", || silent.accept().ok());
+
+    server.signal(Signal::SIGTERM);
+
+    assert_contains(&server.finish().succeeded().stderr, "stopping");
 }

@@ -1,6 +1,7 @@
 //! The server's life: start, take over what the last one left unfinished, serve, stop.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -81,56 +82,24 @@ pub fn serve(options: Serve) -> anyhow::Result<()> {
 
 async fn run(options: Serve, storage: &Storage, settings: Settings, is_root: bool) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut next_signal = async || {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    };
     // Bound first, so that a client that followed a run through the restart waits instead of being refused.
     let listener = TcpListener::bind(options.listen)
         .await
         .with_context(|| format!("cannot listen on {} (--listen)", options.listen))?;
-    let address = listener.local_addr()?;
-    let ledger = Ledger::open(storage, options.storage.database.as_ref(), Role::Server).await?;
-    let is_hosted = options.team.hosted;
-    ensure!(
-        is_hosted || ledger.organization().await?.is_none(),
-        "this storage is a team's, and is never served open. Give --hosted"
-    );
-    let (server, network) = (settle_on(options.placement, storage, &ledger).await?, settings.network.clone());
-    let own_path = if settings.path.is_empty() { SYSTEM_PATH } else { &settings.path }.to_owned();
-    let for_mirrors = Settings { path: own_path, docker_host: None, ..settings.clone() };
-    // A mirror is fetched from this machine, whose network such a team's members are not meant to have.
-    let days = if is_hosted && options.placement != PlacementKind::Process { 0 } else { 14 };
-    let keep_mirrors = options.keep_mirrors.unwrap_or(Duration::from_hours(24 * days));
-    let mirrors = Mirrors::open(for_mirrors, storage.clone(), is_root, keep_mirrors)?;
-    let webhook = options.webhook_url.zip(options.webhook_secret_file);
-    let webhook = webhook.map(|(url, secret)| Webhook::new(url, &secret, &network, ledger.clone())).transpose()?;
-    let placement: Arc<dyn Placement> = match options.placement {
-        PlacementKind::Process => Arc::new(Processes::new(settings, storage.clone(), is_root)?),
-        PlacementKind::Docker => {
-            let open_api = (!is_hosted).then_some(address);
-            Arc::new(Containers::open(options.containers, server, open_api, settings, storage.clone()).await?)
-        }
-        PlacementKind::Kubernetes => {
-            ensure!(
-                is_hosted || address.ip().is_loopback(),
-                "runs could reach an API that needs no credential at {address}. Give --hosted, or --listen on loopback"
-            );
-            Arc::new(Pods::open(options.pods, options.containers, server, settings, storage.clone()).await?)
+    let (address, is_hosted, network) = (listener.local_addr()?, options.team.hosted, settings.network.clone());
+    let runs = tokio::select! {
+        opened = open(&options, address, storage, settings, is_root) => Arc::new(opened?),
+        () = next_signal() => {
+            info!("stopping");
+            return Ok(());
         }
     };
-    let isolation = placement.isolation();
-    let reach = Reach::of(isolation, options.run_docker_host.as_deref());
-    let team = if is_hosted { Some(Team::open(ledger.clone(), storage, &options.team, reach).await?) } else { None };
-    let facilities = Facilities {
-        storage: storage.clone(),
-        team,
-        placement,
-        mirrors,
-        budgets: Budgets { hook: options.hook_timeout, preparation: options.preparation_timeout },
-        max_runs: options.max_runs,
-        min_free_bytes: u64::from(options.min_free_mib) << 20,
-        ramp: Ramp::new(),
-        setup_turn: (isolation != Isolation::Container).then(|| Arc::new(Semaphore::new(1))),
-        closing: CancellationToken::new(),
-    };
-    let runs = Arc::new(Runs::new(ledger, facilities, webhook));
     if let Some(address) = options.metrics_listen {
         let listener = TcpListener::bind(address).await;
         let listener = listener.with_context(|| format!("cannot listen on {address} (--metrics-listen)"))?;
@@ -139,7 +108,7 @@ async fn run(options: Serve, storage: &Storage, settings: Settings, is_root: boo
     runs.keep_house(options.keep_succeeded).await?;
     runs.take_over().await?;
 
-    if isolation == Isolation::None {
+    if runs.facilities.placement.isolation() == Isolation::None {
         warn!(
             "not started as root: hooks and agents run as this user, and can reach the storage, the API and each other"
         );
@@ -170,12 +139,6 @@ async fn run(options: Serve, storage: &Storage, settings: Settings, is_root: boo
     tokio::spawn(http::serve(listener, site)?);
     let (version, storage) = (env!("CARGO_PKG_VERSION"), storage.path().display());
     info!(%address, version, %storage, max_runs = options.max_runs, hosted = is_hosted, "listening");
-    let mut next_signal = async || {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    };
     next_signal().await;
 
     if !options.drain.is_zero() {
@@ -192,4 +155,61 @@ async fn run(options: Serve, storage: &Storage, settings: Settings, is_root: boo
     sockets.close();
     let _ = timeout(FOLLOWER_PATIENCE, sockets.wait()).await;
     Ok(())
+}
+
+/// It may wait long for a database or a cluster. It touches no run, so it can be given up at any point.
+async fn open(
+    options: &Serve,
+    address: SocketAddr,
+    storage: &Storage,
+    settings: Settings,
+    is_root: bool,
+) -> anyhow::Result<Runs> {
+    let ledger = Ledger::open(storage, options.storage.database.as_ref(), Role::Server).await?;
+    let is_hosted = options.team.hosted;
+    ensure!(
+        is_hosted || ledger.organization().await?.is_none(),
+        "this storage is a team's, and is never served open. Give --hosted"
+    );
+    let server = settle_on(options.placement, storage, &ledger).await?;
+    let own_path = if settings.path.is_empty() { SYSTEM_PATH } else { &settings.path }.to_owned();
+    let for_mirrors = Settings { path: own_path, docker_host: None, ..settings.clone() };
+    // A mirror is fetched from this machine, whose network such a team's members are not meant to have.
+    let days = if is_hosted && options.placement != PlacementKind::Process { 0 } else { 14 };
+    let keep_mirrors = options.keep_mirrors.unwrap_or(Duration::from_hours(24 * days));
+    let mirrors = Mirrors::open(for_mirrors, storage.clone(), is_root, keep_mirrors)?;
+    let webhook = options.webhook_url.clone().zip(options.webhook_secret_file.as_deref());
+    let webhook =
+        webhook.map(|(url, secret)| Webhook::new(url, secret, &settings.network, ledger.clone())).transpose()?;
+    let (containers, pods) = (options.containers.clone(), options.pods.clone());
+    let placement: Arc<dyn Placement> = match options.placement {
+        PlacementKind::Process => Arc::new(Processes::new(settings, storage.clone(), is_root)?),
+        PlacementKind::Docker => {
+            let open_api = (!is_hosted).then_some(address);
+            Arc::new(Containers::open(containers, server, open_api, settings, storage.clone()).await?)
+        }
+        PlacementKind::Kubernetes => {
+            ensure!(
+                is_hosted || address.ip().is_loopback(),
+                "runs could reach an API that needs no credential at {address}. Give --hosted, or --listen on loopback"
+            );
+            Arc::new(Pods::open(pods, containers, server, settings, storage.clone()).await?)
+        }
+    };
+    let isolation = placement.isolation();
+    let reach = Reach::of(isolation, options.run_docker_host.as_deref());
+    let team = if is_hosted { Some(Team::open(ledger.clone(), storage, &options.team, reach).await?) } else { None };
+    let facilities = Facilities {
+        storage: storage.clone(),
+        team,
+        placement,
+        mirrors,
+        budgets: Budgets { hook: options.hook_timeout, preparation: options.preparation_timeout },
+        max_runs: options.max_runs,
+        min_free_bytes: u64::from(options.min_free_mib) << 20,
+        ramp: Ramp::new(),
+        setup_turn: (isolation != Isolation::Container).then(|| Arc::new(Semaphore::new(1))),
+        closing: CancellationToken::new(),
+    };
+    Ok(Runs::new(ledger, facilities, webhook))
 }
