@@ -9,10 +9,10 @@ use nix::sys::signal::Signal;
 use crate::support::api::{Api, DISCOVERY};
 use crate::support::machine::public_folder;
 use crate::support::process::{Running, stdout_of};
-use crate::support::server::{BINARY, Launch, Server};
+use crate::support::server::{BINARY, Launch, Server, reserve_port};
 use crate::support::service::LOOPBACK;
 use crate::support::wait::wait_for;
-use crate::support::{Gate, Value, World, assert_contains};
+use crate::support::{Gate, Value, World, assert_contains, assert_lacks, json};
 
 #[test]
 fn it_prints_its_version() {
@@ -150,4 +150,22 @@ fn a_signal_ends_a_start_that_is_waiting_for_an_answer() {
     server.signal(Signal::SIGTERM);
 
     assert_contains(&server.finish().succeeded().stderr, "stopping");
+}
+
+#[test]
+fn a_cluster_that_is_out_of_reach_is_told_of_once() {
+    let (config, closed) = (tempfile::NamedTempFile::new().unwrap(), reserve_port(LOOPBACK));
+    let contents = json!({
+        "current-context": "it",
+        "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
+        "clusters": [{"name": "it", "cluster": {"server": format!("https://{}", closed.local_addr().unwrap())}}],
+        "users": [{"name": "it", "user": {"token": "made-up-token"}}],
+    });
+    fs::write(&config, contents.to_string()).unwrap();
+    let launch = Launch::default().flag("--placement", "kubernetes").variable("KUBECONFIG", config.path());
+
+    let complaint = launch.flag("--worker-image", "image:1").flag("--link-address", "link:8081").refusal();
+
+    assert_contains(&complaint, "cannot reach the Kubernetes API");
+    assert_lacks(&complaint, "ERROR");
 }

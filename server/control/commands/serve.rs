@@ -14,6 +14,9 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::{info, warn};
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::layer::SubscriberExt;
+use tracing_subscriber::util::SubscriberInitExt;
 use zeroshot_protocol::link::Settings;
 
 use crate::ledger::{Ledger, Role, now};
@@ -34,9 +37,12 @@ const FOLLOWER_PATIENCE: Duration = Duration::from_millis(300);
 
 pub fn serve(options: Serve) -> anyhow::Result<()> {
     let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
+    // kube logs each try that fails, without its cause. We tell the cause when we give up.
+    let wanted =
+        Targets::new().with_default(LevelFilter::INFO).with_target("kube_client::client::builder", LevelFilter::OFF);
     match options.log_format {
-        LogFormat::Text => log.init(),
-        LogFormat::Json => log.json().flatten_event(true).with_span_list(false).init(),
+        LogFormat::Text => log.finish().with(wanted).init(),
+        LogFormat::Json => log.json().flatten_event(true).with_span_list(false).finish().with(wanted).init(),
     }
     // A wide map or many followers need more descriptors than the customary 1,024.
     let (allowed, possible) = getrlimit(Resource::RLIMIT_NOFILE)?;

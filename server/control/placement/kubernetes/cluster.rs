@@ -15,6 +15,8 @@ pub const FOLDER_LABEL: &str = "zeroshot-target.folder";
 const CALL_PATIENCE: Duration = Duration::from_secs(15);
 /// For an API server that is restarting.
 const OUTAGE_PATIENCE: Duration = Duration::from_secs(30);
+/// At the start, a wrong address is likelier than an outage, and the operator is waiting to hear of it.
+const TRIAL_PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
 pub struct Cluster {
@@ -37,7 +39,7 @@ impl Cluster {
 
     /// Asks whether it would be admitted.
     pub async fn try_job(&self, job: &Value) -> anyhow::Result<()> {
-        self.call(Method::POST, "jobs?fieldValidation=Strict&dryRun=All", job).await.map(drop)
+        self.call_within(TRIAL_PATIENCE, Method::POST, "jobs?fieldValidation=Strict&dryRun=All", job).await.map(drop)
     }
 
     /// The secret belongs to the Job, and goes with it.
@@ -97,8 +99,12 @@ impl Cluster {
         Ok(list["items"].as_array_mut().map(std::mem::take).unwrap_or_default())
     }
 
-    /// Each call is safe to repeat: our names are new, so whatever has one already is from an earlier try.
     async fn call(&self, method: Method, what: &str, body: &Value) -> anyhow::Result<Value> {
+        self.call_within(OUTAGE_PATIENCE, method, what, body).await
+    }
+
+    /// Each call is safe to repeat: our names are new, so whatever has one already is from an earlier try.
+    async fn call_within(&self, patience: Duration, method: Method, what: &str, body: &Value) -> anyhow::Result<Value> {
         let (group, began) = (if what.starts_with("jobs") { "apis/batch" } else { "api" }, Instant::now());
         loop {
             let request = Request::builder().method(&method).header(header::CONTENT_TYPE, "application/json");
@@ -113,7 +119,7 @@ impl Cluster {
                 Ok(Err(error)) => anyhow!("{}", anyhow::Error::from(error).root_cause()),
                 Err(_) => anyhow!("it does not answer"),
             };
-            if began.elapsed() > OUTAGE_PATIENCE {
+            if began.elapsed() > patience {
                 return Err(error.context(format!("cannot reach the Kubernetes API at {}", self.address)));
             }
             tokio::time::sleep(Duration::from_millis(500)).await;
