@@ -197,5 +197,6 @@ fn the_password_is_shown_to_no_run_and_in_no_message() {
         let complaint = Launch::default().flag("--database", wrong).refusal();
         assert_contains(&complaint, cause);
         assert_lacks(&complaint, DATABASE_PASSWORD);
+        assert_lacks(&complaint, " at line ");
     }
 }

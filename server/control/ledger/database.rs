@@ -112,7 +112,15 @@ impl Database {
     }
 }
 
-/// An error of sqlx has its causes in its own text, and would repeat them.
+/// An error of sqlx has its causes in its own text, and would repeat them. PostgreSQL's ends with a line number in
+/// PostgreSQL's own source.
 pub fn in_words(error: impl std::error::Error) -> anyhow::Error {
-    anyhow!("{error}")
+    let text = error.to_string();
+    match text.rsplit_once(" at line ") {
+        Some((words, line)) if line.parse::<u32>().is_ok() => anyhow!("{words}"),
+        _ if text.ends_with("UnknownIssuer") => {
+            anyhow!("{text}. Name the certificate of the database's authority in the URL, as sslrootcert=FILE")
+        }
+        _ => anyhow!(text),
+    }
 }

@@ -9,7 +9,7 @@ use tokio::sync::watch;
 use tracing::{error, info};
 use uuid::Uuid;
 
-use super::database::Database;
+use super::database::{Database, in_words};
 use super::pool::{ANSWER_PATIENCE, RETRY_PAUSE, has_code};
 
 pub struct Lease {
@@ -26,7 +26,7 @@ pub async fn lock(connection: &mut AnyConnection) -> anyhow::Result<()> {
     let locking = "SET LOCAL lock_timeout = '3s'; SELECT pg_advisory_lock(hashtext('zeroshot.' || current_schema()))";
     let locked = connection.execute(locking).await;
     ensure!(!locked.as_ref().is_err_and(|error| has_code(error, &["55P03"])), "another server is already using it");
-    Ok(locked.map(drop)?)
+    locked.map(drop).map_err(in_words)
 }
 
 impl Lease {
@@ -44,7 +44,7 @@ impl Lease {
 
     /// Waits for the database. Returns a connection that has the lock, and whether there has been one more commit.
     pub async fn regain(&mut self, cause: sqlx::Error) -> (AnyConnection, bool) {
-        error!("the database is out of reach, and runs wait for it: {cause}");
+        error!("the database is out of reach, and runs wait for it: {}", in_words(&cause));
         loop {
             let regaining = tokio::time::timeout(ANSWER_PATIENCE, self.try_to_regain());
             match regaining.await.context("it does not answer").flatten() {
@@ -68,7 +68,7 @@ impl Lease {
         let locked = lock(&mut connection).await;
         // Unlike a plain read, this fails on a standby.
         let mark = sqlx::query_as("SELECT server, commits FROM lease FOR UPDATE");
-        let (server, commits): (Option<String>, i64) = mark.fetch_one(&mut connection).await?;
+        let (server, commits): (Option<String>, i64) = mark.fetch_one(&mut connection).await.map_err(in_words)?;
         if server.as_ref() != Some(&self.server) || commits < self.commits {
             // What this process knows of its runs is no longer true. A crash is the one ending that writes nothing.
             error!("another server has had the database meanwhile, or it has lost commits; start this server again");

@@ -9,6 +9,8 @@ use futures_util::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
 use sqlx::any::{AnyArguments, AnyQueryResult, AnyRow, AnyStatement, AnyTypeInfo};
 use sqlx::{Any, AnyPool, Either, Error, Execute, Executor, SqlStr};
 
+use super::database::in_words;
+
 /// A connection that is silent for longer has been cut without a word.
 pub const ANSWER_PATIENCE: Duration = Duration::from_secs(60);
 pub const RETRY_PAUSE: Duration = Duration::from_millis(200);
@@ -34,7 +36,7 @@ impl Pool {
                     tries += 1;
                     // Each idle connection fails once after a break.
                     if tries == 20 {
-                        tracing::warn!("a statement is waiting for the database: {error}");
+                        tracing::warn!("a statement is waiting for the database: {}", in_words(&error));
                     }
                     tokio::time::sleep(RETRY_PAUSE).await;
                 }

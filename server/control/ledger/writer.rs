@@ -10,6 +10,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::state::RunState;
 
+use super::database::in_words;
 use super::lease::Lease;
 use super::pool::{ANSWER_PATIENCE, in_time, is_outage};
 use super::reserve::{Part, Reserve};
@@ -146,7 +147,7 @@ fn explain(error: &sqlx::Error) -> anyhow::Error {
     const SQLITE_FULL: &str = "13";
     match error.as_database_error().and_then(|error| error.code()).as_deref() {
         Some(SQLITE_FULL) => anyhow!("the server's storage is out of disk space"),
-        _ => anyhow!("{error}"),
+        _ => in_words(error),
     }
 }
 
