@@ -190,6 +190,7 @@ fn the_password_is_shown_to_no_run_and_in_no_message() {
         (postgres.url.replace("@", "x@"), "password authentication failed"),
         (postgres.url.replace("@", "/x@"), "%2F"),
         (format!("{}?sslpassword={DATABASE_PASSWORD}", postgres.url), "no parameter but"),
+        (postgres.url.clone() + "?sslmode=true", "sslmode must be one of"),
         (postgres.url.clone() + "?sslmode=require&sslrootcert=/dev/null", "verify-full"),
         (postgres.url.clone() + "?sslmode=verify-full&sslrootcert=none.pem", "none.pem is no file"),
         (postgres.url.clone() + "x", r#""postgresx" does not exist"#),

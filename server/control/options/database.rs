@@ -13,6 +13,7 @@ pub const DATABASE_VARIABLE: &str = "ZEROSHOT_TARGET_DATABASE";
 
 const PARAMETERS: [&str; 10] =
     ["sslmode", "sslrootcert", "sslcert", "sslkey", "host", "port", "user", "password", "dbname", "options"];
+const SSL_MODES: [&str; 6] = ["disable", "allow", "prefer", "require", "verify-ca", "verify-full"];
 
 /// Unlike a plain function's, its complaint does not quote the value.
 #[derive(Clone)]
@@ -37,6 +38,9 @@ fn parse(text: &str) -> Result<Url, String> {
         return Err(match &*name {
             // sqlx would ignore it, and log its value.
             name if !PARAMETERS.contains(&name) => format!("it may have no parameter but {}", PARAMETERS.join(", ")),
+            "sslmode" if !SSL_MODES.iter().any(|mode| mode.eq_ignore_ascii_case(&value)) => {
+                format!("its sslmode must be one of {}", SSL_MODES.join(", "))
+            }
             // Unlike libpq, sqlx would then check nothing.
             "sslrootcert" if !verifies => "sslrootcert needs sslmode=verify-full or verify-ca".to_owned(),
             "sslrootcert" | "sslcert" | "sslkey" if !Path::new(&*value).exists() => {
