@@ -109,6 +109,7 @@ fn its_log_can_be_json_and_tells_how_each_run_ended() {
     let lines: Vec<Value> = log.lines().map(|line| serde_json::from_str(line).expect(line)).collect();
     let listening = lines.iter().find(|line| line["message"] == "listening").expect(&log);
     assert_eq!(listening["address"], world.server.address.to_string());
+    assert!(listening["placement"].is_string() && listening["database"].is_string(), "{listening}");
     assert!(log.lines().any(|line| line.contains(&run.id) && line.contains("environment_setup_failed")), "{log}");
 }
 

@@ -144,7 +144,9 @@ async fn run(options: Serve, storage: &Storage, settings: Settings, is_root: boo
     // It serves to the last moment: a following client rides through a refused connection, but not through a 503.
     tokio::spawn(http::serve(listener, site)?);
     let (version, storage) = (env!("CARGO_PKG_VERSION"), storage.path().display());
-    info!(%address, version, %storage, max_runs = options.max_runs, hosted = is_hosted, "listening");
+    let (placement, database) =
+        (options.placement.word(), if options.storage.database.is_some() { "postgres" } else { "sqlite" });
+    info!(%address, version, %storage, database, placement, max_runs = options.max_runs, hosted = is_hosted, "listening");
     next_signal().await;
 
     if !options.drain.is_zero() {
