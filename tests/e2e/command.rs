@@ -125,6 +125,15 @@ fn settings_from_an_environment_file_may_be_empty_or_end_in_cr() {
 }
 
 #[test]
+fn the_help_shows_no_secret_from_the_environment() {
+    for ending in ["", "\n"] {
+        let url = format!("postgres://user:made-up-password@host/name{ending}");
+        let help = stdout_of(Command::new(BINARY).args(["serve", "--help"]).env("ZEROSHOT_TARGET_DATABASE", url));
+        assert_lacks(&help, "made-up-password");
+    }
+}
+
+#[test]
 fn settings_for_pods_are_refused_if_they_are_stray_or_unusable() {
     let launch = |address: &str| Launch::default().flag("--worker-image", "image:1").flag("--link-address", address);
     assert_contains(&launch("link:8081").refusal(), "need --placement kubernetes");

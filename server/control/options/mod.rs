@@ -44,7 +44,10 @@ fn tidy_variables(command: clap::Command) -> clap::Command {
     command.mut_subcommands(tidy_variables).mut_args(|flag| {
         match flag.get_env().and_then(|name| std::env::var(name).ok()) {
             Some(value) if value.trim().is_empty() => flag.env(None),
-            Some(value) if value.trim() != value => flag.env(None).default_value(value.trim().to_owned()),
+            Some(value) if value.trim() != value => {
+                let is_secret = flag.is_hide_env_values_set();
+                flag.env(None).default_value(value.trim().to_owned()).hide_default_value(is_secret)
+            }
             _ => flag,
         }
     })
