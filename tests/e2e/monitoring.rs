@@ -153,4 +153,8 @@ fn a_webhook_without_a_good_key_is_refused() {
 
     assert_contains(&unsigned.clone().refusal(), "--webhook-secret-file");
     assert_contains(&unsigned.flag("--webhook-secret-file", "/dev/null").refusal(), "openssl rand");
+
+    let untrimmed = Launch::default().variable("ZEROSHOT_TARGET_WEBHOOK_URL", "http://127.0.0.1:1/\n");
+    assert_contains(&untrimmed.clone().refusal(), "--webhook-secret-file");
+    assert_contains(&untrimmed.flag("--webhook-secret-file", "/dev/null").refusal(), "openssl rand");
 }

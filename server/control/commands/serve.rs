@@ -59,6 +59,11 @@ pub fn serve(options: Serve) -> anyhow::Result<()> {
         options.placement == PlacementKind::Kubernetes || !options.pods.are_given(),
         "--worker-image, --link-address and the --pod settings need --placement kubernetes"
     );
+    // Not left to clap, for which a variable that had to be trimmed is only a default.
+    ensure!(
+        options.webhook_url.is_some() == options.webhook_secret_file.is_some(),
+        "--webhook-url and --webhook-secret-file need each other"
+    );
     let settings = Settings {
         path: options.run_path.clone().unwrap_or_else(|| match std::env::var("PATH") {
             _ if options.placement != PlacementKind::Process => String::new(),

@@ -136,11 +136,11 @@ pub struct Serve {
 
     /// Where to post when a run ends
     #[arg(long, env = "ZEROSHOT_TARGET_WEBHOOK_URL", value_name = "URL", hide_env_values = true)]
-    #[arg(requires = "webhook_secret_file", value_parser = web_address)]
+    #[arg(value_parser = web_address)]
     pub webhook_url: Option<Url>,
 
     /// The key with which those posts are signed, in base64
-    #[arg(long, env = "ZEROSHOT_TARGET_WEBHOOK_SECRET_FILE", value_name = "FILE", requires = "webhook_url")]
+    #[arg(long, env = "ZEROSHOT_TARGET_WEBHOOK_SECRET_FILE", value_name = "FILE")]
     pub webhook_secret_file: Option<PathBuf>,
 
     /// After SIGTERM, how long runs that are at work may go on. Then they are stopped and saved, or in
