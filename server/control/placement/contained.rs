@@ -4,11 +4,15 @@ use std::path::PathBuf;
 
 use zeroshot_protocol::harness;
 use zeroshot_protocol::link::{Assignment, Opening, Settings, User};
+use zeroshot_worker::RunFolder;
 
 use super::Order;
 use crate::options::Limits;
 use crate::readable;
 use crate::storage::Storage;
+
+/// Its value tells one storage's containers or Jobs from another's.
+pub const SERVER_LABEL: &str = "zeroshot-target.server";
 
 pub const PROGRAM: &str = "/.zeroshot/worker/zeroshot-target";
 pub const TRUSTED_CERTIFICATES: &str = "/.zeroshot/trusted.pem";
@@ -19,6 +23,11 @@ pub const CAPABILITIES: [&str; 7] = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID"
 
 /// The image calls it `zeroshot-run-0`.
 const RUN_USER: User = User { uid: 50_000, gid: 50_000 };
+
+/// What its container or Job is named after.
+pub fn name_of(folder: &RunFolder) -> String {
+    folder.path().file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
 
 /// Points the settings to [`TRUSTED_CERTIFICATES`]. Returns the file that belongs there, if the operator has given any.
 pub fn move_certificates(settings: &mut Settings, storage: &Storage) -> Option<PathBuf> {

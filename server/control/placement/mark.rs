@@ -7,6 +7,7 @@ use anyhow::{Context, bail};
 use tokio::task::spawn_blocking;
 use uuid::Uuid;
 
+use super::contained::SERVER_LABEL;
 use crate::ledger::{Ledger, StoredRun};
 use crate::options::PlacementKind;
 use crate::storage::{Storage, fill_private};
@@ -23,7 +24,7 @@ pub async fn settle_on(wanted: PlacementKind, storage: &Storage, ledger: &Ledger
     if let [_, id, inode] = Vec::from_iter(mark.split_whitespace())[..]
         && inode != tokio::fs::metadata(&file).await?.ino().to_string()
     {
-        tracing::warn!("this storage is a copy, so whatever is labelled zeroshot-target.server={id} is left alone");
+        tracing::warn!("this storage is a copy, so whatever is labelled {SERVER_LABEL}={id} is left alone");
         mark.clear();
     }
     let new_id = format!("{:012x}", Uuid::new_v4().as_u64_pair().1 >> 16);

@@ -17,7 +17,8 @@ use futures_util::{StreamExt, TryStreamExt};
 use tokio::net::UnixStream;
 use zeroshot_protocol::text::plain;
 
-const SERVER_LABEL: &str = "zeroshot-target.server";
+use crate::placement::contained::SERVER_LABEL;
+
 const PATIENCE_SECONDS: u64 = 60;
 /// The daemon answers only when it has deleted every file.
 const REMOVAL_PATIENCE: Duration = Duration::from_secs(600);

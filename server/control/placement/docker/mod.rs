@@ -89,7 +89,7 @@ impl Containers {
     }
 
     fn name_of(&self, folder: &RunFolder) -> String {
-        self.daemon.name(&folder.path().file_name().unwrap_or_default().to_string_lossy())
+        self.daemon.name(&contained::name_of(folder))
     }
 
     async fn launch(&self, order: Order, stop: &CancellationToken) -> anyhow::Result<Worker> {

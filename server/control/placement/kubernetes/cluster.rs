@@ -8,8 +8,8 @@ use kube::{Client, Config};
 use serde_json::{Value, json};
 
 use super::standing::Standing;
+use crate::placement::contained::SERVER_LABEL;
 
-pub const SERVER_LABEL: &str = "zeroshot-target.server";
 pub const FOLDER_LABEL: &str = "zeroshot-target.folder";
 
 const CALL_PATIENCE: Duration = Duration::from_secs(15);

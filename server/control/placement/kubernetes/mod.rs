@@ -28,11 +28,12 @@ use zeroshot_protocol::link::{self, Opening, Settings};
 use zeroshot_snapshot::Layers;
 use zeroshot_worker::RunFolder;
 
-use self::cluster::{Cluster, FOLDER_LABEL, SERVER_LABEL};
+use self::cluster::{Cluster, FOLDER_LABEL};
 use self::identity::Identity;
 use self::job::{Blueprint, DOCKER_SOCKET, read_template};
 use self::line::{Dial, Line};
 use self::standing::disruption;
+use super::contained::{SERVER_LABEL, name_of};
 use super::switchboard::{Call, Switchboard};
 use super::transfer::send_line;
 use super::{Isolation, Link, NoPod, Order, Placement, Sizes, Worker, contained, tar, transfer};
@@ -182,10 +183,6 @@ impl Pods {
         };
         searching.await.and(self.remove(&folder).await).map(|()| contained::agents_in(&printed))
     }
-}
-
-fn name_of(folder: &RunFolder) -> String {
-    folder.path().file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
 #[async_trait]
