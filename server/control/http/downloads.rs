@@ -9,6 +9,7 @@ use axum::response::{IntoResponse, Response};
 use tokio_util::io::ReaderStream;
 
 use super::Site;
+use super::extract::only_param;
 use super::problem::Problem;
 use crate::outlet::Packing;
 
@@ -25,14 +26,7 @@ pub async fn workspace(
     Path(run): Path<String>,
     RawQuery(query): RawQuery,
 ) -> Result<Response, Problem> {
-    let mut checkpoint = None;
-    // A mistyped parameter must not quietly give other files than were meant.
-    for (name, value) in url::form_urlencoded::parse(query.as_deref().unwrap_or_default().as_bytes()) {
-        if name != "checkpoint" {
-            return Err(Problem::invalid(format!("there is no parameter {name}, only checkpoint")));
-        }
-        checkpoint = Some(value);
-    }
+    let checkpoint = only_param(query, "checkpoint").map_err(Problem::invalid)?;
     let archive = site.runs.archive(&run, checkpoint.as_deref(), Packing::TarGz).await?;
     Ok(attachment("workspace.tar.gz", "application/gzip", Body::from_stream(archive)))
 }

@@ -41,6 +41,18 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Params<T> {
     }
 }
 
+/// The value of a route's one parameter. A mistyped name must not quietly give another answer than was meant.
+pub fn only_param(query: Option<String>, wanted: &str) -> Result<Option<String>, String> {
+    let mut found = None;
+    for (name, value) in url::form_urlencoded::parse(query.unwrap_or_default().as_bytes()) {
+        if name != wanted {
+            return Err(format!("there is no parameter {name}, only {wanted}"));
+        }
+        found = Some(value.into_owned());
+    }
+    Ok(found)
+}
+
 /// The body, as JSON.
 pub struct Posted<T>(pub T);
 

@@ -13,6 +13,7 @@ use zeroshot_protocol::event::{Completion, Event};
 use zeroshot_protocol::history::{Definition, List, MAX_LISTED_RUNS, Projection, Row, Subject, verifiers_of};
 use zeroshot_protocol::ids::{Cursor, RunId};
 
+use super::extract::only_param;
 use super::problem::Problem;
 use super::{Origin, Site};
 use crate::ledger::{StoredEvent, StoredRun};
@@ -81,16 +82,8 @@ async fn find(site: &Site, id: &str) -> Result<StoredRun, Problem> {
     site.runs.ledger.run(id.parse().map_err(|_| not_found())?).await.map_err(unavailable)?.ok_or_else(not_found)
 }
 
-/// A mistyped parameter must not quietly give the first page again.
 fn after_in(query: Option<String>) -> Result<Option<String>, Problem> {
-    let mut after = None;
-    for (name, value) in url::form_urlencoded::parse(query.unwrap_or_default().as_bytes()) {
-        if name != "after" {
-            return Err(invalid_cursor(format!("there is no parameter {name}, only after")));
-        }
-        after = Some(value.into_owned());
-    }
-    Ok(after)
+    only_param(query, "after").map_err(invalid_cursor)
 }
 
 /// Writes the JSON off the runtime, since it can be megabytes long.
