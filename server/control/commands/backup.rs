@@ -8,6 +8,7 @@ use std::io::{ErrorKind, Write};
 use std::path::Path;
 
 use anyhow::{Context, ensure};
+use zeroshot_snapshot::Layers;
 use zeroshot_worker::remove_trees;
 
 use crate::ledger::{Ledger, Role};
@@ -63,7 +64,8 @@ async fn write(source: &Storage, ledger: &Ledger, copy: &Storage) -> anyhow::Res
         }
     }
     for run in copied.runs().await? {
-        let has_layer = |layer: &str| copy.layers(run.attempt.chain).join(format!("{layer}.tar.zst")).exists();
+        let layers = Layers::new(copy.layers(run.attempt.chain));
+        let has_layer = |layer: &str| layers.path(layer).is_ok_and(|file| file.exists());
         if copied.checkpoints(&run).await?.iter().any(|(checkpoint, _)| !has_layer(&checkpoint.layer)) {
             eprintln!("Run {} has checkpoints whose layers are missing from the storage.", run.attempt.id());
         }
