@@ -1,6 +1,7 @@
 //! `zeroshot-target`: a self-hosted server on which the `zeroshot` CLI runs graphs of coding agents.
 
 mod commands;
+mod denial;
 mod http;
 mod ledger;
 mod locks;

@@ -50,8 +50,9 @@ pub use self::origin::Origin;
 use self::peer::PeerListener;
 pub use self::problem::Problem;
 pub use self::socket::{MISSED_PINGS, Upgrade, WebSocket};
+use crate::denial::Denial;
 use crate::rpc::Session;
-use crate::runs::{Denial, Runs};
+use crate::runs::Runs;
 use crate::team::{Caller, Kind, Team};
 use crate::{rpc, ui};
 

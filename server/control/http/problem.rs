@@ -6,7 +6,7 @@ use axum::{Extension, Json};
 use zeroshot_protocol::submission::Refusal;
 use zeroshot_protocol::text::plain;
 
-use crate::runs::Denial;
+use crate::denial::Denial;
 
 const MAX_MESSAGE_BYTES: usize = 1024;
 

@@ -13,7 +13,7 @@ use zeroshot_protocol::secrets::{FORWARDING, Secret};
 
 use super::problem::Problem;
 use super::{Site, text_of};
-use crate::runs::Denial;
+use crate::denial::Denial;
 use crate::team::Caller;
 
 #[derive(Deserialize)]

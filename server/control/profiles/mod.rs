@@ -6,8 +6,8 @@ use anyhow::Context;
 use serde_json::Value;
 
 pub use self::draft::{Draft, Findings};
+use crate::denial::Denial;
 use crate::ledger::{Expected, Ledger, Profile};
-use crate::runs::Denial;
 use crate::team::{Caller, Scope, audit};
 
 /// The client's own rule.

@@ -6,8 +6,8 @@ use tokio::sync::mpsc;
 use zeroshot_protocol::submission::Refusal;
 use zeroshot_protocol::text::plain;
 
+use crate::denial::Denial;
 use crate::http::Problem;
-use crate::runs::Denial;
 
 pub enum Incoming {
     Request { id: Value, method: String, params: Value },

@@ -6,9 +6,10 @@ use serde_json::{Map, Value};
 use zeroshot_protocol::dialect::Dialect;
 
 use super::message::Error;
+use crate::denial::Denial;
 use crate::http::Visit;
 use crate::ledger::StoredRun;
-use crate::runs::{Denial, Runs};
+use crate::runs::Runs;
 use crate::team::Caller;
 
 pub struct Session {

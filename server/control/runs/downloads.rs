@@ -12,7 +12,8 @@ use tracing::{error, warn};
 use zeroshot_protocol::link::Chore;
 use zeroshot_snapshot::Layers;
 
-use super::{Denial, Runs, detached};
+use super::{Runs, detached};
+use crate::denial::Denial;
 use crate::ledger::StoredRun;
 use crate::outlet::{Outlet, Packing};
 use crate::supervisor::{new_layer, patch_of_layer, patch_of_workspace};

@@ -9,7 +9,8 @@ use tracing::{info, warn};
 use zeroshot_protocol::ids::RunId;
 use zeroshot_worker::{RunFolder, remove_trees};
 
-use super::{Denial, Runs, detached};
+use super::{Runs, detached};
+use crate::denial::Denial;
 use crate::ledger::{Ledger, StoredRun};
 use crate::storage::{Storage, chain_of};
 use crate::supervisor::{Facilities, LOSS, Work, patch_of_layer, salvage};

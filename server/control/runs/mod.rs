@@ -19,6 +19,7 @@ use zeroshot_protocol::submission::Refusal;
 
 pub use self::keeping::{discard, forget};
 pub use self::resume::{Resume, START};
+use crate::denial::Denial;
 use crate::ledger::{Attempt, Basis, Follower, Journal, Ledger, Selection, StoredRun};
 use crate::locks::{Guard, Locks};
 use crate::metrics::Metrics;
@@ -33,34 +34,6 @@ const MAX_UNFINISHED_RUNS: usize = 10_000;
 const MAX_DOWNLOADS: usize = 16;
 /// How long a start waits for unfinished runs to be taken over or ended before it serves.
 const RECOVERY_PATIENCE: Duration = Duration::from_secs(8);
-
-/// Why a request about runs was not carried out. HTTP and JSON-RPC each have their own codes for these.
-#[derive(Debug, thiserror::Error)]
-pub enum Denial {
-    #[error(transparent)]
-    Refused(#[from] Refusal),
-    #[error("{0}")]
-    NotFound(String),
-    #[error("{0}")]
-    Conflict(String),
-    #[error("{0}")]
-    Forbidden(String),
-    /// A hosted target has not got a connection that the run needs.
-    #[error("{0}")]
-    NoConnection(String),
-    #[error("{0}")]
-    TooMany(String),
-    #[error("run {0} already exists")]
-    IdInUse(RunId),
-    #[error("{0:#}")]
-    Unavailable(#[from] anyhow::Error),
-}
-
-impl Denial {
-    pub fn invalid(why: impl ToString) -> Self {
-        Refusal::Invalid(why.to_string()).into()
-    }
-}
 
 #[derive(Clone)]
 struct LiveRun {

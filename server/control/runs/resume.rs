@@ -11,7 +11,8 @@ use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::replacement::Replacement;
 use zeroshot_protocol::secrets::{Declared, Secrets};
 
-use super::{Denial, Runs, detached, off_runtime};
+use super::{Runs, detached, off_runtime};
+use crate::denial::Denial;
 use crate::ledger::{Attempt, Basis, RunNumber, StoredRun, StoredSubmission};
 use crate::supervisor::Mission;
 use crate::team::{Caller, audit};

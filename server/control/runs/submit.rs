@@ -8,7 +8,8 @@ use zeroshot_protocol::client::Heading;
 use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::submission::{RunRequest, Submission};
 
-use super::{Denial, Runs, detached, off_runtime};
+use super::{Runs, detached, off_runtime};
+use crate::denial::Denial;
 use crate::ledger::{Attempt, Basis};
 use crate::supervisor::Mission;
 use crate::team::{Caller, audit};

@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::denial::Denial;
 use crate::ledger::{Attempt, Holder, Owner};
-use crate::runs::Denial;
 
 #[derive(Clone)]
 pub enum Caller {

@@ -9,8 +9,8 @@ use zeroshot_protocol::secrets::{Secret, Secrets};
 use zeroshot_protocol::submission::Submission;
 
 use super::{Caller, Reach, Scope, Team, Vault, audit};
+use crate::denial::Denial;
 use crate::ledger::{Ledger, Owner};
-use crate::runs::Denial;
 
 const MAX_KEY_BYTES: usize = 128;
 const MAX_FIELDS: usize = 64;

@@ -5,7 +5,7 @@ use zeroshot_protocol::json;
 use zeroshot_protocol::source::Source;
 
 use super::{Caller, Team, audit};
-use crate::runs::Denial;
+use crate::denial::Denial;
 
 impl Team {
     /// An empty text removes it.

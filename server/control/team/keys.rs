@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::credentials::{Kind, Minted};
 use super::{Caller, Scope, Team, audit};
+use crate::denial::Denial;
 use crate::ledger::{Delegation, Key, Ledger, NewCredential, Owner};
-use crate::runs::Denial;
 
 pub const DEFAULT_KEY_DAYS: u64 = 90;
 const MAX_NAME_CHARACTERS: usize = 100;

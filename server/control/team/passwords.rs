@@ -10,8 +10,8 @@ use tokio::sync::Semaphore;
 
 use super::credentials::random_text;
 use super::{Caller, Kind, Team, audit, user_name};
+use crate::denial::Denial;
 use crate::ledger::User;
-use crate::runs::Denial;
 
 const LENGTHS: std::ops::RangeInclusive<usize> = 12..=1024;
 const FREE_TRIES: u32 = 5;

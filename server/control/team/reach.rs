@@ -1,7 +1,7 @@
 //! What a run of this server could get at, and so what only an admin may run.
 
+use crate::denial::Denial;
 use crate::placement::Isolation;
-use crate::runs::Denial;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Reach {

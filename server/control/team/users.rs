@@ -2,8 +2,8 @@
 
 use super::passwords::hash_password;
 use super::{Caller, audit};
+use crate::denial::Denial;
 use crate::ledger::Ledger;
-use crate::runs::Denial;
 
 const MAX_NAME_BYTES: usize = 64;
 

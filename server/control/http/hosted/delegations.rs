@@ -9,10 +9,10 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::MAX_ANSWER_BYTES;
+use crate::denial::Denial;
 use crate::http::{Params, Posted, Problem, Site};
 use crate::ledger::{Delegation, Key};
 use crate::readable::utc;
-use crate::runs::Denial;
 use crate::team::{Caller, DEFAULT_KEY_DAYS, IssuedKey, Scope, Team, issue_key};
 
 /// Of a delegation, the newest. Daily rotation would otherwise outgrow what the client takes.

@@ -20,10 +20,10 @@ use self::review::Review;
 pub use self::start::start;
 use super::parts::Moment;
 use super::{Page, off_runtime, render};
+use crate::denial::Denial;
 use crate::http::{Params, Posted, Problem, Site, Visit, attachment};
 use crate::ledger::{Expected, Profile};
 use crate::profiles::{Draft, Profiles};
-use crate::runs::Denial;
 use crate::team::Scope;
 
 const OWN: &str = "user:";

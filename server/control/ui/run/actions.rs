@@ -9,8 +9,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
+use crate::denial::Denial;
 use crate::http::{Posted, Problem, Site, Visit};
-use crate::runs::{Denial, Resume};
+use crate::runs::Resume;
 
 /// Does not wait: the page shows the run stopping.
 pub async fn stop(State(site): State<Arc<Site>>, visit: Visit, Path(run): Path<String>) -> Result<(), Problem> {

@@ -27,9 +27,9 @@ use super::drawing::Drawing;
 use super::log::{Filter, Window};
 use super::parts::{Mark, Moment};
 use super::{Page, off_runtime, render};
+use crate::denial::Denial;
 use crate::http::{Params, Problem, Site, Visit, attachment};
 use crate::readable::indented;
-use crate::runs::Denial;
 
 #[derive(Template)]
 #[template(path = "run/overview.html")]

@@ -10,8 +10,8 @@ use axum::{Extension, Json};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::denial::Denial;
 use crate::http::{Origin, Params, Posted, Problem, Site, Visit, cookie};
-use crate::runs::Denial;
 use crate::team::{Caller, Poll, audit};
 use crate::ui::{Page, render};
 
