@@ -13,7 +13,7 @@ use super::{Runs, detached};
 use crate::denial::Denial;
 use crate::ledger::{Ledger, StoredRun};
 use crate::storage::{Storage, chain_of};
-use crate::supervisor::{Facilities, LOSS, Work, patch_of_layer, salvage};
+use crate::supervisor::{Facilities, LOSS, Work, patch_of_layer, remove_folder, salvage};
 use crate::team::{Caller, audit};
 
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(60 * 60);
@@ -108,8 +108,11 @@ impl Runs {
         let work = salvage(&run.attempt, &mut journal, &self.facilities).await.with_context(|| {
             format!("the run's workspace must first be saved from {}", self.facilities.placement.whereabouts(&folder))
         })?;
-        if work == Work::PartlyLost {
-            warn!(id = %run.attempt.id(), "{LOSS}");
+        let removed = remove_folder(&run.attempt, &mut journal, &self.facilities).await;
+        match work {
+            Work::Whole => removed.context("the run's old folder must first be removed")?,
+            // What is out of reach, such as a pod on a lost node, must not hold up a resume. A sweep removes it later.
+            Work::PartlyLost => warn!(id = %run.attempt.id(), "{LOSS}"),
         }
         journal.commit().await;
         Ok(StoredRun { state: journal.state().clone(), ..run })

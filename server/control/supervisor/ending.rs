@@ -47,12 +47,12 @@ impl Supervisor {
                 warn_in_log(journal, format!("{error:#}"));
             }
         }
-        let put_away = match saved {
-            Some(Ok(())) => remove_folder(attempt, journal, facilities).await.map(|()| Work::Whole),
+        let work = match saved {
+            Some(Ok(())) => Ok(Work::Whole),
             Some(Err(error)) => Err(error.into()),
             None => salvage(attempt, journal, facilities).await,
         };
-        conclude(attempt, journal, facilities, result, put_away).await;
+        conclude(attempt, journal, facilities, result, work).await;
     }
 }
 
@@ -63,8 +63,8 @@ pub async fn end_lost(attempt: Attempt, mut journal: Journal, facilities: &Facil
         warn_in_log(&mut journal, format!("{error:#}"));
     }
     let result = journal.state().ending.clone().unwrap_or(RunResult::Failed(lost));
-    let put_away = salvage(&attempt, &mut journal, facilities).await;
-    conclude(&attempt, &mut journal, facilities, result, put_away).await;
+    let work = salvage(&attempt, &mut journal, facilities).await;
+    conclude(&attempt, &mut journal, facilities, result, work).await;
 }
 
 async fn conclude(
@@ -72,21 +72,25 @@ async fn conclude(
     journal: &mut Journal,
     facilities: &Facilities,
     mut result: RunResult,
-    put_away: anyhow::Result<Work>,
+    work: anyhow::Result<Work>,
 ) {
+    if work.is_ok()
+        && let Err(error) = remove_folder(attempt, journal, facilities).await
+    {
+        warn!("the run's folder stays for now: {error:#}");
+    }
     for execution in journal.state().active.clone() {
         journal.push(&Event::TokensUsed { execution: execution.number, usage: Usage::default() });
         journal.push(&Event::ExecutionInterrupted { execution: execution.number });
     }
-    match put_away {
-        Err(error) if journal.state().has_unsaved_work() => {
+    match work {
+        Err(error) => {
             let place = facilities.placement.whereabouts(&facilities.storage.run_folder(attempt.chain));
             let notice = format!(
                 "The workspace could not be put away: {error:#}. It stays in {place} for a resume or a download"
             );
             warn_in_log(journal, notice);
         }
-        Err(error) => warn!("the run's folder stays for now: {error:#}"),
         Ok(Work::Whole) => {}
         Ok(Work::PartlyLost) => {
             warn_in_log(journal, LOSS.to_owned());

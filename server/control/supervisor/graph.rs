@@ -103,7 +103,7 @@ impl Supervisor {
         Ok(())
     }
 
-    fn whereabouts(&self, execution: &Execution, task: &Task) -> BTreeMap<String, String> {
+    fn variables_for(&self, execution: &Execution, task: &Task) -> BTreeMap<String, String> {
         let kind = if matches!(task.contract, Contract::Step { .. }) { "step" } else { "verifier" };
         let variables = [
             ("RUN_ID", self.attempt.id().to_string()),
@@ -131,7 +131,7 @@ impl Supervisor {
                 effort: agent.effort,
                 tuning: agent.tuning.clone(),
                 connections: connections_of(agent, plan),
-                variables: self.whereabouts(execution, task),
+                variables: self.variables_for(execution, task),
                 shared_session: (agent.session_scope == SessionScope::NodeInstance).then_some(execution.instance),
             })),
             delivery => Command::Deliver(Box::new(Delivery {

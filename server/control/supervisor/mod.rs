@@ -31,7 +31,7 @@ pub use self::cause::gist;
 use self::course::Course;
 pub use self::preparation::Budgets;
 use self::recording::{lost_worker, next_decision};
-pub use self::saving::{LOSS, Work, new_layer, patch_of_layer, patch_of_workspace, salvage};
+pub use self::saving::{LOSS, Work, new_layer, patch_of_layer, patch_of_workspace, remove_folder, salvage};
 pub use self::signals::{Ramp, Stop, Ticket};
 pub use self::takeover::take_over;
 use crate::ledger::{Attempt, Journal};

@@ -74,7 +74,7 @@ pub async fn save_last(
     Some(Ok(()))
 }
 
-/// Brings a run that has no worker to the point where a final checkpoint holds its files and its folder is gone.
+/// Brings a run that has no worker to the point where a final checkpoint holds its files.
 ///
 /// This one path covers a killed server, a killed worker, a disk that was full, and a backup of a live run.
 pub async fn salvage(attempt: &Attempt, journal: &mut Journal, facilities: &Facilities) -> anyhow::Result<Work> {
@@ -97,13 +97,6 @@ pub async fn salvage(attempt: &Attempt, journal: &mut Journal, facilities: &Faci
             record(journal, journal.state().position.clone(), base, true)
         }
         _ => {}
-    }
-    // Whoever tidies up removes it later.
-    if let Err(error) = remove_folder(attempt, journal, facilities).await {
-        if work == Work::Whole {
-            return Err(error);
-        }
-        tracing::warn!("the run's folder stays for now: {error:#}");
     }
     Ok(work)
 }
