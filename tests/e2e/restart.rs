@@ -45,6 +45,33 @@ fn a_run_whose_worker_dies_fails_and_the_server_carries_on() {
 }
 
 #[test]
+fn the_placement_does_not_change_before_a_run_that_crashed_in_its_setup_has_been_ended() {
+    let (mut world, gate) = (World::start(), Gate::closed());
+    let run = world.job().setup(&gate).start();
+    gate.wait_for_arrivals(1);
+    world.server.stop(Signal::SIGKILL);
+
+    let refusal = world.server.refusal_of(|launch| launch.flag("--placement", "kubernetes"));
+
+    assert_contains(&refusal, "only --placement process can reach");
+    world.server.start_again();
+    run.wait().failed_with("runtime_lost");
+}
+
+#[test]
+fn a_copied_storage_is_called_a_copy_only_once() {
+    let mut world = World::start();
+    world.server.stop(Signal::SIGTERM);
+    // A note from another storage names another inode than its own.
+    std::fs::write(world.server.storage().join("placement"), "docker 0123456789ab\n1\n").unwrap();
+
+    world.server.start_again();
+    world.restart(Signal::SIGTERM);
+
+    assert_eq!(world.server.log().matches("this storage is a copy").count(), 1);
+}
+
+#[test]
 fn a_client_that_follows_a_run_sees_it_through_a_restart() {
     let (mut world, gate) = (World::start(), Gate::closed());
     let run = world.job().startup(format!("echo so far; {gate}")).start();

@@ -21,23 +21,29 @@ pub async fn settle_on(wanted: PlacementKind, storage: &Storage, ledger: &Ledger
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => String::new(),
         read => read.with_context(|| format!("cannot read {}", file.display()))?,
     };
+    let mut is_copy = false;
     if let [_, id, inode] = Vec::from_iter(mark.split_whitespace())[..]
         && inode != tokio::fs::metadata(&file).await?.ino().to_string()
     {
         tracing::warn!("this storage is a copy, so whatever is labelled {SERVER_LABEL}={id} is left alone");
-        mark.clear();
+        (mark, is_copy) = (String::new(), true);
     }
     let new_id = format!("{:012x}", Uuid::new_v4().as_u64_pair().1 >> 16);
     let mut words = mark.split_whitespace();
     let (earlier, id) = words.next().zip(words.next()).unwrap_or((PlacementKind::Process.word(), &new_id));
-    if earlier == wanted.word() {
+    let is_change = earlier != wanted.word();
+    if !is_change && !is_copy {
         return Ok(id.to_owned());
     }
-    let is_left_there = |run: &StoredRun| match earlier == PlacementKind::Process.word() {
-        true => run.state.has_unsaved_work() && storage.run_folder(run.attempt.chain).workspace().exists(),
-        false => run.holds_its_workspace() || run.finished_at.is_none() && run.started_at.is_some(),
+    let is_left_there = |run: &StoredRun| {
+        let is_at_work = run.finished_at.is_none() && run.started_at.is_some();
+        let folder = storage.run_folder(run.attempt.chain);
+        match earlier == PlacementKind::Process.word() {
+            true => is_at_work && folder.path().exists() || run.state.has_unsaved_work() && folder.workspace().exists(),
+            false => is_at_work || run.holds_its_workspace(),
+        }
     };
-    if let Some(run) = ledger.runs().await?.into_iter().find(is_left_there) {
+    if is_change && let Some(run) = ledger.runs().await?.into_iter().find(is_left_there) {
         bail!(
             "run {} has work that only --placement {earlier} can reach. Start with that, and let the run end, or \
              download or discard its workspace; then change the placement",
