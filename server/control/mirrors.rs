@@ -63,7 +63,7 @@ impl Drop for Scrap {
 impl Mirrors {
     pub fn open(settings: Settings, storage: Storage, is_root: bool, keep: Duration) -> anyhow::Result<Self> {
         let mut user = None;
-        if is_root {
+        if is_root && !keep.is_zero() {
             // OpenSSH needs an account.
             let nobody = nix::unistd::User::from_name("nobody")?.context("there is no account called nobody")?;
             user = Some(User { uid: nobody.uid.as_raw(), gid: GROUP });
