@@ -108,11 +108,13 @@ impl Runs {
         let work = salvage(&run.attempt, &mut journal, &self.facilities).await.with_context(|| {
             format!("the run's workspace must first be saved from {}", self.facilities.placement.whereabouts(&folder))
         })?;
-        let removed = remove_folder(&run.attempt, &mut journal, &self.facilities).await;
-        match work {
-            Work::Whole => removed.context("the run's old folder must first be removed")?,
-            // What is out of reach, such as a pod on a lost node, must not hold up a resume. A sweep removes it later.
-            Work::PartlyLost => warn!(id = %run.attempt.id(), "{LOSS}"),
+        if work == Work::PartlyLost {
+            warn!(id = %run.attempt.id(), "{LOSS}");
+        }
+        match remove_folder(&run.attempt, &mut journal, &self.facilities).await {
+            // A pod on a lost node must not hold up a resume. A sweep removes it later.
+            Err(error) if work == Work::PartlyLost => warn!("the run's folder stays for now: {error:#}"),
+            removed => removed.context("the run's old folder must first be removed")?,
         }
         journal.commit().await;
         Ok(StoredRun { state: journal.state().clone(), ..run })
