@@ -6,7 +6,9 @@
 use std::time::Duration;
 
 use serde_json::Value;
+use tokio::sync::watch;
 use tokio::time::Instant;
+use zeroshot_protocol::ids::Cursor;
 
 /// How many events we let wait inside the client.
 const BACKLOG: u32 = 768;
@@ -14,11 +16,9 @@ const BACKLOG: u32 = 768;
 const SPRINT_EVENTS_A_SECOND: u32 = 60_000;
 const SPRINT_EVENTS: u32 = 16_384;
 
-#[derive(Clone, Copy)]
 pub enum Start {
-    FinishedRun,
-    /// The run may be taking the processor from the client.
-    LiveRun,
+    /// With the run's commits, if it is live. Until they end, it may be taking the processor from the client.
+    Beginning(Option<watch::Receiver<Cursor>>),
     /// The client may have been overrun already.
     Midway,
 }
@@ -26,6 +26,7 @@ pub enum Start {
 pub struct Pace {
     events_a_second: u32,
     sprint_left: u32,
+    commits: Option<watch::Receiver<Cursor>>,
     /// When the client should have printed all that it has been sent.
     caught_up: Instant,
 }
@@ -33,17 +34,17 @@ pub struct Pace {
 impl Pace {
     /// The official client is known by the one request ID that it uses for subscriptions. Others are not held back.
     pub fn for_request(id: &Value, start: Start) -> Option<Self> {
-        let (events_a_second, sprint_left) = match start {
-            Start::FinishedRun => (40_000, SPRINT_EVENTS),
-            Start::LiveRun => (40_000, 0),
-            Start::Midway => (20_000, 0),
+        let (events_a_second, sprint_left, commits) = match start {
+            Start::Beginning(commits) => (40_000, SPRINT_EVENTS, commits),
+            Start::Midway => (20_000, 0, None),
         };
-        (id == "watch-1").then(|| Self { events_a_second, sprint_left, caught_up: Instant::now() })
+        (id == "watch-1").then(|| Self { events_a_second, sprint_left, commits, caught_up: Instant::now() })
     }
 
     pub async fn make_room_for(&mut self, events: usize) {
         self.sprint_left = self.sprint_left.saturating_sub(events as u32);
-        let rate = if self.sprint_left > 0 { SPRINT_EVENTS_A_SECOND } else { self.events_a_second };
+        let is_live = self.commits.as_ref().is_some_and(|commits| commits.has_changed().is_ok());
+        let rate = if self.sprint_left > 0 && !is_live { SPRINT_EVENTS_A_SECOND } else { self.events_a_second };
         let (now, per_event) = (Instant::now(), Duration::from_secs(1) / rate);
         self.caught_up = self.caught_up.max(now) + per_event * events as u32;
         if let Some(wait) = (self.caught_up - now).checked_sub(per_event * BACKLOG) {

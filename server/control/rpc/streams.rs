@@ -126,10 +126,9 @@ impl Call {
 
     async fn subscribe_to(&self, (run, from): &Leg) -> Result<Subscription<'_>, Error> {
         let identity = run.attempt.identity(self.session.dialect());
-        let start = match run.finished_at {
-            _ if *from > Cursor(0) => Start::Midway,
-            Some(_) => Start::FinishedRun,
-            None => Start::LiveRun,
+        let start = match from {
+            Cursor(0) => Start::Beginning(self.session.runs.commits(run.attempt.id()).await),
+            _ => Start::Midway,
         };
         self.subscribe(json!({"runId": identity.run_id, "atCursor": identity.bookmark(*from)}), start).await
     }
