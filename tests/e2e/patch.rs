@@ -76,6 +76,22 @@ fn a_live_runs_patch_is_up_to_date_and_leaves_the_agents_repository_untouched() 
 }
 
 #[test]
+fn files_that_keep_being_rewritten_do_not_cost_a_live_runs_patch() {
+    let (world, gate) = (World::start(), Gate::closed());
+    world.repository.commit(&[("tracked", &"\0".repeat(1_000_000))]);
+    let rewrite = "while :; do head -c 1000000 /dev/zero | tee tracked >new; done &";
+    let run = job_in_which_the_agent_runs(&world, &format!("echo steady >steady; {rewrite} {gate}; kill $!")).start();
+    gate.wait_for_arrivals(1);
+
+    for _ in 0..20 {
+        assert_contains(&run.patch(), "+steady");
+    }
+
+    gate.open();
+    run.wait().succeeded();
+}
+
+#[test]
 fn ignored_and_excluded_files_are_left_out_unless_they_are_tracked() {
     let world = World::start();
     world.repository.commit(&[("tracked.log", "old\n")]);

@@ -36,7 +36,7 @@ borrow_repository() {
   GIT_DIR=$TMPDIR/$BASHPID
   export GIT_DIR GIT_WORK_TREE=$PWD
   mkdir -p "$GIT_DIR"/{objects/info,refs}
-  echo 'ref: refs/heads/main' >"$GIT_DIR/HEAD"
+  echo "$base" >"$GIT_DIR/HEAD"
   printf '[core]\nrepositoryFormatVersion = 1\n[extensions]\nobjectFormat = %s\n' $format >"$GIT_DIR/config"
   theirs=$PWD/.git
   [[ -d $theirs/objects && -d $theirs/refs && -f $theirs/HEAD ]] || theirs=$(git rev-parse --resolve-git-dir "$theirs")
@@ -78,23 +78,26 @@ uncover_files() {
   done < <(grep -azE '^([a-zS] |. 160000)' "$GIT_DIR/entries")
 
   # Git looks into an inner repository once the index has an entry below it. That entry goes again, as deleted.
-  git ls-files -z --others --exclude-standard >"$GIT_DIR/new"
-  while [[ -s $GIT_DIR/new ]] && grep -azq '/$' "$GIT_DIR/new"; do
-    while IFS= read -r -d '' path; do
-      git update-index --add --replace --cacheinfo "100644,$(git hash-object /dev/null),$path.zeroshot-placeholder"
-    done < <(grep -az '/$' "$GIT_DIR/new")
-    git ls-files -z --others --exclude-standard >"$GIT_DIR/new"
+  list_changes
+  while grep -azq '/$' "$GIT_DIR/changes"; do
+    while IFS= read -r -d '' entry; do
+      git update-index --add --replace --cacheinfo "100644,$(git hash-object /dev/null),${entry:3}.zeroshot-placeholder"
+    done < <(grep -az '/$' "$GIT_DIR/changes")
+    list_changes
   done
 }
 
+# A file that shrinks while Git reads it kills Git. In a live run, such a file must not cost the whole patch.
+list_changes() {
+  local list=("${filtered[@]}" --no-optional-locks status --porcelain -z -uall --no-renames --ignore-submodules)
+  for _ in 1 2 3 4; do
+    { "${list[@]}" >"$GIT_DIR/changes"; } 2>/dev/null && return
+  done
+  "${list[@]}" >"$GIT_DIR/changes"
+}
+
 stage_files() {
-  "${filtered[@]}" update-index -q --unmerged --ignore-submodules --refresh >/dev/null || rm -f "$GIT_DIR/index.lock"
-  {
-    "${filtered[@]}" diff-files -z --name-only --ignore-submodules
-    # Files that were only taken out of the index.
-    git diff-index -z --cached --name-only --ignore-submodules --diff-filter=D "$base" --
-  } >>"$GIT_DIR/new"
-  sort_out <"$GIT_DIR/new" >"$GIT_DIR/present" 3>"$GIT_DIR/absent"
+  sort_out <"$GIT_DIR/changes" >"$GIT_DIR/present" 3>"$GIT_DIR/absent"
   [[ ! -s $GIT_DIR/absent ]] || git update-index -z --force-remove --stdin <"$GIT_DIR/absent"
   [[ ! -s $GIT_DIR/present ]] || add_all "$GIT_DIR/present"
 
@@ -105,7 +108,7 @@ stage_files() {
   fi
 }
 
-# A file that shrinks while Git reads it kills Git. In a live run, such a file must not cost the whole patch.
+# One by one if all at once fails, as it does for a file that shrinks.
 add_all() {
   local add=("${filtered[@]}" update-index --add --remove --replace)
   { "${add[@]}" -z --stdin <"$1"; } 2>/dev/null && return
@@ -119,8 +122,11 @@ add_all() {
 
 # Passes on the paths that Git can store, and writes those that are gone to descriptor 3.
 sort_out() {
-  local folder
-  while IFS= read -r -d '' path; do
+  local entry folder
+  while IFS= read -r -d '' entry; do
+    # The index is up to date with it. A file that was only taken out of the index is not gone.
+    [[ $entry != [^D]\ * ]] || continue
+    path=${entry:3}
     folder=./$path
     while folder=${folder%/*} && [[ $folder != . && ! -L $folder && (-x $folder || ! -d $folder) ]]; do :; done
     if [[ $folder == . && (-L $path || -f $path && -r $path) ]]; then
