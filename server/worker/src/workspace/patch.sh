@@ -56,7 +56,7 @@ borrow_repository() {
 tell_of_other_work() {
   local notice='%(refname) is not checked out, so its commits are only in the archive'
   [[ ! -e $theirs/MERGE_HEAD ]] || echo "a merge is unfinished, so there may be conflict markers" >&2
-  GIT_DIR=$theirs git for-each-ref --no-merged HEAD --format="$notice" refs/heads refs/stash >&2 2>/dev/null || true
+  GIT_DIR=$theirs exec git for-each-ref --no-merged HEAD --format="$notice" refs/heads refs/stash >&2 2>/dev/null
 }
 
 # Undoes what hides a file from Git: a mark in the index, or an inner repository that is no submodule of the source.
@@ -110,13 +110,16 @@ stage_files() {
 
 # One by one if all at once fails, as it does for a file that shrinks.
 add_all() {
-  local add=("${filtered[@]}" update-index --add --remove --replace)
+  local add=("${filtered[@]}" update-index --add --remove --replace) complaint
   { "${add[@]}" -z --stdin <"$1"; } 2>/dev/null && return
   while rm -f "$GIT_DIR/index.lock" && IFS= read -r -d '' path; do
-    if ! "${add[@]}" -- "$path"; then
-      [[ $path -ot $GIT_DIR/entries && -e $path ]] && return 1
-      echo "$prefix$path keeps changing, so it is left out" >&2
+    complaint=$("${add[@]}" -- "$path" 2>&1) && continue
+    # A file is emptied a moment before its time is set.
+    if [[ -s $path && $path -ot $GIT_DIR/entries ]]; then
+      echo "$complaint" >&2
+      return 1
     fi
+    echo "$prefix$path keeps changing, so it is left out" >&2
   done <"$1"
 }
 
