@@ -95,6 +95,14 @@ async fn git_user(run: &Run) -> anyhow::Result<Option<User>> {
     }
 }
 
+/// As `git remote add` would, without a process.
+async fn add_origin(repository: &Path, url: &str) -> std::io::Result<()> {
+    let quoted = url.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");
+    let remote = format!("[remote \"origin\"]\n\turl = \"{quoted}\"\n\tfetch = +refs/heads/*:refs/remotes/origin/*\n");
+    let config = repository.join(".git/config");
+    tokio::fs::write(&config, tokio::fs::read_to_string(&config).await? + &remote).await
+}
+
 struct Checkout<'a> {
     run: &'a Run,
     source: &'a Source,
@@ -117,7 +125,7 @@ impl Checkout<'_> {
     async fn revision(&self, workspace: &Path) -> anyhow::Result<()> {
         let (source, git) = (self.source, self.git);
         let (branch, revision) = (&source.branch, source.revision.as_str());
-        git.local(workspace, &["remote", "add", "--", "origin", &source.url()]).await?;
+        add_origin(workspace, &source.url()).await.context("cannot name the remote")?;
         let tracking = format!("refs/remotes/origin/{branch}");
         match self.planted_tip(workspace).await {
             Some(tip) => git.local(workspace, &["update-ref", &tracking, tip]).await.map(drop)?,
