@@ -22,7 +22,9 @@ changes() {
     git rev-parse --resolve-git-dir "$path/.git" &>/dev/null || unset 'pins[$path]'
   done
   ((${#pins[@]} == 0)) || git update-index -- "${!pins[@]}"
-  git diff-index --cached --binary --patch --src-prefix="a/$prefix" --dst-prefix="b/$prefix" "$base" --
+  # In an empty folder, or Git would read the files again, which may have changed since.
+  git -C "$GIT_DIR/refs" --work-tree=. \
+    diff-index --cached --binary --patch --src-prefix="a/$prefix" --dst-prefix="b/$prefix" "$base" --
   for path in "${!pins[@]}"; do
     (
       cd "./$path"
@@ -87,18 +89,23 @@ uncover_files() {
   done
 }
 
-# A file that shrinks while Git reads it kills Git. In a live run, such a file must not cost the whole patch.
 list_changes() {
-  local list=("${filtered[@]}" --no-optional-locks status --porcelain -z -uall --no-renames --ignore-submodules)
-  for _ in 1 2 3 4; do
-    { "${list[@]}" >"$GIT_DIR/changes"; } 2>/dev/null && return
-  done
-  "${list[@]}" >"$GIT_DIR/changes"
+  local status=(--no-optional-locks status --porcelain -z -uall --no-renames --ignore-submodules)
+  { "${filtered[@]}" "${status[@]}" >"$GIT_DIR/changes"; } 2>/dev/null || insist list_suspects
+}
+
+# Unlike `git status`, this goes by a file's time without reading it.
+list_suspects() {
+  {
+    "${filtered[@]}" diff-files -z --name-only --ignore-submodules &&
+      git diff-index -z --cached --name-only --ignore-submodules --diff-filter=D "$base" -- &&
+      git ls-files -z --others --exclude-standard
+  } | sed -z 's/^/?? /' >"$GIT_DIR/changes"
 }
 
 stage_files() {
   sort_out <"$GIT_DIR/changes" >"$GIT_DIR/present" 3>"$GIT_DIR/absent"
-  [[ ! -s $GIT_DIR/absent ]] || git update-index -z --force-remove --stdin <"$GIT_DIR/absent"
+  [[ ! -s $GIT_DIR/absent ]] || insist remove_absent
   [[ ! -s $GIT_DIR/present ]] || add_all "$GIT_DIR/present"
 
   if [[ -d $theirs/lfs ]]; then
@@ -108,19 +115,35 @@ stage_files() {
   fi
 }
 
-# One by one if all at once fails, as it does for a file that shrinks.
+remove_absent() {
+  git update-index -z --force-remove --stdin <"$GIT_DIR/absent"
+}
+
+# In a live run, a file that keeps changing must not cost the whole patch.
 add_all() {
   local add=("${filtered[@]}" update-index --add --remove --replace) complaint
   { "${add[@]}" -z --stdin <"$1"; } 2>/dev/null && return
   while rm -f "$GIT_DIR/index.lock" && IFS= read -r -d '' path; do
-    complaint=$("${add[@]}" -- "$path" 2>&1) && continue
-    # A file is emptied a moment before its time is set.
+    complaint=$(insist "${add[@]}" -- "$path" 2>&1) && continue
     if [[ -s $path && $path -ot $GIT_DIR/entries ]]; then
       echo "$complaint" >&2
       return 1
     fi
     echo "$prefix$path keeps changing, so it is left out" >&2
   done <"$1"
+}
+
+# Git reads files whenever it compares or writes an index, and any one that shrinks meanwhile kills it with SIGBUS.
+insist() {
+  local status
+  for _ in {1..20}; do
+    status=0
+    { "$@"; } 2>"$GIT_DIR/complaint" || status=$?
+    ((status == 135)) || break
+    rm -f "$GIT_DIR/index.lock"
+  done
+  [[ ! -s $GIT_DIR/complaint ]] || cat "$GIT_DIR/complaint" >&2
+  return $status
 }
 
 # Passes on the paths that Git can store, and writes those that are gone to descriptor 3.
