@@ -6,27 +6,25 @@
 use std::time::Duration;
 
 use serde_json::Value;
-use tokio::sync::watch;
 use tokio::time::Instant;
-use zeroshot_protocol::ids::Cursor;
 
 /// How many events we let wait inside the client.
-const BACKLOG: u32 = 768;
-/// The client prints about 65,000 events a second at best. Only a short replay can go near that without a stumble.
-const SPRINT_EVENTS_A_SECOND: u32 = 60_000;
-const SPRINT_EVENTS: u32 = 16_384;
+const BACKLOG: u32 = 512;
+/// In events a second. The client prints about 65,000 at best.
+const FULL_SPEED: u32 = 60_000;
+const SPEED_AFTER_A_STUMBLE: u32 = 20_000;
+/// What each event adds to the speed.
+const GAIN: u32 = 4;
 
+#[derive(Clone, Copy)]
 pub enum Start {
-    /// With the run's commits, if it is live. Until they end, it may be taking the processor from the client.
-    Beginning(Option<watch::Receiver<Cursor>>),
+    Beginning,
     /// The client may have been overrun already.
     Midway,
 }
 
 pub struct Pace {
-    events_a_second: u32,
-    sprint_left: u32,
-    commits: Option<watch::Receiver<Cursor>>,
+    speed: u32,
     /// When the client should have printed all that it has been sent.
     caught_up: Instant,
 }
@@ -34,18 +32,16 @@ pub struct Pace {
 impl Pace {
     /// The official client is known by the one request ID that it uses for subscriptions. Others are not held back.
     pub fn for_request(id: &Value, start: Start) -> Option<Self> {
-        let (events_a_second, sprint_left, commits) = match start {
-            Start::Beginning(commits) => (40_000, SPRINT_EVENTS, commits),
-            Start::Midway => (20_000, 0, None),
+        let speed = match start {
+            Start::Beginning => FULL_SPEED,
+            Start::Midway => SPEED_AFTER_A_STUMBLE,
         };
-        (id == "watch-1").then(|| Self { events_a_second, sprint_left, commits, caught_up: Instant::now() })
+        (id == "watch-1").then(|| Self { speed, caught_up: Instant::now() })
     }
 
     pub async fn make_room_for(&mut self, events: usize) {
-        self.sprint_left = self.sprint_left.saturating_sub(events as u32);
-        let is_live = self.commits.as_ref().is_some_and(|commits| commits.has_changed().is_ok());
-        let rate = if self.sprint_left > 0 && !is_live { SPRINT_EVENTS_A_SECOND } else { self.events_a_second };
-        let (now, per_event) = (Instant::now(), Duration::from_secs(1) / rate);
+        self.speed = FULL_SPEED.min(self.speed + GAIN * events as u32);
+        let (now, per_event) = (Instant::now(), Duration::from_secs(1) / self.speed);
         self.caught_up = self.caught_up.max(now) + per_event * events as u32;
         if let Some(wait) = (self.caught_up - now).checked_sub(per_event * BACKLOG) {
             tokio::time::sleep(wait).await;

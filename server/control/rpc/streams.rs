@@ -126,10 +126,7 @@ impl Call {
 
     async fn subscribe_to(&self, (run, from): &Leg) -> Result<Subscription<'_>, Error> {
         let identity = run.attempt.identity(self.session.dialect());
-        let start = match from {
-            Cursor(0) => Start::Beginning(self.session.runs.commits(run.attempt.id()).await),
-            _ => Start::Midway,
-        };
+        let start = if *from == Cursor(0) { Start::Beginning } else { Start::Midway };
         self.subscribe(json!({"runId": identity.run_id, "atCursor": identity.bookmark(*from)}), start).await
     }
 
