@@ -171,6 +171,17 @@ fn work_in_a_stash_or_on_another_branch_is_named_in_the_log() {
 }
 
 #[test]
+fn what_cannot_be_read_is_named_in_the_log() {
+    let world = World::start();
+
+    let run = run_agent(&world, "mkdir closed; touch closed/file locked open; chmod 0 closed locked");
+
+    assert_eq!(changed_files(&run), ["open"]);
+    assert_contains(&run.log(), "could not open directory 'closed/'");
+    assert_contains(&run.log(), "locked cannot be read, so it is left out");
+}
+
+#[test]
 fn changes_inside_a_submodule_are_in_it() {
     let world = World::start();
     let library = world.git.publish("acme/library", &[("version", "1\n"), ("stable", "Same\n"), ("old", "Old\n")]);

@@ -91,7 +91,11 @@ uncover_files() {
 
 list_changes() {
   local status=(--no-optional-locks status --porcelain -z -uall --no-renames --ignore-submodules)
-  { "${filtered[@]}" "${status[@]}" >"$GIT_DIR/changes"; } 2>/dev/null || insist list_suspects
+  if { "${filtered[@]}" "${status[@]}" >"$GIT_DIR/changes"; } 2>"$GIT_DIR/complaint"; then
+    pass_on_complaint
+  else
+    insist list_suspects
+  fi
 }
 
 # Unlike `git status`, this goes by a file's time without reading it.
@@ -142,8 +146,12 @@ insist() {
     ((status == 135)) || break
     rm -f "$GIT_DIR/index.lock"
   done
-  [[ ! -s $GIT_DIR/complaint ]] || cat "$GIT_DIR/complaint" >&2
+  pass_on_complaint
   return $status
+}
+
+pass_on_complaint() {
+  [[ ! -s $GIT_DIR/complaint ]] || cat "$GIT_DIR/complaint" >&2
 }
 
 # Passes on the paths that Git can store, and writes those that are gone to descriptor 3.
