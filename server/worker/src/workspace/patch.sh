@@ -22,8 +22,8 @@ changes() {
     git rev-parse --resolve-git-dir "$path/.git" &>/dev/null || unset 'pins[$path]'
   done
   ((${#pins[@]} == 0)) || git update-index -- "${!pins[@]}"
-  # In an empty folder, or Git would read the files again, which may have changed since.
-  git -C "$GIT_DIR/refs" --work-tree=. \
+  # Git reads the files again, which takes no memory. In an empty folder it reads its own copies, which hold still.
+  git -C "${FROM_COPIES:+$GIT_DIR/refs}" --work-tree=. \
     diff-index --cached --binary --patch --src-prefix="a/$prefix" --dst-prefix="b/$prefix" "$base" --
   for path in "${!pins[@]}"; do
     (
