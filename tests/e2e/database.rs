@@ -30,6 +30,19 @@ fn world_on(url: &str) -> World {
 }
 
 #[test]
+fn a_request_that_comes_before_an_outage_has_been_noticed_is_told_of_it_too() {
+    let postgres = Postgres::start();
+    let world = world_on(&postgres.url);
+    postgres.stop("immediate");
+
+    let answer = world.api().get("/native-v2/run-history").send();
+
+    assert_eq!(answer.status, 503);
+    assert_contains(&answer.body.to_string(), "cannot reach its database");
+    postgres.start_again();
+}
+
+#[test]
 fn a_restart_or_a_crash_of_the_database_fails_no_run_and_no_follower() {
     let postgres = Postgres::start();
     let world = world_on(&postgres.url);

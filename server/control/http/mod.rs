@@ -159,7 +159,10 @@ async fn accept(mut listener: PeerListener, routes: Router) {
 /// A socket that is open waits for as long as it takes. A new request is told the cause before its client gives up.
 async fn await_database(State(site): State<Arc<Site>>, request: Request, next: Next) -> Result<Response, Problem> {
     site.runs.ledger.reach(DATABASE_PATIENCE).await?;
-    Ok(next.run(request).await)
+    tokio::select! {
+        response = next.run(request) => Ok(response),
+        error = site.runs.ledger.long_outage(DATABASE_PATIENCE) => Err(error.into()),
+    }
 }
 
 /// For a scraper, which should have no credential that could start a run.

@@ -83,6 +83,17 @@ impl Ledger {
         outage.borrow().as_ref().map_or(Ok(()), |cause| bail!("the server cannot reach its database: {cause}"))
     }
 
+    /// Waits for an outage that lasts longer than `patience`.
+    pub async fn long_outage(&self, patience: Duration) -> anyhow::Error {
+        let mut outage = self.outage.clone();
+        while outage.wait_for(Option::is_some).await.is_ok() {
+            if let Err(error) = self.reach(patience).await {
+                return error;
+            }
+        }
+        std::future::pending().await
+    }
+
     /// Returns once the run is on disk; or nothing, if the run that it resumes can no longer be resumed.
     pub async fn insert(&self, attempt: &Attempt, basis: Basis) -> anyhow::Result<Option<Journal>> {
         // What room is left then is for the endings of the runs that we have.
