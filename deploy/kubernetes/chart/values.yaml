@@ -4,6 +4,7 @@ image: ""
 runImage: ""
 
 # Every caller needs a login or an API key. Without it, the only way in is `kubectl port-forward`.
+# A volume that has been served with it is never served without.
 hosted: true
 # The origin that clients use through your Ingress or proxy, as in https://zeroshot.example.com.
 publicOrigin: ""
@@ -20,6 +21,7 @@ storage:
   className: ""
 
 # A Secret whose key holds a PostgreSQL URL for the history. By default, that is in SQLite on the volume.
+# Setting it later takes a move: see docs/kubernetes.md.
 database:
   secret: ""
   key: url
