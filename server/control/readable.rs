@@ -30,6 +30,10 @@ pub fn count(number: u64) -> String {
     }
 }
 
+pub fn runs(number: usize) -> String {
+    format!("{number} {}", if number == 1 { "run" } else { "runs" })
+}
+
 /// Unix milliseconds, as RFC 3339 has them.
 pub fn utc(milliseconds: i64) -> String {
     humantime::format_rfc3339_millis(SystemTime::UNIX_EPOCH + Duration::from_millis(milliseconds.unsigned_abs()))

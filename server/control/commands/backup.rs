@@ -13,6 +13,7 @@ use zeroshot_worker::remove_trees;
 
 use crate::ledger::{Ledger, Role};
 use crate::options::Backup;
+use crate::readable;
 use crate::storage::{Storage, entries};
 
 #[tokio::main(flavor = "current_thread")]
@@ -31,7 +32,7 @@ pub async fn backup(options: Backup) -> anyhow::Result<()> {
     if source.secret_key().exists() {
         eprintln!("The copy lacks {}, without which its connections cannot be read.", source.secret_key().display());
     }
-    Ok(writeln!(std::io::stdout(), "Copied {runs} runs to {}.", destination.display())?)
+    Ok(writeln!(std::io::stdout(), "Copied {} to {}.", readable::runs(runs), destination.display())?)
 }
 
 async fn write(source: &Storage, ledger: &Ledger, copy: &Storage) -> anyhow::Result<usize> {

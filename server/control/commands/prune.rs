@@ -55,16 +55,17 @@ pub async fn prune(options: Prune) -> anyhow::Result<()> {
         )?;
     }
 
+    let runs = readable::runs(count);
     let what = if options.history { "snapshots, patches and history" } else { "snapshots" };
     if !has_filter {
         let free = readable::size(storage.free_bytes().await);
         writeln!(
             out,
-            "{count} runs use {}, and {free} are free. To remove some, give --older-than or --state.",
+            "The files and history of {runs} use {}, and {free} are free. To remove some, give --older-than or --state.",
             readable::size(total)
         )?;
     } else if options.dry_run {
-        writeln!(out, "Would remove the {what} of these {count} runs: {}.", readable::size(total))?;
+        writeln!(out, "Would remove the {what} of {runs}: {}.", readable::size(total))?;
     } else {
         for (chain, last) in chosen {
             if !discard(&ledger, &storage, last).await? && !last.is_discarded {
@@ -76,7 +77,7 @@ pub async fn prune(options: Prune) -> anyhow::Result<()> {
         if options.history {
             ledger.compact().await?;
         }
-        writeln!(out, "Removed the {what} of these {count} runs: {}.", readable::size(total))?;
+        writeln!(out, "Removed the {what} of {runs}: {}.", readable::size(total))?;
     }
     Ok(())
 }
