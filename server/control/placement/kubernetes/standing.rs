@@ -98,7 +98,7 @@ mod tests {
 
     use super::*;
 
-    /// The end-to-end tests have one node, which neither goes nor runs short, so these are written by hand.
+    /// The end-to-end tests have one node, which neither goes nor runs short, so these are model-written.
     #[test]
     fn what_one_node_cannot_show_is_named() {
         let killed = json!([{"state": {"terminated": {"exitCode": 137, "reason": "OOMKilled"}}}]);
