@@ -27,17 +27,20 @@ use crate::commands::{accounts, backup, move_history, prune, serve};
 use crate::options::{Command, CommandLine, TargetCommand};
 
 fn main() -> ExitCode {
-    match run() {
+    let command = CommandLine::read().map(|line| line.command);
+    // The differ's words go into a run's log.
+    let speaker = if matches!(command, Ok(Command::Diff { .. })) { "" } else { "zeroshot-target: " };
+    match command.and_then(run) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("zeroshot-target: {error:#}");
+            eprintln!("{speaker}{error:#}");
             ExitCode::FAILURE
         }
     }
 }
 
-fn run() -> anyhow::Result<()> {
-    match CommandLine::read()?.command {
+fn run(command: Command) -> anyhow::Result<()> {
+    match command {
         Command::Serve(options) | Command::Target(TargetCommand::Serve(options)) => serve::serve(*options),
         Command::Prune(options) => prune::prune(options),
         Command::Backup(options) => backup::backup(options),
@@ -47,5 +50,6 @@ fn run() -> anyhow::Result<()> {
         Command::Work { dial } => zeroshot_worker::work(dial),
         Command::Keep { dial } => zeroshot_worker::keep(dial),
         Command::Reap => zeroshot_worker::fork_reapers(),
+        Command::Diff { revision, uid, gid } => zeroshot_worker::print_changes(&revision, uid.zip(gid)),
     }
 }

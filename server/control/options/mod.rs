@@ -82,6 +82,8 @@ pub enum Command {
     },
     #[command(hide = true)]
     Reap,
+    #[command(hide = true)]
+    Diff { revision: String, uid: Option<u32>, gid: Option<u32> },
 }
 
 #[derive(Subcommand)]

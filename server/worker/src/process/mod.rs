@@ -24,7 +24,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 pub use zeroshot_protocol::link::User;
 
 pub use self::pipe::Pipe;
-pub use self::tool::{Completed, Stalled, complete};
+pub use self::tool::{Stalled, complete};
 use crate::run::{Run, Variables};
 
 /// It reaches the reaper over a socket, so neither secrets nor `LD_PRELOAD` touch that privileged process.
