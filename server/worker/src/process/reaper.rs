@@ -52,8 +52,10 @@ pub(super) fn reap(worker: &File) -> anyhow::Result<()> {
     SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]).thread_block()?;
     thread::Builder::new().spawn(|| {
         let _ = io::copy(&mut io::stdin(), &mut io::sink());
-        end_descendants(|| true);
-        std::process::exit(1);
+        if has_children() {
+            end_descendants(|| true);
+            std::process::exit(1);
+        }
     })?;
     loop {
         match wait() {
@@ -72,10 +74,12 @@ pub(super) fn tell(mut worker: &File, verdict: Verdict) {
     let _ = worker.write_all(format!("{}\n", serde_json::json!(verdict)).as_bytes());
 }
 
+fn has_children() -> bool {
+    waitid(Id::All, WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT) != Err(Errno::ECHILD)
+}
+
 fn exit(status: i32) -> Exit {
-    let is_alone =
-        waitid(Id::All, WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT) == Err(Errno::ECHILD);
-    let left = if is_alone { Vec::new() } else { descendants(Pid::this()) };
+    let left = if has_children() { descendants(Pid::this()) } else { Vec::new() };
     Exit { status, left_running: left.into_iter().filter_map(name).collect() }
 }
 
