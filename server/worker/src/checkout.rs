@@ -103,6 +103,12 @@ async fn add_origin(repository: &Path, url: &str) -> std::io::Result<()> {
     tokio::fs::write(&config, tokio::fs::read_to_string(&config).await? + &remote).await
 }
 
+/// Spares a process. The index that Git has just written holds every path in full.
+async fn may_have_attributes(repository: &Path) -> bool {
+    let (index, name) = (repository.join(".git/index"), b".gitattributes");
+    blocking(move || Ok(std::fs::read(index)?.windows(name.len()).any(|bytes| bytes == name))).await.unwrap_or(true)
+}
+
 struct Checkout<'a> {
     run: &'a Run,
     source: &'a Source,
@@ -116,7 +122,12 @@ impl Checkout<'_> {
     async fn make(&self, root: &Path, folder: &str) -> anyhow::Result<()> {
         let Source { repository, revision, .. } = self.source;
         self.run.note(Level::Debug, &format!("Checking out {repository} at {revision}")).await;
-        self.git.local(root, &["init", "--quiet", git::object_format(self.source), &format!("./{folder}")]).await?;
+        // Git's template would be most of a small workspace's files. Programs count only on its folders.
+        let init = ["init", "--quiet", "--template=", git::object_format(self.source), &format!("./{folder}")];
+        self.git.local(root, &init).await?;
+        for name in ["hooks", "info"] {
+            self.run.private_folder(root.join(folder).join(".git").join(name), self.user).await?;
+        }
         self.revision(&root.join(folder)).await?;
         self.complete(&root.join(folder), 0).await;
         Ok(())
@@ -231,7 +242,7 @@ impl Checkout<'_> {
 
     async fn large_files(&self, repository: &Path) -> anyhow::Result<()> {
         let uses_lfs = ["grep", "--cached", "--quiet", "-F", "filter=lfs", "--", ":(glob)**/.gitattributes"];
-        if self.git.local(repository, &uses_lfs).await.is_ok() {
+        if may_have_attributes(repository).await && self.git.local(repository, &uses_lfs).await.is_ok() {
             self.git.local(repository, &["lfs", "install", "--local", "--skip-repo"]).await?;
             self.git.remote(repository, &["lfs", "pull"]).await?;
         }
