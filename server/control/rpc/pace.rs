@@ -10,8 +10,8 @@ use tokio::time::Instant;
 
 /// How many events we let wait inside the client.
 const BACKLOG: u32 = 512;
-/// In events a second. The client prints about 65,000 at best.
-const FULL_SPEED: u32 = 60_000;
+/// In events a second. The client prints about 90,000 at best.
+const FULL_SPEED: u32 = 80_000;
 const SPEED_AFTER_A_STUMBLE: u32 = 20_000;
 /// What each event adds to the speed.
 const GAIN: u32 = 4;
