@@ -4,10 +4,10 @@ use zeroshot_graph::Outcome;
 use zeroshot_protocol::event::{Checkpoint, DeliveryMemory, Event};
 use zeroshot_protocol::ids::{Cursor, RunId};
 
-use super::{Follower, Ledger, RunNumber, StoredRun};
+use super::{Ledger, RunNumber, StoredRun};
 
 /// Rows in one read. A short read holds no snapshot for long, so a slow follower cannot make the write-ahead log grow.
-const PAGE_ROWS: i64 = 32;
+pub(super) const PAGE_ROWS: usize = 32;
 
 pub struct StoredEvent {
     /// Of its last line, if it is a log.
@@ -39,7 +39,7 @@ macro_rules! page_of {
                 ))
                 .bind($run.0)
                 .bind(i64::try_from($cursor.0)?)
-                .bind(PAGE_ROWS)
+                .bind(PAGE_ROWS as i64)
             };
         }
         match $selection {
@@ -86,11 +86,6 @@ impl Ledger {
             }
         }
         Ok(None)
-    }
-
-    /// Reads what is there, from the beginning, and waits for no more.
-    pub fn reader(&self, run: RunNumber, selection: Selection) -> Follower {
-        Follower { ledger: self.clone(), run, selection, cursor: Cursor(0), committed: None }
     }
 
     async fn gather<T>(

@@ -3,32 +3,76 @@
 use tokio::sync::watch;
 use zeroshot_protocol::ids::Cursor;
 
+use super::events::PAGE_ROWS;
 use super::{Ledger, RunNumber, Selection, StoredEvent};
 
+/// How far a run's history is committed.
+#[derive(Clone, Copy)]
+pub struct Heads {
+    pub any: Cursor,
+    /// After this, there is only log.
+    pub milestone: Cursor,
+}
+
+impl Heads {
+    fn of(&self, selection: Selection) -> Cursor {
+        match selection {
+            Selection::Milestones | Selection::Checkpoints => self.milestone,
+            Selection::Logs | Selection::Execution(_) => self.any,
+        }
+    }
+}
+
 pub struct Follower {
-    pub ledger: Ledger,
-    pub run: RunNumber,
-    pub selection: Selection,
-    pub cursor: Cursor,
-    /// From the run's journal, unless the run had already finished.
-    pub committed: Option<watch::Receiver<Cursor>>,
+    ledger: Ledger,
+    run: RunNumber,
+    selection: Selection,
+    cursor: Cursor,
+    /// From the run's journal, until the run has finished.
+    committed: Option<watch::Receiver<Heads>>,
+    /// Up to here, the ledger has nothing more for us.
+    exhausted: Option<Cursor>,
+}
+
+impl Ledger {
+    /// Reads what is there, from the beginning, and waits for no more.
+    pub fn reader(&self, run: RunNumber, selection: Selection) -> Follower {
+        self.follower(run, selection, Cursor(0), None)
+    }
+
+    pub fn follower(
+        &self,
+        run: RunNumber,
+        selection: Selection,
+        cursor: Cursor,
+        committed: Option<watch::Receiver<Heads>>,
+    ) -> Follower {
+        Follower { ledger: self.clone(), run, selection, cursor, committed, exhausted: None }
+    }
 }
 
 impl Follower {
     /// Waits for more events. Returns nothing once the run has finished and all have been read.
     pub async fn next_page(&mut self) -> anyhow::Result<Option<Vec<StoredEvent>>> {
         loop {
-            // Marked before the read, so that a commit during the read ends the wait after it.
-            self.committed.as_mut().map(watch::Receiver::mark_unchanged);
+            let head = self.unread_head().await;
             let page = self.ledger.events(self.run, self.selection, self.cursor).await?;
-            if let Some(last) = page.last() {
-                self.cursor = last.cursor;
-                return Ok(Some(page));
+            if page.len() < PAGE_ROWS {
+                self.exhausted = head;
             }
-            let Some(committed) = &mut self.committed else { return Ok(None) };
-            if committed.changed().await.is_err() {
-                self.committed = None;
+            match page.last() {
+                Some(last) => self.cursor = last.cursor,
+                None if head.is_none() => return Ok(None),
+                None => continue,
             }
+            return Ok(Some(page));
         }
+    }
+
+    /// Waits until there may be something to read. Nothing, once the run has finished.
+    async fn unread_head(&mut self) -> Option<Cursor> {
+        let head_of = |heads: &Heads| Some(heads.of(self.selection));
+        let heads = self.committed.as_mut()?.wait_for(|heads| head_of(heads) > self.exhausted).await.ok()?;
+        head_of(&heads)
     }
 }

@@ -12,7 +12,7 @@ use zeroshot_protocol::ids::Cursor;
 use zeroshot_protocol::state::RunState;
 
 use super::writer::{Append, EventRow, Write, Writer};
-use super::{RunNumber, now, to_json};
+use super::{Heads, RunNumber, now, to_json};
 
 const MAX_UNCOMMITTED_BYTES: usize = 1 << 20;
 
@@ -20,19 +20,20 @@ pub struct Journal {
     writer: Writer,
     run: RunNumber,
     state: RunState,
-    head: Cursor,
+    heads: Heads,
     /// The number of the worker's report that was last taken up. It is stored with the events that came of it.
     pub last_report: u64,
     uncommitted: Vec<EventRow>,
     uncommitted_bytes: usize,
-    writing: Option<BoxFuture<'static, Cursor>>,
-    committed: watch::Sender<Cursor>,
+    writing: Option<BoxFuture<'static, Heads>>,
+    committed: watch::Sender<Heads>,
 }
 
 impl Journal {
     pub(super) fn new(writer: Writer, run: RunNumber, head: Cursor, last_report: u64, state: RunState) -> Self {
-        let (uncommitted, committed) = (Vec::new(), watch::Sender::new(head));
-        Self { writer, run, state, head, last_report, uncommitted, uncommitted_bytes: 0, writing: None, committed }
+        let heads = Heads { any: head, milestone: head };
+        let (uncommitted, committed) = (Vec::new(), watch::Sender::new(heads));
+        Self { writer, run, state, heads, last_report, uncommitted, uncommitted_bytes: 0, writing: None, committed }
     }
 
     /// Includes the events that are not committed yet.
@@ -41,17 +42,20 @@ impl Journal {
     }
 
     /// Tells how far the history is committed, and closes when the journal is dropped.
-    pub fn subscribe(&self) -> watch::Receiver<Cursor> {
+    pub fn subscribe(&self) -> watch::Receiver<Heads> {
         self.committed.subscribe()
     }
 
     pub fn push(&mut self, event: &Event) {
         self.state.apply(event);
-        self.head.0 += event.length();
+        self.heads.any.0 += event.length();
+        if !matches!(event, Event::Log(_)) {
+            self.heads.milestone = self.heads.any;
+        }
         let body = to_json(event);
         self.uncommitted_bytes += body.len();
         self.uncommitted.push(EventRow {
-            last_cursor: self.head.0 as i64,
+            last_cursor: self.heads.any.0 as i64,
             recorded_at: now(),
             kind: match event {
                 Event::Log(_) => "log",
@@ -83,11 +87,11 @@ impl Journal {
             let state = rows.iter().any(|row| row.kind != "log").then(|| to_json(&self.state));
             let started_at = self.state.stage.map(|_| now());
             let finished_at = self.state.result.as_ref().map(|_| now());
-            let (append, head) = (
+            let (append, heads) = (
                 Append { run: self.run, rows, last_report: self.last_report, state, started_at, finished_at },
-                self.head,
+                self.heads,
             );
-            self.writing = Some(write(self.writer.clone(), Arc::new(append)).map(move |()| head).boxed());
+            self.writing = Some(write(self.writer.clone(), Arc::new(append)).map(move |()| heads).boxed());
         }
     }
 }

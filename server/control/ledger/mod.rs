@@ -37,7 +37,7 @@ pub use self::accounts::{Deed, Owner, User};
 pub use self::credentials::{Delegation, Holder, Key, NewCredential};
 use self::database::{Database, Engine};
 pub use self::events::{Selection, StoredEvent};
-pub use self::follower::Follower;
+pub use self::follower::{Follower, Heads};
 pub use self::journal::Journal;
 pub use self::opening::Role;
 use self::pool::Pool;

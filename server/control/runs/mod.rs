@@ -20,7 +20,7 @@ use zeroshot_protocol::submission::Refusal;
 pub use self::keeping::{discard, forget};
 pub use self::resume::{Resume, START};
 use crate::denial::Denial;
-use crate::ledger::{Attempt, Basis, Follower, Journal, Ledger, Selection, StoredRun};
+use crate::ledger::{Attempt, Basis, Follower, Heads, Journal, Ledger, Selection, StoredRun};
 use crate::locks::{Guard, Locks};
 use crate::metrics::Metrics;
 use crate::placement::Isolation;
@@ -38,7 +38,7 @@ const RECOVERY_PATIENCE: Duration = Duration::from_secs(8);
 #[derive(Clone)]
 struct LiveRun {
     handle: Handle,
-    committed: watch::Receiver<Cursor>,
+    committed: watch::Receiver<Heads>,
 }
 
 impl LiveRun {
@@ -122,15 +122,11 @@ impl Runs {
     }
 
     pub async fn follow(&self, run: &StoredRun, selection: Selection, cursor: Cursor) -> Follower {
-        Follower {
-            cursor,
-            committed: self.commits(run.attempt.id()).await,
-            ..self.ledger.reader(run.number, selection)
-        }
+        self.ledger.follower(run.number, selection, cursor, self.commits(run.attempt.id()).await)
     }
 
     /// Tells of each commit until the run has finished. Nothing, if it has.
-    pub async fn commits(&self, id: RunId) -> Option<watch::Receiver<Cursor>> {
+    pub async fn commits(&self, id: RunId) -> Option<watch::Receiver<Heads>> {
         self.find_live(id).await.map(|live| live.committed)
     }
 
