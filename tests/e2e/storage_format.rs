@@ -1,11 +1,6 @@
 //! A storage that an earlier version wrote still opens whole.
-//!
-//! `tests/fixtures/storage/VERSION` is a backup that the server of that version made. None is ever rewritten.
 
-use std::process::Command;
-
-use crate::support::machine::{project_file, public_folder};
-use crate::support::process::stdout_of;
+use crate::support::stored::Stored;
 use crate::support::trail::{self, turn};
 use crate::support::{World, assert_contains, json};
 
@@ -13,15 +8,9 @@ const ODD_FILES: &str = "ln -s trail link; mkdir empty; printf '\\0\\1' >tool; c
 
 #[test]
 fn the_storage_of_every_version_opens_whole() {
-    let fixtures: Vec<_> = project_file("tests/fixtures/storage").read_dir().unwrap().flatten().collect();
-    assert!(!fixtures.is_empty());
-    for fixture in fixtures {
-        println!("{}", fixture.path().display());
-        let copy = public_folder();
-        stdout_of(Command::new("cp").arg("-rT").args([&fixture.path(), copy.path()]));
-        // However old the fixture grows, its snapshots must not expire.
-        let world = World::for_trail().flag("--storage", copy.path()).flag("--keep-succeeded", "99y").start();
-        check_pages(&world, fixture.file_name() != "0.1.0");
+    for stored in Stored::all("storage") {
+        let world = stored.served_by(World::for_trail()).start();
+        check_pages(&world, stored.name != "0.1.0");
         check_storage(&world);
     }
 }
@@ -92,6 +81,5 @@ fn write_fixture() {
     let draft = json!({"graph": world.trail().request()["submission"].to_string(), "runtime": ""});
     assert_eq!(world.api().post("/ui/profiles/-/save", json!({"name": "trail", "draft": draft})).send().status, 200);
 
-    let fixture = project_file(concat!("tests/fixtures/storage/", env!("CARGO_PKG_VERSION")));
-    world.server.maintain(&["backup", fixture.to_str().unwrap()]).succeeded();
+    Stored::write("storage", &world.server);
 }

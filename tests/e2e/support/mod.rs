@@ -33,6 +33,7 @@ pub mod run;
 pub mod server;
 pub mod service;
 pub mod sshd;
+pub mod stored;
 pub mod team;
 pub mod tls;
 pub mod trail;

@@ -1,14 +1,11 @@
 //! A team's storage that an earlier version wrote still opens whole.
-//!
-//! `tests/fixtures/team/VERSION` is a backup that the server of that version made. None is ever rewritten.
 
 use std::fs;
-use std::process::Command;
 
 use super::profiles::set_profile;
 use crate::support::job::OPENAI_KEY;
-use crate::support::machine::{project_file, public_folder};
-use crate::support::process::stdout_of;
+use crate::support::machine::public_folder;
+use crate::support::stored::Stored;
 use crate::support::team::ADMIN;
 use crate::support::world::Builder;
 use crate::support::{World, assert_contains, json};
@@ -24,12 +21,8 @@ fn with_known_key(world: Builder) -> World {
 
 #[test]
 fn the_teams_storage_of_every_version_opens_whole() {
-    let fixtures: Vec<_> = project_file("tests/fixtures/team").read_dir().unwrap().flatten().collect();
-    assert!(!fixtures.is_empty());
-    for fixture in fixtures {
-        let copy = public_folder();
-        stdout_of(Command::new("cp").arg("-rT").args([&fixture.path(), copy.path()]));
-        let world = with_known_key(World::for_trail().flag("--storage", copy.path()));
+    for stored in Stored::all("team") {
+        let world = with_known_key(stored.served_by(World::for_trail()));
         let browser = world.browser();
         browser.open("/ui/audit").sign_in(ADMIN, PASSWORD);
 
@@ -63,6 +56,5 @@ fn write_fixture() {
     world.fail_next("two");
     world.trail().flag("--repository", REPOSITORY).without_secrets().run().failed_with("two_failed");
 
-    let fixture = project_file(concat!("tests/fixtures/team/", env!("CARGO_PKG_VERSION")));
-    world.server.maintain(&["backup", fixture.to_str().unwrap()]).succeeded();
+    Stored::write("team", &world.server);
 }
