@@ -27,20 +27,17 @@ use crate::commands::{accounts, backup, move_history, prune, serve};
 use crate::options::{Command, CommandLine, TargetCommand};
 
 fn main() -> ExitCode {
-    let command = CommandLine::read().map(|line| line.command);
-    // The differ's words go into a run's log.
-    let speaker = if matches!(command, Ok(Command::Diff { .. })) { "" } else { "zeroshot-target: " };
-    match command.and_then(run) {
+    match run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("{speaker}{error:#}");
+            eprintln!("zeroshot-target: {error:#}");
             ExitCode::FAILURE
         }
     }
 }
 
-fn run(command: Command) -> anyhow::Result<()> {
-    match command {
+fn run() -> anyhow::Result<()> {
+    match CommandLine::read()?.command {
         Command::Serve(options) | Command::Target(TargetCommand::Serve(options)) => serve::serve(*options),
         Command::Prune(options) => prune::prune(options),
         Command::Backup(options) => backup::backup(options),
@@ -50,6 +47,6 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Work { dial } => zeroshot_worker::work(dial),
         Command::Keep { dial } => zeroshot_worker::keep(dial),
         Command::Reap => zeroshot_worker::fork_reapers(),
-        Command::Diff { revision, uid, gid } => zeroshot_worker::print_changes(&revision, uid.zip(gid)),
+        Command::Diff { revision, user } => zeroshot_worker::print_changes(&revision, &user),
     }
 }

@@ -5,10 +5,12 @@ use std::path::Path;
 use std::process::Command;
 
 use crate::support::client::Client;
+use crate::support::disk::SmallDisk;
 use crate::support::job::Job;
 use crate::support::process::stdout_of;
 use crate::support::proxy::Tunnel;
 use crate::support::run::{Ended, Run};
+use crate::support::server::BINARY;
 use crate::support::world::Builder;
 use crate::support::{COMMIT, Gate, Turn, World, assert_contains, assert_lacks};
 
@@ -20,6 +22,8 @@ const SOURCE: [(&str, &str); 6] = [
     ("becomes-a-folder", "A file\n"),
     ("windows.txt", "first\r\nsecond\r\n"),
 ];
+
+const LFS_ATTRIBUTES: &str = "*.bin filter=lfs diff=lfs merge=lfs -text\n";
 
 /// Leaves changes that are committed, staged, unstaged and untracked.
 const EDITS: &str = r#"
@@ -78,17 +82,32 @@ fn a_live_runs_patch_is_up_to_date_and_leaves_the_agents_repository_untouched() 
 #[test]
 fn files_that_keep_being_rewritten_do_not_cost_a_live_runs_patch() {
     let (world, gate) = (World::start(), Gate::closed());
-    world.repository.commit(&[("tracked", &"\0".repeat(1_000_000))]);
-    let rewrite = "while :; do head -c 1000000 /dev/zero | tee tracked >new; done &";
+    world.repository.commit_to_lfs("large.bin", "weights\n");
+    world.repository.commit(&[("tracked", &"\0".repeat(1_000_000)), (".gitattributes", LFS_ATTRIBUTES)]);
+    let rewrite = "while :; do head -c 1000000 /dev/zero | tee tracked large.bin brief.bin >new; rm brief.bin; done &";
     let run = job_in_which_the_agent_runs(&world, &format!("echo steady >steady; {rewrite} {gate}; kill $!")).start();
     gate.wait_for_arrivals(1);
 
     for _ in 0..20 {
-        assert_contains(&run.patch(), "+steady");
+        let patch = run.patch();
+        assert_contains(&patch, "+steady");
+        assert_lacks(&patch, "+oid sha256:");
     }
 
     gate.open();
     run.wait().succeeded();
+}
+
+#[test]
+fn a_file_that_finds_no_room_fails_it_and_is_not_left_out() {
+    let Some(disk) = SmallDisk::mount() else { return };
+    let world = World::start();
+    disk.fill_but_for(1);
+    let script = r#"head -c 3000000 /dev/urandom >large; touch -d tomorrow large; ! "$0" diff "$1" 2>&1 >../patch"#;
+    let mut differ = Command::new("bash");
+    differ.args(["-c", script, BINARY, &world.repository.head()]).env("TMPDIR", disk.storage());
+
+    assert_contains(&stdout_of(differ.current_dir(&world.repository.checkout)), "No space left");
 }
 
 #[test]
@@ -197,11 +216,35 @@ fn changes_inside_a_submodule_are_in_it() {
 }
 
 #[test]
+fn a_submodule_that_was_replaced_by_a_fresh_repository_is_in_it_as_files() {
+    let world = World::start();
+    let library = world.git.publish("acme/library", &[("version", "1\n")]);
+    world.repository.commit_submodule("library", &library.url, &library.head());
+    fs::create_dir(world.repository.checkout.join("library")).unwrap();
+
+    let run = run_agent(&world, "rm -rf library; git init -q library; echo New >library/new; echo more >>README.md");
+
+    assert_eq!(changed_files(&run), ["README.md", "library", "library/new"]);
+    assert_patch_gives_the_files(&world, &run);
+}
+
+#[test]
+fn a_submodule_that_has_lost_its_repository_is_named_in_the_log() {
+    let world = World::start();
+    let library = world.git.publish("acme/library", &[("version", "1\n")]);
+    world.repository.commit_submodule("library", &library.url, &library.head());
+
+    let run = run_agent(&world, "rm library/.git; echo 2 >library/version");
+
+    assert_contains(&run.log(), "library is a submodule that has files but no repository, so it is left out");
+}
+
+#[test]
 fn an_lfs_file_is_in_it_with_its_real_content_and_only_if_it_changed() {
     let world = World::start();
     world.repository.commit_to_lfs("same.bin", "unchanged weights\n");
     world.repository.commit_to_lfs("changed.bin", "old weights\n");
-    world.repository.commit(&[(".gitattributes", "*.bin filter=lfs diff=lfs merge=lfs -text\n")]);
+    world.repository.commit(&[(".gitattributes", LFS_ATTRIBUTES), ("HEAD", "Not a revision\n")]);
     let script = r#"echo new weights >changed.bin; eval "$COMMIT"; echo more weights >new.bin; touch same.bin"#;
 
     let run = run_agent(&world, script);

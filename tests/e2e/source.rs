@@ -30,6 +30,15 @@ fn the_exact_revision_is_checked_out_though_the_branch_has_moved_on() {
 }
 
 #[test]
+fn a_startup_can_add_git_hooks_and_exclusions_as_in_any_clone() {
+    let world = World::start();
+    let startup = "cat .git/info/exclude; echo mine >>.git/info/exclude; touch mine; git status --short
+                   printf '#!/bin/sh\\necho hooked' >.git/hooks/post-checkout; chmod +x .git/hooks/*; git checkout -q HEAD";
+
+    assert_eq!(world.job().startup(startup).run().succeeded().output_of("startup"), ["hooked"]);
+}
+
+#[test]
 fn the_revision_need_not_be_on_the_branch() {
     let world = World::start();
     let [aside, _] = ["one", "two"].map(|message| {

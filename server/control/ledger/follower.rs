@@ -28,7 +28,7 @@ pub struct Follower {
     run: RunNumber,
     selection: Selection,
     cursor: Cursor,
-    /// From the run's journal, until the run has finished.
+    /// From the run's journal, unless the run is known to have finished.
     committed: Option<watch::Receiver<Heads>>,
     /// Up to here, the ledger has nothing more for us.
     exhausted: Option<Cursor>,
@@ -72,7 +72,11 @@ impl Follower {
     /// Waits until there may be something to read. Nothing, once the run has finished.
     async fn unread_head(&mut self) -> Option<Cursor> {
         let head_of = |heads: &Heads| Some(heads.of(self.selection));
-        let heads = self.committed.as_mut()?.wait_for(|heads| head_of(heads) > self.exhausted).await.ok()?;
-        head_of(&heads)
+        let waiting = self.committed.as_mut()?.wait_for(|heads| head_of(heads) > self.exhausted);
+        let head = waiting.await.ok().and_then(|heads| head_of(&heads));
+        if head.is_none() {
+            self.committed = None;
+        }
+        head
     }
 }

@@ -1,12 +1,14 @@
 //! The store by itself: on SQLite, or with `ZEROSHOT_TEST_POSTGRES` on a new database there.
 
+use std::time::Duration;
+
 use serde_json::json;
 use sqlx::Executor;
 use tempfile::TempDir;
 use url::Url;
 use uuid::Uuid;
 use zeroshot_protocol::client::Heading;
-use zeroshot_protocol::event::{Event, Level, Reason, RunResult};
+use zeroshot_protocol::event::{Event, Level, Reason, RunResult, Stage};
 
 use super::*;
 use crate::storage::Storage;
@@ -106,6 +108,39 @@ async fn a_run_is_resumed_once_or_discarded_but_not_both() {
     ledger.forget(first.chain).await.unwrap();
     ledger.compact().await.unwrap();
     assert!(ledger.runs().await.unwrap().is_empty());
+}
+
+#[tokio::test]
+async fn a_follower_gets_all_of_its_kind_while_the_run_is_live_wherever_a_page_ends() {
+    for count in [1, events::PAGE_ROWS - 1, events::PAGE_ROWS, events::PAGE_ROWS + 1, 2 * events::PAGE_ROWS] {
+        let ((ledger, _folder), run) = (ledger().await, attempt("Live", None));
+        let basis = Basis::Submission { key: "key".to_owned(), body: "{}".to_owned(), default_environment: None };
+        let mut journal = ledger.insert(&run, basis).await.unwrap().unwrap();
+        let number = ledger.run(run.id()).await.unwrap().unwrap().number;
+        let mut followers = [Selection::Logs, Selection::Milestones]
+            .map(|selection| ledger.follower(number, selection, Cursor(0), Some(journal.subscribe())));
+
+        for _ in 0..2 {
+            for _ in 0..count {
+                journal.push(&Event::StageStarted(Stage::Setup));
+                journal.push(&Event::note(Level::Info, "a line"));
+            }
+            journal.commit().await;
+            for follower in &mut followers {
+                let mut read = 0;
+                while read < count {
+                    let page = tokio::time::timeout(Duration::from_secs(150), follower.next_page()).await;
+                    read += page.unwrap().unwrap().unwrap().len();
+                }
+                assert_eq!(read, count);
+            }
+        }
+
+        drop(journal);
+        for follower in &mut followers {
+            assert!(follower.next_page().await.unwrap().is_none());
+        }
+    }
 }
 
 #[tokio::test]

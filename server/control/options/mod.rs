@@ -83,7 +83,11 @@ pub enum Command {
     #[command(hide = true)]
     Reap,
     #[command(hide = true)]
-    Diff { revision: String, uid: Option<u32>, gid: Option<u32> },
+    Diff {
+        revision: String,
+        #[arg(long, value_names = ["UID", "GID"], num_args = 2, action = clap::ArgAction::Set)]
+        user: Vec<u32>,
+    },
 }
 
 #[derive(Subcommand)]

@@ -2,6 +2,8 @@
 //!
 //! This happens before the run's user has any other process, so nothing can read the credential from Git's.
 
+use std::fs::File;
+use std::os::unix::fs::fchown;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -15,7 +17,7 @@ use zeroshot_protocol::secrets::FORWARDING;
 use zeroshot_protocol::source::{Host, Source};
 
 use crate::dialer::Dialer;
-use crate::folder::{hand_over, remove_trees};
+use crate::folder::{create_private, hand_over, remove_trees};
 use crate::git::{self, Git};
 use crate::process::{Stalled, User, complete, within};
 use crate::run::{Run, blocking};
@@ -95,6 +97,17 @@ async fn git_user(run: &Run) -> anyhow::Result<Option<User>> {
     }
 }
 
+/// What programs expect of Git's template, whose samples would be most of a small workspace's files.
+async fn add_usual_files(git_folder: PathBuf, owner: Option<User>) -> anyhow::Result<()> {
+    blocking(move || {
+        create_private(&git_folder.join("hooks"), owner)?;
+        create_private(&git_folder.join("info"), owner)?;
+        let exclusions = File::create_new(git_folder.join("info/exclude"))?;
+        Ok(fchown(exclusions, owner.map(|owner| owner.uid), owner.map(|owner| owner.gid))?)
+    })
+    .await
+}
+
 /// As `git remote add` would, without a process.
 async fn add_origin(repository: &Path, url: &str) -> std::io::Result<()> {
     let quoted = url.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");
@@ -122,12 +135,9 @@ impl Checkout<'_> {
     async fn make(&self, root: &Path, folder: &str) -> anyhow::Result<()> {
         let Source { repository, revision, .. } = self.source;
         self.run.note(Level::Debug, &format!("Checking out {repository} at {revision}")).await;
-        // Git's template would be most of a small workspace's files. Programs count only on its folders.
         let init = ["init", "--quiet", "--template=", git::object_format(self.source), &format!("./{folder}")];
         self.git.local(root, &init).await?;
-        for name in ["hooks", "info"] {
-            self.run.private_folder(root.join(folder).join(".git").join(name), self.user).await?;
-        }
+        add_usual_files(root.join(folder).join(".git"), self.user).await.context("cannot complete the repository")?;
         self.revision(&root.join(folder)).await?;
         self.complete(&root.join(folder), 0).await;
         Ok(())

@@ -17,12 +17,17 @@ use nix::unistd;
 
 use self::repository::{Repository, file_shrank, succeeded};
 
-/// The differ's `main`, for the current folder. Standard output must be a file. What it leaves out, it tells on
-/// standard error, for the run's log.
-pub fn print_changes(revision: &str, user: Option<(u32, u32)>) -> anyhow::Result<()> {
+/// The differ's `main`, for the current folder. Standard output must be a file. What it leaves out, and why it fails,
+/// it tells on standard error, for the run's log.
+pub fn print_changes(revision: &str, user: &[u32]) -> ! {
+    let outcome = print_workspace(revision, user).inspect_err(|error| eprintln!("{error:#}"));
+    std::process::exit(outcome.is_err().into())
+}
+
+fn print_workspace(revision: &str, user: &[u32]) -> anyhow::Result<()> {
     nix::sys::prctl::set_name(c"zeroshot-differ")?;
-    // Only now, since that user need not be able to run this program's file.
-    if let Some((uid, gid)) = user {
+    if let &[uid, gid] = user {
+        unistd::setgroups(&[])?;
         unistd::setgid(gid.into())?;
         unistd::setuid(uid.into())?;
     }

@@ -11,11 +11,11 @@ use std::os::unix::fs::symlink;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
-use std::time::SystemTime;
 
 use anyhow::{Context, ensure};
 use nix::sys::signal::Signal;
 
+const CONFIG: &str = "[core]\nrepositoryFormatVersion = 1\nfsync = none\nsafecrlf = false\n";
 const MAX_TRIES: u32 = 20;
 
 pub struct Repository {
@@ -27,26 +27,25 @@ pub struct Repository {
     /// The agent's Git folder.
     pub theirs: PathBuf,
     ours: PathBuf,
-    /// By the clock that dates files.
-    pub borrowed_at: SystemTime,
+    pub uses_lfs: bool,
 }
 
 impl Repository {
     pub fn borrow(place: &Path, base: &str, ours: &Path) -> anyhow::Result<Self> {
         let files = std::env::current_dir()?.join(place);
         let theirs = git_folder_of(&files)?;
-        let format = if base.len() == 64 { "sha256" } else { "sha1" };
-        let config = format!(
-            "[core]\nrepositoryFormatVersion = 1\nfsync = none\nsafecrlf = false\n[extensions]\nobjectFormat = {format}\n"
-        );
+        let (format, uses_lfs) = (if base.len() == 64 { "sha256" } else { "sha1" }, theirs.join("lfs").is_dir());
+        let mut config = format!("{CONFIG}[extensions]\nobjectFormat = {format}\n");
+        if uses_lfs {
+            config += "[filter \"lfs\"]\nprocess = git-lfs filter-process\n";
+        }
         fs::create_dir_all(ours.join("objects/info"))?;
         fs::create_dir(ours.join("refs"))?;
         fs::write(ours.join("HEAD"), base)?;
         fs::write(ours.join("config"), config)?;
         fs::write(ours.join("objects/info/alternates"), theirs.join("objects").as_os_str().as_bytes())?;
         symlink(theirs.join("info"), ours.join("info"))?;
-        let borrowed_at = fs::metadata(ours)?.modified()?;
-        Ok(Self { place: place.to_owned(), base: base.to_owned(), files, theirs, ours: ours.to_owned(), borrowed_at })
+        Ok(Self { place: place.to_owned(), base: base.to_owned(), files, theirs, ours: ours.to_owned(), uses_lfs })
     }
 
     /// Lists the index that we start from. Theirs spares reading every file, and knows of ignored files that were
@@ -76,20 +75,10 @@ impl Repository {
         self.ours.join("refs")
     }
 
-    pub fn uses_lfs(&self) -> bool {
-        self.theirs.join("lfs").is_dir()
-    }
-
     pub fn git(&self, arguments: &[&str]) -> Command {
         let mut git = Command::new("git");
         git.current_dir(&self.files).env("GIT_DIR", &self.ours).env("GIT_WORK_TREE", &self.files).args(arguments);
         git
-    }
-
-    /// For a command that reads files, and must see those in LFS as the index has them.
-    pub fn filtering_git(&self, arguments: &[&str]) -> Command {
-        let filter: &[&str] = if self.uses_lfs() { &["-c", "filter.lfs.process=git-lfs filter-process"] } else { &[] };
-        self.git(&[filter, arguments].concat())
     }
 
     /// A command's standard input, for `-z`.
@@ -105,16 +94,16 @@ impl Repository {
         succeeded(git, done)
     }
 
-    /// Like [`Self::run`], for a command that only fails for as long as a file keeps shrinking.
-    pub fn insist(&self, command: impl Fn() -> io::Result<Command>) -> anyhow::Result<Vec<u8>> {
+    /// Like [`Self::run`], with `paths` as its input, and again whenever a file shrinks under it.
+    pub fn insist(&self, arguments: &[&str], paths: &[&Path]) -> anyhow::Result<Vec<u8>> {
+        let mut git = self.git(arguments);
         for _ in 1..MAX_TRIES {
-            let mut git = command()?;
-            let done = self.attempt(&mut git)?;
+            let done = self.attempt(git.stdin(self.input(paths)?))?;
             if !file_shrank(&done) {
                 return succeeded(&git, done);
             }
         }
-        self.run(&mut command()?)
+        self.run(git.stdin(self.input(paths)?))
     }
 
     fn attempt(&self, git: &mut Command) -> anyhow::Result<Output> {

@@ -3,16 +3,18 @@
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs;
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use nix::unistd::{AccessFlags, access};
 
 use super::repository::{Repository, git_folder_of};
 
 const GITLINK: &str = "160000 ";
+/// Git's words, in lower case, for a file that changed or went while it was being read.
+const UNSTEADY: [&str; 7] =
+    ["sigbus", "short read", "failed to read", "unstable object", "no such file", "did not match", "is a directory"];
 
 /// Those of the source that are checked out, each with the commit to which the source pins it.
 pub type Submodules = BTreeMap<PathBuf, String>;
@@ -28,12 +30,12 @@ pub fn stage_everything(repository: &Repository) -> anyhow::Result<Submodules> {
             OnDisk::Unreadable => leave_out(repository, path, "cannot be read"),
         }
     }
-    update_index(repository, &["--force-remove"], &absent)?;
-    add(repository, &present)?;
-    if repository.uses_lfs() {
+    update_index(repository, "--force-remove", &absent)?;
+    add_steadily(repository, &["update-index", "--add", "--remove", "--replace", "-z", "--stdin"], &present)?;
+    if repository.uses_lfs {
         replace_pointers(repository)?;
     }
-    update_index(repository, &[], &Vec::from_iter(submodules.keys().map(PathBuf::as_path)))?;
+    update_index(repository, "--add", &Vec::from_iter(submodules.keys().map(PathBuf::as_path)))?;
     Ok(submodules)
 }
 
@@ -48,6 +50,7 @@ fn uncover_files(repository: &Repository) -> anyhow::Result<Submodules> {
             match identify(repository, path)? {
                 Inner::Submodule { pin } => drop(submodules.insert(path.to_owned(), pin)),
                 Inner::NotCheckedOut => {}
+                Inner::Orphaned => leave_out(repository, path, "is a submodule that has files but no repository"),
                 Inner::Stranger => strangers.push(path),
             }
             continue;
@@ -59,15 +62,16 @@ fn uncover_files(repository: &Repository) -> anyhow::Result<Submodules> {
         };
         marked.extend(is_marked.then_some(path));
     }
-    update_index(repository, &["--no-assume-unchanged"], &marked)?;
-    update_index(repository, &["--no-skip-worktree"], &marked)?;
-    update_index(repository, &["--force-remove"], &strangers)?;
+    update_index(repository, "--no-assume-unchanged", &marked)?;
+    update_index(repository, "--no-skip-worktree", &marked)?;
+    update_index(repository, "--force-remove", &strangers)?;
     Ok(submodules)
 }
 
 enum Inner {
     Submodule { pin: String },
     NotCheckedOut,
+    Orphaned,
     Stranger,
 }
 
@@ -77,12 +81,13 @@ fn identify(repository: &Repository, path: &Path) -> anyhow::Result<Inner> {
     let pin = entry.strip_prefix(GITLINK).and_then(|rest| rest.split([' ', '\t']).nth(1));
     let folder = repository.files.join(path);
     let Some(pin) = pin.filter(|_| folder.is_dir() && !folder.is_symlink()) else { return Ok(Inner::Stranger) };
-    let Ok(theirs) = git_folder_of(&folder) else { return Ok(Inner::NotCheckedOut) };
-    let mut has_pin = repository.git(&["cat-file", "-e", pin]);
-    Ok(match repository.run(has_pin.env("GIT_OBJECT_DIRECTORY", theirs.join("objects"))) {
-        Ok(_) => Inner::Submodule { pin: pin.to_owned() },
-        Err(_) => Inner::Stranger,
-    })
+    let Ok(theirs) = git_folder_of(&folder) else {
+        let is_empty = fs::read_dir(folder).is_ok_and(|mut files| files.next().is_none());
+        return Ok(if is_empty { Inner::NotCheckedOut } else { Inner::Orphaned });
+    };
+    let mut lookup = repository.git(&["cat-file", "-e", pin]);
+    let lacks_pin = lookup.env("GIT_OBJECT_DIRECTORY", theirs.join("objects")).status()?.code() == Some(1);
+    Ok(if lacks_pin { Inner::Stranger } else { Inner::Submodule { pin: pin.to_owned() } })
 }
 
 /// Git looks into an inner repository once the index has an entry below it. That entry then counts as deleted.
@@ -103,7 +108,7 @@ fn changed_paths_with_inner_ones(repository: &Repository) -> anyhow::Result<Vec<
 
 fn changed_paths(repository: &Repository) -> anyhow::Result<Vec<PathBuf>> {
     let status = ["--no-optional-locks", "status", "--porcelain", "-z", "-uall", "--no-renames", "--ignore-submodules"];
-    let Ok(listing) = repository.run(&mut repository.filtering_git(&status)) else { return suspects(repository) };
+    let Ok(listing) = repository.run(&mut repository.git(&status)) else { return suspects(repository) };
     let unstaged = entries(&listing).filter_map(|entry| match entry {
         // A file that was only taken out of the index is not gone.
         [staged, unstaged, _, path @ ..] if *staged == b'D' || *unstaged != b' ' => Some(as_path(path).to_owned()),
@@ -114,14 +119,15 @@ fn changed_paths(repository: &Repository) -> anyhow::Result<Vec<PathBuf>> {
 
 /// Unlike `git status`, this goes by a file's time without reading it.
 fn suspects(repository: &Repository) -> anyhow::Result<Vec<PathBuf>> {
+    let base = &repository.base;
     let queries: [&[&str]; 3] = [
         &["diff-files", "-z", "--name-only", "--ignore-submodules"],
-        &["diff-index", "-z", "--name-only", "--ignore-submodules", "--cached", "--diff-filter=D", "HEAD", "--"],
+        &["diff-index", "-z", "--name-only", "--ignore-submodules", "--cached", "--diff-filter=D", base, "--"],
         &["ls-files", "-z", "--others", "--exclude-standard"],
     ];
     let mut paths = Vec::new();
     for query in queries {
-        let listing = repository.insist(|| Ok(repository.filtering_git(query)))?;
+        let listing = repository.insist(query, &[])?;
         paths.extend(entries(&listing).map(|path| as_path(path).to_owned()));
     }
     Ok(paths)
@@ -147,49 +153,45 @@ fn look_for(path: &Path, root: &Path) -> OnDisk {
     }
 }
 
-/// In a live run, a file that keeps changing must not cost the whole patch.
-fn add(repository: &Repository, paths: &[&Path]) -> anyhow::Result<()> {
-    let options = ["--add", "--remove", "--replace"];
-    if paths.is_empty() || repository.run(&mut updating(repository, &options, paths)?).is_ok() {
-        return Ok(());
+/// In a live run, a file that keeps changing must not cost the whole patch. Returns those that it left out.
+fn add_steadily<'a>(repository: &Repository, add: &[&str], paths: &[&'a Path]) -> anyhow::Result<Vec<&'a Path>> {
+    match paths {
+        [] => Ok(Vec::new()),
+        [path] => match repository.insist(add, paths) {
+            Err(error) if UNSTEADY.iter().any(|words| error.to_string().to_lowercase().contains(words)) => {
+                leave_out(repository, path, &format!("keeps changing ({error})"));
+                Ok(vec![path])
+            }
+            added => added.map(|_| Vec::new()),
+        },
+        _ if repository.run(repository.git(add).stdin(repository.input(paths)?)).is_ok() => Ok(Vec::new()),
+        _ => {
+            let (some, others) = paths.split_at(paths.len() / 2);
+            Ok([add_steadily(repository, add, some)?, add_steadily(repository, add, others)?].concat())
+        }
     }
-    let [path] = paths else {
-        let (some, others) = paths.split_at(paths.len() / 2);
-        return add(repository, some).and_then(|()| add(repository, others));
-    };
-    let Err(error) = update_index(repository, &options, paths) else { return Ok(()) };
-    let is_at_rest = fs::symlink_metadata(repository.files.join(path))
-        .is_ok_and(|file| file.len() > 0 && file.modified().is_ok_and(|time| time < repository.borrowed_at));
-    if is_at_rest {
-        return Err(error);
-    }
-    leave_out(repository, path, "keeps changing");
-    Ok(())
 }
 
 /// A pointer to an LFS object that no server has would be of no use, so changed files go in whole.
 fn replace_pointers(repository: &Repository) -> anyhow::Result<()> {
-    let pointers = ["diff-index", "-z", "--cached", "--name-only", "--diff-filter=AM", "HEAD", ":(attr:filter=lfs)"];
-    let listing = repository.run(&mut repository.git(&pointers))?;
-    if !listing.is_empty() {
-        let add = ["--literal-pathspecs", "add", "--renormalize", "--pathspec-from-file=-", "--pathspec-file-nul"];
-        let paths = repository.input(&Vec::from_iter(entries(&listing).map(as_path)))?;
-        repository.run(repository.git(&add).stdin(paths))?;
+    let (base, in_lfs) = (&repository.base, ":(attr:filter=lfs)");
+    let changed = ["diff-index", "-z", "--cached", "--name-only", "--diff-filter=AM", base, "--", in_lfs];
+    let pointers = repository.run(&mut repository.git(&changed))?;
+    let from_input = ["--pathspec-from-file=-", "--pathspec-file-nul"];
+    let add = [&["--literal-pathspecs", "-c", "filter.lfs.process=", "add", "--renormalize"], &from_input[..]].concat();
+    let left_out = add_steadily(repository, &add, &Vec::from_iter(entries(&pointers).map(as_path)))?;
+    if !left_out.is_empty() {
+        repository
+            .insist(&[&["--literal-pathspecs", "reset", "--quiet", base], &from_input[..]].concat(), &left_out)?;
     }
     Ok(())
 }
 
-fn update_index(repository: &Repository, options: &[&str], paths: &[&Path]) -> anyhow::Result<()> {
+fn update_index(repository: &Repository, option: &str, paths: &[&Path]) -> anyhow::Result<()> {
     if !paths.is_empty() {
-        repository.insist(|| updating(repository, options, paths))?;
+        repository.insist(&["update-index", option, "-z", "--stdin"], paths)?;
     }
     Ok(())
-}
-
-fn updating(repository: &Repository, options: &[&str], paths: &[&Path]) -> io::Result<Command> {
-    let mut git = repository.filtering_git(&[&["update-index"], options, &["-z", "--stdin"]].concat());
-    git.stdin(repository.input(paths)?);
-    Ok(git)
 }
 
 fn leave_out(repository: &Repository, path: &Path, reason: &str) {

@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::event::Level;
 
 use crate::folder::remove_trees;
-use crate::process::{self, within};
+use crate::process::{self, User, within};
 use crate::run::{Run, blocking};
 
 const TIME_LIMIT: Duration = Duration::from_secs(600);
@@ -33,16 +33,17 @@ pub async fn write(run: &Run, file: &Path, stop: &CancellationToken) -> anyhow::
 
 async fn generate(run: &Run, tmp: &Path, partial: &Path, stop: &CancellationToken) -> anyhow::Result<()> {
     let mut differ = run.tool("/proc/self/exe", &["diff", &run.brief.source.revision], tmp);
-    differ
-        .arguments
-        .extend(differ.user.take().into_iter().flat_map(|user| [user.uid, user.gid]).map(|id| id.to_string()));
+    // It becomes the run's user by itself, since that user need not be able to run this program's file.
+    if let Some(User { uid, gid }) = differ.user.take() {
+        differ.arguments.extend(["--user".to_owned(), uid.to_string(), gid.to_string()]);
+    }
     differ.variables.insert("TMPDIR".to_owned(), tmp.display().to_string());
     differ.variables.insert("LC_ALL".to_owned(), "C".to_owned());
     let output = File::options().write(true).create_new(true).mode(0o600).open(partial).await;
     let output = output.with_context(|| format!("cannot create {}", partial.display()))?;
     let sink = output.try_clone().await?.into_std().await.into();
     let done = process::complete(run, &differ, Some(sink), Duration::MAX, stop).await?;
-    ensure!(done.status.success(), "Git failed{}", done.complaints.labelled(": "));
+    ensure!(done.status.success(), "the comparison failed{}", done.complaints.labelled(": "));
     run.note(Level::Warn, &done.complaints.labelled("In the patch: ")).await;
     Ok(output.sync_all().await?)
 }
