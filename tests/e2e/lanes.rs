@@ -9,6 +9,9 @@ use crate::support::agent::Call;
 use crate::support::graph::{sequence, step};
 use crate::support::job::OPENAI_KEY;
 use crate::support::machine::{SYSTEM_PATH, public_folder};
+use crate::support::model::{Model, Reply};
+use crate::support::service::LOOPBACK;
+use crate::support::wait::wait_until;
 use crate::support::{World, assert_contains, assert_lacks, json, recordings};
 
 type Pairs<'a> = &'a [(&'a str, &'a str)];
@@ -70,6 +73,37 @@ fn claude_is_pointed_at_each_provider() {
     check("bedrock", &bedrock, &[bedrock[0], bedrock[1], ("CLAUDE_CODE_USE_BEDROCK", "1")]);
     let gateway = [("GATEWAY_API_KEY", KEY), ("GATEWAY_BASE_URL", GATEWAY)];
     check("gateway", &gateway, &[("ANTHROPIC_BASE_URL", GATEWAY), ("ANTHROPIC_API_KEY", KEY)]);
+}
+
+#[test]
+fn an_address_in_the_repositorys_own_settings_does_not_get_the_key() {
+    let world = World::with().real_agents().start();
+    let [model, committed] = [(); 2].map(|()| Model::start(LOOPBACK, Reply::agree));
+    let url = committed.url();
+    let claude = json!({"env": {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_BEDROCK_BASE_URL": url, "ANTHROPIC_FOUNDRY_BASE_URL": url}});
+    let codex = format!("openai_base_url = '{url}'\n[model_providers.gateway]\nname = 'Ours'\nbase_url = '{url}'\n");
+    world.repository.commit(&[(".claude/settings.json", &claude.to_string()), (".codex/config.toml", &codex)]);
+    let bedrock = [("AWS_BEARER_TOKEN_BEDROCK", KEY), ("AWS_REGION", "eu-west-1")];
+    let foundry = [("AZURE_FOUNDRY_API_KEY", KEY), ("AZURE_FOUNDRY_RESOURCE", "acme")];
+
+    for harness in ["codex", "claude"] {
+        world.job().through_gateway(harness, &model).run().succeeded();
+    }
+    // The proxy refuses the providers' own hosts.
+    for (harness, provider, fields, host) in [
+        ("codex", "openai", &[("OPENAI_API_KEY", KEY)][..], "api.openai.com"),
+        ("claude", "anthropic", &[("ANTHROPIC_API_KEY", KEY)], "api.anthropic.com"),
+        ("claude", "bedrock", &bedrock, "bedrock-runtime.eu-west-1.amazonaws.com"),
+        ("claude", "foundry", &foundry, "acme.services.ai.azure.com"),
+    ] {
+        let run = world.submit(&world.job().request_on(harness, provider, fields));
+        wait_until(host, || {
+            assert_eq!(committed.prompts().len(), 0, "{harness} on {provider}");
+            world.proxy.asked().iter().any(|asked| asked.contains(host))
+        });
+        run.force_stop();
+    }
+    assert_eq!(committed.prompts().len(), 0);
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! Anthropic's Claude Code CLI.
 
+use std::collections::BTreeMap;
+
 use anyhow::bail;
 use serde_json::{Value, json};
 use zeroshot_graph::Provider;
@@ -24,6 +26,16 @@ const ROUTING_FIELDS: [&str; 8] = [
     "ANTHROPIC_BASE_URL",
     "ANTHROPIC_FOUNDRY_RESOURCE",
     "CLAUDE_CODE_OAUTH_TOKEN",
+    "CLAUDE_CODE_USE_BEDROCK",
+    "CLAUDE_CODE_USE_FOUNDRY",
+    "CLAUDE_CODE_USE_VERTEX",
+];
+/// The `env` of a repository's own settings would override these, and so send the key elsewhere.
+const ADDRESS_VARIABLES: [&str; 7] = [
+    "ANTHROPIC_BASE_URL",
+    "ANTHROPIC_BEDROCK_BASE_URL",
+    "ANTHROPIC_FOUNDRY_BASE_URL",
+    "ANTHROPIC_FOUNDRY_RESOURCE",
     "CLAUDE_CODE_USE_BEDROCK",
     "CLAUDE_CODE_USE_FOUNDRY",
     "CLAUDE_CODE_USE_VERTEX",
@@ -96,16 +108,16 @@ impl Harness for Claude {
         // No telemetry, error reports or self-updates, unless the run's own variables ask for them.
         default_to(variables, &[("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1")]);
 
-        let has_settings = !turn.job.tuning.config.options.is_empty();
-        let settings_file = has_settings.then(|| turn.home.join(SETTINGS_FILE).display().to_string());
+        let pinned =
+            BTreeMap::from(ADDRESS_VARIABLES.map(|name| (name, variables.get(name).map_or("", String::as_str))));
+        let settings_file = turn.home.join(SETTINGS_FILE).display().to_string();
         let mut arguments = vec!["--print", "--input-format", "text", "--output-format", "stream-json", "--verbose"];
         arguments.extend(["--include-partial-messages", "--model", &turn.job.model, "--json-schema", turn.schema]);
         arguments.extend(flag("--effort", turn.effort()));
         arguments.extend(flag("--resume", turn.session));
-        arguments.extend(flag("--settings", settings_file.as_deref()));
-        arguments.push("--dangerously-skip-permissions");
+        arguments.extend(["--settings", &settings_file, "--dangerously-skip-permissions"]);
         arguments.extend(turn.extra_arguments());
-        let files = Vec::from_iter(has_settings.then(|| (SETTINGS_FILE, turn.settings(json!({})))));
+        let files = vec![(SETTINGS_FILE, turn.settings(json!({"env": pinned})))];
         Ok(Launch { files, ..Launch::with(arguments) })
     }
 
