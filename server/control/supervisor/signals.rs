@@ -35,7 +35,8 @@ impl Ticket {
     }
 }
 
-/// Lets as many runs set out at once as there are processors. More would end no sooner, and all hold memory.
+/// Lets a run set out for each processor, and one more for the time that they wait for the disk. More would end no
+/// sooner, and all hold memory.
 pub struct Ramp(Arc<Semaphore>);
 
 impl Ramp {
@@ -43,7 +44,7 @@ impl Ramp {
     const LONGEST_TURN: Duration = Duration::from_millis(300);
 
     pub fn new() -> Self {
-        Self(Arc::new(Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from))))
+        Self(Arc::new(Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from) + 1)))
     }
 
     pub async fn enter(&self) -> DropGuard {
