@@ -23,6 +23,9 @@ mod webhook;
 
 use std::process::ExitCode;
 
+use clap::Parser;
+
+use crate::commands::internal::Internal;
 use crate::commands::{accounts, backup, move_history, prune, serve};
 use crate::options::{Command, CommandLine, TargetCommand};
 
@@ -37,6 +40,9 @@ fn main() -> ExitCode {
 }
 
 fn run() -> anyhow::Result<()> {
+    if let Ok(internal) = Internal::try_parse() {
+        return internal.run();
+    }
     match CommandLine::read()?.command {
         Command::Serve(options) | Command::Target(TargetCommand::Serve(options)) => serve::serve(*options),
         Command::Prune(options) => prune::prune(options),
@@ -44,9 +50,5 @@ fn run() -> anyhow::Result<()> {
         Command::MoveHistory(options) => move_history::move_history(options),
         Command::User(command) => accounts::user(command),
         Command::Key(command) => accounts::key(command),
-        Command::Work { dial } => zeroshot_worker::work(dial),
-        Command::Keep { dial } => zeroshot_worker::keep(dial),
-        Command::Reap => zeroshot_worker::fork_reapers(),
-        Command::Diff { revision, user } => zeroshot_worker::print_changes(&revision, &user),
     }
 }

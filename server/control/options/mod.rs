@@ -70,24 +70,6 @@ pub enum Command {
     User(UserCommand),
     /// Manage the API keys of a hosted target. The server may be running
     Key(KeyCommand),
-    #[command(hide = true)]
-    Work {
-        #[arg(long)]
-        dial: Option<String>,
-    },
-    #[command(hide = true)]
-    Keep {
-        #[arg(long)]
-        dial: String,
-    },
-    #[command(hide = true)]
-    Reap,
-    #[command(hide = true)]
-    Diff {
-        revision: String,
-        #[arg(long, value_names = ["UID", "GID"], num_args = 2, action = clap::ArgAction::Set)]
-        user: Vec<u32>,
-    },
 }
 
 #[derive(Subcommand)]

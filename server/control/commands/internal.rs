@@ -1,0 +1,33 @@
+//! The programs that the server starts for a run, which are this binary too.
+
+use clap::{ArgAction, Parser};
+
+/// Apart from the users' command line, which takes longer to build than some of these do to run.
+#[derive(Parser)]
+pub enum Internal {
+    Work {
+        #[arg(long)]
+        dial: Option<String>,
+    },
+    Keep {
+        #[arg(long)]
+        dial: String,
+    },
+    Reap,
+    Diff {
+        revision: String,
+        #[arg(long, value_names = ["UID", "GID"], num_args = 2, action = ArgAction::Set)]
+        user: Vec<u32>,
+    },
+}
+
+impl Internal {
+    pub fn run(self) -> anyhow::Result<()> {
+        match self {
+            Self::Work { dial } => zeroshot_worker::work(dial),
+            Self::Keep { dial } => zeroshot_worker::keep(dial),
+            Self::Reap => zeroshot_worker::fork_reapers(),
+            Self::Diff { revision, user } => zeroshot_worker::print_changes(&revision, &user),
+        }
+    }
+}
