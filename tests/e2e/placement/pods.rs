@@ -69,10 +69,23 @@ fn a_pod_that_is_deleted_or_evicted_saves_its_work_first() {
 
         let run = run.wait().failed_with("runtime_lost");
         assert_contains(run.cause(), if is_evicted { "it was evicted" } else { "it was deleted" });
+        assert_lacks(&run.log(), "out of reach");
         assert_eq!(run.trail(), "one two");
         assert_eq!(run.resume_from(&run.last_checkpoint()).wait().succeeded().trail(), "one two two three");
         assert_nothing_is_left(&world);
     }
+}
+
+#[test]
+fn a_pod_whose_status_lags_behind_is_not_taken_for_gone() {
+    let Some(world) = with_pods(|it| it) else { return };
+    let (run, _gate) = world.held_run();
+    world.hold_back_status_of(&run);
+
+    world.kill_worker_of(&run);
+
+    assert_eq!(run.wait().failed_with("runtime_lost").trail(), "one two");
+    assert_nothing_is_left(&world);
 }
 
 #[test]

@@ -15,6 +15,7 @@ use super::machine::{SYSTEM_PATH, install_program, project_file, public_folder, 
 use super::process::stdout_of;
 use super::run::Run;
 use super::server::{Launch, reserve_port};
+use super::wait::wait_until;
 use super::world::World;
 
 const NAMESPACE: &str = "test-runs";
@@ -110,6 +111,28 @@ impl World {
     pub fn pod_of(&self, first_run: &Run) -> String {
         let selector = format!("zeroshot-target.folder={}", first_run.id);
         kubectl(&["get", "pods", "-o=jsonpath={.items[0].metadata.name}", "--selector", &selector])
+    }
+
+    /// The API calls the pod pending until it ends, as when a busy kubelet is late with its news.
+    pub fn hold_back_status_of(&self, first_run: &Run) {
+        let pod = self.pod_of(first_run);
+        let create = |kind: &str, spec: Value| {
+            let object = json!({"apiVersion": "admissionregistration.k8s.io/v1", "kind": kind,
+                                "metadata": {"name": pod}, "spec": spec});
+            kubectl(&["create", "--filename", self.client.file(&object).to_str().unwrap()]);
+        };
+        let rule = json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"],
+                          "resources": ["pods/status"], "resourceNames": [pod]});
+        let policy = json!({"matchConstraints": {"resourceRules": [rule]},
+                            "validations": [{"expression": "object.status.phase != 'Running'"}]});
+        create("ValidatingAdmissionPolicy", policy);
+        create("ValidatingAdmissionPolicyBinding", json!({"policyName": pod, "validationActions": ["Deny"]}));
+        let set_phase = |phase: &str| {
+            let status = json!({"status": {"phase": phase}}).to_string();
+            command(&["patch", "pod", &pod, "--subresource=status", "--patch", &status])
+        };
+        wait_until("the policy to hold", || !set_phase("Running").output().unwrap().status.success());
+        stdout_of(&mut set_phase("Pending"));
     }
 
     /// The script may well be killed before it ends.

@@ -77,7 +77,9 @@ impl Cluster {
         if let Some(pod) = self.pod_of(job).await? {
             return Ok(Standing::of(&pod));
         }
-        if self.job(job).await?.is_none_or(|job| job["status"]["failed"].is_number()) {
+        // A pod that was asked to end, and did so in good order, counts as a success.
+        let has_ended = |job: Value| ["failed", "succeeded"].iter().any(|count| job["status"][count].is_number());
+        if self.job(job).await?.is_none_or(has_ended) {
             return Ok(Standing::Ended("it has vanished".to_owned()));
         }
         // As for a quota, or a rule of the namespace.

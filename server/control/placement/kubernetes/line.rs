@@ -109,7 +109,7 @@ impl Line {
     /// Returns when the pod has no process of the run.
     pub async fn vacate(mut self) -> anyhow::Result<()> {
         match self.fresh_worker().await {
-            Err(error) if self.cluster.standing(&self.job).await?.is_running()? => Err(error),
+            Err(error) if self.cluster.standing(&self.job).await?.may_be_running()? => Err(error),
             _ => Ok(()),
         }
     }

@@ -32,7 +32,7 @@ use self::cluster::{Cluster, FOLDER_LABEL};
 use self::identity::Identity;
 use self::job::{Blueprint, DOCKER_SOCKET, read_template};
 use self::line::{Dial, Line};
-use self::standing::disruption;
+use self::standing::{Standing, disruption};
 use super::contained::{SERVER_LABEL, name_of};
 use super::switchboard::{Call, Switchboard};
 use super::transfer::send_line;
@@ -121,10 +121,11 @@ impl Pods {
         Line::open(self.cluster.clone(), job, calls)
     }
 
-    /// The folder's Job, if its pod is running.
+    /// The folder's Job, if its pod may hold files.
     async fn live_job(&self, folder: &RunFolder) -> anyhow::Result<Option<String>> {
         let Some(job) = self.cluster.job_of(&name_of(folder)).await? else { return Ok(None) };
-        Ok(self.cluster.standing(&job).await?.is_running()?.then_some(job))
+        let Some(pod) = self.cluster.pod_of(&job).await? else { return Ok(None) };
+        Ok(Standing::of(&pod).may_be_running()?.then_some(job))
     }
 
     /// A failure leaves the Job to the caller.
@@ -237,6 +238,10 @@ impl Placement for Pods {
 
     async fn clear(&self, folder: &RunFolder) -> anyhow::Result<()> {
         let Some(job) = self.live_job(folder).await? else { return Ok(()) };
+        // One that has yet to start would be awaited in vain. If its status only lags, the next worker clears it.
+        if self.cluster.standing(&job).await? != Standing::Running {
+            return Ok(());
+        }
         self.line_to(job).0.vacate().await
     }
 

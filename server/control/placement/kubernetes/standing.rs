@@ -50,11 +50,12 @@ impl Standing {
         }
     }
 
-    /// An error, if nobody can tell.
-    pub fn is_running(&self) -> anyhow::Result<bool> {
+    /// A status lags: a pod that is said to be starting can be well into its run. An error, if it is out of reach.
+    pub fn may_be_running(&self) -> anyhow::Result<bool> {
         match self {
             Self::Unreachable(cause) => Err(anyhow::anyhow!("the run's pod is out of reach: {cause}")),
-            other => Ok(*other == Self::Running),
+            Self::Ended(_) => Ok(false),
+            Self::Starting | Self::Waiting(_) | Self::Unpullable(_) | Self::Running => Ok(true),
         }
     }
 
