@@ -13,6 +13,12 @@ const COPY_THE_RUN: &str = "
            started_at, finished_at
     FROM named, runs";
 
+/// Takes the client off the `PATH`, and has `pip install --target` give the wheels that are already unpacked.
+const BEFORE_INSTALLING: &str = r#"
+    wheels=$(realpath "$(command -v zeroshot)") PATH=/usr/bin:/bin
+    pip() { ln -s "${wheels%/*/*/*}" "$3"; }
+    rm -r ~/.config/zeroshot"#;
+
 fn titles(browser: &Browser) -> Vec<String> {
     browser.texts(".runs .title a")
 }
@@ -31,7 +37,7 @@ fn the_commands_on_an_empty_history_work_and_the_run_appears_by_itself() {
     let (install, register) = register.as_str().unwrap().split_once('\n').unwrap();
     assert_contains(install, "pip install");
 
-    let script = format!("rm -r ~/.config/zeroshot\n{register}\n{}", submit.as_str().unwrap());
+    let script = format!("{BEFORE_INSTALLING}\n{install}\n{register}\n{}", submit.as_str().unwrap());
     world.client.shell(&script, &world.repository.checkout).succeeded();
 
     browser.wait_for(".runs tr", "Succeeded");
