@@ -149,6 +149,26 @@ fn colours_are_shown_and_a_progress_bar_is_one_line() {
 }
 
 #[test]
+fn a_hooks_colour_lasts_wherever_the_page_starts_reading() {
+    let (world, [first, second]) = (World::start(), [(); 2].map(|()| Gate::closed()));
+    let script = format!(r"printf '\e[31mred\n'; {first}; echo later; {second}; seq 350; printf '\e[0m1%%\r2%%\n'");
+    let run = world.job().setup(r"printf '\e[44mleft on\n'").startup(script).start();
+    let browser = world.browser();
+    browser.open(&run.page("/log")).wait_for(".log .fg1", "red");
+
+    first.open();
+    browser.wait_for(".log", "later");
+    assert_eq!(browser.texts(".fg1"), ["red", "later"]);
+    assert_eq!(browser.texts(".bg4"), ["left on"]);
+    second.open();
+    run.wait().succeeded();
+
+    browser.open(&run.page("/log?source=@startup")).wait_for(".line:last-child samp", "2%");
+    browser.wait_until(&format!("{IS_AT_REST} && $$('.line').length >= 300"));
+    assert_eq!(browser.texts(".log samp:not(:has(.fg1))"), ["2%"]);
+}
+
+#[test]
 fn lines_are_filtered_by_node_and_level_also_in_the_download() {
     let world = World::start();
     world.agent.once("code", Turn::text("Not JSON").after_running(r"printf 'hid''den\rfrom the code\nmore'"));

@@ -132,15 +132,33 @@ pub fn folded(text: &str) -> String {
     text.chars().map(lower).collect()
 }
 
-/// Of each line that was drawn over, keeps the last drawing that showed anything. Also drops the final line end.
+/// Of each line that was drawn over, keeps the last drawing that showed anything, in the style that the earlier ones
+/// left. Also drops the final line end.
 pub fn last_drawings(text: &str) -> String {
     let text = text.strip_suffix('\n').unwrap_or(text).replace("\x1b[1G", "\r").replace("\x1b[G", "\r");
     let last_drawing = |line: &str| {
         let drawings = Vec::from_iter(line.split('\r'));
         let last = drawings[1..].iter().rposition(|drawing| !bare(drawing).trim().is_empty());
-        drawings[last.map_or(0, |index| index + 1)..].concat()
+        let (hidden, shown) = drawings.split_at(last.map_or(0, |index| index + 1));
+        lasting_styles(hidden) + &shown.concat()
     };
     Vec::from_iter(text.split('\n').map(last_drawing)).join("\n")
+}
+
+/// The latest sequences that set a style. A bar repeats its few thousands of times, and only the last use counts.
+fn lasting_styles(drawings: &[&str]) -> String {
+    const MOST: usize = 16;
+    let mut kept = Vec::new();
+    for token in drawings.iter().flat_map(|drawing| tokens(drawing)) {
+        if let Token::Sequence(sequence) = token
+            && sequence.ends_with('m')
+        {
+            kept.retain(|earlier| *earlier != sequence);
+            kept.push(sequence);
+            kept.drain(..kept.len().saturating_sub(MOST));
+        }
+    }
+    kept.concat()
 }
 
 /// Gives each drawing a line of its own.
@@ -173,5 +191,12 @@ mod tests {
     fn a_progress_bar_leaves_its_last_drawing() {
         assert_eq!(last_drawings("10%\r20%\r\x1b[0m\r\n"), "20%\x1b[0m");
         assert_eq!(last_drawings("a\r\n\x1b[1G1\x1b[1G2\n\nb"), "a\n2\n\nb");
+    }
+
+    #[test]
+    fn a_style_outlasts_the_drawing_that_set_it() {
+        assert_eq!(painted(&last_drawings("\x1b[32m1%\r2%"), ""), "<fg2|2%>");
+        let bar = "\x1b[31m#\x1b[0m\x1b[K\x1b[1m\r".repeat(1000) + "done";
+        assert_eq!(last_drawings(&bar), "\x1b[31m\x1b[0m\x1b[1mdone");
     }
 }

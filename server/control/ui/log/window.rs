@@ -25,6 +25,8 @@ const BYTES_FOR_A_LINE: usize = 1000;
 /// A piece this long was cut from a longer line, which is better left in pieces.
 const CUT_PIECE_BYTES: usize = 4000;
 const MAX_LINE_BYTES: usize = 16 << 10;
+/// How far above a window its first colour is looked for.
+const LOOK_BACK_LINES: usize = 100;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -70,6 +72,8 @@ pub struct Window {
     pub has_later: bool,
     is_live: bool,
     needle: String,
+    /// As the lines above have left it.
+    brush: Brush,
 }
 
 impl HtmlSafe for Window {}
@@ -94,17 +98,44 @@ impl Line {
     }
 }
 
+/// Carries a hook's colour from one of its lines to the next. Every other message starts plain.
+#[derive(Clone, Copy, Default)]
+struct Brush {
+    hook: Option<Origin>,
+    style: Style,
+}
+
+impl Brush {
+    fn paint(&mut self, line: &Line) -> Vec<Span> {
+        if !line.first.is_of_hook() {
+            return Style::default().paint(&last_drawings(&line.text), "");
+        }
+        let hook = Some(line.first.log.origin);
+        if self.hook != hook {
+            *self = Self { hook, style: Style::default() };
+        }
+        self.style.paint(&line.text, "")
+    }
+
+    /// As it is before the first of `lines` that a hook printed.
+    async fn before(lines: &[Line], ledger: &Ledger, run: &StoredRun) -> anyhow::Result<Self> {
+        let mut brush = Self::default();
+        let Some(line) = lines.iter().find(|line| line.first.is_of_hook()) else { return Ok(brush) };
+        let above = Reading { after: 0, up_to: line.first.number - 1, is_forward: false, lines: LOOK_BACK_LINES };
+        for line in above.gather(ledger, run, &Filter::default()).await?.0.lines {
+            brush.paint(&line);
+        }
+        Ok(brush)
+    }
+}
+
 impl Window {
-    /// A hook's colour lasts from line to line, unless a search has left out the line that ends it.
+    /// What a search finds starts plain, since the line that ends a colour may be left out.
     fn painted(&self) -> impl Iterator<Item = (&Line, Vec<Span>)> {
-        let (mut style, mut origin) = (Style::default(), Origin::Server);
-        self.lines.iter().map(move |line| {
-            let goes_on = std::mem::replace(&mut origin, line.first.log.origin) == origin && line.first.is_of_hook();
-            if !goes_on || !self.needle.is_empty() {
-                style = Style::default();
-            }
-            let text = if self.needle.is_empty() { last_drawings(&line.text) } else { all_drawings(&line.text) };
-            (line, style.paint(&text, &self.needle))
+        let mut brush = self.brush;
+        self.lines.iter().map(move |line| match self.needle.as_str() {
+            "" => (line, brush.paint(line)),
+            needle => (line, Style::default().paint(&all_drawings(&line.text), needle)),
         })
     }
 
@@ -169,21 +200,31 @@ impl Reading {
     pub async fn read(mut self, ledger: &Ledger, run: &StoredRun, filter: &Filter) -> anyhow::Result<Window> {
         self.up_to = self.up_to.min(run.head.0);
         self.after = self.after.min(self.up_to);
-        let mut found = Gathering::new(filter);
-        let reached = self.scan(ledger, run, &mut found).await?;
-        found.end_line();
-        let Gathering { mut lines, last_line, needle, .. } = found;
-        lines.sort_by_key(|line| line.first.number);
+        let (Gathering { lines, last_line, needle, .. }, reached) = self.gather(ledger, run, filter).await?;
+        let brush = Brush::before(&lines, ledger, run).await?;
 
         let (from, mut to) = if self.is_forward { (self.after, reached) } else { (reached, self.up_to) };
         let (has_later, is_live) = (to < run.head.0, run.state.result.is_none());
         if let (Some((first, true)), true) = (last_line, is_live && !has_later) {
             to = first - 1;
         }
-        Ok(Window { run: run.attempt.id().to_string(), lines, from, to, has_later, is_live, needle })
+        Ok(Window { run: run.attempt.id().to_string(), lines, from, to, has_later, is_live, needle, brush })
     }
 
-    /// Returns the cursor that it got to.
+    /// Also returns the cursor that it got to.
+    async fn gather<'a>(
+        &self,
+        ledger: &Ledger,
+        run: &StoredRun,
+        filter: &'a Filter,
+    ) -> anyhow::Result<(Gathering<'a>, u64)> {
+        let mut found = Gathering::new(filter);
+        let reached = self.scan(ledger, run, &mut found).await?;
+        found.end_line();
+        found.lines.sort_by_key(|line| line.first.number);
+        Ok((found, reached))
+    }
+
     async fn scan(&self, ledger: &Ledger, run: &StoredRun, found: &mut Gathering<'_>) -> anyhow::Result<u64> {
         let selection = found.filter.execution.map_or(Selection::Logs, Selection::Execution);
         let (mut at, end) = if self.is_forward { (self.after, self.up_to) } else { (self.up_to, self.after) };
