@@ -5,6 +5,10 @@ use std::process::Command;
 use std::{env, fs, thread};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use nix::libc::{AF_NETLINK, EAFNOSUPPORT, SYS_socket};
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
+};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -39,7 +43,7 @@ impl Browser {
         let address = port.local_addr().unwrap();
         let mut command = Command::new("chromedriver");
         command.env_clear().env("PATH", SYSTEM_PATH).env("HOME", home.path()).env("TMPDIR", home.path());
-        let mut process = Running::start(command.arg(format!("--port={}", address.port())));
+        let mut process = start_without_netlink(command.arg(format!("--port={}", address.port())));
         wait_until("chromedriver to listen", || {
             assert!(process.exit_status().is_none(), "chromedriver has ended: {}", process.stdout());
             process.stdout().contains("successfully")
@@ -250,4 +254,19 @@ impl Drop for Browser {
             assert!(errors.is_empty(), "the console has errors: {errors:#?}");
         }
     }
+}
+
+/// Chromium aborts its requests, even to loopback, when it hears that the machine's addresses have changed, as they do
+/// whenever another test starts a container. Without netlink it never hears.
+fn start_without_netlink(command: &mut Command) -> Running {
+    let is_netlink = SeccompCondition::new(0, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, AF_NETLINK as u64).unwrap();
+    let rules = [(SYS_socket, vec![SeccompRule::new(vec![is_netlink]).unwrap()])].into();
+    let (refuse, architecture) = (SeccompAction::Errno(EAFNOSUPPORT as u32), env::consts::ARCH.try_into().unwrap());
+    let filter = SeccompFilter::new(rules, SeccompAction::Allow, refuse, architecture).unwrap();
+    // A filter stays with its thread, and with all that the thread starts.
+    let start = || {
+        seccompiler::apply_filter(&BpfProgram::try_from(filter).unwrap()).unwrap();
+        Running::start(command)
+    };
+    thread::scope(|scope| scope.spawn(start).join().unwrap())
 }
