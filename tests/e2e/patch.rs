@@ -4,13 +4,17 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
+use nix::sys::signal::Signal;
+
 use crate::support::client::Client;
 use crate::support::disk::SmallDisk;
 use crate::support::job::Job;
+use crate::support::machine::{SYSTEM_PATH, set_mode};
 use crate::support::process::stdout_of;
 use crate::support::proxy::Tunnel;
 use crate::support::run::{Ended, Run};
 use crate::support::server::BINARY;
+use crate::support::wait::wait_until;
 use crate::support::world::Builder;
 use crate::support::{COMMIT, Gate, Turn, World, assert_contains, assert_lacks};
 
@@ -237,6 +241,26 @@ fn a_submodule_that_has_lost_its_repository_is_named_in_the_log() {
     let run = run_agent(&world, "rm library/.git; echo 2 >library/version");
 
     assert_contains(&run.log(), "library is a submodule that has files but no repository, so it is left out");
+}
+
+#[test]
+fn a_busy_server_still_logs_what_was_left_out() {
+    let (mut world, gate) = (World::start(), Gate::closed());
+    let git = world.agent.folder().join("git");
+    let held = format!("#!/bin/bash\n[[ $* != *--binary* ]] || {gate}\nPATH={SYSTEM_PATH} exec git \"$@\"\n");
+    fs::write(&git, held).unwrap();
+    set_mode(&git, 0o755);
+    let script = r#"eval "$COMMIT --allow-empty"; git branch aside; git reset -q HEAD~"#;
+    let run = job_in_which_the_agent_runs(&world, script).start();
+    gate.wait_for_arrivals(1);
+
+    // It then reads the warning together with the word that the patch is made.
+    world.server.signal(Signal::SIGSTOP);
+    gate.open();
+    wait_until("the patch", || world.server.storage().join(format!("patches/{}.patch", run.id)).exists());
+    world.server.signal(Signal::SIGCONT);
+
+    assert_contains(&run.wait().succeeded().log(), "refs/heads/aside is not checked out");
 }
 
 #[test]

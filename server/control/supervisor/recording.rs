@@ -30,17 +30,20 @@ pub async fn next_decision(link: &mut Link, journal: &mut Journal) -> Option<Rep
 /// Has the worker do a chore while no execution is running. Nothing, if the worker has gone or is stuck.
 pub async fn attend(link: &mut Link, journal: &mut Journal, chore: Chore) -> Option<Result<String, ChoreError>> {
     let chores = link.chores.clone();
-    let mut asking = std::pin::pin!(chores.ask(chore));
-    loop {
-        let report = tokio::select! {
+    let (mut asking, mut answer) = (std::pin::pin!(chores.ask(chore)), None);
+    // The answer does not queue with the reports, so it can overtake what the chore has logged.
+    while answer.is_none() || link.has_report() {
+        tokio::select! {
             biased;
-            outcome = &mut asking, if !link.has_report() => return outcome,
-            report = receive(link, journal, CHORE_PATIENCE) => report?,
-        };
-        if let Some(Report::Broken { cause }) = record_routine(journal, report) {
-            return Some(Err(ChoreError { cause, is_out_of_space: false }));
+            outcome = &mut asking, if answer.is_none() => answer = Some(outcome),
+            report = receive(link, journal, CHORE_PATIENCE) => {
+                if let Some(Report::Broken { cause }) = record_routine(journal, report?) {
+                    return Some(Err(ChoreError { cause, is_out_of_space: false }));
+                }
+            }
         }
     }
+    answer.flatten()
 }
 
 /// Stops the run's processes, and records how its executions ended. Returns whether the worker says that all are gone.
