@@ -6,6 +6,7 @@ import { ask, morphChildren, parse, tell } from "./page.js";
 const form = document.querySelector("#editor");
 const review = document.querySelector("#review");
 const [name, graph, runtime] = ["name", "graph", "runtime"].map((field) => form.querySelector(`[name=${field}]`));
+const fields = () => review.querySelectorAll("[data-sets]");
 const draft = () => ({ graph: graph.value, runtime: runtime.value, edition: form.elements.edition.value });
 
 let checking = new AbortController();
@@ -27,7 +28,7 @@ async function check(fit = false) {
     const answer = JSON.parse(await ask("/ui/profiles/-/check", { body: { draft: draft(), fit }, signal }));
     for (const text of [graph, runtime]) if (text.value !== answer[text.name]) text.value = answer[text.name];
     morphChildren(review, parse(answer.review).body);
-    for (const field of review.querySelectorAll("[data-sets]")) if (field !== document.activeElement) reset(field);
+    for (const field of fields()) if (field !== document.activeElement) field.value = rendered(field);
     tell(form);
   } catch (error) {
     if (signal.aborted) return;
@@ -36,9 +37,9 @@ async function check(fit = false) {
   review.ariaBusy = "false";
 }
 
-/** Makes a field that has been typed in show what the server rendered. @param {HTMLInputElement | HTMLSelectElement} field */
-function reset(field) {
-  field.value = field.defaultValue ?? field.querySelector("[selected]").value;
+/** The value that the server gave a field, whatever has been typed in it. @param {HTMLInputElement | HTMLSelectElement} field */
+function rendered(field) {
+  return field.defaultValue ?? field.querySelector("[selected]").value;
 }
 
 /** @param {HTMLInputElement | HTMLSelectElement} field */
@@ -77,6 +78,9 @@ form.addEventListener("input", async ({ target }) => {
     tell(form, error);
   }
 });
+
+// The form can be used before this script has come.
+for (const field of fields()) if (field.value !== rendered(field)) field.dispatchEvent(new Event("input", { bubbles: true }));
 
 review.addEventListener("click", ({ target }) => target.id === "fit" && check(true));
 

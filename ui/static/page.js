@@ -51,18 +51,21 @@ export function morphChildren(old, fresh) {
   const wanted = new Set([...fresh.children].map((child) => child.id));
   for (const [id, child] of kept) if (!wanted.has(id)) child.remove();
   let next = old.firstChild;
+  const dropNext = () => {
+    const stale = next;
+    next = next.nextSibling;
+    stale.remove();
+  };
   for (const child of [...fresh.childNodes]) {
     const match = child.id ? kept.get(child.id) : next?.nodeName === child.nodeName && !next.id ? next : undefined;
+    // An element that is moved loses the focus, so what has no ID makes way for it.
+    while (match && next && next !== match && !next.id) dropNext();
     if (match === next) next = next.nextSibling;
     else old.insertBefore(match ?? child, next);
     if (match instanceof Element) morph(match, child);
     else if (match && match.nodeValue !== child.nodeValue) match.nodeValue = child.nodeValue;
   }
-  while (next) {
-    const stale = next;
-    next = next.nextSibling;
-    stale.remove();
-  }
+  while (next) dropNext();
 }
 
 /**

@@ -96,6 +96,36 @@ fn the_editor_shows_every_problem_and_redraws_the_graph() {
 }
 
 #[test]
+fn typing_goes_on_where_it_was_after_each_redrawing() {
+    let world = World::start();
+    store(&world, "mine");
+    let browser = world.browser();
+
+    browser.open("/ui/profiles/mine/edit").fill("[data-sets=model]", "half");
+    browser.wait_for(".node", "half");
+    browser.press("-and-half");
+
+    assert_eq!(browser.eval("$('[data-sets=model]').value"), "half-and-half");
+    browser.wait_for(".node", "half-and-half");
+}
+
+#[test]
+fn what_is_typed_before_the_pages_script_has_come_is_saved() {
+    let world = World::start();
+    store(&world, "mine");
+    let browser = world.browser();
+    let typing = "document.querySelector('[data-sets=model]').value = 'early'";
+    let source = format!("document.addEventListener('readystatechange', () => {typing}, {{once: true}})");
+    let added = browser.devtools("Page.addScriptToEvaluateOnNewDocument", json!({"source": source}));
+    browser.open("/ui/profiles/mine/edit").devtools("Page.removeScriptToEvaluateOnNewDocument", added);
+
+    browser.click("button.primary");
+
+    browser.wait_for("h1", "mine");
+    assert_eq!(stored_plan(&world, "mine")["nodes"]["worker"]["model"], "early");
+}
+
+#[test]
 fn what_the_client_shows_of_a_profile_is_uploaded_as_windows_saves_it() {
     let (world, folder) = (World::start(), public_folder());
     let script = r#"echo '{"harness": "codex", "provider": "openai", "model": "m"}' >uniform.json
