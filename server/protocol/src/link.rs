@@ -8,6 +8,8 @@
 //! [`Hello`], and dials again for as long as it lives. One in a pod does so over TLS, and [`Opening::Tether`] carries
 //! its link across breaks.
 
+mod seed;
+
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::path::PathBuf;
@@ -17,6 +19,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use zeroshot_graph::{Contract, Effort, Lane, Name, Tuning};
 
+pub use self::seed::Seed;
 use crate::authorship::{Author, Authorship};
 use crate::context::Context;
 use crate::environment::Environment;
@@ -237,22 +240,6 @@ impl Step {
             Self::Startup => Some(Stage::Startup),
             Self::FindAgents(_) => None,
         }
-    }
-}
-
-/// A Git pack with just the objects that a fetch of the source's branch would bring.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Seed {
-    pub folder: PathBuf,
-    pub tip: String,
-}
-
-impl Seed {
-    /// Git takes up a pack when its index appears.
-    pub const EXTENSIONS: [&str; 2] = ["pack", "idx"];
-
-    pub fn file(&self, extension: &str) -> PathBuf {
-        self.folder.join(format!("pack-{}.{extension}", self.tip))
     }
 }
 

@@ -1,0 +1,1 @@
+//! A workspace and its user behave as a clone on a developer's machine would.

@@ -1,0 +1,1 @@
+//! Delivery pushes the tree that the reviewers saw, and the patch agrees with it.

@@ -1,0 +1,1 @@
+//! A run ends when another round cannot help.
