@@ -46,9 +46,9 @@ impl Run {
         }
         let limits = settings.memory_limit.clone().map(Limits::watch);
         let confidential = confidential_values(&brief.secrets, &settings.network);
-        let values = confidential.iter().map(|(_, value)| value.as_str());
-        let (redactor, answer_redactor) =
-            (Redactor::new(values.clone())?, Redactor::new(values.filter(|value| !is_plain_word(value)))?);
+        let redactor = Redactor::new(confidential.iter().map(|(_, value)| value.as_str()))?;
+        let named = confidential.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+        let answer_redactor = Redactor::named(named.filter(|(_, value)| !is_plain_word(value)))?;
         let nursery = Nursery::default();
         let run = Self { folder, tmp, user, brief, settings, redactor, answer_redactor, limits, outbox, nursery };
         for (name, _) in confidential.iter().filter(|(_, value)| value.trim().len() < SHORTEST_SECRET) {

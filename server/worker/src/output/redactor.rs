@@ -1,6 +1,6 @@
-//! Masks secrets in text, and in streams that may be cut anywhere.
+//! Finds and masks secrets in text, and in streams that may be cut anywhere.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind};
@@ -13,23 +13,50 @@ const MASK: &str = "[REDACTED]";
 const WRAP_COLUMNS: usize = 60;
 /// A bound on the terminal sequences that may lie within one secret, so that a stream holds back little.
 const MAX_DECORATION_BYTES: usize = 16 << 10;
+/// A large input is searched in pieces, which bounds the memory that a search takes.
+const SEARCH_BYTES: usize = 256 << 10;
 
 pub struct Redactor {
     matcher: AhoCorasick,
     /// Sorted, to find those that start with a given text.
     spellings: Vec<String>,
+    /// The name of the secret that each spelling belongs to.
+    names: Vec<String>,
+}
+
+struct Match {
+    range: Range<usize>,
+    /// An index into the redactor's spellings.
+    spelling: usize,
 }
 
 impl Redactor {
     pub fn new<'a>(secrets: impl IntoIterator<Item = &'a str>) -> anyhow::Result<Self> {
-        let spellings = Vec::from_iter(secrets.into_iter().flat_map(spellings).collect::<BTreeSet<_>>());
+        Self::named(secrets.into_iter().map(|secret| ("a secret", secret)))
+    }
+
+    /// Takes pairs of a name and a value. Of two secrets with the same value, the first gives the name.
+    pub fn named<'a>(secrets: impl IntoIterator<Item = (&'a str, &'a str)>) -> anyhow::Result<Self> {
+        let mut name_by_spelling = BTreeMap::new();
+        for (name, value) in secrets {
+            for spelling in spellings(value) {
+                name_by_spelling.entry(spelling).or_insert_with(|| name.to_owned());
+            }
+        }
+        let (spellings, names): (Vec<_>, Vec<_>) = name_by_spelling.into_iter().unzip();
         // The default for few patterns is a table that takes hundreds of megabytes for a long key.
         let matcher = AhoCorasick::builder().kind(Some(AhoCorasickKind::ContiguousNFA)).build(&spellings)?;
-        Ok(Self { matcher, spellings })
+        Ok(Self { matcher, spellings, names })
     }
 
     pub fn mask(&self, text: &str) -> String {
         String::from_utf8_lossy(&self.stream().release(text.as_bytes(), true)).into_owned()
+    }
+
+    /// The name of a secret that [`Self::mask`] would hide in `bytes`.
+    #[allow(dead_code)]
+    pub fn find(&self, bytes: &[u8]) -> Option<&str> {
+        self.stream().find(bytes)
     }
 
     pub fn stream(&self) -> Stream<'_> {
@@ -37,8 +64,9 @@ impl Redactor {
     }
 
     /// Where the secrets are, and where the longest ending begins that could still grow into one.
-    fn search(&self, bytes: &[u8]) -> (Vec<Range<usize>>, usize) {
-        let found = self.matcher.find_overlapping_iter(bytes).map(|found| found.range()).collect();
+    fn search(&self, bytes: &[u8]) -> (Vec<Match>, usize) {
+        let found = self.matcher.find_overlapping_iter(bytes);
+        let found = found.map(|found| Match { range: found.range(), spelling: found.pattern().as_usize() }).collect();
         let begins_a_secret = |ending: &[u8]| {
             let next = self.spellings.partition_point(|spelling| spelling.as_bytes() <= ending);
             self.spellings.get(next).is_some_and(|spelling| spelling.as_bytes().starts_with(ending))
@@ -48,7 +76,7 @@ impl Redactor {
     }
 
     /// The same, as if the `gaps` were not there.
-    fn search_around<'a>(&self, bytes: &[u8], gaps: impl Iterator<Item = &'a Gap>) -> (Vec<Range<usize>>, usize) {
+    fn search_around<'a>(&self, bytes: &[u8], gaps: impl Iterator<Item = &'a Gap>) -> (Vec<Match>, usize) {
         // Where each piece starts, in what is visible and in `bytes`.
         let (mut visible, mut starts, mut next) = (Vec::new(), vec![(0, 0)], 0);
         for gap in gaps {
@@ -61,8 +89,11 @@ impl Redactor {
             let (start, original_start) = starts[starts.partition_point(|(start, _)| *start <= at) - 1];
             original_start + at - start
         };
-        let (found, open) = self.search(&visible);
-        (found.into_iter().map(|at| original(at.start)..original(at.end - 1) + 1).collect(), original(open))
+        let (mut found, open) = self.search(&visible);
+        for Match { range, .. } in &mut found {
+            *range = original(range.start)..original(range.end - 1) + 1;
+        }
+        (found, original(open))
     }
 }
 
@@ -76,20 +107,28 @@ pub struct Stream<'a> {
     masked_until: usize,
 }
 
-impl Stream<'_> {
+impl<'a> Stream<'a> {
+    /// The name of a secret that ends in `bytes`, and may have begun in earlier ones. Stop at the first that is found.
+    pub fn find(&mut self, bytes: &[u8]) -> Option<&'a str> {
+        if self.redactor.spellings.is_empty() {
+            return None;
+        }
+        for piece in bytes.chunks(SEARCH_BYTES) {
+            let (layout, secrets, end) = self.take(piece, false);
+            if let Some(secret) = secrets.first() {
+                return Some(&self.redactor.names[secret.spelling]);
+            }
+            self.forget(&layout, end);
+        }
+        None
+    }
+
     /// Returns what is now safe to show. Unless these are the `last` bytes, an ending that could begin a secret waits.
     pub fn release(&mut self, bytes: &[u8], last: bool) -> Vec<u8> {
-        self.buffer.extend_from_slice(bytes);
-        let layout = Layout::of(&self.buffer, self.buffer.len(), self.column);
-        let (mut secrets, undecided) = self.search(&layout);
-        let most_held = self.redactor.matcher.max_pattern_len() * 2 + MAX_DECORATION_BYTES;
-        let end = if last { self.buffer.len() } else { undecided.max(self.buffer.len().saturating_sub(most_held)) };
-        let end = layout.gaps.iter().find(|gap| gap.range.contains(&end)).map_or(end, |gap| gap.range.start);
-
-        secrets.sort_unstable_by_key(|secret| secret.start);
+        let (layout, secrets, end) = self.take(bytes, last);
         let mut shown = Vec::with_capacity(end);
         let mut done = self.masked_until;
-        for secret in secrets.into_iter().take_while(|secret| secret.start < end) {
+        for secret in secrets.into_iter().map(|secret| secret.range).take_while(|secret| secret.start < end) {
             if secret.start >= done {
                 shown.extend_from_slice(&self.buffer[done..secret.start]);
                 shown.extend_from_slice(MASK.as_bytes());
@@ -98,15 +137,32 @@ impl Stream<'_> {
         }
         shown.extend_from_slice(&self.buffer[done.min(end)..end]);
 
-        self.column = if end == layout.end { layout.column } else { Layout::of(&self.buffer, end, self.column).column };
         self.masked_until = done.saturating_sub(end);
-        self.buffer.drain(..end);
+        self.forget(&layout, end);
         shown
+    }
+
+    /// Adds `bytes` to those held. Returns their layout, the secrets in order, and how many need be held no longer.
+    fn take(&mut self, bytes: &[u8], last: bool) -> (Layout, Vec<Match>, usize) {
+        self.buffer.extend_from_slice(bytes);
+        let layout = Layout::of(&self.buffer, self.buffer.len(), self.column);
+        let (mut secrets, undecided) = self.search(&layout);
+        let most_held = self.redactor.matcher.max_pattern_len() * 2 + MAX_DECORATION_BYTES;
+        let end = if last { self.buffer.len() } else { undecided.max(self.buffer.len().saturating_sub(most_held)) };
+        let end = layout.gaps.iter().find(|gap| gap.range.contains(&end)).map_or(end, |gap| gap.range.start);
+        secrets.sort_unstable_by_key(|secret| secret.range.start);
+        (layout, secrets, end)
+    }
+
+    /// Drops the held bytes before `end`.
+    fn forget(&mut self, layout: &Layout, end: usize) {
+        self.column = if end == layout.end { layout.column } else { Layout::of(&self.buffer, end, self.column).column };
+        self.buffer.drain(..end);
     }
 
     /// Searches the held bytes as they are, without colours, and also without base64's line breaks. The second is not
     /// part of the third, since a line break that looks like base64's may be the secret's own.
-    fn search(&self, Layout { gaps, end, .. }: &Layout) -> (Vec<Range<usize>>, usize) {
+    fn search(&self, Layout { gaps, end, .. }: &Layout) -> (Vec<Match>, usize) {
         let (mut secrets, mut undecided) = self.redactor.search(&self.buffer);
         for skips_wraps in [false, true] {
             // An unfinished gap may yet turn out to lie within a secret.
@@ -259,6 +315,20 @@ mod tests {
     }
 
     #[test]
+    fn names_the_secret_that_it_finds_wherever_the_bytes_are_cut() {
+        let redactor = Redactor::named([("OTHER", "made-up-key"), ("TOKEN", TOKEN)]).unwrap();
+        let encoded = STANDARD.encode(format!("{}{TOKEN}", ".".repeat(39)));
+        let wrapped = format!("{}\n{}", &encoded[..64], &encoded[64..]);
+        for size in 1..=wrapped.len() {
+            let mut stream = redactor.stream();
+            assert_eq!(wrapped.as_bytes().chunks(size).find_map(|chunk| stream.find(chunk)), Some("TOKEN"));
+        }
+        let large = [&vec![0xff; SEARCH_BYTES - 4][..], b"made-up-key"].concat();
+        assert_eq!(redactor.find(&large), Some("OTHER"));
+        assert_eq!(redactor.find(&large[..large.len() - 1]), None);
+    }
+
+    #[test]
     fn overlapping_secrets_share_one_mask() {
         assert_eq!(Redactor::new(["abcdefgh", "efghijkl"]).unwrap().mask("<abcdefghijkl>"), "<[REDACTED]>");
     }
@@ -294,6 +364,7 @@ mod tests {
             let text: String = parts.iter().flat_map(|(pick, filler)| secrets.get(*pick).into_iter().chain([filler])).cloned().collect();
             let whole = redactor.mask(&text);
             prop_assert_eq!(&streamed(&redactor, &text, &sizes), &whole);
+            prop_assert_eq!(redactor.find(text.as_bytes()).is_some(), whole != text);
             prop_assert!(secrets.iter().all(|secret| !whole.replace("\x1b[1m", "").contains(secret)));
         }
 
