@@ -14,6 +14,11 @@ on_both_forges![
     the_older_merge_contracts_have_their_own_receipts,
     a_merge_counts_once_the_forge_shows_it,
     a_refused_merge_is_no_success,
+    a_merge_that_is_refused_at_first_is_tried_a_few_times,
+    a_merge_that_failed_without_effect_is_asked_for_again,
+    a_merge_that_left_the_pull_request_open_is_not_made_twice,
+    a_repository_that_only_squashes_gets_one_commit,
+    a_person_may_merge_the_reviewed_commit_early,
     a_push_by_someone_else_during_the_wait_is_not_merged,
     closing_the_pull_request_ends_the_run,
     a_refused_token_ends_the_run_at_once_and_keeps_the_work,
@@ -121,6 +126,64 @@ fn a_refused_merge_is_no_success(site: Site) {
     assert!(project.forge.only_pull().is_open() && run.is_recoverable());
 }
 
+fn a_merge_that_is_refused_at_first_is_tried_a_few_times(site: Site) {
+    let project = Project::on(site);
+    for _ in 0..5 {
+        project.forge.spoil(Step::Merge, Fault::Refuse(405, "Not mergeable"));
+    }
+
+    let run = project.change("--ship").wait().failed_with("delivery_failed");
+
+    assert_contains(run.cause(), "Not mergeable");
+    assert_eq!(project.forge.count(Step::Merge), 4);
+    project.assert_merged(&project.resume(&run));
+}
+
+fn a_merge_that_failed_without_effect_is_asked_for_again(site: Site) {
+    let project = Project::on(site);
+    project.forge.spoil(Step::Merge, Fault::Refuse(502, "Bad gateway"));
+
+    project.assert_merged(&project.change("--ship"));
+
+    assert_eq!(project.forge.count(Step::Merge), 2);
+}
+
+fn a_merge_that_left_the_pull_request_open_is_not_made_twice(site: Site) {
+    let project = Project::on(site);
+    project.forge.model().rules.only_squash = true;
+    project.forge.model().leaves_merged_pull_open = true;
+    project.forge.spoil(Step::Merge, Fault::LoseReply);
+
+    let run = project.change("--ship").wait().succeeded();
+
+    assert_eq!(project.forge.count(Step::Merge), 1);
+    assert_eq!(run.result()["output"]["mergeRevision"], project.forge.model().tip("main"));
+    assert_eq!(project.forge.model().file("main", "greeting.txt").as_deref(), Some("hello"));
+}
+
+fn a_repository_that_only_squashes_gets_one_commit(site: Site) {
+    let project = Project::on(site);
+    project.forge.model().rules.only_squash = true;
+
+    project.assert_merged(&project.change("--ship"));
+
+    assert_eq!(project.forge.model().git(&["rev-list", "--count", "main"]), "2");
+}
+
+fn a_person_may_merge_the_reviewed_commit_early(site: Site) {
+    let project = Project::on(site);
+    project.forge.model().rules.passing_test = true;
+    project.forge.model().ci = Ci::Running;
+    let run = project.change("--pr");
+    let pull = project.waiting(&run);
+
+    project.forge.model().merge(FIRST_PULL);
+
+    let run = run.wait().succeeded();
+    let receipt = &run.result()["output"];
+    assert_eq!([&receipt["outcome"], &receipt["headRevision"]], ["ready", &pull.head]);
+}
+
 fn a_push_by_someone_else_during_the_wait_is_not_merged(site: Site) {
     let project = Project::on(site);
     project.forge.model().rules.approval = true;
@@ -192,13 +255,41 @@ fn a_title_and_a_description_stay_text(site: Site) {
 }
 
 #[test]
-fn a_repository_that_only_squashes_gets_one_commit() {
-    let project = Project::on(Site::GitHub);
-    project.forge.model().rules.only_squash = true;
+fn a_draft_that_gitlab_made_because_of_a_commit_title_is_undone() {
+    let project = Project::on(Site::GitLab);
+    let run = before_a_fixup(&project);
 
-    project.assert_merged(&project.change("--ship"));
+    project.forge.model().ci = Ci::Finished;
 
-    assert_eq!(project.forge.model().git(&["rev-list", "--count", "main"]), "2");
+    project.assert_merged(&run);
+    let pull = project.forge.only_pull();
+    assert!(pull.system_notes.iter().any(|note| note.contains("**draft** from")), "{pull:?}");
+    assert_eq!(pull.title, TITLE);
+}
+
+#[test]
+fn a_draft_that_a_person_made_stays() {
+    let project = Project::on(Site::GitLab);
+    let run = before_a_fixup(&project);
+
+    project.forge.model().pull_mut(FIRST_PULL).set_title("Draft: Not yet");
+    project.forge.model().ci = Ci::Finished;
+
+    run.wait_for_log("the draft to be marked as ready");
+    assert!(project.forge.only_pull().is_draft());
+    project.forge.model().pull_mut(FIRST_PULL).set_title(TITLE);
+    project.assert_merged(&run);
+}
+
+/// A run that awaits a check which will fail, and whose repair will be a `fixup!` commit.
+fn before_a_fixup(project: &Project) -> Run {
+    project.forge.model().rules.passing_test = true;
+    project.forge.model().ci = Ci::Running;
+    project.work_once("echo hullo >greeting.txt");
+    let run = project.change("--ship");
+    project.waiting(&run);
+    project.commit_greeting_once("fixup! Greet");
+    run
 }
 
 #[test]

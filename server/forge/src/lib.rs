@@ -1,7 +1,7 @@
 //! GitHub and GitLab behind one trait, over their HTTP APIs.
 //!
 //! Each method makes one try. Its caller decides whether to wait and call again, so every method but
-//! [`Forge::post_comment`] is safe to repeat.
+//! [`Forge::post_comment`] and [`Forge::merge`] is safe to repeat.
 
 mod github;
 mod gitlab;
@@ -34,6 +34,11 @@ pub enum Error {
 impl Error {
     fn passing(cause: impl Into<String>) -> Self {
         Self::Passing { cause: cause.into(), retry_after: None, had_no_effect: false }
+    }
+
+    /// The forge has turned the request away because something had just changed.
+    fn outdated(cause: impl Into<String>) -> Self {
+        Self::Passing { cause: cause.into(), retry_after: None, had_no_effect: true }
     }
 }
 
@@ -73,30 +78,51 @@ pub struct Status {
     pub base: Option<String>,
     pub state: PullState,
     pub readiness: Readiness,
+    pub more_checks: MoreChecks,
+    /// Whether [`Forge::merge`] would ask for a place in a merge queue.
+    pub has_queue: bool,
     /// The last time that a merge queue let it go without merging it.
     pub last_removal: Option<Removal>,
 }
 
+/// Each text says what is awaited, and follows the words "Waiting for".
 #[derive(Debug)]
 pub enum Readiness {
-    /// With what it is waiting for, to follow the words "Waiting for".
+    /// For something that is not known to be under way, and may never come.
     Waiting(String),
+    ChecksRunning(String),
     Conflict,
-    /// A required check has failed. Optional ones that failed are listed too.
+    /// A check that counts has failed. Optional ones that failed are listed too.
     ChecksFailed(Vec<FailedCheck>),
     /// It must have the base's tip, and [`Forge::update_branch`] can bring that.
     Behind,
-    /// All that it lacks is a person's approval.
-    NeedsApproval,
+    /// The forge made it a draft because of a commit's title in the last push. [`Forge::mark_ready`] undoes that.
+    DraftFromCommit,
+    /// The checks have passed, and a person must act: approve it, resolve threads or mark it as ready.
+    NeedsPeople(String),
+    /// The checks have passed, but a rule bars the merge and nobody is known to be asked for anything.
+    Blocked(String),
     Ready,
     Queued,
+}
+
+/// Whether a check that counts could still appear without having been announced.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum MoreChecks {
+    /// The base branch names those that count.
+    No,
+    Possible,
+    /// The commit has none, though the repository shows signs of CI.
+    Likely,
 }
 
 #[derive(Debug)]
 pub struct FailedCheck {
     pub name: String,
     pub url: String,
-    pub is_required: bool,
+    pub is_blocking: bool,
+    /// What the check itself says, such as its summary and annotations. It may be empty.
+    pub details: String,
     /// For [`Forge::job_log`].
     pub job: Option<u64>,
 }
@@ -105,6 +131,7 @@ pub struct FailedCheck {
 pub struct Removal {
     pub id: String,
     pub reason: String,
+    pub is_by_person: bool,
 }
 
 #[derive(Debug)]
@@ -147,14 +174,19 @@ pub trait Forge: Sized {
     /// At most the last `bytes` of a job's log.
     async fn job_log(&self, job: u64, bytes: usize) -> Result<String>;
 
-    /// What people with write access have said, as they have it now. A failed look-up of rights is an error.
+    /// What people with write access have said, as they have it now, and on GitHub the threads of bots that block the
+    /// merge. A failed look-up of rights is an error.
     async fn feedback(&self, number: u64) -> Result<Vec<Feedback>>;
 
     /// Has the forge merge the base into the branch, if that is still at `head`.
     async fn update_branch(&self, number: u64, head: &str) -> Result<()>;
 
+    /// Takes it out of the draft state.
+    async fn mark_ready(&self, number: u64) -> Result<()>;
+
     /// Asks for the merge of exactly `head`, or for its place in the merge queue. Only [`Forge::status`] tells that it
-    /// has happened. A head or base that has just moved is [`Error::Passing`].
+    /// has happened. A head or base that has just moved is [`Error::Passing`]. After one that may have had an effect,
+    /// the base can have the change while the pull request is still open.
     async fn merge(&self, number: u64, head: &str) -> Result<()>;
 
     /// Does nothing if it is in no queue.

@@ -8,6 +8,9 @@ use crate::{Error, Feedback, Forge, Pull, PullState, Readiness, Result};
 /// Stands for a review that asks for changes and has no text.
 pub const WORDLESS_CHANGE_REQUEST: &str = "The reviewer requested changes and left no summary.";
 
+/// What is awaited when a repair has been pushed and no check runs on it, as after `[skip ci]`.
+pub const CHECKS_AFTER_FAILURE: &str = "checks on the last commit, since those on an earlier one failed";
+
 /// The text on one line, of at most `limit` characters.
 pub fn one_line(text: &str, limit: usize) -> String {
     let words = text.split(|c: char| c.is_whitespace() || c.is_control() || c == '\u{feff}');
@@ -54,10 +57,10 @@ pub fn location(path: Option<String>, line: Option<u64>) -> Option<String> {
 pub async fn judge_refused_merge(forge: &impl Forge, number: u64, head: &str, refusal: String) -> Result<()> {
     let status = forge.status(number).await?;
     match (status.state, status.readiness) {
-        _ if status.head != head => Err(Error::passing(refusal)),
+        _ if status.head != head => Err(Error::outdated(refusal)),
         (PullState::Merged(_), _) | (PullState::Open, Readiness::Queued) => Ok(()),
         (PullState::Closed, _) | (PullState::Open, Readiness::Ready) => Err(Error::Refused(refusal)),
-        (PullState::Open, _) => Err(Error::passing(refusal)),
+        (PullState::Open, _) => Err(Error::outdated(refusal)),
     }
 }
 

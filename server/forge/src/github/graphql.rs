@@ -1,15 +1,27 @@
 //! GitHub's GraphQL envelope, which reports failure with the status 200.
 
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 use crate::http::Reply;
 use crate::{Error, Result};
 
+/// Fields that a delivery or a task can do without. GitHub refuses some of them to a token or a plan, such as the
+/// rules of a private repository on the free plan, or an issue in another repository.
+const OPTIONAL_FIELDS: [&str; 5] = ["annotations", "baseRef", "closingIssuesReferences", "object", "reviewRequests"];
+
 #[derive(Deserialize)]
+#[serde(bound = "T: Deserialize<'de>")]
 pub struct Nodes<T> {
+    #[serde(default, deserialize_with = "without_nulls")]
     pub nodes: Vec<T>,
+}
+
+/// Any list may be null, and so may each item that the token cannot see.
+fn without_nulls<'de, D: Deserializer<'de>, T: Deserialize<'de>>(list: D) -> std::result::Result<Vec<T>, D::Error> {
+    let items = Option::<Vec<Option<T>>>::deserialize(list)?;
+    Ok(items.into_iter().flatten().flatten().collect())
 }
 
 #[derive(Deserialize)]
@@ -24,12 +36,20 @@ struct Problem {
     #[serde(rename = "type")]
     kind: Option<String>,
     message: String,
+    path: Option<Vec<Value>>,
 }
 
-/// The part of the answer's data at a JSON pointer. Data that comes with an error has holes, and is not used.
+impl Problem {
+    fn is_in_optional_field(&self) -> bool {
+        self.path.iter().flatten().filter_map(Value::as_str).any(|field| OPTIONAL_FIELDS.contains(&field))
+    }
+}
+
+/// The part of the answer's data at a JSON pointer. Data that comes with an error has holes, and is used only if
+/// they are all in optional fields.
 pub fn data<T: DeserializeOwned>(reply: &Reply, pointer: &str) -> Result<T> {
     let envelope: Envelope = reply.json()?;
-    let Some(problem) = envelope.errors.iter().flatten().next() else {
+    let Some(problem) = envelope.errors.iter().flatten().find(|problem| !problem.is_in_optional_field()) else {
         let part = envelope.data.pointer(pointer).unwrap_or(&Value::Null);
         return T::deserialize(part).map_err(|error| reply.unreadable(&error));
     };
@@ -37,9 +57,11 @@ pub fn data<T: DeserializeOwned>(reply: &Reply, pointer: &str) -> Result<T> {
     Err(match problem.kind.as_deref() {
         Some("RATE_LIMITED" | "RATE_LIMIT") => reply.rate_limited(),
         Some("FORBIDDEN" | "INSUFFICIENT_SCOPES") => Error::Denied(reply.complaint()),
-        Some("INTERNAL" | "SERVICE_UNAVAILABLE" | "STALE_DATA") => Error::passing(reply.complaint()),
-        // A fault or timeout at GitHub, and a branch that moved during a merge, have no type of their own.
-        _ if says("Something went wrong") || says("in time") || says("branch was modified") => {
+        Some("INTERNAL" | "SERVICE_UNAVAILABLE") => Error::passing(reply.complaint()),
+        Some("STALE_DATA") => Error::outdated(reply.complaint()),
+        // These have no type of their own.
+        _ if says("branch was modified") => Error::outdated(reply.complaint()),
+        _ if says("Something went wrong") || says("in time") || says("already in progress") => {
             Error::passing(reply.complaint())
         }
         _ => Error::Refused(reply.complaint()),
@@ -63,5 +85,16 @@ mod tests {
         assert!(matches!(answer("UNPROCESSABLE", "Base branch was modified."), Error::Passing { .. }));
         assert!(matches!(answer("UNPROCESSABLE", "Pull Request is not mergeable"), Error::Refused(_)));
         assert_eq!(data::<u64>(&Reply::example(200, &[], r#"{"data":{"n":1}}"#), "/n").unwrap(), 1);
+    }
+
+    #[test]
+    fn only_an_optional_field_may_have_an_error() {
+        let answer = |paths: &[&[&str]]| {
+            let errors = paths.iter().map(|path| json!({"type": "FORBIDDEN", "message": "No", "path": path}));
+            let body = json!({"data": {"nodes": [null, 1]}, "errors": Vec::from_iter(errors)});
+            data::<Nodes<u64>>(&Reply::example(200, &[], &body.to_string()), "").map(|list| list.nodes).ok()
+        };
+        assert_eq!(answer(&[&["pullRequest", "baseRef", "rules"]]), Some(vec![1]));
+        assert_eq!(answer(&[&["pullRequest", "baseRef"], &["pullRequest", "commits"]]), None);
     }
 }

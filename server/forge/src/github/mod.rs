@@ -1,6 +1,7 @@
 //! github.com, GitHub Enterprise Cloud on ghe.com, and Enterprise Server.
 
 mod checks;
+mod contexts;
 mod graphql;
 mod rest;
 mod rules;
@@ -98,25 +99,21 @@ impl Forge for GitHub {
     }
 
     async fn status(&self, number: u64) -> Result<Status> {
-        let mut pull = self.state(number, None).await?.pull_request;
-        let mut checks = Vec::new();
+        let mut repository = self.state(number, None).await?;
+        let mut reported = state::Reported::default();
         for _ in 0..MAX_PAGES {
-            let Some(cursor) = pull.take_checks(&mut checks) else {
-                let mut status = pull.status(&checks)?;
-                if let (Readiness::NeedsApproval, Some(base)) = (&status.readiness, &status.base)
-                    && pull.hides_protection()
-                {
-                    let expected = self.protected_checks(base).await?;
-                    let obstacle = checks::obstacle(&checks, expected.iter().map(String::as_str));
-                    status.readiness = obstacle.unwrap_or(Readiness::NeedsApproval);
-                }
-                return Ok(status);
+            let Some(cursor) = repository.pull_request.take_checks(&mut reported) else {
+                let required = match repository.pull_request.base_with_hidden_protection() {
+                    Some(base) => self.protected_checks(base).await?,
+                    None => Vec::new(),
+                };
+                return repository.status(&reported, required);
             };
-            let next = self.state(number, Some(cursor)).await?.pull_request;
-            if next.checked_commit() != pull.checked_commit() {
+            let next = self.state(number, Some(cursor)).await?;
+            if next.pull_request.checked_commit() != repository.pull_request.checked_commit() {
                 return Err(Error::passing("the branch moved while its checks were being read"));
             }
-            pull = next;
+            repository = next;
         }
         Err(Error::Refused(format!("the pull request has over {MAX_PAGES} pages of checks")))
     }
@@ -128,9 +125,13 @@ impl Forge for GitHub {
     async fn feedback(&self, number: u64) -> Result<Vec<Feedback>> {
         let comments = self.api.list(&self.comments_path(Discussion::Pull(number)), &[]).await?;
         // In this order, the review of each inline comment is among the reviews.
-        let inline = self.api.list(&format!("{}/comments", self.pull_path(number)), &[]).await?;
+        let mut inline: Vec<rest::Remark> = self.api.list(&format!("{}/comments", self.pull_path(number)), &[]).await?;
         let reviews = self.api.list(&format!("{}/reviews", self.pull_path(number)), &[]).await?;
-        from_writers(rest::published(comments, reviews, inline), |user, login| self.may_write(user, login)).await
+        let from_bots = inline.extract_if(.., |comment| comment.is_from_bot()).collect();
+        let remarks = rest::published(comments, reviews, inline);
+        let mut feedback = from_writers(remarks, |user, login| self.may_write(user, login)).await?;
+        feedback.extend(self.blocking_comments(number, from_bots).await?);
+        Ok(feedback)
     }
 
     async fn update_branch(&self, number: u64, head: &str) -> Result<()> {
@@ -143,6 +144,11 @@ impl Forge for GitHub {
         let now = self.status(number).await?;
         let stands = now.head == head && matches!(now.readiness, Readiness::Behind);
         Err(if stands { Error::Refused(refusal) } else { Error::passing(refusal) })
+    }
+
+    /// GitHub makes no drafts by itself, so [`Self::status`] never says `DraftFromCommit`.
+    async fn mark_ready(&self, _number: u64) -> Result<()> {
+        Err(Error::Refused("only a person marks a draft on GitHub as ready".into()))
     }
 
     async fn merge(&self, number: u64, head: &str) -> Result<()> {
@@ -200,6 +206,17 @@ impl GitHub {
         let branch = self.api.find::<serde_json::Value>(&path).await?.unwrap_or_default();
         let names = branch["protection"]["required_status_checks"]["contexts"].as_array().into_iter().flatten();
         Ok(names.filter_map(|name| name.as_str().map(String::from)).collect())
+    }
+
+    /// Those of the inline comments that begin a thread which must be resolved before a merge.
+    async fn blocking_comments(&self, number: u64, mut inline: Vec<rest::Remark>) -> Result<Vec<Feedback>> {
+        if inline.is_empty() {
+            return Ok(Vec::new());
+        }
+        let pull = self.state(number, None).await?.pull_request;
+        inline.retain(|comment| pull.is_blocked_by_thread(comment.node_id.as_deref()));
+        let remarks = rest::published(Vec::new(), Vec::new(), inline);
+        Ok(remarks.into_iter().map(|(_, feedback)| feedback).collect())
     }
 
     async fn state(&self, number: u64, checks_after: Option<String>) -> Result<state::Repository> {

@@ -72,6 +72,8 @@ pub struct User {
     /// What GraphQL calls its `id`.
     pub node_id: Option<String>,
     login: String,
+    #[serde(rename = "type")]
+    kind: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -91,6 +93,8 @@ impl Permission {
 #[derive(Deserialize)]
 pub struct Remark {
     pub id: u64,
+    /// What GraphQL calls its `id`.
+    pub node_id: Option<String>,
     /// Absent once the account is deleted.
     pub user: Option<User>,
     body: Option<String>,
@@ -106,6 +110,11 @@ pub struct Remark {
 impl Remark {
     pub fn into_comment(self) -> Comment {
         Comment { id: self.id.to_string(), url: self.html_url.unwrap_or_default(), body: self.body.unwrap_or_default() }
+    }
+
+    /// An app can comment only where it is installed, but it is no collaborator and has no rights to look up.
+    pub fn is_from_bot(&self) -> bool {
+        self.user.as_ref().is_some_and(|user| user.kind.as_deref() == Some("Bot"))
     }
 
     fn into_feedback(self, kind: &str) -> Option<(u64, Feedback)> {

@@ -1,16 +1,37 @@
 //! What a base branch demands. Branch protection and rulesets say the same things in two shapes, and both apply.
 
+use std::collections::BTreeSet;
+
 use serde::Deserialize;
 
 use super::graphql::Nodes;
 
-/// Rules that may block a pull request without its checks or reviews showing it.
-const UNSEEN_BLOCKERS: [&str; 5] =
-    ["CODE_SCANNING", "REQUIRED_DEPLOYMENTS", "REQUIRED_LINEAR_HISTORY", "REQUIRED_SIGNATURES", "UPDATE"];
+/// Rules that never block a merge, or whose effect shows in the checks, the reviews or the merge method. GitHub keeps
+/// adding rules, so any other may be what blocks.
+const UNDERSTOOD_RULES: [&str; 8] = [
+    "COPILOT_CODE_REVIEW",
+    "CREATION",
+    "DELETION",
+    "MERGE_QUEUE",
+    "NON_FAST_FORWARD",
+    "PULL_REQUEST",
+    "REQUIRED_LINEAR_HISTORY",
+    "REQUIRED_STATUS_CHECKS",
+];
 
-#[derive(Default, Deserialize)]
+/// Rules that wait for the results of CI without naming a check.
+const CI_RULES: [&str; 6] = [
+    "CODE_COVERAGE",
+    "CODE_QUALITY",
+    "CODE_SCANNING",
+    "LICENSE_COMPLIANCE_SCANNING",
+    "REQUIRED_DEPLOYMENTS",
+    "WORKFLOWS",
+];
+
+#[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct BaseRef {
+pub struct Rules {
     ref_update_rule: Option<Protection>,
     rules: Option<Nodes<Rule>>,
 }
@@ -18,9 +39,7 @@ pub struct BaseRef {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Protection {
-    required_approving_review_count: Option<u64>,
     required_status_check_contexts: Option<Vec<Option<String>>>,
-    requires_code_owner_reviews: bool,
     requires_conversation_resolution: bool,
     requires_linear_history: bool,
     requires_signatures: bool,
@@ -37,8 +56,6 @@ struct Rule {
 #[serde(default, rename_all = "camelCase")]
 struct Parameters {
     allowed_merge_methods: Option<Vec<String>>,
-    require_code_owner_review: bool,
-    required_approving_review_count: u64,
     required_review_thread_resolution: bool,
     required_status_checks: Vec<RequiredCheck>,
 }
@@ -48,23 +65,32 @@ struct RequiredCheck {
     context: String,
 }
 
-impl BaseRef {
+impl Rules {
+    pub const UNKNOWN: Self = Self { ref_update_rule: None, rules: None };
+
     pub fn required_checks(&self) -> impl Iterator<Item = &str> {
         let protected = self.ref_update_rule.iter().flat_map(|rule| &rule.required_status_check_contexts);
         let ruled = self.parameters().flat_map(|rule| &rule.required_status_checks).map(|check| &check.context);
         protected.flatten().flatten().chain(ruled).map(String::as_str)
     }
 
-    /// Whether, once the checks have passed, a missing approval is all that can block a pull request.
-    pub fn asks_only_for_approval(&self) -> bool {
-        let asks_for_approval = self
-            .protects(|rule| rule.required_approving_review_count.unwrap_or(0) > 0 || rule.requires_code_owner_reviews)
-            || self.parameters().any(|rule| rule.required_approving_review_count > 0 || rule.require_code_owner_review);
-        let asks_for_more = self.protects(|rule| {
-            rule.requires_conversation_resolution || rule.requires_linear_history || rule.requires_signatures
-        }) || self.parameters().any(|rule| rule.required_review_thread_resolution)
-            || self.rules().any(|rule| UNSEEN_BLOCKERS.contains(&rule.kind.as_str()));
-        (asks_for_approval || self.hides_protection()) && !asks_for_more
+    pub fn requires_unnamed_checks(&self) -> bool {
+        self.rules().any(|rule| CI_RULES.contains(&rule.kind.as_str()))
+    }
+
+    pub fn requires_resolved_threads(&self) -> bool {
+        self.protects(|rule| rule.requires_conversation_resolution)
+            || self.parameters().any(|rule| rule.required_review_thread_resolution)
+    }
+
+    /// The rules of which GitHub does not tell whether a pull request meets them.
+    pub fn unverifiable(&self) -> BTreeSet<&str> {
+        let kinds = self.rules().map(|rule| rule.kind.as_str());
+        let mut kinds = BTreeSet::from_iter(kinds.filter(|kind| !UNDERSTOOD_RULES.contains(kind)));
+        if self.protects(|rule| rule.requires_signatures) {
+            kinds.insert("REQUIRED_SIGNATURES");
+        }
+        kinds
     }
 
     /// GitHub shows only the protection that binds the viewer, which an administrator may not be.

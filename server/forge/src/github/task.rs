@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use zeroshot_protocol::forge::{Discussion, ForgeKind};
 
+use super::graphql::Nodes;
 use super::{GitHub, rest};
 use crate::http::segment;
 use crate::{Access, Error, Forge, Result};
@@ -89,8 +90,10 @@ impl GitHub {
     async fn pull_task(&self, number: u64) -> Result<Value> {
         let pull: rest::PullRequest = self.api.get(&self.pull_path(number)).await?;
         let scope = pull.scope()?;
-        let pointer = "/repository/pullRequest/closingIssuesReferences/nodes";
-        let linked: Vec<LinkedIssue> = self.graphql(LINKED_ISSUES, self.pull_variables(number), pointer).await?;
+        let pointer = "/repository/pullRequest/closingIssuesReferences";
+        let linked: Option<Nodes<LinkedIssue>> =
+            self.graphql(LINKED_ISSUES, self.pull_variables(number), pointer).await?;
+        let linked = linked.map(|issues| issues.nodes).unwrap_or_default();
         let url = format!("{}/{}/pull/{number}", ForgeKind::GitHub.public_base(), scope.base_repository);
         let body = pull.body.unwrap_or_default();
         let context = json!({"title": pull.title, "body": body, "reviewScope": scope, "linkedIssues": linked});

@@ -1,8 +1,12 @@
 //! gitlab.com, and GitLab on any other address.
 
 mod notes;
+mod pipeline;
 mod state;
 mod text;
+
+use std::collections::HashMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use reqwest::{Method, StatusCode};
 use serde::Deserialize;
@@ -10,17 +14,20 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 use zeroshot_protocol::forge::{Discussion, Project, ReviewScope};
 
-use self::notes::{Member, Note, Reviewer, Thread, User};
-use self::state::{MergeRequest, Pipeline, Settings};
+use self::notes::{Member, Note, Profile, Reviewer, Thread, User};
+use self::pipeline::{Job, ListedPipeline, Pipeline};
+use self::state::{MergeRequest, Settings};
 use crate::http::{Api, segment};
-use crate::shared::{from_writers, judge_refused_merge, only_pull};
-use crate::{Access, Comment, Error, FailedCheck, Feedback, Forge, Pull, PullState, Readiness, Result, Status};
+use crate::shared::{CHECKS_AFTER_FAILURE, from_writers, judge_refused_merge, only_pull, waiting};
+use crate::{Access, Comment, Error, Feedback, Forge, MoreChecks, Pull, PullState, Readiness, Result, Status};
 
 pub struct GitLab {
     api: Api,
     /// `/projects/ID`.
     project: String,
     web_url: String,
+    /// Whether each user who has been looked up is a bot. That never changes, and the look-up has a low rate limit.
+    bots: Mutex<HashMap<u64, bool>>,
 }
 
 #[derive(Deserialize)]
@@ -28,19 +35,16 @@ struct Commit {
     parent_ids: Vec<String>,
 }
 
-#[derive(Deserialize)]
-struct Job {
-    id: u64,
-    name: String,
-    web_url: String,
-    allow_failure: bool,
-}
-
 impl Forge for GitLab {
     fn connect(project: &Project, access: &Access) -> Result<Self> {
         let Project { base, repository, .. } = project;
         let api = Api::new(&format!("{base}/api/v4"), access, |token| vec![("private-token", token.into())])?;
-        Ok(Self { api, project: format!("/projects/{}", segment(repository)), web_url: format!("{base}/{repository}") })
+        Ok(Self {
+            api,
+            project: format!("/projects/{}", segment(repository)),
+            web_url: format!("{base}/{repository}"),
+            bots: Mutex::default(),
+        })
     }
 
     fn inert_title(title: &str) -> String {
@@ -59,7 +63,11 @@ impl Forge for GitLab {
     }
 
     async fn open_pull(&self, head: &str, base: &str, title: &str, body: &str) -> Result<Pull> {
-        let request = json!({"source_branch": head, "target_branch": base, "title": title, "description": body});
+        let mut request = json!({"source_branch": head, "target_branch": base, "title": title, "description": body});
+        // Older versions apply the project's squash setting only to merge requests that are made in the browser.
+        if self.api.get::<Settings>(&self.project).await?.squashes_by_default() {
+            request["squash"] = true.into();
+        }
         let reply = self.api.send(Method::POST, &format!("{}/merge_requests", self.project), &request).await?;
         if reply.status.is_client_error() {
             let complaint = reply.complaint();
@@ -85,14 +93,30 @@ impl Forge for GitLab {
         let is_queued = settings.has_trains() && self.is_on_train(number).await?;
         let request = self.merge_request(number).await?;
         let head = request.sha.clone().ok_or_else(still_preparing)?;
-        let (state, base) = (request.pull_state(), Some(request.target_branch.clone()));
-        if state != PullState::Open {
-            return Ok(Status { head, base, state, readiness: request.readiness(&settings, None), last_removal: None });
+        let mut status = Status {
+            head,
+            base: Some(request.target_branch.clone()),
+            state: request.pull_state(),
+            readiness: request.readiness(&settings, None),
+            more_checks: MoreChecks::No,
+            has_queue: settings.has_trains(),
+            last_removal: None,
+        };
+        if status.state != PullState::Open {
+            return Ok(status);
         }
-        let readiness = if is_queued { Readiness::Queued } else { self.readiness(&request, &settings).await? };
-        let notes = if settings.has_trains() { self.notes(number).await? } else { Vec::new() };
-        let last_removal = notes.into_iter().rev().find_map(Note::into_removal);
-        Ok(Status { head, base, state, readiness, last_removal })
+        let notes = if settings.has_trains() || request.draft { self.notes(number).await? } else { Vec::new() };
+        if is_queued {
+            status.readiness = Readiness::Queued;
+        } else if request.draft && notes::is_draft_from_last_push(&notes) {
+            status.readiness = Readiness::DraftFromCommit;
+        } else {
+            let pipeline = self.pipeline_of_head(&request).await?;
+            status.readiness = self.readiness(&request, &settings, pipeline).await?;
+            status.more_checks = self.more_checks(&request, &settings, pipeline).await?;
+        }
+        status.last_removal = notes.into_iter().rev().find_map(Note::into_removal);
+        Ok(status)
     }
 
     async fn job_log(&self, job: u64, bytes: usize) -> Result<String> {
@@ -104,7 +128,7 @@ impl Forge for GitLab {
         // Older versions have no such list, and no way to request changes.
         let reviewers = self.api.find::<Vec<Reviewer>>(&format!("{}/reviewers", self.pull_path(number))).await?;
         let reviews = reviewers.into_iter().flatten().filter_map(Reviewer::into_feedback);
-        from_writers(notes.chain(reviews).collect(), |user, _| self.may_write(user)).await
+        from_writers(notes.chain(reviews).collect(), |user, _| self.is_person_who_writes(user)).await
     }
 
     /// GitLab can only rebase, which would rewrite the branch, so [`Self::status`] never says `Behind`.
@@ -112,16 +136,26 @@ impl Forge for GitLab {
         Err(Error::Refused("GitLab cannot merge the target branch into a merge request".into()))
     }
 
+    async fn mark_ready(&self, number: u64) -> Result<()> {
+        let title = text::inert_title(&self.merge_request(number).await?.title);
+        self.api.send(Method::PUT, &self.pull_path(number), &json!({"title": title})).await?.success()
+    }
+
     async fn merge(&self, number: u64, head: &str) -> Result<()> {
-        let (method, path) = if self.api.get::<Settings>(&self.project).await?.has_trains() {
+        let settings: Settings = self.api.get(&self.project).await?;
+        let (method, path) = if settings.has_trains() {
             (Method::POST, self.train_path(number))
         } else {
             (Method::PUT, format!("{}/merge", self.pull_path(number)))
         };
-        let reply = self.api.send(method, &path, &json!({"sha": head})).await?;
+        let mut request = json!({"sha": head});
+        if settings.requires_squash() {
+            request["squash"] = true.into();
+        }
+        let reply = self.api.send(method, &path, &request).await?;
         match reply.status {
             status if status.is_success() => Ok(()),
-            StatusCode::CONFLICT => Err(Error::passing(reply.complaint())),
+            StatusCode::CONFLICT => Err(Error::outdated(reply.complaint())),
             _ => judge_refused_merge(self, number, head, reply.complaint()).await,
         }
     }
@@ -187,27 +221,64 @@ impl GitLab {
         self.api.get(&self.pull_path(number)).await
     }
 
-    async fn readiness(&self, request: &MergeRequest, settings: &Settings) -> Result<Readiness> {
-        let pipeline = match &request.head_pipeline {
-            Some(pipeline) if self.tests(pipeline, &request.head()).await? => Some(pipeline),
-            _ => None,
-        };
-        let mut readiness = request.readiness(settings, pipeline);
-        if let (Readiness::ChecksFailed(failed), Some(pipeline)) = (&mut readiness, pipeline) {
-            let path = format!("{}/pipelines/{}/jobs", self.project, pipeline.id);
-            let jobs: Vec<Job> = self.api.list(&path, &[("scope[]", "failed")]).await?;
-            // The pipeline stays listed if no job is to blame: it was cancelled, or is invalid, or a child failed.
-            if jobs.iter().any(|job| !job.allow_failure) {
-                failed.clear();
-            }
-            failed.extend(jobs.into_iter().map(|job| FailedCheck {
-                name: job.name,
-                url: job.web_url,
-                is_required: !job.allow_failure,
-                job: Some(job.id),
-            }));
+    async fn pipeline_of_head<'a>(&self, request: &'a MergeRequest) -> Result<Option<&'a Pipeline>> {
+        match &request.head_pipeline {
+            Some(pipeline) if self.tests(pipeline, &request.head()).await? => Ok(Some(pipeline)),
+            _ => Ok(None),
         }
-        Ok(readiness)
+    }
+
+    async fn readiness(
+        &self,
+        request: &MergeRequest,
+        settings: &Settings,
+        pipeline: Option<&Pipeline>,
+    ) -> Result<Readiness> {
+        match (request.readiness(settings, pipeline), pipeline) {
+            (Readiness::ChecksFailed(_), Some(pipeline)) => {
+                let path = format!("{}/pipelines/{}/jobs", self.project, pipeline.id);
+                let failed: Vec<Job> = self.api.list(&path, &[("scope[]", "failed")]).await?;
+                Ok(pipeline.blame(failed))
+            }
+            (Readiness::Ready | Readiness::NeedsPeople(_) | Readiness::Blocked(_), Some(pipeline))
+                if pipeline.status == "skipped" && self.has_last_pipeline_failed(request.iid).await? =>
+            {
+                Ok(waiting(CHECKS_AFTER_FAILURE))
+            }
+            (readiness, _) => Ok(readiness),
+        }
+    }
+
+    /// Of those that were not skipped.
+    async fn has_last_pipeline_failed(&self, number: u64) -> Result<bool> {
+        let pipelines: Vec<ListedPipeline> =
+            self.api.list(&format!("{}/pipelines", self.pull_path(number)), &[]).await?;
+        let last = pipelines.iter().filter(|pipeline| pipeline.status != "skipped").max_by_key(|pipeline| pipeline.id);
+        Ok(last.is_some_and(|pipeline| pipeline.status == "failed"))
+    }
+
+    async fn more_checks(
+        &self,
+        request: &MergeRequest,
+        settings: &Settings,
+        pipeline: Option<&Pipeline>,
+    ) -> Result<MoreChecks> {
+        if request.needs_pipeline(settings) {
+            Ok(MoreChecks::No)
+        } else if pipeline.is_none() && self.has_had_a_pipeline().await? {
+            Ok(MoreChecks::Likely)
+        } else {
+            Ok(MoreChecks::Possible)
+        }
+    }
+
+    async fn has_had_a_pipeline(&self) -> Result<bool> {
+        match self.api.find::<Vec<IgnoredAny>>(&format!("{}/pipelines?per_page=1", self.project)).await {
+            Ok(pipelines) => Ok(pipelines.is_some_and(|pipelines| !pipelines.is_empty())),
+            // That is GitLab's answer where CI/CD is turned off.
+            Err(Error::Denied(_)) => Ok(false),
+            Err(error) => Err(error),
+        }
     }
 
     /// Whether the pipeline ran on `head`, or on its merge with the target branch.
@@ -232,9 +303,24 @@ impl GitLab {
         Ok(notes)
     }
 
-    async fn may_write(&self, user: u64) -> Result<bool> {
+    /// A bot that reports coverage after each push would otherwise start one round after another.
+    async fn is_person_who_writes(&self, user: u64) -> Result<bool> {
         let member: Option<Member> = self.api.find(&format!("{}/members/all/{user}", self.project)).await?;
-        Ok(member.is_some_and(|member| member.lets_write(user)))
+        Ok(member.is_some_and(|member| member.lets_write(user)) && !self.is_bot(user).await?)
+    }
+
+    async fn is_bot(&self, user: u64) -> Result<bool> {
+        if let Some(is_bot) = self.bots().get(&user) {
+            return Ok(*is_bot);
+        }
+        let profile: Option<Profile> = self.api.find(&format!("/users/{user}")).await?;
+        let is_bot = profile.is_some_and(|profile| profile.bot);
+        self.bots().insert(user, is_bot);
+        Ok(is_bot)
+    }
+
+    fn bots(&self) -> MutexGuard<'_, HashMap<u64, bool>> {
+        self.bots.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn comment(&self, discussion: Discussion, note: Note) -> Comment {

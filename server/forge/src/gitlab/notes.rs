@@ -27,6 +27,13 @@ pub struct User {
     username: String,
 }
 
+/// Only a user's own page tells a person from the account behind a project's or a group's token.
+#[derive(Deserialize)]
+pub struct Profile {
+    #[serde(default)]
+    pub bot: bool,
+}
+
 #[derive(Deserialize)]
 struct Position {
     new_path: Option<String>,
@@ -49,10 +56,22 @@ impl Note {
             .iter()
             .find_map(|verb| self.body.strip_prefix(verb).filter(|_| self.system))?
             .split_once(" this merge request from the merge train")?;
-        let reason =
-            rest.strip_prefix(" because ").map_or_else(|| format!("{} removed it", self.author.username), Into::into);
-        Some(Removal { id: self.id.to_string(), reason })
+        let cause = rest.strip_prefix(" because ");
+        let reason = cause.map_or_else(|| format!("{} removed it", self.author.username), Into::into);
+        Some(Removal { id: self.id.to_string(), reason, is_by_person: cause.is_none() })
     }
+}
+
+/// Whether the last push made the merge request a draft, by a commit title such as `fixup! …`. GitLab notes a push
+/// first and then the draft, so any later push, and any change of the draft state by a person, is a later note.
+pub fn is_draft_from_last_push(oldest_first: &[Note]) -> bool {
+    let is_push = |body: &str| {
+        let words = Vec::from_iter(body.split_whitespace().take(3));
+        matches!(words[..], ["added", _, "commit" | "commits"])
+    };
+    let mut events = oldest_first.iter().rev().filter(|note| note.system).map(|note| note.body.as_str());
+    let last = events.find(|body| is_push(body) || body.starts_with("marked this merge request as "));
+    last.is_some_and(|body| body.starts_with("marked this merge request as **draft** from "))
 }
 
 #[derive(Deserialize)]
@@ -98,10 +117,23 @@ mod tests {
         let note = |system| -> Note {
             from_value(json!({"id": 7, "body": body, "system": system, "author": {"id": 5, "username": "a"}})).unwrap()
         };
-        let removal = Removal { id: "7".into(), reason: "the pipeline did not succeed".into() };
+        let removal = Removal { id: "7".into(), reason: "the pipeline did not succeed".into(), is_by_person: false };
         assert_eq!((note(true).into_removal(), note(false).into_removal()), (Some(removal), None));
         assert!(note(true).into_feedback().is_none());
         assert_eq!(note(false).into_feedback().unwrap().1.id, "issue_comment:7");
+    }
+
+    #[test]
+    fn a_draft_is_from_the_last_push_only_if_nothing_has_happened_since() {
+        let from_push = |bodies: &[&str]| {
+            let note = |body| json!({"id": 7, "body": body, "system": true, "author": {"id": 5, "username": "a"}});
+            is_draft_from_last_push(&from_value::<Vec<Note>>(bodies.iter().map(note).collect()).unwrap())
+        };
+        let (push, by_commit) = ("added 2 commits\n\n<ul>", "marked this merge request as **draft** from 1a2b3c4d");
+        assert!(from_push(&[push, by_commit, "changed the description"]));
+        assert!(!from_push(&[push, by_commit, push]));
+        assert!(!from_push(&[push, by_commit, "marked this merge request as **draft**"]));
+        assert!(!from_push(&[]));
     }
 
     #[test]

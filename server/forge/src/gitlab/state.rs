@@ -2,14 +2,16 @@
 
 use serde::Deserialize;
 
-use crate::shared::waiting;
-use crate::{FailedCheck, Pull, PullState, Readiness};
+use super::pipeline::Pipeline;
+use crate::shared::{CHECKS_AFTER_FAILURE, waiting};
+use crate::{Pull, PullState, Readiness};
 
 #[derive(Deserialize)]
 pub struct Settings {
     only_allow_merge_if_pipeline_succeeds: Option<bool>,
     allow_merge_on_skipped_pipeline: Option<bool>,
     merge_trains_enabled: Option<bool>,
+    squash_option: Option<String>,
     pub path_with_namespace: String,
 }
 
@@ -17,13 +19,21 @@ impl Settings {
     pub fn has_trains(&self) -> bool {
         self.merge_trains_enabled == Some(true)
     }
+
+    pub fn requires_squash(&self) -> bool {
+        self.squash_option.as_deref() == Some("always")
+    }
+
+    pub fn squashes_by_default(&self) -> bool {
+        matches!(self.squash_option.as_deref(), Some("always" | "default_on"))
+    }
 }
 
 #[derive(Deserialize)]
 pub struct MergeRequest {
-    iid: u64,
+    pub iid: u64,
     web_url: String,
-    title: String,
+    pub title: String,
     description: Option<String>,
     state: String,
     #[serde(default)]
@@ -48,32 +58,6 @@ pub struct MergeRequest {
 pub struct DiffRefs {
     pub start_sha: Option<String>,
     pub head_sha: Option<String>,
-}
-
-#[derive(Deserialize)]
-pub struct Pipeline {
-    pub id: u64,
-    pub sha: String,
-    #[serde(rename = "ref")]
-    reference: String,
-    status: String,
-    web_url: String,
-}
-
-impl Pipeline {
-    /// Merged-results and train pipelines run on a commit of GitLab's making.
-    pub fn runs_on_a_merge(&self) -> bool {
-        self.reference.starts_with("refs/merge-requests/") && !self.reference.ends_with("/head")
-    }
-
-    fn as_failure(&self) -> Readiness {
-        let name = format!("pipeline {} ({})", self.id, self.status);
-        Readiness::ChecksFailed(vec![FailedCheck { name, url: self.web_url.clone(), is_required: true, job: None }])
-    }
-
-    fn as_wait(&self) -> Readiness {
-        waiting(format!("pipeline {} ({})", self.id, self.status))
-    }
 }
 
 impl MergeRequest {
@@ -105,6 +89,11 @@ impl MergeRequest {
         Pull { number: self.iid, url: self.web_url, title: self.title, body, head, state }
     }
 
+    pub fn needs_pipeline(&self, settings: &Settings) -> bool {
+        settings.only_allow_merge_if_pipeline_succeeds == Some(true)
+            || matches!(self.detailed_merge_status.as_deref(), Some("ci_must_pass" | "ci_still_running"))
+    }
+
     /// `pipeline` is the head commit's own, if it has one.
     pub fn readiness(&self, settings: &Settings, pipeline: Option<&Pipeline>) -> Readiness {
         if self.state != "opened" {
@@ -121,28 +110,38 @@ impl MergeRequest {
             _ if self.has_conflicts == Some(true) => return Readiness::Conflict,
             _ => {}
         }
-        let needs_pipeline = settings.only_allow_merge_if_pipeline_succeeds == Some(true)
-            || matches!(status, "ci_must_pass" | "ci_still_running");
+        let needs_pipeline = self.needs_pipeline(settings);
+        let may_skip = !needs_pipeline || settings.allow_merge_on_skipped_pipeline == Some(true);
+        let has_failed_before = self.head_pipeline.as_ref().is_some_and(|earlier| earlier.status == "failed");
         match pipeline.map(|pipeline| (pipeline, pipeline.status.as_str())) {
             None if needs_pipeline => return waiting("a pipeline for the last commit"),
+            None if has_failed_before => return waiting(CHECKS_AFTER_FAILURE),
             None | Some((_, "success")) => {}
-            Some((_, "skipped")) if settings.allow_merge_on_skipped_pipeline == Some(true) => {}
-            Some((pipeline, "failed" | "canceled" | "skipped")) if needs_pipeline => {
-                return pipeline.as_failure();
+            Some((_, "skipped")) if may_skip => {}
+            Some((pipeline, "failed" | "skipped")) => return Readiness::ChecksFailed(vec![pipeline.as_failure()]),
+            Some((pipeline, "canceled" | "canceling")) => return waiting(format!("another run of {pipeline}")),
+            Some((pipeline, "manual")) => {
+                let what = format!("someone to start the manual job of {pipeline}");
+                return if needs_pipeline { waiting(what) } else { Readiness::NeedsPeople(what) };
             }
-            Some((_, "failed" | "canceled" | "skipped" | "manual")) if !needs_pipeline => {}
-            // A train takes nobody whose pipeline is still running.
-            Some((pipeline, _)) if needs_pipeline || settings.has_trains() => return pipeline.as_wait(),
-            Some(_) => {}
+            Some((pipeline, _)) => return Readiness::ChecksRunning(pipeline.to_string()),
         }
+        let people = |what: &str| Readiness::NeedsPeople(what.to_owned());
         match status {
-            _ if self.draft => waiting("the draft to be marked as ready"),
+            _ if self.draft => people("the draft to be marked as ready"),
             "mergeable" => Readiness::Ready,
-            "discussions_not_resolved" => waiting("its threads to be resolved"),
+            "discussions_not_resolved" => people("its threads to be resolved"),
             "not_approved" | "requested_changes" if self.blocking_discussions_resolved == Some(false) => {
-                waiting("an approval, and its threads to be resolved")
+                people("an approving review, and its threads to be resolved")
             }
-            "not_approved" | "requested_changes" => Readiness::NeedsApproval,
+            "not_approved" | "requested_changes" => people("an approving review"),
+            "jira_association_missing"
+            | "locked_lfs_files"
+            | "locked_paths"
+            | "merge_request_blocked"
+            | "merge_time"
+            | "security_policy_violations"
+            | "title_regex" => Readiness::Blocked(format!("the project's rules to be met ({status})")),
             other => waiting(format!("GitLab's merge status to change from {other}")),
         }
     }
@@ -167,17 +166,22 @@ mod tests {
     fn maps_merge_statuses_and_pipelines() {
         for (status, needs_pipeline, pipeline, expected) in [
             ("mergeable", false, None, "Ready"),
-            ("mergeable", false, Some("failed"), "Ready"),
-            ("mergeable", false, Some("running"), "Ready"),
+            ("mergeable", false, Some("failed"), "ChecksFailed"),
+            ("mergeable", false, Some("running"), "ChecksRunning"),
+            ("mergeable", false, Some("canceled"), "Waiting(\"another run of pipeline 9"),
+            ("mergeable", false, Some("manual"), "NeedsPeople"),
+            ("mergeable", false, Some("skipped"), "Ready"),
             ("mergeable", true, Some("success"), "Ready"),
             ("mergeable", true, None, "a pipeline for the last commit"),
             ("checking", true, Some("success"), "(checking)"),
             ("ci_must_pass", true, Some("failed"), "ChecksFailed"),
             ("ci_must_pass", true, Some("skipped"), "ChecksFailed"),
-            ("ci_must_pass", true, Some("manual"), "Waiting(\"pipeline 9 (manual)"),
-            ("not_approved", true, Some("running"), "Waiting(\"pipeline 9 (running)"),
-            ("not_approved", true, Some("canceled"), "ChecksFailed"),
-            ("not_approved", true, Some("success"), "NeedsApproval"),
+            ("ci_must_pass", true, Some("manual"), "Waiting(\"someone to start"),
+            ("not_approved", true, Some("running"), "ChecksRunning(\"pipeline 9 (running)"),
+            ("not_approved", true, Some("canceled"), "Waiting"),
+            ("not_approved", true, Some("success"), "NeedsPeople"),
+            ("discussions_not_resolved", true, Some("success"), "NeedsPeople"),
+            ("merge_request_blocked", true, Some("success"), "Blocked"),
             ("need_rebase", true, None, "Conflict"),
             ("novel", false, None, "from novel"),
         ] {
@@ -190,6 +194,14 @@ mod tests {
             let readiness = format!("{:?}", request.readiness(&from_value(settings).unwrap(), pipeline.as_ref()));
             assert!(readiness.contains(expected), "{status}: {readiness}");
         }
+    }
+
+    #[test]
+    fn a_failed_pipeline_is_not_mended_by_having_none() {
+        let failed = json!({"id": 9, "sha": "earlier", "ref": "run", "status": "failed", "web_url": ""});
+        let request = request(json!({"detailed_merge_status": "mergeable", "head_pipeline": failed}));
+        let readiness = request.readiness(&from_value(json!({"path_with_namespace": "a/b"})).unwrap(), None);
+        assert!(matches!(readiness, Readiness::Waiting(_)), "{readiness:?}");
     }
 
     #[test]

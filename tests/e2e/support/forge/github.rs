@@ -8,7 +8,9 @@
 use serde_json::{Value, json};
 
 use super::http::{Call, Reply};
-use super::model::{Access, Comment, ISSUE, ISSUE_BODY, ISSUE_TITLE, Model, PEOPLE, Person, Place, Pull, TOKEN_OWNER};
+use super::model::{
+    Access, BOT, Comment, ISSUE, ISSUE_BODY, ISSUE_TITLE, Model, PEOPLE, Person, Place, Pull, TOKEN_OWNER,
+};
 use super::{REPOSITORY, Site, TOKEN, graphql};
 use crate::support::service::header;
 
@@ -87,7 +89,7 @@ fn in_repository(site: Site, model: &mut Model, call: &Call, path: &[&str]) -> O
             }),
         }),
         ("GET", ["collaborators", login, "permission"]) => {
-            let person = PEOPLE.into_iter().find(|person| person.login == *login)?;
+            let person = PEOPLE.into_iter().find(|person| person.login == *login && *person != BOT)?;
             let (permission, role) = match person.access {
                 Access::Write => ("write", "maintain"),
                 Access::Read => ("read", "triage"),
@@ -183,5 +185,6 @@ fn comment(site: Site, comment: &Comment) -> Value {
 }
 
 fn user(person: Person) -> Value {
-    json!({"id": person.id, "node_id": format!("U_{}", person.id), "login": person.login, "type": "User"})
+    let kind = if person == BOT { "Bot" } else { "User" };
+    json!({"id": person.id, "node_id": format!("U_{}", person.id), "login": person.login, "type": kind})
 }

@@ -2,15 +2,16 @@
 //!
 //! Checked against that documentation: the paths, parameters and fields that the server uses for merge requests,
 //! notes, discussions and a pipeline's jobs, and a merge's 405 and 409.
-//! Not checked: projects, users, members, traces, the answers to a refused creation, the title's limit and quick
+//! Checked against its source: a user's `bot`, a required squash, and the notes of a push and of a draft.
+//! Not checked: projects, members, traces, the answers to a refused creation, the title's limit and quick
 //! actions. Commits, reviewers and merge trains are not served.
 
 use serde_json::{Value, json};
 
 use super::http::{Call, Reply};
 use super::model::{
-    Access, Check, Comment, ISSUE, ISSUE_BODY, ISSUE_TITLE, Model, Obstacle, PEOPLE, Person, Place, Pull, TOKEN_OWNER,
-    WRITER,
+    Access, BOT, Check, Ci, Comment, ISSUE, ISSUE_BODY, ISSUE_TITLE, Model, Obstacle, PEOPLE, Person, Place, Pull,
+    TOKEN_OWNER, WRITER,
 };
 use super::{REPOSITORY, Site, TOKEN};
 use crate::support::service::header;
@@ -24,6 +25,11 @@ pub fn answer(site: Site, model: &mut Model, call: &Call) -> Reply {
     }
     let reply = match (call.method(), &call.path[..]) {
         ("GET", ["user"]) => Some(Reply::ok(user(TOKEN_OWNER))),
+        ("GET", ["users", id]) => PEOPLE.into_iter().find(|person| person.id.to_string() == *id).map(|person| {
+            let mut profile = user(person);
+            profile["bot"] = (person == BOT).into();
+            Reply::ok(profile)
+        }),
         (_, ["projects", "acme%2Fapp" | "42", path @ ..]) => in_project(site, model, call, path),
         _ => None,
     };
@@ -42,9 +48,9 @@ fn in_project(site: Site, model: &mut Model, call: &Call, path: &[&str]) -> Opti
             "web_url": format!("{}/{REPOSITORY}", site.base()),
             "merge_method": if model.rules.up_to_date { "rebase_merge" } else { "merge" },
             "squash_option": if model.rules.only_squash { "always" } else { "default_off" },
-            "only_allow_merge_if_pipeline_succeeds": model.rules.passing_test,
+            "only_allow_merge_if_pipeline_succeeds": !model.rules.no_required_checks,
             "allow_merge_on_skipped_pipeline": null, "merge_trains_enabled": false,
-            "only_allow_merge_if_all_discussions_are_resolved": false,
+            "only_allow_merge_if_all_discussions_are_resolved": model.rules.resolved_threads,
         })),
         ("GET", ["repository", "branches", branch]) => {
             let name = branch.replace("%2F", "/");
@@ -65,7 +71,7 @@ fn in_project(site: Site, model: &mut Model, call: &Call, path: &[&str]) -> Opti
                 return Some(refusal);
             }
             if let Some(title) = call.text("title") {
-                model.pull_mut(number).title = title.to_owned();
+                model.pull_mut(number).set_title(title);
             }
             if let Some(description) = call.text("description") {
                 model.pull_mut(number).body = run_quick_actions(model, description);
@@ -104,9 +110,13 @@ fn in_project(site: Site, model: &mut Model, call: &Call, path: &[&str]) -> Opti
             };
             Reply::ok(member)
         }
+        ("GET", ["merge_requests", _, "pipelines"]) if exists => {
+            call.page_of(model.heads().iter().rev().filter_map(|head| pipeline(site, model, head)))
+        }
+        ("GET", ["pipelines"]) => call.page_of(model.has_ci_history.then(|| json!({"id": 1, "status": "success"}))),
         ("GET", ["pipelines", _, "jobs"]) => {
             let mut jobs: Vec<_> =
-                model.checks(model.commit_of_job(number)?).iter().map(|check| job(site, check)).collect();
+                model.checks(model.commit_of_job(number)?).iter().map(|check| job(site, model, check)).collect();
             let scope = call.query("scope[]").or(call.query("scope"));
             jobs.retain(|job| scope.is_none_or(|scope| job["status"] == scope));
             call.page_of(jobs.into_iter().rev())
@@ -145,6 +155,8 @@ fn merge(site: Site, model: &mut Model, call: &Call, pull: &Pull) -> Reply {
     } else if call.text("sha") != Some(&pull.head) {
         // GitLab lets the head be left out, but then it merges what nobody has reviewed.
         Reply::error(409, "SHA does not match HEAD of source branch")
+    } else if model.rules.only_squash && call.body["squash"] != true {
+        Reply::error(422, "This project requires squashing commits when merge requests are accepted")
     } else {
         let pull = model.merge(pull.number);
         Reply::ok(whole(site, model, &pull))
@@ -163,20 +175,18 @@ fn state(pull: &Pull) -> &'static str {
     pull.shown_merge().map_or(if pull.is_closed { "closed" } else { "opened" }, |_| "merged")
 }
 
-fn is_draft(pull: &Pull) -> bool {
-    ["draft:", "[draft]", "(draft)"].iter().any(|prefix| pull.title.to_lowercase().starts_with(prefix))
-}
-
 fn merge_status(model: &Model, pull: &Pull) -> &'static str {
     match model.obstacle(pull) {
         _ if !pull.is_open() => "not_open",
-        _ if is_draft(pull) => "draft_status",
+        _ if pull.is_draft() => "draft_status",
         Some(Obstacle::NotComputed) => "checking",
         Some(Obstacle::Conflict) => "conflict",
         Some(Obstacle::Behind) => "need_rebase",
-        Some(Obstacle::TestAwaited) if pipeline(model, pull).is_some() => "ci_still_running",
+        Some(Obstacle::TestAwaited) if model.ci == Ci::Running => "ci_still_running",
         Some(Obstacle::TestAwaited | Obstacle::TestFailed) => "ci_must_pass",
         Some(Obstacle::Approval) => "not_approved",
+        Some(Obstacle::Threads) => "discussions_not_resolved",
+        Some(Obstacle::Restricted) => "merge_request_blocked",
         None => "mergeable",
     }
 }
@@ -188,7 +198,7 @@ fn summary(site: Site, model: &Model, pull: &Pull) -> Value {
         "id": 9000 + pull.number, "iid": pull.number, "web_url": site.url_of(pull.number),
         "project_id": PROJECT, "source_project_id": PROJECT, "target_project_id": PROJECT,
         "title": pull.title, "description": Some(&pull.body).filter(|body| !body.is_empty()),
-        "state": state(pull), "draft": is_draft(pull), "author": user(TOKEN_OWNER),
+        "state": state(pull), "draft": pull.is_draft(), "author": user(TOKEN_OWNER),
         "source_branch": pull.branch, "target_branch": pull.base, "sha": pull.head,
         "detailed_merge_status": status, "has_conflicts": status == "conflict",
         "merge_commit_sha": pull.shown_merge(), "squash_commit_sha": null, "squash": false,
@@ -203,40 +213,60 @@ fn whole(site: Site, model: &Model, pull: &Pull) -> Value {
         "base_sha": model.git(&["merge-base", &pull.base, &pull.head]),
         "start_sha": model.tip(&pull.base), "head_sha": pull.head,
     });
-    whole["head_pipeline"] = pipeline(model, pull).map_or(Value::Null, |test| {
-        json!({
-            "id": test.id, "project_id": PROJECT, "sha": pull.head, "ref": pull.branch, "source": "push",
-            "status": status(&test),
-            "web_url": format!("{}/{REPOSITORY}/-/pipelines/{}", site.base(), test.id),
-        })
-    });
+    whole["head_pipeline"] = pipeline(site, model, &pull.head).into();
     whole
 }
 
-/// The job `test`, which gives its pipeline its ID and status: the others are allowed to fail.
-fn pipeline(model: &Model, pull: &Pull) -> Option<Check> {
-    model.checks(&pull.head).into_iter().find(|check| check.name == "test")
+/// The job `test` gives its pipeline its ID and, unless it is allowed to fail, its status.
+fn pipeline(site: Site, model: &Model, commit: &str) -> Option<Value> {
+    let test = model.checks(commit).into_iter().find(|check| check.name == "test")?;
+    let status = if model.skips_ci(commit) {
+        "skipped"
+    } else if may_fail(model, &test) {
+        "success"
+    } else {
+        status(model, &test)
+    };
+    Some(json!({
+        "id": test.id, "project_id": PROJECT, "sha": commit, "ref": model.pulls[0].branch, "source": "push",
+        "status": status, "web_url": format!("{}/{REPOSITORY}/-/pipelines/{}", site.base(), test.id),
+    }))
 }
 
-fn status(check: &Check) -> &'static str {
-    check.passed.map_or("running", |passed| if passed { "success" } else { "failed" })
+fn may_fail(model: &Model, check: &Check) -> bool {
+    !check.is_required && !model.rules.no_required_checks
 }
 
-fn job(site: Site, check: &Check) -> Value {
+fn status(model: &Model, check: &Check) -> &'static str {
+    match (check.passed, model.ci) {
+        (Some(true), _) => "success",
+        (Some(false), _) | (None, Ci::Held) => "failed",
+        (None, Ci::Superseded) => "canceled",
+        (None, _) => "running",
+    }
+}
+
+fn job(site: Site, model: &Model, check: &Check) -> Value {
+    let status = status(model, check);
+    let reason = if model.ci == Ci::Held { "ci_quota_exceeded" } else { "script_failure" };
     json!({
-        "id": check.id, "name": check.name, "stage": "test", "status": status(check),
-        "allow_failure": check.name != "test",
+        "id": check.id, "name": check.name, "stage": "test", "status": status,
+        "allow_failure": may_fail(model, check), "failure_reason": (status == "failed").then_some(reason),
         "web_url": format!("{}/{REPOSITORY}/-/jobs/{}", site.base(), check.id),
     })
 }
 
-/// GitLab's own note of an event, in the name of whoever caused it, and then the comments.
+/// GitLab's own notes of events, in the name of whoever caused them, and then the comments.
 fn notes(model: &Model, number: u64) -> Vec<Value> {
-    let event = json!({
-        "id": 1, "type": null, "body": "changed the description", "author": user(WRITER), "system": true,
-        "created_at": "2020-01-01T00:00:00Z", "updated_at": "2020-01-01T00:00:00Z", "resolvable": false,
+    let mut events = vec!["changed the description".to_owned()];
+    events.extend(model.pull(number).into_iter().flat_map(|pull| pull.system_notes));
+    let events = (1..).zip(events).map(|(id, body)| {
+        json!({
+            "id": id, "type": null, "body": body, "author": user(WRITER), "system": true,
+            "created_at": "2020-01-01T00:00:00Z", "updated_at": "2020-01-01T00:00:00Z", "resolvable": false,
+        })
     });
-    [event].into_iter().chain(model.comments_on(number).iter().map(note)).collect()
+    events.chain(model.comments_on(number).iter().map(note)).collect()
 }
 
 fn note(comment: &Comment) -> Value {

@@ -1,16 +1,16 @@
 //! GitHub's GraphQL API, after <https://docs.github.com/graphql/reference>.
 //!
 //! A query is not parsed. The answer is the whole object at the top-level field that the query names,
-//! less the fields that it names nowhere.
+//! less the fields that it names nowhere. The server's one alias is served as if it were a field.
 //!
-//! Checked against GitHub's schema: `baseRefName`, and a check run with its suite and workflow.
-//! That check does not cover the other fields, the mutations, or the types and words of errors.
+//! Checked against GitHub's schema: `baseRefName`. That check does not cover the other fields, the mutations, or the
+//! types and words of errors.
 
 use serde_json::{Value, json};
 
 use super::http::{Call, Reply};
-use super::model::{Check, ISSUE, ISSUE_BODY, ISSUE_TITLE, Model, Obstacle, Pull, TOKEN_OWNER};
-use super::{REPOSITORY, Site};
+use super::model::{ISSUE, ISSUE_BODY, ISSUE_TITLE, Model, Obstacle, Pull, TOKEN_OWNER};
+use super::{REPOSITORY, Site, check_runs};
 
 const MUTATIONS: [&str; 4] =
     ["mergePullRequest", "updatePullRequestBranch", "enqueuePullRequest", "dequeuePullRequest"];
@@ -80,12 +80,25 @@ pub fn answer(site: Site, model: &mut Model, call: &Call) -> Reply {
         Ok(value) => {
             let mut data = json!({"viewer": viewer(), field: value});
             query.select(&mut data);
-            json!({"data": data})
+            let errors = refused_fields(model, &query);
+            if errors.is_empty() { json!({"data": data}) } else { json!({"data": data, "errors": errors}) }
         }
         Err((kind, message)) => {
             json!({"data": {field: null}, "errors": [{"type": kind, "path": [field], "message": message}]})
         }
     })
+}
+
+/// The errors that come with the parts of an answer that are null.
+fn refused_fields(model: &Model, query: &Query) -> Vec<Value> {
+    let mut paths = Vec::new();
+    if query.names("baseRef") && model.refuses_rules {
+        paths.push(json!(["repository", "pullRequest", "baseRef", "rules"]));
+    }
+    if query.names("closingIssuesReferences") {
+        paths.push(json!(["repository", "pullRequest", "closingIssuesReferences", "nodes", 0]));
+    }
+    paths.iter().map(|path| json!({"type": "FORBIDDEN", "path": path, "message": "Resource not accessible"})).collect()
 }
 
 fn viewer() -> Value {
@@ -147,22 +160,32 @@ fn repository(site: Site, model: &mut Model, query: &Query) -> Result<Value, Err
 }
 
 fn pull_request(site: Site, model: &Model, query: &Query, pull: &Pull) -> Value {
+    let checks = check_runs::contexts(site, model, &pull.head);
     let (mergeable, status) = match model.obstacle(pull) {
         _ if !pull.is_open() => ("UNKNOWN", "UNKNOWN"),
         Some(Obstacle::NotComputed) => ("UNKNOWN", "UNKNOWN"),
         Some(Obstacle::Conflict) => ("CONFLICTING", "DIRTY"),
         Some(Obstacle::Behind) => ("MERGEABLE", "BEHIND"),
         Some(_) => ("MERGEABLE", "BLOCKED"),
-        // An optional check always fails.
+        None if checks.iter().all(|check| check["conclusion"] == "SUCCESS") => ("MERGEABLE", "CLEAN"),
         None => ("MERGEABLE", "UNSTABLE"),
     };
     let unmerged = if pull.is_closed { "CLOSED" } else { "OPEN" };
     let decision = model.rules.approval.then_some(if pull.is_approved { "APPROVED" } else { "REVIEW_REQUIRED" });
-    let checks: Vec<_> = model.checks(&pull.head).iter().map(|check| check_context(site, check)).collect();
-    let is_paging_checks = query.names("statusCheckRollup");
-    let rollup = is_paging_checks.then(|| json!({"state": "FAILURE", "contexts": query.page_of(&checks)}));
+    let has_rollup = query.names("statusCheckRollup") && !checks.is_empty();
+    let rollup = has_rollup.then(|| json!({"contexts": query.page_of(&checks)}));
+    let head =
+        json!({"oid": pull.head, "statusCheckRollup": rollup, "checkSuites": whole_list(check_runs::suites(model))});
+    let heads =
+        model.heads().iter().map(|head| json!({"commit": {"statusCheckRollup": check_runs::state(model, head)}}));
+    let threads = model.threads(pull).into_iter().map(|comment| {
+        let comments = whole_list(vec![json!({"id": format!("C_{}", comment.id)})]);
+        json!({"isResolved": pull.are_threads_resolved, "comments": comments})
+    });
     let issue = json!({"number": ISSUE, "url": site.url_of(ISSUE), "title": ISSUE_TITLE, "body": ISSUE_BODY});
-    let closed_issues = Vec::from_iter(pull.body.contains(&format!("Closes #{ISSUE}")).then_some(issue));
+    // The first is in a repository that the token cannot see.
+    let mut closed_issues = vec![Value::Null];
+    closed_issues.extend(pull.body.contains(&format!("Closes #{ISSUE}")).then_some(issue));
     json!({
         "id": id_of(pull), "number": pull.number, "url": site.url_of(pull.number),
         "title": pull.title, "body": pull.body, "isDraft": false, "isCrossRepository": false,
@@ -173,7 +196,8 @@ fn pull_request(site: Site, model: &Model, query: &Query, pull: &Pull) -> Value 
         "headRefName": pull.branch, "headRefOid": pull.head, "headRepository": {"nameWithOwner": REPOSITORY},
         "baseRefName": pull.base, "baseRefOid": model.tip(&pull.base), "baseRef": base_ref(model, pull),
         "baseRepository": {"nameWithOwner": REPOSITORY},
-        "commits": {"nodes": [{"commit": {"oid": pull.head, "statusCheckRollup": rollup}}]},
+        "commits": {"nodes": [{"commit": head}]}, "recentCommits": whole_list(heads.collect()),
+        "reviewThreads": whole_list(threads.collect()), "reviewRequests": whole_list(Vec::new()),
         "timelineItems": whole_list(queue_events(query, pull)),
         "closingIssuesReferences": whole_list(closed_issues),
     })
@@ -185,15 +209,18 @@ fn whole_list(nodes: Vec<Value>) -> Value {
 
 fn base_ref(model: &Model, pull: &Pull) -> Value {
     let rules = &model.rules;
+    let required = [("build", !rules.no_required_checks), ("test", rules.passing_test)];
+    let required = Vec::from_iter(required.into_iter().filter_map(|(name, is_required)| is_required.then_some(name)));
     let protection = json!({
-        "requiredApprovingReviewCount": rules.approval.then_some(1), "requiresCodeOwnerReviews": false,
-        "requiredStatusCheckContexts": Vec::from_iter(rules.passing_test.then_some("test")),
-        "requiresConversationResolution": false, "requiresLinearHistory": false, "requiresSignatures": false,
+        "requiredStatusCheckContexts": required, "requiresConversationResolution": rules.resolved_threads,
+        "requiresLinearHistory": rules.linear_history, "requiresSignatures": false,
     });
-    let is_protected = rules.approval || rules.passing_test || rules.up_to_date || rules.queue;
+    let ruleset = Vec::from_iter(rules.restricted.then(|| json!({"type": "UPDATE", "parameters": {}})));
+    let rollup = model.has_ci_history.then(|| json!({"state": "SUCCESS"}));
     json!({
-        "name": pull.base, "target": {"oid": model.tip(&pull.base)},
-        "refUpdateRule": is_protected.then_some(protection), "rules": whole_list(Vec::new()),
+        "name": pull.base, "target": {"oid": model.tip(&pull.base), "statusCheckRollup": rollup},
+        "refUpdateRule": (!rules.no_required_checks).then_some(protection),
+        "rules": (!model.refuses_rules).then(|| whole_list(ruleset)),
     })
 }
 
@@ -216,25 +243,4 @@ fn queue_events(query: &Query, pull: &Pull) -> Vec<Value> {
         query.names(item_type).then_some(shown)
     });
     Vec::from_iter(last)
-}
-
-fn check_context(site: Site, check: &Check) -> Value {
-    let url = format!("{}/{REPOSITORY}/actions/runs/1/job/{}", site.base(), check.id);
-    let conclusion = check.passed.map(|passed| if passed { "SUCCESS" } else { "FAILURE" });
-    // One check reports the older way, as a commit status.
-    if check.name == "benchmark" {
-        return json!({
-            "__typename": "StatusContext", "context": check.name, "state": conclusion.unwrap_or("PENDING"),
-            "targetUrl": null, "description": null, "isRequired": check.is_required,
-        });
-    }
-    json!({
-        "__typename": "CheckRun", "name": check.name, "databaseId": check.id, "isRequired": check.is_required,
-        "status": conclusion.map_or("IN_PROGRESS", |_| "COMPLETED"), "conclusion": conclusion,
-        "detailsUrl": url, "permalink": url, "url": url, "title": null, "summary": null,
-        "checkSuite": {
-            "app": {"slug": "github-actions"},
-            "workflowRun": {"databaseId": 1, "event": "pull_request", "workflow": {"name": "CI"}},
-        },
-    })
 }

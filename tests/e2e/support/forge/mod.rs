@@ -1,5 +1,6 @@
 //! A mock GitHub or GitLab in front of the Git host. Each API's file says what is checked against documentation.
 
+mod check_runs;
 mod github;
 mod gitlab;
 mod graphql;

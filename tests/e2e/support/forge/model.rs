@@ -30,16 +30,25 @@ pub const TOKEN_OWNER: Person = Person { id: 101, login: "token-owner", access: 
 pub const WRITER: Person = Person { id: 102, login: "writer", access: Access::Write };
 pub const READER: Person = Person { id: 103, login: "reader", access: Access::Read };
 pub const STRANGER: Person = Person { id: 104, login: "stranger", access: Access::None };
-pub const PEOPLE: [Person; 4] = [TOKEN_OWNER, WRITER, READER, STRANGER];
+/// An app on GitHub. On GitLab it is the user behind a project's token, and so a member.
+pub const BOT: Person = Person { id: 105, login: "review-bot", access: Access::Write };
+pub const PEOPLE: [Person; 5] = [TOKEN_OWNER, WRITER, READER, STRANGER, BOT];
 
-/// The protection of the base branch.
+/// The protection of the base branch. By default it requires one check, `build`, which always passes.
 #[derive(Clone, Default)]
 pub struct Rules {
+    /// No check is required, and `test` is the only one.
+    pub no_required_checks: bool,
     pub passing_test: bool,
     pub approval: bool,
     pub up_to_date: bool,
     pub queue: bool,
     pub only_squash: bool,
+    /// Each inline comment begins a thread.
+    pub resolved_threads: bool,
+    pub linear_history: bool,
+    /// A rule that the pull request never meets.
+    pub restricted: bool,
 }
 
 /// How far the check `test` has got. Once finished, it passes if `greeting.txt` says hello.
@@ -47,6 +56,10 @@ pub struct Rules {
 pub enum Ci {
     Unreported,
     Running,
+    /// It was cancelled. On GitHub a newer run of its workflow is queued, and a job that always runs has failed.
+    Superseded,
+    /// No job has run. On GitHub the workflow awaits approval, and on GitLab the runners' quota is used up.
+    Held,
     #[default]
     Finished,
 }
@@ -68,6 +81,8 @@ pub enum Obstacle {
     TestFailed,
     TestAwaited,
     Approval,
+    Threads,
+    Restricted,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -81,6 +96,9 @@ pub struct Pull {
     pub is_closed: bool,
     pub is_approved: bool,
     pub is_queued: bool,
+    pub are_threads_resolved: bool,
+    /// GitLab's own notes of pushes and drafts, oldest first.
+    pub system_notes: Vec<String>,
     pub merge_commit: Option<String>,
     pub queue_events: Vec<QueueEvent>,
     /// For how many more reads the forge lags behind the last push or the merge.
@@ -91,6 +109,20 @@ impl Pull {
     /// The merge commit, once the forge admits to it.
     pub fn shown_merge(&self) -> Option<&str> {
         self.merge_commit.as_deref().filter(|_| self.stale_reads == 0)
+    }
+
+    /// GitLab keeps this state in the title.
+    pub fn is_draft(&self) -> bool {
+        ["draft:", "[draft]", "(draft)"].iter().any(|prefix| self.title.to_lowercase().starts_with(prefix))
+    }
+
+    pub fn set_title(&mut self, title: &str) {
+        let was_draft = self.is_draft();
+        self.title = title.to_owned();
+        if self.is_draft() != was_draft {
+            let state = if was_draft { "ready" } else { "draft" };
+            self.system_notes.push(format!("marked this merge request as **{state}**"));
+        }
     }
 
     pub fn is_open(&self) -> bool {
@@ -130,6 +162,14 @@ pub enum Place {
 pub struct Model {
     pub rules: Rules,
     pub ci: Ci,
+    /// The base branch has had checks.
+    pub has_ci_history: bool,
+    /// On GitHub, `test` comes from an app other than Actions, so it has a summary and no log.
+    pub is_test_external: bool,
+    /// GitHub answers a query for the base branch's rules with an error.
+    pub refuses_rules: bool,
+    /// A merge moves the base and leaves the pull request open.
+    pub leaves_merged_pull_open: bool,
     /// For how many reads after a push mergeability is unknown, and after a merge the state is "open".
     pub lag: u32,
     /// How many of the next searches miss the pull requests that exist.
@@ -201,9 +241,29 @@ impl Model {
                     self.tested.push(head.clone());
                     let lag = self.lag;
                     let pull = self.pull_mut(pull.number);
-                    (pull.head, pull.stale_reads) = (head, lag);
+                    let earlier = std::mem::replace(&mut pull.head, head);
+                    pull.stale_reads = lag;
+                    let number = pull.number;
+                    if !earlier.is_empty() && self.pull_refs == "refs/merge-requests" {
+                        self.note_push(number, &earlier);
+                    }
                 }
             }
+        }
+    }
+
+    /// GitLab makes a draft of a merge request that is pushed a commit with a title such as `fixup! …`.
+    fn note_push(&mut self, number: u64, earlier: &str) {
+        let range = format!("{earlier}..{}", self.pull_mut(number).head);
+        let log = self.git(&["log", "--format=%H %s", &range]);
+        let pull = self.pull_mut(number);
+        pull.system_notes.push(format!("added {} commits", log.lines().count()));
+        let mut commits = log.lines().filter_map(|line| line.split_once(' '));
+        if let Some((commit, _)) = commits.find(|(_, title)| title.starts_with("fixup! "))
+            && !pull.is_draft()
+        {
+            pull.title.insert_str(0, "Draft: ");
+            pull.system_notes.push(format!("marked this merge request as **draft** from {commit}"));
         }
     }
 
@@ -235,12 +295,16 @@ impl Model {
         Some(pull)
     }
 
-    /// Two optional checks that never pass, and then `test`.
+    /// Two optional checks that never pass and `build`, unless no check is required, and then `test`.
     pub(super) fn checks(&self, commit: &str) -> Vec<Check> {
-        let mut checks = vec![
-            Check { id: 1, name: "spelling", is_required: false, passed: Some(false) },
-            Check { id: 2, name: "benchmark", is_required: false, passed: None },
-        ];
+        let mut checks = Vec::new();
+        if !self.rules.no_required_checks {
+            checks.extend([
+                Check { id: 1, name: "spelling", is_required: false, passed: Some(false) },
+                Check { id: 2, name: "benchmark", is_required: false, passed: None },
+                Check { id: 3, name: "build", is_required: true, passed: Some(true) },
+            ]);
+        }
         if self.ci != Ci::Unreported {
             let position = self.tested.iter().position(|tested| tested == commit).unwrap_or_default();
             checks.push(Check {
@@ -255,6 +319,19 @@ impl Model {
 
     pub(super) fn test_result(&self, commit: &str) -> Option<bool> {
         (self.ci == Ci::Finished).then(|| self.file(commit, "greeting.txt").as_deref() == Some("hello"))
+    }
+
+    pub(super) fn skips_ci(&self, commit: &str) -> bool {
+        self.git(&["log", "-1", "--format=%B", commit]).contains("[skip ci]")
+    }
+
+    /// The commits that have been a pull request's head, oldest first.
+    pub(super) fn heads(&self) -> &[String] {
+        &self.tested
+    }
+
+    pub(super) fn threads(&self, pull: &Pull) -> Vec<Comment> {
+        self.comments_on(pull.number).into_iter().filter(|comment| comment.place == Place::Inline).collect()
     }
 
     pub(super) fn commit_of_job(&self, id: u64) -> Option<&String> {
@@ -280,8 +357,12 @@ impl Model {
             Some(Obstacle::Behind)
         } else if test != Some(true) {
             Some(if test.is_none() { Obstacle::TestAwaited } else { Obstacle::TestFailed })
+        } else if self.rules.approval && !pull.is_approved {
+            Some(Obstacle::Approval)
+        } else if self.rules.resolved_threads && !pull.are_threads_resolved && !self.threads(pull).is_empty() {
+            Some(Obstacle::Threads)
         } else {
-            (self.rules.approval && !pull.is_approved).then_some(Obstacle::Approval)
+            self.rules.restricted.then_some(Obstacle::Restricted)
         }
     }
 
@@ -303,6 +384,9 @@ impl Model {
         let parents = [pull.base.as_str(), &pull.head];
         let parents = if self.rules.only_squash { &parents[..1] } else { &parents };
         let commit = self.commit_merge(&pull, parents, &pull.base).expect("no conflict");
+        if self.leaves_merged_pull_open {
+            return pull;
+        }
         let pull = self.pull_mut(number);
         (pull.merge_commit, pull.is_queued, pull.stale_reads) = (Some(commit), false, lag);
         pull.clone()

@@ -95,6 +95,12 @@ impl Project {
         self.world.agent.once("worker", Turn::agree().after_running(command));
     }
 
+    /// In its next round the worker writes the greeting, and commits it itself.
+    pub fn commit_greeting_once(&self, title: &str) {
+        let commit = format!("git -c user.name=Agent -c user.email=agent@example.test commit -m '{title}'");
+        self.work_once(format!("echo hello >greeting.txt; git add greeting.txt; {commit}"));
+    }
+
     /// Why the worker was sent back each time: delivery's label, and what it had to say.
     pub fn repairs(&self) -> Vec<(String, String)> {
         let calls = self.world.agent.calls();

@@ -1,0 +1,116 @@
+//! Asks the forge for a merge. A refusal may pass, and a failure may hide a merge that must not be made twice.
+
+use std::time::{Duration, Instant};
+
+use zeroshot_forge::{Error, Forge, Pull, Removal, Status};
+
+use super::super::errand::Setback;
+use super::super::publish::Branch;
+use super::REPEAT_REQUEST_AFTER;
+use super::waits::Wait;
+
+/// The pause before each new try after a refusal. A forge can call a pull request mergeable a moment too early.
+const PAUSES_AFTER_REFUSALS: [Duration; 3] = [Duration::from_secs(1), Duration::from_secs(2), Duration::from_secs(4)];
+const MAX_UNCLEAR_ANSWERS: u32 = 6;
+/// It grows by this much with each unclear answer.
+const PAUSE_AFTER_UNCLEAR_ANSWER: Duration = Duration::from_secs(5);
+/// How long the forge gets to confirm a merge if the base has moved, and Git cannot tell whether by that merge.
+const CONFIRMATION_LIMIT: Duration = Duration::from_secs(60);
+
+const CONFIRMATION: &str = "the forge to confirm the merge";
+
+pub struct Merge {
+    /// The queue's last removal before the first request, to tell a new one from.
+    pub earlier_removal: Option<Removal>,
+    accepted_at: Option<Instant>,
+    /// When to ask again, and what the forge said.
+    refusal: Option<(Instant, String)>,
+    unclear: Option<UnclearAnswer>,
+    refusals: usize,
+    unclear_answers: u32,
+}
+
+/// A 5xx or a lost reply. The forge may have moved the base, and yet left the pull request open.
+struct UnclearAnswer {
+    at: Instant,
+    cause: String,
+    base_before: Option<String>,
+}
+
+pub enum Finding {
+    NotMerged,
+    NotKnownYet(Wait),
+    /// With the base's tip.
+    Merged(String),
+}
+
+impl Merge {
+    pub fn new(earlier_removal: Option<Removal>) -> Self {
+        Self { earlier_removal, accepted_at: None, refusal: None, unclear: None, refusals: 0, unclear_answers: 0 }
+    }
+
+    /// Asks, unless it is too early to ask again.
+    pub async fn request(
+        &mut self,
+        branch: &Branch<'_>,
+        forge: &impl Forge,
+        pull: &Pull,
+        status: &Status,
+    ) -> Result<Wait, Setback> {
+        if let Some(wait) = self.after_refusal() {
+            return Ok(wait);
+        }
+        if self.accepted_at.is_some_and(|accepted| accepted.elapsed() < REPEAT_REQUEST_AFTER) {
+            return Ok(Wait::bounded(CONFIRMATION));
+        }
+        let errand = branch.errand;
+        let base_before = branch.courier.tip(&errand.run.brief.source.branch).await?;
+        match errand.ask(async { Ok(forge.merge(pull.number, &status.head).await) }).await? {
+            Ok(()) => self.accepted_at = Some(Instant::now()),
+            Err(Error::Refused(cause)) if self.refusals < PAUSES_AFTER_REFUSALS.len() => {
+                self.refusal = Some((Instant::now() + PAUSES_AFTER_REFUSALS[self.refusals], cause));
+                self.refusals += 1;
+            }
+            // Asking twice for a place in a queue does no harm.
+            Err(Error::Passing { cause, had_no_effect: false, .. }) if !status.has_queue => {
+                errand.log(&format!("It is not clear whether the merge took place: {cause}")).await;
+                self.unclear = Some(UnclearAnswer { at: Instant::now(), cause, base_before });
+                self.unclear_answers += 1;
+            }
+            Err(error) => return Err(error.into()),
+        }
+        Ok(self.after_refusal().unwrap_or_else(|| Wait::bounded(CONFIRMATION)))
+    }
+
+    fn after_refusal(&self) -> Option<Wait> {
+        let (retry_at, cause) = self.refusal.as_ref()?;
+        Wait::until(*retry_at, format!("another try at the merge: {cause}"))
+    }
+
+    /// Finds out from the base branch whether a request with an unclear answer took effect.
+    pub async fn settle(&mut self, branch: &Branch<'_>, pull: &Pull) -> Result<Finding, Setback> {
+        let Some(UnclearAnswer { at, cause, base_before }) = &self.unclear else { return Ok(Finding::NotMerged) };
+        if let Some(wait) = Wait::until(*at + PAUSE_AFTER_UNCLEAR_ANSWER * self.unclear_answers, CONFIRMATION) {
+            return Ok(Finding::NotKnownYet(wait));
+        }
+        let (base, head) = (branch.fetch_base().await?, branch.head());
+        if base_before.as_ref() == Some(&base) {
+            if self.unclear_answers >= MAX_UNCLEAR_ANSWERS {
+                return Err(Setback::crash(format!("{MAX_UNCLEAR_ANSWERS} requests to merge have failed: {cause}")));
+            }
+            self.unclear = None;
+            return Ok(Finding::NotMerged);
+        }
+        let has_same_files = branch.tree.files_of(&base).await? == branch.tree.files_of(&head).await?;
+        if has_same_files || branch.courier.is_ancestor(&head, &base).await {
+            return Ok(Finding::Merged(base));
+        }
+        Wait::until(*at + CONFIRMATION_LIMIT, CONFIRMATION).map(Finding::NotKnownYet).ok_or_else(|| {
+            Setback::crash(format!(
+                "{cause}. The base has moved since, so {} may have been merged though it is still open. \
+                 Resume the run if the base lacks the change",
+                pull.url
+            ))
+        })
+    }
+}
