@@ -20,6 +20,7 @@ use crate::dialer::Dialer;
 use crate::folder::{create_private, hand_over, remove_trees};
 use crate::git::{self, Git};
 use crate::process::{Stalled, User, complete, within};
+use crate::refs::{self, PacketTrace, Refs};
 use crate::run::{Run, blocking};
 use crate::seed;
 
@@ -110,8 +111,8 @@ async fn add_usual_files(git_folder: PathBuf, owner: Option<User>) -> anyhow::Re
 
 /// As `git remote add` would, without a process.
 async fn add_origin(repository: &Path, url: &str) -> std::io::Result<()> {
-    let quoted = url.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");
-    let remote = format!("[remote \"origin\"]\n\turl = \"{quoted}\"\n\tfetch = +refs/heads/*:refs/remotes/origin/*\n");
+    let url = git::quote_in_config(url);
+    let remote = format!("[remote \"origin\"]\n\turl = {url}\n\tfetch = +refs/heads/*:refs/remotes/origin/*\n");
     let config = repository.join(".git/config");
     tokio::fs::write(&config, tokio::fs::read_to_string(&config).await? + &remote).await
 }
@@ -145,30 +146,50 @@ impl Checkout<'_> {
 
     async fn revision(&self, workspace: &Path) -> anyhow::Result<()> {
         let (source, git) = (self.source, self.git);
-        let (branch, revision) = (&source.branch, source.revision.as_str());
+        let revision = source.revision.as_str();
         add_origin(workspace, &source.url()).await.context("cannot name the remote")?;
-        let tracking = format!("refs/remotes/origin/{branch}");
-        match self.planted_tip(workspace).await {
-            Some(tip) => git.local(workspace, &["update-ref", &tracking, tip]).await.map(drop)?,
-            None => self.fetch(workspace, &[&format!("+refs/heads/{branch}:{tracking}")]).await?,
-        }
+        let tip = match self.planted_tip(workspace).await {
+            Some(tip) => tip.to_owned(),
+            None => self.fetch_as_a_clone(workspace).await?,
+        };
 
         self.review_sides(workspace).await?;
 
-        // Mostly it is the branch's tip, which Git has just written here.
-        let tip = tokio::fs::read_to_string(workspace.join(".git").join(&tracking)).await.unwrap_or_default();
         let is_here =
             async || git.local(workspace, &["cat-file", "-t", revision]).await.is_ok_and(|kind| kind == "commit");
         // A revision that is not on the branch is asked for by name. A remote may refuse that, and yet have it.
-        if tip.trim() != revision && !is_here().await {
+        if tip != revision && !is_here().await {
             if self.fetch_once(workspace, &[revision]).await.is_err() {
-                self.fetch(workspace, &["+refs/heads/*:refs/remotes/origin/*", "+refs/tags/*:refs/tags/*"]).await?;
+                self.fetch(workspace, &["+refs/heads/*:refs/remotes/origin/*"]).await?;
             }
             if !is_here().await {
                 bail!("the remote has no commit {revision}; has it been pushed?");
             }
         }
         git.local(workspace, &["checkout", "--quiet", "--detach", revision, "--"]).await.map(drop)
+    }
+
+    /// Fetches the branch, the tags and the default branch at once. Returns the branch's tip.
+    async fn fetch_as_a_clone(&self, workspace: &Path) -> anyhow::Result<String> {
+        let (git_folder, tracking) = (workspace.join(".git"), refs::tracking(&self.source.branch));
+        let (trace, git) = PacketTrace::start(self.git);
+        let branch = format!("+refs/heads/{}:{tracking}", self.source.branch);
+        Checkout { git: &git, ..*self }.fetch(workspace, &[&branch, refs::HEAD, refs::TAGS]).await?;
+
+        let tip = tokio::fs::read_to_string(git_folder.join(&tracking)).await.unwrap_or_default();
+        let (default_branch, fetched_head) = (trace.into_default_branch().await?, git_folder.join(refs::FETCHED_HEAD));
+        if let Ok(default_tip) = tokio::fs::read_to_string(&fetched_head).await {
+            tokio::fs::remove_file(fetched_head).await?;
+            if let Some(default_branch) = default_branch {
+                let mut refs = Refs::default();
+                refs.set_default_branch(default_branch, default_tip.trim());
+                refs.write(git_folder.clone(), self.user).await?;
+            }
+        }
+        if refs::has_many_loose_tags(&git_folder).await? {
+            self.git.local(workspace, &["pack-refs", "--all"]).await?;
+        }
+        Ok(tip.trim().to_owned())
     }
 
     async fn planted_tip(&self, workspace: &Path) -> Option<&str> {
@@ -220,10 +241,8 @@ impl Checkout<'_> {
     }
 
     async fn fetch_once(&self, workspace: &Path, refspecs: &[&str]) -> anyhow::Result<()> {
-        self.git
-            .remote(workspace, &[&["fetch", "--progress", "--no-tags", "--", "origin"], refspecs].concat())
-            .await
-            .map(drop)
+        let fetch = ["fetch", "--progress", "--no-tags", "--no-write-fetch-head", "--", "origin"];
+        self.git.remote(workspace, &[&fetch, refspecs].concat()).await.map(drop)
     }
 
     /// Fetches LFS content and submodules. The run can do without them, so a failure is a warning.

@@ -19,7 +19,7 @@ const CREDENTIAL_HELPER: &str =
     r#"!f() { test "$1" != get || printf 'username=%s\npassword=%s\n' "$SOURCE_USERNAME" "$SOURCE_PASSWORD"; }; f"#;
 
 /// The words of [`Stalled`], Git, curl, SSH and git-lfs for trouble that may pass, in lower case.
-const PASSING: [&str; 19] = [
+const PASSING: &[&str] = &[
     "was silent for",
     "returned error: 5",
     "returned error: 429",
@@ -39,11 +39,51 @@ const PASSING: [&str; 19] = [
     "server error",
     "rate limit",
     "unexpected eof",
+    "send failure",
+    "send disconnect: broken pipe",
+    "couldn't connect to server",
+    "could not connect to server",
+    "transfer closed with",
+    "was not closed cleanly",
+    "error in the http2 framing layer",
+    "ssl_error_syscall",
+    "error in the pull function",
+    // A proxy, in the words of newer and older curl, and of git-lfs. Its 403 or 407 is a refusal.
+    "connect tunnel failed, response 5",
+    "connect tunnel failed, response 408",
+    "connect tunnel failed, response 429",
+    "received http code 5",
+    "received http code 408",
+    "received http code 429",
+    "proxy connect aborted",
+    "connection to proxy closed",
+    "bad gateway",
+    "service unavailable",
+    "gateway timeout",
+    "too many requests",
+    // The system's words, which SSH and git-lfs pass on.
+    "network is unreachable",
+    "network unreachable",
+    "network is down",
+    "no route to host",
+    "host is down",
+    "host is unreachable",
+    "connection abort",
+    "temporary failure in name resolution",
+    "server misbehaving",
+    "closed by remote host",
+    "kex_exchange_identification",
+    "tls handshake timeout",
 ];
 
 pub fn may_pass(error: &anyhow::Error) -> bool {
     let words = format!("{error:#}").to_lowercase();
     PASSING.iter().any(|passing| words.contains(passing))
+}
+
+/// A value as it is written in a configuration file.
+pub fn quote_in_config(value: &str) -> String {
+    format!("\"{}\"", value.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n"))
 }
 
 pub fn object_format(source: &Source) -> &'static str {
@@ -58,6 +98,7 @@ pub async fn second_user(run: &Run) -> anyhow::Result<Option<User>> {
     Ok(Some(User { uid: nobody.uid.as_raw(), ..user }))
 }
 
+#[derive(Clone)]
 pub struct Git<'a> {
     run: &'a Run,
     user: Option<User>,
@@ -74,6 +115,8 @@ impl<'a> Git<'a> {
         git.set("GIT_TERMINAL_PROMPT", "0");
         git.set("GIT_ALLOW_PROTOCOL", "https:ssh");
         git.set("GIT_NO_REPLACE_OBJECTS", "1");
+        // A checkout writes references as files.
+        git.set("GIT_DEFAULT_REF_FORMAT", "files");
         git.set("GIT_LFS_FORCE_PROGRESS", "1");
         git.set(
             "GIT_SSH_COMMAND",
@@ -108,6 +151,10 @@ impl<'a> Git<'a> {
             }
         }
         Ok(self)
+    }
+
+    pub fn home(&self) -> &Path {
+        &self.home
     }
 
     pub fn set(&mut self, name: &str, value: &str) {
@@ -218,4 +265,29 @@ async fn write_ssh_config(run: &Run, host: &str, home: &Path, user: Option<User>
     })
     .await
     .context("cannot write the SSH key")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn trouble_on_the_way_may_pass_and_a_refusal_does_not() {
+        for (words, passes) in [
+            ("fatal: unable to access 'https://git.test/': CONNECT tunnel failed, response 502", true),
+            ("fatal: unable to access 'https://git.test/': Received HTTP code 503 from proxy after CONNECT", true),
+            ("fatal: unable to access 'https://git.test/': Proxy CONNECT aborted", true),
+            (r#"batch response: Post "https://git.test/info/lfs/objects/batch": Bad Gateway"#, true),
+            ("ssh: connect to host git.test port 22: Network is unreachable", true),
+            ("ssh: connect to host git.test port 22: No route to host", true),
+            ("Connection to git.test closed by remote host.", true),
+            ("client_loop: send disconnect: Broken pipe", true),
+            ("fatal: unable to access 'https://git.test/': CONNECT tunnel failed, response 403", false),
+            ("fatal: unable to access 'https://git.test/': CONNECT tunnel failed, response 407", false),
+            ("git@git.test: Permission denied (publickey). | fatal: Could not read from remote repository.", false),
+            ("Host key verification failed.", false),
+        ] {
+            assert_eq!(may_pass(&anyhow::anyhow!(words)), passes, "{words}");
+        }
+    }
 }

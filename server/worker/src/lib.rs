@@ -18,6 +18,7 @@ mod limits;
 mod link;
 mod output;
 mod process;
+mod refs;
 mod run;
 mod seed;
 mod workspace;

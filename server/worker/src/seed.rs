@@ -2,6 +2,7 @@
 //!
 //! A worker of its own [`make`]s the seed, and runs none of a run's code. The run's worker only [`plant`]s a copy.
 
+use std::collections::BTreeSet;
 use std::os::unix::fs::lchown;
 use std::path::Path;
 
@@ -13,6 +14,7 @@ use zeroshot_protocol::link::Seed;
 use crate::dialer::Dialer;
 use crate::git::{self, Git};
 use crate::process::{Input, User};
+use crate::refs::{self, PacketTrace, Refs};
 use crate::run::Run;
 use crate::workspace::remote;
 
@@ -30,21 +32,52 @@ pub async fn make(run: &Run, mirror: &Path, stop: &CancellationToken) -> anyhow:
     // One level of names, since a remote may have a branch `a` today and `a/b` tomorrow.
     let reference = format!("refs/heads/{}", source.branch.replace('%', "%25").replace('/', "%2F"));
     let (url, refspec) = (source.url(), format!("+refs/heads/{}:{reference}", source.branch));
-    let fetch = ["fetch", "--progress", "--no-tags", "--no-write-fetch-head", "--", &url, &refspec];
-    match git.remote(mirror, &fetch).await {
-        // Runs fetch side by side. The loser of a race has all but the reference.
-        Err(error) if error.to_string().contains("cannot lock ref") => git.remote(mirror, &fetch).await?,
+    let options = ["fetch", "--progress", "--prune", "--no-tags", "--no-write-fetch-head", "--"];
+    let fetch = [&options[..], &[&url, &refspec, refs::HEAD, refs::TAGS]].concat();
+    let (trace, traced_git) = PacketTrace::start(&git);
+    match traced_git.remote(mirror, &fetch).await {
+        // Runs fetch side by side. The loser of a race has all but the references.
+        Err(error) if is_a_lost_race(&error) => traced_git.remote(mirror, &fetch).await?,
         fetched => fetched?,
     };
 
-    let seed = Seed { tip: git.local(mirror, &["rev-parse", "--verify", &reference]).await?, folder };
+    let default_branch = trace.into_default_branch().await?;
+    let refs = list_refs(&git, mirror, (&source.branch, &reference), default_branch).await?;
+    let tip = refs.targets.get(&refs::tracking(&source.branch)).context("the mirror lacks the branch")?;
+    let seed = Seed { tip: tip.clone(), folder };
     let prefix = seed.folder.join("new").display().to_string();
     let pack = ["pack-objects", "--quiet", "--revs", "--delta-base-offset", "--window=0", &prefix];
-    let name = git.piped(mirror, &pack, Input::Text(format!("{}\n", seed.tip)), None).await?;
-    for extension in Seed::EXTENSIONS {
+    let wanted = BTreeSet::from_iter(refs.targets.values()).into_iter().map(|id| format!("{id}\n")).collect();
+    let name = git.piped(mirror, &pack, Input::Text(wanted), None).await?;
+    for extension in [Seed::PACK, Seed::INDEX] {
         fs::rename(format!("{prefix}-{name}.{extension}"), seed.file(extension)).await?;
     }
+    fs::write(seed.file(Seed::REFS), serde_json::to_vec(&refs)?).await?;
     Ok(seed.tip)
+}
+
+fn is_a_lost_race(error: &anyhow::Error) -> bool {
+    let words = error.to_string();
+    ["cannot lock ref", "unable to update local ref", "packed-refs.lock"].iter().any(|mark| words.contains(mark))
+}
+
+/// The references that a fetch has just brought up to date, under the names that a workspace has for them.
+async fn list_refs(
+    git: &Git<'_>,
+    mirror: &Path,
+    (branch, name_in_mirror): (&str, &str),
+    default_branch: Option<String>,
+) -> anyhow::Result<Refs> {
+    let list = ["for-each-ref", "--format=%(objectname) %(refname)", name_in_mirror, refs::FETCHED_HEAD, "refs/tags"];
+    let mut refs = Refs::default();
+    for (id, name) in git.local(mirror, &list).await?.lines().filter_map(|line| line.split_once(' ')) {
+        let name = if name == name_in_mirror { refs::tracking(branch) } else { name.to_owned() };
+        refs.targets.insert(name, id.to_owned());
+    }
+    if let (Some(tip), Some(default_branch)) = (refs.targets.remove(refs::FETCHED_HEAD), default_branch) {
+        refs.set_default_branch(default_branch, &tip);
+    }
+    Ok(refs)
 }
 
 /// Copies it into a new repository, none of whose owner's processes may be running.
@@ -68,5 +101,8 @@ pub async fn plant(
         lchown(&partial, owner.map(|owner| owner.uid), owner.map(|owner| owner.gid))?;
         fs::rename(partial, file).await?;
     }
-    Ok(())
+    let listing = fs::read(own.file(Seed::REFS)).await?;
+    fs::remove_file(own.file(Seed::REFS)).await?;
+    let refs: Refs = serde_json::from_slice(&listing).context("cannot read its references")?;
+    refs.write(repository.join(".git"), owner).await
 }

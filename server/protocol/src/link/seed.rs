@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-/// A Git pack with just the objects that a fetch of the source's branch would bring.
+/// A Git pack with just the objects that the run's own fetch would bring, and a list of their references.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Seed {
     pub folder: PathBuf,
@@ -12,8 +12,11 @@ pub struct Seed {
 }
 
 impl Seed {
-    /// Git takes up a pack when its index appears.
-    pub const EXTENSIONS: [&str; 2] = ["pack", "idx"];
+    pub const PACK: &str = "pack";
+    pub const INDEX: &str = "idx";
+    pub const REFS: &str = "refs";
+    /// In this order, since Git takes up a pack when its index appears.
+    pub const EXTENSIONS: [&str; 3] = [Self::PACK, Self::INDEX, Self::REFS];
 
     pub fn file(&self, extension: &str) -> PathBuf {
         self.folder.join(format!("pack-{}.{extension}", self.tip))

@@ -49,5 +49,7 @@ pub async fn complete(
 }
 
 fn is_progress(line: &str) -> bool {
-    line.ends_with('\r') || line.trim_end().ends_with(", done.") || line.starts_with("remote: Total ")
+    // A fetch lists every tag that it has brought, changed or pruned.
+    let starts = ["remote: Total ", " * [new ", " t [tag update]", " - [deleted]"];
+    line.ends_with('\r') || line.trim_end().ends_with(", done.") || starts.iter().any(|start| line.starts_with(start))
 }
