@@ -172,3 +172,22 @@ fn a_password_that_is_a_plain_word_does_not_damage_what_agents_tell_each_other()
     assert_contains(&world.agent.calls()[3].prompt, advice);
     assert_lacks(&run.log(), "postgres");
 }
+
+#[test]
+fn the_credentials_within_a_secret_are_masked_and_its_ordinary_parts_are_not() {
+    let world = World::start();
+    let account = json!({"type": "service_account", "login": {"private_key": "made-up-key"}}).to_string();
+    let script = r#"python3 -c '
+import base64, json, os, urllib.parse
+url, account = urllib.parse.urlsplit(os.environ["DATABASE_URL"]), json.loads(base64.b64decode(os.environ["ACCOUNT"]))
+print(url.username, url.password, urllib.parse.unquote(url.password), url.hostname)
+print(account["type"], account["login"]["private_key"])'"#;
+    let job = world
+        .job()
+        .hook_secret("DATABASE_URL", "postgres://orders_service:made%40up-word@db.example.test/orders")
+        .hook_secret("ACCOUNT", &BASE64_STANDARD.encode(account));
+
+    let lines = job.startup(script).run().succeeded().output_of("startup");
+
+    assert_eq!(lines, ["orders_service [REDACTED] [REDACTED] db.example.test", "service_account [REDACTED]"]);
+}

@@ -11,7 +11,7 @@ use zeroshot_protocol::text::abridge;
 use crate::folder::{RunFolder, create_private};
 use crate::limits::Limits;
 use crate::link::Outbox;
-use crate::output::{Logger, Redactor, SHORTEST_SECRET, confidential_values, is_plain_word};
+use crate::output::{Confidential, Logger, Redactor, SHORTEST_SECRET};
 use crate::process::nursery::Nursery;
 use crate::process::{Input, Program, User};
 
@@ -45,13 +45,11 @@ impl Run {
             settings.variables.insert("DOCKER_HOST".to_owned(), host);
         }
         let limits = settings.memory_limit.clone().map(Limits::watch);
-        let confidential = confidential_values(&brief.secrets, &settings.network);
-        let redactor = Redactor::new(confidential.iter().map(|(_, value)| value.as_str()))?;
-        let named = confidential.iter().map(|(name, value)| (name.as_str(), value.as_str()));
-        let answer_redactor = Redactor::named(named.filter(|(_, value)| !is_plain_word(value)))?;
+        let confidential = Confidential::of(&brief.secrets, &settings.network);
+        let (redactor, answer_redactor) = (confidential.log_redactor()?, confidential.credential_redactor()?);
         let nursery = Nursery::default();
         let run = Self { folder, tmp, user, brief, settings, redactor, answer_redactor, limits, outbox, nursery };
-        for (name, _) in confidential.iter().filter(|(_, value)| value.trim().len() < SHORTEST_SECRET) {
+        for name in confidential.unmasked() {
             run.note(Level::Warn, &format!("{name} is shorter than {SHORTEST_SECRET} bytes, so it is not masked"))
                 .await;
         }

@@ -3,9 +3,11 @@
 mod lines;
 mod logger;
 mod redactor;
+mod secrets;
 mod spellings;
 
 pub use lines::{LastLines, Lines};
 pub use logger::Logger;
 pub use redactor::Redactor;
-pub use spellings::{SHORTEST_SECRET, confidential_values, is_plain_word};
+pub use secrets::Confidential;
+pub use spellings::SHORTEST_SECRET;

@@ -6,7 +6,7 @@ use std::ops::Range;
 use aho_corasick::{AhoCorasick, AhoCorasickKind};
 use zeroshot_protocol::text::{Sequence, terminal_sequence};
 
-use super::spellings::spellings;
+use super::spellings::{long_lines, spellings};
 
 const MASK: &str = "[REDACTED]";
 /// Encoders wrap base64 at 60, 64 or 76 columns.
@@ -31,17 +31,22 @@ struct Match {
 }
 
 impl Redactor {
+    /// It also masks each long line of a secret by itself, whatever that line holds.
     pub fn new<'a>(secrets: impl IntoIterator<Item = &'a str>) -> anyhow::Result<Self> {
-        Self::named(secrets.into_iter().map(|secret| ("a secret", secret)))
+        let all = secrets.into_iter().flat_map(|secret| long_lines(secret).map(String::from).chain(spellings(secret)));
+        Self::of_spellings(all.map(|spelling| (spelling, "a secret")))
     }
 
     /// Takes pairs of a name and a value. Of two secrets with the same value, the first gives the name.
     pub fn named<'a>(secrets: impl IntoIterator<Item = (&'a str, &'a str)>) -> anyhow::Result<Self> {
+        let spell = |(name, value)| spellings(value).into_iter().map(move |spelling| (spelling, name));
+        Self::of_spellings(secrets.into_iter().flat_map(spell))
+    }
+
+    fn of_spellings<'a>(named_spellings: impl Iterator<Item = (String, &'a str)>) -> anyhow::Result<Self> {
         let mut name_by_spelling = BTreeMap::new();
-        for (name, value) in secrets {
-            for spelling in spellings(value) {
-                name_by_spelling.entry(spelling).or_insert_with(|| name.to_owned());
-            }
+        for (spelling, name) in named_spellings {
+            name_by_spelling.entry(spelling).or_insert_with(|| name.to_owned());
         }
         let (spellings, names): (Vec<_>, Vec<_>) = name_by_spelling.into_iter().unzip();
         // The default for few patterns is a table that takes hundreds of megabytes for a long key.
@@ -54,7 +59,6 @@ impl Redactor {
     }
 
     /// The name of a secret that [`Self::mask`] would hide in `bytes`.
-    #[allow(dead_code)]
     pub fn find(&self, bytes: &[u8]) -> Option<&str> {
         self.stream().find(bytes)
     }

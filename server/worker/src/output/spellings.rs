@@ -1,44 +1,19 @@
-//! Which values are secret, and the shapes in which programs print them.
+//! The shapes in which programs print a secret.
 
 use std::collections::BTreeSet;
 
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD, URL_SAFE_NO_PAD};
-use percent_encoding::percent_decode_str;
-use zeroshot_protocol::secrets::Secrets;
-
-use crate::run::Variables;
 
 /// Masking a shorter value, such as `1` or `true`, would ruin ordinary text and give the value away.
 pub const SHORTEST_SECRET: usize = 6;
 /// A line of a longer secret is masked by itself from this length on.
-const SHORTEST_LINE: usize = 16;
+pub const SHORTEST_LINE: usize = 16;
 
-/// Each value to mask, with the name under which the user knows it.
-pub fn confidential_values(secrets: &Secrets, network: &Variables) -> Vec<(String, String)> {
-    let fields = secrets.connections.values().flatten().map(|(name, value)| (name.as_str(), value.expose()));
-    let token = secrets.github_token.iter().map(|token| ("GH_TOKEN", token.expose()));
-    let mut values: Vec<_> = fields
-        .chain(token)
-        .filter(|(name, value)| !is_public(name, value))
-        .map(|(name, value)| (name.to_owned(), value.to_owned()))
-        .collect();
-    for (name, proxy) in network.iter().filter(|(name, _)| name.ends_with("_PROXY")) {
-        let login = proxy.rsplit_once('@').map(|(login, _)| login.split_once("://").map_or(login, |(_, rest)| rest));
-        let Some((_, password)) = login.and_then(|login| login.split_once(':')) else { continue };
-        let forms = BTreeSet::from([password.into(), percent_decode_str(password).decode_utf8_lossy()]);
-        values.extend(forms.into_iter().map(|form| (format!("The password in {name}"), form.into_owned())));
-    }
-    values
-}
-
-/// Fields that travel with a connection but are settings. Some hosts take a token as the user name, hence the length.
-fn is_public(name: &str, value: &str) -> bool {
-    matches!(name, "AWS_REGION" | "GATEWAY_API" | "GIT_SSH_KNOWN_HOSTS") || name == "GIT_USERNAME" && value.len() < 20
-}
-
-pub fn is_plain_word(value: &str) -> bool {
-    value.len() <= 10 && value.bytes().all(|byte| byte.is_ascii_lowercase())
+/// The lines of a secret that are long enough to be masked by themselves.
+pub fn long_lines(secret: &str) -> impl Iterator<Item = &str> {
+    let lines = secret.trim_start_matches('\u{feff}').lines().map(str::trim);
+    lines.filter(|line| line.len() >= SHORTEST_LINE && !line.starts_with("-----"))
 }
 
 pub fn spellings(secret: &str) -> BTreeSet<String> {
@@ -46,9 +21,7 @@ pub fn spellings(secret: &str) -> BTreeSet<String> {
     if trimmed.len() < SHORTEST_SECRET {
         return BTreeSet::new();
     }
-    let lines = trimmed.lines().map(str::trim).filter(|line| line.len() >= SHORTEST_LINE && !line.starts_with("-----"));
-    let mut all: BTreeSet<String> = lines.map(String::from).collect();
-    all.extend([
+    let mut all = BTreeSet::from([
         trimmed.to_owned(),
         trimmed.split_whitespace().collect::<Vec<_>>().join(" "),
         trimmed.lines().collect::<Vec<_>>().join("\n"),
@@ -117,18 +90,4 @@ fn in_base64(secret: &str) -> impl Iterator<Item = String> {
         })
     });
     inside.chain([STANDARD.encode(secret), STANDARD.encode(format!("{secret}\n"))])
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_proxy_password_is_secret_as_written_and_as_sent() {
-        for proxy in ["http://me:pass%40word@proxy.test:3128", "me:pass%40word@proxy.test:3128"] {
-            let secrets = Secrets { connections: Default::default(), github_token: None };
-            let values = confidential_values(&secrets, &[("HTTPS_PROXY".to_owned(), proxy.to_owned())].into());
-            assert_eq!(Vec::from_iter(values.iter().map(|(_, value)| value)), ["pass%40word", "pass@word"]);
-        }
-    }
 }
