@@ -40,6 +40,15 @@ impl RunFolder {
         self.0.join("scratch")
     }
 
+    pub(crate) fn setup_home(&self) -> PathBuf {
+        self.scratch().join("setup")
+    }
+
+    /// Its `.cache` is that of every agent too.
+    pub(crate) fn startup_home(&self) -> PathBuf {
+        self.scratch().join("startup")
+    }
+
     fn tmp_link(&self) -> PathBuf {
         self.0.join("tmp-link")
     }
@@ -54,6 +63,7 @@ impl RunFolder {
         symlink(&tmp, self.tmp_link())?;
         create(&tmp, |path| set_passage(path, user))?;
         create(&self.scratch(), |path| set_passage(path, user))?;
+        create_private(&self.startup_home(), user)?;
         for folder in [self.tools(), self.tools().join("bin")] {
             create(&folder, |path| set_access(path, 0o755, user))?;
         }

@@ -1,6 +1,6 @@
 //! The setup and startup hooks.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::anyhow;
@@ -9,23 +9,25 @@ use zeroshot_protocol::event::{Failure, Level, Origin};
 use zeroshot_protocol::link::StepError;
 
 use crate::folder::{hand_over, set_passage};
-use crate::output::{LastLines, Lines, Logger};
-use crate::process::{Input, Pipe, Process, Program, within};
-use crate::run::{Run, blocking};
+use crate::home;
+use crate::output::{Excerpt, Lines, Logger};
+use crate::process::{Account, Input, Pipe, Process, Program, within};
+use crate::run::{Run, Variables, blocking};
 
 /// How long an unfinished line, such as `Downloading...`, waits for its end before it is logged.
 const PAUSE: Duration = Duration::from_secs(1);
 
 /// Runs as the worker's own user, which is root where the server is. Nothing that it starts outlives it.
 pub async fn setup(run: &Run, budget: Duration, stop: &CancellationToken) -> Result<(), StepError> {
-    let home = run.private_folder(run.folder.scratch().join("setup"), None).await?;
+    let (home, tmp) = (home::for_setup(run).await?, run.tmp.clone());
+    let account = blocking(move || Ok(Account::of(None, &tmp))).await?;
     let mut script = clean(run.brief.environment.setup.as_deref());
     if run.user.is_some() && blocking(|| Ok(dpkg_was_interrupted())).await? {
         run.note(Level::Info, "An earlier setup was stopped while it installed packages; finishing that first").await;
         // On the script's first line, so that Bash's line numbers stay right.
         script.insert_str(0, "DEBIAN_FRONTEND=noninteractive dpkg --configure -a || true; ");
     }
-    let mut program = bash(run, &script, &home, run.folder.path().to_owned());
+    let mut program = bash(run, &script, run.variables_of(&account, &home), run.folder.path().to_owned());
     program.variables.insert("PATH".to_owned(), run.path() + ":/usr/local/sbin:/usr/sbin:/sbin");
     (program.user, program.may_gain_privileges) = (None, true);
 
@@ -44,16 +46,20 @@ pub async fn setup(run: &Run, budget: Duration, stop: &CancellationToken) -> Res
         set_passage(folder.path(), user)?;
         user.map_or(Ok(()), |user| hand_over(&folder.tools(), user))
     });
-    Ok(tidying.await?)
+    tidying.await?;
+    home::adopt_identity(run, &home, None, stop).await;
+    Ok(home::share_setups_tools(run).await?)
 }
 
 /// Runs as the run's user. The services that it leaves running live until `stop` is cancelled.
 pub async fn startup<'a>(run: &'a Run, budget: Duration, stop: &CancellationToken) -> Result<Hook<'a>, StepError> {
-    let home = run.private_folder(run.folder.scratch().join("startup"), run.user).await?;
-    let program = bash(run, &clean(run.brief.environment.startup.as_deref()), &home, run.folder.workspace());
+    let home = home::for_startup(run).await?;
+    let script = clean(run.brief.environment.startup.as_deref());
+    let program = bash(run, &script, run.variables(&home), run.folder.workspace());
 
     let mut hook = Hook::run(run, ("startup", Origin::Startup), &program, budget, stop).await?;
     hook.output.catch_up().await;
+    home::adopt_identity(run, &home, run.user, stop).await;
     hook.output.log.note(Level::Debug, "Environment startup completed").await;
     Ok(hook)
 }
@@ -68,8 +74,7 @@ fn clean(script: Option<&str>) -> String {
     script.unwrap_or_default().trim_start_matches('\u{feff}').trim_end_matches('\r').replace("\r\n", "\n")
 }
 
-fn bash(run: &Run, script: &str, home: &Path, folder: PathBuf) -> Program {
-    let mut variables = run.variables(home);
+fn bash(run: &Run, script: &str, mut variables: Variables, folder: PathBuf) -> Program {
     for (key, names) in run.brief.environment.connections.iter() {
         let values =
             names.iter().filter_map(|name| Some((name.to_string(), run.brief.secrets.field(key, name.as_str())?)));
@@ -105,7 +110,7 @@ impl<'a> Hook<'a> {
         log.note(Level::Debug, &format!("Environment {name} started")).await;
         let (pipe, writer) = Pipe::new()?;
         let process = Process::start(run, program, writer.try_clone()?, writer, stop).await?;
-        let output = Output { pipe, lines: Lines::new(&run.redactor), log, last: LastLines::default() };
+        let output = Output { pipe, lines: Lines::new(&run.redactor), log, excerpt: Excerpt::default() };
         let mut hook = Self { process, output, stop: stop.clone() };
 
         let (exit, out_of_time) = within(budget, stop, hook.output.log_until(hook.process.exit())).await;
@@ -114,7 +119,7 @@ impl<'a> Hook<'a> {
             Ok(status) => status.to_string(),
             Err(error) => format!("{error:#}"),
         };
-        let last_lines = hook.stop().await.last.labelled(Failure::LAST_LINES);
+        let last_lines = hook.stop().await.excerpt.labelled(Failure::LAST_LINES);
         Err(match out_of_time {
             true => StepError::OutOfTime { last_lines },
             false => anyhow!("Environment {name} failed: {problem}{last_lines}").into(),
@@ -140,7 +145,7 @@ struct Output<'a> {
     pipe: Pipe,
     lines: Lines<'a>,
     log: Logger<'a>,
-    last: LastLines,
+    excerpt: Excerpt,
 }
 
 impl Output<'_> {
@@ -169,7 +174,7 @@ impl Output<'_> {
     }
 
     async fn write(&mut self, lines: Vec<String>) {
-        self.last.extend(&lines);
+        self.excerpt.extend(&lines);
         self.log.lines(Level::Info, lines).await;
     }
 }

@@ -12,6 +12,7 @@ mod differ;
 mod docker;
 mod folder;
 mod git;
+mod home;
 mod hook;
 mod keeper;
 mod limits;

@@ -1,6 +1,7 @@
 //! What every part of a worker shares: the assignment, the run's folder, its redactor and the way up to control.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::Context;
 use zeroshot_protocol::event::{Completion, Level, Origin};
@@ -9,11 +10,12 @@ use zeroshot_protocol::link::{Assignment, Brief, Report, Settings};
 use zeroshot_protocol::text::abridge;
 
 use crate::folder::{RunFolder, create_private};
+use crate::home::Homes;
 use crate::limits::Limits;
 use crate::link::Outbox;
 use crate::output::{Confidential, Logger, Redactor, SHORTEST_SECRET};
 use crate::process::nursery::Nursery;
-use crate::process::{Input, Program, User};
+use crate::process::{Account, Input, Program, User};
 
 const MAX_CAUSE_BYTES: usize = 4000;
 
@@ -22,11 +24,14 @@ pub struct Run {
     /// The parent of the run's temporary folders.
     pub tmp: PathBuf,
     pub user: Option<User>,
+    pub account: Account,
+    pub homes: Homes,
     pub brief: Brief,
     pub settings: Settings,
     pub redactor: Redactor,
-    /// An answer instructs the next agent, so a password such as `postgres` must not cut holes in it.
-    pub answer_redactor: Redactor,
+    /// It knows credentials alone. A setting, or a password such as `postgres`, must neither cut holes in an answer,
+    /// which instructs the next agent, nor keep a file from being published.
+    pub answer_redactor: Arc<Redactor>,
     pub limits: Option<Limits>,
     pub outbox: Outbox,
     pub nursery: Nursery,
@@ -45,10 +50,26 @@ impl Run {
             settings.variables.insert("DOCKER_HOST".to_owned(), host);
         }
         let limits = settings.memory_limit.clone().map(Limits::watch);
+        let account = {
+            let tmp = tmp.clone();
+            blocking(move || Ok(Account::of(user, &tmp))).await?
+        };
+        let homes = Homes::new(brief.authorship.identity.as_ref().unwrap_or(&settings.commit_author));
         let confidential = Confidential::of(&brief.secrets, &settings.network);
-        let (redactor, answer_redactor) = (confidential.log_redactor()?, confidential.credential_redactor()?);
-        let nursery = Nursery::default();
-        let run = Self { folder, tmp, user, brief, settings, redactor, answer_redactor, limits, outbox, nursery };
+        let run = Self {
+            redactor: confidential.log_redactor()?,
+            answer_redactor: Arc::new(confidential.credential_redactor()?),
+            nursery: Nursery::default(),
+            folder,
+            tmp,
+            user,
+            account,
+            homes,
+            brief,
+            settings,
+            limits,
+            outbox,
+        };
         for name in confidential.unmasked() {
             run.note(Level::Warn, &format!("{name} is shorter than {SHORTEST_SECRET} bytes, so it is not masked"))
                 .await;
@@ -107,7 +128,12 @@ impl Run {
 
     /// What hooks and agents get, before their secrets.
     pub fn variables(&self, home: &Path) -> Variables {
+        self.variables_of(&self.account, home)
+    }
+
+    pub fn variables_of(&self, account: &Account, home: &Path) -> Variables {
         let mut variables = self.settings.variables.clone();
+        variables.extend(["USER", "LOGNAME"].map(|name| (name.to_owned(), account.name.clone())));
         variables.extend(self.base_variables(home));
         variables.insert("PATH".to_owned(), self.path());
         if !self.brief.context.is_empty() {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, copy_bidirectional};
 use tokio::net::TcpStream;
@@ -79,6 +79,8 @@ impl Tunnel {
 pub struct Proxy {
     service: Service,
     asked: Seen<String>,
+    /// The reply to the next request, by its destination.
+    faults: Arc<Mutex<HashMap<String, &'static str>>>,
 }
 
 impl Proxy {
@@ -86,14 +88,20 @@ impl Proxy {
         let routes: Arc<HashMap<_, _>> = Arc::new(routes.iter().map(|(name, to)| (name.to_string(), *to)).collect());
         let asked = Seen::default();
         let record = asked.clone();
+        let faults = Arc::new(Mutex::new(HashMap::<String, &str>::new()));
+        let pending = faults.clone();
         let service = Service::tcp(LOOPBACK, move |stream| {
-            let (routes, record) = (routes.clone(), record.clone());
+            let (routes, record, pending) = (routes.clone(), record.clone(), pending.clone());
             async move {
                 let mut stream = BufReader::new(stream);
                 let mut head = String::new();
                 while stream.read_line(&mut head).await? > "\r\n".len() {}
                 let wanted = head.split(' ').nth(1).ok_or(io::ErrorKind::InvalidData)?;
                 record.push(wanted.to_owned());
+                let fault = pending.lock().unwrap().remove(wanted);
+                if let Some(reply) = fault {
+                    return stream.write_all(reply.as_bytes()).await;
+                }
                 let Some(destination) = routes.get(wanted) else {
                     return stream.write_all(b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\n\r\n").await;
                 };
@@ -101,7 +109,12 @@ impl Proxy {
                 relay(stream, *destination).await
             }
         });
-        Self { service, asked }
+        Self { service, asked, faults }
+    }
+
+    /// Answers the next request for `destination` with `reply`, and closes the connection.
+    pub fn fail_next(&self, destination: &str, reply: &'static str) {
+        self.faults.lock().unwrap().insert(destination.to_owned(), reply);
     }
 
     pub fn url(&self) -> String {

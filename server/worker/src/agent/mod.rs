@@ -23,6 +23,7 @@ use zeroshot_protocol::link::Job;
 use self::answer::Expected;
 use self::conversation::{Conversation, MAX_CORRECTIONS, Malformed};
 use crate::folder::remove_trees;
+use crate::home;
 use crate::output::Logger;
 use crate::process::within;
 use crate::run::Run;
@@ -113,7 +114,7 @@ pub async fn execute(run: &Run, sessions: &Sessions, job: &Job, cancel: &Cancell
 
 impl Session {
     async fn new(run: &Run, execution: u64) -> anyhow::Result<Self> {
-        let home = run.private_folder(run.folder.scratch().join(format!("home-{execution}")), run.user).await?;
+        let home = home::for_agent(run, execution).await?;
         Ok(Self { home, id: None, tokens_so_far: Usage::default() })
     }
 }

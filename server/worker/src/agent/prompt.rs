@@ -9,8 +9,8 @@ pub const CONTINUE: &str = "Continue";
 const FOR_A_WORKER: &str = "\
 Make your changes in the current folder, and leave them there. If the project's dependencies are missing, install \
 them from its lock files and wait until that has finished. A tool that later steps will need belongs in \
-$ZEROSHOT_TOOLS/bin, which is on their PATH. Your home, your temporary folder and any process that you leave running \
-do not pass on to them.";
+$ZEROSHOT_TOOLS/bin, which is on their PATH. They share your ~/.cache. The rest of your home, your temporary folder \
+and any process that you leave running do not pass on to them.";
 
 const FOR_A_VERIFIER: &str = "\
 You judge the work; you do not change it. Read anything, and run the checks that you need, even if they write build \

@@ -1,5 +1,6 @@
 //! Starts programs so that nothing they start can outlive them unnoticed. Each runs under a [`reaper`].
 
+mod account;
 pub mod nursery;
 mod pipe;
 pub mod reaper;
@@ -23,6 +24,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 pub use zeroshot_protocol::link::User;
 
+pub use self::account::Account;
 pub use self::pipe::Pipe;
 pub use self::tool::{Stalled, complete};
 use crate::run::{Run, Variables};
@@ -82,8 +84,10 @@ impl Process {
         let ordered = run.nursery.order([theirs.into(), stdout, stderr]).await;
         ordered.with_context(|| format!("cannot start a process for {}", program.name))?;
         let (verdict, mut lifeline) = UnixStream::from_std(ours)?.into_split();
+        // The programs that we run for ourselves get no `USER`, and need no account either.
+        let account = Some(&run.account).filter(|_| program.user == run.user && program.variables.contains_key("USER"));
         // If there is no reaper to read it, the verdict says why.
-        let _ = lifeline.write_all((serde_json::to_string(program)? + "\n").as_bytes()).await;
+        let _ = lifeline.write_all((serde_json::to_string(&(program, account))? + "\n").as_bytes()).await;
 
         let stop = stop.child_token();
         let stopped = stop.clone().cancelled_owned();

@@ -22,7 +22,7 @@ use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, wait, waitid, waitpid};
 use nix::unistd::Pid;
 
 use super::strays::{descendants, name};
-use super::{Exit, Input, Program, Verdict};
+use super::{Account, Exit, Input, Program, Verdict};
 
 /// Between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(3);
@@ -35,7 +35,11 @@ pub(super) fn reap(worker: &File) -> anyhow::Result<()> {
     let tell = |verdict: Verdict| tell(worker, verdict);
     let mut line = String::new();
     io::stdin().read_line(&mut line)?;
-    let program: Program = serde_json::from_str(&line)?;
+    let (program, account): (Program, Option<Account>) = serde_json::from_str(&line)?;
+    if let (Some(account), Some(home)) = (account, program.variables.get("HOME")) {
+        // Most programs do without an account, so they still start where the server may not mount.
+        let _ = account.add_privately(home);
+    }
     let child = match start(&program).with_context(|| format!("cannot start {}", program.name)) {
         Ok(child) => child,
         Err(error) => {

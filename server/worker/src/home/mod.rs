@@ -1,0 +1,125 @@
+//! The homes of hooks and agents. Each is new, and has a Git identity, the run's cache and setup's toolchains.
+
+mod identity;
+mod setup;
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use anyhow::Context;
+use tokio_util::sync::CancellationToken;
+use zeroshot_protocol::authorship::Author;
+use zeroshot_protocol::event::Level;
+
+use self::identity::Identity;
+use crate::process::User;
+use crate::run::{Run, blocking};
+
+const CACHE: &str = ".cache";
+/// rustup's proxies, Python and other launchers look for these in `$HOME`, wherever they themselves lie.
+const TOOLCHAINS: [&str; 4] = [".local/lib", ".local/share/gem", ".rustup", ".volta"];
+
+/// What the hooks leave for the homes that are made after them.
+pub struct Homes(Mutex<Defaults>);
+
+#[derive(Clone)]
+struct Defaults {
+    identity: Identity,
+    /// Paths within a home that lead to the same path in setup's.
+    links_to_setup: Vec<PathBuf>,
+}
+
+impl Homes {
+    pub fn new(author: &Author) -> Self {
+        Self(Mutex::new(Defaults { identity: Identity::of(author), links_to_setup: Vec::new() }))
+    }
+
+    fn defaults(&self) -> std::sync::MutexGuard<'_, Defaults> {
+        self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    }
+}
+
+pub async fn for_setup(run: &Run) -> anyhow::Result<PathBuf> {
+    let home = run.private_folder(run.folder.setup_home(), None).await?;
+    let identity = run.homes.defaults().identity.clone();
+    blocking(move || identity.write(&home).map(|()| home)).await
+}
+
+/// The folder itself exists from the start, since it holds the run's cache.
+pub async fn for_startup(run: &Run) -> anyhow::Result<PathBuf> {
+    furnish(run, run.folder.startup_home()).await
+}
+
+pub async fn for_agent(run: &Run, execution: u64) -> anyhow::Result<PathBuf> {
+    let home = run.private_folder(run.folder.scratch().join(format!("home-{execution}")), run.user).await?;
+    furnish(run, home).await
+}
+
+async fn furnish(run: &Run, home: PathBuf) -> anyhow::Result<PathBuf> {
+    let Defaults { identity, links_to_setup } = run.homes.defaults().clone();
+    let (setup_home, startup_home) = (run.folder.setup_home(), run.folder.startup_home());
+    let furnishing = run.as_user(move || {
+        identity.write(&home)?;
+        if home != startup_home {
+            // It may exist, or an earlier agent may have put anything in its place. Neither must fail this one.
+            let _ = fs::create_dir(startup_home.join(CACHE));
+            symlink(startup_home.join(CACHE), home.join(CACHE))?;
+        }
+        for path in links_to_setup {
+            link(&setup_home, &home, &path)?;
+        }
+        Ok(home)
+    });
+    furnishing.await.context("cannot prepare the home folder")
+}
+
+/// Makes `path` in `home` a link to the same in `original`.
+fn link(original: &Path, home: &Path, path: &Path) -> std::io::Result<()> {
+    let link = home.join(path);
+    fs::create_dir_all(link.parent().unwrap_or(home))?;
+    symlink(original.join(path), link)
+}
+
+/// A name or address that a hook set with `git config --global` holds for those who follow. Nothing else in that file
+/// does, since it may hold credentials.
+pub async fn adopt_identity(run: &Run, home: &Path, owner: Option<User>, stop: &CancellationToken) {
+    let identity = run.homes.defaults().identity.clone();
+    match identity.updated_from(run, home, owner, stop).await {
+        Ok(identity) => run.homes.defaults().identity = identity,
+        Err(error) => run.note(Level::Debug, &format!("Cannot read the hook's Git identity: {error:#}")).await,
+    }
+}
+
+/// Opens setup's home to the run's user, if a tool leads there. None of the run's processes may be running.
+pub async fn share_setups_tools(run: &Run) -> anyhow::Result<()> {
+    let (folder, user) = (run.folder.clone(), run.user);
+    let had_secrets = run.brief.environment.connections.iter().next().is_some();
+    let credentials = had_secrets.then(|| run.answer_redactor.clone());
+    let opening = blocking(move || {
+        let home = folder.setup_home();
+        let in_use = setup::paths_in_use(&folder.tools(), &home)?;
+        match user {
+            _ if in_use.is_empty() => Ok(None),
+            Some(user) => setup::hand_over_without_credentials(&home, &in_use, user, credentials.as_deref()).map(Some),
+            None => Ok(Some(Vec::new())),
+        }
+    });
+    let Some(removed) = opening.await.context("cannot open setup's home to the run's user")? else { return Ok(()) };
+    for path in removed {
+        run.note(Level::Info, &format!("Setup's ~/{} holds a secret, and was removed", path.display())).await;
+    }
+
+    let (home, startup_home) = (run.folder.setup_home(), run.folder.startup_home());
+    let linking = run.as_user(move || {
+        // Such a tool may also have downloaded what it needs, as Playwright does.
+        for entry in fs::read_dir(home.join(CACHE)).into_iter().flatten() {
+            link(&home, &startup_home, &Path::new(CACHE).join(entry?.file_name()))?;
+        }
+        Ok(TOOLCHAINS.iter().map(PathBuf::from).filter(|path| home.join(path).is_dir()).collect())
+    });
+    let toolchains = linking.await.context("cannot share setup's cache")?;
+    run.homes.defaults().links_to_setup = toolchains;
+    Ok(())
+}
