@@ -3,6 +3,7 @@
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
+use serde_json::{Value, json};
 use zeroshot_protocol::submission::Refusal;
 use zeroshot_protocol::text::plain;
 
@@ -15,11 +16,12 @@ pub struct Problem {
     pub status: StatusCode,
     pub code: &'static str,
     pub message: String,
+    pub details: Option<Box<Value>>,
 }
 
 impl Problem {
     pub fn new(status: StatusCode, code: &'static str, message: impl ToString) -> Self {
-        Self { status, code, message: plain(&message.to_string(), MAX_MESSAGE_BYTES).into_owned() }
+        Self { status, code, message: plain(&message.to_string(), MAX_MESSAGE_BYTES).into_owned(), details: None }
     }
 
     pub fn invalid(message: impl ToString) -> Self {
@@ -53,12 +55,15 @@ impl From<anyhow::Error> for Problem {
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
-        let Self { status, code, message } = &self;
+        let Self { status, code, message, details } = &self;
         if *status != StatusCode::NOT_FOUND {
             tracing::warn!(code, why = message, "refused a request");
         }
-        let body = Json(serde_json::json!({"code": code, "message": message}));
+        let mut body = json!({"code": code, "message": message});
+        if let Some(details) = details {
+            body["details"] = json!(details);
+        }
         // For a browser, `ui::explain` makes a page of it.
-        (*status, Extension(self), body).into_response()
+        (*status, Extension(self), Json(body)).into_response()
     }
 }

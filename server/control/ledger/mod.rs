@@ -30,6 +30,7 @@ use sqlx::any::{AnyArguments, AnyRow};
 use sqlx::query::Query;
 use sqlx::{Any, AssertSqlSafe, Row};
 use tokio::sync::watch;
+use zeroshot_protocol::event::Usage;
 use zeroshot_protocol::ids::{Cursor, RunId};
 use zeroshot_protocol::state::RunState;
 
@@ -185,6 +186,16 @@ impl Ledger {
 
     pub async fn chain(&self, chain: RunId) -> anyhow::Result<Vec<StoredRun>> {
         self.list(runs_where!("chain = $1").bind(chain.to_string())).await
+    }
+
+    /// Makes `run` stand for its whole chain, by adding the tokens that the attempts before it have spent.
+    pub async fn add_earlier_tokens(&self, run: &mut StoredRun) -> anyhow::Result<()> {
+        if run.attempt.resumed_from.is_some() {
+            let chain = self.chain(run.attempt.chain).await?;
+            let earlier = chain.iter().filter(|other| other.number < run.number).filter_map(|other| other.state.usage);
+            run.state.usage = earlier.chain(run.state.usage).reduce(Usage::plus);
+        }
+        Ok(())
     }
 
     pub async fn last_attempt(&self, chain: RunId) -> anyhow::Result<Option<StoredRun>> {

@@ -130,7 +130,7 @@ impl StoredRun {
     /// For a hosted target's HTTP routes, whose answers are short.
     pub fn hosted_view(mut self, dialect: Dialect, last: RunId, text_bytes: usize) -> serde_json::Value {
         self.state = self.state.abridged(text_bytes);
-        serde_json::json!(client::Run { status: client::Status::hosted(&self.state), ..self.view(dialect, last) })
+        serde_json::json!(self.view(dialect, last))
     }
 
     pub(super) fn from_row(row: AnyRow) -> anyhow::Result<Self> {

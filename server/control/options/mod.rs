@@ -173,7 +173,7 @@ pub struct Serve {
     #[arg(default_value = "Zeroshot <delivery@zeroshot.invalid>")]
     pub commit_author: Author,
 
-    /// How clients from a version on are spoken to, as in 17.2=c or 19=c:KIND [default: 0=a10,10.20=a,17=b,18=c]
+    /// How clients from a version on are spoken to, as in 17.2=c or 19=d:KIND [default: 0=a10,10.20=a,17=b,18=d]
     #[arg(long, env = "ZEROSHOT_TARGET_DIALECTS", value_name = "VERSION=DIALECT", value_delimiter = ',')]
     pub dialects: Vec<Rule>,
 

@@ -1,5 +1,6 @@
 //! JSON-RPC's envelopes and errors.
 
+use axum::http::StatusCode;
 use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
@@ -94,15 +95,17 @@ impl From<anyhow::Error> for Error {
 
 impl From<Error> for Problem {
     fn from(Error { message, data, .. }: Error) -> Self {
-        match data.as_ref().and_then(|data| data["code"].as_str()) {
-            Some("NOT_FOUND") => Denial::NotFound(message),
+        let denial = match data.as_ref().and_then(|data| data["code"].as_str()) {
+            // Only with this code does the Python SDK raise its `RunNotFoundError`.
+            Some("NOT_FOUND") => return Self::new(StatusCode::NOT_FOUND, "NOT_FOUND", message),
             Some("FORBIDDEN") => Denial::Forbidden(message),
             Some("CONNECTION_UNAVAILABLE") => Denial::NoConnection(message),
             Some("RUN_CONFLICT" | "IDEMPOTENCY_REUSE") => Denial::Conflict(message),
             Some("TARGET_UNAVAILABLE" | "INTERNAL_ERROR") => Denial::Unavailable(anyhow::anyhow!(message)),
             _ => Denial::invalid(message),
-        }
-        .into()
+        };
+        let details = data.and_then(|data| data.get("details").cloned()).map(Box::new);
+        Self { details, ..denial.into() }
     }
 }
 

@@ -13,7 +13,7 @@ use zeroshot_protocol::dialect::Dialect;
 
 use super::message::{Error, Framing, Outbox};
 use super::session::{Session, Subject};
-use super::subscriptions::HOSTED_TEXT_BYTES;
+use super::subscriptions::STATUS_BYTES;
 
 /// After this, `run/force` answers with a run that is still stopping. Over HTTP, the client waits for 30 seconds.
 const FORCE_PATIENCE: Duration = Duration::from_secs(25);
@@ -111,14 +111,20 @@ impl Call {
         }
         let (dialect, mut entries, mut room, mut before) = (self.session.dialect(), Vec::new(), MAX_LIST_BYTES, None);
         let (_listing, mut turn) = (self.session.listing.lock().await, None);
-        'all: while let page @ [.., last] = &self.session.runs.ledger.runs_before(before, LIST_PAGE).await?[..] {
-            for run in page.iter().filter(|run| run.is_listed_in(dialect)) {
+        let ledger = &self.session.runs.ledger;
+        'all: loop {
+            let page = ledger.runs_before(before, LIST_PAGE).await?;
+            let Some(last) = page.last() else { break };
+            before = Some(last.number);
+            for mut run in page.into_iter().filter(|run| run.is_listed_in(dialect)) {
+                if dialect.has_parts() {
+                    ledger.add_earlier_tokens(&mut run).await?;
+                }
                 let entry = to_raw_value(&run.view(dialect, run.attempt.id())).map_err(anyhow::Error::from)?;
                 let Some(left) = room.checked_sub(entry.get().len() + 1) else { break 'all };
                 room = left;
                 entries.push(entry);
             }
-            before = Some(last.number);
             if turn.is_none() && MAX_LIST_BYTES - room > SHORT_LIST_BYTES {
                 turn = LONG_LISTS.acquire().await.ok();
             }
@@ -131,14 +137,17 @@ impl Call {
     }
 
     async fn status(&self, (subject, _): (Subject, NoParams)) -> Result<(), Error> {
-        let (run, dialect) = (self.session.find(&subject).await?, self.session.dialect());
+        let (mut run, dialect) = (self.session.find(&subject).await?, self.session.dialect());
+        if dialect.has_parts() && subject.part.is_none() {
+            self.session.runs.ledger.add_earlier_tokens(&mut run).await?;
+        }
         let last = match run.successor {
             Some(_) => self.session.runs.last_attempt(run.attempt.chain).await?.attempt.id(),
             None => run.attempt.id(),
         };
         match self.outbox.framing {
             Framing::JsonRpc => self.reply(&run.view(dialect, last)).await,
-            Framing::Lines => self.reply(&run.hosted_view(dialect, last, HOSTED_TEXT_BYTES)).await,
+            Framing::Lines => self.reply(&run.hosted_view(dialect, last, STATUS_BYTES)).await,
         }
     }
 

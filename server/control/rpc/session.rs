@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 use zeroshot_protocol::dialect::Dialect;
 
 use super::message::Error;
@@ -87,10 +87,11 @@ impl Session {
     }
 
     /// A command that names a part must not hit the run after someone else has resumed it.
-    pub(super) async fn check_is_current(&self, run: &StoredRun) -> Result<(), Denial> {
+    pub(super) async fn check_is_current(&self, run: &StoredRun) -> Result<(), Error> {
         if self.dialect().has_parts() && run.successor.is_some() {
             let (id, current) = (run.attempt.id(), self.runs.last_attempt(run.attempt.chain).await?.attempt.id());
-            return Err(Denial::Conflict(format!("part {id} has been resumed; the current part is {current}")));
+            let conflict = Denial::Conflict(format!("part {id} has been resumed; the current part is {current}"));
+            return Err(Error::from(conflict).with_details(json!({"currentPartId": current})));
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use zeroshot_protocol::client::{Activity, AttachEvent, Identity, Label, LogEvent, Record, Status, WatchEvent};
-use zeroshot_protocol::event::{Event, Usage};
+use zeroshot_protocol::event::{Event, RunResult, Usage};
 use zeroshot_protocol::ids::{Bookmark, Cursor};
 use zeroshot_protocol::state::RunState;
 
@@ -10,8 +10,9 @@ use super::message::{Framing, Outbox};
 use super::pace::Pace;
 use crate::ledger::{Follower, StoredEvent};
 
-/// With a run's heading and its connections' names, this still fits the client's 64 KiB.
-pub const HOSTED_TEXT_BYTES: usize = 48 << 10;
+/// With a run's heading and its connections' names, this still fits in 64 KiB: the most that the client takes over
+/// HTTP, and the Python SDK in one event.
+pub const STATUS_BYTES: usize = 48 << 10;
 const MAX_BATCH_BYTES: usize = 32 << 10;
 
 /// A client stops at a result, so it gets only the last part's, with the tokens that all have spent.
@@ -39,17 +40,15 @@ impl<'a> Subscription<'a> {
         let (is_last, usage) = if let Part::Last { spent } = part { (true, spent) } else { (false, None) };
         let (mut state, subscription_id, is_hosted) =
             (RunState { usage, ..RunState::default() }, self.id, self.outbox.framing == Framing::Lines);
-        if is_hosted && from == Cursor(0) {
-            let cursor = label.identity.bookmark(from);
-            self.emit(&WatchEvent { subscription_id, label, cursor, status: Status::Queued }, None).await;
-        }
         while let Some(page) = self.next_page(&mut follower).await {
             for StoredEvent { cursor, event, .. } in page {
-                let was_queued = is_hosted && state.stage.is_none();
-                let is_news = state.apply(&event) || was_queued && state.stage.is_some();
-                if is_news && cursor > from && (is_last || state.result.is_none()) {
-                    let short = is_hosted.then(|| state.clone().abridged(HOSTED_TEXT_BYTES));
-                    let status = short.as_ref().map_or_else(|| Status::from(&state), Status::hosted);
+                if state.apply(&event) && cursor > from && (is_last || state.result.is_none()) {
+                    let short = match &state.result {
+                        _ if is_hosted => Some(state.clone().abridged(STATUS_BYTES)),
+                        Some(RunResult::Failed(_)) => Some(state.clone().with_short_causes(STATUS_BYTES)),
+                        _ => None,
+                    };
+                    let status = Status::from(short.as_ref().unwrap_or(&state));
                     let cursor = label.identity.bookmark(cursor);
                     self.emit(&WatchEvent { subscription_id, label, cursor, status }, Some(cursor)).await;
                 }

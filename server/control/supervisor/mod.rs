@@ -130,8 +130,9 @@ impl Supervisor {
         if let Some(notice) = provenance.as_ref().and_then(Provenance::notice) {
             journal.push(&Event::note(Level::Info, notice));
         }
-        for field in &submission.runtime.extra_agents {
-            journal.push(&Event::note(Level::Warn, format!("{field} does nothing: only the graph's own agents run")));
+        if submission.runtime.asks_for_memory {
+            let notice = "This server keeps no memory between runs: activeMemory does nothing, and no postmortem runs";
+            journal.push(&Event::note(Level::Info, notice));
         }
         let this = Self::new(attempt, submission, journal, handle, facilities);
         this.see_through(async move |this| {

@@ -137,16 +137,17 @@ pub struct Record<'a> {
 
 impl<'a> Record<'a> {
     pub fn new(log: &Log, line: &'a str) -> Self {
-        let of_hook = |hook: &str| {
-            let labelled = format!("[{hook}] {}", line.trim_end_matches(['\r', '\n']));
-            Cow::Owned(plain(&labelled, MAX_TEXT_BYTES).into_owned())
-        };
+        let labelled =
+            |label: &str, line: &str| Cow::Owned(plain(&format!("{label} {line}"), MAX_TEXT_BYTES).into_owned());
         let message = match log.origin {
-            Origin::Setup => of_hook("setup"),
-            Origin::Startup => of_hook("startup"),
+            Origin::Setup => labelled("[setup]", line.trim_end_matches(['\r', '\n'])),
+            Origin::Startup => labelled("[startup]", line.trim_end_matches(['\r', '\n'])),
+            Origin::Server | Origin::Agent if log.level == Level::Warn => labelled("Warning:", line),
             Origin::Server | Origin::Agent => plain(line, MAX_TEXT_BYTES),
         };
-        Self { level: log.level, target: "agent", message }
+        // The Python SDK raises on `warn`, and the server cannot tell it from the client that it runs.
+        let level = if log.level == Level::Warn { Level::Info } else { log.level };
+        Self { level, target: "agent", message }
     }
 }
 
@@ -171,8 +172,7 @@ pub enum Activity {
 #[derive(Serialize)]
 #[serde(tag = "phase", rename_all = "camelCase", rename_all_fields = "camelCase")]
 pub enum Status<'a> {
-    /// Only a hosted target's HTTP routes may say this.
-    Queued,
+    /// Also in the queue: the Python SDK raises on the phase `queued`, which a hosted target could send.
     Admitted,
     Running {
         active_executions: Vec<Execution<'a>>,
@@ -184,15 +184,6 @@ pub enum Status<'a> {
         terminal_result: TerminalResult<'a>,
         metadata: Metadata,
     },
-}
-
-impl<'a> Status<'a> {
-    pub fn hosted(state: &'a RunState) -> Self {
-        match Self::from(state) {
-            Self::Admitted if state.stage.is_none() => Self::Queued,
-            other => other,
-        }
-    }
 }
 
 impl<'a> From<&'a RunState> for Status<'a> {

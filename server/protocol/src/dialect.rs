@@ -15,10 +15,12 @@ pub enum Dialect {
     B,
     /// A run keeps its ID when it is resumed. Its attempts are its parts.
     C,
+    /// Other labels.
+    D,
 }
 
 impl Dialect {
-    pub const ALL: [Self; 4] = [Self::A10, Self::A, Self::B, Self::C];
+    pub const ALL: [Self; 5] = [Self::A10, Self::A, Self::B, Self::C, Self::D];
 
     /// Its name, its socket's version, and the `kind` of its discovery and of its hosted runs.
     fn labels(self) -> [&'static str; 4] {
@@ -27,6 +29,7 @@ impl Dialect {
             Self::A => ["a", "openengine.cluster/v1", "zeroshot.native-v2-target/v2", "zeroshot.hosted-runs/v1"],
             Self::B => ["b", "openengine.cluster/v2", "zeroshot.native-v2-target/v3", "zeroshot.hosted-runs/v2"],
             Self::C => ["c", "openengine.cluster/v3", "zeroshot.native-v2-target/v4", "zeroshot.hosted-runs/v3"],
+            Self::D => ["d", "openengine.cluster/v4", "zeroshot.native-v2-target/v5", "zeroshot.hosted-runs/v4"],
         }
     }
 
@@ -79,7 +82,7 @@ impl std::fmt::Display for Version {
     }
 }
 
-/// How the clients from one version on are spoken to. It is written `17.2=c`, or `19=c:KIND:HOSTED_KIND`.
+/// How the clients from one version on are spoken to. It is written `17.2=c`, or `19=d:KIND:HOSTED_KIND`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rule {
     from: Version,
@@ -101,7 +104,7 @@ impl FromStr for Rule {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        const FORM: &str = "it must have the form 17.2=c or 19=c:KIND, with one of the dialects a10, a, b and c";
+        const FORM: &str = "it must have the form 17.2=c or 19=d:KIND, with one of the dialects a10, a, b, c and d";
         let (version, rest) = text.split_once('=').ok_or(FORM)?;
         let mut words = rest.split(':').map(str::trim);
         let is_plain = version.trim().chars().all(|c| c.is_ascii_digit() || c == '.');
@@ -120,7 +123,7 @@ pub struct Dialects(BTreeMap<Version, Rule>);
 impl Dialects {
     /// An operator's rule replaces ours for the same version, and holds up to the next rule of either.
     pub fn with(overrides: Vec<Rule>) -> Self {
-        let ours = [([10, 20, 0], Dialect::A), ([17, 0, 0], Dialect::B), ([18, 0, 0], Dialect::C)];
+        let ours = [([10, 20, 0], Dialect::A), ([17, 0, 0], Dialect::B), ([18, 0, 0], Dialect::D)];
         let ours = ours.map(|(from, dialect)| Rule { from: Version(from), dialect, kinds: Vec::new() });
         Self(ours.into_iter().chain(overrides).map(|rule| (rule.from, rule)).collect())
     }
@@ -141,8 +144,9 @@ mod tests {
         let agents = ["curl/18.1", "zeroshot/", "zeroshot/10.19.1", "zeroshot/16.2.0 (linux)", "zeroshot/17.0.0-rc.1"];
         assert_eq!(agents.map(|agent| rule(agent).dialect.name()), ["a10", "a10", "a10", "a", "b"]);
         assert_eq!(rule("zeroshot/17.10.0").kind(), "zeroshot.native-v2-target/v4");
+        assert_eq!(rule("zeroshot/18.3.3").kind(), "zeroshot.native-v2-target/v5");
         assert_eq!((rule("zeroshot/20.0.0").dialect, rule("zeroshot/20.0.0").kind()), (Dialect::C, "target/v5"));
-        for wrong in ["17", "17=d", "v17=c", "17.x=c", "=c"] {
+        for wrong in ["17", "17=e", "v17=c", "17.x=c", "=c"] {
             assert!(wrong.parse::<Rule>().is_err(), "{wrong}");
         }
     }

@@ -49,7 +49,7 @@ impl<'a> Subject<'a> {
             source: self.heading.source.for_client(),
             created_at: self.heading.run_id.unix_millis(),
             phase: match Status::from(self.state) {
-                Status::Queued | Status::Admitted => "admitted",
+                Status::Admitted => "admitted",
                 Status::Running { .. } => "running",
                 Status::Stopping { .. } => "stopping",
                 Status::Finished { .. } => "finished",

@@ -88,24 +88,36 @@ impl RunState {
 
     /// As it is, if its status takes no more than `room` bytes. Otherwise with shorter causes, fewer executions and no
     /// output.
-    pub fn abridged(mut self, room: usize) -> Self {
-        if serde_json::json!(Status::from(&self)).to_string().len() <= room {
+    pub fn abridged(self, room: usize) -> Self {
+        if self.fits_in(room) {
+            return self;
+        }
+        let mut short = self.with_short_causes(room);
+        short.active.truncate(1 + room / 1200);
+        if let Some(RunResult::Succeeded { output }) = &mut short.result {
+            *output = serde_json::json!({"omitted": "The output is too long for this answer. The run's page has it"});
+        }
+        short
+    }
+
+    /// As it is, if its status takes no more than `room` bytes.
+    pub fn with_short_causes(mut self, room: usize) -> Self {
+        if self.fits_in(room) {
             return self;
         }
         // Escaping can double a text.
-        let bytes = room / 3;
-        self.active.truncate(1 + bytes / 400);
-        let share = bytes / (1 + self.failures.len());
-        self.failures.iter_mut().for_each(|failure| failure.cause = abridge(&failure.cause, share).into_owned());
-        match &mut self.result {
-            Some(RunResult::Failed(failure)) => failure.cause = abridge(&failure.cause, share).into_owned(),
-            Some(RunResult::Succeeded { output }) => {
-                *output =
-                    serde_json::json!({"omitted": "The output is too long for this answer. The run's page has it"});
-            }
-            _ => {}
+        let share = room / 3 / (1 + self.failures.len());
+        for failure in &mut self.failures {
+            failure.cause = abridge(&failure.cause, share).into_owned();
+        }
+        if let Some(RunResult::Failed(failure)) = &mut self.result {
+            failure.cause = abridge(&failure.cause, share).into_owned();
         }
         self
+    }
+
+    fn fits_in(&self, room: usize) -> bool {
+        serde_json::json!(Status::from(self)).to_string().len() <= room
     }
 
     /// Whether the workspace may hold work that no final checkpoint has.

@@ -6,7 +6,7 @@ use serde_json::Map;
 
 use crate::support::api::{DISCOVERY, SESSION, SUBMIT};
 use crate::support::graph::patched;
-use crate::support::later::{DIALECT_A, DIALECT_B, DIALECT_C};
+use crate::support::later::{DIALECT_A, DIALECT_B, DIALECT_D};
 use crate::support::machine::project_file;
 use crate::support::rpc::refusal;
 use crate::support::server::Launch;
@@ -14,19 +14,19 @@ use crate::support::{Value, World, assert_contains, json};
 
 #[test]
 fn the_kind_follows_the_clients_version_and_the_operators_rules() {
-    let world = World::with().flag("--dialects", "17.2=c, 19=c:zeroshot.native-v2-target/v5").start();
+    let world = World::with().flag("--dialects", "17.2=c, 19=d:zeroshot.native-v2-target/v6").start();
     let kind = |version| {
         world.later(version).get(DISCOVERY).body["kind"].as_str().unwrap().rsplit('/').next().unwrap().to_owned()
     };
 
     assert_eq!(
         ["15.0.0", "17.1.1", "17.1.1", "17.8.0", "18.3.3", "19.0.0"].map(kind),
-        ["v2", "v3", "v3", "v4", "v4", "v5"]
+        ["v2", "v3", "v3", "v4", "v5", "v6"]
     );
 
     assert_eq!(world.server.log().matches("version=17.1.1").count(), 1);
     assert_contains(&world.server.log(), r#"version=10.19.1 dialect="a10""#);
-    assert_contains(&Launch::default().flag("--dialects", "19=d").refusal(), "a10, a, b and c");
+    assert_contains(&Launch::default().flag("--dialects", "19=e").refusal(), "a10, a, b, c and d");
 }
 
 #[test]
@@ -49,7 +49,7 @@ fn a_library_chooses_its_dialect_and_a_client_of_17_is_kept_to_its_own() {
 /// `ZEROSHOT_TEST_RECORD=1` writes the files anew.
 #[test]
 fn every_reply_of_each_dialect_is_as_it_was_recorded() {
-    for (name, version) in [("a10", "10.19.1"), ("a", DIALECT_A), ("b", DIALECT_B), ("c", DIALECT_C)] {
+    for (name, version) in [("a10", "10.19.1"), ("a", DIALECT_A), ("b", DIALECT_B), ("d", DIALECT_D)] {
         let replies = json!({"direct": direct_replies(version), "hosted": hosted_replies(version)});
         let (file, text) = (project_file(&format!("tests/fixtures/dialects/{name}.json")), format!("{replies:#}\n"));
         if env::var_os("ZEROSHOT_TEST_RECORD").is_some() {

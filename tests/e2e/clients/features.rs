@@ -2,7 +2,7 @@
 
 use crate::support::api::SUBMIT;
 use crate::support::graph::{group, patched, record, rooted_at, sequence, step};
-use crate::support::later::{DIALECT_A, DIALECT_C};
+use crate::support::later::{DIALECT_A, DIALECT_D};
 use crate::support::push::{PASSWORD, Pushing, branch_of};
 use crate::support::repository::Repository;
 use crate::support::{Turn, Value, World, assert_contains, json};
@@ -52,7 +52,7 @@ fn commits_bear_the_identity_and_the_co_author_that_were_asked_for() {
     request["commitIdentity"] = json!({"name": "Release Bot", "email": "bot@example.test"});
     request["commitCoAuthor"] = json!({"name": " Zoë ", "email": "zoe@example.test"});
 
-    let run = pushing.world.later(DIALECT_C).submit(&request).wait().succeeded();
+    let run = pushing.world.later(DIALECT_D).submit(&request).wait().succeeded();
 
     let format = "--format=%an <%ae>|%cn|%(trailers:key=Co-authored-by,valueonly)";
     let credits = pushing.on_host(&["log", "-1", format, &branch_of(&run)]);
@@ -141,13 +141,13 @@ fn what_is_not_honoured_is_refused_by_name() {
     for (name, request) in
         changes.map(|(name, patch)| (name, patched(plain.clone(), &patch))).into_iter().chain(contexts)
     {
-        let answer = world.later(DIALECT_C).post(SUBMIT, &request);
+        let answer = world.later(DIALECT_D).post(SUBMIT, &request);
         assert_eq!(answer.status, 400, "{name}");
         assert_contains(answer.body["message"].as_str().unwrap(), name);
     }
 
     world
-        .later(DIALECT_C)
+        .later(DIALECT_D)
         .submit(&patched(plain, &of_submission(json!({"graph": {"networks": {}}}))))
         .wait()
         .succeeded();
@@ -162,7 +162,7 @@ fn a_stored_profile_keeps_its_authors_meaning() {
         world.job().graph(sequence(vec![step("work"), step("last")])).plan(json!({})).request()["submission"].take();
     let set = json!({"scope": "user", "name": "later", "graph": submission["graph"].take(), "runtime": submission["runtime"]});
 
-    assert_eq!(world.later(DIALECT_C).post("/api/profiles/set", &set).status, 200);
+    assert_eq!(world.later(DIALECT_D).post("/api/profiles/set", &set).status, 200);
 
     world.job().profile(Some("later")).input(json!({})).run().failed_with("unhandled");
     let browser = world.browser_of("ada");

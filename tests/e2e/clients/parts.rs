@@ -1,9 +1,9 @@
-//! Dialect C, in which a run keeps its ID through a resume.
+//! Dialects C and D, in which a run keeps its ID through a resume.
 
 use nix::sys::signal::Signal;
 
 use crate::support::graph::patched;
-use crate::support::later::{DIALECT_B, DIALECT_C};
+use crate::support::later::{DIALECT_B, DIALECT_D};
 use crate::support::rpc::refusal;
 use crate::support::run::Run;
 use crate::support::{Value, World, assert_contains, json};
@@ -11,8 +11,8 @@ use crate::support::{Value, World, assert_contains, json};
 /// The first part failed, and the second succeeded.
 fn two_parts(world: &World) -> [Run; 2] {
     let first = Run::clone(&world.failed_run());
-    let (resume, second) = world.later(DIALECT_C).resume_of(&first, &first);
-    world.later(DIALECT_C).call("run/resume", resume).unwrap();
+    let (resume, second) = world.later(DIALECT_D).resume_of(&first, &first);
+    world.later(DIALECT_D).call("run/resume", resume).unwrap();
     second.wait().succeeded();
     [first, second]
 }
@@ -27,7 +27,7 @@ fn parts_of(events: &[Value]) -> Vec<&str> {
 fn any_parts_id_names_the_run_and_old_clients_see_each_part_as_a_run() {
     let world = World::for_trail().start();
     let ([first, second], other) = (two_parts(&world), world.trail().run());
-    let status = |params| world.later(DIALECT_C).call("run/status", params);
+    let status = |params| world.later(DIALECT_D).call("run/status", params);
     let ids =
         |status: Value| ["runId", "partId", "currentPartId"].map(|field| status[field].as_str().unwrap().to_owned());
 
@@ -37,7 +37,7 @@ fn any_parts_id_names_the_run_and_old_clients_see_each_part_as_a_run() {
     }
 
     assert_contains(&refusal(status(json!({"runId": first.id, "partId": other.id})), "NOT_FOUND"), "has no part");
-    assert_eq!(world.later(DIALECT_C).call("run/list", json!({})).unwrap()["runs"].as_array().unwrap().len(), 2);
+    assert_eq!(world.later(DIALECT_D).call("run/list", json!({})).unwrap()["runs"].as_array().unwrap().len(), 2);
     assert_eq!(world.client.list().len(), 3);
     refusal(
         world.later(DIALECT_B).call("run/status", json!({"runId": first.id, "partId": first.id})),
@@ -50,7 +50,7 @@ fn streams_go_across_the_parts_and_resume_from_any_cursor() {
     let world = World::for_trail().start();
     let [first, second] = two_parts(&world);
     let events =
-        |method, more: Value| world.later(DIALECT_C).events(method, patched(json!({"runId": first.id}), &more));
+        |method, more: Value| world.later(DIALECT_D).events(method, patched(json!({"runId": first.id}), &more));
 
     for method in ["run/logs", "run/watch"] {
         let all = events(method, json!({}));
@@ -77,7 +77,7 @@ fn streams_go_across_the_parts_and_resume_from_any_cursor() {
 #[test]
 fn a_command_for_a_part_that_is_no_longer_current_is_refused() {
     let world = World::for_trail().start();
-    let (client, first, gate) = (world.later(DIALECT_C), world.failed_run(), world.hold_next("two"));
+    let (client, first, gate) = (world.later(DIALECT_D), world.failed_run(), world.hold_next("two"));
     let (resume, second) = client.resume_of(&first, &first);
     let receipt = client.call("run/resume", resume.clone()).unwrap();
     gate.wait_for_arrivals(1);
@@ -86,7 +86,9 @@ fn a_command_for_a_part_that_is_no_longer_current_is_refused() {
     for (method, params) in
         [("force", stale.clone()), ("discard_workspace", stale), ("resume", client.resume_of(&first, &first).0)]
     {
-        assert_contains(&refusal(client.call(&format!("run/{method}"), params), "RUN_CONFLICT"), &second.id);
+        let refused = client.call(&format!("run/{method}"), params);
+        assert_eq!(refused.as_ref().unwrap_err()["data"]["details"], json!({"currentPartId": second.id}));
+        assert_contains(&refusal(refused, "RUN_CONFLICT"), &second.id);
     }
 
     assert_eq!(client.call("run/resume", resume).unwrap(), receipt);
@@ -109,4 +111,19 @@ fn a_run_that_was_lost_in_the_queue_has_a_checkpoint_for_a_plain_resume() {
     resume["from"] = json!({"kind": "checkpoint", "checkpointId": listed["checkpoints"][0]["checkpointId"]});
     client.call("run/resume", resume).unwrap();
     assert_eq!(successor.wait().succeeded().trail(), "one two three");
+}
+
+#[test]
+fn a_status_without_a_part_counts_the_tokens_of_all_and_a_hosted_refusal_names_the_current_part() {
+    let world = World::hosted();
+    let ([first, second], client) = (two_parts(&world), world.later(DIALECT_D));
+    let tokens = |status: &Value| status["status"]["metadata"]["tokenUsage"]["inputTokens"].clone();
+    let status = |params| tokens(&client.call("run/status", params).unwrap());
+
+    assert_eq!(status(json!({"runId": first.id})), 50);
+    assert_eq!(status(json!({"runId": first.id, "partId": second.id})), 30);
+    assert_eq!(tokens(&client.get("/api/runs").body["runs"][0]), 50);
+    assert_eq!(tokens(&client.call("run/list", json!({})).unwrap()["runs"][0]), 50);
+    let refused = client.post(&format!("/api/runs/{}/force", first.id), &json!({"partId": first.id}));
+    assert_eq!((refused.status, &refused.body["details"]), (409, &json!({"currentPartId": second.id})));
 }

@@ -5,7 +5,7 @@ use nix::sys::signal::Signal;
 use crate::support::api::{DISCOVERY, SUBMIT};
 use crate::support::docker::{built_image, docker};
 use crate::support::graph::{group, patched, sequence, step};
-use crate::support::later::{DIALECT_B, DIALECT_C};
+use crate::support::later::{DIALECT_B, DIALECT_D};
 use crate::support::place::Place;
 use crate::support::rpc::refusal;
 use crate::support::{Gate, Turn, Value, World, assert_contains, json};
@@ -70,7 +70,7 @@ fn side_by_side(world: &World, join: &str, max_concurrency: u64) -> Value {
 fn no_more_nodes_work_at_once_than_max_concurrency() {
     let (world, gates) = (World::start(), ["a", "b", "c", "d"].map(|node| (node, Gate::closed())));
     gates.iter().for_each(|(node, gate)| world.agent.once(node, Turn::agree().after_running(gate)));
-    let run = world.later(DIALECT_C).submit(&side_by_side(&world, "all", 2));
+    let run = world.later(DIALECT_D).submit(&side_by_side(&world, "all", 2));
     let at_work =
         || Vec::from_iter(run.status()["activeExecutions"].as_array().unwrap().iter().map(|it| it["node"].clone()));
 
@@ -89,7 +89,7 @@ fn branches_that_lose_while_they_wait_their_turn_never_start() {
     let world = World::start();
     world.agent.once("a", Turn::hang());
 
-    world.later(DIALECT_C).submit(&side_by_side(&world, "any", 2)).wait().succeeded();
+    world.later(DIALECT_D).submit(&side_by_side(&world, "any", 2)).wait().succeeded();
 
     assert!(world.nodes_run().ends_with("last") && !world.nodes_run().contains(['c', 'd']), "{}", world.nodes_run());
 }
@@ -102,7 +102,7 @@ fn nodes_that_wait_their_turn_do_so_through_a_takeover() {
     let mut world = World::with().placed(Place::Docker).start();
     let gate = world.gate();
     world.agent.once("b", Turn::agree().after_running(&gate));
-    let run = world.later(DIALECT_C).submit(&side_by_side(&world, "all", 1));
+    let run = world.later(DIALECT_D).submit(&side_by_side(&world, "all", 1));
     gate.wait_for_arrivals(1);
 
     world.restart(Signal::SIGKILL);

@@ -11,7 +11,7 @@ use super::world::World;
 
 pub const DIALECT_A: &str = "16.2.0";
 pub const DIALECT_B: &str = "17.1.1";
-pub const DIALECT_C: &str = "18.3.3";
+pub const DIALECT_D: &str = "18.3.3";
 
 #[derive(Clone, Copy)]
 pub struct Later<'a> {
@@ -71,7 +71,7 @@ impl Later<'_> {
     pub fn resume_of(self, chain: &Run, attempt: &Run) -> (Value, Run) {
         let successor = self.world.client.run_with_id(&Uuid::now_v7().to_string());
         let mut params = match self.version {
-            DIALECT_C => json!({"runId": chain.id, "partId": attempt.id, "successorPartId": successor.id}),
+            DIALECT_D => json!({"runId": chain.id, "partId": attempt.id, "successorPartId": successor.id}),
             _ => json!({"runId": attempt.id, "successorRunId": successor.id}),
         };
         params["connections"] = json!({"openai": {"OPENAI_API_KEY": OPENAI_KEY}});

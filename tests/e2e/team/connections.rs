@@ -91,15 +91,15 @@ fn queued_runs_with_only_stored_connections_survive_a_restart_in_their_order() {
         let stored = world.trail().without_secrets();
         let (first, inline) = (stored.start(), world.trail().start());
         let successor = failed.resume_from(&failed.checkpoints()[1]);
-        let mut follower = world.client.start(&["watch", &first.id]);
-        wait_until("the follower", || follower.stdout().contains("queued"));
+        let mut follower = world.client.start(&["logs", &first.id]);
+        wait_until("the follower", || follower.stdout().contains("Waiting for a free slot"));
 
         world.restart(signal);
 
         assert_eq!(successor.wait().succeeded().trail(), "one two three");
         assert_eq!(first.wait().succeeded().trail(), "one two three");
         assert_eq!(world.nodes_run(), "one two one two one two three two three");
-        assert_contains(&follower.finish().succeeded().stdout, "succeeded");
+        assert_contains(&follower.finish().succeeded().stdout, "from three");
         live.wait().failed_with("runtime_lost");
         inline.wait().failed_with("runtime_lost");
     }

@@ -1,5 +1,9 @@
 //! `zeroshot delegation`.
 
+use std::process::Command;
+
+use crate::support::machine::SYSTEM_PATH;
+use crate::support::process::Running;
 use crate::support::team::ADMIN;
 use crate::support::wait::wait_until;
 use crate::support::{Value, World, assert_contains, assert_lacks, json};
@@ -82,15 +86,16 @@ fn revoking_a_key_ends_its_streams_and_leaves_its_runs_going() {
     let (ci, gate) = (world.with_key(text(&made, "/api_key")), world.hold_next("two"));
     let [live, queued] = [(); 2].map(|()| world.trail().by(&ci).start());
     gate.wait_for_arrivals(1);
-    // One is on a socket, and one on plain HTTP.
-    let mut followers = [&live, &queued].map(|run| ci.start(&["watch", &run.id]));
-    wait_until("both to follow", || followers.iter().all(|follower| !follower.stdout().is_empty()));
+    let mut on_socket = ci.start(&["watch", &live.id]);
+    let mut curl = Command::new("curl");
+    curl.env_clear().env("PATH", SYSTEM_PATH).args(["-q", "-sN", "--oauth2-bearer", ci.key(), &queued.url_of("logs")]);
+    let mut on_http = Running::start(&mut curl);
+    wait_until("both to follow", || !on_socket.stdout().is_empty() && on_http.stdout().contains("a free slot"));
 
     ada.call(&["delegation", "key", "revoke", text(&made, "/delegation/id"), text(&made, "/key/id")]).succeeded();
 
-    for follower in &mut followers {
-        assert_contains(&follower.finish().complaint(), "revoked");
-    }
+    assert_contains(&on_socket.finish().complaint(), "revoked");
+    assert_lacks(&on_http.finish().stdout, r#""type":"closed""#);
     gate.open();
     for run in [live, queued] {
         ada.run_with_id(&run.id).wait().succeeded();

@@ -29,6 +29,11 @@ const LISTED_TEXT_BYTES: usize = 1200;
 pub async fn list(State(site): State<Arc<Site>>, Visit { dialect, .. }: Visit) -> Result<Json<Value>, Problem> {
     let mut newest = site.runs.ledger.runs_below(None, MAX_LISTED_RUNS).await?;
     newest.retain(|run| run.is_listed_in(dialect));
+    if dialect.has_parts() {
+        for run in &mut newest {
+            site.runs.ledger.add_earlier_tokens(run).await?;
+        }
+    }
     let views = newest.into_iter().map(|run| {
         let id = run.attempt.id();
         run.hosted_view(dialect, id, LISTED_TEXT_BYTES)

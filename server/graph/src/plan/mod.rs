@@ -31,8 +31,8 @@ pub struct RuntimePlan {
     pub max_concurrency: Option<u64>,
     /// If not, the workspace is saved only when the run ends.
     pub has_checkpoints: bool,
-    /// The fields that ask for agents beside the graph's own.
-    pub extra_agents: Vec<&'static str>,
+    /// Whether lessons are to be kept between runs, as they are unless a plan turns that off.
+    pub asks_for_memory: bool,
     pub nodes: BTreeMap<Name, Binding>,
     pub(crate) postmortem_source: Option<Name>,
 }
@@ -61,8 +61,8 @@ struct WirePlan {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 struct ActiveMemory {
-    repository: bool,
-    graph: bool,
+    repository: Option<bool>,
+    graph: Option<bool>,
     budget_bytes: Within<MAX_MEMORY_BUDGET_BYTES>,
 }
 
@@ -97,14 +97,12 @@ impl<const MAX: u64> TryFrom<u64> for Within<MAX> {
 impl From<WirePlan> for RuntimePlan {
     fn from(wire: WirePlan) -> Self {
         let (memory, postmortem) = (wire.active_memory, wire.global_agents.postmortem);
-        let extras =
-            [(memory.repository || memory.graph, "activeMemory"), (postmortem.enabled, "globalAgents.postmortem")];
         Self {
             lane: Lane { harness: wire.harness, provider: wire.provider },
             size: wire.size,
             max_concurrency: wire.max_concurrency.map(|Within(count)| count),
             has_checkpoints: wire.workspace_checkpoints.unwrap_or(true),
-            extra_agents: extras.into_iter().filter_map(|(is_asked, field)| is_asked.then_some(field)).collect(),
+            asks_for_memory: memory.repository.unwrap_or(true) || memory.graph.unwrap_or(true),
             nodes: wire.nodes,
             postmortem_source: postmortem.source_node,
         }
