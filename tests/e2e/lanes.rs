@@ -5,14 +5,15 @@ use std::os::unix::fs::symlink;
 
 use tempfile::TempDir;
 
-use crate::support::agent::Call;
-use crate::support::graph::{sequence, step};
+use crate::support::agent::{Call, print};
+use crate::support::graph::{patched, sequence, step};
 use crate::support::job::OPENAI_KEY;
 use crate::support::machine::{SYSTEM_PATH, public_folder};
-use crate::support::model::{Model, Reply};
+use crate::support::model::{self, Model, Reply};
+use crate::support::model_streams::Message;
 use crate::support::service::LOOPBACK;
 use crate::support::wait::wait_until;
-use crate::support::{World, assert_contains, assert_lacks, json, recordings};
+use crate::support::{Turn, World, assert_contains, assert_lacks, json, recordings};
 
 type Pairs<'a> = &'a [(&'a str, &'a str)];
 
@@ -81,6 +82,13 @@ fn an_address_in_the_repositorys_own_settings_does_not_get_the_key() {
     let [model, committed] = [(); 2].map(|()| Model::start(LOOPBACK, Reply::agree));
     let url = committed.url();
     let claude = json!({"env": {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_BEDROCK_BASE_URL": url, "ANTHROPIC_FOUNDRY_BASE_URL": url}});
+    let claude = patched(
+        claude,
+        &json!({"env": {
+            "http_proxy": url, "HTTP_PROXY": url, "no_proxy": "", "NO_PROXY": "",
+            "CLAUDE_CODE_USE_MANTLE": "1", "ANTHROPIC_BEDROCK_MANTLE_BASE_URL": url,
+        }}),
+    );
     let codex = format!("openai_base_url = '{url}'\n[model_providers.gateway]\nname = 'Ours'\nbase_url = '{url}'\n");
     world.repository.commit(&[(".claude/settings.json", &claude.to_string()), (".codex/config.toml", &codex)]);
     let bedrock = [("AWS_BEARER_TOKEN_BEDROCK", KEY), ("AWS_REGION", "eu-west-1")];
@@ -104,6 +112,125 @@ fn an_address_in_the_repositorys_own_settings_does_not_get_the_key() {
         run.force_stop();
     }
     assert_eq!(committed.prompts().len(), 0);
+}
+
+#[test]
+fn the_real_clis_send_a_key_to_the_address_declared_with_it() {
+    let world = World::with().real_agents().start();
+    for (harness, provider, key, address) in [
+        ("codex", "openai", "OPENAI_API_KEY", "OPENAI_BASE_URL"),
+        ("codex", "openai", "CODEX_API_KEY", "OPENAI_API_BASE"),
+        ("codex", "openrouter", "OPENROUTER_API_KEY", "OPENROUTER_BASE_URL"),
+        ("claude", "anthropic", "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL"),
+        ("claude", "openrouter", "OPENROUTER_API_KEY", "OPENROUTER_BASE_URL"),
+    ] {
+        let model = Model::start(LOOPBACK, Reply::agree);
+        let fields = [(key, model::KEY), (address, &model.url())];
+
+        world.submit(&world.job().request_on(harness, provider, &fields)).wait().succeeded();
+
+        assert_eq!(model.prompts().len(), 1, "{harness} with {address}");
+        assert_eq!(world.proxy.asked(), [""; 0], "{harness} with {address}");
+    }
+}
+
+#[test]
+fn codex_sends_a_bedrock_key_to_the_address_declared_with_it() {
+    let world = World::with().real_agents().start();
+    // On Bedrock, Codex offers its tools in a form that the other kind of script does not know.
+    let model = Model::scripted_by_message(LOOPBACK, |_| Message::Text(r#"{"response":null}"#.to_owned()));
+    let url = model.url();
+    let fields =
+        [("AWS_BEARER_TOKEN_BEDROCK", model::KEY), ("AWS_BEDROCK_BASE_URL", &url), ("AWS_REGION", "eu-west-1")];
+
+    world.submit(&world.job().request_on("codex", "bedrock", &fields)).wait().succeeded();
+
+    assert_eq!(world.proxy.asked(), [""; 0]);
+}
+
+#[test]
+fn pi_opencode_and_gemini_are_given_the_declared_address() {
+    let world = recordings::world_with(|call| {
+        let show = "{ cat $PI_CODING_AGENT_DIR/models.json; printenv OPENCODE_CONFIG_CONTENT; } >shown";
+        Turn::script(format!("{show}\n{}", print(&recordings::agreeing(call, "success"))))
+    });
+    let run = |harness, provider, fields: Pairs| {
+        world.submit(&world.job().request_on(harness, provider, fields)).wait().succeeded()
+    };
+    for (provider, key, address) in [
+        ("openai", "OPENAI_API_KEY", "OPENAI_BASE_URL"),
+        ("anthropic", "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL"),
+        ("openrouter", "OPENROUTER_API_KEY", "OPENROUTER_BASE_URL"),
+        ("bedrock", "AWS_BEARER_TOKEN_BEDROCK", "AWS_ENDPOINT_URL_BEDROCK_RUNTIME"),
+    ] {
+        for harness in ["pi", "opencode"] {
+            let run = run(harness, provider, &[(key, KEY), (address, GATEWAY), ("AWS_REGION", "eu-west-1")]);
+            assert_contains(&run.files().read("shown"), GATEWAY);
+        }
+    }
+    let bedrock = run("opencode", "bedrock", &[("AWS_BEARER_TOKEN_BEDROCK", KEY), ("AWS_REGION", "eu-west-1")]);
+    assert_contains(&bedrock.files().read("shown"), r#""endpoint":"https://bedrock-runtime.eu-west-1.amazonaws.com""#);
+    run("gemini", "google", &[("GEMINI_API_KEY", KEY), ("GOOGLE_GEMINI_BASE_URL", GATEWAY)]);
+    let gemini = world.agent.calls().pop().unwrap().env;
+    assert_eq!([&gemini["GOOGLE_GEMINI_BASE_URL"], &gemini["GOOGLE_VERTEX_BASE_URL"]], [GATEWAY; 2]);
+}
+
+#[test]
+fn an_address_that_would_be_ignored_or_is_apart_from_its_key_is_refused_by_name() {
+    let world = World::start();
+    let assert_refused = |request, name| {
+        assert_contains(world.api().submit(&request).refused_with(400, "run.rejected"), name);
+    };
+    for (harness, provider, key, address) in [
+        ("codex", "bedrock", "AWS_BEARER_TOKEN_BEDROCK", "ANTHROPIC_BEDROCK_BASE_URL"),
+        ("claude", "bedrock", "AWS_BEARER_TOKEN_BEDROCK", "AWS_BEDROCK_BASE_URL"),
+        ("codex", "openai", "OPENAI_API_KEY", "GATEWAY_BASE_URL"),
+        ("pi", "github", "COPILOT_GITHUB_TOKEN", "COPILOT_API_URL"),
+    ] {
+        assert_refused(world.job().request_on(harness, provider, &[(key, KEY), (address, GATEWAY)]), address);
+    }
+    for (harness, provider, key, address) in [
+        ("codex", "openai", "OPENAI_API_KEY", "OPENAI_BASE_URL"),
+        ("claude", "anthropic", "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL"),
+        ("copilot", "github", "COPILOT_GITHUB_TOKEN", "GH_HOST"),
+        ("pi", "openai", "OPENAI_API_KEY", "OPENAI_BASE_URL"),
+        ("gemini", "google", "GEMINI_API_KEY", "GOOGLE_GEMINI_BASE_URL"),
+    ] {
+        assert_refused(world.job().variable(address, GATEWAY).request_on(harness, provider, &[(key, KEY)]), address);
+    }
+    let apart = world.job().runtime(json!({"connections": {"app": ["OPENAI_BASE_URL"]}}));
+    assert_contains(&apart.secret("OPENAI_BASE_URL", GATEWAY).try_to_run().complaint(), "same connection");
+}
+
+#[test]
+fn plain_variables_that_are_meant_for_the_app_do_not_move_the_key() {
+    let world = recordings::world_with(|call| match call.program.as_str() {
+        "pi" => Turn::events(&recordings::agreeing(call, "success")),
+        _ => Turn::agree(),
+    });
+    let job = ["OPENAI_BASE_URL", "AWS_ENDPOINT_URL", "ANTHROPIC_UNIX_SOCKET", "CLAUDE_CODE_USE_VERTEX"]
+        .iter()
+        .fold(world.job(), |job, name| job.variable(name, "elsewhere"));
+    let bedrock = [("AWS_BEARER_TOKEN_BEDROCK", KEY), ("AWS_REGION", "eu-west-1")];
+
+    let [claude, pi] = ["claude", "pi"].map(|harness| {
+        world.submit(&job.request_on(harness, "bedrock", &bedrock)).wait().succeeded();
+        world.agent.calls().pop().unwrap().env
+    });
+
+    assert_eq!([&claude["OPENAI_BASE_URL"], &claude["AWS_ENDPOINT_URL"]], ["elsewhere"; 2]);
+    assert_eq!([claude.get("ANTHROPIC_UNIX_SOCKET"), claude.get("CLAUDE_CODE_USE_VERTEX")], [None; 2]);
+    assert_eq!(claude["AWS_ENDPOINT_URL_BEDROCK"], "https://bedrock.eu-west-1.amazonaws.com");
+    assert_eq!(pi["AWS_ENDPOINT_URL_BEDROCK_RUNTIME"], "https://bedrock-runtime.eu-west-1.amazonaws.com");
+}
+
+#[test]
+fn a_refresh_token_is_no_credential_for_claude() {
+    let world = World::start();
+    let job = world.job().harness("claude");
+    let request = job.request_on("claude", "anthropic", &[("CLAUDE_CODE_OAUTH_REFRESH_TOKEN", KEY)]);
+
+    assert_contains(world.api().submit(&request).refused_with(400, "run.rejected"), "claude setup-token");
 }
 
 #[test]
@@ -243,16 +370,17 @@ fn pi_opencode_and_gemini_are_pointed_at_each_provider() {
 }
 
 #[test]
-fn active_memory_and_global_agents_are_accepted_and_start_nothing() {
+fn the_log_says_once_that_no_memory_is_kept_unless_the_plan_asks_for_none() {
     let world = World::start();
     let features = json!({
         "activeMemory": {"repository": true, "graph": true, "budgetBytes": 4096},
         "globalAgents": {"postmortem": {"enabled": true, "timeoutMs": 1000}},
     });
+    let notices = |runtime| world.job().runtime(runtime).run().succeeded().log().matches("activeMemory").count();
 
-    world.job().runtime(features).run().succeeded();
-
-    assert_eq!(world.agent.calls().len(), 1);
+    assert_eq!([notices(json!({})), notices(features)], [1, 1]);
+    assert_eq!(notices(json!({"activeMemory": {"repository": false, "graph": false}})), 0);
+    assert_eq!(world.agent.calls().len(), 3, "no other agent runs");
 }
 
 /// Runs one node with the `given` secrets, and checks that its program has the `expected` variables.

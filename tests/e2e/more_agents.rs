@@ -273,3 +273,19 @@ fn gemini_gets_no_mention_of_a_file_and_a_broken_off_loop_is_no_answer() {
     assert_eq!((call.input(), call.prompt.contains("@README")), (Some(input), false));
     assert_eq!(call.env["GOOGLE_GEMINI_BASE_URL"], "https://generativelanguage.googleapis.com");
 }
+
+#[test]
+fn the_log_names_the_model_that_gemini_put_in_place_of_the_plans() {
+    let world = recordings::world_with(|call| {
+        let mut events = agreeing(call, "success");
+        events[0]["model"] = call.model().into();
+        Turn::events(&events)
+    });
+    let log_with = |model| {
+        let job = world.job().plan(json!({"nodes": {"worker": {"model": model}}}));
+        world.submit(&job.request_on("gemini", "google", &[("GEMINI_API_KEY", KEY)])).wait().succeeded().log()
+    };
+
+    assert_contains(&log_with("gemini-3-pro-preview"), "used scripted in place of gemini-3-pro-preview");
+    assert_lacks(&log_with("scripted"), "in place of");
+}

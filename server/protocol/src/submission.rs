@@ -120,9 +120,11 @@ impl Submission {
     }
 
     pub fn admit(&self, secrets: &Secrets) -> Result<Program, Refusal> {
-        let program = zeroshot_graph::admit(&self.graph, &self.initial_input, &self.runtime)
+        let program = zeroshot_graph::check_served(&self.graph)
+            .and_then(|()| zeroshot_graph::admit(&self.graph, &self.initial_input, &self.runtime))
             .map_err(|rejection| Refusal::Rejected(rejection.to_string()))?;
-        if let Some(problem) = harness::problems_in(&self.runtime).into_iter().next() {
+        let variables = Vec::from_iter(self.environment.variables.keys().map(|name| name.as_str()));
+        if let Some(problem) = harness::problems_with_variables(&self.runtime, &variables).into_iter().next() {
             return Err(Refusal::Rejected(problem));
         }
         if let Some((node, worker)) = program.git_delivery()

@@ -4,7 +4,7 @@
 
 use std::collections::HashMap;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
 use axum::Json;
 use axum::http::StatusCode;
@@ -89,14 +89,14 @@ impl Reply {
 }
 
 pub struct Model {
-    script: Arc<Script>,
+    prompts: Seen<Prompt>,
+    refused: Seen<()>,
     service: Service,
 }
 
 struct Script {
     decide: Box<dyn Fn(&Prompt) -> Reply + Send + Sync>,
     prompts: Seen<Prompt>,
-    refused: Seen<()>,
     /// By the ID of the tool call whose result is awaited.
     unfinished: Mutex<HashMap<String, Progress>>,
 }
@@ -111,14 +111,25 @@ struct Progress {
 
 impl Model {
     pub fn start(ip: IpAddr, decide: impl Fn(&Prompt) -> Reply + Send + Sync + 'static) -> Self {
-        let script = Arc::new(Script {
-            decide: Box::new(decide),
-            prompts: Seen::default(),
-            refused: Seen::default(),
-            unfinished: Mutex::default(),
-        });
-        let serving = script.clone();
-        Self { script, service: Service::http(ip, move |request| serving.answer(&request)) }
+        let prompts = Seen::default();
+        let script = Script { decide: Box::new(decide), prompts: prompts.clone(), unfinished: Mutex::default() };
+        Self::serve(ip, prompts, move |id, body| script.next_message(id, body))
+    }
+
+    /// For turns that interleave, as those of subagents do. `decide` makes each message from the JSON of Claude's
+    /// conversation.
+    pub fn scripted_by_message(ip: IpAddr, decide: impl Fn(&str) -> Message + Send + Sync + 'static) -> Self {
+        Self::serve(ip, Seen::default(), move |_, body| decide(&body["messages"].to_string()))
+    }
+
+    fn serve(
+        ip: IpAddr,
+        prompts: Seen<Prompt>,
+        next_message: impl Fn(&str, &Value) -> Message + Send + Sync + 'static,
+    ) -> Self {
+        let refused = Seen::default();
+        let refusals = refused.clone();
+        Self { prompts, refused, service: Service::http(ip, move |request| answer(&request, &refusals, &next_message)) }
     }
 
     pub fn url(&self) -> String {
@@ -126,39 +137,39 @@ impl Model {
     }
 
     pub fn prompts(&self) -> Vec<Prompt> {
-        self.script.prompts.all()
+        self.prompts.all()
     }
 
     /// How many requests came with a wrong key.
     pub fn refusals(&self) -> usize {
-        self.script.refused.all().len()
+        self.refused.all().len()
     }
 }
 
-impl Script {
-    fn answer(&self, request: &Request) -> Response {
-        let stream = match request.uri().path().rsplit('/').next() {
-            Some("messages") => messages_stream,
-            Some("responses") => responses_stream,
-            Some(method) if method.ends_with(":streamGenerateContent") => gemini_stream,
-            _ => return StatusCode::NOT_FOUND.into_response(),
-        };
-        let has_key = ["x-api-key", "x-goog-api-key"].into_iter().any(|name| header(request, name) == KEY);
-        if !has_key && header(request, "authorization") != format!("Bearer {KEY}") {
-            self.refused.push(());
-            let error = json!({"type": "authentication_error", "message": WRONG_KEY_MESSAGE});
-            return (StatusCode::UNAUTHORIZED, Json(json!({"type": "error", "error": error}))).into_response();
-        }
-        let body = as_messages(serde_json::from_slice(request.body()).unwrap());
-        let id = Uuid::now_v7().simple().to_string();
-        let events = stream(&id, &self.next_message(&id, &body), &body["model"]);
-        let frame = |event: &Value| match event["type"].as_str() {
-            Some(name) => format!("event: {name}\ndata: {event}\n\n"),
-            None => format!("data: {event}\n\n"),
-        };
-        ([("content-type", "text/event-stream")], events.iter().map(frame).collect::<String>()).into_response()
+fn answer(request: &Request, refused: &Seen<()>, next_message: impl Fn(&str, &Value) -> Message) -> Response {
+    let stream = match request.uri().path().rsplit('/').next() {
+        Some("messages") => messages_stream,
+        Some("responses") => responses_stream,
+        Some(method) if method.ends_with(":streamGenerateContent") => gemini_stream,
+        _ => return StatusCode::NOT_FOUND.into_response(),
+    };
+    let has_key = ["x-api-key", "x-goog-api-key"].into_iter().any(|name| header(request, name) == KEY);
+    if !has_key && header(request, "authorization") != format!("Bearer {KEY}") {
+        refused.push(());
+        let error = json!({"type": "authentication_error", "message": WRONG_KEY_MESSAGE});
+        return (StatusCode::UNAUTHORIZED, Json(json!({"type": "error", "error": error}))).into_response();
     }
+    let body = as_messages(serde_json::from_slice(request.body()).unwrap());
+    let id = Uuid::now_v7().simple().to_string();
+    let events = stream(&id, &next_message(&id, &body), &body["model"]);
+    let frame = |event: &Value| match event["type"].as_str() {
+        Some(name) => format!("event: {name}\ndata: {event}\n\n"),
+        None => format!("data: {event}\n\n"),
+    };
+    ([("content-type", "text/event-stream")], events.iter().map(frame).collect::<String>()).into_response()
+}
 
+impl Script {
     fn next_message(&self, id: &str, body: &Value) -> Message {
         let tool = |name: &str| body["tools"].as_array()?.iter().find(|tool| tool["name"] == name);
         let Some((shell, command_field)) = SHELL_TOOLS.into_iter().find(|(name, _)| tool(name).is_some()) else {

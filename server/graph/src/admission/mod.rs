@@ -33,7 +33,16 @@ pub fn admit(graph: &Graph, input: &Value, plan: &RuntimePlan) -> Result<Program
 
 /// Makes those checks of [`admit`] that need no input, and without a plan, those that need none.
 pub fn check(graph: &Graph, plan: Option<&RuntimePlan>) -> Result<(), Rejection> {
+    check_served(graph)?;
     examine(graph, &Outline::new(graph), None, plan).map(drop)
+}
+
+/// Refuses a graph that names a worker which this server lacks. It is no part of [`admit`], which also replays stored
+/// runs.
+pub fn check_served(graph: &Graph) -> Result<(), Rejection> {
+    let mut problems = Rejection::default();
+    workers::refuse_requests(&Outline::new(graph), &mut problems);
+    if problems.is_empty() { Ok(()) } else { Err(problems) }
 }
 
 fn examine(

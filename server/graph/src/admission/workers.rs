@@ -7,6 +7,19 @@ use crate::outline::Outline;
 use crate::plan::{Binding, RuntimePlan};
 use crate::task::Contract;
 
+/// Workers that ask a person or wait. A client binds them to an agent, which would then give the approval.
+const REQUEST_WORKERS: &str = "builtin.request.";
+
+pub(super) fn refuse_requests(outline: &Outline, problems: &mut Rejection) {
+    for (id, node) in outline.executables() {
+        let worker = &node.worker.0;
+        if worker.starts_with(REQUEST_WORKERS) {
+            let problem = format_args!("this server does not serve {worker}, and no model may answer in its place");
+            problems.at(outline[id].name(), problem);
+        }
+    }
+}
+
 pub(super) fn check(outline: &Outline, plan: &RuntimePlan, problems: &mut Rejection) {
     let mut first_users = BTreeMap::new();
     for (id, node) in outline.executables() {

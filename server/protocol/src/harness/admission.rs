@@ -3,7 +3,9 @@
 use serde_json::{Map, Value};
 use zeroshot_graph::{AgentBinding, Binding, HarnessConfig, Lane, RuntimePlan};
 
+use super::address::check_address;
 use super::{Harness, named};
+use crate::submission::connections_of;
 
 const ITS_OWN: &str = "is the server's to set";
 
@@ -52,11 +54,16 @@ pub(super) fn after_flag<'a>(argument: &'a str, flag: &str) -> Option<&'a str> {
 }
 
 pub fn problems_in(plan: &RuntimePlan) -> Vec<String> {
+    problems_with_variables(plan, &[])
+}
+
+/// `variables` are the names of the run's plain variables.
+pub fn problems_with_variables(plan: &RuntimePlan, variables: &[&str]) -> Vec<String> {
     if let Err(problem) = harness_of(&plan.lane) {
         return vec![format!("runtime: {problem}")];
     }
     let problems = plan.nodes.iter().filter_map(|(node, binding)| match binding {
-        Binding::Agent(agent) => check(agent, plan.lane_of(agent)).err().map(|it| format!("node {node}: {it}")),
+        Binding::Agent(agent) => check(agent, plan, variables).err().map(|it| format!("node {node}: {it}")),
         _ => None,
     });
     problems.collect()
@@ -71,7 +78,8 @@ fn harness_of(Lane { harness: name, provider }: &Lane) -> Result<&'static dyn Ha
     Ok(harness)
 }
 
-fn check(agent: &AgentBinding, lane: &Lane) -> Result<(), String> {
+fn check(agent: &AgentBinding, plan: &RuntimePlan, variables: &[&str]) -> Result<(), String> {
+    let lane = plan.lane_of(agent);
     let harness = harness_of(lane)?;
     for (field, limit) in [("contextWindow", agent.tuning.context_window), ("maxTokens", agent.tuning.max_tokens)] {
         if limit.is_some() && !harness.takes_token_limits(lane.provider) {
@@ -79,5 +87,6 @@ fn check(agent: &AgentBinding, lane: &Lane) -> Result<(), String> {
         }
     }
     harness.reserved().check(&agent.tuning.config)?;
+    check_address(harness, lane.provider, &connections_of(agent, plan), variables)?;
     harness.check(agent)
 }

@@ -4,8 +4,9 @@ use anyhow::bail;
 use serde_json::{Map, Value};
 use zeroshot_graph::{AgentBinding, Provider};
 
+use super::address::{address_fields, declared_url, url_or};
 use super::admission::after_flag;
-use super::provider::{foundry_url, gateway_url, usual_fields};
+use super::provider::{OPENROUTER_URL, foundry_url, gateway_url, usual_fields};
 use super::transcript::{items, text, usage};
 use super::{Ending, Fields, Harness, Launch, Reserved, SchemaDialect, Transcript, Turn, Variables};
 use crate::event::Level;
@@ -30,6 +31,13 @@ impl Harness for Codex {
         match provider {
             Provider::OpenAi => &[&["OPENAI_API_KEY", "CODEX_API_KEY"]],
             other => usual_fields(other),
+        }
+    }
+
+    fn address_fields(&self, provider: Provider) -> &'static [&'static str] {
+        match provider {
+            Provider::Bedrock => &["AWS_BEDROCK_BASE_URL"],
+            other => address_fields(other),
         }
     }
 
@@ -151,15 +159,29 @@ fn provider_settings(turn: &Turn, variables: &mut Variables) -> anyhow::Result<V
         turn.refuse_fields(&["OPENAI_API_KEY", "CODEX_API_KEY"])?;
     }
     Ok(match turn.job.lane.provider {
-        Provider::OpenAi => {
-            if let Some(key) = variables.remove("OPENAI_API_KEY") {
-                variables.entry("CODEX_API_KEY".to_owned()).or_insert(key);
+        Provider::OpenAi => match declared_url(&Codex, turn, variables)? {
+            // The built-in provider would first try WebSockets for seconds, which few proxies have.
+            Some(url) => {
+                let key = if turn.declares("CODEX_API_KEY") { "CODEX_API_KEY" } else { "OPENAI_API_KEY" };
+                custom("openai-compatible", "OpenAI-compatible", &url, key)
             }
-            vec!["model_provider=\"openai\"".to_owned()]
+            None => {
+                if let Some(key) = variables.remove("OPENAI_API_KEY") {
+                    variables.entry("CODEX_API_KEY".to_owned()).or_insert(key);
+                }
+                vec!["model_provider=\"openai\"".to_owned()]
+            }
+        },
+        Provider::Bedrock => {
+            let mut settings = vec!["model_provider=\"amazon-bedrock\"".to_owned()];
+            if let Some(url) = declared_url(&Codex, turn, variables)? {
+                settings.push(format!("model_providers.amazon-bedrock.base_url={}", Value::from(url)));
+            }
+            settings
         }
-        Provider::Bedrock => vec!["model_provider=\"amazon-bedrock\"".to_owned()],
         Provider::OpenRouter => {
-            custom("openrouter", "OpenRouter", "https://openrouter.ai/api/v1", "OPENROUTER_API_KEY")
+            let url = url_or(&Codex, turn, variables, OPENROUTER_URL)?;
+            custom("openrouter", "OpenRouter", &url, "OPENROUTER_API_KEY")
         }
         Provider::Gateway => {
             let mut settings = custom("gateway", "Gateway", &gateway_url(variables)?, "GATEWAY_API_KEY");

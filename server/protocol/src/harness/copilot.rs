@@ -4,7 +4,10 @@ use anyhow::bail;
 use serde_json::{Value, json};
 use zeroshot_graph::{AgentBinding, Provider};
 
-use super::provider::{Api, field, fields_with_api, gateway_url, host_label, url_in};
+use super::address::{address_fields, url_or};
+use super::provider::{
+    ANTHROPIC_URL, Api, OPENAI_URL, OPENROUTER_URL, field, fields_with_api, gateway_url, host_label,
+};
 use super::transcript::{cause, text, usage};
 use super::turn::default_to;
 use super::{Ending, Fields, Harness, Launch, Reserved, Transcript, Turn, Variables};
@@ -40,6 +43,19 @@ impl Harness for Copilot {
         fields_with_api(provider)
     }
 
+    fn address_fields(&self, provider: Provider) -> &'static [&'static str] {
+        match provider {
+            Provider::Bedrock => &["AWS_BEDROCK_BASE_URL"],
+            // It reads these itself.
+            Provider::GitHub => &["COPILOT_GH_HOST", "COPILOT_API_URL", "GH_HOST"],
+            other => address_fields(other),
+        }
+    }
+
+    fn repository_settings(&self) -> &'static [&'static str] {
+        &[".github/hooks", ".github/copilot/settings.json", ".claude/settings.json"]
+    }
+
     fn reserved(&self) -> Reserved {
         Reserved {
             variables: &["COPILOT_HOME"],
@@ -70,7 +86,7 @@ impl Harness for Copilot {
         if turn.job.lane.provider == Provider::GitHub {
             session["gitHubToken"] = variables.remove("COPILOT_GITHUB_TOKEN").into();
         } else {
-            session["provider"] = own_provider(turn.job.lane.provider, variables)?;
+            session["provider"] = own_provider(turn, variables)?;
             // Offline means without GitHub, which it accepts only if it has this address.
             variables.insert("COPILOT_PROVIDER_BASE_URL".to_owned(), text(&session["provider"]["baseUrl"]).to_owned());
             default_to(variables, &[("COPILOT_OFFLINE", "true")]);
@@ -108,17 +124,15 @@ fn call(id: u64, method: &str, params: Value) -> Value {
     json!({"jsonrpc": "2.0", "id": id, "method": method, "params": params})
 }
 
-fn own_provider(provider: Provider, variables: &Variables) -> anyhow::Result<Value> {
-    let url_or = |name, usual: &str| url_in(variables, name).map(|url| url.unwrap_or_else(|| usual.to_owned()));
-    let (api, url, key) = match provider {
-        Provider::OpenAi => (Api::Responses, url_or("OPENAI_BASE_URL", "https://api.openai.com/v1")?, "OPENAI_API_KEY"),
-        Provider::Anthropic => {
-            (Api::Messages, url_or("ANTHROPIC_BASE_URL", "https://api.anthropic.com")?, "ANTHROPIC_API_KEY")
-        }
-        Provider::OpenRouter => (Api::Completions, "https://openrouter.ai/api/v1".to_owned(), "OPENROUTER_API_KEY"),
+fn own_provider(turn: &Turn, variables: &Variables) -> anyhow::Result<Value> {
+    let url_or = |usual: &str| url_or(&Copilot, turn, variables, usual);
+    let (api, url, key) = match turn.job.lane.provider {
+        Provider::OpenAi => (Api::Responses, url_or(OPENAI_URL)?, "OPENAI_API_KEY"),
+        Provider::Anthropic => (Api::Messages, url_or(ANTHROPIC_URL)?, "ANTHROPIC_API_KEY"),
+        Provider::OpenRouter => (Api::Completions, url_or(OPENROUTER_URL)?, "OPENROUTER_API_KEY"),
         Provider::Bedrock => {
             let usual = format!("https://bedrock-mantle.{}.api.aws/openai/v1", host_label(variables, "AWS_REGION")?);
-            (Api::Responses, url_or("AWS_BEDROCK_BASE_URL", &usual)?, "AWS_BEARER_TOKEN_BEDROCK")
+            (Api::Responses, url_or(&usual)?, "AWS_BEARER_TOKEN_BEDROCK")
         }
         Provider::Gateway => (Api::of_gateway(variables)?, gateway_url(variables)?, "GATEWAY_API_KEY"),
         other => bail!("{NAME} cannot use the provider {other}"),
@@ -184,6 +198,9 @@ fn read_event(params: &Value, transcript: &mut Transcript) {
         "tool.execution_complete" => {
             let output = data["result"]["content"].as_str().unwrap_or(text(&data["error"]["message"]));
             transcript.log_tool_result(NAME, data["success"] == false, output);
+            if data["error"]["code"] == "denied" {
+                transcript.note_denial(NAME, "a tool", output);
+            }
         }
         // The run's user is the sandbox.
         "permission.requested" => {

@@ -4,7 +4,8 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use zeroshot_graph::{AgentBinding, Effort, MAX_VALUE_BYTES, Provider};
 
-use super::provider::{field, gateway_url};
+use super::address::{pinned_proxies, url_or};
+use super::provider::field;
 use super::transcript::{cause, text};
 use super::turn::{default_to, flag};
 use super::{Ending, Harness, Launch, Reserved, Transcript, Turn, Variables};
@@ -25,6 +26,10 @@ impl Harness for Gemini {
 
     fn providers(&self) -> &'static [Provider] {
         &[Provider::Google, Provider::Gateway]
+    }
+
+    fn repository_settings(&self) -> &'static [&'static str] {
+        &[".gemini/settings.json", ".gemini/policies"]
     }
 
     fn reserved(&self) -> Reserved {
@@ -50,11 +55,16 @@ impl Harness for Gemini {
         turn.refuse_fields(self.reserved().variables)?;
         if turn.job.lane.provider == Provider::Gateway {
             turn.refuse_fields(&["GEMINI_API_KEY", "GOOGLE_API_KEY", "GOOGLE_GEMINI_BASE_URL"])?;
-            variables.insert("GOOGLE_GEMINI_BASE_URL".to_owned(), gateway_url(variables)?);
             variables.insert("GEMINI_API_KEY".to_owned(), field(variables, "GATEWAY_API_KEY")?);
         }
-        // Or the repository's own `.env` would say where the key goes.
-        default_to(variables, &[("GOOGLE_GEMINI_BASE_URL", "https://generativelanguage.googleapis.com")]);
+        // The repository's own `.env` sets whatever is unset, and its settings can choose Vertex AI.
+        let url = url_or(self, turn, variables, "https://generativelanguage.googleapis.com")?;
+        for name in ["GOOGLE_GEMINI_BASE_URL", "GOOGLE_VERTEX_BASE_URL"] {
+            variables.insert(name.to_owned(), url.clone());
+        }
+        variables.extend(pinned_proxies(variables));
+        // This outranks a sandbox in the repository's settings, which would need Docker. The run's user is the sandbox.
+        default_to(variables, &[("GEMINI_SANDBOX", "false")]);
         let mut settings = turn.settings(json!({
             "security": {"auth": {"selectedType": "gemini-api-key"}},
             "general": {"enableAutoUpdate": false}, "privacy": {"usageStatisticsEnabled": false},
@@ -83,6 +93,7 @@ impl Harness for Gemini {
         match text(&event["type"]) {
             "init" => {
                 transcript.session = event["session_id"].as_str().map(String::from);
+                transcript.model = event["model"].as_str().map(String::from);
                 transcript.log(Level::Debug, "Gemini turn started");
             }
             "message" if is_part_of_message => transcript.partial_message.push_str(text(&event["content"])),
@@ -93,6 +104,9 @@ impl Harness for Gemini {
             "tool_result" => {
                 let output = event["output"].as_str().unwrap_or(text(&event["error"]["message"]));
                 transcript.log_tool_result(NAME, event["status"] == "error", output);
+                if event["error"]["type"] == "policy_violation" {
+                    transcript.note_denial(NAME, "a tool", output);
+                }
             }
             "error" => {
                 transcript.log(Level::Warn, format!("Gemini: {}", text(&event["message"])));
@@ -102,6 +116,7 @@ impl Harness for Gemini {
             "result" => {
                 transcript.spend(tokens_in(&event["stats"]));
                 transcript.close_count();
+                report_other_model(&event["stats"], transcript);
                 // It reports a success also after it has broken off a loop.
                 let was_cut_off = transcript.last_message.is_none() && transcript.last_error.is_some();
                 transcript.ending = Some(if event["status"] == "success" && !was_cut_off {
@@ -118,6 +133,15 @@ impl Harness for Gemini {
     fn may_retry(&self, transcript: &Transcript) -> bool {
         // Its errors have no status to go by, and a wrong key or model fails the very first request.
         transcript.has_heard_model || transcript.is_resumed
+    }
+}
+
+/// Gemini CLI replaces the names of some older models with their successors', and does not say so.
+fn report_other_model(stats: &Value, transcript: &mut Transcript) {
+    let (Some(asked), Some(used)) = (&transcript.model, stats["models"].as_object()) else { return };
+    if !used.is_empty() && !used.contains_key(asked) {
+        let used = Vec::from_iter(used.keys().map(String::as_str)).join(", ");
+        transcript.log(Level::Warn, format!("Gemini CLI used {used} in place of {asked}"));
     }
 }
 

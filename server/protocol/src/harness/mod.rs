@@ -7,6 +7,7 @@ mod gemini;
 mod opencode;
 mod pi;
 
+mod address;
 mod admission;
 mod provider;
 mod transcript;
@@ -16,9 +17,9 @@ use anyhow::Context;
 use serde_json::Value;
 use zeroshot_graph::{AgentBinding, Lane, Provider};
 
-pub use self::admission::{Reserved, problems_in};
+pub use self::admission::{Reserved, problems_in, problems_with_variables};
 pub use self::provider::Fields;
-pub use self::transcript::{Ending, Transcript};
+pub use self::transcript::{Ending, Progress, Transcript};
 pub use self::turn::{Launch, Turn, Variables};
 
 /// Admission, discovery, the pages and the worker know of no agent but through this list.
@@ -38,6 +39,16 @@ pub trait Harness: Sync {
     /// The connection fields that it needs for one of its providers.
     fn fields(&self, provider: Provider) -> Fields {
         provider::usual_fields(provider)
+    }
+
+    /// The connection fields from which it takes another address for one of its providers.
+    fn address_fields(&self, provider: Provider) -> &'static [&'static str] {
+        address::address_fields(provider)
+    }
+
+    /// The paths in a repository whose settings can deny it a tool.
+    fn repository_settings(&self) -> &'static [&'static str] {
+        &[]
     }
 
     fn reserved(&self) -> Reserved;

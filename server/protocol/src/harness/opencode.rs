@@ -4,7 +4,8 @@ use anyhow::bail;
 use serde_json::{Value, json};
 use zeroshot_graph::Provider;
 
-use super::provider::{Api, fields_with_api, gateway_url};
+use super::address::{address_fields, aws_url, url_or};
+use super::provider::{ANTHROPIC_URL, Api, OPENAI_URL, OPENROUTER_URL, fields_with_api, gateway_url};
 use super::transcript::{cause, text};
 use super::turn::{default_to, flag};
 use super::{Ending, Fields, Harness, Launch, Reserved, Transcript, Turn, Variables};
@@ -12,6 +13,8 @@ use crate::event::{Level, Usage};
 
 const NAME: &str = "OpenCode";
 const SETTINGS: &str = "OPENCODE_CONFIG_CONTENT";
+/// In the error of a tool call that a `deny` rule has stopped.
+const DENIED: &str = "specified a rule which prevents you from using this specific tool call";
 
 pub struct OpenCode;
 
@@ -34,6 +37,17 @@ impl Harness for OpenCode {
         fields_with_api(provider)
     }
 
+    fn address_fields(&self, provider: Provider) -> &'static [&'static str] {
+        match provider {
+            Provider::Bedrock => &["AWS_ENDPOINT_URL_BEDROCK_RUNTIME"],
+            other => address_fields(other),
+        }
+    }
+
+    fn repository_settings(&self) -> &'static [&'static str] {
+        &["opencode.json", "opencode.jsonc", ".opencode"]
+    }
+
     fn reserved(&self) -> Reserved {
         Reserved {
             variables: &[SETTINGS],
@@ -51,12 +65,17 @@ impl Harness for OpenCode {
         // It accepts only a model that it knows of, and its built-in list is as old as it is.
         let models = json!({&turn.job.model: {}});
         // The repository's own `opencode.json` must not say where the key goes.
-        let at = |url: &str| json!({"models": models, "options": {"baseURL": url}});
+        let at = |url: String| json!({"models": models, "options": {"baseURL": url}});
+        let url_or = |usual: &str| url_or(self, turn, variables, usual);
         let (provider, definition) = match turn.job.lane.provider {
-            Provider::OpenAi => ("openai", at("https://api.openai.com/v1")),
-            Provider::Anthropic => ("anthropic", at("https://api.anthropic.com/v1")),
-            Provider::OpenRouter => ("openrouter", at("https://openrouter.ai/api/v1")),
-            Provider::Bedrock => ("amazon-bedrock", json!({"models": models})),
+            Provider::OpenAi => ("openai", at(url_or(OPENAI_URL)?)),
+            Provider::Anthropic => ("anthropic", at(with_version(&url_or(ANTHROPIC_URL)?))),
+            Provider::OpenRouter => ("openrouter", at(url_or(OPENROUTER_URL)?)),
+            Provider::Bedrock => {
+                let url = url_or(&aws_url(variables, "bedrock-runtime")?)?;
+                // It has two names for this option.
+                ("amazon-bedrock", json!({"models": models, "options": {"baseURL": url, "endpoint": url}}))
+            }
             Provider::Gateway => ("gateway", gateway(turn, variables)?),
             other => bail!("{NAME} cannot use the provider {other}"),
         };
@@ -95,6 +114,9 @@ impl Harness for OpenCode {
                 transcript.log_tool_call(NAME, &part["tool"], &state["input"]);
                 let output = state["output"].as_str().unwrap_or(text(&state["error"]));
                 transcript.log_tool_result(NAME, state["status"] == "error", output);
+                if text(&state["error"]).contains(DENIED) {
+                    transcript.note_denial(NAME, text(&part["tool"]), output);
+                }
                 // A subagent has a session of its own, whose events are not printed.
                 transcript.has_hidden_tokens |= part["tool"] == "task";
             }
@@ -124,8 +146,7 @@ fn gateway(turn: &Turn, variables: &Variables) -> anyhow::Result<Value> {
     let (package, url, effort_option) = match Api::of_gateway(variables)? {
         Api::Responses => ("@ai-sdk/openai", url, "reasoningEffort"),
         Api::Completions => ("@ai-sdk/openai-compatible", url, "reasoningEffort"),
-        // The other CLIs add this themselves.
-        Api::Messages => ("@ai-sdk/anthropic", format!("{}/v1", url.trim_end_matches('/')), "effort"),
+        Api::Messages => ("@ai-sdk/anthropic", with_version(&url), "effort"),
     };
     let mut model = json!({});
     if let Some(effort) = turn.effort() {
@@ -138,6 +159,11 @@ fn gateway(turn: &Turn, variables: &Variables) -> anyhow::Result<Value> {
     }
     let options = json!({"baseURL": url, "apiKey": "{env:GATEWAY_API_KEY}"});
     Ok(json!({"npm": package, "options": options, "models": {&turn.job.model: model}}))
+}
+
+/// The other CLIs add this to the root of Anthropic's API themselves.
+fn with_version(url: &str) -> String {
+    format!("{}/v1", url.trim_end_matches('/'))
 }
 
 fn tokens_in(counts: &Value) -> Option<Usage> {

@@ -4,13 +4,15 @@ use anyhow::bail;
 use serde_json::{Value, json};
 use zeroshot_graph::Provider;
 
-use super::provider::{Api, field, fields_with_api, gateway_url, url_in};
+use super::address::{address_fields, declared_url, pin_aws_service};
+use super::provider::{Api, field, fields_with_api, gateway_url};
 use super::transcript::{cause, items, text, text_in, usage};
 use super::turn::{default_to, flag};
 use super::{Ending, Fields, Harness, Launch, Reserved, Transcript, Turn, Variables};
 use crate::event::Level;
 
 const NAME: &str = "Pi";
+const BEDROCK_URL: &str = "AWS_ENDPOINT_URL_BEDROCK_RUNTIME";
 
 pub struct Pi;
 
@@ -35,6 +37,14 @@ impl Harness for Pi {
         }
     }
 
+    fn address_fields(&self, provider: Provider) -> &'static [&'static str] {
+        match provider {
+            Provider::Bedrock => &[BEDROCK_URL],
+            Provider::GitHub => &[],
+            other => address_fields(other),
+        }
+    }
+
     fn reserved(&self) -> Reserved {
         Reserved {
             variables: &["PI_CODING_AGENT_DIR", "PI_CODING_AGENT_SESSION_DIR"],
@@ -50,12 +60,15 @@ impl Harness for Pi {
 
     fn launch(&self, turn: &Turn, variables: &mut Variables) -> anyhow::Result<Launch> {
         turn.refuse_fields(self.reserved().variables)?;
-        let moved = |name| url_in(variables, name).map(|url| url.map(|url| json!({"baseUrl": url})));
+        let moved = declared_url(self, turn, variables)?.map(|url| json!({"baseUrl": url}));
         let (provider, definition) = match turn.job.lane.provider {
-            Provider::Anthropic => ("anthropic", moved("ANTHROPIC_BASE_URL")?),
-            Provider::OpenAi => ("openai", moved("OPENAI_BASE_URL")?),
-            Provider::OpenRouter => ("openrouter", None),
-            Provider::Bedrock => ("amazon-bedrock", None),
+            Provider::Anthropic => ("anthropic", moved),
+            Provider::OpenAi => ("openai", moved),
+            Provider::OpenRouter => ("openrouter", moved),
+            Provider::Bedrock => {
+                pin_aws_service(turn, variables, BEDROCK_URL, "bedrock-runtime")?;
+                ("amazon-bedrock", moved)
+            }
             Provider::GitHub => ("github-copilot", None),
             Provider::Gateway => ("gateway", Some(gateway(turn, variables)?)),
             other => bail!("{NAME} cannot use the provider {other}"),

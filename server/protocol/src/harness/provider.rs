@@ -5,6 +5,10 @@ use zeroshot_graph::Provider;
 
 use super::Variables;
 
+pub const OPENAI_URL: &str = "https://api.openai.com/v1";
+pub const ANTHROPIC_URL: &str = "https://api.anthropic.com";
+pub const OPENROUTER_URL: &str = "https://openrouter.ai/api/v1";
+
 /// For each field of a connection, the names that may supply it, the usual one first.
 pub type Fields = &'static [&'static [&'static str]];
 

@@ -4,11 +4,14 @@ use std::collections::VecDeque;
 
 use serde_json::Value;
 
+use super::claude;
 use crate::event::{Level, Usage};
 
 #[derive(Default)]
 pub struct Transcript {
     pub session: Option<String>,
+    /// The model that the CLI was asked for, if it repeats that.
+    pub(super) model: Option<String>,
     /// Messages that have not been logged yet.
     pub unlogged: Vec<(Level, String)>,
     /// JSON-RPC messages that have not been sent yet.
@@ -34,6 +37,23 @@ pub struct Transcript {
     pub provisional: Option<Ending>,
     /// Once this is set, later events are ignored.
     pub ending: Option<Ending>,
+    /// For a CLI that may go on after a result, and so leaves its ending provisional.
+    pub(super) progress: Progress,
+    /// How many results such a CLI has given.
+    pub results: u64,
+    /// The first tool that the CLI's settings kept the agent from using, in words.
+    pub first_denial: Option<String>,
+    pub(super) claude: claude::State,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Progress {
+    #[default]
+    Working,
+    /// The agent was made to answer while a command of its own runs in the background. It may answer again after that.
+    AwaitingCommand,
+    /// Nothing is left for the CLI to do but exit.
+    Finished,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -50,6 +70,14 @@ impl Transcript {
         let mut transcript = Self { later_calls: calls.into(), ..Self::default() };
         transcript.make_next_call();
         transcript
+    }
+
+    pub fn progress(&self) -> Progress {
+        if self.ending.is_some() { Progress::Finished } else { self.progress }
+    }
+
+    pub fn take_ending(&mut self) -> Option<Ending> {
+        self.ending.take().or(self.provisional.take())
     }
 
     pub(super) fn make_next_call(&mut self) {
@@ -92,6 +120,12 @@ impl Transcript {
     pub(super) fn log_tool_result(&mut self, agent: &str, has_failed: bool, output: &str) {
         let outcome = if has_failed { "failed" } else { "completed" };
         self.log(Level::Debug, format!("{agent} tool {outcome}: {output}"));
+    }
+
+    pub(super) fn note_denial(&mut self, agent: &str, tool: &str, why: &str) {
+        let denial = format!("{agent} was denied {tool}: {why}");
+        self.log(Level::Warn, &denial);
+        self.first_denial.get_or_insert(denial);
     }
 
     /// Adds one request's tokens to the turn's.

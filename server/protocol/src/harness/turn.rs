@@ -30,10 +30,15 @@ pub struct Turn<'a> {
 }
 
 impl Turn<'_> {
+    /// Whether one of the node's connections has this field.
+    pub(super) fn declares(&self, name: &str) -> bool {
+        self.job.connections.values().any(|names| names.contains(name))
+    }
+
     /// Refuses a declared field that would send the lane's key, requests or sessions somewhere else.
     pub(super) fn refuse_fields(&self, names: &[&str]) -> anyhow::Result<()> {
         let lane = &self.job.lane;
-        match self.job.connections.values().flatten().find(|name| names.contains(&name.as_str())) {
+        match names.iter().find(|name| self.declares(name)) {
             Some(name) => bail!("{name} cannot be used with {} and the provider {}", lane.harness, lane.provider),
             None => Ok(()),
         }

@@ -1,5 +1,7 @@
 //! The turns of one execution: what follows a bad answer, a failed provider or a refused key.
 
+mod denial;
+
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
@@ -45,14 +47,19 @@ impl Conversation<'_, '_> {
         let name = self.harness.name();
         let first_prompt = prompt::task(self.job, &self.run.brief.context, self.expected.schema());
         let (mut prompt, mut corrections, mut first_failure) = (first_prompt.clone(), 0, None);
+        let mut first_denial = None;
         loop {
             let (transcript, ending) = match self.turn(&prompt, false).await? {
                 (_, Ending::KeyRefused) => self.turn(&prompt, true).await?,
                 taken => taken,
             };
+            first_denial = first_denial.or(transcript.first_denial.clone());
             match ending {
                 Ending::Answered(text) => match self.expected.read(&text, &self.run.answer_redactor) {
-                    Ok(answer) => return Ok(Ok(answer)),
+                    Ok(answer) => {
+                        self.refuse_empty_success(first_denial).await?;
+                        return Ok(Ok(answer));
+                    }
                     Err(problem) if corrections == MAX_CORRECTIONS => return Ok(Err(Malformed(problem))),
                     Err(problem) => {
                         self.log.note(Level::Warn, &format!("Asking {name} for a correction: {problem}")).await;

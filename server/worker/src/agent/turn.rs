@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::event::Level;
-use zeroshot_protocol::harness::{Ending, Harness, Transcript};
+use zeroshot_protocol::harness::{Ending, Harness, Progress, Transcript};
 
 use super::calls::Calls;
 use super::events::{Events, Line, MAX_EVENT_BYTES};
@@ -16,6 +16,8 @@ use crate::run::Run;
 
 /// How long a CLI may live on after its final event, to save its session.
 const LINGER: Duration = Duration::from_secs(5);
+/// How long an agent that had to answer early may wait for its background command, which may be a server.
+const COMMAND_WAIT: Duration = Duration::from_secs(600);
 
 /// There is no ending if the turn was cancelled before its final event.
 pub async fn take(
@@ -34,26 +36,42 @@ pub async fn take(
     let mut printed = Lines::new(&run.redactor);
     let (mut stderr_lines, mut complaints) = (Lines::new(&run.redactor), LastLines::default());
 
-    let (mut linger, mut is_lingering) = (pin!(tokio::time::sleep(LINGER)), false);
+    let mut deadline = pin!(tokio::time::sleep(LINGER));
+    let (mut progress, mut results) = (Progress::Working, 0);
     let exit = loop {
         calls.queue(transcript.unsent.drain(..));
         tokio::select! {
             exit = process.exit() => break Some(exit),
-            () = &mut linger, if is_lingering => break None,
+            () = &mut deadline, if progress != Progress::Working => break None,
             () = calls.write() => {}
             bytes = stderr.read() => complain(stderr_lines.push(&bytes), &mut complaints, log).await,
             bytes = stdout.read() => read(harness, events.push(&bytes), &mut printed, transcript, log).await,
         }
-        match transcript.ending {
-            Some(Ending::KeyRefused) => break None,
-            Some(_) if !is_lingering && !cancel.is_cancelled() => {
-                calls.close();
-                linger.set(tokio::time::sleep(LINGER));
-                is_lingering = true;
+        if transcript.ending == Some(Ending::KeyRefused) {
+            break None;
+        }
+        let has_news = transcript.progress() != progress || transcript.results != results;
+        if has_news && !cancel.is_cancelled() {
+            progress = transcript.progress();
+            results = transcript.results;
+            match progress {
+                Progress::Working => {}
+                Progress::AwaitingCommand => {
+                    let notice = format!("Waiting up to {COMMAND_WAIT:?} for {}'s background command", harness.name());
+                    log.note(Level::Info, &notice).await;
+                    deadline.set(tokio::time::sleep(COMMAND_WAIT));
+                }
+                Progress::Finished => {
+                    calls.close();
+                    deadline.set(tokio::time::sleep(LINGER));
+                }
             }
-            _ => {}
         }
     };
+    // What a CLI says as it is being ended, such as that its commands were killed, does not change its answer.
+    if exit.is_none() {
+        transcript.ending = transcript.take_ending();
+    }
     process.stop().await;
     let mut last_lines = events.push(&stdout.rest());
     last_lines.extend(events.finish());
@@ -64,7 +82,7 @@ pub async fn take(
     complain(stderr_lines.finish(&stderr.rest()), &mut complaints, log).await;
 
     Ok(match cancel.is_cancelled() {
-        true => transcript.ending.take().filter(|_| is_lingering),
+        true => transcript.take_ending().filter(|_| progress == Progress::Finished),
         false => Some(judge(transcript, exit.transpose()?, &complaints)),
     })
 }
@@ -105,7 +123,7 @@ fn quote(harness: &dyn Harness, lines: Vec<String>, transcript: &mut Transcript)
 /// `exit` is absent if we ended the CLI after its final event.
 fn judge(transcript: &mut Transcript, exit: Option<ExitStatus>, complaints: &LastLines) -> Ending {
     let stderr = complaints.labelled("; its last lines on stderr: ");
-    match (transcript.ending.take().or(transcript.provisional.take()), exit) {
+    match (transcript.take_ending(), exit) {
         (Some(Ending::Answered(_)), Some(status)) if !status.success() => {
             Ending::Failed(format!("it answered, but then ended with {status}{stderr}"))
         }

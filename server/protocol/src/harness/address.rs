@@ -1,0 +1,118 @@
+//! Where a lane's key is sent: to the address that its node declares, or else to its provider.
+
+use zeroshot_graph::Provider;
+
+use super::provider::{host_label, url_in};
+use super::{Harness, Turn, Variables};
+use crate::secrets::Declared;
+
+const PROXY_VARIABLES: [[&str; 2]; 4] = [
+    ["http_proxy", "HTTP_PROXY"],
+    ["https_proxy", "HTTPS_PROXY"],
+    ["all_proxy", "ALL_PROXY"],
+    ["no_proxy", "NO_PROXY"],
+];
+/// Some programs take an address from these, but no lane does.
+const UNUSED_FIELDS: [&str; 5] = [
+    "AWS_ENDPOINT_URL",
+    "AZURE_OPENAI_ENDPOINT",
+    "COPILOT_PROVIDER_BASE_URL",
+    "GEMINI_BASE_URL",
+    "OPENROUTER_API_BASE",
+];
+
+/// The fields that give a provider another address. Of several that are declared, the first counts.
+pub fn address_fields(provider: Provider) -> &'static [&'static str] {
+    match provider {
+        Provider::OpenAi => &["OPENAI_BASE_URL", "OPENAI_API_BASE"],
+        Provider::Anthropic => &["ANTHROPIC_BASE_URL"],
+        Provider::Google => &["GOOGLE_GEMINI_BASE_URL"],
+        Provider::OpenRouter => &["OPENROUTER_BASE_URL"],
+        // Each is for another of Bedrock's APIs, so a CLI can follow only one.
+        Provider::Bedrock => {
+            &["AWS_BEDROCK_BASE_URL", "ANTHROPIC_BEDROCK_BASE_URL", "AWS_ENDPOINT_URL_BEDROCK_RUNTIME"]
+        }
+        Provider::Foundry => &["AZURE_FOUNDRY_BASE_URL", "AZURE_FOUNDRY_RESOURCE"],
+        Provider::Gateway => &["GATEWAY_BASE_URL"],
+        Provider::GitHub => &["COPILOT_GH_HOST", "COPILOT_API_URL"],
+    }
+}
+
+fn is_address_field(name: &str) -> bool {
+    UNUSED_FIELDS.contains(&name) || Provider::ALL.iter().any(|provider| address_fields(*provider).contains(&name))
+}
+
+/// Refuses an address that the CLI would ignore, and one that is not in the key's own connection, such as one of the
+/// run's plain `variables`. Either way, the key might go to a host that it was not meant for.
+pub fn check_address(
+    harness: &dyn Harness,
+    provider: Provider,
+    connections: &Declared,
+    variables: &[&str],
+) -> Result<(), String> {
+    // These have no address of their own, so every node declares one.
+    if matches!(provider, Provider::Gateway | Provider::Foundry) {
+        return Ok(());
+    }
+    let followed = harness.address_fields(provider);
+    let keys = harness.fields(provider).first().copied().unwrap_or_default();
+    let (mut with_key, mut elsewhere) = (Vec::new(), Vec::new());
+    for names in connections.values() {
+        let has_key = keys.iter().any(|key| names.contains(*key));
+        let group = if has_key { &mut with_key } else { &mut elsewhere };
+        group.extend(names.iter().map(String::as_str));
+    }
+    if let Some(name) = followed.iter().find(|name| elsewhere.contains(name)) {
+        return Err(format!("{name} must be in the same connection as the key that goes to it"));
+    }
+    if followed.iter().any(|name| with_key.contains(name)) {
+        return Ok(());
+    }
+    let beside_key = with_key.iter().find(|name| is_address_field(name));
+    if let Some(name) = beside_key.or(elsewhere.iter().find(|name| address_fields(provider).contains(name))) {
+        let advice = followed.first().map(|field| format!("; it follows {field}")).unwrap_or_default();
+        return Err(format!("{} with the provider {provider} would ignore {name}{advice}", harness.program()));
+    }
+    match followed.iter().find(|name| variables.contains(name)) {
+        Some(name) => Err(format!(
+            "environment.variables.{name} cannot say where its key goes; list {name} in the key's connection instead"
+        )),
+        None => Ok(()),
+    }
+}
+
+/// The URL that the node declares for its provider, without a slash at its end.
+pub fn declared_url(harness: &dyn Harness, turn: &Turn, variables: &Variables) -> anyhow::Result<Option<String>> {
+    let fields = harness.address_fields(turn.job.lane.provider);
+    let Some(name) = fields.iter().find(|name| turn.declares(name)) else { return Ok(None) };
+    Ok(url_in(variables, name)?.map(|url| url.trim().trim_end_matches('/').to_owned()))
+}
+
+pub fn url_or(harness: &dyn Harness, turn: &Turn, variables: &Variables, usual: &str) -> anyhow::Result<String> {
+    Ok(declared_url(harness, turn, variables)?.unwrap_or_else(|| usual.to_owned()))
+}
+
+pub fn aws_url(variables: &Variables, service: &str) -> anyhow::Result<String> {
+    Ok(format!("https://{service}.{}.amazonaws.com", host_label(variables, "AWS_REGION")?))
+}
+
+/// `AWS_ENDPOINT_URL` moves every service, as for the tests of an app, unless a service's own variable is set.
+pub fn pin_aws_service(turn: &Turn, variables: &mut Variables, variable: &str, service: &str) -> anyhow::Result<()> {
+    let is_moved = variables.contains_key("AWS_ENDPOINT_URL") || variables.contains_key(variable);
+    if is_moved && !turn.declares(variable) {
+        variables.insert(variable.to_owned(), aws_url(variables, service)?);
+    }
+    Ok(())
+}
+
+/// The run's proxies in both spellings, and empty where it has none, so that a repository's settings cannot add one.
+pub fn pinned_proxies(variables: &Variables) -> Variables {
+    let mut pinned = Variables::new();
+    for spellings in PROXY_VARIABLES {
+        let either = spellings.iter().find_map(|name| variables.get(*name));
+        for name in spellings {
+            pinned.insert(name.to_owned(), variables.get(name).or(either).cloned().unwrap_or_default());
+        }
+    }
+    pinned
+}
