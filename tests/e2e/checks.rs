@@ -8,7 +8,7 @@ use crate::support::{assert_contains, assert_lacks};
 on_both_forges![
     a_check_that_is_not_required_is_awaited_and_repaired,
     a_repository_without_ci_ships,
-    a_repair_that_skips_ci_is_not_merged,
+    a_repair_that_gets_no_checks_is_not_merged,
     a_check_that_was_cancelled_for_a_newer_one_is_no_failure,
     a_check_that_could_not_run_starts_no_round,
     a_pull_request_is_ready_when_only_people_are_awaited,
@@ -50,13 +50,13 @@ fn a_repository_without_ci_ships(site: Site) {
     assert_contains(&run.log(), "checks to appear, for at most 8 seconds");
 }
 
-fn a_repair_that_skips_ci_is_not_merged(site: Site) {
+fn a_repair_that_gets_no_checks_is_not_merged(site: Site) {
     let project = without_required_checks(site, Ci::Running);
     project.work_once("echo hullo >greeting.txt");
     let run = project.change("--ship");
     project.waiting(&run);
 
-    project.commit_greeting_once("Greet [skip ci]");
+    project.commit_greeting_once("docs: Greet");
     project.forge.model().ci = Ci::Finished;
 
     run.wait_for_log("since those on an earlier one failed");

@@ -16,7 +16,7 @@ use crate::support::run::{Ended, Run};
 use crate::support::server::BINARY;
 use crate::support::wait::wait_until;
 use crate::support::world::Builder;
-use crate::support::{COMMIT, Gate, Turn, World, assert_contains, assert_lacks};
+use crate::support::{COMMIT, Gate, Turn, World, assert_contains, assert_lacks, json};
 
 const SOURCE: [(&str, &str); 6] = [
     ("edited", "first\nsecond\n"),
@@ -107,9 +107,10 @@ fn a_file_that_finds_no_room_fails_it_and_is_not_left_out() {
     let Some(disk) = SmallDisk::mount() else { return };
     let world = World::start();
     disk.fill_but_for(1);
-    let script = r#"head -c 3000000 /dev/urandom >large; touch -d tomorrow large; ! "$0" diff "$1" 2>&1 >../patch"#;
+    let script = r#"head -c 3000000 /dev/urandom >large; touch -d tomorrow large; ! "$0" diff <<<"$1" 2>&1 >../patch"#;
+    let request = json!({"source": world.repository.head(), "action": {"Patch": null}});
     let mut differ = Command::new("bash");
-    differ.args(["-c", script, BINARY, &world.repository.head()]).env("TMPDIR", disk.storage());
+    differ.args(["-c", script, BINARY, &request.to_string()]).env("TMPDIR", disk.storage());
 
     assert_contains(&stdout_of(differ.current_dir(&world.repository.checkout)), "No space left");
 }
@@ -125,7 +126,7 @@ fn ignored_and_excluded_files_are_left_out_unless_they_are_tracked() {
 
     let run = run_agent(&world, script);
 
-    assert_eq!(changed_files(&run), ["forced.log", "tracked.log"]);
+    assert_eq!(run.paths_in_patch(), ["forced.log", "tracked.log"]);
     assert!(["ignored.log", "build/output", "excluded"].iter().all(|name| run.files().has(name)));
 }
 
@@ -139,7 +140,7 @@ fn files_in_nested_repositories_are_in_it() {
 
     let run = run_agent(&world, script);
 
-    assert_eq!(changed_files(&run), ["added/file", "fresh/file", "used/file"]);
+    assert_eq!(run.paths_in_patch(), ["added/file", "fresh/file", "used/file"]);
     assert_patch_gives_the_files(&world, &run);
 }
 
@@ -152,7 +153,7 @@ fn an_inner_repository_that_was_committed_and_then_dissolved_is_in_it() {
 
     let run = run_agent(&world, script);
 
-    assert_eq!(changed_files(&run), ["inner/file"]);
+    assert_eq!(run.paths_in_patch(), ["inner/file"]);
     assert_patch_gives_the_files(&world, &run);
 }
 
@@ -163,20 +164,31 @@ fn what_the_source_ignores_is_left_out_of_an_inner_repository_too() {
 
     let run = run_agent(&world, "git init -q inner; echo new | tee inner/file inner/debug.log >/dev/null");
 
-    assert_eq!(changed_files(&run), ["inner/file"]);
+    assert_eq!(run.paths_in_patch(), ["inner/file"]);
 }
 
 #[test]
 fn a_file_is_deleted_by_what_is_on_disk_and_not_by_what_is_in_the_index() {
     let world = World::start();
     world.repository.commit(&[("untracked.log", "Still here\n"), ("now-a-pipe", "A file\n")]);
-    let script = "git rm -q --cached README.md untracked.log; echo '*.log' >.gitignore
+    let script = "git rm -q --cached README.md untracked.log; echo '*.log' >>.git/info/exclude
                   rm now-a-pipe; mkfifo now-a-pipe";
 
     let run = run_agent(&world, script);
 
-    assert_eq!(changed_files(&run), [".gitignore", "now-a-pipe"]);
+    assert_eq!(run.paths_in_patch(), ["now-a-pipe"]);
     assert_patch_gives_the_files(&world, &run);
+}
+
+#[test]
+fn a_file_that_is_untracked_and_put_into_a_gitignore_is_deleted() {
+    let world = World::start();
+    world.repository.commit(&[("build.log", "Committed by mistake\n")]);
+
+    let run = run_agent(&world, "git rm -q --cached build.log; echo '*.log' >.gitignore");
+
+    assert_eq!(run.paths_in_patch(), [".gitignore", "build.log"]);
+    assert_contains(&run.patch(), "-Committed by mistake");
 }
 
 #[test]
@@ -199,7 +211,7 @@ fn what_cannot_be_read_is_named_in_the_log() {
 
     let run = run_agent(&world, "mkdir closed; touch closed/file locked open; chmod 0 closed locked");
 
-    assert_eq!(changed_files(&run), ["open"]);
+    assert_eq!(run.paths_in_patch(), ["open"]);
     assert_contains(&run.log(), "could not open directory 'closed/'");
     assert_contains(&run.log(), "locked cannot be read, so it is left out");
 }
@@ -215,7 +227,7 @@ fn changes_inside_a_submodule_are_in_it() {
 
     let run = run_agent(&world, r#"cd changed; echo 2 >version; eval "$COMMIT"; rm old; echo New >new"#);
 
-    assert_eq!(changed_files(&run), ["changed", "changed/new", "changed/old", "changed/version"]);
+    assert_eq!(run.paths_in_patch(), ["changed", "changed/new", "changed/old", "changed/version"]);
     assert_patch_gives_the_files(&world, &run);
 }
 
@@ -228,7 +240,7 @@ fn a_submodule_that_was_replaced_by_a_fresh_repository_is_in_it_as_files() {
 
     let run = run_agent(&world, "rm -rf library; git init -q library; echo New >library/new; echo more >>README.md");
 
-    assert_eq!(changed_files(&run), ["README.md", "library", "library/new"]);
+    assert_eq!(run.paths_in_patch(), ["README.md", "library", "library/new"]);
     assert_patch_gives_the_files(&world, &run);
 }
 
@@ -273,7 +285,7 @@ fn an_lfs_file_is_in_it_with_its_real_content_and_only_if_it_changed() {
 
     let run = run_agent(&world, script);
 
-    assert_eq!(changed_files(&run), ["changed.bin", "new.bin"]);
+    assert_eq!(run.paths_in_patch(), ["changed.bin", "new.bin"]);
     // The checkout becomes that of someone who has Git LFS.
     world.repository.git(&["lfs", "install", "--local", "--skip-repo"]);
     let objects = world.repository.checkout.join(".git/lfs/objects");
@@ -358,14 +370,6 @@ fn run_agent(world: &World, script: &str) -> Ended {
     let run = job_in_which_the_agent_runs(world, script).run().succeeded();
     assert_eq!(world.agent.only_call().output, "", "the script should have no complaint");
     run
-}
-
-fn changed_files(run: &Run) -> Vec<String> {
-    let patch = run.patch();
-    let headers = patch.lines().filter_map(|line| line.strip_prefix("diff --git ")?.split_once(" b/"));
-    let mut names: Vec<_> = headers.map(|(_, name)| name.to_owned()).collect();
-    names.sort();
-    names
 }
 
 fn source_file(world: &World, name: &str) -> String {

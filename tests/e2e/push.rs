@@ -97,8 +97,10 @@ fn an_inner_repository_is_named_with_or_without_a_commit() {
     let pushing = Pushing::start();
     let create = "git init -q vendor/inner; echo code >vendor/inner/file";
 
-    let run =
-        pushing.job(&[create, &format!("cd vendor/inner; {COMMIT}"), "rm -rf vendor/inner/.git"]).run().succeeded();
+    let run = pushing
+        .job(&[create, &format!("cd vendor/inner; touch more; {COMMIT}"), "rm -rf vendor/inner/.git"])
+        .run()
+        .succeeded();
 
     assert_contains(&pushing.feedback_in_round(2), "vendor/inner");
     assert_contains(&pushing.feedback_in_round(3), "vendor/inner");
@@ -244,7 +246,7 @@ fn a_push_that_the_hosts_hook_declines_goes_back_to_the_agent_with_its_words() {
     let run = pushing.job(&[GREET, "touch LICENSE"]).run().succeeded();
 
     assert_contains(&pushing.feedback_in_round(2), words);
-    assert_eq!(pushing.commits(&run), [TITLE, TITLE]);
+    assert_eq!(pushing.commits(&run), [TITLE]);
 }
 
 #[test]

@@ -236,7 +236,10 @@ fn a_submodule_or_lfs_file_that_cannot_be_fetched_costs_a_warning() {
     let run = world.job().git_login("user", PASSWORD).startup("cat README.md; head -1 weights.bin").run().succeeded();
 
     assert_eq!(run.output_of("startup"), ["The app.", "version https://git-lfs.github.com/spec/v1"]);
-    let warnings = run.log_events().into_iter().filter(|event| event["record"]["level"] == "warn");
+    let warnings = run
+        .log_events()
+        .into_iter()
+        .filter(|event| event["record"]["message"].as_str().unwrap().starts_with("Warning: "));
     let warnings: String = warnings.map(|event| event["record"].to_string().to_lowercase()).collect();
     assert_contains(&warnings, "submodule");
     assert_contains(&warnings, "lfs");

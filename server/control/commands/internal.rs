@@ -15,7 +15,6 @@ pub enum Internal {
     },
     Reap,
     Diff {
-        revision: String,
         #[arg(long, value_names = ["UID", "GID"], num_args = 2, action = ArgAction::Set)]
         user: Vec<u32>,
     },
@@ -27,7 +26,7 @@ impl Internal {
             Self::Work { dial } => zeroshot_worker::work(dial),
             Self::Keep { dial } => zeroshot_worker::keep(dial),
             Self::Reap => zeroshot_worker::fork_reapers(),
-            Self::Diff { revision, user } => zeroshot_worker::print_changes(&revision, &user),
+            Self::Diff { user } => zeroshot_worker::run_differ(&user),
         }
     }
 }

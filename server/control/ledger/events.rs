@@ -75,6 +75,15 @@ impl Ledger {
         .await
     }
 
+    /// Those of them that it took over from earlier attempts.
+    pub async fn prior_outcomes(&self, run: RunNumber) -> anyhow::Result<Vec<(u64, Outcome)>> {
+        self.gather(run, Selection::Milestones, |stored| match stored.event {
+            Event::PriorOutcome { execution, outcome } => Some((execution, outcome)),
+            _ => None,
+        })
+        .await
+    }
+
     /// The chain's latest, and the run that recorded it.
     pub async fn delivery_memory(&self, chain: RunId) -> anyhow::Result<Option<(RunNumber, DeliveryMemory)>> {
         for run in self.chain(chain).await?.iter().rev() {

@@ -107,6 +107,7 @@ impl Call {
                 Some(Start::Checkpoint { checkpoint_id }) => Some(checkpoint_id),
                 Some(Start::Restart {}) | None => None,
             },
+            restarts_attempt: self.session.dialect() >= Dialect::B,
             runtime: params.runtime,
             secrets: Secrets { connections: params.connections.unwrap_or_default(), github_token: params.github_token },
             authorship: Authorship { identity: params.commit_identity, co_author: params.commit_co_author },

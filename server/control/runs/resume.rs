@@ -25,6 +25,8 @@ pub struct Resume {
     pub successor: RunId,
     /// Without one, the graph starts again on the files as they last were.
     pub checkpoint: Option<String>,
+    /// Whether it then starts where the failed attempt began, and not at its root.
+    pub restarts_attempt: bool,
     pub runtime: Option<Replacement>,
     pub secrets: Secrets,
     pub authorship: Authorship,
@@ -82,22 +84,29 @@ impl Runs {
         let run = self.put_away(run).await?;
         let (remembered_by, memory) = self.ledger.delivery_memory(run.attempt.chain).await?.unzip();
         mission.memory = memory.unwrap_or_default();
+        // Whoever resumes a run wants another try, also at what the last attempt gave up on.
+        mission.memory.obstacle = None;
         let offered = mission.memory.offered.take();
         let base_layer = match checkpoint {
             Some((taken_by, checkpoint)) => {
                 mission.prior = self.ledger.outcomes(taken_by).await?;
                 mission.prior.truncate(checkpoint.position.outcomes);
-                // Feedback that the successor's graph never gets must be offered again.
-                if let (Some(remembered_by), Some((execution, _))) = (remembered_by, &offered) {
-                    let outcomes = self.ledger.outcomes(remembered_by).await?;
-                    let is_taken_over =
-                        outcomes.iter().any(|outcome| outcome.0 == *execution && mission.prior.contains(outcome));
-                    mission.memory.offered = offered.filter(|_| is_taken_over);
-                }
                 Some(checkpoint.layer)
             }
-            None => run.attempt.last_layer(&run.state),
+            None => {
+                if request.restarts_attempt {
+                    mission.prior = self.ledger.prior_outcomes(run.number).await?;
+                }
+                run.attempt.last_layer(&run.state)
+            }
         };
+        // Feedback that the successor's graph never gets must be offered again.
+        if let (Some(remembered_by), Some((execution, _))) = (remembered_by, &offered) {
+            let outcomes = self.ledger.outcomes(remembered_by).await?;
+            let is_taken_over =
+                outcomes.iter().any(|outcome| outcome.0 == *execution && mission.prior.contains(outcome));
+            mission.memory.offered = offered.filter(|_| is_taken_over);
+        }
         let successor = Attempt {
             heading: Heading { run_id: request.successor, size, ..run.attempt.heading },
             origin: request.origin,

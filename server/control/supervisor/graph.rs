@@ -124,6 +124,7 @@ impl Supervisor {
                 execution: execution.into(),
                 instructions: task.instructions.clone().unwrap_or_default(),
                 contract: task.contract.clone(),
+                is_review: course.program.is_review(task),
                 timeout,
                 input: execution.input.clone(),
                 lane: plan.lane_of(agent).clone(),

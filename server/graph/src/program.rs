@@ -12,7 +12,7 @@ use crate::name::Name;
 use crate::outline::{NodeId, Outline, ROOT};
 use crate::plan::RuntimePlan;
 use crate::syntax::Edition;
-use crate::task::Task;
+use crate::task::{Contract, Task};
 
 const USUAL_CONCURRENCY: u64 = 64;
 
@@ -53,6 +53,12 @@ impl Program {
     pub fn task(&self, node: &Name) -> Option<&Task> {
         let outline = self.outline();
         Some(&outline[outline.find(node)?].executable()?.task)
+    }
+
+    /// Whether the node judges the work of steps. In a graph without any, the verifiers do the work themselves.
+    pub fn is_review(&self, task: &Task) -> bool {
+        let is_step = |task: &Task| matches!(task.contract, Contract::Step { .. });
+        !is_step(task) && self.outline().executables().any(|(_, node)| is_step(&node.task))
     }
 
     /// The node that delivers through Git, if there is one, and its worker.

@@ -134,6 +134,9 @@ pub struct DeliveryMemory {
     pub offered: Option<(u64, BTreeSet<String>)>,
     /// The digest of a comment that was, or may have been, posted.
     pub comment: Option<String>,
+    /// A digest of the tree that this attempt last failed to deliver, and of what stood in its way.
+    #[serde(default)]
+    pub obstacle: Option<String>,
 }
 
 /// The last commit that delivery put on the run's branch, or had the forge put there.

@@ -31,7 +31,7 @@ use crate::source::Source;
 
 /// A server takes over only workers of its own version. Raise it with any change that an older worker would misread,
 /// or that would make its reports unreadable.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// The variable in which a worker that dials finds its token.
 pub const TOKEN_VARIABLE: &str = "ZEROSHOT_TARGET_LINK_TOKEN";
@@ -249,6 +249,8 @@ pub struct Job {
     pub execution: ExecutionRef,
     pub instructions: String,
     pub contract: Contract,
+    /// What a review writes is no part of the change.
+    pub is_review: bool,
     pub timeout: Option<Duration>,
     pub input: Value,
     pub lane: Lane,

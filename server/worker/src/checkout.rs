@@ -118,7 +118,7 @@ async fn add_origin(repository: &Path, url: &str) -> std::io::Result<()> {
 }
 
 /// Spares a process. The index that Git has just written holds every path in full.
-async fn may_have_attributes(repository: &Path) -> bool {
+pub async fn may_have_attributes(repository: &Path) -> bool {
     let (index, name) = (repository.join(".git/index"), b".gitattributes");
     blocking(move || Ok(std::fs::read(index)?.windows(name.len()).any(|bytes| bytes == name))).await.unwrap_or(true)
 }

@@ -51,12 +51,17 @@ pub async fn obey(
                     continue;
                 };
                 let finish = executions.finisher(job.execution.number);
-                work.push(async move { agent::execute(run, sessions, &job, &cancel).await }.map(finish).boxed_local());
+                let execution = async move {
+                    let executing = agent::execute(run, sessions, &job, &cancel);
+                    workspace.reviews.around(job.is_review, &cancel, executing).await;
+                };
+                work.push(execution.map(finish).boxed_local());
             }
             Command::Deliver(job) => {
                 let Some(cancel) = executions.begin(job.execution.number, &stop) else { continue };
                 let finish = executions.finisher(job.execution.number);
-                work.push(async move { delivery::execute(run, &job, &cancel).await }.map(finish).boxed_local());
+                let execution = async move { delivery::execute(run, &workspace.reviews, &job, &cancel).await };
+                work.push(execution.map(finish).boxed_local());
             }
             Command::Cancel { execution } => executions.cancel(execution),
             Command::Do { number, chore } => {
@@ -130,6 +135,7 @@ impl Steps {
             (None, Step::FindAgents(harnesses)) => agent::find(run, harnesses).await.map_err(StepError::from),
             (None, Step::Startup) => match hook::startup(run, budget, &stop).await {
                 Ok(services) => {
+                    workspace.record_filtered_files(&stop).await;
                     report(Ok(())).await;
                     return services.follow().await;
                 }

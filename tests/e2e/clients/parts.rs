@@ -46,6 +46,19 @@ fn any_parts_id_names_the_run_and_old_clients_see_each_part_as_a_run() {
 }
 
 #[test]
+fn a_restart_begins_where_the_failed_part_did_on_its_last_files() {
+    let world = World::for_trail().start();
+    let first = world.failed_run();
+    world.fail_next("three");
+    let second = first.resume_from(&first.last_checkpoint()).wait().failed_with("three_failed");
+
+    let (resume, third) = world.later(DIALECT_D).resume_of(&first, &second);
+    world.later(DIALECT_D).call("run/resume", resume).unwrap();
+
+    assert_eq!(third.wait().succeeded().trail(), "one two two three two three");
+}
+
+#[test]
 fn streams_go_across_the_parts_and_resume_from_any_cursor() {
     let world = World::for_trail().start();
     let [first, second] = two_parts(&world);

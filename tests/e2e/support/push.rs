@@ -95,6 +95,14 @@ impl Pushing {
         self.on_host(&["show", &format!("{}:{path}", branch_of(first_run))])
     }
 
+    /// The run's branch and its patch both change exactly these paths.
+    #[track_caller]
+    pub fn assert_change_is(&self, first_run: &Run, paths: &[&str]) {
+        let delivered = self.on_host(&["diff", "--name-only", &format!("main...{}", branch_of(first_run))]);
+        assert_eq!(Vec::from_iter(delivered.lines()), paths, "on the branch");
+        assert_eq!(first_run.paths_in_patch(), paths, "in the patch");
+    }
+
     /// Gives the host a Git hook, in Bash.
     pub fn hook_on_host(&self, name: &str, script: &str) {
         let hooks = self.world.repository.bare.join("hooks");

@@ -151,6 +151,14 @@ impl Run {
         self.download("changes.patch").succeeded().text()
     }
 
+    pub fn paths_in_patch(&self) -> Vec<String> {
+        let patch = self.patch();
+        let headers = patch.lines().filter_map(|line| line.strip_prefix("diff --git ")?.split_once(" b/"));
+        let mut names: Vec<_> = headers.map(|(_, name)| name.to_owned()).collect();
+        names.sort();
+        names
+    }
+
     #[track_caller]
     pub fn files(&self) -> Files {
         self.download("workspace.tar.gz").unpacked()

@@ -27,9 +27,6 @@ mod output {
 
     pub use redactor::Redactor;
 }
-mod run {
-    pub use zeroshot_protocol::harness::Variables;
-}
 
 use std::sync::LazyLock;
 

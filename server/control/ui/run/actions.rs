@@ -43,6 +43,18 @@ pub async fn resume(
 ) -> Result<Json<Value>, Problem> {
     let successor = Uuid::now_v7().to_string().parse().context("cannot make a run ID")?;
     let ((secrets, authorship), origin) = (Default::default(), origin.to_string());
-    site.runs.resume(Resume { run, successor, checkpoint, runtime: None, secrets, authorship, origin, caller }).await?;
+    site.runs
+        .resume(Resume {
+            run,
+            successor,
+            checkpoint,
+            restarts_attempt: false,
+            runtime: None,
+            secrets,
+            authorship,
+            origin,
+            caller,
+        })
+        .await?;
     Ok(Json(json!({"page": format!("/ui/runs/{successor}")})))
 }

@@ -60,6 +60,7 @@ pub async fn post<F: Forge>(errand: &Errand<'_>, forge: &F, destination: &Destin
 
 fn compose<F: Forge>(errand: &Errand, destination: &Destination, marker: &str) -> Result<String, Setback> {
     let body = errand.job.input["body"].as_str().unwrap_or_default().replace("\r\n", "\n").replace('\0', "");
+    let body = errand.run.answer_redactor.mask(&body);
     let problem = match body.trim() {
         "" => "is blank",
         body if body.len() > MAX_BODY_BYTES => "is longer than 60 KiB",

@@ -1,16 +1,22 @@
 //! Git with the credential. It has a bare repository of its own and, under root, a user of its own, since a process
 //! can read the environment of any other of its user. Objects pass between it and the workspace as packs.
 
+use std::cell::Cell;
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use tokio::fs::{self, File};
-use zeroshot_protocol::secrets::FORWARDING;
 
 use super::errand::{Errand, Setback};
+use super::rejection::{self, judge};
 use super::tree::Tree;
 use crate::git::{self, Git};
+use crate::lfs::Pointer;
 use crate::process::{Input, User};
+
+/// With the pauses between them, about half a minute.
+const MAX_HOST_FAULTS: u32 = 5;
 
 pub struct Courier<'a> {
     errand: &'a Errand<'a>,
@@ -19,6 +25,7 @@ pub struct Courier<'a> {
     folder: PathBuf,
     /// The run's branch, here and on the remote.
     reference: String,
+    host_faults: Cell<u32>,
 }
 
 impl<'a> Courier<'a> {
@@ -37,7 +44,7 @@ impl<'a> Courier<'a> {
         let _ = fs::remove_file(folder.join("config")).await;
         git.local(&folder, &["init", "--quiet", "--bare", "--template=", git::object_format(&run.brief.source)])
             .await?;
-        Ok(Self { errand, git, user, folder, reference: format!("refs/heads/{branch}") })
+        Ok(Self { errand, git, user, folder, reference: format!("refs/heads/{branch}"), host_faults: Cell::new(0) })
     }
 
     async fn call(&self, arguments: &[&str]) -> anyhow::Result<String> {
@@ -45,14 +52,18 @@ impl<'a> Courier<'a> {
     }
 
     async fn call_remote(&self, arguments: &[&str]) -> Result<String, Setback> {
-        self.git.remote(&self.folder, arguments).await.map_err(judge)
+        self.git.remote(&self.folder, arguments).await.map_err(|error| judge(&error))
     }
 
-    /// Where a branch is on the remote.
-    pub async fn tip(&self, branch: &str) -> Result<Option<String>, Setback> {
-        let name = format!("refs/heads/{branch}");
-        let listing = self.call_remote(&["ls-remote", "--", "origin", &name]).await?;
-        Ok(listing.lines().find_map(|line| line.strip_suffix(&name)?.strip_suffix('\t')).map(String::from))
+    /// Where these branches are on the remote.
+    pub async fn tips<const N: usize>(&self, branches: [&str; N]) -> Result<[Option<String>; N], Setback> {
+        let names = branches.map(|branch| format!("refs/heads/{branch}"));
+        let mut list = vec!["ls-remote", "--heads", "--", "origin"];
+        list.extend(names.iter().map(String::as_str));
+        let listing = self.call_remote(&list).await?;
+        Ok(names.map(|name| {
+            listing.lines().find_map(|line| line.strip_suffix(&name)?.strip_suffix('\t')).map(String::from)
+        }))
     }
 
     /// Takes a commit, with its history, from the workspace.
@@ -88,7 +99,39 @@ impl<'a> Courier<'a> {
     }
 
     pub async fn is_ancestor(&self, earlier: &str, later: &str) -> bool {
-        self.call(&["merge-base", "--is-ancestor", earlier, later]).await.is_ok()
+        earlier == later || self.call(&["merge-base", "--is-ancestor", earlier, later]).await.is_ok()
+    }
+
+    /// Whether a branch or a tag on the remote has the commit. The branches of runs do not count.
+    pub async fn is_on_another_branch(&self, commit: &str) -> Result<bool, Setback> {
+        let refspecs = ["+refs/heads/*:refs/all/heads/*", "+refs/tags/*:refs/all/tags/*", "^refs/heads/zeroshot/v2-*"];
+        self.call_remote(&[&["fetch", "--progress", "--no-tags", "--prune", "--", "origin"], &refspecs[..]].concat())
+            .await?;
+        Ok(!self.call(&["for-each-ref", "--count=1", "--contains", commit, "refs/all"]).await?.is_empty())
+    }
+
+    /// How many commits `head` has beyond `published`, and the parents of one commit that could replace them.
+    pub async fn unpushed(&self, head: &str, published: &[String]) -> anyhow::Result<(usize, Vec<String>)> {
+        let mut list = vec!["rev-list", "--boundary", head, "--not"];
+        list.extend(published.iter().map(String::as_str));
+        let listing = self.call(&list).await?;
+        let boundary = Vec::from_iter(listing.lines().filter_map(|line| line.strip_prefix('-')));
+        if boundary.is_empty() {
+            return Ok((0, Vec::new()));
+        }
+        let independent = self.call(&[&["merge-base", "--independent"], &boundary[..]].concat()).await?;
+        let mut parents = Vec::from_iter(independent.lines().map(String::from));
+        parents.sort_by_key(|parent| published.first() != Some(parent));
+        Ok((listing.lines().count() - boundary.len(), parents))
+    }
+
+    /// Prints each object that `revisions` select: a line with its type, size and path, its bytes, and a line end.
+    pub async fn print_objects(&self, revisions: &[String], sink: OwnedFd) -> anyhow::Result<()> {
+        let mut list = vec!["rev-list", "--objects"];
+        list.extend(revisions.iter().map(String::as_str));
+        let objects = Input::Text(self.call(&list).await?);
+        let print = ["cat-file", "--buffer", "--batch=%(objecttype) %(objectsize) %(rest)"];
+        self.git.piped(&self.folder, &print, objects, Some(sink)).await.map(drop)
     }
 
     /// Whether `commit` is nothing but the clean merge of `ours` with a commit of `base`.
@@ -109,7 +152,14 @@ impl<'a> Courier<'a> {
             self.push_large_files(tree).await?;
         }
         let refspec = format!("{0}:{0}", self.reference);
-        self.call_remote(&["push", "--progress", "--no-verify", "--", "origin", &refspec]).await.map(drop)
+        let push = ["push", "--progress", "--no-verify", "--", "origin", &refspec];
+        let Err(error) = self.git.remote(&self.folder, &push).await else { return Ok(()) };
+        let words = format!("{error:#}");
+        if !rejection::is_host_fault(&words) {
+            return Err(judge(&error));
+        }
+        self.host_faults.update(|count| count + 1);
+        Err(if self.host_faults.get() > MAX_HOST_FAULTS { Setback::crash(words) } else { Setback::passing(words) })
     }
 
     async fn push_large_files(&self, tree: &Tree<'_>) -> Result<(), Setback> {
@@ -120,10 +170,10 @@ impl<'a> Courier<'a> {
         let _ =
             self.call(&["update-ref", &format!("refs/remotes/origin/{}", source.branch), &source.revision, ""]).await;
         let wanted = self.call_remote(&["lfs", "push", "--dry-run", "origin", &self.reference]).await?;
-        let objects = wanted.lines().filter_map(|line| line.strip_prefix("push ")?.get(..64));
-        let objects: Vec<_> = objects.filter(|id| id.bytes().all(|digit| digit.is_ascii_hexdigit())).collect();
-        for id in &objects {
-            self.take_large_file(tree, id).await?;
+        let objects =
+            Vec::from_iter(wanted.lines().filter_map(|line| Pointer::with_id(line.strip_prefix("push ")?.get(..64)?)));
+        for pointer in &objects {
+            self.take_large_file(tree, pointer).await?;
         }
         if !objects.is_empty() {
             self.call_remote(&["lfs", "push", "origin", &self.reference]).await?;
@@ -132,17 +182,17 @@ impl<'a> Courier<'a> {
     }
 
     /// One that the workspace lacks may well be on the server, which git-lfs will find out.
-    async fn take_large_file(&self, tree: &Tree<'_>, id: &str) -> anyhow::Result<()> {
-        let mut folder = self.folder.clone();
-        for name in ["lfs", "objects", &id[..2], &id[2..4]] {
+    async fn take_large_file(&self, tree: &Tree<'_>, pointer: &Pointer) -> anyhow::Result<()> {
+        let (mut folder, path) = (self.folder.clone(), pointer.object_path());
+        for name in path.parent().into_iter().flatten() {
             folder.push(name);
             if !fs::try_exists(&folder).await? {
                 self.errand.run.private_folder(folder.clone(), self.user).await?;
             }
         }
-        let file = folder.join(id);
+        let file = self.folder.join(path);
         let sink = File::create(&file).await?.into_std().await.into();
-        if !tree.read_large_file(&format!("{}/{}/{id}", &id[..2], &id[2..4]), sink).await? {
+        if !tree.read_large_file(pointer, sink).await? {
             fs::remove_file(&file).await?;
         }
         Ok(())
@@ -177,28 +227,5 @@ impl<'a> Courier<'a> {
             .await?;
         to.0.piped(to.1, &["index-pack", "--stdin"], Input::File(pack.clone()), None).await?;
         Ok(fs::remove_file(&pack).await?)
-    }
-}
-
-/// Whatever is neither known to pass nor a verdict on the commits ends the run: no agent could mend it.
-fn judge(error: anyhow::Error) -> Setback {
-    let words = format!("{error:#}");
-    let verdict = words
-        .split_once("[remote rejected]")
-        .map(|(_, why)| why.split(" | ").next().unwrap_or_default().to_lowercase());
-    let lacks_right = |why: &str| {
-        ["permission", "refusing to allow"].iter().any(|sign| why.contains(sign))
-            || words.contains("not allowed to push")
-    };
-    if verdict.is_some_and(|why| !lacks_right(&why)) {
-        Setback::Repairable(format!("The remote declined the push: {words}"))
-    } else if words.contains("[rejected]") || git::may_pass(&error) {
-        Setback::passing(words)
-    } else if words.contains("could not read Username") {
-        Setback::refusal(format!(
-            "the remote needs a login: use --source-connection, or GH_TOKEN for github.com{FORWARDING}: {words}"
-        ))
-    } else {
-        Setback::refusal(words)
     }
 }

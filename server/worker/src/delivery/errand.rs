@@ -13,6 +13,7 @@ use zeroshot_protocol::link::{Delivery, Report};
 
 use crate::output::Logger;
 use crate::run::Run;
+use crate::workspace::Reviews;
 
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
@@ -23,6 +24,8 @@ pub enum Setback {
     Passing { cause: String, retry_after: Option<Duration>, had_no_effect: bool },
     /// An agent, in another round.
     Repairable(String),
+    /// An agent too: the remote has objected to the commits, in these words.
+    Declined(String),
     /// Only a person.
     Failed(NodeError, String),
 }
@@ -63,6 +66,7 @@ impl From<zeroshot_forge::Error> for Setback {
 
 pub struct Errand<'a> {
     pub run: &'a Run,
+    pub reviews: &'a Reviews<'a>,
     pub job: &'a Delivery,
     pub cancel: &'a CancellationToken,
     memory: RefCell<DeliveryMemory>,
@@ -70,8 +74,8 @@ pub struct Errand<'a> {
 }
 
 impl<'a> Errand<'a> {
-    pub fn new(run: &'a Run, job: &'a Delivery, cancel: &'a CancellationToken) -> Self {
-        Self { run, job, cancel, memory: job.memory.clone().into(), waiting_for: None.into() }
+    pub fn new(run: &'a Run, reviews: &'a Reviews<'a>, job: &'a Delivery, cancel: &'a CancellationToken) -> Self {
+        Self { run, reviews, job, cancel, memory: job.memory.clone().into(), waiting_for: None.into() }
     }
 
     /// Those of Git in the workspace and of Git with the credential.

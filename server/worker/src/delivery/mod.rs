@@ -2,12 +2,15 @@
 //!
 //! Every step first looks at what the remote already has, so any of them can be repeated after a crash.
 
+mod base;
 mod comment;
 mod courier;
 mod errand;
+mod leaks;
 mod publish;
 mod pull;
 mod receipt;
+mod rejection;
 mod text;
 mod tree;
 mod watch;
@@ -25,14 +28,15 @@ use zeroshot_protocol::link::Delivery;
 use self::errand::{Errand, Setback};
 use self::publish::Branch;
 use self::receipt::Verdict;
-use self::text::Manifest;
+use self::text::{Manifest, digest};
 use crate::folder::remove_trees;
 use crate::process::within;
 use crate::run::{Run, blocking};
+use crate::workspace::Reviews;
 
 /// Runs a delivery to its end and reports that.
-pub async fn execute(run: &Run, job: &Delivery, cancel: &CancellationToken) {
-    let errand = Errand::new(run, job, cancel);
+pub async fn execute(run: &Run, reviews: &Reviews<'_>, job: &Delivery, cancel: &CancellationToken) {
+    let errand = Errand::new(run, reviews, job, cancel);
     let limit = job.timeout.unwrap_or(Duration::MAX);
     let (outcome, out_of_time) = within(limit, cancel, deliver(&errand)).await;
     let homes = errand.homes();
@@ -47,7 +51,9 @@ pub async fn execute(run: &Run, job: &Delivery, cancel: &CancellationToken) {
         }
         _ if cancel.is_cancelled() => None,
         Err(Setback::Failed(error, cause)) => failure(error, cause),
-        Err(Setback::Passing { cause, .. } | Setback::Repairable(cause)) => failure(NodeError::Crash, cause),
+        Err(Setback::Passing { cause, .. } | Setback::Repairable(cause) | Setback::Declined(cause)) => {
+            failure(NodeError::Crash, cause)
+        }
     };
     run.report_end(job.execution.number, completion).await;
 }
@@ -66,11 +72,11 @@ async fn deliver(errand: &Errand<'_>) -> Result<Value, Setback> {
         };
     };
 
-    let manifest = Manifest::read(&errand.job.input)?;
-    let branch = Branch::open(errand).await?;
+    let manifest = Manifest::read(&errand.job.input, &errand.run.answer_redactor)?;
+    let branch = Branch::open(errand, worker).await?;
     let outcome = match errand.run.brief.source.project().filter(|_| worker.mode != "push") {
         None => errand
-            .persist(async || branch.publish(&manifest, false).await)
+            .persist(async || branch.push(branch.prepare(&manifest).await?, &manifest).await)
             .await
             .map(|()| Verdict::success(worker, format!("Pushed to {}", branch.name))),
         Some(project) => match project.kind {
@@ -78,12 +84,26 @@ async fn deliver(errand: &Errand<'_>) -> Result<Value, Setback> {
             ForgeKind::GitLab => pull::deliver(&branch, &errand.forge::<GitLab>(&project)?, worker, &manifest).await,
         },
     };
+    let may_ask_for_repair = errand.job.may_ask_for_repair && !errand.cancel.is_cancelled();
     let verdict = match outcome {
-        Err(Setback::Repairable(message)) if errand.job.may_ask_for_repair && !errand.cancel.is_cancelled() => {
-            Verdict::new("repair_required", message)
-        }
+        Err(Setback::Repairable(message)) if may_ask_for_repair => Verdict::new("repair_required", message),
+        Err(Setback::Declined(words)) if may_ask_for_repair => Verdict::declined(&words),
         outcome => outcome?,
     };
+    check_progress(&branch, worker, &verdict).await?;
     errand.log(&format!("Delivery {}: {}", verdict.outcome, verdict.message)).await;
     Ok(receipt::answer(&branch, worker, verdict))
+}
+
+/// Fails if the last round has changed neither the files nor what stands in their way: the next would not either.
+async fn check_progress(branch: &Branch<'_>, worker: GitWorker, verdict: &Verdict) -> Result<(), Setback> {
+    let impasse = digest(&format!("{}\0{}\0{}", branch.change.root.tree, verdict.outcome, verdict.obstacle));
+    let impasse = Some(impasse).filter(|_| verdict.outcome != worker.success());
+    if impasse.is_some() && impasse == branch.errand.memory().obstacle {
+        return Err(Setback::refusal(format!(
+            "the last round ended with the same files and the same obstacle as the one before: {}",
+            verdict.message
+        )));
+    }
+    branch.errand.remember(|memory| memory.obstacle = impasse).await
 }

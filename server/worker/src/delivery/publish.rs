@@ -1,13 +1,16 @@
-//! The run's branch: commits the workspace, reconciles it with the remote, and pushes it.
+//! The run's branch: commits the reviewed tree, reconciles it with the remote, and pushes it.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 
-use zeroshot_protocol::event::{Publication, Pushed};
+use zeroshot_graph::GitWorker;
+use zeroshot_protocol::event::{Level, Publication, Pushed};
 
 use super::courier::Courier;
 use super::errand::{Errand, Setback};
-use super::text::{Manifest, digest};
+use super::text::{Manifest, digest, without_ci_skips};
 use super::tree::Tree;
+use super::{leaks, rejection};
+use crate::differ::{Change, Staged, listed};
 
 pub struct Branch<'a> {
     pub errand: &'a Errand<'a>,
@@ -15,6 +18,12 @@ pub struct Branch<'a> {
     pub tree: Tree<'a>,
     pub courier: Courier<'a>,
     pub facts: RefCell<Facts>,
+    /// What is to be delivered.
+    pub change: Change,
+    /// `push`, `pr` or `merge`.
+    pub mode: &'static str,
+    /// The commit of the change, once it has one.
+    commit: OnceCell<String>,
     has_lost_a_push: Cell<bool>,
 }
 
@@ -29,16 +38,34 @@ pub struct Facts {
     pub merge: String,
 }
 
+/// A commit that is ready for [`Branch::push`].
+#[derive(Clone)]
+pub struct Outgoing {
+    head: String,
+    /// The tip of the run's branch on the remote.
+    theirs: Option<String>,
+    /// Commits that the remote has, `theirs` first.
+    published: Vec<String>,
+}
+
 impl<'a> Branch<'a> {
-    pub async fn open(errand: &'a Errand<'a>) -> anyhow::Result<Self> {
+    pub async fn open(errand: &'a Errand<'a>, worker: GitWorker) -> anyhow::Result<Self> {
         let name = format!("zeroshot/v2-{}", &digest(&errand.job.chain.to_string())[..20]);
         let facts = Facts { review_base: errand.run.brief.source.revision.clone(), ..Facts::default() };
+        // What keeps the files from being staged is the state of the workspace, which an agent can mend.
+        let change = match errand.reviews.for_delivery(errand.cancel).await {
+            Ok(change) => change,
+            Err(error) => Change { obstacles: vec![format!("{error:#}")], ..Change::default() },
+        };
         Ok(Self {
             errand,
             tree: Tree::open(errand).await?,
             courier: Courier::open(errand, &name).await?,
             name,
             facts: facts.into(),
+            change,
+            mode: worker.mode,
+            commit: OnceCell::new(),
             has_lost_a_push: false.into(),
         })
     }
@@ -47,102 +74,212 @@ impl<'a> Branch<'a> {
         self.facts.borrow().head.clone()
     }
 
-    /// Succeeds only if the remote then has exactly the files that were reviewed.
-    pub async fn publish(&self, manifest: &Manifest, follows_base: bool) -> Result<(), Setback> {
-        let (errand, tree, courier, source) = (self.errand, &self.tree, &self.courier, &self.errand.run.brief.source);
-        let theirs = courier.tip(&self.name).await?;
+    /// Makes a commit that has exactly the reviewed files, follows what the remote has, and holds no secret.
+    pub async fn prepare(&self, manifest: &Manifest) -> Result<Outgoing, Setback> {
+        let (errand, tree, courier) = (self.errand, &self.tree, &self.courier);
+        let source = &errand.run.brief.source.revision;
+        let [mut theirs, base] = courier.tips([&self.name, self.base_name()]).await?;
         if theirs.is_none() && errand.memory().pushed.is_some() {
             return Err(Setback::refusal(format!("someone has deleted the branch {}", self.name)));
         }
-        let mut head = tree.commit(&manifest.title).await?;
-        if !tree.contains(&source.revision).await {
+        if !self.change.obstacles.is_empty() {
+            return Err(Setback::Repairable(self.change.obstacles.join("\n")));
+        }
+        let mut head = self.commit(manifest).await?;
+        if !tree.contains(source).await {
             return Err(Setback::Repairable(format!(
-                "HEAD no longer comes from {}. Put the change on top of it",
-                source.revision
+                "HEAD no longer comes from {source}. Put the change on top of it"
             )));
         }
         courier.take(tree, &head).await?;
-        if let Some(theirs) = &theirs
-            && !tree.contains(theirs).await
+        let base = self.check_base_at(base).await?;
+        if let Some(tip) = &mut theirs
+            && !tree.contains(tip).await
         {
-            head = self.take_in_their_commits(&head).await?;
+            *tip = courier.fetch(&self.name).await?;
+            head = self.take_in_their_commits(tip).await?;
             courier.take(tree, &head).await?;
         }
-        if follows_base {
-            let base = self.fetch_base().await?;
-            if theirs.is_none() && self.has_changes(&head).await? && !tree.contains(&base).await {
-                let news = format!("{} has moved, so the change must be reviewed with it.", source.branch);
+        let has_changes = self.change.root.tree != tree.files_of(source).await?;
+        if self.mode != "push" {
+            let base = self.give_base(base.clone()).await?;
+            if theirs.is_none() && has_changes && !tree.contains(&base).await {
+                let news = format!("{} has moved, so the change must be reviewed with it.", self.base_name());
                 return Err(Setback::Repairable(format!("{news} {}", self.merge_base(&base).await?)));
             }
         }
-        if !self.has_changes(&head).await? {
+        if !has_changes {
             return Err(Setback::Repairable(
                 "There is nothing to deliver: no file differs from the source revision".to_owned(),
             ));
         }
 
-        if theirs.as_ref() != Some(&head) {
-            errand.log(&format!("Pushing {head} to {}", self.name)).await;
-            courier.push(tree).await?;
-            if courier.tip(&self.name).await?.as_ref() != Some(&head) {
-                let cause = format!("the remote took the push, but {} is not at {head}", self.name);
-                let is_first_time = !self.has_lost_a_push.replace(true);
-                return Err(if is_first_time { Setback::passing(cause) } else { Setback::crash(cause) });
+        let published = Vec::from_iter(theirs.clone().into_iter().chain([source.clone()]).chain(base));
+        self.without_secrets(Outgoing { head, theirs, published }, manifest).await
+    }
+
+    /// Returns the commit that the workspace is at afterwards.
+    async fn commit(&self, manifest: &Manifest) -> Result<String, Setback> {
+        // A second try goes on from the first one's commit, which the remote may have by now.
+        if self.commit.get().is_some() {
+            return self.tree.resolve("HEAD").await;
+        }
+        let commit = self.commit_on(&self.change.root.parents, manifest).await?;
+        self.move_to(&commit).await?;
+        Ok(self.commit.get_or_init(|| commit).clone())
+    }
+
+    /// Commits the reviewed files, unless the one parent will do. A pull request's head must not turn its CI off.
+    async fn commit_on(&self, parents: &[String], manifest: &Manifest) -> Result<String, Setback> {
+        let files = &self.change.root.tree;
+        let fit = |message: &str| if self.mode == "push" { message.to_owned() } else { without_ci_skips(message) };
+        if let [parent] = parents
+            && self.tree.files_of(parent).await? == *files
+        {
+            let message = self.tree.message_of(parent).await?;
+            if fit(&message) == message {
+                return Ok(parent.clone());
             }
         }
-        errand.announce(Publication::Branch { name: self.name.clone() }).await;
+        self.tree.commit(files, parents, &fit(&manifest.title)).await
+    }
+
+    /// For a commit that has the reviewed files.
+    async fn move_to(&self, commit: &str) -> Result<(), Setback> {
+        self.tree.move_head_to(commit).await?;
+        let mut change = self.change.clone();
+        change.root.parents = vec![commit.to_owned()];
+        self.errand.reviews.replace(change).await;
+        Ok(())
+    }
+
+    /// Takes back the commit that this delivery made, so that the next round can replace it.
+    async fn withdraw(&self, head: &str) -> Result<(), Setback> {
+        if self.commit.get().is_some_and(|commit| commit == head) {
+            self.tree.restore_parents(&self.change.root.parents).await?;
+            self.errand.reviews.replace(self.change.clone()).await;
+        }
+        Ok(())
+    }
+
+    /// One commit in place of all that were never pushed, unless it is just that already. The courier takes it.
+    async fn squashed(&self, outgoing: &Outgoing, manifest: &Manifest) -> Result<Option<Outgoing>, Setback> {
+        let (unpushed, parents) = self.courier.unpushed(&outgoing.head, &outgoing.published).await?;
+        let is_just_ours = unpushed == 1
+            && self.commit.get() == Some(&outgoing.head)
+            && self.change.root.parents != [outgoing.head.clone()];
+        if unpushed == 0 || is_just_ours {
+            return Ok(None);
+        }
+        let head = self.commit_on(&parents, manifest).await?;
+        self.courier.take(&self.tree, &head).await?;
+        Ok(Some(Outgoing { head, ..outgoing.clone() }))
+    }
+
+    async fn without_secrets(&self, outgoing: Outgoing, manifest: &Manifest) -> Result<Outgoing, Setback> {
+        let mut leaks = leaks::find(self, &outgoing.head, &outgoing.published).await?;
+        if leaks.is_empty() {
+            return Ok(outgoing);
+        }
+        if let Some(squashed) = self.squashed(&outgoing, manifest).await? {
+            let earlier_leaks = leaks;
+            leaks = leaks::find(self, &squashed.head, &squashed.published).await?;
+            if leaks.is_empty() {
+                let notice = "The commits that were never pushed are replaced by one, since among them";
+                self.errand.note(Level::Warn, &format!("{notice} {}", listed(&earlier_leaks))).await;
+                self.move_to(&squashed.head).await?;
+                return Ok(squashed);
+            }
+        }
+        self.withdraw(&outgoing.head).await?;
+        Err(Setback::Repairable(format!(
+            "Nothing was pushed, since the change holds a secret of this run: {}. Take it out. If the file is only \
+             needed here, add it to .git/info/exclude and `git rm --cached` it, or restore it if the source has it",
+            listed(&leaks)
+        )))
+    }
+
+    /// Succeeds only if the remote then has exactly the files that were reviewed.
+    pub async fn push(&self, outgoing: Outgoing, manifest: &Manifest) -> Result<(), Setback> {
+        let head = match self.send(&outgoing).await {
+            Ok(()) => outgoing.head,
+            Err(Setback::Declined(words)) => self.push_squashed(&outgoing, manifest, words).await?,
+            Err(setback) => return Err(setback),
+        };
+        self.errand.announce(Publication::Branch { name: self.name.clone() }).await;
         self.note_head(head, Vec::new()).await
+    }
+
+    /// The remote may object only to an earlier commit, such as one with a file that has been removed since.
+    async fn push_squashed(
+        &self,
+        declined: &Outgoing,
+        manifest: &Manifest,
+        mut words: String,
+    ) -> Result<String, Setback> {
+        if let Some(squashed) = self.squashed(declined, manifest).await? {
+            let notice = "The remote declined the push, so the commits that it lacks are offered as one";
+            self.errand.note(Level::Warn, &format!("{notice}: {words}")).await;
+            match self.send(&squashed).await {
+                Ok(()) => return self.move_to(&squashed.head).await.map(|()| squashed.head),
+                Err(Setback::Declined(later_words)) => words = later_words,
+                Err(setback) => return Err(setback),
+            }
+        }
+        self.withdraw(&declined.head).await?;
+        if rejection::is_fixed_rule(&words) {
+            return Err(Setback::refusal(format!("no change to the files can satisfy the remote: {words}")));
+        }
+        Err(Setback::Declined(words))
+    }
+
+    async fn send(&self, outgoing: &Outgoing) -> Result<(), Setback> {
+        let head = &outgoing.head;
+        if outgoing.theirs.as_ref() == Some(head) {
+            return Ok(());
+        }
+        self.errand.log(&format!("Pushing {head} to {}", self.name)).await;
+        self.courier.push(&self.tree).await?;
+        if self.courier.tips([&self.name]).await? != [Some(head.clone())] {
+            let cause = format!("the remote took the push, but {} is not at {head}", self.name);
+            let is_first_time = !self.has_lost_a_push.replace(true);
+            return Err(if is_first_time { Setback::passing(cause) } else { Setback::crash(cause) });
+        }
+        Ok(())
     }
 
     /// Records the commit that the remote has. It stands for its own files, and for those in `reviewed`.
     pub async fn note_head(&self, head: String, mut reviewed: Vec<String>) -> Result<(), Setback> {
-        reviewed.push(self.tree.files_of(&head).await?);
+        let tree = self.tree.files_of(&head).await?;
+        if tree != self.change.root.tree {
+            let root = Staged { tree: tree.clone(), parents: vec![head.clone()], ..Staged::default() };
+            self.errand.reviews.replace(Change { root, ..Change::default() }).await;
+        }
+        reviewed.push(tree);
         self.facts.borrow_mut().head = head.clone();
         self.errand.remember(|memory| memory.pushed = Some(Pushed { head, reviewed })).await
     }
 
-    async fn has_changes(&self, head: &str) -> Result<bool, Setback> {
-        Ok(self.tree.files_of(head).await? != self.tree.files_of(&self.errand.run.brief.source.revision).await?)
-    }
-
     /// They may be an earlier attempt's own. Another round is needed only if they change the files.
-    async fn take_in_their_commits(&self, head: &str) -> Result<String, Setback> {
-        let (tree, theirs) = (&self.tree, self.courier.fetch(&self.name).await?);
-        self.courier.give(tree, &theirs).await?;
-        let reviewed = tree.files_of(head).await?;
-        if tree.files_of(&theirs).await? == reviewed {
-            tree.move_head_to(&theirs).await?;
-            return Ok(theirs);
+    async fn take_in_their_commits(&self, theirs: &str) -> Result<String, Setback> {
+        let (tree, reviewed) = (&self.tree, &self.change.root.tree);
+        self.courier.give(tree, theirs).await?;
+        let mut head = theirs.to_owned();
+        if tree.files_of(theirs).await? != *reviewed {
+            let conflicts = tree.merge(theirs, &self.name).await?;
+            if !conflicts.is_empty() || tree.files_of("HEAD").await? != *reviewed {
+                let news = format!("The branch {} has commits that the workspace lacked", self.name);
+                let advice = after_merge(theirs, &conflicts);
+                return Err(Setback::Repairable(format!("{news}, and they must be reviewed too. {advice}")));
+            }
+            head = tree.resolve("HEAD").await?;
         }
-        let conflicts = tree.merge(&theirs, &self.name).await?;
-        if conflicts.is_empty() && tree.files_of("HEAD").await? == reviewed {
-            return tree.resolve("HEAD").await;
-        }
-        let news =
-            format!("The branch {} has commits that the workspace lacked, and they must be reviewed too.", self.name);
-        Err(Setback::Repairable(format!("{news} {}", after_merge(&theirs, &conflicts))))
-    }
-
-    /// Brings the base branch's tip into the workspace's repository, and returns it.
-    pub async fn fetch_base(&self) -> Result<String, Setback> {
-        let base = self.courier.fetch(&self.errand.run.brief.source.branch).await?;
-        self.courier.give(&self.tree, &base).await?;
-        self.facts.borrow_mut().review_base = "unavailable".to_owned();
-        if let Some(common) = self.tree.last_in_common_with(&base).await {
-            self.facts.borrow_mut().review_base = common;
-        }
-        Ok(base)
-    }
-
-    /// Returns what the next agent needs to know.
-    pub async fn merge_base(&self, base: &str) -> Result<String, Setback> {
-        let conflicts = self.tree.merge(base, &self.errand.run.brief.source.branch).await?;
-        self.facts.borrow_mut().review_base = base.to_owned();
-        Ok(after_merge(base, &conflicts))
+        self.move_to(&head).await?;
+        Ok(head)
     }
 }
 
-fn after_merge(commit: &str, conflicts: &[String]) -> String {
+pub fn after_merge(commit: &str, conflicts: &[String]) -> String {
     let advice = match conflicts {
         [] => "It has been merged into the workspace without conflict. Check that the change still holds",
         _ => "The merge is left open in the workspace. Resolve each path, and stage it with `git add`",

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use zeroshot_forge::{Forge, Pull, PullState};
 use zeroshot_graph::GitWorker;
-use zeroshot_protocol::event::{Level, Publication};
+use zeroshot_protocol::event::{Level, Publication, Pushed};
 use zeroshot_protocol::forge::Discussion;
 
 use super::errand::Setback;
@@ -36,12 +36,13 @@ pub async fn deliver<F: Forge>(
         },
         found => Ok(found),
     };
-    if let Some(pull) = errand.persist(find).await? {
+    let existing = errand.persist(find).await?;
+    if let Some(pull) = &existing {
         branch.facts.borrow_mut().pull = pull.number.to_string();
         match &pull.state {
             PullState::Closed => return Err(Setback::refusal(format!("someone has closed {}", pull.url))),
             PullState::Merged(commit) => {
-                return already_merged(branch, &pull, commit, worker, manifest).await;
+                return already_merged(branch, pull, commit, worker);
             }
             // An earlier attempt may have been killed there. It must not merge meanwhile, and would refuse the push.
             PullState::Open if worker.mode == "merge" => {
@@ -50,12 +51,30 @@ pub async fn deliver<F: Forge>(
             PullState::Open => {}
         }
     }
-    errand.persist(async || branch.publish(manifest, true).await).await?;
+    let title = manifest.pull_title::<F>();
+    let update = async |pull: &Pull| {
+        let body = manifest.pull_body::<F>(&pull.body);
+        if pull.state == PullState::Open && (pull.title != title || pull.body != body) {
+            errand.ask(forge.update_pull(pull.number, &title, &body)).await?;
+        }
+        Ok::<_, Setback>(())
+    };
+    let publish = async || {
+        let outgoing = branch.prepare(manifest).await?;
+        // An edit can start the workflows again, and after the push that would cancel the new commit's runs.
+        if existing.is_some()
+            && let Some(pull) = find().await?
+        {
+            update(&pull).await?;
+        }
+        branch.push(outgoing, manifest).await
+    };
+    errand.persist(publish).await?;
 
     // The round that the last feedback started has been through its reviews, and its work is on the branch.
     errand.remember(|memory| memory.handled.extend(memory.offered.take().unwrap_or_default().1)).await?;
 
-    let (title, mut tries) = (manifest.pull_title::<F>(), 0);
+    let mut tries = 0;
     let pull = errand.persist(async || {
         let Some(pull) = find().await? else {
             return match errand.ask(forge.open_pull(&branch.name, base, &title, &manifest.pull_body::<F>(""))).await {
@@ -68,10 +87,7 @@ pub async fn deliver<F: Forge>(
                 }
             };
         };
-        let body = manifest.pull_body::<F>(&pull.body);
-        if pull.state == PullState::Open && (pull.title != title || pull.body != body) {
-            errand.ask(forge.update_pull(pull.number, &title, &body)).await?;
-        }
+        update(&pull).await?;
         Ok(pull)
     });
     let pull = pull.await?;
@@ -112,20 +128,10 @@ async fn leave_queue<F: Forge>(forge: &F, number: u64) -> Result<(), String> {
     tokio::time::timeout(LEAVING_PATIENCE, leaving).await.unwrap_or(Err("the forge could not be reached".to_owned()))
 }
 
-/// That counts only if what was merged is what the workspace holds.
-async fn already_merged(
-    branch: &Branch<'_>,
-    pull: &Pull,
-    commit: &str,
-    worker: GitWorker,
-    manifest: &Manifest,
-) -> Result<Verdict, Setback> {
-    let errand = branch.errand;
-    let head = branch.tree.commit(&manifest.title).await?;
-    let files = branch.tree.files_of(&head).await?;
-    let is_ours =
-        errand.memory().pushed.is_some_and(|pushed| pushed.head == pull.head && pushed.reviewed.contains(&files));
-    if worker.mode != "merge" || head != pull.head && !is_ours {
+/// That counts only if what was merged is what was reviewed.
+fn already_merged(branch: &Branch<'_>, pull: &Pull, commit: &str, worker: GitWorker) -> Result<Verdict, Setback> {
+    let is_reviewed = |pushed: Pushed| pushed.head == pull.head && pushed.reviewed.contains(&branch.change.root.tree);
+    if !branch.errand.memory().pushed.is_some_and(is_reviewed) {
         let problem = format!("{} has been merged at {}, so it cannot take this workspace", pull.url, pull.head);
         return Err(Setback::refusal(problem));
     }

@@ -8,11 +8,20 @@ use super::publish::Branch;
 pub struct Verdict {
     pub outcome: &'static str,
     pub message: String,
+    /// What stands in the way, without the details that differ each time that it does.
+    pub obstacle: String,
 }
 
 impl Verdict {
     pub fn new(outcome: &'static str, message: String) -> Self {
-        Self { outcome, message }
+        Self { outcome, obstacle: message.clone(), message }
+    }
+
+    /// The remote's words may have times and the IDs of commits and requests in them.
+    pub fn declined(words: &str) -> Self {
+        let steady = words.split_whitespace().filter(|word| !word.contains(|c: char| c.is_ascii_digit()));
+        let message = format!("The remote declined the push: {words}");
+        Self { outcome: "repair_required", message, obstacle: steady.collect() }
     }
 
     pub fn success(worker: GitWorker, message: String) -> Self {
@@ -20,7 +29,7 @@ impl Verdict {
     }
 }
 
-pub fn answer(branch: &Branch, worker: GitWorker, Verdict { outcome, message }: Verdict) -> Value {
+pub fn answer(branch: &Branch, worker: GitWorker, Verdict { outcome, message, .. }: Verdict) -> Value {
     let (run, facts) = (branch.errand.run, branch.facts.borrow());
     let (repository, base) = (&run.brief.source.repository, &run.brief.source.branch);
     let mut output = json!({

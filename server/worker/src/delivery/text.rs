@@ -6,6 +6,7 @@ use zeroshot_forge::Forge;
 use zeroshot_graph::NodeError;
 
 use super::errand::Setback;
+use crate::output::Redactor;
 
 /// Every marker of ours begins so, and no one else's text may.
 pub const MARKER: &str = "<!-- zeroshot-";
@@ -14,6 +15,27 @@ const END: &str = "<!-- zeroshot-delivery:generated:v1:end -->";
 /// GitHub refuses a body of 65,536 characters.
 const MAX_BODY_BYTES: usize = 65_000;
 const CUT: &str = "\n\n*The description was too long, and is cut here.*";
+
+/// With one of these in its head commit's message, a pull request gets no checks, and would pass for one without CI.
+const CI_SKIPS: [&str; 9] = [
+    "[skip ci]",
+    "[ci skip]",
+    "[skip-ci]",
+    "[ci-skip]",
+    "[no ci]",
+    "[skip actions]",
+    "[actions skip]",
+    "skip-checks:true",
+    "skip-checks: true",
+];
+
+pub fn without_ci_skips(message: &str) -> String {
+    let mut message = message.to_owned();
+    while let Some((at, marker)) = CI_SKIPS.iter().find_map(|it| Some((message.to_ascii_lowercase().find(it)?, it))) {
+        message.replace_range(at..at + marker.len(), "");
+    }
+    message
+}
 
 pub fn digest(text: &str) -> String {
     Sha256::digest(text).iter().map(|byte| format!("{byte:02x}")).collect()
@@ -27,9 +49,10 @@ pub struct Manifest {
 }
 
 impl Manifest {
-    pub fn read(input: &Value) -> Result<Self, Setback> {
+    /// A graph may bind these to the run's input, which nothing has masked.
+    pub fn read(input: &Value, redactor: &Redactor) -> Result<Self, Setback> {
         let field = |name: &str| {
-            Some(input[name].as_str()?.replace('\0', "").trim().to_owned()).filter(|text| !text.is_empty())
+            Some(redactor.mask(input[name].as_str()?.replace('\0', "").trim())).filter(|text| !text.is_empty())
         };
         let issue = field("issueNumber").map(|number| {
             let problem = || {
@@ -82,7 +105,7 @@ mod tests {
 
     fn body(description: &str, existing: &str) -> String {
         let input = json!({"title": "T", "description": description, "issueNumber": "7"});
-        Manifest::read(&input).ok().unwrap().pull_body::<GitHub>(existing)
+        Manifest::read(&input, &Redactor::new([]).unwrap()).ok().unwrap().pull_body::<GitHub>(existing)
     }
 
     #[test]

@@ -7,7 +7,9 @@ use std::time::Duration;
 use zeroshot_protocol::event::Level;
 
 use super::errand::{Errand, Setback};
+use crate::differ::MERGED;
 use crate::git::Git;
+use crate::lfs::Pointer;
 use crate::process::{self, Input};
 
 pub struct Tree<'a> {
@@ -24,7 +26,7 @@ impl<'a> Tree<'a> {
             (run.folder.workspace(), run.brief.authorship.identity.as_ref().unwrap_or(&run.settings.commit_author));
         git.set("GIT_WORK_TREE", &folder.display().to_string());
         git.set("GIT_DIR", &folder.join(".git").display().to_string());
-        // The repository's own filters do run: to skip one that encrypts would be to push what it hides.
+        // A merge runs the repository's own filters and merge drivers, which may be among the run's tools.
         git.set("PATH", &run.path());
         git.set("GIT_LFS_SKIP_SMUDGE", "1");
         for role in ["AUTHOR", "COMMITTER"] {
@@ -67,25 +69,32 @@ impl<'a> Tree<'a> {
         self.resolve(&format!("{commit}^{{tree}}")).await
     }
 
-    /// Commits all that is not ignored, which also concludes a merge. Returns `HEAD`.
-    pub async fn commit(&self, message: &str) -> Result<String, Setback> {
-        let unmerged = self.unmerged().await?;
-        if !unmerged.is_empty() {
-            let problem =
-                format!("These paths are unmerged. Resolve them, and stage each with `git add`: {unmerged:?}");
-            return Err(Setback::Repairable(problem));
+    pub async fn message_of(&self, commit: &str) -> Result<String, Setback> {
+        self.call(&["show", "--no-patch", "--no-show-signature", "--format=%B", commit]).await
+    }
+
+    /// `HEAD` stays where it is.
+    pub async fn commit(&self, files: &str, parents: &[String], message: &str) -> Result<String, Setback> {
+        let mut commit = vec!["commit-tree", "--no-gpg-sign", files];
+        commit.extend(parents.iter().flat_map(|parent| ["-p", parent]));
+        self.git.piped(&self.folder, &commit, Input::Text(self.credited(message)), None).await.map_err(repairable)
+    }
+
+    /// For a commit that has the files that are on disk. It ends an open merge.
+    pub async fn move_head_to(&self, commit: &str) -> Result<(), Setback> {
+        self.call(&["reset", "--quiet", "--mixed", "--no-refresh", commit, "--"]).await.map(drop)
+    }
+
+    /// Goes back to before a commit with these parents, and leaves its files staged.
+    pub async fn restore_parents(&self, parents: &[String]) -> Result<(), Setback> {
+        for (reference, commit) in ["HEAD", "MERGE_HEAD"].into_iter().zip(parents) {
+            self.set_reference(reference, commit).await?;
         }
-        self.call(&["add", "--all"]).await?;
-        self.check_inner_repositories().await?;
-        let has_changes = self.call(&["diff-index", "--cached", "--quiet", "HEAD", "--"]).await.is_err();
-        if has_changes || self.resolve("MERGE_HEAD").await.is_ok() {
-            let commit = ["commit", "--quiet", "--no-verify", "--cleanup=whitespace", "--file=-"];
-            self.git
-                .piped(&self.folder, &commit, Input::Text(self.credited(message)), None)
-                .await
-                .map_err(repairable)?;
-        }
-        self.resolve("HEAD").await
+        Ok(())
+    }
+
+    pub async fn set_reference(&self, name: &str, commit: &str) -> Result<(), Setback> {
+        self.call(&["update-ref", name, commit]).await.map(drop)
     }
 
     /// `--trailer` would run whatever commands the repository's configuration names for trailers.
@@ -94,7 +103,7 @@ impl<'a> Tree<'a> {
             Some(author) => {
                 format!("{}\n\nCo-authored-by: {} <{}>\n", message.trim_end(), author.name.0, author.email.0)
             }
-            None => message.to_owned(),
+            None => format!("{}\n", message.trim_end()),
         }
     }
 
@@ -121,52 +130,10 @@ impl<'a> Tree<'a> {
         Ok(links.map(|entry| entry[1].clone()).collect())
     }
 
-    async fn in_submodule(&self, path: &str, arguments: &[&str]) -> Option<String> {
-        self.call(&[&[format!("--git-dir={path}/.git").as_str()], arguments].concat()).await.ok()
-    }
-
-    /// Git would deliver these as a commit ID that nobody else has, and say nothing of the files.
-    async fn check_inner_repositories(&self) -> Result<(), Setback> {
-        let source = &self.errand.run.brief.source.revision;
-        let changed = self.links_in(&["diff-index", "-z", "--cached", source, "--"]).await?;
-        let modules =
-            self.call(&["config", "--file=.gitmodules", "--get-regexp", "\\.path$"]).await.unwrap_or_default();
-        for path in &changed {
-            let (pin, moves) = (self.resolve(&format!(":{path}")).await?, ["log", "--walk-reflogs", "--format=%H %gs"]);
-            let is_declared = modules.lines().any(|line| line.ends_with(&format!(".path {path}")));
-            if is_declared
-                && self.in_submodule(path, &moves).await.is_some_and(|moves| moves.contains(&format!("{pin} commit")))
-            {
-                return Err(Setback::Repairable(format!(
-                    "The submodule {path} is at a commit made here, which cannot be delivered with this repository. Undo that"
-                )));
-            }
-            if !is_declared {
-                self.call(&["update-index", "--force-remove", "--", path]).await?;
-                return Err(Setback::Repairable(format!(
-                    "{path} is a Git repository of its own. To deliver its files, remove {path}/.git; otherwise ignore it"
-                )));
-            }
-        }
-        if modules.is_empty() {
-            return Ok(());
-        }
-        let status =
-            self.paths(&["status", "-z", "--porcelain=v2", "--no-renames", "--ignore-submodules=untracked"]).await?;
-        let mut entries = status.iter().map(|entry| entry.splitn(9, ' ').collect::<Vec<_>>());
-        match entries.find(
-            |fields| matches!(fields[..], ["1", _, state, .., _] if state.starts_with('S') && state.contains('M')),
-        ) {
-            Some(fields) => Err(Setback::Repairable(format!(
-                "The submodule {} has edits, which cannot be delivered with this repository. Undo them",
-                fields[fields.len() - 1]
-            ))),
-            None => Ok(()),
-        }
-    }
-
     /// Returns the paths in conflict, which are left for an agent.
     pub async fn merge(&self, commit: &str, what: &str) -> Result<Vec<String>, Setback> {
+        let unreviewed = format!("{what} has been merged into the workspace at {commit}, and that must be reviewed");
+        self.errand.reviews.void(unreviewed).await;
         let message = format!("--message={}", self.credited(&format!("Merge {what}")));
         let merge =
             ["merge", "--quiet", "--ff", "--commit", "--no-squash", "--no-verify", "--no-edit", &message, commit];
@@ -174,13 +141,9 @@ impl<'a> Tree<'a> {
             Ok(_) => Vec::new(),
             Err(failure) => Some(self.unmerged().await?).filter(|paths| !paths.is_empty()).ok_or(failure)?,
         };
+        self.set_reference(MERGED, commit).await?;
         self.follow_pins().await?;
         Ok(conflicts)
-    }
-
-    /// For a commit that has the same files as `HEAD`.
-    pub async fn move_head_to(&self, commit: &str) -> Result<(), Setback> {
-        self.call(&["update-ref", "HEAD", commit]).await.map(drop)
     }
 
     async fn unmerged(&self) -> Result<Vec<String>, Setback> {
@@ -191,8 +154,8 @@ impl<'a> Tree<'a> {
     }
 
     /// Returns whether the workspace has the object.
-    pub async fn read_large_file(&self, object: &str, sink: OwnedFd) -> anyhow::Result<bool> {
-        let (run, file) = (self.errand.run, format!(".git/lfs/objects/{object}"));
+    pub async fn read_large_file(&self, pointer: &Pointer, sink: OwnedFd) -> anyhow::Result<bool> {
+        let (run, file) = (self.errand.run, format!(".git/{}", pointer.object_path().display()));
         let cat = run.tool("cat", &[&file], &self.folder);
         let patience = Duration::from_secs(600);
         Ok(process::complete(run, &cat, Some(sink), patience, self.errand.cancel).await?.status.success())

@@ -1,83 +1,176 @@
-//! The program that prints a workspace's changes as a patch for `git apply`.
+//! The program that turns a workspace into a Git tree. Reviews, the patch and delivery all get their tree from it.
 //!
 //! It is a process of its own, so that it has only the rights of the run's user, and can be ended wherever it is.
 
+mod filtered;
+mod index;
+mod inner;
+mod patch;
 mod repository;
+mod rollback;
+mod settings;
 mod staging;
+mod untouched;
 
-use std::ffi::OsString;
-use std::fs::{self, File};
-use std::io::{self, Seek, SeekFrom};
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io;
 use std::os::fd::AsFd;
-use std::path::Path;
-use std::process::Command;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use nix::unistd;
+use serde::{Deserialize, Serialize};
 
-use self::repository::{Repository, file_shrank, succeeded};
+use self::repository::{Objects, Repository};
+pub use self::untouched::MERGED;
 
-/// The differ's `main`, for the current folder. Standard output must be a file. What it leaves out, and why it fails,
-/// it tells on standard error, for the run's log.
-pub fn print_changes(revision: &str, user: &[u32]) -> ! {
-    let outcome = print_workspace(revision, user).inspect_err(|error| eprintln!("{error:#}"));
+const MAX_NAMED_PATHS: usize = 20;
+
+/// It comes on standard input.
+#[derive(Serialize, Deserialize)]
+pub struct Request {
+    /// The source revision.
+    pub source: String,
+    pub action: Action,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Action {
+    /// Notes which files a filter has decrypted, before any agent can touch them.
+    RecordFiltered,
+    /// Stores the files as a tree in the workspace's repository, and prints the [`Change`].
+    Stage,
+    /// Puts the files back as they were in this change, and prints the paths that differed.
+    RollBack(Change),
+    /// Prints the patch of this change, or else of the files. Standard output must be a file.
+    Patch(Option<Change>),
+}
+
+/// The workspace at one moment.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Change {
+    pub root: Staged,
+    /// Those that are checked out, by their place in the workspace.
+    pub submodules: BTreeMap<String, Staged>,
+    /// What an agent must mend before the tree can be delivered.
+    pub obstacles: Vec<String>,
+}
+
+/// One repository's part of a [`Change`].
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Staged {
+    pub tree: String,
+    /// `HEAD`, and then the commits of an open merge.
+    pub parents: Vec<String>,
+    /// Files whose content the tree lacks, since they could not be read.
+    pub left_out: BTreeSet<String>,
+}
+
+impl Change {
+    fn part(&self, place: &Path) -> Option<&Staged> {
+        if place == Path::new("") { Some(&self.root) } else { self.submodules.get(place.to_string_lossy().as_ref()) }
+    }
+}
+
+/// The differ's `main`, for the current folder. What it leaves out, and why it fails, it tells on standard error.
+pub fn run_differ(user: &[u32]) -> ! {
+    let outcome = serve(user).inspect_err(|error| eprintln!("{error:#}"));
     std::process::exit(outcome.is_err().into())
 }
 
-fn print_workspace(revision: &str, user: &[u32]) -> anyhow::Result<()> {
+fn serve(user: &[u32]) -> anyhow::Result<()> {
     nix::sys::prctl::set_name(c"zeroshot-differ")?;
     if let &[uid, gid] = user {
         unistd::setgroups(&[])?;
         unistd::setgid(gid.into())?;
         unistd::setuid(uid.into())?;
     }
-    let mut patch = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-    print_repository(Path::new(""), revision, &std::env::temp_dir().join("git"), &mut patch)
+    let Request { source, action } = serde_json::from_reader(io::stdin().lock()).context("cannot read the request")?;
+    match action {
+        Action::RecordFiltered => filtered::record(&Repository::borrow(Path::new(""), &source, Objects::Temporary)?),
+        Action::Stage => print(&stage(&source)?),
+        Action::RollBack(change) => print(&roll_back(&source, &change)?),
+        Action::Patch(change) => print_patch(&source, change.as_ref()),
+    }
 }
 
-/// That at `place` in the workspace, and then its submodules.
-fn print_repository(place: &Path, base: &str, scratch: &Path, patch: &mut File) -> anyhow::Result<()> {
-    let repository = Repository::borrow(place, base, scratch)?;
-    if place == Path::new("") {
-        tell_of_other_work(&repository.theirs);
-    }
-    let submodules = staging::stage_everything(&repository)?;
-    print_staged(&repository, patch)?;
-    fs::remove_dir_all(scratch)?;
-    for (path, pin) in submodules {
-        let place = place.join(path);
-        print_repository(&place, &pin, scratch, patch).with_context(|| format!("in {}", place.display()))?;
+fn print(answer: &impl Serialize) -> anyhow::Result<()> {
+    Ok(serde_json::to_writer(io::stdout().lock(), answer)?)
+}
+
+fn stage(source: &str) -> anyhow::Result<Change> {
+    let mut change = Change::default();
+    for_each_repository(source, Objects::Kept, None, |repository, staging| {
+        change.obstacles.extend(staging.obstacles);
+        repository.protect(&staging.staged.tree)?;
+        if repository.is_root() {
+            change.root = staging.staged;
+        } else {
+            change.obstacles.extend(inner::edits_in_submodule(repository, &staging.staged)?);
+            change.submodules.insert(repository.place.to_string_lossy().into_owned(), staging.staged);
+        }
+        Ok(())
+    })?;
+    Ok(change)
+}
+
+fn roll_back(source: &str, change: &Change) -> anyhow::Result<Vec<String>> {
+    let mut undone = Vec::new();
+    for_each_repository(source, Objects::Temporary, Some(change), |repository, staging| {
+        if let Some(earlier) = change.part(&repository.place) {
+            undone.extend(rollback::roll_back(repository, staging.staged, earlier)?);
+        }
+        Ok(())
+    })?;
+    Ok(undone)
+}
+
+fn print_patch(source: &str, change: Option<&Change>) -> anyhow::Result<()> {
+    let output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    for_each_repository(source, Objects::Temporary, change, |repository, staging| {
+        let now = staging.staged;
+        if repository.is_root() {
+            patch::tell_of_other_work(repository);
+        }
+        let wanted = change.and_then(|change| change.part(&repository.place)).unwrap_or(&now);
+        let later = repository.differences(&wanted.tree, &now.tree)?;
+        if !later.is_empty() {
+            let paths = Vec::from_iter(later.iter().map(|difference| repository.name(&difference.path)));
+            eprintln!("what changed after the reviews began is left out: {}", listed(&paths));
+        }
+        patch::print(repository, &wanted.tree, &output)
+    })
+}
+
+/// Stages the workspace's repository and then each submodule, and visits each while our copy of it exists.
+fn for_each_repository(
+    source: &str,
+    objects: Objects,
+    earlier: Option<&Change>,
+    mut visit: impl FnMut(&Repository, staging::Staging) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    let mut pending = vec![(PathBuf::new(), source.to_owned())];
+    while let Some((place, base)) = pending.pop() {
+        let outcome = Repository::borrow(&place, &base, objects).and_then(|repository| {
+            let staging = staging::stage(&repository, earlier.and_then(|change| change.part(&place)))?;
+            pending.extend(staging.submodules.iter().rev().map(|(path, base)| (place.join(path), base.clone())));
+            visit(&repository, staging)
+        });
+        if place == Path::new("") {
+            outcome?;
+        } else {
+            outcome.with_context(|| format!("in {}", place.display()))?;
+        }
     }
     Ok(())
 }
 
-fn print_staged(repository: &Repository, patch: &mut File) -> anyhow::Result<()> {
-    let prefix = |flag: &str| OsString::from(Path::new(flag).join(&repository.place).join(""));
-    let mut diff = repository.git(&["--work-tree=.", "diff-index", "--cached", "--binary", "--patch"]);
-    diff.args([prefix("--src-prefix=a"), prefix("--dst-prefix=b")]).args([&repository.base, "--"]);
-    let start = patch.stream_position()?;
-    // Git reads the files again, which takes no memory. In an empty folder it reads its own copies, which hold still.
-    let mut done = diff.stdout(patch.try_clone()?).output().context("cannot start git")?;
-    if file_shrank(&done) {
-        patch.set_len(start)?;
-        patch.seek(SeekFrom::Start(start))?;
-        done = diff.current_dir(repository.empty_folder()).output()?;
+/// The first few names, and how many more there are.
+pub fn listed(names: &[String]) -> String {
+    let (named, others) = names.split_at(names.len().min(MAX_NAMED_PATHS));
+    match others.len() {
+        0 => named.join(", "),
+        more => format!("{}, and {more} more", named.join(", ")),
     }
-    succeeded(&diff, done).map(drop)
-}
-
-fn tell_of_other_work(git_folder: &Path) {
-    let has = |name: &str| git_folder.join(name).exists();
-    if has("MERGE_HEAD") {
-        eprintln!("a merge is unfinished, so there may be conflict markers");
-    }
-    let has_no_branch = fs::read_dir(git_folder.join("refs/heads")).is_ok_and(|mut heads| heads.next().is_none());
-    if has_no_branch && !has("refs/stash") && !has("packed-refs") {
-        return;
-    }
-    let notice = "--format=%(refname) is not checked out, so its commits are only in the archive";
-    let mut unmerged = Command::new("git");
-    unmerged.env("GIT_DIR", git_folder).args(["for-each-ref", "--no-merged=HEAD", notice, "refs/heads", "refs/stash"]);
-    // The patch does not depend on the state of their references.
-    let _ = unmerged.stdout(io::stderr()).output();
 }

@@ -1,7 +1,7 @@
 //! A repository of our own, over an agent's files.
 //!
 //! The agent may have done anything to its repository's configuration, and may be using its index right now. So ours
-//! only borrows its objects and its list of excluded files, and starts from a copy of its index.
+//! only borrows its objects, its list of excluded files and a few [`Settings`], and starts from a copy of its index.
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -15,8 +15,21 @@ use std::process::{Command, Output};
 use anyhow::{Context, ensure};
 use nix::sys::signal::Signal;
 
-const CONFIG: &str = "[core]\nrepositoryFormatVersion = 1\nfsync = none\nsafecrlf = false\n";
+use super::filtered::Filtered;
+use super::index::{self, Difference, Index, Updates};
+use super::settings::{Filters, Settings};
+
+const CONFIG: &str = "[core]\nrepositoryFormatVersion = 1\nfsync = none\nsafecrlf = false\nuntrackedCache = false\n";
 const MAX_TRIES: u32 = 20;
+
+/// Where new objects go.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Objects {
+    /// Into our repository, which leaves the agent's untouched.
+    Temporary,
+    /// Into the agent's, and so into checkpoints.
+    Kept,
+}
 
 pub struct Repository {
     /// Where it lies in the workspace.
@@ -26,37 +39,52 @@ pub struct Repository {
     pub files: PathBuf,
     /// The agent's Git folder.
     pub theirs: PathBuf,
-    ours: PathBuf,
-    pub uses_lfs: bool,
+    pub ours: PathBuf,
+    pub settings: Settings,
+    pub filtered: Filtered,
+    objects: Objects,
 }
 
 impl Repository {
-    pub fn borrow(place: &Path, base: &str, ours: &Path) -> anyhow::Result<Self> {
+    /// It replaces the one that was borrowed before.
+    pub fn borrow(place: &Path, base: &str, objects: Objects) -> anyhow::Result<Self> {
         let files = std::env::current_dir()?.join(place);
-        let theirs = git_folder_of(&files)?;
-        let (format, uses_lfs) = (if base.len() == 64 { "sha256" } else { "sha1" }, theirs.join("lfs").is_dir());
-        let mut config = format!("{CONFIG}[extensions]\nobjectFormat = {format}\n");
-        if uses_lfs {
-            config += "[filter \"lfs\"]\nprocess = git-lfs filter-process\n";
+        let (theirs, ours) = (git_folder_of(&files)?, std::env::temp_dir().join("git"));
+        let format = if base.len() == 64 { "sha256" } else { "sha1" };
+        if ours.exists() {
+            fs::remove_dir_all(&ours)?;
         }
         fs::create_dir_all(ours.join("objects/info"))?;
         fs::create_dir(ours.join("refs"))?;
         fs::write(ours.join("HEAD"), base)?;
-        fs::write(ours.join("config"), config)?;
+        fs::write(ours.join("config"), format!("{CONFIG}[extensions]\nobjectFormat = {format}\n"))?;
         fs::write(ours.join("objects/info/alternates"), theirs.join("objects").as_os_str().as_bytes())?;
         symlink(theirs.join("info"), ours.join("info"))?;
-        Ok(Self { place: place.to_owned(), base: base.to_owned(), files, theirs, ours: ours.to_owned(), uses_lfs })
+
+        let (mut settings, filtered) = (Settings::read(&theirs)?, Filtered::read(&theirs));
+        settings.require(&filtered.filters);
+        Ok(Self { place: place.to_owned(), base: base.to_owned(), files, theirs, ours, settings, filtered, objects })
+    }
+
+    pub fn is_root(&self) -> bool {
+        self.place == Path::new("")
+    }
+
+    /// A path of this repository, as users know it.
+    pub fn name(&self, path: &Path) -> String {
+        self.place.join(path).components().as_path().display().to_string()
     }
 
     /// Lists the index that we start from. Theirs spares reading every file, and knows of ignored files that were
     /// added all the same.
-    pub fn start_index(&self) -> anyhow::Result<Vec<u8>> {
-        let list = || self.run(&mut self.git(&["ls-files", "-z", "-v", "--stage"]));
-        self.copy_index().and_then(|()| list()).or_else(|_| {
+    pub fn start_index(&self) -> anyhow::Result<Index> {
+        let list = || self.run(&mut self.git(&index::LIST));
+        let listing = self.copy_index().and_then(|()| list()).or_else(|_| {
             let _ = fs::remove_file(self.ours.join("index"));
             self.run(&mut self.git(&["read-tree", &self.base]))?;
             list()
-        })
+        })?;
+        Ok(index::parse(&listing))
     }
 
     fn copy_index(&self) -> anyhow::Result<()> {
@@ -71,20 +99,103 @@ impl Repository {
         Ok(())
     }
 
-    pub fn empty_folder(&self) -> PathBuf {
-        self.ours.join("refs")
+    /// Git on our index, with no filters.
+    pub fn git(&self, arguments: &[&str]) -> Command {
+        self.git_with(Filters::None, arguments)
     }
 
-    pub fn git(&self, arguments: &[&str]) -> Command {
+    pub fn git_with(&self, filters: Filters, arguments: &[&str]) -> Command {
         let mut git = Command::new("git");
         git.current_dir(&self.files).env("GIT_DIR", &self.ours).env("GIT_WORK_TREE", &self.files).args(arguments);
+        git.env("ZEROSHOT_GIT_DIR", &self.theirs).env("ZEROSHOT_WORK_TREE", &self.files);
+        if self.objects == Objects::Kept {
+            git.env("GIT_OBJECT_DIRECTORY", self.theirs.join("objects"));
+        }
+        let mut config = self.settings.for_git(filters);
+        if self.objects == Objects::Kept || filters == Filters::Smudge {
+            config.push(("lfs.storage".to_owned(), self.theirs.join("lfs").display().to_string()));
+        }
+        git.env("GIT_CONFIG_COUNT", config.len().to_string());
+        for (number, (key, value)) in config.iter().enumerate() {
+            git.env(format!("GIT_CONFIG_KEY_{number}"), key).env(format!("GIT_CONFIG_VALUE_{number}"), value);
+        }
         git
     }
 
-    /// A command's standard input, for `-z`.
-    pub fn input(&self, paths: &[&Path]) -> io::Result<File> {
-        let entries = paths.iter().flat_map(|path| [path.as_os_str().as_bytes(), b"\0"]);
-        fs::write(self.ours.join("input"), Vec::from_iter(entries).concat())?;
+    /// Git on a second index, which [`Self::load_spare`] fills.
+    pub fn git_on_spare(&self, filters: Filters, arguments: &[&str]) -> Command {
+        let mut git = self.git_with(filters, arguments);
+        git.env("GIT_INDEX_FILE", self.ours.join("spare-index"));
+        git
+    }
+
+    pub fn load_spare(&self, tree: &str) -> anyhow::Result<()> {
+        self.run(&mut self.git_on_spare(Filters::None, &["read-tree", tree])).map(drop)
+    }
+
+    /// Git in the agent's own repository.
+    pub fn their_git(&self, arguments: &[&str]) -> Command {
+        let mut git = git_in(&self.theirs, arguments);
+        git.current_dir(&self.files).env("GIT_WORK_TREE", &self.files);
+        git
+    }
+
+    /// The agent's `HEAD`, and then the commits of an open merge. A repository with no commit has none.
+    pub fn parents(&self) -> Vec<String> {
+        let mut parents = Vec::from_iter(resolve(&self.theirs, "HEAD"));
+        let merging = read_small(&self.theirs.join("MERGE_HEAD")).unwrap_or_default();
+        parents.extend(merging.lines().filter(|line| is_object_id(line)).map(String::from));
+        parents
+    }
+
+    /// Keeps `git gc` from removing a tree that no commit has yet.
+    pub fn protect(&self, tree: &str) -> anyhow::Result<()> {
+        let folder = self.theirs.join("refs/zeroshot");
+        fs::create_dir_all(&folder)?;
+        fs::write(folder.join("staged.lock"), format!("{tree}\n"))?;
+        Ok(fs::rename(folder.join("staged.lock"), folder.join("staged"))?)
+    }
+
+    pub fn differences(&self, old: &str, new: &str) -> anyhow::Result<Vec<Difference>> {
+        if old == new {
+            return Ok(Vec::new());
+        }
+        let listing = self.run(&mut self.git(&["diff-tree", "-r", "-z", "--ignore-submodules=none", old, new]))?;
+        Ok(index::parse_differences(&listing))
+    }
+
+    /// Changes the index on which `git` works. It must be given no arguments of its own.
+    pub fn update_index(&self, mut git: Command, updates: &Updates) -> anyhow::Result<()> {
+        if !updates.is_empty() {
+            git.args(["update-index", "-z", "--index-info"]);
+            self.run_with_retries(&mut git, &index::index_info(updates, self.base.len()))?;
+        }
+        Ok(())
+    }
+
+    /// Those of `paths` that are ignored, each with the file that has the rule.
+    pub fn ignored(&self, paths: &[&Path]) -> anyhow::Result<Vec<(PathBuf, PathBuf)>> {
+        if paths.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut check = self.git(&["check-ignore", "--no-index", "--verbose", "-z", "--stdin"]);
+        // The prefix keeps a name from being read as a pathspec's magic. The status is 1 if none is ignored.
+        let input = index::path_list(paths.iter().map(|path| Path::new(".").join(path)));
+        let listing = self.attempt(check.stdin(self.input(&input)?))?.stdout;
+        let mut ignored = Vec::new();
+        for found in Vec::from_iter(index::fields(&listing)).chunks_exact(4) {
+            let (rules, pattern, path) = (found[0], found[2], found[3]);
+            if !pattern.starts_with(b"!") {
+                let path = index::as_path(path.strip_prefix(b"./").unwrap_or(path));
+                ignored.push((path.to_owned(), index::as_path(rules).to_owned()));
+            }
+        }
+        Ok(ignored)
+    }
+
+    /// A command's standard input.
+    pub fn input(&self, bytes: &[u8]) -> io::Result<File> {
+        fs::write(self.ours.join("input"), bytes)?;
         File::open(self.ours.join("input"))
     }
 
@@ -94,19 +205,23 @@ impl Repository {
         succeeded(git, done)
     }
 
-    /// Like [`Self::run`], with `paths` as its input, and again whenever a file shrinks under it.
-    pub fn insist(&self, arguments: &[&str], paths: &[&Path]) -> anyhow::Result<Vec<u8>> {
-        let mut git = self.git(arguments);
-        for _ in 1..MAX_TRIES {
-            let done = self.attempt(git.stdin(self.input(paths)?))?;
-            if !file_shrank(&done) {
-                return succeeded(&git, done);
-            }
-        }
-        self.run(git.stdin(self.input(paths)?))
+    /// Returns the one line that it printed.
+    pub fn line(&self, git: &mut Command) -> anyhow::Result<String> {
+        Ok(String::from_utf8(self.run(git)?)?.trim_end().to_owned())
     }
 
-    fn attempt(&self, git: &mut Command) -> anyhow::Result<Output> {
+    /// Like [`Self::run`], with an input, and again whenever a file shrinks under it.
+    pub fn run_with_retries(&self, git: &mut Command, input: &[u8]) -> anyhow::Result<Vec<u8>> {
+        for _ in 1..MAX_TRIES {
+            let done = self.attempt(git.stdin(self.input(input)?))?;
+            if !file_shrank(&done) {
+                return succeeded(git, done);
+            }
+        }
+        self.run(git.stdin(self.input(input)?))
+    }
+
+    pub fn attempt(&self, git: &mut Command) -> anyhow::Result<Output> {
         let done = git.output().context("cannot start git")?;
         if done.status.signal().is_some() {
             let _ = fs::remove_file(self.ours.join("index.lock"));
@@ -116,18 +231,47 @@ impl Repository {
 }
 
 /// Git maps files into memory whenever it compares or writes an index.
-pub fn file_shrank(done: &Output) -> bool {
+fn file_shrank(done: &Output) -> bool {
     done.status.signal() == Some(Signal::SIGBUS as i32)
 }
 
 /// Returns what it printed, and passes on its warnings.
-pub fn succeeded(git: &Command, done: Output) -> anyhow::Result<Vec<u8>> {
+fn succeeded(git: &Command, done: Output) -> anyhow::Result<Vec<u8>> {
     let complaint = String::from_utf8_lossy(&done.stderr);
     let mut words = git.get_args().map(OsStr::to_string_lossy);
     let name = words.find(|word| !word.starts_with('-') && !word.contains('=')).unwrap_or_default();
     ensure!(done.status.success(), "git {name} ended with {}: {}", done.status, complaint.trim_end());
     eprint!("{complaint}");
     Ok(done.stdout)
+}
+
+/// Git in one of the agent's repositories, with none of its hooks.
+pub fn git_in(git_folder: &Path, arguments: &[&str]) -> Command {
+    let mut git = Command::new("git");
+    git.env("GIT_DIR", git_folder).args(["-c", "core.hooksPath=/dev/null", "-c", "core.fsmonitor=false"]);
+    git.args(arguments);
+    git
+}
+
+/// What a reference in one of the agent's repositories points to.
+pub fn resolve(git_folder: &Path, reference: &str) -> Option<String> {
+    match read_small(&git_folder.join(reference)) {
+        Some(text) if is_object_id(text.trim_end()) => return Some(text.trim_end().to_owned()),
+        None if !git_folder.join("packed-refs").exists() => return None,
+        _ => {}
+    }
+    let done = git_in(git_folder, &["rev-parse", "--quiet", "--verify", reference]).output().ok()?;
+    let id = String::from_utf8(done.stdout).ok()?;
+    is_object_id(id.trim_end()).then(|| id.trim_end().to_owned())
+}
+
+/// `None` for anything but a regular file, since a named pipe would never end.
+pub fn read_small(path: &Path) -> Option<String> {
+    path.is_file().then(|| fs::read_to_string(path).ok())?
+}
+
+fn is_object_id(text: &str) -> bool {
+    matches!(text.len(), 40 | 64) && text.bytes().all(|digit| digit.is_ascii_hexdigit())
 }
 
 pub fn git_folder_of(files: &Path) -> anyhow::Result<PathBuf> {

@@ -1,7 +1,6 @@
-//! Brings our index into line with what is on disk, however the agent left its own.
+//! Makes a tree of what is on disk, however the agent left its index.
 
-use std::collections::BTreeMap;
-use std::ffi::OsStr;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
@@ -9,128 +8,280 @@ use std::path::{Path, PathBuf};
 
 use nix::unistd::{AccessFlags, access};
 
-use super::repository::{Repository, git_folder_of};
+use super::index::{self, Entry, Index, Mark, Updates};
+use super::inner::{self, Inner, Worktrees};
+use super::repository::Repository;
+use super::settings::Filters;
+use super::{Staged, untouched};
 
-const GITLINK: &str = "160000 ";
 /// Git's words, in lower case, for a file that changed or went while it was being read.
 const UNSTEADY: [&str; 7] =
     ["sigbus", "short read", "failed to read", "unstable object", "no such file", "did not match", "is a directory"];
 
-/// Those of the source that are checked out, each with the commit to which the source pins it.
-pub type Submodules = BTreeMap<PathBuf, String>;
-
-pub fn stage_everything(repository: &Repository) -> anyhow::Result<Submodules> {
-    let submodules = uncover_files(repository)?;
-    let (mut present, mut absent) = (Vec::new(), Vec::new());
-    let changed = changed_paths_with_inner_ones(repository)?;
-    for path in &changed {
-        match look_for(path, &repository.files) {
-            OnDisk::Present => present.push(path.as_path()),
-            OnDisk::Absent => absent.push(path.as_path()),
-            OnDisk::Unreadable => leave_out(repository, path, "cannot be read"),
-        }
-    }
-    update_index(repository, "--force-remove", &absent)?;
-    add_steadily(repository, &["update-index", "--add", "--remove", "--replace", "-z", "--stdin"], &present)?;
-    if repository.uses_lfs {
-        replace_pointers(repository)?;
-    }
-    update_index(repository, "--add", &Vec::from_iter(submodules.keys().map(PathBuf::as_path)))?;
-    Ok(submodules)
+#[derive(Default)]
+pub struct Staging {
+    pub staged: Staged,
+    /// Those that are checked out, each with the commit to compare it with.
+    pub submodules: BTreeMap<PathBuf, String>,
+    pub obstacles: Vec<String>,
 }
 
-/// Undoes what hides a file from Git: a mark in the index, or an inner repository that is no submodule of the source.
-fn uncover_files(repository: &Repository) -> anyhow::Result<Submodules> {
-    let (mut submodules, mut marked, mut strangers) = (Submodules::new(), Vec::new(), Vec::new());
-    let index = repository.start_index()?;
-    for entry in entries(&index) {
-        let Some(tab) = entry.iter().position(|byte| *byte == b'\t') else { continue };
-        let ([tag, _, mode @ ..], path) = (&entry[..tab], as_path(&entry[tab + 1..])) else { continue };
-        if mode.starts_with(GITLINK.as_bytes()) {
-            match identify(repository, path)? {
-                Inner::Submodule { pin } => drop(submodules.insert(path.to_owned(), pin)),
-                Inner::NotCheckedOut => {}
-                Inner::Orphaned => leave_out(repository, path, "is a submodule that has files but no repository"),
-                Inner::Stranger => strangers.push(path),
-            }
-            continue;
-        }
-        let is_marked = match tag {
-            // What a sparse checkout leaves out has not been deleted.
-            b'S' | b's' => repository.files.join(path).exists(),
-            tag => tag.is_ascii_lowercase(),
-        };
-        marked.extend(is_marked.then_some(path));
-    }
-    update_index(repository, "--no-assume-unchanged", &marked)?;
-    update_index(repository, "--no-skip-worktree", &marked)?;
-    update_index(repository, "--force-remove", &strangers)?;
-    Ok(submodules)
-}
-
-enum Inner {
-    Submodule { pin: String },
-    NotCheckedOut,
-    Orphaned,
-    Stranger,
-}
-
-fn identify(repository: &Repository, path: &Path) -> anyhow::Result<Inner> {
-    let mut in_source = repository.git(&["--literal-pathspecs", "ls-tree", &repository.base, "--"]);
-    let entry = String::from_utf8_lossy(&repository.run(in_source.arg(path))?).into_owned();
-    let pin = entry.strip_prefix(GITLINK).and_then(|rest| rest.split([' ', '\t']).nth(1));
-    let folder = repository.files.join(path);
-    let Some(pin) = pin.filter(|_| folder.is_dir() && !folder.is_symlink()) else { return Ok(Inner::Stranger) };
-    let Ok(theirs) = git_folder_of(&folder) else {
-        let is_empty = fs::read_dir(folder).is_ok_and(|mut files| files.next().is_none());
-        return Ok(if is_empty { Inner::NotCheckedOut } else { Inner::Orphaned });
+/// A file that is as it was in `earlier` gets the same blob, though its filter may never give the same output twice.
+pub fn stage(repository: &Repository, earlier: Option<&Staged>) -> anyhow::Result<Staging> {
+    let mut stager = Stager {
+        repository,
+        index: repository.start_index()?,
+        staging: Staging::default(),
+        settled: BTreeSet::new(),
+        inner_repositories: Vec::new(),
+        worktrees: Worktrees::default(),
     };
-    let mut lookup = repository.git(&["cat-file", "-e", pin]);
-    let lacks_pin = lookup.env("GIT_OBJECT_DIRECTORY", theirs.join("objects")).status()?.code() == Some(1);
-    Ok(if lacks_pin { Inner::Stranger } else { Inner::Submodule { pin: pin.to_owned() } })
+    stager.staging.staged.parents = repository.parents();
+    stager.uncover_files()?;
+    let changes = stager.changes_with_inner_ones()?;
+    stager.stage(&changes, earlier)?;
+    let tree = repository.run_with_retries(&mut repository.git(&["write-tree"]), b"")?;
+    stager.staging.staged.tree = String::from_utf8(tree)?.trim_end().to_owned();
+    Ok(stager.staging)
 }
 
-/// Git looks into an inner repository once the index has an entry below it. That entry then counts as deleted.
-fn changed_paths_with_inner_ones(repository: &Repository) -> anyhow::Result<Vec<PathBuf>> {
-    loop {
-        let changed = changed_paths(repository)?;
-        let inner = Vec::from_iter(changed.iter().filter(|path| path.as_os_str().as_bytes().ends_with(b"/")));
-        if inner.is_empty() {
-            return Ok(changed);
+struct Stager<'a> {
+    repository: &'a Repository,
+    /// As the agent left it.
+    index: Index,
+    staging: Staging,
+    /// Paths whose entries are right whatever is on disk: submodules, and what a sparse checkout leaves out.
+    settled: BTreeSet<PathBuf>,
+    inner_repositories: Vec<PathBuf>,
+    worktrees: Worktrees,
+}
+
+/// The paths that may differ from the base commit.
+#[derive(Default)]
+struct Changes {
+    in_index: BTreeSet<PathBuf>,
+    /// New files included. An inner repository is one path, which ends in a slash.
+    on_disk: BTreeSet<PathBuf>,
+}
+
+impl Stager<'_> {
+    /// Undoes what hides a file from Git: a mark in the index, or a gitlink that is no submodule.
+    fn uncover_files(&mut self) -> anyhow::Result<()> {
+        let repository = self.repository;
+        let declared = inner::declared_submodules(repository)?;
+        let (mut updates, mut unmerged, mut gitlinks) = (Updates::new(), Vec::new(), Vec::new());
+        for (path, (entry, mark)) in &self.index {
+            match mark {
+                Mark::None => {}
+                Mark::SkipWorktree if repository.settings.is_sparse() && !repository.files.join(path).exists() => {
+                    self.settled.insert(path.clone());
+                    continue;
+                }
+                _ => {
+                    updates.insert(path.clone(), Some(entry.clone()));
+                }
+            }
+            if *mark == Mark::Unmerged {
+                unmerged.push(repository.name(path));
+            }
+            if entry.is_gitlink() {
+                gitlinks.push((path.clone(), entry.clone()));
+            }
         }
-        let empty = String::from_utf8(repository.run(&mut repository.git(&["hash-object", "/dev/null"]))?)?;
-        for folder in inner {
-            let mut add = repository.git(&["update-index", "--add", "--replace", "--cacheinfo", "100644"]);
-            repository.run(add.arg(empty.trim_end()).arg(folder.join(".zeroshot-placeholder")))?;
+        if !unmerged.is_empty() {
+            let problem =
+                format!("These paths are unmerged. Resolve them, and stage each with `git add`: {unmerged:?}");
+            self.staging.obstacles.push(problem);
         }
+        for (path, entry) in gitlinks {
+            let wanted = self.settle_gitlink(&path, &entry, declared.contains(&path))?;
+            if wanted.is_some() {
+                self.settled.insert(path.clone());
+            }
+            if wanted != Some(entry) {
+                updates.insert(path, wanted);
+            }
+        }
+        repository.update_index(repository.git(&[]), &updates)
+    }
+
+    /// Returns the entry that the tree is to have.
+    fn settle_gitlink(&mut self, path: &Path, entry: &Entry, is_declared: bool) -> anyhow::Result<Option<Entry>> {
+        match inner::identify(self.repository, path, is_declared)? {
+            Inner::Submodule { head, base, has_local_commit } => {
+                if has_local_commit {
+                    self.staging.obstacles.push(format!(
+                        "The submodule {} is at a commit made here, which cannot be delivered with this repository. Undo that",
+                        self.repository.name(path)
+                    ));
+                }
+                self.staging.submodules.insert(path.to_owned(), base);
+                return Ok(Some(inner::gitlink(head)));
+            }
+            Inner::NotCheckedOut => {}
+            Inner::Orphaned => self.leave_out(path, "is a submodule that has files but no repository"),
+            Inner::Other => return Ok(None),
+        }
+        Ok(Some(entry.clone()))
+    }
+
+    /// Git looks into an inner repository once the index has an entry below it. That entry then counts as deleted.
+    fn changes_with_inner_ones(&mut self) -> anyhow::Result<Changes> {
+        let repository = self.repository;
+        loop {
+            let changes = list_changes(repository)?;
+            let mut folders = Vec::from_iter(changes.on_disk.iter().filter(|path| ends_in_slash(path)));
+            folders.retain(|folder| !self.worktrees.contain(&repository.files, folder));
+            if folders.is_empty() {
+                return Ok(changes);
+            }
+            let empty = repository.line(&mut repository.git(&["hash-object", "/dev/null"]))?;
+            let placeholder = Some(Entry { mode: "100644".to_owned(), id: empty });
+            let updates = folders.iter().map(|folder| (folder.join(".zeroshot-placeholder"), placeholder.clone()));
+            repository.update_index(repository.git(&[]), &updates.collect())?;
+            self.inner_repositories.extend(folders.into_iter().cloned());
+        }
+    }
+
+    fn stage(&mut self, changes: &Changes, earlier: Option<&Staged>) -> anyhow::Result<()> {
+        let repository = self.repository;
+        let untracked = self.untracked_on_purpose(changes)?;
+        let (mut present, mut updates) = (Vec::new(), Updates::new());
+        for path in changes.on_disk.union(&changes.in_index) {
+            let is_in_worktree = self.worktrees.contain(&repository.files, path);
+            if self.settled.contains(path) || untracked.contains(path) || ends_in_slash(path) {
+                continue;
+            }
+            match look_for(path, &repository.files) {
+                OnDisk::Present if !is_in_worktree => present.push(path.as_path()),
+                OnDisk::Unreadable => self.leave_out(path, "cannot be read"),
+                _ => {
+                    updates.insert(path.clone(), None);
+                }
+            }
+        }
+        for worktree in self.worktrees.found() {
+            eprintln!("{} is a linked worktree, so it is left out", repository.name(worktree));
+        }
+        for folder in &self.inner_repositories {
+            if present.iter().any(|path| path.starts_with(folder)) {
+                let name = repository.name(folder);
+                self.staging.obstacles.push(format!(
+                    "{name} is a Git repository of its own. To deliver its files, remove {name}/.git; otherwise ignore it"
+                ));
+            }
+        }
+
+        let mut unchanged = BTreeMap::new();
+        if self.may_convert(changes) {
+            unchanged = untouched::find(repository, &present, &self.staging.staged.parents, earlier)?;
+        }
+        present.retain(|path| !unchanged.contains_key(*path));
+        updates.extend(unchanged.into_iter().map(|(path, entry)| (path, Some(entry))));
+        // What the agent staged need not be what is on disk, so its entries lose their file times.
+        for path in present.iter().filter(|path| changes.in_index.contains(**path)) {
+            if let Some((entry, _)) = self.index.get(*path).filter(|(entry, _)| !entry.is_gitlink()) {
+                updates.insert(path.to_path_buf(), Some(entry.clone()));
+            }
+        }
+        repository.update_index(repository.git(&[]), &updates)?;
+        self.add(&present)
+    }
+
+    /// Files that were taken out of the index and put into a `.gitignore`, which is how one stops tracking a file.
+    fn untracked_on_purpose(&self, changes: &Changes) -> anyhow::Result<BTreeSet<PathBuf>> {
+        let removed = changes.in_index.difference(&changes.on_disk).filter(|path| !self.index.contains_key(*path));
+        let files = &self.repository.files;
+        let on_disk = removed.filter(|path| matches!(look_for(path, files), OnDisk::Present)).map(PathBuf::as_path);
+        let ignored = self.repository.ignored(&Vec::from_iter(on_disk))?;
+        Ok(ignored
+            .into_iter()
+            .filter(|(_, rules)| index::is_named(rules, ".gitignore"))
+            .map(|(path, _)| path)
+            .collect())
+    }
+
+    /// Whether any file's blob could be other than its bytes.
+    fn may_convert(&self, changes: &Changes) -> bool {
+        let mut paths = self.index.keys().chain(&changes.in_index).chain(&changes.on_disk);
+        self.repository.settings.converts()
+            || self.repository.theirs.join("info/attributes").exists()
+            || paths.any(|path| index::is_named(path, ".gitattributes"))
+    }
+
+    /// One file that keeps changing, or whose filter fails, must not cost the others.
+    fn add(&mut self, paths: &[&Path]) -> anyhow::Result<()> {
+        let repository = self.repository;
+        let mut add = repository.git_with(Filters::Clean, &["update-index", "--add", "--remove", "--replace"]);
+        add.args(["-z", "--stdin"]);
+        let input = index::path_list(paths);
+        match paths {
+            [] => {}
+            [path] => {
+                if let Err(error) = repository.run_with_retries(&mut add, &input) {
+                    let words = error.to_string().to_lowercase();
+                    if words.contains("clean filter") && !words.contains("clean filter 'lfs'") {
+                        // Git's own lines follow the filter's, and quote the whole command.
+                        let error = error.to_string();
+                        let complaint = error.split("error: external filter").next().unwrap_or_default().trim_end();
+                        self.leave_out(path, &format!("needs a filter that is missing or fails ({complaint})"));
+                    } else if UNSTEADY.iter().any(|sign| words.contains(sign)) {
+                        self.leave_out(path, &format!("keeps changing ({error})"));
+                    } else {
+                        return Err(error);
+                    }
+                }
+            }
+            _ => {
+                if repository.run(add.stdin(repository.input(&input)?)).is_err() {
+                    let (some, others) = paths.split_at(paths.len() / 2);
+                    self.add(some)?;
+                    self.add(others)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn leave_out(&mut self, path: &Path, reason: &str) {
+        let name = self.repository.name(path);
+        eprintln!("{name} {reason}, so it is left out");
+        self.staging.obstacles.push(format!("{name} {reason}, so it cannot be delivered"));
+        self.staging.staged.left_out.insert(path.to_string_lossy().into_owned());
     }
 }
 
-fn changed_paths(repository: &Repository) -> anyhow::Result<Vec<PathBuf>> {
+fn list_changes(repository: &Repository) -> anyhow::Result<Changes> {
     let status = ["--no-optional-locks", "status", "--porcelain", "-z", "-uall", "--no-renames", "--ignore-submodules"];
-    let Ok(listing) = repository.run(&mut repository.git(&status)) else { return suspects(repository) };
-    let unstaged = entries(&listing).filter_map(|entry| match entry {
-        // A file that was only taken out of the index is not gone.
-        [staged, unstaged, _, path @ ..] if *staged == b'D' || *unstaged != b' ' => Some(as_path(path).to_owned()),
-        _ => None,
-    });
-    Ok(unstaged.collect())
+    let Ok(listing) = repository.run(&mut repository.git(&status)) else { return list_changes_by_time(repository) };
+    let mut changes = Changes::default();
+    for line in index::fields(&listing) {
+        let [in_index, on_disk, _, path @ ..] = line else { continue };
+        if !matches!(in_index, b' ' | b'?') {
+            changes.in_index.insert(index::as_path(path).to_owned());
+        }
+        if *on_disk != b' ' {
+            changes.on_disk.insert(index::as_path(path).to_owned());
+        }
+    }
+    Ok(changes)
 }
 
 /// Unlike `git status`, this goes by a file's time without reading it.
-fn suspects(repository: &Repository) -> anyhow::Result<Vec<PathBuf>> {
-    let base = &repository.base;
-    let queries: [&[&str]; 3] = [
-        &["diff-files", "-z", "--name-only", "--ignore-submodules"],
-        &["diff-index", "-z", "--name-only", "--ignore-submodules", "--cached", "--diff-filter=D", base, "--"],
-        &["ls-files", "-z", "--others", "--exclude-standard"],
-    ];
-    let mut paths = Vec::new();
-    for query in queries {
-        let listing = repository.insist(query, &[])?;
-        paths.extend(entries(&listing).map(|path| as_path(path).to_owned()));
-    }
-    Ok(paths)
+fn list_changes_by_time(repository: &Repository) -> anyhow::Result<Changes> {
+    let list = |query: &[&str]| {
+        let listing = repository.run_with_retries(&mut repository.git(query), b"")?;
+        anyhow::Ok(BTreeSet::from_iter(index::fields(&listing).map(|path| index::as_path(path).to_owned())))
+    };
+    let in_index =
+        list(&["diff-index", "-z", "--name-only", "--ignore-submodules", "--cached", &repository.base, "--"])?;
+    let mut on_disk = list(&["diff-files", "-z", "--name-only", "--ignore-submodules"])?;
+    on_disk.extend(list(&["ls-files", "-z", "--others", "--exclude-standard"])?);
+    Ok(Changes { in_index, on_disk })
+}
+
+fn ends_in_slash(path: &Path) -> bool {
+    path.as_os_str().as_bytes().ends_with(b"/")
 }
 
 enum OnDisk {
@@ -151,57 +302,4 @@ fn look_for(path: &Path, root: &Path) -> OnDisk {
         Err(error) if error.kind() == ErrorKind::PermissionDenied => OnDisk::Unreadable,
         _ => OnDisk::Absent,
     }
-}
-
-/// In a live run, a file that keeps changing must not cost the whole patch. Returns those that it left out.
-fn add_steadily<'a>(repository: &Repository, add: &[&str], paths: &[&'a Path]) -> anyhow::Result<Vec<&'a Path>> {
-    match paths {
-        [] => Ok(Vec::new()),
-        [path] => match repository.insist(add, paths) {
-            Err(error) if UNSTEADY.iter().any(|words| error.to_string().to_lowercase().contains(words)) => {
-                leave_out(repository, path, &format!("keeps changing ({error})"));
-                Ok(vec![path])
-            }
-            added => added.map(|_| Vec::new()),
-        },
-        _ if repository.run(repository.git(add).stdin(repository.input(paths)?)).is_ok() => Ok(Vec::new()),
-        _ => {
-            let (some, others) = paths.split_at(paths.len() / 2);
-            Ok([add_steadily(repository, add, some)?, add_steadily(repository, add, others)?].concat())
-        }
-    }
-}
-
-/// A pointer to an LFS object that no server has would be of no use, so changed files go in whole.
-fn replace_pointers(repository: &Repository) -> anyhow::Result<()> {
-    let (base, in_lfs) = (&repository.base, ":(attr:filter=lfs)");
-    let changed = ["diff-index", "-z", "--cached", "--name-only", "--diff-filter=AM", base, "--", in_lfs];
-    let pointers = repository.run(&mut repository.git(&changed))?;
-    let from_input = ["--pathspec-from-file=-", "--pathspec-file-nul"];
-    let add = [&["--literal-pathspecs", "-c", "filter.lfs.process=", "add", "--renormalize"], &from_input[..]].concat();
-    let left_out = add_steadily(repository, &add, &Vec::from_iter(entries(&pointers).map(as_path)))?;
-    if !left_out.is_empty() {
-        repository
-            .insist(&[&["--literal-pathspecs", "reset", "--quiet", base], &from_input[..]].concat(), &left_out)?;
-    }
-    Ok(())
-}
-
-fn update_index(repository: &Repository, option: &str, paths: &[&Path]) -> anyhow::Result<()> {
-    if !paths.is_empty() {
-        repository.insist(&["update-index", option, "-z", "--stdin"], paths)?;
-    }
-    Ok(())
-}
-
-fn leave_out(repository: &Repository, path: &Path, reason: &str) {
-    eprintln!("{} {reason}, so it is left out", repository.place.join(path).display());
-}
-
-fn entries(listing: &[u8]) -> impl Iterator<Item = &[u8]> {
-    listing.split(|byte| *byte == 0).filter(|entry| !entry.is_empty())
-}
-
-fn as_path(bytes: &[u8]) -> &Path {
-    Path::new(OsStr::from_bytes(bytes))
 }

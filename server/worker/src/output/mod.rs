@@ -10,6 +10,6 @@ mod spellings;
 pub use excerpt::Excerpt;
 pub use lines::{LastLines, Lines};
 pub use logger::Logger;
-pub use redactor::Redactor;
+pub use redactor::{Found, Redactor};
 pub use secrets::Confidential;
 pub use spellings::SHORTEST_SECRET;

@@ -1,6 +1,6 @@
 //! Finds and masks secrets in text, and in streams that may be cut anywhere.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind};
@@ -22,6 +22,13 @@ pub struct Redactor {
     spellings: Vec<String>,
     /// The name of the secret that each spelling belongs to.
     names: Vec<String>,
+}
+
+/// One way of writing a secret, or a part of one.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Found<'a> {
+    pub name: &'a str,
+    spelling: usize,
 }
 
 struct Match {
@@ -60,7 +67,7 @@ impl Redactor {
 
     /// The name of a secret that [`Self::mask`] would hide in `bytes`.
     pub fn find(&self, bytes: &[u8]) -> Option<&str> {
-        self.stream().find(bytes)
+        self.stream().find(bytes).first().map(|found| found.name)
     }
 
     pub fn stream(&self) -> Stream<'_> {
@@ -112,19 +119,17 @@ pub struct Stream<'a> {
 }
 
 impl<'a> Stream<'a> {
-    /// The name of a secret that ends in `bytes`, and may have begun in earlier ones. Stop at the first that is found.
-    pub fn find(&mut self, bytes: &[u8]) -> Option<&'a str> {
-        if self.redactor.spellings.is_empty() {
-            return None;
-        }
-        for piece in bytes.chunks(SEARCH_BYTES) {
+    /// The secrets that end in `bytes`. They may have begun in earlier ones.
+    pub fn find(&mut self, bytes: &[u8]) -> BTreeSet<Found<'a>> {
+        let mut found = BTreeSet::new();
+        for piece in bytes.chunks(SEARCH_BYTES).filter(|_| !self.redactor.spellings.is_empty()) {
             let (layout, secrets, end) = self.take(piece, false);
-            if let Some(secret) = secrets.first() {
-                return Some(&self.redactor.names[secret.spelling]);
-            }
+            found.extend(
+                secrets.iter().map(|it| Found { name: &self.redactor.names[it.spelling], spelling: it.spelling }),
+            );
             self.forget(&layout, end);
         }
-        None
+        found
     }
 
     /// Returns what is now safe to show. Unless these are the `last` bytes, an ending that could begin a secret waits.
@@ -325,7 +330,8 @@ mod tests {
         let wrapped = format!("{}\n{}", &encoded[..64], &encoded[64..]);
         for size in 1..=wrapped.len() {
             let mut stream = redactor.stream();
-            assert_eq!(wrapped.as_bytes().chunks(size).find_map(|chunk| stream.find(chunk)), Some("TOKEN"));
+            let found = wrapped.as_bytes().chunks(size).find_map(|chunk| stream.find(chunk).pop_first());
+            assert_eq!(found.map(|found| found.name), Some("TOKEN"));
         }
         let large = [&vec![0xff; SEARCH_BYTES - 4][..], b"made-up-key"].concat();
         assert_eq!(redactor.find(&large), Some("OTHER"));

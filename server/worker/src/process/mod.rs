@@ -26,7 +26,7 @@ pub use zeroshot_protocol::link::User;
 
 pub use self::account::Account;
 pub use self::pipe::Pipe;
-pub use self::tool::{Stalled, complete};
+pub use self::tool::{Completed, Stalled, complete};
 use crate::run::{Run, Variables};
 
 /// It reaches the reaper over a socket, so neither secrets nor `LD_PRELOAD` touch that privileged process.

@@ -1,8 +1,11 @@
 //! Saves the workspace, restores it, and makes its patch.
 
+mod differ;
 mod patch;
 pub mod remote;
+mod reviews;
 
+use std::cell::Cell;
 use std::ops::ControlFlow;
 use std::path::Path;
 use std::pin::pin;
@@ -16,7 +19,10 @@ use zeroshot_protocol::event::Level;
 use zeroshot_protocol::link::{Chore, ChoreError, StepError};
 use zeroshot_snapshot::{Layers, Progress, Saver, Tree, Watch};
 
+pub use self::reviews::Reviews;
+use crate::checkout;
 use crate::dialer::Dialer;
+use crate::differ::Action;
 use crate::process::{self, within};
 use crate::run::{Run, blocking};
 
@@ -31,15 +37,19 @@ pub struct Workspace<'a> {
     base: Option<String>,
     saver: Arc<Mutex<Option<Saver>>>,
     patch_turn: Mutex<()>,
+    is_restored: Cell<bool>,
+    pub reviews: Reviews<'a>,
 }
 
 impl<'a> Workspace<'a> {
     pub fn new(run: &'a Run, layers: Layers, base: Option<String>, remote: Option<&'a Dialer>) -> Self {
-        Self { run, layers, remote, base, saver: Arc::default(), patch_turn: Mutex::default() }
+        let (saver, patch_turn, is_restored) = Default::default();
+        Self { run, layers, remote, base, saver, patch_turn, is_restored, reviews: Reviews::new(run) }
     }
 
     pub async fn restore(&self, layer: String, budget: Duration, stop: &CancellationToken) -> Result<(), StepError> {
         self.run.note(Level::Debug, "Restoring the workspace").await;
+        self.is_restored.set(true);
         self.run.private_folder(self.run.folder.workspace(), self.run.user).await?;
         let (layers, tree) = (self.layers.clone(), self.tree());
         let (outcome, out_of_time) = within(budget, stop, async {
@@ -49,13 +59,27 @@ impl<'a> Workspace<'a> {
             for file in fetched {
                 remote::hollow_out(&file).await?;
             }
-            self.remove_git_locks(stop).await
+            self.remove_git_locks(stop).await?;
+            self.reviews.after_restore(stop).await;
+            anyhow::Ok(())
         })
         .await;
         if out_of_time {
             return Err(StepError::OutOfTime { last_lines: String::new() });
         }
         Ok(outcome.context("Cannot restore the workspace")?)
+    }
+
+    /// For a new checkout on which startup has run. A restored one has the record, and its agents' edits.
+    pub async fn record_filtered_files(&self, stop: &CancellationToken) {
+        if self.is_restored.get() || !checkout::may_have_attributes(&self.run.folder.workspace()).await {
+            return;
+        }
+        if let Err(error) = differ::call(self.run, Action::RecordFiltered, None, stop).await
+            && !stop.is_cancelled()
+        {
+            self.run.note(Level::Warn, &format!("Cannot tell which files startup has decrypted: {error:#}")).await;
+        }
     }
 
     /// Returns the layer that now holds the workspace, for a save.
@@ -71,6 +95,7 @@ impl<'a> Workspace<'a> {
 
     async fn save(&self, chore: u64, name: String, stop: &CancellationToken) -> anyhow::Result<String> {
         let mut saver = self.saver.clone().lock_owned().await;
+        self.reviews.store().await;
         let (layers, tree, base, new) = (self.layers.clone(), self.tree(), self.base.clone(), name.clone());
         let saving = move |watch: Watch| {
             // If the base cannot be read, a full layer does without it.
@@ -92,9 +117,10 @@ impl<'a> Workspace<'a> {
     async fn patch(&self, chore: u64, file: &Path, stop: &CancellationToken) -> anyhow::Result<()> {
         let _turn = self.patch_turn.lock().await;
         let making = async {
-            let Some(control) = self.remote else { return patch::write(self.run, file, stop).await };
+            let reviewed = self.reviews.change().await;
+            let Some(control) = self.remote else { return patch::write(self.run, reviewed, file, stop).await };
             let own = self.run.folder.path().join("changes.patch");
-            patch::write(self.run, &own, stop).await?;
+            patch::write(self.run, reviewed, &own, stop).await?;
             remote::store(control, chore, &own).await.and(Ok(tokio::fs::remove_file(&own).await?))
         };
         self.announced(making, || Some("Still making the patch".to_owned())).await

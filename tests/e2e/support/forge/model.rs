@@ -321,8 +321,10 @@ impl Model {
         (self.ci == Ci::Finished).then(|| self.file(commit, "greeting.txt").as_deref() == Some("hello"))
     }
 
+    /// The project's workflows also have a rule of their own, for titles that begin with `docs:`.
     pub(super) fn skips_ci(&self, commit: &str) -> bool {
-        self.git(&["log", "-1", "--format=%B", commit]).contains("[skip ci]")
+        let message = self.git(&["log", "-1", "--format=%B", commit]);
+        message.contains("[skip ci]") || message.starts_with("docs:")
     }
 
     /// The commits that have been a pull request's head, oldest first.

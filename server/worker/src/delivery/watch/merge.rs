@@ -64,7 +64,7 @@ impl Merge {
             return Ok(Wait::bounded(CONFIRMATION));
         }
         let errand = branch.errand;
-        let base_before = branch.courier.tip(&errand.run.brief.source.branch).await?;
+        let base_before = branch.check_base().await?;
         match errand.ask(async { Ok(forge.merge(pull.number, &status.head).await) }).await? {
             Ok(()) => self.accepted_at = Some(Instant::now()),
             Err(Error::Refused(cause)) if self.refusals < PAUSES_AFTER_REFUSALS.len() => {

@@ -162,7 +162,9 @@ impl<'a, F: Forge> Watch<'a, F> {
             Readiness::ChecksRunning(what) => Ok(Turn::Wait(Wait::running(what))),
             Readiness::Conflict => self.conflict().await,
             Readiness::ChecksFailed(checks) => {
-                self.over("ci_failed", failures::describe(errand, self.forge, self.pull, checks).await?)
+                let names = BTreeSet::from_iter(checks.iter().map(|check| check.name.clone()));
+                let message = failures::describe(errand, self.forge, self.pull, checks).await?;
+                Ok(Turn::Over(Verdict { outcome: "ci_failed", message, obstacle: format!("{names:?}") }))
             }
             Readiness::Behind => self.catch_up().await,
             Readiness::DraftFromCommit => {
@@ -170,16 +172,15 @@ impl<'a, F: Forge> Watch<'a, F> {
                 wait_for("the forge to undo the draft that it made because of a commit's title")
             }
             Readiness::NeedsPeople(what) | Readiness::Blocked(what) if !merges => {
-                self.over(self.worker.success(), format!("{url} is ready. Its merge waits for {what}"))
+                self.ready(format!("{url} is ready. Its merge waits for {what}")).await
             }
-            Readiness::Ready | Readiness::Queued if !merges => {
-                self.over(self.worker.success(), format!("{url} is ready"))
-            }
+            Readiness::Ready | Readiness::Queued if !merges => self.ready(format!("{url} is ready")).await,
             Readiness::NeedsPeople(what) => Ok(Turn::Wait(Wait::for_people(what))),
             // A token that may bypass the rule could merge now, so the merge is not even tried.
             Readiness::Blocked(what) => wait_for(&what),
             Readiness::Queued => {
                 self.merge.get_or_insert_with(|| Merge::new(status.last_removal));
+                self.branch.check_base().await?;
                 Ok(Turn::Wait(Wait::running("the merge queue")))
             }
             Readiness::Ready => {
@@ -194,6 +195,11 @@ impl<'a, F: Forge> Watch<'a, F> {
         let (merge, removal) = (self.merge.as_ref()?, status.last_removal.as_ref()?);
         let is_queued = matches!(status.readiness, Readiness::Queued);
         (!is_queued && merge.earlier_removal.as_ref() != Some(removal)).then_some(removal)
+    }
+
+    async fn ready(&self, message: String) -> Result<Turn, Setback> {
+        self.branch.check_base().await?;
+        self.over(self.worker.success(), message)
     }
 
     /// The reviewed commit is in the base, which is a success whoever merged it.
@@ -211,7 +217,7 @@ impl<'a, F: Forge> Watch<'a, F> {
         let (branch, courier, ours) = (self.branch, &self.branch.courier, self.branch.head());
         let is_open = status.state == PullState::Open;
         // A person can merge the updated branch before the next poll.
-        if is_open || (self.update.is_some() && courier.tip(&branch.name).await?.as_ref() == Some(&status.head)) {
+        if is_open || (self.update.is_some() && courier.tips([&branch.name]).await? == [Some(status.head.clone())]) {
             let tip = courier.fetch(&branch.name).await?;
             if tip == ours {
                 return wait_for("the forge to notice the push");

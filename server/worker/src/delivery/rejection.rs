@@ -1,0 +1,107 @@
+//! Tells from Git's words who can mend a failed call to the remote. Hosts give no codes for these.
+
+use zeroshot_protocol::secrets::FORWARDING;
+
+use super::errand::Setback;
+use crate::git;
+
+/// GitHub and GitLab also answer `[remote rejected]` for faults of their own. All signs are in lower case.
+const HOST_FAULTS: [&str; 11] = [
+    "internal server error",
+    "internal api",
+    "service unavailable",
+    "bad gateway",
+    "(failure)",
+    "(failed)",
+    "due to timeout",
+    "fatal error in commit_refs",
+    "(unpacker error)",
+    "(failed to update ref)",
+    "but expected",
+];
+
+/// Rules about the branch, the repository or who pushes, which no change to the files can satisfy.
+const FIXED_RULES: [&str; 18] = [
+    "protected branch",
+    "protected ref",
+    "not allowed to push",
+    "creations being restricted",
+    "must be made through a pull request",
+    "branch name",
+    "hidden ref",
+    "exists; cannot create",
+    "verified signatures",
+    "must be signed",
+    "unverified commit",
+    "email privacy",
+    "author email",
+    "author's email",
+    "committer email",
+    "committer's email",
+    "is not a member of team",
+    "was archived",
+];
+
+pub fn is_host_fault(words: &str) -> bool {
+    let words = words.to_lowercase();
+    let is_rejection = words.contains("[remote rejected]") && !words.contains("exists; cannot create");
+    is_rejection && HOST_FAULTS.iter().any(|sign| words.contains(sign))
+}
+
+pub fn is_fixed_rule(words: &str) -> bool {
+    let words = words.to_lowercase();
+    FIXED_RULES.iter().any(|sign| words.contains(sign))
+}
+
+/// Whatever is neither known to pass nor a verdict on the commits ends the run: no agent could mend it.
+pub fn judge(error: &anyhow::Error) -> Setback {
+    let words = format!("{error:#}");
+    if let Some((_, rest)) = words.split_once("[remote rejected]") {
+        // A hook's own words come before this reason, and may speak of permissions too.
+        let reason = rest.split(" | ").next().unwrap_or_default().to_lowercase();
+        let lacks_right = reason.contains("permission") || reason.contains("refusing to allow");
+        return if lacks_right { Setback::refusal(words) } else { Setback::Declined(words) };
+    }
+    if words.contains("[rejected]") || git::may_pass(error) {
+        Setback::passing(words)
+    } else if words.contains("could not read Username") {
+        Setback::refusal(format!(
+            "the remote needs a login: use --source-connection, or GH_TOKEN for github.com{FORWARDING}: {words}"
+        ))
+    } else {
+        Setback::refusal(words)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rejected(remote: &str, reason: &str) -> String {
+        format!("remote: {remote} | To https://git.test/app.git | ! [remote rejected] work -> work ({reason})")
+    }
+
+    #[test]
+    fn a_hosts_own_fault_is_no_verdict_on_the_commits() {
+        let timeout = "Unable to determine if workflow can be created or updated due to timeout";
+        for reason in ["Internal Server Error", "failure", timeout] {
+            assert!(is_host_fault(&rejected("", reason)), "{reason}");
+        }
+        assert!(is_host_fault(&rejected("GitLab: Internal API unreachable", "pre-receive hook declined")));
+        assert!(!is_host_fault(&rejected("error: GH001: Large files detected", "pre-receive hook declined")));
+    }
+
+    #[test]
+    fn only_a_rule_about_the_files_is_worth_a_round() {
+        let by_rule = |remote| rejected(remote, "push declined due to repository rule violations");
+        assert!(is_fixed_rule(&by_rule("- Commits must have verified signatures.")));
+        assert!(is_fixed_rule(&by_rule("- Cannot create ref due to creations being restricted.")));
+        assert!(!is_fixed_rule(&by_rule("- Push cannot contain secrets")));
+
+        let taken = rejected(
+            "error: 'refs/heads/zeroshot' exists; cannot create 'refs/heads/zeroshot/x'",
+            "failed to update ref",
+        );
+        assert!(is_fixed_rule(&taken) && !is_host_fault(&taken));
+    }
+}

@@ -1,0 +1,113 @@
+//! Repositories inside a repository: submodules, linked worktrees, and those that an agent made or cloned.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::Staged;
+use super::index::{self, Entry, GITLINK};
+use super::repository::{Repository, git_folder_of, git_in, read_small, resolve};
+
+/// What stands where the index has a gitlink.
+pub enum Inner {
+    Submodule {
+        head: String,
+        /// The commit with which the patch compares its files.
+        base: String,
+        /// No remote has its `HEAD`.
+        has_local_commit: bool,
+    },
+    NotCheckedOut,
+    /// A submodule that has files but no repository.
+    Orphaned,
+    /// It counts as whatever files are there.
+    Other,
+}
+
+/// The paths that `.gitmodules` names.
+pub fn declared_submodules(repository: &Repository) -> anyhow::Result<Vec<PathBuf>> {
+    if !repository.files.join(".gitmodules").is_file() {
+        return Ok(Vec::new());
+    }
+    let mut config = repository.git(&["config", "--file=.gitmodules", "--null", "--get-regexp", r"\.path$"]);
+    let listing = repository.attempt(&mut config)?.stdout;
+    let values = index::fields(&listing).filter_map(|setting| setting.splitn(2, |byte| *byte == b'\n').nth(1));
+    Ok(values.map(|value| index::as_path(value).to_owned()).collect())
+}
+
+pub fn identify(repository: &Repository, path: &Path, is_declared: bool) -> anyhow::Result<Inner> {
+    let mut in_base = repository.git(&["--literal-pathspecs", "ls-tree", &repository.base, "--"]);
+    let entry = String::from_utf8_lossy(&repository.run(in_base.arg(path))?).into_owned();
+    let pin = entry.strip_prefix(GITLINK).and_then(|rest| rest.split_whitespace().nth(1));
+    let folder = repository.files.join(path);
+    if (pin.is_none() && !is_declared) || !folder.is_dir() || folder.is_symlink() {
+        return Ok(Inner::Other);
+    }
+    let Ok(git_folder) = git_folder_of(&folder) else {
+        let is_empty = fs::read_dir(folder).is_ok_and(|mut files| files.next().is_none());
+        return Ok(match pin {
+            _ if is_empty => Inner::NotCheckedOut,
+            Some(_) => Inner::Orphaned,
+            None => Inner::Other,
+        });
+    };
+    let Some(head) = resolve(&git_folder, "HEAD") else { return Ok(Inner::Other) };
+    if pin == Some(&head) {
+        return Ok(Inner::Submodule { base: head.clone(), head, has_local_commit: false });
+    }
+
+    let moves = git_in(&git_folder, &["log", "--walk-reflogs", "--format=%H %gs"]).output()?.stdout;
+    let has_local_commit = String::from_utf8_lossy(&moves).contains(&format!("{head} commit"));
+    let has_commit =
+        |id: &&str| git_in(&git_folder, &["cat-file", "-e", id]).output().is_ok_and(|it| it.status.success());
+    Ok(match pin.filter(has_commit) {
+        Some(pin) => Inner::Submodule { head, base: pin.to_owned(), has_local_commit },
+        None if has_local_commit => Inner::Other,
+        None => Inner::Submodule { base: head.clone(), head, has_local_commit },
+    })
+}
+
+pub fn gitlink(commit: String) -> Entry {
+    Entry { mode: GITLINK.to_owned(), id: commit }
+}
+
+/// A commit of the outer repository would say nothing of them.
+pub fn edits_in_submodule(repository: &Repository, staged: &Staged) -> anyhow::Result<Option<String>> {
+    let head = staged.parents.first().unwrap_or(&repository.base);
+    let edits = repository.differences(head, &staged.tree)?;
+    if edits.is_empty() {
+        return Ok(None);
+    }
+    let paths = Vec::from_iter(edits.iter().map(|edit| repository.name(&edit.path)));
+    Ok(Some(format!(
+        "The submodule {} has edits or new files, which cannot be delivered with this repository. Undo or remove them: {}",
+        repository.place.display(),
+        super::listed(&paths)
+    )))
+}
+
+/// Finds the linked worktrees that paths lie in. Such a folder is a second checkout, and no part of the change.
+#[derive(Default)]
+pub struct Worktrees {
+    /// Whether each folder that has been looked at is one.
+    folders: BTreeMap<PathBuf, bool>,
+}
+
+impl Worktrees {
+    pub fn contain(&mut self, root: &Path, path: &Path) -> bool {
+        let mut folders = path.ancestors().filter(|folder| *folder != Path::new(""));
+        folders.any(|folder| *self.folders.entry(folder.to_owned()).or_insert_with(|| is_worktree(&root.join(folder))))
+    }
+
+    pub fn found(&self) -> impl Iterator<Item = &PathBuf> {
+        self.folders.iter().filter(|(_, is_one)| **is_one).map(|(folder, _)| folder)
+    }
+}
+
+/// Goes by the link's text, since the link leads nowhere in a workspace that has been restored elsewhere.
+fn is_worktree(folder: &Path) -> bool {
+    let link = read_small(&folder.join(".git")).unwrap_or_default();
+    let Some(git_folder) = link.trim_end().strip_prefix("gitdir: ").map(Path::new) else { return false };
+    let is_submodule = folder.join(git_folder).join("objects").is_dir();
+    git_folder.parent().is_some_and(|parent| index::is_named(parent, "worktrees")) && !is_submodule
+}

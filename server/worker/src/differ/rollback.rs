@@ -1,0 +1,89 @@
+//! Puts a repository's files, index and `HEAD` back as they were when it was staged. Ignored files stay as they are.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::Context;
+
+use super::index::{self, Difference, Entry, Updates};
+use super::repository::Repository;
+use super::settings::Filters;
+use super::{Staged, staging};
+
+/// A `.gitignore` that is put back can uncover another.
+const MAX_PASSES: u32 = 4;
+
+/// Returns the names of what differed.
+pub fn roll_back(repository: &Repository, mut now: Staged, earlier: &Staged) -> anyhow::Result<Vec<String>> {
+    let mut undone = Vec::new();
+    if now.parents != earlier.parents {
+        restore_parents(repository, &earlier.parents)?;
+        undone.push(repository.name(Path::new("HEAD")));
+    }
+    for _ in 0..MAX_PASSES {
+        let mut differences = repository.differences(&now.tree, &earlier.tree)?;
+        // The tree does not have the content of these, so theirs is the only copy.
+        differences.retain(|difference| !earlier.left_out.contains(difference.path.to_string_lossy().as_ref()));
+        // Rules go first, or the files that they ignored would be removed as new ones.
+        let is_rule = |difference: &Difference| index::is_named(&difference.path, ".gitignore");
+        let has_rules = differences.iter().any(is_rule);
+        if has_rules {
+            differences.retain(is_rule);
+        }
+        restore_files(repository, &earlier.tree, &differences)?;
+        undone.extend(differences.iter().map(|difference| repository.name(&difference.path)));
+        if !has_rules {
+            break;
+        }
+        now = staging::stage(repository, Some(earlier))?.staged;
+    }
+    Ok(undone)
+}
+
+fn restore_parents(repository: &Repository, parents: &[String]) -> anyhow::Result<()> {
+    let Some((head, merging)) = parents.split_first() else { return Ok(()) };
+    if repository.parents().first() != Some(head) {
+        repository.run(&mut repository.their_git(&["update-ref", "--no-deref", "HEAD", head]))?;
+    }
+    let file = repository.theirs.join("MERGE_HEAD");
+    let _ = fs::remove_file(&file);
+    if !merging.is_empty() {
+        fs::write(&file, merging.join("\n") + "\n")?;
+    }
+    Ok(())
+}
+
+fn restore_files(repository: &Repository, tree: &str, differences: &[Difference]) -> anyhow::Result<()> {
+    let is_file = |entry: &Option<Entry>| entry.as_ref().is_some_and(|entry| !entry.is_gitlink());
+    let added = differences.iter().filter(|difference| is_file(&difference.old) && difference.new.is_none());
+    let added = Vec::from_iter(added.map(|difference| difference.path.as_path()));
+    // An ignored file that was added by force was there before, and only leaves the index.
+    let ignored = repository.ignored(&added)?;
+    for path in added.into_iter().filter(|path| !ignored.iter().any(|(ignored, _)| ignored == path)) {
+        remove(&repository.files, path).with_context(|| format!("cannot remove {}", repository.name(path)))?;
+    }
+
+    let wanted = Vec::from_iter(differences.iter().filter(|difference| is_file(&difference.new)));
+    if !wanted.is_empty() {
+        repository.load_spare(tree)?;
+        let mut checkout = repository.git_on_spare(Filters::Smudge, &["checkout-index", "--force", "-z", "--stdin"]);
+        checkout.env("GIT_LFS_SKIP_DOWNLOAD_ERRORS", "1");
+        repository.run_with_retries(&mut checkout, &index::path_list(wanted.iter().map(|it| &it.path)))?;
+    }
+    let updates = Updates::from_iter(differences.iter().map(|it| (it.path.clone(), it.new.clone())));
+    repository.update_index(repository.their_git(&[]), &updates)
+}
+
+/// Also removes the folders that this leaves empty, as Git does.
+fn remove(root: &Path, path: &Path) -> std::io::Result<()> {
+    match fs::remove_file(root.join(path)) {
+        Err(error) if error.kind() != std::io::ErrorKind::NotFound => return Err(error),
+        _ => {}
+    }
+    for folder in path.ancestors().skip(1).filter(|folder| *folder != Path::new("")) {
+        if fs::remove_dir(root.join(folder)).is_err() {
+            break;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,51 @@
+//! Runs the differ. Git reads the agents' files as their user, never as ours.
+
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use serde::de::DeserializeOwned;
+use tokio_util::sync::CancellationToken;
+use uuid::Uuid;
+
+use crate::differ::{Action, Request};
+use crate::folder::remove_trees;
+use crate::process::{self, Completed, Input, User, within};
+use crate::run::{Run, blocking};
+
+const TIME_LIMIT: Duration = Duration::from_secs(600);
+
+/// For an action that prints an answer.
+pub async fn ask<T: DeserializeOwned>(run: &Run, action: Action, stop: &CancellationToken) -> anyhow::Result<T> {
+    let done = call(run, action, None, stop).await?;
+    serde_json::from_slice(&done.printed).context("cannot read the differ's answer")
+}
+
+pub async fn call(
+    run: &Run,
+    action: Action,
+    sink: Option<OwnedFd>,
+    stop: &CancellationToken,
+) -> anyhow::Result<Completed> {
+    let tmp = run.private_folder(run.tmp.join(format!("differ-{}", Uuid::new_v4().simple())), run.user).await?;
+    let mut differ = run.tool("/proc/self/exe", &["diff"], &tmp);
+    // It becomes the run's user by itself, since that user need not be able to run this program's file.
+    if let Some(User { uid, gid }) = differ.user.take() {
+        differ.arguments.extend(["--user".to_owned(), uid.to_string(), gid.to_string()]);
+    }
+    differ.variables.insert("TMPDIR".to_owned(), tmp.display().to_string());
+    differ.variables.insert("LC_ALL".to_owned(), "C".to_owned());
+    differ.input = Input::Text(serde_json::to_string(&Request { source: run.brief.source.revision.clone(), action })?);
+
+    let stop = stop.child_token();
+    let (outcome, out_of_time) =
+        within(TIME_LIMIT, &stop, process::complete(run, &differ, sink, Duration::MAX, &stop)).await;
+    // Nothing waits for this, and the run's end removes whatever it misses.
+    tokio::spawn(blocking(move || Ok(remove_trees([tmp])?)));
+    if out_of_time {
+        bail!("Git took more than {TIME_LIMIT:?}");
+    }
+    let done = outcome?;
+    ensure!(done.status.success(), "the comparison failed{}", done.complaints.labelled(": "));
+    Ok(done)
+}

@@ -1,0 +1,211 @@
+//! Holds on to the tree on which the last reviews began. Until the next step starts, that tree is the run's change.
+//!
+//! Reviewers share the workspace, and may write, stash or commit in it. Whatever they leave is undone before the next
+//! node starts, so that it is neither delivered nor taken for the next step's work.
+
+use std::cell::{Cell, RefCell};
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::bail;
+use nix::fcntl::OFlag;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Mutex, OnceCell};
+use tokio_util::sync::CancellationToken;
+use zeroshot_protocol::event::Level;
+
+use super::differ;
+use crate::differ::{Action, Change, listed};
+use crate::run::Run;
+
+/// In the workspace, so that a checkpoint has the review that goes with its files. It is a stored format.
+const FILE: &str = ".git/zeroshot-review.json";
+const MAX_FILE_BYTES: u64 = 16 << 20;
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Review {
+    Of(Change),
+    /// No review covers the files, for this reason, so they may not be delivered.
+    Void(String),
+}
+
+pub struct Reviews<'a> {
+    run: &'a Run,
+    /// `None` from the start of a step. It is read from [`FILE`] once, before any agent of this worker could write that.
+    last: OnceCell<RefCell<Option<Review>>>,
+    /// Whether a reviewer has been at work since the files last matched the review's.
+    has_leftovers: Cell<bool>,
+    /// How many are running.
+    steps: Cell<usize>,
+    verifiers: Cell<usize>,
+    /// Held while a node gets ready to start.
+    turn: Mutex<()>,
+}
+
+impl<'a> Reviews<'a> {
+    pub fn new(run: &'a Run) -> Self {
+        let (last, has_leftovers, steps, verifiers, turn) = Default::default();
+        Self { run, last, has_leftovers, steps, verifiers, turn }
+    }
+
+    /// Runs an agent node's `execution`, on the files that it is meant to see.
+    pub async fn around(&self, is_review: bool, cancel: &CancellationToken, execution: impl Future<Output = ()>) {
+        let turn = self.turn.lock().await;
+        let running = if is_review {
+            self.before_verifier(cancel).await;
+            &self.verifiers
+        } else {
+            self.before_step(cancel).await;
+            &self.steps
+        };
+        running.update(|count| count + 1);
+        drop(turn);
+        execution.await;
+        running.update(|count| count - 1);
+    }
+
+    async fn before_step(&self, cancel: &CancellationToken) {
+        // A reviewer that is still running needs its files.
+        if self.verifiers.get() == 0 {
+            self.undo_leftovers(cancel).await;
+        }
+        if !cancel.is_cancelled() {
+            self.has_leftovers.set(false);
+            self.set(None).await;
+        }
+    }
+
+    async fn before_verifier(&self, cancel: &CancellationToken) {
+        // Beside a step there is no telling who wrote what.
+        if self.steps.get() > 0 {
+            return;
+        }
+        let is_unchanged = match self.verifiers.get() {
+            0 => self.undo_leftovers(cancel).await,
+            _ => self.change().await.is_some(),
+        };
+        if !is_unchanged {
+            let review = match differ::ask(self.run, Action::Stage, cancel).await {
+                Ok(change) => Review::Of(change),
+                Err(_) if cancel.is_cancelled() => return,
+                Err(error) => Review::Void(format!("The files could not be staged when the reviews began: {error:#}")),
+            };
+            self.set(Some(review)).await;
+        }
+        self.has_leftovers.set(true);
+    }
+
+    /// Comes before startup, whose own changes are not a reviewer's.
+    pub async fn after_restore(&self, stop: &CancellationToken) {
+        self.has_leftovers.set(true);
+        self.undo_leftovers(stop).await;
+    }
+
+    /// Returns whether it has brought the files back to a review's.
+    async fn undo_leftovers(&self, cancel: &CancellationToken) -> bool {
+        let Some(change) = self.change().await.filter(|_| self.has_leftovers.get()) else { return false };
+        let outcome = self.roll_back(change, cancel).await;
+        if let Err(error) = &outcome
+            && !cancel.is_cancelled()
+        {
+            self.run.note(Level::Warn, &format!("What the reviewers changed could not be undone: {error:#}")).await;
+        }
+        outcome.is_ok()
+    }
+
+    async fn roll_back(&self, change: Change, cancel: &CancellationToken) -> anyhow::Result<()> {
+        let undone: Vec<String> = differ::ask(self.run, Action::RollBack(change), cancel).await?;
+        self.has_leftovers.set(false);
+        if !undone.is_empty() {
+            let notice = "What changed after the reviews began is no part of the change, and has been undone";
+            self.run.note(Level::Warn, &format!("{notice}: {}", listed(&undone))).await;
+        }
+        Ok(())
+    }
+
+    /// The change that delivery is to push. The files match it afterwards.
+    pub async fn for_delivery(&self, cancel: &CancellationToken) -> anyhow::Result<Change> {
+        match self.get().await {
+            Some(Review::Of(change)) => self.roll_back(change.clone(), cancel).await.map(|()| change),
+            Some(Review::Void(reason)) => bail!(reason),
+            None => {
+                self.run.note(Level::Info, "No review came after the last step, so its files are delivered").await;
+                differ::ask(self.run, Action::Stage, cancel).await
+            }
+        }
+    }
+
+    /// Delivery has committed the change, or the forge has brought it up to date.
+    pub async fn replace(&self, change: Change) {
+        self.set(Some(Review::Of(change))).await;
+    }
+
+    /// Delivery is about to bring in files that no reviewer has seen.
+    pub async fn void(&self, reason: String) {
+        self.set(Some(Review::Void(reason))).await;
+    }
+
+    /// The change under review, or last reviewed, unless a step has started since.
+    pub async fn change(&self) -> Option<Change> {
+        match self.get().await? {
+            Review::Of(change) => Some(change),
+            Review::Void(_) => None,
+        }
+    }
+
+    /// Writes [`FILE`] if it is not what we know, as when an agent has changed it.
+    pub async fn store(&self) {
+        let wanted = self.get().await.and_then(|review| serde_json::to_vec(&review).ok());
+        let path = self.path();
+        let storing = self.run.as_user(move || {
+            if read(&path) == wanted {
+                return Ok(());
+            }
+            let _ = fs::remove_file(&path);
+            if let Some(bytes) = wanted {
+                File::create_new(&path)?.write_all(&bytes)?;
+            }
+            Ok(())
+        });
+        if let Err(error) = storing.await {
+            self.run.note(Level::Debug, &format!("Cannot write {FILE}: {error:#}")).await;
+        }
+    }
+
+    async fn get(&self) -> Option<Review> {
+        self.last().await.borrow().clone()
+    }
+
+    async fn set(&self, review: Option<Review>) {
+        let is_some = review.is_some();
+        if self.last().await.replace(review).is_some() || is_some {
+            self.store().await;
+        }
+    }
+
+    async fn last(&self) -> &RefCell<Option<Review>> {
+        let loading = async || {
+            let path = self.path();
+            let bytes = self.run.as_user(move || Ok(read(&path))).await.ok().flatten();
+            let unreadable = |error| Review::Void(format!("{FILE} is damaged: {error}"));
+            RefCell::new(bytes.map(|bytes| serde_json::from_slice(&bytes).unwrap_or_else(unreadable)))
+        };
+        self.last.get_or_init(loading).await
+    }
+
+    fn path(&self) -> PathBuf {
+        self.run.folder.workspace().join(FILE)
+    }
+}
+
+/// An agent may have put anything there, such as a pipe that never opens.
+fn read(path: &Path) -> Option<Vec<u8>> {
+    let file =
+        File::options().read(true).custom_flags((OFlag::O_NONBLOCK | OFlag::O_NOFOLLOW).bits()).open(path).ok()?;
+    let mut bytes = Vec::new();
+    file.take(MAX_FILE_BYTES).read_to_end(&mut bytes).ok()?;
+    Some(bytes)
+}
