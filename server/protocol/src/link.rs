@@ -9,6 +9,7 @@
 //! its link across breaks.
 
 mod seed;
+mod settings;
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
@@ -20,7 +21,8 @@ use serde_json::Value;
 use zeroshot_graph::{Contract, Effort, Lane, Name, Tuning};
 
 pub use self::seed::Seed;
-use crate::authorship::{Author, Authorship};
+pub use self::settings::Settings;
+use crate::authorship::Authorship;
 use crate::context::Context;
 use crate::environment::Environment;
 use crate::event::{Completion, DeliveryMemory, Log, Publication, Stage, Usage};
@@ -141,23 +143,6 @@ impl Brief {
 pub struct User {
     pub uid: u32,
     pub gid: u32,
-}
-
-/// What the operator decides for every run.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Settings {
-    pub path: String,
-    /// The variables that name a proxy and trusted certificates.
-    pub network: BTreeMap<String, String>,
-    /// What hooks and agents get unless the run says otherwise: those of its image.
-    pub variables: BTreeMap<String, String>,
-    /// A Docker daemon for the run's own commands.
-    pub docker_host: Option<String>,
-    /// In words, if the worker's control group has one.
-    pub memory_limit: Option<String>,
-    pub max_log_bytes: u64,
-    pub git_stall_timeout: Duration,
-    pub commit_author: Author,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

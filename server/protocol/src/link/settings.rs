@@ -1,0 +1,24 @@
+//! What the operator decides for every run.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::authorship::Author;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Settings {
+    pub path: String,
+    /// The variables that name a proxy and trusted certificates.
+    pub network: BTreeMap<String, String>,
+    /// What hooks and agents get unless the run says otherwise: those of its image.
+    pub variables: BTreeMap<String, String>,
+    /// A Docker daemon for the run's own commands.
+    pub docker_host: Option<String>,
+    /// In words, if the worker's control group has one.
+    pub memory_limit: Option<String>,
+    pub max_log_bytes: u64,
+    pub git_stall_timeout: Duration,
+    pub commit_author: Author,
+}
