@@ -6,9 +6,9 @@ use crate::support::client::template;
 use crate::support::forge::Site;
 use crate::support::forge::project::Project;
 use crate::support::graph::{executables, patched, record, sequence, step};
-use crate::support::job::Job;
+use crate::support::job::{Job, OPENAI_KEY};
 use crate::support::machine::files_containing;
-use crate::support::push::{Pushing, TITLE};
+use crate::support::push::{PASSWORD, Pushing, TITLE};
 use crate::support::{COMMIT, Turn, assert_contains, assert_lacks, json};
 
 const TOKEN: &str = "npm_made-up-5c1f9a77e2b04d3c";
@@ -35,6 +35,7 @@ fn a_secret_is_found_in_any_file_and_under_any_disguise() {
         ("printf 'user:%s' $token | base64 >login", "login"),
         ("{ head -c 3000000 /dev/urandom; echo $token; head -c 100 /dev/zero; } >'core dump'", "core dump"),
         ("ln -s https://$token@registry.test link", "link"),
+        ("echo $token | iconv -t UTF-16 >wide; cp wide wider", "wide holds NPM_TOKEN, wider"),
         ("mkdir cache; touch cache/$token", "a file name in cache"),
         ("echo '*.bin filter=lfs -text' >.gitattributes; echo $token >large.bin", "large.bin"),
     ] {
@@ -66,10 +67,30 @@ fn earlier_commits_with_a_secret_are_replaced_without_a_round() {
 }
 
 #[test]
-fn a_value_that_the_source_already_has_does_not_hold_a_change_back() {
+fn a_file_that_was_refused_stays_refused_when_a_resume_brings_a_new_value() {
+    let pushing = Pushing::start();
+    let run = with_token(pushing.job(&["cp .git/token .npmrc", "true"])).run().failed_with("delivery_failed");
+    pushing.add_rounds(&["true"]);
+    let secrets = [
+        ("OPENAI_API_KEY", OPENAI_KEY),
+        ("GIT_USERNAME", "user"),
+        ("GIT_PASSWORD", PASSWORD),
+        ("NPM_TOKEN", "npm_made-up-newer-0123456789"),
+    ];
+
+    let successor = run.successor(run.try_to_resume(&["--from-checkpoint", &run.last_checkpoint().id], &secrets));
+
+    assert_contains(successor.wait().failed_with("delivery_failed").cause(), ".npmrc holds NPM_TOKEN");
+    assert_host_lacks_the_token(&pushing);
+}
+
+#[test]
+fn a_stock_login_or_a_value_that_the_source_already_has_does_not_hold_a_change_back() {
     let pushing = Pushing::start();
     pushing.world.repository.commit(&[("compose.yaml", "password: local-dev-9000\n")]);
-    let job = pushing.job(&["echo 'port: 5432' >>compose.yaml; cp compose.yaml ci.yaml"]);
+    let job = pushing.job(&["echo 'port: 5432' >>compose.yaml; cp compose.yaml ci.yaml; echo $STOCK >>ci.yaml"]);
+    let stock = "postgres://postgres:postgres@localhost:5432/test";
+    let job = job.variable("STOCK", stock).hook_secret("DATABASE_URL", stock);
 
     let run = job.hook_secret("DB_PASSWORD", "local-dev-9000").run().succeeded();
 

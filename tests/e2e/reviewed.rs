@@ -2,7 +2,7 @@
 
 use nix::sys::signal::Signal;
 
-use crate::support::forge::model::FIRST_PULL;
+use crate::support::forge::model::{Ci, FIRST_PULL};
 use crate::support::forge::project::{Project, acceptance};
 use crate::support::forge::{Site, Step, on_both_forges};
 use crate::support::push::{Pushing, TITLE, branch_of};
@@ -53,7 +53,7 @@ fn without_a_delivery_the_patch_is_the_reviewed_change_and_the_archive_has_the_r
 fn the_next_round_starts_without_what_a_reviewer_left_and_with_the_ignored_files() {
     let pushing = Pushing::start();
     let rejection = json!({"output": null, "signals": {"verdict": "rejected"}, "diagnostic": {"message": "No."}});
-    let meddling = "rm fix .gitignore; mkdir notes; echo debug >notes/scratch; echo built >build/more";
+    let meddling = "git clone -q . trial; git worktree add -q --detach second; rm fix .gitignore; mkdir notes; echo debug >notes/scratch; echo built >build/more";
     pushing.world.agent.once("code", Turn::answer(rejection).after_running(meddling));
     let first = format!("{FIX}; echo build >.gitignore; mkdir build; echo built >build/output");
 
@@ -188,14 +188,28 @@ fn a_filter_with_a_nonce_changes_only_the_edited_file_and_shows_no_plain_text() 
 #[test]
 fn files_of_a_filter_that_only_startup_had_never_appear_decrypted() {
     let pushing = with_encrypted_files("");
-    let startup = format!("rm *.key; git -c filter.crypt.smudge='{ROT13}' checkout -q .");
-    let edit = "touch *; echo edited >README.md; echo replaced | tee edited.key >new.key";
+    let startup = format!("rm *.key; git -c filter.crypt.smudge='{ROT13}' checkout -q .; touch -d yesterday same.key");
+    let edit = "touch *; git commit -qam Decrypted; echo edited >README.md; echo replaced | tee edited.key >new.key";
 
     let run = pushing.job(&[edit, "rm new.key; echo secret >edited.key"]).startup(startup).run().succeeded();
 
     assert_contains(&pushing.feedback_in_round(2), "edited.key needs a filter");
     assert_contains(&pushing.feedback_in_round(2), "new.key needs a filter");
+    assert_eq!(pushing.commits(&run), [TITLE]);
     pushing.assert_change_is(&run, &["README.md"]);
+}
+
+#[test]
+fn a_decrypted_file_that_is_moved_out_of_its_rule_stays_encrypted() {
+    let pushing = with_encrypted_files("");
+    let startup = format!(
+        "git config filter.crypt.clean '{ROT13}'; git config filter.crypt.smudge '{ROT13}'; rm *.key; git checkout -q ."
+    );
+
+    let run = pushing.job(&["git mv same.key moved"]).startup(startup).run().succeeded();
+
+    assert_eq!(pushing.file(&run, "moved"), "frperg");
+    assert_lacks(&run.patch(), "secret");
 }
 
 #[test]
@@ -248,13 +262,34 @@ fn a_new_submodule_is_a_pin_in_both() {
 }
 
 #[test]
+fn a_submodules_pin_moves_only_to_a_commit_that_its_remote_has() {
+    let pushing = Pushing::start();
+    let library = pushing.world.git.publish("acme/library", &[("version", "1\n")]);
+    let old = library.head();
+    let new = library.commit(&[("version", "2\n")]);
+    for path in ["checked-out", "pulled"] {
+        pushing.world.repository.commit_submodule(path, &library.url, &old);
+    }
+    let local = format!(
+        "git update-index --cacheinfo 160000,{new},pulled; cd checked-out; git checkout -q {new}; git revert HEAD"
+    );
+
+    let run = pushing.job(&[&local, &format!("git -C checked-out checkout -q {new}")]).run().succeeded();
+
+    assert_contains(&pushing.feedback_in_round(2), "checked-out is at a commit made here");
+    pushing.assert_change_is(&run, &["checked-out", "pulled"]);
+    assert_eq!(run.patch().matches(&format!("+Subproject commit {new}")).count(), 2);
+}
+
+#[test]
 fn a_commit_that_was_taken_off_the_base_is_not_pushed_again() {
     let (pushing, gate) = (Pushing::start(), Gate::closed());
     let mistake = pushing.world.repository.commit(&[("customers.csv", "Pushed by mistake\n")]);
-    let run = pushing.job(&[&format!("{FIX}; {gate}")]).start();
+    // As a fetch would, the agent moves its own record of the base.
+    let run = pushing.job(&[&format!("{FIX}; git update-ref refs/remotes/origin/main HEAD~; {gate}")]).start();
     gate.wait_for_arrivals(1);
 
-    // That another branch still has it makes no difference.
+    // That another branch still has the commit makes no difference.
     pushing.on_host(&["branch", "stale", "main"]);
     pushing.on_host(&["update-ref", "refs/heads/main", "main~"]);
     gate.open();
@@ -284,6 +319,9 @@ fn a_revision_off_the_base_is_pushed_only_while_another_branch_has_it() {
 on_both_forges![
     a_force_push_during_the_wait_stops_the_merge,
     a_revision_of_another_branch_is_not_merged,
+    a_pushed_commit_that_the_agent_amends_does_not_bring_its_files_back,
+    a_commit_that_the_agent_pulled_is_not_merged_once_the_base_has_lost_it,
+    a_file_that_git_takes_for_edited_does_not_hold_up_a_merge,
     no_agent_turns_a_pull_requests_ci_off
 ];
 
@@ -311,6 +349,51 @@ fn a_revision_of_another_branch_is_not_merged(site: Site) {
     let run = project.world.submit(&request).wait().failed_with("delivery_failed");
 
     assert_contains(run.cause(), "is not on main");
+    assert_eq!(project.forge.count(Step::Push), 0);
+}
+
+fn a_file_that_git_takes_for_edited_does_not_hold_up_a_merge(site: Site) {
+    let (project, gate) = (Project::on(site), Gate::closed());
+    project.world.repository.commit(&[("build.bat", "old\r\n")]);
+    project.world.repository.commit(&[(".gitattributes", "*.bat text\n")]);
+    project.work_once(format!("echo hello >greeting.txt; touch build.bat; {gate}"));
+    let run = project.change("--ship");
+    gate.wait_for_arrivals(1);
+
+    project.world.repository.commit(&[("build.bat", "new\n")]);
+    gate.open();
+
+    project.assert_merged(&run);
+    assert_contains(&project.only_repair("repair_required"), "without conflict");
+}
+
+fn a_pushed_commit_that_the_agent_amends_does_not_bring_its_files_back(site: Site) {
+    let project = Project::on(site);
+    project.forge.model().rules.passing_test = true;
+    project.forge.model().ci = Ci::Running;
+    project.work_once("echo hullo >greeting.txt; touch debug.txt");
+    let run = project.change("--ship");
+    project.waiting(&run);
+
+    project.work_once("echo hello >greeting.txt; git rm -q debug.txt; git commit -qa --amend --no-edit");
+    project.forge.model().ci = Ci::Finished;
+
+    project.assert_merged(&run);
+    project.only_repair("ci_failed");
+    assert_eq!(project.forge.model().file("main", "debug.txt"), None);
+}
+
+fn a_commit_that_the_agent_pulled_is_not_merged_once_the_base_has_lost_it(site: Site) {
+    let project = Project::on(site);
+    // What a pull and, after the force-push, a fetch leave in the workspace.
+    project.work_once(
+        "echo leaked >customers.csv; git add -A; git commit -qm Mistake; git update-ref refs/remotes/origin/main HEAD
+         git update-ref refs/remotes/origin/main HEAD~; echo hello >greeting.txt",
+    );
+
+    let run = project.change("--ship").wait().failed_with("delivery_failed");
+
+    assert_contains(run.cause(), "no longer on main");
     assert_eq!(project.forge.count(Step::Push), 0);
 }
 

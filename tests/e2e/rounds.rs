@@ -5,7 +5,7 @@ use crate::support::forge::project::{self, Project, acceptance};
 use crate::support::forge::{Site, Step, on_both_forges};
 use crate::support::push::{Pushing, TITLE};
 use crate::support::wait::wait_until;
-use crate::support::{COMMIT, Turn, assert_contains};
+use crate::support::{COMMIT, Gate, Turn, assert_contains};
 
 const GREET: &str = "echo hello >greeting";
 const DUMP: &str = "echo hello >greeting; head -c 300000 /dev/urandom >dump.bin";
@@ -86,7 +86,9 @@ fn a_rejection_for_the_hosts_own_fault_is_tried_again_without_a_round() {
 
 on_both_forges![
     a_red_check_that_a_round_leaves_as_it_is_ends_the_run,
-    a_repair_edits_the_pull_request_before_it_pushes
+    a_repair_edits_the_pull_request_before_it_pushes,
+    a_base_that_keeps_moving_costs_one_round,
+    a_change_that_the_base_has_already_opens_no_pull_request,
 ];
 
 fn a_red_check_that_a_round_leaves_as_it_is_ends_the_run(site: Site) {
@@ -102,6 +104,36 @@ fn a_red_check_that_a_round_leaves_as_it_is_ends_the_run(site: Site) {
 
     assert_contains(run.wait().failed_with("delivery_failed").cause(), "same obstacle");
     project.only_repair("ci_failed");
+}
+
+fn a_base_that_keeps_moving_costs_one_round(site: Site) {
+    let (project, first, second) = (Project::on(site), Gate::closed(), Gate::closed());
+    project.work_once(format!("echo hello >greeting.txt; {first}"));
+    let run = project.change("--pr");
+    first.wait_for_arrivals(1);
+    project.work_once(&second);
+
+    for (gate, news) in [(first, "First\n"), (second, "Second\n")] {
+        gate.wait_for_arrivals(1);
+        project.push_to("main", "news.txt", news);
+        gate.open();
+    }
+
+    run.wait().succeeded();
+    project.only_repair("repair_required");
+}
+
+fn a_change_that_the_base_has_already_opens_no_pull_request(site: Site) {
+    let (project, gate) = (Project::on(site), Gate::closed());
+    project.work_once(format!("echo hello >greeting.txt; {gate}"));
+    let run = project.change("--ship");
+    gate.wait_for_arrivals(1);
+
+    project.push_to("main", "greeting.txt", "hello\n");
+    gate.open();
+
+    assert_contains(run.wait().failed_with("delivery_failed").cause(), "has this change already");
+    assert_eq!((project.repairs().len(), project.forge.count(Step::Push)), (0, 0));
 }
 
 fn a_repair_edits_the_pull_request_before_it_pushes(site: Site) {

@@ -94,7 +94,8 @@ impl Runs {
                 Some(checkpoint.layer)
             }
             None => {
-                if request.restarts_attempt {
+                // The verdicts that it took over were not about the files that it has left.
+                if request.restarts_attempt && mission.program.git_delivery().is_none() {
                     mission.prior = self.ledger.prior_outcomes(run.number).await?;
                 }
                 run.attempt.last_layer(&run.state)

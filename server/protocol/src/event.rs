@@ -1,6 +1,6 @@
 //! What the ledger records about a run. The JSON of these types is a stored format: extend it, never change it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -137,6 +137,9 @@ pub struct DeliveryMemory {
     /// A digest of the tree that this attempt last failed to deliver, and of what stood in its way.
     #[serde(default)]
     pub obstacle: Option<String>,
+    /// Git objects that were found to hold a secret, with that secret's name.
+    #[serde(default)]
+    pub objects_with_secrets: BTreeMap<String, String>,
 }
 
 /// The last commit that delivery put on the run's branch, or had the forge put there.

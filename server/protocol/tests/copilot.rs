@@ -9,7 +9,7 @@ use zeroshot_protocol::link::Job;
 
 fn launch(provider: &str, variables: &mut Variables) -> Launch {
     let job: Job = serde_json::from_value(json!({
-        "execution": {"number": 1, "node": "work"}, "instructions": "", "input": null, "model": "m",
+        "execution": {"number": 1, "node": "work"}, "instructions": "", "is_review": false, "input": null, "model": "m",
         "contract": {"kind": "worker", "output": {"kind": "null"}}, "lane": {"harness": "copilot", "provider": provider},
         "tuning": {"config": {}}, "connections": {}, "variables": {},
     }))

@@ -153,6 +153,9 @@ impl Checkout<'_> {
             None => self.fetch_as_a_clone(workspace).await?,
         };
 
+        if !tip.is_empty() {
+            refs::write_base(&workspace.join(".git"), &tip, self.user).await?;
+        }
         self.review_sides(workspace).await?;
 
         let is_here =

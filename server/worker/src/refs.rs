@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
+use crate::folder::create_private;
 use crate::git::Git;
 use crate::process::User;
 use crate::run::blocking;
@@ -18,6 +19,9 @@ pub const TAGS: &str = "+refs/tags/*:refs/tags/*";
 pub const HEAD: &str = "+HEAD*:refs/remote-HEAD*";
 /// Where [`HEAD`] puts the tip of the default branch.
 pub const FETCHED_HEAD: &str = "refs/remote-HEAD";
+
+/// The tip of the source's branch when the server last looked. Unlike `origin/BRANCH`, no `git fetch` moves it.
+pub const BASE: &str = "refs/zeroshot/base";
 
 pub fn tracking(branch: &str) -> String {
     format!("refs/remotes/origin/{branch}")
@@ -57,6 +61,17 @@ impl Refs {
         });
         writing.await.context("cannot write the references")
     }
+}
+
+/// Sets [`BASE`] in a new repository, none of whose owner's processes may be running.
+pub async fn write_base(git_folder: &Path, tip: &str, owner: Option<User>) -> anyhow::Result<()> {
+    let (file, text) = (git_folder.join(BASE), format!("{tip}\n"));
+    blocking(move || {
+        create_private(file.parent().unwrap_or(&file), owner)?;
+        fs::write(&file, text)?;
+        Ok(lchown(file, owner.map(|owner| owner.uid), owner.map(|owner| owner.gid))?)
+    })
+    .await
 }
 
 /// Git's record of what a remote said in a fetch.

@@ -151,7 +151,7 @@ fn a_resume_takes_another_runtime_which_later_ones_keep() {
     refusal(client.call("run/resume", patched(resume, &json!({"runtime": null}))), "IDEMPOTENCY_REUSE");
     let (resume, third) = client.resume_of(&first, &second);
     client.call("run/resume", patched(resume, &secrets)).unwrap();
-    assert_eq!(third.wait().succeeded().trail(), "one other other other other");
+    assert_eq!(third.wait().succeeded().trail(), "one other other other");
     assert!(
         world.agent.calls()[2..].iter().all(|call| call.program == "claude" && call.option("--effort") == Some("high"))
     );

@@ -2,9 +2,7 @@
 
 use super::errand::Setback;
 use super::publish::Branch;
-
-/// In the workspace: the base's tip when delivery last gave it one.
-const LAST_TIP: &str = "refs/zeroshot/base";
+use crate::refs;
 
 impl Branch<'_> {
     /// Fails if the run's branch has commits that the base has lost. Returns the base's tip.
@@ -21,8 +19,9 @@ impl Branch<'_> {
             tip => tip,
         };
         if let Some(tip) = &tip {
-            for earlier_tip in [format!("refs/remotes/origin/{}", self.base_name()), LAST_TIP.to_owned()] {
-                if let Some(taken) = self.tree.last_in_common_with(&earlier_tip).await
+            for earlier_tip in self.tree.earlier_tips_of(self.base_name()).await {
+                if earlier_tip != *tip
+                    && let Some(taken) = self.tree.last_in_common_with(&earlier_tip).await
                     && !courier.is_ancestor(&taken, tip).await
                 {
                     return Err(self.lost(&taken));
@@ -63,7 +62,7 @@ impl Branch<'_> {
     pub(super) async fn give_base(&self, tip: Option<String>) -> Result<String, Setback> {
         let tip = tip.ok_or_else(|| Setback::refusal(format!("the remote has no branch {}", self.base_name())))?;
         self.courier.give(&self.tree, &tip).await?;
-        self.tree.set_reference(LAST_TIP, &tip).await?;
+        self.tree.set_reference(refs::BASE, &tip).await?;
         let common = self.tree.last_in_common_with(&tip).await;
         self.facts.borrow_mut().review_base = common.unwrap_or_else(|| "unavailable".to_owned());
         Ok(tip)

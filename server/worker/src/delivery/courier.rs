@@ -14,6 +14,7 @@ use super::tree::Tree;
 use crate::git::{self, Git};
 use crate::lfs::Pointer;
 use crate::process::{Input, User};
+use crate::refs;
 
 /// With the pauses between them, about half a minute.
 const MAX_HOST_FAULTS: u32 = 5;
@@ -80,7 +81,7 @@ impl<'a> Courier<'a> {
 
     /// Fetches a branch, after a [`Self::take`], and returns its tip.
     pub async fn fetch(&self, branch: &str) -> Result<String, Setback> {
-        let tracking = format!("refs/remotes/origin/{branch}");
+        let tracking = refs::tracking(branch);
         self.call_remote(&[
             "fetch",
             "--progress",
@@ -125,12 +126,19 @@ impl<'a> Courier<'a> {
         Ok((listing.lines().count() - boundary.len(), parents))
     }
 
-    /// Prints each object that `revisions` select: a line with its type, size and path, its bytes, and a line end.
+    /// The object and the path of each file in a commit.
+    pub async fn files_in(&self, commit: &str) -> anyhow::Result<Vec<(String, String)>> {
+        let listing = self.call(&["ls-tree", "-r", "-z", commit]).await?;
+        let entries = listing.split('\0').filter_map(|entry| entry.split_once('\t'));
+        Ok(entries.filter_map(|(header, path)| Some((header.split(' ').nth(2)?.to_owned(), path.to_owned()))).collect())
+    }
+
+    /// Prints each object that `revisions` select: a line with its ID, type, size and path, its bytes, and a line end.
     pub async fn print_objects(&self, revisions: &[String], sink: OwnedFd) -> anyhow::Result<()> {
         let mut list = vec!["rev-list", "--objects"];
         list.extend(revisions.iter().map(String::as_str));
         let objects = Input::Text(self.call(&list).await?);
-        let print = ["cat-file", "--buffer", "--batch=%(objecttype) %(objectsize) %(rest)"];
+        let print = ["cat-file", "--buffer", "--batch=%(objectname) %(objecttype) %(objectsize) %(rest)"];
         self.git.piped(&self.folder, &print, objects, Some(sink)).await.map(drop)
     }
 
@@ -167,8 +175,7 @@ impl<'a> Courier<'a> {
         // git-lfs takes its server from the `.lfsconfig` of HEAD, which must not be one that an agent wrote.
         self.call(&["update-ref", "--no-deref", "HEAD", &source.revision]).await?;
         // It offers only what the remote's branches lack. This fails, rightly, if that branch has been fetched.
-        let _ =
-            self.call(&["update-ref", &format!("refs/remotes/origin/{}", source.branch), &source.revision, ""]).await;
+        let _ = self.call(&["update-ref", &refs::tracking(&source.branch), &source.revision, ""]).await;
         let wanted = self.call_remote(&["lfs", "push", "--dry-run", "origin", &self.reference]).await?;
         let objects =
             Vec::from_iter(wanted.lines().filter_map(|line| Pointer::with_id(line.strip_prefix("push ")?.get(..64)?)));

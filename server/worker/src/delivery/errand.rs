@@ -24,7 +24,7 @@ pub enum Setback {
     Passing { cause: String, retry_after: Option<Duration>, had_no_effect: bool },
     /// An agent, in another round.
     Repairable(String),
-    /// An agent too: the remote has objected to the commits, in these words.
+    /// An agent, in another round. The remote has objected to the commits, in these words.
     Declined(String),
     /// Only a person.
     Failed(NodeError, String),

@@ -1,55 +1,79 @@
 //! Looks for the run's secrets in all that a push would send: files, their names, LFS content and commit messages.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
 
 use anyhow::Context;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::net::unix::pipe::Receiver;
 
+use super::errand::Setback;
 use super::publish::Branch;
 use crate::lfs::{MAX_POINTER_BYTES, Pointer};
 use crate::output::{Found, Redactor};
 
 const CHUNK_BYTES: usize = 64 << 10;
 
-/// An object, and the secrets in it.
-struct Finding<'a> {
+#[derive(Clone)]
+struct Object {
+    id: String,
     /// In words.
     place: String,
+}
+
+struct Finding<'a> {
+    object: Object,
     secrets: BTreeSet<Found<'a>>,
 }
 
 /// Says where the commits from `published` to `head` hold a secret, and which. The courier must have them.
-pub async fn find(branch: &Branch<'_>, head: &str, published: &[String]) -> anyhow::Result<Vec<String>> {
+pub async fn find(branch: &Branch<'_>, head: &str, published: &[String]) -> Result<Vec<String>, Setback> {
     let mut revisions = vec![head.to_owned()];
     revisions.extend(published.iter().map(|commit| format!("^{commit}")));
-    let findings = search(branch, &revisions, true).await?;
+    // A resume may bring a new value for a secret, while a file still holds the old one.
+    let mut refused = branch.errand.memory().objects_with_secrets;
+    let findings = search(branch, &revisions, true, &refused).await?;
     if findings.is_empty() {
         return Ok(Vec::new());
     }
 
     // A text that the source already has, such as the password of a test database, is no news to its remote.
     let source = format!("{}^{{tree}}", branch.errand.run.brief.source.revision);
-    let known = BTreeSet::from_iter(search(branch, &[source], false).await?.into_iter().flat_map(|it| it.secrets));
-    let mut leaks = BTreeSet::new();
-    for Finding { place, secrets } in findings {
-        leaks.extend(secrets.difference(&known).map(|secret| format!("{place} holds {}", secret.name)));
+    let in_source = search(branch, &[source], false, &BTreeMap::new()).await?;
+    let known = BTreeSet::from_iter(in_source.into_iter().flat_map(|finding| finding.secrets));
+    let (files, mut leaks) = (branch.courier.files_in(head).await?, BTreeSet::new());
+    for Finding { object, secrets } in findings {
+        let names = BTreeSet::from_iter(secrets.difference(&known).map(|secret| secret.name));
+        if !names.is_empty() {
+            refused.insert(object.id.clone(), Vec::from_iter(names).join(" and "));
+        }
+        if let Some(names) = refused.get(&object.id) {
+            // Git lists an object once, however many files have its content.
+            let copies = files.iter().filter(|(id, _)| *id == object.id).map(|(_, path)| path);
+            leaks.extend(copies.chain([&object.place]).map(|place| format!("{place} holds {names}")));
+        }
     }
+    branch.errand.remember(|memory| memory.objects_with_secrets = refused).await?;
     Ok(leaks.into_iter().collect())
 }
 
-async fn search<'a>(branch: &Branch<'a>, revisions: &[String], with_lfs: bool) -> anyhow::Result<Vec<Finding<'a>>> {
+/// Finds the objects that hold a secret, and those that were `refused` before.
+async fn search<'a>(
+    branch: &Branch<'a>,
+    revisions: &[String],
+    with_lfs: bool,
+    refused: &BTreeMap<String, String>,
+) -> anyhow::Result<Vec<Finding<'a>>> {
     let redactor = &branch.errand.run.answer_redactor;
     let (mut output, sink) = pipe()?;
     let reading = async move {
         let (mut findings, mut pointers) = (Vec::new(), Vec::new());
-        while let Some((place, size)) = read_header(&mut output).await? {
+        while let Some((object, size)) = read_header(&mut output).await? {
             let (secrets, beginning) = read_content(redactor, &mut output, size).await?;
             output.read_u8().await?;
-            pointers.extend(Pointer::parse(&beginning).filter(|_| with_lfs).map(|pointer| (place.clone(), pointer)));
-            if !secrets.is_empty() {
-                findings.push(Finding { place, secrets });
+            pointers.extend(Pointer::parse(&beginning).filter(|_| with_lfs).map(|pointer| (object.clone(), pointer)));
+            if !secrets.is_empty() || refused.contains_key(&object.id) {
+                findings.push(Finding { object, secrets });
             }
         }
         anyhow::Ok((findings, pointers))
@@ -57,13 +81,13 @@ async fn search<'a>(branch: &Branch<'a>, revisions: &[String], with_lfs: bool) -
     let (printed, read) = tokio::join!(branch.courier.print_objects(revisions, sink), reading);
     let (mut findings, pointers) = printed.and(read).context("cannot search the commits for secrets")?;
 
-    for (place, pointer) in pointers {
+    for (object, pointer) in pointers {
         let (mut output, sink) = pipe()?;
         let reading = async move { read_content(redactor, &mut output, u64::MAX).await };
         let (printed, read) = tokio::join!(branch.tree.read_large_file(&pointer, sink), reading);
-        let (secrets, _) = printed.and(read).with_context(|| format!("cannot search {place} for secrets"))?;
+        let (secrets, _) = printed.and(read).with_context(|| format!("cannot search {} for secrets", object.place))?;
         if !secrets.is_empty() {
-            findings.push(Finding { place, secrets });
+            findings.push(Finding { object, secrets });
         }
     }
     Ok(findings)
@@ -74,14 +98,14 @@ fn pipe() -> std::io::Result<(BufReader<Receiver>, OwnedFd)> {
     Ok((BufReader::with_capacity(CHUNK_BYTES, Receiver::from_owned_fd(reader.into())?), writer.into()))
 }
 
-/// Returns the next object's place and size.
-async fn read_header(output: &mut BufReader<Receiver>) -> anyhow::Result<Option<(String, u64)>> {
+/// Returns the next object, with its size.
+async fn read_header(output: &mut BufReader<Receiver>) -> anyhow::Result<Option<(Object, u64)>> {
     let mut line = Vec::new();
     if output.read_until(b'\n', &mut line).await? == 0 {
         return Ok(None);
     }
     let line = String::from_utf8_lossy(&line);
-    let [kind, size, path] = Vec::from_iter(line.trim_end_matches('\n').splitn(3, ' '))[..] else {
+    let [id, kind, size, path] = Vec::from_iter(line.trim_end_matches('\n').splitn(4, ' '))[..] else {
         anyhow::bail!("Git printed {line:?}");
     };
     let place = match (kind, path) {
@@ -90,7 +114,7 @@ async fn read_header(output: &mut BufReader<Receiver>) -> anyhow::Result<Option<
         ("tree", _) => format!("a file name in {path}"),
         _ => path.to_owned(),
     };
-    Ok(Some((place, size.parse()?)))
+    Ok(Some((Object { id: id.to_owned(), place }, size.parse()?)))
 }
 
 /// Reads `size` bytes, or to the end. Also returns enough of them to tell an LFS pointer.

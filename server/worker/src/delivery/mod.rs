@@ -97,13 +97,13 @@ async fn deliver(errand: &Errand<'_>) -> Result<Value, Setback> {
 
 /// Fails if the last round has changed neither the files nor what stands in their way: the next would not either.
 async fn check_progress(branch: &Branch<'_>, worker: GitWorker, verdict: &Verdict) -> Result<(), Setback> {
-    let impasse = digest(&format!("{}\0{}\0{}", branch.change.root.tree, verdict.outcome, verdict.obstacle));
-    let impasse = Some(impasse).filter(|_| verdict.outcome != worker.success());
-    if impasse.is_some() && impasse == branch.errand.memory().obstacle {
+    let obstacle = digest(&format!("{}\0{}\0{}", branch.change.root.tree, verdict.outcome, verdict.obstacle));
+    let obstacle = Some(obstacle).filter(|_| verdict.outcome != worker.success());
+    if obstacle.is_some() && obstacle == branch.errand.memory().obstacle {
         return Err(Setback::refusal(format!(
             "the last round ended with the same files and the same obstacle as the one before: {}",
             verdict.message
         )));
     }
-    branch.errand.remember(|memory| memory.obstacle = impasse).await
+    branch.errand.remember(|memory| memory.obstacle = obstacle).await
 }

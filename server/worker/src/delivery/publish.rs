@@ -10,7 +10,7 @@ use super::errand::{Errand, Setback};
 use super::text::{Manifest, digest, without_ci_skips};
 use super::tree::Tree;
 use super::{leaks, rejection};
-use crate::differ::{Change, Staged, listed};
+use crate::differ::{Change, MERGED, Staged, listed};
 
 pub struct Branch<'a> {
     pub errand: &'a Errand<'a>,
@@ -87,35 +87,61 @@ impl<'a> Branch<'a> {
         }
         let mut head = self.commit(manifest).await?;
         if !tree.contains(source).await {
+            // The agent may have moved the change off a commit that the base has lost.
+            courier.take(tree, source).await?;
+            self.check_base_at(base).await?;
             return Err(Setback::Repairable(format!(
                 "HEAD no longer comes from {source}. Put the change on top of it"
             )));
         }
         courier.take(tree, &head).await?;
         let base = self.check_base_at(base).await?;
+        let mut is_rewritten = false;
         if let Some(tip) = &mut theirs
             && !tree.contains(tip).await
         {
             *tip = courier.fetch(&self.name).await?;
-            head = self.take_in_their_commits(tip).await?;
+            is_rewritten = errand.memory().pushed.is_some_and(|pushed| pushed.head == *tip) && tree.has(tip).await;
+            head = if is_rewritten {
+                tree.commit(&self.change.root.tree, &[tip.clone(), head], &manifest.title).await?
+            } else {
+                self.take_in_their_commits(tip).await?
+            };
             courier.take(tree, &head).await?;
         }
-        let has_changes = self.change.root.tree != tree.files_of(source).await?;
-        if self.mode != "push" {
-            let base = self.give_base(base.clone()).await?;
-            if theirs.is_none() && has_changes && !tree.contains(&base).await {
-                let news = format!("{} has moved, so the change must be reviewed with it.", self.base_name());
-                return Err(Setback::Repairable(format!("{news} {}", self.merge_base(&base).await?)));
-            }
-        }
-        if !has_changes {
+        if self.change.root.tree == tree.files_of(source).await? {
             return Err(Setback::Repairable(
                 "There is nothing to deliver: no file differs from the source revision".to_owned(),
             ));
         }
+        if self.mode != "push" {
+            let base = self.give_base(base.clone()).await?;
+            if theirs.is_none() {
+                self.compare_with_base(&base).await?;
+            }
+        }
 
         let published = Vec::from_iter(theirs.clone().into_iter().chain([source.clone()]).chain(base));
-        self.without_secrets(Outgoing { head, theirs, published }, manifest).await
+        let mut outgoing = Outgoing { head, theirs, published };
+        if is_rewritten {
+            outgoing = self.squash_because("an agent has rewritten what was pushed", outgoing, manifest).await?;
+        } else if self.change.has_decrypted_files {
+            outgoing = self.squash_because("an agent's commit could hold decrypted files", outgoing, manifest).await?;
+        }
+        self.without_secrets(outgoing, manifest).await
+    }
+
+    /// Before a pull request is opened. The base is taken in only once, or a busy one would use up every round.
+    async fn compare_with_base(&self, base: &str) -> Result<(), Setback> {
+        let name = self.base_name();
+        if self.change.root.tree == self.tree.files_of(base).await? {
+            return Err(Setback::refusal(format!("there is nothing to deliver: {name} has this change already")));
+        }
+        if self.tree.contains(base).await || self.tree.resolve(MERGED).await.is_ok() {
+            return Ok(());
+        }
+        let advice = self.merge_base(base).await?;
+        Err(Setback::Repairable(format!("{name} has moved, so the change must be reviewed with it. {advice}")))
     }
 
     /// Returns the commit that the workspace is at afterwards.
@@ -162,7 +188,7 @@ impl<'a> Branch<'a> {
         Ok(())
     }
 
-    /// One commit in place of all that were never pushed, unless it is just that already. The courier takes it.
+    /// Makes one commit to replace all that were never pushed, and gives it to the courier. `None` if ours is the only one.
     async fn squashed(&self, outgoing: &Outgoing, manifest: &Manifest) -> Result<Option<Outgoing>, Setback> {
         let (unpushed, parents) = self.courier.unpushed(&outgoing.head, &outgoing.published).await?;
         let is_just_ours = unpushed == 1
@@ -176,6 +202,20 @@ impl<'a> Branch<'a> {
         Ok(Some(Outgoing { head, ..outgoing.clone() }))
     }
 
+    async fn squash_because(&self, reason: &str, outgoing: Outgoing, manifest: &Manifest) -> Result<Outgoing, Setback> {
+        match self.squashed(&outgoing, manifest).await? {
+            Some(squashed) => self.adopt(squashed, reason).await,
+            None => Ok(outgoing),
+        }
+    }
+
+    async fn adopt(&self, squashed: Outgoing, reason: &str) -> Result<Outgoing, Setback> {
+        let notice = format!("The commits that were never pushed are replaced by one, since {reason}");
+        self.errand.note(Level::Warn, &notice).await;
+        self.move_to(&squashed.head).await?;
+        Ok(squashed)
+    }
+
     async fn without_secrets(&self, outgoing: Outgoing, manifest: &Manifest) -> Result<Outgoing, Setback> {
         let mut leaks = leaks::find(self, &outgoing.head, &outgoing.published).await?;
         if leaks.is_empty() {
@@ -185,10 +225,7 @@ impl<'a> Branch<'a> {
             let earlier_leaks = leaks;
             leaks = leaks::find(self, &squashed.head, &squashed.published).await?;
             if leaks.is_empty() {
-                let notice = "The commits that were never pushed are replaced by one, since among them";
-                self.errand.note(Level::Warn, &format!("{notice} {}", listed(&earlier_leaks))).await;
-                self.move_to(&squashed.head).await?;
-                return Ok(squashed);
+                return self.adopt(squashed, &format!("among them {}", listed(&earlier_leaks))).await;
             }
         }
         self.withdraw(&outgoing.head).await?;
@@ -251,10 +288,11 @@ impl<'a> Branch<'a> {
     /// Records the commit that the remote has. It stands for its own files, and for those in `reviewed`.
     pub async fn note_head(&self, head: String, mut reviewed: Vec<String>) -> Result<(), Setback> {
         let tree = self.tree.files_of(&head).await?;
-        if tree != self.change.root.tree {
-            let root = Staged { tree: tree.clone(), parents: vec![head.clone()], ..Staged::default() };
-            self.errand.reviews.replace(Change { root, ..Change::default() }).await;
-        }
+        let root = Staged { tree: tree.clone(), parents: vec![head.clone()], ..self.change.root.clone() };
+        self.errand
+            .reviews
+            .replace(Change { root, has_decrypted_files: self.change.has_decrypted_files, ..Change::default() })
+            .await;
         reviewed.push(tree);
         self.facts.borrow_mut().head = head.clone();
         self.errand.remember(|memory| memory.pushed = Some(Pushed { head, reviewed })).await

@@ -21,26 +21,30 @@ const HOST_FAULTS: [&str; 11] = [
 ];
 
 /// Rules about the branch, the repository or who pushes, which no change to the files can satisfy.
-const FIXED_RULES: [&str; 18] = [
-    "protected branch",
-    "protected ref",
-    "not allowed to push",
+const FIXED_RULES: [&str; 10] = [
+    "protected branch hook declined",
+    "not allowed to push code",
     "creations being restricted",
     "must be made through a pull request",
-    "branch name",
     "hidden ref",
     "exists; cannot create",
     "verified signatures",
-    "must be signed",
-    "unverified commit",
     "email privacy",
+    "is not a member of team",
+    "was archived",
+];
+/// A line about one of these is such a rule too, if it has one of [`DEMANDS`]. A hook may also say that they are fine.
+const FIXED_SUBJECTS: [&str; 8] = [
+    "branch name",
+    "protected branch",
+    "protected ref",
+    "be signed",
     "author email",
     "author's email",
     "committer email",
     "committer's email",
-    "is not a member of team",
-    "was archived",
 ];
+const DEMANDS: [&str; 6] = ["must", "does not", "not allowed", "cannot", "not verified", "failed"];
 
 pub fn is_host_fault(words: &str) -> bool {
     let words = words.to_lowercase();
@@ -50,7 +54,8 @@ pub fn is_host_fault(words: &str) -> bool {
 
 pub fn is_fixed_rule(words: &str) -> bool {
     let words = words.to_lowercase();
-    FIXED_RULES.iter().any(|sign| words.contains(sign))
+    let has = |text: &str, signs: &[&str]| signs.iter().any(|sign| text.contains(sign));
+    has(&words, &FIXED_RULES) || words.split(" | ").any(|line| has(line, &FIXED_SUBJECTS) && has(line, &DEMANDS))
 }
 
 /// Whatever is neither known to pass nor a verdict on the commits ends the run: no agent could mend it.
@@ -97,6 +102,8 @@ mod tests {
         assert!(is_fixed_rule(&by_rule("- Commits must have verified signatures.")));
         assert!(is_fixed_rule(&by_rule("- Cannot create ref due to creations being restricted.")));
         assert!(!is_fixed_rule(&by_rule("- Push cannot contain secrets")));
+        assert!(!is_fixed_rule(&by_rule("Checking branch name... ok | remote: app.py must have a licence header")));
+        assert!(!is_fixed_rule(&by_rule("You are not allowed to push files larger than 5 MB")));
 
         let taken = rejected(
             "error: 'refs/heads/zeroshot' exists; cannot create 'refs/heads/zeroshot/x'",

@@ -1,5 +1,6 @@
 //! Git in the workspace. An agent can configure it to run anything, so it is the run's user and has no credential.
 
+use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -8,9 +9,11 @@ use zeroshot_protocol::event::Level;
 
 use super::errand::{Errand, Setback};
 use crate::differ::MERGED;
+use crate::differ::index::GITLINK;
 use crate::git::Git;
 use crate::lfs::Pointer;
 use crate::process::{self, Input};
+use crate::refs;
 
 pub struct Tree<'a> {
     errand: &'a Errand<'a>,
@@ -63,6 +66,15 @@ impl<'a> Tree<'a> {
 
     pub async fn last_in_common_with(&self, commit: &str) -> Option<String> {
         self.call(&["merge-base", commit, "HEAD"]).await.ok()
+    }
+
+    /// The commits at which the workspace has seen the base branch, whether we or an agent fetched it.
+    pub async fn earlier_tips_of(&self, branch: &str) -> BTreeSet<String> {
+        let tracking = refs::tracking(branch);
+        let moves = self.call(&["rev-list", "--walk-reflogs", &tracking, "--"]).await.unwrap_or_default();
+        let mut tips = BTreeSet::from_iter(moves.lines().map(String::from));
+        tips.extend(self.resolve(refs::BASE).await.ok());
+        tips
     }
 
     pub async fn files_of(&self, commit: &str) -> Result<String, Setback> {
@@ -126,7 +138,7 @@ impl<'a> Tree<'a> {
     /// The paths in a raw diff that are inner repositories on its new side.
     async fn links_in(&self, diff: &[&str]) -> Result<Vec<String>, Setback> {
         let entries = self.paths(diff).await?;
-        let links = entries.chunks_exact(2).filter(|entry| entry[0].split(' ').nth(1) == Some("160000"));
+        let links = entries.chunks_exact(2).filter(|entry| entry[0].split(' ').nth(1) == Some(GITLINK));
         Ok(links.map(|entry| entry[1].clone()).collect())
     }
 
@@ -137,13 +149,36 @@ impl<'a> Tree<'a> {
         let message = format!("--message={}", self.credited(&format!("Merge {what}")));
         let merge =
             ["merge", "--quiet", "--ff", "--commit", "--no-squash", "--no-verify", "--no-edit", &message, commit];
-        let conflicts = match self.call(&merge).await {
+        let set_aside = self.remove_false_changes(commit).await?;
+        let merged = self.call(&merge).await;
+        if !set_aside.is_empty() {
+            // This fails for those that the merge has written or deleted, and leaves them alone.
+            let restore = ["checkout-index", "--quiet", "-z", "--stdin"];
+            let _ = self.git.piped(&self.folder, &restore, Input::Text(set_aside.join("\0")), None).await;
+        }
+        let conflicts = match merged {
             Ok(_) => Vec::new(),
             Err(failure) => Some(self.unmerged().await?).filter(|paths| !paths.is_empty()).ok_or(failure)?,
         };
         self.set_reference(MERGED, commit).await?;
         self.follow_pins().await?;
         Ok(conflicts)
+    }
+
+    /// Git refuses to merge into a file that it takes for edited, as one committed before its `eol` rule. The files
+    /// are those of `HEAD` here, and Git does not mind a missing one. Returns those that it removed.
+    async fn remove_false_changes(&self, commit: &str) -> Result<Vec<String>, Setback> {
+        let mut paths = self.paths(&["diff", "-z", "--name-only", "--ignore-submodules", "--diff-filter=M"]).await?;
+        if paths.is_empty() {
+            return Ok(paths);
+        }
+        let incoming =
+            self.paths(&["diff", "-z", "--name-only", "--no-renames", &format!("HEAD...{commit}"), "--"]).await?;
+        paths.retain(|path| incoming.contains(path));
+        let files = Vec::from_iter(paths.iter().map(|path| self.folder.join(path)));
+        let removing = self.errand.run.as_user(move || Ok(files.iter().try_for_each(std::fs::remove_file)?));
+        removing.await.map_err(repairable)?;
+        Ok(paths)
     }
 
     async fn unmerged(&self) -> Result<Vec<String>, Setback> {
@@ -157,8 +192,8 @@ impl<'a> Tree<'a> {
     pub async fn read_large_file(&self, pointer: &Pointer, sink: OwnedFd) -> anyhow::Result<bool> {
         let (run, file) = (self.errand.run, format!(".git/{}", pointer.object_path().display()));
         let cat = run.tool("cat", &[&file], &self.folder);
-        let patience = Duration::from_secs(600);
-        Ok(process::complete(run, &cat, Some(sink), patience, self.errand.cancel).await?.status.success())
+        let timeout = Duration::from_secs(600);
+        Ok(process::complete(run, &cat, Some(sink), timeout, self.errand.cancel).await?.status.success())
     }
 }
 

@@ -28,7 +28,8 @@ pub struct Filtered {
 #[derive(Serialize, Deserialize)]
 struct Decrypted {
     blob: String,
-    /// That of the file on disk.
+    /// Those of the file on disk.
+    size: u64,
     sha256: String,
 }
 
@@ -37,14 +38,20 @@ impl Filtered {
         read_small(&git_folder.join(FILE)).and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default()
     }
 
-    /// The blob from which the file was decrypted, if it has not changed since.
+    /// The blob from which the file was decrypted, if it has not changed since. It may have been moved.
     pub fn blob_of(&self, root: &Path, path: &Path) -> Option<&str> {
-        let file = self.files.get(path.to_string_lossy().as_ref())?;
-        (sha256_of(&root.join(path)).ok()? == file.sha256).then_some(&file.blob)
+        let file = root.join(path);
+        let size = file.metadata().ok()?.len();
+        let own = self.files.get(path.to_string_lossy().as_ref());
+        let moved = self.files.iter().filter(|(old, it)| size > 0 && it.size == size && !root.join(old).exists());
+        let mut origins = own.into_iter().chain(moved.map(|(_, origin)| origin)).peekable();
+        origins.peek()?;
+        let sha256 = sha256_of(&file).ok()?;
+        origins.find(|origin| origin.sha256 == sha256).map(|origin| origin.blob.as_str())
     }
 }
 
-/// Records each file that has a filter, that Git itself wrote, and that is not what a plain checkout gives.
+/// Records each file that has a filter, and is not what a plain checkout gives.
 pub fn record(repository: &Repository) -> anyhow::Result<()> {
     let index = repository.start_index()?;
     let mut check = repository.git(&["check-attr", "-z", "--stdin", "filter"]);
@@ -63,9 +70,12 @@ pub fn record(repository: &Repository) -> anyhow::Result<()> {
 
     // With an index that is newer than every file, Git goes by their times alone.
     File::open(repository.ours.join("index"))?.set_modified(SystemTime::now() + Duration::from_secs(60))?;
-    let edited = repository.run(&mut repository.git(&["diff-files", "-z", "--name-only", "--ignore-submodules"]))?;
-    for path in index::fields(&edited) {
-        candidates.remove(index::as_path(path));
+    let touched = repository.run(&mut repository.git(&["diff-files", "-z", "--name-only", "--ignore-submodules"]))?;
+    for path in index::fields(&touched).map(index::as_path) {
+        // Only the filter can tell whether startup has edited the file. Without it, the safe guess is that it has not.
+        if candidates.get(path).is_some_and(|filter| repository.settings.has_filter(filter)) {
+            candidates.remove(path);
+        }
     }
     repository.load_spare(&repository.line(&mut repository.git(&["write-tree"]))?)?;
     let plain = matching_checkout(repository, Filters::None, &Vec::from_iter(candidates.keys().copied()))?;
@@ -73,9 +83,10 @@ pub fn record(repository: &Repository) -> anyhow::Result<()> {
     let mut record = Filtered::default();
     for (path, filter) in candidates.into_iter().filter(|(path, _)| !plain.contains_key(*path)) {
         // A sparse checkout may have left it out.
-        let Ok(sha256) = sha256_of(&repository.files.join(path)) else { continue };
-        let blob = index[path].0.id.clone();
-        record.files.insert(path.to_string_lossy().into_owned(), Decrypted { blob, sha256 });
+        let file = repository.files.join(path);
+        let Some(metadata) = file.symlink_metadata().ok().filter(fs::Metadata::is_file) else { continue };
+        let (blob, size, sha256) = (index[path].0.id.clone(), metadata.len(), sha256_of(&file)?);
+        record.files.insert(path.to_string_lossy().into_owned(), Decrypted { blob, size, sha256 });
         record.filters.insert(filter);
     }
     Ok(fs::write(repository.theirs.join(FILE), serde_json::to_vec(&record)?)?)

@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::Staged;
 use super::index::{self, Entry, GITLINK};
 use super::repository::{Repository, git_folder_of, git_in, read_small, resolve};
+use super::{MERGED, Staged};
 
 /// What stands where the index has a gitlink.
 pub enum Inner {
     Submodule {
-        head: String,
+        pin: String,
         /// The commit with which the patch compares its files.
         base: String,
         /// No remote has its `HEAD`.
@@ -35,10 +35,10 @@ pub fn declared_submodules(repository: &Repository) -> anyhow::Result<Vec<PathBu
     Ok(values.map(|value| index::as_path(value).to_owned()).collect())
 }
 
-pub fn identify(repository: &Repository, path: &Path, is_declared: bool) -> anyhow::Result<Inner> {
-    let mut in_base = repository.git(&["--literal-pathspecs", "ls-tree", &repository.base, "--"]);
-    let entry = String::from_utf8_lossy(&repository.run(in_base.arg(path))?).into_owned();
-    let pin = entry.strip_prefix(GITLINK).and_then(|rest| rest.split_whitespace().nth(1));
+/// `staged` is the commit that the agent's index has for it.
+pub fn identify(repository: &Repository, path: &Path, staged: &str, is_declared: bool) -> anyhow::Result<Inner> {
+    let pin = pin_in(repository, &repository.base, path)?;
+    let pin = pin.as_deref();
     let folder = repository.files.join(path);
     if (pin.is_none() && !is_declared) || !folder.is_dir() || folder.is_symlink() {
         return Ok(Inner::Other);
@@ -53,25 +53,43 @@ pub fn identify(repository: &Repository, path: &Path, is_declared: bool) -> anyh
     };
     let Some(head) = resolve(&git_folder, "HEAD") else { return Ok(Inner::Other) };
     if pin == Some(&head) {
-        return Ok(Inner::Submodule { base: head.clone(), head, has_local_commit: false });
+        // A pull moves the pin and leaves the checkout, which then is no edit of the agent's.
+        return Ok(Inner::Submodule { base: head, pin: staged.to_owned(), has_local_commit: false });
     }
 
-    let moves = git_in(&git_folder, &["log", "--walk-reflogs", "--format=%H %gs"]).output()?.stdout;
-    let has_local_commit = String::from_utf8_lossy(&moves).contains(&format!("{head} commit"));
+    let has_local_commit = !is_published(repository, path, &git_folder, &head)?;
     let has_commit =
         |id: &&str| git_in(&git_folder, &["cat-file", "-e", id]).output().is_ok_and(|it| it.status.success());
     Ok(match pin.filter(has_commit) {
-        Some(pin) => Inner::Submodule { head, base: pin.to_owned(), has_local_commit },
-        None if has_local_commit => Inner::Other,
-        None => Inner::Submodule { base: head.clone(), head, has_local_commit },
+        _ if !has_local_commit => Inner::Submodule { base: head.clone(), pin: head, has_local_commit },
+        // No one else could check that commit out, so the patch has its files.
+        Some(pin) => Inner::Submodule { pin: head, base: pin.to_owned(), has_local_commit },
+        None => Inner::Other,
     })
+}
+
+/// Whether the submodule's remote had the commit, or a commit that delivery merged pins it.
+fn is_published(repository: &Repository, path: &Path, git_folder: &Path, commit: &str) -> anyhow::Result<bool> {
+    let fetched = read_small(&git_folder.join("FETCH_HEAD")).unwrap_or_default();
+    let holders = ["for-each-ref", "--count=1", "--contains", commit, "refs/remotes"];
+    if fetched.contains(commit) || !git_in(git_folder, &holders).output()?.stdout.is_empty() {
+        return Ok(true);
+    }
+    let Some(merged) = resolve(&repository.theirs, MERGED) else { return Ok(false) };
+    Ok(pin_in(repository, &merged, path).is_ok_and(|pin| pin.as_deref() == Some(commit)))
+}
+
+fn pin_in(repository: &Repository, commit: &str, path: &Path) -> anyhow::Result<Option<String>> {
+    let mut list = repository.git(&["--literal-pathspecs", "ls-tree", commit, "--"]);
+    let entry = String::from_utf8_lossy(&repository.run(list.arg(path))?).into_owned();
+    Ok(entry.strip_prefix(GITLINK).and_then(|rest| rest.split_whitespace().nth(1)).map(String::from))
 }
 
 pub fn gitlink(commit: String) -> Entry {
     Entry { mode: GITLINK.to_owned(), id: commit }
 }
 
-/// A commit of the outer repository would say nothing of them.
+/// Edits in a submodule are an obstacle, since a commit of the outer repository holds only the pin.
 pub fn edits_in_submodule(repository: &Repository, staged: &Staged) -> anyhow::Result<Option<String>> {
     let head = staged.parents.first().unwrap_or(&repository.base);
     let edits = repository.differences(head, &staged.tree)?;

@@ -3,7 +3,7 @@
 //! It is a process of its own, so that it has only the rights of the run's user, and can be ended wherever it is.
 
 mod filtered;
-mod index;
+pub mod index;
 mod inner;
 mod patch;
 mod repository;
@@ -27,7 +27,7 @@ pub use self::untouched::MERGED;
 
 const MAX_NAMED_PATHS: usize = 20;
 
-/// It comes on standard input.
+/// What the worker asks of the differ, on its standard input.
 #[derive(Serialize, Deserialize)]
 pub struct Request {
     /// The source revision.
@@ -41,6 +41,8 @@ pub enum Action {
     RecordFiltered,
     /// Stores the files as a tree in the workspace's repository, and prints the [`Change`].
     Stage,
+    /// Prints whether any file differs from the source revision.
+    HasChanges,
     /// Puts the files back as they were in this change, and prints the paths that differed.
     RollBack(Change),
     /// Prints the patch of this change, or else of the files. Standard output must be a file.
@@ -55,6 +57,8 @@ pub struct Change {
     pub submodules: BTreeMap<String, Staged>,
     /// What an agent must mend before the tree can be delivered.
     pub obstacles: Vec<String>,
+    /// Whether startup decrypted any file.
+    pub has_decrypted_files: bool,
 }
 
 /// One repository's part of a [`Change`].
@@ -65,6 +69,8 @@ pub struct Staged {
     pub parents: Vec<String>,
     /// Files whose content the tree lacks, since they could not be read.
     pub left_out: BTreeSet<String>,
+    /// The folders that are submodules, linked worktrees or other repositories.
+    pub inner: BTreeSet<String>,
 }
 
 impl Change {
@@ -90,6 +96,7 @@ fn serve(user: &[u32]) -> anyhow::Result<()> {
     match action {
         Action::RecordFiltered => filtered::record(&Repository::borrow(Path::new(""), &source, Objects::Temporary)?),
         Action::Stage => print(&stage(&source)?),
+        Action::HasChanges => print(&has_changes(&source)?),
         Action::RollBack(change) => print(&roll_back(&source, &change)?),
         Action::Patch(change) => print_patch(&source, change.as_ref()),
     }
@@ -103,6 +110,7 @@ fn stage(source: &str) -> anyhow::Result<Change> {
     let mut change = Change::default();
     for_each_repository(source, Objects::Kept, None, |repository, staging| {
         change.obstacles.extend(staging.obstacles);
+        change.has_decrypted_files |= !repository.filtered.filters.is_empty();
         repository.protect(&staging.staged.tree)?;
         if repository.is_root() {
             change.root = staging.staged;
@@ -113,6 +121,15 @@ fn stage(source: &str) -> anyhow::Result<Change> {
         Ok(())
     })?;
     Ok(change)
+}
+
+fn has_changes(source: &str) -> anyhow::Result<bool> {
+    let mut has_changes = false;
+    for_each_repository(source, Objects::Temporary, None, |repository, staging| {
+        has_changes |= !repository.differences(&repository.base, &staging.staged.tree)?.is_empty();
+        Ok(())
+    })?;
+    Ok(has_changes)
 }
 
 fn roll_back(source: &str, change: &Change) -> anyhow::Result<Vec<String>> {
@@ -144,6 +161,7 @@ fn print_patch(source: &str, change: Option<&Change>) -> anyhow::Result<()> {
 }
 
 /// Stages the workspace's repository and then each submodule, and visits each while our copy of it exists.
+/// With an `earlier` change, it skips the submodules that were not in that.
 fn for_each_repository(
     source: &str,
     objects: Objects,
@@ -154,7 +172,8 @@ fn for_each_repository(
     while let Some((place, base)) = pending.pop() {
         let outcome = Repository::borrow(&place, &base, objects).and_then(|repository| {
             let staging = staging::stage(&repository, earlier.and_then(|change| change.part(&place)))?;
-            pending.extend(staging.submodules.iter().rev().map(|(path, base)| (place.join(path), base.clone())));
+            let submodules = staging.submodules.iter().rev().map(|(path, base)| (place.join(path), base.clone()));
+            pending.extend(submodules.filter(|(place, _)| earlier.is_none_or(|change| change.part(place).is_some())));
             visit(&repository, staging)
         });
         if place == Path::new("") {

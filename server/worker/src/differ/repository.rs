@@ -46,7 +46,7 @@ pub struct Repository {
 }
 
 impl Repository {
-    /// It replaces the one that was borrowed before.
+    /// Makes our repository afresh in the temporary folder, in place of any earlier one.
     pub fn borrow(place: &Path, base: &str, objects: Objects) -> anyhow::Result<Self> {
         let files = std::env::current_dir()?.join(place);
         let (theirs, ours) = (git_folder_of(&files)?, std::env::temp_dir().join("git"));

@@ -9,6 +9,7 @@ use super::index::{self, Difference, Entry, Updates};
 use super::repository::Repository;
 use super::settings::Filters;
 use super::{Staged, staging};
+use crate::folder::remove_trees;
 
 /// A `.gitignore` that is put back can uncover another.
 const MAX_PASSES: u32 = 4;
@@ -33,10 +34,16 @@ pub fn roll_back(repository: &Repository, mut now: Staged, earlier: &Staged) -> 
         restore_files(repository, &earlier.tree, &differences)?;
         undone.extend(differences.iter().map(|difference| repository.name(&difference.path)));
         if !has_rules {
+            for folder in now.inner.difference(&earlier.inner).map(Path::new) {
+                remove_repository(repository, &earlier.tree, folder)?;
+                undone.push(repository.name(folder));
+            }
             break;
         }
         now = staging::stage(repository, Some(earlier))?.staged;
     }
+    undone.sort();
+    undone.dedup();
     Ok(undone)
 }
 
@@ -63,7 +70,7 @@ fn restore_files(repository: &Repository, tree: &str, differences: &[Difference]
         remove(&repository.files, path).with_context(|| format!("cannot remove {}", repository.name(path)))?;
     }
 
-    let wanted = Vec::from_iter(differences.iter().filter(|difference| is_file(&difference.new)));
+    let wanted = Vec::from_iter(differences.iter().filter(|difference| difference.new.is_some()));
     if !wanted.is_empty() {
         repository.load_spare(tree)?;
         let mut checkout = repository.git_on_spare(Filters::Smudge, &["checkout-index", "--force", "-z", "--stdin"]);
@@ -72,6 +79,14 @@ fn restore_files(repository: &Repository, tree: &str, differences: &[Difference]
     }
     let updates = Updates::from_iter(differences.iter().map(|it| (it.path.clone(), it.new.clone())));
     repository.update_index(repository.their_git(&[]), &updates)
+}
+
+/// Removes a repository that was made in `folder`, and the folder too unless `tree` has files there.
+fn remove_repository(repository: &Repository, tree: &str, folder: &Path) -> anyhow::Result<()> {
+    let mut list = repository.git(&["--literal-pathspecs", "ls-tree", tree, "--"]);
+    let has_files = !repository.run(list.arg(folder))?.is_empty();
+    let folder = repository.files.join(folder);
+    Ok(remove_trees([if has_files { folder.join(".git") } else { folder }])?)
 }
 
 /// Also removes the folders that this leaves empty, as Git does.

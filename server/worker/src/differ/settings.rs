@@ -63,6 +63,10 @@ impl Settings {
         }
     }
 
+    pub fn has_filter(&self, name: &str) -> bool {
+        self.filters.contains_key(name)
+    }
+
     pub fn has_filters(&self) -> bool {
         !self.filters.is_empty()
     }

@@ -40,6 +40,10 @@ pub fn stage(repository: &Repository, earlier: Option<&Staged>) -> anyhow::Resul
     stager.uncover_files()?;
     let changes = stager.changes_with_inner_ones()?;
     stager.stage(&changes, earlier)?;
+    let submodules = stager.settled.iter().filter(|path| stager.index[*path].0.is_gitlink());
+    let inner = submodules.chain(&stager.inner_repositories).chain(stager.worktrees.found());
+    stager.staging.staged.inner =
+        inner.map(|path| path.components().as_path().to_string_lossy().into_owned()).collect();
     let tree = repository.run_with_retries(&mut repository.git(&["write-tree"]), b"")?;
     stager.staging.staged.tree = String::from_utf8(tree)?.trim_end().to_owned();
     Ok(stager.staging)
@@ -107,8 +111,8 @@ impl Stager<'_> {
 
     /// Returns the entry that the tree is to have.
     fn settle_gitlink(&mut self, path: &Path, entry: &Entry, is_declared: bool) -> anyhow::Result<Option<Entry>> {
-        match inner::identify(self.repository, path, is_declared)? {
-            Inner::Submodule { head, base, has_local_commit } => {
+        match inner::identify(self.repository, path, &entry.id, is_declared)? {
+            Inner::Submodule { pin, base, has_local_commit } => {
                 if has_local_commit {
                     self.staging.obstacles.push(format!(
                         "The submodule {} is at a commit made here, which cannot be delivered with this repository. Undo that",
@@ -116,7 +120,7 @@ impl Stager<'_> {
                     ));
                 }
                 self.staging.submodules.insert(path.to_owned(), base);
-                return Ok(Some(inner::gitlink(head)));
+                return Ok(Some(inner::gitlink(pin)));
             }
             Inner::NotCheckedOut => {}
             Inner::Orphaned => self.leave_out(path, "is a submodule that has files but no repository"),

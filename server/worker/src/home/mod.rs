@@ -49,18 +49,18 @@ pub async fn for_setup(run: &Run) -> anyhow::Result<PathBuf> {
 
 /// The folder itself exists from the start, since it holds the run's cache.
 pub async fn for_startup(run: &Run) -> anyhow::Result<PathBuf> {
-    furnish(run, run.folder.startup_home()).await
+    prepare(run, run.folder.startup_home()).await
 }
 
 pub async fn for_agent(run: &Run, execution: u64) -> anyhow::Result<PathBuf> {
     let home = run.private_folder(run.folder.scratch().join(format!("home-{execution}")), run.user).await?;
-    furnish(run, home).await
+    prepare(run, home).await
 }
 
-async fn furnish(run: &Run, home: PathBuf) -> anyhow::Result<PathBuf> {
+async fn prepare(run: &Run, home: PathBuf) -> anyhow::Result<PathBuf> {
     let Defaults { identity, links_to_setup } = run.homes.defaults().clone();
     let (setup_home, startup_home) = (run.folder.setup_home(), run.folder.startup_home());
-    let furnishing = run.as_user(move || {
+    let preparing = run.as_user(move || {
         identity.write(&home)?;
         if home != startup_home {
             // It may exist, or an earlier agent may have put anything in its place. Neither must fail this one.
@@ -72,7 +72,7 @@ async fn furnish(run: &Run, home: PathBuf) -> anyhow::Result<PathBuf> {
         }
         Ok(home)
     });
-    furnishing.await.context("cannot prepare the home folder")
+    preparing.await.context("cannot prepare the home folder")
 }
 
 /// Makes `path` in `home` a link to the same in `original`.

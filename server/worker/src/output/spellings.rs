@@ -27,6 +27,8 @@ pub fn spellings(secret: &str) -> BTreeSet<String> {
         trimmed.lines().collect::<Vec<_>>().join("\n"),
         trimmed.lines().collect::<Vec<_>>().join("\r\n"),
     ]);
+    // In UTF-16 of either byte order, as PowerShell writes files.
+    all.insert(Vec::from_iter(trimmed.chars().map(String::from)).join("\0"));
     all.extend(in_json(trimmed));
     all.extend(in_shell(trimmed));
     all.extend(in_url(trimmed));

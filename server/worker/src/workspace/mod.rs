@@ -1,6 +1,6 @@
 //! Saves the workspace, restores it, and makes its patch.
 
-mod differ;
+pub mod differ;
 mod patch;
 pub mod remote;
 mod reviews;

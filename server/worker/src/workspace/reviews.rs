@@ -83,11 +83,11 @@ impl<'a> Reviews<'a> {
         if self.steps.get() > 0 {
             return;
         }
-        let is_unchanged = match self.verifiers.get() {
-            0 => self.undo_leftovers(cancel).await,
-            _ => self.change().await.is_some(),
-        };
-        if !is_unchanged {
+        let is_under_review = self.has_leftovers.get() && self.change().await.is_some();
+        if self.verifiers.get() == 0 {
+            self.undo_leftovers(cancel).await;
+        }
+        if !is_under_review {
             let review = match differ::ask(self.run, Action::Stage, cancel).await {
                 Ok(change) => Review::Of(change),
                 Err(_) if cancel.is_cancelled() => return,
@@ -104,16 +104,13 @@ impl<'a> Reviews<'a> {
         self.undo_leftovers(stop).await;
     }
 
-    /// Returns whether it has brought the files back to a review's.
-    async fn undo_leftovers(&self, cancel: &CancellationToken) -> bool {
-        let Some(change) = self.change().await.filter(|_| self.has_leftovers.get()) else { return false };
-        let outcome = self.roll_back(change, cancel).await;
-        if let Err(error) = &outcome
+    async fn undo_leftovers(&self, cancel: &CancellationToken) {
+        let Some(change) = self.change().await.filter(|_| self.has_leftovers.get()) else { return };
+        if let Err(error) = self.roll_back(change, cancel).await
             && !cancel.is_cancelled()
         {
             self.run.note(Level::Warn, &format!("What the reviewers changed could not be undone: {error:#}")).await;
         }
-        outcome.is_ok()
     }
 
     async fn roll_back(&self, change: Change, cancel: &CancellationToken) -> anyhow::Result<()> {

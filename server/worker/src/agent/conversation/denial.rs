@@ -9,9 +9,12 @@ use zeroshot_graph::{Contract, Type};
 use zeroshot_protocol::event::Level;
 
 use super::Conversation;
+use crate::differ::Action;
+use crate::workspace::differ;
 
 impl Conversation<'_, '_> {
-    /// Fails a step that was denied a tool and has nothing to show: neither an output nor a changed file.
+    /// Fails a step that was denied a tool and has nothing to show: no output, no file that it wrote, and no
+    /// earlier change of the run's.
     pub(super) async fn refuse_empty_success(&mut self, denial: Option<String>) -> anyhow::Result<()> {
         let paths = self.harness.repository_settings();
         if paths.is_empty() || !matches!(self.job.contract, Contract::Step { output: Type::Null }) {
@@ -25,7 +28,10 @@ impl Conversation<'_, '_> {
             Ok((!settings.is_empty() && !has_changed_since(&workspace, &start)).then(|| settings.join(", ")))
         };
         let Some(settings) = self.run.as_user(settings_if_unchanged).await? else { return Ok(()) };
-        if let Some(denial) = denial {
+        // A repair round may rightly change no file, and the run then still has its earlier work.
+        if let Some(denial) = denial
+            && !differ::ask::<bool>(self.run, Action::HasChanges, self.cancel).await?
+        {
             bail!("the agent changed no file; see the repository's {settings}. {denial}");
         }
         // A CLI may hide a denied tool from its model, and report nothing.

@@ -49,7 +49,9 @@ impl Confidential {
         // A field with an unknown name is a secret. An address tells by itself what is secret in it.
         let is_presumed_secret = role == Role::Unknown && !is_address(value) && !shapes::is_setting(value);
         let parts = Parts::of(if is_presumed_secret { Role::Secret } else { role }, value).found;
-        let is_setting = parts.is_empty() && is_setting(role, value);
+        // Such as `postgres://postgres:postgres@localhost/test`, which any CI file may have.
+        let is_stock_login = shapes::is_local_address(value) && parts.iter().all(|(part, _)| shapes::is_common(part));
+        let is_setting = parts.is_empty() && is_setting(role, value) || is_stock_login;
         self.add(name, value.to_owned(), if is_setting { Certainty::Possible } else { Certainty::Certain });
         for (part, certainty) in parts.into_iter().filter(|(part, _)| part.len() >= SHORTEST_SECRET) {
             self.add(name, part, certainty);

@@ -54,6 +54,10 @@ pub fn is_location(value: &str) -> bool {
     value.split(',').all(is_host) || is_email || is_path(value) || value.starts_with("arn:")
 }
 
+pub fn is_local_address(value: &str) -> bool {
+    url::Url::parse(value).is_ok_and(|url| matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")))
+}
+
 pub fn is_path(value: &str) -> bool {
     let is_plain = |part: &str| !looks_random(part) && !part.contains(['+', '=', '\n']);
     ["/", "./", "~/"].iter().any(|start| value.starts_with(start)) && value.split('/').all(is_plain)
