@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use axum::body::{Body, HttpBody};
 use axum::extract::{Request, State};
-use axum::http::header::{AUTHORIZATION, COOKIE};
+use axum::http::header::AUTHORIZATION;
 use axum::http::{HeaderMap, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
 use futures_util::{StreamExt, stream};
 
-use super::{Origin, Problem, SOCKET_PATH, Site};
+use super::{Cookie, Problem, SOCKET_PATH, Site};
 use crate::team::{Caller, Kind};
 
 /// The run that a socket's token is for, or an empty text. A direct target's sockets have none.
@@ -29,7 +29,7 @@ pub async fn authenticate(
         return Ok(next.run(request).await);
     };
     let is_socket = Path::new(request.uri().path()).starts_with(SOCKET_PATH);
-    let cookie = request.extensions().get().and_then(|origin| cookie_in(request.headers(), origin));
+    let cookie = request.extensions().get().and_then(|origin| Cookie::Session.read(request.headers(), origin));
     let (secret, kinds) = match (bearer_in(request.headers()), cookie) {
         (Some(secret), _) if is_socket => (secret, &[Kind::Socket][..]),
         (Some(secret), _) => (secret, &[Kind::Key, Kind::Access][..]),
@@ -67,24 +67,4 @@ pub fn unauthorized(message: &str) -> Problem {
 fn bearer_in(headers: &HeaderMap) -> Option<&str> {
     let (scheme, secret) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
     scheme.eq_ignore_ascii_case("bearer").then(|| secret.trim())
-}
-
-fn cookie_in<'a>(headers: &'a HeaderMap, origin: &Origin) -> Option<&'a str> {
-    let cookies = headers.get_all(COOKIE).iter().filter_map(|line| line.to_str().ok()).flat_map(|line| line.split(';'));
-    cookies
-        .filter_map(|cookie| cookie.trim().split_once('='))
-        .find(|(name, _)| *name == cookie_name(origin))
-        .map(|it| it.1)
-}
-
-/// For `Set-Cookie`. An empty secret removes it.
-pub fn cookie(origin: &Origin, secret: &str) -> String {
-    let age = if secret.is_empty() { 0 } else { Kind::Cookie.life().as_secs() };
-    let secure = if origin.is_https() { "; Secure" } else { "" };
-    format!("{}={secret}; Max-Age={age}; Path=/; HttpOnly; SameSite=Lax{secure}", cookie_name(origin))
-}
-
-/// Browsers keep no cookies apart by port, so two tunnels would otherwise sign each other out.
-fn cookie_name(origin: &Origin) -> String {
-    format!("{}zeroshot-{}", if origin.is_https() { "__Host-" } else { "" }, origin.port())
 }

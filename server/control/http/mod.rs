@@ -3,7 +3,9 @@
 
 mod access;
 mod body;
+mod client_address;
 mod clients;
+mod cookies;
 mod discovery;
 mod downloads;
 mod extract;
@@ -27,6 +29,7 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router, middleware};
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -41,8 +44,9 @@ use zeroshot_protocol::dialect::Dialect;
 use zeroshot_protocol::ids::RunId;
 
 use self::access::SocketRun;
-pub use self::access::cookie;
+pub use self::client_address::ClientAddress;
 pub use self::clients::Clients;
+pub use self::cookies::Cookie;
 pub use self::downloads::attachment;
 pub use self::extract::{Params, Posted, Visit, text_of};
 pub use self::hosted::run_profile;
@@ -147,9 +151,13 @@ async fn accept(mut listener: PeerListener, routes: Router) {
     http.timer(TokioTimer::new()).header_read_timeout(REQUEST_TIMEOUT).max_buf_size(MAX_HEAD_BYTES);
     loop {
         let (stream, peer) = listener.accept().await;
+        // Only a connection that has ended already has no address.
+        let Ok(address) = stream.peer_addr() else { continue };
         let routes = TowerToHyperService::new(routes.clone());
-        let service = service_fn(move |mut request| {
+        let service = service_fn(move |mut request: Request<Incoming>| {
             request.extensions_mut().insert(peer.clone());
+            let client = ClientAddress::of(address.ip(), request.headers());
+            request.extensions_mut().insert(client);
             routes.call(request)
         });
         tokio::spawn(http.serve_connection(TokioIo::new(stream), service).with_upgrades());

@@ -42,7 +42,7 @@ pub async fn resolve(
         Some(owner) => {
             let missing =
                 "--task-from needs a stored connection: zeroshot connection set github --field GH_TOKEN --target NAME";
-            let (_, token) = site.team()?.github_token(owner).await?.ok_or(Denial::NoConnection(missing.to_owned()))?;
+            let token = site.team()?.github_token(owner).await?.ok_or(Denial::NoConnection(missing.to_owned()))?;
             (json::parse("body", &text).map_err(Problem::invalid)?, token)
         }
         None => {

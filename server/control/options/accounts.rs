@@ -19,7 +19,7 @@ pub struct TeamOptions {
     #[arg(long, env = "ZEROSHOT_TARGET_SECRET_KEY_FILE", value_name = "FILE")]
     pub secret_key_file: Option<PathBuf>,
 
-    /// For when that key is lost: delete the connections that the present one does not open
+    /// For when that key is lost: make a new one if need be, and delete the connections that it does not open
     #[arg(long, env = "ZEROSHOT_TARGET_FORGET_UNREADABLE_CONNECTIONS", value_parser = BoolishValueParser::new())]
     pub forget_unreadable_connections: bool,
 }

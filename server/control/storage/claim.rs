@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
 use nix::errno::Errno;
@@ -58,6 +58,11 @@ impl Claim {
 }
 
 impl Storage {
+    /// It is there once the storage has been served with `--hosted`, and says so even if the ledger is lost.
+    pub fn team_marker(&self) -> PathBuf {
+        self.0.join("team")
+    }
+
     /// A folder that was made for us, as by `mktemp`, may be closed to the runs' users.
     fn open_if_empty(&self) -> std::io::Result<()> {
         if fs::read_dir(&self.0)?.next().is_none() {

@@ -63,6 +63,12 @@ impl Caller {
         self.is_admin() || self.owner() == run.owner.as_ref()
     }
 
+    /// Unlike the patch, an archive has ignored files too, such as a `.env` that a hook wrote from the owner's secrets.
+    pub fn check_workspace_download(&self, run: &Attempt) -> Result<(), Denial> {
+        let refusal = || Denial::Forbidden("only a run's owner or an admin may download its workspace".to_owned());
+        self.may_change(run).then_some(()).ok_or_else(refusal)
+    }
+
     /// Whose store that is, to read. An organization's key has none of a user's.
     pub fn store(&self, scope: Scope) -> Option<Owner> {
         match scope {

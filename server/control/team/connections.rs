@@ -8,6 +8,7 @@ use zeroshot_protocol::forge::ForgeKind;
 use zeroshot_protocol::secrets::{Secret, Secrets};
 use zeroshot_protocol::submission::Submission;
 
+use super::forge_credentials::Policy;
 use super::{Caller, Reach, Scope, Team, Vault, audit};
 use crate::denial::Denial;
 use crate::ledger::{Ledger, Owner};
@@ -18,6 +19,13 @@ const MAX_BYTES: usize = 256 << 10;
 const GITHUB: &str = "github";
 
 type Fields = BTreeMap<String, Secret>;
+
+/// What a run takes from a stored connection.
+struct Stored {
+    scope: Scope,
+    fields: Fields,
+    policy: Policy,
+}
 
 /// Where each of a run's connections came from.
 #[derive(Default)]
@@ -67,6 +75,7 @@ impl Team {
             }
             value.check(name).map_err(Denial::invalid)?;
         }
+        Policy::of(&values)?;
         let sealed =
             self.vault.seal(&place(&owner, key), serde_json::to_vec(&values).context("cannot write its values")?)?;
         self.ledger.set_connection(&owner, key, &Vec::from_iter(values.keys().map(String::as_str)), &sealed).await?;
@@ -97,9 +106,13 @@ impl Team {
         let (environment, organization, mut origins) =
             (&submission.environment, &Owner::organization(), BTreeMap::new());
         let mut for_root = BTreeSet::new();
-        if let Some(owner) = owner
-            && !self.ledger.is_admin(owner).await?
-        {
+        let is_members = match owner {
+            Some(owner) => !self.ledger.is_admin(owner).await?,
+            None => false,
+        };
+        // The organization's connections in a member's run.
+        let mut lent = Vec::new();
+        if is_members {
             self.reach.check_for_member(environment.setup.is_some() && !has_default_environment)?;
             // A member must not choose what an admin's script gets as root.
             if environment.setup.is_some() && self.reach == Reach::AllFromSetup {
@@ -113,7 +126,7 @@ impl Team {
                 origins.insert(key, None);
                 continue;
             }
-            let Some((scope, fields)) =
+            let Some(Stored { scope, fields, policy }) =
                 self.stored(if is_for_root { organization } else { owner }, &key, &names).await?
             else {
                 let names = Vec::from_iter(names.iter().map(String::as_str));
@@ -130,43 +143,57 @@ impl Team {
                     }
                 )));
             };
+            if is_members && scope == Scope::Org {
+                policy.check_declared(&key, &names, submission)?;
+                lent.push((key.clone(), names, policy));
+            }
             origins.insert(key.clone(), Some(scope));
             secrets.connections.insert(key, fields);
         }
+        // Whoever chooses what an admin's script gets may be able to make it run anything.
+        let has_members_input =
+            environment.connections.iter().any(|(key, _)| origins.get(key) != Some(&Some(Scope::Org)));
+        let member_controls_setup = environment.setup.is_some() && (!has_default_environment || has_members_input);
         // The client sends its own token whether or not the run has a use for it.
         let github = ForgeKind::GitHub.public_base();
         if submission.source.project().is_some_and(|project| project.base == github) {
             if secrets.github_token.is_some() {
                 origins.insert(GITHUB.to_owned(), None);
-            } else if let Some((scope, token)) = self.github_token(owner).await? {
+            } else if let Some(Stored { scope, fields, policy }) = self.stored(owner, GITHUB, &github_field()).await? {
+                if is_members && scope == Scope::Org {
+                    lent.push((GITHUB.to_owned(), github_field(), policy));
+                }
                 origins.entry(GITHUB.to_owned()).or_insert(Some(scope));
-                secrets.github_token = Some(token);
+                secrets.github_token = fields.into_values().next();
+            }
+        }
+        if member_controls_setup {
+            for (key, names, policy) in &lent {
+                policy.check_for_setup(key, names)?;
             }
         }
         Ok(Provenance(origins))
     }
 
-    pub async fn github_token(&self, owner: &Owner) -> Result<Option<(Scope, Secret)>, Denial> {
-        let found = self.stored(owner, GITHUB, &[ForgeKind::GitHub.token_field().to_owned()].into()).await?;
-        Ok(found.and_then(|(scope, fields)| Some((scope, fields.into_values().next()?))))
+    /// For the server's own requests to github.com.
+    pub async fn github_token(&self, owner: &Owner) -> Result<Option<Secret>, Denial> {
+        let found = self.stored(owner, GITHUB, &github_field()).await?;
+        Ok(found.and_then(|stored| stored.fields.into_values().next()))
     }
 
     /// Just those fields, from the owner's connection if it has them all, or else from the organization's.
-    async fn stored(
-        &self,
-        owner: &Owner,
-        key: &str,
-        names: &BTreeSet<String>,
-    ) -> Result<Option<(Scope, Fields)>, Denial> {
+    async fn stored(&self, owner: &Owner, key: &str, names: &BTreeSet<String>) -> Result<Option<Stored>, Denial> {
         for store in [owner, &Owner::organization()] {
             let Some(mut sealed) = self.ledger.sealed_connection(store, key).await? else { continue };
             let bytes = self.vault.unseal(&place(store, key), &mut sealed);
             let fields = bytes.and_then(|bytes| serde_json::from_slice(bytes).ok());
             let mut fields: Fields =
                 fields.with_context(|| format!("the connection {key} is damaged; set it again"))?;
+            let policy = Policy::of(&fields)?;
             fields.retain(|name, _| names.contains(name));
             if fields.len() == names.len() {
-                return Ok(Some((store.user_id().map_or(Scope::Org, |_| Scope::User), fields)));
+                let scope = store.user_id().map_or(Scope::Org, |_| Scope::User);
+                return Ok(Some(Stored { scope, fields, policy }));
             }
         }
         Ok(None)
@@ -188,6 +215,10 @@ pub(super) async fn check_sealing(ledger: &Ledger, vault: &Vault, may_forget: bo
         }
     }
     Ok(())
+}
+
+fn github_field() -> BTreeSet<String> {
+    [ForgeKind::GitHub.token_field().to_owned()].into()
 }
 
 fn place(owner: &Owner, key: &str) -> String {

@@ -5,15 +5,21 @@ mod connections;
 mod credentials;
 mod devices;
 mod environments;
+mod forge_credentials;
 mod keys;
 mod passwords;
 mod reach;
+mod sign_in_limits;
+#[cfg(test)]
+mod tests;
 mod users;
 mod vault;
 
 use std::time::Duration;
 
+use anyhow::Context;
 use tokio::sync::watch;
+use tokio::task::spawn_blocking;
 
 pub use self::caller::{Caller, Scope};
 pub use self::connections::Provenance;
@@ -21,14 +27,14 @@ pub use self::credentials::Kind;
 use self::devices::Devices;
 pub use self::devices::{DEVICE_LIFE, Poll};
 pub use self::keys::{DEFAULT_KEY_DAYS, IssuedKey, issue_key, revoke_key};
-use self::passwords::Doorman;
-pub use self::passwords::new_password;
+pub use self::passwords::{DEVICE_COOKIE_LIFE, new_password};
 pub use self::reach::Reach;
+use self::sign_in_limits::SignInLimits;
 pub use self::users::{UserChange, add_user, change_user, user_name};
 use self::vault::Vault;
 use crate::ledger::{Holder, Ledger, now};
 use crate::options::TeamOptions;
-use crate::storage::Storage;
+use crate::storage::{Storage, write_private};
 
 /// Another process can take a right too, so the ledger is asked, but only while some stream is open.
 const REVOCATION_CHECK: Duration = Duration::from_millis(200);
@@ -39,18 +45,21 @@ pub struct Team {
     pub devices: Devices,
     reach: Reach,
     vault: Vault,
-    doorman: Doorman,
+    sign_in_limits: SignInLimits,
     revocations: watch::Sender<i64>,
 }
 
 impl Team {
     pub async fn open(ledger: Ledger, storage: &Storage, options: &TeamOptions, reach: Reach) -> anyhow::Result<Self> {
-        let vault = Vault::open(storage, options.secret_key_file.as_deref())?;
+        let organization = ledger.organization().await?;
+        let may_make_key = organization.is_none() || options.forget_unreadable_connections;
+        let vault = Vault::open(storage, options.secret_key_file.as_deref(), may_make_key)?;
         connections::check_sealing(&ledger, &vault, options.forget_unreadable_connections).await?;
-        let organization = match ledger.organization().await? {
+        let organization = match organization {
             Some(id) => id,
             None => ledger.found_organization().await?,
         };
+        mark_as_a_teams(storage).await?;
         if ledger.users().await?.is_empty() {
             tracing::warn!("there is no user yet; make one with `zeroshot-target user add NAME --admin`");
         }
@@ -72,7 +81,7 @@ impl Team {
             devices: Devices::default(),
             reach,
             vault,
-            doorman: Doorman::default(),
+            sign_in_limits: SignInLimits::default(),
             revocations,
         })
     }
@@ -91,6 +100,15 @@ impl Team {
             }
         }
     }
+}
+
+async fn mark_as_a_teams(storage: &Storage) -> anyhow::Result<()> {
+    let marker = storage.team_marker();
+    if tokio::fs::try_exists(&marker).await? {
+        return Ok(());
+    }
+    spawn_blocking(move || write_private(&marker, b"").with_context(|| format!("cannot write {}", marker.display())))
+        .await?
 }
 
 /// Adds to the audit trail, in team mode. What was done stays done, so a full disk leaves it to the server's log.

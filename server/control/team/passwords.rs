@@ -1,28 +1,28 @@
-//! Passwords: Argon2id hashes, and a limit on wrong tries.
+//! Passwords: Argon2id hashes, and signing in with one.
 
-use std::collections::HashMap;
-use std::sync::{Mutex, PoisonError};
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
 use argon2::{Argon2, PasswordHasher, PasswordVerifier};
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use tokio::sync::Semaphore;
 
 use super::credentials::random_text;
+use super::sign_in_limits::Source;
 use super::{Caller, Kind, Team, audit, user_name};
 use crate::denial::Denial;
 use crate::ledger::User;
 
+pub const DEVICE_COOKIE_LIFE: Duration = Duration::from_hours(365 * 24);
 const LENGTHS: std::ops::RangeInclusive<usize> = 12..=1024;
-const FREE_TRIES: u32 = 5;
-const FIRST_WAIT: Duration = Duration::from_secs(30);
-const LONGEST_WAIT: Duration = Duration::from_secs(15 * 60);
-const MAX_STRANGERS: usize = 10_000;
 
 /// Each takes 19 MiB and a processor.
 static HASHING: Semaphore = Semaphore::const_new(2);
 /// About a second's work. Anyone can ask for more.
 static WAITING: Semaphore = Semaphore::const_new(64);
+/// Known devices have places of their own, which strangers cannot fill.
+static WAITING_DEVICES: Semaphore = Semaphore::const_new(16);
 
 pub fn new_password() -> String {
     random_text().replace(['-', '_'], "").chars().take(22).collect()
@@ -42,65 +42,58 @@ async fn in_turn<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -
     tokio::task::spawn_blocking(move || (work(), turn).0).await.context("cannot hash the password")
 }
 
-/// Counts the tries at each name since its last right or new password. Names that nobody has are treated alike, or the waits
-/// would tell which exist.
-#[derive(Default)]
-pub struct Doorman(Mutex<HashMap<String, Tries>>);
-
-struct Tries {
-    count: u32,
-    next: Instant,
-    password_hash: Option<String>,
-}
-
-impl Doorman {
-    /// A try is counted before it is judged, so that many at once gain nothing.
-    fn admit(&self, name: &str, password_hash: Option<String>) -> Result<(), Denial> {
-        let (mut all, now) = (self.0.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
-        if all.len() >= MAX_STRANGERS {
-            all.retain(|_, tries| tries.password_hash.is_some());
-        }
-        if all.get(name).is_some_and(|tries| tries.password_hash != password_hash) {
-            all.remove(name);
-        }
-        let tries = all.entry(name.to_owned()).or_insert(Tries { count: 0, next: now, password_hash });
-        if let Some(wait) = tries.next.checked_duration_since(now).filter(|wait| !wait.is_zero()) {
-            return Err(Denial::TooMany(format!(
-                "too many wrong passwords; try again in {} seconds",
-                wait.as_secs() + 1
-            )));
-        }
-        tries.count += 1;
-        if let Some(beyond) = tries.count.checked_sub(FREE_TRIES) {
-            tries.next = now + LONGEST_WAIT.min(FIRST_WAIT * (1 << beyond.min(8)));
-        }
-        Ok(())
-    }
-
-    fn forget(&self, name: &str) {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).remove(name);
-    }
+/// The values of the cookies that a browser gets when it signs in.
+pub struct SignedIn {
+    pub session: String,
+    /// It gives no access. It only gets this browser a count of wrong passwords of its own.
+    pub device: String,
 }
 
 impl Team {
-    /// Returns a cookie's secret.
-    pub async fn sign_in(&self, name: &str, password: String) -> Result<String, Denial> {
-        let user = self.check_password(name, password).await?;
+    pub async fn sign_in(
+        &self,
+        name: &str,
+        password: String,
+        address: IpAddr,
+        device_cookie: Option<&str>,
+    ) -> Result<SignedIn, Denial> {
+        let name = user_name(name).map_err(|_| wrong())?;
+        let user = self.ledger.user(&name).await?;
+        let hash = user.as_ref().and_then(|user| user.password_hash.as_deref()).unwrap_or_default();
+        let device = device_cookie.and_then(|cookie| self.device_in(cookie, hash));
+        let user = self.check_password(&name, user, password, device.unwrap_or(Source::Address(address))).await?;
         let secret = self.grant(Kind::Cookie, &user.id).await?;
         let is_unchanged =
             self.ledger.user(&user.name).await?.is_some_and(|now| now.password_hash == user.password_hash);
         let (holder, _) = self.identify(&secret, &[Kind::Cookie]).await?.filter(|_| is_unchanged).ok_or_else(wrong)?;
         audit(&self.ledger, &Caller::Known(holder), "signed in", "").await;
-        Ok(secret)
+        Ok(SignedIn { session: secret, device: self.device_cookie(user.password_hash.as_deref().unwrap_or_default()) })
     }
 
-    async fn check_password(&self, name: &str, password: String) -> Result<User, Denial> {
+    /// The signature covers the password's salted hash, so the cookie is for one user, until their password changes.
+    fn device_cookie(&self, password_hash: &str) -> String {
+        let id = random_text();
+        format!("{id}.{}", BASE64_URL_SAFE_NO_PAD.encode(self.vault.sign(&["device", &id, password_hash])))
+    }
+
+    fn device_in(&self, cookie: &str, password_hash: &str) -> Option<Source> {
+        let (id, signature) = cookie.split_once('.')?;
+        let signature = BASE64_URL_SAFE_NO_PAD.decode(signature).ok()?;
+        self.vault.has_signed(&["device", id, password_hash], &signature).then(|| Source::Device(id.to_owned()))
+    }
+
+    async fn check_password(
+        &self,
+        name: &str,
+        user: Option<User>,
+        password: String,
+        source: Source,
+    ) -> Result<User, Denial> {
         let busy = |_| Denial::TooMany("too many people are signing in; try again in a moment".to_owned());
-        let _place = WAITING.try_acquire().map_err(busy)?;
-        let name = user_name(name).map_err(|_| wrong())?;
-        let user = self.ledger.user(&name).await?;
+        let waiting = if matches!(source, Source::Device(_)) { &WAITING_DEVICES } else { &WAITING };
+        let _place = waiting.try_acquire().map_err(busy)?;
         let hash = user.as_ref().filter(|user| !user.is_disabled).and_then(|user| user.password_hash.clone());
-        self.doorman.admit(&name, hash.clone())?;
+        self.sign_in_limits.admit(name, hash.as_deref(), &source, Instant::now())?;
         let is_right = in_turn(move || match hash {
             Some(hash) => Argon2::default().verify_password(password.as_bytes(), hash.as_str()).is_ok(),
             // It takes as long to be turned away as nobody.
@@ -108,27 +101,30 @@ impl Team {
         });
         match (is_right.await?, user) {
             (true, Some(user)) => {
-                self.doorman.forget(&name);
+                self.sign_in_limits.record_success(name, &source, Instant::now());
                 Ok(user)
             }
             (_, Some(_)) => {
-                let _ = self.ledger.record_deed("someone", "failed to sign in as", &name).await;
+                let _ = self.ledger.record_deed("someone", "failed to sign in as", name).await;
                 Err(wrong())
             }
             (_, None) => Err(wrong()),
         }
     }
 
-    /// It ends all of the user's logins and cookies, the present one too.
-    pub async fn change_own_password(&self, caller: &Caller, old: String, new: &str) -> Result<(), Denial> {
+    /// It ends all of the user's logins and cookies, the present one too. Returns a new device cookie.
+    pub async fn change_own_password(&self, caller: &Caller, old: String, new: &str) -> Result<String, Denial> {
         caller.must_be_person("change a password")?;
-        let name = caller.holder().and_then(|holder| holder.user_name.as_deref()).unwrap_or_default();
-        let user = self.check_password(name, old).await?;
-        if !self.ledger.set_password(&user.id, &hash_password(new).await?, user.password_hash.as_deref()).await? {
+        let holder = caller.holder().ok_or_else(wrong)?;
+        let name = holder.user_name.as_deref().unwrap_or_default();
+        let user = self.ledger.user(name).await?;
+        let user = self.check_password(name, user, old, Source::Device(holder.credential.clone())).await?;
+        let hash = hash_password(new).await?;
+        if !self.ledger.set_password(&user.id, &hash, user.password_hash.as_deref()).await? {
             return Err(wrong());
         }
         audit(&self.ledger, caller, "set the password of", name).await;
-        Ok(())
+        Ok(self.device_cookie(&hash))
     }
 }
 

@@ -20,14 +20,23 @@ pub struct Vault {
 }
 
 impl Vault {
-    /// Without the operator's file, it uses one in the storage, which it makes the first time.
-    pub fn open(storage: &Storage, given: Option<&Path>) -> anyhow::Result<Self> {
+    /// Without the operator's file, it uses one in the storage, which it makes only if it `may_make_key`.
+    pub fn open(storage: &Storage, given: Option<&Path>, may_make_key: bool) -> anyhow::Result<Self> {
         let own = storage.secret_key();
-        if given.is_none() && !own.try_exists()? {
-            write_private(&own, (random_text() + "\n").as_bytes())?;
-        }
         let file = given.unwrap_or(&own);
-        Self::with_key_in(file).with_context(|| format!("cannot use {} (--secret-key-file)", file.display()))
+        let cannot_use = || format!("cannot use {} (--secret-key-file)", file.display());
+        if !file.try_exists().with_context(cannot_use)? {
+            ensure!(given.is_none(), "{} is missing (--secret-key-file)", file.display());
+            ensure!(
+                may_make_key,
+                "{} is missing. It is the key to this team's connections, and a backup leaves it out. Put your copy \
+                 there, or give it as --secret-key-file. If it is lost, start once with --forget-unreadable-connections",
+                file.display()
+            );
+            let key = random_text() + "\n";
+            write_private(file, key.as_bytes()).with_context(|| format!("cannot write {}", file.display()))?;
+        }
+        Self::with_key_in(file).with_context(cannot_use)
     }
 
     fn with_key_in(file: &Path) -> anyhow::Result<Self> {

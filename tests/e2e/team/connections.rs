@@ -132,3 +132,27 @@ fn connections_open_only_under_the_key_that_sealed_them() {
     });
     assert_contains(&job.try_to_start().complaint(), "zeroshot connection set openai");
 }
+
+#[test]
+fn a_missing_key_is_called_missing_and_a_backup_opens_with_a_copy_of_it_or_without_connections() {
+    let mut world = World::hosted();
+    world.client.store_openai_key("org");
+    let job = world.trail().without_secrets();
+    let (key, backup) = (world.server.storage().join("secret.key"), world.server.folder().join("backup"));
+    world.server.maintain(&["backup", backup.to_str().unwrap()]).succeeded();
+    world.server.stop(Signal::SIGTERM);
+
+    assert_contains(&world.server.refusal_of(|launch| launch.flag("--storage", &backup)), "secret.key is missing");
+    assert_contains(&world.server.refusal_of(|launch| launch.flag("--secret-key-file", "none")), "none is missing");
+    assert!(!backup.join("secret.key").exists());
+
+    world.server.start_again_as(|launch| launch.flag("--storage", &backup).flag("--secret-key-file", key));
+    job.run().succeeded();
+
+    world.server.stop(Signal::SIGTERM);
+    world.server.start_again_as(|launch| {
+        launch.without_flag("--secret-key-file").subcommand("serve --hosted --forget-unreadable-connections")
+    });
+    assert_contains(&job.try_to_start().complaint(), "zeroshot connection set openai");
+    assert!(backup.join("secret.key").exists());
+}

@@ -105,7 +105,7 @@ fn a_direct_targets_history_goes_to_the_team_and_is_never_served_open_again() {
 
     assert!(!world.client.call(&["list"]).status.success());
     let member = world.keyed("bob");
-    assert_eq!(member.run_with_id(&run.id).trail(), "one two");
+    assert_contains(&member.run_with_id(&run.id).patch(), "+one\n+two\n");
     assert_contains(&member.refusal_of(&format!("discard-workspace {}", run.id)), "owner or an admin");
     let backup = world.server.folder().join("backup");
     world.server.maintain(&["backup", backup.to_str().unwrap()]).succeeded();

@@ -3,9 +3,11 @@
 mod accounts;
 mod connections;
 mod doors;
+mod forge_credentials;
 mod format;
 mod keys;
 mod pages;
 mod profiles;
 mod rights;
 mod runs;
+mod sign_in;

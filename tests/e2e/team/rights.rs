@@ -32,7 +32,7 @@ fn a_member_sees_every_run_and_changes_only_their_own() {
     is_refused("resume");
     is_refused("discard-workspace");
     assert_eq!(["/resume", "/discard", "/delete"].map(|action| by_hand(run.page(action))), [403; 3]);
-    assert_eq!(eve.run_with_id(&run.id).trail(), "one two");
+    assert_contains(&eve.run_with_id(&run.id).patch(), "+one\n+two\n");
 
     // An admin may, but does not lend it their own secrets.
     let successor = world.client.run_with_id(&run.id).resume().wait().succeeded();
@@ -40,6 +40,28 @@ fn a_member_sees_every_run_and_changes_only_their_own() {
     assert_contains(&run.log(), "Connections: openai from the client");
     assert_contains(&successor.log(), "Connections: openai of the run's owner");
     assert_eq!(world.api().post(&successor.page("/delete"), "{}").bearer(bob.key()).send().status, 200);
+}
+
+#[test]
+fn a_workspaces_archive_is_for_its_owner_and_admins() {
+    if skipped_without_root() {
+        return;
+    }
+    let world = World::hosted();
+    let (bob, eve) = (world.keyed("bob"), world.keyed("eve"));
+    let run = world.trail().by(&bob).run().succeeded();
+    let archive = format!("/api/runs/{}/workspace.tar.gz", run.id);
+
+    for request in [
+        world.api().get(&archive),
+        world.api().get(&format!("{archive}?checkpoint={}", run.last_checkpoint().id)),
+        world.api().post(&format!("/api/runs/{}/export-workspace", run.id), json!({"runId": run.id})),
+    ] {
+        assert_contains(request.clone().bearer(eve.key()).send().refused_with(403, "forbidden"), "owner or an admin");
+        for allowed in [&bob, &world.client] {
+            assert_eq!(request.clone().bearer(allowed.key()).send().status, 200, "{}", request.line);
+        }
+    }
 }
 
 #[test]

@@ -146,7 +146,9 @@ pub async fn export(about: About, Posted(export): Posted<Export>) -> Result<Resp
         return Err(Problem::invalid("the path and the body name different runs"));
     }
     let session = Session::new(about.site.runs.clone(), about.visit, None);
-    let part = session.find(&Subject { run: about.run, part: export.part_id }).await?.attempt.id().to_string();
+    let part = session.find(&Subject { run: about.run, part: export.part_id }).await?.attempt;
+    session.caller.check_workspace_download(&part)?;
+    let part = part.id().to_string();
     let archive = about.site.runs.archive(&part, export.from_checkpoint.as_deref(), Packing::Tar).await?;
     Ok(([(CONTENT_TYPE, "application/x-tar")], Body::from_stream(archive)).into_response())
 }

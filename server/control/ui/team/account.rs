@@ -5,11 +5,13 @@ use std::sync::Arc;
 
 use askama::Template;
 use axum::extract::{Path, State};
+use axum::http::header::SET_COOKIE;
+use axum::response::IntoResponse;
 use axum::{Extension, Json};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::http::{Posted, Problem, Site, Visit};
+use crate::http::{Cookie, Posted, Problem, Site, Visit};
 use crate::ledger::{Delegation, Key, Owner};
 use crate::team::{Caller, DEFAULT_KEY_DAYS, Scope, issue_key};
 use crate::ui::parts::{Badge, Mark, Moment};
@@ -34,10 +36,11 @@ pub struct NewPassword {
 
 pub async fn change_password(
     State(site): State<Arc<Site>>,
-    Extension(caller): Extension<Caller>,
+    visit: Visit,
     Posted(NewPassword { old, new }): Posted<NewPassword>,
-) -> Result<(), Problem> {
-    Ok(site.team()?.change_own_password(&caller, old, &new).await?)
+) -> Result<impl IntoResponse, Problem> {
+    let device = site.team()?.change_own_password(&visit.caller, old, &new).await?;
+    Ok([(SET_COOKIE, Cookie::Device.header(&visit.origin, &device))])
 }
 
 #[derive(Template)]

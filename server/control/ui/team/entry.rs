@@ -4,14 +4,15 @@ use std::sync::Arc;
 
 use askama::Template;
 use axum::extract::State;
+use axum::http::HeaderMap;
 use axum::http::header::SET_COOKIE;
-use axum::response::IntoResponse;
+use axum::response::{AppendHeaders, IntoResponse};
 use axum::{Extension, Json};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::denial::Denial;
-use crate::http::{Origin, Params, Posted, Problem, Site, Visit, cookie};
+use crate::http::{ClientAddress, Cookie, Origin, Params, Posted, Problem, Site, Visit};
 use crate::team::{Caller, Poll, audit};
 use crate::ui::{Page, render};
 
@@ -36,9 +37,15 @@ pub struct SignIn {
 pub async fn sign_in(
     State(site): State<Arc<Site>>,
     Extension(origin): Extension<Origin>,
+    Extension(ClientAddress(address)): Extension<ClientAddress>,
+    headers: HeaderMap,
     Posted(SignIn { name, password }): Posted<SignIn>,
 ) -> Result<impl IntoResponse, Problem> {
-    Ok([(SET_COOKIE, cookie(&origin, &site.team()?.sign_in(&name, password).await?))])
+    let signed_in = site.team()?.sign_in(&name, password, address, Cookie::Device.read(&headers, &origin)).await?;
+    Ok(AppendHeaders([
+        (SET_COOKIE, Cookie::Session.header(&origin, &signed_in.session)),
+        (SET_COOKIE, Cookie::Device.header(&origin, &signed_in.device)),
+    ]))
 }
 
 pub async fn sign_out(State(site): State<Arc<Site>>, visit: Visit) -> Result<impl IntoResponse, Problem> {
@@ -47,7 +54,7 @@ pub async fn sign_out(State(site): State<Arc<Site>>, visit: Visit) -> Result<imp
         site.runs.ledger.revoke(&holder.credential).await?;
         audit(&site.runs.ledger, &visit.caller, "signed out", "").await;
     }
-    Ok([(SET_COOKIE, cookie(&visit.origin, ""))])
+    Ok([(SET_COOKIE, Cookie::Session.header(&visit.origin, ""))])
 }
 
 #[derive(Template)]

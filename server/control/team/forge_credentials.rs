@@ -1,0 +1,117 @@
+//! Keeps the organization's forge credentials from its members. A member's run may check out and deliver with one, but
+//! nothing that the member chose may read it or receive it, unless an admin has opened its connection to runs.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use url::Url;
+use zeroshot_graph::Binding;
+use zeroshot_protocol::forge::ForgeKind;
+use zeroshot_protocol::secrets::Secret;
+use zeroshot_protocol::source::Host;
+use zeroshot_protocol::submission::{Submission, connections_of};
+
+use crate::denial::Denial;
+
+/// These two settings are fields of the connection, since fields are all that the client can store.
+const OPEN_FIELD: &str = "ZEROSHOT_OPEN_TO_RUNS";
+const FORGE_FIELD: &str = "ZEROSHOT_FORGE_URL";
+
+const GIT_PASSWORD: &str = "GIT_PASSWORD";
+const FORGES: [ForgeKind; 2] = [ForgeKind::GitHub, ForgeKind::GitLab];
+
+/// What an admin has allowed for one connection.
+pub struct Policy {
+    is_open: bool,
+    /// The origin to which its credential may be sent, besides the public forges.
+    forge: Option<String>,
+}
+
+impl Policy {
+    pub fn of(fields: &BTreeMap<String, Secret>) -> Result<Self, Denial> {
+        let setting = |name: &str| fields.get(name).map(|value| value.expose().trim());
+        let is_open = match setting(OPEN_FIELD) {
+            None | Some("false") => false,
+            Some("true") => true,
+            Some(_) => return Err(Denial::invalid(format!("{OPEN_FIELD} must be true or false"))),
+        };
+        let not_a_url = || Denial::invalid(format!("{FORGE_FIELD} must have the form https://HOST"));
+        let forge = setting(FORGE_FIELD).map(|url| https_origin(url).ok_or_else(not_a_url)).transpose()?;
+        Ok(Self { is_open, forge })
+    }
+
+    /// Refuses a member's run that declares the fields `names` of this connection where the member could get them.
+    pub fn check_declared(&self, key: &str, names: &BTreeSet<String>, submission: &Submission) -> Result<(), Denial> {
+        for name in self.protected(names) {
+            if let Some(reader) = reader_of(key, name, submission) {
+                return Err(refusal(key, name, &format!("{reader} would get it"), &format!("{OPEN_FIELD}=true")));
+            }
+            if let Some(origin) = recipient_of(key, name, submission)
+                && self.forge.as_ref() != Some(&origin)
+                && !FORGES.iter().any(|forge| forge.public_base() == origin)
+            {
+                let why = format!("this run would send it to {origin}");
+                return Err(refusal(key, name, &why, &format!("{FORGE_FIELD}, the address of its forge")));
+            }
+        }
+        Ok(())
+    }
+
+    /// Refuses a run whose setup a member controls. A setup is root beside the worker, which holds every secret of the run.
+    pub fn check_for_setup(&self, key: &str, names: &BTreeSet<String>) -> Result<(), Denial> {
+        let why = "this run's setup hook could read it as root";
+        match self.protected(names).next() {
+            Some(name) => Err(refusal(key, name, why, &format!("{OPEN_FIELD}=true"))),
+            None => Ok(()),
+        }
+    }
+
+    fn protected<'a>(&self, names: &'a BTreeSet<String>) -> impl Iterator<Item = &'a str> {
+        names.iter().map(String::as_str).filter(|name| !self.is_open && is_forge_credential(name))
+    }
+}
+
+fn is_forge_credential(name: &str) -> bool {
+    [GIT_PASSWORD, "GIT_SSH_PRIVATE_KEY"].contains(&name) || FORGES.iter().any(|forge| forge.token_field() == name)
+}
+
+/// A hook or an agent that would have the field in its environment.
+fn reader_of(key: &str, name: &str, submission: &Submission) -> Option<String> {
+    for (hooks_key, names) in submission.environment.connections.iter() {
+        if hooks_key == key && names.iter().any(|declared| declared.as_str() == name) {
+            return Some("this run's hooks".to_owned());
+        }
+    }
+    for (node, binding) in &submission.runtime.nodes {
+        if let Binding::Agent(agent) = binding
+            && connections_of(agent, &submission.runtime).get(key).is_some_and(|names| names.contains(name))
+        {
+            return Some(format!("the agent of node {node}"));
+        }
+    }
+    None
+}
+
+/// The origin to which checkout or delivery would send the field. SSH never sends its private key.
+fn recipient_of(key: &str, name: &str, submission: &Submission) -> Option<String> {
+    let source = &submission.source;
+    if name == GIT_PASSWORD && source.connection() == Some(key) {
+        return match source.host()? {
+            Host::Https { origin, .. } => Some(origin),
+            Host::Ssh { .. } => None,
+        };
+    }
+    let project = source.project().filter(|project| project.kind.token_field() == name)?;
+    Some(https_origin(&project.base).unwrap_or(project.base))
+}
+
+fn https_origin(url: &str) -> Option<String> {
+    let url = Url::parse(url).ok().filter(|url| url.scheme() == "https")?;
+    Some(url.origin().ascii_serialization())
+}
+
+fn refusal(key: &str, name: &str, why: &str, setting: &str) -> Denial {
+    Denial::Forbidden(format!(
+        "{name} of the organization's connection {key} is only for checkout and delivery on its forge, and {why}. \
+         Store a connection {key} of your own, or ask an admin to set the organization's again with the field {setting}"
+    ))
+}

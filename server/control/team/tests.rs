@@ -1,0 +1,81 @@
+//! What a member's run is given where it has a container, in which its setup is root.
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use zeroshot_protocol::secrets::Secrets;
+use zeroshot_protocol::submission::Submission;
+
+use super::*;
+use crate::denial::Denial;
+use crate::ledger::{Owner, Role};
+
+async fn team_with_a_member() -> (Team, Owner, TempDir) {
+    let folder = TempDir::new().unwrap();
+    let storage = Storage::created(Some(folder.path())).unwrap();
+    let ledger = Ledger::open(&storage, None, Role::Command).await.unwrap();
+    ledger.add_user("bob", false, None).await.unwrap();
+    let member = ledger.user("bob").await.unwrap().unwrap().id;
+    let options = TeamOptions { hosted: true, secret_key_file: None, forget_unreadable_connections: false };
+    (Team::open(ledger, &storage, &options, Reach::OwnContainer).await.unwrap(), member, folder)
+}
+
+async fn store(team: &Team, key: &str, fields: Value) {
+    team.set_connection(&Caller::Operator, Scope::Org, key, serde_json::from_value(fields).unwrap()).await.unwrap();
+}
+
+/// Without a remote, its source is on github.com.
+fn submission(environment: Value, remote: Value) -> Submission {
+    let graph = json!({
+        "profile": "openengine.graph.full/v1", "initialInput": {"kind": "null"},
+        "policy": {"policy": "policy.native-v2@1", "default": "deny"},
+        "root": {"kind": "succeed", "name": "done", "output": {"kind": "null"}, "bindings": []},
+    });
+    let submission = json!({
+        "title": "A test", "submissionKey": "key", "graph": graph, "initialInput": null, "environment": environment,
+        "runtime": {"harness": "codex", "provider": "openai", "size": "small", "nodes": {}},
+        "source": {"repository": "acme/app", "branch": "main", "revision": "a".repeat(40), "remote": remote},
+    });
+    serde_json::from_str(&submission.to_string()).unwrap()
+}
+
+#[track_caller]
+fn assert_refused_for_its_setup(outcome: Result<Provenance, Denial>) {
+    let refusal = outcome.err().expect("a refusal").to_string();
+    assert!(refusal.contains("setup hook could read it as root"), "{refusal}");
+}
+
+#[tokio::test]
+async fn a_members_setup_is_refused_beside_a_forge_credential_unless_that_is_open_to_runs() {
+    let (team, member, _folder) = team_with_a_member().await;
+    let over_ssh = json!({"url": "git@git.test:acme/app.git", "connection": "ssh"});
+    let ssh_key = json!({"GIT_SSH_PRIVATE_KEY": "made up", "GIT_SSH_KNOWN_HOSTS": "made up"});
+    let provide = async |run: &Submission| team.provide(Some(&member), run, false, &mut Secrets::default()).await;
+
+    for (key, mut fields, remote) in
+        [("github", json!({"GH_TOKEN": "made up"}), Value::Null), ("ssh", ssh_key, over_ssh)]
+    {
+        let with_setup = submission(json!({"setup": "true"}), remote.clone());
+        store(&team, key, fields.clone()).await;
+        assert_refused_for_its_setup(provide(&with_setup).await);
+        provide(&submission(json!({"startup": "true"}), remote)).await.unwrap();
+
+        fields["ZEROSHOT_OPEN_TO_RUNS"] = "true".into();
+        store(&team, key, fields).await;
+        provide(&with_setup).await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_default_setup_is_refused_beside_one_only_if_the_member_chooses_what_it_gets() {
+    let (team, member, _folder) = team_with_a_member().await;
+    store(&team, "github", json!({"GH_TOKEN": "made up"})).await;
+    store(&team, "mirror", json!({"MIRROR": "the organization's"})).await;
+    let run = submission(json!({"setup": "true", "connections": {"mirror": ["MIRROR"]}}), Value::Null);
+
+    let mut secrets = Secrets::default();
+    team.provide(Some(&member), &run, true, &mut secrets).await.unwrap();
+    assert_eq!(secrets.github_token.unwrap().expose(), "made up");
+
+    let mut own = serde_json::from_value(json!({"connections": {"mirror": {"MIRROR": "the member's"}}})).unwrap();
+    assert_refused_for_its_setup(team.provide(Some(&member), &run, true, &mut own).await);
+}
