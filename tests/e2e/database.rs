@@ -1,5 +1,7 @@
 //! What only PostgreSQL has. `tests/run` also puts the other subjects on it.
 
+mod pooler;
+
 use std::fs;
 use std::path::Path;
 use std::process::Command;
@@ -17,7 +19,7 @@ use crate::support::server::{Launch, Server};
 use crate::support::service::LOOPBACK;
 use crate::support::team::ADMIN;
 use crate::support::wait::wait_until;
-use crate::support::{Value, World, assert_contains, assert_lacks};
+use crate::support::{Value, World, assert_contains, assert_lacks, json};
 
 const COUNT: &str = "for n in $(seq 200); do echo $n; sleep 0.01; done";
 
@@ -89,6 +91,31 @@ fn a_commit_whose_request_or_answer_is_lost_takes_effect_once() {
     assert_eq!([first.output_of("startup"), second.output_of("startup")], [counted(), counted()]);
     assert_eq!(world.client.list().len(), 2);
     assert!(second.discard());
+}
+
+#[test]
+fn an_edit_whose_answer_is_lost_takes_effect_once_and_is_reported_as_done() {
+    let (postgres, cuts) = (Postgres::start(), Arc::new(AtomicUsize::new(0)));
+    let (real, made) = (postgres.port.local_addr().unwrap(), cuts.clone());
+    // For the user's row and then for the audit entry, it cuts after the statement and after the next commit.
+    let shaky = relay(LOOPBACK, real, move |is_outward, bytes| {
+        let awaited = ["$argon2id$", "COMMIT\0", "added the member", "COMMIT\0"].get(made.load(SeqCst));
+        if is_outward && awaited.is_some_and(|text| String::from_utf8_lossy(bytes).contains(text)) {
+            made.fetch_add(1, SeqCst);
+            return Fate::Last;
+        }
+        Fate::Passed
+    });
+    let mut world = World::for_trail().hosted().flag("--database", &postgres.url).start();
+    let ada = world.person(ADMIN);
+    world.server.stop(Signal::SIGTERM);
+    world.server.start_again_with("--database", postgres.url.replace(&real.to_string(), &shaky.to_string()));
+
+    let add = world.api().post("/ui/users", json!({"name": "grace", "role": "member"}));
+    let answer = add.header("Cookie", &ada.cookie).send();
+
+    assert_eq!((answer.status, cuts.load(SeqCst)), (200, 4), "{answer:?}");
+    assert_eq!(psql(&postgres.url, "SELECT COUNT(*) FROM audit WHERE subject = 'grace'"), "1");
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! A storage that an earlier version wrote still opens whole.
 
+mod lost_ledger;
+
 use crate::support::stored::Stored;
 use crate::support::trail::{self, turn};
 use crate::support::{World, assert_contains, json};

@@ -12,7 +12,14 @@ use crate::team::{Caller, UserChange, add_user, change_user, issue_key, new_pass
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn user(UserCommand { storage, action }: UserCommand) -> anyhow::Result<()> {
-    let (ledger, by) = (&open(&storage, matches!(action, UserAction::Add { .. })).await?, &Caller::Operator);
+    let ledger = open(&storage, matches!(action, UserAction::Add { .. })).await?;
+    let outcome = act_on_user(&ledger, action).await;
+    ledger.close().await;
+    outcome
+}
+
+async fn act_on_user(ledger: &Ledger, action: UserAction) -> anyhow::Result<()> {
+    let by = &Caller::Operator;
     let (name, change) = match &action {
         UserAction::List => return list(ledger).await,
         UserAction::Add { name, admin, password } => {
@@ -36,7 +43,13 @@ pub async fn user(UserCommand { storage, action }: UserCommand) -> anyhow::Resul
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn key(KeyCommand { storage, action }: KeyCommand) -> anyhow::Result<()> {
-    let ledger = &open(&storage, matches!(action, KeyAction::Create(_))).await?;
+    let ledger = open(&storage, matches!(action, KeyAction::Create(_))).await?;
+    let outcome = act_on_key(&ledger, action).await;
+    ledger.close().await;
+    outcome
+}
+
+async fn act_on_key(ledger: &Ledger, action: KeyAction) -> anyhow::Result<()> {
     let delegations = ledger.delegations(None).await?;
     let mut keys = delegations.iter().flat_map(|delegation| delegation.keys.iter().map(move |key| (delegation, key)));
     match action {

@@ -167,6 +167,7 @@ async fn run(options: Serve, storage: &Storage, settings: Settings, is_root: boo
     }
     sockets.close();
     let _ = timeout(FOLLOWER_PATIENCE, sockets.wait()).await;
+    runs.ledger.close().await;
     Ok(())
 }
 
@@ -180,10 +181,8 @@ async fn open(
 ) -> anyhow::Result<Runs> {
     let ledger = Ledger::open(storage, options.storage.database.as_ref(), Role::Server).await?;
     let is_hosted = options.team.hosted;
-    ensure!(
-        is_hosted || ledger.organization().await?.is_none(),
-        "this storage is a team's, and is never served open. Give --hosted"
-    );
+    let is_a_teams = ledger.organization().await?.is_some() || tokio::fs::try_exists(storage.secret_key()).await?;
+    ensure!(is_hosted || !is_a_teams, "this storage is a team's, and is never served open. Give --hosted");
     let server = settle_on(options.placement, storage, &ledger).await?;
     let own_path = if settings.path.is_empty() { SYSTEM_PATH } else { &settings.path }.to_owned();
     let for_mirrors = Settings { path: own_path, docker_host: None, ..settings.clone() };

@@ -6,8 +6,10 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail};
 use sqlx::any::{AnyConnectOptions, AnyPoolOptions};
 use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
-use sqlx::{AnyConnection, AnyPool, ConnectOptions, Executor, SqlSafeStr};
+use sqlx::{AnyConnection, ConnectOptions, Executor, SqlSafeStr};
 use url::Url;
+
+use super::pool::Pool;
 
 /// The ledger's format is the number of the last that it has been through. A released one never changes.
 const SQLITE_MIGRATIONS: &[(i64, &str, &str)] = &[
@@ -29,6 +31,9 @@ const POSTGRES_SETTINGS: &str = "
     SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 3;
     SET tcp_user_timeout = 25000;
     SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'";
+
+/// It ends before a server takes the silence for a broken connection, and sends the same slow statement again.
+const POSTGRES_READ_TIMEOUT: &str = "SET statement_timeout = '50s'";
 
 const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -91,13 +96,23 @@ impl Database {
         self.migrate(&mut connection).await.map(|()| connection)
     }
 
-    pub fn pool(&self, connections: u32) -> AnyPool {
+    /// Only the pool of a server on PostgreSQL outlasts outages.
+    pub fn readers(&self, outlasts_outages: bool) -> Pool {
         let engine = self.engine;
-        AnyPoolOptions::new()
-            .max_connections(connections)
+        let connections = AnyPoolOptions::new()
+            .max_connections(engine.pick(4, 8))
             .test_before_acquire(false)
-            .after_connect(move |connection, _| Box::pin(engine.set_up(connection)))
-            .connect_lazy_with(self.options.clone())
+            .after_connect(move |connection, _| {
+                Box::pin(async move {
+                    engine.set_up(connection).await?;
+                    if outlasts_outages {
+                        connection.execute(POSTGRES_READ_TIMEOUT).await?;
+                    }
+                    Ok(())
+                })
+            })
+            .connect_lazy_with(self.options.clone());
+        Pool { connections, outlasts_outages }
     }
 
     /// `sqlx::migrate!` would do this, at the price of compiling sqlx and SQLite twice.
@@ -117,6 +132,10 @@ impl Database {
 pub fn in_words(error: impl std::error::Error) -> anyhow::Error {
     let text = error.to_string();
     match text.rsplit_once(" at line ") {
+        // sqlx always sends this parameter through its `Any` driver. The ledger has no floating-point column.
+        _ if text.contains("unsupported startup parameter: extra_float_digits") => {
+            anyhow!("{text}. Add `ignore_startup_parameters = extra_float_digits` to PgBouncer's settings")
+        }
         Some((words, line)) if line.parse::<u32>().is_ok() => anyhow!("{words}"),
         _ if text.ends_with("UnknownIssuer") => {
             anyhow!("{text}. Name the certificate of the database's authority in the URL, as sslrootcert=FILE")

@@ -4,11 +4,13 @@ mod accounts;
 mod copy;
 mod credentials;
 mod database;
+mod deletion;
 mod events;
 mod follower;
 mod history;
 mod journal;
 mod lease;
+mod loss;
 mod opening;
 mod pool;
 mod posts;
@@ -41,14 +43,14 @@ pub use self::events::{Selection, StoredEvent};
 pub use self::follower::{Follower, Heads};
 pub use self::journal::Journal;
 pub use self::opening::Role;
-use self::pool::Pool;
+use self::pool::{Pool, Statement};
 pub use self::profiles::{Expected, Profile};
 use self::reserve::{Part, Reserve};
 pub use self::run::{Attempt, RunNumber, StoredRun};
 pub use self::search::{Paging, Search, Standing};
 pub use self::submissions::StoredSubmission;
 pub use self::writer::Basis;
-use self::writer::{Write, Writer};
+use self::writer::{Write, Writer, Written};
 
 macro_rules! runs_where {
     ($condition:expr) => {
@@ -56,7 +58,8 @@ macro_rules! runs_where {
     };
     ($condition:expr, $order:literal) => {
         sqlx::query(concat!(
-            "SELECT *, (SELECT id FROM runs AS next WHERE next.resumed_from = runs.id) AS successor FROM runs WHERE ",
+            "SELECT *, (SELECT id FROM runs AS next WHERE next.resumed_from = runs.id) AS successor FROM runs ",
+            "WHERE chain <> 'deleted' AND ",
             $condition,
             " ORDER BY ",
             $order
@@ -69,8 +72,6 @@ use runs_where;
 pub struct Ledger {
     database: Database,
     readers: Pool,
-    /// For the rare writes that are no part of a run's history.
-    editor: Pool,
     writer: Writer,
     reserve: Reserve,
     outage: watch::Receiver<Option<String>>,
@@ -101,8 +102,9 @@ impl Ledger {
         if !self.reserve.hold().await {
             bail!("the server's storage is out of disk space");
         }
-        let number = self.writer.write(Write::Insert(Box::new(attempt.clone()), basis)).await?;
-        Ok(number.map(|number| Journal::new(self.writer.clone(), number, Cursor(0), 0, RunState::default())))
+        let written = self.writer.write(Write::Insert(Box::new(attempt.clone()), basis)).await?;
+        let Written::NewRun(number) = written else { return Ok(None) };
+        Ok(Some(Journal::new(self.writer.clone(), number, Cursor(0), 0, RunState::default())))
     }
 
     /// The caller must be the only one to write to this run.
@@ -112,19 +114,23 @@ impl Ledger {
 
     /// Marks a chain's snapshots as gone, if they were kept and `last` has finished and ends the chain.
     pub async fn discard(&self, last: RunId) -> anyhow::Result<bool> {
-        Ok(self.writer.write(Write::Discard { last }).await?.is_some())
-    }
-
-    /// Deletes the history of a chain that has been discarded.
-    pub async fn forget(&self, chain: RunId) -> anyhow::Result<()> {
-        self.writer.write(Write::Forget { chain }).await.map(drop)
+        Ok(self.writer.write(Write::Discard { last }).await? != Written::Nothing)
     }
 
     /// Frees the room of what has been deleted.
     pub async fn compact(&self) -> anyhow::Result<()> {
-        self.edit(sqlx::query(self.database.engine.pick("PRAGMA wal_checkpoint(TRUNCATE)", "VACUUM events")))
-            .await
-            .map(drop)
+        // Neither can be part of a transaction, and both are safe to repeat.
+        let query = sqlx::query(self.database.engine.pick("PRAGMA wal_checkpoint(TRUNCATE)", "VACUUM events"));
+        query.execute(&self.readers).await?;
+        Ok(())
+    }
+
+    /// Leaves the whole history in the SQLite file itself, with none in its write-ahead log. It is for the end of the
+    /// process: a later write never returns.
+    pub async fn close(&self) {
+        if self.database.engine == Engine::Sqlite {
+            self.writer.close().await;
+        }
     }
 
     /// Writes the ledger as it is at one moment to a new SQLite file.
@@ -133,7 +139,8 @@ impl Ledger {
             return copy::all(&self.database, &Database::sqlite(file)?).await.map(drop);
         }
         let query = sqlx::query("VACUUM INTO $1").bind(file.to_str().context("the path is not UTF-8")?);
-        self.edit(query).await.map(drop)
+        query.execute(&self.readers).await?;
+        Ok(())
     }
 
     /// Signing in and shutting someone out must work on a full disk too.
@@ -143,7 +150,8 @@ impl Ledger {
 
     /// Returns whether it changed a row.
     async fn edit(&self, query: Query<'_, Any, AnyArguments>) -> anyhow::Result<bool> {
-        Ok(query.execute(&self.editor).await?.rows_affected() > 0)
+        let statement = Statement::of(query)?;
+        Ok(self.writer.write(Write::Edit(statement)).await? != Written::Nothing)
     }
 
     pub async fn run(&self, id: RunId) -> anyhow::Result<Option<StoredRun>> {

@@ -11,10 +11,9 @@ use url::Url;
 
 use super::database::Database;
 use super::lease::{self, Lease};
-use super::pool::Pool;
 use super::reserve::{Part, Reserve};
 use super::writer::Writer;
-use super::{Ledger, copy};
+use super::{Ledger, copy, loss};
 use crate::storage::{Storage, write_private};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -26,11 +25,32 @@ pub enum Role {
 
 impl Ledger {
     pub async fn open(storage: &Storage, url: Option<&Url>, role: Role) -> anyhow::Result<Self> {
-        let Some(url) = url else {
-            let is_elsewhere = tokio::fs::try_exists(storage.database_mark()).await?;
-            ensure!(!is_elsewhere, "this storage's history is in PostgreSQL; give --database");
-            return Self::in_file(&storage.ledger()).await;
+        let ledger = match url {
+            Some(url) => Self::in_postgres(storage, url, role).await?,
+            None => Self::in_storage(storage).await?,
         };
+        if role == Role::Server {
+            let ledger = ledger.clone();
+            tokio::spawn(async move {
+                if let Err(error) = ledger.purge_deleted().await {
+                    tracing::warn!("cannot finish deleting the history of deleted runs: {error:#}");
+                }
+            });
+        }
+        Ok(ledger)
+    }
+
+    async fn in_storage(storage: &Storage) -> anyhow::Result<Self> {
+        let is_elsewhere = tokio::fs::try_exists(storage.database_mark()).await?;
+        ensure!(!is_elsewhere, "this storage's history is in PostgreSQL; give --database");
+        loss::check_file(storage).await?;
+        let ledger = Self::in_file(&storage.ledger()).await?;
+        let mut connection = ledger.readers.connections.acquire().await?;
+        loss::check_tables(storage, &mut connection).await?;
+        Ok(ledger)
+    }
+
+    async fn in_postgres(storage: &Storage, url: &Url, role: Role) -> anyhow::Result<Self> {
         let database = Database::postgres(url)?;
         let opening = async {
             let (mut connection, outage) = (database.connect().await?, watch::Sender::new(None));
@@ -63,17 +83,16 @@ impl Ledger {
     }
 
     fn new(database: Database, connection: AnyConnection, lease: Option<Lease>, reserve: Reserve) -> Self {
-        let pool = |size: u32| Pool { connections: database.pool(size), outlasts_outages: lease.is_some() };
-        let (readers, editor) = (pool(database.engine.pick(4, 8)), pool(1));
+        let readers = database.readers(lease.is_some());
         let writer = Writer::start(database.engine, connection, lease, reserve.clone());
-        Self { database, readers, editor, writer, reserve, outage: watch::channel(None).1 }
+        Self { database, readers, writer, reserve, outage: watch::channel(None).1 }
     }
 
     /// Copies a storage's own ledger into an empty database, and makes that its ledger. Returns the number of rows.
     pub async fn move_to(storage: &Storage, url: &Url) -> anyhow::Result<u64> {
         let is_elsewhere = tokio::fs::try_exists(storage.database_mark()).await?;
         ensure!(!is_elsewhere, "this storage's history is in PostgreSQL already");
-        let (from, to) = (Database::sqlite(&storage.ledger())?, Database::postgres(url)?);
+        let (from, to) = (Self::in_storage(storage).await?.database, Database::postgres(url)?);
         let moving = async {
             let mut connection = to.connect().await?;
             lease::lock(&mut connection).await?;
@@ -87,7 +106,7 @@ impl Ledger {
 async fn pair(storage: &Storage, connection: &mut AnyConnection) -> anyhow::Result<()> {
     let (id, file) = (id_of(connection).await?, storage.database_mark());
     match tokio::fs::read_to_string(&file).await {
-        Ok(mark) if mark.trim() == id => Ok(()),
+        Ok(mark) if mark.trim() == id => loss::check_tables(storage, connection).await,
         Ok(_) => bail!("this storage's history is in another database"),
         Err(error) if error.kind() != ErrorKind::NotFound => Err(error).context(file.display().to_string()),
         Err(_) if tokio::fs::try_exists(storage.ledger()).await? => {
@@ -97,7 +116,10 @@ async fn pair(storage: &Storage, connection: &mut AnyConnection) -> anyhow::Resu
             "it belongs to another storage, which has its checkpoints and keys. If that is lost, write {id} to {}",
             file.display()
         ),
-        Err(_) => write_mark(storage, id).await,
+        Err(_) => {
+            loss::check_tables(storage, connection).await?;
+            write_mark(storage, id).await
+        }
     }
 }
 

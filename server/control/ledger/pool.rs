@@ -1,4 +1,5 @@
-//! Connections for single statements. A server's outlast an outage: the statement waits, and is sent again.
+//! Connections for reads. A server's outlast an outage: the statement waits, and is sent again. So no write may go
+//! through them; the writer has the means to tell whether one took effect.
 
 use std::io::ErrorKind;
 use std::time::Duration;
@@ -17,6 +18,30 @@ pub const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
 type Answer = Either<AnyQueryResult, AnyRow>;
 
+/// A query that can be sent more than once.
+pub struct Statement {
+    sql: SqlStr,
+    arguments: AnyArguments,
+}
+
+impl Statement {
+    pub fn of<'q>(mut query: impl Execute<'q, Any>) -> sqlx::Result<Self> {
+        let arguments = query.take_arguments().map_err(Error::Encode)?.unwrap_or_default();
+        Ok(Self { sql: query.sql(), arguments })
+    }
+
+    pub fn query(&self) -> (SqlStr, Option<AnyArguments>) {
+        let mut arguments = AnyArguments::default();
+        arguments.values.0.clone_from(&self.arguments.values.0);
+        (self.sql.clone(), Some(arguments))
+    }
+
+    /// Whether the error only means that no row matches. PostgreSQL refuses a NUL, so nothing that it holds has one.
+    pub fn matches_nothing(&self, error: &Error) -> bool {
+        has_code(error, &["22021"]) && !self.sql.as_str().starts_with("INSERT")
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Pool {
     pub connections: AnyPool,
@@ -24,12 +49,10 @@ pub struct Pool {
 }
 
 impl Pool {
-    async fn ask(&self, sql: SqlStr, arguments: AnyArguments) -> sqlx::Result<Vec<Answer>> {
+    async fn ask(&self, statement: Statement) -> sqlx::Result<Vec<Answer>> {
         let mut tries = 0;
         loop {
-            let mut copy = AnyArguments::default();
-            copy.values.0.clone_from(&arguments.values.0);
-            let asking = self.connections.fetch_many((sql.clone(), Some(copy))).try_collect();
+            let asking = self.connections.fetch_many(statement.query()).try_collect();
             let patience = if self.outlasts_outages { ANSWER_PATIENCE } else { Duration::MAX };
             match in_time(patience, asking).await {
                 Err(error) if self.outlasts_outages && is_outage(&error) => {
@@ -40,8 +63,7 @@ impl Pool {
                     }
                     tokio::time::sleep(RETRY_PAUSE).await;
                 }
-                // PostgreSQL refuses a NUL, so nothing that it holds can match one.
-                Err(error) if has_code(&error, &["22021"]) && !sql.as_str().starts_with("INSERT") => return Ok(vec![]),
+                Err(error) if statement.matches_nothing(&error) => return Ok(vec![]),
                 outcome => return outcome,
             }
         }
@@ -51,12 +73,12 @@ impl Pool {
 impl<'c> Executor<'c> for &'c Pool {
     type Database = Any;
 
-    fn fetch_many<'e, 'q: 'e, E: 'q + Execute<'q, Any>>(self, mut query: E) -> BoxStream<'e, sqlx::Result<Answer>>
+    fn fetch_many<'e, 'q: 'e, E: 'q + Execute<'q, Any>>(self, query: E) -> BoxStream<'e, sqlx::Result<Answer>>
     where
         'c: 'e,
     {
-        let (arguments, sql) = (query.take_arguments().map_err(Error::Encode), query.sql());
-        let asking = async move { self.ask(sql, arguments?.unwrap_or_default()).await };
+        let statement = Statement::of(query);
+        let asking = async move { self.ask(statement?).await };
         asking.map_ok(|answers| stream::iter(answers).map(Ok)).try_flatten_stream().boxed()
     }
 

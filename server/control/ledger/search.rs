@@ -91,7 +91,7 @@ impl Ledger {
         ]);
         let query = query(format!(
             "SELECT runs.*, NULL AS successor FROM {tables}
-             WHERE number = run_words.rowid AND {key} {beyond} $1 {filters} {words}
+             WHERE number = run_words.rowid AND chain <> 'deleted' AND {key} {beyond} $1 {filters} {words}
                AND NOT EXISTS (SELECT 1 FROM runs AS next WHERE next.resumed_from = runs.id)
              ORDER BY {key} {order} LIMIT $2"
         ));

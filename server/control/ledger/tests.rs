@@ -110,6 +110,63 @@ async fn a_run_is_resumed_once_or_discarded_but_not_both() {
     assert!(ledger.runs().await.unwrap().is_empty());
 }
 
+async fn count_events(ledger: &Ledger) -> i64 {
+    sqlx::query_scalar("SELECT COUNT(*) FROM events").fetch_one(&ledger.readers).await.unwrap()
+}
+
+/// Stores and discards a run that has `rows` more events than usual.
+async fn store_large(ledger: &Ledger, attempt: &Attempt, rows: i64) {
+    store(ledger, attempt).await;
+    let fill = sqlx::query(
+        "INSERT INTO events (run, last_cursor, recorded_at, kind, body)
+         WITH RECURSIVE lines (line) AS (SELECT 1 UNION ALL SELECT line + 1 FROM lines WHERE line < $1)
+         SELECT number, 10 + line, 0, 'log', $2 FROM runs, lines",
+    );
+    ledger.edit(fill.bind(rows).bind("x".repeat(200))).await.unwrap();
+    assert!(ledger.discard(attempt.id()).await.unwrap());
+}
+
+#[tokio::test]
+async fn other_writes_commit_while_a_large_run_is_being_deleted() {
+    let ((ledger, _folder), large) = (ledger().await, attempt("Large", None));
+    store_large(&ledger, &large, 30_000).await;
+    let (all, bytes) = (count_events(&ledger).await, ledger.bytes().await.unwrap());
+
+    let neighbour = async {
+        let mut commits_midway = 0;
+        loop {
+            ledger.record_deed("someone", "did", "something").await.unwrap();
+            match count_events(&ledger).await {
+                0 => return commits_midway,
+                left if left < all => commits_midway += 1,
+                _ => {}
+            }
+        }
+    };
+    let (deleted, commits_midway) = tokio::join!(ledger.forget(large.chain), neighbour);
+
+    deleted.unwrap();
+    assert!(commits_midway > 0);
+    if ledger.database.engine == Engine::Sqlite {
+        assert!(ledger.bytes().await.unwrap() < bytes / 4);
+    }
+}
+
+#[tokio::test]
+async fn a_run_whose_deletion_was_cut_short_is_gone_and_its_rows_go_later() {
+    let ((ledger, _folder), large) = (ledger().await, attempt("Large", None));
+    store_large(&ledger, &large, 10).await;
+
+    ledger.writer.write(Write::MarkDeleted { chain: large.chain }).await.unwrap();
+
+    assert!(ledger.runs().await.unwrap().is_empty());
+    assert!(titles(&ledger, "", None).await.is_empty());
+    assert!(store(&ledger, &large).await, "its ID and its key are free");
+    ledger.purge_deleted().await.unwrap();
+    assert_eq!(count_events(&ledger).await, 2);
+    assert_eq!(titles(&ledger, "", None).await, ["Large"]);
+}
+
 #[tokio::test]
 async fn a_follower_gets_all_of_its_kind_while_the_run_is_live_wherever_a_page_ends() {
     for count in [1, events::PAGE_ROWS - 1, events::PAGE_ROWS, events::PAGE_ROWS + 1, 2 * events::PAGE_ROWS] {

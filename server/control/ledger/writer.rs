@@ -1,20 +1,21 @@
 //! The one connection that writes. It commits whatever is waiting together, so an idle server answers at once and a
-//! busy one shares each sync.
+//! busy one shares each sync. On PostgreSQL, its lease sees to it that each write takes effect once.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use sqlx::{AnyConnection, Connection, Executor};
 use tokio::sync::{mpsc, oneshot, watch};
+use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::state::RunState;
 
 use super::database::in_words;
 use super::lease::Lease;
-use super::pool::{ANSWER_PATIENCE, in_time, is_outage};
+use super::pool::{ANSWER_PATIENCE, Statement, in_time, is_outage};
 use super::reserve::{Part, Reserve};
-use super::{Attempt, Engine, Owner, RunNumber, now, to_json};
+use super::{Attempt, Engine, Owner, RunNumber, deletion, now, to_json};
 
 const MAX_WRITES_IN_A_COMMIT: usize = 32;
 /// How soon an idle server notices that it has lost its connection, and with that its lock.
@@ -60,73 +61,104 @@ pub enum Write {
     Discard {
         last: RunId,
     },
-    /// Deletes a chain's history. Does nothing unless it has been discarded.
-    Forget {
+    /// Hides a chain's history, for it to be purged. Does nothing unless it has been discarded.
+    MarkDeleted {
         chain: RunId,
     },
+    /// One short step in removing what is marked as deleted.
+    Purge(Statement),
+    /// A change that is no part of a run's history.
+    Edit(Statement),
 }
 
 impl Write {
-    fn is_only_log(&self) -> bool {
-        matches!(self, Self::Append(append) if append.state.is_none())
+    fn changes_lists(&self) -> bool {
+        match self {
+            Self::Append(append) => append.state.is_some(),
+            Self::Insert(..) | Self::Discard { .. } | Self::MarkDeleted { .. } => true,
+            Self::Purge(_) | Self::Edit(_) => false,
+        }
+    }
+
+    /// An edit can fail on what a user typed, which must not fail the writes of others.
+    fn may_share_a_commit(&self) -> bool {
+        !matches!(self, Self::Edit(_))
     }
 
     /// A commit that is given up is tried again whole, so a large one must get the time that it needs.
     fn longest(&self) -> Duration {
         match self {
             Self::Append(append) => Duration::from_millis(50) * append.rows.len() as u32,
-            Self::Forget { .. } => Duration::from_hours(1),
-            Self::Insert(..) | Self::Discard { .. } => Duration::ZERO,
+            _ => Duration::ZERO,
         }
     }
 
     fn may_spend(&self) -> &'static [Part] {
         match self {
-            Self::Insert(..) => &[],
+            Self::Insert(..) | Self::Edit(_) => &[],
             Self::Append(_) => &[Part::ForEndings],
-            Self::Discard { .. } | Self::Forget { .. } => &[Part::ForEndings, Part::ForRemovals],
+            Self::Discard { .. } | Self::MarkDeleted { .. } | Self::Purge(_) => &[Part::ForEndings, Part::ForRemovals],
         }
     }
 }
 
-/// The run that was written to, unless the write did nothing.
-type Written = Option<RunNumber>;
+#[derive(Clone, Copy, PartialEq)]
+pub enum Written {
+    Nothing,
+    Rows,
+    NewRun(RunNumber),
+}
+
+impl Written {
+    fn rows_if(has_changed: bool) -> Self {
+        if has_changed { Self::Rows } else { Self::Nothing }
+    }
+}
+
+struct Request {
+    write: Write,
+    reply: oneshot::Sender<anyhow::Result<Written>>,
+}
 
 #[derive(Clone)]
 pub struct Writer {
-    queue: mpsc::Sender<(Write, oneshot::Sender<anyhow::Result<Written>>)>,
+    queue: mpsc::Sender<Request>,
     changes: watch::Sender<()>,
+    closing: CancellationToken,
+    closed: CancellationToken,
 }
 
 impl Writer {
     pub fn start(engine: Engine, connection: AnyConnection, lease: Option<Lease>, reserve: Reserve) -> Self {
-        let mut pen = Pen { engine, connection, lease };
         let (sender, mut queue) = mpsc::channel(MAX_WRITES_IN_A_COMMIT);
         let changes = watch::Sender::new(());
-        let writer = Self { queue: sender, changes: changes.clone() };
+        let (closing, closed) = (CancellationToken::new(), CancellationToken::new());
+        let writer = Self { queue: sender, changes: changes.clone(), closing: closing.clone(), closed: closed.clone() };
+        let mut connection = WriteConnection { engine, connection, lease, reserve, changes };
         tokio::spawn(async move {
+            let closed = closed.drop_guard();
             let mut waiting = Vec::new();
             loop {
                 tokio::select! {
+                    () = closing.cancelled() => break,
                     taken = queue.recv_many(&mut waiting, MAX_WRITES_IN_A_COMMIT) => if taken == 0 { return },
-                    () = tokio::time::sleep(HEARTBEAT), if pen.lease.is_some() => {
-                        pen.keep_lease().await;
-                        continue;
-                    }
+                    () = tokio::time::sleep(HEARTBEAT), if connection.lease.is_some() => connection.keep_lease().await,
                 }
-                let (writes, replies): (Vec<_>, Vec<_>) = waiting.drain(..).unzip();
-                let mut outcome = pen.commit(&writes).await;
-                for part in writes.iter().flat_map(Write::may_spend) {
-                    if outcome.is_err() && reserve.spend(*part).await {
-                        tracing::warn!("out of disk space: the ledger is using its reserve, and takes no new runs");
-                        outcome = pen.commit(&writes).await;
-                    }
+                let (shared, single): (Vec<_>, Vec<_>) =
+                    waiting.drain(..).partition(|request| request.write.may_share_a_commit());
+                if !shared.is_empty() {
+                    connection.serve(shared).await;
                 }
-                changes.send_if_modified(|()| outcome.is_ok() && !writes.iter().all(Write::is_only_log));
-                for (index, reply) in replies.into_iter().enumerate() {
-                    let _ = reply.send(outcome.as_ref().map(|runs| runs[index]).map_err(explain));
+                for request in single {
+                    connection.serve(vec![request]).await;
                 }
             }
+            if let Err(error) = connection.empty_write_ahead_log().await {
+                tracing::warn!("part of the ledger stays in ledger.sqlite-wal until the next start: {error:#}");
+            }
+            drop(closed);
+            // The queue stays open, so that a late write waits for the process to end instead of reporting a failure.
+            std::future::pending::<()>().await;
         });
         writer
     }
@@ -138,8 +170,14 @@ impl Writer {
     /// Returns when the write is on disk.
     pub async fn write(&self, write: Write) -> anyhow::Result<Written> {
         let (reply, outcome) = oneshot::channel();
-        self.queue.send((write, reply)).await.ok().context("the ledger is closed")?;
+        self.queue.send(Request { write, reply }).await.ok().context("the ledger is closed")?;
         outcome.await?.context("cannot write to the ledger")
+    }
+
+    /// For SQLite. Returns when all that was committed is in the database's own file.
+    pub async fn close(&self) {
+        self.closing.cancel();
+        self.closed.cancelled().await;
     }
 }
 
@@ -151,21 +189,50 @@ fn explain(error: &sqlx::Error) -> anyhow::Error {
     }
 }
 
-struct Pen {
+struct WriteConnection {
     engine: Engine,
     connection: AnyConnection,
     lease: Option<Lease>,
+    reserve: Reserve,
+    changes: watch::Sender<()>,
 }
 
-impl Pen {
+impl WriteConnection {
+    /// Commits the requests together, and answers them.
+    async fn serve(&mut self, requests: Vec<Request>) {
+        let mut outcome = self.commit(&requests).await;
+        for part in requests.iter().flat_map(|request| request.write.may_spend()) {
+            if outcome.is_err() && self.reserve.spend(*part).await {
+                tracing::warn!("out of disk space: the ledger is using its reserve, and takes no new runs");
+                outcome = self.commit(&requests).await;
+            }
+        }
+        if outcome.is_ok() && requests.iter().any(|request| request.write.changes_lists()) {
+            self.changes.send_replace(());
+        }
+        for (index, Request { write, reply }) in requests.into_iter().enumerate() {
+            let _ = reply.send(match (&outcome, write) {
+                (Ok(written), _) => Ok(written[index]),
+                (Err(error), Write::Edit(statement)) if statement.matches_nothing(error) => Ok(Written::Nothing),
+                (Err(error), _) => Err(explain(error)),
+            });
+        }
+    }
+
     /// SQLite rolls back by itself when the disk is full, after which sqlx's own transactions lose count and never
     /// begin again. Hence the plain statements.
-    async fn commit(&mut self, writes: &[Write]) -> sqlx::Result<Vec<Written>> {
+    async fn commit(&mut self, requests: &[Request]) -> sqlx::Result<Vec<Written>> {
+        let longest: Duration = requests.iter().map(|request| request.write.longest()).sum();
+        let patience = self.engine.pick(Duration::MAX, ANSWER_PATIENCE + longest);
         loop {
-            let patience =
-                self.engine.pick(Duration::MAX, ANSWER_PATIENCE + writes.iter().map(Write::longest).sum::<Duration>());
+            // A user who was told that the database is away does not expect the edit to be made later.
+            if let [Request { write: Write::Edit(_), reply }] = requests
+                && reply.is_closed()
+            {
+                return Ok(vec![Written::Nothing]);
+            }
             let mut written = Vec::new();
-            match (in_time(patience, self.try_commit(writes, &mut written)).await, &mut self.lease) {
+            match (in_time(patience, self.try_commit(requests, &mut written)).await, &mut self.lease) {
                 (Ok(()), lease) => {
                     lease.iter_mut().for_each(|lease| lease.commits += 1);
                     return Ok(written);
@@ -185,7 +252,7 @@ impl Pen {
         }
     }
 
-    async fn try_commit(&mut self, writes: &[Write], written: &mut Vec<Written>) -> sqlx::Result<()> {
+    async fn try_commit(&mut self, requests: &[Request], written: &mut Vec<Written>) -> sqlx::Result<()> {
         let connection = &mut self.connection;
         let begin = match (self.engine, &self.lease) {
             (Engine::Sqlite, _) => "BEGIN IMMEDIATE",
@@ -197,18 +264,30 @@ impl Pen {
         if connection.execute(begin).await?.rows_affected() == 0 && self.lease.is_some() {
             return Err(sqlx::Error::Protocol("the lease is not this server's".to_owned()));
         }
-        for write in writes {
-            written.push(match write {
+        for request in requests {
+            written.push(match &request.write {
                 Write::Insert(attempt, basis) => insert(connection, attempt, basis).await?,
-                Write::Append(events) => Some(append(connection, events).await?),
-                Write::Discard { last } => change(connection, DISCARD, *last).await?,
-                Write::Forget { chain } => change(connection, FORGET, *chain).await?,
+                Write::Append(events) => append(connection, events).await?,
+                Write::Discard { last } => {
+                    let query = sqlx::query(DISCARD).bind(last.to_string());
+                    Written::rows_if(connection.execute(query).await?.rows_affected() > 0)
+                }
+                Write::MarkDeleted { chain } => Written::rows_if(deletion::mark(connection, *chain).await?),
+                Write::Purge(statement) | Write::Edit(statement) => {
+                    Written::rows_if(connection.execute(statement.query()).await?.rows_affected() > 0)
+                }
             });
-            if self.engine == Engine::Sqlite && matches!(write, Write::Forget { .. }) {
-                connection.execute("PRAGMA incremental_vacuum").await?;
-            }
         }
         connection.execute("COMMIT").await.map(drop)
+    }
+
+    async fn empty_write_ahead_log(&mut self) -> anyhow::Result<()> {
+        // A stop must not wait for the end of a backup.
+        self.connection.execute("PRAGMA busy_timeout = 3000").await.map_err(in_words)?;
+        let checkpoint = sqlx::query_scalar("PRAGMA wal_checkpoint(TRUNCATE)");
+        let is_busy: i64 = checkpoint.fetch_one(&mut self.connection).await.map_err(|error| explain(&error))?;
+        ensure!(is_busy == 0, "another process is using it");
+        Ok(())
     }
 
     async fn keep_lease(&mut self) {
@@ -224,14 +303,7 @@ const DISCARD: &str = "
     UPDATE runs SET is_discarded = 1
     WHERE is_discarded = 0
       AND chain = (SELECT chain FROM runs WHERE id = $1 AND finished_at IS NOT NULL)
-      AND NOT EXISTS (SELECT 1 FROM runs WHERE resumed_from = $1)
-    RETURNING number";
-
-const FORGET: &str = "DELETE FROM runs WHERE chain = $1 AND is_discarded = 1 RETURNING number";
-
-async fn change(connection: &mut AnyConnection, sql: &'static str, run: RunId) -> sqlx::Result<Written> {
-    Ok(sqlx::query_scalar(sql).bind(run.to_string()).fetch_all(connection).await?.pop().map(RunNumber))
-}
+      AND NOT EXISTS (SELECT 1 FROM runs WHERE resumed_from = $1)";
 
 async fn insert(connection: &mut AnyConnection, attempt: &Attempt, basis: &Basis) -> sqlx::Result<Written> {
     // `prune` is another process, so only this transaction can tell that the predecessor's files are still kept.
@@ -262,7 +334,7 @@ async fn insert(connection: &mut AnyConnection, attempt: &Attempt, basis: &Basis
     .bind(to_json(&attempt.authorship))
     .fetch_all(&mut *connection)
     .await?;
-    let Some(&number) = number.first() else { return Ok(None) };
+    let Some(&number) = number.first() else { return Ok(Written::Nothing) };
     let query = match basis {
         Basis::Submission { key, body, default_environment } => {
             let query = sqlx::query("INSERT INTO submissions (chain, key, body, environment) VALUES ($1, $2, $3, $4)");
@@ -271,13 +343,13 @@ async fn insert(connection: &mut AnyConnection, attempt: &Attempt, basis: &Basis
         Basis::Earlier { runtime: Some(body) } => {
             sqlx::query("INSERT INTO runtimes (run, body) VALUES ($1, $2)").bind(number).bind(body)
         }
-        Basis::Earlier { runtime: None } => return Ok(Some(RunNumber(number))),
+        Basis::Earlier { runtime: None } => return Ok(Written::NewRun(RunNumber(number))),
     };
     query.execute(connection).await?;
-    Ok(Some(RunNumber(number)))
+    Ok(Written::NewRun(RunNumber(number)))
 }
 
-async fn append(connection: &mut AnyConnection, append: &Append) -> sqlx::Result<RunNumber> {
+async fn append(connection: &mut AnyConnection, append: &Append) -> sqlx::Result<Written> {
     for row in &append.rows {
         sqlx::query(
             "INSERT INTO events (run, last_cursor, recorded_at, kind, execution, body) VALUES ($1, $2, $3, $4, $5, $6)",
@@ -304,5 +376,5 @@ async fn append(connection: &mut AnyConnection, append: &Append) -> sqlx::Result
     .bind(i64::try_from(append.last_report).unwrap_or(0))
     .execute(connection)
     .await?;
-    Ok(append.run)
+    Ok(Written::Rows)
 }
