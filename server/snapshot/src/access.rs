@@ -8,7 +8,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::{panic, thread};
 
 use anyhow::{Result, ensure};
@@ -45,6 +45,9 @@ fn open(folder: impl AsFd, name: &OsStr, flags: OFlag) -> nix::Result<OwnedFd> {
     openat(folder, name, flags | harmless, Mode::S_IRUSR | Mode::S_IWUSR)
 }
 
+/// A device, and an inode's number on it.
+pub type Inode = (nix::libc::dev_t, nix::libc::ino_t);
+
 /// A hold on one inode, which takes no right to the inode itself.
 pub struct Handle {
     fd: OwnedFd,
@@ -68,13 +71,26 @@ impl Handle {
         Self::enter(self, name)
     }
 
+    /// Nothing, unless `..` still leads to the folder from which this one was entered.
+    pub fn parent(&self, expected: Inode) -> Option<Self> {
+        let parent = Self::new(open(self, "..".as_ref(), OFlag::O_PATH | OFlag::O_DIRECTORY).ok()?).ok()?;
+        (parent.inode() == expected).then(|| parent.made_readable())
+    }
+
+    pub fn inode(&self) -> Inode {
+        (self.stat.st_dev, self.stat.st_ino)
+    }
+
     fn enter(parent: impl AsFd, name: &OsStr) -> io::Result<Self> {
-        let mut folder = Self::new(open(parent, name, OFlag::O_PATH | OFlag::O_DIRECTORY)?)?;
-        if folder.stat.st_mode & 0o500 != 0o500 && folder.open(".".as_ref(), OFlag::O_RDONLY).is_err() {
+        Ok(Self::new(open(parent, name, OFlag::O_PATH | OFlag::O_DIRECTORY)?)?.made_readable())
+    }
+
+    fn made_readable(mut self) -> Self {
+        if self.stat.st_mode & 0o500 != 0o500 && self.open(".".as_ref(), OFlag::O_RDONLY).is_err() {
             // Another user's folder stays shut, which the next call on it reports.
-            let _ = folder.lend(0o500);
+            let _ = self.lend(0o500);
         }
-        Ok(folder)
+        self
     }
 
     /// Adds to the mode until the handle is dropped.
@@ -131,37 +147,5 @@ impl Drop for Handle {
         if self.lent_mode.is_some_and(|lent| fstat(&self.fd).is_ok_and(|now| now.st_mode == lent)) {
             let _ = self.set_mode(self.stat.st_mode);
         }
-    }
-}
-
-/// Holds the folders on the way to the last path, since the next one mostly shares them.
-pub struct Cursor {
-    root: Handle,
-    trail: Vec<(OsString, Handle)>,
-}
-
-impl Cursor {
-    pub fn new(tree: &Tree) -> io::Result<Self> {
-        Ok(Self { root: Handle::root(tree)?, trail: Vec::new() })
-    }
-
-    pub fn folder(&mut self, path: &Path) -> io::Result<&Handle> {
-        let shared = self.trail.iter().zip(path).take_while(|((held, _), name)| held == name).count();
-        self.trail.truncate(shared);
-        for name in path.iter().skip(shared) {
-            let folder = self.innermost().folder(name)?;
-            self.trail.push((name.into(), folder));
-        }
-        Ok(self.innermost())
-    }
-
-    /// The folder that holds a path, and the name in it.
-    pub fn locate<'p>(&mut self, path: &'p Path) -> io::Result<(&Handle, &'p OsStr)> {
-        let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::EINVAL)?;
-        Ok((self.folder(parent)?, name))
-    }
-
-    fn innermost(&self) -> &Handle {
-        self.trail.last().map_or(&self.root, |(_, folder)| folder)
     }
 }

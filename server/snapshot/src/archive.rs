@@ -152,7 +152,9 @@ impl Entry {
         let digits = |number: usize| number.ilog10() as usize + 1;
         let rest = key.len() + value.len() + " =\n".len();
         let length = rest + digits(rest + digits(rest));
-        self.records.extend([format!("{length} {key}=").as_bytes(), value, b"\n"].into_iter().flatten());
+        for part in [format!("{length} {key}=").as_bytes(), value, b"\n"] {
+            self.records.extend_from_slice(part);
+        }
     }
 }
 

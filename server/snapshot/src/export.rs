@@ -9,6 +9,7 @@ use flate2::write::GzEncoder;
 use crate::archive::Archive;
 use crate::index::{Body, Index, Leaf, Node};
 use crate::layers::{CHUNK, Chain, Layers};
+use crate::path::PathText;
 use crate::report::Meter;
 
 /// Writes the whole tree as of `layer`. After an error, neither the tar nor the gzip stream has its ending.
@@ -32,17 +33,20 @@ pub fn export_tar(layers: &Layers, layer: &str, out: impl Write) -> Result<()> {
 }
 
 fn add_files(archive: &mut Archive<impl Write>, chain: &Chain, index: &mut Index, meter: &Meter) -> Result<()> {
+    let (mut first_text, mut link_text) = (PathText::default(), PathText::default());
     let mut files = index.leaves_by_origin();
     files.retain(|(_, leaf)| !is_symlink(leaf));
     for files in files.chunk_by(|(_, a), (_, b)| a.origin.generation == b.origin.generation) {
         let mut contents = chain.open(files[0].1.origin.generation, meter)?;
         for links in files.chunk_by(|(_, a), (_, b)| a.origin == b.origin) {
-            let (first, leaf) = (links[0].0.path(), &links[0].1);
-            archive.leaf(&first, leaf.attributes, &leaf.body)?;
+            let (first, leaf) = (first_text.of(&links[0].0), &links[0].1);
+            archive.leaf(first, leaf.attributes, &leaf.body)?;
             if let Body::File(shape) = &leaf.body {
                 contents.read(leaf.origin.offset, shape, |piece, _| archive.write_all(piece))?;
             }
-            links[1..].iter().try_for_each(|(place, _)| archive.hard_link(&place.path(), leaf.attributes, &first))?;
+            for (path, _) in &links[1..] {
+                archive.hard_link(link_text.of(path), leaf.attributes, first)?;
+            }
         }
         contents.verify()?;
     }
@@ -52,9 +56,10 @@ fn add_files(archive: &mut Archive<impl Write>, chain: &Chain, index: &mut Index
 /// tar puts off making some symlinks, and gets a folder's mode and time right only if they follow its entry.
 /// Each is a symlink of its own, since an ordinary user's tar cannot link into a folder that it has shut.
 fn add_folders_and_symlinks(archive: &mut Archive<impl Write>, index: &Index) -> io::Result<()> {
+    let mut text = PathText::default();
     index.walk().try_for_each(|(path, node)| match node {
-        Node::Folder(folder) => archive.folder(&path, folder.attributes),
-        Node::Leaf(leaf) if is_symlink(leaf) => archive.leaf(&path, leaf.attributes, &leaf.body),
+        Node::Folder(id) => archive.folder(text.of(&path), index.folder(*id).attributes),
+        Node::Leaf(leaf) if is_symlink(leaf) => archive.leaf(text.of(&path), leaf.attributes, &leaf.body),
         Node::Leaf(_) => Ok(()),
     })
 }

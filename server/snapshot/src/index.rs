@@ -3,16 +3,15 @@
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::stat::FileStat;
 
+use crate::digest::Digest;
+use crate::path::{Ancestry, Name, TreePath};
 use crate::stamp::{self, Stamp, Time};
 
-/// Each level of folders takes a stack frame, and a descriptor in each thread that is inside it.
-pub const MAX_DEPTH: usize = 256;
 /// A manifest may be compressed thousands of times, so the size of a layer does not bound its index.
 const MAX_BYTES: usize = 2 << 30;
 /// Roughly what an entry takes beside its name, its target and its extents.
@@ -35,24 +34,19 @@ pub struct Folder {
     pub attributes: Attributes,
     /// While the folder has this stamp, it holds no names but those of `children`.
     pub listed: Option<Stamp>,
-    pub children: BTreeMap<Box<OsStr>, Node>,
+    pub children: BTreeMap<Name, Node>,
 }
 
 pub enum Node {
-    Folder(Box<Folder>),
+    Folder(FolderId),
     Leaf(Box<Leaf>),
 }
 
-impl Node {
-    /// Its share of the index's memory, with all that it holds.
-    fn bytes(&self, name: &OsStr) -> usize {
-        let held: usize = match self {
-            Self::Folder(folder) => folder.children.iter().map(|(name, node)| node.bytes(name)).sum(),
-            Self::Leaf(leaf) => leaf.body.bytes(),
-        };
-        ENTRY_BYTES + name.len() + held
-    }
-}
+/// A folder's place in its index. Folders do not own each other, so nothing recurses on a deep tree.
+#[derive(Clone, Copy)]
+pub struct FolderId(usize);
+
+const ROOT: FolderId = FolderId(0);
 
 /// Anything but a folder.
 #[derive(Clone)]
@@ -60,6 +54,8 @@ pub struct Leaf {
     pub attributes: Attributes,
     /// `None` if a later change might not show in the stamp.
     pub stamp: Option<Stamp>,
+    /// For a file that can change while its stamp does not.
+    pub digest: Option<Digest>,
     pub origin: Origin,
     pub body: Body,
 }
@@ -122,109 +118,169 @@ pub enum Change {
     Leaf(Box<Leaf>),
 }
 
-/// A path that shares its folders with its neighbours. Whole paths could take hundreds of times the index's memory.
-#[derive(Clone, Default)]
-pub struct Place<'a>(Option<Arc<(Place<'a>, &'a OsStr)>>);
-
-impl<'a> Place<'a> {
-    fn join(&self, name: &'a OsStr) -> Self {
-        Self(Some(Arc::new((self.clone(), name))))
-    }
-
-    pub fn path(&self) -> PathBuf {
-        let Some((parent, name)) = self.0.as_deref() else { return PathBuf::new() };
-        let mut path = parent.path();
-        path.push(name);
-        path
-    }
-}
-
-/// Paths are relative to the root, whose own path is empty.
-#[derive(Default)]
 pub struct Index {
-    pub root: Folder,
+    folders: Vec<Folder>,
+    /// The places of folders that are gone.
+    vacant: Vec<FolderId>,
     /// Roughly the memory that it takes.
     bytes: usize,
+    /// The folder in which a path was last looked up.
+    last_parent: Ancestry,
+    /// The folders on the way there, as far as they exist.
+    way_to_parent: Vec<FolderId>,
+}
+
+impl Default for Index {
+    fn default() -> Self {
+        Self {
+            folders: vec![Folder::default()],
+            vacant: Vec::new(),
+            bytes: 0,
+            last_parent: Ancestry::default(),
+            way_to_parent: Vec::new(),
+        }
+    }
 }
 
 impl Index {
+    pub fn root(&self) -> &Folder {
+        self.folder(ROOT)
+    }
+
+    pub fn folder(&self, id: FolderId) -> &Folder {
+        &self.folders[id.0]
+    }
+
     /// Whether a change alters what a restore would give.
-    pub fn is_altered_by(&self, path: &Path, change: &Change) -> bool {
+    pub fn is_altered_by(&mut self, path: &TreePath, change: &Change) -> bool {
+        let parent = self.find_parent(path);
         match change {
-            Change::Gone => self.node(path).is_some(),
-            Change::Folder { attributes, .. } => self.folder(path).is_none_or(|old| old.attributes != *attributes),
+            Change::Gone => self.child(parent, path.name()).is_some(),
+            Change::Folder { attributes, .. } => {
+                self.folder_at(parent, path).is_none_or(|old| self.folder(old).attributes != *attributes)
+            }
             Change::Leaf(_) => true,
         }
     }
 
     /// Fails if [`Self::apply`] would find no room for these.
-    pub fn check_room_for(&self, changes: &[(PathBuf, Change)]) -> Result<()> {
-        changes.iter().try_fold(self.bytes, |bytes, (path, change)| self.bytes_after(bytes, path, change)).map(drop)
+    pub fn check_room_for(&mut self, changes: &[(TreePath, Change)]) -> Result<()> {
+        let mut bytes = self.bytes;
+        for (path, change) in changes.iter().filter(|(path, _)| !path.is_root()) {
+            let parent = self.find_parent(path);
+            bytes = self.bytes_after(bytes, path.name(), self.child(parent, path.name()), change)?;
+        }
+        Ok(())
     }
 
-    fn bytes_after(&self, before: usize, path: &Path, change: &Change) -> Result<usize> {
-        let (Some(name), old) = (path.file_name(), self.node(path)) else { return Ok(before) };
+    fn bytes_after(&self, before: usize, name: &OsStr, old: Option<&Node>, change: &Change) -> Result<usize> {
         let added = match (change, old) {
             (Change::Folder { .. }, Some(Node::Folder(_))) => return Ok(before),
             (Change::Folder { .. }, _) => ENTRY_BYTES + name.len(),
             (Change::Leaf(leaf), _) => ENTRY_BYTES + name.len() + leaf.body.bytes(),
             (Change::Gone, _) => 0,
         };
-        let after = (before + added).saturating_sub(old.map_or(0, |old| old.bytes(name)));
+        let after = (before + added).saturating_sub(old.map_or(0, |old| self.bytes_of(name, old)));
         ensure!(after <= MAX_BYTES, "the list of its files would take more than {} GiB of memory", MAX_BYTES >> 30);
         Ok(after)
     }
 
-    fn node(&self, path: &Path) -> Option<&Node> {
-        self.folder(path.parent()?)?.children.get(path.file_name()?)
+    /// An entry's share of the index's memory, with all that it holds.
+    fn bytes_of(&self, name: &OsStr, node: &Node) -> usize {
+        let (mut bytes, mut uncounted) = (0, vec![(name, node)]);
+        while let Some((name, node)) = uncounted.pop() {
+            bytes += ENTRY_BYTES + name.len();
+            match node {
+                Node::Folder(id) => {
+                    uncounted.extend(self.folder(*id).children.iter().map(|(name, node)| (&**name, node)))
+                }
+                Node::Leaf(leaf) => bytes += leaf.body.bytes(),
+            }
+        }
+        bytes
     }
 
-    fn folder(&self, path: &Path) -> Option<&Folder> {
-        path.iter().try_fold(&self.root, |folder, name| match folder.children.get(name)? {
-            Node::Folder(child) => Some(&**child),
-            Node::Leaf(_) => None,
-        })
+    /// Only the way to the parent is remembered, so a change at `path` itself leaves that true.
+    fn find_parent(&mut self, path: &TreePath) -> Option<FolderId> {
+        let (parent, _) = path.split()?;
+        let shared = self.last_parent.move_to(parent);
+        self.way_to_parent.truncate(shared);
+        let mut folder = self.way_to_parent.last().copied().unwrap_or(ROOT);
+        for name in self.last_parent.names_after(self.way_to_parent.len()) {
+            let Node::Folder(child) = self.folders[folder.0].children.get(name)? else { return None };
+            folder = *child;
+            self.way_to_parent.push(folder);
+        }
+        Some(folder)
     }
 
-    fn folder_mut(&mut self, path: &Path) -> Option<&mut Folder> {
-        path.iter().try_fold(&mut self.root, |folder, name| match folder.children.get_mut(name)? {
-            Node::Folder(child) => Some(&mut **child),
-            Node::Leaf(_) => None,
-        })
+    fn child(&self, parent: Option<FolderId>, name: &OsStr) -> Option<&Node> {
+        self.folder(parent?).children.get(name)
+    }
+
+    fn folder_at(&self, parent: Option<FolderId>, path: &TreePath) -> Option<FolderId> {
+        match self.child(parent, path.name()) {
+            Some(Node::Folder(id)) => Some(*id),
+            _ => path.is_root().then_some(ROOT),
+        }
     }
 
     /// A folder's change must come before those inside it.
-    pub fn apply(&mut self, path: &Path, change: Change) -> Result<()> {
+    pub fn apply(&mut self, path: &TreePath, change: Change) -> Result<()> {
+        let parent = self.find_parent(path);
         if let Change::Folder { attributes, listed } = change
-            && let Some(folder) = self.folder_mut(path)
+            && let Some(id) = self.folder_at(parent, path)
         {
+            let folder = &mut self.folders[id.0];
             (folder.attributes, folder.listed) = (attributes, listed);
             return Ok(());
         }
-        let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
-            bail!("the root must be a folder");
+        let Some((_, name)) = path.split() else { bail!("the root must be a folder") };
+        let bytes = self.bytes_after(self.bytes, name, self.child(parent, name), &change)?;
+        let parent = parent.with_context(|| format!("{path} is not in a folder"))?;
+        let new = match change {
+            Change::Gone => None,
+            Change::Folder { attributes, listed } => {
+                Some(Node::Folder(self.add_folder(Folder { attributes, listed, children: BTreeMap::new() })))
+            }
+            Change::Leaf(leaf) => Some(Node::Leaf(leaf)),
         };
-        let bytes = self.bytes_after(self.bytes, path, &change)?;
-        let parent = self.folder_mut(parent).with_context(|| format!("{path:?} is not in a folder"))?;
-        match change {
-            Change::Gone => {
+        let parent = &mut self.folders[parent.0];
+        let old = match new {
+            Some(node) => parent.children.insert(name.clone(), node),
+            None => {
                 // It may only have been skipped, and must then be found again.
                 parent.listed = None;
                 parent.children.remove(name)
             }
-            Change::Folder { attributes, listed } => {
-                let folder = Folder { attributes, listed, children: BTreeMap::new() };
-                parent.children.insert(name.into(), Node::Folder(Box::new(folder)))
-            }
-            Change::Leaf(leaf) => parent.children.insert(name.into(), Node::Leaf(leaf)),
         };
+        self.release(old);
         self.bytes = bytes;
         Ok(())
     }
 
-    /// Everything but the root, each folder before what it holds.
-    pub fn walk(&self) -> impl Iterator<Item = (PathBuf, &Node)> {
-        let mut stack = vec![(PathBuf::new(), self.root.children.iter())];
+    fn add_folder(&mut self, folder: Folder) -> FolderId {
+        let Some(id) = self.vacant.pop() else {
+            self.folders.push(folder);
+            return FolderId(self.folders.len() - 1);
+        };
+        self.folders[id.0] = folder;
+        id
+    }
+
+    fn release(&mut self, removed: Option<Node>) {
+        let mut removed = Vec::from_iter(removed);
+        while let Some(node) = removed.pop() {
+            if let Node::Folder(id) = node {
+                removed.extend(std::mem::take(&mut self.folders[id.0]).children.into_values());
+                self.vacant.push(id);
+            }
+        }
+    }
+
+    /// Everything but the root, each folder just before what it holds.
+    pub fn walk(&self) -> impl Iterator<Item = (TreePath, &Node)> {
+        let mut stack = vec![(TreePath::default(), self.root().children.iter())];
         std::iter::from_fn(move || {
             loop {
                 let (parent, children) = stack.last_mut()?;
@@ -232,38 +288,33 @@ impl Index {
                     stack.pop();
                     continue;
                 };
-                let path = parent.join(&**name);
-                if let Node::Folder(folder) = node {
-                    stack.push((path.clone(), folder.children.iter()));
+                let path = parent.join(name.clone());
+                if let Node::Folder(id) = node {
+                    stack.push((path.clone(), self.folder(*id).children.iter()));
                 }
                 return Some((path, node));
             }
         })
     }
 
-    /// The root and every other folder, each before those inside it.
-    pub fn folders(&self) -> Vec<(Place<'_>, Attributes)> {
-        let (mut folders, mut unvisited) = (Vec::new(), vec![(Place::default(), &self.root)]);
-        while let Some((place, folder)) = unvisited.pop() {
-            for (name, node) in &folder.children {
-                if let Node::Folder(child) = node {
-                    unvisited.push((place.join(name), child));
-                }
-            }
-            folders.push((place, folder.attributes));
-        }
-        folders
+    /// Every folder but the root, each before those inside it.
+    pub fn subfolders(&self) -> impl Iterator<Item = (TreePath, Attributes)> {
+        self.walk().filter_map(|(path, node)| match node {
+            Node::Folder(id) => Some((path, self.folder(*id).attributes)),
+            Node::Leaf(_) => None,
+        })
     }
 
     /// The leaves in the order in which the layers hold them, so hard links are neighbours.
-    pub fn leaves_by_origin(&mut self) -> Vec<(Place<'_>, &mut Leaf)> {
+    pub fn leaves_by_origin(&mut self) -> Vec<(TreePath, &mut Leaf)> {
         let mut leaves = Vec::new();
-        let mut folders = vec![(Place::default(), &mut self.root)];
-        while let Some((parent, folder)) = folders.pop() {
-            for (name, node) in &mut folder.children {
+        let mut folders: Vec<_> = self.folders.iter_mut().map(Some).collect();
+        let mut unvisited = vec![(TreePath::default(), ROOT)];
+        while let Some((parent, id)) = unvisited.pop() {
+            for (name, node) in folders[id.0].take().into_iter().flat_map(|folder| &mut folder.children) {
                 match node {
-                    Node::Folder(folder) => folders.push((parent.join(name), folder)),
-                    Node::Leaf(leaf) => leaves.push((parent.join(name), &mut **leaf)),
+                    Node::Folder(child) => unvisited.push((parent.join(name.clone()), *child)),
+                    Node::Leaf(leaf) => leaves.push((parent.join(name.clone()), &mut **leaf)),
                 }
             }
         }
@@ -276,6 +327,10 @@ impl Index {
 mod tests {
     use super::*;
 
+    fn path_of(text: &str) -> TreePath {
+        text.split('/').fold(TreePath::default(), |parent, name| parent.join(OsStr::new(name).into()))
+    }
+
     fn folder() -> Change {
         Change::Folder { attributes: Attributes::default(), listed: None }
     }
@@ -283,7 +338,7 @@ mod tests {
     fn symlink(length: usize) -> Change {
         let (body, origin) =
             (Body::Symlink(Path::new(&"t".repeat(length)).into()), Origin { generation: 0, offset: 0 });
-        Change::Leaf(Box::new(Leaf { attributes: Attributes::default(), stamp: None, origin, body }))
+        Change::Leaf(Box::new(Leaf { attributes: Attributes::default(), stamp: None, digest: None, origin, body }))
     }
 
     #[test]
@@ -292,11 +347,11 @@ mod tests {
         for _ in 0..10 {
             let changes = [("a", folder()), ("a/b", symlink(1)), ("a/b", symlink(ENTRY_BYTES)), ("a", folder())];
             for (path, change) in changes {
-                index.apply(Path::new(path), change).unwrap();
+                index.apply(&path_of(path), change).unwrap();
             }
-            assert!(index.check_room_for(&[(PathBuf::from("c"), folder())]).is_err());
-            assert!(index.apply(Path::new("c"), folder()).is_err());
-            index.apply(Path::new("a"), Change::Gone).unwrap();
+            assert!(index.check_room_for(&[(path_of("c"), folder())]).is_err());
+            assert!(index.apply(&path_of("c"), folder()).is_err());
+            index.apply(&path_of("a"), Change::Gone).unwrap();
         }
         assert_eq!(index.bytes, MAX_BYTES - 4 * ENTRY_BYTES);
     }

@@ -136,9 +136,9 @@ impl Draft {
 
     /// Adds the manifest after the finished archive, and makes the layer durable under its name.
     pub fn publish(mut self, write_manifest: impl FnOnce(&mut ManifestWriter) -> io::Result<()>) -> io::Result<()> {
-        let mut manifest = manifest::Writer(BufWriter::new(encoder(Vec::new())?));
+        let mut manifest = manifest::Writer::new(BufWriter::new(encoder(Vec::new())?));
         write_manifest(&mut manifest)?;
-        let manifest = manifest.0.into_inner()?.finish()?;
+        let manifest = manifest.out.into_inner()?.finish()?;
         let length = u32::try_from(manifest.len() + size_of::<u32>()).map_err(io::Error::other)?.to_le_bytes();
         self.file.write_all(&[&SKIPPABLE_FRAME.to_le_bytes()[..], &length, &manifest, &length].concat())?;
         self.settle()

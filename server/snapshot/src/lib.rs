@@ -6,11 +6,16 @@
 
 mod access;
 mod archive;
+mod cursor;
+mod digest;
 mod export;
+mod holes;
 mod index;
 mod layers;
 mod manifest;
+mod mapping;
 mod pack;
+mod path;
 mod report;
 mod restore;
 mod save;

@@ -1,43 +1,57 @@
 //! The text in which a layer names its format and its parent, and lists its changes.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::{self, BufRead, Read, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::str::{FromStr, Split};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::index::{Attributes, Body, Change, Index, Leaf, MAX_DEPTH, Node, Origin, Shape};
-use crate::pack::MAX_EXTENTS;
+use crate::digest::Digest;
+use crate::holes::MAX_EXTENTS;
+use crate::index::{Attributes, Body, Change, Index, Leaf, Node, Origin, Shape};
+use crate::path::{Ancestry, MAX_PATH_BYTES, TreePath};
 use crate::stamp::Stamp;
 
 const MAGIC: &str = "zeroshot-snapshot";
 const FORMAT: u32 = 1;
 /// Room for the most extents, and the longest path beside them.
-const MAX_LINE: u64 = 64 * MAX_EXTENTS as u64;
+const MAX_LINE: u64 = (48 * MAX_EXTENTS + 3 * MAX_PATH_BYTES) as u64;
 /// Of one name, or of a symlink's target. No system call takes more.
 const MAX_NAME_BYTES: usize = 4096;
+/// A path with more names is written as its difference from the one before. Earlier releases read none so deep.
+const MAX_WHOLE_DEPTH: usize = 257;
 
-pub struct Writer<W>(pub W);
+pub struct Writer<W> {
+    pub out: W,
+    last: Ancestry,
+}
 
 impl<W: Write> Writer<W> {
-    pub fn head(&mut self, parent: Option<&str>) -> io::Result<()> {
-        writeln!(self.0, "{MAGIC} {FORMAT}")?;
-        match parent {
-            Some(parent) => self.start("parent", parent.as_ref())?,
-            None => write!(self.0, "full")?,
-        }
-        writeln!(self.0)
+    pub fn new(out: W) -> Self {
+        Self { out, last: Ancestry::default() }
     }
 
-    pub fn change(&mut self, path: &Path, change: &Change) -> io::Result<()> {
+    pub fn head(&mut self, parent: Option<&str>) -> io::Result<()> {
+        writeln!(self.out, "{MAGIC} {FORMAT}")?;
+        match parent {
+            Some(parent) => {
+                write!(self.out, "parent ")?;
+                write_escaped(&mut self.out, parent.as_ref())?;
+            }
+            None => write!(self.out, "full")?,
+        }
+        writeln!(self.out)
+    }
+
+    pub fn change(&mut self, path: &TreePath, change: &Change) -> io::Result<()> {
         match change {
             Change::Gone => self.start("gone", path)?,
             Change::Folder { attributes, .. } => self.start_with("folder", path, *attributes)?,
             Change::Leaf(leaf) => return self.leaf(path, leaf),
         }
-        writeln!(self.0)
+        writeln!(self.out)
     }
 
     pub fn all_leaves(&mut self, index: &Index) -> io::Result<()> {
@@ -47,7 +61,7 @@ impl<W: Write> Writer<W> {
         })
     }
 
-    fn leaf(&mut self, path: &Path, leaf: &Leaf) -> io::Result<()> {
+    fn leaf(&mut self, path: &TreePath, leaf: &Leaf) -> io::Result<()> {
         let word = match leaf.body {
             Body::File(Shape { sparse: None, .. }) => "file",
             Body::File(_) => "sparse",
@@ -56,57 +70,79 @@ impl<W: Write> Writer<W> {
         };
         self.start_with(word, path, leaf.attributes)?;
         match leaf.stamp {
-            Some(Stamp { inode, size, mtime, ctime }) => write!(self.0, " {inode},{size},{mtime},{ctime}")?,
-            None => write!(self.0, " -")?,
+            Some(Stamp { inode, size, mtime, ctime }) => write!(self.out, " {inode},{size},{mtime},{ctime}")?,
+            None => write!(self.out, " -")?,
         }
-        write!(self.0, " {} {}", leaf.origin.generation, leaf.origin.offset)?;
+        if let (Some(_), Some(Digest(digest))) = (leaf.stamp, leaf.digest) {
+            write!(self.out, ",{digest}")?;
+        }
+        write!(self.out, " {} {}", leaf.origin.generation, leaf.origin.offset)?;
         match &leaf.body {
             Body::File(Shape { size, sparse }) => {
-                write!(self.0, " {size}")?;
+                write!(self.out, " {size}")?;
                 for extent in sparse.iter().flatten() {
-                    write!(self.0, " {},{}", extent.start, extent.end)?;
+                    write!(self.out, " {},{}", extent.start, extent.end)?;
                 }
             }
-            Body::Symlink(target) => self.escaped(target)?,
+            Body::Symlink(target) => {
+                write!(self.out, " ")?;
+                write_escaped(&mut self.out, target.as_os_str())?;
+            }
             Body::Fifo => {}
         }
-        writeln!(self.0)
+        writeln!(self.out)
     }
 
-    fn start(&mut self, word: &str, path: &Path) -> io::Result<()> {
-        self.0.write_all(word.as_bytes())?;
-        self.escaped(if path.as_os_str().is_empty() { Path::new(".") } else { path })
+    fn start(&mut self, word: &str, path: &TreePath) -> io::Result<()> {
+        write!(self.out, "{word} ")?;
+        let mut omitted = self.last.move_to(path);
+        if path.is_root() {
+            return write!(self.out, ".");
+        }
+        if path.depth() > MAX_WHOLE_DEPTH {
+            omitted = omitted.min(path.depth() - 1);
+            write!(self.out, "/{omitted}/")?;
+        } else {
+            omitted = 0;
+        }
+        for (number, name) in self.last.names_after(omitted).enumerate() {
+            if number > 0 {
+                self.out.write_all(b"/")?;
+            }
+            write_escaped(&mut self.out, name)?;
+        }
+        Ok(())
     }
 
-    fn start_with(&mut self, word: &str, path: &Path, attributes: Attributes) -> io::Result<()> {
+    fn start_with(&mut self, word: &str, path: &TreePath, attributes: Attributes) -> io::Result<()> {
         self.start(word, path)?;
-        write!(self.0, " {:o} {}", attributes.mode, attributes.mtime)
+        write!(self.out, " {:o} {}", attributes.mode, attributes.mtime)
     }
+}
 
-    fn escaped(&mut self, path: &Path) -> io::Result<()> {
-        self.0.write_all(b" ")?;
-        path.as_os_str().as_bytes().iter().try_for_each(|&byte| match byte {
-            b'!'..=b'~' if byte != b'%' => self.0.write_all(&[byte]),
-            _ => write!(self.0, "%{byte:02X}"),
-        })
-    }
+fn write_escaped(out: &mut impl Write, text: &OsStr) -> io::Result<()> {
+    text.as_bytes().iter().try_for_each(|&byte| match byte {
+        b'!'..=b'~' if byte != b'%' => out.write_all(&[byte]),
+        _ => write!(out, "%{byte:02X}"),
+    })
 }
 
 /// Trusts nothing: the paths that it gives stay inside the tree, and extents inside their file.
 pub struct Reader<R> {
     input: R,
     line: String,
+    last: Ancestry,
     pub parent: Option<String>,
 }
 
 impl<R: BufRead> Reader<R> {
     pub fn new(input: R) -> Result<Self> {
-        let mut reader = Self { input, line: String::new(), parent: None };
-        let mut fields = reader.next_line()?.context("the manifest is empty")?;
+        let mut reader = Self { input, line: String::new(), last: Ancestry::default(), parent: None };
+        let mut fields = next_line(&mut reader.input, &mut reader.line)?.context("the manifest is empty")?;
         ensure!(fields.word()? == MAGIC, "it is not a snapshot layer");
         let format: u32 = fields.number()?;
         ensure!(format == FORMAT, "it has format {format}, and this version reads only format {FORMAT}");
-        let mut fields = reader.next_line()?.context("the manifest names no parent")?;
+        let mut fields = next_line(&mut reader.input, &mut reader.line)?.context("the manifest names no parent")?;
         reader.parent = match fields.word()? {
             "full" => None,
             "parent" => Some(String::from_utf8(fields.unescaped()?)?),
@@ -115,21 +151,22 @@ impl<R: BufRead> Reader<R> {
         Ok(reader)
     }
 
-    pub fn next_change(&mut self) -> Result<Option<(PathBuf, Change)>> {
-        let Some(mut fields) = self.next_line()? else { return Ok(None) };
-        let (word, path) = (fields.word()?, fields.path()?);
-        let change = fields.change(word).with_context(|| format!("the entry for {path:?} is malformed"))?;
+    pub fn next_change(&mut self) -> Result<Option<(TreePath, Change)>> {
+        let Some(mut fields) = next_line(&mut self.input, &mut self.line)? else { return Ok(None) };
+        let (word, path) = (fields.word()?, fields.path(&self.last)?);
+        self.last.move_to(&path);
+        let change = fields.change(word).with_context(|| format!("the entry for {path} is malformed"))?;
         Ok(Some((path, change)))
     }
+}
 
-    fn next_line(&mut self) -> Result<Option<Fields<'_>>> {
-        self.line.clear();
-        if self.input.by_ref().take(MAX_LINE).read_line(&mut self.line)? == 0 {
-            return Ok(None);
-        }
-        let line = self.line.strip_suffix('\n').context("a line of the manifest has no end")?;
-        Ok(Some(Fields(line.split(' '))))
+fn next_line<'a>(input: &mut impl BufRead, line: &'a mut String) -> Result<Option<Fields<'a>>> {
+    line.clear();
+    if input.take(MAX_LINE).read_line(line)? == 0 {
+        return Ok(None);
     }
+    let line = line.strip_suffix('\n').context("a line of the manifest has no end")?;
+    Ok(Some(Fields(line.split(' '))))
 }
 
 struct Fields<'a>(Split<'a, char>);
@@ -155,18 +192,32 @@ impl<'a> Fields<'a> {
         Ok(bytes)
     }
 
-    fn path(&mut self) -> Result<PathBuf> {
+    /// `last` is the path of the line before.
+    fn path(&mut self, last: &Ancestry) -> Result<TreePath> {
         let bytes = self.unescaped()?;
         if bytes == b"." {
-            return Ok(PathBuf::new());
+            return Ok(TreePath::default());
         }
-        let names = || bytes.split(|&byte| byte == b'/');
-        ensure!(names().all(|name| name.len() <= MAX_NAME_BYTES), "a name is too long");
-        let is_plain = names().all(|name| !matches!(name, b"" | b"." | b".."));
-        let depth = names().count() - 1;
-        let path = PathBuf::from(OsString::from_vec(bytes));
-        ensure!(is_plain, "{path:?} is not a plain path inside the tree");
-        ensure!(depth <= MAX_DEPTH, "{path:?} is more than {MAX_DEPTH} folders deep");
+        let mut names = bytes.split(|&byte| byte == b'/').map(OsStr::from_bytes).peekable();
+        let mut shared = 0;
+        if names.next_if(|name| name.is_empty()).is_some() {
+            let number = names.next().and_then(|number| number.to_str()?.parse().ok());
+            shared = number.context("a path is absolute")?;
+        }
+        for known in last.names_after(shared) {
+            if names.next_if_eq(&known).is_none() {
+                break;
+            }
+            shared += 1;
+        }
+
+        let mut path = last.prefix(shared).context("a path shares more names than the one before has")?;
+        for name in names {
+            ensure!(name.len() <= MAX_NAME_BYTES, "a name is too long");
+            path = path.join(name.into());
+            ensure!(!matches!(name.as_bytes(), b"" | b"." | b".."), "{path} is not a plain path inside the tree");
+            ensure!(path.length() <= MAX_PATH_BYTES, "{path} is too long");
+        }
         Ok(path)
     }
 
@@ -184,7 +235,7 @@ impl<'a> Fields<'a> {
         if word == "folder" {
             return Ok(Change::Folder { attributes, listed: None });
         }
-        let stamp = self.stamp()?;
+        let (stamp, digest) = self.stamp()?;
         let origin = Origin { generation: self.number()?, offset: self.number()? };
         let body = match word {
             "file" | "sparse" => Body::File(self.shape(word == "sparse")?),
@@ -192,16 +243,18 @@ impl<'a> Fields<'a> {
             "fifo" => Body::Fifo,
             _ => bail!("{word:?} is no kind of entry"),
         };
-        Ok(Change::Leaf(Box::new(Leaf { attributes, stamp, origin, body })))
+        Ok(Change::Leaf(Box::new(Leaf { attributes, stamp, digest, origin, body })))
     }
 
-    fn stamp(&mut self) -> Result<Option<Stamp>> {
+    fn stamp(&mut self) -> Result<(Option<Stamp>, Option<Digest>)> {
         let mut parts = match self.word()? {
-            "-" => return Ok(None),
+            "-" => return Ok((None, None)),
             parts => Fields(parts.split(',')),
         };
         let (inode, size) = (parts.number()?, parts.number()?);
-        Ok(Some(Stamp { inode, size, mtime: parts.number()?, ctime: parts.number()? }))
+        let stamp = Stamp { inode, size, mtime: parts.number()?, ctime: parts.number()? };
+        let digest = parts.0.next().map(str::parse).transpose()?;
+        Ok((Some(stamp), digest.map(Digest)))
     }
 
     fn shape(&mut self, is_sparse: bool) -> Result<Shape> {

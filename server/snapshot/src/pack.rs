@@ -5,26 +5,31 @@ use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
-use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use nix::errno::Errno;
 use nix::fcntl::{OFlag, readlinkat};
+use nix::libc::dev_t;
 use nix::sys::stat::{FileStat, SFlag, fstat};
-use nix::unistd::{Whence, lseek};
 
 use crate::Tree;
-use crate::access::{Cursor, Handle, kind};
-use crate::archive::{Archive, BLOCK};
-use crate::index::{Attributes, Body, Change, Index, Leaf, Node, Origin, Shape};
+use crate::access::{Handle, kind};
+use crate::archive::Archive;
+use crate::cursor::Cursor;
+use crate::digest::Hasher;
+use crate::holes::shape_of;
+use crate::index::{Attributes, Body, Change, Index, Leaf, Node, Origin};
 use crate::layers::CHUNK;
+use crate::mapping::{Tracker, Tracking, has_writer};
+use crate::path::{PathText, TreePath};
 use crate::report::{Meter, Skips};
 use crate::stamp::{Stamp, Tick, ctime, mtime};
 
-/// Past this many, the rest of a sparse file is stored with its holes filled.
-pub const MAX_EXTENTS: usize = 1 << 20;
+/// tar cannot unpack a longer path, and a deep tree's paths would fill the archive. The manifest has them all.
+pub fn is_named_in_archive(path: &TreePath) -> bool {
+    (1..nix::libc::PATH_MAX as usize).contains(&path.length())
+}
 
 pub struct Packer<'a, W> {
     pub archive: &'a mut Archive<W>,
@@ -37,23 +42,30 @@ pub struct Packer<'a, W> {
 
 impl<W: Write> Packer<'_, W> {
     /// Adds a change for each path.
-    pub fn pack(mut self, tree: &Tree, paths: Vec<PathBuf>, changes: &mut Vec<(PathBuf, Change)>) -> Result<()> {
+    pub fn pack(mut self, tree: &Tree, paths: Vec<TreePath>, changes: &mut Vec<(TreePath, Change)>) -> Result<()> {
         let mut cursor = Cursor::new(tree)?;
         let mut links = Links { index: self.index, earlier: OnceCell::new(), here: HashMap::new() };
+        let (mut tracker, mut text) = (Tracker::default(), PathText::default());
         let mut buffer = vec![0; CHUNK];
         let mut lent_a_mode = false;
         changes.reserve_exact(paths.len());
         for path in paths {
-            let leaf = match find(&mut cursor, &path, &links) {
+            let leaf = match find(&mut cursor, &path, &links, &mut tracker, self.meter)? {
                 Ok(Found::Earlier(leaf)) => Ok(leaf.clone()),
                 Ok(Found::Here(first, leaf)) => {
-                    self.archive.hard_link(&path, leaf.attributes, first)?;
+                    if is_named_in_archive(&path) {
+                        self.archive.hard_link(text.of(&path), leaf.attributes, first)?;
+                    }
                     Ok(leaf.clone())
                 }
                 Ok(Found::New(source)) => {
                     lent_a_mode |= source.lent_mode;
-                    let leaf = self.store(&path, &source, &mut buffer)?;
-                    leaf.inspect(|leaf| links.remember(&source.stat, &path, leaf))
+                    let name = match is_named_in_archive(&path) {
+                        true => text.of(&path),
+                        false => &PathBuf::from(format!("LongPath.0/{}", self.archive.position())),
+                    };
+                    let leaf = self.store(name, &source, &mut buffer)?;
+                    leaf.inspect(|leaf| links.remember(&source.stat, name, leaf))
                 }
                 Err(why) => Err(why),
             };
@@ -78,11 +90,13 @@ impl<W: Write> Packer<'_, W> {
             attributes,
             // It is from before the reading, so a change during the reading shows next time.
             stamp: source.settled.then(|| Stamp::of(&source.stat)),
+            digest: None,
             origin: Origin { generation: self.generation, offset: self.archive.position() },
             body: source.body.clone(),
         };
         let (Some(file), Body::File(shape)) = (&source.file, &source.body) else { return Ok(Ok(leaf)) };
 
+        let mut hasher = source.needs_digest.then(|| Hasher::new(shape));
         // The header has promised these bytes. Zeros stand in for those that the file no longer gives.
         let mut early_end = None;
         for extent in shape.extents() {
@@ -102,10 +116,14 @@ impl<W: Write> Packer<'_, W> {
                     }
                 };
                 self.archive.write_all(&chunk[..length])?;
+                if let Some(hasher) = &mut hasher {
+                    hasher.add(&chunk[..length]);
+                }
                 self.meter.count_bytes(length)?;
                 position += length as u64;
             }
         }
+        leaf.digest = hasher.map(Hasher::finish);
         Ok(early_end.transpose().map(|size| {
             if let Some(size) = size {
                 (leaf.stamp, leaf.body) = (None, Body::File(shape.cut_at(size)));
@@ -160,64 +178,65 @@ struct Source {
     file: Option<File>,
     /// Whether any later change will alter the stamp.
     settled: bool,
+    needs_digest: bool,
     lent_mode: bool,
 }
 
-fn find<'a>(cursor: &mut Cursor, path: &Path, links: &'a Links) -> io::Result<Found<'a>> {
-    let (folder, name) = cursor.locate(path)?;
+/// The inner error is the file's own.
+fn find<'a>(
+    cursor: &mut Cursor,
+    path: &TreePath,
+    links: &'a Links,
+    tracker: &mut Tracker,
+    meter: &Meter,
+) -> Result<io::Result<Found<'a>>> {
     let tick = Tick::now()?;
-    let stat = folder.stat_child(name)?;
-    if let Some(link) = links.find(&stat) {
-        return Ok(link);
+    let located = cursor.locate(path).and_then(|(folder, name)| Ok((folder, name, folder.stat_child(name)?)));
+    let (folder, name, stat) = match located {
+        Ok(located) => located,
+        Err(why) => return Ok(Err(why)),
+    };
+    match links.find(&stat) {
+        Some(Found::Earlier(leaf)) if !leaf.has_contents_of(folder, name, meter)? => {}
+        Some(link) => return Ok(Ok(link)),
+        None => {}
     }
+    Ok(open(folder, name, stat, tick, tracker).map(Found::New))
+}
+
+fn open(folder: &Handle, name: &OsStr, stat: FileStat, tick: Tick, tracker: &mut Tracker) -> io::Result<Source> {
     let body = match kind(&stat) {
-        SFlag::S_IFREG => return open_file(folder, name, tick).map(Found::New),
+        SFlag::S_IFREG => return open_file(folder, name, stat.st_dev, tick, tracker),
         SFlag::S_IFLNK => Body::Symlink(PathBuf::from(readlinkat(folder, name)?).into()),
         SFlag::S_IFIFO => Body::Fifo,
         _ => return Err(replaced()),
     };
-    Ok(Found::New(Source { stat, body, file: None, settled: tick.is_past(ctime(&stat)), lent_mode: false }))
+    Ok(Source { stat, body, file: None, settled: tick.is_past(ctime(&stat)), needs_digest: false, lent_mode: false })
 }
 
-fn open_file(folder: &Handle, name: &OsStr, tick: Tick) -> io::Result<Source> {
+fn open_file(folder: &Handle, name: &OsStr, device: dev_t, tick: Tick, tracker: &mut Tracker) -> io::Result<Source> {
     let (file, lent_mode) = match folder.open(name, OFlag::O_RDONLY) {
         Err(error) if error.kind() == ErrorKind::PermissionDenied => (folder.open_unreadable(name)?, true),
         file => (file?, false),
     };
+    let tracking = tracker.track(&file, device, tick)?;
     let stat = fstat(&file)?;
     if kind(&stat) != SFlag::S_IFREG {
         return Err(replaced());
     }
-    let has_holes = stat.st_blocks < stat.st_size / BLOCK as i64;
-    let size = stat.st_size as u64;
-    // A file system that compresses also uses few blocks.
-    let sparse = has_holes.then(|| extents(&file, size).ok()).flatten();
-    let sparse = sparse.filter(|extents| extents.first() != Some(&(0..size)));
     // A ctime of our own making is always fresh, and would have the file stored at every save.
-    let settled = tick.is_past(if lent_mode { mtime(&stat) } else { ctime(&stat) });
-    let body = Body::File(Shape { size, sparse });
-    Ok(Source { stat, body, file: Some(file), settled, lent_mode })
+    let last_change = if lent_mode { mtime(&stat) } else { ctime(&stat) };
+    let settled = match tracking {
+        Tracking::Times(since) => since.is_past(last_change),
+        // The next save does not open an unreadable file to compare it.
+        Tracking::Contents if lent_mode && has_writer(&file) != Some(false) => false,
+        Tracking::Contents => tick.is_past(last_change),
+        Tracking::None => false,
+    };
+    let body = Body::File(shape_of(&file, &stat));
+    Ok(Source { stat, body, file: Some(file), settled, needs_digest: tracking == Tracking::Contents, lent_mode })
 }
 
 fn replaced() -> io::Error {
     io::Error::other("changed its type during the save")
-}
-
-fn extents(file: &File, size: u64) -> nix::Result<Box<[Range<u64>]>> {
-    let seek = |from: u64, whence| match lseek(file, from as i64, whence) {
-        Err(Errno::ENXIO) => Ok(None),
-        position => position.map(|position| Some(position as u64)),
-    };
-    let (mut extents, mut end) = (Vec::new(), 0);
-    while end < size
-        && let Some(data) = seek(end, Whence::SeekData)?.filter(|&data| data < size)
-        && let Some(hole) = seek(data, Whence::SeekHole)?
-    {
-        // GNU tar reads each extent as whole blocks.
-        let start = data - data % BLOCK;
-        let hole = if extents.len() < MAX_EXTENTS { hole.max(data + 1) } else { size };
-        end = hole.next_multiple_of(BLOCK).min(size);
-        extents.push(start..end);
-    }
-    Ok(extents.into())
 }

@@ -2,15 +2,15 @@
 
 use std::io;
 use std::ops::ControlFlow;
-use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 use nix::errno::Errno;
 
+use crate::path::TreePath;
+
 const MAX_SKIPS: usize = 20;
-const MAX_PATH_CHARS: usize = 300;
 
 /// What has been stored or restored so far. Both are 0 while a save looks for changes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -64,13 +64,13 @@ pub struct Skips {
 
 impl Skips {
     /// Fails if the fault is this process's and not the file's: a snapshot must not thin out under load.
-    pub fn add(&self, path: &Path, why: io::Error) -> Result<()> {
+    pub fn add(&self, path: &TreePath, why: io::Error) -> Result<()> {
         if let Some(Errno::EMFILE | Errno::ENFILE | Errno::ENOMEM) = why.raw_os_error().map(Errno::from_raw) {
-            return Err(why).with_context(|| format!("cannot read {}", printable(path)));
+            return Err(why).with_context(|| format!("cannot read {path}"));
         }
         let mut named = self.named.lock().unwrap_or_else(PoisonError::into_inner);
         if named.len() < MAX_SKIPS {
-            named.push(format!("{}: {why}", printable(path)));
+            named.push(format!("{path}: {why}"));
         } else {
             self.unnamed.fetch_add(1, Relaxed);
         }
@@ -84,13 +84,4 @@ impl Skips {
         lines.extend((unnamed > 0).then(|| format!("and {unnamed} more")));
         lines
     }
-}
-
-/// A path as part of one log line.
-pub fn printable(path: &Path) -> String {
-    let mut text = path.to_string_lossy().replace(char::is_control, "?");
-    if let Some((end, _)) = text.char_indices().nth(MAX_PATH_CHARS) {
-        text.replace_range(end.., "...");
-    }
-    text
 }

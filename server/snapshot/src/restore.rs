@@ -14,10 +14,14 @@ use nix::sys::time::TimeSpec;
 use nix::unistd::{linkat, mkfifoat, symlinkat};
 
 use crate::Tree;
-use crate::access::{Cursor, Handle, as_owner};
-use crate::index::{Attributes, Body, Index, Leaf, Node, Place};
+use crate::access::{Handle, as_owner};
+use crate::cursor::Cursor;
+use crate::digest::Digest;
+use crate::index::{Attributes, Body, Index, Leaf};
 use crate::layers::{Contents, Layers};
-use crate::report::{Meter, Watch, printable};
+use crate::mapping::is_in_memory;
+use crate::path::TreePath;
+use crate::report::{Meter, Watch};
 use crate::save::Saver;
 use crate::stamp::{SECOND, Stamp, Tick, Time};
 
@@ -36,22 +40,13 @@ fn rebuild(layers: &Layers, layer: &str, tree: &Tree, meter: &Meter) -> Result<S
         as_owner(tree, || {
             let mut cursor = Cursor::new(tree)?;
             for links in leaves.chunk_by_mut(|(_, a), (_, b)| a.origin == b.origin) {
-                create_leaf(&mut cursor, links, &mut contents, meter).with_context(|| printable(&links[0].0.path()))?;
+                create_leaf(&mut cursor, links, &mut contents, meter).with_context(|| links[0].0.to_string())?;
             }
             Ok(())
         })?;
         contents.verify()?;
     }
-    as_owner(tree, || {
-        let mut cursor = Cursor::new(tree)?;
-        // Innermost first, since a folder's own mode may shut us out.
-        index.folders().iter().rev().try_for_each(|(place, attributes)| {
-            let path = &place.path();
-            let folder = cursor.folder(path).and_then(|folder| folder.open(".".as_ref(), OFlag::O_RDONLY));
-            folder.and_then(|folder| set_attributes(&folder, *attributes)).with_context(|| printable(path))?;
-            meter.pulse()
-        })
-    })?;
+    as_owner(tree, || finish_folders(tree, &index, meter))?;
     Tick::await_next()?;
     Ok(Saver::restored(index, layer, chain.length()))
 }
@@ -59,56 +54,81 @@ fn rebuild(layers: &Layers, layer: &str, tree: &Tree, meter: &Meter) -> Result<S
 /// Leaves them open to their owner.
 fn create_folders(tree: &Tree, index: &Index, meter: &Meter) -> Result<()> {
     let mut cursor = Cursor::new(tree)?;
-    ensure!(cursor.folder(Path::new(""))?.names()?.next().transpose()?.is_none(), "it is not empty");
-    for (path, node) in index.walk() {
-        let Node::Folder(_) = node else { continue };
+    ensure!(cursor.folder(&TreePath::default())?.names()?.next().transpose()?.is_none(), "it is not empty");
+    for (path, _) in index.subfolders() {
         let created = cursor.locate(&path).and_then(|(parent, name)| Ok(mkdirat(parent, name, Mode::S_IRWXU)?));
-        created.with_context(|| printable(&path))?;
+        created.with_context(|| path.to_string())?;
         meter.pulse()?;
     }
     Ok(())
 }
 
+/// Gives them their attributes, innermost first, since a folder's own mode may shut us out.
+fn finish_folders(tree: &Tree, index: &Index, meter: &Meter) -> Result<()> {
+    let mut cursor = Cursor::new(tree)?;
+    let finish = |parent: &Handle, name: &OsStr, attributes| {
+        set_attributes(&parent.open(name, OFlag::O_RDONLY | OFlag::O_DIRECTORY)?, attributes)
+    };
+    for (path, attributes) in Vec::from_iter(index.subfolders()).into_iter().rev() {
+        let finished = cursor.locate(&path).and_then(|(parent, name)| finish(parent, name, attributes));
+        finished.with_context(|| path.to_string())?;
+        meter.pulse()?;
+    }
+    Ok(finish(cursor.folder(&TreePath::default())?, ".".as_ref(), index.root().attributes)?)
+}
+
 /// Creates one inode under all its names, and notes its new stamp.
 fn create_leaf(
     cursor: &mut Cursor,
-    links: &mut [(Place, &mut Leaf)],
+    links: &mut [(TreePath, &mut Leaf)],
     contents: &mut Contents,
     meter: &Meter,
 ) -> Result<()> {
     let [(first, leaf), others @ ..] = &*links else { return Ok(()) };
-    let first = &first.path();
     let (folder, name) = cursor.locate(first)?;
-    create_inode(folder, name, leaf, contents)?;
+    let digest = create_inode(folder, name, leaf, contents, meter)?;
     meter.count_file()?;
     if !others.is_empty() {
         let (first_folder, first_name) = (folder.as_fd().try_clone_to_owned()?, name);
-        for path in others.iter().map(|(place, _)| place.path()) {
-            let (folder, name) = cursor.locate(&path)?;
+        for (path, _) in others {
+            let (folder, name) = cursor.locate(path)?;
             linkat(&first_folder, first_name, folder, name, AtFlags::empty()).map_err(io::Error::from)?;
             meter.count_file()?;
         }
     }
     let (folder, name) = cursor.locate(first)?;
     let stamp = Stamp::of(&folder.stat_child(name)?);
-    links.iter_mut().for_each(|(_, leaf)| leaf.stamp = Some(stamp));
+    for (_, leaf) in links {
+        leaf.stamp = Some(stamp);
+        leaf.digest = digest;
+    }
     Ok(())
 }
 
-fn create_inode(folder: &Handle, name: &OsStr, leaf: &Leaf, contents: &mut Contents) -> Result<()> {
+/// Gives the digest of a file that needs one.
+fn create_inode(
+    folder: &Handle,
+    name: &OsStr,
+    leaf: &Leaf,
+    contents: &mut Contents,
+    meter: &Meter,
+) -> Result<Option<Digest>> {
     match &leaf.body {
         Body::File(shape) => {
-            let file = folder.open(name, OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL)?;
+            let file = folder.open(name, OFlag::O_RDWR | OFlag::O_CREAT | OFlag::O_EXCL)?;
             contents.read(leaf.origin.offset, shape, |piece, place| file.write_all_at(piece, place))?;
             if shape.sparse.is_some() {
                 file.set_len(shape.size)?;
             }
             set_attributes(&file, leaf.attributes)?;
+            if is_in_memory(&file)? {
+                return Digest::of(&file, meter);
+            }
         }
         Body::Fifo => create_fifo(folder, name, leaf.attributes)?,
         Body::Symlink(target) => create_symlink(folder, name, target, leaf.attributes.mtime)?,
     }
-    Ok(())
+    Ok(None)
 }
 
 fn create_fifo(folder: &Handle, name: &OsStr, attributes: Attributes) -> io::Result<()> {

@@ -1,6 +1,6 @@
 //! Makes the next layer.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 
@@ -9,7 +9,8 @@ use crate::access::as_owner;
 use crate::archive::Archive;
 use crate::index::{Change, Index};
 use crate::layers::Layers;
-use crate::pack::Packer;
+use crate::pack::{Packer, is_named_in_archive};
+use crate::path::{PathText, TreePath};
 use crate::report::{Meter, Skips, Watch};
 use crate::scan::{Differences, scan};
 
@@ -62,7 +63,7 @@ impl Saver {
 
         let found = as_owner(tree, || scan(tree, &self.index, &meter, &skips)).with_context(failure)?;
         let Differences { mut changes, leaves } = found;
-        let is_written = (!leaves.is_empty() || self.needs_layer(&changes)) && {
+        let is_written = (!leaves.is_empty() || !self.news(&changes).is_empty()) && {
             let job = Job { tree, layers, path: &path, meter: &meter, skips: &skips };
             self.write(job, leaves, &mut changes).with_context(failure)?
         };
@@ -78,17 +79,16 @@ impl Saver {
         Ok(Saved { layer: self.last.as_deref().unwrap_or(name).into(), skipped: skips.into_lines() })
     }
 
-    fn needs_layer(&self, changes: &[(PathBuf, Change)]) -> bool {
-        self.news(changes).next().is_some()
-    }
-
-    fn news<'a>(&self, changes: &'a [(PathBuf, Change)]) -> impl Iterator<Item = &'a (PathBuf, Change)> {
-        let is_first_root = |path: &Path| self.last.is_none() && path.as_os_str().is_empty();
-        changes.iter().filter(move |(path, change)| is_first_root(path) || self.index.is_altered_by(path, change))
+    fn news<'a>(&mut self, changes: &'a [(TreePath, Change)]) -> Vec<&'a (TreePath, Change)> {
+        let is_first = self.last.is_none();
+        changes
+            .iter()
+            .filter(|(path, change)| is_first && path.is_root() || self.index.is_altered_by(path, change))
+            .collect()
     }
 
     /// Gives false if every leaf had to be skipped and nothing else is new.
-    fn write(&mut self, job: Job, leaves: Vec<PathBuf>, changes: &mut Vec<(PathBuf, Change)>) -> Result<bool> {
+    fn write(&mut self, job: Job, leaves: Vec<TreePath>, changes: &mut Vec<(TreePath, Change)>) -> Result<bool> {
         let Job { tree, layers, path, meter, skips } = job;
         if !self.has_prepared_folder {
             layers.prepare()?;
@@ -98,14 +98,16 @@ impl Saver {
         let mut archive = Archive::new(draft.archive_frame(leaves.len() >= LEAVES_FOR_THREADS)?);
         let packer = Packer { archive: &mut archive, generation: self.generations, index: &self.index, meter, skips };
         as_owner(tree, || packer.pack(tree, leaves, changes))?;
-        if !self.needs_layer(changes) {
+        let news = self.news(changes);
+        if news.is_empty() {
             return Ok(false);
         }
         // No restore would take such a layer.
         self.index.check_room_for(changes)?;
-        for (path, change) in self.news(changes).filter(|(path, _)| !path.as_os_str().is_empty()) {
+        let mut text = PathText::default();
+        for (path, change) in news.iter().filter(|(path, _)| is_named_in_archive(path)) {
             if let Change::Folder { attributes, .. } = change {
-                archive.folder(path, *attributes)?;
+                archive.folder(text.of(path), *attributes)?;
             }
         }
         archive.finish()?.finish()?;
@@ -115,7 +117,7 @@ impl Saver {
             if self.has_unrecorded_stamps {
                 manifest.all_leaves(&self.index)?;
             }
-            self.news(changes).try_for_each(|(path, change)| manifest.change(path, change))
+            news.iter().try_for_each(|(path, change)| manifest.change(path, change))
         })?;
         Ok(true)
     }

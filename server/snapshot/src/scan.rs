@@ -1,8 +1,6 @@
 //! Finds where a tree differs from its index, on two threads. An unchanged file costs one `fstatat`.
 
 use std::collections::BTreeMap;
-use std::ffi::OsStr;
-use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::{io, panic, thread};
 
@@ -11,26 +9,31 @@ use nix::sys::stat::SFlag;
 
 use crate::Tree;
 use crate::access::{Handle, kind};
-use crate::index::{Attributes, Change, Folder, Index, MAX_DEPTH, Node};
+use crate::cursor::Cursor;
+use crate::index::{Attributes, Change, Folder, Index, Node};
+use crate::path::{MAX_PATH_BYTES, Name, TreePath, sort_by_path};
 use crate::report::{Meter, Skips};
 use crate::stamp::{Stamp, Tick, ctime};
 
 const NAMES_PER_PULSE: usize = 256;
+/// A folder in the queue keeps its parent open. So from this depth on, one thread walks a folder to its end.
+const MAX_QUEUED_DEPTH: usize = 64;
 
 #[derive(Default)]
 pub struct Differences {
     /// Folders that are new or changed, and whatever is gone.
-    pub changes: Vec<(PathBuf, Change)>,
+    pub changes: Vec<(TreePath, Change)>,
     /// The leaves to store.
-    pub leaves: Vec<PathBuf>,
+    pub leaves: Vec<TreePath>,
 }
 
 /// Both lists come sorted, so a folder precedes what it holds.
 pub fn scan(tree: &Tree, index: &Index, meter: &Meter, skips: &Skips) -> Result<Differences> {
     let (queue, tick) = (Queue::default(), Tick::now()?);
-    let scanner = || Scanner { queue: &queue, tick, meter, skips, found: Differences::default() };
+    let scanner =
+        || Scanner { index, queue: &queue, tick, meter, skips, found: Differences::default(), subfolders: Vec::new() };
     let mut first = scanner();
-    first.visit(Handle::root(tree)?, Path::new(""), Some(&index.root))?;
+    first.visit_and_queue(Handle::root(tree)?, &TreePath::default(), Some(index.root()))?;
     let (mine, helpers) = thread::scope(|scope| {
         // Where no thread can be had, one does it all.
         let helper = thread::Builder::new().spawn_scoped(scope, || scanner().run()).ok();
@@ -39,26 +42,30 @@ pub fn scan(tree: &Tree, index: &Index, meter: &Meter, skips: &Skips) -> Result<
     let (mut found, more) = (mine?, helpers.transpose()?.unwrap_or_default());
     found.changes.extend(more.changes);
     found.leaves.extend(more.leaves);
-    found.changes.sort_by(|(a, _), (b, _)| a.cmp(b));
-    found.leaves.sort();
+    sort_by_path(&mut found.changes, |(path, _)| path);
+    sort_by_path(&mut found.leaves, |path| path);
     Ok(found)
 }
 
 struct Scanner<'a, 'index> {
+    index: &'index Index,
     queue: &'a Queue<'index>,
     /// From before any folder was looked at.
     tick: Tick,
     meter: &'a Meter<'a>,
     skips: &'a Skips,
     found: Differences,
+    /// Found and not yet visited, each with what the index has for it.
+    subfolders: Vec<(TreePath, Option<&'index Folder>)>,
 }
 
 impl<'index> Scanner<'_, 'index> {
     fn run(mut self) -> Result<Differences> {
         let _leaving = Leaving(self.queue);
         while let Some(Subfolder { parent, path, old }) = self.queue.take() {
-            match parent.folder(path.file_name().unwrap_or_default()) {
-                Ok(folder) => self.visit(folder, &path, old)?,
+            match parent.folder(path.name()) {
+                Ok(folder) if path.depth() < MAX_QUEUED_DEPTH => self.visit_and_queue(folder, &path, old)?,
+                Ok(folder) => self.visit_all(folder, path, old)?,
                 Err(why) => self.skip(path, why)?,
             }
             self.queue.finish_one();
@@ -66,18 +73,39 @@ impl<'index> Scanner<'_, 'index> {
         Ok(self.found)
     }
 
-    fn visit(&mut self, folder: Handle, path: &Path, old: Option<&'index Folder>) -> Result<()> {
-        let (stamp, folder) = (Stamp::of(&folder.stat), Arc::new(folder));
+    fn visit_and_queue(&mut self, folder: Handle, path: &TreePath, old: Option<&'index Folder>) -> Result<()> {
+        self.visit(&folder, path, old)?;
+        let parent = Arc::new(folder);
+        for (path, old) in self.subfolders.drain(..) {
+            self.queue.put(Subfolder { parent: parent.clone(), path, old });
+        }
+        Ok(())
+    }
+
+    fn visit_all(&mut self, top: Handle, path: TreePath, old: Option<&'index Folder>) -> Result<()> {
+        let mut cursor = Cursor::within(top, &path);
+        self.subfolders.push((path, old));
+        while let Some((path, old)) = self.subfolders.pop() {
+            match cursor.folder(&path) {
+                Ok(folder) => self.visit(folder, &path, old)?,
+                Err(why) => self.skip(path, why)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn visit(&mut self, folder: &Handle, path: &TreePath, old: Option<&'index Folder>) -> Result<()> {
+        let stamp = Stamp::of(&folder.stat);
         let old_children = old.into_iter().flat_map(|old| &old.children);
-        let old_children = old_children.map(|(name, node)| (&**name, Some(node)));
+        let old_children = old_children.map(|(name, node)| (name, Some(node)));
         if old.is_some_and(|old| old.listed == Some(stamp)) {
-            return self.compare_all(&folder, path, old_children);
+            return self.compare_all(folder, path, old_children);
         }
 
         let mut listed = self.tick.is_past(ctime(&folder.stat)).then_some(stamp);
-        let names = match self.list(&folder)? {
+        let names = match self.list(folder)? {
             Ok(names) => names,
-            Err(why) if path.as_os_str().is_empty() => return Err(why).context("cannot list it"),
+            Err(why) if path.is_root() => return Err(why).context("cannot list it"),
             Err(why) => {
                 self.skips.add(path, why)?;
                 listed = None;
@@ -85,16 +113,16 @@ impl<'index> Scanner<'_, 'index> {
             }
         };
         let attributes = Attributes::of(&folder.stat);
-        self.found.changes.push((path.into(), Change::Folder { attributes, listed }));
+        self.found.changes.push((path.clone(), Change::Folder { attributes, listed }));
         let mut unmatched: BTreeMap<_, _> = old_children.collect();
-        let children = names.iter().map(|name| (&**name, unmatched.remove(&**name).flatten()));
-        self.compare_all(&folder, path, children)?;
-        self.found.changes.extend(unmatched.into_keys().map(|name| (path.join(name), Change::Gone)));
+        let children = names.iter().map(|name| (name, unmatched.remove(name).flatten()));
+        self.compare_all(folder, path, children)?;
+        self.found.changes.extend(unmatched.into_keys().map(|name| (path.join(name.clone()), Change::Gone)));
         Ok(())
     }
 
     /// The inner error is the folder's own.
-    fn list(&self, folder: &Handle) -> Result<io::Result<Vec<Box<OsStr>>>> {
+    fn list(&self, folder: &Handle) -> Result<io::Result<Vec<Name>>> {
         let mut names = Vec::new();
         let listing = match folder.names() {
             Ok(listing) => listing,
@@ -102,7 +130,7 @@ impl<'index> Scanner<'_, 'index> {
         };
         for name in listing {
             match name {
-                Ok(name) => names.push(name.into_boxed_os_str()),
+                Ok(name) => names.push(Name::from(name)),
                 Err(why) => return Ok(Err(why)),
             }
             if names.len() % NAMES_PER_PULSE == 0 {
@@ -117,9 +145,9 @@ impl<'index> Scanner<'_, 'index> {
 
     fn compare_all<'n>(
         &mut self,
-        folder: &Arc<Handle>,
-        path: &Path,
-        children: impl Iterator<Item = (&'n OsStr, Option<&'index Node>)>,
+        folder: &Handle,
+        path: &TreePath,
+        children: impl Iterator<Item = (&'n Name, Option<&'index Node>)>,
     ) -> Result<()> {
         self.meter.pulse()?;
         for (count, (name, old)) in (1..).zip(children) {
@@ -131,29 +159,29 @@ impl<'index> Scanner<'_, 'index> {
         Ok(())
     }
 
-    fn compare(&mut self, folder: &Arc<Handle>, parent: &Path, name: &OsStr, old: Option<&'index Node>) -> Result<()> {
-        let path = || parent.join(name);
+    fn compare(&mut self, folder: &Handle, parent: &TreePath, name: &Name, old: Option<&'index Node>) -> Result<()> {
+        let path = || parent.join(name.clone());
         let stat = match folder.stat_child(name) {
             Ok(stat) => stat,
             Err(why) => return self.skip(path(), why),
         };
         match (kind(&stat), old) {
-            (SFlag::S_IFDIR, _) if parent.iter().count() >= MAX_DEPTH => {
-                self.skip(path(), io::Error::other(format!("more than {MAX_DEPTH} folders deep")))?;
+            _ if parent.length() + name.len() >= MAX_PATH_BYTES => {
+                let why = io::Error::other(format!("its path is longer than {} MiB", MAX_PATH_BYTES >> 20));
+                self.skips.add(&path(), why)?;
             }
-            (SFlag::S_IFDIR, Some(Node::Folder(old))) => {
-                self.queue.put(Subfolder { parent: folder.clone(), path: path(), old: Some(old) });
-            }
-            (SFlag::S_IFDIR, _) => self.queue.put(Subfolder { parent: folder.clone(), path: path(), old: None }),
+            (SFlag::S_IFDIR, Some(Node::Folder(old))) => self.subfolders.push((path(), Some(self.index.folder(*old)))),
+            (SFlag::S_IFDIR, _) => self.subfolders.push((path(), None)),
             (SFlag::S_IFSOCK, _) => self.found.changes.push((path(), Change::Gone)),
             (SFlag::S_IFBLK | SFlag::S_IFCHR, _) => self.skip(path(), io::Error::other("a device"))?,
-            (_, Some(Node::Leaf(old))) if old.stamp == Some(Stamp::of(&stat)) => {}
+            (_, Some(Node::Leaf(old)))
+                if old.stamp == Some(Stamp::of(&stat)) && old.has_contents_of(folder, name, self.meter)? => {}
             _ => self.found.leaves.push(path()),
         }
         Ok(())
     }
 
-    fn skip(&mut self, path: PathBuf, why: io::Error) -> Result<()> {
+    fn skip(&mut self, path: TreePath, why: io::Error) -> Result<()> {
         self.skips.add(&path, why)?;
         self.found.changes.push((path, Change::Gone));
         Ok(())
@@ -162,7 +190,7 @@ impl<'index> Scanner<'_, 'index> {
 
 struct Subfolder<'index> {
     parent: Arc<Handle>,
-    path: PathBuf,
+    path: TreePath,
     old: Option<&'index Folder>,
 }
 

@@ -139,7 +139,6 @@ fn a_forged_layer_is_refused_and_reaches_nothing_outside_the_tree() {
         assert_eq!(fs::read(fixture.restored("forged").join("honest")).unwrap(), b"data");
 
         let name = outside.file_name().unwrap().display();
-        let too_deep: Vec<_> = (1..300).map(|depth| format!("folder {} 755 0", vec!["d"; depth].join("/"))).collect();
         for manifest in [
             full(&file(&format!("{absolute}/file"))),
             full(&format!("folder .. 755 0\nfolder ../{name} 755 0\n{}", file(&format!("../{name}/file")))),
@@ -149,7 +148,8 @@ fn a_forged_layer_is_refused_and_reaches_nothing_outside_the_tree() {
             full(&file("file/.")),
             full(&file("nul%00")),
             full(&file("cut%4")),
-            full(&too_deep.join("\n")),
+            full(&file("/1/after-the-root")),
+            full(&format!("folder a 755 0\n{}", file("/1/../../file"))),
             full("file other-layer 644 0 - 7 0 4"),
             full("file too-long 644 0 - 0 0 9223372036854775807"),
             full("file a 644 0 - 0 0 4\nfile overlapping 644 0 - 0 1 2"),

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 
-use crate::listing::{alias, assert_same, list};
+use crate::listing::list;
 use crate::support::*;
 
 #[test]
@@ -100,48 +100,6 @@ fn a_path_takes_each_type_in_turn() {
     });
 }
 
-/// Gives the innermost folder.
-fn nest(root: &Path, name: &str, depth: usize) -> File {
-    (0..depth).fold(File::open(root).unwrap(), |parent, _| {
-        let folder = alias(&parent).join(name);
-        fs::create_dir(&folder).unwrap();
-        File::open(folder).unwrap()
-    })
-}
-
-#[test]
-fn paths_may_be_longer_than_path_max() {
-    for_each_caller(|fixture| {
-        let name = "n".repeat(255);
-        let innermost = nest(&fixture.tree.path, &name, 20);
-        fs::hard_link(fixture.write("near", "one"), alias(&innermost).join("far")).unwrap();
-
-        let layer = fixture.save();
-
-        assert_same(&list(&fixture.restored(&layer)), &list(&fixture.tree.path));
-        // tar lists such a path, but cannot unpack it.
-        let archive = fixture.export(&layer);
-        let names = run(program("tar").arg("-tf").arg(archive));
-        assert!(names.contains(&format!("{}far\n", format!("{name}/").repeat(20))));
-    });
-}
-
-#[test]
-fn folders_past_the_depth_limit_are_reported() {
-    for_each_caller(|fixture| {
-        nest(&fixture.tree.path, "d", 300);
-        let deepest = "d/".repeat(256);
-        fixture.write(format!("{deepest}file"), "one");
-
-        let saved = fixture.save_watched(UNWATCHED);
-
-        assert!(matches!(&saved.skipped[..], [line] if line.contains("256")), "{saved:?}");
-        let deepest = fixture.restored(&saved.layer).join(deepest);
-        assert_eq!(fs::read(deepest.join("file")).unwrap(), b"one");
-        assert!(!deepest.join("d").exists());
-    });
-}
-
 #[test]
 fn a_terabyte_of_holes_stays_holes() {
     for_each_caller(|fixture| {
@@ -152,6 +110,7 @@ fn a_terabyte_of_holes_stays_holes() {
 
         let layer = fixture.save();
 
+        assert!(fixture.layer_size(&layer) < 10_000 && fixture.export(&layer).metadata().unwrap().len() < 10_000);
         for tree in [fixture.restored(&layer), fixture.exported(&layer)] {
             let copy = File::open(tree.join("disk.img")).unwrap();
             let status = copy.metadata().unwrap();

@@ -66,7 +66,13 @@ pub fn for_each_caller(test: impl Fn(&mut Fixture) + Sync) {
 }
 
 pub fn with_owner(owner: Option<(u32, u32)>, test: impl FnOnce(&mut Fixture) + Send) {
-    with_rights_of(USER, || test(&mut Fixture::new(owner)));
+    with_rights_of(USER, || test(&mut Fixture::new(&env::temp_dir(), owner)));
+}
+
+/// Runs a test in the usual place, and again on a tmpfs.
+pub fn on_disk_and_in_memory(test: impl Fn(&mut Fixture) + Sync) {
+    for_each_caller(&test);
+    with_rights_of(USER, || test(&mut Fixture::new(Path::new("/dev/shm"), None)));
 }
 
 pub struct Fixture {
@@ -78,8 +84,8 @@ pub struct Fixture {
 }
 
 impl Fixture {
-    fn new(owner: Option<(u32, u32)>) -> Self {
-        let folder = TempDir::new().unwrap();
+    fn new(place: &Path, owner: Option<(u32, u32)>) -> Self {
+        let folder = TempDir::new_in(place).unwrap();
         let tree = Tree { path: folder.path().join("workspace"), owner };
         fs::create_dir(&tree.path).unwrap();
         let layers = Layers::new(folder.path().join("layers"));
@@ -209,7 +215,8 @@ impl Drop for Fixture {
         if !is_root() {
             let _ = Command::new("chmod").args(["-R", "u+rwx"]).arg(self.folder.path()).status();
         }
-        let _ = as_admin(|| fs::remove_dir_all(self.folder.path()));
+        // `remove_dir_all` would overflow the stack on a deep tree.
+        let _ = as_admin(|| Command::new("rm").arg("-rf").arg(self.folder.path()).status());
     }
 }
 
