@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
+use tokio::sync::Notify;
 use zeroshot_protocol::event::{Completion, Level};
 use zeroshot_protocol::link::{Report, StepError};
 
@@ -25,17 +26,24 @@ const REFUSED_FORKS: Counter =
 pub struct Limits {
     memory: Limit,
     processes: Limit,
+    /// Any report may be among the run's last, so the log cannot wait for the next look at the counters.
+    reported: Notify,
 }
 
 impl Limits {
     pub fn watch(memory: String) -> Self {
         let killed = format!("The run was out of memory, and the kernel killed one of its processes. It has {memory}");
         let refused = "The run had all the processes and threads that it may have (--max-processes, or in a pod its node's limit)".to_owned();
-        Self { memory: Limit::new(KILLS, killed), processes: Limit::new(REFUSED_FORKS, refused) }
+        Self {
+            memory: Limit::new(KILLS, killed),
+            processes: Limit::new(REFUSED_FORKS, refused),
+            reported: Notify::new(),
+        }
     }
 
     /// Adds to the cause in a report of a failure.
     pub fn explain(&self, mut report: Report) -> Report {
+        self.reported.notify_one();
         match &mut report {
             Report::Ended { completion: Completion::Failure { cause, .. }, .. } => {
                 self.processes.take_blame(cause);
@@ -60,18 +68,23 @@ struct Limit {
     notice: String,
     count: Cell<u64>,
     last_met: Cell<Option<Instant>>,
+    is_unlogged: Cell<bool>,
 }
 
 impl Limit {
     fn new(counter: Counter, notice: String) -> Self {
-        Self { count: counter.read().into(), counter, notice, last_met: None.into() }
+        Self { count: counter.read().into(), counter, notice, last_met: None.into(), is_unlogged: false.into() }
     }
 
-    /// Looks at the counter. A run that keeps meeting the limit is news only once.
-    fn is_newly_met(&self) -> bool {
-        let (was_met, has_risen) = (self.was_just_met(), self.count.replace(self.counter.read()) < self.count.get());
-        self.last_met.update(|last| has_risen.then(Instant::now).or(last));
-        has_risen && !was_met
+    /// A run that keeps meeting the limit is logged only once.
+    fn read_counter(&self) {
+        let count = self.counter.read();
+        if count > self.count.replace(count) {
+            if !self.was_just_met() {
+                self.is_unlogged.set(true);
+            }
+            self.last_met.set(Some(Instant::now()));
+        }
     }
 
     fn was_just_met(&self) -> bool {
@@ -80,7 +93,8 @@ impl Limit {
 
     /// Returns whether it did.
     fn take_blame(&self, cause: &mut String) -> bool {
-        let is_to_blame = self.is_newly_met() || self.was_just_met();
+        self.read_counter();
+        let is_to_blame = self.was_just_met();
         if is_to_blame {
             *cause = format!("{}. {cause}", self.notice);
         }
@@ -100,9 +114,13 @@ impl Counter {
 pub async fn log_when_met(run: &Run) {
     let Some(limits) = &run.limits else { return std::future::pending().await };
     loop {
-        tokio::time::sleep(Duration::from_secs(1)).await;
+        tokio::select! {
+            () = tokio::time::sleep(Duration::from_secs(1)) => {}
+            () = limits.reported.notified() => {}
+        }
         for limit in [&limits.memory, &limits.processes] {
-            if limit.is_newly_met() {
+            limit.read_counter();
+            if limit.is_unlogged.take() {
                 run.note(Level::Warn, &limit.notice).await;
             }
         }

@@ -12,7 +12,7 @@ use crate::support::client::Client;
 use crate::support::docker::{bridge_address, docker};
 use crate::support::job::Job;
 use crate::support::proxy::Tunnel;
-use crate::support::trail::walk;
+use crate::support::trail::{turn, walk};
 use crate::support::world::Builder;
 use crate::support::{Turn, assert_contains, json};
 
@@ -139,6 +139,20 @@ fn a_kill_that_the_run_survives_is_in_its_log() {
     run.wait_for_log("out of memory");
     gate.open();
     run.wait().succeeded();
+}
+
+#[test]
+fn a_kill_just_before_the_runs_end_is_in_its_log() {
+    let agent = |call: &Call| match call.model() {
+        "three" => turn("three", "accepted", &format!("{EAT_MEMORY} || true")),
+        _ => walk(call),
+    };
+    let Some(world) = with_containers(|world| world.agent(agent).flag("--sizes", "medium=1/100MiB")) else { return };
+
+    // A look at the counter once a second would catch some of them.
+    for _ in 0..3 {
+        assert_contains(&world.trail().run().succeeded().log(), "out of memory");
+    }
 }
 
 #[test]
