@@ -10,7 +10,8 @@ services:
       - 127.0.0.1:${ZEROSHOT_PORT:-8080}:8080
     environment:
       ZEROSHOT_TARGET_PLACEMENT: docker
-      ZEROSHOT_TARGET_MAX_RUNS: 8
+      # From .env. By default, as many as the host has memory for.
+      ZEROSHOT_TARGET_MAX_RUNS:
     volumes:
       - data:/var/lib/zeroshot
       # Runs mount this one too, so it holds nothing but the socket by which they reach the server.

@@ -37,7 +37,7 @@ class Deployment:
         # Not left to Docker: a client comes back only to the port that it knows.
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
-        self.env = os.environ | {"ZEROSHOT_IMAGE": image, "ZEROSHOT_PORT": str(port)}
+        self.env = os.environ | {"ZEROSHOT_IMAGE": image, "ZEROSHOT_PORT": str(port), "ZEROSHOT_TARGET_MAX_RUNS": "2"}
 
     def __enter__(self) -> "Deployment":
         return self

@@ -13,6 +13,7 @@ use crate::support::client::Client;
 use crate::support::docker::{bridge_address, built_image, docker, remove_all_of};
 use crate::support::git_host::GitHost;
 use crate::support::job::Job;
+use crate::support::machine::skipped_without_root;
 use crate::support::model::{KEY, Model, Prompt, Reply};
 use crate::support::process::{Running, stdout_of};
 use crate::support::prompt::review;
@@ -195,6 +196,35 @@ fn it_does_not_start_containers_while_its_port_is_open_to_them() {
     server.args(["run", "--rm", "-p", &format!("{}::8080", bridge_address())]).args(CONTAINER_A_RUN).arg(image);
 
     assert_contains(&Running::start(&mut server).finish().complaint(), "Publish it on loopback");
+}
+
+/// Before Engine 28, the host passes a neighbour's packets on to the container as they are. Here one is put on a link of
+/// the container's own, in a network namespace, so that the test changes nothing on this machine and fits every engine.
+fn health_as_seen_from_another_subnet(image: &Deployment) -> String {
+    let script = r#"
+        ip link add neighbour type veth peer name side netns "$0"
+        ip address add 198.51.100.2/32 dev neighbour
+        ip link set neighbour up
+        ip route add "$1" dev neighbour
+        nsenter --net --target "$0" sh -ec 'ip link set side up; ip route add 198.51.100.2 dev side'
+        curl --silent --noproxy '*' --retry 5 --retry-all-errors --header 'Host: localhost' "$1:8080/healthz"
+    "#;
+    let server = image.inspect("{{.State.Pid}}");
+    let address = image.inspect("{{.NetworkSettings.Networks.bridge.IPAddress}}");
+    stdout_of(Command::new("unshare").args(["--net", "sh", "-ec", script, &server, &address]))
+}
+
+#[test]
+fn with_a_container_a_run_it_refuses_another_machine_that_reaches_its_loopback_port() {
+    if skipped_without_root() {
+        return;
+    }
+    let Some(image) = Deployment::with(CONTAINER_A_RUN) else { return };
+
+    assert_contains(&health_as_seen_from_another_subnet(&image), "its own machine");
+
+    let published = format!("{}/healthz", docker(&["port", &image.name, "8080"]));
+    assert_eq!(stdout_of(Command::new("curl").args(["--silent", "--noproxy", "*", &published])), "ok");
 }
 
 /// A container with its volume, both called `name` and removed when this is dropped, and a Git host.

@@ -63,10 +63,11 @@ runs:
 # These do nothing unless the cluster's network plugin enforces NetworkPolicies.
 networkPolicy:
   enabled: true
-  # Runs reach the server's link, the cluster's DNS, and every IPv4 address outside these ranges.
+  # Runs reach the server's link, port 53 for DNS, and every IPv4 address outside these ranges.
+  # Clouds serve a node's credentials in the last two.
   # Add those of your nodes, pods and Kubernetes API, if they are public.
   closedRanges: [10.0.0.0/8, 172.16.0.0/12, 192.168.0.0/16, 100.64.0.0/10, 169.254.0.0/16, 168.63.129.16/32]
-  # More egress rules for runs, as for a Git host, a proxy or a node-local DNS cache in those ranges.
+  # More egress rules for runs, as for a Git host or a proxy in those ranges.
   runsMayReach: []
   #   - to: [{ipBlock: {cidr: 10.1.2.3/32}}]
   #     ports: [{port: 443}]

@@ -7,8 +7,12 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use axum::serve::Listener;
+use ipnet::IpNet;
+use nix::ifaddrs::getifaddrs;
 use nix::libc;
-use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket};
+use nix::sys::socket::{
+    AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, SockaddrStorage, recv, send, socket,
+};
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::placement::{Isolation, Placement, is_run_user};
@@ -42,6 +46,9 @@ impl PeerListener {
         let _ = stream.set_nodelay(true);
         let peer = match stream.local_addr() {
             _ if self.placement.has_address(theirs.ip().to_canonical()) => RUN,
+            _ if self.placement.is_published_on_loopback() && !is_on_own_subnet(theirs.ip().to_canonical()) => {
+                NEIGHBOUR
+            }
             _ if self.placement.isolation() != Isolation::User => Peer::Allowed,
             Ok(ours) => identify(theirs, ours),
             Err(_) => UNKNOWN,
@@ -52,6 +59,21 @@ impl PeerListener {
 
 const RUN: Peer = Peer::Refused("a run's own processes may not use the server's API");
 const UNKNOWN: Peer = Peer::Refused("the server cannot tell which user of this machine made the connection");
+const NEIGHBOUR: Peer =
+    Peer::Refused("this server's port is for its own machine; come through an SSH tunnel or a proxy on that machine");
+
+/// The host's connections to a published port come from a container's gateway. Before Engine 28, a machine on the
+/// host's network reaches a port that is published on loopback too, and keeps its own address.
+fn is_on_own_subnet(address: IpAddr) -> bool {
+    let ip_of = |socket: SockaddrStorage| match address {
+        IpAddr::V4(_) => socket.as_sockaddr_in().map(|socket| IpAddr::from(socket.ip())),
+        IpAddr::V6(_) => socket.as_sockaddr_in6().map(|socket| IpAddr::from(socket.ip())),
+    };
+    // A network can be attached at any time. The kernel answers from its memory, so this does not wait.
+    let interfaces = getifaddrs().into_iter().flatten();
+    let mut subnets = interfaces.filter_map(|own| IpNet::with_netmask(ip_of(own.address?)?, ip_of(own.netmask?)?).ok());
+    subnets.any(|subnet| subnet.contains(&address))
+}
 
 fn identify(theirs: SocketAddr, ours: SocketAddr) -> Peer {
     let [theirs, ours] = [theirs, ours].map(|mut address| {

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use clap::builder::BoolishValueParser;
 use clap::{Args, value_parser};
 use zeroshot_graph::Size;
 
@@ -29,6 +30,10 @@ pub struct ContainerOptions {
     #[arg(long, env = "ZEROSHOT_TARGET_MAX_PROCESSES", value_name = "N", default_value_t = 4096)]
     #[arg(value_parser = value_parser!(u32).range(64..))]
     pub max_processes: u32,
+
+    /// Leave containers their route to link-local addresses, where clouds serve this machine's credentials
+    #[arg(long, env = "ZEROSHOT_TARGET_ALLOW_LINK_LOCAL", value_parser = BoolishValueParser::new())]
+    pub allow_link_local: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

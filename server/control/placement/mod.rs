@@ -49,6 +49,13 @@ pub trait Placement: Send + Sync {
 
     fn sizes(&self) -> &Sizes;
 
+    /// How many runs of the default size the host has memory for. Nothing, where runs have no size or a scheduler
+    /// places them.
+    #[expect(dead_code, reason = "the default of --max-runs does not use it yet")]
+    fn runs_that_fit(&self) -> Option<u16> {
+        None
+    }
+
     /// When `stop` is cancelled the worker stops its processes, even if its supervisor is held up.
     async fn start(&self, order: Order, stop: &CancellationToken) -> anyhow::Result<Worker>;
 
@@ -82,6 +89,11 @@ pub trait Placement: Send + Sync {
 
     /// Whether a connection from there is a run's.
     fn has_address(&self, address: IpAddr) -> bool;
+
+    /// Whether the server is in a container, and its API, which needs no credential, is meant for the host alone.
+    fn is_published_on_loopback(&self) -> bool {
+        false
+    }
 
     /// The server is about to exit.
     async fn close(&self);

@@ -48,6 +48,12 @@ impl Sizes {
         sizes.get(size).or(sizes.get(&Size::known(USUAL))).copied()
     }
 
+    /// How many runs of the default size have room in so much memory. One run is always let in.
+    pub fn runs_that_fit(&self, memory_bytes: u64) -> Option<u16> {
+        let each = self.limits(&Size::known(self.default()))?.memory_bytes;
+        Some(u16::try_from(memory_bytes.checked_div(each)?).unwrap_or(u16::MAX).max(1))
+    }
+
     /// The entry `run_size_catalog` of discovery.
     pub fn catalog(&self) -> Value {
         let sizes = self.described().into_iter().map(|(id, description)| json!({"id": id, "description": description}));
@@ -62,5 +68,19 @@ impl Sizes {
         let Self::Limited(sizes) = self else { return vec![(HOST, "Whatever the server's machine has".to_owned())] };
         let describe = |it: &Limits| format!("{} processors and {}", it.cpus, readable::size(it.memory_bytes));
         sizes.iter().map(|(size, limits)| (size.as_str(), describe(limits))).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn as_many_runs_fit_as_the_default_size_has_memory_for() {
+        let usual = Sizes::limited(&[]);
+        assert_eq!([4, 15, 16, 64].map(|gib| usual.runs_that_fit(gib * GIB)), [1, 1, 2, 8].map(Some));
+        let smaller = Sizes::limited(&[(Size::known(USUAL), Limits { cpus: 1.0, memory_bytes: 2 * GIB })]);
+        assert_eq!(smaller.runs_that_fit(15 * GIB), Some(7));
+        assert_eq!(Sizes::Host.runs_that_fit(15 * GIB), None);
     }
 }

@@ -1,8 +1,10 @@
 //! What every placement must do, and then what containers and pods add.
 
+mod admission;
 mod containers;
 mod pods;
 mod restarts;
+mod routes;
 mod trouble;
 
 use crate::support::disk::SmallDisk;

@@ -17,12 +17,12 @@ spec:
           podSelector:
             matchLabels: {{- include "labels" . | nindent 14 }}
       ports: [{port: 8081}]
+    # A cluster's name server may be a pod with any labels, a cache on the node, or its cloud's at a link-local address.
+    - ports: [{port: 53, protocol: UDP}, {port: 53, protocol: TCP}]
     - to:
         - namespaceSelector:
-            matchLabels: {kubernetes.io/metadata.name: kube-system}
-          podSelector:
-            matchLabels: {k8s-app: kube-dns}
-      ports: [{port: 53, protocol: UDP}, {port: 53, protocol: TCP}]
+            matchLabels: {kubernetes.io/metadata.name: openshift-dns}
+      ports: [{port: 5353, protocol: UDP}, {port: 5353, protocol: TCP}]
     - to:
         - ipBlock: {cidr: 0.0.0.0/0, except: {{ toJson .Values.networkPolicy.closedRanges }}}
     {{- with .Values.networkPolicy.runsMayReach }}

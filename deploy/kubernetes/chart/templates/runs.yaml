@@ -15,6 +15,8 @@ metadata:
 rules:
   - {apiGroups: [batch], resources: [jobs], verbs: [create, list, deletecollection]}
   - {apiGroups: [""], resources: [pods, events], verbs: [list]}
+  # Only for a dry run at the server's start. Whoever may create Jobs can have any pod made already.
+  - {apiGroups: [""], resources: [pods], verbs: [create]}
   # A run's Secret belongs to its Job, and goes with that.
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
 ---

@@ -55,9 +55,12 @@ spec:
       tolerations: {{ toJson .Values.tolerations }}
       securityContext:
         runAsNonRoot: true
+        {{- /* OpenShift assigns these, and refuses any others. */}}
+        {{- if not (.Capabilities.APIVersions.Has "security.openshift.io/v1") }}
         runAsUser: 65534
         runAsGroup: 65534
         fsGroup: 65534
+        {{- end }}
         fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
       containers:

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use bollard::models::{
-    ContainerCreateBody, HealthConfig, HostConfig, HostConfigCgroupnsModeEnum, HostConfigLogConfig, Mount, MountType,
-    VolumeCreateRequest,
+    ContainerCreateBody, HealthConfig, HostConfig, HostConfigCgroupnsModeEnum, HostConfigLogConfig, ImageInspect,
+    Mount, MountType, VolumeCreateRequest,
 };
 use bollard::query_parameters::{
     AttachContainerOptions, CreateContainerOptions, InspectImageOptions, UploadToContainerOptions,
@@ -16,6 +16,7 @@ use futures_util::StreamExt;
 use tokio::task::spawn_blocking;
 use uuid::Uuid;
 use zeroshot_protocol::link::TOKEN_VARIABLE;
+use zeroshot_worker::CLOSE_LINK_LOCAL_VARIABLE;
 
 use super::daemon::Daemon;
 use crate::options::{Limits, SYSTEM_PATH};
@@ -27,22 +28,30 @@ pub const LINK_FOLDER: &str = "/.zeroshot/worker/link";
 pub const DOCKER_SOCKET: &str = "/.zeroshot/worker/docker.sock";
 
 pub struct Image {
-    id: String,
+    pub id: String,
     path: Option<String>,
     /// Its `ENV`, which a toolchain in it may need.
     pub variables: BTreeMap<String, String>,
 }
 
 impl Image {
-    /// Never pulls: what runs beside a team's keys is the operator's to choose and to fetch.
-    pub async fn find(daemon: &Daemon, name: &str) -> anyhow::Result<Self> {
-        let found = daemon.found(daemon.api.inspect_image(name, None::<InspectImageOptions>).await)?;
-        let found = found.with_context(|| format!("Docker has no image {name} (--run-image); pull or build it"))?;
+    /// The first of `names` that the daemon has. It never pulls: what runs beside a team's keys is the operator's to
+    /// choose and to fetch.
+    pub async fn find(daemon: &Daemon, names: &[String]) -> anyhow::Result<Self> {
+        for name in names {
+            if let Some(found) = daemon.found(daemon.api.inspect_image(name, None::<InspectImageOptions>).await)? {
+                return Ok(Self::of(name, found));
+            }
+        }
+        bail!("Docker has no image {} (--run-image); pull or build it", names.join(" or "))
+    }
+
+    fn of(name: &str, found: ImageInspect) -> Self {
         let assignments = found.config.and_then(|config| config.env).unwrap_or_default();
         let pairs = assignments.iter().filter_map(|text| text.split_once('='));
         let own = pairs.filter(|(name, _)| !name.starts_with("ZEROSHOT_TARGET_"));
         let mut variables: BTreeMap<_, _> = own.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
-        Ok(Self { id: found.id.unwrap_or(name.to_owned()), path: variables.remove("PATH"), variables })
+        Self { id: found.id.unwrap_or(name.to_owned()), path: variables.remove("PATH"), variables }
     }
 
     /// Where a run finds programs. `chosen` is the operator's, or empty.
@@ -78,6 +87,25 @@ impl Image {
             daemon.ending_of(&name).await
         };
         running.await.and(daemon.remove_container(&name).await)
+    }
+
+    /// Takes away a fresh container's route to link-local addresses. A container of our own does it, in the same network
+    /// namespace, so that the run's never has the capability to put the route back.
+    pub async fn close_link_local_in(&self, daemon: &Daemon, container: &str) -> anyhow::Result<()> {
+        let name = daemon.name(&Uuid::now_v7().simple().to_string());
+        let mut body = self.confined(daemon, vec![PROGRAM.to_owned(), "work".to_owned()]);
+        body.env = Some(vec![format!("{CLOSE_LINK_LOCAL_VARIABLE}=1")]);
+        body.host_config = Some(HostConfig {
+            network_mode: Some(format!("container:{container}")),
+            cap_add: Some(vec!["NET_ADMIN".to_owned()]),
+            ..body.host_config.unwrap_or_default()
+        });
+        let closing = async {
+            start_with_own_files(daemon, &name, body, None).await?;
+            daemon.ending_of(&name).await
+        };
+        let outcome = closing.await.and(daemon.remove_container(&name).await);
+        outcome.context("Cannot close link-local addresses to the run's container (--allow-link-local)")
     }
 
     fn confined(&self, daemon: &Daemon, command: Vec<String>) -> ContainerCreateBody {
@@ -117,17 +145,12 @@ pub struct Blueprint<'a> {
 impl Blueprint<'_> {
     pub async fn start(self, daemon: &Daemon) -> anyhow::Result<()> {
         let (name, certificates) = (self.name, self.certificates.clone());
-        let files = spawn_blocking(move || own_files(certificates));
         let starting = async {
             let volume =
                 VolumeCreateRequest { name: Some(name.into()), labels: daemon.labels([]), ..Default::default() };
             daemon.api.create_volume(volume).await.map_err(|error| daemon.explain(error))?;
             daemon.remove_container(name).await?;
-            create(daemon, name, self.body(daemon)).await?;
-            let root = UploadToContainerOptions { path: "/".to_owned(), ..Default::default() };
-            let files = bollard::body_full(files.await?.context("cannot read the server's own program")?.into());
-            daemon.api.upload_to_container(name, Some(root), files).await.map_err(|error| daemon.explain(error))?;
-            daemon.api.start_container(name, None).await.map(drop).map_err(|error| daemon.explain(error))
+            start_with_own_files(daemon, name, self.body(daemon), certificates).await
         };
         starting.await.context("The run's container cannot start")
     }
@@ -142,8 +165,7 @@ impl Blueprint<'_> {
         body.host_config = Some(HostConfig {
             network_mode: Some(self.network),
             mounts: Some([self.mounts, vec![volume_at(self.name, self.folder)]].concat()),
-            // The daemon refuses more than it has.
-            nano_cpus: Some((self.limits.cpus.min(daemon.cpus) * 1e9) as i64),
+            nano_cpus: daemon.nano_cpus(self.limits.cpus),
             memory,
             memory_swap: memory,
             // Docker's own 64 MiB is too little for browsers and databases. It counts as memory all the same.
@@ -162,6 +184,20 @@ impl Blueprint<'_> {
 pub fn volume_at(name: &str, folder: &Path) -> Mount {
     let (source, target) = (Some(name.to_owned()), Some(folder.display().to_string()));
     Mount { typ: Some(MountType::VOLUME), source, target, ..Default::default() }
+}
+
+async fn start_with_own_files(
+    daemon: &Daemon,
+    name: &str,
+    body: ContainerCreateBody,
+    certificates: Option<PathBuf>,
+) -> anyhow::Result<()> {
+    let files = spawn_blocking(move || own_files(certificates));
+    create(daemon, name, body).await?;
+    let root = UploadToContainerOptions { path: "/".to_owned(), ..Default::default() };
+    let files = bollard::body_full(files.await?.context("cannot read the server's own program")?.into());
+    daemon.api.upload_to_container(name, Some(root), files).await.map_err(|error| daemon.explain(error))?;
+    daemon.api.start_container(name, None).await.map(drop).map_err(|error| daemon.explain(error))
 }
 
 async fn create(daemon: &Daemon, name: &str, body: ContainerCreateBody) -> anyhow::Result<()> {

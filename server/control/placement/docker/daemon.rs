@@ -28,7 +28,10 @@ pub struct Daemon {
     pub api: Docker,
     socket: Arc<str>,
     server: Arc<str>,
-    pub cpus: f64,
+    /// Nothing, if it cannot limit processors.
+    cpus: Option<f64>,
+    /// Of its host.
+    pub memory_bytes: Option<u64>,
     pub is_desktop: bool,
     pub is_rootless: bool,
 }
@@ -52,9 +55,20 @@ impl Daemon {
         if info.memory_limit == Some(false) {
             tracing::warn!("this Docker daemon cannot limit memory, so --sizes does not");
         }
+        let can_limit_cpus = info.cpu_cfs_quota != Some(false) && info.cpu_cfs_period != Some(false);
+        if !can_limit_cpus {
+            tracing::warn!("this Docker daemon cannot limit processors, so --sizes does not");
+        }
+        let cpus = can_limit_cpus.then_some(info.ncpu.unwrap_or(1) as f64);
+        let memory_bytes = info.mem_total.and_then(|bytes| u64::try_from(bytes).ok());
         let is_desktop = info.operating_system.is_some_and(|name| name.contains("Docker Desktop"));
         let is_rootless = info.security_options.iter().flatten().any(|option| option == "name=rootless");
-        Ok(Self { api, socket, server: server.into(), cpus: info.ncpu.unwrap_or(1) as f64, is_desktop, is_rootless })
+        Ok(Self { api, socket, server: server.into(), cpus, memory_bytes, is_desktop, is_rootless })
+    }
+
+    /// The daemon refuses a container with more processors than it has, and any limit that it cannot apply.
+    pub fn nano_cpus(&self, wanted: f64) -> Option<i64> {
+        self.cpus.map(|most| (wanted.min(most) * 1e9) as i64)
     }
 
     pub fn name(&self, of: &str) -> String {

@@ -4,11 +4,11 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
-use bollard::models::{ContainerInspectResponse, Mount, MountPoint, MountType};
+use bollard::models::{ContainerInspectResponse, Mount, MountPoint, MountType, PortBinding};
 
 use super::daemon::Daemon;
 
-pub struct Home(Option<ContainerInspectResponse>);
+pub struct Home(pub(super) Option<ContainerInspectResponse>);
 
 impl Home {
     pub async fn find(daemon: &Daemon) -> anyhow::Result<Self> {
@@ -18,8 +18,21 @@ impl Home {
         }
     }
 
-    pub fn image(&self) -> Option<String> {
-        self.0.as_ref()?.image.clone()
+    /// Its ID, and then the name by which it was started. With containerd's image store, a rebuild under that name
+    /// drops the ID though a container uses it.
+    pub fn image_names(&self) -> Vec<String> {
+        let Some(own) = &self.0 else { return Vec::new() };
+        let name = own.config.as_ref().and_then(|config| config.image.clone());
+        own.image.clone().into_iter().chain(name).collect()
+    }
+
+    pub fn publishes_a_port(&self) -> bool {
+        self.bindings().next().is_some()
+    }
+
+    fn bindings(&self) -> impl Iterator<Item = &PortBinding> {
+        let ports = self.0.iter().filter_map(|own| own.network_settings.as_ref()?.ports.as_ref()).flatten();
+        ports.filter_map(|(_, bindings)| bindings.as_ref()).flatten()
     }
 
     /// A run that came in through a relay of Docker's would look like the host's own user, and the API is root there.
@@ -32,8 +45,7 @@ impl Home {
             !daemon.is_desktop,
             "Docker Desktop lets containers reach the host's loopback, and so this server's API. Use Docker Engine"
         );
-        let ports = self.0.iter().filter_map(|own| own.network_settings.as_ref()?.ports.as_ref()).flatten();
-        for binding in ports.filter_map(|(_, bindings)| bindings.as_ref()).flatten() {
+        for binding in self.bindings() {
             let [address, port] =
                 [&binding.host_ip, &binding.host_port].map(|part| part.as_deref().unwrap_or_default());
             if !address.parse().is_ok_and(|address: IpAddr| address.is_loopback()) {

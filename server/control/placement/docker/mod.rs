@@ -6,6 +6,8 @@ mod container;
 mod daemon;
 mod home;
 mod network;
+#[cfg(test)]
+mod tests;
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
@@ -45,7 +47,9 @@ pub struct Containers {
     switchboard: Switchboard,
     storage: Storage,
     options: ContainerOptions,
-    image: String,
+    /// The first that the daemon has is used.
+    image_names: Vec<String>,
+    is_published_on_loopback: bool,
     sizes: Sizes,
     /// As a worker must have them. An empty `path` leaves that to the image.
     settings: Settings,
@@ -68,9 +72,11 @@ impl Containers {
         if let Some(address) = open_api {
             home.check_api_is_out_of_reach(&daemon, address)?;
         }
-        let image = options.run_image.clone().or(home.image());
-        let image = image.context("the server is not in a container, so --placement docker needs --run-image")?;
-        if let Err(error) = Image::find(&daemon, &image).await {
+        // A rootless daemon relays every connection, so none comes past its firewall.
+        let is_published_on_loopback = open_api.is_some() && home.publishes_a_port() && !daemon.is_rootless;
+        let image_names = options.run_image.clone().map_or_else(|| home.image_names(), |name| vec![name]);
+        ensure!(!image_names.is_empty(), "the server is not in a container, so --placement docker needs --run-image");
+        if let Err(error) = Image::find(&daemon, &image_names).await {
             tracing::warn!("no run can start yet: {error:#}");
         }
 
@@ -85,7 +91,19 @@ impl Containers {
         let network = Network::new(daemon.clone());
         network.ensure().await?;
         let sizes = Sizes::limited(&options.sizes);
-        Ok(Self { daemon, network, switchboard, storage, options, image, sizes, settings, mounts, certificates })
+        Ok(Self {
+            daemon,
+            network,
+            switchboard,
+            storage,
+            options,
+            image_names,
+            is_published_on_loopback,
+            sizes,
+            settings,
+            mounts,
+            certificates,
+        })
     }
 
     fn name_of(&self, folder: &RunFolder) -> String {
@@ -94,7 +112,7 @@ impl Containers {
 
     async fn launch(&self, order: Order, stop: &CancellationToken) -> anyhow::Result<Worker> {
         let (name, token) = (self.name_of(&order.folder), Uuid::new_v4().simple().to_string());
-        let image = Image::find(&self.daemon, &self.image).await?;
+        let image = Image::find(&self.daemon, &self.image_names).await?;
         let limits = self.sizes.limits(&order.size).context("there are no sizes")?;
         let mut labels = vec![(VERSION_LABEL, link::VERSION.to_string()), (TOKEN_LABEL, token.clone())];
         labels.extend(order.run.map(|run| (RUN_LABEL, run.to_string())));
@@ -113,6 +131,9 @@ impl Containers {
         let mut calls = self.switchboard.expect(&token);
         blueprint.start(&self.daemon).await?;
         let (stream, _) = self.wait_for_link(&name, &mut calls).await?;
+        if !self.options.allow_link_local {
+            image.close_link_local_in(&self.daemon, &name).await?;
+        }
 
         let (path, layers) = (image.path_unless(&self.settings.path), Layers::new(order.layers.clone()));
         let settings = Settings { path, variables: image.variables, ..self.settings.clone() };
@@ -163,6 +184,10 @@ impl Placement for Containers {
         &self.sizes
     }
 
+    fn runs_that_fit(&self) -> Option<u16> {
+        self.sizes.runs_that_fit(self.daemon.memory_bytes?)
+    }
+
     async fn start(&self, order: Order, stop: &CancellationToken) -> anyhow::Result<Worker> {
         let folder = order.folder.clone();
         let launched = self.launch(order, stop).await;
@@ -201,7 +226,7 @@ impl Placement for Containers {
     }
 
     async fn export(&self, folder: &RunFolder, packing: Packing, out: Outlet) -> anyhow::Result<()> {
-        let (image, command) = (Image::find(&self.daemon, &self.image).await?, tar(&folder.workspace(), packing));
+        let (image, command) = (Image::find(&self.daemon, &self.image_names).await?, tar(&folder.workspace(), packing));
         ensure!(self.has_workspace(folder).await?, "it was taken away meanwhile");
         image.run(self.daemon.clone(), command, Some(volume_at(&self.name_of(folder), folder.path())), out).await
     }
@@ -220,7 +245,7 @@ impl Placement for Containers {
     }
 
     async fn agents(&self) -> anyhow::Result<Vec<(&'static str, Option<PathBuf>)>> {
-        let image = Image::find(&self.daemon, &self.image).await?;
+        let image = Image::find(&self.daemon, &self.image_names).await?;
         let command = contained::search_for_agents(&image.path_unless(&self.settings.path));
         let ((out, mut printed), mut found) = (Outlet::new(), Vec::new());
         // To its end even if the asker leaves, or the container would stay.
@@ -234,6 +259,10 @@ impl Placement for Containers {
 
     fn has_address(&self, address: IpAddr) -> bool {
         self.network.has_address(address)
+    }
+
+    fn is_published_on_loopback(&self) -> bool {
+        self.is_published_on_loopback
     }
 
     async fn close(&self) {

@@ -17,6 +17,7 @@ const CALL_PATIENCE: Duration = Duration::from_secs(15);
 const OUTAGE_PATIENCE: Duration = Duration::from_secs(30);
 /// At the start, a wrong address is likelier than an outage, and the operator is waiting to hear of it.
 const TRIAL_PATIENCE: Duration = Duration::from_secs(3);
+const SECURITY_REFUSALS: [&str; 2] = ["violates PodSecurity", "security context constraint"];
 
 #[derive(Clone)]
 pub struct Cluster {
@@ -40,6 +41,23 @@ impl Cluster {
     /// Asks whether it would be admitted.
     pub async fn try_job(&self, job: &Value) -> anyhow::Result<()> {
         self.call_within(TRIAL_PATIENCE, Method::POST, "jobs?fieldValidation=Strict&dryRun=All", job).await.map(drop)
+    }
+
+    /// Asks whether the Job's pod would be admitted, since Pod Security and OpenShift's constraints judge only pods.
+    /// Any other refusal may pass, as a full quota does, or only concerns the server's own right to ask.
+    pub async fn try_pod_of(&self, job: &Value) -> anyhow::Result<()> {
+        let mut pod = job["spec"]["template"].clone();
+        pod["apiVersion"] = json!("v1");
+        pod["kind"] = json!("Pod");
+        pod["metadata"]["name"] = job["metadata"]["name"].clone();
+        let Err(error) = self.call_within(TRIAL_PATIENCE, Method::POST, "pods?dryRun=All", &pod).await else {
+            return Ok(());
+        };
+        if SECURITY_REFUSALS.iter().any(|words| error.to_string().contains(words)) {
+            return Err(error);
+        }
+        tracing::warn!("cannot tell whether the namespace admits a run's pod: {error:#}");
+        Ok(())
     }
 
     /// The secret belongs to the Job, and goes with it.

@@ -101,6 +101,7 @@ impl Pods {
         let cluster = Cluster::connect(options.pod_namespace, server).await?;
         let trial = blueprint.job("zeroshot-trial", &json!({}), storage.path(), SLIGHT);
         cluster.try_job(&trial).await.context("no run could have a Job")?;
+        cluster.try_pod_of(&trial).await.context("no run could have a pod, in which setup must be root")?;
         let listener = TcpListener::bind(options.link_listen).await;
         let listener = listener.with_context(|| format!("cannot listen on {} (--link-listen)", options.link_listen))?;
         Ok(Self {

@@ -1,0 +1,68 @@
+//! Where a run's container has a route to. The kernel is only asked, and nothing is sent to any of these addresses.
+
+use std::process::Command;
+
+use super::with_containers;
+use crate::support::docker::docker;
+use crate::support::machine::skipped_without_root;
+use crate::support::run::Run;
+use crate::support::{World, assert_contains};
+
+const LINK_LOCAL: &str = "169.254.1.2";
+/// From a range that is kept for documentation.
+const PUBLIC: &str = "203.0.113.1";
+
+/// Asks the kernel to delete the route for the link-local range, by rtnetlink, and prints its answer.
+const DELETE_THE_ROUTE: &str = r#"python3 -c '
+import errno, socket, struct
+kernel = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW)
+route = struct.pack("=8BIHH4B", socket.AF_INET, 16, 0, 0, 254, 0, 255, 0, 0, 8, 1, 169, 254, 0, 0)
+kernel.send(struct.pack("=IHHII", 16 + len(route), 25, 5, 0, 0) + route)
+print(errno.errorcode.get(-struct.unpack_from("=i", kernel.recv(256), 16)[0], "deleted"))'"#;
+
+fn has_route(world: &World, run: &Run, address: &str, protocol: &str, port: &str) -> bool {
+    let worker = docker(&["inspect", "--type=container", "-f", "{{.State.Pid}}", &world.container_of(run)]);
+    let question = ["ip", "route", "get", address, "ipproto", protocol, "dport", port];
+    let answer = Command::new("nsenter").args(["--net", "--target", &worker]).args(question).output().unwrap();
+    if !answer.status.success() {
+        assert_contains(&String::from_utf8_lossy(&answer.stderr), "No route to host");
+    }
+    answer.status.success()
+}
+
+#[test]
+fn a_container_has_no_route_to_link_local_addresses_but_for_dns_and_its_root_cannot_change_that() {
+    if skipped_without_root() {
+        return;
+    }
+    let Some(world) = with_containers(|world| world) else { return };
+    let gate = world.gate();
+
+    let run = world.trail().setup(format!("{DELETE_THE_ROUTE}; {gate}")).start();
+
+    gate.wait_for_arrivals(1);
+    for protocol in ["tcp", "udp"] {
+        assert!(!has_route(&world, &run, LINK_LOCAL, protocol, "80"));
+        assert!(has_route(&world, &run, LINK_LOCAL, protocol, "53"));
+        assert!(has_route(&world, &run, PUBLIC, protocol, "80"));
+    }
+    gate.open();
+    assert_eq!(run.wait().succeeded().output_of("setup"), ["EPERM"]);
+}
+
+#[test]
+fn the_operator_can_allow_link_local_addresses() {
+    if skipped_without_root() {
+        return;
+    }
+    let Some(world) = with_containers(|world| world.launch(|launch| launch.subcommand("serve --allow-link-local")))
+    else {
+        return;
+    };
+
+    let (run, gate) = world.held_run();
+
+    assert!(has_route(&world, &run, LINK_LOCAL, "tcp", "80"));
+    gate.open();
+    run.wait().succeeded();
+}
