@@ -6,9 +6,11 @@ mod filtered;
 pub mod index;
 mod inner;
 mod patch;
+mod pipes;
 mod repository;
 mod rollback;
 mod settings;
+mod size;
 mod staging;
 mod untouched;
 
@@ -23,6 +25,7 @@ use nix::unistd;
 use serde::{Deserialize, Serialize};
 
 use self::repository::{Objects, Repository};
+use self::size::{MAX_PATCH_BYTES, MAX_TREE_BYTES};
 pub use self::untouched::MERGED;
 
 const MAX_NAMED_PATHS: usize = 20;
@@ -67,8 +70,10 @@ pub struct Staged {
     pub tree: String,
     /// `HEAD`, and then the commits of an open merge.
     pub parents: Vec<String>,
-    /// Files whose content the tree lacks, since they could not be read.
+    /// Files whose content the tree lacks, since they could not be read or are too large.
     pub left_out: BTreeSet<String>,
+    /// The size of the changed files, with those that were too large for the tree.
+    pub bytes: u64,
     /// The folders that are submodules, linked worktrees or other repositories.
     pub inner: BTreeSet<String>,
 }
@@ -93,6 +98,7 @@ fn serve(user: &[u32]) -> anyhow::Result<()> {
         unistd::setuid(uid.into())?;
     }
     let Request { source, action } = serde_json::from_reader(io::stdin().lock()).context("cannot read the request")?;
+    pipes::release_readers().context("cannot start a thread")?;
     match action {
         Action::RecordFiltered => filtered::record(&Repository::borrow(Path::new(""), &source, Objects::Temporary)?),
         Action::Stage => print(&stage(&source)?),
@@ -108,7 +114,7 @@ fn print(answer: &impl Serialize) -> anyhow::Result<()> {
 
 fn stage(source: &str) -> anyhow::Result<Change> {
     let mut change = Change::default();
-    for_each_repository(source, Objects::Kept, None, |repository, staging| {
+    for_each_repository(source, Objects::Kept, None, MAX_TREE_BYTES, |repository, staging| {
         change.obstacles.extend(staging.obstacles);
         change.has_decrypted_files |= !repository.filtered.filters.is_empty();
         repository.protect(&staging.staged.tree)?;
@@ -125,8 +131,9 @@ fn stage(source: &str) -> anyhow::Result<Change> {
 
 fn has_changes(source: &str) -> anyhow::Result<bool> {
     let mut has_changes = false;
-    for_each_repository(source, Objects::Temporary, None, |repository, staging| {
-        has_changes |= !repository.differences(&repository.base, &staging.staged.tree)?.is_empty();
+    for_each_repository(source, Objects::Temporary, None, MAX_TREE_BYTES, |repository, staging| {
+        has_changes |= staging.staged.bytes > MAX_TREE_BYTES
+            || !repository.differences(&repository.base, &staging.staged.tree)?.is_empty();
         Ok(())
     })?;
     Ok(has_changes)
@@ -134,7 +141,7 @@ fn has_changes(source: &str) -> anyhow::Result<bool> {
 
 fn roll_back(source: &str, change: &Change) -> anyhow::Result<Vec<String>> {
     let mut undone = Vec::new();
-    for_each_repository(source, Objects::Temporary, Some(change), |repository, staging| {
+    for_each_repository(source, Objects::Temporary, Some(change), MAX_TREE_BYTES, |repository, staging| {
         if let Some(earlier) = change.part(&repository.place) {
             undone.extend(rollback::roll_back(repository, staging.staged, earlier)?);
         }
@@ -145,12 +152,13 @@ fn roll_back(source: &str, change: &Change) -> anyhow::Result<Vec<String>> {
 
 fn print_patch(source: &str, change: Option<&Change>) -> anyhow::Result<()> {
     let output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-    for_each_repository(source, Objects::Temporary, change, |repository, staging| {
+    for_each_repository(source, Objects::Temporary, change, MAX_PATCH_BYTES, |repository, staging| {
         let now = staging.staged;
         if repository.is_root() {
             patch::tell_of_other_work(repository);
         }
         let wanted = change.and_then(|change| change.part(&repository.place)).unwrap_or(&now);
+        size::check_fits_a_patch(wanted)?;
         let later = repository.differences(&wanted.tree, &now.tree)?;
         if !later.is_empty() {
             let paths = Vec::from_iter(later.iter().map(|difference| repository.name(&difference.path)));
@@ -166,12 +174,13 @@ fn for_each_repository(
     source: &str,
     objects: Objects,
     earlier: Option<&Change>,
+    max_bytes: u64,
     mut visit: impl FnMut(&Repository, staging::Staging) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
     let mut pending = vec![(PathBuf::new(), source.to_owned())];
     while let Some((place, base)) = pending.pop() {
         let outcome = Repository::borrow(&place, &base, objects).and_then(|repository| {
-            let staging = staging::stage(&repository, earlier.and_then(|change| change.part(&place)))?;
+            let staging = staging::stage(&repository, earlier.and_then(|change| change.part(&place)), max_bytes)?;
             let submodules = staging.submodules.iter().rev().map(|(path, base)| (place.join(path), base.clone()));
             pending.extend(submodules.filter(|(place, _)| earlier.is_none_or(|change| change.part(place).is_some())));
             visit(&repository, staging)

@@ -8,6 +8,7 @@ use anyhow::Context;
 use super::index::{self, Difference, Entry, Updates};
 use super::repository::Repository;
 use super::settings::Filters;
+use super::size::MAX_TREE_BYTES;
 use super::{Staged, staging};
 use crate::folder::remove_trees;
 
@@ -40,7 +41,7 @@ pub fn roll_back(repository: &Repository, mut now: Staged, earlier: &Staged) -> 
             }
             break;
         }
-        now = staging::stage(repository, Some(earlier))?.staged;
+        now = staging::stage(repository, Some(earlier), MAX_TREE_BYTES)?.staged;
     }
     undone.sort();
     undone.dedup();

@@ -12,7 +12,7 @@ use super::index::{self, Entry, Index, Mark, Updates};
 use super::inner::{self, Inner, Worktrees};
 use super::repository::Repository;
 use super::settings::Filters;
-use super::{Staged, untouched};
+use super::{Staged, size, untouched};
 
 /// Git's words, in lower case, for a file that changed or went while it was being read.
 const UNSTEADY: [&str; 7] =
@@ -27,7 +27,8 @@ pub struct Staging {
 }
 
 /// A file that is as it was in `earlier` gets the same blob, though its filter may never give the same output twice.
-pub fn stage(repository: &Repository, earlier: Option<&Staged>) -> anyhow::Result<Staging> {
+/// Where the changed files have more than `max_bytes`, the largest are left out.
+pub fn stage(repository: &Repository, earlier: Option<&Staged>, max_bytes: u64) -> anyhow::Result<Staging> {
     let mut stager = Stager {
         repository,
         index: repository.start_index()?,
@@ -39,7 +40,7 @@ pub fn stage(repository: &Repository, earlier: Option<&Staged>) -> anyhow::Resul
     stager.staging.staged.parents = repository.parents();
     stager.uncover_files()?;
     let changes = stager.changes_with_inner_ones()?;
-    stager.stage(&changes, earlier)?;
+    stager.stage(&changes, earlier, max_bytes)?;
     let submodules = stager.settled.iter().filter(|path| stager.index[*path].0.is_gitlink());
     let inner = submodules.chain(&stager.inner_repositories).chain(stager.worktrees.found());
     stager.staging.staged.inner =
@@ -147,7 +148,7 @@ impl Stager<'_> {
         }
     }
 
-    fn stage(&mut self, changes: &Changes, earlier: Option<&Staged>) -> anyhow::Result<()> {
+    fn stage(&mut self, changes: &Changes, earlier: Option<&Staged>, max_bytes: u64) -> anyhow::Result<()> {
         let repository = self.repository;
         let untracked = self.untracked_on_purpose(changes)?;
         let (mut present, mut updates) = (Vec::new(), Updates::new());
@@ -182,6 +183,11 @@ impl Stager<'_> {
         }
         present.retain(|path| !unchanged.contains_key(*path));
         updates.extend(unchanged.into_iter().map(|(path, entry)| (path, Some(entry))));
+        let (bytes, too_large) = size::take_out_largest(&repository.files, &mut present, max_bytes);
+        self.staging.staged.bytes = bytes;
+        for path in too_large {
+            self.leave_out(path, "makes the change too large");
+        }
         // What the agent staged need not be what is on disk, so its entries lose their file times.
         for path in present.iter().filter(|path| changes.in_index.contains(**path)) {
             if let Some((entry, _)) = self.index.get(*path).filter(|(entry, _)| !entry.is_gitlink()) {
