@@ -167,6 +167,24 @@ fn a_large_archive_is_streamed_and_a_reader_that_stalls_holds_up_no_run() {
     });
 }
 
+#[test]
+fn many_downloads_that_nobody_reads_hold_up_no_other() {
+    let world = World::for_trail().start();
+    world.agent.once("one", turn("one", "rejected", &format!("echo noise >.gitignore; {}", write_noise("noise", 16))));
+    let large = world.trail().run().failed_with("one_failed");
+    let (live, _gate) = world.held_run();
+    let mut idle = Vec::new();
+    for _ in 0..17 {
+        let mut reader = world.api().get(&format!("/api/runs/{}/workspace.tar.gz", large.id)).dispatch();
+        reader.read_exact(&mut [0; 4096]).unwrap();
+        idle.push(reader);
+    }
+
+    assert_contains(&live.patch(), "+one\n+two\n");
+    assert_eq!(live.trail(), "one two");
+    assert!(!world.server.log().contains("stopped reading"), "they have waited for an idle one to be given up");
+}
+
 /// A failed run whose last layer, which holds 2 MiB, has suffered `damage`.
 fn run_with_damaged_layer(world: &World, damage: fn(&mut Vec<u8>)) -> Ended {
     world.agent.once("two", turn("two", "rejected", &write_noise("noise", 2)));

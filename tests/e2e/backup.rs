@@ -1,5 +1,7 @@
 //! `zeroshot-target backup`, and a server that starts from one.
 
+mod damage;
+
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;

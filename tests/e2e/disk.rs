@@ -1,5 +1,7 @@
 //! A disk that is full, or nearly.
 
+mod neighbours;
+
 use nix::sys::signal::Signal;
 
 use crate::support::disk::SmallDisk;
@@ -49,11 +51,27 @@ fn files_that_could_not_be_saved_can_still_be_downloaded_or_discarded() {
     let run = run_out_of_space(&world, &disk);
 
     assert_eq!(run.trail(), "one two");
-    disk.fill();
+    disk.fill_but_for(1);
     assert!(run.discard());
 
     assert!(!world.server.workspace(&run.id).exists());
+    assert_contains(&run.patch(), "+one\n+two\n");
     assert_eq!(world.trail().run().succeeded().trail(), "one two three");
+}
+
+#[test]
+fn files_whose_patch_finds_no_room_are_neither_discarded_nor_pruned() {
+    let Some(disk) = SmallDisk::mount() else { return };
+    let world = world_on(&disk);
+    world.agent.once("one", turn("one", "accepted", &write_noise("in-the-patch", 8)));
+    let run = run_out_of_space(&world, &disk);
+
+    assert_contains(&world.client.call(&["discard-workspace", &run.id]).complaint(), "no stored patch");
+    world.server.maintain(&["prune", "--state", "failed"]).succeeded();
+
+    assert_eq!(run.trail(), "one two");
+    world.server.maintain(&["prune", "--state", "failed", "--history"]).succeeded();
+    assert!(!world.server.workspace(&run.id).exists());
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! How long a run's processes live, and how a force-stop ends them.
 
+mod stubborn;
+
 use crate::support::graph::{sequence, step};
 use crate::support::run::Run;
 use crate::support::service::Service;

@@ -1,5 +1,7 @@
 //! The server, or a run's worker, dies.
 
+mod lost_workspace;
+
 use nix::sys::signal::Signal;
 
 use crate::support::run::Run;

@@ -1,5 +1,7 @@
 //! What is kept and for how long: expiry, and `zeroshot-target prune`.
 
+mod last_copy;
+
 use std::process::Command;
 
 use nix::sys::signal::Signal;

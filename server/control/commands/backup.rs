@@ -3,18 +3,19 @@
 //! The ledger is copied first, at one moment. A layer or patch is whole before the ledger tells of it, and never
 //! changes, so all that the copy names can be copied afterwards. Only a discard can come between.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
-use std::io::{ErrorKind, Write};
+use std::io::{self, ErrorKind, Write};
 use std::path::Path;
 
 use anyhow::{Context, ensure};
-use zeroshot_snapshot::Layers;
+use zeroshot_snapshot::{Layers, Saver};
 use zeroshot_worker::remove_trees;
 
-use crate::ledger::{Ledger, Role};
+use crate::ledger::{Ledger, Role, StoredRun};
 use crate::options::Backup;
 use crate::readable;
-use crate::storage::{Storage, entries};
+use crate::storage::{Storage, StoredPatch, entries};
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn backup(options: Backup) -> anyhow::Result<()> {
@@ -32,7 +33,7 @@ pub async fn backup(options: Backup) -> anyhow::Result<()> {
     if source.secret_key().exists() {
         eprintln!("The copy lacks {}, without which its connections cannot be read.", source.secret_key().display());
     }
-    Ok(writeln!(std::io::stdout(), "Copied {} to {}.", readable::runs(runs), destination.display())?)
+    Ok(writeln!(io::stdout(), "Copied {} to {}.", readable::runs(runs), destination.display())?)
 }
 
 async fn write(source: &Storage, ledger: &Ledger, copy: &Storage) -> anyhow::Result<usize> {
@@ -65,11 +66,8 @@ async fn write(source: &Storage, ledger: &Ledger, copy: &Storage) -> anyhow::Res
         }
     }
     for run in copied.runs().await? {
-        let layers = Layers::new(copy.layers(run.attempt.chain));
-        let has_layer = |layer: &str| layers.path(layer).is_ok_and(|file| file.exists());
-        if copied.checkpoints(&run).await?.iter().any(|(checkpoint, _)| !has_layer(&checkpoint.layer)) {
-            eprintln!("Run {} has checkpoints whose layers are missing from the storage.", run.attempt.id());
-        }
+        check_patch(&run, ledger, source, copy).await?;
+        check_layers(&run, &copied, copy).await?;
     }
     copied.compact().await?;
     let folder = File::open(copy.path())?;
@@ -78,6 +76,47 @@ async fn write(source: &Storage, ledger: &Ledger, copy: &Storage) -> anyhow::Res
     remove_trees(["partial-wal", "partial-shm"].map(|ending| partial.with_extension(ending)))?;
     nix::unistd::syncfs(&folder)?;
     Ok(runs.len())
+}
+
+/// Damage is named but does not fail the backup, since all else in the storage still needs one.
+async fn check_patch(run: &StoredRun, ledger: &Ledger, source: &Storage, copy: &Storage) -> anyhow::Result<()> {
+    let id = run.attempt.id();
+    let was_stored = run.finished_at.is_some() && run.state.patch.is_some();
+    let fault = match copy.open_patch(id, run.state.patch.as_ref()).await? {
+        StoredPatch::Damaged => "damaged",
+        // The run may have been deleted meanwhile.
+        StoredPatch::Missing if was_stored && ledger.run(id).await?.is_some() => "missing",
+        StoredPatch::Missing | StoredPatch::Whole(_) => return Ok(()),
+    };
+    eprintln!("The patch of run {id} is {fault}: {}", source.patch(id).display());
+    Ok(())
+}
+
+async fn check_layers(run: &StoredRun, copied: &Ledger, copy: &Storage) -> anyhow::Result<()> {
+    let layers = Layers::new(copy.layers(run.attempt.chain));
+    let checkpoints = copied.checkpoints(run).await?;
+    let mut pending = Vec::from_iter(checkpoints.into_iter().map(|(checkpoint, _)| checkpoint.layer));
+    let mut seen = BTreeSet::new();
+    while let Some(layer) = pending.pop() {
+        if !seen.insert(layer.clone()) {
+            continue;
+        }
+        // A download of a live run makes a layer that no checkpoint names, and later ones build on it.
+        pending.extend(layers.parent_of(&layer).ok().flatten());
+        if let Err(error) = verify_layer(&layers, &layer) {
+            eprintln!(
+                "The layer {layer} of run {} is missing or damaged, or builds on such a one: {error:#}",
+                run.attempt.id()
+            );
+        }
+    }
+    Ok(())
+}
+
+/// The archive and the manifest each have a checksum, which reading them verifies.
+fn verify_layer(layers: &Layers, layer: &str) -> anyhow::Result<()> {
+    zstd::stream::copy_decode(File::open(layers.path(layer)?)?, io::sink())?;
+    Saver::after(layers, layer).map(drop)
 }
 
 fn copy_file(from: &Path, to: &Path) -> anyhow::Result<()> {

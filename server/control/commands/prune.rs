@@ -10,7 +10,7 @@ use zeroshot_protocol::ids::RunId;
 use crate::ledger::{Ledger, Role, StoredRun, now};
 use crate::options::{Ending, Prune};
 use crate::readable;
-use crate::runs::{discard, forget};
+use crate::runs::{attempt_without_patch, discard, forget};
 use crate::storage::{Storage, bytes_in, entries};
 
 struct Sizes {
@@ -26,13 +26,25 @@ pub async fn prune(options: Prune) -> anyhow::Result<()> {
     let ledger = Ledger::open(&storage, options.storage.database.as_ref(), Role::Command).await?;
     let runs = ledger.runs().await?;
     let has_filter = options.older_than.is_some() || options.state.is_some();
-    let chosen: HashMap<RunId, &StoredRun> = runs
+    let mut chosen: HashMap<RunId, &StoredRun> = runs
         .iter()
         .filter(|run| has_filter && is_chosen(run, &options, &storage))
         .map(|last| (last.attempt.chain, last))
         .collect();
 
     let mut out = std::io::stdout();
+    if !options.history {
+        for chain in Vec::from_iter(chosen.keys().copied()) {
+            if let Some(id) = attempt_without_patch(&ledger, &storage, chain).await? {
+                chosen.remove(&chain);
+                writeln!(
+                    out,
+                    "Run {id} is left alone: it has no stored patch, so its files are the last copy of its changes. \
+                     Download its changes.patch, which stores that, or give --history."
+                )?;
+            }
+        }
+    }
     writeln!(
         out,
         "{:36}  {:9}  {:>6}  {:>9}  {:>9}  {:>9}  TITLE",
@@ -41,9 +53,6 @@ pub async fn prune(options: Prune) -> anyhow::Result<()> {
     let (mut count, mut total) = (0, 0);
     for run in runs.iter().filter(|run| !has_filter || chosen.contains_key(&run.attempt.chain)) {
         let Sizes { snapshots, patch, history } = sizes(run, &storage, &ledger).await?;
-        if has_filter && !options.history && run.has_files() && !storage.patch(run.attempt.id()).exists() {
-            writeln!(out, "The next run has no stored patch, so its snapshots are all that there is of its work:")?;
-        }
         count += 1;
         total += snapshots + if options.history || !has_filter { patch + history } else { 0 };
         let (id, state, age) = (run.attempt.id(), state_of(run), age_of(run).map_or("-".to_owned(), brief));

@@ -52,6 +52,11 @@ impl Attempt {
         Label::new(dialect, self.chain, &self.heading)
     }
 
+    /// Where a client downloads `file`.
+    pub fn url_of(&self, file: &str) -> String {
+        format!("{}/api/runs/{}/{file}", self.origin, self.id())
+    }
+
     /// The layer with the run's latest saved files.
     pub fn last_layer(&self, state: &RunState) -> Option<String> {
         state.checkpoint.as_ref().map(|checkpoint| checkpoint.layer.clone()).or(self.base_layer.clone())

@@ -110,7 +110,7 @@ impl Link {
             self.acknowledge(number);
             match report {
                 Report::Log(_) => {}
-                Report::Broken { cause } => bail!(cause),
+                Report::Broken { cause } | Report::OutOfSpace { cause } => bail!(cause),
                 report => return Ok(report),
             }
         }

@@ -1,57 +1,82 @@
 //! The result of a run, finished or live: its patch and its workspace.
 
 use std::io;
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Context;
 use futures_util::{Stream, StreamExt, stream};
 use tokio::fs::File;
+use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::bytes::Bytes;
 use tracing::{error, warn};
-use zeroshot_protocol::link::Chore;
+use zeroshot_protocol::event::RunResult;
+use zeroshot_protocol::ids::RunId;
+use zeroshot_protocol::link::{Chore, ChoreError};
 use zeroshot_snapshot::Layers;
 
+use super::patches::no_patch;
 use super::{Runs, detached};
 use crate::denial::Denial;
 use crate::ledger::StoredRun;
-use crate::outlet::{Outlet, Packing};
+use crate::locks::Guard;
+use crate::outlet::Packing;
+use crate::storage::StoredPatch;
 use crate::supervisor::{new_layer, patch_of_layer, patch_of_workspace};
 
 /// Where a run's latest files are.
 enum Files {
     /// In its workspace, where its worker has just done the chore, with this result.
-    Live(String),
+    Live(Result<String, ChoreError>),
     /// In a workspace for which there is no room to save it. That is just when someone needs to take it elsewhere.
     Unsaved,
     Stored(Box<StoredRun>),
+}
+
+#[derive(PartialEq, Eq, Hash)]
+pub(super) enum Download {
+    Patch,
+    Archive,
 }
 
 impl Runs {
     /// Nothing, for a run that never had files to change.
     pub async fn patch(self: &Arc<Self>, id: &str) -> Result<Option<File>, Denial> {
         let (runs, run) = (self.clone(), self.find(id).await?);
-        let stored = self.facilities.storage.patch(run.attempt.id());
-        if run.state.result.is_some()
-            && let Ok(file) = File::open(&stored).await
-        {
+        if let Some(file) = self.whole_patch(&run).await? {
             return Ok(Some(file));
         }
-        let turn = self.downloads.clone().acquire_owned().await.context("the server is stopping")?;
+        let turn = self.turn_to_prepare(run.attempt.id(), Download::Patch).await?;
         detached(async move {
             let _turn = turn;
-            runs.make_patch(run, &stored).await
+            runs.make_patch(run).await
         })
         .await
     }
 
-    async fn make_patch(&self, run: StoredRun, stored: &Path) -> Result<Option<File>, Denial> {
+    async fn whole_patch(&self, run: &StoredRun) -> anyhow::Result<Option<File>> {
+        if run.state.result.is_none() {
+            return Ok(None);
+        }
+        match self.facilities.storage.open_patch(run.attempt.id(), run.state.patch.as_ref()).await? {
+            StoredPatch::Whole(file) => Ok(Some(file.into())),
+            StoredPatch::Missing | StoredPatch::Damaged => Ok(None),
+        }
+    }
+
+    /// The turn covers only the server's own work. How fast a client then reads is of no concern to the others.
+    async fn turn_to_prepare(&self, run: RunId, download: Download) -> anyhow::Result<(Guard, OwnedSemaphorePermit)> {
+        let lock = self.download_locks.lock((run, download)).await;
+        Ok((lock, self.downloads.clone().acquire_owned().await.context("the server is stopping")?))
+    }
+
+    async fn make_patch(&self, run: StoredRun) -> Result<Option<File>, Denial> {
         let (attempt, mut fresh) = (run.attempt.clone(), self.facilities.storage.temporary());
         if self.facilities.storage.free_bytes().await < self.facilities.min_free_bytes || run.holds_its_workspace() {
             fresh = std::env::temp_dir().join(format!("zs-patch-{}", uuid::Uuid::now_v7()));
         }
-        let made = match self.latest_files(run, Chore::Patch { file: fresh.clone() }).await? {
-            Files::Live(_) => Ok(()),
+        let chore = Chore::Patch { file: fresh.clone(), min_free: self.facilities.min_free() };
+        let made = match self.latest_files(run, chore).await? {
+            Files::Live(outcome) => outcome.map(drop).map_err(anyhow::Error::from),
             Files::Unsaved => {
                 let _chain = self.lock_chain(attempt.chain).await;
                 if !self.find(&attempt.id().to_string()).await?.holds_its_workspace() {
@@ -62,13 +87,10 @@ impl Runs {
             Files::Stored(run) => match (&run.state.result, attempt.base_layer.clone()) {
                 (_, None) if !run.state.graph_started => return Ok(None),
                 (None, Some(base)) => patch_of_layer(&attempt, base, fresh.clone(), &self.facilities).await,
-                _ => {
-                    self.store_patch(&run).await.context("cannot make the patch")?;
-                    return File::open(stored).await.map(Some).map_err(|_| nothing_kept(&run));
-                }
+                _ => return Ok(Some(self.stored_patch(&run).await?.into())),
             },
         };
-        made.context("cannot make the patch")?;
+        made.map_err(|error| no_patch(&attempt, error))?;
         let file = File::open(&fresh).await.context("cannot open the patch")?;
         tokio::fs::remove_file(&fresh).await.context("cannot remove the patch")?;
         Ok(Some(file))
@@ -84,23 +106,15 @@ impl Runs {
         let run = self.find(id).await?;
         let (storage, chain) = (&self.facilities.storage, run.attempt.chain);
         let (layers, folder) = (Layers::new(storage.layers(chain)), storage.run_folder(chain));
-        let turn = self.downloads.clone().acquire_owned().await.context("the server is stopping")?;
-        let (runs, save) = (self.clone(), new_layer(&run.attempt));
         let layer = match checkpoint {
             Some(checkpoint) => Some(self.find_checkpoint(&run, checkpoint).await?.1.layer),
-            None => match detached(async move { runs.latest_files(run, save).await }).await? {
-                Files::Live(layer) => Some(layer),
-                Files::Unsaved => None,
-                Files::Stored(run) => {
-                    let layer = run.attempt.last_layer(&run.state).filter(|_| !run.is_discarded);
-                    Some(layer.ok_or_else(|| nothing_kept(&run))?)
-                }
-            },
+            None => self.latest_layer(run).await?,
         };
 
-        let ((out, mut receiver), placement) = (Outlet::new(), self.facilities.placement.clone());
+        let (out, mut receiver, slot) = self.outlets.open().await?;
+        let placement = self.facilities.placement.clone();
         let writing = tokio::spawn(async move {
-            let _turn = turn;
+            let _slot = slot;
             match layer {
                 Some(layer) if packing == Packing::Tar => {
                     out.fill(move |out| zeroshot_snapshot::export_tar(&layers, &layer, out)).await
@@ -124,6 +138,28 @@ impl Runs {
         Ok(stream::iter(first.map(Ok)).chain(chunks))
     }
 
+    /// Nothing, if the files are in a workspace that could not be saved.
+    async fn latest_layer(self: &Arc<Self>, run: StoredRun) -> Result<Option<String>, Denial> {
+        let turn = self.turn_to_prepare(run.attempt.id(), Download::Archive).await?;
+        let save = new_layer(&run.attempt, &self.facilities);
+        let runs = self.clone();
+        let files = detached(async move {
+            let _turn = turn;
+            runs.latest_files(run, save).await
+        });
+        let run = match files.await? {
+            Files::Live(layer) => return Ok(Some(layer.map_err(anyhow::Error::from)?)),
+            Files::Unsaved => return Ok(None),
+            Files::Stored(run) => run,
+        };
+        // A run that has failed gives the files that a resume would start on. Those must not pass for a success's.
+        if run.state.is_workspace_lost && matches!(run.state.result, Some(RunResult::Succeeded { .. })) {
+            return Err(workspace_lost(&run));
+        }
+        let layer = run.attempt.last_layer(&run.state).filter(|_| !run.is_discarded);
+        layer.map(Some).ok_or_else(|| nothing_kept(&run))
+    }
+
     /// Has the run's worker do `chore` if the files are in its hands.
     async fn latest_files(&self, run: StoredRun, chore: Chore) -> Result<Files, Denial> {
         let id = run.attempt.id().to_string();
@@ -139,7 +175,7 @@ impl Runs {
                 None => None,
             };
             match outcome {
-                Some(result) => return Ok(Files::Live(result.map_err(anyhow::Error::from)?)),
+                Some(result) => return Ok(Files::Live(result)),
                 // The run is ending.
                 None => live.finished().await,
             }
@@ -166,7 +202,16 @@ impl Runs {
     }
 }
 
-fn nothing_kept(run: &StoredRun) -> Denial {
+pub(super) fn workspace_lost(run: &StoredRun) -> Denial {
+    let mut message = format!("the workspace of run {} was lost before its last changes were saved", run.attempt.id());
+    if let Some(checkpoint) = run.state.checkpoint.as_ref().filter(|_| !run.is_discarded) {
+        message +=
+            &format!(". Its earlier files: {}?checkpoint={}", run.attempt.url_of("workspace.tar.gz"), checkpoint.id);
+    }
+    Denial::NotFound(message)
+}
+
+pub(super) fn nothing_kept(run: &StoredRun) -> Denial {
     let why =
         if run.is_discarded { "its snapshots were discarded or have expired" } else { "it has had no checkpoint" };
     Denial::NotFound(format!("no files are kept for run {}: {why}", run.attempt.id()))

@@ -1,5 +1,7 @@
 //! The files of runs that have finished: saving what was left unsaved, discarding, and expiry.
 
+use std::collections::HashSet;
+use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,11 +11,11 @@ use tracing::{info, warn};
 use zeroshot_protocol::ids::RunId;
 use zeroshot_worker::{RunFolder, remove_trees};
 
-use super::{Runs, detached};
+use super::{Runs, attempt_without_patch, detached};
 use crate::denial::Denial;
 use crate::ledger::{Ledger, StoredRun};
 use crate::storage::{Storage, chain_of};
-use crate::supervisor::{Facilities, LOSS, Work, patch_of_layer, remove_folder, salvage};
+use crate::supervisor::{Facilities, LOSS, Work, remove_folder, salvage};
 use crate::team::{Caller, audit};
 
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(60 * 60);
@@ -21,6 +23,8 @@ const EXPIRY_INTERVAL: Duration = Duration::from_secs(60 * 60);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5 * 60);
 
 /// Removes the snapshots of the chain that `last` ends. Returns false if it is not the end, or they were gone.
+///
+/// Unless the chain's history is to go too, the caller has checked [`attempt_without_patch`].
 pub async fn discard(ledger: &Ledger, storage: &Storage, last: &StoredRun) -> anyhow::Result<bool> {
     // Marked first, so that no resume starts on files that are being deleted.
     let is_marked = ledger.discard(last.attempt.id()).await?;
@@ -51,11 +55,10 @@ impl Runs {
         }
         let runs = self.clone();
         detached(async move {
-            // Patches outlive the snapshots, so one that is missing is made while it can be.
-            for attempt in runs.ledger.chain(run.attempt.chain).await? {
-                if let Err(error) = runs.store_patch(&attempt).await {
-                    warn!(id = %attempt.attempt.id(), "the run will have no patch: {error:#}");
-                }
+            if let Err(refusal) = runs.store_patches(run.attempt.chain).await {
+                // A resume may have come first.
+                let is_discardable = runs.find(&run.attempt.id().to_string()).await?.is_discardable();
+                return if is_discardable { Err(refusal) } else { Ok(false) };
             }
             let _chain = runs.lock_chain(run.attempt.chain).await;
             let was_kept = runs.discard(&run).await?;
@@ -105,7 +108,10 @@ impl Runs {
         let folder = self.facilities.storage.run_folder(run.attempt.chain);
         self.facilities.placement.clear(&folder).await?;
         let mut journal = self.ledger.journal(&run);
-        let work = salvage(&run.attempt, &mut journal, &self.facilities).await.with_context(|| {
+        let work = salvage(&run.attempt, &mut journal, &self.facilities, pending()).await;
+        // Even a salvage that has failed may have stored the patch.
+        journal.commit().await;
+        let work = work.with_context(|| {
             format!("the run's workspace must first be saved from {}", self.facilities.placement.whereabouts(&folder))
         })?;
         if work == Work::PartlyLost {
@@ -116,20 +122,20 @@ impl Runs {
             Err(error) if work == Work::PartlyLost => warn!("the run's folder stays for now: {error:#}"),
             removed => removed.context("the run's old folder must first be removed")?,
         }
-        journal.commit().await;
-        Ok(StoredRun { state: journal.state().clone(), ..run })
+        self.ledger.run(run.attempt.id()).await?.context("the run has just been pruned")
     }
 
-    /// Makes a finished run's patch from its final checkpoint, if that was not done when it ended.
-    pub(super) async fn store_patch(&self, run: &StoredRun) -> anyhow::Result<()> {
-        let (attempt, file) = (&run.attempt, self.facilities.storage.patch(run.attempt.id()));
-        let _chain = self.lock_chain(attempt.chain).await;
-        match attempt.last_layer(&run.state) {
-            Some(layer) if run.has_files() && !run.holds_its_workspace() && !tokio::fs::try_exists(&file).await? => {
-                patch_of_layer(attempt, layer, file, &self.facilities).await
-            }
-            _ => Ok(()),
+    /// Does what a force-stop has not waited for: the final checkpoint, and the patch.
+    pub(super) async fn finish_saving(&self, id: RunId) -> Result<(), Denial> {
+        let mut run = self.find(&id.to_string()).await?;
+        if run.holds_its_workspace() {
+            let _chain = self.lock_chain(run.attempt.chain).await;
+            run = self.put_away(run).await?;
         }
+        if run.state.graph_started && run.state.patch.is_none() && !run.state.is_workspace_lost {
+            self.stored_patch(&run).await?;
+        }
+        Ok(())
     }
 
     /// Removes what an earlier server was about to, and from then on the snapshots of successes as they expire.
@@ -142,8 +148,9 @@ impl Runs {
             if let Err(error) = runs.remove_leftovers(temporaries).await {
                 warn!("cannot tidy the storage: {error:#}");
             }
+            let mut without_patch = HashSet::new();
             loop {
-                if let Err(error) = runs.expire(keep_succeeded).await {
+                if let Err(error) = runs.expire(keep_succeeded, &mut without_patch).await {
                     warn!("cannot remove expired snapshots: {error:#}");
                 }
                 if let Err(error) = runs.facilities.mirrors.prune().await {
@@ -213,15 +220,25 @@ impl Runs {
         Ok(())
     }
 
-    async fn expire(&self, age: Duration) -> anyhow::Result<()> {
+    /// `without_patch` has the runs whose patches this server has tried to make in vain. It does not try again.
+    async fn expire(&self, age: Duration, without_patch: &mut HashSet<RunId>) -> anyhow::Result<()> {
         let storage = &self.facilities.storage;
         for id in self.ledger.kept_successes_older_than(age).await? {
-            // Without a patch, the snapshots are all that is left of the result.
-            if tokio::fs::try_exists(storage.patch(id)).await?
-                && let Some(run) = self.ledger.run(id).await?
-                && discard(&self.ledger, storage, &run).await?
-            {
-                info!(id = %run.attempt.id(), "snapshots expired");
+            let Some(run) = self.ledger.run(id).await? else { continue };
+            let chain = run.attempt.chain;
+            if !matches!(attempt_without_patch(&self.ledger, storage, chain).await, Ok(None)) {
+                if without_patch.contains(&id) {
+                    continue;
+                }
+                if let Err(error) = self.store_patches(chain).await {
+                    warn!(%id, "snapshots do not expire: {error}");
+                    without_patch.insert(id);
+                    continue;
+                }
+            }
+            let _chain = self.lock_chain(chain).await;
+            if discard(&self.ledger, storage, &run).await? {
+                info!(%id, "snapshots expired");
             }
         }
         Ok(())

@@ -2,6 +2,7 @@
 
 mod downloads;
 mod keeping;
+mod patches;
 mod resume;
 mod submit;
 
@@ -17,12 +18,15 @@ use tracing::{Instrument, info, info_span, warn};
 use zeroshot_protocol::ids::{Cursor, RunId};
 use zeroshot_protocol::submission::Refusal;
 
+use self::downloads::Download;
 pub use self::keeping::{discard, forget};
+pub use self::patches::attempt_without_patch;
 pub use self::resume::{Resume, START};
 use crate::denial::Denial;
 use crate::ledger::{Attempt, Basis, Follower, Heads, Journal, Ledger, Selection, StoredRun};
 use crate::locks::{Guard, Locks};
 use crate::metrics::Metrics;
+use crate::outlet::Outlets;
 use crate::placement::Isolation;
 use crate::supervisor::{self, Facilities, Handle, Mission, Stop, Supervisor, Ticket};
 use crate::team::{Caller, audit};
@@ -30,7 +34,7 @@ use crate::webhook::Webhook;
 
 /// Each holds its submission and secrets in memory.
 const MAX_UNFINISHED_RUNS: usize = 10_000;
-/// Each holds a thread, and perhaps a worker. Others wait.
+/// How many downloads may be in preparation, each of which may hold a worker. Others wait.
 const MAX_DOWNLOADS: usize = 16;
 /// How long a start waits for unfinished runs to be taken over or ended before it serves.
 const RECOVERY_PATIENCE: Duration = Duration::from_secs(8);
@@ -62,6 +66,11 @@ pub struct Runs {
     webhook: Option<Webhook>,
     slots: Arc<Semaphore>,
     downloads: Arc<Semaphore>,
+    /// Taken before one of `downloads`, so that the requests for one slow file cannot take them all.
+    download_locks: Locks<(RunId, Download)>,
+    outlets: Outlets,
+    /// Held while a finished run's patch is made. Taken before the chain's lock.
+    patch_locks: Locks<RunId>,
     /// Held from the last look at the ledger until the new run is live and has its place in the queue.
     admission: RwLock<()>,
     chain_locks: Locks<RunId>,
@@ -77,6 +86,9 @@ impl Runs {
             webhook,
             slots: Arc::new(Semaphore::new(facilities.max_runs.into())),
             downloads: Arc::new(Semaphore::new(MAX_DOWNLOADS)),
+            download_locks: Locks::new(),
+            outlets: Outlets::new(),
+            patch_locks: Locks::new(),
             facilities: Arc::new(facilities),
             admission: Default::default(),
             chain_locks: Locks::new(),
@@ -244,12 +256,18 @@ impl Runs {
             parked: CancellationToken::new(),
         };
         self.live().insert(id, LiveRun { handle: handle.clone(), committed: journal.subscribe() });
+        let stop = handle.stop.clone();
         let (work, runs) = (work(journal, handle), self.clone());
         let supervising = async move {
             work.await;
             runs.live().remove(&id);
             if let Err(error) = runs.tell_of_end(id).await {
                 warn!("the run is missing from the metrics: {error:#}");
+            }
+            if stop.is_forced()
+                && let Err(error) = runs.finish_saving(id).await
+            {
+                warn!("cannot finish saving the stopped run: {error}");
             }
         };
         tokio::spawn(supervising.instrument(info_span!("run", %id)));

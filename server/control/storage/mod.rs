@@ -1,6 +1,7 @@
 //! The storage folder: what lies where, and how things leave it.
 
 mod claim;
+mod patches;
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -14,6 +15,7 @@ use zeroshot_protocol::ids::RunId;
 use zeroshot_worker::{RunFolder, remove_trees};
 
 pub use self::claim::Claim;
+pub use self::patches::StoredPatch;
 
 #[derive(Clone)]
 pub struct Storage(PathBuf);

@@ -1,16 +1,21 @@
 //! The end of a run, however it came: stop its processes, save its work, and only then record its result.
 
+use std::time::Duration;
+
 use serde_json::Value;
 use tracing::{info, warn};
 use zeroshot_protocol::event::{Event, Failure, Level, Reason, RunResult, Usage};
 
 use super::recording::{lost_worker, stop_processes};
 use super::saving::{LOSS, Work, remove_folder, salvage, save_last};
-use super::{Facilities, Supervisor};
+use super::{Facilities, Stop, Supervisor};
 use crate::ledger::{Attempt, Journal};
+use crate::placement::Isolation;
 
 /// With less than this free, lack of space is the likely cause of whatever failed.
 const FULL_DISK_BYTES: u64 = 8 << 20;
+/// How long a force-stop waits for the final checkpoint and the patch. What takes longer is done after the run's end.
+const SAVE_TIMEOUT_AFTER_STOP: Duration = Duration::from_secs(10);
 
 impl Supervisor {
     pub(super) async fn end(mut self, mut outcome: Result<Value, Failure>) {
@@ -34,13 +39,19 @@ impl Supervisor {
         if journal.state().ending.is_none() {
             journal.push(&Event::Ending(result.clone()));
         }
+        let deadline = || self.handle.stop.forced_for(SAVE_TIMEOUT_AFTER_STOP);
         let mut saved = None;
         if let Some(mut worker) = self.worker {
             let has_stopped = stop_processes(&mut worker.link, journal).await;
             if has_stopped {
                 self.setup_turn = None;
                 if journal.state().has_unsaved_work() {
-                    saved = save_last(attempt, &mut worker.link, journal, facilities).await;
+                    saved = save_last(attempt, &mut worker.link, journal, facilities, deadline()).await;
+                }
+            } else if !worker.link.has_ended() && facilities.placement.isolation() != Isolation::Container {
+                // A worker that has been sent SIGSTOP would be awaited in vain. Removing a container ends its own.
+                if let Err(error) = facilities.placement.clear(&facilities.storage.run_folder(attempt.chain)).await {
+                    warn!("cannot end the run's worker: {error:#}");
                 }
             }
             if let Err(error) = worker.destroy().await {
@@ -50,20 +61,20 @@ impl Supervisor {
         let work = match saved {
             Some(Ok(())) => Ok(Work::Whole),
             Some(Err(error)) => Err(error.into()),
-            None => salvage(attempt, journal, facilities).await,
+            None => salvage(attempt, journal, facilities, deadline()).await,
         };
         conclude(attempt, journal, facilities, result, work).await;
     }
 }
 
 /// Ends a run that an earlier server left unfinished, and that has no worker to go on with.
-pub async fn end_lost(attempt: Attempt, mut journal: Journal, facilities: &Facilities, lost: Failure) {
+pub async fn end_lost(attempt: Attempt, mut journal: Journal, facilities: &Facilities, stop: &Stop, lost: Failure) {
     let (placement, folder) = (&facilities.placement, facilities.storage.run_folder(attempt.chain));
     if let Err(error) = placement.clear(&folder).await {
         warn_in_log(&mut journal, format!("{error:#}"));
     }
     let result = journal.state().ending.clone().unwrap_or(RunResult::Failed(lost));
-    let work = salvage(&attempt, &mut journal, facilities).await;
+    let work = salvage(&attempt, &mut journal, facilities, stop.forced_for(SAVE_TIMEOUT_AFTER_STOP)).await;
     conclude(&attempt, &mut journal, facilities, result, work).await;
 }
 
@@ -74,6 +85,12 @@ async fn conclude(
     mut result: RunResult,
     work: anyhow::Result<Work>,
 ) {
+    // The patch may have been stored just as its worker was ended, or an earlier server was killed.
+    if journal.state().patch.is_none()
+        && let Err(error) = facilities.record_patch(attempt, journal).await
+    {
+        warn!("the run's patch has no digest: {error:#}");
+    }
     if work.is_ok()
         && let Err(error) = remove_folder(attempt, journal, facilities).await
     {
@@ -102,9 +119,13 @@ async fn conclude(
         }
     }
     if journal.state().graph_started || attempt.base_layer.is_some() {
-        let address = format!("{}/api/runs/{}", attempt.origin, attempt.id());
-        journal.push(&Event::note(Level::Info, format!("The run's changes: {address}/changes.patch")));
-        journal.push(&Event::note(Level::Info, format!("Its whole workspace: {address}/workspace.tar.gz")));
+        let archive = attempt.url_of("workspace.tar.gz");
+        if journal.state().is_workspace_lost {
+            journal.push(&Event::note(Level::Info, format!("The run's files at its last checkpoint: {archive}")));
+        } else {
+            journal.push(&Event::note(Level::Info, format!("The run's changes: {}", attempt.url_of("changes.patch"))));
+            journal.push(&Event::note(Level::Info, format!("Its whole workspace: {archive}")));
+        }
     }
     match &result {
         RunResult::Succeeded { .. } => info!("succeeded"),

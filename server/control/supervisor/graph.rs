@@ -20,6 +20,7 @@ impl Supervisor {
             self.journal.push(&Event::GraphStarted);
         }
         self.open_workspace();
+        self.command(vec![Command::WatchDisk(self.facilities.min_free())]).await;
         // Cancelled executions may still be changing the workspace, so nothing else goes ahead until they are gone.
         let mut voiding = HashMap::new();
         loop {
@@ -70,6 +71,7 @@ impl Supervisor {
                     course.memory = memory;
                     continue;
                 }
+                Report::OutOfSpace { cause } => return Err(Reason::DiskSpaceExhausted.because(cause)),
                 _ => continue,
             };
             if let Some(reason) = voiding.remove(&execution) {
@@ -91,7 +93,7 @@ impl Supervisor {
     /// An agent cannot work on a full disk. Any other trouble with a checkpoint is not worth the run.
     async fn checkpoint(&mut self) -> Result<(), Failure> {
         let link = &mut self.worker.as_mut().ok_or_else(lost_worker)?.link;
-        let saving = saving::checkpoint(&self.attempt, link, &mut self.journal, false);
+        let saving = saving::checkpoint(&self.attempt, link, &mut self.journal, &self.facilities, false);
         let Err(error) = self.handle.stop.unless_stopped(saving).await?.ok_or_else(lost_worker)? else {
             return Ok(());
         };

@@ -13,7 +13,7 @@ use crate::placement::Link;
 /// A chore that takes long tells of its progress, so one that is silent for this long is stuck.
 const CHORE_PATIENCE: Duration = Duration::from_secs(300);
 /// How long a worker that has been told to stop may be silent.
-const STOP_PATIENCE: Duration = Duration::from_secs(20);
+const STOP_PATIENCE: Duration = Duration::from_secs(10);
 /// And how long it may go on talking.
 const LONGEST_STOP: Duration = Duration::from_secs(120);
 
@@ -37,8 +37,10 @@ pub async fn attend(link: &mut Link, journal: &mut Journal, chore: Chore) -> Opt
             biased;
             outcome = &mut asking, if answer.is_none() => answer = Some(outcome),
             report = receive(link, journal, CHORE_PATIENCE) => {
-                if let Some(Report::Broken { cause }) = record_routine(journal, report?) {
-                    return Some(Err(ChoreError { cause, is_out_of_space: false }));
+                match record_routine(journal, report?) {
+                    Some(Report::Broken { cause }) => return Some(Err(ChoreError { cause, is_out_of_space: false })),
+                    Some(Report::OutOfSpace { cause }) => return Some(Err(ChoreError { cause, is_out_of_space: true })),
+                    _ => {}
                 }
             }
         }

@@ -1,13 +1,15 @@
 //! Gets a run's work out of its workspace: into checkpoints, and into its patch.
 
 use std::path::PathBuf;
+use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 use zeroshot_protocol::event::{Checkpoint, Event, Level, Position};
-use zeroshot_protocol::link::{Brief, Chore, ChoreError, Command, Report, Step, StepError};
+use zeroshot_protocol::link::{Brief, Chore, ChoreError, Command, MinFree, Report, Step, StepError};
 use zeroshot_worker::RunFolder;
 
 use super::Facilities;
@@ -25,6 +27,25 @@ pub enum Work {
 pub const LOSS: &str =
     "The workspace is gone, and with it whatever changed after the last checkpoint. A resume starts from that";
 
+/// How long a patch may hold up a resume, or the end of a run that could not be saved.
+const QUICK_PATCH_TIMEOUT: Duration = Duration::from_secs(10);
+
+impl Facilities {
+    pub fn min_free(&self) -> MinFree {
+        MinFree(self.min_free_bytes)
+    }
+
+    /// Records the digest of the patch that has just been stored, if there is one.
+    pub async fn record_patch(&self, attempt: &Attempt, journal: &mut Journal) -> anyhow::Result<()> {
+        if let Some(digest) = self.storage.digest_patch(attempt.id()).await?
+            && journal.state().patch.as_ref() != Some(&digest)
+        {
+            journal.push(&Event::PatchStored(digest));
+        }
+        Ok(())
+    }
+}
+
 /// For a worker that runs none of the run's own code.
 pub fn order(attempt: &Attempt, base_layer: Option<String>, facilities: &Facilities) -> Order {
     Order {
@@ -39,8 +60,8 @@ pub fn order(attempt: &Attempt, base_layer: Option<String>, facilities: &Facilit
 }
 
 /// Layers are named after their run, which is how `prune` knows whose they are.
-pub fn new_layer(attempt: &Attempt) -> Chore {
-    Chore::Save { layer: format!("{}.{}", attempt.id(), Uuid::now_v7().simple()) }
+pub fn new_layer(attempt: &Attempt, facilities: &Facilities) -> Chore {
+    Chore::Save { layer: format!("{}.{}", attempt.id(), Uuid::now_v7().simple()), min_free: facilities.min_free() }
 }
 
 /// Saves the workspace and records that at the run's position. Nothing, if the worker has gone.
@@ -48,48 +69,88 @@ pub async fn checkpoint(
     attempt: &Attempt,
     link: &mut Link,
     journal: &mut Journal,
+    facilities: &Facilities,
     is_final: bool,
 ) -> Option<Result<(), ChoreError>> {
-    let saved = attend(link, journal, new_layer(attempt)).await?;
+    let saved = attend(link, journal, new_layer(attempt, facilities)).await?;
     Some(saved.map(|layer| record(journal, journal.state().position.clone(), layer, is_final)))
 }
 
-/// Takes the final checkpoint, and makes the patch. Nothing, if the worker has gone.
+/// Takes the final checkpoint, and makes the patch. What is not done at `deadline` is left for later. Nothing, if the
+/// worker has gone.
 pub async fn save_last(
     attempt: &Attempt,
     link: &mut Link,
     journal: &mut Journal,
     facilities: &Facilities,
+    deadline: impl Future<Output = ()>,
 ) -> Option<Result<(), ChoreError>> {
-    if let Err(error) = checkpoint(attempt, link, journal, true).await? {
-        return Some(Err(error));
+    let mut deadline = pin!(deadline);
+    let saved = tokio::select! {
+        saved = checkpoint(attempt, link, journal, facilities, true) => saved?,
+        () = &mut deadline => {
+            let cause = "saving it takes longer than a stop may, and goes on after the run has ended".to_owned();
+            return Some(Err(ChoreError { cause, is_out_of_space: false }));
+        }
+    };
+    // A patch often fits where a checkpoint does not. It then lets the workspace be discarded.
+    if saved.is_err() && journal.state().patch.is_some() {
+        return Some(saved);
     }
-    // Without this file, the patch is made from the checkpoint when someone asks for it.
-    let patch = Chore::Patch { file: facilities.storage.patch(attempt.id()) };
-    if let Some(Err(error)) = attend(link, journal, patch).await
-        && journal.state().result.is_none()
-    {
-        journal.push(&Event::note(Level::Warn, format!("The run's patch could not be made: {error}")));
+    let has_finished = journal.state().result.is_some();
+    let limit = if saved.is_err() || has_finished { QUICK_PATCH_TIMEOUT } else { Duration::MAX };
+    let made = tokio::select! {
+        made = timeout(limit, store_patch(attempt, link, journal, facilities)) => made.ok(),
+        () = deadline => None,
+    };
+    // A missing patch is made when someone asks for it.
+    let notice = match made {
+        Some(Ok(())) => return Some(saved),
+        Some(Err(error)) => format!("The run's patch could not be made: {error:#}"),
+        None => "The run's patch is not ready, and is made later".to_owned(),
+    };
+    if !has_finished {
+        let archive = attempt.url_of("workspace.tar.gz");
+        journal.push(&Event::note(Level::Warn, format!("{notice}. The archive has all its files: {archive}")));
     }
-    Some(Ok(()))
+    Some(saved)
+}
+
+async fn store_patch(
+    attempt: &Attempt,
+    link: &mut Link,
+    journal: &mut Journal,
+    facilities: &Facilities,
+) -> anyhow::Result<()> {
+    let chore = Chore::Patch { file: facilities.storage.patch(attempt.id()), min_free: facilities.min_free() };
+    attend(link, journal, chore).await.context("the run's worker has gone")??;
+    facilities.record_patch(attempt, journal).await
 }
 
 /// Brings a run that has no worker to the point where a final checkpoint holds its files.
 ///
 /// This one path covers a killed server, a killed worker, a disk that was full, and a backup of a live run.
-pub async fn salvage(attempt: &Attempt, journal: &mut Journal, facilities: &Facilities) -> anyhow::Result<Work> {
+pub async fn salvage(
+    attempt: &Attempt,
+    journal: &mut Journal,
+    facilities: &Facilities,
+    deadline: impl Future<Output = ()>,
+) -> anyhow::Result<Work> {
     let folder = facilities.storage.run_folder(attempt.chain);
     // One that has been saved may be half removed, and must not give the patch.
     if journal.state().has_unsaved_work() && facilities.placement.has_workspace(&folder).await? {
         let order = order(attempt, attempt.last_layer(journal.state()), facilities);
         let mut worker = facilities.placement.start(order, &CancellationToken::new()).await?;
         journal.last_report = 0;
-        let saved = save_last(attempt, &mut worker.link, journal, facilities).await;
+        let saved = save_last(attempt, &mut worker.link, journal, facilities, deadline).await;
         let exit = worker.destroy().await;
         saved.with_context(|| exit.err().map_or("its worker was stuck".to_owned(), |error| format!("{error:#}")))??;
     }
     // With no workspace to save, the run ends on the files that it last saved, or was to start on.
-    let work = if journal.state().has_unsaved_work() { Work::PartlyLost } else { Work::Whole };
+    // The loss is in the same commit as the final checkpoint, so that nothing can take that for the run's last work.
+    if journal.state().has_unsaved_work() {
+        journal.push(&Event::WorkspaceLost);
+    }
     match (journal.state().checkpoint.clone(), attempt.base_layer.clone()) {
         (Some(last), _) if !last.is_final => record(journal, last.position, last.layer, true),
         // One that was lost before it had stored its position has no true place for a checkpoint.
@@ -98,7 +159,7 @@ pub async fn salvage(attempt: &Attempt, journal: &mut Journal, facilities: &Faci
         }
         _ => {}
     }
-    Ok(work)
+    Ok(if journal.state().is_workspace_lost { Work::PartlyLost } else { Work::Whole })
 }
 
 /// The final checkpoint is on disk before the workspace goes.
@@ -120,19 +181,34 @@ pub async fn patch_of_layer(
     let order = Order { folder: folder.clone(), ..order(attempt, None, facilities) };
     let outcome = async {
         let mut worker = facilities.placement.start(order, &CancellationToken::new()).await?;
+        let min_free = facilities.min_free();
+        worker.link.send(vec![Command::WatchDisk(min_free)]).await;
         let made = async {
             restore(&mut worker.link, layer).await?;
-            worker.link.errand(Chore::Patch { file }).await.map(drop)
+            worker.link.errand(Chore::Patch { file, min_free }).await.map(drop)
         };
-        made.await.and(worker.destroy().await)
+        let made = made.await;
+        warn_if_left(worker.destroy().await);
+        made
     };
-    outcome.await.and(facilities.placement.remove(&folder).await)
+    let outcome = outcome.await;
+    warn_if_left(facilities.placement.remove(&folder).await);
+    outcome
 }
 
 /// Makes the patch of a workspace that has no worker and could not be saved.
 pub async fn patch_of_workspace(attempt: &Attempt, file: PathBuf, facilities: &Facilities) -> anyhow::Result<()> {
     let mut worker = facilities.placement.start(order(attempt, None, facilities), &CancellationToken::new()).await?;
-    worker.link.errand(Chore::Patch { file }).await.and(worker.destroy().await)
+    let made = worker.link.errand(Chore::Patch { file, min_free: facilities.min_free() }).await;
+    warn_if_left(worker.destroy().await);
+    made.map(drop)
+}
+
+/// A patch that has been made is whole, however its worker then ends.
+fn warn_if_left(cleanup: anyhow::Result<()>) {
+    if let Err(error) = cleanup {
+        tracing::warn!("cannot clean up after making a patch: {error:#}");
+    }
 }
 
 async fn restore(link: &mut Link, layer: String) -> anyhow::Result<()> {

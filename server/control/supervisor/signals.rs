@@ -80,6 +80,12 @@ impl Stop {
         force_stopped()
     }
 
+    /// Returns `delay` after a force-stop, or after its first poll if that is later.
+    pub async fn forced_for(&self, delay: Duration) {
+        self.forced.cancelled().await;
+        tokio::time::sleep(delay).await;
+    }
+
     pub fn token(&self) -> &CancellationToken {
         &self.token
     }

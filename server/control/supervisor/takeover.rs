@@ -31,8 +31,8 @@ pub async fn take_over(
     let (worker, submission, course) = match rejoin(&run, &handle, &ledger, &facilities).await {
         Ok(rejoined) => rejoined,
         Err(error) => {
-            return end_lost(run.attempt, journal, &facilities, Reason::RuntimeLost.because(format!("{error:#}")))
-                .await;
+            let lost = Reason::RuntimeLost.because(format!("{error:#}"));
+            return end_lost(run.attempt, journal, &facilities, &handle.stop, lost).await;
         }
     };
     info!("taken over");
@@ -91,7 +91,7 @@ async fn requeue(
         Err(error) => {
             let lost =
                 Reason::RuntimeLost.because(format!("The server restarted, and cannot queue the run again: {error:#}"));
-            end_lost(run.attempt, journal, &facilities, lost).await;
+            end_lost(run.attempt, journal, &facilities, &handle.stop, lost).await;
         }
     }
 }

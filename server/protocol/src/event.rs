@@ -23,6 +23,10 @@ pub enum Event {
     /// Nothing is running, and the next node or group is about to.
     BoundaryReached(Position),
     CheckpointSaved(Checkpoint),
+    /// The run's patch is in the storage. This can come after the run has finished.
+    PatchStored(PatchDigest),
+    /// The workspace went before its last files were saved. This too can come after the run has finished.
+    WorkspaceLost,
     ExecutionStarted(Execution),
     /// One agent turn.
     TokensUsed {
@@ -121,6 +125,14 @@ pub struct Checkpoint {
     pub layer: String,
     /// It was taken as the run ended.
     pub is_final: bool,
+}
+
+/// What a stored patch must match to be whole.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PatchDigest {
+    pub bytes: u64,
+    /// In hex.
+    pub sha256: String,
 }
 
 /// What delivery must not forget from one round or attempt to the next. It lies outside the workspace, so that going

@@ -276,6 +276,8 @@ impl<'a> Projection<'a> {
             Event::CheckpointSaved(checkpoint) => {
                 note(format!("Saved checkpoint {} before {}", checkpoint.id, place(&checkpoint.position)))
             }
+            Event::PatchStored(digest) => note(format!("Stored the patch: {} bytes", digest.bytes)),
+            Event::WorkspaceLost => note("The workspace was lost before it could be saved".to_owned()),
             Event::StageStarted(stage) => note(format!("Next: {stage:?}")),
             Event::Published(
                 Publication::Branch { name: place }

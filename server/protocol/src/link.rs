@@ -8,6 +8,7 @@
 //! [`Hello`], and dials again for as long as it lives. One in a pod does so over TLS, and [`Opening::Tether`] carries
 //! its link across breaks.
 
+mod min_free;
 mod seed;
 mod settings;
 
@@ -20,6 +21,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use zeroshot_graph::{Contract, Effort, Lane, Name, Tuning};
 
+pub use self::min_free::MinFree;
 pub use self::seed::Seed;
 pub use self::settings::Settings;
 use crate::authorship::Authorship;
@@ -166,6 +168,8 @@ pub enum Command {
         number: u64,
         chore: Chore,
     },
+    /// From now on, a run that takes the disk's last room is stopped, with [`Report::OutOfSpace`].
+    WatchDisk(MinFree),
     /// Ends every step, execution and service, but no chore. Answered by [`Report::Stopped`].
     Stop,
 }
@@ -175,9 +179,11 @@ pub enum Chore {
     /// Gives the layer that holds the workspace: this one, or an earlier one if nothing has changed.
     Save {
         layer: String,
+        min_free: MinFree,
     },
     Patch {
         file: PathBuf,
+        min_free: MinFree,
     },
     /// Fetches the source's branch into the mirror, makes a [`Seed`] of it in the workspace, and gives its tip.
     Seed {
@@ -190,6 +196,14 @@ pub enum Chore {
 pub struct ChoreError {
     pub cause: String,
     pub is_out_of_space: bool,
+}
+
+impl ChoreError {
+    /// For a file whose writing would violate [`MinFree`].
+    pub fn too_little_room() -> Self {
+        let cause = "it would take the room that is kept for other runs (--min-free-mib)".to_owned();
+        Self { cause, is_out_of_space: true }
+    }
 }
 
 impl From<anyhow::Error> for ChoreError {
@@ -289,6 +303,10 @@ pub enum Report {
     Remember(DeliveryMemory),
     Published(Publication),
     Stopped,
+    /// The run was filling the disk, so the worker has killed its processes.
+    OutOfSpace {
+        cause: String,
+    },
     /// Its pod has been asked to end, and there is little time to save the workspace.
     Leaving,
     /// The worker itself cannot go on.

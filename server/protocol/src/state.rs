@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use zeroshot_graph::NodeError;
 
 use crate::client::Status;
-use crate::event::{Checkpoint, Completion, Event, Position, Publication, RunResult, Stage, Usage};
+use crate::event::{Checkpoint, Completion, Event, PatchDigest, Position, Publication, RunResult, Stage, Usage};
 use crate::ids::ExecutionRef;
 use crate::text::abridge;
 
@@ -20,6 +20,12 @@ pub struct RunState {
     pub position: Position,
     /// The latest.
     pub checkpoint: Option<Checkpoint>,
+    /// Releases before 0.8.0 stored patches without one.
+    #[serde(default)]
+    pub patch: Option<PatchDigest>,
+    /// If so, even a final checkpoint lacks the run's last work.
+    #[serde(default)]
+    pub is_workspace_lost: bool,
     pub active: Vec<ExecutionRef>,
     /// Absent until an agent has had a turn.
     pub usage: Option<Usage>,
@@ -59,6 +65,14 @@ impl RunState {
             }
             Event::CheckpointSaved(checkpoint) => {
                 self.checkpoint = Some(checkpoint.clone());
+                return false;
+            }
+            Event::PatchStored(digest) => {
+                self.patch = Some(digest.clone());
+                return false;
+            }
+            Event::WorkspaceLost => {
+                self.is_workspace_lost = true;
                 return false;
             }
             Event::TokensUsed { usage, .. } => {
@@ -122,7 +136,8 @@ impl RunState {
 
     /// Whether the workspace may hold work that no final checkpoint has.
     pub fn has_unsaved_work(&self) -> bool {
-        self.graph_started && !self.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.is_final)
+        let is_saved = self.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.is_final);
+        self.graph_started && !is_saved && !self.is_workspace_lost
     }
 
     pub fn execution(&self, number: u64) -> Option<&ExecutionRef> {

@@ -1,18 +1,24 @@
 //! Carries out control's commands side by side. One that comes again, from a control that took over, is not done twice.
 
+mod signals;
+
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
+use std::pin::pin;
 use std::time::Duration;
 
+use futures_util::future::{Fuse, FusedFuture};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
+use nix::sys::signal::Signal;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::event::Stage;
 use zeroshot_protocol::link::{Chore, Command, Report, Step, StepError};
 
+use self::signals::{enforce_stop, signal_descendants};
 use crate::run::Run;
-use crate::workspace::Workspace;
+use crate::workspace::{Workspace, disk};
 use crate::{agent, checkout, delivery, hook};
 
 /// When there are no more commands, stops what they started.
@@ -25,14 +31,29 @@ pub async fn obey(
     let exit = CancellationToken::new();
     let (stop, mut owes_stopped) = (exit.child_token(), false);
     let (mut work, mut chores) = (FuturesUnordered::new(), FuturesUnordered::new());
+    let mut disk_watch = pin!(Fuse::terminated());
+    let mut stopping = pin!(enforce_stop());
     let outcome = loop {
         if work.is_empty() && std::mem::take(&mut owes_stopped) {
-            chores.push(run.report(Report::Stopped).boxed_local());
+            let stopped = async {
+                // The final patch needs the process that forks reapers, which an agent may have stopped too.
+                signal_descendants(Signal::SIGCONT).await;
+                run.report(Report::Stopped).await;
+            };
+            chores.push(stopped.boxed_local());
         }
         let command = tokio::select! {
             command = commands.recv() => command,
             Some(()) = work.next() => continue,
             Some(()) = chores.next() => continue,
+            () = &mut stopping, if stop.is_cancelled() && !work.is_empty() => continue,
+            cause = &mut disk_watch, if !stop.is_cancelled() => {
+                stop.cancel();
+                // In the seconds between SIGTERM and SIGKILL, a fast writer would take the rest of the disk.
+                signal_descendants(Signal::SIGKILL).await;
+                work.push(run.report(Report::OutOfSpace { cause }).boxed_local());
+                continue;
+            }
         };
         let command = match command {
             Some(Ok(command)) => command,
@@ -76,6 +97,11 @@ pub async fn obey(
                     }
                 }));
             }
+            Command::WatchDisk(min_free) => {
+                if disk_watch.is_terminated() {
+                    disk_watch.set(disk::until_run_fills_it(run, min_free).fuse());
+                }
+            }
             Command::Stop => {
                 stop.cancel();
                 owes_stopped = true;
@@ -84,7 +110,11 @@ pub async fn obey(
         }
     };
     exit.cancel();
-    tokio::join!(work.count(), chores.count());
+    tokio::select! {
+        biased;
+        _ = async { tokio::join!(work.count(), chores.count()) } => {}
+        () = enforce_stop() => {}
+    }
     outcome
 }
 

@@ -9,6 +9,8 @@ use tempfile::{NamedTempFile, TempDir};
 
 use super::machine::{SYSTEM_PATH, public_folder};
 use super::process::{Running, stdout_of};
+use super::run::Run;
+use super::world::World;
 
 pub struct Download {
     /// 0 if no answer came.
@@ -61,6 +63,13 @@ impl Download {
         let mut tar = Command::new("tar");
         stdout_of(tar.args(["--no-same-owner", "-xzpf"]).arg(archive.path()).arg("-C").arg(files.root()));
         files
+    }
+}
+
+impl World {
+    /// Where the server keeps the run's patch.
+    pub fn stored_patch(&self, run: &Run) -> PathBuf {
+        self.server.storage().join(format!("patches/{}.patch", run.id))
     }
 }
 

@@ -1,6 +1,7 @@
 //! Saves the workspace, restores it, and makes its patch.
 
 pub mod differ;
+pub mod disk;
 mod patch;
 pub mod remote;
 mod reviews;
@@ -10,13 +11,14 @@ use std::ops::ControlFlow;
 use std::path::Path;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::Context;
 use tokio::sync::{Mutex, watch};
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::event::Level;
-use zeroshot_protocol::link::{Chore, ChoreError, StepError};
+use zeroshot_protocol::link::{Chore, ChoreError, MinFree, StepError};
 use zeroshot_snapshot::{Layers, Progress, Saver, Tree, Watch};
 
 pub use self::reviews::Reviews;
@@ -85,26 +87,41 @@ impl<'a> Workspace<'a> {
     /// Returns the layer that now holds the workspace, for a save.
     pub async fn carry_out(&self, number: u64, chore: Chore, stop: &CancellationToken) -> Result<String, ChoreError> {
         let outcome = match chore {
-            Chore::Save { layer } => self.save(number, layer, stop).await,
+            Chore::Save { layer, min_free } => self.save(number, layer, min_free, stop).await,
             Chore::Seed { mirror } => crate::seed::make(self.run, &mirror, stop).await,
-            Chore::Patch { file } => self.patch(number, &file, stop).await.map(|()| String::new()),
+            Chore::Patch { file, min_free } => self.patch(number, &file, min_free, stop).await.map(|()| String::new()),
         };
         let masked = |error: ChoreError| ChoreError { cause: self.run.redactor.mask(&error.cause), ..error };
         outcome.map_err(ChoreError::from).map_err(masked)
     }
 
-    async fn save(&self, chore: u64, name: String, stop: &CancellationToken) -> anyhow::Result<String> {
+    async fn save(
+        &self,
+        chore: u64,
+        name: String,
+        min_free: MinFree,
+        stop: &CancellationToken,
+    ) -> anyhow::Result<String> {
         let mut saver = self.saver.clone().lock_owned().await;
         self.reviews.store().await;
         let (layers, tree, base, new) = (self.layers.clone(), self.tree(), self.base.clone(), name.clone());
+        let bytes_read = Arc::new(AtomicU64::new(0));
+        let counter = bytes_read.clone();
         let saving = move |watch: Watch| {
+            let counting = |progress: Progress| {
+                counter.store(progress.bytes, Relaxed);
+                watch(progress)
+            };
             // If the base cannot be read, a full layer does without it.
             let start = || base.and_then(|base| Saver::after(&layers, &base).ok()).unwrap_or_default();
-            let saved = saver.get_or_insert_with(start).save(&tree, &layers, &new, watch)?;
+            let saved = saver.get_or_insert_with(start).save(&tree, &layers, &new, &counting)?;
             Ok((saved, saver))
         };
+        let file = self.layers.path(&name)?;
+        let stop = stop.child_token();
+        let saving = self.watched("Saving the workspace", &stop, saving);
         // The next save must not build on this layer before control has it.
-        let (saved, _turn) = self.watched("Saving the workspace", stop, saving).await?;
+        let (saved, _turn) = disk::within_limit(&file, min_free, || bytes_read.load(Relaxed), &stop, saving).await?;
         for skipped in saved.skipped {
             self.run.note(Level::Warn, &format!("Not saved: {skipped}")).await;
         }
@@ -114,13 +131,15 @@ impl<'a> Workspace<'a> {
         Ok(saved.layer)
     }
 
-    async fn patch(&self, chore: u64, file: &Path, stop: &CancellationToken) -> anyhow::Result<()> {
+    async fn patch(&self, chore: u64, file: &Path, min_free: MinFree, stop: &CancellationToken) -> anyhow::Result<()> {
         let _turn = self.patch_turn.lock().await;
         let making = async {
             let reviewed = self.reviews.change().await;
-            let Some(control) = self.remote else { return patch::write(self.run, reviewed, file, stop).await };
+            let Some(control) = self.remote else {
+                return patch::write(self.run, reviewed, file, min_free, stop).await;
+            };
             let own = self.run.folder.path().join("changes.patch");
-            patch::write(self.run, reviewed, &own, stop).await?;
+            patch::write(self.run, reviewed, &own, min_free, stop).await?;
             remote::store(control, chore, &own).await.and(Ok(tokio::fs::remove_file(&own).await?))
         };
         self.announced(making, || Some("Still making the patch".to_owned())).await

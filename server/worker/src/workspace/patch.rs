@@ -6,17 +6,27 @@ use anyhow::Context;
 use tokio::fs::{self, File};
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::event::Level;
+use zeroshot_protocol::link::MinFree;
 
-use super::differ;
+use super::{differ, disk};
 use crate::differ::{Action, Change};
 use crate::run::Run;
 
 /// Writes `file` whole or not at all. Without a `reviewed` change, it has the files as they are.
-pub async fn write(run: &Run, reviewed: Option<Change>, file: &Path, stop: &CancellationToken) -> anyhow::Result<()> {
+pub async fn write(
+    run: &Run,
+    reviewed: Option<Change>,
+    file: &Path,
+    min_free: MinFree,
+    stop: &CancellationToken,
+) -> anyhow::Result<()> {
     let partial = file.with_extension("partial");
     // A crash may have left one.
     let _ = fs::remove_file(&partial).await;
-    if let Err(error) = generate(run, reviewed, &partial, stop).await {
+    let stop = stop.child_token();
+    let generating = generate(run, reviewed, &partial, &stop);
+    // Git's temporary objects may be on the same disk, so the patch's own size is no bound.
+    if let Err(error) = disk::within_limit(file, min_free, || u64::MAX, &stop, generating).await {
         let _ = fs::remove_file(&partial).await;
         return Err(error);
     }

@@ -1,0 +1,83 @@
+//! Stored patches, and the check that one is whole. `git apply` takes a patch that was cut between two files.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Seek};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use anyhow::Context;
+use ring::digest;
+use tokio::task::spawn_blocking;
+use zeroshot_protocol::event::PatchDigest;
+use zeroshot_protocol::ids::RunId;
+
+use super::Storage;
+
+pub enum StoredPatch {
+    /// At its start.
+    Whole(File),
+    Missing,
+    Damaged,
+}
+
+impl StoredPatch {
+    pub fn is_whole(&self) -> bool {
+        matches!(self, Self::Whole(_))
+    }
+}
+
+impl Storage {
+    /// `recorded` is what the ledger has of the patch.
+    pub async fn open_patch(&self, run: RunId, recorded: Option<&PatchDigest>) -> anyhow::Result<StoredPatch> {
+        let path = self.patch(run);
+        let recorded = recorded.cloned();
+        spawn_blocking(move || open(&path, recorded).with_context(|| cannot_read(&path))).await?
+    }
+
+    /// Nothing, if the run has no patch in the storage.
+    pub async fn digest_patch(&self, run: RunId) -> anyhow::Result<Option<PatchDigest>> {
+        let path = self.patch(run);
+        spawn_blocking(move || match File::open(&path).and_then(|file| digest_of(&file)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            digest => digest.map(Some).with_context(|| cannot_read(&path)),
+        })
+        .await?
+    }
+}
+
+fn cannot_read(path: &Path) -> String {
+    format!("cannot read {}", path.display())
+}
+
+fn open(path: &Path, recorded: Option<PatchDigest>) -> io::Result<StoredPatch> {
+    let mut file = match File::open(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(StoredPatch::Missing),
+        file => file?,
+    };
+    let is_whole = match recorded {
+        Some(recorded) => digest_of(&file)? == recorded,
+        // An earlier release stored it, and only a cut within a line can be told.
+        None => ends_with_whole_line(&file)?,
+    };
+    file.rewind()?;
+    Ok(if is_whole { StoredPatch::Whole(file) } else { StoredPatch::Damaged })
+}
+
+fn ends_with_whole_line(file: &File) -> io::Result<bool> {
+    let Some(last) = file.metadata()?.len().checked_sub(1) else { return Ok(true) };
+    let mut byte = [0];
+    file.read_exact_at(&mut byte, last)?;
+    Ok(byte == *b"\n")
+}
+
+fn digest_of(mut file: &File) -> io::Result<PatchDigest> {
+    let mut hasher = digest::Context::new(&digest::SHA256);
+    let mut buffer = vec![0; 64 << 10];
+    let mut bytes = 0;
+    while let count @ 1.. = file.read(&mut buffer)? {
+        hasher.update(&buffer[..count]);
+        bytes += count as u64;
+    }
+    let sha256 = hasher.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+    Ok(PatchDigest { bytes, sha256 })
+}
