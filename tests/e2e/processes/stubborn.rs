@@ -32,7 +32,7 @@ fn hold_git_at(world: &World, word: &str) -> Gate {
 #[test]
 fn a_change_that_is_too_large_for_a_patch_says_so_and_points_to_the_archive() {
     let world = World::start();
-    let (run, _gate) = run_after(&world, "truncate -s 200G disk.img");
+    let (run, _gate) = run_after(&world, "touch was-empty; git add was-empty; truncate -s 200G was-empty disk.img");
     let assert_says_so = |text: &str| {
         assert_contains(text, "too large");
         assert_contains(text, &run.url_of("workspace.tar.gz"));

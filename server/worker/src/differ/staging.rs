@@ -133,8 +133,10 @@ impl Stager<'_> {
     /// Git looks into an inner repository once the index has an entry below it. That entry then counts as deleted.
     fn changes_with_inner_ones(&mut self) -> anyhow::Result<Changes> {
         let repository = self.repository;
+        // `git status` reads a file whose entry has no size, such as one that was empty, however large it is now.
+        let has_huge_file = self.index.keys().any(|path| size::of_file(&repository.files, path) > size::MAX_TREE_BYTES);
         loop {
-            let changes = list_changes(repository)?;
+            let changes = if has_huge_file { list_changes_by_time(repository)? } else { list_changes(repository)? };
             let mut folders = Vec::from_iter(changes.on_disk.iter().filter(|path| ends_in_slash(path)));
             folders.retain(|folder| !self.worktrees.contain(&repository.files, folder));
             if folders.is_empty() {
