@@ -11,6 +11,7 @@ mod network;
 mod options;
 mod outlet;
 mod placement;
+mod ports;
 mod profiles;
 mod readable;
 mod rpc;

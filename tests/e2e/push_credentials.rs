@@ -18,12 +18,13 @@ use crate::support::{Gate, World, assert_contains, assert_lacks};
 
 #[test]
 fn nothing_that_an_agent_plants_gets_the_password_the_push_or_root() {
-    check_planting(World::with());
+    check_planting(World::with(), Notes::create());
 }
 
 #[test]
 fn nothing_planted_gets_the_password_or_the_push_under_an_ordinary_user() {
-    check_planting(World::with().by_ordinary_user());
+    let traps = Notes::create();
+    check_planting(World::with().by_ordinary_user().flag("--run-writable", &traps.path), traps);
 }
 
 #[test]
@@ -79,8 +80,8 @@ fn a_service_that_watches_the_servers_processes_never_sees_the_password() {
     }
 }
 
-fn check_planting(world: Builder) {
-    let (pushing, proxy, traps) = (Pushing::of(world), Proxy::mapping(&[]), Notes::create());
+fn check_planting(world: Builder, traps: Notes) {
+    let (pushing, proxy) = (Pushing::of(world), Proxy::mapping(&[]));
     let world = &pushing.world;
     let elsewhere = GitHost::start(&world.authority, LOOPBACK);
     let script = plant(&traps, &world.repository.url, &elsewhere, &proxy)

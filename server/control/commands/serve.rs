@@ -22,7 +22,8 @@ use zeroshot_protocol::link::Settings;
 use crate::ledger::{Ledger, Role, now};
 use crate::mirrors::Mirrors;
 use crate::options::{LogFormat, PlacementKind, SYSTEM_PATH, Serve};
-use crate::placement::{Containers, Isolation, Placement, Pods, Processes, settle_on};
+use crate::placement::{Containers, Isolation, Placement, Pods, Processes, confinement, settle_on};
+use crate::ports::Ports;
 use crate::runs::Runs;
 use crate::storage::{Claim, Storage};
 use crate::supervisor::{Budgets, Facilities, Ramp};
@@ -64,7 +65,12 @@ pub fn serve(options: Serve) -> anyhow::Result<()> {
         options.webhook_url.is_some() == options.webhook_secret_file.is_some(),
         "--webhook-url and --webhook-secret-file need each other"
     );
-    let settings = Settings {
+    let is_confined = options.placement == PlacementKind::Process && !is_root && !options.confinement.unconfined;
+    ensure!(
+        is_confined || !options.confinement.opens_folders(),
+        "--run-readable and --run-writable are for an ordinary user's confined runs, with --placement process"
+    );
+    let mut settings = Settings {
         path: options.run_path.clone().unwrap_or_else(|| match std::env::var("PATH") {
             _ if options.placement != PlacementKind::Process => String::new(),
             Ok(own) if !is_root => {
@@ -77,10 +83,14 @@ pub fn serve(options: Serve) -> anyhow::Result<()> {
         variables: BTreeMap::new(),
         docker_host: options.run_docker_host.clone(),
         memory_limit: None,
+        confinement: None,
         max_log_bytes: u64::from(options.max_log_mib) << 20,
         git_stall_timeout: options.git_stall_timeout,
         commit_author: options.commit_author.clone(),
     };
+    if is_confined {
+        settings.confinement = Some(confinement(&options.confinement, &settings.path, storage)?);
+    }
     if storage.path().join("runs.sqlite3").exists() {
         warn!("this storage also holds the history of upstream's server, which is left as it is and not shown");
     }
@@ -120,9 +130,7 @@ async fn run(options: Serve, storage: &Storage, settings: Settings, is_root: boo
     runs.take_over().await?;
 
     if runs.facilities.placement.isolation() == Isolation::None {
-        warn!(
-            "not started as root: hooks and agents run as this user, and can reach the storage, the API and each other"
-        );
+        warn!("hooks and agents can reach this user's files, the storage, the API and each other (--unconfined)");
     }
     if !address.ip().is_loopback() && !is_hosted {
         warn!("not listening on loopback alone: whoever can reach this port can run code as the server's user");
@@ -185,7 +193,7 @@ async fn open(
     ensure!(is_hosted || !is_a_teams, "this storage is a team's, and is never served open. Give --hosted");
     let server = settle_on(options.placement, storage, &ledger).await?;
     let own_path = if settings.path.is_empty() { SYSTEM_PATH } else { &settings.path }.to_owned();
-    let for_mirrors = Settings { path: own_path, docker_host: None, ..settings.clone() };
+    let for_mirrors = Settings { path: own_path, docker_host: None, confinement: None, ..settings.clone() };
     // A mirror is fetched from this machine, whose network such a team's members are not meant to have.
     let days = if is_hosted && options.placement != PlacementKind::Process { 0 } else { 14 };
     let keep_mirrors = options.keep_mirrors.unwrap_or(Duration::from_hours(24 * days));
@@ -221,6 +229,7 @@ async fn open(
         min_free_bytes: u64::from(options.min_free_mib) << 20,
         ramp: Ramp::new(),
         setup_turn: (isolation != Isolation::Container).then(|| Arc::new(Semaphore::new(1))),
+        ports: (isolation != Isolation::Container).then(Ports::default),
         closing: CancellationToken::new(),
     };
     Ok(Runs::new(ledger, facilities, webhook))

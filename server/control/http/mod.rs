@@ -153,14 +153,17 @@ async fn accept(mut listener: PeerListener, routes: Router) {
         let (stream, peer) = listener.accept().await;
         // Only a connection that has ended already has no address.
         let Ok(address) = stream.peer_addr() else { continue };
-        let routes = TowerToHyperService::new(routes.clone());
-        let service = service_fn(move |mut request: Request<Incoming>| {
-            request.extensions_mut().insert(peer.clone());
-            let client = ClientAddress::of(address.ip(), request.headers());
-            request.extensions_mut().insert(client);
-            routes.call(request)
+        let (routes, http) = (TowerToHyperService::new(routes.clone()), http.clone());
+        tokio::spawn(async move {
+            let peer = peer.await;
+            let service = service_fn(move |mut request: Request<Incoming>| {
+                request.extensions_mut().insert(peer.clone());
+                let client = ClientAddress::of(address.ip(), request.headers());
+                request.extensions_mut().insert(client);
+                routes.call(request)
+            });
+            http.serve_connection(TokioIo::new(stream), service).with_upgrades().await
         });
-        tokio::spawn(http.serve_connection(TokioIo::new(stream), service).with_upgrades());
     }
 }
 

@@ -13,7 +13,10 @@ use nix::libc;
 use nix::sys::socket::{
     AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, SockaddrStorage, recv, send, socket,
 };
+use nix::unistd::geteuid;
 use tokio::net::{TcpListener, TcpStream};
+use tokio::task::spawn_blocking;
+use zeroshot_worker::{Holder, holder_of};
 
 use crate::placement::{Isolation, Placement, is_run_user};
 
@@ -30,9 +33,9 @@ pub struct PeerListener {
 
 impl PeerListener {
     pub fn new(listener: TcpListener, placement: Arc<dyn Placement>) -> anyhow::Result<Self> {
-        if placement.isolation() == Isolation::User {
+        if is_told_by_socket(placement.isolation()) {
             let address = listener.local_addr()?;
-            socket_owner(address, SocketAddr::new(address.ip(), 0))
+            find_socket(address, SocketAddr::new(address.ip(), 0))
                 .and_then(|owner| owner.ok_or(io::ErrorKind::NotFound.into()))
                 .context(
                     "this kernel does not tell who owns a socket (sock_diag), so runs could not be kept from the API",
@@ -41,24 +44,29 @@ impl PeerListener {
         Ok(Self { listener, placement })
     }
 
-    pub async fn accept(&mut self) -> (TcpStream, Peer) {
+    /// To tell who the peer is can take a search of `/proc`, which must not hold up the next connection.
+    pub async fn accept(&mut self) -> (TcpStream, impl Future<Output = Peer> + use<>) {
         let (stream, theirs) = Listener::accept(&mut self.listener).await;
         let _ = stream.set_nodelay(true);
-        let peer = match stream.local_addr() {
-            _ if self.placement.has_address(theirs.ip().to_canonical()) => RUN,
-            _ if self.placement.is_published_on_loopback() && !is_on_own_subnet(theirs.ip().to_canonical()) => {
-                NEIGHBOUR
+        let (placement, ours) = (self.placement.clone(), stream.local_addr());
+        let peer = async move {
+            match (placement.isolation(), ours) {
+                _ if placement.has_address(theirs.ip().to_canonical()) => RUN,
+                _ if placement.is_published_on_loopback() && !is_on_own_subnet(theirs.ip().to_canonical()) => NEIGHBOUR,
+                (Isolation::User, Ok(ours)) => identify(theirs, ours, by_user),
+                (Isolation::Sandbox, Ok(ours)) => {
+                    spawn_blocking(move || identify(theirs, ours, by_process)).await.unwrap_or(UNKNOWN)
+                }
+                (isolation, _) if is_told_by_socket(isolation) => UNKNOWN,
+                _ => Peer::Allowed,
             }
-            _ if self.placement.isolation() != Isolation::User => Peer::Allowed,
-            Ok(ours) => identify(theirs, ours),
-            Err(_) => UNKNOWN,
         };
         (stream, peer)
     }
 }
 
 const RUN: Peer = Peer::Refused("a run's own processes may not use the server's API");
-const UNKNOWN: Peer = Peer::Refused("the server cannot tell which user of this machine made the connection");
+const UNKNOWN: Peer = Peer::Refused("the server cannot tell who on this machine made the connection");
 const NEIGHBOUR: Peer =
     Peer::Refused("this server's port is for its own machine; come through an SSH tunnel or a proxy on that machine");
 
@@ -75,7 +83,31 @@ fn is_on_own_subnet(address: IpAddr) -> bool {
     subnets.any(|subnet| subnet.contains(&address))
 }
 
-fn identify(theirs: SocketAddr, ours: SocketAddr) -> Peer {
+fn is_told_by_socket(isolation: Isolation) -> bool {
+    matches!(isolation, Isolation::User | Isolation::Sandbox)
+}
+
+struct Socket {
+    user: u32,
+    inode: u32,
+}
+
+fn by_user(socket: Socket) -> Peer {
+    if is_run_user(socket.user) { RUN } else { Peer::Allowed }
+}
+
+fn by_process(socket: Socket) -> Peer {
+    if socket.user != geteuid().as_raw() {
+        return Peer::Allowed;
+    }
+    match holder_of(socket.inode.into()) {
+        Holder::Run => RUN,
+        Holder::Other => Peer::Allowed,
+        Holder::Unknown => UNKNOWN,
+    }
+}
+
+fn identify(theirs: SocketAddr, ours: SocketAddr, judge: fn(Socket) -> Peer) -> Peer {
     let [theirs, ours] = [theirs, ours].map(|mut address| {
         address.set_ip(address.ip().to_canonical());
         address
@@ -84,18 +116,17 @@ fn identify(theirs: SocketAddr, ours: SocketAddr) -> Peer {
     any_port.set_port(0);
     // Only an address of another machine cannot be bound here.
     let is_remote = || UdpSocket::bind(any_port).is_err_and(|error| error.kind() == io::ErrorKind::AddrNotAvailable);
-    match socket_owner(theirs, ours) {
-        Ok(Some(user)) if is_run_user(user) => RUN,
-        Ok(Some(_)) => Peer::Allowed,
+    match find_socket(theirs, ours) {
+        Ok(Some(socket)) => judge(socket),
         Ok(None) if is_remote() => Peer::Allowed,
         // A program could send its request and close its socket before we look.
         Ok(None) | Err(_) => UNKNOWN,
     }
 }
 
-/// The user of the open TCP socket at `local` that is connected to `remote`, by the protocol of sock_diag(7).
+/// The open TCP socket at `local` that is connected to `remote`, by the protocol of sock_diag(7).
 /// The kernel answers within the call that asks, so this does not wait.
-fn socket_owner(local: SocketAddr, remote: SocketAddr) -> io::Result<Option<u32>> {
+fn find_socket(local: SocketAddr, remote: SocketAddr) -> io::Result<Option<Socket>> {
     const SOCK_DIAG_BY_FAMILY: u16 = 20;
     const TCP_LISTEN: u8 = 10;
     let octets = |address: SocketAddr| match address.ip() {
@@ -134,7 +165,7 @@ fn socket_owner(local: SocketAddr, remote: SocketAddr) -> io::Result<Option<u32>
     }
     // struct inet_diag_msg. A closed socket has no inode and no true owner; with no match, a listener may stand in.
     let (state, user, inode) = (reply[17], word(80), word(84));
-    Ok((inode != 0 && (state == TCP_LISTEN) == (remote.port() == 0)).then_some(user))
+    Ok((inode != 0 && (state == TCP_LISTEN) == (remote.port() == 0)).then_some(Socket { user, inode }))
 }
 
 #[cfg(test)]
@@ -149,8 +180,9 @@ mod tests {
         let ours = listener.local_addr().unwrap();
         let client = TcpStream::connect(ours).unwrap();
         let (_accepted, theirs) = listener.accept().unwrap();
-        assert_eq!(socket_owner(theirs, ours).unwrap(), Some(nix::unistd::geteuid().as_raw()));
+        assert_eq!(find_socket(theirs, ours).unwrap().unwrap().user, geteuid().as_raw());
+        assert!(matches!(identify(theirs, ours, by_process), Peer::Allowed));
         drop(client);
-        assert!(matches!(identify(theirs, ours), Peer::Refused(_)));
+        assert!(matches!(identify(theirs, ours, by_user), Peer::Refused(_)));
     }
 }

@@ -1,6 +1,7 @@
 //! The command line.
 
 mod accounts;
+mod confinement;
 mod containers;
 mod database;
 mod pods;
@@ -16,6 +17,7 @@ use zeroshot_protocol::authorship::Author;
 use zeroshot_protocol::dialect::Rule;
 
 pub use self::accounts::{KeyAction, KeyCommand, NewKey, NewPassword, Role, TeamOptions, UserAction, UserCommand};
+pub use self::confinement::ConfinementOptions;
 pub use self::containers::{ContainerOptions, Limits};
 use self::database::{DATABASE_VARIABLE, DatabaseUrl, hide_password};
 pub use self::pods::PodOptions;
@@ -185,6 +187,9 @@ pub struct Serve {
     /// Upstream's way to ask for a JSON log.
     #[arg(long, hide = true)]
     operator_diagnostics_json: bool,
+
+    #[command(flatten)]
+    pub confinement: ConfinementOptions,
 
     #[command(flatten)]
     pub containers: ContainerOptions,

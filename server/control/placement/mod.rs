@@ -26,7 +26,7 @@ pub use self::docker::Containers;
 pub use self::kubernetes::Pods;
 pub use self::link::{Chores, Link};
 pub use self::mark::settle_on;
-pub use self::process::{Processes, is_run_user};
+pub use self::process::{Processes, confinement, is_run_user};
 pub use self::sizes::Sizes;
 use crate::outlet::{Outlet, Packing};
 
@@ -103,6 +103,8 @@ pub trait Placement: Send + Sync {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Isolation {
     None,
+    /// Namespaces of its own, under the server's user.
+    Sandbox,
     User,
     /// Such a worker shares nothing with the server, and outlives it.
     Container,

@@ -30,13 +30,15 @@ use zeroshot_protocol::submission::{Refusal, Submission};
 pub use self::cause::gist;
 use self::course::Course;
 pub use self::preparation::Budgets;
-use self::recording::{lost_worker, next_decision};
+use self::preparation::Prepared;
+use self::recording::{lost_worker, next_decision, stop_processes};
 pub use self::saving::{LOSS, Work, new_layer, patch_of_layer, patch_of_workspace, remove_folder, salvage};
 pub use self::signals::{Ramp, Stop, Ticket};
 pub use self::takeover::take_over;
 use crate::ledger::{Attempt, Journal};
 use crate::mirrors::Mirrors;
 use crate::placement::{Chores, NoPod, Order, Placement, Worker};
+use crate::ports::{Ports, Registration};
 use crate::storage::Storage;
 use crate::team::{Provenance, Team};
 
@@ -53,6 +55,8 @@ pub struct Facilities {
     pub ramp: Ramp,
     /// Setups that share a machine share its package locks, so they take turns.
     pub setup_turn: Option<Arc<Semaphore>>,
+    /// `None` where each run has a network of its own.
+    pub ports: Option<Ports>,
     /// Cancelled when the server starts no more runs.
     pub closing: CancellationToken,
 }
@@ -102,6 +106,7 @@ pub struct Supervisor {
     /// Like the run's slot, this is kept until the processes that it covers are gone.
     setup_turn: Option<OwnedSemaphorePermit>,
     slot: Option<Ticket>,
+    ports: Option<Registration>,
 }
 
 impl Supervisor {
@@ -112,7 +117,17 @@ impl Supervisor {
         handle: Handle,
         facilities: Arc<Facilities>,
     ) -> Self {
-        Self { attempt, submission, journal, handle, facilities, worker: None, setup_turn: None, slot: None }
+        Self {
+            attempt,
+            submission,
+            journal,
+            handle,
+            facilities,
+            worker: None,
+            setup_turn: None,
+            slot: None,
+            ports: None,
+        }
     }
 
     pub async fn run(
@@ -176,15 +191,37 @@ impl Supervisor {
     }
 
     async fn work(&mut self, course: Course, brief: Brief) -> Result<Value, Failure> {
-        let ramp = self.handle.stop.unless_stopped(self.facilities.ramp.enter()).await?;
-        let for_mirror = self.facilities.mirrors.are_kept().then(|| brief.for_fetching());
-        self.journal.push(&Event::note(Level::Debug, "Preparing execution environment"));
-        let order =
-            Order { run: Some(self.attempt.id()), brief, ..saving::order(&self.attempt, None, &self.facilities) };
-        self.worker = Some(self.place(order).await?);
-        self.prepare(for_mirror).await?;
-        drop(ramp);
+        let (facilities, environment) = (self.facilities.clone(), &self.submission.environment);
+        if let Some(ports) = facilities.ports.as_ref().filter(|_| environment.startup.is_some()) {
+            let folder = facilities.storage.run_folder(self.attempt.chain);
+            self.ports = Some(ports.register(self.attempt.id(), brief.source.url(), folder, environment));
+        }
+        loop {
+            let _ramp = self.handle.stop.unless_stopped(facilities.ramp.enter()).await?;
+            let for_mirror = facilities.mirrors.are_kept().then(|| brief.for_fetching());
+            self.journal.push(&Event::note(Level::Debug, "Preparing execution environment"));
+            let order = saving::order(&self.attempt, None, &facilities);
+            self.worker =
+                Some(self.place(Order { run: Some(self.attempt.id()), brief: brief.clone(), ..order }).await?);
+            match self.prepare(for_mirror, None).await? {
+                Prepared::Ready => break,
+                Prepared::PortTaken(news) => {
+                    self.journal.push(&Event::note(Level::Info, format!("{news}, so this run is prepared again")));
+                    self.discard_worker().await?;
+                }
+            }
+        }
         self.execute(course).await
+    }
+
+    /// For a run whose graph has not started, and whose folder therefore holds no work.
+    async fn discard_worker(&mut self) -> Result<(), Failure> {
+        let mut worker = self.worker.take().ok_or_else(lost_worker)?;
+        stop_processes(&mut worker.link, &mut self.journal).await;
+        let folder = self.facilities.storage.run_folder(self.attempt.chain);
+        let removed = worker.destroy().await.and(self.facilities.placement.remove(&folder).await);
+        self.journal.last_report = 0;
+        removed.map_err(|error| Reason::RuntimeUnavailable.because(format!("{error:#}")))
     }
 
     async fn place(&mut self, order: Order) -> Result<Worker, Failure> {

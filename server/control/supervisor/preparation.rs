@@ -10,16 +10,27 @@ use zeroshot_protocol::link::{Brief, Command, Report, Step, StepError};
 use zeroshot_worker::within;
 
 use super::{Supervisor, Ticket, saving};
+use crate::ports::Registration;
 
 pub struct Budgets {
     pub hook: Duration,
     pub preparation: Duration,
 }
 
+pub enum Prepared {
+    Ready,
+    /// Startup may have met another run's service in place of its own, as this says.
+    PortTaken(String),
+}
+
 impl Supervisor {
-    /// A run that was taken over goes on with the stage that it had reached, and has no secrets for a mirror.
-    pub(super) async fn prepare(&mut self, mut for_mirror: Option<Brief>) -> Result<(), Failure> {
-        let (environment, reached) = (&self.submission.environment, self.journal.state().stage);
+    /// A run that was taken over goes on with the stage that it had `reached`, and has no secrets for a mirror.
+    pub(super) async fn prepare(
+        &mut self,
+        mut for_mirror: Option<Brief>,
+        reached: Option<Stage>,
+    ) -> Result<Prepared, Failure> {
+        let environment = &self.submission.environment;
         let steps = [
             environment.setup.as_ref().map(|_| Step::Setup),
             Some(self.attempt.base_layer.clone().map_or(Step::Checkout, |layer| Step::Restore { layer })),
@@ -34,6 +45,11 @@ impl Supervisor {
             }
             match for_mirror.take_if(|_| matches!(step, Step::Checkout)) {
                 Some(brief) => self.check_out_through_mirror(brief, &mut left).await?,
+                None if matches!(step, Step::Startup) => {
+                    if let Prepared::PortTaken(news) = self.start_up(&mut left).await? {
+                        return Ok(Prepared::PortTaken(news));
+                    }
+                }
                 None => self.take_step(step, &mut left).await?,
             }
             self.setup_turn = None;
@@ -44,7 +60,31 @@ impl Supervisor {
             Binding::Agent(agent) => Some(plan.lane_of(agent).harness.clone()),
             _ => None,
         });
-        self.take_step(Step::FindAgents(Vec::from_iter(BTreeSet::from_iter(harnesses))), &mut left).await
+        self.take_step(Step::FindAgents(Vec::from_iter(BTreeSet::from_iter(harnesses))), &mut left).await?;
+        Ok(Prepared::Ready)
+    }
+
+    async fn start_up(&mut self, left: &mut Duration) -> Result<Prepared, Failure> {
+        let mut announced = None;
+        while let Some(ports) = &self.ports
+            && let Err(what) = ports.try_to_start().await
+        {
+            if announced.as_ref() != Some(&what) {
+                self.journal
+                    .push(&Event::note(Level::Info, format!("Waiting for {what}: runs share this machine's network")));
+                self.journal.commit().await;
+            }
+            announced = Some(what);
+            self.handle.stop.unless_stopped(Registration::pause()).await?;
+        }
+        let outcome = self.take_step(Step::Startup, left).await;
+        // A startup that has failed may have done so on the neighbour's port.
+        if let Some(ports) = &self.ports
+            && let Err(news) = self.handle.stop.unless_stopped(ports.finish_start()).await?
+        {
+            return Ok(Prepared::PortTaken(news));
+        }
+        outcome.map(|()| Prepared::Ready)
     }
 
     async fn check_out_through_mirror(&mut self, brief: Brief, left: &mut Duration) -> Result<(), Failure> {

@@ -51,7 +51,7 @@ pub async fn take_over(
             Some(RunResult::Succeeded { output }) => return Ok(output),
             Some(RunResult::Failed(failure)) => return Err(failure),
             None if this.journal.state().graph_started => {}
-            None => this.prepare(None).await?,
+            None => drop(this.prepare(None, this.journal.state().stage).await?),
         }
         this.execute(course).await
     })

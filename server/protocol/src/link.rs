@@ -23,7 +23,7 @@ use zeroshot_graph::{Contract, Effort, Lane, Name, Tuning};
 
 pub use self::min_free::MinFree;
 pub use self::seed::Seed;
-pub use self::settings::Settings;
+pub use self::settings::{Confinement, Settings};
 use crate::authorship::Authorship;
 use crate::context::Context;
 use crate::environment::Environment;
@@ -112,7 +112,7 @@ pub struct Assignment {
 }
 
 /// What a worker needs of its run's submission.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Brief {
     pub source: Source,
     pub environment: Environment,

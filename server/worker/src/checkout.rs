@@ -7,7 +7,7 @@ use std::os::unix::fs::fchown;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, anyhow, bail, ensure};
 use nix::unistd::{self, Uid};
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::event::Level;
@@ -17,7 +17,7 @@ use zeroshot_protocol::secrets::FORWARDING;
 use zeroshot_protocol::source::{Host, Source};
 
 use crate::dialer::Dialer;
-use crate::folder::{create_private, hand_over, remove_trees};
+use crate::folder::{CREDENTIALS, create_private, hand_over, remove_trees};
 use crate::git::{self, Git};
 use crate::process::{Stalled, User, complete, within};
 use crate::refs::{self, PacketTrace, Refs};
@@ -43,7 +43,8 @@ pub async fn check_out(
 pub async fn check_out_context(run: &Run, budget: Duration, stop: &CancellationToken) -> Result<(), StepError> {
     let sources = Vec::from_iter(run.brief.context.iter().map(|context| (context.folder.as_str(), &context.source)));
     fill(run, run.folder.context(), &sources, None, budget, stop).await?;
-    let seal = run.tool("chmod", &["-R", "a-w", &run.folder.context().display().to_string()], &run.tmp);
+    let mut seal = run.tool("chmod", &["-R", "a-w", &run.folder.context().display().to_string()], &run.tmp);
+    seal.is_trusted = true;
     let done = complete(run, &seal, None, Duration::MAX, stop).await?;
     match done.status.success() {
         true => Ok(()),
@@ -62,7 +63,7 @@ async fn fill(
 ) -> Result<(), StepError> {
     let user = git_user(run).await?;
     let root = run.private_folder(root, user).await?;
-    let home = run.private_folder(run.tmp.join("git"), user).await?;
+    let home = run.private_folder(run.tmp.join(CREDENTIALS).join("git"), user).await?;
     let (outcome, out_of_time) = within(budget, stop, async {
         let failure = |source: &Source| format!("Cannot check out {}", source.url());
         let git =
@@ -120,7 +121,12 @@ async fn add_origin(repository: &Path, url: &str) -> std::io::Result<()> {
 /// Spares a process. The index that Git has just written holds every path in full.
 pub async fn may_have_attributes(repository: &Path) -> bool {
     let (index, name) = (repository.join(".git/index"), b".gitattributes");
-    blocking(move || Ok(std::fs::read(index)?.windows(name.len()).any(|bytes| bytes == name))).await.unwrap_or(true)
+    let looking = blocking(move || {
+        // Startup may have put a named pipe or a link to a device there.
+        ensure!(index.symlink_metadata()?.is_file(), "the index is not a file");
+        Ok(std::fs::read(index)?.windows(name.len()).any(|bytes| bytes == name))
+    });
+    looking.await.unwrap_or(true)
 }
 
 struct Checkout<'a> {

@@ -1,8 +1,8 @@
 //! A run's folder. Only the server can write to it; the run's user can pass through it while the run is live.
 
-use std::fs::{self, Permissions};
+use std::fs::{self, DirBuilder, Permissions};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -10,6 +10,9 @@ use anyhow::Context;
 use zeroshot_protocol::text::abridge;
 
 use crate::process::User;
+
+/// In the run's temporary folder: the homes of Git with the credential. A confined run does not see it.
+pub const CREDENTIALS: &str = "credentials";
 
 #[derive(Clone, Debug)]
 pub struct RunFolder(PathBuf);
@@ -35,9 +38,19 @@ impl RunFolder {
         self.0.join("context")
     }
 
-    /// Homes, and other things that must not outlive the run.
+    /// The homes of hooks and agents.
     pub(crate) fn scratch(&self) -> PathBuf {
         self.0.join("scratch")
+    }
+
+    /// The worker's own files, which not even a run that shares its user may write.
+    pub(crate) fn internal(&self) -> PathBuf {
+        self.0.join("internal")
+    }
+
+    /// What a confined run has for `/tmp`.
+    pub(crate) fn own_tmp(&self) -> PathBuf {
+        self.internal().join("tmp")
     }
 
     pub(crate) fn setup_home(&self) -> PathBuf {
@@ -62,7 +75,10 @@ impl RunFolder {
         // The link comes first, so that no crash leaves a folder that nothing points to.
         symlink(&tmp, self.tmp_link())?;
         create(&tmp, |path| set_passage(path, user))?;
-        create(&self.scratch(), |path| set_passage(path, user))?;
+        for folder in [tmp.join(CREDENTIALS), self.scratch(), self.internal()] {
+            create(&folder, |path| set_passage(path, user))?;
+        }
+        create_private(&self.own_tmp(), user)?;
         create_private(&self.startup_home(), user)?;
         for folder in [self.tools(), self.tools().join("bin")] {
             create(&folder, |path| set_access(path, 0o755, user))?;
@@ -93,8 +109,11 @@ impl RunFolder {
     }
 }
 
+/// It follows no link that a confined run may put in the new folder's place.
 pub fn create_private(path: &Path, owner: Option<User>) -> anyhow::Result<()> {
-    create(path, |path| set_access(path, 0o700, owner))
+    let made = DirBuilder::new().mode(0o700).create(path);
+    made.and_then(|()| lchown(path, owner.map(|owner| owner.uid), owner.map(|owner| owner.gid)))
+        .with_context(|| format!("cannot create {}", path.display()))
 }
 
 fn create(path: &Path, set_access: impl FnOnce(&Path) -> io::Result<()>) -> anyhow::Result<()> {

@@ -105,13 +105,22 @@ pub struct Git<'a> {
     home: PathBuf,
     variables: Variables,
     config: Vec<(String, String)>,
+    has_credential: bool,
     stop: &'a CancellationToken,
 }
 
 impl<'a> Git<'a> {
     /// It has no credential. `home` is a private folder outside the workspace.
     pub fn new(run: &'a Run, user: Option<User>, home: &Path, stop: &'a CancellationToken) -> Self {
-        let mut git = Self { run, user, home: home.to_owned(), variables: Variables::new(), config: Vec::new(), stop };
+        let mut git = Self {
+            run,
+            user,
+            home: home.to_owned(),
+            variables: Variables::new(),
+            config: Vec::new(),
+            has_credential: false,
+            stop,
+        };
         git.set("GIT_TERMINAL_PROMPT", "0");
         git.set("GIT_ALLOW_PROTOCOL", "https:ssh");
         git.set("GIT_NO_REPLACE_OBJECTS", "1");
@@ -132,7 +141,9 @@ impl<'a> Git<'a> {
     }
 
     /// Adds the source's credential. An SSH key goes into the home, which the caller removes afterwards.
+    /// This Git runs outside the run's sandbox, so it must never work where the run has been able to write.
     pub async fn with_credential(mut self) -> anyhow::Result<Self> {
+        self.has_credential = true;
         match self.run.brief.source.host().context("the source has no usable address")? {
             Host::Https { origin, name } => {
                 // The one credential that we have then also serves submodules that name this host by SSH.
@@ -204,6 +215,7 @@ impl<'a> Git<'a> {
                 .extend([(format!("GIT_CONFIG_KEY_{index}"), key), (format!("GIT_CONFIG_VALUE_{index}"), value)]);
         }
         (program.folder, program.user, program.input) = (folder.to_owned(), self.user, input);
+        program.is_trusted = self.has_credential;
         let command = arguments.iter().find(|word| !word.starts_with('-')).unwrap_or(&"");
         let done = match complete(self.run, &program, sink, patience, self.stop).await {
             Err(error) if error.is::<Stalled>() => {

@@ -27,7 +27,9 @@ pub async fn setup(run: &Run, budget: Duration, stop: &CancellationToken) -> Res
         // On the script's first line, so that Bash's line numbers stay right.
         script.insert_str(0, "DEBIAN_FRONTEND=noninteractive dpkg --configure -a || true; ");
     }
-    let mut program = bash(run, &script, run.variables_of(&account, &home), run.folder.path().to_owned());
+    // A confined run may not write its own folder, whose links and subfolders the server trusts.
+    let folder = if run.sandbox.is_some() { home.clone() } else { run.folder.path().to_owned() };
+    let mut program = bash(run, &script, run.variables_of(&account, &home), folder);
     program.variables.insert("PATH".to_owned(), run.path() + ":/usr/local/sbin:/usr/sbin:/sbin");
     (program.user, program.may_gain_privileges) = (None, true);
 
@@ -48,7 +50,12 @@ pub async fn setup(run: &Run, budget: Duration, stop: &CancellationToken) -> Res
     });
     tidying.await?;
     home::adopt_identity(run, &home, None, stop).await;
-    Ok(home::share_setups_tools(run).await?)
+    home::share_setups_tools(run).await?;
+    if run.sandbox.is_some() {
+        // The next sandbox will have the workspace, which does not exist yet.
+        run.nursery.close().await;
+    }
+    Ok(())
 }
 
 /// Runs as the run's user. The services that it leaves running live until `stop` is cancelled.
@@ -87,6 +94,7 @@ fn bash(run: &Run, script: &str, mut variables: Variables, folder: PathBuf) -> P
         folder,
         user: run.user,
         may_gain_privileges: false,
+        is_trusted: false,
         input: Input::NONE,
     }
 }

@@ -23,6 +23,7 @@ mod output;
 mod process;
 mod refs;
 mod run;
+mod sandbox;
 mod seed;
 mod workspace;
 
@@ -46,9 +47,11 @@ pub use crate::keeper::keep;
 use crate::link::{Link, Outbox};
 pub use crate::link_local::CLOSE_LINK_LOCAL_VARIABLE;
 pub use crate::process::nursery::fork_reapers;
+pub use crate::process::sockets::{Holder, activity_of, holder_of};
 pub use crate::process::strays::{KEEPER_MARK, end_strays, users_with_processes};
 pub use crate::process::within;
 use crate::run::{Run, blocking};
+pub use crate::sandbox::check_confinement;
 use crate::workspace::Workspace;
 
 /// The worker's `main`. With an address, it dials.
@@ -144,7 +147,7 @@ async fn carry_out(
         outcome = commands::obey(&run, &workspace, commands) => outcome,
         () = limits::log_when_met(&run) => Ok(()),
     };
-    run.nursery.close().await;
+    tokio::join!(run.nursery.close(), run.trusted_nursery.close());
     outcome
 }
 

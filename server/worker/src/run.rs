@@ -16,6 +16,7 @@ use crate::link::Outbox;
 use crate::output::{Confidential, Logger, Redactor, SHORTEST_SECRET};
 use crate::process::nursery::Nursery;
 use crate::process::{Account, Input, Program, User};
+use crate::sandbox::Sandbox;
 
 const MAX_CAUSE_BYTES: usize = 4000;
 
@@ -34,7 +35,10 @@ pub struct Run {
     pub answer_redactor: Arc<Redactor>,
     pub limits: Option<Limits>,
     pub outbox: Outbox,
+    pub sandbox: Option<Sandbox>,
+    /// It is in the sandbox, if there is one.
     pub nursery: Nursery,
+    pub trusted_nursery: Nursery,
 }
 
 impl Run {
@@ -56,10 +60,13 @@ impl Run {
         };
         let homes = Homes::new(brief.authorship.identity.as_ref().unwrap_or(&settings.commit_author));
         let confidential = Confidential::of(&brief.secrets, &settings.network);
+        let sandbox = settings.confinement.clone().map(|it| Sandbox::new(it, &settings.path, &folder, &tmp));
         let run = Self {
             redactor: confidential.log_redactor()?,
             answer_redactor: Arc::new(confidential.credential_redactor()?),
-            nursery: Nursery::default(),
+            nursery: Nursery::new(sandbox.clone()),
+            trusted_nursery: Nursery::new(None),
+            sandbox,
             folder,
             tmp,
             user,
@@ -111,6 +118,7 @@ impl Run {
             folder: self.folder.workspace(),
             user: self.user,
             may_gain_privileges: false,
+            is_trusted: false,
             input: Input::NONE,
         }
     }
@@ -153,13 +161,14 @@ impl Run {
         &self,
         work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
     ) -> anyhow::Result<T> {
-        let (user, (sender, outcome)) = (self.user, tokio::sync::oneshot::channel());
+        let (user, sandbox) = (self.user, self.sandbox.clone());
+        let (sender, outcome) = tokio::sync::oneshot::channel();
         std::thread::Builder::new().spawn(move || {
             if let Some(user) = user {
                 nix::unistd::setfsgid(user.gid.into());
                 nix::unistd::setfsuid(user.uid.into());
             }
-            let _ = sender.send(work());
+            let _ = sender.send(sandbox.as_ref().map_or(Ok(()), Sandbox::restrict_thread).and_then(|()| work()));
         })?;
         outcome.await?
     }

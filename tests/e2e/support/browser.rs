@@ -6,9 +6,7 @@ use std::{env, fs, thread};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use nix::libc::{AF_NETLINK, EAFNOSUPPORT, SYS_socket};
-use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
-};
+use seccompiler::SeccompCmpOp;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -17,6 +15,7 @@ use super::machine::{SYSTEM_PATH, public_folder};
 use super::process::Running;
 use super::server::reserve_port;
 use super::service::LOOPBACK;
+use super::syscalls::start_without;
 use super::wait::{PATIENCE, wait_until, within};
 use super::{abridged, assert_contains};
 
@@ -259,14 +258,5 @@ impl Drop for Browser {
 /// Chromium aborts its requests, even to loopback, when it hears that the machine's addresses have changed, as they do
 /// whenever another test starts a container. Without netlink it never hears.
 fn start_without_netlink(command: &mut Command) -> Running {
-    let is_netlink = SeccompCondition::new(0, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, AF_NETLINK as u64).unwrap();
-    let rules = [(SYS_socket, vec![SeccompRule::new(vec![is_netlink]).unwrap()])].into();
-    let (refuse, architecture) = (SeccompAction::Errno(EAFNOSUPPORT as u32), env::consts::ARCH.try_into().unwrap());
-    let filter = SeccompFilter::new(rules, SeccompAction::Allow, refuse, architecture).unwrap();
-    // A filter stays with its thread, and with all that the thread starts.
-    let start = || {
-        seccompiler::apply_filter(&BpfProgram::try_from(filter).unwrap()).unwrap();
-        Running::start(command)
-    };
-    thread::scope(|scope| scope.spawn(start).join().unwrap())
+    start_without(SYS_socket, Some((SeccompCmpOp::Eq, AF_NETLINK as u64)), EAFNOSUPPORT, command)
 }

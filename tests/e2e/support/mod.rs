@@ -34,6 +34,7 @@ pub mod server;
 pub mod service;
 pub mod sshd;
 pub mod stored;
+pub mod syscalls;
 pub mod team;
 pub mod tls;
 pub mod trail;

@@ -18,6 +18,7 @@ use super::machine::{NOBODY, SYSTEM_PATH, install_program, is_root, public_folde
 use super::postgres::{new_database, psql};
 use super::process::{Output, Process, Running, stdout_of};
 use super::service::LOOPBACK;
+use super::syscalls::Kernel;
 use super::wait::{PATIENCE, wait_for, within};
 use super::{abridged, cluster, docker};
 
@@ -30,6 +31,7 @@ pub struct Launch {
     flags: Vec<(&'static str, Option<OsString>)>,
     variables: Vec<(String, OsString)>,
     as_ordinary_user: bool,
+    kernel: Kernel,
     /// Its own on `ZEROSHOT_TEST_POSTGRES`.
     suites_database: Option<String>,
 }
@@ -59,9 +61,13 @@ impl Launch {
         self
     }
 
-    /// As `nobody` when the tests run as root; otherwise as their user, like every other server.
+    /// As `nobody` when the tests run as root; otherwise as their user, like every other server. Its runs are confined.
     pub fn by_ordinary_user(self) -> Self {
         Self { as_ordinary_user: true, ..self }
+    }
+
+    pub fn on_kernel(self, kernel: Kernel) -> Self {
+        Self { kernel, ..self }
     }
 
     /// Sets a flag unless the test has set it or left it out.
@@ -120,7 +126,11 @@ impl Launch {
         for (name, value) in launch.default_flag("--storage", folder.join("storage")).flags {
             command.args(value.iter().flat_map(|value| [OsStr::new(name), value]));
         }
-        Running::start(command.envs(self.variables.iter().cloned()))
+        // Most tests share files with their runs, which under root need only be open to all.
+        if !is_root() && !self.as_ordinary_user {
+            command.env("ZEROSHOT_TARGET_UNCONFINED", "true");
+        }
+        self.kernel.start(command.envs(self.variables.iter().cloned()))
     }
 
     fn binary(&self, folder: &Path) -> Command {

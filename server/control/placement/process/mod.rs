@@ -1,5 +1,6 @@
 //! Each worker is a child process, with a folder in the storage and, under root, a user of its own.
 
+mod confinement;
 mod users;
 
 use std::io::{self, Write};
@@ -21,6 +22,7 @@ use zeroshot_protocol::harness;
 use zeroshot_protocol::link::{Assignment, Opening, Settings, User};
 use zeroshot_worker::{KEEPER_MARK, RunFolder, locate};
 
+pub use self::confinement::confinement;
 use self::users::Lease;
 pub use self::users::is_run_user;
 use super::{Isolation, Link, Order, Placement, Sizes, Worker, tar};
@@ -83,7 +85,11 @@ impl Processes {
 #[async_trait]
 impl Placement for Processes {
     fn isolation(&self) -> Isolation {
-        if self.is_root { Isolation::User } else { Isolation::None }
+        match self.settings.confinement {
+            _ if self.is_root => Isolation::User,
+            Some(_) => Isolation::Sandbox,
+            None => Isolation::None,
+        }
     }
 
     fn sizes(&self) -> &Sizes {

@@ -1,6 +1,7 @@
 //! What the operator decides for every run.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -18,7 +19,19 @@ pub struct Settings {
     pub docker_host: Option<String>,
     /// In words, if the worker's control group has one.
     pub memory_limit: Option<String>,
+    /// With one, the run's programs start in a sandbox.
+    pub confinement: Option<Confinement>,
     pub max_log_bytes: u64,
     pub git_stall_timeout: Duration,
     pub commit_author: Author,
+}
+
+/// What a confined run may reach, beside the system, its programs and its own folders.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Confinement {
+    /// That of the server's user. Like the storage, it is closed wherever it lies.
+    pub home: Option<PathBuf>,
+    pub storage: PathBuf,
+    pub readable: Vec<PathBuf>,
+    pub writable: Vec<PathBuf>,
 }

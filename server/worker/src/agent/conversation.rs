@@ -124,6 +124,7 @@ impl Conversation<'_, '_> {
             folder: self.run.folder.workspace(),
             user: self.run.user,
             may_gain_privileges: false,
+            is_trusted: false,
             input,
         };
         let mut transcript = Transcript::opening_with(calls);

@@ -69,8 +69,8 @@ pub async fn execute(run: &Run, sessions: &Sessions, job: &Job, cancel: &Cancell
     let mut log = Logger::new(run, Origin::Agent, Some(job.execution.clone()));
     let mut session = job.shared_session.and_then(|instance| sessions.0.borrow_mut().remove(&instance));
     let tmp = run.tmp.join(execution.to_string());
-    let schema_file = run.folder.scratch().join(format!("schema-{execution}.json"));
-    let input_pipe = run.folder.scratch().join(format!("input-{execution}"));
+    let schema_file = run.folder.internal().join(format!("schema-{execution}.json"));
+    let input_pipe = run.folder.internal().join(format!("input-{execution}"));
 
     let limit = job.timeout.unwrap_or(Duration::MAX);
     let (outcome, out_of_time) = within(limit, cancel, async {

@@ -33,7 +33,7 @@ impl<'a> Courier<'a> {
     /// The repository lasts for the run, so that only the first round copies the history.
     pub async fn open(errand: &'a Errand<'a>, branch: &str) -> anyhow::Result<Self> {
         let (run, [_, home]) = (errand.run, errand.homes());
-        let (user, folder) = (git::second_user(run).await?, run.folder.scratch().join("courier"));
+        let (user, folder) = (git::second_user(run).await?, run.folder.internal().join("courier"));
         let home = run.private_folder(home, user).await?;
         let mut git = Git::new(run, user, &home, errand.cancel).with_credential().await?;
         git.configure("remote.origin.url", &run.brief.source.url());
@@ -220,7 +220,7 @@ impl<'a> Courier<'a> {
         if known.as_deref() == Some(commit) {
             return Ok(());
         }
-        let pack = self.errand.run.folder.scratch().join("transfer.pack");
+        let pack = self.errand.run.folder.internal().join("transfer.pack");
         let sink = File::create(&pack).await.context("cannot create a pack")?.into_std().await.into();
         let revisions =
             Input::Text(format!("{commit}\n{}", known.map(|known| format!("^{known}\n")).unwrap_or_default()));

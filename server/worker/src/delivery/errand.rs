@@ -11,6 +11,7 @@ use zeroshot_protocol::event::{DeliveryMemory, Level, Origin, Publication};
 use zeroshot_protocol::forge::Project;
 use zeroshot_protocol::link::{Delivery, Report};
 
+use crate::folder::CREDENTIALS;
 use crate::output::Logger;
 use crate::run::Run;
 use crate::workspace::Reviews;
@@ -80,7 +81,7 @@ impl<'a> Errand<'a> {
 
     /// Those of Git in the workspace and of Git with the credential.
     pub fn homes(&self) -> [PathBuf; 2] {
-        ["tree", "courier"].map(|name| self.run.tmp.join(format!("{name}-{}", self.job.execution.number)))
+        [&self.run.tmp, &self.run.tmp.join(CREDENTIALS)].map(|it| it.join(format!("git-{}", self.job.execution.number)))
     }
 
     pub fn forge<F: Forge>(&self, project: &Project) -> Result<F, Setback> {

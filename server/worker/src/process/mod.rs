@@ -4,6 +4,7 @@ mod account;
 pub mod nursery;
 mod pipe;
 pub mod reaper;
+pub mod sockets;
 pub mod strays;
 mod tool;
 
@@ -39,6 +40,8 @@ pub struct Program {
     /// Without one, the worker's own.
     pub user: Option<User>,
     pub may_gain_privileges: bool,
+    /// It starts outside the run's sandbox, if there is one.
+    pub is_trusted: bool,
     pub input: Input,
 }
 
@@ -81,7 +84,8 @@ impl Process {
     ) -> anyhow::Result<Self> {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         ours.set_nonblocking(true)?;
-        let ordered = run.nursery.order([theirs.into(), stdout, stderr]).await;
+        let nursery = if program.is_trusted && run.sandbox.is_some() { &run.trusted_nursery } else { &run.nursery };
+        let ordered = nursery.order([theirs.into(), stdout, stderr]).await;
         ordered.with_context(|| format!("cannot start a process for {}", program.name))?;
         let (verdict, mut lifeline) = UnixStream::from_std(ours)?.into_split();
         // The programs that we run for ourselves get no `USER`, and need no account either.

@@ -3,8 +3,9 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::process::CommandExt;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use nix::sys::prctl;
 use nix::sys::signal::{SigHandler, Signal, signal};
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
@@ -15,17 +16,27 @@ use tokio::process::{Child, Command};
 use tokio::sync::Mutex;
 
 use super::reaper;
+use crate::sandbox::Sandbox;
+
+const SANDBOX_VARIABLE: &str = "ZEROSHOT_TARGET_SANDBOX";
 
 /// A reaper's socket to its worker, and its program's standard output and error.
 pub type Streams = [OwnedFd; 3];
 
 /// The worker's end. The process starts when it is first needed, and again if it has been killed.
-#[derive(Default)]
-pub struct Nursery(Mutex<Option<(UnixStream, Child)>>);
+pub struct Nursery {
+    sandbox: Option<Sandbox>,
+    running: Mutex<Option<(UnixStream, Child)>>,
+}
 
 impl Nursery {
+    /// In a `sandbox` it is the first process, so all that it has started ends with it.
+    pub fn new(sandbox: Option<Sandbox>) -> Self {
+        Self { sandbox, running: Mutex::default() }
+    }
+
     pub(super) async fn order(&self, streams: Streams) -> io::Result<()> {
-        let mut running = self.0.lock().await;
+        let mut running = self.running.lock().await;
         if let Some((socket, _)) = &*running
             && send(socket, &streams).await.is_ok()
         {
@@ -33,16 +44,32 @@ impl Nursery {
         }
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         ours.set_nonblocking(true)?;
-        let process =
-            Command::new("/proc/self/exe").arg0("zeroshot-reaper").arg("reap").stdin(OwnedFd::from(theirs)).spawn()?;
+        let process = Command::from(command(self.sandbox.as_ref(), theirs)?).spawn()?;
         send(&running.insert((UnixStream::from_std(ours)?, process)).0, &streams).await
     }
 
     pub async fn close(&self) {
-        if let Some((_, mut process)) = self.0.lock().await.take() {
+        if let Some((_, mut process)) = self.running.lock().await.take() {
             let _ = process.kill().await;
         }
     }
+}
+
+fn command(sandbox: Option<&Sandbox>, socket: std::os::unix::net::UnixStream) -> io::Result<std::process::Command> {
+    let mut command = std::process::Command::new("/proc/self/exe");
+    command.arg0("zeroshot-reaper").arg("reap").stdin(OwnedFd::from(socket));
+    if let Some(sandbox) = sandbox {
+        command.env(SANDBOX_VARIABLE, serde_json::to_string(sandbox)?);
+    }
+    Ok(command)
+}
+
+/// Starts a nursery that is given nothing to do, and fails if it cannot enter the sandbox.
+pub fn try_sandbox(sandbox: &Sandbox) -> anyhow::Result<()> {
+    let (_, theirs) = std::os::unix::net::UnixStream::pair()?;
+    let done = command(Some(sandbox), theirs)?.output()?;
+    ensure!(done.status.success(), "{}", String::from_utf8_lossy(&done.stderr).trim());
+    Ok(())
 }
 
 async fn send(socket: &UnixStream, streams: &Streams) -> io::Result<()> {
@@ -56,6 +83,15 @@ async fn send(socket: &UnixStream, streams: &Streams) -> io::Result<()> {
 #[expect(unsafe_code)]
 pub fn fork_reapers() -> anyhow::Result<()> {
     prctl::set_name(c"zeroshot-reaper")?;
+    if let Ok(sandbox) = std::env::var(SANDBOX_VARIABLE)
+        && let Err(error) = serde_json::from_str::<Sandbox>(&sandbox)?.enter()
+    {
+        while let Some([worker, ..]) = receive()? {
+            reaper::tell(&worker.into(), Err(format!("cannot confine the run: {error:#}")));
+        }
+        eprintln!("{error:#}");
+        std::process::exit(1);
+    }
     // SAFETY: No handler is installed. The kernel then removes each reaper that exits.
     unsafe { signal(Signal::SIGCHLD, SigHandler::SigIgn) }?;
     while let Some([worker, stdout, stderr]) = receive()? {

@@ -44,6 +44,11 @@ pub fn end_strays(folder: &RunFolder, user: Option<u32>) -> bool {
     }
 }
 
+pub(super) fn is_keeper_of(pid: Pid, folder: &RunFolder) -> bool {
+    let variables = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+    variables.split(|byte| *byte == 0).any(|variable| variable == assignment(KEEPER_MARK, folder.path()))
+}
+
 pub fn users_with_processes() -> HashSet<u32> {
     all().filter_map(|pid| owner(pid).filter(|uid| *uid != 0 && parent_if_alive(pid).is_some())).collect()
 }
@@ -70,7 +75,7 @@ fn assignment(name: &str, value: &Path) -> Vec<u8> {
     [name.as_bytes(), b"=", value.as_os_str().as_bytes()].concat()
 }
 
-fn all() -> impl Iterator<Item = Pid> {
+pub(super) fn all() -> impl Iterator<Item = Pid> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Pid::from_raw))
 }
@@ -79,7 +84,7 @@ fn living() -> impl Iterator<Item = Pid> {
     all().filter(|pid| parent_if_alive(*pid).is_some())
 }
 
-fn owner(pid: Pid) -> Option<u32> {
+pub(super) fn owner(pid: Pid) -> Option<u32> {
     Some(fs::metadata(format!("/proc/{pid}")).ok()?.uid())
 }
 
@@ -94,7 +99,7 @@ fn is_in_a_container(pid: Pid) -> bool {
     shares("pid") == Some(false) && shares("user") == Some(true)
 }
 
-fn parent_if_alive(pid: Pid) -> Option<Pid> {
+pub(super) fn parent_if_alive(pid: Pid) -> Option<Pid> {
     let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
     // The name before these fields may hold anything, parentheses included.
     let fields: Vec<&str> =

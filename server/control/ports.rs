@@ -1,0 +1,187 @@
+//! Keeps two runs of one project from using each other's services, where runs share the machine's network.
+//!
+//! A service whose port is taken fails quietly, and its run then tests the neighbour's. So a startup waits while another
+//! run of its project listens on a port. Startups that begin together are not held up, since most start no service. If
+//! one of them then turns out to listen, the others are prepared again.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use tokio::task::spawn_blocking;
+use zeroshot_protocol::environment::Environment;
+use zeroshot_protocol::ids::RunId;
+use zeroshot_worker::{RunFolder, activity_of};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+/// How long a service that startup left running may take to open its port.
+const TIME_TO_LISTEN: Duration = Duration::from_secs(10);
+/// From here on, Linux gives ports to programs that ask for any.
+const FIRST_EPHEMERAL_PORT: u16 = 32_768;
+
+/// The live runs that have a startup hook, oldest first.
+#[derive(Clone, Default)]
+pub struct Ports(Arc<Mutex<Vec<Entry>>>);
+
+#[derive(Clone)]
+struct Entry {
+    id: RunId,
+    project: String,
+    folder: RunFolder,
+    /// The numbers in its startup script and its variables.
+    named_ports: BTreeSet<u16>,
+    phase: Phase,
+    /// It has met a neighbour's port, so its startup is known to need the project to itself.
+    is_exclusive: bool,
+    /// The runs whose startup ran at the same time as its own.
+    overlapped: Vec<RunId>,
+    /// The ports that it had when its last startup ended.
+    ports_after_startup: BTreeSet<u16>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    Waiting,
+    Starting,
+    /// With the time until which its services may still open a port.
+    Started(Instant),
+}
+
+impl Entry {
+    /// A port that only the neighbour names is one that the submitter chose to differ.
+    fn could_need(&self, neighbour: &Entry, port: u16) -> bool {
+        let is_usual = port < FIRST_EPHEMERAL_PORT && !neighbour.named_ports.contains(&port);
+        is_usual || self.named_ports.contains(&port)
+    }
+
+    fn may_still_listen(&self) -> bool {
+        matches!(self.phase, Phase::Started(until) if Instant::now() < until)
+    }
+
+    async fn ports(&self) -> BTreeSet<u16> {
+        let folder = self.folder.clone();
+        spawn_blocking(move || activity_of(&folder).ports).await.unwrap_or_default()
+    }
+}
+
+impl Ports {
+    pub fn register(&self, id: RunId, project: String, folder: RunFolder, environment: &Environment) -> Registration {
+        let texts = environment.startup.iter().chain(environment.variables.values());
+        let numbers = texts.flat_map(|text| text.split(|c: char| !c.is_ascii_digit()));
+        self.entries().push(Entry {
+            id,
+            project,
+            folder,
+            named_ports: numbers.filter_map(|number| number.parse().ok()).collect(),
+            phase: Phase::Waiting,
+            is_exclusive: false,
+            overlapped: Vec::new(),
+            ports_after_startup: BTreeSet::new(),
+        });
+        Registration { ports: self.clone(), id }
+    }
+
+    fn entries(&self) -> MutexGuard<'_, Vec<Entry>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A run's place among its neighbours, until it is dropped.
+pub struct Registration {
+    ports: Ports,
+    id: RunId,
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        self.ports.entries().retain(|entry| entry.id != self.id);
+    }
+}
+
+impl Registration {
+    /// Lets the run's startup begin, or else says what it must wait for. Ask again after [`Self::pause`].
+    pub async fn try_to_start(&self) -> Result<(), String> {
+        let Some((own, neighbours)) = self.with_neighbours() else { return Ok(()) };
+        for neighbour in neighbours.iter().filter(|neighbour| neighbour.phase != Phase::Waiting) {
+            let ports = neighbour.ports().await;
+            if let Some(port) = ports.iter().find(|port| own.could_need(neighbour, **port)) {
+                self.change(|own| own.is_exclusive = true);
+                return Err(format!("run {} of the same project, which listens on port {port}", neighbour.id));
+            }
+            if ports.is_empty() && neighbour.may_still_listen() {
+                return Err(format!("run {} of the same project, whose services may be opening a port", neighbour.id));
+            }
+        }
+
+        let mut entries = self.ports.entries();
+        let (mut is_older, mut starting) = (true, Vec::new());
+        for other in entries.iter().filter(|entry| entry.project == own.project) {
+            is_older &= other.id != self.id;
+            let has_moved_on = neighbours.iter().any(|seen| seen.id == other.id && seen.phase != other.phase);
+            let is_ahead = other.phase == Phase::Starting || other.phase == Phase::Waiting && is_older;
+            let needs_turns = other.is_exclusive || own.is_exclusive && other.phase == Phase::Starting;
+            if needs_turns && (is_ahead || has_moved_on) {
+                return Err(format!("the startup of run {}, which may need the same ports", other.id));
+            }
+            if other.phase == Phase::Starting || has_moved_on {
+                starting.push(other.id);
+            }
+        }
+        for entry in entries.iter_mut() {
+            if entry.id == self.id {
+                (entry.phase, entry.overlapped) = (Phase::Starting, starting.clone());
+                entry.ports_after_startup.clear();
+            } else if starting.contains(&entry.id) {
+                entry.overlapped.push(self.id);
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn pause() {
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+
+    /// After the run's startup. Fails if a neighbour's, at the same time, has taken a port that it may have needed.
+    pub async fn finish_start(&self) -> Result<(), String> {
+        let Some((own, _)) = self.with_neighbours() else { return Ok(()) };
+        let activity = spawn_blocking(move || activity_of(&own.folder)).await.unwrap_or_default();
+        let time_to_listen = if activity.has_programs { TIME_TO_LISTEN } else { Duration::ZERO };
+        self.change(|own| {
+            own.phase = Phase::Started(Instant::now() + time_to_listen);
+            own.ports_after_startup = activity.ports;
+        });
+        while let Some((own, mut neighbours)) = self.with_neighbours() {
+            neighbours.retain(|neighbour| own.overlapped.contains(&neighbour.id));
+            let mut is_undecided = false;
+            for neighbour in &neighbours {
+                let mut ports = neighbour.ports().await;
+                ports.extend(&neighbour.ports_after_startup);
+                if let Some(port) = ports.iter().find(|port| own.could_need(neighbour, **port)) {
+                    self.change(|own| (own.phase, own.is_exclusive) = (Phase::Waiting, true));
+                    return Err(format!("Run {} of the same project took port {port} meanwhile", neighbour.id));
+                }
+                let may_race = neighbour.phase == Phase::Starting && own.may_still_listen();
+                is_undecided |= ports.is_empty() && (neighbour.may_still_listen() || may_race);
+            }
+            if !is_undecided || !own.ports().await.is_empty() {
+                break;
+            }
+            Self::pause().await;
+        }
+        Ok(())
+    }
+
+    fn with_neighbours(&self) -> Option<(Entry, Vec<Entry>)> {
+        let entries = self.ports.entries();
+        let own = entries.iter().find(|entry| entry.id == self.id)?;
+        let neighbours = entries.iter().filter(|entry| entry.project == own.project && entry.id != own.id);
+        Some((own.clone(), neighbours.cloned().collect()))
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Entry)) {
+        if let Some(own) = self.ports.entries().iter_mut().find(|entry| entry.id == self.id) {
+            change(own);
+        }
+    }
+}

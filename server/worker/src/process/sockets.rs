@@ -1,0 +1,116 @@
+//! Finds sockets in `/proc`: the ports on which a run listens, and the process behind a connection.
+
+use std::collections::{BTreeSet, HashSet};
+use std::fs;
+use std::io::{self, ErrorKind};
+
+use nix::unistd::{self, Pid};
+
+use super::strays::{self, descendants, name, owner, parent_if_alive};
+use crate::folder::RunFolder;
+
+const WORKER: &str = "zeroshot-worker";
+const REAPER: &str = "zeroshot-reaper";
+
+#[derive(Clone, Default)]
+pub struct Activity {
+    /// Whether any hook, service or agent is running.
+    pub has_programs: bool,
+    /// The TCP ports on which they listen.
+    pub ports: BTreeSet<u16>,
+}
+
+/// For a run whose worker is on this machine.
+pub fn activity_of(folder: &RunFolder) -> Activity {
+    let worker = strays::all().find(|pid| name(*pid).as_deref() == Some(WORKER) && strays::is_keeper_of(*pid, folder));
+    let mut programs = worker.map(descendants).unwrap_or_default();
+    programs.retain(|pid| name(*pid).as_deref() != Some(REAPER));
+    if programs.is_empty() {
+        return Activity::default();
+    }
+    // Root in a container may not look at another user's descriptors, so the run's user counts too.
+    let (user, sockets) =
+        (folder.user(), HashSet::<u64>::from_iter(programs.into_iter().flat_map(sockets_of).flatten()));
+    let own =
+        listeners().into_iter().filter(|listener| Some(listener.user) == user || sockets.contains(&listener.inode));
+    Activity { has_programs: true, ports: own.map(|listener| listener.port).collect() }
+}
+
+struct Listener {
+    port: u16,
+    user: u32,
+    inode: u64,
+}
+
+fn listeners() -> Vec<Listener> {
+    let parse = |line: &str| {
+        let [_, local, _, "0A", _, _, _, user, _, inode, ..] = Vec::from_iter(line.split_whitespace())[..] else {
+            return None;
+        };
+        let port = u16::from_str_radix(local.rsplit_once(':')?.1, 16).ok()?;
+        Some(Listener { port, user: user.parse().ok()?, inode: inode.parse().ok()? })
+    };
+    let tables = ["/proc/net/tcp", "/proc/net/tcp6"].map(|file| fs::read_to_string(file).unwrap_or_default());
+    tables.iter().flat_map(|table| table.lines()).filter_map(parse).collect()
+}
+
+/// Whose a socket of this user's is.
+#[derive(Debug, PartialEq)]
+pub enum Holder {
+    Run,
+    Other,
+    Unknown,
+}
+
+/// Finds the process that has the socket `inode` open. The runs of any server on this machine count.
+pub fn holder_of(inode: u64) -> Holder {
+    let uid = unistd::geteuid().as_raw();
+    let mut has_hidden_client = false;
+    // A client is mostly among the newest.
+    for pid in Vec::from_iter(strays::all()).into_iter().rev() {
+        match sockets_of(pid) {
+            Ok(sockets) if sockets.contains(&inode) => return if is_a_runs(pid) { Holder::Run } else { Holder::Other },
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                has_hidden_client |= owner(pid) == Some(uid) && !is_a_runs(pid);
+            }
+            _ => {}
+        }
+    }
+    // The sshd of a tunnel, or a shell after `newgrp`, hides its descriptors. It is the holder if no run can be.
+    let mut runs = strays::all().filter(|pid| owner(*pid) == Some(uid) && is_a_runs(*pid));
+    if has_hidden_client && !runs.any(|pid| may_hide(pid, inode)) { Holder::Other } else { Holder::Unknown }
+}
+
+/// A process can keep a socket from its own list of descriptors: in a thread's, in a message to itself, or in io_uring.
+fn may_hide(pid: Pid, inode: u64) -> bool {
+    let holds_files = |line: &str| {
+        let count = line.strip_prefix("scm_fds:").or_else(|| line.strip_prefix("UserFiles:"));
+        count.is_some_and(|count| count.trim() != "0")
+    };
+    let has_it = |thread: Pid| match sockets_of(thread) {
+        Ok(sockets) => sockets.contains(&inode),
+        Err(error) => error.kind() == ErrorKind::PermissionDenied && parent_if_alive(thread).is_some(),
+    };
+    let entries = |folder: &str| fs::read_dir(format!("/proc/{pid}/{folder}")).into_iter().flatten().flatten();
+    let mut threads = entries("task").filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Pid::from_raw));
+    let mut descriptions = entries("fdinfo").filter_map(|entry| fs::read_to_string(entry.path()).ok());
+    threads.any(has_it) || descriptions.any(|text| text.lines().any(holds_files))
+}
+
+fn is_a_runs(pid: Pid) -> bool {
+    std::iter::successors(Some(pid), |pid| parent_if_alive(*pid)).any(|pid| name(pid).as_deref() == Some(WORKER))
+}
+
+fn sockets_of(pid: Pid) -> io::Result<Vec<u64>> {
+    let mut inodes = Vec::new();
+    for descriptor in fs::read_dir(format!("/proc/{pid}/fd"))?.flatten() {
+        let target = match fs::read_link(descriptor.path()) {
+            Err(error) if error.kind() == ErrorKind::NotFound => continue,
+            target => target?,
+        };
+        let inode =
+            target.to_str().and_then(|text| text.strip_prefix("socket:[")?.strip_suffix(']')?.parse::<u64>().ok());
+        inodes.extend(inode);
+    }
+    Ok(inodes)
+}

@@ -1,0 +1,158 @@
+//! Confines a run where the server has no other user to give it.
+//!
+//! The run's programs start in user, mount, process and IPC namespaces of their own, which hold the system, the programs
+//! on their `PATH` and the run's folders. Whatever else the server's user has does not exist there. They share the network.
+
+mod mounts;
+mod programs;
+mod view;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use landlock::{
+    ABI, AccessFs, CompatLevel, Compatible, Ruleset, RulesetAttr, RulesetCreatedAttr, Scope, path_beneath_rules,
+};
+use nix::errno::Errno;
+use nix::libc;
+use nix::sched::{CloneFlags, unshare};
+use nix::sys::prctl;
+use nix::sys::signal::Signal;
+use nix::sys::wait::{WaitStatus, waitpid};
+use nix::unistd::{self, ForkResult};
+use serde::{Deserialize, Serialize};
+use zeroshot_protocol::link::Confinement;
+
+use self::view::{Access, View};
+use crate::folder::{CREDENTIALS, RunFolder, remove_trees};
+use crate::process::nursery;
+
+/// Most of `/run` and `/var` is left out, since the sockets of daemons and of the user's session lie there.
+const SYSTEM: [&str; 22] = [
+    "/bin",
+    "/etc",
+    "/etc/resolv.conf",
+    "/gnu/store",
+    "/home/linuxbrew/.linuxbrew",
+    "/lib",
+    "/lib32",
+    "/lib64",
+    "/libx32",
+    "/nix/store",
+    "/opt",
+    "/run/current-system",
+    "/sbin",
+    "/snap",
+    "/sys",
+    "/usr",
+    "/var/cache",
+    "/var/lib/apt",
+    "/var/lib/ca-certificates",
+    "/var/lib/dpkg",
+    "/var/lib/rpm",
+    "/var/lib/texmf",
+];
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Sandbox {
+    confinement: Confinement,
+    /// The programs' `PATH`.
+    path: String,
+    folder: PathBuf,
+    tmp: PathBuf,
+}
+
+impl Sandbox {
+    pub fn new(confinement: Confinement, path: &str, folder: &RunFolder, tmp: &Path) -> Self {
+        Self { confinement, path: path.to_owned(), folder: folder.path().to_owned(), tmp: tmp.to_owned() }
+    }
+
+    /// The parents of these are closed to the run, so it cannot put a link in the place of one.
+    fn own_folders(&self) -> [PathBuf; 4] {
+        let folder = RunFolder::new(self.folder.clone());
+        [folder.workspace(), folder.tools(), folder.scratch(), self.tmp.clone()]
+    }
+
+    fn view(&self) -> View {
+        let Confinement { home, storage, readable, writable } = &self.confinement;
+        let mut view = View::default();
+        for path in SYSTEM {
+            view.add(Path::new(path), Access::Read);
+        }
+        // Either may lie in a folder of the system's.
+        for path in home.iter().chain([storage]) {
+            view.add(path, Access::None);
+        }
+        programs::open(&mut view, &self.path, home.as_deref());
+        for path in readable.iter().chain([&self.folder]) {
+            view.add(path, Access::Read);
+        }
+        for path in writable.iter().chain(&self.own_folders()) {
+            view.add(path, Access::Write);
+        }
+        view.add(&self.tmp.join(CREDENTIALS), Access::None);
+        view
+    }
+
+    /// Returns in a new process, the first of its namespace. The calling one, which must have one thread, waits for that.
+    #[expect(unsafe_code)]
+    pub(crate) fn enter(&self) -> anyhow::Result<()> {
+        let (view, uid, gid) = (self.view(), unistd::geteuid(), unistd::getegid());
+        let namespaces =
+            CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWPID | CloneFlags::CLONE_NEWIPC;
+        unshare(namespaces).context("cannot make a user namespace")?;
+        for (file, text) in [
+            ("setgroups", "deny".to_owned()),
+            ("uid_map", format!("{uid} {uid} 1")),
+            ("gid_map", format!("{gid} {gid} 1")),
+        ] {
+            fs::write(Path::new("/proc/self").join(file), text).context("cannot use a user namespace")?;
+        }
+        // SAFETY: There is no other thread, so the child inherits no lock that is held.
+        if let ForkResult::Parent { child } = unsafe { unistd::fork() }? {
+            let is_success = matches!(waitpid(child, None), Ok(WaitStatus::Exited(_, 0)));
+            std::process::exit(if is_success { 0 } else { 1 });
+        }
+        // When the first process of a namespace dies, the kernel kills all the others.
+        prctl::set_pdeathsig(Signal::SIGKILL)?;
+        mounts::change_root(&view, &RunFolder::new(self.folder.clone()).own_tmp())?;
+        leave_session_keyring()?;
+        // Abstract sockets belong to the network, which is shared. Linux can close them from 6.12 on.
+        Ruleset::default().scope(Scope::AbstractUnixSocket)?.create()?.restrict_self()?;
+        Ok(())
+    }
+
+    /// Lets the calling thread write only what the run may, so that no link of the run's can lead it elsewhere.
+    pub(crate) fn restrict_thread(&self) -> anyhow::Result<()> {
+        let writing = AccessFs::from_write(ABI::V1);
+        let ruleset = Ruleset::default().set_compatibility(CompatLevel::HardRequirement).handle_access(writing);
+        let ruleset = ruleset.context("the kernel has no Landlock")?.create()?;
+        ruleset.add_rules(path_beneath_rules(self.own_folders(), writing))?.restrict_self()?;
+        Ok(())
+    }
+}
+
+/// Fails unless this kernel lets an ordinary user confine a run. `folder` is made, and removed again.
+pub fn check_confinement(confinement: Confinement, path: &str, folder: &RunFolder) -> anyhow::Result<()> {
+    let sandbox = Sandbox::new(confinement, path, folder, &folder.create(None)?);
+    let restricted = std::thread::scope(|scope| scope.spawn(|| sandbox.restrict_thread()).join());
+    let restricted = restricted.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+    let entered = nursery::try_sandbox(&sandbox);
+    folder.close().and_then(|()| remove_trees([folder.path().to_owned()]))?;
+    restricted.and(entered)
+}
+
+/// It may hold the user's Kerberos tickets.
+#[expect(unsafe_code)]
+fn leave_session_keyring() -> anyhow::Result<()> {
+    const KEYCTL_JOIN_SESSION_KEYRING: libc::c_long = 1;
+    // SAFETY: The call takes a name, and null asks for a new keyring without one.
+    let outcome =
+        unsafe { libc::syscall(libc::SYS_keyctl, KEYCTL_JOIN_SESSION_KEYRING, std::ptr::null::<libc::c_char>()) };
+    match Errno::result(outcome) {
+        // The run cannot use keyrings either.
+        Ok(_) | Err(Errno::ENOSYS | Errno::EPERM) => Ok(()),
+        Err(error) => Err(error).context("cannot leave the session's keyring"),
+    }
+}
