@@ -18,9 +18,10 @@ impl Reach {
             _ if run_docker_host.is_some_and(|host| host.starts_with("unix://")) => {
                 Self::All("runs have this machine's Docker daemon (--run-docker-host)")
             }
-            Isolation::None | Isolation::Sandbox => {
-                Self::All("this server was not started as root and has --placement process")
+            Isolation::Sandbox => {
+                Self::All("this server was not started as root, and a sandbox under its own user has gaps")
             }
+            Isolation::None => Self::All("this server was not started as root and has --placement process"),
             Isolation::User => Self::AllFromSetup,
             Isolation::Container => Self::OwnContainer,
         }
