@@ -31,6 +31,7 @@ use crate::team::{Reach, Team};
 use crate::webhook::Webhook;
 use crate::{http, network};
 
+const USUAL_MAX_RUNS: u16 = 8;
 /// Docker kills a container ten seconds after it asks it to stop.
 const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(9);
 /// For followers to get their runs' last events.
@@ -159,7 +160,8 @@ async fn run(options: Serve, storage: &Storage, settings: Settings, is_root: boo
     let (version, storage) = (env!("CARGO_PKG_VERSION"), storage.path().display());
     let (placement, database) =
         (options.placement.word(), if options.storage.database.is_some() { "postgres" } else { "sqlite" });
-    info!(%address, version, %storage, database, placement, max_runs = options.max_runs, hosted = is_hosted, "listening");
+    let max_runs = runs.facilities.max_runs;
+    info!(%address, version, %storage, database, placement, max_runs, hosted = is_hosted, "listening");
     next_signal().await;
 
     if !options.drain.is_zero() {
@@ -219,13 +221,15 @@ async fn open(
     let isolation = placement.isolation();
     let reach = Reach::of(isolation, options.run_docker_host.as_deref());
     let team = if is_hosted { Some(Team::open(ledger.clone(), storage, &options.team, reach).await?) } else { None };
+    let fitting = placement.runs_that_fit().map_or(USUAL_MAX_RUNS, |runs| runs.min(USUAL_MAX_RUNS));
+    let max_runs = options.max_runs.unwrap_or(fitting);
     let facilities = Facilities {
         storage: storage.clone(),
         team,
         placement,
         mirrors,
         budgets: Budgets { hook: options.hook_timeout, preparation: options.preparation_timeout },
-        max_runs: options.max_runs,
+        max_runs,
         min_free_bytes: u64::from(options.min_free_mib) << 20,
         ramp: Ramp::new(),
         setup_turn: (isolation != Isolation::Container).then(|| Arc::new(Semaphore::new(1))),

@@ -102,10 +102,11 @@ pub struct Serve {
     #[arg(long, env = "ZEROSHOT_TARGET_RUN_DOCKER_HOST", value_name = "URL", value_parser = docker_host)]
     pub run_docker_host: Option<String>,
 
-    /// How many runs work at once. The others wait in order
-    #[arg(long, env = "ZEROSHOT_TARGET_MAX_RUNS", value_name = "N", default_value_t = 8)]
+    /// How many runs work at once. The others wait in order [default: 8; with containers, as many of those as
+    /// the host has memory for]
+    #[arg(long, env = "ZEROSHOT_TARGET_MAX_RUNS", value_name = "N")]
     #[arg(value_parser = value_parser!(u16).range(1..=10_000))]
-    pub max_runs: u16,
+    pub max_runs: Option<u16>,
 
     /// With less free space in the storage, new runs wait
     #[arg(long, env = "ZEROSHOT_TARGET_MIN_FREE_MIB", value_name = "N", default_value_t = 512)]

@@ -51,7 +51,6 @@ pub trait Placement: Send + Sync {
 
     /// How many runs of the default size the host has memory for. Nothing, where runs have no size or a scheduler
     /// places them.
-    #[expect(dead_code, reason = "the default of --max-runs does not use it yet")]
     fn runs_that_fit(&self) -> Option<u16> {
         None
     }

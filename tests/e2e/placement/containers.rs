@@ -176,3 +176,13 @@ fn the_status_page_finds_the_agents_in_the_image() {
     assert_contains(&browser.text("#server"), "A container for each run");
     assert_nothing_is_left(&world);
 }
+
+#[test]
+fn by_default_only_as_many_runs_work_as_the_host_has_memory_for() {
+    for (size, expected) in [("medium=1/10000GiB", "max_runs=1 "), ("medium=1/64MiB", "max_runs=8 ")] {
+        let unset = |world: Builder| world.flag("--sizes", size).launch(|launch| launch.without_flag("--max-runs"));
+        let Some(world) = with_containers(unset) else { return };
+
+        assert_contains(&world.server.log(), expected);
+    }
+}

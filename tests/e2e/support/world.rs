@@ -171,7 +171,11 @@ impl Builder {
         let berth = (self.place == Place::Kubernetes).then(Berth::new);
         launch = match self.place {
             Place::Process => launch.default_flag("--run-path", format!("{}:{SYSTEM_PATH}", agents.display())),
-            Place::Docker => launch.flag("--placement", "docker").default_flag("--run-image", stand_in_image()),
+            // The tests' runs need little of their size, however much memory the machine has.
+            Place::Docker => launch
+                .flag("--placement", "docker")
+                .default_flag("--run-image", stand_in_image())
+                .default_flag("--max-runs", "8"),
             Place::Kubernetes => berth.iter().fold(launch, |launch, berth| berth.set_up(launch)),
         };
         if self.behind_proxy {

@@ -3,11 +3,13 @@
 use nix::sys::signal::Signal;
 
 use super::profiles::set_profile;
+use crate::support::client::Client;
 use crate::support::docker::built_image;
+use crate::support::download::Download;
 use crate::support::machine::skipped_without_root;
 use crate::support::place::Place;
 use crate::support::team::ADMIN;
-use crate::support::{World, assert_contains, json};
+use crate::support::{World, assert_contains, assert_lacks, json};
 
 #[test]
 fn a_member_sees_every_run_and_changes_only_their_own() {
@@ -61,6 +63,11 @@ fn a_workspaces_archive_is_for_its_owner_and_admins() {
         for allowed in [&bob, &world.client] {
             assert_eq!(request.clone().bearer(allowed.key()).send().status, 200, "{}", request.line);
         }
+    }
+    for tab in ["/changes", "/checkpoints"] {
+        let page = |client: &Client| Download::with_key(&(world.server.origin() + &run.page(tab)), Some(client.key()));
+        assert_contains(&page(&bob).succeeded().text(), &archive);
+        assert_lacks(&page(&eve).succeeded().text(), &archive);
     }
 }
 
