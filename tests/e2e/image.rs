@@ -215,11 +215,20 @@ fn health_as_seen_from_another_subnet(image: &Deployment) -> String {
 }
 
 #[test]
+fn it_refuses_another_machine_that_reaches_its_loopback_port() {
+    check_refusal_of_a_neighbour(&[]);
+}
+
+#[test]
 fn with_a_container_a_run_it_refuses_another_machine_that_reaches_its_loopback_port() {
+    check_refusal_of_a_neighbour(CONTAINER_A_RUN);
+}
+
+fn check_refusal_of_a_neighbour(options: &'static [&'static str]) {
     if skipped_without_root() {
         return;
     }
-    let Some(image) = Deployment::with(CONTAINER_A_RUN) else { return };
+    let Some(image) = Deployment::with(options) else { return };
 
     assert_contains(&health_as_seen_from_another_subnet(&image), "its own machine");
 

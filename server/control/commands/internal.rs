@@ -13,6 +13,7 @@ pub enum Internal {
         #[arg(long)]
         dial: String,
     },
+    CloseLinkLocal,
     Reap,
     Diff {
         #[arg(long, value_names = ["UID", "GID"], num_args = 2, action = ArgAction::Set)]
@@ -25,6 +26,7 @@ impl Internal {
         match self {
             Self::Work { dial } => zeroshot_worker::work(dial),
             Self::Keep { dial } => zeroshot_worker::keep(dial),
+            Self::CloseLinkLocal => zeroshot_worker::close_link_local(),
             Self::Reap => zeroshot_worker::fork_reapers(),
             Self::Diff { user } => zeroshot_worker::run_differ(&user),
         }

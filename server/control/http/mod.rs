@@ -97,7 +97,8 @@ impl Site {
 }
 
 pub fn serve(listener: TcpListener, site: Site) -> anyhow::Result<impl Future<Output = ()>> {
-    let listener = PeerListener::new(listener, site.runs.facilities.placement.clone())?;
+    let is_for_loopback = site.team().is_err() && site.public_origin.is_none();
+    let listener = PeerListener::new(listener, site.runs.facilities.placement.clone(), is_for_loopback)?;
     let site = Arc::new(site);
     let always = |name, value| SetResponseHeaderLayer::overriding(name, HeaderValue::from_static(value));
     let in_time = TimeoutLayer::with_status_code(StatusCode::REQUEST_TIMEOUT, REQUEST_TIMEOUT);
@@ -178,7 +179,7 @@ async fn await_database(State(site): State<Arc<Site>>, request: Request, next: N
 
 /// For a scraper, which should have no credential that could start a run.
 pub fn serve_metrics(listener: TcpListener, runs: Arc<Runs>) -> anyhow::Result<impl Future<Output = ()>> {
-    let listener = PeerListener::new(listener, runs.facilities.placement.clone())?;
+    let listener = PeerListener::new(listener, runs.facilities.placement.clone(), false)?;
     Ok(accept(listener, Router::new().route("/metrics", get(metrics)).with_state(runs)))
 }
 

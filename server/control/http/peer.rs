@@ -18,7 +18,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::spawn_blocking;
 use zeroshot_worker::{Holder, holder_of};
 
-use crate::placement::{Isolation, Placement, is_run_user};
+use crate::placement::{Isolation, Placement, is_behind_docker_engine, is_run_user};
 
 #[derive(Clone, Debug)]
 pub enum Peer {
@@ -29,10 +29,12 @@ pub enum Peer {
 pub struct PeerListener {
     listener: TcpListener,
     placement: Arc<dyn Placement>,
+    refuses_neighbours: bool,
 }
 
 impl PeerListener {
-    pub fn new(listener: TcpListener, placement: Arc<dyn Placement>) -> anyhow::Result<Self> {
+    /// `is_for_loopback` says that the API needs no credential, and has no address but loopback.
+    pub fn new(listener: TcpListener, placement: Arc<dyn Placement>, is_for_loopback: bool) -> anyhow::Result<Self> {
         if is_told_by_socket(placement.isolation()) {
             let address = listener.local_addr()?;
             find_socket(address, SocketAddr::new(address.ip(), 0))
@@ -41,7 +43,8 @@ impl PeerListener {
                     "this kernel does not tell who owns a socket (sock_diag), so runs could not be kept from the API",
                 )?;
         }
-        Ok(Self { listener, placement })
+        let refuses_neighbours = placement.is_published_on_loopback() || (is_for_loopback && is_behind_docker_engine());
+        Ok(Self { listener, placement, refuses_neighbours })
     }
 
     /// To tell who the peer is can take a search of `/proc`, which must not hold up the next connection.
@@ -49,10 +52,11 @@ impl PeerListener {
         let (stream, theirs) = Listener::accept(&mut self.listener).await;
         let _ = stream.set_nodelay(true);
         let (placement, ours) = (self.placement.clone(), stream.local_addr());
+        let refuses_neighbours = self.refuses_neighbours;
         let peer = async move {
             match (placement.isolation(), ours) {
                 _ if placement.has_address(theirs.ip().to_canonical()) => RUN,
-                _ if placement.is_published_on_loopback() && !is_on_own_subnet(theirs.ip().to_canonical()) => NEIGHBOUR,
+                _ if refuses_neighbours && !is_on_own_subnet(theirs.ip().to_canonical()) => NEIGHBOUR,
                 (Isolation::User, Ok(ours)) => identify(theirs, ours, by_user),
                 (Isolation::Sandbox, Ok(ours)) => {
                     spawn_blocking(move || identify(theirs, ours, by_process)).await.unwrap_or(UNKNOWN)

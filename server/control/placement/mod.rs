@@ -22,7 +22,7 @@ use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::link::Brief;
 use zeroshot_worker::RunFolder;
 
-pub use self::docker::Containers;
+pub use self::docker::{Containers, is_behind_docker_engine};
 pub use self::kubernetes::Pods;
 pub use self::link::{Chores, Link};
 pub use self::mark::settle_on;

@@ -45,7 +45,7 @@ pub use crate::folder::{RunFolder, remove_trees};
 pub use crate::git::may_pass;
 pub use crate::keeper::keep;
 use crate::link::{Link, Outbox};
-pub use crate::link_local::CLOSE_LINK_LOCAL_VARIABLE;
+pub use crate::link_local::close_link_local;
 pub use crate::process::nursery::fork_reapers;
 pub use crate::process::sockets::{Holder, activity_of, holder_of};
 pub use crate::process::strays::{KEEPER_MARK, end_strays, users_with_processes};
@@ -56,9 +56,6 @@ use crate::workspace::Workspace;
 
 /// The worker's `main`. With an address, it dials.
 pub fn work(address: Option<String>) -> anyhow::Result<()> {
-    if std::env::var_os(CLOSE_LINK_LOCAL_VARIABLE).is_some() {
-        return link_local::close_link_local();
-    }
     nix::sys::prctl::set_name(c"zeroshot-worker")?;
     nix::sys::prctl::set_child_subreaper(true)?;
     if nix::unistd::geteuid().is_root() {

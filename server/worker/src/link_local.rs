@@ -12,9 +12,6 @@ use nix::errno::Errno;
 use nix::libc;
 use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket};
 
-/// With it, `work` does this and nothing else.
-pub const CLOSE_LINK_LOCAL_VARIABLE: &str = "ZEROSHOT_TARGET_CLOSE_LINK_LOCAL";
-
 const LINK_LOCAL: Ipv4Addr = Ipv4Addr::new(169, 254, 0, 0);
 const PREFIX_LENGTH: u8 = 16;
 const DNS_PORT: u16 = 53;

@@ -16,7 +16,6 @@ use futures_util::StreamExt;
 use tokio::task::spawn_blocking;
 use uuid::Uuid;
 use zeroshot_protocol::link::TOKEN_VARIABLE;
-use zeroshot_worker::CLOSE_LINK_LOCAL_VARIABLE;
 
 use super::daemon::Daemon;
 use crate::options::{Limits, SYSTEM_PATH};
@@ -93,8 +92,7 @@ impl Image {
     /// namespace, so that the run's never has the capability to put the route back.
     pub async fn close_link_local_in(&self, daemon: &Daemon, container: &str) -> anyhow::Result<()> {
         let name = daemon.name(&Uuid::now_v7().simple().to_string());
-        let mut body = self.confined(daemon, vec![PROGRAM.to_owned(), "work".to_owned()]);
-        body.env = Some(vec![format!("{CLOSE_LINK_LOCAL_VARIABLE}=1")]);
+        let mut body = self.confined(daemon, vec![PROGRAM.to_owned(), "close-link-local".to_owned()]);
         body.host_config = Some(HostConfig {
             network_mode: Some(format!("container:{container}")),
             cap_add: Some(vec!["NET_ADMIN".to_owned()]),

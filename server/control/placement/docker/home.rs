@@ -79,6 +79,17 @@ impl Home {
     }
 }
 
+/// Whether this process is in a container to which its host's connections come from the gateway. That is not so under
+/// Podman, a rootless daemon or a desktop's virtual machine, which relay them from addresses of their own.
+pub fn is_behind_docker_engine() -> bool {
+    let read = |file| std::fs::read_to_string(file).unwrap_or_default();
+    let (mounts, kernel) = (read("/proc/self/mountinfo"), read("/proc/sys/kernel/osrelease").to_lowercase());
+    let is_dockers = own_container(&mounts).is_some_and(|id| mounts.contains(&format!("/{id}/hostname ")));
+    let has_the_hosts_users = read("/proc/self/uid_map").split_whitespace().eq(["0", "0", "4294967295"]);
+    let is_desktop = ["linuxkit", "microsoft", "orbstack"].iter().any(|name| kernel.contains(name));
+    is_dockers && has_the_hosts_users && !is_desktop
+}
+
 fn rest_of<'a>(path: &'a Path, mount: &MountPoint) -> Option<&'a Path> {
     path.strip_prefix(mount.destination.as_deref()?).ok()
 }

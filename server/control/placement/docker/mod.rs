@@ -27,6 +27,7 @@ use zeroshot_worker::{RunFolder, Stream};
 use self::container::{Blueprint, DOCKER_SOCKET, Image, LINK_FOLDER, volume_at};
 use self::daemon::Daemon;
 use self::home::Home;
+pub use self::home::is_behind_docker_engine;
 use self::network::Network;
 use super::switchboard::{Call, Switchboard};
 use super::{Isolation, Link, Order, Placement, Sizes, Worker, contained, tar, transfer};
