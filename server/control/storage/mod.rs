@@ -132,6 +132,33 @@ impl Storage {
         spawn_blocking(move || free_bytes(&path)).await.unwrap_or(u64::MAX)
     }
 
+    /// A workspace that could not be saved stays until its owner acts, and must not keep all other runs waiting
+    /// meanwhile. So its room counts as free, as long as a quarter of the minimum really is.
+    pub async fn has_room_for_a_run(&self, min_free_bytes: u64) -> bool {
+        let free = self.free_bytes().await;
+        if free >= min_free_bytes {
+            return true;
+        }
+        if free < min_free_bytes / 4 {
+            return false;
+        }
+        let storage = self.clone();
+        let unsaved = spawn_blocking(move || bytes_in(storage.unsaved_workspaces())).await.unwrap_or(0);
+        free.saturating_add(unsaved) >= min_free_bytes
+    }
+
+    /// The folder of a run that has ended holds nothing but its workspace.
+    fn unsaved_workspaces(&self) -> Vec<PathBuf> {
+        let mut workspaces = Vec::new();
+        for folder in entries(&self.0.join("runs")).unwrap_or_default() {
+            let workspace = RunFolder::new(folder.clone()).workspace();
+            if entries(&folder).is_ok_and(|found| found.iter().eq([&workspace])) {
+                workspaces.push(workspace);
+            }
+        }
+        workspaces
+    }
+
     /// Frees `path` for reuse at once, and returns the work of deleting what was there.
     pub async fn throw_away(&self, path: PathBuf) -> anyhow::Result<impl Future<Output = anyhow::Result<()>> + use<>> {
         let remove = async |path| anyhow::Ok(spawn_blocking(|| remove_trees([path])).await??);

@@ -20,7 +20,6 @@ impl Supervisor {
             self.journal.push(&Event::GraphStarted);
         }
         self.open_workspace();
-        self.command(vec![Command::WatchDisk(self.facilities.min_free())]).await;
         // Cancelled executions may still be changing the workspace, so nothing else goes ahead until they are gone.
         let mut voiding = HashMap::new();
         loop {
@@ -71,7 +70,6 @@ impl Supervisor {
                     course.memory = memory;
                     continue;
                 }
-                Report::OutOfSpace { cause } => return Err(Reason::DiskSpaceExhausted.because(cause)),
                 _ => continue,
             };
             if let Some(reason) = voiding.remove(&execution) {

@@ -201,8 +201,9 @@ impl Supervisor {
             let for_mirror = facilities.mirrors.are_kept().then(|| brief.for_fetching());
             self.journal.push(&Event::note(Level::Debug, "Preparing execution environment"));
             let order = saving::order(&self.attempt, None, &facilities);
-            self.worker =
-                Some(self.place(Order { run: Some(self.attempt.id()), brief: brief.clone(), ..order }).await?);
+            let worker = self.place(Order { run: Some(self.attempt.id()), brief: brief.clone(), ..order }).await?;
+            worker.link.send(vec![Command::WatchDisk(facilities.min_free())]).await;
+            self.worker = Some(worker);
             match self.prepare(for_mirror, None).await? {
                 Prepared::Ready => break,
                 Prepared::PortTaken(news) => {
@@ -262,14 +263,14 @@ impl Supervisor {
             tracing::warn!("cannot remove the mirrors: {error:#}");
         }
         let (free, needed) = (facilities.storage.free_bytes().await, facilities.min_free_bytes);
-        if free < needed {
+        if !facilities.storage.has_room_for_a_run(needed).await {
             let (free, needed) = (free >> 20, needed >> 20);
             let notice =
                 format!("Waiting for disk space: {free} MiB are free, and a run starts with {needed} (--min-free-mib)");
             tracing::warn!("{notice}");
             self.journal.push(&Event::note(Level::Warn, notice));
             self.journal.commit().await;
-            while facilities.storage.free_bytes().await < facilities.min_free_bytes {
+            while !facilities.storage.has_room_for_a_run(facilities.min_free_bytes).await {
                 self.handle.stop.unless_stopped(tokio::time::sleep(Duration::from_millis(500))).await?;
             }
         }
@@ -307,6 +308,7 @@ impl Supervisor {
                 Err(Reason::RuntimeFailed.because(cause))
             }
             Some(Report::Broken { cause }) => Err(Reason::RuntimeUnavailable.because(cause)),
+            Some(Report::OutOfSpace { cause }) => Err(Reason::DiskSpaceExhausted.because(cause)),
             Some(Report::Stopped) => Err(Reason::RuntimeLost.because("The server ended while it was stopping the run")),
             Some(report) => Ok(report),
         }

@@ -27,8 +27,19 @@ fn a_run_that_fills_the_disk_is_ended_with_its_work_kept_and_its_neighbour_finis
     gate.open();
     assert_eq!(neighbour.wait().succeeded().trail(), "one two three");
     assert_eq!(filler.trail(), "one");
+    world.trail().run().succeeded();
     assert!(filler.discard());
     assert_contains(&filler.patch(), "+one\n");
+}
+
+#[test]
+fn a_hook_that_fills_the_disk_is_ended_too() {
+    let Some(disk) = SmallDisk::mount() else { return };
+    let world = world_on(&disk);
+
+    let run = world.trail().startup(FILL_THE_DISK).run().failed_with("disk_space_exhausted");
+
+    assert_contains(run.cause(), "--min-free-mib");
     world.trail().run().succeeded();
 }
 
