@@ -88,6 +88,7 @@ pub async fn prune(options: Prune) -> anyhow::Result<()> {
         }
         writeln!(out, "Removed the {what} of {runs}: {}.", readable::size(total))?;
     }
+    ledger.close().await;
     Ok(())
 }
 

@@ -53,7 +53,8 @@ pub fn users_with_processes() -> HashSet<u32> {
     all().filter_map(|pid| owner(pid).filter(|uid| *uid != 0 && parent_if_alive(pid).is_some())).collect()
 }
 
-pub(super) fn descendants(ancestor: Pid) -> Vec<Pid> {
+/// Each comes after its parent.
+pub fn descendants(ancestor: Pid) -> Vec<Pid> {
     let mut children = HashMap::<Pid, Vec<Pid>>::new();
     for (pid, parent) in all().filter_map(|pid| Some((pid, parent_if_alive(pid)?))) {
         children.entry(parent).or_default().push(pid);

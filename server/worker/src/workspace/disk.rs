@@ -20,7 +20,8 @@ const FASTEST_BYTES_PER_MILLISECOND: u64 = 4 << 20;
 /// Returns, with the cause, when the run's own programs are filling the disk.
 pub async fn until_run_fills_it(run: &Run, min_free: MinFree) -> String {
     let folder = &run.folder;
-    let own_folders = [folder.workspace(), folder.tools(), folder.context(), folder.scratch(), run.tmp.clone()];
+    let own_folders =
+        [folder.workspace(), folder.tools(), folder.context(), folder.scratch(), folder.internal(), run.tmp.clone()];
     // What the run wrote while the disk had room does not count against it.
     let mut last_had_room = SystemTime::now();
     let mut last_free = u64::MAX;

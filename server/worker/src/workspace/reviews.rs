@@ -206,3 +206,16 @@ fn read(path: &Path) -> Option<Vec<u8>> {
     file.take(MAX_FILE_BYTES).read_to_end(&mut bytes).ok()?;
     Some(bytes)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reviews_that_checkpoints_hold_can_be_read() {
+        let stored: serde_json::Value = serde_json::from_str(include_str!("../../tests/reviews-1.json")).unwrap();
+        for review in stored.as_array().unwrap() {
+            assert_eq!(&serde_json::to_value(Review::deserialize(review).unwrap()).unwrap(), review);
+        }
+    }
+}
