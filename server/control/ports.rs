@@ -16,6 +16,7 @@ use zeroshot_worker::{RunFolder, activity_of};
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// How long a service that startup left running may take to open its port.
 const TIME_TO_LISTEN: Duration = Duration::from_secs(10);
+const FIRST_USER_PORT: u16 = 1024;
 /// From here on, Linux gives ports to programs that ask for any.
 const FIRST_EPHEMERAL_PORT: u16 = 32_768;
 
@@ -35,6 +36,8 @@ struct Entry {
     is_exclusive: bool,
     /// The runs whose startup ran at the same time as its own.
     overlapped: Vec<RunId>,
+    /// Those of them that have ended since.
+    ended: Vec<Entry>,
     /// The ports that it had when its last startup ended.
     ports_after_startup: BTreeSet<u16>,
 }
@@ -48,10 +51,11 @@ enum Phase {
 }
 
 impl Entry {
-    /// A port that only the neighbour names is one that the submitter chose to differ.
+    /// If each of the two names a port that the other does not, the submitter has chosen them to differ.
     fn could_need(&self, neighbour: &Entry, port: u16) -> bool {
-        let is_usual = port < FIRST_EPHEMERAL_PORT && !neighbour.named_ports.contains(&port);
-        is_usual || self.named_ports.contains(&port)
+        let has_its_own = self.named_ports.difference(&neighbour.named_ports).any(|own| *own >= FIRST_USER_PORT);
+        let is_avoided = has_its_own && neighbour.named_ports.contains(&port);
+        self.named_ports.contains(&port) || (port < FIRST_EPHEMERAL_PORT && !is_avoided)
     }
 
     fn may_still_listen(&self) -> bool {
@@ -76,6 +80,7 @@ impl Ports {
             phase: Phase::Waiting,
             is_exclusive: false,
             overlapped: Vec::new(),
+            ended: Vec::new(),
             ports_after_startup: BTreeSet::new(),
         });
         Registration { ports: self.clone(), id }
@@ -86,6 +91,13 @@ impl Ports {
     }
 }
 
+/// What a startup waits for, in words.
+pub enum Wait {
+    /// At most for another startup.
+    Short(String),
+    Long(String),
+}
+
 /// A run's place among its neighbours, until it is dropped.
 pub struct Registration {
     ports: Ports,
@@ -94,43 +106,65 @@ pub struct Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        self.ports.entries().retain(|entry| entry.id != self.id);
+        let mut entries = self.ports.entries();
+        let Some(index) = entries.iter().position(|entry| entry.id == self.id) else { return };
+        let own = Entry { phase: Phase::Waiting, ended: Vec::new(), ..entries.remove(index) };
+        for other in entries.iter_mut().filter(|it| it.phase == Phase::Starting && it.overlapped.contains(&own.id)) {
+            other.ended.push(own.clone());
+        }
     }
 }
 
 impl Registration {
-    /// Lets the run's startup begin, or else says what it must wait for. Ask again after [`Self::pause`].
-    pub async fn try_to_start(&self) -> Result<(), String> {
-        let Some((own, neighbours)) = self.with_neighbours() else { return Ok(()) };
+    /// What the run must wait for before it is worth preparing, which may be for as long as a neighbour lives.
+    pub async fn long_wait(&self) -> Option<String> {
+        let (own, neighbours) = self.with_neighbours()?;
         for neighbour in neighbours.iter().filter(|neighbour| neighbour.phase != Phase::Waiting) {
-            let ports = neighbour.ports().await;
-            if let Some(port) = ports.iter().find(|port| own.could_need(neighbour, **port)) {
+            if let Some(port) = neighbour.ports().await.iter().find(|port| own.could_need(neighbour, **port)) {
                 self.change(|own| own.is_exclusive = true);
-                return Err(format!("run {} of the same project, which listens on port {port}", neighbour.id));
+                return Some(format!("run {} of the same project, which listens on port {port}", neighbour.id));
             }
-            if ports.is_empty() && neighbour.may_still_listen() {
-                return Err(format!("run {} of the same project, whose services may be opening a port", neighbour.id));
+        }
+        // Those that have had to wait go one at a time, oldest first.
+        let entries = self.ports.entries();
+        let mut older = entries.iter().take_while(|entry| entry.id != own.id && own.is_exclusive);
+        let ahead = older.find(|other| {
+            let is_on_its_way = !matches!(other.phase, Phase::Started(_));
+            other.project == own.project && other.is_exclusive && is_on_its_way
+        })?;
+        Some(format!("run {} of the same project, which is next to use its ports", ahead.id))
+    }
+
+    /// Lets the run's startup begin, or else says what it must wait for. Ask again after [`Self::pause`].
+    pub async fn try_to_start(&self) -> Result<(), Wait> {
+        let Some((own, neighbours)) = self.with_neighbours() else { return Ok(()) };
+        if let Some(reason) = self.long_wait().await {
+            return Err(Wait::Long(reason));
+        }
+        for neighbour in neighbours.iter().filter(|neighbour| neighbour.may_still_listen()) {
+            if neighbour.ports().await.is_empty() {
+                let reason = format!("run {} of the same project, whose services may be opening a port", neighbour.id);
+                return Err(Wait::Short(reason));
             }
         }
 
         let mut entries = self.ports.entries();
-        let (mut is_older, mut starting) = (true, Vec::new());
+        let mut starting = Vec::new();
         for other in entries.iter().filter(|entry| entry.project == own.project) {
-            is_older &= other.id != self.id;
             let has_moved_on = neighbours.iter().any(|seen| seen.id == other.id && seen.phase != other.phase);
-            let is_ahead = other.phase == Phase::Starting || other.phase == Phase::Waiting && is_older;
-            let needs_turns = other.is_exclusive || own.is_exclusive && other.phase == Phase::Starting;
-            if needs_turns && (is_ahead || has_moved_on) {
-                return Err(format!("the startup of run {}, which may need the same ports", other.id));
+            if other.phase != Phase::Starting && !has_moved_on {
+                continue;
             }
-            if other.phase == Phase::Starting || has_moved_on {
-                starting.push(other.id);
+            if own.is_exclusive || other.is_exclusive {
+                return Err(Wait::Short(format!("the startup of run {}, which may need the same ports", other.id)));
             }
+            starting.push(other.id);
         }
         for entry in entries.iter_mut() {
             if entry.id == self.id {
                 (entry.phase, entry.overlapped) = (Phase::Starting, starting.clone());
                 entry.ports_after_startup.clear();
+                entry.ended.clear();
             } else if starting.contains(&entry.id) {
                 entry.overlapped.push(self.id);
             }
@@ -153,6 +187,7 @@ impl Registration {
         });
         while let Some((own, mut neighbours)) = self.with_neighbours() {
             neighbours.retain(|neighbour| own.overlapped.contains(&neighbour.id));
+            neighbours.extend(own.ended.clone());
             let mut is_undecided = false;
             for neighbour in &neighbours {
                 let mut ports = neighbour.ports().await;

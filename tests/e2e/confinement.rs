@@ -166,21 +166,39 @@ fn programs_that_are_installed_under_the_home_work_and_their_neighbours_stay_clo
         (".cargo/credentials.toml", "made-up token"),
         (".venvs/tool/bin/shell", "->/bin/sh"),
         (".venvs/tool/lib/greeting", "scripted\n"),
+        (".local/share/native/credentials/login", "made-up key"),
+        (".cargo/bin/launched", "#!/bin/sh\ncat $HOME/.rustup/greeting"),
+        (".rustup/greeting", "launched\n"),
+        ("shop/bin/serve", "#!/bin/sh"),
+        ("shop/conf/production", "made-up password"),
         ("loose", "#!/bin/sh\necho loose"),
         ("diary", "private"),
     ]);
     let mut world = home.world().start();
-    let mut path = Vec::from_iter([".local/bin", ".nvm/current/bin", ".cargo/bin", ""].map(|folder| home.path(folder)));
+    let mut path = Vec::from_iter(
+        [".local/bin", ".nvm/current/bin", ".cargo/bin", "shop/bin", ""].map(|folder| home.path(folder)),
+    );
     path.push(world.agent.folder().to_owned());
     world.server.stop(Signal::SIGTERM);
     world
         .server
         .start_again_with("--run-path", format!("{}:{SYSTEM_PATH}", std::env::join_paths(path).unwrap().display()));
-    let closed = [".local/share/keyrings/login", ".cargo/credentials.toml", "diary"].map(|file| home.path(file));
+    let closed = [
+        ".local/share/keyrings/login",
+        ".local/share/native/credentials/login",
+        ".cargo/credentials.toml",
+        "shop/conf/production",
+        "diary",
+    ]
+    .map(|file| home.path(file));
     let script =
         reach(&closed) + &format!("native; packaged; scripted; loose; test ! -w {}", home.path("loose").display());
 
     assert_eq!(probe(&world, &script), ["native", "packaged", "scripted", "loose"]);
+    assert_eq!(
+        world.job().variable("PROBE", "").startup("launched").run().succeeded().output_of("startup"),
+        ["launched"]
+    );
 }
 
 #[test]
@@ -194,6 +212,15 @@ fn the_operator_opens_further_folders_but_never_the_storage_in_them() {
 
     assert_eq!(probe(&world, &script), ["shared"]);
     assert_eq!(fs::read_to_string(cache).unwrap(), "made\n");
+}
+
+#[test]
+fn folders_that_would_let_a_run_out_cannot_be_opened() {
+    let home = Home::with(&[("tools/bin/git", "#!/bin/sh")]);
+    let launch = Launch::default().by_ordinary_user().flag("--run-path", home.path("tools/bin"));
+
+    assert_contains(&launch.clone().flag("--run-writable", home.path("tools")).refusal(), "on the server's PATH");
+    assert_contains(&launch.flag("--run-readable", "/tmp").refusal(), "other runs' credentials");
 }
 
 #[test]

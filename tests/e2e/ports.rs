@@ -5,7 +5,7 @@ use crate::support::server::reserve_port;
 use crate::support::service::LOOPBACK;
 use crate::support::wait::wait_until;
 use crate::support::world::Builder;
-use crate::support::{Gate, Turn, World, assert_contains, assert_lacks};
+use crate::support::{Gate, Turn, World, assert_contains, assert_lacks, json};
 
 /// A world whose agents wait at `gate`, and then say whose service answers on `$PORT`.
 fn with_services(world: Builder, gate: &Gate) -> World {
@@ -32,6 +32,7 @@ fn own(names: &[&str]) -> Vec<(String, String)> {
 fn a_second_run_waits_for_the_port_and_says_why() {
     for world in [World::with(), World::with().by_ordinary_user()] {
         let (gate, reserved) = (Gate::closed(), reserve_port(LOOPBACK));
+        let world = world.flag("--max-runs", "2");
         let (world, port) = (with_services(world, &gate), reserved.local_addr().unwrap().port().to_string());
         let job = |who| {
             world.job().variable("WHO", who).variable("PORT", &port).startup(format!("{SERVE}\n{AWAIT_THE_PORT}"))
@@ -41,11 +42,13 @@ fn a_second_run_waits_for_the_port_and_says_why() {
 
         let (second, stopped) = (job("second").start(), job("stopped").start());
         second.wait_for_log(&format!("run {} of the same project, which listens on port {port}", first.id));
+        world.agent.once("unrelated", Turn::agree());
+        world.job().runtime(json!({"model": "unrelated"})).variable("WHO", "unrelated").run().succeeded();
         stopped.force_stop().failed_with("force_stopped");
         gate.open();
 
         second.wait().succeeded();
-        assert_eq!(answers(&world), own(&["first", "second"]));
+        assert_eq!(answers(&world)[..2], own(&["first", "second"]));
     }
 }
 

@@ -86,7 +86,7 @@ async fn check_patch(run: &StoredRun, ledger: &Ledger, source: &Storage, copy: &
         StoredPatch::Damaged => "damaged",
         // The run may have been deleted meanwhile.
         StoredPatch::Missing if was_stored && ledger.run(id).await?.is_some() => "missing",
-        StoredPatch::Missing | StoredPatch::Whole(_) => return Ok(()),
+        StoredPatch::Missing | StoredPatch::Whole(_) | StoredPatch::Partial(_) => return Ok(()),
     };
     eprintln!("The patch of run {id} is {fault}: {}", source.patch(id).display());
     Ok(())

@@ -10,7 +10,7 @@ use zeroshot_protocol::ids::RunId;
 use crate::ledger::{Ledger, Role, StoredRun, now};
 use crate::options::{Ending, Prune};
 use crate::readable;
-use crate::runs::{attempt_without_patch, discard, forget};
+use crate::runs::{Enough, attempt_without_patch, discard, forget};
 use crate::storage::{Storage, bytes_in, entries};
 
 struct Sizes {
@@ -35,7 +35,7 @@ pub async fn prune(options: Prune) -> anyhow::Result<()> {
     let mut out = std::io::stdout();
     if !options.history {
         for chain in Vec::from_iter(chosen.keys().copied()) {
-            if let Some(id) = attempt_without_patch(&ledger, &storage, chain).await? {
+            if let Some(id) = attempt_without_patch(&ledger, &storage, chain, Enough::Whole).await? {
                 chosen.remove(&chain);
                 writeln!(
                     out,

@@ -90,7 +90,7 @@ pub fn serve(options: Serve) -> anyhow::Result<()> {
         commit_author: options.commit_author.clone(),
     };
     if is_confined {
-        settings.confinement = Some(confinement(&options.confinement, &settings.path, storage)?);
+        settings.confinement = Some(confinement(&options, &settings.path, storage)?);
     }
     if storage.path().join("runs.sqlite3").exists() {
         warn!("this storage also holds the history of upstream's server, which is left as it is and not shown");
@@ -191,8 +191,8 @@ async fn open(
 ) -> anyhow::Result<Runs> {
     let ledger = Ledger::open(storage, options.storage.database.as_ref(), Role::Server).await?;
     let is_hosted = options.team.hosted;
-    let is_a_teams = ledger.organization().await?.is_some() || tokio::fs::try_exists(storage.secret_key()).await?;
-    ensure!(is_hosted || !is_a_teams, "this storage is a team's, and is never served open. Give --hosted");
+    let is_team_storage = ledger.organization().await?.is_some() || tokio::fs::try_exists(storage.secret_key()).await?;
+    ensure!(is_hosted || !is_team_storage, "this storage is a team's, and is never served open. Give --hosted");
     let server = settle_on(options.placement, storage, &ledger).await?;
     let own_path = if settings.path.is_empty() { SYSTEM_PATH } else { &settings.path }.to_owned();
     let for_mirrors = Settings { path: own_path, docker_host: None, confinement: None, ..settings.clone() };

@@ -70,7 +70,9 @@ impl PeerListener {
 }
 
 const RUN: Peer = Peer::Refused("a run's own processes may not use the server's API");
-const UNKNOWN: Peer = Peer::Refused("the server cannot tell who on this machine made the connection");
+const UNKNOWN: Peer = Peer::Refused(
+    "the server cannot tell who on this machine made the connection, as while a run has a process that hides its own",
+);
 const NEIGHBOUR: Peer =
     Peer::Refused("this server's port is for its own machine; come through an SSH tunnel or a proxy on that machine");
 

@@ -58,7 +58,7 @@ impl Runs {
             return Ok(None);
         }
         match self.facilities.storage.open_patch(run.attempt.id(), run.state.patch.as_ref()).await? {
-            StoredPatch::Whole(file) => Ok(Some(file.into())),
+            StoredPatch::Whole(file) | StoredPatch::Partial(file) => Ok(Some(file.into())),
             StoredPatch::Missing | StoredPatch::Damaged => Ok(None),
         }
     }

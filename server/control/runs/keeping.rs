@@ -11,7 +11,7 @@ use tracing::{info, warn};
 use zeroshot_protocol::ids::RunId;
 use zeroshot_worker::{RunFolder, remove_trees};
 
-use super::{Runs, attempt_without_patch, detached};
+use super::{Enough, Runs, attempt_without_patch, detached};
 use crate::denial::Denial;
 use crate::ledger::{Ledger, StoredRun};
 use crate::storage::{Storage, chain_of};
@@ -55,7 +55,7 @@ impl Runs {
         }
         let runs = self.clone();
         detached(async move {
-            if let Err(refusal) = runs.store_patches(run.attempt.chain).await {
+            if let Err(refusal) = runs.store_patches(run.attempt.chain, Enough::AlsoPartial).await {
                 // A resume may have come first.
                 let is_discardable = runs.find(&run.attempt.id().to_string()).await?.is_discardable();
                 return if is_discardable { Err(refusal) } else { Ok(false) };
@@ -226,11 +226,11 @@ impl Runs {
         for id in self.ledger.kept_successes_older_than(age).await? {
             let Some(run) = self.ledger.run(id).await? else { continue };
             let chain = run.attempt.chain;
-            if !matches!(attempt_without_patch(&self.ledger, storage, chain).await, Ok(None)) {
+            if !matches!(attempt_without_patch(&self.ledger, storage, chain, Enough::Whole).await, Ok(None)) {
                 if without_patch.contains(&id) {
                     continue;
                 }
-                if let Err(error) = self.store_patches(chain).await {
+                if let Err(error) = self.store_patches(chain, Enough::Whole).await {
                     warn!(%id, "snapshots do not expire: {error}");
                     without_patch.insert(id);
                     continue;

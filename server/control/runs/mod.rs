@@ -20,7 +20,7 @@ use zeroshot_protocol::submission::Refusal;
 
 use self::downloads::Download;
 pub use self::keeping::{discard, forget};
-pub use self::patches::attempt_without_patch;
+pub use self::patches::{Enough, attempt_without_patch};
 pub use self::resume::{Resume, START};
 use crate::denial::Denial;
 use crate::ledger::{Attempt, Basis, Follower, Heads, Journal, Ledger, Selection, StoredRun};

@@ -13,15 +13,33 @@ use crate::ledger::{Attempt, Ledger, StoredRun};
 use crate::storage::{Storage, StoredPatch};
 use crate::supervisor::{patch_of_layer, patch_of_workspace};
 
+/// Which patches are enough for a run's files to go.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Enough {
+    Whole,
+    /// For a person who names the run, and whom its log has told what the patch leaves out.
+    AlsoPartial,
+}
+
 /// The first attempt of the chain whose changes are only in its snapshots or its workspace.
-pub async fn attempt_without_patch(ledger: &Ledger, storage: &Storage, chain: RunId) -> anyhow::Result<Option<RunId>> {
+pub async fn attempt_without_patch(
+    ledger: &Ledger,
+    storage: &Storage,
+    chain: RunId,
+    enough: Enough,
+) -> anyhow::Result<Option<RunId>> {
     let mut attempts = ledger.chain(chain).await?;
     // One whose graph never started has only the files of an earlier one.
     attempts.retain(|run| run.state.graph_started && !run.is_discarded);
     for (index, run) in attempts.iter().enumerate() {
         // A lost workspace can never give a patch, and a later attempt has gone on from what was left of it.
         let is_superseded = run.state.is_workspace_lost && index + 1 < attempts.len();
-        if !is_superseded && !storage.open_patch(run.attempt.id(), run.state.patch.as_ref()).await?.is_whole() {
+        let is_stored = match storage.open_patch(run.attempt.id(), run.state.patch.as_ref()).await? {
+            StoredPatch::Whole(_) => true,
+            StoredPatch::Partial(_) => enough == Enough::AlsoPartial,
+            StoredPatch::Missing | StoredPatch::Damaged => false,
+        };
+        if !is_superseded && !is_stored {
             return Ok(Some(run.attempt.id()));
         }
     }
@@ -47,7 +65,7 @@ impl Runs {
             run = self.put_away(run).await?;
         }
         match facilities.storage.open_patch(attempt.id(), run.state.patch.as_ref()).await? {
-            StoredPatch::Whole(file) => return Ok(file),
+            StoredPatch::Whole(file) | StoredPatch::Partial(file) => return Ok(file),
             StoredPatch::Damaged if !run.has_files() || run.state.is_workspace_lost => {
                 return Err(anyhow!("{} is damaged, and the files to make it again are gone", path.display()).into());
             }
@@ -70,7 +88,7 @@ impl Runs {
     }
 
     /// Stores every patch that the chain lacks. If its files must stay all the same, the error says why.
-    pub(super) async fn store_patches(&self, chain: RunId) -> Result<(), Denial> {
+    pub(super) async fn store_patches(&self, chain: RunId, enough: Enough) -> Result<(), Denial> {
         let mut failures = Vec::new();
         for run in self.ledger.chain(chain).await? {
             if run.state.result.is_some()
@@ -80,12 +98,12 @@ impl Runs {
                 failures.push((run.attempt.id(), error));
             }
         }
-        let Some(id) = attempt_without_patch(&self.ledger, &self.facilities.storage, chain).await? else {
+        let Some(id) = attempt_without_patch(&self.ledger, &self.facilities.storage, chain, enough).await? else {
             return Ok(());
         };
         let cause = match failures.iter().find(|(failed, _)| *failed == id) {
             Some((_, error)) => error.to_string(),
-            None => "it has not finished".to_owned(),
+            None => "it has not finished, or its patch leaves out files that could not be read".to_owned(),
         };
         Err(Denial::Conflict(format!(
             "run {id} has no stored patch, so its files are the last copy of its changes, and go only if the run is \

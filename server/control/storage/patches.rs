@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::Context;
 use ring::digest;
 use tokio::task::spawn_blocking;
-use zeroshot_protocol::event::PatchDigest;
+use zeroshot_protocol::event::{PARTIAL_PATCH, PatchDigest};
 use zeroshot_protocol::ids::RunId;
 
 use super::Storage;
@@ -16,14 +16,10 @@ use super::Storage;
 pub enum StoredPatch {
     /// At its start.
     Whole(File),
+    /// It is as it was made, but says that it leaves files out.
+    Partial(File),
     Missing,
     Damaged,
-}
-
-impl StoredPatch {
-    pub fn is_whole(&self) -> bool {
-        matches!(self, Self::Whole(_))
-    }
 }
 
 impl Storage {
@@ -57,17 +53,20 @@ fn open(path: &Path, recorded: Option<PatchDigest>) -> io::Result<StoredPatch> {
     let is_whole = match recorded {
         Some(recorded) => digest_of(&file)? == recorded,
         // An earlier release stored it, and only a cut within a line can be told.
-        None => ends_with_whole_line(&file)?,
+        None => file.metadata()?.len() == 0 || ends_with(&file, "\n")?,
     };
     file.rewind()?;
-    Ok(if is_whole { StoredPatch::Whole(file) } else { StoredPatch::Damaged })
+    if !is_whole {
+        return Ok(StoredPatch::Damaged);
+    }
+    Ok(if ends_with(&file, PARTIAL_PATCH)? { StoredPatch::Partial(file) } else { StoredPatch::Whole(file) })
 }
 
-fn ends_with_whole_line(file: &File) -> io::Result<bool> {
-    let Some(last) = file.metadata()?.len().checked_sub(1) else { return Ok(true) };
-    let mut byte = [0];
-    file.read_exact_at(&mut byte, last)?;
-    Ok(byte == *b"\n")
+fn ends_with(file: &File, text: &str) -> io::Result<bool> {
+    let Some(start) = file.metadata()?.len().checked_sub(text.len() as u64) else { return Ok(false) };
+    let mut ending = vec![0; text.len()];
+    file.read_exact_at(&mut ending, start)?;
+    Ok(ending == text.as_bytes())
 }
 
 fn digest_of(mut file: &File) -> io::Result<PatchDigest> {

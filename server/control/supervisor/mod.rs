@@ -197,6 +197,7 @@ impl Supervisor {
             self.ports = Some(ports.register(self.attempt.id(), brief.source.url(), folder, environment));
         }
         loop {
+            self.wait_for_ports().await?;
             let _ramp = self.handle.stop.unless_stopped(facilities.ramp.enter()).await?;
             let for_mirror = facilities.mirrors.are_kept().then(|| brief.for_fetching());
             self.journal.push(&Event::note(Level::Debug, "Preparing execution environment"));
@@ -206,8 +207,8 @@ impl Supervisor {
             self.worker = Some(worker);
             match self.prepare(for_mirror, None).await? {
                 Prepared::Ready => break,
-                Prepared::PortTaken(news) => {
-                    self.journal.push(&Event::note(Level::Info, format!("{news}, so this run is prepared again")));
+                Prepared::PortTaken(reason) => {
+                    self.journal.push(&Event::note(Level::Info, format!("{reason}, so this run is prepared again")));
                     self.discard_worker().await?;
                 }
             }

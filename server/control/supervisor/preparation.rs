@@ -10,7 +10,7 @@ use zeroshot_protocol::link::{Brief, Command, Report, Step, StepError};
 use zeroshot_worker::within;
 
 use super::{Supervisor, Ticket, saving};
-use crate::ports::Registration;
+use crate::ports::{Registration, Wait};
 
 pub struct Budgets {
     pub hook: Duration,
@@ -46,8 +46,8 @@ impl Supervisor {
             match for_mirror.take_if(|_| matches!(step, Step::Checkout)) {
                 Some(brief) => self.check_out_through_mirror(brief, &mut left).await?,
                 None if matches!(step, Step::Startup) => {
-                    if let Prepared::PortTaken(news) = self.start_up(&mut left).await? {
-                        return Ok(Prepared::PortTaken(news));
+                    if let Prepared::PortTaken(reason) = self.start_up(&mut left).await? {
+                        return Ok(Prepared::PortTaken(reason));
                     }
                 }
                 None => self.take_step(step, &mut left).await?,
@@ -64,25 +64,49 @@ impl Supervisor {
         Ok(Prepared::Ready)
     }
 
+    /// The run holds no slot meanwhile, or one project's runs could take them all.
+    pub(super) async fn wait_for_ports(&mut self) -> Result<(), Failure> {
+        let (mut announced, mut slots) = (None, None);
+        while let Some(ports) = &self.ports
+            && let Some(what) = ports.long_wait().await
+        {
+            if let Some(Ticket::Called(slot)) = self.slot.take() {
+                slots = Some(slot.semaphore().clone());
+            }
+            self.pause_for_ports(what, &mut announced).await?;
+        }
+        match slots {
+            Some(slots) => self.wait_to_start(Ticket::take(&slots)).await,
+            None => Ok(()),
+        }
+    }
+
+    async fn pause_for_ports(&mut self, what: String, announced: &mut Option<String>) -> Result<(), Failure> {
+        if announced.as_ref() != Some(&what) {
+            let notice = format!("Waiting for {what}: runs share this machine's network");
+            self.journal.push(&Event::note(Level::Info, notice));
+            self.journal.commit().await;
+        }
+        *announced = Some(what);
+        self.handle.stop.unless_stopped(Registration::pause()).await
+    }
+
     async fn start_up(&mut self, left: &mut Duration) -> Result<Prepared, Failure> {
         let mut announced = None;
         while let Some(ports) = &self.ports
-            && let Err(what) = ports.try_to_start().await
+            && let Err(wait) = ports.try_to_start().await
         {
-            if announced.as_ref() != Some(&what) {
-                self.journal
-                    .push(&Event::note(Level::Info, format!("Waiting for {what}: runs share this machine's network")));
-                self.journal.commit().await;
+            match wait {
+                Wait::Long(what) => return Ok(Prepared::PortTaken(format!("Startup must wait for {what}"))),
+                Wait::Short(what) => self.pause_for_ports(what, &mut announced).await?,
             }
-            announced = Some(what);
-            self.handle.stop.unless_stopped(Registration::pause()).await?;
         }
         let outcome = self.take_step(Step::Startup, left).await;
         // A startup that has failed may have done so on the neighbour's port.
         if let Some(ports) = &self.ports
-            && let Err(news) = self.handle.stop.unless_stopped(ports.finish_start()).await?
+            && let Err(reason) = self.handle.stop.unless_stopped(ports.finish_start()).await?
         {
-            return Ok(Prepared::PortTaken(news));
+            return Ok(Prepared::PortTaken(reason));
         }
         outcome.map(|()| Prepared::Ready)
     }

@@ -71,7 +71,8 @@ impl Policy {
 }
 
 fn is_forge_credential(name: &str) -> bool {
-    [GIT_PASSWORD, "GIT_SSH_PRIVATE_KEY"].contains(&name) || FORGES.iter().any(|forge| forge.token_field() == name)
+    [GIT_PASSWORD, "GIT_SSH_PRIVATE_KEY", "GITHUB_TOKEN"].contains(&name)
+        || FORGES.iter().any(|forge| forge.token_field() == name)
 }
 
 /// A hook or an agent that would have the field in its environment.

@@ -127,6 +127,9 @@ pub struct Checkpoint {
     pub is_final: bool,
 }
 
+/// The last line of a patch that lacks some files. `git apply` skips it.
+pub const PARTIAL_PATCH: &str = "# This patch leaves out files that could not be read. The run's archive has them.\n";
+
 /// What a stored patch must match to be whole.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PatchDigest {

@@ -63,7 +63,7 @@ async fn fill(
 ) -> Result<(), StepError> {
     let user = git_user(run).await?;
     let root = run.private_folder(root, user).await?;
-    let home = run.private_folder(run.tmp.join(CREDENTIALS).join("git"), user).await?;
+    let home = run.private_folder(run.tmp.with_file_name(CREDENTIALS).join("git"), user).await?;
     let (outcome, out_of_time) = within(budget, stop, async {
         let failure = |source: &Source| format!("Cannot check out {}", source.url());
         let git =

@@ -11,7 +11,7 @@ use zeroshot_protocol::text::abridge;
 
 use crate::process::User;
 
-/// In the run's temporary folder: the homes of Git with the credential. A confined run does not see it.
+/// Beside the run's temporary folder: the homes of Git with the credential. A confined run does not see it.
 pub const CREDENTIALS: &str = "credentials";
 
 #[derive(Clone, Debug)]
@@ -68,14 +68,14 @@ impl RunFolder {
 
     /// Returns the run's temporary folder, which lies in `/tmp` because a Unix socket's path must be short.
     pub(crate) fn create(&self, user: Option<User>) -> anyhow::Result<PathBuf> {
-        let tmp = PathBuf::from(format!("/tmp/zs-{:016x}", uuid::Uuid::new_v4().as_u64_pair().1));
+        let parent = PathBuf::from(format!("/tmp/zs-{:016x}", uuid::Uuid::new_v4().as_u64_pair().1));
         // It exists if a worker left a workspace that is still to be saved.
         fs::create_dir_all(&self.0)?;
         set_passage(&self.0, user)?;
         // The link comes first, so that no crash leaves a folder that nothing points to.
-        symlink(&tmp, self.tmp_link())?;
-        create(&tmp, |path| set_passage(path, user))?;
-        for folder in [tmp.join(CREDENTIALS), self.scratch(), self.internal()] {
+        symlink(&parent, self.tmp_link())?;
+        let tmp = parent.join("t");
+        for folder in [parent.clone(), tmp.clone(), parent.join(CREDENTIALS), self.scratch(), self.internal()] {
             create(&folder, |path| set_passage(path, user))?;
         }
         create_private(&self.own_tmp(), user)?;

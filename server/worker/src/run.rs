@@ -173,7 +173,7 @@ impl Run {
         outcome.await?
     }
 
-    /// Makes a folder that only `owner` can enter. Its parent must be one that the run's user cannot write.
+    /// Makes a folder that only `owner` can enter. It fails if anything is at `path` already.
     pub async fn private_folder(&self, path: PathBuf, owner: Option<User>) -> anyhow::Result<PathBuf> {
         blocking(move || create_private(&path, owner).map(|()| path)).await
     }

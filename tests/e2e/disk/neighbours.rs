@@ -44,6 +44,17 @@ fn a_hook_that_fills_the_disk_is_ended_too() {
 }
 
 #[test]
+fn a_file_that_is_deleted_and_still_open_counts() {
+    let Some(disk) = SmallDisk::mount() else { return };
+    let world = world_on(&disk);
+    let fill = "exec 3>noise; rm noise; while head -c 1M /dev/urandom >&3; do sleep 0.05; done";
+
+    let run = world.trail().startup(fill).run().failed_with("disk_space_exhausted");
+
+    assert_contains(run.cause(), "--min-free-mib");
+}
+
+#[test]
 fn a_checkpoint_does_not_take_the_last_room_though_it_would_fit() {
     let Some(disk) = SmallDisk::mount() else { return };
     let world = World::for_trail().flag("--storage", disk.storage()).flag("--min-free-mib", "56").start();
@@ -61,7 +72,7 @@ fn a_large_run_is_not_ended_for_what_something_else_writes() {
     let world = world_on(&disk);
     let gate = Gate::closed();
     // The pauses only give the worker time to look at the disk, before and after it fills.
-    let script = format!("{}; sleep 2; {gate}; echo more >small; sleep 0.5", write_noise("~/cache", 36));
+    let script = format!("{}; sleep 2; {gate}; echo more >>~/cache; sleep 0.5", write_noise("~/cache", 36));
     world.agent.once("one", turn("one", "accepted", &script));
     let run = world.trail().start();
     gate.wait_for_arrivals(1);

@@ -7,7 +7,7 @@ use nix::sys::signal::Signal;
 use super::{assert_has_only_history, prune};
 use crate::support::trail::turn;
 use crate::support::wait::wait_until;
-use crate::support::{World, assert_contains};
+use crate::support::{Turn, World, assert_contains};
 
 #[test]
 fn prune_leaves_a_chain_alone_until_every_attempt_has_a_whole_patch() {
@@ -55,4 +55,18 @@ fn files_that_give_no_patch_go_only_with_the_history() {
     assert_eq!(run.trail(), "one two three");
     prune(&world, &["--state", "succeeded", "--history"]);
     assert_eq!(world.server.layers(&run.id).len(), 0);
+}
+
+#[test]
+fn files_that_the_patch_leaves_out_are_not_pruned() {
+    let world = World::with_agent(|_| {
+        Turn::agree().after_running("mkdir closed; echo work | tee open >closed/file; chmod 0 closed")
+    });
+    let run = world.job().run().succeeded();
+
+    world.server.maintain(&["prune", "--state", "succeeded"]);
+
+    assert_contains(&run.patch(), "leaves out files");
+    world.repository.apply(run.download("changes.patch").succeeded().path());
+    run.download("workspace.tar.gz").succeeded();
 }

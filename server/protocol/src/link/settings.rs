@@ -29,9 +29,10 @@ pub struct Settings {
 /// What a confined run may reach, beside the system, its programs and its own folders.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Confinement {
-    /// That of the server's user. Like the storage, it is closed wherever it lies.
+    /// That of the server's user. Like the hidden paths, it is closed wherever it lies.
     pub home: Option<PathBuf>,
-    pub storage: PathBuf,
+    /// The storage, and the server's secret files.
+    pub hidden: Vec<PathBuf>,
     pub readable: Vec<PathBuf>,
     pub writable: Vec<PathBuf>,
 }

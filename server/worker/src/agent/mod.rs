@@ -10,7 +10,7 @@ mod turn;
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, bail};
@@ -58,9 +58,11 @@ pub async fn find(run: &Run, programs: Vec<Name>) -> anyhow::Result<()> {
 }
 
 pub fn locate(program: &str, path: &str) -> Option<PathBuf> {
-    let is_program =
-        |file: &PathBuf| file.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0);
-    std::env::split_paths(path).map(|folder| folder.join(program)).find(is_program)
+    std::env::split_paths(path).map(|folder| folder.join(program)).find(|file| is_program(file))
+}
+
+pub fn is_program(file: &Path) -> bool {
+    file.metadata().is_ok_and(|metadata| metadata.is_file() && metadata.permissions().mode() & 0o111 != 0)
 }
 
 /// Runs a job to its end and reports that.

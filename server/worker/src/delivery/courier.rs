@@ -41,7 +41,7 @@ impl<'a> Courier<'a> {
         if !fs::try_exists(&folder).await? {
             run.private_folder(folder.clone(), user).await?;
         }
-        // Without a user of its own, an agent could have written this.
+        // With --unconfined, an agent could have written this.
         let _ = fs::remove_file(folder.join("config")).await;
         git.local(&folder, &["init", "--quiet", "--bare", "--template=", git::object_format(&run.brief.source)])
             .await?;

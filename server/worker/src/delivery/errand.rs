@@ -81,7 +81,8 @@ impl<'a> Errand<'a> {
 
     /// Those of Git in the workspace and of Git with the credential.
     pub fn homes(&self) -> [PathBuf; 2] {
-        [&self.run.tmp, &self.run.tmp.join(CREDENTIALS)].map(|it| it.join(format!("git-{}", self.job.execution.number)))
+        [&self.run.tmp, &self.run.tmp.with_file_name(CREDENTIALS)]
+            .map(|it| it.join(format!("git-{}", self.job.execution.number)))
     }
 
     pub fn forge<F: Forge>(&self, project: &Project) -> Result<F, Setback> {

@@ -16,13 +16,14 @@ mod untouched;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use nix::unistd;
 use serde::{Deserialize, Serialize};
+use zeroshot_protocol::event::PARTIAL_PATCH;
 
 use self::repository::{Objects, Repository};
 use self::size::{MAX_PATCH_BYTES, MAX_TREE_BYTES};
@@ -152,6 +153,7 @@ fn roll_back(source: &str, change: &Change) -> anyhow::Result<Vec<String>> {
 
 fn print_patch(source: &str, change: Option<&Change>) -> anyhow::Result<()> {
     let output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    let mut is_partial = false;
     for_each_repository(source, Objects::Temporary, change, MAX_PATCH_BYTES, |repository, staging| {
         let now = staging.staged;
         if repository.is_root() {
@@ -159,13 +161,18 @@ fn print_patch(source: &str, change: Option<&Change>) -> anyhow::Result<()> {
         }
         let wanted = change.and_then(|change| change.part(&repository.place)).unwrap_or(&now);
         size::check_fits_a_patch(wanted)?;
+        is_partial |= staging.has_unread_folders || !wanted.left_out.is_empty();
         let later = repository.differences(&wanted.tree, &now.tree)?;
         if !later.is_empty() {
             let paths = Vec::from_iter(later.iter().map(|difference| repository.name(&difference.path)));
             eprintln!("what changed after the reviews began is left out: {}", listed(&paths));
         }
         patch::print(repository, &wanted.tree, &output)
-    })
+    })?;
+    if is_partial {
+        (&output).write_all(PARTIAL_PATCH.as_bytes())?;
+    }
+    Ok(())
 }
 
 /// Stages the workspace's repository and then each submodule, and visits each while our copy of it exists.

@@ -24,6 +24,8 @@ pub struct Staging {
     /// Those that are checked out, each with the commit to compare it with.
     pub submodules: BTreeMap<PathBuf, String>,
     pub obstacles: Vec<String>,
+    /// Git could not look into some folder, so there may be files that nothing knows of.
+    pub has_unread_folders: bool,
 }
 
 /// A file that is as it was in `earlier` gets the same blob, though its filter may never give the same output twice.
@@ -40,6 +42,7 @@ pub fn stage(repository: &Repository, earlier: Option<&Staged>, max_bytes: u64) 
     stager.staging.staged.parents = repository.parents();
     stager.uncover_files()?;
     let changes = stager.changes_with_inner_ones()?;
+    stager.staging.has_unread_folders = changes.has_unread_folders;
     stager.stage(&changes, earlier, max_bytes)?;
     let submodules = stager.settled.iter().filter(|path| stager.index[*path].0.is_gitlink());
     let inner = submodules.chain(&stager.inner_repositories).chain(stager.worktrees.found());
@@ -67,6 +70,7 @@ struct Changes {
     in_index: BTreeSet<PathBuf>,
     /// New files included. An inner repository is one path, which ends in a slash.
     on_disk: BTreeSet<PathBuf>,
+    has_unread_folders: bool,
 }
 
 impl Stager<'_> {
@@ -265,8 +269,14 @@ impl Stager<'_> {
 
 fn list_changes(repository: &Repository) -> anyhow::Result<Changes> {
     let status = ["--no-optional-locks", "status", "--porcelain", "-z", "-uall", "--no-renames", "--ignore-submodules"];
-    let Ok(listing) = repository.run(&mut repository.git(&status)) else { return list_changes_by_time(repository) };
-    let mut changes = Changes::default();
+    let done = repository.attempt(&mut repository.git(&status))?;
+    if !done.status.success() {
+        return list_changes_by_time(repository);
+    }
+    let (listing, warnings) = (done.stdout, String::from_utf8_lossy(&done.stderr));
+    eprint!("{warnings}");
+    let mut changes =
+        Changes { has_unread_folders: warnings.contains("could not open directory"), ..Changes::default() };
     for line in index::fields(&listing) {
         let [in_index, on_disk, _, path @ ..] = line else { continue };
         if !matches!(in_index, b' ' | b'?') {
@@ -289,7 +299,7 @@ fn list_changes_by_time(repository: &Repository) -> anyhow::Result<Changes> {
         list(&["diff-index", "-z", "--name-only", "--ignore-submodules", "--cached", &repository.base, "--"])?;
     let mut on_disk = list(&["diff-files", "-z", "--name-only", "--ignore-submodules"])?;
     on_disk.extend(list(&["ls-files", "-z", "--others", "--exclude-standard"])?);
-    Ok(Changes { in_index, on_disk })
+    Ok(Changes { in_index, on_disk, has_unread_folders: false })
 }
 
 fn ends_in_slash(path: &Path) -> bool {

@@ -2,6 +2,7 @@
 
 mod identity;
 mod setup;
+pub mod user;
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -14,6 +15,7 @@ use zeroshot_protocol::authorship::Author;
 use zeroshot_protocol::event::Level;
 
 use self::identity::Identity;
+use crate::folder::remove_trees;
 use crate::process::User;
 use crate::run::{Run, blocking};
 
@@ -60,6 +62,8 @@ pub async fn for_agent(run: &Run, execution: u64) -> anyhow::Result<PathBuf> {
 async fn prepare(run: &Run, home: PathBuf) -> anyhow::Result<PathBuf> {
     let Defaults { identity, links_to_setup } = run.homes.defaults().clone();
     let (setup_home, startup_home) = (run.folder.setup_home(), run.folder.startup_home());
+    let users_home = run.settings.confinement.as_ref().and_then(|confinement| confinement.home.clone());
+    let path = run.settings.path.clone();
     let preparing = run.as_user(move || {
         identity.write(&home)?;
         if home != startup_home {
@@ -69,6 +73,9 @@ async fn prepare(run: &Run, home: PathBuf) -> anyhow::Result<PathBuf> {
         }
         for path in links_to_setup {
             link(&setup_home, &home, &path)?;
+        }
+        if let Some(users_home) = users_home {
+            user::share(&users_home, &path, &home)?;
         }
         Ok(home)
     });
@@ -101,7 +108,9 @@ pub async fn share_setups_tools(run: &Run) -> anyhow::Result<()> {
         let home = folder.setup_home();
         let in_use = setup::paths_in_use(&folder.tools(), &home)?;
         match user {
-            _ if in_use.is_empty() => Ok(None),
+            // With no other user to keep it from the agents, the home goes, and its logins with it.
+            None if in_use.is_empty() => Ok(remove_trees([home]).map(|()| None)?),
+            Some(_) if in_use.is_empty() => Ok(None),
             Some(user) => setup::hand_over_without_credentials(&home, &in_use, user, credentials.as_deref()).map(Some),
             None => Ok(Some(Vec::new())),
         }

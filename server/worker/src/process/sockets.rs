@@ -3,7 +3,10 @@
 use std::collections::{BTreeSet, HashSet};
 use std::fs;
 use std::io::{self, ErrorKind};
+use std::time::Duration;
 
+use nix::errno::Errno;
+use nix::sys::signal::kill;
 use nix::unistd::{self, Pid};
 
 use super::strays::{self, descendants, name, owner, parent_if_alive};
@@ -11,6 +14,8 @@ use crate::folder::RunFolder;
 
 const WORKER: &str = "zeroshot-worker";
 const REAPER: &str = "zeroshot-reaper";
+/// Before each look at the runs' processes. One that is just exiting cannot be read either.
+const PAUSES: [Duration; 3] = [Duration::ZERO, Duration::from_millis(50), Duration::from_millis(500)];
 
 #[derive(Clone, Default)]
 pub struct Activity {
@@ -69,16 +74,19 @@ pub fn holder_of(inode: u64) -> Holder {
     // A client is mostly among the newest.
     for pid in Vec::from_iter(strays::all()).into_iter().rev() {
         match sockets_of(pid) {
-            Ok(sockets) if sockets.contains(&inode) => return if is_a_runs(pid) { Holder::Run } else { Holder::Other },
+            Ok(sockets) if sockets.contains(&inode) => return origin_of(pid),
             Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                has_hidden_client |= owner(pid) == Some(uid) && !is_a_runs(pid);
+                has_hidden_client |= owner(pid) == Some(uid) && origin_of(pid) == Holder::Other;
             }
             _ => {}
         }
     }
-    // The sshd of a tunnel, or a shell after `newgrp`, hides its descriptors. It is the holder if no run can be.
-    let mut runs = strays::all().filter(|pid| owner(*pid) == Some(uid) && is_a_runs(*pid));
-    if has_hidden_client && !runs.any(|pid| may_hide(pid, inode)) { Holder::Other } else { Holder::Unknown }
+    // The sshd of a tunnel, or a shell after `newgrp`, hides its descriptors. It is the holder if no run of ours can be.
+    let is_clear = |pause: &Duration| {
+        std::thread::sleep(*pause);
+        !descendants(Pid::this()).into_iter().any(|pid| may_hide(pid, inode))
+    };
+    if has_hidden_client && PAUSES.iter().any(is_clear) { Holder::Other } else { Holder::Unknown }
 }
 
 /// A process can keep a socket from its own list of descriptors: in a thread's, in a message to itself, or in io_uring.
@@ -97,8 +105,19 @@ fn may_hide(pid: Pid, inode: u64) -> bool {
     threads.any(has_it) || descriptions.any(|text| text.lines().any(holds_files))
 }
 
-fn is_a_runs(pid: Pid) -> bool {
-    std::iter::successors(Some(pid), |pid| parent_if_alive(*pid)).any(|pid| name(pid).as_deref() == Some(WORKER))
+/// Goes up the process's ancestors. If one exits meanwhile, there is no telling whose it was.
+fn origin_of(mut pid: Pid) -> Holder {
+    while pid.as_raw() > 1 {
+        let parent = parent_if_alive(pid);
+        match (name(pid), parent) {
+            (Some(name), _) if name == WORKER => return Holder::Run,
+            (Some(_), Some(parent)) => pid = parent,
+            // With `hidepid`, another user's processes cannot be read, and a run has none among its ancestors.
+            _ if kill(pid, None) == Err(Errno::EPERM) => break,
+            _ => return Holder::Unknown,
+        }
+    }
+    Holder::Other
 }
 
 fn sockets_of(pid: Pid) -> io::Result<Vec<u64>> {

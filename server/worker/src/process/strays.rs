@@ -46,7 +46,8 @@ pub fn end_strays(folder: &RunFolder, user: Option<u32>) -> bool {
 
 pub(super) fn is_keeper_of(pid: Pid, folder: &RunFolder) -> bool {
     let variables = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-    variables.split(|byte| *byte == 0).any(|variable| variable == assignment(KEEPER_MARK, folder.path()))
+    let mark = assignment(KEEPER_MARK, folder.path());
+    variables.split(|byte| *byte == 0).any(|variable| variable == mark)
 }
 
 pub fn users_with_processes() -> HashSet<u32> {

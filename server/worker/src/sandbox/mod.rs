@@ -25,7 +25,8 @@ use serde::{Deserialize, Serialize};
 use zeroshot_protocol::link::Confinement;
 
 use self::view::{Access, View};
-use crate::folder::{CREDENTIALS, RunFolder, remove_trees};
+use crate::folder::{RunFolder, remove_trees};
+use crate::home::user::toolchains;
 use crate::process::nursery;
 
 /// Most of `/run` and `/var` is left out, since the sockets of daemons and of the user's session lie there.
@@ -75,23 +76,27 @@ impl Sandbox {
     }
 
     fn view(&self) -> View {
-        let Confinement { home, storage, readable, writable } = &self.confinement;
+        let Confinement { home, hidden, readable, writable } = &self.confinement;
         let mut view = View::default();
         for path in SYSTEM {
             view.add(Path::new(path), Access::Read);
         }
-        // Either may lie in a folder of the system's.
-        for path in home.iter().chain([storage]) {
+        // These may lie in a folder of the system's.
+        for path in home.iter().chain(hidden) {
             view.add(path, Access::None);
         }
         programs::open(&mut view, &self.path, home.as_deref());
+        if let Some(home) = home {
+            for folder in toolchains(home, &self.path) {
+                view.add(&home.join(folder), Access::Read);
+            }
+        }
         for path in readable.iter().chain([&self.folder]) {
             view.add(path, Access::Read);
         }
         for path in writable.iter().chain(&self.own_folders()) {
             view.add(path, Access::Write);
         }
-        view.add(&self.tmp.join(CREDENTIALS), Access::None);
         view
     }
 

@@ -40,7 +40,9 @@ pub fn change_root(view: &View, own_tmp: &Path) -> anyhow::Result<()> {
     // Mount points are made in these, so they become read-only last.
     let mut empty_folders = vec![Path::new("/")];
     for (path, access) in view.mounts() {
-        if access == Access::None {
+        if access == Access::None && !below(OLD, path).is_dir() {
+            bind(Path::new("/dev/null"), path)?;
+        } else if access == Access::None {
             mount_new("tmpfs", path, "mode=755")?;
             empty_folders.push(path);
         } else {

@@ -8,29 +8,31 @@ use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use super::view::{Access, View};
+use crate::agent::is_program;
 
 const PROGRAM_FOLDERS: [&str; 3] = ["bin", "sbin", "shims"];
-/// Beside such a folder: those of Unix, of Python's environments, of the JDK, and of pyenv, asdf and their like.
-const PARTS: [&str; 14] = [
+/// Beside such a folder: those of Unix, of Python's environments, and of pyenv, asdf and their like.
+const PARTS: [&str; 12] = [
     "bin",
     "lib",
     "lib64",
     "libexec",
     "include",
     "share",
-    "ssl",
     "pyvenv.cfg",
-    "conf",
     "versions",
     "version",
     "plugins",
     "installs",
     "toolchains",
 ];
+/// Parts that could be a project's private files, each with the file that marks an installation: the JDK's, conda's.
+const MARKED_PARTS: [(&str, &str); 2] = [("conf", "release"), ("ssl", "conda-meta")];
+/// An application's folder may have its logins too, under a name that begins so.
+const LOGINS: [&str; 3] = ["auth", "credentials", "token"];
 /// Beside `~/bin` and `~/.local/bin`, the other parts are the user's own files.
 const PARTS_IN_THE_HOME: [&str; 3] = ["lib", "lib64", "libexec"];
 /// In the home, each folder in one of these is one application's.
@@ -56,8 +58,8 @@ struct Opener<'a> {
 impl Opener<'_> {
     fn open_folder(&mut self, folder: &Path) {
         // The distribution's own programs are many, and lead nowhere else.
-        let is_the_systems = ["/usr/bin", "/usr/sbin", "/bin", "/sbin"].iter().any(|it| folder == Path::new(it));
-        if is_the_systems || !self.listed.insert(folder.to_owned()) {
+        let is_system_folder = ["/usr/bin", "/usr/sbin", "/bin", "/sbin"].iter().any(|it| folder == Path::new(it));
+        if is_system_folder || !self.listed.insert(folder.to_owned()) {
             return;
         }
         if !self.is_shared(folder) {
@@ -78,8 +80,10 @@ impl Opener<'_> {
         } else if prefix.join("go.env").exists() {
             // Go compiles its library from source.
             self.view.add(prefix, Access::Read);
-        } else {
-            for part in PARTS {
+        } else if !prefix.join(".git").exists() || prefix.join("libexec").exists() {
+            // Any other clone is one of the user's projects. pyenv and its like are clones too.
+            let marked = MARKED_PARTS.into_iter().filter(|(_, mark)| prefix.join(mark).exists());
+            for part in PARTS.into_iter().chain(marked.map(|(part, _)| part)) {
                 self.view.add(&prefix.join(part), Access::Read);
             }
         }
@@ -91,7 +95,7 @@ impl Opener<'_> {
             return;
         }
         if self.view.access(&program) == Access::None {
-            self.view.add(self.installation_of(&program), Access::Read);
+            self.open_installation(self.installation_of(&program));
             if let Some(folder) = program.parent().filter(|folder| is_named(folder, &PROGRAM_FOLDERS)) {
                 self.open_folder(folder);
                 self.open_companions(&program, folder);
@@ -104,6 +108,15 @@ impl Opener<'_> {
                 self.open_folder(&folder);
             }
             self.open_program(&interpreter);
+        }
+    }
+
+    fn open_installation(&mut self, path: &Path) {
+        self.view.add(path, Access::Read);
+        for entry in fs::read_dir(path).into_iter().flatten().flatten().filter(|_| !is_named(path, &PACKAGE_FOLDERS)) {
+            if LOGINS.iter().any(|login| entry.file_name().as_bytes().starts_with(login.as_bytes())) {
+                self.view.add(&entry.path(), Access::None);
+            }
         }
     }
 
@@ -130,17 +143,13 @@ impl Opener<'_> {
 
     /// Whether the folder holds much else than programs.
     fn is_shared(&self, folder: &Path) -> bool {
-        let is_the_users = self.home.as_ref().is_some_and(|home| home.join(".local").starts_with(folder));
-        is_the_users || ["/", "/tmp", "/var/tmp"].iter().any(|shared| folder == Path::new(shared))
+        let is_user_folder = self.home.as_ref().is_some_and(|home| home.join(".local").starts_with(folder));
+        is_user_folder || ["/", "/tmp", "/var/tmp"].iter().any(|shared| folder == Path::new(shared))
     }
 }
 
 fn is_named(path: &Path, names: &[&str]) -> bool {
     path.file_name().is_some_and(|own| names.iter().any(|name| own == *name))
-}
-
-fn is_program(file: &Path) -> bool {
-    file.metadata().is_ok_and(|metadata| metadata.is_file() && metadata.permissions().mode() & 0o111 != 0)
 }
 
 fn interpreter_of(script: &Path) -> Option<PathBuf> {

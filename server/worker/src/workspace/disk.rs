@@ -1,15 +1,18 @@
 //! Keeps a run, and the saving of its work, from taking the last room on a disk that other runs share.
 
+use std::collections::HashMap;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::pin::pin;
 use std::time::{Duration, SystemTime};
 
+use nix::unistd::Pid;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::link::{ChoreError, MinFree};
 
+use crate::process::strays::descendants;
 use crate::run::{Run, blocking};
 
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(25);
@@ -20,20 +23,19 @@ const FASTEST_BYTES_PER_MILLISECOND: u64 = 4 << 20;
 /// Returns, with the cause, when the run's own programs are filling the disk.
 pub async fn until_run_fills_it(run: &Run, min_free: MinFree) -> String {
     let folder = &run.folder;
-    let own_folders =
-        [folder.workspace(), folder.tools(), folder.context(), folder.scratch(), folder.internal(), run.tmp.clone()];
     // What the run wrote while the disk had room does not count against it.
     let mut last_had_room = SystemTime::now();
+    let mut baseline = None;
     let mut last_free = u64::MAX;
     let mut last_taken = 0;
     loop {
         let now = SystemTime::now();
         let mut free = free_bytes(folder.path()).await;
         if free >= min_free.0 {
-            last_had_room = now;
-            last_taken = 0;
+            (last_had_room, baseline, last_taken) = (now, None, 0);
         } else if free < last_free {
-            let taken = bytes_changed_since(last_had_room, folder.path(), own_folders.to_vec(), min_free.0).await;
+            let usage = usage_of(run, last_had_room).await;
+            let taken = usage.total.saturating_sub(*baseline.get_or_insert(usage.total - usage.in_new_files));
             free = free_bytes(folder.path()).await;
             // A run that has stopped growing is not ended for what another one writes.
             if taken > last_taken && min_free.is_violated(taken, free) {
@@ -92,36 +94,57 @@ async fn free_bytes(path: &Path) -> u64 {
     }
 }
 
-/// The room that files below `pending` take on the file system of `disk`, if they have changed since `moment`. It
-/// stops counting at `enough`, or when its future is dropped.
-async fn bytes_changed_since(moment: SystemTime, disk: &Path, mut pending: Vec<PathBuf>, enough: u64) -> u64 {
+/// In bytes.
+#[derive(Default)]
+struct Usage {
+    total: u64,
+    in_new_files: u64,
+}
+
+/// The room that a run's files take on its folder's file system. Those made after `moment` are new. It stops counting
+/// when its future is dropped.
+async fn usage_of(run: &Run, moment: SystemTime) -> Usage {
     // A file's times come from a clock that lags by up to one tick of the kernel.
-    let since = moment.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().saturating_sub(SHORTEST_INTERVAL);
-    let since = (since.as_secs() as i64, i64::from(since.subsec_nanos()));
-    let disk = disk.to_owned();
+    let moment = moment - SHORTEST_INTERVAL;
+    let (folder, user) = (run.folder.path().to_owned(), run.user);
+    let mut pending = vec![folder.clone(), run.tmp.clone()];
     let abandoned = CancellationToken::new();
     let _abandon_on_drop = abandoned.clone().drop_guard();
     let counting = blocking(move || {
-        let device = fs::metadata(disk)?.dev();
-        let mut total = 0;
-        while total < enough
-            && !abandoned.is_cancelled()
-            && let Some(folder) = pending.pop()
+        let device = fs::metadata(folder)?.dev();
+        let mut usage = Usage::default();
+        let mut count = |file: &fs::Metadata| {
+            let bytes = if file.dev() == device { file.blocks() * 512 / file.nlink().max(1) } else { 0 };
+            usage.total += bytes;
+            usage.in_new_files += if file.created().is_ok_and(|created| created >= moment) { bytes } else { 0 };
+        };
+        deleted_open_files().values().for_each(&mut count);
+        // A run with a user of its own shares the machine's temporary folders.
+        let is_own =
+            |path: &PathBuf| path.symlink_metadata().is_ok_and(|it| Some(it.uid()) == user.map(|user| user.uid));
+        pending.extend(["/tmp", "/var/tmp"].into_iter().flat_map(entries_of).filter(is_own));
+        while !abandoned.is_cancelled()
+            && let Some(path) = pending.pop()
         {
             // Files come and go in a live workspace.
-            for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-                let Some(metadata) = entry.metadata().ok().filter(|metadata| metadata.dev() == device) else {
-                    continue;
-                };
-                if (metadata.ctime(), metadata.ctime_nsec()) >= since {
-                    total += metadata.blocks() * 512 / metadata.nlink().max(1);
-                }
-                if metadata.is_dir() {
-                    pending.push(entry.path());
-                }
+            let Ok(file) = path.symlink_metadata() else { continue };
+            count(&file);
+            if file.is_dir() && file.dev() == device {
+                pending.extend(entries_of(path));
             }
         }
-        Ok(total)
+        Ok(usage)
     });
-    counting.await.unwrap_or(0)
+    counting.await.unwrap_or_default()
+}
+
+/// Those that the run's processes hold, such as temporary files, by device and inode.
+fn deleted_open_files() -> HashMap<(u64, u64), fs::Metadata> {
+    let descriptors = descendants(Pid::this()).into_iter().flat_map(|pid| entries_of(format!("/proc/{pid}/fd")));
+    let files = descriptors.filter_map(|descriptor| descriptor.metadata().ok());
+    files.filter(|file| file.is_file() && file.nlink() == 0).map(|file| ((file.dev(), file.ino()), file)).collect()
+}
+
+fn entries_of(folder: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
