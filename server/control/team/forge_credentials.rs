@@ -16,7 +16,8 @@ use crate::denial::Denial;
 const OPEN_FIELD: &str = "ZEROSHOT_OPEN_TO_RUNS";
 const FORGE_FIELD: &str = "ZEROSHOT_FORGE_URL";
 
-const GIT_PASSWORD: &str = "GIT_PASSWORD";
+/// Some hosts take a token as the user name.
+const GIT_LOGIN: [&str; 2] = ["GIT_USERNAME", "GIT_PASSWORD"];
 const FORGES: [ForgeKind; 2] = [ForgeKind::GitHub, ForgeKind::GitLab];
 
 /// What an admin has allowed for one connection.
@@ -71,7 +72,8 @@ impl Policy {
 }
 
 fn is_forge_credential(name: &str) -> bool {
-    [GIT_PASSWORD, "GIT_SSH_PRIVATE_KEY", "GITHUB_TOKEN"].contains(&name)
+    GIT_LOGIN.contains(&name)
+        || ["GIT_SSH_PRIVATE_KEY", "GITHUB_TOKEN"].contains(&name)
         || FORGES.iter().any(|forge| forge.token_field() == name)
 }
 
@@ -95,7 +97,7 @@ fn reader_of(key: &str, name: &str, submission: &Submission) -> Option<String> {
 /// The origin to which checkout or delivery would send the field. SSH never sends its private key.
 fn recipient_of(key: &str, name: &str, submission: &Submission) -> Option<String> {
     let source = &submission.source;
-    if name == GIT_PASSWORD && source.connection() == Some(key) {
+    if GIT_LOGIN.contains(&name) && source.connection() == Some(key) {
         return match source.host()? {
             Host::Https { origin, .. } => Some(origin),
             Host::Ssh { .. } => None,
