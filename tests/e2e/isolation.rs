@@ -5,6 +5,7 @@ use std::path::Path;
 
 use crate::support::api::{DISCOVERY, SOCKET, SUBMIT};
 use crate::support::machine::skipped_without_root;
+use crate::support::wait::wait_until;
 use crate::support::{Gate, Turn, World, assert_contains, json, quoted};
 
 #[test]
@@ -73,6 +74,25 @@ fn a_run_cannot_read_an_earlier_run_whose_user_id_it_may_have() {
         let mut way = file.ancestors().take_while(|path| *path != storage).map(|path| path.metadata().unwrap());
         assert!(way.any(|entry| entry.uid() == 0 && entry.mode() & 0o077 == 0), "{}", file.display());
     }
+}
+
+#[test]
+fn a_runs_files_in_the_shared_temporary_folders_go_when_it_ends_and_its_neighbours_stay() {
+    if skipped_without_root() {
+        return;
+    }
+    let (world, gate) = (World::start(), Gate::closed());
+    let neighbour = world.job().startup(format!("own=$(mktemp -p /tmp); {gate}; test -f $own")).start();
+    gate.wait_for_arrivals(1);
+    let leaving =
+        "for folder in /tmp /var/tmp /dev/shm; do left=$(mktemp -dp $folder); touch $left/file; echo $left; done";
+
+    let left = world.job().startup(leaving).run().succeeded().output_of("startup");
+
+    assert_eq!(left.len(), 3);
+    wait_until("the run's files are gone", || left.iter().all(|path| !Path::new(path).exists()));
+    gate.open();
+    neighbour.wait().succeeded();
 }
 
 #[test]

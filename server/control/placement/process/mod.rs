@@ -175,6 +175,9 @@ fn vacate(folder: &RunFolder, lease: Option<Lease>, may_have_strays: bool) -> an
     let all_gone = !may_have_strays || zeroshot_worker::end_strays(folder, lease.as_ref().map(Lease::id));
     folder.close().with_context(|| format!("Cannot clean up {}", folder.path().display()))?;
     ensure!(all_gone, "Some of the run's processes could not be ended");
+    if let Some(lease) = lease {
+        lease.release();
+    }
     Ok(())
 }
 

@@ -1,12 +1,13 @@
 //! The user IDs that keep live runs apart. Each is also the run's group ID.
 
-use std::fs::{self, DirBuilder, File, TryLockError};
+use std::fs::{self, DirBuilder, File, Metadata, TryLockError};
 use std::ops::Range;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
 use nix::unistd::{Gid, Group, Uid, User};
+use tokio::task::spawn_blocking;
 use zeroshot_worker::{remove_trees, users_with_processes};
 
 const IDS: Range<u32> = 50_000..60_000;
@@ -44,7 +45,8 @@ impl Lease {
             if let Some(lease) = Self::take(id)?
                 && !users_with_processes().contains(&id)
             {
-                remove_leftovers(id);
+                // What an earlier run left in the shared folders would otherwise belong to the next one.
+                remove_leftovers(in_shared_folders(|entry| entry.uid() == id));
                 return Ok(lease);
             }
         }
@@ -64,13 +66,29 @@ impl Lease {
     pub fn id(&self) -> u32 {
         self.id
     }
+
+    /// Frees the ID once the run's files in the shared folders are gone, since they may be what fills the disk. The
+    /// run's end does not wait for that.
+    pub fn release(self) {
+        // A resumed run may have another live run's user, but never its group.
+        let leftovers = in_shared_folders(|entry| IDS.contains(&entry.uid()) && entry.gid() == self.id);
+        if !leftovers.is_empty() {
+            spawn_blocking(move || {
+                remove_leftovers(leftovers);
+                drop(self);
+            });
+        }
+    }
 }
 
-/// What an earlier run left in the shared folders would otherwise belong to the next one.
-fn remove_leftovers(id: u32) {
+fn in_shared_folders(is_wanted: impl Fn(&Metadata) -> bool) -> Vec<PathBuf> {
     let entries = SHARED_FOLDERS.iter().filter_map(|folder| fs::read_dir(folder).ok()).flatten().flatten();
-    let leftovers = entries.filter(|entry| entry.metadata().is_ok_and(|metadata| metadata.uid() == id));
-    if let Err(error) = remove_trees(leftovers.map(|entry| entry.path())) {
+    let wanted = entries.filter(|entry| entry.metadata().is_ok_and(|metadata| is_wanted(&metadata)));
+    wanted.map(|entry| entry.path()).collect()
+}
+
+fn remove_leftovers(leftovers: Vec<PathBuf>) {
+    if let Err(error) = remove_trees(leftovers) {
         tracing::warn!("cannot remove what an earlier run left: {error}");
     }
 }
