@@ -15,11 +15,11 @@ use tokio::task::spawn_blocking;
 use tokio_util::io::SyncIoBridge;
 use zeroshot_protocol::link::{Chore, ChoreError, MinFree, Purpose, Seed};
 use zeroshot_snapshot::Layers;
-use zeroshot_worker::Stream;
+use zeroshot_worker::{Stream, free_bytes};
 
 use super::Chores;
 use super::switchboard::Call;
-use crate::storage::{fill_private, free_bytes};
+use crate::storage::fill_private;
 
 /// One at a time. A call that breaks off is the worker's to tell of.
 pub async fn serve(mut calls: mpsc::Receiver<Call>, layers: Layers, seed: Arc<OnceLock<Seed>>, chores: Chores) {

@@ -12,7 +12,7 @@ use anyhow::{Context, ensure};
 use tokio::task::spawn_blocking;
 use uuid::Uuid;
 use zeroshot_protocol::ids::RunId;
-use zeroshot_worker::{RunFolder, remove_trees};
+use zeroshot_worker::{RunFolder, free_bytes, remove_trees};
 
 pub use self::claim::Claim;
 pub use self::patches::StoredPatch;
@@ -194,12 +194,6 @@ pub fn fill_private(file: &Path, fill: impl FnOnce(&mut File) -> std::io::Result
         File::open(file.parent().unwrap_or(file))?.sync_all()
     };
     write().inspect_err(|_| drop(fs::remove_file(&partial)))
-}
-
-/// Where the file system does not say, there is room.
-pub fn free_bytes(path: &Path) -> u64 {
-    let sizes = nix::sys::statvfs::statvfs(path).ok().filter(|sizes| sizes.blocks() > 0);
-    sizes.map_or(u64::MAX, |sizes| sizes.blocks_available().saturating_mul(sizes.fragment_size()))
 }
 
 /// A folder that does not exist has none.

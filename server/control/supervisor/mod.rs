@@ -263,9 +263,8 @@ impl Supervisor {
         {
             tracing::warn!("cannot remove the mirrors: {error:#}");
         }
-        let (free, needed) = (facilities.storage.free_bytes().await, facilities.min_free_bytes);
-        if !facilities.storage.has_room_for_a_run(needed).await {
-            let (free, needed) = (free >> 20, needed >> 20);
+        if !facilities.storage.has_room_for_a_run(facilities.min_free_bytes).await {
+            let (free, needed) = (facilities.storage.free_bytes().await >> 20, facilities.min_free_bytes >> 20);
             let notice =
                 format!("Waiting for disk space: {free} MiB are free, and a run starts with {needed} (--min-free-mib)");
             tracing::warn!("{notice}");

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use askama::Template;
 use axum::extract::State;
+use zeroshot_worker::free_bytes;
 
 use super::parts::{Mark, Moment};
 use super::{Page, off_runtime, render};
@@ -12,7 +13,6 @@ use crate::http::{Site, Visit};
 use crate::ledger::StoredRun;
 use crate::placement::Isolation;
 use crate::readable;
-use crate::storage::free_bytes;
 use crate::supervisor::Facilities;
 
 const LISTED_RUNS: usize = 100;

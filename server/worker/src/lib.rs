@@ -53,6 +53,7 @@ pub use crate::process::within;
 use crate::run::{Run, blocking};
 pub use crate::sandbox::check_confinement;
 use crate::workspace::Workspace;
+pub use crate::workspace::disk::free_bytes;
 
 /// The worker's `main`. With an address, it dials.
 pub fn work(address: Option<String>) -> anyhow::Result<()> {

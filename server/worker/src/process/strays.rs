@@ -26,8 +26,8 @@ pub fn end_strays(folder: &RunFolder, user: Option<u32>) -> bool {
     loop {
         let (mut keepers, mut strays) = (Vec::new(), Vec::new());
         for pid in living() {
-            let variables = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-            let has = |mark: &[u8]| variables.split(|byte| *byte == 0).any(|variable| variable == mark);
+            let variables = variables_of(pid);
+            let has = |mark: &Vec<u8>| variables.contains(mark);
             if has(&keeper) {
                 keepers.push(pid);
             } else if has(&tools) || user.is_some_and(|user| owner(pid) == Some(user) && !is_in_a_container(pid)) {
@@ -45,9 +45,13 @@ pub fn end_strays(folder: &RunFolder, user: Option<u32>) -> bool {
 }
 
 pub(super) fn is_keeper_of(pid: Pid, folder: &RunFolder) -> bool {
-    let variables = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-    let mark = assignment(KEEPER_MARK, folder.path());
-    variables.split(|byte| *byte == 0).any(|variable| variable == mark)
+    variables_of(pid).contains(&assignment(KEEPER_MARK, folder.path()))
+}
+
+/// Each as `NAME=value`.
+fn variables_of(pid: Pid) -> Vec<Vec<u8>> {
+    let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+    environment.split(|byte| *byte == 0).map(<[u8]>::to_vec).collect()
 }
 
 pub fn users_with_processes() -> HashSet<u32> {

@@ -30,13 +30,13 @@ pub async fn until_run_fills_it(run: &Run, min_free: MinFree) -> String {
     let mut last_taken = 0;
     loop {
         let now = SystemTime::now();
-        let mut free = free_bytes(folder.path()).await;
+        let mut free = free_bytes_for(folder.path()).await;
         if free >= min_free.0 {
             (last_had_room, baseline, last_taken) = (now, None, 0);
         } else if free < last_free {
             let usage = usage_of(run, last_had_room).await;
             let taken = usage.total.saturating_sub(*baseline.get_or_insert(usage.total - usage.in_new_files));
-            free = free_bytes(folder.path()).await;
+            free = free_bytes_for(folder.path()).await;
             // A run that has stopped growing is not ended for what another one writes.
             if taken > last_taken && min_free.is_violated(taken, free) {
                 return format!(
@@ -62,12 +62,12 @@ pub async fn within_limit<T>(
     stop: &CancellationToken,
     work: impl Future<Output = anyhow::Result<T>>,
 ) -> anyhow::Result<T> {
-    let free_at_start = free_bytes(file).await;
+    let free_at_start = free_bytes_for(file).await;
     let violation = async {
         let mut free = free_at_start;
         while !min_free.is_violated(free_at_start.saturating_sub(free).min(written_at_most()), free) {
             sleep(interval(min_free, free)).await;
-            free = free_bytes(file).await;
+            free = free_bytes_for(file).await;
         }
     };
     let mut work = pin!(work);
@@ -84,14 +84,17 @@ fn interval(min_free: MinFree, free: u64) -> Duration {
     Duration::from_millis(spare_bytes / FASTEST_BYTES_PER_MILLISECOND).clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL)
 }
 
-/// `path` need not exist yet. Where the file system does not say, there is room.
-async fn free_bytes(path: &Path) -> u64 {
+/// Where the file system does not say, there is room.
+pub fn free_bytes(path: &Path) -> u64 {
+    let sizes = nix::sys::statvfs::statvfs(path).ok().filter(|sizes| sizes.blocks() > 0);
+    sizes.map_or(u64::MAX, |sizes| sizes.blocks_available().saturating_mul(sizes.fragment_size()))
+}
+
+/// `path` need not exist yet.
+async fn free_bytes_for(path: &Path) -> u64 {
     let path = path.to_owned();
-    let sizes = blocking(move || Ok(path.ancestors().find_map(|path| nix::sys::statvfs::statvfs(path).ok()))).await;
-    match sizes {
-        Ok(Some(sizes)) if sizes.blocks() > 0 => sizes.blocks_available().saturating_mul(sizes.fragment_size()),
-        _ => u64::MAX,
-    }
+    let free = blocking(move || Ok(path.ancestors().find(|path| path.exists()).map(free_bytes))).await;
+    free.ok().flatten().unwrap_or(u64::MAX)
 }
 
 /// In bytes.
