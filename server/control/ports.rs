@@ -16,6 +16,8 @@ use zeroshot_worker::{RunFolder, activity_of};
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// How long a service that startup left running may take to open its port.
 const TIME_TO_LISTEN: Duration = Duration::from_secs(10);
+/// The same, where two runs name one port, so that a slow service is likely.
+const TIME_TO_LISTEN_ON_NAMED_PORT: Duration = Duration::from_secs(60);
 const FIRST_USER_PORT: u16 = 1024;
 /// From here on, Linux gives ports to programs that ask for any.
 const FIRST_EPHEMERAL_PORT: u16 = 32_768;
@@ -46,8 +48,7 @@ struct Entry {
 enum Phase {
     Waiting,
     Starting,
-    /// With the time until which its services may still open a port.
-    Started(Instant),
+    Started { at: Instant, has_programs: bool },
 }
 
 impl Entry {
@@ -58,8 +59,11 @@ impl Entry {
         self.named_ports.contains(&port) || (port < FIRST_EPHEMERAL_PORT && !is_avoided)
     }
 
-    fn may_still_listen(&self) -> bool {
-        matches!(self.phase, Phase::Started(until) if Instant::now() < until)
+    /// Whether what its startup left running may yet open a port that `other` needs.
+    fn may_still_listen(&self, other: &Entry) -> bool {
+        let name_one_port = self.named_ports.intersection(&other.named_ports).any(|port| *port >= FIRST_USER_PORT);
+        let time_to_listen = if name_one_port { TIME_TO_LISTEN_ON_NAMED_PORT } else { TIME_TO_LISTEN };
+        matches!(self.phase, Phase::Started { at, has_programs: true } if at.elapsed() < time_to_listen)
     }
 
     async fn ports(&self) -> BTreeSet<u16> {
@@ -129,7 +133,7 @@ impl Registration {
         let entries = self.ports.entries();
         let mut older = entries.iter().take_while(|entry| entry.id != own.id && own.is_exclusive);
         let ahead = older.find(|other| {
-            let is_on_its_way = !matches!(other.phase, Phase::Started(_));
+            let is_on_its_way = !matches!(other.phase, Phase::Started { .. });
             other.project == own.project && other.is_exclusive && is_on_its_way
         })?;
         Some(format!("run {} of the same project, which is next to use its ports", ahead.id))
@@ -141,7 +145,7 @@ impl Registration {
         if let Some(reason) = self.long_wait().await {
             return Err(Wait::Long(reason));
         }
-        for neighbour in neighbours.iter().filter(|neighbour| neighbour.may_still_listen()) {
+        for neighbour in neighbours.iter().filter(|neighbour| neighbour.may_still_listen(&own)) {
             if neighbour.ports().await.is_empty() {
                 let reason = format!("run {} of the same project, whose services may be opening a port", neighbour.id);
                 return Err(Wait::Short(reason));
@@ -180,9 +184,8 @@ impl Registration {
     pub async fn finish_start(&self) -> Result<(), String> {
         let Some((own, _)) = self.with_neighbours() else { return Ok(()) };
         let activity = spawn_blocking(move || activity_of(&own.folder)).await.unwrap_or_default();
-        let time_to_listen = if activity.has_programs { TIME_TO_LISTEN } else { Duration::ZERO };
         self.change(|own| {
-            own.phase = Phase::Started(Instant::now() + time_to_listen);
+            own.phase = Phase::Started { at: Instant::now(), has_programs: activity.has_programs };
             own.ports_after_startup = activity.ports;
         });
         while let Some((own, mut neighbours)) = self.with_neighbours() {
@@ -196,8 +199,8 @@ impl Registration {
                     self.change(|own| (own.phase, own.is_exclusive) = (Phase::Waiting, true));
                     return Err(format!("Run {} of the same project took port {port} meanwhile", neighbour.id));
                 }
-                let may_race = neighbour.phase == Phase::Starting && own.may_still_listen();
-                is_undecided |= ports.is_empty() && (neighbour.may_still_listen() || may_race);
+                let may_race = neighbour.phase == Phase::Starting && own.may_still_listen(neighbour);
+                is_undecided |= ports.is_empty() && (neighbour.may_still_listen(&own) || may_race);
             }
             if !is_undecided || !own.ports().await.is_empty() {
                 break;

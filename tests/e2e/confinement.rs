@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::symlink;
-use std::os::unix::net::{SocketAddr, UnixListener};
+use std::os::unix::net::{SocketAddr, UnixDatagram, UnixListener};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -110,28 +110,96 @@ fn the_users_own_client_reaches_the_api_while_a_run_is_live() {
 }
 
 #[test]
+fn a_runs_process_that_hides_its_descriptors_neither_gets_in_nor_keeps_the_user_out() {
+    let home = Home::with(&[]);
+    let (world, gate) = (home.world().start(), Gate::closed());
+    let url = format!("{}{DISCOVERY}", world.server.origin());
+    let hidden = format!(
+        r#"python3 -c '
+import ctypes, os, subprocess, urllib.error, urllib.request
+PR_SET_DUMPABLE = 4
+ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 0)
+try:
+    print(urllib.request.urlopen("{url}").status, flush=True)
+except urllib.error.HTTPError as error:
+    print(error.code, flush=True)
+subprocess.run(["bash", "-c", os.environ["GATE"]], check=True)'"#
+    );
+    let run = world.job().variable("PROBE", "").variable("GATE", &gate.to_string()).startup(hidden).start();
+    gate.wait_for_arrivals(1);
+
+    let mut curl = Command::new("curl");
+    curl.args(["-sS", &url]).env_clear();
+    if is_root() {
+        curl.uid(NOBODY).gid(0);
+    }
+    assert_contains(&stdout_of(&mut curl), "runPath");
+    gate.open();
+    assert_eq!(run.wait().succeeded().output_of("startup"), ["403"]);
+}
+
+#[test]
+fn a_run_gets_no_tcp_socket_without_the_mark() {
+    let script = r#"python3 -c '
+import ctypes, errno, socket
+MARK, MPTCP, SMC, IO_URING_SETUP = 26, 262, 43, 425
+def error_of(action):
+    try:
+        action()
+    except OSError as error:
+        return errno.errorcode[error.errno]
+listener = socket.create_server(("127.0.0.1", 0))
+client = socket.create_connection(listener.getsockname())
+print(*(each.getsockopt(socket.SOL_IP, MARK) for each in (client, listener.accept()[0])))
+print(error_of(lambda: client.setsockopt(socket.SOL_IP, MARK, 0)))
+print(error_of(lambda: socket.socket(proto=MPTCP)), error_of(lambda: socket.socket(SMC)))
+ctypes.CDLL(None, use_errno=True).syscall(IO_URING_SETUP, 1, None)
+print(errno.errorcode[ctypes.get_errno()])'"#;
+
+    let printed = probe(&Home::with(&[]).world().start(), script);
+
+    assert_eq!(printed, ["1 1", "ENOPROTOOPT", "EPROTONOSUPPORT EAFNOSUPPORT", "ENOSYS"]);
+}
+
+#[test]
+fn a_runs_sockets_keep_their_flags_and_their_network_namespace() {
+    let script = r#"python3 -c '
+import ctypes, os, socket
+for family in socket.AF_INET, socket.AF_UNIX:
+    for flags in 0, socket.SOCK_CLOEXEC | socket.SOCK_NONBLOCK:
+        descriptor = ctypes.CDLL(None).socket(family, socket.SOCK_STREAM | flags, 0)
+        print(os.get_inheritable(descriptor), os.get_blocking(descriptor))
+one, other = socket.socketpair(type=socket.SOCK_DGRAM)
+one.send(b"paired")
+print(other.recv(9).decode())'
+unshare -rn python3 -c 'import socket; print(socket.socket().connect_ex(("127.0.0.1", 9)))'"#;
+
+    let printed = probe(&Home::with(&[]).world().start(), script);
+
+    let unreachable = nix::libc::ENETUNREACH.to_string();
+    assert_eq!(printed, ["True True", "False False", "True True", "False False", "paired", &unreachable]);
+}
+
+#[test]
 fn the_sockets_of_the_users_session_are_closed_and_a_runs_own_work() {
     let (home, session) = (Home::with(&[]), public_folder());
     let (path, name) = (session.path().join("agent.sock"), session.path().display().to_string());
-    let _listeners =
-        [UnixListener::bind(&path), UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name).unwrap())];
+    let address = SocketAddr::from_abstract_name(&name).unwrap();
+    let _listeners = [UnixListener::bind(&path).unwrap(), UnixListener::bind_addr(&address).unwrap()];
+    let _datagrams = UnixDatagram::bind_addr(&address).unwrap();
     set_mode(&path, 0o777);
     let script = format!(
         r#"python3 -c '
 import os, socket
-own = socket.socket(socket.AF_UNIX)
-own.bind("/tmp/own.sock")
-own.listen()
-for address in "{}", "\0{name}", "/tmp/own.sock":
+own = [socket.create_server(address, family=socket.AF_UNIX) for address in ("/tmp/own.sock", "\0own")]
+for address in "{}", "\0{name}", "/tmp/own.sock", "\0own":
     print(socket.socket(socket.AF_UNIX).connect_ex(address) == 0)
+print(socket.socketpair(type=socket.SOCK_DGRAM)[0].connect_ex("\0{name}") == 0)
 os.remove("/tmp/own.sock")'"#,
         path.display()
     );
 
-    let connected = probe(&home.world().start(), &script);
-
-    assert_eq!([&connected[0], &connected[2]], ["False", "True"]);
-    assert_eq!(connected[1] == "False", Kernel::closes_abstract_sockets());
+    assert_eq!(probe(&home.world().start(), &script), ["False", "False", "True", "True", "False"]);
 }
 
 #[test]

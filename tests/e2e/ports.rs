@@ -79,6 +79,23 @@ fn of_runs_that_start_together_those_without_the_port_are_prepared_again() {
 }
 
 #[test]
+fn a_second_run_waits_for_a_service_that_is_slow_to_listen() {
+    let (gate, reserved) = (Gate::closed(), reserve_port(LOOPBACK));
+    let world = with_services(World::with(), &gate);
+    let port = reserved.local_addr().unwrap().port().to_string();
+    let job = |who| world.job().variable("WHO", who).variable("PORT", &port);
+    let first = job("first").startup(format!("(sleep 12; {SERVE}) &")).start();
+    gate.wait_for_arrivals(1);
+
+    let second = job("second").startup(SERVE).start();
+    second.wait_for_log(&format!("run {} of the same project, which listens on port {port}", first.id));
+    gate.open();
+
+    second.wait().succeeded();
+    assert_eq!(answers(&world), own(&["first", "second"]));
+}
+
+#[test]
 fn runs_with_ports_of_their_own_do_not_wait() {
     let (gate, reserved) = (Gate::closed(), [reserve_port(LOOPBACK), reserve_port(LOOPBACK)]);
     let world = with_services(World::with(), &gate);

@@ -15,6 +15,7 @@ mod hosted;
 mod origin;
 mod peer;
 mod problem;
+mod sock_diag;
 mod socket;
 mod tasks;
 
@@ -156,7 +157,6 @@ async fn accept(mut listener: PeerListener, routes: Router) {
         let Ok(address) = stream.peer_addr() else { continue };
         let (routes, http) = (TowerToHyperService::new(routes.clone()), http.clone());
         tokio::spawn(async move {
-            let peer = peer.await;
             let service = service_fn(move |mut request: Request<Incoming>| {
                 request.extensions_mut().insert(peer.clone());
                 let client = ClientAddress::of(address.ip(), request.headers());

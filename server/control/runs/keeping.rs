@@ -213,8 +213,13 @@ impl Runs {
             storage.throw_away(path).await?.await?;
         }
         for chain in spawn_blocking(move || storage.chains_with_files()).await?? {
-            if self.ledger.run(chain).await?.is_some_and(|first| first.is_discarded) {
-                remove_files(&self.facilities.storage, chain).await?;
+            match self.ledger.run(chain).await? {
+                Some(first) if first.is_discarded => remove_files(&self.facilities.storage, chain).await?,
+                Some(_) => {}
+                None => warn!(
+                    "the storage has files of run {chain}, which the ledger does not know: the ledger is from an older \
+                     backup, or has lost its write-ahead log"
+                ),
             }
         }
         Ok(())

@@ -1,15 +1,15 @@
 //! Stored patches, and the check that one is whole. `git apply` takes a patch that was cut between two files.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, Read, Seek};
+use std::io::{self, ErrorKind, Seek};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::Context;
-use ring::digest;
 use tokio::task::spawn_blocking;
 use zeroshot_protocol::event::{PARTIAL_PATCH, PatchDigest};
 use zeroshot_protocol::ids::RunId;
+use zeroshot_worker::sha256_of;
 
 use super::Storage;
 
@@ -69,14 +69,6 @@ fn ends_with(file: &File, text: &str) -> io::Result<bool> {
     Ok(ending == text.as_bytes())
 }
 
-fn digest_of(mut file: &File) -> io::Result<PatchDigest> {
-    let mut hasher = digest::Context::new(&digest::SHA256);
-    let mut buffer = vec![0; 64 << 10];
-    let mut bytes = 0;
-    while let count @ 1.. = file.read(&mut buffer)? {
-        hasher.update(&buffer[..count]);
-        bytes += count as u64;
-    }
-    let sha256 = hasher.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
-    Ok(PatchDigest { bytes, sha256 })
+fn digest_of(file: &File) -> io::Result<PatchDigest> {
+    Ok(PatchDigest { bytes: file.metadata()?.len(), sha256: sha256_of(file)? })
 }

@@ -194,7 +194,7 @@ impl Supervisor {
         let (facilities, environment) = (self.facilities.clone(), &self.submission.environment);
         if let Some(ports) = facilities.ports.as_ref().filter(|_| environment.startup.is_some()) {
             let folder = facilities.storage.run_folder(self.attempt.chain);
-            self.ports = Some(ports.register(self.attempt.id(), brief.source.url(), folder, environment));
+            self.ports = Some(ports.register(self.attempt.id(), brief.source.identity(), folder, environment));
         }
         loop {
             self.wait_for_ports().await?;

@@ -61,6 +61,13 @@ impl Source {
         }
     }
 
+    /// The host and the path, which are the same for a repository's HTTPS and SSH addresses.
+    pub fn identity(&self) -> String {
+        let Some(url) = self.parsed_url() else { return self.url() };
+        let path = url.path().trim_matches('/').trim_end_matches(".git");
+        format!("{}/{path}", url.host_str().unwrap_or_default()).to_lowercase()
+    }
+
     pub fn connection(&self) -> Option<&str> {
         self.remote.as_ref()?.connection.as_deref()
     }
@@ -111,19 +118,7 @@ impl Source {
 
     /// Nothing, unless the URL is HTTPS or SSH and free of credentials.
     pub fn host(&self) -> Option<Host> {
-        let text = self.url();
-        // Git and `Url` read a backslash differently, and so could disagree on the host.
-        if text.len() > 2048 || text.contains(|c: char| c.is_whitespace() || c.is_control() || c == '\\') {
-            return None;
-        }
-        let url = match text.split_once(':')? {
-            ("https" | "ssh", rest) if rest.starts_with("//") => Url::parse(&text),
-            (login, path) if !path.starts_with([':', '-']) && !path.starts_with("//") && !login.contains('/') => {
-                Url::parse(&format!("ssh://{login}/{path}"))
-            }
-            _ => return None,
-        }
-        .ok()?;
+        let url = self.parsed_url()?;
         let name = url.host_str()?.trim_matches(['[', ']']).to_owned();
         let is_name = |text: &str| !text.starts_with('-') && is_made_of(text, "._-:");
         if !is_name(&name) || url.password().is_some() || url.query().is_some() || url.fragment().is_some() {
@@ -134,6 +129,22 @@ impl Source {
             ("ssh", user) if !user.starts_with('-') => Some(Host::Ssh { name }),
             _ => None,
         }
+    }
+
+    fn parsed_url(&self) -> Option<Url> {
+        let text = self.url();
+        // Git and `Url` read a backslash differently, and so could disagree on the host.
+        if text.len() > 2048 || text.contains(|c: char| c.is_whitespace() || c.is_control() || c == '\\') {
+            return None;
+        }
+        let parsed = match text.split_once(':')? {
+            ("https" | "ssh", rest) if rest.starts_with("//") => Url::parse(&text),
+            (login, path) if !path.starts_with([':', '-']) && !path.starts_with("//") && !login.contains('/') => {
+                Url::parse(&format!("ssh://{login}/{path}"))
+            }
+            _ => return None,
+        };
+        parsed.ok()
     }
 
     /// Everything here ends up in Git's arguments or the client's output. The error starts with the field.
@@ -183,9 +194,22 @@ fn is_branch(name: &str) -> bool {
 mod tests {
     use super::*;
 
-    fn host_of(url: &str) -> Option<Host> {
+    fn source_at(url: &str) -> Source {
         let remote = Some(Remote { url: url.to_owned(), connection: None, forge: None });
-        Source { repository: url.to_owned(), branch: "main".to_owned(), revision: "a".repeat(40), remote }.host()
+        Source { repository: url.to_owned(), branch: "main".to_owned(), revision: "a".repeat(40), remote }
+    }
+
+    fn host_of(url: &str) -> Option<Host> {
+        source_at(url).host()
+    }
+
+    #[test]
+    fn a_repository_has_one_identity_under_all_its_addresses() {
+        for url in
+            ["https://Git.test/a/b.git", "https://git.test/A/b/", "git@git.test:a/b", "ssh://git.test:22/a/b.git"]
+        {
+            assert_eq!(source_at(url).identity(), "git.test/a/b", "{url}");
+        }
     }
 
     #[test]

@@ -55,6 +55,11 @@ impl Layers {
         Ok(draft.settle()?)
     }
 
+    /// Where the layer lies while it is being written.
+    pub fn partial_path(&self, name: &str) -> Result<PathBuf> {
+        Ok(self.path(name)?.with_added_extension(PARTIAL))
+    }
+
     /// Creates the folder, or frees the space of what killed saves left in it.
     pub(crate) fn prepare(&self) -> io::Result<()> {
         let folder = std::path::absolute(&self.folder)?;

@@ -208,12 +208,7 @@ impl<'a> Git<'a> {
     ) -> anyhow::Result<String> {
         let mut program = self.run.tool("git", arguments, &self.home);
         program.variables.extend(self.variables.clone());
-        program.variables.insert("GIT_CONFIG_COUNT".to_owned(), self.config.len().to_string());
-        for (index, (key, value)) in self.config.iter().cloned().enumerate() {
-            program
-                .variables
-                .extend([(format!("GIT_CONFIG_KEY_{index}"), key), (format!("GIT_CONFIG_VALUE_{index}"), value)]);
-        }
+        program.variables.extend(config_variables(&self.config));
         (program.folder, program.user, program.input) = (folder.to_owned(), self.user, input);
         program.is_trusted = self.has_credential;
         let command = arguments.iter().find(|word| !word.starts_with('-')).unwrap_or(&"");
@@ -277,6 +272,16 @@ async fn write_ssh_config(run: &Run, host: &str, home: &Path, user: Option<User>
     })
     .await
     .context("cannot write the SSH key")
+}
+
+/// The environment that gives Git these settings, which then show in no list of processes.
+pub(crate) fn config_variables(config: &[(String, String)]) -> Vec<(String, String)> {
+    let mut variables = vec![("GIT_CONFIG_COUNT".to_owned(), config.len().to_string())];
+    for (index, (key, value)) in config.iter().enumerate() {
+        variables.push((format!("GIT_CONFIG_KEY_{index}"), key.clone()));
+        variables.push((format!("GIT_CONFIG_VALUE_{index}"), value.clone()));
+    }
+    variables
 }
 
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! Starts programs for which a system call fails, as on a kernel that lacks a feature.
 
 use std::process::Command;
-use std::{env, fs, thread};
+use std::{env, thread};
 
 use nix::libc::{CLONE_NEWUSER, ENOSYS, EPERM, SYS_landlock_create_ruleset, SYS_unshare};
 use seccompiler::{
@@ -28,12 +28,6 @@ impl Kernel {
                 start_without(SYS_unshare, Some((SeccompCmpOp::MaskedEq(flag), flag)), EPERM, command)
             }
         }
-    }
-
-    pub fn closes_abstract_sockets() -> bool {
-        let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
-        let version = Vec::from_iter(release.split(['.', '-']).take(2).map(|number| number.parse::<u32>().unwrap()));
-        version >= vec![6, 12]
     }
 }
 

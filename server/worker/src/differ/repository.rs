@@ -115,10 +115,7 @@ impl Repository {
         if self.objects == Objects::Kept || filters == Filters::Smudge {
             config.push(("lfs.storage".to_owned(), self.theirs.join("lfs").display().to_string()));
         }
-        git.env("GIT_CONFIG_COUNT", config.len().to_string());
-        for (number, (key, value)) in config.iter().enumerate() {
-            git.env(format!("GIT_CONFIG_KEY_{number}"), key).env(format!("GIT_CONFIG_VALUE_{number}"), value);
-        }
+        git.envs(crate::git::config_variables(&config));
         git
     }
 

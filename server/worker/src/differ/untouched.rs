@@ -6,11 +6,9 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-
-use sha2::{Digest, Sha256};
 
 use super::Staged;
 use super::index::{self, Entry};
@@ -108,13 +106,7 @@ fn has_content_of(file: &Path, original: &Path) -> io::Result<bool> {
 
 /// In hex.
 pub fn sha256_of(path: &Path) -> io::Result<String> {
-    let (mut file, mut hasher, mut buffer) = (File::open(path)?, Sha256::new(), vec![0; 64 << 10]);
-    loop {
-        match file.read(&mut buffer)? {
-            0 => return Ok(hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect()),
-            length => hasher.update(&buffer[..length]),
-        }
-    }
+    crate::digest::sha256_of(File::open(path)?)
 }
 
 fn mode_of(file: &Path) -> &'static str {

@@ -90,7 +90,7 @@ fn living() -> impl Iterator<Item = Pid> {
     all().filter(|pid| parent_if_alive(*pid).is_some())
 }
 
-pub(super) fn owner(pid: Pid) -> Option<u32> {
+fn owner(pid: Pid) -> Option<u32> {
     Some(fs::metadata(format!("/proc/{pid}")).ok()?.uid())
 }
 
@@ -105,7 +105,7 @@ fn is_in_a_container(pid: Pid) -> bool {
     shares("pid") == Some(false) && shares("user") == Some(true)
 }
 
-pub(super) fn parent_if_alive(pid: Pid) -> Option<Pid> {
+fn parent_if_alive(pid: Pid) -> Option<Pid> {
     let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
     // The name before these fields may hold anything, parentheses included.
     let fields: Vec<&str> =

@@ -1,19 +1,20 @@
 //! Confines a run where the server has no other user to give it.
 //!
 //! The run's programs start in user, mount, process and IPC namespaces of their own, which hold the system, the programs
-//! on their `PATH` and the run's folders. Whatever else the server's user has does not exist there. They share the network.
+//! on their `PATH` and the run's folders. Whatever else the server's user has does not exist there. They share
+//! the network, through sockets that the `broker` makes for them.
 
+mod broker;
 mod mounts;
 mod programs;
+mod seccomp;
 mod view;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use landlock::{
-    ABI, AccessFs, CompatLevel, Compatible, Ruleset, RulesetAttr, RulesetCreatedAttr, Scope, path_beneath_rules,
-};
+use landlock::{ABI, AccessFs, CompatLevel, Compatible, Ruleset, RulesetAttr, RulesetCreatedAttr, path_beneath_rules};
 use nix::errno::Errno;
 use nix::libc;
 use nix::sched::{CloneFlags, unshare};
@@ -24,6 +25,8 @@ use nix::unistd::{self, ForkResult};
 use serde::{Deserialize, Serialize};
 use zeroshot_protocol::link::Confinement;
 
+use self::broker::Broker;
+use self::seccomp::Listener;
 use self::view::{Access, View};
 use crate::folder::{RunFolder, remove_trees};
 use crate::home::user::toolchains;
@@ -104,9 +107,7 @@ impl Sandbox {
     #[expect(unsafe_code)]
     pub(crate) fn enter(&self) -> anyhow::Result<()> {
         let (view, uid, gid) = (self.view(), unistd::geteuid(), unistd::getegid());
-        let namespaces =
-            CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWPID | CloneFlags::CLONE_NEWIPC;
-        unshare(namespaces).context("cannot make a user namespace")?;
+        unshare(CloneFlags::CLONE_NEWUSER).context("cannot make a user namespace")?;
         for (file, text) in [
             ("setgroups", "deny".to_owned()),
             ("uid_map", format!("{uid} {uid} 1")),
@@ -114,18 +115,24 @@ impl Sandbox {
         ] {
             fs::write(Path::new("/proc/self").join(file), text).context("cannot use a user namespace")?;
         }
-        // SAFETY: There is no other thread, so the child inherits no lock that is held.
+        // The broker's threads start first, since the namespaces and the filter hold only for this thread.
+        let broker = Broker::start()?;
+        unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWPID | CloneFlags::CLONE_NEWIPC)
+            .context("cannot make the run's namespaces")?;
+        let listener = Listener::install(broker::MARK).context("cannot install a seccomp filter with a listener")?;
+        // SAFETY: The other threads only wait on channels, and the child does not touch those.
         if let ForkResult::Parent { child } = unsafe { unistd::fork() }? {
+            broker.serve(listener)?;
             let is_success = matches!(waitpid(child, None), Ok(WaitStatus::Exited(_, 0)));
             std::process::exit(if is_success { 0 } else { 1 });
         }
+        // To drop the broker would take a channel's lock, which one of its threads may have held during the fork.
+        std::mem::forget(broker);
+        drop(listener);
         // When the first process of a namespace dies, the kernel kills all the others.
         prctl::set_pdeathsig(Signal::SIGKILL)?;
         mounts::change_root(&view, &RunFolder::new(self.folder.clone()).own_tmp())?;
-        leave_session_keyring()?;
-        // Abstract sockets belong to the network, which is shared. Linux can close them from 6.12 on.
-        Ruleset::default().scope(Scope::AbstractUnixSocket)?.create()?.restrict_self()?;
-        Ok(())
+        leave_session_keyring()
     }
 
     /// Lets the calling thread write only what the run may, so that no link of the run's can lead it elsewhere.

@@ -53,21 +53,32 @@ pub async fn until_run_fills_it(run: &Run, min_free: MinFree) -> String {
     }
 }
 
-/// Runs `work`, which writes `file`, and cancels `stop` if that takes too much of the disk. `written_at_most` bounds
-/// the work's own share of what the disk has lost meanwhile.
+#[derive(Clone, Copy)]
+pub enum Writes {
+    OnlyTheFile,
+    MoreFiles,
+}
+
+/// Runs `work`, which writes `file`, and cancels `stop` if that takes too much of the disk. What other runs write
+/// meanwhile does not count against work that writes nothing else.
 pub async fn within_limit<T>(
     file: &Path,
     min_free: MinFree,
-    written_at_most: impl Fn() -> u64,
+    writes: Writes,
     stop: &CancellationToken,
     work: impl Future<Output = anyhow::Result<T>>,
 ) -> anyhow::Result<T> {
     let free_at_start = free_bytes_for(file).await;
     let violation = async {
         let mut free = free_at_start;
-        while !min_free.is_violated(free_at_start.saturating_sub(free).min(written_at_most()), free) {
+        let mut written = 0;
+        while !min_free.is_violated(written, free) {
             sleep(interval(min_free, free)).await;
             free = free_bytes_for(file).await;
+            written = match writes {
+                Writes::OnlyTheFile => tokio::fs::metadata(file).await.map_or(0, |metadata| metadata.len()),
+                Writes::MoreFiles => free_at_start.saturating_sub(free),
+            };
         }
     };
     let mut work = pin!(work);

@@ -11,7 +11,6 @@ use std::ops::ControlFlow;
 use std::path::Path;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -105,23 +104,17 @@ impl<'a> Workspace<'a> {
         let mut saver = self.saver.clone().lock_owned().await;
         self.reviews.store().await;
         let (layers, tree, base, new) = (self.layers.clone(), self.tree(), self.base.clone(), name.clone());
-        let bytes_read = Arc::new(AtomicU64::new(0));
-        let counter = bytes_read.clone();
         let saving = move |watch: Watch| {
-            let counting = |progress: Progress| {
-                counter.store(progress.bytes, Relaxed);
-                watch(progress)
-            };
             // If the base cannot be read, a full layer does without it.
             let start = || base.and_then(|base| Saver::after(&layers, &base).ok()).unwrap_or_default();
-            let saved = saver.get_or_insert_with(start).save(&tree, &layers, &new, &counting)?;
+            let saved = saver.get_or_insert_with(start).save(&tree, &layers, &new, watch)?;
             Ok((saved, saver))
         };
-        let file = self.layers.path(&name)?;
+        let file = self.layers.partial_path(&name)?;
         let stop = stop.child_token();
         let saving = self.watched("Saving the workspace", &stop, saving);
         // The next save must not build on this layer before control has it.
-        let (saved, _turn) = disk::within_limit(&file, min_free, || bytes_read.load(Relaxed), &stop, saving).await?;
+        let (saved, _turn) = disk::within_limit(&file, min_free, disk::Writes::OnlyTheFile, &stop, saving).await?;
         for skipped in saved.skipped {
             self.run.note(Level::Warn, &format!("Not saved: {skipped}")).await;
         }

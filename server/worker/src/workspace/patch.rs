@@ -26,7 +26,7 @@ pub async fn write(
     let stop = stop.child_token();
     let generating = generate(run, reviewed, &partial, &stop);
     // Git's temporary objects may be on the same disk, so the patch's own size is no bound.
-    if let Err(error) = disk::within_limit(file, min_free, || u64::MAX, &stop, generating).await {
+    if let Err(error) = disk::within_limit(file, min_free, disk::Writes::MoreFiles, &stop, generating).await {
         let _ = fs::remove_file(&partial).await;
         return Err(error);
     }
