@@ -8,8 +8,8 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 use zeroshot_protocol::event::{Event, Reason, RunResult, Stage};
 
-use crate::ledger::{Ledger, Selection, StoredRun};
-use crate::supervisor::Facilities;
+use crate::runs::supervisor::Services;
+use crate::store::{Ledger, Selection, StoredRun};
 
 type By<M, const LABELS: usize = 1> = Family<[(&'static str, &'static str); LABELS], M, fn() -> M>;
 
@@ -54,7 +54,7 @@ impl Metrics {
 
     pub async fn count(&self, run: &StoredRun, ledger: &Ledger) -> anyhow::Result<()> {
         let (mut phase, mut began, mut milestones) =
-            ("queue", run.submitted_at, ledger.reader(run.number, Selection::Milestones));
+            ("queue", run.submitted_at, ledger.reader(run.number, Selection::Lifecycle));
         while let Some(page) = milestones.next_page().await? {
             for (next, at) in page.iter().filter_map(|stored| Some((phase_after(&stored.event)?, stored.recorded_at))) {
                 self.phases.get_or_create(&[("phase", phase)]).observe((at - began).max(0) as f64 / 1000.0);
@@ -78,13 +78,13 @@ impl Metrics {
         Ok(())
     }
 
-    pub async fn text(&self, ledger: &Ledger, facilities: &Facilities) -> anyhow::Result<String> {
+    pub async fn text(&self, ledger: &Ledger, services: &Services) -> anyhow::Result<String> {
         let (queued, working) = ledger.count_unfinished().await?;
         for (state, count) in [("queued", queued), ("working", working)] {
             self.unfinished.get_or_create(&[("state", state)]).set(count);
         }
-        self.slots.set(facilities.max_runs.into());
-        self.free_bytes.set(facilities.storage.free_bytes().await.try_into().unwrap_or(i64::MAX));
+        self.slots.set(services.max_runs.into());
+        self.free_bytes.set(services.storage.free_bytes().await.try_into().unwrap_or(i64::MAX));
         self.ledger_bytes.set(ledger.bytes().await?);
         let mut text = String::new();
         encode(&mut text, &self.registry)?;

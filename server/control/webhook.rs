@@ -14,11 +14,11 @@ use tracing::{error, info, warn};
 use url::Url;
 use zeroshot_protocol::event::RunResult;
 
-use crate::ledger::{Ledger, StoredRun, now};
 use crate::readable::utc;
+use crate::store::{Ledger, StoredRun, now};
 
 const SHORTEST_KEY: usize = 24;
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 const AT_ONCE: usize = 8;
 const LONGEST_PAUSE_SECONDS: i64 = 3600;
 /// That takes three days.
@@ -54,7 +54,7 @@ impl Webhook {
     /// Returns the time until more is.
     async fn post_what_is_due(&self) -> anyhow::Result<Duration> {
         let (due, later): (Vec<_>, Vec<_>) =
-            self.ledger.owed_posts(AT_ONCE).await?.into_iter().partition(|it| it.due_at <= now());
+            self.ledger.pending_webhooks(AT_ONCE).await?.into_iter().partition(|it| it.due_at <= now());
         if due.is_empty() {
             return Ok(later.first().map_or(Duration::MAX, |next| Duration::from_millis(next.due_at.abs_diff(now()))));
         }
@@ -69,7 +69,7 @@ impl Webhook {
                 warn!(%id, tries, goes_on, "the webhook failed: {error:#}");
                 goes_on.then(|| now() + 1000 * LONGEST_PAUSE_SECONDS.min(1 << owed.tries.min(12)))
             });
-            self.ledger.note_post(owed.run.number, again_at).await?;
+            self.ledger.record_webhook_try(owed.run.number, again_at).await?;
         }
         Ok(Duration::ZERO)
     }
@@ -77,7 +77,7 @@ impl Webhook {
     async fn post(&self, run: &StoredRun) -> anyhow::Result<()> {
         let (id, time, body) = (run.attempt.id().to_string(), now() / 1000, message(run).to_string());
         let signature = BASE64_STANDARD.encode(hmac::sign(&self.key, format!("{id}.{time}.{body}").as_bytes()));
-        let request = self.client.post(self.url.clone()).timeout(PATIENCE).header("content-type", "application/json");
+        let request = self.client.post(self.url.clone()).timeout(TIMEOUT).header("content-type", "application/json");
         let request = request.header("webhook-id", id).header("webhook-timestamp", time);
         let request = request.header("webhook-signature", format!("v1,{signature}")).body(body);
         // Many a service has its secret in the address.
@@ -95,10 +95,10 @@ fn key_in(file: &Path) -> anyhow::Result<hmac::Key> {
 }
 
 fn message(run: &StoredRun) -> Value {
-    let (attempt, source) = (&run.attempt, &run.attempt.heading.source);
+    let (attempt, source) = (&run.attempt, &run.attempt.meta.source);
     let failure = if let Some(RunResult::Failed(failure)) = &run.state.result { Some(failure) } else { None };
     json!({"type": "run.finished", "timestamp": run.finished_at.map(utc), "data": {
-        "runId": attempt.id(), "firstRunId": attempt.chain, "title": attempt.heading.title,
+        "runId": attempt.id(), "firstRunId": attempt.chain, "title": attempt.meta.title,
         "repository": source.repository, "branch": source.branch, "revision": source.revision,
         "submittedBy": attempt.submitted_by, "page": format!("{}/ui/runs/{}", attempt.origin, attempt.id()),
         "status": if failure.is_some() { "failed" } else { "succeeded" },

@@ -4,10 +4,10 @@ use std::io::Write;
 
 use anyhow::Context;
 
-use crate::ledger::{self, Ledger};
-use crate::options::{KeyAction, KeyCommand, NewKey, NewPassword, Role, StorageOption, UserAction, UserCommand};
+use crate::config::{KeyAction, KeyCommand, NewKey, NewPassword, Role, StorageOption, UserAction, UserCommand};
 use crate::readable::utc;
 use crate::storage::Storage;
+use crate::store::{self, Ledger};
 use crate::team::{Caller, UserChange, add_user, change_user, issue_key, new_password, revoke_key, user_name};
 
 #[tokio::main(flavor = "current_thread")]
@@ -82,7 +82,7 @@ async fn create_key(ledger: &Ledger, new: NewKey) -> anyhow::Result<()> {
 async fn open(option: &StorageOption, may_create: bool) -> anyhow::Result<Ledger> {
     let path = option.path.as_deref();
     let storage = if may_create { Storage::created(path)? } else { Storage::existing(path)? };
-    let ledger = Ledger::open(&storage, option.database.as_ref(), ledger::Role::Command).await?;
+    let ledger = Ledger::open(&storage, option.database.as_ref(), store::Role::Command).await?;
     if may_create && ledger.organization().await?.is_none() {
         eprintln!("Accounts count only for `serve --hosted`, which has not run on {} yet.", storage.path().display());
     }

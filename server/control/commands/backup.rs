@@ -12,10 +12,10 @@ use anyhow::{Context, ensure};
 use zeroshot_snapshot::{Layers, Saver};
 use zeroshot_worker::remove_trees;
 
-use crate::ledger::{Ledger, Role, StoredRun};
-use crate::options::Backup;
+use crate::config::Backup;
 use crate::readable;
 use crate::storage::{Storage, StoredPatch, entries};
+use crate::store::{Ledger, Role, StoredRun};
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn backup(options: Backup) -> anyhow::Result<()> {

@@ -7,11 +7,11 @@ use std::time::Duration;
 use zeroshot_protocol::event::RunResult;
 use zeroshot_protocol::ids::RunId;
 
-use crate::ledger::{Ledger, Role, StoredRun, now};
-use crate::options::{Ending, Prune};
+use crate::config::{Ending, Prune};
 use crate::readable;
 use crate::runs::{Enough, attempt_without_patch, discard, forget};
 use crate::storage::{Storage, bytes_in, entries};
+use crate::store::{Ledger, Role, StoredRun, now};
 
 struct Sizes {
     /// Layers, and a workspace that is live or was not saved.
@@ -55,12 +55,12 @@ pub async fn prune(options: Prune) -> anyhow::Result<()> {
         let Sizes { snapshots, patch, history } = sizes(run, &storage, &ledger).await?;
         count += 1;
         total += snapshots + if options.history || !has_filter { patch + history } else { 0 };
-        let (id, state, age) = (run.attempt.id(), state_of(run), age_of(run).map_or("-".to_owned(), brief));
+        let (id, state, age) = (run.attempt.id(), state_of(run), age_of(run).map_or("-".to_owned(), spec));
         let [snapshots, patch, history] = [snapshots, patch, history].map(readable::size);
         writeln!(
             out,
             "{id}  {state:9}  {age:>6}  {snapshots:>9}  {patch:>9}  {history:>9}  {}",
-            run.attempt.heading.title
+            run.attempt.meta.title
         )?;
     }
 
@@ -125,7 +125,7 @@ fn age_of(run: &StoredRun) -> Option<Duration> {
     Some(Duration::from_millis((now() - run.finished_at?).try_into().unwrap_or(0)))
 }
 
-fn brief(age: Duration) -> String {
+fn spec(age: Duration) -> String {
     match age.as_secs() {
         seconds @ ..60 => format!("{seconds}s"),
         seconds @ ..3600 => format!("{}m", seconds / 60),

@@ -19,23 +19,23 @@ use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 use zeroshot_protocol::link::Settings;
 
-use crate::ledger::{Ledger, Role, now};
-use crate::mirrors::Mirrors;
-use crate::options::{LogFormat, PlacementKind, SYSTEM_PATH, Serve};
-use crate::placement::{Containers, Isolation, Placement, Pods, Processes, confinement, settle_on};
-use crate::ports::Ports;
+use crate::config::{LogFormat, PlacementKind, SYSTEM_PATH, Serve};
+use crate::placement::{Containers, Isolation, Placement, Pods, Processes, check_marker, confinement};
 use crate::runs::Runs;
-use crate::storage::{Claim, Storage};
-use crate::supervisor::{Budgets, Facilities, Ramp};
-use crate::team::{Reach, Team};
+use crate::runs::ports::Ports;
+use crate::runs::supervisor::{Budgets, Ramp, Services};
+use crate::storage::{Storage, StorageLock};
+use crate::store::{Ledger, Role, now};
+use crate::team::{Team, TrustLevel};
 use crate::webhook::Webhook;
-use crate::{http, network};
+use crate::workspaces::Mirrors;
+use crate::{network, router, web};
 
 const USUAL_MAX_RUNS: u16 = 8;
 /// Docker kills a container ten seconds after it asks it to stop.
-const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(9);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(9);
 /// For followers to get their runs' last events.
-const FOLLOWER_PATIENCE: Duration = Duration::from_millis(300);
+const FOLLOWER_TIMEOUT: Duration = Duration::from_millis(300);
 
 pub fn serve(options: Serve) -> anyhow::Result<()> {
     let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
@@ -51,7 +51,7 @@ pub fn serve(options: Serve) -> anyhow::Result<()> {
     setrlimit(Resource::RLIMIT_NOFILE, allowed.max(possible.min(65_536)), possible)?;
 
     let is_root = nix::unistd::geteuid().is_root();
-    let claim = Claim::take(options.storage.path.as_deref(), is_root)?;
+    let claim = StorageLock::take(options.storage.path.as_deref(), is_root)?;
     let storage = &claim.storage;
     ensure!(
         options.placement != PlacementKind::Process || !options.containers.are_given(),
@@ -125,12 +125,12 @@ async fn run(options: Serve, storage: &Storage, settings: Settings, is_root: boo
     if let Some(address) = options.metrics_listen {
         let listener = TcpListener::bind(address).await;
         let listener = listener.with_context(|| format!("cannot listen on {address} (--metrics-listen)"))?;
-        tokio::spawn(http::serve_metrics(listener, runs.clone())?);
+        tokio::spawn(router::serve_metrics(listener, runs.clone())?);
     }
-    runs.keep_house(options.keep_succeeded).await?;
+    runs.start_retention(options.keep_succeeded).await?;
     runs.take_over().await?;
 
-    if runs.facilities.placement.isolation() == Isolation::None {
+    if runs.services.placement.isolation() == Isolation::None {
         warn!("hooks and agents can reach this user's files, the storage, the API and each other (--unconfined)");
     }
     if !address.ip().is_loopback() && !is_hosted {
@@ -145,7 +145,7 @@ async fn run(options: Serve, storage: &Storage, settings: Settings, is_root: boo
         }
     }
     let sockets = TaskTracker::new();
-    let site = http::Site {
+    let app = web::AppState {
         sockets: sockets.clone(),
         network,
         runs: runs.clone(),
@@ -153,14 +153,14 @@ async fn run(options: Serve, storage: &Storage, settings: Settings, is_root: boo
         public_origin: options.public_origin,
         ping_interval: options.ping_interval,
         started_at: now(),
-        clients: http::Clients::new(options.dialects),
+        clients: web::Clients::new(options.dialects),
     };
     // It serves to the last moment: a following client rides through a refused connection, but not through a 503.
-    tokio::spawn(http::serve(listener, site)?);
+    tokio::spawn(router::serve(listener, app)?);
     let (version, storage) = (env!("CARGO_PKG_VERSION"), storage.path().display());
     let (placement, database) =
         (options.placement.word(), if options.storage.database.is_some() { "postgres" } else { "sqlite" });
-    let max_runs = runs.facilities.max_runs;
+    let max_runs = runs.services.max_runs;
     info!(%address, version, %storage, database, placement, max_runs, hosted = is_hosted, "listening");
     next_signal().await;
 
@@ -172,11 +172,11 @@ async fn run(options: Serve, storage: &Storage, settings: Settings, is_root: boo
         }
     }
     info!("stopping");
-    if timeout(SHUTDOWN_PATIENCE, runs.shut_down()).await.is_err() {
+    if timeout(SHUTDOWN_TIMEOUT, runs.shut_down()).await.is_err() {
         warn!("some workspaces were not saved in time; the next start saves them");
     }
     sockets.close();
-    let _ = timeout(FOLLOWER_PATIENCE, sockets.wait()).await;
+    let _ = timeout(FOLLOWER_TIMEOUT, sockets.wait()).await;
     runs.ledger.close().await;
     Ok(())
 }
@@ -193,7 +193,7 @@ async fn open(
     let is_hosted = options.team.hosted;
     let is_team_storage = ledger.organization().await?.is_some() || tokio::fs::try_exists(storage.secret_key()).await?;
     ensure!(is_hosted || !is_team_storage, "this storage is a team's, and is never served open. Give --hosted");
-    let server = settle_on(options.placement, storage, &ledger).await?;
+    let server = check_marker(options.placement, storage, &ledger).await?;
     let own_path = if settings.path.is_empty() { SYSTEM_PATH } else { &settings.path }.to_owned();
     let for_mirrors = Settings { path: own_path, docker_host: None, confinement: None, ..settings.clone() };
     // A mirror is fetched from this machine, whose network such a team's members are not meant to have.
@@ -219,11 +219,11 @@ async fn open(
         }
     };
     let isolation = placement.isolation();
-    let reach = Reach::of(isolation, options.run_docker_host.as_deref());
+    let reach = TrustLevel::of(isolation, options.run_docker_host.as_deref());
     let team = if is_hosted { Some(Team::open(ledger.clone(), storage, &options.team, reach).await?) } else { None };
     let fitting = placement.runs_that_fit().map_or(USUAL_MAX_RUNS, |runs| runs.min(USUAL_MAX_RUNS));
     let max_runs = options.max_runs.unwrap_or(fitting);
-    let facilities = Facilities {
+    let services = Services {
         storage: storage.clone(),
         team,
         placement,
@@ -236,5 +236,5 @@ async fn open(
         ports: (isolation != Isolation::Container).then(Ports::default),
         closing: CancellationToken::new(),
     };
-    Ok(Runs::new(ledger, facilities, webhook))
+    Ok(Runs::new(ledger, services, webhook))
 }

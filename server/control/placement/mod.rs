@@ -1,14 +1,11 @@
 //! Where a run's worker lives.
 
-mod contained;
+mod common;
 mod docker;
 mod kubernetes;
-mod link;
-mod mark;
+mod marker;
 mod process;
 mod sizes;
-mod switchboard;
-mod transfer;
 
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
@@ -19,20 +16,20 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use zeroshot_graph::Size;
 use zeroshot_protocol::ids::RunId;
-use zeroshot_protocol::link::Brief;
+use zeroshot_protocol::link::RunSpec;
 use zeroshot_worker::RunFolder;
 
 pub use self::docker::{Containers, is_behind_docker_engine};
 pub use self::kubernetes::Pods;
-pub use self::link::{Chores, Link};
-pub use self::mark::settle_on;
+pub use self::marker::check_marker;
 pub use self::process::{Processes, confinement, is_run_user};
 pub use self::sizes::Sizes;
-use crate::outlet::{Outlet, Packing};
+use crate::body_writer::{ArchiveFormat, BodyWriter};
+use crate::link::Link;
 
 /// The command for [`Placement::export`]. No process of its run is left to change the folder, so plain `tar` will do.
-fn tar(workspace: &Path, packing: Packing) -> Vec<String> {
-    let create = if packing == Packing::TarGz { "-cz" } else { "-c" };
+fn tar(workspace: &Path, format: ArchiveFormat) -> Vec<String> {
+    let create = if format == ArchiveFormat::TarGz { "-cz" } else { "-c" };
     let options = ["--sparse", "--owner=0", "--group=0", "--mode=u-s,g-s", "-C"];
     [&["tar", create][..], &options, &[&workspace.to_string_lossy(), "."]]
         .concat()
@@ -56,10 +53,10 @@ pub trait Placement: Send + Sync {
     }
 
     /// When `stop` is cancelled the worker stops its processes, even if its supervisor is held up.
-    async fn start(&self, order: Order, stop: &CancellationToken) -> anyhow::Result<Worker>;
+    async fn start(&self, order: LaunchSpec, stop: &CancellationToken) -> anyhow::Result<Worker>;
 
     /// Takes over the worker that an earlier server started on this order. The error is why the run is lost.
-    async fn rejoin(&self, order: Order, last_report: u64, stop: &CancellationToken) -> anyhow::Result<Worker>;
+    async fn rejoin(&self, order: LaunchSpec, last_report: u64, stop: &CancellationToken) -> anyhow::Result<Worker>;
 
     /// The cause, after its worker has said that it is leaving.
     async fn why_leaving(&self, _: &RunFolder) -> String {
@@ -72,16 +69,16 @@ pub trait Placement: Send + Sync {
     async fn has_workspace(&self, folder: &RunFolder) -> anyhow::Result<bool>;
 
     /// Writes a workspace that has no worker, and could not be saved.
-    async fn export(&self, folder: &RunFolder, packing: Packing, out: Outlet) -> anyhow::Result<()>;
+    async fn export(&self, folder: &RunFolder, format: ArchiveFormat, out: BodyWriter) -> anyhow::Result<()>;
 
     /// Where an operator finds the workspace.
-    fn whereabouts(&self, folder: &RunFolder) -> String;
+    fn location(&self, folder: &RunFolder) -> String;
 
     /// The folder is free for the next worker when this returns.
     async fn remove(&self, folder: &RunFolder) -> anyhow::Result<()>;
 
     /// Those for which it holds anything outside the storage.
-    async fn folders_elsewhere(&self) -> anyhow::Result<Vec<RunFolder>>;
+    async fn list_remote(&self) -> anyhow::Result<Vec<RunFolder>>;
 
     /// Where a run would find each agent CLI, before its hooks.
     async fn agents(&self) -> anyhow::Result<Vec<(&'static str, Option<PathBuf>)>>;
@@ -110,14 +107,14 @@ pub enum Isolation {
 }
 
 /// What a worker is to work on.
-pub struct Order {
+pub struct LaunchSpec {
     /// Nothing, for a worker that only saves or compares files. Such a one is never taken over.
     pub run: Option<RunId>,
     pub size: Size,
     pub folder: RunFolder,
     pub layers: PathBuf,
     pub base_layer: Option<String>,
-    pub brief: Brief,
+    pub spec: RunSpec,
     /// For the run's log: what keeps the worker from starting.
     pub delays: watch::Sender<String>,
 }

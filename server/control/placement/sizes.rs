@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 use zeroshot_graph::Size;
-use zeroshot_protocol::submission::Refusal;
+use zeroshot_protocol::submission::InvalidSubmission;
 
-use crate::options::Limits;
+use crate::config::Limits;
 use crate::readable;
 
 const HOST: &str = "host";
@@ -30,13 +30,13 @@ impl Sizes {
     }
 
     /// Client 10.19 must name a classic size, and later ones may name `host`, so every server takes those.
-    pub fn choose(&self, asked: Option<&Size>) -> Result<Size, Refusal> {
+    pub fn choose(&self, asked: Option<&Size>) -> Result<Size, InvalidSubmission> {
         match (self, asked) {
             (Self::Limited(sizes), Some(size)) if sizes.contains_key(size) => Ok(size.clone()),
             (Self::Host, Some(size)) if Size::CLASSIC.contains(&size.as_str()) => Ok(size.clone()),
             (_, Some(size)) if size.as_str() != HOST => {
                 let known = Vec::from_iter(self.described().into_iter().map(|(name, _)| name)).join(", ");
-                Err(Refusal::Rejected(format!("runtime.size: this server has no size {size}, only {known}")))
+                Err(InvalidSubmission::Rejected(format!("runtime.size: this server has no size {size}, only {known}")))
             }
             _ => Ok(Size::known(self.default())),
         }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
-use zeroshot_graph::{Edition, Figure, Graph, Name, Rejection, Role, RuntimePlan};
+use zeroshot_graph::{Edition, Figure, Graph, GraphErrors, Name, Role, RuntimePlan};
 use zeroshot_protocol::submission::{check_name_count, connections_in};
 use zeroshot_protocol::{harness, json};
 
@@ -79,7 +79,7 @@ impl Draft {
         graph.iter_mut().for_each(|graph| graph.edition = self.edition);
         let rejection = graph.as_ref().and_then(|graph| zeroshot_graph::check(graph, plan.as_ref()).err());
         let variables = BTreeSet::from_iter(plan.iter().flat_map(|plan| connections_in(plan).into_values().flatten()));
-        problems.extend(rejection.into_iter().flat_map(Rejection::into_problems));
+        problems.extend(rejection.into_iter().flat_map(GraphErrors::into_problems));
         problems.extend(check_name_count(variables.iter().map(String::as_str)).err());
         problems.extend(plan.iter().flat_map(harness::problems_in));
         Findings { problems, graph, written_plan, variables }

@@ -6,8 +6,8 @@ use anyhow::Context;
 use serde_json::Value;
 
 pub use self::draft::{Draft, Findings};
-use crate::denial::Denial;
-use crate::ledger::{Expected, Ledger, Profile};
+use crate::error::ServiceError;
+use crate::store::{Expected, Ledger, Profile};
 use crate::team::{Caller, Scope, audit};
 
 /// The client's own rule.
@@ -33,25 +33,31 @@ impl<'a> Profiles<'a> {
         }
     }
 
-    pub async fn find(&self, scope: Scope, name: &str) -> Result<Profile, Denial> {
-        let missing = || Denial::NotFound(format!("there is no profile named {name}"));
+    pub async fn find(&self, scope: Scope, name: &str) -> Result<Profile, ServiceError> {
+        let missing = || ServiceError::NotFound(format!("there is no profile named {name}"));
         self.ledger.profile(&self.caller.store(scope).ok_or_else(missing)?, name).await?.ok_or_else(missing)
     }
 
-    pub async fn save(&self, scope: Scope, name: &str, expected: Expected<'_>, draft: Draft) -> Result<(), Denial> {
+    pub async fn save(
+        &self,
+        scope: Scope,
+        name: &str,
+        expected: Expected<'_>,
+        draft: Draft,
+    ) -> Result<(), ServiceError> {
         let owner = self.caller.store_to_write(scope, "profiles")?;
         let is_allowed = |character: char| character.is_ascii_alphanumeric() || "-._".contains(character);
         if !(1..=MAX_NAME_BYTES).contains(&name.len()) || !name.chars().all(is_allowed) || name.starts_with(['-', '.'])
         {
-            return Err(Denial::invalid(format!(
+            return Err(ServiceError::invalid(format!(
                 "a name has 1 to {MAX_NAME_BYTES} letters, digits, hyphens, dots and underscores, and no hyphen or dot first"
             )));
         }
-        let is_hosted = self.caller.holder().is_some();
+        let is_hosted = self.caller.principal().is_some();
         let checking = tokio::task::spawn_blocking(move || admissible(draft.tidied(), is_hosted));
         let Draft { graph, runtime, edition } = checking.await.context("cannot check the profile")??;
         if !self.ledger.save_profile(&owner, name, expected, &graph, &runtime, edition).await? {
-            return Err(Denial::Conflict(match expected {
+            return Err(ServiceError::Conflict(match expected {
                 Expected::Revision(_) => format!(
                     "someone has changed or deleted {name} since you opened it, so nothing was saved. To keep your \
                      version, save it under another name"
@@ -64,7 +70,7 @@ impl<'a> Profiles<'a> {
     }
 
     /// With a revision, only if that is what is there. Returns whether it was.
-    pub async fn delete(&self, scope: Scope, name: &str, revision: Option<&str>) -> Result<bool, Denial> {
+    pub async fn delete(&self, scope: Scope, name: &str, revision: Option<&str>) -> Result<bool, ServiceError> {
         let owner = self.caller.store_to_write(scope, "profiles")?;
         let was_there = self.ledger.delete_profile(&owner, name, revision).await?;
         if was_there {
@@ -73,7 +79,7 @@ impl<'a> Profiles<'a> {
         Ok(was_there)
     }
 
-    pub async fn set_default(&self, scope: Scope, name: Option<&str>) -> Result<(), Denial> {
+    pub async fn set_default(&self, scope: Scope, name: Option<&str>) -> Result<(), ServiceError> {
         let owner = self.caller.store_to_write(scope, "profiles")?;
         if let Some(name) = name {
             self.find(scope, name).await?;
@@ -90,13 +96,13 @@ impl<'a> Profiles<'a> {
     }
 }
 
-fn admissible(draft: Draft, is_hosted: bool) -> Result<Draft, Denial> {
+fn admissible(draft: Draft, is_hosted: bool) -> Result<Draft, ServiceError> {
     if let Some(problem) = draft.examine().problems.first() {
-        return Err(Denial::invalid(format!("a run of this profile would be refused: {problem}")));
+        return Err(ServiceError::invalid(format!("a run of this profile would be refused: {problem}")));
     }
     let packed = |text: &String| serde_json::from_str(text).map_or(0, |value: Value| value.to_string().len());
     if is_hosted && packed(&draft.graph) + packed(&draft.runtime) > MAX_HOSTED_BYTES {
-        return Err(Denial::invalid(format!(
+        return Err(ServiceError::invalid(format!(
             "the client cannot read back a profile of more than {} KiB",
             MAX_HOSTED_BYTES >> 10
         )));

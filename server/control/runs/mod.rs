@@ -1,10 +1,12 @@
 //! The server's runs: admits them, queues them in order, and knows which are live.
 
 mod downloads;
-mod keeping;
 mod patches;
+pub mod ports;
 mod resume;
+mod retention;
 mod submit;
+pub mod supervisor;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -16,19 +18,19 @@ use tokio::sync::{RwLock, RwLockWriteGuard, Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, info, info_span, warn};
 use zeroshot_protocol::ids::{Cursor, RunId};
-use zeroshot_protocol::submission::Refusal;
+use zeroshot_protocol::submission::InvalidSubmission;
 
 use self::downloads::Download;
-pub use self::keeping::{discard, forget};
 pub use self::patches::{Enough, attempt_without_patch};
 pub use self::resume::{Resume, START};
-use crate::denial::Denial;
-use crate::ledger::{Attempt, Basis, Follower, Heads, Journal, Ledger, Selection, StoredRun};
+pub use self::retention::{discard, forget};
+use crate::body_writer::BodyWriters;
+use crate::error::ServiceError;
 use crate::locks::{Guard, Locks};
 use crate::metrics::Metrics;
-use crate::outlet::Outlets;
 use crate::placement::Isolation;
-use crate::supervisor::{self, Facilities, Handle, Mission, Stop, Supervisor, Ticket};
+use crate::runs::supervisor::{AdmittedRun, Handle, Services, Stop, Supervisor, Ticket};
+use crate::store::{Attempt, CommitPosition, Follower, Journal, Ledger, RunSource, Selection, StoredRun};
 use crate::team::{Caller, audit};
 use crate::webhook::Webhook;
 
@@ -37,12 +39,12 @@ const MAX_UNFINISHED_RUNS: usize = 10_000;
 /// How many downloads may be in preparation, each of which may hold a worker. Others wait.
 const MAX_DOWNLOADS: usize = 16;
 /// How long a start waits for unfinished runs to be taken over or ended before it serves.
-const RECOVERY_PATIENCE: Duration = Duration::from_secs(8);
+const RECOVERY_TIMEOUT: Duration = Duration::from_secs(8);
 
 #[derive(Clone)]
 struct LiveRun {
     handle: Handle,
-    committed: watch::Receiver<Heads>,
+    committed: watch::Receiver<CommitPosition>,
 }
 
 impl LiveRun {
@@ -61,14 +63,14 @@ impl LiveRun {
 
 pub struct Runs {
     pub ledger: Ledger,
-    pub facilities: Arc<Facilities>,
+    pub services: Arc<Services>,
     pub metrics: Metrics,
     webhook: Option<Webhook>,
     slots: Arc<Semaphore>,
     downloads: Arc<Semaphore>,
     /// Taken before one of `downloads`, so that the requests for one slow file cannot take them all.
     download_locks: Locks<(RunId, Download)>,
-    outlets: Outlets,
+    outlets: BodyWriters,
     /// Held while a finished run's patch is made. Taken before the chain's lock.
     patch_locks: Locks<RunId>,
     /// Held from the last look at the ledger until the new run is live and has its place in the queue.
@@ -79,17 +81,17 @@ pub struct Runs {
 }
 
 impl Runs {
-    pub fn new(ledger: Ledger, facilities: Facilities, webhook: Option<Webhook>) -> Self {
+    pub fn new(ledger: Ledger, services: Services, webhook: Option<Webhook>) -> Self {
         Self {
             ledger,
             metrics: Metrics::new(),
             webhook,
-            slots: Arc::new(Semaphore::new(facilities.max_runs.into())),
+            slots: Arc::new(Semaphore::new(services.max_runs.into())),
             downloads: Arc::new(Semaphore::new(MAX_DOWNLOADS)),
             download_locks: Locks::new(),
-            outlets: Outlets::new(),
+            outlets: BodyWriters::new(),
             patch_locks: Locks::new(),
-            facilities: Arc::new(facilities),
+            services: Arc::new(services),
             admission: Default::default(),
             chain_locks: Locks::new(),
             live: Default::default(),
@@ -99,22 +101,21 @@ impl Runs {
 
     /// Takes over or ends the runs that an earlier server left unfinished. Those that take long go on after this returns.
     pub async fn take_over(self: &Arc<Self>) -> anyhow::Result<()> {
-        self.owe_post(None).await;
+        self.enqueue_webhook(None).await;
         let runs = self.clone();
         tokio::spawn(async move { OptionFuture::from(runs.webhook.as_ref().map(Webhook::keep_posting)).await });
         let mut awaited = Vec::new();
         for run in self.ledger.unfinished_runs().await? {
             awaited.extend((!run.may_wait_on()).then(|| run.attempt.id()));
-            let (journal, ledger, facilities) =
-                (self.ledger.journal(&run), self.ledger.clone(), self.facilities.clone());
+            let (journal, ledger, services) = (self.ledger.journal(&run), self.ledger.clone(), self.services.clone());
             // One that is at work does not wait for its slot, but has its place in line before any new run.
             let slot = (run.started_at.is_some() || run.may_wait_on()).then(|| Ticket::take(&self.slots));
             self.supervise(run.attempt.id(), journal, |journal, handle| {
-                supervisor::take_over(run, journal, handle, slot, ledger, facilities)
+                supervisor::take_over(run, journal, handle, slot, ledger, services)
             });
         }
         let waiting = Vec::from_iter(awaited.into_iter().filter_map(|id| self.live().get(&id).cloned()));
-        let _ = tokio::time::timeout(RECOVERY_PATIENCE, join_all(waiting.into_iter().map(LiveRun::placed_or_finished)))
+        let _ = tokio::time::timeout(RECOVERY_TIMEOUT, join_all(waiting.into_iter().map(LiveRun::placed_or_finished)))
             .await;
         Ok(())
     }
@@ -124,13 +125,13 @@ impl Runs {
         join_all(live.into_iter().map(LiveRun::placed_or_finished)).await;
     }
 
-    pub async fn find(&self, id: &str) -> Result<StoredRun, Denial> {
-        let not_found = || Denial::NotFound("run was not found".to_owned());
+    pub async fn find(&self, id: &str) -> Result<StoredRun, ServiceError> {
+        let not_found = || ServiceError::NotFound("run was not found".to_owned());
         self.ledger.run(id.trim().parse().map_err(|_| not_found())?).await?.ok_or_else(not_found)
     }
 
-    pub async fn last_attempt(&self, chain: RunId) -> Result<StoredRun, Denial> {
-        self.ledger.last_attempt(chain).await?.ok_or_else(|| Denial::NotFound("run was not found".to_owned()))
+    pub async fn last_attempt(&self, chain: RunId) -> Result<StoredRun, ServiceError> {
+        self.ledger.last_attempt(chain).await?.ok_or_else(|| ServiceError::NotFound("run was not found".to_owned()))
     }
 
     pub async fn follow(&self, run: &StoredRun, selection: Selection, cursor: Cursor) -> Follower {
@@ -138,19 +139,20 @@ impl Runs {
     }
 
     /// Tells of each commit until the run has finished. Nothing, if it has.
-    pub async fn commits(&self, id: RunId) -> Option<watch::Receiver<Heads>> {
+    pub async fn commits(&self, id: RunId) -> Option<watch::Receiver<CommitPosition>> {
         self.find_live(id).await.map(|live| live.committed)
     }
 
     /// For a caller who would stop, resume, discard or delete it.
-    async fn find_to_change(&self, caller: &Caller, id: &str) -> Result<StoredRun, Denial> {
+    async fn find_to_change(&self, caller: &Caller, id: &str) -> Result<StoredRun, ServiceError> {
         let run = self.find(id).await?;
-        let refusal = || Denial::Forbidden("only a run's owner or an admin may stop, resume or remove it".to_owned());
+        let refusal =
+            || ServiceError::Forbidden("only a run's owner or an admin may stop, resume or remove it".to_owned());
         caller.may_change(&run.attempt).then_some(run).ok_or_else(refusal)
     }
 
     /// Tells a run to stop.
-    pub async fn force(&self, caller: &Caller, id: &str) -> Result<RunId, Denial> {
+    pub async fn force(&self, caller: &Caller, id: &str) -> Result<RunId, ServiceError> {
         let id = self.find_to_change(caller, id).await?.attempt.id();
         if let Some(live) = self.find_live(id).await {
             live.handle.stop.force();
@@ -174,7 +176,7 @@ impl Runs {
 
     /// Ends every run that would not outlive the server, and returns when its work is saved and that is recorded.
     pub async fn shut_down(&self) {
-        if self.facilities.placement.isolation() == Isolation::Container {
+        if self.services.placement.isolation() == Isolation::Container {
             self.stop_admitting().await;
             self.all_placed_or_finished().await;
             if !self.live().is_empty() {
@@ -186,11 +188,11 @@ impl Runs {
             self.shutdown.cancel();
             self.drain().await;
         }
-        self.facilities.placement.close().await;
+        self.services.placement.close().await;
     }
 
     async fn stop_admitting(&self) {
-        self.facilities.closing.cancel();
+        self.services.closing.cancel();
         drop(self.admission.read().await);
     }
 
@@ -199,29 +201,29 @@ impl Runs {
         self: &Arc<Self>,
         _admission: RwLockWriteGuard<'_, ()>,
         attempt: Attempt,
-        basis: Basis,
-        mission: Mission,
-    ) -> Result<bool, Denial> {
+        basis: RunSource,
+        admitted: AdmittedRun,
+    ) -> Result<bool, ServiceError> {
         let id = attempt.id();
         if self.ledger.run(id).await?.is_some() {
-            return Err(Denial::IdInUse(id));
+            return Err(ServiceError::IdInUse(id));
         }
         self.check_room()?;
         let Some(journal) = self.ledger.insert(&attempt, basis).await? else { return Ok(false) };
-        let (heading, resumed_from) = (&attempt.heading, attempt.resumed_from.map(String::from));
-        info!(%id, title = heading.title, repository = heading.source.repository, resumed_from, "admitted");
-        self.owe_post(Some(id)).await;
-        let (slot, facilities) = (Ticket::take(&self.slots), self.facilities.clone());
+        let (meta, resumed_from) = (&attempt.meta, attempt.resumed_from.map(String::from));
+        info!(%id, title = meta.title, repository = meta.source.repository, resumed_from, "admitted");
+        self.enqueue_webhook(Some(id)).await;
+        let (slot, services) = (Ticket::take(&self.slots), self.services.clone());
         self.supervise(id, journal, |journal, handle| {
-            Supervisor::run(attempt, mission, journal, handle, slot, facilities)
+            Supervisor::run(attempt, admitted, journal, handle, slot, services)
         });
         Ok(true)
     }
 
     /// A run is worth more than the news of it.
-    async fn owe_post(&self, run: Option<RunId>) {
+    async fn enqueue_webhook(&self, run: Option<RunId>) {
         if self.webhook.is_some()
-            && let Err(error) = self.ledger.owe_post(run).await
+            && let Err(error) = self.ledger.enqueue_webhook(run).await
         {
             warn!("the webhook will not hear of a run: {error:#}");
         }
@@ -236,7 +238,7 @@ impl Runs {
     }
 
     fn check_room(&self) -> anyhow::Result<()> {
-        if self.facilities.closing.is_cancelled() {
+        if self.services.closing.is_cancelled() {
             bail!("the server is stopping, and takes no new work");
         }
         if self.live().len() >= MAX_UNFINISHED_RUNS {
@@ -251,7 +253,7 @@ impl Runs {
     {
         let handle = Handle {
             stop: Stop::new(&self.shutdown),
-            chores: Arc::default(),
+            requester: Arc::default(),
             placed: CancellationToken::new(),
             parked: CancellationToken::new(),
         };
@@ -295,14 +297,14 @@ impl Runs {
 
 /// Runs `work` to its end even if the client hangs up, which could otherwise leave a run stored but never started.
 async fn detached<T: Send + 'static>(
-    work: impl Future<Output = Result<T, Denial>> + Send + 'static,
-) -> Result<T, Denial> {
+    work: impl Future<Output = Result<T, ServiceError>> + Send + 'static,
+) -> Result<T, ServiceError> {
     tokio::spawn(work).await.map_err(|error| anyhow!(error))?
 }
 
 /// Parsing and admission can take a while on a graph at the limits.
 async fn off_runtime<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, Refusal> + Send + 'static,
-) -> Result<T, Denial> {
+    work: impl FnOnce() -> Result<T, InvalidSubmission> + Send + 'static,
+) -> Result<T, ServiceError> {
     Ok(tokio::task::spawn_blocking(work).await.map_err(|error| anyhow!(error))??)
 }

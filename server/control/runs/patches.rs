@@ -8,10 +8,10 @@ use zeroshot_protocol::ids::RunId;
 
 use super::Runs;
 use super::downloads::{nothing_kept, workspace_lost};
-use crate::denial::Denial;
-use crate::ledger::{Attempt, Ledger, StoredRun};
+use crate::error::ServiceError;
+use crate::runs::supervisor::{patch_of_layer, patch_of_workspace};
 use crate::storage::{Storage, StoredPatch};
-use crate::supervisor::{patch_of_layer, patch_of_workspace};
+use crate::store::{Attempt, Ledger, StoredRun};
 
 /// Which patches are enough for a run's files to go.
 #[derive(Clone, Copy, PartialEq)]
@@ -47,24 +47,24 @@ pub async fn attempt_without_patch(
 }
 
 /// The archive is the way to a change that has no patch, such as one that is too large.
-pub(super) fn no_patch(attempt: &Attempt, cause: anyhow::Error) -> Denial {
+pub(super) fn no_patch(attempt: &Attempt, cause: anyhow::Error) -> ServiceError {
     cause.context(format!("cannot make the patch, but {} has the files", attempt.url_of("workspace.tar.gz"))).into()
 }
 
 impl Runs {
     /// Opens a finished run's patch. One that is missing or damaged is first made again from the run's last files.
-    pub(super) async fn stored_patch(&self, run: &StoredRun) -> Result<File, Denial> {
+    pub(super) async fn stored_patch(&self, run: &StoredRun) -> Result<File, ServiceError> {
         let attempt = &run.attempt;
-        let facilities = &*self.facilities;
-        let path = facilities.storage.patch(attempt.id());
+        let services = &*self.services;
+        let path = services.storage.patch(attempt.id());
         let _making = self.patch_locks.lock(attempt.id()).await;
         let chain_lock = self.lock_chain(attempt.chain).await;
         let mut run = self.find(&attempt.id().to_string()).await?;
-        let folder = facilities.storage.run_folder(attempt.chain);
-        if run.holds_its_workspace() && !facilities.placement.has_workspace(&folder).await? {
-            run = self.put_away(run).await?;
+        let folder = services.storage.run_folder(attempt.chain);
+        if run.holds_its_workspace() && !services.placement.has_workspace(&folder).await? {
+            run = self.finalize_workspace(run).await?;
         }
-        match facilities.storage.open_patch(attempt.id(), run.state.patch.as_ref()).await? {
+        match services.storage.open_patch(attempt.id(), run.state.patch.as_ref()).await? {
             StoredPatch::Whole(file) | StoredPatch::Partial(file) => return Ok(file),
             StoredPatch::Damaged if !run.has_files() || run.state.is_workspace_lost => {
                 return Err(anyhow!("{} is damaged, and the files to make it again are gone", path.display()).into());
@@ -75,20 +75,20 @@ impl Runs {
         }
 
         if run.holds_its_workspace() {
-            facilities.placement.clear(&folder).await?;
-            patch_of_workspace(attempt, path, facilities).await.map_err(|error| no_patch(attempt, error))?;
+            services.placement.clear(&folder).await?;
+            patch_of_workspace(attempt, path, services).await.map_err(|error| no_patch(attempt, error))?;
             return self.record_and_open_patch(attempt.id()).await;
         }
         let layer = attempt.last_layer(&run.state).filter(|_| run.has_files()).ok_or_else(|| nothing_kept(&run))?;
         // This can take minutes, and must not hold up a resume.
         drop(chain_lock);
-        patch_of_layer(attempt, layer, path, facilities).await.map_err(|error| no_patch(attempt, error))?;
+        patch_of_layer(attempt, layer, path, services).await.map_err(|error| no_patch(attempt, error))?;
         let _chain = self.lock_chain(attempt.chain).await;
         self.record_and_open_patch(attempt.id()).await
     }
 
     /// Stores every patch that the chain lacks. If its files must stay all the same, the error says why.
-    pub(super) async fn store_patches(&self, chain: RunId, enough: Enough) -> Result<(), Denial> {
+    pub(super) async fn store_patches(&self, chain: RunId, enough: Enough) -> Result<(), ServiceError> {
         let mut failures = Vec::new();
         for run in self.ledger.chain(chain).await? {
             if run.state.result.is_some()
@@ -98,28 +98,28 @@ impl Runs {
                 failures.push((run.attempt.id(), error));
             }
         }
-        let Some(id) = attempt_without_patch(&self.ledger, &self.facilities.storage, chain, enough).await? else {
+        let Some(id) = attempt_without_patch(&self.ledger, &self.services.storage, chain, enough).await? else {
             return Ok(());
         };
         let cause = match failures.iter().find(|(failed, _)| *failed == id) {
             Some((_, error)) => error.to_string(),
             None => "it has not finished, or its patch leaves out files that could not be read".to_owned(),
         };
-        Err(Denial::Conflict(format!(
+        Err(ServiceError::Conflict(format!(
             "run {id} has no stored patch, so its files are the last copy of its changes, and go only if the run is \
              deleted: {cause}"
         )))
     }
 
     /// The caller holds the chain's lock.
-    async fn record_and_open_patch(&self, id: RunId) -> Result<File, Denial> {
-        let path = self.facilities.storage.patch(id);
+    async fn record_and_open_patch(&self, id: RunId) -> Result<File, ServiceError> {
+        let path = self.services.storage.patch(id);
         let Some(run) = self.ledger.run(id).await? else {
             tokio::fs::remove_file(&path).await.context("cannot remove the patch of a deleted run")?;
-            return Err(Denial::NotFound("the run has just been deleted".to_owned()));
+            return Err(ServiceError::NotFound("the run has just been deleted".to_owned()));
         };
         let mut journal = self.ledger.journal(&run);
-        self.facilities.record_patch(&run.attempt, &mut journal).await?;
+        self.services.record_patch(&run.attempt, &mut journal).await?;
         journal.commit().await;
         Ok(tokio::fs::File::open(path).await.context("cannot open the patch")?.into_std().await)
     }

@@ -5,16 +5,16 @@ use std::sync::Arc;
 use anyhow::Context;
 use serde_json::Value;
 use zeroshot_protocol::authorship::Authorship;
-use zeroshot_protocol::client::Heading;
+use zeroshot_protocol::client::RunMeta;
 use zeroshot_protocol::event::{Checkpoint, RunResult};
 use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::replacement::Replacement;
 use zeroshot_protocol::secrets::{Declared, Secrets};
 
 use super::{Runs, detached, off_runtime};
-use crate::denial::Denial;
-use crate::ledger::{Attempt, Basis, RunNumber, StoredRun, StoredSubmission};
-use crate::supervisor::Mission;
+use crate::error::ServiceError;
+use crate::runs::supervisor::AdmittedRun;
+use crate::store::{Attempt, RunNumber, RunSource, StoredRun, StoredSubmission};
 use crate::team::{Caller, audit};
 
 /// The ID of the checkpoint that a run has before it has taken any: the files that it was to start on.
@@ -36,16 +36,16 @@ pub struct Resume {
 
 impl Runs {
     /// Returns the run that was resumed, once its successor is on disk.
-    pub async fn resume(self: &Arc<Self>, request: Resume) -> Result<RunId, Denial> {
+    pub async fn resume(self: &Arc<Self>, request: Resume) -> Result<RunId, ServiceError> {
         detached(self.clone().succeed(request)).await
     }
 
-    async fn succeed(self: Arc<Self>, request: Resume) -> Result<RunId, Denial> {
+    async fn succeed(self: Arc<Self>, request: Resume) -> Result<RunId, ServiceError> {
         let _chain = self.lock_chain(self.find_to_change(&request.caller, &request.run).await?.attempt.chain).await;
         let run = self.find(&request.run).await?;
         let id = run.attempt.id();
         if request.successor == id {
-            return Err(Denial::IdInUse(id));
+            return Err(ServiceError::IdInUse(id));
         }
         let has_own_runtime = request.runtime.is_some();
         let stored = self.submission_for_successor(&run, request.runtime).await?;
@@ -53,10 +53,10 @@ impl Runs {
             let successor = self.find(&request.successor.to_string()).await?;
             let is_repeat = successor.attempt.from_checkpoint == request.checkpoint
                 && self.ledger.submission_of(&successor).await?.runtime == stored.runtime;
-            return is_repeat.then_some(id).ok_or(Denial::IdInUse(request.successor));
+            return is_repeat.then_some(id).ok_or(ServiceError::IdInUse(request.successor));
         }
         if !run.is_recoverable() {
-            return Err(Denial::Conflict(why_not_recoverable(&run)));
+            return Err(ServiceError::Conflict(why_not_recoverable(&run)));
         }
 
         let checkpoint = match request.checkpoint.as_deref() {
@@ -64,39 +64,39 @@ impl Runs {
             Some(checkpoint) => Some(self.find_checkpoint(&run, checkpoint).await?),
             None => None,
         };
-        let basis = Basis::Earlier { runtime: stored.runtime.clone().filter(|_| has_own_runtime) };
+        let basis = RunSource::Earlier { runtime: stored.runtime.clone().filter(|_| has_own_runtime) };
         let (has_default_environment, mut secrets) = (stored.has_default_environment(), request.secrets);
         let (submission, mut provenance) = (off_runtime(move || stored.parse()).await?, None);
         let (size, connections) = (
-            self.facilities.placement.sizes().choose(submission.runtime.size.as_ref())?,
+            self.services.placement.sizes().choose(submission.runtime.size.as_ref())?,
             submission.declared_connections(),
         );
         // The owner's, whoever resumes it: an admin's own secrets must not go to a member's graph.
-        if let Some(team) = &self.facilities.team {
+        if let Some(team) = &self.services.team {
             let owner = run.attempt.owner.as_ref();
             if request.caller.owner() != owner {
                 secrets = Secrets::default();
             }
             provenance = Some(team.provide(owner, &submission, has_default_environment, &mut secrets).await?);
         }
-        let mut mission = off_runtime(move || Mission::admit(submission, secrets, provenance)).await?;
+        let mut admitted = off_runtime(move || AdmittedRun::admit(submission, secrets, provenance)).await?;
         // Also from a checkpoint, since the successor takes over the folder.
-        let run = self.put_away(run).await?;
-        let (remembered_by, memory) = self.ledger.delivery_memory(run.attempt.chain).await?.unzip();
-        mission.memory = memory.unwrap_or_default();
+        let run = self.finalize_workspace(run).await?;
+        let (remembered_by, memory) = self.ledger.delivery_state(run.attempt.chain).await?.unzip();
+        admitted.memory = memory.unwrap_or_default();
         // Whoever resumes a run wants another try, also at what the last attempt gave up on.
-        mission.memory.obstacle = None;
-        let offered = mission.memory.offered.take();
+        admitted.memory.obstacle = None;
+        let offered = admitted.memory.offered.take();
         let base_layer = match checkpoint {
             Some((taken_by, checkpoint)) => {
-                mission.prior = self.ledger.outcomes(taken_by).await?;
-                mission.prior.truncate(checkpoint.position.outcomes);
+                admitted.prior = self.ledger.outcomes(taken_by).await?;
+                admitted.prior.truncate(checkpoint.position.outcomes);
                 Some(checkpoint.layer)
             }
             None => {
                 // The verdicts that it took over were not about the files that it has left.
-                if request.restarts_attempt && mission.program.git_delivery().is_none() {
-                    mission.prior = self.ledger.prior_outcomes(run.number).await?;
+                if request.restarts_attempt && admitted.program.git_delivery().is_none() {
+                    admitted.prior = self.ledger.prior_outcomes(run.number).await?;
                 }
                 run.attempt.last_layer(&run.state)
             }
@@ -105,11 +105,11 @@ impl Runs {
         if let (Some(remembered_by), Some((execution, _))) = (remembered_by, &offered) {
             let outcomes = self.ledger.outcomes(remembered_by).await?;
             let is_taken_over =
-                outcomes.iter().any(|outcome| outcome.0 == *execution && mission.prior.contains(outcome));
-            mission.memory.offered = offered.filter(|_| is_taken_over);
+                outcomes.iter().any(|outcome| outcome.0 == *execution && admitted.prior.contains(outcome));
+            admitted.memory.offered = offered.filter(|_| is_taken_over);
         }
         let successor = Attempt {
-            heading: Heading { run_id: request.successor, size, ..run.attempt.heading },
+            meta: RunMeta { run_id: request.successor, size, ..run.attempt.meta },
             origin: request.origin,
             resumed_from: Some(id),
             from_checkpoint: request.checkpoint,
@@ -117,11 +117,11 @@ impl Runs {
             connections,
             authorship: request.authorship.or(run.attempt.authorship),
             submitted_by: request.caller.actor(),
-            has_stored_secrets: mission.has_stored_secrets(),
+            has_stored_secrets: admitted.has_stored_secrets(),
             ..run.attempt
         };
-        if !self.start(self.admission.write().await, successor, basis, mission).await? {
-            return Err(Denial::Conflict(format!("run {id} has just been pruned")));
+        if !self.start(self.admission.write().await, successor, basis, admitted).await? {
+            return Err(ServiceError::Conflict(format!("run {id} has just been pruned")));
         }
         audit(&self.ledger, &request.caller, "resumed the run", id).await;
         Ok(id)
@@ -131,7 +131,7 @@ impl Runs {
         &self,
         run: &StoredRun,
         runtime: Option<Replacement>,
-    ) -> Result<StoredSubmission, Denial> {
+    ) -> Result<StoredSubmission, ServiceError> {
         let mut stored = self.ledger.submission_of(run).await?;
         let Some(replacement) = runtime else { return Ok(stored) };
         let replacing = tokio::task::spawn_blocking(move || {
@@ -143,13 +143,17 @@ impl Runs {
     }
 
     /// What a resume with that runtime would need.
-    pub async fn requirements(&self, run: &StoredRun, runtime: Option<Replacement>) -> Result<Declared, Denial> {
+    pub async fn requirements(&self, run: &StoredRun, runtime: Option<Replacement>) -> Result<Declared, ServiceError> {
         let stored = self.submission_for_successor(run, runtime).await?;
         off_runtime(move || Ok(stored.parse()?.declared_connections())).await
     }
 
     /// Looks in the run and the attempts before it, and also returns which of them took the checkpoint.
-    pub(super) async fn find_checkpoint(&self, run: &StoredRun, id: &str) -> Result<(RunNumber, Checkpoint), Denial> {
+    pub(super) async fn find_checkpoint(
+        &self,
+        run: &StoredRun,
+        id: &str,
+    ) -> Result<(RunNumber, Checkpoint), ServiceError> {
         for attempt in self.ledger.chain(run.attempt.chain).await? {
             let mut checkpoints = self.ledger.checkpoints(&attempt).await?.into_iter();
             if let Some((found, _)) = checkpoints.find(|(checkpoint, _)| checkpoint.id == id.trim()) {
@@ -159,7 +163,7 @@ impl Runs {
                 break;
             }
         }
-        Err(Denial::NotFound(format!("run {} has no checkpoint {id}", run.attempt.id())))
+        Err(ServiceError::NotFound(format!("run {} has no checkpoint {id}", run.attempt.id())))
     }
 }
 

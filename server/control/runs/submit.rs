@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use zeroshot_graph::Edition;
-use zeroshot_protocol::client::Heading;
+use zeroshot_protocol::client::RunMeta;
 use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::submission::{RunRequest, Submission};
 
 use super::{Runs, detached, off_runtime};
-use crate::denial::Denial;
-use crate::ledger::{Attempt, Basis};
-use crate::supervisor::Mission;
+use crate::error::ServiceError;
+use crate::runs::supervisor::AdmittedRun;
+use crate::store::{Attempt, RunSource};
 use crate::team::{Caller, audit};
 
 impl Runs {
@@ -22,7 +22,7 @@ impl Runs {
         body: String,
         origin: String,
         edition: Edition,
-    ) -> Result<RunId, Denial> {
+    ) -> Result<RunId, ServiceError> {
         detached(self.clone().admit(caller, body, origin, edition)).await
     }
 
@@ -32,7 +32,7 @@ impl Runs {
         body: String,
         origin: String,
         edition: Edition,
-    ) -> Result<RunId, Denial> {
+    ) -> Result<RunId, ServiceError> {
         let mut request = off_runtime(move || RunRequest::parse(&body, edition)).await?;
         let (id, text, authorship) = (request.run, std::mem::take(&mut request.text), request.authorship.clone());
         // No key has a line feed, so nobody can name another's.
@@ -49,17 +49,17 @@ impl Runs {
             })
             .await?;
             let conflict = || format!("this submission key belongs to run {first}, whose submission is different");
-            return is_repeat.then_some(first).ok_or_else(|| Denial::Conflict(conflict()));
+            return is_repeat.then_some(first).ok_or_else(|| ServiceError::Conflict(conflict()));
         }
-        let (mission, default_environment) = completed?;
-        let submission = &mission.submission;
+        let (admitted, default_environment) = completed?;
+        let submission = &admitted.submission;
         let (title, source) = (submission.title.clone(), submission.source.clone());
         let attempt = Attempt {
-            heading: Heading {
+            meta: RunMeta {
                 run_id: id,
                 title,
                 source,
-                size: self.facilities.placement.sizes().choose(submission.runtime.size.as_ref())?,
+                size: self.services.placement.sizes().choose(submission.runtime.size.as_ref())?,
             },
             chain: id,
             origin,
@@ -69,20 +69,25 @@ impl Runs {
             base_layer: None,
             owner: caller.owner().cloned(),
             submitted_by: caller.actor(),
-            has_stored_secrets: mission.has_stored_secrets(),
+            has_stored_secrets: admitted.has_stored_secrets(),
             edition,
             authorship,
         };
-        self.start(admission, attempt, Basis::Submission { key, body: text, default_environment }, mission).await?;
+        self.start(admission, attempt, RunSource::Submission { key, body: text, default_environment }, admitted)
+            .await?;
         audit(&self.ledger, &caller, "submitted the run", id).await;
         Ok(id)
     }
 
     /// Adds what a team's server has for the run. Also returns the default environment, if it took that.
-    async fn complete(&self, caller: &Caller, request: RunRequest) -> Result<(Mission, Option<String>), Denial> {
+    async fn complete(
+        &self,
+        caller: &Caller,
+        request: RunRequest,
+    ) -> Result<(AdmittedRun, Option<String>), ServiceError> {
         let RunRequest { mut submission, mut secrets, has_environment, .. } = request;
         let (mut default_environment, mut provenance) = (None, None);
-        if let Some((team, owner)) = self.facilities.team.as_ref().zip(caller.owner()) {
+        if let Some((team, owner)) = self.services.team.as_ref().zip(caller.owner()) {
             if !has_environment && let Some(text) = team.default_environment(&submission.source).await? {
                 submission.environment = serde_json::from_str(&text).context("cannot read the default environment")?;
                 default_environment = Some(text);
@@ -90,6 +95,6 @@ impl Runs {
             provenance =
                 Some(team.provide(Some(owner), &submission, default_environment.is_some(), &mut secrets).await?);
         }
-        Ok((off_runtime(move || Mission::admit(submission, secrets, provenance)).await?, default_environment))
+        Ok((off_runtime(move || AdmittedRun::admit(submission, secrets, provenance)).await?, default_environment))
     }
 }

@@ -1,6 +1,6 @@
 //! The storage folder: what lies where, and how things leave it.
 
-mod claim;
+mod lock;
 mod patches;
 
 use std::fs::{self, File};
@@ -14,7 +14,7 @@ use uuid::Uuid;
 use zeroshot_protocol::ids::RunId;
 use zeroshot_worker::{RunFolder, free_bytes, remove_trees};
 
-pub use self::claim::Claim;
+pub use self::lock::StorageLock;
 pub use self::patches::StoredPatch;
 
 #[derive(Clone)]
@@ -160,7 +160,7 @@ impl Storage {
     }
 
     /// Frees `path` for reuse at once, and returns the work of deleting what was there.
-    pub async fn throw_away(&self, path: PathBuf) -> anyhow::Result<impl Future<Output = anyhow::Result<()>> + use<>> {
+    pub async fn trash(&self, path: PathBuf) -> anyhow::Result<impl Future<Output = anyhow::Result<()>> + use<>> {
         let remove = async |path| anyhow::Ok(spawn_blocking(|| remove_trees([path])).await??);
         let trash = self.temporary();
         // Even a rename can need space.

@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::denial::Denial;
-use crate::ledger::{Attempt, Holder, Owner};
+use crate::error::ServiceError;
+use crate::store::{Attempt, Owner, Principal};
 
 #[derive(Clone)]
 pub enum Caller {
@@ -11,7 +11,7 @@ pub enum Caller {
     Anyone,
     /// Someone at the server's own command line, and so with its storage in their hands.
     Operator,
-    Known(Holder),
+    Known(Principal),
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -22,12 +22,12 @@ pub enum Scope {
 }
 
 impl Caller {
-    pub fn holder(&self) -> Option<&Holder> {
-        if let Self::Known(holder) = self { Some(holder) } else { None }
+    pub fn principal(&self) -> Option<&Principal> {
+        if let Self::Known(principal) = self { Some(principal) } else { None }
     }
 
     pub fn owner(&self) -> Option<&Owner> {
-        self.holder().map(|holder| &holder.owner)
+        self.principal().map(|principal| &principal.owner)
     }
 
     /// As a run and the audit trail name them.
@@ -35,7 +35,7 @@ impl Caller {
         match self {
             Self::Anyone => None,
             Self::Operator => Some("the command line".to_owned()),
-            Self::Known(Holder { user_name, delegation, .. }) => {
+            Self::Known(Principal { user_name, delegation, .. }) => {
                 let name = user_name.as_deref().unwrap_or("the organization");
                 Some(delegation.as_ref().map_or(name.to_owned(), |key| format!("{name} (key {key})")))
             }
@@ -45,18 +45,20 @@ impl Caller {
     pub fn is_admin(&self) -> bool {
         match self {
             Self::Anyone | Self::Operator => true,
-            Self::Known(holder) => holder.is_admin,
+            Self::Known(principal) => principal.is_admin,
         }
     }
 
-    pub fn must_be_admin(&self, to: &str) -> Result<(), Denial> {
-        self.is_admin().then_some(()).ok_or_else(|| Denial::Forbidden(format!("only an admin may {to}")))
+    pub fn must_be_admin(&self, to: &str) -> Result<(), ServiceError> {
+        self.is_admin().then_some(()).ok_or_else(|| ServiceError::Forbidden(format!("only an admin may {to}")))
     }
 
     /// A key that leaks must not be able to make itself others, or a login.
-    pub fn must_be_person(&self, to: &str) -> Result<(), Denial> {
-        let is_key = self.holder().is_some_and(|holder| holder.delegation.is_some());
-        (!is_key).then_some(()).ok_or_else(|| Denial::Forbidden(format!("an API key may not {to}; log in for that")))
+    pub fn must_be_person(&self, to: &str) -> Result<(), ServiceError> {
+        let is_key = self.principal().is_some_and(|principal| principal.delegation.is_some());
+        (!is_key)
+            .then_some(())
+            .ok_or_else(|| ServiceError::Forbidden(format!("an API key may not {to}; log in for that")))
     }
 
     pub fn may_change(&self, run: &Attempt) -> bool {
@@ -64,8 +66,9 @@ impl Caller {
     }
 
     /// Unlike the patch, an archive has ignored files too, such as a `.env` that a hook wrote from the owner's secrets.
-    pub fn check_workspace_download(&self, run: &Attempt) -> Result<(), Denial> {
-        let refusal = || Denial::Forbidden("only a run's owner or an admin may download its workspace".to_owned());
+    pub fn check_workspace_download(&self, run: &Attempt) -> Result<(), ServiceError> {
+        let refusal =
+            || ServiceError::Forbidden("only a run's owner or an admin may download its workspace".to_owned());
         self.may_change(run).then_some(()).ok_or_else(refusal)
     }
 
@@ -87,10 +90,11 @@ impl Caller {
     }
 
     /// `what` is such as `connections`.
-    pub fn store_to_write(&self, scope: Scope, what: &str) -> Result<Owner, Denial> {
-        let store =
-            self.store(scope).ok_or_else(|| Denial::Forbidden(format!("only a user has {what} of scope user")))?;
-        let refusal = || Denial::Forbidden(format!("only an admin may change the organization's {what}"));
+    pub fn store_to_write(&self, scope: Scope, what: &str) -> Result<Owner, ServiceError> {
+        let store = self
+            .store(scope)
+            .ok_or_else(|| ServiceError::Forbidden(format!("only a user has {what} of scope user")))?;
+        let refusal = || ServiceError::Forbidden(format!("only an admin may change the organization's {what}"));
         self.may_write(&store).then_some(store).ok_or_else(refusal)
     }
 }

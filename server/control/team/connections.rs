@@ -9,9 +9,9 @@ use zeroshot_protocol::secrets::{Secret, Secrets};
 use zeroshot_protocol::submission::Submission;
 
 use super::forge_credentials::Policy;
-use super::{Caller, Reach, Scope, Team, Vault, audit};
-use crate::denial::Denial;
-use crate::ledger::{Ledger, Owner};
+use super::{Caller, Scope, Team, TrustLevel, Vault, audit};
+use crate::error::ServiceError;
+use crate::store::{Ledger, Owner};
 
 const MAX_KEY_BYTES: usize = 128;
 const MAX_FIELDS: usize = 64;
@@ -56,24 +56,26 @@ impl Team {
         scope: Scope,
         key: &str,
         values: Fields,
-    ) -> Result<Vec<String>, Denial> {
+    ) -> Result<Vec<String>, ServiceError> {
         let owner = caller.store_to_write(scope, "connections")?;
         if !(1..=MAX_KEY_BYTES).contains(&key.len()) || key.contains(char::is_control) {
-            return Err(Denial::invalid(format!("a connection's key has 1 to {MAX_KEY_BYTES} bytes, on one line")));
+            return Err(ServiceError::invalid(format!(
+                "a connection's key has 1 to {MAX_KEY_BYTES} bytes, on one line"
+            )));
         }
         let bytes: usize = values.values().map(|value| value.expose().len()).sum();
         if !(1..=MAX_FIELDS).contains(&values.len()) || bytes > MAX_BYTES {
-            return Err(Denial::invalid(format!(
+            return Err(ServiceError::invalid(format!(
                 "a connection has 1 to {MAX_FIELDS} fields, and {} KiB",
                 MAX_BYTES >> 10
             )));
         }
         for (name, value) in &values {
-            name.parse::<VariableName>().map_err(Denial::invalid)?;
+            name.parse::<VariableName>().map_err(ServiceError::invalid)?;
             if value.expose().trim().is_empty() {
-                return Err(Denial::invalid(format!("{name} has no value")));
+                return Err(ServiceError::invalid(format!("{name} has no value")));
             }
-            value.check(name).map_err(Denial::invalid)?;
+            value.check(name).map_err(ServiceError::invalid)?;
         }
         Policy::of(&values)?;
         let sealed =
@@ -83,7 +85,7 @@ impl Team {
         Ok(values.into_keys().collect())
     }
 
-    pub async fn delete_connection(&self, caller: &Caller, scope: Scope, key: &str) -> Result<bool, Denial> {
+    pub async fn delete_connection(&self, caller: &Caller, scope: Scope, key: &str) -> Result<bool, ServiceError> {
         let owner = caller.store_to_write(scope, "connections")?;
         let was_there = self.ledger.delete_connection(&owner, key).await?;
         if was_there {
@@ -102,7 +104,7 @@ impl Team {
         submission: &Submission,
         has_default_environment: bool,
         secrets: &mut Secrets,
-    ) -> Result<Provenance, Denial> {
+    ) -> Result<Provenance, ServiceError> {
         let (environment, organization, mut origins) =
             (&submission.environment, &Owner::organization(), BTreeMap::new());
         let mut for_root = BTreeSet::new();
@@ -115,7 +117,7 @@ impl Team {
         if is_members {
             self.reach.check_for_member(environment.setup.is_some() && !has_default_environment)?;
             // A member must not choose what an admin's script gets as root.
-            if environment.setup.is_some() && self.reach == Reach::AllFromSetup {
+            if environment.setup.is_some() && self.reach == TrustLevel::AllFromSetup {
                 for_root.extend(environment.connections.iter().map(|(key, _)| key));
             }
         }
@@ -130,7 +132,7 @@ impl Team {
                 self.stored(if is_for_root { organization } else { owner }, &key, &names).await?
             else {
                 let names = Vec::from_iter(names.iter().map(String::as_str));
-                return Err(Denial::NoConnection(format!(
+                return Err(ServiceError::NoConnection(format!(
                     "the run needs the connection {key} with {}. Store it: zeroshot connection set {key} --field {} \
                      {}--target NAME{}",
                     names.join(" and "),
@@ -176,13 +178,13 @@ impl Team {
     }
 
     /// For the server's own requests to github.com.
-    pub async fn github_token(&self, owner: &Owner) -> Result<Option<Secret>, Denial> {
+    pub async fn github_token(&self, owner: &Owner) -> Result<Option<Secret>, ServiceError> {
         let found = self.stored(owner, GITHUB, &github_field()).await?;
         Ok(found.and_then(|stored| stored.fields.into_values().next()))
     }
 
     /// Just those fields, from the owner's connection if it has them all, or else from the organization's.
-    async fn stored(&self, owner: &Owner, key: &str, names: &BTreeSet<String>) -> Result<Option<Stored>, Denial> {
+    async fn stored(&self, owner: &Owner, key: &str, names: &BTreeSet<String>) -> Result<Option<Stored>, ServiceError> {
         for store in [owner, &Owner::organization()] {
             let Some(mut sealed) = self.ledger.sealed_connection(store, key).await? else { continue };
             let bytes = self.vault.unseal(&place(store, key), &mut sealed);

@@ -7,7 +7,7 @@ use ring::digest::{SHA256, digest};
 use ring::rand::{SystemRandom, generate};
 
 use super::Team;
-use crate::ledger::{Holder, NewCredential, Owner, now};
+use crate::store::{NewCredential, Owner, Principal, now};
 
 /// A key's last use is stored to the minute, or each request would cost a write.
 const USE_PRECISION_MILLISECONDS: i64 = 60_000;
@@ -48,9 +48,9 @@ impl Kind {
     }
 }
 
-pub struct Minted(pub String);
+pub struct NewToken(pub String);
 
-impl Minted {
+impl NewToken {
     pub fn new(kind: Kind) -> Self {
         Self(kind.mark().to_owned() + &random_text())
     }
@@ -64,33 +64,33 @@ impl Minted {
 impl Team {
     /// A login or a cookie. Before giving it out, check that its grounds still hold: from then on, it falls with them.
     pub async fn grant(&self, kind: Kind, user: &Owner) -> anyhow::Result<String> {
-        let secret = Minted::new(kind);
+        let secret = NewToken::new(kind);
         self.ledger.add_credential(secret.record(user, "", kind.life())).await.map(|_| secret.0)
     }
 
     /// A token that falls with the holder's own credential. It is not stored, so it can be had on a full disk.
-    pub fn derive(&self, kind: Kind, holder: &Holder, subject: &str) -> String {
+    pub fn derive(&self, kind: Kind, principal: &Principal, subject: &str) -> String {
         let claims =
-            format!("{}{}.{}.{subject}", kind.mark(), holder.credential, now() + kind.life().as_millis() as i64);
-        format!("{claims}.{}", BASE64_URL_SAFE_NO_PAD.encode(self.vault.sign(&[&claims, &holder.hash])))
+            format!("{}{}.{}.{subject}", kind.mark(), principal.credential, now() + kind.life().as_millis() as i64);
+        format!("{claims}.{}", BASE64_URL_SAFE_NO_PAD.encode(self.vault.sign(&[&claims, &principal.hash])))
     }
 
     /// Also returns a token's subject.
-    pub async fn identify<'a>(&self, secret: &'a str, kinds: &[Kind]) -> anyhow::Result<Option<(Holder, &'a str)>> {
-        let (holder, subject) = match kinds.iter().find(|kind| secret.starts_with(kind.mark())) {
+    pub async fn identify<'a>(&self, secret: &'a str, kinds: &[Kind]) -> anyhow::Result<Option<(Principal, &'a str)>> {
+        let (principal, subject) = match kinds.iter().find(|kind| secret.starts_with(kind.mark())) {
             None => return Ok(None),
             Some(kind @ (Kind::Access | Kind::Socket)) => return self.holder_of_token(*kind, secret).await,
-            Some(_) => (self.ledger.holder(&hash(secret)).await?, ""),
+            Some(_) => (self.ledger.principal(&hash(secret)).await?, ""),
         };
-        let is_due = |key: &Holder| key.last_used_at.is_none_or(|then| now() - then > USE_PRECISION_MILLISECONDS);
-        if let Some(key) = holder.as_ref().filter(|holder| holder.delegation.is_some() && is_due(holder)) {
+        let is_due = |key: &Principal| key.last_used_at.is_none_or(|then| now() - then > USE_PRECISION_MILLISECONDS);
+        if let Some(key) = principal.as_ref().filter(|principal| principal.delegation.is_some() && is_due(principal)) {
             // On a full disk, people must still get in to make room.
             let _ = self.ledger.note_use(&key.credential).await;
         }
-        Ok(holder.map(|holder| (holder, subject)))
+        Ok(principal.map(|principal| (principal, subject)))
     }
 
-    async fn holder_of_token<'a>(&self, kind: Kind, token: &'a str) -> anyhow::Result<Option<(Holder, &'a str)>> {
+    async fn holder_of_token<'a>(&self, kind: Kind, token: &'a str) -> anyhow::Result<Option<(Principal, &'a str)>> {
         let (claims, signature) = token.rsplit_once('.').unwrap_or_default();
         let parts = Vec::from_iter(claims.trim_start_matches(kind.mark()).split('.'));
         let ([credential, expiry, subject], Ok(signature)) = (&parts[..], BASE64_URL_SAFE_NO_PAD.decode(signature))
@@ -101,7 +101,7 @@ impl Team {
         if !self.vault.has_signed(&[claims, &hash], &signature) || expiry.parse().unwrap_or(0) < now() {
             return Ok(None);
         }
-        Ok(self.ledger.holder(&hash).await?.map(|holder| (holder, *subject)))
+        Ok(self.ledger.principal(&hash).await?.map(|principal| (principal, *subject)))
     }
 }
 

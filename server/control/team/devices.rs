@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::credentials::{random_bytes, random_text};
-use crate::ledger::Holder;
+use crate::store::Principal;
 
 pub const DEVICE_LIFE: Duration = Duration::from_secs(600);
 /// Anyone may start one, so past this the oldest gives way.
@@ -25,7 +25,7 @@ struct Device {
 
 pub enum Poll {
     Pending,
-    Approved(Holder),
+    Approved(Principal),
     Denied,
     Expired,
 }

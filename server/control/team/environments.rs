@@ -5,25 +5,32 @@ use zeroshot_protocol::json;
 use zeroshot_protocol::source::Source;
 
 use super::{Caller, Team, audit};
-use crate::denial::Denial;
+use crate::error::ServiceError;
 
 impl Team {
     /// An empty text removes it.
-    pub async fn set_default_environment(&self, caller: &Caller, repository: &str, text: &str) -> Result<(), Denial> {
+    pub async fn set_default_environment(
+        &self,
+        caller: &Caller,
+        repository: &str,
+        text: &str,
+    ) -> Result<(), ServiceError> {
         caller.must_be_admin("set a default environment")?;
         let text = Some(text.trim_start_matches('\u{feff}').trim()).filter(|text| !text.is_empty());
         if let Some(text) = text {
-            let environment: Environment = json::parse("environment", text).map_err(Denial::invalid)?;
-            environment.check().map_err(Denial::invalid)?;
+            let environment: Environment = json::parse("environment", text).map_err(ServiceError::invalid)?;
+            environment.check().map_err(ServiceError::invalid)?;
             if !environment.context_repositories.is_empty() {
-                return Err(Denial::invalid(
+                return Err(ServiceError::invalid(
                     "a default environment has no contextRepositories, since only a client pins them",
                 ));
             }
         }
         let repository = place_of(repository);
         if !repository.contains('/') || repository.contains(char::is_whitespace) {
-            return Err(Denial::invalid("a repository is OWNER/NAME on github.com, or the address of a Git remote"));
+            return Err(ServiceError::invalid(
+                "a repository is OWNER/NAME on github.com, or the address of a Git remote",
+            ));
         }
         self.ledger.set_default_environment(&repository, text).await?;
         let action =

@@ -10,7 +10,7 @@ use zeroshot_protocol::secrets::Secret;
 use zeroshot_protocol::source::Host;
 use zeroshot_protocol::submission::{Submission, connections_of};
 
-use crate::denial::Denial;
+use crate::error::ServiceError;
 
 /// These two settings are fields of the connection, since fields are all that the client can store.
 const OPEN_FIELD: &str = "ZEROSHOT_OPEN_TO_RUNS";
@@ -28,20 +28,25 @@ pub struct Policy {
 }
 
 impl Policy {
-    pub fn of(fields: &BTreeMap<String, Secret>) -> Result<Self, Denial> {
+    pub fn of(fields: &BTreeMap<String, Secret>) -> Result<Self, ServiceError> {
         let setting = |name: &str| fields.get(name).map(|value| value.expose().trim());
         let is_open = match setting(OPEN_FIELD) {
             None | Some("false") => false,
             Some("true") => true,
-            Some(_) => return Err(Denial::invalid(format!("{OPEN_FIELD} must be true or false"))),
+            Some(_) => return Err(ServiceError::invalid(format!("{OPEN_FIELD} must be true or false"))),
         };
-        let not_a_url = || Denial::invalid(format!("{FORGE_FIELD} must have the form https://HOST"));
+        let not_a_url = || ServiceError::invalid(format!("{FORGE_FIELD} must have the form https://HOST"));
         let forge = setting(FORGE_FIELD).map(|url| https_origin(url).ok_or_else(not_a_url)).transpose()?;
         Ok(Self { is_open, forge })
     }
 
     /// Refuses a member's run that declares the fields `names` of this connection where the member could get them.
-    pub fn check_declared(&self, key: &str, names: &BTreeSet<String>, submission: &Submission) -> Result<(), Denial> {
+    pub fn check_declared(
+        &self,
+        key: &str,
+        names: &BTreeSet<String>,
+        submission: &Submission,
+    ) -> Result<(), ServiceError> {
         for name in self.protected(names) {
             if let Some(reader) = reader_of(key, name, submission) {
                 return Err(refusal(key, name, &format!("{reader} would get it"), &format!("{OPEN_FIELD}=true")));
@@ -58,7 +63,7 @@ impl Policy {
     }
 
     /// Refuses a run whose setup a member controls. A setup is root beside the worker, which holds every secret of the run.
-    pub fn check_for_setup(&self, key: &str, names: &BTreeSet<String>) -> Result<(), Denial> {
+    pub fn check_for_setup(&self, key: &str, names: &BTreeSet<String>) -> Result<(), ServiceError> {
         let why = "this run's setup hook could read it as root";
         match self.protected(names).next() {
             Some(name) => Err(refusal(key, name, why, &format!("{OPEN_FIELD}=true"))),
@@ -112,8 +117,8 @@ fn https_origin(url: &str) -> Option<String> {
     Some(url.origin().ascii_serialization())
 }
 
-fn refusal(key: &str, name: &str, why: &str, setting: &str) -> Denial {
-    Denial::Forbidden(format!(
+fn refusal(key: &str, name: &str, why: &str, setting: &str) -> ServiceError {
+    ServiceError::Forbidden(format!(
         "{name} of the organization's connection {key} is only for checkout and delivery on its forge, and {why}. \
          Store a connection {key} of your own, or ask an admin to set the organization's again with the field {setting}"
     ))

@@ -2,12 +2,11 @@
 
 use std::time::Duration;
 
-use super::credentials::{Kind, Minted};
+use super::credentials::{Kind, NewToken};
 use super::{Caller, Scope, Team, audit};
-use crate::denial::Denial;
-use crate::ledger::{Delegation, Key, Ledger, NewCredential, Owner};
+use crate::error::ServiceError;
+use crate::store::{Delegation, Key, Ledger, NewCredential, Owner};
 
-pub const DEFAULT_KEY_DAYS: u64 = 90;
 const MAX_NAME_CHARACTERS: usize = 100;
 
 pub struct IssuedKey {
@@ -24,7 +23,7 @@ pub async fn issue_key(
     owner: &Owner,
     name: &str,
     days: u64,
-) -> Result<IssuedKey, Denial> {
+) -> Result<IssuedKey, ServiceError> {
     let name = checked(name, days)?;
     add_key(ledger, by, owner, ledger.add_delegation(owner, name).await?, name, days).await
 }
@@ -36,8 +35,8 @@ async fn add_key(
     delegation: String,
     name: &str,
     days: u64,
-) -> Result<IssuedKey, Denial> {
-    let (name, secret) = (checked(name, days)?, Minted::new(Kind::Key));
+) -> Result<IssuedKey, ServiceError> {
+    let (name, secret) = (checked(name, days)?, NewToken::new(Kind::Key));
     let record = secret.record(owner, name, Duration::from_secs(days * 24 * 60 * 60));
     let subject = format!("{name} ({}, {}…)", owner.scope(), record.prefix);
     let id = ledger.add_credential(NewCredential { delegation: Some(&delegation), ..record }).await?;
@@ -52,39 +51,47 @@ pub async fn revoke_key(ledger: &Ledger, by: &Caller, key: &Key) -> anyhow::Resu
     Ok(())
 }
 
-fn checked(name: &str, days: u64) -> Result<&str, Denial> {
+fn checked(name: &str, days: u64) -> Result<&str, ServiceError> {
     let name = name.trim();
     if !(1..=MAX_NAME_CHARACTERS).contains(&name.chars().count()) || name.contains(char::is_control) {
-        return Err(Denial::invalid(format!("a key's name has 1 to {MAX_NAME_CHARACTERS} characters, on one line")));
+        return Err(ServiceError::invalid(format!(
+            "a key's name has 1 to {MAX_NAME_CHARACTERS} characters, on one line"
+        )));
     }
-    (1..=365).contains(&days).then_some(name).ok_or_else(|| Denial::invalid("a key lasts 1 to 365 days"))
+    (1..=365).contains(&days).then_some(name).ok_or_else(|| ServiceError::invalid("a key lasts 1 to 365 days"))
 }
 
 impl Team {
-    pub fn key_owner(&self, caller: &Caller, scope: Scope) -> Result<Owner, Denial> {
+    pub fn key_owner(&self, caller: &Caller, scope: Scope) -> Result<Owner, ServiceError> {
         caller.must_be_person("manage keys")?;
         caller.store_to_write(scope, "keys")
     }
 
     /// One that the caller may see and shut out: an admin, anyone's.
-    pub async fn delegation(&self, caller: &Caller, id: &str) -> Result<Delegation, Denial> {
+    pub async fn delegation(&self, caller: &Caller, id: &str) -> Result<Delegation, ServiceError> {
         caller.must_be_person("manage keys")?;
         let found = self.ledger.delegation(id).await?.filter(|it| caller.is_admin() || caller.may_write(&it.owner));
-        found.ok_or_else(|| Denial::NotFound(format!("you have no delegation {id}")))
+        found.ok_or_else(|| ServiceError::NotFound(format!("you have no delegation {id}")))
     }
 
-    pub async fn rotate(&self, caller: &Caller, id: &str, name: Option<&str>, days: u64) -> Result<IssuedKey, Denial> {
+    pub async fn rotate(
+        &self,
+        caller: &Caller,
+        id: &str,
+        name: Option<&str>,
+        days: u64,
+    ) -> Result<IssuedKey, ServiceError> {
         let Delegation { id, name: own_name, owner, disabled_at, .. } = self.delegation(caller, id).await?;
         if !caller.may_write(&owner) {
-            return Err(Denial::Forbidden("only its owner may add a key to a delegation".to_owned()));
+            return Err(ServiceError::Forbidden("only its owner may add a key to a delegation".to_owned()));
         }
         if disabled_at.is_some() {
-            return Err(Denial::Conflict(format!("the delegation {own_name} is disabled")));
+            return Err(ServiceError::Conflict(format!("the delegation {own_name} is disabled")));
         }
         add_key(&self.ledger, caller, &owner, id, name.unwrap_or(&own_name), days).await
     }
 
-    pub async fn disable(&self, caller: &Caller, id: &str) -> Result<(), Denial> {
+    pub async fn disable(&self, caller: &Caller, id: &str) -> Result<(), ServiceError> {
         let delegation = self.delegation(caller, id).await?;
         if self.ledger.disable_delegation(&delegation.id).await? {
             audit(&self.ledger, caller, "disabled the delegation", delegation.name).await;
@@ -92,9 +99,9 @@ impl Team {
         Ok(())
     }
 
-    pub async fn revoke_key(&self, caller: &Caller, delegation: &str, id: &str) -> Result<(), Denial> {
+    pub async fn revoke_key(&self, caller: &Caller, delegation: &str, id: &str) -> Result<(), ServiceError> {
         let key = self.delegation(caller, delegation).await?.keys.into_iter().find(|key| key.id == id);
-        let key = key.ok_or_else(|| Denial::NotFound(format!("the delegation has no key {id}")))?;
+        let key = key.ok_or_else(|| ServiceError::NotFound(format!("the delegation has no key {id}")))?;
         Ok(revoke_key(&self.ledger, caller, &key).await?)
     }
 }

@@ -8,10 +8,10 @@ mod environments;
 mod forge_credentials;
 mod keys;
 mod passwords;
-mod reach;
 mod sign_in_limits;
 #[cfg(test)]
 mod tests;
+mod trust;
 mod users;
 mod vault;
 
@@ -26,15 +26,15 @@ pub use self::connections::Provenance;
 pub use self::credentials::Kind;
 use self::devices::Devices;
 pub use self::devices::{DEVICE_LIFE, Poll};
-pub use self::keys::{DEFAULT_KEY_DAYS, IssuedKey, issue_key, revoke_key};
+pub use self::keys::{IssuedKey, issue_key, revoke_key};
 pub use self::passwords::{DEVICE_COOKIE_LIFE, new_password};
-pub use self::reach::Reach;
 use self::sign_in_limits::SignInLimits;
+pub use self::trust::TrustLevel;
 pub use self::users::{UserChange, add_user, change_user, user_name};
 use self::vault::Vault;
-use crate::ledger::{Holder, Ledger, now};
-use crate::options::TeamOptions;
+use crate::config::TeamOptions;
 use crate::storage::{Storage, write_private};
+use crate::store::{Ledger, Principal, now};
 
 /// Another process can take a right too, so the ledger is asked, but only while some stream is open.
 const REVOCATION_CHECK: Duration = Duration::from_millis(200);
@@ -43,14 +43,19 @@ pub struct Team {
     pub ledger: Ledger,
     pub organization: String,
     pub devices: Devices,
-    reach: Reach,
+    reach: TrustLevel,
     vault: Vault,
     sign_in_limits: SignInLimits,
     revocations: watch::Sender<i64>,
 }
 
 impl Team {
-    pub async fn open(ledger: Ledger, storage: &Storage, options: &TeamOptions, reach: Reach) -> anyhow::Result<Self> {
+    pub async fn open(
+        ledger: Ledger,
+        storage: &Storage,
+        options: &TeamOptions,
+        reach: TrustLevel,
+    ) -> anyhow::Result<Self> {
         let organization = ledger.organization().await?;
         let may_make_key = organization.is_none() || options.forget_unreadable_connections;
         let vault = Vault::open(storage, options.secret_key_file.as_deref(), may_make_key)?;
@@ -86,16 +91,16 @@ impl Team {
         })
     }
 
-    /// Returns when `holder` has lost its credential or changed its role. A token that merely runs out ends nothing.
-    pub fn dismissal(&self, holder: Holder) -> impl Future<Output = ()> + use<> {
+    /// Returns when `principal` has lost its credential or changed its role. A token that merely runs out ends nothing.
+    pub fn dismissal(&self, principal: Principal) -> impl Future<Output = ()> + use<> {
         let (ledger, mut revocations) = (self.ledger.clone(), self.revocations.subscribe());
         async move {
             while ledger
-                .holder(&holder.hash)
+                .principal(&principal.hash)
                 .await
-                .is_ok_and(|now| now.is_some_and(|now| now.is_admin == holder.is_admin))
+                .is_ok_and(|now| now.is_some_and(|now| now.is_admin == principal.is_admin))
             {
-                let left = Duration::from_millis((holder.expires_at - now()).try_into().unwrap_or(0));
+                let left = Duration::from_millis((principal.expires_at - now()).try_into().unwrap_or(0));
                 let _ = tokio::time::timeout(left, revocations.changed()).await;
             }
         }

@@ -11,8 +11,8 @@ use tokio::sync::Semaphore;
 use super::credentials::random_text;
 use super::sign_in_limits::Source;
 use super::{Caller, Kind, Team, audit, user_name};
-use crate::denial::Denial;
-use crate::ledger::User;
+use crate::error::ServiceError;
+use crate::store::User;
 
 pub const DEVICE_COOKIE_LIFE: Duration = Duration::from_hours(365 * 24);
 const LENGTHS: std::ops::RangeInclusive<usize> = 12..=1024;
@@ -28,9 +28,13 @@ pub fn new_password() -> String {
     random_text().replace(['-', '_'], "").chars().take(22).collect()
 }
 
-pub async fn hash_password(password: &str) -> Result<String, Denial> {
+pub async fn hash_password(password: &str) -> Result<String, ServiceError> {
     if !LENGTHS.contains(&password.chars().count()) {
-        return Err(Denial::invalid(format!("a password has {} to {} characters", LENGTHS.start(), LENGTHS.end())));
+        return Err(ServiceError::invalid(format!(
+            "a password has {} to {} characters",
+            LENGTHS.start(),
+            LENGTHS.end()
+        )));
     }
     let password = password.to_owned();
     let hashed = in_turn(move || Argon2::default().hash_password(password.as_bytes()).map(|hash| hash.to_string()));
@@ -56,7 +60,7 @@ impl Team {
         password: String,
         address: IpAddr,
         device_cookie: Option<&str>,
-    ) -> Result<SignedIn, Denial> {
+    ) -> Result<SignedIn, ServiceError> {
         let name = user_name(name).map_err(|_| wrong())?;
         let user = self.ledger.user(&name).await?;
         let hash = user.as_ref().and_then(|user| user.password_hash.as_deref()).unwrap_or_default();
@@ -65,8 +69,9 @@ impl Team {
         let secret = self.grant(Kind::Cookie, &user.id).await?;
         let is_unchanged =
             self.ledger.user(&user.name).await?.is_some_and(|now| now.password_hash == user.password_hash);
-        let (holder, _) = self.identify(&secret, &[Kind::Cookie]).await?.filter(|_| is_unchanged).ok_or_else(wrong)?;
-        audit(&self.ledger, &Caller::Known(holder), "signed in", "").await;
+        let (principal, _) =
+            self.identify(&secret, &[Kind::Cookie]).await?.filter(|_| is_unchanged).ok_or_else(wrong)?;
+        audit(&self.ledger, &Caller::Known(principal), "signed in", "").await;
         Ok(SignedIn { session: secret, device: self.device_cookie(user.password_hash.as_deref().unwrap_or_default()) })
     }
 
@@ -88,8 +93,8 @@ impl Team {
         user: Option<User>,
         password: String,
         source: Source,
-    ) -> Result<User, Denial> {
-        let busy = |_| Denial::TooMany("too many people are signing in; try again in a moment".to_owned());
+    ) -> Result<User, ServiceError> {
+        let busy = |_| ServiceError::TooMany("too many people are signing in; try again in a moment".to_owned());
         let waiting = if matches!(source, Source::Device(_)) { &WAITING_DEVICES } else { &WAITING };
         let _place = waiting.try_acquire().map_err(busy)?;
         let hash = user.as_ref().filter(|user| !user.is_disabled).and_then(|user| user.password_hash.clone());
@@ -113,12 +118,12 @@ impl Team {
     }
 
     /// It ends all of the user's logins and cookies, the present one too. Returns a new device cookie.
-    pub async fn change_own_password(&self, caller: &Caller, old: String, new: &str) -> Result<String, Denial> {
+    pub async fn change_own_password(&self, caller: &Caller, old: String, new: &str) -> Result<String, ServiceError> {
         caller.must_be_person("change a password")?;
-        let holder = caller.holder().ok_or_else(wrong)?;
-        let name = holder.user_name.as_deref().unwrap_or_default();
+        let principal = caller.principal().ok_or_else(wrong)?;
+        let name = principal.user_name.as_deref().unwrap_or_default();
         let user = self.ledger.user(name).await?;
-        let user = self.check_password(name, user, old, Source::Device(holder.credential.clone())).await?;
+        let user = self.check_password(name, user, old, Source::Device(principal.credential.clone())).await?;
         let hash = hash_password(new).await?;
         if !self.ledger.set_password(&user.id, &hash, user.password_hash.as_deref()).await? {
             return Err(wrong());
@@ -128,6 +133,6 @@ impl Team {
     }
 }
 
-fn wrong() -> Denial {
-    Denial::Forbidden("the name or the password is wrong".to_owned())
+fn wrong() -> ServiceError {
+    ServiceError::Forbidden("the name or the password is wrong".to_owned())
 }

@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use crate::denial::Denial;
+use crate::error::ServiceError;
 
 const FREE_TRIES: u32 = 5;
 const FIRST_WAIT: Duration = Duration::from_secs(30);
@@ -48,7 +48,13 @@ struct Tries {
 
 impl SignInLimits {
     /// A try is counted before it is judged, so that many at once gain nothing.
-    pub fn admit(&self, name: &str, password_hash: Option<&str>, source: &Source, now: Instant) -> Result<(), Denial> {
+    pub fn admit(
+        &self,
+        name: &str,
+        password_hash: Option<&str>,
+        source: &Source,
+        now: Instant,
+    ) -> Result<(), ServiceError> {
         let mut accounts = self.accounts();
         if accounts.len() >= MAX_NAMES {
             accounts.retain(|_, account| account.password_hash.is_some());
@@ -62,7 +68,7 @@ impl SignInLimits {
             sources: HashMap::new(),
         });
         account.admit(source, now).map_err(|wait| {
-            Denial::TooMany(format!("too many wrong passwords; try again in {} seconds", wait.as_secs() + 1))
+            ServiceError::TooMany(format!("too many wrong passwords; try again in {} seconds", wait.as_secs() + 1))
         })
     }
 

@@ -6,8 +6,8 @@ use zeroshot_protocol::secrets::Secrets;
 use zeroshot_protocol::submission::Submission;
 
 use super::*;
-use crate::denial::Denial;
-use crate::ledger::{Owner, Role};
+use crate::error::ServiceError;
+use crate::store::{Owner, Role};
 
 async fn team_with_a_member() -> (Team, Owner, TempDir) {
     let folder = TempDir::new().unwrap();
@@ -16,7 +16,7 @@ async fn team_with_a_member() -> (Team, Owner, TempDir) {
     ledger.add_user("bob", false, None).await.unwrap();
     let member = ledger.user("bob").await.unwrap().unwrap().id;
     let options = TeamOptions { hosted: true, secret_key_file: None, forget_unreadable_connections: false };
-    (Team::open(ledger, &storage, &options, Reach::OwnContainer).await.unwrap(), member, folder)
+    (Team::open(ledger, &storage, &options, TrustLevel::OwnContainer).await.unwrap(), member, folder)
 }
 
 async fn store(team: &Team, key: &str, fields: Value) {
@@ -39,7 +39,7 @@ fn submission(environment: Value, remote: Value) -> Submission {
 }
 
 #[track_caller]
-fn assert_refused_for_its_setup(outcome: Result<Provenance, Denial>) {
+fn assert_refused_for_its_setup(outcome: Result<Provenance, ServiceError>) {
     let refusal = outcome.err().expect("a refusal").to_string();
     assert!(refusal.contains("setup hook could read it as root"), "{refusal}");
 }

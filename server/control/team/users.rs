@@ -2,8 +2,8 @@
 
 use super::passwords::hash_password;
 use super::{Caller, audit};
-use crate::denial::Denial;
-use crate::ledger::Ledger;
+use crate::error::ServiceError;
+use crate::store::Ledger;
 
 const MAX_NAME_BYTES: usize = 64;
 
@@ -14,13 +14,13 @@ pub enum UserChange<'a> {
 }
 
 /// A name as it was typed, in its one spelling.
-pub fn user_name(typed: &str) -> Result<String, Denial> {
+pub fn user_name(typed: &str) -> Result<String, ServiceError> {
     let name = typed.trim().to_ascii_lowercase();
     let is_allowed = |character: char| character.is_ascii_alphanumeric() || "-._@+".contains(character);
     let starts_well = name.starts_with(|first: char| first.is_ascii_alphanumeric());
     match name.len() <= MAX_NAME_BYTES && starts_well && name.chars().all(is_allowed) {
         true => Ok(name),
-        false => Err(Denial::invalid(format!(
+        false => Err(ServiceError::invalid(format!(
             "a user's name has 1 to {MAX_NAME_BYTES} letters, digits and characters of -._@+ and starts with a letter or digit"
         ))),
     }
@@ -32,26 +32,27 @@ pub async fn add_user(
     name: &str,
     is_admin: bool,
     password: Option<&str>,
-) -> Result<(), Denial> {
+) -> Result<(), ServiceError> {
     may_manage(by)?;
     let (name, mut hash) = (user_name(name)?, None);
     if let Some(password) = password {
         hash = Some(hash_password(password).await?);
     }
     if !ledger.add_user(&name, is_admin, hash.as_deref()).await? {
-        return Err(Denial::Conflict(format!("there is a user named {name} already")));
+        return Err(ServiceError::Conflict(format!("there is a user named {name} already")));
     }
     audit(ledger, by, if is_admin { "added the admin" } else { "added the member" }, name).await;
     Ok(())
 }
 
-pub async fn change_user(ledger: &Ledger, by: &Caller, name: &str, change: UserChange<'_>) -> Result<(), Denial> {
+pub async fn change_user(ledger: &Ledger, by: &Caller, name: &str, change: UserChange<'_>) -> Result<(), ServiceError> {
     may_manage(by)?;
     let name = user_name(name)?;
-    let user = ledger.user(&name).await?.ok_or_else(|| Denial::NotFound(format!("there is no user named {name}")))?;
+    let user =
+        ledger.user(&name).await?.ok_or_else(|| ServiceError::NotFound(format!("there is no user named {name}")))?;
     // So an admin is always left.
     if by.owner() == Some(&user.id) {
-        return Err(Denial::Forbidden("ask another admin to change your own account".to_owned()));
+        return Err(ServiceError::Forbidden("ask another admin to change your own account".to_owned()));
     }
     let (_, action) = match change {
         UserChange::Role { is_admin } => (
@@ -69,6 +70,6 @@ pub async fn change_user(ledger: &Ledger, by: &Caller, name: &str, change: UserC
     Ok(())
 }
 
-fn may_manage(caller: &Caller) -> Result<(), Denial> {
+fn may_manage(caller: &Caller) -> Result<(), ServiceError> {
     caller.must_be_admin("manage users").and(caller.must_be_person("manage users"))
 }

@@ -226,11 +226,11 @@ impl Pen<'_> {
 
     /// What is written beside a figure, and the same in full.
     fn caption_of(&self, figure: &Figure) -> (String, String) {
-        let brief = |text: &str| shortened(text, MAX_LABEL_CHARACTERS);
+        let spec = |text: &str| shortened(text, MAX_LABEL_CHARACTERS);
         match figure {
-            Figure::Parallel { caption, .. } => (brief(caption), caption.clone()),
-            Figure::Conditional { gist, condition, .. } => (brief(gist), format!("If {condition}")),
-            Figure::Map { over, .. } => (format!("for each of {}", brief(over)), format!("For each of {over}")),
+            Figure::Parallel { caption, .. } => (spec(caption), caption.clone()),
+            Figure::Conditional { gist, condition, .. } => (spec(gist), format!("If {condition}")),
+            Figure::Map { over, .. } => (format!("for each of {}", spec(over)), format!("For each of {over}")),
             Figure::Loop { name, limit, until, .. } => {
                 let text = match self.looks.rounds.get(name) {
                     Some(round) => format!("↻ round {round} of {limit}"),

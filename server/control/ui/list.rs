@@ -9,8 +9,8 @@ use serde_json::json;
 
 use super::parts::short_repository;
 use super::{Page, render};
-use crate::http::{Params, Problem, Site, Visit};
-use crate::ledger::{Paging, RunNumber, Search, Standing, StoredRun};
+use crate::store::{Paging, RunNumber, Search, StatusFilter, StoredRun};
+use crate::web::{ApiError, AppState, Params, RequestContext};
 
 const PAGE_ROWS: usize = 50;
 const MAX_SEARCH_CHARACTERS: usize = 300;
@@ -19,7 +19,7 @@ const MAX_SEARCH_CHARACTERS: usize = 300;
 #[serde(default)]
 pub struct Choice {
     q: String,
-    state: Option<Standing>,
+    state: Option<StatusFilter>,
     repository: String,
     before: Option<RunNumber>,
     after: Option<RunNumber>,
@@ -29,7 +29,7 @@ impl Choice {
     fn address(&self, paging: &str, run: &StoredRun) -> String {
         let mut query = url::form_urlencoded::Serializer::new(String::new());
         let filters =
-            [("q", &*self.q), ("state", self.state.map_or("", Standing::word)), ("repository", &self.repository)];
+            [("q", &*self.q), ("state", self.state.map_or("", StatusFilter::word)), ("repository", &self.repository)];
         query.extend_pairs(filters.iter().filter(|(_, value)| !value.is_empty()));
         format!("/ui/?{}", query.append_pair(paging, &json!(run.number).to_string()).finish())
     }
@@ -38,7 +38,7 @@ impl Choice {
 #[derive(Template)]
 #[template(path = "list.html")]
 struct ListPage {
-    visit: Visit,
+    context: RequestContext,
     choice: Choice,
     repositories: Vec<String>,
     /// Each chain's last attempt, and those before it.
@@ -47,12 +47,16 @@ struct ListPage {
     older: Option<String>,
 }
 
-pub async fn page(State(site): State<Arc<Site>>, visit: Visit, Params(mut choice): Params<Choice>) -> Page {
+pub async fn page(
+    State(app): State<Arc<AppState>>,
+    context: RequestContext,
+    Params(mut choice): Params<Choice>,
+) -> Page {
     choice.q = choice.q.trim().to_owned();
     if choice.q.chars().count() > MAX_SEARCH_CHARACTERS {
-        return Err(Problem::invalid(format!("a search may have {MAX_SEARCH_CHARACTERS} characters")));
+        return Err(ApiError::invalid(format!("a search may have {MAX_SEARCH_CHARACTERS} characters")));
     }
-    let (ledger, repository) = (&site.runs.ledger, Some(&*choice.repository).filter(|name| !name.is_empty()));
+    let (ledger, repository) = (&app.runs.ledger, Some(&*choice.repository).filter(|name| !name.is_empty()));
     let search = Search { words: &choice.q, standing: choice.state, repository };
     let paging = choice.after.map(Paging::NewerThan).or(choice.before.map(Paging::OlderThan));
     let mut runs = ledger.search(&search, paging.unwrap_or(Paging::Newest), PAGE_ROWS + 1).await?;
@@ -74,5 +78,5 @@ pub async fn page(State(site): State<Arc<Site>>, visit: Visit, Params(mut choice
         earlier.retain(|attempt| attempt.number < run.number);
         chains.push((run, earlier));
     }
-    render(ListPage { visit, repositories: ledger.repositories().await?, choice, chains, newer, older })
+    render(ListPage { context, repositories: ledger.repositories().await?, choice, chains, newer, older })
 }

@@ -13,8 +13,8 @@ use tokio_tungstenite::tungstenite::Message;
 use tokio_tungstenite::tungstenite::protocol::CloseFrame;
 use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
 
-use crate::http::{MISSED_PINGS, Params, Problem, Site, Upgrade, WebSocket};
-use crate::ledger::Selection;
+use crate::store::Selection;
+use crate::web::{ApiError, AppState, MISSED_PINGS, Params, Upgrade, WebSocket};
 
 #[derive(Deserialize)]
 pub struct Subject {
@@ -26,23 +26,23 @@ pub struct Subject {
 
 /// Tells a page when to fetch itself again: at once, and then whenever its run, or else any run, has changed.
 pub async fn socket(
-    State(site): State<Arc<Site>>,
+    State(app): State<Arc<AppState>>,
     Params(Subject { run, output }): Params<Subject>,
     upgrade: Upgrade,
-) -> Result<Response, Problem> {
+) -> Result<Response, ApiError> {
     let changes = match run {
-        Some(id) if output => ticks(site.runs.commits(id.parse().map_err(Problem::invalid)?).await).boxed(),
+        Some(id) if output => ticks(app.runs.commits(id.parse().map_err(ApiError::invalid)?).await).boxed(),
         Some(id) => {
-            let run = site.runs.find(&id).await?;
-            let milestones = site.runs.follow(&run, Selection::Milestones, run.head).await;
+            let run = app.runs.find(&id).await?;
+            let milestones = app.runs.follow(&run, Selection::Lifecycle, run.head).await;
             let later = stream::unfold(milestones, async |mut milestones| {
                 milestones.next_page().await.ok().flatten().map(|_| ((), milestones))
             });
             stream::iter([()]).chain(later).boxed()
         }
-        None => ticks(Some(site.runs.ledger.changes())).boxed(),
+        None => ticks(Some(app.runs.ledger.changes())).boxed(),
     };
-    Ok(upgrade.then(move |socket| push(socket, changes.map(|()| Ok("changed".to_owned())), site.ping_interval)))
+    Ok(upgrade.then(move |socket| push(socket, changes.map(|()| Ok("changed".to_owned())), app.ping_interval)))
 }
 
 /// One at once, and one after any number of changes, until there will be no more.

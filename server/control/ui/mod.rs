@@ -26,14 +26,14 @@ use axum::routing::{get, post};
 
 pub use self::assets::assets;
 pub use self::team::{open_team_pages, team_pages};
-use crate::http::{Problem, Site, Visit};
+use crate::web::{ApiError, AppState, RequestContext};
 
 /// No inline script or style, nothing from elsewhere, and markup only through the one policy in `page.js`.
 pub const CONTENT_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
     connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'; \
     require-trusted-types-for 'script'; trusted-types server";
 
-pub fn pages() -> Router<Arc<Site>> {
+pub fn pages() -> Router<Arc<AppState>> {
     Router::new()
         .route("/ui", get(Redirect::temporary("/ui/")))
         .route("/ui/", get(list::page))
@@ -67,7 +67,7 @@ pub fn pages() -> Router<Arc<Site>> {
         .route("/ui/status/disk", get(status::disk))
 }
 
-type Page = Result<Html<String>, Problem>;
+type Page = Result<Html<String>, ApiError>;
 
 fn render(template: impl Template) -> Page {
     Ok(Html(template.render().context("cannot render the page")?))
@@ -75,26 +75,26 @@ fn render(template: impl Template) -> Page {
 
 /// For work that takes as long as a graph or a patch is large.
 async fn off_runtime<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, Problem> + Send + 'static,
-) -> Result<T, Problem> {
+    work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
+) -> Result<T, ApiError> {
     tokio::task::spawn_blocking(work).await.context("the server hit a fault of its own")?
 }
 
-impl Visit {
+impl RequestContext {
     /// Nothing to show on a direct target.
     fn name(&self) -> &str {
-        self.caller.holder().map_or("", |holder| holder.user_name.as_deref().unwrap_or("The organization"))
+        self.caller.principal().map_or("", |principal| principal.user_name.as_deref().unwrap_or("The organization"))
     }
 
     fn is_hosted(&self) -> bool {
-        self.caller.holder().is_some()
+        self.caller.principal().is_some()
     }
 }
 
 #[derive(Template)]
 #[template(path = "problem.html")]
 struct ProblemPage<'a> {
-    problem: &'a Problem,
+    problem: &'a ApiError,
 }
 
 /// Gives a browser a page in place of a refusal's JSON, or leads it to sign in first.
@@ -102,7 +102,7 @@ pub async fn explain(request: Request, next: Next) -> Response {
     let wants_page = request.headers().get(ACCEPT).is_some_and(|types| types.as_bytes().starts_with(b"text/html"));
     let address = request.uri().clone();
     let response = next.run(request).await;
-    match response.extensions().get::<Problem>() {
+    match response.extensions().get::<ApiError>() {
         Some(problem) if wants_page && problem.status == StatusCode::UNAUTHORIZED => {
             let next: String = url::form_urlencoded::byte_serialize(address.to_string().as_bytes()).collect();
             Redirect::to(&format!("{}?next={next}", team::SIGN_IN)).into_response()

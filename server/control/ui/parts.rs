@@ -4,8 +4,8 @@ use askama::Template;
 use askama::filters::HtmlSafe;
 use zeroshot_protocol::event::Usage;
 
-use crate::ledger::now;
 use crate::readable;
+use crate::store::now;
 
 /// How something stands. Each has a shape as well as a colour.
 #[derive(Clone, Copy, PartialEq)]

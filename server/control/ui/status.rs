@@ -9,33 +9,33 @@ use zeroshot_worker::free_bytes;
 
 use super::parts::{Mark, Moment};
 use super::{Page, off_runtime, render};
-use crate::http::{Site, Visit};
-use crate::ledger::StoredRun;
 use crate::placement::Isolation;
 use crate::readable;
-use crate::supervisor::Facilities;
+use crate::runs::supervisor::Services;
+use crate::store::StoredRun;
+use crate::web::{AppState, RequestContext};
 
 const LISTED_RUNS: usize = 100;
 
 #[derive(Template)]
 #[template(path = "status.html")]
 struct StatusPage<'a> {
-    visit: Visit,
+    context: RequestContext,
     version: &'static str,
     started_at: Moment,
-    facilities: &'a Facilities,
+    services: &'a Services,
     at_work: usize,
     /// Those at work come first, then the queue in its order.
     unfinished: Vec<StoredRun>,
 }
 
-pub async fn page(State(site): State<Arc<Site>>, visit: Visit) -> Page {
-    let facilities = &site.runs.facilities;
-    let mut unfinished = site.runs.ledger.unfinished_runs().await?;
+pub async fn page(State(app): State<Arc<AppState>>, context: RequestContext) -> Page {
+    let services = &app.runs.services;
+    let mut unfinished = app.runs.ledger.unfinished_runs().await?;
     unfinished.sort_by_key(|run| run.started_at.is_none());
     let at_work = unfinished.iter().filter(|run| run.started_at.is_some()).count();
-    let (version, started_at) = (env!("CARGO_PKG_VERSION"), Moment(site.started_at));
-    render(StatusPage { visit, version, started_at, facilities, at_work, unfinished })
+    let (version, started_at) = (env!("CARGO_PKG_VERSION"), Moment(app.started_at));
+    render(StatusPage { context, version, started_at, services, at_work, unfinished })
 }
 
 #[derive(Template)]
@@ -45,8 +45,8 @@ struct Agents {
 }
 
 /// Apart from the page, since it may take a container.
-pub async fn agents(State(site): State<Arc<Site>>) -> Page {
-    render(Agents { agents: site.runs.facilities.placement.agents().await? })
+pub async fn agents(State(app): State<Arc<AppState>>) -> Page {
+    render(Agents { agents: app.runs.services.placement.agents().await? })
 }
 
 #[derive(Template)]
@@ -58,12 +58,12 @@ struct Disk {
 }
 
 /// Apart from the page, since it walks every live workspace.
-pub async fn disk(State(site): State<Arc<Site>>) -> Page {
-    let facilities = site.runs.facilities.clone();
+pub async fn disk(State(app): State<Arc<AppState>>) -> Page {
+    let services = app.runs.services.clone();
     off_runtime(move || {
-        let (storage, free) = (&facilities.storage, free_bytes(facilities.storage.path()));
+        let (storage, free) = (&services.storage, free_bytes(services.storage.path()));
         let uses = storage.uses().map(|(what, bytes)| (what, readable::size(bytes)));
-        render(Disk { uses, free: readable::size(free), is_short: free < facilities.min_free_bytes })
+        render(Disk { uses, free: readable::size(free), is_short: free < services.min_free_bytes })
     })
     .await
 }

@@ -19,7 +19,7 @@ mod types;
 mod words;
 
 pub use admission::delivery::GitWorker;
-pub use admission::{Rejection, admit, check, check_served};
+pub use admission::{GraphErrors, admit, check, check_served};
 pub use figure::{Figure, Role};
 pub use interpreter::{Action, Boundary, CancelReason, Ending, Execution, Interpreter, NodeError, Outcome};
 pub use name::{Invalid, Labels, Name};

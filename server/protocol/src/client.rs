@@ -8,7 +8,7 @@ use zeroshot_graph::{Name, Size};
 
 use crate::dialect::Dialect;
 use crate::event::{Level, Log, Origin, RunResult, Usage};
-use crate::ids::{Bookmark, Cursor, ExecutionRef, RunId};
+use crate::ids::{Cursor, ExecutionRef, PartCursor, RunId};
 use crate::secrets::Declared;
 use crate::source::Source;
 use crate::state::RunState;
@@ -20,7 +20,7 @@ const MAX_COUNT: u64 = (1 << 53) - 1;
 
 /// What never changes about an attempt.
 #[derive(Clone, Debug)]
-pub struct Heading {
+pub struct RunMeta {
     pub run_id: RunId,
     pub title: String,
     pub source: Source,
@@ -44,14 +44,14 @@ impl Identity {
         }
     }
 
-    pub fn bookmark(self, cursor: Cursor) -> Bookmark {
-        Bookmark { cursor, part: self.part_id }
+    pub fn part_cursor(self, cursor: Cursor) -> PartCursor {
+        PartCursor { cursor, part: self.part_id }
     }
 }
 
-/// A [`Heading`] in a dialect.
+/// A [`RunMeta`] in a dialect.
 #[derive(Clone, Serialize)]
-pub struct Label<'a> {
+pub struct RunMetaView<'a> {
     #[serde(flatten)]
     pub identity: Identity,
     title: &'a str,
@@ -59,10 +59,10 @@ pub struct Label<'a> {
     size: &'a str,
 }
 
-impl<'a> Label<'a> {
-    pub fn new(dialect: Dialect, chain: RunId, heading: &'a Heading) -> Self {
-        let (identity, source) = (Identity::new(dialect, chain, heading.run_id), heading.source.for_client());
-        Self { identity, title: &heading.title, source, size: dialect.size(&heading.size) }
+impl<'a> RunMetaView<'a> {
+    pub fn new(dialect: Dialect, chain: RunId, meta: &'a RunMeta) -> Self {
+        let (identity, source) = (Identity::new(dialect, chain, meta.run_id), meta.source.for_client());
+        Self { identity, title: &meta.title, source, size: dialect.size(&meta.size) }
     }
 }
 
@@ -70,10 +70,10 @@ impl<'a> Label<'a> {
 #[serde(rename_all = "camelCase")]
 pub struct Run<'a> {
     #[serde(flatten)]
-    pub label: Label<'a>,
+    pub label: RunMetaView<'a>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub current_part_id: Option<RunId>,
-    pub at_cursor: Bookmark,
+    pub at_cursor: PartCursor,
     pub status: Status<'a>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub workspace_recovery: Option<Recovery<'a>>,
@@ -109,8 +109,8 @@ pub struct ListedCheckpoint<'a> {
 pub struct WatchEvent<'a> {
     pub subscription_id: &'a str,
     #[serde(flatten)]
-    pub label: &'a Label<'a>,
-    pub cursor: Bookmark,
+    pub label: &'a RunMetaView<'a>,
+    pub cursor: PartCursor,
     pub status: Status<'a>,
 }
 
@@ -121,7 +121,7 @@ pub struct LogEvent<'a> {
     pub run_id: &'a str,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub part_id: Option<&'a str>,
-    pub cursor: Bookmark,
+    pub cursor: PartCursor,
     pub timestamp: i64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub execution: Option<&'a str>,

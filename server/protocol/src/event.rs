@@ -46,7 +46,7 @@ pub enum Event {
     ExecutionInterrupted {
         execution: u64,
     },
-    Remembered(DeliveryMemory),
+    Remembered(DeliveryState),
     Published(Publication),
     StopRequested,
     /// The result is known. It becomes final once the processes are gone and the work is saved.
@@ -141,7 +141,7 @@ pub struct PatchDigest {
 /// What delivery must not forget from one round or attempt to the next. It lies outside the workspace, so that going
 /// back to a checkpoint does not undo it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct DeliveryMemory {
+pub struct DeliveryState {
     pub pushed: Option<Pushed>,
     /// A digest of each item of feedback that a round has dealt with.
     pub handled: BTreeSet<String>,

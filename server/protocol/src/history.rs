@@ -10,7 +10,7 @@ use serde_json::Value;
 use serde_json::value::{RawValue, to_raw_value};
 use zeroshot_graph::NodeError;
 
-use crate::client::{Heading, Status, TerminalResult};
+use crate::client::{RunMeta, Status, TerminalResult};
 use crate::event::{Completion, Event, Level, Log, Origin, Position, Publication, RunResult, Usage};
 use crate::ids::{Cursor, RunId};
 use crate::source::Source;
@@ -28,7 +28,7 @@ const MAX_LINE_BYTES: usize = 16_384;
 /// A run, as far as its history has come.
 #[derive(Clone, Copy)]
 pub struct Subject<'a> {
-    pub heading: &'a Heading,
+    pub meta: &'a RunMeta,
     pub head: Cursor,
     pub state: &'a RunState,
 }
@@ -44,10 +44,10 @@ impl<'a> Subject<'a> {
 
     fn summary<T>(self, terminal: Option<T>) -> Summary<'a, T> {
         Summary {
-            run_id: self.heading.run_id,
-            title: &self.heading.title,
-            source: self.heading.source.for_client(),
-            created_at: self.heading.run_id.unix_millis(),
+            run_id: self.meta.run_id,
+            title: &self.meta.title,
+            source: self.meta.source.for_client(),
+            created_at: self.meta.run_id.unix_millis(),
             phase: match Status::from(self.state) {
                 Status::Admitted => "admitted",
                 Status::Running { .. } => "running",
@@ -290,7 +290,7 @@ impl<'a> Projection<'a> {
     }
 
     fn reference(&self, execution: u64, node: &'a str, instance: u64) -> Reference<'a> {
-        let run_id = self.run.heading.run_id;
+        let run_id = self.run.meta.run_id;
         Reference { run_id, node, node_instance: instance.to_string(), execution: execution.to_string() }
     }
 

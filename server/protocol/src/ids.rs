@@ -82,12 +82,12 @@ impl Serialize for Cursor {
 /// A cursor as a client has it. Where a run has parts, it names the one that it counts in.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Bookmark {
+pub struct PartCursor {
     pub cursor: Cursor,
     pub part: Option<RunId>,
 }
 
-impl TryFrom<String> for Bookmark {
+impl TryFrom<String> for PartCursor {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
@@ -97,14 +97,14 @@ impl TryFrom<String> for Bookmark {
     }
 }
 
-impl fmt::Display for Bookmark {
+impl fmt::Display for PartCursor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.cursor)?;
         self.part.map_or(Ok(()), |part| write!(f, "@{part}"))
     }
 }
 
-impl Serialize for Bookmark {
+impl Serialize for PartCursor {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(self)
     }

@@ -1,11 +1,11 @@
 //! The link between control and a run's worker: one JSON value a line, commands down and reports up.
 //!
-//! The first line down is an [`Opening`]. Each line up is `[NUMBER, REPORT]`, numbered from 1, and the worker keeps it
+//! The first line down is an [`Handshake`]. Each line up is `[NUMBER, REPORT]`, numbered from 1, and the worker keeps it
 //! until control says that the ledger has it. Commands are not numbered, but may be repeated: a control that takes over
 //! a worker sends again whatever the ledger shows as unanswered.
 //!
 //! A worker that is control's child has the link from birth, and ends with it. One in a container dials, with a
-//! [`Hello`], and dials again for as long as it lives. One in a pod does so over TLS, and [`Opening::Tether`] carries
+//! [`Hello`], and dials again for as long as it lives. One in a pod does so over TLS, and [`Handshake::Tether`] carries
 //! its link across breaks.
 
 mod min_free;
@@ -27,7 +27,7 @@ pub use self::settings::{Confinement, Settings};
 use crate::authorship::Authorship;
 use crate::context::Context;
 use crate::environment::Environment;
-use crate::event::{Completion, DeliveryMemory, Log, Publication, Stage, Usage};
+use crate::event::{Completion, DeliveryState, Log, Publication, Stage, Usage};
 use crate::forge::{Destination, Project};
 use crate::ids::{ExecutionRef, RunId};
 use crate::secrets::{Declared, Secrets};
@@ -47,12 +47,12 @@ pub const CONTROL_NAME: &str = "control.invalid";
 #[derive(Serialize, Deserialize)]
 pub struct Hello {
     pub token: String,
-    pub purpose: Purpose,
+    pub purpose: ConnectionKind,
 }
 
 /// Such a worker shares no file with control, so layers and patches travel on connections of their own.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Purpose {
+pub enum ConnectionKind {
     Link {
         has_assignment: bool,
     },
@@ -71,7 +71,7 @@ pub enum Purpose {
     Seed {
         extension: String,
     },
-    /// The file that a chore has made follows. Answered, once that is on disk, by a `Result<(), ChoreError>`.
+    /// The file that a chore has made follows. Answered, once that is on disk, by a `Result<(), RequestError>`.
     Store {
         chore: u64,
         bytes: u64,
@@ -79,8 +79,8 @@ pub enum Purpose {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Opening {
-    Assign(Box<Assignment>),
+pub enum Handshake {
+    Assign(Box<WorkerConfig>),
     /// From a control that takes over. Its ledger has the reports up to this number.
     Rejoin {
         last_report: u64,
@@ -100,20 +100,20 @@ pub enum Opening {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Assignment {
+pub struct WorkerConfig {
     pub folder: PathBuf,
     /// The folder of the chain's layers, and the last that is known to hold the workspace.
     pub layers: PathBuf,
     pub base_layer: Option<String>,
     /// Without one, everything runs as the worker's user.
     pub user: Option<User>,
-    pub brief: Brief,
+    pub spec: RunSpec,
     pub settings: Settings,
 }
 
 /// What a worker needs of its run's submission.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Brief {
+pub struct RunSpec {
     pub source: Source,
     pub environment: Environment,
     pub secrets: Secrets,
@@ -123,7 +123,7 @@ pub struct Brief {
     pub authorship: Authorship,
 }
 
-impl Brief {
+impl RunSpec {
     /// For a worker that runs none of the run's own code.
     pub fn source_only(source: Source) -> Self {
         let (environment, secrets, delivery_connections, context, authorship) = Default::default();
@@ -166,7 +166,7 @@ pub enum Command {
     /// Answered by [`Report::Done`] with the same number.
     Do {
         number: u64,
-        chore: Chore,
+        chore: WorkerRequest,
     },
     /// From now on, a run that takes the disk's last room is stopped, with [`Report::OutOfSpace`].
     WatchDisk(MinFree),
@@ -175,7 +175,7 @@ pub enum Command {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Chore {
+pub enum WorkerRequest {
     /// Gives the layer that holds the workspace: this one, or an earlier one if nothing has changed.
     Save {
         layer: String,
@@ -193,12 +193,12 @@ pub enum Chore {
 
 #[derive(Debug, Serialize, Deserialize, thiserror::Error)]
 #[error("{}{cause}", if *.is_out_of_space { "the storage is out of disk space: " } else { "" })]
-pub struct ChoreError {
+pub struct RequestError {
     pub cause: String,
     pub is_out_of_space: bool,
 }
 
-impl ChoreError {
+impl RequestError {
     /// For a file whose writing would violate [`MinFree`].
     pub fn too_little_room() -> Self {
         let cause = "it would take the room that is kept for other runs (--min-free-mib)".to_owned();
@@ -206,7 +206,7 @@ impl ChoreError {
     }
 }
 
-impl From<anyhow::Error> for ChoreError {
+impl From<anyhow::Error> for RequestError {
     fn from(error: anyhow::Error) -> Self {
         let is_full = |cause: &(dyn std::error::Error + 'static)| {
             let kind = cause.downcast_ref().map(std::io::Error::kind);
@@ -274,7 +274,7 @@ pub struct Delivery {
     pub timeout: Option<Duration>,
     pub input: Value,
     pub chain: RunId,
-    pub memory: DeliveryMemory,
+    pub memory: DeliveryState,
 }
 
 /// A step or an execution is reported as over only when its processes are gone, startup's services aside.
@@ -298,9 +298,9 @@ pub enum Report {
     },
     Done {
         number: u64,
-        outcome: Result<String, ChoreError>,
+        outcome: Result<String, RequestError>,
     },
-    Remember(DeliveryMemory),
+    Remember(DeliveryState),
     Published(Publication),
     Stopped,
     /// The run was filling the disk, so the worker has killed its processes.

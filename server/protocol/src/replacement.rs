@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::submission::Refusal;
+use crate::submission::InvalidSubmission;
 
 const OF_PLAN: [&str; 5] = ["harness", "provider", "size", "maxConcurrency", "workspaceCheckpoints"];
 /// These do nothing here, and a uniform runtime has them whether or not its user wrote them.
@@ -24,7 +24,7 @@ pub enum Replacement {
 impl Replacement {
     /// The successor's plan, which has yet to be checked. A uniform runtime keeps the deliveries, and those of the
     /// plan's own settings that it leaves unset.
-    pub fn applied_to(self, mut plan: Value) -> Result<Value, Refusal> {
+    pub fn applied_to(self, mut plan: Value) -> Result<Value, InvalidSubmission> {
         let mut uniform = match self {
             Self::Exact { runtime } => return Ok(runtime),
             Self::Uniform { runtime } => runtime,
@@ -32,7 +32,7 @@ impl Replacement {
         uniform.retain(|field, value| !value.is_null() && !UNASKED.contains(&field.as_str()));
         if let Some(missing) = ["harness", "provider", "model"].into_iter().find(|field| !uniform.contains_key(*field))
         {
-            return Err(Refusal::Invalid(format!("runtime: missing field `{missing}`")));
+            return Err(InvalidSubmission::Invalid(format!("runtime: missing field `{missing}`")));
         }
         for (field, value) in OF_PLAN.into_iter().filter_map(|field| uniform.remove_entry(field)) {
             plan[field] = value;

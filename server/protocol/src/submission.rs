@@ -22,7 +22,7 @@ const MAX_NAMES: usize = 64;
 pub const RESERVED_NAMES: [&str; 4] = ["HOME", "PATH", "TMPDIR", "ZEROSHOT_TOOLS"];
 
 #[derive(Debug, thiserror::Error)]
-pub enum Refusal {
+pub enum InvalidSubmission {
     /// The request has the wrong shape.
     #[error("{0}")]
     Invalid(String),
@@ -34,7 +34,7 @@ pub enum Refusal {
     Connections(String),
 }
 
-impl From<json::Invalid> for Refusal {
+impl From<json::Invalid> for InvalidSubmission {
     fn from(error: json::Invalid) -> Self {
         Self::Invalid(error.to_string())
     }
@@ -52,7 +52,7 @@ pub struct RunRequest {
 }
 
 impl RunRequest {
-    pub fn parse(body: &str, edition: Edition) -> Result<Self, Refusal> {
+    pub fn parse(body: &str, edition: Edition) -> Result<Self, InvalidSubmission> {
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "an object")]
         struct Body<'a> {
@@ -76,7 +76,7 @@ impl RunRequest {
         let submission = Submission::parse(body.submission.get(), edition)?;
         if body.git_credentials.is_some() && submission.source.connection().is_none() {
             let problem = "gitCredentials are not used: name a connection in source.remote.connection, and send that";
-            return Err(Refusal::Rejected(problem.to_owned()));
+            return Err(InvalidSubmission::Rejected(problem.to_owned()));
         }
         Ok(Self {
             run: body.run_id,
@@ -105,27 +105,30 @@ pub struct Submission {
 }
 
 impl Submission {
-    pub fn parse(text: &str, edition: Edition) -> Result<Self, Refusal> {
+    pub fn parse(text: &str, edition: Edition) -> Result<Self, InvalidSubmission> {
         let mut submission: Self = json::parse("submission", text)?;
         submission.graph.edition = edition;
         for (field, text) in [("title", &submission.title), ("submissionKey", &submission.submission_key)] {
             if !(1..=256).contains(&text.chars().count()) || text.contains(char::is_control) {
-                return Err(Refusal::Invalid(format!(
+                return Err(InvalidSubmission::Invalid(format!(
                     "submission.{field}: must be 1 to 256 characters, with no tab or line break"
                 )));
             }
         }
-        submission.source.check().map_err(|problem| Refusal::Invalid(format!("submission.source.{problem}")))?;
+        submission
+            .source
+            .check()
+            .map_err(|problem| InvalidSubmission::Invalid(format!("submission.source.{problem}")))?;
         Ok(submission)
     }
 
-    pub fn admit(&self, secrets: &Secrets) -> Result<Program, Refusal> {
+    pub fn admit(&self, secrets: &Secrets) -> Result<Program, InvalidSubmission> {
         let program = zeroshot_graph::check_served(&self.graph)
             .and_then(|()| zeroshot_graph::admit(&self.graph, &self.initial_input, &self.runtime))
-            .map_err(|rejection| Refusal::Rejected(rejection.to_string()))?;
+            .map_err(|rejection| InvalidSubmission::Rejected(rejection.to_string()))?;
         let variables = Vec::from_iter(self.environment.variables.keys().map(|name| name.as_str()));
         if let Some(problem) = harness::problems_with_variables(&self.runtime, &variables).into_iter().next() {
-            return Err(Refusal::Rejected(problem));
+            return Err(InvalidSubmission::Rejected(problem));
         }
         if let Some((node, worker)) = program.git_delivery()
             && GitWorker::named(worker).is_some_and(|worker| worker.mode != "push")
@@ -133,24 +136,24 @@ impl Submission {
         {
             let problem =
                 format!("node {node} makes a pull request, which needs a source on github.com or a remote.forge");
-            return Err(Refusal::Rejected(problem));
+            return Err(InvalidSubmission::Rejected(problem));
         }
         self.context()?;
         self.comment_destination(&program).transpose()?;
         let declared = self.declared_connections();
-        self.environment.check().map_err(Refusal::Rejected)?;
-        self.check_names(&declared).map_err(Refusal::Rejected)?;
-        secrets.check(&declared).map_err(Refusal::Connections)?;
+        self.environment.check().map_err(InvalidSubmission::Rejected)?;
+        self.check_names(&declared).map_err(InvalidSubmission::Rejected)?;
+        secrets.check(&declared).map_err(InvalidSubmission::Connections)?;
         Ok(program)
     }
 
-    pub fn context(&self) -> Result<Vec<Context>, Refusal> {
+    pub fn context(&self) -> Result<Vec<Context>, InvalidSubmission> {
         context::resolve(&self.environment.context_repositories, &self.context_sources, &self.source)
-            .map_err(Refusal::Rejected)
+            .map_err(InvalidSubmission::Rejected)
     }
 
     /// It must be on the source's own forge, since that is what the token is for; or else on github.com.
-    pub fn comment_destination(&self, program: &Program) -> Option<Result<Destination, Refusal>> {
+    pub fn comment_destination(&self, program: &Program) -> Option<Result<Destination, InvalidSubmission>> {
         let [url, scope] = program.comment_destination()?;
         let url = url.as_str().unwrap_or_default().trim().to_owned();
         let github = (ForgeKind::GitHub, ForgeKind::GitHub.public_base().to_owned());
@@ -159,9 +162,9 @@ impl Submission {
             Some((project, discussion)) => {
                 Ok(Destination { url, project, discussion, scope: ReviewScope::deserialize(scope).ok() })
             }
-            None => {
-                Err(Refusal::Rejected(format!("the comment's url must be that of an issue or pull request at {base}")))
-            }
+            None => Err(InvalidSubmission::Rejected(format!(
+                "the comment's url must be that of an issue or pull request at {base}"
+            ))),
         })
     }
 

@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use zeroshot_protocol::link::{Command, Hello, Opening, Report, VERSION};
+use zeroshot_protocol::link::{Command, Handshake, Hello, Report, VERSION};
 
 fn assert_unchanged<T: Serialize + DeserializeOwned>(messages: &Value) {
     for message in messages.as_array().unwrap() {
@@ -17,7 +17,7 @@ fn the_messages_of_this_version_are_as_they_were_recorded() {
     let file = format!("{}/tests/link-{VERSION}.json", env!("CARGO_MANIFEST_DIR"));
     let recorded: Value = serde_json::from_slice(&std::fs::read(file).unwrap()).unwrap();
     assert_unchanged::<Hello>(&recorded["hellos"]);
-    assert_unchanged::<Opening>(&recorded["openings"]);
+    assert_unchanged::<Handshake>(&recorded["openings"]);
     assert_unchanged::<Command>(&recorded["commands"]);
     assert_unchanged::<Report>(&recorded["reports"]);
 }

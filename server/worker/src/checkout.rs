@@ -36,12 +36,12 @@ pub async fn check_out(
     budget: Duration,
     stop: &CancellationToken,
 ) -> Result<(), StepError> {
-    fill(run, run.folder.workspace(), &[("", &run.brief.source)], offer, budget, stop).await
+    fill(run, run.folder.workspace(), &[("", &run.spec.source)], offer, budget, stop).await
 }
 
 /// No checkpoint has these, so every attempt fetches them.
 pub async fn check_out_context(run: &Run, budget: Duration, stop: &CancellationToken) -> Result<(), StepError> {
-    let sources = Vec::from_iter(run.brief.context.iter().map(|context| (context.folder.as_str(), &context.source)));
+    let sources = Vec::from_iter(run.spec.context.iter().map(|context| (context.folder.as_str(), &context.source)));
     fill(run, run.folder.context(), &sources, None, budget, stop).await?;
     let mut seal = run.tool("chmod", &["-R", "a-w", &run.folder.context().display().to_string()], &run.tmp);
     seal.is_trusted = true;
@@ -67,7 +67,7 @@ async fn fill(
     let (outcome, out_of_time) = within(budget, stop, async {
         let failure = |source: &Source| format!("Cannot check out {}", source.url());
         let git =
-            Git::new(run, user, &home, stop).with_credential().await.with_context(|| failure(&run.brief.source))?;
+            Git::new(run, user, &home, stop).with_credential().await.with_context(|| failure(&run.spec.source))?;
         for (folder, source) in sources {
             Checkout { run, source, offer, user, git: &git, stop }
                 .make(&root, folder)
@@ -92,7 +92,7 @@ async fn fill(
 
 /// OpenSSH will not run for a user that has no account.
 async fn git_user(run: &Run) -> anyhow::Result<Option<User>> {
-    let (Some(user), Some(Host::Ssh { .. })) = (run.user, run.brief.source.host()) else { return Ok(run.user) };
+    let (Some(user), Some(Host::Ssh { .. })) = (run.user, run.spec.source.host()) else { return Ok(run.user) };
     match blocking(move || Ok(unistd::User::from_uid(Uid::from_raw(user.uid))?)).await? {
         Some(_) => Ok(Some(user)),
         None => git::second_user(run).await,
@@ -213,7 +213,7 @@ impl Checkout<'_> {
     /// A pull request's head may be on no branch of this repository, and its reviewers compare it with its base.
     async fn review_sides(&self, workspace: &Path) -> anyhow::Result<()> {
         let Some(Destination { project, discussion: Discussion::Pull(number), scope: Some(scope), .. }) =
-            &self.run.brief.comment_destination
+            &self.run.spec.comment_destination
         else {
             return Ok(());
         };

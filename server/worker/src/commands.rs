@@ -14,7 +14,7 @@ use nix::sys::signal::Signal;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::event::Stage;
-use zeroshot_protocol::link::{Chore, Command, Report, Step, StepError};
+use zeroshot_protocol::link::{Command, Report, Step, StepError, WorkerRequest};
 
 use self::signals::{enforce_stop, signal_descendants};
 use crate::run::Run;
@@ -87,7 +87,7 @@ pub async fn obey(
             Command::Cancel { execution } => executions.cancel(execution),
             Command::Do { number, chore } => {
                 // A patch for a download must not hold up the run's end.
-                let is_ended_by_stop = matches!(chore, Chore::Patch { .. }) && !stop.is_cancelled();
+                let is_ended_by_stop = matches!(chore, WorkerRequest::Patch { .. }) && !stop.is_cancelled();
                 let cut_short = if is_ended_by_stop { &stop } else { &exit };
                 chores.push(Box::pin(async move {
                     let outcome = workspace.carry_out(number, chore, cut_short).await;

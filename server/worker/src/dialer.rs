@@ -13,12 +13,12 @@ use tokio::net::{TcpStream, UnixStream};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::crypto::ring;
 use tokio_rustls::rustls::{ClientConfig, RootCertStore};
-use zeroshot_protocol::link::{CERTIFICATE_VARIABLE, CONTROL_NAME, Hello, Purpose, TOKEN_VARIABLE, VERSION};
+use zeroshot_protocol::link::{CERTIFICATE_VARIABLE, CONTROL_NAME, ConnectionKind, Hello, TOKEN_VARIABLE, VERSION};
 
 use crate::keeper::PREDECESSOR_VARIABLE;
 
 pub const REDIAL_PAUSE: Duration = Duration::from_millis(100);
-const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub trait Duplex: AsyncRead + AsyncWrite + Unpin + Send + Sync {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + Sync> Duplex for T {}
@@ -66,13 +66,13 @@ impl Dialer {
     pub async fn dial_link(&self, has_assignment: bool) -> io::Result<Stream> {
         let predecessor = std::env::var(PREDECESSOR_VARIABLE).ok();
         self.dial(match self.is_in_a_pod() {
-            true => Purpose::PodLink { version: VERSION, has_assignment, predecessor },
-            false => Purpose::Link { has_assignment },
+            true => ConnectionKind::PodLink { version: VERSION, has_assignment, predecessor },
+            false => ConnectionKind::Link { has_assignment },
         })
         .await
     }
 
-    pub async fn dial(&self, purpose: Purpose) -> io::Result<Stream> {
+    pub async fn dial(&self, purpose: ConnectionKind) -> io::Result<Stream> {
         let mut stream: Stream = match &self.route {
             Route::Socket(path) => loop {
                 match UnixStream::connect(path).await {
@@ -82,7 +82,7 @@ impl Dialer {
                 }
             },
             Route::Network { address, tls } => {
-                let connection = tokio::time::timeout(CONNECT_PATIENCE, TcpStream::connect(address)).await??;
+                let connection = tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await??;
                 notice_breaks(&connection)?;
                 Box::new(tls.connect(CONTROL_NAME.try_into().map_err(io::Error::other)?, connection).await?)
             }

@@ -144,7 +144,7 @@ impl<'a> Git<'a> {
     /// This Git runs outside the run's sandbox, so it must never work where the run has been able to write.
     pub async fn with_credential(mut self) -> anyhow::Result<Self> {
         self.has_credential = true;
-        match self.run.brief.source.host().context("the source has no usable address")? {
+        match self.run.spec.source.host().context("the source has no usable address")? {
             Host::Https { origin, name } => {
                 // The one credential that we have then also serves submodules that name this host by SSH.
                 for ssh in [format!("git@{name}:"), format!("ssh://git@{name}/")] {
@@ -204,7 +204,7 @@ impl<'a> Git<'a> {
         arguments: &[&str],
         input: Input,
         sink: Option<OwnedFd>,
-        patience: Duration,
+        time_limit: Duration,
     ) -> anyhow::Result<String> {
         let mut program = self.run.tool("git", arguments, &self.home);
         program.variables.extend(self.variables.clone());
@@ -212,7 +212,7 @@ impl<'a> Git<'a> {
         (program.folder, program.user, program.input) = (folder.to_owned(), self.user, input);
         program.is_trusted = self.has_credential;
         let command = arguments.iter().find(|word| !word.starts_with('-')).unwrap_or(&"");
-        let done = match complete(self.run, &program, sink, patience, self.stop).await {
+        let done = match complete(self.run, &program, sink, time_limit, self.stop).await {
             Err(error) if error.is::<Stalled>() => {
                 Err(error.context(format!("git {command} passed --git-stall-timeout")))
             }
@@ -227,14 +227,14 @@ impl<'a> Git<'a> {
 
 /// The source's connection, or else the token for its forge.
 fn login<'a>(run: &'a Run, origin: &str) -> anyhow::Result<Option<(&'a str, &'a str)>> {
-    let field = |name: &str| run.brief.secrets.field(run.brief.source.connection()?, name);
-    let token = match run.brief.source.project() {
+    let field = |name: &str| run.spec.secrets.field(run.spec.source.connection()?, name);
+    let token = match run.spec.source.project() {
         Some(project) if project.kind == ForgeKind::GitLab => {
-            run.brief.token_for(&project).map(|token| ("oauth2", token))
+            run.spec.token_for(&project).map(|token| ("oauth2", token))
         }
-        Some(project) => run.brief.token_for(&project).map(|token| ("x-access-token", token)),
+        Some(project) => run.spec.token_for(&project).map(|token| ("x-access-token", token)),
         None if origin == ForgeKind::GitHub.public_base() => {
-            run.brief.secrets.github_token.as_ref().map(|token| ("x-access-token", token.expose().trim()))
+            run.spec.secrets.github_token.as_ref().map(|token| ("x-access-token", token.expose().trim()))
         }
         None => None,
     };
@@ -249,7 +249,7 @@ fn login<'a>(run: &'a Run, origin: &str) -> anyhow::Result<Option<(&'a str, &'a 
 async fn write_ssh_config(run: &Run, host: &str, home: &Path, user: Option<User>) -> anyhow::Result<PathBuf> {
     // OpenSSH calls a key invalid if it has CRLF line ends or lacks the last one.
     let field = |name: &str| {
-        let text = run.brief.secrets.field(run.brief.source.connection()?, name)?;
+        let text = run.spec.secrets.field(run.spec.source.connection()?, name)?;
         Some(text.trim_start_matches('\u{feff}').trim().replace("\r\n", "\n") + "\n")
     };
     let (Some(key), Some(known_hosts)) = (field("GIT_SSH_PRIVATE_KEY"), field("GIT_SSH_KNOWN_HOSTS")) else {

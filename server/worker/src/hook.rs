@@ -21,7 +21,7 @@ const PAUSE: Duration = Duration::from_secs(1);
 pub async fn setup(run: &Run, budget: Duration, stop: &CancellationToken) -> Result<(), StepError> {
     let (home, tmp) = (home::for_setup(run).await?, run.tmp.clone());
     let account = blocking(move || Ok(Account::of(None, &tmp))).await?;
-    let mut script = clean(run.brief.environment.setup.as_deref());
+    let mut script = clean(run.spec.environment.setup.as_deref());
     if run.user.is_some() && blocking(|| Ok(dpkg_was_interrupted())).await? {
         run.note(Level::Info, "An earlier setup was stopped while it installed packages; finishing that first").await;
         // On the script's first line, so that Bash's line numbers stay right.
@@ -61,7 +61,7 @@ pub async fn setup(run: &Run, budget: Duration, stop: &CancellationToken) -> Res
 /// Runs as the run's user. The services that it leaves running live until `stop` is cancelled.
 pub async fn startup<'a>(run: &'a Run, budget: Duration, stop: &CancellationToken) -> Result<Hook<'a>, StepError> {
     let home = home::for_startup(run).await?;
-    let script = clean(run.brief.environment.startup.as_deref());
+    let script = clean(run.spec.environment.startup.as_deref());
     let program = bash(run, &script, run.variables(&home), run.folder.workspace());
 
     let mut hook = Hook::run(run, ("startup", Origin::Startup), &program, budget, stop).await?;
@@ -82,9 +82,9 @@ fn clean(script: Option<&str>) -> String {
 }
 
 fn bash(run: &Run, script: &str, mut variables: Variables, folder: PathBuf) -> Program {
-    for (key, names) in run.brief.environment.connections.iter() {
+    for (key, names) in run.spec.environment.connections.iter() {
         let values =
-            names.iter().filter_map(|name| Some((name.to_string(), run.brief.secrets.field(key, name.as_str())?)));
+            names.iter().filter_map(|name| Some((name.to_string(), run.spec.secrets.field(key, name.as_str())?)));
         variables.extend(values.map(|(name, value)| (name, value.to_owned())));
     }
     Program {

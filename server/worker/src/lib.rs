@@ -35,7 +35,7 @@ use anyhow::{Context, bail};
 use tokio::net::UnixStream;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, oneshot};
-use zeroshot_protocol::link::{Assignment, Command, Report, Settings};
+use zeroshot_protocol::link::{Command, Report, Settings, WorkerConfig};
 use zeroshot_snapshot::Layers;
 
 pub use crate::agent::locate;
@@ -50,7 +50,7 @@ use crate::link::{Link, Outbox};
 pub use crate::link_local::close_link_local;
 pub use crate::process::nursery::fork_reapers;
 pub use crate::process::sockets::activity_of;
-pub use crate::process::strays::{KEEPER_MARK, end_strays, users_with_processes};
+pub use crate::process::strays::{WORKER_ENV, kill_leftovers, users_with_processes};
 pub use crate::process::within;
 use crate::run::{Run, blocking};
 pub use crate::sandbox::check_confinement;
@@ -127,7 +127,7 @@ fn serve(remote: Option<&Dialer>) -> (Link, impl Future<Output = ()>) {
 }
 
 async fn carry_out(
-    mut assignment: Assignment,
+    mut assignment: WorkerConfig,
     commands: mpsc::Receiver<anyhow::Result<Command>>,
     outbox: Outbox,
     remote: Option<&Dialer>,

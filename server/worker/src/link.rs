@@ -9,7 +9,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncWriteExt, BufReader, WriteHalf};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
-use zeroshot_protocol::link::{Assignment, Command, Opening, Report};
+use zeroshot_protocol::link::{Command, Handshake, Report, WorkerConfig};
 
 use crate::dialer::{Dialer, REDIAL_PAUSE, Stream};
 
@@ -113,12 +113,12 @@ impl Outbox {
 
 /// Takes what control says to where it belongs.
 pub struct Link {
-    assignment: Option<oneshot::Sender<Box<Assignment>>>,
+    assignment: Option<oneshot::Sender<Box<WorkerConfig>>>,
     commands: mpsc::Sender<anyhow::Result<Command>>,
     pub outbox: Outbox,
     /// Cancelled when the assignment has come.
     pub assigned: CancellationToken,
-    /// Of [`Opening::Tether`], with the number of its lines that have been taken up.
+    /// Of [`Handshake::Tether`], with the number of its lines that have been taken up.
     session: Option<u64>,
     heard: u64,
 }
@@ -129,7 +129,10 @@ enum Parting {
 }
 
 impl Link {
-    pub fn new(assignment: oneshot::Sender<Box<Assignment>>, commands: mpsc::Sender<anyhow::Result<Command>>) -> Self {
+    pub fn new(
+        assignment: oneshot::Sender<Box<WorkerConfig>>,
+        commands: mpsc::Sender<anyhow::Result<Command>>,
+    ) -> Self {
         let (outbox, assigned) = Default::default();
         Self { assignment: Some(assignment), commands, outbox, assigned, session: None, heard: 0 }
     }
@@ -158,19 +161,19 @@ impl Link {
         let mut down = BufReader::new(down);
         loop {
             match read_line(&mut down).await? {
-                Opening::Assign(assignment) => drop(self.assignment.take().map(|worker| worker.send(assignment))),
-                Opening::Rejoin { last_report } => self.outbox.go_on_from(last_report),
-                Opening::Tether { session, .. } if self.heard == 0 || self.session != Some(session) => {
+                Handshake::Assign(assignment) => drop(self.assignment.take().map(|worker| worker.send(assignment))),
+                Handshake::Rejoin { last_report } => self.outbox.go_on_from(last_report),
+                Handshake::Tether { session, .. } if self.heard == 0 || self.session != Some(session) => {
                     (self.session, self.heard) = (Some(session), 0);
                     continue;
                 }
-                Opening::Tether { first, .. } => {
+                Handshake::Tether { first, .. } => {
                     for _ in first..self.heard {
                         read_line::<IgnoredAny>(&mut down).await?;
                     }
                 }
-                Opening::Dismiss => return Ok(Parting::Dismissed),
-                Opening::Print { command } => {
+                Handshake::Dismiss => return Ok(Parting::Dismissed),
+                Handshake::Print { command } => {
                     tokio::spawn(print(command, up));
                     return Ok(Parting::Broken);
                 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::Context;
 use zeroshot_protocol::event::{Completion, Level, Origin};
 pub use zeroshot_protocol::harness::Variables;
-use zeroshot_protocol::link::{Assignment, Brief, Report, Settings};
+use zeroshot_protocol::link::{Report, RunSpec, Settings, WorkerConfig};
 use zeroshot_protocol::text::abridge;
 
 use crate::folder::{RunFolder, create_private};
@@ -27,7 +27,7 @@ pub struct Run {
     pub user: Option<User>,
     pub account: Account,
     pub homes: Homes,
-    pub brief: Brief,
+    pub spec: RunSpec,
     pub settings: Settings,
     pub redactor: Redactor,
     /// It knows credentials alone. A setting, or a password such as `postgres`, must neither cut holes in an answer,
@@ -42,8 +42,8 @@ pub struct Run {
 }
 
 impl Run {
-    pub async fn open(assignment: Assignment, outbox: Outbox) -> anyhow::Result<Self> {
-        let Assignment { folder, user, brief, mut settings, .. } = assignment;
+    pub async fn open(assignment: WorkerConfig, outbox: Outbox) -> anyhow::Result<Self> {
+        let WorkerConfig { folder, user, spec, mut settings, .. } = assignment;
         let folder = RunFolder::new(folder);
         let tmp = {
             let folder = folder.clone();
@@ -58,8 +58,8 @@ impl Run {
             let tmp = tmp.clone();
             blocking(move || Ok(Account::of(user, &tmp))).await?
         };
-        let homes = Homes::new(brief.authorship.identity.as_ref().unwrap_or(&settings.commit_author));
-        let confidential = Confidential::of(&brief.secrets, &settings.network);
+        let homes = Homes::new(spec.authorship.identity.as_ref().unwrap_or(&settings.commit_author));
+        let confidential = Confidential::of(&spec.secrets, &settings.network);
         let sandbox = settings.confinement.clone().map(|it| Sandbox::new(it, &settings.path, &folder, &tmp));
         let run = Self {
             redactor: confidential.log_redactor()?,
@@ -72,7 +72,7 @@ impl Run {
             user,
             account,
             homes,
-            brief,
+            spec,
             settings,
             limits,
             outbox,
@@ -144,11 +144,10 @@ impl Run {
         variables.extend(["USER", "LOGNAME"].map(|name| (name.to_owned(), account.name.clone())));
         variables.extend(self.base_variables(home));
         variables.insert("PATH".to_owned(), self.path());
-        if !self.brief.context.is_empty() {
+        if !self.spec.context.is_empty() {
             variables.insert("ZEROSHOT_CONTEXT".to_owned(), self.folder.context().display().to_string());
         }
-        variables
-            .extend(self.brief.environment.variables.iter().map(|(name, value)| (name.to_string(), value.clone())));
+        variables.extend(self.spec.environment.variables.iter().map(|(name, value)| (name.to_string(), value.clone())));
         variables
     }
 

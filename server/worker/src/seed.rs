@@ -20,7 +20,7 @@ use crate::workspace::remote;
 
 /// The fetch asks the remote every time, with this run's credential, and that is the run's proof of access.
 pub async fn make(run: &Run, mirror: &Path, stop: &CancellationToken) -> anyhow::Result<String> {
-    let (source, folder) = (&run.brief.source, run.private_folder(run.folder.workspace(), run.user).await?);
+    let (source, folder) = (&run.spec.source, run.private_folder(run.folder.workspace(), run.user).await?);
     let git = Git::new(run, run.user, &run.private_folder(run.tmp.join("git"), run.user).await?, stop);
     let git = git.with_credential().await?;
     if !fs::try_exists(mirror).await? {

@@ -18,10 +18,10 @@ use uuid::Uuid;
 use zeroshot_protocol::link::TOKEN_VARIABLE;
 
 use super::daemon::Daemon;
-use crate::options::{Limits, SYSTEM_PATH};
-use crate::outlet::Outlet;
-use crate::placement::contained::{CAPABILITIES, PROGRAM, TRUSTED_CERTIFICATES};
-use crate::placement::switchboard::SOCKET_NAME;
+use crate::body_writer::BodyWriter;
+use crate::config::{Limits, SYSTEM_PATH};
+use crate::link::listener::SOCKET_NAME;
+use crate::placement::common::{CAPABILITIES, PROGRAM, TRUSTED_CERTIFICATES};
 
 pub const LINK_FOLDER: &str = "/.zeroshot/worker/link";
 pub const DOCKER_SOCKET: &str = "/.zeroshot/worker/docker.sock";
@@ -64,7 +64,7 @@ impl Image {
         daemon: Daemon,
         command: Vec<String>,
         volume: Option<Mount>,
-        out: Outlet,
+        out: BodyWriter,
     ) -> anyhow::Result<()> {
         let (name, mut body) = (daemon.name(&Uuid::now_v7().simple().to_string()), self.confined(&daemon, command));
         body.network_disabled = Some(true);

@@ -17,11 +17,11 @@ use futures_util::{StreamExt, TryStreamExt};
 use tokio::net::UnixStream;
 use zeroshot_protocol::text::plain;
 
-use crate::placement::contained::SERVER_LABEL;
+use crate::placement::common::SERVER_LABEL;
 
 const PATIENCE_SECONDS: u64 = 60;
 /// The daemon answers only when it has deleted every file.
-const REMOVAL_PATIENCE: Duration = Duration::from_secs(600);
+const REMOVAL_TIMEOUT: Duration = Duration::from_secs(600);
 
 #[derive(Clone)]
 pub struct Daemon {
@@ -169,7 +169,7 @@ impl Daemon {
     }
 
     pub async fn remove_volume(&self, name: &str) -> anyhow::Result<()> {
-        let patient = self.api.clone().with_timeout(REMOVAL_PATIENCE);
+        let patient = self.api.clone().with_timeout(REMOVAL_TIMEOUT);
         let answer = patient.remove_volume(name, None::<RemoveVolumeOptions>).await;
         self.found(answer).map(drop).with_context(|| format!("Cannot remove the volume {name}"))
     }

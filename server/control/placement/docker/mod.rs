@@ -20,7 +20,7 @@ use futures_util::FutureExt;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
-use zeroshot_protocol::link::{self, Opening, Purpose, Settings};
+use zeroshot_protocol::link::{self, ConnectionKind, Handshake, Settings};
 use zeroshot_snapshot::Layers;
 use zeroshot_worker::{RunFolder, Stream};
 
@@ -29,14 +29,15 @@ use self::daemon::Daemon;
 use self::home::Home;
 pub use self::home::is_behind_docker_engine;
 use self::network::Network;
-use super::switchboard::{Call, Switchboard};
-use super::{Isolation, Link, Order, Placement, Sizes, Worker, contained, tar, transfer};
-use crate::options::ContainerOptions;
-use crate::outlet::{Outlet, Packing};
+use super::{Isolation, LaunchSpec, Link, Placement, Sizes, Worker, common, tar};
+use crate::body_writer::{ArchiveFormat, BodyWriter};
+use crate::config::ContainerOptions;
+use crate::link::listener::{Incoming, WorkerListener};
+use crate::link::transfer;
 use crate::storage::Storage;
 
 /// For a worker to dial, once its container runs.
-const DIAL_PATIENCE: Duration = Duration::from_secs(30);
+const DIAL_TIMEOUT: Duration = Duration::from_secs(30);
 
 const RUN_LABEL: &str = "zeroshot-target.run";
 const VERSION_LABEL: &str = "zeroshot-target.link-version";
@@ -45,7 +46,7 @@ const TOKEN_LABEL: &str = "zeroshot-target.link-token";
 pub struct Containers {
     daemon: Daemon,
     network: Network,
-    switchboard: Switchboard,
+    listener: WorkerListener,
     storage: Storage,
     options: ContainerOptions,
     /// The first that the daemon has is used.
@@ -81,13 +82,13 @@ impl Containers {
             tracing::warn!("no run can start yet: {error:#}");
         }
 
-        let switchboard = Switchboard::listen_in(&storage.link()).context("cannot listen for workers")?;
+        let listener = WorkerListener::listen_in(&storage.link()).context("cannot listen for workers")?;
         let mut mounts = vec![home.share(&storage.link(), LINK_FOLDER)?];
         if let Some(socket) = settings.docker_host.as_deref().and_then(|host| host.strip_prefix("unix://")) {
             mounts.push(home.share(socket.as_ref(), DOCKER_SOCKET)?);
             settings.docker_host = Some(format!("unix://{DOCKER_SOCKET}"));
         }
-        let certificates = contained::move_certificates(&mut settings, &storage);
+        let certificates = common::move_certificates(&mut settings, &storage);
 
         let network = Network::new(daemon.clone());
         network.ensure().await?;
@@ -95,7 +96,7 @@ impl Containers {
         Ok(Self {
             daemon,
             network,
-            switchboard,
+            listener,
             storage,
             options,
             image_names,
@@ -108,10 +109,10 @@ impl Containers {
     }
 
     fn name_of(&self, folder: &RunFolder) -> String {
-        self.daemon.name(&contained::name_of(folder))
+        self.daemon.name(&common::name_of(folder))
     }
 
-    async fn launch(&self, order: Order, stop: &CancellationToken) -> anyhow::Result<Worker> {
+    async fn launch(&self, order: LaunchSpec, stop: &CancellationToken) -> anyhow::Result<Worker> {
         let (name, token) = (self.name_of(&order.folder), Uuid::new_v4().simple().to_string());
         let image = Image::find(&self.daemon, &self.image_names).await?;
         let limits = self.sizes.limits(&order.size).context("there are no sizes")?;
@@ -129,7 +130,7 @@ impl Containers {
             max_processes: self.options.max_processes,
             certificates: self.certificates.clone(),
         };
-        let mut calls = self.switchboard.expect(&token);
+        let mut calls = self.listener.expect(&token);
         blueprint.start(&self.daemon).await?;
         let (stream, _) = self.wait_for_link(&name, &mut calls).await?;
         if !self.options.allow_link_local {
@@ -138,29 +139,29 @@ impl Containers {
 
         let (path, layers) = (image.path_unless(&self.settings.path), Layers::new(order.layers.clone()));
         let settings = Settings { path, variables: image.variables, ..self.settings.clone() };
-        let link = Link::open(stream, &contained::assignment(order, limits, settings), stop.child_token())?;
+        let link = Link::open(stream, &common::assignment(order, limits, settings), stop.child_token())?;
         Ok(self.worker(name, link, calls, layers))
     }
 
     /// Also returns whether the worker has an assignment.
-    async fn wait_for_link(&self, name: &str, calls: &mut mpsc::Receiver<Call>) -> anyhow::Result<(Stream, bool)> {
+    async fn wait_for_link(&self, name: &str, calls: &mut mpsc::Receiver<Incoming>) -> anyhow::Result<(Stream, bool)> {
         let dialing = async {
             loop {
-                if let Call { purpose: Purpose::Link { has_assignment }, stream } = calls.recv().await? {
+                if let Incoming { purpose: ConnectionKind::Link { has_assignment }, stream } = calls.recv().await? {
                     return Some((stream.into_inner(), has_assignment));
                 }
             }
         };
         tokio::select! {
-            dialed = tokio::time::timeout(DIAL_PATIENCE, dialing) => {
-                dialed.ok().flatten().with_context(|| format!("The run's worker did not dial within {DIAL_PATIENCE:?}"))
+            dialed = tokio::time::timeout(DIAL_TIMEOUT, dialing) => {
+                dialed.ok().flatten().with_context(|| format!("The run's worker did not dial within {DIAL_TIMEOUT:?}"))
             }
             ending = self.daemon.ending_of(name) => Err(ending.err().unwrap_or(anyhow!("The run's container has ended"))),
         }
     }
 
-    fn worker(&self, name: String, link: Link, calls: mpsc::Receiver<Call>, layers: Layers) -> Worker {
-        link.while_open(transfer::serve(calls, layers, link.seed.clone(), link.chores.clone()));
+    fn worker(&self, name: String, link: Link, calls: mpsc::Receiver<Incoming>, layers: Layers) -> Worker {
+        link.while_open(transfer::serve(calls, layers, link.seed.clone(), link.requester.clone()));
         let daemon = self.daemon.clone();
         let end = move |has_hung_up: bool| async move {
             let ending = match has_hung_up {
@@ -189,7 +190,7 @@ impl Placement for Containers {
         self.sizes.runs_that_fit(self.daemon.memory_bytes?)
     }
 
-    async fn start(&self, order: Order, stop: &CancellationToken) -> anyhow::Result<Worker> {
+    async fn start(&self, order: LaunchSpec, stop: &CancellationToken) -> anyhow::Result<Worker> {
         let folder = order.folder.clone();
         let launched = self.launch(order, stop).await;
         if launched.is_err() {
@@ -199,7 +200,7 @@ impl Placement for Containers {
         launched
     }
 
-    async fn rejoin(&self, order: Order, last_report: u64, stop: &CancellationToken) -> anyhow::Result<Worker> {
+    async fn rejoin(&self, order: LaunchSpec, last_report: u64, stop: &CancellationToken) -> anyhow::Result<Worker> {
         let name = self.name_of(&order.folder);
         let mut labels = self.daemon.labels_of(&name).await?.unwrap_or_default();
         if labels.remove(RUN_LABEL) != order.run.map(String::from) {
@@ -211,10 +212,10 @@ impl Placement for Containers {
             "The server was replaced by a release that speaks version {} of the link, and the run's worker speaks {theirs}",
             link::VERSION
         );
-        let mut calls = self.switchboard.expect(labels.get(TOKEN_LABEL).context("The run's container has no token")?);
+        let mut calls = self.listener.expect(labels.get(TOKEN_LABEL).context("The run's container has no token")?);
         let (stream, has_assignment) = self.wait_for_link(&name, &mut calls).await?;
         ensure!(has_assignment, "The server ended before the run had started");
-        let link = Link::open(stream, &Opening::Rejoin { last_report }, stop.child_token())?;
+        let link = Link::open(stream, &Handshake::Rejoin { last_report }, stop.child_token())?;
         Ok(self.worker(name, link, calls, Layers::new(order.layers)))
     }
 
@@ -226,13 +227,13 @@ impl Placement for Containers {
         self.daemon.has_volume(&self.name_of(folder)).await
     }
 
-    async fn export(&self, folder: &RunFolder, packing: Packing, out: Outlet) -> anyhow::Result<()> {
-        let (image, command) = (Image::find(&self.daemon, &self.image_names).await?, tar(&folder.workspace(), packing));
+    async fn export(&self, folder: &RunFolder, format: ArchiveFormat, out: BodyWriter) -> anyhow::Result<()> {
+        let (image, command) = (Image::find(&self.daemon, &self.image_names).await?, tar(&folder.workspace(), format));
         ensure!(self.has_workspace(folder).await?, "it was taken away meanwhile");
         image.run(self.daemon.clone(), command, Some(volume_at(&self.name_of(folder), folder.path())), out).await
     }
 
-    fn whereabouts(&self, folder: &RunFolder) -> String {
+    fn location(&self, folder: &RunFolder) -> String {
         format!("the Docker volume {}", self.name_of(folder))
     }
 
@@ -241,21 +242,21 @@ impl Placement for Containers {
         self.daemon.remove_volume(&self.name_of(folder)).await
     }
 
-    async fn folders_elsewhere(&self) -> anyhow::Result<Vec<RunFolder>> {
+    async fn list_remote(&self) -> anyhow::Result<Vec<RunFolder>> {
         Ok(self.daemon.own_names().await?.iter().map(|name| self.storage.run_folder(name)).collect())
     }
 
     async fn agents(&self) -> anyhow::Result<Vec<(&'static str, Option<PathBuf>)>> {
         let image = Image::find(&self.daemon, &self.image_names).await?;
-        let command = contained::search_for_agents(&image.path_unless(&self.settings.path));
-        let ((out, mut printed), mut found) = (Outlet::new(), Vec::new());
+        let command = common::search_for_agents(&image.path_unless(&self.settings.path));
+        let ((out, mut printed), mut found) = (BodyWriter::new(), Vec::new());
         // To its end even if the asker leaves, or the container would stay.
         let searching = tokio::spawn(image.run(self.daemon.clone(), command, None, out));
         while let Some(bytes) = printed.recv().await {
             found.extend(bytes);
         }
         searching.await??;
-        Ok(contained::agents_in(&found))
+        Ok(common::agents_in(&found))
     }
 
     fn has_address(&self, address: IpAddr) -> bool {

@@ -8,15 +8,15 @@ use kube::{Client, Config};
 use serde_json::{Value, json};
 
 use super::standing::Standing;
-use crate::placement::contained::SERVER_LABEL;
+use crate::placement::common::SERVER_LABEL;
 
 pub const FOLDER_LABEL: &str = "zeroshot-target.folder";
 
-const CALL_PATIENCE: Duration = Duration::from_secs(15);
+const CALL_TIMEOUT: Duration = Duration::from_secs(15);
 /// For an API server that is restarting.
-const OUTAGE_PATIENCE: Duration = Duration::from_secs(30);
+const OUTAGE_TIMEOUT: Duration = Duration::from_secs(30);
 /// At the start, a wrong address is likelier than an outage, and the operator is waiting to hear of it.
-const TRIAL_PATIENCE: Duration = Duration::from_secs(3);
+const TRIAL_TIMEOUT: Duration = Duration::from_secs(3);
 const SECURITY_REFUSALS: [&str; 2] = ["violates PodSecurity", "security context constraint"];
 
 #[derive(Clone)]
@@ -40,7 +40,7 @@ impl Cluster {
 
     /// Asks whether it would be admitted.
     pub async fn try_job(&self, job: &Value) -> anyhow::Result<()> {
-        self.call_within(TRIAL_PATIENCE, Method::POST, "jobs?fieldValidation=Strict&dryRun=All", job).await.map(drop)
+        self.call_within(TRIAL_TIMEOUT, Method::POST, "jobs?fieldValidation=Strict&dryRun=All", job).await.map(drop)
     }
 
     /// Asks whether the Job's pod would be admitted, since Pod Security and OpenShift's constraints judge only pods.
@@ -50,7 +50,7 @@ impl Cluster {
         pod["apiVersion"] = json!("v1");
         pod["kind"] = json!("Pod");
         pod["metadata"]["name"] = job["metadata"]["name"].clone();
-        let Err(error) = self.call_within(TRIAL_PATIENCE, Method::POST, "pods?dryRun=All", &pod).await else {
+        let Err(error) = self.call_within(TRIAL_TIMEOUT, Method::POST, "pods?dryRun=All", &pod).await else {
             return Ok(());
         };
         if SECURITY_REFUSALS.iter().any(|words| error.to_string().contains(words)) {
@@ -120,17 +120,23 @@ impl Cluster {
     }
 
     async fn call(&self, method: Method, what: &str, body: &Value) -> anyhow::Result<Value> {
-        self.call_within(OUTAGE_PATIENCE, method, what, body).await
+        self.call_within(OUTAGE_TIMEOUT, method, what, body).await
     }
 
     /// Each call is safe to repeat: our names are new, so whatever has one already is from an earlier try.
-    async fn call_within(&self, patience: Duration, method: Method, what: &str, body: &Value) -> anyhow::Result<Value> {
+    async fn call_within(
+        &self,
+        time_limit: Duration,
+        method: Method,
+        what: &str,
+        body: &Value,
+    ) -> anyhow::Result<Value> {
         let (group, began) = (if what.starts_with("jobs") { "apis/batch" } else { "api" }, Instant::now());
         loop {
             let request = Request::builder().method(&method).header(header::CONTENT_TYPE, "application/json");
             let request = request.uri(format!("/{group}/v1/namespaces/{}/{what}", self.namespace));
             let request = request.body(if body.is_null() { Vec::new() } else { serde_json::to_vec(body)? })?;
-            let error = match tokio::time::timeout(CALL_PATIENCE, self.client.request(request)).await {
+            let error = match tokio::time::timeout(CALL_TIMEOUT, self.client.request(request)).await {
                 Ok(Ok(answer)) => return Ok(answer),
                 Ok(Err(kube::Error::Api(status))) if status.reason == "AlreadyExists" => return Ok(json!({})),
                 Ok(Err(kube::Error::Api(status))) if status.code < 500 && status.code != 429 => {
@@ -139,7 +145,7 @@ impl Cluster {
                 Ok(Err(error)) => anyhow!("{}", anyhow::Error::from(error).root_cause()),
                 Err(_) => anyhow!("it does not answer"),
             };
-            if began.elapsed() > patience {
+            if began.elapsed() > time_limit {
                 return Err(error.context(format!("cannot reach the Kubernetes API at {}", self.address)));
             }
             tokio::time::sleep(Duration::from_millis(500)).await;

@@ -6,8 +6,8 @@ use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 use zeroshot_protocol::link::{CERTIFICATE_VARIABLE, TOKEN_VARIABLE};
 
-use crate::options::Limits;
-use crate::placement::contained::{CAPABILITIES, PROGRAM, TRUSTED_CERTIFICATES};
+use crate::config::Limits;
+use crate::placement::common::{CAPABILITIES, PROGRAM, TRUSTED_CERTIFICATES};
 
 pub const DOCKER_SOCKET: &str = "/.zeroshot/docker.sock";
 

@@ -5,20 +5,20 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep};
-use zeroshot_protocol::link::{Opening, Purpose};
+use zeroshot_protocol::link::{ConnectionKind, Handshake};
 use zeroshot_worker::Stream;
 
 use super::cluster::Cluster;
 use super::standing::Standing;
-use crate::placement::switchboard::Call;
-use crate::placement::transfer::send_line;
+use crate::link::listener::Incoming;
+use crate::link::transfer::send_line;
 
 /// The API is asked only while a pod is awaited, so a healthy run costs it nothing.
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 /// A registry's hiccup has passed by then, and a wrong name never will.
-const PULL_PATIENCE: Duration = Duration::from_secs(60);
+const PULL_TIMEOUT: Duration = Duration::from_secs(60);
 /// For a pod that is known to run.
-const DIAL_PATIENCE: Duration = Duration::from_secs(45);
+const DIAL_TIMEOUT: Duration = Duration::from_secs(45);
 
 pub struct Dial {
     pub stream: Stream,
@@ -35,13 +35,17 @@ pub struct Line {
 
 impl Line {
     /// Also returns the calls that are for layers and patches.
-    pub fn open(cluster: Cluster, job: String, mut calls: mpsc::Receiver<Call>) -> (Self, mpsc::Receiver<Call>) {
+    pub fn open(
+        cluster: Cluster,
+        job: String,
+        mut calls: mpsc::Receiver<Incoming>,
+    ) -> (Self, mpsc::Receiver<Incoming>) {
         let ((dialed, dials), (other, others)) = (mpsc::channel(1), mpsc::channel(4));
         // A caller for whom there is no room tries again.
         tokio::spawn(async move {
             loop {
                 match tokio::select! { Some(call) = calls.recv() => call, () = dialed.closed() => return } {
-                    Call { purpose: Purpose::PodLink { version, has_assignment, predecessor }, stream } => {
+                    Incoming { purpose: ConnectionKind::PodLink { version, has_assignment, predecessor }, stream } => {
                         drop(dialed.try_send(Dial {
                             stream: stream.into_inner(),
                             version,
@@ -62,7 +66,7 @@ impl Line {
     }
 
     /// The error tells what has become of the pod. `delays` hears why it takes so long.
-    pub async fn wait(&mut self, patience: Duration, delays: &watch::Sender<String>) -> anyhow::Result<Dial> {
+    pub async fn wait(&mut self, time_limit: Duration, delays: &watch::Sender<String>) -> anyhow::Result<Dial> {
         let (cluster, job, began) = (self.cluster.clone(), self.job.clone(), Instant::now());
         let looking = async {
             let mut unpullable_since = None;
@@ -76,13 +80,13 @@ impl Line {
                     Ok(Standing::Running) => ("its worker does not reach --link-address".to_owned(), false),
                     Ok(Standing::Waiting(cause) | Standing::Unreachable(cause)) => (cause, true),
                     Ok(Standing::Unpullable(cause)) => match unpullable_since.get_or_insert(Instant::now()).elapsed() {
-                        time if time >= PULL_PATIENCE => return anyhow!(cause),
+                        time if time >= PULL_TIMEOUT => return anyhow!(cause),
                         _ => (cause, true),
                     },
                     Err(error) => (format!("{error:#}"), true),
                 };
-                if began.elapsed() >= patience {
-                    return anyhow!("after {}, {cause}", humantime::format_duration(patience));
+                if began.elapsed() >= time_limit {
+                    return anyhow!("after {}, {cause}", humantime::format_duration(time_limit));
                 }
                 let notice = format!("Waiting for the run's pod: {cause}");
                 delays.send_if_modified(|last| is_news && std::mem::replace(last, notice.clone()) != notice);
@@ -98,11 +102,11 @@ impl Line {
     pub async fn fresh_worker(&mut self) -> anyhow::Result<Dial> {
         loop {
             let mut dial =
-                self.wait(DIAL_PATIENCE, &Default::default()).await.context("The run's pod is out of reach")?;
+                self.wait(DIAL_TIMEOUT, &Default::default()).await.context("The run's pod is out of reach")?;
             if !dial.has_assignment {
                 return Ok(dial);
             }
-            let _ = send_line(&mut dial.stream, Opening::Dismiss).await;
+            let _ = send_line(&mut dial.stream, Handshake::Dismiss).await;
         }
     }
 

@@ -24,7 +24,7 @@ use tokio::sync::{OnceCell, mpsc, watch};
 use tokio_util::io::ReaderStream;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
-use zeroshot_protocol::link::{self, Opening, Settings};
+use zeroshot_protocol::link::{self, Handshake, Settings};
 use zeroshot_snapshot::Layers;
 use zeroshot_worker::RunFolder;
 
@@ -33,12 +33,13 @@ use self::identity::Identity;
 use self::job::{Blueprint, DOCKER_SOCKET, read_template};
 use self::line::{Dial, Line};
 use self::standing::{Standing, disruption};
-use super::contained::{SERVER_LABEL, name_of};
-use super::switchboard::{Call, Switchboard};
-use super::transfer::send_line;
-use super::{Isolation, Link, NoPod, Order, Placement, Sizes, Worker, contained, tar, transfer};
-use crate::options::{ContainerOptions, Limits, PodOptions};
-use crate::outlet::{Outlet, Packing};
+use super::common::{SERVER_LABEL, name_of};
+use super::{Isolation, LaunchSpec, Link, NoPod, Placement, Sizes, Worker, common, tar};
+use crate::body_writer::{ArchiveFormat, BodyWriter};
+use crate::config::{ContainerOptions, Limits, PodOptions};
+use crate::link::listener::{Incoming, WorkerListener};
+use crate::link::transfer;
+use crate::link::transfer::send_line;
 use crate::storage::Storage;
 
 /// For a pod that runs only a command of ours.
@@ -49,13 +50,13 @@ type Agents = Vec<(&'static str, Option<PathBuf>)>;
 #[derive(Clone)]
 pub struct Pods {
     cluster: Cluster,
-    switchboard: Switchboard,
+    listener: WorkerListener,
     identity: Identity,
     blueprint: Arc<Blueprint>,
     storage: Storage,
     sizes: Sizes,
     settings: Settings,
-    patience: Duration,
+    time_limit: Duration,
     /// It takes a pod to find them.
     agents: Arc<OnceCell<Agents>>,
 }
@@ -64,7 +65,7 @@ pub struct Pods {
 struct Contact {
     dial: Dial,
     line: Line,
-    transfers: mpsc::Receiver<Call>,
+    transfers: mpsc::Receiver<Incoming>,
 }
 
 impl Pods {
@@ -87,7 +88,7 @@ impl Pods {
             settings.docker_host = Some(format!("unix://{DOCKER_SOCKET}"));
         }
         let identity = Identity::of(&storage)?;
-        let trusted = contained::move_certificates(&mut settings, &storage);
+        let trusted = common::move_certificates(&mut settings, &storage);
         let blueprint = Blueprint {
             template,
             run_image: containers.run_image.unwrap_or(worker_image.clone()),
@@ -106,19 +107,19 @@ impl Pods {
         let listener = listener.with_context(|| format!("cannot listen on {} (--link-listen)", options.link_listen))?;
         Ok(Self {
             cluster,
-            switchboard: Switchboard::listen_with_tls(listener, identity.tls.clone()),
+            listener: WorkerListener::listen_with_tls(listener, identity.tls.clone()),
             identity,
             blueprint: blueprint.into(),
             storage,
             sizes: Sizes::limited(&containers.sizes),
             settings,
-            patience: options.pod_timeout,
+            time_limit: options.pod_timeout,
             agents: Arc::default(),
         })
     }
 
-    fn line_to(&self, job: String) -> (Line, mpsc::Receiver<Call>) {
-        let calls = self.switchboard.expect(&self.identity.token_of(&job));
+    fn line_to(&self, job: String) -> (Line, mpsc::Receiver<Incoming>) {
+        let calls = self.listener.expect(&self.identity.token_of(&job));
         Line::open(self.cluster.clone(), job, calls)
     }
 
@@ -143,7 +144,7 @@ impl Pods {
         let secret = self.blueprint.secret(&name, &labels, &self.identity.token_of(&name));
         self.remove(folder).await?;
         self.cluster.create(&self.blueprint.job(&name, &labels, folder.path(), limits), secret).await?;
-        Ok(Contact { dial: line.wait(self.patience, delays).await?, line, transfers })
+        Ok(Contact { dial: line.wait(self.time_limit, delays).await?, line, transfers })
     }
 
     async fn fresh_worker_in(&self, job: String) -> anyhow::Result<Contact> {
@@ -154,7 +155,7 @@ impl Pods {
     fn worker(
         &self,
         contact: Contact,
-        opening: &Opening,
+        opening: &Handshake,
         layers: PathBuf,
         stop: &CancellationToken,
     ) -> anyhow::Result<Worker> {
@@ -166,10 +167,10 @@ impl Pods {
             dial.version
         );
         let link = Link::open(Box::new(ours), opening, stop.child_token())?;
-        link.while_open(transfer::serve(transfers, Layers::new(layers), link.seed.clone(), link.chores.clone()));
-        let (close, patience) = (link.close.clone(), self.patience);
+        link.while_open(transfer::serve(transfers, Layers::new(layers), link.seed.clone(), link.requester.clone()));
+        let (close, time_limit) = (link.close.clone(), self.time_limit);
         let holding = tokio::spawn(async move {
-            let ending = close.run_until_cancelled(tether::hold(near, dial, &mut line, patience)).await;
+            let ending = close.run_until_cancelled(tether::hold(near, dial, &mut line, time_limit)).await;
             ending.unwrap_or(Ok(())).map(|()| line)
         });
         Ok(Worker { link, end: Box::new(|_| async { holding.await??.vacate().await }.boxed()) })
@@ -179,11 +180,11 @@ impl Pods {
         let (folder, mut printed) = (RunFolder::new(self.storage.temporary()), Vec::new());
         let searching = async {
             let mut worker = self.launch(&folder, SLIGHT, &Default::default()).await.context(NoPod)?.dial.stream;
-            send_line(&mut worker, Opening::Print { command: contained::search_for_agents(&self.settings.path) })
+            send_line(&mut worker, Handshake::Print { command: common::search_for_agents(&self.settings.path) })
                 .await?;
             anyhow::Ok(worker.take(1 << 20).read_to_end(&mut printed).await?)
         };
-        searching.await.and(self.remove(&folder).await).map(|()| contained::agents_in(&printed))
+        searching.await.and(self.remove(&folder).await).map(|()| common::agents_in(&printed))
     }
 }
 
@@ -197,7 +198,7 @@ impl Placement for Pods {
         &self.sizes
     }
 
-    async fn start(&self, order: Order, stop: &CancellationToken) -> anyhow::Result<Worker> {
+    async fn start(&self, order: LaunchSpec, stop: &CancellationToken) -> anyhow::Result<Worker> {
         let mut limits = self.sizes.limits(&order.size).context("there are no sizes")?;
         if self.storage.is_temporary(order.folder.path()) {
             // It only makes a patch, and should fit into a full cluster.
@@ -215,18 +216,18 @@ impl Placement for Pods {
             launching.await.context("it was stopped")?.context(NoPod)?
         };
         let layers = order.layers.clone();
-        self.worker(contact, &contained::assignment(order, limits, self.settings.clone()), layers, stop)
+        self.worker(contact, &common::assignment(order, limits, self.settings.clone()), layers, stop)
     }
 
-    async fn rejoin(&self, order: Order, last_report: u64, stop: &CancellationToken) -> anyhow::Result<Worker> {
+    async fn rejoin(&self, order: LaunchSpec, last_report: u64, stop: &CancellationToken) -> anyhow::Result<Worker> {
         let job = self.cluster.job_of(&name_of(&order.folder)).await?;
         let (mut line, transfers) = self.line_to(job.context("The run's Job went while the server was away")?);
-        let dial = line.wait(self.patience, &order.delays).await.context("The run's pod is lost")?;
+        let dial = line.wait(self.time_limit, &order.delays).await.context("The run's pod is lost")?;
         if let Some(ending) = dial.predecessor {
             bail!("The run's worker ended with {ending} while the server was away");
         }
         ensure!(dial.has_assignment, "The server ended before the run had started");
-        self.worker(Contact { dial, line, transfers }, &Opening::Rejoin { last_report }, order.layers, stop)
+        self.worker(Contact { dial, line, transfers }, &Handshake::Rejoin { last_report }, order.layers, stop)
     }
 
     async fn why_leaving(&self, folder: &RunFolder) -> String {
@@ -250,15 +251,15 @@ impl Placement for Pods {
         Ok(self.live_job(folder).await?.is_some())
     }
 
-    async fn export(&self, folder: &RunFolder, packing: Packing, out: Outlet) -> anyhow::Result<()> {
+    async fn export(&self, folder: &RunFolder, format: ArchiveFormat, out: BodyWriter) -> anyhow::Result<()> {
         let job = self.live_job(folder).await?.context("it was taken away meanwhile")?;
         let mut worker = self.fresh_worker_in(job).await?.dial.stream;
-        send_line(&mut worker, Opening::Print { command: tar(&folder.workspace(), packing) }).await?;
+        send_line(&mut worker, Handshake::Print { command: tar(&folder.workspace(), format) }).await?;
         let copying = ReaderStream::with_capacity(worker, 128 << 10).try_for_each(|bytes| out.send(bytes));
         copying.await.context("tar failed in the pod, or the connection broke")
     }
 
-    fn whereabouts(&self, folder: &RunFolder) -> String {
+    fn location(&self, folder: &RunFolder) -> String {
         format!("the pod labelled {FOLDER_LABEL}={} in the namespace {}", name_of(folder), self.cluster.namespace)
     }
 
@@ -266,7 +267,7 @@ impl Placement for Pods {
         self.cluster.remove(&name_of(folder)).await
     }
 
-    async fn folders_elsewhere(&self) -> anyhow::Result<Vec<RunFolder>> {
+    async fn list_remote(&self) -> anyhow::Result<Vec<RunFolder>> {
         Ok(self.cluster.folders().await?.iter().map(|name| self.storage.run_folder(name)).collect())
     }
 

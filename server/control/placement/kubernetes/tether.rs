@@ -10,18 +10,18 @@ use futures_util::{SinkExt, StreamExt};
 use tokio::io::{AsyncWriteExt, DuplexStream, ReadHalf, WriteHalf, split};
 use tokio_util::codec::{FramedRead, FramedWrite, LinesCodec};
 use uuid::Uuid;
-use zeroshot_protocol::link::Opening;
+use zeroshot_protocol::link::Handshake;
 use zeroshot_worker::Stream;
 
 use super::line::{Dial, Line};
-use crate::placement::link::MAX_REPORT_BYTES;
-use crate::placement::transfer::send_line;
+use crate::link::MAX_REPORT_BYTES;
+use crate::link::transfer::send_line;
 
 /// More than the buffers of both kernels hold, which is all that a break can swallow.
 const KEPT_BYTES: usize = 16 << 20;
 
 /// Ends only when the worker is gone, with the cause. `near` is the far end of a [`crate::placement::Link`].
-pub async fn hold(near: DuplexStream, mut dial: Dial, line: &mut Line, patience: Duration) -> anyhow::Result<()> {
+pub async fn hold(near: DuplexStream, mut dial: Dial, line: &mut Line, time_limit: Duration) -> anyhow::Result<()> {
     let (commands, reports) = split(near);
     let (commands, session) = (FramedRead::new(commands, LinesCodec::new()), Uuid::new_v4().as_u64_pair().1);
     let mut down = Down { commands, session, first: 0, kept: VecDeque::new(), bytes: 0 };
@@ -36,7 +36,7 @@ pub async fn hold(near: DuplexStream, mut dial: Dial, line: &mut Line, patience:
         };
         dial = match redialed {
             Some(dial) => dial,
-            None => line.wait(patience, &Default::default()).await.context("The run's pod is lost")?,
+            None => line.wait(time_limit, &Default::default()).await.context("The run's pod is lost")?,
         };
         if !dial.has_assignment {
             bail!("The run's worker ended with {}", dial.predecessor.as_deref().unwrap_or("its link, before it began"));
@@ -55,7 +55,7 @@ struct Down {
 
 impl Down {
     async fn pour_into(&mut self, mut worker: WriteHalf<Stream>) -> anyhow::Result<()> {
-        send_line(&mut worker, Opening::Tether { session: self.session, first: self.first }).await?;
+        send_line(&mut worker, Handshake::Tether { session: self.session, first: self.first }).await?;
         let mut unsent = 0;
         loop {
             for line in self.kept.range(unsent..) {

@@ -8,7 +8,7 @@ use nix::unistd::geteuid;
 use zeroshot_protocol::link::Confinement;
 use zeroshot_worker::{RunFolder, check_confinement};
 
-use crate::options::Serve;
+use crate::config::Serve;
 use crate::storage::Storage;
 
 const NO_CONFINEMENT: &str = "hooks and agents cannot be confined here, and would have all of this user's files. \

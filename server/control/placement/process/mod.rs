@@ -19,18 +19,18 @@ use tokio::process::{Child, Command};
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::harness;
-use zeroshot_protocol::link::{Assignment, Opening, Settings, User};
-use zeroshot_worker::{KEEPER_MARK, RunFolder, locate};
+use zeroshot_protocol::link::{Handshake, Settings, User, WorkerConfig};
+use zeroshot_worker::{RunFolder, WORKER_ENV, locate};
 
 pub use self::confinement::confinement;
 use self::users::Lease;
 pub use self::users::is_run_user;
-use super::{Isolation, Link, Order, Placement, Sizes, Worker, tar};
-use crate::outlet::{Outlet, Packing};
+use super::{Isolation, LaunchSpec, Link, Placement, Sizes, Worker, tar};
+use crate::body_writer::{ArchiveFormat, BodyWriter};
 use crate::storage::Storage;
 
 /// How long a worker may live on after its link has closed.
-const EXIT_PATIENCE: Duration = Duration::from_secs(10);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Processes {
     settings: Settings,
@@ -56,14 +56,14 @@ impl Processes {
 
     pub fn start_as(
         &self,
-        order: Order,
+        order: LaunchSpec,
         user: Option<User>,
         lease: Option<Lease>,
         stop: &CancellationToken,
     ) -> anyhow::Result<Worker> {
-        let Order { folder, layers, base_layer, brief, .. } = order;
+        let LaunchSpec { folder, layers, base_layer, spec, .. } = order;
         let settings = self.settings.clone();
-        let assignment = Assignment { folder: folder.path().to_owned(), layers, base_layer, user, brief, settings };
+        let assignment = WorkerConfig { folder: folder.path().to_owned(), layers, base_layer, user, spec, settings };
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         ours.set_nonblocking(true)?;
         // This path still names our own program after an upgrade has replaced the file.
@@ -71,13 +71,16 @@ impl Processes {
             .arg0("zeroshot-worker")
             .arg("work")
             .env_clear()
-            .env(KEEPER_MARK, folder.path())
+            .env(WORKER_ENV, folder.path())
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null())
             .spawn()
             .context("cannot start the run's worker")?;
-        let link =
-            Link::open(Box::new(UnixStream::from_std(ours)?), &Opening::Assign(assignment.into()), stop.child_token())?;
+        let link = Link::open(
+            Box::new(UnixStream::from_std(ours)?),
+            &Handshake::Assign(assignment.into()),
+            stop.child_token(),
+        )?;
         Ok(Worker { link, end: Box::new(|_| end(process, folder, lease).boxed()) })
     }
 }
@@ -96,7 +99,7 @@ impl Placement for Processes {
         &Sizes::Host
     }
 
-    async fn start(&self, order: Order, stop: &CancellationToken) -> anyhow::Result<Worker> {
+    async fn start(&self, order: LaunchSpec, stop: &CancellationToken) -> anyhow::Result<Worker> {
         let (mut lease, mut user) = (None, None);
         if self.is_root {
             let folder = order.folder.clone();
@@ -109,7 +112,7 @@ impl Placement for Processes {
         self.start_as(order, user, lease, stop)
     }
 
-    async fn rejoin(&self, _: Order, _: u64, _: &CancellationToken) -> anyhow::Result<Worker> {
+    async fn rejoin(&self, _: LaunchSpec, _: u64, _: &CancellationToken) -> anyhow::Result<Worker> {
         bail!("The server ended unexpectedly while the run was unfinished")
     }
 
@@ -130,21 +133,21 @@ impl Placement for Processes {
         Ok(tokio::fs::try_exists(folder.workspace()).await?)
     }
 
-    async fn export(&self, folder: &RunFolder, packing: Packing, out: Outlet) -> anyhow::Result<()> {
+    async fn export(&self, folder: &RunFolder, format: ArchiveFormat, out: BodyWriter) -> anyhow::Result<()> {
         let workspace = folder.workspace();
-        out.fill(move |out| export_folder(&workspace, packing, out)).await
+        out.fill(move |out| export_folder(&workspace, format, out)).await
     }
 
-    fn whereabouts(&self, folder: &RunFolder) -> String {
+    fn location(&self, folder: &RunFolder) -> String {
         folder.workspace().display().to_string()
     }
 
     async fn remove(&self, folder: &RunFolder) -> anyhow::Result<()> {
-        tokio::spawn(self.storage.throw_away(folder.path().to_owned()).await?);
+        tokio::spawn(self.storage.trash(folder.path().to_owned()).await?);
         Ok(())
     }
 
-    async fn folders_elsewhere(&self) -> anyhow::Result<Vec<RunFolder>> {
+    async fn list_remote(&self) -> anyhow::Result<Vec<RunFolder>> {
         Ok(Vec::new())
     }
 
@@ -161,7 +164,7 @@ impl Placement for Processes {
 }
 
 async fn end(mut process: Child, folder: RunFolder, lease: Option<Lease>) -> anyhow::Result<()> {
-    if tokio::time::timeout(EXIT_PATIENCE, process.wait()).await.is_err() {
+    if tokio::time::timeout(EXIT_TIMEOUT, process.wait()).await.is_err() {
         process.start_kill()?;
     }
     let status = process.wait().await?;
@@ -172,7 +175,7 @@ async fn end(mut process: Child, folder: RunFolder, lease: Option<Lease>) -> any
 
 /// The user's ID goes to another run as soon as the lease is dropped, so that comes last.
 fn vacate(folder: &RunFolder, lease: Option<Lease>, may_have_strays: bool) -> anyhow::Result<()> {
-    let all_gone = !may_have_strays || zeroshot_worker::end_strays(folder, lease.as_ref().map(Lease::id));
+    let all_gone = !may_have_strays || zeroshot_worker::kill_leftovers(folder, lease.as_ref().map(Lease::id));
     folder.close().with_context(|| format!("Cannot clean up {}", folder.path().display()))?;
     ensure!(all_gone, "Some of the run's processes could not be ended");
     if let Some(lease) = lease {
@@ -181,9 +184,9 @@ fn vacate(folder: &RunFolder, lease: Option<Lease>, may_have_strays: bool) -> an
     Ok(())
 }
 
-fn export_folder(folder: &Path, packing: Packing, out: &mut impl Write) -> anyhow::Result<()> {
+fn export_folder(folder: &Path, format: ArchiveFormat, out: &mut impl Write) -> anyhow::Result<()> {
     let held = std::fs::File::open(folder)?;
-    let command = tar(folder, packing);
+    let command = tar(folder, format);
     let mut tar = std::process::Command::new(&command[0])
         .args(&command[1..])
         .stdout(Stdio::piped())

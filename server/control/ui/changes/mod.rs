@@ -13,7 +13,7 @@ use serde::Deserialize;
 use self::patch::{Patch, Room};
 use super::run::Heading;
 use super::{Page, off_runtime, render};
-use crate::http::{Params, Site, Visit};
+use crate::web::{AppState, Params, RequestContext};
 
 const ROOM_FOR_ALL: Room = Room { files: 2000, lines: 8000, lines_of_a_file: 1000 };
 const ROOM_FOR_ONE: Room = Room { files: 2, lines: 20_000, lines_of_a_file: 20_000 };
@@ -21,12 +21,12 @@ const ROOM_FOR_ONE: Room = Room { files: 2, lines: 20_000, lines_of_a_file: 20_0
 #[derive(Template)]
 #[template(path = "run/changes.html")]
 struct ChangesPage {
-    visit: Visit,
+    context: RequestContext,
     heading: Heading,
 }
 
-pub async fn page(State(site): State<Arc<Site>>, visit: Visit, Path(run): Path<String>) -> Page {
-    render(ChangesPage { visit, heading: Heading::read(&site, &run).await? })
+pub async fn page(State(app): State<Arc<AppState>>, context: RequestContext, Path(run): Path<String>) -> Page {
+    render(ChangesPage { context, heading: Heading::read(&app, &run).await? })
 }
 
 #[derive(Deserialize)]
@@ -46,11 +46,11 @@ struct Diff {
 
 /// Apart from the page, since the patch of a live run has first to be made.
 pub async fn files(
-    State(site): State<Arc<Site>>,
+    State(app): State<Arc<AppState>>,
     Path(run): Path<String>,
     Params(Wanted { path }): Params<Wanted>,
 ) -> Page {
-    let file = match site.runs.patch(&run).await? {
+    let file = match app.runs.patch(&run).await? {
         Some(file) => Some(BufReader::new(file.into_std().await)),
         None => None,
     };

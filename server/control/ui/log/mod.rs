@@ -19,8 +19,8 @@ pub use self::window::{Filter, Window};
 use super::live::{push, ticks};
 use super::run::{Heading, Plan};
 use super::{Page, render};
-use crate::http::{Params, Problem, Site, Upgrade, Visit, attachment};
-use crate::ledger::{Ledger, StoredRun};
+use crate::store::{Ledger, StoredRun};
+use crate::web::{ApiError, AppState, Params, RequestContext, Upgrade, attachment};
 
 const WINDOW_LINES: usize = 300;
 const DOWNLOAD_LINES: usize = 20_000;
@@ -28,21 +28,21 @@ const DOWNLOAD_LINES: usize = 20_000;
 #[derive(Template)]
 #[template(path = "run/log.html")]
 struct LogPage {
-    visit: Visit,
+    context: RequestContext,
     heading: Heading,
     nodes: Vec<Name>,
     filter: Filter,
 }
 
 pub async fn page(
-    State(site): State<Arc<Site>>,
-    visit: Visit,
+    State(app): State<Arc<AppState>>,
+    context: RequestContext,
     Path(run): Path<String>,
     Params(filter): Params<Filter>,
 ) -> Page {
-    let heading = Heading::read(&site, &run).await?;
-    let plan = Plan::read(&site, &heading.run).await?;
-    render(LogPage { visit, heading, nodes: plan.figure.work().map(|(name, _)| name.clone()).collect(), filter })
+    let heading = Heading::read(&app, &run).await?;
+    let plan = Plan::read(&app, &heading.run).await?;
+    render(LogPage { context, heading, nodes: plan.figure.work().map(|(name, _)| name.clone()).collect(), filter })
 }
 
 /// With neither, the end of the log.
@@ -53,27 +53,27 @@ pub struct Place {
 }
 
 pub async fn lines(
-    State(site): State<Arc<Site>>,
+    State(app): State<Arc<AppState>>,
     Path(run): Path<String>,
     Params(filter): Params<Filter>,
     Params(Place { after, up_to }): Params<Place>,
 ) -> Page {
-    let run = site.runs.find(&run).await?;
+    let run = app.runs.find(&run).await?;
     let (is_forward, after, up_to) = (after.is_some(), after.unwrap_or(0), up_to.unwrap_or(u64::MAX));
-    render(Reading { after, up_to, is_forward, lines: WINDOW_LINES }.read(&site.runs.ledger, &run, &filter).await?)
+    render(Reading { after, up_to, is_forward, lines: WINDOW_LINES }.read(&app.runs.ledger, &run, &filter).await?)
 }
 
 /// Sends the latest lines after those that the page has. A page that has fallen behind gets the very latest, and
 /// can tell from their window that it has to fetch the ones before.
 pub async fn socket(
-    State(site): State<Arc<Site>>,
+    State(app): State<Arc<AppState>>,
     Path(run): Path<String>,
     Params(filter): Params<Filter>,
     Params(Place { after, .. }): Params<Place>,
     upgrade: Upgrade,
-) -> Result<Response, Problem> {
-    let id = site.runs.find(&run).await?.attempt.id();
-    let (ledger, commits) = (site.runs.ledger.clone(), ticks(site.runs.commits(id).await).boxed());
+) -> Result<Response, ApiError> {
+    let id = app.runs.find(&run).await?.attempt.id();
+    let (ledger, commits) = (app.runs.ledger.clone(), ticks(app.runs.commits(id).await).boxed());
     let start = (ledger, filter, commits, after.unwrap_or(0));
     let windows = stream::try_unfold(start, move |(ledger, filter, mut commits, after)| async move {
         let Some(()) = commits.next().await else { return Ok(None) };
@@ -81,7 +81,7 @@ pub async fn socket(
         let window = latest(&ledger, &run, &filter, after, WINDOW_LINES).await?;
         Ok(Some((window.render()?, (ledger, filter, commits, window.to))))
     });
-    Ok(upgrade.then(move |socket| push(socket, windows, site.ping_interval)))
+    Ok(upgrade.then(move |socket| push(socket, windows, app.ping_interval)))
 }
 
 pub async fn latest(
@@ -95,17 +95,17 @@ pub async fn latest(
 }
 
 pub async fn download(
-    State(site): State<Arc<Site>>,
+    State(app): State<Arc<AppState>>,
     Path(run): Path<String>,
     Params(filter): Params<Filter>,
-) -> Result<Response, Problem> {
-    let run = site.runs.find(&run).await?;
+) -> Result<Response, ApiError> {
+    let run = app.runs.find(&run).await?;
     let name = format!("{}.log", run.attempt.id());
-    let text = stream::try_unfold((site, run, filter, Some(0)), async |(site, run, filter, after)| {
+    let text = stream::try_unfold((app, run, filter, Some(0)), async |(app, run, filter, after)| {
         let Some(after) = after else { return anyhow::Ok(None) };
         let reading = Reading { after, up_to: u64::MAX, is_forward: true, lines: DOWNLOAD_LINES };
-        let window = reading.read(&site.runs.ledger, &run, &filter).await?;
-        Ok(Some((window.as_text(), (site, run, filter, window.has_later.then_some(window.to)))))
+        let window = reading.read(&app.runs.ledger, &run, &filter).await?;
+        Ok(Some((window.as_text(), (app, run, filter, window.has_later.then_some(window.to)))))
     });
     Ok(attachment(&name, "text/plain; charset=utf-8", Body::from_stream(text)))
 }

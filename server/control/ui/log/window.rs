@@ -15,7 +15,7 @@ use zeroshot_protocol::ids::Cursor;
 use zeroshot_protocol::text::abridge;
 
 use super::paint::{Span, Style, all_drawings, bare, folded, last_drawings};
-use crate::ledger::{Ledger, Selection, StoredEvent, StoredRun};
+use crate::store::{Ledger, Selection, StoredEvent, StoredRun};
 use crate::ui::parts::Moment;
 
 /// A search that finds little gives back what it has after this much, and the page asks it to go on.

@@ -20,11 +20,11 @@ use self::review::Review;
 pub use self::start::start;
 use super::parts::Moment;
 use super::{Page, off_runtime, render};
-use crate::denial::Denial;
-use crate::http::{Params, Posted, Problem, Site, Visit, attachment};
-use crate::ledger::{Expected, Profile};
+use crate::error::ServiceError;
 use crate::profiles::{Draft, Profiles};
+use crate::store::{Expected, Profile};
 use crate::team::Scope;
+use crate::web::{ApiError, AppState, JsonBody, Params, RequestContext, attachment};
 
 const OWN: &str = "user:";
 
@@ -50,34 +50,34 @@ impl Profile {
 #[derive(Template)]
 #[template(path = "profiles/list.html")]
 struct ListPage {
-    visit: Visit,
+    context: RequestContext,
     profiles: Vec<Profile>,
 }
 
-pub async fn list(State(site): State<Arc<Site>>, visit: Visit) -> Page {
-    let seen = Profiles::of(&site.runs.ledger, &visit.caller);
+pub async fn list(State(app): State<Arc<AppState>>, context: RequestContext) -> Page {
+    let seen = Profiles::of(&app.runs.ledger, &context.caller);
     let mut profiles = seen.list(Scope::User).await?;
     profiles.extend(seen.list(Scope::Org).await?);
-    off_runtime(move || render(ListPage { visit, profiles })).await
+    off_runtime(move || render(ListPage { context, profiles })).await
 }
 
 #[derive(Template)]
 #[template(path = "profiles/view.html")]
 struct ViewPage {
-    visit: Visit,
+    context: RequestContext,
     profile: Profile,
     review: Review,
 }
 
-pub async fn view(State(site): State<Arc<Site>>, visit: Visit, Path(name): Path<String>) -> Page {
-    let profile = find(&site, &visit, &name).await?;
-    off_runtime(move || render(ViewPage { visit, review: Review::of(&profile.draft()), profile })).await
+pub async fn view(State(app): State<Arc<AppState>>, context: RequestContext, Path(name): Path<String>) -> Page {
+    let profile = find(&app, &context, &name).await?;
+    off_runtime(move || render(ViewPage { context, review: Review::of(&profile.draft()), profile })).await
 }
 
 #[derive(Template)]
 #[template(path = "profiles/edit.html")]
 struct Editor {
-    visit: Visit,
+    context: RequestContext,
     /// The one that the draft started from.
     of: Option<Profile>,
     draft: Draft,
@@ -85,10 +85,10 @@ struct Editor {
 }
 
 impl Editor {
-    async fn open(visit: Visit, of: Option<Profile>, draft: Draft) -> Page {
+    async fn open(context: RequestContext, of: Option<Profile>, draft: Draft) -> Page {
         off_runtime(move || {
             let draft = draft.tidied();
-            render(Self { visit, of, review: Review::of(&draft), draft })
+            render(Self { context, of, review: Review::of(&draft), draft })
         })
         .await
     }
@@ -103,20 +103,24 @@ pub struct Model {
     run: Option<String>,
 }
 
-pub async fn new(State(site): State<Arc<Site>>, visit: Visit, Params(Model { run }): Params<Model>) -> Page {
+pub async fn new(
+    State(app): State<Arc<AppState>>,
+    context: RequestContext,
+    Params(Model { run }): Params<Model>,
+) -> Page {
     let mut draft = Draft { graph: String::new(), runtime: String::new(), edition: Edition::First };
     if let Some(run) = run {
-        let run = site.runs.find(&run).await?;
-        let stored = site.runs.ledger.submission_of(&run).await?;
+        let run = app.runs.find(&run).await?;
+        let stored = app.runs.ledger.submission_of(&run).await?;
         (draft.graph, draft.edition) = (off_runtime(move || Ok(stored.text()?)).await?, run.attempt.edition);
     }
-    Editor::open(visit, None, draft).await
+    Editor::open(context, None, draft).await
 }
 
-pub async fn edit(State(site): State<Arc<Site>>, visit: Visit, Path(name): Path<String>) -> Page {
-    let profile = find(&site, &visit, &name).await?;
+pub async fn edit(State(app): State<Arc<AppState>>, context: RequestContext, Path(name): Path<String>) -> Page {
+    let profile = find(&app, &context, &name).await?;
     let draft = profile.draft();
-    Editor::open(visit, Some(profile), draft).await
+    Editor::open(context, Some(profile), draft).await
 }
 
 #[derive(Deserialize)]
@@ -126,7 +130,7 @@ pub struct Check {
 }
 
 /// Answers with the review, and with the draft as it was understood.
-pub async fn check(Posted(Check { draft, fit }): Posted<Check>) -> Result<Json<Value>, Problem> {
+pub async fn check(JsonBody(Check { draft, fit }): JsonBody<Check>) -> Result<Json<Value>, ApiError> {
     off_runtime(move || {
         let draft = if fit { draft.tidied().fitted() } else { draft.tidied() };
         let review = Review::of(&draft).render().context("cannot render the review")?;
@@ -144,13 +148,13 @@ pub struct Save {
 }
 
 pub async fn save(
-    State(site): State<Arc<Site>>,
-    visit: Visit,
-    Posted(save): Posted<Save>,
-) -> Result<Json<Value>, Problem> {
+    State(app): State<Arc<AppState>>,
+    context: RequestContext,
+    JsonBody(save): JsonBody<Save>,
+) -> Result<Json<Value>, ApiError> {
     let ((scope, name), expected) =
         (scoped(save.name.trim()), save.revision.as_deref().map_or(Expected::Nothing, Expected::Revision));
-    Profiles::of(&site.runs.ledger, &visit.caller).save(scope, name, expected, save.draft).await?;
+    Profiles::of(&app.runs.ledger, &context.caller).save(scope, name, expected, save.draft).await?;
     Ok(Json(json!({"page": format!("/ui/profiles/{}", save.name.trim())})))
 }
 
@@ -160,41 +164,41 @@ pub struct Delete {
 }
 
 pub async fn delete(
-    State(site): State<Arc<Site>>,
-    visit: Visit,
+    State(app): State<Arc<AppState>>,
+    context: RequestContext,
     Path(address): Path<String>,
-    Posted(Delete { revision }): Posted<Delete>,
-) -> Result<StatusCode, Problem> {
-    let (profiles, (scope, name)) = (Profiles::of(&site.runs.ledger, &visit.caller), scoped(&address));
+    JsonBody(Delete { revision }): JsonBody<Delete>,
+) -> Result<StatusCode, ApiError> {
+    let (profiles, (scope, name)) = (Profiles::of(&app.runs.ledger, &context.caller), scoped(&address));
     if !profiles.delete(scope, name, Some(&revision)).await? {
         profiles.find(scope, name).await?;
         let conflict = format!("someone has changed {name} since you opened it. Load the page again to see how");
-        return Err(Denial::Conflict(conflict).into());
+        return Err(ServiceError::Conflict(conflict).into());
     }
     Ok(StatusCode::NO_CONTENT)
 }
 
 pub async fn graph_file(
-    State(site): State<Arc<Site>>,
-    visit: Visit,
+    State(app): State<Arc<AppState>>,
+    context: RequestContext,
     Path(name): Path<String>,
-) -> Result<Response, Problem> {
-    let Profile { name, graph, .. } = find(&site, &visit, &name).await?;
+) -> Result<Response, ApiError> {
+    let Profile { name, graph, .. } = find(&app, &context, &name).await?;
     Ok(attachment(&format!("{name}.graph.json"), "application/json", graph.into()))
 }
 
 pub async fn runtime_file(
-    State(site): State<Arc<Site>>,
-    visit: Visit,
+    State(app): State<Arc<AppState>>,
+    context: RequestContext,
     Path(name): Path<String>,
-) -> Result<Response, Problem> {
-    let Profile { name, runtime, .. } = find(&site, &visit, &name).await?;
+) -> Result<Response, ApiError> {
+    let Profile { name, runtime, .. } = find(&app, &context, &name).await?;
     Ok(attachment(&format!("{name}.runtime.json"), "application/json", runtime.into()))
 }
 
-async fn find(site: &Site, visit: &Visit, address: &str) -> Result<Profile, Denial> {
+async fn find(app: &AppState, context: &RequestContext, address: &str) -> Result<Profile, ServiceError> {
     let (scope, name) = scoped(address);
-    Profiles::of(&site.runs.ledger, &visit.caller).find(scope, name).await
+    Profiles::of(&app.runs.ledger, &context.caller).find(scope, name).await
 }
 
 fn scoped(address: &str) -> (Scope, &str) {

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 use zeroshot_protocol::json;
 
-use crate::http::{Posted, Problem, Site, Visit, run_profile};
+use crate::web::{ApiError, AppState, JsonBody, RequestContext, run_profile};
 
 #[derive(Deserialize)]
 pub struct Start {
@@ -24,13 +24,13 @@ pub struct Start {
 }
 
 pub async fn start(
-    State(site): State<Arc<Site>>,
-    visit: Visit,
+    State(app): State<Arc<AppState>>,
+    context: RequestContext,
     Path(name): Path<String>,
-    Posted(form): Posted<Start>,
-) -> Result<Json<Value>, Problem> {
-    let (profile, id) = (super::find(&site, &visit, &name).await?, Uuid::now_v7().to_string());
-    let input: Value = json::parse("input", form.input.trim_start_matches('\u{feff}')).map_err(Problem::invalid)?;
+    JsonBody(form): JsonBody<Start>,
+) -> Result<Json<Value>, ApiError> {
+    let (profile, id) = (super::find(&app, &context, &name).await?, Uuid::now_v7().to_string());
+    let input: Value = json::parse("input", form.input.trim_start_matches('\u{feff}')).map_err(ApiError::invalid)?;
     let [repository, connection] = [&form.repository, &form.connection].map(|text| text.trim());
     let on_github = repository.strip_prefix("https://github.com/").filter(|_| connection.is_empty());
     let repository = on_github.map_or(repository, |path| path.trim_end_matches('/').trim_end_matches(".git"));
@@ -42,5 +42,5 @@ pub async fn start(
         "runId": id, "submissionKey": id, "title": form.title.trim(), "initialInput": input, "source": source, "connections": {},
     });
     let fields = serde_json::from_str(&request.to_string()).context("cannot write the submission")?;
-    Ok(Json(json!({"page": format!("/ui/runs/{}", run_profile(&site, visit, profile, fields).await?)})))
+    Ok(Json(json!({"page": format!("/ui/runs/{}", run_profile(&app, context, profile, fields).await?)})))
 }

@@ -9,24 +9,38 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use crate::denial::Denial;
-use crate::http::{Posted, Problem, Site, Visit};
+use crate::error::ServiceError;
 use crate::runs::Resume;
+use crate::web::{ApiError, AppState, JsonBody, RequestContext};
 
 /// Does not wait: the page shows the run stopping.
-pub async fn stop(State(site): State<Arc<Site>>, visit: Visit, Path(run): Path<String>) -> Result<(), Problem> {
-    Ok(site.runs.force(&visit.caller, &run).await.map(drop)?)
+pub async fn stop(
+    State(app): State<Arc<AppState>>,
+    context: RequestContext,
+    Path(run): Path<String>,
+) -> Result<(), ApiError> {
+    Ok(app.runs.force(&context.caller, &run).await.map(drop)?)
 }
 
-pub async fn discard(State(site): State<Arc<Site>>, visit: Visit, Path(run): Path<String>) -> Result<(), Problem> {
-    if !site.runs.discard_workspace(&visit.caller, &run).await? && !site.runs.find(&run).await?.ends_its_chain() {
-        return Err(Denial::Conflict("the workspace is in use: the run is live, or has been resumed".to_owned()).into());
+pub async fn discard(
+    State(app): State<Arc<AppState>>,
+    context: RequestContext,
+    Path(run): Path<String>,
+) -> Result<(), ApiError> {
+    if !app.runs.discard_workspace(&context.caller, &run).await? && !app.runs.find(&run).await?.ends_its_chain() {
+        return Err(
+            ServiceError::Conflict("the workspace is in use: the run is live, or has been resumed".to_owned()).into()
+        );
     }
     Ok(())
 }
 
-pub async fn delete(State(site): State<Arc<Site>>, visit: Visit, Path(run): Path<String>) -> Result<(), Problem> {
-    Ok(site.runs.delete(&visit.caller, &run).await?)
+pub async fn delete(
+    State(app): State<Arc<AppState>>,
+    context: RequestContext,
+    Path(run): Path<String>,
+) -> Result<(), ApiError> {
+    Ok(app.runs.delete(&context.caller, &run).await?)
 }
 
 #[derive(Deserialize)]
@@ -36,14 +50,14 @@ pub struct From {
 
 /// Only in team mode, where the secrets are stored.
 pub async fn resume(
-    State(site): State<Arc<Site>>,
-    Visit { origin, caller, .. }: Visit,
+    State(app): State<Arc<AppState>>,
+    RequestContext { origin, caller, .. }: RequestContext,
     Path(run): Path<String>,
-    Posted(From { checkpoint }): Posted<From>,
-) -> Result<Json<Value>, Problem> {
+    JsonBody(From { checkpoint }): JsonBody<From>,
+) -> Result<Json<Value>, ApiError> {
     let successor = Uuid::now_v7().to_string().parse().context("cannot make a run ID")?;
     let ((secrets, authorship), origin) = (Default::default(), origin.to_string());
-    site.runs
+    app.runs
         .resume(Resume {
             run,
             successor,

@@ -3,10 +3,10 @@
 use zeroshot_protocol::event::{Failure, Publication, Reason, RunResult};
 use zeroshot_protocol::ids::RunId;
 
-use crate::http::{Problem, Site};
-use crate::ledger::{Ledger, StoredRun};
+use crate::store::{Ledger, StoredRun};
 use crate::ui::log::{Filter, Window, latest};
 use crate::ui::parts::{Badge, Lapse, Mark, Moment, Tokens, short_repository};
+use crate::web::{ApiError, AppState};
 
 const LAST_LINES: usize = 10;
 
@@ -26,10 +26,10 @@ pub struct Delivered {
 }
 
 impl Heading {
-    pub async fn read(site: &Site, id: &str) -> Result<Self, Problem> {
-        let run = site.runs.find(id).await?;
-        let (id, attempts) = (run.attempt.id(), site.runs.ledger.chain(run.attempt.chain).await?);
-        let has_stored_patch = tokio::fs::try_exists(site.runs.facilities.storage.patch(id)).await.unwrap_or(false);
+    pub async fn read(app: &AppState, id: &str) -> Result<Self, ApiError> {
+        let run = app.runs.find(id).await?;
+        let (id, attempts) = (run.attempt.id(), app.runs.ledger.chain(run.attempt.chain).await?);
+        let has_stored_patch = tokio::fs::try_exists(app.runs.services.storage.patch(id)).await.unwrap_or(false);
         Ok(Self { run, id, attempts, has_stored_patch })
     }
 
@@ -69,7 +69,7 @@ impl Heading {
         }
         // The address is the forge's word, and must not be one that runs a script.
         let page = |url: &String| Some(url.clone()).filter(|url| url.starts_with("https://"));
-        let project = self.run.attempt.heading.source.project();
+        let project = self.run.attempt.meta.source.project();
         let describe = |publication: &Publication| match publication {
             Publication::Branch { name } => {
                 Delivered { what: format!("Branch {name}"), link: project.as_ref().map(|at| at.page("tree", name)) }
@@ -83,7 +83,7 @@ impl Heading {
     }
 
     pub fn commit_page(&self) -> Option<String> {
-        let source = &self.run.attempt.heading.source;
+        let source = &self.run.attempt.meta.source;
         Some(source.project()?.page("commit", &source.revision))
     }
 
@@ -123,7 +123,7 @@ impl StoredRun {
     }
 
     pub(in crate::ui) fn repository(&self) -> &str {
-        short_repository(&self.attempt.heading.source.repository)
+        short_repository(&self.attempt.meta.source.repository)
     }
 
     pub(in crate::ui) fn start(&self) -> Moment {

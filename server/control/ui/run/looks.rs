@@ -6,7 +6,7 @@ use zeroshot_graph::{Figure, Name};
 use zeroshot_protocol::event::RunResult;
 
 use super::story::{Entry, Story, round_name};
-use crate::ledger::StoredRun;
+use crate::store::StoredRun;
 use crate::ui::drawing::{Look, Looks};
 use crate::ui::parts::Mark;
 
@@ -24,7 +24,7 @@ pub fn of(figure: &Figure, story: &Story, run: &StoredRun) -> Looks {
         of_node.push(entry);
     }
     let mut looks = Looks::default();
-    visit(figure, &[], &latest, run, &mut looks);
+    context(figure, &[], &latest, run, &mut looks);
 
     // A result does not say which node gave it.
     let successes = Vec::from_iter(figure.walk().filter(|figure| matches!(figure, Figure::Success { .. })));
@@ -35,7 +35,7 @@ pub fn of(figure: &Figure, story: &Story, run: &StoredRun) -> Looks {
 }
 
 /// `rounds` has the present round of each loop around `figure`.
-fn visit(figure: &Figure, rounds: &[u64], latest: &Latest, run: &StoredRun, looks: &mut Looks) {
+fn context(figure: &Figure, rounds: &[u64], latest: &Latest, run: &StoredRun, looks: &mut Looks) {
     let mut rounds = rounds.to_vec();
     match figure {
         Figure::Work { name, .. } => {
@@ -51,7 +51,7 @@ fn visit(figure: &Figure, rounds: &[u64], latest: &Latest, run: &StoredRun, look
         }
         _ => {}
     }
-    figure.parts().iter().for_each(|part| visit(part, &rounds, latest, run, looks));
+    figure.parts().iter().for_each(|part| context(part, &rounds, latest, run, looks));
 }
 
 fn look_of(entries: &[&Entry], rounds: &[u64], run: &StoredRun) -> Option<Look> {

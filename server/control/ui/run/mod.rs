@@ -27,14 +27,14 @@ use super::drawing::Drawing;
 use super::log::{Filter, Window};
 use super::parts::{Mark, Moment};
 use super::{Page, off_runtime, render};
-use crate::denial::Denial;
-use crate::http::{Params, Problem, Site, Visit, attachment};
+use crate::error::ServiceError;
 use crate::readable::indented;
+use crate::web::{ApiError, AppState, Params, RequestContext, attachment};
 
 #[derive(Template)]
 #[template(path = "run/overview.html")]
 struct Overview<'a> {
-    visit: Visit,
+    context: RequestContext,
     last_lines: Option<Window>,
     drawing: Drawing,
     timeline: Timeline<'a>,
@@ -49,20 +49,20 @@ pub struct TimelinePage {
 }
 
 pub async fn overview(
-    State(site): State<Arc<Site>>,
-    visit: Visit,
+    State(app): State<Arc<AppState>>,
+    context: RequestContext,
     Path(run): Path<String>,
     Params(TimelinePage { page }): Params<TimelinePage>,
 ) -> Page {
-    let heading = Heading::read(&site, &run).await?;
-    let plan = Plan::read(&site, &heading.run).await?;
-    let story = Story::read(&site.runs.ledger, &heading.run, &plan, None).await?;
-    let last_lines = heading.last_lines(&site.runs.ledger).await?;
+    let heading = Heading::read(&app, &run).await?;
+    let plan = Plan::read(&app, &heading.run).await?;
+    let story = Story::read(&app.runs.ledger, &heading.run, &plan, None).await?;
+    let last_lines = heading.last_lines(&app.runs.ledger).await?;
     off_runtime(move || {
         let run = &heading.run;
         let output = if let Some(RunResult::Succeeded { output }) = &run.state.result { output } else { &Value::Null };
         render(Overview {
-            visit,
+            context,
             last_lines,
             drawing: Drawing::new(&plan.figure, &looks::of(&plan.figure, &story, run)),
             timeline: Timeline::new(&story, page),
@@ -77,7 +77,7 @@ pub async fn overview(
 #[derive(Template)]
 #[template(path = "run/execution.html")]
 struct ExecutionPage<'a> {
-    visit: Visit,
+    context: RequestContext,
     heading: &'a Heading,
     entry: &'a Entry,
     /// The same node's executions before and after it.
@@ -90,22 +90,22 @@ struct ExecutionPage<'a> {
 }
 
 pub async fn execution(
-    State(site): State<Arc<Site>>,
-    visit: Visit,
+    State(app): State<Arc<AppState>>,
+    context: RequestContext,
     Path((run, number)): Path<(String, String)>,
     Params(filter): Params<Filter>,
 ) -> Page {
-    let heading = Heading::read(&site, &run).await?;
-    let plan = Plan::read(&site, &heading.run).await?;
+    let heading = Heading::read(&app, &run).await?;
+    let plan = Plan::read(&app, &heading.run).await?;
     let wanted = number.parse().ok();
-    let story = Story::read(&site.runs.ledger, &heading.run, &plan, wanted).await?;
+    let story = Story::read(&app.runs.ledger, &heading.run, &plan, wanted).await?;
     let entry = wanted.and_then(|wanted| story.entries.get(&wanted));
-    let entry = entry.ok_or_else(|| Denial::NotFound(format!("the run has no execution {number}")))?;
+    let entry = entry.ok_or_else(|| ServiceError::NotFound(format!("the run has no execution {number}")))?;
     let Submission { runtime, graph, .. } = &*plan.submission;
     let (node, number) = (&entry.execution.node, entry.execution.number);
     let is_of_node = |other: &&Entry| other.execution.node == *node;
     render(ExecutionPage {
-        visit,
+        context,
         heading: &heading,
         entry,
         neighbours: [
@@ -152,39 +152,39 @@ impl Fields {
 #[derive(Template)]
 #[template(path = "run/checkpoints.html")]
 struct CheckpointsPage {
-    visit: Visit,
+    context: RequestContext,
     heading: Heading,
     checkpoints: Vec<(Checkpoint, Moment)>,
 }
 
-pub async fn checkpoints(State(site): State<Arc<Site>>, visit: Visit, Path(run): Path<String>) -> Page {
-    let heading = Heading::read(&site, &run).await?;
-    let checkpoints = site.runs.ledger.checkpoints(&heading.run).await?;
+pub async fn checkpoints(State(app): State<Arc<AppState>>, context: RequestContext, Path(run): Path<String>) -> Page {
+    let heading = Heading::read(&app, &run).await?;
+    let checkpoints = app.runs.ledger.checkpoints(&heading.run).await?;
     let checkpoints = checkpoints.into_iter().rev().map(|(checkpoint, time)| (checkpoint, Moment(time))).collect();
-    render(CheckpointsPage { visit, heading, checkpoints })
+    render(CheckpointsPage { context, heading, checkpoints })
 }
 
 #[derive(Template)]
 #[template(path = "run/submission.html")]
 struct SubmissionPage {
-    visit: Visit,
+    context: RequestContext,
     heading: Heading,
     submission: Arc<Submission>,
     text: String,
 }
 
-pub async fn submission(State(site): State<Arc<Site>>, visit: Visit, Path(run): Path<String>) -> Page {
-    let heading = Heading::read(&site, &run).await?;
-    let Plan { submission, .. } = Plan::read(&site, &heading.run).await?;
-    let text = site.runs.ledger.submission_of(&heading.run).await?.as_received;
+pub async fn submission(State(app): State<Arc<AppState>>, context: RequestContext, Path(run): Path<String>) -> Page {
+    let heading = Heading::read(&app, &run).await?;
+    let Plan { submission, .. } = Plan::read(&app, &heading.run).await?;
+    let text = app.runs.ledger.submission_of(&heading.run).await?.as_received;
     off_runtime(move || {
         let text = indented(&text).context("cannot read the stored submission")?;
-        render(SubmissionPage { visit, heading, submission, text })
+        render(SubmissionPage { context, heading, submission, text })
     })
     .await
 }
 
-pub async fn submission_file(State(site): State<Arc<Site>>, Path(run): Path<String>) -> Result<Response, Problem> {
-    let text = site.runs.ledger.submission_of(&site.runs.find(&run).await?).await?.as_received;
+pub async fn submission_file(State(app): State<Arc<AppState>>, Path(run): Path<String>) -> Result<Response, ApiError> {
+    let text = app.runs.ledger.submission_of(&app.runs.find(&run).await?).await?.as_received;
     Ok(attachment("submission.json", "application/json", text.into()))
 }

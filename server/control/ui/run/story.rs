@@ -10,11 +10,11 @@ use zeroshot_protocol::event::{Completion, Event, RunResult, Stage};
 use zeroshot_protocol::submission::Submission;
 
 use super::heading::mark_of;
-use crate::http::{Problem, Site};
-use crate::ledger::{Ledger, Selection, StoredEvent, StoredRun};
-use crate::supervisor::gist;
+use crate::runs::supervisor::diagnostic_message;
+use crate::store::{Ledger, Selection, StoredEvent, StoredRun};
 use crate::ui::off_runtime;
 use crate::ui::parts::{Badge, Lapse, Mark, Tokens};
+use crate::web::{ApiError, AppState};
 
 const MAX_MESSAGE_BYTES: usize = 3000;
 /// A graph gives its labels no meaning. These are the ones by which the templates and delivery send work back.
@@ -27,8 +27,8 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub async fn read(site: &Site, run: &StoredRun) -> Result<Self, Problem> {
-        let stored = site.runs.ledger.submission_of(run).await?;
+    pub async fn read(app: &AppState, run: &StoredRun) -> Result<Self, ApiError> {
+        let stored = app.runs.ledger.submission_of(run).await?;
         off_runtime(move || {
             let submission = stored.parse().context("cannot read the stored submission")?;
             let figure = Figure::of(&submission.graph, &submission.initial_input);
@@ -89,12 +89,12 @@ pub struct Story {
 }
 
 impl Story {
-    pub async fn read(ledger: &Ledger, run: &StoredRun, plan: &Plan, in_full: Option<u64>) -> Result<Self, Problem> {
+    pub async fn read(ledger: &Ledger, run: &StoredRun, plan: &Plan, in_full: Option<u64>) -> Result<Self, ApiError> {
         let name = if run.state.stage.is_none() && run.started_at.is_some() { "Preparation" } else { "Queue" };
         let first = Phase { badge: Mark::Waiting.saying("waiting"), ..Phase::new(name, "@server", run.submitted_at) };
         let roles = plan.figure.work().map(|(name, role)| (name.clone(), role)).collect();
         let mut story = Self { before: vec![first], entries: BTreeMap::new(), saving: None, roles, in_full };
-        let (mut reader, mut prior) = (ledger.reader(run.number, Selection::Milestones), Vec::new());
+        let (mut reader, mut prior) = (ledger.reader(run.number, Selection::Lifecycle), Vec::new());
         while let Some(page) = reader.next_page().await? {
             for StoredEvent { recorded_at, event, .. } in page {
                 match event {
@@ -197,7 +197,7 @@ impl Story {
             Completion::Answer(answer) if is_step => (Mark::Succeeded.saying("done"), String::new(), answer),
             Completion::Answer(answer) => {
                 let diagnostic = Some(&answer["diagnostic"]).filter(|diagnostic| !diagnostic.is_null());
-                (verdict(&answer["signals"]), diagnostic.map(gist).unwrap_or_default(), answer)
+                (verdict(&answer["signals"]), diagnostic.map(diagnostic_message).unwrap_or_default(), answer)
             }
         };
         let is_kept = self.in_full == Some(number);

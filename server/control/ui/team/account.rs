@@ -11,21 +11,22 @@ use axum::{Extension, Json};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::http::{Cookie, Posted, Problem, Site, Visit};
-use crate::ledger::{Delegation, Key, Owner};
-use crate::team::{Caller, DEFAULT_KEY_DAYS, Scope, issue_key};
+use crate::config::DEFAULT_KEY_DAYS;
+use crate::store::{Delegation, Key, Owner};
+use crate::team::{Caller, Scope, issue_key};
 use crate::ui::parts::{Badge, Mark, Moment};
 use crate::ui::{Page, render};
+use crate::web::{ApiError, AppState, Cookie, JsonBody, RequestContext};
 
 #[derive(Template)]
 #[template(path = "team/account.html")]
 struct AccountPage<'a> {
-    visit: Visit,
+    context: RequestContext,
     organization: &'a str,
 }
 
-pub async fn page(State(site): State<Arc<Site>>, visit: Visit) -> Page {
-    render(AccountPage { visit, organization: &site.team()?.organization })
+pub async fn page(State(app): State<Arc<AppState>>, context: RequestContext) -> Page {
+    render(AccountPage { context, organization: &app.team()?.organization })
 }
 
 #[derive(Deserialize)]
@@ -35,18 +36,18 @@ pub struct NewPassword {
 }
 
 pub async fn change_password(
-    State(site): State<Arc<Site>>,
-    visit: Visit,
-    Posted(NewPassword { old, new }): Posted<NewPassword>,
-) -> Result<impl IntoResponse, Problem> {
-    let device = site.team()?.change_own_password(&visit.caller, old, &new).await?;
-    Ok([(SET_COOKIE, Cookie::Device.header(&visit.origin, &device))])
+    State(app): State<Arc<AppState>>,
+    context: RequestContext,
+    JsonBody(NewPassword { old, new }): JsonBody<NewPassword>,
+) -> Result<impl IntoResponse, ApiError> {
+    let device = app.team()?.change_own_password(&context.caller, old, &new).await?;
+    Ok([(SET_COOKIE, Cookie::Device.header(&context.origin, &device))])
 }
 
 #[derive(Template)]
 #[template(path = "team/keys.html")]
 struct KeysPage {
-    visit: Visit,
+    context: RequestContext,
     delegations: Vec<Delegation>,
 }
 
@@ -54,10 +55,11 @@ fn standing(delegation: &Delegation, key: &Key) -> Badge {
     delegation.why_void(key).map_or(Mark::Succeeded.saying("In force"), |why| Mark::Stopped.saying(why))
 }
 
-pub async fn keys(State(site): State<Arc<Site>>, visit: Visit) -> Page {
-    visit.caller.must_be_person("manage keys")?;
-    let delegations = site.runs.ledger.delegations(visit.caller.owner().filter(|_| !visit.caller.is_admin())).await?;
-    render(KeysPage { visit, delegations })
+pub async fn keys(State(app): State<Arc<AppState>>, context: RequestContext) -> Page {
+    context.caller.must_be_person("manage keys")?;
+    let delegations =
+        app.runs.ledger.delegations(context.caller.owner().filter(|_| !context.caller.is_admin())).await?;
+    render(KeysPage { context, delegations })
 }
 
 #[derive(Deserialize)]
@@ -70,11 +72,11 @@ pub struct NewKey {
 }
 
 pub async fn make_key(
-    State(site): State<Arc<Site>>,
+    State(app): State<Arc<AppState>>,
     Extension(caller): Extension<Caller>,
-    Posted(NewKey { name, days, scope, delegation }): Posted<NewKey>,
-) -> Result<Json<Value>, Problem> {
-    let (team, days) = (site.team()?, days.trim().parse().unwrap_or(0));
+    JsonBody(NewKey { name, days, scope, delegation }): JsonBody<NewKey>,
+) -> Result<Json<Value>, ApiError> {
+    let (team, days) = (app.team()?, days.trim().parse().unwrap_or(0));
     let key = match delegation {
         Some(id) => team.rotate(&caller, &id, Some(&name), days).await?,
         None => {
@@ -86,36 +88,36 @@ pub async fn make_key(
 }
 
 pub async fn disable(
-    State(site): State<Arc<Site>>,
+    State(app): State<Arc<AppState>>,
     Extension(caller): Extension<Caller>,
     Path(id): Path<String>,
-) -> Result<(), Problem> {
-    Ok(site.team()?.disable(&caller, &id).await?)
+) -> Result<(), ApiError> {
+    Ok(app.team()?.disable(&caller, &id).await?)
 }
 
 pub async fn revoke(
-    State(site): State<Arc<Site>>,
+    State(app): State<Arc<AppState>>,
     Extension(caller): Extension<Caller>,
     Path((delegation, key)): Path<(String, String)>,
-) -> Result<(), Problem> {
-    Ok(site.team()?.revoke_key(&caller, &delegation, &key).await?)
+) -> Result<(), ApiError> {
+    Ok(app.team()?.revoke_key(&caller, &delegation, &key).await?)
 }
 
 #[derive(Template)]
 #[template(path = "team/connections.html")]
 struct ConnectionsPage {
-    visit: Visit,
+    context: RequestContext,
     /// Each one's store, key and fields.
     connections: Vec<(Owner, String, Vec<String>)>,
 }
 
-pub async fn connections(State(site): State<Arc<Site>>, visit: Visit) -> Page {
+pub async fn connections(State(app): State<Arc<AppState>>, context: RequestContext) -> Page {
     let mut connections = Vec::new();
-    for store in visit.caller.stores() {
-        let stored = site.runs.ledger.connections(&store).await?;
+    for store in context.caller.stores() {
+        let stored = app.runs.ledger.connections(&store).await?;
         connections.extend(stored.into_iter().map(|(key, fields)| (store.clone(), key, fields)));
     }
-    render(ConnectionsPage { visit, connections })
+    render(ConnectionsPage { context, connections })
 }
 
 #[derive(Deserialize)]
@@ -128,15 +130,15 @@ pub struct NewConnection {
 }
 
 pub async fn set_connection(
-    State(site): State<Arc<Site>>,
+    State(app): State<Arc<AppState>>,
     Extension(caller): Extension<Caller>,
-    Posted(NewConnection { key, scope, rows }): Posted<NewConnection>,
-) -> Result<Json<Value>, Problem> {
+    JsonBody(NewConnection { key, scope, rows }): JsonBody<NewConnection>,
+) -> Result<Json<Value>, ApiError> {
     let row = |number| rows.get(&format!("name{number}")).zip(rows.get(&format!("value{number}")));
     // What is pasted comes with stray spaces and line ends, which no key has.
     let pairs = (1..).map_while(row).map(|(name, value)| (name.trim().to_owned(), value.trim().replace("\r\n", "\n")));
     let values =
         pairs.filter(|(name, value)| !name.is_empty() || !value.is_empty()).map(|(name, value)| (name, value.into()));
-    site.team()?.set_connection(&caller, scope.unwrap_or(Scope::User), key.trim(), values.collect()).await?;
+    app.team()?.set_connection(&caller, scope.unwrap_or(Scope::User), key.trim(), values.collect()).await?;
     Ok(Json(json!({"news": format!("The connection {} is stored.", key.trim())})))
 }

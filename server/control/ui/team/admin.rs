@@ -8,24 +8,24 @@ use axum::{Extension, Json};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::http::{Params, Posted, Problem, Site, Visit};
-use crate::ledger::{Deed, User};
+use crate::store::{AuditEntry, User};
 use crate::team::{Caller, UserChange, add_user, change_user, new_password};
 use crate::ui::parts::{Mark, Moment};
 use crate::ui::{Page, render};
+use crate::web::{ApiError, AppState, JsonBody, Params, RequestContext};
 
 const PAGE_DEEDS: usize = 100;
 
 #[derive(Template)]
 #[template(path = "team/users.html")]
 struct UsersPage {
-    visit: Visit,
+    context: RequestContext,
     users: Vec<User>,
 }
 
-pub async fn users(State(site): State<Arc<Site>>, visit: Visit) -> Page {
-    visit.caller.must_be_admin("see the users")?;
-    render(UsersPage { visit, users: site.runs.ledger.users().await? })
+pub async fn users(State(app): State<Arc<AppState>>, context: RequestContext) -> Page {
+    context.caller.must_be_admin("see the users")?;
+    render(UsersPage { context, users: app.runs.ledger.users().await? })
 }
 
 #[derive(Deserialize)]
@@ -35,12 +35,12 @@ pub struct NewUser {
 }
 
 pub async fn add(
-    State(site): State<Arc<Site>>,
+    State(app): State<Arc<AppState>>,
     Extension(caller): Extension<Caller>,
-    Posted(NewUser { name, role }): Posted<NewUser>,
-) -> Result<Json<Value>, Problem> {
+    JsonBody(NewUser { name, role }): JsonBody<NewUser>,
+) -> Result<Json<Value>, ApiError> {
     let password = new_password();
-    add_user(&site.runs.ledger, &caller, &name, role == "admin", Some(&password)).await?;
+    add_user(&app.runs.ledger, &caller, &name, role == "admin", Some(&password)).await?;
     Ok(shown_once(&name, &password))
 }
 
@@ -55,18 +55,18 @@ pub enum Change {
 }
 
 pub async fn change(
-    State(site): State<Arc<Site>>,
+    State(app): State<Arc<AppState>>,
     Extension(caller): Extension<Caller>,
     Path(name): Path<String>,
-    Posted(asked): Posted<Change>,
-) -> Result<Json<Value>, Problem> {
+    JsonBody(asked): JsonBody<Change>,
+) -> Result<Json<Value>, ApiError> {
     let password = new_password();
     let change = match asked {
         Change::Admin | Change::Member => UserChange::Role { is_admin: matches!(asked, Change::Admin) },
         Change::Disable | Change::Enable => UserChange::Access { is_disabled: matches!(asked, Change::Disable) },
         Change::Password => UserChange::Password(&password),
     };
-    change_user(&site.runs.ledger, &caller, &name, change).await?;
+    change_user(&app.runs.ledger, &caller, &name, change).await?;
     Ok(if matches!(asked, Change::Password) { shown_once(&name, &password) } else { Json(json!({})) })
 }
 
@@ -77,13 +77,13 @@ fn shown_once(name: &str, password: &str) -> Json<Value> {
 #[derive(Template)]
 #[template(path = "team/environments.html")]
 struct EnvironmentsPage {
-    visit: Visit,
+    context: RequestContext,
     environments: Vec<(String, String)>,
 }
 
 /// Members may look, since these run in their runs, and hold no secret.
-pub async fn environments(State(site): State<Arc<Site>>, visit: Visit) -> Page {
-    render(EnvironmentsPage { visit, environments: site.runs.ledger.default_environments().await? })
+pub async fn environments(State(app): State<Arc<AppState>>, context: RequestContext) -> Page {
+    render(EnvironmentsPage { context, environments: app.runs.ledger.default_environments().await? })
 }
 
 #[derive(Deserialize)]
@@ -93,18 +93,18 @@ pub struct NewEnvironment {
 }
 
 pub async fn set_environment(
-    State(site): State<Arc<Site>>,
+    State(app): State<Arc<AppState>>,
     Extension(caller): Extension<Caller>,
-    Posted(NewEnvironment { repository, environment }): Posted<NewEnvironment>,
-) -> Result<(), Problem> {
-    Ok(site.team()?.set_default_environment(&caller, &repository, &environment).await?)
+    JsonBody(NewEnvironment { repository, environment }): JsonBody<NewEnvironment>,
+) -> Result<(), ApiError> {
+    Ok(app.team()?.set_default_environment(&caller, &repository, &environment).await?)
 }
 
 #[derive(Template)]
 #[template(path = "team/audit.html")]
 struct AuditPage {
-    visit: Visit,
-    deeds: Vec<Deed>,
+    context: RequestContext,
+    deeds: Vec<AuditEntry>,
 }
 
 #[derive(Deserialize)]
@@ -112,7 +112,11 @@ pub struct Paging {
     before: Option<i64>,
 }
 
-pub async fn audit(State(site): State<Arc<Site>>, visit: Visit, Params(Paging { before }): Params<Paging>) -> Page {
-    visit.caller.must_be_admin("see the audit trail")?;
-    render(AuditPage { visit, deeds: site.runs.ledger.deeds(before.unwrap_or(i64::MAX), PAGE_DEEDS).await? })
+pub async fn audit(
+    State(app): State<Arc<AppState>>,
+    context: RequestContext,
+    Params(Paging { before }): Params<Paging>,
+) -> Page {
+    context.caller.must_be_admin("see the audit trail")?;
+    render(AuditPage { context, deeds: app.runs.ledger.deeds(before.unwrap_or(i64::MAX), PAGE_DEEDS).await? })
 }

@@ -11,10 +11,10 @@ use axum::{Extension, Json};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::denial::Denial;
-use crate::http::{ClientAddress, Cookie, Origin, Params, Posted, Problem, Site, Visit};
+use crate::error::ServiceError;
 use crate::team::{Caller, Poll, audit};
 use crate::ui::{Page, render};
+use crate::web::{ApiError, AppState, ClientAddress, Cookie, JsonBody, Origin, Params, RequestContext};
 
 #[derive(Default, Deserialize, Template)]
 #[serde(default)]
@@ -35,32 +35,35 @@ pub struct SignIn {
 }
 
 pub async fn sign_in(
-    State(site): State<Arc<Site>>,
+    State(app): State<Arc<AppState>>,
     Extension(origin): Extension<Origin>,
     Extension(ClientAddress(address)): Extension<ClientAddress>,
     headers: HeaderMap,
-    Posted(SignIn { name, password }): Posted<SignIn>,
-) -> Result<impl IntoResponse, Problem> {
-    let signed_in = site.team()?.sign_in(&name, password, address, Cookie::Device.read(&headers, &origin)).await?;
+    JsonBody(SignIn { name, password }): JsonBody<SignIn>,
+) -> Result<impl IntoResponse, ApiError> {
+    let signed_in = app.team()?.sign_in(&name, password, address, Cookie::Device.read(&headers, &origin)).await?;
     Ok(AppendHeaders([
         (SET_COOKIE, Cookie::Session.header(&origin, &signed_in.session)),
         (SET_COOKIE, Cookie::Device.header(&origin, &signed_in.device)),
     ]))
 }
 
-pub async fn sign_out(State(site): State<Arc<Site>>, visit: Visit) -> Result<impl IntoResponse, Problem> {
-    visit.caller.must_be_person("sign out")?;
-    if let Some(holder) = visit.caller.holder() {
-        site.runs.ledger.revoke(&holder.credential).await?;
-        audit(&site.runs.ledger, &visit.caller, "signed out", "").await;
+pub async fn sign_out(
+    State(app): State<Arc<AppState>>,
+    context: RequestContext,
+) -> Result<impl IntoResponse, ApiError> {
+    context.caller.must_be_person("sign out")?;
+    if let Some(principal) = context.caller.principal() {
+        app.runs.ledger.revoke(&principal.credential).await?;
+        audit(&app.runs.ledger, &context.caller, "signed out", "").await;
     }
-    Ok([(SET_COOKIE, Cookie::Session.header(&visit.origin, ""))])
+    Ok([(SET_COOKIE, Cookie::Session.header(&context.origin, ""))])
 }
 
 #[derive(Template)]
 #[template(path = "team/activate.html")]
 struct ActivatePage {
-    visit: Visit,
+    context: RequestContext,
     code: String,
 }
 
@@ -71,25 +74,26 @@ pub struct Activation {
     answer: String,
 }
 
-pub async fn activate_page(visit: Visit, Params(Activation { code, .. }): Params<Activation>) -> Page {
-    render(ActivatePage { visit, code })
+pub async fn activate_page(context: RequestContext, Params(Activation { code, .. }): Params<Activation>) -> Page {
+    render(ActivatePage { context, code })
 }
 
 pub async fn activate(
-    State(site): State<Arc<Site>>,
+    State(app): State<Arc<AppState>>,
     Extension(caller): Extension<Caller>,
-    Posted(Activation { code, answer }): Posted<Activation>,
-) -> Result<Json<Value>, Problem> {
+    JsonBody(Activation { code, answer }): JsonBody<Activation>,
+) -> Result<Json<Value>, ApiError> {
     caller.must_be_person("approve a login")?;
-    let (team, approver) = (site.team()?, caller.holder().filter(|_| answer == "approve").cloned());
+    let (team, approver) = (app.team()?, caller.principal().filter(|_| answer == "approve").cloned());
     let (action, news) = match approver {
         Some(_) => ("approved a login of the client", "The client is logged in. You can go back to your terminal."),
         None => ("refused a login of the client", "The login was refused."),
     };
     if !team.devices.answer(&code, approver.map_or(Poll::Denied, Poll::Approved)) {
-        return Err(
-            Denial::NotFound("no login waits under that code. It may have expired; start it again".to_owned()).into()
-        );
+        return Err(ServiceError::NotFound(
+            "no login waits under that code. It may have expired; start it again".to_owned(),
+        )
+        .into());
     }
     audit(&team.ledger, &caller, action, "").await;
     Ok(Json(json!({"news": news})))

@@ -10,15 +10,15 @@ use axum::Router;
 use axum::routing::{get, post};
 
 use super::{profiles, run};
-use crate::http::Site;
+use crate::web::AppState;
 
 pub const SIGN_IN: &str = "/ui/sign-in";
 
-pub fn open_team_pages() -> Router<Arc<Site>> {
+pub fn open_team_pages() -> Router<Arc<AppState>> {
     Router::new().route(SIGN_IN, get(entry::sign_in_page).post(entry::sign_in))
 }
 
-pub fn team_pages() -> Router<Arc<Site>> {
+pub fn team_pages() -> Router<Arc<AppState>> {
     Router::new()
         .route("/ui/sign-out", post(entry::sign_out))
         .route("/ui/activate", get(entry::activate_page).post(entry::activate))

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 use url::Url;
 
-use super::Rejection;
+use super::GraphErrors;
 use crate::name::{Labels, Name, Path};
 use crate::outline::{NodeId, Outline};
 use crate::plan::{Binding, PullRequestFeedback, RuntimePlan};
@@ -94,7 +94,7 @@ pub(super) fn check(
     outline: &Outline,
     input: Option<&Value>,
     plan: &RuntimePlan,
-    problems: &mut Rejection,
+    problems: &mut GraphErrors,
 ) {
     let mut first_delivery = None;
     for (id, node) in outline.executables() {

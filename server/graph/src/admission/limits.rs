@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::Rejection;
+use super::GraphErrors;
 use crate::name::{MAX_COUNT, Path};
 use crate::outline::Outline;
 use crate::program::Iterations;
@@ -16,7 +16,7 @@ const MAX_DEPTH: usize = 64;
 const MAX_ITEMS: u64 = 1024;
 
 /// Checks what the other passes rely on: unique names, and a size that they can handle.
-pub(super) fn check_size(outline: &Outline, problems: &mut Rejection) {
+pub(super) fn check_size(outline: &Outline, problems: &mut GraphErrors) {
     let nodes = outline.iter().len();
     if nodes > MAX_NODES {
         problems.add(format_args!("the graph has {nodes} nodes, and the limit is {MAX_NODES}"));
@@ -37,7 +37,7 @@ pub(super) fn check_size(outline: &Outline, problems: &mut Rejection) {
 }
 
 /// Finds each loop's limit: the input's value at `maxIterationsInput` if it has one, or else `maxIterations`.
-pub(super) fn iterations(outline: &Outline, ty: &Type, input: &Value, problems: &mut Rejection) -> Iterations {
+pub(super) fn iterations(outline: &Outline, ty: &Type, input: &Value, problems: &mut GraphErrors) -> Iterations {
     let mut iterations = Iterations::new();
     for (id, entry) in outline.iter() {
         let Some(Flow::Loop { max_iterations, max_iterations_input, .. }) = entry.flow() else { continue };
@@ -71,7 +71,7 @@ struct Work {
     loop_entries: u64,
 }
 
-pub(super) fn check_work(outline: &Outline, iterations: &Iterations, problems: &mut Rejection) {
+pub(super) fn check_work(outline: &Outline, iterations: &Iterations, problems: &mut GraphErrors) {
     let mut work = vec![Work::default(); outline.iter().len()];
     for (id, entry) in outline.iter().rev() {
         let children = || entry.children.iter().map(|&child| work[child]);

@@ -18,29 +18,29 @@ mod workers;
 use serde_json::Value;
 
 use self::budget::{Bounded, Budget, Exhausted};
-pub use self::rejection::Rejection;
+pub use self::rejection::GraphErrors;
 use self::typing::Types;
 use crate::outline::{Outline, ROOT};
 use crate::plan::RuntimePlan;
 use crate::program::{Iterations, Program};
 use crate::syntax::{Edition, Graph, Profile};
 
-pub fn admit(graph: &Graph, input: &Value, plan: &RuntimePlan) -> Result<Program, Rejection> {
+pub fn admit(graph: &Graph, input: &Value, plan: &RuntimePlan) -> Result<Program, GraphErrors> {
     let outline = Outline::new(graph);
     examine(graph, &outline, Some(input), Some(plan))
         .map(|iterations| Program::new(outline, graph.edition, plan, input, iterations))
 }
 
 /// Makes those checks of [`admit`] that need no input, and without a plan, those that need none.
-pub fn check(graph: &Graph, plan: Option<&RuntimePlan>) -> Result<(), Rejection> {
+pub fn check(graph: &Graph, plan: Option<&RuntimePlan>) -> Result<(), GraphErrors> {
     check_served(graph)?;
     examine(graph, &Outline::new(graph), None, plan).map(drop)
 }
 
 /// Refuses a graph that names a worker which this server lacks. It is no part of [`admit`], which also replays stored
 /// runs.
-pub fn check_served(graph: &Graph) -> Result<(), Rejection> {
-    let mut problems = Rejection::default();
+pub fn check_served(graph: &Graph) -> Result<(), GraphErrors> {
+    let mut problems = GraphErrors::default();
     workers::refuse_requests(&Outline::new(graph), &mut problems);
     if problems.is_empty() { Ok(()) } else { Err(problems) }
 }
@@ -50,8 +50,8 @@ fn examine(
     outline: &Outline,
     input: Option<&Value>,
     plan: Option<&RuntimePlan>,
-) -> Result<Iterations, Rejection> {
-    let mut problems = Rejection::default();
+) -> Result<Iterations, GraphErrors> {
+    let mut problems = GraphErrors::default();
     limits::check_size(outline, &mut problems);
     if !problems.is_empty() {
         return Err(problems);
@@ -75,7 +75,7 @@ fn examine(
     if problems.is_empty() { Ok(iterations) } else { Err(problems) }
 }
 
-fn analyse(graph: &Graph, outline: &Outline, problems: &mut Rejection) -> Bounded<()> {
+fn analyse(graph: &Graph, outline: &Outline, problems: &mut GraphErrors) -> Bounded<()> {
     let budget = Budget::new();
     let input = match outline[ROOT].group() {
         Some(root) => typing::padded(&graph.initial_input, &root.state, &budget)?,

@@ -1,6 +1,6 @@
 //! Checks that what a node names exists and has the right type. None of this depends on the route to it.
 
-use super::Rejection;
+use super::GraphErrors;
 use super::budget::{Bounded, Budget};
 use super::typing::{Types, misfit};
 use crate::interpreter::NodeError;
@@ -10,7 +10,7 @@ use crate::syntax::{Control, Flow, Group, Guard, InputBinding, Join, Kind, Origi
 use crate::task::Contract;
 use crate::types::Type;
 
-pub(super) fn check(outline: &Outline, types: &Types, budget: &Budget, problems: &mut Rejection) -> Bounded<()> {
+pub(super) fn check(outline: &Outline, types: &Types, budget: &Budget, problems: &mut GraphErrors) -> Bounded<()> {
     for (id, entry) in outline.iter() {
         let mut node = Check { outline, types, budget, problems, id };
         match entry.kind() {
@@ -46,7 +46,7 @@ struct Check<'a> {
     outline: &'a Outline,
     types: &'a Types<'a>,
     budget: &'a Budget,
-    problems: &'a mut Rejection,
+    problems: &'a mut GraphErrors,
     id: NodeId,
 }
 

@@ -9,11 +9,11 @@ const PROBLEMS_IN_A_MESSAGE: usize = 20;
 
 /// Everything that admission found wrong, in the order of finding.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Rejection {
+pub struct GraphErrors {
     problems: Vec<String>,
 }
 
-impl Rejection {
+impl GraphErrors {
     /// The first 500.
     pub fn into_problems(self) -> Vec<String> {
         self.problems
@@ -38,11 +38,11 @@ impl Rejection {
     }
 }
 
-impl fmt::Display for Rejection {
+impl fmt::Display for GraphErrors {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (told, untold) = self.problems.split_at(self.problems.len().min(PROBLEMS_IN_A_MESSAGE));
         write!(f, "{}{}", told.join("; "), if untold.is_empty() { "" } else { "; and more" })
     }
 }
 
-impl std::error::Error for Rejection {}
+impl std::error::Error for GraphErrors {}

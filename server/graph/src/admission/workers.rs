@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::Rejection;
+use super::GraphErrors;
 use crate::outline::Outline;
 use crate::plan::{Binding, RuntimePlan};
 use crate::task::Contract;
@@ -10,7 +10,7 @@ use crate::task::Contract;
 /// Workers that ask a person or wait. A client binds them to an agent, which would then give the approval.
 const REQUEST_WORKERS: &str = "builtin.request.";
 
-pub(super) fn refuse_requests(outline: &Outline, problems: &mut Rejection) {
+pub(super) fn refuse_requests(outline: &Outline, problems: &mut GraphErrors) {
     for (id, node) in outline.executables() {
         let worker = &node.worker.0;
         if worker.starts_with(REQUEST_WORKERS) {
@@ -20,7 +20,7 @@ pub(super) fn refuse_requests(outline: &Outline, problems: &mut Rejection) {
     }
 }
 
-pub(super) fn check(outline: &Outline, plan: &RuntimePlan, problems: &mut Rejection) {
+pub(super) fn check(outline: &Outline, plan: &RuntimePlan, problems: &mut GraphErrors) {
     let mut first_users = BTreeMap::new();
     for (id, node) in outline.executables() {
         let name = outline[id].name();

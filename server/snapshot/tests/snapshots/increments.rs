@@ -94,12 +94,12 @@ fn a_save_abandoned_at_any_point_leaves_no_trace() {
         let after = list(&fixture.tree.path);
 
         let mut last_seen = Vec::new();
-        for patience in 0.. {
+        for time_limit in 0.. {
             let seen = Mutex::new(Vec::new());
             let saved = fixture.try_save("next", &|progress| {
                 let mut seen = seen.lock().unwrap();
                 seen.push(progress);
-                if seen.len() > patience { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+                if seen.len() > time_limit { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
             });
             assert_eq!(list(&fixture.tree.path), after);
             if saved.is_ok() {

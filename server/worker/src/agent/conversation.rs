@@ -45,7 +45,7 @@ impl Conversation<'_, '_> {
     /// Takes turns until there is a valid answer, or no try is left. An error is a crash.
     pub async fn hold(mut self) -> anyhow::Result<Result<Value, Malformed>> {
         let name = self.harness.name();
-        let first_prompt = prompt::task(self.job, &self.run.brief.context, self.expected.schema());
+        let first_prompt = prompt::task(self.job, &self.run.spec.context, self.expected.schema());
         let (mut prompt, mut corrections, mut first_failure) = (first_prompt.clone(), 0, None);
         let mut first_denial = None;
         loop {
@@ -159,7 +159,7 @@ impl Conversation<'_, '_> {
             if RESERVED_NAMES.contains(&name.as_str()) {
                 bail!("the connection {key} may not set {name}, which the server sets itself");
             }
-            let value = self.run.brief.secrets.field(key, name).with_context(|| format!("{name} has no value"))?;
+            let value = self.run.spec.secrets.field(key, name).with_context(|| format!("{name} has no value"))?;
             // A pasted key often brings a line end along, which no HTTP header can hold.
             let value =
                 if of_lane.contains(&name.as_str()) { value.trim_start_matches('\u{feff}').trim() } else { value };

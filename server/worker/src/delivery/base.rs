@@ -13,7 +13,7 @@ impl Branch<'_> {
 
     /// Like [`Self::check_base`], for a caller that has the remote's `tip`. The courier then has its history.
     pub(super) async fn check_base_at(&self, tip: Option<String>) -> Result<Option<String>, Setback> {
-        let (courier, source) = (&self.courier, &self.errand.run.brief.source.revision);
+        let (courier, source) = (&self.courier, &self.errand.run.spec.source.revision);
         let tip = match tip {
             Some(tip) if tip != *source => Some(courier.fetch(self.base_name()).await?),
             tip => tip,
@@ -76,6 +76,6 @@ impl Branch<'_> {
     }
 
     pub(super) fn base_name(&self) -> &str {
-        &self.errand.run.brief.source.branch
+        &self.errand.run.spec.source.branch
     }
 }

@@ -70,7 +70,7 @@ fn compose<F: Forge>(errand: &Errand, destination: &Destination, marker: &str) -
                 Some(scope) => {
                     format!("head `{}` against base `{}`", scope.head_revision, scope.base_revision)
                 }
-                None => format!("the source at `{}`", errand.run.brief.source.revision),
+                None => format!("the source at `{}`", errand.run.spec.source.revision),
             };
             return Ok(format!(
                 "Review of {}, made on {subject}.\n\n{}\n\n{marker}",
@@ -98,7 +98,7 @@ fn answer(errand: &Errand, destination: &Destination, comment: &Comment, text: &
         "version": "v1", "mode": "comment", "outcome": "posted",
         "destinationUrl": destination.url, "repository": destination.project.repository,
         "discussionKind": kind, "discussionId": number.to_string(), "commentId": comment.id, "url": comment.url,
-        "bodyHash": digest(text), "sourceRevision": errand.run.brief.source.revision,
+        "bodyHash": digest(text), "sourceRevision": errand.run.spec.source.revision,
     });
     let diagnostic = json!({"message": format!("Posted {}", comment.url)});
     json!({"output": {"receipt": receipt}, "signals": {"delivery": "posted"}, "diagnostic": diagnostic})

@@ -36,15 +36,14 @@ impl<'a> Courier<'a> {
         let (user, folder) = (git::second_user(run).await?, run.folder.internal().join("courier"));
         let home = run.private_folder(home, user).await?;
         let mut git = Git::new(run, user, &home, errand.cancel).with_credential().await?;
-        git.configure("remote.origin.url", &run.brief.source.url());
+        git.configure("remote.origin.url", &run.spec.source.url());
         git.configure("lfs.locksVerify", "false");
         if !fs::try_exists(&folder).await? {
             run.private_folder(folder.clone(), user).await?;
         }
         // With --unconfined, an agent could have written this.
         let _ = fs::remove_file(folder.join("config")).await;
-        git.local(&folder, &["init", "--quiet", "--bare", "--template=", git::object_format(&run.brief.source)])
-            .await?;
+        git.local(&folder, &["init", "--quiet", "--bare", "--template=", git::object_format(&run.spec.source)]).await?;
         Ok(Self { errand, git, user, folder, reference: format!("refs/heads/{branch}"), host_faults: Cell::new(0) })
     }
 
@@ -171,7 +170,7 @@ impl<'a> Courier<'a> {
     }
 
     async fn push_large_files(&self, tree: &Tree<'_>) -> Result<(), Setback> {
-        let source = &self.errand.run.brief.source;
+        let source = &self.errand.run.spec.source;
         // git-lfs takes its server from the `.lfsconfig` of HEAD, which must not be one that an agent wrote.
         self.call(&["update-ref", "--no-deref", "HEAD", &source.revision]).await?;
         // It offers only what the remote's branches lack. This fails, rightly, if that branch has been fetched.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 use zeroshot_forge::{Access, Forge};
 use zeroshot_graph::NodeError;
-use zeroshot_protocol::event::{DeliveryMemory, Level, Origin, Publication};
+use zeroshot_protocol::event::{DeliveryState, Level, Origin, Publication};
 use zeroshot_protocol::forge::Project;
 use zeroshot_protocol::link::{Delivery, Report};
 
@@ -70,7 +70,7 @@ pub struct Errand<'a> {
     pub reviews: &'a Reviews<'a>,
     pub job: &'a Delivery,
     pub cancel: &'a CancellationToken,
-    memory: RefCell<DeliveryMemory>,
+    memory: RefCell<DeliveryState>,
     waiting_for: RefCell<Option<String>>,
 }
 
@@ -87,7 +87,7 @@ impl<'a> Errand<'a> {
 
     pub fn forge<F: Forge>(&self, project: &Project) -> Result<F, Setback> {
         let missing = || Setback::refusal(format!("it needs {} for {}", project.kind.token_field(), project.base));
-        let token = self.run.brief.token_for(project).ok_or_else(missing)?.to_owned();
+        let token = self.run.spec.token_for(project).ok_or_else(missing)?.to_owned();
         Ok(F::connect(project, &Access { token, network: self.run.settings.network.clone() })?)
     }
 
@@ -116,12 +116,12 @@ impl<'a> Errand<'a> {
         self.waiting_for.borrow().as_ref().map_or("at work".to_owned(), |what| format!("waiting for {what}"))
     }
 
-    pub fn memory(&self) -> DeliveryMemory {
+    pub fn memory(&self) -> DeliveryState {
         self.memory.borrow().clone()
     }
 
     /// Returns when the change is in the ledger.
-    pub async fn remember(&self, change: impl FnOnce(&mut DeliveryMemory)) -> Result<(), Setback> {
+    pub async fn remember(&self, change: impl FnOnce(&mut DeliveryState)) -> Result<(), Setback> {
         let mut memory = self.memory();
         change(&mut memory);
         if self.memory.replace(memory.clone()) == memory {

@@ -38,7 +38,7 @@ pub async fn find(branch: &Branch<'_>, head: &str, published: &[String]) -> Resu
     }
 
     // A text that the source already has, such as the password of a test database, is no news to its remote.
-    let source = format!("{}^{{tree}}", branch.errand.run.brief.source.revision);
+    let source = format!("{}^{{tree}}", branch.errand.run.spec.source.revision);
     let in_source = search(branch, &[source], false, &BTreeMap::new()).await?;
     let known = BTreeSet::from_iter(in_source.into_iter().flat_map(|finding| finding.secrets));
     let (files, mut leaks) = (branch.courier.files_in(head).await?, BTreeSet::new());

@@ -61,7 +61,7 @@ pub async fn execute(run: &Run, reviews: &Reviews<'_>, job: &Delivery, cancel: &
 async fn deliver(errand: &Errand<'_>) -> Result<Value, Setback> {
     let Some(worker) = errand.job.git_worker.as_deref().and_then(GitWorker::named) else {
         let destination =
-            errand.run.brief.comment_destination.as_ref().ok_or_else(|| Setback::crash("it has no destination"))?;
+            errand.run.spec.comment_destination.as_ref().ok_or_else(|| Setback::crash("it has no destination"))?;
         return match destination.project.kind {
             ForgeKind::GitHub => {
                 comment::post(errand, &errand.forge::<GitHub>(&destination.project)?, destination).await
@@ -74,7 +74,7 @@ async fn deliver(errand: &Errand<'_>) -> Result<Value, Setback> {
 
     let manifest = Manifest::read(&errand.job.input, &errand.run.answer_redactor)?;
     let branch = Branch::open(errand, worker).await?;
-    let outcome = match errand.run.brief.source.project().filter(|_| worker.mode != "push") {
+    let outcome = match errand.run.spec.source.project().filter(|_| worker.mode != "push") {
         None => errand
             .persist(async || branch.push(branch.prepare(&manifest).await?, &manifest).await)
             .await

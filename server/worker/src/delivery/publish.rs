@@ -51,7 +51,7 @@ pub struct Outgoing {
 impl<'a> Branch<'a> {
     pub async fn open(errand: &'a Errand<'a>, worker: GitWorker) -> anyhow::Result<Self> {
         let name = format!("zeroshot/v2-{}", &digest(&errand.job.chain.to_string())[..20]);
-        let facts = Facts { review_base: errand.run.brief.source.revision.clone(), ..Facts::default() };
+        let facts = Facts { review_base: errand.run.spec.source.revision.clone(), ..Facts::default() };
         // What keeps the files from being staged is the state of the workspace, which an agent can mend.
         let change = match errand.reviews.for_delivery(errand.cancel).await {
             Ok(change) => change,
@@ -77,7 +77,7 @@ impl<'a> Branch<'a> {
     /// Makes a commit that has exactly the reviewed files, follows what the remote has, and holds no secret.
     pub async fn prepare(&self, manifest: &Manifest) -> Result<Outgoing, Setback> {
         let (errand, tree, courier) = (self.errand, &self.tree, &self.courier);
-        let source = &errand.run.brief.source.revision;
+        let source = &errand.run.spec.source.revision;
         let [mut theirs, base] = courier.tips([&self.name, self.base_name()]).await?;
         if theirs.is_none() && errand.memory().pushed.is_some() {
             return Err(Setback::refusal(format!("someone has deleted the branch {}", self.name)));

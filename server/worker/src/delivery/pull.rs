@@ -14,7 +14,7 @@ use super::text::{MARKER, Manifest};
 use super::watch::Watch;
 
 /// With the three seconds that a process gets, this still fits in the ten that Docker gives the server.
-const LEAVING_PATIENCE: Duration = Duration::from_secs(5);
+const LEAVING_TIMEOUT: Duration = Duration::from_secs(5);
 /// A forge may take a while to see a branch that has just been pushed, but not for ever.
 const MAX_TRIES_TO_OPEN: u32 = 10;
 
@@ -25,7 +25,7 @@ pub async fn deliver<F: Forge>(
     manifest: &Manifest,
 ) -> Result<Verdict, Setback> {
     let errand = branch.errand;
-    let base = &errand.run.brief.source.branch;
+    let base = &errand.run.spec.source.branch;
     let find = async || match errand.ask(forge.find_pull(&branch.name, Some(base))).await? {
         None if errand.job.memory.pushed.is_some() => match errand.ask(forge.find_pull(&branch.name, None)).await? {
             Some(pull) => Err(Setback::refusal(format!(
@@ -125,7 +125,7 @@ async fn leave_queue<F: Forge>(forge: &F, number: u64) -> Result<(), String> {
             }
         }
     };
-    tokio::time::timeout(LEAVING_PATIENCE, leaving).await.unwrap_or(Err("the forge could not be reached".to_owned()))
+    tokio::time::timeout(LEAVING_TIMEOUT, leaving).await.unwrap_or(Err("the forge could not be reached".to_owned()))
 }
 
 /// That counts only if what was merged is what was reviewed.

@@ -31,7 +31,7 @@ impl Verdict {
 
 pub fn answer(branch: &Branch, worker: GitWorker, Verdict { outcome, message, .. }: Verdict) -> Value {
     let (run, facts) = (branch.errand.run, branch.facts.borrow());
-    let (repository, base) = (&run.brief.source.repository, &run.brief.source.branch);
+    let (repository, base) = (&run.spec.source.repository, &run.spec.source.branch);
     let mut output = json!({
         "version": worker.version, "mode": worker.mode, "outcome": outcome,
         "repository": repository, "targetBranch": base, "headRevision": facts.head,
@@ -47,7 +47,7 @@ pub fn answer(branch: &Branch, worker: GitWorker, Verdict { outcome, message, ..
     let message = format!(
         "sourceRevision: {}\nreviewBaseRevision: {}\nrepository: {repository}\ntargetBranch: {base}\nrunBranch: {}\n\
          headRevision: {}\npullRequestId: {}\n\n{}",
-        run.brief.source.revision,
+        run.spec.source.revision,
         facts.review_base,
         branch.name,
         facts.head,

@@ -26,7 +26,7 @@ impl<'a> Tree<'a> {
         let (run, [home, _]) = (errand.run, errand.homes());
         let mut git = Git::new(run, run.user, &run.private_folder(home, run.user).await?, errand.cancel);
         let (folder, author) =
-            (run.folder.workspace(), run.brief.authorship.identity.as_ref().unwrap_or(&run.settings.commit_author));
+            (run.folder.workspace(), run.spec.authorship.identity.as_ref().unwrap_or(&run.settings.commit_author));
         git.set("GIT_WORK_TREE", &folder.display().to_string());
         git.set("GIT_DIR", &folder.join(".git").display().to_string());
         // A merge runs the repository's own filters and merge drivers, which may be among the run's tools.
@@ -111,7 +111,7 @@ impl<'a> Tree<'a> {
 
     /// `--trailer` would run whatever commands the repository's configuration names for trailers.
     fn credited(&self, message: &str) -> String {
-        match &self.errand.run.brief.authorship.co_author {
+        match &self.errand.run.spec.authorship.co_author {
             Some(author) => {
                 format!("{}\n\nCo-authored-by: {} <{}>\n", message.trim_end(), author.name.0, author.email.0)
             }

@@ -102,7 +102,7 @@ pub async fn adopt_identity(run: &Run, home: &Path, owner: Option<User>, stop: &
 /// Opens setup's home to the run's user, if a tool leads there. None of the run's processes may be running.
 pub async fn share_setups_tools(run: &Run) -> anyhow::Result<()> {
     let (folder, user) = (run.folder.clone(), run.user);
-    let had_secrets = run.brief.environment.connections.iter().next().is_some();
+    let had_secrets = run.spec.environment.connections.iter().next().is_some();
     let credentials = had_secrets.then(|| run.answer_redactor.clone());
     let opening = blocking(move || {
         let home = folder.setup_home();

@@ -27,7 +27,7 @@ use super::{Account, Exit, Input, Program, Verdict};
 /// Between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(3);
 /// For processes that SIGKILL does not end: stuck in the kernel, or another user's.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Its standard input is `worker` too, and its other streams are the program's.
 pub(super) fn reap(worker: &File) -> anyhow::Result<()> {
@@ -151,7 +151,7 @@ fn end_descendants(mut any_left: impl FnMut() -> bool) {
     if any_left() {
         signal_all(&[Signal::SIGTERM, Signal::SIGCONT]);
     }
-    while any_left() && began.elapsed() < GRACE + PATIENCE {
+    while any_left() && began.elapsed() < GRACE + TIMEOUT {
         if began.elapsed() >= GRACE {
             signal_all(&[Signal::SIGKILL]);
         }

@@ -13,14 +13,14 @@ use nix::unistd::Pid;
 use crate::folder::RunFolder;
 
 /// The variable by which a worker and its reapers are known. It holds the run's folder.
-pub const KEEPER_MARK: &str = "ZEROSHOT_TARGET_RUN_FOLDER";
+pub const WORKER_ENV: &str = "ZEROSHOT_TARGET_RUN_FOLDER";
 
 /// Ends what a run left behind, and returns whether all of it is gone.
 ///
 /// A worker or reaper that is still alive is already ending its processes, and knows them best, so it goes first. The
 /// rest are known by their user, or else by the `$ZEROSHOT_TOOLS` that they inherited.
-pub fn end_strays(folder: &RunFolder, user: Option<u32>) -> bool {
-    let keeper = assignment(KEEPER_MARK, folder.path());
+pub fn kill_leftovers(folder: &RunFolder, user: Option<u32>) -> bool {
+    let keeper = assignment(WORKER_ENV, folder.path());
     let tools = assignment("ZEROSHOT_TOOLS", &folder.tools());
     let began = Instant::now();
     loop {
@@ -45,7 +45,7 @@ pub fn end_strays(folder: &RunFolder, user: Option<u32>) -> bool {
 }
 
 pub(super) fn is_keeper_of(pid: Pid, folder: &RunFolder) -> bool {
-    variables_of(pid).contains(&assignment(KEEPER_MARK, folder.path()))
+    variables_of(pid).contains(&assignment(WORKER_ENV, folder.path()))
 }
 
 /// Each as `NAME=value`.

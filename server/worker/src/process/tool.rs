@@ -21,12 +21,12 @@ pub struct Completed {
     pub complaints: LastLines,
 }
 
-/// Fails with [`Stalled`] if the program prints nothing for as long as `patience`.
+/// Fails with [`Stalled`] if the program prints nothing for as long as `time_limit`.
 pub async fn complete(
     run: &Run,
     program: &Program,
     sink: Option<OwnedFd>,
-    patience: Duration,
+    time_limit: Duration,
     stop: &CancellationToken,
 ) -> anyhow::Result<Completed> {
     anyhow::ensure!(!stop.is_cancelled(), "the run was stopped");
@@ -39,7 +39,7 @@ pub async fn complete(
             exit = process.exit() => break exit,
             bytes = stdout.read() => printed.extend(bytes),
             bytes = stderr.read() => keep(lines.push(&bytes)),
-            () = tokio::time::sleep(patience) => break Err(Stalled(patience).into()),
+            () = tokio::time::sleep(time_limit) => break Err(Stalled(time_limit).into()),
         }
     };
     process.stop().await;

@@ -35,7 +35,7 @@ pub async fn call(
     }
     differ.variables.insert("TMPDIR".to_owned(), tmp.display().to_string());
     differ.variables.insert("LC_ALL".to_owned(), "C".to_owned());
-    differ.input = Input::Text(serde_json::to_string(&Request { source: run.brief.source.revision.clone(), action })?);
+    differ.input = Input::Text(serde_json::to_string(&Request { source: run.spec.source.revision.clone(), action })?);
 
     let stop = stop.child_token();
     let (outcome, out_of_time) =

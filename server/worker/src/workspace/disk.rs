@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 use nix::unistd::Pid;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
-use zeroshot_protocol::link::{ChoreError, MinFree};
+use zeroshot_protocol::link::{MinFree, RequestError};
 
 use crate::process::strays::descendants;
 use crate::run::{Run, blocking};
@@ -87,7 +87,7 @@ pub async fn within_limit<T>(
         () = violation => stop.cancel(),
     }
     // The work removes its partial file as it ends. Its error would only say that it was stopped.
-    work.await.map_err(|_| ChoreError::too_little_room().into())
+    work.await.map_err(|_| RequestError::too_little_room().into())
 }
 
 fn interval(min_free: MinFree, free: u64) -> Duration {

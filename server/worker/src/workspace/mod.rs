@@ -17,7 +17,7 @@ use anyhow::Context;
 use tokio::sync::{Mutex, watch};
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::event::Level;
-use zeroshot_protocol::link::{Chore, ChoreError, MinFree, StepError};
+use zeroshot_protocol::link::{MinFree, RequestError, StepError, WorkerRequest};
 use zeroshot_snapshot::{Layers, Progress, Saver, Tree, Watch};
 
 pub use self::reviews::Reviews;
@@ -84,14 +84,21 @@ impl<'a> Workspace<'a> {
     }
 
     /// Returns the layer that now holds the workspace, for a save.
-    pub async fn carry_out(&self, number: u64, chore: Chore, stop: &CancellationToken) -> Result<String, ChoreError> {
+    pub async fn carry_out(
+        &self,
+        number: u64,
+        chore: WorkerRequest,
+        stop: &CancellationToken,
+    ) -> Result<String, RequestError> {
         let outcome = match chore {
-            Chore::Save { layer, min_free } => self.save(number, layer, min_free, stop).await,
-            Chore::Seed { mirror } => crate::seed::make(self.run, &mirror, stop).await,
-            Chore::Patch { file, min_free } => self.patch(number, &file, min_free, stop).await.map(|()| String::new()),
+            WorkerRequest::Save { layer, min_free } => self.save(number, layer, min_free, stop).await,
+            WorkerRequest::Seed { mirror } => crate::seed::make(self.run, &mirror, stop).await,
+            WorkerRequest::Patch { file, min_free } => {
+                self.patch(number, &file, min_free, stop).await.map(|()| String::new())
+            }
         };
-        let masked = |error: ChoreError| ChoreError { cause: self.run.redactor.mask(&error.cause), ..error };
-        outcome.map_err(ChoreError::from).map_err(masked)
+        let masked = |error: RequestError| RequestError { cause: self.run.redactor.mask(&error.cause), ..error };
+        outcome.map_err(RequestError::from).map_err(masked)
     }
 
     async fn save(

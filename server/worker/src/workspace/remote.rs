@@ -7,7 +7,7 @@ use anyhow::{Context, anyhow, ensure};
 use tokio::fs::{self, File};
 use tokio::io::{AsyncReadExt, BufReader};
 use tokio_util::sync::CancellationToken;
-use zeroshot_protocol::link::{ChoreError, Purpose};
+use zeroshot_protocol::link::{ConnectionKind, RequestError};
 
 use super::Workspace;
 use crate::dialer::Dialer;
@@ -49,7 +49,7 @@ pub async fn hollow_out(layer: &Path) -> io::Result<()> {
 /// Outlasts a restart of control.
 async fn fetch(control: &Dialer, layer: &str, file: &Path) -> anyhow::Result<()> {
     fs::DirBuilder::new().recursive(true).mode(0o700).create(file.parent().unwrap_or(file)).await?;
-    while !download(control, Purpose::Fetch { layer: layer.to_owned() }, file).await? {
+    while !download(control, ConnectionKind::Fetch { layer: layer.to_owned() }, file).await? {
         control.pause().await;
     }
     Ok(())
@@ -57,12 +57,15 @@ async fn fetch(control: &Dialer, layer: &str, file: &Path) -> anyhow::Result<()>
 
 /// Does not try again: a control that has restarted has no seed.
 pub async fn fetch_seed(control: &Dialer, extension: &str, file: &Path) -> anyhow::Result<()> {
-    ensure!(download(control, Purpose::Seed { extension: extension.to_owned() }, file).await?, "the server went away");
+    ensure!(
+        download(control, ConnectionKind::Seed { extension: extension.to_owned() }, file).await?,
+        "the server went away"
+    );
     Ok(())
 }
 
 /// Returns false if control was away, or went.
-async fn download(control: &Dialer, purpose: Purpose, file: &Path) -> anyhow::Result<bool> {
+async fn download(control: &Dialer, purpose: ConnectionKind, file: &Path) -> anyhow::Result<bool> {
     let Ok(stream) = control.dial(purpose).await else { return Ok(false) };
     let mut stream = BufReader::with_capacity(CHUNK_BYTES, stream);
     let Ok(answer) = read_line::<Result<u64, String>>(&mut stream).await else { return Ok(false) };
@@ -77,13 +80,14 @@ async fn download(control: &Dialer, purpose: Purpose, file: &Path) -> anyhow::Re
 pub async fn store(control: &Dialer, chore: u64, path: &Path) -> anyhow::Result<()> {
     loop {
         let file = File::open(path).await?;
-        let Ok(mut stream) = control.dial(Purpose::Store { chore, bytes: file.metadata().await?.len() }).await else {
+        let Ok(mut stream) = control.dial(ConnectionKind::Store { chore, bytes: file.metadata().await?.len() }).await
+        else {
             control.pause().await;
             continue;
         };
         match tokio::io::copy_buf(&mut BufReader::with_capacity(CHUNK_BYTES, file), &mut stream).await {
             Err(error) if !is_a_break(&error) => return Err(error).context("cannot send it to the server"),
-            _ => match read_line::<Result<(), ChoreError>>(&mut BufReader::new(stream)).await {
+            _ => match read_line::<Result<(), RequestError>>(&mut BufReader::new(stream)).await {
                 Ok(answer) => return Ok(answer?),
                 Err(_) => control.pause().await,
             },

@@ -10,7 +10,7 @@ mod par;
 use std::collections::BTreeMap;
 
 use self::facts::{Facts, Known, Pending};
-use super::Rejection;
+use super::GraphErrors;
 use super::budget::{Bounded, Budget};
 use super::logic::{ALWAYS, Condition, Logic, NEVER};
 use super::search;
@@ -24,7 +24,7 @@ pub(super) fn check<'a>(
     outline: &'a Outline,
     types: &'a Types<'a>,
     budget: &'a Budget,
-    problems: &'a mut Rejection,
+    problems: &'a mut GraphErrors,
 ) -> Bounded<()> {
     let mut walk = Walk {
         outline,
@@ -49,7 +49,7 @@ struct Walk<'a> {
     outline: &'a Outline,
     types: &'a Types<'a>,
     budget: &'a Budget,
-    problems: &'a mut Rejection,
+    problems: &'a mut GraphErrors,
     logic: Logic,
     /// The maps that the walk is inside, with the type of their items.
     items: BTreeMap<NodeId, &'a Type>,

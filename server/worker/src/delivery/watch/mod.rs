@@ -110,7 +110,7 @@ impl<'a, F: Forge> Watch<'a, F> {
         if status.state == PullState::Closed {
             return Err(Setback::crash(format!("someone has closed {url}")));
         }
-        if let Some(base) = status.base.as_ref().filter(|base| **base != errand.run.brief.source.branch) {
+        if let Some(base) = status.base.as_ref().filter(|base| **base != errand.run.spec.source.branch) {
             return Err(Setback::crash(match status.state {
                 PullState::Open => {
                     format!("someone has changed the base of {url} to {base}; set it back before you resume")
@@ -279,7 +279,7 @@ impl<'a, F: Forge> Watch<'a, F> {
         if self.branch.tree.contains(&base).await {
             return wait_for("the forge to notice that the branch has its base's tip");
         }
-        let news = format!("{} cannot be merged into {} as it is.", self.pull.url, self.errand.run.brief.source.branch);
+        let news = format!("{} cannot be merged into {} as it is.", self.pull.url, self.errand.run.spec.source.branch);
         self.over("conflict", format!("{news} {}", self.branch.merge_base(&base).await?))
     }
 

@@ -1,0 +1,35 @@
+//! The routes that give out a run's result.
+
+use std::sync::Arc;
+
+use axum::Extension;
+use axum::body::Body;
+use axum::extract::{Path, RawQuery, State};
+use axum::response::Response;
+use tokio_util::io::ReaderStream;
+
+use crate::body_writer::ArchiveFormat;
+use crate::team::Caller;
+use crate::web::ApiError;
+use crate::web::only_param;
+use crate::web::{AppState, attachment};
+
+pub async fn patch(State(app): State<Arc<AppState>>, Path(run): Path<String>) -> Result<Response, ApiError> {
+    let body = match app.runs.patch(&run).await? {
+        Some(file) => Body::from_stream(ReaderStream::with_capacity(file, 128 << 10)),
+        None => Body::empty(),
+    };
+    Ok(attachment("changes.patch", "text/x-diff", body))
+}
+
+pub async fn workspace(
+    State(app): State<Arc<AppState>>,
+    Extension(caller): Extension<Caller>,
+    Path(run): Path<String>,
+    RawQuery(query): RawQuery,
+) -> Result<Response, ApiError> {
+    let checkpoint = only_param(query, "checkpoint").map_err(ApiError::invalid)?;
+    caller.check_workspace_download(&app.runs.find(&run).await?.attempt)?;
+    let archive = app.runs.archive(&run, checkpoint.as_deref(), ArchiveFormat::TarGz).await?;
+    Ok(attachment("workspace.tar.gz", "application/gzip", Body::from_stream(archive)))
+}

@@ -1,0 +1,120 @@
+//! `zeroshot profile` and `run --profile`. They share the profiles of the pages.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::{Extension, Json};
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+
+use super::{MAX_ANSWER_BYTES, as_many_as_fit};
+use crate::api::submit::receipt;
+use crate::profiles::{Draft, Profiles};
+use crate::store::{Expected, Profile};
+use crate::team::{Caller, Scope};
+use crate::web::{ApiError, AppState, JsonBody, RequestContext, run_profile};
+
+type Answer = Result<Json<Value>, ApiError>;
+
+#[derive(Deserialize)]
+pub struct Which {
+    scope: Scope,
+    name: Option<String>,
+}
+
+impl Which {
+    fn name(&self) -> &str {
+        self.name.as_deref().unwrap_or_default()
+    }
+}
+
+pub async fn list(
+    State(app): State<Arc<AppState>>,
+    Extension(caller): Extension<Caller>,
+    JsonBody(which): JsonBody<Which>,
+) -> Answer {
+    let mut all = Profiles::of(&app.runs.ledger, &caller).list(which.scope).await?;
+    all.sort_by_key(|profile| !profile.is_default);
+    Ok(Json(json!({"profiles": as_many_as_fit(all.iter().map(summary), MAX_ANSWER_BYTES)})))
+}
+
+pub async fn show(
+    State(app): State<Arc<AppState>>,
+    Extension(caller): Extension<Caller>,
+    JsonBody(which): JsonBody<Which>,
+) -> Answer {
+    Ok(Json(in_full(&Profiles::of(&app.runs.ledger, &caller).find(which.scope, which.name()).await?)?))
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Set {
+    scope: Scope,
+    name: String,
+    graph: Box<RawValue>,
+    runtime: Box<RawValue>,
+    #[serde(default)]
+    set_default: bool,
+}
+
+pub async fn set(
+    State(app): State<Arc<AppState>>,
+    RequestContext { caller, dialect, .. }: RequestContext,
+    JsonBody(set): JsonBody<Set>,
+) -> Answer {
+    let profiles = Profiles::of(&app.runs.ledger, &caller);
+    let draft =
+        Draft { graph: set.graph.get().to_owned(), runtime: set.runtime.get().to_owned(), edition: dialect.edition() };
+    profiles.save(set.scope, &set.name, Expected::Anything, draft).await?;
+    if set.set_default {
+        profiles.set_default(set.scope, Some(&set.name)).await?;
+    }
+    Ok(Json(json!({"profile": in_full(&profiles.find(set.scope, &set.name).await?)?})))
+}
+
+pub async fn delete(
+    State(app): State<Arc<AppState>>,
+    Extension(caller): Extension<Caller>,
+    JsonBody(which): JsonBody<Which>,
+) -> Answer {
+    Ok(Json(json!({"deleted": Profiles::of(&app.runs.ledger, &caller).delete(which.scope, which.name(), None).await?})))
+}
+
+pub async fn default(
+    State(app): State<Arc<AppState>>,
+    Extension(caller): Extension<Caller>,
+    JsonBody(which): JsonBody<Which>,
+) -> Answer {
+    Profiles::of(&app.runs.ledger, &caller).set_default(which.scope, which.name.as_deref()).await?;
+    Ok(Json(json!({"scope": which.scope, "name": which.name})))
+}
+
+/// A request to run, and its submission's fields, side by side.
+type Fields = BTreeMap<String, Box<RawValue>>;
+
+pub async fn run(
+    State(app): State<Arc<AppState>>,
+    context: RequestContext,
+    JsonBody(mut fields): JsonBody<Fields>,
+) -> Answer {
+    let which = fields.remove("profile").ok_or_else(|| ApiError::invalid("request: missing field `profile`"))?;
+    let which: Which = zeroshot_protocol::json::parse("request.profile", which.get()).map_err(ApiError::invalid)?;
+    let profile = Profiles::of(&app.runs.ledger, &context.caller).find(which.scope, which.name()).await?;
+    let dialect = context.dialect;
+    let run = run_profile(&app, context, profile, fields).await?;
+    receipt(&app, dialect, run).await
+}
+
+fn summary(profile: &Profile) -> Value {
+    let id = format!("{}:{}", profile.owner.as_str(), profile.name);
+    json!({"id": id, "name": profile.name, "scope": profile.owner.scope(), "isDefault": profile.is_default})
+}
+
+fn in_full(profile: &Profile) -> anyhow::Result<Value> {
+    let mut whole = summary(profile);
+    whole["graph"] = serde_json::from_str(&profile.graph)?;
+    whole["runtime"] = serde_json::from_str(&profile.runtime)?;
+    Ok(whole)
+}

@@ -1,0 +1,14 @@
+//! The routes for programs: the official client's, and downloads.
+
+pub mod discovery;
+pub mod downloads;
+pub mod history;
+pub mod hosted;
+mod rpc;
+pub mod session;
+pub mod submit;
+pub mod tasks;
+
+pub const RUN_PATH: &str = "/native-v2/run";
+pub const SESSION_PATH: &str = "/native-v2/oecp-session";
+pub const TASK_PATH: &str = "/native-v2/tasks/resolve";

@@ -1,0 +1,171 @@
+//! JSON-RPC's envelopes and errors.
+
+use axum::http::StatusCode;
+use serde::Serialize;
+use serde_json::{Value, json};
+use tokio::sync::mpsc;
+use zeroshot_protocol::submission::InvalidSubmission;
+use zeroshot_protocol::text::plain;
+
+use crate::error::ServiceError;
+use crate::web::ApiError;
+
+pub enum Incoming {
+    Request { id: Value, method: String, params: Value },
+    Cancel { subscription: String },
+    Ignored,
+}
+
+impl Incoming {
+    pub fn parse(text: &str) -> Result<Self, Error> {
+        let invalid = |message: &str| Error::new(-32600, None, message);
+        let mut message: Value =
+            serde_json::from_str(text).map_err(|error| Error::new(-32700, None, format!("not JSON: {error}")))?;
+        let (true, Some(method)) = (message["jsonrpc"] == "2.0", message["method"].as_str().map(String::from)) else {
+            return Err(invalid("a message is one JSON-RPC 2.0 object with a method"));
+        };
+        match (message["id"].take(), method.as_str()) {
+            (id, _) if id.is_string() || id.is_i64() || id.is_u64() => {
+                Ok(Self::Request { id, method, params: message["params"].take() })
+            }
+            (Value::Null, "subscription/cancel") => match message["params"]["subscriptionId"].as_str() {
+                Some(subscription) => Ok(Self::Cancel { subscription: subscription.to_owned() }),
+                None => Err(invalid("subscription/cancel needs a subscriptionId")),
+            },
+            (Value::Null, "$/cancelRequest") => Ok(Self::Ignored),
+            _ => Err(invalid("a request needs an id that is a string or an integer")),
+        }
+    }
+}
+
+#[derive(Serialize)]
+pub struct Error {
+    code: i32,
+    message: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    data: Option<Value>,
+}
+
+impl Error {
+    pub fn new(code: i32, name: Option<&str>, message: impl ToString) -> Self {
+        let message = plain(&message.to_string(), 1024).into_owned();
+        Self { code, message, data: name.map(|name| json!({"code": name})) }
+    }
+
+    pub fn refused(name: &str, message: impl ToString) -> Self {
+        Self::new(-32000, Some(name), message)
+    }
+
+    pub fn bad_params(message: impl ToString) -> Self {
+        Self::new(-32602, Some("SCHEMA_VIOLATION"), message)
+    }
+
+    pub fn with_details(mut self, details: Value) -> Self {
+        self.data.get_or_insert_default()["details"] = details;
+        self
+    }
+
+    pub fn reply(&self, id: &Value) -> String {
+        json!({"jsonrpc": "2.0", "id": id, "error": self}).to_string()
+    }
+}
+
+impl From<ServiceError> for Error {
+    fn from(denial: ServiceError) -> Self {
+        let name = match denial {
+            ServiceError::Forbidden(_) | ServiceError::TooMany(_) => "FORBIDDEN",
+            ServiceError::Refused(InvalidSubmission::Connections(_)) | ServiceError::NoConnection(_) => {
+                "CONNECTION_UNAVAILABLE"
+            }
+            ServiceError::Refused(_) => "RUN_REJECTED",
+            ServiceError::NotFound(_) => "NOT_FOUND",
+            ServiceError::Conflict(_) => "RUN_CONFLICT",
+            ServiceError::IdInUse(_) => "IDEMPOTENCY_REUSE",
+            ServiceError::Unavailable(_) => "TARGET_UNAVAILABLE",
+        };
+        Self::refused(name, denial)
+    }
+}
+
+/// Only the server's own faults take this way.
+impl From<anyhow::Error> for Error {
+    fn from(error: anyhow::Error) -> Self {
+        tracing::error!("cannot answer a call: {error:#}");
+        Self::new(-32603, Some("INTERNAL_ERROR"), format!("{error:#}"))
+    }
+}
+
+impl From<Error> for ApiError {
+    fn from(Error { message, data, .. }: Error) -> Self {
+        let denial = match data.as_ref().and_then(|data| data["code"].as_str()) {
+            // Only with this code does the Python SDK raise its `RunNotFoundError`.
+            Some("NOT_FOUND") => return Self::new(StatusCode::NOT_FOUND, "NOT_FOUND", message),
+            Some("FORBIDDEN") => ServiceError::Forbidden(message),
+            Some("CONNECTION_UNAVAILABLE") => ServiceError::NoConnection(message),
+            Some("RUN_CONFLICT" | "IDEMPOTENCY_REUSE") => ServiceError::Conflict(message),
+            Some("TARGET_UNAVAILABLE" | "INTERNAL_ERROR") => ServiceError::Unavailable(anyhow::anyhow!(message)),
+            _ => ServiceError::invalid(message),
+        };
+        let details = data.and_then(|data| data.get("details").cloned()).map(Box::new);
+        Self { details, ..denial.into() }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Framing {
+    JsonRpc,
+    /// For a hosted target's HTTP routes: a bare result, then one frame a line.
+    Lines,
+}
+
+impl Framing {
+    pub fn result(self, id: &Value, result: &impl Serialize) -> String {
+        match self {
+            Self::JsonRpc => between(&format!(r#"{{"jsonrpc":"2.0","id":{id},"result":"#), result, "}"),
+            Self::Lines => between("", result, ""),
+        }
+    }
+
+    pub fn event(self, params: &impl Serialize) -> String {
+        match self {
+            Self::JsonRpc => between(r#"{"jsonrpc":"2.0","method":"event","params":"#, params, "}"),
+            Self::Lines => between(r#"{"type":"event","event":"#, params, "}\n"),
+        }
+    }
+
+    pub fn closed(self, params: &Value) -> String {
+        match self {
+            Self::JsonRpc => between(r#"{"jsonrpc":"2.0","method":"subscription/closed","params":"#, params, "}"),
+            Self::Lines => between(r#"{"type":"closed","reason":"#, &params["reason"], "}\n"),
+        }
+    }
+}
+
+fn between(before: &str, value: &impl Serialize, after: &str) -> String {
+    [before, &serde_json::to_string(value).expect("replies have only string keys"), after].concat()
+}
+
+/// The way out to a peer. It is short, so a peer that does not read holds up only its own calls.
+#[derive(Clone)]
+pub struct Outbox {
+    sender: mpsc::Sender<Vec<String>>,
+    pub framing: Framing,
+}
+
+impl Outbox {
+    pub fn new(framing: Framing) -> (Self, mpsc::Receiver<Vec<String>>) {
+        let (sender, receiver) = mpsc::channel(2);
+        (Self { sender, framing }, receiver)
+    }
+
+    /// Returns when all that was sent has been written: the writer takes a batch only after that.
+    pub async fn emptied(&self) {
+        self.send(Vec::new()).await;
+        let _ = self.sender.reserve_many(self.sender.max_capacity()).await;
+    }
+
+    /// When the peer has gone, the task that sends is aborted.
+    pub async fn send(&self, messages: Vec<String>) {
+        let _ = self.sender.send(messages).await;
+    }
+}

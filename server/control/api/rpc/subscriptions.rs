@@ -1,0 +1,140 @@
+//! The three streams: a run's statuses, its log, and one execution's activity. Each is a view of the ledger.
+
+use serde::Serialize;
+use zeroshot_protocol::client::{Activity, AttachEvent, Identity, LogEvent, Record, RunMetaView, Status, WatchEvent};
+use zeroshot_protocol::event::{Event, RunResult, Usage};
+use zeroshot_protocol::ids::{Cursor, PartCursor};
+use zeroshot_protocol::state::RunState;
+
+use super::message::{Framing, Outbox};
+use super::pace::Pace;
+use crate::store::{Follower, StoredEvent};
+
+/// With a run's heading and its connections' names, this still fits in 64 KiB: the most that the client takes over
+/// HTTP, and the Python SDK in one event.
+pub const STATUS_BYTES: usize = 48 << 10;
+const MAX_BATCH_BYTES: usize = 32 << 10;
+
+/// A client stops at a result, so it gets only the last part's, with the tokens that all have spent.
+pub enum Part {
+    Earlier,
+    Last { spent: Option<Usage> },
+}
+
+pub struct Subscription<'a> {
+    id: &'a str,
+    outbox: &'a Outbox,
+    pace: Option<Pace>,
+    batch: Vec<String>,
+    batch_bytes: usize,
+    last_delivered: Option<PartCursor>,
+    is_broken: bool,
+}
+
+impl<'a> Subscription<'a> {
+    pub fn new(id: &'a str, outbox: &'a Outbox, pace: Option<Pace>) -> Self {
+        Self { id, outbox, pace, batch: Vec::new(), batch_bytes: 0, last_delivered: None, is_broken: false }
+    }
+
+    pub async fn statuses(&mut self, mut follower: Follower, label: &RunMetaView<'_>, from: Cursor, part: Part) {
+        let (is_last, usage) = if let Part::Last { spent } = part { (true, spent) } else { (false, None) };
+        let (mut state, subscription_id, is_hosted) =
+            (RunState { usage, ..RunState::default() }, self.id, self.outbox.framing == Framing::Lines);
+        while let Some(page) = self.next_page(&mut follower).await {
+            for StoredEvent { cursor, event, .. } in page {
+                if state.apply(&event) && cursor > from && (is_last || state.result.is_none()) {
+                    let short = match &state.result {
+                        _ if is_hosted => Some(state.clone().abridged(STATUS_BYTES)),
+                        Some(RunResult::Failed(_)) => Some(state.clone().with_short_causes(STATUS_BYTES)),
+                        _ => None,
+                    };
+                    let status = Status::from(short.as_ref().unwrap_or(&state));
+                    let cursor = label.identity.part_cursor(cursor);
+                    self.emit(&WatchEvent { subscription_id, label, cursor, status }, Some(cursor)).await;
+                }
+            }
+        }
+    }
+
+    pub async fn logs(&mut self, mut follower: Follower, identity: Identity, from: Cursor) {
+        let (subscription_id, run_id, part_id) =
+            (self.id, &identity.run_id.to_string(), identity.part_id.map(String::from));
+        while let Some(page) = self.next_page(&mut follower).await {
+            for StoredEvent { cursor: last, recorded_at: timestamp, event } in page {
+                let Event::Log(log) = event else { continue };
+                let execution = log.execution.as_ref().map(ToString::to_string);
+                let cursors = (last.0 + 1 - log.lines.len() as u64..).map(Cursor);
+                for (cursor, line) in cursors.zip(&log.lines).filter(|(cursor, _)| *cursor > from) {
+                    let (part_id, execution) = (part_id.as_deref(), execution.as_deref());
+                    let (cursor, record) = (identity.part_cursor(cursor), Record::new(&log, line));
+                    let event = LogEvent { subscription_id, run_id, part_id, cursor, timestamp, execution, record };
+                    self.emit(&event, Some(cursor)).await;
+                }
+            }
+        }
+    }
+
+    pub async fn activity(&mut self, mut follower: Follower, identity: Identity, execution: &str) {
+        let subscription_id = self.id;
+        let about = |event| AttachEvent { subscription_id, identity, execution, event };
+        self.emit(&about(Activity::Working), None).await;
+        while let Some(page) = self.next_page(&mut follower).await {
+            for stored in page {
+                match stored.event {
+                    Event::Log(log) => {
+                        for line in &log.lines {
+                            let text = Record::new(&log, line).message.into_owned();
+                            self.emit(&about(Activity::Output { text }), None).await;
+                        }
+                    }
+                    Event::ExecutionEnded { .. }
+                    | Event::ExecutionVoided { .. }
+                    | Event::ExecutionInterrupted { .. } => return self.emit(&about(Activity::Settled), None).await,
+                    _ => {}
+                }
+            }
+        }
+    }
+
+    /// After a page that could not be read, there is none of any part.
+    async fn next_page(&mut self, follower: &mut Follower) -> Option<Vec<StoredEvent>> {
+        self.flush().await;
+        if self.is_broken {
+            return None;
+        }
+        follower.next_page().await.unwrap_or_else(|error| {
+            tracing::error!("cannot read a run's history: {error:#}");
+            self.is_broken = true;
+            None
+        })
+    }
+
+    async fn emit(&mut self, event: &impl Serialize, cursor: Option<PartCursor>) {
+        let message = self.outbox.framing.event(event);
+        self.batch_bytes += message.len();
+        self.batch.push(message);
+        self.last_delivered = cursor;
+        if self.batch_bytes >= MAX_BATCH_BYTES {
+            self.flush().await;
+        }
+    }
+
+    async fn flush(&mut self) {
+        if std::mem::take(&mut self.batch_bytes) > 0 {
+            if let Some(pace) = &mut self.pace {
+                pace.make_room_for(self.batch.len()).await;
+            }
+            self.outbox.send(std::mem::take(&mut self.batch)).await;
+        }
+    }
+
+    pub async fn close(mut self) {
+        let reason = if self.is_broken { "SOURCE_UNAVAILABLE" } else { "done" };
+        let mut params = serde_json::json!({"subscriptionId": self.id, "reason": reason});
+        if let Some(cursor) = self.last_delivered {
+            params["lastDeliveredCursor"] = cursor.to_string().into();
+        }
+        self.batch.push(self.outbox.framing.closed(&params));
+        self.outbox.send(self.batch).await;
+    }
+}

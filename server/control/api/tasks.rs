@@ -1,0 +1,59 @@
+//! `zeroshot run --task-from URL`: turns an issue or a pull request into a run's input and source.
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::State;
+use axum::{Extension, Json};
+use serde::Deserialize;
+use serde_json::Value;
+use zeroshot_forge::{Access, resolve_task};
+use zeroshot_protocol::json;
+use zeroshot_protocol::secrets::{FORWARDING, Secret};
+
+use crate::error::ServiceError;
+use crate::team::Caller;
+use crate::web::ApiError;
+use crate::web::{AppState, text_of};
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "an object")]
+struct Resolve {
+    request: Task,
+    github_token: Option<Secret>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an object")]
+struct Task {
+    url: String,
+    branch: Option<String>,
+    revision: Option<String>,
+}
+
+pub async fn resolve(
+    State(app): State<Arc<AppState>>,
+    Extension(caller): Extension<Caller>,
+    body: Body,
+) -> Result<Json<Value>, ApiError> {
+    let text = text_of(body).await?;
+    let (request, token) = match caller.owner() {
+        // A hosted target gets the task bare, and no token.
+        Some(owner) => {
+            let missing =
+                "--task-from needs a stored connection: zeroshot connection set github --field GH_TOKEN --target NAME";
+            let token = app.team()?.github_token(owner).await?.ok_or(ServiceError::NoConnection(missing.to_owned()))?;
+            (json::parse("body", &text).map_err(ApiError::invalid)?, token)
+        }
+        None => {
+            let Resolve { request, github_token } = json::parse("body", &text).map_err(ApiError::invalid)?;
+            let missing = || {
+                ApiError::invalid(format!("--task-from needs GH_TOKEN to be set where you run the client{FORWARDING}"))
+            };
+            (request, github_token.ok_or_else(missing)?)
+        }
+    };
+    let access = Access { token: token.expose().trim().to_owned(), network: app.network.clone() };
+    let task = resolve_task(&request.url, request.branch.as_deref(), request.revision.as_deref(), &access).await;
+    task.map(Json).map_err(ApiError::invalid)
+}

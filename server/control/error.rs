@@ -1,0 +1,31 @@
+//! Why a request was not carried out. HTTP and JSON-RPC each have their own codes for these.
+
+use zeroshot_protocol::ids::RunId;
+use zeroshot_protocol::submission::InvalidSubmission;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ServiceError {
+    #[error(transparent)]
+    Refused(#[from] InvalidSubmission),
+    #[error("{0}")]
+    NotFound(String),
+    #[error("{0}")]
+    Conflict(String),
+    #[error("{0}")]
+    Forbidden(String),
+    /// A hosted target has not got a connection that the run needs.
+    #[error("{0}")]
+    NoConnection(String),
+    #[error("{0}")]
+    TooMany(String),
+    #[error("run {0} already exists")]
+    IdInUse(RunId),
+    #[error("{0:#}")]
+    Unavailable(#[from] anyhow::Error),
+}
+
+impl ServiceError {
+    pub fn invalid(why: impl ToString) -> Self {
+        InvalidSubmission::Invalid(why.to_string()).into()
+    }
+}

@@ -1,0 +1,162 @@
+//! Layers and patches to and from a worker that has dialed.
+//!
+//! A setup is root beside its worker, so a worker is trusted with its own chain and no more. It reads only that
+//! chain's layers and its own seed, and writes only the file of a chore that control is waiting for.
+
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Context, ensure};
+use serde::Serialize;
+use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::sync::mpsc;
+use tokio::task::spawn_blocking;
+use tokio_util::io::SyncIoBridge;
+use zeroshot_protocol::link::{ConnectionKind, MinFree, RequestError, Seed, WorkerRequest};
+use zeroshot_snapshot::Layers;
+use zeroshot_worker::{Stream, free_bytes};
+
+use super::Requester;
+use super::listener::Incoming;
+use crate::storage::fill_private;
+
+/// One at a time. A call that breaks off is the worker's to tell of.
+pub async fn serve(
+    mut calls: mpsc::Receiver<Incoming>,
+    layers: Layers,
+    seed: Arc<OnceLock<Seed>>,
+    requester: Requester,
+) {
+    while let Some(Incoming { purpose, stream }) = calls.recv().await {
+        let _ = match purpose {
+            ConnectionKind::Fetch { layer } => send(stream, layers.path(&layer), &format!("the layer {layer}")).await,
+            ConnectionKind::Seed { extension } => {
+                let seed = seed.get().filter(|_| Seed::EXTENSIONS.contains(&extension.as_str()));
+                send(stream, seed.map(|seed| seed.file(&extension)).context("there is none"), "the seed").await
+            }
+            ConnectionKind::Store { chore: request, bytes } => {
+                receive(stream, bytes, requester.awaited(request), layers.clone()).await
+            }
+            ConnectionKind::Link { .. } | ConnectionKind::PodLink { .. } => Ok(()),
+        };
+    }
+}
+
+async fn send(mut stream: BufReader<Stream>, file: anyhow::Result<PathBuf>, what: &str) -> anyhow::Result<()> {
+    let opening = async {
+        let file = tokio::fs::File::open(file?).await?;
+        anyhow::Ok((file.metadata().await?.len(), file))
+    };
+    let opened = opening.await.map_err(|error| format!("the server cannot read {what}: {error:#}"));
+    send_line(&mut stream, opened.as_ref().map(|(length, _)| length)).await?;
+    if let Ok((_, file)) = opened {
+        tokio::io::copy_buf(&mut BufReader::with_capacity(128 << 10, file), &mut stream).await?;
+    }
+    Ok(())
+}
+
+async fn receive(
+    stream: BufReader<Stream>,
+    length: u64,
+    request: Option<WorkerRequest>,
+    layers: Layers,
+) -> anyhow::Result<()> {
+    let mut bytes = SyncIoBridge::new(stream.take(length));
+    let storing = spawn_blocking(move || {
+        let stored = match request {
+            // The worker has not heard the answer to its first try.
+            Some(WorkerRequest::Save { layer, .. }) if layers.path(&layer).is_ok_and(|file| file.exists()) => Ok(()),
+            Some(WorkerRequest::Save { layer, min_free }) => layers.path(&layer).and_then(|file| {
+                let upload = Upload::admit(&mut bytes, length, &file, min_free)?;
+                layers.import(&layer, upload, length)
+            }),
+            Some(WorkerRequest::Patch { file, min_free }) => Upload::admit(&mut bytes, length, &file, min_free)
+                .and_then(|mut upload| write_whole(&file, &mut upload, length)),
+            Some(WorkerRequest::Seed { .. }) | None => Err(anyhow::anyhow!("the server is not waiting for it")),
+        };
+        // The worker listens only when it has sent all.
+        io::copy(&mut bytes, &mut io::sink()).map(|_| (stored, bytes.into_inner().into_inner()))
+    });
+    let (stored, mut stream) = storing.await??;
+    send_line(&mut stream, stored.map_err(RequestError::from)).await
+}
+
+/// A worker's bytes, for as long as the rest of them leaves the other runs their room.
+struct Upload<'a, R> {
+    bytes: R,
+    length: u64,
+    received: u64,
+    next_check: u64,
+    /// On the disk that they go to.
+    folder: &'a Path,
+    min_free: MinFree,
+}
+
+impl<'a, R: Read> Upload<'a, R> {
+    /// Other uploads and runs take room meanwhile, so one check at the start is not enough.
+    const CHECK_EVERY_BYTES: u64 = 1 << 20;
+
+    fn admit(bytes: R, length: u64, file: &'a Path, min_free: MinFree) -> anyhow::Result<Self> {
+        let folder = file.ancestors().find(|folder| folder.is_dir()).unwrap_or(file);
+        let mut upload = Self { bytes, length, received: 0, next_check: 0, folder, min_free };
+        ensure!(upload.fits(), RequestError::too_little_room());
+        Ok(upload)
+    }
+
+    fn fits(&mut self) -> bool {
+        self.next_check = self.received + Self::CHECK_EVERY_BYTES;
+        let free_afterwards = free_bytes(self.folder).saturating_sub(self.length.saturating_sub(self.received));
+        !self.min_free.is_violated(self.length, free_afterwards)
+    }
+}
+
+impl<R: Read> Read for Upload<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.received >= self.next_check && !self.fits() {
+            return Err(io::Error::new(io::ErrorKind::StorageFull, RequestError::too_little_room().cause));
+        }
+        let count = self.bytes.read(buffer)?;
+        self.received += count as u64;
+        Ok(count)
+    }
+}
+
+fn write_whole(file: &Path, bytes: &mut impl Read, length: u64) -> anyhow::Result<()> {
+    let written = fill_private(file, |output| match io::copy(bytes, output)? == length {
+        true => Ok(()),
+        false => Err(io::Error::other("it was cut short")),
+    });
+    written.with_context(|| format!("cannot write {}", file.display()))
+}
+
+pub async fn send_line(stream: &mut (impl AsyncWrite + Unpin), value: impl Serialize) -> anyhow::Result<()> {
+    stream.write_all((serde_json::to_string(&value)? + "\n").as_bytes()).await?;
+    Ok(stream.flush().await?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(flavor = "multi_thread")]
+    async fn what_would_fill_the_disk_is_refused_and_leaves_no_file() {
+        let folder = tempfile::tempdir().unwrap();
+        let layers = Layers::new(folder.path().join("layers"));
+        let file = folder.path().join("changes.patch");
+        let min_free = MinFree(512 << 20);
+        for request in
+            [WorkerRequest::Save { layer: "a".to_owned(), min_free }, WorkerRequest::Patch { file, min_free }]
+        {
+            let (control, mut worker) = tokio::io::duplex(4096);
+            worker.shutdown().await.unwrap();
+
+            receive(BufReader::new(Box::new(control)), u64::MAX, Some(request), layers.clone()).await.unwrap();
+
+            let mut answer = String::new();
+            worker.read_to_string(&mut answer).await.unwrap();
+            assert!(serde_json::from_str::<Result<(), RequestError>>(&answer).unwrap().unwrap_err().is_out_of_space);
+            assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! Reads a run's events, a few at a time.
+
+use zeroshot_graph::Outcome;
+use zeroshot_protocol::event::{Checkpoint, DeliveryState, Event};
+use zeroshot_protocol::ids::{Cursor, RunId};
+
+use super::{Ledger, RunNumber, StoredRun};
+
+/// Rows in one read. A short read holds no snapshot for long, so a slow follower cannot make the write-ahead log grow.
+pub(super) const PAGE_ROWS: usize = 32;
+
+pub struct StoredEvent {
+    /// Of its last line, if it is a log.
+    pub cursor: Cursor,
+    pub recorded_at: i64,
+    pub event: Event,
+}
+
+#[derive(Clone, Copy)]
+pub enum Selection {
+    Logs,
+    /// Everything but the log.
+    Lifecycle,
+    Checkpoints,
+    Execution(u64),
+}
+
+/// The query for a page of the events in `$selection` and `$range`. `$2` is a cursor.
+macro_rules! page_of {
+    ($selection:expr, $run:expr, $cursor:expr, $range:literal) => {{
+        macro_rules! events_where {
+            ($condition:literal) => {
+                sqlx::query_as::<_, (i64, i64, String)>(concat!(
+                    "SELECT last_cursor, recorded_at, body FROM events WHERE run = $1 AND ",
+                    $condition,
+                    " AND ",
+                    $range,
+                    " LIMIT $3"
+                ))
+                .bind($run.0)
+                .bind(i64::try_from($cursor.0)?)
+                .bind(PAGE_ROWS as i64)
+            };
+        }
+        match $selection {
+            Selection::Logs => events_where!("kind = 'log'"),
+            Selection::Lifecycle => events_where!("kind <> 'log'"),
+            // The first half lets SQLite use the index of milestones.
+            Selection::Checkpoints => events_where!("kind <> 'log' AND kind = 'checkpoint'"),
+            Selection::Execution(number) => events_where!("execution = $4").bind(i64::try_from(number).unwrap_or(-1)),
+        }
+    }};
+}
+
+impl Ledger {
+    /// Each with the time at which it was recorded. A discarded run has none.
+    pub async fn checkpoints(&self, run: &StoredRun) -> anyhow::Result<Vec<(Checkpoint, i64)>> {
+        if run.is_discarded {
+            return Ok(Vec::new());
+        }
+        self.gather(run.number, Selection::Checkpoints, |stored| match stored.event {
+            Event::CheckpointSaved(checkpoint) => Some((checkpoint, stored.recorded_at)),
+            _ => None,
+        })
+        .await
+    }
+
+    /// What the run's interpreter was fed, in order.
+    pub async fn outcomes(&self, run: RunNumber) -> anyhow::Result<Vec<(u64, Outcome)>> {
+        self.gather(run, Selection::Lifecycle, |stored| match stored.event {
+            Event::PriorOutcome { execution, outcome } => Some((execution, outcome)),
+            Event::ExecutionEnded { execution, completion } => Some((execution, completion.into())),
+            _ => None,
+        })
+        .await
+    }
+
+    /// Those of them that it took over from earlier attempts.
+    pub async fn prior_outcomes(&self, run: RunNumber) -> anyhow::Result<Vec<(u64, Outcome)>> {
+        self.gather(run, Selection::Lifecycle, |stored| match stored.event {
+            Event::PriorOutcome { execution, outcome } => Some((execution, outcome)),
+            _ => None,
+        })
+        .await
+    }
+
+    /// The chain's latest, and the run that recorded it.
+    pub async fn delivery_state(&self, chain: RunId) -> anyhow::Result<Option<(RunNumber, DeliveryState)>> {
+        for run in self.chain(chain).await?.iter().rev() {
+            let pick = |stored: StoredEvent| {
+                if let Event::Remembered(memory) = stored.event { Some(memory) } else { None }
+            };
+            if let Some(memory) = self.gather(run.number, Selection::Lifecycle, pick).await?.pop() {
+                return Ok(Some((run.number, memory)));
+            }
+        }
+        Ok(None)
+    }
+
+    async fn gather<T>(
+        &self,
+        run: RunNumber,
+        selection: Selection,
+        pick: fn(StoredEvent) -> Option<T>,
+    ) -> anyhow::Result<Vec<T>> {
+        let (mut reader, mut picked) = (self.reader(run, selection), Vec::new());
+        while let Some(page) = reader.next_page().await? {
+            picked.extend(page.into_iter().filter_map(pick));
+        }
+        Ok(picked)
+    }
+
+    /// The next few events that end after `cursor`. The first may be a log that begins before it.
+    pub async fn events(
+        &self,
+        run: RunNumber,
+        selection: Selection,
+        cursor: Cursor,
+    ) -> anyhow::Result<Vec<StoredEvent>> {
+        let query = page_of!(selection, run, cursor, "last_cursor > $2 ORDER BY last_cursor");
+        parse(query.fetch_all(&self.readers).await?).await
+    }
+
+    /// The last few events that begin by `cursor`, latest first. That one may be a log that ends after it.
+    pub async fn events_up_to(
+        &self,
+        run: RunNumber,
+        selection: Selection,
+        cursor: Cursor,
+    ) -> anyhow::Result<Vec<StoredEvent>> {
+        let query = page_of!(
+            selection,
+            run,
+            cursor,
+            "last_cursor <= COALESCE((SELECT MIN(last_cursor) FROM events WHERE run = $1 AND last_cursor >= $2), $2)
+             ORDER BY last_cursor DESC"
+        );
+        parse(query.fetch_all(&self.readers).await?).await
+    }
+}
+
+/// Inputs and answers may be megabytes, which must not hold up the runtime.
+pub(super) async fn parse(rows: Vec<(i64, i64, String)>) -> anyhow::Result<Vec<StoredEvent>> {
+    let is_large = rows.iter().map(|(.., body)| body.len()).sum::<usize>() > 256 << 10;
+    let stored = |(cursor, recorded_at, body): (i64, i64, String)| {
+        Ok(StoredEvent { cursor: Cursor(cursor.try_into()?), recorded_at, event: serde_json::from_str(&body)? })
+    };
+    let parse = move || rows.into_iter().map(stored).collect();
+    if is_large { tokio::task::spawn_blocking(parse).await? } else { parse() }
+}

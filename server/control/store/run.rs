@@ -1,0 +1,177 @@
+//! A run as the ledger has it.
+
+use sqlx::Row;
+use sqlx::any::AnyRow;
+use zeroshot_graph::Edition;
+use zeroshot_protocol::authorship::Authorship;
+use zeroshot_protocol::client::{self, Identity, Recovery, RunMeta, RunMetaView};
+use zeroshot_protocol::dialect::Dialect;
+use zeroshot_protocol::event::{Reason, RunResult};
+use zeroshot_protocol::ids::{Cursor, RunId};
+use zeroshot_protocol::secrets::Declared;
+use zeroshot_protocol::state::RunState;
+
+use super::{Owner, flag};
+
+/// A run's key in the ledger.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, serde::Serialize, serde::Deserialize)]
+pub struct RunNumber(pub(super) i64);
+
+/// What is fixed about a run when it is admitted.
+#[derive(Clone)]
+pub struct Attempt {
+    pub meta: RunMeta,
+    /// The ID of the first attempt, under which all of them keep their files.
+    pub chain: RunId,
+    /// By which the client reached the server.
+    pub origin: String,
+    pub connections: Declared,
+    pub resumed_from: Option<RunId>,
+    pub from_checkpoint: Option<String>,
+    /// The files that it starts on. Without any, it checks out the source.
+    pub base_layer: Option<String>,
+    /// Whoever submitted the first attempt. A direct target's runs have no owner, and no name for their submitter.
+    pub owner: Option<Owner>,
+    pub submitted_by: Option<String>,
+    /// It needs no secret that came with its request, so it can wait in the queue through a restart.
+    pub has_stored_secrets: bool,
+    pub edition: Edition,
+    pub authorship: Authorship,
+}
+
+impl Attempt {
+    pub fn id(&self) -> RunId {
+        self.meta.run_id
+    }
+
+    pub fn identity(&self, dialect: Dialect) -> Identity {
+        Identity::new(dialect, self.chain, self.id())
+    }
+
+    pub fn label(&self, dialect: Dialect) -> RunMetaView<'_> {
+        RunMetaView::new(dialect, self.chain, &self.meta)
+    }
+
+    /// Where a client downloads `file`.
+    pub fn url_of(&self, file: &str) -> String {
+        format!("{}/api/runs/{}/{file}", self.origin, self.id())
+    }
+
+    /// The layer with the run's latest saved files.
+    pub fn last_layer(&self, state: &RunState) -> Option<String> {
+        state.checkpoint.as_ref().map(|checkpoint| checkpoint.layer.clone()).or(self.base_layer.clone())
+    }
+}
+
+pub struct StoredRun {
+    pub number: RunNumber,
+    pub attempt: Attempt,
+    pub head: Cursor,
+    pub last_report: u64,
+    pub state: RunState,
+    pub submitted_at: i64,
+    /// When it left the queue.
+    pub started_at: Option<i64>,
+    pub finished_at: Option<i64>,
+    pub successor: Option<RunId>,
+    pub is_discarded: bool,
+}
+
+impl StoredRun {
+    pub fn has_files(&self) -> bool {
+        !self.is_discarded && (self.state.graph_started || self.attempt.base_layer.is_some())
+    }
+
+    /// Whether it has finished, and the chain ends with it.
+    pub fn ends_its_chain(&self) -> bool {
+        self.state.result.is_some() && self.successor.is_none()
+    }
+
+    /// Whether it has finished, and its last files are still to be saved.
+    pub fn holds_its_workspace(&self) -> bool {
+        self.ends_its_chain() && !self.is_discarded && self.state.has_unsaved_work()
+    }
+
+    pub fn is_recoverable(&self) -> bool {
+        let Some(RunResult::Failed(failure)) = &self.state.result else { return false };
+        // A first attempt whose own preparation failed has nothing to recover, and would only fail again.
+        let was_interrupted = [Reason::RuntimeLost, Reason::ForceStopped].map(Reason::word).contains(&&*failure.reason);
+        self.ends_its_chain() && !self.is_discarded && (self.has_files() || was_interrupted)
+    }
+
+    /// Whether it is in the queue, and a new server has all that it needs to keep it there.
+    pub fn may_wait_on(&self) -> bool {
+        self.attempt.has_stored_secrets && self.started_at.is_none() && self.state.ending.is_none()
+    }
+
+    /// Whether discarding it would remove files, or the right to resume it.
+    pub fn is_discardable(&self) -> bool {
+        self.ends_its_chain() && (self.has_files() || self.is_recoverable())
+    }
+
+    /// Where a run has parts, its last one stands for it.
+    pub fn is_listed_in(&self, dialect: Dialect) -> bool {
+        !dialect.has_parts() || self.successor.is_none()
+    }
+
+    /// `last` is the chain's last attempt.
+    pub fn view(&self, dialect: Dialect, last: RunId) -> client::Run<'_> {
+        let recoverable = self.is_recoverable();
+        let recovery = Recovery {
+            recoverable,
+            connection_requirements: recoverable.then_some(&self.attempt.connections),
+            successor_run_id: self.successor,
+            resumed_from: self.attempt.resumed_from,
+        };
+        client::Run {
+            label: self.attempt.label(dialect),
+            current_part_id: dialect.has_parts().then_some(last),
+            at_cursor: self.attempt.identity(dialect).part_cursor(self.head),
+            status: (&self.state).into(),
+            workspace_recovery: (recovery != Recovery::default()).then_some(recovery),
+        }
+    }
+
+    /// For a hosted target's HTTP routes, whose answers are short.
+    pub fn hosted_view(mut self, dialect: Dialect, last: RunId, text_bytes: usize) -> serde_json::Value {
+        self.state = self.state.abridged(text_bytes);
+        serde_json::json!(self.view(dialect, last))
+    }
+
+    pub(super) fn from_row(row: AnyRow) -> anyhow::Result<Self> {
+        let text = |column: &str| row.try_get::<&str, _>(column);
+        let run_in = |column: &str| anyhow::Ok(row.try_get::<Option<&str>, _>(column)?.map(str::parse).transpose()?);
+        let meta = RunMeta {
+            run_id: text("id")?.parse()?,
+            title: row.try_get("title")?,
+            source: serde_json::from_str(text("source")?)?,
+            size: serde_json::from_value(text("size")?.into())?,
+        };
+        let attempt = Attempt {
+            meta,
+            chain: text("chain")?.parse()?,
+            origin: row.try_get("origin")?,
+            connections: serde_json::from_str(text("connections")?)?,
+            resumed_from: run_in("resumed_from")?,
+            from_checkpoint: row.try_get("from_checkpoint")?,
+            base_layer: row.try_get("base_layer")?,
+            owner: row.try_get::<Option<String>, _>("owner")?.map(Owner),
+            submitted_by: row.try_get("submitted_by")?,
+            has_stored_secrets: flag(&row, "has_stored_secrets")?,
+            edition: serde_json::from_str(text("edition")?)?,
+            authorship: serde_json::from_str(text("authorship")?)?,
+        };
+        Ok(Self {
+            number: RunNumber(row.try_get("number")?),
+            attempt,
+            head: Cursor(row.try_get::<i64, _>("head")?.try_into()?),
+            last_report: row.try_get::<i64, _>("last_report")?.try_into()?,
+            state: serde_json::from_str(text("state")?)?,
+            submitted_at: row.try_get("submitted_at")?,
+            started_at: row.try_get("started_at")?,
+            finished_at: row.try_get("finished_at")?,
+            successor: run_in("successor")?,
+            is_discarded: flag(&row, "is_discarded")?,
+        })
+    }
+}

@@ -1,0 +1,66 @@
+//! What a run was asked to do. The ledger keeps it as it arrived, and beside it what has been put in its place.
+
+use std::collections::BTreeMap;
+
+use anyhow::Context;
+use serde_json::value::RawValue;
+use zeroshot_graph::Edition;
+use zeroshot_protocol::ids::RunId;
+use zeroshot_protocol::submission::{InvalidSubmission, Submission};
+
+use super::{Ledger, StoredRun};
+
+/// Reading it takes as long as its graph is large.
+#[derive(Clone)]
+pub struct StoredSubmission {
+    pub as_received: String,
+    default_environment: Option<String>,
+    /// From a resume.
+    pub runtime: Option<String>,
+    edition: Edition,
+}
+
+impl StoredSubmission {
+    pub fn has_default_environment(&self) -> bool {
+        self.default_environment.is_some()
+    }
+
+    /// As the attempt runs it.
+    pub fn text(&self) -> anyhow::Result<String> {
+        let mut fields: BTreeMap<String, &RawValue> = serde_json::from_str(&self.as_received)?;
+        for (field, text) in [("environment", &self.default_environment), ("runtime", &self.runtime)] {
+            if let Some(text) = text {
+                fields.insert(field.to_owned(), serde_json::from_str(text)?);
+            }
+        }
+        Ok(serde_json::to_string(&fields)?)
+    }
+
+    pub fn parse(&self) -> Result<Submission, InvalidSubmission> {
+        let text = self
+            .text()
+            .map_err(|error| InvalidSubmission::Invalid(format!("the stored submission is damaged: {error}")))?;
+        Submission::parse(&text, self.edition)
+    }
+}
+
+impl Ledger {
+    /// The run that has this key, and its submission as it arrived.
+    pub async fn submission_with_key(&self, key: &str) -> anyhow::Result<Option<(RunId, String)>> {
+        let query = sqlx::query_as("SELECT chain, body FROM submissions WHERE key = $1").bind(key);
+        let found: Option<(String, String)> = query.fetch_optional(&self.readers).await?;
+        found.map(|(id, body)| Ok((id.parse()?, body))).transpose()
+    }
+
+    pub async fn submission_of(&self, run: &StoredRun) -> anyhow::Result<StoredSubmission> {
+        let query = sqlx::query_as(
+            "SELECT body, environment, (
+                 SELECT runtimes.body FROM runtimes JOIN runs ON runs.number = runtimes.run
+                 WHERE runs.chain = $1 AND runs.number <= $2 ORDER BY runs.number DESC LIMIT 1
+             ) FROM submissions WHERE chain = $1",
+        );
+        let found = query.bind(run.attempt.chain.to_string()).bind(run.number.0).fetch_optional(&self.readers).await?;
+        let (as_received, default_environment, runtime) = found.context("the run has just been deleted")?;
+        Ok(StoredSubmission { as_received, default_environment, runtime, edition: run.attempt.edition })
+    }
+}

@@ -1,0 +1,5 @@
+//! The files of runs.
+
+mod mirrors;
+
+pub use self::mirrors::Mirrors;
