@@ -68,7 +68,9 @@ impl Ledger {
     /// What the run's interpreter was fed, in order.
     pub async fn outcomes(&self, run: RunNumber) -> anyhow::Result<Vec<(u64, Outcome)>> {
         self.gather(run, Selection::Lifecycle, |stored| match stored.event {
-            Event::PriorOutcome { execution, outcome } => Some((execution, outcome)),
+            Event::PriorOutcome(zeroshot_protocol::event::PriorOutcome { execution, outcome, .. }) => {
+                Some((execution, outcome))
+            }
             Event::ExecutionEnded { execution, completion } => Some((execution, completion.into())),
             _ => None,
         })
@@ -78,7 +80,9 @@ impl Ledger {
     /// Those of them that it took over from earlier attempts.
     pub async fn prior_outcomes(&self, run: RunNumber) -> anyhow::Result<Vec<(u64, Outcome)>> {
         self.gather(run, Selection::Lifecycle, |stored| match stored.event {
-            Event::PriorOutcome { execution, outcome } => Some((execution, outcome)),
+            Event::PriorOutcome(zeroshot_protocol::event::PriorOutcome { execution, outcome, .. }) => {
+                Some((execution, outcome))
+            }
             _ => None,
         })
         .await

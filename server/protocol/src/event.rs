@@ -4,19 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use zeroshot_graph::{CancelReason, Execution, NodeError, Outcome};
+use zeroshot_graph::{CancelReason, Execution, Name, NodeError, Outcome};
 
 use crate::ids::ExecutionRef;
+use crate::wait::Wait;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Event {
     Log(Log),
-    /// The outcome of an execution in an earlier attempt, which this one takes over.
-    PriorOutcome {
-        execution: u64,
-        outcome: Outcome,
-    },
+    PriorOutcome(PriorOutcome),
     /// It lasts until the next one, the graph or the run's ending begins.
     StageStarted(Stage),
     GraphStarted,
@@ -46,6 +43,16 @@ pub enum Event {
     ExecutionInterrupted {
         execution: u64,
     },
+    /// An execution has begun to wait, or now waits for something else.
+    Waiting(Wait),
+    /// The wait is over, and its execution goes on as soon as the run has a worker.
+    Woken,
+    /// The run has given up its worker. Its last checkpoint holds its files.
+    Suspended,
+    /// A new worker has the files of a suspended run.
+    WorkspaceRestored,
+    /// The hooks have run again since the run was suspended.
+    EnvironmentPrepared,
     Remembered(DeliveryState),
     Published(Publication),
     StopRequested,
@@ -79,6 +86,16 @@ impl Event {
             _ => None,
         }
     }
+}
+
+/// The outcome of an execution in an earlier attempt, which this one takes over.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PriorOutcome {
+    pub execution: u64,
+    /// For checking that a replay gives the outcome to the same node. Releases before 0.9.0 did not record it.
+    #[serde(default)]
+    pub node: Option<Name>,
+    pub outcome: Outcome,
 }
 
 /// A part of a run's preparation, in their order.

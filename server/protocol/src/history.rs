@@ -266,9 +266,14 @@ impl<'a> Projection<'a> {
             }
             Event::StopRequested => Shown::ForceStopRequested,
             Event::Finished(result) => Shown::Terminal { result: TerminalResult::new(result, self.run.state) },
-            Event::PriorOutcome { execution, .. } => {
+            Event::PriorOutcome(crate::event::PriorOutcome { execution, .. }) => {
                 note(format!("Took over the outcome of execution {execution} from an earlier attempt"))
             }
+            Event::Waiting(wait) => note(format!("Waiting for {}", wait.awaited.what)),
+            Event::Woken => note("The wait is over".to_owned()),
+            Event::Suspended => note("Saved the workspace, and gave up the worker".to_owned()),
+            Event::WorkspaceRestored => note("Restored the workspace".to_owned()),
+            Event::EnvironmentPrepared => note("Prepared the environment again".to_owned()),
             Event::BoundaryReached(position) => note(format!("Next: {}", place(position))),
             Event::CheckpointSaved(checkpoint) if checkpoint.is_final => {
                 note(format!("Saved the final checkpoint {}", checkpoint.id))

@@ -19,3 +19,4 @@ pub mod source;
 pub mod state;
 pub mod submission;
 pub mod text;
+pub mod wait;

@@ -30,12 +30,13 @@ use crate::environment::Environment;
 use crate::event::{Completion, DeliveryState, Log, Publication, Stage, Usage};
 use crate::forge::{Destination, Project};
 use crate::ids::{ExecutionRef, RunId};
-use crate::secrets::{Declared, Secrets};
+use crate::secrets::{Declared, Secret, Secrets};
 use crate::source::Source;
+use crate::wait::{Awaited, PullWatch};
 
 /// A server takes over only workers of its own version. Raise it with any change that an older worker would misread,
 /// or that would make its reports unreadable.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 /// The variable in which a worker that dials finds its token.
 pub const TOKEN_VARIABLE: &str = "ZEROSHOT_TARGET_LINK_TOKEN";
@@ -121,13 +122,24 @@ pub struct RunSpec {
     pub comment_destination: Option<Destination>,
     pub context: Vec<Context>,
     pub authorship: Authorship,
+    /// Seals the agents' conversations while the run is suspended. Every worker of a run gets the same one.
+    pub conversation_key: Option<Secret>,
 }
 
 impl RunSpec {
     /// For a worker that runs none of the run's own code.
     pub fn source_only(source: Source) -> Self {
         let (environment, secrets, delivery_connections, context, authorship) = Default::default();
-        Self { source, environment, secrets, delivery_connections, comment_destination: None, context, authorship }
+        Self {
+            source,
+            environment,
+            secrets,
+            delivery_connections,
+            comment_destination: None,
+            context,
+            authorship,
+            conversation_key: None,
+        }
     }
 
     /// For a worker that only fetches the source.
@@ -156,7 +168,7 @@ pub enum Command {
     },
     /// Answered by [`Report::Ended`] or [`Report::Cancelled`].
     Execute(Box<Job>),
-    /// Likewise.
+    /// Answered likewise, or by [`Report::Waiting`].
     Deliver(Box<Delivery>),
     /// The ledger has the reports up to this number.
     Acknowledge(u64),
@@ -185,6 +197,8 @@ pub enum WorkerRequest {
         file: PathBuf,
         min_free: MinFree,
     },
+    /// Puts the conversations that later executions would continue where the next save takes them along.
+    StoreConversations,
     /// Fetches the source's branch into the mirror, makes a [`Seed`] of it in the workspace, and gives its tip.
     Seed {
         mirror: PathBuf,
@@ -275,6 +289,15 @@ pub struct Delivery {
     pub input: Value,
     pub chain: RunId,
     pub memory: DeliveryState,
+    /// For an execution that has waited, perhaps on another worker. `timeout` is then what is left of it.
+    pub resumed: Option<ResumedDelivery>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ResumedDelivery {
+    /// From 1. A worker does each round of an execution once.
+    pub round: u32,
+    pub pull: PullWatch,
 }
 
 /// A step or an execution is reported as over only when its processes are gone, startup's services aside.
@@ -299,6 +322,14 @@ pub enum Report {
     Done {
         number: u64,
         outcome: Result<String, RequestError>,
+    },
+    /// The delivery has nothing to do until the forge shows a change. The worker has let go of it.
+    Waiting {
+        execution: u64,
+        pull: PullWatch,
+        awaited: Awaited,
+        /// Of the node's timeout.
+        time_left: Option<Duration>,
     },
     Remember(DeliveryState),
     Published(Publication),

@@ -7,6 +7,7 @@ use crate::client::Status;
 use crate::event::{Checkpoint, Completion, Event, PatchDigest, Position, Publication, RunResult, Stage, Usage};
 use crate::ids::ExecutionRef;
 use crate::text::abridge;
+use crate::wait::Wait;
 
 /// The client accepts no more.
 const KEPT_FAILURES: usize = 5;
@@ -27,6 +28,18 @@ pub struct RunState {
     #[serde(default)]
     pub is_workspace_lost: bool,
     pub active: Vec<ExecutionRef>,
+    /// The latest wait of an execution that has not ended. See [`Self::waiting`].
+    #[serde(default)]
+    pub wait: Option<Wait>,
+    /// Whether that wait is over.
+    #[serde(default)]
+    pub is_woken: bool,
+    /// Whether the run's files are in its last checkpoint, and in no workspace.
+    #[serde(default)]
+    pub is_suspended: bool,
+    /// Whether its hooks must run again before an agent does.
+    #[serde(default)]
+    pub needs_hooks: bool,
     /// Absent until an agent has had a turn.
     pub usage: Option<Usage>,
     /// The latest ones, oldest first.
@@ -49,7 +62,7 @@ impl RunState {
     /// Returns whether the status that clients see has changed.
     pub fn apply(&mut self, event: &Event) -> bool {
         match event {
-            Event::Log(_) | Event::PriorOutcome { .. } | Event::Remembered(_) => return false,
+            Event::Log(_) | Event::PriorOutcome(_) | Event::Remembered(_) => return false,
             Event::StageStarted(stage) => {
                 self.stage = Some(*stage);
                 return false;
@@ -77,6 +90,28 @@ impl RunState {
             }
             Event::TokensUsed { usage, .. } => {
                 self.usage = Some(self.usage.map_or(*usage, |total| total.plus(*usage)));
+                return false;
+            }
+            Event::Waiting(wait) => {
+                self.wait = Some(wait.clone());
+                self.is_woken = false;
+                return false;
+            }
+            Event::Woken => {
+                self.is_woken = true;
+                return false;
+            }
+            Event::Suspended => {
+                self.is_suspended = true;
+                self.needs_hooks = true;
+                return false;
+            }
+            Event::WorkspaceRestored => {
+                self.is_suspended = false;
+                return false;
+            }
+            Event::EnvironmentPrepared => {
+                self.needs_hooks = false;
                 return false;
             }
             Event::GraphStarted => self.graph_started = true,
@@ -134,10 +169,15 @@ impl RunState {
         serde_json::json!(Status::from(self)).to_string().len() <= room
     }
 
+    /// What the run is waiting for now.
+    pub fn waiting(&self) -> Option<&Wait> {
+        self.wait.as_ref().filter(|_| !self.is_woken)
+    }
+
     /// Whether the workspace may hold work that no final checkpoint has.
     pub fn has_unsaved_work(&self) -> bool {
         let is_saved = self.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.is_final);
-        self.graph_started && !is_saved && !self.is_workspace_lost
+        self.graph_started && !is_saved && !self.is_workspace_lost && !self.is_suspended
     }
 
     pub fn execution(&self, number: u64) -> Option<&ExecutionRef> {
@@ -145,6 +185,7 @@ impl RunState {
     }
 
     fn end(&mut self, number: u64) -> Option<ExecutionRef> {
+        self.wait.take_if(|wait| wait.execution == number);
         let index = self.active.iter().position(|execution| execution.number == number)?;
         Some(self.active.remove(index))
     }

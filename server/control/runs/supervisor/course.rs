@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet, VecDeque};
 
 use anyhow::Context;
 use zeroshot_graph::{Action, Interpreter, Name, Outcome, Program};
-use zeroshot_protocol::event::{Completion, DeliveryState, Event, Position};
+use zeroshot_protocol::event::{Completion, DeliveryState, Event, Position, PriorOutcome};
 use zeroshot_protocol::state::RunState;
 
 use super::cause::Evidence;
@@ -31,7 +31,7 @@ impl Course {
         let (mut course, mut actions) = Self::start(program);
         course.memory = memory;
         for (execution, outcome) in prior {
-            journal.push(&Event::PriorOutcome { execution, outcome: outcome.clone() });
+            journal.push(&Event::PriorOutcome(PriorOutcome { execution, node: None, outcome: outcome.clone() }));
             actions = course.settle(execution, outcome);
         }
         course.queue(actions, journal);
@@ -46,7 +46,7 @@ impl Course {
         while let Some(page) = milestones.next_page().await? {
             for stored in page {
                 match stored.event {
-                    Event::PriorOutcome { execution, outcome } => {
+                    Event::PriorOutcome(PriorOutcome { execution, outcome, .. }) => {
                         course.actions = course.settle(execution, outcome).into()
                     }
                     Event::ExecutionStarted(started) => {

@@ -148,6 +148,7 @@ impl Supervisor {
                 input: execution.input.clone(),
                 chain: self.attempt.chain,
                 memory: course.memory.clone(),
+                resumed: None,
             })),
         })
     }

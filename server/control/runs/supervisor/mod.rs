@@ -169,6 +169,7 @@ impl Supervisor {
             comment_destination: self.submission.comment_destination(&course.program).and_then(Result::ok),
             context: self.submission.context().unwrap_or_default(),
             authorship: self.attempt.authorship.clone(),
+            conversation_key: None,
         };
         delivery::check_token(&course.program, &spec)?;
         let closing = self.services.closing.clone();

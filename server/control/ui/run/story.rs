@@ -98,7 +98,9 @@ impl Story {
         while let Some(page) = reader.next_page().await? {
             for StoredEvent { recorded_at, event, .. } in page {
                 match event {
-                    Event::PriorOutcome { execution, outcome } => prior.push((execution, outcome)),
+                    Event::PriorOutcome(zeroshot_protocol::event::PriorOutcome { execution, outcome, .. }) => {
+                        prior.push((execution, outcome))
+                    }
                     event => story.take(event, recorded_at),
                 }
             }

@@ -91,6 +91,7 @@ impl<'a> Workspace<'a> {
         stop: &CancellationToken,
     ) -> Result<String, RequestError> {
         let outcome = match chore {
+            WorkerRequest::StoreConversations => Ok(String::new()),
             WorkerRequest::Save { layer, min_free } => self.save(number, layer, min_free, stop).await,
             WorkerRequest::Seed { mirror } => crate::seed::make(self.run, &mirror, stop).await,
             WorkerRequest::Patch { file, min_free } => {
