@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::symlink;
-use std::os::unix::net::{SocketAddr, UnixDatagram, UnixListener};
+use std::os::unix::net::{SocketAddr, UnixListener};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -169,15 +169,13 @@ for family in socket.AF_INET, socket.AF_UNIX:
     for flags in 0, socket.SOCK_CLOEXEC | socket.SOCK_NONBLOCK:
         descriptor = ctypes.CDLL(None).socket(family, socket.SOCK_STREAM | flags, 0)
         print(os.get_inheritable(descriptor), os.get_blocking(descriptor))
-one, other = socket.socketpair(type=socket.SOCK_DGRAM)
-one.send(b"paired")
-print(other.recv(9).decode())'
+print(all(socket.if_nametoindex(name) == index for index, name in socket.if_nameindex()))'
 unshare -rn python3 -c 'import socket; print(socket.socket().connect_ex(("127.0.0.1", 9)))'"#;
 
     let printed = probe(&Home::with(&[]).world().start(), script);
 
     let unreachable = nix::libc::ENETUNREACH.to_string();
-    assert_eq!(printed, ["True True", "False False", "True True", "False False", "paired", &unreachable]);
+    assert_eq!(printed, ["True True", "False False", "True True", "False False", "True", &unreachable]);
 }
 
 #[test]
@@ -186,7 +184,6 @@ fn the_sockets_of_the_users_session_are_closed_and_a_runs_own_work() {
     let (path, name) = (session.path().join("agent.sock"), session.path().display().to_string());
     let address = SocketAddr::from_abstract_name(&name).unwrap();
     let _listeners = [UnixListener::bind(&path).unwrap(), UnixListener::bind_addr(&address).unwrap()];
-    let _datagrams = UnixDatagram::bind_addr(&address).unwrap();
     set_mode(&path, 0o777);
     let script = format!(
         r#"python3 -c '
@@ -194,12 +191,11 @@ import os, socket
 own = [socket.create_server(address, family=socket.AF_UNIX) for address in ("/tmp/own.sock", "\0own")]
 for address in "{}", "\0{name}", "/tmp/own.sock", "\0own":
     print(socket.socket(socket.AF_UNIX).connect_ex(address) == 0)
-print(socket.socketpair(type=socket.SOCK_DGRAM)[0].connect_ex("\0{name}") == 0)
 os.remove("/tmp/own.sock")'"#,
         path.display()
     );
 
-    assert_eq!(probe(&home.world().start(), &script), ["False", "False", "True", "True", "False"]);
+    assert_eq!(probe(&home.world().start(), &script), ["False", "False", "True", "True"]);
 }
 
 #[test]

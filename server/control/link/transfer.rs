@@ -73,7 +73,7 @@ async fn receive(
             }),
             Some(WorkerRequest::Patch { file, min_free }) => Upload::admit(&mut bytes, length, &file, min_free)
                 .and_then(|mut upload| write_whole(&file, &mut upload, length)),
-            Some(WorkerRequest::Seed { .. }) | None => Err(anyhow::anyhow!("the server is not waiting for it")),
+            Some(WorkerRequest::Seed { .. } | WorkerRequest::StoreConversations) | None => Err(anyhow::anyhow!("the server is not waiting for it")),
         };
         // The worker listens only when it has sent all.
         io::copy(&mut bytes, &mut io::sink()).map(|_| (stored, bytes.into_inner().into_inner()))

@@ -13,8 +13,8 @@ mod view;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::Context;
-use landlock::{ABI, AccessFs, CompatLevel, Compatible, Ruleset, RulesetAttr, RulesetCreatedAttr, path_beneath_rules};
+use anyhow::{Context, bail};
+use landlock::{ABI, AccessFs, CompatLevel, Compatible, Ruleset, RulesetAttr, RulesetCreatedAttr, Scope, path_beneath_rules};
 use nix::errno::Errno;
 use nix::libc;
 use nix::sched::{CloneFlags, unshare};
@@ -119,7 +119,13 @@ impl Sandbox {
         let broker = Broker::start()?;
         unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWPID | CloneFlags::CLONE_NEWIPC)
             .context("cannot make the run's namespaces")?;
-        let listener = Listener::install(broker::MARK).context("cannot install a seccomp filter with a listener")?;
+        let listener = match Listener::install(broker::MARK) {
+            Err(Errno::EBUSY) => bail!(
+                "a seccomp listener already watches the server, as in another sandbox or on WSL with mirrored \
+                 networking, and Linux allows only one"
+            ),
+            installed => installed.context("cannot install a seccomp filter")?,
+        };
         // SAFETY: The other threads only wait on channels, and the child does not touch those.
         if let ForkResult::Parent { child } = unsafe { unistd::fork() }? {
             broker.serve(listener)?;
@@ -132,7 +138,10 @@ impl Sandbox {
         // When the first process of a namespace dies, the kernel kills all the others.
         prctl::set_pdeathsig(Signal::SIGKILL)?;
         mounts::change_root(&view, &RunFolder::new(self.folder.clone()).own_tmp())?;
-        leave_session_keyring()
+        leave_session_keyring()?;
+        // This also closes the abstract datagram sockets, which the broker leaves alone. It needs Linux 6.12.
+        Ruleset::default().scope(Scope::AbstractUnixSocket)?.create()?.restrict_self()?;
+        Ok(())
     }
 
     /// Lets the calling thread write only what the run may, so that no link of the run's can lead it elsewhere.
