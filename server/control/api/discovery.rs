@@ -8,7 +8,6 @@ use axum::http::header::VARY;
 use axum::response::IntoResponse;
 use axum::{Extension, Json};
 use serde_json::json;
-use zeroshot_protocol::harness;
 
 use super::{RUN_PATH, SESSION_PATH, TASK_PATH, history, hosted};
 use crate::web::{AppState, Origin, SOCKET_PATH};
@@ -34,7 +33,7 @@ pub async fn document(
             "resume_runtime": {"kind": "openengine.resume-runtime/v1"},
             "run_history": history::extension(&origin),
             "run_size_catalog": app.runs.services.placement.sizes().catalog(),
-            "runtime_harnesses": {"kind": "openengine.runtime-harnesses/v1", "lanes": Vec::from_iter(harness::lanes())},
+            "runtime_harnesses": {"kind": "openengine.runtime-harnesses/v1", "lanes": Vec::from_iter(zeroshot_agents::lanes())},
             "task_resolution": {"kind": "openengine.task-resolution/v1", "resolve": TASK_PATH},
             "workspace_checkpoint_opt_out": {"kind": "openengine.workspace-checkpoint-opt-out/v1"},
             "workspace_checkpoints": {"kind": "openengine.workspace-checkpoints/v1"},

@@ -2,7 +2,6 @@
 
 use std::path::PathBuf;
 
-use zeroshot_protocol::harness;
 use zeroshot_protocol::link::{Handshake, Settings, User, WorkerConfig};
 use zeroshot_worker::RunFolder;
 
@@ -47,12 +46,12 @@ pub fn assignment(order: LaunchSpec, limits: Limits, settings: Settings) -> Hand
 /// A command that prints where each agent CLI is. An empty `path` stands for the container's own.
 pub fn search_for_agents(path: &str) -> Vec<String> {
     let search = ["/bin/bash", "-c", r#"PATH=${0:-$PATH} type -P "$@" || true"#, path];
-    search.into_iter().map(String::from).chain(harness::programs().map(String::from)).collect()
+    search.into_iter().map(String::from).chain(zeroshot_agents::programs().map(String::from)).collect()
 }
 
 pub fn agents_in(printed: &[u8]) -> Vec<(&'static str, Option<PathBuf>)> {
     let printed = String::from_utf8_lossy(printed);
-    harness::programs()
+    zeroshot_agents::programs()
         .map(|name| (name, printed.lines().map(PathBuf::from).find(|file| file.ends_with(name))))
         .collect()
 }

@@ -5,9 +5,10 @@ use std::collections::BTreeSet;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
+use zeroshot_agents::connections_in;
 use zeroshot_graph::{Edition, Figure, Graph, GraphErrors, Name, Role, RuntimePlan};
-use zeroshot_protocol::submission::{check_name_count, connections_in};
-use zeroshot_protocol::{harness, json};
+use zeroshot_protocol::json;
+use zeroshot_protocol::submission::check_name_count;
 
 use crate::readable::indented;
 
@@ -81,7 +82,7 @@ impl Draft {
         let variables = BTreeSet::from_iter(plan.iter().flat_map(|plan| connections_in(plan).into_values().flatten()));
         problems.extend(rejection.into_iter().flat_map(GraphErrors::into_problems));
         problems.extend(check_name_count(variables.iter().map(String::as_str)).err());
-        problems.extend(plan.iter().flat_map(harness::problems_in));
+        problems.extend(plan.iter().flat_map(zeroshot_agents::problems_in));
         Findings { problems, graph, written_plan, variables }
     }
 

@@ -69,7 +69,7 @@ impl Runs {
         let (submission, mut provenance) = (off_runtime(move || stored.parse()).await?, None);
         let (size, connections) = (
             self.services.placement.sizes().choose(submission.runtime.size.as_ref())?,
-            submission.declared_connections(),
+            zeroshot_agents::declared_connections(&submission),
         );
         // The owner's, whoever resumes it: an admin's own secrets must not go to a member's graph.
         if let Some(team) = &self.services.team {
@@ -145,7 +145,7 @@ impl Runs {
     /// What a resume with that runtime would need.
     pub async fn requirements(&self, run: &StoredRun, runtime: Option<Replacement>) -> Result<Declared, ServiceError> {
         let stored = self.submission_for_successor(run, runtime).await?;
-        off_runtime(move || Ok(stored.parse()?.declared_connections())).await
+        off_runtime(move || Ok(zeroshot_agents::declared_connections(&stored.parse()?))).await
     }
 
     /// Looks in the run and the attempts before it, and also returns which of them took the checkpoint.

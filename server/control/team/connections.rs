@@ -122,7 +122,7 @@ impl Team {
             }
         }
         let owner = owner.unwrap_or(organization);
-        for (key, names) in submission.declared_connections() {
+        for (key, names) in zeroshot_agents::declared_connections(submission) {
             let is_for_root = for_root.contains(key.as_str());
             if !is_for_root && names.iter().all(|name| secrets.field(&key, name).is_some()) {
                 origins.insert(key, None);

@@ -4,11 +4,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use url::Url;
+use zeroshot_agents::connections_of;
 use zeroshot_graph::Binding;
 use zeroshot_protocol::forge::ForgeKind;
 use zeroshot_protocol::secrets::Secret;
 use zeroshot_protocol::source::Host;
-use zeroshot_protocol::submission::{Submission, connections_of};
+use zeroshot_protocol::submission::Submission;
 
 use crate::error::ServiceError;
 

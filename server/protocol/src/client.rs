@@ -1,5 +1,7 @@
 //! A run as the official client sees it. The client refuses unknown fields and values, so these shapes are closed.
 
+mod abridge;
+
 use std::borrow::Cow;
 
 use serde::Serialize;

@@ -1,5 +1,4 @@
-//! What the client, the server, its workers and their agents say to each other, and what the ledger stores.
-//! No I/O.
+//! What the client, the server and its workers say to each other, and what the ledger stores. No I/O.
 
 pub mod authorship;
 pub mod client;
@@ -8,7 +7,6 @@ pub mod dialect;
 pub mod environment;
 pub mod event;
 pub mod forge;
-pub mod harness;
 pub mod history;
 pub mod ids;
 pub mod json;

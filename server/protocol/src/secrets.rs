@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use zeroshot_graph::Connections;
 
 use crate::forge::{ForgeKind, Project};
 
@@ -42,6 +43,10 @@ impl fmt::Debug for Secret {
 
 /// Names of variables, by the key of their connection.
 pub type Declared = BTreeMap<String, BTreeSet<String>>;
+
+pub fn declared(connections: &Connections) -> Declared {
+    connections.iter().map(|(key, names)| (key.to_owned(), names.iter().map(ToString::to_string).collect())).collect()
+}
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Secrets {

@@ -3,10 +3,8 @@
 use serde::{Deserialize, Serialize};
 use zeroshot_graph::NodeError;
 
-use crate::client::Status;
 use crate::event::{Checkpoint, Completion, Event, PatchDigest, Position, Publication, RunResult, Stage, Usage};
 use crate::ids::ExecutionRef;
-use crate::text::abridge;
 use crate::wait::Wait;
 
 /// The client accepts no more.
@@ -133,40 +131,6 @@ impl RunState {
             Event::Finished(result) => (self.ending, self.result) = (None, Some(result.clone())),
         }
         true
-    }
-
-    /// As it is, if its status takes no more than `room` bytes. Otherwise with shorter causes, fewer executions and no
-    /// output.
-    pub fn abridged(self, room: usize) -> Self {
-        if self.fits_in(room) {
-            return self;
-        }
-        let mut short = self.with_short_causes(room);
-        short.active.truncate(1 + room / 1200);
-        if let Some(RunResult::Succeeded { output }) = &mut short.result {
-            *output = serde_json::json!({"omitted": "The output is too long for this answer. The run's page has it"});
-        }
-        short
-    }
-
-    /// As it is, if its status takes no more than `room` bytes.
-    pub fn with_short_causes(mut self, room: usize) -> Self {
-        if self.fits_in(room) {
-            return self;
-        }
-        // Escaping can double a text.
-        let share = room / 3 / (1 + self.failures.len());
-        for failure in &mut self.failures {
-            failure.cause = abridge(&failure.cause, share).into_owned();
-        }
-        if let Some(RunResult::Failed(failure)) = &mut self.result {
-            failure.cause = abridge(&failure.cause, share).into_owned();
-        }
-        self
-    }
-
-    fn fits_in(&self, room: usize) -> bool {
-        serde_json::json!(Status::from(self)).to_string().len() <= room
     }
 
     /// What the run is waiting for now.

@@ -6,16 +6,16 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 use serde_json::value::RawValue;
-use zeroshot_graph::{AgentBinding, Binding, Connections, Edition, GitWorker, Graph, Program, RuntimePlan};
+use zeroshot_graph::{Binding, Edition, GitWorker, Graph, Program, RuntimePlan};
 
 use crate::authorship::{Author, Authorship};
 use crate::context::{self, Context};
 use crate::environment::Environment;
 use crate::forge::{Destination, Discussion, ForgeKind, ReviewScope};
 use crate::ids::RunId;
-use crate::secrets::{Declared, Secret, Secrets};
+use crate::json;
+use crate::secrets::{Declared, Secret, Secrets, declared};
 use crate::source::{Host, Source};
-use crate::{harness, json};
 
 const MAX_NAMES: usize = 64;
 /// The server sets these itself, for every agent and hook.
@@ -122,14 +122,15 @@ impl Submission {
         Ok(submission)
     }
 
-    pub fn admit(&self, secrets: &Secrets) -> Result<Program, InvalidSubmission> {
-        let program = zeroshot_graph::check_served(&self.graph)
+    /// The first step of admission. `zeroshot_agents::admit` takes all of them.
+    pub fn admit_graph(&self) -> Result<Program, InvalidSubmission> {
+        zeroshot_graph::check_served(&self.graph)
             .and_then(|()| zeroshot_graph::admit(&self.graph, &self.initial_input, &self.runtime))
-            .map_err(|rejection| InvalidSubmission::Rejected(rejection.to_string()))?;
-        let variables = Vec::from_iter(self.environment.variables.keys().map(|name| name.as_str()));
-        if let Some(problem) = harness::problems_with_variables(&self.runtime, &variables).into_iter().next() {
-            return Err(InvalidSubmission::Rejected(problem));
-        }
+            .map_err(|errors| InvalidSubmission::Rejected(errors.to_string()))
+    }
+
+    /// Checks the delivery, the context repositories and the environment.
+    pub fn check(&self, program: &Program) -> Result<(), InvalidSubmission> {
         if let Some((node, worker)) = program.git_delivery()
             && GitWorker::named(worker).is_some_and(|worker| worker.mode != "push")
             && self.source.project().is_none()
@@ -139,12 +140,8 @@ impl Submission {
             return Err(InvalidSubmission::Rejected(problem));
         }
         self.context()?;
-        self.comment_destination(&program).transpose()?;
-        let declared = self.declared_connections();
-        self.environment.check().map_err(InvalidSubmission::Rejected)?;
-        self.check_names(&declared).map_err(InvalidSubmission::Rejected)?;
-        secrets.check(&declared).map_err(InvalidSubmission::Connections)?;
-        Ok(program)
+        self.comment_destination(program).transpose()?;
+        self.environment.check().map_err(InvalidSubmission::Rejected)
     }
 
     pub fn context(&self) -> Result<Vec<Context>, InvalidSubmission> {
@@ -174,9 +171,9 @@ impl Submission {
         delivery.map(|binding| declared(binding.connections())).unwrap_or_default()
     }
 
-    /// Every connection that the nodes, the hooks and the source need.
-    pub fn declared_connections(&self) -> Declared {
-        let mut all = joined([declared(&self.environment.connections), connections_in(&self.runtime)]);
+    /// The connections that the hooks and the source need.
+    pub fn preparation_connections(&self) -> Declared {
+        let mut all = declared(&self.environment.connections);
         if let Some(key) = self.source.connection() {
             let names = match self.source.host() {
                 Some(Host::Ssh { .. }) => ["GIT_SSH_PRIVATE_KEY", "GIT_SSH_KNOWN_HOSTS"],
@@ -186,21 +183,6 @@ impl Submission {
         }
         all
     }
-
-    fn check_names(&self, all: &Declared) -> Result<(), String> {
-        let variables = self.environment.variables.keys().map(|name| name.as_str());
-        let of_hooks = self.environment.connections.iter().flat_map(|(_, names)| names).map(|name| name.as_str());
-        let lanes = self.runtime.nodes.values().filter_map(|binding| match binding {
-            Binding::Agent(agent) => harness::named(self.runtime.lane_of(agent).harness.as_str()).ok(),
-            _ => None,
-        });
-        let reserved = BTreeSet::from_iter(lanes.flat_map(|it| it.reserved().variables).chain(&RESERVED_NAMES));
-        let is_reserved = |name: &&str| reserved.contains(name);
-        if let Some(name) = variables.clone().chain(of_hooks).find(is_reserved) {
-            return Err(format!("the environment may not set {name}, which the server sets itself"));
-        }
-        check_name_count(all.values().flatten().map(String::as_str).chain(variables))
-    }
 }
 
 pub fn check_name_count<'a>(names: impl Iterator<Item = &'a str>) -> Result<(), String> {
@@ -208,38 +190,6 @@ pub fn check_name_count<'a>(names: impl Iterator<Item = &'a str>) -> Result<(), 
         ..=MAX_NAMES => Ok(()),
         count => Err(format!("the run has {count} variables and connection fields; the limit is {MAX_NAMES}")),
     }
-}
-
-/// Every connection that a plan's nodes need.
-pub fn connections_in(plan: &RuntimePlan) -> Declared {
-    joined(plan.nodes.values().map(|binding| match binding {
-        Binding::Agent(agent) => connections_of(agent, plan),
-        delivery => declared(delivery.connections()),
-    }))
-}
-
-/// What an agent declares, and whatever its lane needs beyond that.
-pub fn connections_of(agent: &AgentBinding, plan: &RuntimePlan) -> Declared {
-    let mut all = declared(&agent.connections);
-    let lane = plan.lane_of(agent);
-    for names in harness::fields_of(lane) {
-        if !all.values().flatten().any(|name| names.contains(&name.as_str())) {
-            all.entry(lane.provider.to_string()).or_default().insert(names[0].to_owned());
-        }
-    }
-    all
-}
-
-fn joined(parts: impl IntoIterator<Item = Declared>) -> Declared {
-    let mut all = Declared::new();
-    for (key, names) in parts.into_iter().flatten() {
-        all.entry(key).or_default().extend(names);
-    }
-    all
-}
-
-fn declared(connections: &Connections) -> Declared {
-    connections.iter().map(|(key, names)| (key.to_owned(), names.iter().map(ToString::to_string).collect())).collect()
 }
 
 fn null_as_default<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Environment, D::Error> {

@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Context;
+pub use zeroshot_agents::Variables;
 use zeroshot_protocol::event::{Completion, Level, Origin};
-pub use zeroshot_protocol::harness::Variables;
 use zeroshot_protocol::link::{Report, RunSpec, Settings, WorkerConfig};
 use zeroshot_protocol::text::abridge;
 

@@ -18,7 +18,6 @@ use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
-use zeroshot_protocol::harness;
 use zeroshot_protocol::link::{Handshake, Settings, User, WorkerConfig};
 use zeroshot_worker::{RunFolder, WORKER_ENV, locate};
 
@@ -153,7 +152,8 @@ impl Placement for Processes {
 
     async fn agents(&self) -> anyhow::Result<Vec<(&'static str, Option<PathBuf>)>> {
         let path = self.settings.path.clone();
-        Ok(spawn_blocking(move || harness::programs().map(|name| (name, locate(name, &path))).collect()).await?)
+        Ok(spawn_blocking(move || zeroshot_agents::programs().map(|name| (name, locate(name, &path))).collect())
+            .await?)
     }
 
     fn has_address(&self, _: IpAddr) -> bool {

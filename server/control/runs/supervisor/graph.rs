@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use serde_json::Value;
+use zeroshot_agents::connections_of;
 use zeroshot_graph::{Action, Binding, Contract, Ending, Execution, PullRequestFeedback, SessionScope, Task};
 use zeroshot_protocol::event::{Event, Failure, Level, Reason};
 use zeroshot_protocol::ids::ExecutionRef;
 use zeroshot_protocol::link::{Command, Delivery, Job, Report};
-use zeroshot_protocol::submission::connections_of;
 
 use super::course::Course;
 use super::recording::{lost_worker, record_end};

@@ -92,7 +92,7 @@ impl AdmittedRun {
         secrets: Secrets,
         provenance: Option<Provenance>,
     ) -> Result<Self, InvalidSubmission> {
-        let program = submission.admit(&secrets)?;
+        let program = zeroshot_agents::admit(&submission, &secrets)?;
         Ok(Self { submission, program, secrets, prior: Vec::new(), memory: DeliveryState::default(), provenance })
     }
 

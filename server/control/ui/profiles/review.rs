@@ -7,7 +7,6 @@ use askama::filters::HtmlSafe;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use zeroshot_graph::{Effort, Figure, Lane, Name, Role};
-use zeroshot_protocol::harness;
 
 use crate::profiles::{Draft, Findings};
 use crate::ui::drawing::{Drawing, Looks};
@@ -75,7 +74,7 @@ impl Agent {
         let lane = if binding["lane"].is_null() { &default_lane } else { &binding["lane"] };
         Self {
             node: node.clone(),
-            lane: Lane::deserialize(lane).ok().filter(|lane| harness::lanes().any(|offered| offered == *lane)),
+            lane: Lane::deserialize(lane).ok().filter(|lane| zeroshot_agents::lanes().any(|offered| offered == *lane)),
             model: binding["model"].as_str().unwrap_or_default().to_owned(),
             effort: Effort::deserialize(&binding["effort"]).ok(),
         }
@@ -83,9 +82,9 @@ impl Agent {
 
     /// Each lane, the variables that may hold its key, and whether it is this agent's.
     fn lanes(&self) -> impl Iterator<Item = (Lane, String, bool)> {
-        harness::lanes().map(|lane| {
+        zeroshot_agents::lanes().map(|lane| {
             let (variables, is_chosen) =
-                (harness::fields_of(&lane).concat().join(" "), self.lane.as_ref() == Some(&lane));
+                (zeroshot_agents::fields_of(&lane).concat().join(" "), self.lane.as_ref() == Some(&lane));
             (lane, variables, is_chosen)
         })
     }

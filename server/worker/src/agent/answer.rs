@@ -1,8 +1,8 @@
 //! The answer that a node expects: its JSON Schema for the CLI, and our own check of what comes back.
 
 use serde_json::{Map, Value, json};
+use zeroshot_agents::SchemaDialect;
 use zeroshot_graph::{Contract, Field, MAX_VALUE_BYTES, Type};
-use zeroshot_protocol::harness::SchemaDialect;
 use zeroshot_protocol::text::abridge;
 
 use super::events;

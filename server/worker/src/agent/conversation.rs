@@ -10,8 +10,8 @@ use std::path::Path;
 use anyhow::{Context, bail};
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
+use zeroshot_agents::{Ending, Harness, Launch, Transcript, Turn};
 use zeroshot_protocol::event::Level;
-use zeroshot_protocol::harness::{Ending, Harness, Launch, Transcript, Turn};
 use zeroshot_protocol::link::{Job, Report};
 use zeroshot_protocol::submission::RESERVED_NAMES;
 

@@ -17,7 +17,6 @@ use anyhow::{Context, bail};
 use tokio_util::sync::CancellationToken;
 use zeroshot_graph::{Name, NodeError};
 use zeroshot_protocol::event::{Completion, Origin, Usage};
-use zeroshot_protocol::harness;
 use zeroshot_protocol::link::Job;
 
 use self::answer::Expected;
@@ -80,7 +79,7 @@ pub async fn execute(run: &Run, sessions: &Sessions, job: &Job, cancel: &Cancell
             Some(session) => session,
             none => none.insert(Session::new(run, execution).await?),
         };
-        let harness = harness::named(job.lane.harness.as_str())?;
+        let harness = zeroshot_agents::named(job.lane.harness.as_str())?;
         let expected = Expected::new(&job.contract, harness.schema_dialect());
         run.private_folder(tmp.clone(), run.user).await?;
         tokio::fs::write(&schema_file, expected.schema()).await.context("cannot write the answer's schema")?;

@@ -5,8 +5,8 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
+use zeroshot_agents::{Ending, Harness, Progress, Transcript};
 use zeroshot_protocol::event::Level;
-use zeroshot_protocol::harness::{Ending, Harness, Progress, Transcript};
 
 use super::calls::Calls;
 use super::events::{Events, Line, MAX_EVENT_BYTES};

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use serde_json::Value;
 use zeroshot_graph::Contract;
-use zeroshot_protocol::harness::SchemaDialect;
+use zeroshot_agents::SchemaDialect;
 
 use crate::agent::answer::Expected;
 use crate::output::Redactor;

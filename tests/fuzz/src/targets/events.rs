@@ -1,6 +1,6 @@
 //! The input is what an agent printed. Every harness reads it, and where the reads are cut must not matter.
 
-use zeroshot_protocol::harness::{self, Transcript};
+use zeroshot_agents::Transcript;
 use zeroshot_protocol::text::plain;
 
 use crate::agent::events::{Events, Line, parse};
@@ -18,7 +18,7 @@ pub fn check(input: &[u8]) {
             assert_eq!(read(Events::framed(), frame.as_bytes().chunks(size)), [Line::Event(event)]);
         }
     }
-    for harness in harness::ALL {
+    for harness in zeroshot_agents::ALL {
         let mut transcript = Transcript::default();
         for line in &lines {
             if let Line::Event(event) = line {

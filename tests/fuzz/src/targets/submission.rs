@@ -18,7 +18,7 @@ pub fn check(input: &[u8]) {
 fn admit(body: &str, edition: Edition) -> Option<Program> {
     let request = RunRequest::parse(body, edition).ok()?;
     request.submission.source.for_client();
-    request.submission.admit(&request.secrets).ok()
+    zeroshot_agents::admit(&request.submission, &request.secrets).ok()
 }
 
 fn run(program: Program) {

@@ -1,10 +1,10 @@
 //! Where a lane's key is sent: to the address that its node declares, or else to its provider.
 
 use zeroshot_graph::Provider;
+use zeroshot_protocol::secrets::Declared;
 
-use super::provider::{host_label, url_in};
-use super::{Harness, Turn, Variables};
-use crate::secrets::Declared;
+use crate::provider::{host_label, url_in};
+use crate::{Harness, Turn, Variables};
 
 const PROXY_VARIABLES: [[&str; 2]; 4] = [
     ["http_proxy", "HTTP_PROXY"],

@@ -5,8 +5,7 @@ use std::path::Path;
 
 use anyhow::bail;
 use serde_json::Value;
-
-use crate::link::Job;
+use zeroshot_protocol::link::Job;
 
 pub type Variables = BTreeMap<String, String>;
 
@@ -24,19 +23,19 @@ pub struct Turn<'a> {
     pub unused_id: &'a str,
     pub schema: &'a str,
     pub schema_file: &'a Path,
-    /// The turn repeats one that ended with [`Ending::KeyRefused`](super::Ending): the CLI is to give up at once, and
+    /// The turn repeats one that ended with [`Ending::KeyRefused`](crate::Ending): the CLI is to give up at once, and
     /// say why.
     pub doubt_key: bool,
 }
 
 impl Turn<'_> {
     /// Whether one of the node's connections has this field.
-    pub(super) fn declares(&self, name: &str) -> bool {
+    pub(crate) fn declares(&self, name: &str) -> bool {
         self.job.connections.values().any(|names| names.contains(name))
     }
 
     /// Refuses a declared field that would send the lane's key, requests or sessions somewhere else.
-    pub(super) fn refuse_fields(&self, names: &[&str]) -> anyhow::Result<()> {
+    pub(crate) fn refuse_fields(&self, names: &[&str]) -> anyhow::Result<()> {
         let lane = &self.job.lane;
         match names.iter().find(|name| self.declares(name)) {
             Some(name) => bail!("{name} cannot be used with {} and the provider {}", lane.harness, lane.provider),
@@ -44,17 +43,17 @@ impl Turn<'_> {
         }
     }
 
-    pub(super) fn effort(&self) -> Option<&'static str> {
+    pub(crate) fn effort(&self) -> Option<&'static str> {
         self.job.effort.map(|effort| effort.as_str())
     }
 
     /// The plan's `harnessConfig.args`.
-    pub(super) fn extra_arguments(&self) -> impl Iterator<Item = &str> {
+    pub(crate) fn extra_arguments(&self) -> impl Iterator<Item = &str> {
         self.job.tuning.config.args.iter().map(String::as_str)
     }
 
     /// `defaults`, with the plan's `harnessConfig.options` laid over them.
-    pub(super) fn settings(&self, mut defaults: Value) -> Value {
+    pub(crate) fn settings(&self, mut defaults: Value) -> Value {
         merge(&mut defaults, Value::Object(self.job.tuning.config.options.clone()));
         defaults
     }
@@ -81,17 +80,17 @@ pub struct Launch {
 }
 
 impl Launch {
-    pub(super) fn with<'a>(arguments: impl IntoIterator<Item = &'a str>) -> Self {
+    pub(crate) fn with<'a>(arguments: impl IntoIterator<Item = &'a str>) -> Self {
         Self { arguments: arguments.into_iter().map(String::from).collect(), ..Self::default() }
     }
 }
 
-pub(super) fn flag<'a>(name: &'a str, value: Option<&'a str>) -> impl Iterator<Item = &'a str> {
+pub(crate) fn flag<'a>(name: &'a str, value: Option<&'a str>) -> impl Iterator<Item = &'a str> {
     value.into_iter().flat_map(move |value| [name, value])
 }
 
 /// Sets the variables that the run has not.
-pub(super) fn default_to(variables: &mut Variables, defaults: &[(&str, &str)]) {
+pub(crate) fn default_to(variables: &mut Variables, defaults: &[(&str, &str)]) {
     for (name, value) in defaults {
         variables.entry((*name).to_owned()).or_insert_with(|| (*value).to_owned());
     }

@@ -3,34 +3,34 @@
 use std::collections::VecDeque;
 
 use serde_json::Value;
+use zeroshot_protocol::event::{Level, Usage};
 
-use super::claude;
-use crate::event::{Level, Usage};
+use crate::claude;
 
 #[derive(Default)]
 pub struct Transcript {
     pub session: Option<String>,
     /// The model that the CLI was asked for, if it repeats that.
-    pub(super) model: Option<String>,
+    pub(crate) model: Option<String>,
     /// Messages that have not been logged yet.
     pub unlogged: Vec<(Level, String)>,
     /// JSON-RPC messages that have not been sent yet.
     pub unsent: Vec<Value>,
     /// Those that wait for the answer to an earlier one.
-    pub(super) later_calls: VecDeque<Value>,
+    pub(crate) later_calls: VecDeque<Value>,
     /// How often the CLI has been allowed to use a tool.
-    pub(super) approvals: u64,
+    pub(crate) approvals: u64,
     /// The total for the whole session, if the CLI gave it.
     pub session_tokens: Option<Usage>,
     /// Otherwise, what is known of this turn.
     pub turn_tokens: Usage,
     /// The CLI has made requests whose counts it does not report.
-    pub(super) has_hidden_tokens: bool,
-    pub(super) has_heard_model: bool,
+    pub(crate) has_hidden_tokens: bool,
+    pub(crate) has_heard_model: bool,
     pub is_resumed: bool,
     /// A message is logged whole, so that a secret cannot be split between two lines.
-    pub(super) partial_message: String,
-    pub(super) last_message: Option<String>,
+    pub(crate) partial_message: String,
+    pub(crate) last_message: Option<String>,
     /// The last trouble with the provider that may pass, or that the CLI has got over.
     pub last_error: Option<String>,
     /// How the turn ends unless a later event says otherwise.
@@ -38,12 +38,12 @@ pub struct Transcript {
     /// Once this is set, later events are ignored.
     pub ending: Option<Ending>,
     /// For a CLI that may go on after a result, and so leaves its ending provisional.
-    pub(super) progress: Progress,
+    pub(crate) progress: Progress,
     /// How many results such a CLI has given.
     pub results: u64,
     /// The first tool that the CLI's settings kept the agent from using, in words.
     pub first_denial: Option<String>,
-    pub(super) claude: claude::State,
+    pub(crate) claude: claude::State,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -80,7 +80,7 @@ impl Transcript {
         self.ending.take().or(self.provisional.take())
     }
 
-    pub(super) fn make_next_call(&mut self) {
+    pub(crate) fn make_next_call(&mut self) {
         self.unsent.extend(self.later_calls.pop_front());
     }
 
@@ -89,7 +89,7 @@ impl Transcript {
     }
 
     /// Notes a message from the agent itself, the last of which may be its answer.
-    pub(super) fn say(&mut self, message: String) {
+    pub(crate) fn say(&mut self, message: String) {
         self.log(Level::Info, &message);
         self.last_message = Some(message);
     }
@@ -102,40 +102,40 @@ impl Transcript {
         }
     }
 
-    pub(super) fn take_answer(&mut self) -> Ending {
+    pub(crate) fn take_answer(&mut self) -> Ending {
         Ending::Answered(self.last_message.take().unwrap_or_default())
     }
 
-    pub(super) fn log_reasoning(&mut self, agent: &str, reasoning: &Value) {
+    pub(crate) fn log_reasoning(&mut self, agent: &str, reasoning: &Value) {
         if !text(reasoning).is_empty() {
             self.log(Level::Debug, format!("{agent} reasoning: {}", text(reasoning)));
         }
     }
 
-    pub(super) fn log_tool_call(&mut self, agent: &str, tool: &Value, input: &Value) {
+    pub(crate) fn log_tool_call(&mut self, agent: &str, tool: &Value, input: &Value) {
         let input = input["command"].as_str().map_or_else(|| input.to_string(), String::from);
         self.log(Level::Debug, format!("{agent} tool started: {}: {input}", text(tool)));
     }
 
-    pub(super) fn log_tool_result(&mut self, agent: &str, has_failed: bool, output: &str) {
+    pub(crate) fn log_tool_result(&mut self, agent: &str, has_failed: bool, output: &str) {
         let outcome = if has_failed { "failed" } else { "completed" };
         self.log(Level::Debug, format!("{agent} tool {outcome}: {output}"));
     }
 
-    pub(super) fn note_denial(&mut self, agent: &str, tool: &str, why: &str) {
+    pub(crate) fn note_denial(&mut self, agent: &str, tool: &str, why: &str) {
         let denial = format!("{agent} was denied {tool}: {why}");
         self.log(Level::Warn, &denial);
         self.first_denial.get_or_insert(denial);
     }
 
     /// Adds one request's tokens to the turn's.
-    pub(super) fn spend(&mut self, tokens: Option<Usage>) {
+    pub(crate) fn spend(&mut self, tokens: Option<Usage>) {
         self.has_hidden_tokens |= tokens.is_none();
         self.turn_tokens = self.turn_tokens.plus(tokens.unwrap_or_default());
     }
 
     /// Notes that no request is under way whose tokens are still to be reported.
-    pub(super) fn close_count(&mut self) {
+    pub(crate) fn close_count(&mut self) {
         self.turn_tokens.complete = !self.has_hidden_tokens;
     }
 }

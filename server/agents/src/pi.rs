@@ -3,13 +3,13 @@
 use anyhow::bail;
 use serde_json::{Value, json};
 use zeroshot_graph::Provider;
+use zeroshot_protocol::event::Level;
 
-use super::address::{address_fields, declared_url, pin_aws_service};
-use super::provider::{Api, field, fields_with_api, gateway_url};
-use super::transcript::{cause, items, text, text_in, usage};
-use super::turn::{default_to, flag};
-use super::{Ending, Fields, Harness, Launch, Reserved, Transcript, Turn, Variables};
-use crate::event::Level;
+use crate::address::{address_fields, declared_url, pin_aws_service};
+use crate::provider::{Api, field, fields_with_api, gateway_url};
+use crate::transcript::{cause, items, text, text_in, usage};
+use crate::turn::{default_to, flag};
+use crate::{Ending, Fields, Harness, Launch, Reserved, Transcript, Turn, Variables};
 
 const NAME: &str = "Pi";
 const BEDROCK_URL: &str = "AWS_ENDPOINT_URL_BEDROCK_RUNTIME";

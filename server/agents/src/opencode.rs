@@ -3,13 +3,13 @@
 use anyhow::bail;
 use serde_json::{Value, json};
 use zeroshot_graph::Provider;
+use zeroshot_protocol::event::{Level, Usage};
 
-use super::address::{address_fields, aws_url, url_or};
-use super::provider::{ANTHROPIC_URL, Api, OPENAI_URL, OPENROUTER_URL, fields_with_api, gateway_url};
-use super::transcript::{cause, text};
-use super::turn::{default_to, flag};
-use super::{Ending, Fields, Harness, Launch, Reserved, Transcript, Turn, Variables};
-use crate::event::{Level, Usage};
+use crate::address::{address_fields, aws_url, url_or};
+use crate::provider::{ANTHROPIC_URL, Api, OPENAI_URL, OPENROUTER_URL, fields_with_api, gateway_url};
+use crate::transcript::{cause, text};
+use crate::turn::{default_to, flag};
+use crate::{Ending, Fields, Harness, Launch, Reserved, Transcript, Turn, Variables};
 
 const NAME: &str = "OpenCode";
 const SETTINGS: &str = "OPENCODE_CONFIG_CONTENT";

@@ -3,13 +3,13 @@
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use zeroshot_graph::{AgentBinding, Effort, MAX_VALUE_BYTES, Provider};
+use zeroshot_protocol::event::{Level, Usage};
 
-use super::address::{pinned_proxies, url_or};
-use super::provider::field;
-use super::transcript::{cause, text};
-use super::turn::{default_to, flag};
-use super::{Ending, Harness, Launch, Reserved, Transcript, Turn, Variables};
-use crate::event::{Level, Usage};
+use crate::address::{pinned_proxies, url_or};
+use crate::provider::field;
+use crate::transcript::{cause, text};
+use crate::turn::{default_to, flag};
+use crate::{Ending, Harness, Launch, Reserved, Transcript, Turn, Variables};
 
 const NAME: &str = "Gemini";
 

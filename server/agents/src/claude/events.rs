@@ -5,11 +5,11 @@
 use std::collections::BTreeSet;
 
 use serde_json::Value;
+use zeroshot_protocol::event::{Level, Usage};
 
 use super::NAME;
-use crate::event::{Level, Usage};
-use crate::harness::transcript::{cause, items, text, text_in, usage};
-use crate::harness::{Ending, Progress, Transcript};
+use crate::transcript::{cause, items, text, text_in, usage};
+use crate::{Ending, Progress, Transcript};
 
 /// Claude answers by calling this tool.
 const ANSWER_TOOL: &str = "StructuredOutput";

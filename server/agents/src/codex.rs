@@ -3,13 +3,13 @@
 use anyhow::bail;
 use serde_json::{Map, Value};
 use zeroshot_graph::{AgentBinding, Provider};
+use zeroshot_protocol::event::Level;
 
-use super::address::{address_fields, declared_url, url_or};
-use super::admission::after_flag;
-use super::provider::{OPENROUTER_URL, foundry_url, gateway_url, usual_fields};
-use super::transcript::{items, text, usage};
-use super::{Ending, Fields, Harness, Launch, Reserved, SchemaDialect, Transcript, Turn, Variables};
-use crate::event::Level;
+use crate::address::{address_fields, declared_url, url_or};
+use crate::provider::{OPENROUTER_URL, foundry_url, gateway_url, usual_fields};
+use crate::reserved::after_flag;
+use crate::transcript::{items, text, usage};
+use crate::{Ending, Fields, Harness, Launch, Reserved, SchemaDialect, Transcript, Turn, Variables};
 
 pub struct Codex;
 

@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use serde_json::{Value, json};
+use zeroshot_agents::{Ending, Launch, Transcript, Turn, Variables};
 use zeroshot_protocol::event::Usage;
-use zeroshot_protocol::harness::{self, Ending, Launch, Transcript, Turn, Variables};
 use zeroshot_protocol::link::Job;
 
 fn launch(provider: &str, variables: &mut Variables) -> Launch {
@@ -27,7 +27,7 @@ fn launch(provider: &str, variables: &mut Variables) -> Launch {
         schema_file: path,
         doubt_key: false,
     };
-    harness::named("copilot").unwrap().launch(&turn, variables).unwrap()
+    zeroshot_agents::named("copilot").unwrap().launch(&turn, variables).unwrap()
 }
 
 fn only(name: &str) -> Variables {
@@ -38,7 +38,7 @@ fn play_back(case: &str) -> Transcript {
     let file = format!("{}/../../tests/fixtures/agents/copilot-{case}.jsonl", env!("CARGO_MANIFEST_DIR"));
     let mut transcript = Transcript::opening_with(launch("github", &mut only("COPILOT_GITHUB_TOKEN")).calls);
     for line in std::fs::read_to_string(file).unwrap().lines() {
-        harness::named("copilot").unwrap().read(&serde_json::from_str(line).unwrap(), &mut transcript);
+        zeroshot_agents::named("copilot").unwrap().read(&serde_json::from_str(line).unwrap(), &mut transcript);
     }
     transcript
 }
@@ -59,7 +59,7 @@ fn a_recorded_turn_is_approved_counted_and_answered() {
 fn a_recorded_error_fails_the_turn_though_the_request_succeeds() {
     let transcript = play_back("auth-failure");
 
-    assert!(!harness::named("copilot").unwrap().may_retry(&transcript));
+    assert!(!zeroshot_agents::named("copilot").unwrap().may_retry(&transcript));
     assert!(matches!(transcript.provisional, Some(Ending::Failed(cause)) if cause.contains("HTTP 401")));
 }
 

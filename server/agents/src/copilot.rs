@@ -3,15 +3,15 @@
 use anyhow::bail;
 use serde_json::{Value, json};
 use zeroshot_graph::{AgentBinding, Provider};
+use zeroshot_protocol::event::Level;
 
-use super::address::{address_fields, url_or};
-use super::provider::{
+use crate::address::{address_fields, url_or};
+use crate::provider::{
     ANTHROPIC_URL, Api, OPENAI_URL, OPENROUTER_URL, field, fields_with_api, gateway_url, host_label,
 };
-use super::transcript::{cause, text, usage};
-use super::turn::default_to;
-use super::{Ending, Fields, Harness, Launch, Reserved, Transcript, Turn, Variables};
-use crate::event::Level;
+use crate::transcript::{cause, text, usage};
+use crate::turn::default_to;
+use crate::{Ending, Fields, Harness, Launch, Reserved, Transcript, Turn, Variables};
 
 const NAME: &str = "Copilot";
 const PROTOCOL_VERSION: u64 = 3;

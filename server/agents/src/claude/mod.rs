@@ -6,11 +6,11 @@ use anyhow::bail;
 use serde_json::{Value, json};
 use zeroshot_graph::{AgentBinding, Provider};
 
-pub(super) use self::events::State;
-use super::address::{address_fields, declared_url, pin_aws_service, pinned_proxies, url_or};
-use super::provider::{OPENROUTER_URL, field, foundry_url, gateway_url, usual_fields};
-use super::turn::{default_to, flag};
-use super::{Fields, Harness, Launch, Reserved, Transcript, Turn, Variables};
+pub(crate) use self::events::State;
+use crate::address::{address_fields, declared_url, pin_aws_service, pinned_proxies, url_or};
+use crate::provider::{OPENROUTER_URL, field, foundry_url, gateway_url, usual_fields};
+use crate::turn::{default_to, flag};
+use crate::{Fields, Harness, Launch, Reserved, Transcript, Turn, Variables};
 
 const NAME: &str = "Claude";
 const SETTINGS_FILE: &str = "claude-settings.json";

@@ -3,7 +3,7 @@
 use anyhow::{Context, bail, ensure};
 use zeroshot_graph::Provider;
 
-use super::Variables;
+use crate::Variables;
 
 pub const OPENAI_URL: &str = "https://api.openai.com/v1";
 pub const ANTHROPIC_URL: &str = "https://api.anthropic.com";

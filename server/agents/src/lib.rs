@@ -1,4 +1,5 @@
 //! What differs between agent CLIs: what a plan may ask of one, how it is started, and what its output means.
+//! Each CLI has one module that implements [`Harness`]. No I/O.
 
 mod claude;
 mod codex;
@@ -9,7 +10,9 @@ mod pi;
 
 mod address;
 mod admission;
+mod connections;
 mod provider;
+mod reserved;
 mod transcript;
 mod turn;
 
@@ -17,8 +20,10 @@ use anyhow::Context;
 use serde_json::Value;
 use zeroshot_graph::{AgentBinding, Lane, Provider};
 
-pub use self::admission::{Reserved, problems_in, problems_with_variables};
+pub use self::admission::{admit, problems_in};
+pub use self::connections::{connections_in, connections_of, declared_connections};
 pub use self::provider::Fields;
+pub use self::reserved::Reserved;
 pub use self::transcript::{Ending, Progress, Transcript};
 pub use self::turn::{Launch, Turn, Variables};
 
