@@ -25,7 +25,7 @@ pub struct Turn<'a> {
     pub schema_file: &'a Path,
     /// The turn repeats one that ended with [`Ending::KeyRefused`](crate::Ending): the CLI is to give up at once, and
     /// say why.
-    pub doubt_key: bool,
+    pub fail_fast_on_bad_key: bool,
 }
 
 impl Turn<'_> {

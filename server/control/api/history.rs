@@ -10,7 +10,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use serde_json::{Value, json};
 use zeroshot_protocol::event::{Completion, Event};
-use zeroshot_protocol::history::{Definition, List, MAX_LISTED_RUNS, Projection, Row, Subject, verifiers_of};
+use zeroshot_protocol::history::{Definition, List, MAX_LISTED_RUNS, Projection, Row, RunHistory, verifiers_of};
 use zeroshot_protocol::ids::{Cursor, RunId};
 
 use crate::store::{StoredEvent, StoredRun};
@@ -92,8 +92,8 @@ async fn answer(write: impl FnOnce() -> anyhow::Result<Vec<u8>> + Send + 'static
     Ok(([(CONTENT_TYPE, "application/json")], body).into_response())
 }
 
-fn subject(run: &StoredRun) -> Subject<'_> {
-    Subject { meta: &run.attempt.meta, head: run.head, state: &run.state }
+fn subject(run: &StoredRun) -> RunHistory<'_> {
+    RunHistory { meta: &run.attempt.meta, head: run.head, state: &run.state }
 }
 
 fn row(stored: &StoredEvent) -> Row<'_> {

@@ -15,7 +15,7 @@ use tokio_util::codec::{FramedRead, LinesCodec, LinesCodecError};
 use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, warn};
 use uuid::Uuid;
-use zeroshot_protocol::link::{Command, Handshake, Report, RequestError, Seed, WorkerRequest};
+use zeroshot_protocol::link::{Command, Handshake, MirrorPack, Report, RequestError, WorkerRequest};
 use zeroshot_worker::Stream;
 
 /// When this many reports wait for the ledger, the worker waits too.
@@ -27,7 +27,7 @@ pub const MAX_REPORT_BYTES: usize = 8 * zeroshot_graph::MAX_VALUE_BYTES;
 pub struct Link {
     pub requester: Requester,
     /// The one seed that the worker may fetch.
-    pub seed: Arc<OnceLock<Seed>>,
+    pub seed: Arc<OnceLock<MirrorPack>>,
     /// Cancelled when the worker says that its pod has been asked to end.
     pub leaving: CancellationToken,
     reports: mpsc::Receiver<(u64, Report)>,
@@ -148,7 +148,7 @@ impl Requester {
         // Not counted, since the worker may still be at one that an earlier server asked for.
         let (number, (answer, outcome)) = (Uuid::new_v4().as_u64_pair().1, oneshot::channel());
         self.waiting().insert(number, (request.clone(), answer));
-        self.commands.send(Command::Do { number, chore: request }).await.ok()?;
+        self.commands.send(Command::Request { number, request }).await.ok()?;
         tokio::select! {
             biased;
             outcome = outcome => outcome.ok(),
@@ -200,7 +200,7 @@ async fn receive_reports(
             break;
         }
         match serde_json::from_str(&line?)? {
-            (_, Report::Done { number, outcome }) => {
+            (_, Report::Response { number, outcome }) => {
                 drop(requester.waiting().remove(&number).map(|(_, asker)| asker.send(outcome)));
             }
             (_, Report::Leaving) => leaving.cancel(),

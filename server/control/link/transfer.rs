@@ -13,7 +13,7 @@ use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 use tokio_util::io::SyncIoBridge;
-use zeroshot_protocol::link::{ConnectionKind, MinFree, RequestError, Seed, WorkerRequest};
+use zeroshot_protocol::link::{ConnectionKind, MinFree, MirrorPack, RequestError, WorkerRequest};
 use zeroshot_snapshot::Layers;
 use zeroshot_worker::{Stream, free_bytes};
 
@@ -25,17 +25,17 @@ use crate::storage::fill_private;
 pub async fn serve(
     mut calls: mpsc::Receiver<Incoming>,
     layers: Layers,
-    seed: Arc<OnceLock<Seed>>,
+    seed: Arc<OnceLock<MirrorPack>>,
     requester: Requester,
 ) {
     while let Some(Incoming { purpose, stream }) = calls.recv().await {
         let _ = match purpose {
             ConnectionKind::Fetch { layer } => send(stream, layers.path(&layer), &format!("the layer {layer}")).await,
-            ConnectionKind::Seed { extension } => {
-                let seed = seed.get().filter(|_| Seed::EXTENSIONS.contains(&extension.as_str()));
+            ConnectionKind::MirrorPack { extension } => {
+                let seed = seed.get().filter(|_| MirrorPack::EXTENSIONS.contains(&extension.as_str()));
                 send(stream, seed.map(|seed| seed.file(&extension)).context("there is none"), "the seed").await
             }
-            ConnectionKind::Store { chore: request, bytes } => {
+            ConnectionKind::Store { request, bytes } => {
                 receive(stream, bytes, requester.awaited(request), layers.clone()).await
             }
             ConnectionKind::Link { .. } | ConnectionKind::PodLink { .. } => Ok(()),
@@ -73,7 +73,9 @@ async fn receive(
             }),
             Some(WorkerRequest::Patch { file, min_free }) => Upload::admit(&mut bytes, length, &file, min_free)
                 .and_then(|mut upload| write_whole(&file, &mut upload, length)),
-            Some(WorkerRequest::Seed { .. }) | None => Err(anyhow::anyhow!("the server is not waiting for it")),
+            Some(WorkerRequest::MirrorPack { .. } | WorkerRequest::StoreConversations) | None => {
+                Err(anyhow::anyhow!("the server is not waiting for it"))
+            }
         };
         // The worker listens only when it has sent all.
         io::copy(&mut bytes, &mut io::sink()).map(|_| (stored, bytes.into_inner().into_inner()))

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use zeroshot_agents::connections_in;
-use zeroshot_graph::{Edition, Figure, Graph, GraphErrors, Name, Role, RuntimePlan};
+use zeroshot_graph::{Diagram, Edition, Graph, GraphErrors, Name, Role, RuntimePlan};
 use zeroshot_protocol::json;
 use zeroshot_protocol::submission::check_name_count;
 
@@ -63,7 +63,7 @@ impl Draft {
         let Ok(graph) = serde_json::from_str(&self.graph) else { return self };
         let written = serde_json::from_str(&self.runtime).ok().filter(|plan: &Value| plan["nodes"].is_object());
         let mut plan = written.unwrap_or_else(|| json!({"harness": "codex", "provider": "openai", "size": "medium"}));
-        let figure = Figure::of(&graph, &Value::Null);
+        let figure = Diagram::of(&graph, &Value::Null);
         let binding = |(node, role): (&Name, Role)| {
             (node.to_string(), plan["nodes"].get(node.as_str()).cloned().unwrap_or_else(|| first_binding(role)))
         };

@@ -63,7 +63,7 @@ impl Runs {
             },
             chain: id,
             origin,
-            connections: zeroshot_agents::declared_connections(&submission),
+            connections: zeroshot_agents::declared_connections(submission),
             resumed_from: None,
             from_checkpoint: None,
             base_layer: None,

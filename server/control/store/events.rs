@@ -92,7 +92,7 @@ impl Ledger {
     pub async fn delivery_state(&self, chain: RunId) -> anyhow::Result<Option<(RunNumber, DeliveryState)>> {
         for run in self.chain(chain).await?.iter().rev() {
             let pick = |stored: StoredEvent| {
-                if let Event::Remembered(memory) = stored.event { Some(memory) } else { None }
+                if let Event::DeliveryStateSaved(memory) = stored.event { Some(memory) } else { None }
             };
             if let Some(memory) = self.gather(run.number, Selection::Lifecycle, pick).await?.pop() {
                 return Ok(Some((run.number, memory)));

@@ -53,7 +53,7 @@ async fn store(ledger: &Ledger, attempt: &Attempt) -> bool {
         RunSource::Submission { key: attempt.id().to_string(), body: "{}".to_owned(), default_environment: None };
     let basis = if attempt.resumed_from.is_none() { first } else { RunSource::Earlier { runtime: None } };
     let Some(mut journal) = ledger.insert(attempt, basis).await.unwrap() else { return false };
-    journal.push(&Event::note(Level::Info, "a \0 and \\u0000"));
+    journal.push(&Event::log(Level::Info, "a \0 and \\u0000"));
     journal.push(&Event::Finished(RunResult::Failed(Reason::ForceStopped.because("a \0 and \\u0000"))));
     journal.commit().await;
     true
@@ -71,7 +71,7 @@ async fn a_nul_is_kept_in_events_and_matches_nothing_in_a_question() {
 
     let stored = ledger.run(run.id()).await.unwrap().unwrap();
     let events = ledger.events(stored.number, Selection::Logs, Cursor(0)).await.unwrap();
-    assert_eq!(to_json(&events[0].event), to_json(&Event::note(Level::Info, "a \0 and \\u0000")));
+    assert_eq!(to_json(&events[0].event), to_json(&Event::log(Level::Info, "a \0 and \\u0000")));
     assert_eq!(titles(&ledger, "", Some(StatusFilter::Stopped)).await, ["Odd"]);
     assert!(ledger.user("a\0").await.unwrap().is_none());
     assert!(!ledger.delete_connection(&Owner::organization(), "a\0").await.unwrap());
@@ -181,7 +181,7 @@ async fn a_follower_gets_all_of_its_kind_while_the_run_is_live_wherever_a_page_e
         for _ in 0..2 {
             for _ in 0..count {
                 journal.push(&Event::StageStarted(Stage::Setup));
-                journal.push(&Event::note(Level::Info, "a line"));
+                journal.push(&Event::log(Level::Info, "a line"));
             }
             journal.commit().await;
             for follower in &mut followers {

@@ -8,7 +8,7 @@ use std::fmt::Write;
 
 use askama::Template;
 use askama::filters::HtmlSafe;
-use zeroshot_graph::{Figure, Name, Role};
+use zeroshot_graph::{Diagram, Name, Role};
 
 use super::parts::{Badge, Mark};
 
@@ -53,7 +53,7 @@ pub struct Drawing {
 impl HtmlSafe for Drawing {}
 
 impl Drawing {
-    pub fn new(figure: &Figure, looks: &Looks) -> Self {
+    pub fn new(figure: &Diagram, looks: &Looks) -> Self {
         let longest = figure.work().map(|(name, _)| name.as_str().len()).max().unwrap_or(0);
         let node_width = 56 + CHARACTER_WIDTH * longest.clamp(16, MAX_LABEL_CHARACTERS) as i32;
         let sheets = [false, true].map(|is_upright| {
@@ -123,29 +123,29 @@ impl Pen<'_> {
     }
 
     /// Its length and its breadth.
-    fn measure(&self, figure: &Figure) -> (i32, i32) {
+    fn measure(&self, figure: &Diagram) -> (i32, i32) {
         let sizes = Vec::from_iter(figure.parts().iter().map(|part| self.measure(part)));
         let (lengths, breadths) = (sizes.iter().map(|size| size.0), sizes.iter().map(|size| size.1));
         let (longest, broadest) = (lengths.clone().max().unwrap_or(0), breadths.clone().max().unwrap_or(0));
         let gaps = sizes.len().saturating_sub(1) as i32;
         let (caption_length, caption_breadth) = self.turn(caption_width(&self.caption_of(figure).0), 20);
         match figure {
-            Figure::Work { .. } => self.turn(self.node_width, NODE_HEIGHT),
-            Figure::Success { name } => {
+            Diagram::Work { .. } => self.turn(self.node_width, NODE_HEIGHT),
+            Diagram::Success { name } => {
                 self.turn(caption_width(&shortened(name.as_str(), MAX_LABEL_CHARACTERS)) + 44, 32)
             }
-            Figure::Sequence(_) => (lengths.sum::<i32>() + gaps * STEP_GAP, broadest),
-            Figure::Parallel { .. } | Figure::Choice(_) => {
+            Diagram::Sequence(_) => (lengths.sum::<i32>() + gaps * STEP_GAP, broadest),
+            Diagram::Parallel { .. } | Diagram::Choice(_) => {
                 (longest + 2 * FORK + caption_length, breadths.sum::<i32>() + gaps * BRANCH_GAP)
             }
-            Figure::Conditional { .. } => (caption_length + STEP_GAP / 2 + longest, broadest.max(caption_breadth)),
-            Figure::Loop { .. } | Figure::Map { .. } => {
+            Diagram::Conditional { .. } => (caption_length + STEP_GAP / 2 + longest, broadest.max(caption_breadth)),
+            Diagram::Loop { .. } | Diagram::Map { .. } => {
                 (longest.max(caption_length) + 2 * FRAME_PADDING, broadest.max(caption_breadth) + 2 * FRAME_PADDING)
             }
         }
     }
 
-    fn place(&mut self, figure: &Figure, start: i32, middle: i32) {
+    fn place(&mut self, figure: &Diagram, start: i32, middle: i32) {
         let (length, breadth) = self.measure(figure);
         let (area, end) = (self.area(start, middle, (length, breadth)), start + length);
         let (text, in_full) = self.caption_of(figure);
@@ -153,9 +153,9 @@ impl Pen<'_> {
         let mut caption_area = self.area(start, middle, caption_size);
         let mut is_current = false;
         match figure {
-            Figure::Work { name, role } => self.node(area, name, Some(*role), (start, middle)),
-            Figure::Success { name } => self.node(area, name, None, (start, middle)),
-            Figure::Sequence(parts) => {
+            Diagram::Work { name, role } => self.node(area, name, Some(*role), (start, middle)),
+            Diagram::Success { name } => self.node(area, name, None, (start, middle)),
+            Diagram::Sequence(parts) => {
                 let mut at = start;
                 for (index, part) in parts.iter().enumerate() {
                     let next = at + self.measure(part).0 + if index + 1 < parts.len() { STEP_GAP } else { 0 };
@@ -163,7 +163,7 @@ impl Pen<'_> {
                     at = next;
                 }
             }
-            Figure::Parallel { branches, .. } | Figure::Choice(branches) => {
+            Diagram::Parallel { branches, .. } | Diagram::Choice(branches) => {
                 let (join, mut edge) = (end - caption_size.0, middle - breadth / 2);
                 caption_area = self.area(join, middle, caption_size);
                 for branch in branches {
@@ -178,12 +178,12 @@ impl Pen<'_> {
                     edge += breadth + BRANCH_GAP;
                 }
             }
-            Figure::Conditional { then, .. } => {
+            Diagram::Conditional { then, .. } => {
                 self.lead(then, [start, start + caption_size.0 + STEP_GAP / 2, end], middle)
             }
-            Figure::Loop { body, .. } | Figure::Map { body, .. } => {
+            Diagram::Loop { body, .. } | Diagram::Map { body, .. } => {
                 caption_area = Area { x: area.x + 14, y: area.y - 10, ..caption_area };
-                is_current = matches!(figure, Figure::Loop { name, .. } if self.looks.rounds.contains_key(name));
+                is_current = matches!(figure, Diagram::Loop { name, .. } if self.looks.rounds.contains_key(name));
                 self.sheet.frames.push(area);
                 self.lead(body, [start, start + FRAME_PADDING, end], middle);
             }
@@ -194,7 +194,7 @@ impl Pen<'_> {
     }
 
     /// Places `figure` at `start`, on a line that comes from `from` and, unless the run ends there, goes on to `to`.
-    fn lead(&mut self, figure: &Figure, [from, start, to]: [i32; 3], middle: i32) {
+    fn lead(&mut self, figure: &Diagram, [from, start, to]: [i32; 3], middle: i32) {
         if from > MARGIN {
             self.line((from, middle), (start, middle));
         }
@@ -225,13 +225,13 @@ impl Pen<'_> {
     }
 
     /// What is written beside a figure, and the same in full.
-    fn caption_of(&self, figure: &Figure) -> (String, String) {
+    fn caption_of(&self, figure: &Diagram) -> (String, String) {
         let spec = |text: &str| shortened(text, MAX_LABEL_CHARACTERS);
         match figure {
-            Figure::Parallel { caption, .. } => (spec(caption), caption.clone()),
-            Figure::Conditional { gist, condition, .. } => (spec(gist), format!("If {condition}")),
-            Figure::Map { over, .. } => (format!("for each of {}", spec(over)), format!("For each of {over}")),
-            Figure::Loop { name, limit, until, .. } => {
+            Diagram::Parallel { caption, .. } => (spec(caption), caption.clone()),
+            Diagram::Conditional { summary, condition, .. } => (spec(summary), format!("If {condition}")),
+            Diagram::Map { over, .. } => (format!("for each of {}", spec(over)), format!("For each of {over}")),
+            Diagram::Loop { name, limit, until, .. } => {
                 let text = match self.looks.rounds.get(name) {
                     Some(round) => format!("↻ round {round} of {limit}"),
                     None => format!("↻ up to {limit} rounds"),
@@ -262,10 +262,10 @@ impl Pen<'_> {
 }
 
 /// Whether anything can follow it.
-fn goes_on(figure: &Figure) -> bool {
+fn goes_on(figure: &Diagram) -> bool {
     match figure {
-        Figure::Success { .. } => false,
-        Figure::Choice(branches) | Figure::Parallel { branches, .. } => branches.iter().any(goes_on),
+        Diagram::Success { .. } => false,
+        Diagram::Choice(branches) | Diagram::Parallel { branches, .. } => branches.iter().any(goes_on),
         other => other.parts().last().is_none_or(goes_on),
     }
 }

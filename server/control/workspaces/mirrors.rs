@@ -16,7 +16,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
-use zeroshot_protocol::link::{RunSpec, Seed, Settings, User, WorkerRequest};
+use zeroshot_protocol::link::{MirrorPack, RunSpec, Settings, User, WorkerRequest};
 use zeroshot_protocol::source::Source;
 use zeroshot_worker::{RunFolder, may_pass};
 
@@ -47,7 +47,7 @@ pub struct Mirrors {
 
 /// Its files go when it is dropped.
 pub struct BorrowedPack {
-    pub seed: Seed,
+    pub seed: MirrorPack,
     _folder: Scrap,
 }
 
@@ -95,9 +95,10 @@ impl Mirrors {
         let scrap = Scrap(self.storage.clone(), folder.clone());
         let mut worker =
             self.fetchers.start_as(LaunchSpec { folder: folder.clone(), spec, ..order }, self.user, None, stop)?;
-        let tip = stop.run_until_cancelled(worker.link.call(WorkerRequest::Seed { mirror: mirror.clone() })).await;
+        let tip =
+            stop.run_until_cancelled(worker.link.call(WorkerRequest::MirrorPack { mirror: mirror.clone() })).await;
         let ended = worker.destroy().await;
-        let seed = Seed { folder: folder.workspace(), tip: tip.context("it was stopped")?? };
+        let seed = MirrorPack { folder: folder.workspace(), tip: tip.context("it was stopped")?? };
         spawn_blocking(move || File::open(mirror)?.set_modified(SystemTime::now())).await??;
         ended.map(|()| Some(BorrowedPack { seed, _folder: scrap }))
     }

@@ -6,7 +6,7 @@
 
 mod admission;
 mod data;
-mod figure;
+mod diagram;
 mod interpreter;
 mod name;
 mod outline;
@@ -20,7 +20,7 @@ mod words;
 
 pub use admission::delivery::GitWorker;
 pub use admission::{GraphErrors, admit, check, check_served};
-pub use figure::{Figure, Role};
+pub use diagram::{Diagram, Role};
 pub use interpreter::{Action, Boundary, CancelReason, Ending, Execution, Interpreter, NodeError, Outcome};
 pub use name::{Invalid, Labels, Name};
 pub use plan::{
@@ -30,7 +30,7 @@ pub use plan::{
 pub use program::Program;
 pub use syntax::{Edition, Graph};
 pub use task::{Contract, Task};
-pub use types::{Field, Mismatch, Type};
+pub use types::{Field, Type, ValueMismatch};
 
 /// The most that a node's input or answer, or the run's output, may take as JSON.
 pub const MAX_VALUE_BYTES: usize = 4 << 20;

@@ -32,12 +32,12 @@ pub struct Field {
 /// The first place where a value departs from its type.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("${place} {problem}")]
-pub struct Mismatch {
+pub struct ValueMismatch {
     place: String,
     problem: String,
 }
 
-impl Mismatch {
+impl ValueMismatch {
     fn new(problem: String) -> Self {
         Self { place: String::new(), problem }
     }
@@ -55,7 +55,7 @@ impl Type {
         Self::Record { fields: fields.collect() }
     }
 
-    pub fn check(&self, value: &Value) -> Result<(), Mismatch> {
+    pub fn check(&self, value: &Value) -> Result<(), ValueMismatch> {
         match (self, value) {
             (Self::Null, Value::Null)
             | (Self::Boolean, Value::Bool(_))
@@ -69,7 +69,7 @@ impl Type {
                 })
             }
             (Self::Record { fields }, Value::Object(object)) => check_record(fields, object),
-            _ => Err(Mismatch::new(format!("must be {}", self.describe()))),
+            _ => Err(ValueMismatch::new(format!("must be {}", self.describe()))),
         }
     }
 
@@ -89,16 +89,18 @@ impl Type {
     }
 }
 
-fn check_record(fields: &BTreeMap<Name, Field>, object: &Map<String, Value>) -> Result<(), Mismatch> {
+fn check_record(fields: &BTreeMap<Name, Field>, object: &Map<String, Value>) -> Result<(), ValueMismatch> {
     for (name, field) in fields {
         match object.get(name.as_str()) {
             Some(value) => field.ty.check(value).map_err(|mismatch| mismatch.inside(&format!(".{name}")))?,
-            None if field.required => return Err(Mismatch::new(format!("lacks the required field {name}"))),
+            None if field.required => return Err(ValueMismatch::new(format!("lacks the required field {name}"))),
             None => {}
         }
     }
     match object.keys().find(|key| !fields.contains_key(key.as_str())) {
-        Some(key) => Err(Mismatch::new(format!("has the undeclared field {:.128}", key.escape_debug().to_string()))),
+        Some(key) => {
+            Err(ValueMismatch::new(format!("has the undeclared field {:.128}", key.escape_debug().to_string())))
+        }
         None => Ok(()),
     }
 }

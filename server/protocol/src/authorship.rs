@@ -22,8 +22,8 @@ impl Authorship {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Author {
-    pub name: Plain,
-    pub email: Plain,
+    pub name: AuthorField,
+    pub email: AuthorField,
 }
 
 impl FromStr for Author {
@@ -31,16 +31,16 @@ impl FromStr for Author {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let (name, email) = text.trim().strip_suffix('>').and_then(|text| text.split_once('<')).unwrap_or_default();
-        let [name, email] = [name, email].map(|part| Plain::try_from(part.to_owned()).ok());
+        let [name, email] = [name, email].map(|part| AuthorField::try_from(part.to_owned()).ok());
         name.zip(email).map(|(name, email)| Self { name, email }).ok_or("it must have the form: Name <email>")
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Plain(pub String);
+pub struct AuthorField(pub String);
 
-impl TryFrom<String> for Plain {
+impl TryFrom<String> for AuthorField {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {

@@ -53,7 +53,8 @@ pub enum Event {
     WorkspaceRestored,
     /// The hooks have run again since the run was suspended.
     EnvironmentPrepared,
-    Remembered(DeliveryState),
+    #[serde(rename = "remembered")]
+    DeliveryStateSaved(DeliveryState),
     Published(Publication),
     StopRequested,
     /// The result is known. It becomes final once the processes are gone and the work is saved.
@@ -63,7 +64,7 @@ pub enum Event {
 
 impl Event {
     /// A line of the server's own about the whole run.
-    pub fn note(level: Level, text: impl Into<String>) -> Self {
+    pub fn log(level: Level, text: impl Into<String>) -> Self {
         Self::Log(Log { execution: None, origin: Origin::Server, level, lines: vec![text.into()] })
     }
 

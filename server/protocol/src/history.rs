@@ -27,13 +27,13 @@ const MAX_LINE_BYTES: usize = 16_384;
 
 /// A run, as far as its history has come.
 #[derive(Clone, Copy)]
-pub struct Subject<'a> {
+pub struct RunHistory<'a> {
     pub meta: &'a RunMeta,
     pub head: Cursor,
     pub state: &'a RunState,
 }
 
-impl<'a> Subject<'a> {
+impl<'a> RunHistory<'a> {
     fn has_finished(self) -> bool {
         self.state.result.is_some()
     }
@@ -97,7 +97,7 @@ pub struct List<'a> {
 
 impl<'a> List<'a> {
     /// Lists the first of `runs`. If it has more than fit, the list says where to go on.
-    pub fn new(mut runs: impl Iterator<Item = Subject<'a>>) -> Self {
+    pub fn new(mut runs: impl Iterator<Item = RunHistory<'a>>) -> Self {
         let synopsis = |result: &'a RunResult| match result {
             RunResult::Succeeded { .. } => Synopsis::Succeeded,
             RunResult::Failed(failure) => Synopsis::Failed { reason: &failure.reason },
@@ -143,7 +143,7 @@ struct Extent {
 }
 
 impl<'a> Definition<'a> {
-    pub fn new(run: Subject<'a>, submission: &'a str) -> serde_json::Result<Self> {
+    pub fn new(run: RunHistory<'a>, submission: &'a str) -> serde_json::Result<Self> {
         Ok(Self {
             version: 1,
             projection_version: 1,
@@ -185,7 +185,7 @@ pub struct NodeInstance {
 
 /// Turns a stretch of the ledger into a page.
 pub struct Projection<'a> {
-    pub run: Subject<'a>,
+    pub run: RunHistory<'a>,
     /// Of each execution that ends in the stretch.
     pub instances: &'a HashMap<u64, NodeInstance>,
     pub verifiers: &'a HashSet<String>,
@@ -289,7 +289,7 @@ impl<'a> Projection<'a> {
                 | Publication::PullRequest { url: place, .. }
                 | Publication::Comment { url: place },
             ) => note(format!("Delivered to {place}")),
-            Event::Remembered(_) => note("Recorded how far delivery has come".to_owned()),
+            Event::DeliveryStateSaved(_) => note("Recorded how far delivery has come".to_owned()),
             Event::Ending(_) => note("Ending the run".to_owned()),
         }
     }

@@ -5,11 +5,11 @@
 //! a worker sends again whatever the ledger shows as unanswered.
 //!
 //! A worker that is control's child has the link from birth, and ends with it. One in a container dials, with a
-//! [`Hello`], and dials again for as long as it lives. One in a pod does so over TLS, and [`Handshake::Tether`] carries
+//! [`Hello`], and dials again for as long as it lives. One in a pod does so over TLS, and [`Handshake::Reconnect`] carries
 //! its link across breaks.
 
 mod min_free;
-mod seed;
+mod mirror_pack;
 mod settings;
 
 use std::collections::BTreeMap;
@@ -22,7 +22,7 @@ use serde_json::Value;
 use zeroshot_graph::{Contract, Effort, Lane, Name, Tuning};
 
 pub use self::min_free::MinFree;
-pub use self::seed::Seed;
+pub use self::mirror_pack::MirrorPack;
 pub use self::settings::{Confinement, Settings};
 use crate::authorship::Authorship;
 use crate::context::Context;
@@ -68,13 +68,15 @@ pub enum ConnectionKind {
     Fetch {
         layer: String,
     },
-    /// One file of the [`Seed`] that control has offered, by its extension. Answered likewise.
-    Seed {
+    /// One file of the [`MirrorPack`] that control has offered, by its extension. Answered likewise.
+    #[serde(rename = "Seed")]
+    MirrorPack {
         extension: String,
     },
     /// The file that a chore has made follows. Answered, once that is on disk, by a `Result<(), RequestError>`.
     Store {
-        chore: u64,
+        #[serde(rename = "chore")]
+        request: u64,
         bytes: u64,
     },
 }
@@ -88,7 +90,8 @@ pub enum Handshake {
     },
     /// What follows are a session's lines down, from the one numbered `first`. Line 0 is one of the above. The worker
     /// skips those that it has had.
-    Tether {
+    #[serde(rename = "Tether")]
+    Reconnect {
         session: u64,
         first: u64,
     },
@@ -175,10 +178,12 @@ pub enum Command {
     Cancel {
         execution: u64,
     },
-    /// Answered by [`Report::Done`] with the same number.
-    Do {
+    /// Answered by [`Report::Response`] with the same number.
+    #[serde(rename = "Do")]
+    Request {
         number: u64,
-        chore: WorkerRequest,
+        #[serde(rename = "chore")]
+        request: WorkerRequest,
     },
     /// From now on, a run that takes the disk's last room is stopped, with [`Report::OutOfSpace`].
     WatchDisk(MinFree),
@@ -199,8 +204,9 @@ pub enum WorkerRequest {
     },
     /// Puts the conversations that later executions would continue where the next save takes them along.
     StoreConversations,
-    /// Fetches the source's branch into the mirror, makes a [`Seed`] of it in the workspace, and gives its tip.
-    Seed {
+    /// Fetches the source's branch into the mirror, makes a [`MirrorPack`] of it in the workspace, and gives its tip.
+    #[serde(rename = "Seed")]
+    MirrorPack {
         mirror: PathBuf,
     },
 }
@@ -236,7 +242,7 @@ impl From<anyhow::Error> for RequestError {
 pub enum Step {
     Setup,
     Checkout,
-    CheckoutFrom(Seed),
+    CheckoutFrom(MirrorPack),
     Restore { layer: String },
     Context,
     Startup,
@@ -288,7 +294,8 @@ pub struct Delivery {
     pub timeout: Option<Duration>,
     pub input: Value,
     pub chain: RunId,
-    pub memory: DeliveryState,
+    #[serde(rename = "memory")]
+    pub state: DeliveryState,
     /// For an execution that has waited, perhaps on another worker. `timeout` is then what is left of it.
     pub resumed: Option<ResumedDelivery>,
 }
@@ -319,7 +326,8 @@ pub enum Report {
     Cancelled {
         execution: u64,
     },
-    Done {
+    #[serde(rename = "Done")]
+    Response {
         number: u64,
         outcome: Result<String, RequestError>,
     },
@@ -331,7 +339,8 @@ pub enum Report {
         /// Of the node's timeout.
         time_left: Option<Duration>,
     },
-    Remember(DeliveryState),
+    #[serde(rename = "Remember")]
+    DeliveryState(DeliveryState),
     Published(Publication),
     Stopped,
     /// The run was filling the disk, so the worker has killed its processes.

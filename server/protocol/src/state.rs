@@ -60,7 +60,7 @@ impl RunState {
     /// Returns whether the status that clients see has changed.
     pub fn apply(&mut self, event: &Event) -> bool {
         match event {
-            Event::Log(_) | Event::PriorOutcome(_) | Event::Remembered(_) => return false,
+            Event::Log(_) | Event::PriorOutcome(_) | Event::DeliveryStateSaved(_) => return false,
             Event::StageStarted(stage) => {
                 self.stage = Some(*stage);
                 return false;

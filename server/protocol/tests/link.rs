@@ -1,4 +1,4 @@
-//! A worker outlives the server that started it, so what they say after an assignment must hold within a version.
+//! A worker outlives the server that started it, so the messages between them must not change within a version.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -17,7 +17,7 @@ fn the_messages_of_this_version_are_as_they_were_recorded() {
     let file = format!("{}/tests/link-{VERSION}.json", env!("CARGO_MANIFEST_DIR"));
     let recorded: Value = serde_json::from_slice(&std::fs::read(file).unwrap()).unwrap();
     assert_unchanged::<Hello>(&recorded["hellos"]);
-    assert_unchanged::<Handshake>(&recorded["openings"]);
+    assert_unchanged::<Handshake>(&recorded["handshakes"]);
     assert_unchanged::<Command>(&recorded["commands"]);
     assert_unchanged::<Report>(&recorded["reports"]);
 }

@@ -26,7 +26,7 @@ use std::path::PathBuf;
 
 pub use export::{export, export_tar};
 pub use layers::Layers;
-pub use report::{Progress, Watch};
+pub use report::{Progress, ProgressCallback};
 pub use restore::restore;
 pub use save::{Saved, Saver};
 

@@ -21,16 +21,16 @@ pub struct Progress {
 
 /// Called often, from any thread, and maybe with the file rights of the tree's owner.
 /// `Break` abandons the work with an error.
-pub type Watch<'a> = &'a (dyn Fn(Progress) -> ControlFlow<()> + Sync);
+pub type ProgressCallback<'a> = &'a (dyn Fn(Progress) -> ControlFlow<()> + Sync);
 
 pub struct Meter<'a> {
-    watch: Watch<'a>,
+    watch: ProgressCallback<'a>,
     files: AtomicU64,
     bytes: AtomicU64,
 }
 
 impl<'a> Meter<'a> {
-    pub fn new(watch: Watch<'a>) -> Self {
+    pub fn new(watch: ProgressCallback<'a>) -> Self {
         Self { watch, files: AtomicU64::new(0), bytes: AtomicU64::new(0) }
     }
 

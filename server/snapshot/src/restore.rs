@@ -21,13 +21,13 @@ use crate::index::{Attributes, Body, Index, Leaf};
 use crate::layers::{Contents, Layers};
 use crate::mapping::is_in_memory;
 use crate::path::TreePath;
-use crate::report::{Meter, Watch};
+use crate::report::{Meter, ProgressCallback};
 use crate::save::Saver;
 use crate::stamp::{SECOND, Stamp, Tick, Time};
 
 /// Fills an empty folder with the tree as of `layer`, and gives a saver that continues from there.
 /// After an error the folder holds a part, possibly damaged, which the caller must remove.
-pub fn restore(layers: &Layers, layer: &str, tree: &Tree, watch: Watch) -> Result<Saver> {
+pub fn restore(layers: &Layers, layer: &str, tree: &Tree, watch: ProgressCallback) -> Result<Saver> {
     let restored = rebuild(layers, layer, tree, &Meter::new(watch));
     restored.with_context(|| format!("cannot restore {}", tree.path.display()))
 }

@@ -11,7 +11,7 @@ use crate::index::{Change, Index};
 use crate::layers::Layers;
 use crate::pack::{Packer, is_named_in_archive};
 use crate::path::{PathText, TreePath};
-use crate::report::{Meter, Skips, Watch};
+use crate::report::{Meter, ProgressCallback, Skips};
 use crate::scan::{Differences, scan};
 
 /// With fewer leaves to store, starting the compressor's threads tends to cost more than they save.
@@ -50,7 +50,7 @@ impl Saver {
 
     /// Writes `NAME.tar.zst`, which must be new, durably and at one stroke. A failure leaves no file,
     /// and the saver can be used again.
-    pub fn save(&mut self, tree: &Tree, layers: &Layers, name: &str, watch: Watch) -> Result<Saved> {
+    pub fn save(&mut self, tree: &Tree, layers: &Layers, name: &str, watch: ProgressCallback) -> Result<Saved> {
         let path = layers.path(name)?;
         let (meter, skips) = (Meter::new(watch), Skips::default());
         let failure = || format!("cannot save {} as {}", tree.path.display(), path.display());

@@ -12,7 +12,7 @@ use nix::unistd::{self, Uid};
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::event::Level;
 use zeroshot_protocol::forge::{Destination, Discussion, ForgeKind};
-use zeroshot_protocol::link::{Seed, StepError};
+use zeroshot_protocol::link::{MirrorPack, StepError};
 use zeroshot_protocol::secrets::FORWARDING;
 use zeroshot_protocol::source::{Host, Source};
 
@@ -28,7 +28,7 @@ const FETCH_TRIES: u32 = 3;
 const MAX_SUBMODULE_DEPTH: u32 = 8;
 
 /// A seed, and for a worker that shares no file with control, the way to it.
-type Offer<'a> = (&'a Seed, Option<&'a Dialer>);
+type Offer<'a> = (&'a MirrorPack, Option<&'a Dialer>);
 
 pub async fn check_out(
     run: &Run,

@@ -85,7 +85,7 @@ pub async fn obey(
                 work.push(execution.map(finish).boxed_local());
             }
             Command::Cancel { execution } => executions.cancel(execution),
-            Command::Do { number, chore } => {
+            Command::Request { number, request: chore } => {
                 // A patch for a download must not hold up the run's end.
                 let is_ended_by_stop = matches!(chore, WorkerRequest::Patch { .. }) && !stop.is_cancelled();
                 let cut_short = if is_ended_by_stop { &stop } else { &exit };
@@ -93,7 +93,7 @@ pub async fn obey(
                     let outcome = workspace.carry_out(number, chore, cut_short).await;
                     // One that was cut short has not failed: the asker can turn to what is stored.
                     if outcome.is_ok() || !cut_short.is_cancelled() {
-                        run.report(Report::Done { number, outcome }).await;
+                        run.report(Report::Response { number, outcome }).await;
                     }
                 }));
             }

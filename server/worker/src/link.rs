@@ -118,7 +118,7 @@ pub struct Link {
     pub outbox: Outbox,
     /// Cancelled when the assignment has come.
     pub assigned: CancellationToken,
-    /// Of [`Handshake::Tether`], with the number of its lines that have been taken up.
+    /// Of [`Handshake::Reconnect`], with the number of its lines that have been taken up.
     session: Option<u64>,
     heard: u64,
 }
@@ -163,11 +163,11 @@ impl Link {
             match read_line(&mut down).await? {
                 Handshake::Assign(assignment) => drop(self.assignment.take().map(|worker| worker.send(assignment))),
                 Handshake::Rejoin { last_report } => self.outbox.go_on_from(last_report),
-                Handshake::Tether { session, .. } if self.heard == 0 || self.session != Some(session) => {
+                Handshake::Reconnect { session, .. } if self.heard == 0 || self.session != Some(session) => {
                     (self.session, self.heard) = (Some(session), 0);
                     continue;
                 }
-                Handshake::Tether { first, .. } => {
+                Handshake::Reconnect { first, .. } => {
                     for _ in first..self.heard {
                         read_line::<IgnoredAny>(&mut down).await?;
                     }

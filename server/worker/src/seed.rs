@@ -9,7 +9,7 @@ use std::path::Path;
 use anyhow::Context;
 use tokio::fs;
 use tokio_util::sync::CancellationToken;
-use zeroshot_protocol::link::Seed;
+use zeroshot_protocol::link::MirrorPack;
 
 use crate::dialer::Dialer;
 use crate::git::{self, Git};
@@ -44,15 +44,15 @@ pub async fn make(run: &Run, mirror: &Path, stop: &CancellationToken) -> anyhow:
     let default_branch = trace.into_default_branch().await?;
     let refs = list_refs(&git, mirror, (&source.branch, &reference), default_branch).await?;
     let tip = refs.targets.get(&refs::tracking(&source.branch)).context("the mirror lacks the branch")?;
-    let seed = Seed { tip: tip.clone(), folder };
+    let seed = MirrorPack { tip: tip.clone(), folder };
     let prefix = seed.folder.join("new").display().to_string();
     let pack = ["pack-objects", "--quiet", "--revs", "--delta-base-offset", "--window=0", &prefix];
     let wanted = BTreeSet::from_iter(refs.targets.values()).into_iter().map(|id| format!("{id}\n")).collect();
     let name = git.piped(mirror, &pack, Input::Text(wanted), None).await?;
-    for extension in [Seed::PACK, Seed::INDEX] {
+    for extension in [MirrorPack::PACK, MirrorPack::INDEX] {
         fs::rename(format!("{prefix}-{name}.{extension}"), seed.file(extension)).await?;
     }
-    fs::write(seed.file(Seed::REFS), serde_json::to_vec(&refs)?).await?;
+    fs::write(seed.file(MirrorPack::REFS), serde_json::to_vec(&refs)?).await?;
     Ok(seed.tip)
 }
 
@@ -82,13 +82,13 @@ async fn list_refs(
 
 /// Copies it into a new repository, none of whose owner's processes may be running.
 pub async fn plant(
-    seed: &Seed,
+    seed: &MirrorPack,
     repository: &Path,
     owner: Option<User>,
     control: Option<&Dialer>,
 ) -> anyhow::Result<()> {
-    let own = Seed { folder: repository.join(".git/objects/pack"), tip: seed.tip.clone() };
-    for extension in Seed::EXTENSIONS {
+    let own = MirrorPack { folder: repository.join(".git/objects/pack"), tip: seed.tip.clone() };
+    for extension in MirrorPack::EXTENSIONS {
         let (partial, file) = (own.file("partial"), own.file(extension));
         let copied = match control {
             Some(control) => remote::fetch_seed(control, extension, &partial).await,
@@ -101,8 +101,8 @@ pub async fn plant(
         lchown(&partial, owner.map(|owner| owner.uid), owner.map(|owner| owner.gid))?;
         fs::rename(partial, file).await?;
     }
-    let listing = fs::read(own.file(Seed::REFS)).await?;
-    fs::remove_file(own.file(Seed::REFS)).await?;
+    let listing = fs::read(own.file(MirrorPack::REFS)).await?;
+    fs::remove_file(own.file(MirrorPack::REFS)).await?;
     let refs: Refs = serde_json::from_slice(&listing).context("cannot read its references")?;
     refs.write(repository.join(".git"), owner).await
 }

@@ -55,7 +55,7 @@ struct Down {
 
 impl Down {
     async fn pour_into(&mut self, mut worker: WriteHalf<Stream>) -> anyhow::Result<()> {
-        send_line(&mut worker, Handshake::Tether { session: self.session, first: self.first }).await?;
+        send_line(&mut worker, Handshake::Reconnect { session: self.session, first: self.first }).await?;
         let mut unsent = 0;
         loop {
             for line in self.kept.range(unsent..) {

@@ -26,7 +26,7 @@ impl Course {
     /// For a new attempt, at the place that `prior` leads to. What was asked for on the way, earlier attempts did.
     pub fn begin(program: Program, prior: Vec<(u64, Outcome)>, memory: DeliveryState, journal: &mut Journal) -> Self {
         if memory != DeliveryState::default() {
-            journal.push(&Event::Remembered(memory.clone()));
+            journal.push(&Event::DeliveryStateSaved(memory.clone()));
         }
         let (mut course, mut actions) = Self::start(program);
         course.memory = memory;
@@ -63,7 +63,7 @@ impl Course {
                         let done = course.actions.iter().position(|action| matches!(action, Action::Checkpoint(_)));
                         course.actions.drain(..done.map_or(0, |index| index + 1));
                     }
-                    Event::Remembered(memory) => course.memory = memory,
+                    Event::DeliveryStateSaved(memory) => course.memory = memory,
                     _ => {}
                 }
             }

@@ -121,18 +121,18 @@ async fn conclude(
     if journal.state().graph_started || attempt.base_layer.is_some() {
         let archive = attempt.url_of("workspace.tar.gz");
         if journal.state().is_workspace_lost {
-            journal.push(&Event::note(Level::Info, format!("The run's files at its last checkpoint: {archive}")));
+            journal.push(&Event::log(Level::Info, format!("The run's files at its last checkpoint: {archive}")));
         } else {
-            journal.push(&Event::note(Level::Info, format!("The run's changes: {}", attempt.url_of("changes.patch"))));
-            journal.push(&Event::note(Level::Info, format!("Its whole workspace: {archive}")));
+            journal.push(&Event::log(Level::Info, format!("The run's changes: {}", attempt.url_of("changes.patch"))));
+            journal.push(&Event::log(Level::Info, format!("Its whole workspace: {archive}")));
         }
     }
     match &result {
         RunResult::Succeeded { .. } => info!("succeeded"),
         RunResult::Failed(Failure { reason, cause }) => {
             info!(reason, cause, "failed");
-            journal.push(&Event::note(Level::Error, cause));
-            journal.push(&Event::note(Level::Error, format!("Run failed: {reason}")));
+            journal.push(&Event::log(Level::Error, cause));
+            journal.push(&Event::log(Level::Error, format!("Run failed: {reason}")));
         }
     }
     journal.push(&Event::Finished(result));
@@ -141,5 +141,5 @@ async fn conclude(
 
 fn warn_in_log(journal: &mut Journal, notice: String) {
     warn!("{notice}");
-    journal.push(&Event::note(Level::Warn, notice));
+    journal.push(&Event::log(Level::Warn, notice));
 }

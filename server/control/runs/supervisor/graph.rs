@@ -65,8 +65,8 @@ impl Supervisor {
             let (execution, completion) = match self.next_report().await? {
                 Report::Ended { execution, completion } => (execution, Some(completion)),
                 Report::Cancelled { execution } => (execution, None),
-                Report::Remember(memory) => {
-                    self.journal.push(&Event::Remembered(memory.clone()));
+                Report::DeliveryState(memory) => {
+                    self.journal.push(&Event::DeliveryStateSaved(memory.clone()));
                     course.memory = memory;
                     continue;
                 }
@@ -99,7 +99,7 @@ impl Supervisor {
         if error.is_out_of_space {
             return Err(Reason::DiskSpaceExhausted.because(cause));
         }
-        self.journal.push(&Event::note(Level::Warn, cause));
+        self.journal.push(&Event::log(Level::Warn, cause));
         Ok(())
     }
 
@@ -147,7 +147,7 @@ impl Supervisor {
                 timeout,
                 input: execution.input.clone(),
                 chain: self.attempt.chain,
-                memory: course.memory.clone(),
+                state: course.memory.clone(),
                 resumed: None,
             })),
         })

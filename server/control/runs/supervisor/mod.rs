@@ -135,14 +135,14 @@ impl Supervisor {
     ) {
         let AdmittedRun { submission, program, secrets, prior, memory, provenance } = admitted;
         if let Some(earlier) = attempt.resumed_from {
-            journal.push(&Event::note(Level::Info, format!("Resuming run {earlier}")));
+            journal.push(&Event::log(Level::Info, format!("Resuming run {earlier}")));
         }
         if let Some(notice) = provenance.as_ref().and_then(Provenance::notice) {
-            journal.push(&Event::note(Level::Info, notice));
+            journal.push(&Event::log(Level::Info, notice));
         }
         if submission.runtime.asks_for_memory {
             let notice = "This server keeps no memory between runs: activeMemory does nothing, and no postmortem runs";
-            journal.push(&Event::note(Level::Info, notice));
+            journal.push(&Event::log(Level::Info, notice));
         }
         let this = Self::new(attempt, submission, journal, handle, services);
         this.see_through(async move |this| {
@@ -196,7 +196,7 @@ impl Supervisor {
             self.wait_for_ports().await?;
             let _ramp = self.handle.stop.unless_stopped(services.ramp.enter()).await?;
             let for_mirror = services.mirrors.are_kept().then(|| spec.for_fetching());
-            self.journal.push(&Event::note(Level::Debug, "Preparing execution environment"));
+            self.journal.push(&Event::log(Level::Debug, "Preparing execution environment"));
             let order = saving::order(&self.attempt, None, &services);
             let worker = self.place(LaunchSpec { run: Some(self.attempt.id()), spec: spec.clone(), ..order }).await?;
             worker.link.send(vec![Command::WatchDisk(services.min_free())]).await;
@@ -204,7 +204,7 @@ impl Supervisor {
             match self.prepare(for_mirror, None).await? {
                 Prepared::Ready => break,
                 Prepared::PortTaken(reason) => {
-                    self.journal.push(&Event::note(Level::Info, format!("{reason}, so this run is prepared again")));
+                    self.journal.push(&Event::log(Level::Info, format!("{reason}, so this run is prepared again")));
                     self.discard_worker().await?;
                 }
             }
@@ -232,7 +232,7 @@ impl Supervisor {
                     Err(error) => break error,
                 },
                 Ok(()) = delays.changed() => {
-                    self.journal.push(&Event::note(Level::Info, delays.borrow().clone()));
+                    self.journal.push(&Event::log(Level::Info, delays.borrow().clone()));
                     self.journal.commit().await;
                 }
             }
@@ -264,7 +264,7 @@ impl Supervisor {
             let notice =
                 format!("Waiting for disk space: {free} MiB are free, and a run starts with {needed} (--min-free-mib)");
             tracing::warn!("{notice}");
-            self.journal.push(&Event::note(Level::Warn, notice));
+            self.journal.push(&Event::log(Level::Warn, notice));
             self.journal.commit().await;
             while !services.storage.has_room_for_a_run(services.min_free_bytes).await {
                 self.handle.stop.unless_stopped(tokio::time::sleep(Duration::from_millis(500))).await?;
@@ -275,7 +275,7 @@ impl Supervisor {
 
     async fn wait_for(&mut self, ticket: Ticket, notice: &str) -> Result<OwnedSemaphorePermit, Failure> {
         if !ticket.is_called() {
-            self.journal.push(&Event::note(Level::Info, notice));
+            self.journal.push(&Event::log(Level::Info, notice));
             self.journal.commit().await;
         }
         self.handle.stop.unless_stopped(ticket.called()).await

@@ -84,7 +84,7 @@ impl Supervisor {
     async fn pause_for_ports(&mut self, what: String, announced: &mut Option<String>) -> Result<(), Failure> {
         if announced.as_ref() != Some(&what) {
             let notice = format!("Waiting for {what}: runs share this machine's network");
-            self.journal.push(&Event::note(Level::Info, notice));
+            self.journal.push(&Event::log(Level::Info, notice));
             self.journal.commit().await;
         }
         *announced = Some(what);
@@ -122,7 +122,7 @@ impl Supervisor {
         self.worker.iter().zip(seed.clone()).for_each(|(worker, seed)| drop(worker.link.seed.set(seed)));
         self.take_step(seed.map_or(Step::Checkout, Step::CheckoutFrom), left).await?;
         if let Err(error) = lent {
-            self.journal.push(&Event::note(Level::Debug, format!("The mirror was of no use: {error:#}")));
+            self.journal.push(&Event::log(Level::Debug, format!("The mirror was of no use: {error:#}")));
             if let Err(error) = services.mirrors.drop_if_at_fault(&self.submission.source, &error, began).await {
                 tracing::warn!("cannot remove a mirror: {error:#}");
             }

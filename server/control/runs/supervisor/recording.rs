@@ -61,7 +61,7 @@ pub async fn stop_processes(link: &mut Link, journal: &mut Journal) -> bool {
     {
         match record_routine(journal, report) {
             Some(Report::Stopped) => return true,
-            Some(Report::Remember(memory)) => journal.push(&Event::Remembered(memory)),
+            Some(Report::DeliveryState(memory)) => journal.push(&Event::DeliveryStateSaved(memory)),
             Some(Report::Ended { execution, completion }) => record_end(journal, execution, completion),
             Some(Report::Cancelled { execution }) => journal.push(&Event::ExecutionInterrupted { execution }),
             _ => {}

@@ -115,7 +115,7 @@ pub async fn save_last(
     };
     if !has_finished {
         let archive = attempt.url_of("workspace.tar.gz");
-        journal.push(&Event::note(Level::Warn, format!("{notice}. The archive has all its files: {archive}")));
+        journal.push(&Event::log(Level::Warn, format!("{notice}. The archive has all its files: {archive}")));
     }
     Some(saved)
 }

@@ -36,7 +36,7 @@ pub async fn take_over(
         }
     };
     info!("taken over");
-    journal.push(&Event::note(Level::Debug, "The server has restarted, and has taken the run over"));
+    journal.push(&Event::log(Level::Debug, "The server has restarted, and has taken the run over"));
     let this = Supervisor {
         worker: Some(worker),
         slot,

@@ -6,7 +6,7 @@ use askama::Template;
 use askama::filters::HtmlSafe;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use zeroshot_graph::{Effort, Figure, Lane, Name, Role};
+use zeroshot_graph::{Diagram, Effort, Lane, Name, Role};
 
 use crate::profiles::{Draft, Findings};
 use crate::ui::drawing::{Drawing, Looks};
@@ -35,7 +35,7 @@ impl Review {
         let Some(graph) = graph else {
             return Self { problems, is_blank: draft.graph.trim().is_empty(), ..Self::default() };
         };
-        let figure = Figure::of(&graph, &Value::Null);
+        let figure = Diagram::of(&graph, &Value::Null);
         let bound =
             written_plan["nodes"].as_object().map(|nodes| BTreeSet::from_iter(nodes.keys().map(String::as_str)));
         let nodes = figure.work().filter(|(_, role)| matches!(role, Role::Step | Role::Verifier) && bound.is_some());

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use zeroshot_graph::{Figure, Name};
+use zeroshot_graph::{Diagram, Name};
 use zeroshot_protocol::event::RunResult;
 
 use super::story::{Entry, Story, round_name};
@@ -13,7 +13,7 @@ use crate::ui::parts::Mark;
 /// Each node's executions in the last round that it had any: the latest for each item of a map.
 type Latest<'a> = HashMap<&'a Name, Vec<&'a Entry>>;
 
-pub fn of(figure: &Figure, story: &Story, run: &StoredRun) -> Looks {
+pub fn of(figure: &Diagram, story: &Story, run: &StoredRun) -> Looks {
     let mut latest = Latest::new();
     for entry in story.entries.values() {
         let (execution, of_node) = (&entry.execution, latest.entry(&entry.execution.node).or_default());
@@ -27,22 +27,22 @@ pub fn of(figure: &Figure, story: &Story, run: &StoredRun) -> Looks {
     context(figure, &[], &latest, run, &mut looks);
 
     // A result does not say which node gave it.
-    let successes = Vec::from_iter(figure.walk().filter(|figure| matches!(figure, Figure::Success { .. })));
-    if let ([Figure::Success { name }], Some(RunResult::Succeeded { .. })) = (&*successes, &run.state.result) {
+    let successes = Vec::from_iter(figure.walk().filter(|figure| matches!(figure, Diagram::Success { .. })));
+    if let ([Diagram::Success { name }], Some(RunResult::Succeeded { .. })) = (&*successes, &run.state.result) {
         looks.nodes.insert(name.clone(), Mark::Succeeded.saying("reached").into());
     }
     looks
 }
 
 /// `rounds` has the present round of each loop around `figure`.
-fn context(figure: &Figure, rounds: &[u64], latest: &Latest, run: &StoredRun, looks: &mut Looks) {
+fn context(figure: &Diagram, rounds: &[u64], latest: &Latest, run: &StoredRun, looks: &mut Looks) {
     let mut rounds = rounds.to_vec();
     match figure {
-        Figure::Work { name, .. } => {
+        Diagram::Work { name, .. } => {
             let look = latest.get(name).and_then(|entries| look_of(entries, &rounds, run));
             looks.nodes.extend(look.map(|look| (name.clone(), look)));
         }
-        Figure::Loop { name, .. } => {
+        Diagram::Loop { name, .. } => {
             let inside = figure.work().filter_map(|(node, _)| latest.get(node)).flatten();
             let round =
                 inside.filter_map(|entry| entry.execution.loop_iterations.strip_prefix(&*rounds)?.first()).max();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use serde_json::Value;
-use zeroshot_graph::{Action, Execution, Figure, Interpreter, Name, Outcome, Role};
+use zeroshot_graph::{Action, Diagram, Execution, Interpreter, Name, Outcome, Role};
 use zeroshot_protocol::event::{Completion, Event, RunResult, Stage};
 use zeroshot_protocol::submission::Submission;
 
@@ -23,7 +23,7 @@ const OBJECTIONS: [&str; 6] = ["rejected", "revise", "stop", "ci_failed", "confl
 /// What a run was asked to do.
 pub struct Plan {
     pub submission: Arc<Submission>,
-    pub figure: Figure,
+    pub figure: Diagram,
 }
 
 impl Plan {
@@ -31,7 +31,7 @@ impl Plan {
         let stored = app.runs.ledger.submission_of(run).await?;
         off_runtime(move || {
             let submission = stored.parse().context("cannot read the stored submission")?;
-            let figure = Figure::of(&submission.graph, &submission.initial_input);
+            let figure = Diagram::of(&submission.graph, &submission.initial_input);
             Ok(Self { submission: submission.into(), figure })
         })
         .await

@@ -18,12 +18,12 @@ use nix::sys::time::TimeSpec;
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::{geteuid, setfsgid, setfsuid};
 use tempfile::TempDir;
-use zeroshot_snapshot::{Layers, Saved, Saver, Tree, Watch, export, restore};
+use zeroshot_snapshot::{Layers, ProgressCallback, Saved, Saver, Tree, export, restore};
 
 use crate::listing::{Kind, Listing, assert_same, list};
 
 pub const USER: (u32, u32) = (61234, 61235);
-pub const UNWATCHED: Watch = &|_| ControlFlow::Continue(());
+pub const UNWATCHED: ProgressCallback = &|_| ControlFlow::Continue(());
 
 pub fn is_root() -> bool {
     geteuid().is_root()
@@ -129,14 +129,14 @@ impl Fixture {
         with_rights_of(if self.tree.owner.is_some() { (0, 0) } else { USER }, work)
     }
 
-    pub fn try_save(&mut self, name: &str, watch: Watch) -> Result<Saved> {
+    pub fn try_save(&mut self, name: &str, watch: ProgressCallback) -> Result<Saved> {
         let mut saver = std::mem::take(&mut self.saver);
         let saved = self.as_caller(|| saver.save(&self.tree, &self.layers, name, watch));
         self.saver = saver;
         saved
     }
 
-    pub fn save_watched(&mut self, watch: Watch) -> Saved {
+    pub fn save_watched(&mut self, watch: ProgressCallback) -> Saved {
         self.try_save(&self.new_name(), watch).unwrap()
     }
 

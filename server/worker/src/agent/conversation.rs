@@ -88,7 +88,7 @@ impl Conversation<'_, '_> {
     }
 
     /// Runs the CLI once.
-    async fn turn(&mut self, prompt: &str, doubt_key: bool) -> anyhow::Result<(Transcript, Ending)> {
+    async fn turn(&mut self, prompt: &str, fail_fast_on_bad_key: bool) -> anyhow::Result<(Transcript, Ending)> {
         if self.cancel.is_cancelled() {
             bail!("the execution was stopped");
         }
@@ -103,7 +103,7 @@ impl Conversation<'_, '_> {
             session: self.session.id.as_deref(),
             schema: self.expected.schema(),
             schema_file: self.schema_file,
-            doubt_key,
+            fail_fast_on_bad_key,
         };
         let Launch { arguments, files, prompt: escaped, calls } = self.harness.launch(&turn, &mut variables)?;
         for (path, content) in files {

@@ -76,7 +76,7 @@ pub struct Errand<'a> {
 
 impl<'a> Errand<'a> {
     pub fn new(run: &'a Run, reviews: &'a Reviews<'a>, job: &'a Delivery, cancel: &'a CancellationToken) -> Self {
-        Self { run, reviews, job, cancel, memory: job.memory.clone().into(), waiting_for: None.into() }
+        Self { run, reviews, job, cancel, memory: job.state.clone().into(), waiting_for: None.into() }
     }
 
     /// Those of Git in the workspace and of Git with the credential.
@@ -127,7 +127,7 @@ impl<'a> Errand<'a> {
         if self.memory.replace(memory.clone()) == memory {
             return Ok(());
         }
-        let number = self.run.outbox.send(&Report::Remember(memory)).await;
+        let number = self.run.outbox.send(&Report::DeliveryState(memory)).await;
         self.unless_cancelled(self.run.outbox.acknowledged(number)).await
     }
 

@@ -27,7 +27,7 @@ pub async fn deliver<F: Forge>(
     let errand = branch.errand;
     let base = &errand.run.spec.source.branch;
     let find = async || match errand.ask(forge.find_pull(&branch.name, Some(base))).await? {
-        None if errand.job.memory.pushed.is_some() => match errand.ask(forge.find_pull(&branch.name, None)).await? {
+        None if errand.job.state.pushed.is_some() => match errand.ask(forge.find_pull(&branch.name, None)).await? {
             Some(pull) => Err(Setback::refusal(format!(
                 "someone has changed the base of {}; set it back to {base} before you resume",
                 pull.url

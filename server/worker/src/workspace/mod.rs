@@ -18,7 +18,7 @@ use tokio::sync::{Mutex, watch};
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::event::Level;
 use zeroshot_protocol::link::{MinFree, RequestError, StepError, WorkerRequest};
-use zeroshot_snapshot::{Layers, Progress, Saver, Tree, Watch};
+use zeroshot_snapshot::{Layers, Progress, ProgressCallback, Saver, Tree};
 
 pub use self::reviews::Reviews;
 use crate::checkout;
@@ -55,7 +55,7 @@ impl<'a> Workspace<'a> {
         let (layers, tree) = (self.layers.clone(), self.tree());
         let (outcome, out_of_time) = within(budget, stop, async {
             let fetched = self.fetch_lineage(&layer, stop).await?;
-            let restoring = move |watch: Watch| zeroshot_snapshot::restore(&layers, &layer, &tree, watch);
+            let restoring = move |watch: ProgressCallback| zeroshot_snapshot::restore(&layers, &layer, &tree, watch);
             *self.saver.lock().await = Some(self.watched("Restoring the workspace", stop, restoring).await?);
             for file in fetched {
                 remote::hollow_out(&file).await?;
@@ -93,7 +93,7 @@ impl<'a> Workspace<'a> {
         let outcome = match chore {
             WorkerRequest::StoreConversations => Ok(String::new()),
             WorkerRequest::Save { layer, min_free } => self.save(number, layer, min_free, stop).await,
-            WorkerRequest::Seed { mirror } => crate::seed::make(self.run, &mirror, stop).await,
+            WorkerRequest::MirrorPack { mirror } => crate::seed::make(self.run, &mirror, stop).await,
             WorkerRequest::Patch { file, min_free } => {
                 self.patch(number, &file, min_free, stop).await.map(|()| String::new())
             }
@@ -112,7 +112,7 @@ impl<'a> Workspace<'a> {
         let mut saver = self.saver.clone().lock_owned().await;
         self.reviews.store().await;
         let (layers, tree, base, new) = (self.layers.clone(), self.tree(), self.base.clone(), name.clone());
-        let saving = move |watch: Watch| {
+        let saving = move |watch: ProgressCallback| {
             // If the base cannot be read, a full layer does without it.
             let start = || base.and_then(|base| Saver::after(&layers, &base).ok()).unwrap_or_default();
             let saved = saver.get_or_insert_with(start).save(&tree, &layers, &new, watch)?;
@@ -163,7 +163,7 @@ impl<'a> Workspace<'a> {
         &self,
         what: &str,
         stop: &CancellationToken,
-        work: impl FnOnce(Watch) -> anyhow::Result<T> + Send + 'static,
+        work: impl FnOnce(ProgressCallback) -> anyhow::Result<T> + Send + 'static,
     ) -> anyhow::Result<T> {
         let ((progress, mut latest), stop) = (watch::channel(Progress::default()), stop.clone());
         let working = blocking(move || {

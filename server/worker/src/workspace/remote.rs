@@ -58,7 +58,7 @@ async fn fetch(control: &Dialer, layer: &str, file: &Path) -> anyhow::Result<()>
 /// Does not try again: a control that has restarted has no seed.
 pub async fn fetch_seed(control: &Dialer, extension: &str, file: &Path) -> anyhow::Result<()> {
     ensure!(
-        download(control, ConnectionKind::Seed { extension: extension.to_owned() }, file).await?,
+        download(control, ConnectionKind::MirrorPack { extension: extension.to_owned() }, file).await?,
         "the server went away"
     );
     Ok(())
@@ -80,7 +80,8 @@ async fn download(control: &Dialer, purpose: ConnectionKind, file: &Path) -> any
 pub async fn store(control: &Dialer, chore: u64, path: &Path) -> anyhow::Result<()> {
     loop {
         let file = File::open(path).await?;
-        let Ok(mut stream) = control.dial(ConnectionKind::Store { chore, bytes: file.metadata().await?.len() }).await
+        let Ok(mut stream) =
+            control.dial(ConnectionKind::Store { request: chore, bytes: file.metadata().await?.len() }).await
         else {
             control.pause().await;
             continue;

@@ -6,12 +6,12 @@ use serde::{Deserialize, Serialize};
 
 /// A Git pack with just the objects that the run's own fetch would bring, and a list of their references.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Seed {
+pub struct MirrorPack {
     pub folder: PathBuf,
     pub tip: String,
 }
 
-impl Seed {
+impl MirrorPack {
     pub const PACK: &str = "pack";
     pub const INDEX: &str = "idx";
     pub const REFS: &str = "refs";

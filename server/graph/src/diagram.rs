@@ -11,7 +11,7 @@ use crate::syntax::{Executable, Flow, Graph, Group, Guard, Join, Kind, Node};
 use crate::task::Contract;
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Figure {
+pub enum Diagram {
     Work {
         name: Name,
         role: Role,
@@ -19,27 +19,27 @@ pub enum Figure {
     Success {
         name: Name,
     },
-    Sequence(Vec<Figure>),
+    Sequence(Vec<Diagram>),
     Parallel {
         caption: String,
-        branches: Vec<Figure>,
+        branches: Vec<Diagram>,
     },
-    /// Each branch is a [`Figure::Conditional`], but perhaps the last.
-    Choice(Vec<Figure>),
+    /// Each branch is a [`Diagram::Conditional`], but perhaps the last.
+    Choice(Vec<Diagram>),
     Conditional {
-        gist: String,
+        summary: String,
         condition: String,
-        then: Box<Figure>,
+        then: Box<Diagram>,
     },
     Loop {
         name: Name,
         limit: u64,
         until: Option<String>,
-        body: Box<Figure>,
+        body: Box<Diagram>,
     },
     Map {
         over: String,
-        body: Box<Figure>,
+        body: Box<Diagram>,
     },
 }
 
@@ -51,7 +51,7 @@ pub enum Role {
     CommentDelivery,
 }
 
-impl Figure {
+impl Diagram {
     /// The graph need not have been admitted. `input` may set the limits of loops.
     pub fn of(graph: &Graph, input: &Value) -> Self {
         fold(&graph.root, input).unwrap_or(Self::Sequence(Vec::new()))
@@ -70,57 +70,57 @@ impl Figure {
     /// This figure and all inside it, in the order of the text.
     pub fn walk(&self) -> impl Iterator<Item = &Self> {
         let mut due = vec![self];
-        std::iter::from_fn(move || due.pop().inspect(|figure| due.extend(figure.parts().iter().rev())))
+        std::iter::from_fn(move || due.pop().inspect(|diagram| due.extend(diagram.parts().iter().rev())))
     }
 
     /// The executable nodes.
     pub fn work(&self) -> impl Iterator<Item = (&Name, Role)> {
-        self.walk().filter_map(|figure| match figure {
+        self.walk().filter_map(|diagram| match diagram {
             Self::Work { name, role } => Some((name, *role)),
             _ => None,
         })
     }
 }
 
-fn fold(node: &Node, input: &Value) -> Option<Figure> {
+fn fold(node: &Node, input: &Value) -> Option<Diagram> {
     let name = node.name.clone();
     match &node.kind {
-        Kind::Executable(executable) => Some(Figure::Work { name, role: role_of(executable) }),
-        Kind::Succeed { .. } => Some(Figure::Success { name }),
+        Kind::Executable(executable) => Some(Diagram::Work { name, role: role_of(executable) }),
+        Kind::Succeed { .. } => Some(Diagram::Success { name }),
         Kind::Fail { .. } => None,
         Kind::Group(group) => fold_group(name, group, input),
     }
 }
 
-fn fold_group(name: Name, group: &Group, input: &Value) -> Option<Figure> {
+fn fold_group(name: Name, group: &Group, input: &Value) -> Option<Diagram> {
     let kept = |(index, child): (usize, &std::sync::Arc<Node>)| {
-        let figure = fold(child, input)?;
+        let diagram = fold(child, input)?;
         Some(match (&group.flow, group.flow.guards().get(index)) {
             (Flow::Choice { .. }, Some(guard)) => {
-                Figure::Conditional { gist: gist(guard), condition: guard.to_string(), then: figure.into() }
+                Diagram::Conditional { summary: summary(guard), condition: guard.to_string(), then: diagram.into() }
             }
-            _ => figure,
+            _ => diagram,
         })
     };
-    let mut parts: Vec<Figure> = group.children.iter().enumerate().filter_map(kept).collect();
+    let mut parts: Vec<Diagram> = group.children.iter().enumerate().filter_map(kept).collect();
     Some(match &group.flow {
         Flow::Loop { until, max_iterations, max_iterations_input } => {
             let given = max_iterations_input.as_ref().and_then(|path| path.value_in(input)?.as_u64());
             let (limit, until) = (given.unwrap_or(*max_iterations), until.as_ref().map(Guard::to_string));
-            Figure::Loop { name, limit, until, body: parts.pop()?.into() }
+            Diagram::Loop { name, limit, until, body: parts.pop()?.into() }
         }
-        Flow::Map { over, .. } => Figure::Map { over: over.path.to_string(), body: parts.pop()?.into() },
+        Flow::Map { over, .. } => Diagram::Map { over: over.path.to_string(), body: parts.pop()?.into() },
         _ if parts.len() <= 1 => parts.pop()?,
-        Flow::Seq => Figure::Sequence(parts),
-        Flow::Choice { .. } => Figure::Choice(parts),
+        Flow::Seq => Diagram::Sequence(parts),
+        Flow::Choice { .. } => Diagram::Choice(parts),
         Flow::Par { join } => {
             let caption = match join {
                 Join::All => String::new(),
                 Join::Any => "any one".to_owned(),
                 Join::Quorum { count } => format!("any {count}"),
-                Join::First { when } => format!("first: {}", gist(when)),
+                Join::First { when } => format!("first: {}", summary(when)),
             };
-            Figure::Parallel { caption, branches: parts }
+            Diagram::Parallel { caption, branches: parts }
         }
     })
 }
@@ -135,7 +135,7 @@ fn role_of(node: &Executable) -> Role {
 }
 
 /// A few words, where the guard asks the same of each node that it names.
-fn gist(guard: &Guard) -> String {
+fn summary(guard: &Guard) -> String {
     let labels_of = |guard: &Guard| match guard {
         Guard::In { labels, .. } => Some(Vec::from_iter(labels.iter().map(Name::as_str)).join(", ")),
         _ => None,
