@@ -50,13 +50,14 @@ pub fn check_address(
     connections: &Declared,
     variables: &[&str],
 ) -> Result<(), String> {
-    // These have no address of their own, so every node declares one.
+    // These providers have no default address, so every node declares its address.
     if matches!(provider, Provider::Gateway | Provider::Foundry) {
         return Ok(());
     }
     let followed = harness.address_fields(provider);
     let keys = harness.fields(provider).first().copied().unwrap_or_default();
-    let (mut with_key, mut elsewhere) = (Vec::new(), Vec::new());
+    let mut with_key = Vec::new();
+    let mut elsewhere = Vec::new();
     for names in connections.values() {
         let has_key = keys.iter().any(|key| names.contains(*key));
         let group = if has_key { &mut with_key } else { &mut elsewhere };
@@ -96,16 +97,17 @@ pub fn aws_url(variables: &Variables, service: &str) -> anyhow::Result<String> {
     Ok(format!("https://{service}.{}.amazonaws.com", host_label(variables, "AWS_REGION")?))
 }
 
-/// `AWS_ENDPOINT_URL` moves every service, as for the tests of an app, unless a service's own variable is set.
+/// Points `variable` at the real AWS service, unless the node declares that variable. A run may set `AWS_ENDPOINT_URL`
+/// for its tests, and that redirects every service whose own variable is not set.
 pub fn pin_aws_service(turn: &Turn, variables: &mut Variables, variable: &str, service: &str) -> anyhow::Result<()> {
-    let is_moved = variables.contains_key("AWS_ENDPOINT_URL") || variables.contains_key(variable);
-    if is_moved && !turn.declares(variable) {
+    let is_redirected = variables.contains_key("AWS_ENDPOINT_URL") || variables.contains_key(variable);
+    if is_redirected && !turn.declares(variable) {
         variables.insert(variable.to_owned(), aws_url(variables, service)?);
     }
     Ok(())
 }
 
-/// The run's proxies in both spellings, and empty where it has none, so that a repository's settings cannot add one.
+/// The run's proxy variables in lower and upper case. Unset ones are empty, so that a repository cannot add a proxy.
 pub fn pinned_proxies(variables: &Variables) -> Variables {
     let mut pinned = Variables::new();
     for spellings in PROXY_VARIABLES {

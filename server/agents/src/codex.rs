@@ -80,15 +80,17 @@ impl Harness for Codex {
         let mut settings = provider_settings(turn, variables)?;
         // A login shell would reset PATH and lose $ZEROSHOT_TOOLS/bin.
         settings.push("allow_login_shell=false".to_owned());
-        // Where it cannot send them, each process also waits five seconds before it exits.
+        // If Codex cannot send its analytics, it also waits five seconds before it exits.
         settings.push("analytics.enabled=false".to_owned());
         // Each new home would download the whole catalogue of plugins.
         settings.push("features.plugins=false".to_owned());
-        settings.extend(turn.job.effort.map(|effort| format!("model_reasoning_effort=\"{effort}\"")));
+        if let Some(effort) = turn.job.effort {
+            settings.push(format!("model_reasoning_effort=\"{effort}\""));
+        }
         settings.extend(turn.job.tuning.config.options.iter().flat_map(|(key, value)| settings_in(key, value)));
 
         let schema_file = turn.schema_file.display().to_string();
-        // Its own sandbox needs namespaces that a container does not grant. The run's user is the sandbox.
+        // Codex's own sandbox needs namespaces that a container does not grant. The run's user is the sandbox.
         let mut arguments = vec!["exec", "--dangerously-bypass-approvals-and-sandbox"];
         arguments.extend(settings.iter().flat_map(|setting| ["--config", setting]));
         arguments.extend(turn.extra_arguments());
@@ -100,7 +102,9 @@ impl Harness for Codex {
             "--output-schema",
             &schema_file,
         ]);
-        arguments.extend(turn.session.iter().flat_map(|session| ["resume", session]));
+        if let Some(session) = turn.session {
+            arguments.extend(["resume", session]);
+        }
         arguments.push("-");
         Ok(Launch::with(arguments))
     }
@@ -116,7 +120,7 @@ impl Harness for Codex {
                 transcript.log(Level::Warn, format!("Codex: {message}"));
                 // Codex waits for ever. That is right for an outage in mid-turn, but not for a mistyped address.
                 let is_waiting = |error: &str| error.contains("waiting for network");
-                if !transcript.has_heard_model
+                if !transcript.has_model_output
                     && is_waiting(message)
                     && transcript.last_error.as_deref().is_some_and(is_waiting)
                 {
@@ -196,7 +200,7 @@ fn provider_settings(turn: &Turn, variables: &mut Variables) -> anyhow::Result<V
     })
 }
 
-/// One for each leaf, since a whole table would replace what we have set in it.
+/// One setting for each leaf, since a whole table would replace what we have set in it.
 fn settings_in(path: &str, value: &Value) -> Vec<String> {
     match value {
         // Codex cuts a path at every dot, quoted or not.
@@ -223,10 +227,10 @@ fn read_item(item: &Value, completed: bool, transcript: &mut Transcript) {
     let field = |name: &str| text(&item[name]);
     let list =
         |name: &str, describe: fn(&Value) -> String| Vec::from_iter(items(&item[name]).iter().map(describe)).join(", ");
-    transcript.has_heard_model |= field("type") != "error";
+    transcript.has_model_output |= field("type") != "error";
     let stage = if completed { "completed" } else { "started" };
     let activity = match (field("type"), completed) {
-        ("agent_message", true) => return transcript.say(field("text").to_owned()),
+        ("agent_message", true) => return transcript.add_message(field("text").to_owned()),
         ("command_execution", false) => format!("command started: {}", field("command")),
         ("command_execution", true) => format!(
             "command completed: {} [{}] exit={}\n{}",

@@ -1,4 +1,4 @@
-//! GitHub's Copilot CLI, as a JSON-RPC server: only so does it report its tokens.
+//! GitHub's Copilot CLI, run as a JSON-RPC server. In no other mode does it report its tokens.
 
 use anyhow::bail;
 use serde_json::{Value, json};
@@ -10,7 +10,7 @@ use crate::provider::{
     ANTHROPIC_URL, Api, OPENAI_URL, OPENROUTER_URL, field, fields_with_api, gateway_url, host_label,
 };
 use crate::transcript::{cause, text, usage};
-use crate::turn::default_to;
+use crate::turn::set_defaults;
 use crate::{Ending, Fields, Harness, Launch, Reserved, Transcript, Turn, Variables};
 
 const NAME: &str = "Copilot";
@@ -46,7 +46,7 @@ impl Harness for Copilot {
     fn address_fields(&self, provider: Provider) -> &'static [&'static str] {
         match provider {
             Provider::Bedrock => &["AWS_BEDROCK_BASE_URL"],
-            // It reads these itself.
+            // Copilot reads these itself.
             Provider::GitHub => &["COPILOT_GH_HOST", "COPILOT_API_URL", "GH_HOST"],
             other => address_fields(other),
         }
@@ -87,13 +87,13 @@ impl Harness for Copilot {
             session["gitHubToken"] = variables.remove("COPILOT_GITHUB_TOKEN").into();
         } else {
             session["provider"] = own_provider(turn, variables)?;
-            // Offline means without GitHub, which it accepts only if it has this address.
+            // Offline means without GitHub, which Copilot accepts only if it has this address.
             variables.insert("COPILOT_PROVIDER_BASE_URL".to_owned(), text(&session["provider"]["baseUrl"]).to_owned());
-            default_to(variables, &[("COPILOT_OFFLINE", "true")]);
+            set_defaults(variables, &[("COPILOT_OFFLINE", "true")]);
         }
-        // It unpacks 170 MB of itself, by default into each new home.
+        // Copilot unpacks 170 MB of itself, by default into each new home.
         let cache = turn.cache.join("copilot");
-        default_to(variables, &[("COPILOT_CACHE_HOME", &cache.to_string_lossy()), ("COPILOT_DISABLE_KEYTAR", "1")]);
+        set_defaults(variables, &[("COPILOT_CACHE_HOME", &cache.to_string_lossy()), ("COPILOT_DISABLE_KEYTAR", "1")]);
 
         let calls = vec![
             call(CONNECT, "connect", json!({})),
@@ -110,7 +110,7 @@ impl Harness for Copilot {
         match (message["method"].as_str(), &message["id"]) {
             (Some("session.event"), _) => read_event(&message["params"], transcript),
             (Some(_), Value::Null) => {}
-            // It would wait for ever for an answer.
+            // Copilot would wait for ever for an answer.
             (Some(method), id) => {
                 let error = json!({"code": -32601, "message": format!("{method} is not offered")});
                 transcript.unsent.push(json!({"jsonrpc": "2.0", "id": id, "error": error}));
@@ -146,7 +146,8 @@ fn own_provider(turn: &Turn, variables: &Variables) -> anyhow::Result<Value> {
 }
 
 fn read_response(response: &Value, transcript: &mut Transcript) {
-    let (result, error) = (&response["result"], &response["error"]);
+    let result = &response["result"];
+    let error = &response["error"];
     match response["id"].as_u64() {
         // Older versions lack the method, and save the session all the same.
         Some(DETACH) => transcript.ending = transcript.provisional.take(),
@@ -164,10 +165,10 @@ fn read_response(response: &Value, transcript: &mut Transcript) {
             transcript.log(Level::Debug, "Copilot turn started");
             transcript.make_next_call();
         }
-        // This succeeds even after an error.
+        // This request succeeds even after an error.
         Some(SEND) => {
             transcript.provisional = transcript.provisional.take().or_else(|| Some(transcript.take_answer()));
-            transcript.close_count();
+            transcript.complete_token_count();
             transcript.make_next_call();
         }
         // The tool would wait for ever.
@@ -179,7 +180,8 @@ fn read_response(response: &Value, transcript: &mut Transcript) {
 }
 
 fn read_event(params: &Value, transcript: &mut Transcript) {
-    let (event, data) = (&params["event"], &params["event"]["data"]);
+    let event = &params["event"];
+    let data = &event["data"];
     let is_subagents = !event["agentId"].is_null() || !data["parentToolCallId"].is_null();
     match text(&event["type"]) {
         "assistant.message" if text(&data["content"]).is_empty() => {}
@@ -188,18 +190,18 @@ fn read_event(params: &Value, transcript: &mut Transcript) {
         }
         "assistant.message" => {
             transcript.provisional.take_if(|ending| matches!(ending, Ending::Failed(_)));
-            transcript.say(text(&data["content"]).to_owned());
+            transcript.add_message(text(&data["content"]).to_owned());
         }
         "assistant.reasoning" => transcript.log_reasoning(NAME, &data["content"]),
         "assistant.usage" => {
-            transcript.spend(usage(data, ["inputTokens", "outputTokens", "cacheReadTokens", "cacheWriteTokens"]));
+            transcript.add_tokens(usage(data, ["inputTokens", "outputTokens", "cacheReadTokens", "cacheWriteTokens"]));
         }
         "tool.execution_start" => transcript.log_tool_call(NAME, &data["toolName"], &data["arguments"]),
         "tool.execution_complete" => {
             let output = data["result"]["content"].as_str().unwrap_or(text(&data["error"]["message"]));
             transcript.log_tool_result(NAME, data["success"] == false, output);
             if data["error"]["code"] == "denied" {
-                transcript.note_denial(NAME, "a tool", output);
+                transcript.record_denial(NAME, "a tool", output);
             }
         }
         // The run's user is the sandbox.
@@ -215,8 +217,8 @@ fn read_event(params: &Value, transcript: &mut Transcript) {
             let problem = cause([text(&data["message"]), text(&data["errorType"])]);
             transcript.log(Level::Warn, format!("Copilot: {problem}"));
             if !is_subagents {
-                let may_pass = matches!(data["statusCode"].as_u64(), None | Some(429 | 500..));
-                transcript.last_error = may_pass.then(|| problem.clone());
+                let is_transient = matches!(data["statusCode"].as_u64(), None | Some(429 | 500..));
+                transcript.last_error = is_transient.then(|| problem.clone());
                 transcript.provisional = Some(Ending::Failed(problem));
             }
         }

@@ -8,7 +8,7 @@ use zeroshot_protocol::event::{Level, Usage};
 use crate::address::{pinned_proxies, url_or};
 use crate::provider::field;
 use crate::transcript::{cause, text};
-use crate::turn::{default_to, flag};
+use crate::turn::{flag, set_defaults};
 use crate::{Ending, Harness, Launch, Reserved, Transcript, Turn, Variables};
 
 const NAME: &str = "Gemini";
@@ -63,8 +63,8 @@ impl Harness for Gemini {
             variables.insert(name.to_owned(), url.clone());
         }
         variables.extend(pinned_proxies(variables));
-        // This outranks a sandbox in the repository's settings, which would need Docker. The run's user is the sandbox.
-        default_to(variables, &[("GEMINI_SANDBOX", "false")]);
+        // This overrides a sandbox in the repository's settings, which needs Docker. The run's user is the sandbox.
+        set_defaults(variables, &[("GEMINI_SANDBOX", "false")]);
         let mut settings = turn.settings(json!({
             "security": {"auth": {"selectedType": "gemini-api-key"}},
             "general": {"enableAutoUpdate": false}, "privacy": {"usageStatisticsEnabled": false},
@@ -79,8 +79,8 @@ impl Harness for Gemini {
         arguments.extend(["--model", &turn.job.model]);
         arguments.extend(flag("--resume", turn.session));
         arguments.extend(turn.extra_arguments());
-        let (files, prompt) = (vec![(".gemini/settings.json", settings)], Some(without_mentions(turn.prompt)));
-        Ok(Launch { files, prompt, ..Launch::with(arguments) })
+        let files = vec![(".gemini/settings.json", settings)];
+        Ok(Launch { files, prompt: Some(without_mentions(turn.prompt)), ..Launch::with(arguments) })
     }
 
     fn read(&self, event: &Value, transcript: &mut Transcript) {
@@ -89,7 +89,7 @@ impl Harness for Gemini {
         if !is_part_of_message || transcript.partial_message.len() > MAX_VALUE_BYTES {
             transcript.finish_message();
         }
-        transcript.has_heard_model |= is_part_of_message || event["type"] == "tool_use";
+        transcript.has_model_output |= is_part_of_message || event["type"] == "tool_use";
         match text(&event["type"]) {
             "init" => {
                 transcript.session = event["session_id"].as_str().map(String::from);
@@ -105,7 +105,7 @@ impl Harness for Gemini {
                 let output = event["output"].as_str().unwrap_or(text(&event["error"]["message"]));
                 transcript.log_tool_result(NAME, event["status"] == "error", output);
                 if event["error"]["type"] == "policy_violation" {
-                    transcript.note_denial(NAME, "a tool", output);
+                    transcript.record_denial(NAME, "a tool", output);
                 }
             }
             "error" => {
@@ -114,10 +114,10 @@ impl Harness for Gemini {
                 transcript.last_error = event["message"].as_str().map(String::from);
             }
             "result" => {
-                transcript.spend(tokens_in(&event["stats"]));
-                transcript.close_count();
+                transcript.add_tokens(tokens_in(&event["stats"]));
+                transcript.complete_token_count();
                 report_other_model(&event["stats"], transcript);
-                // It reports a success also after it has broken off a loop.
+                // Gemini also reports a success after it has broken off a loop.
                 let was_cut_off = transcript.last_message.is_none() && transcript.last_error.is_some();
                 transcript.ending = Some(if event["status"] == "success" && !was_cut_off {
                     transcript.take_answer()
@@ -131,8 +131,8 @@ impl Harness for Gemini {
     }
 
     fn may_retry(&self, transcript: &Transcript) -> bool {
-        // Its errors have no status to go by, and a wrong key or model fails the very first request.
-        transcript.has_heard_model || transcript.is_resumed
+        // Gemini's errors have no status code, and a wrong key or model fails the very first request.
+        transcript.has_model_output || transcript.is_resumed
     }
 }
 
@@ -145,7 +145,8 @@ fn report_other_model(stats: &Value, transcript: &mut Transcript) {
     }
 }
 
-/// It takes `@name` for a file to put in, and searches the workspace for one. Inside JSON, nothing need be lost.
+/// Escapes each `@`, since Gemini reads `@name` as a file to include, and searches the workspace for that file. A line
+/// of JSON gets JSON's own escape, which keeps its value the same.
 fn without_mentions(prompt: &str) -> String {
     let is_json = |line: &str| serde_json::from_str::<IgnoredAny>(line).is_ok();
     prompt.split_inclusive('\n').map(|line| line.replace('@', if is_json(line) { r"\u0040" } else { r"\@" })).collect()

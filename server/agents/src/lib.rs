@@ -33,37 +33,37 @@ pub const ALL: &[&dyn Harness] =
 
 /// A CLI that is started once for each turn, and reports on it in JSON.
 pub trait Harness: Sync {
-    /// What the log calls it.
+    /// The CLI's name in the log.
     fn name(&self) -> &'static str;
 
-    /// Also its name in a plan.
+    /// The CLI's executable, which is also its name in a plan.
     fn program(&self) -> &'static str;
 
     fn providers(&self) -> &'static [Provider];
 
-    /// The connection fields that it needs for one of its providers.
+    /// The connection fields that the CLI needs for one of its providers.
     fn fields(&self, provider: Provider) -> Fields {
         provider::usual_fields(provider)
     }
 
-    /// The connection fields from which it takes another address for one of its providers.
+    /// The connection fields from which the CLI takes another address for one of its providers.
     fn address_fields(&self, provider: Provider) -> &'static [&'static str] {
         address::address_fields(provider)
     }
 
-    /// The paths in a repository whose settings can deny it a tool.
+    /// The paths in a repository whose settings can deny the agent a tool.
     fn repository_settings(&self) -> &'static [&'static str] {
         &[]
     }
 
     fn reserved(&self) -> Reserved;
 
-    /// Whether it can be told a model's `contextWindow` and `maxTokens`.
+    /// Whether the CLI can be told a model's `contextWindow` and `maxTokens`.
     fn takes_token_limits(&self, _: Provider) -> bool {
         false
     }
 
-    /// Names whatever else a binding asks for that it cannot honour.
+    /// Refuses anything else in a binding that the CLI cannot honour.
     fn check(&self, _: &AgentBinding) -> Result<(), String> {
         Ok(())
     }
@@ -72,10 +72,10 @@ pub trait Harness: Sync {
         SchemaDialect::Plain
     }
 
-    /// Also adds the lane's own to `variables`, which hold the node's connections.
+    /// Says how to start a turn. `variables` hold the node's connections, and get the lane's own variables added.
     fn launch(&self, turn: &Turn, variables: &mut Variables) -> anyhow::Result<Launch>;
 
-    /// Takes in one event. It must put up with any shape, since the CLIs change faster than we do.
+    /// Reads one event. It must accept JSON of any shape, since the CLIs change their output often.
     fn read(&self, event: &Value, transcript: &mut Transcript);
 
     /// Whether a turn that failed could succeed if it were continued. A bad request, say, would only fail again.
@@ -87,9 +87,9 @@ pub trait Harness: Sync {
 /// How a schema spells an optional field.
 #[derive(Clone, Copy, PartialEq)]
 pub enum SchemaDialect {
-    /// It is not required.
+    /// The field is not required.
     Plain,
-    /// It is required and may be `null`, as OpenAI's structured outputs demand.
+    /// The field is required and may be `null`, as OpenAI's structured outputs demand.
     Strict,
 }
 
@@ -111,7 +111,7 @@ pub fn lanes() -> impl Iterator<Item = Lane> {
     })
 }
 
-/// Those of the lane's default connection, whose key is the provider's name.
+/// The fields of the lane's default connection, whose key is the provider's name.
 pub fn fields_of(lane: &Lane) -> Fields {
     named(lane.harness.as_str()).map_or(&[], |harness| harness.fields(lane.provider))
 }

@@ -8,7 +8,7 @@ use zeroshot_protocol::event::{Level, Usage};
 use crate::address::{address_fields, aws_url, url_or};
 use crate::provider::{ANTHROPIC_URL, Api, OPENAI_URL, OPENROUTER_URL, fields_with_api, gateway_url};
 use crate::transcript::{cause, text};
-use crate::turn::{default_to, flag};
+use crate::turn::{flag, set_defaults};
 use crate::{Ending, Fields, Harness, Launch, Reserved, Transcript, Turn, Variables};
 
 const NAME: &str = "OpenCode";
@@ -27,7 +27,7 @@ impl Harness for OpenCode {
         "opencode"
     }
 
-    // Not GitHub, for which it needs a login of its own: with a token, it sends some models to the wrong API.
+    // Not GitHub, for which OpenCode needs its own login: with a token, it sends some models to the wrong API.
     fn providers(&self) -> &'static [Provider] {
         use Provider::*;
         &[OpenAi, Anthropic, OpenRouter, Gateway, Bedrock]
@@ -62,7 +62,7 @@ impl Harness for OpenCode {
 
     fn launch(&self, turn: &Turn, variables: &mut Variables) -> anyhow::Result<Launch> {
         turn.refuse_fields(self.reserved().variables)?;
-        // It accepts only a model that it knows of, and its built-in list is as old as it is.
+        // OpenCode accepts only a model that it knows of, and its built-in list lacks models newer than its release.
         let models = json!({&turn.job.model: {}});
         // The repository's own `opencode.json` must not say where the key goes.
         let at = |url: String| json!({"models": models, "options": {"baseURL": url}});
@@ -73,22 +73,22 @@ impl Harness for OpenCode {
             Provider::OpenRouter => ("openrouter", at(url_or(OPENROUTER_URL)?)),
             Provider::Bedrock => {
                 let url = url_or(&aws_url(variables, "bedrock-runtime")?)?;
-                // It has two names for this option.
+                // OpenCode has two names for this option.
                 ("amazon-bedrock", json!({"models": models, "options": {"baseURL": url, "endpoint": url}}))
             }
             Provider::Gateway => ("gateway", gateway(turn, variables)?),
             other => bail!("{NAME} cannot use the provider {other}"),
         };
-        // With snapshots, it would copy the workspace into each home.
+        // With snapshots, OpenCode would copy the workspace into each home.
         let settings = turn.settings(json!({
             "provider": {provider: definition}, "enabled_providers": [provider],
             "autoupdate": false, "share": "disabled", "snapshot": false,
         }));
         variables.insert(SETTINGS.to_owned(), settings.to_string());
-        default_to(variables, &[("OPENCODE_DISABLE_MODELS_FETCH", "1"), ("OPENCODE_PURE", "1")]);
+        set_defaults(variables, &[("OPENCODE_DISABLE_MODELS_FETCH", "1"), ("OPENCODE_PURE", "1")]);
 
         let model = format!("{provider}/{}", turn.job.model);
-        // Without a title, it would ask a model for one.
+        // Without a title, OpenCode would ask a model for one.
         let mut arguments =
             vec!["run", "--format", "json", "--thinking", "--auto", "--model", &model, "--title", "zeroshot"];
         arguments.extend(flag("--variant", turn.effort()));
@@ -104,10 +104,11 @@ impl Harness for OpenCode {
         let part = &event["part"];
         match text(&event["type"]) {
             "step_start" => {
-                (transcript.provisional, transcript.last_message) = (None, None);
+                transcript.provisional = None;
+                transcript.last_message = None;
                 transcript.turn_tokens.complete = false;
             }
-            "text" => transcript.say(text(&part["text"]).to_owned()),
+            "text" => transcript.add_message(text(&part["text"]).to_owned()),
             "reasoning" => transcript.log_reasoning(NAME, &part["text"]),
             "tool_use" => {
                 let state = &part["state"];
@@ -115,14 +116,14 @@ impl Harness for OpenCode {
                 let output = state["output"].as_str().unwrap_or(text(&state["error"]));
                 transcript.log_tool_result(NAME, state["status"] == "error", output);
                 if text(&state["error"]).contains(DENIED) {
-                    transcript.note_denial(NAME, text(&part["tool"]), output);
+                    transcript.record_denial(NAME, text(&part["tool"]), output);
                 }
                 // A subagent has a session of its own, whose events are not printed.
                 transcript.has_hidden_tokens |= part["tool"] == "task";
             }
             "step_finish" => {
-                transcript.spend(tokens_in(&part["tokens"]));
-                transcript.close_count();
+                transcript.add_tokens(tokens_in(&part["tokens"]));
+                transcript.complete_token_count();
                 if part["reason"] != "tool-calls" && transcript.provisional.is_none() {
                     transcript.provisional = Some(transcript.take_answer());
                 }
@@ -131,9 +132,9 @@ impl Harness for OpenCode {
                 let error = &event["error"];
                 let problem = cause([text(&error["data"]["message"]), text(&error["name"])]);
                 transcript.log(Level::Warn, format!("OpenCode: {problem}"));
-                // After an overflow it compacts its session and answers, but still exits with 1.
-                let may_pass = error["data"]["isRetryable"] == true || error["name"] == "ContextOverflowError";
-                transcript.last_error = may_pass.then(|| problem.clone());
+                // After an overflow OpenCode compacts its session and answers, but still exits with 1.
+                let is_transient = error["data"]["isRetryable"] == true || error["name"] == "ContextOverflowError";
+                transcript.last_error = is_transient.then(|| problem.clone());
                 transcript.provisional = Some(Ending::Failed(problem));
             }
             _ => {}
@@ -152,16 +153,17 @@ fn gateway(turn: &Turn, variables: &Variables) -> anyhow::Result<Value> {
     if let Some(effort) = turn.effort() {
         model = json!({"reasoning": true, "variants": {effort: {effort_option: effort}}});
     }
-    let (context, output) = (turn.job.tuning.context_window, turn.job.tuning.max_tokens);
-    if context.or(output).is_some() {
-        // It wants both, and takes 0 for unknown.
+    let context = turn.job.tuning.context_window;
+    let output = turn.job.tuning.max_tokens;
+    if context.is_some() || output.is_some() {
+        // OpenCode wants both limits, and takes 0 for unknown.
         model["limit"] = json!({"context": context.unwrap_or(0), "output": output.unwrap_or(0)});
     }
     let options = json!({"baseURL": url, "apiKey": "{env:GATEWAY_API_KEY}"});
     Ok(json!({"npm": package, "options": options, "models": {&turn.job.model: model}}))
 }
 
-/// The other CLIs add this to the root of Anthropic's API themselves.
+/// The other CLIs add `/v1` to the root of Anthropic's API themselves.
 fn with_version(url: &str) -> String {
     format!("{}/v1", url.trim_end_matches('/'))
 }

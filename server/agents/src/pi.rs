@@ -8,7 +8,7 @@ use zeroshot_protocol::event::Level;
 use crate::address::{address_fields, declared_url, pin_aws_service};
 use crate::provider::{Api, field, fields_with_api, gateway_url};
 use crate::transcript::{cause, items, text, text_in, usage};
-use crate::turn::{default_to, flag};
+use crate::turn::{flag, set_defaults};
 use crate::{Ending, Fields, Harness, Launch, Reserved, Transcript, Turn, Variables};
 
 const NAME: &str = "Pi";
@@ -60,14 +60,14 @@ impl Harness for Pi {
 
     fn launch(&self, turn: &Turn, variables: &mut Variables) -> anyhow::Result<Launch> {
         turn.refuse_fields(self.reserved().variables)?;
-        let moved = declared_url(self, turn, variables)?.map(|url| json!({"baseUrl": url}));
+        let custom_address = declared_url(self, turn, variables)?.map(|url| json!({"baseUrl": url}));
         let (provider, definition) = match turn.job.lane.provider {
-            Provider::Anthropic => ("anthropic", moved),
-            Provider::OpenAi => ("openai", moved),
-            Provider::OpenRouter => ("openrouter", moved),
+            Provider::Anthropic => ("anthropic", custom_address),
+            Provider::OpenAi => ("openai", custom_address),
+            Provider::OpenRouter => ("openrouter", custom_address),
             Provider::Bedrock => {
                 pin_aws_service(turn, variables, BEDROCK_URL, "bedrock-runtime")?;
-                ("amazon-bedrock", moved)
+                ("amazon-bedrock", custom_address)
             }
             Provider::GitHub => ("github-copilot", None),
             Provider::Gateway => ("gateway", Some(gateway(turn, variables)?)),
@@ -77,7 +77,7 @@ impl Harness for Pi {
         let files =
             vec![("pi/models.json", json!({"providers": providers})), ("pi/settings.json", turn.settings(json!({})))];
         variables.insert("PI_CODING_AGENT_DIR".to_owned(), turn.home.join("pi").display().to_string());
-        default_to(variables, &[("PI_OFFLINE", "1"), ("PI_TELEMETRY", "0")]);
+        set_defaults(variables, &[("PI_OFFLINE", "1"), ("PI_TELEMETRY", "0")]);
 
         let sessions = turn.home.join("pi/sessions").display().to_string();
         let mut arguments = vec!["--mode", "json", "--provider", provider, "--model", &turn.job.model];
@@ -101,15 +101,16 @@ impl Harness for Pi {
                 transcript.log_tool_result(NAME, event["isError"] == true, &text_in(&event["result"]["content"]));
             }
             "auto_retry_start" => {
-                let (attempt, most, error) = (&event["attempt"], &event["maxAttempts"], text(&event["errorMessage"]));
-                transcript.log(Level::Warn, format!("Pi API retry {attempt}/{most}: {error}"));
+                let error = text(&event["errorMessage"]);
+                transcript
+                    .log(Level::Warn, format!("Pi API retry {}/{}: {error}", event["attempt"], event["maxAttempts"]));
                 transcript.last_error = Some(error.to_owned());
             }
             "auto_retry_end" if event["success"] == true => transcript.last_error = None,
             "compaction_start" => transcript.has_hidden_tokens = true,
             // `agent_end` also comes before each retry.
             "agent_settled" => {
-                transcript.close_count();
+                transcript.complete_token_count();
                 transcript.ending = transcript.provisional.take();
             }
             _ => {}
@@ -120,7 +121,8 @@ impl Harness for Pi {
 fn gateway(turn: &Turn, variables: &Variables) -> anyhow::Result<Value> {
     // Pi has the same names for the APIs.
     let api = Api::of_gateway(variables).and_then(|_| field(variables, "GATEWAY_API"))?;
-    let (id, tuning) = (&turn.job.model, &turn.job.tuning);
+    let id = &turn.job.model;
+    let tuning = &turn.job.tuning;
     let mut model = json!({"id": id, "name": id, "api": api, "reasoning": turn.job.effort.is_some()});
     for (name, limit) in [("contextWindow", tuning.context_window), ("maxTokens", tuning.max_tokens)] {
         if let Some(limit) = limit {
@@ -133,15 +135,15 @@ fn gateway(turn: &Turn, variables: &Variables) -> anyhow::Result<Value> {
 
 /// Only the last message tells of a failure: Pi exits with 0 all the same.
 fn read_message(message: &Value, transcript: &mut Transcript) {
-    transcript.spend(usage(&message["usage"], ["input", "output", "cacheRead", "cacheWrite"]));
+    transcript.add_tokens(usage(&message["usage"], ["input", "output", "cacheRead", "cacheWrite"]));
     for block in items(&message["content"]) {
         transcript.log_reasoning(NAME, &block["thinking"]);
     }
-    let words = text_in(&message["content"]);
-    transcript.log(Level::Info, &words);
+    let message_text = text_in(&message["content"]);
+    transcript.log(Level::Info, &message_text);
     transcript.provisional = match text(&message["stopReason"]) {
         reason @ ("error" | "aborted") => Some(Ending::Failed(cause([text(&message["errorMessage"]), reason]))),
         "toolUse" => None,
-        _ => Some(Ending::Answered(words)),
+        _ => Some(Ending::Answered(message_text)),
     };
 }

@@ -1,4 +1,4 @@
-//! Where each provider is, and which connection fields lead there.
+//! Each provider's address, and the connection fields that it needs.
 
 use anyhow::{Context, bail, ensure};
 use zeroshot_graph::Provider;
@@ -25,7 +25,7 @@ pub fn usual_fields(provider: Provider) -> Fields {
     }
 }
 
-/// For a CLI that speaks several APIs, and must be told which one a gateway does.
+/// For a CLI that speaks several APIs, and must be told which API a gateway speaks.
 pub fn fields_with_api(provider: Provider) -> Fields {
     match provider {
         Provider::Gateway => &[&["GATEWAY_BASE_URL"], &["GATEWAY_API_KEY"], &["GATEWAY_API"]],

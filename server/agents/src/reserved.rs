@@ -3,35 +3,39 @@
 use serde_json::{Map, Value};
 use zeroshot_graph::HarnessConfig;
 
-const ITS_OWN: &str = "is the server's to set";
+const IS_RESERVED: &str = "is the server's to set";
 
 /// What chooses a CLI's model, session, credentials or output format. This guards against mistakes, not against a
 /// plan's author, whose agent can run anything.
 #[derive(Clone, Copy)]
 pub struct Reserved {
-    /// Not for a run's environment.
+    /// Refused in a run's environment.
     pub variables: &'static [&'static str],
-    /// Not for `harnessConfig.args`. Spaces separate them.
+    /// Refused in `harnessConfig.args`. Spaces separate them.
     pub flags: &'static str,
-    /// Not for `harnessConfig.options`. Spaces separate them, and dots lead into objects.
+    /// Refused in `harnessConfig.options`. Spaces separate them, and dots lead into objects.
     pub options: &'static str,
 }
 
 impl Reserved {
     pub(crate) fn check(self, config: &HarnessConfig) -> Result<(), String> {
-        if config.args.first().is_some_and(|first| !first.starts_with('-')) || config.args.iter().any(|it| it == "--") {
+        if config.args.first().is_some_and(|first| !first.starts_with('-'))
+            || config.args.iter().any(|argument| argument == "--")
+        {
             return Err("harnessConfig.args: only flags and their values may be given".to_owned());
         }
         let is_given = |flag: &&str| config.args.iter().any(|argument| after_flag(argument, flag).is_some());
         if let Some(flag) = self.flags.split_whitespace().find(is_given) {
-            return Err(format!("harnessConfig.args: {flag} {ITS_OWN}"));
+            return Err(format!("harnessConfig.args: {flag} {IS_RESERVED}"));
         }
         self.check_options("harnessConfig.options", &config.options)
     }
 
     pub(crate) fn check_options(self, field: &str, options: &Map<String, Value>) -> Result<(), String> {
-        let reserved = self.options.split_whitespace().find(|path| sets(options, path));
-        reserved.map_or(Ok(()), |path| Err(format!("{field}: {path} {ITS_OWN}")))
+        match self.options.split_whitespace().find(|path| sets(options, path)) {
+            Some(path) => Err(format!("{field}: {path} {IS_RESERVED}")),
+            None => Ok(()),
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! What a turn's events have told so far.
+//! What is known of a turn from its events so far.
 
 use std::collections::VecDeque;
 
@@ -16,7 +16,7 @@ pub struct Transcript {
     pub unlogged: Vec<(Level, String)>,
     /// JSON-RPC messages that have not been sent yet.
     pub unsent: Vec<Value>,
-    /// Those that wait for the answer to an earlier one.
+    /// JSON-RPC requests that wait for the answer to an earlier request.
     pub(crate) later_calls: VecDeque<Value>,
     /// How often the CLI has been allowed to use a tool.
     pub(crate) approvals: u64,
@@ -26,12 +26,13 @@ pub struct Transcript {
     pub turn_tokens: Usage,
     /// The CLI has made requests whose counts it does not report.
     pub(crate) has_hidden_tokens: bool,
-    pub(crate) has_heard_model: bool,
+    /// The model has produced something in this turn.
+    pub(crate) has_model_output: bool,
     pub is_resumed: bool,
     /// A message is logged whole, so that a secret cannot be split between two lines.
     pub(crate) partial_message: String,
     pub(crate) last_message: Option<String>,
-    /// The last trouble with the provider that may pass, or that the CLI has got over.
+    /// The provider's last error that may be transient, or from which the CLI has recovered.
     pub last_error: Option<String>,
     /// How the turn ends unless a later event says otherwise.
     pub provisional: Option<Ending>,
@@ -89,16 +90,16 @@ impl Transcript {
     }
 
     /// Notes a message from the agent itself, the last of which may be its answer.
-    pub(crate) fn say(&mut self, message: String) {
+    pub(crate) fn add_message(&mut self, message: String) {
         self.log(Level::Info, &message);
         self.last_message = Some(message);
     }
 
-    /// Logs the message that is being gathered, if there is one.
+    /// Logs the message that has arrived in parts, if there is one.
     pub fn finish_message(&mut self) {
         if !self.partial_message.is_empty() {
             let message = std::mem::take(&mut self.partial_message);
-            self.say(message);
+            self.add_message(message);
         }
     }
 
@@ -122,20 +123,20 @@ impl Transcript {
         self.log(Level::Debug, format!("{agent} tool {outcome}: {output}"));
     }
 
-    pub(crate) fn note_denial(&mut self, agent: &str, tool: &str, why: &str) {
+    pub(crate) fn record_denial(&mut self, agent: &str, tool: &str, why: &str) {
         let denial = format!("{agent} was denied {tool}: {why}");
         self.log(Level::Warn, &denial);
         self.first_denial.get_or_insert(denial);
     }
 
     /// Adds one request's tokens to the turn's.
-    pub(crate) fn spend(&mut self, tokens: Option<Usage>) {
+    pub(crate) fn add_tokens(&mut self, tokens: Option<Usage>) {
         self.has_hidden_tokens |= tokens.is_none();
         self.turn_tokens = self.turn_tokens.plus(tokens.unwrap_or_default());
     }
 
     /// Notes that no request is under way whose tokens are still to be reported.
-    pub(crate) fn close_count(&mut self) {
+    pub(crate) fn complete_token_count(&mut self) {
         self.turn_tokens.complete = !self.has_hidden_tokens;
     }
 }
@@ -154,9 +155,9 @@ pub fn text_in(content: &Value) -> String {
     items(content).iter().map(|block| text(&block["text"])).chain(content.as_str()).collect()
 }
 
-/// The first of these that says anything.
+/// The first candidate that is not empty.
 pub fn cause<const N: usize>(candidates: [&str; N]) -> String {
-    candidates.into_iter().find(|words| !words.is_empty()).unwrap_or("it did not say why").to_owned()
+    candidates.into_iter().find(|message_text| !message_text.is_empty()).unwrap_or("it did not say why").to_owned()
 }
 
 /// Reads the counts with these names: input, output, cache reads and cache writes.

@@ -1,4 +1,4 @@
-//! What a CLI is started for, and how.
+//! One turn of an agent, and how its CLI is started for that turn.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -13,13 +13,13 @@ pub struct Turn<'a> {
     pub job: &'a Job,
     pub prompt: &'a str,
     pub workspace: &'a Path,
-    /// The session's own.
+    /// The session's own home folder.
     pub home: &'a Path,
     /// The run's sessions share this folder, which may not exist yet.
     pub cache: &'a Path,
     /// The session to resume.
     pub session: Option<&'a str>,
-    /// For a CLI that has us name a new session.
+    /// For a CLI whose caller chooses the ID of a new session.
     pub unused_id: &'a str,
     pub schema: &'a str,
     pub schema_file: &'a Path,
@@ -52,7 +52,7 @@ impl Turn<'_> {
         self.job.tuning.config.args.iter().map(String::as_str)
     }
 
-    /// `defaults`, with the plan's `harnessConfig.options` laid over them.
+    /// `defaults`, overridden by the plan's `harnessConfig.options`.
     pub(crate) fn settings(&self, mut defaults: Value) -> Value {
         merge(&mut defaults, Value::Object(self.job.tuning.config.options.clone()));
         defaults
@@ -62,7 +62,9 @@ impl Turn<'_> {
 fn merge(base: &mut Value, changes: Value) {
     match (base, changes) {
         (Value::Object(base), Value::Object(changes)) => {
-            changes.into_iter().for_each(|(key, change)| merge(base.entry(key).or_insert(Value::Null), change));
+            for (key, change) in changes {
+                merge(base.entry(key).or_insert(Value::Null), change);
+            }
         }
         (base, change) => *base = change,
     }
@@ -71,9 +73,9 @@ fn merge(base: &mut Value, changes: Value) {
 #[derive(Default)]
 pub struct Launch {
     pub arguments: Vec<String>,
-    /// To be written first, by their paths in the home.
+    /// Files to write before the CLI starts, by their paths in the home folder.
     pub files: Vec<(&'static str, Value)>,
-    /// In place of the turn's, for a CLI that would read more into that.
+    /// Replaces the turn's prompt, for a CLI that needs some characters escaped.
     pub prompt: Option<String>,
     /// JSON-RPC requests, of which the first is sent at once. Without any, standard input is the prompt.
     pub calls: Vec<Value>,
@@ -89,8 +91,8 @@ pub(crate) fn flag<'a>(name: &'a str, value: Option<&'a str>) -> impl Iterator<I
     value.into_iter().flat_map(move |value| [name, value])
 }
 
-/// Sets the variables that the run has not.
-pub(crate) fn default_to(variables: &mut Variables, defaults: &[(&str, &str)]) {
+/// Sets the variables that the run has not set.
+pub(crate) fn set_defaults(variables: &mut Variables, defaults: &[(&str, &str)]) {
     for (name, value) in defaults {
         variables.entry((*name).to_owned()).or_insert_with(|| (*value).to_owned());
     }

@@ -1,4 +1,4 @@
-//! What the end-to-end tests cannot show of Copilot: a newer version's messages, and the way to hosted providers.
+//! What the end-to-end tests cannot show of Copilot: a newer version's messages, and the settings for hosted providers.
 
 use std::path::Path;
 

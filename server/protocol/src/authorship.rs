@@ -1,4 +1,4 @@
-//! Whose name a run's commits bear.
+//! The author and co-author of a run's commits.
 
 use std::str::FromStr;
 
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 const MAX_BYTES: usize = 256;
 
-/// What a request asks for. Without an identity, the commits have the server's.
+/// What a request asks for. Without an identity, the commits have the server's identity.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Authorship {
     pub identity: Option<Author>,
@@ -31,11 +31,14 @@ impl FromStr for Author {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let (name, email) = text.trim().strip_suffix('>').and_then(|text| text.split_once('<')).unwrap_or_default();
-        let [name, email] = [name, email].map(|part| AuthorField::try_from(part.to_owned()).ok());
-        name.zip(email).map(|(name, email)| Self { name, email }).ok_or("it must have the form: Name <email>")
+        match (AuthorField::try_from(name.to_owned()), AuthorField::try_from(email.to_owned())) {
+            (Ok(name), Ok(email)) => Ok(Self { name, email }),
+            _ => Err("it must have the form: Name <email>"),
+        }
     }
 }
 
+/// A name or an email address, without the characters that would break a Git identity.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct AuthorField(pub String);

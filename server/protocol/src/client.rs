@@ -40,9 +40,10 @@ pub struct Identity {
 
 impl Identity {
     pub fn new(dialect: Dialect, chain: RunId, attempt: RunId) -> Self {
-        match dialect.has_parts() {
-            true => Self { run_id: chain, part_id: Some(attempt) },
-            false => Self { run_id: attempt, part_id: None },
+        if dialect.has_parts() {
+            Self { run_id: chain, part_id: Some(attempt) }
+        } else {
+            Self { run_id: attempt, part_id: None }
         }
     }
 
@@ -63,8 +64,12 @@ pub struct RunMetaView<'a> {
 
 impl<'a> RunMetaView<'a> {
     pub fn new(dialect: Dialect, chain: RunId, meta: &'a RunMeta) -> Self {
-        let (identity, source) = (Identity::new(dialect, chain, meta.run_id), meta.source.for_client());
-        Self { identity, title: &meta.title, source, size: dialect.size(&meta.size) }
+        Self {
+            identity: Identity::new(dialect, chain, meta.run_id),
+            title: &meta.title,
+            source: meta.source.for_client(),
+            size: dialect.size(&meta.size),
+        }
     }
 }
 
@@ -147,7 +152,7 @@ impl<'a> Record<'a> {
             Origin::Server | Origin::Agent if log.level == Level::Warn => labelled("Warning:", line),
             Origin::Server | Origin::Agent => plain(line, MAX_TEXT_BYTES),
         };
-        // The Python SDK raises on `warn`, and the server cannot tell it from the client that it runs.
+        // The Python SDK raises on `warn`, and the server cannot tell the SDK from the client, which the SDK runs.
         let level = if log.level == Level::Warn { Level::Info } else { log.level };
         Self { level, target: "agent", message }
     }
@@ -174,7 +179,7 @@ pub enum Activity {
 #[derive(Serialize)]
 #[serde(tag = "phase", rename_all = "camelCase", rename_all_fields = "camelCase")]
 pub enum Status<'a> {
-    /// Also in the queue: the Python SDK raises on the phase `queued`, which a hosted target could send.
+    /// Also for a queued run: the Python SDK raises on the phase `queued`, which a hosted target could send.
     Admitted,
     Running {
         active_executions: Vec<Execution<'a>>,

@@ -6,7 +6,7 @@ use crate::source::Source;
 
 const MAX_REPOSITORIES: usize = 16;
 
-/// As the environment names it. The client pins each, in the submission's `contextSources`.
+/// A repository as the environment names it. The client pins its revision in the submission's `contextSources`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ContextRepository {
@@ -21,7 +21,7 @@ pub struct Context {
     pub source: Source,
 }
 
-/// They get the source's credential, so they must be on its host.
+/// Context repositories are fetched with the source's credential, so they must be on the source's host.
 pub fn resolve(named: &[ContextRepository], pinned: &[Source], own: &Source) -> Result<Vec<Context>, String> {
     if named.len() != pinned.len() || named.len() > MAX_REPOSITORIES {
         return Err(format!(
@@ -45,7 +45,7 @@ pub fn resolve(named: &[ContextRepository], pinned: &[Source], own: &Source) -> 
             || named.branch.as_ref().is_some_and(|branch| *branch != source.branch)
         {
             "is not what contextSources pins"
-        } else if !own.host().zip(source.host()).is_some_and(|(own, other)| own.reaches(&other)) {
+        } else if !matches!((own.host(), source.host()), (Some(own), Some(other)) if own.reaches(&other)) {
             "is not on the source's host with its transport; a pin without a remote is on github.com"
         } else if path_of(&source.url()).eq_ignore_ascii_case(path_of(&own.url())) {
             "is the source itself"
@@ -60,7 +60,7 @@ pub fn resolve(named: &[ContextRepository], pinned: &[Source], own: &Source) -> 
     Ok(all)
 }
 
-/// `acme/app`, of that or of any address of it.
+/// The path, such as `acme/app`, of a repository that is given by its path or by any of its addresses.
 fn path_of(repository: &str) -> &str {
     let path = match repository.trim().split_once("://") {
         Some((_, address)) => address.split_once('/').unwrap_or_default().1,

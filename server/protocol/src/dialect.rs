@@ -11,18 +11,18 @@ pub enum Dialect {
     A10,
     /// The same replies, but graphs of the second edition, and perhaps a `resume` that needs a checkpoint.
     A,
-    /// Other labels, and any size.
+    /// New version strings, and any name for a size.
     B,
     /// A run keeps its ID when it is resumed. Its attempts are its parts.
     C,
-    /// Other labels.
+    /// New version strings.
     D,
 }
 
 impl Dialect {
     pub const ALL: [Self; 5] = [Self::A10, Self::A, Self::B, Self::C, Self::D];
 
-    /// Its name, its socket's version, and the `kind` of its discovery and of its hosted runs.
+    /// The dialect's name, its socket's version, and the `kind` of its discovery and of its hosted runs.
     fn labels(self) -> [&'static str; 4] {
         match self {
             Self::A10 => ["a10", "openengine.cluster/v1", "zeroshot.native-v2-target/v2", "zeroshot.hosted-runs/v1"],
@@ -53,7 +53,7 @@ impl Dialect {
         self >= Self::C
     }
 
-    /// One run of a size that it does not know would break a client's whole list.
+    /// A client refuses a whole list of runs if one of them has a size that the client does not know.
     pub fn size(self, size: &Size) -> &str {
         if self >= Self::B || Size::CLASSIC.contains(&size.as_str()) { size.as_str() } else { "medium" }
     }
@@ -82,7 +82,7 @@ impl std::fmt::Display for Version {
     }
 }
 
-/// How the clients from one version on are spoken to. It is written `17.2=c`, or `19=d:KIND:HOSTED_KIND`.
+/// The dialect for the clients from one version on. A rule is written `17.2=c`, or `19=d:KIND:HOSTED_KIND`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rule {
     from: Version,
@@ -116,20 +116,20 @@ impl FromStr for Rule {
     }
 }
 
-static FIRST: Rule = Rule { from: Version([0; 3]), dialect: Dialect::A10, kinds: Vec::new() };
+static DEFAULT_RULE: Rule = Rule { from: Version([0; 3]), dialect: Dialect::A10, kinds: Vec::new() };
 
 pub struct Dialects(BTreeMap<Version, Rule>);
 
 impl Dialects {
-    /// An operator's rule replaces ours for the same version, and holds up to the next rule of either.
+    /// An operator's rule replaces the built-in rule for the same version. Every rule applies until the next starts.
     pub fn with(overrides: Vec<Rule>) -> Self {
-        let ours = [([10, 20, 0], Dialect::A), ([17, 0, 0], Dialect::B), ([18, 0, 0], Dialect::D)];
-        let ours = ours.map(|(from, dialect)| Rule { from: Version(from), dialect, kinds: Vec::new() });
-        Self(ours.into_iter().chain(overrides).map(|rule| (rule.from, rule)).collect())
+        let built_in = [([10, 20, 0], Dialect::A), ([17, 0, 0], Dialect::B), ([18, 0, 0], Dialect::D)];
+        let built_in = built_in.map(|(from, dialect)| Rule { from: Version(from), dialect, kinds: Vec::new() });
+        Self(built_in.into_iter().chain(overrides).map(|rule| (rule.from, rule)).collect())
     }
 
     pub fn rule_for(&self, client: Option<Version>) -> &Rule {
-        client.and_then(|version| self.0.range(..=version).next_back()).map_or(&FIRST, |(_, rule)| rule)
+        client.and_then(|version| self.0.range(..=version).next_back()).map_or(&DEFAULT_RULE, |(_, rule)| rule)
     }
 }
 

@@ -14,7 +14,7 @@ use crate::wait::Wait;
 pub enum Event {
     Log(Log),
     PriorOutcome(PriorOutcome),
-    /// It lasts until the next one, the graph or the run's ending begins.
+    /// A stage lasts until the next stage, the graph or the run's ending begins.
     StageStarted(Stage),
     GraphStarted,
     /// Nothing is running, and the next node or group is about to.
@@ -22,7 +22,7 @@ pub enum Event {
     CheckpointSaved(Checkpoint),
     /// The run's patch is in the storage. This can come after the run has finished.
     PatchStored(PatchDigest),
-    /// The workspace went before its last files were saved. This too can come after the run has finished.
+    /// The workspace was lost before its last files were saved. This too can come after the run has finished.
     WorkspaceLost,
     ExecutionStarted(Execution),
     /// One agent turn.
@@ -34,12 +34,12 @@ pub enum Event {
         execution: u64,
         completion: Completion,
     },
-    /// The graph has no more use for it, so it has no outcome.
+    /// The graph has cancelled the execution, which therefore has no outcome.
     ExecutionVoided {
         execution: u64,
         reason: CancelReason,
     },
-    /// The run ended before it did.
+    /// The run ended before the execution did.
     ExecutionInterrupted {
         execution: u64,
     },
@@ -89,7 +89,7 @@ impl Event {
     }
 }
 
-/// The outcome of an execution in an earlier attempt, which this one takes over.
+/// The outcome of an execution in an earlier attempt, which this attempt takes over.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PriorOutcome {
     pub execution: u64,
@@ -99,7 +99,7 @@ pub struct PriorOutcome {
     pub outcome: Outcome,
 }
 
-/// A part of a run's preparation, in their order.
+/// The parts of a run's preparation, in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Stage {
@@ -124,11 +124,11 @@ pub enum Publication {
 pub struct Position {
     pub node: String,
     pub loop_iterations: Vec<u64>,
-    /// How many outcomes, prior ones included, lead there.
+    /// How many outcomes, including prior outcomes, lead to this position.
     pub outcomes: usize,
 }
 
-/// Before any boundary.
+/// The position before the first boundary.
 impl Default for Position {
     fn default() -> Self {
         Self { node: "start".to_owned(), loop_iterations: Vec::new(), outcomes: 0 }
@@ -139,16 +139,16 @@ impl Default for Position {
 pub struct Checkpoint {
     pub id: String,
     pub position: Position,
-    /// The layer that holds the workspace. Checkpoints with the same files share one.
+    /// The layer that holds the workspace. Checkpoints with the same files share a layer.
     pub layer: String,
-    /// It was taken as the run ended.
+    /// Whether the checkpoint was taken as the run ended.
     pub is_final: bool,
 }
 
 /// The last line of a patch that lacks some files. `git apply` skips it.
 pub const PARTIAL_PATCH: &str = "# This patch leaves out files that could not be read. The run's archive has them.\n";
 
-/// What a stored patch must match to be whole.
+/// What a stored patch must match to be complete.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PatchDigest {
     pub bytes: u64,
@@ -156,18 +156,18 @@ pub struct PatchDigest {
     pub sha256: String,
 }
 
-/// What delivery must not forget from one round or attempt to the next. It lies outside the workspace, so that going
-/// back to a checkpoint does not undo it.
+/// What delivery keeps from one round or attempt to the next. It is stored outside the workspace, so that going back
+/// to a checkpoint does not undo it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct DeliveryState {
     pub pushed: Option<Pushed>,
     /// A digest of each item of feedback that a round has dealt with.
     pub handled: BTreeSet<String>,
-    /// Feedback that was given to the graph, and the execution that gave it. It is handled once delivery comes again.
+    /// Feedback that was given to the graph, and the execution that gave it. It counts as handled at the next delivery.
     pub offered: Option<(u64, BTreeSet<String>)>,
     /// The digest of a comment that was, or may have been, posted.
     pub comment: Option<String>,
-    /// A digest of the tree that this attempt last failed to deliver, and of what stood in its way.
+    /// A digest of the tree that this attempt last failed to deliver, and of the reason.
     #[serde(default)]
     pub obstacle: Option<String>,
     /// Git objects that were found to hold a secret, with that secret's name.
@@ -179,7 +179,7 @@ pub struct DeliveryState {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pushed {
     pub head: String,
-    /// The trees that it stands for: its own, and those from before the forge merged the base in.
+    /// The trees that count as delivered: the commit's own, and those from before the forge merged the base in.
     pub reviewed: Vec<String>,
 }
 
@@ -250,7 +250,7 @@ impl Usage {
         }
     }
 
-    /// One turn's share of a session's running total. A total that has shrunk was counted afresh.
+    /// One turn's share of a session's running total. If the total has shrunk, the CLI started counting again from 0.
     pub fn since(self, earlier: Self) -> Self {
         if self.input < earlier.input || self.output < earlier.output {
             return self;
@@ -281,11 +281,12 @@ pub struct Failure {
 }
 
 impl Failure {
-    /// In the cause of a hook's failure, what its last lines follow.
+    /// In the cause of a hook's failure, the text that comes before the hook's last lines.
     pub const LAST_LINES: &str = ". Its last lines: ";
 }
 
-/// The server's own reasons. A graph's `fail` nodes bring others.
+/// The server's own reasons. A graph's `fail` nodes give others, and may also give those of these that the graph
+/// language does not reserve, such as `force_stopped`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Reason {
     ForceStopped,

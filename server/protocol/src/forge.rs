@@ -19,7 +19,7 @@ impl ForgeKind {
         }
     }
 
-    /// The connection field that holds a token for it.
+    /// The connection field that holds a token for this forge.
     pub fn token_field(self) -> &'static str {
         match self {
             Self::GitHub => "GH_TOKEN",
@@ -55,14 +55,16 @@ pub enum Discussion {
 impl Discussion {
     /// Reads the address of an issue or a pull request on the forge at `base`, as a browser shows it.
     pub fn parse(text: &str, kind: ForgeKind, base: &str) -> Option<(Project, Self)> {
-        let (url, base_url) = (Url::parse(text).ok()?, Url::parse(base).ok()?);
+        let url = Url::parse(text).ok()?;
+        let base_url = Url::parse(base).ok()?;
         let path = url.path().strip_prefix(base_url.path().trim_end_matches('/'))?.strip_prefix('/')?;
         let (repository, page) = match kind {
             ForgeKind::GitHub => path.match_indices('/').nth(1).map(|(at, _)| (&path[..at], &path[at + 1..]))?,
             ForgeKind::GitLab => path.split_once("/-/")?,
         };
         let mut page = page.split('/');
-        let (word, number) = (page.next()?, page.next()?.parse().ok().filter(|number| *number > 0)?);
+        let word = page.next()?;
+        let number = page.next()?.parse().ok().filter(|number| *number > 0)?;
         let discussion = match (kind, word) {
             (_, "issues") => Self::Issue(number),
             (ForgeKind::GitHub, "pull") | (ForgeKind::GitLab, "merge_requests") => Self::Pull(number),

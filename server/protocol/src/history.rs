@@ -1,7 +1,7 @@
 //! A run's history as the official viewer, `zeroshot ui --target`, reads it.
 //!
-//! The viewer takes no gap between cursors, so each of the ledger's becomes exactly one event. What it has no kind
-//! for becomes a line of the run's log, since an unknown kind would be a stop on its timeline.
+//! The viewer accepts no gap between cursors, so each of the ledger's cursors becomes exactly one event. An event for
+//! which the viewer has no kind becomes a log line, since an unknown kind would show as a step on the timeline.
 
 use std::collections::{HashMap, HashSet};
 
@@ -19,13 +19,13 @@ use crate::text::{abridge, plain};
 
 pub const MAX_LISTED_RUNS: usize = 50;
 pub const MAX_PAGE_EVENTS: usize = 256;
-/// A larger event goes alone. The client takes 8 MiB, which is twice the largest input or answer.
+/// A larger event gets a page of its own. The client accepts 8 MiB, which is twice the largest input or answer.
 pub const MAX_PAGE_BYTES: usize = 1 << 20;
-/// Room for all of a page but its events.
+/// The most that a page takes without its events.
 const ENVELOPE_BYTES: usize = 256;
 const MAX_LINE_BYTES: usize = 16_384;
 
-/// A run, as far as its history has come.
+/// A run, and its history up to `head`.
 #[derive(Clone, Copy)]
 pub struct RunHistory<'a> {
     pub meta: &'a RunMeta,
@@ -83,7 +83,7 @@ struct Summary<'a, Terminal> {
 
 #[derive(Serialize)]
 #[serde(tag = "status", rename_all = "snake_case")]
-enum Synopsis<'a> {
+enum ListedResult<'a> {
     Succeeded,
     Failed { reason: &'a str },
 }
@@ -91,19 +91,19 @@ enum Synopsis<'a> {
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct List<'a> {
-    runs: Vec<Summary<'a, Synopsis<'a>>>,
+    runs: Vec<Summary<'a, ListedResult<'a>>>,
     next_cursor: Option<RunId>,
 }
 
 impl<'a> List<'a> {
-    /// Lists the first of `runs`. If it has more than fit, the list says where to go on.
+    /// Lists up to [`MAX_LISTED_RUNS`] of `runs`. If there are more, the list has a cursor for the next page.
     pub fn new(mut runs: impl Iterator<Item = RunHistory<'a>>) -> Self {
-        let synopsis = |result: &'a RunResult| match result {
-            RunResult::Succeeded { .. } => Synopsis::Succeeded,
-            RunResult::Failed(failure) => Synopsis::Failed { reason: &failure.reason },
+        let listed_result = |result: &'a RunResult| match result {
+            RunResult::Succeeded { .. } => ListedResult::Succeeded,
+            RunResult::Failed(failure) => ListedResult::Failed { reason: &failure.reason },
         };
         let listed = runs.by_ref().take(MAX_LISTED_RUNS);
-        let listed: Vec<_> = listed.map(|run| run.summary(run.state.result.as_ref().map(synopsis))).collect();
+        let listed: Vec<_> = listed.map(|run| run.summary(run.state.result.as_ref().map(listed_result))).collect();
         Self { next_cursor: runs.next().and(listed.last()).map(|last| last.run_id), runs: listed }
     }
 }
@@ -163,7 +163,8 @@ impl<'a> Definition<'a> {
 /// The names of a submission's verifiers. An answer alone does not tell, since a step's output may have any shape.
 pub fn verifiers_of(submission: &str) -> serde_json::Result<HashSet<String>> {
     let graph: Value = serde_json::from_str(serde_json::from_str::<Submitted>(submission)?.graph.get())?;
-    let (mut verifiers, mut unseen) = (HashSet::new(), vec![&graph["root"]]);
+    let mut verifiers = HashSet::new();
+    let mut unseen = vec![&graph["root"]];
     while let Some(value) = unseen.pop() {
         match value {
             Value::Object(_) if value["kind"] == "verifier" => {
@@ -177,23 +178,23 @@ pub fn verifiers_of(submission: &str) -> serde_json::Result<HashSet<String>> {
     Ok(verifiers)
 }
 
-/// The viewer matches an execution's end to its start by these, which the ledger has only in the start.
+/// The viewer matches an execution's end to its start by these fields, which the ledger has only in the start.
 pub struct NodeInstance {
     pub node: String,
     pub number: u64,
 }
 
-/// Turns a stretch of the ledger into a page.
+/// Turns a range of the ledger's rows into a page.
 pub struct Projection<'a> {
     pub run: RunHistory<'a>,
-    /// Of each execution that ends in the stretch.
+    /// The instance of each execution that ends in the range.
     pub instances: &'a HashMap<u64, NodeInstance>,
     pub verifiers: &'a HashSet<String>,
 }
 
 /// One row of the ledger.
 pub struct Row<'a> {
-    /// Of its last line, if it is a log.
+    /// For a log, the cursor of its last line.
     pub cursor: Cursor,
     pub recorded_at: i64,
     pub event: &'a Event,
@@ -211,9 +212,11 @@ pub struct Page {
 }
 
 impl<'a> Projection<'a> {
-    /// As many of the events behind `after` as fit. The first row may be a log that begins before it.
+    /// As many of the events that follow `after` as fit. The first row may be a log that begins before `after`.
     pub fn page(&self, after: Cursor, rows: impl Iterator<Item = Row<'a>>) -> serde_json::Result<Page> {
-        let (mut events, mut bytes, mut next_cursor) = (Vec::new(), ENVELOPE_BYTES, after);
+        let mut events = Vec::new();
+        let mut bytes = ENVELOPE_BYTES;
+        let mut next_cursor = after;
         for entry in rows.flat_map(|row| self.entries(row, after)).take(MAX_PAGE_EVENTS) {
             let json = to_raw_value(&entry)?;
             bytes += json.get().len() + ",".len();
@@ -236,61 +239,62 @@ impl<'a> Projection<'a> {
     fn entries(&self, row: Row<'a>, after: Cursor) -> impl Iterator<Item = Entry<'a>> {
         let cursors = (row.cursor.0 + 1).saturating_sub(row.event.length())..=row.cursor.0;
         let unread = cursors.map(Cursor).enumerate().filter(move |(_, cursor)| *cursor > after);
-        unread.map(move |(line, cursor)| Entry { cursor, event: self.shown(row.event, line, row.recorded_at) })
+        unread.map(move |(line, cursor)| Entry { cursor, event: self.viewer_event(row.event, line, row.recorded_at) })
     }
 
-    fn shown(&self, event: &'a Event, line: usize, timestamp: i64) -> Shown<'a> {
-        let note = |line: String| Shown::SafeLog { execution: None, timestamp, stream: Stream::System, line };
+    fn viewer_event(&self, event: &'a Event, line: usize, timestamp: i64) -> ViewerEvent<'a> {
+        let system_log =
+            |line: String| ViewerEvent::SafeLog { execution: None, timestamp, stream: Stream::System, line };
         match event {
-            Event::Log(log) => Shown::line_of(log, &log.lines[line], timestamp),
-            Event::GraphStarted => Shown::RunStarted,
-            Event::ExecutionStarted(started) => Shown::NodeStarted {
+            Event::Log(log) => ViewerEvent::line_of(log, &log.lines[line], timestamp),
+            Event::GraphStarted => ViewerEvent::RunStarted,
+            Event::ExecutionStarted(started) => ViewerEvent::NodeStarted {
                 reference: self.reference(started.number, started.node.as_str(), started.instance),
                 occurrence: Occurrence { node: started.node.as_str(), map_indices: &started.map_indices },
                 attempt: started.attempt,
                 input: &started.input,
             },
             Event::TokensUsed { execution, usage } => {
-                Shown::TokenUsageObserved { execution: execution.to_string(), usage: Counts::of(*usage) }
+                ViewerEvent::TokenUsageObserved { execution: execution.to_string(), usage: TokenCounts::of(*usage) }
             }
             Event::ExecutionEnded { execution, completion } => {
                 let reference = self.reference_to_ended(*execution);
                 let outcome = Outcome::new(completion, self.verifiers.contains(reference.node));
-                Shown::NodeCompleted { completion: Completed { reference, outcome } }
+                ViewerEvent::NodeCompleted { completion: Completed { reference, outcome } }
             }
             Event::ExecutionVoided { execution, reason } => {
-                Shown::ExecutionVoided { reference: self.reference_to_ended(*execution), reason: reason.as_str() }
+                ViewerEvent::ExecutionVoided { reference: self.reference_to_ended(*execution), reason: reason.as_str() }
             }
             Event::ExecutionInterrupted { execution } => {
-                Shown::ExecutionVoided { reference: self.reference_to_ended(*execution), reason: "run_ended" }
+                ViewerEvent::ExecutionVoided { reference: self.reference_to_ended(*execution), reason: "run_ended" }
             }
-            Event::StopRequested => Shown::ForceStopRequested,
-            Event::Finished(result) => Shown::Terminal { result: TerminalResult::new(result, self.run.state) },
+            Event::StopRequested => ViewerEvent::ForceStopRequested,
+            Event::Finished(result) => ViewerEvent::Terminal { result: TerminalResult::new(result, self.run.state) },
             Event::PriorOutcome(crate::event::PriorOutcome { execution, .. }) => {
-                note(format!("Took over the outcome of execution {execution} from an earlier attempt"))
+                system_log(format!("Took over the outcome of execution {execution} from an earlier attempt"))
             }
-            Event::Waiting(wait) => note(format!("Waiting for {}", wait.awaited.what)),
-            Event::Woken => note("The wait is over".to_owned()),
-            Event::Suspended => note("Saved the workspace, and gave up the worker".to_owned()),
-            Event::WorkspaceRestored => note("Restored the workspace".to_owned()),
-            Event::EnvironmentPrepared => note("Prepared the environment again".to_owned()),
-            Event::BoundaryReached(position) => note(format!("Next: {}", place(position))),
+            Event::Waiting(wait) => system_log(format!("Waiting for {}", wait.awaited.what)),
+            Event::Woken => system_log("The wait is over".to_owned()),
+            Event::Suspended => system_log("Saved the workspace, and gave up the worker".to_owned()),
+            Event::WorkspaceRestored => system_log("Restored the workspace".to_owned()),
+            Event::EnvironmentPrepared => system_log("Prepared the environment again".to_owned()),
+            Event::BoundaryReached(position) => system_log(format!("Next: {}", place(position))),
             Event::CheckpointSaved(checkpoint) if checkpoint.is_final => {
-                note(format!("Saved the final checkpoint {}", checkpoint.id))
+                system_log(format!("Saved the final checkpoint {}", checkpoint.id))
             }
             Event::CheckpointSaved(checkpoint) => {
-                note(format!("Saved checkpoint {} before {}", checkpoint.id, place(&checkpoint.position)))
+                system_log(format!("Saved checkpoint {} before {}", checkpoint.id, place(&checkpoint.position)))
             }
-            Event::PatchStored(digest) => note(format!("Stored the patch: {} bytes", digest.bytes)),
-            Event::WorkspaceLost => note("The workspace was lost before it could be saved".to_owned()),
-            Event::StageStarted(stage) => note(format!("Next: {stage:?}")),
+            Event::PatchStored(digest) => system_log(format!("Stored the patch: {} bytes", digest.bytes)),
+            Event::WorkspaceLost => system_log("The workspace was lost before it could be saved".to_owned()),
+            Event::StageStarted(stage) => system_log(format!("Next: {stage:?}")),
             Event::Published(
                 Publication::Branch { name: place }
                 | Publication::PullRequest { url: place, .. }
                 | Publication::Comment { url: place },
-            ) => note(format!("Delivered to {place}")),
-            Event::DeliveryStateSaved(_) => note("Recorded how far delivery has come".to_owned()),
-            Event::Ending(_) => note("Ending the run".to_owned()),
+            ) => system_log(format!("Delivered to {place}")),
+            Event::DeliveryStateSaved(_) => system_log("Recorded how far delivery has come".to_owned()),
+            Event::Ending(_) => system_log("Ending the run".to_owned()),
         }
     }
 
@@ -299,7 +303,7 @@ impl<'a> Projection<'a> {
         Reference { run_id, node, node_instance: instance.to_string(), execution: execution.to_string() }
     }
 
-    /// The viewer ignores an end that matches no start, so one that has none need not fail the page.
+    /// The viewer ignores an end that matches no start, so a missing start need not fail the page.
     fn reference_to_ended(&self, execution: u64) -> Reference<'a> {
         match self.instances.get(&execution) {
             Some(instance) => self.reference(execution, &instance.node, instance.number),
@@ -310,35 +314,32 @@ impl<'a> Projection<'a> {
 
 fn place(position: &Position) -> String {
     let rounds: Vec<_> = position.loop_iterations.iter().map(u64::to_string).collect();
-    match rounds.is_empty() {
-        true => position.node.clone(),
-        false => format!("{} in round {}", position.node, rounds.join(".")),
-    }
+    if rounds.is_empty() { position.node.clone() } else { format!("{} in round {}", position.node, rounds.join(".")) }
 }
 
 #[derive(Serialize)]
 struct Entry<'a> {
     cursor: Cursor,
-    event: Shown<'a>,
+    event: ViewerEvent<'a>,
 }
 
 #[derive(Serialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
-enum Shown<'a> {
+enum ViewerEvent<'a> {
     SafeLog { execution: Option<String>, timestamp: i64, stream: Stream, line: String },
     RunStarted,
     NodeStarted { reference: Reference<'a>, occurrence: Occurrence<'a>, attempt: u64, input: &'a Value },
-    TokenUsageObserved { execution: String, usage: Option<Counts> },
+    TokenUsageObserved { execution: String, usage: Option<TokenCounts> },
     NodeCompleted { completion: Completed<'a> },
     ExecutionVoided { reference: Reference<'a>, reason: &'static str },
     ForceStopRequested,
     Terminal { result: TerminalResult<'a> },
 }
 
-impl Shown<'_> {
+impl ViewerEvent<'_> {
     fn line_of(log: &Log, line: &str, timestamp: i64) -> Self {
         let stream = match log.level {
-            // The viewer heads these lines "Agent".
+            // The viewer labels these lines "Agent".
             Level::Info if log.origin == Origin::Agent => Stream::Output,
             Level::Debug | Level::Info => Stream::System,
             Level::Warn | Level::Error => Stream::Error,
@@ -415,9 +416,9 @@ enum Outcome<'a> {
 }
 
 impl<'a> Outcome<'a> {
-    fn new(completion: &'a Completion, is_of_verifier: bool) -> Self {
+    fn new(completion: &'a Completion, is_verifier: bool) -> Self {
         match completion {
-            Completion::Answer(answer) if is_of_verifier => Self::Verifier {
+            Completion::Answer(answer) if is_verifier => Self::Verifier {
                 output: &answer["output"],
                 signals: &answer["signals"],
                 diagnostic: &answer["diagnostic"],
@@ -432,15 +433,15 @@ impl<'a> Outcome<'a> {
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Counts {
+struct TokenCounts {
     input_tokens: u64,
     output_tokens: u64,
     cache_read_input_tokens: Option<u64>,
     cache_creation_input_tokens: Option<u64>,
 }
 
-impl Counts {
-    /// Nothing for a turn that reported none, which is not the same as one that used none.
+impl TokenCounts {
+    /// `None` for a turn that reported no counts, which is not the same as a turn that used no tokens.
     fn of(usage: Usage) -> Option<Self> {
         (usage != Usage::default()).then_some(Self {
             input_tokens: usage.input,

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize, Serializer};
 use uuid::Uuid;
 use zeroshot_graph::{Execution, Name};
 
-/// A UUIDv7 that the client chose. Its one spelling makes it safe as a folder's name.
+/// A UUIDv7 that the client chose. Only one spelling is accepted, so it is safe as a folder's name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct RunId(Uuid);
@@ -17,7 +17,7 @@ pub struct RunId(Uuid);
 pub struct InvalidRunId;
 
 impl RunId {
-    /// When the client made it, by its own clock.
+    /// When the ID was made, by the client's clock.
     pub fn unix_millis(self) -> u64 {
         self.0.as_u64_pair().0 >> 16
     }
@@ -53,7 +53,7 @@ impl fmt::Display for RunId {
     }
 }
 
-/// How many of a run's events lie behind a reader. Every log line counts as one.
+/// How many of a run's events a reader has read. Every log line counts as one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Cursor(pub u64);
@@ -79,7 +79,7 @@ impl Serialize for Cursor {
     }
 }
 
-/// A cursor as a client has it. Where a run has parts, it names the one that it counts in.
+/// A cursor as a client sees it. If a run has parts, the cursor also names the part whose events it counts.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(try_from = "String")]
 pub struct PartCursor {
@@ -100,7 +100,10 @@ impl TryFrom<String> for PartCursor {
 impl fmt::Display for PartCursor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.cursor)?;
-        self.part.map_or(Ok(()), |part| write!(f, "@{part}"))
+        if let Some(part) = self.part {
+            write!(f, "@{part}")?;
+        }
+        Ok(())
     }
 }
 

@@ -1,4 +1,4 @@
-//! Reads a request's JSON so that a refusal names the field.
+//! Reads a request's JSON so that an error names the field.
 
 use serde::Deserialize;
 
@@ -48,18 +48,18 @@ mod tests {
 
     use super::*;
 
-    fn refusal(text: &str) -> String {
+    fn error_of(text: &str) -> String {
         parse::<BTreeMap<String, Vec<serde_json::Value>>>("body", text).unwrap_err().to_string()
     }
 
     #[test]
     fn names_the_field_without_repeating_its_value() {
-        assert_eq!(refusal(r#"{"key": "sk-secret"}"#), "body.key: found a string, expected a sequence");
+        assert_eq!(error_of(r#"{"key": "sk-secret"}"#), "body.key: found a string, expected a sequence");
     }
 
     #[test]
     fn tells_depth_from_bad_syntax() {
-        assert!(refusal(&format!("{{\"a\":{}", "[".repeat(200))).ends_with("at most 128 levels deep"));
-        assert_eq!(refusal("{} x"), "body is not valid JSON: trailing characters at line 1 column 4");
+        assert!(error_of(&format!("{{\"a\":{}", "[".repeat(200))).ends_with("at most 128 levels deep"));
+        assert_eq!(error_of("{} x"), "body is not valid JSON: trailing characters at line 1 column 4");
     }
 }

@@ -1,12 +1,14 @@
 //! The link between control and a run's worker: one JSON value a line, commands down and reports up.
 //!
-//! The first line down is an [`Handshake`]. Each line up is `[NUMBER, REPORT]`, numbered from 1, and the worker keeps it
-//! until control says that the ledger has it. Commands are not numbered, but may be repeated: a control that takes over
-//! a worker sends again whatever the ledger shows as unanswered.
+//! The first line down is a [`Handshake`]. Each line up is `[NUMBER, REPORT]`, numbered from 1, and the worker keeps
+//! the report until control says that the ledger has it. Commands are not numbered, but may be repeated: a control that
+//! takes over a worker sends again whatever the ledger shows as unanswered.
 //!
-//! A worker that is control's child has the link from birth, and ends with it. One in a container dials, with a
-//! [`Hello`], and dials again for as long as it lives. One in a pod does so over TLS, and [`Handshake::Reconnect`] carries
-//! its link across breaks.
+//! A worker that is control's child process inherits the link, and exits when the link closes. A worker in a container
+//! connects to control with a [`Hello`], and connects again after each break. A worker in a pod does the same over TLS,
+//! and [`Handshake::Reconnect`] continues its session on the new connection.
+//!
+//! A `#[serde(rename)]` here keeps the name that a message has on the wire.
 
 mod min_free;
 mod mirror_pack;
@@ -38,20 +40,21 @@ use crate::wait::{Awaited, PullWatch};
 /// or that would make its reports unreadable.
 pub const VERSION: u32 = 4;
 
-/// The variable in which a worker that dials finds its token.
+/// The variable in which a worker in a container or a pod finds its token.
 pub const TOKEN_VARIABLE: &str = "ZEROSHOT_TARGET_LINK_TOKEN";
-/// For one in a pod: the one certificate that control may show, in base64, and the name in it.
+/// The variable in which a worker in a pod finds the only certificate that control may show, in base64.
 pub const CERTIFICATE_VARIABLE: &str = "ZEROSHOT_TARGET_LINK_CERTIFICATE";
+/// The host name in that certificate.
 pub const CONTROL_NAME: &str = "control.invalid";
 
-/// The first line on each connection that a worker dials.
+/// The first line on each connection that a worker opens to control.
 #[derive(Serialize, Deserialize)]
 pub struct Hello {
     pub token: String,
     pub purpose: ConnectionKind,
 }
 
-/// Such a worker shares no file with control, so layers and patches travel on connections of their own.
+/// A worker that connects shares no file with control, so layers and patches travel on connections of their own.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ConnectionKind {
     Link {
@@ -61,19 +64,19 @@ pub enum ConnectionKind {
     PodLink {
         version: u32,
         has_assignment: bool,
-        /// How the pod's last worker ended. The run's own is the first.
+        /// How the pod's previous worker ended. `None` for the first worker, which is the one that executes the run.
         predecessor: Option<String>,
     },
     /// Answered by a line with a `Result<u64, String>`, and that many bytes.
     Fetch {
         layer: String,
     },
-    /// One file of the [`MirrorPack`] that control has offered, by its extension. Answered likewise.
+    /// One file of the [`MirrorPack`] that control has offered, by its extension. Answered like `Fetch`.
     #[serde(rename = "Seed")]
     MirrorPack {
         extension: String,
     },
-    /// The file that a chore has made follows. Answered, once that is on disk, by a `Result<(), RequestError>`.
+    /// The file that a request has made follows. Answered, once it is on disk, by a `Result<(), RequestError>`.
     Store {
         #[serde(rename = "chore")]
         request: u64,
@@ -88,14 +91,14 @@ pub enum Handshake {
     Rejoin {
         last_report: u64,
     },
-    /// What follows are a session's lines down, from the one numbered `first`. Line 0 is one of the above. The worker
-    /// skips those that it has had.
+    /// Control's lines of this session follow, starting with line number `first`. Line 0 is `Assign` or `Rejoin`. The
+    /// worker skips the lines that it has already received.
     #[serde(rename = "Tether")]
     Reconnect {
         session: u64,
         first: u64,
     },
-    /// The worker is to exit, so that its pod gets a fresh one.
+    /// The worker is to exit, so that its pod starts a new worker.
     Dismiss,
     /// The answer is what this command prints. The connection is closed properly only if the command succeeds.
     Print {
@@ -106,10 +109,11 @@ pub enum Handshake {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct WorkerConfig {
     pub folder: PathBuf,
-    /// The folder of the chain's layers, and the last that is known to hold the workspace.
+    /// The folder of the chain's layers.
     pub layers: PathBuf,
+    /// The last layer that is known to hold the workspace.
     pub base_layer: Option<String>,
-    /// Without one, everything runs as the worker's user.
+    /// If `None`, everything runs as the worker's user.
     pub user: Option<User>,
     pub spec: RunSpec,
     pub settings: Settings,
@@ -125,30 +129,32 @@ pub struct RunSpec {
     pub comment_destination: Option<Destination>,
     pub context: Vec<Context>,
     pub authorship: Authorship,
-    /// Seals the agents' conversations while the run is suspended. Every worker of a run gets the same one.
+    /// Seals the agents' conversations while the run is suspended. Every worker of a run gets the same key.
     pub conversation_key: Option<Secret>,
 }
 
 impl RunSpec {
     /// For a worker that runs none of the run's own code.
     pub fn source_only(source: Source) -> Self {
-        let (environment, secrets, delivery_connections, context, authorship) = Default::default();
         Self {
             source,
-            environment,
-            secrets,
-            delivery_connections,
+            environment: Environment::default(),
+            secrets: Secrets::default(),
+            delivery_connections: Declared::new(),
             comment_destination: None,
-            context,
-            authorship,
+            context: Vec::new(),
+            authorship: Authorship::default(),
             conversation_key: None,
         }
     }
 
     /// For a worker that only fetches the source.
     pub fn for_fetching(&self) -> Self {
-        let (secrets, delivery_connections) = (self.secrets.clone(), self.delivery_connections.clone());
-        Self { secrets, delivery_connections, ..Self::source_only(self.source.clone()) }
+        Self {
+            secrets: self.secrets.clone(),
+            delivery_connections: self.delivery_connections.clone(),
+            ..Self::source_only(self.source.clone())
+        }
     }
 
     pub fn token_for(&self, project: &Project) -> Option<&str> {
@@ -171,7 +177,7 @@ pub enum Command {
     },
     /// Answered by [`Report::Ended`] or [`Report::Cancelled`].
     Execute(Box<Job>),
-    /// Answered likewise, or by [`Report::Waiting`].
+    /// Answered like `Execute`, or by [`Report::Waiting`].
     Deliver(Box<Delivery>),
     /// The ledger has the reports up to this number.
     Acknowledge(u64),
@@ -185,15 +191,15 @@ pub enum Command {
         #[serde(rename = "chore")]
         request: WorkerRequest,
     },
-    /// From now on, a run that takes the disk's last room is stopped, with [`Report::OutOfSpace`].
+    /// From now on, a run that violates the disk's [`MinFree`] is stopped, with [`Report::OutOfSpace`].
     WatchDisk(MinFree),
-    /// Ends every step, execution and service, but no chore. Answered by [`Report::Stopped`].
+    /// Ends every step, execution and service, but no request. Answered by [`Report::Stopped`].
     Stop,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum WorkerRequest {
-    /// Gives the layer that holds the workspace: this one, or an earlier one if nothing has changed.
+    /// Returns the layer that holds the workspace: `layer`, or an earlier layer if nothing has changed.
     Save {
         layer: String,
         min_free: MinFree,
@@ -202,9 +208,9 @@ pub enum WorkerRequest {
         file: PathBuf,
         min_free: MinFree,
     },
-    /// Puts the conversations that later executions would continue where the next save takes them along.
+    /// Puts the conversations that later executions would continue where the next save includes them.
     StoreConversations,
-    /// Fetches the source's branch into the mirror, makes a [`MirrorPack`] of it in the workspace, and gives its tip.
+    /// Fetches the source's branch into the mirror, makes a [`MirrorPack`] of it in the workspace, and returns its tip.
     #[serde(rename = "Seed")]
     MirrorPack {
         mirror: PathBuf,
@@ -232,9 +238,10 @@ impl From<anyhow::Error> for RequestError {
             let kind = cause.downcast_ref().map(std::io::Error::kind);
             matches!(kind, Some(ErrorKind::StorageFull | ErrorKind::QuotaExceeded))
         };
-        error
-            .downcast()
-            .unwrap_or_else(|error| Self { cause: format!("{error:#}"), is_out_of_space: error.chain().any(is_full) })
+        match error.downcast() {
+            Ok(error) => error,
+            Err(error) => Self { cause: format!("{error:#}"), is_out_of_space: error.chain().any(is_full) },
+        }
     }
 }
 
@@ -277,7 +284,7 @@ pub struct Job {
     pub effort: Option<Effort>,
     pub tuning: Tuning,
     pub connections: Declared,
-    /// Those that tell the agent where in the run it is.
+    /// The variables that tell the agent where in the run it is.
     pub variables: BTreeMap<String, String>,
     /// The node instance whose executions share one session, if they do.
     pub shared_session: Option<u64>,
@@ -287,7 +294,7 @@ pub struct Job {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Delivery {
     pub execution: ExecutionRef,
-    /// The Git worker's reference. Without one, the node posts a comment.
+    /// The Git worker's reference. If `None`, the node posts a comment.
     pub git_worker: Option<String>,
     pub may_ask_for_repair: bool,
     pub ignores_feedback: bool,
@@ -296,7 +303,7 @@ pub struct Delivery {
     pub chain: RunId,
     #[serde(rename = "memory")]
     pub state: DeliveryState,
-    /// For an execution that has waited, perhaps on another worker. `timeout` is then what is left of it.
+    /// For an execution that has waited, perhaps on another worker. `timeout` is then the time that is left.
     pub resumed: Option<ResumedDelivery>,
 }
 
@@ -307,7 +314,7 @@ pub struct ResumedDelivery {
     pub pull: PullWatch,
 }
 
-/// A step or an execution is reported as over only when its processes are gone, startup's services aside.
+/// A step or an execution is reported as over only when its processes are gone, except for startup's services.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
     Log(Log),
@@ -331,12 +338,12 @@ pub enum Report {
         number: u64,
         outcome: Result<String, RequestError>,
     },
-    /// The delivery has nothing to do until the forge shows a change. The worker has let go of it.
+    /// The delivery has nothing to do until the forge shows a change. Control takes over the waiting.
     Waiting {
         execution: u64,
         pull: PullWatch,
         awaited: Awaited,
-        /// Of the node's timeout.
+        /// What is left of the node's timeout.
         time_left: Option<Duration>,
     },
     #[serde(rename = "Remember")]
@@ -347,7 +354,7 @@ pub enum Report {
     OutOfSpace {
         cause: String,
     },
-    /// Its pod has been asked to end, and there is little time to save the workspace.
+    /// The worker's pod has been asked to end, and there is little time to save the workspace.
     Leaving,
     /// The worker itself cannot go on.
     Broken {

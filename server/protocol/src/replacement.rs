@@ -5,9 +5,10 @@ use serde_json::{Map, Value, json};
 
 use crate::submission::InvalidSubmission;
 
-const OF_PLAN: [&str; 5] = ["harness", "provider", "size", "maxConcurrency", "workspaceCheckpoints"];
+/// The fields of a uniform runtime that belong to the plan, and not to each binding.
+const PLAN_FIELDS: [&str; 5] = ["harness", "provider", "size", "maxConcurrency", "workspaceCheckpoints"];
 /// These do nothing here, and a uniform runtime has them whether or not its user wrote them.
-const UNASKED: [&str; 2] = ["activeMemory", "globalAgents"];
+const IGNORED_FIELDS: [&str; 2] = ["activeMemory", "globalAgents"];
 
 #[derive(Clone, Deserialize)]
 #[serde(tag = "kind", rename_all = "camelCase", deny_unknown_fields)]
@@ -29,17 +30,19 @@ impl Replacement {
             Self::Exact { runtime } => return Ok(runtime),
             Self::Uniform { runtime } => runtime,
         };
-        uniform.retain(|field, value| !value.is_null() && !UNASKED.contains(&field.as_str()));
+        uniform.retain(|field, value| !value.is_null() && !IGNORED_FIELDS.contains(&field.as_str()));
         if let Some(missing) = ["harness", "provider", "model"].into_iter().find(|field| !uniform.contains_key(*field))
         {
             return Err(InvalidSubmission::Invalid(format!("runtime: missing field `{missing}`")));
         }
-        for (field, value) in OF_PLAN.into_iter().filter_map(|field| uniform.remove_entry(field)) {
+        for (field, value) in PLAN_FIELDS.into_iter().filter_map(|field| uniform.remove_entry(field)) {
             plan[field] = value;
         }
         uniform.insert("kind".to_owned(), json!("agent"));
         let bindings = plan["nodes"].as_object_mut().into_iter().flat_map(Map::values_mut);
-        bindings.filter(|binding| binding["kind"] == "agent").for_each(|binding| *binding = uniform.clone().into());
+        for binding in bindings.filter(|binding| binding["kind"] == "agent") {
+            *binding = uniform.clone().into();
+        }
         Ok(plan)
     }
 }

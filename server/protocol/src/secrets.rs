@@ -9,7 +9,7 @@ use zeroshot_graph::Connections;
 use crate::forge::{ForgeKind, Project};
 
 const MAX_SECRET_BYTES: usize = 64 << 10;
-/// To follow the advice to set `GH_TOKEN`.
+/// Appended to each message that advises setting `GH_TOKEN`.
 pub const FORWARDING: &str = " (clients after 10.19 also need --forward-gh-token)";
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -59,11 +59,13 @@ impl Secrets {
         Some(self.connections.get(connection)?.get(name)?.expose())
     }
 
-    /// The token in the delivery node's connections, or else the client's own, which is for github.com alone.
-    pub fn token_for(&self, project: &Project, of_delivery: &Declared) -> Option<&str> {
+    /// The token in the delivery node's connections, or else the client's own token, which is for github.com alone.
+    pub fn token_for(&self, project: &Project, delivery_connections: &Declared) -> Option<&str> {
         let name = project.kind.token_field();
-        let declared =
-            of_delivery.iter().filter(|(_, names)| names.contains(name)).find_map(|(key, _)| self.field(key, name));
+        let declared = delivery_connections
+            .iter()
+            .filter(|(_, names)| names.contains(name))
+            .find_map(|(key, _)| self.field(key, name));
         let own = self.github_token.as_ref().filter(|_| project.base == ForgeKind::GitHub.public_base());
         declared.or(own.map(Secret::expose)).map(str::trim)
     }
@@ -72,9 +74,9 @@ impl Secrets {
     pub fn check(&self, declared: &Declared) -> Result<(), String> {
         for (key, names) in declared {
             if let Some(name) = names.iter().find(|name| self.field(key, name).is_none()) {
-                let how = if name == ForgeKind::GitHub.token_field() { FORWARDING } else { "" };
+                let hint = if name == ForgeKind::GitHub.token_field() { FORWARDING } else { "" };
                 return Err(format!(
-                    "declared connection {key} is unavailable: set {name} where you run the client{how}"
+                    "declared connection {key} is unavailable: set {name} where you run the client{hint}"
                 ));
             }
         }

@@ -84,7 +84,7 @@ impl Source {
         Some(Project { kind, base, repository: repository.clone() })
     }
 
-    /// Without what client 10.19.1 does not know or take. One such run would otherwise break its whole list.
+    /// The source without what client 10.19.1 refuses. One such run would otherwise break the client's whole list.
     pub fn for_client(&self) -> Self {
         let mut source = self.clone();
         source.branch = self.branch.replace(|c: char| !c.is_ascii(), "_");
@@ -98,7 +98,7 @@ impl Source {
         source
     }
 
-    /// Whether the remote is that project, so that its token goes nowhere else.
+    /// Whether the remote is that project, so that the project's token goes nowhere else.
     fn is_at(&self, project: &Project) -> bool {
         let Ok(base) = Url::parse(&project.base) else { return false };
         let url = self.url().to_lowercase();
@@ -116,7 +116,7 @@ impl Source {
             }
     }
 
-    /// Nothing, unless the URL is HTTPS or SSH and free of credentials.
+    /// `None` unless the URL is HTTPS or SSH and free of credentials.
     pub fn host(&self) -> Option<Host> {
         let url = self.parsed_url()?;
         let name = url.host_str()?.trim_matches(['[', ']']).to_owned();

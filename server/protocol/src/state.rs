@@ -1,4 +1,4 @@
-//! Where a run stands: the sum of its events. The ledger stores it beside them to keep lists cheap.
+//! A run's state, computed from its events. The ledger stores the state beside the events to keep lists cheap.
 
 use serde::{Deserialize, Serialize};
 use zeroshot_graph::NodeError;
@@ -7,22 +7,22 @@ use crate::event::{Checkpoint, Completion, Event, PatchDigest, Position, Publica
 use crate::ids::ExecutionRef;
 use crate::wait::Wait;
 
-/// The client accepts no more.
+/// The client accepts at most this many node failures in a status.
 const KEPT_FAILURES: usize = 5;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RunState {
-    /// The latest.
+    /// The latest stage that has started.
     pub stage: Option<Stage>,
     pub graph_started: bool,
     pub stop_requested: bool,
     pub position: Position,
-    /// The latest.
+    /// The latest checkpoint.
     pub checkpoint: Option<Checkpoint>,
-    /// Releases before 0.8.0 stored patches without one.
+    /// Releases before 0.8.0 stored patches without a digest.
     #[serde(default)]
     pub patch: Option<PatchDigest>,
-    /// If so, even a final checkpoint lacks the run's last work.
+    /// If the workspace is lost, even a final checkpoint lacks the run's last work.
     #[serde(default)]
     pub is_workspace_lost: bool,
     pub active: Vec<ExecutionRef>,
@@ -35,12 +35,12 @@ pub struct RunState {
     /// Whether the run's files are in its last checkpoint, and in no workspace.
     #[serde(default)]
     pub is_suspended: bool,
-    /// Whether its hooks must run again before an agent does.
+    /// Whether the run's hooks must run again before an agent does.
     #[serde(default)]
     pub needs_hooks: bool,
-    /// Absent until an agent has had a turn.
+    /// `None` until an agent has had a turn.
     pub usage: Option<Usage>,
-    /// The latest ones, oldest first.
+    /// The latest failures, oldest first.
     pub failures: Vec<NodeFailure>,
     #[serde(default)]
     pub published: Vec<Publication>,
@@ -115,20 +115,24 @@ impl RunState {
             Event::GraphStarted => self.graph_started = true,
             Event::ExecutionStarted(started) => self.active.push(started.into()),
             Event::ExecutionEnded { execution, completion } => {
-                if let (Some(execution), Completion::Failure { error, cause }) = (self.end(*execution), completion) {
+                let ended = self.end(*execution);
+                if let (Some(execution), Completion::Failure { error, cause }) = (ended, completion) {
                     self.failures.push(NodeFailure { execution, error: *error, cause: cause.clone() });
                     self.failures.drain(..self.failures.len().saturating_sub(KEPT_FAILURES));
                 }
             }
             Event::ExecutionVoided { execution, .. } | Event::ExecutionInterrupted { execution } => {
-                drop(self.end(*execution))
+                self.end(*execution);
             }
             Event::StopRequested => self.stop_requested = true,
             Event::Ending(result) => {
                 self.ending = Some(result.clone());
                 return false;
             }
-            Event::Finished(result) => (self.ending, self.result) = (None, Some(result.clone())),
+            Event::Finished(result) => {
+                self.ending = None;
+                self.result = Some(result.clone());
+            }
         }
         true
     }

@@ -26,10 +26,10 @@ pub enum InvalidSubmission {
     /// The request has the wrong shape.
     #[error("{0}")]
     Invalid(String),
-    /// It is well formed, but cannot run.
+    /// The request is well formed, but cannot run.
     #[error("{0}")]
     Rejected(String),
-    /// The secrets that came with it are not those that it declares.
+    /// The secrets that came with the request are not those that it declares.
     #[error("{0}")]
     Connections(String),
 }
@@ -45,7 +45,7 @@ pub struct RunRequest {
     pub submission: Submission,
     /// The submission as it arrived, which is what the ledger keeps.
     pub text: String,
-    /// An empty one counts.
+    /// Whether the submission has an `environment`, even an empty one.
     pub has_environment: bool,
     pub secrets: Secrets,
     pub authorship: Authorship,
@@ -149,7 +149,7 @@ impl Submission {
             .map_err(InvalidSubmission::Rejected)
     }
 
-    /// It must be on the source's own forge, since that is what the token is for; or else on github.com.
+    /// The destination must be on the source's forge, which the token is for. The default forge is github.com.
     pub fn comment_destination(&self, program: &Program) -> Option<Result<Destination, InvalidSubmission>> {
         let [url, scope] = program.comment_destination()?;
         let url = url.as_str().unwrap_or_default().trim().to_owned();
@@ -165,7 +165,7 @@ impl Submission {
         })
     }
 
-    /// Those of the delivery node, which hold the forge's token.
+    /// The delivery node's connections, which hold the forge's token.
     pub fn delivery_connections(&self) -> Declared {
         let delivery = self.runtime.nodes.values().find(|binding| !matches!(binding, Binding::Agent(_)));
         delivery.map(|binding| declared(binding.connections())).unwrap_or_default()

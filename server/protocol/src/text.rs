@@ -1,4 +1,4 @@
-//! The client ends a command at the first control character or oversized text. These make any text fit.
+//! The client ends a command at the first control character or oversized text. These functions make any text safe.
 
 use std::borrow::Cow;
 
@@ -26,36 +26,37 @@ pub fn plain(text: &str, limit: usize) -> Cow<'_, str> {
     Cow::Owned(abridge(&line, limit).into_owned())
 }
 
-/// `text` within `limit` bytes. The middle gives way, since a message's cause tends to come last.
+/// `text` within `limit` bytes. The middle is cut out, since a message's cause tends to come last.
 pub fn abridge(text: &str, limit: usize) -> Cow<'_, str> {
     const GAP: &str = " … ";
     if text.len() <= limit {
         return Cow::Borrowed(text);
     }
     let half = limit.saturating_sub(GAP.len()) / 2;
-    let (head, tail) = (text.floor_char_boundary(half), text.ceil_char_boundary(text.len() - half));
+    let head = text.floor_char_boundary(half);
+    let tail = text.ceil_char_boundary(text.len() - half);
     Cow::Owned(format!("{}{GAP}{}", &text[..head], &text[tail..]))
 }
 
 #[derive(Debug, PartialEq)]
 pub enum Sequence {
-    /// It is this many bytes long.
+    /// A complete sequence, this many bytes long.
     Whole(usize),
-    /// More bytes could complete it.
+    /// More bytes could complete a sequence.
     Unfinished,
     None,
 }
 
 /// Recognises a colour, cursor, title or link sequence at the start of `bytes`.
 pub fn terminal_sequence(bytes: &[u8]) -> Sequence {
-    const LONGEST: usize = 512;
+    const MAX_BYTES: usize = 512;
     let [ESCAPE, rest @ ..] = bytes else { return Sequence::None };
     let (start, body) = match rest.first() {
         Some(b'[') => (2, 0x20..=0x3f),
         Some(b']') => (2, 0x20..=0xff),
         _ => (1, 0x20..=0x2f),
     };
-    let end = start + bytes[start..].iter().take(LONGEST).take_while(|byte| body.contains(*byte)).count();
+    let end = start + bytes[start..].iter().take(MAX_BYTES).take_while(|byte| body.contains(*byte)).count();
     match (rest.first(), &bytes[end..]) {
         (_, []) | (Some(b']'), [ESCAPE]) => Sequence::Unfinished,
         (Some(b']'), [0x07, ..]) => Sequence::Whole(end + 1),
@@ -71,7 +72,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn plain_text_has_no_control_character_and_no_debris() {
+    fn plain_text_has_no_control_character_and_no_part_of_a_sequence() {
         for (printed, shown) in [
             ("a\tb\r\nc\n", "a\\tb\\nc\\n"),
             ("\x1b[1;31mred\x1b(B\x1b[m\x1b[K", "red"),

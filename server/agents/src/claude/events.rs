@@ -30,11 +30,11 @@ pub struct State {
     commands: BTreeSet<String>,
     /// The main agent's last attempt at an answer, valid or not, which a result may lack.
     attempt: Option<String>,
-    /// That of the last result that had one.
+    /// The answer in the last result that had an answer.
     answer: Option<String>,
     was_reminded: bool,
     /// The last answer came without a reminder, so the agent was not waiting for anything.
-    has_volunteered: bool,
+    answered_unprompted: bool,
     /// The sum over the results.
     tokens: Option<Usage>,
     /// The IDs of the tool calls whose denial has been logged.
@@ -75,7 +75,7 @@ fn update_progress(transcript: &mut Transcript) {
     let has_answered = matches!(transcript.provisional, Some(Ending::Answered(_)));
     transcript.progress = if !state.is_idle || !state.subagents.is_empty() {
         Progress::Working
-    } else if has_answered && !state.has_volunteered && !state.commands.is_empty() {
+    } else if has_answered && !state.answered_unprompted && !state.commands.is_empty() {
         Progress::AwaitingCommand
     } else {
         Progress::Finished
@@ -98,7 +98,7 @@ fn read_start(event: &Value, transcript: &mut Transcript) {
     let Some(tools) = event["tools"].as_array().filter(|_| transcript.first_denial.is_none()) else { return };
     let hidden = Vec::from_iter(WORKING_TOOLS.into_iter().filter(|name| !tools.iter().any(|tool| tool == name)));
     if !hidden.is_empty() {
-        transcript.note_denial(NAME, &hidden.join(", "), "its settings hide that from the model");
+        transcript.record_denial(NAME, &hidden.join(", "), "its settings hide that from the model");
     }
 }
 
@@ -116,7 +116,7 @@ fn read_retry(event: &Value, transcript: &mut Transcript) {
 
 fn read_denial(call: &Value, why: &str, transcript: &mut Transcript) {
     if transcript.claude.denied_calls.insert(text(&call["tool_use_id"]).to_owned()) {
-        transcript.note_denial(NAME, text(&call["tool_name"]), why);
+        transcript.record_denial(NAME, text(&call["tool_name"]), why);
     }
 }
 
@@ -145,12 +145,14 @@ fn count_streamed(event: &Value, tokens: &mut Usage) {
 
 /// Whole blocks are logged, never their streamed parts, so that a secret cannot be split between two lines.
 fn read_block(block: &Value, role: &str, is_main_agents: bool, transcript: &mut Transcript) {
-    let words = text(&block["text"]);
+    let message_text = text(&block["text"]);
     match text(&block["type"]) {
-        "text" if role == "user" => transcript.claude.was_reminded |= is_main_agents && words.starts_with(REMINDER),
-        "text" if !is_main_agents => transcript.log(Level::Debug, format!("Claude subagent: {words}")),
-        "text" if is_answer(words) => read_attempt(words.to_owned(), transcript),
-        "text" => transcript.say(words.to_owned()),
+        "text" if role == "user" => {
+            transcript.claude.was_reminded |= is_main_agents && message_text.starts_with(REMINDER)
+        }
+        "text" if !is_main_agents => transcript.log(Level::Debug, format!("Claude subagent: {message_text}")),
+        "text" if is_answer(message_text) => read_attempt(message_text.to_owned(), transcript),
+        "text" => transcript.add_message(message_text.to_owned()),
         "thinking" => transcript.log_reasoning(NAME, &block["thinking"]),
         "tool_use" if is_main_agents && block["name"] == ANSWER_TOOL => {
             read_attempt(block["input"].to_string(), transcript);
@@ -161,14 +163,14 @@ fn read_block(block: &Value, role: &str, is_main_agents: bool, transcript: &mut 
     }
 }
 
-fn is_answer(words: &str) -> bool {
-    serde_json::from_str::<Value>(words).is_ok_and(|value| value.get("response").is_some())
+fn is_answer(message_text: &str) -> bool {
+    serde_json::from_str::<Value>(message_text).is_ok_and(|value| value.get("response").is_some())
 }
 
 fn read_attempt(answer: String, transcript: &mut Transcript) {
-    transcript.claude.has_volunteered = !transcript.claude.was_reminded;
+    transcript.claude.answered_unprompted = !transcript.claude.was_reminded;
     transcript.claude.attempt = Some(answer.clone());
-    transcript.say(answer);
+    transcript.add_message(answer);
 }
 
 fn read_result(result: &Value, transcript: &mut Transcript) {
@@ -181,13 +183,14 @@ fn read_result(result: &Value, transcript: &mut Transcript) {
         transcript.last_error = Some(format!("HTTP {status}"));
     }
 
-    let (subtype, words) = (text(&result["subtype"]), text(&result["result"]));
-    // When it runs out of tries at the schema, the provider has done its part: it is the answer that is wrong.
+    let subtype = text(&result["subtype"]);
+    let message_text = text(&result["result"]);
+    // If Claude gives up on matching the schema, the provider has not failed: the answer is malformed.
     let has_failed = (result["is_error"] == true || subtype.starts_with("error"))
         && subtype != "error_max_structured_output_retries";
     transcript.provisional = Some(if has_failed {
         let errors = Vec::from_iter(items(&result["errors"]).iter().map(text)).join("; ");
-        Ending::Failed(cause([words, &errors, transcript.last_message.as_deref().unwrap_or_default(), subtype]))
+        Ending::Failed(cause([message_text, &errors, transcript.last_message.as_deref().unwrap_or_default(), subtype]))
     } else {
         Ending::Answered(answer_after(result, transcript))
     });
@@ -196,21 +199,21 @@ fn read_result(result: &Value, transcript: &mut Transcript) {
     transcript.results += 1;
 }
 
-/// A result that has no answer leaves the last one standing.
+/// If the result has no answer, the previous answer still counts.
 fn answer_after(result: &Value, transcript: &mut Transcript) -> String {
-    let words = text(&result["result"]);
+    let message_text = text(&result["result"]);
     let own = match &result["structured_output"] {
-        Value::Null => is_answer(words).then(|| words.to_owned()),
+        Value::Null => is_answer(message_text).then(|| message_text.to_owned()),
         answer => Some(answer.to_string()),
     };
     let state = &mut transcript.claude;
     if own.is_some() {
         state.answer.clone_from(&own);
     }
-    let answer = own.or(state.attempt.clone()).or(state.answer.clone()).unwrap_or_else(|| words.to_owned());
+    let answer = own.or(state.attempt.clone()).or(state.answer.clone()).unwrap_or_else(|| message_text.to_owned());
     let is_logged = state.attempt.is_some() || transcript.last_message.as_ref() == Some(&answer);
     if !is_logged {
-        transcript.say(answer.clone());
+        transcript.add_message(answer.clone());
     }
     answer
 }

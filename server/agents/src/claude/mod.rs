@@ -9,13 +9,13 @@ use zeroshot_graph::{AgentBinding, Provider};
 pub(crate) use self::events::State;
 use crate::address::{address_fields, declared_url, pin_aws_service, pinned_proxies, url_or};
 use crate::provider::{OPENROUTER_URL, field, foundry_url, gateway_url, usual_fields};
-use crate::turn::{default_to, flag};
+use crate::turn::{flag, set_defaults};
 use crate::{Fields, Harness, Launch, Reserved, Transcript, Turn, Variables};
 
 const NAME: &str = "Claude";
 const SETTINGS_FILE: &str = "claude-settings.json";
 const KEY_FIELDS: [&str; 3] = ["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"];
-/// It serves `claude auth login`, and a turn that has nothing else is not logged in.
+/// Only `claude auth login` uses this token, so a turn that has no other is not logged in.
 const REFRESH_TOKEN: &str = "CLAUDE_CODE_OAUTH_REFRESH_TOKEN";
 /// Each of these chooses where requests go. Only the lane and the node's connections may set them.
 const ROUTING_VARIABLES: [&str; 12] = [
@@ -98,10 +98,12 @@ impl Harness for Claude {
     fn launch(&self, turn: &Turn, variables: &mut Variables) -> anyhow::Result<Launch> {
         variables.retain(|name, _| !ROUTING_VARIABLES.contains(&name.as_str()) || turn.declares(name));
         let mut own = provider_variables(turn, variables)?;
-        own.extend(turn.fail_fast_on_bad_key.then(|| ("CLAUDE_CODE_MAX_RETRIES", "0".to_owned())));
+        if turn.fail_fast_on_bad_key {
+            own.push(("CLAUDE_CODE_MAX_RETRIES", "0".to_owned()));
+        }
         variables.extend(own.into_iter().map(|(name, value)| (name.to_owned(), value)));
         // No telemetry, error reports or self-updates, unless the run's own variables ask for them.
-        default_to(variables, &[("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1"), (SUBAGENT_WAIT, "0")]);
+        set_defaults(variables, &[("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1"), (SUBAGENT_WAIT, "0")]);
 
         let settings_file = turn.home.join(SETTINGS_FILE).display().to_string();
         let mut arguments = vec!["--print", "--input-format", "text", "--output-format", "stream-json", "--verbose"];
@@ -127,14 +129,18 @@ fn provider_variables(turn: &Turn, variables: &mut Variables) -> anyhow::Result<
         turn.refuse_fields(&Vec::from_iter(ROUTING_VARIABLES.into_iter().filter(|name| !followed.contains(name))))?;
     }
     Ok(match provider {
-        Provider::Anthropic => {
-            Vec::from_iter(declared_url(&Claude, turn, variables)?.map(|url| ("ANTHROPIC_BASE_URL", url)))
-        }
+        Provider::Anthropic => match declared_url(&Claude, turn, variables)? {
+            Some(url) => vec![("ANTHROPIC_BASE_URL", url)],
+            None => Vec::new(),
+        },
         Provider::Bedrock => {
             // Claude asks this service for the account's models.
             pin_aws_service(turn, variables, "AWS_ENDPOINT_URL_BEDROCK", "bedrock")?;
-            let url = declared_url(&Claude, turn, variables)?.map(|url| ("ANTHROPIC_BEDROCK_BASE_URL", url));
-            [("CLAUDE_CODE_USE_BEDROCK", "1".to_owned())].into_iter().chain(url).collect()
+            let mut own = vec![("CLAUDE_CODE_USE_BEDROCK", "1".to_owned())];
+            if let Some(url) = declared_url(&Claude, turn, variables)? {
+                own.push(("ANTHROPIC_BEDROCK_BASE_URL", url));
+            }
+            own
         }
         Provider::OpenRouter => {
             let url = url_or(&Claude, turn, variables, OPENROUTER_URL)?;
@@ -158,7 +164,7 @@ fn provider_variables(turn: &Turn, variables: &mut Variables) -> anyhow::Result<
     })
 }
 
-/// These outrank the repository's own settings, whose `env` in turn outranks the process's variables.
+/// These settings override the repository's own, whose `env` in turn overrides the process's variables.
 fn settings(turn: &Turn, variables: &Variables) -> Value {
     let mut pinned = pinned_proxies(variables);
     let region = (turn.job.lane.provider == Provider::Bedrock).then_some("AWS_REGION");
@@ -167,7 +173,7 @@ fn settings(turn: &Turn, variables: &Variables) -> Value {
     }
     json!({
         "env": pinned,
-        // Its own sandbox needs namespaces that a container does not grant. The run's user is the sandbox.
+        // Claude's own sandbox needs namespaces that a container does not grant. The run's user is the sandbox.
         "sandbox": {"enabled": false},
         // Claude falls back on this mode if the repository forbids it to skip permissions.
         "permissions": {"defaultMode": "acceptEdits"},

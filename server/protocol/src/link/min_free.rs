@@ -1,4 +1,4 @@
-//! The rule by which runs share the last room on a disk.
+//! The rule by which runs share the free space of a nearly full disk.
 
 use serde::{Deserialize, Serialize};
 

@@ -15,7 +15,7 @@ impl MirrorPack {
     pub const PACK: &str = "pack";
     pub const INDEX: &str = "idx";
     pub const REFS: &str = "refs";
-    /// In this order, since Git takes up a pack when its index appears.
+    /// In this order, since Git starts to use a pack when its index appears.
     pub const EXTENSIONS: [&str; 3] = [Self::PACK, Self::INDEX, Self::REFS];
 
     pub fn file(&self, extension: &str) -> PathBuf {

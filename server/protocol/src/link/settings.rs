@@ -13,13 +13,13 @@ pub struct Settings {
     pub path: String,
     /// The variables that name a proxy and trusted certificates.
     pub network: BTreeMap<String, String>,
-    /// What hooks and agents get unless the run says otherwise: those of its image.
+    /// The image's variables, which hooks and agents get unless the run overrides them.
     pub variables: BTreeMap<String, String>,
     /// A Docker daemon for the run's own commands.
     pub docker_host: Option<String>,
-    /// In words, if the worker's control group has one.
+    /// The limit of the worker's control group, as text for messages.
     pub memory_limit: Option<String>,
-    /// With one, the run's programs start in a sandbox.
+    /// If set, the run's programs start in a sandbox.
     pub confinement: Option<Confinement>,
     pub max_log_bytes: u64,
     pub git_stall_timeout: Duration,
@@ -29,7 +29,7 @@ pub struct Settings {
 /// What a confined run may reach, beside the system, its programs and its own folders.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Confinement {
-    /// That of the server's user. Like the hidden paths, it is closed wherever it lies.
+    /// The home of the server's user. Like the hidden paths, it is closed even inside a path that is open.
     pub home: Option<PathBuf>,
     /// The storage, and the server's secret files.
     pub hidden: Vec<PathBuf>,
