@@ -19,7 +19,7 @@ pub(crate) enum Data {
 
 type Fields = BTreeMap<Arc<str>, Data>;
 
-/// Changes lie over the original fields, so that writing one field of a wide record does not copy the rest.
+/// Changed fields are kept apart, so that writing one field of a wide record does not copy the rest.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Record {
     original: Arc<Fields>,
@@ -74,7 +74,7 @@ impl Data {
         *self = Self::Record(record);
     }
 
-    /// The length as JSON, unless it is above `limit`. Shared parts can add up to any size, so this stops early.
+    /// The length as JSON, or `None` above `limit`. Shared parts can add up to any size, so this stops early.
     pub fn json_bytes(&self, limit: usize) -> Option<usize> {
         let add = |bytes: usize, data: &Self| Some(bytes + data.json_bytes(limit.checked_sub(bytes)?)?);
         // Each entry comes with one byte before it: the opening bracket, or a comma.
@@ -91,7 +91,7 @@ impl Data {
         (bytes <= limit).then_some(bytes)
     }
 
-    /// Whether arrays and records lie at most `levels` deep in it.
+    /// Whether arrays and records are nested at most `levels` deep.
     pub fn nests_within(&self, levels: usize) -> bool {
         match self {
             Self::Null | Self::Scalar(..) => true,

@@ -1,7 +1,7 @@
 //! A graph as a person would sketch it: the work and the ways to success, without the routing around them.
 //!
 //! Most nodes of a real graph only check for errors and lead to a `fail`. Whatever holds neither work nor a success
-//! is left out, and a group that is left with one part gives way to it.
+//! is left out, and a group that is left with one part is replaced by that part.
 
 use serde_json::Value;
 
@@ -24,7 +24,7 @@ pub enum Diagram {
         caption: String,
         branches: Vec<Diagram>,
     },
-    /// Each branch is a [`Diagram::Conditional`], but perhaps the last.
+    /// Each branch is a [`Diagram::Conditional`], except that the last may be unconditional.
     Choice(Vec<Diagram>),
     Conditional {
         summary: String,
@@ -67,10 +67,10 @@ impl Diagram {
         }
     }
 
-    /// This figure and all inside it, in the order of the text.
+    /// This diagram and all inside it, in the order of the text.
     pub fn walk(&self) -> impl Iterator<Item = &Self> {
-        let mut due = vec![self];
-        std::iter::from_fn(move || due.pop().inspect(|diagram| due.extend(diagram.parts().iter().rev())))
+        let mut pending = vec![self];
+        std::iter::from_fn(move || pending.pop().inspect(|diagram| pending.extend(diagram.parts().iter().rev())))
     }
 
     /// The executable nodes.
@@ -106,7 +106,8 @@ fn fold_group(name: Name, group: &Group, input: &Value) -> Option<Diagram> {
     Some(match &group.flow {
         Flow::Loop { until, max_iterations, max_iterations_input } => {
             let given = max_iterations_input.as_ref().and_then(|path| path.value_in(input)?.as_u64());
-            let (limit, until) = (given.unwrap_or(*max_iterations), until.as_ref().map(Guard::to_string));
+            let limit = given.unwrap_or(*max_iterations);
+            let until = until.as_ref().map(Guard::to_string);
             Diagram::Loop { name, limit, until, body: parts.pop()?.into() }
         }
         Flow::Map { over, .. } => Diagram::Map { over: over.path.to_string(), body: parts.pop()?.into() },
@@ -134,7 +135,7 @@ fn role_of(node: &Executable) -> Role {
     }
 }
 
-/// A few words, where the guard asks the same of each node that it names.
+/// The guard in a few words, if it asks the same of each node that it names. Otherwise the whole guard.
 fn summary(guard: &Guard) -> String {
     let labels_of = |guard: &Guard| match guard {
         Guard::In { labels, .. } => Some(Vec::from_iter(labels.iter().map(Name::as_str)).join(", ")),

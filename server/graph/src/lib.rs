@@ -12,11 +12,11 @@ mod name;
 mod outline;
 mod plan;
 mod program;
+mod string_enum;
 mod syntax;
 mod tagged;
 mod task;
 mod types;
-mod words;
 
 pub use admission::delivery::GitWorker;
 pub use admission::{GraphErrors, admit, check, check_served};
@@ -37,5 +37,5 @@ pub const MAX_VALUE_BYTES: usize = 4 << 20;
 /// JSON readers stop at 128 levels, and a value travels inside messages.
 const MAX_VALUE_DEPTH: usize = 120;
 const MAX_CONCURRENCY: u64 = 1024;
-/// Of executions, and again of loop iterations, in one run.
+/// The most visits of nodes in one run. The same limit applies to its loop iterations.
 const MAX_VISITS: u64 = 65_536;

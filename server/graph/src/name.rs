@@ -1,4 +1,4 @@
-//! The scalars of the graph language. Each is checked as it is read, so none can be held in a bad form.
+//! The scalars of the graph language. Each is checked as it is read, so every value is well formed.
 
 use std::borrow::Borrow;
 use std::collections::BTreeSet;
@@ -14,7 +14,7 @@ const MAX_PATH_FIELDS: usize = 64;
 const MAX_LIST_ENTRIES: usize = 4096;
 pub(crate) const MAX_COUNT: u64 = (1 << 53) - 1;
 
-/// A value that breaks a rule of form. Its text states the rule.
+/// The error for a malformed value. Its text states the rule that was broken.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct Invalid(pub(crate) String);

@@ -27,11 +27,11 @@ pub(crate) struct Entry {
     /// The nearest map around this node.
     pub map: Option<NodeId>,
     /// Whether another node writes from this node's answer.
-    pub is_quoted: bool,
+    pub is_answer_used: bool,
     /// Whether the graph goes on after this node's error.
     pub may_fail: bool,
     /// For a map, the longest list that does not overflow.
-    pub most_items: u64,
+    pub item_limit: u64,
 }
 
 impl Entry {
@@ -68,20 +68,20 @@ impl Outline {
         outline.add(&graph.root, None, None);
         let writes =
             outline.executables().flat_map(|(id, node)| node.write_bindings.iter().map(move |write| (id, write)));
-        let quoted =
+        let used =
             writes.filter_map(|(writer, write)| outline.find(&write.value.node).filter(|&source| source != writer));
-        for source in quoted.collect::<Vec<_>>() {
-            outline.entries[source].is_quoted = true;
+        for source in used.collect::<Vec<_>>() {
+            outline.entries[source].is_answer_used = true;
         }
         let guards = outline.iter().filter_map(|(_, entry)| entry.flow()).flat_map(Flow::guards).flat_map(Guard::parts);
         let controls = guards.flat_map(Guard::controls).filter(|control| !matches!(control.source, Source::Signal));
         let guarded = BTreeSet::from_iter(controls.filter_map(|control| outline.find(&control.node)));
         for (id, entry) in outline.entries.iter_mut().enumerate() {
-            // In the second edition, an error or an overflow is the graph's own affair only if a guard reads it.
+            // In the second edition, an error or an overflow counts as handled only if a guard reads it.
             let is_handled = graph.edition == Edition::First || guarded.contains(&id);
             entry.may_fail = is_handled;
             if let Some(&Flow::Map { max_items, .. }) = entry.flow() {
-                entry.most_items = if is_handled { max_items } else { u64::MAX };
+                entry.item_limit = if is_handled { max_items } else { u64::MAX };
             }
         }
         outline
@@ -96,9 +96,9 @@ impl Outline {
             children: Vec::new(),
             span: id..id,
             map,
-            is_quoted: false,
+            is_answer_used: false,
             may_fail: true,
-            most_items: 0,
+            item_limit: 0,
         });
         if let Kind::Group(group) = &node.kind {
             let map = if matches!(group.flow, Flow::Map { .. }) { Some(id) } else { map };

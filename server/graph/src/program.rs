@@ -14,7 +14,7 @@ use crate::plan::RuntimePlan;
 use crate::syntax::Edition;
 use crate::task::{Contract, Task};
 
-const USUAL_CONCURRENCY: u64 = 64;
+const DEFAULT_CONCURRENCY: u64 = 64;
 
 #[derive(Clone, Debug)]
 pub struct Program(Arc<Parts>);
@@ -28,7 +28,7 @@ struct Parts {
     comment_destination: Option<[Value; 2]>,
 }
 
-/// How often each loop may run, once the input has had its say.
+/// How often each loop may run, after any limits in the input have been applied.
 pub(crate) type Iterations = BTreeMap<NodeId, u64>;
 
 impl Program {
@@ -39,7 +39,7 @@ impl Program {
         input: &Value,
         iterations: Iterations,
     ) -> Self {
-        let usual = if edition == Edition::First { MAX_CONCURRENCY } else { USUAL_CONCURRENCY };
+        let usual = if edition == Edition::First { MAX_CONCURRENCY } else { DEFAULT_CONCURRENCY };
         let concurrency = plan.max_concurrency.unwrap_or(usual).min(MAX_CONCURRENCY) as usize;
         let mut state = input.clone();
         if let Some(root) = outline[ROOT].group() {
@@ -55,7 +55,7 @@ impl Program {
         Some(&outline[outline.find(node)?].executable()?.task)
     }
 
-    /// Whether the node judges the work of steps. In a graph without any, the verifiers do the work themselves.
+    /// Whether the node judges the work of steps. In a graph without steps, the verifiers do the work themselves.
     pub fn is_review(&self, task: &Task) -> bool {
         let is_step = |task: &Task| matches!(task.contract, Contract::Step { .. });
         !is_step(task) && self.outline().executables().any(|(_, node)| is_step(&node.task))
@@ -72,7 +72,7 @@ impl Program {
         self.0.comment_destination.as_ref()
     }
 
-    /// How many executions may be at work. The interpreter asks for more, so that a replay does not depend on this.
+    /// How many executions may run at once. The interpreter ignores this limit, so that a replay does not depend on it.
     pub fn concurrency(&self) -> usize {
         self.0.concurrency
     }

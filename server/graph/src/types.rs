@@ -29,7 +29,7 @@ pub struct Field {
     pub required: bool,
 }
 
-/// The first place where a value departs from its type.
+/// The first place where a value does not match its type.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("${place} {problem}")]
 pub struct ValueMismatch {
@@ -181,8 +181,10 @@ impl Type {
         for (name, field) in self.fields() {
             if let Some(present) = object.get_mut(name.as_str()) {
                 field.ty.pad(present);
-            } else if field.required {
-                object.extend(field.ty.empty_value().map(|empty| (name.to_string(), empty)));
+            } else if field.required
+                && let Some(empty) = field.ty.empty_value()
+            {
+                object.insert(name.to_string(), empty);
             }
         }
     }

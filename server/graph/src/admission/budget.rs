@@ -11,7 +11,7 @@ pub(super) type Bounded<T> = Result<T, Exhausted>;
 pub(super) struct Budget(Cell<usize>);
 
 impl Budget {
-    /// One unit is one look at one part of a condition.
+    /// One unit is one evaluation of one part of a condition.
     const UNITS: usize = 30_000_000;
     /// What it costs to copy or compare a field, a label or a fact.
     const ENTRY: usize = 12;
@@ -23,7 +23,7 @@ impl Budget {
     pub fn spend(&self, units: usize) -> Bounded<()> {
         let left = self.0.get().checked_sub(units);
         self.0.set(left.unwrap_or(0));
-        left.map(drop).ok_or(Exhausted)
+        if left.is_some() { Ok(()) } else { Err(Exhausted) }
     }
 
     pub fn spend_entries(&self, entries: usize) -> Bounded<()> {

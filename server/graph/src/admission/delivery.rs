@@ -1,4 +1,4 @@
-//! The built-in delivery workers: what a node must declare to use one, and where it may stand.
+//! The built-in delivery workers: what a node must declare to use one, and where in the graph it may be.
 
 use std::collections::BTreeMap;
 
@@ -120,7 +120,8 @@ pub(super) fn check(
 }
 
 fn check_worker(node: &Executable, binding: &Binding) -> Result<(), String> {
-    let (worker, declared) = (node.worker.0.as_str(), &node.task.contract);
+    let worker = node.worker.0.as_str();
+    let declared = &node.task.contract;
     let fits = match (binding, GitWorker::named(worker), worker == COMMENT_WORKER) {
         (Binding::Agent(_), None, false) => true,
         (Binding::GitDelivery { pull_request_feedback, .. }, Some(git), _) => {
@@ -186,13 +187,13 @@ fn check_destination(node: &Executable, input_type: &Type, input: &Value) -> Res
         let text = scope.get(*field).and_then(Value::as_str).unwrap_or_default();
         if field.ends_with("Revision") { is_commit(text) } else { !text.is_empty() }
     };
-    match is_pull_request {
-        true if !REVIEW_SCOPE.iter().all(is_given) => {
-            Err("the reviewScope of a pull request must name both repositories, branches and commits".to_owned())
-        }
-        false if !scope.is_empty() => Err("the reviewScope of an issue must be empty".to_owned()),
-        _ => Ok(()),
+    if is_pull_request && !REVIEW_SCOPE.iter().all(is_given) {
+        return Err("the reviewScope of a pull request must name both repositories, branches and commits".to_owned());
     }
+    if !is_pull_request && !scope.is_empty() {
+        return Err("the reviewScope of an issue must be empty".to_owned());
+    }
+    Ok(())
 }
 
 /// `None` for a URL that is neither a pull request's nor an issue's.
@@ -203,7 +204,8 @@ fn is_pull_request(url: &str) -> Option<bool> {
     (is_number && matches!(kind, "issues" | "pull" | "merge_requests")).then_some(kind != "issues")
 }
 
-/// The state path that an input field is bound from, if it is bound, and from the state.
+/// The state path that an input field is bound from. `None` if the field is not bound, and `Some(None)` if it is bound
+/// from a map's item.
 fn source_of<'a>(node: &'a Executable, field: &'static str) -> Option<Option<&'a Path>> {
     let binding = node.input_bindings.iter().find(|binding| *binding.target == [Name::known(field)])?;
     Some((binding.value.source == Origin::State).then_some(&binding.value.path))

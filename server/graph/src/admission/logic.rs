@@ -7,7 +7,7 @@ use super::budget::{Bounded, Budget};
 use crate::name::Name;
 use crate::outline::NodeId;
 
-/// A condition in a [`Logic`]. Equal conditions have one ID, and a part's ID is below its whole's.
+/// A condition in a [`Logic`]. Equal conditions have one ID, and an operand's ID is below its parent's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Condition(pub usize);
 
@@ -115,12 +115,12 @@ impl Logic {
     }
 
     /// Some conditions and all that they are made of, each after its own parts.
-    pub fn parts(&self, mut due: Vec<Condition>, budget: &Budget) -> Bounded<Vec<Condition>> {
+    pub fn parts(&self, mut pending: Vec<Condition>, budget: &Budget) -> Bounded<Vec<Condition>> {
         let mut reached = BTreeSet::new();
-        while let Some(condition) = due.pop() {
+        while let Some(condition) = pending.pop() {
             budget.spend_entries(1)?;
             if reached.insert(condition) {
-                due.extend(self[condition].operands());
+                pending.extend(self[condition].operands());
             }
         }
         Ok(Vec::from_iter(reached))

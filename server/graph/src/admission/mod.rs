@@ -6,11 +6,11 @@
 
 mod budget;
 pub(crate) mod delivery;
+mod errors;
 mod flow;
 mod limits;
 mod logic;
 mod references;
-mod rejection;
 mod search;
 mod typing;
 mod workers;
@@ -18,7 +18,7 @@ mod workers;
 use serde_json::Value;
 
 use self::budget::{Bounded, Budget, Exhausted};
-pub use self::rejection::GraphErrors;
+pub use self::errors::GraphErrors;
 use self::typing::Types;
 use crate::outline::{Outline, ROOT};
 use crate::plan::RuntimePlan;
@@ -31,10 +31,11 @@ pub fn admit(graph: &Graph, input: &Value, plan: &RuntimePlan) -> Result<Program
         .map(|iterations| Program::new(outline, graph.edition, plan, input, iterations))
 }
 
-/// Makes those checks of [`admit`] that need no input, and without a plan, those that need none.
+/// Makes the checks of [`admit`] that need no input. If `plan` is `None`, the checks of the plan are left out too.
 pub fn check(graph: &Graph, plan: Option<&RuntimePlan>) -> Result<(), GraphErrors> {
     check_served(graph)?;
-    examine(graph, &Outline::new(graph), None, plan).map(drop)
+    examine(graph, &Outline::new(graph), None, plan)?;
+    Ok(())
 }
 
 /// Refuses a graph that names a worker which this server lacks. It is no part of [`admit`], which also replays stored
@@ -83,6 +84,6 @@ fn analyse(graph: &Graph, outline: &Outline, problems: &mut GraphErrors) -> Boun
     };
     let types = Types::new(outline, input);
     references::check(outline, &types, &budget, problems)?;
-    // A name that leads nowhere would only cause more, and misleading, complaints about the flow.
+    // An unresolved name would only cause more, and misleading, errors about the flow.
     if problems.is_empty() { flow::check(outline, &types, &budget, problems) } else { Ok(()) }
 }

@@ -2,7 +2,7 @@
 
 use super::GraphErrors;
 use super::budget::{Bounded, Budget};
-use super::typing::{Types, misfit};
+use super::typing::{Types, type_mismatch};
 use crate::interpreter::NodeError;
 use crate::name::{Labels, Name, Path};
 use crate::outline::{NodeId, Outline};
@@ -99,8 +99,8 @@ impl Check<'_> {
                 (_, None) => self.refuse(format_args!("it writes {target}, which the state does not declare")),
                 (None, _) => self.refuse(format_args!("it writes from {value}, which does not exist")),
                 (Some(source), Some(place)) => {
-                    if let Some(misfit) = misfit(source.ty, place.ty, self.budget)? {
-                        self.refuse(format_args!("{value} cannot be written to {target}: {misfit}"));
+                    if let Some(mismatch) = type_mismatch(source.ty, place.ty, self.budget)? {
+                        self.refuse(format_args!("{value} cannot be written to {target}: {mismatch}"));
                     }
                 }
             }
@@ -167,7 +167,7 @@ fn check_guard(outline: &Outline, guard: &Guard, labels: &Labels) -> Result<(), 
         }
         unknown.retain(|label| !domain.contains(label.as_str()));
         if let Guard::KOfMap { count, .. } = guard {
-            let Some(max_items) = outline[node].map.map(|map| outline[map].most_items) else {
+            let Some(max_items) = outline[node].map.map(|map| outline[map].item_limit) else {
                 return Err(format!("k_of_map names {name}, which is not inside a map"));
             };
             if *count > max_items {

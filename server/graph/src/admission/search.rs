@@ -52,7 +52,8 @@ struct Problem<'a> {
 impl<'a> Search<'a> {
     fn satisfy(self, goals: &[(Condition, bool)]) -> Bounded<bool> {
         let mut problem = self.lay_out(goals)?;
-        let (mut decided, mut truth) = (Vec::new(), Vec::new());
+        let mut decided = Vec::new();
+        let mut truth = Vec::new();
         loop {
             self.budget.spend(problem.size)?;
             problem.evaluate(&mut truth);
@@ -84,7 +85,8 @@ impl<'a> Search<'a> {
         order.dedup();
         let size = order.iter().map(|&part| 1 + self.logic[part].operands().len()).sum();
         let position = |condition: &Condition| order.partition_point(|earlier| earlier < condition);
-        let (mut parts, mut unknowns) = (Vec::new(), Vec::new());
+        let mut parts = Vec::new();
+        let mut unknowns = Vec::new();
         let mut variables = BTreeMap::<&Variable, (usize, Vec<&[usize]>)>::new();
         for &condition in &order {
             let mut add_unknown = |candidates, tally| {
@@ -132,7 +134,9 @@ impl<'a> Search<'a> {
         self.budget.spend_entries(size + sets.iter().map(|set| set.len()).sum::<usize>())?;
         let mut memberships = vec![Vec::new(); size];
         for (index, set) in sets.iter().enumerate() {
-            set.iter().for_each(|&value| memberships[value].push(index));
+            for &value in *set {
+                memberships[value].push(index);
+            }
         }
         Ok(memberships.into_iter().zip(0..).collect::<BTreeMap<_, _>>().into_values().collect())
     }
@@ -211,7 +215,7 @@ struct Quota {
 }
 
 impl Quota {
-    /// A count that does not break the quota. Counts that make no difference to it become one.
+    /// `None` if `count` breaks the quota. Counts that the quota cannot tell apart give the same value.
     fn admit(&self, count: usize) -> Option<usize> {
         match self.below {
             Some(below) => (count < below).then_some(count),
@@ -233,7 +237,8 @@ impl Problem<'_> {
                 }
                 Part::Not(operand) => truth[*operand].map(|value| !value),
                 Part::AtLeast(count, operands) => {
-                    let (mut sure, mut possible) = (0, 0);
+                    let mut sure = 0;
+                    let mut possible = 0;
                     for &operand in operands {
                         sure += usize::from(truth[operand] == Some(true));
                         possible += usize::from(truth[operand] != Some(false));

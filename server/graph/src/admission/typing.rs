@@ -11,13 +11,13 @@ use crate::task::Contract;
 use crate::types::{Field, Found, Type};
 
 /// Why a source does not fit a target.
-pub(super) struct Misfit {
-    /// The fields that lead to the trouble, innermost first.
+pub(super) struct TypeMismatch {
+    /// The fields that lead to the mismatch, innermost first.
     fields: Vec<Name>,
     problem: String,
 }
 
-impl Misfit {
+impl TypeMismatch {
     pub fn absent() -> Self {
         Self { fields: Vec::new(), problem: "is required, but may be absent".to_owned() }
     }
@@ -28,7 +28,7 @@ impl Misfit {
     }
 }
 
-impl std::fmt::Display for Misfit {
+impl std::fmt::Display for TypeMismatch {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let fields: Vec<_> = self.fields.iter().rev().map(Name::as_str).collect();
         write!(f, "{} {}", if fields.is_empty() { "it".to_owned() } else { fields.join(".") }, self.problem)
@@ -36,15 +36,15 @@ impl std::fmt::Display for Misfit {
 }
 
 /// Finds what keeps `source` from being assignable to `target`.
-pub(super) fn misfit(source: &Type, target: &Type, budget: &Budget) -> Bounded<Option<Misfit>> {
+pub(super) fn type_mismatch(source: &Type, target: &Type, budget: &Budget) -> Bounded<Option<TypeMismatch>> {
     budget.spend_entries(1)?;
     let fits = match (source, target) {
         (Type::Record { fields: offered }, Type::Record { fields: wanted }) => {
             budget.spend_entries(wanted.len())?;
             for (name, want) in wanted {
                 let found = match offered.get(name) {
-                    Some(offer) if offer.required || !want.required => misfit(&offer.ty, &want.ty, budget)?,
-                    _ => want.required.then(Misfit::absent),
+                    Some(offer) if offer.required || !want.required => type_mismatch(&offer.ty, &want.ty, budget)?,
+                    _ => want.required.then(TypeMismatch::absent),
                 };
                 if let Some(found) = found {
                     return Ok(Some(found.inside(name)));
@@ -53,7 +53,7 @@ pub(super) fn misfit(source: &Type, target: &Type, budget: &Budget) -> Bounded<O
             true
         }
         (Type::Array { items: source }, Type::Array { items: target }) => {
-            return misfit(source, target, budget);
+            return type_mismatch(source, target, budget);
         }
         (Type::Enum { values: source }, Type::Enum { values: target }) => {
             budget.spend_entries(source.iter().len())?;
@@ -63,11 +63,11 @@ pub(super) fn misfit(source: &Type, target: &Type, budget: &Budget) -> Bounded<O
         _ => source == target,
     };
     let problem = || format!("is {}, but must be {}", source.describe(), target.describe());
-    Ok((!fits).then(|| Misfit { fields: Vec::new(), problem: problem() }))
+    Ok((!fits).then(|| TypeMismatch { fields: Vec::new(), problem: problem() }))
 }
 
 pub(super) fn assignable(source: &Type, target: &Type, budget: &Budget) -> Bounded<bool> {
-    Ok(misfit(source, target, budget)?.is_none())
+    Ok(type_mismatch(source, target, budget)?.is_none())
 }
 
 /// The type of the input once it has been padded to the root's state.
@@ -86,7 +86,11 @@ pub(super) fn padded(input: &Type, state: &Type, budget: &Budget) -> Bounded<Typ
             && offer
                 .as_ref()
                 .map_or(Ok(true), |offer| Ok(!offer.required && assignable(&offer.ty, &want.ty, budget)?))?;
-        fields.extend(if may_be_filled { Some(want.clone()) } else { offer }.map(|field| (name.clone(), field)));
+        if may_be_filled {
+            fields.insert(name.clone(), want.clone());
+        } else if let Some(offer) = offer {
+            fields.insert(name.clone(), offer);
+        }
     }
     Ok(Type::Record { fields })
 }

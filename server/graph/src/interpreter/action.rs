@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::name::Name;
-use crate::words::words;
+use crate::string_enum::string_enum;
 
 /// A batch of actions is to be carried out in order.
 #[derive(Clone, Debug, PartialEq)]
@@ -53,9 +53,9 @@ pub enum Outcome {
     Error(NodeError),
 }
 
-words!(NodeError { Crash = "crash", Malformed = "malformed", Refusal = "refusal", Timeout = "timeout" });
+string_enum!(NodeError { Crash = "crash", Malformed = "malformed", Refusal = "refusal", Timeout = "timeout" });
 
-words!(CancelReason { ParallelJoin = "parallel_join", MapTerminal = "map_terminal" });
+string_enum!(CancelReason { ParallelJoin = "parallel_join", MapTerminal = "map_terminal" });
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Ending {

@@ -1,4 +1,4 @@
-//! What finished nodes leave behind for guards and for other nodes' writes.
+//! The results of finished nodes, kept for guards and for other nodes' writes.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -10,7 +10,7 @@ use crate::outline::{NodeId, Outline};
 use crate::syntax::{Control, Guard, Source};
 
 /// The result of a node's latest visit.
-pub(super) enum Mark {
+pub(super) enum NodeResult {
     /// `answer` is kept only if another node will ask for it.
     Answered {
         signals: Option<Data>,
@@ -18,11 +18,11 @@ pub(super) enum Mark {
     },
     Failed(NodeError),
     Group(&'static str),
-    /// A node inside a map that has completed: one mark for each item that ran it.
-    Items(Vec<Mark>),
+    /// A node inside a map that has completed: one result for each item that ran it.
+    Items(Vec<NodeResult>),
 }
 
-impl Mark {
+impl NodeResult {
     fn label(&self, control: &Control) -> Option<&str> {
         match (self, control.source) {
             (Self::Failed(error), Source::Error) => Some(error.as_str()),
@@ -39,20 +39,20 @@ impl Mark {
     }
 }
 
-/// The marks that one strand has made, or taken over from its branches and items.
+/// The results of the nodes that one branch has run, including those in its completed forks.
 #[derive(Default)]
-pub(super) struct Marks(BTreeMap<NodeId, Mark>);
+pub(super) struct NodeResults(BTreeMap<NodeId, NodeResult>);
 
-impl Marks {
-    pub fn get(&self, node: NodeId) -> Option<&Mark> {
+impl NodeResults {
+    pub fn get(&self, node: NodeId) -> Option<&NodeResult> {
         self.0.get(&node)
     }
 
-    pub fn set(&mut self, node: NodeId, mark: Mark) {
-        self.0.insert(node, mark);
+    pub fn set(&mut self, node: NodeId, result: NodeResult) {
+        self.0.insert(node, result);
     }
 
-    pub fn forget(&mut self, nodes: Range<NodeId>) {
+    pub fn remove_range(&mut self, nodes: Range<NodeId>) {
         self.0.extract_if(nodes, |_, _| true).for_each(drop);
     }
 
@@ -61,39 +61,39 @@ impl Marks {
     }
 
     pub fn add_item(&mut self, item: Self) {
-        for (node, mark) in item.0 {
-            if let Mark::Items(marks) = self.0.entry(node).or_insert(Mark::Items(Vec::new())) {
-                match mark {
-                    Mark::Items(nested) => marks.extend(nested),
-                    single => marks.push(single),
+        for (node, result) in item.0 {
+            if let NodeResult::Items(results) = self.0.entry(node).or_insert(NodeResult::Items(Vec::new())) {
+                match result {
+                    NodeResult::Items(nested) => results.extend(nested),
+                    single => results.push(single),
                 }
             }
         }
     }
 }
 
-/// The marks that a strand can see: its own, then those of the strands that it forked from.
+/// The results that a branch can see: its own, then those of the branches that it forked from.
 pub(super) struct View<'a> {
     pub outline: &'a Outline,
-    pub layers: Vec<&'a Marks>,
+    pub layers: Vec<&'a NodeResults>,
 }
 
 impl View<'_> {
-    pub fn mark(&self, node: NodeId) -> Option<&Mark> {
-        self.layers.iter().find_map(|marks| marks.get(node))
+    pub fn result(&self, node: NodeId) -> Option<&NodeResult> {
+        self.layers.iter().find_map(|results| results.get(node))
     }
 
     pub fn holds(&self, guard: &Guard) -> bool {
-        let mark = |control: &Control| self.mark(self.outline.find(&control.node)?);
-        let matches = |control, labels| mark(control).is_some_and(|mark| mark.matches(control, labels));
+        let result = |control: &Control| self.result(self.outline.find(&control.node)?);
+        let matches = |control, labels| result(control).is_some_and(|result| result.matches(control, labels));
         match guard {
             Guard::In { control, labels } => matches(control, labels),
             Guard::KOfN { count, controls, labels } => {
                 controls.iter().filter(|control| matches(control, labels)).count() as u64 >= *count
             }
             Guard::KOfMap { count, control, labels } => {
-                let items = match mark(control) {
-                    Some(Mark::Items(items)) => items.as_slice(),
+                let items = match result(control) {
+                    Some(NodeResult::Items(items)) => items.as_slice(),
                     Some(current_item) => std::slice::from_ref(current_item),
                     None => &[],
                 };

@@ -39,7 +39,9 @@ impl Scope {
     }
 
     pub fn start_iteration(&mut self) {
-        self.written.values_mut().for_each(|age| *age = Age::Stale);
+        for age in self.written.values_mut() {
+            *age = Age::Stale;
+        }
     }
 
     /// The value at `path`, if some of it was written in this scope.

@@ -4,15 +4,15 @@ use serde::Deserialize;
 
 use super::{Connections, HarnessConfig, Lane, Tuning, Within};
 use crate::name::{Invalid, require};
+use crate::string_enum::string_enum;
 use crate::tagged::tagged;
-use crate::words::words;
 
 const MAX_MODEL_CHARACTERS: usize = 2048;
 const MAX_TOKENS: u64 = 10_000_000;
 
-words!(Effort { Low = "low", Medium = "medium", High = "high", XHigh = "xhigh", Max = "max" });
-words!(SessionScope { Execution = "execution", NodeInstance = "node_instance" });
-words!(PullRequestFeedback { Consider = "consider", Ignore = "ignore" });
+string_enum!(Effort { Low = "low", Medium = "medium", High = "high", XHigh = "xhigh", Max = "max" });
+string_enum!(SessionScope { Execution = "execution", NodeInstance = "node_instance" });
+string_enum!(PullRequestFeedback { Consider = "consider", Ignore = "ignore" });
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Binding {

@@ -3,10 +3,10 @@
 use serde::Serialize;
 
 use crate::name::{Invalid, Name};
+use crate::string_enum::string_enum;
 use crate::tagged::tagged;
-use crate::words::words;
 
-words!(Provider {
+string_enum!(Provider {
     OpenAi = "openai",
     Anthropic = "anthropic",
     Google = "google",

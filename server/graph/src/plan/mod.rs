@@ -24,12 +24,12 @@ const MAX_POSTMORTEM_MS: u64 = 600_000;
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(from = "WirePlan")]
 pub struct RuntimePlan {
-    /// Of the agents that have none of their own.
+    /// The lane of the agents that do not name their own.
     pub lane: Lane,
-    /// Without one, the server's default.
+    /// `None` for the server's default size.
     pub size: Option<Size>,
     pub max_concurrency: Option<u64>,
-    /// If not, the workspace is saved only when the run ends.
+    /// Without checkpoints, the workspace is saved only when the run ends.
     pub has_checkpoints: bool,
     /// Whether lessons are to be kept between runs, as they are unless a plan turns that off.
     pub asks_for_memory: bool,
@@ -96,7 +96,7 @@ impl<const MAX: u64> TryFrom<u64> for Within<MAX> {
 
 impl From<WirePlan> for RuntimePlan {
     fn from(wire: WirePlan) -> Self {
-        let (memory, postmortem) = (wire.active_memory, wire.global_agents.postmortem);
+        let memory = wire.active_memory;
         Self {
             lane: Lane { harness: wire.harness, provider: wire.provider },
             size: wire.size,
@@ -104,7 +104,7 @@ impl From<WirePlan> for RuntimePlan {
             has_checkpoints: wire.workspace_checkpoints.unwrap_or(true),
             asks_for_memory: memory.repository.unwrap_or(true) || memory.graph.unwrap_or(true),
             nodes: wire.nodes,
-            postmortem_source: postmortem.source_node,
+            postmortem_source: wire.global_agents.postmortem.source_node,
         }
     }
 }

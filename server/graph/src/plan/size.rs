@@ -1,4 +1,4 @@
-//! The name of a machine size. The server decides which there are.
+//! The name of a machine size. The server decides which sizes exist.
 
 use std::fmt;
 
@@ -11,7 +11,7 @@ use crate::name::{Invalid, require};
 pub struct Size(String);
 
 impl Size {
-    /// The only ones that client 10.19 can ask for, or be told of.
+    /// The only sizes that client 10.19 can ask for, or be told of.
     pub const CLASSIC: [&str; 3] = ["small", "medium", "large"];
 
     pub fn known(name: &'static str) -> Self {

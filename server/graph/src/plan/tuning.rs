@@ -28,7 +28,10 @@ impl HarnessConfig {
     pub(super) fn checked(self) -> Result<Self, Invalid> {
         let fits = serde_json::to_vec(&self).is_ok_and(|json| json.len() <= MAX_CONFIG_BYTES);
         require!(fits, "`harnessConfig` may take at most {MAX_CONFIG_BYTES} bytes as JSON");
-        require!(!self.args.iter().any(|it| it.contains('\0')), "`harnessConfig.args` may hold no NUL character");
+        require!(
+            !self.args.iter().any(|argument| argument.contains('\0')),
+            "`harnessConfig.args` may hold no NUL character"
+        );
         Ok(self)
     }
 }

@@ -35,8 +35,8 @@ impl Guard {
 
     /// This guard and every guard inside it.
     pub fn parts(&self) -> impl Iterator<Item = &Self> {
-        let mut due = vec![self];
-        std::iter::from_fn(move || due.pop().inspect(|guard| due.extend(guard.operands().iter().rev())))
+        let mut pending = vec![self];
+        std::iter::from_fn(move || pending.pop().inspect(|guard| pending.extend(guard.operands().iter().rev())))
     }
 }
 

@@ -27,11 +27,11 @@ pub struct Graph {
     pub edition: Edition,
 }
 
-/// The same JSON means something else from a later client, so whoever reads a graph must say whose it is.
+/// Later clients give the same JSON another meaning, so the code that reads a graph must set its edition.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Edition {
-    /// Client 10.19's. A map with more than `maxItems` items runs none, and a graph goes on after any error.
+    /// For client 10.19. A map with more than `maxItems` items runs none, and a graph goes on after any error.
     #[default]
     First,
     /// `maxItems` is how many items are in progress, and an error that no guard reads fails the run.
@@ -70,7 +70,7 @@ pub(crate) enum Profile {
     SingleWorker,
 }
 
-/// Every graph must have one, though it has no effect.
+/// Every graph must have a policy, though it has no effect.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Policy {
@@ -124,7 +124,7 @@ pub(crate) struct Group {
     pub state: Type,
     pub promoted: BTreeSet<Path>,
     pub flow: Flow,
-    /// Never empty. A loop or a map has one: its body.
+    /// Never empty. A loop or a map has one child: its body.
     pub children: Vec<Arc<Node>>,
 }
 
@@ -172,7 +172,7 @@ impl Join {
 #[derive(Clone, Copy)]
 pub(crate) struct GroupControl {
     pub field: &'static str,
-    /// The label for a group that did what it set out to do.
+    /// The label for a group that met its condition: it joined, converged or did not overflow.
     pub met: &'static str,
     pub unmet: &'static str,
 }

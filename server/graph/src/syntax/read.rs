@@ -122,7 +122,8 @@ impl NodeSlots {
                 self.executable(Contract::Step { output })?
             }
             NodeKind::Verifier => {
-                let (output, signals) = (self.output.take()?, self.signals.take()?);
+                let output = self.output.take()?;
+                let signals = self.signals.take()?;
                 let diagnostic = self.diagnostic.take()?;
                 self.executable(Contract::Verifier { output, signals, diagnostic })?
             }
@@ -168,7 +169,8 @@ impl NodeSlots {
     }
 
     fn choice(&mut self) -> Result<Kind, Invalid> {
-        let (mut guards, mut children) = (Vec::new(), Vec::new());
+        let mut guards = Vec::new();
+        let mut children = Vec::new();
         for (index, branch) in self.branches.take()?.0.into_iter().enumerate() {
             let missing = || Invalid(format!("branches[{index}] of a choice must have `when` and `node`"));
             guards.push(*branch.when.ok_or_else(missing)?);

@@ -55,7 +55,8 @@ fn execution_cases() {
 
 fn check_all(prefix: &str, check: impl Fn(&Case, &Value, Result<Program, String>) -> Result<(), String>) {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/cases/graphs");
-    let (mut checked, mut failures) = (0, Vec::new());
+    let mut checked = 0;
+    let mut failures = Vec::new();
     for file in folder.read_dir().unwrap().map(Result::unwrap) {
         let name = file.file_name().into_string().unwrap();
         if !name.starts_with(prefix) {
@@ -79,7 +80,9 @@ fn merge_patch(value: &mut Value, patch: &Value) {
     let mut fields = value.as_object().cloned().unwrap_or_default();
     for (key, change) in changes {
         match change {
-            Value::Null => drop(fields.remove(key)),
+            Value::Null => {
+                fields.remove(key);
+            }
             _ => merge_patch(fields.entry(key).or_insert(Value::Null), change),
         }
     }
@@ -96,7 +99,8 @@ fn check_message(case: &Case, message: &str) -> Result<(), String> {
 /// Settles the earliest execution whose reply is due, again and again. A timeout comes last.
 fn play(case: &Case, program: &Program) -> Result<Run, String> {
     let mut run = Run::start(program.clone());
-    let (mut unused, mut replies) = (case.replies.clone(), BTreeMap::new());
+    let mut unused = case.replies.clone();
+    let mut replies = BTreeMap::new();
     while run.ending.is_none() {
         for execution in run.executions().skip(replies.len()) {
             replies.insert(execution.number, next_reply(&mut unused, execution)?);

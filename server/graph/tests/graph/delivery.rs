@@ -1,4 +1,4 @@
-//! The contracts of the workers that need a forge. They are not cases, since a case has no say in its source.
+//! The contracts of the workers that need a forge. They are not cases, since a case cannot choose its source.
 
 use serde_json::{Value, json};
 
@@ -24,7 +24,8 @@ fn admit_delivery(worker: &str, fields: &[&str], outcomes: &[&str], feedback: &s
 
 #[test]
 fn each_forge_worker_has_its_own_contract() {
-    let (opened, merged) = (&["pullRequestId"][..], &["pullRequestId", "mergeRevision"][..]);
+    let opened = &["pullRequestId"][..];
+    let merged = &["pullRequestId", "mergeRevision"][..];
     let merge_outcomes = &["merged", "conflict", "ci_failed"][..];
     let workers = [
         ("pr@1", opened, &["opened"][..], false),

@@ -63,7 +63,7 @@ fn an_error_that_no_guard_reads_ends_the_run_once_no_attempt_is_left() {
 }
 
 #[test]
-fn an_error_that_a_guard_reads_is_the_graphs_own_affair() {
+fn an_error_that_a_guard_reads_does_not_end_the_run() {
     let mut run =
         start(Edition::Second, [step("work"), choice("check", [(errs("work"), step("mend"))], step("next"))], 0);
 

@@ -35,7 +35,8 @@ enum Shape {
 fn shapes() -> impl Strategy<Value = Shape> {
     let gate = proptest::bool::ANY.prop_map(|succeeds| Shape::Gate { succeeds });
     prop_oneof![Just(Shape::Reader), Just(Shape::Writer), gate].prop_recursive(4, 24, 3, |inner| {
-        let (several, one) = (vec(inner.clone(), 1..4), inner.prop_map(Box::new));
+        let several = vec(inner.clone(), 1..4);
+        let one = inner.prop_map(Box::new);
         prop_oneof![
             several.clone().prop_map(Shape::Seq),
             (one.clone(), one.clone()).prop_map(|(first, second)| Shape::Choice(first, second)),
@@ -89,8 +90,8 @@ impl Shape {
     }
 }
 
-fn outcome(program: &Program, run: &Run, execution: u64, luck: Index) -> Outcome {
-    match (luck.index(10), &program.task(&run.running[&execution].node).unwrap().contract) {
+fn outcome(program: &Program, run: &Run, execution: u64, pick: Index) -> Outcome {
+    match (pick.index(10), &program.task(&run.running[&execution].node).unwrap().contract) {
         (0 | 1, _) => Outcome::Error(NodeError::Crash),
         (2, _) => Outcome::Error(NodeError::Timeout),
         (3..=5, Contract::Verifier { .. }) => verdict("yes"),
@@ -101,14 +102,15 @@ fn outcome(program: &Program, run: &Run, execution: u64, luck: Index) -> Outcome
 }
 
 /// Runs to the end, and returns the outcomes in the order in which they were recorded.
-fn play(program: &Program, dice: &[(Index, Index)]) -> (Run, Vec<(u64, Outcome)>) {
-    let (mut run, mut history) = (Run::start(program.clone()), Vec::new());
-    for (which, luck) in dice.iter().cycle() {
+fn play(program: &Program, picks: &[(Index, Index)]) -> (Run, Vec<(u64, Outcome)>) {
+    let mut run = Run::start(program.clone());
+    let mut history = Vec::new();
+    for (which, pick) in picks.iter().cycle() {
         if run.ending.is_some() {
             break;
         }
         let execution = *run.running.keys().nth(which.index(run.running.len())).unwrap();
-        let outcome = outcome(program, &run, execution, *luck);
+        let outcome = outcome(program, &run, execution, *pick);
         history.push((execution, outcome.clone()));
         run.settle(execution, outcome);
     }
@@ -127,13 +129,14 @@ proptest! {
     fn a_run_keeps_its_promises_and_replays_alike(
         shape in shapes(),
         items in 0..4usize,
-        dice in vec(proptest::arbitrary::any::<(Index, Index)>(), 1..40),
+        picks in vec(proptest::arbitrary::any::<(Index, Index)>(), 1..40),
     ) {
         let admit = || program([shape.node("n")], &input(items, "0")).unwrap();
-        let (live, history) = play(&admit(), &dice);
+        let (live, history) = play(&admit(), &picks);
         assert!(!matches!(live.ending, Some(Ending::Broken { .. })), "{:?}", live.ending);
 
-        let (mut instances, mut visits) = (BTreeMap::new(), Vec::new());
+        let mut instances = BTreeMap::new();
+        let mut visits = Vec::new();
         for execution in live.executions() {
             let next = instances.len() as u64 + 1;
             let instance = *instances.entry((&execution.node, &execution.map_indices)).or_insert(next);

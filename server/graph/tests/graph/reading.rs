@@ -1,4 +1,4 @@
-//! Faults of form, and the paths that their messages name.
+//! Malformed graphs and plans, and the paths that their messages name.
 
 use serde_json::{Value, json};
 use zeroshot_graph::{Binding, Graph, Lane, Provider, RuntimePlan, Size, Type};
@@ -22,7 +22,8 @@ fn a_fault_in_a_graph_is_named_by_its_full_path() {
     let routes = [(all([not(says("v", "yes"))]), par("p", join("any"), [writer("w", "text")]))];
     let graph = graph([verifier("v"), choice("c", routes, Value::Null)]);
     read::<Graph>(&graph).unwrap();
-    let (guard, par) = ("/branches/0/when/guards/0/guard", "/branches/0/node");
+    let guard = "/branches/0/when/guards/0/guard";
+    let par = "/branches/0/node";
     let writer = "/branches/0/node/branches/0";
     let faults = [
         (guard, json!({"labels": []}), ".branches[0].when.guards[0].guard.labels: the list must not be empty"),

@@ -15,7 +15,7 @@ use crate::types::Type;
 /// A route that can complete, with the facts at its end.
 struct Route<'a> {
     node: NodeId,
-    /// At first the route's own guard, and once all routes are known, that with the earlier ones false.
+    /// At first the route's own guard. Once all routes are known, it also requires the earlier guards to be false.
     taken: Condition,
     facts: Facts<'a>,
 }
@@ -26,7 +26,9 @@ impl<'a> Walk<'a> {
         let this_item = self.this_item_is_counted(guards);
         let mut remaining = self.joins_are_decided(guards);
         let mut named = BTreeSet::new();
-        let (mut completes, mut writes, mut open_routes) = (Vec::new(), Vec::new(), Vec::new());
+        let mut completes = Vec::new();
+        let mut writes = Vec::new();
+        let mut open_routes = Vec::new();
         for (position, &child) in children.iter().enumerate() {
             let guard = match guards.get(position) {
                 Some(guard) => {
@@ -85,7 +87,7 @@ impl<'a> Walk<'a> {
         let parts = self.logic.parts(vec![route], self.budget)?;
         for node in parts.iter().filter_map(|&part| self.logic[part].node()).collect::<BTreeSet<_>>() {
             let answered = self.has_no_error(node);
-            if self.outline[node].is_quoted && self.implies(route, answered)? {
+            if self.outline[node].is_answer_used && self.implies(route, answered)? {
                 facts.answered.insert(node);
             }
         }
@@ -98,7 +100,7 @@ impl<'a> Walk<'a> {
             return Ok(routes.swap_remove(0).facts);
         }
         let span = &self.outline[id].span;
-        // Whoever looks back at a choice knows that it completed, so only these routes need telling apart.
+        // Later nodes run only if the choice completed, so only these routes need telling apart.
         if let Some(last) = routes.last_mut() {
             last.taken = ALWAYS;
         }
@@ -119,7 +121,9 @@ impl<'a> Walk<'a> {
             let so_far = std::mem::take(&mut defined);
             for (path, known) in facts.defined_by(span) {
                 let Some(other) = so_far.get(&path) else { continue };
-                defined.extend(self.wider(known.ty, other.ty)?.map(|ty| (path, Known { ty, ..known })));
+                if let Some(ty) = self.wider(known.ty, other.ty)? {
+                    defined.insert(path, Known { ty, ..known });
+                }
             }
         }
         merged.define(defined.into_iter().collect());

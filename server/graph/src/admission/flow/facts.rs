@@ -20,15 +20,15 @@ pub(super) struct Facts<'a> {
     pub defined: BTreeMap<Path, Known<'a>>,
     /// The writes that happened if some condition holds.
     pub pending: BTreeMap<(NodeId, Path), Pending<'a>>,
-    /// The writes that a route has confirmed. A later write hides one in `defined`, but not for good if a
-    /// group then drops that later write.
+    /// The writes that a route has confirmed. A later write hides such a write in `defined`, but it counts again
+    /// if a group then drops the later write.
     pub confirmed: BTreeMap<(NodeId, Path), &'a Type>,
 }
 
 #[derive(Clone, Copy)]
 pub(super) struct Known<'a> {
     pub ty: &'a Type,
-    /// The node that wrote the value. The input has none.
+    /// The node that wrote the value. `None` for the run's input.
     pub writer: Option<NodeId>,
 }
 
@@ -107,11 +107,15 @@ impl NodeSet {
     }
 
     pub fn extend(&mut self, nodes: impl Iterator<Item = NodeId>) {
-        nodes.for_each(|node| self.insert(node));
+        for node in nodes {
+            self.insert(node);
+        }
     }
 
     pub fn intersect(&mut self, other: &Self) {
         self.0.truncate(other.0.len());
-        self.0.iter_mut().zip(&other.0).for_each(|(word, other)| *word &= other);
+        for (word, other) in self.0.iter_mut().zip(&other.0) {
+            *word &= other;
+        }
     }
 }

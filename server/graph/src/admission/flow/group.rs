@@ -1,4 +1,4 @@
-//! What all groups share, entering and promoting, and the two simple ones: `seq` and `loop`.
+//! Entering a group and promoting its writes, which all groups share, and the two simple groups: `seq` and `loop`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,7 +6,7 @@ use super::facts::{Facts, Known};
 use super::{Exit, Walk, Write};
 use crate::admission::budget::Bounded;
 use crate::admission::logic::ALWAYS;
-use crate::admission::typing::{Misfit, misfit};
+use crate::admission::typing::{TypeMismatch, type_mismatch};
 use crate::name::Path;
 use crate::outline::NodeId;
 use crate::syntax::{Flow, Group, Guard};
@@ -14,8 +14,8 @@ use crate::types::Type;
 
 impl<'a> Walk<'a> {
     pub(super) fn group(&mut self, id: NodeId, group: &'a Group, before: Facts<'a>) -> Bounded<Exit<'a>> {
-        if let Some(misfit) = self.state_misfit(&Path::root(), self.types.scope(id), &group.state, &before)? {
-            self.refuse(id, format_args!("the incoming state does not fit its own: {misfit}"));
+        if let Some(mismatch) = self.state_mismatch(&Path::root(), self.types.scope(id), &group.state, &before)? {
+            self.refuse(id, format_args!("the incoming state does not fit its own: {mismatch}"));
         }
         let facts = self.copy(&before)?;
         let mut exit = match &group.flow {
@@ -31,10 +31,10 @@ impl<'a> Walk<'a> {
         Ok(exit)
     }
 
-    /// Like [`misfit`], except that a defined path counts as required, with its known type.
-    fn state_misfit(&self, path: &Path, outer: &Type, own: &Type, facts: &Facts) -> Bounded<Option<Misfit>> {
+    /// Like [`type_mismatch`], except that a defined path counts as required, with its known type.
+    fn state_mismatch(&self, path: &Path, outer: &Type, own: &Type, facts: &Facts) -> Bounded<Option<TypeMismatch>> {
         let (Type::Record { fields: offered }, Type::Record { fields: wanted }) = (outer, own) else {
-            return misfit(outer, own, self.budget);
+            return type_mismatch(outer, own, self.budget);
         };
         self.budget.spend_entries(wanted.len() * (path.len() + 1))?;
         for (name, want) in wanted {
@@ -44,9 +44,9 @@ impl<'a> Walk<'a> {
             let found = match offered.get(name) {
                 Some(offer) if offer.required || known.is_some() || !want.required => {
                     let ty = known.map_or(&offer.ty, |known| known.ty);
-                    self.state_misfit(&path, ty, &want.ty, facts)?
+                    self.state_mismatch(&path, ty, &want.ty, facts)?
                 }
-                _ => want.required.then(Misfit::absent),
+                _ => want.required.then(TypeMismatch::absent),
             };
             if let Some(found) = found {
                 return Ok(Some(found.inside(name)));
@@ -81,8 +81,8 @@ impl<'a> Walk<'a> {
         let span = &self.outline[id].span;
         let always_runs =
             |node| span.contains(&node) && self.outline[node].executable().is_some() && exit.facts.ran.contains(node);
-        let stray = self.named_by(until).find(|&node| !always_runs(node));
-        if let Some(name) = stray.map(|node| self.outline[node].name()) {
+        let unreliable = self.named_by(until).find(|&node| !always_runs(node));
+        if let Some(name) = unreliable.map(|node| self.outline[node].name()) {
             self.refuse(
                 id,
                 format_args!("`until` reads {name}, which is not a step or verifier that every iteration runs"),
@@ -146,9 +146,9 @@ impl<'a> Walk<'a> {
         place: Option<&Type>,
     ) -> Bounded<()> {
         if let Some(place) = place
-            && let Some(misfit) = misfit(ty, place, self.budget)?
+            && let Some(mismatch) = type_mismatch(ty, place, self.budget)?
         {
-            self.refuse(id, format_args!("what it promotes to {path} may not fit the enclosing state: {misfit}"));
+            self.refuse(id, format_args!("what it promotes to {path} may not fit the enclosing state: {mismatch}"));
         }
         Ok(())
     }

@@ -10,7 +10,7 @@ use crate::name::Labels;
 use crate::outline::NodeId;
 use crate::syntax::{Control, Flow, Guard, Source};
 
-/// The value of an executable node's variable that follows those of its errors.
+/// An executable node's variable has one value for each error, and then this value for no error.
 const NO_ERROR: usize = NodeError::ALL.len();
 
 impl Walk<'_> {
@@ -57,7 +57,7 @@ impl Walk<'_> {
         self.logic.all(decided)
     }
 
-    /// Where a `k_of_map` stands inside the map that it counts, what it says of the items holds for this one.
+    /// Where a `k_of_map` stands inside the map that it counts, what it says of the items holds for the current item.
     pub(super) fn this_item_is_counted(&mut self, guards: &[Guard]) -> Condition {
         let tallies = guards.iter().flat_map(Guard::parts).filter(|guard| matches!(guard, Guard::KOfMap { .. }));
         let mut links = Vec::new();
@@ -73,7 +73,7 @@ impl Walk<'_> {
 
     /// At least `count` of a map's items meet the condition `item`.
     pub(super) fn items_meet(&mut self, map: NodeId, count: usize, item: Condition) -> Condition {
-        self.logic.tally(Tally { map, max_items: self.outline[map].most_items as usize, count, item })
+        self.logic.tally(Tally { map, max_items: self.outline[map].item_limit as usize, count, item })
     }
 
     fn matches(&mut self, control: &Control, labels: &Labels) -> Bounded<Condition> {

@@ -4,7 +4,6 @@ use super::facts::{Facts, Known, Pending};
 use super::{Exit, Walk, Write};
 use crate::admission::budget::Bounded;
 use crate::admission::logic::{ALWAYS, Condition};
-
 use crate::outline::NodeId;
 use crate::syntax::{Group, Selector};
 
@@ -18,7 +17,9 @@ impl<'a> Walk<'a> {
     ) -> Bounded<Exit<'a>> {
         if let Some(ty) = self.read(id, &group.state, over, &facts) {
             match ty.items() {
-                Some(items) => drop(self.items.insert(id, items)),
+                Some(items) => {
+                    self.items.insert(id, items);
+                }
                 None => self.refuse(id, format_args!("it runs over {over}, which is not an array")),
             }
         }
@@ -53,7 +54,8 @@ impl<'a> Walk<'a> {
     /// The second is no proof, but the official client accepts it, so graphs rely on it.
     pub(super) fn holds_for_items(&mut self, map: NodeId, condition: Condition) -> Condition {
         let failure = self.logic.not(condition);
-        let (some_fail, some_meet) = (self.items_meet(map, 1, failure), self.items_meet(map, 1, condition));
+        let some_fail = self.items_meet(map, 1, failure);
+        let some_meet = self.items_meet(map, 1, condition);
         self.logic.implication(some_fail, some_meet)
     }
 }

@@ -14,7 +14,7 @@ use super::GraphErrors;
 use super::budget::{Bounded, Budget};
 use super::logic::{ALWAYS, Condition, Logic, NEVER};
 use super::search;
-use super::typing::{Types, misfit, required_paths};
+use super::typing::{Types, required_paths, type_mismatch};
 use crate::name::Path;
 use crate::outline::{NodeId, Outline, ROOT};
 use crate::syntax::{Executable, InputBinding, Kind, Origin, Selector};
@@ -53,7 +53,7 @@ struct Walk<'a> {
     logic: Logic,
     /// The maps that the walk is inside, with the type of their items.
     items: BTreeMap<NodeId, &'a Type>,
-    /// For each `par`: when its control has the one label, and when the other.
+    /// For each `par`: when its control has the label `met`, and when `unmet`.
     joins: BTreeMap<NodeId, [Condition; 2]>,
     /// When each node is entered, given that its parent is.
     reached_if: Vec<Condition>,
@@ -138,9 +138,9 @@ impl<'a> Walk<'a> {
         for InputBinding { target, value } in bindings {
             let source = self.read(id, self.types.scope(id), value, facts);
             if let (Some(source), Some(place)) = (source, payload.find(target))
-                && let Some(misfit) = misfit(source, place.ty, self.budget)?
+                && let Some(mismatch) = type_mismatch(source, place.ty, self.budget)?
             {
-                self.refuse(id, format_args!("{value} cannot be bound to {target}: {misfit}"));
+                self.refuse(id, format_args!("{value} cannot be bound to {target}: {mismatch}"));
             }
         }
         Ok(())

@@ -1,9 +1,9 @@
-//! A strand is one line of control: the run's own, a branch of a `par`, or an item of a `map`.
+//! A branch is one path of execution: the run's main branch, a child of a `par`, or an item of a `map`.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::controls::Marks;
+use super::controls::NodeResults;
 use super::scope::Scope;
 use super::{Broken, NodeError};
 use crate::data::Data;
@@ -11,16 +11,16 @@ use crate::name::Name;
 use crate::outline::{NodeId, Outline};
 use crate::syntax::{Executable, InputBinding, Origin, Selector};
 
-pub(super) type StrandId = u64;
+pub(super) type BranchId = u64;
 
-pub(super) struct Strand {
-    /// The strand that waits for this one, and this one's position among its branches or items.
-    pub origin: Option<(StrandId, usize)>,
+pub(super) struct Branch {
+    /// The parent branch, and this branch's position in the parent's fork.
+    pub origin: Option<(BranchId, usize)>,
     /// The scope of the innermost open group.
     pub scope: Scope,
     /// The open `seq`, `choice` and `loop` groups, outermost first.
     pub frames: Vec<Frame>,
-    pub marks: Marks,
+    pub results: NodeResults,
     pub item: Option<Data>,
     pub map_indices: Vec<u64>,
     pub loop_iterations: Vec<u64>,
@@ -43,7 +43,7 @@ pub(super) struct Attempt {
     pub node: NodeId,
     pub attempt: u64,
     pub input: Data,
-    /// Given when the batch is handed out, since a branch may lose before then and never start.
+    /// Assigned when the batch is returned, since a branch may lose before then and never start.
     pub number: Option<u64>,
 }
 
@@ -59,22 +59,22 @@ pub(super) struct Fork {
     /// A map's items. A `par` has none.
     pub items: Arc<[Data]>,
     pub width: usize,
-    /// How many of them may be in progress.
+    /// How many branches or items may be in progress.
     pub window: usize,
     /// How many branches or items have been entered.
     pub entered: usize,
-    pub running: BTreeSet<StrandId>,
+    pub running: BTreeSet<BranchId>,
     /// The winning branches or the completed items with their positions, in order of completion.
-    pub arrived: Vec<(usize, Scope, Marks)>,
+    pub completed: Vec<(usize, Scope, NodeResults)>,
 }
 
-impl Strand {
+impl Branch {
     pub fn root(state: Data) -> Self {
         Self {
             origin: None,
             scope: Scope::new(state),
             frames: Vec::new(),
-            marks: Marks::default(),
+            results: NodeResults::default(),
             item: None,
             map_indices: Vec::new(),
             loop_iterations: Vec::new(),
@@ -82,8 +82,8 @@ impl Strand {
         }
     }
 
-    /// A branch, or with `item` an item, that starts from this strand, whose ID is `id`.
-    pub fn offshoot(&self, id: StrandId, position: usize, item: Option<Data>) -> Self {
+    /// A child of this branch, whose own ID is `id`. The child runs an item of a map if `item` is given.
+    pub fn child(&self, id: BranchId, position: usize, item: Option<Data>) -> Self {
         let index = item.is_some().then_some(position as u64);
         Self {
             origin: Some((id, position)),
@@ -95,7 +95,7 @@ impl Strand {
         }
     }
 
-    /// The node that it waits for, if that ends the run by failing in this way.
+    /// The node that this branch waits for, if `error` in that node ends the run.
     pub fn unhandled<'a>(&self, outline: &'a Outline, error: NodeError) -> Option<&'a Name> {
         let Some(Waiting::Execution(attempt)) = &self.waiting else { return None };
         let entry = &outline[attempt.node];

@@ -14,7 +14,7 @@ pub struct GraphErrors {
 }
 
 impl GraphErrors {
-    /// The first 500.
+    /// The first 500 problems.
     pub fn into_problems(self) -> Vec<String> {
         self.problems
     }
@@ -40,8 +40,8 @@ impl GraphErrors {
 
 impl fmt::Display for GraphErrors {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (told, untold) = self.problems.split_at(self.problems.len().min(PROBLEMS_IN_A_MESSAGE));
-        write!(f, "{}{}", told.join("; "), if untold.is_empty() { "" } else { "; and more" })
+        let (shown, omitted) = self.problems.split_at(self.problems.len().min(PROBLEMS_IN_A_MESSAGE));
+        write!(f, "{}{}", shown.join("; "), if omitted.is_empty() { "" } else { "; and more" })
     }
 }
 
