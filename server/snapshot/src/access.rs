@@ -23,7 +23,8 @@ use crate::Tree;
 /// Runs `work` with the file rights of the tree's owner. Threads that it starts inherit them.
 pub fn as_owner<T: Send>(tree: &Tree, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     let Some((uid, gid)) = tree.owner else { return work() };
-    let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
+    let uid = Uid::from_raw(uid);
+    let gid = Gid::from_raw(gid);
     thread::scope(|scope| {
         let thread = thread::Builder::new().spawn_scoped(scope, || {
             // These calls report no failure, only the ID that was in force before them.
@@ -41,24 +42,24 @@ pub fn kind(stat: &FileStat) -> SFlag {
 }
 
 fn open(folder: impl AsFd, name: &OsStr, flags: OFlag) -> nix::Result<OwnedFd> {
-    let harmless = OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
-    openat(folder, name, flags | harmless, Mode::S_IRUSR | Mode::S_IWUSR)
+    let safe_flags = OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
+    openat(folder, name, flags | safe_flags, Mode::S_IRUSR | Mode::S_IWUSR)
 }
 
 /// A device, and an inode's number on it.
 pub type Inode = (nix::libc::dev_t, nix::libc::ino_t);
 
-/// A hold on one inode, which takes no right to the inode itself.
+/// An `O_PATH` descriptor of one inode. Opening it needs no permission on the inode itself.
 pub struct Handle {
     fd: OwnedFd,
-    /// From before any mode was lent.
+    /// From before any temporary mode was set.
     pub stat: FileStat,
-    lent_mode: Option<u32>,
+    temporary_mode: Option<u32>,
 }
 
 impl Handle {
     fn new(fd: OwnedFd) -> io::Result<Self> {
-        Ok(Self { stat: fstat(&fd)?, fd, lent_mode: None })
+        Ok(Self { stat: fstat(&fd)?, fd, temporary_mode: None })
     }
 
     pub fn root(tree: &Tree) -> io::Result<Self> {
@@ -71,7 +72,7 @@ impl Handle {
         Self::enter(self, name)
     }
 
-    /// Nothing, unless `..` still leads to the folder from which this one was entered.
+    /// `None` unless `..` still leads to the folder from which this folder was entered.
     pub fn parent(&self, expected: Inode) -> Option<Self> {
         let parent = Self::new(open(self, "..".as_ref(), OFlag::O_PATH | OFlag::O_DIRECTORY).ok()?).ok()?;
         (parent.inode() == expected).then(|| parent.made_readable())
@@ -87,26 +88,26 @@ impl Handle {
 
     fn made_readable(mut self) -> Self {
         if self.stat.st_mode & 0o500 != 0o500 && self.open(".".as_ref(), OFlag::O_RDONLY).is_err() {
-            // Another user's folder stays shut, which the next call on it reports.
-            let _ = self.lend(0o500);
+            // Another user's folder stays unreadable, which the next call on it reports.
+            let _ = self.add_temporary_rights(0o500);
         }
         self
     }
 
     /// Adds to the mode until the handle is dropped.
-    fn lend(&mut self, rights: u32) -> io::Result<()> {
+    fn add_temporary_rights(&mut self, rights: u32) -> io::Result<()> {
         let mode = self.stat.st_mode | rights;
         self.set_mode(mode)?;
-        self.lent_mode = Some(mode);
+        self.temporary_mode = Some(mode);
         Ok(())
     }
 
     fn set_mode(&self, mode: u32) -> io::Result<()> {
-        fs::set_permissions(self.alias(), Permissions::from_mode(mode & 0o7777))
+        fs::set_permissions(self.proc_path(), Permissions::from_mode(mode & 0o7777))
     }
 
-    /// Leads to the very inode that is held. `fchmod` refuses an `O_PATH` descriptor.
-    fn alias(&self) -> String {
+    /// A path to the inode that is held. `fchmod` refuses an `O_PATH` descriptor.
+    fn proc_path(&self) -> String {
         format!("/proc/self/fd/{}", self.fd.as_raw_fd())
     }
 
@@ -121,11 +122,11 @@ impl Handle {
     /// Opens a file whose owner has denied itself the right to read it. Its ctime changes.
     pub fn open_unreadable(&self, name: &OsStr) -> io::Result<File> {
         let mut file = Self::new(open(self, name, OFlag::O_PATH)?)?;
-        if kind(&file.stat) != SFlag::S_IFREG || file.lend(0o400).is_err() {
+        if kind(&file.stat) != SFlag::S_IFREG || file.add_temporary_rights(0o400).is_err() {
             return Err(Errno::EACCES.into());
         }
         let flags = OFlag::O_RDONLY | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC;
-        Ok(nix::fcntl::open(file.alias().as_str(), flags, Mode::empty())?.into())
+        Ok(nix::fcntl::open(file.proc_path().as_str(), flags, Mode::empty())?.into())
     }
 
     pub fn names(&self) -> io::Result<impl Iterator<Item = io::Result<OsString>> + use<>> {
@@ -144,7 +145,7 @@ impl AsFd for Handle {
 impl Drop for Handle {
     fn drop(&mut self) {
         // A mode that the owner has set meanwhile stays.
-        if self.lent_mode.is_some_and(|lent| fstat(&self.fd).is_ok_and(|now| now.st_mode == lent)) {
+        if self.temporary_mode.is_some_and(|temporary| fstat(&self.fd).is_ok_and(|now| now.st_mode == temporary)) {
             let _ = self.set_mode(self.stat.st_mode);
         }
     }

@@ -1,4 +1,4 @@
-//! Writes a pax archive. Unlike `tar::Builder`, it leaves the archive unended when dropped, keeps
+//! Writes a pax archive. Unlike `tar::Builder`, it writes no end marker when dropped, keeps
 //! nanoseconds and link targets exactly, and takes a file's bytes piece by piece.
 
 use std::io::{self, Write};
@@ -158,7 +158,7 @@ impl Entry {
     }
 }
 
-/// Copies what fits, and gives the whole path back if that was not all.
+/// Copies what fits, and returns the whole path if it did not fit.
 fn fill<'p>(field: &mut [u8], path: &'p Path) -> Option<&'p [u8]> {
     let path = path.as_os_str().as_bytes();
     let fitting = path.len().min(field.len());

@@ -12,14 +12,14 @@ use crate::path::{Ancestry, TreePath};
 
 const MAX_HELD_FOLDERS: usize = 32;
 
-/// Holds the last folders on the way to the last path, since the next one mostly shares them.
+/// Keeps the innermost folders of the last path open, since the next path mostly shares them.
 pub struct Cursor {
     top: Handle,
     top_depth: usize,
     last: Ancestry,
     /// Each folder that has been entered, from below the top down.
     entered: Vec<Inode>,
-    /// The innermost of those. It is empty only if they are.
+    /// Handles of the innermost folders in `entered`. Empty only if `entered` is.
     held: VecDeque<Handle>,
 }
 
@@ -63,7 +63,7 @@ impl Cursor {
         {
             match left.and_then(|left| left.parent(expected)) {
                 Some(parent) => self.held.push_back(parent),
-                // The folder has been moved, so the way is found again from the top.
+                // The folder has been moved, so the path is opened again from the top.
                 None => self.entered.clear(),
             }
         }

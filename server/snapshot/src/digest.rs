@@ -21,7 +21,7 @@ use crate::report::Meter;
 pub struct Digest(pub u64);
 
 impl Digest {
-    /// Nothing, if the file cannot be read to its end. The error is the meter's.
+    /// `None` if the file cannot be read to its end. Fails only if the meter does.
     pub fn of(file: &File, meter: &Meter) -> Result<Option<Self>> {
         let Ok(stat) = fstat(file) else { return Ok(None) };
         let shape = shape_of(file, &stat);
@@ -34,7 +34,7 @@ impl Digest {
                     return Ok(None);
                 }
                 hasher.add(chunk);
-                meter.pulse()?;
+                meter.report_progress()?;
             }
         }
         Ok(Some(hasher.finish()))
@@ -42,12 +42,12 @@ impl Digest {
 }
 
 impl Leaf {
-    /// For a file that has this leaf's stamp. Only a leaf with a digest has it read.
+    /// For a file that has this leaf's stamp. The file is read only if the leaf has a digest.
     pub fn has_contents_of(&self, folder: &Handle, name: &OsStr, meter: &Meter) -> Result<bool> {
         let Some(digest) = self.digest else { return Ok(true) };
         match folder.open(name, OFlag::O_RDONLY) {
             Ok(file) => Ok(Digest::of(&file, meter)? == Some(digest)),
-            // Its owner cannot map it without a change of its mode, which would show in the stamp.
+            // The owner cannot map this file without changing its mode, which would show in the stamp.
             Err(error) => Ok(error.kind() == ErrorKind::PermissionDenied),
         }
     }

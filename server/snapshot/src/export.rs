@@ -14,15 +14,15 @@ use crate::report::Meter;
 
 /// Writes the whole tree as of `layer`. After an error, neither the tar nor the gzip stream has its ending.
 pub fn export(layers: &Layers, layer: &str, out: impl Write) -> Result<()> {
-    let mut gzip = Gzip(GzEncoder::new(Valve(Some(out)), Compression::fast()));
+    let mut gzip = Gzip(GzEncoder::new(ClosableWriter(Some(out)), Compression::fast()));
     export_tar(layers, layer, &mut gzip.0)?;
     gzip.0.try_finish()?;
     Ok(gzip.0.get_mut().flush()?)
 }
 
-/// The same, not compressed.
+/// Like [`export`], but not compressed.
 pub fn export_tar(layers: &Layers, layer: &str, out: impl Write) -> Result<()> {
-    let meter = Meter::unwatched();
+    let meter = Meter::silent();
     let (chain, mut index) = layers.load(layer, &meter)?;
     let mut archive = Archive::new(BufWriter::with_capacity(CHUNK, out));
     // tar gives a folder its mode and time on leaving it, so the files, which come in any order, go first.
@@ -33,13 +33,15 @@ pub fn export_tar(layers: &Layers, layer: &str, out: impl Write) -> Result<()> {
 }
 
 fn add_files(archive: &mut Archive<impl Write>, chain: &Chain, index: &mut Index, meter: &Meter) -> Result<()> {
-    let (mut first_text, mut link_text) = (PathText::default(), PathText::default());
+    let mut first_text = PathText::default();
+    let mut link_text = PathText::default();
     let mut files = index.leaves_by_origin();
     files.retain(|(_, leaf)| !is_symlink(leaf));
     for files in files.chunk_by(|(_, a), (_, b)| a.origin.generation == b.origin.generation) {
         let mut contents = chain.open(files[0].1.origin.generation, meter)?;
         for links in files.chunk_by(|(_, a), (_, b)| a.origin == b.origin) {
-            let (first, leaf) = (first_text.of(&links[0].0), &links[0].1);
+            let (first_path, leaf) = &links[0];
+            let first = first_text.of(first_path);
             archive.leaf(first, leaf.attributes, &leaf.body)?;
             if let Body::File(shape) = &leaf.body {
                 contents.read(leaf.origin.offset, shape, |piece, _| archive.write_all(piece))?;
@@ -54,7 +56,7 @@ fn add_files(archive: &mut Archive<impl Write>, chain: &Chain, index: &mut Index
 }
 
 /// tar puts off making some symlinks, and gets a folder's mode and time right only if they follow its entry.
-/// Each is a symlink of its own, since an ordinary user's tar cannot link into a folder that it has shut.
+/// No symlink is written as a hard link, since an ordinary user's tar cannot link into a folder without permission.
 fn add_folders_and_symlinks(archive: &mut Archive<impl Write>, index: &Index) -> io::Result<()> {
     let mut text = PathText::default();
     index.walk().try_for_each(|(path, node)| match node {
@@ -68,18 +70,25 @@ fn is_symlink(leaf: &Leaf) -> bool {
     matches!(leaf.body, Body::Symlink(_))
 }
 
-/// A dropped `GzEncoder` ends its stream, and a part would then pass for the whole. This shuts it off first.
-struct Gzip<W: Write>(GzEncoder<Valve<W>>);
+/// A dropped `GzEncoder` ends its stream, so a partial export would look complete. This closes the writer first.
+struct Gzip<W: Write>(GzEncoder<ClosableWriter<W>>);
 
 impl<W: Write> Drop for Gzip<W> {
     fn drop(&mut self) {
-        self.0.get_mut().0 = None;
+        self.0.get_mut().close();
     }
 }
 
-struct Valve<W>(Option<W>);
+/// Fails every write once it has been closed.
+struct ClosableWriter<W>(Option<W>);
 
-impl<W: Write> Write for Valve<W> {
+impl<W> ClosableWriter<W> {
+    fn close(&mut self) {
+        self.0 = None;
+    }
+}
+
+impl<W: Write> Write for ClosableWriter<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.0.as_mut().ok_or(ErrorKind::BrokenPipe)?.write(bytes)
     }

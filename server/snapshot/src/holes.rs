@@ -19,7 +19,7 @@ pub fn shape_of(file: &File, stat: &FileStat) -> Shape {
     let size = stat.st_size as u64;
     let may_have_holes = stat.st_blocks < stat.st_size / BLOCK as i64 || size >= LARGE_FILE_BYTES;
     // A file system that compresses also uses few blocks.
-    let sparse = may_have_holes.then(|| extents(file, size).ok()).flatten();
+    let sparse = if may_have_holes { extents(file, size).ok() } else { None };
     Shape { size, sparse: sparse.filter(|extents| extents.first() != Some(&(0..size))) }
 }
 
@@ -28,7 +28,8 @@ fn extents(file: &File, size: u64) -> nix::Result<Box<[Range<u64>]>> {
         Err(Errno::ENXIO) => Ok(None),
         position => position.map(|position| Some(position as u64)),
     };
-    let (mut extents, mut end) = (Vec::new(), 0);
+    let mut extents = Vec::new();
+    let mut end = 0;
     while end < size
         && let Some(data) = seek(end, Whence::SeekData)?.filter(|&data| data < size)
         && let Some(hole) = seek(data, Whence::SeekHole)?

@@ -122,12 +122,12 @@ pub struct Index {
     folders: Vec<Folder>,
     /// The places of folders that are gone.
     vacant: Vec<FolderId>,
-    /// Roughly the memory that it takes.
+    /// Roughly the memory that the index takes.
     bytes: usize,
     /// The folder in which a path was last looked up.
     last_parent: Ancestry,
     /// The folders on the way there, as far as they exist.
-    way_to_parent: Vec<FolderId>,
+    parent_folders: Vec<FolderId>,
 }
 
 impl Default for Index {
@@ -137,7 +137,7 @@ impl Default for Index {
             vacant: Vec::new(),
             bytes: 0,
             last_parent: Ancestry::default(),
-            way_to_parent: Vec::new(),
+            parent_folders: Vec::new(),
         }
     }
 }
@@ -163,8 +163,8 @@ impl Index {
         }
     }
 
-    /// Fails if [`Self::apply`] would find no room for these.
-    pub fn check_room_for(&mut self, changes: &[(TreePath, Change)]) -> Result<()> {
+    /// Fails if [`Self::apply`] would exceed the memory limit with these changes.
+    pub fn check_memory_for(&mut self, changes: &[(TreePath, Change)]) -> Result<()> {
         let mut bytes = self.bytes;
         for (path, change) in changes.iter().filter(|(path, _)| !path.is_root()) {
             let parent = self.find_parent(path);
@@ -187,7 +187,8 @@ impl Index {
 
     /// An entry's share of the index's memory, with all that it holds.
     fn bytes_of(&self, name: &OsStr, node: &Node) -> usize {
-        let (mut bytes, mut uncounted) = (0, vec![(name, node)]);
+        let mut bytes = 0;
+        let mut uncounted = vec![(name, node)];
         while let Some((name, node)) = uncounted.pop() {
             bytes += ENTRY_BYTES + name.len();
             match node {
@@ -200,16 +201,16 @@ impl Index {
         bytes
     }
 
-    /// Only the way to the parent is remembered, so a change at `path` itself leaves that true.
+    /// Caches only the folders down to the parent, so a change at `path` itself keeps the cache valid.
     fn find_parent(&mut self, path: &TreePath) -> Option<FolderId> {
         let (parent, _) = path.split()?;
         let shared = self.last_parent.move_to(parent);
-        self.way_to_parent.truncate(shared);
-        let mut folder = self.way_to_parent.last().copied().unwrap_or(ROOT);
-        for name in self.last_parent.names_after(self.way_to_parent.len()) {
+        self.parent_folders.truncate(shared);
+        let mut folder = self.parent_folders.last().copied().unwrap_or(ROOT);
+        for name in self.last_parent.names_after(self.parent_folders.len()) {
             let Node::Folder(child) = self.folders[folder.0].children.get(name)? else { return None };
             folder = *child;
-            self.way_to_parent.push(folder);
+            self.parent_folders.push(folder);
         }
         Some(folder)
     }
@@ -232,7 +233,8 @@ impl Index {
             && let Some(id) = self.folder_at(parent, path)
         {
             let folder = &mut self.folders[id.0];
-            (folder.attributes, folder.listed) = (attributes, listed);
+            folder.attributes = attributes;
+            folder.listed = listed;
             return Ok(());
         }
         let Some((_, name)) = path.split() else { bail!("the root must be a folder") };
@@ -249,7 +251,7 @@ impl Index {
         let old = match new {
             Some(node) => parent.children.insert(name.clone(), node),
             None => {
-                // It may only have been skipped, and must then be found again.
+                // The entry may only have been skipped, and must then be found again.
                 parent.listed = None;
                 parent.children.remove(name)
             }
@@ -336,8 +338,8 @@ mod tests {
     }
 
     fn symlink(length: usize) -> Change {
-        let (body, origin) =
-            (Body::Symlink(Path::new(&"t".repeat(length)).into()), Origin { generation: 0, offset: 0 });
+        let body = Body::Symlink(Path::new(&"t".repeat(length)).into());
+        let origin = Origin { generation: 0, offset: 0 };
         Change::Leaf(Box::new(Leaf { attributes: Attributes::default(), stamp: None, digest: None, origin, body }))
     }
 
@@ -349,7 +351,7 @@ mod tests {
             for (path, change) in changes {
                 index.apply(&path_of(path), change).unwrap();
             }
-            assert!(index.check_room_for(&[(path_of("c"), folder())]).is_err());
+            assert!(index.check_memory_for(&[(path_of("c"), folder())]).is_err());
             assert!(index.apply(&path_of("c"), folder()).is_err());
             index.apply(&path_of("a"), Change::Gone).unwrap();
         }

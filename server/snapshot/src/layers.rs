@@ -46,16 +46,16 @@ impl Layers {
         Ok(open_manifest(&path).with_context(|| cannot_read(&path))?.parent)
     }
 
-    /// Takes in a layer of `length` bytes that was made elsewhere, durably and at one stroke.
+    /// Stores a layer of `length` bytes that was made elsewhere, durably and atomically.
     pub fn import(&self, name: &str, bytes: impl Read, length: u64) -> Result<()> {
         self.prepare()?;
         let mut draft = self.draft(&self.path(name)?)?;
         let copied = io::copy(&mut BufReader::with_capacity(CHUNK, bytes.take(length)), &mut draft.file)?;
         ensure!(copied == length, "the layer {name} was cut short");
-        Ok(draft.settle()?)
+        Ok(draft.commit()?)
     }
 
-    /// Where the layer lies while it is being written.
+    /// The layer's path while it is being written.
     pub fn partial_path(&self, name: &str) -> Result<PathBuf> {
         Ok(self.path(name)?.with_added_extension(PARTIAL))
     }
@@ -81,12 +81,13 @@ impl Layers {
         }
         let partial = path.with_added_extension(PARTIAL);
         let file = File::options().write(true).create_new(true).mode(0o600).open(&partial)?;
-        Ok(Draft { file, folder: self.folder.clone(), path: path.into(), litter: Some(partial) })
+        Ok(Draft { file, folder: self.folder.clone(), path: path.into(), remove_on_drop: Some(partial) })
     }
 
     /// Replays the manifests of a layer and its ancestors. Their archives are not read.
     pub(crate) fn load(&self, layer: &str, meter: &Meter) -> Result<(Chain, Index)> {
-        let (mut paths, mut seen) = (Vec::new(), HashSet::new());
+        let mut paths = Vec::new();
+        let mut seen = HashSet::new();
         let mut next = Some(layer.to_owned());
         while let Some(name) = next {
             let path = self.path(&name)?;
@@ -101,7 +102,7 @@ impl Layers {
             let mut manifest = open_manifest(path).with_context(|| cannot_read(path))?;
             while let Some((entry, change)) = manifest.next_change().with_context(|| cannot_read(path))? {
                 index.apply(&entry, change).with_context(|| cannot_read(path))?;
-                meter.pulse()?;
+                meter.report_progress()?;
             }
         }
         Ok((Chain(paths), index))
@@ -127,7 +128,8 @@ pub struct Draft {
     file: File,
     folder: PathBuf,
     path: PathBuf,
-    litter: Option<PathBuf>,
+    /// The file to remove if the draft is dropped before it is durable.
+    remove_on_drop: Option<PathBuf>,
 }
 
 pub type ManifestWriter = manifest::Writer<BufWriter<Encoder<'static, Vec<u8>>>>;
@@ -146,23 +148,23 @@ impl Draft {
         let manifest = manifest.out.into_inner()?.finish()?;
         let length = u32::try_from(manifest.len() + size_of::<u32>()).map_err(io::Error::other)?.to_le_bytes();
         self.file.write_all(&[&SKIPPABLE_FRAME.to_le_bytes()[..], &length, &manifest, &length].concat())?;
-        self.settle()
+        self.commit()
     }
 
-    fn settle(mut self) -> io::Result<()> {
+    fn commit(mut self) -> io::Result<()> {
         self.file.sync_all()?;
         fs::rename(self.path.with_added_extension(PARTIAL), &self.path)?;
-        self.litter = Some(self.path.clone());
+        self.remove_on_drop = Some(self.path.clone());
         sync_folder(&self.folder)?;
-        self.litter = None;
+        self.remove_on_drop = None;
         Ok(())
     }
 }
 
 impl Drop for Draft {
     fn drop(&mut self) {
-        if let Some(litter) = &self.litter {
-            let _ = fs::remove_file(litter);
+        if let Some(path) = &self.remove_on_drop {
+            let _ = fs::remove_file(path);
         }
     }
 }
@@ -201,7 +203,7 @@ impl Chain {
     }
 }
 
-/// One pass over a layer's archive. What it gave is known to be whole only once `verify` has passed.
+/// One pass over a layer's archive. What was read is known to be intact only once `verify` has passed.
 pub struct Contents<'a> {
     path: &'a Path,
     archive: BufReader<Decoder<'static, BufReader<File>>>,
@@ -210,7 +212,7 @@ pub struct Contents<'a> {
 }
 
 impl Contents<'_> {
-    /// Hands over each piece of the file stored at `offset`, with its place in that file.
+    /// Calls `take` with each piece of the file stored at `offset`, and the piece's position in that file.
     pub fn read(
         &mut self,
         offset: u64,
@@ -234,7 +236,7 @@ impl Contents<'_> {
     pub fn verify(mut self) -> Result<()> {
         while let length @ 1.. = self.archive.fill_buf().with_context(|| cannot_read(self.path))?.len() {
             self.archive.consume(length);
-            self.meter.pulse()?;
+            self.meter.report_progress()?;
         }
         Ok(())
     }

@@ -16,11 +16,11 @@ use crate::stamp::Stamp;
 
 const MAGIC: &str = "zeroshot-snapshot";
 const FORMAT: u32 = 1;
-/// Room for the most extents, and the longest path beside them.
+/// Enough for a line with the most extents and the longest path.
 const MAX_LINE: u64 = (48 * MAX_EXTENTS + 3 * MAX_PATH_BYTES) as u64;
-/// Of one name, or of a symlink's target. No system call takes more.
+/// The limit for one name, and for a symlink's target. No system call takes more.
 const MAX_NAME_BYTES: usize = 4096;
-/// A path with more names is written as its difference from the one before. Earlier releases read none so deep.
+/// A path with more names is written as its difference from the one before. Earlier releases read no path so deep.
 const MAX_WHOLE_DEPTH: usize = 257;
 
 pub struct Writer<W> {
@@ -153,7 +153,8 @@ impl<R: BufRead> Reader<R> {
 
     pub fn next_change(&mut self) -> Result<Option<(TreePath, Change)>> {
         let Some(mut fields) = next_line(&mut self.input, &mut self.line)? else { return Ok(None) };
-        let (word, path) = (fields.word()?, fields.path(&self.last)?);
+        let word = fields.word()?;
+        let path = fields.path(&self.last)?;
         self.last.move_to(&path);
         let change = fields.change(word).with_context(|| format!("the entry for {path} is malformed"))?;
         Ok(Some((path, change)))
@@ -251,8 +252,8 @@ impl<'a> Fields<'a> {
             "-" => return Ok((None, None)),
             parts => Fields(parts.split(',')),
         };
-        let (inode, size) = (parts.number()?, parts.number()?);
-        let stamp = Stamp { inode, size, mtime: parts.number()?, ctime: parts.number()? };
+        let stamp =
+            Stamp { inode: parts.number()?, size: parts.number()?, mtime: parts.number()?, ctime: parts.number()? };
         let digest = parts.0.next().map(str::parse).transpose()?;
         Ok((Some(stamp), digest.map(Digest)))
     }
@@ -262,7 +263,8 @@ impl<'a> Fields<'a> {
         let mut previous_end = 0;
         let extents = self.0.by_ref().map(|extent| {
             let mut bounds = Fields(extent.split(','));
-            let (start, end) = (bounds.number()?, bounds.number()?);
+            let start = bounds.number()?;
+            let end = bounds.number()?;
             ensure!([previous_end, start, end, size].is_sorted(), "an extent is out of place");
             ensure!(start < end, "an extent is empty");
             previous_end = end;

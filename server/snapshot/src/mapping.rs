@@ -26,11 +26,11 @@ pub enum Tracking {
     Times(Tick),
     /// Maybe only in its contents.
     Contents,
-    /// It could not be flushed, so it must count as changed.
+    /// The file could not be flushed, so it must count as changed.
     None,
 }
 
-/// Serves one save.
+/// Caches what it learns of each file system, so each save needs a new tracker.
 #[derive(Default)]
 pub struct Tracker {
     types: HashMap<dev_t, FsType>,
@@ -68,19 +68,19 @@ fn keeps_no_clean_pages(file_system: FsType) -> bool {
 }
 
 /// Whether any process has the file open or mapped for writing, for then the kernel refuses a read lease.
-/// Nothing, for another user's file and on a file system without leases.
+/// `None` for another user's file and on a file system without leases.
 pub fn has_writer(file: &File) -> Option<bool> {
     // A writer that comes during the lease has the kernel signal us. SIGIO would end this process; SIGURG is ignored.
-    control(file, F_SETSIG, libc::SIGURG).ok()?;
-    match control(file, libc::F_SETLEASE, libc::F_RDLCK) {
-        Ok(()) => control(file, libc::F_SETLEASE, libc::F_UNLCK).ok().map(|()| false),
+    fcntl(file, F_SETSIG, libc::SIGURG).ok()?;
+    match fcntl(file, libc::F_SETLEASE, libc::F_RDLCK) {
+        Ok(()) => fcntl(file, libc::F_SETLEASE, libc::F_UNLCK).ok().map(|()| false),
         Err(Errno::EAGAIN) => Some(true),
         Err(_) => None,
     }
 }
 
 #[allow(unsafe_code, reason = "nix has no call for leases")]
-fn control(file: &File, command: c_int, argument: c_int) -> nix::Result<()> {
+fn fcntl(file: &File, command: c_int, argument: c_int) -> nix::Result<()> {
     // SAFETY: the descriptor is open, and both commands take a number, not a pointer.
     Errno::result(unsafe { libc::fcntl(file.as_raw_fd(), command, argument) }).map(drop)
 }

@@ -45,9 +45,10 @@ impl<W: Write> Packer<'_, W> {
     pub fn pack(mut self, tree: &Tree, paths: Vec<TreePath>, changes: &mut Vec<(TreePath, Change)>) -> Result<()> {
         let mut cursor = Cursor::new(tree)?;
         let mut links = Links { index: self.index, earlier: OnceCell::new(), here: HashMap::new() };
-        let (mut tracker, mut text) = (Tracker::default(), PathText::default());
+        let mut tracker = Tracker::default();
+        let mut text = PathText::default();
         let mut buffer = vec![0; CHUNK];
-        let mut lent_a_mode = false;
+        let mut has_changed_a_mode = false;
         changes.reserve_exact(paths.len());
         for path in paths {
             let leaf = match find(&mut cursor, &path, &links, &mut tracker, self.meter)? {
@@ -59,37 +60,41 @@ impl<W: Write> Packer<'_, W> {
                     Ok(leaf.clone())
                 }
                 Ok(Found::New(source)) => {
-                    lent_a_mode |= source.lent_mode;
-                    let name = match is_named_in_archive(&path) {
-                        true => text.of(&path),
-                        false => &PathBuf::from(format!("LongPath.0/{}", self.archive.position())),
+                    has_changed_a_mode |= source.has_temporary_mode;
+                    let name = if is_named_in_archive(&path) {
+                        text.of(&path)
+                    } else {
+                        &PathBuf::from(format!("LongPath.0/{}", self.archive.position()))
                     };
                     let leaf = self.store(name, &source, &mut buffer)?;
                     leaf.inspect(|leaf| links.remember(&source.stat, name, leaf))
                 }
-                Err(why) => Err(why),
+                Err(error) => Err(error),
             };
             let change = match leaf {
                 Ok(leaf) => Change::Leaf(Box::new(leaf)),
-                Err(why) => self.skips.add(&path, why).map(|()| Change::Gone)?,
+                Err(error) => {
+                    self.skips.add(&path, error)?;
+                    Change::Gone
+                }
             };
             changes.push((path, change));
             self.meter.count_file()?;
         }
-        if lent_a_mode {
+        if has_changed_a_mode {
             Tick::await_next()?;
         }
         Ok(())
     }
 
-    /// The inner error is the file's own.
+    /// The inner error concerns only this file, which is then skipped.
     fn store(&mut self, path: &Path, source: &Source, buffer: &mut [u8]) -> Result<io::Result<Leaf>> {
         let attributes = Attributes::of(&source.stat);
         self.archive.leaf(path, attributes, &source.body)?;
         let mut leaf = Leaf {
             attributes,
-            // It is from before the reading, so a change during the reading shows next time.
-            stamp: source.settled.then(|| Stamp::of(&source.stat)),
+            // The stamp is from before the file is read, so a change during the read shows at the next save.
+            stamp: source.is_stamp_reliable.then(|| Stamp::of(&source.stat)),
             digest: None,
             origin: Origin { generation: self.generation, offset: self.archive.position() },
             body: source.body.clone(),
@@ -126,14 +131,15 @@ impl<W: Write> Packer<'_, W> {
         leaf.digest = hasher.map(Hasher::finish);
         Ok(early_end.transpose().map(|size| {
             if let Some(size) = size {
-                (leaf.stamp, leaf.body) = (None, Body::File(shape.cut_at(size)));
+                leaf.stamp = None;
+                leaf.body = Body::File(shape.cut_at(size));
             }
             leaf
         }))
     }
 }
 
-/// The stored leaves to which a path with several links might be one more.
+/// The stored leaves to which another path may be a hard link.
 struct Links<'a> {
     index: &'a Index,
     /// Moving a folder brings new paths to inodes that are themselves unchanged.
@@ -177,12 +183,12 @@ struct Source {
     body: Body,
     file: Option<File>,
     /// Whether any later change will alter the stamp.
-    settled: bool,
+    is_stamp_reliable: bool,
     needs_digest: bool,
-    lent_mode: bool,
+    has_temporary_mode: bool,
 }
 
-/// The inner error is the file's own.
+/// The inner error concerns only this file, which is then skipped.
 fn find<'a>(
     cursor: &mut Cursor,
     path: &TreePath,
@@ -194,7 +200,7 @@ fn find<'a>(
     let located = cursor.locate(path).and_then(|(folder, name)| Ok((folder, name, folder.stat_child(name)?)));
     let (folder, name, stat) = match located {
         Ok(located) => located,
-        Err(why) => return Ok(Err(why)),
+        Err(error) => return Ok(Err(error)),
     };
     match links.find(&stat) {
         Some(Found::Earlier(leaf)) if !leaf.has_contents_of(folder, name, meter)? => {}
@@ -211,11 +217,18 @@ fn open(folder: &Handle, name: &OsStr, stat: FileStat, tick: Tick, tracker: &mut
         SFlag::S_IFIFO => Body::Fifo,
         _ => return Err(replaced()),
     };
-    Ok(Source { stat, body, file: None, settled: tick.is_past(ctime(&stat)), needs_digest: false, lent_mode: false })
+    Ok(Source {
+        stat,
+        body,
+        file: None,
+        is_stamp_reliable: tick.is_past(ctime(&stat)),
+        needs_digest: false,
+        has_temporary_mode: false,
+    })
 }
 
 fn open_file(folder: &Handle, name: &OsStr, device: dev_t, tick: Tick, tracker: &mut Tracker) -> io::Result<Source> {
-    let (file, lent_mode) = match folder.open(name, OFlag::O_RDONLY) {
+    let (file, has_temporary_mode) = match folder.open(name, OFlag::O_RDONLY) {
         Err(error) if error.kind() == ErrorKind::PermissionDenied => (folder.open_unreadable(name)?, true),
         file => (file?, false),
     };
@@ -224,17 +237,24 @@ fn open_file(folder: &Handle, name: &OsStr, device: dev_t, tick: Tick, tracker: 
     if kind(&stat) != SFlag::S_IFREG {
         return Err(replaced());
     }
-    // A ctime of our own making is always fresh, and would have the file stored at every save.
-    let last_change = if lent_mode { mtime(&stat) } else { ctime(&stat) };
-    let settled = match tracking {
+    // Setting a temporary mode updates the ctime, which would have the file stored at every save.
+    let last_change = if has_temporary_mode { mtime(&stat) } else { ctime(&stat) };
+    let is_stamp_reliable = match tracking {
         Tracking::Times(since) => since.is_past(last_change),
         // The next save does not open an unreadable file to compare it.
-        Tracking::Contents if lent_mode && has_writer(&file) != Some(false) => false,
+        Tracking::Contents if has_temporary_mode && has_writer(&file) != Some(false) => false,
         Tracking::Contents => tick.is_past(last_change),
         Tracking::None => false,
     };
     let body = Body::File(shape_of(&file, &stat));
-    Ok(Source { stat, body, file: Some(file), settled, needs_digest: tracking == Tracking::Contents, lent_mode })
+    Ok(Source {
+        stat,
+        body,
+        file: Some(file),
+        is_stamp_reliable,
+        needs_digest: tracking == Tracking::Contents,
+        has_temporary_mode,
+    })
 }
 
 fn replaced() -> io::Error {

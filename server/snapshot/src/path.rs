@@ -26,7 +26,7 @@ struct Component {
 }
 
 impl Drop for Component {
-    /// The compiler's own would take a stack frame for each folder.
+    /// The default drop would take a stack frame for each folder.
     fn drop(&mut self) {
         let mut next = self.parent.0.take();
         while let Some(mut unshared) = next.and_then(Arc::into_inner) {
@@ -87,9 +87,10 @@ impl fmt::Display for TreePath {
 pub struct Ancestry(Vec<TreePath>);
 
 impl Ancestry {
-    /// Gives the number of names that `path` is known to share with the last one.
+    /// Returns the number of names that `path` is known to share with the last path.
     pub fn move_to(&mut self, path: &TreePath) -> usize {
-        let (mut shared, mut added) = (path, Vec::new());
+        let mut shared = path;
+        let mut added = Vec::new();
         while let Some((parent, _)) = shared.split()
             && self.0.get(parent.depth()).is_none_or(|known| known.identity() != shared.identity())
         {

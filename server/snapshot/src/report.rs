@@ -24,34 +24,35 @@ pub struct Progress {
 pub type ProgressCallback<'a> = &'a (dyn Fn(Progress) -> ControlFlow<()> + Sync);
 
 pub struct Meter<'a> {
-    watch: ProgressCallback<'a>,
+    on_progress: ProgressCallback<'a>,
     files: AtomicU64,
     bytes: AtomicU64,
 }
 
 impl<'a> Meter<'a> {
-    pub fn new(watch: ProgressCallback<'a>) -> Self {
-        Self { watch, files: AtomicU64::new(0), bytes: AtomicU64::new(0) }
+    pub fn new(on_progress: ProgressCallback<'a>) -> Self {
+        Self { on_progress, files: AtomicU64::new(0), bytes: AtomicU64::new(0) }
     }
 
-    pub fn unwatched() -> Self {
+    pub fn silent() -> Self {
         Self::new(&|_| ControlFlow::Continue(()))
     }
 
-    pub fn pulse(&self) -> Result<()> {
+    /// Calls the callback, and fails if it asks to stop.
+    pub fn report_progress(&self) -> Result<()> {
         let progress = Progress { files: self.files.load(Relaxed), bytes: self.bytes.load(Relaxed) };
-        ensure!((self.watch)(progress).is_continue(), "the work was abandoned");
+        ensure!((self.on_progress)(progress).is_continue(), "the work was abandoned");
         Ok(())
     }
 
     pub fn count_file(&self) -> Result<()> {
         self.files.fetch_add(1, Relaxed);
-        self.pulse()
+        self.report_progress()
     }
 
     pub fn count_bytes(&self, bytes: usize) -> Result<()> {
         self.bytes.fetch_add(bytes as u64, Relaxed);
-        self.pulse()
+        self.report_progress()
     }
 }
 
@@ -63,14 +64,14 @@ pub struct Skips {
 }
 
 impl Skips {
-    /// Fails if the fault is this process's and not the file's: a snapshot must not thin out under load.
-    pub fn add(&self, path: &TreePath, why: io::Error) -> Result<()> {
-        if let Some(Errno::EMFILE | Errno::ENFILE | Errno::ENOMEM) = why.raw_os_error().map(Errno::from_raw) {
-            return Err(why).with_context(|| format!("cannot read {path}"));
+    /// Fails if the fault is this process's and not the file's: a snapshot must not lose files under load.
+    pub fn add(&self, path: &TreePath, error: io::Error) -> Result<()> {
+        if let Some(Errno::EMFILE | Errno::ENFILE | Errno::ENOMEM) = error.raw_os_error().map(Errno::from_raw) {
+            return Err(error).with_context(|| format!("cannot read {path}"));
         }
         let mut named = self.named.lock().unwrap_or_else(PoisonError::into_inner);
         if named.len() < MAX_SKIPS {
-            named.push(format!("{path}: {why}"));
+            named.push(format!("{path}: {error}"));
         } else {
             self.unnamed.fetch_add(1, Relaxed);
         }
@@ -81,7 +82,9 @@ impl Skips {
         let mut lines = self.named.into_inner().unwrap_or_else(PoisonError::into_inner);
         lines.sort();
         let unnamed = self.unnamed.into_inner();
-        lines.extend((unnamed > 0).then(|| format!("and {unnamed} more")));
+        if unnamed > 0 {
+            lines.push(format!("and {unnamed} more"));
+        }
         lines
     }
 }

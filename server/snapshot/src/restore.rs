@@ -26,9 +26,9 @@ use crate::save::Saver;
 use crate::stamp::{SECOND, Stamp, Tick, Time};
 
 /// Fills an empty folder with the tree as of `layer`, and gives a saver that continues from there.
-/// After an error the folder holds a part, possibly damaged, which the caller must remove.
-pub fn restore(layers: &Layers, layer: &str, tree: &Tree, watch: ProgressCallback) -> Result<Saver> {
-    let restored = rebuild(layers, layer, tree, &Meter::new(watch));
+/// After an error the folder holds part of the tree, possibly damaged, which the caller must remove.
+pub fn restore(layers: &Layers, layer: &str, tree: &Tree, on_progress: ProgressCallback) -> Result<Saver> {
+    let restored = rebuild(layers, layer, tree, &Meter::new(on_progress));
     restored.with_context(|| format!("cannot restore {}", tree.path.display()))
 }
 
@@ -51,19 +51,19 @@ fn rebuild(layers: &Layers, layer: &str, tree: &Tree, meter: &Meter) -> Result<S
     Ok(Saver::restored(index, layer, chain.length()))
 }
 
-/// Leaves them open to their owner.
+/// The folders stay writable for their owner until [`finish_folders`].
 fn create_folders(tree: &Tree, index: &Index, meter: &Meter) -> Result<()> {
     let mut cursor = Cursor::new(tree)?;
     ensure!(cursor.folder(&TreePath::default())?.names()?.next().transpose()?.is_none(), "it is not empty");
     for (path, _) in index.subfolders() {
         let created = cursor.locate(&path).and_then(|(parent, name)| Ok(mkdirat(parent, name, Mode::S_IRWXU)?));
         created.with_context(|| path.to_string())?;
-        meter.pulse()?;
+        meter.report_progress()?;
     }
     Ok(())
 }
 
-/// Gives them their attributes, innermost first, since a folder's own mode may shut us out.
+/// Gives the folders their attributes, innermost first, since a folder's mode may deny access to what it holds.
 fn finish_folders(tree: &Tree, index: &Index, meter: &Meter) -> Result<()> {
     let mut cursor = Cursor::new(tree)?;
     let finish = |parent: &Handle, name: &OsStr, attributes| {
@@ -72,7 +72,7 @@ fn finish_folders(tree: &Tree, index: &Index, meter: &Meter) -> Result<()> {
     for (path, attributes) in Vec::from_iter(index.subfolders()).into_iter().rev() {
         let finished = cursor.locate(&path).and_then(|(parent, name)| finish(parent, name, attributes));
         finished.with_context(|| path.to_string())?;
-        meter.pulse()?;
+        meter.report_progress()?;
     }
     Ok(finish(cursor.folder(&TreePath::default())?, ".".as_ref(), index.root().attributes)?)
 }
@@ -89,7 +89,8 @@ fn create_leaf(
     let digest = create_inode(folder, name, leaf, contents, meter)?;
     meter.count_file()?;
     if !others.is_empty() {
-        let (first_folder, first_name) = (folder.as_fd().try_clone_to_owned()?, name);
+        let first_folder = folder.as_fd().try_clone_to_owned()?;
+        let first_name = name;
         for (path, _) in others {
             let (folder, name) = cursor.locate(path)?;
             linkat(&first_folder, first_name, folder, name, AtFlags::empty()).map_err(io::Error::from)?;
@@ -105,7 +106,7 @@ fn create_leaf(
     Ok(())
 }
 
-/// Gives the digest of a file that needs one.
+/// Returns the file's digest, if the file needs one.
 fn create_inode(
     folder: &Handle,
     name: &OsStr,

@@ -17,12 +17,12 @@ use crate::scan::{Differences, scan};
 /// With fewer leaves to store, starting the compressor's threads tends to cost more than they save.
 const LEAVES_FOR_THREADS: usize = 200;
 
-/// Remembers the last saved state. The default has none, so its first layer is a full one.
+/// Remembers the last saved state. The default saver has no state, so its first layer is a full layer.
 #[derive(Default)]
 pub struct Saver {
     index: Index,
     last: Option<String>,
-    /// How many layers lead to that state, and so the next one's generation.
+    /// How many layers lead to that state, and so the next layer's generation.
     generations: usize,
     /// A restore gives every leaf a new stamp. The next layer records them, for `after`.
     has_unrecorded_stamps: bool,
@@ -33,14 +33,14 @@ pub struct Saver {
 pub struct Saved {
     /// The new layer, or the last one if nothing has changed.
     pub layer: String,
-    /// `path: why` for the first few things left out, and then the number of the rest.
+    /// `path: reason` for the first few things left out, and then the number of the rest.
     pub skipped: Vec<String>,
 }
 
 impl Saver {
     /// Continues from `layer` on the tree from which that was saved.
     pub fn after(layers: &Layers, layer: &str) -> Result<Self> {
-        let (chain, index) = layers.load(layer, &Meter::unwatched())?;
+        let (chain, index) = layers.load(layer, &Meter::silent())?;
         Ok(Self { index, last: Some(layer.into()), generations: chain.length(), ..Self::default() })
     }
 
@@ -48,13 +48,14 @@ impl Saver {
         Self { index, last: Some(layer.into()), generations, has_unrecorded_stamps: true, ..Self::default() }
     }
 
-    /// Writes `NAME.tar.zst`, which must be new, durably and at one stroke. A failure leaves no file,
+    /// Writes `NAME.tar.zst`, which must be new, durably and atomically. A failure leaves no file,
     /// and the saver can be used again.
-    pub fn save(&mut self, tree: &Tree, layers: &Layers, name: &str, watch: ProgressCallback) -> Result<Saved> {
+    pub fn save(&mut self, tree: &Tree, layers: &Layers, name: &str, on_progress: ProgressCallback) -> Result<Saved> {
         let path = layers.path(name)?;
-        let (meter, skips) = (Meter::new(watch), Skips::default());
+        let meter = Meter::new(on_progress);
+        let skips = Skips::default();
         let failure = || format!("cannot save {} as {}", tree.path.display(), path.display());
-        // A layer is worth nothing without its parent.
+        // A layer cannot be restored without its parent, so if that is gone, a full layer is saved.
         if let Some(last) = &self.last
             && !layers.path(last)?.try_exists().with_context(failure)?
         {
@@ -63,7 +64,9 @@ impl Saver {
 
         let found = as_owner(tree, || scan(tree, &self.index, &meter, &skips)).with_context(failure)?;
         let Differences { mut changes, leaves } = found;
-        let is_written = (!leaves.is_empty() || !self.news(&changes).is_empty()) && {
+        let is_written = if leaves.is_empty() && self.effective_changes(&changes).is_empty() {
+            false
+        } else {
             let job = Job { tree, layers, path: &path, meter: &meter, skips: &skips };
             self.write(job, leaves, &mut changes).with_context(failure)?
         };
@@ -79,7 +82,8 @@ impl Saver {
         Ok(Saved { layer: self.last.as_deref().unwrap_or(name).into(), skipped: skips.into_lines() })
     }
 
-    fn news<'a>(&mut self, changes: &'a [(TreePath, Change)]) -> Vec<&'a (TreePath, Change)> {
+    /// The changes that alter what a restore would give.
+    fn effective_changes<'a>(&mut self, changes: &'a [(TreePath, Change)]) -> Vec<&'a (TreePath, Change)> {
         let is_first = self.last.is_none();
         changes
             .iter()
@@ -87,7 +91,7 @@ impl Saver {
             .collect()
     }
 
-    /// Gives false if every leaf had to be skipped and nothing else is new.
+    /// Returns false if every leaf had to be skipped and nothing else is new.
     fn write(&mut self, job: Job, leaves: Vec<TreePath>, changes: &mut Vec<(TreePath, Change)>) -> Result<bool> {
         let Job { tree, layers, path, meter, skips } = job;
         if !self.has_prepared_folder {
@@ -98,14 +102,14 @@ impl Saver {
         let mut archive = Archive::new(draft.archive_frame(leaves.len() >= LEAVES_FOR_THREADS)?);
         let packer = Packer { archive: &mut archive, generation: self.generations, index: &self.index, meter, skips };
         as_owner(tree, || packer.pack(tree, leaves, changes))?;
-        let news = self.news(changes);
-        if news.is_empty() {
+        let effective_changes = self.effective_changes(changes);
+        if effective_changes.is_empty() {
             return Ok(false);
         }
-        // No restore would take such a layer.
-        self.index.check_room_for(changes)?;
+        // A layer whose index exceeds the memory limit could never be restored.
+        self.index.check_memory_for(changes)?;
         let mut text = PathText::default();
-        for (path, change) in news.iter().filter(|(path, _)| is_named_in_archive(path)) {
+        for (path, change) in effective_changes.iter().filter(|(path, _)| is_named_in_archive(path)) {
             if let Change::Folder { attributes, .. } = change {
                 archive.folder(text.of(path), *attributes)?;
             }
@@ -117,7 +121,7 @@ impl Saver {
             if self.has_unrecorded_stamps {
                 manifest.all_leaves(&self.index)?;
             }
-            news.iter().try_for_each(|(path, change)| manifest.change(path, change))
+            effective_changes.iter().try_for_each(|(path, change)| manifest.change(path, change))
         })?;
         Ok(true)
     }

@@ -15,7 +15,7 @@ use crate::path::{MAX_PATH_BYTES, Name, TreePath, sort_by_path};
 use crate::report::{Meter, Skips};
 use crate::stamp::{Stamp, Tick, ctime};
 
-const NAMES_PER_PULSE: usize = 256;
+const NAMES_PER_REPORT: usize = 256;
 /// A folder in the queue keeps its parent open. So from this depth on, one thread walks a folder to its end.
 const MAX_QUEUED_DEPTH: usize = 64;
 
@@ -29,17 +29,19 @@ pub struct Differences {
 
 /// Both lists come sorted, so a folder precedes what it holds.
 pub fn scan(tree: &Tree, index: &Index, meter: &Meter, skips: &Skips) -> Result<Differences> {
-    let (queue, tick) = (Queue::default(), Tick::now()?);
+    let queue = Queue::default();
+    let tick = Tick::now()?;
     let scanner =
         || Scanner { index, queue: &queue, tick, meter, skips, found: Differences::default(), subfolders: Vec::new() };
     let mut first = scanner();
     first.visit_and_queue(Handle::root(tree)?, &TreePath::default(), Some(index.root()))?;
-    let (mine, helpers) = thread::scope(|scope| {
-        // Where no thread can be had, one does it all.
+    let (own_result, helper_result) = thread::scope(|scope| {
+        // If no second thread can be started, this thread scans everything.
         let helper = thread::Builder::new().spawn_scoped(scope, || scanner().run()).ok();
         (first.run(), helper.map(|helper| helper.join().unwrap_or_else(|cause| panic::resume_unwind(cause))))
     });
-    let (mut found, more) = (mine?, helpers.transpose()?.unwrap_or_default());
+    let mut found = own_result?;
+    let more = helper_result.transpose()?.unwrap_or_default();
     found.changes.extend(more.changes);
     found.leaves.extend(more.leaves);
     sort_by_path(&mut found.changes, |(path, _)| path);
@@ -61,12 +63,12 @@ struct Scanner<'a, 'index> {
 
 impl<'index> Scanner<'_, 'index> {
     fn run(mut self) -> Result<Differences> {
-        let _leaving = Leaving(self.queue);
+        let _close_on_exit = CloseOnDrop(self.queue);
         while let Some(Subfolder { parent, path, old }) = self.queue.take() {
             match parent.folder(path.name()) {
                 Ok(folder) if path.depth() < MAX_QUEUED_DEPTH => self.visit_and_queue(folder, &path, old)?,
                 Ok(folder) => self.visit_all(folder, path, old)?,
-                Err(why) => self.skip(path, why)?,
+                Err(error) => self.skip(path, error)?,
             }
             self.queue.finish_one();
         }
@@ -88,7 +90,7 @@ impl<'index> Scanner<'_, 'index> {
         while let Some((path, old)) = self.subfolders.pop() {
             match cursor.folder(&path) {
                 Ok(folder) => self.visit(folder, &path, old)?,
-                Err(why) => self.skip(path, why)?,
+                Err(error) => self.skip(path, error)?,
             }
         }
         Ok(())
@@ -105,9 +107,9 @@ impl<'index> Scanner<'_, 'index> {
         let mut listed = self.tick.is_past(ctime(&folder.stat)).then_some(stamp);
         let names = match self.list(folder)? {
             Ok(names) => names,
-            Err(why) if path.is_root() => return Err(why).context("cannot list it"),
-            Err(why) => {
-                self.skips.add(path, why)?;
+            Err(error) if path.is_root() => return Err(error).context("cannot list it"),
+            Err(error) => {
+                self.skips.add(path, error)?;
                 listed = None;
                 Vec::new()
             }
@@ -121,20 +123,20 @@ impl<'index> Scanner<'_, 'index> {
         Ok(())
     }
 
-    /// The inner error is the folder's own.
+    /// The inner error concerns only this folder, whose contents are then skipped.
     fn list(&self, folder: &Handle) -> Result<io::Result<Vec<Name>>> {
         let mut names = Vec::new();
         let listing = match folder.names() {
             Ok(listing) => listing,
-            Err(why) => return Ok(Err(why)),
+            Err(error) => return Ok(Err(error)),
         };
         for name in listing {
             match name {
                 Ok(name) => names.push(Name::from(name)),
-                Err(why) => return Ok(Err(why)),
+                Err(error) => return Ok(Err(error)),
             }
-            if names.len() % NAMES_PER_PULSE == 0 {
-                self.meter.pulse()?;
+            if names.len() % NAMES_PER_REPORT == 0 {
+                self.meter.report_progress()?;
             }
         }
         // A name that is removed and made again during the listing can come twice.
@@ -149,11 +151,11 @@ impl<'index> Scanner<'_, 'index> {
         path: &TreePath,
         children: impl Iterator<Item = (&'n Name, Option<&'index Node>)>,
     ) -> Result<()> {
-        self.meter.pulse()?;
+        self.meter.report_progress()?;
         for (count, (name, old)) in (1..).zip(children) {
             self.compare(folder, path, name, old)?;
-            if count % NAMES_PER_PULSE == 0 {
-                self.meter.pulse()?;
+            if count % NAMES_PER_REPORT == 0 {
+                self.meter.report_progress()?;
             }
         }
         Ok(())
@@ -163,12 +165,12 @@ impl<'index> Scanner<'_, 'index> {
         let path = || parent.join(name.clone());
         let stat = match folder.stat_child(name) {
             Ok(stat) => stat,
-            Err(why) => return self.skip(path(), why),
+            Err(error) => return self.skip(path(), error),
         };
         match (kind(&stat), old) {
             _ if parent.length() + name.len() >= MAX_PATH_BYTES => {
-                let why = io::Error::other(format!("its path is longer than {} MiB", MAX_PATH_BYTES >> 20));
-                self.skips.add(&path(), why)?;
+                let error = io::Error::other(format!("its path is longer than {} MiB", MAX_PATH_BYTES >> 20));
+                self.skips.add(&path(), error)?;
             }
             (SFlag::S_IFDIR, Some(Node::Folder(old))) => self.subfolders.push((path(), Some(self.index.folder(*old)))),
             (SFlag::S_IFDIR, _) => self.subfolders.push((path(), None)),
@@ -181,8 +183,8 @@ impl<'index> Scanner<'_, 'index> {
         Ok(())
     }
 
-    fn skip(&mut self, path: TreePath, why: io::Error) -> Result<()> {
-        self.skips.add(&path, why)?;
+    fn skip(&mut self, path: TreePath, error: io::Error) -> Result<()> {
+        self.skips.add(&path, error)?;
         self.found.changes.push((path, Change::Gone));
         Ok(())
     }
@@ -232,10 +234,10 @@ impl<'index> Queue<'index> {
     }
 }
 
-/// A thread leaves when all is done, or by an error or a panic. In each case the other must stop too.
-struct Leaving<'a, 'index>(&'a Queue<'index>);
+/// Closes the queue when a thread finishes, fails or panics, so that the other thread stops too.
+struct CloseOnDrop<'a, 'index>(&'a Queue<'index>);
 
-impl Drop for Leaving<'_, '_> {
+impl Drop for CloseOnDrop<'_, '_> {
     fn drop(&mut self) {
         self.0.lock().closed = true;
         self.0.changed.notify_all();

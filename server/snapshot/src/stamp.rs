@@ -24,7 +24,7 @@ pub fn ctime(stat: &FileStat) -> Time {
     time(stat.st_ctime, stat.st_ctime_nsec)
 }
 
-/// A file is unchanged while all of these are. They are only ever compared, so the times may wrap.
+/// A file is unchanged while all of these fields are unchanged. They are only ever compared, so the times may wrap.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Stamp {
     pub inode: u64,

@@ -12,7 +12,8 @@ fn peak_kib() -> usize {
 
 /// Its files' paths come to 16 MB, and so do its folders'.
 fn layer_with_long_paths() -> io::Result<Vec<u8>> {
-    let (mut manifest, mut path) = (zstd::Encoder::new(Vec::new(), 1)?, String::new());
+    let mut manifest = zstd::Encoder::new(Vec::new(), 1)?;
+    let mut path = String::new();
     writeln!(manifest, "zeroshot-snapshot 1\nfull\nfolder . 755 0")?;
     for _ in 0..64 {
         path += &"d".repeat(250);
@@ -29,8 +30,10 @@ fn layer_with_long_paths() -> io::Result<Vec<u8>> {
 
 #[test]
 fn a_long_path_is_not_held_once_for_each_entry_under_it() {
-    let (stored, tree) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
-    let (layers, layer) = (Layers::new(stored.path().into()), layer_with_long_paths().unwrap());
+    let stored = tempfile::tempdir().unwrap();
+    let tree = tempfile::tempdir().unwrap();
+    let layers = Layers::new(stored.path().into());
+    let layer = layer_with_long_paths().unwrap();
     layers.import("deep", &layer[..], layer.len() as u64).unwrap();
     let before = peak_kib();
 

@@ -9,7 +9,7 @@ use zeroshot_snapshot::export;
 use crate::listing::{assert_same, list};
 use crate::support::*;
 
-fn assert_unended(gzip: &[u8]) {
+fn assert_incomplete(gzip: &[u8]) {
     let mut tar = Vec::new();
     assert!(GzDecoder::new(gzip).read_to_end(&mut tar).is_err());
     assert!(!tar.ends_with(&[0; 1024]));
@@ -26,7 +26,8 @@ fn no_flipped_or_missing_byte_passes_unnoticed() {
             let mut out = Vec::new();
             (export(&fixture.layers, &layer, &mut out), out)
         };
-        let (file, (_, whole)) = (fixture.layer_file(&parent), read());
+        let file = fixture.layer_file(&parent);
+        let (_, whole) = read();
         let original = fs::read(&file).unwrap();
 
         for place in 0..original.len() {
@@ -39,7 +40,7 @@ fn no_flipped_or_missing_byte_passes_unnoticed() {
             match read() {
                 // A few bits of a zstd frame do not bear on its contents.
                 (Ok(()), out) => assert!(out == whole, "flipped at {place}"),
-                (Err(_), out) => assert_unended(&out),
+                (Err(_), out) => assert_incomplete(&out),
             }
         }
     });
@@ -53,7 +54,8 @@ fn damage_within_a_file_fails_a_restore_and_leaves_an_export_unended() {
         let removed = fixture.write("removed", noise(2, 600_000));
         let parent = fixture.save();
         fs::remove_file(removed).unwrap();
-        let (layer, file) = (fixture.save(), fixture.layer_file(&parent));
+        let layer = fixture.save();
+        let file = fixture.layer_file(&parent);
         fixture.as_caller(|| {
             let mut bytes = fs::read(&file).unwrap();
             bytes[300_000] ^= 1;
@@ -66,7 +68,7 @@ fn damage_within_a_file_fails_a_restore_and_leaves_an_export_unended() {
         let mut out = Vec::new();
         assert!(fixture.as_caller(|| export(&fixture.layers, &layer, &mut out)).is_err());
         assert!(!out.is_empty());
-        assert_unended(&out);
+        assert_incomplete(&out);
     });
 }
 
@@ -114,7 +116,7 @@ fn an_export_whose_output_fails_keeps_the_cause_and_stays_unended() {
         let error = export(&fixture.layers, &layer, &mut out).unwrap_err();
 
         assert_eq!(io_kind(&error), Some(ErrorKind::StorageFull));
-        assert_unended(&out.bytes);
+        assert_incomplete(&out.bytes);
     });
 }
 
@@ -132,7 +134,8 @@ fn forge(fixture: &Fixture, manifest: &str) {
 fn a_forged_layer_is_refused_and_reaches_nothing_outside_the_tree() {
     with_owner(None, |fixture| {
         let outside = fixture.empty_tree().path;
-        let (before, absolute) = (list(&outside), outside.display());
+        let before = list(&outside);
+        let absolute = outside.display();
         let full = |lines: &str| format!("zeroshot-snapshot 1\nfull\nfolder . 755 0\n{lines}\n");
         let file = |path: &str| format!("file {path} 644 0 - 0 0 4");
         forge(fixture, &full(&file("honest")));

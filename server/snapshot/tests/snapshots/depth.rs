@@ -104,11 +104,12 @@ fn the_way_up_from_a_folder_that_was_moved_away_does_not_lead_outside() {
     for_each_caller(|fixture| {
         fixture.write(format!("top/{}file", "d/".repeat(100)), "deep");
         fixture.write("top/later", "inside");
-        let (moved, outside) = (fixture.path("top/d"), fixture.empty_tree().path);
+        let moved = fixture.path("top/d");
+        let outside = fixture.empty_tree().path;
         fs::write(outside.join("later"), "outside").unwrap();
         let once = Once::new();
 
-        let saved = fixture.save_watched(&|progress| {
+        let saved = fixture.save_with_progress(&|progress| {
             if progress.bytes > 0 {
                 once.call_once(|| fs::rename(&moved, outside.join("d")).unwrap());
             }

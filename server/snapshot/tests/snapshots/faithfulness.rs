@@ -33,7 +33,7 @@ fn a_repository_and_one_inside_it_still_work() {
 }
 
 #[test]
-fn what_its_owner_has_shut_is_saved_and_stays_shut() {
+fn what_its_owner_has_made_unreadable_is_saved_and_stays_unreadable() {
     for_each_caller(|fixture| {
         for (folder, mode) in [("cache", 0o555), ("no-entry", 0o644), ("no-list", 0o311), ("shut", 0)] {
             chmod(fixture.write(format!("{folder}/inner/secret"), "one"), 0);
@@ -49,7 +49,7 @@ fn what_its_owner_has_shut_is_saved_and_stays_shut() {
 }
 
 #[test]
-fn a_shut_root_is_saved() {
+fn an_unreadable_root_is_saved() {
     for_each_caller(|fixture| {
         fixture.write("file", "one");
         chmod(&fixture.tree.path, 0);
@@ -84,7 +84,8 @@ fn a_hard_link_in_a_moved_folder_joins_its_file_in_an_earlier_layer() {
 #[test]
 fn a_path_takes_each_type_in_turn() {
     for_each_caller(|fixture| {
-        let (path, outside) = (fixture.path("thing"), fixture.empty_tree().path);
+        let path = fixture.path("thing");
+        let outside = fixture.empty_tree().path;
         fixture.write("thing/inner/file", "one");
         fixture.assert_round_trip();
         fs::remove_dir_all(&path).unwrap();
@@ -103,7 +104,8 @@ fn a_path_takes_each_type_in_turn() {
 #[test]
 fn a_terabyte_of_holes_stays_holes() {
     for_each_caller(|fixture| {
-        let (size, places) = (1 << 40, [5, 1 << 33, 1 << 39]);
+        let size = 1 << 40;
+        let places = [5, 1 << 33, 1 << 39];
         let file = File::create(fixture.path("disk.img")).unwrap();
         file.set_len(size).unwrap();
         places.iter().for_each(|&place| file.write_all_at(b"island", place).unwrap());
@@ -150,8 +152,9 @@ fn what_the_user_may_not_read_is_reported_until_it_may() {
             chmod(fixture.path("folder"), 0o750);
             mknod(&fixture.path("null"), SFlag::S_IFCHR, Mode::S_IRWXO, makedev(1, 3)).unwrap();
         });
-        settle();
-        let (first, second) = (fixture.save_watched(UNWATCHED), fixture.save_watched(UNWATCHED));
+        await_clock_tick();
+        let (first, second) =
+            (fixture.save_with_progress(IGNORE_PROGRESS), fixture.save_with_progress(IGNORE_PROGRESS));
 
         let paths: Vec<_> = first.skipped.iter().map(|line| line.split_once(": ").unwrap().0).collect();
         assert_eq!(paths, ["file", "folder", "null"]);
@@ -159,7 +162,7 @@ fn what_the_user_may_not_read_is_reported_until_it_may() {
         assert!(list(&fixture.restored(&first.layer)).keys().eq(["", "folder"].map(Path::new)));
 
         as_admin(|| ["file", "folder"].map(|path| chmod(fixture.path(path), 0o755)));
-        let layer = fixture.save_watched(UNWATCHED).layer;
+        let layer = fixture.save_with_progress(IGNORE_PROGRESS).layer;
         assert!(list(&fixture.restored(&layer)).keys().eq(["", "file", "folder", "folder/file"].map(Path::new)));
     });
 }
@@ -172,7 +175,7 @@ fn the_report_of_skipped_files_is_bounded() {
     with_owner(Some(USER), |fixture| {
         as_admin(|| (0..100).for_each(|number| chmod(fixture.write(format!("line\n{number}"), ""), 0o600)));
 
-        let skipped = fixture.save_watched(UNWATCHED).skipped;
+        let skipped = fixture.save_with_progress(IGNORE_PROGRESS).skipped;
 
         assert_eq!(skipped.len(), 21);
         assert!(skipped[20].contains("80") && !skipped.concat().contains('\n'), "{skipped:?}");
@@ -180,7 +183,7 @@ fn the_report_of_skipped_files_is_bounded() {
 }
 
 #[test]
-fn an_owner_has_no_right_to_the_layers_and_root_lends_it_none() {
+fn an_owner_has_no_right_to_the_layers_even_when_root_saves() {
     if lacks_root() {
         return;
     }

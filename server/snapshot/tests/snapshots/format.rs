@@ -66,7 +66,8 @@ fn layers_of_format_1_still_restore() {
 fn a_layer_opens_with_tar() {
     with_owner(None, |fixture| {
         first_state(fixture);
-        let (layer, unpacked) = (fixture.save(), fixture.empty_tree().path);
+        let layer = fixture.save();
+        let unpacked = fixture.empty_tree().path;
 
         run(program("tar").arg("-xpf").arg(fixture.layer_file(&layer)).arg("-C").arg(&unpacked));
 

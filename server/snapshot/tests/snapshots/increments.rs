@@ -77,7 +77,7 @@ fn hundreds_of_layers_saved_without_a_pause_restore() {
         for number in 0..200 {
             fixture.write(number.to_string(), "one");
             fixture.write("latest", format!("{number:03}"));
-            layer = fixture.save_watched(UNWATCHED).layer;
+            layer = fixture.save_with_progress(IGNORE_PROGRESS).layer;
         }
         fixture.assert_holds(&layer, &list(&fixture.tree.path));
     });
@@ -87,7 +87,8 @@ fn hundreds_of_layers_saved_without_a_pause_restore() {
 fn a_save_abandoned_at_any_point_leaves_no_trace() {
     for_each_caller(|fixture| {
         fixture.write("kept", "one");
-        let (first, before) = (fixture.save(), list(&fixture.tree.path));
+        let first = fixture.save();
+        let before = list(&fixture.tree.path);
         chmod(fixture.write("shut/large", noise(1, LARGE)), 0);
         chmod(fixture.path("shut"), 0);
         fs::remove_file(fixture.path("kept")).unwrap();
@@ -121,10 +122,12 @@ fn a_save_abandoned_at_any_point_leaves_no_trace() {
 fn a_restore_can_be_abandoned_within_a_file() {
     for_each_caller(|fixture| {
         fixture.write("large", noise(1, LARGE));
-        let (layer, tree) = (fixture.save(), fixture.empty_tree());
-        let watch = |now: Progress| if now.bytes > 0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
+        let layer = fixture.save();
+        let tree = fixture.empty_tree();
+        let on_progress =
+            |now: Progress| if now.bytes > 0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
 
-        assert!(fixture.as_caller(|| restore(&fixture.layers, &layer, &tree, &watch)).is_err());
+        assert!(fixture.as_caller(|| restore(&fixture.layers, &layer, &tree, &on_progress)).is_err());
 
         assert!(tree.path.join("large").metadata().unwrap().len() < LARGE as u64);
     });
@@ -133,10 +136,11 @@ fn a_restore_can_be_abandoned_within_a_file() {
 #[test]
 fn a_layer_is_never_replaced() {
     for_each_caller(|fixture| {
-        let (layer, before) = (fixture.save(), list(&fixture.tree.path));
+        let layer = fixture.save();
+        let before = list(&fixture.tree.path);
         fixture.write("file", "one");
 
-        let error = fixture.try_save(&layer, UNWATCHED).unwrap_err();
+        let error = fixture.try_save(&layer, IGNORE_PROGRESS).unwrap_err();
 
         assert_eq!(io_kind(&error), Some(ErrorKind::AlreadyExists));
         assert!(format!("{error}").contains(fixture.layer_file(&layer).to_str().unwrap()));
@@ -153,7 +157,7 @@ fn what_a_killed_save_left_is_removed() {
         fixture.crash_after(&layer);
         fixture.write("file", "one");
 
-        fixture.try_save("next", UNWATCHED).unwrap();
+        fixture.try_save("next", IGNORE_PROGRESS).unwrap();
 
         assert_eq!(files_of_layers(fixture), [&format!("{layer}.tar.zst"), "next.tar.zst"]);
     });

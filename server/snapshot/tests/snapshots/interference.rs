@@ -1,4 +1,4 @@
-//! The tree changes during a save. The watch is called between a save's steps, so it can time the change.
+//! The tree changes during a save. The progress callback runs between a save's steps, so it makes the change.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -21,8 +21,8 @@ const LARGE: usize = 400_000;
 /// Interferes when the first bytes of the first file have been read.
 fn save_and_meanwhile(fixture: &mut Fixture, interfere: impl Fn() + Sync) -> Saved {
     let once = Once::new();
-    settle();
-    let saved = fixture.save_watched(&|progress| {
+    await_clock_tick();
+    let saved = fixture.save_with_progress(&|progress| {
         if progress.bytes > 0 {
             once.call_once(&interfere);
         }
@@ -36,9 +36,9 @@ fn save_and_meanwhile(fixture: &mut Fixture, interfere: impl Fn() + Sync) -> Sav
 fn a_file_that_never_stops_growing_is_saved_as_long_as_it_was() {
     for_each_caller(|fixture| {
         let log = File::options().append(true).open(fixture.write("log", noise(1, LARGE))).unwrap();
-        settle();
+        await_clock_tick();
 
-        let saved = fixture.save_watched(&|progress| {
+        let saved = fixture.save_with_progress(&|progress| {
             if progress.bytes > 0 {
                 (&log).write_all(&[0; LARGE]).unwrap();
             }
@@ -84,7 +84,8 @@ fn a_file_that_changes_behind_the_reader_is_saved_again() {
 #[test]
 fn nothing_is_read_or_opened_up_through_what_was_swapped_in() {
     for_each_caller(|fixture| {
-        let (root, outside) = (fixture.tree.path.clone(), fixture.empty_tree().path);
+        let root = fixture.tree.path.clone();
+        let outside = fixture.empty_tree().path;
         fs::write(outside.join("file"), "outside").unwrap();
         for path in ["a", "fifo", "folder/file", "gone", "link"] {
             fixture.write(path, "inside");
@@ -118,8 +119,11 @@ fn a_restore_writes_nothing_through_a_link_that_was_swapped_in() {
     for_each_caller(|fixture| {
         fixture.write("a", "one");
         fixture.write("folder/file", "two");
-        let (layer, tree, outside) = (fixture.save(), fixture.empty_tree(), fixture.empty_tree().path);
-        let (before, once) = (list(&outside), Once::new());
+        let layer = fixture.save();
+        let tree = fixture.empty_tree();
+        let outside = fixture.empty_tree().path;
+        let before = list(&outside);
+        let once = Once::new();
         let swap = |progress: Progress| {
             if progress.bytes > 0 {
                 once.call_once(|| {
@@ -143,7 +147,7 @@ fn a_workspace_that_is_a_link_is_refused() {
         symlink(&fixture.tree.path, fixture.outside("link")).unwrap();
         for path in ["link", "link/"] {
             fixture.tree.path = fixture.outside(path);
-            assert!(fixture.try_save("layer", UNWATCHED).is_err());
+            assert!(fixture.try_save("layer", IGNORE_PROGRESS).is_err());
         }
     });
 }
@@ -151,7 +155,8 @@ fn a_workspace_that_is_a_link_is_refused() {
 #[test]
 fn saves_go_on_beside_a_busy_service() {
     for_each_caller(|fixture| {
-        let (root, stop) = (fixture.tree.path.clone(), AtomicBool::new(false));
+        let root = fixture.tree.path.clone();
+        let stop = AtomicBool::new(false);
         let churn = || {
             for turn in (0..).take_while(|_| !stop.load(Relaxed)) {
                 let path = root.join((turn % 5).to_string());
@@ -166,7 +171,7 @@ fn saves_go_on_beside_a_busy_service() {
         };
         let saves: Vec<_> = thread::scope(|scope| {
             scope.spawn(churn);
-            let saves = (0..30).map(|number| fixture.try_save(&format!("busy-{number}"), UNWATCHED)).collect();
+            let saves = (0..30).map(|number| fixture.try_save(&format!("busy-{number}"), IGNORE_PROGRESS)).collect();
             stop.store(true, Relaxed);
             saves
         });

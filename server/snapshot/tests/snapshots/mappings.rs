@@ -94,7 +94,7 @@ fn a_mapping_that_comes_and_goes_between_two_saves_is_noticed() {
 }
 
 #[test]
-fn a_mapped_file_that_its_owner_has_shut_is_saved() {
+fn a_mapped_file_that_its_owner_has_made_unreadable_is_saved() {
     on_disk_and_in_memory(|fixture| {
         let path = fixture.write("data", "0");
         let mut service = Service::mapping(&path);

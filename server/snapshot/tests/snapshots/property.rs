@@ -15,9 +15,9 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 
 use crate::listing::{Entry, Kind, assert_same, list};
-use crate::support::{Fixture, UNWATCHED, USER, is_root, noise, settle, touch, with_owner};
+use crate::support::{Fixture, IGNORE_PROGRESS, USER, await_clock_tick, is_root, noise, touch, with_owner};
 
-/// Few, so that edits meet on one path.
+/// There are few names, so that several edits hit the same path.
 const NAMES: &[&[u8]] = &[b"a", b"b", b"a.b", b".git", b"50% off\n", b"caf\xE9", "żółw".as_bytes(), &[b'n'; 120]];
 const TARGETS: &[&[u8]] = &[b"a", b"..", b"/nonexistent", b".//a/./", b"\xFF \n", &[b't'; 300]];
 const MODES: &[u32] = &[0, 0o200, 0o300, 0o444, 0o555, 0o600, 0o644, 0o700, 0o755, 0o1777, 0o2755, 0o4755];
@@ -135,9 +135,9 @@ fn check(fixture: &mut Fixture, steps: &[Step]) {
         }
         let before = list(&fixture.tree.path);
         if *clock_moves {
-            settle();
+            await_clock_tick();
         }
-        let saved = fixture.save_watched(UNWATCHED);
+        let saved = fixture.save_with_progress(IGNORE_PROGRESS);
         assert_eq!(saved.skipped, [""; 0]);
         assert_same(&list(&fixture.tree.path), &before);
         history.push((saved.layer.clone(), before));

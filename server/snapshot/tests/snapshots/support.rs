@@ -23,7 +23,7 @@ use zeroshot_snapshot::{Layers, ProgressCallback, Saved, Saver, Tree, export, re
 use crate::listing::{Kind, Listing, assert_same, list};
 
 pub const USER: (u32, u32) = (61234, 61235);
-pub const UNWATCHED: ProgressCallback = &|_| ControlFlow::Continue(());
+pub const IGNORE_PROGRESS: ProgressCallback = &|_| ControlFlow::Continue(());
 
 pub fn is_root() -> bool {
     geteuid().is_root()
@@ -129,21 +129,21 @@ impl Fixture {
         with_rights_of(if self.tree.owner.is_some() { (0, 0) } else { USER }, work)
     }
 
-    pub fn try_save(&mut self, name: &str, watch: ProgressCallback) -> Result<Saved> {
+    pub fn try_save(&mut self, name: &str, on_progress: ProgressCallback) -> Result<Saved> {
         let mut saver = std::mem::take(&mut self.saver);
-        let saved = self.as_caller(|| saver.save(&self.tree, &self.layers, name, watch));
+        let saved = self.as_caller(|| saver.save(&self.tree, &self.layers, name, on_progress));
         self.saver = saver;
         saved
     }
 
-    pub fn save_watched(&mut self, watch: ProgressCallback) -> Saved {
-        self.try_save(&self.new_name(), watch).unwrap()
+    pub fn save_with_progress(&mut self, on_progress: ProgressCallback) -> Saved {
+        self.try_save(&self.new_name(), on_progress).unwrap()
     }
 
     /// Saves a tree of which nothing may be skipped, once no file is too fresh to count as unchanged later.
     pub fn save(&mut self) -> String {
-        settle();
-        let saved = self.save_watched(UNWATCHED);
+        await_clock_tick();
+        let saved = self.save_with_progress(IGNORE_PROGRESS);
         assert_eq!(saved.skipped, [""; 0]);
         saved.layer
     }
@@ -153,7 +153,7 @@ impl Fixture {
     }
 
     pub fn try_restore(&self, layer: &str, tree: &Tree) -> Result<Saver> {
-        self.as_caller(|| restore(&self.layers, layer, tree, UNWATCHED))
+        self.as_caller(|| restore(&self.layers, layer, tree, IGNORE_PROGRESS))
     }
 
     pub fn restored(&self, layer: &str) -> PathBuf {
@@ -177,7 +177,8 @@ impl Fixture {
 
     /// The export, unpacked by the system's tar.
     pub fn exported(&self, layer: &str) -> PathBuf {
-        let (archive, tree) = (self.export(layer), self.empty_tree());
+        let archive = self.export(layer);
+        let tree = self.empty_tree();
         run(program("tar").arg("-xpzf").arg(archive).arg("-C").arg(&tree.path));
         tree.path
     }
@@ -185,7 +186,8 @@ impl Fixture {
     #[track_caller]
     pub fn assert_holds(&self, layer: &str, expected: &Listing) {
         assert_same(&list(&self.restored(layer)), expected);
-        let (mut unpacked, mut expected) = (list(&self.exported(layer)), expected.clone());
+        let mut unpacked = list(&self.exported(layer));
+        let mut expected = expected.clone();
         // An export has no entry for the root, no set-ID bits but on folders, and no links between symlinks.
         unpacked.remove(Path::new(""));
         expected.remove(Path::new(""));
@@ -228,7 +230,7 @@ pub fn run(command: &mut Command) -> String {
 }
 
 /// Waits until the clock that dates files has passed the present.
-pub fn settle() {
+pub fn await_clock_tick() {
     let present = clock_gettime(ClockId::CLOCK_REALTIME).unwrap();
     while clock_gettime(ClockId::CLOCK_REALTIME_COARSE).unwrap() <= present {
         thread::sleep(Duration::from_millis(1));
