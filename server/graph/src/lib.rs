@@ -6,21 +6,21 @@
 
 mod admission;
 mod data;
-mod figure;
+mod diagram;
 mod interpreter;
 mod name;
 mod outline;
 mod plan;
 mod program;
+mod string_enum;
 mod syntax;
 mod tagged;
 mod task;
 mod types;
-mod words;
 
 pub use admission::delivery::GitWorker;
 pub use admission::{GraphErrors, admit, check, check_served};
-pub use figure::{Figure, Role};
+pub use diagram::{Diagram, Role};
 pub use interpreter::{Action, Boundary, CancelReason, Ending, Execution, Interpreter, NodeError, Outcome};
 pub use name::{Invalid, Labels, Name};
 pub use plan::{
@@ -30,12 +30,12 @@ pub use plan::{
 pub use program::Program;
 pub use syntax::{Edition, Graph};
 pub use task::{Contract, Task};
-pub use types::{Field, Mismatch, Type};
+pub use types::{Field, Type, ValueMismatch};
 
 /// The most that a node's input or answer, or the run's output, may take as JSON.
 pub const MAX_VALUE_BYTES: usize = 4 << 20;
 /// JSON readers stop at 128 levels, and a value travels inside messages.
 const MAX_VALUE_DEPTH: usize = 120;
 const MAX_CONCURRENCY: u64 = 1024;
-/// Of executions, and again of loop iterations, in one run.
+/// The most visits of nodes in one run. The same limit applies to its loop iterations.
 const MAX_VISITS: u64 = 65_536;

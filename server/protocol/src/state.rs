@@ -1,30 +1,28 @@
-//! Where a run stands: the sum of its events. The ledger stores it beside them to keep lists cheap.
+//! A run's state, computed from its events. The ledger stores the state beside the events to keep lists cheap.
 
 use serde::{Deserialize, Serialize};
 use zeroshot_graph::NodeError;
 
-use crate::client::Status;
 use crate::event::{Checkpoint, Completion, Event, PatchDigest, Position, Publication, RunResult, Stage, Usage};
 use crate::ids::ExecutionRef;
-use crate::text::abridge;
 use crate::wait::Wait;
 
-/// The client accepts no more.
+/// The client accepts at most this many node failures in a status.
 const KEPT_FAILURES: usize = 5;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RunState {
-    /// The latest.
+    /// The latest stage that has started.
     pub stage: Option<Stage>,
     pub graph_started: bool,
     pub stop_requested: bool,
     pub position: Position,
-    /// The latest.
+    /// The latest checkpoint.
     pub checkpoint: Option<Checkpoint>,
-    /// Releases before 0.8.0 stored patches without one.
+    /// Releases before 0.8.0 stored patches without a digest.
     #[serde(default)]
     pub patch: Option<PatchDigest>,
-    /// If so, even a final checkpoint lacks the run's last work.
+    /// If the workspace is lost, even a final checkpoint lacks the run's last work.
     #[serde(default)]
     pub is_workspace_lost: bool,
     pub active: Vec<ExecutionRef>,
@@ -37,12 +35,12 @@ pub struct RunState {
     /// Whether the run's files are in its last checkpoint, and in no workspace.
     #[serde(default)]
     pub is_suspended: bool,
-    /// Whether its hooks must run again before an agent does.
+    /// Whether the run's hooks must run again before an agent does.
     #[serde(default)]
     pub needs_hooks: bool,
-    /// Absent until an agent has had a turn.
+    /// `None` until an agent has had a turn.
     pub usage: Option<Usage>,
-    /// The latest ones, oldest first.
+    /// The latest failures, oldest first.
     pub failures: Vec<NodeFailure>,
     #[serde(default)]
     pub published: Vec<Publication>,
@@ -62,7 +60,7 @@ impl RunState {
     /// Returns whether the status that clients see has changed.
     pub fn apply(&mut self, event: &Event) -> bool {
         match event {
-            Event::Log(_) | Event::PriorOutcome(_) | Event::Remembered(_) => return false,
+            Event::Log(_) | Event::PriorOutcome(_) | Event::DeliveryStateSaved(_) => return false,
             Event::StageStarted(stage) => {
                 self.stage = Some(*stage);
                 return false;
@@ -117,56 +115,26 @@ impl RunState {
             Event::GraphStarted => self.graph_started = true,
             Event::ExecutionStarted(started) => self.active.push(started.into()),
             Event::ExecutionEnded { execution, completion } => {
-                if let (Some(execution), Completion::Failure { error, cause }) = (self.end(*execution), completion) {
+                let ended = self.end(*execution);
+                if let (Some(execution), Completion::Failure { error, cause }) = (ended, completion) {
                     self.failures.push(NodeFailure { execution, error: *error, cause: cause.clone() });
                     self.failures.drain(..self.failures.len().saturating_sub(KEPT_FAILURES));
                 }
             }
             Event::ExecutionVoided { execution, .. } | Event::ExecutionInterrupted { execution } => {
-                drop(self.end(*execution))
+                self.end(*execution);
             }
             Event::StopRequested => self.stop_requested = true,
             Event::Ending(result) => {
                 self.ending = Some(result.clone());
                 return false;
             }
-            Event::Finished(result) => (self.ending, self.result) = (None, Some(result.clone())),
+            Event::Finished(result) => {
+                self.ending = None;
+                self.result = Some(result.clone());
+            }
         }
         true
-    }
-
-    /// As it is, if its status takes no more than `room` bytes. Otherwise with shorter causes, fewer executions and no
-    /// output.
-    pub fn abridged(self, room: usize) -> Self {
-        if self.fits_in(room) {
-            return self;
-        }
-        let mut short = self.with_short_causes(room);
-        short.active.truncate(1 + room / 1200);
-        if let Some(RunResult::Succeeded { output }) = &mut short.result {
-            *output = serde_json::json!({"omitted": "The output is too long for this answer. The run's page has it"});
-        }
-        short
-    }
-
-    /// As it is, if its status takes no more than `room` bytes.
-    pub fn with_short_causes(mut self, room: usize) -> Self {
-        if self.fits_in(room) {
-            return self;
-        }
-        // Escaping can double a text.
-        let share = room / 3 / (1 + self.failures.len());
-        for failure in &mut self.failures {
-            failure.cause = abridge(&failure.cause, share).into_owned();
-        }
-        if let Some(RunResult::Failed(failure)) = &mut self.result {
-            failure.cause = abridge(&failure.cause, share).into_owned();
-        }
-        self
-    }
-
-    fn fits_in(&self, room: usize) -> bool {
-        serde_json::json!(Status::from(self)).to_string().len() <= room
     }
 
     /// What the run is waiting for now.

@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use serde_json::Value;
+use zeroshot_agents::connections_of;
 use zeroshot_graph::{Action, Binding, Contract, Ending, Execution, PullRequestFeedback, SessionScope, Task};
 use zeroshot_protocol::event::{Event, Failure, Level, Reason};
 use zeroshot_protocol::ids::ExecutionRef;
 use zeroshot_protocol::link::{Command, Delivery, Job, Report};
-use zeroshot_protocol::submission::connections_of;
 
 use super::course::Course;
 use super::recording::{lost_worker, record_end};
@@ -65,8 +65,8 @@ impl Supervisor {
             let (execution, completion) = match self.next_report().await? {
                 Report::Ended { execution, completion } => (execution, Some(completion)),
                 Report::Cancelled { execution } => (execution, None),
-                Report::Remember(memory) => {
-                    self.journal.push(&Event::Remembered(memory.clone()));
+                Report::DeliveryState(memory) => {
+                    self.journal.push(&Event::DeliveryStateSaved(memory.clone()));
                     course.memory = memory;
                     continue;
                 }
@@ -99,7 +99,7 @@ impl Supervisor {
         if error.is_out_of_space {
             return Err(Reason::DiskSpaceExhausted.because(cause));
         }
-        self.journal.push(&Event::note(Level::Warn, cause));
+        self.journal.push(&Event::log(Level::Warn, cause));
         Ok(())
     }
 
@@ -147,7 +147,7 @@ impl Supervisor {
                 timeout,
                 input: execution.input.clone(),
                 chain: self.attempt.chain,
-                memory: course.memory.clone(),
+                state: course.memory.clone(),
                 resumed: None,
             })),
         })

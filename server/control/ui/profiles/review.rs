@@ -6,8 +6,7 @@ use askama::Template;
 use askama::filters::HtmlSafe;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use zeroshot_graph::{Effort, Figure, Lane, Name, Role};
-use zeroshot_protocol::harness;
+use zeroshot_graph::{Diagram, Effort, Lane, Name, Role};
 
 use crate::profiles::{Draft, Findings};
 use crate::ui::drawing::{Drawing, Looks};
@@ -36,7 +35,7 @@ impl Review {
         let Some(graph) = graph else {
             return Self { problems, is_blank: draft.graph.trim().is_empty(), ..Self::default() };
         };
-        let figure = Figure::of(&graph, &Value::Null);
+        let figure = Diagram::of(&graph, &Value::Null);
         let bound =
             written_plan["nodes"].as_object().map(|nodes| BTreeSet::from_iter(nodes.keys().map(String::as_str)));
         let nodes = figure.work().filter(|(_, role)| matches!(role, Role::Step | Role::Verifier) && bound.is_some());
@@ -75,7 +74,7 @@ impl Agent {
         let lane = if binding["lane"].is_null() { &default_lane } else { &binding["lane"] };
         Self {
             node: node.clone(),
-            lane: Lane::deserialize(lane).ok().filter(|lane| harness::lanes().any(|offered| offered == *lane)),
+            lane: Lane::deserialize(lane).ok().filter(|lane| zeroshot_agents::lanes().any(|offered| offered == *lane)),
             model: binding["model"].as_str().unwrap_or_default().to_owned(),
             effort: Effort::deserialize(&binding["effort"]).ok(),
         }
@@ -83,9 +82,9 @@ impl Agent {
 
     /// Each lane, the variables that may hold its key, and whether it is this agent's.
     fn lanes(&self) -> impl Iterator<Item = (Lane, String, bool)> {
-        harness::lanes().map(|lane| {
+        zeroshot_agents::lanes().map(|lane| {
             let (variables, is_chosen) =
-                (harness::fields_of(&lane).concat().join(" "), self.lane.as_ref() == Some(&lane));
+                (zeroshot_agents::fields_of(&lane).concat().join(" "), self.lane.as_ref() == Some(&lane));
             (lane, variables, is_chosen)
         })
     }

@@ -10,8 +10,8 @@ use std::path::Path;
 use anyhow::{Context, bail};
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
+use zeroshot_agents::{Ending, Harness, Launch, Transcript, Turn};
 use zeroshot_protocol::event::Level;
-use zeroshot_protocol::harness::{Ending, Harness, Launch, Transcript, Turn};
 use zeroshot_protocol::link::{Job, Report};
 use zeroshot_protocol::submission::RESERVED_NAMES;
 
@@ -88,7 +88,7 @@ impl Conversation<'_, '_> {
     }
 
     /// Runs the CLI once.
-    async fn turn(&mut self, prompt: &str, doubt_key: bool) -> anyhow::Result<(Transcript, Ending)> {
+    async fn turn(&mut self, prompt: &str, fail_fast_on_bad_key: bool) -> anyhow::Result<(Transcript, Ending)> {
         if self.cancel.is_cancelled() {
             bail!("the execution was stopped");
         }
@@ -103,7 +103,7 @@ impl Conversation<'_, '_> {
             session: self.session.id.as_deref(),
             schema: self.expected.schema(),
             schema_file: self.schema_file,
-            doubt_key,
+            fail_fast_on_bad_key,
         };
         let Launch { arguments, files, prompt: escaped, calls } = self.harness.launch(&turn, &mut variables)?;
         for (path, content) in files {

@@ -6,16 +6,16 @@ use serde::{Deserialize, Serialize};
 
 /// A Git pack with just the objects that the run's own fetch would bring, and a list of their references.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Seed {
+pub struct MirrorPack {
     pub folder: PathBuf,
     pub tip: String,
 }
 
-impl Seed {
+impl MirrorPack {
     pub const PACK: &str = "pack";
     pub const INDEX: &str = "idx";
     pub const REFS: &str = "refs";
-    /// In this order, since Git takes up a pack when its index appears.
+    /// In this order, since Git starts to use a pack when its index appears.
     pub const EXTENSIONS: [&str; 3] = [Self::PACK, Self::INDEX, Self::REFS];
 
     pub fn file(&self, extension: &str) -> PathBuf {
