@@ -6,16 +6,19 @@
 mod github;
 mod gitlab;
 mod http;
+mod poll;
 mod shared;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use sha2::{Digest, Sha256};
 use zeroshot_protocol::forge::{Discussion, Project, ReviewScope};
 
 pub use github::{GitHub, resolve_task};
 pub use gitlab::GitLab;
 pub use http::client::build as client;
+pub use poll::{PullPoller, REQUESTS_PER_POLL, STALLED_LIMIT, new_feedback, new_removal, passive_wait};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -144,6 +147,13 @@ pub struct Feedback {
     pub location: Option<String>,
 }
 
+impl Feedback {
+    /// An edit changes the digest, so that the item counts as new. Digests are stored, so this must not change.
+    pub fn digest(&self) -> String {
+        Sha256::digest(format!("{}\0{}", self.id, self.body)).iter().map(|byte| format!("{byte:02x}")).collect()
+    }
+}
+
 #[derive(Debug)]
 pub struct Comment {
     pub id: String,
@@ -170,6 +180,9 @@ pub trait Forge: Sized {
     async fn update_pull(&self, number: u64, title: &str, body: &str) -> Result<()>;
 
     async fn status(&self, number: u64) -> Result<Status>;
+
+    /// Whether `commit` is in the history of `branch`.
+    async fn branch_contains(&self, branch: &str, commit: &str) -> Result<bool>;
 
     /// At most the last `bytes` of a job's log.
     async fn job_log(&self, job: u64, bytes: usize) -> Result<String>;

@@ -2,18 +2,48 @@
 //!
 //! These types are part of the ledger's stored format.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 /// The pull request as the worker left it. While the forge shows nothing else, the worker has nothing to do.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct PullWatch {
     pub number: u64,
     pub url: String,
     /// Whether it may be in a merge queue, which it must leave if the wait ends without a merge.
     pub may_be_queued: bool,
+    /// The reviewed commit, as the remote has it.
+    pub head: String,
+    /// The branch that the pull request must go into.
+    pub base: String,
+    /// Whether the delivery merges the pull request, or ends when it is ready.
+    pub merges: bool,
+    /// The digests of the feedback that earlier rounds dealt with. `None` if the delivery ignores feedback.
+    pub handled_feedback: Option<BTreeSet<String>>,
+    /// The ID of the merge queue's last removal before `may_be_queued` was set. Any other removal is new.
+    pub earlier_removal: Option<String>,
+    /// The base's tip when the worker last checked, for a queued pull request, that the base had lost no commits.
+    pub checked_base_tip: Option<String>,
+    pub progress: WatchProgress,
+}
+
+/// What only the worker needs, to go on as if it had never paused. Times are Unix milliseconds.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct WatchProgress {
+    /// The base branch's commit that the workspace last took in.
+    pub review_base: String,
+    /// When the forge first showed `head`. The grace period for its checks counts from then.
+    pub head_seen_at: Option<i64>,
+    /// Whether the forge has been asked to merge the base into `head`, though its answer may have been lost.
+    pub is_update_requested: bool,
+    pub update_accepted_at: Option<i64>,
+    pub merge_accepted_at: Option<i64>,
+    pub merge_refusals: usize,
+    pub unclear_merge_answers: u32,
 }
 
 /// What must happen before a delivery can go on.

@@ -68,10 +68,10 @@ pub async fn obey(
                 work.push(steps.take(run, workspace, step, budget, &stop).boxed_local());
             }
             Command::Execute(job) => {
-                let (Some(cancel), sessions) = (executions.begin(job.execution.number, &stop), &sessions) else {
+                let (Some(cancel), sessions) = (executions.begin((job.execution.number, 0), &stop), &sessions) else {
                     continue;
                 };
-                let finish = executions.finisher(job.execution.number);
+                let finish = executions.finisher((job.execution.number, 0));
                 let execution = async move {
                     let executing = agent::execute(run, sessions, &job, &cancel);
                     workspace.reviews.around(job.is_review, &cancel, executing).await;
@@ -79,8 +79,9 @@ pub async fn obey(
                 work.push(execution.map(finish).boxed_local());
             }
             Command::Deliver(job) => {
-                let Some(cancel) = executions.begin(job.execution.number, &stop) else { continue };
-                let finish = executions.finisher(job.execution.number);
+                let key = (job.execution.number, job.resumed.as_ref().map_or(0, |resumed| resumed.round));
+                let Some(cancel) = executions.begin(key, &stop) else { continue };
+                let finish = executions.finisher(key);
                 let execution = async move { delivery::execute(run, &workspace.reviews, &job, &cancel).await };
                 work.push(execution.map(finish).boxed_local());
             }
@@ -118,23 +119,25 @@ pub async fn obey(
     outcome
 }
 
-/// Every execution that has begun, with the token that cancels it while it runs.
+/// Every execution that has begun, by its number and round, with the token that cancels it while it runs.
 #[derive(Default)]
-struct Executions(RefCell<HashMap<u64, Option<CancellationToken>>>);
+struct Executions(RefCell<HashMap<(u64, u32), Option<CancellationToken>>>);
 
 impl Executions {
     /// Nothing, if it has begun before.
-    fn begin(&self, number: u64, stop: &CancellationToken) -> Option<CancellationToken> {
+    fn begin(&self, key: (u64, u32), stop: &CancellationToken) -> Option<CancellationToken> {
         let mut all = self.0.borrow_mut();
-        (!all.contains_key(&number)).then(|| all.entry(number).or_default().insert(stop.child_token()).clone())
+        (!all.contains_key(&key)).then(|| all.entry(key).or_default().insert(stop.child_token()).clone())
     }
 
-    fn finisher(&self, number: u64) -> impl FnOnce(()) + use<'_> {
-        move |()| drop(self.0.borrow_mut().insert(number, None))
+    fn finisher(&self, key: (u64, u32)) -> impl FnOnce(()) + use<'_> {
+        move |()| drop(self.0.borrow_mut().insert(key, None))
     }
 
     fn cancel(&self, number: u64) {
-        self.0.borrow().get(&number).into_iter().flatten().for_each(CancellationToken::cancel);
+        let all = self.0.borrow();
+        let rounds = all.iter().filter(|((execution, _), _)| *execution == number);
+        rounds.filter_map(|(_, token)| token.as_ref()).for_each(CancellationToken::cancel);
     }
 }
 

@@ -118,6 +118,12 @@ impl Forge for GitHub {
         Err(Error::Refused(format!("the pull request has over {MAX_PAGES} pages of checks")))
     }
 
+    async fn branch_contains(&self, branch: &str, commit: &str) -> Result<bool> {
+        // In this direction, the usual answer lists no commits and no files.
+        let path = format!("{}/compare/{}...{}", self.repo, segment(branch), segment(commit));
+        Ok(self.api.get::<rest::Comparison>(&path).await?.ahead_by == 0)
+    }
+
     async fn job_log(&self, job: u64, bytes: usize) -> Result<String> {
         self.api.tail(&format!("{}/actions/jobs/{job}/logs", self.repo), bytes).await
     }

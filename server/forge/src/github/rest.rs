@@ -67,6 +67,11 @@ impl PullRequest {
 }
 
 #[derive(Deserialize)]
+pub struct Comparison {
+    pub ahead_by: u64,
+}
+
+#[derive(Deserialize)]
 pub struct User {
     pub id: u64,
     /// What GraphQL calls its `id`.

@@ -35,6 +35,11 @@ struct Commit {
     parent_ids: Vec<String>,
 }
 
+#[derive(Deserialize)]
+struct MergeBase {
+    id: String,
+}
+
 impl Forge for GitLab {
     fn connect(project: &Project, access: &Access) -> Result<Self> {
         let Project { base, repository, .. } = project;
@@ -117,6 +122,12 @@ impl Forge for GitLab {
         }
         status.last_removal = notes.into_iter().rev().find_map(Note::into_removal);
         Ok(status)
+    }
+
+    async fn branch_contains(&self, branch: &str, commit: &str) -> Result<bool> {
+        let query = format!("refs[]={}&refs[]={}", segment(branch), segment(commit));
+        let merge_base: MergeBase = self.api.get(&format!("{}/repository/merge_base?{query}", self.project)).await?;
+        Ok(merge_base.id == commit)
     }
 
     async fn job_log(&self, job: u64, bytes: usize) -> Result<String> {

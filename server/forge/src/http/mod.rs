@@ -22,6 +22,9 @@ const MAX_LIST: usize = 64 << 20;
 pub const MAX_PAGES: usize = 100;
 const PAGE_SIZE: usize = 100;
 const MAX_REDIRECTS: usize = 5;
+/// A [`crate::PullPoller`] outlives the pull requests that it has polled, so a cache that is full starts afresh.
+const MAX_CACHED_REPLIES: usize = 20_000;
+const MAX_CACHED_BYTES: usize = 64 << 20;
 
 pub struct Api {
     client: Client,
@@ -133,7 +136,12 @@ impl Api {
         }
         let reply = Arc::new(self.read(&Method::GET, url, response).await?);
         if reply.status.is_success() && reply.header("etag").is_some() {
-            self.known().insert(url.clone(), reply.clone());
+            let mut known = self.known();
+            let bytes: usize = known.values().map(|reply| reply.body.len()).sum();
+            if known.len() >= MAX_CACHED_REPLIES || bytes > MAX_CACHED_BYTES {
+                known.clear();
+            }
+            known.insert(url.clone(), reply.clone());
         }
         Ok(reply)
     }

@@ -10,6 +10,7 @@ use zeroshot_graph::NodeError;
 use zeroshot_protocol::event::{DeliveryState, Level, Origin, Publication};
 use zeroshot_protocol::forge::Project;
 use zeroshot_protocol::link::{Delivery, Report};
+use zeroshot_protocol::wait::PullWatch;
 
 use crate::folder::CREDENTIALS;
 use crate::output::Logger;
@@ -70,13 +71,24 @@ pub struct Errand<'a> {
     pub reviews: &'a Reviews<'a>,
     pub job: &'a Delivery,
     pub cancel: &'a CancellationToken,
+    /// The pull request, while it may be in a merge queue that it must leave if the delivery ends.
+    pub queued_pull: RefCell<Option<PullWatch>>,
     memory: RefCell<DeliveryState>,
     waiting_for: RefCell<Option<String>>,
 }
 
 impl<'a> Errand<'a> {
     pub fn new(run: &'a Run, reviews: &'a Reviews<'a>, job: &'a Delivery, cancel: &'a CancellationToken) -> Self {
-        Self { run, reviews, job, cancel, memory: job.memory.clone().into(), waiting_for: None.into() }
+        let queued_pull = job.resumed.as_ref().map(|resumed| resumed.pull.clone()).filter(|pull| pull.may_be_queued);
+        Self {
+            run,
+            reviews,
+            job,
+            cancel,
+            queued_pull: queued_pull.into(),
+            memory: job.memory.clone().into(),
+            waiting_for: None.into(),
+        }
     }
 
     /// Those of Git in the workspace and of Git with the credential.
@@ -86,9 +98,13 @@ impl<'a> Errand<'a> {
     }
 
     pub fn forge<F: Forge>(&self, project: &Project) -> Result<F, Setback> {
+        Ok(F::connect(project, &self.access(project)?)?)
+    }
+
+    pub fn access(&self, project: &Project) -> Result<Access, Setback> {
         let missing = || Setback::refusal(format!("it needs {} for {}", project.kind.token_field(), project.base));
         let token = self.run.spec.token_for(project).ok_or_else(missing)?.to_owned();
-        Ok(F::connect(project, &Access { token, network: self.run.settings.network.clone() })?)
+        Ok(Access { token, network: self.run.settings.network.clone() })
     }
 
     pub async fn log(&self, text: &str) {

@@ -2,8 +2,10 @@
 
 use std::cell::{Cell, OnceCell, RefCell};
 
+use anyhow::Context;
 use zeroshot_graph::GitWorker;
 use zeroshot_protocol::event::{Level, Publication, Pushed};
+use zeroshot_protocol::wait::PullWatch;
 
 use super::courier::Courier;
 use super::errand::{Errand, Setback};
@@ -20,6 +22,8 @@ pub struct Branch<'a> {
     pub facts: RefCell<Facts>,
     /// What is to be delivered.
     pub change: Change,
+    /// The tree that this execution set out to deliver, before the forge merged any base into it.
+    pub reviewed_tree: String,
     /// `push`, `pr` or `merge`.
     pub mode: &'static str,
     /// The commit of the change, once it has one.
@@ -50,19 +54,47 @@ pub struct Outgoing {
 
 impl<'a> Branch<'a> {
     pub async fn open(errand: &'a Errand<'a>, worker: GitWorker) -> anyhow::Result<Self> {
-        let name = format!("zeroshot/v2-{}", &digest(&errand.job.chain.to_string())[..20]);
+        if let Some(resumed) = &errand.job.resumed {
+            return Self::reopen(errand, worker, &resumed.pull).await;
+        }
         let facts = Facts { review_base: errand.run.spec.source.revision.clone(), ..Facts::default() };
         // What keeps the files from being staged is the state of the workspace, which an agent can mend.
         let change = match errand.reviews.for_delivery(errand.cancel).await {
             Ok(change) => change,
             Err(error) => Change { obstacles: vec![format!("{error:#}")], ..Change::default() },
         };
+        Self::new(errand, worker, change, facts).await
+    }
+
+    /// Rebuilds the branch as it was when the delivery began to wait. This worker may be a new one.
+    async fn reopen(errand: &'a Errand<'a>, worker: GitWorker, pull: &PullWatch) -> anyhow::Result<Self> {
+        let change = errand.reviews.change().await.filter(|change| change.root.parents.first() == Some(&pull.head));
+        let change =
+            change.with_context(|| format!("the workspace is no longer at {}, the head of {}", pull.head, pull.url))?;
+        let facts = Facts {
+            head: pull.head.clone(),
+            review_base: pull.progress.review_base.clone(),
+            pull: pull.number.to_string(),
+            merge: String::new(),
+        };
+        let mut branch = Self::new(errand, worker, change, facts).await?;
+        if let Some(first) = errand.memory().pushed.and_then(|pushed| pushed.reviewed.into_iter().next()) {
+            branch.reviewed_tree = first;
+        }
+        branch.tree.disable_broken_filters().await;
+        branch.courier.take(&branch.tree, &pull.head).await?;
+        Ok(branch)
+    }
+
+    async fn new(errand: &'a Errand<'a>, worker: GitWorker, change: Change, facts: Facts) -> anyhow::Result<Self> {
+        let name = format!("zeroshot/v2-{}", &digest(&errand.job.chain.to_string())[..20]);
         Ok(Self {
             errand,
             tree: Tree::open(errand).await?,
             courier: Courier::open(errand, &name).await?,
             name,
             facts: facts.into(),
+            reviewed_tree: change.root.tree.clone(),
             change,
             mode: worker.mode,
             commit: OnceCell::new(),

@@ -2,16 +2,17 @@
 
 use std::time::Duration;
 
-use zeroshot_forge::{Forge, Pull, PullState};
+use zeroshot_forge::{Forge, Pull, PullPoller, PullState};
 use zeroshot_graph::GitWorker;
 use zeroshot_protocol::event::{Level, Publication, Pushed};
 use zeroshot_protocol::forge::Discussion;
 
-use super::errand::Setback;
+use super::Outcome;
+use super::errand::{Errand, Setback};
 use super::publish::Branch;
 use super::receipt::Verdict;
 use super::text::{MARKER, Manifest};
-use super::watch::Watch;
+use super::watch;
 
 /// With the three seconds that a process gets, this still fits in the ten that Docker gives the server.
 const LEAVING_TIMEOUT: Duration = Duration::from_secs(5);
@@ -23,8 +24,11 @@ pub async fn deliver<F: Forge>(
     forge: &F,
     worker: GitWorker,
     manifest: &Manifest,
-) -> Result<Verdict, Setback> {
+) -> Result<Outcome<Verdict>, Setback> {
     let errand = branch.errand;
+    if let Some(resumed) = &errand.job.resumed {
+        return watch::follow(branch, forge, worker, resumed.pull.clone()).await;
+    }
     let base = &errand.run.spec.source.branch;
     let find = async || match errand.ask(forge.find_pull(&branch.name, Some(base))).await? {
         None if errand.job.memory.pushed.is_some() => match errand.ask(forge.find_pull(&branch.name, None)).await? {
@@ -42,7 +46,7 @@ pub async fn deliver<F: Forge>(
         match &pull.state {
             PullState::Closed => return Err(Setback::refusal(format!("someone has closed {}", pull.url))),
             PullState::Merged(commit) => {
-                return already_merged(branch, pull, commit, worker);
+                return already_merged(branch, pull, commit, worker).map(Outcome::Finished);
             }
             // An earlier attempt may have been killed there. It must not merge meanwhile, and would refuse the push.
             PullState::Open if worker.mode == "merge" => {
@@ -99,24 +103,27 @@ pub async fn deliver<F: Forge>(
     }
     if worker.success() == "opened" {
         return match pull.state {
-            PullState::Open => Ok(Verdict::success(worker, pull.url)),
+            PullState::Open => Ok(Outcome::Finished(Verdict::success(worker, pull.url))),
             _ => Err(Setback::crash(format!("{} is no longer open", pull.url))),
         };
     }
 
-    let mut watch = Watch::new(branch, forge, worker, &pull);
-    let outcome = watch.until_verdict().await;
-    // However the wait ended, a pull request that is left in a queue could still merge.
-    if watch.may_be_queued()
-        && let Err(problem) = leave_queue(forge, pull.number).await
-    {
+    watch::follow(branch, forge, worker, watch::begin(branch, worker, &pull)).await
+}
+
+/// However the delivery has ended, a pull request that is left in a queue could still merge.
+pub async fn leave_queue(errand: &Errand<'_>) {
+    let Some(pull) = errand.queued_pull.take() else { return };
+    if let Err(problem) = try_to_leave_queue(errand, pull.number).await {
         errand.note(Level::Error, &format!("{} may still be in the merge queue, and merge: {problem}", pull.url)).await;
     }
-    outcome
 }
 
 /// Goes on though the delivery has been cancelled, but not for long.
-async fn leave_queue<F: Forge>(forge: &F, number: u64) -> Result<(), String> {
+async fn try_to_leave_queue(errand: &Errand<'_>, number: u64) -> Result<(), String> {
+    let project = errand.run.spec.source.project().ok_or("the source has no forge")?;
+    let access = errand.access(&project).map_err(|_| "there is no token for the forge")?;
+    let forge = PullPoller::connect(&project, &access).map_err(|error| error.to_string())?;
     let leaving = async {
         loop {
             match forge.leave_queue(number).await {

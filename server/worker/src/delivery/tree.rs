@@ -42,6 +42,28 @@ impl<'a> Tree<'a> {
         Ok(Self { errand, git, folder })
     }
 
+    /// A worker that has only restored the workspace lacks the programs that the run's hooks installed, and Git gives up
+    /// on a merge if it cannot run a filter. Without the filter, a merge writes the files that it changes as Git stores them.
+    pub async fn disable_broken_filters(&mut self) {
+        let list = ["config", "-z", "--name-only", "--get-regexp", r"^filter\."];
+        let keys = self.paths(&list).await.unwrap_or_default();
+        let names = keys.iter().filter_map(|key| Some(key.strip_prefix("filter.")?.rsplit_once('.')?.0));
+        for name in BTreeSet::from_iter(names) {
+            if !self.can_run_filter(name).await {
+                // Git ignores `clean` and `smudge` if `process` is set, even to nothing.
+                self.git.configure(&format!("filter.{name}.process"), "");
+                self.git.configure(&format!("filter.{name}.required"), "false");
+            }
+        }
+    }
+
+    /// Tries the filter on one of its files. A filter without files counts as broken.
+    async fn can_run_filter(&self, name: &str) -> bool {
+        let files = self.paths(&["ls-files", "-z", "--", &format!(":(attr:filter={name})")]).await.unwrap_or_default();
+        let Some(file) = files.first() else { return false };
+        self.call(&["hash-object", "--", file]).await.is_ok()
+    }
+
     /// What goes wrong here comes from the state of the workspace, which an agent can mend.
     async fn call(&self, arguments: &[&str]) -> Result<String, Setback> {
         self.git.local(&self.folder, arguments).await.map_err(repairable)

@@ -1,6 +1,6 @@
 //! Tells the next agent which checks have failed, and what they said.
 
-use zeroshot_forge::{FailedCheck, Forge, Pull};
+use zeroshot_forge::{FailedCheck, Forge};
 use zeroshot_protocol::text::{abridge, plain};
 
 use super::super::errand::{Errand, Setback};
@@ -14,7 +14,7 @@ const MAX_QUOTED_CHECKS: usize = 8;
 pub async fn describe(
     errand: &Errand<'_>,
     forge: &impl Forge,
-    pull: &Pull,
+    url: &str,
     mut checks: Vec<FailedCheck>,
 ) -> Result<String, Setback> {
     checks.sort_by_key(|check| !check.is_blocking);
@@ -22,7 +22,7 @@ pub async fn describe(
         let optional = if check.is_blocking { "" } else { " (optional)" };
         format!("\n- {}{optional}: {}", check.name, check.url)
     });
-    let mut text = format!("Checks have failed on {}:{}", pull.url, abridge(&String::from_iter(lines), MAX_LIST_BYTES));
+    let mut text = format!("Checks have failed on {url}:{}", abridge(&String::from_iter(lines), MAX_LIST_BYTES));
 
     checks.retain(|check| check.job.is_some() || !check.details.is_empty());
     checks.truncate(MAX_QUOTED_CHECKS);

@@ -2,12 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use zeroshot_forge::{Error, Forge, Pull, Removal, Status};
+use zeroshot_forge::{Error, Forge, Status};
+use zeroshot_protocol::wait::PullWatch;
 
 use super::super::errand::Setback;
 use super::super::publish::Branch;
 use super::REPEAT_REQUEST_AFTER;
-use super::waits::Wait;
+use super::waits::{Wait, is_within, now};
 
 /// The pause before each new try after a refusal. A forge can call a pull request mergeable a moment too early.
 const PAUSES_AFTER_REFUSALS: [Duration; 3] = [Duration::from_secs(1), Duration::from_secs(2), Duration::from_secs(4)];
@@ -19,15 +20,12 @@ const CONFIRMATION_LIMIT: Duration = Duration::from_secs(60);
 
 const CONFIRMATION: &str = "the forge to confirm the merge";
 
+/// The short-lived state of a merge. What must outlast a hand-off to control is in the [`PullWatch`].
+#[derive(Default)]
 pub struct Merge {
-    /// The queue's last removal before the first request, to tell a new one from.
-    pub earlier_removal: Option<Removal>,
-    accepted_at: Option<Instant>,
     /// When to ask again, and what the forge said.
     refusal: Option<(Instant, String)>,
     unclear: Option<UnclearAnswer>,
-    refusals: usize,
-    unclear_answers: u32,
 }
 
 /// A 5xx or a lost reply. The forge may have moved the base, and yet left the pull request open.
@@ -45,37 +43,34 @@ pub enum Finding {
 }
 
 impl Merge {
-    pub fn new(earlier_removal: Option<Removal>) -> Self {
-        Self { earlier_removal, accepted_at: None, refusal: None, unclear: None, refusals: 0, unclear_answers: 0 }
-    }
-
     /// Asks, unless it is too early to ask again.
     pub async fn request(
         &mut self,
         branch: &Branch<'_>,
         forge: &impl Forge,
-        pull: &Pull,
+        pull: &mut PullWatch,
         status: &Status,
     ) -> Result<Wait, Setback> {
         if let Some(wait) = self.after_refusal() {
             return Ok(wait);
         }
-        if self.accepted_at.is_some_and(|accepted| accepted.elapsed() < REPEAT_REQUEST_AFTER) {
+        if is_within(REPEAT_REQUEST_AFTER, pull.progress.merge_accepted_at) {
             return Ok(Wait::bounded(CONFIRMATION));
         }
         let errand = branch.errand;
         let base_before = branch.check_base().await?;
+        let progress = &mut pull.progress;
         match errand.ask(async { Ok(forge.merge(pull.number, &status.head).await) }).await? {
-            Ok(()) => self.accepted_at = Some(Instant::now()),
-            Err(Error::Refused(cause)) if self.refusals < PAUSES_AFTER_REFUSALS.len() => {
-                self.refusal = Some((Instant::now() + PAUSES_AFTER_REFUSALS[self.refusals], cause));
-                self.refusals += 1;
+            Ok(()) => progress.merge_accepted_at = Some(now()),
+            Err(Error::Refused(cause)) if progress.merge_refusals < PAUSES_AFTER_REFUSALS.len() => {
+                self.refusal = Some((Instant::now() + PAUSES_AFTER_REFUSALS[progress.merge_refusals], cause));
+                progress.merge_refusals += 1;
             }
             // Asking twice for a place in a queue does no harm.
             Err(Error::Passing { cause, had_no_effect: false, .. }) if !status.has_queue => {
                 errand.log(&format!("It is not clear whether the merge took place: {cause}")).await;
                 self.unclear = Some(UnclearAnswer { at: Instant::now(), cause, base_before });
-                self.unclear_answers += 1;
+                progress.unclear_merge_answers += 1;
             }
             Err(error) => return Err(error.into()),
         }
@@ -88,14 +83,15 @@ impl Merge {
     }
 
     /// Finds out from the base branch whether a request with an unclear answer took effect.
-    pub async fn settle(&mut self, branch: &Branch<'_>, pull: &Pull) -> Result<Finding, Setback> {
+    pub async fn settle(&mut self, branch: &Branch<'_>, pull: &PullWatch) -> Result<Finding, Setback> {
         let Some(UnclearAnswer { at, cause, base_before }) = &self.unclear else { return Ok(Finding::NotMerged) };
-        if let Some(wait) = Wait::until(*at + PAUSE_AFTER_UNCLEAR_ANSWER * self.unclear_answers, CONFIRMATION) {
+        let unclear_answers = pull.progress.unclear_merge_answers;
+        if let Some(wait) = Wait::until(*at + PAUSE_AFTER_UNCLEAR_ANSWER * unclear_answers, CONFIRMATION) {
             return Ok(Finding::NotKnownYet(wait));
         }
         let (base, head) = (branch.fetch_base().await?, branch.head());
         if base_before.as_ref() == Some(&base) {
-            if self.unclear_answers >= MAX_UNCLEAR_ANSWERS {
+            if unclear_answers >= MAX_UNCLEAR_ANSWERS {
                 return Err(Setback::crash(format!("{MAX_UNCLEAR_ANSWERS} requests to merge have failed: {cause}")));
             }
             self.unclear = None;
