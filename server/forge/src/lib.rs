@@ -22,10 +22,10 @@ pub use poll::{PullPoller, REQUESTS_PER_POLL, STALLED_LIMIT, new_feedback, new_r
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// It may pass: a network failure, a 5xx, a rate limit, or something that the forge has not caught up with.
-    /// A request that changes something may have taken effect, unless it was turned away or never got there.
+    /// A retry may succeed: a network failure, a 5xx, a rate limit, or something that the forge has not caught up with.
+    /// A request that changes something may have taken effect, unless it was rejected or never arrived.
     #[error("{cause}")]
-    Passing { cause: String, retry_after: Option<Duration>, had_no_effect: bool },
+    Transient { cause: String, retry_after: Option<Duration>, had_no_effect: bool },
     /// The token is wrong, or lacks the right.
     #[error("{0}")]
     Denied(String),
@@ -35,13 +35,13 @@ pub enum Error {
 }
 
 impl Error {
-    fn passing(cause: impl Into<String>) -> Self {
-        Self::Passing { cause: cause.into(), retry_after: None, had_no_effect: false }
+    fn transient(cause: impl Into<String>) -> Self {
+        Self::Transient { cause: cause.into(), retry_after: None, had_no_effect: false }
     }
 
-    /// The forge has turned the request away because something had just changed.
+    /// The forge has rejected the request because something had just changed.
     fn outdated(cause: impl Into<String>) -> Self {
-        Self::Passing { cause: cause.into(), retry_after: None, had_no_effect: true }
+        Self::Transient { cause: cause.into(), retry_after: None, had_no_effect: true }
     }
 }
 
@@ -69,35 +69,35 @@ pub struct Pull {
 pub enum PullState {
     Open,
     Closed,
-    /// With the commit that brought it into the base branch.
+    /// Holds the commit that brought the change into the base branch.
     Merged(String),
 }
 
-/// All of it holds for the commit `head`.
+/// A pull request's status at the commit `head`.
 #[derive(Debug)]
 pub struct Status {
     pub head: String,
-    /// The branch that it goes into, which a person can change.
+    /// The target branch, which a person can change.
     pub base: Option<String>,
     pub state: PullState,
     pub readiness: Readiness,
     pub more_checks: MoreChecks,
     /// Whether [`Forge::merge`] would ask for a place in a merge queue.
     pub has_queue: bool,
-    /// The last time that a merge queue let it go without merging it.
+    /// The last time that a merge queue removed the pull request without merging it.
     pub last_removal: Option<Removal>,
 }
 
 /// Each text says what is awaited, and follows the words "Waiting for".
 #[derive(Debug)]
 pub enum Readiness {
-    /// For something that is not known to be under way, and may never come.
+    /// Waits for something that is not known to be under way, and may never come.
     Waiting(String),
     ChecksRunning(String),
     Conflict,
     /// A check that counts has failed. Optional ones that failed are listed too.
     ChecksFailed(Vec<FailedCheck>),
-    /// It must have the base's tip, and [`Forge::update_branch`] can bring that.
+    /// The branch must have the base's tip, and [`Forge::update_branch`] can bring that.
     Behind,
     /// The forge made it a draft because of a commit's title in the last push. [`Forge::mark_ready`] undoes that.
     DraftFromCommit,
@@ -112,10 +112,10 @@ pub enum Readiness {
 /// Whether a check that counts could still appear without having been announced.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum MoreChecks {
-    /// The base branch names those that count.
+    /// The base branch names the checks that count.
     No,
     Possible,
-    /// The commit has none, though the repository shows signs of CI.
+    /// The commit has no checks, though the repository shows signs of CI.
     Likely,
 }
 
@@ -166,15 +166,16 @@ pub trait Forge: Sized {
     fn connect(project: &Project, access: &Access) -> Result<Self>;
 
     /// A title as the forge will keep it, with nothing in it that the forge would act on.
-    fn inert_title(title: &str) -> String;
+    fn sanitize_title(title: &str) -> String;
 
     /// Markdown in which the forge finds no command. Applying it twice changes nothing more.
-    fn inert_text(text: &str) -> String;
+    fn sanitize_text(text: &str) -> String;
 
-    /// The pull request from this project's branch `head` into `base`, or any base, in any state. Two are an error.
+    /// The pull request from this project's branch `head` into `base`, or any base, in any state. More than one is an
+    /// error.
     async fn find_pull(&self, head: &str, base: Option<&str>) -> Result<Option<Pull>>;
 
-    /// "It exists already" and "there is no such branch" are [`Error::Passing`].
+    /// "It exists already" and "there is no such branch" are [`Error::Transient`].
     async fn open_pull(&self, head: &str, base: &str, title: &str, body: &str) -> Result<Pull>;
 
     async fn update_pull(&self, number: u64, title: &str, body: &str) -> Result<()>;
@@ -187,22 +188,22 @@ pub trait Forge: Sized {
     /// At most the last `bytes` of a job's log.
     async fn job_log(&self, job: u64, bytes: usize) -> Result<String>;
 
-    /// What people with write access have said, as they have it now, and on GitHub the threads of bots that block the
+    /// The current text of comments by people with write access, and on GitHub the threads of bots that block the
     /// merge. A failed look-up of rights is an error.
     async fn feedback(&self, number: u64) -> Result<Vec<Feedback>>;
 
     /// Has the forge merge the base into the branch, if that is still at `head`.
     async fn update_branch(&self, number: u64, head: &str) -> Result<()>;
 
-    /// Takes it out of the draft state.
+    /// Takes the pull request out of the draft state.
     async fn mark_ready(&self, number: u64) -> Result<()>;
 
     /// Asks for the merge of exactly `head`, or for its place in the merge queue. Only [`Forge::status`] tells that it
-    /// has happened. A head or base that has just moved is [`Error::Passing`]. After one that may have had an effect,
-    /// the base can have the change while the pull request is still open.
+    /// has happened. A head or base that has just moved is [`Error::Transient`]. After an error that may have had
+    /// an effect, the base can have the change while the pull request is still open.
     async fn merge(&self, number: u64, head: &str) -> Result<()>;
 
-    /// Does nothing if it is in no queue.
+    /// Does nothing if the pull request is in no queue.
     async fn leave_queue(&self, number: u64) -> Result<()>;
 
     /// The comments that the token's own user has made.

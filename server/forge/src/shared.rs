@@ -1,4 +1,4 @@
-//! Rules that hold on every forge.
+//! Logic that GitHub and GitLab share.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -6,7 +6,7 @@ use std::collections::btree_map::Entry;
 use crate::{Error, Feedback, Forge, Pull, PullState, Readiness, Result};
 
 /// Stands for a review that asks for changes and has no text.
-pub const WORDLESS_CHANGE_REQUEST: &str = "The reviewer requested changes and left no summary.";
+pub const EMPTY_CHANGE_REQUEST: &str = "The reviewer requested changes and left no summary.";
 
 /// What is awaited when a repair has been pushed and no check runs on it, as after `[skip ci]`.
 pub const CHECKS_AFTER_FAILURE: &str = "checks on the last commit, since those on an earlier one failed";
@@ -26,35 +26,40 @@ pub fn only_pull(mut pulls: Vec<Pull>) -> Result<Option<Pull>> {
     Ok(pulls.pop())
 }
 
-/// Keeps what has text and comes from a writer. Each remark has its author's numeric ID, and `may_write` is asked once
-/// for each of those, with the author's name.
-pub async fn from_writers<Answer: Future<Output = Result<bool>>>(
-    remarks: Vec<(u64, Feedback)>,
+/// Keeps the items that have text and whose author has write access. Each item comes with its author's numeric ID.
+/// `may_write` is called once for each author, with the ID and the name.
+pub async fn filter_by_write_access<Answer: Future<Output = Result<bool>>>(
+    items: Vec<(u64, Feedback)>,
     may_write: impl Fn(u64, String) -> Answer,
 ) -> Result<Vec<Feedback>> {
-    let (mut rights, mut kept) = (BTreeMap::new(), Vec::new());
-    for (user, remark) in remarks {
-        if remark.body.trim().is_empty() {
+    let mut rights = BTreeMap::new();
+    let mut kept = Vec::new();
+    for (user, item) in items {
+        if item.body.trim().is_empty() {
             continue;
         }
         let is_writer = match rights.entry(user) {
             Entry::Occupied(known) => *known.get(),
-            Entry::Vacant(unknown) => *unknown.insert(may_write(user, remark.author.clone()).await?),
+            Entry::Vacant(unknown) => *unknown.insert(may_write(user, item.author.clone()).await?),
         };
         if is_writer {
-            kept.push(remark);
+            kept.push(item);
         }
     }
     Ok(kept)
 }
 
 pub fn location(path: Option<String>, line: Option<u64>) -> Option<String> {
-    path.map(|path| line.map_or_else(|| path.clone(), |line| format!("{path}:{line}")))
+    let path = path?;
+    match line {
+        Some(line) => Some(format!("{path}:{line}")),
+        None => Some(path),
+    }
 }
 
 /// A forge refuses a merge in the same way whether it never will merge, already has, or has just seen something
 /// change. The state of the pull request tells these apart.
-pub async fn judge_refused_merge(forge: &impl Forge, number: u64, head: &str, refusal: String) -> Result<()> {
+pub async fn classify_refused_merge(forge: &impl Forge, number: u64, head: &str, refusal: String) -> Result<()> {
     let status = forge.status(number).await?;
     match (status.state, status.readiness) {
         _ if status.head != head => Err(Error::outdated(refusal)),

@@ -4,6 +4,7 @@
 pub mod authorship;
 pub mod client;
 pub mod context;
+pub mod diagnostic;
 pub mod dialect;
 pub mod environment;
 pub mod event;

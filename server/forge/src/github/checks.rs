@@ -7,7 +7,7 @@ use crate::{FailedCheck, Readiness};
 const MAX_REASON: usize = 200;
 
 pub struct Checks {
-    /// Without those that a newer one has replaced.
+    /// The checks that no newer check has replaced.
     current: Vec<Check>,
     /// The required checks that have not reported.
     missing: Vec<String>,
@@ -76,12 +76,12 @@ impl Checks {
         self.counts_all || check.is_required
     }
 
-    /// A job has no check until the jobs before it end, so any workflow may yet bring a missing one.
+    /// A job has no check until the jobs before it end, so any workflow may yet bring a missing check.
     fn awaited(&self, outcome: Outcome) -> impl Iterator<Item = &Check> {
         self.with(outcome).filter(|check| self.counts(check) || (!self.missing.is_empty() && check.run.is_some()))
     }
 
-    /// An optional job that fails can cancel a required one of its matrix.
+    /// An optional job that fails can cancel a required job of its matrix.
     fn blocks(&self, failed: &Check) -> bool {
         let is_sibling = |other: &Check| other.run.is_some() && other.run == failed.run;
         self.counts(failed) || self.with(Outcome::Cancelled).any(|other| other.is_required && is_sibling(other))

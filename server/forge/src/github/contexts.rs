@@ -65,14 +65,15 @@ struct Position {
 pub struct Suite {
     status: Option<String>,
     conclusion: Option<String>,
-    /// Only Actions has one. Any other app gets a suite for each push, which stays queued if the app has no use for it.
+    /// Only Actions has workflow runs. Any other app gets a suite for each push, which stays queued if the app has no
+    /// use for it.
     workflow_run: Option<WorkflowRun>,
 }
 
 #[derive(Clone, Default, Deserialize, PartialEq)]
 #[serde(default, rename_all = "camelCase")]
 pub struct WorkflowRun {
-    /// It grows with time.
+    /// A newer run has a higher ID.
     pub database_id: Option<u64>,
     pub event: String,
     pub workflow: Workflow,
@@ -90,9 +91,9 @@ pub enum Outcome {
     Passed,
     Failed,
     Running,
-    /// It ended without a verdict on the code: it was cancelled, went stale or could not start.
+    /// The check ended without a result: it was cancelled, went stale or could not start.
     Cancelled,
-    /// A person must approve it or act on it.
+    /// A person must approve the check or act on it.
     Held,
 }
 
@@ -116,7 +117,7 @@ pub struct Check {
     pub url: String,
     /// What the check itself says of its result.
     pub details: String,
-    /// A check run's ID, which grows with time. A status has none.
+    /// A newer check run has a higher ID. `None` for a commit status.
     pub id: Option<u64>,
     pub has_log: bool,
     pub run: Option<WorkflowRun>,
@@ -134,10 +135,10 @@ impl From<Context> for Check {
 impl CheckRun {
     fn into_check(self) -> Check {
         let annotations = self.annotations.map(|annotations| annotations.nodes).unwrap_or_default();
-        let says = |words| annotations.iter().any(|annotation| annotation.message.contains(words));
+        let mentions = |words| annotations.iter().any(|annotation| annotation.message.contains(words));
         let outcome = match Outcome::of(&self.status, self.conclusion.as_deref()) {
-            Outcome::Cancelled if says(OUT_OF_TIME) => Outcome::Failed,
-            Outcome::Failed if says(NOT_STARTED) => Outcome::Cancelled,
+            Outcome::Cancelled if mentions(OUT_OF_TIME) => Outcome::Failed,
+            Outcome::Failed if mentions(NOT_STARTED) => Outcome::Cancelled,
             outcome => outcome,
         };
         let mut details = Vec::from_iter([self.title, self.summary].into_iter().flatten());

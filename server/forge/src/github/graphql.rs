@@ -28,43 +28,43 @@ fn without_nulls<'de, D: Deserializer<'de>, T: Deserialize<'de>>(list: D) -> std
 struct Envelope {
     #[serde(default)]
     data: Value,
-    errors: Option<Vec<Problem>>,
+    errors: Option<Vec<QueryError>>,
 }
 
 #[derive(Deserialize)]
-struct Problem {
+struct QueryError {
     #[serde(rename = "type")]
     kind: Option<String>,
     message: String,
     path: Option<Vec<Value>>,
 }
 
-impl Problem {
+impl QueryError {
     fn is_in_optional_field(&self) -> bool {
         self.path.iter().flatten().filter_map(Value::as_str).any(|field| OPTIONAL_FIELDS.contains(&field))
     }
 }
 
-/// The part of the answer's data at a JSON pointer. Data that comes with an error has holes, and is used only if
-/// they are all in optional fields.
+/// The part of the answer's data at a JSON pointer. Data that comes with errors is incomplete, and is used only if
+/// all the errors are in optional fields.
 pub fn data<T: DeserializeOwned>(reply: &Reply, pointer: &str) -> Result<T> {
     let envelope: Envelope = reply.json()?;
-    let Some(problem) = envelope.errors.iter().flatten().find(|problem| !problem.is_in_optional_field()) else {
+    let Some(error) = envelope.errors.iter().flatten().find(|error| !error.is_in_optional_field()) else {
         let part = envelope.data.pointer(pointer).unwrap_or(&Value::Null);
         return T::deserialize(part).map_err(|error| reply.unreadable(&error));
     };
-    let says = |words| problem.message.contains(words);
-    Err(match problem.kind.as_deref() {
+    let mentions = |text| error.message.contains(text);
+    Err(match error.kind.as_deref() {
         Some("RATE_LIMITED" | "RATE_LIMIT") => reply.rate_limited(),
-        Some("FORBIDDEN" | "INSUFFICIENT_SCOPES") => Error::Denied(reply.complaint()),
-        Some("INTERNAL" | "SERVICE_UNAVAILABLE") => Error::passing(reply.complaint()),
-        Some("STALE_DATA") => Error::outdated(reply.complaint()),
-        // These have no type of their own.
-        _ if says("branch was modified") => Error::outdated(reply.complaint()),
-        _ if says("Something went wrong") || says("in time") || says("already in progress") => {
-            Error::passing(reply.complaint())
+        Some("FORBIDDEN" | "INSUFFICIENT_SCOPES") => Error::Denied(reply.error_message()),
+        Some("INTERNAL" | "SERVICE_UNAVAILABLE") => Error::transient(reply.error_message()),
+        Some("STALE_DATA") => Error::outdated(reply.error_message()),
+        // GitHub gives these errors no type, so only their messages identify them.
+        _ if mentions("branch was modified") => Error::outdated(reply.error_message()),
+        _ if mentions("Something went wrong") || mentions("in time") || mentions("already in progress") => {
+            Error::transient(reply.error_message())
         }
-        _ => Error::Refused(reply.complaint()),
+        _ => Error::Refused(reply.error_message()),
     })
 }
 
@@ -80,9 +80,9 @@ mod tests {
             let body = json!({"data": {"n": 1}, "errors": [{"type": kind, "message": message}]});
             data::<u64>(&Reply::example(200, &[], &body.to_string()), "/n").unwrap_err()
         };
-        assert!(matches!(answer("RATE_LIMITED", "Slow down"), Error::Passing { retry_after: Some(_), .. }));
-        assert!(matches!(answer("FORBIDDEN", "Not yours"), Error::Denied(words) if words.ends_with("Not yours")));
-        assert!(matches!(answer("UNPROCESSABLE", "Base branch was modified."), Error::Passing { .. }));
+        assert!(matches!(answer("RATE_LIMITED", "Slow down"), Error::Transient { retry_after: Some(_), .. }));
+        assert!(matches!(answer("FORBIDDEN", "Not yours"), Error::Denied(text) if text.ends_with("Not yours")));
+        assert!(matches!(answer("UNPROCESSABLE", "Base branch was modified."), Error::Transient { .. }));
         assert!(matches!(answer("UNPROCESSABLE", "Pull Request is not mergeable"), Error::Refused(_)));
         assert_eq!(data::<u64>(&Reply::example(200, &[], r#"{"data":{"n":1}}"#), "/n").unwrap(), 1);
     }

@@ -17,7 +17,7 @@ use zeroshot_protocol::forge::{Discussion, Project, ReviewScope};
 pub use task::resolve_task;
 
 use crate::http::{self, Api, MAX_PAGES, segment};
-use crate::shared::{from_writers, judge_refused_merge, one_line, only_pull};
+use crate::shared::{classify_refused_merge, filter_by_write_access, one_line, only_pull};
 use crate::{Access, Comment, Error, Feedback, Forge, Pull, Readiness, Result, Status};
 
 const MAX_TITLE: usize = 256;
@@ -63,12 +63,12 @@ impl Forge for GitHub {
         Ok(Self { api, graphql_url: http::parse(&graphql_url)?, owner: owner.into(), name: name.into(), repo })
     }
 
-    fn inert_title(title: &str) -> String {
+    fn sanitize_title(title: &str) -> String {
         one_line(title, MAX_TITLE)
     }
 
     /// GitHub runs no commands from text.
-    fn inert_text(text: &str) -> String {
+    fn sanitize_text(text: &str) -> String {
         text.to_owned()
     }
 
@@ -77,7 +77,7 @@ impl Forge for GitHub {
         let mut query = vec![("state", "all"), ("head", &label)];
         query.extend(base.map(|base| ("base", base)));
         let pulls: Vec<rest::PullRequest> = self.api.list(&format!("{}/pulls", self.repo), &query).await?;
-        let ours = pulls.into_iter().filter(|pull| pull.joins(head, base));
+        let ours = pulls.into_iter().filter(|pull| pull.has_branches(head, base));
         only_pull(ours.map(rest::PullRequest::into_pull).collect::<Result<_>>()?)
     }
 
@@ -85,9 +85,12 @@ impl Forge for GitHub {
         let request = json!({"title": title, "body": body, "head": head, "base": base});
         let reply = self.api.send(Method::POST, &format!("{}/pulls", self.repo), &request).await?;
         if reply.status == StatusCode::UNPROCESSABLE_ENTITY {
-            let complaint = reply.complaint();
-            if ["already exists", "field head", "Head sha can't be blank"].iter().any(|it| complaint.contains(it)) {
-                return Err(Error::passing(complaint));
+            let error_message = reply.error_message();
+            if ["already exists", "field head", "Head sha can't be blank"]
+                .iter()
+                .any(|text| error_message.contains(text))
+            {
+                return Err(Error::transient(error_message));
             }
         }
         reply.json::<rest::PullRequest>()?.into_pull()
@@ -111,7 +114,7 @@ impl Forge for GitHub {
             };
             let next = self.state(number, Some(cursor)).await?;
             if next.pull_request.checked_commit() != repository.pull_request.checked_commit() {
-                return Err(Error::passing("the branch moved while its checks were being read"));
+                return Err(Error::transient("the branch moved while its checks were being read"));
             }
             repository = next;
         }
@@ -130,12 +133,13 @@ impl Forge for GitHub {
 
     async fn feedback(&self, number: u64) -> Result<Vec<Feedback>> {
         let comments = self.api.list(&self.comments_path(Discussion::Pull(number)), &[]).await?;
-        // In this order, the review of each inline comment is among the reviews.
-        let mut inline: Vec<rest::Remark> = self.api.list(&format!("{}/comments", self.pull_path(number)), &[]).await?;
+        // The reviews are read last, so that they include the review of each inline comment.
+        let mut inline: Vec<rest::CommentOrReview> =
+            self.api.list(&format!("{}/comments", self.pull_path(number)), &[]).await?;
         let reviews = self.api.list(&format!("{}/reviews", self.pull_path(number)), &[]).await?;
         let from_bots = inline.extract_if(.., |comment| comment.is_from_bot()).collect();
-        let remarks = rest::published(comments, reviews, inline);
-        let mut feedback = from_writers(remarks, |user, login| self.may_write(user, login)).await?;
+        let items = rest::published(comments, reviews, inline);
+        let mut feedback = filter_by_write_access(items, |user, login| self.may_write(user, login)).await?;
         feedback.extend(self.blocking_comments(number, from_bots).await?);
         Ok(feedback)
     }
@@ -149,7 +153,7 @@ impl Forge for GitHub {
         let Error::Refused(refusal) = error else { return Err(error) };
         let now = self.status(number).await?;
         let stands = now.head == head && matches!(now.readiness, Readiness::Behind);
-        Err(if stands { Error::Refused(refusal) } else { Error::passing(refusal) })
+        Err(if stands { Error::Refused(refusal) } else { Error::transient(refusal) })
     }
 
     /// GitHub makes no drafts by itself, so [`Self::status`] never says `DraftFromCommit`.
@@ -169,7 +173,7 @@ impl Forge for GitHub {
             self.mutate(MERGE, json!({"id": id, "head": head, "method": method})).await
         };
         match outcome {
-            Err(Error::Refused(refusal)) => judge_refused_merge(self, number, head, refusal).await,
+            Err(Error::Refused(refusal)) => classify_refused_merge(self, number, head, refusal).await,
             other => other,
         }
     }
@@ -188,16 +192,16 @@ impl Forge for GitHub {
     async fn own_comments(&self, discussion: Discussion) -> Result<Vec<Comment>> {
         // REST's `/user` refuses an app's token.
         let me: String = self.graphql(VIEWER, json!({}), "/viewer/id").await?;
-        let comments: Vec<rest::Remark> = self.api.list(&self.comments_path(discussion), &[]).await?;
+        let comments: Vec<rest::CommentOrReview> = self.api.list(&self.comments_path(discussion), &[]).await?;
         let own = comments
             .into_iter()
             .filter(|comment| comment.user.as_ref().is_some_and(|user| user.node_id.as_ref() == Some(&me)));
-        Ok(own.map(rest::Remark::into_comment).collect())
+        Ok(own.map(rest::CommentOrReview::into_comment).collect())
     }
 
     async fn post_comment(&self, discussion: Discussion, body: &str) -> Result<Comment> {
         let reply = self.api.send(Method::POST, &self.comments_path(discussion), &json!({"body": body})).await?;
-        reply.created().map(rest::Remark::into_comment)
+        reply.created().map(rest::CommentOrReview::into_comment)
     }
 
     async fn review_scope(&self, number: u64) -> Result<ReviewScope> {
@@ -214,15 +218,15 @@ impl GitHub {
         Ok(names.filter_map(|name| name.as_str().map(String::from)).collect())
     }
 
-    /// Those of the inline comments that begin a thread which must be resolved before a merge.
-    async fn blocking_comments(&self, number: u64, mut inline: Vec<rest::Remark>) -> Result<Vec<Feedback>> {
+    /// The inline comments that begin a thread which must be resolved before a merge.
+    async fn blocking_comments(&self, number: u64, mut inline: Vec<rest::CommentOrReview>) -> Result<Vec<Feedback>> {
         if inline.is_empty() {
             return Ok(Vec::new());
         }
         let pull = self.state(number, None).await?.pull_request;
         inline.retain(|comment| pull.is_blocked_by_thread(comment.node_id.as_deref()));
-        let remarks = rest::published(Vec::new(), Vec::new(), inline);
-        Ok(remarks.into_iter().map(|(_, feedback)| feedback).collect())
+        let items = rest::published(Vec::new(), Vec::new(), inline);
+        Ok(items.into_iter().map(|(_, feedback)| feedback).collect())
     }
 
     async fn state(&self, number: u64, checks_after: Option<String>) -> Result<state::Repository> {
@@ -231,10 +235,10 @@ impl GitHub {
         self.graphql(state::QUERY, variables, "/repository").await
     }
 
-    /// A 404 is GitHub's answer for a name that is no user's, such as some apps'.
+    /// GitHub answers 404 for a name that belongs to no user, such as the names of some apps.
     async fn may_write(&self, user: u64, login: String) -> Result<bool> {
         let path = format!("{}/collaborators/{}/permission", self.repo, segment(&login));
-        Ok(self.api.find::<rest::Permission>(&path).await?.is_some_and(|permission| permission.lets_write(user)))
+        Ok(self.api.find::<rest::Permission>(&path).await?.is_some_and(|permission| permission.grants_write(user)))
     }
 
     async fn graphql<T: DeserializeOwned>(&self, query: &str, variables: Value, pointer: &str) -> Result<T> {
@@ -243,7 +247,8 @@ impl GitHub {
     }
 
     async fn mutate(&self, mutation: &str, variables: Value) -> Result<()> {
-        self.graphql::<Map<_, _>>(mutation, variables, "").await.map(drop)
+        self.graphql::<Map<_, _>>(mutation, variables, "").await?;
+        Ok(())
     }
 
     fn pull_variables(&self, number: u64) -> Value {

@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use zeroshot_protocol::forge::ReviewScope;
 
-use crate::shared::{WORDLESS_CHANGE_REQUEST, location};
+use crate::shared::{EMPTY_CHANGE_REQUEST, location};
 use crate::{Comment, Error, Feedback, Pull, PullState, Result};
 
 #[derive(Deserialize)]
@@ -14,7 +14,7 @@ pub struct PullRequest {
     pub body: Option<String>,
     state: String,
     merged_at: Option<String>,
-    /// A test commit, until the merge.
+    /// Until the merge, this is a test merge commit.
     merge_commit_sha: Option<String>,
     head: Side,
     base: Side,
@@ -36,14 +36,14 @@ struct Repository {
 
 impl PullRequest {
     /// GitHub ignores a filter that it cannot resolve, and an owner's fork may have a branch of the same name.
-    pub fn joins(&self, head: &str, base: Option<&str>) -> bool {
+    pub fn has_branches(&self, head: &str, base: Option<&str>) -> bool {
         self.head.branch == head && base.is_none_or(|base| self.base.branch == base) && self.head.repo == self.base.repo
     }
 
     pub fn into_pull(self) -> Result<Pull> {
         let state = match (self.merged_at, self.merge_commit_sha) {
             (Some(_), Some(commit)) => PullState::Merged(commit),
-            (Some(_), None) => return Err(Error::passing("GitHub has not named the merge commit yet")),
+            (Some(_), None) => return Err(Error::transient("GitHub has not named the merge commit yet")),
             (None, _) if self.state == "closed" => PullState::Closed,
             (None, _) => PullState::Open,
         };
@@ -89,14 +89,15 @@ pub struct Permission {
 
 impl Permission {
     /// The look-up goes by name, and a name can pass to another account. Maintainers are reported as `write`.
-    pub fn lets_write(&self, user: u64) -> bool {
-        matches!(self.permission.as_str(), "write" | "admin") && self.user.as_ref().is_some_and(|it| it.id == user)
+    pub fn grants_write(&self, user: u64) -> bool {
+        matches!(self.permission.as_str(), "write" | "admin")
+            && self.user.as_ref().is_some_and(|found| found.id == user)
     }
 }
 
 /// A comment, a review or an inline comment.
 #[derive(Deserialize)]
-pub struct Remark {
+pub struct CommentOrReview {
     pub id: u64,
     /// What GraphQL calls its `id`.
     pub node_id: Option<String>,
@@ -107,12 +108,12 @@ pub struct Remark {
     state: Option<String>,
     pull_request_review_id: Option<u64>,
     path: Option<String>,
-    /// Unlike `line`, it stays as it is when later commits move the code, so the remark does not look edited.
+    /// Unlike `line`, this does not change when later commits move the code, so the comment does not look edited.
     original_line: Option<u64>,
     line: Option<u64>,
 }
 
-impl Remark {
+impl CommentOrReview {
     pub fn into_comment(self) -> Comment {
         Comment { id: self.id.to_string(), url: self.html_url.unwrap_or_default(), body: self.body.unwrap_or_default() }
     }
@@ -125,21 +126,26 @@ impl Remark {
     fn into_feedback(self, kind: &str) -> Option<(u64, Feedback)> {
         let mut body = self.body.unwrap_or_default();
         if body.trim().is_empty() && self.state.as_deref() == Some("CHANGES_REQUESTED") {
-            body = WORDLESS_CHANGE_REQUEST.into();
+            body = EMPTY_CHANGE_REQUEST.into();
         }
-        let (user, location) = (self.user?, location(self.path, self.original_line.or(self.line)));
+        let user = self.user?;
+        let location = location(self.path, self.original_line.or(self.line));
         Some((user.id, Feedback { id: format!("{kind}:{}", self.id), author: user.login, body, location }))
     }
 }
 
-/// All that has been published, with its authors' IDs. The token's user is shown their own pending reviews too.
-pub fn published(comments: Vec<Remark>, mut reviews: Vec<Remark>, mut inline: Vec<Remark>) -> Vec<(u64, Feedback)> {
+/// The published items, each with its author's ID. GitHub also lists the pending reviews of the token's user.
+pub fn published(
+    comments: Vec<CommentOrReview>,
+    mut reviews: Vec<CommentOrReview>,
+    mut inline: Vec<CommentOrReview>,
+) -> Vec<(u64, Feedback)> {
     for pending in reviews.extract_if(.., |review| review.state.as_deref() == Some("PENDING")) {
         inline.retain(|comment| comment.pull_request_review_id != Some(pending.id));
     }
     [("issue_comment", comments), ("review", reviews), ("review_comment", inline)]
         .into_iter()
-        .flat_map(|(kind, remarks)| remarks.into_iter().filter_map(move |remark| remark.into_feedback(kind)))
+        .flat_map(|(kind, items)| items.into_iter().filter_map(move |item| item.into_feedback(kind)))
         .collect()
 }
 
@@ -150,7 +156,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn skips_pending_reviews_and_words_a_bare_change_request() {
+    fn skips_pending_reviews_and_gives_an_empty_change_request_a_text() {
         let user = json!({"id": 5, "login": "reviewer"});
         let reviews = json!([
             {"id": 1, "user": user, "state": "PENDING", "body": "Unsent"},
@@ -163,15 +169,15 @@ mod tests {
         ]);
         let found = published(Vec::new(), from_value(reviews).unwrap(), from_value(inline).unwrap());
         let found = Vec::from_iter(found.iter().map(|(_, it)| (&*it.id, &*it.body, it.location.as_deref())));
-        assert_eq!(found, [("review:2", WORDLESS_CHANGE_REQUEST, None), ("review_comment:4", "Why?", Some("a.rs:9"))]);
+        assert_eq!(found, [("review:2", EMPTY_CHANGE_REQUEST, None), ("review_comment:4", "Why?", Some("a.rs:9"))]);
     }
 
     #[test]
     fn rights_belong_to_an_id_and_not_to_a_name() {
-        let lets_write = |permission, id| {
+        let grants_write = |permission, id| {
             let answer = json!({"permission": permission, "user": {"id": id, "login": "reviewer"}});
-            from_value::<Permission>(answer).unwrap().lets_write(5)
+            from_value::<Permission>(answer).unwrap().grants_write(5)
         };
-        assert_eq!([lets_write("write", 5), lets_write("read", 5), lets_write("admin", 6)], [true, false, false]);
+        assert_eq!([grants_write("write", 5), grants_write("read", 5), grants_write("admin", 6)], [true, false, false]);
     }
 }

@@ -148,7 +148,7 @@ impl Repository {
         let pull = &self.pull_request;
         let state = match (pull.state.as_str(), &pull.merge_commit) {
             ("MERGED", Some(commit)) => PullState::Merged(commit.oid.clone()),
-            ("MERGED", None) => return Err(Error::passing("GitHub has not named the merge commit yet")),
+            ("MERGED", None) => return Err(Error::transient("GitHub has not named the merge commit yet")),
             ("CLOSED", _) => PullState::Closed,
             _ => PullState::Open,
         };
@@ -182,7 +182,7 @@ impl Repository {
 }
 
 impl PullRequest {
-    /// The commit that the checks belong to. Just after a push it is not the head yet.
+    /// The commit that the checks belong to. Just after a push, that is still the previous head.
     pub fn checked_commit(&self) -> Option<&str> {
         self.commits.nodes.last().map(|node| node.commit.oid.as_str())
     }
@@ -291,7 +291,7 @@ impl PullRequest {
 
     /// GitHub does not say what blocks a pull request, so this names what it can be.
     fn blocked(&self) -> Readiness {
-        // There can be no decision while a code owner is awaited.
+        // `reviewDecision` can be null while a code owner's review is awaited.
         let is_review_requested = self.review_requests.as_ref().is_some_and(|requests| requests.total_count > 0);
         let mut awaited = Vec::new();
         if self.lacks_approval() || (self.review_decision.is_none() && is_review_requested) {

@@ -46,7 +46,8 @@ struct Commit {
     sha: String,
 }
 
-/// Gives `{initialInput, source}`. An issue's source is the default branch's tip, unless `branch` or `revision` is given.
+/// Returns `{initialInput, source}`. An issue's source is the default branch's tip, unless `branch` or `revision` is
+/// given.
 pub async fn resolve_task(url: &str, branch: Option<&str>, revision: Option<&str>, access: &Access) -> Result<Value> {
     let kind = ForgeKind::GitHub;
     let (project, discussion) = Discussion::parse(url, kind, kind.public_base()).ok_or_else(|| {
@@ -126,7 +127,7 @@ mod tests {
         assert!(ref_path("../../user").is_err());
     }
 
-    /// A request handler awaits it. This fails by not compiling.
+    /// A request handler awaits `resolve_task`, so its future must be `Send`. This test fails by not compiling.
     const _: fn(&Access) = |access| {
         fn sendable(_: impl Send) {}
         sendable(resolve_task("", None, None, access));

@@ -18,7 +18,7 @@ use self::notes::{Member, Note, Profile, Reviewer, Thread, User};
 use self::pipeline::{Job, ListedPipeline, Pipeline};
 use self::state::{MergeRequest, Settings};
 use crate::http::{Api, segment};
-use crate::shared::{CHECKS_AFTER_FAILURE, from_writers, judge_refused_merge, only_pull, waiting};
+use crate::shared::{CHECKS_AFTER_FAILURE, classify_refused_merge, filter_by_write_access, only_pull, waiting};
 use crate::{Access, Comment, Error, Feedback, Forge, MoreChecks, Pull, PullState, Readiness, Result, Status};
 
 pub struct GitLab {
@@ -52,19 +52,21 @@ impl Forge for GitLab {
         })
     }
 
-    fn inert_title(title: &str) -> String {
-        text::inert_title(title)
+    fn sanitize_title(title: &str) -> String {
+        text::sanitize_title(title)
     }
 
-    fn inert_text(text: &str) -> String {
-        text::inert_text(text)
+    fn sanitize_text(text: &str) -> String {
+        text::sanitize_text(text)
     }
 
     async fn find_pull(&self, head: &str, base: Option<&str>) -> Result<Option<Pull>> {
         let mut query = vec![("state", "all"), ("source_branch", head)];
         query.extend(base.map(|base| ("target_branch", base)));
         let found: Vec<MergeRequest> = self.api.list(&format!("{}/merge_requests", self.project), &query).await?;
-        only_pull(found.into_iter().filter(|it| it.joins(head, base)).map(MergeRequest::into_pull).collect())
+        only_pull(
+            found.into_iter().filter(|request| request.has_branches(head, base)).map(MergeRequest::into_pull).collect(),
+        )
     }
 
     async fn open_pull(&self, head: &str, base: &str, title: &str, body: &str) -> Result<Pull> {
@@ -75,10 +77,10 @@ impl Forge for GitLab {
         }
         let reply = self.api.send(Method::POST, &format!("{}/merge_requests", self.project), &request).await?;
         if reply.status.is_client_error() {
-            let complaint = reply.complaint();
-            let says = |words| complaint.to_lowercase().contains(words);
-            if reply.status == StatusCode::CONFLICT || says("source") && says("not exist") {
-                return Err(Error::passing(complaint));
+            let error_message = reply.error_message();
+            let mentions = |text| error_message.to_lowercase().contains(text);
+            if reply.status == StatusCode::CONFLICT || mentions("source") && mentions("not exist") {
+                return Err(Error::transient(error_message));
             }
         }
         reply.json().map(MergeRequest::into_pull)
@@ -94,7 +96,7 @@ impl Forge for GitLab {
 
     async fn status(&self, number: u64) -> Result<Status> {
         let settings: Settings = self.api.get(&self.project).await?;
-        // The train comes first, so that one that has just left it shows as merged or as removed.
+        // The train is read first, so that a merge request that has just left it shows as merged or as removed.
         let is_queued = settings.has_trains() && self.is_on_train(number).await?;
         let request = self.merge_request(number).await?;
         let head = request.sha.clone().ok_or_else(still_preparing)?;
@@ -139,7 +141,7 @@ impl Forge for GitLab {
         // Older versions have no such list, and no way to request changes.
         let reviewers = self.api.find::<Vec<Reviewer>>(&format!("{}/reviewers", self.pull_path(number))).await?;
         let reviews = reviewers.into_iter().flatten().filter_map(Reviewer::into_feedback);
-        from_writers(notes.chain(reviews).collect(), |user, _| self.is_person_who_writes(user)).await
+        filter_by_write_access(notes.chain(reviews).collect(), |user, _| self.is_human_writer(user)).await
     }
 
     /// GitLab can only rebase, which would rewrite the branch, so [`Self::status`] never says `Behind`.
@@ -148,7 +150,7 @@ impl Forge for GitLab {
     }
 
     async fn mark_ready(&self, number: u64) -> Result<()> {
-        let title = text::inert_title(&self.merge_request(number).await?.title);
+        let title = text::sanitize_title(&self.merge_request(number).await?.title);
         self.api.send(Method::PUT, &self.pull_path(number), &json!({"title": title})).await?.success()
     }
 
@@ -166,8 +168,8 @@ impl Forge for GitLab {
         let reply = self.api.send(method, &path, &request).await?;
         match reply.status {
             status if status.is_success() => Ok(()),
-            StatusCode::CONFLICT => Err(Error::outdated(reply.complaint())),
-            _ => judge_refused_merge(self, number, head, reply.complaint()).await,
+            StatusCode::CONFLICT => Err(Error::outdated(reply.error_message())),
+            _ => classify_refused_merge(self, number, head, reply.error_message()).await,
         }
     }
 
@@ -180,12 +182,12 @@ impl Forge for GitLab {
         };
         let mut reply = cancel("cancel_auto_merge").await?;
         if reply.status == StatusCode::NOT_FOUND {
-            // Its name before GitLab 19.5, which answers 201 even when it has cancelled nothing.
+            // The endpoint's name before GitLab 19.5. It answers 201 even when it has cancelled nothing.
             reply = cancel("cancel_merge_when_pipeline_succeeds").await?;
         }
         if self.is_on_train(number).await? && self.merge_request(number).await?.pull_state() == PullState::Open {
             reply.success()?;
-            return Err(Error::passing("the merge request is still on the merge train"));
+            return Err(Error::transient("the merge request is still on the merge train"));
         }
         Ok(())
     }
@@ -234,7 +236,7 @@ impl GitLab {
 
     async fn pipeline_of_head<'a>(&self, request: &'a MergeRequest) -> Result<Option<&'a Pipeline>> {
         match &request.head_pipeline {
-            Some(pipeline) if self.tests(pipeline, &request.head()).await? => Ok(Some(pipeline)),
+            Some(pipeline) if self.ran_on(pipeline, &request.head()).await? => Ok(Some(pipeline)),
             _ => Ok(None),
         }
     }
@@ -249,7 +251,7 @@ impl GitLab {
             (Readiness::ChecksFailed(_), Some(pipeline)) => {
                 let path = format!("{}/pipelines/{}/jobs", self.project, pipeline.id);
                 let failed: Vec<Job> = self.api.list(&path, &[("scope[]", "failed")]).await?;
-                Ok(pipeline.blame(failed))
+                Ok(pipeline.classify_failure(failed))
             }
             (Readiness::Ready | Readiness::NeedsPeople(_) | Readiness::Blocked(_), Some(pipeline))
                 if pipeline.status == "skipped" && self.has_last_pipeline_failed(request.iid).await? =>
@@ -260,7 +262,7 @@ impl GitLab {
         }
     }
 
-    /// Of those that were not skipped.
+    /// Skipped pipelines do not count.
     async fn has_last_pipeline_failed(&self, number: u64) -> Result<bool> {
         let pipelines: Vec<ListedPipeline> =
             self.api.list(&format!("{}/pipelines", self.pull_path(number)), &[]).await?;
@@ -293,7 +295,7 @@ impl GitLab {
     }
 
     /// Whether the pipeline ran on `head`, or on its merge with the target branch.
-    async fn tests(&self, pipeline: &Pipeline, head: &str) -> Result<bool> {
+    async fn ran_on(&self, pipeline: &Pipeline, head: &str) -> Result<bool> {
         if pipeline.sha == head || !pipeline.runs_on_a_merge() {
             return Ok(pipeline.sha == head);
         }
@@ -315,9 +317,9 @@ impl GitLab {
     }
 
     /// A bot that reports coverage after each push would otherwise start one round after another.
-    async fn is_person_who_writes(&self, user: u64) -> Result<bool> {
+    async fn is_human_writer(&self, user: u64) -> Result<bool> {
         let member: Option<Member> = self.api.find(&format!("{}/members/all/{user}", self.project)).await?;
-        Ok(member.is_some_and(|member| member.lets_write(user)) && !self.is_bot(user).await?)
+        Ok(member.is_some_and(|member| member.grants_write(user)) && !self.is_bot(user).await?)
     }
 
     async fn is_bot(&self, user: u64) -> Result<bool> {
@@ -349,7 +351,7 @@ impl GitLab {
 }
 
 fn still_preparing() -> Error {
-    Error::passing("GitLab is still preparing the merge request")
+    Error::transient("GitLab is still preparing the merge request")
 }
 
 fn page(discussion: Discussion) -> String {

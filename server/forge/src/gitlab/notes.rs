@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use crate::shared::{WORDLESS_CHANGE_REQUEST, location};
+use crate::shared::{EMPTY_CHANGE_REQUEST, location};
 use crate::{Feedback, Removal};
 
 const DEVELOPER: u64 = 30;
@@ -27,7 +27,7 @@ pub struct User {
     username: String,
 }
 
-/// Only a user's own page tells a person from the account behind a project's or a group's token.
+/// Only a user's profile tells a person from the account behind a project's or a group's token.
 #[derive(Deserialize)]
 pub struct Profile {
     #[serde(default)]
@@ -46,11 +46,12 @@ impl Note {
     pub fn into_feedback(self) -> Option<(u64, Feedback)> {
         let kind = if self.position.is_some() { "review_comment" } else { "issue_comment" };
         let location = self.position.and_then(|at| location(at.new_path.or(at.old_path), at.new_line.or(at.old_line)));
-        let (id, author) = (format!("{kind}:{}", self.id), self.author.username);
+        let id = format!("{kind}:{}", self.id);
+        let author = self.author.username;
         (!self.system).then_some((self.author.id, Feedback { id, author, body: self.body, location }))
     }
 
-    /// A system note is the only record that a train keeps of those that it dropped.
+    /// A system note is the only record of a merge request that a train has dropped.
     pub fn into_removal(self) -> Option<Removal> {
         let (_, rest) = ["removed", "aborted"]
             .iter()
@@ -81,9 +82,10 @@ pub struct Reviewer {
 }
 
 impl Reviewer {
-    /// GitLab gives a review no ID, so its author's stands in.
+    /// GitLab gives a review no ID, so the author's ID is used.
     pub fn into_feedback(self) -> Option<(u64, Feedback)> {
-        let (id, body) = (format!("review:{}", self.user.id), WORDLESS_CHANGE_REQUEST.into());
+        let id = format!("review:{}", self.user.id);
+        let body = EMPTY_CHANGE_REQUEST.into();
         let feedback = Feedback { id, author: self.user.username, body, location: None };
         (self.state == "requested_changes").then_some((self.user.id, feedback))
     }
@@ -99,8 +101,9 @@ pub struct Member {
 }
 
 impl Member {
-    pub fn lets_write(&self, user: u64) -> bool {
-        let is_active = self.state == "active" && self.membership_state.as_deref().is_none_or(|it| it == "active");
+    pub fn grants_write(&self, user: u64) -> bool {
+        let is_active =
+            self.state == "active" && self.membership_state.as_deref().is_none_or(|state| state == "active");
         self.id == user && self.access_level >= DEVELOPER && is_active
     }
 }
@@ -139,7 +142,7 @@ mod tests {
     #[test]
     fn only_an_active_developer_or_above_writes() {
         let writes = |level, state| {
-            from_value::<Member>(json!({"id": 5, "access_level": level, "state": state})).unwrap().lets_write(5)
+            from_value::<Member>(json!({"id": 5, "access_level": level, "state": state})).unwrap().grants_write(5)
         };
         assert_eq!([writes(30, "active"), writes(20, "active"), writes(50, "blocked")], [true, false, false]);
     }

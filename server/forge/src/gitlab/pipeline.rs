@@ -63,7 +63,7 @@ impl Job {
 }
 
 impl Pipeline {
-    /// Merged-results and train pipelines run on a commit of GitLab's making.
+    /// Merged-results and train pipelines run on a merge commit that GitLab has made.
     pub fn runs_on_a_merge(&self) -> bool {
         self.reference.starts_with("refs/merge-requests/") && !self.reference.ends_with("/head")
     }
@@ -78,8 +78,8 @@ impl Pipeline {
         }
     }
 
-    /// What a pipeline that did not succeed comes to, given its failed jobs.
-    pub fn blame(&self, failed: Vec<Job>) -> Readiness {
+    /// What a pipeline that did not succeed means for a delivery, given its failed jobs.
+    pub fn classify_failure(&self, failed: Vec<Job>) -> Readiness {
         let blocking = Vec::from_iter(failed.iter().filter(|job| !job.allow_failure));
         let not_run = Vec::from_iter(blocking.iter().filter_map(|job| job.infrastructure_failure()));
         let mut checks = Vec::new();
@@ -108,7 +108,7 @@ mod tests {
 
     #[test]
     fn only_a_job_that_ran_is_blamed_on_the_code() {
-        let blame = |reasons: &[&str]| {
+        let classify_failure = |reasons: &[&str]| {
             let pipeline =
                 json!({"id": 9, "sha": "", "ref": "", "status": "failed", "web_url": "", "yaml_errors": "No stage"});
             let job = |reason| {
@@ -117,10 +117,10 @@ mod tests {
                 })
             };
             let jobs = from_value(reasons.iter().map(job).collect()).unwrap();
-            format!("{:?}", from_value::<Pipeline>(pipeline).unwrap().blame(jobs))
+            format!("{:?}", from_value::<Pipeline>(pipeline).unwrap().classify_failure(jobs))
         };
-        assert!(blame(&["ci_quota_exceeded"]).starts_with("Waiting"));
-        assert!(blame(&["ci_quota_exceeded", "script_failure"]).starts_with("ChecksFailed"));
-        assert!(blame(&[]).contains("No stage"));
+        assert!(classify_failure(&["ci_quota_exceeded"]).starts_with("Waiting"));
+        assert!(classify_failure(&["ci_quota_exceeded", "script_failure"]).starts_with("ChecksFailed"));
+        assert!(classify_failure(&[]).contains("No stage"));
     }
 }

@@ -49,7 +49,7 @@ pub struct MergeRequest {
     detailed_merge_status: Option<String>,
     has_conflicts: Option<bool>,
     blocking_discussions_resolved: Option<bool>,
-    /// It may still be that of an earlier commit.
+    /// This may still be an earlier commit's pipeline.
     pub head_pipeline: Option<Pipeline>,
     pub diff_refs: Option<DiffRefs>,
 }
@@ -61,7 +61,7 @@ pub struct DiffRefs {
 }
 
 impl MergeRequest {
-    pub fn joins(&self, head: &str, base: Option<&str>) -> bool {
+    pub fn has_branches(&self, head: &str, base: Option<&str>) -> bool {
         self.source_branch == head && base.is_none_or(|base| self.target_branch == base) && !self.is_from_fork()
     }
 
@@ -85,7 +85,9 @@ impl MergeRequest {
     }
 
     pub fn into_pull(self) -> Pull {
-        let (head, state, body) = (self.head(), self.pull_state(), self.description.unwrap_or_default());
+        let head = self.head();
+        let state = self.pull_state();
+        let body = self.description.unwrap_or_default();
         Pull { number: self.iid, url: self.web_url, title: self.title, body, head, state }
     }
 

@@ -5,7 +5,7 @@ use crate::shared::one_line;
 const MAX_TITLE: usize = 255;
 const DRAFT_PREFIXES: [&str; 3] = ["draft:", "[draft]", "(draft)"];
 
-pub fn inert_title(title: &str) -> String {
+pub fn sanitize_title(title: &str) -> String {
     let line = one_line(title, usize::MAX);
     let mut rest = line.as_str();
     while let Some(prefix) = DRAFT_PREFIXES
@@ -22,8 +22,8 @@ pub fn draft_title(title: &str) -> String {
 }
 
 /// Code blocks are escaped too: where one ends is for GitLab's parser to say, and that has changed between versions.
-pub fn inert_text(text: &str) -> String {
-    // GitLab drops these before it looks for actions, which would join what they stand between.
+pub fn sanitize_text(text: &str) -> String {
+    // GitLab drops these characters before it looks for actions, which could join the text around them into an action.
     let text = text.replace("\r\n", "\n").replace('\r', "\n").replace('\0', "\u{fffd}");
     let lines = text.split('\n').map(|line| match line.trim_start().strip_prefix('/') {
         Some(word) if word.starts_with(char::is_alphanumeric) => line.replacen('/', "\\/", 1),
@@ -38,7 +38,7 @@ mod tests {
 
     #[test]
     fn no_quick_action_survives() {
-        for (text, inert) in [
+        for (text, sanitized) in [
             ("/merge", "\\/merge"),
             ("Done.\r\n/Approve now\r\n", "Done.\n\\/Approve now\n"),
             ("\r/close", "\n\\/close"),
@@ -46,16 +46,16 @@ mod tests {
             ("  /close", "  \\/close"),
             ("```\n/close\n// a/b\n```", "```\n\\/close\n// a/b\n```"),
         ] {
-            assert_eq!(inert_text(text), inert);
-            assert_eq!(inert_text(inert), inert);
+            assert_eq!(sanitize_text(text), sanitized);
+            assert_eq!(sanitize_text(sanitized), sanitized);
         }
     }
 
     #[test]
     fn no_title_makes_a_draft() {
-        assert_eq!(inert_title("\u{feff} DRAFT: [Draft](draft)\nFix  it\r\n"), "Fix it");
-        assert_eq!(inert_title("Drafting é"), "Drafting é");
-        assert_eq!(inert_title("Draft:"), "Untitled change");
-        assert_eq!(inert_title(&"é".repeat(300)).chars().count(), 255);
+        assert_eq!(sanitize_title("\u{feff} DRAFT: [Draft](draft)\nFix  it\r\n"), "Fix it");
+        assert_eq!(sanitize_title("Drafting é"), "Drafting é");
+        assert_eq!(sanitize_title("Draft:"), "Untitled change");
+        assert_eq!(sanitize_title(&"é".repeat(300)).chars().count(), 255);
     }
 }

@@ -1,4 +1,4 @@
-//! JSON over HTTPS, as both forges speak it. The token goes to one origin and into no message.
+//! A JSON API over HTTPS. The token is sent to one origin only, and appears in no error message.
 
 pub mod client;
 mod reply;
@@ -30,10 +30,10 @@ pub struct Api {
     client: Client,
     root: Url,
     token: Arc<str>,
-    /// With the token among them.
+    /// Sent with every request. They include the token.
     headers: HeaderMap,
     /// The last answer to each GET that had an ETag. GitHub does not count a 304 against the token's limit.
-    known: Mutex<HashMap<Url, Arc<Reply>>>,
+    cache: Mutex<HashMap<Url, Arc<Reply>>>,
 }
 
 impl Api {
@@ -54,7 +54,7 @@ impl Api {
             client: client::build(&access.network, true)?,
             root: parse(root)?,
             token: token.into(),
-            known: Mutex::default(),
+            cache: Mutex::default(),
         })
     }
 
@@ -68,11 +68,12 @@ impl Api {
         if reply.status == StatusCode::NOT_FOUND { Ok(None) } else { reply.json().map(Some) }
     }
 
-    /// Every page, or an error: never a part.
+    /// Returns every page or an error, never a part of the list.
     pub async fn list<T: DeserializeOwned>(&self, path: &str, query: &[(&str, &str)]) -> Result<Vec<T>> {
         let mut url = self.url(path)?;
         url.query_pairs_mut().extend_pairs(query).append_pair("per_page", &PAGE_SIZE.to_string());
-        let (mut items, mut bytes) = (Vec::new(), 0);
+        let mut items = Vec::new();
+        let mut bytes = 0;
         for _ in 0..MAX_PAGES {
             let reply = self.get_reply(&url).await?;
             bytes += reply.body.len();
@@ -85,7 +86,7 @@ impl Api {
             let Some(next) = reply.next_page(&url)? else {
                 // A full last page keeps its ETag when another page appears behind it.
                 if is_full {
-                    self.known().remove(&url);
+                    self.cache().remove(&url);
                 }
                 return Ok(items);
             };
@@ -94,7 +95,7 @@ impl Api {
         Err(Error::Refused(format!("the list at {path} is over {MAX_PAGES} pages or {} MiB", MAX_LIST >> 20)))
     }
 
-    /// The caller judges any status that [`Reply::screen`] lets through.
+    /// The caller handles any status that [`Reply::check_common_errors`] lets through.
     pub async fn send(&self, method: Method, path: &str, body: &Value) -> Result<Reply> {
         self.send_to(method, &self.url(path)?, body).await
     }
@@ -107,14 +108,14 @@ impl Api {
     /// The last `bytes` of a text, which the forge may keep on another host.
     pub async fn tail(&self, path: &str, bytes: usize) -> Result<String> {
         let url = self.url(path)?;
-        let failed = |error| unreachable_forge(&Method::GET, &url, error);
+        let failed = |error| transport_error(&Method::GET, &url, error);
         let mut response = self.request(&Method::GET, &url, None, None).await?;
         for _ in 0..MAX_REDIRECTS {
             let Some(elsewhere) = redirection(&response) else { break };
             response = self.client.get(elsewhere).send().await.map_err(failed)?;
         }
         if !response.status().is_success() {
-            return Err(Error::Refused(self.read(&Method::GET, &url, response).await?.complaint()));
+            return Err(Error::Refused(self.read(&Method::GET, &url, response).await?.error_message()));
         }
         let mut tail = VecDeque::new();
         while let Some(chunk) = response.chunk().await.map_err(failed)? {
@@ -128,20 +129,22 @@ impl Api {
     }
 
     async fn get_reply(&self, url: &Url) -> Result<Arc<Reply>> {
-        let known = self.known().get(url).cloned();
-        let etag = known.as_ref().and_then(|reply| reply.header("etag"));
+        let cached = self.cache().get(url).cloned();
+        let etag = cached.as_ref().and_then(|reply| reply.header("etag"));
         let response = self.request(&Method::GET, url, None, etag).await?;
-        if let Some(known) = known.filter(|_| response.status() == StatusCode::NOT_MODIFIED) {
-            return Ok(known);
+        if response.status() == StatusCode::NOT_MODIFIED
+            && let Some(cached) = cached
+        {
+            return Ok(cached);
         }
         let reply = Arc::new(self.read(&Method::GET, url, response).await?);
         if reply.status.is_success() && reply.header("etag").is_some() {
-            let mut known = self.known();
-            let bytes: usize = known.values().map(|reply| reply.body.len()).sum();
-            if known.len() >= MAX_CACHED_REPLIES || bytes > MAX_CACHED_BYTES {
-                known.clear();
+            let mut cache = self.cache();
+            let bytes: usize = cache.values().map(|reply| reply.body.len()).sum();
+            if cache.len() >= MAX_CACHED_REPLIES || bytes > MAX_CACHED_BYTES {
+                cache.clear();
             }
-            known.insert(url.clone(), reply.clone());
+            cache.insert(url.clone(), reply.clone());
         }
         Ok(reply)
     }
@@ -157,7 +160,7 @@ impl Api {
             if let Some(etag) = etag {
                 request = request.header(IF_NONE_MATCH, etag);
             }
-            let response = request.send().await.map_err(|error| unreachable_forge(method, url, error))?;
+            let response = request.send().await.map_err(|error| transport_error(method, url, error))?;
             let keeps_method = method == Method::GET || matches!(response.status().as_u16(), 307 | 308);
             match redirection(&response) {
                 Some(next) if keeps_method && next.origin() == self.root.origin() => target = next,
@@ -174,22 +177,23 @@ impl Api {
             return Err(Error::Refused(format!("{call} is redirected to {origin}, and is not sent again")));
         }
         let mut body = Vec::new();
-        while let Some(chunk) = response.chunk().await.map_err(|error| unreachable_forge(method, url, error))? {
+        while let Some(chunk) = response.chunk().await.map_err(|error| transport_error(method, url, error))? {
             body.extend_from_slice(&chunk);
             if body.len() > MAX_BODY {
                 return Err(Error::Refused(format!("the answer to {call} is over {} MiB", MAX_BODY >> 20)));
             }
         }
-        let (status, headers) = (response.status(), response.headers().clone());
-        Reply { call, token: self.token.clone(), headers, body, status }.screen()
+        let status = response.status();
+        let headers = response.headers().clone();
+        Reply { call, token: self.token.clone(), headers, body, status }.check_common_errors()
     }
 
     fn url(&self, path: &str) -> Result<Url> {
         parse(&format!("{}{path}", self.root.as_str().trim_end_matches('/')))
     }
 
-    fn known(&self) -> MutexGuard<'_, HashMap<Url, Arc<Reply>>> {
-        self.known.lock().unwrap_or_else(PoisonError::into_inner)
+    fn cache(&self) -> MutexGuard<'_, HashMap<Url, Arc<Reply>>> {
+        self.cache.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -212,16 +216,16 @@ fn call(method: &Method, url: &Url) -> String {
     format!("{method} {}{}", url.authority(), url.path())
 }
 
-fn unreachable_forge(method: &Method, url: &Url, error: reqwest::Error) -> Error {
+fn transport_error(method: &Method, url: &Url, error: reqwest::Error) -> Error {
     let is_unsendable = error.is_builder();
     let had_no_effect = error.is_connect();
     // The address of a job's log is itself a credential.
     let cause = format!("{} failed: {}", call(method, url), causes(&error.without_url()));
-    // Waiting mends no certificate. reqwest has no type for this failure.
+    // A retry cannot mend a bad certificate. reqwest has no type for this failure.
     if is_unsendable || cause.contains("invalid peer certificate") {
         Error::Refused(cause)
     } else {
-        Error::Passing { cause, retry_after: None, had_no_effect }
+        Error::Transient { cause, retry_after: None, had_no_effect }
     }
 }
 

@@ -1,4 +1,4 @@
-//! What a forge's answer means: its status, its rate-limit and paging headers, and its words.
+//! What a forge's answer means: its status, its rate-limit and paging headers, and its error message.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -12,10 +12,10 @@ use url::Url;
 use crate::shared::one_line;
 use crate::{Error, Result};
 
-const MAX_WORDS: usize = 1000;
-/// What GitHub asks for when a limit names no time.
+const MAX_MESSAGE_CHARS: usize = 1000;
+/// The pause that GitHub asks for when a rate limit names no time.
 const DEFAULT_PAUSE: Duration = Duration::from_secs(60);
-/// No limit has a longer window, so more would be a wrong clock.
+/// No rate limit has a longer window, so a longer pause would come from a wrong clock.
 const MAX_PAUSE_SECONDS: u64 = 3600;
 
 pub struct Reply {
@@ -29,13 +29,13 @@ pub struct Reply {
 
 impl Reply {
     /// Fails on the answers that mean the same for every call.
-    pub(super) fn screen(self) -> Result<Self> {
+    pub(super) fn check_common_errors(self) -> Result<Self> {
         match self.status.as_u16() {
             429 => Err(self.rate_limited()),
             403 if self.is_rate_limit() => Err(self.rate_limited()),
-            401 | 403 => Err(Error::Denied(self.complaint())),
-            408 | 500.. => Err(Error::Passing {
-                cause: self.complaint(),
+            401 | 403 => Err(Error::Denied(self.error_message())),
+            408 | 500.. => Err(Error::Transient {
+                cause: self.error_message(),
                 retry_after: self.pause(SystemTime::now()),
                 had_no_effect: false,
             }),
@@ -44,7 +44,7 @@ impl Reply {
     }
 
     pub fn success(&self) -> Result<()> {
-        if self.status.is_success() { Ok(()) } else { Err(Error::Refused(self.complaint())) }
+        if self.status.is_success() { Ok(()) } else { Err(Error::Refused(self.error_message())) }
     }
 
     pub fn json<T: DeserializeOwned>(&self) -> Result<T> {
@@ -52,44 +52,45 @@ impl Reply {
         serde_json::from_slice(&self.body).map_err(|error| self.unreadable(&error))
     }
 
-    /// Like [`Self::json`], but a success that we cannot read is no clear refusal: the thing probably exists.
+    /// Like [`Self::json`], but a success that we cannot read is no clear refusal: the object has probably been
+    /// created.
     pub fn created<T: DeserializeOwned>(&self) -> Result<T> {
         self.success()?;
-        self.json().map_err(|error| Error::passing(error.to_string()))
+        self.json().map_err(|error| Error::transient(error.to_string()))
     }
 
     pub fn unreadable(&self, error: &serde_json::Error) -> Error {
-        Error::Refused(self.quoting(&format!("its answer is not as documented: {error}")))
+        Error::Refused(self.describe(&format!("its answer is not as documented: {error}")))
     }
 
-    /// The call, the status and the forge's own words.
-    pub fn complaint(&self) -> String {
-        let words = match serde_json::from_slice::<Value>(&self.body) {
+    /// The call, the status and the forge's own message.
+    pub fn error_message(&self) -> String {
+        let text = match serde_json::from_slice::<Value>(&self.body) {
             Ok(json) => {
-                let parts = ["message", "error", "error_description", "errors"].map(|key| words(&json[key]));
+                let parts = ["message", "error", "error_description", "errors"].map(|key| flatten_reasons(&json[key]));
                 Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join(": ")
             }
             Err(_) => String::from_utf8_lossy(&self.body).into_owned(),
         };
-        self.quoting(&words)
+        self.describe(&text)
     }
 
-    fn quoting(&self, words: &str) -> String {
-        let words = one_line(&words.replace(&*self.token, "[REDACTED]"), MAX_WORDS);
-        let colon = if words.is_empty() { "" } else { ": " };
-        format!("{} answered {}{colon}{words}", self.call, self.status.as_u16())
+    fn describe(&self, text: &str) -> String {
+        let text = one_line(&text.replace(&*self.token, "[REDACTED]"), MAX_MESSAGE_CHARS);
+        let colon = if text.is_empty() { "" } else { ": " };
+        format!("{} answered {}{colon}{text}", self.call, self.status.as_u16())
     }
 
     pub fn rate_limited(&self) -> Error {
         let pause = self.pause(SystemTime::now()).unwrap_or(DEFAULT_PAUSE);
-        Error::Passing { cause: self.complaint(), retry_after: Some(pause), had_no_effect: true }
+        Error::Transient { cause: self.error_message(), retry_after: Some(pause), had_no_effect: true }
     }
 
-    /// GitHub's secondary limits may show in the words alone.
+    /// GitHub's secondary limits may show only in the message.
     fn is_rate_limit(&self) -> bool {
         self.header("retry-after").is_some()
             || self.header("x-ratelimit-remaining") == Some("0")
-            || self.complaint().to_lowercase().contains("rate limit")
+            || self.error_message().to_lowercase().contains("rate limit")
     }
 
     fn pause(&self, now: SystemTime) -> Option<Duration> {
@@ -104,7 +105,7 @@ impl Reply {
         Some(Duration::from_secs(seconds.clamp(1, MAX_PAUSE_SECONDS)))
     }
 
-    /// GitLab's page number goes before its link, which names the wrong host behind some proxies.
+    /// GitLab's page number is preferred to its link, which names the wrong host behind some proxies.
     pub(super) fn next_page(&self, current: &Url) -> Result<Option<Url>> {
         if let Some(page) = self.header("x-next-page").filter(|page| !page.is_empty()) {
             let mut next = current.clone();
@@ -120,7 +121,7 @@ impl Reply {
         };
         match current.join(link) {
             Ok(next) if next.origin() == current.origin() => Ok(Some(next)),
-            _ => Err(Error::Refused(self.quoting(&format!("its next page is not on this forge: {link}")))),
+            _ => Err(Error::Refused(self.describe(&format!("its next page is not on this forge: {link}")))),
         }
     }
 
@@ -130,14 +131,17 @@ impl Reply {
 }
 
 /// Both forges give reasons as a string, a list, or an object with or without a `message`.
-fn words(json: &Value) -> String {
+fn flatten_reasons(json: &Value) -> String {
     match json {
         Value::Null => String::new(),
         Value::String(text) => text.clone(),
-        Value::Array(items) => Vec::from_iter(items.iter().map(words)).join("; "),
+        Value::Array(items) => Vec::from_iter(items.iter().map(flatten_reasons)).join("; "),
         Value::Object(fields) => fields.get("message").map_or_else(
-            || Vec::from_iter(fields.iter().map(|(name, value)| format!("{name} {}", words(value)))).join(", "),
-            words,
+            || {
+                Vec::from_iter(fields.iter().map(|(name, value)| format!("{name} {}", flatten_reasons(value))))
+                    .join(", ")
+            },
+            flatten_reasons,
         ),
         other => other.to_string(),
     }
@@ -162,18 +166,22 @@ mod tests {
 
     #[test]
     fn tells_a_rate_limit_from_a_missing_right() {
-        let screen = |status, headers, body| Reply::example(status, headers, body).screen().err();
+        let check_common_errors =
+            |status, headers, body| Reply::example(status, headers, body).check_common_errors().err();
         let pause = |error| match error {
-            Some(Error::Passing { retry_after, .. }) => retry_after.map(|pause| pause.as_secs()),
+            Some(Error::Transient { retry_after, .. }) => retry_after.map(|pause| pause.as_secs()),
             other => panic!("{other:?}"),
         };
-        assert_eq!(pause(screen(403, &[("retry-after", "7")], "")), Some(7));
-        assert_eq!(pause(screen(403, &[], r#"{"message":"You have exceeded a secondary rate limit"}"#)), Some(60));
-        assert_eq!(pause(screen(429, &[], "Retry later")), Some(60));
-        assert_eq!(pause(screen(502, &[], "<html>")), None);
+        assert_eq!(pause(check_common_errors(403, &[("retry-after", "7")], "")), Some(7));
+        assert_eq!(
+            pause(check_common_errors(403, &[], r#"{"message":"You have exceeded a secondary rate limit"}"#)),
+            Some(60)
+        );
+        assert_eq!(pause(check_common_errors(429, &[], "Retry later")), Some(60));
+        assert_eq!(pause(check_common_errors(502, &[], "<html>")), None);
         let plenty_left = [("x-ratelimit-remaining", "4999"), ("x-ratelimit-reset", "1030")];
-        assert!(matches!(screen(403, &plenty_left, ""), Some(Error::Denied(_))));
-        assert!(screen(404, &[], "").is_none());
+        assert!(matches!(check_common_errors(403, &plenty_left, ""), Some(Error::Denied(_))));
+        assert!(check_common_errors(404, &[], "").is_none());
     }
 
     #[test]
@@ -186,13 +194,13 @@ mod tests {
 
     #[test]
     fn quotes_the_forge_but_not_the_token() {
-        for (body, words) in [
+        for (body, text) in [
             (r#"{"message":"Failed","errors":[{"code":"custom","message":"It exists"}]}"#, "Failed: It exists"),
             (r#"{"message":{"source_branch":["does not exist"]}}"#, "source_branch does not exist"),
             ("no such\r\ntoken: made-up-token", "no such token: [REDACTED]"),
         ] {
-            let complaint = Reply::example(422, &[], body).complaint();
-            assert_eq!(complaint, format!("GET forge.test/x answered 422: {words}"));
+            let error_message = Reply::example(422, &[], body).error_message();
+            assert_eq!(error_message, format!("GET forge.test/x answered 422: {text}"));
         }
     }
 

@@ -1,43 +1,44 @@
 //! The branch that the change is for. If commits have been taken off it, delivery must not bring them back.
 
-use super::errand::Setback;
+use super::error::DeliveryError;
 use super::publish::Branch;
 use crate::refs;
 
 impl Branch<'_> {
     /// Fails if the run's branch has commits that the base has lost. Returns the base's tip.
-    pub async fn check_base(&self) -> Result<Option<String>, Setback> {
-        let [tip] = self.courier.tips([self.base_name()]).await?;
+    pub async fn check_base(&self) -> Result<Option<String>, DeliveryError> {
+        let [tip] = self.remote.tips([self.base_name()]).await?;
         self.check_base_at(tip).await
     }
 
-    /// Like [`Self::check_base`], for a caller that has the remote's `tip`. The courier then has its history.
-    pub(super) async fn check_base_at(&self, tip: Option<String>) -> Result<Option<String>, Setback> {
-        let (courier, source) = (&self.courier, &self.errand.run.spec.source.revision);
+    /// Like [`Self::check_base`], for a caller that knows the base's `tip`. It also fetches the base's history.
+    pub(super) async fn check_base_at(&self, tip: Option<String>) -> Result<Option<String>, DeliveryError> {
+        let remote = &self.remote;
+        let source = &self.context.run.spec.source.revision;
         let tip = match tip {
-            Some(tip) if tip != *source => Some(courier.fetch(self.base_name()).await?),
+            Some(tip) if tip != *source => Some(remote.fetch(self.base_name()).await?),
             tip => tip,
         };
         if let Some(tip) = &tip {
-            for earlier_tip in self.tree.earlier_tips_of(self.base_name()).await {
+            for earlier_tip in self.workspace.earlier_tips_of(self.base_name()).await {
                 if earlier_tip != *tip
-                    && let Some(taken) = self.tree.last_in_common_with(&earlier_tip).await
-                    && !courier.is_ancestor(&taken, tip).await
+                    && let Some(taken) = self.workspace.merge_base_with(&earlier_tip).await
+                    && !remote.is_ancestor(&taken, tip).await
                 {
-                    return Err(self.lost(&taken));
+                    return Err(self.rewritten_base_error(&taken));
                 }
             }
-            if courier.is_ancestor(source, tip).await {
+            if remote.is_ancestor(source, tip).await {
                 return Ok(Some(tip.clone()));
             }
         }
 
-        // The run was started on a commit of another branch, or the commit went before the checkout.
-        if !courier.is_on_another_branch(source).await? {
-            return Err(self.lost(source));
+        // The run was started on a commit of another branch, or the base lost the commit before the checkout.
+        if !remote.is_on_another_branch(source).await? {
+            return Err(self.rewritten_base_error(source));
         }
         if self.mode == "merge" {
-            return Err(Setback::refusal(format!(
+            return Err(DeliveryError::refusal(format!(
                 "the source revision {source} is not on {}, so a merge would bring in commits that this run has not \
                  reviewed. Open a pull request instead, or name the revision's own branch",
                 self.base_name()
@@ -46,8 +47,8 @@ impl Branch<'_> {
         Ok(tip)
     }
 
-    fn lost(&self, commit: &str) -> Setback {
-        Setback::refusal(format!(
+    fn rewritten_base_error(&self, commit: &str) -> DeliveryError {
+        DeliveryError::refusal(format!(
             "the change is built on {commit}, which is no longer on {}, as after a force-push. Delivering it would \
              bring the removed commits back. Apply the run's patch by hand, or submit the task again",
             self.base_name()
@@ -55,27 +56,28 @@ impl Branch<'_> {
     }
 
     /// Brings the base's tip into the workspace's repository, and returns it.
-    pub async fn fetch_base(&self) -> Result<String, Setback> {
-        self.give_base(self.check_base().await?).await
+    pub async fn fetch_base(&self) -> Result<String, DeliveryError> {
+        self.export_base(self.check_base().await?).await
     }
 
-    pub(super) async fn give_base(&self, tip: Option<String>) -> Result<String, Setback> {
-        let tip = tip.ok_or_else(|| Setback::refusal(format!("the remote has no branch {}", self.base_name())))?;
-        self.courier.give(&self.tree, &tip).await?;
-        self.tree.set_reference(refs::BASE, &tip).await?;
-        let common = self.tree.last_in_common_with(&tip).await;
+    pub(super) async fn export_base(&self, tip: Option<String>) -> Result<String, DeliveryError> {
+        let tip =
+            tip.ok_or_else(|| DeliveryError::refusal(format!("the remote has no branch {}", self.base_name())))?;
+        self.remote.export(&self.workspace, &tip).await?;
+        self.workspace.set_reference(refs::BASE, &tip).await?;
+        let common = self.workspace.merge_base_with(&tip).await;
         self.facts.borrow_mut().review_base = common.unwrap_or_else(|| "unavailable".to_owned());
         Ok(tip)
     }
 
-    /// Returns what the next agent needs to know.
-    pub async fn merge_base(&self, base: &str) -> Result<String, Setback> {
-        let conflicts = self.tree.merge(base, self.base_name()).await?;
+    /// Merges the base into the workspace. Returns instructions for the next agent.
+    pub async fn merge_base_branch(&self, base: &str) -> Result<String, DeliveryError> {
+        let conflicts = self.workspace.merge(base, self.base_name()).await?;
         self.facts.borrow_mut().review_base = base.to_owned();
-        Ok(super::publish::after_merge(base, &conflicts))
+        Ok(super::publish::merge_advice(base, &conflicts))
     }
 
     pub(super) fn base_name(&self) -> &str {
-        &self.errand.run.spec.source.branch
+        &self.context.run.spec.source.branch
     }
 }

@@ -1,95 +1,103 @@
-//! Posts a run's one comment: at most once, whatever crashes or is resumed.
+//! Posts a run's one comment: at most once, even across crashes and resumes.
 
 use serde_json::{Value, json};
 use zeroshot_forge::{Comment, Forge};
 use zeroshot_protocol::event::Publication;
 use zeroshot_protocol::forge::{Destination, Discussion};
 
-use super::errand::{Errand, Setback};
+use super::context::DeliveryContext;
+use super::error::DeliveryError;
 use super::text::{MARKER, digest};
 
 const MAX_BODY_BYTES: usize = 60 << 10;
 
-pub async fn post<F: Forge>(errand: &Errand<'_>, forge: &F, destination: &Destination) -> Result<Value, Setback> {
-    let key = digest(&format!("zeroshot/comment/v1\0{}\0{}", errand.job.chain, errand.job.execution.node));
+pub async fn post<F: Forge>(
+    context: &DeliveryContext<'_>,
+    forge: &F,
+    destination: &Destination,
+) -> Result<Value, DeliveryError> {
+    let key = digest(&format!("zeroshot/comment/v1\0{}\0{}", context.job.chain, context.job.execution.node));
     let marker = format!("{MARKER}comment:v1:{key} -->");
-    let text = compose::<F>(errand, destination, &marker)?;
+    let text = compose::<F>(context, destination, &marker)?;
     let find = async || {
-        let comments = errand.persist(async || errand.ask(forge.own_comments(destination.discussion)).await).await?;
+        let comments =
+            context.retry(async || context.call_forge(forge.own_comments(destination.discussion)).await).await?;
         match comments.into_iter().find(|comment| comment.body.contains(&marker)) {
-            Some(other) if other.body.replace("\r\n", "\n") != text => Err(Setback::crash(format!(
+            Some(other) if other.body.replace("\r\n", "\n") != text => Err(DeliveryError::crash(format!(
                 "comment_already_delivered: an earlier attempt posted another text, {}",
                 other.url
             ))),
             found => Ok(found),
         }
     };
-    let posting = errand.persist(async || {
+    let posting = context.retry(async || {
         if let Some(comment) = find().await? {
             return Ok(comment);
         }
-        if errand.memory().comment.is_some() {
+        if context.state().comment.is_some() {
             return Err(unconfirmed(destination, "an earlier attempt may have posted it"));
         }
         if let (Discussion::Pull(number), Some(reviewed)) = (destination.discussion, &destination.scope) {
-            let now = errand.ask(forge.review_scope(number)).await?;
+            let now = context.call_forge(forge.review_scope(number)).await?;
             if now != *reviewed {
-                let (then, now) = (json!(reviewed), json!(now));
-                return Err(Setback::crash(format!(
+                let then = json!(reviewed);
+                let now = json!(now);
+                return Err(DeliveryError::crash(format!(
                     "review_scope_changed: the review was of {then}, and the pull request is now {now}"
                 )));
             }
         }
-        errand.remember(|memory| memory.comment = Some(digest(&text))).await?;
-        match errand.ask(forge.post_comment(destination.discussion, &text)).await {
-            Err(Setback::Passing { cause, had_no_effect: false, .. }) => {
+        context.update_state(|state| state.comment = Some(digest(&text))).await?;
+        match context.call_forge(forge.post_comment(destination.discussion, &text)).await {
+            Err(DeliveryError::Transient { cause, had_no_effect: false, .. }) => {
                 find().await?.ok_or_else(|| unconfirmed(destination, &cause))
             }
             // A refusal, a rate limit or a failure to connect is proof that nothing was posted.
-            Err(refusal) if !errand.cancel.is_cancelled() => {
-                errand.remember(|memory| memory.comment = None).await.and(Err(refusal))
+            Err(refusal) if !context.cancel.is_cancelled() => {
+                context.update_state(|state| state.comment = None).await?;
+                Err(refusal)
             }
             posted => posted,
         }
     });
     let comment = posting.await?;
-    errand.announce(Publication::Comment { url: comment.url.clone() }).await;
-    errand.log(&format!("Posted {}", comment.url)).await;
-    Ok(answer(errand, destination, &comment, &text))
+    context.report_publication(Publication::Comment { url: comment.url.clone() }).await;
+    context.log(&format!("Posted {}", comment.url)).await;
+    Ok(answer(context, destination, &comment, &text))
 }
 
-fn compose<F: Forge>(errand: &Errand, destination: &Destination, marker: &str) -> Result<String, Setback> {
-    let body = errand.job.input["body"].as_str().unwrap_or_default().replace("\r\n", "\n").replace('\0', "");
-    let body = errand.run.answer_redactor.mask(&body);
-    let problem = match body.trim() {
-        "" => "is blank",
-        body if body.len() > MAX_BODY_BYTES => "is longer than 60 KiB",
-        body if body.contains(MARKER) => "contains one of the server's own markers",
-        body => {
-            let subject = match &destination.scope {
-                Some(scope) => {
-                    format!("head `{}` against base `{}`", scope.head_revision, scope.base_revision)
-                }
-                None => format!("the source at `{}`", errand.run.spec.source.revision),
-            };
-            return Ok(format!(
-                "Review of {}, made on {subject}.\n\n{}\n\n{marker}",
-                destination.url,
-                F::inert_text(body)
-            ));
-        }
+fn compose<F: Forge>(
+    context: &DeliveryContext,
+    destination: &Destination,
+    marker: &str,
+) -> Result<String, DeliveryError> {
+    let body = context.job.input["body"].as_str().unwrap_or_default().replace("\r\n", "\n").replace('\0', "");
+    let body = context.run.answer_redactor.mask(&body);
+    let body = body.trim();
+    if body.is_empty() {
+        return Err(DeliveryError::crash("the comment is blank"));
+    }
+    if body.len() > MAX_BODY_BYTES {
+        return Err(DeliveryError::crash("the comment is longer than 60 KiB"));
+    }
+    if body.contains(MARKER) {
+        return Err(DeliveryError::crash("the comment contains one of the server's own markers"));
+    }
+    let subject = match &destination.scope {
+        Some(scope) => format!("head `{}` against base `{}`", scope.head_revision, scope.base_revision),
+        None => format!("the source at `{}`", context.run.spec.source.revision),
     };
-    Err(Setback::crash(format!("the comment {problem}")))
+    Ok(format!("Review of {}, made on {subject}.\n\n{}\n\n{marker}", destination.url, F::sanitize_text(body)))
 }
 
-fn unconfirmed(destination: &Destination, why: &str) -> Setback {
-    Setback::crash(format!(
+fn unconfirmed(destination: &Destination, why: &str) -> DeliveryError {
+    DeliveryError::crash(format!(
         "delivery_unconfirmed: the comment is not at {}, and is not posted again: {why}",
         destination.url
     ))
 }
 
-fn answer(errand: &Errand, destination: &Destination, comment: &Comment, text: &str) -> Value {
+fn answer(context: &DeliveryContext, destination: &Destination, comment: &Comment, text: &str) -> Value {
     let (kind, number) = match destination.discussion {
         Discussion::Issue(number) => ("issue", number),
         Discussion::Pull(number) => ("pull_request", number),
@@ -98,7 +106,7 @@ fn answer(errand: &Errand, destination: &Destination, comment: &Comment, text: &
         "version": "v1", "mode": "comment", "outcome": "posted",
         "destinationUrl": destination.url, "repository": destination.project.repository,
         "discussionKind": kind, "discussionId": number.to_string(), "commentId": comment.id, "url": comment.url,
-        "bodyHash": digest(text), "sourceRevision": errand.run.spec.source.revision,
+        "bodyHash": digest(text), "sourceRevision": context.run.spec.source.revision,
     });
     let diagnostic = json!({"message": format!("Posted {}", comment.url)});
     json!({"output": {"receipt": receipt}, "signals": {"delivery": "posted"}, "diagnostic": diagnostic})

@@ -7,7 +7,7 @@ use anyhow::Context;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::net::unix::pipe::Receiver;
 
-use super::errand::Setback;
+use super::error::DeliveryError;
 use super::publish::Branch;
 use crate::lfs::{MAX_POINTER_BYTES, Pointer};
 use crate::output::{Found, Redactor};
@@ -17,7 +17,7 @@ const CHUNK_BYTES: usize = 64 << 10;
 #[derive(Clone)]
 struct Object {
     id: String,
-    /// In words.
+    /// Where the object is, for a message.
     place: String,
 }
 
@@ -26,22 +26,23 @@ struct Finding<'a> {
     secrets: BTreeSet<Found<'a>>,
 }
 
-/// Says where the commits from `published` to `head` hold a secret, and which. The courier must have them.
-pub async fn find(branch: &Branch<'_>, head: &str, published: &[String]) -> Result<Vec<String>, Setback> {
+/// Says where the commits from `published` to `head` hold a secret, and which. The commits must have been imported.
+pub async fn find(branch: &Branch<'_>, head: &str, published: &[String]) -> Result<Vec<String>, DeliveryError> {
     let mut revisions = vec![head.to_owned()];
     revisions.extend(published.iter().map(|commit| format!("^{commit}")));
     // A resume may bring a new value for a secret, while a file still holds the old one.
-    let mut refused = branch.errand.memory().objects_with_secrets;
+    let mut refused = branch.context.state().objects_with_secrets;
     let findings = search(branch, &revisions, true, &refused).await?;
     if findings.is_empty() {
         return Ok(Vec::new());
     }
 
-    // A text that the source already has, such as the password of a test database, is no news to its remote.
-    let source = format!("{}^{{tree}}", branch.errand.run.spec.source.revision);
+    // A text that the source already has, such as the password of a test database, is already known to the remote.
+    let source = format!("{}^{{workspace}}", branch.context.run.spec.source.revision);
     let in_source = search(branch, &[source], false, &BTreeMap::new()).await?;
     let known = BTreeSet::from_iter(in_source.into_iter().flat_map(|finding| finding.secrets));
-    let (files, mut leaks) = (branch.courier.files_in(head).await?, BTreeSet::new());
+    let files = branch.remote.files_in(head).await?;
+    let mut leaks = BTreeSet::new();
     for Finding { object, secrets } in findings {
         let names = BTreeSet::from_iter(secrets.difference(&known).map(|secret| secret.name));
         if !names.is_empty() {
@@ -53,7 +54,7 @@ pub async fn find(branch: &Branch<'_>, head: &str, published: &[String]) -> Resu
             leaks.extend(copies.chain([&object.place]).map(|place| format!("{place} holds {names}")));
         }
     }
-    branch.errand.remember(|memory| memory.objects_with_secrets = refused).await?;
+    branch.context.update_state(|state| state.objects_with_secrets = refused).await?;
     Ok(leaks.into_iter().collect())
 }
 
@@ -64,27 +65,30 @@ async fn search<'a>(
     with_lfs: bool,
     refused: &BTreeMap<String, String>,
 ) -> anyhow::Result<Vec<Finding<'a>>> {
-    let redactor = &branch.errand.run.answer_redactor;
+    let redactor = &branch.context.run.answer_redactor;
     let (mut output, sink) = pipe()?;
     let reading = async move {
-        let (mut findings, mut pointers) = (Vec::new(), Vec::new());
+        let mut findings = Vec::new();
+        let mut pointers = Vec::new();
         while let Some((object, size)) = read_header(&mut output).await? {
             let (secrets, beginning) = read_content(redactor, &mut output, size).await?;
             output.read_u8().await?;
-            pointers.extend(Pointer::parse(&beginning).filter(|_| with_lfs).map(|pointer| (object.clone(), pointer)));
+            if with_lfs && let Some(pointer) = Pointer::parse(&beginning) {
+                pointers.push((object.clone(), pointer));
+            }
             if !secrets.is_empty() || refused.contains_key(&object.id) {
                 findings.push(Finding { object, secrets });
             }
         }
         anyhow::Ok((findings, pointers))
     };
-    let (printed, read) = tokio::join!(branch.courier.print_objects(revisions, sink), reading);
+    let (printed, read) = tokio::join!(branch.remote.print_objects(revisions, sink), reading);
     let (mut findings, pointers) = printed.and(read).context("cannot search the commits for secrets")?;
 
     for (object, pointer) in pointers {
         let (mut output, sink) = pipe()?;
         let reading = async move { read_content(redactor, &mut output, u64::MAX).await };
-        let (printed, read) = tokio::join!(branch.tree.read_large_file(&pointer, sink), reading);
+        let (printed, read) = tokio::join!(branch.workspace.read_large_file(&pointer, sink), reading);
         let (secrets, _) = printed.and(read).with_context(|| format!("cannot search {} for secrets", object.place))?;
         if !secrets.is_empty() {
             findings.push(Finding { object, secrets });
@@ -117,21 +121,24 @@ async fn read_header(output: &mut BufReader<Receiver>) -> anyhow::Result<Option<
     Ok(Some((Object { id: id.to_owned(), place }, size.parse()?)))
 }
 
-/// Reads `size` bytes, or to the end. Also returns enough of them to tell an LFS pointer.
+/// Reads `size` bytes, or to the end. Returns the secrets in them, and enough bytes to recognise an LFS pointer.
 async fn read_content<'a>(
     redactor: &'a Redactor,
     output: &mut BufReader<Receiver>,
     size: u64,
 ) -> anyhow::Result<(BTreeSet<Found<'a>>, Vec<u8>)> {
-    let (mut content, mut stream) = (output.take(size), redactor.stream());
-    let (mut secrets, mut beginning) = (BTreeSet::new(), Vec::new());
+    let mut content = output.take(size);
+    let mut stream = redactor.stream();
+    let mut secrets = BTreeSet::new();
+    let mut beginning = Vec::new();
     loop {
         let bytes = content.fill_buf().await?;
         if bytes.is_empty() {
             return Ok((secrets, beginning));
         }
         secrets.extend(stream.find(bytes));
-        let (length, room) = (bytes.len(), (MAX_POINTER_BYTES as usize + 1).saturating_sub(beginning.len()));
+        let length = bytes.len();
+        let room = (MAX_POINTER_BYTES as usize + 1).saturating_sub(beginning.len());
         beginning.extend(&bytes[..length.min(room)]);
         content.consume(length);
     }

@@ -7,33 +7,34 @@ use zeroshot_graph::GitWorker;
 use zeroshot_protocol::event::{Level, Publication, Pushed};
 use zeroshot_protocol::wait::PullWatch;
 
-use super::courier::Courier;
-use super::errand::{Errand, Setback};
-use super::text::{Manifest, digest, without_ci_skips};
-use super::tree::Tree;
+use super::context::DeliveryContext;
+use super::error::DeliveryError;
+use super::remote_git::RemoteGit;
+use super::text::{ChangeText, digest, without_ci_skips};
+use super::workspace_git::WorkspaceGit;
 use super::{leaks, rejection};
 use crate::differ::{Change, MERGED, Staged, listed};
 
 pub struct Branch<'a> {
-    pub errand: &'a Errand<'a>,
+    pub context: &'a DeliveryContext<'a>,
     pub name: String,
-    pub tree: Tree<'a>,
-    pub courier: Courier<'a>,
-    pub facts: RefCell<Facts>,
+    pub workspace: WorkspaceGit<'a>,
+    pub remote: RemoteGit<'a>,
+    pub facts: RefCell<ReceiptFacts>,
     /// What is to be delivered.
     pub change: Change,
     /// The tree that this execution set out to deliver, before the forge merged any base into it.
     pub reviewed_tree: String,
     /// `push`, `pr` or `merge`.
     pub mode: &'static str,
-    /// The commit of the change, once it has one.
+    /// The commit of the change, once it has been made.
     commit: OnceCell<String>,
     has_lost_a_push: Cell<bool>,
 }
 
-/// What the receipt reports. What is not known yet is empty.
+/// What the receipt reports. A field is empty until it is known.
 #[derive(Default)]
-pub struct Facts {
+pub struct ReceiptFacts {
     /// The commit that the remote is known to have.
     pub head: String,
     /// The base branch's commit that the workspace last took in.
@@ -53,45 +54,50 @@ pub struct Outgoing {
 }
 
 impl<'a> Branch<'a> {
-    pub async fn open(errand: &'a Errand<'a>, worker: GitWorker) -> anyhow::Result<Self> {
-        if let Some(resumed) = &errand.job.resumed {
-            return Self::reopen(errand, worker, &resumed.pull).await;
+    pub async fn open(context: &'a DeliveryContext<'a>, worker: GitWorker) -> anyhow::Result<Self> {
+        if let Some(resumed) = &context.job.resumed {
+            return Self::reopen(context, worker, &resumed.pull).await;
         }
-        let facts = Facts { review_base: errand.run.spec.source.revision.clone(), ..Facts::default() };
+        let facts = ReceiptFacts { review_base: context.run.spec.source.revision.clone(), ..ReceiptFacts::default() };
         // What keeps the files from being staged is the state of the workspace, which an agent can mend.
-        let change = match errand.reviews.for_delivery(errand.cancel).await {
+        let change = match context.reviews.for_delivery(context.cancel).await {
             Ok(change) => change,
             Err(error) => Change { obstacles: vec![format!("{error:#}")], ..Change::default() },
         };
-        Self::new(errand, worker, change, facts).await
+        Self::new(context, worker, change, facts).await
     }
 
     /// Rebuilds the branch as it was when the delivery began to wait. This worker may be a new one.
-    async fn reopen(errand: &'a Errand<'a>, worker: GitWorker, pull: &PullWatch) -> anyhow::Result<Self> {
-        let change = errand.reviews.change().await.filter(|change| change.root.parents.first() == Some(&pull.head));
+    async fn reopen(context: &'a DeliveryContext<'a>, worker: GitWorker, pull: &PullWatch) -> anyhow::Result<Self> {
+        let change = context.reviews.change().await.filter(|change| change.root.parents.first() == Some(&pull.head));
         let change =
             change.with_context(|| format!("the workspace is no longer at {}, the head of {}", pull.head, pull.url))?;
-        let facts = Facts {
+        let facts = ReceiptFacts {
             head: pull.head.clone(),
             review_base: pull.progress.review_base.clone(),
             pull: pull.number.to_string(),
             merge: String::new(),
         };
-        let mut branch = Self::new(errand, worker, change, facts).await?;
-        if let Some(first) = errand.memory().pushed.and_then(|pushed| pushed.reviewed.into_iter().next()) {
+        let mut branch = Self::new(context, worker, change, facts).await?;
+        if let Some(first) = context.state().pushed.and_then(|pushed| pushed.reviewed.into_iter().next()) {
             branch.reviewed_tree = first;
         }
-        branch.tree.disable_broken_filters().await;
-        branch.courier.take(&branch.tree, &pull.head).await?;
+        branch.workspace.disable_broken_filters().await;
+        branch.remote.import(&branch.workspace, &pull.head).await?;
         Ok(branch)
     }
 
-    async fn new(errand: &'a Errand<'a>, worker: GitWorker, change: Change, facts: Facts) -> anyhow::Result<Self> {
-        let name = format!("zeroshot/v2-{}", &digest(&errand.job.chain.to_string())[..20]);
+    async fn new(
+        context: &'a DeliveryContext<'a>,
+        worker: GitWorker,
+        change: Change,
+        facts: ReceiptFacts,
+    ) -> anyhow::Result<Self> {
+        let name = format!("zeroshot/v2-{}", &digest(&context.job.chain.to_string())[..20]);
         Ok(Self {
-            errand,
-            tree: Tree::open(errand).await?,
-            courier: Courier::open(errand, &name).await?,
+            context,
+            workspace: WorkspaceGit::open(context).await?,
+            remote: RemoteGit::open(context, &name).await?,
             name,
             facts: facts.into(),
             reviewed_tree: change.root.tree.clone(),
@@ -107,47 +113,47 @@ impl<'a> Branch<'a> {
     }
 
     /// Makes a commit that has exactly the reviewed files, follows what the remote has, and holds no secret.
-    pub async fn prepare(&self, manifest: &Manifest) -> Result<Outgoing, Setback> {
-        let (errand, tree, courier) = (self.errand, &self.tree, &self.courier);
-        let source = &errand.run.spec.source.revision;
-        let [mut theirs, base] = courier.tips([&self.name, self.base_name()]).await?;
-        if theirs.is_none() && errand.memory().pushed.is_some() {
-            return Err(Setback::refusal(format!("someone has deleted the branch {}", self.name)));
+    pub async fn prepare(&self, change_text: &ChangeText) -> Result<Outgoing, DeliveryError> {
+        let Self { context, workspace, remote, .. } = self;
+        let source = &context.run.spec.source.revision;
+        let [mut theirs, base] = remote.tips([&self.name, self.base_name()]).await?;
+        if theirs.is_none() && context.state().pushed.is_some() {
+            return Err(DeliveryError::refusal(format!("someone has deleted the branch {}", self.name)));
         }
         if !self.change.obstacles.is_empty() {
-            return Err(Setback::Repairable(self.change.obstacles.join("\n")));
+            return Err(DeliveryError::Repairable(self.change.obstacles.join("\n")));
         }
-        let mut head = self.commit(manifest).await?;
-        if !tree.contains(source).await {
+        let mut head = self.commit(change_text).await?;
+        if !workspace.contains(source).await {
             // The agent may have moved the change off a commit that the base has lost.
-            courier.take(tree, source).await?;
+            remote.import(workspace, source).await?;
             self.check_base_at(base).await?;
-            return Err(Setback::Repairable(format!(
+            return Err(DeliveryError::Repairable(format!(
                 "HEAD no longer comes from {source}. Put the change on top of it"
             )));
         }
-        courier.take(tree, &head).await?;
+        remote.import(workspace, &head).await?;
         let base = self.check_base_at(base).await?;
         let mut is_rewritten = false;
         if let Some(tip) = &mut theirs
-            && !tree.contains(tip).await
+            && !workspace.contains(tip).await
         {
-            *tip = courier.fetch(&self.name).await?;
-            is_rewritten = errand.memory().pushed.is_some_and(|pushed| pushed.head == *tip) && tree.has(tip).await;
+            *tip = remote.fetch(&self.name).await?;
+            is_rewritten = context.state().pushed.is_some_and(|pushed| pushed.head == *tip) && workspace.has(tip).await;
             head = if is_rewritten {
-                tree.commit(&self.change.root.tree, &[tip.clone(), head], &manifest.title).await?
+                workspace.commit(&self.change.root.tree, &[tip.clone(), head], &change_text.title).await?
             } else {
-                self.take_in_their_commits(tip).await?
+                self.merge_remote_commits(tip).await?
             };
-            courier.take(tree, &head).await?;
+            remote.import(workspace, &head).await?;
         }
-        if self.change.root.tree == tree.files_of(source).await? {
-            return Err(Setback::Repairable(
+        if self.change.root.tree == workspace.tree_of(source).await? {
+            return Err(DeliveryError::Repairable(
                 "There is nothing to deliver: no file differs from the source revision".to_owned(),
             ));
         }
         if self.mode != "push" {
-            let base = self.give_base(base.clone()).await?;
+            let base = self.export_base(base.clone()).await?;
             if theirs.is_none() {
                 self.compare_with_base(&base).await?;
             }
@@ -156,112 +162,119 @@ impl<'a> Branch<'a> {
         let published = Vec::from_iter(theirs.clone().into_iter().chain([source.clone()]).chain(base));
         let mut outgoing = Outgoing { head, theirs, published };
         if is_rewritten {
-            outgoing = self.squash_because("an agent has rewritten what was pushed", outgoing, manifest).await?;
+            outgoing = self.squash_because("an agent has rewritten what was pushed", outgoing, change_text).await?;
         } else if self.change.has_decrypted_files {
-            outgoing = self.squash_because("an agent's commit could hold decrypted files", outgoing, manifest).await?;
+            outgoing =
+                self.squash_because("an agent's commit could hold decrypted files", outgoing, change_text).await?;
         }
-        self.without_secrets(outgoing, manifest).await
+        self.without_secrets(outgoing, change_text).await
     }
 
-    /// Before a pull request is opened. The base is taken in only once, or a busy one would use up every round.
-    async fn compare_with_base(&self, base: &str) -> Result<(), Setback> {
+    /// Runs before a pull request is opened. The base is merged in only once, or a busy base would use up every round.
+    async fn compare_with_base(&self, base: &str) -> Result<(), DeliveryError> {
         let name = self.base_name();
-        if self.change.root.tree == self.tree.files_of(base).await? {
-            return Err(Setback::refusal(format!("there is nothing to deliver: {name} has this change already")));
+        if self.change.root.tree == self.workspace.tree_of(base).await? {
+            return Err(DeliveryError::refusal(format!("there is nothing to deliver: {name} has this change already")));
         }
-        if self.tree.contains(base).await || self.tree.resolve(MERGED).await.is_ok() {
+        if self.workspace.contains(base).await || self.workspace.resolve(MERGED).await.is_ok() {
             return Ok(());
         }
-        let advice = self.merge_base(base).await?;
-        Err(Setback::Repairable(format!("{name} has moved, so the change must be reviewed with it. {advice}")))
+        let advice = self.merge_base_branch(base).await?;
+        Err(DeliveryError::Repairable(format!("{name} has moved, so the change must be reviewed with it. {advice}")))
     }
 
     /// Returns the commit that the workspace is at afterwards.
-    async fn commit(&self, manifest: &Manifest) -> Result<String, Setback> {
-        // A second try goes on from the first one's commit, which the remote may have by now.
+    async fn commit(&self, change_text: &ChangeText) -> Result<String, DeliveryError> {
+        // A retry goes on from the first try's commit, which the remote may have by now.
         if self.commit.get().is_some() {
-            return self.tree.resolve("HEAD").await;
+            return self.workspace.resolve("HEAD").await;
         }
-        let commit = self.commit_on(&self.change.root.parents, manifest).await?;
+        let commit = self.commit_on(&self.change.root.parents, change_text).await?;
         self.move_to(&commit).await?;
         Ok(self.commit.get_or_init(|| commit).clone())
     }
 
-    /// Commits the reviewed files, unless the one parent will do. A pull request's head must not turn its CI off.
-    async fn commit_on(&self, parents: &[String], manifest: &Manifest) -> Result<String, Setback> {
+    /// Commits the reviewed files, unless a sole parent has them already. A pull request's head must not turn its CI
+    /// off.
+    async fn commit_on(&self, parents: &[String], change_text: &ChangeText) -> Result<String, DeliveryError> {
         let files = &self.change.root.tree;
-        let fit = |message: &str| if self.mode == "push" { message.to_owned() } else { without_ci_skips(message) };
+        let adjust = |message: &str| if self.mode == "push" { message.to_owned() } else { without_ci_skips(message) };
         if let [parent] = parents
-            && self.tree.files_of(parent).await? == *files
+            && self.workspace.tree_of(parent).await? == *files
         {
-            let message = self.tree.message_of(parent).await?;
-            if fit(&message) == message {
+            let message = self.workspace.message_of(parent).await?;
+            if adjust(&message) == message {
                 return Ok(parent.clone());
             }
         }
-        self.tree.commit(files, parents, &fit(&manifest.title)).await
+        self.workspace.commit(files, parents, &adjust(&change_text.title)).await
     }
 
-    /// For a commit that has the reviewed files.
-    async fn move_to(&self, commit: &str) -> Result<(), Setback> {
-        self.tree.move_head_to(commit).await?;
+    /// Moves `HEAD` and the review to a commit that has the reviewed files.
+    async fn move_to(&self, commit: &str) -> Result<(), DeliveryError> {
+        self.workspace.move_head_to(commit).await?;
         let mut change = self.change.clone();
         change.root.parents = vec![commit.to_owned()];
-        self.errand.reviews.replace(change).await;
+        self.context.reviews.replace(change).await;
         Ok(())
     }
 
     /// Takes back the commit that this delivery made, so that the next round can replace it.
-    async fn withdraw(&self, head: &str) -> Result<(), Setback> {
+    async fn undo_commit(&self, head: &str) -> Result<(), DeliveryError> {
         if self.commit.get().is_some_and(|commit| commit == head) {
-            self.tree.restore_parents(&self.change.root.parents).await?;
-            self.errand.reviews.replace(self.change.clone()).await;
+            self.workspace.restore_parents(&self.change.root.parents).await?;
+            self.context.reviews.replace(self.change.clone()).await;
         }
         Ok(())
     }
 
-    /// Makes one commit to replace all that were never pushed, and gives it to the courier. `None` if ours is the only one.
-    async fn squashed(&self, outgoing: &Outgoing, manifest: &Manifest) -> Result<Option<Outgoing>, Setback> {
-        let (unpushed, parents) = self.courier.unpushed(&outgoing.head, &outgoing.published).await?;
+    /// Makes and imports one commit to replace all that were never pushed. `None` if there is nothing to squash.
+    async fn squashed(&self, outgoing: &Outgoing, change_text: &ChangeText) -> Result<Option<Outgoing>, DeliveryError> {
+        let (unpushed, parents) = self.remote.unpushed(&outgoing.head, &outgoing.published).await?;
         let is_just_ours = unpushed == 1
             && self.commit.get() == Some(&outgoing.head)
             && self.change.root.parents != [outgoing.head.clone()];
         if unpushed == 0 || is_just_ours {
             return Ok(None);
         }
-        let head = self.commit_on(&parents, manifest).await?;
-        self.courier.take(&self.tree, &head).await?;
+        let head = self.commit_on(&parents, change_text).await?;
+        self.remote.import(&self.workspace, &head).await?;
         Ok(Some(Outgoing { head, ..outgoing.clone() }))
     }
 
-    async fn squash_because(&self, reason: &str, outgoing: Outgoing, manifest: &Manifest) -> Result<Outgoing, Setback> {
-        match self.squashed(&outgoing, manifest).await? {
+    async fn squash_because(
+        &self,
+        reason: &str,
+        outgoing: Outgoing,
+        change_text: &ChangeText,
+    ) -> Result<Outgoing, DeliveryError> {
+        match self.squashed(&outgoing, change_text).await? {
             Some(squashed) => self.adopt(squashed, reason).await,
             None => Ok(outgoing),
         }
     }
 
-    async fn adopt(&self, squashed: Outgoing, reason: &str) -> Result<Outgoing, Setback> {
+    async fn adopt(&self, squashed: Outgoing, reason: &str) -> Result<Outgoing, DeliveryError> {
         let notice = format!("The commits that were never pushed are replaced by one, since {reason}");
-        self.errand.note(Level::Warn, &notice).await;
+        self.context.note(Level::Warn, &notice).await;
         self.move_to(&squashed.head).await?;
         Ok(squashed)
     }
 
-    async fn without_secrets(&self, outgoing: Outgoing, manifest: &Manifest) -> Result<Outgoing, Setback> {
+    async fn without_secrets(&self, outgoing: Outgoing, change_text: &ChangeText) -> Result<Outgoing, DeliveryError> {
         let mut leaks = leaks::find(self, &outgoing.head, &outgoing.published).await?;
         if leaks.is_empty() {
             return Ok(outgoing);
         }
-        if let Some(squashed) = self.squashed(&outgoing, manifest).await? {
+        if let Some(squashed) = self.squashed(&outgoing, change_text).await? {
             let earlier_leaks = leaks;
             leaks = leaks::find(self, &squashed.head, &squashed.published).await?;
             if leaks.is_empty() {
                 return self.adopt(squashed, &format!("among them {}", listed(&earlier_leaks))).await;
             }
         }
-        self.withdraw(&outgoing.head).await?;
-        Err(Setback::Repairable(format!(
+        self.undo_commit(&outgoing.head).await?;
+        Err(DeliveryError::Repairable(format!(
             "Nothing was pushed, since the change holds a secret of this run: {}. Take it out. If the file is only \
              needed here, add it to .git/info/exclude and `git rm --cached` it, or restore it if the source has it",
             listed(&leaks)
@@ -269,87 +282,92 @@ impl<'a> Branch<'a> {
     }
 
     /// Succeeds only if the remote then has exactly the files that were reviewed.
-    pub async fn push(&self, outgoing: Outgoing, manifest: &Manifest) -> Result<(), Setback> {
+    pub async fn push(&self, outgoing: Outgoing, change_text: &ChangeText) -> Result<(), DeliveryError> {
         let head = match self.send(&outgoing).await {
             Ok(()) => outgoing.head,
-            Err(Setback::Declined(words)) => self.push_squashed(&outgoing, manifest, words).await?,
-            Err(setback) => return Err(setback),
+            Err(DeliveryError::Declined(message)) => self.push_squashed(&outgoing, change_text, message).await?,
+            Err(error) => return Err(error),
         };
-        self.errand.announce(Publication::Branch { name: self.name.clone() }).await;
-        self.note_head(head, Vec::new()).await
+        self.context.report_publication(Publication::Branch { name: self.name.clone() }).await;
+        self.record_head(head, Vec::new()).await
     }
 
-    /// The remote may object only to an earlier commit, such as one with a file that has been removed since.
+    /// The remote may object only to an earlier commit, for example because of a file that has been removed since.
     async fn push_squashed(
         &self,
         declined: &Outgoing,
-        manifest: &Manifest,
-        mut words: String,
-    ) -> Result<String, Setback> {
-        if let Some(squashed) = self.squashed(declined, manifest).await? {
+        change_text: &ChangeText,
+        mut message: String,
+    ) -> Result<String, DeliveryError> {
+        if let Some(squashed) = self.squashed(declined, change_text).await? {
             let notice = "The remote declined the push, so the commits that it lacks are offered as one";
-            self.errand.note(Level::Warn, &format!("{notice}: {words}")).await;
+            self.context.note(Level::Warn, &format!("{notice}: {message}")).await;
             match self.send(&squashed).await {
-                Ok(()) => return self.move_to(&squashed.head).await.map(|()| squashed.head),
-                Err(Setback::Declined(later_words)) => words = later_words,
-                Err(setback) => return Err(setback),
+                Ok(()) => {
+                    self.move_to(&squashed.head).await?;
+                    return Ok(squashed.head);
+                }
+                Err(DeliveryError::Declined(later_message)) => message = later_message,
+                Err(error) => return Err(error),
             }
         }
-        self.withdraw(&declined.head).await?;
-        if rejection::is_fixed_rule(&words) {
-            return Err(Setback::refusal(format!("no change to the files can satisfy the remote: {words}")));
+        self.undo_commit(&declined.head).await?;
+        if rejection::is_fixed_rule(&message) {
+            return Err(DeliveryError::refusal(format!("no change to the files can satisfy the remote: {message}")));
         }
-        Err(Setback::Declined(words))
+        Err(DeliveryError::Declined(message))
     }
 
-    async fn send(&self, outgoing: &Outgoing) -> Result<(), Setback> {
+    async fn send(&self, outgoing: &Outgoing) -> Result<(), DeliveryError> {
         let head = &outgoing.head;
         if outgoing.theirs.as_ref() == Some(head) {
             return Ok(());
         }
-        self.errand.log(&format!("Pushing {head} to {}", self.name)).await;
-        self.courier.push(&self.tree).await?;
-        if self.courier.tips([&self.name]).await? != [Some(head.clone())] {
+        self.context.log(&format!("Pushing {head} to {}", self.name)).await;
+        self.remote.push(&self.workspace).await?;
+        if self.remote.tips([&self.name]).await? != [Some(head.clone())] {
             let cause = format!("the remote took the push, but {} is not at {head}", self.name);
             let is_first_time = !self.has_lost_a_push.replace(true);
-            return Err(if is_first_time { Setback::passing(cause) } else { Setback::crash(cause) });
+            return Err(if is_first_time { DeliveryError::transient(cause) } else { DeliveryError::crash(cause) });
         }
         Ok(())
     }
 
-    /// Records the commit that the remote has. It stands for its own files, and for those in `reviewed`.
-    pub async fn note_head(&self, head: String, mut reviewed: Vec<String>) -> Result<(), Setback> {
-        let tree = self.tree.files_of(&head).await?;
-        let root = Staged { tree: tree.clone(), parents: vec![head.clone()], ..self.change.root.clone() };
-        self.errand
+    /// Records the commit that the remote has. It counts as delivering its own tree, and the trees in `reviewed`.
+    pub async fn record_head(&self, head: String, mut reviewed: Vec<String>) -> Result<(), DeliveryError> {
+        let head_tree = self.workspace.tree_of(&head).await?;
+        let root = Staged { tree: head_tree.clone(), parents: vec![head.clone()], ..self.change.root.clone() };
+        self.context
             .reviews
             .replace(Change { root, has_decrypted_files: self.change.has_decrypted_files, ..Change::default() })
             .await;
-        reviewed.push(tree);
+        reviewed.push(head_tree);
         self.facts.borrow_mut().head = head.clone();
-        self.errand.remember(|memory| memory.pushed = Some(Pushed { head, reviewed })).await
+        self.context.update_state(|state| state.pushed = Some(Pushed { head, reviewed })).await
     }
 
-    /// They may be an earlier attempt's own. Another round is needed only if they change the files.
-    async fn take_in_their_commits(&self, theirs: &str) -> Result<String, Setback> {
-        let (tree, reviewed) = (&self.tree, &self.change.root.tree);
-        self.courier.give(tree, theirs).await?;
+    /// The remote's commits may be an earlier attempt's own. Another round is needed only if they change the files.
+    async fn merge_remote_commits(&self, theirs: &str) -> Result<String, DeliveryError> {
+        let workspace = &self.workspace;
+        let reviewed = &self.change.root.tree;
+        self.remote.export(workspace, theirs).await?;
         let mut head = theirs.to_owned();
-        if tree.files_of(theirs).await? != *reviewed {
-            let conflicts = tree.merge(theirs, &self.name).await?;
-            if !conflicts.is_empty() || tree.files_of("HEAD").await? != *reviewed {
-                let news = format!("The branch {} has commits that the workspace lacked", self.name);
-                let advice = after_merge(theirs, &conflicts);
-                return Err(Setback::Repairable(format!("{news}, and they must be reviewed too. {advice}")));
+        if workspace.tree_of(theirs).await? != *reviewed {
+            let conflicts = workspace.merge(theirs, &self.name).await?;
+            if !conflicts.is_empty() || workspace.tree_of("HEAD").await? != *reviewed {
+                let summary = format!("The branch {} has commits that the workspace lacked", self.name);
+                let advice = merge_advice(theirs, &conflicts);
+                return Err(DeliveryError::Repairable(format!("{summary}, and they must be reviewed too. {advice}")));
             }
-            head = tree.resolve("HEAD").await?;
+            head = workspace.resolve("HEAD").await?;
         }
         self.move_to(&head).await?;
         Ok(head)
     }
 }
 
-pub fn after_merge(commit: &str, conflicts: &[String]) -> String {
+/// What the next agent must know about a merge into the workspace.
+pub fn merge_advice(commit: &str, conflicts: &[String]) -> String {
     let advice = match conflicts {
         [] => "It has been merged into the workspace without conflict. Check that the change still holds",
         _ => "The merge is left open in the workspace. Resolve each path, and stage it with `git add`",

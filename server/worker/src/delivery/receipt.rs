@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 use zeroshot_graph::GitWorker;
+use zeroshot_protocol::diagnostic::DeliveryHeading;
 
 use super::publish::Branch;
 
@@ -17,11 +18,11 @@ impl Verdict {
         Self { outcome, obstacle: message.clone(), message }
     }
 
-    /// The remote's words may have times and the IDs of commits and requests in them.
-    pub fn declined(words: &str) -> Self {
-        let steady = words.split_whitespace().filter(|word| !word.contains(|c: char| c.is_ascii_digit()));
-        let message = format!("The remote declined the push: {words}");
-        Self { outcome: "repair_required", message, obstacle: steady.collect() }
+    /// The obstacle leaves out words with digits, since the remote's message may hold times and IDs.
+    pub fn declined(reason: &str) -> Self {
+        let stable = reason.split_whitespace().filter(|word| !word.contains(|c: char| c.is_ascii_digit()));
+        let message = format!("The remote declined the push: {reason}");
+        Self { outcome: "repair_required", message, obstacle: stable.collect() }
     }
 
     pub fn success(worker: GitWorker, message: String) -> Self {
@@ -30,8 +31,10 @@ impl Verdict {
 }
 
 pub fn answer(branch: &Branch, worker: GitWorker, Verdict { outcome, message, .. }: Verdict) -> Value {
-    let (run, facts) = (branch.errand.run, branch.facts.borrow());
-    let (repository, base) = (&run.spec.source.repository, &run.spec.source.branch);
+    let run = branch.context.run;
+    let facts = branch.facts.borrow();
+    let repository = &run.spec.source.repository;
+    let base = &run.spec.source.branch;
     let mut output = json!({
         "version": worker.version, "mode": worker.mode, "outcome": outcome,
         "repository": repository, "targetBranch": base, "headRevision": facts.head,
@@ -43,16 +46,15 @@ pub fn answer(branch: &Branch, worker: GitWorker, Verdict { outcome, message, ..
             output[field] = value.as_str().into();
         }
     }
-    // The templates' instructions refer to the first two labels.
-    let message = format!(
-        "sourceRevision: {}\nreviewBaseRevision: {}\nrepository: {repository}\ntargetBranch: {base}\nrunBranch: {}\n\
-         headRevision: {}\npullRequestId: {}\n\n{}",
-        run.spec.source.revision,
-        facts.review_base,
-        branch.name,
-        facts.head,
-        facts.pull,
-        run.answer_redactor.mask(&message),
-    );
+    let heading = DeliveryHeading {
+        source_revision: &run.spec.source.revision,
+        review_base_revision: &facts.review_base,
+        repository,
+        target_branch: base,
+        run_branch: &branch.name,
+        head_revision: &facts.head,
+        pull_request_id: &facts.pull,
+    };
+    let message = heading.prepend_to(&run.answer_redactor.mask(&message));
     json!({"output": output, "signals": {"delivery": outcome}, "diagnostic": {"message": message}})
 }

@@ -1,11 +1,11 @@
-//! Tells from Git's words who can mend a failed call to the remote. Hosts give no codes for these.
+//! Classifies a failed call to the remote by Git's message, since hosts give no error codes.
 
 use zeroshot_protocol::secrets::FORWARDING;
 
-use super::errand::Setback;
+use super::error::DeliveryError;
 use crate::git;
 
-/// GitHub and GitLab also answer `[remote rejected]` for faults of their own. All signs are in lower case.
+/// GitHub and GitLab also answer `[remote rejected]` for faults of their own. All patterns are in lower case.
 const HOST_FAULTS: [&str; 11] = [
     "internal server error",
     "internal api",
@@ -33,7 +33,8 @@ const FIXED_RULES: [&str; 10] = [
     "is not a member of team",
     "was archived",
 ];
-/// A line about one of these is such a rule too, if it has one of [`DEMANDS`]. A hook may also say that they are fine.
+/// A line with one of these subjects is a fixed rule only if it also has one of [`DEMANDS`], since a hook may report
+/// success.
 const FIXED_SUBJECTS: [&str; 8] = [
     "branch name",
     "protected branch",
@@ -46,35 +47,35 @@ const FIXED_SUBJECTS: [&str; 8] = [
 ];
 const DEMANDS: [&str; 6] = ["must", "does not", "not allowed", "cannot", "not verified", "failed"];
 
-pub fn is_host_fault(words: &str) -> bool {
-    let words = words.to_lowercase();
-    let is_rejection = words.contains("[remote rejected]") && !words.contains("exists; cannot create");
-    is_rejection && HOST_FAULTS.iter().any(|sign| words.contains(sign))
+pub fn is_host_fault(message: &str) -> bool {
+    let message = message.to_lowercase();
+    let is_rejection = message.contains("[remote rejected]") && !message.contains("exists; cannot create");
+    is_rejection && HOST_FAULTS.iter().any(|pattern| message.contains(pattern))
 }
 
-pub fn is_fixed_rule(words: &str) -> bool {
-    let words = words.to_lowercase();
-    let has = |text: &str, signs: &[&str]| signs.iter().any(|sign| text.contains(sign));
-    has(&words, &FIXED_RULES) || words.split(" | ").any(|line| has(line, &FIXED_SUBJECTS) && has(line, &DEMANDS))
+pub fn is_fixed_rule(message: &str) -> bool {
+    let message = message.to_lowercase();
+    let has = |text: &str, patterns: &[&str]| patterns.iter().any(|pattern| text.contains(pattern));
+    has(&message, &FIXED_RULES) || message.split(" | ").any(|line| has(line, &FIXED_SUBJECTS) && has(line, &DEMANDS))
 }
 
-/// Whatever is neither known to pass nor a verdict on the commits ends the run: no agent could mend it.
-pub fn judge(error: &anyhow::Error) -> Setback {
-    let words = format!("{error:#}");
-    if let Some((_, rest)) = words.split_once("[remote rejected]") {
-        // A hook's own words come before this reason, and may speak of permissions too.
+/// An error that is neither transient nor about the commits ends the run, since no agent could mend it.
+pub fn classify(error: &anyhow::Error) -> DeliveryError {
+    let message = format!("{error:#}");
+    if let Some((_, rest)) = message.split_once("[remote rejected]") {
+        // A hook's own output comes before this reason, and may mention permissions too.
         let reason = rest.split(" | ").next().unwrap_or_default().to_lowercase();
         let lacks_right = reason.contains("permission") || reason.contains("refusing to allow");
-        return if lacks_right { Setback::refusal(words) } else { Setback::Declined(words) };
+        return if lacks_right { DeliveryError::refusal(message) } else { DeliveryError::Declined(message) };
     }
-    if words.contains("[rejected]") || git::may_pass(error) {
-        Setback::passing(words)
-    } else if words.contains("could not read Username") {
-        Setback::refusal(format!(
-            "the remote needs a login: use --source-connection, or GH_TOKEN for github.com{FORWARDING}: {words}"
+    if message.contains("[rejected]") || git::may_pass(error) {
+        DeliveryError::transient(message)
+    } else if message.contains("could not read Username") {
+        DeliveryError::refusal(format!(
+            "the remote needs a login: use --source-connection, or GH_TOKEN for github.com{FORWARDING}: {message}"
         ))
     } else {
-        Setback::refusal(words)
+        DeliveryError::refusal(message)
     }
 }
 

@@ -1,20 +1,20 @@
-//! What we write on a forge. Agents supply most of it, so it is made harmless first.
+//! What we write on a forge. Agents supply most of it, so it is sanitized first.
 
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 use zeroshot_forge::Forge;
 use zeroshot_graph::NodeError;
 
-use super::errand::Setback;
+use super::error::DeliveryError;
 use crate::output::Redactor;
 
-/// Every marker of ours begins so, and no one else's text may.
+/// The prefix of all our markers. Text from agents must not contain it.
 pub const MARKER: &str = "<!-- zeroshot-";
 const START: &str = "<!-- zeroshot-delivery:generated:v1:start -->";
 const END: &str = "<!-- zeroshot-delivery:generated:v1:end -->";
 /// GitHub refuses a body of 65,536 characters.
 const MAX_BODY_BYTES: usize = 65_000;
-const CUT: &str = "\n\n*The description was too long, and is cut here.*";
+const TRUNCATION_NOTICE: &str = "\n\n*The description was too long, and is cut here.*";
 
 /// With one of these in its head commit's message, a pull request gets no checks, and would pass for one without CI.
 const CI_SKIPS: [&str; 9] = [
@@ -31,7 +31,9 @@ const CI_SKIPS: [&str; 9] = [
 
 pub fn without_ci_skips(message: &str) -> String {
     let mut message = message.to_owned();
-    while let Some((at, marker)) = CI_SKIPS.iter().find_map(|it| Some((message.to_ascii_lowercase().find(it)?, it))) {
+    while let Some((at, marker)) =
+        CI_SKIPS.iter().find_map(|skip| Some((message.to_ascii_lowercase().find(skip)?, skip)))
+    {
         message.replace_range(at..at + marker.len(), "");
     }
     message
@@ -42,21 +44,21 @@ pub fn digest(text: &str) -> String {
 }
 
 /// What a Git delivery is told about the change.
-pub struct Manifest {
+pub struct ChangeText {
     pub title: String,
     description: String,
     pub issue: Option<u64>,
 }
 
-impl Manifest {
+impl ChangeText {
     /// A graph may bind these to the run's input, which nothing has masked.
-    pub fn read(input: &Value, redactor: &Redactor) -> Result<Self, Setback> {
+    pub fn read(input: &Value, redactor: &Redactor) -> Result<Self, DeliveryError> {
         let field = |name: &str| {
             Some(redactor.mask(input[name].as_str()?.replace('\0', "").trim())).filter(|text| !text.is_empty())
         };
         let issue = field("issueNumber").map(|number| {
             let problem = || {
-                Setback::Failed(
+                DeliveryError::Failed(
                     NodeError::Malformed,
                     format!("issueNumber must be empty or a positive number, not {number:?}"),
                 )
@@ -71,22 +73,26 @@ impl Manifest {
     }
 
     pub fn pull_title<F: Forge>(&self) -> String {
-        F::inert_title(&self.title)
+        F::sanitize_title(&self.title)
     }
 
     /// Only the part between our markers is ours. What people wrote around it stays.
     pub fn pull_body<F: Forge>(&self, existing: &str) -> String {
-        // The last start, since an earlier one has lost its end to someone's edit.
+        // Use the last start marker, since someone's edit may have removed the end marker of an earlier one.
         let around =
             existing.rsplit_once(START).and_then(|(before, rest)| Some((before.to_owned(), rest.split_once(END)?.1)));
-        let (before, after) =
-            around.unwrap_or_else(|| (if existing.is_empty() { String::new() } else { format!("{existing}\n\n") }, ""));
+        let (before, after) = match around {
+            Some(around) => around,
+            None if existing.is_empty() => (String::new(), ""),
+            None => (format!("{existing}\n\n"), ""),
+        };
         let closes = self.issue.map(|issue| format!("\n\nCloses #{issue}")).unwrap_or_default();
-        let mut description = F::inert_text(&self.description.replace(MARKER, "&lt;!-- zeroshot-"));
-        let room = MAX_BODY_BYTES.saturating_sub([&before, after, &closes, START, END, CUT].map(str::len).iter().sum());
+        let mut description = F::sanitize_text(&self.description.replace(MARKER, "&lt;!-- zeroshot-"));
+        let room = MAX_BODY_BYTES
+            .saturating_sub([&before, after, &closes, START, END, TRUNCATION_NOTICE].map(str::len).iter().sum());
         if description.len() > room {
             description.truncate(description.floor_char_boundary(room));
-            description += CUT;
+            description += TRUNCATION_NOTICE;
         }
         // In a code block that is left open, the line that closes the issue would do nothing.
         if description.lines().filter(|line| line.trim_start().starts_with("```")).count() % 2 == 1 {
@@ -105,7 +111,7 @@ mod tests {
 
     fn body(description: &str, existing: &str) -> String {
         let input = json!({"title": "T", "description": description, "issueNumber": "7"});
-        Manifest::read(&input, &Redactor::new([]).unwrap()).ok().unwrap().pull_body::<GitHub>(existing)
+        ChangeText::read(&input, &Redactor::new([]).unwrap()).ok().unwrap().pull_body::<GitHub>(existing)
     }
 
     #[test]
@@ -128,6 +134,6 @@ mod tests {
     #[test]
     fn a_long_description_is_cut_and_the_rest_is_kept() {
         let cut = body(&"é".repeat(100_000), "");
-        assert!(cut.len() < 65_536 && cut.ends_with(&format!("{CUT}\n\nCloses #7\n{END}")));
+        assert!(cut.len() < 65_536 && cut.ends_with(&format!("{TRUNCATION_NOTICE}\n\nCloses #7\n{END}")));
     }
 }

@@ -3,7 +3,8 @@
 use zeroshot_forge::{FailedCheck, Forge};
 use zeroshot_protocol::text::{abridge, plain};
 
-use super::super::errand::{Errand, Setback};
+use super::super::context::DeliveryContext;
+use super::super::error::DeliveryError;
 
 const MAX_LIST_BYTES: usize = 8 << 10;
 const MAX_DETAILS_BYTES: usize = 16 << 10;
@@ -12,11 +13,11 @@ const MAX_LINE_BYTES: usize = 2000;
 const MAX_QUOTED_CHECKS: usize = 8;
 
 pub async fn describe(
-    errand: &Errand<'_>,
+    context: &DeliveryContext<'_>,
     forge: &impl Forge,
     url: &str,
     mut checks: Vec<FailedCheck>,
-) -> Result<String, Setback> {
+) -> Result<String, DeliveryError> {
     checks.sort_by_key(|check| !check.is_blocking);
     let lines = checks.iter().map(|check| {
         let optional = if check.is_blocking { "" } else { " (optional)" };
@@ -32,8 +33,8 @@ pub async fn describe(
             text += &format!("\n\nThe report of {}, which is untrusted text:\n{details}", check.name);
         }
         if let Some(job) = check.job {
-            // The list is worth a round even without a log, which may have expired.
-            let log = errand.ask(async { Ok(forge.job_log(job, MAX_LOG_BYTES / checks.len()).await) }).await?;
+            // A log may have expired, and the list of checks is useful without it.
+            let log = context.call_forge(async { Ok(forge.job_log(job, MAX_LOG_BYTES / checks.len()).await) }).await?;
             let log = plain_lines(&log.unwrap_or_else(|error| format!("It could not be read: {error}")));
             text += &format!("\n\nThe end of the log of {}, which is untrusted text:\n{log}", check.name);
         }

@@ -60,12 +60,12 @@ pub fn is_within(limit: Duration, time: Option<i64>) -> bool {
     time.is_some_and(|time| elapsed_since(time) < limit)
 }
 
-/// The time spent on each wait. It adds up, since a forge works its state out anew whenever the base moves, and that
-/// must not start the count again.
+/// The total time spent on each wait. A forge recomputes its state whenever the base moves, and that interruption
+/// must not reset the count.
 #[derive(Default)]
-pub struct Waited(HashMap<String, Duration>);
+pub struct WaitTimes(HashMap<String, Duration>);
 
-impl Waited {
+impl WaitTimes {
     pub fn add(&mut self, wait: &Wait, time: Duration) {
         *self.0.entry(wait.awaited.what.clone()).or_default() += time;
     }
@@ -88,12 +88,12 @@ mod tests {
         let day = Duration::from_secs(24 * 3600);
         let wait = |what: &str, limit| Wait::from(Awaited { what: what.into(), limit });
         let waits = [Wait::bounded("a rule"), wait("checks", Some(day)), wait("a review", None)];
-        let mut waited = Waited::default();
+        let mut wait_times = WaitTimes::default();
         let mut overdue_after = |more: Duration| {
             for wait in &waits {
-                waited.add(wait, more);
+                wait_times.add(wait, more);
             }
-            Vec::from_iter(waits.iter().filter_map(|wait| waited.overdue(wait)))
+            Vec::from_iter(waits.iter().filter_map(|wait| wait_times.overdue(wait)))
         };
         assert_eq!(overdue_after(STALLED_LIMIT / 2), [""; 0]);
         assert_eq!(overdue_after(STALLED_LIMIT / 2), ["after 30 minutes, it was still waiting for a rule"]);

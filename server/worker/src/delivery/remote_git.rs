@@ -8,19 +8,20 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use tokio::fs::{self, File};
 
-use super::errand::{Errand, Setback};
-use super::rejection::{self, judge};
-use super::tree::Tree;
+use super::context::DeliveryContext;
+use super::error::DeliveryError;
+use super::rejection::{self, classify};
+use super::workspace_git::WorkspaceGit;
 use crate::git::{self, Git};
 use crate::lfs::Pointer;
 use crate::process::{Input, User};
 use crate::refs;
 
-/// With the pauses between them, about half a minute.
+/// With the delays between the retries, this is up to a minute.
 const MAX_HOST_FAULTS: u32 = 5;
 
-pub struct Courier<'a> {
-    errand: &'a Errand<'a>,
+pub struct RemoteGit<'a> {
+    context: &'a DeliveryContext<'a>,
     git: Git<'a>,
     user: Option<User>,
     folder: PathBuf,
@@ -29,34 +30,36 @@ pub struct Courier<'a> {
     host_faults: Cell<u32>,
 }
 
-impl<'a> Courier<'a> {
+impl<'a> RemoteGit<'a> {
     /// The repository lasts for the run, so that only the first round copies the history.
-    pub async fn open(errand: &'a Errand<'a>, branch: &str) -> anyhow::Result<Self> {
-        let (run, [_, home]) = (errand.run, errand.homes());
-        let (user, folder) = (git::second_user(run).await?, run.folder.internal().join("courier"));
+    pub async fn open(context: &'a DeliveryContext<'a>, branch: &str) -> anyhow::Result<Self> {
+        let run = context.run;
+        let [_, home] = context.homes();
+        let user = git::second_user(run).await?;
+        let folder = run.folder.internal().join("remote-git");
         let home = run.private_folder(home, user).await?;
-        let mut git = Git::new(run, user, &home, errand.cancel).with_credential().await?;
+        let mut git = Git::new(run, user, &home, context.cancel).with_credential().await?;
         git.configure("remote.origin.url", &run.spec.source.url());
         git.configure("lfs.locksVerify", "false");
         if !fs::try_exists(&folder).await? {
             run.private_folder(folder.clone(), user).await?;
         }
-        // With --unconfined, an agent could have written this.
+        // With --unconfined, an agent could have written this file.
         let _ = fs::remove_file(folder.join("config")).await;
         git.local(&folder, &["init", "--quiet", "--bare", "--template=", git::object_format(&run.spec.source)]).await?;
-        Ok(Self { errand, git, user, folder, reference: format!("refs/heads/{branch}"), host_faults: Cell::new(0) })
+        Ok(Self { context, git, user, folder, reference: format!("refs/heads/{branch}"), host_faults: Cell::new(0) })
     }
 
     async fn call(&self, arguments: &[&str]) -> anyhow::Result<String> {
         self.git.local(&self.folder, arguments).await
     }
 
-    async fn call_remote(&self, arguments: &[&str]) -> Result<String, Setback> {
-        self.git.remote(&self.folder, arguments).await.map_err(|error| judge(&error))
+    async fn call_remote(&self, arguments: &[&str]) -> Result<String, DeliveryError> {
+        self.git.remote(&self.folder, arguments).await.map_err(|error| classify(&error))
     }
 
     /// Where these branches are on the remote.
-    pub async fn tips<const N: usize>(&self, branches: [&str; N]) -> Result<[Option<String>; N], Setback> {
+    pub async fn tips<const N: usize>(&self, branches: [&str; N]) -> Result<[Option<String>; N], DeliveryError> {
         let names = branches.map(|branch| format!("refs/heads/{branch}"));
         let mut list = vec!["ls-remote", "--heads", "--", "origin"];
         list.extend(names.iter().map(String::as_str));
@@ -66,20 +69,21 @@ impl<'a> Courier<'a> {
         }))
     }
 
-    /// Takes a commit, with its history, from the workspace.
-    pub async fn take(&self, tree: &Tree<'_>, commit: &str) -> anyhow::Result<()> {
-        let mut known = self.carried().await;
-        if let Some(carried) = &known
-            && !tree.has(carried).await
+    /// Copies a commit, with its history, from the workspace.
+    pub async fn import(&self, workspace: &WorkspaceGit<'_>, commit: &str) -> anyhow::Result<()> {
+        let mut known = self.imported().await;
+        if let Some(imported) = &known
+            && !workspace.has(imported).await
         {
             known = None;
         }
-        self.transfer((&tree.git, &tree.folder), (&self.git, &self.folder), commit, known).await?;
-        self.call(&["update-ref", &self.reference, commit]).await.map(drop)
+        self.transfer((&workspace.git, &workspace.folder), (&self.git, &self.folder), commit, known).await?;
+        self.call(&["update-ref", &self.reference, commit]).await?;
+        Ok(())
     }
 
-    /// Fetches a branch, after a [`Self::take`], and returns its tip.
-    pub async fn fetch(&self, branch: &str) -> Result<String, Setback> {
+    /// Fetches a branch, after an [`Self::import`], and returns its tip.
+    pub async fn fetch(&self, branch: &str) -> Result<String, DeliveryError> {
         let tracking = refs::tracking(branch);
         self.call_remote(&[
             "fetch",
@@ -93,9 +97,10 @@ impl<'a> Courier<'a> {
         Ok(self.call(&["rev-parse", "--verify", &tracking]).await?)
     }
 
-    /// Gives the workspace a commit that has been fetched.
-    pub async fn give(&self, tree: &Tree<'_>, commit: &str) -> anyhow::Result<()> {
-        self.transfer((&self.git, &self.folder), (&tree.git, &tree.folder), commit, self.carried().await).await
+    /// Copies a commit that has been fetched to the workspace.
+    pub async fn export(&self, workspace: &WorkspaceGit<'_>, commit: &str) -> anyhow::Result<()> {
+        self.transfer((&self.git, &self.folder), (&workspace.git, &workspace.folder), commit, self.imported().await)
+            .await
     }
 
     pub async fn is_ancestor(&self, earlier: &str, later: &str) -> bool {
@@ -103,7 +108,7 @@ impl<'a> Courier<'a> {
     }
 
     /// Whether a branch or a tag on the remote has the commit. The branches of runs do not count.
-    pub async fn is_on_another_branch(&self, commit: &str) -> Result<bool, Setback> {
+    pub async fn is_on_another_branch(&self, commit: &str) -> Result<bool, DeliveryError> {
         let refspecs = ["+refs/heads/*:refs/all/heads/*", "+refs/tags/*:refs/all/tags/*", "^refs/heads/zeroshot/v2-*"];
         self.call_remote(&[&["fetch", "--progress", "--no-tags", "--prune", "--", "origin"], &refspecs[..]].concat())
             .await?;
@@ -138,7 +143,8 @@ impl<'a> Courier<'a> {
         list.extend(revisions.iter().map(String::as_str));
         let objects = Input::Text(self.call(&list).await?);
         let print = ["cat-file", "--buffer", "--batch=%(objectname) %(objecttype) %(objectsize) %(rest)"];
-        self.git.piped(&self.folder, &print, objects, Some(sink)).await.map(drop)
+        self.git.piped(&self.folder, &print, objects, Some(sink)).await?;
+        Ok(())
     }
 
     /// Whether `commit` is nothing but the clean merge of `ours` with a commit of `base`.
@@ -146,40 +152,44 @@ impl<'a> Courier<'a> {
         let facts = self.call(&["show", "--no-patch", "--format=%T %P", commit]).await?;
         let [files, first, second] = facts.split(' ').collect::<Vec<_>>()[..] else { return Ok(false) };
         let merged = match self.call(&["merge-tree", "--write-tree", first, second]).await {
-            // A conflict is told by the status alone.
+            // Only the exit status shows a conflict.
             Err(error) if error.to_string().ends_with("exit status: 1") => return Ok(false),
             merged => merged.context("cannot check the forge's merge, which takes Git 2.38 or later")?,
         };
         Ok(first == ours && merged == files && self.is_ancestor(second, base).await)
     }
 
-    /// Pushes what was last taken, never by force.
-    pub async fn push(&self, tree: &Tree<'_>) -> Result<(), Setback> {
-        if fs::symlink_metadata(tree.folder.join(".git/lfs")).await.is_ok() {
-            self.push_large_files(tree).await?;
+    /// Pushes the commit that was last imported, never by force.
+    pub async fn push(&self, workspace: &WorkspaceGit<'_>) -> Result<(), DeliveryError> {
+        if fs::symlink_metadata(workspace.folder.join(".git/lfs")).await.is_ok() {
+            self.push_large_files(workspace).await?;
         }
         let refspec = format!("{0}:{0}", self.reference);
         let push = ["push", "--progress", "--no-verify", "--", "origin", &refspec];
         let Err(error) = self.git.remote(&self.folder, &push).await else { return Ok(()) };
-        let words = format!("{error:#}");
-        if !rejection::is_host_fault(&words) {
-            return Err(judge(&error));
+        let message = format!("{error:#}");
+        if !rejection::is_host_fault(&message) {
+            return Err(classify(&error));
         }
         self.host_faults.update(|count| count + 1);
-        Err(if self.host_faults.get() > MAX_HOST_FAULTS { Setback::crash(words) } else { Setback::passing(words) })
+        if self.host_faults.get() > MAX_HOST_FAULTS {
+            return Err(DeliveryError::crash(message));
+        }
+        Err(DeliveryError::transient(message))
     }
 
-    async fn push_large_files(&self, tree: &Tree<'_>) -> Result<(), Setback> {
-        let source = &self.errand.run.spec.source;
+    async fn push_large_files(&self, workspace: &WorkspaceGit<'_>) -> Result<(), DeliveryError> {
+        let source = &self.context.run.spec.source;
         // git-lfs takes its server from the `.lfsconfig` of HEAD, which must not be one that an agent wrote.
         self.call(&["update-ref", "--no-deref", "HEAD", &source.revision]).await?;
-        // It offers only what the remote's branches lack. This fails, rightly, if that branch has been fetched.
+        // git-lfs uploads only what the tracking branches lack. If the base has been fetched, this fails and keeps its
+        // tip.
         let _ = self.call(&["update-ref", &refs::tracking(&source.branch), &source.revision, ""]).await;
         let wanted = self.call_remote(&["lfs", "push", "--dry-run", "origin", &self.reference]).await?;
         let objects =
             Vec::from_iter(wanted.lines().filter_map(|line| Pointer::with_id(line.strip_prefix("push ")?.get(..64)?)));
         for pointer in &objects {
-            self.take_large_file(tree, pointer).await?;
+            self.import_large_file(workspace, pointer).await?;
         }
         if !objects.is_empty() {
             self.call_remote(&["lfs", "push", "origin", &self.reference]).await?;
@@ -187,51 +197,46 @@ impl<'a> Courier<'a> {
         Ok(())
     }
 
-    /// One that the workspace lacks may well be on the server, which git-lfs will find out.
-    async fn take_large_file(&self, tree: &Tree<'_>, pointer: &Pointer) -> anyhow::Result<()> {
-        let (mut folder, path) = (self.folder.clone(), pointer.object_path());
+    /// An object that the workspace lacks is skipped, since the LFS server may have it already.
+    async fn import_large_file(&self, workspace: &WorkspaceGit<'_>, pointer: &Pointer) -> anyhow::Result<()> {
+        let path = pointer.object_path();
+        let mut folder = self.folder.clone();
         for name in path.parent().into_iter().flatten() {
             folder.push(name);
             if !fs::try_exists(&folder).await? {
-                self.errand.run.private_folder(folder.clone(), self.user).await?;
+                self.context.run.private_folder(folder.clone(), self.user).await?;
             }
         }
         let file = self.folder.join(path);
         let sink = File::create(&file).await?.into_std().await.into();
-        if !tree.read_large_file(pointer, sink).await? {
+        if !workspace.read_large_file(pointer, sink).await? {
             fs::remove_file(&file).await?;
         }
         Ok(())
     }
 
-    async fn carried(&self) -> Option<String> {
+    async fn imported(&self) -> Option<String> {
         self.call(&["rev-parse", "--verify", &self.reference]).await.ok()
     }
 
-    /// The receiver names each object by its own hash of it, so the sender cannot pass one off as another.
+    /// The receiver names each object by its own hash of it, so the sender cannot forge an object.
     async fn transfer(
         &self,
-        from: (&Git<'_>, &Path),
-        to: (&Git<'_>, &Path),
+        (sender, sender_folder): (&Git<'_>, &Path),
+        (receiver, receiver_folder): (&Git<'_>, &Path),
         commit: &str,
         known: Option<String>,
     ) -> anyhow::Result<()> {
         if known.as_deref() == Some(commit) {
             return Ok(());
         }
-        let pack = self.errand.run.folder.internal().join("transfer.pack");
+        let pack = self.context.run.folder.internal().join("transfer.pack");
         let sink = File::create(&pack).await.context("cannot create a pack")?.into_std().await.into();
-        let revisions =
-            Input::Text(format!("{commit}\n{}", known.map(|known| format!("^{known}\n")).unwrap_or_default()));
-        from.0
-            .piped(
-                from.1,
-                &["pack-objects", "--quiet", "--revs", "--stdout", "--delta-base-offset"],
-                revisions,
-                Some(sink),
-            )
-            .await?;
-        to.0.piped(to.1, &["index-pack", "--stdin"], Input::File(pack.clone()), None).await?;
+        let excluded = known.map(|known| format!("^{known}\n")).unwrap_or_default();
+        let revisions = Input::Text(format!("{commit}\n{excluded}"));
+        let pack_objects = ["pack-objects", "--quiet", "--revs", "--stdout", "--delta-base-offset"];
+        sender.piped(sender_folder, &pack_objects, revisions, Some(sink)).await?;
+        receiver.piped(receiver_folder, &["index-pack", "--stdin"], Input::File(pack.clone()), None).await?;
         Ok(fs::remove_file(&pack).await?)
     }
 }

@@ -1,4 +1,4 @@
-//! Git in the workspace. An agent can configure it to run anything, so it is the run's user and has no credential.
+//! Git in the workspace. An agent can configure it to run anything, so it runs as the run's user, with no credential.
 
 use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use zeroshot_protocol::event::Level;
 
-use super::errand::{Errand, Setback};
+use super::context::DeliveryContext;
+use super::error::DeliveryError;
 use crate::differ::MERGED;
 use crate::differ::index::GITLINK;
 use crate::git::Git;
@@ -15,18 +16,19 @@ use crate::lfs::Pointer;
 use crate::process::{self, Input};
 use crate::refs;
 
-pub struct Tree<'a> {
-    errand: &'a Errand<'a>,
+pub struct WorkspaceGit<'a> {
+    context: &'a DeliveryContext<'a>,
     pub git: Git<'a>,
     pub folder: PathBuf,
 }
 
-impl<'a> Tree<'a> {
-    pub async fn open(errand: &'a Errand<'a>) -> anyhow::Result<Self> {
-        let (run, [home, _]) = (errand.run, errand.homes());
-        let mut git = Git::new(run, run.user, &run.private_folder(home, run.user).await?, errand.cancel);
-        let (folder, author) =
-            (run.folder.workspace(), run.spec.authorship.identity.as_ref().unwrap_or(&run.settings.commit_author));
+impl<'a> WorkspaceGit<'a> {
+    pub async fn open(context: &'a DeliveryContext<'a>) -> anyhow::Result<Self> {
+        let run = context.run;
+        let [home, _] = context.homes();
+        let mut git = Git::new(run, run.user, &run.private_folder(home, run.user).await?, context.cancel);
+        let folder = run.folder.workspace();
+        let author = run.spec.authorship.identity.as_ref().unwrap_or(&run.settings.commit_author);
         git.set("GIT_WORK_TREE", &folder.display().to_string());
         git.set("GIT_DIR", &folder.join(".git").display().to_string());
         // A merge runs the repository's own filters and merge drivers, which may be among the run's tools.
@@ -39,11 +41,12 @@ impl<'a> Tree<'a> {
         git.configure("filter.lfs.process", "git-lfs filter-process");
         git.configure("commit.gpgSign", "false");
         git.configure("merge.verifySignatures", "false");
-        Ok(Self { errand, git, folder })
+        Ok(Self { context, git, folder })
     }
 
-    /// A worker that has only restored the workspace lacks the programs that the run's hooks installed, and Git gives up
-    /// on a merge if it cannot run a filter. Without the filter, a merge writes the files that it changes as Git stores them.
+    /// A worker that has only restored the workspace lacks the programs that the run's hooks installed, and Git gives
+    /// up on a merge if it cannot run a filter. Without the filter, a merge writes the files that it changes as Git
+    /// stores them.
     pub async fn disable_broken_filters(&mut self) {
         let list = ["config", "-z", "--name-only", "--get-regexp", r"^filter\."];
         let keys = self.paths(&list).await.unwrap_or_default();
@@ -65,15 +68,15 @@ impl<'a> Tree<'a> {
     }
 
     /// What goes wrong here comes from the state of the workspace, which an agent can mend.
-    async fn call(&self, arguments: &[&str]) -> Result<String, Setback> {
+    async fn call(&self, arguments: &[&str]) -> Result<String, DeliveryError> {
         self.git.local(&self.folder, arguments).await.map_err(repairable)
     }
 
-    async fn paths(&self, arguments: &[&str]) -> Result<Vec<String>, Setback> {
+    async fn paths(&self, arguments: &[&str]) -> Result<Vec<String>, DeliveryError> {
         Ok(self.call(arguments).await?.split_terminator('\0').map(String::from).collect())
     }
 
-    pub async fn resolve(&self, revision: &str) -> Result<String, Setback> {
+    pub async fn resolve(&self, revision: &str) -> Result<String, DeliveryError> {
         self.call(&["rev-parse", "--verify", revision]).await
     }
 
@@ -86,7 +89,7 @@ impl<'a> Tree<'a> {
         self.call(&["merge-base", "--is-ancestor", commit, "HEAD"]).await.is_ok()
     }
 
-    pub async fn last_in_common_with(&self, commit: &str) -> Option<String> {
+    pub async fn merge_base_with(&self, commit: &str) -> Option<String> {
         self.call(&["merge-base", commit, "HEAD"]).await.ok()
     }
 
@@ -99,41 +102,43 @@ impl<'a> Tree<'a> {
         tips
     }
 
-    pub async fn files_of(&self, commit: &str) -> Result<String, Setback> {
-        self.resolve(&format!("{commit}^{{tree}}")).await
+    pub async fn tree_of(&self, commit: &str) -> Result<String, DeliveryError> {
+        self.resolve(&format!("{commit}^{{workspace}}")).await
     }
 
-    pub async fn message_of(&self, commit: &str) -> Result<String, Setback> {
+    pub async fn message_of(&self, commit: &str) -> Result<String, DeliveryError> {
         self.call(&["show", "--no-patch", "--no-show-signature", "--format=%B", commit]).await
     }
 
-    /// `HEAD` stays where it is.
-    pub async fn commit(&self, files: &str, parents: &[String], message: &str) -> Result<String, Setback> {
+    /// Creates a commit without moving `HEAD`.
+    pub async fn commit(&self, files: &str, parents: &[String], message: &str) -> Result<String, DeliveryError> {
         let mut commit = vec!["commit-tree", "--no-gpg-sign", files];
         commit.extend(parents.iter().flat_map(|parent| ["-p", parent]));
-        self.git.piped(&self.folder, &commit, Input::Text(self.credited(message)), None).await.map_err(repairable)
+        self.git.piped(&self.folder, &commit, Input::Text(self.with_co_author(message)), None).await.map_err(repairable)
     }
 
-    /// For a commit that has the files that are on disk. It ends an open merge.
-    pub async fn move_head_to(&self, commit: &str) -> Result<(), Setback> {
-        self.call(&["reset", "--quiet", "--mixed", "--no-refresh", commit, "--"]).await.map(drop)
+    /// The commit must have the files that are on disk. This ends an open merge.
+    pub async fn move_head_to(&self, commit: &str) -> Result<(), DeliveryError> {
+        self.call(&["reset", "--quiet", "--mixed", "--no-refresh", commit, "--"]).await?;
+        Ok(())
     }
 
     /// Goes back to before a commit with these parents, and leaves its files staged.
-    pub async fn restore_parents(&self, parents: &[String]) -> Result<(), Setback> {
+    pub async fn restore_parents(&self, parents: &[String]) -> Result<(), DeliveryError> {
         for (reference, commit) in ["HEAD", "MERGE_HEAD"].into_iter().zip(parents) {
             self.set_reference(reference, commit).await?;
         }
         Ok(())
     }
 
-    pub async fn set_reference(&self, name: &str, commit: &str) -> Result<(), Setback> {
-        self.call(&["update-ref", name, commit]).await.map(drop)
+    pub async fn set_reference(&self, name: &str, commit: &str) -> Result<(), DeliveryError> {
+        self.call(&["update-ref", name, commit]).await?;
+        Ok(())
     }
 
     /// `--trailer` would run whatever commands the repository's configuration names for trailers.
-    fn credited(&self, message: &str) -> String {
-        match &self.errand.run.spec.authorship.co_author {
+    fn with_co_author(&self, message: &str) -> String {
+        match &self.context.run.spec.authorship.co_author {
             Some(author) => {
                 format!("{}\n\nCo-authored-by: {} <{}>\n", message.trim_end(), author.name.0, author.email.0)
             }
@@ -142,54 +147,61 @@ impl<'a> Tree<'a> {
     }
 
     /// A merge moves a submodule's pin but not its checkout, and the next `git add` would then undo the other side's
-    /// change. So the checkout follows, or, if that needs the credential, is emptied.
-    async fn follow_pins(&self) -> Result<(), Setback> {
-        for path in self.links_in(&["diff-files", "-z", "--ignore-submodules=dirty", "--diff-filter=M"]).await? {
+    /// change. So the checkout is updated, or emptied if that needs the credential.
+    async fn update_submodules(&self) -> Result<(), DeliveryError> {
+        for path in self.gitlinks_in(&["diff-files", "-z", "--ignore-submodules=dirty", "--diff-filter=M"]).await? {
             let update = ["--literal-pathspecs", "submodule", "update", "--checkout", "--progress", "--", &path];
             if let Err(error) = self.git.remote(&self.folder, &update).await {
                 self.call(&["--literal-pathspecs", "submodule", "deinit", "--force", "--", &path]).await?;
                 let notice = format!(
                     "The submodule {path} has moved, and is left empty since it could not be fetched: {error:#}"
                 );
-                self.errand.note(Level::Warn, &notice).await;
+                self.context.note(Level::Warn, &notice).await;
             }
         }
         Ok(())
     }
 
     /// The paths in a raw diff that are inner repositories on its new side.
-    async fn links_in(&self, diff: &[&str]) -> Result<Vec<String>, Setback> {
+    async fn gitlinks_in(&self, diff: &[&str]) -> Result<Vec<String>, DeliveryError> {
         let entries = self.paths(diff).await?;
         let links = entries.chunks_exact(2).filter(|entry| entry[0].split(' ').nth(1) == Some(GITLINK));
         Ok(links.map(|entry| entry[1].clone()).collect())
     }
 
     /// Returns the paths in conflict, which are left for an agent.
-    pub async fn merge(&self, commit: &str, what: &str) -> Result<Vec<String>, Setback> {
+    pub async fn merge(&self, commit: &str, what: &str) -> Result<Vec<String>, DeliveryError> {
         let unreviewed = format!("{what} has been merged into the workspace at {commit}, and that must be reviewed");
-        self.errand.reviews.void(unreviewed).await;
-        let message = format!("--message={}", self.credited(&format!("Merge {what}")));
+        self.context.reviews.void(unreviewed).await;
+        let message = format!("--message={}", self.with_co_author(&format!("Merge {what}")));
         let merge =
             ["merge", "--quiet", "--ff", "--commit", "--no-squash", "--no-verify", "--no-edit", &message, commit];
-        let set_aside = self.remove_false_changes(commit).await?;
+        let removed = self.remove_false_changes(commit).await?;
         let merged = self.call(&merge).await;
-        if !set_aside.is_empty() {
-            // This fails for those that the merge has written or deleted, and leaves them alone.
+        if !removed.is_empty() {
+            // This fails for the files that the merge has written or deleted, and leaves them alone.
             let restore = ["checkout-index", "--quiet", "-z", "--stdin"];
-            let _ = self.git.piped(&self.folder, &restore, Input::Text(set_aside.join("\0")), None).await;
+            let _ = self.git.piped(&self.folder, &restore, Input::Text(removed.join("\0")), None).await;
         }
         let conflicts = match merged {
             Ok(_) => Vec::new(),
-            Err(failure) => Some(self.unmerged().await?).filter(|paths| !paths.is_empty()).ok_or(failure)?,
+            Err(failure) => {
+                let unmerged = self.unmerged().await?;
+                if unmerged.is_empty() {
+                    return Err(failure);
+                }
+                unmerged
+            }
         };
         self.set_reference(MERGED, commit).await?;
-        self.follow_pins().await?;
+        self.update_submodules().await?;
         Ok(conflicts)
     }
 
-    /// Git refuses to merge into a file that it takes for edited, as one committed before its `eol` rule. The files
-    /// are those of `HEAD` here, and Git does not mind a missing one. Returns those that it removed.
-    async fn remove_false_changes(&self, commit: &str) -> Result<Vec<String>, Setback> {
+    /// Git refuses to merge into a file that looks edited, such as a file that was committed before its `eol` rule.
+    /// No file has really been edited here, and Git accepts a missing file, so this removes them and returns their
+    /// paths.
+    async fn remove_false_changes(&self, commit: &str) -> Result<Vec<String>, DeliveryError> {
         let mut paths = self.paths(&["diff", "-z", "--name-only", "--ignore-submodules", "--diff-filter=M"]).await?;
         if paths.is_empty() {
             return Ok(paths);
@@ -198,27 +210,29 @@ impl<'a> Tree<'a> {
             self.paths(&["diff", "-z", "--name-only", "--no-renames", &format!("HEAD...{commit}"), "--"]).await?;
         paths.retain(|path| incoming.contains(path));
         let files = Vec::from_iter(paths.iter().map(|path| self.folder.join(path)));
-        let removing = self.errand.run.as_user(move || Ok(files.iter().try_for_each(std::fs::remove_file)?));
+        let removing = self.context.run.as_user(move || Ok(files.iter().try_for_each(std::fs::remove_file)?));
         removing.await.map_err(repairable)?;
         Ok(paths)
     }
 
-    async fn unmerged(&self) -> Result<Vec<String>, Setback> {
-        let mut paths = self.paths(&["ls-files", "-z", "--unmerged"]).await?;
-        paths.iter_mut().for_each(|entry| *entry = entry.split_once('\t').unwrap_or_default().1.to_owned());
+    async fn unmerged(&self) -> Result<Vec<String>, DeliveryError> {
+        let entries = self.paths(&["ls-files", "-z", "--unmerged"]).await?;
+        let mut paths =
+            Vec::from_iter(entries.iter().map(|entry| entry.split_once('\t').unwrap_or_default().1.to_owned()));
         paths.dedup();
         Ok(paths)
     }
 
-    /// Returns whether the workspace has the object.
+    /// Writes an LFS object to `sink`. Returns whether the workspace has the object.
     pub async fn read_large_file(&self, pointer: &Pointer, sink: OwnedFd) -> anyhow::Result<bool> {
-        let (run, file) = (self.errand.run, format!(".git/{}", pointer.object_path().display()));
+        let run = self.context.run;
+        let file = format!(".git/{}", pointer.object_path().display());
         let cat = run.tool("cat", &[&file], &self.folder);
         let timeout = Duration::from_secs(600);
-        Ok(process::complete(run, &cat, Some(sink), timeout, self.errand.cancel).await?.status.success())
+        Ok(process::complete(run, &cat, Some(sink), timeout, self.context.cancel).await?.status.success())
     }
 }
 
-fn repairable(error: anyhow::Error) -> Setback {
-    Setback::Repairable(format!("{error:#}"))
+fn repairable(error: anyhow::Error) -> DeliveryError {
+    DeliveryError::Repairable(format!("{error:#}"))
 }
