@@ -10,7 +10,7 @@ use std::path::Path;
 
 use anyhow::{Context, ensure};
 use zeroshot_snapshot::{Layers, Saver};
-use zeroshot_worker::remove_trees;
+use zeroshot_worker::host::remove_trees;
 
 use crate::config::Backup;
 use crate::readable;

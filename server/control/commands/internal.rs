@@ -24,10 +24,10 @@ pub enum Internal {
 impl Internal {
     pub fn run(self) -> anyhow::Result<()> {
         match self {
-            Self::Work { dial } => zeroshot_worker::work(dial),
-            Self::Keep { dial } => zeroshot_worker::keep(dial),
+            Self::Work { dial } => zeroshot_worker::run_worker(dial),
+            Self::Keep { dial } => zeroshot_worker::run_init(dial),
             Self::CloseLinkLocal => zeroshot_worker::close_link_local(),
-            Self::Reap => zeroshot_worker::fork_reapers(),
+            Self::Reap => zeroshot_worker::run_forkserver(),
             Self::Diff { user } => zeroshot_worker::run_differ(&user),
         }
     }

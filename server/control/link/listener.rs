@@ -14,7 +14,7 @@ use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 use tokio_rustls::TlsAcceptor;
 use zeroshot_protocol::link::{ConnectionKind, Hello};
-use zeroshot_worker::{Stream, notice_breaks};
+use zeroshot_worker::host::{Stream, notice_breaks};
 
 pub const SOCKET_NAME: &str = "socket";
 

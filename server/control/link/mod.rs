@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, warn};
 use uuid::Uuid;
 use zeroshot_protocol::link::{Command, Handshake, Report, RequestError, Seed, WorkerRequest};
-use zeroshot_worker::Stream;
+use zeroshot_worker::host::Stream;
 
 /// When this many reports wait for the ledger, the worker waits too.
 const REPORT_BACKLOG: usize = 32;

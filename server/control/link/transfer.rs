@@ -15,7 +15,7 @@ use tokio::task::spawn_blocking;
 use tokio_util::io::SyncIoBridge;
 use zeroshot_protocol::link::{ConnectionKind, MinFree, RequestError, Seed, WorkerRequest};
 use zeroshot_snapshot::Layers;
-use zeroshot_worker::{Stream, free_bytes};
+use zeroshot_worker::host::{Stream, free_bytes};
 
 use super::Requester;
 use super::listener::Incoming;

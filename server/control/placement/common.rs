@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use zeroshot_protocol::harness;
 use zeroshot_protocol::link::{Handshake, Settings, User, WorkerConfig};
-use zeroshot_worker::RunFolder;
+use zeroshot_worker::host::RunFolder;
 
 use super::LaunchSpec;
 use crate::config::Limits;

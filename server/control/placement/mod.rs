@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 use zeroshot_graph::Size;
 use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::link::RunSpec;
-use zeroshot_worker::RunFolder;
+use zeroshot_worker::host::RunFolder;
 
 pub use self::docker::{Containers, is_behind_docker_engine};
 pub use self::kubernetes::Pods;

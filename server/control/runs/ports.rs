@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use tokio::task::spawn_blocking;
 use zeroshot_protocol::environment::Environment;
 use zeroshot_protocol::ids::RunId;
-use zeroshot_worker::{RunFolder, activity_of};
+use zeroshot_worker::host::{RunFolder, activity_of};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// How long a service that startup left running may take to open its port.

@@ -9,7 +9,7 @@ use anyhow::Context;
 use tokio::task::spawn_blocking;
 use tracing::{info, warn};
 use zeroshot_protocol::ids::RunId;
-use zeroshot_worker::{RunFolder, remove_trees};
+use zeroshot_worker::host::{RunFolder, remove_trees};
 
 use super::{Enough, Runs, attempt_without_patch, detached};
 use crate::error::ServiceError;

@@ -12,7 +12,7 @@ use anyhow::{Context, ensure};
 use tokio::task::spawn_blocking;
 use uuid::Uuid;
 use zeroshot_protocol::ids::RunId;
-use zeroshot_worker::{RunFolder, free_bytes, remove_trees};
+use zeroshot_worker::host::{RunFolder, free_bytes, remove_trees};
 
 pub use self::lock::StorageLock;
 pub use self::patches::StoredPatch;

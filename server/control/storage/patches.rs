@@ -9,7 +9,7 @@ use anyhow::Context;
 use tokio::task::spawn_blocking;
 use zeroshot_protocol::event::{PARTIAL_PATCH, PatchDigest};
 use zeroshot_protocol::ids::RunId;
-use zeroshot_worker::sha256_of;
+use zeroshot_worker::host::sha256_of;
 
 use super::Storage;
 

@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use tokio::task::spawn_blocking;
-use zeroshot_worker::free_bytes;
+use zeroshot_worker::host::free_bytes;
 
 /// The second part is apart because whatever filled the disk may also take the room that the first gives up.
 #[derive(Clone, Copy)]

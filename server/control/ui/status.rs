@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use askama::Template;
 use axum::extract::State;
-use zeroshot_worker::free_bytes;
+use zeroshot_worker::host::free_bytes;
 
 use super::parts::{Mark, Moment};
 use super::{Page, off_runtime, render};

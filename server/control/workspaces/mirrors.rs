@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 use zeroshot_protocol::link::{RunSpec, Seed, Settings, User, WorkerRequest};
 use zeroshot_protocol::source::Source;
-use zeroshot_worker::{RunFolder, may_pass};
+use zeroshot_worker::host::{RunFolder, may_pass};
 
 use crate::locks::{Guard, Locks};
 use crate::placement::{LaunchSpec, Placement, Processes};

@@ -25,7 +25,7 @@ fn launch(provider: &str, variables: &mut Variables) -> Launch {
         unused_id: "new",
         schema: "{}",
         schema_file: path,
-        doubt_key: false,
+        fail_fast: false,
     };
     harness::named("copilot").unwrap().launch(&turn, variables).unwrap()
 }

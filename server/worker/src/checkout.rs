@@ -19,10 +19,11 @@ use zeroshot_protocol::source::{Host, Source};
 use crate::dialer::Dialer;
 use crate::folder::{CREDENTIALS, create_private, hand_over, remove_trees};
 use crate::git::{self, Git};
-use crate::process::{Stalled, User, complete, within};
+use crate::process::{User, within};
 use crate::refs::{self, PacketTrace, Refs};
 use crate::run::{Run, blocking};
 use crate::seed;
+use crate::tool::{Stalled, complete};
 
 const FETCH_TRIES: u32 = 3;
 const MAX_SUBMODULE_DEPTH: u32 = 8;
@@ -48,7 +49,7 @@ pub async fn check_out_context(run: &Run, budget: Duration, stop: &CancellationT
     let done = complete(run, &seal, None, Duration::MAX, stop).await?;
     match done.status.success() {
         true => Ok(()),
-        false => Err(anyhow!("Cannot make the context read-only{}", done.complaints.labelled(": ")).into()),
+        false => Err(anyhow!("Cannot make the context read-only{}", done.stderr_tail.labelled(": ")).into()),
     }
 }
 

@@ -17,17 +17,19 @@ use zeroshot_protocol::event::Stage;
 use zeroshot_protocol::link::{Command, Report, Step, StepError, WorkerRequest};
 
 use self::signals::{enforce_stop, signal_descendants};
+use crate::home::Homes;
 use crate::run::Run;
 use crate::workspace::{Workspace, disk};
 use crate::{agent, checkout, delivery, hook};
 
 /// When there are no more commands, stops what they started.
-pub async fn obey(
+pub async fn run_commands(
     run: &Run,
     workspace: &Workspace<'_>,
     mut commands: mpsc::Receiver<anyhow::Result<Command>>,
 ) -> anyhow::Result<()> {
     let (sessions, steps, executions) = (agent::Sessions::default(), Steps::default(), Executions::default());
+    let homes = &Homes::new(run);
     let exit = CancellationToken::new();
     let (stop, mut owes_stopped) = (exit.child_token(), false);
     let (mut work, mut chores) = (FuturesUnordered::new(), FuturesUnordered::new());
@@ -65,7 +67,7 @@ pub async fn obey(
                 owes_stopped = true;
             }
             Command::Prepare { step, budget } => {
-                work.push(steps.take(run, workspace, step, budget, &stop).boxed_local());
+                work.push(steps.take(run, homes, workspace, step, budget, &stop).boxed_local());
             }
             Command::Execute(job) => {
                 let (Some(cancel), sessions) = (executions.begin(job.execution.number, &stop), &sessions) else {
@@ -73,7 +75,7 @@ pub async fn obey(
                 };
                 let finish = executions.finisher(job.execution.number);
                 let execution = async move {
-                    let executing = agent::execute(run, sessions, &job, &cancel);
+                    let executing = agent::execute(run, homes, sessions, &job, &cancel);
                     workspace.reviews.around(job.is_review, &cancel, executing).await;
                 };
                 work.push(execution.map(finish).boxed_local());
@@ -145,7 +147,15 @@ type StepOutcome = Result<(), StepError>;
 struct Steps(RefCell<BTreeMap<Option<Stage>, Option<StepOutcome>>>);
 
 impl Steps {
-    async fn take(&self, run: &Run, workspace: &Workspace<'_>, step: Step, budget: Duration, halt: &CancellationToken) {
+    async fn take(
+        &self,
+        run: &Run,
+        homes: &Homes<'_>,
+        workspace: &Workspace<'_>,
+        step: Step,
+        budget: Duration,
+        halt: &CancellationToken,
+    ) {
         let (stage, stop) = (step.stage(), halt.child_token());
         let report = async |outcome: StepOutcome| {
             self.0.borrow_mut().insert(stage, Some(outcome.clone()));
@@ -156,14 +166,14 @@ impl Steps {
             (Some(None), _) => return,
             (Some(Some(outcome)), _) => outcome,
             (None, Step::Restore { layer }) => workspace.restore(layer, budget, &stop).await,
-            (None, Step::Setup) => hook::setup(run, budget, &stop).await,
+            (None, Step::Setup) => hook::setup(run, homes, budget, &stop).await,
             (None, Step::Checkout) => checkout::check_out(run, None, budget, &stop).await,
             (None, Step::CheckoutFrom(seed)) => {
                 checkout::check_out(run, Some((&seed, workspace.remote)), budget, &stop).await
             }
             (None, Step::Context) => checkout::check_out_context(run, budget, &stop).await,
             (None, Step::FindAgents(harnesses)) => agent::find(run, harnesses).await.map_err(StepError::from),
-            (None, Step::Startup) => match hook::startup(run, budget, &stop).await {
+            (None, Step::Startup) => match hook::startup(run, homes, budget, &stop).await {
                 Ok(services) => {
                     workspace.record_filtered_files(&stop).await;
                     report(Ok(())).await;

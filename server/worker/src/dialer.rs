@@ -15,8 +15,8 @@ use tokio_rustls::rustls::crypto::ring;
 use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 use zeroshot_protocol::link::{CERTIFICATE_VARIABLE, CONTROL_NAME, ConnectionKind, Hello, TOKEN_VARIABLE, VERSION};
 
-use crate::keeper::PREDECESSOR_VARIABLE;
-
+/// Tells a pod's worker how the worker before it ended.
+pub const PREDECESSOR_VARIABLE: &str = "ZEROSHOT_TARGET_PREDECESSOR";
 pub const REDIAL_PAUSE: Duration = Duration::from_millis(100);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 

@@ -7,8 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use tokio::net::{UnixListener, UnixStream};
-
-use crate::process::User;
+use zeroshot_protocol::link::User;
 
 /// Returns the run's `DOCKER_HOST`. A daemon's socket is not for the run's user, so that gets one of its own in
 /// `folder`, which leads there for as long as the worker lives.

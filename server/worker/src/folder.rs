@@ -7,9 +7,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Context;
+use zeroshot_protocol::link::User;
 use zeroshot_protocol::text::abridge;
-
-use crate::process::User;
 
 /// Beside the run's temporary folder: the homes of Git with the credential. A confined run does not see it.
 pub const CREDENTIALS: &str = "credentials";

@@ -10,8 +10,9 @@ use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::forge::ForgeKind;
 use zeroshot_protocol::source::{Host, Source};
 
-use crate::process::{Input, Stalled, User, complete};
+use crate::process::{Input, User};
 use crate::run::{Run, Variables, blocking};
+use crate::tool::{Stalled, complete};
 
 /// Unlike a fixed header, a helper is asked again for each host, so a redirect or a submodule cannot take the
 /// password elsewhere. The variables have no `GIT_` prefix, since git-lfs copies those into its error logs.
@@ -219,7 +220,7 @@ impl<'a> Git<'a> {
             done => done,
         }?;
         if !done.status.success() {
-            bail!("git {command} ended with {}{}", done.status, done.complaints.labelled(": "));
+            bail!("git {command} ended with {}{}", done.status, done.stderr_tail.labelled(": "));
         }
         Ok(String::from_utf8_lossy(&done.printed).trim_end_matches('\n').to_owned())
     }

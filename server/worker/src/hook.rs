@@ -9,17 +9,17 @@ use zeroshot_protocol::event::{Failure, Level, Origin};
 use zeroshot_protocol::link::StepError;
 
 use crate::folder::{hand_over, set_passage};
-use crate::home;
-use crate::output::{Excerpt, Lines, Logger};
+use crate::home::Homes;
+use crate::output::{Excerpt, Lines};
 use crate::process::{Account, Input, Pipe, Process, Program, within};
-use crate::run::{Run, Variables, blocking};
+use crate::run::{Logger, Run, Variables, blocking};
 
 /// How long an unfinished line, such as `Downloading...`, waits for its end before it is logged.
 const PAUSE: Duration = Duration::from_secs(1);
 
 /// Runs as the worker's own user, which is root where the server is. Nothing that it starts outlives it.
-pub async fn setup(run: &Run, budget: Duration, stop: &CancellationToken) -> Result<(), StepError> {
-    let (home, tmp) = (home::for_setup(run).await?, run.tmp.clone());
+pub async fn setup(run: &Run, homes: &Homes<'_>, budget: Duration, stop: &CancellationToken) -> Result<(), StepError> {
+    let (home, tmp) = (homes.for_setup().await?, run.tmp.clone());
     let account = blocking(move || Ok(Account::of(None, &tmp))).await?;
     let mut script = clean(run.spec.environment.setup.as_deref());
     if run.user.is_some() && blocking(|| Ok(dpkg_was_interrupted())).await? {
@@ -49,24 +49,29 @@ pub async fn setup(run: &Run, budget: Duration, stop: &CancellationToken) -> Res
         user.map_or(Ok(()), |user| hand_over(&folder.tools(), user))
     });
     tidying.await?;
-    home::adopt_identity(run, &home, None, stop).await;
-    home::share_setups_tools(run).await?;
+    homes.adopt_identity(&home, None, stop).await;
+    homes.share_setups_tools().await?;
     if run.sandbox.is_some() {
         // The next sandbox will have the workspace, which does not exist yet.
-        run.nursery.close().await;
+        run.forkserver.close().await;
     }
     Ok(())
 }
 
 /// Runs as the run's user. The services that it leaves running live until `stop` is cancelled.
-pub async fn startup<'a>(run: &'a Run, budget: Duration, stop: &CancellationToken) -> Result<Hook<'a>, StepError> {
-    let home = home::for_startup(run).await?;
+pub async fn startup<'a>(
+    run: &'a Run,
+    homes: &Homes<'_>,
+    budget: Duration,
+    stop: &CancellationToken,
+) -> Result<Hook<'a>, StepError> {
+    let home = homes.for_startup().await?;
     let script = clean(run.spec.environment.startup.as_deref());
     let program = bash(run, &script, run.variables(&home), run.folder.workspace());
 
     let mut hook = Hook::run(run, ("startup", Origin::Startup), &program, budget, stop).await?;
     hook.output.catch_up().await;
-    home::adopt_identity(run, &home, run.user, stop).await;
+    homes.adopt_identity(&home, run.user, stop).await;
     hook.output.log.note(Level::Debug, "Environment startup completed").await;
     Ok(hook)
 }
@@ -117,7 +122,7 @@ impl<'a> Hook<'a> {
         let mut log = Logger::new(run, origin, None);
         log.note(Level::Debug, &format!("Environment {name} started")).await;
         let (pipe, writer) = Pipe::new()?;
-        let process = Process::start(run, program, writer.try_clone()?, writer, stop).await?;
+        let process = run.start(program, writer.try_clone()?, writer, stop).await?;
         let output = Output { pipe, lines: Lines::new(&run.redactor), log, excerpt: Excerpt::default() };
         let mut hook = Self { process, output, stop: stop.clone() };
 

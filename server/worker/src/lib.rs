@@ -2,6 +2,8 @@
 //!
 //! It knows one run and no database. It is either control's child, with one end of the link as its standard input, or
 //! lives in a container or a pod, and dials control.
+//!
+//! The functions at the top level are the entry points of the hidden subcommands. [`host`] has all else that control uses.
 
 mod agent;
 mod checkout;
@@ -15,7 +17,8 @@ mod folder;
 mod git;
 mod home;
 mod hook;
-mod keeper;
+pub mod host;
+mod init;
 mod lfs;
 mod limits;
 mod link;
@@ -25,7 +28,10 @@ mod process;
 mod refs;
 mod run;
 mod sandbox;
+mod search_path;
 mod seed;
+mod tool;
+mod transfer;
 mod workspace;
 
 use std::os::fd::AsFd;
@@ -38,27 +44,18 @@ use tokio::sync::{mpsc, oneshot};
 use zeroshot_protocol::link::{Command, Report, Settings, WorkerConfig};
 use zeroshot_snapshot::Layers;
 
-pub use crate::agent::locate;
 use crate::dialer::Dialer;
-pub use crate::dialer::{Stream, notice_breaks};
 pub use crate::differ::run_differ;
-pub use crate::digest::sha256_of;
-pub use crate::folder::{RunFolder, remove_trees};
-pub use crate::git::may_pass;
-pub use crate::keeper::keep;
+use crate::folder::RunFolder;
+pub use crate::init::run_init;
 use crate::link::{Link, Outbox};
 pub use crate::link_local::close_link_local;
-pub use crate::process::nursery::fork_reapers;
-pub use crate::process::sockets::activity_of;
-pub use crate::process::strays::{WORKER_ENV, kill_leftovers, users_with_processes};
-pub use crate::process::within;
+pub use crate::process::forkserver::run_forkserver;
 use crate::run::{Run, blocking};
-pub use crate::sandbox::check_confinement;
 use crate::workspace::Workspace;
-pub use crate::workspace::disk::free_bytes;
 
 /// The worker's `main`. With an address, it dials.
-pub fn work(address: Option<String>) -> anyhow::Result<()> {
+pub fn run_worker(address: Option<String>) -> anyhow::Result<()> {
     nix::sys::prctl::set_name(c"zeroshot-worker")?;
     nix::sys::prctl::set_child_subreaper(true)?;
     if nix::unistd::geteuid().is_root() {
@@ -144,10 +141,10 @@ async fn carry_out(
     let run = Run::open(assignment, outbox).await?;
     let workspace = Workspace::new(&run, layers, base_layer, remote);
     let outcome = tokio::select! {
-        outcome = commands::obey(&run, &workspace, commands) => outcome,
-        () = limits::log_when_met(&run) => Ok(()),
+        outcome = commands::run_commands(&run, &workspace, commands) => outcome,
+        () = run.log_limits_met() => Ok(()),
     };
-    tokio::join!(run.nursery.close(), run.trusted_nursery.close());
+    tokio::join!(run.forkserver.close(), run.trusted_forkserver.close());
     outcome
 }
 

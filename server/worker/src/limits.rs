@@ -4,10 +4,8 @@ use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
-use zeroshot_protocol::event::{Completion, Level};
+use zeroshot_protocol::event::Completion;
 use zeroshot_protocol::link::{Report, StepError};
-
-use crate::run::Run;
 
 /// A failure this soon after a limit was met is put down to it.
 const AFTERMATH: Duration = Duration::from_secs(15);
@@ -39,6 +37,22 @@ impl Limits {
             processes: Limit::new(REFUSED_FORKS, refused),
             reported: Notify::new(),
         }
+    }
+
+    /// Returns when the counters are to be read again.
+    pub async fn next_check(&self) {
+        tokio::select! {
+            () = tokio::time::sleep(Duration::from_secs(1)) => {}
+            () = self.reported.notified() => {}
+        }
+    }
+
+    /// The notices of the limits that have been met and not yet logged.
+    pub fn new_notices(&self) -> impl Iterator<Item = &str> {
+        [&self.memory, &self.processes].into_iter().filter_map(|limit| {
+            limit.read_counter();
+            limit.is_unlogged.take().then_some(limit.notice.as_str())
+        })
     }
 
     /// Adds to the cause in a report of a failure.
@@ -107,22 +121,5 @@ impl Counter {
     fn read(&self) -> u64 {
         let lines = self.files.iter().find_map(|file| std::fs::read_to_string(file).ok()).unwrap_or_default();
         lines.lines().find_map(|line| line.strip_prefix(self.label)?.parse().ok()).unwrap_or(0)
-    }
-}
-
-/// Never ends. An agent may survive the death of its compiler, and only the log can then say what happened.
-pub async fn log_when_met(run: &Run) {
-    let Some(limits) = &run.limits else { return std::future::pending().await };
-    loop {
-        tokio::select! {
-            () = tokio::time::sleep(Duration::from_secs(1)) => {}
-            () = limits.reported.notified() => {}
-        }
-        for limit in [&limits.memory, &limits.processes] {
-            limit.read_counter();
-            if limit.is_unlogged.take() {
-                run.note(Level::Warn, &limit.notice).await;
-            }
-        }
     }
 }

@@ -90,7 +90,7 @@ impl Outbox {
     }
 
     /// Writes what is unacknowledged, and whatever comes after it.
-    async fn pour_into(&self, mut link: WriteHalf<Stream>) -> io::Result<()> {
+    async fn send_loop(&self, mut link: WriteHalf<Stream>) -> io::Result<()> {
         let mut sent = self.0.borrow().acknowledged;
         loop {
             self.wait_until(|backlog| backlog.last() > sent).await;
@@ -123,7 +123,7 @@ pub struct Link {
     heard: u64,
 }
 
-enum Parting {
+enum CloseReason {
     Dismissed,
     Broken,
 }
@@ -148,15 +148,15 @@ impl Link {
         loop {
             let dialed = control.dial_link(self.assignment.is_none()).await;
             match async { self.converse(dialed?).await }.await {
-                Ok(Parting::Dismissed) => return,
-                Ok(Parting::Broken) => tokio::time::sleep(REDIAL_PAUSE).await,
+                Ok(CloseReason::Dismissed) => return,
+                Ok(CloseReason::Broken) => tokio::time::sleep(REDIAL_PAUSE).await,
                 Err(_) => control.pause().await,
             }
         }
     }
 
     /// Ends with the connection. It fails if control has not taken the call.
-    async fn converse(&mut self, connection: Stream) -> io::Result<Parting> {
+    async fn converse(&mut self, connection: Stream) -> io::Result<CloseReason> {
         let (down, up) = tokio::io::split(connection);
         let mut down = BufReader::new(down);
         loop {
@@ -172,10 +172,10 @@ impl Link {
                         read_line::<IgnoredAny>(&mut down).await?;
                     }
                 }
-                Handshake::Dismiss => return Ok(Parting::Dismissed),
+                Handshake::Dismiss => return Ok(CloseReason::Dismissed),
                 Handshake::Print { command } => {
                     tokio::spawn(print(command, up));
-                    return Ok(Parting::Broken);
+                    return Ok(CloseReason::Broken);
                 }
             }
             break;
@@ -196,9 +196,9 @@ impl Link {
         };
         tokio::select! {
             () = listening => {}
-            _ = self.outbox.pour_into(up) => {}
+            _ = self.outbox.send_loop(up) => {}
         }
-        Ok(Parting::Broken)
+        Ok(CloseReason::Broken)
     }
 }
 
@@ -245,7 +245,7 @@ mod tests {
         };
         tokio::select! {
             () = hearing => {}
-            outcome = outbox.pour_into(up) => panic!("{outcome:?}"),
+            outcome = outbox.send_loop(up) => panic!("{outcome:?}"),
         }
     }
 }

@@ -16,7 +16,7 @@ use crate::git::{self, Git};
 use crate::process::{Input, User};
 use crate::refs::{self, PacketTrace, Refs};
 use crate::run::Run;
-use crate::workspace::remote;
+use crate::transfer;
 
 /// The fetch asks the remote every time, with this run's credential, and that is the run's proof of access.
 pub async fn make(run: &Run, mirror: &Path, stop: &CancellationToken) -> anyhow::Result<String> {
@@ -91,7 +91,7 @@ pub async fn plant(
     for extension in Seed::EXTENSIONS {
         let (partial, file) = (own.file("partial"), own.file(extension));
         let copied = match control {
-            Some(control) => remote::fetch_seed(control, extension, &partial).await,
+            Some(control) => transfer::fetch_seed(control, extension, &partial).await,
             None => fs::copy(seed.file(extension), &partial).await.map(drop).context("cannot copy it"),
         };
         if copied.is_err() {

@@ -23,7 +23,7 @@ mod agent {
 mod output {
     pub mod lines;
     pub mod redactor;
-    pub mod spellings;
+    pub mod encodings;
 
     pub use redactor::Redactor;
 }

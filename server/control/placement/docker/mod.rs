@@ -22,7 +22,7 @@ use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 use zeroshot_protocol::link::{self, ConnectionKind, Handshake, Settings};
 use zeroshot_snapshot::Layers;
-use zeroshot_worker::{RunFolder, Stream};
+use zeroshot_worker::host::{RunFolder, Stream};
 
 use self::container::{Blueprint, DOCKER_SOCKET, Image, LINK_FOLDER, volume_at};
 use self::daemon::Daemon;

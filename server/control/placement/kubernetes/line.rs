@@ -6,7 +6,7 @@ use anyhow::{Context, anyhow};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep};
 use zeroshot_protocol::link::{ConnectionKind, Handshake};
-use zeroshot_worker::Stream;
+use zeroshot_worker::host::Stream;
 
 use super::cluster::Cluster;
 use super::standing::Standing;

@@ -26,7 +26,7 @@ use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 use zeroshot_protocol::link::{self, Handshake, Settings};
 use zeroshot_snapshot::Layers;
-use zeroshot_worker::RunFolder;
+use zeroshot_worker::host::RunFolder;
 
 use self::cluster::{Cluster, FOLDER_LABEL};
 use self::identity::Identity;

@@ -11,7 +11,7 @@ use tokio::io::{AsyncWriteExt, DuplexStream, ReadHalf, WriteHalf, split};
 use tokio_util::codec::{FramedRead, FramedWrite, LinesCodec};
 use uuid::Uuid;
 use zeroshot_protocol::link::Handshake;
-use zeroshot_worker::Stream;
+use zeroshot_worker::host::Stream;
 
 use super::line::{Dial, Line};
 use crate::link::MAX_REPORT_BYTES;

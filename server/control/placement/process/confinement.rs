@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail, ensure};
 use nix::unistd::geteuid;
 use zeroshot_protocol::link::Confinement;
-use zeroshot_worker::{RunFolder, check_confinement};
+use zeroshot_worker::host::{RunFolder, check_confinement};
 
 use crate::config::Serve;
 use crate::storage::Storage;

@@ -20,7 +20,7 @@ use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::harness;
 use zeroshot_protocol::link::{Handshake, Settings, User, WorkerConfig};
-use zeroshot_worker::{RunFolder, WORKER_ENV, locate};
+use zeroshot_worker::host::{RunFolder, WORKER_ENV, locate};
 
 pub use self::confinement::confinement;
 use self::users::Lease;
@@ -175,7 +175,7 @@ async fn end(mut process: Child, folder: RunFolder, lease: Option<Lease>) -> any
 
 /// The user's ID goes to another run as soon as the lease is dropped, so that comes last.
 fn vacate(folder: &RunFolder, lease: Option<Lease>, may_have_strays: bool) -> anyhow::Result<()> {
-    let all_gone = !may_have_strays || zeroshot_worker::kill_leftovers(folder, lease.as_ref().map(Lease::id));
+    let all_gone = !may_have_strays || zeroshot_worker::host::kill_leftovers(folder, lease.as_ref().map(Lease::id));
     folder.close().with_context(|| format!("Cannot clean up {}", folder.path().display()))?;
     ensure!(all_gone, "Some of the run's processes could not be ended");
     if let Some(lease) = lease {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail};
 use nix::unistd::{Gid, Group, Uid, User};
 use tokio::task::spawn_blocking;
-use zeroshot_worker::{remove_trees, users_with_processes};
+use zeroshot_worker::host::{remove_trees, users_with_processes};
 
 const IDS: Range<u32> = 50_000..60_000;
 /// An operator may give these IDs accounts, which programs such as `ssh` and `initdb` want, under this name.

@@ -7,7 +7,7 @@ use humantime::format_duration;
 use zeroshot_graph::Binding;
 use zeroshot_protocol::event::{Event, Failure, Level, Reason, Stage};
 use zeroshot_protocol::link::{Command, Report, RunSpec, Step, StepError};
-use zeroshot_worker::within;
+use zeroshot_worker::host::within;
 
 use super::{Supervisor, Ticket, saving};
 use crate::runs::ports::{Registration, Wait};

@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 use zeroshot_protocol::event::{Checkpoint, Event, Level, Position};
 use zeroshot_protocol::link::{Command, MinFree, Report, RequestError, RunSpec, Step, StepError, WorkerRequest};
-use zeroshot_worker::RunFolder;
+use zeroshot_worker::host::RunFolder;
 
 use super::Services;
 use super::recording::attend;

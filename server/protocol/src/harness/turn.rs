@@ -26,7 +26,7 @@ pub struct Turn<'a> {
     pub schema_file: &'a Path,
     /// The turn repeats one that ended with [`Ending::KeyRefused`](super::Ending): the CLI is to give up at once, and
     /// say why.
-    pub doubt_key: bool,
+    pub fail_fast: bool,
 }
 
 impl Turn<'_> {

@@ -18,9 +18,8 @@ use zeroshot_protocol::submission::RESERVED_NAMES;
 use super::answer::Expected;
 use super::calls::Calls;
 use super::{Session, prompt, turn};
-use crate::output::Logger;
 use crate::process::{Input, Program};
-use crate::run::{Run, Variables};
+use crate::run::{Logger, Run, Variables};
 
 pub const MAX_CORRECTIONS: u32 = 2;
 
@@ -88,7 +87,7 @@ impl Conversation<'_, '_> {
     }
 
     /// Runs the CLI once.
-    async fn turn(&mut self, prompt: &str, doubt_key: bool) -> anyhow::Result<(Transcript, Ending)> {
+    async fn turn(&mut self, prompt: &str, fail_fast: bool) -> anyhow::Result<(Transcript, Ending)> {
         if self.cancel.is_cancelled() {
             bail!("the execution was stopped");
         }
@@ -103,7 +102,7 @@ impl Conversation<'_, '_> {
             session: self.session.id.as_deref(),
             schema: self.expected.schema(),
             schema_file: self.schema_file,
-            doubt_key,
+            fail_fast,
         };
         let Launch { arguments, files, prompt: escaped, calls } = self.harness.launch(&turn, &mut variables)?;
         for (path, content) in files {

@@ -10,7 +10,7 @@ mod turn;
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
@@ -23,10 +23,10 @@ use zeroshot_protocol::link::Job;
 use self::answer::Expected;
 use self::conversation::{Conversation, MAX_CORRECTIONS, Malformed};
 use crate::folder::remove_trees;
-use crate::home;
-use crate::output::Logger;
+use crate::home::Homes;
 use crate::process::within;
-use crate::run::Run;
+use crate::run::{Logger, Run};
+use crate::search_path::locate;
 
 /// The conversations that wait for their node instance's next visit.
 #[derive(Default)]
@@ -57,16 +57,8 @@ pub async fn find(run: &Run, programs: Vec<Name>) -> anyhow::Result<()> {
     .await
 }
 
-pub fn locate(program: &str, path: &str) -> Option<PathBuf> {
-    std::env::split_paths(path).map(|folder| folder.join(program)).find(|file| is_program(file))
-}
-
-pub fn is_program(file: &Path) -> bool {
-    file.metadata().is_ok_and(|metadata| metadata.is_file() && metadata.permissions().mode() & 0o111 != 0)
-}
-
 /// Runs a job to its end and reports that.
-pub async fn execute(run: &Run, sessions: &Sessions, job: &Job, cancel: &CancellationToken) {
+pub async fn execute(run: &Run, homes: &Homes<'_>, sessions: &Sessions, job: &Job, cancel: &CancellationToken) {
     let execution = job.execution.number;
     let mut log = Logger::new(run, Origin::Agent, Some(job.execution.clone()));
     let mut session = job.shared_session.and_then(|instance| sessions.0.borrow_mut().remove(&instance));
@@ -78,7 +70,7 @@ pub async fn execute(run: &Run, sessions: &Sessions, job: &Job, cancel: &Cancell
     let (outcome, out_of_time) = within(limit, cancel, async {
         let session = match &mut session {
             Some(session) => session,
-            none => none.insert(Session::new(run, execution).await?),
+            none => none.insert(Session::new(homes, execution).await?),
         };
         let harness = harness::named(job.lane.harness.as_str())?;
         let expected = Expected::new(&job.contract, harness.schema_dialect());
@@ -115,8 +107,8 @@ pub async fn execute(run: &Run, sessions: &Sessions, job: &Job, cancel: &Cancell
 }
 
 impl Session {
-    async fn new(run: &Run, execution: u64) -> anyhow::Result<Self> {
-        let home = home::for_agent(run, execution).await?;
+    async fn new(homes: &Homes<'_>, execution: u64) -> anyhow::Result<Self> {
+        let home = homes.for_agent(execution).await?;
         Ok(Self { home, id: None, tokens_so_far: Usage::default() })
     }
 }

@@ -10,9 +10,9 @@ use zeroshot_protocol::harness::{Ending, Harness, Progress, Transcript};
 
 use super::calls::Calls;
 use super::events::{Events, Line, MAX_EVENT_BYTES};
-use crate::output::{LastLines, Lines, Logger};
-use crate::process::{Pipe, Process, Program};
-use crate::run::Run;
+use crate::output::{LastLines, Lines};
+use crate::process::{Pipe, Program};
+use crate::run::{Logger, Run};
 
 /// How long a CLI may live on after its final event, to save its session.
 const LINGER: Duration = Duration::from_secs(5);
@@ -30,11 +30,11 @@ pub async fn take(
     cancel: &CancellationToken,
 ) -> anyhow::Result<Option<Ending>> {
     let ((stdout, stdout_writer), (stderr, stderr_writer)) = (Pipe::new()?, Pipe::new()?);
-    let mut process = Process::start(run, program, stdout_writer, stderr_writer, cancel).await?;
+    let mut process = run.start(program, stdout_writer, stderr_writer, cancel).await?;
     let mut events = if transcript.unsent.is_empty() { Events::default() } else { Events::framed() };
     // What is no event is masked as one text, since a secret may have several lines.
     let mut printed = Lines::new(&run.redactor);
-    let (mut stderr_lines, mut complaints) = (Lines::new(&run.redactor), LastLines::default());
+    let (mut stderr_lines, mut stderr_tail) = (Lines::new(&run.redactor), LastLines::default());
 
     let mut deadline = pin!(tokio::time::sleep(LINGER));
     let (mut progress, mut results) = (Progress::Working, 0);
@@ -44,7 +44,7 @@ pub async fn take(
             exit = process.exit() => break Some(exit),
             () = &mut deadline, if progress != Progress::Working => break None,
             () = calls.write() => {}
-            bytes = stderr.read() => complain(stderr_lines.push(&bytes), &mut complaints, log).await,
+            bytes = stderr.read() => complain(stderr_lines.push(&bytes), &mut stderr_tail, log).await,
             bytes = stdout.read() => read(harness, events.push(&bytes), &mut printed, transcript, log).await,
         }
         if transcript.ending == Some(Ending::KeyRefused) {
@@ -79,16 +79,16 @@ pub async fn take(
     quote(harness, printed.finish(b""), transcript);
     transcript.finish_message();
     log.messages(std::mem::take(&mut transcript.unlogged)).await;
-    complain(stderr_lines.finish(&stderr.rest()), &mut complaints, log).await;
+    complain(stderr_lines.finish(&stderr.rest()), &mut stderr_tail, log).await;
 
     Ok(match cancel.is_cancelled() {
         true => transcript.take_ending().filter(|_| progress == Progress::Finished),
-        false => Some(judge(transcript, exit.transpose()?, &complaints)),
+        false => Some(judge(transcript, exit.transpose()?, &stderr_tail)),
     })
 }
 
-async fn complain(lines: Vec<String>, complaints: &mut LastLines, log: &mut Logger<'_>) {
-    complaints.extend(&lines);
+async fn complain(lines: Vec<String>, stderr_tail: &mut LastLines, log: &mut Logger<'_>) {
+    stderr_tail.extend(&lines);
     let lines = lines.iter().map(|line| line.trim_end()).filter(|line| !line.is_empty());
     log.lines(Level::Debug, lines.map(|line| format!("[stderr] {line}")).collect()).await;
 }
@@ -121,8 +121,8 @@ fn quote(harness: &dyn Harness, lines: Vec<String>, transcript: &mut Transcript)
 }
 
 /// `exit` is absent if we ended the CLI after its final event.
-fn judge(transcript: &mut Transcript, exit: Option<ExitStatus>, complaints: &LastLines) -> Ending {
-    let stderr = complaints.labelled("; its last lines on stderr: ");
+fn judge(transcript: &mut Transcript, exit: Option<ExitStatus>, stderr_tail: &LastLines) -> Ending {
+    let stderr = stderr_tail.labelled("; its last lines on stderr: ");
     match (transcript.take_ending(), exit) {
         (Some(Ending::Answered(_)), Some(status)) if !status.success() => {
             Ending::Failed(format!("it answered, but then ended with {status}{stderr}"))

@@ -6,7 +6,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tokio::time::sleep;
 
-use crate::process::strays::descendants;
+use crate::process::orphans::descendants;
 use crate::run::blocking;
 
 /// A reaper that works has killed its processes by then.

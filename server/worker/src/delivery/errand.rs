@@ -12,8 +12,7 @@ use zeroshot_protocol::forge::Project;
 use zeroshot_protocol::link::{Delivery, Report};
 
 use crate::folder::CREDENTIALS;
-use crate::output::Logger;
-use crate::run::Run;
+use crate::run::{Logger, Run};
 use crate::workspace::Reviews;
 
 const FIRST_RETRY: Duration = Duration::from_secs(1);

@@ -12,7 +12,7 @@ use crate::differ::MERGED;
 use crate::differ::index::GITLINK;
 use crate::git::Git;
 use crate::lfs::Pointer;
-use crate::process::{self, Input};
+use crate::process::Input;
 use crate::refs;
 
 pub struct Tree<'a> {
@@ -193,7 +193,7 @@ impl<'a> Tree<'a> {
         let (run, file) = (self.errand.run, format!(".git/{}", pointer.object_path().display()));
         let cat = run.tool("cat", &[&file], &self.folder);
         let timeout = Duration::from_secs(600);
-        Ok(process::complete(run, &cat, Some(sink), timeout, self.errand.cancel).await?.status.success())
+        Ok(crate::tool::complete(run, &cat, Some(sink), timeout, self.errand.cancel).await?.status.success())
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::process::Command;
 
-use crate::agent::locate;
+use crate::search_path::locate;
 
 const WANTED: &str =
     r"^(filter\..*\.(clean|smudge|process)|core\.(autocrlf|eol|attributesfile|excludesfile|sparsecheckout))$";

@@ -10,8 +10,9 @@ use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::authorship::Author;
 
 use crate::git::quote_in_config;
-use crate::process::{User, complete};
+use crate::process::User;
 use crate::run::Run;
+use crate::tool::complete;
 
 const FILE: &str = ".gitconfig";
 const SYSTEM_FILE: &str = "/etc/gitconfig";

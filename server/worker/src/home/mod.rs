@@ -2,7 +2,7 @@
 
 mod identity;
 mod setup;
-pub mod user;
+mod user;
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -11,7 +11,6 @@ use std::sync::Mutex;
 
 use anyhow::Context;
 use tokio_util::sync::CancellationToken;
-use zeroshot_protocol::authorship::Author;
 use zeroshot_protocol::event::Level;
 
 use self::identity::Identity;
@@ -23,63 +22,114 @@ const CACHE: &str = ".cache";
 /// rustup's proxies, Python and other launchers look for these in `$HOME`, wherever they themselves lie.
 const TOOLCHAINS: [&str; 4] = [".local/lib", ".local/share/gem", ".rustup", ".volta"];
 
-/// What the hooks leave for the homes that are made after them.
-pub struct Homes(Mutex<Defaults>);
+pub struct Homes<'a> {
+    run: &'a Run,
+    defaults: Mutex<Defaults>,
+}
 
+/// What the hooks leave for the homes that are made after them.
 #[derive(Clone)]
 struct Defaults {
     identity: Identity,
-    /// Paths within a home that lead to the same path in setup's.
+    /// Paths within a home that link to the same path in setup's home.
     links_to_setup: Vec<PathBuf>,
 }
 
-impl Homes {
-    pub fn new(author: &Author) -> Self {
-        Self(Mutex::new(Defaults { identity: Identity::of(author), links_to_setup: Vec::new() }))
+impl<'a> Homes<'a> {
+    pub fn new(run: &'a Run) -> Self {
+        let author = run.spec.authorship.identity.as_ref().unwrap_or(&run.settings.commit_author);
+        Self { run, defaults: Mutex::new(Defaults { identity: Identity::of(author), links_to_setup: Vec::new() }) }
     }
 
     fn defaults(&self) -> std::sync::MutexGuard<'_, Defaults> {
-        self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+        self.defaults.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
     }
-}
 
-pub async fn for_setup(run: &Run) -> anyhow::Result<PathBuf> {
-    let home = run.private_folder(run.folder.setup_home(), None).await?;
-    let identity = run.homes.defaults().identity.clone();
-    blocking(move || identity.write(&home).map(|()| home)).await
-}
+    pub async fn for_setup(&self) -> anyhow::Result<PathBuf> {
+        let home = self.run.private_folder(self.run.folder.setup_home(), None).await?;
+        let identity = self.defaults().identity.clone();
+        blocking(move || identity.write(&home).map(|()| home)).await
+    }
 
-/// The folder itself exists from the start, since it holds the run's cache.
-pub async fn for_startup(run: &Run) -> anyhow::Result<PathBuf> {
-    prepare(run, run.folder.startup_home()).await
-}
+    /// The folder itself exists from the start, since it holds the run's cache.
+    pub async fn for_startup(&self) -> anyhow::Result<PathBuf> {
+        self.prepare(self.run.folder.startup_home()).await
+    }
 
-pub async fn for_agent(run: &Run, execution: u64) -> anyhow::Result<PathBuf> {
-    let home = run.private_folder(run.folder.scratch().join(format!("home-{execution}")), run.user).await?;
-    prepare(run, home).await
-}
+    pub async fn for_agent(&self, execution: u64) -> anyhow::Result<PathBuf> {
+        let home =
+            self.run.private_folder(self.run.folder.scratch().join(format!("home-{execution}")), self.run.user).await?;
+        self.prepare(home).await
+    }
 
-async fn prepare(run: &Run, home: PathBuf) -> anyhow::Result<PathBuf> {
-    let Defaults { identity, links_to_setup } = run.homes.defaults().clone();
-    let (setup_home, startup_home) = (run.folder.setup_home(), run.folder.startup_home());
-    let users_home = run.settings.confinement.as_ref().and_then(|confinement| confinement.home.clone());
-    let path = run.settings.path.clone();
-    let preparing = run.as_user(move || {
-        identity.write(&home)?;
-        if home != startup_home {
-            // It may exist, or an earlier agent may have put anything in its place. Neither must fail this one.
-            let _ = fs::create_dir(startup_home.join(CACHE));
-            symlink(startup_home.join(CACHE), home.join(CACHE))?;
+    async fn prepare(&self, home: PathBuf) -> anyhow::Result<PathBuf> {
+        let Defaults { identity, links_to_setup } = self.defaults().clone();
+        let (setup_home, startup_home) = (self.run.folder.setup_home(), self.run.folder.startup_home());
+        let users_home = self.run.settings.confinement.as_ref().and_then(|confinement| confinement.home.clone());
+        let path = self.run.settings.path.clone();
+        let preparing = self.run.as_user(move || {
+            identity.write(&home)?;
+            if home != startup_home {
+                // It may exist, or an earlier agent may have put anything in its place. Neither must fail this one.
+                let _ = fs::create_dir(startup_home.join(CACHE));
+                symlink(startup_home.join(CACHE), home.join(CACHE))?;
+            }
+            for path in links_to_setup {
+                link(&setup_home, &home, &path)?;
+            }
+            if let Some(users_home) = users_home {
+                user::share(&users_home, &path, &home)?;
+            }
+            Ok(home)
+        });
+        preparing.await.context("cannot prepare the home folder")
+    }
+
+    /// A name or address that a hook set with `git config --global` holds for those who follow. Nothing else in that file
+    /// does, since it may hold credentials.
+    pub async fn adopt_identity(&self, home: &Path, owner: Option<User>, stop: &CancellationToken) {
+        let identity = self.defaults().identity.clone();
+        match identity.updated_from(self.run, home, owner, stop).await {
+            Ok(identity) => self.defaults().identity = identity,
+            Err(error) => self.run.note(Level::Debug, &format!("Cannot read the hook's Git identity: {error:#}")).await,
         }
-        for path in links_to_setup {
-            link(&setup_home, &home, &path)?;
+    }
+
+    /// Opens setup's home to the run's user, if a tool leads there. None of the run's processes may be running.
+    pub async fn share_setups_tools(&self) -> anyhow::Result<()> {
+        let (folder, user) = (self.run.folder.clone(), self.run.user);
+        let had_secrets = self.run.spec.environment.connections.iter().next().is_some();
+        let credentials = had_secrets.then(|| self.run.answer_redactor.clone());
+        let opening = blocking(move || {
+            let home = folder.setup_home();
+            let in_use = setup::paths_in_use(&folder.tools(), &home)?;
+            match user {
+                // With no other user to keep it from the agents, the home goes, and its logins with it.
+                None if in_use.is_empty() => Ok(remove_trees([home]).map(|()| None)?),
+                Some(_) if in_use.is_empty() => Ok(None),
+                Some(user) => {
+                    setup::hand_over_without_credentials(&home, &in_use, user, credentials.as_deref()).map(Some)
+                }
+                None => Ok(Some(Vec::new())),
+            }
+        });
+        let Some(removed) = opening.await.context("cannot open setup's home to the run's user")? else { return Ok(()) };
+        for path in removed {
+            self.run.note(Level::Info, &format!("Setup's ~/{} holds a secret, and was removed", path.display())).await;
         }
-        if let Some(users_home) = users_home {
-            user::share(&users_home, &path, &home)?;
-        }
-        Ok(home)
-    });
-    preparing.await.context("cannot prepare the home folder")
+
+        let (home, startup_home) = (self.run.folder.setup_home(), self.run.folder.startup_home());
+        let linking = self.run.as_user(move || {
+            // Such a tool may also have downloaded what it needs, as Playwright does.
+            for entry in fs::read_dir(home.join(CACHE)).into_iter().flatten() {
+                link(&home, &startup_home, &Path::new(CACHE).join(entry?.file_name()))?;
+            }
+            Ok(TOOLCHAINS.iter().map(PathBuf::from).filter(|path| home.join(path).is_dir()).collect())
+        });
+        let toolchains = linking.await.context("cannot share setup's cache")?;
+        self.defaults().links_to_setup = toolchains;
+        Ok(())
+    }
 }
 
 /// Makes `path` in `home` a link to the same in `original`.
@@ -87,48 +137,4 @@ fn link(original: &Path, home: &Path, path: &Path) -> std::io::Result<()> {
     let link = home.join(path);
     fs::create_dir_all(link.parent().unwrap_or(home))?;
     symlink(original.join(path), link)
-}
-
-/// A name or address that a hook set with `git config --global` holds for those who follow. Nothing else in that file
-/// does, since it may hold credentials.
-pub async fn adopt_identity(run: &Run, home: &Path, owner: Option<User>, stop: &CancellationToken) {
-    let identity = run.homes.defaults().identity.clone();
-    match identity.updated_from(run, home, owner, stop).await {
-        Ok(identity) => run.homes.defaults().identity = identity,
-        Err(error) => run.note(Level::Debug, &format!("Cannot read the hook's Git identity: {error:#}")).await,
-    }
-}
-
-/// Opens setup's home to the run's user, if a tool leads there. None of the run's processes may be running.
-pub async fn share_setups_tools(run: &Run) -> anyhow::Result<()> {
-    let (folder, user) = (run.folder.clone(), run.user);
-    let had_secrets = run.spec.environment.connections.iter().next().is_some();
-    let credentials = had_secrets.then(|| run.answer_redactor.clone());
-    let opening = blocking(move || {
-        let home = folder.setup_home();
-        let in_use = setup::paths_in_use(&folder.tools(), &home)?;
-        match user {
-            // With no other user to keep it from the agents, the home goes, and its logins with it.
-            None if in_use.is_empty() => Ok(remove_trees([home]).map(|()| None)?),
-            Some(_) if in_use.is_empty() => Ok(None),
-            Some(user) => setup::hand_over_without_credentials(&home, &in_use, user, credentials.as_deref()).map(Some),
-            None => Ok(Some(Vec::new())),
-        }
-    });
-    let Some(removed) = opening.await.context("cannot open setup's home to the run's user")? else { return Ok(()) };
-    for path in removed {
-        run.note(Level::Info, &format!("Setup's ~/{} holds a secret, and was removed", path.display())).await;
-    }
-
-    let (home, startup_home) = (run.folder.setup_home(), run.folder.startup_home());
-    let linking = run.as_user(move || {
-        // Such a tool may also have downloaded what it needs, as Playwright does.
-        for entry in fs::read_dir(home.join(CACHE)).into_iter().flatten() {
-            link(&home, &startup_home, &Path::new(CACHE).join(entry?.file_name()))?;
-        }
-        Ok(TOOLCHAINS.iter().map(PathBuf::from).filter(|path| home.join(path).is_dir()).collect())
-    });
-    let toolchains = linking.await.context("cannot share setup's cache")?;
-    run.homes.defaults().links_to_setup = toolchains;
-    Ok(())
 }

@@ -6,15 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use super::link;
-
-/// Each folder, with the one on the `PATH` that holds its launchers. A run may read them, and no more.
-const TOOLCHAINS: [(&str, &str); 2] = [(".rustup", ".cargo/bin"), (".volta", ".volta/bin")];
-
-/// Those of `users_home` that programs on `path` need, relative to it.
-pub fn toolchains(users_home: &Path, path: &str) -> impl Iterator<Item = &'static str> {
-    let needed = TOOLCHAINS.into_iter().filter(|(_, launchers)| is_on_path(&users_home.join(launchers), path));
-    needed.map(|(folder, _)| folder).filter(|folder| users_home.join(folder).is_dir())
-}
+use crate::search_path::{is_on_path, toolchains};
 
 /// What setup has installed comes first.
 pub fn share(users_home: &Path, path: &str, home: &Path) -> io::Result<()> {
@@ -33,8 +25,4 @@ pub fn share(users_home: &Path, path: &str, home: &Path) -> io::Result<()> {
         }
     }
     Ok(())
-}
-
-fn is_on_path(folder: &Path, path: &str) -> bool {
-    std::env::split_paths(path).any(|entry| entry == folder)
 }

@@ -1,15 +1,13 @@
-//! The way from a program's bytes to the log: mask secrets, cut into lines, apply the cap, report.
+//! Turns a program's bytes into lines of text with the secrets masked.
 
+mod encodings;
 mod excerpt;
 mod lines;
-mod logger;
 mod redactor;
 mod secrets;
-mod spellings;
 
+pub use encodings::SHORTEST_SECRET;
 pub use excerpt::Excerpt;
-pub use lines::{LastLines, Lines};
-pub use logger::Logger;
+pub use lines::{LastLines, Lines, MAX_LINE_BYTES};
 pub use redactor::{Found, Redactor};
 pub use secrets::Confidential;
-pub use spellings::SHORTEST_SECRET;

@@ -6,7 +6,7 @@ use std::ops::Range;
 use aho_corasick::{AhoCorasick, AhoCorasickKind};
 use zeroshot_protocol::text::{Sequence, terminal_sequence};
 
-use super::spellings::{long_lines, spellings};
+use super::encodings::{encodings, long_lines};
 
 const MASK: &str = "[REDACTED]";
 /// Encoders wrap base64 at 60, 64 or 76 columns.
@@ -19,7 +19,7 @@ const SEARCH_BYTES: usize = 256 << 10;
 pub struct Redactor {
     matcher: AhoCorasick,
     /// Sorted, to find those that start with a given text.
-    spellings: Vec<String>,
+    encodings: Vec<String>,
     /// The name of the secret that each spelling belongs to.
     names: Vec<String>,
 }
@@ -28,37 +28,37 @@ pub struct Redactor {
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Found<'a> {
     pub name: &'a str,
-    spelling: usize,
+    encoding: usize,
 }
 
 struct Match {
     range: Range<usize>,
     /// An index into the redactor's spellings.
-    spelling: usize,
+    encoding: usize,
 }
 
 impl Redactor {
     /// It also masks each long line of a secret by itself, whatever that line holds.
     pub fn new<'a>(secrets: impl IntoIterator<Item = &'a str>) -> anyhow::Result<Self> {
-        let all = secrets.into_iter().flat_map(|secret| long_lines(secret).map(String::from).chain(spellings(secret)));
-        Self::of_spellings(all.map(|spelling| (spelling, "a secret")))
+        let all = secrets.into_iter().flat_map(|secret| long_lines(secret).map(String::from).chain(encodings(secret)));
+        Self::of_encodings(all.map(|encoding| (encoding, "a secret")))
     }
 
     /// Takes pairs of a name and a value. Of two secrets with the same value, the first gives the name.
     pub fn named<'a>(secrets: impl IntoIterator<Item = (&'a str, &'a str)>) -> anyhow::Result<Self> {
-        let spell = |(name, value)| spellings(value).into_iter().map(move |spelling| (spelling, name));
-        Self::of_spellings(secrets.into_iter().flat_map(spell))
+        let spell = |(name, value)| encodings(value).into_iter().map(move |encoding| (encoding, name));
+        Self::of_encodings(secrets.into_iter().flat_map(spell))
     }
 
-    fn of_spellings<'a>(named_spellings: impl Iterator<Item = (String, &'a str)>) -> anyhow::Result<Self> {
-        let mut name_by_spelling = BTreeMap::new();
-        for (spelling, name) in named_spellings {
-            name_by_spelling.entry(spelling).or_insert_with(|| name.to_owned());
+    fn of_encodings<'a>(named_encodings: impl Iterator<Item = (String, &'a str)>) -> anyhow::Result<Self> {
+        let mut name_by_encoding = BTreeMap::new();
+        for (encoding, name) in named_encodings {
+            name_by_encoding.entry(encoding).or_insert_with(|| name.to_owned());
         }
-        let (spellings, names): (Vec<_>, Vec<_>) = name_by_spelling.into_iter().unzip();
+        let (encodings, names): (Vec<_>, Vec<_>) = name_by_encoding.into_iter().unzip();
         // The default for few patterns is a table that takes hundreds of megabytes for a long key.
-        let matcher = AhoCorasick::builder().kind(Some(AhoCorasickKind::ContiguousNFA)).build(&spellings)?;
-        Ok(Self { matcher, spellings, names })
+        let matcher = AhoCorasick::builder().kind(Some(AhoCorasickKind::ContiguousNFA)).build(&encodings)?;
+        Ok(Self { matcher, encodings, names })
     }
 
     pub fn mask(&self, text: &str) -> String {
@@ -77,10 +77,10 @@ impl Redactor {
     /// Where the secrets are, and where the longest ending begins that could still grow into one.
     fn search(&self, bytes: &[u8]) -> (Vec<Match>, usize) {
         let found = self.matcher.find_overlapping_iter(bytes);
-        let found = found.map(|found| Match { range: found.range(), spelling: found.pattern().as_usize() }).collect();
+        let found = found.map(|found| Match { range: found.range(), encoding: found.pattern().as_usize() }).collect();
         let begins_a_secret = |ending: &[u8]| {
-            let next = self.spellings.partition_point(|spelling| spelling.as_bytes() <= ending);
-            self.spellings.get(next).is_some_and(|spelling| spelling.as_bytes().starts_with(ending))
+            let next = self.encodings.partition_point(|encoding| encoding.as_bytes() <= ending);
+            self.encodings.get(next).is_some_and(|encoding| encoding.as_bytes().starts_with(ending))
         };
         let earliest = bytes.len().saturating_sub(self.matcher.max_pattern_len());
         (found, (earliest..bytes.len()).find(|at| begins_a_secret(&bytes[*at..])).unwrap_or(bytes.len()))
@@ -122,10 +122,10 @@ impl<'a> Stream<'a> {
     /// The secrets that end in `bytes`. They may have begun in earlier ones.
     pub fn find(&mut self, bytes: &[u8]) -> BTreeSet<Found<'a>> {
         let mut found = BTreeSet::new();
-        for piece in bytes.chunks(SEARCH_BYTES).filter(|_| !self.redactor.spellings.is_empty()) {
+        for piece in bytes.chunks(SEARCH_BYTES).filter(|_| !self.redactor.encodings.is_empty()) {
             let (layout, secrets, end) = self.take(piece, false);
             found.extend(
-                secrets.iter().map(|it| Found { name: &self.redactor.names[it.spelling], spelling: it.spelling }),
+                secrets.iter().map(|it| Found { name: &self.redactor.names[it.encoding], encoding: it.encoding }),
             );
             self.forget(&layout, end);
         }

@@ -1,12 +1,11 @@
 //! Starts programs so that nothing they start can outlive them unnoticed. Each runs under a [`reaper`].
 
 mod account;
-pub mod nursery;
+pub mod forkserver;
+pub mod orphans;
 mod pipe;
 pub mod reaper;
 pub mod sockets;
-pub mod strays;
-mod tool;
 
 use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
@@ -22,13 +21,12 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::net::UnixStream;
 use tokio::net::unix::OwnedReadHalf;
 use tokio_util::sync::{CancellationToken, DropGuard};
-
+use zeroshot_protocol::harness::Variables;
 pub use zeroshot_protocol::link::User;
 
 pub use self::account::Account;
+use self::forkserver::Forkserver;
 pub use self::pipe::Pipe;
-pub use self::tool::{Completed, Stalled, complete};
-use crate::run::{Run, Variables};
 
 /// It reaches the reaper over a socket, so neither secrets nor `LD_PRELOAD` touch that privileged process.
 #[derive(Serialize, Deserialize)]
@@ -76,20 +74,18 @@ pub struct Process {
 impl Process {
     /// When `stop` is cancelled, the program and all its descendants are ended, whatever the caller is waiting for.
     pub async fn start(
-        run: &Run,
+        forkserver: &Forkserver,
         program: &Program,
+        account: Option<&Account>,
         stdout: OwnedFd,
         stderr: OwnedFd,
         stop: &CancellationToken,
     ) -> anyhow::Result<Self> {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         ours.set_nonblocking(true)?;
-        let nursery = if program.is_trusted && run.sandbox.is_some() { &run.trusted_nursery } else { &run.nursery };
-        let ordered = nursery.order([theirs.into(), stdout, stderr]).await;
+        let ordered = forkserver.order([theirs.into(), stdout, stderr]).await;
         ordered.with_context(|| format!("cannot start a process for {}", program.name))?;
         let (verdict, mut lifeline) = UnixStream::from_std(ours)?.into_split();
-        // The programs that we run for ourselves get no `USER`, and need no account either.
-        let account = Some(&run.account).filter(|_| program.user == run.user && program.variables.contains_key("USER"));
         // If there is no reaper to read it, the verdict says why.
         let _ = lifeline.write_all((serde_json::to_string(&(program, account))? + "\n").as_bytes()).await;
 

@@ -21,7 +21,7 @@ use nix::sys::stat::{Mode, umask};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, wait, waitid, waitpid};
 use nix::unistd::Pid;
 
-use super::strays::{descendants, name};
+use super::orphans::{descendants, name};
 use super::{Account, Exit, Input, Program, Verdict};
 
 /// Between SIGTERM and SIGKILL.

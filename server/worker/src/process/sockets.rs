@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 
 use nix::unistd::Pid;
 
-use super::strays::{self, descendants, name};
+use super::orphans::{self, descendants, name};
 use crate::folder::RunFolder;
 
 const WORKER: &str = "zeroshot-worker";
@@ -22,7 +22,8 @@ pub struct Activity {
 
 /// For a run whose worker is on this machine.
 pub fn activity_of(folder: &RunFolder) -> Activity {
-    let worker = strays::all().find(|pid| name(*pid).as_deref() == Some(WORKER) && strays::is_keeper_of(*pid, folder));
+    let worker =
+        orphans::all().find(|pid| name(*pid).as_deref() == Some(WORKER) && orphans::is_keeper_of(*pid, folder));
     let mut programs = worker.map(descendants).unwrap_or_default();
     programs.retain(|pid| name(*pid).as_deref() != Some(REAPER));
     if programs.is_empty() {

@@ -28,9 +28,8 @@ use zeroshot_protocol::link::Confinement;
 use self::broker::Broker;
 use self::seccomp::Listener;
 use self::view::{Access, View};
-use crate::folder::{RunFolder, remove_trees};
-use crate::home::user::toolchains;
-use crate::process::nursery;
+use crate::folder::RunFolder;
+use crate::search_path::toolchains;
 
 /// Most of `/run` and `/var` is left out, since the sockets of daemons and of the user's session lie there.
 const SYSTEM: [&str; 22] = [
@@ -143,16 +142,6 @@ impl Sandbox {
         ruleset.add_rules(path_beneath_rules(self.own_folders(), writing))?.restrict_self()?;
         Ok(())
     }
-}
-
-/// Fails unless this kernel lets an ordinary user confine a run. `folder` is made, and removed again.
-pub fn check_confinement(confinement: Confinement, path: &str, folder: &RunFolder) -> anyhow::Result<()> {
-    let sandbox = Sandbox::new(confinement, path, folder, &folder.create(None)?);
-    let restricted = std::thread::scope(|scope| scope.spawn(|| sandbox.restrict_thread()).join());
-    let restricted = restricted.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-    let entered = nursery::try_sandbox(&sandbox);
-    folder.close().and_then(|()| remove_trees([folder.path().to_owned()]))?;
-    restricted.and(entered)
 }
 
 /// It may hold the user's Kerberos tickets.

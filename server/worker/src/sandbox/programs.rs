@@ -11,7 +11,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::view::{Access, View};
-use crate::agent::is_program;
+use crate::search_path::is_program;
 
 const PROGRAM_FOLDERS: [&str; 3] = ["bin", "sbin", "shims"];
 /// Beside such a folder: those of Unix, of Python's environments, and of pyenv, asdf and their like.

@@ -10,8 +10,9 @@ use uuid::Uuid;
 
 use crate::differ::{Action, Request};
 use crate::folder::remove_trees;
-use crate::process::{self, Completed, Input, User, within};
+use crate::process::{Input, User, within};
 use crate::run::{Run, blocking};
+use crate::tool::{self, Completed};
 
 const TIME_LIMIT: Duration = Duration::from_secs(600);
 
@@ -39,13 +40,13 @@ pub async fn call(
 
     let stop = stop.child_token();
     let (outcome, out_of_time) =
-        within(TIME_LIMIT, &stop, process::complete(run, &differ, sink, Duration::MAX, &stop)).await;
+        within(TIME_LIMIT, &stop, tool::complete(run, &differ, sink, Duration::MAX, &stop)).await;
     // Nothing waits for this, and the run's end removes whatever it misses.
     tokio::spawn(blocking(move || Ok(remove_trees([tmp])?)));
     if out_of_time {
         bail!("Git took more than {TIME_LIMIT:?}");
     }
     let done = outcome?;
-    ensure!(done.status.success(), "the comparison failed{}", done.complaints.labelled(": "));
+    ensure!(done.status.success(), "the comparison failed{}", done.stderr_tail.labelled(": "));
     Ok(done)
 }

@@ -12,7 +12,7 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::link::{MinFree, RequestError};
 
-use crate::process::strays::descendants;
+use crate::process::orphans::descendants;
 use crate::run::{Run, blocking};
 
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(25);

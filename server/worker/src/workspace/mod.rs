@@ -3,7 +3,7 @@
 pub mod differ;
 pub mod disk;
 mod patch;
-pub mod remote;
+mod remote;
 mod reviews;
 
 use std::cell::Cell;
@@ -21,11 +21,11 @@ use zeroshot_protocol::link::{MinFree, RequestError, StepError, WorkerRequest};
 use zeroshot_snapshot::{Layers, Progress, Saver, Tree, Watch};
 
 pub use self::reviews::Reviews;
-use crate::checkout;
 use crate::dialer::Dialer;
 use crate::differ::Action;
-use crate::process::{self, within};
+use crate::process::within;
 use crate::run::{Run, blocking};
+use crate::{checkout, seed, tool, transfer};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -58,7 +58,7 @@ impl<'a> Workspace<'a> {
             let restoring = move |watch: Watch| zeroshot_snapshot::restore(&layers, &layer, &tree, watch);
             *self.saver.lock().await = Some(self.watched("Restoring the workspace", stop, restoring).await?);
             for file in fetched {
-                remote::hollow_out(&file).await?;
+                remote::truncate(&file).await?;
             }
             self.remove_git_locks(stop).await?;
             self.reviews.after_restore(stop).await;
@@ -93,7 +93,7 @@ impl<'a> Workspace<'a> {
         let outcome = match chore {
             WorkerRequest::StoreConversations => Ok(String::new()),
             WorkerRequest::Save { layer, min_free } => self.save(number, layer, min_free, stop).await,
-            WorkerRequest::Seed { mirror } => crate::seed::make(self.run, &mirror, stop).await,
+            WorkerRequest::Seed { mirror } => seed::make(self.run, &mirror, stop).await,
             WorkerRequest::Patch { file, min_free } => {
                 self.patch(number, &file, min_free, stop).await.map(|()| String::new())
             }
@@ -141,7 +141,7 @@ impl<'a> Workspace<'a> {
             };
             let own = self.run.folder.path().join("changes.patch");
             patch::write(self.run, reviewed, &own, min_free, stop).await?;
-            remote::store(control, chore, &own).await.and(Ok(tokio::fs::remove_file(&own).await?))
+            transfer::store(control, chore, &own).await.and(Ok(tokio::fs::remove_file(&own).await?))
         };
         self.announced(making, || Some("Still making the patch".to_owned())).await
     }
@@ -151,7 +151,7 @@ impl<'a> Workspace<'a> {
         let search = [".", "-path", "*/.git/*", "-name", "*.lock", "-type", "f", "-delete"];
         let find = self.run.tool("find", &search, &self.run.folder.workspace());
         // Its status would only tell of folders that cannot be read.
-        process::complete(self.run, &find, None, Duration::MAX, stop).await.map(drop)
+        tool::complete(self.run, &find, None, Duration::MAX, stop).await.map(drop)
     }
 
     fn tree(&self) -> Tree {

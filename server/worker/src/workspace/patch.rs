@@ -38,6 +38,6 @@ async fn generate(run: &Run, reviewed: Option<Change>, partial: &Path, stop: &Ca
     let output = output.with_context(|| format!("cannot create {}", partial.display()))?;
     let sink = output.try_clone().await?.into_std().await.into();
     let done = differ::call(run, Action::Patch(reviewed), Some(sink), stop).await?;
-    run.note(Level::Warn, &done.complaints.labelled("In the patch: ")).await;
+    run.note(Level::Warn, &done.stderr_tail.labelled("In the patch: ")).await;
     Ok(output.sync_all().await?)
 }

@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use crate::output::Redactor;
 use crate::output::lines::{Lines, MAX_LINE_BYTES};
-use crate::output::spellings::SHORTEST_SECRET;
+use crate::output::encodings::SHORTEST_SECRET;
 
 const MASK: &str = "[REDACTED]";
 /// Stands on both sides of a printed secret and nowhere else, so that we can tell what became of it.

@@ -98,7 +98,7 @@ impl Harness for Claude {
     fn launch(&self, turn: &Turn, variables: &mut Variables) -> anyhow::Result<Launch> {
         variables.retain(|name, _| !ROUTING_VARIABLES.contains(&name.as_str()) || turn.declares(name));
         let mut own = provider_variables(turn, variables)?;
-        own.extend(turn.doubt_key.then(|| ("CLAUDE_CODE_MAX_RETRIES", "0".to_owned())));
+        own.extend(turn.fail_fast.then(|| ("CLAUDE_CODE_MAX_RETRIES", "0".to_owned())));
         variables.extend(own.into_iter().map(|(name, value)| (name.to_owned(), value)));
         // No telemetry, error reports or self-updates, unless the run's own variables ask for them.
         default_to(variables, &[("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1"), (SUBAGENT_WAIT, "0")]);

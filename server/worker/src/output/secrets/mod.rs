@@ -8,14 +8,14 @@ mod shapes;
 #[cfg(test)]
 mod tests;
 
+use zeroshot_protocol::harness::Variables;
 use zeroshot_protocol::secrets::Secrets;
 
 use self::address::is_address;
 use self::names::{Role, role_of};
 use self::parts::{Certainty, Parts};
 use super::Redactor;
-use super::spellings::SHORTEST_SECRET;
-use crate::run::Variables;
+use super::encodings::SHORTEST_SECRET;
 
 /// Every value that a log must not show.
 pub struct Confidential(Vec<Entry>);

@@ -11,7 +11,7 @@ use super::address::{Address, is_address};
 use super::names::{Role, is_map_of_secrets, role_of};
 use super::pairs::pairs;
 use super::shapes::{is_location, is_number, is_path, is_placeholder, is_setting, looks_random};
-use crate::output::spellings::{SHORTEST_LINE, SHORTEST_SECRET};
+use crate::output::encodings::{SHORTEST_LINE, SHORTEST_SECRET};
 
 /// Enough for a URL in a JSON file in base64 in a dotenv file.
 const MAX_DEPTH: usize = 6;

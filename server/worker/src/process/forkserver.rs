@@ -14,8 +14,10 @@ use tokio::io::Interest;
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
 use tokio::sync::Mutex;
+use zeroshot_protocol::link::Confinement;
 
 use super::reaper;
+use crate::folder::{RunFolder, remove_trees};
 use crate::sandbox::Sandbox;
 
 const SANDBOX_VARIABLE: &str = "ZEROSHOT_TARGET_SANDBOX";
@@ -24,12 +26,12 @@ const SANDBOX_VARIABLE: &str = "ZEROSHOT_TARGET_SANDBOX";
 pub type Streams = [OwnedFd; 3];
 
 /// The worker's end. The process starts when it is first needed, and again if it has been killed.
-pub struct Nursery {
+pub struct Forkserver {
     sandbox: Option<Sandbox>,
     running: Mutex<Option<(UnixStream, Child)>>,
 }
 
-impl Nursery {
+impl Forkserver {
     /// In a `sandbox` it is the first process, so all that it has started ends with it.
     pub fn new(sandbox: Option<Sandbox>) -> Self {
         Self { sandbox, running: Mutex::default() }
@@ -64,8 +66,18 @@ fn command(sandbox: Option<&Sandbox>, socket: std::os::unix::net::UnixStream) ->
     Ok(command)
 }
 
-/// Starts a nursery that is given nothing to do, and fails if it cannot enter the sandbox.
-pub fn try_sandbox(sandbox: &Sandbox) -> anyhow::Result<()> {
+/// Fails unless this kernel lets an ordinary user confine a run. `folder` is made, and removed again.
+pub fn check_confinement(confinement: Confinement, path: &str, folder: &RunFolder) -> anyhow::Result<()> {
+    let sandbox = Sandbox::new(confinement, path, folder, &folder.create(None)?);
+    let restricted = std::thread::scope(|scope| scope.spawn(|| sandbox.restrict_thread()).join());
+    let restricted = restricted.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+    let entered = try_sandbox(&sandbox);
+    folder.close().and_then(|()| remove_trees([folder.path().to_owned()]))?;
+    restricted.and(entered)
+}
+
+/// Starts a fork server that is given nothing to do, and fails if it cannot enter the sandbox.
+fn try_sandbox(sandbox: &Sandbox) -> anyhow::Result<()> {
     let (_, theirs) = std::os::unix::net::UnixStream::pair()?;
     let done = command(Some(sandbox), theirs)?.output()?;
     ensure!(done.status.success(), "{}", String::from_utf8_lossy(&done.stderr).trim());
@@ -81,7 +93,7 @@ async fn send(socket: &UnixStream, streams: &Streams) -> io::Result<()> {
 
 /// The nursery's `main`, which must be the only thread. It returns in each reaper too.
 #[expect(unsafe_code)]
-pub fn fork_reapers() -> anyhow::Result<()> {
+pub fn run_forkserver() -> anyhow::Result<()> {
     prctl::set_name(c"zeroshot-reaper")?;
     if let Ok(sandbox) = std::env::var(SANDBOX_VARIABLE)
         && let Err(error) = serde_json::from_str::<Sandbox>(&sandbox)?.enter()

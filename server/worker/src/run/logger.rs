@@ -6,8 +6,8 @@ use zeroshot_protocol::event::{Level, Log, Origin};
 use zeroshot_protocol::ids::ExecutionRef;
 use zeroshot_protocol::link::Report;
 
-use super::lines::MAX_LINE_BYTES;
-use crate::run::Run;
+use super::Run;
+use crate::output::MAX_LINE_BYTES;
 
 const TAIL_BYTES: u64 = 1 << 20;
 /// A report becomes one row of the ledger, and followers read whole rows.

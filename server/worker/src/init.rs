@@ -11,14 +11,12 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, wait, waitpid};
 use nix::unistd::Pid;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::dialer::{Dialer, REDIAL_PAUSE};
-
-pub const PREDECESSOR_VARIABLE: &str = "ZEROSHOT_TARGET_PREDECESSOR";
+use crate::dialer::{Dialer, PREDECESSOR_VARIABLE, REDIAL_PAUSE};
 
 const EVERY_OTHER_PROCESS: Pid = Pid::from_raw(-1);
 
 /// The keeper's `main`.
-pub fn keep(address: String) -> anyhow::Result<()> {
+pub fn run_init(address: String) -> anyhow::Result<()> {
     ensure!(std::process::id() == 1, "it must be the first process of its container");
     Dialer::of(address.clone())?;
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(keep_workers(&address))

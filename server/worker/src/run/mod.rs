@@ -1,21 +1,25 @@
 //! What every part of a worker shares: the assignment, the run's folder, its redactor and the way up to control.
 
+mod logger;
+
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Context;
+use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::event::{Completion, Level, Origin};
 pub use zeroshot_protocol::harness::Variables;
 use zeroshot_protocol::link::{Report, RunSpec, Settings, WorkerConfig};
 use zeroshot_protocol::text::abridge;
 
+pub use self::logger::Logger;
 use crate::folder::{RunFolder, create_private};
-use crate::home::Homes;
 use crate::limits::Limits;
 use crate::link::Outbox;
-use crate::output::{Confidential, Logger, Redactor, SHORTEST_SECRET};
-use crate::process::nursery::Nursery;
-use crate::process::{Account, Input, Program, User};
+use crate::output::{Confidential, Redactor, SHORTEST_SECRET};
+use crate::process::forkserver::Forkserver;
+use crate::process::{Account, Input, Process, Program, User};
 use crate::sandbox::Sandbox;
 
 const MAX_CAUSE_BYTES: usize = 4000;
@@ -26,7 +30,6 @@ pub struct Run {
     pub tmp: PathBuf,
     pub user: Option<User>,
     pub account: Account,
-    pub homes: Homes,
     pub spec: RunSpec,
     pub settings: Settings,
     pub redactor: Redactor,
@@ -37,8 +40,8 @@ pub struct Run {
     pub outbox: Outbox,
     pub sandbox: Option<Sandbox>,
     /// It is in the sandbox, if there is one.
-    pub nursery: Nursery,
-    pub trusted_nursery: Nursery,
+    pub forkserver: Forkserver,
+    pub trusted_forkserver: Forkserver,
 }
 
 impl Run {
@@ -58,20 +61,18 @@ impl Run {
             let tmp = tmp.clone();
             blocking(move || Ok(Account::of(user, &tmp))).await?
         };
-        let homes = Homes::new(spec.authorship.identity.as_ref().unwrap_or(&settings.commit_author));
         let confidential = Confidential::of(&spec.secrets, &settings.network);
         let sandbox = settings.confinement.clone().map(|it| Sandbox::new(it, &settings.path, &folder, &tmp));
         let run = Self {
             redactor: confidential.log_redactor()?,
             answer_redactor: Arc::new(confidential.credential_redactor()?),
-            nursery: Nursery::new(sandbox.clone()),
-            trusted_nursery: Nursery::new(None),
+            forkserver: Forkserver::new(sandbox.clone()),
+            trusted_forkserver: Forkserver::new(None),
             sandbox,
             folder,
             tmp,
             user,
             account,
-            homes,
             spec,
             settings,
             limits,
@@ -102,9 +103,36 @@ impl Run {
         self.report(Report::Ended { execution, completion }).await;
     }
 
+    /// Logs each limit that the run meets, and never returns. An agent may survive the death of its compiler, and only
+    /// the log can then say what happened.
+    pub async fn log_limits_met(&self) {
+        let Some(limits) = &self.limits else { return std::future::pending().await };
+        loop {
+            limits.next_check().await;
+            for notice in limits.new_notices() {
+                self.note(Level::Warn, notice).await;
+            }
+        }
+    }
+
     /// Logs a line of our own about the whole run, unless it is empty.
     pub async fn note(&self, level: Level, text: &str) {
         Logger::new(self, Origin::Server, None).note(level, text).await;
+    }
+
+    /// Starts a program under a reaper. See [`Process::start`].
+    pub async fn start(
+        &self,
+        program: &Program,
+        stdout: OwnedFd,
+        stderr: OwnedFd,
+        stop: &CancellationToken,
+    ) -> anyhow::Result<Process> {
+        let leaves_sandbox = program.is_trusted && self.sandbox.is_some();
+        let forkserver = if leaves_sandbox { &self.trusted_forkserver } else { &self.forkserver };
+        // The programs that we run for ourselves get no `USER`, and need no account either.
+        let needs_account = program.user == self.user && program.variables.contains_key("USER");
+        Process::start(forkserver, program, needs_account.then_some(&self.account), stdout, stderr, stop).await
     }
 
     /// A program that we run for ourselves in the workspace. It gets nothing from the run's own environment.

@@ -24,20 +24,20 @@ pub fn kill_leftovers(folder: &RunFolder, user: Option<u32>) -> bool {
     let tools = assignment("ZEROSHOT_TOOLS", &folder.tools());
     let began = Instant::now();
     loop {
-        let (mut keepers, mut strays) = (Vec::new(), Vec::new());
+        let (mut keepers, mut orphans) = (Vec::new(), Vec::new());
         for pid in living() {
             let variables = variables_of(pid);
             let has = |mark: &Vec<u8>| variables.contains(mark);
             if has(&keeper) {
                 keepers.push(pid);
             } else if has(&tools) || user.is_some_and(|user| owner(pid) == Some(user) && !is_in_a_container(pid)) {
-                strays.push(pid);
+                orphans.push(pid);
             }
         }
         match began.elapsed().as_secs() {
-            _ if keepers.is_empty() && strays.is_empty() => return true,
+            _ if keepers.is_empty() && orphans.is_empty() => return true,
             ..5 if !keepers.is_empty() => {}
-            ..10 => keepers.into_iter().chain(strays).for_each(|pid| _ = kill(pid, Signal::SIGKILL)),
+            ..10 => keepers.into_iter().chain(orphans).for_each(|pid| _ = kill(pid, Signal::SIGKILL)),
             _ => return false,
         }
         std::thread::sleep(Duration::from_millis(10));

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
 
-use super::{Pipe, Process, Program};
 use crate::output::{LastLines, Lines};
+use crate::process::{Pipe, Program};
 use crate::run::Run;
 
 #[derive(Debug, thiserror::Error)]
@@ -18,7 +18,7 @@ pub struct Completed {
     pub status: ExitStatus,
     /// Its standard output, unless that went to a sink.
     pub printed: Vec<u8>,
-    pub complaints: LastLines,
+    pub stderr_tail: LastLines,
 }
 
 /// Fails with [`Stalled`] if the program prints nothing for as long as `time_limit`.
@@ -31,9 +31,9 @@ pub async fn complete(
 ) -> anyhow::Result<Completed> {
     anyhow::ensure!(!stop.is_cancelled(), "the run was stopped");
     let ((stdout, stdout_writer), (stderr, stderr_writer)) = (Pipe::new()?, Pipe::new()?);
-    let mut process = Process::start(run, program, sink.unwrap_or(stdout_writer), stderr_writer, stop).await?;
-    let (mut printed, mut lines, mut complaints) = (Vec::new(), Lines::new(&run.redactor), LastLines::default());
-    let mut keep = |lines: Vec<String>| complaints.extend(lines.iter().filter(|line| !is_progress(line)));
+    let mut process = run.start(program, sink.unwrap_or(stdout_writer), stderr_writer, stop).await?;
+    let (mut printed, mut lines, mut stderr_tail) = (Vec::new(), Lines::new(&run.redactor), LastLines::default());
+    let mut keep = |lines: Vec<String>| stderr_tail.extend(lines.iter().filter(|line| !is_progress(line)));
     let exit = loop {
         tokio::select! {
             exit = process.exit() => break exit,
@@ -45,7 +45,7 @@ pub async fn complete(
     process.stop().await;
     printed.extend(stdout.rest());
     keep(lines.finish(&stderr.rest()));
-    Ok(Completed { status: exit?, printed, complaints })
+    Ok(Completed { status: exit?, printed, stderr_tail })
 }
 
 fn is_progress(line: &str) -> bool {

@@ -16,7 +16,7 @@ pub fn long_lines(secret: &str) -> impl Iterator<Item = &str> {
     lines.filter(|line| line.len() >= SHORTEST_LINE && !line.starts_with("-----"))
 }
 
-pub fn spellings(secret: &str) -> BTreeSet<String> {
+pub fn encodings(secret: &str) -> BTreeSet<String> {
     let trimmed = secret.trim_start_matches('\u{feff}').trim();
     if trimmed.len() < SHORTEST_SECRET {
         return BTreeSet::new();
@@ -33,7 +33,7 @@ pub fn spellings(secret: &str) -> BTreeSet<String> {
     all.extend(in_shell(trimmed));
     all.extend(in_url(trimmed));
     all.extend(in_base64(trimmed));
-    all.retain(|spelling| spelling.len() >= SHORTEST_SECRET);
+    all.retain(|encoding| encoding.len() >= SHORTEST_SECRET);
     all
 }
 

@@ -1,0 +1,12 @@
+//! What control shares with the worker: a run's folder and processes on this machine, and a few helpers.
+
+pub use crate::dialer::{Stream, notice_breaks};
+pub use crate::digest::sha256_of;
+pub use crate::folder::{RunFolder, remove_trees};
+pub use crate::git::may_pass;
+pub use crate::process::forkserver::check_confinement;
+pub use crate::process::orphans::{WORKER_ENV, kill_leftovers, users_with_processes};
+pub use crate::process::sockets::activity_of;
+pub use crate::process::within;
+pub use crate::search_path::locate;
+pub use crate::workspace::disk::free_bytes;
