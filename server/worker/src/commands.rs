@@ -28,7 +28,8 @@ pub async fn run_commands(
     workspace: &Workspace<'_>,
     mut commands: mpsc::Receiver<anyhow::Result<Command>>,
 ) -> anyhow::Result<()> {
-    let (sessions, steps, executions) = (agent::Sessions::default(), Steps::default(), Executions::default());
+    let steps = Steps::default();
+    let executions = Executions::default();
     let homes = &Homes::new(run);
     let exit = CancellationToken::new();
     let (stop, mut owes_stopped) = (exit.child_token(), false);
@@ -70,12 +71,10 @@ pub async fn run_commands(
                 work.push(steps.take(run, homes, workspace, step, budget, &stop).boxed_local());
             }
             Command::Execute(job) => {
-                let (Some(cancel), sessions) = (executions.begin(job.execution.number, &stop), &sessions) else {
-                    continue;
-                };
+                let Some(cancel) = executions.begin(job.execution.number, &stop) else { continue };
                 let finish = executions.finisher(job.execution.number);
                 let execution = async move {
-                    let executing = agent::execute(run, homes, sessions, &job, &cancel);
+                    let executing = agent::execute(run, homes, &workspace.sessions, &job, &cancel);
                     workspace.reviews.around(job.is_review, &cancel, executing).await;
                 };
                 work.push(execution.map(finish).boxed_local());

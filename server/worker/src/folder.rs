@@ -79,10 +79,21 @@ impl RunFolder {
         }
         create_private(&self.own_tmp(), user)?;
         create_private(&self.startup_home(), user)?;
+        self.create_tools(user)?;
+        Ok(tmp)
+    }
+
+    fn create_tools(&self, user: Option<User>) -> anyhow::Result<()> {
         for folder in [self.tools(), self.tools().join("bin")] {
             create(&folder, |path| set_access(path, 0o755, user))?;
         }
-        Ok(tmp)
+        Ok(())
+    }
+
+    /// Replaces the tools folder with an empty one. None of the run's processes may be running.
+    pub(crate) fn reset_tools(&self, user: Option<User>) -> anyhow::Result<()> {
+        remove_trees([self.tools()]).context("cannot empty the tools folder")?;
+        self.create_tools(user)
     }
 
     /// The user that the folder is open to, if it was made for one and has not been closed.

@@ -19,7 +19,11 @@ const PAUSE: Duration = Duration::from_secs(1);
 
 /// Runs as the worker's own user, which is root where the server is. Nothing that it starts outlives it.
 pub async fn setup(run: &Run, homes: &Homes<'_>, budget: Duration, stop: &CancellationToken) -> Result<(), StepError> {
-    let (home, tmp) = (homes.for_setup().await?, run.tmp.clone());
+    if tokio::fs::try_exists(run.folder.workspace()).await? {
+        discard_tools(run).await?;
+    }
+    let home = homes.for_setup().await?;
+    let tmp = run.tmp.clone();
     let account = blocking(move || Ok(Account::of(None, &tmp))).await?;
     let mut script = clean(run.spec.environment.setup.as_deref());
     if run.user.is_some() && blocking(|| Ok(dpkg_was_interrupted())).await? {
@@ -52,10 +56,20 @@ pub async fn setup(run: &Run, homes: &Homes<'_>, budget: Duration, stop: &Cancel
     homes.adopt_identity(&home, None, stop).await;
     homes.share_setups_tools().await?;
     if run.sandbox.is_some() {
-        // The next sandbox will have the workspace, which does not exist yet.
+        // The next sandbox will have the workspace, which may not exist yet.
         run.forkserver.close().await;
     }
     Ok(())
+}
+
+/// For a setup that follows a restore. The workspace's Git filters have run by then, and may have written to the tools
+/// folder, which comes first on setup's `PATH`. Setup has more rights than they do.
+async fn discard_tools(run: &Run) -> anyhow::Result<()> {
+    // A sandbox has the old folder mounted.
+    run.forkserver.close().await;
+    let folder = run.folder.clone();
+    let user = run.user;
+    blocking(move || folder.reset_tools(user)).await
 }
 
 /// Runs as the run's user. The services that it leaves running live until `stop` is cancelled.

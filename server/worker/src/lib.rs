@@ -30,6 +30,7 @@ mod run;
 mod sandbox;
 mod search_path;
 mod seed;
+mod sessions;
 mod tool;
 mod transfer;
 mod workspace;

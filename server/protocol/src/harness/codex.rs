@@ -41,6 +41,10 @@ impl Harness for Codex {
         }
     }
 
+    fn session_paths(&self) -> &'static [&'static str] {
+        &["sessions"]
+    }
+
     fn reserved(&self) -> Reserved {
         Reserved {
             variables: &["CODEX_HOME"],

@@ -56,6 +56,10 @@ impl Harness for Copilot {
         &[".github/hooks", ".github/copilot/settings.json", ".claude/settings.json"]
     }
 
+    fn session_paths(&self) -> &'static [&'static str] {
+        &[".copilot/session-state"]
+    }
+
     fn reserved(&self) -> Reserved {
         Reserved {
             variables: &["COPILOT_HOME"],

@@ -32,6 +32,10 @@ impl Harness for Gemini {
         &[".gemini/settings.json", ".gemini/policies"]
     }
 
+    fn session_paths(&self) -> &'static [&'static str] {
+        &[".gemini/projects.json", ".gemini/tmp"]
+    }
+
     fn reserved(&self) -> Reserved {
         Reserved {
             variables: &["GEMINI_CLI_HOME"],

@@ -51,6 +51,9 @@ pub trait Harness: Sync {
         &[]
     }
 
+    /// The files and folders from which it resumes a session, relative to the home. They outlast a suspension.
+    fn session_paths(&self) -> &'static [&'static str];
+
     fn reserved(&self) -> Reserved;
 
     /// Whether it can be told a model's `contextWindow` and `maxTokens`.

@@ -48,6 +48,10 @@ impl Harness for OpenCode {
         &["opencode.json", "opencode.jsonc", ".opencode"]
     }
 
+    fn session_paths(&self) -> &'static [&'static str] {
+        &[".local/share/opencode"]
+    }
+
     fn reserved(&self) -> Reserved {
         Reserved {
             variables: &[SETTINGS],

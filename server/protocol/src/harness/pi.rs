@@ -45,6 +45,10 @@ impl Harness for Pi {
         }
     }
 
+    fn session_paths(&self) -> &'static [&'static str] {
+        &["pi/sessions"]
+    }
+
     fn reserved(&self) -> Reserved {
         Reserved {
             variables: &["PI_CODING_AGENT_DIR", "PI_CODING_AGENT_SESSION_DIR"],

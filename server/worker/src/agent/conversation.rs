@@ -17,9 +17,10 @@ use zeroshot_protocol::submission::RESERVED_NAMES;
 
 use super::answer::Expected;
 use super::calls::Calls;
-use super::{Session, prompt, turn};
+use super::{prompt, turn};
 use crate::process::{Input, Program};
 use crate::run::{Logger, Run, Variables};
+use crate::sessions::Session;
 
 pub const MAX_CORRECTIONS: u32 = 2;
 
@@ -76,6 +77,13 @@ impl Conversation<'_, '_> {
                     if transcript.session.is_some() {
                         prompt = prompt::CONTINUE.to_owned();
                     }
+                }
+                // Setup may have installed another version of the CLI, which cannot read the stored session.
+                Ending::Failed(cause) if self.session.is_unverified => {
+                    let notice = format!("{name} did not resume its stored conversation, and starts afresh: {cause}");
+                    self.log.note(Level::Debug, &notice).await;
+                    self.session.reset();
+                    prompt = first_prompt.clone();
                 }
                 Ending::Failed(cause) => match first_failure.filter(|first| *first != cause) {
                     Some(first) => bail!("{name} failed: {cause}. Before that: {first}"),
@@ -141,6 +149,9 @@ impl Conversation<'_, '_> {
             }
             (ending, ..) => ending,
         };
+        if matches!(ending, Ending::Answered(_)) || usage.output > 0 {
+            self.session.is_unverified = false;
+        }
         // A CLI that we cut off may not have saved its session.
         if self.session.id.is_none() && ending != Ending::KeyRefused {
             self.session.id = transcript.session.clone();

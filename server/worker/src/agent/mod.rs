@@ -7,16 +7,13 @@ mod events;
 mod prompt;
 mod turn;
 
-use std::cell::RefCell;
-use std::collections::HashMap;
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
 use tokio_util::sync::CancellationToken;
 use zeroshot_graph::{Name, NodeError};
-use zeroshot_protocol::event::{Completion, Origin, Usage};
+use zeroshot_protocol::event::{Completion, Origin};
 use zeroshot_protocol::harness;
 use zeroshot_protocol::link::Job;
 
@@ -27,18 +24,7 @@ use crate::home::Homes;
 use crate::process::within;
 use crate::run::{Logger, Run};
 use crate::search_path::locate;
-
-/// The conversations that wait for their node instance's next visit.
-#[derive(Default)]
-pub struct Sessions(RefCell<HashMap<u64, Session>>);
-
-/// A CLI's conversation, which it keeps in its home.
-struct Session {
-    home: PathBuf,
-    id: Option<String>,
-    /// The CLIs report running totals.
-    tokens_so_far: Usage,
-}
+use crate::sessions::{Session, Sessions};
 
 /// Fails unless each CLI is on the agents' `PATH`, and within their reach.
 pub async fn find(run: &Run, programs: Vec<Name>) -> anyhow::Result<()> {
@@ -57,11 +43,14 @@ pub async fn find(run: &Run, programs: Vec<Name>) -> anyhow::Result<()> {
     .await
 }
 
-/// Runs a job to its end and reports that.
-pub async fn execute(run: &Run, homes: &Homes<'_>, sessions: &Sessions, job: &Job, cancel: &CancellationToken) {
+/// Runs a job to its end and reports the outcome.
+pub async fn execute(run: &Run, homes: &Homes<'_>, sessions: &Sessions<'_>, job: &Job, cancel: &CancellationToken) {
     let execution = job.execution.number;
     let mut log = Logger::new(run, Origin::Agent, Some(job.execution.clone()));
-    let mut session = job.shared_session.and_then(|instance| sessions.0.borrow_mut().remove(&instance));
+    let mut session = match job.shared_session {
+        Some(instance) => sessions.take(homes, instance).await,
+        None => None,
+    };
     let tmp = run.tmp.join(execution.to_string());
     let schema_file = run.folder.internal().join(format!("schema-{execution}.json"));
     let input_pipe = run.folder.internal().join(format!("input-{execution}"));
@@ -94,21 +83,20 @@ pub async fn execute(run: &Run, homes: &Homes<'_>, sessions: &Sessions, job: &Jo
         Err(error) => failure(NodeError::Crash, format!("{error:#}")),
     };
 
-    let is_sound =
+    let can_continue =
         matches!(completion, Some(Completion::Answer(_) | Completion::Failure { error: NodeError::Malformed, .. }));
     let mut leftovers = vec![tmp, schema_file, input_pipe];
-    match (session, job.shared_session) {
-        (Some(session), Some(instance)) if is_sound => drop(sessions.0.borrow_mut().insert(instance, session)),
-        (session, _) => leftovers.extend(session.map(|session| session.home)),
+    if let Some(session) = session {
+        if can_continue
+            && let Some(instance) = job.shared_session
+            && let Ok(harness) = harness::named(job.lane.harness.as_str())
+        {
+            sessions.keep(instance, session, harness.session_paths());
+        } else {
+            leftovers.push(session.home);
+        }
     }
     // Nothing waits for this, and the run's end removes whatever it misses.
     tokio::task::spawn_blocking(move || remove_trees(leftovers));
     run.report_end(execution, completion).await;
-}
-
-impl Session {
-    async fn new(homes: &Homes<'_>, execution: u64) -> anyhow::Result<Self> {
-        let home = homes.for_agent(execution).await?;
-        Ok(Self { home, id: None, tokens_so_far: Usage::default() })
-    }
 }

@@ -25,6 +25,7 @@ use crate::dialer::Dialer;
 use crate::differ::Action;
 use crate::process::within;
 use crate::run::{Run, blocking};
+use crate::sessions::Sessions;
 use crate::{checkout, seed, tool, transfer};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
@@ -40,12 +41,22 @@ pub struct Workspace<'a> {
     patch_turn: Mutex<()>,
     is_restored: Cell<bool>,
     pub reviews: Reviews<'a>,
+    pub sessions: Sessions<'a>,
 }
 
 impl<'a> Workspace<'a> {
     pub fn new(run: &'a Run, layers: Layers, base: Option<String>, remote: Option<&'a Dialer>) -> Self {
-        let (saver, patch_turn, is_restored) = Default::default();
-        Self { run, layers, remote, base, saver, patch_turn, is_restored, reviews: Reviews::new(run) }
+        Self {
+            run,
+            layers,
+            remote,
+            base,
+            saver: Arc::default(),
+            patch_turn: Mutex::default(),
+            is_restored: Cell::new(false),
+            reviews: Reviews::new(run),
+            sessions: Sessions::new(run),
+        }
     }
 
     pub async fn restore(&self, layer: String, budget: Duration, stop: &CancellationToken) -> Result<(), StepError> {
@@ -61,6 +72,7 @@ impl<'a> Workspace<'a> {
                 remote::truncate(&file).await?;
             }
             self.remove_git_locks(stop).await?;
+            self.sessions.load().await;
             self.reviews.after_restore(stop).await;
             anyhow::Ok(())
         })
@@ -91,7 +103,7 @@ impl<'a> Workspace<'a> {
         stop: &CancellationToken,
     ) -> Result<String, RequestError> {
         let outcome = match chore {
-            WorkerRequest::StoreConversations => Ok(String::new()),
+            WorkerRequest::StoreConversations => self.store_conversations().await.map(|()| String::new()),
             WorkerRequest::Save { layer, min_free } => self.save(number, layer, min_free, stop).await,
             WorkerRequest::Seed { mirror } => seed::make(self.run, &mirror, stop).await,
             WorkerRequest::Patch { file, min_free } => {
@@ -100,6 +112,12 @@ impl<'a> Workspace<'a> {
         };
         let masked = |error: RequestError| RequestError { cause: self.run.redactor.mask(&error.cause), ..error };
         outcome.map_err(RequestError::from).map_err(masked)
+    }
+
+    async fn store_conversations(&self) -> anyhow::Result<()> {
+        // A save must not read the file while it is being written.
+        let _saver = self.saver.lock().await;
+        self.sessions.store().await
     }
 
     async fn save(

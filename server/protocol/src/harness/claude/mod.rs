@@ -75,6 +75,10 @@ impl Harness for Claude {
         &[".claude/settings.json", ".claude/settings.local.json"]
     }
 
+    fn session_paths(&self) -> &'static [&'static str] {
+        &[".claude/projects", ".claude/tasks", ".claude/todos"]
+    }
+
     fn reserved(&self) -> Reserved {
         Reserved {
             variables: &["CLAUDE_CONFIG_DIR"],
