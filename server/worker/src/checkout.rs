@@ -1,6 +1,6 @@
 //! Checks out the exact revision, with its submodules and LFS content.
 //!
-//! This happens before the run's user has any other process, so nothing can read the credential from Git's.
+//! This happens before the run's user has any other process, so nothing can read the credential from Git's process.
 
 use std::fs::File;
 use std::os::unix::fs::fchown;
@@ -28,37 +28,42 @@ use crate::tool::{Stalled, complete};
 const FETCH_TRIES: u32 = 3;
 const MAX_SUBMODULE_DEPTH: u32 = 8;
 
-/// A seed, and for a worker that shares no file with control, the way to it.
-type Offer<'a> = (&'a Seed, Option<&'a Dialer>);
+/// The seed that control offers for a checkout.
+#[derive(Clone, Copy)]
+pub struct SeedOffer<'a> {
+    pub seed: &'a Seed,
+    /// The way to download it, for a worker that shares no file with control.
+    pub control: Option<&'a Dialer>,
+}
 
 pub async fn check_out(
     run: &Run,
-    offer: Option<Offer<'_>>,
+    offer: Option<SeedOffer<'_>>,
     budget: Duration,
     stop: &CancellationToken,
 ) -> Result<(), StepError> {
-    fill(run, run.folder.workspace(), &[("", &run.spec.source)], offer, budget, stop).await
+    check_out_all(run, run.folder.workspace(), &[("", &run.spec.source)], offer, budget, stop).await
 }
 
-/// No checkpoint has these, so every attempt fetches them.
+/// Checks out the context repositories. No checkpoint has them, so every attempt fetches them.
 pub async fn check_out_context(run: &Run, budget: Duration, stop: &CancellationToken) -> Result<(), StepError> {
     let sources = Vec::from_iter(run.spec.context.iter().map(|context| (context.folder.as_str(), &context.source)));
-    fill(run, run.folder.context(), &sources, None, budget, stop).await?;
-    let mut seal = run.tool("chmod", &["-R", "a-w", &run.folder.context().display().to_string()], &run.tmp);
-    seal.is_trusted = true;
-    let done = complete(run, &seal, None, Duration::MAX, stop).await?;
-    match done.status.success() {
-        true => Ok(()),
-        false => Err(anyhow!("Cannot make the context read-only{}", done.stderr_tail.labelled(": ")).into()),
+    check_out_all(run, run.folder.context(), &sources, None, budget, stop).await?;
+    let mut chmod = run.tool("chmod", &["-R", "a-w", &run.folder.context().display().to_string()], &run.tmp);
+    chmod.is_trusted = true;
+    let done = complete(run, &chmod, None, Duration::MAX, stop).await?;
+    if !done.status.success() {
+        return Err(anyhow!("Cannot make the context read-only{}", done.stderr_tail.labelled(": ")).into());
     }
+    Ok(())
 }
 
 /// Makes `root`, and checks each source out into its folder below that.
-async fn fill(
+async fn check_out_all(
     run: &Run,
     root: PathBuf,
     sources: &[(&str, &Source)],
-    offer: Option<Offer<'_>>,
+    offer: Option<SeedOffer<'_>>,
     budget: Duration,
     stop: &CancellationToken,
 ) -> Result<(), StepError> {
@@ -82,7 +87,10 @@ async fn fill(
     let new_owner = run.user.filter(|_| run.user != user);
     blocking(move || {
         remove_trees([home]).context("cannot remove Git's credentials")?;
-        new_owner.map_or(Ok(()), |owner| hand_over(&root, owner))
+        if let Some(owner) = new_owner {
+            hand_over(&root, owner)?;
+        }
+        Ok(())
     })
     .await?;
     if out_of_time {
@@ -100,7 +108,8 @@ async fn git_user(run: &Run) -> anyhow::Result<Option<User>> {
     }
 }
 
-/// What programs expect of Git's template, whose samples would be most of a small workspace's files.
+/// Adds the files that programs expect from Git's template. The whole template is not used, since its samples would be
+/// most of a small workspace's files.
 async fn add_usual_files(git_folder: PathBuf, owner: Option<User>) -> anyhow::Result<()> {
     blocking(move || {
         create_private(&git_folder.join("hooks"), owner)?;
@@ -111,7 +120,7 @@ async fn add_usual_files(git_folder: PathBuf, owner: Option<User>) -> anyhow::Re
     .await
 }
 
-/// As `git remote add` would, without a process.
+/// Does what `git remote add` would, without starting a process.
 async fn add_origin(repository: &Path, url: &str) -> std::io::Result<()> {
     let url = git::quote_in_config(url);
     let remote = format!("[remote \"origin\"]\n\turl = {url}\n\tfetch = +refs/heads/*:refs/remotes/origin/*\n");
@@ -119,21 +128,23 @@ async fn add_origin(repository: &Path, url: &str) -> std::io::Result<()> {
     tokio::fs::write(&config, tokio::fs::read_to_string(&config).await? + &remote).await
 }
 
-/// Spares a process. The index that Git has just written holds every path in full.
+/// Searches the index for `.gitattributes`, which saves starting Git. An index that Git has just written holds every
+/// path in full.
 pub async fn may_have_attributes(repository: &Path) -> bool {
-    let (index, name) = (repository.join(".git/index"), b".gitattributes");
-    let looking = blocking(move || {
+    let index = repository.join(".git/index");
+    let name = b".gitattributes";
+    let searching = blocking(move || {
         // Startup may have put a named pipe or a link to a device there.
         ensure!(index.symlink_metadata()?.is_file(), "the index is not a file");
         Ok(std::fs::read(index)?.windows(name.len()).any(|bytes| bytes == name))
     });
-    looking.await.unwrap_or(true)
+    searching.await.unwrap_or(true)
 }
 
 struct Checkout<'a> {
     run: &'a Run,
     source: &'a Source,
-    offer: Option<Offer<'a>>,
+    offer: Option<SeedOffer<'a>>,
     user: Option<User>,
     git: &'a Git<'a>,
     stop: &'a CancellationToken,
@@ -146,16 +157,16 @@ impl Checkout<'_> {
         let init = ["init", "--quiet", "--template=", git::object_format(self.source), &format!("./{folder}")];
         self.git.local(root, &init).await?;
         add_usual_files(root.join(folder).join(".git"), self.user).await.context("cannot complete the repository")?;
-        self.revision(&root.join(folder)).await?;
-        self.complete(&root.join(folder), 0).await;
+        self.check_out_revision(&root.join(folder)).await?;
+        self.fetch_extras(&root.join(folder), 0).await;
         Ok(())
     }
 
-    async fn revision(&self, workspace: &Path) -> anyhow::Result<()> {
-        let (source, git) = (self.source, self.git);
+    async fn check_out_revision(&self, workspace: &Path) -> anyhow::Result<()> {
+        let Self { source, git, .. } = *self;
         let revision = source.revision.as_str();
         add_origin(workspace, &source.url()).await.context("cannot name the remote")?;
-        let tip = match self.planted_tip(workspace).await {
+        let tip = match self.install_seed(workspace).await {
             Some(tip) => tip.to_owned(),
             None => self.fetch_as_a_clone(workspace).await?,
         };
@@ -163,11 +174,11 @@ impl Checkout<'_> {
         if !tip.is_empty() {
             refs::write_base(&workspace.join(".git"), &tip, self.user).await?;
         }
-        self.review_sides(workspace).await?;
+        self.fetch_review_refs(workspace).await?;
 
         let is_here =
             async || git.local(workspace, &["cat-file", "-t", revision]).await.is_ok_and(|kind| kind == "commit");
-        // A revision that is not on the branch is asked for by name. A remote may refuse that, and yet have it.
+        // A revision that is not on the branch is fetched by its ID. A remote may refuse that, and yet have the commit.
         if tip != revision && !is_here().await {
             if self.fetch_once(workspace, &[revision]).await.is_err() {
                 self.fetch(workspace, &["+refs/heads/*:refs/remotes/origin/*"]).await?;
@@ -181,13 +192,15 @@ impl Checkout<'_> {
 
     /// Fetches the branch, the tags and the default branch at once. Returns the branch's tip.
     async fn fetch_as_a_clone(&self, workspace: &Path) -> anyhow::Result<String> {
-        let (git_folder, tracking) = (workspace.join(".git"), refs::tracking(&self.source.branch));
+        let git_folder = workspace.join(".git");
+        let tracking = refs::tracking(&self.source.branch);
         let (trace, git) = PacketTrace::start(self.git);
         let branch = format!("+refs/heads/{}:{tracking}", self.source.branch);
         Checkout { git: &git, ..*self }.fetch(workspace, &[&branch, refs::HEAD, refs::TAGS]).await?;
 
         let tip = tokio::fs::read_to_string(git_folder.join(&tracking)).await.unwrap_or_default();
-        let (default_branch, fetched_head) = (trace.into_default_branch().await?, git_folder.join(refs::FETCHED_HEAD));
+        let default_branch = trace.into_default_branch().await?;
+        let fetched_head = git_folder.join(refs::FETCHED_HEAD);
         if let Ok(default_tip) = tokio::fs::read_to_string(&fetched_head).await {
             tokio::fs::remove_file(fetched_head).await?;
             if let Some(default_branch) = default_branch {
@@ -202,9 +215,10 @@ impl Checkout<'_> {
         Ok(tip.trim().to_owned())
     }
 
-    async fn planted_tip(&self, workspace: &Path) -> Option<&str> {
-        let (seed, control) = self.offer?;
-        match self.stop.run_until_cancelled(seed::plant(seed, workspace, self.user, control)).await? {
+    /// Copies the seed into the workspace and returns its tip. `None` if there is no usable seed.
+    async fn install_seed(&self, workspace: &Path) -> Option<&str> {
+        let SeedOffer { seed, control } = self.offer?;
+        match self.stop.run_until_cancelled(seed::install(seed, workspace, self.user, control)).await? {
             Ok(()) => return Some(&seed.tip),
             Err(error) => self.run.note(Level::Debug, &format!("The mirror was of no use: {error:#}")).await,
         }
@@ -212,7 +226,7 @@ impl Checkout<'_> {
     }
 
     /// A pull request's head may be on no branch of this repository, and its reviewers compare it with its base.
-    async fn review_sides(&self, workspace: &Path) -> anyhow::Result<()> {
+    async fn fetch_review_refs(&self, workspace: &Path) -> anyhow::Result<()> {
         let Some(Destination { project, discussion: Discussion::Pull(number), scope: Some(scope), .. }) =
             &self.run.spec.comment_destination
         else {
@@ -234,8 +248,8 @@ impl Checkout<'_> {
     async fn fetch(&self, workspace: &Path, refspecs: &[&str]) -> anyhow::Result<()> {
         let mut tries = 1;
         while let Err(error) = self.fetch_once(workspace, refspecs).await {
-            let words = format!("{error:#}");
-            if words.contains("could not read Username") {
+            let message = format!("{error:#}");
+            if message.contains("could not read Username") {
                 return Err(error.context(format!(
                     "it needs a login: use --source-connection, or GH_TOKEN for github.com{FORWARDING}"
                 )));
@@ -243,7 +257,7 @@ impl Checkout<'_> {
             if error.is::<Stalled>() || !git::may_pass(&error) || tries == FETCH_TRIES || self.stop.is_cancelled() {
                 return Err(error);
             }
-            self.run.note(Level::Warn, &format!("{words}; trying again")).await;
+            self.run.note(Level::Warn, &format!("{message}; trying again")).await;
             self.stop.run_until_cancelled(tokio::time::sleep(Duration::from_secs(1))).await;
             tries += 1;
         }
@@ -256,30 +270,31 @@ impl Checkout<'_> {
     }
 
     /// Fetches LFS content and submodules. The run can do without them, so a failure is a warning.
-    async fn complete(&self, repository: &Path, depth: u32) {
-        if let Err(error) = self.large_files(repository).await {
+    async fn fetch_extras(&self, repository: &Path, depth: u32) {
+        if let Err(error) = self.fetch_lfs_content(repository).await {
             self.warn("The LFS content of", repository, &error).await;
         }
         let submodules = match self.submodules(repository).await {
             Ok(submodules) => submodules,
             Err(error) => return self.warn("The submodules of", repository, &error).await,
         };
-        // One at a time, or one that fails would keep the others from being checked out.
+        // They are updated separately, or a submodule that fails would keep the others from being checked out.
         for path in submodules {
             let update =
                 ["--literal-pathspecs", "submodule", "update", "--init", "--checkout", "--progress", "--", &path];
-            let outcome = match depth < MAX_SUBMODULE_DEPTH {
-                true => self.git.remote(repository, &update).await,
-                false => Err(anyhow!("it lies more than {MAX_SUBMODULE_DEPTH} submodules deep")),
+            let outcome = if depth < MAX_SUBMODULE_DEPTH {
+                self.git.remote(repository, &update).await
+            } else {
+                Err(anyhow!("it lies more than {MAX_SUBMODULE_DEPTH} submodules deep"))
             };
             match outcome {
-                Ok(_) => Box::pin(self.complete(&repository.join(&path), depth + 1)).await,
+                Ok(_) => Box::pin(self.fetch_extras(&repository.join(&path), depth + 1)).await,
                 Err(error) => self.warn("The submodule", &repository.join(&path), &error).await,
             }
         }
     }
 
-    async fn large_files(&self, repository: &Path) -> anyhow::Result<()> {
+    async fn fetch_lfs_content(&self, repository: &Path) -> anyhow::Result<()> {
         let uses_lfs = ["grep", "--cached", "--quiet", "-F", "filter=lfs", "--", ":(glob)**/.gitattributes"];
         if may_have_attributes(repository).await && self.git.local(repository, &uses_lfs).await.is_ok() {
             self.git.local(repository, &["lfs", "install", "--local", "--skip-repo"]).await?;

@@ -1,4 +1,4 @@
-//! Carries out control's commands side by side. One that comes again, from a control that took over, is not done twice.
+//! Carries out control's commands concurrently. A control that takes over may repeat a command, which is not run twice.
 
 mod signals;
 
@@ -22,7 +22,7 @@ use crate::run::Run;
 use crate::workspace::{Workspace, disk};
 use crate::{agent, checkout, delivery, hook};
 
-/// When there are no more commands, stops what they started.
+/// Runs commands until there are no more, and then stops what they started.
 pub async fn run_commands(
     run: &Run,
     workspace: &Workspace<'_>,
@@ -32,23 +32,27 @@ pub async fn run_commands(
     let executions = Executions::default();
     let homes = &Homes::new(run);
     let exit = CancellationToken::new();
-    let (stop, mut owes_stopped) = (exit.child_token(), false);
-    let (mut work, mut chores) = (FuturesUnordered::new(), FuturesUnordered::new());
+    let stop = exit.child_token();
+    let mut must_report_stopped = false;
+    // Steps and executions, which a stop ends.
+    let mut work = FuturesUnordered::new();
+    // These go on after a stop.
+    let mut requests = FuturesUnordered::new();
     let mut disk_watch = pin!(Fuse::terminated());
     let mut stopping = pin!(enforce_stop());
     let outcome = loop {
-        if work.is_empty() && std::mem::take(&mut owes_stopped) {
+        if work.is_empty() && std::mem::take(&mut must_report_stopped) {
             let stopped = async {
-                // The final patch needs the process that forks reapers, which an agent may have stopped too.
+                // The final patch needs the fork server, to which an agent may have sent SIGSTOP too.
                 signal_descendants(Signal::SIGCONT).await;
                 run.report(Report::Stopped).await;
             };
-            chores.push(stopped.boxed_local());
+            requests.push(stopped.boxed_local());
         }
         let command = tokio::select! {
             command = commands.recv() => command,
             Some(()) = work.next() => continue,
-            Some(()) = chores.next() => continue,
+            Some(()) = requests.next() => continue,
             () = &mut stopping, if stop.is_cancelled() && !work.is_empty() => continue,
             cause = &mut disk_watch, if !stop.is_cancelled() => {
                 stop.cancel();
@@ -60,15 +64,16 @@ pub async fn run_commands(
         };
         let command = match command {
             Some(Ok(command)) => command,
-            end => break end.transpose().map(drop),
+            Some(Err(error)) => break Err(error),
+            None => break Ok(()),
         };
         match command {
             // Control stopped the run, and died before it had recorded that.
             Command::Prepare { .. } | Command::Execute(_) | Command::Deliver(_) if stop.is_cancelled() => {
-                owes_stopped = true;
+                must_report_stopped = true;
             }
             Command::Prepare { step, budget } => {
-                work.push(steps.take(run, homes, workspace, step, budget, &stop).boxed_local());
+                work.push(steps.run_once(run, homes, workspace, step, budget, &stop).boxed_local());
             }
             Command::Execute(job) => {
                 let Some(cancel) = executions.begin(job.execution.number, &stop) else { continue };
@@ -86,14 +91,14 @@ pub async fn run_commands(
                 work.push(execution.map(finish).boxed_local());
             }
             Command::Cancel { execution } => executions.cancel(execution),
-            Command::Do { number, chore } => {
+            Command::Do { number, chore: request } => {
                 // A patch for a download must not hold up the run's end.
-                let is_ended_by_stop = matches!(chore, WorkerRequest::Patch { .. }) && !stop.is_cancelled();
-                let cut_short = if is_ended_by_stop { &stop } else { &exit };
-                chores.push(Box::pin(async move {
-                    let outcome = workspace.carry_out(number, chore, cut_short).await;
-                    // One that was cut short has not failed: the asker can turn to what is stored.
-                    if outcome.is_ok() || !cut_short.is_cancelled() {
+                let is_ended_by_stop = matches!(request, WorkerRequest::Patch { .. }) && !stop.is_cancelled();
+                let cancel_request = if is_ended_by_stop { &stop } else { &exit };
+                requests.push(Box::pin(async move {
+                    let outcome = workspace.handle_request(number, request, cancel_request).await;
+                    // A request that was cancelled has not failed: control can use what is stored.
+                    if outcome.is_ok() || !cancel_request.is_cancelled() {
                         run.report(Report::Done { number, outcome }).await;
                     }
                 }));
@@ -105,7 +110,7 @@ pub async fn run_commands(
             }
             Command::Stop => {
                 stop.cancel();
-                owes_stopped = true;
+                must_report_stopped = true;
             }
             Command::Acknowledge(_) => {}
         }
@@ -113,7 +118,7 @@ pub async fn run_commands(
     exit.cancel();
     tokio::select! {
         biased;
-        _ = async { tokio::join!(work.count(), chores.count()) } => {}
+        _ = async { tokio::join!(work.count(), requests.count()) } => {}
         () = enforce_stop() => {}
     }
     outcome
@@ -146,16 +151,18 @@ type StepOutcome = Result<(), StepError>;
 struct Steps(RefCell<BTreeMap<Option<Stage>, Option<StepOutcome>>>);
 
 impl Steps {
-    async fn take(
+    async fn run_once(
         &self,
         run: &Run,
         homes: &Homes<'_>,
         workspace: &Workspace<'_>,
         step: Step,
         budget: Duration,
-        halt: &CancellationToken,
+        run_stop: &CancellationToken,
     ) {
-        let (stage, stop) = (step.stage(), halt.child_token());
+        let stage = step.stage();
+        // The step's own time limit cancels only this token.
+        let stop = run_stop.child_token();
         let report = async |outcome: StepOutcome| {
             self.0.borrow_mut().insert(stage, Some(outcome.clone()));
             run.report(Report::Prepared { stage, outcome }).await;
@@ -168,7 +175,13 @@ impl Steps {
             (None, Step::Setup) => hook::setup(run, homes, budget, &stop).await,
             (None, Step::Checkout) => checkout::check_out(run, None, budget, &stop).await,
             (None, Step::CheckoutFrom(seed)) => {
-                checkout::check_out(run, Some((&seed, workspace.remote)), budget, &stop).await
+                checkout::check_out(
+                    run,
+                    Some(checkout::SeedOffer { seed: &seed, control: workspace.remote }),
+                    budget,
+                    &stop,
+                )
+                .await
             }
             (None, Step::Context) => checkout::check_out_context(run, budget, &stop).await,
             (None, Step::FindAgents(harnesses)) => agent::find(run, harnesses).await.map_err(StepError::from),
@@ -181,8 +194,8 @@ impl Steps {
                 Err(error) => Err(error),
             },
         };
-        // One that was stopped has not failed.
-        if !halt.is_cancelled() {
+        // A step that was stopped has not failed.
+        if !run_stop.is_cancelled() {
             report(outcome).await;
         }
     }

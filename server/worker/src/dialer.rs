@@ -1,4 +1,4 @@
-//! How a worker that is not control's child reaches it.
+//! How a worker that is not control's child reaches control.
 
 use std::io;
 use std::path::PathBuf;
@@ -23,7 +23,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 pub trait Duplex: AsyncRead + AsyncWrite + Unpin + Send + Sync {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + Sync> Duplex for T {}
 
-/// What is written to one must be flushed.
+/// A connection between control and a worker. Writes to it must be flushed.
 pub type Stream = Box<dyn Duplex>;
 
 pub struct Dialer {
@@ -58,25 +58,26 @@ impl Dialer {
         matches!(self.route, Route::Network { .. })
     }
 
-    /// After a call that was not taken. Over a network, each costs control a handshake.
+    /// Waits before the next try to connect. Over a network, each try costs control a TLS handshake.
     pub async fn pause(&self) {
         tokio::time::sleep(if self.is_in_a_pod() { 5 * REDIAL_PAUSE } else { REDIAL_PAUSE }).await;
     }
 
     pub async fn dial_link(&self, has_assignment: bool) -> io::Result<Stream> {
         let predecessor = std::env::var(PREDECESSOR_VARIABLE).ok();
-        self.dial(match self.is_in_a_pod() {
-            true => ConnectionKind::PodLink { version: VERSION, has_assignment, predecessor },
-            false => ConnectionKind::Link { has_assignment },
-        })
-        .await
+        let kind = if self.is_in_a_pod() {
+            ConnectionKind::PodLink { version: VERSION, has_assignment, predecessor }
+        } else {
+            ConnectionKind::Link { has_assignment }
+        };
+        self.dial(kind).await
     }
 
     pub async fn dial(&self, purpose: ConnectionKind) -> io::Result<Stream> {
         let mut stream: Stream = match &self.route {
             Route::Socket(path) => loop {
                 match UnixStream::connect(path).await {
-                    // Control is there, and has too many callers for the moment.
+                    // Control is there, and has too many pending connections for the moment.
                     Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.pause().await,
                     connected => break Box::new(connected?),
                 }
@@ -89,11 +90,12 @@ impl Dialer {
         };
         let hello = serde_json::to_string(&Hello { token: self.token.clone(), purpose })?;
         stream.write_all((hello + "\n").as_bytes()).await?;
-        stream.flush().await.map(|()| stream)
+        stream.flush().await?;
+        Ok(stream)
     }
 }
 
-/// Makes a connection fail within half a minute when the other machine has gone without a word.
+/// Makes a connection fail within half a minute when the other machine has gone without closing it.
 pub fn notice_breaks(connection: &TcpStream) -> io::Result<()> {
     setsockopt(connection, sockopt::KeepAlive, &true)?;
     setsockopt(connection, sockopt::TcpKeepIdle, &10)?;

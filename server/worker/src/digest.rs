@@ -2,7 +2,7 @@ use std::io::{self, Read};
 
 use sha2::{Digest, Sha256};
 
-/// In hex.
+/// The SHA-256 of `content`, in hex.
 pub fn sha256_of(mut content: impl Read) -> io::Result<String> {
     let mut hasher = Sha256::new();
     let mut buffer = vec![0; 64 << 10];

@@ -9,9 +9,9 @@ use std::time::Duration;
 use tokio::net::{UnixListener, UnixStream};
 use zeroshot_protocol::link::User;
 
-/// Returns the run's `DOCKER_HOST`. A daemon's socket is not for the run's user, so that gets one of its own in
-/// `folder`, which leads there for as long as the worker lives.
-pub fn offer(host: &str, folder: &Path, user: Option<User>) -> io::Result<String> {
+/// Returns the run's `DOCKER_HOST`. The run's user may not open the daemon's socket, so a socket in `folder` forwards
+/// to the daemon for as long as the worker lives.
+pub fn forward(host: &str, folder: &Path, user: Option<User>) -> io::Result<String> {
     let Some(daemon) = host.strip_prefix("unix://").map(PathBuf::from) else { return Ok(host.to_owned()) };
     let socket = folder.join("docker.sock");
     let listener = UnixListener::bind(&socket)?;
@@ -20,7 +20,7 @@ pub fn offer(host: &str, folder: &Path, user: Option<User>) -> io::Result<String
     tokio::spawn(async move {
         loop {
             let Ok((mut client, _)) = listener.accept().await else {
-                // It is out of descriptors for now.
+                // The worker is out of descriptors for now.
                 tokio::time::sleep(Duration::from_millis(100)).await;
                 continue;
             };

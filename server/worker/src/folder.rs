@@ -10,7 +10,8 @@ use anyhow::Context;
 use zeroshot_protocol::link::User;
 use zeroshot_protocol::text::abridge;
 
-/// Beside the run's temporary folder: the homes of Git with the credential. A confined run does not see it.
+/// The folder for the homes of Git with the credential. It lies beside the run's temporary folder, and a confined run
+/// does not see it.
 pub const CREDENTIALS: &str = "credentials";
 
 #[derive(Clone, Debug)]
@@ -56,7 +57,7 @@ impl RunFolder {
         self.scratch().join("setup")
     }
 
-    /// Its `.cache` is that of every agent too.
+    /// Every agent shares this home's `.cache`.
     pub(crate) fn startup_home(&self) -> PathBuf {
         self.scratch().join("startup")
     }
@@ -68,14 +69,14 @@ impl RunFolder {
     /// Returns the run's temporary folder, which lies in `/tmp` because a Unix socket's path must be short.
     pub(crate) fn create(&self, user: Option<User>) -> anyhow::Result<PathBuf> {
         let parent = PathBuf::from(format!("/tmp/zs-{:016x}", uuid::Uuid::new_v4().as_u64_pair().1));
-        // It exists if a worker left a workspace that is still to be saved.
+        // The folder exists already if a worker left a workspace that is still to be saved.
         fs::create_dir_all(&self.0)?;
-        set_passage(&self.0, user)?;
+        allow_traversal(&self.0, user)?;
         // The link comes first, so that no crash leaves a folder that nothing points to.
         symlink(&parent, self.tmp_link())?;
         let tmp = parent.join("t");
         for folder in [parent.clone(), tmp.clone(), parent.join(CREDENTIALS), self.scratch(), self.internal()] {
-            create(&folder, |path| set_passage(path, user))?;
+            create(&folder, |path| allow_traversal(path, user))?;
         }
         create_private(&self.own_tmp(), user)?;
         create_private(&self.startup_home(), user)?;
@@ -119,7 +120,7 @@ impl RunFolder {
     }
 }
 
-/// It follows no link that a confined run may put in the new folder's place.
+/// Makes a folder that only `owner` can enter. A link that a confined run puts in its place is not followed.
 pub fn create_private(path: &Path, owner: Option<User>) -> anyhow::Result<()> {
     let made = DirBuilder::new().mode(0o700).create(path);
     made.and_then(|()| lchown(path, owner.map(|owner| owner.uid), owner.map(|owner| owner.gid)))
@@ -131,7 +132,7 @@ fn create(path: &Path, set_access: impl FnOnce(&Path) -> io::Result<()>) -> anyh
 }
 
 /// Makes `path` a folder of ours that `user` can pass through, but neither list nor change.
-pub fn set_passage(path: &Path, user: Option<User>) -> io::Result<()> {
+pub fn allow_traversal(path: &Path, user: Option<User>) -> io::Result<()> {
     set_access(path, if user.is_some() { 0o710 } else { 0o700 }, user.map(|user| User { uid: 0, ..user }))
 }
 
@@ -141,7 +142,7 @@ fn set_access(path: &Path, mode: u32, owner: Option<User>) -> io::Result<()> {
 }
 
 /// Gives a tree to `user`, none of whose processes may be running. Links are not followed, and a file with a second
-/// name is left alone: it may be one of the system's.
+/// hard link is left alone: it may be a system file.
 pub fn hand_over(tree: &Path, user: User) -> anyhow::Result<()> {
     let mut pending = vec![tree.to_owned()];
     while let Some(path) = pending.pop() {
@@ -175,8 +176,11 @@ pub fn remove_trees(paths: impl IntoIterator<Item = PathBuf>) -> io::Result<()> 
     }
     let call = |program: &str, options: &[&str]| {
         let done = Command::new(program).args(options).arg("--").args(&trees).output()?;
-        let complaint = String::from_utf8_lossy(&done.stderr);
-        done.status.success().then_some(()).ok_or_else(|| io::Error::other(abridge(complaint.trim(), 500)))
+        if done.status.success() {
+            return Ok(());
+        }
+        let stderr = String::from_utf8_lossy(&done.stderr);
+        Err(io::Error::other(abridge(stderr.trim(), 500)))
     };
     let remove = || call("rm", &["-rf", "--one-file-system"]);
     match remove() {

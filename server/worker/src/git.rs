@@ -19,8 +19,9 @@ use crate::tool::{Stalled, complete};
 const CREDENTIAL_HELPER: &str =
     r#"!f() { test "$1" != get || printf 'username=%s\npassword=%s\n' "$SOURCE_USERNAME" "$SOURCE_PASSWORD"; }; f"#;
 
-/// The words of [`Stalled`], Git, curl, SSH and git-lfs for trouble that may pass, in lower case.
-const PASSING: &[&str] = &[
+/// How Git, curl, SSH and git-lfs describe transient errors, in lower case. They have no status codes for them. The
+/// first entry is the message of [`Stalled`], for an error that has crossed the link as text.
+const TRANSIENT_MESSAGES: &[&str] = &[
     "was silent for",
     "returned error: 5",
     "returned error: 429",
@@ -77,9 +78,10 @@ const PASSING: &[&str] = &[
     "tls handshake timeout",
 ];
 
+/// Whether a Git command that failed with `error` is worth another try.
 pub fn may_pass(error: &anyhow::Error) -> bool {
-    let words = format!("{error:#}").to_lowercase();
-    PASSING.iter().any(|passing| words.contains(passing))
+    let text = format!("{error:#}").to_lowercase();
+    TRANSIENT_MESSAGES.iter().any(|message| text.contains(message))
 }
 
 /// A value as it is written in a configuration file.
@@ -91,7 +93,8 @@ pub fn object_format(source: &Source) -> &'static str {
     if source.revision.len() == 64 { "--object-format=sha256" } else { "--object-format=sha1" }
 }
 
-/// A user with an account that no run has. With the run's group, no other process of that user can reach it either.
+/// A user with an account that no run has. It gets the run's group, so that other processes of that user cannot reach
+/// its processes either.
 pub async fn second_user(run: &Run) -> anyhow::Result<Option<User>> {
     let Some(user) = run.user else { return Ok(None) };
     let nobody =
@@ -111,7 +114,7 @@ pub struct Git<'a> {
 }
 
 impl<'a> Git<'a> {
-    /// It has no credential. `home` is a private folder outside the workspace.
+    /// A Git without a credential. `home` is a private folder outside the workspace.
     pub fn new(run: &'a Run, user: Option<User>, home: &Path, stop: &'a CancellationToken) -> Self {
         let mut git = Self {
             run,
@@ -147,7 +150,7 @@ impl<'a> Git<'a> {
         self.has_credential = true;
         match self.run.spec.source.host().context("the source has no usable address")? {
             Host::Https { origin, name } => {
-                // The one credential that we have then also serves submodules that name this host by SSH.
+                // Submodules that name this host by SSH are fetched over HTTPS, since that is the only credential.
                 for ssh in [format!("git@{name}:"), format!("ssh://git@{name}/")] {
                     self.configure(&format!("url.{origin}/.insteadOf"), &ssh);
                 }
@@ -173,7 +176,7 @@ impl<'a> Git<'a> {
         self.variables.insert(name.to_owned(), value.to_owned());
     }
 
-    /// It overrides whatever the repository's own configuration says.
+    /// The setting overrides whatever the repository's own configuration says.
     pub fn configure(&mut self, key: &str, value: &str) {
         self.config.push((key.to_owned(), value.to_owned()));
     }
@@ -205,15 +208,17 @@ impl<'a> Git<'a> {
         arguments: &[&str],
         input: Input,
         sink: Option<OwnedFd>,
-        time_limit: Duration,
+        stall_timeout: Duration,
     ) -> anyhow::Result<String> {
         let mut program = self.run.tool("git", arguments, &self.home);
         program.variables.extend(self.variables.clone());
         program.variables.extend(config_variables(&self.config));
-        (program.folder, program.user, program.input) = (folder.to_owned(), self.user, input);
+        program.folder = folder.to_owned();
+        program.user = self.user;
+        program.input = input;
         program.is_trusted = self.has_credential;
         let command = arguments.iter().find(|word| !word.starts_with('-')).unwrap_or(&"");
-        let done = match complete(self.run, &program, sink, time_limit, self.stop).await {
+        let done = match complete(self.run, &program, sink, stall_timeout, self.stop).await {
             Err(error) if error.is::<Stalled>() => {
                 Err(error.context(format!("git {command} passed --git-stall-timeout")))
             }
@@ -226,7 +231,7 @@ impl<'a> Git<'a> {
     }
 }
 
-/// The source's connection, or else the token for its forge.
+/// The user name and password from the source's connection, or else from the token for its forge.
 fn login<'a>(run: &'a Run, origin: &str) -> anyhow::Result<Option<(&'a str, &'a str)>> {
     let field = |name: &str| run.spec.secrets.field(run.spec.source.connection()?, name);
     let token = match run.spec.source.project() {
@@ -239,16 +244,20 @@ fn login<'a>(run: &'a Run, origin: &str) -> anyhow::Result<Option<(&'a str, &'a 
         }
         None => None,
     };
-    let login = field("GIT_USERNAME").zip(field("GIT_PASSWORD"));
-    let login = login.map(|(username, password)| (username.trim(), password.trim_end_matches(['\r', '\n']))).or(token);
-    if login.is_some_and(|login| [login.0, login.1].iter().any(|text| text.contains(['\r', '\n']))) {
+    let login = match (field("GIT_USERNAME"), field("GIT_PASSWORD")) {
+        (Some(username), Some(password)) => Some((username.trim(), password.trim_end_matches(['\r', '\n']))),
+        _ => token,
+    };
+    if let Some((username, password)) = login
+        && (username.contains(['\r', '\n']) || password.contains(['\r', '\n']))
+    {
         bail!("the source's user name, password or token has a line break in it");
     }
     Ok(login)
 }
 
 async fn write_ssh_config(run: &Run, host: &str, home: &Path, user: Option<User>) -> anyhow::Result<PathBuf> {
-    // OpenSSH calls a key invalid if it has CRLF line ends or lacks the last one.
+    // OpenSSH calls a key invalid if it has CRLF line ends or lacks the final line end.
     let field = |name: &str| {
         let text = run.spec.secrets.field(run.spec.source.connection()?, name)?;
         Some(text.trim_start_matches('\u{feff}').trim().replace("\r\n", "\n") + "\n")
@@ -290,8 +299,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn trouble_on_the_way_may_pass_and_a_refusal_does_not() {
-        for (words, passes) in [
+    fn network_errors_are_transient_and_refusals_are_not() {
+        for (text, is_transient) in [
             ("fatal: unable to access 'https://git.test/': CONNECT tunnel failed, response 502", true),
             ("fatal: unable to access 'https://git.test/': Received HTTP code 503 from proxy after CONNECT", true),
             ("fatal: unable to access 'https://git.test/': Proxy CONNECT aborted", true),
@@ -305,7 +314,7 @@ mod tests {
             ("git@git.test: Permission denied (publickey). | fatal: Could not read from remote repository.", false),
             ("Host key verification failed.", false),
         ] {
-            assert_eq!(may_pass(&anyhow::anyhow!(words)), passes, "{words}");
+            assert_eq!(may_pass(&anyhow::anyhow!(text)), is_transient, "{text}");
         }
     }
 }

@@ -8,16 +8,17 @@ use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::event::{Failure, Level, Origin};
 use zeroshot_protocol::link::StepError;
 
-use crate::folder::{hand_over, set_passage};
+use crate::folder::{allow_traversal, hand_over};
 use crate::home::Homes;
 use crate::output::{Excerpt, Lines};
 use crate::process::{Account, Input, Pipe, Process, Program, within};
 use crate::run::{Logger, Run, Variables, blocking};
 
 /// How long an unfinished line, such as `Downloading...`, waits for its end before it is logged.
-const PAUSE: Duration = Duration::from_secs(1);
+const UNFINISHED_LINE_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Runs as the worker's own user, which is root where the server is. Nothing that it starts outlives it.
+/// Runs the setup hook as the worker's own user, which is root if the server is root. Nothing that the hook starts
+/// outlives it.
 pub async fn setup(run: &Run, homes: &Homes<'_>, budget: Duration, stop: &CancellationToken) -> Result<(), StepError> {
     if tokio::fs::try_exists(run.folder.workspace()).await? {
         discard_tools(run).await?;
@@ -25,7 +26,7 @@ pub async fn setup(run: &Run, homes: &Homes<'_>, budget: Duration, stop: &Cancel
     let home = homes.for_setup().await?;
     let tmp = run.tmp.clone();
     let account = blocking(move || Ok(Account::of(None, &tmp))).await?;
-    let mut script = clean(run.spec.environment.setup.as_deref());
+    let mut script = normalize(run.spec.environment.setup.as_deref());
     if run.user.is_some() && blocking(|| Ok(dpkg_was_interrupted())).await? {
         run.note(Level::Info, "An earlier setup was stopped while it installed packages; finishing that first").await;
         // On the script's first line, so that Bash's line numbers stay right.
@@ -35,9 +36,10 @@ pub async fn setup(run: &Run, homes: &Homes<'_>, budget: Duration, stop: &Cancel
     let folder = if run.sandbox.is_some() { home.clone() } else { run.folder.path().to_owned() };
     let mut program = bash(run, &script, run.variables_of(&account, &home), folder);
     program.variables.insert("PATH".to_owned(), run.path() + ":/usr/local/sbin:/usr/sbin:/sbin");
-    (program.user, program.may_gain_privileges) = (None, true);
+    program.user = None;
+    program.may_gain_privileges = true;
 
-    let hook = Hook::run(run, ("setup", Origin::Setup), &program, budget, stop).await?;
+    let hook = Hook::run(run, "setup", Origin::Setup, &program, budget, stop).await?;
     let left = hook.process.left_running.clone();
     let mut log = hook.stop().await.log;
     if !left.is_empty() {
@@ -46,13 +48,17 @@ pub async fn setup(run: &Run, homes: &Homes<'_>, budget: Duration, stop: &Cancel
             .await;
     }
     log.note(Level::Debug, "Environment setup completed").await;
-    let (folder, user) = (run.folder.clone(), run.user);
-    let tidying = blocking(move || {
+    let folder = run.folder.clone();
+    let user = run.user;
+    blocking(move || {
         // An archive that is unpacked here can bring an owner and a mode for the folder itself.
-        set_passage(folder.path(), user)?;
-        user.map_or(Ok(()), |user| hand_over(&folder.tools(), user))
-    });
-    tidying.await?;
+        allow_traversal(folder.path(), user)?;
+        if let Some(user) = user {
+            hand_over(&folder.tools(), user)?;
+        }
+        Ok(())
+    })
+    .await?;
     homes.adopt_identity(&home, None, stop).await;
     homes.share_setups_tools().await?;
     if run.sandbox.is_some() {
@@ -72,7 +78,7 @@ async fn discard_tools(run: &Run) -> anyhow::Result<()> {
     blocking(move || folder.reset_tools(user)).await
 }
 
-/// Runs as the run's user. The services that it leaves running live until `stop` is cancelled.
+/// Runs the startup hook as the run's user. The services that it leaves running live until `stop` is cancelled.
 pub async fn startup<'a>(
     run: &'a Run,
     homes: &Homes<'_>,
@@ -80,31 +86,33 @@ pub async fn startup<'a>(
     stop: &CancellationToken,
 ) -> Result<Hook<'a>, StepError> {
     let home = homes.for_startup().await?;
-    let script = clean(run.spec.environment.startup.as_deref());
+    let script = normalize(run.spec.environment.startup.as_deref());
     let program = bash(run, &script, run.variables(&home), run.folder.workspace());
 
-    let mut hook = Hook::run(run, ("startup", Origin::Startup), &program, budget, stop).await?;
+    let mut hook = Hook::run(run, "startup", Origin::Startup, &program, budget, stop).await?;
     hook.output.catch_up().await;
     homes.adopt_identity(&home, run.user, stop).await;
     hook.output.log.note(Level::Debug, "Environment startup completed").await;
     Ok(hook)
 }
 
-/// apt refuses to work from then on, for every run.
+/// After an interrupted dpkg, apt refuses to work, for every run.
 fn dpkg_was_interrupted() -> bool {
     std::fs::read_dir("/var/lib/dpkg/updates").is_ok_and(|mut journal| journal.next().is_some())
 }
 
-/// The script as if it had not been saved on Windows.
-fn clean(script: Option<&str>) -> String {
+/// The script without a byte order mark or CRLF line ends.
+fn normalize(script: Option<&str>) -> String {
     script.unwrap_or_default().trim_start_matches('\u{feff}').trim_end_matches('\r').replace("\r\n", "\n")
 }
 
 fn bash(run: &Run, script: &str, mut variables: Variables, folder: PathBuf) -> Program {
     for (key, names) in run.spec.environment.connections.iter() {
-        let values =
-            names.iter().filter_map(|name| Some((name.to_string(), run.spec.secrets.field(key, name.as_str())?)));
-        variables.extend(values.map(|(name, value)| (name, value.to_owned())));
+        for name in names.iter() {
+            if let Some(value) = run.spec.secrets.field(key, name.as_str()) {
+                variables.insert(name.to_string(), value.to_owned());
+            }
+        }
     }
     Program {
         name: "/bin/bash".to_owned(),
@@ -128,7 +136,8 @@ pub struct Hook<'a> {
 impl<'a> Hook<'a> {
     async fn run(
         run: &'a Run,
-        (name, origin): (&str, Origin),
+        name: &str,
+        origin: Origin,
         program: &Program,
         budget: Duration,
         stop: &CancellationToken,
@@ -147,10 +156,10 @@ impl<'a> Hook<'a> {
             Err(error) => format!("{error:#}"),
         };
         let last_lines = hook.stop().await.excerpt.labelled(Failure::LAST_LINES);
-        Err(match out_of_time {
-            true => StepError::OutOfTime { last_lines },
-            false => anyhow!("Environment {name} failed: {problem}{last_lines}").into(),
-        })
+        if out_of_time {
+            return Err(StepError::OutOfTime { last_lines });
+        }
+        Err(anyhow!("Environment {name} failed: {problem}{last_lines}").into())
     }
 
     /// Logs what the services print until the run ends.
@@ -183,7 +192,7 @@ impl Output<'_> {
                 biased;
                 outcome = &mut end => return outcome,
                 bytes = self.pipe.read() => self.lines.push(&bytes),
-                () = tokio::time::sleep(PAUSE), if self.lines.has_unfinished() => {
+                () = tokio::time::sleep(UNFINISHED_LINE_TIMEOUT), if self.lines.has_unfinished() => {
                     Vec::from_iter(self.lines.take_unfinished())
                 }
             };
@@ -194,7 +203,8 @@ impl Output<'_> {
     /// Logs all that has been printed so far.
     async fn catch_up(&mut self) {
         // While a service holds the pipe, its next bytes could complete a secret.
-        let (is_closed, bytes) = (self.pipe.is_closed(), self.pipe.rest());
+        let is_closed = self.pipe.is_closed();
+        let bytes = self.pipe.rest();
         let mut lines = if is_closed { self.lines.finish(&bytes) } else { self.lines.push(&bytes) };
         lines.extend(self.lines.take_unfinished());
         self.write(lines).await;

@@ -1,5 +1,5 @@
-//! The first process of a pod. A pod's files end with it, so it outlives its worker, and starts a fresh one through
-//! which control can still save them.
+//! The first process of a pod. A pod's files are lost when this process exits. So it outlives its worker, and starts a
+//! new worker through which control can still save the files.
 
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
@@ -15,16 +15,18 @@ use crate::dialer::{Dialer, PREDECESSOR_VARIABLE, REDIAL_PAUSE};
 
 const EVERY_OTHER_PROCESS: Pid = Pid::from_raw(-1);
 
-/// The keeper's `main`.
+/// The init process's `main`.
 pub fn run_init(address: String) -> anyhow::Result<()> {
     ensure!(std::process::id() == 1, "it must be the first process of its container");
     Dialer::of(address.clone())?;
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(keep_workers(&address))
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(supervise_workers(&address))
 }
 
-async fn keep_workers(address: &str) -> anyhow::Result<()> {
-    let (mut terminate, mut child_ended) = (signal(SignalKind::terminate())?, signal(SignalKind::child())?);
-    let (mut command, mut is_leaving) = (Command::new("/proc/self/exe"), false);
+async fn supervise_workers(address: &str) -> anyhow::Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut child_ended = signal(SignalKind::child())?;
+    let mut is_leaving = false;
+    let mut command = Command::new("/proc/self/exe");
     command.arg0("zeroshot-worker").args(["work", "--dial", address]);
     while !is_leaving {
         let worker = Pid::from_raw(command.spawn().context("cannot start a worker")?.id().try_into()?);
@@ -37,7 +39,7 @@ async fn keep_workers(address: &str) -> anyhow::Result<()> {
                 _ = child_ended.recv() => if let Some(status) = reap_until(worker) { break status },
             }
         };
-        // A worker that dials is thus the proof that the run has no process left.
+        // When the next worker dials, control can thus be sure that the run has no process left.
         let _ = kill(EVERY_OTHER_PROCESS, Signal::SIGKILL);
         while wait() != Err(Errno::ECHILD) {}
         command.env(PREDECESSOR_VARIABLE, status.to_string());
@@ -48,7 +50,7 @@ async fn keep_workers(address: &str) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Reaps whatever has ended. Returns the worker's status, if that is among it.
+/// Reaps the children that have ended. Returns the worker's status if the worker is among them.
 fn reap_until(worker: Pid) -> Option<ExitStatus> {
     loop {
         match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
@@ -57,7 +59,7 @@ fn reap_until(worker: Pid) -> Option<ExitStatus> {
                 return Some(ExitStatus::from_raw(signal as _));
             }
             Ok(WaitStatus::StillAlive) => return None,
-            // nix cannot tell of a death by a real-time signal.
+            // nix cannot report a death by a real-time signal.
             Err(Errno::ECHILD) => return Some(ExitStatus::from_raw(Signal::SIGKILL as _)),
             _ => {}
         }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-/// The specification allows no longer one.
+/// The specification allows no longer pointer.
 pub const MAX_POINTER_BYTES: u64 = 1024;
 
 pub struct Pointer {

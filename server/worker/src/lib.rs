@@ -3,7 +3,8 @@
 //! It knows one run and no database. It is either control's child, with one end of the link as its standard input, or
 //! lives in a container or a pod, and dials control.
 //!
-//! The functions at the top level are the entry points of the hidden subcommands. [`host`] has all else that control uses.
+//! The functions at the top level are the entry points of the hidden subcommands. [`host`] has all else that control
+//! uses.
 
 mod agent;
 mod checkout;
@@ -55,12 +56,12 @@ pub use crate::process::forkserver::run_forkserver;
 use crate::run::{Run, blocking};
 use crate::workspace::Workspace;
 
-/// The worker's `main`. With an address, it dials.
+/// The worker's `main`. With an address, the worker dials control.
 pub fn run_worker(address: Option<String>) -> anyhow::Result<()> {
     nix::sys::prctl::set_name(c"zeroshot-worker")?;
     nix::sys::prctl::set_child_subreaper(true)?;
     if nix::unistd::geteuid().is_root() {
-        // Or a thread that acts as the run's user would still have root's groups.
+        // Otherwise a thread that acts as the run's user would still have root's groups.
         nix::unistd::setgroups(&[])?;
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -80,20 +81,24 @@ async fn work_as_child() -> anyhow::Result<()> {
     let connection = std::os::unix::net::UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     connection.set_nonblocking(true)?;
     let (link, serving) = serve(None);
-    let (holding, mut serving) = (link.hold(Box::new(UnixStream::from_std(connection)?)), std::pin::pin!(serving));
+    let connected = link.run_as_child(Box::new(UnixStream::from_std(connection)?));
+    let mut serving = std::pin::pin!(serving);
     tokio::select! {
-        () = holding => serving.await,
+        () = connected => serving.await,
         () = &mut serving => {}
     }
     Ok(())
 }
 
 async fn work_remotely(control: Dialer) -> anyhow::Result<()> {
-    let ((link, serving), mut terminate) = (serve(Some(&control)), signal(SignalKind::terminate())?);
-    let (outbox, assigned) = (link.outbox.clone(), link.assigned.clone());
+    let (link, serving) = serve(Some(&control));
+    let mut terminate = signal(SignalKind::terminate())?;
+    let outbox = link.outbox.clone();
+    let assigned = link.assigned.clone();
     let leaving = async {
         terminate.recv().await;
-        // A container's volume stays, but a pod takes its files along. A control that takes over must hear it too.
+        // A container's volume stays, but a pod's files go with it. The report is repeated for a control that takes
+        // over.
         while control.is_in_a_pod() && assigned.is_cancelled() {
             outbox.send(&Report::Leaving).await;
             tokio::time::sleep(Duration::from_secs(1)).await;
@@ -108,12 +113,13 @@ async fn work_remotely(control: Dialer) -> anyhow::Result<()> {
 
 /// The link, and the work that it feeds.
 fn serve(remote: Option<&Dialer>) -> (Link, impl Future<Output = ()>) {
-    let ((assign, assignment), (command, commands)) = (oneshot::channel(), mpsc::channel(16));
-    let link = Link::new(assign, command);
+    let (config_sender, config) = oneshot::channel();
+    let (command_sender, commands) = mpsc::channel(16);
+    let link = Link::new(config_sender, command_sender);
     let outbox = link.outbox.clone();
     let serving = async move {
-        let Ok(assignment) = assignment.await else { return };
-        if let Err(error) = carry_out(*assignment, commands, outbox.clone(), remote).await {
+        let Ok(config) = config.await else { return };
+        if let Err(error) = run_assigned(*config, commands, outbox.clone(), remote).await {
             let number = outbox.send(&Report::Broken { cause: format!("{error:#}") }).await;
             tokio::select! {
                 () = outbox.acknowledged(number) => {}
@@ -124,22 +130,23 @@ fn serve(remote: Option<&Dialer>) -> (Link, impl Future<Output = ()>) {
     (link, serving)
 }
 
-async fn carry_out(
-    mut assignment: WorkerConfig,
+async fn run_assigned(
+    mut config: WorkerConfig,
     commands: mpsc::Receiver<anyhow::Result<Command>>,
     outbox: Outbox,
     remote: Option<&Dialer>,
 ) -> anyhow::Result<()> {
     if remote.is_some() {
         // Control cannot reach into the volume to clear what an earlier worker left around the workspace.
-        let folder = RunFolder::new(assignment.folder.clone());
+        let folder = RunFolder::new(config.folder.clone());
         blocking(move || Ok(folder.close()?)).await.context("cannot clear the run's folder")?;
     }
     if remote.is_some_and(Dialer::is_in_a_pod) {
-        take_pods_variables(&mut assignment.settings);
+        take_pod_variables(&mut config.settings);
     }
-    let (layers, base_layer) = (Layers::new(assignment.layers.clone()), assignment.base_layer.clone());
-    let run = Run::open(assignment, outbox).await?;
+    let layers = Layers::new(config.layers.clone());
+    let base_layer = config.base_layer.clone();
+    let run = Run::open(config, outbox).await?;
     let workspace = Workspace::new(&run, layers, base_layer, remote);
     let outcome = tokio::select! {
         outcome = commands::run_commands(&run, &workspace, commands) => outcome,
@@ -149,9 +156,10 @@ async fn carry_out(
     outcome
 }
 
-/// Those of its image and of the operator's template, which control cannot know.
-fn take_pods_variables(settings: &mut Settings) {
-    let all = std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+/// Takes the variables of the pod's image and of the operator's template, which control cannot know.
+fn take_pod_variables(settings: &mut Settings) {
+    let all =
+        std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
     let is_for_runs = |name: &str| !name.starts_with("ZEROSHOT_TARGET_") && !name.starts_with("KUBERNETES_");
     settings.variables = all.filter(|(name, _)| is_for_runs(name)).collect();
     if let Some(path) = settings.variables.remove("PATH").filter(|_| settings.path.is_empty()) {

@@ -1,4 +1,4 @@
-//! Tells when the run has met a limit of its container. The victim itself shows only a signal 9, or a failed `fork`.
+//! Tells when the run has met a limit of its container. The affected process shows only a signal 9, or a failed `fork`.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
@@ -7,10 +7,10 @@ use tokio::sync::Notify;
 use zeroshot_protocol::event::Completion;
 use zeroshot_protocol::link::{Report, StepError};
 
-/// A failure this soon after a limit was met is put down to it.
-const AFTERMATH: Duration = Duration::from_secs(15);
+/// A failure this soon after a limit was met is attributed to that limit.
+const ATTRIBUTION_WINDOW: Duration = Duration::from_secs(15);
 
-/// A line in a file of the run's control group, which lies elsewhere in version 2 than in version 1.
+/// A line in a file of the run's control group, whose path differs between cgroup versions 2 and 1.
 struct Counter {
     files: [&'static str; 2],
     label: &'static str,
@@ -24,7 +24,7 @@ const REFUSED_FORKS: Counter =
 pub struct Limits {
     memory: Limit,
     processes: Limit,
-    /// Any report may be among the run's last, so the log cannot wait for the next look at the counters.
+    /// Any report may be among the run's last, so each report triggers a check of the counters.
     reported: Notify,
 }
 
@@ -55,18 +55,18 @@ impl Limits {
         })
     }
 
-    /// Adds to the cause in a report of a failure.
+    /// If the report is of a failure, adds to its cause any limit that the run has just met.
     pub fn explain(&self, mut report: Report) -> Report {
         self.reported.notify_one();
         match &mut report {
             Report::Ended { completion: Completion::Failure { cause, .. }, .. } => {
-                self.processes.take_blame(cause);
-                self.memory.take_blame(cause);
+                self.processes.add_to_cause(cause);
+                self.memory.add_to_cause(cause);
             }
             Report::Prepared { outcome: Err(error), .. } => {
                 if let StepError::Failed { cause } = error {
-                    self.processes.take_blame(cause);
-                    if self.memory.take_blame(cause) {
+                    self.processes.add_to_cause(cause);
+                    if self.memory.add_to_cause(cause) {
                         *error = StepError::OutOfMemory { cause: std::mem::take(cause) };
                     }
                 }
@@ -102,22 +102,22 @@ impl Limit {
     }
 
     fn was_just_met(&self) -> bool {
-        self.last_met.get().is_some_and(|moment| moment.elapsed() < AFTERMATH)
+        self.last_met.get().is_some_and(|moment| moment.elapsed() < ATTRIBUTION_WINDOW)
     }
 
-    /// Returns whether it did.
-    fn take_blame(&self, cause: &mut String) -> bool {
+    /// Puts the notice before `cause` if the limit was just met, and returns whether it was.
+    fn add_to_cause(&self, cause: &mut String) -> bool {
         self.read_counter();
-        let is_to_blame = self.was_just_met();
-        if is_to_blame {
+        let was_just_met = self.was_just_met();
+        if was_just_met {
             *cause = format!("{}. {cause}", self.notice);
         }
-        is_to_blame
+        was_just_met
     }
 }
 
 impl Counter {
-    /// The kernel answers from its memory, so this does not wait.
+    /// The kernel answers from its memory, so this does not block.
     fn read(&self) -> u64 {
         let lines = self.files.iter().find_map(|file| std::fs::read_to_string(file).ok()).unwrap_or_default();
         lines.lines().find_map(|line| line.strip_prefix(self.label)?.parse().ok()).unwrap_or(0)

@@ -13,7 +13,7 @@ use zeroshot_protocol::link::{Command, Handshake, Report, WorkerConfig};
 
 use crate::dialer::{Dialer, REDIAL_PAUSE, Stream};
 
-/// When this much is unacknowledged, the programs that print it wait too.
+/// When this much is unacknowledged, reports wait, and so do the programs whose output they carry.
 const MAX_BACKLOG_BYTES: usize = 8 << 20;
 const MAX_WRITE_BYTES: usize = 256 << 10;
 
@@ -24,7 +24,7 @@ pub struct Outbox(watch::Sender<Backlog>);
 #[derive(Default)]
 struct Backlog {
     acknowledged: u64,
-    /// Numbered from the next after that.
+    /// The first line has the number `acknowledged + 1`.
     lines: VecDeque<Vec<u8>>,
     bytes: usize,
     /// The numbers of the reports that ended an execution. Control waits for each until its ledger has it.
@@ -59,7 +59,9 @@ impl Outbox {
             if !backlog.is_closed {
                 backlog.bytes += line.len();
                 backlog.lines.push_back(line);
-                backlog.endings.extend(matches!(report, Report::Ended { .. }).then_some(number));
+                if matches!(report, Report::Ended { .. }) {
+                    backlog.endings.push(number);
+                }
             }
         });
         number
@@ -75,15 +77,16 @@ impl Outbox {
     }
 
     async fn wait_until(&self, condition: impl FnMut(&Backlog) -> bool) {
-        // It fails only without a sender, and this is one.
+        // The wait fails only if there is no sender, and `self` is a sender.
         let _ = self.0.subscribe().wait_for(condition).await;
     }
 
-    /// A new control's ledger has the reports up to this number.
-    fn go_on_from(&self, last_report: u64) {
-        let (forgotten, outbox) = (last_report + 1..=self.0.borrow().acknowledged, self.clone());
-        if self.0.borrow().endings.iter().any(|ending| forgotten.contains(ending)) {
+    /// Continues with a new control, whose ledger has the reports up to `last_report`.
+    fn rejoin(&self, last_report: u64) {
+        let lost = last_report + 1..=self.0.borrow().acknowledged;
+        if self.0.borrow().endings.iter().any(|ending| lost.contains(ending)) {
             let cause = "The server's history has lost an agent's answer, as after a failover or a restore".to_owned();
+            let outbox = self.clone();
             tokio::spawn(async move { outbox.send(&Report::Broken { cause }).await });
         }
         self.0.send_modify(|backlog| backlog.acknowledge(last_report));
@@ -111,16 +114,17 @@ impl Outbox {
     }
 }
 
-/// Takes what control says to where it belongs.
+/// Reads control's messages, and passes each to its receiver.
 pub struct Link {
-    assignment: Option<oneshot::Sender<Box<WorkerConfig>>>,
+    config: Option<oneshot::Sender<Box<WorkerConfig>>>,
     commands: mpsc::Sender<anyhow::Result<Command>>,
     pub outbox: Outbox,
-    /// Cancelled when the assignment has come.
+    /// Cancelled when the worker's configuration has come.
     pub assigned: CancellationToken,
-    /// Of [`Handshake::Tether`], with the number of its lines that have been taken up.
+    /// The session of [`Handshake::Tether`].
     session: Option<u64>,
-    heard: u64,
+    /// How many of the session's lines have been handled.
+    received_lines: u64,
 }
 
 enum CloseReason {
@@ -129,25 +133,28 @@ enum CloseReason {
 }
 
 impl Link {
-    pub fn new(
-        assignment: oneshot::Sender<Box<WorkerConfig>>,
-        commands: mpsc::Sender<anyhow::Result<Command>>,
-    ) -> Self {
-        let (outbox, assigned) = Default::default();
-        Self { assignment: Some(assignment), commands, outbox, assigned, session: None, heard: 0 }
+    pub fn new(config: oneshot::Sender<Box<WorkerConfig>>, commands: mpsc::Sender<anyhow::Result<Command>>) -> Self {
+        Self {
+            config: Some(config),
+            commands,
+            outbox: Outbox::default(),
+            assigned: CancellationToken::new(),
+            session: None,
+            received_lines: 0,
+        }
     }
 
     /// For a child of control. The end of this connection ends the commands.
-    pub async fn hold(mut self, connection: Stream) {
-        let _ = self.converse(connection).await;
+    pub async fn run_as_child(mut self, connection: Stream) {
+        let _ = self.serve(connection).await;
         self.outbox.0.send_modify(|backlog| backlog.is_closed = true);
     }
 
     /// Ends only if the worker is dismissed.
     pub async fn keep_dialing(mut self, control: &Dialer) {
         loop {
-            let dialed = control.dial_link(self.assignment.is_none()).await;
-            match async { self.converse(dialed?).await }.await {
+            let dialed = control.dial_link(self.config.is_none()).await;
+            match async { self.serve(dialed?).await }.await {
                 Ok(CloseReason::Dismissed) => return,
                 Ok(CloseReason::Broken) => tokio::time::sleep(REDIAL_PAUSE).await,
                 Err(_) => control.pause().await,
@@ -155,65 +162,73 @@ impl Link {
         }
     }
 
-    /// Ends with the connection. It fails if control has not taken the call.
-    async fn converse(&mut self, connection: Stream) -> io::Result<CloseReason> {
-        let (down, up) = tokio::io::split(connection);
-        let mut down = BufReader::new(down);
+    /// Serves one connection until it ends. Fails if control has not accepted the connection.
+    async fn serve(&mut self, connection: Stream) -> io::Result<CloseReason> {
+        let (reader, writer) = tokio::io::split(connection);
+        let mut reader = BufReader::new(reader);
         loop {
-            match read_line(&mut down).await? {
-                Handshake::Assign(assignment) => drop(self.assignment.take().map(|worker| worker.send(assignment))),
-                Handshake::Rejoin { last_report } => self.outbox.go_on_from(last_report),
-                Handshake::Tether { session, .. } if self.heard == 0 || self.session != Some(session) => {
-                    (self.session, self.heard) = (Some(session), 0);
+            match read_line(&mut reader).await? {
+                Handshake::Assign(config) => {
+                    if let Some(sender) = self.config.take() {
+                        let _ = sender.send(config);
+                    }
+                }
+                Handshake::Rejoin { last_report } => self.outbox.rejoin(last_report),
+                Handshake::Tether { session, .. } if self.received_lines == 0 || self.session != Some(session) => {
+                    self.session = Some(session);
+                    self.received_lines = 0;
                     continue;
                 }
                 Handshake::Tether { first, .. } => {
-                    for _ in first..self.heard {
-                        read_line::<IgnoredAny>(&mut down).await?;
+                    for _ in first..self.received_lines {
+                        read_line::<IgnoredAny>(&mut reader).await?;
                     }
                 }
                 Handshake::Dismiss => return Ok(CloseReason::Dismissed),
                 Handshake::Print { command } => {
-                    tokio::spawn(print(command, up));
+                    tokio::spawn(print(command, writer));
                     return Ok(CloseReason::Broken);
                 }
             }
             break;
         }
-        self.heard = self.heard.max(1);
+        self.received_lines = self.received_lines.max(1);
         self.assigned.cancel();
         let listening = async {
             loop {
-                match read_line(&mut down).await {
+                match read_line(&mut reader).await {
                     Ok(Command::Acknowledge(number)) => {
                         self.outbox.0.send_modify(|backlog| backlog.acknowledge(number))
                     }
                     Err(error) if error.kind() != io::ErrorKind::InvalidData => return,
-                    command => drop(self.commands.send(command.context("cannot read a command")).await),
+                    command => {
+                        // Without a receiver, the worker is already ending.
+                        let _ = self.commands.send(command.context("cannot read a command")).await;
+                    }
                 }
-                self.heard += 1;
+                self.received_lines += 1;
             }
         };
         tokio::select! {
             () = listening => {}
-            _ = self.outbox.send_loop(up) => {}
+            _ = self.outbox.send_loop(writer) => {}
         }
         Ok(CloseReason::Broken)
     }
 }
 
-async fn print(command: Vec<String>, mut up: WriteHalf<Stream>) -> anyhow::Result<()> {
+async fn print(command: Vec<String>, mut writer: WriteHalf<Stream>) -> anyhow::Result<()> {
     let (program, arguments) = command.split_first().context("there is no command")?;
     let mut command = tokio::process::Command::new(program);
     let mut child = command.args(arguments).stdout(Stdio::piped()).kill_on_drop(true).spawn()?;
-    tokio::io::copy(&mut child.stdout.take().context("it has no output")?, &mut up).await?;
+    tokio::io::copy(&mut child.stdout.take().context("it has no output")?, &mut writer).await?;
     if child.wait().await?.success() {
-        up.shutdown().await?;
+        writer.shutdown().await?;
     }
     Ok(())
 }
 
-/// A line that its sender did not live to finish counts as the end.
+/// An unfinished last line counts as the end of the stream.
 pub async fn read_line<T: DeserializeOwned>(reader: &mut (impl AsyncBufRead + Unpin)) -> io::Result<T> {
     let mut line = Vec::new();
     // TLS has its own use for `InvalidData`.
@@ -228,13 +243,15 @@ mod tests {
 
     #[tokio::test]
     async fn reports_go_out_once_after_an_acknowledgement_has_overtaken_them() {
-        let (outbox, (ours, theirs)) = (Outbox::default(), tokio::io::duplex(4096));
+        let outbox = Outbox::default();
+        let (ours, theirs) = tokio::io::duplex(4096);
         for _ in 0..3 {
             outbox.send(&Report::Broken { cause: "x".repeat(MAX_WRITE_BYTES) }).await;
         }
         let ours: Stream = Box::new(ours);
-        let ((_down, up), mut theirs) = (tokio::io::split(ours), BufReader::new(theirs));
-        let hearing = async {
+        let (_reader, writer) = tokio::io::split(ours);
+        let mut theirs = BufReader::new(theirs);
+        let receiving = async {
             theirs.fill_buf().await.unwrap();
             outbox.0.send_modify(|backlog| backlog.acknowledge(3));
             for expected in [1, 4, 5, 6] {
@@ -244,8 +261,8 @@ mod tests {
             }
         };
         tokio::select! {
-            () = hearing => {}
-            outcome = outbox.send_loop(up) => panic!("{outcome:?}"),
+            () = receiving => {}
+            outcome = outbox.send_loop(writer) => panic!("{outcome:?}"),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Takes away a container's route to link-local addresses, where clouds serve their machines' credentials.
 //!
-//! It takes `CAP_NET_ADMIN`, so control runs it in a second container that shares the network namespace, before the
+//! This needs `CAP_NET_ADMIN`, so control runs it in a second container that shares the network namespace, before the
 //! run starts. The run's container lacks that capability, and cannot undo it. The messages are those of rtnetlink(7).
 
 use std::fs;
@@ -24,7 +24,7 @@ const FRA_IP_PROTO: u16 = 22;
 const FRA_DPORT_RANGE: u16 = 24;
 const FR_ACT_TO_TBL: u8 = 1;
 
-/// The runs' network has no IPv6.
+/// Closes only IPv4 addresses, since the runs' network has no IPv6.
 pub fn close_link_local() -> anyhow::Result<()> {
     add(libc::RTM_NEWROUTE, &route(libc::RT_TABLE_MAIN, libc::RTN_UNREACHABLE))
         .context("cannot add the route that closes link-local addresses")?;
@@ -66,7 +66,8 @@ fn has_rules_by_port(release: &str) -> bool {
 
 /// A `struct rtmsg` for the link-local range.
 fn route(table: u8, kind: u8) -> Vec<u8> {
-    let (source_length, type_of_service) = (0, 0);
+    let source_length = 0;
+    let type_of_service = 0;
     let mut message = vec![libc::AF_INET as u8, PREFIX_LENGTH, source_length, type_of_service];
     message.extend([table, libc::RTPROT_STATIC, libc::RT_SCOPE_UNIVERSE, kind]);
     message.extend(0_u32.to_ne_bytes());
@@ -76,7 +77,9 @@ fn route(table: u8, kind: u8) -> Vec<u8> {
 
 /// A `struct fib_rule_hdr` that leads queries to [`DNS_TABLE`].
 fn dns_rule(protocol: u8) -> Vec<u8> {
-    let (source_length, type_of_service, reserved) = (0, 0, 0);
+    let source_length = 0;
+    let type_of_service = 0;
+    let reserved = 0;
     let mut message = vec![libc::AF_INET as u8, PREFIX_LENGTH, source_length, type_of_service];
     message.extend([DNS_TABLE, reserved, reserved, FR_ACT_TO_TBL]);
     message.extend(0_u32.to_ne_bytes());
@@ -86,7 +89,7 @@ fn dns_rule(protocol: u8) -> Vec<u8> {
     message
 }
 
-/// A `struct rtattr`: its length and type, and then its value, filled to four bytes.
+/// A `struct rtattr`: its length and type, and then its value, padded to four bytes.
 fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
     let length = 4 + value.len() as u16;
     let mut bytes = [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), value].concat();

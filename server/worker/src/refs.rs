@@ -40,10 +40,11 @@ impl Refs {
         self.default_branch = Some(branch);
     }
 
-    /// Writes them into a new repository, none of whose owner's processes may be running. That spares a process, and a
-    /// file for each tag.
+    /// Writes the references into a new repository, none of whose owner's processes may be running. That saves a
+    /// process, and a file for each tag.
     pub async fn write(self, git_folder: PathBuf, owner: Option<User>) -> anyhow::Result<()> {
-        let (uid, gid) = (owner.map(|owner| owner.uid), owner.map(|owner| owner.gid));
+        let uid = owner.map(|owner| owner.uid);
+        let gid = owner.map(|owner| owner.gid);
         let writing = blocking(move || {
             let create = |name: &str, text: String| {
                 let mut file = File::create(git_folder.join(name))?;
@@ -65,7 +66,8 @@ impl Refs {
 
 /// Sets [`BASE`] in a new repository, none of whose owner's processes may be running.
 pub async fn write_base(git_folder: &Path, tip: &str, owner: Option<User>) -> anyhow::Result<()> {
-    let (file, text) = (git_folder.join(BASE), format!("{tip}\n"));
+    let file = git_folder.join(BASE);
+    let text = format!("{tip}\n");
     blocking(move || {
         create_private(file.parent().unwrap_or(&file), owner)?;
         fs::write(&file, text)?;
@@ -81,9 +83,10 @@ pub async fn write_base(git_folder: &Path, tip: &str, owner: Option<User>) -> an
 pub struct PacketTrace(PathBuf);
 
 impl PacketTrace {
-    /// Returns it with a Git that writes it.
+    /// Returns the trace, and a Git that writes to it.
     pub fn start<'a>(git: &Git<'a>) -> (Self, Git<'a>) {
-        let (file, mut git) = (git.home().join("packets"), git.clone());
+        let file = git.home().join("packets");
+        let mut git = git.clone();
         git.set("GIT_TRACE_PACKET", &file.display().to_string());
         (Self(file), git)
     }
@@ -99,7 +102,7 @@ impl PacketTrace {
     }
 }
 
-/// Versions 2 and 0 of Git's protocol say it in these words. The last is of the try that succeeded.
+/// Reads versions 2 and 0 of Git's protocol. The last mention is from the fetch that succeeded.
 fn default_branch_in(trace: &str) -> Option<String> {
     let after_mark = |line: &'_ str| {
         let marks = [" HEAD symref-target:refs/heads/", "symref=HEAD:refs/heads/"];

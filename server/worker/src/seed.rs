@@ -1,6 +1,6 @@
-//! A repository's way from its mirror into a workspace.
+//! Brings a repository from its mirror into a workspace, as a seed: one pack with its index and references.
 //!
-//! A worker of its own [`make`]s the seed, and runs none of a run's code. The run's worker only [`plant`]s a copy.
+//! A separate worker, which runs none of a run's code, calls [`make`]. The run's worker calls [`install`].
 
 use std::collections::BTreeSet;
 use std::os::unix::fs::lchown;
@@ -18,31 +18,34 @@ use crate::refs::{self, PacketTrace, Refs};
 use crate::run::Run;
 use crate::transfer;
 
-/// The fetch asks the remote every time, with this run's credential, and that is the run's proof of access.
+/// Updates the mirror, packs the seed and returns its tip. The fetch asks the remote every time, with this run's
+/// credential, and that is the run's proof of access.
 pub async fn make(run: &Run, mirror: &Path, stop: &CancellationToken) -> anyhow::Result<String> {
-    let (source, folder) = (&run.spec.source, run.private_folder(run.folder.workspace(), run.user).await?);
+    let source = &run.spec.source;
+    let folder = run.private_folder(run.folder.workspace(), run.user).await?;
     let git = Git::new(run, run.user, &run.private_folder(run.tmp.join("git"), run.user).await?, stop);
     let git = git.with_credential().await?;
     if !fs::try_exists(mirror).await? {
         git.local(&folder, &["init", "--quiet", "--bare", "--template=", git::object_format(source), "new"]).await?;
-        // Another run may have been first, and if there is no mirror even so, the fetch says that.
+        // Another run may have created the mirror first. If there is still no mirror, the fetch fails.
         let _ = fs::rename(folder.join("new"), mirror).await;
     }
 
     // One level of names, since a remote may have a branch `a` today and `a/b` tomorrow.
     let reference = format!("refs/heads/{}", source.branch.replace('%', "%25").replace('/', "%2F"));
-    let (url, refspec) = (source.url(), format!("+refs/heads/{}:{reference}", source.branch));
+    let url = source.url();
+    let refspec = format!("+refs/heads/{}:{reference}", source.branch);
     let options = ["fetch", "--progress", "--prune", "--no-tags", "--no-write-fetch-head", "--"];
     let fetch = [&options[..], &[&url, &refspec, refs::HEAD, refs::TAGS]].concat();
     let (trace, traced_git) = PacketTrace::start(&git);
     match traced_git.remote(mirror, &fetch).await {
-        // Runs fetch side by side. The loser of a race has all but the references.
+        // Runs fetch concurrently. A fetch that loses the race has the objects, and lacks only the references.
         Err(error) if is_a_lost_race(&error) => traced_git.remote(mirror, &fetch).await?,
         fetched => fetched?,
     };
 
     let default_branch = trace.into_default_branch().await?;
-    let refs = list_refs(&git, mirror, (&source.branch, &reference), default_branch).await?;
+    let refs = list_refs(&git, mirror, &source.branch, &reference, default_branch).await?;
     let tip = refs.targets.get(&refs::tracking(&source.branch)).context("the mirror lacks the branch")?;
     let seed = Seed { tip: tip.clone(), folder };
     let prefix = seed.folder.join("new").display().to_string();
@@ -57,15 +60,16 @@ pub async fn make(run: &Run, mirror: &Path, stop: &CancellationToken) -> anyhow:
 }
 
 fn is_a_lost_race(error: &anyhow::Error) -> bool {
-    let words = error.to_string();
-    ["cannot lock ref", "unable to update local ref", "packed-refs.lock"].iter().any(|mark| words.contains(mark))
+    let message = error.to_string();
+    ["cannot lock ref", "unable to update local ref", "packed-refs.lock"].iter().any(|mark| message.contains(mark))
 }
 
 /// The references that a fetch has just brought up to date, under the names that a workspace has for them.
 async fn list_refs(
     git: &Git<'_>,
     mirror: &Path,
-    (branch, name_in_mirror): (&str, &str),
+    branch: &str,
+    name_in_mirror: &str,
     default_branch: Option<String>,
 ) -> anyhow::Result<Refs> {
     let list = ["for-each-ref", "--format=%(objectname) %(refname)", name_in_mirror, refs::FETCHED_HEAD, "refs/tags"];
@@ -80,8 +84,8 @@ async fn list_refs(
     Ok(refs)
 }
 
-/// Copies it into a new repository, none of whose owner's processes may be running.
-pub async fn plant(
+/// Copies the seed into a new repository, none of whose owner's processes may be running.
+pub async fn install(
     seed: &Seed,
     repository: &Path,
     owner: Option<User>,
@@ -89,7 +93,8 @@ pub async fn plant(
 ) -> anyhow::Result<()> {
     let own = Seed { folder: repository.join(".git/objects/pack"), tip: seed.tip.clone() };
     for extension in Seed::EXTENSIONS {
-        let (partial, file) = (own.file("partial"), own.file(extension));
+        let partial = own.file("partial");
+        let file = own.file(extension);
         let copied = match control {
             Some(control) => transfer::fetch_seed(control, extension, &partial).await,
             None => fs::copy(seed.file(extension), &partial).await.map(drop).context("cannot copy it"),

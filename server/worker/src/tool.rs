@@ -16,30 +16,33 @@ pub struct Stalled(Duration);
 
 pub struct Completed {
     pub status: ExitStatus,
-    /// Its standard output, unless that went to a sink.
+    /// The standard output, unless that went to a sink.
     pub printed: Vec<u8>,
     pub stderr_tail: LastLines,
 }
 
-/// Fails with [`Stalled`] if the program prints nothing for as long as `time_limit`.
+/// Fails with [`Stalled`] if the program prints nothing for as long as `stall_timeout`.
 pub async fn complete(
     run: &Run,
     program: &Program,
     sink: Option<OwnedFd>,
-    time_limit: Duration,
+    stall_timeout: Duration,
     stop: &CancellationToken,
 ) -> anyhow::Result<Completed> {
     anyhow::ensure!(!stop.is_cancelled(), "the run was stopped");
-    let ((stdout, stdout_writer), (stderr, stderr_writer)) = (Pipe::new()?, Pipe::new()?);
+    let (stdout, stdout_writer) = Pipe::new()?;
+    let (stderr, stderr_writer) = Pipe::new()?;
     let mut process = run.start(program, sink.unwrap_or(stdout_writer), stderr_writer, stop).await?;
-    let (mut printed, mut lines, mut stderr_tail) = (Vec::new(), Lines::new(&run.redactor), LastLines::default());
+    let mut printed = Vec::new();
+    let mut lines = Lines::new(&run.redactor);
+    let mut stderr_tail = LastLines::default();
     let mut keep = |lines: Vec<String>| stderr_tail.extend(lines.iter().filter(|line| !is_progress(line)));
     let exit = loop {
         tokio::select! {
             exit = process.exit() => break exit,
             bytes = stdout.read() => printed.extend(bytes),
             bytes = stderr.read() => keep(lines.push(&bytes)),
-            () = tokio::time::sleep(time_limit) => break Err(Stalled(time_limit).into()),
+            () = tokio::time::sleep(stall_timeout) => break Err(Stalled(stall_timeout).into()),
         }
     };
     process.stop().await;

@@ -28,7 +28,7 @@ impl Expected {
         &self.schema
     }
 
-    /// The answer in `text`, fit for the ledger, or what is wrong with it.
+    /// Returns the answer in `text`, masked and checked, or else what is wrong with it.
     pub fn read(&self, text: &str, redactor: &Redactor) -> Result<Value, String> {
         if text.len() > MAX_VALUE_BYTES {
             return Err(format!("the answer is {} bytes long, and the limit is {MAX_VALUE_BYTES}", text.len()));
@@ -42,7 +42,7 @@ impl Expected {
             _ => None,
         }
         .ok_or("the answer is not an object with the single field \"response\"")?;
-        tidy(&mut response, &self.response, redactor);
+        normalize(&mut response, &self.response, redactor);
         self.response.check(&response).map_err(|mismatch| format!("the response does not fit its type: {mismatch}"))?;
         // A mask can be longer than its secret, and a number longer than the agent wrote it.
         match response.to_string().len() {
@@ -73,23 +73,28 @@ fn schema_of(ty: &Type, dialect: SchemaDialect) -> Value {
 }
 
 fn object<'a>(fields: impl IntoIterator<Item = (&'a str, Value, bool)>) -> Value {
-    let (mut properties, mut required) = (Map::new(), Vec::new());
+    let mut properties = Map::new();
+    let mut required = Vec::new();
     for (name, schema, is_required) in fields {
         properties.insert(name.to_owned(), schema);
-        required.extend(is_required.then_some(name));
+        if is_required {
+            required.push(name);
+        }
     }
     json!({"type": "object", "properties": properties, "required": required, "additionalProperties": false})
 }
 
 /// Removes the optional fields that are spelled as absent, and masks secrets in free text.
-fn tidy(value: &mut Value, ty: &Type, redactor: &Redactor) {
+fn normalize(value: &mut Value, ty: &Type, redactor: &Redactor) {
     match (value, ty) {
         (Value::String(text), Type::String) => *text = redactor.mask(text),
         (Value::Array(values), Type::Array { items }) => {
-            values.iter_mut().for_each(|value| tidy(value, items, redactor))
+            for value in values {
+                normalize(value, items, redactor);
+            }
         }
         (Value::Object(values), Type::Record { fields }) => {
-            // The complaint about an undeclared field escapes and cuts its name, after which no mask would fit.
+            // The error for an undeclared field escapes and shortens its name, after which the redactor would miss it.
             let masked = |name: String| if fields.contains_key(name.as_str()) { name } else { redactor.mask(&name) };
             *values = std::mem::take(values).into_iter().map(|(name, value)| (masked(name), value)).collect();
             for (name, Field { ty, required }) in fields {
@@ -98,7 +103,7 @@ fn tidy(value: &mut Value, ty: &Type, redactor: &Redactor) {
                 if is_absent && !required {
                     values.remove(name.as_str());
                 } else {
-                    tidy(value, ty, redactor);
+                    normalize(value, ty, redactor);
                 }
             }
         }
@@ -142,7 +147,7 @@ mod tests {
     }
 
     #[test]
-    fn a_secret_that_names_a_field_is_masked_in_the_complaint() {
+    fn a_secret_that_names_a_field_is_masked_in_the_error() {
         let secret = "sk-long".repeat(30);
         let text = json!({"response": {&secret: 1}}).to_string();
         let problem = expected(SchemaDialect::Plain).read(&text, &Redactor::new([secret.as_str()]).unwrap());

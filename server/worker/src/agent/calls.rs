@@ -20,11 +20,11 @@ pub struct Calls {
 impl Calls {
     pub async fn open(path: PathBuf) -> anyhow::Result<Self> {
         let open = move || {
-            // An earlier turn may have made it.
+            // An earlier turn may have made the pipe.
             if !path.try_exists()? {
                 nix::unistd::mkfifo(&path, Mode::S_IRUSR | Mode::S_IWUSR)?;
             }
-            // Opened for both, it need not wait for a reader.
+            // A pipe that is opened for reading too does not wait for a reader.
             Ok(OpenOptions::new().read_write(true).open_sender(&path)?)
         };
         let pipe = blocking(open).await.context("cannot make a pipe to the agent")?;
@@ -43,7 +43,9 @@ impl Calls {
             return std::future::pending().await;
         };
         match pipe.write(&self.unwritten).await {
-            Ok(length) => drop(self.unwritten.drain(..length)),
+            Ok(length) => {
+                self.unwritten.drain(..length);
+            }
             // The CLI then exits, which fails the turn.
             Err(_) => self.close(),
         }

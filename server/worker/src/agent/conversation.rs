@@ -43,10 +43,12 @@ pub(super) struct Conversation<'a, 'run> {
 
 impl Conversation<'_, '_> {
     /// Takes turns until there is a valid answer, or no try is left. An error is a crash.
-    pub async fn hold(mut self) -> anyhow::Result<Result<Value, Malformed>> {
+    pub async fn run(mut self) -> anyhow::Result<Result<Value, Malformed>> {
         let name = self.harness.name();
         let first_prompt = prompt::task(self.job, &self.run.spec.context, self.expected.schema());
-        let (mut prompt, mut corrections, mut first_failure) = (first_prompt.clone(), 0, None);
+        let mut prompt = first_prompt.clone();
+        let mut corrections = 0;
+        let mut first_failure = None;
         let mut first_denial = None;
         loop {
             let (transcript, ending) = match self.turn(&prompt, false).await? {
@@ -94,7 +96,7 @@ impl Conversation<'_, '_> {
         }
     }
 
-    /// Runs the CLI once.
+    /// Runs the CLI once. With `fail_fast`, it does not retry a request that the provider refuses.
     async fn turn(&mut self, prompt: &str, fail_fast: bool) -> anyhow::Result<(Transcript, Ending)> {
         if self.cancel.is_cancelled() {
             bail!("the execution was stopped");
@@ -120,9 +122,10 @@ impl Conversation<'_, '_> {
                 .await
                 .context("cannot write the agent's settings")?;
         }
-        let (input, pipe) = match calls.is_empty() {
-            true => (Input::Text(escaped.unwrap_or_else(|| prompt.to_owned())), Calls::default()),
-            false => (Input::File(self.input_pipe.to_owned()), Calls::open(self.input_pipe.to_owned()).await?),
+        let (input, pipe) = if calls.is_empty() {
+            (Input::Text(escaped.unwrap_or_else(|| prompt.to_owned())), Calls::default())
+        } else {
+            (Input::File(self.input_pipe.to_owned()), Calls::open(self.input_pipe.to_owned()).await?)
         };
         let program = Program {
             name: self.harness.program().to_owned(),
@@ -136,7 +139,7 @@ impl Conversation<'_, '_> {
         };
         let mut transcript = Transcript::opening_with(calls);
         transcript.is_resumed = self.session.id.is_some();
-        let ending = turn::take(self.run, self.harness, &program, pipe, &mut transcript, self.log, self.cancel).await?;
+        let ending = turn::run(self.run, self.harness, &program, pipe, &mut transcript, self.log, self.cancel).await?;
 
         let usage = match transcript.session_tokens {
             Some(total) => total.since(std::mem::replace(&mut self.session.tokens_so_far, total)),
@@ -162,7 +165,7 @@ impl Conversation<'_, '_> {
     fn variables(&self) -> anyhow::Result<Variables> {
         let mut variables = self.run.variables(&self.session.home);
         variables.insert("TMPDIR".to_owned(), self.tmp.display().to_string());
-        let of_lane = self.harness.fields(self.job.lane.provider).concat();
+        let lane_fields = self.harness.fields(self.job.lane.provider).concat();
         for (key, name) in
             self.job.connections.iter().flat_map(|(key, names)| names.iter().map(move |name| (key, name)))
         {
@@ -172,7 +175,7 @@ impl Conversation<'_, '_> {
             let value = self.run.spec.secrets.field(key, name).with_context(|| format!("{name} has no value"))?;
             // A pasted key often brings a line end along, which no HTTP header can hold.
             let value =
-                if of_lane.contains(&name.as_str()) { value.trim_start_matches('\u{feff}').trim() } else { value };
+                if lane_fields.contains(&name.as_str()) { value.trim_start_matches('\u{feff}').trim() } else { value };
             variables.insert(name.clone(), value.to_owned());
         }
         variables.extend(self.job.variables.clone());
@@ -181,7 +184,9 @@ impl Conversation<'_, '_> {
 }
 
 fn write_private(path: &Path, content: &Value) -> anyhow::Result<()> {
-    path.parent().map(fs::create_dir_all).transpose()?;
+    if let Some(folder) = path.parent() {
+        fs::create_dir_all(folder)?;
+    }
     // An earlier turn's agent may have put anything there, such as a pipe that never opens.
     let _ = fs::remove_file(path);
     let mut file = File::options().write(true).create_new(true).mode(0o600).open(path)?;

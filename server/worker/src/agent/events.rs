@@ -9,25 +9,25 @@ pub const MAX_EVENT_BYTES: usize = 64 << 20;
 #[derive(Debug, PartialEq)]
 pub enum Line {
     Event(Value),
-    /// Not a JSON object. It is as printed, with its end, since it may be a part of a secret.
+    /// A line that is not a JSON object. It is kept as printed, with its line end, since it may be a part of a secret.
     Text(String),
     Oversized {
         bytes: usize,
     },
 }
 
-/// By default, there is one on each line.
+/// Splits output into events. By default, each line is an event.
 #[derive(Default)]
 pub struct Events {
     line: Vec<u8>,
     length: usize,
     is_framed: bool,
-    /// What is left of the frame, which has no line end.
+    /// How many bytes of the current frame are still to come. A frame has no line end.
     awaited: Option<usize>,
 }
 
 impl Events {
-    /// Each follows a `Content-Length` header and an empty line.
+    /// For output in which each event follows a `Content-Length` header and an empty line.
     pub fn framed() -> Self {
         Self { is_framed: true, ..Self::default() }
     }
@@ -40,9 +40,10 @@ impl Events {
             bytes = rest;
             self.length += piece.len();
             self.awaited = self.awaited.map(|awaited| awaited - piece.len());
-            match self.length <= MAX_EVENT_BYTES {
-                true => self.line.extend_from_slice(piece),
-                false => self.line = Vec::new(),
+            if self.length <= MAX_EVENT_BYTES {
+                self.line.extend_from_slice(piece);
+            } else {
+                self.line = Vec::new();
             }
             if end == Some(piece.len()) {
                 lines.extend(self.finish());
@@ -53,7 +54,8 @@ impl Events {
 
     /// Ends the current line.
     pub fn finish(&mut self) -> Option<Line> {
-        let (line, length) = (std::mem::take(&mut self.line), std::mem::take(&mut self.length));
+        let line = std::mem::take(&mut self.line);
+        let length = std::mem::take(&mut self.length);
         let line = String::from_utf8_lossy(&line);
         let announced = line.strip_prefix("Content-Length:").and_then(|bytes| bytes.trim().parse::<usize>().ok());
         self.awaited = announced.filter(|_| self.is_framed).map(|bytes| bytes.saturating_add("\r\n".len()));
@@ -75,17 +77,18 @@ pub fn parse(text: &str) -> serde_json::Result<Value> {
 
 fn without_lone_surrogates(json: &str) -> Cow<'_, str> {
     let unit_at = |at: usize| u16::from_str_radix(json.get(at..at + 6)?.strip_prefix("\\u")?, 16).ok();
-    let (mut mended, mut at) = (Cow::Borrowed(json), 0);
+    let mut repaired = Cow::Borrowed(json);
+    let mut at = 0;
     while let Some(offset) = json.as_bytes().get(at..).and_then(|rest| rest.iter().position(|byte| *byte == b'\\')) {
         at += offset;
         match unit_at(at) {
             Some(0xd800..=0xdbff) if matches!(unit_at(at + 6), Some(0xdc00..=0xdfff)) => at += 6,
-            Some(0xd800..=0xdfff) => mended.to_mut().replace_range(at..at + 6, "\\ufffd"),
+            Some(0xd800..=0xdfff) => repaired.to_mut().replace_range(at..at + 6, "\\ufffd"),
             _ => {}
         }
         at += 2;
     }
-    mended
+    repaired
 }
 
 #[cfg(test)]

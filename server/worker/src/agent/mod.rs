@@ -26,7 +26,7 @@ use crate::run::{Logger, Run};
 use crate::search_path::locate;
 use crate::sessions::{Session, Sessions};
 
-/// Fails unless each CLI is on the agents' `PATH`, and within their reach.
+/// Fails unless each CLI is on the agents' `PATH`, and the run's user can reach it.
 pub async fn find(run: &Run, programs: Vec<Name>) -> anyhow::Result<()> {
     let path = run.path();
     run.as_user(move || {
@@ -66,8 +66,19 @@ pub async fn execute(run: &Run, homes: &Homes<'_>, sessions: &Sessions<'_>, job:
         run.private_folder(tmp.clone(), run.user).await?;
         tokio::fs::write(&schema_file, expected.schema()).await.context("cannot write the answer's schema")?;
         tokio::fs::set_permissions(&schema_file, PermissionsExt::from_mode(0o644)).await?;
-        let (tmp, schema_file, input_pipe, log) = (&tmp, &schema_file, &input_pipe, &mut log);
-        Conversation { run, job, harness, session, expected, tmp, schema_file, input_pipe, log, cancel }.hold().await
+        let conversation = Conversation {
+            run,
+            job,
+            harness,
+            session,
+            expected,
+            tmp: &tmp,
+            schema_file: &schema_file,
+            input_pipe: &input_pipe,
+            log: &mut log,
+            cancel,
+        };
+        conversation.run().await
     })
     .await;
     log.flush().await;

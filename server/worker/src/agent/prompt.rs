@@ -25,7 +25,7 @@ pub fn task(job: &Job, context: &[Context], schema: &str) -> String {
     };
     let mut role = role.to_owned();
     if !context.is_empty() {
-        let folders = Vec::from_iter(context.iter().map(|it| format!("$ZEROSHOT_CONTEXT/{}", it.folder)));
+        let folders = Vec::from_iter(context.iter().map(|context| format!("$ZEROSHOT_CONTEXT/{}", context.folder)));
         role +=
             &format!("\n\nThese other repositories are there for you to read, not to change: {}.", folders.join(", "));
     }

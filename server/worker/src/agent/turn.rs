@@ -15,12 +15,12 @@ use crate::process::{Pipe, Program};
 use crate::run::{Logger, Run};
 
 /// How long a CLI may live on after its final event, to save its session.
-const LINGER: Duration = Duration::from_secs(5);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long an agent that had to answer early may wait for its background command, which may be a server.
-const COMMAND_WAIT: Duration = Duration::from_secs(600);
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// There is no ending if the turn was cancelled before its final event.
-pub async fn take(
+/// Runs the CLI to its end. `None` if the turn was cancelled before its final event.
+pub async fn run(
     run: &Run,
     harness: &dyn Harness,
     program: &Program,
@@ -29,41 +29,45 @@ pub async fn take(
     log: &mut Logger<'_>,
     cancel: &CancellationToken,
 ) -> anyhow::Result<Option<Ending>> {
-    let ((stdout, stdout_writer), (stderr, stderr_writer)) = (Pipe::new()?, Pipe::new()?);
+    let (stdout, stdout_writer) = Pipe::new()?;
+    let (stderr, stderr_writer) = Pipe::new()?;
     let mut process = run.start(program, stdout_writer, stderr_writer, cancel).await?;
     let mut events = if transcript.unsent.is_empty() { Events::default() } else { Events::framed() };
-    // What is no event is masked as one text, since a secret may have several lines.
+    // Output that is not an event is masked as one text, since a secret may have several lines.
     let mut printed = Lines::new(&run.redactor);
-    let (mut stderr_lines, mut stderr_tail) = (Lines::new(&run.redactor), LastLines::default());
+    let mut stderr_lines = Lines::new(&run.redactor);
+    let mut stderr_tail = LastLines::default();
 
-    let mut deadline = pin!(tokio::time::sleep(LINGER));
-    let (mut progress, mut results) = (Progress::Working, 0);
+    let mut deadline = pin!(tokio::time::sleep(EXIT_TIMEOUT));
+    let mut progress = Progress::Working;
+    let mut results = 0;
     let exit = loop {
         calls.queue(transcript.unsent.drain(..));
         tokio::select! {
             exit = process.exit() => break Some(exit),
             () = &mut deadline, if progress != Progress::Working => break None,
             () = calls.write() => {}
-            bytes = stderr.read() => complain(stderr_lines.push(&bytes), &mut stderr_tail, log).await,
+            bytes = stderr.read() => log_stderr(stderr_lines.push(&bytes), &mut stderr_tail, log).await,
             bytes = stdout.read() => read(harness, events.push(&bytes), &mut printed, transcript, log).await,
         }
         if transcript.ending == Some(Ending::KeyRefused) {
             break None;
         }
-        let has_news = transcript.progress() != progress || transcript.results != results;
-        if has_news && !cancel.is_cancelled() {
+        let has_changed = transcript.progress() != progress || transcript.results != results;
+        if has_changed && !cancel.is_cancelled() {
             progress = transcript.progress();
             results = transcript.results;
             match progress {
                 Progress::Working => {}
                 Progress::AwaitingCommand => {
-                    let notice = format!("Waiting up to {COMMAND_WAIT:?} for {}'s background command", harness.name());
+                    let notice =
+                        format!("Waiting up to {COMMAND_TIMEOUT:?} for {}'s background command", harness.name());
                     log.note(Level::Info, &notice).await;
-                    deadline.set(tokio::time::sleep(COMMAND_WAIT));
+                    deadline.set(tokio::time::sleep(COMMAND_TIMEOUT));
                 }
                 Progress::Finished => {
                     calls.close();
-                    deadline.set(tokio::time::sleep(LINGER));
+                    deadline.set(tokio::time::sleep(EXIT_TIMEOUT));
                 }
             }
         }
@@ -76,18 +80,18 @@ pub async fn take(
     let mut last_lines = events.push(&stdout.rest());
     last_lines.extend(events.finish());
     read(harness, last_lines, &mut printed, transcript, log).await;
-    quote(harness, printed.finish(b""), transcript);
+    log_plain_output(harness, printed.finish(b""), transcript);
     transcript.finish_message();
     log.messages(std::mem::take(&mut transcript.unlogged)).await;
-    complain(stderr_lines.finish(&stderr.rest()), &mut stderr_tail, log).await;
+    log_stderr(stderr_lines.finish(&stderr.rest()), &mut stderr_tail, log).await;
 
-    Ok(match cancel.is_cancelled() {
-        true => transcript.take_ending().filter(|_| progress == Progress::Finished),
-        false => Some(judge(transcript, exit.transpose()?, &stderr_tail)),
-    })
+    if cancel.is_cancelled() {
+        return Ok(transcript.take_ending().filter(|_| progress == Progress::Finished));
+    }
+    Ok(Some(ending_of(transcript, exit.transpose()?, &stderr_tail)))
 }
 
-async fn complain(lines: Vec<String>, stderr_tail: &mut LastLines, log: &mut Logger<'_>) {
+async fn log_stderr(lines: Vec<String>, stderr_tail: &mut LastLines, log: &mut Logger<'_>) {
     stderr_tail.extend(&lines);
     let lines = lines.iter().map(|line| line.trim_end()).filter(|line| !line.is_empty());
     log.lines(Level::Debug, lines.map(|line| format!("[stderr] {line}")).collect()).await;
@@ -104,7 +108,7 @@ async fn read(
         match line {
             _ if transcript.ending.is_some() => {}
             Line::Event(event) => harness.read(&event, transcript),
-            Line::Text(text) => quote(harness, printed.push(text.as_bytes()), transcript),
+            Line::Text(text) => log_plain_output(harness, printed.push(text.as_bytes()), transcript),
             Line::Oversized { bytes } => {
                 let notice = format!("An event of {bytes} bytes was cut here; the limit is {MAX_EVENT_BYTES}");
                 transcript.log(Level::Warn, notice);
@@ -114,14 +118,14 @@ async fn read(
     log.messages(std::mem::take(&mut transcript.unlogged)).await;
 }
 
-fn quote(harness: &dyn Harness, lines: Vec<String>, transcript: &mut Transcript) {
+fn log_plain_output(harness: &dyn Harness, lines: Vec<String>, transcript: &mut Transcript) {
     for line in lines.iter().map(|line| line.trim()).filter(|line| !line.is_empty()) {
         transcript.log(Level::Debug, format!("{} printed: {line}", harness.name()));
     }
 }
 
-/// `exit` is absent if we ended the CLI after its final event.
-fn judge(transcript: &mut Transcript, exit: Option<ExitStatus>, stderr_tail: &LastLines) -> Ending {
+/// `exit` is `None` if we ended the CLI after its final event.
+fn ending_of(transcript: &mut Transcript, exit: Option<ExitStatus>, stderr_tail: &LastLines) -> Ending {
     let stderr = stderr_tail.labelled("; its last lines on stderr: ");
     match (transcript.take_ending(), exit) {
         (Some(Ending::Answered(_)), Some(status)) if !status.success() => {

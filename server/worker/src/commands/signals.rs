@@ -9,7 +9,7 @@ use tokio::time::sleep;
 use crate::process::orphans::descendants;
 use crate::run::blocking;
 
-/// A reaper that works has killed its processes by then.
+/// A working reaper has killed its processes within this time.
 const KILL_AFTER: Duration = Duration::from_secs(4);
 const KILL_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -26,9 +26,9 @@ pub async fn enforce_stop() {
 
 pub async fn signal_descendants(signal: Signal) {
     let signalling = blocking(move || {
-        // Children go first, so that a reaper does not leave its own behind.
+        // Children go first, so that a reaper does not leave its children behind.
         for pid in descendants(Pid::this()).into_iter().rev() {
-            // It may have exited since it was listed.
+            // The process may have exited since it was listed.
             let _ = kill(pid, signal);
         }
         Ok(())

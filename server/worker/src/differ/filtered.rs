@@ -1,7 +1,7 @@
 //! The files that a filter decrypted during startup.
 //!
 //! We may be unable to run that filter: it was configured in startup's home, or its program went with the run's tools.
-//! Without this record, such a file would pass for one that was edited into plain text.
+//! Without this record, such a file would look as if it had been edited into plain text.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
@@ -28,7 +28,7 @@ pub struct Filtered {
 #[derive(Serialize, Deserialize)]
 struct Decrypted {
     blob: String,
-    /// Those of the file on disk.
+    /// The size and the digest are those of the file on disk.
     size: u64,
     sha256: String,
 }
@@ -43,7 +43,8 @@ impl Filtered {
         let file = root.join(path);
         let size = file.metadata().ok()?.len();
         let own = self.files.get(path.to_string_lossy().as_ref());
-        let moved = self.files.iter().filter(|(old, it)| size > 0 && it.size == size && !root.join(old).exists());
+        let moved =
+            self.files.iter().filter(|(old, origin)| size > 0 && origin.size == size && !root.join(old).exists());
         let mut origins = own.into_iter().chain(moved.map(|(_, origin)| origin)).peekable();
         origins.peek()?;
         let sha256 = sha256_of(&file).ok()?;
@@ -58,7 +59,8 @@ pub fn record(repository: &Repository) -> anyhow::Result<()> {
     let attributes = repository.run_with_retries(&mut check, &index::path_list(index.keys()))?;
     let mut candidates = BTreeMap::new();
     for found in Vec::from_iter(index::fields(&attributes)).chunks_exact(3) {
-        let (path, filter) = (index::as_path(found[0]), String::from_utf8_lossy(found[2]));
+        let path = index::as_path(found[0]);
+        let filter = String::from_utf8_lossy(found[2]);
         let is_file = index.get(path).is_some_and(|(entry, _)| entry.is_regular_file());
         if is_file && !matches!(filter.as_ref(), "unspecified" | "unset" | "set" | "lfs") {
             candidates.insert(path, filter.into_owned());
@@ -77,7 +79,7 @@ pub fn record(repository: &Repository) -> anyhow::Result<()> {
             candidates.remove(path);
         }
     }
-    repository.load_spare(&repository.line(&mut repository.git(&["write-tree"]))?)?;
+    repository.load_temporary_index(&repository.line(&mut repository.git(&["write-tree"]))?)?;
     let plain = matching_checkout(repository, Filters::None, &Vec::from_iter(candidates.keys().copied()))?;
 
     let mut record = Filtered::default();
@@ -85,7 +87,9 @@ pub fn record(repository: &Repository) -> anyhow::Result<()> {
         // A sparse checkout may have left it out.
         let file = repository.files.join(path);
         let Some(metadata) = file.symlink_metadata().ok().filter(fs::Metadata::is_file) else { continue };
-        let (blob, size, sha256) = (index[path].0.id.clone(), metadata.len(), sha256_of(&file)?);
+        let blob = index[path].0.id.clone();
+        let size = metadata.len();
+        let sha256 = sha256_of(&file)?;
         record.files.insert(path.to_string_lossy().into_owned(), Decrypted { blob, size, sha256 });
         record.filters.insert(filter);
     }

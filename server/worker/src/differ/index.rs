@@ -46,7 +46,10 @@ pub fn parse(listing: &[u8]) -> Index {
 fn parse_entry(line: &[u8]) -> Option<(PathBuf, (Entry, Mark))> {
     let tab = line.iter().position(|byte| *byte == b'\t')?;
     let mut words = str::from_utf8(&line[..tab]).ok()?.split(' ');
-    let (tag, mode, id, stage) = (words.next()?, words.next()?, words.next()?, words.next()?);
+    let tag = words.next()?;
+    let mode = words.next()?;
+    let id = words.next()?;
+    let stage = words.next()?;
     let mark = match tag {
         _ if stage != "0" => Mark::Unmerged,
         "S" | "s" => Mark::SkipWorktree,

@@ -20,7 +20,7 @@ pub enum Inner {
     NotCheckedOut,
     /// A submodule that has files but no repository.
     Orphaned,
-    /// It counts as whatever files are there.
+    /// Not a submodule. Whatever files are there count as ordinary files.
     Other,
 }
 
@@ -35,7 +35,7 @@ pub fn declared_submodules(repository: &Repository) -> anyhow::Result<Vec<PathBu
     Ok(values.map(|value| index::as_path(value).to_owned()).collect())
 }
 
-/// `staged` is the commit that the agent's index has for it.
+/// `staged` is the commit that the agent's index has for `path`.
 pub fn identify(repository: &Repository, path: &Path, staged: &str, is_declared: bool) -> anyhow::Result<Inner> {
     let pin = pin_in(repository, &repository.base, path)?;
     let pin = pin.as_deref();
@@ -59,7 +59,7 @@ pub fn identify(repository: &Repository, path: &Path, staged: &str, is_declared:
 
     let has_local_commit = !is_published(repository, path, &git_folder, &head)?;
     let has_commit =
-        |id: &&str| git_in(&git_folder, &["cat-file", "-e", id]).output().is_ok_and(|it| it.status.success());
+        |id: &&str| git_in(&git_folder, &["cat-file", "-e", id]).output().is_ok_and(|done| done.status.success());
     Ok(match pin.filter(has_commit) {
         _ if !has_local_commit => Inner::Submodule { base: head.clone(), pin: head, has_local_commit },
         // No one else could check that commit out, so the patch has its files.
@@ -107,7 +107,7 @@ pub fn edits_in_submodule(repository: &Repository, staged: &Staged) -> anyhow::R
 /// Finds the linked worktrees that paths lie in. Such a folder is a second checkout, and no part of the change.
 #[derive(Default)]
 pub struct Worktrees {
-    /// Whether each folder that has been looked at is one.
+    /// Whether each folder that has been looked at is a linked worktree.
     folders: BTreeMap<PathBuf, bool>,
 }
 
@@ -118,7 +118,7 @@ impl Worktrees {
     }
 
     pub fn found(&self) -> impl Iterator<Item = &PathBuf> {
-        self.folders.iter().filter(|(_, is_one)| **is_one).map(|(folder, _)| folder)
+        self.folders.iter().filter(|(_, is_worktree)| **is_worktree).map(|(folder, _)| folder)
     }
 }
 

@@ -57,9 +57,9 @@ pub enum Action {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Change {
     pub root: Staged,
-    /// Those that are checked out, by their place in the workspace.
+    /// The submodules that are checked out, by their place in the workspace.
     pub submodules: BTreeMap<String, Staged>,
-    /// What an agent must mend before the tree can be delivered.
+    /// What an agent must fix before the tree can be delivered.
     pub obstacles: Vec<String>,
     /// Whether startup decrypted any file.
     pub has_decrypted_files: bool,
@@ -85,7 +85,7 @@ impl Change {
     }
 }
 
-/// The differ's `main`, for the current folder. What it leaves out, and why it fails, it tells on standard error.
+/// The differ's `main`, for the current folder. It reports what it leaves out, and why it fails, on standard error.
 pub fn run_differ(user: &[u32]) -> ! {
     let outcome = serve(user).inspect_err(|error| eprintln!("{error:#}"));
     std::process::exit(outcome.is_err().into())
@@ -157,7 +157,7 @@ fn print_patch(source: &str, change: Option<&Change>) -> anyhow::Result<()> {
     for_each_repository(source, Objects::Temporary, change, MAX_PATCH_BYTES, |repository, staging| {
         let now = staging.staged;
         if repository.is_root() {
-            patch::tell_of_other_work(repository);
+            patch::warn_of_other_work(repository);
         }
         let wanted = change.and_then(|change| change.part(&repository.place)).unwrap_or(&now);
         size::check_fits_a_patch(wanted)?;

@@ -26,14 +26,14 @@ fn with_lfs_content(repository: &Repository, tree: &str) -> anyhow::Result<Strin
     if !stores.iter().any(|store| store.join("lfs").is_dir()) {
         return Ok(tree.to_owned());
     }
-    repository.load_spare(tree)?;
-    let spare = |arguments: &[&str]| repository.git_on_spare(Filters::None, arguments);
+    repository.load_temporary_index(tree)?;
+    let spare = |arguments: &[&str]| repository.git_on_temporary_index(Filters::None, arguments);
     let changed = ["diff-index", "-z", "--cached", &repository.base, "--", ":(attr:filter=lfs)"];
     let mut updates = Updates::new();
     for difference in index::parse_differences(&repository.run(&mut spare(&changed))?) {
         let Some(Entry { mode, id }) = difference.new.filter(Entry::is_regular_file) else { continue };
         let Some(pointer) = Pointer::parse(&repository.run(&mut spare(&["cat-file", "blob", &id]))?) else { continue };
-        // One that a merge brought may never have been fetched.
+        // An object that a merge brought may never have been fetched.
         if let Some(object) = stores.iter().map(|store| store.join(pointer.object_path())).find(|file| file.is_file()) {
             let id = repository.line(spare(&["hash-object", "-w", "--no-filters"]).arg(object))?;
             updates.insert(difference.path, Some(Entry { mode, id }));
@@ -43,7 +43,8 @@ fn with_lfs_content(repository: &Repository, tree: &str) -> anyhow::Result<Strin
     repository.line(&mut spare(&["write-tree"]))
 }
 
-pub fn tell_of_other_work(repository: &Repository) {
+/// Warns of work that the patch lacks: an open merge, other branches and the stash.
+pub fn warn_of_other_work(repository: &Repository) {
     let git_folder = &repository.theirs;
     let has = |name: &str| git_folder.join(name).exists();
     if has("MERGE_HEAD") {

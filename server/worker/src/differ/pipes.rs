@@ -1,5 +1,5 @@
 //! Lets Git go on when one of its own files, such as a `.gitignore`, is a named pipe. Git would wait for a writer for
-//! ever. It gets one that writes nothing, so the pipe counts as an empty file.
+//! ever. It gets a writer that writes nothing, so the pipe counts as an empty file.
 
 use std::fs::{self, File};
 use std::io;
@@ -15,9 +15,9 @@ const FIRST_SEARCH_AFTER: Duration = Duration::from_secs(1);
 const SEARCH_INTERVAL: Duration = Duration::from_secs(10);
 const OPEN_INTERVAL: Duration = Duration::from_millis(10);
 
-const GITS_FILES: [&str; 5] = [".git", ".gitignore", ".gitattributes", ".gitmodules", ".lfsconfig"];
+const GIT_FILES: [&str; 5] = [".git", ".gitignore", ".gitattributes", ".gitmodules", ".lfsconfig"];
 
-/// For the current folder, and for as long as the process lives.
+/// Opens such pipes below the current folder for as long as the process lives.
 pub fn release_readers() -> io::Result<()> {
     let releasing = thread::Builder::new().spawn(|| {
         thread::sleep(FIRST_SEARCH_AFTER);
@@ -45,7 +45,7 @@ fn find() -> Vec<PathBuf> {
             let Ok(kind) = entry.file_type() else { continue };
             if kind.is_dir() {
                 folders.push(entry.path());
-            } else if !kind.is_file() && is_gits_pipe(&entry.path()) {
+            } else if !kind.is_file() && is_git_pipe(&entry.path()) {
                 pipes.push(entry.path());
             }
         }
@@ -53,7 +53,7 @@ fn find() -> Vec<PathBuf> {
     pipes
 }
 
-fn is_gits_pipe(path: &Path) -> bool {
-    let is_gits = path.iter().any(|name| GITS_FILES.iter().any(|own| name == *own));
-    is_gits && path.metadata().is_ok_and(|found| found.file_type().is_fifo())
+fn is_git_pipe(path: &Path) -> bool {
+    let is_git_file = path.iter().any(|name| GIT_FILES.iter().any(|own| name == *own));
+    is_git_file && path.metadata().is_ok_and(|found| found.file_type().is_fifo())
 }

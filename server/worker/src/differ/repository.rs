@@ -32,7 +32,7 @@ pub enum Objects {
 }
 
 pub struct Repository {
-    /// Where it lies in the workspace.
+    /// Where the repository lies in the workspace.
     pub place: PathBuf,
     /// The commit to compare with.
     pub base: String,
@@ -46,10 +46,11 @@ pub struct Repository {
 }
 
 impl Repository {
-    /// Makes our repository afresh in the temporary folder, in place of any earlier one.
+    /// Makes our repository afresh in the temporary folder, in place of any earlier repository.
     pub fn borrow(place: &Path, base: &str, objects: Objects) -> anyhow::Result<Self> {
         let files = std::env::current_dir()?.join(place);
-        let (theirs, ours) = (git_folder_of(&files)?, std::env::temp_dir().join("git"));
+        let theirs = git_folder_of(&files)?;
+        let ours = std::env::temp_dir().join("git");
         let format = if base.len() == 64 { "sha256" } else { "sha1" };
         if ours.exists() {
             fs::remove_dir_all(&ours)?;
@@ -61,7 +62,8 @@ impl Repository {
         fs::write(ours.join("objects/info/alternates"), theirs.join("objects").as_os_str().as_bytes())?;
         symlink(theirs.join("info"), ours.join("info"))?;
 
-        let (mut settings, filtered) = (Settings::read(&theirs)?, Filtered::read(&theirs));
+        let mut settings = Settings::read(&theirs)?;
+        let filtered = Filtered::read(&theirs);
         settings.require(&filtered.filters);
         Ok(Self { place: place.to_owned(), base: base.to_owned(), files, theirs, ours, settings, filtered, objects })
     }
@@ -75,8 +77,8 @@ impl Repository {
         self.place.join(path).components().as_path().display().to_string()
     }
 
-    /// Lists the index that we start from. Theirs spares reading every file, and knows of ignored files that were
-    /// added all the same.
+    /// Lists the index that we start from. The agent's index saves reading every file, and knows of ignored files that
+    /// were added all the same.
     pub fn start_index(&self) -> anyhow::Result<Index> {
         let list = || self.run(&mut self.git(&index::LIST));
         let listing = self.copy_index().and_then(|()| list()).or_else(|_| {
@@ -91,7 +93,8 @@ impl Repository {
         let names = fs::read_dir(&self.theirs)?.flatten().map(|entry| entry.file_name());
         for name in names.filter(|name| name.as_bytes().starts_with(b"sharedindex.")).chain(["index".into()]) {
             ensure!(self.theirs.join(&name).is_file(), "{} is not a file", name.display());
-            let (mut original, mut copy) = (File::open(self.theirs.join(&name))?, File::create(self.ours.join(name))?);
+            let mut original = File::open(self.theirs.join(&name))?;
+            let mut copy = File::create(self.ours.join(name))?;
             io::copy(&mut original, &mut copy)?;
             // Git trusts only entries that are older than their index.
             copy.set_modified(original.metadata()?.modified()?)?;
@@ -119,15 +122,15 @@ impl Repository {
         git
     }
 
-    /// Git on a second index, which [`Self::load_spare`] fills.
-    pub fn git_on_spare(&self, filters: Filters, arguments: &[&str]) -> Command {
+    /// Git on a second index, which [`Self::load_temporary_index`] fills.
+    pub fn git_on_temporary_index(&self, filters: Filters, arguments: &[&str]) -> Command {
         let mut git = self.git_with(filters, arguments);
         git.env("GIT_INDEX_FILE", self.ours.join("spare-index"));
         git
     }
 
-    pub fn load_spare(&self, tree: &str) -> anyhow::Result<()> {
-        self.run(&mut self.git_on_spare(Filters::None, &["read-tree", tree])).map(drop)
+    pub fn load_temporary_index(&self, tree: &str) -> anyhow::Result<()> {
+        self.run(&mut self.git_on_temporary_index(Filters::None, &["read-tree", tree])).map(drop)
     }
 
     /// Git in the agent's own repository.
@@ -181,7 +184,9 @@ impl Repository {
         let listing = self.attempt(check.stdin(self.input(&input)?))?.stdout;
         let mut ignored = Vec::new();
         for found in Vec::from_iter(index::fields(&listing)).chunks_exact(4) {
-            let (rules, pattern, path) = (found[0], found[2], found[3]);
+            let rules = found[0];
+            let pattern = found[2];
+            let path = found[3];
             if !pattern.starts_with(b"!") {
                 let path = index::as_path(path.strip_prefix(b"./").unwrap_or(path));
                 ignored.push((path.to_owned(), index::as_path(rules).to_owned()));
@@ -196,13 +201,13 @@ impl Repository {
         File::open(self.ours.join("input"))
     }
 
-    /// Returns what it printed.
+    /// Runs `git`, and returns what it printed.
     pub fn run(&self, git: &mut Command) -> anyhow::Result<Vec<u8>> {
         let done = self.attempt(git)?;
         succeeded(git, done)
     }
 
-    /// Returns the one line that it printed.
+    /// Runs `git`, and returns the one line that it printed.
     pub fn line(&self, git: &mut Command) -> anyhow::Result<String> {
         Ok(String::from_utf8(self.run(git)?)?.trim_end().to_owned())
     }
@@ -232,13 +237,13 @@ fn file_shrank(done: &Output) -> bool {
     done.status.signal() == Some(Signal::SIGBUS as i32)
 }
 
-/// Returns what it printed, and passes on its warnings.
+/// Fails unless `git` succeeded. Returns what it printed, and passes on its warnings.
 fn succeeded(git: &Command, done: Output) -> anyhow::Result<Vec<u8>> {
-    let complaint = String::from_utf8_lossy(&done.stderr);
+    let stderr = String::from_utf8_lossy(&done.stderr);
     let mut words = git.get_args().map(OsStr::to_string_lossy);
     let name = words.find(|word| !word.starts_with('-') && !word.contains('=')).unwrap_or_default();
-    ensure!(done.status.success(), "git {name} ended with {}: {}", done.status, complaint.trim_end());
-    eprint!("{complaint}");
+    ensure!(done.status.success(), "git {name} ended with {}: {}", done.status, stderr.trim_end());
+    eprint!("{stderr}");
     Ok(done.stdout)
 }
 
@@ -264,7 +269,7 @@ pub fn resolve(git_folder: &Path, reference: &str) -> Option<String> {
 
 /// `None` for anything but a regular file, since a named pipe would never end.
 pub fn read_small(path: &Path) -> Option<String> {
-    path.is_file().then(|| fs::read_to_string(path).ok())?
+    if path.is_file() { fs::read_to_string(path).ok() } else { None }
 }
 
 fn is_object_id(text: &str) -> bool {
@@ -276,7 +281,7 @@ pub fn git_folder_of(files: &Path) -> anyhow::Result<PathBuf> {
     if ["objects", "refs", "HEAD"].iter().all(|name| folder.join(name).exists()) {
         return Ok(folder);
     }
-    // A submodule's is elsewhere.
+    // A submodule's Git folder is elsewhere.
     let mut resolve = Command::new("git");
     let done = resolve.args(["rev-parse", "--resolve-git-dir"]).arg(folder).output().context("cannot start git")?;
     let line = succeeded(&resolve, done)?;

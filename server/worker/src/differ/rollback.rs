@@ -24,7 +24,7 @@ pub fn roll_back(repository: &Repository, mut now: Staged, earlier: &Staged) -> 
     }
     for _ in 0..MAX_PASSES {
         let mut differences = repository.differences(&now.tree, &earlier.tree)?;
-        // The tree does not have the content of these, so theirs is the only copy.
+        // The tree lacks the content of the files that were left out, so the copy on disk is the only one.
         differences.retain(|difference| !earlier.left_out.contains(difference.path.to_string_lossy().as_ref()));
         // Rules go first, or the files that they ignored would be removed as new ones.
         let is_rule = |difference: &Difference| index::is_named(&difference.path, ".gitignore");
@@ -73,12 +73,15 @@ fn restore_files(repository: &Repository, tree: &str, differences: &[Difference]
 
     let wanted = Vec::from_iter(differences.iter().filter(|difference| difference.new.is_some()));
     if !wanted.is_empty() {
-        repository.load_spare(tree)?;
-        let mut checkout = repository.git_on_spare(Filters::Smudge, &["checkout-index", "--force", "-z", "--stdin"]);
+        repository.load_temporary_index(tree)?;
+        let mut checkout =
+            repository.git_on_temporary_index(Filters::Smudge, &["checkout-index", "--force", "-z", "--stdin"]);
         checkout.env("GIT_LFS_SKIP_DOWNLOAD_ERRORS", "1");
-        repository.run_with_retries(&mut checkout, &index::path_list(wanted.iter().map(|it| &it.path)))?;
+        repository
+            .run_with_retries(&mut checkout, &index::path_list(wanted.iter().map(|difference| &difference.path)))?;
     }
-    let updates = Updates::from_iter(differences.iter().map(|it| (it.path.clone(), it.new.clone())));
+    let updates =
+        Updates::from_iter(differences.iter().map(|difference| (difference.path.clone(), difference.new.clone())));
     repository.update_index(repository.their_git(&[]), &updates)
 }
 

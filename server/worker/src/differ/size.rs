@@ -11,13 +11,13 @@ pub const MAX_PATCH_BYTES: u64 = 1 << 30;
 /// About what Git can store within the differ's time limit.
 pub const MAX_TREE_BYTES: u64 = 16 << 30;
 
-/// One that is not there has none.
+/// A missing file has the size 0.
 pub fn of_file(root: &Path, path: &Path) -> u64 {
     root.join(path).symlink_metadata().map_or(0, |found| found.len())
 }
 
-/// Takes the largest files out of `paths` until the rest have at most `max_bytes`. Returns the size of all, and those
-/// that it took out.
+/// Takes the largest files out of `paths` until the rest have at most `max_bytes`. Returns the size of all files, and
+/// the paths that it took out.
 pub fn take_out_largest<'a>(root: &Path, paths: &mut Vec<&'a Path>, max_bytes: u64) -> (u64, Vec<&'a Path>) {
     let mut files = Vec::from_iter(paths.iter().map(|path| (of_file(root, path), *path)));
     files.sort();

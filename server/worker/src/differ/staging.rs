@@ -15,13 +15,13 @@ use super::settings::Filters;
 use super::{Staged, size, untouched};
 
 /// Git's words, in lower case, for a file that changed or went while it was being read.
-const UNSTEADY: [&str; 7] =
+const FILE_CHANGED_MESSAGES: [&str; 7] =
     ["sigbus", "short read", "failed to read", "unstable object", "no such file", "did not match", "is a directory"];
 
 #[derive(Default)]
 pub struct Staging {
     pub staged: Staged,
-    /// Those that are checked out, each with the commit to compare it with.
+    /// The submodules that are checked out, each with the commit to compare it with.
     pub submodules: BTreeMap<PathBuf, String>,
     pub obstacles: Vec<String>,
     /// Git could not look into some folder, so there may be files that nothing knows of.
@@ -41,7 +41,7 @@ pub fn stage(repository: &Repository, earlier: Option<&Staged>, max_bytes: u64) 
     };
     stager.staging.staged.parents = repository.parents();
     stager.uncover_files()?;
-    let changes = stager.changes_with_inner_ones()?;
+    let changes = stager.changes_with_inner_repositories()?;
     stager.staging.has_unread_folders = changes.has_unread_folders;
     stager.stage(&changes, earlier, max_bytes)?;
     let submodules = stager.settled.iter().filter(|path| stager.index[*path].0.is_gitlink());
@@ -78,7 +78,9 @@ impl Stager<'_> {
     fn uncover_files(&mut self) -> anyhow::Result<()> {
         let repository = self.repository;
         let declared = inner::declared_submodules(repository)?;
-        let (mut updates, mut unmerged, mut gitlinks) = (Updates::new(), Vec::new(), Vec::new());
+        let mut updates = Updates::new();
+        let mut unmerged = Vec::new();
+        let mut gitlinks = Vec::new();
         for (path, (entry, mark)) in &self.index {
             match mark {
                 Mark::None => {}
@@ -135,7 +137,7 @@ impl Stager<'_> {
     }
 
     /// Git looks into an inner repository once the index has an entry below it. That entry then counts as deleted.
-    fn changes_with_inner_ones(&mut self) -> anyhow::Result<Changes> {
+    fn changes_with_inner_repositories(&mut self) -> anyhow::Result<Changes> {
         let repository = self.repository;
         // `git status` reads a file whose entry has no size, such as one that was empty, however large it is now.
         let has_huge_file = self.index.keys().any(|path| size::of_file(&repository.files, path) > size::MAX_TREE_BYTES);
@@ -157,7 +159,8 @@ impl Stager<'_> {
     fn stage(&mut self, changes: &Changes, earlier: Option<&Staged>, max_bytes: u64) -> anyhow::Result<()> {
         let repository = self.repository;
         let untracked = self.untracked_on_purpose(changes)?;
-        let (mut present, mut updates) = (Vec::new(), Updates::new());
+        let mut present = Vec::new();
+        let mut updates = Updates::new();
         for path in changes.on_disk.union(&changes.in_index) {
             let is_in_worktree = self.worktrees.contain(&repository.files, path);
             if self.settled.contains(path) || untracked.contains(path) || ends_in_slash(path) {
@@ -225,7 +228,7 @@ impl Stager<'_> {
             || paths.any(|path| index::is_named(path, ".gitattributes"))
     }
 
-    /// One file that keeps changing, or whose filter fails, must not cost the others.
+    /// One file that keeps changing, or whose filter fails, must not keep the other files out of the tree.
     fn add(&mut self, paths: &[&Path]) -> anyhow::Result<()> {
         let repository = self.repository;
         let mut add = repository.git_with(Filters::Clean, &["update-index", "--add", "--remove", "--replace"]);
@@ -239,9 +242,9 @@ impl Stager<'_> {
                     if words.contains("clean filter") && !words.contains("clean filter 'lfs'") {
                         // Git's own lines follow the filter's, and quote the whole command.
                         let error = error.to_string();
-                        let complaint = error.split("error: external filter").next().unwrap_or_default().trim_end();
-                        self.leave_out(path, &format!("needs a filter that is missing or fails ({complaint})"));
-                    } else if UNSTEADY.iter().any(|sign| words.contains(sign)) {
+                        let stderr = error.split("error: external filter").next().unwrap_or_default().trim_end();
+                        self.leave_out(path, &format!("needs a filter that is missing or fails ({stderr})"));
+                    } else if FILE_CHANGED_MESSAGES.iter().any(|sign| words.contains(sign)) {
                         self.leave_out(path, &format!("keeps changing ({error})"));
                     } else {
                         return Err(error);
@@ -273,7 +276,8 @@ fn list_changes(repository: &Repository) -> anyhow::Result<Changes> {
     if !done.status.success() {
         return list_changes_by_time(repository);
     }
-    let (listing, warnings) = (done.stdout, String::from_utf8_lossy(&done.stderr));
+    let listing = done.stdout;
+    let warnings = String::from_utf8_lossy(&done.stderr);
     eprint!("{warnings}");
     let mut changes =
         Changes { has_unread_folders: warnings.contains("could not open directory"), ..Changes::default() };
@@ -308,7 +312,7 @@ fn ends_in_slash(path: &Path) -> bool {
 
 enum OnDisk {
     Present,
-    /// Or it is nothing that Git can store.
+    /// Missing, or of a kind that Git cannot store.
     Absent,
     Unreadable,
 }

@@ -44,7 +44,7 @@ pub fn find(
     for origin in origins {
         open.retain(|path| !blobs.contains_key(*path));
         // An agent may have removed any commit but the base.
-        if open.is_empty() || repository.load_spare(&origin).is_err() {
+        if open.is_empty() || repository.load_temporary_index(&origin).is_err() {
             continue;
         }
         blobs.extend(matching_checkout(repository, Filters::None, &open)?);
@@ -60,13 +60,13 @@ pub fn find(
     Ok(entries.collect())
 }
 
-/// Checks `paths` out of the spare index into a folder of ours, and returns the blobs of those that match the disk.
+/// Checks `paths` out of the temporary index into a folder of ours, and returns the blobs of those that match the disk.
 pub fn matching_checkout(
     repository: &Repository,
     filters: Filters,
     paths: &[&Path],
 ) -> anyhow::Result<BTreeMap<PathBuf, String>> {
-    let origin = index::parse(&repository.run(&mut repository.git_on_spare(Filters::None, &index::LIST))?);
+    let origin = index::parse(&repository.run(&mut repository.git_on_temporary_index(Filters::None, &index::LIST))?);
     let mut known = Vec::from_iter(paths.iter().filter_map(|path| Some((*path, &origin.get(*path)?.0))));
     known.retain(|(_, entry)| entry.is_regular_file());
     if known.is_empty() {
@@ -75,7 +75,7 @@ pub fn matching_checkout(
 
     let folder = repository.ours.join("checkout");
     fs::create_dir(&folder)?;
-    let mut checkout = repository.git_on_spare(filters, &["checkout-index", "-z", "--stdin"]);
+    let mut checkout = repository.git_on_temporary_index(filters, &["checkout-index", "-z", "--stdin"]);
     checkout.current_dir(&folder).env("GIT_WORK_TREE", &folder).env("GIT_LFS_SKIP_SMUDGE", "1");
     checkout.stdin(repository.input(&index::path_list(known.iter().map(|(path, _)| path)))?);
     if filters == Filters::None {
@@ -104,7 +104,7 @@ fn has_content_of(file: &Path, original: &Path) -> io::Result<bool> {
     }
 }
 
-/// In hex.
+/// The SHA-256 of a file, in hex.
 pub fn sha256_of(path: &Path) -> io::Result<String> {
     crate::digest::sha256_of(File::open(path)?)
 }

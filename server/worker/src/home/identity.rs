@@ -65,7 +65,8 @@ impl Identity {
             return Ok(self);
         }
         let mut git = run.tool("git", &["config", "--global", "--null", "--get-regexp", r"^user\.(name|email)$"], home);
-        (git.folder, git.user) = (home.to_owned(), owner);
+        git.folder = home.to_owned();
+        git.user = owner;
         let printed = complete(run, &git, None, READ_TIMEOUT, stop).await?.printed;
         for entry in String::from_utf8_lossy(&printed).split('\0') {
             match entry.split_once('\n') {

@@ -64,13 +64,14 @@ impl<'a> Homes<'a> {
 
     async fn prepare(&self, home: PathBuf) -> anyhow::Result<PathBuf> {
         let Defaults { identity, links_to_setup } = self.defaults().clone();
-        let (setup_home, startup_home) = (self.run.folder.setup_home(), self.run.folder.startup_home());
+        let setup_home = self.run.folder.setup_home();
+        let startup_home = self.run.folder.startup_home();
         let users_home = self.run.settings.confinement.as_ref().and_then(|confinement| confinement.home.clone());
         let path = self.run.settings.path.clone();
         let preparing = self.run.as_user(move || {
             identity.write(&home)?;
             if home != startup_home {
-                // It may exist, or an earlier agent may have put anything in its place. Neither must fail this one.
+                // The cache may exist, or an earlier agent may have put anything in its place. Neither is an error.
                 let _ = fs::create_dir(startup_home.join(CACHE));
                 symlink(startup_home.join(CACHE), home.join(CACHE))?;
             }
@@ -85,8 +86,8 @@ impl<'a> Homes<'a> {
         preparing.await.context("cannot prepare the home folder")
     }
 
-    /// A name or address that a hook set with `git config --global` holds for those who follow. Nothing else in that file
-    /// does, since it may hold credentials.
+    /// A name or address that a hook set with `git config --global` applies to later homes too. Nothing else in that
+    /// file does, since it may hold credentials.
     pub async fn adopt_identity(&self, home: &Path, owner: Option<User>, stop: &CancellationToken) {
         let identity = self.defaults().identity.clone();
         match identity.updated_from(self.run, home, owner, stop).await {
@@ -97,14 +98,15 @@ impl<'a> Homes<'a> {
 
     /// Opens setup's home to the run's user, if a tool leads there. None of the run's processes may be running.
     pub async fn share_setups_tools(&self) -> anyhow::Result<()> {
-        let (folder, user) = (self.run.folder.clone(), self.run.user);
+        let folder = self.run.folder.clone();
+        let user = self.run.user;
         let had_secrets = self.run.spec.environment.connections.iter().next().is_some();
         let credentials = had_secrets.then(|| self.run.answer_redactor.clone());
         let opening = blocking(move || {
             let home = folder.setup_home();
             let in_use = setup::paths_in_use(&folder.tools(), &home)?;
             match user {
-                // With no other user to keep it from the agents, the home goes, and its logins with it.
+                // Without a separate user, the agents could read the home, so it is removed with its logins.
                 None if in_use.is_empty() => Ok(remove_trees([home]).map(|()| None)?),
                 Some(_) if in_use.is_empty() => Ok(None),
                 Some(user) => {
@@ -118,7 +120,8 @@ impl<'a> Homes<'a> {
             self.run.note(Level::Info, &format!("Setup's ~/{} holds a secret, and was removed", path.display())).await;
         }
 
-        let (home, startup_home) = (self.run.folder.setup_home(), self.run.folder.startup_home());
+        let home = self.run.folder.setup_home();
+        let startup_home = self.run.folder.startup_home();
         let linking = self.run.as_user(move || {
             // Such a tool may also have downloaded what it needs, as Playwright does.
             for entry in fs::read_dir(home.join(CACHE)).into_iter().flatten() {
@@ -132,7 +135,7 @@ impl<'a> Homes<'a> {
     }
 }
 
-/// Makes `path` in `home` a link to the same in `original`.
+/// Makes `path` in `home` a link to the same path in `original`.
 fn link(original: &Path, home: &Path, path: &Path) -> std::io::Result<()> {
     let link = home.join(path);
     fs::create_dir_all(link.parent().unwrap_or(home))?;

@@ -11,7 +11,7 @@ use anyhow::Context;
 use crate::output::Redactor;
 use crate::process::User;
 
-/// Programs keep logins here, also ones that they got in exchange for a secret, which no search would find.
+/// Programs keep logins here, including tokens that they got in exchange for a secret, which no search would find.
 const LOGIN_FOLDERS: [&str; 12] =
     [".aws", ".azure", ".config", ".docker", ".gnupg", ".gradle", ".kube", ".m2", ".npm", ".nuget", ".pip", ".ssh"];
 /// A larger file is a program or its data, and to search those would delay the run.
@@ -20,19 +20,22 @@ const MAX_SCRIPT_BYTES: u64 = 16 << 10;
 
 /// The paths in `home` to which a link in `tools`, or a script in its `bin`, leads.
 pub fn paths_in_use(tools: &Path, home: &Path) -> anyhow::Result<Vec<PathBuf>> {
-    let (real_home, bin) = (home.canonicalize().unwrap_or_else(|_| home.to_owned()), tools.join("bin"));
-    let (mut paths, mut pending) = (Vec::new(), vec![tools.to_owned()]);
+    let real_home = home.canonicalize().unwrap_or_else(|_| home.to_owned());
+    let bin = tools.join("bin");
+    let mut paths = Vec::new();
+    let mut pending = vec![tools.to_owned()];
     while let Some(folder) = pending.pop() {
-        // Setup may have removed the folder, or left one that its own user cannot read.
+        // Setup may have removed the folder, or left a folder that its own user cannot read.
         for entry in fs::read_dir(&folder).into_iter().flatten() {
             let entry = entry?;
-            let (path, kind) = (entry.path(), entry.file_type()?);
+            let path = entry.path();
+            let kind = entry.file_type()?;
             if kind.is_dir() {
                 pending.push(path);
                 continue;
             }
             if kind.is_symlink() {
-                // The first step counts too, since a link in the home may lead out of it again.
+                // The link's direct target counts too, since a link in the home may lead out of it again.
                 paths.extend(fs::read_link(&path).ok().filter(|target| target.starts_with(home)));
                 let target = path.canonicalize().unwrap_or_default();
                 paths.extend(target.strip_prefix(&real_home).map(|within| home.join(within)));
@@ -48,7 +51,8 @@ pub fn paths_in_use(tools: &Path, home: &Path) -> anyhow::Result<Vec<PathBuf>> {
 fn paths_in_script(script: &Path, home: &Path) -> io::Result<Vec<PathBuf>> {
     let mut start = Vec::new();
     File::open(script)?.take(MAX_SCRIPT_BYTES).read_to_end(&mut start)?;
-    let (text, prefix) = (String::from_utf8_lossy(&start), home.to_string_lossy());
+    let text = String::from_utf8_lossy(&start);
+    let prefix = home.to_string_lossy();
     let rests = text.split(prefix.as_ref()).skip(1);
     let within = rests.filter_map(|rest| rest.split(|c: char| c.is_whitespace() || "\"':;".contains(c)).next());
     Ok(within.map(|path| home.join(path.trim_start_matches('/'))).collect())
@@ -56,14 +60,15 @@ fn paths_in_script(script: &Path, home: &Path) -> io::Result<Vec<PathBuf>> {
 
 /// Gives `home` to `user`, except what may hold a login. Returns the files that held one of the `credentials`.
 ///
-/// Links are not followed, and a file with a second name keeps its owner: it may be one of the system's.
+/// Links are not followed, and a file with a second hard link keeps its owner: it may be a system file.
 pub fn hand_over_without_credentials(
     home: &Path,
     in_use: &[PathBuf],
     user: User,
     credentials: Option<&Redactor>,
 ) -> anyhow::Result<Vec<PathBuf>> {
-    let (mut with_secrets, mut pending) = (Vec::new(), vec![home.to_owned()]);
+    let mut with_secrets = Vec::new();
+    let mut pending = vec![home.to_owned()];
     while let Some(path) = pending.pop() {
         let within = path.strip_prefix(home)?;
         let mut give = || {

@@ -8,7 +8,7 @@ use std::path::Path;
 use super::link;
 use crate::search_path::{is_on_path, toolchains};
 
-/// What setup has installed comes first.
+/// Links the user's toolchains into `home`, except where setup has installed its own.
 pub fn share(users_home: &Path, path: &str, home: &Path) -> io::Result<()> {
     for folder in toolchains(users_home, path).filter(|folder| !home.join(folder).exists()) {
         link(users_home, home, Path::new(folder))?;

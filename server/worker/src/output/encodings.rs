@@ -1,4 +1,4 @@
-//! The shapes in which programs print a secret.
+//! The encodings in which programs print a secret.
 
 use std::collections::BTreeSet;
 
@@ -44,15 +44,20 @@ fn in_json(secret: &str) -> [String; 8] {
         quoted[1..quoted.len() - 1].to_owned()
     };
     let numbering = |is_numbered: fn(char) -> bool, number: fn(&u16) -> String| -> String {
-        let spell = |c: char| match is_numbered(c) {
-            true => c.encode_utf16(&mut [0; 2]).iter().map(number).collect(),
-            false => escape(c.encode_utf8(&mut [0; 4])),
+        let encode = |c: char| {
+            if is_numbered(c) {
+                c.encode_utf16(&mut [0; 2]).iter().map(number).collect()
+            } else {
+                escape(c.encode_utf8(&mut [0; 4]))
+            }
         };
-        secret.chars().map(spell).collect()
+        secret.chars().map(encode).collect()
     };
     let lower = |unit: &u16| format!("\\u{unit:04x}");
-    let (once, python) = (escape(secret), numbering(|c| !c.is_ascii(), lower));
-    let (go, gson) = (numbering(|c| "<>&".contains(c), lower), numbering(|c| "<>&='".contains(c), lower));
+    let once = escape(secret);
+    let python = numbering(|c| !c.is_ascii(), lower);
+    let go = numbering(|c| "<>&".contains(c), lower);
+    let gson = numbering(|c| "<>&='".contains(c), lower);
     let dotnet = numbering(|c| !c.is_ascii() || "<>&'\"+`".contains(c), |unit| format!("\\u{unit:04X}"));
     [escape(&once), once.replace('/', "\\/"), python.replace('/', "\\/"), once, python, go, gson, dotnet]
 }

@@ -8,11 +8,11 @@ use zeroshot_protocol::text::plain;
 const WINDOW_BYTES: usize = 256 << 10;
 const MAX_LINE_BYTES: usize = 400;
 const LAST_LINES: usize = 10;
-/// When there are error lines to show before them.
+/// The number of last lines when error lines are shown before them.
 const FEWER_LAST_LINES: usize = 4;
 const MAX_ERROR_LINES: usize = 10;
 
-/// npm starts every line of its report so, the usage text too. The first few name the error.
+/// npm starts every line of its report with such a prefix, the usage text too. The first few lines name the error.
 const NPM_PREFIXES: [&str; 2] = ["npm error", "npm err!"];
 const NPM_HEAD_LINES: usize = 4;
 /// In lower case, as are the marks.
@@ -52,7 +52,7 @@ impl Excerpt {
         self.0.drain(..self.0.len().saturating_sub(WINDOW_BYTES));
     }
 
-    /// The error lines and the last lines after `label`, or nothing if there was no output.
+    /// The error lines and the last lines after `label`, or an empty string if there was no output.
     pub fn labelled(mut self, label: &str) -> String {
         let text = String::from_utf8_lossy(self.0.make_contiguous());
         let mut lines: Vec<_> = text.lines().map(|line| plain(line.trim(), MAX_LINE_BYTES).trim().to_owned()).collect();
@@ -64,10 +64,11 @@ impl Excerpt {
             first_of_last = lines.len() - FEWER_LAST_LINES;
         }
         errors.retain(|index| *index < first_of_last);
-        // An earlier error may be one that the script got over.
+        // An earlier error may be an error from which the script recovered.
         errors.drain(..errors.len().saturating_sub(MAX_ERROR_LINES));
 
-        let (mut shown, mut previous) = (Vec::new(), None);
+        let mut shown = Vec::new();
+        let mut previous = None;
         for index in errors.into_iter().chain(first_of_last..lines.len()) {
             if previous.is_some_and(|previous| previous + 1 < index) {
                 shown.push("…");
@@ -79,9 +80,11 @@ impl Excerpt {
     }
 }
 
-/// The indices of the lines that name an error. Each comes with the next, which often has its place or its reason.
+/// The indices of the lines that name an error. Each comes with the next line, which often has its place or its reason.
 fn error_lines(lines: &[String]) -> Vec<usize> {
-    let (mut indices, mut npm_lines, mut follows_an_error) = (Vec::new(), 0, false);
+    let mut indices = Vec::new();
+    let mut npm_lines = 0;
+    let mut follows_an_error = false;
     for (index, line) in lines.iter().enumerate() {
         let line = line.to_lowercase();
         let from_npm = NPM_PREFIXES.iter().find_map(|prefix| line.strip_prefix(prefix));

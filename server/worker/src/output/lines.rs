@@ -51,7 +51,8 @@ impl<'a> Lines<'a> {
     fn split(&mut self, decodable: usize) -> Vec<String> {
         self.unfinished.push_str(&String::from_utf8_lossy(&self.undecoded[..decodable]));
         self.undecoded.drain(..decodable);
-        let (mut lines, mut rest) = (Vec::new(), self.unfinished.as_str());
+        let mut lines = Vec::new();
+        let mut rest = self.unfinished.as_str();
         while let Some(length) = first_line(rest) {
             lines.push(rest[..length].to_owned());
             rest = &rest[length..];
@@ -73,7 +74,7 @@ fn first_line(text: &str) -> Option<usize> {
     }
 }
 
-/// A program's last words, for a failure's cause.
+/// A program's last lines, for a failure's cause.
 #[derive(Default)]
 pub struct LastLines(VecDeque<String>);
 
@@ -81,13 +82,13 @@ impl LastLines {
     const KEPT: usize = 10;
 
     pub fn extend<'a>(&mut self, lines: impl IntoIterator<Item = &'a String, IntoIter: DoubleEndedIterator>) {
-        let telling = lines.into_iter().map(|line| line.trim()).filter(|line| !line.is_empty());
-        let newest: Vec<_> = telling.rev().take(Self::KEPT).collect();
+        let non_empty = lines.into_iter().map(|line| line.trim()).filter(|line| !line.is_empty());
+        let newest: Vec<_> = non_empty.rev().take(Self::KEPT).collect();
         self.0.extend(newest.into_iter().rev().map(|line| plain(line, 500).into_owned()));
         self.0.drain(..self.0.len().saturating_sub(Self::KEPT));
     }
 
-    /// The lines after `label`, or nothing if there are none.
+    /// The lines after `label`, or an empty string if there are none.
     pub fn labelled(&self, label: &str) -> String {
         if self.0.is_empty() { String::new() } else { format!("{label}{self}") }
     }

@@ -20,7 +20,7 @@ pub struct Redactor {
     matcher: AhoCorasick,
     /// Sorted, to find those that start with a given text.
     encodings: Vec<String>,
-    /// The name of the secret that each spelling belongs to.
+    /// The name of the secret that each encoding belongs to.
     names: Vec<String>,
 }
 
@@ -33,12 +33,12 @@ pub struct Found<'a> {
 
 struct Match {
     range: Range<usize>,
-    /// An index into the redactor's spellings.
+    /// An index into the redactor's encodings.
     encoding: usize,
 }
 
 impl Redactor {
-    /// It also masks each long line of a secret by itself, whatever that line holds.
+    /// The redactor also masks each long line of a secret by itself, whatever that line holds.
     pub fn new<'a>(secrets: impl IntoIterator<Item = &'a str>) -> anyhow::Result<Self> {
         let all = secrets.into_iter().flat_map(|secret| long_lines(secret).map(String::from).chain(encodings(secret)));
         Self::of_encodings(all.map(|encoding| (encoding, "a secret")))
@@ -46,8 +46,8 @@ impl Redactor {
 
     /// Takes pairs of a name and a value. Of two secrets with the same value, the first gives the name.
     pub fn named<'a>(secrets: impl IntoIterator<Item = (&'a str, &'a str)>) -> anyhow::Result<Self> {
-        let spell = |(name, value)| encodings(value).into_iter().map(move |encoding| (encoding, name));
-        Self::of_encodings(secrets.into_iter().flat_map(spell))
+        let encode = |(name, value)| encodings(value).into_iter().map(move |encoding| (encoding, name));
+        Self::of_encodings(secrets.into_iter().flat_map(encode))
     }
 
     fn of_encodings<'a>(named_encodings: impl Iterator<Item = (String, &'a str)>) -> anyhow::Result<Self> {
@@ -86,10 +86,12 @@ impl Redactor {
         (found, (earliest..bytes.len()).find(|at| begins_a_secret(&bytes[*at..])).unwrap_or(bytes.len()))
     }
 
-    /// The same, as if the `gaps` were not there.
+    /// Like [`Self::search`], as if the `gaps` were not there.
     fn search_around<'a>(&self, bytes: &[u8], gaps: impl Iterator<Item = &'a Gap>) -> (Vec<Match>, usize) {
         // Where each piece starts, in what is visible and in `bytes`.
-        let (mut visible, mut starts, mut next) = (Vec::new(), vec![(0, 0)], 0);
+        let mut visible = Vec::new();
+        let mut starts = vec![(0, 0)];
+        let mut next = 0;
         for gap in gaps {
             visible.extend_from_slice(&bytes[next..gap.range.start]);
             next = gap.range.end;
@@ -112,7 +114,7 @@ pub struct Stream<'a> {
     redactor: &'a Redactor,
     /// What is held back. It never starts within a gap.
     buffer: Vec<u8>,
-    /// How many characters of base64 a reader sees just before it.
+    /// How many characters of base64 a reader sees just before `buffer`.
     column: usize,
     /// Held bytes before this belong to a mask that has gone out.
     masked_until: usize,
@@ -125,7 +127,9 @@ impl<'a> Stream<'a> {
         for piece in bytes.chunks(SEARCH_BYTES).filter(|_| !self.redactor.encodings.is_empty()) {
             let (layout, secrets, end) = self.take(piece, false);
             found.extend(
-                secrets.iter().map(|it| Found { name: &self.redactor.names[it.encoding], encoding: it.encoding }),
+                secrets
+                    .iter()
+                    .map(|secret| Found { name: &self.redactor.names[secret.encoding], encoding: secret.encoding }),
             );
             self.forget(&layout, end);
         }
@@ -189,7 +193,7 @@ impl<'a> Stream<'a> {
 /// Bytes that a reader does not see.
 struct Gap {
     range: Range<usize>,
-    /// It is a line break in base64, and not a terminal sequence.
+    /// Whether the gap is a line break in base64, and not a terminal sequence.
     is_wrap: bool,
 }
 
@@ -204,7 +208,8 @@ struct Layout {
 impl Layout {
     fn of(bytes: &[u8], until: usize, mut column: usize) -> Self {
         let is_base64 = |byte: &&u8| byte.is_ascii_alphanumeric() || b"+/-_".contains(byte);
-        let (mut gaps, mut at) = (Vec::new(), 0);
+        let mut gaps = Vec::new();
+        let mut at = 0;
         while at < until {
             let text = bytes[at..until].split(|byte| matches!(byte, 0x1b | b'\n' | b'\r')).next().unwrap_or_default();
             let run = text.iter().rev().take(WRAP_COLUMNS).take_while(is_base64).count();
@@ -220,10 +225,16 @@ impl Layout {
                 _ => (Sequence::None, false),
             };
             match hidden {
-                Sequence::None => (at, column) = (at + 1, 0),
+                Sequence::None => {
+                    at += 1;
+                    column = 0;
+                }
                 Sequence::Whole(length) => {
                     gaps.push(Gap { range: at..at + length, is_wrap });
-                    (at, column) = (at + length, if is_wrap { 0 } else { column });
+                    at += length;
+                    if is_wrap {
+                        column = 0;
+                    }
                 }
                 Sequence::Unfinished => break,
             }
@@ -248,7 +259,9 @@ mod tests {
     }
 
     fn streamed(redactor: &Redactor, text: &str, sizes: &[usize]) -> String {
-        let (mut stream, mut shown, mut rest) = (redactor.stream(), Vec::new(), text.as_bytes());
+        let mut stream = redactor.stream();
+        let mut shown = Vec::new();
+        let mut rest = text.as_bytes();
         for size in sizes.iter().cycle() {
             let (chunk, later) = rest.split_at(rest.len().min(*size));
             shown.extend(stream.release(chunk, later.is_empty()));

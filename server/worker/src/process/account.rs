@@ -24,7 +24,7 @@ pub struct Account {
 }
 
 impl Account {
-    /// Without a `user`, it is the worker's own.
+    /// Without a `user`, returns the worker's own account.
     pub fn of(user: Option<User>, scratch: &Path) -> Self {
         let uid = user.map_or_else(unistd::geteuid, |user| Uid::from_raw(user.uid));
         let scratch = scratch.to_owned();
@@ -65,7 +65,8 @@ impl Account {
 
     /// Each file, with the line that it lacks.
     fn entries(&self, home: &str) -> Vec<(&'static str, String)> {
-        let (Some(User { uid, gid }), name) = (self.unlisted, &self.name) else { return Vec::new() };
+        let Some(User { uid, gid }) = self.unlisted else { return Vec::new() };
+        let name = &self.name;
         let home = if home.contains([':', '\n']) { "/nonexistent" } else { home };
         vec![(USERS, format!("{name}:*:{uid}:{gid}::{home}:/bin/bash")), (GROUPS, format!("{name}:*:{gid}:"))]
     }

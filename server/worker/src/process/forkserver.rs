@@ -1,5 +1,5 @@
-//! The process that forks a worker's reapers. To load this large program anew for each takes longer than most Git
-//! commands do, and the worker itself cannot fork: it has threads, and holds the run's secrets.
+//! The fork server: the process that forks a worker's reapers. To load this large program anew for each reaper takes
+//! longer than most Git commands do, and the worker itself cannot fork: it has threads, and holds the run's secrets.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
@@ -32,12 +32,12 @@ pub struct Forkserver {
 }
 
 impl Forkserver {
-    /// In a `sandbox` it is the first process, so all that it has started ends with it.
+    /// In a `sandbox` the fork server is the first process, so all that it has started ends with it.
     pub fn new(sandbox: Option<Sandbox>) -> Self {
         Self { sandbox, running: Mutex::default() }
     }
 
-    pub(super) async fn order(&self, streams: Streams) -> io::Result<()> {
+    pub(super) async fn request_reaper(&self, streams: Streams) -> io::Result<()> {
         let mut running = self.running.lock().await;
         if let Some((socket, _)) = &*running
             && send(socket, &streams).await.is_ok()
@@ -47,7 +47,8 @@ impl Forkserver {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         ours.set_nonblocking(true)?;
         let process = Command::from(command(self.sandbox.as_ref(), theirs)?).spawn()?;
-        send(&running.insert((UnixStream::from_std(ours)?, process)).0, &streams).await
+        let (socket, _) = running.insert((UnixStream::from_std(ours)?, process));
+        send(socket, &streams).await
     }
 
     pub async fn close(&self) {
@@ -86,12 +87,13 @@ fn try_sandbox(sandbox: &Sandbox) -> anyhow::Result<()> {
 
 async fn send(socket: &UnixStream, streams: &Streams) -> io::Result<()> {
     let descriptors = streams.each_ref().map(AsRawFd::as_raw_fd);
-    let (byte, rights) = ([IoSlice::new(&[0])], [ControlMessage::ScmRights(&descriptors)]);
+    let byte = [IoSlice::new(&[0])];
+    let rights = [ControlMessage::ScmRights(&descriptors)];
     let sending = || Ok(sendmsg::<()>(socket.as_raw_fd(), &byte, &rights, MsgFlags::empty(), None).map(drop)?);
     socket.async_io(Interest::WRITABLE, sending).await
 }
 
-/// The nursery's `main`, which must be the only thread. It returns in each reaper too.
+/// The fork server's `main`, which must be the only thread. It returns in each reaper too.
 #[expect(unsafe_code)]
 pub fn run_forkserver() -> anyhow::Result<()> {
     prctl::set_name(c"zeroshot-reaper")?;
@@ -99,7 +101,7 @@ pub fn run_forkserver() -> anyhow::Result<()> {
         && let Err(error) = serde_json::from_str::<Sandbox>(&sandbox)?.enter()
     {
         while let Some([worker, ..]) = receive()? {
-            reaper::tell(&worker.into(), Err(format!("cannot confine the run: {error:#}")));
+            reaper::send_report(&worker.into(), Err(format!("cannot confine the run: {error:#}")));
         }
         eprintln!("{error:#}");
         std::process::exit(1);
@@ -118,16 +120,17 @@ pub fn run_forkserver() -> anyhow::Result<()> {
                 unistd::dup2_stderr(stderr)?;
                 return reaper::reap(&worker.into());
             }
-            Err(error) => reaper::tell(&worker.into(), Err(format!("cannot start a process: {error}"))),
+            Err(error) => reaper::send_report(&worker.into(), Err(format!("cannot start a process: {error}"))),
         }
     }
     Ok(())
 }
 
-/// Nothing, once the worker has gone.
+/// `None` once the worker has gone.
 #[expect(unsafe_code)]
 fn receive() -> anyhow::Result<Option<Streams>> {
-    let (mut byte, mut space) = ([0], nix::cmsg_space!([RawFd; 3]));
+    let mut byte = [0];
+    let mut space = nix::cmsg_space!([RawFd; 3]);
     let mut bytes = [IoSliceMut::new(&mut byte)];
     let message = recvmsg::<()>(io::stdin().as_raw_fd(), &mut bytes, Some(&mut space), MsgFlags::MSG_CMSG_CLOEXEC)?;
     let Some(ControlMessageOwned::ScmRights(descriptors)) = message.cmsgs()?.next() else { return Ok(None) };

@@ -28,17 +28,18 @@ pub use self::account::Account;
 use self::forkserver::Forkserver;
 pub use self::pipe::Pipe;
 
-/// It reaches the reaper over a socket, so neither secrets nor `LD_PRELOAD` touch that privileged process.
+/// A program to start. It reaches the reaper over a socket, so neither secrets nor `LD_PRELOAD` touch that privileged
+/// process.
 #[derive(Serialize, Deserialize)]
 pub struct Program {
     pub name: String,
     pub arguments: Vec<String>,
     pub variables: Variables,
     pub folder: PathBuf,
-    /// Without one, the worker's own.
+    /// `None` for the worker's own user.
     pub user: Option<User>,
     pub may_gain_privileges: bool,
-    /// It starts outside the run's sandbox, if there is one.
+    /// A trusted program starts outside the run's sandbox, if there is one.
     pub is_trusted: bool,
     pub input: Input,
 }
@@ -55,7 +56,7 @@ impl Input {
 }
 
 /// What a reaper tells its worker: how the program ended, or why it did not start.
-type Verdict = Result<Exit, String>;
+type ExitReport = Result<Exit, String>;
 
 #[derive(Serialize, Deserialize)]
 struct Exit {
@@ -64,9 +65,9 @@ struct Exit {
 }
 
 pub struct Process {
-    /// It ends when the reaper does.
-    verdict: Lines<BufReader<OwnedReadHalf>>,
-    /// The names of the programs that it left behind when it exited.
+    /// The reaper's messages. The stream ends when the reaper exits.
+    report: Lines<BufReader<OwnedReadHalf>>,
+    /// The names of the programs that the program left behind when it exited.
     pub left_running: BTreeSet<String>,
     stop_on_drop: DropGuard,
 }
@@ -83,20 +84,21 @@ impl Process {
     ) -> anyhow::Result<Self> {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         ours.set_nonblocking(true)?;
-        let ordered = forkserver.order([theirs.into(), stdout, stderr]).await;
-        ordered.with_context(|| format!("cannot start a process for {}", program.name))?;
-        let (verdict, mut lifeline) = UnixStream::from_std(ours)?.into_split();
-        // If there is no reaper to read it, the verdict says why.
-        let _ = lifeline.write_all((serde_json::to_string(&(program, account))? + "\n").as_bytes()).await;
+        let requested = forkserver.request_reaper([theirs.into(), stdout, stderr]).await;
+        requested.with_context(|| format!("cannot start a process for {}", program.name))?;
+        let (report, mut to_reaper) = UnixStream::from_std(ours)?.into_split();
+        // If no reaper reads this, `exit` reports why.
+        let _ = to_reaper.write_all((serde_json::to_string(&(program, account))? + "\n").as_bytes()).await;
 
         let stop = stop.child_token();
         let stopped = stop.clone().cancelled_owned();
+        // The reaper ends its processes when this half of the socket closes.
         tokio::spawn(async move {
             stopped.await;
-            drop(lifeline);
+            drop(to_reaper);
         });
         Ok(Self {
-            verdict: BufReader::new(verdict).lines(),
+            report: BufReader::new(report).lines(),
             left_running: BTreeSet::new(),
             stop_on_drop: stop.drop_guard(),
         })
@@ -104,8 +106,8 @@ impl Process {
 
     /// Waits for the program itself, not for its descendants or the end of its output. Safe to cancel.
     pub async fn exit(&mut self) -> anyhow::Result<ExitStatus> {
-        let line = self.verdict.next_line().await?.context("the process that watched over it was killed")?;
-        let exit = serde_json::from_str::<Verdict>(&line)?.map_err(|cause| anyhow!(cause))?;
+        let line = self.report.next_line().await?.context("the process that watched over it was killed")?;
+        let exit = serde_json::from_str::<ExitReport>(&line)?.map_err(|cause| anyhow!(cause))?;
         self.left_running = exit.left_running;
         Ok(ExitStatus::from_raw(exit.status))
     }
@@ -113,12 +115,13 @@ impl Process {
     /// Ends whatever is left, and returns when it is gone.
     pub async fn stop(mut self) {
         drop(self.stop_on_drop);
-        // What a failed reaper leaves behind falls to the worker, which ends it before it exits.
-        while let Ok(Some(_)) = self.verdict.next_line().await {}
+        // What a failed reaper leaves behind becomes a child of the worker, which ends it before it exits.
+        while let Ok(Some(_)) = self.report.next_line().await {}
     }
 }
 
-/// Cancels `stop` when `limit` has passed, and still waits for `work` to wind down. Also returns whether it did.
+/// Cancels `stop` when `limit` has passed, and still waits for `work` to wind down. Also returns whether the limit
+/// caused the stop.
 pub async fn within<T>(limit: Duration, stop: &CancellationToken, work: impl Future<Output = T>) -> (T, bool) {
     let mut work = pin!(work);
     if let Ok(outcome) = tokio::time::timeout(limit, &mut work).await {

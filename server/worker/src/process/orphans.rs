@@ -17,38 +17,43 @@ pub const WORKER_ENV: &str = "ZEROSHOT_TARGET_RUN_FOLDER";
 
 /// Ends what a run left behind, and returns whether all of it is gone.
 ///
-/// A worker or reaper that is still alive is already ending its processes, and knows them best, so it goes first. The
-/// rest are known by their user, or else by the `$ZEROSHOT_TOOLS` that they inherited.
+/// A worker or reaper that is still alive is already ending its processes, so it gets time to finish. The other
+/// processes are recognized by their user, or else by the `$ZEROSHOT_TOOLS` that they inherited.
 pub fn kill_leftovers(folder: &RunFolder, user: Option<u32>) -> bool {
-    let keeper = assignment(WORKER_ENV, folder.path());
-    let tools = assignment("ZEROSHOT_TOOLS", &folder.tools());
+    let worker_variable = variable(WORKER_ENV, folder.path());
+    let tools = variable("ZEROSHOT_TOOLS", &folder.tools());
     let began = Instant::now();
     loop {
-        let (mut keepers, mut orphans) = (Vec::new(), Vec::new());
+        let mut workers_and_reapers = Vec::new();
+        let mut orphans = Vec::new();
         for pid in living() {
             let variables = variables_of(pid);
             let has = |mark: &Vec<u8>| variables.contains(mark);
-            if has(&keeper) {
-                keepers.push(pid);
+            if has(&worker_variable) {
+                workers_and_reapers.push(pid);
             } else if has(&tools) || user.is_some_and(|user| owner(pid) == Some(user) && !is_in_a_container(pid)) {
                 orphans.push(pid);
             }
         }
         match began.elapsed().as_secs() {
-            _ if keepers.is_empty() && orphans.is_empty() => return true,
-            ..5 if !keepers.is_empty() => {}
-            ..10 => keepers.into_iter().chain(orphans).for_each(|pid| _ = kill(pid, Signal::SIGKILL)),
+            _ if workers_and_reapers.is_empty() && orphans.is_empty() => return true,
+            ..5 if !workers_and_reapers.is_empty() => {}
+            ..10 => {
+                for pid in workers_and_reapers.into_iter().chain(orphans) {
+                    let _ = kill(pid, Signal::SIGKILL);
+                }
+            }
             _ => return false,
         }
         std::thread::sleep(Duration::from_millis(10));
     }
 }
 
-pub(super) fn is_keeper_of(pid: Pid, folder: &RunFolder) -> bool {
-    variables_of(pid).contains(&assignment(WORKER_ENV, folder.path()))
+pub(super) fn has_worker_variable(pid: Pid, folder: &RunFolder) -> bool {
+    variables_of(pid).contains(&variable(WORKER_ENV, folder.path()))
 }
 
-/// Each as `NAME=value`.
+/// The process's variables, each as `NAME=value`.
 fn variables_of(pid: Pid) -> Vec<Vec<u8>> {
     let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
     environment.split(|byte| *byte == 0).map(<[u8]>::to_vec).collect()
@@ -58,13 +63,14 @@ pub fn users_with_processes() -> HashSet<u32> {
     all().filter_map(|pid| owner(pid).filter(|uid| *uid != 0 && parent_if_alive(pid).is_some())).collect()
 }
 
-/// Each comes after its parent.
+/// The living descendants of a process, each after its parent.
 pub fn descendants(ancestor: Pid) -> Vec<Pid> {
     let mut children = HashMap::<Pid, Vec<Pid>>::new();
     for (pid, parent) in all().filter_map(|pid| Some((pid, parent_if_alive(pid)?))) {
         children.entry(parent).or_default().push(pid);
     }
-    let (mut found, mut pending) = (Vec::new(), vec![ancestor]);
+    let mut found = Vec::new();
+    let mut pending = vec![ancestor];
     while let Some(parent) = pending.pop() {
         let children = children.remove(&parent).unwrap_or_default();
         found.extend(&children);
@@ -77,7 +83,7 @@ pub(super) fn name(pid: Pid) -> Option<String> {
     Some(String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/comm")).ok()?).trim().to_owned())
 }
 
-fn assignment(name: &str, value: &Path) -> Vec<u8> {
+fn variable(name: &str, value: &Path) -> Vec<u8> {
     [name.as_bytes(), b"=", value.as_os_str().as_bytes()].concat()
 }
 
@@ -110,7 +116,12 @@ fn parent_if_alive(pid: Pid) -> Option<Pid> {
     // The name before these fields may hold anything, parentheses included.
     let fields: Vec<&str> =
         str::from_utf8(stat.rsplit(|byte| *byte == b')').next()?).ok()?.split_whitespace().collect();
-    let (state, parent, threads) = (fields.first()?, fields.get(1)?, fields.get(17)?);
+    let state = fields.first()?;
+    let parent = fields.get(1)?;
+    let threads = fields.get(17)?;
     // A process whose first thread has exited shows as a zombie while its other threads work on.
-    (*state != "Z" || *threads != "1").then(|| parent.parse().ok().map(Pid::from_raw))?
+    if *state == "Z" && *threads == "1" {
+        return None;
+    }
+    parent.parse().ok().map(Pid::from_raw)
 }

@@ -1,4 +1,5 @@
-//! A program's output. Its end means nothing here: a service that the program left running may hold it open.
+//! A program's output. Nothing waits for the end of the stream: a service that the program left running may hold it
+//! open.
 
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, OwnedFd};
@@ -33,11 +34,11 @@ impl Pipe {
         std::future::pending().await
     }
 
-    /// All that has been written and not yet read. Once a program has exited, that includes its last words.
+    /// All that has been written and not yet read. Once a program has exited, that includes its last output.
     pub fn rest(&self) -> Vec<u8> {
         let capacity = fcntl(&self.0, FcntlArg::F_GETPIPE_SZ).map_or(CHUNK_BYTES, |bytes| bytes as usize);
         let mut bytes = vec![0; capacity];
-        // Asks the kernel, since the runtime may not have heard yet that there is something to read.
+        // Asks the kernel, since the runtime may not have noticed yet that there is something to read.
         let length = nix::unistd::read(&self.0, &mut bytes).unwrap_or(0);
         bytes.truncate(length);
         bytes

@@ -22,17 +22,17 @@ use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, wait, waitid, waitpid};
 use nix::unistd::Pid;
 
 use super::orphans::{descendants, name};
-use super::{Account, Exit, Input, Program, Verdict};
+use super::{Account, Exit, ExitReport, Input, Program};
 
-/// Between SIGTERM and SIGKILL.
-const GRACE: Duration = Duration::from_secs(3);
-/// For processes that SIGKILL does not end: stuck in the kernel, or another user's.
-const TIMEOUT: Duration = Duration::from_secs(5);
+/// The time between SIGTERM and SIGKILL.
+const GRACE_PERIOD: Duration = Duration::from_secs(3);
+/// How long to wait for processes that SIGKILL does not end: stuck in the kernel, or another user's.
+const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Its standard input is `worker` too, and its other streams are the program's.
+/// The reaper's `main`. Its standard input is `worker` too, and its other streams are the program's.
 pub(super) fn reap(worker: &File) -> anyhow::Result<()> {
     prctl::set_child_subreaper(true)?;
-    let tell = |verdict: Verdict| tell(worker, verdict);
+    let send_report = |report: ExitReport| send_report(worker, report);
     let mut line = String::new();
     io::stdin().read_line(&mut line)?;
     let (program, account): (Program, Option<Account>) = serde_json::from_str(&line)?;
@@ -43,7 +43,7 @@ pub(super) fn reap(worker: &File) -> anyhow::Result<()> {
     let child = match start(&program).with_context(|| format!("cannot start {}", program.name)) {
         Ok(child) => child,
         Err(error) => {
-            tell(Err(format!("{error:#}")));
+            send_report(Err(format!("{error:#}")));
             return Ok(());
         }
     };
@@ -52,7 +52,7 @@ pub(super) fn reap(worker: &File) -> anyhow::Result<()> {
     let null = File::options().write(true).open("/dev/null")?;
     nix::unistd::dup2_stdout(&null)?;
     nix::unistd::dup2_stderr(&null)?;
-    // A signal meant for a whole process tree must not take us before the processes that we answer for.
+    // A signal meant for a whole process tree must not end the reaper before its descendants.
     SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]).thread_block()?;
     thread::Builder::new().spawn(|| {
         let _ = io::copy(&mut io::stdin(), &mut io::sink());
@@ -63,19 +63,21 @@ pub(super) fn reap(worker: &File) -> anyhow::Result<()> {
     })?;
     loop {
         match wait() {
-            Ok(WaitStatus::Exited(pid, code)) if pid == child => tell(Ok(exit(code << 8))),
-            Ok(WaitStatus::Signaled(pid, signal, _)) if pid == child => tell(Ok(exit(signal as i32))),
+            Ok(WaitStatus::Exited(pid, code)) if pid == child => send_report(Ok(exit(code << 8))),
+            Ok(WaitStatus::Signaled(pid, signal, _)) if pid == child => send_report(Ok(exit(signal as i32))),
             // nix reaps a process that a real-time signal killed, and then cannot say which one it was.
-            Err(Errno::EINVAL) if kill(child, None).is_err() => tell(Err("a real-time signal killed it".to_owned())),
+            Err(Errno::EINVAL) if kill(child, None).is_err() => {
+                send_report(Err("a real-time signal killed it".to_owned()))
+            }
             Err(Errno::ECHILD) => return Ok(()),
             _ => {}
         }
     }
 }
 
-pub(super) fn tell(mut worker: &File, verdict: Verdict) {
+pub(super) fn send_report(mut worker: &File, report: ExitReport) {
     // A worker that has died needs no answer.
-    let _ = worker.write_all(format!("{}\n", serde_json::json!(verdict)).as_bytes());
+    let _ = worker.write_all(format!("{}\n", serde_json::json!(report)).as_bytes());
 }
 
 fn has_children() -> bool {
@@ -142,7 +144,7 @@ fn end_descendants(mut any_left: impl FnMut() -> bool) {
     let signal_all = |signals: &[Signal]| {
         for pid in descendants(Pid::this()) {
             for signal in signals {
-                // It may have exited since it was listed.
+                // The process may have exited since it was listed.
                 let _ = kill(pid, *signal);
             }
         }
@@ -151,8 +153,8 @@ fn end_descendants(mut any_left: impl FnMut() -> bool) {
     if any_left() {
         signal_all(&[Signal::SIGTERM, Signal::SIGCONT]);
     }
-    while any_left() && began.elapsed() < GRACE + TIMEOUT {
-        if began.elapsed() >= GRACE {
+    while any_left() && began.elapsed() < GRACE_PERIOD + KILL_TIMEOUT {
+        if began.elapsed() >= GRACE_PERIOD {
             signal_all(&[Signal::SIGKILL]);
         }
         thread::sleep(Duration::from_millis(20));

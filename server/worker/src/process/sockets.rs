@@ -20,18 +20,18 @@ pub struct Activity {
     pub ports: BTreeSet<u16>,
 }
 
-/// For a run whose worker is on this machine.
+/// What a run is doing, if its worker is on this machine.
 pub fn activity_of(folder: &RunFolder) -> Activity {
     let worker =
-        orphans::all().find(|pid| name(*pid).as_deref() == Some(WORKER) && orphans::is_keeper_of(*pid, folder));
+        orphans::all().find(|pid| name(*pid).as_deref() == Some(WORKER) && orphans::has_worker_variable(*pid, folder));
     let mut programs = worker.map(descendants).unwrap_or_default();
     programs.retain(|pid| name(*pid).as_deref() != Some(REAPER));
     if programs.is_empty() {
         return Activity::default();
     }
     // Root in a container may not look at another user's descriptors, so the run's user counts too.
-    let (user, sockets) =
-        (folder.user(), HashSet::<u64>::from_iter(programs.into_iter().flat_map(sockets_of).flatten()));
+    let user = folder.user();
+    let sockets = HashSet::<u64>::from_iter(programs.into_iter().flat_map(sockets_of).flatten());
     let own =
         listeners().into_iter().filter(|listener| Some(listener.user) == user || sockets.contains(&listener.inode));
     Activity { has_programs: true, ports: own.map(|listener| listener.port).collect() }

@@ -22,7 +22,7 @@ pub struct Logger<'a> {
     run: &'a Run,
     origin: Origin,
     execution: Option<ExecutionRef>,
-    /// What is left under the cap, until that has been passed.
+    /// The bytes that are left under the cap. `None` once the cap has been passed.
     room: Option<u64>,
     tail: VecDeque<(Level, String)>,
     tail_cost: u64,
@@ -63,7 +63,7 @@ impl<'a> Logger<'a> {
         }
     }
 
-    /// Masks and logs a message of our own, after all output so far and whatever the cap.
+    /// Masks and logs a message of our own, after all output so far and regardless of the cap.
     pub async fn note(&mut self, level: Level, text: &str) {
         self.flush().await;
         self.send(Origin::Server, self.pieces(text).into_iter().map(|piece| (level, piece))).await;
@@ -76,13 +76,16 @@ impl<'a> Logger<'a> {
             self.send(Origin::Server, [(Level::Warn, notice)]).await;
         }
         let tail = std::mem::take(&mut self.tail);
-        (self.tail_cost, self.cut_lines, self.cut_bytes) = (0, 0, 0);
+        self.tail_cost = 0;
+        self.cut_lines = 0;
+        self.cut_bytes = 0;
         self.send(self.origin, tail).await;
     }
 
     fn pieces(&self, text: &str) -> Vec<String> {
         let masked = self.run.redactor.mask(text);
-        let (mut pieces, mut rest) = (Vec::new(), masked.as_str());
+        let mut pieces = Vec::new();
+        let mut rest = masked.as_str();
         while !rest.is_empty() {
             let (piece, later) = rest.split_at(rest.floor_char_boundary(MAX_LINE_BYTES));
             pieces.push(piece.to_owned());
@@ -106,7 +109,8 @@ impl<'a> Logger<'a> {
     async fn send(&self, origin: Origin, lines: impl IntoIterator<Item = (Level, String)>) {
         let mut lines = lines.into_iter().peekable();
         while let Some(&(level, _)) = lines.peek() {
-            let (mut batch, mut size) = (Vec::new(), 0);
+            let mut batch = Vec::new();
+            let mut size = 0;
             while let Some((_, line)) = lines.next_if(|(next, _)| *next == level && size < MAX_REPORT_BYTES) {
                 size += cost(&line);
                 batch.push(line);

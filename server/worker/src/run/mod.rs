@@ -1,4 +1,4 @@
-//! What every part of a worker shares: the assignment, the run's folder, its redactor and the way up to control.
+//! What every part of a worker shares: its configuration, the run's folder, its redactor and the outbox for reports.
 
 mod logger;
 
@@ -33,27 +33,28 @@ pub struct Run {
     pub spec: RunSpec,
     pub settings: Settings,
     pub redactor: Redactor,
-    /// It knows credentials alone. A setting, or a password such as `postgres`, must neither cut holes in an answer,
+    /// Masks only credentials. A setting, or a password such as `postgres`, must neither cut holes in an answer,
     /// which instructs the next agent, nor keep a file from being published.
     pub answer_redactor: Arc<Redactor>,
     pub limits: Option<Limits>,
     pub outbox: Outbox,
     pub sandbox: Option<Sandbox>,
-    /// It is in the sandbox, if there is one.
+    /// Runs in the sandbox, if there is one.
     pub forkserver: Forkserver,
+    /// Runs outside the sandbox.
     pub trusted_forkserver: Forkserver,
 }
 
 impl Run {
-    pub async fn open(assignment: WorkerConfig, outbox: Outbox) -> anyhow::Result<Self> {
-        let WorkerConfig { folder, user, spec, mut settings, .. } = assignment;
+    pub async fn open(config: WorkerConfig, outbox: Outbox) -> anyhow::Result<Self> {
+        let WorkerConfig { folder, user, spec, mut settings, .. } = config;
         let folder = RunFolder::new(folder);
         let tmp = {
             let folder = folder.clone();
             blocking(move || folder.create(user)).await.context("cannot create the run's folders")?
         };
         if let Some(host) = &settings.docker_host {
-            let host = crate::docker::offer(host, &tmp, user).context("cannot give the run its Docker endpoint")?;
+            let host = crate::docker::forward(host, &tmp, user).context("cannot give the run its Docker endpoint")?;
             settings.variables.insert("DOCKER_HOST".to_owned(), host);
         }
         let limits = settings.memory_limit.clone().map(Limits::watch);
@@ -62,7 +63,8 @@ impl Run {
             blocking(move || Ok(Account::of(user, &tmp))).await?
         };
         let confidential = Confidential::of(&spec.secrets, &settings.network);
-        let sandbox = settings.confinement.clone().map(|it| Sandbox::new(it, &settings.path, &folder, &tmp));
+        let sandbox =
+            settings.confinement.clone().map(|confinement| Sandbox::new(confinement, &settings.path, &folder, &tmp));
         let run = Self {
             redactor: confidential.log_redactor()?,
             answer_redactor: Arc::new(confidential.credential_redactor()?),
@@ -188,14 +190,16 @@ impl Run {
         &self,
         work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
     ) -> anyhow::Result<T> {
-        let (user, sandbox) = (self.user, self.sandbox.clone());
+        let user = self.user;
+        let sandbox = self.sandbox.clone();
         let (sender, outcome) = tokio::sync::oneshot::channel();
         std::thread::Builder::new().spawn(move || {
             if let Some(user) = user {
                 nix::unistd::setfsgid(user.gid.into());
                 nix::unistd::setfsuid(user.uid.into());
             }
-            let _ = sender.send(sandbox.as_ref().map_or(Ok(()), Sandbox::restrict_thread).and_then(|()| work()));
+            let restricted = sandbox.as_ref().map_or(Ok(()), Sandbox::restrict_thread);
+            let _ = sender.send(restricted.and_then(|()| work()));
         })?;
         outcome.await?
     }

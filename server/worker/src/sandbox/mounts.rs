@@ -15,7 +15,7 @@ use nix::unistd::{chdir, pivot_root};
 
 use super::view::{Access, View};
 
-/// While the new root is being built, both lie in a scratch root.
+/// While the new root is being built, the old and the new root lie in a scratch root.
 const OLD: &str = "/old";
 const NEW: &str = "/new";
 const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
@@ -109,7 +109,8 @@ fn bind(source: &Path, path: &Path) -> anyhow::Result<()> {
 
 /// Makes `path` in the new root. An earlier hook may have left links in the run's `/tmp`, and none is followed.
 fn mount_point(path: &Path, is_folder: bool) -> anyhow::Result<PathBuf> {
-    let (target, mut at) = (below(NEW, path), PathBuf::new());
+    let target = below(NEW, path);
+    let mut at = PathBuf::new();
     for component in target.components() {
         at.push(component);
         let made = match at.symlink_metadata() {
@@ -125,7 +126,7 @@ fn mount_point(path: &Path, is_folder: bool) -> anyhow::Result<PathBuf> {
     Ok(target)
 }
 
-/// By mount_setattr(2), which unlike a remount keeps the other flags, and can reach the mounts below.
+/// Uses mount_setattr(2), which unlike a remount keeps the other flags, and can reach the mounts below.
 #[expect(unsafe_code)]
 fn make_read_only(path: &Path, flags: libc::c_int) -> anyhow::Result<()> {
     let name = CString::new(below(NEW, path).as_os_str().as_bytes())?;

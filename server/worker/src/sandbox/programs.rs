@@ -14,7 +14,8 @@ use super::view::{Access, View};
 use crate::search_path::is_program;
 
 const PROGRAM_FOLDERS: [&str; 3] = ["bin", "sbin", "shims"];
-/// Beside such a folder: those of Unix, of Python's environments, and of pyenv, asdf and their like.
+/// The parts of an installation that lie beside a program folder: those of Unix, of Python's environments, and of
+/// pyenv, asdf and their like.
 const PARTS: [&str; 12] = [
     "bin",
     "lib",
@@ -31,7 +32,7 @@ const PARTS: [&str; 12] = [
 ];
 /// Parts that could be a project's private files, each with the file that marks an installation: the JDK's, conda's.
 const MARKED_PARTS: [(&str, &str); 2] = [("conf", "release"), ("ssl", "conda-meta")];
-/// An application's folder may have its logins too, under a name that begins so.
+/// An application's folder may have its logins too, under a name with one of these prefixes.
 const LOGINS: [&str; 3] = ["auth", "credentials", "token"];
 /// Beside `~/bin` and `~/.local/bin`, the other parts are the user's own files.
 const PARTS_IN_THE_HOME: [&str; 3] = ["lib", "lib64", "libexec"];
@@ -58,7 +59,8 @@ struct Opener<'a> {
 impl Opener<'_> {
     fn open_folder(&mut self, folder: &Path) {
         // The distribution's own programs are many, and lead nowhere else.
-        let is_system_folder = ["/usr/bin", "/usr/sbin", "/bin", "/sbin"].iter().any(|it| folder == Path::new(it));
+        let is_system_folder =
+            ["/usr/bin", "/usr/sbin", "/bin", "/sbin"].iter().any(|system| folder == Path::new(system));
         if is_system_folder || !self.listed.insert(folder.to_owned()) {
             return;
         }
@@ -120,7 +122,7 @@ impl Opener<'_> {
         }
     }
 
-    /// What lies beside the program's folder and is named after it, as `codex-resources` is.
+    /// Opens what lies beside the program's folder and is named after it, as `codex-resources` is.
     fn open_companions(&mut self, program: &Path, folder: &Path) {
         let Some(prefix) = folder.parent().filter(|prefix| !self.is_shared(prefix)) else { return };
         let stem = [program.file_name().unwrap_or_default().as_bytes(), b"-"].concat();
@@ -131,17 +133,17 @@ impl Opener<'_> {
         }
     }
 
-    /// The outermost folder of packages that has it, the folder of its application, or else the file alone.
+    /// The outermost folder of packages that has the program, the folder of its application, or else the file alone.
     fn installation_of<'p>(&self, program: &'p Path) -> &'p Path {
         let is_application = |folder: &Path| {
             let parent = self.home.as_ref().and_then(|home| folder.parent()?.strip_prefix(home).ok());
-            parent.is_some_and(|parent| APPLICATION_FOLDERS.iter().any(|it| parent == Path::new(it)))
+            parent.is_some_and(|parent| APPLICATION_FOLDERS.iter().any(|known| parent == Path::new(known)))
         };
         let packages = program.ancestors().filter(|folder| is_named(folder, &PACKAGE_FOLDERS)).last();
         packages.or_else(|| program.ancestors().find(|folder| is_application(folder))).unwrap_or(program)
     }
 
-    /// Whether the folder holds much else than programs.
+    /// Whether the folder holds much besides programs.
     fn is_shared(&self, folder: &Path) -> bool {
         let is_user_folder = self.home.as_ref().is_some_and(|home| home.join(".local").starts_with(folder));
         is_user_folder || ["/", "/tmp", "/var/tmp"].iter().any(|shared| folder == Path::new(shared))

@@ -7,7 +7,7 @@ use std::path::{Component, Path, PathBuf};
 /// As many as Linux follows in one path.
 const MAX_LINKS: u32 = 40;
 
-/// Of two for the same path, the greater holds.
+/// If a path is given two kinds of access, the greater applies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Access {
     None,
@@ -17,7 +17,7 @@ pub enum Access {
 
 #[derive(Default)]
 pub struct View {
-    /// By paths that have no links in them. Each holds for all below it, up to the next.
+    /// The keys have no links in them. A rule applies to everything below its path that has no closer rule.
     rules: BTreeMap<PathBuf, Access>,
     /// The links on the way to those paths, with their targets.
     links: BTreeMap<PathBuf, PathBuf>,
@@ -56,7 +56,7 @@ impl View {
         Some(at)
     }
 
-    /// For a path that has no links in it.
+    /// `path` must have no links in it.
     pub fn access(&self, path: &Path) -> Access {
         path.ancestors().find_map(|folder| self.rules.get(folder).copied()).unwrap_or(Access::None)
     }
@@ -73,7 +73,7 @@ impl View {
         })
     }
 
-    /// Those that no mount brings along.
+    /// The links that lie in no mounted folder, and so must be created.
     pub fn missing_links(&self) -> impl Iterator<Item = (&PathBuf, &PathBuf)> {
         self.links.iter().filter(|(link, _)| self.access(link) == Access::None)
     }

@@ -1,7 +1,7 @@
 //! The agents' sessions that a later execution continues.
 //!
-//! Between two executions, a session lies in its home. While the run is suspended there is no worker and no home, so the
-//! sessions travel with the checkpoint, in one sealed file in the workspace.
+//! Between two executions, a session lies in its home. While the run is suspended there is no worker and no home, so
+//! the sessions travel with the checkpoint, in one sealed file in the workspace.
 
 mod archive;
 mod sealed;

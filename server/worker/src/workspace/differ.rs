@@ -14,9 +14,9 @@ use crate::process::{Input, User, within};
 use crate::run::{Run, blocking};
 use crate::tool::{self, Completed};
 
-const TIME_LIMIT: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(600);
 
-/// For an action that prints an answer.
+/// Runs an action that prints an answer, and parses the answer.
 pub async fn ask<T: DeserializeOwned>(run: &Run, action: Action, stop: &CancellationToken) -> anyhow::Result<T> {
     let done = call(run, action, None, stop).await?;
     serde_json::from_slice(&done.printed).context("cannot read the differ's answer")
@@ -30,7 +30,7 @@ pub async fn call(
 ) -> anyhow::Result<Completed> {
     let tmp = run.private_folder(run.tmp.join(format!("differ-{}", Uuid::new_v4().simple())), run.user).await?;
     let mut differ = run.tool("/proc/self/exe", &["diff"], &tmp);
-    // It becomes the run's user by itself, since that user need not be able to run this program's file.
+    // The differ switches to the run's user by itself, since that user need not be able to run this program's file.
     if let Some(User { uid, gid }) = differ.user.take() {
         differ.arguments.extend(["--user".to_owned(), uid.to_string(), gid.to_string()]);
     }
@@ -39,12 +39,11 @@ pub async fn call(
     differ.input = Input::Text(serde_json::to_string(&Request { source: run.spec.source.revision.clone(), action })?);
 
     let stop = stop.child_token();
-    let (outcome, out_of_time) =
-        within(TIME_LIMIT, &stop, tool::complete(run, &differ, sink, Duration::MAX, &stop)).await;
+    let (outcome, out_of_time) = within(TIMEOUT, &stop, tool::complete(run, &differ, sink, Duration::MAX, &stop)).await;
     // Nothing waits for this, and the run's end removes whatever it misses.
     tokio::spawn(blocking(move || Ok(remove_trees([tmp])?)));
     if out_of_time {
-        bail!("Git took more than {TIME_LIMIT:?}");
+        bail!("Git took more than {TIMEOUT:?}");
     }
     let done = outcome?;
     ensure!(done.status.success(), "the comparison failed{}", done.stderr_tail.labelled(": "));

@@ -32,12 +32,14 @@ pub async fn until_run_fills_it(run: &Run, min_free: MinFree) -> String {
         let now = SystemTime::now();
         let mut free = free_bytes_for(folder.path()).await;
         if free >= min_free.0 {
-            (last_had_room, baseline, last_taken) = (now, None, 0);
+            last_had_room = now;
+            baseline = None;
+            last_taken = 0;
         } else if free < last_free {
             let usage = usage_of(run, last_had_room).await;
             let taken = usage.total.saturating_sub(*baseline.get_or_insert(usage.total - usage.in_new_files));
             free = free_bytes_for(folder.path()).await;
-            // A run that has stopped growing is not ended for what another one writes.
+            // A run that has stopped growing is not ended for what another run writes.
             if taken > last_taken && min_free.is_violated(taken, free) {
                 return format!(
                     "The run was filling the disk: it had just written {} MiB or more, and {} MiB of disk space were \
@@ -95,7 +97,7 @@ fn interval(min_free: MinFree, free: u64) -> Duration {
     Duration::from_millis(spare_bytes / FASTEST_BYTES_PER_MILLISECOND).clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL)
 }
 
-/// Where the file system does not say, there is room.
+/// The free space on the file system of `path`, or `u64::MAX` if the file system does not report it.
 pub fn free_bytes(path: &Path) -> u64 {
     let sizes = nix::sys::statvfs::statvfs(path).ok().filter(|sizes| sizes.blocks() > 0);
     sizes.map_or(u64::MAX, |sizes| sizes.blocks_available().saturating_mul(sizes.fragment_size()))
@@ -115,12 +117,13 @@ struct Usage {
     in_new_files: u64,
 }
 
-/// The room that a run's files take on its folder's file system. Those made after `moment` are new. It stops counting
-/// when its future is dropped.
+/// The room that a run's files take on its folder's file system. Files made after `moment` are new. The count stops
+/// when the future is dropped.
 async fn usage_of(run: &Run, moment: SystemTime) -> Usage {
     // A file's times come from a clock that lags by up to one tick of the kernel.
     let moment = moment - SHORTEST_INTERVAL;
-    let (folder, user) = (run.folder.path().to_owned(), run.user);
+    let folder = run.folder.path().to_owned();
+    let user = run.user;
     let mut pending = vec![folder.clone(), run.tmp.clone()];
     let abandoned = CancellationToken::new();
     let _abandon_on_drop = abandoned.clone().drop_guard();
@@ -135,7 +138,7 @@ async fn usage_of(run: &Run, moment: SystemTime) -> Usage {
         deleted_open_files().values().for_each(&mut count);
         // A run with a user of its own shares the machine's temporary folders.
         let is_own =
-            |path: &PathBuf| path.symlink_metadata().is_ok_and(|it| Some(it.uid()) == user.map(|user| user.uid));
+            |path: &PathBuf| path.symlink_metadata().is_ok_and(|file| Some(file.uid()) == user.map(|user| user.uid));
         pending.extend(["/tmp", "/var/tmp"].into_iter().flat_map(entries_of).filter(is_own));
         while !abandoned.is_cancelled()
             && let Some(path) = pending.pop()
@@ -152,7 +155,7 @@ async fn usage_of(run: &Run, moment: SystemTime) -> Usage {
     counting.await.unwrap_or_default()
 }
 
-/// Those that the run's processes hold, such as temporary files, by device and inode.
+/// The deleted files that the run's processes hold open, such as temporary files, by device and inode.
 fn deleted_open_files() -> HashMap<(u64, u64), fs::Metadata> {
     let descriptors = descendants(Pid::this()).into_iter().flat_map(|pid| entries_of(format!("/proc/{pid}/fd")));
     let files = descriptors.filter_map(|descriptor| descriptor.metadata().ok());

@@ -33,12 +33,12 @@ const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 pub struct Workspace<'a> {
     run: &'a Run,
     layers: Layers,
-    /// With one, `layers` is only a place to pass through on the way to or from control.
+    /// For a worker that shares no file with control. `layers` then holds a layer only while it is transferred.
     pub remote: Option<&'a Dialer>,
-    /// The layer that the files last matched, before this worker came.
+    /// The layer that the files last matched, before this worker started.
     base: Option<String>,
     saver: Arc<Mutex<Option<Saver>>>,
-    patch_turn: Mutex<()>,
+    patch_lock: Mutex<()>,
     is_restored: Cell<bool>,
     pub reviews: Reviews<'a>,
     pub sessions: Sessions<'a>,
@@ -52,7 +52,7 @@ impl<'a> Workspace<'a> {
             remote,
             base,
             saver: Arc::default(),
-            patch_turn: Mutex::default(),
+            patch_lock: Mutex::default(),
             is_restored: Cell::new(false),
             reviews: Reviews::new(run),
             sessions: Sessions::new(run),
@@ -63,11 +63,12 @@ impl<'a> Workspace<'a> {
         self.run.note(Level::Debug, "Restoring the workspace").await;
         self.is_restored.set(true);
         self.run.private_folder(self.run.folder.workspace(), self.run.user).await?;
-        let (layers, tree) = (self.layers.clone(), self.tree());
+        let layers = self.layers.clone();
+        let tree = self.tree();
         let (outcome, out_of_time) = within(budget, stop, async {
-            let fetched = self.fetch_lineage(&layer, stop).await?;
+            let fetched = self.fetch_with_ancestors(&layer, stop).await?;
             let restoring = move |watch: Watch| zeroshot_snapshot::restore(&layers, &layer, &tree, watch);
-            *self.saver.lock().await = Some(self.watched("Restoring the workspace", stop, restoring).await?);
+            *self.saver.lock().await = Some(self.run_on_tree("Restoring the workspace", stop, restoring).await?);
             for file in fetched {
                 remote::truncate(&file).await?;
             }
@@ -83,7 +84,8 @@ impl<'a> Workspace<'a> {
         Ok(outcome.context("Cannot restore the workspace")?)
     }
 
-    /// For a new checkout on which startup has run. A restored one has the record, and its agents' edits.
+    /// Records which files startup has decrypted in a new checkout. A restored workspace has that record already, and
+    /// also its agents' edits.
     pub async fn record_filtered_files(&self, stop: &CancellationToken) {
         if self.is_restored.get() || !checkout::may_have_attributes(&self.run.folder.workspace()).await {
             return;
@@ -95,14 +97,14 @@ impl<'a> Workspace<'a> {
         }
     }
 
-    /// Returns the layer that now holds the workspace, for a save.
-    pub async fn carry_out(
+    /// Returns the layer that now holds the workspace for a save, the tip for a seed, and otherwise an empty string.
+    pub async fn handle_request(
         &self,
         number: u64,
-        chore: WorkerRequest,
+        request: WorkerRequest,
         stop: &CancellationToken,
     ) -> Result<String, RequestError> {
-        let outcome = match chore {
+        let outcome = match request {
             WorkerRequest::StoreConversations => self.store_conversations().await.map(|()| String::new()),
             WorkerRequest::Save { layer, min_free } => self.save(number, layer, min_free, stop).await,
             WorkerRequest::Seed { mirror } => seed::make(self.run, &mirror, stop).await,
@@ -122,36 +124,45 @@ impl<'a> Workspace<'a> {
 
     async fn save(
         &self,
-        chore: u64,
+        request: u64,
         name: String,
         min_free: MinFree,
         stop: &CancellationToken,
     ) -> anyhow::Result<String> {
         let mut saver = self.saver.clone().lock_owned().await;
         self.reviews.store().await;
-        let (layers, tree, base, new) = (self.layers.clone(), self.tree(), self.base.clone(), name.clone());
+        let layers = self.layers.clone();
+        let tree = self.tree();
+        let base = self.base.clone();
+        let new = name.clone();
         let saving = move |watch: Watch| {
-            // If the base cannot be read, a full layer does without it.
+            // If the base cannot be read, the save makes a full layer.
             let start = || base.and_then(|base| Saver::after(&layers, &base).ok()).unwrap_or_default();
             let saved = saver.get_or_insert_with(start).save(&tree, &layers, &new, watch)?;
             Ok((saved, saver))
         };
         let file = self.layers.partial_path(&name)?;
         let stop = stop.child_token();
-        let saving = self.watched("Saving the workspace", &stop, saving);
+        let saving = self.run_on_tree("Saving the workspace", &stop, saving);
         // The next save must not build on this layer before control has it.
-        let (saved, _turn) = disk::within_limit(&file, min_free, disk::Writes::OnlyTheFile, &stop, saving).await?;
+        let (saved, _saver) = disk::within_limit(&file, min_free, disk::Writes::OnlyTheFile, &stop, saving).await?;
         for skipped in saved.skipped {
             self.run.note(Level::Warn, &format!("Not saved: {skipped}")).await;
         }
         if saved.layer == name {
-            self.hand_in_layer(chore, &name).await?;
+            self.upload_layer(request, &name).await?;
         }
         Ok(saved.layer)
     }
 
-    async fn patch(&self, chore: u64, file: &Path, min_free: MinFree, stop: &CancellationToken) -> anyhow::Result<()> {
-        let _turn = self.patch_turn.lock().await;
+    async fn patch(
+        &self,
+        request: u64,
+        file: &Path,
+        min_free: MinFree,
+        stop: &CancellationToken,
+    ) -> anyhow::Result<()> {
+        let _lock = self.patch_lock.lock().await;
         let making = async {
             let reviewed = self.reviews.change().await;
             let Some(control) = self.remote else {
@@ -159,16 +170,18 @@ impl<'a> Workspace<'a> {
             };
             let own = self.run.folder.path().join("changes.patch");
             patch::write(self.run, reviewed, &own, min_free, stop).await?;
-            transfer::store(control, chore, &own).await.and(Ok(tokio::fs::remove_file(&own).await?))
+            let uploaded = transfer::store(control, request, &own).await;
+            tokio::fs::remove_file(&own).await?;
+            uploaded
         };
-        self.announced(making, || Some("Still making the patch".to_owned())).await
+        self.with_progress_notes(making, || Some("Still making the patch".to_owned())).await
     }
 
-    /// A Git process that was killed leaves a lock, on which every later one fails.
+    /// A Git process that was killed leaves a lock, on which every later Git command fails.
     async fn remove_git_locks(&self, stop: &CancellationToken) -> anyhow::Result<()> {
         let search = [".", "-path", "*/.git/*", "-name", "*.lock", "-type", "f", "-delete"];
         let find = self.run.tool("find", &search, &self.run.folder.workspace());
-        // Its status would only tell of folders that cannot be read.
+        // The exit status would only report folders that cannot be read.
         tool::complete(self.run, &find, None, Duration::MAX, stop).await.map(drop)
     }
 
@@ -177,32 +190,38 @@ impl<'a> Workspace<'a> {
     }
 
     /// Runs work on the tree that can be stopped, and logs its progress for as long as it makes any.
-    async fn watched<T: Send + 'static>(
+    async fn run_on_tree<T: Send + 'static>(
         &self,
         what: &str,
         stop: &CancellationToken,
         work: impl FnOnce(Watch) -> anyhow::Result<T> + Send + 'static,
     ) -> anyhow::Result<T> {
-        let ((progress, mut latest), stop) = (watch::channel(Progress::default()), stop.clone());
+        let (progress, mut latest) = watch::channel(Progress::default());
+        let stop = stop.clone();
         let working = blocking(move || {
             work(&|so_far| {
                 progress.send_replace(so_far);
                 if stop.is_cancelled() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
             })
         });
-        self.announced(working, || {
+        self.with_progress_notes(working, || {
             let so_far = latest.borrow_and_update();
             so_far.has_changed().then(|| format!("{what}: {} files, {} MiB so far", so_far.files, so_far.bytes >> 20))
         })
         .await
     }
 
-    async fn announced<T>(&self, work: impl Future<Output = T>, mut news: impl FnMut() -> Option<String>) -> T {
+    /// Awaits `work`, and logs the text from `note` at intervals.
+    async fn with_progress_notes<T>(
+        &self,
+        work: impl Future<Output = T>,
+        mut note: impl FnMut() -> Option<String>,
+    ) -> T {
         let mut work = pin!(work);
         loop {
             match tokio::time::timeout(PROGRESS_INTERVAL, &mut work).await {
                 Ok(outcome) => return outcome,
-                Err(_) => self.run.note(Level::Info, &news().unwrap_or_default()).await,
+                Err(_) => self.run.note(Level::Info, &note().unwrap_or_default()).await,
             }
         }
     }

@@ -12,7 +12,7 @@ use super::{differ, disk};
 use crate::differ::{Action, Change};
 use crate::run::Run;
 
-/// Writes `file` whole or not at all. Without a `reviewed` change, it has the files as they are.
+/// Writes `file` whole or not at all. Without a `reviewed` change, the patch has the files as they are.
 pub async fn write(
     run: &Run,
     reviewed: Option<Change>,
@@ -21,7 +21,7 @@ pub async fn write(
     stop: &CancellationToken,
 ) -> anyhow::Result<()> {
     let partial = file.with_extension("partial");
-    // A crash may have left one.
+    // A crash may have left a partial file.
     let _ = fs::remove_file(&partial).await;
     let stop = stop.child_token();
     let generating = generate(run, reviewed, &partial, &stop);

@@ -13,10 +13,17 @@ use crate::transfer::{fetch_layer, store};
 
 impl Workspace<'_> {
     /// Gets a layer and its ancestors from control, and returns their files.
-    pub(super) async fn fetch_lineage(&self, layer: &str, stop: &CancellationToken) -> anyhow::Result<Vec<PathBuf>> {
-        let (mut files, mut next) = (Vec::new(), Some(layer.to_owned()));
-        while let Some((control, name)) = self.remote.zip(next) {
-            let (file, layers) = (self.layers.path(&name)?, self.layers.clone());
+    pub(super) async fn fetch_with_ancestors(
+        &self,
+        layer: &str,
+        stop: &CancellationToken,
+    ) -> anyhow::Result<Vec<PathBuf>> {
+        let Some(control) = self.remote else { return Ok(Vec::new()) };
+        let mut files = Vec::new();
+        let mut next = Some(layer.to_owned());
+        while let Some(name) = next {
+            let file = self.layers.path(&name)?;
+            let layers = self.layers.clone();
             ensure!(!files.contains(&file), "the layer {name} is its own ancestor");
             stop.run_until_cancelled(fetch_layer(control, &name, &file)).await.context("it was stopped")??;
             next = blocking(move || layers.parent_of(&name)).await?;
@@ -25,18 +32,22 @@ impl Workspace<'_> {
         Ok(files)
     }
 
-    pub(super) async fn hand_in_layer(&self, chore: u64, name: &str) -> anyhow::Result<()> {
-        let (Some(control), file) = (self.remote, self.layers.path(name)?) else { return Ok(()) };
-        let news = || Some("Still sending the checkpoint to the server".to_owned());
-        match self.announced(store(control, chore, &file), news).await {
+    pub(super) async fn upload_layer(&self, request: u64, name: &str) -> anyhow::Result<()> {
+        let file = self.layers.path(name)?;
+        let Some(control) = self.remote else { return Ok(()) };
+        let note = || Some("Still sending the checkpoint to the server".to_owned());
+        match self.with_progress_notes(store(control, request, &file), note).await {
             Ok(()) => Ok(truncate(&file).await?),
-            // Without its last layer, the next save is a full one.
-            Err(error) => fs::remove_file(&file).await.map_err(Into::into).and(Err(error)),
+            Err(error) => {
+                // Without its last layer, the next save makes a full layer.
+                fs::remove_file(&file).await?;
+                Err(error)
+            }
         }
     }
 }
 
-/// Frees the room of a layer that control has. A save asks only that its parent exists.
+/// Frees the disk space of a layer that control has. A save needs only that its parent's file exists.
 pub async fn truncate(layer: &Path) -> io::Result<()> {
     fs::write(layer, "").await
 }

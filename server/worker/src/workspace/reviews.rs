@@ -1,4 +1,4 @@
-//! Holds on to the tree on which the last reviews began. Until the next step starts, that tree is the run's change.
+//! Keeps the tree on which the last reviews began. Until the next step starts, that tree is the run's change.
 //!
 //! Reviewers share the workspace, and may write, stash or commit in it. Whatever they leave is undone before the next
 //! node starts, so that it is neither delivered nor taken for the next step's work.
@@ -34,26 +34,33 @@ enum Review {
 
 pub struct Reviews<'a> {
     run: &'a Run,
-    /// `None` from the start of a step. It is read from [`FILE`] once, before any agent of this worker could write that.
+    /// `None` from the start of a step. It is read from [`FILE`] once, before any agent of this worker could write
+    /// that.
     last: OnceCell<RefCell<Option<Review>>>,
     /// Whether a reviewer has been at work since the files last matched the review's.
     has_leftovers: Cell<bool>,
-    /// How many are running.
+    /// How many steps and verifiers are running.
     steps: Cell<usize>,
     verifiers: Cell<usize>,
     /// Held while a node gets ready to start.
-    turn: Mutex<()>,
+    start_lock: Mutex<()>,
 }
 
 impl<'a> Reviews<'a> {
     pub fn new(run: &'a Run) -> Self {
-        let (last, has_leftovers, steps, verifiers, turn) = Default::default();
-        Self { run, last, has_leftovers, steps, verifiers, turn }
+        Self {
+            run,
+            last: OnceCell::new(),
+            has_leftovers: Cell::new(false),
+            steps: Cell::new(0),
+            verifiers: Cell::new(0),
+            start_lock: Mutex::new(()),
+        }
     }
 
     /// Runs an agent node's `execution`, on the files that it is meant to see.
     pub async fn around(&self, is_review: bool, cancel: &CancellationToken, execution: impl Future<Output = ()>) {
-        let turn = self.turn.lock().await;
+        let start_lock = self.start_lock.lock().await;
         let running = if is_review {
             self.before_verifier(cancel).await;
             &self.verifiers
@@ -62,7 +69,7 @@ impl<'a> Reviews<'a> {
             &self.steps
         };
         running.update(|count| count + 1);
-        drop(turn);
+        drop(start_lock);
         execution.await;
         running.update(|count| count - 1);
     }
@@ -79,7 +86,7 @@ impl<'a> Reviews<'a> {
     }
 
     async fn before_verifier(&self, cancel: &CancellationToken) {
-        // Beside a step there is no telling who wrote what.
+        // While a step runs, a reviewer's changes cannot be told from the step's.
         if self.steps.get() > 0 {
             return;
         }
@@ -98,7 +105,8 @@ impl<'a> Reviews<'a> {
         self.has_leftovers.set(true);
     }
 
-    /// Comes before startup, whose own changes are not a reviewer's.
+    /// Undoes what reviewers left in a restored workspace. It runs before startup, whose own changes are not a
+    /// reviewer's.
     pub async fn after_restore(&self, stop: &CancellationToken) {
         self.has_leftovers.set(true);
         self.undo_leftovers(stop).await;
@@ -135,12 +143,12 @@ impl<'a> Reviews<'a> {
         }
     }
 
-    /// Delivery has committed the change, or the forge has brought it up to date.
+    /// Records a new change, after delivery has committed the reviewed change or the forge has brought it up to date.
     pub async fn replace(&self, change: Change) {
         self.set(Some(Review::Of(change))).await;
     }
 
-    /// Delivery is about to bring in files that no reviewer has seen.
+    /// Cancels the review, since delivery is about to bring in files that no reviewer has seen.
     pub async fn void(&self, reason: String) {
         self.set(Some(Review::Void(reason))).await;
     }
@@ -153,7 +161,7 @@ impl<'a> Reviews<'a> {
         }
     }
 
-    /// Writes [`FILE`] if it is not what we know, as when an agent has changed it.
+    /// Writes [`FILE`] if it differs from the review in memory, as when an agent has changed it.
     pub async fn store(&self) {
         let wanted = self.get().await.and_then(|review| serde_json::to_vec(&review).ok());
         let path = self.path();

@@ -13,8 +13,8 @@ use crate::differ::Action;
 use crate::workspace::differ;
 
 impl Conversation<'_, '_> {
-    /// Fails a step that was denied a tool and has nothing to show: no output, no file that it wrote, and no
-    /// earlier change of the run's.
+    /// Fails a step that was denied a tool and has nothing to show: no output, no file that it wrote, and no earlier
+    /// change in the run.
     pub(super) async fn refuse_empty_success(&mut self, denial: Option<String>) -> anyhow::Result<()> {
         let paths = self.harness.repository_settings();
         if paths.is_empty() || !matches!(self.job.contract, Contract::Step { output: Type::Null }) {

@@ -74,7 +74,7 @@ impl Confidential {
         Redactor::named(credentials.map(|entry| (entry.name.as_str(), entry.value.as_str())))
     }
 
-    /// The names of those that are too short to be masked.
+    /// The names of the secrets that are too short to be masked.
     pub fn unmasked(&self) -> impl Iterator<Item = &str> {
         self.0.iter().filter(|entry| entry.value.len() < SHORTEST_SECRET).map(|entry| entry.name.as_str())
     }

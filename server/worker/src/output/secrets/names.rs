@@ -3,7 +3,7 @@
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Role {
     Secret,
-    /// It identifies a key, and opens nothing by itself.
+    /// The value identifies a key, and opens nothing by itself.
     KeyId,
     Setting,
     Unknown,
@@ -12,10 +12,10 @@ pub enum Role {
 /// These name a secret wherever they stand, also at the end of a word, as in `PGPASSWORD`.
 const SECRET_ENDINGS: &str = "accesskey apikey credential passcode passphrase passwd password privatekey secret token";
 const SECRET_ABBREVIATIONS: &str = "cred pass pat pw pwd";
-/// These name a secret only as the last word: `session_store` and `key_prefix` are none.
+/// These name a secret only as the last word: `session_store` and `key_prefix` are not secrets.
 const SECRET_LAST_WORDS: &str = "auth authorization bearer cookie jwt key keys mnemonic oauth pin private salt \
     session sessionid sig signature webhook";
-/// As a name's last word, these describe a secret and are none, as in `token_uri`.
+/// As a name's last word, these describe a secret without naming one, as in `token_uri`.
 const ATTRIBUTES: &str = "alg algorithm arn at audience dir domain email endpoint expiration expires expiry file \
     format header host issuer mechanism method mode name path port provider region scheme scope source timeout ttl \
     type uri url user version";

@@ -8,7 +8,8 @@ pub fn pairs(line: &str) -> Vec<(&str, String)> {
     if let Some((name, value)) = xml_element(line) {
         return vec![(name, value.to_owned())];
     }
-    let (mut found, mut rest) = (Vec::new(), line);
+    let mut found = Vec::new();
+    let mut rest = line;
     while let Some(at) = assignment_in(rest) {
         let before = rest[..at].trim_end_matches([' ', '\t', '"', '\'']);
         let name = before.rsplit(|c| !is_in_name(c)).next().unwrap_or_default();
@@ -55,7 +56,8 @@ fn is_assignment(text: &str) -> bool {
     matches!(text.as_bytes(), [b'=', ..] | [b':'] | [b':', b' ' | b'\t' | b'"' | b'\'', ..])
 }
 
-/// With both quotes. ODBC quotes with braces, and SQL and YAML write a quote within as two.
+/// The length of a quoted value, with both quotes. ODBC quotes with braces, and SQL and YAML write a quote within as
+/// two.
 fn quoted_length(text: &str) -> Option<usize> {
     let bytes = text.as_bytes();
     let closing = match bytes.first()? {
@@ -85,7 +87,7 @@ fn unescape(quoted: &str) -> Option<String> {
     }
 }
 
-/// A separator ends a value only if another name follows, since a password may have one in it.
+/// A separator ends a value only if another name follows, since a password may contain a separator.
 fn bare_length(text: &str) -> usize {
     let starts_a_pair = |(at, separator): &(usize, &str)| {
         let next = &text[at + 1..];

@@ -22,7 +22,7 @@ const OPENSSH_KEY_START: &str = "b3BlbnNzaC1rZXktdjE";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Certainty {
-    /// It may be an identifier, which a repository is free to hold.
+    /// The part may be an identifier, which a repository is free to hold.
     Possible,
     Certain,
 }
@@ -61,7 +61,7 @@ impl Parts {
         let value = value.trim();
         let Some(budget) = self.budget.checked_sub(value.len()) else { return };
         self.budget = budget;
-        let is_base_address = is_address(value) && Address::all_in(value).iter().all(|it| it.path.is_empty());
+        let is_base_address = is_address(value) && Address::all_in(value).iter().all(|address| address.path.is_empty());
         match role {
             Role::Secret if !is_base_address && !is_path(value) => self.add(value, Certainty::Certain),
             Role::Unknown if looks_random(value) && !is_address(value) && !is_setting(value) => {
@@ -126,7 +126,8 @@ impl Parts {
 
     fn lines(&mut self, text: &str) {
         // In YAML, a name with no value beside it names the lines below.
-        let (mut block_role, mut is_in_public_pem) = (Role::Unknown, false);
+        let mut block_role = Role::Unknown;
+        let mut is_in_public_pem = false;
         for line in text.lines().map(str::trim) {
             if line.contains("-----BEGIN ") {
                 is_in_public_pem = line.contains("CERTIFICATE") || line.contains("PUBLIC KEY");
@@ -175,7 +176,7 @@ impl Parts {
 
     fn address(&mut self, role: Role, address: &Address) {
         self.login(address);
-        for (name, value) in address.parameters.split(['&', ';', '#', '?']).filter_map(|it| it.split_once('=')) {
+        for (name, value) in address.parameters.split(['&', ';', '#', '?']).filter_map(|pair| pair.split_once('=')) {
             self.encoded_value(role_of(name, value), value);
         }
         for segment in address.path.split('/').filter(|segment| is_web(address.scheme) && is_token_in_path(segment)) {
@@ -249,7 +250,7 @@ fn is_token_in_path(segment: &str) -> bool {
     is_one_long_word || segment.len() >= 16 && looks_random(segment) && !segment.contains(['.', '%', '@'])
 }
 
-/// The text that it encodes, if it is base64 of a text.
+/// `None` unless `text` is base64 that encodes text.
 fn decode_base64(text: &str) -> Option<String> {
     let unwrapped = text.replace(['\r', '\n'], "").replace('-', "+").replace('_', "/");
     let decoded = String::from_utf8(STANDARD_NO_PAD.decode(unwrapped.trim_end_matches('=')).ok()?).ok()?;

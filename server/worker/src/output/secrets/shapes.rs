@@ -3,7 +3,7 @@
 const MODEL_PREFIXES: &str = "anthropic claude codestral deepseek gemini gemma gpt grok kimi llama mistral openai qwen";
 const DIRECTIONS: &str = "central east north northeast northwest south southeast southwest west";
 
-/// Whether it looks generated, as a token does, and not composed of words and numbers.
+/// Whether the value looks generated, as a token does, and not composed of words and numbers.
 pub fn looks_random(value: &str) -> bool {
     if value.contains(char::is_whitespace) {
         return false;
@@ -23,13 +23,13 @@ pub fn looks_random(value: &str) -> bool {
     mixes_digits || mixes_cases || mixes_symbols || longest_run >= 32
 }
 
-/// So common in ordinary text that finding it there proves nothing.
+/// Whether the value is so common in ordinary text that finding it there proves nothing.
 pub fn is_common(value: &str) -> bool {
     let is_word = value.len() <= 10 && value.bytes().all(|byte| byte.is_ascii_lowercase());
     is_word || is_switch(value) || value.len() <= 7 && is_number(value)
 }
 
-/// It stands where a secret would, and is none.
+/// Whether the value only stands in for a secret, as `${TOKEN}` does.
 pub fn is_placeholder(value: &str) -> bool {
     let is_reference = value.strip_prefix('$').is_some_and(|name| {
         name.starts_with('{') && name.ends_with('}')
@@ -39,7 +39,7 @@ pub fn is_placeholder(value: &str) -> bool {
     is_reference || is_pem_boundary || value == "x-oauth-basic"
 }
 
-/// Whether it is a setting whatever its name.
+/// Whether the value is a setting whatever its name.
 pub fn is_setting(value: &str) -> bool {
     is_switch(value) || is_number(value) || is_region(value) || is_model(value) || is_location(value)
 }
@@ -71,7 +71,7 @@ pub fn is_uuid(value: &str) -> bool {
     value.len() == 36 && uuid::Uuid::try_parse(value).is_ok()
 }
 
-/// With or without a port.
+/// A host name or an IP address, with or without a port.
 fn is_host(value: &str) -> bool {
     let (host, has_port) = match value.rsplit_once(':') {
         Some((host, port)) if port.parse::<u16>().is_ok() => (host, true),
