@@ -56,6 +56,9 @@ pub trait Harness: Sync {
         &[]
     }
 
+    /// The files and folders from which it resumes a session, relative to the home. They outlast a suspension.
+    fn session_paths(&self) -> &'static [&'static str];
+
     fn reserved(&self) -> Reserved;
 
     /// Whether the CLI can be told a model's `contextWindow` and `maxTokens`.

@@ -15,8 +15,8 @@ use tokio_util::codec::{FramedRead, LinesCodec, LinesCodecError};
 use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, warn};
 use uuid::Uuid;
-use zeroshot_protocol::link::{Command, Handshake, MirrorPack, Report, RequestError, WorkerRequest};
-use zeroshot_worker::Stream;
+use zeroshot_protocol::link::{Command, Handshake, Report, RequestError, MirrorPack, WorkerRequest};
+use zeroshot_worker::host::Stream;
 
 /// When this many reports wait for the ledger, the worker waits too.
 const REPORT_BACKLOG: usize = 32;

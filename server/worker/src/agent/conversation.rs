@@ -17,10 +17,10 @@ use zeroshot_protocol::submission::RESERVED_NAMES;
 
 use super::answer::Expected;
 use super::calls::Calls;
-use super::{Session, prompt, turn};
-use crate::output::Logger;
+use super::{prompt, turn};
 use crate::process::{Input, Program};
-use crate::run::{Run, Variables};
+use crate::run::{Logger, Run, Variables};
+use crate::sessions::Session;
 
 pub const MAX_CORRECTIONS: u32 = 2;
 
@@ -43,10 +43,12 @@ pub(super) struct Conversation<'a, 'run> {
 
 impl Conversation<'_, '_> {
     /// Takes turns until there is a valid answer, or no try is left. An error is a crash.
-    pub async fn hold(mut self) -> anyhow::Result<Result<Value, Malformed>> {
+    pub async fn run(mut self) -> anyhow::Result<Result<Value, Malformed>> {
         let name = self.harness.name();
         let first_prompt = prompt::task(self.job, &self.run.spec.context, self.expected.schema());
-        let (mut prompt, mut corrections, mut first_failure) = (first_prompt.clone(), 0, None);
+        let mut prompt = first_prompt.clone();
+        let mut corrections = 0;
+        let mut first_failure = None;
         let mut first_denial = None;
         loop {
             let (transcript, ending) = match self.turn(&prompt, false).await? {
@@ -77,6 +79,13 @@ impl Conversation<'_, '_> {
                     if transcript.session.is_some() {
                         prompt = prompt::CONTINUE.to_owned();
                     }
+                }
+                // Setup may have installed another version of the CLI, which cannot read the stored session.
+                Ending::Failed(cause) if self.session.is_unverified => {
+                    let notice = format!("{name} did not resume its stored conversation, and starts afresh: {cause}");
+                    self.log.note(Level::Debug, &notice).await;
+                    self.session.reset();
+                    prompt = first_prompt.clone();
                 }
                 Ending::Failed(cause) => match first_failure.filter(|first| *first != cause) {
                     Some(first) => bail!("{name} failed: {cause}. Before that: {first}"),
@@ -113,9 +122,10 @@ impl Conversation<'_, '_> {
                 .await
                 .context("cannot write the agent's settings")?;
         }
-        let (input, pipe) = match calls.is_empty() {
-            true => (Input::Text(escaped.unwrap_or_else(|| prompt.to_owned())), Calls::default()),
-            false => (Input::File(self.input_pipe.to_owned()), Calls::open(self.input_pipe.to_owned()).await?),
+        let (input, pipe) = if calls.is_empty() {
+            (Input::Text(escaped.unwrap_or_else(|| prompt.to_owned())), Calls::default())
+        } else {
+            (Input::File(self.input_pipe.to_owned()), Calls::open(self.input_pipe.to_owned()).await?)
         };
         let program = Program {
             name: self.harness.program().to_owned(),
@@ -129,7 +139,7 @@ impl Conversation<'_, '_> {
         };
         let mut transcript = Transcript::opening_with(calls);
         transcript.is_resumed = self.session.id.is_some();
-        let ending = turn::take(self.run, self.harness, &program, pipe, &mut transcript, self.log, self.cancel).await?;
+        let ending = turn::run(self.run, self.harness, &program, pipe, &mut transcript, self.log, self.cancel).await?;
 
         let usage = match transcript.session_tokens {
             Some(total) => total.since(std::mem::replace(&mut self.session.tokens_so_far, total)),
@@ -142,6 +152,9 @@ impl Conversation<'_, '_> {
             }
             (ending, ..) => ending,
         };
+        if matches!(ending, Ending::Answered(_)) || usage.output > 0 {
+            self.session.is_unverified = false;
+        }
         // A CLI that we cut off may not have saved its session.
         if self.session.id.is_none() && ending != Ending::KeyRefused {
             self.session.id = transcript.session.clone();
@@ -152,7 +165,7 @@ impl Conversation<'_, '_> {
     fn variables(&self) -> anyhow::Result<Variables> {
         let mut variables = self.run.variables(&self.session.home);
         variables.insert("TMPDIR".to_owned(), self.tmp.display().to_string());
-        let of_lane = self.harness.fields(self.job.lane.provider).concat();
+        let lane_fields = self.harness.fields(self.job.lane.provider).concat();
         for (key, name) in
             self.job.connections.iter().flat_map(|(key, names)| names.iter().map(move |name| (key, name)))
         {
@@ -162,7 +175,7 @@ impl Conversation<'_, '_> {
             let value = self.run.spec.secrets.field(key, name).with_context(|| format!("{name} has no value"))?;
             // A pasted key often brings a line end along, which no HTTP header can hold.
             let value =
-                if of_lane.contains(&name.as_str()) { value.trim_start_matches('\u{feff}').trim() } else { value };
+                if lane_fields.contains(&name.as_str()) { value.trim_start_matches('\u{feff}').trim() } else { value };
             variables.insert(name.clone(), value.to_owned());
         }
         variables.extend(self.job.variables.clone());
@@ -171,7 +184,9 @@ impl Conversation<'_, '_> {
 }
 
 fn write_private(path: &Path, content: &Value) -> anyhow::Result<()> {
-    path.parent().map(fs::create_dir_all).transpose()?;
+    if let Some(folder) = path.parent() {
+        fs::create_dir_all(folder)?;
+    }
     // An earlier turn's agent may have put anything there, such as a pipe that never opens.
     let _ = fs::remove_file(path);
     let mut file = File::options().write(true).create_new(true).mode(0o600).open(path)?;

@@ -7,39 +7,25 @@ mod events;
 mod prompt;
 mod turn;
 
-use std::cell::RefCell;
-use std::collections::HashMap;
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, bail};
 use tokio_util::sync::CancellationToken;
 use zeroshot_graph::{Name, NodeError};
-use zeroshot_protocol::event::{Completion, Origin, Usage};
+use zeroshot_protocol::event::{Completion, Origin};
 use zeroshot_protocol::link::Job;
 
 use self::answer::Expected;
 use self::conversation::{Conversation, MAX_CORRECTIONS, Malformed};
 use crate::folder::remove_trees;
-use crate::home;
-use crate::output::Logger;
+use crate::home::Homes;
 use crate::process::within;
-use crate::run::Run;
+use crate::run::{Logger, Run};
+use crate::search_path::locate;
+use crate::sessions::{Session, Sessions};
 
-/// The conversations that wait for their node instance's next visit.
-#[derive(Default)]
-pub struct Sessions(RefCell<HashMap<u64, Session>>);
-
-/// A CLI's conversation, which it keeps in its home.
-struct Session {
-    home: PathBuf,
-    id: Option<String>,
-    /// The CLIs report running totals.
-    tokens_so_far: Usage,
-}
-
-/// Fails unless each CLI is on the agents' `PATH`, and within their reach.
+/// Fails unless each CLI is on the agents' `PATH`, and the run's user can reach it.
 pub async fn find(run: &Run, programs: Vec<Name>) -> anyhow::Result<()> {
     let path = run.path();
     run.as_user(move || {
@@ -56,19 +42,14 @@ pub async fn find(run: &Run, programs: Vec<Name>) -> anyhow::Result<()> {
     .await
 }
 
-pub fn locate(program: &str, path: &str) -> Option<PathBuf> {
-    std::env::split_paths(path).map(|folder| folder.join(program)).find(|file| is_program(file))
-}
-
-pub fn is_program(file: &Path) -> bool {
-    file.metadata().is_ok_and(|metadata| metadata.is_file() && metadata.permissions().mode() & 0o111 != 0)
-}
-
-/// Runs a job to its end and reports that.
-pub async fn execute(run: &Run, sessions: &Sessions, job: &Job, cancel: &CancellationToken) {
+/// Runs a job to its end and reports the outcome.
+pub async fn execute(run: &Run, homes: &Homes<'_>, sessions: &Sessions<'_>, job: &Job, cancel: &CancellationToken) {
     let execution = job.execution.number;
     let mut log = Logger::new(run, Origin::Agent, Some(job.execution.clone()));
-    let mut session = job.shared_session.and_then(|instance| sessions.0.borrow_mut().remove(&instance));
+    let mut session = match job.shared_session {
+        Some(instance) => sessions.take(homes, instance).await,
+        None => None,
+    };
     let tmp = run.tmp.join(execution.to_string());
     let schema_file = run.folder.internal().join(format!("schema-{execution}.json"));
     let input_pipe = run.folder.internal().join(format!("input-{execution}"));
@@ -77,15 +58,26 @@ pub async fn execute(run: &Run, sessions: &Sessions, job: &Job, cancel: &Cancell
     let (outcome, out_of_time) = within(limit, cancel, async {
         let session = match &mut session {
             Some(session) => session,
-            none => none.insert(Session::new(run, execution).await?),
+            none => none.insert(Session::new(homes, execution).await?),
         };
         let harness = zeroshot_agents::named(job.lane.harness.as_str())?;
         let expected = Expected::new(&job.contract, harness.schema_dialect());
         run.private_folder(tmp.clone(), run.user).await?;
         tokio::fs::write(&schema_file, expected.schema()).await.context("cannot write the answer's schema")?;
         tokio::fs::set_permissions(&schema_file, PermissionsExt::from_mode(0o644)).await?;
-        let (tmp, schema_file, input_pipe, log) = (&tmp, &schema_file, &input_pipe, &mut log);
-        Conversation { run, job, harness, session, expected, tmp, schema_file, input_pipe, log, cancel }.hold().await
+        let conversation = Conversation {
+            run,
+            job,
+            harness,
+            session,
+            expected,
+            tmp: &tmp,
+            schema_file: &schema_file,
+            input_pipe: &input_pipe,
+            log: &mut log,
+            cancel,
+        };
+        conversation.run().await
     })
     .await;
     log.flush().await;
@@ -101,21 +93,20 @@ pub async fn execute(run: &Run, sessions: &Sessions, job: &Job, cancel: &Cancell
         Err(error) => failure(NodeError::Crash, format!("{error:#}")),
     };
 
-    let is_sound =
+    let can_continue =
         matches!(completion, Some(Completion::Answer(_) | Completion::Failure { error: NodeError::Malformed, .. }));
     let mut leftovers = vec![tmp, schema_file, input_pipe];
-    match (session, job.shared_session) {
-        (Some(session), Some(instance)) if is_sound => drop(sessions.0.borrow_mut().insert(instance, session)),
-        (session, _) => leftovers.extend(session.map(|session| session.home)),
+    if let Some(session) = session {
+        if can_continue
+            && let Some(instance) = job.shared_session
+            && let Ok(harness) = zeroshot_agents::named(job.lane.harness.as_str())
+        {
+            sessions.keep(instance, session, harness.session_paths());
+        } else {
+            leftovers.push(session.home);
+        }
     }
     // Nothing waits for this, and the run's end removes whatever it misses.
     tokio::task::spawn_blocking(move || remove_trees(leftovers));
     run.report_end(execution, completion).await;
-}
-
-impl Session {
-    async fn new(run: &Run, execution: u64) -> anyhow::Result<Self> {
-        let home = home::for_agent(run, execution).await?;
-        Ok(Self { home, id: None, tokens_so_far: Usage::default() })
-    }
 }

@@ -14,7 +14,7 @@ use zeroshot_protocol::wait::PullWatch;
 
 use super::error::DeliveryError;
 use crate::folder::CREDENTIALS;
-use crate::output::Logger;
+use crate::run::Logger;
 use crate::run::Run;
 use crate::workspace::Reviews;
 

@@ -13,7 +13,7 @@ use crate::differ::MERGED;
 use crate::differ::index::GITLINK;
 use crate::git::Git;
 use crate::lfs::Pointer;
-use crate::process::{self, Input};
+use crate::process::Input;
 use crate::refs;
 
 pub struct WorkspaceGit<'a> {
@@ -229,7 +229,7 @@ impl<'a> WorkspaceGit<'a> {
         let file = format!(".git/{}", pointer.object_path().display());
         let cat = run.tool("cat", &[&file], &self.folder);
         let timeout = Duration::from_secs(600);
-        Ok(process::complete(run, &cat, Some(sink), timeout, self.context.cancel).await?.status.success())
+        Ok(crate::tool::complete(run, &cat, Some(sink), timeout, self.context.cancel).await?.status.success())
     }
 }
 

@@ -10,8 +10,9 @@ use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::authorship::Author;
 
 use crate::git::quote_in_config;
-use crate::process::{User, complete};
+use crate::process::User;
 use crate::run::Run;
+use crate::tool::complete;
 
 const FILE: &str = ".gitconfig";
 const SYSTEM_FILE: &str = "/etc/gitconfig";
@@ -64,7 +65,8 @@ impl Identity {
             return Ok(self);
         }
         let mut git = run.tool("git", &["config", "--global", "--null", "--get-regexp", r"^user\.(name|email)$"], home);
-        (git.folder, git.user) = (home.to_owned(), owner);
+        git.folder = home.to_owned();
+        git.user = owner;
         let printed = complete(run, &git, None, READ_TIMEOUT, stop).await?.printed;
         for entry in String::from_utf8_lossy(&printed).split('\0') {
             match entry.split_once('\n') {

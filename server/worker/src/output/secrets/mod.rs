@@ -8,14 +8,14 @@ mod shapes;
 #[cfg(test)]
 mod tests;
 
+use zeroshot_agents::Variables;
 use zeroshot_protocol::secrets::Secrets;
 
 use self::address::is_address;
 use self::names::{Role, role_of};
 use self::parts::{Certainty, Parts};
 use super::Redactor;
-use super::spellings::SHORTEST_SECRET;
-use crate::run::Variables;
+use super::encodings::SHORTEST_SECRET;
 
 /// Every value that a log must not show.
 pub struct Confidential(Vec<Entry>);
@@ -74,7 +74,7 @@ impl Confidential {
         Redactor::named(credentials.map(|entry| (entry.name.as_str(), entry.value.as_str())))
     }
 
-    /// The names of those that are too short to be masked.
+    /// The names of the secrets that are too short to be masked.
     pub fn unmasked(&self) -> impl Iterator<Item = &str> {
         self.0.iter().filter(|entry| entry.value.len() < SHORTEST_SECRET).map(|entry| entry.name.as_str())
     }

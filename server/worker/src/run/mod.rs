@@ -1,21 +1,25 @@
-//! What every part of a worker shares: the assignment, the run's folder, its redactor and the way up to control.
+//! What every part of a worker shares: its configuration, the run's folder, its redactor and the outbox for reports.
 
+mod logger;
+
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Context;
+use tokio_util::sync::CancellationToken;
 pub use zeroshot_agents::Variables;
 use zeroshot_protocol::event::{Completion, Level, Origin};
 use zeroshot_protocol::link::{Report, RunSpec, Settings, WorkerConfig};
 use zeroshot_protocol::text::abridge;
 
+pub use self::logger::Logger;
 use crate::folder::{RunFolder, create_private};
-use crate::home::Homes;
 use crate::limits::Limits;
 use crate::link::Outbox;
-use crate::output::{Confidential, Logger, Redactor, SHORTEST_SECRET};
-use crate::process::nursery::Nursery;
-use crate::process::{Account, Input, Program, User};
+use crate::output::{Confidential, Redactor, SHORTEST_SECRET};
+use crate::process::forkserver::Forkserver;
+use crate::process::{Account, Input, Process, Program, User};
 use crate::sandbox::Sandbox;
 
 const MAX_CAUSE_BYTES: usize = 4000;
@@ -26,31 +30,31 @@ pub struct Run {
     pub tmp: PathBuf,
     pub user: Option<User>,
     pub account: Account,
-    pub homes: Homes,
     pub spec: RunSpec,
     pub settings: Settings,
     pub redactor: Redactor,
-    /// It knows credentials alone. A setting, or a password such as `postgres`, must neither cut holes in an answer,
+    /// Masks only credentials. A setting, or a password such as `postgres`, must neither cut holes in an answer,
     /// which instructs the next agent, nor keep a file from being published.
     pub answer_redactor: Arc<Redactor>,
     pub limits: Option<Limits>,
     pub outbox: Outbox,
     pub sandbox: Option<Sandbox>,
-    /// It is in the sandbox, if there is one.
-    pub nursery: Nursery,
-    pub trusted_nursery: Nursery,
+    /// Runs in the sandbox, if there is one.
+    pub forkserver: Forkserver,
+    /// Runs outside the sandbox.
+    pub trusted_forkserver: Forkserver,
 }
 
 impl Run {
-    pub async fn open(assignment: WorkerConfig, outbox: Outbox) -> anyhow::Result<Self> {
-        let WorkerConfig { folder, user, spec, mut settings, .. } = assignment;
+    pub async fn open(config: WorkerConfig, outbox: Outbox) -> anyhow::Result<Self> {
+        let WorkerConfig { folder, user, spec, mut settings, .. } = config;
         let folder = RunFolder::new(folder);
         let tmp = {
             let folder = folder.clone();
             blocking(move || folder.create(user)).await.context("cannot create the run's folders")?
         };
         if let Some(host) = &settings.docker_host {
-            let host = crate::docker::offer(host, &tmp, user).context("cannot give the run its Docker endpoint")?;
+            let host = crate::docker::forward(host, &tmp, user).context("cannot give the run its Docker endpoint")?;
             settings.variables.insert("DOCKER_HOST".to_owned(), host);
         }
         let limits = settings.memory_limit.clone().map(Limits::watch);
@@ -58,20 +62,19 @@ impl Run {
             let tmp = tmp.clone();
             blocking(move || Ok(Account::of(user, &tmp))).await?
         };
-        let homes = Homes::new(spec.authorship.identity.as_ref().unwrap_or(&settings.commit_author));
         let confidential = Confidential::of(&spec.secrets, &settings.network);
-        let sandbox = settings.confinement.clone().map(|it| Sandbox::new(it, &settings.path, &folder, &tmp));
+        let sandbox =
+            settings.confinement.clone().map(|confinement| Sandbox::new(confinement, &settings.path, &folder, &tmp));
         let run = Self {
             redactor: confidential.log_redactor()?,
             answer_redactor: Arc::new(confidential.credential_redactor()?),
-            nursery: Nursery::new(sandbox.clone()),
-            trusted_nursery: Nursery::new(None),
+            forkserver: Forkserver::new(sandbox.clone()),
+            trusted_forkserver: Forkserver::new(None),
             sandbox,
             folder,
             tmp,
             user,
             account,
-            homes,
             spec,
             settings,
             limits,
@@ -102,9 +105,36 @@ impl Run {
         self.report(Report::Ended { execution, completion }).await;
     }
 
+    /// Logs each limit that the run meets, and never returns. An agent may survive the death of its compiler, and only
+    /// the log can then say what happened.
+    pub async fn log_limits_met(&self) {
+        let Some(limits) = &self.limits else { return std::future::pending().await };
+        loop {
+            limits.next_check().await;
+            for notice in limits.new_notices() {
+                self.note(Level::Warn, notice).await;
+            }
+        }
+    }
+
     /// Logs a line of our own about the whole run, unless it is empty.
     pub async fn note(&self, level: Level, text: &str) {
         Logger::new(self, Origin::Server, None).note(level, text).await;
+    }
+
+    /// Starts a program under a reaper. See [`Process::start`].
+    pub async fn start(
+        &self,
+        program: &Program,
+        stdout: OwnedFd,
+        stderr: OwnedFd,
+        stop: &CancellationToken,
+    ) -> anyhow::Result<Process> {
+        let leaves_sandbox = program.is_trusted && self.sandbox.is_some();
+        let forkserver = if leaves_sandbox { &self.trusted_forkserver } else { &self.forkserver };
+        // The programs that we run for ourselves get no `USER`, and need no account either.
+        let needs_account = program.user == self.user && program.variables.contains_key("USER");
+        Process::start(forkserver, program, needs_account.then_some(&self.account), stdout, stderr, stop).await
     }
 
     /// A program that we run for ourselves in the workspace. It gets nothing from the run's own environment.
@@ -160,14 +190,16 @@ impl Run {
         &self,
         work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
     ) -> anyhow::Result<T> {
-        let (user, sandbox) = (self.user, self.sandbox.clone());
+        let user = self.user;
+        let sandbox = self.sandbox.clone();
         let (sender, outcome) = tokio::sync::oneshot::channel();
         std::thread::Builder::new().spawn(move || {
             if let Some(user) = user {
                 nix::unistd::setfsgid(user.gid.into());
                 nix::unistd::setfsuid(user.uid.into());
             }
-            let _ = sender.send(sandbox.as_ref().map_or(Ok(()), Sandbox::restrict_thread).and_then(|()| work()));
+            let restricted = sandbox.as_ref().map_or(Ok(()), Sandbox::restrict_thread);
+            let _ = sender.send(restricted.and_then(|()| work()));
         })?;
         outcome.await?
     }

@@ -1,5 +1,5 @@
-//! The process that forks a worker's reapers. To load this large program anew for each takes longer than most Git
-//! commands do, and the worker itself cannot fork: it has threads, and holds the run's secrets.
+//! The fork server: the process that forks a worker's reapers. To load this large program anew for each reaper takes
+//! longer than most Git commands do, and the worker itself cannot fork: it has threads, and holds the run's secrets.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
@@ -14,8 +14,10 @@ use tokio::io::Interest;
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
 use tokio::sync::Mutex;
+use zeroshot_protocol::link::Confinement;
 
 use super::reaper;
+use crate::folder::{RunFolder, remove_trees};
 use crate::sandbox::Sandbox;
 
 const SANDBOX_VARIABLE: &str = "ZEROSHOT_TARGET_SANDBOX";
@@ -24,18 +26,18 @@ const SANDBOX_VARIABLE: &str = "ZEROSHOT_TARGET_SANDBOX";
 pub type Streams = [OwnedFd; 3];
 
 /// The worker's end. The process starts when it is first needed, and again if it has been killed.
-pub struct Nursery {
+pub struct Forkserver {
     sandbox: Option<Sandbox>,
     running: Mutex<Option<(UnixStream, Child)>>,
 }
 
-impl Nursery {
-    /// In a `sandbox` it is the first process, so all that it has started ends with it.
+impl Forkserver {
+    /// In a `sandbox` the fork server is the first process, so all that it has started ends with it.
     pub fn new(sandbox: Option<Sandbox>) -> Self {
         Self { sandbox, running: Mutex::default() }
     }
 
-    pub(super) async fn order(&self, streams: Streams) -> io::Result<()> {
+    pub(super) async fn request_reaper(&self, streams: Streams) -> io::Result<()> {
         let mut running = self.running.lock().await;
         if let Some((socket, _)) = &*running
             && send(socket, &streams).await.is_ok()
@@ -45,7 +47,8 @@ impl Nursery {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         ours.set_nonblocking(true)?;
         let process = Command::from(command(self.sandbox.as_ref(), theirs)?).spawn()?;
-        send(&running.insert((UnixStream::from_std(ours)?, process)).0, &streams).await
+        let (socket, _) = running.insert((UnixStream::from_std(ours)?, process));
+        send(socket, &streams).await
     }
 
     pub async fn close(&self) {
@@ -64,8 +67,18 @@ fn command(sandbox: Option<&Sandbox>, socket: std::os::unix::net::UnixStream) ->
     Ok(command)
 }
 
-/// Starts a nursery that is given nothing to do, and fails if it cannot enter the sandbox.
-pub fn try_sandbox(sandbox: &Sandbox) -> anyhow::Result<()> {
+/// Fails unless this kernel lets an ordinary user confine a run. `folder` is made, and removed again.
+pub fn check_confinement(confinement: Confinement, path: &str, folder: &RunFolder) -> anyhow::Result<()> {
+    let sandbox = Sandbox::new(confinement, path, folder, &folder.create(None)?);
+    let restricted = std::thread::scope(|scope| scope.spawn(|| sandbox.restrict_thread()).join());
+    let restricted = restricted.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+    let entered = try_sandbox(&sandbox);
+    folder.close().and_then(|()| remove_trees([folder.path().to_owned()]))?;
+    restricted.and(entered)
+}
+
+/// Starts a fork server that is given nothing to do, and fails if it cannot enter the sandbox.
+fn try_sandbox(sandbox: &Sandbox) -> anyhow::Result<()> {
     let (_, theirs) = std::os::unix::net::UnixStream::pair()?;
     let done = command(Some(sandbox), theirs)?.output()?;
     ensure!(done.status.success(), "{}", String::from_utf8_lossy(&done.stderr).trim());
@@ -74,20 +87,21 @@ pub fn try_sandbox(sandbox: &Sandbox) -> anyhow::Result<()> {
 
 async fn send(socket: &UnixStream, streams: &Streams) -> io::Result<()> {
     let descriptors = streams.each_ref().map(AsRawFd::as_raw_fd);
-    let (byte, rights) = ([IoSlice::new(&[0])], [ControlMessage::ScmRights(&descriptors)]);
+    let byte = [IoSlice::new(&[0])];
+    let rights = [ControlMessage::ScmRights(&descriptors)];
     let sending = || Ok(sendmsg::<()>(socket.as_raw_fd(), &byte, &rights, MsgFlags::empty(), None).map(drop)?);
     socket.async_io(Interest::WRITABLE, sending).await
 }
 
-/// The nursery's `main`, which must be the only thread. It returns in each reaper too.
+/// The fork server's `main`, which must be the only thread. It returns in each reaper too.
 #[expect(unsafe_code)]
-pub fn fork_reapers() -> anyhow::Result<()> {
+pub fn run_forkserver() -> anyhow::Result<()> {
     prctl::set_name(c"zeroshot-reaper")?;
     if let Ok(sandbox) = std::env::var(SANDBOX_VARIABLE)
         && let Err(error) = serde_json::from_str::<Sandbox>(&sandbox)?.enter()
     {
         while let Some([worker, ..]) = receive()? {
-            reaper::tell(&worker.into(), Err(format!("cannot confine the run: {error:#}")));
+            reaper::send_report(&worker.into(), Err(format!("cannot confine the run: {error:#}")));
         }
         eprintln!("{error:#}");
         std::process::exit(1);
@@ -106,16 +120,17 @@ pub fn fork_reapers() -> anyhow::Result<()> {
                 unistd::dup2_stderr(stderr)?;
                 return reaper::reap(&worker.into());
             }
-            Err(error) => reaper::tell(&worker.into(), Err(format!("cannot start a process: {error}"))),
+            Err(error) => reaper::send_report(&worker.into(), Err(format!("cannot start a process: {error}"))),
         }
     }
     Ok(())
 }
 
-/// Nothing, once the worker has gone.
+/// `None` once the worker has gone.
 #[expect(unsafe_code)]
 fn receive() -> anyhow::Result<Option<Streams>> {
-    let (mut byte, mut space) = ([0], nix::cmsg_space!([RawFd; 3]));
+    let mut byte = [0];
+    let mut space = nix::cmsg_space!([RawFd; 3]);
     let mut bytes = [IoSliceMut::new(&mut byte)];
     let message = recvmsg::<()>(io::stdin().as_raw_fd(), &mut bytes, Some(&mut space), MsgFlags::MSG_CMSG_CLOEXEC)?;
     let Some(ControlMessageOwned::ScmRights(descriptors)) = message.cmsgs()?.next() else { return Ok(None) };

@@ -1,4 +1,4 @@
-//! The shapes in which programs print a secret.
+//! The encodings in which programs print a secret.
 
 use std::collections::BTreeSet;
 
@@ -16,7 +16,7 @@ pub fn long_lines(secret: &str) -> impl Iterator<Item = &str> {
     lines.filter(|line| line.len() >= SHORTEST_LINE && !line.starts_with("-----"))
 }
 
-pub fn spellings(secret: &str) -> BTreeSet<String> {
+pub fn encodings(secret: &str) -> BTreeSet<String> {
     let trimmed = secret.trim_start_matches('\u{feff}').trim();
     if trimmed.len() < SHORTEST_SECRET {
         return BTreeSet::new();
@@ -33,7 +33,7 @@ pub fn spellings(secret: &str) -> BTreeSet<String> {
     all.extend(in_shell(trimmed));
     all.extend(in_url(trimmed));
     all.extend(in_base64(trimmed));
-    all.retain(|spelling| spelling.len() >= SHORTEST_SECRET);
+    all.retain(|encoding| encoding.len() >= SHORTEST_SECRET);
     all
 }
 
@@ -44,15 +44,20 @@ fn in_json(secret: &str) -> [String; 8] {
         quoted[1..quoted.len() - 1].to_owned()
     };
     let numbering = |is_numbered: fn(char) -> bool, number: fn(&u16) -> String| -> String {
-        let spell = |c: char| match is_numbered(c) {
-            true => c.encode_utf16(&mut [0; 2]).iter().map(number).collect(),
-            false => escape(c.encode_utf8(&mut [0; 4])),
+        let encode = |c: char| {
+            if is_numbered(c) {
+                c.encode_utf16(&mut [0; 2]).iter().map(number).collect()
+            } else {
+                escape(c.encode_utf8(&mut [0; 4]))
+            }
         };
-        secret.chars().map(spell).collect()
+        secret.chars().map(encode).collect()
     };
     let lower = |unit: &u16| format!("\\u{unit:04x}");
-    let (once, python) = (escape(secret), numbering(|c| !c.is_ascii(), lower));
-    let (go, gson) = (numbering(|c| "<>&".contains(c), lower), numbering(|c| "<>&='".contains(c), lower));
+    let once = escape(secret);
+    let python = numbering(|c| !c.is_ascii(), lower);
+    let go = numbering(|c| "<>&".contains(c), lower);
+    let gson = numbering(|c| "<>&='".contains(c), lower);
     let dotnet = numbering(|c| !c.is_ascii() || "<>&'\"+`".contains(c), |unit| format!("\\u{unit:04X}"));
     [escape(&once), once.replace('/', "\\/"), python.replace('/', "\\/"), once, python, go, gson, dotnet]
 }
