@@ -1,8 +1,5 @@
 //! A workspace and its user behave as a clone on a developer's machine would.
 
-use std::fs::File;
-use std::time::UNIX_EPOCH;
-
 use uuid::Uuid;
 
 use crate::support::machine::{skip_for_lack_of, skipped_without_root};
@@ -49,7 +46,7 @@ fn assert_refs_as_in_a_clone(world: &World) {
 }
 
 /// Makes tags of each kind, and then moves one, replaces one, and changes the default branch.
-fn follow_the_remotes_refs(world: &World, before_each_run: impl Fn()) {
+fn follow_the_remotes_refs(world: &World) {
     let repository = &world.repository;
     let publish_tags = || repository.git(&["push", "--force", "--prune", "origin", "refs/tags/*:refs/tags/*"]);
     let aside = repository.git(&["commit-tree", "-m", "On no branch", "HEAD^{tree}"]);
@@ -58,7 +55,6 @@ fn follow_the_remotes_refs(world: &World, before_each_run: impl Fn()) {
     repository.git(&["tag", "old", &aside]);
     publish_tags();
     repository.commit(&[("NEWS", "Fresh.\n")]);
-    before_each_run();
     assert_refs_as_in_a_clone(world);
 
     repository.git(&["tag", "--force", "latest"]);
@@ -68,17 +64,14 @@ fn follow_the_remotes_refs(world: &World, before_each_run: impl Fn()) {
     // At the same commit as `main`, so that only the remote's own word tells which is the default.
     repository.git(&["push", "origin", "main:refs/heads/next/é"]);
     set_default_branch(repository, "next/é");
-    before_each_run();
     assert_refs_as_in_a_clone(world);
 
     repository.git(&["push", "--force", "origin", &format!("{aside}:refs/heads/next/é")]);
-    before_each_run();
     assert_refs_as_in_a_clone(world);
 
     // A bare repository's `HEAD` may name a branch that was never pushed.
     set_default_branch(repository, "master");
     repository.git(&["push", "origin", ":next/é"]);
-    before_each_run();
     assert_refs_as_in_a_clone(world);
 }
 
@@ -89,18 +82,13 @@ fn tags_and_the_default_branch_are_as_in_a_clone() {
         if is_old_host {
             world.git.speak_only_protocol_v0();
         }
-        follow_the_remotes_refs(&world, || {});
+        follow_the_remotes_refs(&world);
     }
 }
 
 fn tags_and_the_default_branch_follow_the_remote_through_a_mirror(place: Place) {
     let world = World::with().placed(place).start();
-    follow_the_remotes_refs(&world, || {
-        // A small repository goes through its mirror only if that has not been used lately.
-        for mirror in world.server.storage().join("mirrors").read_dir().unwrap() {
-            File::open(mirror.unwrap().path()).unwrap().set_modified(UNIX_EPOCH).unwrap();
-        }
-    });
+    follow_the_remotes_refs(&world);
 }
 
 #[test]

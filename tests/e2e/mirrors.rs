@@ -29,15 +29,8 @@ fn mirrors(world: &World) -> Vec<PathBuf> {
     world.server.storage().join("mirrors").read_dir().unwrap().flatten().map(|entry| entry.path()).collect()
 }
 
-/// Its repository has about 400 kB that do not compress, and so is worth a mirror.
-fn heavy_world(place: Place) -> World {
-    let world = World::with().placed(place).start();
-    world.repository.commit(&[("noise", &String::from_iter((0..20_000).map(|_| Uuid::new_v4().to_string())))]);
-    world
-}
-
 /// From now on, counts the bytes that the host serves.
-fn weigh(world: &World) -> Arc<AtomicU64> {
+fn count_bytes_served(world: &World) -> Arc<AtomicU64> {
     let served = Arc::new(AtomicU64::new(0));
     let counted = served.clone();
     world.git.put_behind(move |_, git| {
@@ -49,8 +42,10 @@ fn weigh(world: &World) -> Arc<AtomicU64> {
 }
 
 fn a_second_run_fetches_only_what_is_new_and_its_workspace_stands_alone(place: Place) {
-    let world = heavy_world(place);
-    let served = weigh(&world);
+    let world = World::with().placed(place).start();
+    // About 400 kB that do not compress, so that a full fetch stands out.
+    world.repository.commit(&[("noise", &String::from_iter((0..20_000).map(|_| Uuid::new_v4().to_string())))]);
+    let served = count_bytes_served(&world);
     world.repository.git(&["checkout", "-b", "side/track"]);
     world.repository.git(&["commit", "--allow-empty", "-m", "Only on the side"]);
     world.repository.git(&["push", "origin", "side/track"]);
@@ -69,7 +64,7 @@ fn a_second_run_fetches_only_what_is_new_and_its_workspace_stands_alone(place: P
 }
 
 fn a_mirror_gives_nothing_to_a_run_without_access(place: Place) {
-    let world = heavy_world(place);
+    let world = World::with().placed(place).start();
     world.git.require_login("user", PASSWORD);
     world.job().git_login("user", PASSWORD).run().succeeded();
 
@@ -86,7 +81,7 @@ fn no_run_reads_or_alters_a_mirror() {
     if skipped_without_root() {
         return;
     }
-    let world = heavy_world(Place::Process);
+    let world = World::start();
     world.job().startup("cd .git/objects/pack; chmod u+w *; for file in *; do echo spoilt >$file; done").run();
     let mirror = mirrors(&world).remove(0);
 
@@ -98,7 +93,7 @@ fn no_run_reads_or_alters_a_mirror() {
 
 #[test]
 fn runs_that_start_together_share_a_mirror() {
-    let world = heavy_world(Place::Process);
+    let world = World::start();
     for _round in 0..2 {
         world.repository.commit(&[("NEWS", &Uuid::new_v4().to_string())]);
 
@@ -111,7 +106,7 @@ fn runs_that_start_together_share_a_mirror() {
 
 #[test]
 fn a_damaged_mirror_costs_a_run_nothing_and_is_made_anew() {
-    let world = heavy_world(Place::Process);
+    let world = World::start();
     world.job().run().succeeded();
     fs::write(mirrors(&world)[0].join("HEAD"), "damaged").unwrap();
 
@@ -124,7 +119,7 @@ fn a_damaged_mirror_costs_a_run_nothing_and_is_made_anew() {
 #[test]
 fn mirrors_go_when_they_are_unused_or_unwanted_or_in_the_way() {
     for (flag, value) in [("--keep-mirrors", "1ms"), ("--keep-mirrors", "0s"), ("--min-free-mib", "4000000000")] {
-        let mut world = heavy_world(Place::Process);
+        let mut world = World::start();
         world.job().run().succeeded();
         assert_eq!(mirrors(&world).len(), 1);
 
@@ -144,7 +139,7 @@ fn mirrors_go_when_they_are_unused_or_unwanted_or_in_the_way() {
 
 #[test]
 fn a_mirror_outlasts_passing_trouble_at_the_remote() {
-    let world = heavy_world(Place::Process);
+    let world = World::start();
     world.job().run().succeeded();
     let (job, is_down) = (world.job().request(), AtomicBool::new(true));
     world.git.put_behind(move |_, git| match is_down.swap(false, SeqCst) {
@@ -159,7 +154,7 @@ fn a_mirror_outlasts_passing_trouble_at_the_remote() {
 
 #[test]
 fn a_mirror_with_the_debris_of_a_killed_fetch_goes() {
-    let mut world = heavy_world(Place::Process);
+    let mut world = World::start();
     world.job().run().succeeded();
     world.server.stop(Signal::SIGTERM);
     let debris = fs::File::create(mirrors(&world)[0].join("objects/pack/tmp_pack_a1b2c3")).unwrap();
@@ -184,7 +179,7 @@ fn a_team_in_containers_has_no_mirrors_by_default() {
 
 #[test]
 fn an_operator_may_delete_them_all_at_any_time() {
-    let world = heavy_world(Place::Process);
+    let world = World::start();
     world.job().run().succeeded();
 
     fs::remove_dir_all(world.server.storage().join("mirrors")).unwrap();
@@ -194,19 +189,12 @@ fn an_operator_may_delete_them_all_at_any_time() {
 }
 
 #[test]
-fn a_small_repository_does_without_until_it_is_weighed_again() {
+fn every_run_updates_the_mirror() {
     let world = World::start();
     world.job().run().succeeded();
-    let has = |commit: &str| {
-        let mirrored = fs::read_to_string(mirrors(&world)[0].join("refs/heads/main")).unwrap();
-        mirrored.trim() == commit
-    };
     let head = world.repository.commit(&[("NEWS", "Fresh.\n")]);
 
     world.job().run().succeeded();
-    assert!(!has(&head));
 
-    fs::File::open(&mirrors(&world)[0]).unwrap().set_modified(UNIX_EPOCH).unwrap();
-    world.job().run().succeeded();
-    assert!(has(&head));
+    assert_eq!(fs::read_to_string(mirrors(&world)[0].join("refs/heads/main")).unwrap().trim(), head);
 }

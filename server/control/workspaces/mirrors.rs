@@ -1,6 +1,6 @@
 //! A bare copy of each repository, so that a run fetches only what is new.
 //!
-//! No run touches one. A worker of its own, on this machine, fetches into it with the run's credential, and packs just
+//! No run touches a mirror. A helper worker on this machine fetches into it with the run's credential, and packs just
 //! what the run would have fetched. Whatever goes wrong, the run can still fetch for itself.
 
 use std::fs::{self, File};
@@ -12,7 +12,7 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::Context;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use ring::digest::{SHA256, digest};
-use tokio::task::spawn_blocking;
+use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
@@ -21,42 +21,54 @@ use zeroshot_protocol::source::Source;
 use zeroshot_worker::{RunFolder, may_pass};
 
 use crate::locks::{Guard, Locks};
-use crate::placement::{LaunchSpec, Placement, Processes};
-use crate::storage::{Storage, bytes_in, entries};
+use crate::placement::{LaunchSpec, Placement, Processes, Worker};
+use crate::storage::{Storage, entries};
 
-/// Just past those of runs. With it, not even another process of `nobody` gets in.
+/// The group of the helper workers, just past the IDs of runs. It keeps out even other processes of `nobody`.
 const GROUP: u32 = 60_000;
-/// Each fetch of news adds one. Starting afresh also sheds dead branches, which repacking would keep.
+/// Each fetch of new commits adds a pack. Past this many the mirror is removed: unlike repacking, that also drops
+/// deleted branches.
 const MAX_PACKS: usize = 200;
-/// How long a run waits for another's fetch, which brings what it needs too, before it fetches alongside.
-const TURN_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a run waits for another run's fetch, which probably brings its commit too, before it fetches in parallel.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
+/// Likewise, while the mirror is still empty.
 const FIRST_FETCH_TIMEOUT: Duration = Duration::from_secs(5 * 60);
-/// To fetch this much costs less than the mirror's extra processes.
-const SMALL_BYTES: u64 = 256 << 10;
-const SMALLNESS_HOLDS: Duration = Duration::from_secs(60 * 60);
-/// A pack that has not grown for so long is what is left of a fetch that was killed.
-const ABANDONED: Duration = Duration::from_secs(60 * 60);
+/// A temporary pack that has not grown for this long was left by a fetch that was killed.
+const ABANDONED_AFTER: Duration = Duration::from_secs(60 * 60);
 
 pub struct Mirrors {
     fetchers: Processes,
     user: Option<User>,
     storage: Storage,
     keep: Duration,
-    turns: Locks<PathBuf>,
+    fetch_locks: Locks<PathBuf>,
 }
 
-/// Its files go when it is dropped.
+/// A pack made from a mirror for one run. Its files are deleted when it is dropped.
 pub struct BorrowedPack {
     pub seed: Seed,
-    _folder: Scrap,
+    _folder: TempDir,
 }
 
-struct Scrap(Storage, RunFolder);
+/// The folder of a helper worker, which is deleted on drop.
+struct TempDir {
+    storage: Storage,
+    path: PathBuf,
+    /// The worker's shutdown, if that runs in the background. It needs the folder to find the credential's copy.
+    shutdown: Option<JoinHandle<()>>,
+}
 
-impl Drop for Scrap {
+impl Drop for TempDir {
     fn drop(&mut self) {
-        let (storage, path) = (self.0.clone(), self.1.path().to_owned());
-        tokio::spawn(async move { storage.trash(path).await?.await });
+        let storage = self.storage.clone();
+        let path = self.path.clone();
+        let shutdown = self.shutdown.take();
+        tokio::spawn(async move {
+            if let Some(shutdown) = shutdown {
+                let _ = shutdown.await;
+            }
+            storage.trash(path).await?.await
+        });
     }
 }
 
@@ -70,43 +82,72 @@ impl Mirrors {
         }
         make_folder(&storage.mirrors(), user)?;
         let fetchers = Processes::without_leases(settings, storage.clone());
-        Ok(Self { fetchers, user, storage, keep, turns: Locks::new() })
+        Ok(Self { fetchers, user, storage, keep, fetch_locks: Locks::new() })
     }
 
     pub fn are_kept(&self) -> bool {
         !self.keep.is_zero()
     }
 
-    /// Nothing, if the run is better off without.
-    pub async fn lend(
+    /// Updates the source's mirror, and packs what the run needs. Returns `None` if mirrors are turned off.
+    ///
+    /// The remote is asked even if the mirror has the commit, since that is the proof that this run may read it.
+    pub async fn pack_for(
         &self,
-        order: LaunchSpec,
+        launch: LaunchSpec,
         spec: RunSpec,
         stop: &CancellationToken,
     ) -> anyhow::Result<Option<BorrowedPack>> {
-        let (mirror, folder) = (self.path_of(&spec.source), RunFolder::new(self.storage.temporary()));
-        let _turn = stop.run_until_cancelled(self.turn_at(&mirror)).await.context("it was stopped")??;
-        let (all, user, looked_at) = (self.storage.mirrors(), self.user, mirror.clone());
-        if spawn_blocking(move || was_just_found_small(&looked_at)).await? {
+        if !self.are_kept() {
             return Ok(None);
         }
+        let mirror = self.path_of(&spec.source);
+        let locking = self.lock_if_outdated(&mirror, spec.source.revision.as_str());
+        let _guard = stop.run_until_cancelled(locking).await.context("it was stopped")??;
         // An operator may have deleted the folder.
-        spawn_blocking(move || make_folder(&all, user)).await??;
-        let scrap = Scrap(self.storage.clone(), folder.clone());
-        let mut worker =
-            self.fetchers.start_as(LaunchSpec { folder: folder.clone(), spec, ..order }, self.user, None, stop)?;
-        let tip = stop.run_until_cancelled(worker.link.call(WorkerRequest::Seed { mirror: mirror.clone() })).await;
-        let ended = worker.destroy().await;
-        let seed = Seed { folder: folder.workspace(), tip: tip.context("it was stopped")?? };
+        let root = self.storage.mirrors();
+        let user = self.user;
+        spawn_blocking(move || make_folder(&root, user)).await??;
+
+        let folder = RunFolder::new(self.storage.temporary());
+        let mut temp_dir = TempDir { storage: self.storage.clone(), path: folder.path().to_owned(), shutdown: None };
+        let launch = LaunchSpec { folder: folder.clone(), spec, ..launch };
+        let mut worker = self.fetchers.start_as(launch, self.user, None, stop)?;
+        let request = WorkerRequest::Seed { mirror: mirror.clone() };
+        let tip = match stop.run_until_cancelled(worker.link.call(request)).await.context("it was stopped").flatten() {
+            Ok(tip) => tip,
+            Err(error) => {
+                // A run that is stopped or fails must leave no Git process behind.
+                shut_down(worker).await;
+                return Err(error);
+            }
+        };
+        // The pack is complete, so the run's checkout need not wait for this worker to exit.
+        temp_dir.shutdown = Some(tokio::spawn(shut_down(worker)));
         spawn_blocking(move || File::open(mirror)?.set_modified(SystemTime::now())).await??;
-        ended.map(|()| Some(BorrowedPack { seed, _folder: scrap }))
+        Ok(Some(BorrowedPack { seed: Seed { folder: folder.workspace(), tip }, _folder: temp_dir }))
     }
 
-    async fn turn_at(&self, mirror: &Path) -> anyhow::Result<Option<Guard>> {
-        let (mut turn, began) = (pin!(self.turns.lock(mirror.to_owned())), Instant::now());
-        while began.elapsed() < FIRST_FETCH_TIMEOUT {
-            if let Ok(turn) = timeout(TURN_TIMEOUT, &mut turn).await {
-                return Ok(Some(turn));
+    /// Keeps runs from downloading the same commits at once. Runs whose commit the mirror has go ahead in parallel.
+    async fn lock_if_outdated(&self, mirror: &Path, revision: &str) -> anyhow::Result<Option<Guard>> {
+        if has_branch_at(mirror, revision).await? {
+            return Ok(None);
+        }
+        let guard = self.lock_with_timeout(mirror).await?;
+        // The lock's previous holder may have fetched the commit.
+        if has_branch_at(mirror, revision).await? {
+            return Ok(None);
+        }
+        Ok(guard)
+    }
+
+    /// Returns `None` after the timeout.
+    async fn lock_with_timeout(&self, mirror: &Path) -> anyhow::Result<Option<Guard>> {
+        let mut locking = pin!(self.fetch_locks.lock(mirror.to_owned()));
+        let started = Instant::now();
+        while started.elapsed() < FIRST_FETCH_TIMEOUT {
+            if let Ok(guard) = timeout(LOCK_TIMEOUT, &mut locking).await {
+                return Ok(Some(guard));
             }
             let mirror = mirror.to_owned();
             if !spawn_blocking(move || packs(&mirror)).await?.is_empty() {
@@ -116,10 +157,12 @@ impl Mirrors {
         Ok(None)
     }
 
-    /// For one that failed where the run itself then did not. It stays if it has served another run meanwhile.
+    /// Removes a mirror that failed although the run's own fetch then succeeded. The mirror stays if the error was
+    /// transient, or if it has served another run meanwhile.
     pub async fn drop_if_at_fault(&self, source: &Source, error: &anyhow::Error, since: Instant) -> anyhow::Result<()> {
-        let (mirror, looked_at) = (self.path_of(source), self.path_of(source));
-        if !may_pass(error) && spawn_blocking(move || age(&looked_at)).await? >= since.elapsed() {
+        let mirror = self.path_of(source);
+        let path = mirror.clone();
+        if !may_pass(error) && spawn_blocking(move || age(&path)).await? >= since.elapsed() {
             warn!(repository = source.repository, "removing a mirror that failed: {error:#}");
             tokio::spawn(self.storage.trash(mirror).await?);
         }
@@ -132,22 +175,25 @@ impl Mirrors {
     }
 
     pub async fn prune(&self) -> anyhow::Result<()> {
-        self.remove_those_unused_for(self.keep).await
+        self.remove_unused_for(self.keep).await
     }
 
-    /// They can be had again, unlike the work that needs the room.
+    /// Frees disk space for runs' work, which unlike a mirror cannot be fetched again.
     pub async fn remove_all(&self) -> anyhow::Result<()> {
-        self.remove_those_unused_for(Duration::ZERO).await
+        self.remove_unused_for(Duration::ZERO).await
     }
 
-    async fn remove_those_unused_for(&self, time: Duration) -> anyhow::Result<()> {
-        let is_due = move |mirror: &Path| {
-            let is_debris = |file: &PathBuf| file.extension().is_none() && age(file) > ABANDONED;
-            age(mirror) >= time || packs(mirror).len() > MAX_PACKS || pack_files(mirror).iter().any(is_debris)
+    async fn remove_unused_for(&self, time: Duration) -> anyhow::Result<()> {
+        let should_remove = move |mirror: &Path| {
+            let is_abandoned = |file: &PathBuf| file.extension().is_none() && age(file) > ABANDONED_AFTER;
+            age(mirror) >= time || packs(mirror).len() > MAX_PACKS || pack_files(mirror).iter().any(is_abandoned)
         };
         let folder = self.storage.mirrors();
-        let listing =
-            spawn_blocking(move || entries(&folder).map(|all| Vec::from_iter(all.into_iter().filter(|it| is_due(it)))));
+        let listing = spawn_blocking(move || {
+            let mut mirrors = entries(&folder)?;
+            mirrors.retain(|mirror| should_remove(mirror));
+            anyhow::Ok(mirrors)
+        });
         for mirror in listing.await?? {
             info!(mirror = %mirror.display(), "removing a mirror");
             self.storage.trash(mirror).await?.await?;
@@ -166,12 +212,29 @@ fn make_folder(folder: &Path, user: Option<User>) -> std::io::Result<()> {
     chown(folder, None, user.map(|user| user.gid))
 }
 
-fn was_just_found_small(mirror: &Path) -> bool {
-    age(mirror) < SMALLNESS_HOLDS && (1..SMALL_BYTES).contains(&bytes_in(packs(mirror)))
+async fn shut_down(worker: Worker) {
+    if let Err(error) = worker.destroy().await {
+        warn!("a mirror's worker did not exit cleanly: {error:#}");
+    }
+}
+
+/// Reads the branches' files, which saves starting Git. A wrong answer costs only a wait or a second download.
+async fn has_branch_at(mirror: &Path, revision: &str) -> anyhow::Result<bool> {
+    let folder = mirror.join("refs/heads");
+    let revision = revision.to_owned();
+    let reading = spawn_blocking(move || {
+        let branches = entries(&folder).unwrap_or_default();
+        branches.iter().any(|branch| fs::read_to_string(branch).is_ok_and(|tip| tip.trim() == revision))
+    });
+    Ok(reading.await?)
 }
 
 fn age(path: &Path) -> Duration {
-    path.metadata().and_then(|it| it.modified()).ok().and_then(|time| time.elapsed().ok()).unwrap_or_default()
+    path.metadata()
+        .and_then(|metadata| metadata.modified())
+        .ok()
+        .and_then(|time| time.elapsed().ok())
+        .unwrap_or_default()
 }
 
 fn pack_files(mirror: &Path) -> Vec<PathBuf> {
@@ -179,5 +242,8 @@ fn pack_files(mirror: &Path) -> Vec<PathBuf> {
 }
 
 fn packs(mirror: &Path) -> Vec<PathBuf> {
-    pack_files(mirror).into_iter().filter(|file| file.extension().is_some_and(|it| it == "pack")).collect()
+    pack_files(mirror)
+        .into_iter()
+        .filter(|file| file.extension().is_some_and(|extension| extension == "pack"))
+        .collect()
 }

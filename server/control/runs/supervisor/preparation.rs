@@ -114,7 +114,7 @@ impl Supervisor {
     async fn check_out_through_mirror(&mut self, spec: RunSpec, left: &mut Duration) -> Result<(), Failure> {
         self.journal.push(&Event::StageStarted(Stage::Checkout));
         let (services, stop, began) = (self.services.clone(), self.handle.stop.token().child_token(), Instant::now());
-        let lending = services.mirrors.lend(saving::order(&self.attempt, None, &services), spec, &stop);
+        let lending = services.mirrors.pack_for(saving::order(&self.attempt, None, &services), spec, &stop);
         let ((lent, _), ()) = tokio::join!(within(*left, &stop, lending), self.command(Vec::new()));
         *left = left.saturating_sub(began.elapsed());
 
