@@ -1,4 +1,4 @@
-//! Where an archive is written, on its way to a client.
+//! Writes an archive into a response's body, and limits how many downloads are open.
 
 use std::io::{self, BufWriter, Write};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
@@ -12,9 +12,9 @@ use tokio_util::bytes::Bytes;
 use tokio_util::sync::CancellationToken;
 
 const CHUNK_BYTES: usize = 128 << 10;
-/// Each holds a thread, and a list of the workspace's files.
+/// Each download holds a thread, and a list of the workspace's files.
 const MAX_OPEN: usize = 64;
-/// A download that is not being read is given up after this long, or after [`MIN_STALL`] if another needs its slot.
+/// A download that is not being read is aborted after this long, or after [`MIN_STALL`] if its slot is needed.
 const MAX_STALL: Duration = Duration::from_secs(120);
 const MIN_STALL: Duration = Duration::from_secs(1);
 const EVICTION_INTERVAL: Duration = Duration::from_millis(100);
@@ -45,11 +45,11 @@ impl BodyWriters {
                 Err(_) => self.evict_longest_stalled(),
             }
         };
-        let (outlet, receiver) = BodyWriter::new();
+        let (writer, receiver) = BodyWriter::new();
         let mut readers = self.readers.lock().unwrap_or_else(PoisonError::into_inner);
         readers.retain(|reader| reader.strong_count() > 0);
-        readers.push(Arc::downgrade(&outlet.reader));
-        Ok((outlet, receiver, slot))
+        readers.push(Arc::downgrade(&writer.reader));
+        Ok((writer, receiver, slot))
     }
 
     fn evict_longest_stalled(&self) {
@@ -71,7 +71,7 @@ struct Reader {
 
 impl Reader {
     fn stalled_for(&self) -> Duration {
-        self.stalled_since.borrow().map_or(Duration::ZERO, |moment| moment.elapsed())
+        self.stalled_since.borrow().map_or(Duration::ZERO, |since| since.elapsed())
     }
 }
 
@@ -98,19 +98,24 @@ impl BodyWriter {
         Ok(())
     }
 
-    /// For code that blocks.
+    /// Runs `write` on a thread that may block.
     pub async fn fill(
         self,
         write: impl FnOnce(&mut BufWriter<Self>) -> anyhow::Result<()> + Send + 'static,
     ) -> anyhow::Result<()> {
         let mut out = BufWriter::with_capacity(CHUNK_BYTES, self);
-        tokio::task::spawn_blocking(move || write(&mut out).and_then(|()| Ok(out.flush()?))).await?
+        let writing = tokio::task::spawn_blocking(move || {
+            write(&mut out)?;
+            Ok(out.flush()?)
+        });
+        writing.await?
     }
 }
 
 impl Write for BodyWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        Handle::current().block_on(self.send(Bytes::copy_from_slice(bytes))).map(|()| bytes.len())
+        Handle::current().block_on(self.send(Bytes::copy_from_slice(bytes)))?;
+        Ok(bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -124,23 +129,23 @@ mod tests {
 
     #[tokio::test]
     async fn a_download_takes_the_slot_of_one_that_is_not_being_read() {
-        let outlets = BodyWriters::new();
-        let mut writers = tokio::task::JoinSet::new();
+        let writers = BodyWriters::new();
+        let mut tasks = tokio::task::JoinSet::new();
         let mut unread = Vec::new();
         for _ in 0..MAX_OPEN {
-            let (outlet, receiver, slot) = outlets.open().await.unwrap();
+            let (writer, receiver, slot) = writers.open().await.unwrap();
             unread.push(receiver);
-            writers.spawn(async move {
-                while outlet.send(Bytes::new()).await.is_ok() {}
+            tasks.spawn(async move {
+                while writer.send(Bytes::new()).await.is_ok() {}
                 drop(slot);
             });
         }
 
-        let (outlet, mut receiver, _slot) = timeout(MAX_STALL / 2, outlets.open()).await.unwrap().unwrap();
+        let (writer, mut receiver, _slot) = timeout(MAX_STALL / 2, writers.open()).await.unwrap().unwrap();
 
-        outlet.send(Bytes::from("chunk")).await.unwrap();
+        writer.send(Bytes::from("chunk")).await.unwrap();
         assert_eq!(receiver.recv().await.unwrap(), "chunk");
-        writers.join_next().await.unwrap().unwrap();
+        tasks.join_next().await.unwrap().unwrap();
         assert!(unread.iter().any(|receiver| !receiver.is_closed()), "only as many go as are needed");
     }
 }

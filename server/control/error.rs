@@ -13,7 +13,7 @@ pub enum ServiceError {
     Conflict(String),
     #[error("{0}")]
     Forbidden(String),
-    /// A hosted target has not got a connection that the run needs.
+    /// A hosted target lacks a connection that the run needs.
     #[error("{0}")]
     NoConnection(String),
     #[error("{0}")]
@@ -25,7 +25,7 @@ pub enum ServiceError {
 }
 
 impl ServiceError {
-    pub fn invalid(why: impl ToString) -> Self {
-        InvalidSubmission::Invalid(why.to_string()).into()
+    pub fn invalid(message: impl ToString) -> Self {
+        InvalidSubmission::Invalid(message.to_string()).into()
     }
 }

@@ -47,19 +47,19 @@ fn write_bundle(ca_file: &Path, bundle: &Path) -> anyhow::Result<()> {
     Ok(fs::write(bundle, own + &system)?)
 }
 
-/// Only the certificates: every run can read the bundle, and a PEM file may hold a private key as well.
+/// Extracts only the certificates: every run can read the bundle, and a PEM file may hold a private key as well.
 fn certificates(pem: &str) -> anyhow::Result<String> {
     const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
     const END: &str = "-----END CERTIFICATE-----";
     let certificates = pem.split(BEGIN).enumerate().skip(1).map(|(number, rest)| {
         let lines = Vec::from_iter(rest.split_once(END).unwrap_or_default().0.split_whitespace());
         // One damaged certificate would make TLS libraries refuse the whole bundle. Its DER header has its length.
-        let is_whole = match BASE64_STANDARD.decode(lines.concat()).as_deref() {
+        let is_complete = match BASE64_STANDARD.decode(lines.concat()).as_deref() {
             Ok([0x30, 0x81, length, body @ ..]) => usize::from(*length) == body.len(),
             Ok([0x30, 0x82, high, low, body @ ..]) => usize::from(u16::from_be_bytes([*high, *low])) == body.len(),
             _ => false,
         };
-        ensure!(is_whole, "its certificate number {number} is damaged or cut short");
+        ensure!(is_complete, "its certificate number {number} is damaged or cut short");
         Ok(format!("{BEGIN}\n{}\n{END}\n", lines.join("\n")))
     });
     certificates.collect()
@@ -80,7 +80,7 @@ mod tests {
     }
 
     #[test]
-    fn refuses_one_that_has_lost_a_line() {
+    fn refuses_a_certificate_that_has_lost_a_line() {
         assert!(certificates("-----BEGIN CERTIFICATE-----\nMIIA\n-----END CERTIFICATE-----").is_err());
     }
 }

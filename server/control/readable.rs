@@ -5,11 +5,11 @@ use std::time::{Duration, SystemTime};
 pub fn size(bytes: u64) -> String {
     match (bytes.max(1).ilog2() / 10).min(4) {
         0 => format!("{bytes} B"),
-        power => format!(
-            "{:.1} {}iB",
-            bytes as f64 / (1_u64 << (10 * power)) as f64,
-            ["K", "M", "G", "T"][power as usize - 1]
-        ),
+        power => {
+            let amount = bytes as f64 / (1_u64 << (10 * power)) as f64;
+            let unit = ["KiB", "MiB", "GiB", "TiB"][power as usize - 1];
+            format!("{amount:.1} {unit}")
+        }
     }
 }
 
@@ -34,13 +34,13 @@ pub fn runs(number: usize) -> String {
     format!("{number} {}", if number == 1 { "run" } else { "runs" })
 }
 
-/// Unix milliseconds, as RFC 3339 has them.
+/// Formats Unix milliseconds as RFC 3339.
 pub fn utc(milliseconds: i64) -> String {
     humantime::format_rfc3339_millis(SystemTime::UNIX_EPOCH + Duration::from_millis(milliseconds.unsigned_abs()))
         .to_string()
 }
 
-/// JSON laid out on lines, with its keys in the order in which they were written.
+/// Pretty-prints JSON, with its keys in the order in which they were written.
 pub fn indented(json: &str) -> serde_json::Result<String> {
     let mut text = Vec::new();
     serde_transcode::transcode(

@@ -1,4 +1,5 @@
-//! Posts to the operator's address when a run ends, in the form of Standard Webhooks. What is owed is in the ledger.
+//! Posts to the operator's address when a run ends, in the form of Standard Webhooks. Pending posts are stored in
+//! the outbox.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -17,11 +18,11 @@ use zeroshot_protocol::event::RunResult;
 use crate::readable::utc;
 use crate::store::{Ledger, StoredRun, now};
 
-const SHORTEST_KEY: usize = 24;
-const TIMEOUT: Duration = Duration::from_secs(15);
-const AT_ONCE: usize = 8;
-const LONGEST_PAUSE_SECONDS: i64 = 3600;
-/// That takes three days.
+const MIN_KEY_BYTES: usize = 24;
+const POST_TIMEOUT: Duration = Duration::from_secs(15);
+const MAX_CONCURRENT_POSTS: usize = 8;
+const MAX_RETRY_DELAY_SECONDS: i64 = 3600;
+/// This many tries take three days.
 const MAX_TRIES: i64 = 84;
 
 pub struct Webhook {
@@ -35,7 +36,8 @@ pub struct Webhook {
 
 impl Webhook {
     pub fn new(url: Url, secret: &Path, network: &BTreeMap<String, String>, ledger: Ledger) -> anyhow::Result<Self> {
-        let key = key_in(secret).with_context(|| format!("cannot use {} (--webhook-secret-file)", secret.display()))?;
+        let key =
+            read_key(secret).with_context(|| format!("cannot use {} (--webhook-secret-file)", secret.display()))?;
         let client = zeroshot_forge::client(network, url.scheme() == "https")?;
         Ok(Self { url, key, client, ledger, ending: Notify::new() })
     }
@@ -43,7 +45,7 @@ impl Webhook {
     /// Never ends.
     pub async fn keep_posting(&self) {
         loop {
-            let pause = self.post_what_is_due().await.unwrap_or_else(|error| {
+            let pause = self.post_due().await.unwrap_or_else(|error| {
                 error!("cannot keep track of the webhook's posts: {error:#}");
                 Duration::from_secs(60)
             });
@@ -51,58 +53,76 @@ impl Webhook {
         }
     }
 
-    /// Returns the time until more is.
-    async fn post_what_is_due(&self) -> anyhow::Result<Duration> {
-        let (due, later): (Vec<_>, Vec<_>) =
-            self.ledger.pending_webhooks(AT_ONCE).await?.into_iter().partition(|it| it.due_at <= now());
+    /// Returns the time until the next post is due.
+    async fn post_due(&self) -> anyhow::Result<Duration> {
+        let (due, later): (Vec<_>, Vec<_>) = self
+            .ledger
+            .pending_webhooks(MAX_CONCURRENT_POSTS)
+            .await?
+            .into_iter()
+            .partition(|pending| pending.due_at <= now());
         if due.is_empty() {
             return Ok(later.first().map_or(Duration::MAX, |next| Duration::from_millis(next.due_at.abs_diff(now()))));
         }
-        let outcomes = join_all(due.iter().map(|owed| self.post(&owed.run))).await;
-        for (owed, outcome) in due.iter().zip(outcomes) {
-            let (id, tries) = (owed.run.attempt.id(), owed.tries + 1);
-            if outcome.is_ok() && tries > 1 {
-                info!(%id, tries, "the webhook has taken the post");
+        let outcomes = join_all(due.iter().map(|pending| self.post(&pending.run))).await;
+        for (pending, outcome) in due.iter().zip(outcomes) {
+            let id = pending.run.attempt.id();
+            let tries = pending.tries + 1;
+            let mut retry_at = None;
+            match outcome {
+                Ok(()) if tries > 1 => info!(%id, tries, "the webhook has taken the post"),
+                Ok(()) => {}
+                Err(error) => {
+                    let will_retry = tries < MAX_TRIES;
+                    warn!(%id, tries, goes_on = will_retry, "the webhook failed: {error:#}");
+                    if will_retry {
+                        retry_at = Some(now() + retry_delay_milliseconds(pending.tries));
+                    }
+                }
             }
-            let again_at = outcome.err().and_then(|error| {
-                let goes_on = tries < MAX_TRIES;
-                warn!(%id, tries, goes_on, "the webhook failed: {error:#}");
-                goes_on.then(|| now() + 1000 * LONGEST_PAUSE_SECONDS.min(1 << owed.tries.min(12)))
-            });
-            self.ledger.record_webhook_try(owed.run.number, again_at).await?;
+            self.ledger.record_webhook_try(pending.run.number, retry_at).await?;
         }
         Ok(Duration::ZERO)
     }
 
     async fn post(&self, run: &StoredRun) -> anyhow::Result<()> {
-        let (id, time, body) = (run.attempt.id().to_string(), now() / 1000, message(run).to_string());
+        let id = run.attempt.id().to_string();
+        let time = now() / 1000;
+        let body = payload(run).to_string();
         let signature = BASE64_STANDARD.encode(hmac::sign(&self.key, format!("{id}.{time}.{body}").as_bytes()));
-        let request = self.client.post(self.url.clone()).timeout(TIMEOUT).header("content-type", "application/json");
+        let request =
+            self.client.post(self.url.clone()).timeout(POST_TIMEOUT).header("content-type", "application/json");
         let request = request.header("webhook-id", id).header("webhook-timestamp", time);
         let request = request.header("webhook-signature", format!("v1,{signature}")).body(body);
-        // Many a service has its secret in the address.
+        // Many services have a secret in the URL, so the error must not quote it.
         let status = request.send().await.map_err(reqwest::Error::without_url)?.status();
         ensure!(status.is_success(), "it answered {status}");
         Ok(())
     }
 }
 
-fn key_in(file: &Path) -> anyhow::Result<hmac::Key> {
+/// The pause doubles with each try, from one second up to an hour.
+fn retry_delay_milliseconds(earlier_tries: i64) -> i64 {
+    1000 * MAX_RETRY_DELAY_SECONDS.min(1 << earlier_tries.min(12))
+}
+
+fn read_key(file: &Path) -> anyhow::Result<hmac::Key> {
     let text = std::fs::read_to_string(file)?;
     let text = String::from_iter(text.trim_start_matches('\u{feff}').split_whitespace());
-    let key = BASE64_STANDARD.decode(text.trim_start_matches("whsec_")).ok().filter(|key| key.len() >= SHORTEST_KEY);
+    let key = BASE64_STANDARD.decode(text.trim_start_matches("whsec_")).ok().filter(|key| key.len() >= MIN_KEY_BYTES);
     Ok(hmac::Key::new(hmac::HMAC_SHA256, &key.context("it must hold what `openssl rand -base64 32` prints")?))
 }
 
-fn message(run: &StoredRun) -> Value {
-    let (attempt, source) = (&run.attempt, &run.attempt.meta.source);
+fn payload(run: &StoredRun) -> Value {
+    let attempt = &run.attempt;
+    let source = &attempt.meta.source;
     let failure = if let Some(RunResult::Failed(failure)) = &run.state.result { Some(failure) } else { None };
     json!({"type": "run.finished", "timestamp": run.finished_at.map(utc), "data": {
         "runId": attempt.id(), "firstRunId": attempt.chain, "title": attempt.meta.title,
         "repository": source.repository, "branch": source.branch, "revision": source.revision,
         "submittedBy": attempt.submitted_by, "page": format!("{}/ui/runs/{}", attempt.origin, attempt.id()),
         "status": if failure.is_some() { "failed" } else { "succeeded" },
-        "reason": failure.map(|it| &it.reason), "cause": failure.map(|it| &it.cause),
-        "inputTokens": run.state.usage.map(|it| it.input), "outputTokens": run.state.usage.map(|it| it.output),
+        "reason": failure.map(|failure| &failure.reason), "cause": failure.map(|failure| &failure.cause),
+        "inputTokens": run.state.usage.map(|usage| usage.input), "outputTokens": run.state.usage.map(|usage| usage.output),
     }})
 }

@@ -1,7 +1,7 @@
 //! `backup`: a consistent copy of a storage that may be in use.
 //!
-//! The ledger is copied first, at one moment. A layer or patch is whole before the ledger tells of it, and never
-//! changes, so all that the copy names can be copied afterwards. Only a discard can come between.
+//! The ledger is copied first, at one moment. A layer or patch is complete before the ledger refers to it, and never
+//! changes, so the files can be copied afterwards. Only a discard can remove one in between.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -19,7 +19,8 @@ use crate::store::{Ledger, Role, StoredRun};
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn backup(options: Backup) -> anyhow::Result<()> {
-    let (source, destination) = (Storage::existing(options.storage.path.as_deref())?, options.destination);
+    let source = Storage::existing(options.storage.path.as_deref())?;
+    let destination = options.destination;
     ensure!(entries(&destination)?.is_empty(), "{} is not empty", destination.display());
     let copy = Storage::at(destination.clone());
     let ledger = Ledger::open(&source, options.storage.database.as_ref(), Role::Command).await?;
@@ -38,14 +39,15 @@ pub async fn backup(options: Backup) -> anyhow::Result<()> {
 
 async fn write(source: &Storage, ledger: &Ledger, copy: &Storage) -> anyhow::Result<usize> {
     copy.create_folders()?;
-    // Under another name until the end, so that a backup that was cut short does not pass for a storage.
+    // The ledger has another name until the end, so that an interrupted backup is not mistaken for a storage.
     let partial = copy.ledger().with_extension("partial");
     ledger.copy_to(&partial).await?;
     let copied = Ledger::in_file(&partial).await?;
     let runs = copied.runs().await?;
 
     for run in &runs {
-        let (id, chain) = (run.attempt.id(), run.attempt.chain);
+        let id = run.attempt.id();
+        let chain = run.attempt.chain;
         if run.finished_at.is_some() {
             copy_file(&source.patch(id), &copy.patch(id))?;
         }
@@ -58,8 +60,8 @@ async fn write(source: &Storage, ledger: &Ledger, copy: &Storage) -> anyhow::Res
             {
                 copy_file(layer, &copy.layers(chain).join(layer.file_name().unwrap_or_default()))?;
             }
-            // A discard is marked before anything is deleted, so without the mark we have it all.
-            if ledger.run(id).await?.is_none_or(|now| now.is_discarded) {
+            // A discard is marked before anything is deleted, so without the mark the copy is complete.
+            if ledger.run(id).await?.is_none_or(|current| current.is_discarded) {
                 ensure!(copied.discard(id).await?, "run {id} finished and was discarded meanwhile; try again");
                 remove_trees([copy.layers(chain)])?;
             }
@@ -73,12 +75,12 @@ async fn write(source: &Storage, ledger: &Ledger, copy: &Storage) -> anyhow::Res
     let folder = File::open(copy.path())?;
     nix::unistd::syncfs(&folder)?;
     fs::rename(&partial, copy.ledger())?;
-    remove_trees(["partial-wal", "partial-shm"].map(|ending| partial.with_extension(ending)))?;
+    remove_trees(["partial-wal", "partial-shm"].map(|extension| partial.with_extension(extension)))?;
     nix::unistd::syncfs(&folder)?;
     Ok(runs.len())
 }
 
-/// Damage is named but does not fail the backup, since all else in the storage still needs one.
+/// Damage is reported but does not fail the backup, since the rest of the storage still needs to be copied.
 async fn check_patch(run: &StoredRun, ledger: &Ledger, source: &Storage, copy: &Storage) -> anyhow::Result<()> {
     let id = run.attempt.id();
     let was_stored = run.finished_at.is_some() && run.state.patch.is_some();
@@ -116,12 +118,14 @@ async fn check_layers(run: &StoredRun, copied: &Ledger, copy: &Storage) -> anyho
 /// The archive and the manifest each have a checksum, which reading them verifies.
 fn verify_layer(layers: &Layers, layer: &str) -> anyhow::Result<()> {
     zstd::stream::copy_decode(File::open(layers.path(layer)?)?, io::sink())?;
-    Saver::after(layers, layer).map(drop)
+    Saver::after(layers, layer)?;
+    Ok(())
 }
 
 fn copy_file(from: &Path, to: &Path) -> anyhow::Result<()> {
     match fs::copy(from, to) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        copied => copied.map(drop).with_context(|| format!("cannot copy {}", from.display())),
+        Err(error) => Err(error).with_context(|| format!("cannot copy {}", from.display())),
+        Ok(_) => Ok(()),
     }
 }

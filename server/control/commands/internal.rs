@@ -2,7 +2,7 @@
 
 use clap::{ArgAction, Parser};
 
-/// Apart from the users' command line, which takes longer to build than some of these do to run.
+/// Parsed separately from the users' command line, whose parser takes longer to build than some of these take to run.
 #[derive(Parser)]
 pub enum Internal {
     Work {

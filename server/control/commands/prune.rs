@@ -1,4 +1,4 @@
-//! `prune`: disk use by run, and removal by age and state. A chain of attempts shares its files, and goes as a whole.
+//! `prune`: disk use by run, and removal by age and state. A chain of attempts shares its files, and is removed as a whole.
 
 use std::collections::HashMap;
 use std::io::Write;
@@ -7,13 +7,13 @@ use std::time::Duration;
 use zeroshot_protocol::event::RunResult;
 use zeroshot_protocol::ids::RunId;
 
-use crate::config::{Ending, Prune};
+use crate::config::{FinalState, Prune};
 use crate::readable;
 use crate::runs::{Enough, attempt_without_patch, discard, forget};
 use crate::storage::{Storage, bytes_in, entries};
 use crate::store::{Ledger, Role, StoredRun, now};
 
-struct Sizes {
+struct DiskUse {
     /// Layers, and a workspace that is live or was not saved.
     snapshots: u64,
     patch: u64,
@@ -26,17 +26,17 @@ pub async fn prune(options: Prune) -> anyhow::Result<()> {
     let ledger = Ledger::open(&storage, options.storage.database.as_ref(), Role::Command).await?;
     let runs = ledger.runs().await?;
     let has_filter = options.older_than.is_some() || options.state.is_some();
-    let mut chosen: HashMap<RunId, &StoredRun> = runs
+    let mut selected: HashMap<RunId, &StoredRun> = runs
         .iter()
-        .filter(|run| has_filter && is_chosen(run, &options, &storage))
+        .filter(|run| has_filter && is_selected(run, &options, &storage))
         .map(|last| (last.attempt.chain, last))
         .collect();
 
     let mut out = std::io::stdout();
     if !options.history {
-        for chain in Vec::from_iter(chosen.keys().copied()) {
+        for chain in Vec::from_iter(selected.keys().copied()) {
             if let Some(id) = attempt_without_patch(&ledger, &storage, chain, Enough::Whole).await? {
-                chosen.remove(&chain);
+                selected.remove(&chain);
                 writeln!(
                     out,
                     "Run {id} is left alone: it has no stored patch, so its files are the last copy of its changes. \
@@ -50,12 +50,18 @@ pub async fn prune(options: Prune) -> anyhow::Result<()> {
         "{:36}  {:9}  {:>6}  {:>9}  {:>9}  {:>9}  TITLE",
         "RUN", "STATE", "AGE", "SNAPSHOTS", "PATCH", "HISTORY"
     )?;
-    let (mut count, mut total) = (0, 0);
-    for run in runs.iter().filter(|run| !has_filter || chosen.contains_key(&run.attempt.chain)) {
-        let Sizes { snapshots, patch, history } = sizes(run, &storage, &ledger).await?;
+    let mut count = 0;
+    let mut total = 0;
+    for run in runs.iter().filter(|run| !has_filter || selected.contains_key(&run.attempt.chain)) {
+        let DiskUse { snapshots, patch, history } = disk_use(run, &storage, &ledger).await?;
         count += 1;
-        total += snapshots + if options.history || !has_filter { patch + history } else { 0 };
-        let (id, state, age) = (run.attempt.id(), state_of(run), age_of(run).map_or("-".to_owned(), spec));
+        total += snapshots;
+        if options.history || !has_filter {
+            total += patch + history;
+        }
+        let id = run.attempt.id();
+        let state = state_of(run);
+        let age = age_of(run).map_or("-".to_owned(), format_age);
         let [snapshots, patch, history] = [snapshots, patch, history].map(readable::size);
         writeln!(
             out,
@@ -76,7 +82,7 @@ pub async fn prune(options: Prune) -> anyhow::Result<()> {
     } else if options.dry_run {
         writeln!(out, "Would remove the {what} of {runs}: {}.", readable::size(total))?;
     } else {
-        for (chain, last) in chosen {
+        for (chain, last) in selected {
             if !discard(&ledger, &storage, last).await? && !last.is_discarded {
                 writeln!(out, "Run {} has just been resumed or discarded, and is left alone.", last.attempt.id())?;
             } else if options.history {
@@ -92,24 +98,30 @@ pub async fn prune(options: Prune) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn is_chosen(run: &StoredRun, options: &Prune, storage: &Storage) -> bool {
+fn is_selected(run: &StoredRun, options: &Prune, storage: &Storage) -> bool {
     let chain = run.attempt.chain;
     let has_files = storage.layers(chain).exists() || storage.run_folder(chain).path().exists();
-    let ending =
-        if matches!(run.state.result, Some(RunResult::Succeeded { .. })) { Ending::Succeeded } else { Ending::Failed };
+    let final_state = if matches!(run.state.result, Some(RunResult::Succeeded { .. })) {
+        FinalState::Succeeded
+    } else {
+        FinalState::Failed
+    };
     run.ends_its_chain()
         && (options.history || has_files)
-        && options.state.is_none_or(|state| state == ending)
+        && options.state.is_none_or(|state| state == final_state)
         && age_of(run) >= options.older_than
 }
 
-async fn sizes(run: &StoredRun, storage: &Storage, ledger: &Ledger) -> anyhow::Result<Sizes> {
-    let (id, chain) = (run.attempt.id(), run.attempt.chain);
+async fn disk_use(run: &StoredRun, storage: &Storage, ledger: &Ledger) -> anyhow::Result<DiskUse> {
+    let id = run.attempt.id();
+    let chain = run.attempt.chain;
     let mut files = entries(&storage.layers(chain))?;
     files.retain(|layer| layer.file_name().is_some_and(|name| name.to_string_lossy().starts_with(&id.to_string())));
-    files.extend(run.successor.is_none().then(|| storage.run_folder(chain).workspace()));
+    if run.successor.is_none() {
+        files.push(storage.run_folder(chain).workspace());
+    }
     let history = ledger.history_bytes(run.number).await?;
-    Ok(Sizes { snapshots: bytes_in(files), patch: bytes_in(vec![storage.patch(id)]), history })
+    Ok(DiskUse { snapshots: bytes_in(files), patch: bytes_in(vec![storage.patch(id)]), history })
 }
 
 fn state_of(run: &StoredRun) -> &'static str {
@@ -125,7 +137,7 @@ fn age_of(run: &StoredRun) -> Option<Duration> {
     Some(Duration::from_millis((now() - run.finished_at?).try_into().unwrap_or(0)))
 }
 
-fn spec(age: Duration) -> String {
+fn format_age(age: Duration) -> String {
     match age.as_secs() {
         seconds @ ..60 => format!("{seconds}s"),
         seconds @ ..3600 => format!("{}m", seconds / 60),

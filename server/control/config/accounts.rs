@@ -6,6 +6,7 @@ use clap::builder::BoolishValueParser;
 use clap::{Args, Subcommand, ValueEnum, value_parser};
 
 use super::StorageOption;
+
 pub const DEFAULT_KEY_DAYS: u64 = 90;
 
 #[derive(Args)]

@@ -23,7 +23,7 @@ pub struct ContainerOptions {
     /// The processors and memory of these or further sizes
     /// [default: small=2/4GiB,medium=4/8GiB,large=8/16GiB]
     #[arg(long, env = "ZEROSHOT_TARGET_SIZES", value_name = "SIZE=CPUS/MEMORY", value_delimiter = ',')]
-    #[arg(value_parser = size)]
+    #[arg(value_parser = parse_size)]
     pub sizes: Vec<(Size, Limits)>,
 
     /// How many processes and threads a run may have
@@ -49,7 +49,7 @@ impl ContainerOptions {
     }
 }
 
-fn size(text: &str) -> Result<(Size, Limits), &'static str> {
+fn parse_size(text: &str) -> Result<(Size, Limits), &'static str> {
     const FORM: &str = "it must have the form small=2/4GiB, with the memory in MiB or GiB";
     let (name, limits) = text.split_once('=').ok_or(FORM)?;
     let size = Size::try_from(name.trim().to_lowercase()).map_err(|_| FORM)?;
@@ -61,8 +61,8 @@ fn size(text: &str) -> Result<(Size, Limits), &'static str> {
         "g" | "gb" | "gib" => GIB as f64,
         _ => return Err(FORM),
     };
-    let [cpus, amount] = [cpus, amount].map(|number| number.parse::<f64>().map_err(|_| FORM));
-    let (cpus, bytes) = (cpus?, amount? * unit);
+    let cpus = cpus.parse::<f64>().map_err(|_| FORM)?;
+    let bytes = amount.parse::<f64>().map_err(|_| FORM)? * unit;
     if !(0.1..=1e4).contains(&cpus) || !(64.0 * MIB..=1e15).contains(&bytes) {
         return Err("a run needs at least 0.1 processors and 64 MiB");
     }
@@ -76,11 +76,11 @@ mod tests {
     #[test]
     fn a_size_is_read_as_people_write_it() {
         assert_eq!(
-            size(" Large = 0.5 / 1.5 GB\r"),
+            parse_size(" Large = 0.5 / 1.5 GB\r"),
             Ok((Size::known("large"), Limits { cpus: 0.5, memory_bytes: 3 * GIB / 2 }))
         );
         for wrong in ["small=2/4096", "=2/4g", "small=2", "small=nan/4g", "small=2/1m", "small=2/4é"] {
-            assert!(size(wrong).is_err(), "{wrong}");
+            assert!(parse_size(wrong).is_err(), "{wrong}");
         }
     }
 }

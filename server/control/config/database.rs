@@ -15,7 +15,7 @@ const PARAMETERS: [&str; 10] =
     ["sslmode", "sslrootcert", "sslcert", "sslkey", "host", "port", "user", "password", "dbname", "options"];
 const SSL_MODES: [&str; 6] = ["disable", "allow", "prefer", "require", "verify-ca", "verify-full"];
 
-/// Unlike a plain function's, its complaint does not quote the value.
+/// A parser type, because clap quotes the value in the error of a plain parsing function.
 #[derive(Clone)]
 pub struct DatabaseUrl;
 
@@ -23,8 +23,8 @@ impl TypedValueParser for DatabaseUrl {
     type Value = Url;
 
     fn parse_ref(&self, _: &clap::Command, _: Option<&clap::Arg>, text: &OsStr) -> Result<Url, clap::Error> {
-        let complaint = |why: String| clap::Error::raw(ErrorKind::InvalidValue, format!("--database: {why}\n"));
-        parse(text.to_string_lossy().trim()).map_err(complaint)
+        let to_error = |why: String| clap::Error::raw(ErrorKind::InvalidValue, format!("--database: {why}\n"));
+        parse(text.to_string_lossy().trim()).map_err(to_error)
     }
 }
 
@@ -35,7 +35,7 @@ fn parse(text: &str) -> Result<Url, String> {
     )?;
     let verifies = url.query_pairs().any(|(name, value)| name == "sslmode" && value.starts_with("verify-"));
     for (name, value) in url.query_pairs() {
-        return Err(match &*name {
+        let problem = match &*name {
             // sqlx would ignore it, and log its value.
             name if !PARAMETERS.contains(&name) => format!("it may have no parameter but {}", PARAMETERS.join(", ")),
             "sslmode" if !SSL_MODES.iter().any(|mode| mode.eq_ignore_ascii_case(&value)) => {
@@ -47,22 +47,26 @@ fn parse(text: &str) -> Result<Url, String> {
                 format!("its {name} {value} is no file")
             }
             _ => continue,
-        });
+        };
+        return Err(problem);
     }
     Ok(url)
 }
 
-/// Every user of the machine can read a command line, a run's too. If it has the password, this starts the program
-/// again with that in its environment.
+/// Every user of the machine can read a command line, and so can a run. If the command line has the password, this
+/// executes the program again with the URL in its environment instead.
 pub(super) fn hide_password(url: &Url) -> anyhow::Result<()> {
-    let mut words = Vec::from_iter(std::env::args_os());
+    let mut arguments = Vec::from_iter(std::env::args_os());
     let has_password = url.password().is_some() || url.query_pairs().any(|(name, _)| name == "password");
-    let place = words.iter().position(|word| word.as_encoded_bytes().starts_with(b"--database"));
-    let Some(place) = place.filter(|_| has_password) else { return Ok(()) };
-    if words.remove(place) == "--database" {
-        words.remove(place);
+    if !has_password {
+        return Ok(());
+    }
+    let index = arguments.iter().position(|argument| argument.as_encoded_bytes().starts_with(b"--database"));
+    let Some(index) = index else { return Ok(()) };
+    if arguments.remove(index) == "--database" {
+        arguments.remove(index);
     }
     let mut command = std::process::Command::new(std::env::current_exe()?);
-    let error = command.arg0(&words[0]).args(&words[1..]).env(DATABASE_VARIABLE, url.as_str()).exec();
+    let error = command.arg0(&arguments[0]).args(&arguments[1..]).env(DATABASE_VARIABLE, url.as_str()).exec();
     Err(error).context("cannot take the database's password off the command line")
 }

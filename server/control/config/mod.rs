@@ -12,7 +12,6 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgGroup, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum, value_parser};
-
 use url::Url;
 use zeroshot_protocol::authorship::Author;
 use zeroshot_protocol::dialect::Rule;
@@ -37,16 +36,20 @@ pub struct CommandLine {
 
 impl CommandLine {
     pub fn read() -> anyhow::Result<Self> {
-        let matches = tidy_variables(Self::command()).get_matches();
+        let matches = trim_variables(Self::command()).get_matches();
         let commands = std::iter::successors(Some(&matches), |command| Some(command.subcommand()?.1));
-        commands.filter_map(|command| command.try_get_one("database").ok()?).try_for_each(hide_password)?;
+        for command in commands {
+            if let Ok(Some(url)) = command.try_get_one("database") {
+                hide_password(url)?;
+            }
+        }
         Ok(Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()))
     }
 }
 
 /// Compose passes an unset variable as an empty one, and a file saved on Windows leaves a CR after each value.
-fn tidy_variables(command: clap::Command) -> clap::Command {
-    command.mut_subcommands(tidy_variables).mut_args(|flag| {
+fn trim_variables(command: clap::Command) -> clap::Command {
+    command.mut_subcommands(trim_variables).mut_args(|flag| {
         match flag.get_env().and_then(|name| std::env::var(name).ok()) {
             Some(value) if value.trim().is_empty() => flag.env(None),
             Some(value) if value.trim() != value => {
@@ -217,7 +220,7 @@ pub struct Prune {
 
     /// Remove the snapshots of runs that ended in this way. Earlier attempts go by how their last one ended
     #[arg(long, value_name = "STATE", group = "filter")]
-    pub state: Option<Ending>,
+    pub state: Option<FinalState>,
 
     /// Also remove those runs' patches, logs and records
     #[arg(long, requires = "filter")]
@@ -229,7 +232,7 @@ pub struct Prune {
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Ending {
+pub enum FinalState {
     Succeeded,
     Failed,
 }
@@ -288,7 +291,10 @@ fn web_address(text: &str) -> Result<Url, &'static str> {
 
 fn docker_host(text: &str) -> Result<String, &'static str> {
     let is_known = ["unix:///", "tcp://"].iter().any(|scheme| text.trim().starts_with(scheme));
-    is_known.then(|| text.trim().to_owned()).ok_or("it must be unix:///PATH or tcp://HOST:PORT")
+    if !is_known {
+        return Err("it must be unix:///PATH or tcp://HOST:PORT");
+    }
+    Ok(text.trim().to_owned())
 }
 
 fn address(text: &str) -> Result<SocketAddr, &'static str> {
@@ -296,13 +302,17 @@ fn address(text: &str) -> Result<SocketAddr, &'static str> {
 }
 
 fn time(text: &str) -> Result<Duration, String> {
-    Some(time_or_zero(text)?).filter(|time| !time.is_zero()).ok_or_else(|| "it must be more than zero".to_owned())
+    let duration = time_or_zero(text)?;
+    if duration.is_zero() {
+        return Err("it must be more than zero".to_owned());
+    }
+    Ok(duration)
 }
 
 fn time_or_zero(text: &str) -> Result<Duration, String> {
     const CENTURY: Duration = Duration::from_secs(100 * 366 * 24 * 60 * 60);
     match humantime::parse_duration(text.trim()) {
-        Ok(time) if time > CENTURY => Err("it must be at most 100 years".to_owned()),
+        Ok(duration) if duration > CENTURY => Err("it must be at most 100 years".to_owned()),
         parsed => parsed.map_err(|error| error.to_string()),
     }
 }

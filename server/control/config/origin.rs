@@ -19,7 +19,7 @@ impl Origin {
         Self::parse(&format!("{}://{host}", self.0.scheme())).as_ref() == Some(self)
     }
 
-    /// No web page can make such a name point at us, as it can its own.
+    /// A web page can point its own name at this server (DNS rebinding), but not a loopback name.
     pub fn is_loopback(&self) -> bool {
         match self.0.host() {
             Some(Host::Ipv4(address)) => address.is_loopback(),
@@ -41,7 +41,7 @@ impl Origin {
     }
 }
 
-/// As `--public-origin`.
+/// Parses `--public-origin`.
 impl FromStr for Origin {
     type Err = &'static str;
 

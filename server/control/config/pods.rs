@@ -50,5 +50,8 @@ impl PodOptions {
 fn host_and_port(text: &str) -> Result<String, &'static str> {
     let is_usable = |(host, port): (&str, &str)| url::Host::parse(host).is_ok() && port.parse::<u16>().is_ok();
     let text = text.trim();
-    text.rsplit_once(':').is_some_and(is_usable).then(|| text.to_owned()).ok_or("it must have the form HOST:PORT")
+    if !text.rsplit_once(':').is_some_and(is_usable) {
+        return Err("it must have the form HOST:PORT");
+    }
+    Ok(text.to_owned())
 }

@@ -1,4 +1,4 @@
-//! The socket or port that workers dial. It puts each call through to whoever expects its token, and hangs up on the rest.
+//! The socket or port that workers connect to. Each connection is routed by its token, or closed if that is unknown.
 
 use std::collections::{HashMap, VecDeque};
 use std::fs::{self, File, Permissions};
@@ -20,11 +20,11 @@ pub const SOCKET_NAME: &str = "socket";
 
 const MAX_HELLO_BYTES: u64 = 1024;
 /// A run's setup can reach the socket too, and must neither use up our descriptors nor keep out workers.
-/// So past this many callers that have not said who they are, the one that has been silent longest is dropped.
-const MAX_STRANGERS: usize = 256;
+/// So when this many connections have yet to send their token, the oldest is closed.
+const MAX_PENDING: usize = 256;
 
 pub struct Incoming {
-    pub purpose: ConnectionKind,
+    pub kind: ConnectionKind,
     pub stream: BufReader<Stream>,
 }
 
@@ -32,7 +32,7 @@ pub struct Incoming {
 pub struct WorkerListener(Arc<Mutex<HashMap<String, mpsc::Sender<Incoming>>>>);
 
 impl WorkerListener {
-    /// Any user may connect, since a daemon may map a container's root to one. The token is what admits.
+    /// Any user may connect, since a daemon may map a container's root to one. The token does the authentication.
     pub fn listen_in(folder: &Path) -> std::io::Result<Self> {
         fs::create_dir_all(folder)?;
         let _ = fs::remove_file(folder.join(SOCKET_NAME));
@@ -40,51 +40,56 @@ impl WorkerListener {
         let opened = File::open(folder)?;
         let listener = UnixListener::bind(format!("/proc/self/fd/{}/{SOCKET_NAME}", opened.as_raw_fd()))?;
         fs::set_permissions(folder.join(SOCKET_NAME), Permissions::from_mode(0o666))?;
-        Ok(Self::answer(listener, |stream| std::future::ready(Some(Box::new(stream) as Stream))))
+        Ok(Self::spawn_accept_loop(listener, |stream| std::future::ready(Some(Box::new(stream) as Stream))))
     }
 
     pub fn listen_with_tls(listener: TcpListener, tls: TlsAcceptor) -> Self {
-        Self::answer(listener, move |stream| {
+        Self::spawn_accept_loop(listener, move |stream| {
             let handshake = notice_breaks(&stream).map(|()| tls.accept(stream));
             async { Some(Box::new(handshake.ok()?.await.ok()?) as Stream) }
         })
     }
 
-    fn answer<L: Listener, F>(mut listener: L, open: impl Fn(L::Io) -> F + Send + 'static) -> Self
+    fn spawn_accept_loop<L: Listener, F>(mut listener: L, open: impl Fn(L::Io) -> F + Send + 'static) -> Self
     where
         F: Future<Output = Option<Stream>> + Send + 'static,
     {
-        let (routes, mut strangers) = (Self::default(), VecDeque::<JoinHandle<_>>::new());
-        let answering = routes.clone();
+        let worker_listener = Self::default();
+        let mut pending = VecDeque::<JoinHandle<_>>::new();
+        let router = worker_listener.clone();
         tokio::spawn(async move {
             loop {
                 let (stream, _) = listener.accept().await;
-                strangers.retain(|greeting| !greeting.is_finished());
-                if strangers.len() == MAX_STRANGERS {
-                    strangers.pop_front().inspect(JoinHandle::abort);
+                pending.retain(|task| !task.is_finished());
+                if pending.len() == MAX_PENDING
+                    && let Some(oldest) = pending.pop_front()
+                {
+                    oldest.abort();
                 }
-                strangers.push_back(tokio::spawn(answering.clone().put_through(open(stream))));
+                pending.push_back(tokio::spawn(router.clone().route(open(stream))));
             }
         });
-        routes
+        worker_listener
     }
 
-    /// The calls with this token, until the receiver is dropped.
-    pub fn expect(&self, token: &str) -> mpsc::Receiver<Incoming> {
-        let ((sender, calls), mut lines) = (mpsc::channel(4), self.lines());
-        lines.retain(|_, line| !line.is_closed());
-        lines.insert(token.to_owned(), sender);
-        calls
+    /// Receives the connections with this token, until the receiver is dropped.
+    pub fn register(&self, token: &str) -> mpsc::Receiver<Incoming> {
+        let (sender, receiver) = mpsc::channel(4);
+        let mut routes = self.routes();
+        routes.retain(|_, route| !route.is_closed());
+        routes.insert(token.to_owned(), sender);
+        receiver
     }
 
-    async fn put_through(self, opening: impl Future<Output = Option<Stream>>) -> Option<()> {
-        let (mut stream, mut line) = (BufReader::new(opening.await?), String::new());
+    async fn route(self, opening: impl Future<Output = Option<Stream>>) -> Option<()> {
+        let mut stream = BufReader::new(opening.await?);
+        let mut line = String::new();
         (&mut stream).take(MAX_HELLO_BYTES).read_line(&mut line).await.ok()?;
         let Hello { token, purpose } = serde_json::from_str(&line).ok()?;
-        self.lines().get(&token)?.try_send(Incoming { purpose, stream }).ok()
+        self.routes().get(&token)?.try_send(Incoming { kind: purpose, stream }).ok()
     }
 
-    fn lines(&self) -> MutexGuard<'_, HashMap<String, mpsc::Sender<Incoming>>> {
+    fn routes(&self) -> MutexGuard<'_, HashMap<String, mpsc::Sender<Incoming>>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

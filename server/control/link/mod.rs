@@ -1,6 +1,7 @@
 //! Control's end of the link to a worker.
 
 pub mod listener;
+pub mod reconnect;
 pub mod transfer;
 
 use std::collections::HashMap;

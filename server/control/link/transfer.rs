@@ -1,7 +1,7 @@
-//! Layers and patches to and from a worker that has dialed.
+//! Transfers layers and patches to and from a worker in a container or a pod.
 //!
 //! A setup is root beside its worker, so a worker is trusted with its own chain and no more. It reads only that
-//! chain's layers and its own seed, and writes only the file of a chore that control is waiting for.
+//! chain's layers and its own seed, and writes only the file of a request that control is waiting for.
 
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -21,15 +21,15 @@ use super::Requester;
 use super::listener::Incoming;
 use crate::storage::fill_private;
 
-/// One at a time. A call that breaks off is the worker's to tell of.
+/// Serves one transfer at a time. If a transfer fails, the worker reports that.
 pub async fn serve(
-    mut calls: mpsc::Receiver<Incoming>,
+    mut incoming: mpsc::Receiver<Incoming>,
     layers: Layers,
     seed: Arc<OnceLock<Seed>>,
     requester: Requester,
 ) {
-    while let Some(Incoming { purpose, stream }) = calls.recv().await {
-        let _ = match purpose {
+    while let Some(Incoming { kind, stream }) = incoming.recv().await {
+        let _ = match kind {
             ConnectionKind::Fetch { layer } => send(stream, layers.path(&layer), &format!("the layer {layer}")).await,
             ConnectionKind::Seed { extension } => {
                 let seed = seed.get().filter(|_| Seed::EXTENSIONS.contains(&extension.as_str()));
@@ -65,39 +65,42 @@ async fn receive(
     let mut bytes = SyncIoBridge::new(stream.take(length));
     let storing = spawn_blocking(move || {
         let stored = match request {
-            // The worker has not heard the answer to its first try.
+            // The worker has not received the answer to its first try.
             Some(WorkerRequest::Save { layer, .. }) if layers.path(&layer).is_ok_and(|file| file.exists()) => Ok(()),
             Some(WorkerRequest::Save { layer, min_free }) => layers.path(&layer).and_then(|file| {
-                let upload = Upload::admit(&mut bytes, length, &file, min_free)?;
+                let upload = Upload::start(&mut bytes, length, &file, min_free)?;
                 layers.import(&layer, upload, length)
             }),
-            Some(WorkerRequest::Patch { file, min_free }) => Upload::admit(&mut bytes, length, &file, min_free)
-                .and_then(|mut upload| write_whole(&file, &mut upload, length)),
-            Some(WorkerRequest::Seed { .. }) | None => Err(anyhow::anyhow!("the server is not waiting for it")),
+            Some(WorkerRequest::Patch { file, min_free }) => Upload::start(&mut bytes, length, &file, min_free)
+                .and_then(|mut upload| write_complete(&file, &mut upload, length)),
+            Some(WorkerRequest::Seed { .. } | WorkerRequest::StoreConversations) | None => {
+                Err(anyhow::anyhow!("the server is not waiting for it"))
+            }
         };
-        // The worker listens only when it has sent all.
-        io::copy(&mut bytes, &mut io::sink()).map(|_| (stored, bytes.into_inner().into_inner()))
+        // The worker reads the answer only after it has sent everything.
+        io::copy(&mut bytes, &mut io::sink())?;
+        io::Result::Ok((stored, bytes.into_inner().into_inner()))
     });
     let (stored, mut stream) = storing.await??;
     send_line(&mut stream, stored.map_err(RequestError::from)).await
 }
 
-/// A worker's bytes, for as long as the rest of them leaves the other runs their room.
+/// Reads a worker's upload, and fails as soon as the rest of it would leave too little free disk space.
 struct Upload<'a, R> {
     bytes: R,
     length: u64,
     received: u64,
     next_check: u64,
-    /// On the disk that they go to.
+    /// A folder on the disk that the upload is written to.
     folder: &'a Path,
     min_free: MinFree,
 }
 
 impl<'a, R: Read> Upload<'a, R> {
-    /// Other uploads and runs take room meanwhile, so one check at the start is not enough.
+    /// Other uploads and runs use disk space meanwhile, so one check at the start is not enough.
     const CHECK_EVERY_BYTES: u64 = 1 << 20;
 
-    fn admit(bytes: R, length: u64, file: &'a Path, min_free: MinFree) -> anyhow::Result<Self> {
+    fn start(bytes: R, length: u64, file: &'a Path, min_free: MinFree) -> anyhow::Result<Self> {
         let folder = file.ancestors().find(|folder| folder.is_dir()).unwrap_or(file);
         let mut upload = Self { bytes, length, received: 0, next_check: 0, folder, min_free };
         ensure!(upload.fits(), RequestError::too_little_room());
@@ -122,10 +125,10 @@ impl<R: Read> Read for Upload<'_, R> {
     }
 }
 
-fn write_whole(file: &Path, bytes: &mut impl Read, length: u64) -> anyhow::Result<()> {
-    let written = fill_private(file, |output| match io::copy(bytes, output)? == length {
-        true => Ok(()),
-        false => Err(io::Error::other("it was cut short")),
+fn write_complete(file: &Path, bytes: &mut impl Read, length: u64) -> anyhow::Result<()> {
+    let written = fill_private(file, |output| {
+        let copied = io::copy(bytes, output)?;
+        if copied == length { Ok(()) } else { Err(io::Error::other("it was cut short")) }
     });
     written.with_context(|| format!("cannot write {}", file.display()))
 }

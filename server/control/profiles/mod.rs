@@ -1,4 +1,4 @@
-//! Profiles: named graphs with their runtime plans. A direct target's are all the organization's.
+//! Profiles: named graphs with their runtime plans. On a direct target, they all belong to the organization.
 
 mod draft;
 
@@ -12,7 +12,7 @@ use crate::team::{Caller, Scope, audit};
 
 /// The client's own rule.
 const MAX_NAME_BYTES: usize = 64;
-/// With what is around it, the most that the client takes back.
+/// The client's limit on a response, less the room for the JSON around the profile.
 const MAX_HOSTED_BYTES: usize = 63 << 10;
 
 /// The profiles that one caller sees.
@@ -54,7 +54,7 @@ impl<'a> Profiles<'a> {
             )));
         }
         let is_hosted = self.caller.principal().is_some();
-        let checking = tokio::task::spawn_blocking(move || admissible(draft.tidied(), is_hosted));
+        let checking = tokio::task::spawn_blocking(move || validate(draft.normalized(), is_hosted));
         let Draft { graph, runtime, edition } = checking.await.context("cannot check the profile")??;
         if !self.ledger.save_profile(&owner, name, expected, &graph, &runtime, edition).await? {
             return Err(ServiceError::Conflict(match expected {
@@ -69,14 +69,14 @@ impl<'a> Profiles<'a> {
         Ok(())
     }
 
-    /// With a revision, only if that is what is there. Returns whether it was.
+    /// With a `revision`, deletes the profile only if it has that revision. Returns whether it was deleted.
     pub async fn delete(&self, scope: Scope, name: &str, revision: Option<&str>) -> Result<bool, ServiceError> {
         let owner = self.caller.store_to_write(scope, "profiles")?;
-        let was_there = self.ledger.delete_profile(&owner, name, revision).await?;
-        if was_there {
+        let was_deleted = self.ledger.delete_profile(&owner, name, revision).await?;
+        if was_deleted {
             audit(self.ledger, self.caller, "deleted the profile", format!("{}:{name}", owner.scope())).await;
         }
-        Ok(was_there)
+        Ok(was_deleted)
     }
 
     pub async fn set_default(&self, scope: Scope, name: Option<&str>) -> Result<(), ServiceError> {
@@ -85,23 +85,18 @@ impl<'a> Profiles<'a> {
             self.find(scope, name).await?;
         }
         self.ledger.set_default_profile(&owner, name).await?;
-        audit(
-            self.ledger,
-            self.caller,
-            "set the default profile to",
-            format!("{}:{}", owner.scope(), name.unwrap_or("none")),
-        )
-        .await;
+        let subject = format!("{}:{}", owner.scope(), name.unwrap_or("none"));
+        audit(self.ledger, self.caller, "set the default profile to", subject).await;
         Ok(())
     }
 }
 
-fn admissible(draft: Draft, is_hosted: bool) -> Result<Draft, ServiceError> {
-    if let Some(problem) = draft.examine().problems.first() {
+fn validate(draft: Draft, is_hosted: bool) -> Result<Draft, ServiceError> {
+    if let Some(problem) = draft.check().problems.first() {
         return Err(ServiceError::invalid(format!("a run of this profile would be refused: {problem}")));
     }
-    let packed = |text: &String| serde_json::from_str(text).map_or(0, |value: Value| value.to_string().len());
-    if is_hosted && packed(&draft.graph) + packed(&draft.runtime) > MAX_HOSTED_BYTES {
+    let minified_bytes = |text: &String| serde_json::from_str(text).map_or(0, |value: Value| value.to_string().len());
+    if is_hosted && minified_bytes(&draft.graph) + minified_bytes(&draft.runtime) > MAX_HOSTED_BYTES {
         return Err(ServiceError::invalid(format!(
             "the client cannot read back a profile of more than {} KiB",
             MAX_HOSTED_BYTES >> 10

@@ -1,4 +1,4 @@
-//! The organization, its users, and the trail of what they did.
+//! The organization, its users, and the audit trail.
 
 use sqlx::Row;
 use sqlx::any::AnyRow;
@@ -21,7 +21,7 @@ impl Owner {
         Some(&*self.0).filter(|id| *id != Self::ORGANIZATION)
     }
 
-    /// The client's word.
+    /// The scope's name, as the client spells it.
     pub fn scope(&self) -> &'static str {
         if self.user_id().is_some() { "user" } else { "org" }
     }
@@ -48,16 +48,15 @@ pub struct AuditEntry {
 }
 
 impl Ledger {
-    /// Its ID, if this storage has ever been served with `--hosted`.
+    /// The organization's ID, if this storage has ever been served with `--hosted`.
     pub async fn organization(&self) -> anyhow::Result<Option<String>> {
         Ok(sqlx::query_scalar("SELECT id FROM organization").fetch_optional(&self.readers).await?)
     }
 
-    pub async fn found_organization(&self) -> anyhow::Result<String> {
+    pub async fn create_organization(&self) -> anyhow::Result<String> {
         let id = Uuid::new_v4().to_string();
-        self.edit(sqlx::query("INSERT INTO organization (id) VALUES ($1) ON CONFLICT DO NOTHING").bind(&id))
-            .await
-            .map(|_| id)
+        self.edit(sqlx::query("INSERT INTO organization (id) VALUES ($1) ON CONFLICT DO NOTHING").bind(&id)).await?;
+        Ok(id)
     }
 
     pub async fn revocations(&self) -> anyhow::Result<i64> {
@@ -65,12 +64,17 @@ impl Ledger {
     }
 
     pub async fn users(&self) -> anyhow::Result<Vec<User>> {
-        sqlx::query("SELECT * FROM users ORDER BY name").fetch_all(&self.readers).await?.iter().map(user).collect()
+        sqlx::query("SELECT * FROM users ORDER BY name")
+            .fetch_all(&self.readers)
+            .await?
+            .iter()
+            .map(user_from_row)
+            .collect()
     }
 
     pub async fn user(&self, name: &str) -> anyhow::Result<Option<User>> {
         let query = sqlx::query("SELECT * FROM users WHERE name = $1").bind(name);
-        query.fetch_optional(&self.readers).await?.as_ref().map(user).transpose()
+        query.fetch_optional(&self.readers).await?.as_ref().map(user_from_row).transpose()
     }
 
     pub async fn is_admin(&self, owner: &Owner) -> anyhow::Result<bool> {
@@ -101,19 +105,20 @@ impl Ledger {
         self.edit(query.bind(&user.0).bind(is_disabled.then(now))).await
     }
 
-    /// A trigger ends the user's logins and cookies. With `old`, it does nothing if that is no longer the hash.
+    /// A trigger ends the user's logins and cookies. With `old`, nothing changes unless that is still the hash.
     pub async fn set_password(&self, user: &Owner, hash: &str, old: Option<&str>) -> anyhow::Result<bool> {
         let query = sqlx::query("UPDATE users SET password = $2 WHERE id = $1 AND ($3 IS NULL OR password = $3)");
         self.edit(query.bind(&user.0).bind(hash).bind(old)).await
     }
 
-    pub async fn record_deed(&self, actor: &str, action: &str, subject: &str) -> anyhow::Result<()> {
+    pub async fn add_audit_entry(&self, actor: &str, action: &str, subject: &str) -> anyhow::Result<()> {
         let query = sqlx::query("INSERT INTO audit (at, actor, action, subject) VALUES ($1, $2, $3, $4)");
-        self.edit(query.bind(now()).bind(actor).bind(action).bind(subject)).await.map(drop)
+        self.edit(query.bind(now()).bind(actor).bind(action).bind(subject)).await?;
+        Ok(())
     }
 
-    /// The latest first.
-    pub async fn deeds(&self, before: i64, limit: usize) -> anyhow::Result<Vec<AuditEntry>> {
+    /// The latest entries come first.
+    pub async fn audit_entries(&self, before: i64, limit: usize) -> anyhow::Result<Vec<AuditEntry>> {
         let query = sqlx::query_as(
             "SELECT number, at, actor, action, subject FROM audit WHERE number < $1 ORDER BY number DESC LIMIT $2",
         );
@@ -125,7 +130,7 @@ impl Ledger {
     }
 }
 
-fn user(row: &AnyRow) -> anyhow::Result<User> {
+fn user_from_row(row: &AnyRow) -> anyhow::Result<User> {
     Ok(User {
         id: Owner(row.try_get("id")?),
         name: row.try_get("name")?,

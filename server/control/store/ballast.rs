@@ -7,10 +7,12 @@ use std::path::{Path, PathBuf};
 use tokio::task::spawn_blocking;
 use zeroshot_worker::free_bytes;
 
-/// The second part is apart because whatever filled the disk may also take the room that the first gives up.
+/// There are two files, because whatever filled the disk may also take the space that the first one frees.
 #[derive(Clone, Copy)]
 pub enum Part {
+    /// For recording how runs end.
     ForEndings,
+    /// For the writes that let an operator free space.
     ForRemovals,
 }
 
@@ -26,20 +28,21 @@ impl Ballast {
         Self { folder: file.parent().unwrap_or(file).to_owned() }
     }
 
-    /// Takes what is not held, if the disk has room to spare. Returns whether all is held.
-    pub async fn hold(&self) -> bool {
+    /// Creates the missing files, if the disk has space to spare. Returns whether both exist now.
+    pub async fn reserve(&self) -> bool {
         let files = [Part::ForRemovals, Part::ForEndings].map(|part| self.file(part));
         let folder = self.folder.clone();
-        let hold = move |file: &PathBuf| {
-            fs::metadata(file).is_ok_and(|held| held.len() == PART_BYTES)
-                || free_bytes(&folder) >= 2 * PART_BYTES && fill(file).is_ok()
+        let reserve = move |file: &PathBuf| {
+            fs::metadata(file).is_ok_and(|metadata| metadata.len() == PART_BYTES)
+                || (free_bytes(&folder) >= 2 * PART_BYTES && fill(file).is_ok())
         };
-        spawn_blocking(move || files.iter().all(hold)).await.unwrap_or(false)
+        spawn_blocking(move || files.iter().all(reserve)).await.unwrap_or(false)
     }
 
-    /// Gives a part up if the disk is full. Returns whether it was held until now.
-    pub async fn spend(&self, part: Part) -> bool {
-        let (folder, file) = (self.folder.clone(), self.file(part));
+    /// Deletes a part's file if the disk is full. Returns whether that freed any space.
+    pub async fn release(&self, part: Part) -> bool {
+        let folder = self.folder.clone();
+        let file = self.file(part);
         spawn_blocking(move || free_bytes(&folder) < PART_BYTES && fs::remove_file(file).is_ok()).await.unwrap_or(false)
     }
 

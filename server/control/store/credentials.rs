@@ -14,11 +14,11 @@ pub struct NewCredential<'a> {
     pub expires_at: i64,
 }
 
-/// Who stands behind a credential that is in force.
+/// The holder of a valid credential.
 #[derive(Clone)]
 pub struct Principal {
     pub owner: Owner,
-    /// Nothing, for the organization.
+    /// `None` for the organization.
     pub user_name: Option<String>,
     pub is_admin: bool,
     /// The ID of the key, login or cookie.
@@ -26,7 +26,7 @@ pub struct Principal {
     pub hash: String,
     pub expires_at: i64,
     pub last_used_at: Option<i64>,
-    /// Its name, if the credential is a key.
+    /// The delegation's name, if the credential is a key.
     pub delegation: Option<String>,
 }
 
@@ -34,7 +34,7 @@ pub struct Delegation {
     pub id: String,
     pub name: String,
     pub owner: Owner,
-    /// Nothing, for the organization.
+    /// `None` for the organization.
     pub user_name: Option<String>,
     pub created_at: i64,
     pub disabled_at: Option<i64>,
@@ -42,13 +42,16 @@ pub struct Delegation {
 }
 
 impl Delegation {
-    pub fn why_void(&self, key: &Key) -> Option<&'static str> {
-        let reasons = [
-            (key.revoked_at.is_some(), "Revoked"),
-            (self.disabled_at.is_some(), "Disabled"),
-            (key.expires_at < now(), "Expired"),
-        ];
-        reasons.into_iter().find_map(|(holds, why)| holds.then_some(why))
+    pub fn why_invalid(&self, key: &Key) -> Option<&'static str> {
+        if key.revoked_at.is_some() {
+            Some("Revoked")
+        } else if self.disabled_at.is_some() {
+            Some("Disabled")
+        } else if key.expires_at < now() {
+            Some("Expired")
+        } else {
+            None
+        }
     }
 }
 
@@ -63,7 +66,7 @@ pub struct Key {
 }
 
 impl Ledger {
-    /// Returns its ID.
+    /// Returns the credential's ID.
     pub async fn add_credential(&self, new: NewCredential<'_>) -> anyhow::Result<String> {
         self.make_room().await;
         let expired = sqlx::query("DELETE FROM credentials WHERE delegation IS NULL AND expires_at < $1");
@@ -74,7 +77,8 @@ impl Ledger {
              VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT DO NOTHING",
         );
         let query = query.bind(&id).bind(new.hash).bind(new.prefix).bind(&new.owner.0).bind(new.delegation);
-        self.edit(query.bind(new.label).bind(now()).bind(new.expires_at)).await.map(|_| id)
+        self.edit(query.bind(new.label).bind(now()).bind(new.expires_at)).await?;
+        Ok(id)
     }
 
     pub async fn hash_of(&self, credential: &str) -> anyhow::Result<Option<String>> {
@@ -105,7 +109,7 @@ impl Ledger {
         }))
     }
 
-    pub async fn note_use(&self, credential: &str) -> anyhow::Result<bool> {
+    pub async fn record_use(&self, credential: &str) -> anyhow::Result<bool> {
         self.edit(sqlx::query("UPDATE credentials SET last_used_at = $2 WHERE id = $1").bind(credential).bind(now()))
             .await
     }
@@ -116,13 +120,14 @@ impl Ledger {
         self.edit(query.bind(credential).bind(now())).await
     }
 
-    /// Returns its ID.
+    /// Returns the delegation's ID.
     pub async fn add_delegation(&self, owner: &Owner, name: &str) -> anyhow::Result<String> {
         let id = Uuid::new_v4().to_string();
         let query = sqlx::query(
             "INSERT INTO delegations (id, name, owner, created_at) VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING",
         );
-        self.edit(query.bind(&id).bind(name).bind(&owner.0).bind(now())).await.map(|_| id)
+        self.edit(query.bind(&id).bind(name).bind(&owner.0).bind(now())).await?;
+        Ok(id)
     }
 
     pub async fn disable_delegation(&self, id: &str) -> anyhow::Result<bool> {
@@ -131,7 +136,7 @@ impl Ledger {
         self.edit(query.bind(id).bind(now())).await
     }
 
-    /// Of one owner, or of all. The newest come first, of both delegations and keys.
+    /// One owner's delegations, or everyone's. Delegations and keys are sorted newest first.
     pub async fn delegations(&self, owner: Option<&Owner>) -> anyhow::Result<Vec<Delegation>> {
         self.delegations_with(owner.map(Owner::as_str), None).await
     }

@@ -1,4 +1,4 @@
-//! Deletes a chain's history in short transactions, so that other writes get their turns meanwhile.
+//! Deletes a chain's history in short transactions, so that other writes can commit in between.
 //!
 //! The first transaction moves the chain's runs to the chain `deleted`, which no read returns, and frees their IDs and
 //! their submission key. The others remove the rows. After a crash, the next server or deletion removes the rest.
@@ -82,7 +82,7 @@ impl Ledger {
     }
 }
 
-/// Returns false unless the chain has been discarded.
+/// Marks a chain's runs as deleted. Returns false unless the chain has been discarded.
 pub(super) async fn mark(connection: &mut AnyConnection, chain: RunId) -> sqlx::Result<bool> {
     let mut rows = 0;
     for sql in [

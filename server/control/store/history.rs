@@ -10,25 +10,28 @@ use super::events::parse;
 use super::{Ledger, RunNumber, StoredEvent, StoredRun, runs_where};
 
 impl Ledger {
-    /// Highest ID first, from the one below `bound`.
+    /// The runs whose IDs are below `bound`, highest first.
     pub async fn runs_below(&self, bound: Option<RunId>, count: usize) -> anyhow::Result<Vec<StoredRun>> {
         const ABOVE_EVERY_ID: &str = "g";
         let bound = bound.map_or(ABOVE_EVERY_ID.to_owned(), String::from);
         self.list(runs_where!("id < $1", "id DESC LIMIT $2").bind(bound).bind(i64::try_from(count)?)).await
     }
 
-    /// Enough events to fill a page behind `after`, and none that is newer than `run`.
+    /// Enough events to fill a page that starts after `after`, and none that is newer than `run`.
     pub async fn events_for_page(&self, run: &StoredRun, after: Cursor) -> anyhow::Result<Vec<StoredEvent>> {
-        let (number, after) = (run.number.0, i64::try_from(after.0)?);
+        let number = run.number.0;
+        let after = i64::try_from(after.0)?;
         // Sizes come first, because a row may hold megabytes, or thousands of lines.
         let sizes = sqlx::query_as::<_, (i64, i64)>(
             "SELECT last_cursor, octet_length(body) FROM events \
              WHERE run = $1 AND last_cursor > $2 AND last_cursor <= $3 ORDER BY last_cursor LIMIT $4",
         );
         let sizes = sizes.bind(number).bind(after).bind(i64::try_from(run.head.0)?).bind(MAX_PAGE_EVENTS as i64);
-        let (mut last, mut bytes) = (after, 0);
+        let mut last = after;
+        let mut bytes = 0;
         for (cursor, size) in sizes.fetch_all(&self.readers).await? {
-            (last, bytes) = (cursor, bytes + size);
+            last = cursor;
+            bytes += size;
             if last - after >= MAX_PAGE_EVENTS as i64 || bytes >= MAX_PAGE_BYTES as i64 {
                 break;
             }

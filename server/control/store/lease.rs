@@ -1,4 +1,4 @@
-//! One server's hold on a PostgreSQL database: an advisory lock, which lasts as long as the connection that writes.
+//! One server's exclusive use of a PostgreSQL database: an advisory lock, which lasts as long as the connection that writes.
 //!
 //! Each commit also counts itself in the table `lease`. After a break, that tells whether the commit that was under way
 //! took effect, and whether anything else has happened to the history meanwhile.
@@ -16,28 +16,29 @@ pub struct Lease {
     database: Database,
     server: String,
     pub commits: i64,
-    /// Its cause, while there is one.
+    /// The cause of the current outage, if any.
     outage: watch::Sender<Option<String>>,
 }
 
 /// Keeps every other server out until the connection ends.
 pub async fn lock(connection: &mut AnyConnection) -> anyhow::Result<()> {
-    // The connection of a server that has just been killed may take a moment to go.
+    // The connection of a server that has just been killed may take a moment to close.
     let locking = "SET LOCAL lock_timeout = '3s'; SELECT pg_advisory_lock(hashtext('zeroshot.' || current_schema()))";
     let locked = connection.execute(locking).await;
     ensure!(!locked.as_ref().is_err_and(|error| has_code(error, &["55P03"])), "another server is already using it");
-    locked.map(drop).map_err(in_words)
+    locked.map_err(in_words)?;
+    Ok(())
 }
 
 impl Lease {
-    /// The connection has the [`lock`].
+    /// `connection` must hold the [`lock`].
     pub async fn take(
         database: Database,
         connection: &mut AnyConnection,
         outage: watch::Sender<Option<String>>,
     ) -> anyhow::Result<Self> {
         let lease = Self { database, server: format!("zeroshot-target {}", Uuid::new_v4()), commits: 0, outage };
-        lease.sign(connection).await?;
+        lease.set_application_name(connection).await?;
         sqlx::query("UPDATE lease SET server = $1, commits = 0").bind(&lease.server).execute(connection).await?;
         Ok(lease)
     }
@@ -51,9 +52,13 @@ impl Lease {
                 Ok((connection, commits)) => {
                     info!("the database is back");
                     self.outage.send_replace(None);
-                    return (connection, std::mem::replace(&mut self.commits, commits) < commits);
+                    let has_committed = commits > self.commits;
+                    self.commits = commits;
+                    return (connection, has_committed);
                 }
-                Err(error) => drop(self.outage.send_replace(Some(format!("{error:#}")))),
+                Err(error) => {
+                    self.outage.send_replace(Some(format!("{error:#}")));
+                }
             }
             tokio::time::sleep(RETRY_PAUSE).await;
         }
@@ -62,23 +67,26 @@ impl Lease {
     async fn try_to_regain(&self) -> anyhow::Result<(AnyConnection, i64)> {
         let mut connection = self.database.connect().await?;
         // The database may not know yet that the old connection is dead.
-        let end_old = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = $1";
-        sqlx::query(end_old).bind(&self.server).execute(&mut connection).await?;
-        self.sign(&mut connection).await?;
+        let terminate_old = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = $1";
+        sqlx::query(terminate_old).bind(&self.server).execute(&mut connection).await?;
+        self.set_application_name(&mut connection).await?;
         let locked = lock(&mut connection).await;
         // Unlike a plain read, this fails on a standby.
-        let mark = sqlx::query_as("SELECT server, commits FROM lease FOR UPDATE");
-        let (server, commits): (Option<String>, i64) = mark.fetch_one(&mut connection).await.map_err(in_words)?;
+        let query = sqlx::query_as("SELECT server, commits FROM lease FOR UPDATE");
+        let (server, commits): (Option<String>, i64) = query.fetch_one(&mut connection).await.map_err(in_words)?;
         if server.as_ref() != Some(&self.server) || commits < self.commits {
-            // What this process knows of its runs is no longer true. A crash is the one ending that writes nothing.
+            // What this process knows of its runs is no longer true. It exits at once, since a shutdown would write.
             error!("another server has had the database meanwhile, or it has lost commits; start this server again");
             std::process::exit(1);
         }
-        locked.map(|()| (connection, commits))
+        locked?;
+        Ok((connection, commits))
     }
 
-    async fn sign(&self, connection: &mut AnyConnection) -> sqlx::Result<()> {
+    /// Names the connection after this server, so that the next connection can find and end it.
+    async fn set_application_name(&self, connection: &mut AnyConnection) -> sqlx::Result<()> {
         let query = sqlx::query("SELECT set_config('application_name', $1, false)").bind(&self.server);
-        query.execute(connection).await.map(drop)
+        query.execute(connection).await?;
+        Ok(())
     }
 }

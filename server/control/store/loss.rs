@@ -1,5 +1,5 @@
-//! Notices that a storage has lost its ledger. A new one in its place would hide the loss, and would have no accounts
-//! to keep strangers out of a team's server.
+//! Notices that a storage has lost its ledger. A new ledger in its place would hide the loss, and would have no
+//! accounts to protect a team's server.
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -13,7 +13,7 @@ use crate::storage::{Storage, entries};
 /// SQLite's smallest page.
 const MIN_FILE_BYTES: u64 = 512;
 
-/// Comes before SQLite sees the file: it would make a new ledger of an empty one, and delete its write-ahead log.
+/// Must run before SQLite opens the file: SQLite would initialize an empty file, and delete its write-ahead log.
 pub async fn check_file(storage: &Storage) -> anyhow::Result<()> {
     let file = storage.ledger();
     let problem = match tokio::fs::metadata(&file).await {
@@ -23,28 +23,28 @@ pub async fn check_file(storage: &Storage) -> anyhow::Result<()> {
         Err(error) => return Err(error).with_context(|| format!("cannot open the ledger {}", file.display())),
     };
     let problem = format!("the ledger {} {problem}", file.display());
-    for teams_file in [storage.team_marker(), storage.secret_key()] {
-        if tokio::fs::try_exists(&teams_file).await? {
-            return Err(refusal(&problem, &teams_file));
+    for team_file in [storage.team_marker(), storage.secret_key()] {
+        if tokio::fs::try_exists(&team_file).await? {
+            return Err(lost_ledger_error(&problem, &team_file));
         }
     }
     match file_of_any_run(storage).await? {
-        Some(runs_file) => Err(refusal(&problem, &runs_file)),
+        Some(run_file) => Err(lost_ledger_error(&problem, &run_file)),
         None => Ok(()),
     }
 }
 
-/// For a ledger that opens, but is a new or an emptied one.
+/// Detects a ledger that opens, but is new or has been emptied.
 pub async fn check_tables(storage: &Storage, connection: &mut AnyConnection) -> anyhow::Result<()> {
     // The marker is read first, since a server that is starting writes it after the row.
-    let is_a_teams = tokio::fs::try_exists(storage.team_marker()).await?;
-    if is_a_teams && connection.fetch_optional("SELECT 1 FROM organization").await?.is_none() {
-        return Err(refusal("the ledger has no team", &storage.team_marker()));
+    let has_team_marker = tokio::fs::try_exists(storage.team_marker()).await?;
+    if has_team_marker && connection.fetch_optional("SELECT 1 FROM organization").await?.is_none() {
+        return Err(lost_ledger_error("the ledger has no team", &storage.team_marker()));
     }
     if connection.fetch_optional("SELECT 1 FROM runs LIMIT 1").await?.is_none()
-        && let Some(runs_file) = file_of_any_run(storage).await?
+        && let Some(run_file) = file_of_any_run(storage).await?
     {
-        return Err(refusal("the ledger has no runs", &runs_file));
+        return Err(lost_ledger_error("the ledger has no runs", &run_file));
     }
     Ok(())
 }
@@ -66,7 +66,7 @@ async fn file_of_any_run(storage: &Storage) -> anyhow::Result<Option<PathBuf>> {
     .await?
 }
 
-fn refusal(problem: &str, evidence: &Path) -> anyhow::Error {
+fn lost_ledger_error(problem: &str, evidence: &Path) -> anyhow::Error {
     anyhow!(
         "{problem}, but the storage has been in use: it holds {}. Put its ledger back, or restore a backup. To start \
          without its history, give a new folder as --storage",

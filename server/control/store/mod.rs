@@ -2,10 +2,12 @@
 
 mod accounts;
 mod ballast;
+mod connections;
 mod copy;
 mod credentials;
 mod database;
 mod deletion;
+mod environments;
 mod events;
 mod follower;
 mod history;
@@ -15,7 +17,6 @@ mod loss;
 mod opening;
 mod pool;
 mod profiles;
-mod provisions;
 mod run;
 mod search;
 mod submissions;
@@ -99,7 +100,7 @@ impl Ledger {
     /// Returns once the run is on disk; or nothing, if the run that it resumes can no longer be resumed.
     pub async fn insert(&self, attempt: &Attempt, basis: RunSource) -> anyhow::Result<Option<Journal>> {
         // What room is left then is for the endings of the runs that we have.
-        if !self.ballast.hold().await {
+        if !self.ballast.reserve().await {
             bail!("the server's storage is out of disk space");
         }
         let written = self.writer.write(Write::Insert(Box::new(attempt.clone()), basis)).await?;
@@ -145,7 +146,7 @@ impl Ledger {
 
     /// Signing in and shutting someone out must work on a full disk too.
     async fn make_room(&self) {
-        self.ballast.spend(Part::ForRemovals).await;
+        self.ballast.release(Part::ForRemovals).await;
     }
 
     /// Returns whether it changed a row.

@@ -1,4 +1,4 @@
-//! Finds a storage's ledger. One in PostgreSQL and its storage are a pair, and neither is used without the other.
+//! Opens a storage's ledger. A ledger in PostgreSQL and its storage are a pair, and neither is used without the other.
 
 use std::io::ErrorKind;
 use std::path::Path;
@@ -18,7 +18,7 @@ use crate::storage::{Storage, write_private};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
-    /// There is only one, and it waits for a database that has gone.
+    /// Holds the database's lease, and waits for the database during an outage.
     Server,
     Command,
 }
@@ -41,8 +41,8 @@ impl Ledger {
     }
 
     async fn in_storage(storage: &Storage) -> anyhow::Result<Self> {
-        let is_elsewhere = tokio::fs::try_exists(storage.database_mark()).await?;
-        ensure!(!is_elsewhere, "this storage's history is in PostgreSQL; give --database");
+        let is_in_postgres = tokio::fs::try_exists(storage.database_mark()).await?;
+        ensure!(!is_in_postgres, "this storage's history is in PostgreSQL; give --database");
         loss::check_file(storage).await?;
         let ledger = Self::in_file(&storage.ledger()).await?;
         let mut connection = ledger.readers.connections.acquire().await?;
@@ -53,12 +53,13 @@ impl Ledger {
     async fn in_postgres(storage: &Storage, url: &Url, role: Role) -> anyhow::Result<Self> {
         let database = Database::postgres(url)?;
         let opening = async {
-            let (mut connection, outage) = (database.connect().await?, watch::Sender::new(None));
+            let mut connection = database.connect().await?;
+            let outage = watch::Sender::new(None);
             if role == Role::Server {
                 lease::lock(&mut connection).await?;
             }
             database.migrate(&mut connection).await?;
-            pair(storage, &mut connection).await?;
+            check_pairing(storage, &mut connection).await?;
             let lease = match role {
                 Role::Server => Some(Lease::take(database.clone(), &mut connection, outage.clone()).await?),
                 Role::Command => None,
@@ -70,11 +71,12 @@ impl Ledger {
     }
 
     pub async fn in_file(file: &Path) -> anyhow::Result<Self> {
-        let (database, ballast) = (Database::sqlite(file)?, Ballast::beside(file));
+        let database = Database::sqlite(file)?;
+        let ballast = Ballast::beside(file);
         let mut outcome = database.connect_migrated().await;
         // Even to be read, a database in WAL mode needs room for two more files.
         for part in [Part::ForEndings, Part::ForRemovals] {
-            if outcome.is_err() && ballast.spend(part).await {
+            if outcome.is_err() && ballast.release(part).await {
                 outcome = database.connect_migrated().await;
             }
         }
@@ -90,23 +92,27 @@ impl Ledger {
 
     /// Copies a storage's own ledger into an empty database, and makes that its ledger. Returns the number of rows.
     pub async fn move_to(storage: &Storage, url: &Url) -> anyhow::Result<u64> {
-        let is_elsewhere = tokio::fs::try_exists(storage.database_mark()).await?;
-        ensure!(!is_elsewhere, "this storage's history is in PostgreSQL already");
-        let (from, to) = (Self::in_storage(storage).await?.database, Database::postgres(url)?);
+        let is_in_postgres = tokio::fs::try_exists(storage.database_mark()).await?;
+        ensure!(!is_in_postgres, "this storage's history is in PostgreSQL already");
+        let from = Self::in_storage(storage).await?.database;
+        let to = Database::postgres(url)?;
         let moving = async {
             let mut connection = to.connect().await?;
             lease::lock(&mut connection).await?;
             let rows = copy::all(&from, &to).await?;
-            write_mark(storage, id_of(&mut connection).await?).await.map(|()| rows)
+            write_marker(storage, ledger_id(&mut connection).await?).await?;
+            anyhow::Ok(rows)
         };
         moving.await.with_context(|| format!("cannot move the history to {}", to.name))
     }
 }
 
-async fn pair(storage: &Storage, connection: &mut AnyConnection) -> anyhow::Result<()> {
-    let (id, file) = (id_of(connection).await?, storage.database_mark());
+/// Checks that the storage and the database belong together. If both are new, it pairs them.
+async fn check_pairing(storage: &Storage, connection: &mut AnyConnection) -> anyhow::Result<()> {
+    let id = ledger_id(connection).await?;
+    let file = storage.database_mark();
     match tokio::fs::read_to_string(&file).await {
-        Ok(mark) if mark.trim() == id => loss::check_tables(storage, connection).await,
+        Ok(marker) if marker.trim() == id => loss::check_tables(storage, connection).await,
         Ok(_) => bail!("this storage's history is in another database"),
         Err(error) if error.kind() != ErrorKind::NotFound => Err(error).context(file.display().to_string()),
         Err(_) if tokio::fs::try_exists(storage.ledger()).await? => {
@@ -118,16 +124,16 @@ async fn pair(storage: &Storage, connection: &mut AnyConnection) -> anyhow::Resu
         ),
         Err(_) => {
             loss::check_tables(storage, connection).await?;
-            write_mark(storage, id).await
+            write_marker(storage, id).await
         }
     }
 }
 
-async fn id_of(connection: &mut AnyConnection) -> sqlx::Result<String> {
+async fn ledger_id(connection: &mut AnyConnection) -> sqlx::Result<String> {
     sqlx::query_scalar("SELECT ledger FROM lease").fetch_one(connection).await
 }
 
-async fn write_mark(storage: &Storage, id: String) -> anyhow::Result<()> {
+async fn write_marker(storage: &Storage, id: String) -> anyhow::Result<()> {
     let file = storage.database_mark();
     let writing = spawn_blocking(move || write_private(&file, format!("{id}\n").as_bytes()));
     writing.await?.with_context(|| format!("cannot write {}", storage.database_mark().display()))

@@ -1,9 +1,10 @@
-//! Connections for reads. A server's outlast an outage: the statement waits, and is sent again. So no write may go
-//! through them; the writer has the means to tell whether one took effect.
+//! Connections for reads. During an outage, a server's read waits and is sent again. So no write may use these
+//! connections: only the writer can tell whether a write took effect.
 
 use std::io::ErrorKind;
 use std::time::Duration;
 
+use backon::{ConstantBuilder, Retryable};
 use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
@@ -12,9 +13,11 @@ use sqlx::{Any, AnyPool, Either, Error, Execute, Executor, SqlStr};
 
 use super::database::in_words;
 
-/// A connection that is silent for longer has been cut without a word.
+/// A connection that is silent for longer is taken to be broken.
 pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
 pub const RETRY_PAUSE: Duration = Duration::from_millis(200);
+/// Each idle connection fails once after a break, so the first retries are not logged.
+const WARN_AFTER_TRIES: u32 = 20;
 
 type Answer = Either<AnyQueryResult, AnyRow>;
 
@@ -36,7 +39,7 @@ impl Statement {
         (self.sql.clone(), Some(arguments))
     }
 
-    /// Whether the error only means that no row matches. PostgreSQL refuses a NUL, so nothing that it holds has one.
+    /// Whether the error only means that no row matches. PostgreSQL refuses a NUL, so no stored value contains one.
     pub fn matches_nothing(&self, error: &Error) -> bool {
         has_code(error, &["22021"]) && !self.sql.as_str().starts_with("INSERT")
     }
@@ -49,23 +52,24 @@ pub struct Pool {
 }
 
 impl Pool {
-    async fn ask(&self, statement: Statement) -> sqlx::Result<Vec<Answer>> {
+    async fn fetch_with_retries(&self, statement: Statement) -> sqlx::Result<Vec<Answer>> {
+        let timeout = if self.outlasts_outages { ANSWER_TIMEOUT } else { Duration::MAX };
+        // With jitter, the waiting reads do not all reach a database that has just come back at the same moment.
+        let backoff = ConstantBuilder::new().with_delay(RETRY_PAUSE).with_jitter().without_max_times();
         let mut tries = 0;
-        loop {
-            let asking = self.connections.fetch_many(statement.query()).try_collect();
-            let time_limit = if self.outlasts_outages { ANSWER_TIMEOUT } else { Duration::MAX };
-            match in_time(time_limit, asking).await {
-                Err(error) if self.outlasts_outages && is_outage(&error) => {
-                    tries += 1;
-                    // Each idle connection fails once after a break.
-                    if tries == 20 {
-                        tracing::warn!("a statement is waiting for the database: {}", in_words(&error));
-                    }
-                    tokio::time::sleep(RETRY_PAUSE).await;
+        let outcome = (|| with_timeout(timeout, self.connections.fetch_many(statement.query()).try_collect()))
+            .retry(backoff)
+            .when(|error| self.outlasts_outages && is_outage(error))
+            .notify(|error, _| {
+                tries += 1;
+                if tries == WARN_AFTER_TRIES {
+                    tracing::warn!("a statement is waiting for the database: {}", in_words(error));
                 }
-                Err(error) if statement.matches_nothing(&error) => return Ok(vec![]),
-                outcome => return outcome,
-            }
+            })
+            .await;
+        match outcome {
+            Err(error) if statement.matches_nothing(&error) => Ok(Vec::new()),
+            outcome => outcome,
         }
     }
 }
@@ -78,8 +82,8 @@ impl<'c> Executor<'c> for &'c Pool {
         'c: 'e,
     {
         let statement = Statement::of(query);
-        let asking = async move { self.ask(statement?).await };
-        asking.map_ok(|answers| stream::iter(answers).map(Ok)).try_flatten_stream().boxed()
+        let fetching = async move { self.fetch_with_retries(statement?).await };
+        fetching.map_ok(|answers| stream::iter(answers).map(Ok)).try_flatten_stream().boxed()
     }
 
     fn fetch_optional<'e, 'q: 'e, E: 'q + Execute<'q, Any>>(
@@ -100,8 +104,8 @@ impl<'c> Executor<'c> for &'c Pool {
     }
 }
 
-pub async fn in_time<T>(time_limit: Duration, work: impl Future<Output = sqlx::Result<T>>) -> sqlx::Result<T> {
-    tokio::time::timeout(time_limit, work).await.unwrap_or(Err(Error::Io(ErrorKind::TimedOut.into())))
+pub async fn with_timeout<T>(timeout: Duration, work: impl Future<Output = sqlx::Result<T>>) -> sqlx::Result<T> {
+    tokio::time::timeout(timeout, work).await.unwrap_or(Err(Error::Io(ErrorKind::TimedOut.into())))
 }
 
 /// Whether PostgreSQL is out of reach, shutting down, starting, full of clients, or has become a standby.
@@ -110,7 +114,7 @@ pub fn is_outage(error: &Error) -> bool {
         || has_code(error, &["08", "57P", "53300", "25006"])
 }
 
-pub fn has_code(error: &Error, beginnings: &[&str]) -> bool {
+pub fn has_code(error: &Error, prefixes: &[&str]) -> bool {
     let code = error.as_database_error().and_then(|error| error.code()).unwrap_or_default();
-    beginnings.iter().any(|beginning| code.starts_with(beginning))
+    prefixes.iter().any(|prefix| code.starts_with(prefix))
 }

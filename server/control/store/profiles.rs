@@ -1,4 +1,5 @@
-//! Named graphs with their runtime plans. An editor names the revision that it starts from, so none is overwritten.
+//! Named graphs with their runtime plans. An editor names the revision that it starts from, so that it cannot overwrite
+//! someone else's change.
 
 use uuid::Uuid;
 use zeroshot_graph::Edition;
@@ -27,8 +28,10 @@ pub enum Expected<'a> {
 
 type Columns = (String, String, i64, String, i64, String, String, String);
 
-fn profile((owner, name, is_default, revision, saved_at, runtime, edition, graph): Columns) -> anyhow::Result<Profile> {
-    let (is_default, edition) = (is_default != 0, serde_json::from_str(&edition)?);
+fn profile_from_row(row: Columns) -> anyhow::Result<Profile> {
+    let (owner, name, is_default, revision, saved_at, runtime, edition, graph) = row;
+    let is_default = is_default != 0;
+    let edition = serde_json::from_str(&edition)?;
     Ok(Profile { owner: Owner(owner), name, is_default, revision, saved_at, runtime, edition, graph })
 }
 
@@ -38,7 +41,7 @@ impl Ledger {
             "SELECT owner, name, is_default, revision, saved_at, runtime, edition, '' FROM profiles WHERE owner = $1
              ORDER BY lower(name), name",
         );
-        query.bind(&owner.0).fetch_all(&self.readers).await?.into_iter().map(profile).collect()
+        query.bind(&owner.0).fetch_all(&self.readers).await?.into_iter().map(profile_from_row).collect()
     }
 
     pub async fn profile(&self, owner: &Owner, name: &str) -> anyhow::Result<Option<Profile>> {
@@ -46,10 +49,10 @@ impl Ledger {
             "SELECT owner, name, is_default, revision, saved_at, runtime, edition, graph FROM profiles
              WHERE owner = $1 AND name = $2",
         );
-        query.bind(&owner.0).bind(name).fetch_optional(&self.readers).await?.map(profile).transpose()
+        query.bind(&owner.0).bind(name).fetch_optional(&self.readers).await?.map(profile_from_row).transpose()
     }
 
-    /// Returns false if it did not find what it expected.
+    /// Returns false if the stored profile is not as `expected`.
     pub async fn save_profile(
         &self,
         owner: &Owner,
@@ -82,7 +85,7 @@ impl Ledger {
         self.edit(if let Expected::Revision(revision) = expected { query.bind(revision) } else { query }).await
     }
 
-    /// With a revision, only if that is what is there.
+    /// With a `revision`, deletes the profile only if it has that revision.
     pub async fn delete_profile(&self, owner: &Owner, name: &str, revision: Option<&str>) -> anyhow::Result<bool> {
         let query =
             sqlx::query("DELETE FROM profiles WHERE owner = $1 AND name = $2 AND revision = COALESCE($3, revision)");

@@ -59,8 +59,8 @@ async fn store(ledger: &Ledger, attempt: &Attempt) -> bool {
     true
 }
 
-async fn titles(ledger: &Ledger, words: &str, standing: Option<StatusFilter>) -> Vec<String> {
-    let found = ledger.search(&Search { words, standing, repository: None }, Paging::Newest, 10).await.unwrap();
+async fn titles(ledger: &Ledger, words: &str, status: Option<StatusFilter>) -> Vec<String> {
+    let found = ledger.search(&Search { words, status, repository: None }, Paging::Newest, 10).await.unwrap();
     found.into_iter().map(|run| run.attempt.meta.title).collect()
 }
 
@@ -136,7 +136,7 @@ async fn other_writes_commit_while_a_large_run_is_being_deleted() {
     let neighbour = async {
         let mut commits_midway = 0;
         loop {
-            ledger.record_deed("someone", "did", "something").await.unwrap();
+            ledger.add_audit_entry("someone", "did", "something").await.unwrap();
             match count_events(&ledger).await {
                 0 => return commits_midway,
                 left if left < all => commits_midway += 1,

@@ -14,7 +14,7 @@ use zeroshot_protocol::state::RunState;
 use super::ballast::{Ballast, Part};
 use super::database::in_words;
 use super::lease::Lease;
-use super::pool::{ANSWER_TIMEOUT, Statement, in_time, is_outage};
+use super::pool::{ANSWER_TIMEOUT, Statement, is_outage, with_timeout};
 use super::{Attempt, Engine, Owner, RunNumber, deletion, now, to_json};
 
 const MAX_WRITES_IN_A_COMMIT: usize = 32;
@@ -202,7 +202,7 @@ impl WriteConnection {
     async fn serve(&mut self, requests: Vec<Request>) {
         let mut outcome = self.commit(&requests).await;
         for part in requests.iter().flat_map(|request| request.write.may_spend()) {
-            if outcome.is_err() && self.ballast.spend(*part).await {
+            if outcome.is_err() && self.ballast.release(*part).await {
                 tracing::warn!("out of disk space: the ledger is using its reserve, and takes no new runs");
                 outcome = self.commit(&requests).await;
             }
@@ -232,7 +232,7 @@ impl WriteConnection {
                 return Ok(vec![Written::Nothing]);
             }
             let mut written = Vec::new();
-            match (in_time(time_limit, self.try_commit(requests, &mut written)).await, &mut self.lease) {
+            match (with_timeout(time_limit, self.try_commit(requests, &mut written)).await, &mut self.lease) {
                 (Ok(()), lease) => {
                     lease.iter_mut().for_each(|lease| lease.commits += 1);
                     return Ok(written);
@@ -245,7 +245,7 @@ impl WriteConnection {
                     }
                 }
                 (Err(error), _) => {
-                    let _ = in_time(time_limit, self.connection.execute("ROLLBACK")).await;
+                    let _ = with_timeout(time_limit, self.connection.execute("ROLLBACK")).await;
                     return Err(error);
                 }
             }
@@ -291,7 +291,7 @@ impl WriteConnection {
     }
 
     async fn keep_lease(&mut self) {
-        if let Err(error) = in_time(ANSWER_TIMEOUT, self.connection.ping()).await
+        if let Err(error) = with_timeout(ANSWER_TIMEOUT, self.connection.ping()).await
             && let Some(lease) = &mut self.lease
         {
             (self.connection, _) = lease.regain(error).await;

@@ -9,7 +9,7 @@ use crate::store::{Attempt, Owner, Principal};
 pub enum Caller {
     /// On a direct target, whoever reaches the port. They may do everything.
     Anyone,
-    /// Someone at the server's own command line, and so with its storage in their hands.
+    /// Someone at the server's own command line, who has full access to its storage anyway.
     Operator,
     Known(Principal),
 }
@@ -30,7 +30,7 @@ impl Caller {
         self.principal().map(|principal| &principal.owner)
     }
 
-    /// As a run and the audit trail name them.
+    /// The caller's name in a run's record and in the audit trail.
     pub fn actor(&self) -> Option<String> {
         match self {
             Self::Anyone => None,
@@ -49,16 +49,20 @@ impl Caller {
         }
     }
 
-    pub fn must_be_admin(&self, to: &str) -> Result<(), ServiceError> {
-        self.is_admin().then_some(()).ok_or_else(|| ServiceError::Forbidden(format!("only an admin may {to}")))
+    pub fn must_be_admin(&self, action: &str) -> Result<(), ServiceError> {
+        if !self.is_admin() {
+            return Err(ServiceError::Forbidden(format!("only an admin may {action}")));
+        }
+        Ok(())
     }
 
-    /// A key that leaks must not be able to make itself others, or a login.
-    pub fn must_be_person(&self, to: &str) -> Result<(), ServiceError> {
+    /// A key that leaks must not be able to create more keys, or a login.
+    pub fn must_be_person(&self, action: &str) -> Result<(), ServiceError> {
         let is_key = self.principal().is_some_and(|principal| principal.delegation.is_some());
-        (!is_key)
-            .then_some(())
-            .ok_or_else(|| ServiceError::Forbidden(format!("an API key may not {to}; log in for that")))
+        if is_key {
+            return Err(ServiceError::Forbidden(format!("an API key may not {action}; log in for that")));
+        }
+        Ok(())
     }
 
     pub fn may_change(&self, run: &Attempt) -> bool {
@@ -67,12 +71,15 @@ impl Caller {
 
     /// Unlike the patch, an archive has ignored files too, such as a `.env` that a hook wrote from the owner's secrets.
     pub fn check_workspace_download(&self, run: &Attempt) -> Result<(), ServiceError> {
-        let refusal =
-            || ServiceError::Forbidden("only a run's owner or an admin may download its workspace".to_owned());
-        self.may_change(run).then_some(()).ok_or_else(refusal)
+        if !self.may_change(run) {
+            return Err(ServiceError::Forbidden(
+                "only a run's owner or an admin may download its workspace".to_owned(),
+            ));
+        }
+        Ok(())
     }
 
-    /// Whose store that is, to read. An organization's key has none of a user's.
+    /// The owner whose data the caller reads in this scope. `None` in the user scope if the caller is not a user.
     pub fn store(&self, scope: Scope) -> Option<Owner> {
         match scope {
             Scope::Org => Some(Owner::organization()),
@@ -80,21 +87,23 @@ impl Caller {
         }
     }
 
-    /// The caller's own first.
+    /// The owners whose data the caller reads: the caller first, then the organization.
     pub fn stores(&self) -> Vec<Owner> {
         [Scope::User, Scope::Org].into_iter().filter_map(|scope| self.store(scope)).collect()
     }
 
     pub fn may_write(&self, store: &Owner) -> bool {
-        self.owner() == Some(store) || self.is_admin() && store.user_id().is_none()
+        self.owner() == Some(store) || (self.is_admin() && store.user_id().is_none())
     }
 
-    /// `what` is such as `connections`.
+    /// Like [`Self::store`], for writing. `what` names the data in the error, such as `connections`.
     pub fn store_to_write(&self, scope: Scope, what: &str) -> Result<Owner, ServiceError> {
         let store = self
             .store(scope)
             .ok_or_else(|| ServiceError::Forbidden(format!("only a user has {what} of scope user")))?;
-        let refusal = || ServiceError::Forbidden(format!("only an admin may change the organization's {what}"));
-        self.may_write(&store).then_some(store).ok_or_else(refusal)
+        if !self.may_write(&store) {
+            return Err(ServiceError::Forbidden(format!("only an admin may change the organization's {what}")));
+        }
+        Ok(store)
     }
 }

@@ -1,4 +1,4 @@
-//! Stored connections. Their values go in, and come out only into a run.
+//! Stored connections. Their values are write-only for callers, and only runs receive them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -21,7 +21,7 @@ const GITHUB: &str = "github";
 type Fields = BTreeMap<String, Secret>;
 
 /// What a run takes from a stored connection.
-struct Stored {
+struct StoredConnection {
     scope: Scope,
     fields: Fields,
     policy: Policy,
@@ -49,7 +49,7 @@ impl Provenance {
 }
 
 impl Team {
-    /// Replaces the whole of it. Returns the names of its fields.
+    /// Replaces the whole connection. Returns the names of its fields.
     pub async fn set_connection(
         &self,
         caller: &Caller,
@@ -78,8 +78,9 @@ impl Team {
             value.check(name).map_err(ServiceError::invalid)?;
         }
         Policy::of(&values)?;
-        let sealed =
-            self.vault.seal(&place(&owner, key), serde_json::to_vec(&values).context("cannot write its values")?)?;
+        let sealed = self
+            .vault
+            .seal(&associated_data(&owner, key), serde_json::to_vec(&values).context("cannot write its values")?)?;
         self.ledger.set_connection(&owner, key, &Vec::from_iter(values.keys().map(String::as_str)), &sealed).await?;
         audit(&self.ledger, caller, "set the connection", format!("{}:{key}", owner.scope())).await;
         Ok(values.into_keys().collect())
@@ -87,15 +88,15 @@ impl Team {
 
     pub async fn delete_connection(&self, caller: &Caller, scope: Scope, key: &str) -> Result<bool, ServiceError> {
         let owner = caller.store_to_write(scope, "connections")?;
-        let was_there = self.ledger.delete_connection(&owner, key).await?;
-        if was_there {
+        let existed = self.ledger.delete_connection(&owner, key).await?;
+        if existed {
             audit(&self.ledger, caller, "deleted the connection", format!("{}:{key}", owner.scope())).await;
         }
-        Ok(was_there)
+        Ok(existed)
     }
 
-    /// Checks that its owner may have this run, and gives it what its request lacks: each connection whole from one
-    /// place.
+    /// Checks that the owner may have this run, and adds the connections that its request lacks. All fields of a
+    /// connection come from the same source.
     ///
     /// A run with no owner is from before team mode, and only an admin can resume it.
     pub async fn provide(
@@ -105,72 +106,63 @@ impl Team {
         has_default_environment: bool,
         secrets: &mut Secrets,
     ) -> Result<Provenance, ServiceError> {
-        let (environment, organization, mut origins) =
-            (&submission.environment, &Owner::organization(), BTreeMap::new());
-        let mut for_root = BTreeSet::new();
-        let is_members = match owner {
+        let environment = &submission.environment;
+        let organization = &Owner::organization();
+        let mut origins = BTreeMap::new();
+        let mut setup_connections = BTreeSet::new();
+        let owner_is_member = match owner {
             Some(owner) => !self.ledger.is_admin(owner).await?,
             None => false,
         };
         // The organization's connections in a member's run.
-        let mut lent = Vec::new();
-        if is_members {
-            self.reach.check_for_member(environment.setup.is_some() && !has_default_environment)?;
+        let mut org_connections = Vec::new();
+        if owner_is_member {
+            self.trust_level.check_for_member(environment.setup.is_some() && !has_default_environment)?;
             // A member must not choose what an admin's script gets as root.
-            if environment.setup.is_some() && self.reach == TrustLevel::AllFromSetup {
-                for_root.extend(environment.connections.iter().map(|(key, _)| key));
+            if environment.setup.is_some() && self.trust_level == TrustLevel::AllFromSetup {
+                setup_connections.extend(environment.connections.iter().map(|(key, _)| key));
             }
         }
         let owner = owner.unwrap_or(organization);
         for (key, names) in submission.declared_connections() {
-            let is_for_root = for_root.contains(key.as_str());
-            if !is_for_root && names.iter().all(|name| secrets.field(&key, name).is_some()) {
+            let is_for_setup = setup_connections.contains(key.as_str());
+            if !is_for_setup && names.iter().all(|name| secrets.field(&key, name).is_some()) {
                 origins.insert(key, None);
                 continue;
             }
-            let Some(Stored { scope, fields, policy }) =
-                self.stored(if is_for_root { organization } else { owner }, &key, &names).await?
+            let store = if is_for_setup { organization } else { owner };
+            let Some(StoredConnection { scope, fields, policy }) = self.find_connection(store, &key, &names).await?
             else {
-                let names = Vec::from_iter(names.iter().map(String::as_str));
-                return Err(ServiceError::NoConnection(format!(
-                    "the run needs the connection {key} with {}. Store it: zeroshot connection set {key} --field {} \
-                     {}--target NAME{}",
-                    names.join(" and "),
-                    names.join(" --field "),
-                    if is_for_root { "--scope org " } else { "" },
-                    if names.contains(&ForgeKind::GitHub.token_field()) {
-                        ", or send your own with --forward-gh-token"
-                    } else {
-                        ""
-                    }
-                )));
+                return Err(missing_connection(&key, &names, is_for_setup));
             };
-            if is_members && scope == Scope::Org {
+            if owner_is_member && scope == Scope::Org {
                 policy.check_declared(&key, &names, submission)?;
-                lent.push((key.clone(), names, policy));
+                org_connections.push((key.clone(), names, policy));
             }
             origins.insert(key.clone(), Some(scope));
             secrets.connections.insert(key, fields);
         }
         // Whoever chooses what an admin's script gets may be able to make it run anything.
-        let has_members_input =
+        let has_member_input =
             environment.connections.iter().any(|(key, _)| origins.get(key) != Some(&Some(Scope::Org)));
-        let member_controls_setup = environment.setup.is_some() && (!has_default_environment || has_members_input);
+        let member_controls_setup = environment.setup.is_some() && (!has_default_environment || has_member_input);
         // The client sends its own token whether or not the run has a use for it.
         let github = ForgeKind::GitHub.public_base();
         if submission.source.project().is_some_and(|project| project.base == github) {
             if secrets.github_token.is_some() {
                 origins.insert(GITHUB.to_owned(), None);
-            } else if let Some(Stored { scope, fields, policy }) = self.stored(owner, GITHUB, &github_field()).await? {
-                if is_members && scope == Scope::Org {
-                    lent.push((GITHUB.to_owned(), github_field(), policy));
+            } else if let Some(StoredConnection { scope, fields, policy }) =
+                self.find_connection(owner, GITHUB, &github_field()).await?
+            {
+                if owner_is_member && scope == Scope::Org {
+                    org_connections.push((GITHUB.to_owned(), github_field(), policy));
                 }
                 origins.entry(GITHUB.to_owned()).or_insert(Some(scope));
                 secrets.github_token = fields.into_values().next();
             }
         }
         if member_controls_setup {
-            for (key, names, policy) in &lent {
+            for (key, names, policy) in &org_connections {
                 policy.check_for_setup(key, names)?;
             }
         }
@@ -179,15 +171,20 @@ impl Team {
 
     /// For the server's own requests to github.com.
     pub async fn github_token(&self, owner: &Owner) -> Result<Option<Secret>, ServiceError> {
-        let found = self.stored(owner, GITHUB, &github_field()).await?;
-        Ok(found.and_then(|stored| stored.fields.into_values().next()))
+        let found = self.find_connection(owner, GITHUB, &github_field()).await?;
+        Ok(found.and_then(|find_connection| find_connection.fields.into_values().next()))
     }
 
-    /// Just those fields, from the owner's connection if it has them all, or else from the organization's.
-    async fn stored(&self, owner: &Owner, key: &str, names: &BTreeSet<String>) -> Result<Option<Stored>, ServiceError> {
+    /// The fields `names`, from the owner's connection if it has them all, or else from the organization's.
+    async fn find_connection(
+        &self,
+        owner: &Owner,
+        key: &str,
+        names: &BTreeSet<String>,
+    ) -> Result<Option<StoredConnection>, ServiceError> {
         for store in [owner, &Owner::organization()] {
             let Some(mut sealed) = self.ledger.sealed_connection(store, key).await? else { continue };
-            let bytes = self.vault.unseal(&place(store, key), &mut sealed);
+            let bytes = self.vault.unseal(&associated_data(store, key), &mut sealed);
             let fields = bytes.and_then(|bytes| serde_json::from_slice(bytes).ok());
             let mut fields: Fields =
                 fields.with_context(|| format!("the connection {key} is damaged; set it again"))?;
@@ -195,17 +192,17 @@ impl Team {
             fields.retain(|name, _| names.contains(name));
             if fields.len() == names.len() {
                 let scope = store.user_id().map_or(Scope::Org, |_| Scope::User);
-                return Ok(Some(Stored { scope, fields, policy }));
+                return Ok(Some(StoredConnection { scope, fields, policy }));
             }
         }
         Ok(None)
     }
 }
 
-/// With the wrong key, the server would end every queued run, and go on to store under a second key.
-pub(super) async fn check_sealing(ledger: &Ledger, vault: &Vault, may_forget: bool) -> anyhow::Result<()> {
+/// With the wrong key, the server would end every queued run, and then store new connections under a second key.
+pub(super) async fn check_secret_key(ledger: &Ledger, vault: &Vault, may_forget: bool) -> anyhow::Result<()> {
     for (owner, key, mut sealed) in ledger.sealed_connections().await? {
-        if vault.unseal(&place(&owner, &key), &mut sealed).is_none() {
+        if vault.unseal(&associated_data(&owner, &key), &mut sealed).is_none() {
             ensure!(
                 may_forget,
                 "the stored connections were encrypted under another key. Give its file as --secret-key-file, or if it \
@@ -219,10 +216,24 @@ pub(super) async fn check_sealing(ledger: &Ledger, vault: &Vault, may_forget: bo
     Ok(())
 }
 
+fn missing_connection(key: &str, names: &BTreeSet<String>, needs_org_scope: bool) -> ServiceError {
+    let names = Vec::from_iter(names.iter().map(String::as_str));
+    let scope = if needs_org_scope { "--scope org " } else { "" };
+    let is_github = names.contains(&ForgeKind::GitHub.token_field());
+    let alternative = if is_github { ", or send your own with --forward-gh-token" } else { "" };
+    ServiceError::NoConnection(format!(
+        "the run needs the connection {key} with {}. Store it: zeroshot connection set {key} --field {} \
+         {scope}--target NAME{alternative}",
+        names.join(" and "),
+        names.join(" --field "),
+    ))
+}
+
 fn github_field() -> BTreeSet<String> {
     [ForgeKind::GitHub.token_field().to_owned()].into()
 }
 
-fn place(owner: &Owner, key: &str) -> String {
+/// The associated data of a sealed connection, which binds it to its owner and key.
+fn associated_data(owner: &Owner, key: &str) -> String {
     format!("{}\n{key}", owner.as_str())
 }

@@ -7,19 +7,19 @@ use std::time::{Duration, Instant};
 use super::credentials::{random_bytes, random_text};
 use crate::store::Principal;
 
-pub const DEVICE_LIFE: Duration = Duration::from_secs(600);
-/// Anyone may start one, so past this the oldest gives way.
+pub const DEVICE_CODE_LIFETIME: Duration = Duration::from_secs(600);
+/// Anyone may start a login, so past this many the oldest is dropped.
 const MAX_WAITING: usize = 10_000;
-/// No vowels, so no words; nothing that looks like a digit.
+/// Without vowels a code spells no word, and no letter looks like a digit.
 const LETTERS: &[u8; 16] = b"CDFGHJKMNPQRTVWX";
 
 #[derive(Default)]
-pub struct Devices(Mutex<VecDeque<Device>>);
+pub struct Devices(Mutex<VecDeque<DeviceLogin>>);
 
-struct Device {
+struct DeviceLogin {
     secret: String,
     code: String,
-    began: Instant,
+    started: Instant,
     answer: Poll,
 }
 
@@ -35,15 +35,16 @@ impl Devices {
     pub fn begin(&self) -> (String, String) {
         let letters =
             String::from_iter(random_bytes()[..8].iter().map(|byte| char::from(LETTERS[usize::from(byte % 16)])));
-        let (secret, shown, mut waiting) =
-            (random_text(), format!("{}-{}", &letters[..4], &letters[4..]), self.waiting());
+        let secret = random_text();
+        let shown = format!("{}-{}", &letters[..4], &letters[4..]);
+        let mut waiting = self.waiting();
         if waiting.len() == MAX_WAITING {
             waiting.pop_front();
         }
-        waiting.push_back(Device {
+        waiting.push_back(DeviceLogin {
             secret: secret.clone(),
             code: letters,
-            began: Instant::now(),
+            started: Instant::now(),
             answer: Poll::Pending,
         });
         (secret, shown)
@@ -51,23 +52,27 @@ impl Devices {
 
     /// Returns false if no login waits under that code.
     pub fn answer(&self, typed: &str, answer: Poll) -> bool {
-        let (code, mut waiting) = (typed.to_uppercase().replace(|it: char| !it.is_alphanumeric(), ""), self.waiting());
+        let code = typed.to_uppercase().replace(|character: char| !character.is_alphanumeric(), "");
+        let mut waiting = self.waiting();
         let device = waiting.iter_mut().find(|device| device.code == code && matches!(device.answer, Poll::Pending));
-        device.map(|device| device.answer = answer).is_some()
+        let Some(device) = device else { return false };
+        device.answer = answer;
+        true
     }
 
-    /// An answer is given once.
+    /// An approval or a denial is returned only once.
     pub fn poll(&self, secret: &str) -> Poll {
         let mut waiting = self.waiting();
-        match waiting.iter().position(|device| device.secret == secret) {
-            Some(index) if matches!(waiting[index].answer, Poll::Pending) => Poll::Pending,
-            found => found.and_then(|index| waiting.remove(index)).map_or(Poll::Expired, |device| device.answer),
+        let Some(index) = waiting.iter().position(|device| device.secret == secret) else { return Poll::Expired };
+        if matches!(waiting[index].answer, Poll::Pending) {
+            return Poll::Pending;
         }
+        waiting.remove(index).map_or(Poll::Expired, |device| device.answer)
     }
 
-    fn waiting(&self) -> MutexGuard<'_, VecDeque<Device>> {
+    fn waiting(&self) -> MutexGuard<'_, VecDeque<DeviceLogin>> {
         let mut waiting = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        while waiting.pop_front_if(|oldest| oldest.began.elapsed() > DEVICE_LIFE).is_some() {}
+        while waiting.pop_front_if(|oldest| oldest.started.elapsed() > DEVICE_CODE_LIFETIME).is_some() {}
         waiting
     }
 }

@@ -8,7 +8,7 @@ use super::{Caller, Team, audit};
 use crate::error::ServiceError;
 
 impl Team {
-    /// An empty text removes it.
+    /// An empty text removes the default.
     pub async fn set_default_environment(
         &self,
         caller: &Caller,
@@ -26,7 +26,7 @@ impl Team {
                 ));
             }
         }
-        let repository = place_of(repository);
+        let repository = repository_key(repository);
         if !repository.contains('/') || repository.contains(char::is_whitespace) {
             return Err(ServiceError::invalid(
                 "a repository is OWNER/NAME on github.com, or the address of a Git remote",
@@ -40,12 +40,12 @@ impl Team {
     }
 
     pub async fn default_environment(&self, source: &Source) -> anyhow::Result<Option<String>> {
-        self.ledger.default_environment(&place_of(&source.url())).await
+        self.ledger.default_environment(&repository_key(&source.url())).await
     }
 }
 
-/// Its host and path, which are the same over HTTPS and SSH.
-fn place_of(repository: &str) -> String {
+/// The repository's host and path, which are the same over HTTPS and SSH.
+fn repository_key(repository: &str) -> String {
     let repository = repository.trim().to_lowercase();
     let repository = repository.trim_end_matches('/').trim_end_matches(".git");
     let address = match repository.split_once("://") {
@@ -63,14 +63,14 @@ fn place_of(repository: &str) -> String {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn every_address_of_a_repository_is_one_place() {
-        let ways = [
+    fn every_address_of_a_repository_has_the_same_key() {
+        let addresses = [
             "Acme/App",
             " https://github.com/acme/app.git/",
             "git@github.com:acme/app.git",
             "ssh://git@github.com/acme/app",
             "github.com/acme/app",
         ];
-        assert_eq!(ways.map(super::place_of), ["github.com/acme/app"; 5]);
+        assert_eq!(addresses.map(super::repository_key), ["github.com/acme/app"; 5]);
     }
 }

@@ -12,53 +12,59 @@ const MAX_NAME_CHARACTERS: usize = 100;
 pub struct IssuedKey {
     pub delegation: String,
     pub id: String,
-    /// It cannot be had again.
+    /// Only its hash is stored, so it cannot be shown again.
     pub secret: String,
 }
 
 /// Makes a delegation with its first key.
 pub async fn issue_key(
     ledger: &Ledger,
-    by: &Caller,
+    caller: &Caller,
     owner: &Owner,
     name: &str,
     days: u64,
 ) -> Result<IssuedKey, ServiceError> {
-    let name = checked(name, days)?;
-    add_key(ledger, by, owner, ledger.add_delegation(owner, name).await?, name, days).await
+    let name = validate(name, days)?;
+    let delegation = ledger.add_delegation(owner, name).await?;
+    add_key(ledger, caller, owner, delegation, name, days).await
 }
 
 async fn add_key(
     ledger: &Ledger,
-    by: &Caller,
+    caller: &Caller,
     owner: &Owner,
     delegation: String,
     name: &str,
     days: u64,
 ) -> Result<IssuedKey, ServiceError> {
-    let (name, secret) = (checked(name, days)?, NewToken::new(Kind::Key));
+    let name = validate(name, days)?;
+    let secret = NewToken::new(Kind::Key);
     let record = secret.record(owner, name, Duration::from_secs(days * 24 * 60 * 60));
     let subject = format!("{name} ({}, {}…)", owner.scope(), record.prefix);
     let id = ledger.add_credential(NewCredential { delegation: Some(&delegation), ..record }).await?;
-    audit(ledger, by, "made the key", subject).await;
+    audit(ledger, caller, "made the key", subject).await;
     Ok(IssuedKey { delegation, id, secret: secret.0 })
 }
 
-pub async fn revoke_key(ledger: &Ledger, by: &Caller, key: &Key) -> anyhow::Result<()> {
+pub async fn revoke_key(ledger: &Ledger, caller: &Caller, key: &Key) -> anyhow::Result<()> {
     if ledger.revoke(&key.id).await? {
-        audit(ledger, by, "revoked the key", format!("{} ({}…)", key.name, key.prefix)).await;
+        audit(ledger, caller, "revoked the key", format!("{} ({}…)", key.name, key.prefix)).await;
     }
     Ok(())
 }
 
-fn checked(name: &str, days: u64) -> Result<&str, ServiceError> {
+/// Returns the trimmed name.
+fn validate(name: &str, days: u64) -> Result<&str, ServiceError> {
     let name = name.trim();
     if !(1..=MAX_NAME_CHARACTERS).contains(&name.chars().count()) || name.contains(char::is_control) {
         return Err(ServiceError::invalid(format!(
             "a key's name has 1 to {MAX_NAME_CHARACTERS} characters, on one line"
         )));
     }
-    (1..=365).contains(&days).then_some(name).ok_or_else(|| ServiceError::invalid("a key lasts 1 to 365 days"))
+    if !(1..=365).contains(&days) {
+        return Err(ServiceError::invalid("a key lasts 1 to 365 days"));
+    }
+    Ok(name)
 }
 
 impl Team {
@@ -67,10 +73,14 @@ impl Team {
         caller.store_to_write(scope, "keys")
     }
 
-    /// One that the caller may see and shut out: an admin, anyone's.
+    /// A delegation that the caller may see and disable. An admin may do so with anyone's.
     pub async fn delegation(&self, caller: &Caller, id: &str) -> Result<Delegation, ServiceError> {
         caller.must_be_person("manage keys")?;
-        let found = self.ledger.delegation(id).await?.filter(|it| caller.is_admin() || caller.may_write(&it.owner));
+        let found = self
+            .ledger
+            .delegation(id)
+            .await?
+            .filter(|delegation| caller.is_admin() || caller.may_write(&delegation.owner));
         found.ok_or_else(|| ServiceError::NotFound(format!("you have no delegation {id}")))
     }
 

@@ -14,14 +14,14 @@ use super::{Caller, Kind, Team, audit, user_name};
 use crate::error::ServiceError;
 use crate::store::User;
 
-pub const DEVICE_COOKIE_LIFE: Duration = Duration::from_hours(365 * 24);
-const LENGTHS: std::ops::RangeInclusive<usize> = 12..=1024;
+pub const DEVICE_COOKIE_LIFETIME: Duration = Duration::from_hours(365 * 24);
+const PASSWORD_LENGTHS: std::ops::RangeInclusive<usize> = 12..=1024;
 
-/// Each takes 19 MiB and a processor.
+/// Limits concurrent hashes, each of which takes 19 MiB and a processor.
 static HASHING: Semaphore = Semaphore::const_new(2);
-/// About a second's work. Anyone can ask for more.
+/// Limits the sign-ins that wait for a hash, since anyone can start one. This many are about a second's work.
 static WAITING: Semaphore = Semaphore::const_new(64);
-/// Known devices have places of their own, which strangers cannot fill.
+/// Known devices have a separate limit, which other clients cannot exhaust.
 static WAITING_DEVICES: Semaphore = Semaphore::const_new(16);
 
 pub fn new_password() -> String {
@@ -29,27 +29,32 @@ pub fn new_password() -> String {
 }
 
 pub async fn hash_password(password: &str) -> Result<String, ServiceError> {
-    if !LENGTHS.contains(&password.chars().count()) {
+    if !PASSWORD_LENGTHS.contains(&password.chars().count()) {
         return Err(ServiceError::invalid(format!(
             "a password has {} to {} characters",
-            LENGTHS.start(),
-            LENGTHS.end()
+            PASSWORD_LENGTHS.start(),
+            PASSWORD_LENGTHS.end()
         )));
     }
     let password = password.to_owned();
-    let hashed = in_turn(move || Argon2::default().hash_password(password.as_bytes()).map(|hash| hash.to_string()));
+    let hashed = run_hash(move || Argon2::default().hash_password(password.as_bytes()).map(|hash| hash.to_string()));
     Ok(hashed.await?.map_err(|error| anyhow!("cannot hash the password: {error}"))?)
 }
 
-async fn in_turn<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> anyhow::Result<T> {
-    let turn = HASHING.acquire().await?;
-    tokio::task::spawn_blocking(move || (work(), turn).0).await.context("cannot hash the password")
+async fn run_hash<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> anyhow::Result<T> {
+    let permit = HASHING.acquire().await?;
+    let hashing = tokio::task::spawn_blocking(move || {
+        // The thread holds the permit, since it goes on even if the request is cancelled.
+        let _permit = permit;
+        work()
+    });
+    hashing.await.context("cannot hash the password")
 }
 
 /// The values of the cookies that a browser gets when it signs in.
 pub struct SignedIn {
     pub session: String,
-    /// It gives no access. It only gets this browser a count of wrong passwords of its own.
+    /// Grants no access. It only gives this browser its own count of wrong passwords.
     pub device: String,
 }
 
@@ -61,16 +66,16 @@ impl Team {
         address: IpAddr,
         device_cookie: Option<&str>,
     ) -> Result<SignedIn, ServiceError> {
-        let name = user_name(name).map_err(|_| wrong())?;
+        let name = user_name(name).map_err(|_| wrong_password())?;
         let user = self.ledger.user(&name).await?;
         let hash = user.as_ref().and_then(|user| user.password_hash.as_deref()).unwrap_or_default();
-        let device = device_cookie.and_then(|cookie| self.device_in(cookie, hash));
+        let device = device_cookie.and_then(|cookie| self.verify_device_cookie(cookie, hash));
         let user = self.check_password(&name, user, password, device.unwrap_or(Source::Address(address))).await?;
         let secret = self.grant(Kind::Cookie, &user.id).await?;
         let is_unchanged =
-            self.ledger.user(&user.name).await?.is_some_and(|now| now.password_hash == user.password_hash);
+            self.ledger.user(&user.name).await?.is_some_and(|current| current.password_hash == user.password_hash);
         let (principal, _) =
-            self.identify(&secret, &[Kind::Cookie]).await?.filter(|_| is_unchanged).ok_or_else(wrong)?;
+            self.identify(&secret, &[Kind::Cookie]).await?.filter(|_| is_unchanged).ok_or_else(wrong_password)?;
         audit(&self.ledger, &Caller::Known(principal), "signed in", "").await;
         Ok(SignedIn { session: secret, device: self.device_cookie(user.password_hash.as_deref().unwrap_or_default()) })
     }
@@ -81,7 +86,7 @@ impl Team {
         format!("{id}.{}", BASE64_URL_SAFE_NO_PAD.encode(self.vault.sign(&["device", &id, password_hash])))
     }
 
-    fn device_in(&self, cookie: &str, password_hash: &str) -> Option<Source> {
+    fn verify_device_cookie(&self, cookie: &str, password_hash: &str) -> Option<Source> {
         let (id, signature) = cookie.split_once('.')?;
         let signature = BASE64_URL_SAFE_NO_PAD.decode(signature).ok()?;
         self.vault.has_signed(&["device", id, password_hash], &signature).then(|| Source::Device(id.to_owned()))
@@ -96,43 +101,43 @@ impl Team {
     ) -> Result<User, ServiceError> {
         let busy = |_| ServiceError::TooMany("too many people are signing in; try again in a moment".to_owned());
         let waiting = if matches!(source, Source::Device(_)) { &WAITING_DEVICES } else { &WAITING };
-        let _place = waiting.try_acquire().map_err(busy)?;
+        let _permit = waiting.try_acquire().map_err(busy)?;
         let hash = user.as_ref().filter(|user| !user.is_disabled).and_then(|user| user.password_hash.clone());
         self.sign_in_limits.admit(name, hash.as_deref(), &source, Instant::now())?;
-        let is_right = in_turn(move || match hash {
+        let verifying = run_hash(move || match hash {
             Some(hash) => Argon2::default().verify_password(password.as_bytes(), hash.as_str()).is_ok(),
-            // It takes as long to be turned away as nobody.
-            None => std::hint::black_box(Argon2::default().hash_password(password.as_bytes())).is_ok_and(|_| false),
+            None => {
+                // An unknown name must take as long as a wrong password, or the time would show which names exist.
+                let _ = std::hint::black_box(Argon2::default().hash_password(password.as_bytes()));
+                false
+            }
         });
-        match (is_right.await?, user) {
-            (true, Some(user)) => {
-                self.sign_in_limits.record_success(name, &source, Instant::now());
-                Ok(user)
-            }
-            (_, Some(_)) => {
-                let _ = self.ledger.record_deed("someone", "failed to sign in as", name).await;
-                Err(wrong())
-            }
-            (_, None) => Err(wrong()),
+        let is_right = verifying.await?;
+        let Some(user) = user else { return Err(wrong_password()) };
+        if !is_right {
+            let _ = self.ledger.add_audit_entry("someone", "failed to sign in as", name).await;
+            return Err(wrong_password());
         }
+        self.sign_in_limits.record_success(name, &source, Instant::now());
+        Ok(user)
     }
 
-    /// It ends all of the user's logins and cookies, the present one too. Returns a new device cookie.
+    /// Also ends all of the user's logins and cookies, including the current one. Returns a new device cookie.
     pub async fn change_own_password(&self, caller: &Caller, old: String, new: &str) -> Result<String, ServiceError> {
         caller.must_be_person("change a password")?;
-        let principal = caller.principal().ok_or_else(wrong)?;
+        let principal = caller.principal().ok_or_else(wrong_password)?;
         let name = principal.user_name.as_deref().unwrap_or_default();
         let user = self.ledger.user(name).await?;
         let user = self.check_password(name, user, old, Source::Device(principal.credential.clone())).await?;
         let hash = hash_password(new).await?;
         if !self.ledger.set_password(&user.id, &hash, user.password_hash.as_deref()).await? {
-            return Err(wrong());
+            return Err(wrong_password());
         }
         audit(&self.ledger, caller, "set the password of", name).await;
         Ok(self.device_cookie(&hash))
     }
 }
 
-fn wrong() -> ServiceError {
+fn wrong_password() -> ServiceError {
     ServiceError::Forbidden("the name or the password is wrong".to_owned())
 }

@@ -1,4 +1,4 @@
-//! Limits wrong passwords, in such a way that those from elsewhere do not lock a user out.
+//! Limits wrong passwords, without letting someone else's guesses lock a user out.
 //!
 //! Each name has a count for each source. Sources from which the user has never signed in also share one rate, so that
 //! many addresses gain a guesser little.
@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 
 use crate::error::ServiceError;
 
-const FREE_TRIES: u32 = 5;
+const TRIES_WITHOUT_WAIT: u32 = 5;
 const FIRST_WAIT: Duration = Duration::from_secs(30);
-const LONGEST_WAIT: Duration = Duration::from_mins(15);
+const MAX_WAIT: Duration = Duration::from_mins(15);
 /// The shared rate is well above what one address can use, so it takes many to exhaust it.
 const SHARED_INTERVAL: Duration = Duration::from_mins(1);
 const SHARED_BURST: u32 = 20;
@@ -21,12 +21,12 @@ const MAX_SOURCES_OF_A_NAME: usize = 64;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Source {
-    /// One that has proved that the user signed in from it before, by the ID of its cookie or login.
+    /// A device that the user has signed in from before, identified by the ID of its cookie or login.
     Device(String),
     Address(IpAddr),
 }
 
-/// Names that nobody has are treated alike, or the waits would tell which exist.
+/// Unknown names are limited like real ones, or the waits would show which exist.
 #[derive(Default)]
 pub struct SignInLimits(Mutex<HashMap<String, Account>>);
 
@@ -39,15 +39,15 @@ struct Account {
 }
 
 struct Tries {
-    /// Since the last right password.
+    /// The tries since the last right password.
     count: u32,
-    next: Instant,
+    allowed_at: Instant,
     /// Whether the user has signed in from there.
     is_known: bool,
 }
 
 impl SignInLimits {
-    /// A try is counted before it is judged, so that many at once gain nothing.
+    /// A try is counted before the password is checked, so that concurrent tries gain nothing.
     pub fn admit(
         &self,
         name: &str,
@@ -74,7 +74,7 @@ impl SignInLimits {
 
     pub fn record_success(&self, name: &str, source: &Source, now: Instant) {
         if let Some(tries) = self.accounts().get_mut(name).and_then(|account| account.sources.get_mut(source)) {
-            *tries = Tries { count: 0, next: now, is_known: true };
+            *tries = Tries { count: 0, allowed_at: now, is_known: true };
         }
     }
 
@@ -88,23 +88,23 @@ impl Account {
     fn admit(&mut self, source: &Source, now: Instant) -> Result<(), Duration> {
         let earlier = self.sources.get(source);
         if let Some(tries) = earlier
-            && tries.next > now
+            && tries.allowed_at > now
         {
-            return Err(tries.next - now);
+            return Err(tries.allowed_at - now);
         }
         let is_known = matches!(source, Source::Device(_)) || earlier.is_some_and(|tries| tries.is_known);
         let count = earlier.map_or(0, |tries| tries.count).saturating_add(1);
         if !is_known {
             self.take_from_shared_rate(now)?;
         }
-        let wait = match count.checked_sub(FREE_TRIES) {
-            Some(beyond) => LONGEST_WAIT.min(FIRST_WAIT * (1 << beyond.min(8))),
+        let wait = match count.checked_sub(TRIES_WITHOUT_WAIT) {
+            Some(excess) => MAX_WAIT.min(FIRST_WAIT * (1 << excess.min(8))),
             None => Duration::ZERO,
         };
         if !self.sources.contains_key(source) {
-            self.make_room();
+            self.evict_source_if_full();
         }
-        self.sources.insert(source.clone(), Tries { count, next: now + wait, is_known });
+        self.sources.insert(source.clone(), Tries { count, allowed_at: now + wait, is_known });
         Ok(())
     }
 
@@ -118,12 +118,12 @@ impl Account {
         Ok(())
     }
 
-    /// Unknown sources go first, so that strangers cannot push out the user's own.
-    fn make_room(&mut self) {
+    /// Unknown sources go first, so that guessers cannot push out the user's own.
+    fn evict_source_if_full(&mut self) {
         if self.sources.len() < MAX_SOURCES_OF_A_NAME {
             return;
         }
-        let oldest = self.sources.iter().min_by_key(|(_, tries)| (tries.is_known, tries.next));
+        let oldest = self.sources.iter().min_by_key(|(_, tries)| (tries.is_known, tries.allowed_at));
         if let Some(source) = oldest.map(|(source, _)| source.clone()) {
             self.sources.remove(&source);
         }

@@ -66,7 +66,7 @@ async fn a_members_setup_is_refused_beside_a_forge_credential_unless_that_is_ope
 }
 
 #[tokio::test]
-async fn a_default_setup_is_refused_beside_one_only_if_the_member_chooses_what_it_gets() {
+async fn a_default_setup_is_refused_beside_a_forge_credential_only_if_the_member_chooses_what_it_gets() {
     let (team, member, _folder) = team_with_a_member().await;
     store(&team, "github", json!({"GH_TOKEN": "made up"})).await;
     store(&team, "mirror", json!({"MIRROR": "the organization's"})).await;

@@ -13,63 +13,72 @@ pub enum UserChange<'a> {
     Password(&'a str),
 }
 
-/// A name as it was typed, in its one spelling.
+/// Validates a typed name, and returns its canonical form.
 pub fn user_name(typed: &str) -> Result<String, ServiceError> {
     let name = typed.trim().to_ascii_lowercase();
     let is_allowed = |character: char| character.is_ascii_alphanumeric() || "-._@+".contains(character);
-    let starts_well = name.starts_with(|first: char| first.is_ascii_alphanumeric());
-    match name.len() <= MAX_NAME_BYTES && starts_well && name.chars().all(is_allowed) {
-        true => Ok(name),
-        false => Err(ServiceError::invalid(format!(
+    let starts_alphanumeric = name.starts_with(|first: char| first.is_ascii_alphanumeric());
+    if name.len() > MAX_NAME_BYTES || !starts_alphanumeric || !name.chars().all(is_allowed) {
+        return Err(ServiceError::invalid(format!(
             "a user's name has 1 to {MAX_NAME_BYTES} letters, digits and characters of -._@+ and starts with a letter or digit"
-        ))),
+        )));
     }
+    Ok(name)
 }
 
 pub async fn add_user(
     ledger: &Ledger,
-    by: &Caller,
+    caller: &Caller,
     name: &str,
     is_admin: bool,
     password: Option<&str>,
 ) -> Result<(), ServiceError> {
-    may_manage(by)?;
-    let (name, mut hash) = (user_name(name)?, None);
-    if let Some(password) = password {
-        hash = Some(hash_password(password).await?);
-    }
+    check_may_manage(caller)?;
+    let name = user_name(name)?;
+    let hash = match password {
+        Some(password) => Some(hash_password(password).await?),
+        None => None,
+    };
     if !ledger.add_user(&name, is_admin, hash.as_deref()).await? {
         return Err(ServiceError::Conflict(format!("there is a user named {name} already")));
     }
-    audit(ledger, by, if is_admin { "added the admin" } else { "added the member" }, name).await;
+    audit(ledger, caller, if is_admin { "added the admin" } else { "added the member" }, name).await;
     Ok(())
 }
 
-pub async fn change_user(ledger: &Ledger, by: &Caller, name: &str, change: UserChange<'_>) -> Result<(), ServiceError> {
-    may_manage(by)?;
+pub async fn change_user(
+    ledger: &Ledger,
+    caller: &Caller,
+    name: &str,
+    change: UserChange<'_>,
+) -> Result<(), ServiceError> {
+    check_may_manage(caller)?;
     let name = user_name(name)?;
     let user =
         ledger.user(&name).await?.ok_or_else(|| ServiceError::NotFound(format!("there is no user named {name}")))?;
-    // So an admin is always left.
-    if by.owner() == Some(&user.id) {
+    // This guarantees that one admin always remains.
+    if caller.owner() == Some(&user.id) {
         return Err(ServiceError::Forbidden("ask another admin to change your own account".to_owned()));
     }
-    let (_, action) = match change {
-        UserChange::Role { is_admin } => (
-            ledger.set_admin(&user.id, is_admin).await?,
-            if is_admin { "made an admin of" } else { "made a member of" },
-        ),
+    let action = match change {
+        UserChange::Role { is_admin } => {
+            ledger.set_admin(&user.id, is_admin).await?;
+            if is_admin { "made an admin of" } else { "made a member of" }
+        }
         UserChange::Access { is_disabled } => {
-            (ledger.set_disabled(&user.id, is_disabled).await?, if is_disabled { "disabled" } else { "enabled" })
+            ledger.set_disabled(&user.id, is_disabled).await?;
+            if is_disabled { "disabled" } else { "enabled" }
         }
         UserChange::Password(password) => {
-            (ledger.set_password(&user.id, &hash_password(password).await?, None).await?, "set the password of")
+            ledger.set_password(&user.id, &hash_password(password).await?, None).await?;
+            "set the password of"
         }
     };
-    audit(ledger, by, action, name).await;
+    audit(ledger, caller, action, name).await;
     Ok(())
 }
 
-fn may_manage(caller: &Caller) -> Result<(), ServiceError> {
-    caller.must_be_admin("manage users").and(caller.must_be_person("manage users"))
+fn check_may_manage(caller: &Caller) -> Result<(), ServiceError> {
+    caller.must_be_admin("manage users")?;
+    caller.must_be_person("manage users")
 }

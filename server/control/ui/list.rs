@@ -57,7 +57,7 @@ pub async fn page(
         return Err(ApiError::invalid(format!("a search may have {MAX_SEARCH_CHARACTERS} characters")));
     }
     let (ledger, repository) = (&app.runs.ledger, Some(&*choice.repository).filter(|name| !name.is_empty()));
-    let search = Search { words: &choice.q, standing: choice.state, repository };
+    let search = Search { words: &choice.q, status: choice.state, repository };
     let paging = choice.after.map(Paging::NewerThan).or(choice.before.map(Paging::OlderThan));
     let mut runs = ledger.search(&search, paging.unwrap_or(Paging::Newest), PAGE_ROWS + 1).await?;
     let (mut has_newer, mut has_older) = (paging.is_some(), runs.len() > PAGE_ROWS);

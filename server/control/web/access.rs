@@ -48,7 +48,7 @@ pub async fn authenticate(
         return Ok(response);
     }
     // It breaks off, so that half an archive is not taken for a whole one.
-    let dismissal = Box::pin(team.dismissal(principal));
+    let dismissal = Box::pin(team.revoked(principal));
     Ok(response.map(|body| {
         Body::from_stream(stream::unfold((body.into_data_stream(), dismissal), async |(mut chunks, mut dismissal)| {
             let chunk = tokio::select! {

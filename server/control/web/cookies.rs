@@ -4,7 +4,7 @@ use axum::http::HeaderMap;
 use axum::http::header::COOKIE;
 
 use super::Origin;
-use crate::team::{DEVICE_COOKIE_LIFE, Kind};
+use crate::team::{DEVICE_COOKIE_LIFETIME, Kind};
 
 #[derive(Clone, Copy)]
 pub enum Cookie {
@@ -25,8 +25,8 @@ impl Cookie {
     pub fn header(self, origin: &Origin, value: &str) -> String {
         let age = match self {
             _ if value.is_empty() => 0,
-            Self::Session => Kind::Cookie.life().as_secs(),
-            Self::Device => DEVICE_COOKIE_LIFE.as_secs(),
+            Self::Session => Kind::Cookie.lifetime().as_secs(),
+            Self::Device => DEVICE_COOKIE_LIFETIME.as_secs(),
         };
         let secure = if origin.is_https() { "; Secure" } else { "" };
         format!("{}={value}; Max-Age={age}; Path=/; HttpOnly; SameSite=Lax{secure}", self.name(origin))

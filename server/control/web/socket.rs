@@ -47,7 +47,7 @@ impl FromRequest<Arc<AppState>> for Upgrade {
     async fn from_request(mut request: Request, app: &Arc<AppState>) -> Result<Self, ApiError> {
         let response = create_response_with_body(&request, Body::empty).map_err(ApiError::invalid)?;
         let dismissal = match request.extensions().get().and_then(Caller::principal) {
-            Some(principal) => app.team()?.dismissal(principal.clone()).boxed(),
+            Some(principal) => app.team()?.revoked(principal.clone()).boxed(),
             None => std::future::pending().boxed(),
         };
         Ok(Self { response, connection: hyper::upgrade::on(&mut request), sockets: app.sockets.clone(), dismissal })

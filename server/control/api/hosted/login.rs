@@ -11,7 +11,7 @@ use axum::{Extension, Json};
 use serde_json::{Value, json};
 
 use crate::store::{Owner, now};
-use crate::team::{Caller, DEVICE_LIFE, Kind, Poll, audit};
+use crate::team::{Caller, DEVICE_CODE_LIFETIME, Kind, Poll, audit};
 use crate::web::access::unauthorized;
 use crate::web::{ApiError, AppState, Origin, text_of};
 
@@ -36,7 +36,7 @@ pub async fn device(
         "user_code": code,
         "verification_uri": format!("{origin}/ui/activate"),
         "verification_uri_complete": format!("{origin}/ui/activate?code={code}"),
-        "expires_in": DEVICE_LIFE.as_secs(),
+        "expires_in": DEVICE_CODE_LIFETIME.as_secs(),
         "interval": 1,
     })))
 }
@@ -70,7 +70,7 @@ pub async fn token(State(app): State<Arc<AppState>>, body: Body) -> Result<Respo
         "access_token": team.derive(Kind::Access, &principal, ""),
         "refresh_token": login,
         "token_type": "Bearer",
-        "expires_in": Kind::Access.life().as_secs(),
+        "expires_in": Kind::Access.lifetime().as_secs(),
         "refresh_expires_in": ((principal.expires_at - now()) / 1000).max(1),
         "scope": "all",
     });

@@ -1,4 +1,4 @@
-//! What a run's container is made of, and what it is denied.
+//! The image, the specification and the restrictions of a run's container.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -29,16 +29,16 @@ pub const DOCKER_SOCKET: &str = "/.zeroshot/worker/docker.sock";
 pub struct Image {
     pub id: String,
     path: Option<String>,
-    /// Its `ENV`, which a toolchain in it may need.
+    /// The image's `ENV`, which a toolchain in it may need.
     pub variables: BTreeMap<String, String>,
 }
 
 impl Image {
-    /// The first of `names` that the daemon has. It never pulls: what runs beside a team's keys is the operator's to
-    /// choose and to fetch.
+    /// The first of `names` that the daemon has. The server never pulls: only the operator chooses and fetches what
+    /// runs beside a team's keys.
     pub async fn find(daemon: &Daemon, names: &[String]) -> anyhow::Result<Self> {
         for name in names {
-            if let Some(found) = daemon.found(daemon.api.inspect_image(name, None::<InspectImageOptions>).await)? {
+            if let Some(found) = daemon.if_found(daemon.api.inspect_image(name, None::<InspectImageOptions>).await)? {
                 return Ok(Self::of(name, found));
             }
         }
@@ -48,14 +48,14 @@ impl Image {
     fn of(name: &str, found: ImageInspect) -> Self {
         let assignments = found.config.and_then(|config| config.env).unwrap_or_default();
         let pairs = assignments.iter().filter_map(|text| text.split_once('='));
-        let own = pairs.filter(|(name, _)| !name.starts_with("ZEROSHOT_TARGET_"));
-        let mut variables: BTreeMap<_, _> = own.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
+        let for_runs = pairs.filter(|(name, _)| !name.starts_with("ZEROSHOT_TARGET_"));
+        let mut variables: BTreeMap<_, _> = for_runs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
         Self { id: found.id.unwrap_or(name.to_owned()), path: variables.remove("PATH"), variables }
     }
 
-    /// Where a run finds programs. `chosen` is the operator's, or empty.
-    pub fn path_unless(&self, chosen: &str) -> String {
-        Some(chosen).filter(|path| !path.is_empty()).or(self.path.as_deref()).unwrap_or(SYSTEM_PATH).to_owned()
+    /// Where a run finds programs. `chosen` is the operator's `PATH`, or empty for the image's.
+    pub fn search_path(&self, chosen: &str) -> String {
+        if chosen.is_empty() { self.path.as_deref().unwrap_or(SYSTEM_PATH).to_owned() } else { chosen.to_owned() }
     }
 
     /// Runs a command of our own to its end, in a container with no network, and passes on what it prints.
@@ -66,11 +66,12 @@ impl Image {
         volume: Option<Mount>,
         out: BodyWriter,
     ) -> anyhow::Result<()> {
-        let (name, mut body) = (daemon.name(&Uuid::now_v7().simple().to_string()), self.confined(&daemon, command));
+        let name = daemon.name(&Uuid::now_v7().simple().to_string());
+        let mut body = self.restricted_body(&daemon, command);
         body.network_disabled = Some(true);
         body.host_config = Some(HostConfig {
             mounts: volume.map(|volume| vec![Mount { read_only: Some(true), ..volume }]),
-            // Or the daemon would keep a copy of all that it prints.
+            // Otherwise the daemon would keep a copy of the command's output.
             log_config: Some(HostConfigLogConfig { typ: Some("none".to_owned()), config: None }),
             ..body.host_config.unwrap_or_default()
         });
@@ -78,35 +79,35 @@ impl Image {
             create(&daemon, &name, body).await?;
             let streams = AttachContainerOptions { stream: true, stdout: true, ..Default::default() };
             let attached = daemon.api.attach_container(&name, Some(streams)).await;
-            let mut output = attached.map_err(|error| daemon.explain(error))?.output;
-            daemon.api.start_container(&name, None).await.map_err(|error| daemon.explain(error))?;
-            while let Some(piece) = output.next().await {
-                out.send(piece.map_err(|error| daemon.explain(error))?.into_bytes()).await?;
+            let mut output = attached.map_err(|error| daemon.describe_error(error))?.output;
+            daemon.api.start_container(&name, None).await.map_err(|error| daemon.describe_error(error))?;
+            while let Some(chunk) = output.next().await {
+                out.send(chunk.map_err(|error| daemon.describe_error(error))?.into_bytes()).await?;
             }
-            daemon.ending_of(&name).await
+            daemon.wait_for_exit(&name).await
         };
         running.await.and(daemon.remove_container(&name).await)
     }
 
-    /// Takes away a fresh container's route to link-local addresses. A container of our own does it, in the same network
-    /// namespace, so that the run's never has the capability to put the route back.
-    pub async fn close_link_local_in(&self, daemon: &Daemon, container: &str) -> anyhow::Result<()> {
+    /// Removes a new container's route to link-local addresses. A helper container in the same network namespace does
+    /// this, so that the run's container never has the capability to put the route back.
+    pub async fn block_link_local(&self, daemon: &Daemon, container: &str) -> anyhow::Result<()> {
         let name = daemon.name(&Uuid::now_v7().simple().to_string());
-        let mut body = self.confined(daemon, vec![PROGRAM.to_owned(), "close-link-local".to_owned()]);
+        let mut body = self.restricted_body(daemon, vec![PROGRAM.to_owned(), "close-link-local".to_owned()]);
         body.host_config = Some(HostConfig {
             network_mode: Some(format!("container:{container}")),
             cap_add: Some(vec!["NET_ADMIN".to_owned()]),
             ..body.host_config.unwrap_or_default()
         });
         let closing = async {
-            start_with_own_files(daemon, &name, body, None).await?;
-            daemon.ending_of(&name).await
+            start_with_worker_files(daemon, &name, body, None).await?;
+            daemon.wait_for_exit(&name).await
         };
         let outcome = closing.await.and(daemon.remove_container(&name).await);
         outcome.context("Cannot close link-local addresses to the run's container (--allow-link-local)")
     }
 
-    fn confined(&self, daemon: &Daemon, command: Vec<String>) -> ContainerCreateBody {
+    fn restricted_body(&self, daemon: &Daemon, command: Vec<String>) -> ContainerCreateBody {
         ContainerCreateBody {
             image: Some(self.id.clone()),
             entrypoint: Some(command),
@@ -126,11 +127,11 @@ impl Image {
     }
 }
 
-pub struct Blueprint<'a> {
+pub struct ContainerSpec<'a> {
     pub name: &'a str,
     pub image: &'a Image,
     pub network: String,
-    /// Where its volume lies in it.
+    /// Where the run's volume is mounted.
     pub folder: &'a Path,
     pub mounts: Vec<Mount>,
     pub labels: Vec<(&'static str, String)>,
@@ -140,22 +141,23 @@ pub struct Blueprint<'a> {
     pub certificates: Option<PathBuf>,
 }
 
-impl Blueprint<'_> {
+impl ContainerSpec<'_> {
     pub async fn start(self, daemon: &Daemon) -> anyhow::Result<()> {
-        let (name, certificates) = (self.name, self.certificates.clone());
+        let name = self.name;
+        let certificates = self.certificates.clone();
         let starting = async {
             let volume =
                 VolumeCreateRequest { name: Some(name.into()), labels: daemon.labels([]), ..Default::default() };
-            daemon.api.create_volume(volume).await.map_err(|error| daemon.explain(error))?;
+            daemon.api.create_volume(volume).await.map_err(|error| daemon.describe_error(error))?;
             daemon.remove_container(name).await?;
-            start_with_own_files(daemon, name, self.body(daemon), certificates).await
+            start_with_worker_files(daemon, name, self.body(daemon), certificates).await
         };
         starting.await.context("The run's container cannot start")
     }
 
     fn body(self, daemon: &Daemon) -> ContainerCreateBody {
         let command = [PROGRAM, "work", "--dial", &format!("{LINK_FOLDER}/{SOCKET_NAME}")].map(String::from);
-        let mut body = self.image.confined(daemon, command.into());
+        let mut body = self.image.restricted_body(daemon, command.into());
         let memory = i64::try_from(self.limits.memory_bytes).ok();
         body.hostname = Some("zeroshot-run".to_owned());
         body.env = Some(vec![format!("{TOKEN_VARIABLE}={}", self.token)]);
@@ -180,31 +182,34 @@ impl Blueprint<'_> {
 }
 
 pub fn volume_at(name: &str, folder: &Path) -> Mount {
-    let (source, target) = (Some(name.to_owned()), Some(folder.display().to_string()));
+    let source = Some(name.to_owned());
+    let target = Some(folder.display().to_string());
     Mount { typ: Some(MountType::VOLUME), source, target, ..Default::default() }
 }
 
-async fn start_with_own_files(
+async fn start_with_worker_files(
     daemon: &Daemon,
     name: &str,
     body: ContainerCreateBody,
     certificates: Option<PathBuf>,
 ) -> anyhow::Result<()> {
-    let files = spawn_blocking(move || own_files(certificates));
+    let files = spawn_blocking(move || worker_files(certificates));
     create(daemon, name, body).await?;
     let root = UploadToContainerOptions { path: "/".to_owned(), ..Default::default() };
     let files = bollard::body_full(files.await?.context("cannot read the server's own program")?.into());
-    daemon.api.upload_to_container(name, Some(root), files).await.map_err(|error| daemon.explain(error))?;
-    daemon.api.start_container(name, None).await.map(drop).map_err(|error| daemon.explain(error))
+    daemon.api.upload_to_container(name, Some(root), files).await.map_err(|error| daemon.describe_error(error))?;
+    daemon.api.start_container(name, None).await.map_err(|error| daemon.describe_error(error))?;
+    Ok(())
 }
 
 async fn create(daemon: &Daemon, name: &str, body: ContainerCreateBody) -> anyhow::Result<()> {
     let options = CreateContainerOptions { name: Some(name.to_owned()), ..Default::default() };
-    daemon.api.create_container(Some(options), body).await.map(drop).map_err(|error| daemon.explain(error))
+    daemon.api.create_container(Some(options), body).await.map_err(|error| daemon.describe_error(error))?;
+    Ok(())
 }
 
-/// A tar archive. The worker's folder is closed to the run's user, and with it the sockets that are mounted there.
-fn own_files(certificates: Option<PathBuf>) -> io::Result<Vec<u8>> {
+/// A tar archive of the server's program and the certificates. The worker's folder is closed to the run's user, and with it the sockets that are mounted there.
+fn worker_files(certificates: Option<PathBuf>) -> io::Result<Vec<u8>> {
     let mut archive = tar::Builder::new(Vec::new());
     let mut add = |path: &str, mode: u32, contents: Option<Vec<u8>>| {
         let mut header = tar::Header::new_gnu();

@@ -19,7 +19,7 @@ use zeroshot_protocol::text::plain;
 
 use crate::placement::common::SERVER_LABEL;
 
-const PATIENCE_SECONDS: u64 = 60;
+const API_TIMEOUT: Duration = Duration::from_secs(60);
 /// The daemon answers only when it has deleted every file.
 const REMOVAL_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -28,9 +28,9 @@ pub struct Daemon {
     pub api: Docker,
     socket: Arc<str>,
     server: Arc<str>,
-    /// Nothing, if it cannot limit processors.
+    /// The host's processors. `None` if the daemon cannot limit them.
     cpus: Option<f64>,
-    /// Of its host.
+    /// The host's memory.
     pub memory_bytes: Option<u64>,
     pub is_desktop: bool,
     pub is_rootless: bool,
@@ -40,18 +40,18 @@ impl Daemon {
     pub async fn connect(socket: &Path, server: String) -> anyhow::Result<Self> {
         let socket: Arc<str> = socket.to_string_lossy().into();
         let connecting = async {
-            // The client library would bury the cause.
+            // The client library would hide the cause.
             match UnixStream::connect(&*socket).await {
                 Err(error) if error.kind() == ErrorKind::PermissionDenied => {
                     return Err(error).context("the server's user must be in the socket's group, usually `docker`");
                 }
                 connected => connected?,
             };
-            let api = Docker::connect_with_unix(&socket, PATIENCE_SECONDS, API_DEFAULT_VERSION)?;
+            let api = Docker::connect_with_unix(&socket, API_TIMEOUT.as_secs(), API_DEFAULT_VERSION)?;
             let api = api.negotiate_version().await?;
             anyhow::Ok((api.info().await?, api))
         };
-        let (info, api) = connecting.await.with_context(|| unreachable(&socket))?;
+        let (info, api) = connecting.await.with_context(|| unreachable_message(&socket))?;
         if info.memory_limit == Some(false) {
             tracing::warn!("this Docker daemon cannot limit memory, so --sizes does not");
         }
@@ -68,11 +68,11 @@ impl Daemon {
 
     /// The daemon refuses a container with more processors than it has, and any limit that it cannot apply.
     pub fn nano_cpus(&self, wanted: f64) -> Option<i64> {
-        self.cpus.map(|most| (wanted.min(most) * 1e9) as i64)
+        self.cpus.map(|available| (wanted.min(available) * 1e9) as i64)
     }
 
-    pub fn name(&self, of: &str) -> String {
-        format!("zeroshot-{}-{of}", self.server)
+    pub fn name(&self, suffix: &str) -> String {
+        format!("zeroshot-{}-{suffix}", self.server)
     }
 
     pub fn labels<'a>(&self, more: impl IntoIterator<Item = (&'a str, String)>) -> Option<HashMap<String, String>> {
@@ -80,29 +80,31 @@ impl Daemon {
         Some(all.map(|(label, value)| (label.to_owned(), value)).collect())
     }
 
-    /// Tells a refusal from a daemon that is not there.
-    pub fn explain(&self, error: Error) -> anyhow::Error {
+    /// Describes an API error, as either the daemon's refusal or a failure to reach it.
+    pub fn describe_error(&self, error: Error) -> anyhow::Error {
         match error {
             Error::DockerResponseServerError { message, .. } => anyhow!("Docker says: {}", message.trim()),
-            Error::RequestTimeoutError => anyhow!("it did not answer in time").context(unreachable(&self.socket)),
-            other => anyhow!(other).context(unreachable(&self.socket)),
+            Error::RequestTimeoutError => {
+                anyhow!("it did not answer in time").context(unreachable_message(&self.socket))
+            }
+            other => anyhow!(other).context(unreachable_message(&self.socket)),
         }
     }
 
-    /// Nothing, for what does not exist.
-    pub fn found<T>(&self, answer: Result<T, Error>) -> anyhow::Result<Option<T>> {
+    /// Turns "not found" into `None`.
+    pub fn if_found<T>(&self, answer: Result<T, Error>) -> anyhow::Result<Option<T>> {
         match answer {
             Err(Error::DockerResponseServerError { status_code: 404, .. }) => Ok(None),
-            other => other.map(Some).map_err(|error| self.explain(error)),
+            other => other.map(Some).map_err(|error| self.describe_error(error)),
         }
     }
 
     pub async fn labels_of(&self, container: &str) -> anyhow::Result<Option<HashMap<String, String>>> {
-        Ok(self.found(self.api.inspect_container(container, None).await)?.and_then(|found| found.config?.labels))
+        Ok(self.if_found(self.api.inspect_container(container, None).await)?.and_then(|found| found.config?.labels))
     }
 
     pub async fn has_volume(&self, name: &str) -> anyhow::Result<bool> {
-        Ok(self.found(self.api.inspect_volume(name).await)?.is_some())
+        Ok(self.if_found(self.api.inspect_volume(name).await)?.is_some())
     }
 
     /// What [`Self::name`] was given for each of this server's containers and volumes.
@@ -113,7 +115,7 @@ impl Daemon {
             self.api.list_containers(Some(containers)),
             self.api.list_volumes(Some(ListVolumesOptions { filters }))
         );
-        let (containers, volumes) = listing.map_err(|error| self.explain(error))?;
+        let (containers, volumes) = listing.map_err(|error| self.describe_error(error))?;
         let names = containers.into_iter().flat_map(|container| container.names.unwrap_or_default());
         let names = names.chain(volumes.volumes.into_iter().flatten().map(|volume| volume.name));
         Ok(names
@@ -121,60 +123,65 @@ impl Daemon {
             .collect())
     }
 
-    /// Waits until the container is not running. The error tells how it ended, if not well.
-    pub async fn ending_of(&self, container: &str) -> anyhow::Result<()> {
+    /// Waits until the container is not running. Fails if it did not exit cleanly.
+    pub async fn wait_for_exit(&self, container: &str) -> anyhow::Result<()> {
         let (state, memory) = loop {
             // This also returns when the daemon is slow or away, so only the container's state counts.
             let _ = self.api.wait_container(container, None::<WaitContainerOptions>).next().await;
-            let found = self.found(self.api.inspect_container(container, None).await);
+            let found = self.if_found(self.api.inspect_container(container, None).await);
             let found = found.context("The run's worker has gone")?.context("The run's container was removed")?;
-            match found.state.unwrap_or_default() {
-                state if state.running == Some(true) => tokio::time::sleep(Duration::from_millis(200)).await,
-                state => break (state, found.host_config.and_then(|host| host.memory)),
+            let state = found.state.unwrap_or_default();
+            if state.running != Some(true) {
+                break (state, found.host_config.and_then(|host| host.memory));
             }
+            tokio::time::sleep(Duration::from_millis(200)).await;
         };
         let status = state.exit_code.unwrap_or(0);
         if state.oom_killed == Some(true) && status == 137 {
             let limit = crate::readable::size(memory.unwrap_or(0).unsigned_abs());
             bail!("The run was out of memory, and the kernel killed its container. It has {limit} (--sizes)");
         }
-        let words = self.output_of(container).await.unwrap_or_default();
-        match (status, words.trim()) {
+        let output = self.last_output(container).await.unwrap_or_default();
+        match (status, output.trim()) {
             (0, _) => Ok(()),
             (137, "") => bail!("The run's container was killed"),
-            (_, words) => bail!("The run's container ended with status {status}: {}", plain(words, 2000)),
+            (_, output) => bail!("The run's container ended with status {status}: {}", plain(output, 2000)),
         }
     }
 
-    /// Its last lines.
-    async fn output_of(&self, container: &str) -> anyhow::Result<String> {
+    /// The last lines of the container's output.
+    async fn last_output(&self, container: &str) -> anyhow::Result<String> {
         let options = LogsOptions { stdout: true, stderr: true, tail: "10".to_owned(), ..Default::default() };
-        let pieces = self.api.logs(container, Some(options)).take(100).map_ok(|piece| piece.to_string());
-        pieces.try_collect().await.map_err(|error| self.explain(error))
+        let chunks = self.api.logs(container, Some(options)).take(100).map_ok(|chunk| chunk.to_string());
+        chunks.try_collect().await.map_err(|error| self.describe_error(error))
     }
 
-    /// With the volumes that its image made it have, but not those with names.
+    /// Also removes the container's anonymous volumes. Named volumes stay.
     pub async fn remove_container(&self, name: &str) -> anyhow::Result<()> {
         let options = RemoveContainerOptions { force: true, v: true, ..Default::default() };
         match self.api.remove_container(name, Some(options)).await {
-            // Someone else is at it.
+            // The container is already being removed.
             Err(Error::DockerResponseServerError { status_code: 409, .. }) => {
                 let removal = WaitContainerOptions { condition: "removed".to_owned() };
                 let mut waiting = self.api.wait_container(name, Some(removal));
-                tokio::time::timeout(Duration::from_secs(PATIENCE_SECONDS), waiting.next()).await?;
+                tokio::time::timeout(API_TIMEOUT, waiting.next()).await?;
                 Ok(())
             }
-            answer => self.found(answer).map(drop).with_context(|| format!("Cannot remove the container {name}")),
+            answer => {
+                self.if_found(answer).with_context(|| format!("Cannot remove the container {name}"))?;
+                Ok(())
+            }
         }
     }
 
     pub async fn remove_volume(&self, name: &str) -> anyhow::Result<()> {
-        let patient = self.api.clone().with_timeout(REMOVAL_TIMEOUT);
-        let answer = patient.remove_volume(name, None::<RemoveVolumeOptions>).await;
-        self.found(answer).map(drop).with_context(|| format!("Cannot remove the volume {name}"))
+        let api = self.api.clone().with_timeout(REMOVAL_TIMEOUT);
+        let answer = api.remove_volume(name, None::<RemoveVolumeOptions>).await;
+        self.if_found(answer).with_context(|| format!("Cannot remove the volume {name}"))?;
+        Ok(())
     }
 }
 
-fn unreachable(socket: &str) -> String {
+fn unreachable_message(socket: &str) -> String {
     format!("cannot reach the Docker daemon at {socket} (--docker-socket)")
 }

@@ -4,8 +4,8 @@
 
 mod container;
 mod daemon;
-mod home;
 mod network;
+mod self_container;
 #[cfg(test)]
 mod tests;
 
@@ -24,20 +24,22 @@ use zeroshot_protocol::link::{self, ConnectionKind, Handshake, Settings};
 use zeroshot_snapshot::Layers;
 use zeroshot_worker::{RunFolder, Stream};
 
-use self::container::{Blueprint, DOCKER_SOCKET, Image, LINK_FOLDER, volume_at};
+use self::container::{ContainerSpec, DOCKER_SOCKET, Image, LINK_FOLDER, volume_at};
 use self::daemon::Daemon;
-use self::home::Home;
-pub use self::home::is_behind_docker_engine;
 use self::network::Network;
-use super::{Isolation, LaunchSpec, Link, Placement, Sizes, Worker, common, tar};
+use self::self_container::SelfContainer;
+pub use self::self_container::is_behind_docker_engine;
+use super::{Isolation, LaunchSpec, Link, Placement, Sizes, Worker, common};
 use crate::body_writer::{ArchiveFormat, BodyWriter};
 use crate::config::ContainerOptions;
 use crate::link::listener::{Incoming, WorkerListener};
 use crate::link::transfer;
 use crate::storage::Storage;
 
-/// For a worker to dial, once its container runs.
-const DIAL_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a worker may take to connect, once its container runs.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a container may go on running after its worker has disconnected.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
 
 const RUN_LABEL: &str = "zeroshot-target.run";
 const VERSION_LABEL: &str = "zeroshot-target.link-version";
@@ -49,13 +51,13 @@ pub struct Containers {
     listener: WorkerListener,
     storage: Storage,
     options: ContainerOptions,
-    /// The first that the daemon has is used.
+    /// The first of these images that the daemon has is used.
     image_names: Vec<String>,
     is_published_on_loopback: bool,
     sizes: Sizes,
-    /// As a worker must have them. An empty `path` leaves that to the image.
+    /// With paths as they are inside a container. An empty `path` stands for the image's.
     settings: Settings,
-    /// The same in every container.
+    /// The mounts that every container has.
     mounts: Vec<Mount>,
     certificates: Option<PathBuf>,
 }
@@ -70,22 +72,25 @@ impl Containers {
         storage: Storage,
     ) -> anyhow::Result<Self> {
         let daemon = Daemon::connect(&options.docker_socket, server).await?;
-        let home = Home::find(&daemon).await?;
+        let self_container = SelfContainer::find(&daemon).await?;
         if let Some(address) = open_api {
-            home.check_api_is_out_of_reach(&daemon, address)?;
+            self_container.check_runs_cannot_reach_api(&daemon, address)?;
         }
-        // A rootless daemon relays every connection, so none comes past its firewall.
-        let is_published_on_loopback = open_api.is_some() && home.publishes_a_port() && !daemon.is_rootless;
-        let image_names = options.run_image.clone().map_or_else(|| home.image_names(), |name| vec![name]);
+        // A rootless daemon relays every connection, so its firewall filters none.
+        let is_published_on_loopback = open_api.is_some() && self_container.publishes_a_port() && !daemon.is_rootless;
+        let image_names = match &options.run_image {
+            Some(name) => vec![name.clone()],
+            None => self_container.image_names(),
+        };
         ensure!(!image_names.is_empty(), "the server is not in a container, so --placement docker needs --run-image");
         if let Err(error) = Image::find(&daemon, &image_names).await {
             tracing::warn!("no run can start yet: {error:#}");
         }
 
         let listener = WorkerListener::listen_in(&storage.link()).context("cannot listen for workers")?;
-        let mut mounts = vec![home.share(&storage.link(), LINK_FOLDER)?];
+        let mut mounts = vec![self_container.mount_for(&storage.link(), LINK_FOLDER)?];
         if let Some(socket) = settings.docker_host.as_deref().and_then(|host| host.strip_prefix("unix://")) {
-            mounts.push(home.share(socket.as_ref(), DOCKER_SOCKET)?);
+            mounts.push(self_container.mount_for(socket.as_ref(), DOCKER_SOCKET)?);
             settings.docker_host = Some(format!("unix://{DOCKER_SOCKET}"));
         }
         let certificates = common::move_certificates(&mut settings, &storage);
@@ -112,17 +117,20 @@ impl Containers {
         self.daemon.name(&common::name_of(folder))
     }
 
-    async fn launch(&self, order: LaunchSpec, stop: &CancellationToken) -> anyhow::Result<Worker> {
-        let (name, token) = (self.name_of(&order.folder), Uuid::new_v4().simple().to_string());
+    async fn launch(&self, launch: LaunchSpec, stop: &CancellationToken) -> anyhow::Result<Worker> {
+        let name = self.name_of(&launch.folder);
+        let token = Uuid::new_v4().simple().to_string();
         let image = Image::find(&self.daemon, &self.image_names).await?;
-        let limits = self.sizes.limits(&order.size).context("there are no sizes")?;
+        let limits = self.sizes.limits(&launch.size).context("there are no sizes")?;
         let mut labels = vec![(VERSION_LABEL, link::VERSION.to_string()), (TOKEN_LABEL, token.clone())];
-        labels.extend(order.run.map(|run| (RUN_LABEL, run.to_string())));
-        let blueprint = Blueprint {
+        if let Some(run) = launch.run {
+            labels.push((RUN_LABEL, run.to_string()));
+        }
+        let container = ContainerSpec {
             name: &name,
             image: &image,
             network: self.network.ensure().await?,
-            folder: order.folder.path(),
+            folder: launch.folder.path(),
             mounts: self.mounts.clone(),
             labels,
             token: &token,
@@ -130,50 +138,60 @@ impl Containers {
             max_processes: self.options.max_processes,
             certificates: self.certificates.clone(),
         };
-        let mut calls = self.listener.expect(&token);
-        blueprint.start(&self.daemon).await?;
-        let (stream, _) = self.wait_for_link(&name, &mut calls).await?;
+        let mut incoming = self.listener.register(&token);
+        container.start(&self.daemon).await?;
+        let (stream, _) = self.wait_for_link(&name, &mut incoming).await?;
         if !self.options.allow_link_local {
-            image.close_link_local_in(&self.daemon, &name).await?;
+            image.block_link_local(&self.daemon, &name).await?;
         }
 
-        let (path, layers) = (image.path_unless(&self.settings.path), Layers::new(order.layers.clone()));
+        let path = image.search_path(&self.settings.path);
+        let layers = Layers::new(launch.layers.clone());
         let settings = Settings { path, variables: image.variables, ..self.settings.clone() };
-        let link = Link::open(stream, &common::assignment(order, limits, settings), stop.child_token())?;
-        Ok(self.worker(name, link, calls, layers))
+        let link = Link::open(stream, &common::handshake(launch, limits, settings), stop.child_token())?;
+        Ok(self.worker(name, link, incoming, layers))
     }
 
     /// Also returns whether the worker has an assignment.
-    async fn wait_for_link(&self, name: &str, calls: &mut mpsc::Receiver<Incoming>) -> anyhow::Result<(Stream, bool)> {
-        let dialing = async {
+    async fn wait_for_link(
+        &self,
+        name: &str,
+        incoming: &mut mpsc::Receiver<Incoming>,
+    ) -> anyhow::Result<(Stream, bool)> {
+        let connecting = async {
             loop {
-                if let Incoming { purpose: ConnectionKind::Link { has_assignment }, stream } = calls.recv().await? {
+                if let Incoming { kind: ConnectionKind::Link { has_assignment }, stream } = incoming.recv().await? {
                     return Some((stream.into_inner(), has_assignment));
                 }
             }
         };
         tokio::select! {
-            dialed = tokio::time::timeout(DIAL_TIMEOUT, dialing) => {
-                dialed.ok().flatten().with_context(|| format!("The run's worker did not dial within {DIAL_TIMEOUT:?}"))
+            connected = tokio::time::timeout(CONNECT_TIMEOUT, connecting) => {
+                connected.ok().flatten().with_context(|| format!("The run's worker did not dial within {CONNECT_TIMEOUT:?}"))
             }
-            ending = self.daemon.ending_of(name) => Err(ending.err().unwrap_or(anyhow!("The run's container has ended"))),
+            exit = self.daemon.wait_for_exit(name) => Err(exit.err().unwrap_or(anyhow!("The run's container has ended"))),
         }
     }
 
-    fn worker(&self, name: String, link: Link, calls: mpsc::Receiver<Incoming>, layers: Layers) -> Worker {
-        link.while_open(transfer::serve(calls, layers, link.seed.clone(), link.requester.clone()));
+    fn worker(&self, name: String, link: Link, incoming: mpsc::Receiver<Incoming>, layers: Layers) -> Worker {
+        link.while_open(transfer::serve(incoming, layers, link.seed.clone(), link.requester.clone()));
         let daemon = self.daemon.clone();
-        let end = move |has_hung_up: bool| async move {
-            let ending = match has_hung_up {
-                true => tokio::time::timeout(Duration::from_secs(10), daemon.ending_of(&name)).await.unwrap_or(Err(
-                    anyhow!("The run's worker has gone though its container runs, as after `docker restart`"),
-                )),
-                false => Ok(()),
-            };
-            ending.and(daemon.remove_container(&name).await)
-        };
-        Worker { link, end: Box::new(|has_hung_up| end(has_hung_up).boxed()) }
+        Worker::new(link, Box::new(|has_disconnected| end_container(daemon, name, has_disconnected).boxed()))
     }
+}
+
+/// Removes a worker's container. If the worker had disconnected by itself, the error says why.
+async fn end_container(daemon: Daemon, name: String, has_disconnected: bool) -> anyhow::Result<()> {
+    let exit = if has_disconnected {
+        match tokio::time::timeout(EXIT_TIMEOUT, daemon.wait_for_exit(&name)).await {
+            Ok(exit) => exit,
+            Err(_) => Err(anyhow!("The run's worker has gone though its container runs, as after `docker restart`")),
+        }
+    } else {
+        Ok(())
+    };
+    let removal = daemon.remove_container(&name).await;
+    exit.and(removal)
 }
 
 #[async_trait]
@@ -190,33 +208,33 @@ impl Placement for Containers {
         self.sizes.runs_that_fit(self.daemon.memory_bytes?)
     }
 
-    async fn start(&self, order: LaunchSpec, stop: &CancellationToken) -> anyhow::Result<Worker> {
-        let folder = order.folder.clone();
-        let launched = self.launch(order, stop).await;
+    async fn start(&self, launch: LaunchSpec, stop: &CancellationToken) -> anyhow::Result<Worker> {
+        let folder = launch.folder.clone();
+        let launched = self.launch(launch, stop).await;
         if launched.is_err() {
-            // If this fails too, the next worker for the folder, or the next start, sees to it.
+            // If this fails too, the next worker for the folder, or the next server, removes the container.
             let _ = self.clear(&folder).await;
         }
         launched
     }
 
-    async fn rejoin(&self, order: LaunchSpec, last_report: u64, stop: &CancellationToken) -> anyhow::Result<Worker> {
-        let name = self.name_of(&order.folder);
+    async fn rejoin(&self, launch: LaunchSpec, last_report: u64, stop: &CancellationToken) -> anyhow::Result<Worker> {
+        let name = self.name_of(&launch.folder);
         let mut labels = self.daemon.labels_of(&name).await?.unwrap_or_default();
-        if labels.remove(RUN_LABEL) != order.run.map(String::from) {
+        if labels.remove(RUN_LABEL) != launch.run.map(String::from) {
             bail!("The server ended while the run was unfinished, and the run's container, if it had one, is gone");
         }
-        let theirs = labels.remove(VERSION_LABEL).unwrap_or_default();
+        let worker_version = labels.remove(VERSION_LABEL).unwrap_or_default();
         ensure!(
-            theirs == link::VERSION.to_string(),
-            "The server was replaced by a release that speaks version {} of the link, and the run's worker speaks {theirs}",
+            worker_version == link::VERSION.to_string(),
+            "The server was replaced by a release that speaks version {} of the link, and the run's worker speaks {worker_version}",
             link::VERSION
         );
-        let mut calls = self.listener.expect(labels.get(TOKEN_LABEL).context("The run's container has no token")?);
-        let (stream, has_assignment) = self.wait_for_link(&name, &mut calls).await?;
+        let mut incoming = self.listener.register(labels.get(TOKEN_LABEL).context("The run's container has no token")?);
+        let (stream, has_assignment) = self.wait_for_link(&name, &mut incoming).await?;
         ensure!(has_assignment, "The server ended before the run had started");
         let link = Link::open(stream, &Handshake::Rejoin { last_report }, stop.child_token())?;
-        Ok(self.worker(name, link, calls, Layers::new(order.layers)))
+        Ok(self.worker(name, link, incoming, Layers::new(launch.layers)))
     }
 
     async fn clear(&self, folder: &RunFolder) -> anyhow::Result<()> {
@@ -228,7 +246,8 @@ impl Placement for Containers {
     }
 
     async fn export(&self, folder: &RunFolder, format: ArchiveFormat, out: BodyWriter) -> anyhow::Result<()> {
-        let (image, command) = (Image::find(&self.daemon, &self.image_names).await?, tar(&folder.workspace(), format));
+        let image = Image::find(&self.daemon, &self.image_names).await?;
+        let command = common::tar_command(&folder.workspace(), format);
         ensure!(self.has_workspace(folder).await?, "it was taken away meanwhile");
         image.run(self.daemon.clone(), command, Some(volume_at(&self.name_of(folder), folder.path())), out).await
     }
@@ -248,15 +267,16 @@ impl Placement for Containers {
 
     async fn agents(&self) -> anyhow::Result<Vec<(&'static str, Option<PathBuf>)>> {
         let image = Image::find(&self.daemon, &self.image_names).await?;
-        let command = common::search_for_agents(&image.path_unless(&self.settings.path));
-        let ((out, mut printed), mut found) = (BodyWriter::new(), Vec::new());
-        // To its end even if the asker leaves, or the container would stay.
+        let command = common::find_agents_command(&image.search_path(&self.settings.path));
+        let (out, mut printed) = BodyWriter::new();
+        let mut found = Vec::new();
+        // The task finishes even if the caller is cancelled. Otherwise the container would not be removed.
         let searching = tokio::spawn(image.run(self.daemon.clone(), command, None, out));
         while let Some(bytes) = printed.recv().await {
             found.extend(bytes);
         }
         searching.await??;
-        Ok(common::agents_in(&found))
+        Ok(common::parse_agents(&found))
     }
 
     fn has_address(&self, address: IpAddr) -> bool {

@@ -8,9 +8,9 @@ use tokio::net::UnixListener;
 
 use super::container::Image;
 use super::daemon::Daemon;
-use super::home::Home;
+use super::self_container::SelfContainer;
 
-/// It has this `info`, and one image, `zeroshot-target`, which is not the one that the server's container came from.
+/// A mock daemon with this `info`, and one image, `zeroshot-target`, which is not the one that the server's container came from.
 async fn daemon_with(info: Value) -> (Daemon, TempDir) {
     let folder = TempDir::new().unwrap();
     let socket = folder.path().join("docker.sock");
@@ -29,9 +29,9 @@ async fn daemon_with(info: Value) -> (Daemon, TempDir) {
 async fn the_servers_own_image_is_found_by_its_name_once_a_rebuild_has_dropped_its_id() {
     let (daemon, _folder) = daemon_with(json!({})).await;
     let own = json!({"Image": "sha256:old", "Config": {"Image": "zeroshot-target"}});
-    let home = Home(Some(serde_json::from_value(own).unwrap()));
+    let self_container = SelfContainer(Some(serde_json::from_value(own).unwrap()));
 
-    assert_eq!(Image::find(&daemon, &home.image_names()).await.unwrap().id, "sha256:new");
+    assert_eq!(Image::find(&daemon, &self_container.image_names()).await.unwrap().id, "sha256:new");
 }
 
 #[tokio::test]

@@ -1,4 +1,5 @@
-//! How control and a pod know each other. All of it comes from one key in the storage, so it holds through a restart.
+//! How control and a pod authenticate each other. The certificate and the tokens derive from one key in the storage, so
+//! they survive a restart.
 
 use std::fs;
 use std::sync::Arc;
@@ -17,31 +18,32 @@ use crate::storage::{Storage, write_private};
 #[derive(Clone)]
 pub struct Identity {
     pub tls: TlsAcceptor,
-    /// It signs itself. A pod that trusts it also trusts a later one of the same key.
+    /// Self-signed. A pod that trusts it also trusts a later certificate for the same key.
     pub certificate: String,
-    signing: hmac::Key,
+    token_key: hmac::Key,
 }
 
 impl Identity {
     pub fn of(storage: &Storage) -> anyhow::Result<Self> {
-        Self::read_or_make(storage).with_context(|| format!("cannot use {}", storage.link_key().display()))
+        Self::load_or_create(storage).with_context(|| format!("cannot use {}", storage.link_key().display()))
     }
 
-    fn read_or_make(storage: &Storage) -> anyhow::Result<Self> {
+    fn load_or_create(storage: &Storage) -> anyhow::Result<Self> {
         if !storage.link_key().try_exists()? {
             write_private(&storage.link_key(), KeyPair::generate()?.serialized_der())?;
         }
         let key = fs::read(storage.link_key())?;
         let signed = CertificateParams::new([CONTROL_NAME.to_owned()])?.self_signed(&KeyPair::try_from(&key[..])?)?;
-        let (certificate, signing) = (BASE64_STANDARD.encode(signed.der()), hmac::Key::new(hmac::HMAC_SHA256, &key));
+        let certificate = BASE64_STANDARD.encode(signed.der());
+        let token_key = hmac::Key::new(hmac::HMAC_SHA256, &key);
         #[allow(deprecated, reason = "ring lacks post-quantum algorithms, but builds in seconds")]
         let config = ServerConfig::builder_with_provider(crypto::ring::default_provider().into());
         let config = config.with_safe_default_protocol_versions()?.with_no_client_auth();
         let config = config.with_single_cert(vec![signed.into()], PrivatePkcs8KeyDer::from(key).into())?;
-        Ok(Self { tls: Arc::new(config).into(), certificate, signing })
+        Ok(Self { tls: Arc::new(config).into(), certificate, token_key })
     }
 
     pub fn token_of(&self, job: &str) -> String {
-        BASE64_URL_SAFE_NO_PAD.encode(hmac::sign(&self.signing, job.as_bytes()))
+        BASE64_URL_SAFE_NO_PAD.encode(hmac::sign(&self.token_key, job.as_bytes()))
     }
 }

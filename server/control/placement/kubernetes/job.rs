@@ -1,4 +1,4 @@
-//! What a run's Job is made of, and what it is denied.
+//! The specification and the restrictions of a run's Job.
 
 use std::path::Path;
 
@@ -14,15 +14,15 @@ pub const DOCKER_SOCKET: &str = "/.zeroshot/docker.sock";
 /// From the request to end until the kill: the time in which a workspace must be saved.
 const GRACE_SECONDS: u32 = 300;
 
-/// All that is the same for every run.
-pub struct Blueprint {
+/// The parts of a Job that are the same for every run.
+pub struct JobSpec {
     pub template: Value,
     pub worker_image: String,
     pub run_image: String,
     pub link_address: String,
     pub link_certificate: String,
     pub trusted_certificates: Option<String>,
-    /// On the node.
+    /// The socket's path on the node.
     pub docker_socket: Option<String>,
 }
 
@@ -31,14 +31,14 @@ pub fn read_template(file: &Path) -> anyhow::Result<Value> {
     let template = template.unwrap_or(json!({}));
     let fields = template.as_object().context("it must be a mapping")?;
     ensure!(fields.keys().all(|key| key == "metadata" || key == "spec"), "it may have only `metadata` and `spec`");
-    // The API never sees what is merged away.
+    // The merge would silently replace a value that is not a list, so the API could not reject it.
     for list in ["containers", "initContainers", "volumes"] {
         ensure!(template["spec"].get(list).is_none_or(Value::is_array), "spec.{list} must be a list");
     }
     Ok(template)
 }
 
-impl Blueprint {
+impl JobSpec {
     pub fn job(&self, name: &str, labels: &Value, folder: &Path, limits: Limits) -> Value {
         let mut pod = json!({"spec": {"terminationGracePeriodSeconds": GRACE_SECONDS}, "metadata": {"annotations": {
             "cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "karpenter.sh/do-not-disrupt": "true",
@@ -51,7 +51,7 @@ impl Blueprint {
         })
     }
 
-    /// The token admits to the run's secrets, so it is not for everyone who may see pods.
+    /// The token gives access to the run's secrets, so it is kept out of the pod's spec, which more people may read.
     pub fn secret(&self, name: &str, labels: &Value, token: &str) -> Value {
         let data = json!({"token": token, "trusted.pem": self.trusted_certificates.as_deref().unwrap_or_default()});
         json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name, "labels": labels}, "stringData": data})
@@ -60,7 +60,7 @@ impl Blueprint {
     fn spec(&self, name: &str, folder: &Path, limits: Limits) -> Value {
         let size = json!({"cpu": format!("{:.0}m", limits.cpus * 1e3), "memory": limits.memory_bytes.to_string()});
         let resources = json!({"requests": size, "limits": size});
-        let confined = |capabilities: &[&str]| {
+        let security_context = |capabilities: &[&str]| {
             json!({
                 "runAsUser": 0, "runAsGroup": 0, "allowPrivilegeEscalation": false,
                 "capabilities": {"drop": ["ALL"], "add": capabilities}, "seccompProfile": {"type": "RuntimeDefault"},
@@ -93,7 +93,7 @@ impl Blueprint {
                 "name": "worker", "image": self.worker_image,
                 "command": ["cp", "/usr/local/bin/zeroshot-target", PROGRAM],
                 "volumeMounts": [{"name": "worker", "mountPath": program_folder}],
-                "resources": resources, "securityContext": confined(&[]),
+                "resources": resources, "securityContext": security_context(&[]),
                 "terminationMessagePolicy": "FallbackToLogsOnError",
             }],
             "containers": [{
@@ -103,27 +103,29 @@ impl Blueprint {
                     {"name": TOKEN_VARIABLE, "valueFrom": {"secretKeyRef": {"name": name, "key": "token"}}},
                     {"name": CERTIFICATE_VARIABLE, "value": self.link_certificate},
                 ],
-                "volumeMounts": mounts, "resources": resources, "securityContext": confined(&CAPABILITIES),
+                "volumeMounts": mounts, "resources": resources, "securityContext": security_context(&CAPABILITIES),
                 "terminationMessagePolicy": "FallbackToLogsOnError",
             }],
         })
     }
 }
 
-/// `over` wins. Items of a list that have a name are merged by it, and any other list is replaced.
-fn merge(base: &mut Value, over: Value) {
-    match (base, over) {
-        (Value::Object(base), Value::Object(over)) => {
-            over.into_iter().for_each(|(key, value)| merge(base.entry(key).or_insert(Value::Null), value));
+/// `overlay` wins. Items of a list that have a name are merged by it, and any other list is replaced.
+fn merge(base: &mut Value, overlay: Value) {
+    match (base, overlay) {
+        (Value::Object(base), Value::Object(overlay)) => {
+            for (key, value) in overlay {
+                merge(base.entry(key).or_insert(Value::Null), value);
+            }
         }
-        (Value::Array(base), Value::Array(over)) if over.iter().all(|item| item["name"].is_string()) => {
-            for item in over {
-                match base.iter_mut().find(|known| known["name"] == item["name"]) {
-                    Some(known) => merge(known, item),
+        (Value::Array(base), Value::Array(overlay)) if overlay.iter().all(|item| item["name"].is_string()) => {
+            for item in overlay {
+                match base.iter_mut().find(|existing| existing["name"] == item["name"]) {
+                    Some(existing) => merge(existing, item),
                     None => base.push(item),
                 }
             }
         }
-        (base, over) => *base = over,
+        (base, overlay) => *base = overlay,
     }
 }

@@ -1,13 +1,12 @@
-//! Each folder is the pod of a Job, and lasts as long as that. The pod's first process keeps a worker in it.
+//! Each folder is the pod of a Job, and lasts as long as the pod. The pod's init process restarts its worker.
 //!
-//! Nothing is shared with the pod: its worker comes from the server's image, and all else over the link.
+//! Nothing is shared with the pod: its worker comes from the server's image, and everything else over the link.
 
 mod cluster;
+mod connector;
 mod identity;
 mod job;
-mod line;
-mod standing;
-mod tether;
+mod pod_state;
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -29,21 +28,21 @@ use zeroshot_snapshot::Layers;
 use zeroshot_worker::RunFolder;
 
 use self::cluster::{Cluster, FOLDER_LABEL};
+use self::connector::{PodConnection, PodConnector};
 use self::identity::Identity;
-use self::job::{Blueprint, DOCKER_SOCKET, read_template};
-use self::line::{Dial, Line};
-use self::standing::{Standing, disruption};
+use self::job::{DOCKER_SOCKET, JobSpec, read_template};
+use self::pod_state::{PodState, disruption};
 use super::common::{SERVER_LABEL, name_of};
-use super::{Isolation, LaunchSpec, Link, NoPod, Placement, Sizes, Worker, common, tar};
+use super::{Isolation, LaunchSpec, Link, NoPod, Placement, Sizes, Worker, common};
 use crate::body_writer::{ArchiveFormat, BodyWriter};
 use crate::config::{ContainerOptions, Limits, PodOptions};
 use crate::link::listener::{Incoming, WorkerListener};
-use crate::link::transfer;
-use crate::link::transfer::send_line;
+use crate::link::reconnect::Session;
+use crate::link::transfer::{self, send_line};
 use crate::storage::Storage;
 
 /// For a pod that runs only a command of ours.
-const SLIGHT: Limits = Limits { cpus: 0.1, memory_bytes: 128 << 20 };
+const HELPER_LIMITS: Limits = Limits { cpus: 0.1, memory_bytes: 128 << 20 };
 
 type Agents = Vec<(&'static str, Option<PathBuf>)>;
 
@@ -52,19 +51,19 @@ pub struct Pods {
     cluster: Cluster,
     listener: WorkerListener,
     identity: Identity,
-    blueprint: Arc<Blueprint>,
+    job_spec: Arc<JobSpec>,
     storage: Storage,
     sizes: Sizes,
     settings: Settings,
-    time_limit: Duration,
-    /// It takes a pod to find them.
+    pod_timeout: Duration,
+    /// Cached, since finding the agent CLIs takes a pod.
     agents: Arc<OnceCell<Agents>>,
 }
 
-/// A worker that has dialed, and the way to its pod.
-struct Contact {
-    dial: Dial,
-    line: Line,
+/// A worker that has connected, with the source of its pod's further connections.
+struct ConnectedWorker {
+    connection: PodConnection,
+    connector: PodConnector,
     transfers: mpsc::Receiver<Incoming>,
 }
 
@@ -76,12 +75,15 @@ impl Pods {
         mut settings: Settings,
         storage: Storage,
     ) -> anyhow::Result<Self> {
-        let needed = options.worker_image.zip(options.link_address);
-        let (worker_image, link_address) =
-            needed.context("--placement kubernetes needs --worker-image and --link-address")?;
-        let template = options.pod_template.map_or(Ok(json!({})), |file| {
-            read_template(&file).with_context(|| format!("cannot use {} (--pod-template)", file.display()))
-        })?;
+        let (Some(worker_image), Some(link_address)) = (options.worker_image, options.link_address) else {
+            bail!("--placement kubernetes needs --worker-image and --link-address");
+        };
+        let template = match options.pod_template {
+            Some(file) => {
+                read_template(&file).with_context(|| format!("cannot use {} (--pod-template)", file.display()))?
+            }
+            None => json!({}),
+        };
         let docker_socket =
             settings.docker_host.as_deref().and_then(|host| Some(host.strip_prefix("unix://")?.to_owned()));
         if docker_socket.is_some() {
@@ -89,7 +91,7 @@ impl Pods {
         }
         let identity = Identity::of(&storage)?;
         let trusted = common::move_certificates(&mut settings, &storage);
-        let blueprint = Blueprint {
+        let job_spec = JobSpec {
             template,
             run_image: containers.run_image.unwrap_or(worker_image.clone()),
             worker_image,
@@ -100,91 +102,110 @@ impl Pods {
         };
 
         let cluster = Cluster::connect(options.pod_namespace, server).await?;
-        let trial = blueprint.job("zeroshot-trial", &json!({}), storage.path(), SLIGHT);
-        cluster.try_job(&trial).await.context("no run could have a Job")?;
-        cluster.try_pod_of(&trial).await.context("no run could have a pod, in which setup must be root")?;
+        let trial_job = job_spec.job("zeroshot-trial", &json!({}), storage.path(), HELPER_LIMITS);
+        cluster.dry_run_job(&trial_job).await.context("no run could have a Job")?;
+        cluster.dry_run_pod(&trial_job).await.context("no run could have a pod, in which setup must be root")?;
         let listener = TcpListener::bind(options.link_listen).await;
         let listener = listener.with_context(|| format!("cannot listen on {} (--link-listen)", options.link_listen))?;
         Ok(Self {
             cluster,
             listener: WorkerListener::listen_with_tls(listener, identity.tls.clone()),
             identity,
-            blueprint: blueprint.into(),
+            job_spec: job_spec.into(),
             storage,
             sizes: Sizes::limited(&containers.sizes),
             settings,
-            time_limit: options.pod_timeout,
+            pod_timeout: options.pod_timeout,
             agents: Arc::default(),
         })
     }
 
-    fn line_to(&self, job: String) -> (Line, mpsc::Receiver<Incoming>) {
-        let calls = self.listener.expect(&self.identity.token_of(&job));
-        Line::open(self.cluster.clone(), job, calls)
+    fn connector_for(&self, job: String) -> (PodConnector, mpsc::Receiver<Incoming>) {
+        let incoming = self.listener.register(&self.identity.token_of(&job));
+        PodConnector::open(self.cluster.clone(), job, incoming)
     }
 
     /// The folder's Job, if its pod may hold files.
     async fn live_job(&self, folder: &RunFolder) -> anyhow::Result<Option<String>> {
         let Some(job) = self.cluster.job_of(&name_of(folder)).await? else { return Ok(None) };
         let Some(pod) = self.cluster.pod_of(&job).await? else { return Ok(None) };
-        Ok(Standing::of(&pod).may_be_running()?.then_some(job))
+        Ok(PodState::of(&pod).may_be_running()?.then_some(job))
     }
 
-    /// A failure leaves the Job to the caller.
+    /// After a failure, the caller must remove the Job.
     async fn launch(
         &self,
         folder: &RunFolder,
         limits: Limits,
         delays: &watch::Sender<String>,
-    ) -> anyhow::Result<Contact> {
-        // Never used again, since the pod and the secret of a Job that has been removed take a while to go.
+    ) -> anyhow::Result<ConnectedWorker> {
+        // A name is never reused, since the pod and the secret of a removed Job take a while to go.
         let name = format!("zeroshot-{}-{:08x}", name_of(folder), Uuid::new_v4().as_fields().0);
         let labels: Value = json!({SERVER_LABEL: self.cluster.server, FOLDER_LABEL: name_of(folder)});
-        let (mut line, transfers) = self.line_to(name.clone());
-        let secret = self.blueprint.secret(&name, &labels, &self.identity.token_of(&name));
+        let (mut connector, transfers) = self.connector_for(name.clone());
+        let secret = self.job_spec.secret(&name, &labels, &self.identity.token_of(&name));
         self.remove(folder).await?;
-        self.cluster.create(&self.blueprint.job(&name, &labels, folder.path(), limits), secret).await?;
-        Ok(Contact { dial: line.wait(self.time_limit, delays).await?, line, transfers })
+        self.cluster.create(&self.job_spec.job(&name, &labels, folder.path(), limits), secret).await?;
+        let connection = connector.connect(self.pod_timeout, delays).await?;
+        Ok(ConnectedWorker { connection, connector, transfers })
     }
 
-    async fn fresh_worker_in(&self, job: String) -> anyhow::Result<Contact> {
-        let (mut line, transfers) = self.line_to(job);
-        Ok(Contact { dial: line.fresh_worker().await?, line, transfers })
+    async fn idle_worker_in(&self, job: String) -> anyhow::Result<ConnectedWorker> {
+        let (mut connector, transfers) = self.connector_for(job);
+        let connection = connector.connect_to_idle_worker().await?;
+        Ok(ConnectedWorker { connection, connector, transfers })
     }
 
     fn worker(
         &self,
-        contact: Contact,
-        opening: &Handshake,
+        connected: ConnectedWorker,
+        handshake: &Handshake,
         layers: PathBuf,
         stop: &CancellationToken,
     ) -> anyhow::Result<Worker> {
-        let (Contact { dial, mut line, transfers }, (ours, near)) = (contact, tokio::io::duplex(256 << 10));
+        let ConnectedWorker { connection, mut connector, transfers } = connected;
         ensure!(
-            dial.version == link::VERSION,
+            connection.version == link::VERSION,
             "The server speaks version {} of the link, and the run's worker speaks {} (--worker-image)",
             link::VERSION,
-            dial.version
+            connection.version
         );
-        let link = Link::open(Box::new(ours), opening, stop.child_token())?;
+        let (session, stream) = Session::new();
+        let link = Link::open(stream, handshake, stop.child_token())?;
         link.while_open(transfer::serve(transfers, Layers::new(layers), link.seed.clone(), link.requester.clone()));
-        let (close, time_limit) = (link.close.clone(), self.time_limit);
-        let holding = tokio::spawn(async move {
-            let ending = close.run_until_cancelled(tether::hold(near, dial, &mut line, time_limit)).await;
-            ending.unwrap_or(Ok(())).map(|()| line)
+        let close = link.close.clone();
+        let timeout = self.pod_timeout;
+        let relaying = tokio::spawn(async move {
+            if let Some(outcome) =
+                close.run_until_cancelled(connector.keep_connected(session, connection, timeout)).await
+            {
+                outcome?;
+            }
+            anyhow::Ok(connector)
         });
-        Ok(Worker { link, end: Box::new(|_| async { holding.await??.vacate().await }.boxed()) })
+        let end = async move || {
+            let connector = relaying.await??;
+            connector.kill_leftovers().await
+        };
+        Ok(Worker::new(link, Box::new(|_| end().boxed())))
     }
 
-    async fn search_for_agents(&self) -> anyhow::Result<Agents> {
-        let (folder, mut printed) = (RunFolder::new(self.storage.temporary()), Vec::new());
+    async fn find_agents(&self) -> anyhow::Result<Agents> {
+        let folder = RunFolder::new(self.storage.temporary());
         let searching = async {
-            let mut worker = self.launch(&folder, SLIGHT, &Default::default()).await.context(NoPod)?.dial.stream;
-            send_line(&mut worker, Handshake::Print { command: common::search_for_agents(&self.settings.path) })
-                .await?;
-            anyhow::Ok(worker.take(1 << 20).read_to_end(&mut printed).await?)
+            let mut worker =
+                self.launch(&folder, HELPER_LIMITS, &Default::default()).await.context(NoPod)?.connection.stream;
+            let command = common::find_agents_command(&self.settings.path);
+            send_line(&mut worker, Handshake::Print { command }).await?;
+            let mut output = Vec::new();
+            worker.take(1 << 20).read_to_end(&mut output).await?;
+            anyhow::Ok(output)
         };
-        searching.await.and(self.remove(&folder).await).map(|()| common::agents_in(&printed))
+        let output = searching.await;
+        let removal = self.remove(&folder).await;
+        let output = output?;
+        removal?;
+        Ok(common::parse_agents(&output))
     }
 }
 
@@ -198,53 +219,63 @@ impl Placement for Pods {
         &self.sizes
     }
 
-    async fn start(&self, order: LaunchSpec, stop: &CancellationToken) -> anyhow::Result<Worker> {
-        let mut limits = self.sizes.limits(&order.size).context("there are no sizes")?;
-        if self.storage.is_temporary(order.folder.path()) {
-            // It only makes a patch, and should fit into a full cluster.
+    async fn start(&self, launch: LaunchSpec, stop: &CancellationToken) -> anyhow::Result<Worker> {
+        let mut limits = self.sizes.limits(&launch.size).context("there are no sizes")?;
+        if self.storage.is_temporary(launch.folder.path()) {
+            // This worker only makes a patch, and should fit into a full cluster.
             limits = Limits { cpus: limits.cpus.min(0.5), memory_bytes: limits.memory_bytes.min(1 << 30) };
         }
-        let contact = if order.run.is_none()
-            && let Some(job) = self.live_job(&order.folder).await?
+        let connected = if launch.run.is_none()
+            && let Some(job) = self.live_job(&launch.folder).await?
         {
-            self.fresh_worker_in(job).await?
+            self.idle_worker_in(job).await?
         } else {
-            // An empty pod must not be taken for the workspace that was to be saved.
-            let is_new = order.run.is_some() || self.storage.is_temporary(order.folder.path());
+            // An empty pod must not be mistaken for the workspace that was to be saved.
+            let is_new = launch.run.is_some() || self.storage.is_temporary(launch.folder.path());
             ensure!(is_new, "the run's pod is gone");
-            let launching = stop.run_until_cancelled(self.launch(&order.folder, limits, &order.delays));
+            let launching = stop.run_until_cancelled(self.launch(&launch.folder, limits, &launch.delays));
             launching.await.context("it was stopped")?.context(NoPod)?
         };
-        let layers = order.layers.clone();
-        self.worker(contact, &common::assignment(order, limits, self.settings.clone()), layers, stop)
+        let layers = launch.layers.clone();
+        self.worker(connected, &common::handshake(launch, limits, self.settings.clone()), layers, stop)
     }
 
-    async fn rejoin(&self, order: LaunchSpec, last_report: u64, stop: &CancellationToken) -> anyhow::Result<Worker> {
-        let job = self.cluster.job_of(&name_of(&order.folder)).await?;
-        let (mut line, transfers) = self.line_to(job.context("The run's Job went while the server was away")?);
-        let dial = line.wait(self.time_limit, &order.delays).await.context("The run's pod is lost")?;
-        if let Some(ending) = dial.predecessor {
-            bail!("The run's worker ended with {ending} while the server was away");
+    async fn rejoin(&self, launch: LaunchSpec, last_report: u64, stop: &CancellationToken) -> anyhow::Result<Worker> {
+        let job = self.cluster.job_of(&name_of(&launch.folder)).await?;
+        let job = job.context("The run's Job went while the server was away")?;
+        let (mut connector, transfers) = self.connector_for(job);
+        let connection = connector.connect(self.pod_timeout, &launch.delays).await.context("The run's pod is lost")?;
+        if let Some(exit) = connection.predecessor {
+            bail!("The run's worker ended with {exit} while the server was away");
         }
-        ensure!(dial.has_assignment, "The server ended before the run had started");
-        self.worker(Contact { dial, line, transfers }, &Handshake::Rejoin { last_report }, order.layers, stop)
+        ensure!(connection.has_assignment, "The server ended before the run had started");
+        self.worker(
+            ConnectedWorker { connection, connector, transfers },
+            &Handshake::Rejoin { last_report },
+            launch.layers,
+            stop,
+        )
     }
 
     async fn why_leaving(&self, folder: &RunFolder) -> String {
-        let asking = async { self.cluster.pod_of(&self.cluster.job_of(&name_of(folder)).await.ok()??).await.ok()? };
-        // The workspace is waiting to be saved.
-        let pod = tokio::time::timeout(Duration::from_secs(2), asking).await.ok().flatten();
+        let lookup = async {
+            let job = self.cluster.job_of(&name_of(folder)).await.ok()??;
+            self.cluster.pod_of(&job).await.ok()?
+        };
+        // The timeout is short, because the workspace is waiting to be saved.
+        let pod = tokio::time::timeout(Duration::from_secs(2), lookup).await.ok().flatten();
         let cause = pod.as_ref().and_then(disruption).unwrap_or("its node has evicted it, or is shutting down".into());
         format!("The run's pod was asked to end: {cause}")
     }
 
     async fn clear(&self, folder: &RunFolder) -> anyhow::Result<()> {
         let Some(job) = self.live_job(folder).await? else { return Ok(()) };
-        // One that has yet to start would be awaited in vain. If its status only lags, the next worker clears it.
-        if self.cluster.standing(&job).await? != Standing::Running {
+        // A pod that has not started would never connect. If its status only lags, the next worker clears it.
+        if self.cluster.pod_state(&job).await? != PodState::Running {
             return Ok(());
         }
-        self.line_to(job).0.vacate().await
+        let (connector, _) = self.connector_for(job);
+        connector.kill_leftovers().await
     }
 
     async fn has_workspace(&self, folder: &RunFolder) -> anyhow::Result<bool> {
@@ -253,8 +284,8 @@ impl Placement for Pods {
 
     async fn export(&self, folder: &RunFolder, format: ArchiveFormat, out: BodyWriter) -> anyhow::Result<()> {
         let job = self.live_job(folder).await?.context("it was taken away meanwhile")?;
-        let mut worker = self.fresh_worker_in(job).await?.dial.stream;
-        send_line(&mut worker, Handshake::Print { command: tar(&folder.workspace(), format) }).await?;
+        let mut worker = self.idle_worker_in(job).await?.connection.stream;
+        send_line(&mut worker, Handshake::Print { command: common::tar_command(&folder.workspace(), format) }).await?;
         let copying = ReaderStream::with_capacity(worker, 128 << 10).try_for_each(|bytes| out.send(bytes));
         copying.await.context("tar failed in the pod, or the connection broke")
     }
@@ -273,11 +304,11 @@ impl Placement for Pods {
 
     async fn agents(&self) -> anyhow::Result<Agents> {
         let pods = self.clone();
-        // To its end even if the asker leaves, or the pod would stay.
-        tokio::spawn(async move { pods.agents.get_or_try_init(|| pods.search_for_agents()).await.cloned() }).await?
+        // The task finishes even if the caller is cancelled. Otherwise the pod would not be removed.
+        tokio::spawn(async move { pods.agents.get_or_try_init(|| pods.find_agents()).await.cloned() }).await?
     }
 
-    /// The API needs a credential, or is on loopback.
+    /// Pods need not be recognized: the API either needs a credential, or is on loopback.
     fn has_address(&self, _: IpAddr) -> bool {
         false
     }

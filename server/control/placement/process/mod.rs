@@ -25,7 +25,8 @@ use zeroshot_worker::{RunFolder, WORKER_ENV, locate};
 pub use self::confinement::confinement;
 use self::users::Lease;
 pub use self::users::is_run_user;
-use super::{Isolation, LaunchSpec, Link, Placement, Sizes, Worker, tar};
+use super::common::tar_command;
+use super::{Isolation, LaunchSpec, Link, Placement, Sizes, Worker};
 use crate::body_writer::{ArchiveFormat, BodyWriter};
 use crate::storage::Storage;
 
@@ -49,21 +50,21 @@ impl Processes {
         Ok(Self { settings, storage, is_root })
     }
 
-    /// For workers that are given their user.
+    /// For callers that choose each worker's user themselves, through [`Self::start_as`].
     pub fn without_leases(settings: Settings, storage: Storage) -> Self {
         Self { settings, storage, is_root: false }
     }
 
     pub fn start_as(
         &self,
-        order: LaunchSpec,
+        launch: LaunchSpec,
         user: Option<User>,
         lease: Option<Lease>,
         stop: &CancellationToken,
     ) -> anyhow::Result<Worker> {
-        let LaunchSpec { folder, layers, base_layer, spec, .. } = order;
+        let LaunchSpec { folder, layers, base_layer, spec, .. } = launch;
         let settings = self.settings.clone();
-        let assignment = WorkerConfig { folder: folder.path().to_owned(), layers, base_layer, user, spec, settings };
+        let config = WorkerConfig { folder: folder.path().to_owned(), layers, base_layer, user, spec, settings };
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         ours.set_nonblocking(true)?;
         // This path still names our own program after an upgrade has replaced the file.
@@ -76,22 +77,21 @@ impl Processes {
             .stdout(Stdio::null())
             .spawn()
             .context("cannot start the run's worker")?;
-        let link = Link::open(
-            Box::new(UnixStream::from_std(ours)?),
-            &Handshake::Assign(assignment.into()),
-            stop.child_token(),
-        )?;
-        Ok(Worker { link, end: Box::new(|_| end(process, folder, lease).boxed()) })
+        let link =
+            Link::open(Box::new(UnixStream::from_std(ours)?), &Handshake::Assign(config.into()), stop.child_token())?;
+        Ok(Worker::new(link, Box::new(|_| wait_for_exit(process, folder, lease).boxed())))
     }
 }
 
 #[async_trait]
 impl Placement for Processes {
     fn isolation(&self) -> Isolation {
-        match self.settings.confinement {
-            _ if self.is_root => Isolation::User,
-            Some(_) => Isolation::Sandbox,
-            None => Isolation::None,
+        if self.is_root {
+            Isolation::User
+        } else if self.settings.confinement.is_some() {
+            Isolation::Sandbox
+        } else {
+            Isolation::None
         }
     }
 
@@ -99,17 +99,16 @@ impl Placement for Processes {
         &Sizes::Host
     }
 
-    async fn start(&self, order: LaunchSpec, stop: &CancellationToken) -> anyhow::Result<Worker> {
-        let (mut lease, mut user) = (None, None);
-        if self.is_root {
-            let folder = order.folder.clone();
-            let (taken, owner) =
-                spawn_blocking(move || anyhow::Ok((Lease::lowest_free()?, folder.workspace_owner()))).await??;
-            // A workspace that was left keeps its owner. Should another run have that ID now, the group keeps them apart.
-            user = Some(User { uid: owner.filter(|uid| *uid != 0).unwrap_or(taken.id()), gid: taken.id() });
-            lease = Some(taken);
+    async fn start(&self, launch: LaunchSpec, stop: &CancellationToken) -> anyhow::Result<Worker> {
+        if !self.is_root {
+            return self.start_as(launch, None, None, stop);
         }
-        self.start_as(order, user, lease, stop)
+        let folder = launch.folder.clone();
+        let (lease, owner) =
+            spawn_blocking(move || anyhow::Ok((Lease::lowest_free()?, folder.workspace_owner()))).await??;
+        // An existing workspace keeps its owner. If another run has that user ID now, the group keeps them apart.
+        let user = User { uid: owner.filter(|uid| *uid != 0).unwrap_or(lease.id()), gid: lease.id() };
+        self.start_as(launch, Some(user), Some(lease), stop)
     }
 
     async fn rejoin(&self, _: LaunchSpec, _: u64, _: &CancellationToken) -> anyhow::Result<Worker> {
@@ -117,14 +116,18 @@ impl Placement for Processes {
     }
 
     async fn clear(&self, folder: &RunFolder) -> anyhow::Result<()> {
-        let (folder, is_root) = (folder.clone(), self.is_root);
+        let folder = folder.clone();
+        let is_root = self.is_root;
         spawn_blocking(move || {
             if !folder.path().is_dir() {
                 return Ok(());
             }
             // If another server has the user by now, then none of its processes is ours.
-            let lease = folder.user().filter(|_| is_root).map(Lease::take).transpose()?.flatten();
-            vacate(&folder, lease, true)
+            let lease = match folder.user() {
+                Some(id) if is_root => Lease::take(id)?,
+                _ => None,
+            };
+            clean_up(&folder, lease, true)
         })
         .await?
     }
@@ -163,19 +166,19 @@ impl Placement for Processes {
     async fn close(&self) {}
 }
 
-async fn end(mut process: Child, folder: RunFolder, lease: Option<Lease>) -> anyhow::Result<()> {
+async fn wait_for_exit(mut process: Child, folder: RunFolder, lease: Option<Lease>) -> anyhow::Result<()> {
     if tokio::time::timeout(EXIT_TIMEOUT, process.wait()).await.is_err() {
         process.start_kill()?;
     }
     let status = process.wait().await?;
-    spawn_blocking(move || vacate(&folder, lease, !status.success())).await??;
+    spawn_blocking(move || clean_up(&folder, lease, !status.success())).await??;
     ensure!(status.success(), "The run's worker ended with {status}");
     Ok(())
 }
 
 /// The user's ID goes to another run as soon as the lease is dropped, so that comes last.
-fn vacate(folder: &RunFolder, lease: Option<Lease>, may_have_strays: bool) -> anyhow::Result<()> {
-    let all_gone = !may_have_strays || zeroshot_worker::kill_leftovers(folder, lease.as_ref().map(Lease::id));
+fn clean_up(folder: &RunFolder, lease: Option<Lease>, may_have_leftovers: bool) -> anyhow::Result<()> {
+    let all_gone = !may_have_leftovers || zeroshot_worker::kill_leftovers(folder, lease.as_ref().map(Lease::id));
     folder.close().with_context(|| format!("Cannot clean up {}", folder.path().display()))?;
     ensure!(all_gone, "Some of the run's processes could not be ended");
     if let Some(lease) = lease {
@@ -185,8 +188,8 @@ fn vacate(folder: &RunFolder, lease: Option<Lease>, may_have_strays: bool) -> an
 }
 
 fn export_folder(folder: &Path, format: ArchiveFormat, out: &mut impl Write) -> anyhow::Result<()> {
-    let held = std::fs::File::open(folder)?;
-    let command = tar(folder, format);
+    let opened = std::fs::File::open(folder)?;
+    let command = tar_command(folder, format);
     let mut tar = std::process::Command::new(&command[0])
         .args(&command[1..])
         .stdout(Stdio::piped())
@@ -196,6 +199,6 @@ fn export_folder(folder: &Path, format: ArchiveFormat, out: &mut impl Write) -> 
     let status = tar.wait()?;
     copied?;
     ensure!(status.success(), "tar ended with {status}");
-    ensure!(folder.metadata()?.ino() == held.metadata()?.ino(), "the workspace was taken away meanwhile");
+    ensure!(folder.metadata()?.ino() == opened.metadata()?.ino(), "the workspace was taken away meanwhile");
     Ok(())
 }

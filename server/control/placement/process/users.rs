@@ -11,9 +11,9 @@ use tokio::task::spawn_blocking;
 use zeroshot_worker::{remove_trees, users_with_processes};
 
 const IDS: Range<u32> = 50_000..60_000;
-/// An operator may give these IDs accounts, which programs such as `ssh` and `initdb` want, under this name.
+/// An operator may give these IDs accounts whose names start with this. Programs such as `ssh` and `initdb` need one.
 const ACCOUNT_PREFIX: &str = "zeroshot-run";
-/// Outside the storage, since every server on the machine draws from the same IDs.
+/// The lock files are outside the storage, since every server on the machine uses the same IDs.
 const LOCKS: &str = "/run/zeroshot-target";
 const SHARED_FOLDERS: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
 
@@ -32,7 +32,7 @@ fn is_run_group(id: u32) -> bool {
     Group::from_gid(Gid::from_raw(id)).ok().flatten().is_none_or(|group| group.name.starts_with(ACCOUNT_PREFIX))
 }
 
-/// The sole use of an ID, until this is dropped or the server dies.
+/// Exclusive use of an ID, until the lease is dropped or the server dies.
 pub struct Lease {
     id: u32,
     _lock: File,

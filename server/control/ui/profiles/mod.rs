@@ -87,7 +87,7 @@ struct Editor {
 impl Editor {
     async fn open(context: RequestContext, of: Option<Profile>, draft: Draft) -> Page {
         off_runtime(move || {
-            let draft = draft.tidied();
+            let draft = draft.normalized();
             render(Self { context, of, review: Review::of(&draft), draft })
         })
         .await
@@ -132,7 +132,7 @@ pub struct Check {
 /// Answers with the review, and with the draft as it was understood.
 pub async fn check(JsonBody(Check { draft, fit }): JsonBody<Check>) -> Result<Json<Value>, ApiError> {
     off_runtime(move || {
-        let draft = if fit { draft.tidied().fitted() } else { draft.tidied() };
+        let draft = if fit { draft.normalized().with_bindings_for_graph() } else { draft.normalized() };
         let review = Review::of(&draft).render().context("cannot render the review")?;
         Ok(Json(json!({"graph": draft.graph, "runtime": draft.runtime, "review": review})))
     })

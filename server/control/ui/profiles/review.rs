@@ -32,7 +32,7 @@ impl HtmlSafe for Review {}
 
 impl Review {
     pub fn of(draft: &Draft) -> Self {
-        let Findings { problems, graph, written_plan, variables } = draft.examine();
+        let Findings { problems, graph, written_plan, variables } = draft.check();
         let Some(graph) = graph else {
             return Self { problems, is_blank: draft.graph.trim().is_empty(), ..Self::default() };
         };

@@ -52,7 +52,7 @@ struct KeysPage {
 }
 
 fn standing(delegation: &Delegation, key: &Key) -> Badge {
-    delegation.why_void(key).map_or(Mark::Succeeded.saying("In force"), |why| Mark::Stopped.saying(why))
+    delegation.why_invalid(key).map_or(Mark::Succeeded.saying("In force"), |why| Mark::Stopped.saying(why))
 }
 
 pub async fn keys(State(app): State<Arc<AppState>>, context: RequestContext) -> Page {

@@ -118,5 +118,5 @@ pub async fn audit(
     Params(Paging { before }): Params<Paging>,
 ) -> Page {
     context.caller.must_be_admin("see the audit trail")?;
-    render(AuditPage { context, deeds: app.runs.ledger.deeds(before.unwrap_or(i64::MAX), PAGE_DEEDS).await? })
+    render(AuditPage { context, deeds: app.runs.ledger.audit_entries(before.unwrap_or(i64::MAX), PAGE_DEEDS).await? })
 }

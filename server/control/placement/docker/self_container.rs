@@ -1,4 +1,4 @@
-//! Where the server itself lives: on the daemon's host, or in one of its containers.
+//! Where the server itself runs: on the daemon's host, or in one of its containers.
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
@@ -8,17 +8,18 @@ use bollard::models::{ContainerInspectResponse, Mount, MountPoint, MountType, Po
 
 use super::daemon::Daemon;
 
-pub struct Home(pub(super) Option<ContainerInspectResponse>);
+/// The server's own container. It holds `None` if the server runs on the daemon's host.
+pub struct SelfContainer(pub(super) Option<ContainerInspectResponse>);
 
-impl Home {
+impl SelfContainer {
     pub async fn find(daemon: &Daemon) -> anyhow::Result<Self> {
-        match own_container(&tokio::fs::read_to_string("/proc/self/mountinfo").await?) {
-            Some(id) => daemon.found(daemon.api.inspect_container(id, None).await).map(Self),
+        match own_container_id(&tokio::fs::read_to_string("/proc/self/mountinfo").await?) {
+            Some(id) => daemon.if_found(daemon.api.inspect_container(id, None).await).map(Self),
             None => Ok(Self(None)),
         }
     }
 
-    /// Its ID, and then the name by which it was started. With containerd's image store, a rebuild under that name
+    /// The image's ID, and then the name that it was started by. With containerd's image store, a rebuild under that name
     /// drops the ID though a container uses it.
     pub fn image_names(&self) -> Vec<String> {
         let Some(own) = &self.0 else { return Vec::new() };
@@ -35,8 +36,8 @@ impl Home {
         ports.filter_map(|(_, bindings)| bindings.as_ref()).flatten()
     }
 
-    /// A run that came in through a relay of Docker's would look like the host's own user, and the API is root there.
-    pub fn check_api_is_out_of_reach(&self, daemon: &Daemon, api: SocketAddr) -> anyhow::Result<()> {
+    /// A run that came in through a relay of Docker's would look like the host's own user, and the API gives root there.
+    pub fn check_runs_cannot_reach_api(&self, daemon: &Daemon, api: SocketAddr) -> anyhow::Result<()> {
         ensure!(
             !daemon.is_rootless || self.0.is_some() || api.ip().is_loopback(),
             "a rootless daemon's containers come from this machine's own address, so --listen must be on loopback"
@@ -46,8 +47,8 @@ impl Home {
             "Docker Desktop lets containers reach the host's loopback, and so this server's API. Use Docker Engine"
         );
         for binding in self.bindings() {
-            let [address, port] =
-                [&binding.host_ip, &binding.host_port].map(|part| part.as_deref().unwrap_or_default());
+            let address = binding.host_ip.as_deref().unwrap_or_default();
+            let port = binding.host_port.as_deref().unwrap_or_default();
             if !address.parse().is_ok_and(|address: IpAddr| address.is_loopback()) {
                 bail!(
                     "runs could reach the server at {address}:{port}. Publish it on loopback: -p 127.0.0.1:{port}:8080"
@@ -57,13 +58,14 @@ impl Home {
         Ok(())
     }
 
-    /// How a run's container gets what the server has at `path`, and nothing beside it.
-    pub fn share(&self, path: &Path, target: &str) -> anyhow::Result<Mount> {
+    /// A read-only mount that gives a run's container the server's `path`, and nothing else.
+    pub fn mount_for(&self, path: &Path, target: &str) -> anyhow::Result<Mount> {
         let (kind, source) = match &self.0 {
             None => (MountType::BIND, path.display().to_string()),
             Some(own) => {
-                let around = own.mounts.iter().flatten().filter_map(|mount| Some((mount, rest_of(path, mount)?)));
-                let nearest = around.min_by_key(|(_, rest)| rest.as_os_str().len());
+                let enclosing =
+                    own.mounts.iter().flatten().filter_map(|mount| Some((mount, path_within(path, mount)?)));
+                let nearest = enclosing.min_by_key(|(_, rest)| rest.as_os_str().len());
                 match nearest.with_context(|| format!("runs need {}, so it must be in a volume", path.display()))? {
                     (MountPoint { name: Some(volume), .. }, rest) if rest == "" => (MountType::VOLUME, volume.clone()),
                     // Engines before 26 cannot mount a part of a volume, but its folder is on the host too.
@@ -74,8 +76,13 @@ impl Home {
                 }
             }
         };
-        let (source, target) = (Some(source), Some(target.to_owned()));
-        Ok(Mount { typ: Some(kind), source, target, read_only: Some(true), ..Default::default() })
+        Ok(Mount {
+            typ: Some(kind),
+            source: Some(source),
+            target: Some(target.to_owned()),
+            read_only: Some(true),
+            ..Default::default()
+        })
     }
 }
 
@@ -83,20 +90,25 @@ impl Home {
 /// Podman, a rootless daemon or a desktop's virtual machine, which relay them from addresses of their own.
 pub fn is_behind_docker_engine() -> bool {
     let read = |file| std::fs::read_to_string(file).unwrap_or_default();
-    let (mounts, kernel) = (read("/proc/self/mountinfo"), read("/proc/sys/kernel/osrelease").to_lowercase());
-    let is_dockers = own_container(&mounts).is_some_and(|id| mounts.contains(&format!("/{id}/hostname ")));
-    let has_the_hosts_users = read("/proc/self/uid_map").split_whitespace().eq(["0", "0", "4294967295"]);
+    let mounts = read("/proc/self/mountinfo");
+    let kernel = read("/proc/sys/kernel/osrelease").to_lowercase();
+    let is_docker_container = own_container_id(&mounts).is_some_and(|id| mounts.contains(&format!("/{id}/hostname ")));
+    let uses_host_user_ids = read("/proc/self/uid_map").split_whitespace().eq(["0", "0", "4294967295"]);
     let is_desktop = ["linuxkit", "microsoft", "orbstack"].iter().any(|name| kernel.contains(name));
-    is_dockers && has_the_hosts_users && !is_desktop
+    is_docker_container && uses_host_user_ids && !is_desktop
 }
 
-fn rest_of<'a>(path: &'a Path, mount: &MountPoint) -> Option<&'a Path> {
+fn path_within<'a>(path: &'a Path, mount: &MountPoint) -> Option<&'a Path> {
     path.strip_prefix(mount.destination.as_deref()?).ok()
 }
 
 /// An engine mounts `/etc/hostname` from a folder that has the container's ID in its path.
-fn own_container(mounts: &str) -> Option<&str> {
-    let mut fields = mounts.lines().map(|line| line.split(' ').skip(3));
-    let source = fields.find_map(|mut fields| fields.next().filter(|_| fields.next() == Some("/etc/hostname")))?;
+fn own_container_id(mounts: &str) -> Option<&str> {
+    let source = mounts.lines().find_map(|line| {
+        let mut fields = line.split(' ').skip(3);
+        let source = fields.next()?;
+        let mount_point = fields.next()?;
+        (mount_point == "/etc/hostname").then_some(source)
+    })?;
     source.split('/').rfind(|part| part.len() == 64 && part.bytes().all(|digit| digit.is_ascii_hexdigit()))
 }

@@ -1,9 +1,9 @@
-//! What a team stores for its runs: sealed connections, and repositories' default environments.
+//! A team's stored connections. Their values are sealed, and the names of their fields are not.
 
 use super::{Ledger, Owner};
 
 impl Ledger {
-    /// Each one's key, and the names of its fields.
+    /// Each connection's key, and the names of its fields.
     pub async fn connections(&self, owner: &Owner) -> anyhow::Result<Vec<(String, Vec<String>)>> {
         let query = sqlx::query_as("SELECT key, fields FROM connections WHERE owner = $1 ORDER BY key").bind(&owner.0);
         let rows: Vec<(String, String)> = query.fetch_all(&self.readers).await?;
@@ -15,7 +15,7 @@ impl Ledger {
         Ok(query.bind(&owner.0).bind(key).fetch_optional(&self.readers).await?)
     }
 
-    /// Everyone's, each with its owner and key.
+    /// Everyone's connections, each with its owner and key.
     pub async fn sealed_connections(&self) -> anyhow::Result<Vec<(Owner, String, Vec<u8>)>> {
         let rows = sqlx::query_as("SELECT owner, key, sealed FROM connections").fetch_all(&self.readers).await?;
         Ok(rows.into_iter().map(|(owner, key, sealed)| (Owner(owner), key, sealed)).collect())
@@ -37,29 +37,5 @@ impl Ledger {
 
     pub async fn delete_connection(&self, owner: &Owner, key: &str) -> anyhow::Result<bool> {
         self.edit(sqlx::query("DELETE FROM connections WHERE owner = $1 AND key = $2").bind(&owner.0).bind(key)).await
-    }
-
-    /// Each repository with its environment.
-    pub async fn default_environments(&self) -> anyhow::Result<Vec<(String, String)>> {
-        let query = sqlx::query_as("SELECT repository, body FROM default_environments ORDER BY repository");
-        Ok(query.fetch_all(&self.readers).await?)
-    }
-
-    pub async fn default_environment(&self, repository: &str) -> anyhow::Result<Option<String>> {
-        let query = sqlx::query_scalar("SELECT body FROM default_environments WHERE repository = $1");
-        Ok(query.bind(repository).fetch_optional(&self.readers).await?)
-    }
-
-    pub async fn set_default_environment(&self, repository: &str, body: Option<&str>) -> anyhow::Result<bool> {
-        let query = match body {
-            Some(body) => sqlx::query(
-                "INSERT INTO default_environments (repository, body) VALUES ($1, $2)
-                 ON CONFLICT (repository) DO UPDATE SET body = $2",
-            )
-            .bind(repository)
-            .bind(body),
-            None => sqlx::query("DELETE FROM default_environments WHERE repository = $1").bind(repository),
-        };
-        self.edit(query).await
     }
 }
