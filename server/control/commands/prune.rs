@@ -1,4 +1,5 @@
-//! `prune`: disk use by run, and removal by age and state. A chain of attempts shares its files, and is removed as a whole.
+//! `prune`: disk use by run, and removal by age and state. A chain of attempts shares its files, and is removed as a
+//! whole.
 
 use std::collections::HashMap;
 use std::io::Write;

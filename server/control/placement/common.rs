@@ -18,8 +18,8 @@ pub const SERVER_LABEL: &str = "zeroshot-target.server";
 pub const PROGRAM: &str = "/.zeroshot/worker/zeroshot-target";
 pub const TRUSTED_CERTIFICATES: &str = "/.zeroshot/trusted.pem";
 
-/// The capabilities needed to install packages, and to run and end programs as another user. Without `NET_RAW` and `NET_ADMIN`,
-/// not even a setup can forge its address.
+/// The capabilities needed to install packages, and to run and end programs as another user. Without `NET_RAW` and
+/// `NET_ADMIN`, not even a setup can forge its address.
 pub const CAPABILITIES: [&str; 7] = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETGID", "SETUID"];
 
 /// The image names this user `zeroshot-run-0`.

@@ -15,7 +15,8 @@ use crate::store::{Ledger, StoredRun};
 
 /// Returns the ID by which this storage's containers are known.
 ///
-/// The marker contains its own inode number. A copy of the storage thus gets a new ID, and leaves the original's runs alone.
+/// The marker contains its own inode number. A copy of the storage thus gets a new ID, and leaves the original's runs
+/// alone.
 pub async fn check_marker(wanted: PlacementKind, storage: &Storage, ledger: &Ledger) -> anyhow::Result<String> {
     let file = storage.placement_mark();
     let mut marker = match tokio::fs::read_to_string(&file).await {

@@ -29,8 +29,8 @@ use crate::link::Link;
 
 /// Starts workers and removes what they leave behind.
 ///
-/// A worker is identified by its [`RunFolder`], which has at most one worker at a time and outlives it. Every method that
-/// ends or removes something is idempotent. `tests/e2e/placement` checks this for each implementation.
+/// A worker is identified by its [`RunFolder`], which has at most one worker at a time and outlives it. Every method
+/// that ends or removes something is idempotent. `tests/e2e/placement` checks this for each implementation.
 #[async_trait]
 pub trait Placement: Send + Sync {
     fn isolation(&self) -> Isolation;

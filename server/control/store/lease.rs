@@ -1,4 +1,5 @@
-//! One server's exclusive use of a PostgreSQL database: an advisory lock, which lasts as long as the connection that writes.
+//! One server's exclusive use of a PostgreSQL database: an advisory lock, which lasts as long as the connection that
+//! writes.
 //!
 //! Each commit also counts itself in the table `lease`. After a break, that tells whether the commit that was under way
 //! took effect, and whether anything else has happened to the history meanwhile.

@@ -64,7 +64,8 @@ impl Ledger {
             let query = sqlx::query(AssertSqlSafe(sql)).bind(bound).bind(limit as i64);
             query.bind(search.status.map(StatusFilter::word)).bind(search.repository)
         };
-        // For a common word, the word index would visit all of history to find the few runs that a narrow filter leaves.
+        // For a common word, the word index would visit all of history to find the few runs that a narrow filter
+        // leaves.
         let more_than_few =
             format!("SELECT 1 FROM runs WHERE number {comparison} $1 {filters} LIMIT 1 OFFSET {FEW_RUNS}");
         let is_narrow = query(more_than_few).fetch_optional(&self.readers).await?.is_none();
@@ -103,7 +104,8 @@ impl Ledger {
         self.list(query.bind(indexed).bind(patterns)).await
     }
 
-    /// Sorted, and no more than a menu can hold. The query skips through the index, where DISTINCT would read all of it.
+    /// Sorted, and no more than a menu can hold. The query skips through the index, where DISTINCT would read all of
+    /// it.
     pub async fn repositories(&self) -> anyhow::Result<Vec<String>> {
         let query = sqlx::query_scalar(
             "WITH RECURSIVE found (name) AS (

@@ -13,7 +13,8 @@ use crate::store::{NewCredential, Owner, Principal, now};
 const USE_PRECISION_MILLISECONDS: i64 = 60_000;
 const SHOWN_PREFIX_BYTES: usize = 9;
 
-/// Each kind is accepted only where it is expected. The ledger has a hash of the first three; the others are signed tokens.
+/// Each kind is accepted only where it is expected. The ledger has a hash of the first three; the others are signed
+/// tokens.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
     Key,

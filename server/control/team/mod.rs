@@ -81,7 +81,8 @@ impl Team {
         })
     }
 
-    /// Returns when `principal` has lost its credential or changed its role. The expiry of a derived token does not count.
+    /// Returns when `principal` has lost its credential or changed its role. The expiry of a derived token does not
+    /// count.
     pub fn revoked(&self, principal: Principal) -> impl Future<Output = ()> + use<> {
         let ledger = self.ledger.clone();
         let mut revocations = self.revocations.subscribe();

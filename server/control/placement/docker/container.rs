@@ -208,7 +208,8 @@ async fn create(daemon: &Daemon, name: &str, body: ContainerCreateBody) -> anyho
     Ok(())
 }
 
-/// A tar archive of the server's program and the certificates. The worker's folder is closed to the run's user, and with it the sockets that are mounted there.
+/// A tar archive of the server's program and the certificates. The worker's folder is closed to the run's user, and
+/// with it the sockets that are mounted there.
 fn worker_files(certificates: Option<PathBuf>) -> io::Result<Vec<u8>> {
     let mut archive = tar::Builder::new(Vec::new());
     let mut add = |path: &str, mode: u32, contents: Option<Vec<u8>>| {

@@ -19,8 +19,8 @@ impl SelfContainer {
         }
     }
 
-    /// The image's ID, and then the name that it was started by. With containerd's image store, a rebuild under that name
-    /// drops the ID though a container uses it.
+    /// The image's ID, and then the name that it was started by. With containerd's image store, a rebuild under that
+    /// name drops the ID though a container uses it.
     pub fn image_names(&self) -> Vec<String> {
         let Some(own) = &self.0 else { return Vec::new() };
         let name = own.config.as_ref().and_then(|config| config.image.clone());
@@ -36,7 +36,8 @@ impl SelfContainer {
         ports.filter_map(|(_, bindings)| bindings.as_ref()).flatten()
     }
 
-    /// A run that came in through a relay of Docker's would look like the host's own user, and the API gives root there.
+    /// A run that came in through a relay of Docker's would look like the host's own user, and the API gives root
+    /// there.
     pub fn check_runs_cannot_reach_api(&self, daemon: &Daemon, api: SocketAddr) -> anyhow::Result<()> {
         ensure!(
             !daemon.is_rootless || self.0.is_some() || api.ip().is_loopback(),

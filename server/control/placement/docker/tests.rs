@@ -10,7 +10,8 @@ use super::container::Image;
 use super::daemon::Daemon;
 use super::self_container::SelfContainer;
 
-/// A mock daemon with this `info`, and one image, `zeroshot-target`, which is not the one that the server's container came from.
+/// A mock daemon with this `info`, and one image, `zeroshot-target`, which is not the one that the server's container
+/// came from.
 async fn daemon_with(info: Value) -> (Daemon, TempDir) {
     let folder = TempDir::new().unwrap();
     let socket = folder.path().join("docker.sock");

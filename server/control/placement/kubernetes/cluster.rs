@@ -20,7 +20,8 @@ const OUTAGE_TIMEOUT: Duration = Duration::from_secs(30);
 const DRY_RUN_TIMEOUT: Duration = Duration::from_secs(3);
 /// A pause lasts between once and twice this long.
 const RETRY_DELAY: Duration = Duration::from_millis(300);
-/// The API answers all of a pod's refusals with the same code and reason, so only the message tells these from the rest.
+/// The API answers all of a pod's refusals with the same code and reason, so only the message tells these from the
+/// rest.
 const SECURITY_REFUSALS: [&str; 2] = ["violates PodSecurity", "security context constraint"];
 
 #[derive(Clone)]

@@ -57,7 +57,8 @@ impl PodConnector {
         }
     }
 
-    /// Carries `session` over `connection` and those that replace it. Ends only when the worker is gone, with the cause.
+    /// Carries `session` over `connection` and those that replace it. Ends only when the worker is gone, with the
+    /// cause.
     pub async fn keep_connected(
         &mut self,
         mut session: Session,

@@ -104,7 +104,8 @@ mod tests {
 
     use super::*;
 
-    /// The end-to-end tests have one node, which neither fails nor runs out of resources, so these statuses are model-written.
+    /// The end-to-end tests have one node, which neither fails nor runs out of resources, so these statuses are
+    /// model-written.
     #[test]
     fn out_of_memory_eviction_and_node_loss_are_recognized() {
         let killed = json!([{"state": {"terminated": {"exitCode": 137, "reason": "OOMKilled"}}}]);
