@@ -69,7 +69,7 @@ pub fn serve(listener: TcpListener, app: AppState) -> anyhow::Result<impl Future
         .merge(Router::new().route("/healthz", get("ok\n")).method_not_allowed_fallback(not_found))
         .layer(always(HeaderName::from_static("cross-origin-opener-policy"), "same-origin"))
         .layer(middleware::from_fn_with_state(app.clone(), guard::guard))
-        .layer(middleware::from_fn(ui::explain))
+        .layer(middleware::from_fn(ui::error_pages))
         // Even the page that tells of a wrong host needs them.
         .merge(ui::assets())
         .layer(SetResponseHeaderLayer::if_not_present(header::CACHE_CONTROL, HeaderValue::from_static("no-store")))

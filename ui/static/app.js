@@ -1,14 +1,14 @@
 // What every page does: stay up to date, load its slow parts, and act on its buttons.
 
-import { ask, listen, morph, parse, pause, personalize, queryOf, sentence, tell } from "./page.js";
+import { fetchText, listen, localize, morph, parse, queryOf, sentence, showError, sleep } from "./page.js";
 
 const live = new AbortController();
 let latestRefresh = 0;
 
-/** Brings each [data-live] element to what the page's address gives now. */
+/** Fetches the page again, and updates each [data-live] element. */
 async function refresh() {
   const thisRefresh = ++latestRefresh;
-  const html = await ask(location.href).catch((error) => {
+  const html = await fetchText(location.href).catch((error) => {
     if (error.status === 401 || error.status === 404) location.reload();
     throw error;
   });
@@ -26,26 +26,26 @@ async function refresh() {
 /** @type {WeakMap<HTMLElement, AbortController>} */
 const loads = new WeakMap();
 
-/** @param {HTMLElement} place */
-async function load(place) {
-  const isFirst = !loads.has(place);
-  loads.get(place)?.abort();
-  const { signal } = loads.set(place, new AbortController()).get(place);
-  place.ariaBusy = "true";
+/** @param {HTMLElement} container */
+async function load(container) {
+  const isFirst = !loads.has(container);
+  loads.get(container)?.abort();
+  const { signal } = loads.set(container, new AbortController()).get(container);
+  container.ariaBusy = "true";
   try {
-    place.replaceChildren(...parse(await ask(place.dataset.load, { signal })).body.childNodes);
-    place.dataset.isLoaded = "";
+    container.replaceChildren(...parse(await fetchText(container.dataset.load, { signal })).body.childNodes);
+    container.dataset.isLoaded = "";
   } catch (error) {
     if (signal.aborted) return;
     const notice = { className: "notice failed", textContent: sentence(error.message) };
-    place.replaceChildren(Object.assign(document.createElement("p"), notice));
+    container.replaceChildren(Object.assign(document.createElement("p"), notice));
   }
-  place.ariaBusy = "false";
+  container.ariaBusy = "false";
   const target = document.getElementById(location.hash.slice(1));
-  if (isFirst && place.contains(target)) target.scrollIntoView();
+  if (isFirst && container.contains(target)) target.scrollIntoView();
 }
 
-/** As `readable::duration` has it. @param {number} milliseconds */
+/** Formats like `readable::duration` on the server. @param {number} milliseconds */
 function duration(milliseconds) {
   const seconds = Math.floor(milliseconds / 1000);
   const minutes = Math.floor(seconds / 60);
@@ -70,12 +70,12 @@ function on(type, selector, handle) {
 on("click", "[data-copy]", async (button) => {
   await navigator.clipboard.writeText(button.previousElementSibling.textContent);
   button.textContent = "Copied";
-  await pause(1500);
+  await sleep(1500);
   button.textContent = "Copy";
 });
 on("click", "[data-opens]", (button) => {
   const dialog = document.getElementById(button.dataset.opens);
-  tell(dialog);
+  showError(dialog);
   dialog.showModal();
 });
 on("click", "[data-closes]", (button) => button.closest("dialog").close());
@@ -83,45 +83,46 @@ on("click", "[data-reloads]", (button) => load(document.getElementById(button.da
 on("toggle", "details[open]", (details) => details.querySelectorAll("[data-load]:not([data-is-loaded])").forEach(load));
 on("input", "input[data-target-name]", (field) => {
   localStorage.setItem("target", field.value.trim());
-  personalize(document);
+  localize(document);
 });
 
-// The answer may name a page to go to, or have news, with a secret that is shown only this once.
+// The response may name a page to go to, or have a notice, perhaps with a secret that is shown only once.
 on("submit", "form[data-action]", async (form, event) => {
   event.preventDefault();
-  const [button, body] = [event.submitter, Object.fromEntries(new FormData(form, event.submitter))];
+  const button = event.submitter;
+  const body = Object.fromEntries(new FormData(form, button));
   button.disabled = true;
   try {
-    const { page = form.dataset.next, news, secret } = JSON.parse((await ask(form.dataset.action, { body })) || "{}");
+    const { page = form.dataset.next, news, secret } = JSON.parse((await fetchText(form.dataset.action, { body })) || "{}");
     if (page) return location.assign(page);
-    if (news) announce(news, secret);
-    tell(form);
+    if (news) showNotice(news, secret);
+    showError(form);
     form.reset();
     form.hidden = "once" in form.dataset;
     form.closest("dialog")?.close();
     await refresh();
   } catch (error) {
-    tell(form, error);
+    showError(form, error);
   }
   button.disabled = false;
 });
 
-/** @param {string} words @param {string} [secret] */
-function announce(words, secret) {
+/** @param {string} text @param {string} [secret] */
+function showNotice(text, secret) {
   const news = document.querySelector("#news");
-  news.querySelector("p").textContent = words;
+  news.querySelector("p").textContent = text;
   news.querySelector("pre").textContent = secret ?? "";
   news.querySelector(".command").hidden = !secret;
   news.hidden = false;
   news.scrollIntoView({ block: "nearest" });
 }
 
-let typing = 0;
+let debounceTimer = 0;
 for (const type of ["input", "submit"]) {
   on(type, "form[data-instant]", (form, event) => {
     event.preventDefault();
-    clearTimeout(typing);
-    typing = setTimeout(() => {
+    clearTimeout(debounceTimer);
+    debounceTimer = setTimeout(() => {
       history.replaceState(null, "", `${location.pathname}?${queryOf(form)}`.replace(/\?$/, ""));
       refresh().catch(() => location.reload());
     }, 150);
@@ -142,14 +143,14 @@ document.addEventListener("visibilitychange", () => {
 });
 
 setInterval(() => {
-  for (const lapse of document.querySelectorAll("[data-elapsed]")) {
-    lapse.textContent = duration(Number(lapse.dataset.elapsed) + Date.now() - Number(lapse.dataset.seenAt));
+  for (const elapsed of document.querySelectorAll("[data-elapsed]")) {
+    elapsed.textContent = duration(Number(elapsed.dataset.elapsed) + Date.now() - Number(elapsed.dataset.seenAt));
   }
 }, 1000);
 
-personalize(document);
+localize(document);
 document.querySelectorAll("[data-load]").forEach(load);
-// An upright graph's main line runs down its middle.
+// A vertical graph's main line runs down its middle.
 for (const drawing of document.querySelectorAll(".drawing")) {
   if (drawing.querySelector(".upright").checkVisibility()) drawing.scrollLeft = (drawing.scrollWidth - drawing.clientWidth) / 2;
 }

@@ -1,6 +1,7 @@
-// The profile editor. The two texts are the truth: the form edits the runtime plan's text, and the server reviews both.
+// The profile editor. The graph's and the runtime plan's texts are the only state: the form edits the runtime
+// plan's text, and the server checks both.
 
-import { ask, morphChildren, parse, tell } from "./page.js";
+import { fetchText, morphChildren, parse, showError } from "./page.js";
 
 /** @type {HTMLFormElement} */
 const form = document.querySelector("#editor");
@@ -9,30 +10,30 @@ const [name, graph, runtime] = ["name", "graph", "runtime"].map((field) => form.
 const fields = () => review.querySelectorAll("[data-sets]");
 const draft = () => ({ graph: graph.value, runtime: runtime.value, edition: form.elements.edition.value });
 
-let checking = new AbortController();
-let waiting = 0;
+let checkRequest = new AbortController();
+let debounceTimer = 0;
 let isSaved = true;
 
 function changed() {
   isSaved = false;
   review.ariaBusy = "true";
-  checking.abort();
-  clearTimeout(waiting);
-  waiting = setTimeout(() => check(), 250);
+  checkRequest.abort();
+  clearTimeout(debounceTimer);
+  debounceTimer = setTimeout(() => check(), 250);
 }
 
 /** @param {boolean} fit Whether to give the plan a binding for each node of the graph, and no other. */
 async function check(fit = false) {
-  const { signal } = (checking = new AbortController());
+  const { signal } = (checkRequest = new AbortController());
   try {
-    const answer = JSON.parse(await ask("/ui/profiles/-/check", { body: { draft: draft(), fit }, signal }));
+    const answer = JSON.parse(await fetchText("/ui/profiles/-/check", { body: { draft: draft(), fit }, signal }));
     for (const text of [graph, runtime]) if (text.value !== answer[text.name]) text.value = answer[text.name];
     morphChildren(review, parse(answer.review).body);
     for (const field of fields()) if (field !== document.activeElement) field.value = rendered(field);
-    tell(form);
+    showError(form);
   } catch (error) {
     if (signal.aborted) return;
-    tell(form, error);
+    showError(form, error);
   }
   review.ariaBusy = "false";
 }
@@ -49,7 +50,7 @@ function bind(field) {
   if (field.dataset.sets === "lane") {
     const before = binding.lane ?? plan;
     const old = [...field.options].find((option) => option.value === `${before.harness} ${before.provider}`);
-    // The old provider's key must not go to the new one. The new one's is asked for without being declared.
+    // The old provider's key must not go to the new provider, whose own key needs no declaration.
     const [oldNames, newNames] = [old, field.selectedOptions[0]].map((lane) => lane?.dataset.variables.split(" ") ?? []);
     for (const [key, names] of Object.entries(binding.connections ?? {})) {
       const kept = names.filter((name) => !oldNames.includes(name) || newNames.includes(name));
@@ -75,34 +76,34 @@ form.addEventListener("input", async ({ target }) => {
     }
     changed();
   } catch (error) {
-    tell(form, error);
+    showError(form, error);
   }
 });
 
-// The form can be used before this script has come.
+// The form can be used before this script has loaded.
 for (const field of fields()) if (field.value !== rendered(field)) field.dispatchEvent(new Event("input", { bubbles: true }));
 
 review.addEventListener("click", ({ target }) => target.id === "fit" && check(true));
 
 form.addEventListener("submit", async (event) => {
   event.preventDefault();
-  clearTimeout(waiting);
+  clearTimeout(debounceTimer);
   const focused = document.activeElement;
   form.inert = true;
   await check();
   const scoped = (form.elements.scope?.value ?? "") + name.value.trim();
   const revision = `/ui/profiles/${scoped}` === form.dataset.address ? form.dataset.revision : undefined;
   try {
-    const { page } = JSON.parse(await ask("/ui/profiles/-/save", { body: { name: scoped, revision, draft: draft() } }));
+    const { page } = JSON.parse(await fetchText("/ui/profiles/-/save", { body: { name: scoped, revision, draft: draft() } }));
     isSaved = true;
     location.assign(page);
   } catch (error) {
     form.inert = false;
     focused.focus();
-    tell(form, error);
+    showError(form, error);
   }
 });
 
 addEventListener("beforeunload", (event) => isSaved || event.preventDefault());
-// What the Back button brings back would start from a revision that is no more.
+// A page that the Back button restores would edit an outdated revision.
 addEventListener("pageshow", (event) => event.persisted && location.reload());

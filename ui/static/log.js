@@ -1,20 +1,20 @@
-// The log viewer. It holds an unbroken stretch of the log, which grows where the reader nears an edge of it and
-// shrinks at the other. While the stretch reaches the end of a live log, a socket adds to it.
+// The log viewer. It holds a contiguous range of the log, which grows at the edge that the reader nears and shrinks at
+// the other. While the range reaches the end of a live log, a socket appends to it.
 
-import { ask, listen, parse, pause, queryOf, sentence } from "./page.js";
+import { fetchText, listen, parse, queryOf, sentence, sleep } from "./page.js";
 
 const MAX_LINES = 1200;
-/** In pixels from an edge. */
-const NEAR = 1500;
+/** More lines are fetched when the reader is this close to an edge. */
+const PRELOAD_PIXELS = 1500;
 
 const viewer = document.querySelector("[data-log]");
 const [form, pane, state] = ["form", ".log", ".log-state"].map((selector) => viewer.querySelector(selector));
 
 /** The pane has every matching line whose number is greater than `from` and at most `to`. */
-const held = { from: 0, to: 0, hasLater: false, isLive: false };
+const range = { from: 0, to: 0, hasLater: false, isLive: false };
 let filter = queryOf(form);
-/** Ends whatever is being fetched for the present stretch. */
-let stretch = new AbortController();
+/** Aborts the requests for the current range. */
+let requests = new AbortController();
 /** @type {AbortController | undefined} */
 let following;
 let isFilling = true;
@@ -26,29 +26,30 @@ let isPinned = true;
 /** @param {string} html @returns {Batch} */
 function batchOf(html) {
   const { dataset, children } = parse(html).querySelector(".lines");
-  const [hasLater, isLive] = ["hasLater" in dataset, "isLive" in dataset];
+  const hasLater = "hasLater" in dataset;
+  const isLive = "isLive" in dataset;
   return { from: Number(dataset.from), to: Number(dataset.to), hasLater, isLive, lines: [...children] };
 }
 
-/** Keeps trying while the server is away. @param {string} place @param {AbortSignal} signal */
-async function fetchBatch(place, signal) {
+/** Retries while the server is unreachable. @param {string} bounds @param {AbortSignal} signal */
+async function fetchBatch(bounds, signal) {
   for (;;) {
     try {
-      return batchOf(await ask(`${viewer.dataset.log}/lines?${filter}&${place}`, { signal }));
+      return batchOf(await fetchText(`${viewer.dataset.log}/lines?${filter}&${bounds}`, { signal }));
     } catch (error) {
       signal.throwIfAborted();
       state.textContent = sentence(error.message);
       if (error.status < 500) throw error;
-      await pause(1000);
+      await sleep(1000);
     }
   }
 }
 
 const numberOf = (/** @type {HTMLElement} */ line) => Number(line.dataset.number);
-const roomBelow = () => pane.scrollHeight - pane.scrollTop - pane.clientHeight;
+const pixelsBelow = () => pane.scrollHeight - pane.scrollTop - pane.clientHeight;
 
 /** Changes the lines without moving those that are being read. @param {() => void} change */
-function steadily(change) {
+function keepingScroll(change) {
   const anchor = [...pane.children].find((line) => line.offsetTop >= pane.scrollTop);
   const offset = anchor?.offsetTop - pane.scrollTop;
   change();
@@ -58,13 +59,13 @@ function steadily(change) {
 
 /** @param {Batch} batch */
 function append({ from, to, hasLater, isLive, lines }) {
-  steadily(() => {
+  keepingScroll(() => {
     // A line that was still being printed comes again.
     while (pane.lastChild && numberOf(pane.lastChild) > from) pane.lastChild.remove();
     pane.append(...lines);
-    Object.assign(held, { to, hasLater, isLive });
+    Object.assign(range, { to, hasLater, isLive });
     while (pane.childElementCount > MAX_LINES) {
-      held.from = numberOf(pane.firstChild.nextSibling) - 1;
+      range.from = numberOf(pane.firstChild.nextSibling) - 1;
       pane.firstChild.remove();
     }
   });
@@ -72,11 +73,11 @@ function append({ from, to, hasLater, isLive, lines }) {
 
 /** @param {Batch} batch */
 function prepend({ from, lines }) {
-  steadily(() => {
+  keepingScroll(() => {
     pane.prepend(...lines);
-    held.from = from;
+    range.from = from;
     while (pane.childElementCount > MAX_LINES) {
-      held.to = numberOf(pane.lastChild) - 1;
+      range.to = numberOf(pane.lastChild) - 1;
       pane.lastChild.remove();
       fallBehind();
     }
@@ -86,48 +87,48 @@ function prepend({ from, lines }) {
 /** @param {Batch} batch */
 function replace(batch) {
   pane.replaceChildren();
-  held.from = batch.from;
+  range.from = batch.from;
   append(batch);
 }
 
 function fallBehind() {
-  held.hasLater = true;
+  range.hasLater = true;
   following?.abort();
   following = undefined;
 }
 
 /** @param {string} html */
-function takeLatest(html) {
+function onLatest(html) {
   const batch = batchOf(html);
-  const joins = batch.from <= held.to;
+  const joins = batch.from <= range.to;
   if (joins && (isPinned || pane.childElementCount + batch.lines.length <= MAX_LINES)) append(batch);
   else if (isPinned && !isFilling) replace(batch);
   else fallBehind();
   fill();
 }
 
-/** Fetches until neither edge is near, and follows the log if the stretch reaches its end. */
+/** Fetches until neither edge is near, and follows the log if the range reaches its end. */
 async function fill() {
   if (isFilling) return;
-  const { signal } = stretch;
+  const { signal } = requests;
   isFilling = true;
   try {
     for (;;) {
-      tellState();
-      if (isPinned && held.hasLater) await catchUp(signal);
-      else if (held.from > 0 && pane.scrollTop < NEAR) await extendUpward(signal);
-      else if (held.hasLater && roomBelow() < NEAR) await extendDownward(signal);
+      showState();
+      if (isPinned && range.hasLater) await catchUp(signal);
+      else if (range.from > 0 && pane.scrollTop < PRELOAD_PIXELS) await extendUpward(signal);
+      else if (range.hasLater && pixelsBelow() < PRELOAD_PIXELS) await extendDownward(signal);
       else break;
     }
   } catch {
     return;
   }
   isFilling = false;
-  if (held.isLive && !held.hasLater && !following) {
+  if (range.isLive && !range.hasLater && !following) {
     following = new AbortController();
-    listen(() => `${viewer.dataset.log}/socket?${filter}&after=${held.to}`, takeLatest, following.signal);
+    listen(() => `${viewer.dataset.log}/socket?${filter}&after=${range.to}`, onLatest, following.signal);
   }
-  tellState();
+  showState();
 }
 
 /** @param {AbortSignal} signal */
@@ -139,33 +140,33 @@ async function catchUp(signal) {
 
 /** @param {AbortSignal} signal */
 async function extendUpward(signal) {
-  const edge = held.from;
+  const edge = range.from;
   const batch = await fetchBatch(`up_to=${edge}`, signal);
   // The socket may have pushed lines off the top meanwhile.
-  if (edge === held.from) prepend(batch);
+  if (edge === range.from) prepend(batch);
 }
 
 /** @param {AbortSignal} signal */
 async function extendDownward(signal) {
-  append(await fetchBatch(`after=${held.to}`, signal));
+  append(await fetchBatch(`after=${range.to}`, signal));
 }
 
-function tellState() {
+function showState() {
   const isEmpty = pane.childElementCount === 0;
   if (isFilling) state.textContent = filter.size > 0 ? "Searching…" : "Loading…";
-  else if (isEmpty) state.textContent = `No lines${filter.has("q") ? " match" : ""}${held.isLive ? " yet" : ""}`;
-  else if (held.hasLater || (held.isLive && !isPinned)) state.textContent = "More follows. End jumps to the latest";
-  else state.textContent = held.isLive ? "Following" : "The log ends here";
+  else if (isEmpty) state.textContent = `No lines${filter.has("q") ? " match" : ""}${range.isLive ? " yet" : ""}`;
+  else if (range.hasLater || (range.isLive && !isPinned)) state.textContent = "More follows. End jumps to the latest";
+  else state.textContent = range.isLive ? "Following" : "The log ends here";
   pane.ariaBusy = String(isFilling);
 }
 
-/** Starts a new stretch: at the line with this number, or at the end. @param {number} [number] */
+/** Starts a new range: at the line with this number, or at the end. @param {number} [number] */
 async function jump(number) {
   fallBehind();
-  stretch.abort();
-  const { signal } = (stretch = new AbortController());
+  requests.abort();
+  const { signal } = (requests = new AbortController());
   isFilling = true;
-  tellState();
+  showState();
   try {
     const batch = await fetchBatch(number === undefined ? "" : `after=${Math.max(number - 1, 0)}`, signal);
     isPinned = number === undefined;
@@ -190,18 +191,18 @@ function highlight(line) {
   line?.classList.add("chosen");
 }
 
-function takeFilter() {
+function readFilter() {
   filter = queryOf(form);
   viewer.querySelector("[data-download]").search = filter.toString();
 }
 
-let typing = 0;
+let debounceTimer = 0;
 for (const type of ["input", "submit"]) {
   form.addEventListener(type, (event) => {
     event.preventDefault();
-    clearTimeout(typing);
-    typing = setTimeout(() => {
-      takeFilter();
+    clearTimeout(debounceTimer);
+    debounceTimer = setTimeout(() => {
+      readFilter();
       history.replaceState(null, "", `${location.pathname}?${filter}`.replace(/\?$/, ""));
       jump();
     }, 200);
@@ -215,7 +216,7 @@ pane.addEventListener("keydown", (event) => {
   jump(event.key === "Home" ? 0 : undefined);
 });
 pane.addEventListener("scroll", () => {
-  isPinned = !held.hasLater && roomBelow() < 4;
+  isPinned = !range.hasLater && pixelsBelow() < 4;
   fill();
 });
 // Text cannot be selected while it moves.
@@ -225,13 +226,14 @@ pane.addEventListener("pointerdown", () => {
   const release = ({ type }) => {
     released.abort();
     if (type === "pointerup" && wasPinned && getSelection().isCollapsed && pane.scrollTop === top) isPinned = true;
-    steadily(() => {});
+    keepingScroll(() => {});
     fill();
   };
-  const [released, top] = [new AbortController(), pane.scrollTop];
+  const released = new AbortController();
+  const top = pane.scrollTop;
   for (const type of ["pointerup", "pointercancel"]) addEventListener(type, release, { signal: released.signal });
 });
-new ResizeObserver(() => steadily(() => {})).observe(pane);
+new ResizeObserver(() => keepingScroll(() => {})).observe(pane);
 // In a filtered log, the link leads to the line among all the others.
 pane.addEventListener("click", (event) => {
   const link = event.target.closest("a");
@@ -241,5 +243,5 @@ pane.addEventListener("click", (event) => {
   highlight(link.parentElement);
 });
 
-takeFilter();
+readFilter();
 jump(Math.trunc(Number(new URLSearchParams(location.search).get("line"))) || undefined);

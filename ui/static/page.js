@@ -1,8 +1,8 @@
-// What the scripts share: taking in the server's markup, and talking to the server.
+// What the scripts share: parsing the server's markup, and talking to the server.
 
 const markup = globalThis.trustedTypes?.createPolicy("server", { createHTML: (/** @type {string} */ html) => html });
 const clock = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
-const inFull = new Intl.DateTimeFormat(undefined, { dateStyle: "full", timeStyle: "long" });
+const fullFormat = new Intl.DateTimeFormat(undefined, { dateStyle: "full", timeStyle: "long" });
 const dayAndTime = { month: "short", day: "numeric", hour: "numeric", minute: "2-digit" };
 const thisYear = new Intl.DateTimeFormat(undefined, dayAndTime);
 const otherYear = new Intl.DateTimeFormat(undefined, { year: "numeric", ...dayAndTime });
@@ -10,35 +10,35 @@ const otherYear = new Intl.DateTimeFormat(undefined, { year: "numeric", ...dayAn
 /** Only for what the server's templates have rendered, and so escaped. @param {string} html */
 export function parse(html) {
   const parsed = new DOMParser().parseFromString(markup?.createHTML(html) ?? html, "text/html");
-  personalize(parsed);
+  localize(parsed);
   return parsed;
 }
 
-/** Puts in what only the browser knows: the reader's zone, and their name for this target. @param {Document} page */
-export function personalize(page) {
+/** Fills in what only the browser knows: the reader's time zone, and their name for this target. @param {Document} page */
+export function localize(page) {
   for (const time of page.querySelectorAll("time")) {
     const date = new Date(time.dateTime);
     if ("clock" in time.dataset) {
       time.textContent = clock.format(date);
     } else {
       time.textContent = (date.getFullYear() === new Date().getFullYear() ? thisYear : otherYear).format(date);
-      time.title = inFull.format(date);
+      time.title = fullFormat.format(date);
     }
   }
   const name = localStorage.getItem("target") || "mine";
   const word = /^[\w.-]+$/.test(name) ? name : `'${name.replaceAll("'", "'\\''")}'`;
-  for (const place of page.querySelectorAll("span[data-target-name]")) place.textContent = word;
+  for (const element of page.querySelectorAll("span[data-target-name]")) element.textContent = word;
   for (const field of page.querySelectorAll("input[data-target-name]")) field.setAttribute("value", name);
-  for (const lapse of page.querySelectorAll("[data-elapsed]")) lapse.dataset.seenAt = String(Date.now());
+  for (const elapsed of page.querySelectorAll("[data-elapsed]")) elapsed.dataset.seenAt = String(Date.now());
 }
 
 /**
- * Makes `old` like `fresh` in place, so that focus, selection, scrolling and animations go on.
+ * Makes `old` like `fresh` in place, so that focus, selection, scrolling and animations are kept.
  * @param {Element} old
  * @param {Element} fresh
  */
 export function morph(old, fresh) {
-  // What someone is asked to confirm must not change under them.
+  // An open confirmation must not change while the user reads it.
   if (old.matches("dialog[open]")) return;
   for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
   for (const { name, value } of fresh.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
@@ -58,7 +58,7 @@ export function morphChildren(old, fresh) {
   };
   for (const child of [...fresh.childNodes]) {
     const match = child.id ? kept.get(child.id) : next?.nodeName === child.nodeName && !next.id ? next : undefined;
-    // An element that is moved loses the focus, so what has no ID makes way for it.
+    // An element that is moved loses the focus, so nodes without an ID are removed from before it instead.
     while (match && next && next !== match && !next.id) dropNext();
     if (match === next) next = next.nextSibling;
     else old.insertBefore(match ?? child, next);
@@ -69,11 +69,11 @@ export function morphChildren(old, fresh) {
 }
 
 /**
- * The text of the answer. With a `body`, it posts that. A refusal is thrown, with the server's message.
+ * Returns the response's text. With a `body`, the request is a POST. An error status throws, with the server's message.
  * @param {string} url
  * @param {{ body?: unknown, signal?: AbortSignal }} [options]
  */
-export async function ask(url, { body, signal } = {}) {
+export async function fetchText(url, { body, signal } = {}) {
   const post = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
   const response = await fetch(url, { signal, ...(body === undefined ? {} : post) }).catch((error) => {
     throw signal?.aborted ? error : new Error("the server cannot be reached", { cause: error });
@@ -83,9 +83,9 @@ export async function ask(url, { body, signal } = {}) {
   throw Object.assign(new Error(problem.message), { status: response.status });
 }
 
-/** Shows why something failed in the alert inside `place`, or hides that. @param {Element} place @param {Error} [error] */
-export function tell(place, error) {
-  const alert = place.querySelector("[role=alert]");
+/** Shows why something failed in the alert inside `element`, or hides the alert. @param {Element} element @param {Error} [error] */
+export function showError(element, error) {
+  const alert = element.querySelector("[role=alert]");
   alert.textContent = error ? sentence(error.message) : "";
   alert.hidden = !error;
 }
@@ -94,7 +94,7 @@ export function tell(place, error) {
 export const sentence = (message) => `${message.charAt(0).toUpperCase()}${message.slice(1)}.`;
 
 /** @param {number} milliseconds */
-export const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
+export const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
 /** A form's fields that are not empty. @param {HTMLFormElement} form */
 export const queryOf = (form) => new URLSearchParams([...new FormData(form)].filter(([, value]) => value !== ""));
@@ -102,33 +102,33 @@ export const queryOf = (form) => new URLSearchParams([...new FormData(form)].fil
 const brokenSockets = new Set();
 
 /**
- * Hands each of a socket's messages to `take`, and only then asks for the next. After a break it connects again, to
- * the path that `where` then gives. It ends when the server has no more, or at `signal`.
- * @param {() => string} where
- * @param {(message: string) => unknown} take
+ * Hands each of a socket's messages to `onMessage`, and only then asks for the next. After a disconnect it reconnects to
+ * the path that `getPath` then returns. It ends when the server closes the socket normally, or when `signal` aborts.
+ * @param {() => string} getPath
+ * @param {(message: string) => unknown} onMessage
  * @param {AbortSignal} [signal]
  */
-export async function listen(where, take, signal) {
+export async function listen(getPath, onMessage, signal) {
   const showBroken = (/** @type {boolean} */ isBroken) => {
-    brokenSockets[isBroken ? "add" : "delete"](where);
+    brokenSockets[isBroken ? "add" : "delete"](getPath);
     document.querySelector("#connection").textContent = brokenSockets.size > 0 ? "Reconnecting…" : "";
   };
   for (let failures = 0; !signal?.aborted; failures++) {
-    const socket = new WebSocket(location.origin.replace("http", "ws") + where());
-    // Closing one that has not opened yet would be reported as an error.
+    const socket = new WebSocket(location.origin.replace("http", "ws") + getPath());
+    // Closing a socket that has not opened yet would be reported as an error.
     const close = () => (socket.readyState === WebSocket.CONNECTING ? (socket.onopen = close) : socket.close());
     signal?.addEventListener("abort", close);
     socket.onmessage = async ({ data }) => {
       const began = performance.now();
       try {
-        if (!signal?.aborted) await take(data);
+        if (!signal?.aborted) await onMessage(data);
       } catch {
         return socket.close(4000);
       }
       failures = 0;
       showBroken(false);
-      // What is slow to show is shown less often.
-      await pause(Math.max(200, 4 * (performance.now() - began)));
+      // A page that is slow to update is updated less often.
+      await sleep(Math.max(200, 4 * (performance.now() - began)));
       if (socket.readyState === WebSocket.OPEN) socket.send("next");
     };
     const { code } = await new Promise((resolve) => (socket.onclose = resolve));
@@ -137,9 +137,9 @@ export async function listen(where, take, signal) {
     showBroken(true);
     // A browser does not tell why a socket was refused.
     if (failures > 0 && document.querySelector("[href='/ui/account']")) {
-      await ask(location.href).catch((error) => error.status === 401 && location.reload());
+      await fetchText(location.href).catch((error) => error.status === 401 && location.reload());
     }
-    await pause(Math.min(250 * 2 ** failures, 5000));
+    await sleep(Math.min(250 * 2 ** failures, 5000));
   }
   showBroken(false);
 }

@@ -1,4 +1,4 @@
-//! The static files. Their folder's name changes with their contents, so a browser can keep them for good.
+//! The static files. Their folder's name changes with their contents, so a browser can cache them indefinitely.
 
 use std::hash::{DefaultHasher, Hasher};
 use std::sync::LazyLock;
@@ -22,7 +22,9 @@ pub fn assets<S: Clone + Send + Sync + 'static>() -> Router<S> {
 pub fn folder() -> &'static str {
     static FOLDER: LazyLock<String> = LazyLock::new(|| {
         let mut version = DefaultHasher::new();
-        Files::iter().filter_map(|name| Files::get(&name)).for_each(|file| version.write(&file.data));
+        for file in Files::iter().filter_map(|name| Files::get(&name)) {
+            version.write(&file.data);
+        }
         format!("/ui/static/{:x}", version.finish())
     });
     &FOLDER
@@ -35,6 +37,6 @@ async fn file(Path((version, name)): Path<(String, String)>) -> Result<impl Into
         Some("svg") => "image/svg+xml",
         _ => "text/javascript; charset=utf-8",
     };
-    let keeping = if folder().ends_with(&version) { "max-age=31536000, immutable" } else { "no-store" };
-    Ok(([(CONTENT_TYPE, media_type), (CACHE_CONTROL, keeping)], file.data))
+    let cache_control = if folder().ends_with(&version) { "max-age=31536000, immutable" } else { "no-store" };
+    Ok(([(CONTENT_TYPE, media_type), (CACHE_CONTROL, cache_control)], file.data))
 }

@@ -1,4 +1,4 @@
-//! Lays out a graph's figure. It is a tree of blocks, so it is measured upward and placed downward.
+//! Draws a graph. Its figure is a tree of blocks, which is measured from the leaves up and placed from the root down.
 //!
 //! Work flows *along* the drawing, and branches lie side by side *across* it. Each block is entered and left at the
 //! middle of its breadth.
@@ -10,7 +10,7 @@ use askama::Template;
 use askama::filters::HtmlSafe;
 use zeroshot_graph::{Figure, Name, Role};
 
-use super::parts::{Badge, Mark};
+use super::components::{Badge, Status};
 
 const NODE_HEIGHT: i32 = 52;
 const CHARACTER_WIDTH: i32 = 7;
@@ -21,55 +21,55 @@ const FORK: i32 = 26;
 const FRAME_PADDING: i32 = 24;
 const MARGIN: i32 = 12;
 
-/// What is known of a graph beyond its shape.
+/// What a drawing shows besides the shape of the graph.
 #[derive(Default)]
-pub struct Looks {
-    pub nodes: HashMap<Name, Look>,
+pub struct NodeStates {
+    pub nodes: HashMap<Name, NodeState>,
     /// The round that each loop is in.
     pub rounds: HashMap<Name, u64>,
 }
 
 #[derive(Clone)]
-pub struct Look {
+pub struct NodeState {
     pub badge: Badge,
     pub link: Option<String>,
-    /// It dates from an earlier round.
+    /// Whether the badge is from an earlier round.
     pub is_past: bool,
 }
 
-impl From<Badge> for Look {
+impl From<Badge> for NodeState {
     fn from(badge: Badge) -> Self {
         Self { badge, link: None, is_past: false }
     }
 }
 
-/// The figure both ways. The style sheet shows the one that suits the screen.
+/// The graph in a horizontal and a vertical layout. The style sheet shows the one that suits the screen.
 #[derive(Template)]
 #[template(path = "drawing.html")]
 pub struct Drawing {
-    sheets: [Sheet; 2],
+    canvases: [Canvas; 2],
 }
 
 impl HtmlSafe for Drawing {}
 
 impl Drawing {
-    pub fn new(figure: &Figure, looks: &Looks) -> Self {
+    pub fn new(figure: &Figure, states: &NodeStates) -> Self {
         let longest = figure.work().map(|(name, _)| name.as_str().len()).max().unwrap_or(0);
         let node_width = 56 + CHARACTER_WIDTH * longest.clamp(16, MAX_LABEL_CHARACTERS) as i32;
-        let sheets = [false, true].map(|is_upright| {
-            let mut pen = Pen { looks, node_width, sheet: Sheet { is_upright, ..Sheet::default() } };
-            let (length, breadth) = pen.measure(figure);
-            pen.place(figure, MARGIN, MARGIN + breadth / 2);
-            (pen.sheet.width, pen.sheet.height) = pen.turn(length + 2 * MARGIN, breadth + 2 * MARGIN);
-            pen.sheet
+        let canvases = [false, true].map(|is_vertical| {
+            let mut layout = Layout { states, node_width, canvas: Canvas { is_vertical, ..Canvas::default() } };
+            let (length, breadth) = layout.measure(figure);
+            layout.place(figure, MARGIN, MARGIN + breadth / 2);
+            (layout.canvas.width, layout.canvas.height) = layout.orient(length + 2 * MARGIN, breadth + 2 * MARGIN);
+            layout.canvas
         });
-        Self { sheets }
+        Self { canvases }
     }
 }
 
 #[derive(Default)]
-struct Sheet {
-    is_upright: bool,
+struct Canvas {
+    is_vertical: bool,
     width: i32,
     height: i32,
     /// SVG path data.
@@ -80,10 +80,10 @@ struct Sheet {
     nodes: Vec<Node>,
 }
 
-impl Sheet {
-    /// Whether it can still be read when it is fitted to the narrowest screen that shows it. Otherwise it scrolls.
+impl Canvas {
+    /// Whether the canvas is still legible when scaled to the narrowest screen that shows it. Otherwise it scrolls.
     fn may_shrink(&self) -> bool {
-        self.width <= if self.is_upright { 600 } else { 1000 }
+        self.width <= if self.is_vertical { 600 } else { 1000 }
     }
 }
 
@@ -97,7 +97,7 @@ struct Area {
 struct Caption {
     area: Area,
     text: String,
-    in_full: String,
+    tooltip: String,
     is_current: bool,
 }
 
@@ -107,32 +107,34 @@ struct Node {
     label: String,
     note: String,
     is_end: bool,
-    look: Look,
+    state: NodeState,
 }
 
-struct Pen<'a> {
-    looks: &'a Looks,
+struct Layout<'a> {
+    states: &'a NodeStates,
     node_width: i32,
-    sheet: Sheet,
+    canvas: Canvas,
 }
 
-impl Pen<'_> {
-    /// From along and across to x and y, or back.
-    fn turn(&self, first: i32, second: i32) -> (i32, i32) {
-        if self.sheet.is_upright { (second, first) } else { (first, second) }
+impl Layout<'_> {
+    /// Converts a pair of along and across to x and y, or back.
+    fn orient(&self, first: i32, second: i32) -> (i32, i32) {
+        if self.canvas.is_vertical { (second, first) } else { (first, second) }
     }
 
-    /// Its length and its breadth.
+    /// Returns the length and the breadth of `figure`.
     fn measure(&self, figure: &Figure) -> (i32, i32) {
         let sizes = Vec::from_iter(figure.parts().iter().map(|part| self.measure(part)));
-        let (lengths, breadths) = (sizes.iter().map(|size| size.0), sizes.iter().map(|size| size.1));
-        let (longest, broadest) = (lengths.clone().max().unwrap_or(0), breadths.clone().max().unwrap_or(0));
+        let lengths = sizes.iter().map(|size| size.0);
+        let breadths = sizes.iter().map(|size| size.1);
+        let longest = lengths.clone().max().unwrap_or(0);
+        let broadest = breadths.clone().max().unwrap_or(0);
         let gaps = sizes.len().saturating_sub(1) as i32;
-        let (caption_length, caption_breadth) = self.turn(caption_width(&self.caption_of(figure).0), 20);
+        let (caption_length, caption_breadth) = self.orient(caption_width(&self.caption_of(figure).0), 20);
         match figure {
-            Figure::Work { .. } => self.turn(self.node_width, NODE_HEIGHT),
+            Figure::Work { .. } => self.orient(self.node_width, NODE_HEIGHT),
             Figure::Success { name } => {
-                self.turn(caption_width(&shortened(name.as_str(), MAX_LABEL_CHARACTERS)) + 44, 32)
+                self.orient(caption_width(&shortened(name.as_str(), MAX_LABEL_CHARACTERS)) + 44, 32)
             }
             Figure::Sequence(_) => (lengths.sum::<i32>() + gaps * STEP_GAP, broadest),
             Figure::Parallel { .. } | Figure::Choice(_) => {
@@ -147,9 +149,10 @@ impl Pen<'_> {
 
     fn place(&mut self, figure: &Figure, start: i32, middle: i32) {
         let (length, breadth) = self.measure(figure);
-        let (area, end) = (self.area(start, middle, (length, breadth)), start + length);
-        let (text, in_full) = self.caption_of(figure);
-        let caption_size = self.turn(caption_width(&text), 20);
+        let area = self.area(start, middle, (length, breadth));
+        let end = start + length;
+        let (text, tooltip) = self.caption_of(figure);
+        let caption_size = self.orient(caption_width(&text), 20);
         let mut caption_area = self.area(start, middle, caption_size);
         let mut is_current = false;
         match figure {
@@ -159,19 +162,20 @@ impl Pen<'_> {
                 let mut at = start;
                 for (index, part) in parts.iter().enumerate() {
                     let next = at + self.measure(part).0 + if index + 1 < parts.len() { STEP_GAP } else { 0 };
-                    self.lead(part, [at, at, next], middle);
+                    self.place_on_line(part, [at, at, next], middle);
                     at = next;
                 }
             }
             Figure::Parallel { branches, .. } | Figure::Choice(branches) => {
-                let (join, mut edge) = (end - caption_size.0, middle - breadth / 2);
+                let join = end - caption_size.0;
+                let mut edge = middle - breadth / 2;
                 caption_area = self.area(join, middle, caption_size);
                 for branch in branches {
                     let breadth = self.measure(branch).1;
                     let lane = edge + breadth / 2;
                     self.line((start, middle), (start + FORK, lane));
-                    self.lead(branch, [start + FORK, start + FORK, join - FORK], lane);
-                    if goes_on(branch) {
+                    self.place_on_line(branch, [start + FORK, start + FORK, join - FORK], lane);
+                    if has_exit(branch) {
                         self.line((join - FORK, lane), (join, middle));
                         self.line((join, middle), (end, middle));
                     }
@@ -179,27 +183,27 @@ impl Pen<'_> {
                 }
             }
             Figure::Conditional { then, .. } => {
-                self.lead(then, [start, start + caption_size.0 + STEP_GAP / 2, end], middle)
+                self.place_on_line(then, [start, start + caption_size.0 + STEP_GAP / 2, end], middle)
             }
             Figure::Loop { body, .. } | Figure::Map { body, .. } => {
                 caption_area = Area { x: area.x + 14, y: area.y - 10, ..caption_area };
-                is_current = matches!(figure, Figure::Loop { name, .. } if self.looks.rounds.contains_key(name));
-                self.sheet.frames.push(area);
-                self.lead(body, [start, start + FRAME_PADDING, end], middle);
+                is_current = matches!(figure, Figure::Loop { name, .. } if self.states.rounds.contains_key(name));
+                self.canvas.frames.push(area);
+                self.place_on_line(body, [start, start + FRAME_PADDING, end], middle);
             }
         }
         if !text.is_empty() {
-            self.sheet.captions.push(Caption { area: caption_area, text, in_full, is_current });
+            self.canvas.captions.push(Caption { area: caption_area, text, tooltip, is_current });
         }
     }
 
     /// Places `figure` at `start`, on a line that comes from `from` and, unless the run ends there, goes on to `to`.
-    fn lead(&mut self, figure: &Figure, [from, start, to]: [i32; 3], middle: i32) {
+    fn place_on_line(&mut self, figure: &Figure, [from, start, to]: [i32; 3], middle: i32) {
         if from > MARGIN {
             self.line((from, middle), (start, middle));
         }
         self.place(figure, start, middle);
-        if goes_on(figure) {
+        if has_exit(figure) {
             self.line((start + self.measure(figure).0, middle), (to, middle));
         }
     }
@@ -208,31 +212,31 @@ impl Pen<'_> {
         if start > MARGIN + FRAME_PADDING {
             let [a, b, c] =
                 [(start, middle), (start - 7, middle - 4), (start - 7, middle + 4)].map(|at| self.point(at));
-            let _ = write!(self.sheet.arrowheads, "M{a}L{b}L{c}z");
+            let _ = write!(self.canvas.arrowheads, "M{a}L{b}L{c}z");
         }
         let unvisited = || {
-            Look::from(Mark::Idle.saying(match role {
+            NodeState::from(Status::Idle.badge(match role {
                 Some(Role::Step) => "step",
                 Some(Role::Verifier) => "verifier",
                 Some(Role::GitDelivery | Role::CommentDelivery) => "delivery",
                 None => "success",
             }))
         };
-        let look = self.looks.nodes.get(name).cloned().unwrap_or_else(unvisited);
+        let state = self.states.nodes.get(name).cloned().unwrap_or_else(unvisited);
         let label = shortened(name.as_str(), MAX_LABEL_CHARACTERS);
-        let note = shortened(&look.badge.words, (self.node_width as usize - 46) / 6);
-        self.sheet.nodes.push(Node { area, name: name.clone(), label, note, is_end: role.is_none(), look });
+        let note = shortened(&state.badge.text, (self.node_width as usize - 46) / 6);
+        self.canvas.nodes.push(Node { area, name: name.clone(), label, note, is_end: role.is_none(), state });
     }
 
-    /// What is written beside a figure, and the same in full.
+    /// Returns the caption of `figure`, and its tooltip.
     fn caption_of(&self, figure: &Figure) -> (String, String) {
-        let spec = |text: &str| shortened(text, MAX_LABEL_CHARACTERS);
+        let short = |text: &str| shortened(text, MAX_LABEL_CHARACTERS);
         match figure {
-            Figure::Parallel { caption, .. } => (spec(caption), caption.clone()),
-            Figure::Conditional { gist, condition, .. } => (spec(gist), format!("If {condition}")),
-            Figure::Map { over, .. } => (format!("for each of {}", spec(over)), format!("For each of {over}")),
+            Figure::Parallel { caption, .. } => (short(caption), caption.clone()),
+            Figure::Conditional { gist, condition, .. } => (short(gist), format!("If {condition}")),
+            Figure::Map { over, .. } => (format!("for each of {}", short(over)), format!("For each of {over}")),
             Figure::Loop { name, limit, until, .. } => {
-                let text = match self.looks.rounds.get(name) {
+                let text = match self.states.rounds.get(name) {
                     Some(round) => format!("↻ round {round} of {limit}"),
                     None => format!("↻ up to {limit} rounds"),
                 };
@@ -243,7 +247,8 @@ impl Pen<'_> {
     }
 
     fn area(&self, start: i32, middle: i32, (length, breadth): (i32, i32)) -> Area {
-        let ((x, y), (width, height)) = (self.turn(start, middle - breadth / 2), self.turn(length, breadth));
+        let (x, y) = self.orient(start, middle - breadth / 2);
+        let (width, height) = self.orient(length, breadth);
         Area { x, y, width, height }
     }
 
@@ -251,22 +256,22 @@ impl Pen<'_> {
         if from != to {
             let bend = from.0 + (to.0 - from.0) * 2 / 5;
             let [a, b, c, d] = [from, (bend, from.1), (from.0, to.1), to].map(|at| self.point(at));
-            let _ = write!(self.sheet.lines, "M{a}C{b} {c} {d}");
+            let _ = write!(self.canvas.lines, "M{a}C{b} {c} {d}");
         }
     }
 
     fn point(&self, (along, across): (i32, i32)) -> String {
-        let (x, y) = self.turn(along, across);
+        let (x, y) = self.orient(along, across);
         format!("{x},{y}")
     }
 }
 
-/// Whether anything can follow it.
-fn goes_on(figure: &Figure) -> bool {
+/// Whether a run can continue after `figure`.
+fn has_exit(figure: &Figure) -> bool {
     match figure {
         Figure::Success { .. } => false,
-        Figure::Choice(branches) | Figure::Parallel { branches, .. } => branches.iter().any(goes_on),
-        other => other.parts().last().is_none_or(goes_on),
+        Figure::Choice(branches) | Figure::Parallel { branches, .. } => branches.iter().any(has_exit),
+        other => other.parts().last().is_none_or(has_exit),
     }
 }
 

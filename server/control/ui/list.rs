@@ -1,4 +1,4 @@
-//! The history of runs. All that selects a page of it is in the address.
+//! The history of runs. The filters and the page are all in the URL.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use axum::extract::State;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::parts::short_repository;
+use super::components::short_repository;
 use super::{Page, render};
 use crate::store::{Paging, RunNumber, Search, StatusFilter, StoredRun};
 use crate::web::{ApiError, AppState, Params, RequestContext};
@@ -17,7 +17,7 @@ const MAX_SEARCH_CHARACTERS: usize = 300;
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
-pub struct Choice {
+pub struct ListQuery {
     q: String,
     state: Option<StatusFilter>,
     repository: String,
@@ -25,8 +25,8 @@ pub struct Choice {
     after: Option<RunNumber>,
 }
 
-impl Choice {
-    fn address(&self, paging: &str, run: &StoredRun) -> String {
+impl ListQuery {
+    fn page_url(&self, paging: &str, run: &StoredRun) -> String {
         let mut query = url::form_urlencoded::Serializer::new(String::new());
         let filters =
             [("q", &*self.q), ("state", self.state.map_or("", StatusFilter::word)), ("repository", &self.repository)];
@@ -39,9 +39,9 @@ impl Choice {
 #[template(path = "list.html")]
 struct ListPage {
     context: RequestContext,
-    choice: Choice,
+    params: ListQuery,
     repositories: Vec<String>,
-    /// Each chain's last attempt, and those before it.
+    /// Each chain's last attempt, and its earlier attempts.
     chains: Vec<(StoredRun, Vec<StoredRun>)>,
     newer: Option<String>,
     older: Option<String>,
@@ -50,24 +50,26 @@ struct ListPage {
 pub async fn page(
     State(app): State<Arc<AppState>>,
     context: RequestContext,
-    Params(mut choice): Params<Choice>,
+    Params(mut params): Params<ListQuery>,
 ) -> Page {
-    choice.q = choice.q.trim().to_owned();
-    if choice.q.chars().count() > MAX_SEARCH_CHARACTERS {
+    params.q = params.q.trim().to_owned();
+    if params.q.chars().count() > MAX_SEARCH_CHARACTERS {
         return Err(ApiError::invalid(format!("a search may have {MAX_SEARCH_CHARACTERS} characters")));
     }
-    let (ledger, repository) = (&app.runs.ledger, Some(&*choice.repository).filter(|name| !name.is_empty()));
-    let search = Search { words: &choice.q, standing: choice.state, repository };
-    let paging = choice.after.map(Paging::NewerThan).or(choice.before.map(Paging::OlderThan));
+    let ledger = &app.runs.ledger;
+    let repository = Some(&*params.repository).filter(|name| !name.is_empty());
+    let search = Search { words: &params.q, standing: params.state, repository };
+    let paging = params.after.map(Paging::NewerThan).or(params.before.map(Paging::OlderThan));
     let mut runs = ledger.search(&search, paging.unwrap_or(Paging::Newest), PAGE_ROWS + 1).await?;
-    let (mut has_newer, mut has_older) = (paging.is_some(), runs.len() > PAGE_ROWS);
+    let mut has_newer = paging.is_some();
+    let mut has_older = runs.len() > PAGE_ROWS;
     runs.truncate(PAGE_ROWS);
-    if choice.after.is_some() {
+    if params.after.is_some() {
         runs.reverse();
-        (has_newer, has_older) = (has_older, has_newer);
+        std::mem::swap(&mut has_newer, &mut has_older);
     }
-    let newer = runs.first().filter(|_| has_newer).map(|first| choice.address("after", first));
-    let older = runs.last().filter(|_| has_older).map(|last| choice.address("before", last));
+    let newer = runs.first().filter(|_| has_newer).map(|first| params.page_url("after", first));
+    let older = runs.last().filter(|_| has_older).map(|last| params.page_url("before", last));
 
     let mut chains = Vec::new();
     for run in runs {
@@ -78,5 +80,5 @@ pub async fn page(
         earlier.retain(|attempt| attempt.number < run.number);
         chains.push((run, earlier));
     }
-    render(ListPage { context, repositories: ledger.repositories().await?, choice, chains, newer, older })
+    render(ListPage { context, repositories: ledger.repositories().await?, params, chains, newer, older })
 }

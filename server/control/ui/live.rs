@@ -1,4 +1,5 @@
-//! Sockets to a page. The page answers each message once it has dealt with it, so nothing queues for a slow one.
+//! WebSockets that keep a page up to date. The page acknowledges each message before it gets the next, so no messages
+//! pile up for a slow page.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,26 +18,27 @@ use crate::store::Selection;
 use crate::web::{ApiError, AppState, MISSED_PINGS, Params, Upgrade, WebSocket};
 
 #[derive(Deserialize)]
-pub struct Subject {
+pub struct LiveQuery {
     run: Option<String>,
-    /// Whether a line of its log counts as a change.
+    /// Whether a new line in the run's log counts as a change.
     #[serde(default)]
     output: bool,
 }
 
-/// Tells a page when to fetch itself again: at once, and then whenever its run, or else any run, has changed.
+/// Tells a page when to fetch itself again: at once, and then whenever its run has changed. A page that names no run
+/// is told of changes to any run.
 pub async fn socket(
     State(app): State<Arc<AppState>>,
-    Params(Subject { run, output }): Params<Subject>,
+    Params(LiveQuery { run, output }): Params<LiveQuery>,
     upgrade: Upgrade,
 ) -> Result<Response, ApiError> {
     let changes = match run {
         Some(id) if output => ticks(app.runs.commits(id.parse().map_err(ApiError::invalid)?).await).boxed(),
         Some(id) => {
             let run = app.runs.find(&id).await?;
-            let milestones = app.runs.follow(&run, Selection::Lifecycle, run.head).await;
-            let later = stream::unfold(milestones, async |mut milestones| {
-                milestones.next_page().await.ok().flatten().map(|_| ((), milestones))
+            let follower = app.runs.follow(&run, Selection::Lifecycle, run.head).await;
+            let later = stream::unfold(follower, async |mut follower| {
+                follower.next_page().await.ok().flatten().map(|_| ((), follower))
             });
             stream::iter([()]).chain(later).boxed()
         }
@@ -45,9 +47,11 @@ pub async fn socket(
     Ok(upgrade.then(move |socket| push(socket, changes.map(|()| Ok("changed".to_owned())), app.ping_interval)))
 }
 
-/// One at once, and one after any number of changes, until there will be no more.
+/// Yields at once, and then after each batch of changes, until the sender is dropped.
 pub fn ticks<T>(mut changes: Option<watch::Receiver<T>>) -> impl Stream<Item = ()> {
-    changes.as_mut().map(watch::Receiver::mark_unchanged);
+    if let Some(changes) = &mut changes {
+        changes.mark_unchanged();
+    }
     let later = stream::unfold(changes, async |mut changes| {
         changes.as_mut()?.changed().await.ok()?;
         Some(((), changes))
@@ -55,15 +59,22 @@ pub fn ticks<T>(mut changes: Option<watch::Receiver<T>>) -> impl Stream<Item = (
     stream::iter([()]).chain(later)
 }
 
-/// The close is a normal one only if all of `messages` were sent. After any other, the page connects again.
-pub async fn push(mut socket: WebSocket, messages: impl Stream<Item = anyhow::Result<String>>, ping: Duration) {
-    let (mut messages, mut pings) = (std::pin::pin!(messages), interval_at(Instant::now() + ping, ping));
-    let (mut is_ready, mut missed_pings) = (true, 0);
+/// The socket closes normally only if all of `messages` were sent. After any other close, the page reconnects.
+pub async fn push(
+    mut socket: WebSocket,
+    messages: impl Stream<Item = anyhow::Result<String>>,
+    ping_interval: Duration,
+) {
+    let mut messages = std::pin::pin!(messages);
+    let mut pings = interval_at(Instant::now() + ping_interval, ping_interval);
+    let mut is_ready = true;
+    let mut missed_pings = 0;
     loop {
         let message = tokio::select! {
-            heard = socket.next() => {
-                let Some(Ok(heard)) = heard else { return };
-                (is_ready, missed_pings) = (is_ready || heard.is_text(), 0);
+            received = socket.next() => {
+                let Some(Ok(received)) = received else { return };
+                is_ready |= received.is_text();
+                missed_pings = 0;
                 continue;
             }
             _ = pings.tick() => {
@@ -79,7 +90,7 @@ pub async fn push(mut socket: WebSocket, messages: impl Stream<Item = anyhow::Re
                 }
             }
         };
-        let is_sent = matches!(timeout(ping * MISSED_PINGS, socket.send(message)).await, Ok(Ok(())));
+        let is_sent = matches!(timeout(ping_interval * MISSED_PINGS, socket.send(message)).await, Ok(Ok(())));
         if !is_sent || missed_pings > MISSED_PINGS {
             return;
         }

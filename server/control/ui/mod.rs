@@ -2,11 +2,11 @@
 
 mod assets;
 mod changes;
+mod components;
 mod drawing;
 mod list;
 mod live;
 mod log;
-mod parts;
 mod profiles;
 mod run;
 mod status;
@@ -28,7 +28,7 @@ pub use self::assets::assets;
 pub use self::team::{open_team_pages, team_pages};
 use crate::web::{ApiError, AppState, RequestContext};
 
-/// No inline script or style, nothing from elsewhere, and markup only through the one policy in `page.js`.
+/// No inline script or style, nothing from other origins, and markup only through the one policy in `page.js`.
 pub const CONTENT_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
     connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'; \
     require-trusted-types-for 'script'; trusted-types server";
@@ -40,7 +40,7 @@ pub fn pages() -> Router<Arc<AppState>> {
         .route("/ui/live", get(live::socket))
         .route("/ui/runs/{run}", get(run::overview))
         .route("/ui/runs/{run}/executions/{number}", get(run::execution))
-        .route("/ui/runs/{run}/log", get(log::page))
+        .route("/ui/runs/{run}/log", get(run::log_page))
         .route("/ui/runs/{run}/log/lines", get(log::lines))
         .route("/ui/runs/{run}/log/socket", get(log::socket))
         .route("/ui/runs/{run}/log.txt", get(log::download))
@@ -73,7 +73,7 @@ fn render(template: impl Template) -> Page {
     Ok(Html(template.render().context("cannot render the page")?))
 }
 
-/// For work that takes as long as a graph or a patch is large.
+/// For work whose time grows with the size of a graph or a patch.
 async fn off_runtime<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
@@ -81,7 +81,7 @@ async fn off_runtime<T: Send + 'static>(
 }
 
 impl RequestContext {
-    /// Nothing to show on a direct target.
+    /// The caller's name, which is empty on a direct target.
     fn name(&self) -> &str {
         self.caller.principal().map_or("", |principal| principal.user_name.as_deref().unwrap_or("The organization"))
     }
@@ -92,22 +92,22 @@ impl RequestContext {
 }
 
 #[derive(Template)]
-#[template(path = "problem.html")]
-struct ProblemPage<'a> {
-    problem: &'a ApiError,
+#[template(path = "error.html")]
+struct ErrorPage<'a> {
+    error: &'a ApiError,
 }
 
-/// Gives a browser a page in place of a refusal's JSON, or leads it to sign in first.
-pub async fn explain(request: Request, next: Next) -> Response {
+/// Gives a browser an error page in place of an error's JSON, or redirects it to the sign-in page.
+pub async fn error_pages(request: Request, next: Next) -> Response {
     let wants_page = request.headers().get(ACCEPT).is_some_and(|types| types.as_bytes().starts_with(b"text/html"));
-    let address = request.uri().clone();
+    let uri = request.uri().clone();
     let response = next.run(request).await;
     match response.extensions().get::<ApiError>() {
-        Some(problem) if wants_page && problem.status == StatusCode::UNAUTHORIZED => {
-            let next: String = url::form_urlencoded::byte_serialize(address.to_string().as_bytes()).collect();
+        Some(error) if wants_page && error.status == StatusCode::UNAUTHORIZED => {
+            let next: String = url::form_urlencoded::byte_serialize(uri.to_string().as_bytes()).collect();
             Redirect::to(&format!("{}?next={next}", team::SIGN_IN)).into_response()
         }
-        Some(problem) if wants_page => (problem.status, render(ProblemPage { problem })).into_response(),
+        Some(error) if wants_page => (error.status, render(ErrorPage { error })).into_response(),
         _ => response,
     }
 }

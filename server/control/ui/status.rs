@@ -1,4 +1,4 @@
-//! How the server itself stands.
+//! The server's status page.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use askama::Template;
 use axum::extract::State;
 use zeroshot_worker::free_bytes;
 
-use super::parts::{Mark, Moment};
+use super::components::{Status, Timestamp};
 use super::{Page, off_runtime, render};
 use crate::placement::Isolation;
 use crate::readable;
@@ -22,7 +22,7 @@ const LISTED_RUNS: usize = 100;
 struct StatusPage<'a> {
     context: RequestContext,
     version: &'static str,
-    started_at: Moment,
+    started_at: Timestamp,
     services: &'a Services,
     at_work: usize,
     /// Those at work come first, then the queue in its order.
@@ -34,7 +34,7 @@ pub async fn page(State(app): State<Arc<AppState>>, context: RequestContext) -> 
     let mut unfinished = app.runs.ledger.unfinished_runs().await?;
     unfinished.sort_by_key(|run| run.started_at.is_none());
     let at_work = unfinished.iter().filter(|run| run.started_at.is_some()).count();
-    let (version, started_at) = (env!("CARGO_PKG_VERSION"), Moment(app.started_at));
+    let (version, started_at) = (env!("CARGO_PKG_VERSION"), Timestamp(app.started_at));
     render(StatusPage { context, version, started_at, services, at_work, unfinished })
 }
 
@@ -44,7 +44,7 @@ struct Agents {
     agents: Vec<(&'static str, Option<PathBuf>)>,
 }
 
-/// Apart from the page, since it may take a container.
+/// Loaded separately from the page, since it may have to start a container.
 pub async fn agents(State(app): State<Arc<AppState>>) -> Page {
     render(Agents { agents: app.runs.services.placement.agents().await? })
 }
@@ -54,16 +54,16 @@ pub async fn agents(State(app): State<Arc<AppState>>) -> Page {
 struct Disk {
     uses: [(&'static str, String); 5],
     free: String,
-    is_short: bool,
+    is_low: bool,
 }
 
-/// Apart from the page, since it walks every live workspace.
+/// Loaded separately from the page, since it walks every live workspace.
 pub async fn disk(State(app): State<Arc<AppState>>) -> Page {
     let services = app.runs.services.clone();
     off_runtime(move || {
-        let (storage, free) = (&services.storage, free_bytes(services.storage.path()));
-        let uses = storage.uses().map(|(what, bytes)| (what, readable::size(bytes)));
-        render(Disk { uses, free: readable::size(free), is_short: free < services.min_free_bytes })
+        let free = free_bytes(services.storage.path());
+        let uses = services.storage.uses().map(|(what, bytes)| (what, readable::size(bytes)));
+        render(Disk { uses, free: readable::size(free), is_low: free < services.min_free_bytes })
     })
     .await
 }

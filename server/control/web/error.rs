@@ -63,7 +63,7 @@ impl IntoResponse for ApiError {
         if let Some(details) = details {
             body["details"] = json!(details);
         }
-        // For a browser, `ui::explain` makes a page of it.
+        // For a browser, a layer of the router turns the extension into an error page.
         (*status, Extension(self), Json(body)).into_response()
     }
 }

@@ -10,13 +10,13 @@ use askama::Template;
 use axum::extract::{Path, State};
 use serde::Deserialize;
 
-use self::patch::{Patch, Room};
+use self::patch::{Limits, Patch};
 use super::run::Heading;
 use super::{Page, off_runtime, render};
 use crate::web::{AppState, Params, RequestContext};
 
-const ROOM_FOR_ALL: Room = Room { files: 2000, lines: 8000, lines_of_a_file: 1000 };
-const ROOM_FOR_ONE: Room = Room { files: 2, lines: 20_000, lines_of_a_file: 20_000 };
+const ALL_FILES_LIMITS: Limits = Limits { files: 2000, lines: 8000, lines_per_file: 1000 };
+const ONE_FILE_LIMITS: Limits = Limits { files: 2, lines: 20_000, lines_per_file: 20_000 };
 
 #[derive(Template)]
 #[template(path = "run/changes.html")]
@@ -30,8 +30,8 @@ pub async fn page(State(app): State<Arc<AppState>>, context: RequestContext, Pat
 }
 
 #[derive(Deserialize)]
-pub struct Wanted {
-    /// One that was too long to come with the others.
+pub struct DiffQuery {
+    /// A file whose diff was too long to be shown with the others.
     path: Option<String>,
 }
 
@@ -40,15 +40,15 @@ pub struct Wanted {
 struct Diff {
     run: String,
     had_files: bool,
-    is_of_one_file: bool,
+    is_single_file: bool,
     patch: Patch,
 }
 
-/// Apart from the page, since the patch of a live run has first to be made.
+/// Loaded separately from the page, since the patch of a live run must be made first.
 pub async fn files(
     State(app): State<Arc<AppState>>,
     Path(run): Path<String>,
-    Params(Wanted { path }): Params<Wanted>,
+    Params(DiffQuery { path }): Params<DiffQuery>,
 ) -> Page {
     let file = match app.runs.patch(&run).await? {
         Some(file) => Some(BufReader::new(file.into_std().await)),
@@ -56,10 +56,10 @@ pub async fn files(
     };
     off_runtime(move || {
         let had_files = file.is_some();
-        let room = if path.is_some() { ROOM_FOR_ONE } else { ROOM_FOR_ALL };
-        let patch = file.map(|file| Patch::read(file, path.as_deref(), room)).transpose();
+        let limits = if path.is_some() { ONE_FILE_LIMITS } else { ALL_FILES_LIMITS };
+        let patch = file.map(|file| Patch::read(file, path.as_deref(), limits)).transpose();
         let patch = patch.context("cannot read the patch")?.unwrap_or_default();
-        render(Diff { run, had_files, is_of_one_file: path.is_some(), patch })
+        render(Diff { run, had_files, is_single_file: path.is_some(), patch })
     })
     .await
 }

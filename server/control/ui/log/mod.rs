@@ -1,6 +1,7 @@
-//! A run's log. The page holds only a window on it, and asks for the next as the reader scrolls, so size is no matter.
+//! A run's log. The page holds only a window of lines, and fetches more as the reader scrolls, so a log of any size
+//! can be shown.
 
-mod paint;
+mod ansi;
 mod window;
 
 use std::sync::Arc;
@@ -12,42 +13,20 @@ use axum::extract::{Path, State};
 use axum::response::Response;
 use futures_util::{StreamExt, stream};
 use serde::Deserialize;
-use zeroshot_graph::Name;
 
-use self::window::Reading;
+use self::window::WindowQuery;
 pub use self::window::{Filter, Window};
 use super::live::{push, ticks};
-use super::run::{Heading, Plan};
 use super::{Page, render};
 use crate::store::{Ledger, StoredRun};
-use crate::web::{ApiError, AppState, Params, RequestContext, Upgrade, attachment};
+use crate::web::{ApiError, AppState, Params, Upgrade, attachment};
 
 const WINDOW_LINES: usize = 300;
 const DOWNLOAD_LINES: usize = 20_000;
 
-#[derive(Template)]
-#[template(path = "run/log.html")]
-struct LogPage {
-    context: RequestContext,
-    heading: Heading,
-    nodes: Vec<Name>,
-    filter: Filter,
-}
-
-pub async fn page(
-    State(app): State<Arc<AppState>>,
-    context: RequestContext,
-    Path(run): Path<String>,
-    Params(filter): Params<Filter>,
-) -> Page {
-    let heading = Heading::read(&app, &run).await?;
-    let plan = Plan::read(&app, &heading.run).await?;
-    render(LogPage { context, heading, nodes: plan.figure.work().map(|(name, _)| name.clone()).collect(), filter })
-}
-
-/// With neither, the end of the log.
+/// Without either bound, the end of the log is read.
 #[derive(Deserialize)]
-pub struct Place {
+pub struct Bounds {
     after: Option<u64>,
     up_to: Option<u64>,
 }
@@ -56,25 +35,30 @@ pub async fn lines(
     State(app): State<Arc<AppState>>,
     Path(run): Path<String>,
     Params(filter): Params<Filter>,
-    Params(Place { after, up_to }): Params<Place>,
+    Params(Bounds { after, up_to }): Params<Bounds>,
 ) -> Page {
     let run = app.runs.find(&run).await?;
-    let (is_forward, after, up_to) = (after.is_some(), after.unwrap_or(0), up_to.unwrap_or(u64::MAX));
-    render(Reading { after, up_to, is_forward, lines: WINDOW_LINES }.read(&app.runs.ledger, &run, &filter).await?)
+    let query = WindowQuery {
+        after: after.unwrap_or(0),
+        up_to: up_to.unwrap_or(u64::MAX),
+        is_forward: after.is_some(),
+        lines: WINDOW_LINES,
+    };
+    render(query.read(&app.runs.ledger, &run, &filter).await?)
 }
 
-/// Sends the latest lines after those that the page has. A page that has fallen behind gets the very latest, and
-/// can tell from their window that it has to fetch the ones before.
+/// Sends new lines to a page. A page that has fallen behind gets only the latest window, and can tell from its bounds
+/// that it must fetch the lines in between.
 pub async fn socket(
     State(app): State<Arc<AppState>>,
     Path(run): Path<String>,
     Params(filter): Params<Filter>,
-    Params(Place { after, .. }): Params<Place>,
+    Params(Bounds { after, .. }): Params<Bounds>,
     upgrade: Upgrade,
 ) -> Result<Response, ApiError> {
     let id = app.runs.find(&run).await?.attempt.id();
-    let (ledger, commits) = (app.runs.ledger.clone(), ticks(app.runs.commits(id).await).boxed());
-    let start = (ledger, filter, commits, after.unwrap_or(0));
+    let commits = ticks(app.runs.commits(id).await).boxed();
+    let start = (app.runs.ledger.clone(), filter, commits, after.unwrap_or(0));
     let windows = stream::try_unfold(start, move |(ledger, filter, mut commits, after)| async move {
         let Some(()) = commits.next().await else { return Ok(None) };
         let run = ledger.run(id).await?.context("the run has been deleted")?;
@@ -91,7 +75,7 @@ pub async fn latest(
     after: u64,
     lines: usize,
 ) -> anyhow::Result<Window> {
-    Reading { after, up_to: u64::MAX, is_forward: false, lines }.read(ledger, run, filter).await
+    WindowQuery { after, up_to: u64::MAX, is_forward: false, lines }.read(ledger, run, filter).await
 }
 
 pub async fn download(
@@ -103,8 +87,8 @@ pub async fn download(
     let name = format!("{}.log", run.attempt.id());
     let text = stream::try_unfold((app, run, filter, Some(0)), async |(app, run, filter, after)| {
         let Some(after) = after else { return anyhow::Ok(None) };
-        let reading = Reading { after, up_to: u64::MAX, is_forward: true, lines: DOWNLOAD_LINES };
-        let window = reading.read(&app.runs.ledger, &run, &filter).await?;
+        let query = WindowQuery { after, up_to: u64::MAX, is_forward: true, lines: DOWNLOAD_LINES };
+        let window = query.read(&app.runs.ledger, &run, &filter).await?;
         Ok(Some((window.as_text(), (app, run, filter, window.has_later.then_some(window.to)))))
     });
     Ok(attachment(&name, "text/plain; charset=utf-8", Body::from_stream(text)))

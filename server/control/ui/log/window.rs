@@ -1,7 +1,7 @@
-//! Reads a stretch of a log, in either direction, as the lines that a terminal would have been left with.
+//! Reads a range of a log, in either direction, as the lines that a terminal would show.
 //!
-//! The ledger has *pieces*, each with a cursor: every drawing of a progress bar is one, and so is what a hook had
-//! printed of a line when it paused. A line is numbered by its first piece.
+//! The ledger stores *fragments*, each with a cursor. Every frame of a progress bar is a fragment, and so is the part
+//! of a line that a hook had printed when it paused. A line has the number of its first fragment.
 
 use std::collections::VecDeque;
 use std::fmt::Write;
@@ -14,18 +14,18 @@ use zeroshot_protocol::event::{Event, Level, Log, Origin};
 use zeroshot_protocol::ids::Cursor;
 use zeroshot_protocol::text::abridge;
 
-use super::paint::{Span, Style, all_drawings, bare, folded, last_drawings};
+use super::ansi::{Span, Style, all_frames, fold_case, last_frames, strip_ansi};
 use crate::store::{Ledger, Selection, StoredEvent, StoredRun};
-use crate::ui::parts::Moment;
+use crate::ui::components::Timestamp;
 
-/// A search that finds little gives back what it has after this much, and the page asks it to go on.
+/// A search returns what it has found after scanning this much, and the page then asks for more.
 const MAX_SCANNED_BYTES: usize = 8 << 20;
-/// A window of long lines has fewer.
-const BYTES_FOR_A_LINE: usize = 1000;
-/// A piece this long was cut from a longer line, which is better left in pieces.
-const CUT_PIECE_BYTES: usize = 4000;
+/// A window has fewer lines if their average length is greater than this.
+const BYTES_PER_LINE: usize = 1000;
+/// A fragment of this length was split from a longer line, which is not joined again.
+const SPLIT_FRAGMENT_BYTES: usize = 4000;
 const MAX_LINE_BYTES: usize = 16 << 10;
-/// How far above a window its first colour is looked for.
+/// How many lines before a window are read to find the colour in which it starts.
 const LOOK_BACK_LINES: usize = 100;
 
 #[derive(Default, Deserialize)]
@@ -33,21 +33,21 @@ const LOOK_BACK_LINES: usize = 100;
 pub struct Filter {
     /// A node's name, or `@setup`, `@startup` or `@server`.
     pub source: String,
-    /// The lowest.
+    /// The lowest level to show.
     pub level: Option<Level>,
     pub q: String,
     pub execution: Option<u64>,
-    /// Leaves out the server's own account of how the run or an execution ended.
+    /// Leaves out the server's own messages about how the run or an execution ended.
     #[serde(skip)]
     pub output_only: bool,
 }
 
 impl Filter {
-    fn admits(&self, log: &Log) -> bool {
-        let is_account = log.origin == Origin::Server && (log.execution.is_none() || log.level == Level::Error);
+    fn matches(&self, log: &Log) -> bool {
+        let is_summary = log.origin == Origin::Server && (log.execution.is_none() || log.level == Level::Error);
         Some(log.level) >= self.level
             && (self.source.is_empty() || self.source == source_of(log))
-            && !(self.output_only && is_account)
+            && !(self.output_only && is_summary)
     }
 }
 
@@ -67,19 +67,19 @@ pub struct Window {
     run: String,
     pub lines: Vec<Line>,
     from: u64,
-    /// It is short of a line that is still being printed, so that the next window has that line again.
+    /// Stops before a line that is still being printed, so that the next window has that line again.
     pub to: u64,
     pub has_later: bool,
     is_live: bool,
     needle: String,
-    /// As the lines above have left it.
-    brush: Brush,
+    /// The state at the window's first line.
+    ansi_state: AnsiState,
 }
 
 impl HtmlSafe for Window {}
 
 pub struct Line {
-    first: Piece,
+    first: Fragment,
     text: String,
 }
 
@@ -100,157 +100,163 @@ impl Line {
 
 /// Carries a hook's colour from one of its lines to the next. Every other message starts plain.
 #[derive(Clone, Copy, Default)]
-struct Brush {
+struct AnsiState {
     hook: Option<Origin>,
     style: Style,
 }
 
-impl Brush {
-    fn paint(&mut self, line: &Line) -> Vec<Span> {
-        if !line.first.is_of_hook() {
-            return Style::default().paint(&last_drawings(&line.text), "");
+impl AnsiState {
+    fn render(&mut self, line: &Line) -> Vec<Span> {
+        if !line.first.is_from_hook() {
+            return Style::default().render(&last_frames(&line.text), "");
         }
         let hook = Some(line.first.log.origin);
         if self.hook != hook {
             *self = Self { hook, style: Style::default() };
         }
-        self.style.paint(&line.text, "")
+        self.style.render(&line.text, "")
     }
 
-    /// As it is before the first of `lines` that a hook printed.
+    /// The state before the first of `lines` that a hook printed.
     async fn before(lines: &[Line], ledger: &Ledger, run: &StoredRun) -> anyhow::Result<Self> {
-        let mut brush = Self::default();
-        let Some(line) = lines.iter().find(|line| line.first.is_of_hook()) else { return Ok(brush) };
-        let above = Reading { after: 0, up_to: line.first.number - 1, is_forward: false, lines: LOOK_BACK_LINES };
-        for line in above.gather(ledger, run, &Filter::default()).await?.0.lines {
-            brush.paint(&line);
+        let mut ansi_state = Self::default();
+        let Some(line) = lines.iter().find(|line| line.first.is_from_hook()) else { return Ok(ansi_state) };
+        let above = WindowQuery { after: 0, up_to: line.first.number - 1, is_forward: false, lines: LOOK_BACK_LINES };
+        for line in above.collect_lines(ledger, run, &Filter::default()).await?.0.lines {
+            ansi_state.render(&line);
         }
-        Ok(brush)
+        Ok(ansi_state)
     }
 }
 
 impl Window {
-    /// What a search finds starts plain, since the line that ends a colour may be left out.
-    fn painted(&self) -> impl Iterator<Item = (&Line, Vec<Span>)> {
-        let mut brush = self.brush;
+    /// In search results each line starts unstyled, since the line that resets a colour may be filtered out.
+    fn rendered_lines(&self) -> impl Iterator<Item = (&Line, Vec<Span>)> {
+        let mut ansi_state = self.ansi_state;
         self.lines.iter().map(move |line| match self.needle.as_str() {
-            "" => (line, brush.paint(line)),
-            needle => (line, Style::default().paint(&all_drawings(&line.text), needle)),
+            "" => (line, ansi_state.render(line)),
+            needle => (line, Style::default().render(&all_frames(&line.text), needle)),
         })
     }
 
     pub fn as_text(&self) -> String {
         let mut text = String::new();
         for line in &self.lines {
-            let (time, level, source) = (line.first.time.utc(), line.level(), line.source());
             // Indented, so that no output can pass for a line of its own.
-            let words = bare(&all_drawings(&line.text)).replace('\n', "\n    ");
-            let _ = writeln!(text, "{time} {level:5} [{source}] {words}");
+            let message = strip_ansi(&all_frames(&line.text)).replace('\n', "\n    ");
+            let _ = writeln!(text, "{} {:5} [{}] {message}", line.first.time.utc(), line.level(), line.source());
         }
         text
     }
 }
 
 #[derive(Clone)]
-struct Piece {
+struct Fragment {
     number: u64,
-    time: Moment,
+    time: Timestamp,
     log: Arc<Log>,
     index: usize,
 }
 
-impl Piece {
-    fn all_of(stored: StoredEvent) -> Vec<Self> {
+impl Fragment {
+    fn split(stored: StoredEvent) -> Vec<Self> {
         let Event::Log(log) = stored.event else { return Vec::new() };
-        let (first, time, log) =
-            (stored.cursor.0 + 1 - log.lines.len() as u64, Moment(stored.recorded_at), Arc::new(log));
-        (first..)
-            .zip(0..log.lines.len())
-            .map(|(number, index)| Self { number, time, log: log.clone(), index })
-            .collect()
+        let first = stored.cursor.0 + 1 - log.lines.len() as u64;
+        let time = Timestamp(stored.recorded_at);
+        let log = Arc::new(log);
+        (0..log.lines.len()).map(|index| Self { number: first + index as u64, time, log: log.clone(), index }).collect()
     }
 
     fn text(&self) -> &str {
         &self.log.lines[self.index]
     }
 
-    fn is_of_hook(&self) -> bool {
+    fn is_from_hook(&self) -> bool {
         matches!(self.log.origin, Origin::Setup | Origin::Startup)
     }
 
-    /// Whether its line may go on. Only a hook's pieces are not whole messages.
-    fn is_open(&self) -> bool {
-        self.is_of_hook() && !self.text().ends_with('\n') && self.text().len() < CUT_PIECE_BYTES
+    /// Whether the next fragment may continue this line. Only a hook's fragments can be partial lines.
+    fn is_incomplete(&self) -> bool {
+        self.is_from_hook() && !self.text().ends_with('\n') && self.text().len() < SPLIT_FRAGMENT_BYTES
     }
 
-    fn leads_into(&self, next: &Self) -> bool {
-        self.is_open() && self.log.origin == next.log.origin
+    fn is_continued_by(&self, next: &Self) -> bool {
+        self.is_incomplete() && self.log.origin == next.log.origin
     }
 }
 
-/// Up to `lines` lines from those after `after` and up to `up_to`: the first if `is_forward`, or else the last.
-pub struct Reading {
+/// Selects at most `lines` lines with numbers in `after + 1..=up_to`: the first ones if `is_forward`, or else the last.
+pub struct WindowQuery {
     pub after: u64,
     pub up_to: u64,
     pub is_forward: bool,
     pub lines: usize,
 }
 
-impl Reading {
+impl WindowQuery {
     pub async fn read(mut self, ledger: &Ledger, run: &StoredRun, filter: &Filter) -> anyhow::Result<Window> {
         self.up_to = self.up_to.min(run.head.0);
         self.after = self.after.min(self.up_to);
-        let (Gathering { lines, last_line, needle, .. }, reached) = self.gather(ledger, run, filter).await?;
-        let brush = Brush::before(&lines, ledger, run).await?;
+        let (PageBuilder { lines, last_line, needle, .. }, reached) = self.collect_lines(ledger, run, filter).await?;
+        let ansi_state = AnsiState::before(&lines, ledger, run).await?;
 
         let (from, mut to) = if self.is_forward { (self.after, reached) } else { (reached, self.up_to) };
-        let (has_later, is_live) = (to < run.head.0, run.state.result.is_none());
-        if let (Some((first, true)), true) = (last_line, is_live && !has_later) {
+        let has_later = to < run.head.0;
+        let is_live = run.state.result.is_none();
+        if is_live
+            && !has_later
+            && let Some((first, true)) = last_line
+        {
             to = first - 1;
         }
-        Ok(Window { run: run.attempt.id().to_string(), lines, from, to, has_later, is_live, needle, brush })
+        Ok(Window { run: run.attempt.id().to_string(), lines, from, to, has_later, is_live, needle, ansi_state })
     }
 
-    /// Also returns the cursor that it got to.
-    async fn gather<'a>(
+    /// Also returns the cursor at which the scan stopped.
+    async fn collect_lines<'a>(
         &self,
         ledger: &Ledger,
         run: &StoredRun,
         filter: &'a Filter,
-    ) -> anyhow::Result<(Gathering<'a>, u64)> {
-        let mut found = Gathering::new(filter);
-        let reached = self.scan(ledger, run, &mut found).await?;
-        found.end_line();
-        found.lines.sort_by_key(|line| line.first.number);
-        Ok((found, reached))
+    ) -> anyhow::Result<(PageBuilder<'a>, u64)> {
+        let mut builder = PageBuilder::new(filter);
+        let reached = self.scan(ledger, run, &mut builder).await?;
+        builder.end_line();
+        builder.lines.sort_by_key(|line| line.first.number);
+        Ok((builder, reached))
     }
 
-    async fn scan(&self, ledger: &Ledger, run: &StoredRun, found: &mut Gathering<'_>) -> anyhow::Result<u64> {
-        let selection = found.filter.execution.map_or(Selection::Logs, Selection::Execution);
+    async fn scan(&self, ledger: &Ledger, run: &StoredRun, builder: &mut PageBuilder<'_>) -> anyhow::Result<u64> {
+        let selection = builder.filter.execution.map_or(Selection::Logs, Selection::Execution);
         let (mut at, end) = if self.is_forward { (self.after, self.up_to) } else { (self.up_to, self.after) };
         let mut scanned = 0;
         while at != end && scanned < MAX_SCANNED_BYTES {
-            let page = match self.is_forward {
-                true => ledger.events(run.number, selection, Cursor(at)).await?,
-                false => ledger.events_up_to(run.number, selection, Cursor(at)).await?,
+            let page = if self.is_forward {
+                ledger.events(run.number, selection, Cursor(at)).await?
+            } else {
+                ledger.events_up_to(run.number, selection, Cursor(at)).await?
             };
             let Some(last) = page.last() else { return Ok(end) };
             let passed = if self.is_forward { last.cursor.0 } else { last.cursor.0 - last.event.length() };
             at = passed.clamp(self.after, self.up_to);
-            for mut pieces in page.into_iter().map(Piece::all_of) {
-                pieces.retain(|piece| self.after < piece.number && piece.number <= self.up_to);
+            for mut fragments in page.into_iter().map(Fragment::split) {
+                fragments.retain(|fragment| self.after < fragment.number && fragment.number <= self.up_to);
                 if !self.is_forward {
-                    pieces.reverse();
+                    fragments.reverse();
                 }
-                for piece in pieces {
-                    scanned += piece.text().len() + 32;
-                    if !found.is_of_this_line(&piece) {
-                        found.end_line();
-                        if found.lines.len() >= self.lines || found.bytes >= self.lines * BYTES_FOR_A_LINE {
-                            return Ok(piece.number - u64::from(self.is_forward));
+                for fragment in fragments {
+                    scanned += fragment.text().len() + 32;
+                    if !builder.belongs_to_current_line(&fragment) {
+                        builder.end_line();
+                        if builder.lines.len() >= self.lines || builder.bytes >= self.lines * BYTES_PER_LINE {
+                            return Ok(fragment.number - u64::from(self.is_forward));
                         }
                     }
-                    if self.is_forward { found.pieces.push_back(piece) } else { found.pieces.push_front(piece) }
+                    if self.is_forward {
+                        builder.fragments.push_back(fragment)
+                    } else {
+                        builder.fragments.push_front(fragment)
+                    }
                 }
             }
         }
@@ -258,42 +264,42 @@ impl Reading {
     }
 }
 
-struct Gathering<'a> {
+struct PageBuilder<'a> {
     filter: &'a Filter,
     needle: String,
-    /// Of the line that is being put together, in the order of the log.
-    pieces: VecDeque<Piece>,
+    /// The fragments of the current line, in the order of the log.
+    fragments: VecDeque<Fragment>,
     lines: Vec<Line>,
     bytes: usize,
-    /// The number of the latest line that was seen, matching or not, and whether it may go on.
+    /// The number of the latest line that was seen, matching or not, and whether it is incomplete.
     last_line: Option<(u64, bool)>,
 }
 
-impl<'a> Gathering<'a> {
+impl<'a> PageBuilder<'a> {
     fn new(filter: &'a Filter) -> Self {
-        let needle = folded(filter.q.trim());
-        Self { filter, needle, pieces: VecDeque::new(), lines: Vec::new(), bytes: 0, last_line: None }
+        let needle = fold_case(filter.q.trim());
+        Self { filter, needle, fragments: VecDeque::new(), lines: Vec::new(), bytes: 0, last_line: None }
     }
 
-    fn is_of_this_line(&self, piece: &Piece) -> bool {
-        match (self.pieces.front(), self.pieces.back()) {
-            (Some(first), _) if piece.number < first.number => piece.leads_into(first),
-            (_, last) => last.is_some_and(|last| last.leads_into(piece)),
+    fn belongs_to_current_line(&self, fragment: &Fragment) -> bool {
+        match (self.fragments.front(), self.fragments.back()) {
+            (Some(first), _) if fragment.number < first.number => fragment.is_continued_by(first),
+            (_, last) => last.is_some_and(|last| last.is_continued_by(fragment)),
         }
     }
 
     fn end_line(&mut self) {
-        let (Some(first), Some(last)) = (self.pieces.front(), self.pieces.back()) else { return };
-        self.last_line = self.last_line.max(Some((first.number, last.is_open())));
-        if self.filter.admits(&first.log) {
+        let (Some(first), Some(last)) = (self.fragments.front(), self.fragments.back()) else { return };
+        self.last_line = self.last_line.max(Some((first.number, last.is_incomplete())));
+        if self.filter.matches(&first.log) {
             // An agent's message stays whole for the search and the download: a CR in it could hide a command.
-            let text = String::from_iter(self.pieces.iter().map(Piece::text));
-            let text = if first.is_of_hook() { last_drawings(&text) } else { text };
-            if self.needle.is_empty() || folded(&bare(&text)).contains(&self.needle) {
+            let text = String::from_iter(self.fragments.iter().map(Fragment::text));
+            let text = if first.is_from_hook() { last_frames(&text) } else { text };
+            if self.needle.is_empty() || fold_case(&strip_ansi(&text)).contains(&self.needle) {
                 self.bytes += text.len();
                 self.lines.push(Line { first: first.clone(), text: abridge(&text, MAX_LINE_BYTES).into_owned() });
             }
         }
-        self.pieces.clear();
+        self.fragments.clear();
     }
 }

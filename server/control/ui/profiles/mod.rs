@@ -1,4 +1,4 @@
-//! The pages of profiles. In an address, `NAME` is the organization's, and `user:NAME` the reader's own.
+//! The pages of profiles. In a URL, `NAME` is the organization's, and `user:NAME` the reader's own.
 
 mod review;
 mod start;
@@ -18,7 +18,7 @@ use zeroshot_graph::{Binding, Edition, RuntimePlan};
 
 use self::review::Review;
 pub use self::start::start;
-use super::parts::Moment;
+use super::components::Timestamp;
 use super::{Page, off_runtime, render};
 use crate::error::ServiceError;
 use crate::profiles::{Draft, Profiles};
@@ -26,11 +26,11 @@ use crate::store::{Expected, Profile};
 use crate::team::Scope;
 use crate::web::{ApiError, AppState, JsonBody, Params, RequestContext, attachment};
 
-const OWN: &str = "user:";
+const USER_PREFIX: &str = "user:";
 
 impl Profile {
     fn address(&self) -> String {
-        format!("/ui/profiles/{}{}", if self.owner.user_id().is_some() { OWN } else { "" }, self.name)
+        format!("/ui/profiles/{}{}", if self.owner.user_id().is_some() { USER_PREFIX } else { "" }, self.name)
     }
 
     fn models(&self) -> BTreeSet<String> {
@@ -55,9 +55,9 @@ struct ListPage {
 }
 
 pub async fn list(State(app): State<Arc<AppState>>, context: RequestContext) -> Page {
-    let seen = Profiles::of(&app.runs.ledger, &context.caller);
-    let mut profiles = seen.list(Scope::User).await?;
-    profiles.extend(seen.list(Scope::Org).await?);
+    let visible = Profiles::of(&app.runs.ledger, &context.caller);
+    let mut profiles = visible.list(Scope::User).await?;
+    profiles.extend(visible.list(Scope::Org).await?);
     off_runtime(move || render(ListPage { context, profiles })).await
 }
 
@@ -78,41 +78,43 @@ pub async fn view(State(app): State<Arc<AppState>>, context: RequestContext, Pat
 #[template(path = "profiles/edit.html")]
 struct Editor {
     context: RequestContext,
-    /// The one that the draft started from.
-    of: Option<Profile>,
+    /// The profile that the draft started from.
+    original: Option<Profile>,
     draft: Draft,
     review: Review,
 }
 
 impl Editor {
-    async fn open(context: RequestContext, of: Option<Profile>, draft: Draft) -> Page {
+    async fn open(context: RequestContext, original: Option<Profile>, draft: Draft) -> Page {
         off_runtime(move || {
             let draft = draft.tidied();
-            render(Self { context, of, review: Review::of(&draft), draft })
+            render(Self { context, original, review: Review::of(&draft), draft })
         })
         .await
     }
 
-    fn is_of_organization(&self) -> bool {
-        self.of.as_ref().is_some_and(|profile| profile.owner.user_id().is_none())
+    fn is_organization_profile(&self) -> bool {
+        self.original.as_ref().is_some_and(|profile| profile.owner.user_id().is_none())
     }
 }
 
 #[derive(Deserialize)]
-pub struct Model {
+pub struct NewQuery {
+    /// A run whose submission the draft starts from.
     run: Option<String>,
 }
 
 pub async fn new(
     State(app): State<Arc<AppState>>,
     context: RequestContext,
-    Params(Model { run }): Params<Model>,
+    Params(NewQuery { run }): Params<NewQuery>,
 ) -> Page {
     let mut draft = Draft { graph: String::new(), runtime: String::new(), edition: Edition::First };
     if let Some(run) = run {
         let run = app.runs.find(&run).await?;
         let stored = app.runs.ledger.submission_of(&run).await?;
-        (draft.graph, draft.edition) = (off_runtime(move || Ok(stored.text()?)).await?, run.attempt.edition);
+        draft.graph = off_runtime(move || Ok(stored.text()?)).await?;
+        draft.edition = run.attempt.edition;
     }
     Editor::open(context, None, draft).await
 }
@@ -124,13 +126,13 @@ pub async fn edit(State(app): State<Arc<AppState>>, context: RequestContext, Pat
 }
 
 #[derive(Deserialize)]
-pub struct Check {
+pub struct CheckRequest {
     draft: Draft,
     fit: bool,
 }
 
 /// Answers with the review, and with the draft as it was understood.
-pub async fn check(JsonBody(Check { draft, fit }): JsonBody<Check>) -> Result<Json<Value>, ApiError> {
+pub async fn check(JsonBody(CheckRequest { draft, fit }): JsonBody<CheckRequest>) -> Result<Json<Value>, ApiError> {
     off_runtime(move || {
         let draft = if fit { draft.tidied().fitted() } else { draft.tidied() };
         let review = Review::of(&draft).render().context("cannot render the review")?;
@@ -140,9 +142,9 @@ pub async fn check(JsonBody(Check { draft, fit }): JsonBody<Check>) -> Result<Js
 }
 
 #[derive(Deserialize)]
-pub struct Save {
+pub struct SaveRequest {
     name: String,
-    /// The one to replace. Without it, the name must be free.
+    /// The revision to replace. If `None`, the name must be unused.
     revision: Option<String>,
     draft: Draft,
 }
@@ -150,16 +152,16 @@ pub struct Save {
 pub async fn save(
     State(app): State<Arc<AppState>>,
     context: RequestContext,
-    JsonBody(save): JsonBody<Save>,
+    JsonBody(save): JsonBody<SaveRequest>,
 ) -> Result<Json<Value>, ApiError> {
-    let ((scope, name), expected) =
-        (scoped(save.name.trim()), save.revision.as_deref().map_or(Expected::Nothing, Expected::Revision));
+    let (scope, name) = split_scope(save.name.trim());
+    let expected = save.revision.as_deref().map_or(Expected::Nothing, Expected::Revision);
     Profiles::of(&app.runs.ledger, &context.caller).save(scope, name, expected, save.draft).await?;
     Ok(Json(json!({"page": format!("/ui/profiles/{}", save.name.trim())})))
 }
 
 #[derive(Deserialize)]
-pub struct Delete {
+pub struct DeleteRequest {
     revision: String,
 }
 
@@ -167,9 +169,10 @@ pub async fn delete(
     State(app): State<Arc<AppState>>,
     context: RequestContext,
     Path(address): Path<String>,
-    JsonBody(Delete { revision }): JsonBody<Delete>,
+    JsonBody(DeleteRequest { revision }): JsonBody<DeleteRequest>,
 ) -> Result<StatusCode, ApiError> {
-    let (profiles, (scope, name)) = (Profiles::of(&app.runs.ledger, &context.caller), scoped(&address));
+    let profiles = Profiles::of(&app.runs.ledger, &context.caller);
+    let (scope, name) = split_scope(&address);
     if !profiles.delete(scope, name, Some(&revision)).await? {
         profiles.find(scope, name).await?;
         let conflict = format!("someone has changed {name} since you opened it. Load the page again to see how");
@@ -197,10 +200,10 @@ pub async fn runtime_file(
 }
 
 async fn find(app: &AppState, context: &RequestContext, address: &str) -> Result<Profile, ServiceError> {
-    let (scope, name) = scoped(address);
+    let (scope, name) = split_scope(address);
     Profiles::of(&app.runs.ledger, &context.caller).find(scope, name).await
 }
 
-fn scoped(address: &str) -> (Scope, &str) {
-    address.strip_prefix(OWN).map_or((Scope::Org, address), |name| (Scope::User, name))
+fn split_scope(address: &str) -> (Scope, &str) {
+    address.strip_prefix(USER_PREFIX).map_or((Scope::Org, address), |name| (Scope::User, name))
 }

@@ -1,4 +1,4 @@
-//! A draft as its pages show it: the drawing, the form, and what is wrong.
+//! A draft as its pages show it: the drawing, the form, and its errors.
 
 use std::collections::BTreeSet;
 
@@ -10,16 +10,16 @@ use zeroshot_graph::{Effort, Figure, Lane, Name, Role};
 use zeroshot_protocol::harness;
 
 use crate::profiles::{Draft, Findings};
-use crate::ui::drawing::{Drawing, Looks};
-use crate::ui::parts::Mark;
+use crate::ui::components::Status;
+use crate::ui::drawing::{Drawing, NodeStates};
 
 #[derive(Default, Template)]
 #[template(path = "profiles/review.html")]
 pub struct Review {
     problems: Vec<String>,
     is_blank: bool,
-    /// The plan is for other nodes than the graph has.
-    is_misfit: bool,
+    /// Whether the runtime plan binds other nodes than the graph has.
+    has_node_mismatch: bool,
     pub drawing: Option<Drawing>,
     pub agents: Vec<Agent>,
     /// The fields that a run's input must have.
@@ -40,27 +40,28 @@ impl Review {
         let bound =
             written_plan["nodes"].as_object().map(|nodes| BTreeSet::from_iter(nodes.keys().map(String::as_str)));
         let nodes = figure.work().filter(|(_, role)| matches!(role, Role::Step | Role::Verifier) && bound.is_some());
-        let agents = Vec::from_iter(nodes.map(|(node, _)| Agent::bound_in(&written_plan, node)));
+        let agents = Vec::from_iter(nodes.map(|(node, _)| Agent::from_plan(&written_plan, node)));
         let named = agents.iter().filter(|agent| !agent.model.is_empty());
-        let nodes = named.map(|agent| (agent.node.clone(), Mark::Idle.saying(&agent.model).into())).collect();
+        let nodes = named.map(|agent| (agent.node.clone(), Status::Idle.badge(&agent.model).into())).collect();
         Self {
             problems,
             is_blank: false,
-            is_misfit: bound.is_some_and(|bound| bound != figure.work().map(|(node, _)| node.as_str()).collect()),
-            drawing: Some(Drawing::new(&figure, &Looks { nodes, ..Looks::default() })),
+            has_node_mismatch: bound
+                .is_some_and(|bound| bound != figure.work().map(|(node, _)| node.as_str()).collect()),
+            drawing: Some(Drawing::new(&figure, &NodeStates { nodes, ..NodeStates::default() })),
             agents,
             input: graph.required_input().cloned().collect(),
             variables,
         }
     }
 
-    /// For someone to fill in.
+    /// The required input fields with empty values, for the user to fill in.
     pub fn blank_input(&self) -> String {
         format!("{:#}", Value::from_iter(self.input.iter().map(|field| (field.as_str(), ""))))
     }
 }
 
-/// A node's binding, read leniently: the form is one way to mend a plan that is wrong.
+/// A node's binding, read leniently: the form must also be able to correct an invalid plan.
 pub struct Agent {
     pub node: Name,
     pub lane: Option<Lane>,
@@ -69,7 +70,7 @@ pub struct Agent {
 }
 
 impl Agent {
-    fn bound_in(plan: &Value, node: &Name) -> Self {
+    fn from_plan(plan: &Value, node: &Name) -> Self {
         let binding = &plan["nodes"][node.as_str()];
         let default_lane = json!({"harness": plan["harness"], "provider": plan["provider"]});
         let lane = if binding["lane"].is_null() { &default_lane } else { &binding["lane"] };
@@ -84,8 +85,8 @@ impl Agent {
     /// Each lane, the variables that may hold its key, and whether it is this agent's.
     fn lanes(&self) -> impl Iterator<Item = (Lane, String, bool)> {
         harness::lanes().map(|lane| {
-            let (variables, is_chosen) =
-                (harness::fields_of(&lane).concat().join(" "), self.lane.as_ref() == Some(&lane));
+            let variables = harness::fields_of(&lane).concat().join(" ");
+            let is_chosen = self.lane.as_ref() == Some(&lane);
             (lane, variables, is_chosen)
         })
     }

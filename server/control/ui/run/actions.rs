@@ -19,7 +19,8 @@ pub async fn stop(
     context: RequestContext,
     Path(run): Path<String>,
 ) -> Result<(), ApiError> {
-    Ok(app.runs.force(&context.caller, &run).await.map(drop)?)
+    app.runs.force(&context.caller, &run).await?;
+    Ok(())
 }
 
 pub async fn discard(
@@ -28,9 +29,8 @@ pub async fn discard(
     Path(run): Path<String>,
 ) -> Result<(), ApiError> {
     if !app.runs.discard_workspace(&context.caller, &run).await? && !app.runs.find(&run).await?.ends_its_chain() {
-        return Err(
-            ServiceError::Conflict("the workspace is in use: the run is live, or has been resumed".to_owned()).into()
-        );
+        let message = "the workspace is in use: the run is live, or has been resumed";
+        return Err(ServiceError::Conflict(message.to_owned()).into());
     }
     Ok(())
 }
@@ -44,7 +44,7 @@ pub async fn delete(
 }
 
 #[derive(Deserialize)]
-pub struct From {
+pub struct ResumeRequest {
     checkpoint: Option<String>,
 }
 
@@ -53,10 +53,9 @@ pub async fn resume(
     State(app): State<Arc<AppState>>,
     RequestContext { origin, caller, .. }: RequestContext,
     Path(run): Path<String>,
-    JsonBody(From { checkpoint }): JsonBody<From>,
+    JsonBody(ResumeRequest { checkpoint }): JsonBody<ResumeRequest>,
 ) -> Result<Json<Value>, ApiError> {
     let successor = Uuid::now_v7().to_string().parse().context("cannot make a run ID")?;
-    let ((secrets, authorship), origin) = (Default::default(), origin.to_string());
     app.runs
         .resume(Resume {
             run,
@@ -64,9 +63,9 @@ pub async fn resume(
             checkpoint,
             restarts_attempt: false,
             runtime: None,
-            secrets,
-            authorship,
-            origin,
+            secrets: Default::default(),
+            authorship: Default::default(),
+            origin: origin.to_string(),
             caller,
         })
         .await?;

@@ -2,9 +2,10 @@
 
 mod actions;
 mod heading;
-mod looks;
-mod story;
+mod node_states;
+mod summary;
 mod timeline;
+mod view;
 
 use std::sync::Arc;
 
@@ -14,18 +15,18 @@ use axum::extract::{Path, State};
 use axum::response::Response;
 use serde::Deserialize;
 use serde_json::Value;
-use zeroshot_graph::{Binding, Lane};
+use zeroshot_graph::{Binding, Lane, Name};
 use zeroshot_protocol::event::{Checkpoint, RunResult};
 use zeroshot_protocol::submission::Submission;
 
 pub use self::actions::{delete, discard, resume, stop};
-pub use self::heading::{Heading, mark_of};
-pub use self::story::Plan;
-use self::story::{Entry, Story};
+pub use self::heading::Heading;
+pub use self::summary::failure_status;
 use self::timeline::Timeline;
+use self::view::{ExecutionView, Plan, RunView};
+use super::components::{Status, Timestamp};
 use super::drawing::Drawing;
 use super::log::{Filter, Window};
-use super::parts::{Mark, Moment};
 use super::{Page, off_runtime, render};
 use crate::error::ServiceError;
 use crate::readable::indented;
@@ -44,7 +45,7 @@ struct Overview<'a> {
 }
 
 #[derive(Deserialize)]
-pub struct TimelinePage {
+pub struct TimelineQuery {
     page: Option<usize>,
 }
 
@@ -52,11 +53,11 @@ pub async fn overview(
     State(app): State<Arc<AppState>>,
     context: RequestContext,
     Path(run): Path<String>,
-    Params(TimelinePage { page }): Params<TimelinePage>,
+    Params(TimelineQuery { page }): Params<TimelineQuery>,
 ) -> Page {
     let heading = Heading::read(&app, &run).await?;
     let plan = Plan::read(&app, &heading.run).await?;
-    let story = Story::read(&app.runs.ledger, &heading.run, &plan, None).await?;
+    let view = RunView::read(&app.runs.ledger, &heading.run, &plan, None).await?;
     let last_lines = heading.last_lines(&app.runs.ledger).await?;
     off_runtime(move || {
         let run = &heading.run;
@@ -64,8 +65,8 @@ pub async fn overview(
         render(Overview {
             context,
             last_lines,
-            drawing: Drawing::new(&plan.figure, &looks::of(&plan.figure, &story, run)),
-            timeline: Timeline::new(&story, page),
+            drawing: Drawing::new(&plan.figure, &node_states::of(&plan.figure, &view, run)),
+            timeline: Timeline::new(&view, page),
             input: Fields::of(&plan.submission.initial_input),
             output: Fields::of(output),
             heading: &heading,
@@ -79,9 +80,9 @@ pub async fn overview(
 struct ExecutionPage<'a> {
     context: RequestContext,
     heading: &'a Heading,
-    entry: &'a Entry,
+    entry: &'a ExecutionView,
     /// The same node's executions before and after it.
-    neighbours: [Option<&'a Entry>; 2],
+    neighbours: [Option<&'a ExecutionView>; 2],
     agent: Option<(&'a Lane, &'a zeroshot_graph::AgentBinding)>,
     instructions: Option<&'a str>,
     input: Fields,
@@ -97,20 +98,21 @@ pub async fn execution(
 ) -> Page {
     let heading = Heading::read(&app, &run).await?;
     let plan = Plan::read(&app, &heading.run).await?;
-    let wanted = number.parse().ok();
-    let story = Story::read(&app.runs.ledger, &heading.run, &plan, wanted).await?;
-    let entry = wanted.and_then(|wanted| story.entries.get(&wanted));
+    let requested = number.parse().ok();
+    let view = RunView::read(&app.runs.ledger, &heading.run, &plan, requested).await?;
+    let entry = requested.and_then(|requested| view.entries.get(&requested));
     let entry = entry.ok_or_else(|| ServiceError::NotFound(format!("the run has no execution {number}")))?;
     let Submission { runtime, graph, .. } = &*plan.submission;
-    let (node, number) = (&entry.execution.node, entry.execution.number);
-    let is_of_node = |other: &&Entry| other.execution.node == *node;
+    let node = &entry.execution.node;
+    let number = entry.execution.number;
+    let is_same_node = |other: &&ExecutionView| other.execution.node == *node;
     render(ExecutionPage {
         context,
         heading: &heading,
         entry,
         neighbours: [
-            story.entries.range(..number).map(|(_, other)| other).rfind(is_of_node),
-            story.entries.range(number + 1..).map(|(_, other)| other).find(is_of_node),
+            view.entries.range(..number).map(|(_, other)| other).rfind(is_same_node),
+            view.entries.range(number + 1..).map(|(_, other)| other).find(is_same_node),
         ],
         agent: match runtime.nodes.get(node) {
             Some(Binding::Agent(agent)) => Some((runtime.lane_of(agent), agent)),
@@ -123,7 +125,7 @@ pub async fn execution(
     })
 }
 
-/// A JSON value as rows of a path and a text, in which a long string can be read as it was meant.
+/// A JSON value as rows of a path and a text, so that a long string is shown without JSON's escapes.
 #[derive(Template)]
 #[template(path = "run/fields.html")]
 struct Fields(Vec<(String, String)>);
@@ -140,9 +142,11 @@ impl Fields {
     fn add(&mut self, path: &str, value: &Value) {
         match value {
             Value::Null => {}
-            Value::Object(fields) => fields
-                .iter()
-                .for_each(|(name, field)| self.add(format!("{path}.{name}").trim_start_matches('.'), field)),
+            Value::Object(fields) => {
+                for (name, field) in fields {
+                    self.add(format!("{path}.{name}").trim_start_matches('.'), field);
+                }
+            }
             Value::String(text) => self.0.push((path.to_owned(), text.clone())),
             other => self.0.push((path.to_owned(), format!("{other:#}"))),
         }
@@ -150,17 +154,37 @@ impl Fields {
 }
 
 #[derive(Template)]
+#[template(path = "run/log.html")]
+struct LogPage {
+    context: RequestContext,
+    heading: Heading,
+    nodes: Vec<Name>,
+    filter: Filter,
+}
+
+pub async fn log_page(
+    State(app): State<Arc<AppState>>,
+    context: RequestContext,
+    Path(run): Path<String>,
+    Params(filter): Params<Filter>,
+) -> Page {
+    let heading = Heading::read(&app, &run).await?;
+    let plan = Plan::read(&app, &heading.run).await?;
+    render(LogPage { context, heading, nodes: plan.figure.work().map(|(name, _)| name.clone()).collect(), filter })
+}
+
+#[derive(Template)]
 #[template(path = "run/checkpoints.html")]
 struct CheckpointsPage {
     context: RequestContext,
     heading: Heading,
-    checkpoints: Vec<(Checkpoint, Moment)>,
+    checkpoints: Vec<(Checkpoint, Timestamp)>,
 }
 
 pub async fn checkpoints(State(app): State<Arc<AppState>>, context: RequestContext, Path(run): Path<String>) -> Page {
     let heading = Heading::read(&app, &run).await?;
     let checkpoints = app.runs.ledger.checkpoints(&heading.run).await?;
-    let checkpoints = checkpoints.into_iter().rev().map(|(checkpoint, time)| (checkpoint, Moment(time))).collect();
+    let checkpoints = checkpoints.into_iter().rev().map(|(checkpoint, time)| (checkpoint, Timestamp(time))).collect();
     render(CheckpointsPage { context, heading, checkpoints })
 }
 

@@ -1,4 +1,4 @@
-//! One's own password, keys and connections; and for those who may change them, the organization's.
+//! A user's own password, keys and connections, and the organization's for users who may change them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use crate::config::DEFAULT_KEY_DAYS;
 use crate::store::{Delegation, Key, Owner};
 use crate::team::{Caller, Scope, issue_key};
-use crate::ui::parts::{Badge, Mark, Moment};
+use crate::ui::components::{Badge, Status, Timestamp};
 use crate::ui::{Page, render};
 use crate::web::{ApiError, AppState, Cookie, JsonBody, RequestContext};
 
@@ -51,8 +51,8 @@ struct KeysPage {
     delegations: Vec<Delegation>,
 }
 
-fn standing(delegation: &Delegation, key: &Key) -> Badge {
-    delegation.why_void(key).map_or(Mark::Succeeded.saying("In force"), |why| Mark::Stopped.saying(why))
+fn key_badge(delegation: &Delegation, key: &Key) -> Badge {
+    delegation.why_void(key).map_or(Status::Succeeded.badge("In force"), |why| Status::Stopped.badge(why))
 }
 
 pub async fn keys(State(app): State<Arc<AppState>>, context: RequestContext) -> Page {
@@ -67,7 +67,7 @@ pub struct NewKey {
     name: String,
     days: String,
     scope: Option<Scope>,
-    /// To add the key to, in place of a new one.
+    /// The delegation to add the key to. If `None`, a new delegation is created.
     delegation: Option<String>,
 }
 
@@ -76,12 +76,13 @@ pub async fn make_key(
     Extension(caller): Extension<Caller>,
     JsonBody(NewKey { name, days, scope, delegation }): JsonBody<NewKey>,
 ) -> Result<Json<Value>, ApiError> {
-    let (team, days) = (app.team()?, days.trim().parse().unwrap_or(0));
+    let team = app.team()?;
+    let days = days.trim().parse().unwrap_or(0);
     let key = match delegation {
         Some(id) => team.rotate(&caller, &id, Some(&name), days).await?,
         None => {
-            issue_key(&team.ledger, &caller, &team.key_owner(&caller, scope.unwrap_or(Scope::User))?, &name, days)
-                .await?
+            let owner = team.key_owner(&caller, scope.unwrap_or(Scope::User))?;
+            issue_key(&team.ledger, &caller, &owner, &name, days).await?
         }
     };
     Ok(Json(json!({"news": "Copy the key now. It is not shown again.", "secret": key.secret})))
@@ -107,7 +108,7 @@ pub async fn revoke(
 #[template(path = "team/connections.html")]
 struct ConnectionsPage {
     context: RequestContext,
-    /// Each one's store, key and fields.
+    /// Each connection's owner, key and field names.
     connections: Vec<(Owner, String, Vec<String>)>,
 }
 
@@ -134,8 +135,8 @@ pub async fn set_connection(
     Extension(caller): Extension<Caller>,
     JsonBody(NewConnection { key, scope, rows }): JsonBody<NewConnection>,
 ) -> Result<Json<Value>, ApiError> {
-    let row = |number| rows.get(&format!("name{number}")).zip(rows.get(&format!("value{number}")));
-    // What is pasted comes with stray spaces and line ends, which no key has.
+    let row = |number| Some((rows.get(&format!("name{number}"))?, rows.get(&format!("value{number}"))?));
+    // Pasted text often has stray spaces and line ends, which are never part of a key.
     let pairs = (1..).map_while(row).map(|(name, value)| (name.trim().to_owned(), value.trim().replace("\r\n", "\n")));
     let values =
         pairs.filter(|(name, value)| !name.is_empty() || !value.is_empty()).map(|(name, value)| (name, value.into()));

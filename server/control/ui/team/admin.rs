@@ -10,11 +10,11 @@ use serde_json::{Value, json};
 
 use crate::store::{AuditEntry, User};
 use crate::team::{Caller, UserChange, add_user, change_user, new_password};
-use crate::ui::parts::{Mark, Moment};
+use crate::ui::components::{Status, Timestamp};
 use crate::ui::{Page, render};
 use crate::web::{ApiError, AppState, JsonBody, Params, RequestContext};
 
-const PAGE_DEEDS: usize = 100;
+const AUDIT_PAGE_ROWS: usize = 100;
 
 #[derive(Template)]
 #[template(path = "team/users.html")]
@@ -58,16 +58,16 @@ pub async fn change(
     State(app): State<Arc<AppState>>,
     Extension(caller): Extension<Caller>,
     Path(name): Path<String>,
-    JsonBody(asked): JsonBody<Change>,
+    JsonBody(requested): JsonBody<Change>,
 ) -> Result<Json<Value>, ApiError> {
     let password = new_password();
-    let change = match asked {
-        Change::Admin | Change::Member => UserChange::Role { is_admin: matches!(asked, Change::Admin) },
-        Change::Disable | Change::Enable => UserChange::Access { is_disabled: matches!(asked, Change::Disable) },
+    let change = match requested {
+        Change::Admin | Change::Member => UserChange::Role { is_admin: matches!(requested, Change::Admin) },
+        Change::Disable | Change::Enable => UserChange::Access { is_disabled: matches!(requested, Change::Disable) },
         Change::Password => UserChange::Password(&password),
     };
     change_user(&app.runs.ledger, &caller, &name, change).await?;
-    Ok(if matches!(asked, Change::Password) { shown_once(&name, &password) } else { Json(json!({})) })
+    Ok(if matches!(requested, Change::Password) { shown_once(&name, &password) } else { Json(json!({})) })
 }
 
 fn shown_once(name: &str, password: &str) -> Json<Value> {
@@ -81,7 +81,7 @@ struct EnvironmentsPage {
     environments: Vec<(String, String)>,
 }
 
-/// Members may look, since these run in their runs, and hold no secret.
+/// Members may look, since these environments apply to their runs, and hold no secrets.
 pub async fn environments(State(app): State<Arc<AppState>>, context: RequestContext) -> Page {
     render(EnvironmentsPage { context, environments: app.runs.ledger.default_environments().await? })
 }
@@ -104,19 +104,19 @@ pub async fn set_environment(
 #[template(path = "team/audit.html")]
 struct AuditPage {
     context: RequestContext,
-    deeds: Vec<AuditEntry>,
+    entries: Vec<AuditEntry>,
 }
 
 #[derive(Deserialize)]
-pub struct Paging {
+pub struct AuditQuery {
     before: Option<i64>,
 }
 
 pub async fn audit(
     State(app): State<Arc<AppState>>,
     context: RequestContext,
-    Params(Paging { before }): Params<Paging>,
+    Params(AuditQuery { before }): Params<AuditQuery>,
 ) -> Page {
     context.caller.must_be_admin("see the audit trail")?;
-    render(AuditPage { context, deeds: app.runs.ledger.deeds(before.unwrap_or(i64::MAX), PAGE_DEEDS).await? })
+    render(AuditPage { context, entries: app.runs.ledger.deeds(before.unwrap_or(i64::MAX), AUDIT_PAGE_ROWS).await? })
 }

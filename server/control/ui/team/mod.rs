@@ -2,7 +2,7 @@
 
 mod account;
 mod admin;
-mod entry;
+mod sign_in;
 
 use std::sync::Arc;
 
@@ -15,13 +15,13 @@ use crate::web::AppState;
 pub const SIGN_IN: &str = "/ui/sign-in";
 
 pub fn open_team_pages() -> Router<Arc<AppState>> {
-    Router::new().route(SIGN_IN, get(entry::sign_in_page).post(entry::sign_in))
+    Router::new().route(SIGN_IN, get(sign_in::sign_in_page).post(sign_in::sign_in))
 }
 
 pub fn team_pages() -> Router<Arc<AppState>> {
     Router::new()
-        .route("/ui/sign-out", post(entry::sign_out))
-        .route("/ui/activate", get(entry::activate_page).post(entry::activate))
+        .route("/ui/sign-out", post(sign_in::sign_out))
+        .route("/ui/activate", get(sign_in::activate_page).post(sign_in::activate))
         .route("/ui/account", get(account::page))
         .route("/ui/account/password", post(account::change_password))
         .route("/ui/keys", get(account::keys).post(account::make_key))

@@ -1,4 +1,4 @@
-//! What happened in a run, gathered from its events: the stages around its graph, and each execution.
+//! The view model of a run, built from its events: the stages around its graph, and each execution.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -9,15 +9,15 @@ use zeroshot_graph::{Action, Execution, Figure, Interpreter, Name, Outcome, Role
 use zeroshot_protocol::event::{Completion, Event, RunResult, Stage};
 use zeroshot_protocol::submission::Submission;
 
-use super::heading::mark_of;
+use super::summary::failure_status;
 use crate::runs::supervisor::diagnostic_message;
 use crate::store::{Ledger, Selection, StoredEvent, StoredRun};
+use crate::ui::components::{Badge, Status, TimeSpan, Tokens};
 use crate::ui::off_runtime;
-use crate::ui::parts::{Badge, Lapse, Mark, Tokens};
 use crate::web::{ApiError, AppState};
 
 const MAX_MESSAGE_BYTES: usize = 3000;
-/// A graph gives its labels no meaning. These are the ones by which the templates and delivery send work back.
+/// A graph gives its labels no meaning. The templates and delivery use these labels to send work back.
 const OBJECTIONS: [&str; 6] = ["rejected", "revise", "stop", "ci_failed", "conflict", "repair_required"];
 
 /// What a run was asked to do.
@@ -38,21 +38,21 @@ impl Plan {
     }
 }
 
-/// A time that the run spent outside its graph.
+/// A period that the run spent outside its graph.
 pub struct Phase {
     pub name: &'static str,
     pub badge: Badge,
-    pub lapse: Lapse,
-    /// Whose lines of the log are its own.
+    pub span: TimeSpan,
+    /// The log's `source` filter that selects the phase's lines.
     pub source: &'static str,
 }
 
-pub struct Entry {
+pub struct ExecutionView {
     pub execution: Execution,
     pub role: Role,
     pub badge: Badge,
-    /// Nothing, if an earlier attempt carried it out.
-    pub lapse: Option<Lapse>,
+    /// `None` if the execution ran in an earlier attempt.
+    pub span: Option<TimeSpan>,
     pub tokens: Tokens,
     /// A verifier's diagnostic, or the cause of a failure.
     pub message: String,
@@ -61,8 +61,8 @@ pub struct Entry {
     pub answer: Value,
 }
 
-impl Entry {
-    /// Tells it from the node's other executions in the same round.
+impl ExecutionView {
+    /// Distinguishes this execution from the node's other executions in the same round.
     pub fn name(&self) -> String {
         let Execution { node, map_indices, attempt, .. } = &self.execution;
         let items: String = map_indices.iter().map(|index| format!(" [{index}]")).collect();
@@ -79,41 +79,51 @@ pub fn round_name(iterations: &[u64]) -> String {
     Vec::from_iter(iterations.iter().map(u64::to_string)).join(".")
 }
 
-pub struct Story {
+pub struct RunView {
     pub before: Vec<Phase>,
-    pub entries: BTreeMap<u64, Entry>,
+    pub entries: BTreeMap<u64, ExecutionView>,
     pub saving: Option<Phase>,
     roles: HashMap<Name, Role>,
     /// The one execution whose input and answer are kept. Each may be megabytes.
-    in_full: Option<u64>,
+    detailed_execution: Option<u64>,
 }
 
-impl Story {
-    pub async fn read(ledger: &Ledger, run: &StoredRun, plan: &Plan, in_full: Option<u64>) -> Result<Self, ApiError> {
+impl RunView {
+    pub async fn read(
+        ledger: &Ledger,
+        run: &StoredRun,
+        plan: &Plan,
+        detailed_execution: Option<u64>,
+    ) -> Result<Self, ApiError> {
         let name = if run.state.stage.is_none() && run.started_at.is_some() { "Preparation" } else { "Queue" };
-        let first = Phase { badge: Mark::Waiting.saying("waiting"), ..Phase::new(name, "@server", run.submitted_at) };
+        let first = Phase { badge: Status::Queued.badge("waiting"), ..Phase::new(name, "@server", run.submitted_at) };
         let roles = plan.figure.work().map(|(name, role)| (name.clone(), role)).collect();
-        let mut story = Self { before: vec![first], entries: BTreeMap::new(), saving: None, roles, in_full };
-        let (mut reader, mut prior) = (ledger.reader(run.number, Selection::Lifecycle), Vec::new());
+        let mut view = Self { before: vec![first], entries: BTreeMap::new(), saving: None, roles, detailed_execution };
+        let mut reader = ledger.reader(run.number, Selection::Lifecycle);
+        let mut prior = Vec::new();
         while let Some(page) = reader.next_page().await? {
             for StoredEvent { recorded_at, event, .. } in page {
                 match event {
                     Event::PriorOutcome(zeroshot_protocol::event::PriorOutcome { execution, outcome, .. }) => {
                         prior.push((execution, outcome))
                     }
-                    event => story.take(event, recorded_at),
+                    event => view.apply(event, recorded_at),
                 }
             }
         }
         if prior.is_empty() {
-            return Ok(story);
+            return Ok(view);
         }
         let submission = plan.submission.clone();
-        off_runtime(move || Ok(story.take_over(&submission, prior).map(|()| story)?)).await
+        off_runtime(move || {
+            view.replay_prior(&submission, prior)?;
+            Ok(view)
+        })
+        .await
     }
 
-    fn take(&mut self, event: Event, time: i64) {
-        let done = Mark::Succeeded.saying("done");
+    fn apply(&mut self, event: Event, time: i64) {
+        let done = Status::Succeeded.badge("done");
         match event {
             Event::StageStarted(stage) => {
                 self.end_phase(done, time);
@@ -126,18 +136,18 @@ impl Story {
                 });
             }
             Event::GraphStarted => self.end_phase(done, time),
-            Event::ExecutionStarted(execution) => self.begin(execution, Some(Lapse { from: time, to: None })),
+            Event::ExecutionStarted(execution) => self.begin(execution, Some(TimeSpan { from: time, to: None })),
             Event::TokensUsed { execution, usage } => {
-                if let Some(Entry { tokens: Tokens(total), .. }) = self.entries.get_mut(&execution) {
+                if let Some(ExecutionView { tokens: Tokens(total), .. }) = self.entries.get_mut(&execution) {
                     *total = Some(total.map_or(usage, |total| total.plus(usage)));
                 }
             }
             Event::ExecutionEnded { execution, completion } => self.complete(execution, completion, time),
             Event::ExecutionVoided { execution, .. } => {
-                self.end(execution, Mark::Stopped.saying("not needed"), time);
+                self.end(execution, Status::Stopped.badge("not needed"), time);
             }
             Event::ExecutionInterrupted { execution } => {
-                self.end(execution, Mark::Stopped.saying("interrupted"), time);
+                self.end(execution, Status::Stopped.badge("interrupted"), time);
             }
             Event::Ending(result) => {
                 self.end_phase(badge_of(&result), time);
@@ -145,16 +155,20 @@ impl Story {
             }
             Event::Finished(result) => {
                 self.end_phase(badge_of(&result), time);
-                self.saving.iter_mut().for_each(|saving| saving.end(done.clone(), time));
+                if let Some(saving) = &mut self.saving {
+                    saving.end(done, time);
+                }
             }
             _ => {}
         }
     }
 
-    /// The ledger has only the outcomes of what earlier attempts did. The interpreter knows what they were of.
-    fn take_over(&mut self, submission: &Submission, prior: Vec<(u64, Outcome)>) -> anyhow::Result<()> {
+    /// The ledger has only the outcomes of earlier attempts' executions, so the interpreter replays them to find the
+    /// executions themselves.
+    fn replay_prior(&mut self, submission: &Submission, prior: Vec<(u64, Outcome)>) -> anyhow::Result<()> {
         let program = zeroshot_graph::admit(&submission.graph, &submission.initial_input, &submission.runtime)?;
-        let ((mut interpreter, mut actions), mut unsettled) = (Interpreter::start(program), HashMap::new());
+        let (mut interpreter, mut actions) = Interpreter::start(program);
+        let mut unsettled = HashMap::new();
         for (number, outcome) in prior {
             for action in actions {
                 if let Action::Start(execution) = action {
@@ -172,17 +186,16 @@ impl Story {
         Ok(())
     }
 
-    fn begin(&mut self, mut execution: Execution, lapse: Option<Lapse>) {
-        if self.in_full != Some(execution.number) {
+    fn begin(&mut self, mut execution: Execution, span: Option<TimeSpan>) {
+        if self.detailed_execution != Some(execution.number) {
             execution.input = Value::Null;
         }
-        let (role, badge) =
-            (self.roles.get(&execution.node).copied().unwrap_or(Role::Step), Mark::Running.saying("running"));
-        let entry = Entry {
+        let role = self.roles.get(&execution.node).copied().unwrap_or(Role::Step);
+        let entry = ExecutionView {
             execution,
             role,
-            badge,
-            lapse,
+            badge: Status::Running.badge("running"),
+            span,
             tokens: Tokens(None),
             message: String::new(),
             is_message_cut: false,
@@ -195,14 +208,14 @@ impl Story {
     fn complete(&mut self, number: u64, completion: Completion, time: i64) {
         let is_step = self.entries.get(&number).is_none_or(|entry| entry.role == Role::Step);
         let (badge, message, answer) = match completion {
-            Completion::Failure { error, cause } => (Mark::Failed.saying(error), cause, Value::Null),
-            Completion::Answer(answer) if is_step => (Mark::Succeeded.saying("done"), String::new(), answer),
+            Completion::Failure { error, cause } => (Status::Failed.badge(error), cause, Value::Null),
+            Completion::Answer(answer) if is_step => (Status::Succeeded.badge("done"), String::new(), answer),
             Completion::Answer(answer) => {
                 let diagnostic = Some(&answer["diagnostic"]).filter(|diagnostic| !diagnostic.is_null());
                 (verdict(&answer["signals"]), diagnostic.map(diagnostic_message).unwrap_or_default(), answer)
             }
         };
-        let is_kept = self.in_full == Some(number);
+        let is_kept = self.detailed_execution == Some(number);
         if let Some(entry) = self.end(number, badge, time) {
             entry.is_message_cut = !is_kept && message.len() > MAX_MESSAGE_BYTES;
             let end = if entry.is_message_cut { message.floor_char_boundary(MAX_MESSAGE_BYTES) } else { message.len() };
@@ -212,36 +225,43 @@ impl Story {
         }
     }
 
-    fn end(&mut self, number: u64, badge: Badge, time: i64) -> Option<&mut Entry> {
+    fn end(&mut self, number: u64, badge: Badge, time: i64) -> Option<&mut ExecutionView> {
         let entry = self.entries.get_mut(&number)?;
-        (entry.badge, entry.lapse) = (badge, entry.lapse.map(|lapse| Lapse { to: Some(time), ..lapse }));
+        entry.badge = badge;
+        if let Some(span) = &mut entry.span {
+            span.to = Some(time);
+        }
         Some(entry)
     }
 
     fn end_phase(&mut self, badge: Badge, time: i64) {
-        self.before.last_mut().into_iter().for_each(|phase| phase.end(badge.clone(), time));
+        if let Some(phase) = self.before.last_mut() {
+            phase.end(badge, time);
+        }
     }
 }
 
 impl Phase {
     fn new(name: &'static str, source: &'static str, from: i64) -> Self {
-        Self { name, badge: Mark::Running.saying("running"), lapse: Lapse { from, to: None }, source }
+        Self { name, badge: Status::Running.badge("running"), span: TimeSpan { from, to: None }, source }
     }
 
     fn end(&mut self, badge: Badge, time: i64) {
-        if self.lapse.to.is_none() {
-            (self.badge, self.lapse.to) = (badge, Some(time));
+        if self.span.to.is_none() {
+            self.badge = badge;
+            self.span.to = Some(time);
         }
     }
 }
 
 fn badge_of(result: &RunResult) -> Badge {
-    let mark = if let RunResult::Failed(failure) = result { mark_of(failure) } else { Mark::Succeeded };
-    mark.saying(mark.name())
+    let status = if let RunResult::Failed(failure) = result { failure_status(failure) } else { Status::Succeeded };
+    status.badge(status.name())
 }
 
 fn verdict(signals: &Value) -> Badge {
     let labels = Vec::from_iter(signals.as_object().into_iter().flatten().filter_map(|(_, label)| label.as_str()));
-    let mark = if labels.iter().any(|label| OBJECTIONS.contains(label)) { Mark::Objected } else { Mark::Succeeded };
-    mark.saying(if labels.is_empty() { "done".to_owned() } else { labels.join(", ") })
+    let status =
+        if labels.iter().any(|label| OBJECTIONS.contains(label)) { Status::Objected } else { Status::Succeeded };
+    status.badge(if labels.is_empty() { "done".to_owned() } else { labels.join(", ") })
 }

@@ -1,8 +1,8 @@
-//! What a terminal would make of a line: its colours, and the last drawing of a progress bar.
+//! Renders a line as a terminal would: with its ANSI colours, and only the last frame of a progress bar.
 
 use zeroshot_protocol::text::{Sequence, terminal_sequence};
 
-/// Text of one look. Its classes are in `log.css`.
+/// Text of one style. Its classes are in `log.css`.
 #[derive(Debug, PartialEq)]
 pub struct Span {
     pub classes: String,
@@ -12,7 +12,7 @@ pub struct Span {
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Style {
-    /// One of the sixteen colours, for which each theme has a shade that can be read.
+    /// One of the sixteen colours, for each of which both themes have a legible shade.
     foreground: Option<u8>,
     background: Option<u8>,
     is_bold: bool,
@@ -22,16 +22,17 @@ pub struct Style {
 }
 
 impl Style {
-    /// Starts in this style, and leaves the one that the text ends in. `needle` has been [`folded`].
-    pub fn paint(&mut self, text: &str, needle: &str) -> Vec<Span> {
-        let haystack = if needle.is_empty() { String::new() } else { folded(&bare(text)) };
+    /// Starts in the style `self`, and updates it to the style in which `text` ends. `needle` must be case-folded.
+    pub fn render(&mut self, text: &str, needle: &str) -> Vec<Span> {
+        let haystack = if needle.is_empty() { String::new() } else { fold_case(&strip_ansi(text)) };
         let mut matches = haystack.match_indices(needle).map(|(start, _)| start..start + needle.len()).peekable();
-        let (mut spans, mut offset) = (Vec::<(Self, Span)>::new(), 0);
+        let mut spans = Vec::<(Self, Span)>::new();
+        let mut offset = 0;
         for token in tokens(text) {
             let character = match token {
                 Token::Character(character) => character,
                 Token::Sequence(sequence) => {
-                    self.obey(sequence);
+                    self.apply(sequence);
                     continue;
                 }
             };
@@ -46,7 +47,7 @@ impl Style {
         spans.into_iter().map(|(_, span)| span).collect()
     }
 
-    fn obey(&mut self, sequence: &str) {
+    fn apply(&mut self, sequence: &str) {
         let Some(codes) = sequence.strip_prefix("\x1b[").and_then(|rest| rest.strip_suffix('m')) else { return };
         // In the form with colons, an empty field for the colour space comes before red, green and blue.
         let codes = codes.replace("::", ":");
@@ -56,7 +57,10 @@ impl Style {
                 0 => *self = Self::default(),
                 1 => self.is_bold = true,
                 2 => self.is_dim = true,
-                22 => (self.is_bold, self.is_dim) = (false, false),
+                22 => {
+                    self.is_bold = false;
+                    self.is_dim = false;
+                }
                 3 | 23 => self.is_italic = code == 3,
                 4 | 24 => self.is_underlined = code == 4,
                 30..=37 => self.foreground = Some(code - 30),
@@ -86,7 +90,7 @@ impl Style {
     }
 }
 
-/// Reads one of 256 colours, or one in red, green and blue.
+/// Reads a colour of the 256-colour palette or an RGB colour, and returns the nearest basic colour.
 fn nearest_colour(codes: &mut impl Iterator<Item = u8>) -> Option<u8> {
     let [red, green, blue] = match (codes.next()?, codes.next()?) {
         (5, basic @ ..16) => return Some(basic),
@@ -104,13 +108,15 @@ enum Token<'a> {
     Sequence(&'a str),
 }
 
-/// Leaves out control characters, but for line feeds and tabs.
+/// Skips control characters other than line feeds and tabs.
 fn tokens(mut rest: &str) -> impl Iterator<Item = Token<'_>> {
     std::iter::from_fn(move || {
         loop {
             let character = rest.chars().next()?;
             if let Sequence::Whole(length) = terminal_sequence(rest.as_bytes()) {
-                return Some(Token::Sequence(&rest[..length])).inspect(|_| rest = &rest[length..]);
+                let (sequence, after) = rest.split_at(length);
+                rest = after;
+                return Some(Token::Sequence(sequence));
             }
             rest = &rest[character.len_utf8()..];
             if !character.is_control() || matches!(character, '\n' | '\t') {
@@ -120,49 +126,49 @@ fn tokens(mut rest: &str) -> impl Iterator<Item = Token<'_>> {
     })
 }
 
-/// Without terminal sequences.
-pub fn bare(text: &str) -> String {
+pub fn strip_ansi(text: &str) -> String {
     let character = |token| if let Token::Character(character) = token { Some(character) } else { None };
     tokens(text).filter_map(character).collect()
 }
 
-/// In lower case, wherever that takes as many bytes. So a match lies at the same place in the text itself.
-pub fn folded(text: &str) -> String {
+/// Lowers each character whose lower case has the same length, so that a match has the same offset in `text`.
+pub fn fold_case(text: &str) -> String {
     let lower = |upper: char| upper.to_lowercase().find(|lower| lower.len_utf8() == upper.len_utf8()).unwrap_or(upper);
     text.chars().map(lower).collect()
 }
 
-/// Of each line that was drawn over, keeps the last drawing that showed anything, in the style that the earlier ones
+/// Of each line that was overwritten, keeps the last frame that is not blank, in the style that the earlier frames
 /// left. Also drops the final line end.
-pub fn last_drawings(text: &str) -> String {
+pub fn last_frames(text: &str) -> String {
     let text = text.strip_suffix('\n').unwrap_or(text).replace("\x1b[1G", "\r").replace("\x1b[G", "\r");
-    let last_drawing = |line: &str| {
-        let drawings = Vec::from_iter(line.split('\r'));
-        let last = drawings[1..].iter().rposition(|drawing| !bare(drawing).trim().is_empty());
-        let (hidden, shown) = drawings.split_at(last.map_or(0, |index| index + 1));
+    let last_frame = |line: &str| {
+        let frames = Vec::from_iter(line.split('\r'));
+        let last = frames[1..].iter().rposition(|frame| !strip_ansi(frame).trim().is_empty());
+        let (hidden, shown) = frames.split_at(last.map_or(0, |index| index + 1));
         lasting_styles(hidden) + &shown.concat()
     };
-    Vec::from_iter(text.split('\n').map(last_drawing)).join("\n")
+    Vec::from_iter(text.split('\n').map(last_frame)).join("\n")
 }
 
-/// The latest sequences that set a style. A bar repeats its few thousands of times, and only the last use counts.
-fn lasting_styles(drawings: &[&str]) -> String {
-    const MOST: usize = 16;
+/// The latest sequences that set a style. A progress bar repeats a few sequences thousands of times, and only the last
+/// use of each matters.
+fn lasting_styles(frames: &[&str]) -> String {
+    const MAX_SEQUENCES: usize = 16;
     let mut kept = Vec::new();
-    for token in drawings.iter().flat_map(|drawing| tokens(drawing)) {
+    for token in frames.iter().flat_map(|frame| tokens(frame)) {
         if let Token::Sequence(sequence) = token
             && sequence.ends_with('m')
         {
             kept.retain(|earlier| *earlier != sequence);
             kept.push(sequence);
-            kept.drain(..kept.len().saturating_sub(MOST));
+            kept.drain(..kept.len().saturating_sub(MAX_SEQUENCES));
         }
     }
     kept.concat()
 }
 
-/// Gives each drawing a line of its own.
-pub fn all_drawings(text: &str) -> String {
+/// Gives each frame a line of its own.
+pub fn all_frames(text: &str) -> String {
     text.trim_end_matches(['\r', '\n']).replace("\r\n", "\n").replace('\r', "\n")
 }
 
@@ -170,33 +176,33 @@ pub fn all_drawings(text: &str) -> String {
 mod tests {
     use super::*;
 
-    fn painted(text: &str, needle: &str) -> String {
+    fn rendered(text: &str, needle: &str) -> String {
         let shown = |span: Span| format!("<{}{}|{}>", span.classes, if span.is_match { "*" } else { "" }, span.text);
-        Style::default().paint(text, &folded(needle)).into_iter().map(shown).collect()
+        Style::default().render(text, &fold_case(needle)).into_iter().map(shown).collect()
     }
 
     #[test]
     fn colours_become_classes_and_other_sequences_vanish() {
-        assert_eq!(painted("\x1b[1;31mred\x1b[22m\x1b[K!\x1b[m\x07\0 ok", ""), "<fg1 bold|red><fg1|!><| ok>");
-        assert_eq!(painted("\x1b[38;5;46ma\x1b[38:2::250:0:240;44mb\x1b[38;5m", ""), "<fg2|a><fg5 bg4|b>");
-        assert_eq!(painted("\x1b]8;;javascript:x\x07link\x1b]8;;\x07", ""), "<|link>");
+        assert_eq!(rendered("\x1b[1;31mred\x1b[22m\x1b[K!\x1b[m\x07\0 ok", ""), "<fg1 bold|red><fg1|!><| ok>");
+        assert_eq!(rendered("\x1b[38;5;46ma\x1b[38:2::250:0:240;44mb\x1b[38;5m", ""), "<fg2|a><fg5 bg4|b>");
+        assert_eq!(rendered("\x1b]8;;javascript:x\x07link\x1b]8;;\x07", ""), "<|link>");
     }
 
     #[test]
     fn a_match_is_found_in_any_case_and_across_colours() {
-        assert_eq!(painted("İ É\x1b[31mtéÉté", "étÉ"), "<|İ ><*|É><fg1*|téÉté>");
+        assert_eq!(rendered("İ É\x1b[31mtéÉté", "étÉ"), "<|İ ><*|É><fg1*|téÉté>");
     }
 
     #[test]
-    fn a_progress_bar_leaves_its_last_drawing() {
-        assert_eq!(last_drawings("10%\r20%\r\x1b[0m\r\n"), "20%\x1b[0m");
-        assert_eq!(last_drawings("a\r\n\x1b[1G1\x1b[1G2\n\nb"), "a\n2\n\nb");
+    fn a_progress_bar_leaves_its_last_frame() {
+        assert_eq!(last_frames("10%\r20%\r\x1b[0m\r\n"), "20%\x1b[0m");
+        assert_eq!(last_frames("a\r\n\x1b[1G1\x1b[1G2\n\nb"), "a\n2\n\nb");
     }
 
     #[test]
-    fn a_style_outlasts_the_drawing_that_set_it() {
-        assert_eq!(painted(&last_drawings("\x1b[32m1%\r2%"), ""), "<fg2|2%>");
+    fn a_style_outlasts_the_frame_that_set_it() {
+        assert_eq!(rendered(&last_frames("\x1b[32m1%\r2%"), ""), "<fg2|2%>");
         let bar = "\x1b[31m#\x1b[0m\x1b[K\x1b[1m\r".repeat(1000) + "done";
-        assert_eq!(last_drawings(&bar), "\x1b[31m\x1b[0m\x1b[1mdone");
+        assert_eq!(last_frames(&bar), "\x1b[31m\x1b[0m\x1b[1mdone");
     }
 }

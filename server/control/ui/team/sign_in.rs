@@ -11,10 +11,11 @@ use axum::{Extension, Json};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::config::Origin;
 use crate::error::ServiceError;
 use crate::team::{Caller, Poll, audit};
 use crate::ui::{Page, render};
-use crate::web::{ApiError, AppState, ClientAddress, Cookie, JsonBody, Origin, Params, RequestContext};
+use crate::web::{ApiError, AppState, ClientAddress, Cookie, JsonBody, Params, RequestContext};
 
 #[derive(Default, Deserialize, Template)]
 #[serde(default)]
@@ -24,7 +25,7 @@ pub struct SignInPage {
 }
 
 pub async fn sign_in_page(Params(page): Params<SignInPage>) -> Page {
-    // Only one of our own pages, so that a link cannot lead a fresh sign-in elsewhere.
+    // Only one of our own pages, so that a link cannot redirect a user to another site after signing in.
     render(if page.next.starts_with("/ui/") { page } else { SignInPage { next: "/ui/".to_owned() } })
 }
 
@@ -84,17 +85,16 @@ pub async fn activate(
     JsonBody(Activation { code, answer }): JsonBody<Activation>,
 ) -> Result<Json<Value>, ApiError> {
     caller.must_be_person("approve a login")?;
-    let (team, approver) = (app.team()?, caller.principal().filter(|_| answer == "approve").cloned());
-    let (action, news) = match approver {
+    let team = app.team()?;
+    let approver = caller.principal().filter(|_| answer == "approve").cloned();
+    let (action, notice) = match approver {
         Some(_) => ("approved a login of the client", "The client is logged in. You can go back to your terminal."),
         None => ("refused a login of the client", "The login was refused."),
     };
     if !team.devices.answer(&code, approver.map_or(Poll::Denied, Poll::Approved)) {
-        return Err(ServiceError::NotFound(
-            "no login waits under that code. It may have expired; start it again".to_owned(),
-        )
-        .into());
+        let message = "no login waits under that code. It may have expired; start it again";
+        return Err(ServiceError::NotFound(message.to_owned()).into());
     }
     audit(&team.ledger, &caller, action, "").await;
-    Ok(Json(json!({"news": news})))
+    Ok(Json(json!({"news": notice})))
 }

@@ -1,4 +1,4 @@
-//! The small things that many pages show.
+//! Small components that many pages show.
 
 use askama::Template;
 use askama::filters::HtmlSafe;
@@ -7,24 +7,25 @@ use zeroshot_protocol::event::Usage;
 use crate::readable;
 use crate::store::now;
 
-/// How something stands. Each has a shape as well as a colour.
+/// Each status has its own icon as well as a colour.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Mark {
+pub enum Status {
     Idle,
-    Waiting,
+    Queued,
     Running,
     Succeeded,
-    /// It worked, and its verdict was no.
+    /// A node that worked, but gave a negative verdict; or a warning.
     Objected,
     Failed,
     Stopped,
 }
 
-impl Mark {
+impl Status {
+    /// Its CSS class.
     pub fn name(self) -> &'static str {
         match self {
             Self::Idle => "idle",
-            Self::Waiting => "waiting",
+            Self::Queued => "waiting",
             Self::Running => "running",
             Self::Succeeded => "succeeded",
             Self::Objected => "objected",
@@ -33,44 +34,44 @@ impl Mark {
         }
     }
 
-    pub fn saying(self, words: impl ToString) -> Badge {
-        Badge { mark: self, words: words.to_string() }
+    pub fn badge(self, text: impl ToString) -> Badge {
+        Badge { status: self, text: text.to_string() }
     }
 }
 
 #[derive(Clone, Template)]
 #[template(
     ext = "html",
-    source = r##"<span class="badge {{ mark.name() }}"><svg class="icon" aria-hidden="true"><use href="#{{ mark.name() }}"/></svg>{{ words }}</span>"##
+    source = r##"<span class="badge {{ status.name() }}"><svg class="icon" aria-hidden="true"><use href="#{{ status.name() }}"/></svg>{{ text }}</span>"##
 )]
 pub struct Badge {
-    pub mark: Mark,
-    pub words: String,
+    pub status: Status,
+    pub text: String,
 }
 
-/// Unix milliseconds. The page's script puts it in the reader's zone.
+/// Unix milliseconds. The page's script shows the time in the reader's time zone.
 #[derive(Clone, Copy, Template)]
 #[template(ext = "html", source = r#"<time datetime="{{ self.utc() }}">{{ self.utc() }}</time>"#)]
-pub struct Moment(pub i64);
+pub struct Timestamp(pub i64);
 
-impl Moment {
+impl Timestamp {
     pub fn utc(self) -> String {
         readable::utc(self.0)
     }
 }
 
-/// While it has no end, the page's script keeps it counting.
+/// While `to` is `None`, the page's script keeps the shown duration counting up.
 #[derive(Clone, Copy, Template)]
 #[template(
     ext = "html",
     source = r#"<span{% if to.is_none() %} data-elapsed="{{ self.length() }}"{% endif %}>{{ readable::duration(self.length()) }}</span>"#
 )]
-pub struct Lapse {
+pub struct TimeSpan {
     pub from: i64,
     pub to: Option<i64>,
 }
 
-impl Lapse {
+impl TimeSpan {
     pub fn end(self) -> i64 {
         self.to.unwrap_or_else(now).max(self.from)
     }
@@ -83,19 +84,19 @@ impl Lapse {
 #[derive(Clone, Copy, Template)]
 #[template(
     ext = "html",
-    source = r#"{% if let Some(usage) = self.0 %}<span title="{{ self.in_full() }}">{{ Self::in_brief(usage) }}</span>{% endif %}"#
+    source = r#"{% if let Some(usage) = self.0 %}<span title="{{ self.details() }}">{{ Self::summary(usage) }}</span>{% endif %}"#
 )]
 pub struct Tokens(pub Option<Usage>);
 
 impl Tokens {
-    fn in_brief(usage: &Usage) -> String {
+    fn summary(usage: &Usage) -> String {
         match usage.input.saturating_add(usage.output) {
             0 if !usage.complete => "uncounted".to_owned(),
             total => readable::count(total) + if usage.complete { "" } else { "+" },
         }
     }
 
-    pub fn in_full(self) -> String {
+    pub fn details(self) -> String {
         let Usage { input, output, cache_read, cache_creation, complete } = self.0.unwrap_or_default();
         let counts = [
             (Some(input), "in"),
@@ -103,18 +104,23 @@ impl Tokens {
             (cache_read, "read from the cache"),
             (cache_creation, "written to it"),
         ];
-        let told = counts.iter().filter_map(|(count, what)| count.map(|count| format!("{count} {what}")));
-        Vec::from_iter(told).join(", ") + if complete { "" } else { "; some went uncounted" }
+        let known = counts.iter().filter_map(|(count, what)| count.map(|count| format!("{count} {what}")));
+        Vec::from_iter(known).join(", ") + if complete { "" } else { "; some went uncounted" }
     }
 }
 
 impl HtmlSafe for Badge {}
-impl HtmlSafe for Moment {}
-impl HtmlSafe for Lapse {}
+impl HtmlSafe for Timestamp {}
+impl HtmlSafe for TimeSpan {}
 impl HtmlSafe for Tokens {}
 
 /// A repository without the scheme and the `.git` of its address.
 pub fn short_repository(repository: &str) -> &str {
     let rest = repository.split_once("://").map_or(repository, |(_, rest)| rest);
     rest.strip_suffix(".git").unwrap_or(rest)
+}
+
+/// `None` unless `url` is safe to link to. A URL that comes from a forge could otherwise run a script.
+pub fn safe_link(url: &str) -> Option<&str> {
+    url.starts_with("https://").then_some(url)
 }
