@@ -11,7 +11,10 @@ use crate::store::now;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Status {
     Idle,
+    /// Waiting for a slot.
     Queued,
+    /// Waiting for the forge.
+    Waiting,
     Running,
     Succeeded,
     /// A node that worked, but gave a negative verdict; or a warning.
@@ -25,13 +28,18 @@ impl Status {
     pub fn name(self) -> &'static str {
         match self {
             Self::Idle => "idle",
-            Self::Queued => "waiting",
+            Self::Queued => "queued",
+            Self::Waiting => "waiting",
             Self::Running => "running",
             Self::Succeeded => "succeeded",
             Self::Objected => "objected",
             Self::Failed => "failed",
             Self::Stopped => "stopped",
         }
+    }
+
+    pub fn is_unfinished(self) -> bool {
+        matches!(self, Self::Queued | Self::Waiting | Self::Running)
     }
 
     pub fn badge(self, text: impl ToString) -> Badge {
@@ -42,7 +50,7 @@ impl Status {
 #[derive(Clone, Template)]
 #[template(
     ext = "html",
-    source = r##"<span class="badge {{ status.name() }}"><svg class="icon" aria-hidden="true"><use href="#{{ status.name() }}"/></svg>{{ text }}</span>"##
+    source = r##"<span class="badge {{ status.name() }}"><svg class="icon" aria-hidden="true"><use href="#icon-{{ status.name() }}"/></svg>{{ text }}</span>"##
 )]
 pub struct Badge {
     pub status: Status,

@@ -25,17 +25,46 @@ struct StatusPage<'a> {
     started_at: Timestamp,
     services: &'a Services,
     at_work: usize,
-    /// Those at work come first, then the queue in its order.
+    queued: usize,
+    waiting: usize,
+    /// Sorted by [`Activity`], and then by admission.
     unfinished: Vec<StoredRun>,
 }
 
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Activity {
+    AtWork,
+    Queued,
+    /// For the forge. Such a run may still have its worker, but gives up its slot to any run that needs it.
+    Waiting,
+}
+
+impl Activity {
+    fn of(run: &StoredRun) -> Self {
+        if run.wait().is_some() {
+            Self::Waiting
+        } else if run.started_at.is_none() || run.state.is_suspended {
+            Self::Queued
+        } else {
+            Self::AtWork
+        }
+    }
+}
+
 pub async fn page(State(app): State<Arc<AppState>>, context: RequestContext) -> Page {
-    let services = &app.runs.services;
     let mut unfinished = app.runs.ledger.unfinished_runs().await?;
-    unfinished.sort_by_key(|run| run.started_at.is_none());
-    let at_work = unfinished.iter().filter(|run| run.started_at.is_some()).count();
-    let (version, started_at) = (env!("CARGO_PKG_VERSION"), Timestamp(app.started_at));
-    render(StatusPage { context, version, started_at, services, at_work, unfinished })
+    unfinished.sort_by_key(Activity::of);
+    let count = |activity| unfinished.iter().filter(|run| Activity::of(run) == activity).count();
+    render(StatusPage {
+        context,
+        version: env!("CARGO_PKG_VERSION"),
+        started_at: Timestamp(app.started_at),
+        services: &app.runs.services,
+        at_work: count(Activity::AtWork),
+        queued: count(Activity::Queued),
+        waiting: count(Activity::Waiting),
+        unfinished,
+    })
 }
 
 #[derive(Template)]

@@ -138,7 +138,7 @@ fn the_status_shows_the_version_the_queue_the_disk_and_the_agents() {
     browser.wait_for("#agents", "codex");
     assert_eq!(browser.texts("#agents .badge")[..2], ["Found", "Not found"]);
     assert_eq!(browser.texts("#queue .badge"), ["Preparing", "Queued"]);
-    assert_contains(&browser.text("#queue"), "1 of 1 slots at work, and 1 waiting");
+    assert_contains(&browser.text("#queue"), "1 of 1 slots at work, and 1 queued");
     gate.open();
-    browser.wait_for("#queue", "0 of 1 slots at work, and 0 waiting");
+    browser.wait_for("#queue", "0 of 1 slots at work, and 0 queued");
 }

@@ -7,3 +7,4 @@ mod log;
 mod profiles;
 mod run;
 mod tour;
+mod waiting;

@@ -61,11 +61,19 @@ fn visit(figure: &Figure, rounds: &[u64], latest: &Latest, run: &StoredRun, stat
 }
 
 fn node_state(entries: &[&ExecutionView], rounds: &[u64], run: &StoredRun) -> Option<NodeState> {
-    let by_priority = [Status::Running, Status::Failed, Status::Objected, Status::Stopped, Status::Succeeded];
+    let by_priority = [
+        Status::Running,
+        Status::Waiting,
+        Status::Queued,
+        Status::Failed,
+        Status::Objected,
+        Status::Stopped,
+        Status::Succeeded,
+    ];
     let shown = by_priority.iter().find_map(|status| entries.iter().rfind(|entry| entry.badge.status == *status))?;
     let mut badge = shown.badge.clone();
     let shown_rounds = &shown.execution.loop_iterations;
-    let is_past = shown_rounds != rounds && badge.status != Status::Running;
+    let is_past = shown_rounds != rounds && !badge.status.is_unfinished();
     if entries.len() > 1 {
         let alike = entries.iter().filter(|entry| entry.badge.text == badge.text).count();
         badge.text = format!("{alike} of {} {}", entries.len(), badge.text);

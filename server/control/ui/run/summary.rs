@@ -1,6 +1,7 @@
 //! What the pages say about a run, in its heading and in its row of a list.
 
 use zeroshot_protocol::event::{Failure, Reason, RunResult};
+use zeroshot_protocol::wait::Wait;
 
 use crate::store::StoredRun;
 use crate::ui::components::{Badge, Status, TimeSpan, Timestamp, Tokens, short_repository};
@@ -20,14 +21,26 @@ impl StoredRun {
             Some(RunResult::Failed(_)) => Status::Failed.badge("Failed"),
             None if state.stop_requested => Status::Running.badge("Stopping"),
             None if state.ending.is_some() => Status::Running.badge("Saving"),
+            None if self.wait().is_some() => Status::Waiting.badge("Waiting"),
+            None if state.is_suspended => Status::Queued.badge("Queued"),
             None if state.graph_started => Status::Running.badge("Running"),
             None if state.stage.is_some() => Status::Running.badge("Preparing"),
             None => Status::Queued.badge("Queued"),
         }
     }
 
-    /// The active nodes, or the reason for a failure.
+    /// `None` once the run is stopping or has a result, even if its delivery has not ended yet.
+    pub(in crate::ui) fn wait(&self) -> Option<&Wait> {
+        let state = &self.state;
+        let is_ending = state.stop_requested || state.ending.is_some() || state.result.is_some();
+        if is_ending { None } else { state.waiting() }
+    }
+
+    /// What the run waits for, its active nodes, or the reason for its failure.
     pub(in crate::ui) fn detail(&self) -> String {
+        if let Some(wait) = self.wait() {
+            return format!("for {}", wait.awaited.what);
+        }
         let mut nodes = Vec::from_iter(self.state.active.iter().map(|execution| execution.node.as_str()));
         nodes.dedup();
         match &self.state.result {

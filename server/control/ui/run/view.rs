@@ -111,6 +111,7 @@ impl RunView {
                 }
             }
         }
+        view.show_wait(run);
         if prior.is_empty() {
             return Ok(view);
         }
@@ -159,6 +160,21 @@ impl RunView {
                     saving.end(done, time);
                 }
             }
+            _ => {}
+        }
+    }
+
+    /// Changes the badge of an execution that waits for its forge, or for a slot after that.
+    fn show_wait(&mut self, run: &StoredRun) {
+        let Some(wait) = &run.state.wait else { return };
+        // The events were read after `run`, so the execution may have ended meanwhile.
+        let Some(entry) = self.entries.get_mut(&wait.execution).filter(|entry| entry.badge.status.is_unfinished())
+        else {
+            return;
+        };
+        match run.badge().status {
+            Status::Waiting => entry.badge = Status::Waiting.badge(format!("waiting for {}", wait.awaited.what)),
+            Status::Queued => entry.badge = Status::Queued.badge("queued"),
             _ => {}
         }
     }
