@@ -1,5 +1,5 @@
-//! The routes. All but the static files lie behind the [`guard`], WebSocket upgrades included. In team mode, all but a
-//! few also need a credential, and so does any address that is no route.
+//! The routes. All but the static files are behind the [`guard`], WebSocket upgrades included. In team mode, all but a
+//! few also need a credential, and so does any unknown path.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -35,15 +35,16 @@ pub fn serve(listener: TcpListener, app: AppState) -> anyhow::Result<impl Future
     let listener = PeerListener::new(listener, app.runs.services.placement.clone(), is_for_loopback)?;
     let app = Arc::new(app);
     let always = |name, value| SetResponseHeaderLayer::overriding(name, HeaderValue::from_static(value));
-    let in_time = TimeoutLayer::with_status_code(StatusCode::REQUEST_TIMEOUT, REQUEST_TIMEOUT);
-    let (mut open, mut closed) = (Router::new(), Router::new());
+    let request_timeout = TimeoutLayer::with_status_code(StatusCode::REQUEST_TIMEOUT, REQUEST_TIMEOUT);
+    let mut public = Router::new();
+    let mut authenticated = Router::new();
     if app.team().is_ok() {
-        open = hosted::open_routes()
-            .merge(ui::open_team_pages())
-            .layer(middleware::from_fn_with_state(body::MAX_OPEN_BYTES, body::take_in));
-        closed = hosted::routes().merge(ui::team_pages());
+        public = hosted::public_routes()
+            .merge(ui::public_team_pages())
+            .layer(middleware::from_fn_with_state(body::MAX_PUBLIC_BYTES, body::buffer));
+        authenticated = hosted::routes().merge(ui::team_pages());
     }
-    let open = open.route("/.well-known/zeroshot-native-v2", get(discovery::document)).layer(in_time);
+    let public = public.route("/.well-known/zeroshot-native-v2", get(discovery::document)).layer(request_timeout);
     let routes = Router::new()
         .route("/", get(Redirect::temporary("/ui/")))
         .route(RUN_PATH, post(submit::submit))
@@ -53,24 +54,24 @@ pub fn serve(listener: TcpListener, app: AppState) -> anyhow::Result<impl Future
         .route("/native-v2/oecp/{dialect}", get(session::socket))
         .route("/metrics", get(metrics).with_state(app.runs.clone()))
         .merge(history::routes())
-        .layer(in_time)
-        // Some of these take as long as a workspace is large.
+        .layer(request_timeout)
+        // These have no timeout, since the time for some of them grows with the size of a workspace.
         .route("/api/runs/{run}/changes.patch", get(downloads::patch))
         .route("/api/runs/{run}/workspace.tar.gz", get(downloads::workspace))
         .merge(ui::pages())
-        .merge(closed)
+        .merge(authenticated)
         .fallback(not_found)
         .method_not_allowed_fallback(not_found)
-        .layer(middleware::from_fn_with_state(body::MAX_BYTES, body::take_in))
+        .layer(middleware::from_fn_with_state(body::MAX_BYTES, body::buffer))
         .layer(middleware::from_fn_with_state(app.clone(), access::authenticate))
-        .merge(open.method_not_allowed_fallback(not_found))
+        .merge(public.method_not_allowed_fallback(not_found))
         .layer(middleware::from_fn_with_state(app.clone(), await_database))
-        // To restart the server would not bring its database back.
+        // The health check ignores the database, since restarting the server would not bring that back.
         .merge(Router::new().route("/healthz", get("ok\n")).method_not_allowed_fallback(not_found))
         .layer(always(HeaderName::from_static("cross-origin-opener-policy"), "same-origin"))
         .layer(middleware::from_fn_with_state(app.clone(), guard::guard))
         .layer(middleware::from_fn(ui::error_pages))
-        // Even the page that tells of a wrong host needs them.
+        // The static files are outside the guard, since its error page needs them.
         .merge(ui::assets())
         .layer(SetResponseHeaderLayer::if_not_present(header::CACHE_CONTROL, HeaderValue::from_static("no-store")))
         .layer(always(header::REFERRER_POLICY, "same-origin"))
@@ -88,7 +89,8 @@ async fn accept(mut listener: PeerListener, routes: Router) {
         let (stream, peer) = listener.accept().await;
         // Only a connection that has ended already has no address.
         let Ok(address) = stream.peer_addr() else { continue };
-        let (routes, http) = (TowerToHyperService::new(routes.clone()), http.clone());
+        let routes = TowerToHyperService::new(routes.clone());
+        let http = http.clone();
         tokio::spawn(async move {
             let service = service_fn(move |mut request: Request<Incoming>| {
                 request.extensions_mut().insert(peer.clone());
@@ -101,7 +103,7 @@ async fn accept(mut listener: PeerListener, routes: Router) {
     }
 }
 
-/// A socket that is open waits for as long as it takes. A new request is told the cause before its client gives up.
+/// While the database is unreachable, fails a request with the cause before its client times out. Open sockets wait.
 async fn await_database(State(app): State<Arc<AppState>>, request: Request, next: Next) -> Result<Response, ApiError> {
     app.runs.ledger.reach(DATABASE_TIMEOUT).await?;
     tokio::select! {

@@ -11,9 +11,10 @@ use serde_json::json;
 use zeroshot_protocol::harness;
 
 use super::{RUN_PATH, SESSION_PATH, TASK_PATH, history, hosted};
-use crate::web::{AppState, Origin, SOCKET_PATH};
+use crate::config::Origin;
+use crate::web::{AppState, SOCKET_PATH};
 
-/// Every client passes over an extension that it does not know, so only two labels depend on who asks.
+/// Every client ignores an extension that it does not know, so only two `kind` values depend on the client's version.
 pub async fn document(
     State(app): State<Arc<AppState>>,
     Extension(origin): Extension<Origin>,

@@ -1,4 +1,4 @@
-//! The routes that give out a run's result.
+//! The routes that download a run's result.
 
 use std::sync::Arc;
 
@@ -10,9 +10,7 @@ use tokio_util::io::ReaderStream;
 
 use crate::body_writer::ArchiveFormat;
 use crate::team::Caller;
-use crate::web::ApiError;
-use crate::web::only_param;
-use crate::web::{AppState, attachment};
+use crate::web::{ApiError, AppState, attachment, only_param};
 
 pub async fn patch(State(app): State<Arc<AppState>>, Path(run): Path<String>) -> Result<Response, ApiError> {
     let body = match app.runs.patch(&run).await? {

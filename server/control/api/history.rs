@@ -13,10 +13,9 @@ use zeroshot_protocol::event::{Completion, Event};
 use zeroshot_protocol::history::{Definition, List, MAX_LISTED_RUNS, Projection, Row, Subject, verifiers_of};
 use zeroshot_protocol::ids::{Cursor, RunId};
 
+use crate::config::Origin;
 use crate::store::{StoredEvent, StoredRun};
-use crate::web::ApiError;
-use crate::web::only_param;
-use crate::web::{AppState, Origin};
+use crate::web::{ApiError, AppState, only_param};
 
 const LIST_PATH: &str = "/native-v2/run-history";
 const DEFINITION_PATH: &str = "/native-v2/run-history/{run_id}";
@@ -40,16 +39,16 @@ pub fn extension(origin: &Origin) -> Value {
 }
 
 async fn list(State(app): State<Arc<AppState>>, RawQuery(query): RawQuery) -> Result<Response, ApiError> {
-    let after = after_in(query)?.map(RunId::try_from).transpose().map_err(invalid_cursor)?;
-    // One more tells whether there is another page.
+    let after = after_param(query)?.map(RunId::try_from).transpose().map_err(invalid_cursor)?;
+    // One extra run tells whether there is another page.
     let runs = app.runs.ledger.runs_below(after, MAX_LISTED_RUNS + 1).await.map_err(unavailable)?;
-    answer(move || Ok(serde_json::to_vec(&List::new(runs.iter().map(subject)))?)).await
+    json_response(move || Ok(serde_json::to_vec(&List::new(runs.iter().map(subject)))?)).await
 }
 
 async fn definition(State(app): State<Arc<AppState>>, Path(id): Path<String>) -> Result<Response, ApiError> {
     let run = find(&app, &id).await?;
     let submission = app.runs.ledger.submission_of(&run).await.map_err(unavailable)?;
-    answer(move || Ok(serde_json::to_vec(&Definition::new(subject(&run), &submission.text()?)?)?)).await
+    json_response(move || Ok(serde_json::to_vec(&Definition::new(subject(&run), &submission.text()?)?)?)).await
 }
 
 async fn page(
@@ -57,19 +56,18 @@ async fn page(
     Path(id): Path<String>,
     RawQuery(query): RawQuery,
 ) -> Result<Response, ApiError> {
-    let (ledger, run) = (&app.runs.ledger, find(&app, &id).await?);
-    let after = after_in(query)?.map(Cursor::try_from).transpose().map_err(invalid_cursor)?.unwrap_or_default();
+    let ledger = &app.runs.ledger;
+    let run = find(&app, &id).await?;
+    let after = after_param(query)?.map(Cursor::try_from).transpose().map_err(invalid_cursor)?.unwrap_or_default();
     if after > run.head {
         return Err(invalid_cursor(format!("the cursor {after} is ahead of the run, which is at {}", run.head)));
     }
     let events = ledger.events_for_page(&run, after).await.map_err(unavailable)?;
     let instances = ledger.instances_ending_in(run.number, &events).await.map_err(unavailable)?;
     // The viewer polls a live run, and most of those pages have no use for the graph.
-    let submission = match events.iter().any(is_answer) {
-        true => Some(ledger.submission_of(&run).await.map_err(unavailable)?),
-        false => None,
-    };
-    answer(move || {
+    let submission =
+        if events.iter().any(is_answer) { Some(ledger.submission_of(&run).await.map_err(unavailable)?) } else { None };
+    json_response(move || {
         let verifiers = submission.map(|stored| verifiers_of(&stored.as_received)).transpose()?.unwrap_or_default();
         let projection = Projection { run: subject(&run), instances: &instances, verifiers: &verifiers };
         Ok(serde_json::to_vec(&projection.page(after, events.iter().map(row))?)?)
@@ -82,12 +80,12 @@ async fn find(app: &AppState, id: &str) -> Result<StoredRun, ApiError> {
     app.runs.ledger.run(id.parse().map_err(|_| not_found())?).await.map_err(unavailable)?.ok_or_else(not_found)
 }
 
-fn after_in(query: Option<String>) -> Result<Option<String>, ApiError> {
+fn after_param(query: Option<String>) -> Result<Option<String>, ApiError> {
     only_param(query, "after").map_err(invalid_cursor)
 }
 
 /// Writes the JSON off the runtime, since it can be megabytes long.
-async fn answer(write: impl FnOnce() -> anyhow::Result<Vec<u8>> + Send + 'static) -> Result<Response, ApiError> {
+async fn json_response(write: impl FnOnce() -> anyhow::Result<Vec<u8>> + Send + 'static) -> Result<Response, ApiError> {
     let body = tokio::task::spawn_blocking(write).await.map_err(unavailable)?.map_err(unavailable)?;
     Ok(([(CONTENT_TYPE, "application/json")], body).into_response())
 }

@@ -8,6 +8,7 @@ mod rpc;
 pub mod session;
 pub mod submit;
 pub mod tasks;
+mod views;
 
 pub const RUN_PATH: &str = "/native-v2/run";
 pub const SESSION_PATH: &str = "/native-v2/oecp-session";

@@ -1,4 +1,4 @@
-//! Tells a client where its JSON-RPC socket is, and opens that.
+//! Tells a client where its JSON-RPC socket is, and opens the socket.
 
 use std::sync::Arc;
 
@@ -20,7 +20,7 @@ use crate::web::{ApiError, AppState, JsonBody, RequestContext, SOCKET_PATH, Upgr
 #[serde(deny_unknown_fields, rename_all = "camelCase", expecting = "an object")]
 pub struct SessionRequest {
     run_id: Option<RunId>,
-    /// A token is for all of a run's parts.
+    /// Ignored, since a token is valid for all of a run's parts.
     #[serde(rename = "partId")]
     _part_id: Option<RunId>,
 }

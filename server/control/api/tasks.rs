@@ -13,8 +13,7 @@ use zeroshot_protocol::secrets::{FORWARDING, Secret};
 
 use crate::error::ServiceError;
 use crate::team::Caller;
-use crate::web::ApiError;
-use crate::web::{AppState, text_of};
+use crate::web::{ApiError, AppState, text_of};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "an object")]
@@ -38,7 +37,7 @@ pub async fn resolve(
 ) -> Result<Json<Value>, ApiError> {
     let text = text_of(body).await?;
     let (request, token) = match caller.owner() {
-        // A hosted target gets the task bare, and no token.
+        // To a hosted target, the client sends only the task, and no token.
         Some(owner) => {
             let missing =
                 "--task-from needs a stored connection: zeroshot connection set github --field GH_TOKEN --target NAME";

@@ -4,8 +4,7 @@ use sqlx::Row;
 use sqlx::any::AnyRow;
 use zeroshot_graph::Edition;
 use zeroshot_protocol::authorship::Authorship;
-use zeroshot_protocol::client::{self, Identity, Recovery, RunMeta, RunMetaView};
-use zeroshot_protocol::dialect::Dialect;
+use zeroshot_protocol::client::RunMeta;
 use zeroshot_protocol::event::{Reason, RunResult};
 use zeroshot_protocol::ids::{Cursor, RunId};
 use zeroshot_protocol::secrets::Declared;
@@ -42,14 +41,6 @@ pub struct Attempt {
 impl Attempt {
     pub fn id(&self) -> RunId {
         self.meta.run_id
-    }
-
-    pub fn identity(&self, dialect: Dialect) -> Identity {
-        Identity::new(dialect, self.chain, self.id())
-    }
-
-    pub fn label(&self, dialect: Dialect) -> RunMetaView<'_> {
-        RunMetaView::new(dialect, self.chain, &self.meta)
     }
 
     /// Where a client downloads `file`.
@@ -107,35 +98,6 @@ impl StoredRun {
     /// Whether discarding it would remove files, or the right to resume it.
     pub fn is_discardable(&self) -> bool {
         self.ends_its_chain() && (self.has_files() || self.is_recoverable())
-    }
-
-    /// Where a run has parts, its last one stands for it.
-    pub fn is_listed_in(&self, dialect: Dialect) -> bool {
-        !dialect.has_parts() || self.successor.is_none()
-    }
-
-    /// `last` is the chain's last attempt.
-    pub fn view(&self, dialect: Dialect, last: RunId) -> client::Run<'_> {
-        let recoverable = self.is_recoverable();
-        let recovery = Recovery {
-            recoverable,
-            connection_requirements: recoverable.then_some(&self.attempt.connections),
-            successor_run_id: self.successor,
-            resumed_from: self.attempt.resumed_from,
-        };
-        client::Run {
-            label: self.attempt.label(dialect),
-            current_part_id: dialect.has_parts().then_some(last),
-            at_cursor: self.attempt.identity(dialect).part_cursor(self.head),
-            status: (&self.state).into(),
-            workspace_recovery: (recovery != Recovery::default()).then_some(recovery),
-        }
-    }
-
-    /// For a hosted target's HTTP routes, whose answers are short.
-    pub fn hosted_view(mut self, dialect: Dialect, last: RunId, text_bytes: usize) -> serde_json::Value {
-        self.state = self.state.abridged(text_bytes);
-        serde_json::json!(self.view(dialect, last))
     }
 
     pub(super) fn from_row(row: AnyRow) -> anyhow::Result<Self> {

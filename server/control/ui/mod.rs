@@ -25,7 +25,7 @@ use axum::response::{Html, IntoResponse, Redirect, Response};
 use axum::routing::{get, post};
 
 pub use self::assets::assets;
-pub use self::team::{open_team_pages, team_pages};
+pub use self::team::{public_team_pages, team_pages};
 use crate::web::{ApiError, AppState, RequestContext};
 
 /// No inline script or style, nothing from other origins, and markup only through the one policy in `page.js`.

@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use axum::http::HeaderMap;
 
-/// For IPv6 it is the /64 network, all of which one machine can use.
+/// For IPv6 this is the /64 network, since one machine can use all of its addresses.
 #[derive(Clone, Copy)]
 pub struct ClientAddress(pub IpAddr);
 

@@ -7,7 +7,7 @@ use axum::http::HeaderMap;
 use axum::http::header::USER_AGENT;
 use zeroshot_protocol::dialect::{Dialects, Rule, Version};
 
-/// Anyone can claim a version.
+/// Bounds the set, since a caller can claim any version.
 const MAX_LOGGED_VERSIONS: usize = 100;
 
 pub struct Clients {
@@ -22,8 +22,8 @@ impl Clients {
 
     pub fn rule_for(&self, headers: &HeaderMap) -> &Rule {
         let version = headers.get(USER_AGENT).and_then(|agent| Version::of_user_agent(agent.to_str().ok()?));
-        let (rule, mut seen) =
-            (self.dialects.rule_for(version), self.seen.lock().unwrap_or_else(PoisonError::into_inner));
+        let rule = self.dialects.rule_for(version);
+        let mut seen = self.seen.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(version) = version
             && seen.len() < MAX_LOGGED_VERSIONS
             && seen.insert(version)

@@ -3,7 +3,7 @@
 use axum::http::HeaderMap;
 use axum::http::header::COOKIE;
 
-use super::Origin;
+use crate::config::Origin;
 use crate::team::{DEVICE_COOKIE_LIFE, Kind};
 
 #[derive(Clone, Copy)]
@@ -21,7 +21,7 @@ impl Cookie {
         cookies.find(|(name, _)| *name == wanted).map(|(_, value)| value)
     }
 
-    /// For `Set-Cookie`. An empty value removes it.
+    /// The value for `Set-Cookie`. An empty `value` removes the cookie.
     pub fn header(self, origin: &Origin, value: &str) -> String {
         let age = match self {
             _ if value.is_empty() => 0,
@@ -32,7 +32,7 @@ impl Cookie {
         format!("{}={value}; Max-Age={age}; Path=/; HttpOnly; SameSite=Lax{secure}", self.name(origin))
     }
 
-    /// Browsers keep no cookies apart by port, so two tunnels would otherwise sign each other out.
+    /// The name includes the port. Browsers share cookies between ports, so two tunnels would sign each other out.
     fn name(self, origin: &Origin) -> String {
         let prefix = if origin.is_https() { "__Host-" } else { "" };
         match self {

@@ -1,4 +1,4 @@
-//! An HTTP refusal, in the one shape whose message the client shows.
+//! An HTTP error, in the only format from which the client shows the message.
 
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
@@ -27,12 +27,16 @@ impl ApiError {
     pub fn invalid(message: impl ToString) -> Self {
         Self::new(StatusCode::BAD_REQUEST, "request.invalid", message)
     }
+
+    pub fn unauthorized(message: &str) -> Self {
+        Self::new(StatusCode::UNAUTHORIZED, "unauthorized", message)
+    }
 }
 
 impl From<ServiceError> for ApiError {
-    fn from(denial: ServiceError) -> Self {
-        let (status, code) = match denial {
-            ServiceError::Refused(InvalidSubmission::Invalid(_)) => return Self::invalid(denial),
+    fn from(error: ServiceError) -> Self {
+        let (status, code) = match error {
+            ServiceError::Refused(InvalidSubmission::Invalid(_)) => return Self::invalid(error),
             ServiceError::Refused(InvalidSubmission::Rejected(_) | InvalidSubmission::Connections(_)) => {
                 (StatusCode::BAD_REQUEST, "run.rejected")
             }
@@ -43,7 +47,7 @@ impl From<ServiceError> for ApiError {
             ServiceError::Conflict(_) | ServiceError::IdInUse(_) => (StatusCode::CONFLICT, "request.conflict"),
             ServiceError::Unavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, "target.unavailable"),
         };
-        Self::new(status, code, denial)
+        Self::new(status, code, error)
     }
 }
 

@@ -1,4 +1,4 @@
-//! What handlers take from a request. Each is refused in our own way.
+//! Extractors that reject a request with an [`ApiError`].
 
 use std::sync::Arc;
 
@@ -9,11 +9,11 @@ use serde::de::DeserializeOwned;
 use zeroshot_protocol::dialect::Dialect;
 use zeroshot_protocol::json;
 
-use super::access::unauthorized;
-use super::{ApiError, AppState, Origin};
+use super::{ApiError, AppState};
+use crate::config::Origin;
 use crate::team::Caller;
 
-/// Who has come, and by which address.
+/// Who is calling, at which address of the server, and in which dialect.
 pub struct RequestContext {
     pub origin: Origin,
     pub caller: Caller,
@@ -24,8 +24,9 @@ impl FromRequestParts<Arc<AppState>> for RequestContext {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, app: &Arc<AppState>) -> Result<Self, ApiError> {
-        let known = parts.extensions.get().cloned().zip(parts.extensions.get().cloned());
-        let (origin, caller) = known.ok_or_else(|| unauthorized("this route is not open"))?;
+        let (Some(origin), Some(caller)) = (parts.extensions.get().cloned(), parts.extensions.get().cloned()) else {
+            return Err(ApiError::unauthorized("this route is not open"));
+        };
         Ok(Self { origin, caller, dialect: app.clients.rule_for(&parts.headers).dialect })
     }
 }
@@ -41,7 +42,7 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Params<T> {
     }
 }
 
-/// The value of a route's one parameter. A mistyped name must not quietly give another answer than was meant.
+/// The value of a route's only parameter. Any other is an error, so that a mistyped name is not silently ignored.
 pub fn only_param(query: Option<String>, wanted: &str) -> Result<Option<String>, String> {
     let mut found = None;
     for (name, value) in url::form_urlencoded::parse(query.unwrap_or_default().as_bytes()) {
@@ -64,7 +65,7 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for JsonBody<T> {
     }
 }
 
-/// [`super::body`] has taken it in, and kept to the limits.
+/// Needs no limit of its own, since [`super::body::buffer`] has already read the body.
 pub async fn text_of(body: Body) -> Result<String, ApiError> {
     let bytes = axum::body::to_bytes(body, usize::MAX).await.map_err(ApiError::invalid)?;
     let text = str::from_utf8(&bytes).map_err(|error| ApiError::invalid(format!("the body is not UTF-8: {error}")))?;

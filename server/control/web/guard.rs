@@ -1,4 +1,4 @@
-//! Whoever may submit a run may run code as the server's user. This keeps out web pages, and the runs themselves.
+//! Whoever may submit a run may run code as the server's user. The guard keeps out web pages, and the runs themselves.
 
 use std::sync::Arc;
 
@@ -8,11 +8,11 @@ use axum::http::{HeaderMap, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
 
-use super::error::ApiError;
 use super::peer::Peer;
-use super::{AppState, Origin};
+use super::{ApiError, AppState};
+use crate::config::Origin;
 
-/// Passes on the [`Origin`] that the client used, for handlers that give out addresses.
+/// Adds the [`Origin`] that the client used to the request's extensions, for handlers that return URLs.
 pub async fn guard(
     State(app): State<Arc<AppState>>,
     Extension(peer): Extension<Peer>,
@@ -24,11 +24,11 @@ pub async fn guard(
     }
     let rejected = |why| ApiError::new(StatusCode::FORBIDDEN, "origin_rejected", why);
     let origin = origin_of(request.headers(), app.public_origin.as_ref(), app.port).map_err(rejected)?;
-    let is_from_elsewhere = !matches!(header(request.headers(), "sec-fetch-site"), None | Some("same-origin" | "none"));
-    if is_from_elsewhere && !follows_a_link(&request) {
+    let is_cross_origin = !matches!(header(request.headers(), "sec-fetch-site"), None | Some("same-origin" | "none"));
+    if is_cross_origin && !is_page_navigation(&request) {
         return Err(rejected("a page on another site may not use this server".to_owned()));
     }
-    // A page can post any other type without the browser asking us first. OAuth has forms, but takes no cookie.
+    // A page can post any other type without a CORS preflight. The OAuth routes take forms, but no cookie.
     let needs_json = request.method() == Method::POST && !request.uri().path().starts_with("/oauth/");
     let media_type = header(request.headers(), "content-type").and_then(|text| text.split(';').next());
     if needs_json && !media_type.is_some_and(|name| name.trim().eq_ignore_ascii_case("application/json")) {
@@ -42,7 +42,7 @@ pub async fn guard(
 fn origin_of(headers: &HeaderMap, public: Option<&Origin>, port: u16) -> Result<Origin, String> {
     let host = header(headers, "host").unwrap_or_default();
     let loopback = Origin::parse(&format!("http://{host}")).filter(Origin::is_loopback);
-    // Some proxies put their upstream's address in `Host`, where a tunnel puts its own.
+    // Some proxies put their upstream's loopback address in `Host`, so only these headers tell them from a tunnel.
     let is_proxied = ["forwarded", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto"]
         .iter()
         .any(|name| headers.contains_key(*name));
@@ -71,7 +71,7 @@ fn origin_of(headers: &HeaderMap, public: Option<&Origin>, port: u16) -> Result<
 }
 
 /// People share links to runs. Opening a page changes nothing, and the site that had the link cannot read it.
-fn follows_a_link(request: &Request) -> bool {
+fn is_page_navigation(request: &Request) -> bool {
     let is_page = matches!(request.uri().path().split('/').nth(1), Some("" | "ui"));
     is_page && request.method().is_safe() && header(request.headers(), "sec-fetch-dest") == Some("document")
 }

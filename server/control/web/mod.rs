@@ -24,7 +24,6 @@ pub use self::extract::{JsonBody, Params, RequestContext, only_param, text_of};
 pub use self::run_profile::run_profile;
 pub use self::socket::{MISSED_PINGS, Upgrade, WebSocket};
 pub use self::state::AppState;
-pub use crate::config::Origin;
 
-/// It is the one route that takes a socket's token.
+/// The JSON-RPC socket, which is the only route that accepts a socket token.
 pub const SOCKET_PATH: &str = "/native-v2/oecp";

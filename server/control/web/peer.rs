@@ -1,4 +1,4 @@
-//! Tells a run's connections from the others: by their address, or by asking the kernel who is at the other end.
+//! Tells a run's connections from all others: by their address, or by asking the kernel who owns the peer's socket.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
@@ -27,9 +27,9 @@ pub struct PeerListener {
 }
 
 impl PeerListener {
-    /// `is_for_loopback` says that the API needs no credential, and has no address but loopback.
+    /// `is_for_loopback` means that the API needs no credential, and has no address but loopback.
     pub fn new(listener: TcpListener, placement: Arc<dyn Placement>, is_for_loopback: bool) -> anyhow::Result<Self> {
-        if is_told_by_socket(placement.isolation()) {
+        if needs_socket_lookup(placement.isolation()) {
             let address = listener.local_addr()?;
             find_socket(address, SocketAddr::new(address.ip(), 0))
                 .and_then(|owner| owner.ok_or(io::ErrorKind::NotFound.into()))
@@ -42,16 +42,16 @@ impl PeerListener {
     }
 
     pub async fn accept(&mut self) -> (TcpStream, Peer) {
-        let (stream, theirs) = Listener::accept(&mut self.listener).await;
+        let (stream, remote) = Listener::accept(&mut self.listener).await;
         let _ = stream.set_nodelay(true);
-        let address = theirs.ip().to_canonical();
+        let address = remote.ip().to_canonical();
         let isolation = self.placement.isolation();
         let peer = if self.placement.has_address(address) {
             RUN
         } else if self.refuses_neighbours && !is_on_own_subnet(address) {
             NEIGHBOUR
-        } else if is_told_by_socket(isolation) {
-            stream.local_addr().map_or(UNKNOWN, |ours| identify(theirs, ours, isolation))
+        } else if needs_socket_lookup(isolation) {
+            stream.local_addr().map_or(UNKNOWN, |local| identify(remote, local, isolation))
         } else {
             Peer::Allowed
         };
@@ -71,26 +71,26 @@ fn is_on_own_subnet(address: IpAddr) -> bool {
         IpAddr::V4(_) => socket.as_sockaddr_in().map(|socket| IpAddr::from(socket.ip())),
         IpAddr::V6(_) => socket.as_sockaddr_in6().map(|socket| IpAddr::from(socket.ip())),
     };
-    // A network can be attached at any time. The kernel answers from its memory, so this does not wait.
+    // A network can be attached at any time. The kernel answers from its memory, so this does not block.
     let interfaces = getifaddrs().into_iter().flatten();
     let mut subnets = interfaces.filter_map(|own| IpNet::with_netmask(ip_of(own.address?)?, ip_of(own.netmask?)?).ok());
     subnets.any(|subnet| subnet.contains(&address))
 }
 
-fn is_told_by_socket(isolation: Isolation) -> bool {
+fn needs_socket_lookup(isolation: Isolation) -> bool {
     matches!(isolation, Isolation::User | Isolation::Sandbox)
 }
 
-fn identify(theirs: SocketAddr, ours: SocketAddr, isolation: Isolation) -> Peer {
-    let [theirs, ours] = [theirs, ours].map(|mut address| {
+fn identify(remote: SocketAddr, local: SocketAddr, isolation: Isolation) -> Peer {
+    let [remote, local] = [remote, local].map(|mut address| {
         address.set_ip(address.ip().to_canonical());
         address
     });
-    let mut any_port = theirs;
+    let mut any_port = remote;
     any_port.set_port(0);
     // Only an address of another machine cannot be bound here.
     let is_remote = || UdpSocket::bind(any_port).is_err_and(|error| error.kind() == io::ErrorKind::AddrNotAvailable);
-    match find_socket(theirs, ours) {
+    match find_socket(remote, local) {
         Ok(Some(socket)) if socket.is_from_sandbox => RUN,
         Ok(Some(socket)) if matches!(isolation, Isolation::User) && is_run_user(socket.user) => RUN,
         Ok(Some(_)) => Peer::Allowed,
@@ -111,12 +111,12 @@ mod tests {
     #[test]
     fn knows_the_owner_of_an_open_connection_and_refuses_a_closed_one() {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let ours = listener.local_addr().unwrap();
-        let client = TcpStream::connect(ours).unwrap();
-        let (_accepted, theirs) = listener.accept().unwrap();
-        assert_eq!(find_socket(theirs, ours).unwrap().unwrap().user, geteuid().as_raw());
-        assert!(matches!(identify(theirs, ours, Isolation::Sandbox), Peer::Allowed));
+        let local = listener.local_addr().unwrap();
+        let client = TcpStream::connect(local).unwrap();
+        let (_accepted, remote) = listener.accept().unwrap();
+        assert_eq!(find_socket(remote, local).unwrap().unwrap().user, geteuid().as_raw());
+        assert!(matches!(identify(remote, local, Isolation::Sandbox), Peer::Allowed));
         drop(client);
-        assert!(matches!(identify(theirs, ours, Isolation::User), Peer::Refused(_)));
+        assert!(matches!(identify(remote, local, Isolation::User), Peer::Refused(_)));
     }
 }

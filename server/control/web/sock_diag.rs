@@ -21,7 +21,7 @@ pub struct Socket {
 }
 
 /// The open socket at `local` that is connected to `remote`, or that listens if the port of `remote` is 0.
-/// The kernel answers within the call that asks, so this does not wait.
+/// The kernel answers during the `send`, so this does not block.
 pub fn find_socket(local: SocketAddr, remote: SocketAddr) -> io::Result<Option<Socket>> {
     let request = InetRequest {
         family: if local.is_ipv4() { AF_INET } else { AF_INET6 },

@@ -27,8 +27,9 @@ pub const MISSED_PINGS: u32 = 15;
 const MAX_MESSAGE_BYTES: usize = 1 << 20;
 const UNCOUNTED_BYTES: usize = 32 << 10;
 
-/// For all the long messages that sockets have been sent. A socket keeps its buffer, and so its share, until it closes.
-static ROOM: Semaphore = Semaphore::const_new(32 << 20);
+/// Bounds the memory for long incoming messages on all sockets together. A socket keeps its buffer until it closes, and
+/// so keeps its permits too.
+static MEMORY_BUDGET: Semaphore = Semaphore::const_new(32 << 20);
 
 type Observer = Box<dyn FnMut(&[u8]) + Send>;
 pub type WebSocket = WebSocketStream<InspectReader<InspectWriter<TokioIo<Upgraded>, Observer>, Observer>>;
@@ -37,8 +38,8 @@ pub struct Upgrade {
     response: Response,
     connection: OnUpgrade,
     sockets: TaskTracker,
-    /// Ends when the caller may no longer have the socket.
-    dismissal: BoxFuture<'static, ()>,
+    /// Completes when the caller's credential is no longer valid.
+    revoked: BoxFuture<'static, ()>,
 }
 
 impl FromRequest<Arc<AppState>> for Upgrade {
@@ -46,11 +47,11 @@ impl FromRequest<Arc<AppState>> for Upgrade {
 
     async fn from_request(mut request: Request, app: &Arc<AppState>) -> Result<Self, ApiError> {
         let response = create_response_with_body(&request, Body::empty).map_err(ApiError::invalid)?;
-        let dismissal = match request.extensions().get().and_then(Caller::principal) {
+        let revoked = match request.extensions().get().and_then(Caller::principal) {
             Some(principal) => app.team()?.dismissal(principal.clone()).boxed(),
             None => std::future::pending().boxed(),
         };
-        Ok(Self { response, connection: hyper::upgrade::on(&mut request), sockets: app.sockets.clone(), dismissal })
+        Ok(Self { response, connection: hyper::upgrade::on(&mut request), sockets: app.sockets.clone(), revoked })
     }
 }
 
@@ -65,7 +66,7 @@ impl Upgrade {
                 let socket = WebSocket::from_raw_socket(connection, Role::Server, Some(config)).await;
                 tokio::select! {
                     () = serve(socket) => {}
-                    () = self.dismissal => {}
+                    () = self.revoked => {}
                     () = overflow.cancelled() => {}
                 }
             }
@@ -74,18 +75,25 @@ impl Upgrade {
     }
 }
 
-/// Charges a socket for what it sends without having been answered. The token tells when there is no room left.
+/// Takes permits for the bytes that a socket has received since it last sent any. Returns the observers of reads and
+/// of writes, and a token that is cancelled when the budget is exhausted.
 fn meter() -> (Observer, Observer, CancellationToken) {
-    let (unanswered, overflow) = (Arc::new(AtomicUsize::new(0)), CancellationToken::new());
-    let (answered, on_overflow, mut share) = (unanswered.clone(), overflow.clone(), ROOM.try_acquire_many(0).ok());
+    let unanswered = Arc::new(AtomicUsize::new(0));
+    let writes: Observer = Box::new({
+        let unanswered = unanswered.clone();
+        move |_| unanswered.store(0, Relaxed)
+    });
+    let overflow = CancellationToken::new();
+    let on_overflow = overflow.clone();
+    let mut permits = MEMORY_BUDGET.try_acquire_many(0).ok();
     let reads = move |bytes: &[u8]| {
-        let Some(share) = &mut share else { return };
+        let Some(permits) = &mut permits else { return };
         // A buffer holds a message and a frame at most.
         let needed = (unanswered.fetch_add(bytes.len(), Relaxed) + bytes.len()).min(2 * MAX_MESSAGE_BYTES);
-        match ROOM.try_acquire_many(needed.saturating_sub(UNCOUNTED_BYTES + share.num_permits()) as u32) {
-            Ok(more) => share.merge(more),
+        match MEMORY_BUDGET.try_acquire_many(needed.saturating_sub(UNCOUNTED_BYTES + permits.num_permits()) as u32) {
+            Ok(more) => permits.merge(more),
             Err(_) => on_overflow.cancel(),
         }
     };
-    (Box::new(reads), Box::new(move |_| answered.store(0, Relaxed)), overflow)
+    (Box::new(reads), writes, overflow)
 }

@@ -1,4 +1,4 @@
-//! What every handler can reach.
+//! The state that all handlers share.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

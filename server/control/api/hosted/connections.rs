@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use zeroshot_protocol::secrets::Secret;
 
-use super::{MAX_ANSWER_BYTES, as_many_as_fit};
+use super::{MAX_RESPONSE_BYTES, as_many_as_fit};
 use crate::team::{Caller, Scope};
 use crate::web::{ApiError, AppState, JsonBody};
 
@@ -28,7 +28,7 @@ pub async fn list(
         None => Vec::new(),
     };
     let summaries = stored.iter().map(|(key, fields)| summary(key, scope, fields));
-    Ok(Json(json!({"connections": as_many_as_fit(summaries, MAX_ANSWER_BYTES)})))
+    Ok(Json(json!({"connections": as_many_as_fit(summaries, MAX_RESPONSE_BYTES)})))
 }
 
 #[derive(Deserialize)]

@@ -1,4 +1,4 @@
-//! `zeroshot target login`: the OAuth device flow, in the strict form that the client takes.
+//! `zeroshot target login`: the OAuth device flow, in the strict form that the client expects.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -10,10 +10,10 @@ use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use serde_json::{Value, json};
 
+use crate::config::Origin;
 use crate::store::{Owner, now};
 use crate::team::{Caller, DEVICE_LIFE, Kind, Poll, audit};
-use crate::web::access::unauthorized;
-use crate::web::{ApiError, AppState, Origin, text_of};
+use crate::web::{ApiError, AppState, text_of};
 
 pub const DEVICE_GRANT: &str = "urn:ietf:params:oauth:grant-type:device_code";
 
@@ -42,16 +42,17 @@ pub async fn device(
 }
 
 pub async fn token(State(app): State<Arc<AppState>>, body: Body) -> Result<Response, ApiError> {
-    let (team, form) = (app.team()?, form_of(body).await?);
+    let team = app.team()?;
+    let form = form_of(body).await?;
     let field = |name: &str| form.get(name).map_or("", String::as_str);
     let oauth_error = |error: &str| Ok((StatusCode::BAD_REQUEST, Json(json!({"error": error}))).into_response());
     let login = match field("grant_type") {
-        // It is not rotated: the client would lose it if its next call failed.
+        // The refresh token is not rotated: the client would lose it if its next call failed.
         "refresh_token" => field("refresh_token").to_owned(),
         DEVICE_GRANT => match team.devices.poll(field("device_code")) {
             Poll::Approved(approver) => {
                 let login = team.grant(Kind::Login, &approver.owner).await?;
-                // They may have been shut out since.
+                // The approver's credential may have been revoked since the approval.
                 if team.ledger.principal(&approver.hash).await?.is_none() {
                     return oauth_error("access_denied");
                 }
@@ -64,8 +65,9 @@ pub async fn token(State(app): State<Arc<AppState>>, body: Body) -> Result<Respo
         _ => return oauth_error("unsupported_grant_type"),
     };
     let found = team.identify(&login, &[Kind::Login]).await?;
-    let (principal, _) =
-        found.ok_or_else(|| unauthorized("the login has expired or was ended; run `zeroshot target login` again"))?;
+    let (principal, _) = found.ok_or_else(|| {
+        ApiError::unauthorized("the login has expired or was ended; run `zeroshot target login` again")
+    })?;
     let answer = json!({
         "access_token": team.derive(Kind::Access, &principal, ""),
         "refresh_token": login,
@@ -77,9 +79,10 @@ pub async fn token(State(app): State<Arc<AppState>>, body: Body) -> Result<Respo
     Ok(Json(answer).into_response())
 }
 
-/// As RFC 7009 has it, an unknown token is no error.
+/// An unknown token is not an error (RFC 7009).
 pub async fn revoke(State(app): State<Arc<AppState>>, body: Body) -> Result<StatusCode, ApiError> {
-    let (team, token) = (app.team()?, form_of(body).await?.remove("token").unwrap_or_default());
+    let team = app.team()?;
+    let token = form_of(body).await?.remove("token").unwrap_or_default();
     if let Some((principal, _)) = team.identify(&token, &[Kind::Login, Kind::Access]).await? {
         team.ledger.revoke(&principal.credential).await?;
         audit(&team.ledger, &Caller::Known(principal), "ended a login of the client", "").await;

@@ -12,15 +12,16 @@ use axum::routing::{delete, get, post};
 use axum::{Extension, Json, Router};
 use serde_json::{Value, json};
 
+use crate::config::Origin;
 use crate::store::Owner;
 use crate::team::Caller;
-use crate::web::{AppState, Origin};
+use crate::web::AppState;
 
-/// The client takes no longer response, and no longer line of a stream.
-const MAX_ANSWER_BYTES: usize = 64 << 10;
+/// The client accepts no longer response, and no longer line of a stream.
+const MAX_RESPONSE_BYTES: usize = 64 << 10;
 
 /// For callers who have no credential yet.
-pub fn open_routes() -> Router<Arc<AppState>> {
+pub fn public_routes() -> Router<Arc<AppState>> {
     Router::new()
         .route("/.well-known/oauth-authorization-server", get(login::metadata))
         .route("/oauth/device", post(login::device))
@@ -57,7 +58,7 @@ pub fn routes() -> Router<Arc<AppState>> {
         .route("/api/delegations/{id}/keys/{key}", delete(delegations::revoke))
 }
 
-/// Turns a direct target's discovery into a hosted one's. The mix of spellings is the client's.
+/// Turns a direct target's discovery into a hosted one's. The client expects this mix of camelCase and snake_case.
 pub fn extend(discovery: &mut Value, origin: &Origin, runs_kind: &str) {
     let base = origin.to_string();
     discovery["authentication"] = "hosted_oauth".into();
@@ -108,8 +109,16 @@ async fn identity(Extension(caller): Extension<Caller>) -> Json<Value> {
     Json(json!({"owner": caller.owner().map(Owner::scope)}))
 }
 
-/// The first of `items`, leaving room for the few bytes around their list.
+/// Returns the first of `items` that fit in `bytes` as JSON, leaving 100 bytes for the object around their list.
 fn as_many_as_fit(items: impl Iterator<Item = Value>, bytes: usize) -> Vec<Value> {
-    let mut room = bytes - 100;
-    items.take_while(|item| room.checked_sub(item.to_string().len() + 1).map(|left| room = left).is_some()).collect()
+    let mut fitting = Vec::new();
+    let mut used = 100;
+    for item in items {
+        used += item.to_string().len() + 1;
+        if used > bytes {
+            break;
+        }
+        fitting.push(item);
+    }
+    fitting
 }

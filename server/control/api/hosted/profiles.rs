@@ -1,4 +1,4 @@
-//! `zeroshot profile` and `run --profile`. They share the profiles of the pages.
+//! `zeroshot profile` and `run --profile`. They use the same profiles as the pages.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::{MAX_ANSWER_BYTES, as_many_as_fit};
+use super::{MAX_RESPONSE_BYTES, as_many_as_fit};
 use crate::api::submit::receipt;
 use crate::profiles::{Draft, Profiles};
 use crate::store::{Expected, Profile};
@@ -19,12 +19,12 @@ use crate::web::{ApiError, AppState, JsonBody, RequestContext, run_profile};
 type Answer = Result<Json<Value>, ApiError>;
 
 #[derive(Deserialize)]
-pub struct Which {
+pub struct ProfileRef {
     scope: Scope,
     name: Option<String>,
 }
 
-impl Which {
+impl ProfileRef {
     fn name(&self) -> &str {
         self.name.as_deref().unwrap_or_default()
     }
@@ -33,19 +33,19 @@ impl Which {
 pub async fn list(
     State(app): State<Arc<AppState>>,
     Extension(caller): Extension<Caller>,
-    JsonBody(which): JsonBody<Which>,
+    JsonBody(profile_ref): JsonBody<ProfileRef>,
 ) -> Answer {
-    let mut all = Profiles::of(&app.runs.ledger, &caller).list(which.scope).await?;
+    let mut all = Profiles::of(&app.runs.ledger, &caller).list(profile_ref.scope).await?;
     all.sort_by_key(|profile| !profile.is_default);
-    Ok(Json(json!({"profiles": as_many_as_fit(all.iter().map(summary), MAX_ANSWER_BYTES)})))
+    Ok(Json(json!({"profiles": as_many_as_fit(all.iter().map(summary), MAX_RESPONSE_BYTES)})))
 }
 
 pub async fn show(
     State(app): State<Arc<AppState>>,
     Extension(caller): Extension<Caller>,
-    JsonBody(which): JsonBody<Which>,
+    JsonBody(profile_ref): JsonBody<ProfileRef>,
 ) -> Answer {
-    Ok(Json(in_full(&Profiles::of(&app.runs.ledger, &caller).find(which.scope, which.name()).await?)?))
+    Ok(Json(details(&Profiles::of(&app.runs.ledger, &caller).find(profile_ref.scope, profile_ref.name()).await?)?))
 }
 
 #[derive(Deserialize)]
@@ -71,24 +71,26 @@ pub async fn set(
     if set.set_default {
         profiles.set_default(set.scope, Some(&set.name)).await?;
     }
-    Ok(Json(json!({"profile": in_full(&profiles.find(set.scope, &set.name).await?)?})))
+    Ok(Json(json!({"profile": details(&profiles.find(set.scope, &set.name).await?)?})))
 }
 
 pub async fn delete(
     State(app): State<Arc<AppState>>,
     Extension(caller): Extension<Caller>,
-    JsonBody(which): JsonBody<Which>,
+    JsonBody(profile_ref): JsonBody<ProfileRef>,
 ) -> Answer {
-    Ok(Json(json!({"deleted": Profiles::of(&app.runs.ledger, &caller).delete(which.scope, which.name(), None).await?})))
+    Ok(Json(
+        json!({"deleted": Profiles::of(&app.runs.ledger, &caller).delete(profile_ref.scope, profile_ref.name(), None).await?}),
+    ))
 }
 
 pub async fn default(
     State(app): State<Arc<AppState>>,
     Extension(caller): Extension<Caller>,
-    JsonBody(which): JsonBody<Which>,
+    JsonBody(profile_ref): JsonBody<ProfileRef>,
 ) -> Answer {
-    Profiles::of(&app.runs.ledger, &caller).set_default(which.scope, which.name.as_deref()).await?;
-    Ok(Json(json!({"scope": which.scope, "name": which.name})))
+    Profiles::of(&app.runs.ledger, &caller).set_default(profile_ref.scope, profile_ref.name.as_deref()).await?;
+    Ok(Json(json!({"scope": profile_ref.scope, "name": profile_ref.name})))
 }
 
 /// A request to run, and its submission's fields, side by side.
@@ -100,7 +102,8 @@ pub async fn run(
     JsonBody(mut fields): JsonBody<Fields>,
 ) -> Answer {
     let which = fields.remove("profile").ok_or_else(|| ApiError::invalid("request: missing field `profile`"))?;
-    let which: Which = zeroshot_protocol::json::parse("request.profile", which.get()).map_err(ApiError::invalid)?;
+    let which: ProfileRef =
+        zeroshot_protocol::json::parse("request.profile", which.get()).map_err(ApiError::invalid)?;
     let profile = Profiles::of(&app.runs.ledger, &context.caller).find(which.scope, which.name()).await?;
     let dialect = context.dialect;
     let run = run_profile(&app, context, profile, fields).await?;
@@ -112,9 +115,9 @@ fn summary(profile: &Profile) -> Value {
     json!({"id": id, "name": profile.name, "scope": profile.owner.scope(), "isDefault": profile.is_default})
 }
 
-fn in_full(profile: &Profile) -> anyhow::Result<Value> {
-    let mut whole = summary(profile);
-    whole["graph"] = serde_json::from_str(&profile.graph)?;
-    whole["runtime"] = serde_json::from_str(&profile.runtime)?;
-    Ok(whole)
+fn details(profile: &Profile) -> anyhow::Result<Value> {
+    let mut details = summary(profile);
+    details["graph"] = serde_json::from_str(&profile.graph)?;
+    details["runtime"] = serde_json::from_str(&profile.runtime)?;
+    Ok(details)
 }

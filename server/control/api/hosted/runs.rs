@@ -1,9 +1,8 @@
-//! Runs over plain HTTP. All but the list and the export are the socket's methods in another envelope.
+//! Runs over plain HTTP. All but the list and the export call the same methods as the JSON-RPC socket.
 
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use anyhow::Context;
 use axum::body::Body;
 use axum::extract::{FromRequestParts, Path, State};
 use axum::http::header::CONTENT_TYPE;
@@ -12,128 +11,148 @@ use axum::response::{IntoResponse, Response};
 use axum::{Json, RequestPartsExt};
 use futures_util::stream;
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{MAX_ANSWER_BYTES, as_many_as_fit};
-use crate::api::rpc::{Call, Framing, Outbox, Session, Subject};
+use super::{MAX_RESPONSE_BYTES, as_many_as_fit};
+use crate::api::rpc::params::NoParams;
+use crate::api::rpc::runs::RunStatus;
+use crate::api::rpc::streams::Feed;
+use crate::api::rpc::{self, Framing, Outbox, RunRef, STATUS_BYTES, Session, Subscription};
+use crate::api::views;
 use crate::body_writer::ArchiveFormat;
 use crate::web::{ApiError, AppState, JsonBody, Params, RequestContext};
 
-/// More would not fit.
+/// More would not fit in a response.
 const MAX_LISTED_RUNS: usize = 300;
-/// For each run's status, in a list.
-const LISTED_TEXT_BYTES: usize = 1200;
+/// The limit for each run's status in a list.
+const LISTED_STATUS_BYTES: usize = 1200;
 
-/// The newest that fit, oldest first. The client knows no paging.
+/// Lists the most recently admitted runs that fit, oldest first. The client does not support paging.
 pub async fn list(
     State(app): State<Arc<AppState>>,
     RequestContext { dialect, .. }: RequestContext,
 ) -> Result<Json<Value>, ApiError> {
-    let mut newest = app.runs.ledger.runs_below(None, MAX_LISTED_RUNS).await?;
-    newest.retain(|run| run.is_listed_in(dialect));
+    let mut newest = app.runs.ledger.runs_before(None, MAX_LISTED_RUNS).await?;
+    newest.retain(|run| views::is_listed(run, dialect));
     if dialect.has_parts() {
         for run in &mut newest {
             app.runs.ledger.add_earlier_tokens(run).await?;
         }
     }
-    let views = newest.into_iter().map(|run| {
+    let entries = newest.into_iter().map(|run| {
         let id = run.attempt.id();
-        run.hosted_view(dialect, id, LISTED_TEXT_BYTES)
+        views::abridged_run(run, dialect, id, LISTED_STATUS_BYTES)
     });
-    let mut runs = as_many_as_fit(views, MAX_ANSWER_BYTES);
+    let mut runs = as_many_as_fit(entries, MAX_RESPONSE_BYTES);
     runs.reverse();
     Ok(Json(json!({"runs": runs})))
 }
 
 /// A request about the run in its path.
-pub struct About {
+pub struct RunRequest {
     app: Arc<AppState>,
-    context: RequestContext,
+    session: Session,
     run: String,
     part: Option<String>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Selected {
+struct PartQuery {
     part_id: Option<String>,
 }
 
-impl FromRequestParts<Arc<AppState>> for About {
+impl FromRequestParts<Arc<AppState>> for RunRequest {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, app: &Arc<AppState>) -> Result<Self, ApiError> {
         let Path(run) = parts.extract().await.map_err(ApiError::invalid)?;
-        let Params(Selected { part_id: part }) = parts.extract().await?;
-        Ok(Self { app: app.clone(), context: parts.extract_with_state(app).await?, run, part })
+        let Params(PartQuery { part_id: part }) = parts.extract().await?;
+        let session = Session::new(app.runs.clone(), parts.extract_with_state(app).await?, None);
+        Ok(Self { app: app.clone(), session, run, part })
     }
 }
 
-impl About {
-    /// The method's result is the answer, or if it subscribes, its events are.
-    async fn call(self, method: &'static str, mut params: Value) -> Result<Response, ApiError> {
+impl RunRequest {
+    /// Adds the run and the part from the URL to `params`, and parses them as the socket does.
+    fn parse<T: DeserializeOwned>(&self, mut params: Value) -> Result<(RunRef, T), ApiError> {
         let Some(fields) = params.as_object_mut() else { return Err(ApiError::invalid("the body must be an object")) };
         if fields.insert("runId".to_owned(), json!(self.run)).is_some_and(|other| other != self.run) {
             return Err(ApiError::invalid("the path and the body name different runs"));
         }
-        fields.extend(self.part.map(|part| ("partId".to_owned(), part.into())));
-        let (outbox, mut outgoing) = Outbox::new(Framing::Lines);
-        let session = Arc::new(Session::new(self.app.runs.clone(), self.context, None));
-        let call = Call { session, outbox, id: Value::Null, subscription: "subscription-1".to_owned() };
-        let calling = AbortOnDropHandle::new(tokio::spawn(async move { call.dispatch(method, params).await }));
-        let Some(result) = outgoing.recv().await else {
-            calling.await.context("the call was cut short")??;
-            return Err(anyhow::anyhow!("{method} gave no answer").into());
-        };
-        if !matches!(method, "run/watch" | "run/logs") {
-            return Ok(([(CONTENT_TYPE, "application/json")], result.concat()).into_response());
+        if let Some(part) = &self.part {
+            fields.insert("partId".to_owned(), json!(part));
         }
-        let silence = self.app.ping_interval;
-        let lines = stream::unfold((outgoing, calling), move |(mut outgoing, calling)| async move {
-            // There is no frame for a heartbeat, but the client passes over a space.
-            let text = match tokio::time::timeout(silence, outgoing.recv()).await {
-                Ok(frames) => frames?.concat(),
+        Ok(rpc::params::for_run(params, self.session.dialect())?)
+    }
+
+    /// Responds with one line for each event of `feed`.
+    fn stream(self, feed: Feed) -> Response {
+        let (outbox, outgoing) = Outbox::new(Framing::Lines);
+        let session = self.session;
+        let sender = AbortOnDropHandle::new(tokio::spawn(async move {
+            feed.send(&session, Subscription::new("subscription-1", &outbox)).await;
+        }));
+        let ping_interval = self.app.ping_interval;
+        let lines = stream::unfold((outgoing, sender), move |(mut outgoing, sender)| async move {
+            // The protocol has no heartbeat, but the client ignores a space.
+            let text = match tokio::time::timeout(ping_interval, outgoing.recv()).await {
+                Ok(messages) => messages?.concat(),
                 Err(_) => " ".to_owned(),
             };
-            Some((Ok::<_, Infallible>(text), (outgoing, calling)))
+            Some((Ok::<_, Infallible>(text), (outgoing, sender)))
         });
-        Ok(([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines)).into_response())
+        ([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines)).into_response()
     }
 }
 
-pub async fn status(about: About) -> Result<Response, ApiError> {
-    about.call("run/status", json!({})).await
+fn status_response(RunStatus { run, dialect, last }: RunStatus) -> Json<Value> {
+    Json(views::abridged_run(run, dialect, last, STATUS_BYTES))
 }
 
-pub async fn force(about: About, JsonBody(params): JsonBody<Value>) -> Result<Response, ApiError> {
-    about.call("run/force", params).await
+pub async fn status(request: RunRequest) -> Result<Json<Value>, ApiError> {
+    let (run, NoParams {}) = request.parse(json!({}))?;
+    Ok(status_response(rpc::runs::status(&request.session, &run).await?))
+}
+
+pub async fn force(request: RunRequest, JsonBody(body): JsonBody<Value>) -> Result<Json<Value>, ApiError> {
+    let (run, NoParams {}) = request.parse(body)?;
+    Ok(status_response(rpc::runs::force(&request.session, &run).await?))
 }
 
 #[derive(Deserialize)]
-pub struct Start {
+pub struct StreamQuery {
     from_cursor: Option<String>,
     execution: Option<String>,
 }
 
-pub async fn watch(about: About, Params(start): Params<Start>) -> Result<Response, ApiError> {
-    about.call("run/watch", json!({"fromCursor": start.from_cursor})).await
+pub async fn watch(request: RunRequest, Params(query): Params<StreamQuery>) -> Result<Response, ApiError> {
+    let (run, params) = request.parse(json!({"fromCursor": query.from_cursor}))?;
+    let feed = rpc::streams::watch(&request.session, &run, params).await?;
+    Ok(request.stream(feed))
 }
 
-pub async fn logs(about: About, Params(start): Params<Start>) -> Result<Response, ApiError> {
-    about.call("run/logs", json!({"fromCursor": start.from_cursor, "execution": start.execution})).await
+pub async fn logs(request: RunRequest, Params(query): Params<StreamQuery>) -> Result<Response, ApiError> {
+    let (run, params) = request.parse(json!({"fromCursor": query.from_cursor, "execution": query.execution}))?;
+    let feed = rpc::streams::logs(&request.session, &run, params).await?;
+    Ok(request.stream(feed))
 }
 
-pub async fn resume(about: About, JsonBody(params): JsonBody<Value>) -> Result<Response, ApiError> {
-    about.call("run/resume", params).await
+pub async fn resume(request: RunRequest, JsonBody(body): JsonBody<Value>) -> Result<Json<Value>, ApiError> {
+    let (run, params) = request.parse(body)?;
+    Ok(Json(rpc::recovery::resume(&request.session, &run, params).await?))
 }
 
-pub async fn checkpoints(about: About, JsonBody(params): JsonBody<Value>) -> Result<Response, ApiError> {
-    about.call("run/checkpoints", params).await
+pub async fn checkpoints(request: RunRequest, JsonBody(body): JsonBody<Value>) -> Result<Json<Value>, ApiError> {
+    let (run, params) = request.parse(body)?;
+    Ok(Json(rpc::recovery::checkpoints(&request.session, &run, params).await?))
 }
 
-pub async fn discard(about: About, JsonBody(params): JsonBody<Value>) -> Result<Response, ApiError> {
-    about.call("run/discard_workspace", params).await
+pub async fn discard(request: RunRequest, JsonBody(body): JsonBody<Value>) -> Result<Json<Value>, ApiError> {
+    let (run, NoParams {}) = request.parse(body)?;
+    Ok(Json(rpc::recovery::discard_workspace(&request.session, &run).await?))
 }
 
 #[derive(Deserialize)]
@@ -144,14 +163,14 @@ pub struct Export {
     from_checkpoint: Option<String>,
 }
 
-pub async fn export(about: About, JsonBody(export): JsonBody<Export>) -> Result<Response, ApiError> {
-    if export.run_id != about.run {
+pub async fn export(request: RunRequest, JsonBody(export): JsonBody<Export>) -> Result<Response, ApiError> {
+    if export.run_id != request.run {
         return Err(ApiError::invalid("the path and the body name different runs"));
     }
-    let session = Session::new(about.app.runs.clone(), about.context, None);
-    let part = session.find(&Subject { run: about.run, part: export.part_id }).await?.attempt;
+    let RunRequest { app, session, run, .. } = request;
+    let part = session.find(&RunRef { run, part: export.part_id }).await?.attempt;
     session.caller.check_workspace_download(&part)?;
     let part = part.id().to_string();
-    let archive = about.app.runs.archive(&part, export.from_checkpoint.as_deref(), ArchiveFormat::Tar).await?;
+    let archive = app.runs.archive(&part, export.from_checkpoint.as_deref(), ArchiveFormat::Tar).await?;
     Ok(([(CONTENT_TYPE, "application/x-tar")], Body::from_stream(archive)).into_response())
 }

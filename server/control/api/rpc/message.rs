@@ -21,8 +21,9 @@ impl Incoming {
         let invalid = |message: &str| Error::new(-32600, None, message);
         let mut message: Value =
             serde_json::from_str(text).map_err(|error| Error::new(-32700, None, format!("not JSON: {error}")))?;
-        let (true, Some(method)) = (message["jsonrpc"] == "2.0", message["method"].as_str().map(String::from)) else {
-            return Err(invalid("a message is one JSON-RPC 2.0 object with a method"));
+        let method = match message["method"].as_str() {
+            Some(method) if message["jsonrpc"] == "2.0" => method.to_owned(),
+            _ => return Err(invalid("a message is one JSON-RPC 2.0 object with a method")),
         };
         match (message["id"].take(), method.as_str()) {
             (id, _) if id.is_string() || id.is_i64() || id.is_u64() => {
@@ -71,8 +72,8 @@ impl Error {
 }
 
 impl From<ServiceError> for Error {
-    fn from(denial: ServiceError) -> Self {
-        let name = match denial {
+    fn from(error: ServiceError) -> Self {
+        let name = match error {
             ServiceError::Forbidden(_) | ServiceError::TooMany(_) => "FORBIDDEN",
             ServiceError::Refused(InvalidSubmission::Connections(_)) | ServiceError::NoConnection(_) => {
                 "CONNECTION_UNAVAILABLE"
@@ -83,11 +84,11 @@ impl From<ServiceError> for Error {
             ServiceError::IdInUse(_) => "IDEMPOTENCY_REUSE",
             ServiceError::Unavailable(_) => "TARGET_UNAVAILABLE",
         };
-        Self::refused(name, denial)
+        Self::refused(name, error)
     }
 }
 
-/// Only the server's own faults take this way.
+/// For the server's own faults only.
 impl From<anyhow::Error> for Error {
     fn from(error: anyhow::Error) -> Self {
         tracing::error!("cannot answer a call: {error:#}");
@@ -97,7 +98,7 @@ impl From<anyhow::Error> for Error {
 
 impl From<Error> for ApiError {
     fn from(Error { message, data, .. }: Error) -> Self {
-        let denial = match data.as_ref().and_then(|data| data["code"].as_str()) {
+        let error = match data.as_ref().and_then(|data| data["code"].as_str()) {
             // Only with this code does the Python SDK raise its `RunNotFoundError`.
             Some("NOT_FOUND") => return Self::new(StatusCode::NOT_FOUND, "NOT_FOUND", message),
             Some("FORBIDDEN") => ServiceError::Forbidden(message),
@@ -107,45 +108,43 @@ impl From<Error> for ApiError {
             _ => ServiceError::invalid(message),
         };
         let details = data.and_then(|data| data.get("details").cloned()).map(Box::new);
-        Self { details, ..denial.into() }
+        Self { details, ..error.into() }
     }
 }
 
+/// How a subscription's events are wrapped.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Framing {
     JsonRpc,
-    /// For a hosted target's HTTP routes: a bare result, then one frame a line.
+    /// For a hosted target's HTTP routes: one JSON object on each line.
     Lines,
 }
 
 impl Framing {
-    pub fn result(self, id: &Value, result: &impl Serialize) -> String {
-        match self {
-            Self::JsonRpc => between(&format!(r#"{{"jsonrpc":"2.0","id":{id},"result":"#), result, "}"),
-            Self::Lines => between("", result, ""),
-        }
-    }
-
     pub fn event(self, params: &impl Serialize) -> String {
         match self {
-            Self::JsonRpc => between(r#"{"jsonrpc":"2.0","method":"event","params":"#, params, "}"),
-            Self::Lines => between(r#"{"type":"event","event":"#, params, "}\n"),
+            Self::JsonRpc => wrap_json(r#"{"jsonrpc":"2.0","method":"event","params":"#, params, "}"),
+            Self::Lines => wrap_json(r#"{"type":"event","event":"#, params, "}\n"),
         }
     }
 
     pub fn closed(self, params: &Value) -> String {
         match self {
-            Self::JsonRpc => between(r#"{"jsonrpc":"2.0","method":"subscription/closed","params":"#, params, "}"),
-            Self::Lines => between(r#"{"type":"closed","reason":"#, &params["reason"], "}\n"),
+            Self::JsonRpc => wrap_json(r#"{"jsonrpc":"2.0","method":"subscription/closed","params":"#, params, "}"),
+            Self::Lines => wrap_json(r#"{"type":"closed","reason":"#, &params["reason"], "}\n"),
         }
     }
 }
 
-fn between(before: &str, value: &impl Serialize, after: &str) -> String {
+pub fn result_message(id: &Value, result: &impl Serialize) -> String {
+    wrap_json(&format!(r#"{{"jsonrpc":"2.0","id":{id},"result":"#), result, "}")
+}
+
+fn wrap_json(before: &str, value: &impl Serialize, after: &str) -> String {
     [before, &serde_json::to_string(value).expect("replies have only string keys"), after].concat()
 }
 
-/// The way out to a peer. It is short, so a peer that does not read holds up only its own calls.
+/// The queue of messages to a peer. It is bounded, so a peer that does not read blocks only its own calls.
 #[derive(Clone)]
 pub struct Outbox {
     sender: mpsc::Sender<Vec<String>>,
@@ -158,13 +157,13 @@ impl Outbox {
         (Self { sender, framing }, receiver)
     }
 
-    /// Returns when all that was sent has been written: the writer takes a batch only after that.
-    pub async fn emptied(&self) {
+    /// Returns when all queued messages have been written. The writer takes the empty batch only after that.
+    pub async fn flush(&self) {
         self.send(Vec::new()).await;
         let _ = self.sender.reserve_many(self.sender.max_capacity()).await;
     }
 
-    /// When the peer has gone, the task that sends is aborted.
+    /// Ignores a closed queue, since the sending task is aborted when the peer has gone.
     pub async fn send(&self, messages: Vec<String>) {
         let _ = self.sender.send(messages).await;
     }

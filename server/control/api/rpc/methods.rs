@@ -1,33 +1,32 @@
-//! The JSON-RPC methods.
+//! Dispatches a JSON-RPC request to its method, and sends the result.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::to_raw_value;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 use zeroshot_protocol::dialect::Dialect;
 
-use super::message::{Error, Framing, Outbox};
-use super::session::{Session, Subject};
-use super::subscriptions::STATUS_BYTES;
+use super::message::{Error, Outbox, result_message};
+use super::params::{self, NoParams};
+use super::runs::RunStatus;
+use super::session::{RunRef, Session};
+use super::streams::Feed;
+use super::subscriptions::Subscription;
+use super::{recovery, runs, streams};
+use crate::api::views;
 
-/// After this, `run/force` answers with a run that is still stopping. Over HTTP, the client waits for 30 seconds.
-const FORCE_TIMEOUT: Duration = Duration::from_secs(25);
-/// The client takes a message of 64 MiB.
+/// The client accepts a message of up to 64 MiB.
 const MAX_LIST_BYTES: usize = 60 << 20;
+/// A longer list needs a permit of [`LONG_LISTS`].
 const SHORT_LIST_BYTES: usize = 1 << 20;
 const LIST_PAGE: usize = 500;
 
-/// Each is in memory until its peer has read it.
+/// Bounds the number of long lists, since each stays in memory until its peer has read it.
 static LONG_LISTS: Semaphore = Semaphore::const_new(2);
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct NoParams {}
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -39,8 +38,8 @@ pub struct Call {
     pub session: Arc<Session>,
     pub outbox: Outbox,
     pub id: Value,
-    /// The name that it gets if it is a subscription.
-    pub subscription: String,
+    /// Used only if the method subscribes.
+    pub subscription_id: String,
 }
 
 impl Call {
@@ -50,19 +49,47 @@ impl Call {
         }
     }
 
-    pub async fn dispatch(&self, method: &str, params: Value) -> Result<(), Error> {
+    async fn dispatch(&self, method: &str, params: Value) -> Result<(), Error> {
+        let session = &*self.session;
         match method {
-            "initialize" => self.initialize(parse(object(params)?)?).await,
-            "run/list" => self.list(parse(self.plain(params)?)?).await,
-            "run/status" => self.status(self.about_run(params)?).await,
-            "run/force" => self.force(self.about_run(params)?).await,
-            "run/watch" => self.watch(self.about_run(params)?).await,
-            "run/logs" => self.logs(self.about_run(params)?).await,
-            "run/attach" => self.attach(self.about_run(params)?).await,
-            "run/checkpoints" => self.checkpoints(self.about_run(params)?).await,
-            "run/resume" => self.resume(self.about_run(params)?).await,
-            "run/resume_requirements" => self.resume_requirements(self.about_run(params)?).await,
-            "run/discard_workspace" => self.discard_workspace(self.about_run(params)?).await,
+            "initialize" => self.initialize(params::parse(params::object(params)?)?).await,
+            "run/list" => self.list(params::parse(params::without_version(params, session.dialect())?)?).await,
+            "run/status" => {
+                let (run, NoParams {}) = self.run_params(params)?;
+                self.reply_with_status(runs::status(session, &run).await?).await
+            }
+            "run/force" => {
+                let (run, NoParams {}) = self.run_params(params)?;
+                self.reply_with_status(runs::force(session, &run).await?).await
+            }
+            "run/watch" => {
+                let (run, params) = self.run_params(params)?;
+                self.subscribe(streams::watch(session, &run, params).await?).await
+            }
+            "run/logs" => {
+                let (run, params) = self.run_params(params)?;
+                self.subscribe(streams::logs(session, &run, params).await?).await
+            }
+            "run/attach" => {
+                let (run, params) = self.run_params(params)?;
+                self.subscribe(streams::attach(session, &run, params).await?).await
+            }
+            "run/checkpoints" => {
+                let (run, params) = self.run_params(params)?;
+                self.reply(&recovery::checkpoints(session, &run, params).await?).await
+            }
+            "run/resume" => {
+                let (run, params) = self.run_params(params)?;
+                self.reply(&recovery::resume(session, &run, params).await?).await
+            }
+            "run/resume_requirements" => {
+                let (run, params) = self.run_params(params)?;
+                self.reply(&recovery::resume_requirements(session, &run, params).await?).await
+            }
+            "run/discard_workspace" => {
+                let (run, NoParams {}) = self.run_params(params)?;
+                self.reply(&recovery::discard_workspace(session, &run).await?).await
+            }
             "run/submit" => Err(Error::refused("RUN_CONFLICT", "runs are submitted over HTTP")),
             "plan" | "watch" | "logs" => {
                 Err(Error::refused("INVALID_PHASE", "this server has many runs; use the methods under run/"))
@@ -71,105 +98,87 @@ impl Call {
         }
     }
 
-    fn about_run<T: DeserializeOwned>(&self, params: Value) -> Result<(Subject, T), Error> {
-        let mut params = self.plain(params)?;
-        Ok((self.session.subject_in(&mut params)?, parse(params)?))
+    fn run_params<T: DeserializeOwned>(&self, params: Value) -> Result<(RunRef, T), Error> {
+        params::for_run(params, self.session.dialect())
     }
 
-    /// Some clients of 17 may offer parts in this way, and fall back on just this refusal.
-    fn plain(&self, params: Value) -> Result<Map<String, Value>, Error> {
-        let mut params = object(params)?;
-        if params.remove("protocolVersion").is_some() && !self.session.dialect().has_parts() {
-            return Err(Error::new(-32602, None, "params: unknown field `protocolVersion`"));
-        }
-        Ok(params)
-    }
-
-    /// Only libraries choose a dialect here. From a client of dialect B, it is the second half of that offer.
-    async fn initialize(&self, InitializeParams { protocol_version: asked }: InitializeParams) -> Result<(), Error> {
-        let own = self.session.dialect();
-        let mut offered = [own].into_iter().chain(Dialect::ALL.into_iter().filter(|_| own != Dialect::B));
-        let Some(dialect) = offered.find(|dialect| dialect.protocol_version() == asked) else {
+    /// Only libraries choose a dialect here. A client of dialect B that asks for another is offering to use parts, and
+    /// is refused so that it falls back, as in [`params::without_version`].
+    async fn initialize(
+        &self,
+        InitializeParams { protocol_version: requested }: InitializeParams,
+    ) -> Result<(), Error> {
+        let current = self.session.dialect();
+        let mut offered = [current].into_iter().chain(Dialect::ALL.into_iter().filter(|_| current != Dialect::B));
+        let Some(dialect) = offered.find(|dialect| dialect.protocol_version() == requested) else {
             let versions =
-                json!({"requestedProtocolVersion": asked, "supportedProtocolVersion": own.protocol_version()});
-            let message = format!("this socket speaks {}", own.protocol_version());
+                json!({"requestedProtocolVersion": requested, "supportedProtocolVersion": current.protocol_version()});
+            let message = format!("this socket speaks {}", current.protocol_version());
             return Err(Error::refused("UNSUPPORTED_PROTOCOL_VERSION", message).with_details(versions));
         };
         self.session.switch_to(dialect);
         self.reply(&json!({
-            "protocolVersion": asked,
+            "protocolVersion": requested,
             "capabilities": {"graphProfiles": ["openengine.graph.full/v1"], "logs": true, "agentAttach": true},
             "status": {"phase": "empty", "observedGeneration": null, "currentRunId": null, "atCursor": null},
         }))
         .await
     }
 
-    /// The newest that the client can take, oldest first.
+    /// Lists as many of the newest runs as the client can accept, oldest first.
     async fn list(&self, _: NoParams) -> Result<(), Error> {
         if !self.session.may_list() {
             return Err(Error::refused("FORBIDDEN", "this socket's token is for one run"));
         }
-        let (dialect, mut entries, mut room, mut before) = (self.session.dialect(), Vec::new(), MAX_LIST_BYTES, None);
-        let (_listing, mut turn) = (self.session.listing.lock().await, None);
+        let dialect = self.session.dialect();
         let ledger = &self.session.runs.ledger;
-        'all: loop {
+        let _listing = self.session.listing.lock().await;
+        let mut permit = None;
+        let mut entries = Vec::new();
+        let mut bytes = 0;
+        let mut before = None;
+        'pages: loop {
             let page = ledger.runs_before(before, LIST_PAGE).await?;
             let Some(last) = page.last() else { break };
             before = Some(last.number);
-            for mut run in page.into_iter().filter(|run| run.is_listed_in(dialect)) {
+            for mut run in page.into_iter().filter(|run| views::is_listed(run, dialect)) {
                 if dialect.has_parts() {
                     ledger.add_earlier_tokens(&mut run).await?;
                 }
-                let entry = to_raw_value(&run.view(dialect, run.attempt.id())).map_err(anyhow::Error::from)?;
-                let Some(left) = room.checked_sub(entry.get().len() + 1) else { break 'all };
-                room = left;
+                let entry = to_raw_value(&views::run(&run, dialect, run.attempt.id())).map_err(anyhow::Error::from)?;
+                bytes += entry.get().len() + 1;
+                if bytes > MAX_LIST_BYTES {
+                    break 'pages;
+                }
                 entries.push(entry);
             }
-            if turn.is_none() && MAX_LIST_BYTES - room > SHORT_LIST_BYTES {
-                turn = LONG_LISTS.acquire().await.ok();
+            if permit.is_none() && bytes > SHORT_LIST_BYTES {
+                permit = LONG_LISTS.acquire().await.ok();
             }
         }
         entries.reverse();
-        let answer = self.outbox.framing.result(&self.id, &BTreeMap::from([("runs", entries)]));
-        self.outbox.send(vec![answer]).await;
-        self.outbox.emptied().await;
+        // The entries are freed before the wait for the peer.
+        let message = result_message(&self.id, &BTreeMap::from([("runs", entries)]));
+        self.outbox.send(vec![message]).await;
+        self.outbox.flush().await;
         Ok(())
     }
 
-    async fn status(&self, (subject, _): (Subject, NoParams)) -> Result<(), Error> {
-        let (mut run, dialect) = (self.session.find(&subject).await?, self.session.dialect());
-        if dialect.has_parts() && subject.part.is_none() {
-            self.session.runs.ledger.add_earlier_tokens(&mut run).await?;
-        }
-        let last = match run.successor {
-            Some(_) => self.session.runs.last_attempt(run.attempt.chain).await?.attempt.id(),
-            None => run.attempt.id(),
-        };
-        match self.outbox.framing {
-            Framing::JsonRpc => self.reply(&run.view(dialect, last)).await,
-            Framing::Lines => self.reply(&run.hosted_view(dialect, last, STATUS_BYTES)).await,
-        }
-    }
-
-    async fn force(&self, (subject, none): (Subject, NoParams)) -> Result<(), Error> {
-        let run = self.session.find(&subject).await?;
-        self.session.check_is_current(&run).await?;
-        let id = self.session.runs.force(&self.session.caller, &run.attempt.id().to_string()).await?;
-        let _ = tokio::time::timeout(FORCE_TIMEOUT, self.session.runs.finished(id)).await;
-        self.status((subject, none)).await
-    }
-
-    pub(super) async fn reply(&self, result: &impl Serialize) -> Result<(), Error> {
-        self.outbox.send(vec![self.outbox.framing.result(&self.id, result)]).await;
+    /// Sends the call's result first, since it must reach the client before any event.
+    async fn subscribe(&self, feed: Feed) -> Result<(), Error> {
+        let mut result = feed.result(self.session.dialect());
+        result["subscriptionId"] = json!(self.subscription_id);
+        self.reply(&result).await?;
+        feed.send(&self.session, Subscription::new(&self.subscription_id, &self.outbox)).await;
         Ok(())
     }
-}
 
-fn object(params: Value) -> Result<Map<String, Value>, Error> {
-    let Value::Object(fields) = params else { return Err(Error::new(-32602, None, "params must be an object")) };
-    Ok(fields)
-}
+    async fn reply_with_status(&self, RunStatus { run, dialect, last }: RunStatus) -> Result<(), Error> {
+        self.reply(&views::run(&run, dialect, last)).await
+    }
 
-fn parse<T: DeserializeOwned>(params: Map<String, Value>) -> Result<T, Error> {
-    zeroshot_protocol::json::parse("params", &Value::from(params).to_string()).map_err(Error::bad_params)
+    async fn reply(&self, result: &impl Serialize) -> Result<(), Error> {
+        self.outbox.send(vec![result_message(&self.id, result)]).await;
+        Ok(())
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use serde_json::{Map, Value, json};
+use serde_json::json;
 use zeroshot_protocol::dialect::Dialect;
 
 use super::message::Error;
@@ -14,19 +14,19 @@ use crate::web::RequestContext;
 
 pub struct Session {
     pub runs: Arc<Runs>,
-    /// By which the client reached the server.
+    /// The origin by which the client reached the server.
     pub origin: String,
     pub caller: Caller,
-    /// `initialize` can change it.
+    /// The method `initialize` can change the dialect.
     dialect: Mutex<Dialect>,
-    /// The run that a hosted target's socket was opened for. An empty one allows no call about any run.
+    /// The run that a hosted target's socket was opened for. An empty string allows no call about any run.
     only_run: Option<String>,
-    /// Held while a list is made and read, so that one peer cannot take every turn.
+    /// Held while a list is made and read, so that one peer cannot take all permits for long lists.
     pub(super) listing: tokio::sync::Mutex<()>,
 }
 
-/// What a call names.
-pub struct Subject {
+/// The run that a call names, and perhaps one of its parts.
+pub struct RunRef {
     pub run: String,
     pub part: Option<String>,
 }
@@ -59,19 +59,8 @@ impl Session {
         self.only_run.as_ref().is_none_or(String::is_empty)
     }
 
-    /// Takes it out of a call's parameters.
-    pub(super) fn subject_in(&self, params: &mut Map<String, Value>) -> Result<Subject, Error> {
-        let mut text = |field: &str| match params.remove(field) {
-            Some(Value::String(text)) => Ok(Some(text)),
-            None | Some(Value::Null) => Ok(None),
-            Some(_) => Err(Error::bad_params(format!("params.{field}: expected a string"))),
-        };
-        let run = text("runId")?.ok_or_else(|| Error::bad_params("params: missing field `runId`"))?;
-        Ok(Subject { run, part: if self.dialect().has_parts() { text("partId")? } else { None } })
-    }
-
-    /// Where a run has parts, any part's ID names the run, and without a part that means its last one.
-    pub async fn find(&self, subject: &Subject) -> Result<StoredRun, ServiceError> {
+    /// In a dialect with parts, any part's ID names the whole run. If no part is given, this returns the last part.
+    pub async fn find(&self, subject: &RunRef) -> Result<StoredRun, ServiceError> {
         let named = self.runs.find(&subject.run).await?;
         let chain = named.attempt.chain;
         if let Some(only) = self.only_run.as_ref().filter(|only| **only != subject.run)
@@ -92,10 +81,11 @@ impl Session {
         }
     }
 
-    /// A command that names a part must not hit the run after someone else has resumed it.
+    /// A command that names a part must not affect the run after someone else has resumed that part.
     pub(super) async fn check_is_current(&self, run: &StoredRun) -> Result<(), Error> {
         if self.dialect().has_parts() && run.successor.is_some() {
-            let (id, current) = (run.attempt.id(), self.runs.last_attempt(run.attempt.chain).await?.attempt.id());
+            let id = run.attempt.id();
+            let current = self.runs.last_attempt(run.attempt.chain).await?.attempt.id();
             let conflict = ServiceError::Conflict(format!("part {id} has been resumed; the current part is {current}"));
             return Err(Error::from(conflict).with_details(json!({"currentPartId": current})));
         }

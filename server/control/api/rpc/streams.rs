@@ -1,15 +1,15 @@
-//! The JSON-RPC methods that subscribe: which attempts they read, and from where.
+//! The methods that subscribe: which attempts they read, and from where.
 
 use serde::Deserialize;
 use serde_json::{Value, json};
+use zeroshot_protocol::dialect::Dialect;
 use zeroshot_protocol::event::{Event, Usage};
 use zeroshot_protocol::ids::{Cursor, ExecutionRef, PartCursor};
 
 use super::message::Error;
-use super::methods::Call;
-use super::pace::{Pace, Start};
-use super::session::Subject;
+use super::session::{RunRef, Session};
 use super::subscriptions::{Part, Subscription};
+use crate::api::views;
 use crate::store::{Selection, StoredRun};
 
 #[derive(Deserialize)]
@@ -31,122 +31,132 @@ pub struct AttachParams {
     execution: String,
 }
 
-/// An attempt to read, and from where.
-type Leg = (StoredRun, Cursor);
+/// An attempt to read, and the cursor after which its events are sent.
+pub struct Segment {
+    run: StoredRun,
+    from: Cursor,
+}
 
-impl Call {
-    pub(super) async fn watch(&self, (subject, params): (Subject, WatchParams)) -> Result<(), Error> {
-        let legs = self.legs(&subject, params.from_cursor).await?;
-        let earlier = self.earlier_parts(&subject, &legs[legs.len() - 1].0).await?;
-        let spent = earlier.iter().filter_map(|run| run.state.usage).reduce(Usage::plus);
-        let mut subscription = self.subscribe_to(&legs[0]).await?;
-        for (index, (run, from)) in legs.iter().enumerate() {
-            // A status is the sum of everything before it, so the reading starts at the beginning.
-            let follower = self.session.runs.follow(run, Selection::Lifecycle, Cursor(0)).await;
-            subscription
-                .statuses(
-                    follower,
-                    &run.attempt.label(self.session.dialect()),
-                    *from,
-                    if index + 1 == legs.len() { Part::Last { spent } } else { Part::Earlier },
-                )
-                .await;
+/// What a subscription will send. Each list of segments has at least one.
+pub enum Feed {
+    Statuses { segments: Vec<Segment>, earlier_usage: Option<Usage> },
+    Logs { segments: Vec<Segment>, selection: Selection },
+    Activity { run: Box<StoredRun>, number: u64, execution: String },
+}
+
+impl Feed {
+    /// The result of the call that subscribed, without the subscription's ID.
+    pub fn result(&self, dialect: Dialect) -> Value {
+        match self {
+            Self::Statuses { segments, .. } | Self::Logs { segments, .. } => {
+                let Segment { run, from } = &segments[0];
+                let identity = views::identity(&run.attempt, dialect);
+                json!({"runId": identity.run_id, "atCursor": identity.part_cursor(*from)})
+            }
+            Self::Activity { run, execution, .. } => {
+                let mut result = json!(views::identity(&run.attempt, dialect));
+                result["execution"] = json!(execution);
+                result
+            }
         }
-        subscription.close().await;
-        Ok(())
     }
 
-    pub(super) async fn logs(&self, (subject, params): (Subject, LogsParams)) -> Result<(), Error> {
-        let (mut legs, mut selection) = (self.legs(&subject, params.from_cursor).await?, Selection::Logs);
-        if let Some(execution) = &params.execution {
-            // Parts number their executions alike, so it is the latest of that name.
-            selection = loop {
-                let leg = legs.pop().ok_or_else(no_execution)?;
-                if let Some(number) = self.find_execution(&leg.0, execution).await? {
-                    legs = vec![leg];
-                    break Selection::Execution(number);
+    /// Sends all events as they are committed, and then closes the subscription.
+    pub async fn send(self, session: &Session, mut subscription: Subscription<'_>) {
+        match self {
+            Self::Statuses { segments, earlier_usage } => {
+                for (index, Segment { run, from }) in segments.iter().enumerate() {
+                    // A status is the sum of all earlier events, so the follower starts at the beginning.
+                    let follower = session.runs.follow(run, Selection::Lifecycle, Cursor(0)).await;
+                    let meta = views::meta(&run.attempt, session.dialect());
+                    let part = if index + 1 == segments.len() { Part::Last { earlier_usage } } else { Part::Earlier };
+                    subscription.statuses(follower, &meta, *from, part).await;
                 }
-            };
-        }
-        let mut subscription = self.subscribe_to(&legs[0]).await?;
-        for (run, from) in &legs {
-            let follower = self.session.runs.follow(run, selection, *from).await;
-            subscription.logs(follower, run.attempt.identity(self.session.dialect()), *from).await;
+            }
+            Self::Logs { segments, selection } => {
+                for Segment { run, from } in &segments {
+                    let follower = session.runs.follow(run, selection, *from).await;
+                    subscription.logs(follower, views::identity(&run.attempt, session.dialect()), *from).await;
+                }
+            }
+            Self::Activity { run, number, execution } => {
+                let follower = session.runs.follow(&run, Selection::Execution(number), run.head).await;
+                subscription.activity(follower, views::identity(&run.attempt, session.dialect()), &execution).await;
+            }
         }
         subscription.close().await;
-        Ok(())
     }
+}
 
-    pub(super) async fn attach(
-        &self,
-        (subject, AttachParams { execution }): (Subject, AttachParams),
-    ) -> Result<(), Error> {
-        let run = self.session.find(&subject).await?;
-        let number = self.find_execution(&run, &execution).await?.ok_or_else(no_execution)?;
-        if run.state.execution(number).is_none() {
-            let message = "execution is no longer active; `zeroshot logs --execution` has its output";
-            return Err(Error::refused("GONE", message));
+pub async fn watch(session: &Session, subject: &RunRef, params: WatchParams) -> Result<Feed, Error> {
+    let segments = segments(session, subject, params.from_cursor).await?;
+    let earlier = earlier_parts(session, subject, &segments[segments.len() - 1].run).await?;
+    let earlier_usage = earlier.iter().filter_map(|run| run.state.usage).reduce(Usage::plus);
+    Ok(Feed::Statuses { segments, earlier_usage })
+}
+
+pub async fn logs(session: &Session, subject: &RunRef, params: LogsParams) -> Result<Feed, Error> {
+    let segments = segments(session, subject, params.from_cursor).await?;
+    let Some(execution) = &params.execution else { return Ok(Feed::Logs { segments, selection: Selection::Logs }) };
+    // Several parts can have an execution of the same name. The latest is meant.
+    for segment in segments.into_iter().rev() {
+        if let Some(number) = find_execution(session, &segment.run, execution).await? {
+            return Ok(Feed::Logs { segments: vec![segment], selection: Selection::Execution(number) });
         }
-        let identity = run.attempt.identity(self.session.dialect());
-        let mut result = json!(identity);
-        result["execution"] = json!(execution);
-        let mut subscription = self.subscribe(result, Start::Midway).await?;
-        let follower = self.session.runs.follow(&run, Selection::Execution(number), run.head).await;
-        subscription.activity(follower, identity, &execution).await;
-        subscription.close().await;
-        Ok(())
     }
+    Err(no_execution())
+}
 
-    /// One at least. Where a run has parts and the call names none, all from the bookmark's on.
-    async fn legs(&self, subject: &Subject, from: Option<PartCursor>) -> Result<Vec<Leg>, Error> {
-        let run = self.session.find(subject).await?;
-        let mut attempts = self.earlier_parts(subject, &run).await?;
-        let last = run.attempt.id();
-        attempts.push(run);
-        let mut legs = Vec::from_iter(attempts.into_iter().map(|run| (run, Cursor(0))));
-        if let Some(PartCursor { cursor, part }) = from {
-            let invalid = |problem: String| Error::bad_params(format!("params.fromCursor: the cursor {problem}"));
-            let index = legs.iter().position(|(run, _)| run.attempt.id() == part.unwrap_or(last));
-            legs.drain(..index.ok_or_else(|| invalid("is of another run or part".to_owned()))?);
-            if cursor > legs[0].0.head {
-                return Err(invalid(format!("{cursor} is ahead of the run's latest, {}", legs[0].0.head)));
-            }
-            legs[0].1 = cursor;
+pub async fn attach(
+    session: &Session,
+    subject: &RunRef,
+    AttachParams { execution }: AttachParams,
+) -> Result<Feed, Error> {
+    let run = session.find(subject).await?;
+    let number = find_execution(session, &run, &execution).await?.ok_or_else(no_execution)?;
+    if run.state.execution(number).is_none() {
+        let message = "execution is no longer active; `zeroshot logs --execution` has its output";
+        return Err(Error::refused("GONE", message));
+    }
+    Ok(Feed::Activity { run: Box::new(run), number, execution })
+}
+
+/// Returns at least one segment. If the dialect has parts and the call names none, there is a segment for each part,
+/// starting with the part that `from` is in.
+async fn segments(session: &Session, subject: &RunRef, from: Option<PartCursor>) -> Result<Vec<Segment>, Error> {
+    let run = session.find(subject).await?;
+    let mut attempts = earlier_parts(session, subject, &run).await?;
+    let last = run.attempt.id();
+    attempts.push(run);
+    let mut segments = Vec::from_iter(attempts.into_iter().map(|run| Segment { run, from: Cursor(0) }));
+    if let Some(PartCursor { cursor, part }) = from {
+        let invalid = |problem: String| Error::bad_params(format!("params.fromCursor: the cursor {problem}"));
+        let index = segments.iter().position(|segment| segment.run.attempt.id() == part.unwrap_or(last));
+        segments.drain(..index.ok_or_else(|| invalid("is of another run or part".to_owned()))?);
+        let first = &mut segments[0];
+        if cursor > first.run.head {
+            return Err(invalid(format!("{cursor} is ahead of the run's latest, {}", first.run.head)));
         }
-        Ok(legs)
+        first.from = cursor;
     }
+    Ok(segments)
+}
 
-    async fn earlier_parts(&self, subject: &Subject, last: &StoredRun) -> anyhow::Result<Vec<StoredRun>> {
-        if !self.session.dialect().has_parts() || subject.part.is_some() {
-            return Ok(Vec::new());
-        }
-        let chain = self.session.runs.ledger.chain(last.attempt.chain).await?;
-        Ok(chain.into_iter().filter(|run| run.number < last.number).collect())
+async fn earlier_parts(session: &Session, subject: &RunRef, last: &StoredRun) -> anyhow::Result<Vec<StoredRun>> {
+    if !session.dialect().has_parts() || subject.part.is_some() {
+        return Ok(Vec::new());
     }
+    let chain = session.runs.ledger.chain(last.attempt.chain).await?;
+    Ok(chain.into_iter().filter(|run| run.number < last.number).collect())
+}
 
-    async fn subscribe_to(&self, (run, from): &Leg) -> Result<Subscription<'_>, Error> {
-        let identity = run.attempt.identity(self.session.dialect());
-        let start = if *from == Cursor(0) { Start::Beginning } else { Start::Midway };
-        self.subscribe(json!({"runId": identity.run_id, "atCursor": identity.part_cursor(*from)}), start).await
-    }
-
-    /// Sends the call's result, which must reach the client before any event.
-    async fn subscribe(&self, mut result: Value, start: Start) -> Result<Subscription<'_>, Error> {
-        result["subscriptionId"] = json!(self.subscription);
-        self.reply(&result).await?;
-        Ok(Subscription::new(&self.subscription, &self.outbox, Pace::for_request(&self.id, start)))
-    }
-
-    async fn find_execution(&self, run: &StoredRun, reference: &str) -> Result<Option<u64>, Error> {
-        let Some(number) = ExecutionRef::number_in(reference) else { return Ok(None) };
-        let events = self.session.runs.ledger.events(run.number, Selection::Execution(number), Cursor(0)).await?;
-        Ok(match events.into_iter().next().map(|first| first.event) {
-            Some(Event::ExecutionStarted(started)) if ExecutionRef::from(&started).to_string() == reference => {
-                Some(number)
-            }
-            _ => None,
-        })
-    }
+async fn find_execution(session: &Session, run: &StoredRun, reference: &str) -> Result<Option<u64>, Error> {
+    let Some(number) = ExecutionRef::number_in(reference) else { return Ok(None) };
+    let events = session.runs.ledger.events(run.number, Selection::Execution(number), Cursor(0)).await?;
+    Ok(match events.into_iter().next().map(|first| first.event) {
+        Some(Event::ExecutionStarted(started)) if ExecutionRef::from(&started).to_string() == reference => Some(number),
+        _ => None,
+    })
 }
 
 fn no_execution() -> Error {

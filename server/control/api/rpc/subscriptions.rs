@@ -7,48 +7,60 @@ use zeroshot_protocol::ids::{Cursor, PartCursor};
 use zeroshot_protocol::state::RunState;
 
 use super::message::{Framing, Outbox};
-use super::pace::Pace;
+use super::rate_limit::RateLimit;
 use crate::store::{Follower, StoredEvent};
 
-/// With a run's heading and its connections' names, this still fits in 64 KiB: the most that the client takes over
+/// With a run's metadata and its connections' names, a status of this size still fits in 64 KiB: the most that the client takes over
 /// HTTP, and the Python SDK in one event.
 pub const STATUS_BYTES: usize = 48 << 10;
 const MAX_BATCH_BYTES: usize = 32 << 10;
 
-/// A client stops at a result, so it gets only the last part's, with the tokens that all have spent.
+/// A client stops at a result, so only the last part's result is sent. Its usage includes that of the earlier parts.
 pub enum Part {
     Earlier,
-    Last { spent: Option<Usage> },
+    Last { earlier_usage: Option<Usage> },
 }
 
 pub struct Subscription<'a> {
     id: &'a str,
     outbox: &'a Outbox,
-    pace: Option<Pace>,
+    rate_limit: RateLimit,
     batch: Vec<String>,
     batch_bytes: usize,
     last_delivered: Option<PartCursor>,
-    is_broken: bool,
+    has_failed: bool,
 }
 
 impl<'a> Subscription<'a> {
-    pub fn new(id: &'a str, outbox: &'a Outbox, pace: Option<Pace>) -> Self {
-        Self { id, outbox, pace, batch: Vec::new(), batch_bytes: 0, last_delivered: None, is_broken: false }
+    pub fn new(id: &'a str, outbox: &'a Outbox) -> Self {
+        Self {
+            id,
+            outbox,
+            rate_limit: RateLimit::new(),
+            batch: Vec::new(),
+            batch_bytes: 0,
+            last_delivered: None,
+            has_failed: false,
+        }
     }
 
     pub async fn statuses(&mut self, mut follower: Follower, label: &RunMetaView<'_>, from: Cursor, part: Part) {
-        let (is_last, usage) = if let Part::Last { spent } = part { (true, spent) } else { (false, None) };
-        let (mut state, subscription_id, is_hosted) =
-            (RunState { usage, ..RunState::default() }, self.id, self.outbox.framing == Framing::Lines);
+        let (is_last, usage) = match part {
+            Part::Last { earlier_usage } => (true, earlier_usage),
+            Part::Earlier => (false, None),
+        };
+        let mut state = RunState { usage, ..RunState::default() };
+        let subscription_id = self.id;
+        let is_hosted = self.outbox.framing == Framing::Lines;
         while let Some(page) = self.next_page(&mut follower).await {
             for StoredEvent { cursor, event, .. } in page {
                 if state.apply(&event) && cursor > from && (is_last || state.result.is_none()) {
-                    let short = match &state.result {
+                    let abridged = match &state.result {
                         _ if is_hosted => Some(state.clone().abridged(STATUS_BYTES)),
                         Some(RunResult::Failed(_)) => Some(state.clone().with_short_causes(STATUS_BYTES)),
                         _ => None,
                     };
-                    let status = Status::from(short.as_ref().unwrap_or(&state));
+                    let status = Status::from(abridged.as_ref().unwrap_or(&state));
                     let cursor = label.identity.part_cursor(cursor);
                     self.emit(&WatchEvent { subscription_id, label, cursor, status }, Some(cursor)).await;
                 }
@@ -57,17 +69,24 @@ impl<'a> Subscription<'a> {
     }
 
     pub async fn logs(&mut self, mut follower: Follower, identity: Identity, from: Cursor) {
-        let (subscription_id, run_id, part_id) =
-            (self.id, &identity.run_id.to_string(), identity.part_id.map(String::from));
+        let run_id = identity.run_id.to_string();
+        let part_id = identity.part_id.map(String::from);
         while let Some(page) = self.next_page(&mut follower).await {
             for StoredEvent { cursor: last, recorded_at: timestamp, event } in page {
                 let Event::Log(log) = event else { continue };
                 let execution = log.execution.as_ref().map(ToString::to_string);
                 let cursors = (last.0 + 1 - log.lines.len() as u64..).map(Cursor);
                 for (cursor, line) in cursors.zip(&log.lines).filter(|(cursor, _)| *cursor > from) {
-                    let (part_id, execution) = (part_id.as_deref(), execution.as_deref());
-                    let (cursor, record) = (identity.part_cursor(cursor), Record::new(&log, line));
-                    let event = LogEvent { subscription_id, run_id, part_id, cursor, timestamp, execution, record };
+                    let cursor = identity.part_cursor(cursor);
+                    let event = LogEvent {
+                        subscription_id: self.id,
+                        run_id: &run_id,
+                        part_id: part_id.as_deref(),
+                        cursor,
+                        timestamp,
+                        execution: execution.as_deref(),
+                        record: Record::new(&log, line),
+                    };
                     self.emit(&event, Some(cursor)).await;
                 }
             }
@@ -76,35 +95,37 @@ impl<'a> Subscription<'a> {
 
     pub async fn activity(&mut self, mut follower: Follower, identity: Identity, execution: &str) {
         let subscription_id = self.id;
-        let about = |event| AttachEvent { subscription_id, identity, execution, event };
-        self.emit(&about(Activity::Working), None).await;
+        let attach_event = |event| AttachEvent { subscription_id, identity, execution, event };
+        self.emit(&attach_event(Activity::Working), None).await;
         while let Some(page) = self.next_page(&mut follower).await {
             for stored in page {
                 match stored.event {
                     Event::Log(log) => {
                         for line in &log.lines {
                             let text = Record::new(&log, line).message.into_owned();
-                            self.emit(&about(Activity::Output { text }), None).await;
+                            self.emit(&attach_event(Activity::Output { text }), None).await;
                         }
                     }
                     Event::ExecutionEnded { .. }
                     | Event::ExecutionVoided { .. }
-                    | Event::ExecutionInterrupted { .. } => return self.emit(&about(Activity::Settled), None).await,
+                    | Event::ExecutionInterrupted { .. } => {
+                        return self.emit(&attach_event(Activity::Settled), None).await;
+                    }
                     _ => {}
                 }
             }
         }
     }
 
-    /// After a page that could not be read, there is none of any part.
+    /// After a page could not be read, this returns `None` for the later parts too.
     async fn next_page(&mut self, follower: &mut Follower) -> Option<Vec<StoredEvent>> {
         self.flush().await;
-        if self.is_broken {
+        if self.has_failed {
             return None;
         }
         follower.next_page().await.unwrap_or_else(|error| {
             tracing::error!("cannot read a run's history: {error:#}");
-            self.is_broken = true;
+            self.has_failed = true;
             None
         })
     }
@@ -121,15 +142,13 @@ impl<'a> Subscription<'a> {
 
     async fn flush(&mut self) {
         if std::mem::take(&mut self.batch_bytes) > 0 {
-            if let Some(pace) = &mut self.pace {
-                pace.make_room_for(self.batch.len()).await;
-            }
+            self.rate_limit.acquire(self.batch.len()).await;
             self.outbox.send(std::mem::take(&mut self.batch)).await;
         }
     }
 
     pub async fn close(mut self) {
-        let reason = if self.is_broken { "SOURCE_UNAVAILABLE" } else { "done" };
+        let reason = if self.has_failed { "SOURCE_UNAVAILABLE" } else { "done" };
         let mut params = serde_json::json!({"subscriptionId": self.id, "reason": reason});
         if let Some(cursor) = self.last_delivered {
             params["lastDeliveredCursor"] = cursor.to_string().into();

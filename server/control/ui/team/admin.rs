@@ -7,6 +7,7 @@ use axum::extract::{Path, State};
 use axum::{Extension, Json};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use zeroshot_protocol::ids::RunId;
 
 use crate::store::{AuditEntry, User};
 use crate::team::{Caller, UserChange, add_user, change_user, new_password};
@@ -105,6 +106,11 @@ pub async fn set_environment(
 struct AuditPage {
     context: RequestContext,
     entries: Vec<AuditEntry>,
+}
+
+/// The subject of an action on a run is the run's ID. A deletion adds the title, so a deleted run gets no link.
+fn has_run_page(entry: &AuditEntry) -> bool {
+    entry.subject.parse::<RunId>().is_ok()
 }
 
 #[derive(Deserialize)]

@@ -14,7 +14,7 @@ use crate::web::AppState;
 
 pub const SIGN_IN: &str = "/ui/sign-in";
 
-pub fn open_team_pages() -> Router<Arc<AppState>> {
+pub fn public_team_pages() -> Router<Arc<AppState>> {
     Router::new().route(SIGN_IN, get(sign_in::sign_in_page).post(sign_in::sign_in))
 }
 
