@@ -1,7 +1,7 @@
 //! Limits the rate at which a subscription sends events.
 //!
-//! The official client reads its socket faster than it prints, so TCP gives no backpressure. When about 1,024 events are
-//! queued inside the client, it drops the subscription and starts another, which is slower than sending at a steady rate.
+//! The official client reads its socket faster than it prints, so TCP gives no backpressure. When about 1,024 events
+//! are queued inside the client, it drops the subscription and starts another, which is slower than a steady rate.
 
 use std::time::Duration;
 

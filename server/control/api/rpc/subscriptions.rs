@@ -10,8 +10,8 @@ use super::message::{Framing, Outbox};
 use super::rate_limit::RateLimit;
 use crate::store::{Follower, StoredEvent};
 
-/// With a run's metadata and its connections' names, a status of this size still fits in 64 KiB: the most that the client takes over
-/// HTTP, and the Python SDK in one event.
+/// With a run's metadata and its connections' names, a status of this size still fits in 64 KiB: the most that the
+/// client takes over HTTP, and the Python SDK in one event.
 pub const STATUS_BYTES: usize = 48 << 10;
 const MAX_BATCH_BYTES: usize = 32 << 10;
 

@@ -46,7 +46,7 @@ impl Heading {
         self.failure().and_then(|failure| failure.cause.split(Failure::LAST_LINES).next()).unwrap_or_default()
     }
 
-    /// A live run's latest output, or the output before a failure. If a node caused the failure, only that node's output.
+    /// A live run's latest output, or the output before a failure. If a node failed, only that node's output.
     pub async fn last_lines(&self, ledger: &Ledger) -> anyhow::Result<Option<Window>> {
         let filter = match self.failure() {
             Some(failure) => {
