@@ -1,4 +1,4 @@
-//! How the server itself stands.
+//! The server's status page.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use askama::Template;
 use axum::extract::State;
 use zeroshot_worker::host::free_bytes;
 
-use super::parts::{Mark, Moment};
+use super::components::{Status, Timestamp};
 use super::{Page, off_runtime, render};
 use crate::placement::Isolation;
 use crate::readable;
@@ -22,20 +22,49 @@ const LISTED_RUNS: usize = 100;
 struct StatusPage<'a> {
     context: RequestContext,
     version: &'static str,
-    started_at: Moment,
+    started_at: Timestamp,
     services: &'a Services,
     at_work: usize,
-    /// Those at work come first, then the queue in its order.
+    queued: usize,
+    waiting: usize,
+    /// Sorted by [`Activity`], and then by admission.
     unfinished: Vec<StoredRun>,
 }
 
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Activity {
+    AtWork,
+    Queued,
+    /// For the forge. Such a run may still have its worker, but gives up its slot to any run that needs it.
+    Waiting,
+}
+
+impl Activity {
+    fn of(run: &StoredRun) -> Self {
+        if run.wait().is_some() {
+            Self::Waiting
+        } else if run.started_at.is_none() || run.state.is_suspended {
+            Self::Queued
+        } else {
+            Self::AtWork
+        }
+    }
+}
+
 pub async fn page(State(app): State<Arc<AppState>>, context: RequestContext) -> Page {
-    let services = &app.runs.services;
     let mut unfinished = app.runs.ledger.unfinished_runs().await?;
-    unfinished.sort_by_key(|run| run.started_at.is_none());
-    let at_work = unfinished.iter().filter(|run| run.started_at.is_some()).count();
-    let (version, started_at) = (env!("CARGO_PKG_VERSION"), Moment(app.started_at));
-    render(StatusPage { context, version, started_at, services, at_work, unfinished })
+    unfinished.sort_by_key(Activity::of);
+    let count = |activity| unfinished.iter().filter(|run| Activity::of(run) == activity).count();
+    render(StatusPage {
+        context,
+        version: env!("CARGO_PKG_VERSION"),
+        started_at: Timestamp(app.started_at),
+        services: &app.runs.services,
+        at_work: count(Activity::AtWork),
+        queued: count(Activity::Queued),
+        waiting: count(Activity::Waiting),
+        unfinished,
+    })
 }
 
 #[derive(Template)]
@@ -44,7 +73,7 @@ struct Agents {
     agents: Vec<(&'static str, Option<PathBuf>)>,
 }
 
-/// Apart from the page, since it may take a container.
+/// Loaded separately from the page, since it may have to start a container.
 pub async fn agents(State(app): State<Arc<AppState>>) -> Page {
     render(Agents { agents: app.runs.services.placement.agents().await? })
 }
@@ -54,16 +83,16 @@ pub async fn agents(State(app): State<Arc<AppState>>) -> Page {
 struct Disk {
     uses: [(&'static str, String); 5],
     free: String,
-    is_short: bool,
+    is_low: bool,
 }
 
-/// Apart from the page, since it walks every live workspace.
+/// Loaded separately from the page, since it walks every live workspace.
 pub async fn disk(State(app): State<Arc<AppState>>) -> Page {
     let services = app.runs.services.clone();
     off_runtime(move || {
-        let (storage, free) = (&services.storage, free_bytes(services.storage.path()));
-        let uses = storage.uses().map(|(what, bytes)| (what, readable::size(bytes)));
-        render(Disk { uses, free: readable::size(free), is_short: free < services.min_free_bytes })
+        let free = free_bytes(services.storage.path());
+        let uses = services.storage.uses().map(|(what, bytes)| (what, readable::size(bytes)));
+        render(Disk { uses, free: readable::size(free), is_low: free < services.min_free_bytes })
     })
     .await
 }
