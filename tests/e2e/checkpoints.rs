@@ -13,7 +13,7 @@ use crate::support::process::stdout_of;
 use crate::support::rpc::refusal;
 use crate::support::run::Checkpoint;
 use crate::support::trail::turn;
-use crate::support::wait::PATIENCE;
+use crate::support::wait::wait_timeout;
 use crate::support::{Gate, Turn, Value, World, assert_contains, assert_lacks, json, write_noise};
 
 #[test]
@@ -198,7 +198,7 @@ fn a_long_one_reports_its_progress() {
     gate.open();
     let start = Instant::now();
     while !logs.stdout().contains("MiB so far") {
-        assert!(start.elapsed() < PATIENCE, "the checkpoint hangs");
+        assert!(start.elapsed() < wait_timeout(), "the checkpoint hangs");
         assert_eq!(world.nodes_run(), "one", "the checkpoint is over, and it said nothing");
         workers.iter().for_each(|process| process.signal(Signal::SIGSTOP));
         sleep(Duration::from_millis(500));

@@ -7,22 +7,22 @@ use std::process::Command;
 use nix::sys::signal::Signal;
 
 use crate::support::api::{Api, DISCOVERY};
-use crate::support::machine::public_folder;
+use crate::support::machine::{public_folder, server_binary};
 use crate::support::process::{Running, stdout_of};
-use crate::support::server::{BINARY, Launch, Server, reserve_port};
+use crate::support::server::{Launch, Server, reserve_port};
 use crate::support::service::LOOPBACK;
 use crate::support::wait::wait_for;
 use crate::support::{Gate, Value, World, assert_contains, assert_lacks, json};
 
 #[test]
 fn it_prints_its_version() {
-    assert_contains(&stdout_of(Command::new(BINARY).arg("--version")), env!("CARGO_PKG_VERSION"));
+    assert_contains(&stdout_of(Command::new(server_binary()).arg("--version")), env!("CARGO_PKG_VERSION"));
 }
 
 /// Read from the help, because a test may not take a fixed port.
 #[test]
 fn the_default_address_is_loopback() {
-    assert_contains(&stdout_of(Command::new(BINARY).args(["serve", "--help"]).env_clear()), "127.0.0.1:8080");
+    assert_contains(&stdout_of(Command::new(server_binary()).args(["serve", "--help"]).env_clear()), "127.0.0.1:8080");
 }
 
 #[test]
@@ -128,7 +128,8 @@ fn settings_from_an_environment_file_may_be_empty_or_end_in_cr() {
 fn the_help_shows_no_secret_from_the_environment() {
     for ending in ["", "\n"] {
         let url = format!("postgres://user:made-up-password@host/name{ending}");
-        let help = stdout_of(Command::new(BINARY).args(["serve", "--help"]).env("ZEROSHOT_TARGET_DATABASE", url));
+        let help =
+            stdout_of(Command::new(server_binary()).args(["serve", "--help"]).env("ZEROSHOT_TARGET_DATABASE", url));
         assert_lacks(&help, "made-up-password");
     }
 }
@@ -152,7 +153,7 @@ fn a_signal_ends_a_start_that_is_waiting_for_an_answer() {
     let (folder, silent) = (public_folder(), TcpListener::bind((LOOPBACK, 0)).unwrap());
     silent.set_nonblocking(true).unwrap();
     let database = format!("--database=postgres://user@{}/name", silent.local_addr().unwrap());
-    let mut command = Command::new(BINARY);
+    let mut command = Command::new(server_binary());
     command.args(["serve", "--listen=127.0.0.1:0", "--storage=storage"]).arg(database);
     let mut server = Running::start(command.current_dir(folder.path()).env_clear());
     let _connection = wait_for("the server to dial", || silent.accept().ok());

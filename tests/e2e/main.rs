@@ -1,5 +1,7 @@
 //! End-to-end tests: the real binary, driven from outside. `docs/testing.md` is the guide.
 
+use testkit as support;
+
 mod agents;
 mod archive;
 mod backup;
@@ -12,14 +14,12 @@ mod command;
 mod comments;
 mod confinement;
 mod crashes;
-mod database;
 mod disk;
 mod environment;
 mod faithfulness;
 mod gitea;
 mod graphs;
 mod history;
-mod image;
 mod isolation;
 mod lanes;
 mod last_word;
@@ -52,8 +52,6 @@ mod stopping;
 mod storage_format;
 mod submission;
 mod successors;
-mod support;
 mod team;
 mod tuning;
-mod ui;
 mod ways_in;

@@ -171,18 +171,6 @@ fn a_mirror_with_the_debris_of_a_killed_fetch_goes() {
 }
 
 #[test]
-fn a_team_in_containers_has_no_mirrors_by_default() {
-    if built_image().is_none() {
-        return;
-    }
-    let world = World::with().placed(Place::Docker).hosted().start();
-
-    world.job().run().succeeded();
-
-    assert!(mirrors(&world).is_empty());
-}
-
-#[test]
 fn an_operator_may_delete_them_all_at_any_time() {
     let world = heavy_world(Place::Process);
     world.job().run().succeeded();
@@ -209,4 +197,20 @@ fn a_small_repository_does_without_until_it_is_weighed_again() {
     fs::File::open(&mirrors(&world)[0]).unwrap().set_modified(UNIX_EPOCH).unwrap();
     world.job().run().succeeded();
     assert!(has(&head));
+}
+
+mod docker {
+    use super::*;
+
+    #[test]
+    fn a_team_in_containers_has_no_mirrors_by_default() {
+        if built_image().is_none() {
+            return;
+        }
+        let world = World::with().placed(Place::Docker).hosted().start();
+
+        world.job().run().succeeded();
+
+        assert!(mirrors(&world).is_empty());
+    }
 }

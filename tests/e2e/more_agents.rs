@@ -12,7 +12,6 @@ use crate::support::model_streams::{CACHE_READ, CACHE_WRITE, FRESH_INPUT, OUTPUT
 use crate::support::recordings::{self, COMMAND, PROGRAMS, agreeing, answering, failing};
 use crate::support::run::Ended;
 use crate::support::service::LOOPBACK;
-use crate::support::team::ADMIN;
 use crate::support::{Gate, Turn, Value, World, assert_contains, assert_lacks, json};
 
 const CHAT: &str = "I would rather chat.";
@@ -226,34 +225,6 @@ fn the_client_lists_and_shows_a_gemini_run_that_it_could_not_have_submitted() {
     run.wait().succeeded();
 
     assert_eq!((listed(), run.phase()), (vec![json!(run.id)], "finished".to_owned()));
-}
-
-#[test]
-fn gemini_is_chosen_in_the_profile_editor_and_started_from_the_page() {
-    let world = World::with().hosted().agent(|call| Turn::events(&agreeing(call, "success"))).start();
-    world.agent.also_as("gemini");
-    world.client.store("org", "google", json!({"GEMINI_API_KEY": KEY}));
-    let browser = world.browser_of(ADMIN);
-    browser.open("/ui/profiles/-/new");
-    browser.paste("[name=graph]", &sequence(vec![step("only")]).to_string());
-    browser.wait_for(".node", "only");
-    browser.type_into("#agent-only [data-sets=lane]", "gemini");
-    browser.fill("#agent-only [data-sets=model]", "m");
-    browser.wait_for("#problems", "would be admitted");
-    browser.fill("[name=name]", "twin");
-    browser.click("button.primary");
-    browser.wait_for("#agents", "gemini · google");
-
-    browser.fill("#start [name=title]", "From the page");
-    browser.fill("#start [name=repository]", &world.repository.url);
-    browser.fill("#start [name=revision]", &world.repository.head());
-    browser.click("#start button");
-
-    browser.wait_for("#state", "Succeeded");
-    assert_eq!(world.agent.only_call().env["GEMINI_API_KEY"], KEY);
-    let run = world.client.run_with_id(world.client.list()[0]["runId"].as_str().unwrap());
-    assert_eq!(run.phase(), "finished");
-    assert_contains(&world.client.ask("profile list").to_string(), "twin");
 }
 
 #[test]

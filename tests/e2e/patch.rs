@@ -9,11 +9,10 @@ use nix::sys::signal::Signal;
 use crate::support::client::Client;
 use crate::support::disk::SmallDisk;
 use crate::support::job::Job;
-use crate::support::machine::{SYSTEM_PATH, set_mode};
+use crate::support::machine::{SYSTEM_PATH, server_binary, set_mode};
 use crate::support::process::stdout_of;
 use crate::support::proxy::Tunnel;
 use crate::support::run::{Ended, Run};
-use crate::support::server::BINARY;
 use crate::support::wait::wait_until;
 use crate::support::world::Builder;
 use crate::support::{COMMIT, Gate, Turn, World, assert_contains, assert_lacks, json};
@@ -110,7 +109,7 @@ fn a_file_that_finds_no_room_fails_it_and_is_not_left_out() {
     let script = r#"head -c 3000000 /dev/urandom >large; touch -d tomorrow large; ! "$0" diff <<<"$1" 2>&1 >../patch"#;
     let request = json!({"source": world.repository.head(), "action": {"Patch": null}});
     let mut differ = Command::new("bash");
-    differ.args(["-c", script, BINARY, &request.to_string()]).env("TMPDIR", disk.storage());
+    differ.args(["-c", script]).arg(server_binary()).arg(request.to_string()).env("TMPDIR", disk.storage());
 
     assert_contains(&stdout_of(differ.current_dir(&world.repository.checkout)), "No space left");
 }

@@ -6,10 +6,9 @@ use std::process::Command;
 
 use nix::sys::signal::Signal;
 
-use crate::support::machine::{files_containing, public_folder};
+use crate::support::machine::{files_containing, public_folder, server_binary};
 use crate::support::process::Running;
 use crate::support::run::{Ended, Run};
-use crate::support::server::BINARY;
 use crate::support::wait::wait_until;
 use crate::support::{World, assert_contains, assert_lacks, json, write_noise};
 
@@ -136,7 +135,7 @@ fn prune_names_a_wrong_storage_or_flag() {
     let folder = public_folder();
     let missing = folder.path().join("mistyped");
     let complaint = |flags: &[&str]| {
-        Running::start(Command::new(BINARY).arg("prune").arg("--storage").arg(&missing).args(flags))
+        Running::start(Command::new(server_binary()).arg("prune").arg("--storage").arg(&missing).args(flags))
             .finish()
             .complaint()
     };

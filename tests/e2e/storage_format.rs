@@ -3,28 +3,26 @@
 mod lost_ledger;
 
 use crate::support::stored::Stored;
-use crate::support::trail::{self, turn};
+use crate::support::trail::turn;
 use crate::support::{World, assert_contains, json};
 
 const ODD_FILES: &str = "ln -s trail link; mkdir empty; printf '\\0\\1' >tool; chmod 755 tool; rm README.md";
 
 #[test]
 fn the_storage_of_every_version_opens_whole() {
-    for stored in Stored::all("storage") {
-        let world = stored.served_by(World::for_trail()).start();
-        check_pages(&world, stored.name != "0.1.0");
-        check_storage(&world);
+    for stored in Stored::on_sqlite("storage") {
+        check_storage(&stored.served_by(World::for_trail()).start());
     }
 }
 
-fn check_pages(world: &World, has_profiles: bool) {
-    let browser = world.browser();
-    assert_eq!(browser.open("/ui/").texts(".runs .title a"), ["Live", "Discarded", "Failed", "Resumed", "Attempt 1"]);
-    browser.open("/ui/?state=succeeded").click(".runs .title a");
-    browser.wait_for(".facts", "Duration");
-    assert_eq!(browser.texts(".timeline a[href*=executions]"), ["one", "two", "three"]);
-    if has_profiles {
-        assert_eq!(world.api().get("/ui/profiles/trail/graph.json").send().body, trail::graph());
+mod postgres {
+    use super::*;
+
+    #[test]
+    fn the_storage_of_every_version_opens_whole() {
+        for stored in Stored::on_postgres("storage") {
+            check_storage(&stored.served_by(World::for_trail()).start());
+        }
     }
 }
 

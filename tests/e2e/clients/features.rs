@@ -154,17 +154,3 @@ fn what_is_not_honoured_is_refused_by_name() {
     let classic = world.trail().plan(json!({"activeMemory": {"repository": false}})).run().succeeded();
     assert_contains(&classic.log(), "activeMemory does nothing");
 }
-
-#[test]
-fn a_stored_profile_keeps_its_authors_meaning() {
-    let world = World::with().hosted().agent(|_| Turn::script("exit 1")).start();
-    let mut submission =
-        world.job().graph(sequence(vec![step("work"), step("last")])).plan(json!({})).request()["submission"].take();
-    let set = json!({"scope": "user", "name": "later", "graph": submission["graph"].take(), "runtime": submission["runtime"]});
-
-    assert_eq!(world.later(DIALECT_D).post("/api/profiles/set", &set).status, 200);
-
-    world.job().profile(Some("later")).input(json!({})).run().failed_with("unhandled");
-    let browser = world.browser_of("ada");
-    assert_eq!(browser.open("/ui/profiles/user:later/edit").eval("$('[name=edition]').value"), "second");
-}

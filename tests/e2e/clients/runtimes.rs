@@ -31,34 +31,6 @@ fn without_containers_the_size_is_the_host() {
     assert_contains(refused.refused_with(400, "run.rejected"), "no size gpu, only host");
 }
 
-#[test]
-fn an_operators_own_size_is_offered_and_a_retry_outlives_it() {
-    if built_image().is_none() {
-        return;
-    }
-    let mut world = World::for_trail().placed(Place::Docker).flag("--sizes", "roomy=1/300MiB").start();
-    let catalog = world.later(DIALECT_B).get(DISCOVERY).body["extensions"]["run_size_catalog"].take();
-    assert_eq!(catalog["sizes"][2], json!({"id": "roomy", "description": "1 processors and 300.0 MiB"}));
-    let (request, gate) = (trail_with(&world, json!({"size": "roomy"})), world.hold_next("two"));
-    let run = world.later(DIALECT_B).submit(&request);
-    gate.wait_for_arrivals(1);
-    assert_eq!(
-        docker(&["inspect", "--type=container", "-f", "{{.HostConfig.Memory}}", &world.container_of(&run)]),
-        "314572800"
-    );
-
-    world.server.stop(Signal::SIGTERM);
-    world.server.start_again_as(|launch| launch.without_flag("--sizes"));
-
-    let client = world.later(DIALECT_B);
-    assert_eq!(client.submit(&request).id, run.id);
-    assert_eq!(run.force_stop().trail(), "one two");
-    assert_contains(
-        &refusal(client.call("run/resume", client.resume_of(&run, &run).0), "RUN_REJECTED"),
-        "no size roomy",
-    );
-}
-
 fn side_by_side(world: &World, join: &str, max_concurrency: u64) -> Value {
     let branches = ["a", "b", "c", "d"].map(step);
     let graph =
@@ -92,25 +64,6 @@ fn branches_that_lose_while_they_wait_their_turn_never_start() {
     world.later(DIALECT_D).submit(&side_by_side(&world, "any", 2)).wait().succeeded();
 
     assert!(world.nodes_run().ends_with("last") && !world.nodes_run().contains(['c', 'd']), "{}", world.nodes_run());
-}
-
-#[test]
-fn nodes_that_wait_their_turn_do_so_through_a_takeover() {
-    if built_image().is_none() {
-        return;
-    }
-    let mut world = World::with().placed(Place::Docker).start();
-    let gate = world.gate();
-    world.agent.once("b", Turn::agree().after_running(&gate));
-    let run = world.later(DIALECT_D).submit(&side_by_side(&world, "all", 1));
-    gate.wait_for_arrivals(1);
-
-    world.restart(Signal::SIGKILL);
-
-    assert_eq!(run.status()["activeExecutions"].as_array().unwrap().len(), 1);
-    gate.open();
-    run.wait().succeeded();
-    assert_eq!(world.nodes_run(), "a b c d last");
 }
 
 #[test]
@@ -170,4 +123,55 @@ fn an_exact_runtime_is_admitted_like_a_submissions() {
     client.call("run/resume", resume).unwrap();
 
     assert_eq!(second.wait().succeeded().trail(), "one two one two third");
+}
+
+mod docker {
+    use super::*;
+
+    #[test]
+    fn an_operators_own_size_is_offered_and_a_retry_outlives_it() {
+        if built_image().is_none() {
+            return;
+        }
+        let mut world = World::for_trail().placed(Place::Docker).flag("--sizes", "roomy=1/300MiB").start();
+        let catalog = world.later(DIALECT_B).get(DISCOVERY).body["extensions"]["run_size_catalog"].take();
+        assert_eq!(catalog["sizes"][2], json!({"id": "roomy", "description": "1 processors and 300.0 MiB"}));
+        let (request, gate) = (trail_with(&world, json!({"size": "roomy"})), world.hold_next("two"));
+        let run = world.later(DIALECT_B).submit(&request);
+        gate.wait_for_arrivals(1);
+        assert_eq!(
+            docker(&["inspect", "--type=container", "-f", "{{.HostConfig.Memory}}", &world.container_of(&run)]),
+            "314572800"
+        );
+
+        world.server.stop(Signal::SIGTERM);
+        world.server.start_again_as(|launch| launch.without_flag("--sizes"));
+
+        let client = world.later(DIALECT_B);
+        assert_eq!(client.submit(&request).id, run.id);
+        assert_eq!(run.force_stop().trail(), "one two");
+        assert_contains(
+            &refusal(client.call("run/resume", client.resume_of(&run, &run).0), "RUN_REJECTED"),
+            "no size roomy",
+        );
+    }
+
+    #[test]
+    fn nodes_that_wait_their_turn_do_so_through_a_takeover() {
+        if built_image().is_none() {
+            return;
+        }
+        let mut world = World::with().placed(Place::Docker).start();
+        let gate = world.gate();
+        world.agent.once("b", Turn::agree().after_running(&gate));
+        let run = world.later(DIALECT_D).submit(&side_by_side(&world, "all", 1));
+        gate.wait_for_arrivals(1);
+
+        world.restart(Signal::SIGKILL);
+
+        assert_eq!(run.status()["activeExecutions"].as_array().unwrap().len(), 1);
+        gate.open();
+        run.wait().succeeded();
+        assert_eq!(world.nodes_run(), "a b c d last");
+    }
 }

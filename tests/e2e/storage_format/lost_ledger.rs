@@ -95,22 +95,26 @@ fn a_teams_storage_does_not_open_up_when_its_ledger_is_lost() {
     assert_all_refuse(&server, "ledger.sqlite is missing");
 }
 
-#[test]
-fn an_emptied_or_a_new_postgresql_database_is_refused_too() {
-    let postgres = Postgres::start();
-    let mut world = World::for_trail().hosted().flag("--database", &postgres.url).start();
-    world.trail().run().succeeded();
-    world.server.stop(Signal::SIGTERM);
+mod postgres {
+    use super::*;
 
-    psql(&postgres.url, "TRUNCATE runs CASCADE");
-    assert_all_refuse(&world.server, "the ledger has no runs");
-    psql(&postgres.url, "TRUNCATE organization");
-    assert_all_refuse(&world.server, "the ledger has no team");
+    #[test]
+    fn an_emptied_or_a_new_postgresql_database_is_refused_too() {
+        let postgres = Postgres::start();
+        let mut world = World::for_trail().hosted().flag("--database", &postgres.url).start();
+        world.trail().run().succeeded();
+        world.server.stop(Signal::SIGTERM);
 
-    let mark = world.server.storage().join("ledger/postgres");
-    fs::remove_file(&mark).unwrap();
-    let new = new_database(&postgres.url);
-    assert_contains(&world.server.refusal_of(|launch| launch.flag("--database", new)), "the ledger has no team");
-    assert_contains(&world.server.refusal_of(on_sqlite), "ledger.sqlite is missing");
-    assert!(!mark.exists());
+        psql(&postgres.url, "TRUNCATE runs CASCADE");
+        assert_all_refuse(&world.server, "the ledger has no runs");
+        psql(&postgres.url, "TRUNCATE organization");
+        assert_all_refuse(&world.server, "the ledger has no team");
+
+        let mark = world.server.storage().join("ledger/postgres");
+        fs::remove_file(&mark).unwrap();
+        let new = new_database(&postgres.url);
+        assert_contains(&world.server.refusal_of(|launch| launch.flag("--database", new)), "the ledger has no team");
+        assert_contains(&world.server.refusal_of(on_sqlite), "ledger.sqlite is missing");
+        assert!(!mark.exists());
+    }
 }

@@ -5,9 +5,9 @@ use std::process::Command;
 use nix::sys::signal::Signal;
 
 use crate::support::api::Api;
-use crate::support::machine::{files_containing, public_folder};
+use crate::support::machine::{files_containing, public_folder, server_binary};
 use crate::support::process::stdout_of;
-use crate::support::server::{BINARY, Launch, Server};
+use crate::support::server::{Launch, Server};
 use crate::support::team::ADMIN;
 use crate::support::{World, assert_contains, assert_lacks, json};
 
@@ -15,7 +15,8 @@ use crate::support::{World, assert_contains, assert_lacks, json};
 fn accounts_are_made_before_the_first_start_and_none_is_there_by_default() {
     let folder = public_folder();
     let storage = folder.path().join("storage");
-    let offline = |script: &str| stdout_of(Command::new("bash").args(["-ec", script, BINARY]).arg(&storage));
+    let offline =
+        |script: &str| stdout_of(Command::new("bash").args(["-ec", script]).arg(server_binary()).arg(&storage));
 
     let key = offline("$0 key create --storage $1 --user ' CI '");
     // As Notepad saves it.

@@ -1,14 +1,7 @@
 //! `zeroshot profile`, `run --profile`, and default environments.
 
-use crate::support::client::Client;
-use crate::support::process::Output;
+use crate::support::team::set_profile;
 use crate::support::{Value, World, assert_contains, json, trail};
-
-pub fn set_profile(client: &Client, name: &str, model: &str, flags: &[&str]) -> Output {
-    let runtime = client.file(&json!({"harness": "codex", "provider": "openai", "model": model}));
-    let set = ["profile", "set", name, "--template", "single-worker", "--uniform-runtime-config"];
-    client.call(&[&set, &[runtime.to_str().unwrap()][..], flags].concat())
-}
 
 #[test]
 fn a_profile_is_stored_shown_run_and_removed() {

@@ -2,13 +2,10 @@
 
 use nix::sys::signal::Signal;
 
-use super::profiles::set_profile;
 use crate::support::client::Client;
-use crate::support::docker::built_image;
 use crate::support::download::Download;
 use crate::support::machine::skipped_without_root;
-use crate::support::place::Place;
-use crate::support::team::ADMIN;
+use crate::support::team::{ADMIN, set_profile};
 use crate::support::{World, assert_contains, assert_lacks, json};
 
 #[test]
@@ -150,16 +147,6 @@ fn a_setup_beside_everyones_secrets_is_for_admins() {
     let snoop = format!("cat {}/secret.key", world.server.storage().display());
     let snooping = world.trail().by(&bob).startup(snoop).run().failed_with("environment_startup_failed");
     assert_contains(snooping.cause(), "Permission denied");
-}
-
-#[test]
-fn in_a_container_a_member_may_have_a_setup() {
-    if built_image().is_none() {
-        return;
-    }
-    let world = World::for_trail().hosted().placed(Place::Docker).start();
-
-    assert_eq!(world.trail().by(&world.keyed("bob")).setup("whoami").run().succeeded().output_of("setup"), ["root"]);
 }
 
 #[test]

@@ -1,0 +1,15 @@
+//! The web interface, in a real browser.
+
+use testkit as support;
+
+mod access;
+mod changes;
+mod list;
+mod log;
+mod profiles;
+mod run;
+mod storage_format;
+mod team;
+mod team_format;
+mod team_profiles;
+mod tour;

@@ -1,0 +1,15 @@
+//! Team mode with a container for each run.
+
+use crate::support::World;
+use crate::support::docker::built_image;
+use crate::support::place::Place;
+
+#[test]
+fn in_a_container_a_member_may_have_a_setup() {
+    if built_image().is_none() {
+        return;
+    }
+    let world = World::for_trail().hosted().placed(Place::Docker).start();
+
+    assert_eq!(world.trail().by(&world.keyed("bob")).setup("whoami").run().succeeded().output_of("setup"), ["root"]);
+}

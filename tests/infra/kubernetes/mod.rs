@@ -1,0 +1,4 @@
+//! A pod for each run.
+
+mod admission;
+mod pods;
