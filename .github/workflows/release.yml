@@ -34,7 +34,7 @@ jobs:
       - name: Check that the tag names the program's version
         run: diff <(echo "zeroshot-target ${GITHUB_REF_NAME#v}") <(docker run --rm candidate --version)
       - name: Try the Compose files
-        run: deploy/compose/try --image candidate
+        run: tests/infra/compose/try --image candidate
       - name: Push
         env:
           TOKEN: ${{ secrets.GITHUB_TOKEN }}

@@ -1,4 +1,4 @@
-//! The throw-away cluster that `deploy/kubernetes/cluster` has started in the folder `ZEROSHOT_TEST_CLUSTER`.
+//! The throw-away cluster that `tests/infra/cluster` has started in the folder `ZEROSHOT_TEST_CLUSTER`.
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;

@@ -31,7 +31,7 @@ pub fn server_binary() -> PathBuf {
 pub fn tools() -> &'static Path {
     static BIN: LazyLock<PathBuf> = LazyLock::new(|| {
         let folder = env::var("ZEROSHOT_TEST_TOOLS")
-            .unwrap_or_else(|_| stdout_of(&mut Command::new(project_file("deploy/install-tools"))));
+            .unwrap_or_else(|_| stdout_of(&mut Command::new(project_file("tests/install-tools"))));
         Path::new(&folder).join("bin")
     });
     &BIN

@@ -9,10 +9,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-from rig import Rig
+from rig import Repository, Rig
 from rig.checks import expect, timed, together
 from rig.gate import Gate
-from rig.git_host import Repository
 from rig.jobs import SETUP_FAILED, Job, chain, expect_lines, messages, numbered_line, print_lines
 from rig.server import Server
 from rig.websocket import SUBSCRIPTION_CLOSED, WebSocket

@@ -14,9 +14,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from .git_host import SYSTEM_PATH, GitHost
-
 PROJECT = Path(__file__).resolve().parents[3]
+sys.path.append(str(PROJECT / "tests/kit/python"))
+
+from git_host import SYSTEM_PATH, GitHost, Repository
 
 
 class AgentStart(NamedTuple):
@@ -44,7 +45,7 @@ class Rig:
 
     @functools.cached_property
     def official_program(self) -> Path:
-        tools = subprocess.check_output([PROJECT / "deploy/install-tools"], text=True).strip()
+        tools = subprocess.check_output([PROJECT / "tests/install-tools"], text=True).strip()
         return Path(tools, "bin/zeroshot").resolve()
 
     def take_agent_starts(self) -> list[AgentStart]:

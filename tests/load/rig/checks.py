@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
-PATIENCE_SECONDS = 600
+TIMEOUT_SECONDS = 600
 MIB = 1 << 20
 
 Item = TypeVar("Item")
@@ -18,9 +18,9 @@ class WrongResult(Exception):
     pass
 
 
-def expect(holds: object, complaint: str) -> None:
+def expect(holds: object, message: str) -> None:
     if not holds:
-        raise WrongResult(complaint)
+        raise WrongResult(message)
 
 
 def comes_true(condition: Callable[[], object], seconds: float, interval: float = 0.05) -> bool:

@@ -2,13 +2,13 @@
 
 import socket
 
-from .checks import PATIENCE_SECONDS
+from .checks import TIMEOUT_SECONDS
 
 
 class Gate:
     def __init__(self) -> None:
         self.listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
-        self.listener.settimeout(PATIENCE_SECONDS / 5)
+        self.listener.settimeout(TIMEOUT_SECONDS / 5)
         self.waiting: list[socket.socket] = []
 
     def __str__(self) -> str:

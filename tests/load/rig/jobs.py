@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from . import Repository
 from .checks import WrongResult
-from .git_host import Repository
 from .processes import WORKLOAD_MARK
 
 Node = dict[str, Any]

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from . import Rig, processes
-from .checks import PATIENCE_SECONDS, comes_true, expect, repeating
+from .checks import TIMEOUT_SECONDS, comes_true, expect, repeating
 from .jobs import Job
 from .processes import Process
 from .websocket import WebSocket
@@ -72,7 +72,7 @@ class Server:
 
     @contextmanager
     def request(self, path: str, body: bytes | None = None) -> Iterator[http.client.HTTPResponse]:
-        with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE_SECONDS)) as link:
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=TIMEOUT_SECONDS)) as link:
             link.request("POST" if body else "GET", path, body, {"Content-Type": "application/json"} if body else {})
             yield link.getresponse()
 
@@ -126,7 +126,7 @@ class Server:
         # Into a file, so that the client never waits for a reader.
         with tempfile.TemporaryFile(dir=self.folder) as output:
             done = subprocess.run([self.rig.official_program, *arguments], env=env, stdout=output,
-                                  stderr=subprocess.PIPE, text=True, timeout=PATIENCE_SECONDS)
+                                  stderr=subprocess.PIPE, text=True, timeout=TIMEOUT_SECONDS)
             expect(done.returncode == 0, f"zeroshot {arguments[0]} failed: {done.stderr[:300]}")
             output.seek(0)
             return output.read()

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-from .checks import PATIENCE_SECONDS, WrongResult, expect
+from .checks import TIMEOUT_SECONDS, WrongResult, expect
 
 CONTINUATION, TEXT, CLOSE, PING, PONG = 0, 1, 8, 9, 10
 SUBSCRIPTION_CLOSED = "subscription/closed"
@@ -32,7 +32,7 @@ def frame_head(opcode: int, length: int, is_last: bool = True) -> bytes:
 
 class WebSocket:
     def __init__(self, port: int) -> None:
-        self.link = socket.create_connection(("127.0.0.1", port), PATIENCE_SECONDS)
+        self.link = socket.create_connection(("127.0.0.1", port), TIMEOUT_SECONDS)
         self.link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.unread = bytearray()
         self.link.sendall(f"GET /native-v2/oecp HTTP/1.1\r\nHost: 127.0.0.1:{port}\r\nConnection: Upgrade\r\n"

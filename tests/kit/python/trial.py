@@ -13,20 +13,20 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import git_host
 import model
+from git_host import GitHost
 
 INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-PATIENCE_SECONDS = 240
+TIMEOUT_SECONDS = 240
 
 
 class TryError(Exception):
     pass
 
 
-def expect(holds: object, complaint: str) -> None:
+def expect(holds: object, message: str) -> None:
     if not holds:
-        raise TryError(complaint)
+        raise TryError(message)
 
 
 @contextmanager
@@ -68,7 +68,7 @@ def reporting() -> Iterator[None]:
 
 def install_tools() -> Path:
     """Gives the folder that has the client."""
-    return Path(subprocess.check_output([Path(__file__).parents[1] / "install-tools"], text=True).strip(), "bin")
+    return Path(subprocess.check_output([Path(__file__).parents[2] / "install-tools"], text=True).strip(), "bin")
 
 
 class Follower:
@@ -87,11 +87,11 @@ class Follower:
         """Empty until the run has been accepted."""
         return next((event["runId"] for event in self.events() if "runId" in event), "")
 
-    def last_words(self) -> str:
+    def last_output(self) -> str:
         return f"{self.stdout.name}: {self.stderr.read_text()}{self.events()[-1:]}"
 
     def finish(self) -> list[Any]:
-        expect(self.process.wait(PATIENCE_SECONDS) == 0, f"the client failed in {self.last_words()}")
+        expect(self.process.wait(TIMEOUT_SECONDS) == 0, f"the client failed in {self.last_output()}")
         return self.events()
 
     def end(self) -> None:
@@ -109,13 +109,14 @@ class Trial(ExitStack):
     def prepare(self, script: model.Script, address: str, programs: Path) -> dict[str, str]:
         """Serves Git and the model at that address. Gives variables for the server."""
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="zeroshot-try.")))
-        self.checkout, self.certificate = self.folder / "checkout", self.folder / "ca.pem"
+        git_host = GitHost(self.folder, address)
+        self.checkout, self.certificate = self.folder / "checkout", git_host.certificate
         model_url = model.serve(script, address)
         self.gateway = {"GATEWAY_BASE_URL": model_url, "GATEWAY_API_KEY": "made-up-key-for-the-trial"}
         # A home of its own keeps the user's zeroshot and Git settings, keys and proxies out of it.
         self.env = {"HOME": str(self.folder), "PATH": f"{programs}:{os.environ['PATH']}",
                     "GIT_SSL_CAINFO": str(self.certificate)}
-        git_host.publish(self.checkout, self.certificate, self.env, address)
+        git_host.publish_sample(self.checkout, self.env)
         # The model is no proxy, so the agent CLI reaches nothing beyond this machine.
         return {"HTTPS_PROXY": model_url, "NO_PROXY": address}
 
@@ -133,10 +134,10 @@ class Trial(ExitStack):
 
     def wait_until(self, what: str, condition: Callable[[], object]) -> None:
         """For as long as every run is meant to be live, so that no client may end."""
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while not condition():
             for follower in self.followers:
                 if follower.process.poll() is not None:
-                    raise TryError(f"a client ended before {what}, in {follower.last_words()}")
+                    raise TryError(f"a client ended before {what}, in {follower.last_output()}")
             expect(time.monotonic() < deadline, f"gave up waiting until {what}")
             time.sleep(0.05)

@@ -1,6 +1,7 @@
 """Made-up repositories, served by `git http-backend` over HTTPS under a throw-away certificate."""
 
 import random
+import shutil
 import ssl
 import subprocess
 import threading
@@ -40,12 +41,13 @@ class Repository:
 class GitHost(ThreadingHTTPServer):
     request_queue_size = 256
 
-    def __init__(self, folder: Path) -> None:
-        super().__init__(("127.0.0.1", 0), Backend)
+    def __init__(self, folder: Path, address: str = "127.0.0.1") -> None:
+        super().__init__((address, 0), Backend)
+        self.origin = f"https://{address}:{self.server_port}"
         self.root, self.certificate, key = folder / "hosted", folder / "ca.pem", folder / "ca.key"
         self.reply_sizes: list[int] = []
         subprocess.run(["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1",
-                        "-nodes", "-days", "1", "-subj", "/CN=load", "-addext", "subjectAltName=IP:127.0.0.1",
+                        "-nodes", "-days", "1", "-subj", "/CN=git", "-addext", f"subjectAltName=IP:{address}",
                         "-keyout", key, "-out", self.certificate], check=True, capture_output=True)
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         tls.load_cert_chain(self.certificate, key)
@@ -54,7 +56,25 @@ class GitHost(ThreadingHTTPServer):
 
     def publish(self, name: str, commits: int) -> Repository:
         path = f"acme/{name}.git"
-        return Repository(self.root / path, f"https://127.0.0.1:{self.server_port}/{path}", commits)
+        return Repository(self.root / path, f"{self.origin}/{path}", commits)
+
+    def publish_sample(self, checkout: Path, env: dict[str, str]) -> str:
+        """Makes `checkout` a clone of the sample repository. Returns its URL."""
+
+        def git(*arguments: str | Path) -> None:
+            subprocess.run(["git", *arguments], cwd=checkout, env=env, check=True, capture_output=True, text=True)
+
+        path = "demo/calendar.git"
+        url = f"{self.origin}/{path}"
+        shutil.copytree(Path(__file__).with_name("sample"), checkout)
+        git("init", "--initial-branch", "main")
+        git("add", ".")
+        git("-c", "user.name=Demo", "-c", "user.email=demo@example.test", "commit", "--message", "Tell leap years")
+        git("clone", "--bare", ".", self.root / path)
+        git("remote", "add", "origin", url)
+        git("fetch", "origin")
+        git("branch", "--set-upstream-to", "origin/main")
+        return url
 
 
 class Backend(BaseHTTPRequestHandler):

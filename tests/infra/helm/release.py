@@ -14,16 +14,18 @@ from typing import Any
 
 from trial import call, uninterrupted
 
-HERE = Path(__file__).resolve().parent
+PROJECT = Path(__file__).resolve().parents[3]
+CLUSTER = str(PROJECT / "tests/infra/cluster")
+CHART = str(PROJECT / "deploy/kubernetes/chart")
 
 
 @contextmanager
 def new_cluster(folder: Path, image: str) -> Iterator[Path]:
     try:
-        call(str(HERE / "cluster"), "up", str(folder), image)
+        call(CLUSTER, "up", str(folder), image)
         yield folder
     finally:
-        call(str(HERE / "cluster"), "down", str(folder))
+        call(CLUSTER, "down", str(folder))
 
 
 def relay(address: tuple[str, int]) -> str:
@@ -91,7 +93,7 @@ class Release:
         self.kubectl("create", "namespace", self.name)
         self.kubectl("label", "namespace", self.name, "pod-security.kubernetes.io/enforce=restricted")
         values = values | {"storage": {"className": self.name, "size": "1Gi"}}
-        self.helm("install", self.name, str(HERE / "chart"), "--values=-", stdin=json.dumps(values))
+        self.helm("install", self.name, CHART, "--values=-", stdin=json.dumps(values))
         self.wait_for_server()
         return relay((self.kubectl("get", "service", self.name, "--output=jsonpath={.spec.clusterIP}"), 8080))
 
