@@ -90,7 +90,7 @@ fn it_works_behind_a_tls_proxy() {
     let proxy = Tunnel::with_tls(&Authority::create(), LOOPBACK);
     let origin = format!("https://target.test:{}", proxy.address().port());
     let (world, gate) = (World::with().flag("--public-origin", &origin).start(), Gate::closed());
-    proxy.lead_to(world.server.address);
+    proxy.forward_to(world.server.address);
     let browser = Browser::at(&origin);
     assert_contains(&browser.open("/ui/").text("#welcome"), &format!("--url {origin} "));
 

@@ -86,7 +86,7 @@ fn a_dropped_socket_leaves_no_gap() {
     let (world, tunnel, gates) = (World::start(), Tunnel::plain(), [(); 3].map(|()| Gate::closed()));
     let [first, second, third] = &gates;
     let run = world.job().startup(format!("seq 20; {first}; seq 21 100; {second}; seq 101 900; {third}")).start();
-    tunnel.lead_to(world.server.address);
+    tunnel.forward_to(world.server.address);
     let browser = Browser::at(&tunnel.origin());
     browser.open(&run.page("/log?source=@startup")).wait_for(".line:last-child samp", "20");
 
@@ -96,7 +96,7 @@ fn a_dropped_socket_leaves_no_gap() {
         browser.wait_for("#connection", "Reconnecting");
         gate.open();
         next.wait_for_arrivals(1);
-        tunnel.lead_to(world.server.address);
+        tunnel.forward_to(world.server.address);
         browser.wait_for(".line:last-child samp", &last.to_string());
         assert_eq!(unbroken_numbers(&browser).1, last);
         browser.wait_until("$('#connection').textContent == ''");
@@ -104,7 +104,7 @@ fn a_dropped_socket_leaves_no_gap() {
 
     browser.wait_until("($('.log').scrollTop = 0, $('.line samp').textContent == 1)");
     assert_eq!(unbroken_numbers(&browser), (1, 900));
-    browser.forgive_errors(&tunnel.address().to_string());
+    browser.allow_errors(&tunnel.address().to_string());
 }
 
 #[test]

@@ -231,7 +231,7 @@ fn an_open_page_rides_through_a_restart_of_the_server() {
 
     browser.wait_for("#failure", "runtime_lost");
     browser.wait_until("$('#connection').textContent == ''");
-    browser.forgive_errors("net::ERR_");
+    browser.allow_errors("net::ERR_");
 }
 
 #[test]

@@ -16,10 +16,10 @@ fn the_client_is_logged_in_from_a_browser_that_first_signs_in() {
     browser.open(&address).sign_in(ADMIN, "not the password");
     browser.wait_for("[role=alert]", "wrong");
     browser.expect_errors("403");
-    browser.look_over("sign-in");
+    browser.check_layout("sign-in");
     browser.sign_in(ADMIN, &password);
     browser.wait_for("h1", "Log the client in");
-    browser.look_over("activate");
+    browser.check_layout("activate");
     browser.click("[value=approve]");
 
     login.finish().succeeded();
@@ -28,7 +28,7 @@ fn the_client_is_logged_in_from_a_browser_that_first_signs_in() {
     assert_eq!(browser.eval("document.cookie"), "");
     let (mut refused, address) = client.begin_login();
     browser.open(&address).click("[value=refuse]");
-    assert_contains(&refused.finish().complaint(), "denied");
+    assert_contains(&refused.finish().error_output(), "denied");
     browser.open("/ui/sign-in?next=https://other.test/");
     assert_eq!(browser.eval("$('form').dataset.next"), "/ui/");
     browser.open("/ui/account").click("#sign-out button");
@@ -51,7 +51,7 @@ fn an_admin_sets_a_team_up_and_the_audit_trail_tells_of_it() {
     browser.click("#user-bob [data-opens^=disable]");
     browser.click("dialog[open] button:not([data-closes])");
     browser.wait_for("#user-bob .badge", "Disabled");
-    browser.look_over("users");
+    browser.check_layout("users");
 
     browser.open("/ui/connections").fill("#new [name=key]", "openai");
     browser.fill("[name=name1]", "OPENAI_API_KEY");
@@ -59,13 +59,13 @@ fn an_admin_sets_a_team_up_and_the_audit_trail_tells_of_it() {
     browser.click("#new button");
     browser.wait_for("#connections", "OPENAI_API_KEY");
     assert_lacks(browser.eval("document.body.outerHTML + $('[name=value1]').value").as_str().unwrap(), OPENAI_KEY);
-    browser.look_over("connections");
+    browser.check_layout("connections");
 
     browser.open("/ui/environments").fill("#new [name=repository]", &world.repository.url);
     browser.paste("#new textarea", r#"{"startup": "echo '<b>hello</b>'"}"#);
     browser.click("#new button");
     browser.wait_for("#environments", "<b>hello</b>");
-    browser.look_over("environments");
+    browser.check_layout("environments");
 
     browser.open("/ui/keys").fill("#new [name=name]", "<i>nightly</i>");
     browser.click("#new button");
@@ -73,7 +73,7 @@ fn an_admin_sets_a_team_up_and_the_audit_trail_tells_of_it() {
     let run = world.trail().by(&nightly).without_secrets().run().succeeded();
     assert_eq!(world.agent.calls()[0].env["CODEX_API_KEY"], OPENAI_KEY);
     browser.wait_for("#delegations h2", "<i>nightly</i>");
-    browser.look_over("keys");
+    browser.check_layout("keys");
     browser.click("#delegations [data-opens^=revoke]");
     browser.click("dialog[open] button:not([data-closes])");
     browser.wait_for("#delegations .badge", "Revoked");
@@ -91,12 +91,12 @@ fn an_admin_sets_a_team_up_and_the_audit_trail_tells_of_it() {
     ] {
         assert_contains(&trail, deed);
     }
-    browser.look_over("audit");
+    browser.check_layout("audit");
 
     let old = world.server.password_of(ADMIN);
     browser.open("/ui/account").sign_in(ADMIN, &old);
     browser.fill("[name=old]", &old);
-    browser.look_over("account");
+    browser.check_layout("account");
     browser.fill("[name=new]", "a long pass phrase");
     browser.click("#password button");
     browser.wait_for("h1", "Sign in");
@@ -118,7 +118,7 @@ fn a_run_is_started_from_the_clients_profile_and_resumed_from_its_page() {
         browser.fill(&format!("#start [name={field}]"), text);
     }
     browser.paste("#start [name=input]", &json!({"task": "Say hello"}).to_string());
-    browser.look_over("team-profile");
+    browser.check_layout("team-profile");
     browser.click("#start button");
 
     browser.wait_for("h1", "From the page");
@@ -126,7 +126,7 @@ fn a_run_is_started_from_the_clients_profile_and_resumed_from_its_page() {
     run.wait_for_log("at work");
     run.force_stop();
     browser.wait_for("#state", "Stopped");
-    browser.look_over("team-run");
+    browser.check_layout("team-run");
     browser.click("form[data-action$=resume] button");
     browser.wait_for("#state", "Succeeded");
     assert_eq!(world.client.list().len(), 2);
@@ -150,5 +150,5 @@ fn a_members_pages_offer_nothing_more_and_close_when_they_are_shut_out() {
 
     world.server.maintain(&["user", "disable", "bob"]).succeeded();
     browser.wait_for("h1", "Sign in");
-    browser.forgive_errors("");
+    browser.allow_errors("");
 }

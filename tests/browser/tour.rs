@@ -60,7 +60,7 @@ fn every_page_fits_the_screen_and_has_no_error() {
     let project = Project::on(Site::GitHub);
     let (world, gate) = (&project.world, Gate::closed());
     let browser = world.browser();
-    let visit = |name: &str, address: &str| browser.open(address).look_over(name);
+    let visit = |name: &str, address: &str| browser.open(address).check_layout(name);
     visit("welcome", "/ui/");
 
     world.repository.commit(&[("app/webhooks.py", SOURCE)]);

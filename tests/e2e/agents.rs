@@ -118,7 +118,7 @@ fn a_silent_cli_is_cut_off_only_by_its_nodes_deadline() {
     let gate = Gate::closed();
     let silence = gate.to_string();
     let world = World::with_agent(move |_| Turn::agree().after_running(&silence));
-    let patient = world.job().start();
+    let without_timeout = world.job().start();
     gate.wait_for_arrivals(1);
 
     let hurried = patched(step("hurried"), &json!({"timeoutMs": 1500}));
@@ -126,9 +126,9 @@ fn a_silent_cli_is_cut_off_only_by_its_nodes_deadline() {
 
     assert_contains(hurried.cause(), "hurried");
     world.assert_no_process_of(&hurried);
-    assert_eq!(patient.phase(), "running");
+    assert_eq!(without_timeout.phase(), "running");
     gate.open();
-    patient.wait().succeeded();
+    without_timeout.wait().succeeded();
 }
 
 #[test]

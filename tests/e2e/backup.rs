@@ -75,7 +75,7 @@ fn backups_taken_while_runs_come_and_go_are_consistent() {
                 // It leaves nothing if a run both ends and is discarded while it copies.
                 let is_whole = output.status.success();
                 if !is_whole {
-                    assert_contains(&output.complaint(), "discarded meanwhile; try again");
+                    assert_contains(&output.error_output(), "discarded meanwhile; try again");
                 }
                 is_whole
             });
@@ -112,7 +112,7 @@ fn a_backup_needs_no_server_and_overwrites_nothing() {
     }
     fs::write(taken.join("precious"), "").unwrap();
 
-    assert_contains(&world.server.maintain(&["backup", "taken"]).complaint(), "taken");
+    assert_contains(&world.server.maintain(&["backup", "taken"]).error_output(), "taken");
     world.server.maintain(&["backup", "empty"]).succeeded();
 
     assert_eq!(taken.read_dir().unwrap().count(), 1);

@@ -86,7 +86,7 @@ fn attach_shows_an_execution_live_until_it_settles() {
     assert_eq!(events[0]["event"]["type"], "working");
     assert_eq!(events.last().unwrap()["event"]["type"], "settled");
     run.wait().succeeded();
-    assert_contains(&world.client.call(&["attach", &run.id, &execution]).complaint(), "GONE");
+    assert_contains(&world.client.call(&["attach", &run.id, &execution]).error_output(), "GONE");
 }
 
 #[test]
@@ -150,7 +150,7 @@ fn a_callers_mistake_is_explained_and_is_never_an_internal_error() {
     }
     assert_eq!(rpc.call("run/steer", json!({})).unwrap_err()["code"], -32601);
     for mistyped in [&unknown, "12345"] {
-        assert_lacks(&world.client.call(&["logs", mistyped]).complaint().to_lowercase(), "internal");
+        assert_lacks(&world.client.call(&["logs", mistyped]).error_output().to_lowercase(), "internal");
     }
 }
 

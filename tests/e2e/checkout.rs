@@ -5,7 +5,7 @@ use std::time::UNIX_EPOCH;
 
 use uuid::Uuid;
 
-use crate::support::machine::{skip_for_lack_of, skipped_without_root};
+use crate::support::machine::{skip_test, skipped_without_root};
 use crate::support::place::{Place, on_every_placement};
 use crate::support::repository::Repository;
 use crate::support::world::Builder;
@@ -147,7 +147,7 @@ fn a_user_id_without_an_account_gets_one_that_only_the_run_sees() {
         return;
     }
     if !std::process::Command::new("unshare").args(["--mount", "true"]).status().unwrap().success() {
-        return skip_for_lack_of("the right to mount");
+        return skip_test("the right to mount");
     }
     const PROBE: &str = r#"test "$(whoami) $(id -gn) $(id -un 0)" = "$USER $USER root" && echo known"#;
     let accounts = std::fs::read("/etc/passwd").unwrap();

@@ -134,7 +134,7 @@ fn a_bad_request_for_the_list_is_refused_by_name() {
         let answer = rpc.call("run/checkpoints", json!({"runId": run.id, "limit": limit}));
         assert_contains(&refusal(answer, "SCHEMA_VIOLATION"), "limit");
     }
-    let complaint = world.client.call(&["checkpoints", &run.id, "--after", &unknown]).complaint();
+    let complaint = world.client.call(&["checkpoints", &run.id, "--after", &unknown]).error_output();
     assert_contains(&complaint, "checkpoint");
     assert_lacks(&complaint.to_lowercase(), "internal");
 }

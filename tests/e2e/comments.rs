@@ -77,7 +77,7 @@ fn a_comment_whose_reply_is_lost_is_found_again(site: Site) {
     for _ in 0..3 {
         project.forge.model().comment(ISSUE, Place::Conversation, STRANGER, "Me too");
     }
-    project.forge.spoil(Step::Comment, Fault::LoseReply);
+    project.forge.inject_fault(Step::Comment, Fault::LoseReply);
 
     let run = review_issue(&project, REVIEW).wait().succeeded();
 
@@ -86,7 +86,7 @@ fn a_comment_whose_reply_is_lost_is_found_again(site: Site) {
 
 fn after_an_unclear_answer_nothing_is_ever_posted_again(site: Site) {
     let project = Project::on(site);
-    project.forge.spoil(Step::Comment, Fault::Refuse(500, "Something broke"));
+    project.forge.inject_fault(Step::Comment, Fault::Refuse(500, "Something broke"));
 
     let first = review_issue(&project, REVIEW).wait().failed_with("comment_failed");
     let second = resume(&project, &first, REVIEW).wait().failed_with("comment_failed");
@@ -98,7 +98,7 @@ fn after_an_unclear_answer_nothing_is_ever_posted_again(site: Site) {
 
 fn after_a_clear_refusal_a_resume_posts(site: Site) {
     let project = Project::on(site);
-    project.forge.spoil(Step::Comment, Fault::Refuse(403, "The issue is locked"));
+    project.forge.inject_fault(Step::Comment, Fault::Refuse(403, "The issue is locked"));
 
     let first = review_issue(&project, REVIEW).wait().failed_with("comment_failed");
     resume(&project, &first, "Second thoughts.").wait().succeeded();

@@ -38,7 +38,7 @@ fn files_that_could_not_be_saved_outlast_a_restart_and_a_resume_that_finds_no_ro
     let run = run_out_of_space(&world, &disk);
 
     world.restart(Signal::SIGKILL);
-    assert_contains(&run.try_to_resume(&[], &[("OPENAI_API_KEY", OPENAI_KEY)]).complaint(), "disk space");
+    assert_contains(&run.try_to_resume(&[], &[("OPENAI_API_KEY", OPENAI_KEY)]).error_output(), "disk space");
 
     disk.make_room();
     assert_has_all_its_work(&run.resume().wait().succeeded());
@@ -66,7 +66,7 @@ fn files_whose_patch_finds_no_room_are_neither_discarded_nor_pruned() {
     world.agent.once("one", turn("one", "accepted", &write_noise("in-the-patch", 8)));
     let run = run_out_of_space(&world, &disk);
 
-    assert_contains(&world.client.call(&["discard-workspace", &run.id]).complaint(), "no stored patch");
+    assert_contains(&world.client.call(&["discard-workspace", &run.id]).error_output(), "no stored patch");
     world.server.maintain(&["prune", "--state", "failed"]).succeeded();
 
     assert_eq!(run.trail(), "one two");

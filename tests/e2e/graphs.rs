@@ -8,7 +8,7 @@ use crate::support::agent::{Call, opening};
 use crate::support::client::template;
 use crate::support::graph::executables;
 use crate::support::machine::project_file;
-use crate::support::wait::{Seen, wait_until};
+use crate::support::wait::{Recorder, wait_until};
 use crate::support::{Turn, Value, World, assert_contains, json};
 
 #[test]
@@ -94,12 +94,12 @@ fn check(name: &str) {
 struct Script {
     unused: Mutex<HashMap<String, Vec<Value>>>,
     /// The node of each execution so far, and its reply.
-    started: Seen<(String, Value)>,
+    started: Recorder<(String, Value)>,
 }
 
 impl Script {
     fn new(replies: &Value) -> Self {
-        Self { unused: Mutex::new(serde_json::from_value(replies.clone()).unwrap()), started: Seen::default() }
+        Self { unused: Mutex::new(serde_json::from_value(replies.clone()).unwrap()), started: Recorder::default() }
     }
 
     fn turn(&self, call: &Call) -> Turn {

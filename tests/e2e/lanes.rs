@@ -199,7 +199,7 @@ fn an_address_that_would_be_ignored_or_is_apart_from_its_key_is_refused_by_name(
         assert_refused(world.job().variable(address, GATEWAY).request_on(harness, provider, &[(key, KEY)]), address);
     }
     let apart = world.job().runtime(json!({"connections": {"app": ["OPENAI_BASE_URL"]}}));
-    assert_contains(&apart.secret("OPENAI_BASE_URL", GATEWAY).try_to_run().complaint(), "same connection");
+    assert_contains(&apart.secret("OPENAI_BASE_URL", GATEWAY).try_to_run().error_output(), "same connection");
 }
 
 #[test]
@@ -283,7 +283,7 @@ fn a_connection_that_does_not_suit_its_lane_is_named() {
         (gateway(GATEWAY).runtime(colliding), "OPENAI_API_KEY"),
     ] {
         // Refusing the submission is as good as failing the run.
-        assert_contains(&job.try_to_run().complaint(), named);
+        assert_contains(&job.try_to_run().error_output(), named);
     }
     assert_eq!(world.agent.calls().len(), 0);
 }

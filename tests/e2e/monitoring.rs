@@ -17,7 +17,7 @@ use crate::support::machine::public_folder;
 use crate::support::process::stdout_of;
 use crate::support::server::{Launch, reserve_port};
 use crate::support::service::{LOOPBACK, Service, header};
-use crate::support::wait::{Seen, wait_for, wait_until};
+use crate::support::wait::{Recorder, wait_for, wait_until};
 use crate::support::{Value, World, assert_contains, assert_lacks, json};
 
 const KEY: &str = "a made-up key of thirty-two bytes";
@@ -78,7 +78,7 @@ struct Post {
 }
 
 struct Receiver {
-    posts: Seen<Post>,
+    posts: Recorder<Post>,
     status: Arc<AtomicU16>,
     service: Service,
     folder: TempDir,
@@ -86,7 +86,7 @@ struct Receiver {
 
 impl Receiver {
     fn answering(status: u16) -> Self {
-        let (posts, status, folder) = (Seen::default(), Arc::new(AtomicU16::new(status)), public_folder());
+        let (posts, status, folder) = (Recorder::default(), Arc::new(AtomicU16::new(status)), public_folder());
         let (seen, answer) = (posts.clone(), status.clone());
         let service = Service::http(LOOPBACK, move |request| {
             let [id, timestamp, signature] =

@@ -90,7 +90,7 @@ fn the_sockets_address_follows_the_host_that_was_asked() {
 #[test]
 fn a_tunnel_on_another_port_needs_no_flag() {
     let (world, tunnel) = (World::start(), Tunnel::plain());
-    tunnel.lead_to(world.server.address);
+    tunnel.forward_to(world.server.address);
     let client = Client::of(&tunnel.origin(), &world.authority);
 
     let run = Job::new(&client, &world.repository).run().succeeded();
@@ -103,7 +103,7 @@ fn the_client_works_through_a_tls_proxy_at_the_public_origin() {
     let authority = Authority::create();
     let proxy = Tunnel::with_tls(&authority, LOOPBACK);
     let world = World::with().flag("--public-origin", proxy.origin()).start();
-    proxy.lead_to(world.server.address);
+    proxy.forward_to(world.server.address);
     let client = Client::of(&proxy.origin(), &authority);
 
     Job::new(&client, &world.repository).run().succeeded();

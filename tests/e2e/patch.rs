@@ -345,7 +345,7 @@ fn it_is_empty_for_a_run_that_changed_nothing_or_has_no_files() {
 #[test]
 fn a_runs_last_log_lines_say_where_its_result_is_at_the_origin_that_the_client_used() {
     let (world, tunnel) = (World::for_trail().start(), Tunnel::plain());
-    tunnel.lead_to(world.server.address);
+    tunnel.forward_to(world.server.address);
     let through_tunnel = Job::new(&Client::of(&tunnel.origin(), &world.authority), &world.repository);
     world.agent.once("scripted", Turn::agree());
     let failed = world.failed_run();

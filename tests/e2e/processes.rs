@@ -1,6 +1,6 @@
 //! How long a run's processes live, and how a force-stop ends them.
 
-mod stubborn;
+mod hard_to_stop;
 
 use crate::support::graph::{sequence, step};
 use crate::support::run::Run;
@@ -141,7 +141,7 @@ fn force_stop_ends_a_hook_and_nothing_follows_it() {
 #[test]
 fn force_stop_ends_a_checkout() {
     let (world, silence) = (World::start(), Service::silent());
-    world.git.hand_over_to(&silence);
+    world.git.forward_to(&silence);
     let run = world.job().start();
     let is_fetching = || world.server.descendants().iter().any(|process| process.command.contains("remote-http"));
     wait_until("the fetch", is_fetching);

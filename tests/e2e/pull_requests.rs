@@ -118,7 +118,7 @@ fn a_merge_counts_once_the_forge_shows_it(site: Site) {
 
 fn a_refused_merge_is_no_success(site: Site) {
     let project = Project::on(site);
-    project.forge.spoil(Step::Merge, Fault::Refuse(403, "Only the release team may merge"));
+    project.forge.inject_fault(Step::Merge, Fault::Refuse(403, "Only the release team may merge"));
 
     let run = project.change("--ship").wait().failed_with("delivery_failed");
 
@@ -129,7 +129,7 @@ fn a_refused_merge_is_no_success(site: Site) {
 fn a_merge_that_is_refused_at_first_is_tried_a_few_times(site: Site) {
     let project = Project::on(site);
     for _ in 0..5 {
-        project.forge.spoil(Step::Merge, Fault::Refuse(405, "Not mergeable"));
+        project.forge.inject_fault(Step::Merge, Fault::Refuse(405, "Not mergeable"));
     }
 
     let run = project.change("--ship").wait().failed_with("delivery_failed");
@@ -141,7 +141,7 @@ fn a_merge_that_is_refused_at_first_is_tried_a_few_times(site: Site) {
 
 fn a_merge_that_failed_without_effect_is_asked_for_again(site: Site) {
     let project = Project::on(site);
-    project.forge.spoil(Step::Merge, Fault::Refuse(502, "Bad gateway"));
+    project.forge.inject_fault(Step::Merge, Fault::Refuse(502, "Bad gateway"));
 
     project.assert_merged(&project.change("--ship"));
 
@@ -152,7 +152,7 @@ fn a_merge_that_left_the_pull_request_open_is_not_made_twice(site: Site) {
     let project = Project::on(site);
     project.forge.model().rules.only_squash = true;
     project.forge.model().leaves_merged_pull_open = true;
-    project.forge.spoil(Step::Merge, Fault::LoseReply);
+    project.forge.inject_fault(Step::Merge, Fault::LoseReply);
 
     let run = project.change("--ship").wait().succeeded();
 
@@ -213,7 +213,7 @@ fn a_refused_token_ends_the_run_at_once_and_keeps_the_work(site: Site) {
     let project = Project::on(site);
     let refusals = [(Step::Create, 403, "The token may not do that"), (Step::Poll, 401, "The token has expired")];
     for (step, status, words) in refusals {
-        project.forge.spoil(step, Fault::Refuse(status, words));
+        project.forge.inject_fault(step, Fault::Refuse(status, words));
 
         let run = project.change("--ship").wait().failed_with("delivery_failed");
 
@@ -227,8 +227,8 @@ fn a_refused_token_ends_the_run_at_once_and_keeps_the_work(site: Site) {
 
 fn passing_trouble_and_a_rate_limit_are_waited_out(site: Site) {
     let project = Project::on(site);
-    project.forge.spoil(Step::Create, Fault::RateLimit);
-    project.forge.spoil(Step::Poll, Fault::Refuse(502, "Back in a moment"));
+    project.forge.inject_fault(Step::Create, Fault::RateLimit);
+    project.forge.inject_fault(Step::Poll, Fault::Refuse(502, "Back in a moment"));
 
     let run = project.assert_merged(&project.change("--ship"));
 

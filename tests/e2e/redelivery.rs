@@ -18,7 +18,7 @@ on_both_forges![
 fn lost_replies_make_one_pull_request_one_comment_and_one_merge(site: Site) {
     let project = Project::on(site);
     for step in [Step::Create, Step::Comment, Step::Merge] {
-        project.forge.spoil(step, Fault::LoseReply);
+        project.forge.inject_fault(step, Fault::LoseReply);
     }
     // The search does not show the new pull request at first, so a second try is told that it exists.
     project.forge.model().stale_searches = 1;

@@ -226,7 +226,7 @@ fn a_bots_thread_that_blocks_the_merge_reaches_the_agent() {
 fn an_author_whose_rights_are_unknown_is_neither_trusted_nor_passed_over(site: Site) {
     let project = Project::on(site);
     project.forge.model().comment(FIRST_PULL, Place::Conversation, WRITER, "Be polite");
-    project.forge.spoil(Step::CheckPermission, Fault::Refuse(403, "The token may not list members"));
+    project.forge.inject_fault(Step::CheckPermission, Fault::Refuse(403, "The token may not list members"));
 
     let run = project.change("--ship").wait().failed_with("delivery_failed");
 

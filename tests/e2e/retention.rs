@@ -105,7 +105,7 @@ fn prune_can_remove_history_too_and_the_server_carries_on() {
     prune(&world, &["--state", "succeeded", "--history"]);
 
     for run in [&first, &second] {
-        assert_contains(&world.client.call(&["status", &run.id]).complaint(), "NOT_FOUND");
+        assert_contains(&world.client.call(&["status", &run.id]).error_output(), "NOT_FOUND");
         run.download("changes.patch").not_found();
     }
     assert_eq!(files_containing(&world.server.storage().join("patches"), "+three"), [""; 0]);
@@ -137,12 +137,12 @@ fn prune_names_a_wrong_storage_or_flag() {
     let complaint = |flags: &[&str]| {
         Running::start(Command::new(server_binary()).arg("prune").arg("--storage").arg(&missing).args(flags))
             .finish()
-            .complaint()
+            .error_output()
     };
 
-    assert_contains(&complaint(&[]), "mistyped");
-    assert_contains(&complaint(&["--state", "running"]), "--state");
-    assert_contains(&complaint(&["--older-than", "soon"]), "--older-than");
+    assert_contains(&error_output(&[]), "mistyped");
+    assert_contains(&error_output(&["--state", "running"]), "--state");
+    assert_contains(&error_output(&["--older-than", "soon"]), "--older-than");
     assert!(!missing.exists());
 }
 

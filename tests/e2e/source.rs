@@ -83,7 +83,7 @@ fn a_host_that_wants_a_password_fails_the_run_without_a_prompt() {
 #[test]
 fn a_host_that_never_answers_fails_the_run() {
     let (world, silence) = (World::with().flag("--git-stall-timeout", "1s").start(), Service::silent());
-    world.git.hand_over_to(&silence);
+    world.git.forward_to(&silence);
 
     let runs = [
         world.job(),
@@ -125,7 +125,7 @@ fn a_wrong_password_gives_gits_error_and_is_left_nowhere() {
 #[test]
 fn a_password_is_in_no_argument_list_or_workspace_file_during_the_fetch() {
     let (world, silence) = (World::start(), Service::silent());
-    world.git.hand_over_to(&silence);
+    world.git.forward_to(&silence);
     let run = world.job().git_login("user", PASSWORD).start();
     let commands = || world.server.descendants().into_iter().map(|process| process.command + "\n").collect::<String>();
 

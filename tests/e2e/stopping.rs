@@ -57,7 +57,7 @@ fn a_draining_server_serves_reads_takes_no_work_and_exits_once_its_runs_are_done
     assert_eq!(world.api().get(DISCOVERY).send().status, 200);
     assert_eq!(world.api().post(SESSION, json!({})).send().status, 200);
     assert_eq!([running.phase(), running.trail(), failed.trail()], ["running", "one two", "one two"]);
-    assert_contains(&world.trail().try_to_start().complaint(), "stopping");
+    assert_contains(&world.trail().try_to_start().error_output(), "stopping");
     let error = world.rpc().call("run/resume", resume_request(&failed.id, None)).unwrap_err();
     assert_contains(error["message"].as_str().unwrap(), "stopping");
     assert_eq!(world.client.list().len(), 3);

@@ -81,7 +81,7 @@ fn the_official_client_can_repeat_a_submission() {
     let job = world.job().flag("--submission-key", "nightly-1");
 
     assert_eq!(job.run().succeeded().id, job.run().succeeded().id);
-    assert_contains(&job.flag("--title", "Another").try_to_start().complaint(), "request.conflict");
+    assert_contains(&job.flag("--title", "Another").try_to_start().error_output(), "request.conflict");
 }
 
 #[test]
@@ -168,7 +168,7 @@ fn a_submission_that_cannot_run_is_refused_and_the_cause_named() {
 fn the_official_client_shows_why_it_was_refused() {
     let world = World::start();
 
-    let complaint = world.job().runtime(json!({"provider": "openrouter"})).try_to_start().complaint();
+    let complaint = world.job().runtime(json!({"provider": "openrouter"})).try_to_start().error_output();
 
     assert_contains(&complaint, "run.rejected");
     assert_contains(&complaint, "openrouter");

@@ -58,12 +58,12 @@ fn an_unknown_checkpoint_or_a_missing_credential_is_refused_by_name_before_anyth
     let secrets = [("OPENAI_API_KEY", OPENAI_KEY), ("NPM_TOKEN", "made-up-npm-token")];
 
     for id in [Uuid::now_v7().to_string(), of_another_chain] {
-        let complaint = run.try_to_resume(&["--from-checkpoint", &id], &secrets).complaint();
+        let complaint = run.try_to_resume(&["--from-checkpoint", &id], &secrets).error_output();
         assert_contains(&complaint, "NOT_FOUND");
         assert_contains(&complaint, &id);
     }
     for (given, connection, field) in [(0, "npm_token", "NPM_TOKEN"), (1, "openai", "OPENAI_API_KEY")] {
-        let complaint = run.try_to_resume(&[], &[secrets[given]]).complaint();
+        let complaint = run.try_to_resume(&[], &[secrets[given]]).error_output();
         for word in ["CONNECTION_UNAVAILABLE", connection, field] {
             assert_contains(&complaint, word);
         }

@@ -6,7 +6,7 @@ use serde_json::Map;
 
 use crate::support::api::{DISCOVERY, SESSION, SUBMIT};
 use crate::support::graph::patched;
-use crate::support::later::{DIALECT_A, DIALECT_B, DIALECT_D};
+use crate::support::later_client::{DIALECT_A, DIALECT_B, DIALECT_D};
 use crate::support::machine::project_file;
 use crate::support::rpc::refusal;
 use crate::support::server::Launch;
@@ -16,7 +16,7 @@ use crate::support::{Value, World, assert_contains, json};
 fn the_kind_follows_the_clients_version_and_the_operators_rules() {
     let world = World::with().flag("--dialects", "17.2=c, 19=d:zeroshot.native-v2-target/v6").start();
     let kind = |version| {
-        world.later(version).get(DISCOVERY).body["kind"].as_str().unwrap().rsplit('/').next().unwrap().to_owned()
+        world.later_client(version).get(DISCOVERY).body["kind"].as_str().unwrap().rsplit('/').next().unwrap().to_owned()
     };
 
     assert_eq!(
@@ -39,9 +39,9 @@ fn a_library_chooses_its_dialect_and_a_client_of_17_is_kept_to_its_own() {
     assert_eq!(library.call("initialize", parts.clone()).unwrap()["protocolVersion"], parts["protocolVersion"]);
     assert_eq!(library.call("run/status", status.clone()).unwrap()["partId"], run.id);
 
-    let refused = world.later(DIALECT_B).call("run/status", status).unwrap_err();
+    let refused = world.later_client(DIALECT_B).call("run/status", status).unwrap_err();
     assert_eq!((&refused["code"], refused.get("data")), (&json!(-32602), None));
-    let probe = world.later(DIALECT_B).call("initialize", parts);
+    let probe = world.later_client(DIALECT_B).call("initialize", parts);
     assert_eq!(probe.as_ref().unwrap_err()["data"]["details"]["supportedProtocolVersion"], "openengine.cluster/v2");
     refusal(probe, "UNSUPPORTED_PROTOCOL_VERSION");
 }
@@ -65,7 +65,7 @@ fn request_without_size(world: &World) -> Value {
 
 fn direct_replies(version: &str) -> Value {
     let (world, mut replies) = (World::for_trail().start(), Map::new());
-    let (client, request, gate) = (world.later(version), request_without_size(&world), world.hold_next("two"));
+    let (client, request, gate) = (world.later_client(version), request_without_size(&world), world.hold_next("two"));
     let mut note = |name: &str, reply: Value| replies.insert(name.to_owned(), reply);
     note("kind", client.get(DISCOVERY).body["kind"].take());
     note("session", client.post(SESSION, &json!({})).body);
@@ -97,7 +97,7 @@ fn direct_replies(version: &str) -> Value {
 fn hosted_replies(version: &str) -> Value {
     let (world, mut replies) = (World::hosted(), Map::new());
     world.fail_next("one");
-    let client = world.later(version);
+    let client = world.later_client(version);
     let first = client.submit(&request_without_size(&world)).wait();
     let (resume, second) = client.resume_of(&first, &first);
     let mut note = |name: &str, reply: Value| replies.insert(name.to_owned(), reply);

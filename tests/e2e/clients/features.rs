@@ -2,7 +2,7 @@
 
 use crate::support::api::SUBMIT;
 use crate::support::graph::{group, patched, record, rooted_at, sequence, step};
-use crate::support::later::{DIALECT_A, DIALECT_D};
+use crate::support::later_client::{DIALECT_A, DIALECT_D};
 use crate::support::push::{PASSWORD, Pushing, branch_of};
 use crate::support::repository::Repository;
 use crate::support::{Turn, Value, World, assert_contains, json};
@@ -29,7 +29,7 @@ fn context_repositories_are_there_before_startup_pinned_and_read_only_in_every_a
     let request = with_login(with_context(job.request(), "acme/library", &library));
     library.commit(&[("NOTES", "later\n")]);
     world.fail_next("two");
-    let client = world.later(DIALECT_A);
+    let client = world.later_client(DIALECT_A);
 
     let first = client.submit(&request).wait().failed_with("two_failed");
     let (resume, second) = client.resume_of(&first, &first);
@@ -52,7 +52,7 @@ fn commits_bear_the_identity_and_the_co_author_that_were_asked_for() {
     request["commitIdentity"] = json!({"name": "Release Bot", "email": "bot@example.test"});
     request["commitCoAuthor"] = json!({"name": " Zoë ", "email": "zoe@example.test"});
 
-    let run = pushing.world.later(DIALECT_D).submit(&request).wait().succeeded();
+    let run = pushing.world.later_client(DIALECT_D).submit(&request).wait().succeeded();
 
     let format = "--format=%an <%ae>|%cn|%(trailers:key=Co-authored-by,valueonly)";
     let credits = pushing.on_host(&["log", "-1", format, &branch_of(&run)]);
@@ -88,7 +88,7 @@ fn a_graph_means_what_its_client_meant_also_when_another_resumes_it() {
     assert_eq!(world.nodes_run(), "");
     let gate = world.gate();
     world.agent.once("work", Turn::agree().after_running(&gate));
-    let stopped = world.later(DIALECT_A).submit(&job.request());
+    let stopped = world.later_client(DIALECT_A).submit(&job.request());
     gate.wait_for_arrivals(1);
     world.resume_by_hand(&stopped.force_stop(), None).wait().succeeded();
 
@@ -104,7 +104,10 @@ fn an_error_that_no_guard_reads_fails_a_later_clients_run_with_its_cause() {
 
     job.run().succeeded();
 
-    assert_contains(world.later(DIALECT_A).submit(&job.request()).wait().failed_with("unhandled").cause(), "no luck");
+    assert_contains(
+        world.later_client(DIALECT_A).submit(&job.request()).wait().failed_with("unhandled").cause(),
+        "no luck",
+    );
 }
 
 #[test]
@@ -141,13 +144,13 @@ fn what_is_not_honoured_is_refused_by_name() {
     for (name, request) in
         changes.map(|(name, patch)| (name, patched(plain.clone(), &patch))).into_iter().chain(contexts)
     {
-        let answer = world.later(DIALECT_D).post(SUBMIT, &request);
+        let answer = world.later_client(DIALECT_D).post(SUBMIT, &request);
         assert_eq!(answer.status, 400, "{name}");
         assert_contains(answer.body["message"].as_str().unwrap(), name);
     }
 
     world
-        .later(DIALECT_D)
+        .later_client(DIALECT_D)
         .submit(&patched(plain, &of_submission(json!({"graph": {"networks": {}}}))))
         .wait()
         .succeeded();

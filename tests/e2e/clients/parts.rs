@@ -3,7 +3,7 @@
 use nix::sys::signal::Signal;
 
 use crate::support::graph::patched;
-use crate::support::later::{DIALECT_B, DIALECT_D};
+use crate::support::later_client::{DIALECT_B, DIALECT_D};
 use crate::support::rpc::refusal;
 use crate::support::run::Run;
 use crate::support::{Value, World, assert_contains, json};
@@ -11,8 +11,8 @@ use crate::support::{Value, World, assert_contains, json};
 /// The first part failed, and the second succeeded.
 fn two_parts(world: &World) -> [Run; 2] {
     let first = Run::clone(&world.failed_run());
-    let (resume, second) = world.later(DIALECT_D).resume_of(&first, &first);
-    world.later(DIALECT_D).call("run/resume", resume).unwrap();
+    let (resume, second) = world.later_client(DIALECT_D).resume_of(&first, &first);
+    world.later_client(DIALECT_D).call("run/resume", resume).unwrap();
     second.wait().succeeded();
     [first, second]
 }
@@ -27,7 +27,7 @@ fn parts_of(events: &[Value]) -> Vec<&str> {
 fn any_parts_id_names_the_run_and_old_clients_see_each_part_as_a_run() {
     let world = World::for_trail().start();
     let ([first, second], other) = (two_parts(&world), world.trail().run());
-    let status = |params| world.later(DIALECT_D).call("run/status", params);
+    let status = |params| world.later_client(DIALECT_D).call("run/status", params);
     let ids =
         |status: Value| ["runId", "partId", "currentPartId"].map(|field| status[field].as_str().unwrap().to_owned());
 
@@ -37,10 +37,10 @@ fn any_parts_id_names_the_run_and_old_clients_see_each_part_as_a_run() {
     }
 
     assert_contains(&refusal(status(json!({"runId": first.id, "partId": other.id})), "NOT_FOUND"), "has no part");
-    assert_eq!(world.later(DIALECT_D).call("run/list", json!({})).unwrap()["runs"].as_array().unwrap().len(), 2);
+    assert_eq!(world.later_client(DIALECT_D).call("run/list", json!({})).unwrap()["runs"].as_array().unwrap().len(), 2);
     assert_eq!(world.client.list().len(), 3);
     refusal(
-        world.later(DIALECT_B).call("run/status", json!({"runId": first.id, "partId": first.id})),
+        world.later_client(DIALECT_B).call("run/status", json!({"runId": first.id, "partId": first.id})),
         "SCHEMA_VIOLATION",
     );
 }
@@ -52,8 +52,8 @@ fn a_restart_begins_where_the_failed_part_did_on_its_last_files() {
     world.fail_next("three");
     let second = first.resume_from(&first.last_checkpoint()).wait().failed_with("three_failed");
 
-    let (resume, third) = world.later(DIALECT_D).resume_of(&first, &second);
-    world.later(DIALECT_D).call("run/resume", resume).unwrap();
+    let (resume, third) = world.later_client(DIALECT_D).resume_of(&first, &second);
+    world.later_client(DIALECT_D).call("run/resume", resume).unwrap();
 
     assert_eq!(third.wait().succeeded().trail(), "one two two three two three");
 }
@@ -63,7 +63,7 @@ fn streams_go_across_the_parts_and_resume_from_any_cursor() {
     let world = World::for_trail().start();
     let [first, second] = two_parts(&world);
     let events =
-        |method, more: Value| world.later(DIALECT_D).events(method, patched(json!({"runId": first.id}), &more));
+        |method, more: Value| world.later_client(DIALECT_D).events(method, patched(json!({"runId": first.id}), &more));
 
     for method in ["run/logs", "run/watch"] {
         let all = events(method, json!({}));
@@ -90,7 +90,7 @@ fn streams_go_across_the_parts_and_resume_from_any_cursor() {
 #[test]
 fn a_command_for_a_part_that_is_no_longer_current_is_refused() {
     let world = World::for_trail().start();
-    let (client, first, gate) = (world.later(DIALECT_D), world.failed_run(), world.hold_next("two"));
+    let (client, first, gate) = (world.later_client(DIALECT_D), world.failed_run(), world.hold_next("two"));
     let (resume, second) = client.resume_of(&first, &first);
     let receipt = client.call("run/resume", resume.clone()).unwrap();
     gate.wait_for_arrivals(1);
@@ -115,7 +115,7 @@ fn a_run_that_was_lost_in_the_queue_has_a_checkpoint_for_a_plain_resume() {
     let mut world = World::for_trail().flag("--max-runs", "1").start();
     let (_live, queued) = (world.held_run(), world.trail().start());
     world.restart(Signal::SIGTERM);
-    let client = world.later(DIALECT_B);
+    let client = world.later_client(DIALECT_B);
 
     let listed = client.call("run/checkpoints", json!({"runId": queued.id})).unwrap();
 
@@ -129,7 +129,7 @@ fn a_run_that_was_lost_in_the_queue_has_a_checkpoint_for_a_plain_resume() {
 #[test]
 fn a_status_without_a_part_counts_the_tokens_of_all_and_a_hosted_refusal_names_the_current_part() {
     let world = World::hosted();
-    let ([first, second], client) = (two_parts(&world), world.later(DIALECT_D));
+    let ([first, second], client) = (two_parts(&world), world.later_client(DIALECT_D));
     let tokens = |status: &Value| status["status"]["metadata"]["tokenUsage"]["inputTokens"].clone();
     let status = |params| tokens(&client.call("run/status", params).unwrap());
 

@@ -5,7 +5,7 @@ use nix::sys::signal::Signal;
 use crate::support::api::{DISCOVERY, SUBMIT};
 use crate::support::docker::{built_image, docker};
 use crate::support::graph::{group, patched, sequence, step};
-use crate::support::later::{DIALECT_B, DIALECT_D};
+use crate::support::later_client::{DIALECT_B, DIALECT_D};
 use crate::support::place::Place;
 use crate::support::rpc::refusal;
 use crate::support::{Gate, Turn, Value, World, assert_contains, json};
@@ -17,7 +17,7 @@ fn trail_with(world: &World, plan: Value) -> Value {
 #[test]
 fn without_containers_the_size_is_the_host() {
     let world = World::for_trail().start();
-    let client = world.later(DIALECT_B);
+    let client = world.later_client(DIALECT_B);
     let catalog = &client.get(DISCOVERY).body["extensions"]["run_size_catalog"];
     assert_eq!([&catalog["default"], &catalog["sizes"][0]["id"]], ["host"; 2]);
 
@@ -42,7 +42,7 @@ fn side_by_side(world: &World, join: &str, max_concurrency: u64) -> Value {
 fn no_more_nodes_work_at_once_than_max_concurrency() {
     let (world, gates) = (World::start(), ["a", "b", "c", "d"].map(|node| (node, Gate::closed())));
     gates.iter().for_each(|(node, gate)| world.agent.once(node, Turn::agree().after_running(gate)));
-    let run = world.later(DIALECT_D).submit(&side_by_side(&world, "all", 2));
+    let run = world.later_client(DIALECT_D).submit(&side_by_side(&world, "all", 2));
     let at_work =
         || Vec::from_iter(run.status()["activeExecutions"].as_array().unwrap().iter().map(|it| it["node"].clone()));
 
@@ -61,7 +61,7 @@ fn branches_that_lose_while_they_wait_their_turn_never_start() {
     let world = World::start();
     world.agent.once("a", Turn::hang());
 
-    world.later(DIALECT_D).submit(&side_by_side(&world, "any", 2)).wait().succeeded();
+    world.later_client(DIALECT_D).submit(&side_by_side(&world, "any", 2)).wait().succeeded();
 
     assert!(world.nodes_run().ends_with("last") && !world.nodes_run().contains(['c', 'd']), "{}", world.nodes_run());
 }
@@ -71,7 +71,7 @@ fn a_run_without_checkpoints_still_keeps_its_last_files() {
     let world = World::for_trail().start();
     world.fail_next("two");
 
-    let run = world.later(DIALECT_B).submit(&trail_with(&world, json!({"workspaceCheckpoints": false}))).wait();
+    let run = world.later_client(DIALECT_B).submit(&trail_with(&world, json!({"workspaceCheckpoints": false}))).wait();
 
     assert_eq!([run.checkpoint_nodes(), run.trail()], ["two", "one two"]);
     assert_eq!(
@@ -83,7 +83,7 @@ fn a_run_without_checkpoints_still_keeps_its_last_files() {
 #[test]
 fn a_resume_takes_another_runtime_which_later_ones_keep() {
     let world = World::for_trail().start();
-    let (client, first) = (world.later(DIALECT_B), world.failed_run());
+    let (client, first) = (world.later_client(DIALECT_B), world.failed_run());
     let uniform = json!({"harness": "claude", "provider": "anthropic", "model": "other", "effort": "high",
         "size": null, "maxConcurrency": null, "workspaceCheckpoints": true, "activeMemory": {"graph": true}});
     let runtime = json!({"kind": "uniform", "runtime": uniform});
@@ -113,7 +113,7 @@ fn a_resume_takes_another_runtime_which_later_ones_keep() {
 #[test]
 fn an_exact_runtime_is_admitted_like_a_submissions() {
     let world = World::for_trail().start();
-    let (client, first) = (world.later(DIALECT_B), world.failed_run());
+    let (client, first) = (world.later_client(DIALECT_B), world.failed_run());
     let (mut resume, second) = client.resume_of(&first, &first);
     let exact = |plan| json!({"kind": "exact", "runtime": trail_with(&world, plan)["submission"]["runtime"]});
 
@@ -134,10 +134,10 @@ mod docker {
             return;
         }
         let mut world = World::for_trail().placed(Place::Docker).flag("--sizes", "roomy=1/300MiB").start();
-        let catalog = world.later(DIALECT_B).get(DISCOVERY).body["extensions"]["run_size_catalog"].take();
+        let catalog = world.later_client(DIALECT_B).get(DISCOVERY).body["extensions"]["run_size_catalog"].take();
         assert_eq!(catalog["sizes"][2], json!({"id": "roomy", "description": "1 processors and 300.0 MiB"}));
         let (request, gate) = (trail_with(&world, json!({"size": "roomy"})), world.hold_next("two"));
-        let run = world.later(DIALECT_B).submit(&request);
+        let run = world.later_client(DIALECT_B).submit(&request);
         gate.wait_for_arrivals(1);
         assert_eq!(
             docker(&["inspect", "--type=container", "-f", "{{.HostConfig.Memory}}", &world.container_of(&run)]),
@@ -147,7 +147,7 @@ mod docker {
         world.server.stop(Signal::SIGTERM);
         world.server.start_again_as(|launch| launch.without_flag("--sizes"));
 
-        let client = world.later(DIALECT_B);
+        let client = world.later_client(DIALECT_B);
         assert_eq!(client.submit(&request).id, run.id);
         assert_eq!(run.force_stop().trail(), "one two");
         assert_contains(
@@ -164,7 +164,7 @@ mod docker {
         let mut world = World::with().placed(Place::Docker).start();
         let gate = world.gate();
         world.agent.once("b", Turn::agree().after_running(&gate));
-        let run = world.later(DIALECT_D).submit(&side_by_side(&world, "all", 1));
+        let run = world.later_client(DIALECT_D).submit(&side_by_side(&world, "all", 1));
         gate.wait_for_arrivals(1);
 
         world.restart(Signal::SIGKILL);

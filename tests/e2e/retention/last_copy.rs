@@ -49,7 +49,7 @@ fn files_that_give_no_patch_go_only_with_the_history() {
     let run = world.trail().run().succeeded();
 
     wait_until("expiry to pass it over", || world.server.log().contains("snapshots do not expire"));
-    assert_contains(&world.client.call(&["discard-workspace", &run.id]).complaint(), "no stored patch");
+    assert_contains(&world.client.call(&["discard-workspace", &run.id]).error_output(), "no stored patch");
     prune(&world, &["--state", "succeeded"]);
 
     assert_eq!(run.trail(), "one two three");

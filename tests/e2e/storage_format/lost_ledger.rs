@@ -27,8 +27,8 @@ fn assert_all_refuse(server: &Server, problem: &str) {
     for subcommand in ["serve", "serve --hosted"] {
         assert_contains(&server.refusal_of(|launch| launch.subcommand(subcommand)), problem);
     }
-    assert_contains(&server.maintain(&["user", "add", "eve", "--admin"]).complaint(), problem);
-    assert_contains(&server.maintain(&["key", "create", "--user", "eve"]).complaint(), problem);
+    assert_contains(&server.maintain(&["user", "add", "eve", "--admin"]).error_output(), problem);
+    assert_contains(&server.maintain(&["key", "create", "--user", "eve"]).error_output(), problem);
 }
 
 #[test]
@@ -63,7 +63,7 @@ fn an_emptied_or_missing_ledger_beside_a_runs_files_is_refused_and_left_as_it_is
     fs::remove_dir_all(storage.join("snapshots")).unwrap();
     assert_all_refuse(&world.server, "ledger.sqlite is empty");
     let unreachable = ["move-history", "--database", "postgres://127.0.0.1:1/none"];
-    assert_contains(&world.server.maintain(&unreachable).complaint(), "ledger.sqlite is empty");
+    assert_contains(&world.server.maintain(&unreachable).error_output(), "ledger.sqlite is empty");
 
     // After the kill, the run is only in the write-ahead log, which no refusal has touched.
     fs::rename(&kept, &ledger).unwrap();

@@ -46,14 +46,14 @@ fn a_change_of_an_account_takes_effect_while_the_server_runs() {
     assert!(sets_for_all());
     user(&["disable", "bob"]).succeeded();
     assert_contains(&bob.refusal_of("list"), "unauthorized");
-    assert_contains(&world.server.maintain(&["key", "create", "--user", "bob"]).complaint(), "bob is disabled");
+    assert_contains(&world.server.maintain(&["key", "create", "--user", "bob"]).error_output(), "bob is disabled");
     user(&["enable", "bob"]).succeeded();
     assert!(bob.list().is_empty());
 
-    assert_contains(&user(&["add", "bob"]).complaint(), "already");
-    assert_contains(&user(&["disable", "eve"]).complaint(), "no user named eve");
-    assert_contains(&user(&["add", "a b"]).complaint(), "letters, digits");
-    assert_contains(&user(&["add", "eve", "--password-stdin"]).complaint(), "12 to");
+    assert_contains(&user(&["add", "bob"]).error_output(), "already");
+    assert_contains(&user(&["disable", "eve"]).error_output(), "no user named eve");
+    assert_contains(&user(&["add", "a b"]).error_output(), "letters, digits");
+    assert_contains(&user(&["add", "eve", "--password-stdin"]).error_output(), "12 to");
 }
 
 #[test]

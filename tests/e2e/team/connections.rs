@@ -19,7 +19,7 @@ fn connections_are_set_listed_and_deleted_and_never_returned() {
     ada.store("user", "mine", json!({"FIRST": "a made-up value", "SECOND": "two\nlines ✓"}));
     ada.store("org", "ours", json!({"THIRD": "a made-up value"}));
 
-    assert_contains(&ada.try_to_store("user", "mine", json!({"BLANK": " \r\n"})).complaint(), "BLANK has no value");
+    assert_contains(&ada.try_to_store("user", "mine", json!({"BLANK": " \r\n"})).error_output(), "BLANK has no value");
     let mine = json!({"key": "mine", "scope": "user", "kind": "static", "fields": ["FIRST", "SECOND"]});
     assert_eq!(ada.ask("connection list"), json!({"connections": [mine]}));
     assert_eq!(bob.ask("connection list"), json!({"connections": []}));
@@ -42,7 +42,7 @@ fn a_connection_comes_whole_from_the_request_or_the_user_or_the_organization() {
     let values = |from: &str| json!({"SHOP_URL": format!("{from}-url-made-up"), "SHOP_KEY": format!("{from}-key-made-up"), "SHOP_MORE": "undeclared"});
     let seen = |job: &Job| job.run().succeeded().output_of("startup").concat();
 
-    let refusal = job.try_to_start().complaint();
+    let refusal = job.try_to_start().error_output();
     assert_contains(&refusal, "connection_unavailable");
     assert_contains(&refusal, "zeroshot connection set shop --field SHOP_KEY --field SHOP_URL");
     world.client.store("org", "shop", values("org"));
@@ -130,7 +130,7 @@ fn connections_open_only_under_the_key_that_sealed_them() {
     world.server.start_again_as(|launch| {
         launch.without_flag("--secret-key-file").subcommand("serve --hosted --forget-unreadable-connections")
     });
-    assert_contains(&job.try_to_start().complaint(), "zeroshot connection set openai");
+    assert_contains(&job.try_to_start().error_output(), "zeroshot connection set openai");
 }
 
 #[test]
@@ -153,6 +153,6 @@ fn a_missing_key_is_called_missing_and_a_backup_opens_with_a_copy_of_it_or_witho
     world.server.start_again_as(|launch| {
         launch.without_flag("--secret-key-file").subcommand("serve --hosted --forget-unreadable-connections")
     });
-    assert_contains(&job.try_to_start().complaint(), "zeroshot connection set openai");
+    assert_contains(&job.try_to_start().error_output(), "zeroshot connection set openai");
     assert!(backup.join("secret.key").exists());
 }

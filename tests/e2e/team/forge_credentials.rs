@@ -9,7 +9,7 @@ const TOKEN: &str = "ghp_madeUp0123456789";
 
 #[track_caller]
 fn assert_refused(job: &Job, why: &str) {
-    let complaint = job.try_to_start().complaint();
+    let complaint = job.try_to_start().error_output();
     assert_contains(&complaint, "is only for checkout and delivery");
     assert_contains(&complaint, why);
 }
@@ -34,7 +34,7 @@ fn a_members_hooks_and_agents_get_one_only_if_an_admin_has_opened_it() {
     assert_refused(&job, "ZEROSHOT_OPEN_TO_RUNS=true");
     assert_eq!(seen(&job.clone().by(&world.client)), "ghp");
     let unclear = json!({"GH_TOKEN": TOKEN, "ZEROSHOT_OPEN_TO_RUNS": "maybe"});
-    assert_contains(&world.client.try_to_store("org", "github", unclear).complaint(), "true or false");
+    assert_contains(&world.client.try_to_store("org", "github", unclear).error_output(), "true or false");
 
     world.client.store("org", "github", json!({"GH_TOKEN": TOKEN, "ZEROSHOT_OPEN_TO_RUNS": "true"}));
     assert_eq!(seen(&job), "ghp");
@@ -42,7 +42,7 @@ fn a_members_hooks_and_agents_get_one_only_if_an_admin_has_opened_it() {
     world.fail_next("two");
     let failed = job.run().failed_with("two_failed");
     world.client.store("org", "github", json!({"GH_TOKEN": TOKEN}));
-    assert_contains(&failed.try_to_resume(&[], &[]).complaint(), "hooks would get it");
+    assert_contains(&failed.try_to_resume(&[], &[]).error_output(), "hooks would get it");
 
     bob.store("user", "github", json!({"GH_TOKEN": "bob-made-up-token"}));
     assert_eq!(seen(&job), "bob");

@@ -71,8 +71,8 @@ fn an_organizations_key_has_its_stores_and_no_users() {
 
     assert_eq!(ada.client.ask(&format!("delegation list {whose}"))["delegations"][0]["owner"], "org");
     ada.client.store_openai_key("user");
-    assert_contains(&world.trail().by(&ci).without_secrets().try_to_start().complaint(), "connection_unavailable");
-    assert_contains(&ci.try_to_store("user", "any", json!({"NAME": "a made-up value"})).complaint(), "only a user");
+    assert_contains(&world.trail().by(&ci).without_secrets().try_to_start().error_output(), "connection_unavailable");
+    assert_contains(&ci.try_to_store("user", "any", json!({"NAME": "a made-up value"})).error_output(), "only a user");
     ada.client.store_openai_key("org");
     assert_eq!(ci.ask("connection list")["connections"][0]["scope"], "org");
     world.trail().by(&ci).without_secrets().run().succeeded();
@@ -94,7 +94,7 @@ fn revoking_a_key_ends_its_streams_and_leaves_its_runs_going() {
 
     ada.call(&["delegation", "key", "revoke", text(&made, "/delegation/id"), text(&made, "/key/id")]).succeeded();
 
-    assert_contains(&on_socket.finish().complaint(), "revoked");
+    assert_contains(&on_socket.finish().error_output(), "revoked");
     assert_lacks(&on_http.finish().stdout, r#""type":"closed""#);
     gate.open();
     for run in [live, queued] {
@@ -119,5 +119,5 @@ fn anyones_key_is_revoked_by_an_admin_or_from_the_command_line() {
     let listed = key(&["list"]).succeeded().stdout;
     assert_contains(&listed, &format!("{}  revoked", &ci.key()[..9]));
     assert_contains(&listed, &format!("{}  until 20", &world.client.key()[..9]));
-    assert_contains(&key(&["revoke", "zk_"]).complaint(), "no such key");
+    assert_contains(&key(&["revoke", "zk_"]).error_output(), "no such key");
 }

@@ -1,8 +1,8 @@
 //! `serve --hosted`.
 
 mod accounts;
+mod authentication;
 mod connections;
-mod doors;
 mod forge_credentials;
 mod keys;
 mod profiles;

@@ -78,8 +78,8 @@ fn a_member_cannot_change_what_is_the_organizations() {
         world.api().get("/api/session").header("Cookie", &bob.cookie).send().body["organization_id"].take();
     let whose = format!("--owner org --organization {}", organization.as_str().unwrap());
 
-    assert_contains(&bob.client.try_to_store("org", "any", json!({"NAME": "made up"})).complaint(), "only an admin");
-    assert_contains(&set_profile(&bob.client, "ours", "other", &["--scope", "org"]).complaint(), "only an admin");
+    assert_contains(&bob.client.try_to_store("org", "any", json!({"NAME": "made up"})).error_output(), "only an admin");
+    assert_contains(&set_profile(&bob.client, "ours", "other", &["--scope", "org"]).error_output(), "only an admin");
     for command in ["connection delete openai", "profile remove ours", "profile default ours"] {
         assert_contains(&bob.client.refusal_of(&format!("{command} --scope org")), "only an admin");
     }
@@ -137,7 +137,7 @@ fn a_setup_beside_everyones_secrets_is_for_admins() {
     let world = World::hosted();
     let (job, bob) = (world.trail().setup("whoami"), world.keyed("bob"));
 
-    assert_contains(&job.clone().by(&bob).try_to_start().complaint(), "--placement docker");
+    assert_contains(&job.clone().by(&bob).try_to_start().error_output(), "--placement docker");
 
     assert_eq!(job.run().output_of("setup"), ["root"]);
     // The default is an admin's own.
@@ -153,7 +153,7 @@ fn a_setup_beside_everyones_secrets_is_for_admins() {
 fn where_runs_have_the_servers_own_user_only_admins_start_them() {
     let world = World::for_trail().hosted().by_ordinary_user().start();
 
-    assert_contains(&world.trail().by(&world.keyed("bob")).try_to_start().complaint(), "not started as root");
+    assert_contains(&world.trail().by(&world.keyed("bob")).try_to_start().error_output(), "not started as root");
 
     world.trail().run().succeeded();
 }
@@ -162,7 +162,7 @@ fn where_runs_have_the_servers_own_user_only_admins_start_them() {
 fn where_runs_have_the_machines_docker_only_admins_start_them() {
     let world = World::for_trail().hosted().flag("--run-docker-host", "unix:///nowhere/docker.sock").start();
 
-    assert_contains(&world.trail().by(&world.keyed("bob")).try_to_start().complaint(), "--run-docker-host");
+    assert_contains(&world.trail().by(&world.keyed("bob")).try_to_start().error_output(), "--run-docker-host");
 }
 
 #[test]
@@ -179,7 +179,7 @@ fn the_setup_of_someone_who_is_no_admin_any_more_is_not_run_again() {
     world.server.maintain(&["user", "role", ADMIN, "member"]).succeeded();
     world.restart(Signal::SIGTERM);
 
-    assert_contains(&failed.try_to_resume(&[], &[]).complaint(), "only admins");
+    assert_contains(&failed.try_to_resume(&[], &[]).error_output(), "only admins");
     assert_contains(queued.wait().failed_with("runtime_lost").cause(), "only admins");
 }
 
@@ -195,7 +195,7 @@ fn a_member_does_not_choose_what_a_default_setup_gets_as_root() {
     let bob = world.keyed("bob");
     bob.store("user", "mirror", json!({"MIRROR": "bob-made-up"}));
 
-    assert_contains(&world.trail().by(&bob).try_to_start().complaint(), "--scope org");
+    assert_contains(&world.trail().by(&bob).try_to_start().error_output(), "--scope org");
 
     world.client.store("org", "mirror", json!({"MIRROR": "org-made-up"}));
     assert_eq!(world.trail().by(&bob).run().output_of("setup"), ["org"]);

@@ -48,7 +48,7 @@ fn not_even_a_setup_reaches_the_api_the_storage_or_another_run() {
     world.server.stop(Signal::SIGTERM);
     world.server.start_again_with("--listen", format!("{}:0", bridge_address()));
     let (front, gate) = (Tunnel::plain(), world.gate());
-    front.lead_to(world.server.address);
+    front.forward_to(world.server.address);
     let job = Job::new(&Client::of(&front.origin(), &world.authority), &world.repository);
     let serve =
         "python3 -m http.server 8000 >/dev/null 2>&1 & until curl -so /dev/null localhost:8000; do sleep 0.1; done";

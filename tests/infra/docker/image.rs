@@ -195,7 +195,7 @@ fn it_does_not_start_containers_while_its_port_is_open_to_them() {
     let mut server = Command::new("docker");
     server.args(["run", "--rm", "-p", &format!("{}::8080", bridge_address())]).args(CONTAINER_A_RUN).arg(image);
 
-    assert_contains(&Running::start(&mut server).finish().complaint(), "Publish it on loopback");
+    assert_contains(&Running::start(&mut server).finish().error_output(), "Publish it on loopback");
 }
 
 /// Before Engine 28, the host passes a neighbour's packets on to the container as they are. Here one is put on a link of
@@ -281,7 +281,7 @@ impl Deployment {
             assert_eq!(self.inspect("{{.State.Status}}"), "running");
             self.log().contains("listening")
         });
-        self.front.lead_to(docker(&["port", name, "8080"]).parse::<SocketAddr>().unwrap());
+        self.front.forward_to(docker(&["port", name, "8080"]).parse::<SocketAddr>().unwrap());
     }
 
     fn job(&self) -> Job {

@@ -1,11 +1,11 @@
 //! The image, and a container for each run.
 
 mod containers;
+mod failures;
 mod image;
 mod restarts;
 mod routes;
 mod team;
-mod trouble;
 
 use crate::support::World;
 use crate::support::docker::built_image;

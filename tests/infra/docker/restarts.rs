@@ -90,7 +90,7 @@ fn kills_at_any_moment_cost_no_line_and_repeat_no_work() {
     println!("{kills} kills");
     assert!(kills >= 9, "only {kills} kills fell in the runs");
     assert_eq!(pushing.world.agent.calls().len(), 9);
-    wait_until("the orphans to go", || pushing.world.on_the_daemon("volume").is_empty());
+    wait_until("the orphans to go", || pushing.world.docker_objects("volume").is_empty());
 }
 
 #[test]
@@ -164,7 +164,7 @@ fn orphans_are_removed_at_the_start_and_another_servers_runs_are_not() {
     let (others_run, gate) = other.held_run();
     let finished = world.trail().run().succeeded();
     world.server.stop(Signal::SIGTERM);
-    assert_eq!(world.on_the_daemon("network"), [""; 0], "an idle server takes its network with it");
+    assert_eq!(world.docker_objects("network"), [""; 0], "an idle server takes its network with it");
     let (label, unknown) = (
         format!("--label=zeroshot-target.server={}", world.server_id()),
         world.client.run_with_id(&Uuid::now_v7().to_string()),
@@ -188,9 +188,13 @@ fn orphans_are_removed_at_the_start_and_another_servers_runs_are_not() {
     world.server.start_again();
 
     wait_until("the orphans to go", || {
-        world.on_the_daemon("container").is_empty() && world.on_the_daemon("volume").len() == 1
+        world.docker_objects("container").is_empty() && world.docker_objects("volume").len() == 1
     });
-    assert_eq!(world.on_the_daemon("volume"), [world.container_of(&unknown)], "it may hold the only copy of some work");
+    assert_eq!(
+        world.docker_objects("volume"),
+        [world.container_of(&unknown)],
+        "it may hold the only copy of some work"
+    );
     gate.open();
     assert_lacks(&others_run.wait().succeeded().log(), "restarted");
 }

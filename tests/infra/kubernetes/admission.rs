@@ -10,7 +10,7 @@ use crate::support::{World, assert_contains};
 
 #[test]
 fn a_server_does_not_start_where_pod_security_forbids_its_pods() {
-    if !Place::Kubernetes.is_at_hand() {
+    if !Place::Kubernetes.is_available() {
         return;
     }
     let mut world = World::for_trail().placed(Place::Kubernetes).start();

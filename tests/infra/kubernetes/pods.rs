@@ -9,7 +9,7 @@ use nix::sys::signal::Signal;
 use crate::support::cluster::{host_address, kubectl};
 use crate::support::download::Download;
 use crate::support::place::{Place, assert_nothing_is_left};
-use crate::support::relay::{Fate, relay};
+use crate::support::relay::{Action, relay};
 use crate::support::trail::turn;
 use crate::support::wait::wait_until;
 use crate::support::world::Builder;
@@ -17,11 +17,11 @@ use crate::support::{Gate, Value, World, assert_contains, assert_lacks, json, qu
 
 /// `None` where the test is skipped.
 fn with_pods(change: impl FnOnce(Builder) -> Builder) -> Option<World> {
-    Place::Kubernetes.is_at_hand().then(|| change(World::for_trail().placed(Place::Kubernetes)).start())
+    Place::Kubernetes.is_available().then(|| change(World::for_trail().placed(Place::Kubernetes)).start())
 }
 
 fn restart_with_template(world: &mut World, spec: Value) {
-    world.berth.as_ref().unwrap().template(spec);
+    world.pod_settings.as_ref().unwrap().template(spec);
     world.restart(Signal::SIGTERM);
 }
 
@@ -35,14 +35,14 @@ fn a_job_has_its_sizes_limits_the_operators_template_and_no_secret() {
     let run = world.trail().hook_secret("TOKEN", "made-up-0123456789").startup(look).start();
     gate.wait_for_arrivals(1);
 
-    let job = world.in_the_cluster("jobs").remove(0);
+    let job = world.cluster_objects("jobs").remove(0);
 
     let pod = &job["spec"]["template"]["spec"];
     assert_eq!([&job["spec"]["backoffLimit"], &pod["restartPolicy"]], [&json!(0), &json!("Never")]);
     let size = json!({"cpu": "400m", "memory": "536870912"});
     assert_eq!(pod["containers"][0]["resources"], json!({"requests": size, "limits": size}));
     assert_eq!(pod["tolerations"], json!([toleration]));
-    assert_lacks(&json!(world.in_the_cluster("jobs,pods")).to_string(), "made-up");
+    assert_lacks(&json!(world.cluster_objects("jobs,pods")).to_string(), "made-up");
     gate.open();
     let seen = run.wait().succeeded().output_of("startup").join("\n");
     assert_contains(&seen, "kubernetes.io: No such file");
@@ -169,7 +169,7 @@ fn a_pod_that_no_node_takes_says_why_and_its_run_can_be_stopped_or_resumed() {
 
     assert_contains(run.cause(), "didn't match Pod's node affinity/selector");
     assert_nothing_is_left(&world);
-    world.berth.as_ref().unwrap().template(json!({}));
+    world.pod_settings.as_ref().unwrap().template(json!({}));
     world.server.stop(Signal::SIGTERM);
     world.server.start_again_with("--pod-timeout", "10m");
     assert_eq!(run.resume().wait().succeeded().trail(), "one two three");
@@ -211,14 +211,14 @@ fn a_run_carries_on_through_a_stop_and_a_kill_of_the_server() {
 fn breaks_in_the_network_cost_no_line_and_repeat_no_work() {
     let Some(mut world) = with_pods(|it| it) else { return };
     let (cuts, pieces) = (Arc::new(AtomicUsize::new(0)), [0, 0].map(AtomicUsize::new));
-    let (counted, link) = (cuts.clone(), world.berth.as_ref().unwrap().link_address());
+    let (counted, link) = (cuts.clone(), world.pod_settings.as_ref().unwrap().link_address());
     // Each way in turn, but not before the assignment has arrived.
     let shaky = relay(host_address(), link, move |is_outward, _| {
         let number = pieces[usize::from(is_outward)].fetch_add(1, SeqCst);
         if number % 31 != 30 {
-            return Fate::Passed;
+            return Action::Forward;
         }
-        if counted.fetch_add(1, SeqCst) % 3 == 0 { Fate::Last } else { Fate::Swallowed }
+        if counted.fetch_add(1, SeqCst) % 3 == 0 { Action::CutAfter } else { Action::CutBefore }
     });
     world.server.stop(Signal::SIGTERM);
     world.server.start_again_with("--link-address", shaky.to_string());
@@ -255,9 +255,9 @@ fn orphans_are_removed_at_the_start_and_later() {
     world.server.stop(Signal::SIGTERM);
     world.server.start_again_with("--keep-succeeded", "2s");
 
-    wait_until("the orphans to go", || world.in_the_cluster("jobs").is_empty());
+    wait_until("the orphans to go", || world.cluster_objects("jobs").is_empty());
     job(&finished.id, &world.server_id());
-    wait_until("a later one to go", || world.in_the_cluster("jobs").is_empty());
+    wait_until("a later one to go", || world.cluster_objects("jobs").is_empty());
     kubectl(&["delete", &anothers]);
 }
 

@@ -14,7 +14,7 @@ use nix::sys::signal::Signal;
 use crate::support::machine::files_containing;
 use crate::support::postgres::{DATABASE_PASSWORD, Postgres, new_database, psql};
 use crate::support::process::stdout_of;
-use crate::support::relay::{Fate, relay};
+use crate::support::relay::{Action, relay};
 use crate::support::server::{Launch, Server};
 use crate::support::service::LOOPBACK;
 use crate::support::team::ADMIN;
@@ -76,8 +76,8 @@ fn a_commit_whose_request_or_answer_is_lost_takes_effect_once() {
     let (postgres, commits) = (Postgres::start(), Arc::new(AtomicUsize::new(0)));
     let (real, seen) = (postgres.port.local_addr().unwrap(), commits.clone());
     let shaky = relay(LOOPBACK, real, move |is_outward, bytes| match is_outward && bytes.ends_with(b"COMMIT\0") {
-        true => [Fate::Swallowed, Fate::Last][seen.fetch_add(1, SeqCst) % 2],
-        false => Fate::Passed,
+        true => [Action::CutBefore, Action::CutAfter][seen.fetch_add(1, SeqCst) % 2],
+        false => Action::Forward,
     });
     let mut world = world_on(&postgres.url);
     world.server.stop(Signal::SIGTERM);
@@ -102,9 +102,9 @@ fn an_edit_whose_answer_is_lost_takes_effect_once_and_is_reported_as_done() {
         let awaited = ["$argon2id$", "COMMIT\0", "added the member", "COMMIT\0"].get(made.load(SeqCst));
         if is_outward && awaited.is_some_and(|text| String::from_utf8_lossy(bytes).contains(text)) {
             made.fetch_add(1, SeqCst);
-            return Fate::Last;
+            return Action::CutAfter;
         }
-        Fate::Passed
+        Action::Forward
     });
     let mut world = World::for_trail().hosted().flag("--database", &postgres.url).start();
     let ada = world.person(ADMIN);
@@ -144,7 +144,7 @@ fn a_server_whose_history_has_changed_behind_its_back_ends() {
         let cut = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name LIKE 'zeroshot%'";
         psql(&url, &format!("UPDATE lease SET {change}; COMMIT; {cut}"));
 
-        assert_contains(&world.server.wait().complaint(), "start this server again");
+        assert_contains(&world.server.wait().error_output(), "start this server again");
     }
 }
 
@@ -177,13 +177,13 @@ fn a_history_moves_over_whole_and_a_backup_brings_it_back() {
     let first = world.trail().startup(r"printf 'a\0b é\n'").without_secrets().run().failed_with("two_failed");
     let (listed, log) = (world.client.list(), first.log_events());
     let move_history = ["move-history", "--database", &postgres.url];
-    assert_contains(&world.server.maintain(&move_history).complaint(), "another server is already using it");
+    assert_contains(&world.server.maintain(&move_history).error_output(), "another server is already using it");
     world.server.stop(Signal::SIGTERM);
     assert_contains(&world.server.refusal_of(|it| it.flag("--database", &postgres.url)), "move-history");
 
     world.server.maintain(&move_history).succeeded();
 
-    assert_contains(&world.server.maintain(&move_history).complaint(), "in PostgreSQL already");
+    assert_contains(&world.server.maintain(&move_history).error_output(), "in PostgreSQL already");
     world.server.start_again_with("--database", &postgres.url);
     let backup = world.server.folder().join("backup");
     world.server.maintain(&["backup", backup.to_str().unwrap()]).succeeded();
@@ -211,7 +211,7 @@ fn a_history_does_not_move_into_anothers() {
     let mut server = Server::start(Launch::default().without_flag("--database"));
     server.stop(Signal::SIGTERM);
 
-    assert_contains(&server.maintain(&["move-history", "--database", &postgres.url]).complaint(), "not empty");
+    assert_contains(&server.maintain(&["move-history", "--database", &postgres.url]).error_output(), "not empty");
 
     server.start_again();
 }

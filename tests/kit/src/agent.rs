@@ -17,7 +17,7 @@ use super::machine::{install_program, project_file, public_folder, set_mode};
 use super::prompt::{input_of, schema_in, simplest_response};
 use super::quoted;
 use super::service::Service;
-use super::wait::Seen;
+use super::wait::Recorder;
 
 /// The tokens that each answered turn reports.
 pub const INPUT_TOKENS: usize = 10;
@@ -116,23 +116,24 @@ pub fn print(events: &[Value]) -> String {
 }
 
 pub struct StandIn {
-    calls: Seen<Call>,
-    exceptions: Arc<Mutex<BTreeMap<String, Turn>>>,
+    calls: Recorder<Call>,
+    overrides: Arc<Mutex<BTreeMap<String, Turn>>>,
     folder: TempDir,
     service: Service,
 }
 
 impl StandIn {
     pub fn start(ip: IpAddr, decide: impl Fn(&Call) -> Turn + Send + Sync + 'static) -> Self {
-        let (calls, answered) = (Seen::default(), Seen::default());
-        let exceptions = Arc::<Mutex<BTreeMap<String, Turn>>>::default();
-        let (record, pending) = (calls.clone(), exceptions.clone());
+        let (calls, answered) = (Recorder::default(), Recorder::default());
+        let overrides = Arc::<Mutex<BTreeMap<String, Turn>>>::default();
+        let (record, pending) = (calls.clone(), overrides.clone());
         let decide = move |call: &Call| {
-            let exception = pending.lock().unwrap().remove(call.model());
-            exception.unwrap_or_else(|| decide(call))
+            let next_turn = pending.lock().unwrap().remove(call.model());
+            next_turn.unwrap_or_else(|| decide(call))
         };
-        let service =
-            Service::blocking(ip, move |stream| play(&mut Puppet(BufReader::new(stream)), &decide, &record, &answered));
+        let service = Service::blocking(ip, move |stream| {
+            play(&mut RemoteShell(BufReader::new(stream)), &decide, &record, &answered)
+        });
         let folder = public_folder();
         let address = folder.path().join("test-address");
         fs::write(&address, service.bash_path() + "\n").unwrap();
@@ -140,7 +141,7 @@ impl StandIn {
         for name in ["codex", "claude"] {
             install_program(&project_file("tests/fixtures/stand-in-agent"), &folder.path().join(name));
         }
-        Self { calls, exceptions, folder, service }
+        Self { calls, overrides, folder, service }
     }
 
     /// Also stands in for a CLI whose events it does not know, and whose turns must thus be scripts.
@@ -150,7 +151,7 @@ impl StandIn {
 
     /// Decides the next turn of `model`, in place of the closure.
     pub fn once(&self, model: &str, turn: Turn) {
-        self.exceptions.lock().unwrap().insert(model.to_owned(), turn);
+        self.overrides.lock().unwrap().insert(model.to_owned(), turn);
     }
 
     /// For a copy that is not in [`Self::folder`], as `TEST_ADDRESS`.
@@ -177,10 +178,10 @@ impl StandIn {
 
 /// Plays one turn. `answered` lists the session of each turn that got as far as an answer.
 fn play(
-    program: &mut Puppet,
+    program: &mut RemoteShell,
     decide: &dyn Fn(&Call) -> Turn,
-    calls: &Seen<Call>,
-    answered: &Seen<String>,
+    calls: &Recorder<Call>,
+    answered: &Recorder<String>,
 ) -> io::Result<()> {
     let call = program.describe()?;
     let position = calls.push(call.clone());
@@ -207,10 +208,10 @@ fn play(
     program.run(&format!("exec 3>&-\n{ending}\n{}\nexit 0", turn.afterwards))
 }
 
-/// The running program, which does as it is told.
-struct Puppet(BufReader<TcpStream>);
+/// The running stand-in, which evaluates the scripts that it is sent.
+struct RemoteShell(BufReader<TcpStream>);
 
-impl Puppet {
+impl RemoteShell {
     fn run(&mut self, script: &str) -> io::Result<()> {
         self.0.get_mut().write_all(format!("{}\n{script}", script.len()).as_bytes())
     }

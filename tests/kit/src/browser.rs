@@ -56,10 +56,10 @@ impl Browser {
             "--window-size=1280,900",
             "--host-resolver-rules=MAP *.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
         ];
-        let wishes = json!({
+        let capabilities = json!({
             "acceptInsecureCerts": true, "goog:chromeOptions": {"args": args}, "goog:loggingPrefs": {"browser": "ALL"},
         });
-        let started = Api(address).post("/session", json!({"capabilities": {"alwaysMatch": wishes}})).send();
+        let started = Api(address).post("/session", json!({"capabilities": {"alwaysMatch": capabilities}})).send();
         let Some(session) = started.body["value"]["sessionId"].as_str() else { panic!("no browser: {started:?}") };
         let (origin, session) = (origin.to_owned(), format!("/session/{session}"));
         Self { origin, driver: Api(address), session, _process: process, _home: home }
@@ -69,7 +69,7 @@ impl Browser {
     #[track_caller]
     pub fn open(&self, address: &str) -> &Self {
         let origin = if address.starts_with('/') { self.origin.as_str() } else { "" };
-        self.order("/url", json!({"url": format!("{origin}{address}")})).unwrap();
+        self.command("/url", json!({"url": format!("{origin}{address}")})).unwrap();
         self
     }
 
@@ -84,7 +84,7 @@ impl Browser {
             "const $ = (s) => document.querySelector(s), $$ = (s) => [...document.querySelectorAll(s)];
              return {expression}"
         );
-        self.order("/execute/sync", json!({"script": script, "args": []}))
+        self.command("/execute/sync", json!({"script": script, "args": []}))
     }
 
     #[track_caller]
@@ -154,17 +154,17 @@ impl Browser {
     pub fn press(&self, keys: &str) {
         let strokes = keys.chars().flat_map(|key| ["keyDown", "keyUp"].map(|kind| json!({"type": kind, "value": key})));
         let keyboard = json!({"type": "key", "id": "keyboard", "actions": Vec::from_iter(strokes)});
-        self.order("/actions", json!({"actions": [keyboard]})).unwrap();
+        self.command("/actions", json!({"actions": [keyboard]})).unwrap();
     }
 
     #[track_caller]
     pub fn devtools(&self, method: &str, params: Value) -> Value {
-        self.order("/goog/cdp/execute", json!({"cmd": method, "params": params})).unwrap()
+        self.command("/goog/cdp/execute", json!({"cmd": method, "params": params})).unwrap()
     }
 
     /// Checks that the page fits the screen, in both themes and on a phone. On request, it keeps screenshots.
     #[track_caller]
-    pub fn look_over(&self, name: &str) {
+    pub fn check_layout(&self, name: &str) {
         for (theme, width, height) in [("light", 375, 740), ("dark", 1280, 800), ("light", 1280, 800)] {
             self.prefer(theme);
             self.resize(width, height);
@@ -208,12 +208,12 @@ impl Browser {
 
     /// For errors that may or may not have happened, such as those of connecting while the server was away.
     #[track_caller]
-    pub fn forgive_errors(&self, subject: &str) {
+    pub fn allow_errors(&self, subject: &str) {
         self.errors().iter().for_each(|error| assert_contains(error, subject));
     }
 
     fn errors(&self) -> Vec<String> {
-        let entries = self.order("/se/log", json!({"type": "browser"})).unwrap();
+        let entries = self.command("/se/log", json!({"type": "browser"})).unwrap();
         let errors = entries.as_array().unwrap().iter().filter(|entry| entry["level"] == "SEVERE");
         errors.map(|entry| format!("{}: {}", entry["source"], entry["message"])).collect()
     }
@@ -223,15 +223,16 @@ impl Browser {
     fn act_on(&self, selector: &str, action: &str, details: Value) {
         let mut outcome = Err(String::new());
         within(wait_timeout(), || {
-            outcome = self.order("/element", json!({"using": "css selector", "value": selector})).and_then(|element| {
-                self.order(&format!("/element/{}/{action}", element[ELEMENT].as_str().unwrap()), details.clone())
-            });
+            outcome =
+                self.command("/element", json!({"using": "css selector", "value": selector})).and_then(|element| {
+                    self.command(&format!("/element/{}/{action}", element[ELEMENT].as_str().unwrap()), details.clone())
+                });
             outcome.is_ok().then_some(())
         });
         assert!(outcome.is_ok(), "cannot {action} {selector}: {outcome:?}");
     }
 
-    fn order(&self, path: &str, body: Value) -> Result<Value, String> {
+    fn command(&self, path: &str, body: Value) -> Result<Value, String> {
         let mut answer = self.driver.post(&format!("{}{path}", self.session), body).send();
         if answer.status == 200 {
             Ok(answer.body["value"].take())
@@ -255,8 +256,8 @@ impl Drop for Browser {
     }
 }
 
-/// Chromium aborts its requests, even to loopback, when it hears that the machine's addresses have changed, as they do
-/// whenever another test starts a container. Without netlink it never hears.
+/// Chromium aborts its requests, even to loopback, when the machine's addresses change, as they do
+/// whenever anything on the machine starts a container. Without netlink it is not notified.
 fn start_without_netlink(command: &mut Command) -> Running {
     start_without(SYS_socket, Some((SeccompCmpOp::Eq, AF_NETLINK as u64)), EAFNOSUPPORT, command)
 }

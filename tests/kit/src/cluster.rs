@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use tokio::net::TcpSocket;
 
 use super::docker::built_image;
-use super::machine::{SYSTEM_PATH, install_program, project_file, public_folder, skip_for_lack_of};
+use super::machine::{SYSTEM_PATH, install_program, project_file, public_folder, skip_test};
 use super::process::stdout_of;
 use super::run::Run;
 use super::server::{Launch, reserve_port};
@@ -24,7 +24,7 @@ const NAMESPACE: &str = "test-runs";
 pub fn cluster() -> Option<PathBuf> {
     let found = env::var_os("ZEROSHOT_TEST_CLUSTER").filter(|folder| !folder.is_empty());
     if found.is_none() {
-        skip_for_lack_of("a cluster in ZEROSHOT_TEST_CLUSTER (tests/run starts one, as root)");
+        skip_test("a cluster in ZEROSHOT_TEST_CLUSTER (tests/run starts one, as root)");
     }
     found.map(PathBuf::from)
 }
@@ -56,18 +56,18 @@ pub fn remove_all_of(server: &str) {
 }
 
 /// What a server needs to run its pods there.
-pub struct Berth {
+pub struct PodSettings {
     folder: TempDir,
     link: TcpSocket,
 }
 
-impl Berth {
+impl PodSettings {
     pub fn new() -> Self {
         static NAMESPACE_MADE: Once = Once::new();
         NAMESPACE_MADE.call_once(|| drop(command(&["create", "namespace", NAMESPACE]).output()));
-        let berth = Self { folder: public_folder(), link: reserve_port(host_address()) };
-        install_program(&project_file("tests/fixtures/stand-in-agent"), &berth.folder.path().join("codex"));
-        berth
+        let pod_settings = Self { folder: public_folder(), link: reserve_port(host_address()) };
+        install_program(&project_file("tests/fixtures/stand-in-agent"), &pod_settings.folder.path().join("codex"));
+        pod_settings
     }
 
     pub fn link_address(&self) -> SocketAddr {
@@ -102,7 +102,7 @@ impl Berth {
 
 impl World {
     /// The server's objects of these kinds, such as `jobs,pods`.
-    pub fn in_the_cluster(&self, kinds: &str) -> Vec<Value> {
+    pub fn cluster_objects(&self, kinds: &str) -> Vec<Value> {
         let selector = format!("zeroshot-target.server={}", self.server_id());
         let list: Value = serde_json::from_str(&kubectl(&["get", kinds, "-o=json", "--selector", &selector])).unwrap();
         list["items"].as_array().unwrap().clone()
@@ -113,7 +113,7 @@ impl World {
         kubectl(&["get", "pods", "-o=jsonpath={.items[0].metadata.name}", "--selector", &selector])
     }
 
-    /// The API calls the pod pending until it ends, as when a busy kubelet is late with its news.
+    /// The API calls the pod pending until it ends, as when a busy kubelet reports late.
     pub fn hold_back_status_of(&self, first_run: &Run) {
         let pod = self.pod_of(first_run);
         let create = |kind: &str, spec: Value| {

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use super::machine::{public_folder, skip_for_lack_of};
+use super::machine::{public_folder, skip_test};
 
 const SIZE_MIB: u64 = 128;
 
@@ -21,7 +21,7 @@ impl SmallDisk {
         let mut mount = Command::new("mount");
         mount.args(["-t", "tmpfs", "-o", &format!("size={SIZE_MIB}m,mode=755"), "tmpfs"]).arg(folder.path());
         if !mount.output().is_ok_and(|output| output.status.success()) {
-            skip_for_lack_of("root, and the right to mount a tmpfs");
+            skip_test("root, and the right to mount a tmpfs");
             return None;
         }
         Some(Self(folder))

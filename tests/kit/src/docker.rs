@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::runtime::{Builder, Runtime};
 
-use super::machine::{install_program, project_file, public_folder, skip_for_lack_of};
+use super::machine::{install_program, project_file, public_folder, skip_test};
 use super::process::stdout_of;
 use super::run::Run;
 use super::world::World;
@@ -21,7 +21,7 @@ pub const DAEMON_SOCKET: &str = "/var/run/docker.sock";
 /// `None` where the test is skipped.
 pub fn built_image() -> Option<String> {
     let lack = "Docker, and the image in ZEROSHOT_TEST_IMAGE (tests/run builds it)";
-    env::var("ZEROSHOT_TEST_IMAGE").inspect_err(|_| skip_for_lack_of(lack)).ok()
+    env::var("ZEROSHOT_TEST_IMAGE").inspect_err(|_| skip_test(lack)).ok()
 }
 
 /// The built image, with the stand-in agent first on its `PATH`.
@@ -71,7 +71,7 @@ impl World {
     }
 
     /// Takes `container`, `volume` or `network`.
-    pub fn on_the_daemon(&self, kind: &str) -> Vec<String> {
+    pub fn docker_objects(&self, kind: &str) -> Vec<String> {
         list(kind, &self.server_id())
     }
 

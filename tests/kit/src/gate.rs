@@ -7,12 +7,12 @@ use tokio::io::AsyncWriteExt;
 use tokio::sync::watch;
 
 use super::service::{LOOPBACK, Service};
-use super::wait::{Seen, wait_until};
+use super::wait::{Recorder, wait_until};
 
 /// Displays as the Bash command that waits at it: `format!("echo before; {gate}; echo after")`.
 pub struct Gate {
     service: Service,
-    arrivals: Seen<()>,
+    arrivals: Recorder<()>,
     open: watch::Sender<bool>,
 }
 
@@ -23,7 +23,7 @@ impl Gate {
 
     pub fn closed_at(ip: IpAddr) -> Self {
         let (open, is_open) = watch::channel(false);
-        let arrivals = Seen::default();
+        let arrivals = Recorder::default();
         let arrived = arrivals.clone();
         let service = Service::tcp(ip, move |mut stream| {
             arrived.push(());

@@ -17,7 +17,7 @@ use super::proxy::Tunnel;
 use super::repository::{Repository, git_in};
 use super::service::{Request, Service, header};
 use super::tls::Authority;
-use super::wait::Seen;
+use super::wait::Recorder;
 
 pub struct GitHost {
     front: Tunnel,
@@ -36,7 +36,7 @@ pub struct GitRequest {
 struct Backend {
     root: PathBuf,
     rules: Mutex<Rules>,
-    requests: Seen<GitRequest>,
+    requests: Recorder<GitRequest>,
 }
 
 #[derive(Clone, Default)]
@@ -54,7 +54,7 @@ impl GitHost {
     pub fn start(authority: &Authority, ip: IpAddr) -> Self {
         let folder = public_folder();
         let root = folder.path().join("published");
-        let backend = Arc::new(Backend { root, rules: Mutex::default(), requests: Seen::default() });
+        let backend = Arc::new(Backend { root, rules: Mutex::default(), requests: Recorder::default() });
         let serving = backend.clone();
         let http = Service::http(ip, move |request| {
             let site = serving.rules.lock().unwrap().site.clone();
@@ -62,7 +62,7 @@ impl GitHost {
             site.map_or_else(git, |site| site(&request, &git))
         });
         let front = Tunnel::with_tls(authority, ip);
-        front.lead_to(http.address);
+        front.forward_to(http.address);
         Self { front, backend, _http: http, folder }
     }
 
@@ -101,8 +101,8 @@ impl GitHost {
     }
 
     /// From now on, completes the TLS handshake and leaves the rest to `other`.
-    pub fn hand_over_to(&self, other: &Service) {
-        self.front.lead_to(other.address);
+    pub fn forward_to(&self, other: &Service) {
+        self.front.forward_to(other.address);
     }
 
     pub fn requests(&self) -> Vec<GitRequest> {

@@ -13,7 +13,7 @@ use tempfile::TempDir;
 use tokio::net::TcpSocket;
 use uuid::Uuid;
 
-use super::machine::{NOBODY, SYSTEM_PATH, is_root, project_file, public_folder, set_mode, skip_for_lack_of};
+use super::machine::{NOBODY, SYSTEM_PATH, is_root, project_file, public_folder, set_mode, skip_test};
 use super::process::{Running, stdout_of};
 use super::proxy::Tunnel;
 use super::server::reserve_port;
@@ -35,7 +35,7 @@ static PROGRAM: LazyLock<String> = LazyLock::new(|| {
 /// Opens a test that needs Gitea: `if skipped_without_gitea() { return; }`
 pub fn skipped_without_gitea() -> bool {
     if PROGRAM.is_empty() {
-        skip_for_lack_of("Gitea");
+        skip_test("Gitea");
     }
     PROGRAM.is_empty()
 }
@@ -56,7 +56,7 @@ impl Gitea {
         let ports = [reserve_port(LOOPBACK), reserve_port(LOOPBACK)];
         let [http, ssh] = ports.each_ref().map(|port| port.local_addr().unwrap());
         let front = Tunnel::with_tls(authority, LOOPBACK);
-        front.lead_to(http);
+        front.forward_to(http);
 
         let home = folder.path();
         let settings = settings(home, &front.origin(), http, ssh);

@@ -15,7 +15,7 @@ pub mod git_host;
 pub mod gitea;
 pub mod graph;
 pub mod job;
-pub mod later;
+pub mod later_client;
 pub mod machine;
 pub mod model;
 pub mod model_streams;

@@ -72,7 +72,7 @@ pub fn is_root() -> bool {
 }
 
 /// Announces that the calling test lacks `what` and will be skipped; under `CI=true`, fails it.
-pub fn skip_for_lack_of(what: &str) {
+pub fn skip_test(what: &str) {
     let test = thread::current().name().unwrap_or("a test").to_owned();
     assert!(env::var("CI").as_deref() != Ok("true"), "{test} needs {what}, and CI may not skip it");
     let notice = format!("SKIPPED: {test} needs {what}\n");
@@ -87,7 +87,7 @@ pub fn skip_for_lack_of(what: &str) {
 /// Opens a test that needs root: `if skipped_without_root() { return; }`
 pub fn skipped_without_root() -> bool {
     if !is_root() {
-        skip_for_lack_of("root");
+        skip_test("root");
     }
     !is_root()
 }

@@ -15,7 +15,7 @@ use uuid::Uuid;
 use super::model_streams::{Message, gemini_stream, messages_stream, responses_stream};
 use super::prompt::{input_of, schema_in, simplest_response};
 use super::service::{Request, Service, header};
-use super::wait::Seen;
+use super::wait::Recorder;
 
 pub const KEY: &str = "sk-made-up-gateway-0123456789";
 pub const WRONG_KEY_MESSAGE: &str = "This key was revoked on Tuesday";
@@ -89,14 +89,14 @@ impl Reply {
 }
 
 pub struct Model {
-    prompts: Seen<Prompt>,
-    refused: Seen<()>,
+    prompts: Recorder<Prompt>,
+    refused: Recorder<()>,
     service: Service,
 }
 
 struct Script {
     decide: Box<dyn Fn(&Prompt) -> Reply + Send + Sync>,
-    prompts: Seen<Prompt>,
+    prompts: Recorder<Prompt>,
     /// By the ID of the tool call whose result is awaited.
     unfinished: Mutex<HashMap<String, Progress>>,
 }
@@ -111,7 +111,7 @@ struct Progress {
 
 impl Model {
     pub fn start(ip: IpAddr, decide: impl Fn(&Prompt) -> Reply + Send + Sync + 'static) -> Self {
-        let prompts = Seen::default();
+        let prompts = Recorder::default();
         let script = Script { decide: Box::new(decide), prompts: prompts.clone(), unfinished: Mutex::default() };
         Self::serve(ip, prompts, move |id, body| script.next_message(id, body))
     }
@@ -119,15 +119,15 @@ impl Model {
     /// For turns that interleave, as those of subagents do. `decide` makes each message from the JSON of Claude's
     /// conversation.
     pub fn scripted_by_message(ip: IpAddr, decide: impl Fn(&str) -> Message + Send + Sync + 'static) -> Self {
-        Self::serve(ip, Seen::default(), move |_, body| decide(&body["messages"].to_string()))
+        Self::serve(ip, Recorder::default(), move |_, body| decide(&body["messages"].to_string()))
     }
 
     fn serve(
         ip: IpAddr,
-        prompts: Seen<Prompt>,
+        prompts: Recorder<Prompt>,
         next_message: impl Fn(&str, &Value) -> Message + Send + Sync + 'static,
     ) -> Self {
-        let refused = Seen::default();
+        let refused = Recorder::default();
         let refusals = refused.clone();
         Self { prompts, refused, service: Service::http(ip, move |request| answer(&request, &refusals, &next_message)) }
     }
@@ -146,7 +146,7 @@ impl Model {
     }
 }
 
-fn answer(request: &Request, refused: &Seen<()>, next_message: impl Fn(&str, &Value) -> Message) -> Response {
+fn answer(request: &Request, refused: &Recorder<()>, next_message: impl Fn(&str, &Value) -> Message) -> Response {
     let stream = match request.uri().path().rsplit('/').next() {
         Some("messages") => messages_stream,
         Some("responses") => responses_stream,

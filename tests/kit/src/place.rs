@@ -18,8 +18,8 @@ pub enum Place {
 }
 
 impl Place {
-    /// If not, the test has been told that it is skipped.
-    pub fn is_at_hand(self) -> bool {
+    /// If it is not, the test is reported as skipped.
+    pub fn is_available(self) -> bool {
         match self {
             Self::Process => true,
             Self::Docker => built_image().is_some(),
@@ -49,7 +49,7 @@ macro_rules! on_every_placement {
         #[test]
         fn $name() {
             let place = $crate::place::Place::$place;
-            if place.is_at_hand() {
+            if place.is_available() {
                 super::$test(place);
             }
         }
@@ -73,10 +73,10 @@ pub fn assert_nothing_is_left(world: &World) {
     assert_eq!(world.server.storage().join("runs").read_dir().unwrap().count(), 0);
     assert!(world.server.survivors().is_empty());
     if world.place == Place::Docker {
-        assert_eq!([world.on_the_daemon("container"), world.on_the_daemon("volume")].concat(), [""; 0]);
+        assert_eq!([world.docker_objects("container"), world.docker_objects("volume")].concat(), [""; 0]);
     }
     if world.place == Place::Kubernetes {
-        assert!(world.in_the_cluster("jobs").is_empty());
-        wait_until("the cluster to collect the rest", || world.in_the_cluster("pods,secrets").is_empty());
+        assert!(world.cluster_objects("jobs").is_empty());
+        wait_until("the cluster to collect the rest", || world.cluster_objects("pods,secrets").is_empty());
     }
 }

@@ -94,7 +94,7 @@ impl Output {
 
     /// Standard error of a command that must have failed.
     #[track_caller]
-    pub fn complaint(self) -> String {
+    pub fn error_output(self) -> String {
         assert!(!self.status.success(), "the command succeeded: {}", self.stdout);
         self.stderr
     }

@@ -1,4 +1,4 @@
-//! What may stand between two parties: a tunnel, a TLS terminator, a forward proxy.
+//! A tunnel, a TLS terminator and a forward proxy.
 
 use std::collections::HashMap;
 use std::io;
@@ -12,7 +12,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::service::{LOOPBACK, Service};
 use super::tls::Authority;
-use super::wait::Seen;
+use super::wait::Recorder;
 
 /// Passes bytes from a port of its own to a destination, as `ssh -L` does.
 pub struct Tunnel {
@@ -56,13 +56,13 @@ impl Tunnel {
     }
 
     /// Sends new connections to `destination`. With `None` they are closed.
-    pub fn lead_to(&self, destination: impl Into<Option<SocketAddr>>) {
+    pub fn forward_to(&self, destination: impl Into<Option<SocketAddr>>) {
         self.destination.send_replace(destination.into());
     }
 
-    /// Drops every connection, and leads nowhere from then on.
+    /// Drops every connection, and closes new ones from then on.
     pub fn cut(&self) {
-        self.lead_to(None);
+        self.forward_to(None);
         self.cut.send_replace(());
     }
 
@@ -78,7 +78,7 @@ impl Tunnel {
 /// An HTTP proxy that connects the names it is given, such as `git.test:443`, and refuses all else.
 pub struct Proxy {
     service: Service,
-    asked: Seen<String>,
+    asked: Recorder<String>,
     /// The reply to the next request, by its destination.
     faults: Arc<Mutex<HashMap<String, &'static str>>>,
 }
@@ -86,7 +86,7 @@ pub struct Proxy {
 impl Proxy {
     pub fn mapping(routes: &[(&str, SocketAddr)]) -> Self {
         let routes: Arc<HashMap<_, _>> = Arc::new(routes.iter().map(|(name, to)| (name.to_string(), *to)).collect());
-        let asked = Seen::default();
+        let asked = Recorder::default();
         let record = asked.clone();
         let faults = Arc::new(Mutex::new(HashMap::<String, &str>::new()));
         let pending = faults.clone();

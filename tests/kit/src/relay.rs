@@ -6,19 +6,19 @@ use std::sync::Arc;
 use std::thread::spawn;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Fate {
-    Passed,
+pub enum Action {
+    Forward,
     /// The connection ends before these bytes arrive.
-    Swallowed,
+    CutBefore,
     /// They arrive, but their answer does not.
-    Last,
+    CutAfter,
 }
 
 /// `decide` sees each piece, and whether it is on its way to `target`. Returns the address to connect to.
 pub fn relay(
     ip: IpAddr,
     target: SocketAddr,
-    decide: impl Fn(bool, &[u8]) -> Fate + Send + Sync + 'static,
+    decide: impl Fn(bool, &[u8]) -> Action + Send + Sync + 'static,
 ) -> SocketAddr {
     let (listener, decide) = (TcpListener::bind((ip, 0)).unwrap(), Arc::new(decide));
     let address = listener.local_addr().unwrap();
@@ -37,14 +37,14 @@ pub fn relay(
     address
 }
 
-fn pump(mut from: &TcpStream, mut to: &TcpStream, decide: impl Fn(&[u8]) -> Fate) -> io::Result<()> {
+fn pump(mut from: &TcpStream, mut to: &TcpStream, decide: impl Fn(&[u8]) -> Action) -> io::Result<()> {
     to.set_nodelay(true)?;
     let mut buffer = vec![0; 64 << 10];
     while let count @ 1.. = from.read(&mut buffer)? {
         match decide(&buffer[..count]) {
-            Fate::Passed => to.write_all(&buffer[..count])?,
-            Fate::Swallowed => break,
-            Fate::Last => return from.shutdown(Shutdown::Both).and(to.write_all(&buffer[..count])),
+            Action::Forward => to.write_all(&buffer[..count])?,
+            Action::CutBefore => break,
+            Action::CutAfter => return from.shutdown(Shutdown::Both).and(to.write_all(&buffer[..count])),
         }
     }
     Ok(())

@@ -77,7 +77,7 @@ impl Repository {
     }
 }
 
-/// Git, deaf to the settings of the machine and of whoever runs the tests.
+/// Git, without the settings of the machine and of whoever runs the tests.
 pub(super) fn git_in(folder: &Path) -> Command {
     let mut git = Command::new("git");
     git.current_dir(folder).env_clear().env("PATH", SYSTEM_PATH).env("GIT_CONFIG_NOSYSTEM", "1");

@@ -30,8 +30,8 @@ pub struct Launch {
     variables: Vec<(String, OsString)>,
     as_ordinary_user: bool,
     kernel: Kernel,
-    /// Its own on `ZEROSHOT_TEST_POSTGRES`.
-    suites_database: Option<String>,
+    /// The server's own database in the PostgreSQL that `ZEROSHOT_TEST_POSTGRES` names.
+    shared_postgres_url: Option<String>,
 }
 
 impl Launch {
@@ -73,28 +73,28 @@ impl Launch {
         if self.flags.iter().any(|(given, _)| *given == name) { self } else { self.flag(name, value) }
     }
 
-    /// Starts a server that is expected to give up, and returns what it said.
+    /// Starts a server that is expected to exit with an error, and returns its standard error.
     pub fn refusal(self) -> String {
         let folder = public_folder();
-        self.spawn(folder.path()).finish().complaint()
+        self.spawn(folder.path()).finish().error_output()
     }
 
     /// A storage that has a history already, as a fixture's does, is moved there first.
-    fn on_the_suites_database(self, folder: &Path) -> Self {
+    fn on_shared_postgres(self, folder: &Path) -> Self {
         let is_chosen = self.flags.iter().any(|(name, _)| *name == "--database");
         let Some(shared) = std::env::var("ZEROSHOT_TEST_POSTGRES").ok().filter(|_| !is_chosen) else { return self };
         let url = new_database(&shared);
         if self.storage(folder).join("ledger/ledger.sqlite").exists() {
             self.maintain(folder, &["move-history", "--database", &url]).succeeded();
         }
-        Self { suites_database: Some(url), ..self }
+        Self { shared_postgres_url: Some(url), ..self }
     }
 
     /// A backup has its history in SQLite, wherever it was taken.
     fn database(&self, folder: &Path) -> Option<&OsStr> {
         let has = |file: &str| self.storage(folder).join("ledger").join(file).exists();
-        let suites = self.suites_database.as_deref().filter(|_| has("postgres") || !has("ledger.sqlite"));
-        self.value_of("--database").or(suites.map(OsStr::new))
+        let shared = self.shared_postgres_url.as_deref().filter(|_| has("postgres") || !has("ledger.sqlite"));
+        self.value_of("--database").or(shared.map(OsStr::new))
     }
 
     fn value_of(&self, flag: &str) -> Option<&OsStr> {
@@ -161,7 +161,7 @@ pub struct Server {
     /// The log of the processes before a restart.
     earlier_log: String,
     /// The server's descendants at each moment when it was told to stop.
-    offspring: Vec<Process>,
+    past_descendants: Vec<Process>,
     folder: TempDir,
     _port: TcpSocket,
 }
@@ -170,10 +170,10 @@ impl Server {
     pub fn start(launch: Launch) -> Self {
         let (folder, port) = (public_folder(), reserve_port(LOOPBACK));
         let launch = launch.default_flag("--listen", port.local_addr().unwrap().to_string());
-        let launch = launch.on_the_suites_database(folder.path());
+        let launch = launch.on_shared_postgres(folder.path());
         let mut process = launch.spawn(folder.path());
         let address = listening_address(&mut process);
-        Self { address, launch, process, earlier_log: String::new(), offspring: Vec::new(), folder, _port: port }
+        Self { address, launch, process, earlier_log: String::new(), past_descendants: Vec::new(), folder, _port: port }
     }
 
     pub fn origin(&self) -> String {
@@ -213,7 +213,7 @@ impl Server {
         self.launch.maintain(self.folder(), args)
     }
 
-    /// Changes its ledger behind its back.
+    /// Runs SQL directly on its ledger.
     pub fn execute(&self, sql: &str) {
         let script = "import sqlite3, sys; sqlite3.connect(sys.argv[1]).executescript(sys.argv[2])";
         let file = self.storage().join("ledger/ledger.sqlite");
@@ -238,7 +238,7 @@ impl Server {
 
     pub fn signal(&mut self, signal: Signal) {
         if self.process.exit_status().is_none() {
-            self.offspring.extend(self.descendants());
+            self.past_descendants.extend(self.descendants());
             self.process.signal(signal);
         }
     }
@@ -254,9 +254,9 @@ impl Server {
         self.process.finish()
     }
 
-    /// Starts a stopped server again, with a flag that it is expected to refuse. Returns what it said.
+    /// Starts a stopped server again, with a flag that it is expected to refuse. Returns its standard error.
     pub fn refusal_of(&self, launch: impl FnOnce(Launch) -> Launch) -> String {
-        launch(self.launch.clone()).spawn(self.folder.path()).finish().complaint()
+        launch(self.launch.clone()).spawn(self.folder.path()).finish().error_output()
     }
 
     /// Kills the server's children, and nothing below them.
@@ -286,7 +286,7 @@ impl Server {
     /// The processes of any run, and whatever is left of the servers that were stopped.
     pub fn survivors(&self) -> Vec<Process> {
         let mut survivors = processes_in(&self.storage().join("runs"));
-        survivors.extend(self.offspring.iter().filter(|process| process.is_alive()).cloned());
+        survivors.extend(self.past_descendants.iter().filter(|process| process.is_alive()).cloned());
         survivors
     }
 }

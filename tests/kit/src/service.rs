@@ -33,33 +33,36 @@ impl Service {
     }
 
     /// Gives each connection a task. An error ends that connection only: peers get killed on purpose.
-    pub fn tcp<Talk>(ip: IpAddr, talk: impl Fn(TcpStream) -> Talk + Send + 'static) -> Self
+    pub fn tcp<Handler>(ip: IpAddr, handle: impl Fn(TcpStream) -> Handler + Send + 'static) -> Self
     where
-        Talk: Future<Output = io::Result<()>> + Send + 'static,
+        Handler: Future<Output = io::Result<()>> + Send + 'static,
     {
         Self::start(ip, async move |listener| {
             loop {
                 let (stream, _) = listener.accept().await?;
                 let _ = stream.set_nodelay(true);
-                tokio::spawn(talk(stream));
+                tokio::spawn(handle(stream));
             }
         })
     }
 
     /// Gives each connection a thread.
-    pub fn blocking(ip: IpAddr, talk: impl Fn(std::net::TcpStream) -> io::Result<()> + Send + Sync + 'static) -> Self {
-        let talk = Arc::new(talk);
+    pub fn blocking(
+        ip: IpAddr,
+        handle: impl Fn(std::net::TcpStream) -> io::Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        let handle = Arc::new(handle);
         Self::tcp(ip, move |stream| {
-            let talk = talk.clone();
+            let handle = handle.clone();
             async move {
                 let stream = stream.into_std()?;
                 stream.set_nonblocking(false)?;
-                spawn_blocking(move || talk(stream)).await?
+                spawn_blocking(move || handle(stream)).await?
             }
         })
     }
 
-    /// Accepts connections and never says a word.
+    /// Accepts connections and sends nothing.
     pub fn silent() -> Self {
         Self::tcp(LOOPBACK, async |mut stream| tokio::io::copy(&mut stream, &mut tokio::io::sink()).await.map(drop))
     }

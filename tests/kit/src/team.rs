@@ -53,7 +53,7 @@ impl World {
         self.api().post("/ui/sign-in", json!({"name": name, "password": password}))
     }
 
-    /// Goes the way of the pages, without a browser.
+    /// Uses the pages' requests, without a browser.
     #[track_caller]
     pub fn person(&self, user: &str) -> Person {
         if user != ADMIN {
@@ -125,10 +125,10 @@ impl Client {
         self.lines(&Vec::from_iter(command.split(' '))).remove(0)
     }
 
-    /// What a command which must fail says.
+    /// The standard error of a command that must fail.
     #[track_caller]
     pub fn refusal_of(&self, command: &str) -> String {
-        self.call(&Vec::from_iter(command.split(' '))).complaint()
+        self.call(&Vec::from_iter(command.split(' '))).error_output()
     }
 }
 

@@ -39,15 +39,15 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
 
 /// What a fixture's threads have seen, in order. Clones share the list.
 #[derive(Clone)]
-pub struct Seen<T>(Arc<Mutex<Vec<T>>>);
+pub struct Recorder<T>(Arc<Mutex<Vec<T>>>);
 
-impl<T> Default for Seen<T> {
+impl<T> Default for Recorder<T> {
     fn default() -> Self {
         Self(Arc::default())
     }
 }
 
-impl<T: Clone> Seen<T> {
+impl<T: Clone> Recorder<T> {
     /// Returns the item's position.
     pub fn push(&self, item: T) -> usize {
         let mut items = self.0.lock().unwrap();

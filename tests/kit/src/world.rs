@@ -10,7 +10,7 @@ use super::agent::{Call, StandIn, Turn};
 use super::api::Api;
 use super::browser::Browser;
 use super::client::Client;
-use super::cluster::Berth;
+use super::cluster::PodSettings;
 use super::docker::stand_in_image;
 use super::gate::Gate;
 use super::git_host::GitHost;
@@ -34,10 +34,10 @@ pub struct World {
     pub repository: Repository,
     pub git: GitHost,
     pub authority: Authority,
-    /// Leads [`HOST_NAMES`] to the Git host, once the server has been told to use it.
+    /// Maps [`HOST_NAMES`] to the Git host, once the server has been told to use it.
     pub proxy: Proxy,
     pub place: Place,
-    pub berth: Option<Berth>,
+    pub pod_settings: Option<PodSettings>,
 }
 
 pub struct Builder {
@@ -70,7 +70,7 @@ impl World {
         if self.place != Place::Process { job.variable("TEST_ADDRESS", &self.agent.address()) } else { job }
     }
 
-    /// One that a run can reach, wherever it is placed.
+    /// A gate that a run can reach, wherever it is placed.
     pub fn gate(&self) -> Gate {
         Gate::closed_at(self.place.host())
     }
@@ -170,7 +170,7 @@ impl Builder {
             // The tests need far less room than the reserve, and must not wait for it.
             .default_flag("--min-free-mib", "0")
             .default_flag("--ca-file", authority.certificate());
-        let berth = (self.place == Place::Kubernetes).then(Berth::new);
+        let pod_settings = (self.place == Place::Kubernetes).then(PodSettings::new);
         launch = match self.place {
             Place::Process => launch.default_flag("--run-path", format!("{}:{SYSTEM_PATH}", agents.display())),
             // The tests' runs need little of their size, however much memory the machine has.
@@ -178,7 +178,7 @@ impl Builder {
                 .flag("--placement", "docker")
                 .default_flag("--run-image", stand_in_image())
                 .default_flag("--max-runs", "8"),
-            Place::Kubernetes => berth.iter().fold(launch, |launch, berth| berth.set_up(launch)),
+            Place::Kubernetes => pod_settings.iter().fold(launch, |launch, pod_settings| pod_settings.set_up(launch)),
         };
         if self.behind_proxy {
             launch = launch.variable("HTTPS_PROXY", proxy.url()).variable("http_proxy", proxy.url());
@@ -192,6 +192,6 @@ impl Builder {
         } else {
             Client::of(&server.origin(), &authority)
         };
-        World { server, client, agent, repository, git, authority, proxy, place: self.place, berth }
+        World { server, client, agent, repository, git, authority, proxy, place: self.place, pod_settings }
     }
 }

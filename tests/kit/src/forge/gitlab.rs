@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::http::{Call, Reply};
 use super::model::{
-    Access, BOT, Check, Ci, Comment, ISSUE, ISSUE_BODY, ISSUE_TITLE, Model, Obstacle, PEOPLE, Person, Place, Pull,
+    Access, BOT, Check, Ci, Comment, ISSUE, ISSUE_BODY, ISSUE_TITLE, MergeBlocker, Model, PEOPLE, Person, Place, Pull,
     TOKEN_OWNER, WRITER,
 };
 use super::{REPOSITORY, Site, TOKEN};
@@ -176,17 +176,17 @@ fn state(pull: &Pull) -> &'static str {
 }
 
 fn merge_status(model: &Model, pull: &Pull) -> &'static str {
-    match model.obstacle(pull) {
+    match model.merge_blocker(pull) {
         _ if !pull.is_open() => "not_open",
         _ if pull.is_draft() => "draft_status",
-        Some(Obstacle::NotComputed) => "checking",
-        Some(Obstacle::Conflict) => "conflict",
-        Some(Obstacle::Behind) => "need_rebase",
-        Some(Obstacle::TestAwaited) if model.ci == Ci::Running => "ci_still_running",
-        Some(Obstacle::TestAwaited | Obstacle::TestFailed) => "ci_must_pass",
-        Some(Obstacle::Approval) => "not_approved",
-        Some(Obstacle::Threads) => "discussions_not_resolved",
-        Some(Obstacle::Restricted) => "merge_request_blocked",
+        Some(MergeBlocker::NotComputed) => "checking",
+        Some(MergeBlocker::Conflict) => "conflict",
+        Some(MergeBlocker::Behind) => "need_rebase",
+        Some(MergeBlocker::TestAwaited) if model.ci == Ci::Running => "ci_still_running",
+        Some(MergeBlocker::TestAwaited | MergeBlocker::TestFailed) => "ci_must_pass",
+        Some(MergeBlocker::Approval) => "not_approved",
+        Some(MergeBlocker::Threads) => "discussions_not_resolved",
+        Some(MergeBlocker::Restricted) => "merge_request_blocked",
         None => "mergeable",
     }
 }

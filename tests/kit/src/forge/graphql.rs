@@ -9,7 +9,7 @@
 use serde_json::{Value, json};
 
 use super::http::{Call, Reply};
-use super::model::{ISSUE, ISSUE_BODY, ISSUE_TITLE, Model, Obstacle, Pull, TOKEN_OWNER};
+use super::model::{ISSUE, ISSUE_BODY, ISSUE_TITLE, MergeBlocker, Model, Pull, TOKEN_OWNER};
 use super::{REPOSITORY, Site, check_runs};
 
 const MUTATIONS: [&str; 4] =
@@ -115,7 +115,7 @@ fn mutate(site: Site, model: &mut Model, query: &Query, mutation: &str) -> Resul
     let refuse = |message: &str| Err(("UNPROCESSABLE", message.to_owned()));
     let (expected_head, method) = (query.argument("expectedHeadOid"), query.argument("mergeMethod"));
     let allowed_method = if model.rules.only_squash { "SQUASH" } else { "MERGE" };
-    let is_mergeable = !pull.is_closed && pull.merge_commit.is_none() && model.obstacle(&pull).is_none();
+    let is_mergeable = !pull.is_closed && pull.merge_commit.is_none() && model.merge_blocker(&pull).is_none();
     match mutation {
         "dequeuePullRequest" if !pull.is_queued => return refuse("Pull request is not in the merge queue"),
         "dequeuePullRequest" => model.remove_from_queue(pull.number, "manual"),
@@ -161,11 +161,11 @@ fn repository(site: Site, model: &mut Model, query: &Query) -> Result<Value, Err
 
 fn pull_request(site: Site, model: &Model, query: &Query, pull: &Pull) -> Value {
     let checks = check_runs::contexts(site, model, &pull.head);
-    let (mergeable, status) = match model.obstacle(pull) {
+    let (mergeable, status) = match model.merge_blocker(pull) {
         _ if !pull.is_open() => ("UNKNOWN", "UNKNOWN"),
-        Some(Obstacle::NotComputed) => ("UNKNOWN", "UNKNOWN"),
-        Some(Obstacle::Conflict) => ("CONFLICTING", "DIRTY"),
-        Some(Obstacle::Behind) => ("MERGEABLE", "BEHIND"),
+        Some(MergeBlocker::NotComputed) => ("UNKNOWN", "UNKNOWN"),
+        Some(MergeBlocker::Conflict) => ("CONFLICTING", "DIRTY"),
+        Some(MergeBlocker::Behind) => ("MERGEABLE", "BEHIND"),
         Some(_) => ("MERGEABLE", "BLOCKED"),
         None if checks.iter().all(|check| check["conclusion"] == "SUCCESS") => ("MERGEABLE", "CLEAN"),
         None => ("MERGEABLE", "UNSTABLE"),

@@ -1,4 +1,4 @@
-//! The HTTP habits that both forges share: JSON, pages and conditional requests.
+//! The HTTP conventions that both forges share: JSON, pages and conditional requests.
 //!
 //! Checked against documentation: GitLab's paging and GitHub's `If-None-Match`. Each mock borrows the other's,
 //! unchecked. Of a page's links, only `next` is sent.

@@ -24,7 +24,7 @@ use self::model::{ISSUE, Model, Pull};
 use super::git_host::GitHost;
 use super::repository::Repository;
 use super::service::{Request, header};
-use super::wait::{Seen, wait_for, wait_until};
+use super::wait::{Recorder, wait_for, wait_until};
 
 pub const REPOSITORY: &str = "acme/app";
 pub const TOKEN: &str = "made-up-forge-token-0123456789";
@@ -107,7 +107,7 @@ impl Step {
 pub enum Fault {
     /// Does nothing, and answers with this status and message.
     Refuse(u16, &'static str),
-    /// Turns every call away for two seconds, and says so.
+    /// Rate-limits every call for two seconds.
     RateLimit,
     /// Does what was asked, and breaks the connection.
     LoseReply,
@@ -134,7 +134,7 @@ struct Shared {
     faults: Mutex<Vec<(Step, Fault)>>,
     limited_until: Mutex<Instant>,
     page_size: Mutex<usize>,
-    exchanges: Seen<Exchange>,
+    exchanges: Recorder<Exchange>,
 }
 
 impl Forge {
@@ -147,7 +147,7 @@ impl Forge {
             faults: Mutex::default(),
             limited_until: Mutex::new(Instant::now()),
             page_size: Mutex::new(2),
-            exchanges: Seen::default(),
+            exchanges: Recorder::default(),
         }));
         let serving = forge.clone();
         git.require_login(user, TOKEN);
@@ -166,15 +166,15 @@ impl Forge {
         *self.0.page_size.lock().unwrap() = size;
     }
 
-    /// Spoils one request for `step`: the next that no earlier fault waits for.
-    pub fn spoil(&self, step: Step, fault: Fault) {
+    /// Injects a fault into one request for `step`: the next that no earlier fault waits for.
+    pub fn inject_fault(&self, step: Step, fault: Fault) {
         self.0.faults.lock().unwrap().push((step, fault));
     }
 
     /// Withholds the answer to the next request for `step`, until the result is dropped.
     pub fn withhold(&self, step: Step) -> Sender<()> {
         let (sender, receiver) = channel();
-        self.spoil(step, Fault::Withhold(receiver));
+        self.inject_fault(step, Fault::Withhold(receiver));
         sender
     }
 
@@ -252,7 +252,7 @@ impl Forge {
 
     fn take_fault(&self, step: Step) -> Option<Fault> {
         let mut faults = self.0.faults.lock().unwrap();
-        let position = faults.iter().position(|(spoiled, _)| *spoiled == step)?;
+        let position = faults.iter().position(|(faulty, _)| *faulty == step)?;
         Some(faults.remove(position).1)
     }
 }

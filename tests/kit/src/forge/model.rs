@@ -72,9 +72,9 @@ pub struct Check {
     pub passed: Option<bool>,
 }
 
-/// The weightiest reason why a pull request cannot be merged.
+/// The most important reason why a pull request cannot be merged.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Obstacle {
+pub enum MergeBlocker {
     NotComputed,
     Conflict,
     Behind,
@@ -106,7 +106,7 @@ pub struct Pull {
 }
 
 impl Pull {
-    /// The merge commit, once the forge admits to it.
+    /// The merge commit, once the API reports it.
     pub fn shown_merge(&self) -> Option<&str> {
         self.merge_commit.as_deref().filter(|_| self.stale_reads == 0)
     }
@@ -348,23 +348,23 @@ impl Model {
         format!("The job begins\n{progress}expected hello, found {greeting}\n")
     }
 
-    pub(super) fn obstacle(&self, pull: &Pull) -> Option<Obstacle> {
+    pub(super) fn merge_blocker(&self, pull: &Pull) -> Option<MergeBlocker> {
         let is_behind = || self.try_git(&["merge-base", "--is-ancestor", &pull.base, &pull.head]).is_none();
         let test = if self.rules.passing_test { self.test_result(&pull.head) } else { Some(true) };
         if pull.stale_reads > 0 {
-            Some(Obstacle::NotComputed)
+            Some(MergeBlocker::NotComputed)
         } else if self.merged_tree(pull).is_none() {
-            Some(Obstacle::Conflict)
+            Some(MergeBlocker::Conflict)
         } else if self.rules.up_to_date && is_behind() {
-            Some(Obstacle::Behind)
+            Some(MergeBlocker::Behind)
         } else if test != Some(true) {
-            Some(if test.is_none() { Obstacle::TestAwaited } else { Obstacle::TestFailed })
+            Some(if test.is_none() { MergeBlocker::TestAwaited } else { MergeBlocker::TestFailed })
         } else if self.rules.approval && !pull.is_approved {
-            Some(Obstacle::Approval)
+            Some(MergeBlocker::Approval)
         } else if self.rules.resolved_threads && !pull.are_threads_resolved && !self.threads(pull).is_empty() {
-            Some(Obstacle::Threads)
+            Some(MergeBlocker::Threads)
         } else {
-            self.rules.restricted.then_some(Obstacle::Restricted)
+            self.rules.restricted.then_some(MergeBlocker::Restricted)
         }
     }
 

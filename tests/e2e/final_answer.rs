@@ -310,8 +310,8 @@ fn no_model_answers_for_a_request_node() {
             "scope": "user", "name": "gated", "graph": graph, "runtime": job.request()["submission"]["runtime"],
         });
 
-        let complaint = job.try_to_run().complaint();
-        let saved = world.later("10.19.1").post("/api/profiles/set", &profile);
+        let complaint = job.try_to_run().error_output();
+        let saved = world.later_client("10.19.1").post("/api/profiles/set", &profile);
 
         for message in [&complaint, saved.body["message"].as_str().unwrap()] {
             assert_contains(message, "node approval");

@@ -1,4 +1,4 @@
-//! The manual's ways in from another machine: a real `ssh -L`, and a real nginx with the shipped configuration.
+//! Access from another machine, as in the manual: a real `ssh -L`, and a real nginx with the shipped configuration.
 
 use std::fs;
 use std::net::IpAddr;

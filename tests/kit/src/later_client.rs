@@ -14,18 +14,18 @@ pub const DIALECT_B: &str = "17.1.1";
 pub const DIALECT_D: &str = "18.3.3";
 
 #[derive(Clone, Copy)]
-pub struct Later<'a> {
+pub struct LaterClient<'a> {
     world: &'a World,
     version: &'a str,
 }
 
 impl World {
-    pub fn later<'a>(&'a self, version: &'a str) -> Later<'a> {
-        Later { world: self, version }
+    pub fn later_client<'a>(&'a self, version: &'a str) -> LaterClient<'a> {
+        LaterClient { world: self, version }
     }
 }
 
-impl Later<'_> {
+impl LaterClient<'_> {
     pub fn get(self, path: &str) -> Answer {
         self.send(self.world.api().get(path))
     }

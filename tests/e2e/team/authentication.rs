@@ -1,4 +1,4 @@
-//! What is closed to whom.
+//! Which routes need which credential.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::process::Command;
