@@ -2,12 +2,12 @@
 
 use axum::response::{Html, IntoResponse};
 
-use crate::support::browser::Browser;
-use crate::support::prompt::review;
-use crate::support::proxy::Tunnel;
-use crate::support::service::{LOOPBACK, Service};
-use crate::support::tls::Authority;
-use crate::support::{Gate, Turn, World, assert_contains, json, quoted};
+use testkit::browser::Browser;
+use testkit::prompt::review;
+use testkit::proxy::Tunnel;
+use testkit::service::{LOOPBACK, Service};
+use testkit::tls::Authority;
+use testkit::{Gate, Turn, World, assert_contains, json, quoted};
 
 const MARKUP: &str = r#"</title></textarea>"'><img src=x class=planted><script>alert(1)</script>"#;
 

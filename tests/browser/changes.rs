@@ -1,7 +1,7 @@
 //! The diff of a run's changes.
 
-use crate::support::download::Download;
-use crate::support::{Gate, Turn, World, assert_contains, json};
+use testkit::download::Download;
+use testkit::{Gate, Turn, World, assert_contains, json};
 
 #[test]
 fn a_diff_is_read_file_by_file() {

@@ -1,7 +1,7 @@
 //! The history of runs, and the server's status.
 
-use crate::support::browser::{Browser, END};
-use crate::support::{Gate, World, assert_contains, json};
+use testkit::browser::{Browser, END};
+use testkit::{Gate, World, assert_contains, json};
 
 /// Makes 9,999 older copies of the one run in a ledger, since running that many would take most of an hour.
 const COPY_THE_RUN: &str = "

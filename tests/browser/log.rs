@@ -1,9 +1,9 @@
 //! The log viewer.
 
-use crate::support::browser::{Browser, END, HOME};
-use crate::support::download::Download;
-use crate::support::proxy::Tunnel;
-use crate::support::{Gate, Turn, World, assert_contains, assert_lacks, json};
+use testkit::browser::{Browser, END, HOME};
+use testkit::download::Download;
+use testkit::proxy::Tunnel;
+use testkit::{Gate, Turn, World, assert_contains, assert_lacks, json};
 
 const IS_AT_REST: &str = "$('.log').ariaBusy == 'false'";
 

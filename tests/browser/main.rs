@@ -1,7 +1,5 @@
 //! The web interface, in a real browser.
 
-use testkit as support;
-
 mod access;
 mod changes;
 mod list;

@@ -2,11 +2,11 @@
 
 use nix::sys::signal::Signal;
 
-use crate::support::browser::Browser;
-use crate::support::client::template;
-use crate::support::graph::{patched, sequence, step};
-use crate::support::machine::public_folder;
-use crate::support::{Value, World, assert_contains, json};
+use testkit::browser::Browser;
+use testkit::client::template;
+use testkit::graph::{patched, sequence, step};
+use testkit::machine::public_folder;
+use testkit::{Value, World, assert_contains, json};
 
 fn save_as(browser: &Browser, name: &str) {
     browser.fill("[name=name]", name);

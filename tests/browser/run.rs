@@ -2,14 +2,14 @@
 
 use nix::sys::signal::Signal;
 
-use crate::support::browser::{Browser, ENTER, TAB};
-use crate::support::forge::Site;
-use crate::support::forge::model::{Ci, FIRST_PULL};
-use crate::support::forge::project::Project;
-use crate::support::graph::{group, record, rooted_at, step};
-use crate::support::prompt::review;
-use crate::support::push::branch_of;
-use crate::support::{Gate, Turn, World, assert_contains, assert_lacks, json};
+use testkit::browser::{Browser, ENTER, TAB};
+use testkit::forge::Site;
+use testkit::forge::model::{Ci, FIRST_PULL};
+use testkit::forge::project::Project;
+use testkit::graph::{group, record, rooted_at, step};
+use testkit::prompt::review;
+use testkit::push::branch_of;
+use testkit::{Gate, Turn, World, assert_contains, assert_lacks, json};
 
 const REVIEWED: &str = "software-change --delivery none";
 
@@ -245,5 +245,5 @@ fn the_submission_is_shown_and_given_back_as_it_was_received() {
 
     assert_eq!(browser.eval("JSON.parse($('#received').textContent)"), request["submission"]);
     assert_eq!(world.api().get(&run.page("/submission.json")).send().body, request["submission"]);
-    assert_lacks(&browser.text("html"), crate::support::job::OPENAI_KEY);
+    assert_lacks(&browser.text("html"), testkit::job::OPENAI_KEY);
 }

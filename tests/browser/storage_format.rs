@@ -1,7 +1,7 @@
 //! The pages of a storage that an earlier version wrote.
 
-use crate::support::stored::Stored;
-use crate::support::{World, trail};
+use testkit::stored::Stored;
+use testkit::{World, trail};
 
 #[test]
 fn the_pages_of_every_versions_storage_open() {

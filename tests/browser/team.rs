@@ -1,9 +1,9 @@
 //! Team mode in a real browser.
 
-use crate::support::client::Client;
-use crate::support::job::OPENAI_KEY;
-use crate::support::team::{ADMIN, set_profile};
-use crate::support::{Turn, World, assert_contains, assert_lacks, json};
+use testkit::client::Client;
+use testkit::job::OPENAI_KEY;
+use testkit::team::{ADMIN, set_profile};
+use testkit::{Turn, World, assert_contains, assert_lacks, json};
 
 #[test]
 fn the_client_is_logged_in_from_a_browser_that_first_signs_in() {

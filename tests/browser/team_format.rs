@@ -2,12 +2,12 @@
 
 use std::fs;
 
-use crate::support::job::OPENAI_KEY;
-use crate::support::machine::public_folder;
-use crate::support::stored::Stored;
-use crate::support::team::ADMIN;
-use crate::support::world::Builder;
-use crate::support::{World, assert_contains, json, trail};
+use testkit::job::OPENAI_KEY;
+use testkit::machine::public_folder;
+use testkit::stored::Stored;
+use testkit::team::ADMIN;
+use testkit::world::Builder;
+use testkit::{World, assert_contains, json, trail};
 
 const PASSWORD: &str = "a made-up pass phrase";
 const REPOSITORY: &str = "https://git.test/acme/app.git";

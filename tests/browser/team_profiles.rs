@@ -1,11 +1,11 @@
 //! A team's stored profiles in the editor.
 
-use crate::support::graph::{sequence, step};
-use crate::support::later_client::DIALECT_D;
-use crate::support::model::KEY;
-use crate::support::recordings::agreeing;
-use crate::support::team::ADMIN;
-use crate::support::{Turn, World, assert_contains, json};
+use testkit::graph::{sequence, step};
+use testkit::later_client::DIALECT_D;
+use testkit::model::KEY;
+use testkit::recordings::agreeing;
+use testkit::team::ADMIN;
+use testkit::{Turn, World, assert_contains, json};
 
 #[test]
 fn gemini_is_chosen_in_the_profile_editor_and_started_from_the_page() {

@@ -2,12 +2,12 @@
 //!
 //! `ZEROSHOT_TEST_SCREENSHOTS` names a folder in which to keep pictures of them.
 
-use crate::support::forge::model::Ci;
-use crate::support::forge::project::{Project, acceptance};
-use crate::support::forge::{REPOSITORY, Site};
-use crate::support::job::Job;
-use crate::support::prompt::review;
-use crate::support::{Gate, Turn, json};
+use testkit::forge::model::Ci;
+use testkit::forge::project::{Project, acceptance};
+use testkit::forge::{REPOSITORY, Site};
+use testkit::job::Job;
+use testkit::prompt::review;
+use testkit::{Gate, Turn, json};
 
 const SOURCE: &str = r#"import time
 

@@ -2,11 +2,11 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::support::agent::{Call, INPUT_TOKENS, OUTPUT_TOKENS, closing, message, opening, print};
-use crate::support::graph::{patched, record, sequence, step};
-use crate::support::job::OPENAI_KEY;
-use crate::support::wait::wait_until;
-use crate::support::{Gate, Turn, Value, World, assert_contains, assert_lacks, json, quoted};
+use testkit::agent::{Call, INPUT_TOKENS, OUTPUT_TOKENS, closing, message, opening, print};
+use testkit::graph::{patched, record, sequence, step};
+use testkit::job::OPENAI_KEY;
+use testkit::wait::wait_until;
+use testkit::{Gate, Turn, Value, World, assert_contains, assert_lacks, json, quoted};
 
 const HARNESSES: [&str; 2] = ["codex", "claude"];
 const VALID: &str = r#"{"response":null}"#;

@@ -5,13 +5,13 @@ use std::io::Read;
 
 use uuid::Uuid;
 
-use crate::support::job::OPENAI_KEY;
-use crate::support::process::peak_memory_mib;
-use crate::support::run::Ended;
-use crate::support::trail::turn;
-use crate::support::wait::wait_until;
-use crate::support::world::Builder;
-use crate::support::{Gate, World, assert_contains, json, write_noise};
+use testkit::job::OPENAI_KEY;
+use testkit::process::peak_memory_mib;
+use testkit::run::Ended;
+use testkit::trail::turn;
+use testkit::wait::wait_until;
+use testkit::world::Builder;
+use testkit::{Gate, World, assert_contains, json, write_noise};
 
 #[test]
 fn a_live_runs_archive_has_its_newest_edits_and_its_checkpoints_have_theirs() {

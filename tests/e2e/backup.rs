@@ -9,11 +9,11 @@ use std::thread;
 
 use nix::sys::signal::Signal;
 
-use crate::support::run::Run;
-use crate::support::trail::NODES;
-use crate::support::wait::wait_until;
-use crate::support::world::Builder;
-use crate::support::{World, assert_contains};
+use testkit::run::Run;
+use testkit::trail::NODES;
+use testkit::wait::wait_until;
+use testkit::world::Builder;
+use testkit::{World, assert_contains};
 
 #[test]
 fn a_server_started_from_a_backup_has_everything_and_resumes() {

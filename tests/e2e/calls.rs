@@ -3,11 +3,11 @@
 use tungstenite::Message;
 use uuid::Uuid;
 
-use crate::support::agent::{closing, message, opening, print};
-use crate::support::graph::{sequence, step};
-use crate::support::run::message_of;
-use crate::support::wait::wait_until;
-use crate::support::{Gate, Turn, Value, World, assert_contains, assert_lacks, json};
+use testkit::agent::{closing, message, opening, print};
+use testkit::graph::{sequence, step};
+use testkit::run::message_of;
+use testkit::wait::wait_until;
+use testkit::{Gate, Turn, Value, World, assert_contains, assert_lacks, json};
 
 #[test]
 fn list_and_status_describe_runs_oldest_first() {
@@ -191,7 +191,7 @@ fn an_oversized_message_ends_its_socket_only() {
 #[test]
 fn the_client_can_list_more_than_fits_in_one_frame() {
     let world = World::start();
-    let text = crate::support::graph::record(&[("text", json!({"kind": "string"}), true)]);
+    let text = testkit::graph::record(&[("text", json!({"kind": "string"}), true)]);
     let graph = json!({
         "profile": "openengine.graph.full/v1", "initialInput": text,
         "policy": {"policy": "policy.native-v2@1", "default": "deny"},

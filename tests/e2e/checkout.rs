@@ -5,11 +5,11 @@ use std::time::UNIX_EPOCH;
 
 use uuid::Uuid;
 
-use crate::support::machine::{skip_test, skipped_without_root};
-use crate::support::place::{Place, on_every_placement};
-use crate::support::repository::Repository;
-use crate::support::world::Builder;
-use crate::support::{Turn, World, assert_contains, assert_lacks, trail};
+use testkit::machine::{skip_test, skipped_without_root};
+use testkit::place::{Place, on_every_placement};
+use testkit::repository::Repository;
+use testkit::world::Builder;
+use testkit::{Turn, World, assert_contains, assert_lacks, trail};
 
 on_every_placement![
     tags_and_the_default_branch_follow_the_remote_through_a_mirror,

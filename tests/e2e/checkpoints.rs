@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 use uuid::Uuid;
 
-use crate::support::graph::{group, patched, record, sequence, step};
-use crate::support::machine::size_mib;
-use crate::support::process::stdout_of;
-use crate::support::rpc::refusal;
-use crate::support::run::Checkpoint;
-use crate::support::trail::turn;
-use crate::support::wait::wait_timeout;
-use crate::support::{Gate, Turn, Value, World, assert_contains, assert_lacks, json, write_noise};
+use testkit::graph::{group, patched, record, sequence, step};
+use testkit::machine::size_mib;
+use testkit::process::stdout_of;
+use testkit::rpc::refusal;
+use testkit::run::Checkpoint;
+use testkit::trail::turn;
+use testkit::wait::wait_timeout;
+use testkit::{Gate, Turn, Value, World, assert_contains, assert_lacks, json, write_noise};
 
 #[test]
 fn one_comes_before_each_node_or_outermost_group_and_one_at_the_end() {

@@ -1,9 +1,9 @@
 //! CI checks and merge rules: what makes a pull request ready, and what starts a repair.
 
-use crate::support::forge::model::{Ci, FIRST_PULL, Place, STRANGER};
-use crate::support::forge::project::Project;
-use crate::support::forge::{Site, Step, on_both_forges};
-use crate::support::{assert_contains, assert_lacks};
+use testkit::forge::model::{Ci, FIRST_PULL, Place, STRANGER};
+use testkit::forge::project::Project;
+use testkit::forge::{Site, Step, on_both_forges};
+use testkit::{assert_contains, assert_lacks};
 
 on_both_forges![
     a_check_that_is_not_required_is_awaited_and_repaired,

@@ -6,13 +6,13 @@ use std::process::Command;
 
 use nix::sys::signal::Signal;
 
-use crate::support::api::{Api, DISCOVERY};
-use crate::support::machine::{public_folder, server_binary};
-use crate::support::process::{Running, stdout_of};
-use crate::support::server::{Launch, Server, reserve_port};
-use crate::support::service::LOOPBACK;
-use crate::support::wait::wait_for;
-use crate::support::{Gate, Value, World, assert_contains, assert_lacks, json};
+use testkit::api::{Api, DISCOVERY};
+use testkit::machine::{public_folder, server_binary};
+use testkit::process::{Running, stdout_of};
+use testkit::server::{Launch, Server, reserve_port};
+use testkit::service::LOOPBACK;
+use testkit::wait::wait_for;
+use testkit::{Gate, Value, World, assert_contains, assert_lacks, json};
 
 #[test]
 fn it_prints_its_version() {

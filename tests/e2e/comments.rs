@@ -2,13 +2,11 @@
 
 use nix::sys::signal::Signal;
 
-use crate::support::forge::model::{
-    Comment, FIRST_PULL, ISSUE, ISSUE_BODY, ISSUE_TITLE, Place, Pull, STRANGER, TOKEN_OWNER,
-};
-use crate::support::forge::project::Project;
-use crate::support::forge::{Fault, REPOSITORY, Site, Step, TOKEN, on_both_forges};
-use crate::support::run::Run;
-use crate::support::{Gate, Turn, Value, assert_contains, json};
+use testkit::forge::model::{Comment, FIRST_PULL, ISSUE, ISSUE_BODY, ISSUE_TITLE, Place, Pull, STRANGER, TOKEN_OWNER};
+use testkit::forge::project::Project;
+use testkit::forge::{Fault, REPOSITORY, Site, Step, TOKEN, on_both_forges};
+use testkit::run::Run;
+use testkit::{Gate, Turn, Value, assert_contains, json};
 
 on_both_forges![
     an_issue_gets_its_review_as_a_comment,

@@ -11,13 +11,13 @@ use std::process::Command;
 use nix::sys::signal::Signal;
 use tempfile::TempDir;
 
-use crate::support::api::DISCOVERY;
-use crate::support::machine::{NOBODY, SYSTEM_PATH, is_root, public_folder, set_mode};
-use crate::support::process::stdout_of;
-use crate::support::server::Launch;
-use crate::support::syscalls::Kernel;
-use crate::support::world::Builder;
-use crate::support::{Gate, Turn, World, assert_contains, assert_lacks, json};
+use testkit::api::DISCOVERY;
+use testkit::machine::{NOBODY, SYSTEM_PATH, is_root, public_folder, set_mode};
+use testkit::process::stdout_of;
+use testkit::server::Launch;
+use testkit::syscalls::Kernel;
+use testkit::world::Builder;
+use testkit::{Gate, Turn, World, assert_contains, assert_lacks, json};
 
 /// The home of the server's user.
 struct Home(TempDir);

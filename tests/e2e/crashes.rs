@@ -9,15 +9,15 @@ use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
 
-use crate::support::agent::Call;
-use crate::support::api::SUBMIT;
-use crate::support::job::Job;
-use crate::support::rpc::Rpc;
-use crate::support::run::{Checkpoint, Run, message_of};
-use crate::support::trail::{NODES, turn};
-use crate::support::wait::wait_until;
-use crate::support::world::Builder;
-use crate::support::{COMMIT, Value, World, assert_contains, json};
+use testkit::agent::Call;
+use testkit::api::SUBMIT;
+use testkit::job::Job;
+use testkit::rpc::Rpc;
+use testkit::run::{Checkpoint, Run, message_of};
+use testkit::trail::{NODES, turn};
+use testkit::wait::wait_until;
+use testkit::world::Builder;
+use testkit::{COMMIT, Value, World, assert_contains, json};
 
 const SEED: u64 = 0x5eed;
 const KILLS: usize = 100;

@@ -4,12 +4,12 @@ mod neighbours;
 
 use nix::sys::signal::Signal;
 
-use crate::support::disk::SmallDisk;
-use crate::support::job::OPENAI_KEY;
-use crate::support::run::{Ended, Run};
-use crate::support::trail::turn;
-use crate::support::wait::wait_until;
-use crate::support::{Gate, World, assert_contains, write_noise};
+use testkit::disk::SmallDisk;
+use testkit::job::OPENAI_KEY;
+use testkit::run::{Ended, Run};
+use testkit::trail::turn;
+use testkit::wait::wait_until;
+use testkit::{Gate, World, assert_contains, write_noise};
 
 const WAITING: &str = "Waiting for disk space";
 

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::fs;
 
-use crate::support::job::OPENAI_KEY;
-use crate::support::{Gate, Turn, World, assert_contains, assert_lacks};
+use testkit::job::OPENAI_KEY;
+use testkit::{Gate, Turn, World, assert_contains, assert_lacks};
 
 #[test]
 fn setup_comes_before_the_checkout_and_startup_runs_in_it() {

@@ -5,11 +5,11 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::Command;
 
-use crate::support::machine::{files_containing, public_folder, set_mode, size_mib, skipped_without_root};
-use crate::support::process::stdout_of;
-use crate::support::trail::turn;
-use crate::support::world::Builder;
-use crate::support::{COMMIT, Gate, World, assert_lacks, write_noise};
+use testkit::machine::{files_containing, public_folder, set_mode, size_mib, skipped_without_root};
+use testkit::process::stdout_of;
+use testkit::trail::turn;
+use testkit::world::Builder;
+use testkit::{COMMIT, Gate, World, assert_lacks, write_noise};
 
 const FIRST_EDITS: &str = r#"
     echo 'ignored*' >.gitignore; echo kept >ignored

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::support::agent::{Call, closing, opening, print};
-use crate::support::graph::{patched, record, sequence, step};
-use crate::support::model::{KEY, Model, Reply};
-use crate::support::model_streams::{FRESH_INPUT, Message, OUTPUT};
-use crate::support::recordings::{self, agreeing};
-use crate::support::run::Ended;
-use crate::support::service::LOOPBACK;
-use crate::support::{Gate, Turn, Value, World, assert_contains, assert_lacks, json};
+use testkit::agent::{Call, closing, opening, print};
+use testkit::graph::{patched, record, sequence, step};
+use testkit::model::{KEY, Model, Reply};
+use testkit::model_streams::{FRESH_INPUT, Message, OUTPUT};
+use testkit::recordings::{self, agreeing};
+use testkit::run::Ended;
+use testkit::service::LOOPBACK;
+use testkit::{Gate, Turn, Value, World, assert_contains, assert_lacks, json};
 
 const CLAUDE_SETTINGS: &str = ".claude/settings.json";
 const EDIT: &str = "sed -i s/app/tool/ README.md";

@@ -1,9 +1,9 @@
 //! Pushing to a real Gitea.
 
-use crate::support::gitea::{Gitea, USER, skipped_without_gitea};
-use crate::support::job::Job;
-use crate::support::push::{Pushing, TITLE, branch_of};
-use crate::support::{Value, assert_contains, assert_lacks};
+use testkit::gitea::{Gitea, USER, skipped_without_gitea};
+use testkit::job::Job;
+use testkit::push::{Pushing, TITLE, branch_of};
+use testkit::{Value, assert_contains, assert_lacks};
 
 const PLAIN: &str = "echo hello >greeting";
 const WITH_LFS: &str = "echo hello >greeting; git lfs track '*.bin'; echo large content >weights.bin";

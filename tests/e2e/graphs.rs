@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::fs;
 use std::sync::Mutex;
 
-use crate::support::agent::{Call, opening};
-use crate::support::client::template;
-use crate::support::graph::executables;
-use crate::support::machine::project_file;
-use crate::support::wait::{Recorder, wait_until};
-use crate::support::{Turn, Value, World, assert_contains, json};
+use testkit::agent::{Call, opening};
+use testkit::client::template;
+use testkit::graph::executables;
+use testkit::machine::project_file;
+use testkit::wait::{Recorder, wait_until};
+use testkit::{Turn, Value, World, assert_contains, json};
 
 #[test]
 fn the_template_single_worker() {

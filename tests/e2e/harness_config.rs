@@ -1,9 +1,9 @@
 //! A binding's `harnessConfig`, `contextWindow` and `maxTokens`.
 
-use crate::support::agent::print;
-use crate::support::model::KEY;
-use crate::support::recordings::{self, agreeing};
-use crate::support::{Turn, Value, World, assert_contains, assert_lacks, json};
+use testkit::agent::print;
+use testkit::model::KEY;
+use testkit::recordings::{self, agreeing};
+use testkit::{Turn, Value, World, assert_contains, assert_lacks, json};
 
 const GATEWAY: [(&str, &str); 3] =
     [("GATEWAY_BASE_URL", "https://gateway.test"), ("GATEWAY_API_KEY", KEY), ("GATEWAY_API", "anthropic-messages")];

@@ -7,16 +7,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use nix::sys::signal::Signal;
 use uuid::Uuid;
 
-use crate::support::api::{Api, DISCOVERY};
-use crate::support::client::template;
-use crate::support::graph::{group, patched, record, sequence, step};
-use crate::support::job::OPENAI_KEY;
-use crate::support::process::Running;
-use crate::support::prompt::review;
-use crate::support::run::Run;
-use crate::support::trail::walk;
-use crate::support::wait::{wait_for, wait_until};
-use crate::support::{Gate, Turn, Value, World, assert_contains, assert_lacks, json};
+use testkit::api::{Api, DISCOVERY};
+use testkit::client::template;
+use testkit::graph::{group, patched, record, sequence, step};
+use testkit::job::OPENAI_KEY;
+use testkit::process::Running;
+use testkit::prompt::review;
+use testkit::run::Run;
+use testkit::trail::walk;
+use testkit::wait::{wait_for, wait_until};
+use testkit::{Gate, Turn, Value, World, assert_contains, assert_lacks, json};
 
 const HISTORY: &str = "/native-v2/run-history";
 const MIB: usize = 1 << 20;

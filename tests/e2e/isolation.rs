@@ -3,10 +3,10 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use crate::support::api::{DISCOVERY, SOCKET, SUBMIT};
-use crate::support::machine::skipped_without_root;
-use crate::support::wait::wait_until;
-use crate::support::{Gate, Turn, World, assert_contains, json, quoted};
+use testkit::api::{DISCOVERY, SOCKET, SUBMIT};
+use testkit::machine::skipped_without_root;
+use testkit::wait::wait_until;
+use testkit::{Gate, Turn, World, assert_contains, json, quoted};
 
 #[test]
 fn a_runs_user_has_no_privileges_and_cannot_gain_any() {

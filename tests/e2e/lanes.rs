@@ -5,15 +5,15 @@ use std::os::unix::fs::symlink;
 
 use tempfile::TempDir;
 
-use crate::support::agent::{Call, print};
-use crate::support::graph::{patched, sequence, step};
-use crate::support::job::OPENAI_KEY;
-use crate::support::machine::{SYSTEM_PATH, public_folder};
-use crate::support::model::{self, Model, Reply};
-use crate::support::model_streams::Message;
-use crate::support::service::LOOPBACK;
-use crate::support::wait::wait_until;
-use crate::support::{Turn, World, assert_contains, assert_lacks, json, recordings};
+use testkit::agent::{Call, print};
+use testkit::graph::{patched, sequence, step};
+use testkit::job::OPENAI_KEY;
+use testkit::machine::{SYSTEM_PATH, public_folder};
+use testkit::model::{self, Model, Reply};
+use testkit::model_streams::Message;
+use testkit::service::LOOPBACK;
+use testkit::wait::wait_until;
+use testkit::{Turn, World, assert_contains, assert_lacks, json, recordings};
 
 type Pairs<'a> = &'a [(&'a str, &'a str)];
 

@@ -2,14 +2,14 @@
 
 use std::process::Command;
 
-use crate::support::client::template;
-use crate::support::forge::Site;
-use crate::support::forge::project::Project;
-use crate::support::graph::{executables, patched, record, sequence, step};
-use crate::support::job::{Job, OPENAI_KEY};
-use crate::support::machine::files_containing;
-use crate::support::push::{PASSWORD, Pushing, TITLE};
-use crate::support::{COMMIT, Turn, assert_contains, assert_lacks, json};
+use testkit::client::template;
+use testkit::forge::Site;
+use testkit::forge::project::Project;
+use testkit::graph::{executables, patched, record, sequence, step};
+use testkit::job::{Job, OPENAI_KEY};
+use testkit::machine::files_containing;
+use testkit::push::{PASSWORD, Pushing, TITLE};
+use testkit::{COMMIT, Turn, assert_contains, assert_lacks, json};
 
 const TOKEN: &str = "npm_made-up-5c1f9a77e2b04d3c";
 const GREET: &str = "echo hello >greeting";

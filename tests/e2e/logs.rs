@@ -3,9 +3,9 @@
 use std::fs;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use crate::support::process::peak_memory_mib;
-use crate::support::run::message_of;
-use crate::support::{Gate, Turn, Value, World, assert_contains, assert_lacks, json};
+use testkit::process::peak_memory_mib;
+use testkit::run::message_of;
+use testkit::{Gate, Turn, Value, World, assert_contains, assert_lacks, json};
 
 #[test]
 fn every_reader_gets_every_line_once_whenever_it_joins() {

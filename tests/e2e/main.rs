@@ -1,7 +1,5 @@
 //! End-to-end tests: the real binary, driven from outside. `docs/testing.md` is the guide.
 
-use testkit as support;
-
 mod agents;
 mod archive;
 mod backup;

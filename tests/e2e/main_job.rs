@@ -4,15 +4,15 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use nix::unistd::Uid;
 
-use crate::support::client::template;
-use crate::support::graph::executables;
-use crate::support::machine::{NOBODY, files_containing, is_root, skipped_without_root};
-use crate::support::model::{KEY, Model, Prompt, Reply, WRONG_KEY_MESSAGE};
-use crate::support::model_streams::{CACHE_READ, CACHE_WRITE, FRESH_INPUT, OUTPUT};
-use crate::support::prompt::review;
-use crate::support::run::Ended;
-use crate::support::service::LOOPBACK;
-use crate::support::{World, assert_contains, assert_lacks, json};
+use testkit::client::template;
+use testkit::graph::executables;
+use testkit::machine::{NOBODY, files_containing, is_root, skipped_without_root};
+use testkit::model::{KEY, Model, Prompt, Reply, WRONG_KEY_MESSAGE};
+use testkit::model_streams::{CACHE_READ, CACHE_WRITE, FRESH_INPUT, OUTPUT};
+use testkit::prompt::review;
+use testkit::run::Ended;
+use testkit::service::LOOPBACK;
+use testkit::{World, assert_contains, assert_lacks, json};
 
 const TEMPLATE: &str = "software-change --delivery none";
 const COMPLAINT: &str = "greeting.txt misspells hello";

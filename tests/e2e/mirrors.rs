@@ -13,12 +13,12 @@ use axum::response::IntoResponse;
 use nix::sys::signal::Signal;
 use uuid::Uuid;
 
-use crate::support::docker::built_image;
-use crate::support::machine::{files_containing, skipped_without_root};
-use crate::support::place::{Place, on_every_placement};
-use crate::support::push::PASSWORD;
-use crate::support::wait::wait_until;
-use crate::support::{World, assert_contains, assert_lacks};
+use testkit::docker::built_image;
+use testkit::machine::{files_containing, skipped_without_root};
+use testkit::place::{Place, on_every_placement};
+use testkit::push::PASSWORD;
+use testkit::wait::wait_until;
+use testkit::{World, assert_contains, assert_lacks};
 
 on_every_placement![
     a_second_run_fetches_only_what_is_new_and_its_workspace_stands_alone,

@@ -11,14 +11,14 @@ use axum::response::IntoResponse;
 use nix::sys::signal::Signal;
 use tempfile::TempDir;
 
-use crate::support::api::Api;
-use crate::support::download::Download;
-use crate::support::machine::public_folder;
-use crate::support::process::stdout_of;
-use crate::support::server::{Launch, reserve_port};
-use crate::support::service::{LOOPBACK, Service, header};
-use crate::support::wait::{Recorder, wait_for, wait_until};
-use crate::support::{Value, World, assert_contains, assert_lacks, json};
+use testkit::api::Api;
+use testkit::download::Download;
+use testkit::machine::public_folder;
+use testkit::process::stdout_of;
+use testkit::server::{Launch, reserve_port};
+use testkit::service::{LOOPBACK, Service, header};
+use testkit::wait::{Recorder, wait_for, wait_until};
+use testkit::{Value, World, assert_contains, assert_lacks, json};
 
 const KEY: &str = "a made-up key of thirty-two bytes";
 const KEY_IN_BASE64: &str = "YSBtYWRlLXVwIGtleSBvZiB0aGlydHktdHdvIGJ5dGVz";

@@ -4,15 +4,15 @@ use std::env;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::support::agent::{Call, print};
-use crate::support::graph::{group, sequence, step};
-use crate::support::machine::{SYSTEM_PATH, files_containing};
-use crate::support::model::{KEY, Model, Prompt, Reply, WRONG_KEY_MESSAGE};
-use crate::support::model_streams::{CACHE_READ, CACHE_WRITE, FRESH_INPUT, OUTPUT};
-use crate::support::recordings::{self, COMMAND, PROGRAMS, agreeing, answering, failing};
-use crate::support::run::Ended;
-use crate::support::service::LOOPBACK;
-use crate::support::{Gate, Turn, Value, World, assert_contains, assert_lacks, json};
+use testkit::agent::{Call, print};
+use testkit::graph::{group, sequence, step};
+use testkit::machine::{SYSTEM_PATH, files_containing};
+use testkit::model::{KEY, Model, Prompt, Reply, WRONG_KEY_MESSAGE};
+use testkit::model_streams::{CACHE_READ, CACHE_WRITE, FRESH_INPUT, OUTPUT};
+use testkit::recordings::{self, COMMAND, PROGRAMS, agreeing, answering, failing};
+use testkit::run::Ended;
+use testkit::service::LOOPBACK;
+use testkit::{Gate, Turn, Value, World, assert_contains, assert_lacks, json};
 
 const CHAT: &str = "I would rather chat.";
 

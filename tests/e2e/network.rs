@@ -4,13 +4,13 @@ use std::io::{self, ErrorKind};
 
 use tungstenite::Message;
 
-use crate::support::api::{DISCOVERY, Request, SESSION, SUBMIT};
-use crate::support::client::Client;
-use crate::support::job::Job;
-use crate::support::proxy::Tunnel;
-use crate::support::service::LOOPBACK;
-use crate::support::tls::Authority;
-use crate::support::{Gate, World, assert_contains, json};
+use testkit::api::{DISCOVERY, Request, SESSION, SUBMIT};
+use testkit::client::Client;
+use testkit::job::Job;
+use testkit::proxy::Tunnel;
+use testkit::service::LOOPBACK;
+use testkit::tls::Authority;
+use testkit::{Gate, World, assert_contains, json};
 
 #[test]
 fn a_foreign_host_is_refused_on_every_route_and_the_option_named() {

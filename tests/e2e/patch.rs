@@ -6,16 +6,16 @@ use std::process::Command;
 
 use nix::sys::signal::Signal;
 
-use crate::support::client::Client;
-use crate::support::disk::SmallDisk;
-use crate::support::job::Job;
-use crate::support::machine::{SYSTEM_PATH, server_binary, set_mode};
-use crate::support::process::stdout_of;
-use crate::support::proxy::Tunnel;
-use crate::support::run::{Ended, Run};
-use crate::support::wait::wait_until;
-use crate::support::world::Builder;
-use crate::support::{COMMIT, Gate, Turn, World, assert_contains, assert_lacks, json};
+use testkit::client::Client;
+use testkit::disk::SmallDisk;
+use testkit::job::Job;
+use testkit::machine::{SYSTEM_PATH, server_binary, set_mode};
+use testkit::process::stdout_of;
+use testkit::proxy::Tunnel;
+use testkit::run::{Ended, Run};
+use testkit::wait::wait_until;
+use testkit::world::Builder;
+use testkit::{COMMIT, Gate, Turn, World, assert_contains, assert_lacks, json};
 
 const SOURCE: [(&str, &str); 6] = [
     ("edited", "first\nsecond\n"),

@@ -1,13 +1,13 @@
 //! What every placement must do. `tests/infra` has what containers and pods add.
 
-use crate::support::disk::SmallDisk;
-use crate::support::docker::{DAEMON_SOCKET, built_image};
-use crate::support::machine::skipped_without_root;
-use crate::support::place::{Place, assert_nothing_is_left, on_every_placement};
-use crate::support::push::Pushing;
-use crate::support::trail::turn;
-use crate::support::wait::wait_until;
-use crate::support::{World, assert_contains, assert_lacks, write_noise};
+use testkit::disk::SmallDisk;
+use testkit::docker::{DAEMON_SOCKET, built_image};
+use testkit::machine::skipped_without_root;
+use testkit::place::{Place, assert_nothing_is_left, on_every_placement};
+use testkit::push::Pushing;
+use testkit::trail::turn;
+use testkit::wait::wait_until;
+use testkit::{World, assert_contains, assert_lacks, write_noise};
 
 on_every_placement![
     a_run_has_its_hooks_checkpoints_and_downloads_and_leaves_nothing,

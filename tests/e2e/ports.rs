@@ -1,11 +1,11 @@
 //! Runs that share the machine's network do not use each other's services.
 
-use crate::support::download::Download;
-use crate::support::server::reserve_port;
-use crate::support::service::LOOPBACK;
-use crate::support::wait::wait_until;
-use crate::support::world::Builder;
-use crate::support::{Gate, Turn, World, assert_contains, assert_lacks, json};
+use testkit::download::Download;
+use testkit::server::reserve_port;
+use testkit::service::LOOPBACK;
+use testkit::wait::wait_until;
+use testkit::world::Builder;
+use testkit::{Gate, Turn, World, assert_contains, assert_lacks, json};
 
 /// A world whose agents wait at `gate`, and then say whose service answers on `$PORT`.
 fn with_services(world: Builder, gate: &Gate) -> World {

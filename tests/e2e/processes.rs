@@ -2,11 +2,11 @@
 
 mod hard_to_stop;
 
-use crate::support::graph::{sequence, step};
-use crate::support::run::Run;
-use crate::support::service::Service;
-use crate::support::wait::wait_until;
-use crate::support::{Gate, Turn, World, assert_contains, json, quoted};
+use testkit::graph::{sequence, step};
+use testkit::run::Run;
+use testkit::service::Service;
+use testkit::wait::wait_until;
+use testkit::{Gate, Turn, World, assert_contains, json, quoted};
 
 #[test]
 fn a_service_from_startup_lives_and_is_heard_until_the_run_ends() {

@@ -1,11 +1,11 @@
 //! Opening and merging pull requests: what counts as success, and what ends a run.
 
-use crate::support::forge::model::{Ci, FIRST_PULL, ISSUE};
-use crate::support::forge::project::{DESCRIPTION, Project, TITLE, acceptance};
-use crate::support::forge::{Fault, REPOSITORY, Site, Step, on_both_forges};
-use crate::support::graph::{group, patched, record, rooted_at, step};
-use crate::support::run::Run;
-use crate::support::{Value, assert_contains, assert_lacks, json};
+use testkit::forge::model::{Ci, FIRST_PULL, ISSUE};
+use testkit::forge::project::{DESCRIPTION, Project, TITLE, acceptance};
+use testkit::forge::{Fault, REPOSITORY, Site, Step, on_both_forges};
+use testkit::graph::{group, patched, record, rooted_at, step};
+use testkit::run::Run;
+use testkit::{Value, assert_contains, assert_lacks, json};
 
 on_both_forges![
     a_pull_request_is_ready_when_only_an_approval_is_missing,

@@ -7,13 +7,13 @@ use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use nix::sys::signal::Signal;
 
-use crate::support::client::template;
-use crate::support::graph::{executables, group, patched, rooted_at, sequence, step};
-use crate::support::job::Job;
-use crate::support::push::{Pushing, TITLE, branch_of};
-use crate::support::run::Run;
-use crate::support::world::Builder;
-use crate::support::{COMMIT, Gate, Value, World, assert_contains, json};
+use testkit::client::template;
+use testkit::graph::{executables, group, patched, rooted_at, sequence, step};
+use testkit::job::Job;
+use testkit::push::{Pushing, TITLE, branch_of};
+use testkit::run::Run;
+use testkit::world::Builder;
+use testkit::{COMMIT, Gate, Value, World, assert_contains, json};
 
 const GREET: &str = "echo hello >greeting";
 const AS_AGENT: &str = "git -c user.name=A -c user.email=a@example.test";

@@ -6,15 +6,15 @@ use std::path::PathBuf;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use tempfile::TempDir;
 
-use crate::support::git_host::GitHost;
-use crate::support::machine::{files_containing, public_folder, set_mode, skipped_without_root};
-use crate::support::proxy::Proxy;
-use crate::support::push::{PASSWORD, Pushing};
-use crate::support::service::LOOPBACK;
-use crate::support::sshd::Sshd;
-use crate::support::wait::wait_until;
-use crate::support::world::Builder;
-use crate::support::{Gate, World, assert_contains, assert_lacks};
+use testkit::git_host::GitHost;
+use testkit::machine::{files_containing, public_folder, set_mode, skipped_without_root};
+use testkit::proxy::Proxy;
+use testkit::push::{PASSWORD, Pushing};
+use testkit::service::LOOPBACK;
+use testkit::sshd::Sshd;
+use testkit::wait::wait_until;
+use testkit::world::Builder;
+use testkit::{Gate, World, assert_contains, assert_lacks};
 
 #[test]
 fn nothing_that_an_agent_plants_gets_the_password_the_push_or_root() {

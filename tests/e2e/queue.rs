@@ -1,7 +1,7 @@
 //! Runs that wait: for a free slot, or for their turn at setup.
 
-use crate::support::graph::{patched, sequence, step};
-use crate::support::{Gate, Turn, World, assert_lacks, json};
+use testkit::graph::{patched, sequence, step};
+use testkit::{Gate, Turn, World, assert_lacks, json};
 
 const QUEUED: &str = "Waiting for a free slot";
 const SETUP_WAITS: &str = "Waiting for another run's setup";

@@ -2,12 +2,12 @@
 
 use nix::sys::signal::Signal;
 
-use crate::support::forge::model::{FIRST_PULL, ISSUE, Place, WRITER};
-use crate::support::forge::project::Project;
-use crate::support::forge::{Fault, Site, Step, on_both_forges};
-use crate::support::run::Run;
-use crate::support::wait::wait_until;
-use crate::support::{Gate, assert_contains};
+use testkit::forge::model::{FIRST_PULL, ISSUE, Place, WRITER};
+use testkit::forge::project::Project;
+use testkit::forge::{Fault, Site, Step, on_both_forges};
+use testkit::run::Run;
+use testkit::wait::wait_until;
+use testkit::{Gate, assert_contains};
 
 on_both_forges![
     lost_replies_make_one_pull_request_one_comment_and_one_merge,

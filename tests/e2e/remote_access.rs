@@ -6,15 +6,15 @@ use std::process::Command;
 
 use nix::sys::signal::Signal;
 
-use crate::support::api::{DISCOVERY, SUBMIT};
-use crate::support::client::Client;
-use crate::support::job::Job;
-use crate::support::nginx::Nginx;
-use crate::support::process::stdout_of;
-use crate::support::service::LOOPBACK;
-use crate::support::sshd::Sshd;
-use crate::support::wait::wait_until;
-use crate::support::{Gate, Turn, Value, World, assert_contains};
+use testkit::api::{DISCOVERY, SUBMIT};
+use testkit::client::Client;
+use testkit::job::Job;
+use testkit::nginx::Nginx;
+use testkit::process::stdout_of;
+use testkit::service::LOOPBACK;
+use testkit::sshd::Sshd;
+use testkit::wait::wait_until;
+use testkit::{Gate, Turn, Value, World, assert_contains};
 
 #[test]
 fn a_run_goes_through_an_ssh_tunnel() {

@@ -1,11 +1,11 @@
 //! What sends a change back to the agent: checks, conflicts, a moved base, feedback and the merge queue.
 
-use crate::support::forge::http::{FULL_PAGE, LOG_HOST};
-use crate::support::forge::model::{BOT, Ci, FIRST_PULL, ISSUE, Place, Pull, READER, STRANGER, WRITER};
-use crate::support::forge::project::{DESCRIPTION, Project, acceptance};
-use crate::support::forge::{Fault, Site, Step, on_both_forges};
-use crate::support::run::Run;
-use crate::support::{Gate, assert_contains, assert_lacks};
+use testkit::forge::http::{FULL_PAGE, LOG_HOST};
+use testkit::forge::model::{BOT, Ci, FIRST_PULL, ISSUE, Place, Pull, READER, STRANGER, WRITER};
+use testkit::forge::project::{DESCRIPTION, Project, acceptance};
+use testkit::forge::{Fault, Site, Step, on_both_forges};
+use testkit::run::Run;
+use testkit::{Gate, assert_contains, assert_lacks};
 
 on_both_forges![
     a_red_check_is_repaired_and_the_change_merged,

@@ -4,9 +4,9 @@ mod lost_workspace;
 
 use nix::sys::signal::Signal;
 
-use crate::support::run::Run;
-use crate::support::wait::wait_until;
-use crate::support::{Gate, Turn, World, assert_contains, json};
+use testkit::run::Run;
+use testkit::wait::wait_until;
+use testkit::{Gate, Turn, World, assert_contains, json};
 
 #[test]
 fn after_sigkill_unfinished_runs_are_lost_once() {

@@ -2,13 +2,13 @@
 
 use nix::sys::signal::Signal;
 
-use crate::support::graph::{group, sequence, step};
-use crate::support::job::OPENAI_KEY;
-use crate::support::machine::files_containing;
-use crate::support::run::{Ended, Run};
-use crate::support::trail::turn;
-use crate::support::world::Builder;
-use crate::support::{COMMIT, Gate, Turn, World, assert_contains, assert_lacks, json};
+use testkit::graph::{group, sequence, step};
+use testkit::job::OPENAI_KEY;
+use testkit::machine::files_containing;
+use testkit::run::{Ended, Run};
+use testkit::trail::turn;
+use testkit::world::Builder;
+use testkit::{COMMIT, Gate, Turn, World, assert_contains, assert_lacks, json};
 
 #[test]
 fn a_plain_resume_starts_the_graph_again_on_the_last_files() {

@@ -6,11 +6,11 @@ use std::process::Command;
 
 use nix::sys::signal::Signal;
 
-use crate::support::machine::{files_containing, public_folder, server_binary};
-use crate::support::process::Running;
-use crate::support::run::{Ended, Run};
-use crate::support::wait::wait_until;
-use crate::support::{World, assert_contains, assert_lacks, json, write_noise};
+use testkit::machine::{files_containing, public_folder, server_binary};
+use testkit::process::Running;
+use testkit::run::{Ended, Run};
+use testkit::wait::wait_until;
+use testkit::{World, assert_contains, assert_lacks, json, write_noise};
 
 #[test]
 fn only_the_snapshots_of_chains_that_succeeded_expire() {
@@ -134,7 +134,7 @@ fn prune_works_for_an_ordinary_user_and_with_no_server() {
 fn prune_names_a_wrong_storage_or_flag() {
     let folder = public_folder();
     let missing = folder.path().join("mistyped");
-    let complaint = |flags: &[&str]| {
+    let error_output = |flags: &[&str]| {
         Running::start(Command::new(server_binary()).arg("prune").arg("--storage").arg(&missing).args(flags))
             .finish()
             .error_output()

@@ -2,12 +2,12 @@
 
 use nix::sys::signal::Signal;
 
-use crate::support::forge::model::{Ci, FIRST_PULL};
-use crate::support::forge::project::{Project, acceptance};
-use crate::support::forge::{Site, Step, on_both_forges};
-use crate::support::push::{Pushing, TITLE, branch_of};
-use crate::support::run::Run;
-use crate::support::{COMMIT, Gate, Turn, World, assert_contains, assert_lacks, json};
+use testkit::forge::model::{Ci, FIRST_PULL};
+use testkit::forge::project::{Project, acceptance};
+use testkit::forge::{Site, Step, on_both_forges};
+use testkit::push::{Pushing, TITLE, branch_of};
+use testkit::run::Run;
+use testkit::{COMMIT, Gate, Turn, World, assert_contains, assert_lacks, json};
 
 const FIX: &str = "echo fix >fix; git add fix; echo edited >README.md";
 const AS_AGENT: &str = "git -c user.name=A -c user.email=a@example.test";

@@ -1,11 +1,11 @@
 //! A run ends when another round cannot help.
 
-use crate::support::forge::model::Ci;
-use crate::support::forge::project::{self, Project, acceptance};
-use crate::support::forge::{Site, Step, on_both_forges};
-use crate::support::push::{Pushing, TITLE};
-use crate::support::wait::wait_until;
-use crate::support::{COMMIT, Gate, Turn, assert_contains};
+use testkit::forge::model::Ci;
+use testkit::forge::project::{self, Project, acceptance};
+use testkit::forge::{Site, Step, on_both_forges};
+use testkit::push::{Pushing, TITLE};
+use testkit::wait::wait_until;
+use testkit::{COMMIT, Gate, Turn, assert_contains};
 
 const GREET: &str = "echo hello >greeting";
 const DUMP: &str = "echo hello >greeting; head -c 300000 /dev/urandom >dump.bin";

@@ -1,9 +1,9 @@
 //! The official Python SDK as a client. `sdk.py` has its side of each test.
 
-use crate::support::agent::{Call, closing, opening};
-use crate::support::graph::patched;
-use crate::support::machine::{project_file, tools};
-use crate::support::{Turn, World, json, quoted};
+use testkit::agent::{Call, closing, opening};
+use testkit::graph::patched;
+use testkit::machine::{project_file, tools};
+use testkit::{Turn, World, json, quoted};
 
 /// Does as its task says.
 fn agent(call: &Call) -> Turn {

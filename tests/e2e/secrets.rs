@@ -2,12 +2,12 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use crate::support::agent::{closing, message, opening, print};
-use crate::support::job::OPENAI_KEY;
-use crate::support::machine::files_containing;
-use crate::support::prompt::review;
-use crate::support::sshd::KeyPair;
-use crate::support::{Gate, Turn, World, assert_contains, assert_lacks, json};
+use testkit::agent::{closing, message, opening, print};
+use testkit::job::OPENAI_KEY;
+use testkit::machine::files_containing;
+use testkit::prompt::review;
+use testkit::sshd::KeyPair;
+use testkit::{Gate, Turn, World, assert_contains, assert_lacks, json};
 
 const TOKEN: &str = "made/up+token=Zq81Lm0pXw&7Hh2";
 

@@ -4,14 +4,14 @@ use std::fs;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use crate::support::git_host::GitHost;
-use crate::support::job::Job;
-use crate::support::machine::files_containing;
-use crate::support::run::Ended;
-use crate::support::service::{LOOPBACK, Service};
-use crate::support::sshd::{KeyPair, Sshd};
-use crate::support::wait::wait_until;
-use crate::support::{Turn, World, assert_contains, assert_lacks};
+use testkit::git_host::GitHost;
+use testkit::job::Job;
+use testkit::machine::files_containing;
+use testkit::run::Ended;
+use testkit::service::{LOOPBACK, Service};
+use testkit::sshd::{KeyPair, Sshd};
+use testkit::wait::wait_until;
+use testkit::{Turn, World, assert_contains, assert_lacks};
 
 const PASSWORD: &str = "made-up p@ss:w0rd/0123456789";
 const UNAVAILABLE: &str = "source_checkout_unavailable";

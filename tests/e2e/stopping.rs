@@ -2,11 +2,11 @@
 
 use nix::sys::signal::Signal;
 
-use crate::support::api::{DISCOVERY, SESSION};
-use crate::support::rpc::resume_request;
-use crate::support::trail::turn;
-use crate::support::wait::wait_until;
-use crate::support::{Gate, World, assert_contains, json};
+use testkit::api::{DISCOVERY, SESSION};
+use testkit::rpc::resume_request;
+use testkit::trail::turn;
+use testkit::wait::wait_until;
+use testkit::{Gate, World, assert_contains, json};
 
 #[test]
 fn sigterm_ends_agents_and_saves_every_workspace_before_the_server_exits() {

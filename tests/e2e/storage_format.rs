@@ -2,9 +2,9 @@
 
 mod lost_ledger;
 
-use crate::support::stored::Stored;
-use crate::support::trail::turn;
-use crate::support::{World, assert_contains, json};
+use testkit::stored::Stored;
+use testkit::trail::turn;
+use testkit::{World, assert_contains, json};
 
 const ODD_FILES: &str = "ln -s trail link; mkdir empty; printf '\\0\\1' >tool; chmod 755 tool; rm README.md";
 

@@ -6,11 +6,11 @@ use std::thread;
 use nix::sys::signal::Signal;
 use uuid::Uuid;
 
-use crate::support::api::{DISCOVERY, SUBMIT};
-use crate::support::graph::{patched, record, sequence, step};
-use crate::support::job::OPENAI_KEY;
-use crate::support::machine::project_file;
-use crate::support::{Gate, Turn, Value, World, assert_contains, assert_lacks, json};
+use testkit::api::{DISCOVERY, SUBMIT};
+use testkit::graph::{patched, record, sequence, step};
+use testkit::job::OPENAI_KEY;
+use testkit::machine::project_file;
+use testkit::{Gate, Turn, Value, World, assert_contains, assert_lacks, json};
 
 #[test]
 fn discovery_advertises_only_the_extensions_that_work() {

@@ -6,11 +6,11 @@ use std::{fs, thread};
 use nix::sys::signal::Signal;
 use uuid::Uuid;
 
-use crate::support::graph::patched;
-use crate::support::job::OPENAI_KEY;
-use crate::support::rpc::{Rpc, refusal, resume_request};
-use crate::support::run::{Ended, Run};
-use crate::support::{Gate, Value, World, assert_contains, json};
+use testkit::graph::patched;
+use testkit::job::OPENAI_KEY;
+use testkit::rpc::{Rpc, refusal, resume_request};
+use testkit::run::{Ended, Run};
+use testkit::{Gate, Value, World, assert_contains, json};
 
 #[test]
 fn of_many_resumes_at_once_one_wins() {

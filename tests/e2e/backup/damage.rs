@@ -4,9 +4,9 @@ use std::fs;
 
 use nix::sys::signal::Signal;
 
-use crate::support::run::Run;
-use crate::support::trail::turn;
-use crate::support::{World, assert_contains, assert_lacks, write_noise};
+use testkit::run::Run;
+use testkit::trail::turn;
+use testkit::{World, assert_contains, assert_lacks, write_noise};
 
 #[test]
 fn a_cut_patch_is_made_again_or_else_refused() {

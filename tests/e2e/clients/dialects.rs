@@ -4,13 +4,13 @@ use std::{env, fs};
 
 use serde_json::Map;
 
-use crate::support::api::{DISCOVERY, SESSION, SUBMIT};
-use crate::support::graph::patched;
-use crate::support::later_client::{DIALECT_A, DIALECT_B, DIALECT_D};
-use crate::support::machine::project_file;
-use crate::support::rpc::refusal;
-use crate::support::server::Launch;
-use crate::support::{Value, World, assert_contains, json};
+use testkit::api::{DISCOVERY, SESSION, SUBMIT};
+use testkit::graph::patched;
+use testkit::later_client::{DIALECT_A, DIALECT_B, DIALECT_D};
+use testkit::machine::project_file;
+use testkit::rpc::refusal;
+use testkit::server::Launch;
+use testkit::{Value, World, assert_contains, json};
 
 #[test]
 fn the_kind_follows_the_clients_version_and_the_operators_rules() {

@@ -1,11 +1,11 @@
 //! What later clients can ask of a run, and what is refused by name.
 
-use crate::support::api::SUBMIT;
-use crate::support::graph::{group, patched, record, rooted_at, sequence, step};
-use crate::support::later_client::{DIALECT_A, DIALECT_D};
-use crate::support::push::{PASSWORD, Pushing, branch_of};
-use crate::support::repository::Repository;
-use crate::support::{Turn, Value, World, assert_contains, json};
+use testkit::api::SUBMIT;
+use testkit::graph::{group, patched, record, rooted_at, sequence, step};
+use testkit::later_client::{DIALECT_A, DIALECT_D};
+use testkit::push::{PASSWORD, Pushing, branch_of};
+use testkit::repository::Repository;
+use testkit::{Turn, Value, World, assert_contains, json};
 
 fn with_login(request: Value) -> Value {
     let login = json!({"git": {"GIT_USERNAME": "user", "GIT_PASSWORD": PASSWORD}});

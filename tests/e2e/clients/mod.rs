@@ -1,4 +1,4 @@
-//! Later generations of the client. None of them is run: see `support::later`.
+//! Later generations of the client. None of them is run: see `testkit::later_client`.
 
 mod dialects;
 mod features;

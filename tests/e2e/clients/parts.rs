@@ -2,11 +2,11 @@
 
 use nix::sys::signal::Signal;
 
-use crate::support::graph::patched;
-use crate::support::later_client::{DIALECT_B, DIALECT_D};
-use crate::support::rpc::refusal;
-use crate::support::run::Run;
-use crate::support::{Value, World, assert_contains, json};
+use testkit::graph::patched;
+use testkit::later_client::{DIALECT_B, DIALECT_D};
+use testkit::rpc::refusal;
+use testkit::run::Run;
+use testkit::{Value, World, assert_contains, json};
 
 /// The first part failed, and the second succeeded.
 fn two_parts(world: &World) -> [Run; 2] {

@@ -2,13 +2,13 @@
 
 use nix::sys::signal::Signal;
 
-use crate::support::api::{DISCOVERY, SUBMIT};
-use crate::support::docker::{built_image, docker};
-use crate::support::graph::{group, patched, sequence, step};
-use crate::support::later_client::{DIALECT_B, DIALECT_D};
-use crate::support::place::Place;
-use crate::support::rpc::refusal;
-use crate::support::{Gate, Turn, Value, World, assert_contains, json};
+use testkit::api::{DISCOVERY, SUBMIT};
+use testkit::docker::{built_image, docker};
+use testkit::graph::{group, patched, sequence, step};
+use testkit::later_client::{DIALECT_B, DIALECT_D};
+use testkit::place::Place;
+use testkit::rpc::refusal;
+use testkit::{Gate, Turn, Value, World, assert_contains, json};
 
 fn trail_with(world: &World, plan: Value) -> Value {
     world.trail().plan(plan).request()

@@ -1,8 +1,8 @@
 //! A run that fills the disk, and the runs beside it.
 
-use crate::support::disk::SmallDisk;
-use crate::support::trail::turn;
-use crate::support::{Gate, World, assert_contains, write_noise};
+use testkit::disk::SmallDisk;
+use testkit::trail::turn;
+use testkit::{Gate, World, assert_contains, write_noise};
 
 /// It ignores SIGTERM, and goes on until the disk is full.
 const FILL_THE_DISK: &str =

@@ -4,11 +4,11 @@ use std::fs;
 
 use nix::sys::signal::Signal;
 
-use crate::support::machine::{SYSTEM_PATH, set_mode};
-use crate::support::run::Run;
-use crate::support::trail::turn;
-use crate::support::wait::wait_until;
-use crate::support::{Gate, Turn, World, assert_contains, assert_lacks};
+use testkit::machine::{SYSTEM_PATH, set_mode};
+use testkit::run::Run;
+use testkit::trail::turn;
+use testkit::wait::wait_until;
+use testkit::{Gate, Turn, World, assert_contains, assert_lacks};
 
 /// A run whose only agent has written `kept`, has run `script`, and waits.
 fn run_after(world: &World, script: &str) -> (Run, Gate) {

@@ -4,11 +4,11 @@ use std::fs;
 
 use nix::sys::signal::Signal;
 
-use crate::support::disk::SmallDisk;
-use crate::support::run::Run;
-use crate::support::trail::turn;
-use crate::support::wait::wait_until;
-use crate::support::{Gate, World, assert_contains, quoted, write_noise};
+use testkit::disk::SmallDisk;
+use testkit::run::Run;
+use testkit::trail::turn;
+use testkit::wait::wait_until;
+use testkit::{Gate, World, assert_contains, quoted, write_noise};
 
 #[test]
 fn a_restart_after_the_loss_does_not_make_a_success_of_it() {

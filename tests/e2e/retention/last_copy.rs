@@ -5,9 +5,9 @@ use std::fs;
 use nix::sys::signal::Signal;
 
 use super::{assert_has_only_history, prune};
-use crate::support::trail::turn;
-use crate::support::wait::wait_until;
-use crate::support::{Turn, World, assert_contains};
+use testkit::trail::turn;
+use testkit::wait::wait_until;
+use testkit::{Turn, World, assert_contains};
 
 #[test]
 fn prune_leaves_a_chain_alone_until_every_attempt_has_a_whole_patch() {

@@ -4,9 +4,9 @@ use std::fs;
 
 use nix::sys::signal::Signal;
 
-use crate::support::postgres::{Postgres, new_database, psql};
-use crate::support::server::{Launch, Server};
-use crate::support::{World, assert_contains};
+use testkit::postgres::{Postgres, new_database, psql};
+use testkit::server::{Launch, Server};
+use testkit::{World, assert_contains};
 
 fn on_sqlite(launch: Launch) -> Launch {
     launch.without_flag("--database")

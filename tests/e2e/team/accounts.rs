@@ -4,12 +4,12 @@ use std::process::Command;
 
 use nix::sys::signal::Signal;
 
-use crate::support::api::Api;
-use crate::support::machine::{files_containing, public_folder, server_binary};
-use crate::support::process::stdout_of;
-use crate::support::server::{Launch, Server};
-use crate::support::team::ADMIN;
-use crate::support::{World, assert_contains, assert_lacks, json};
+use testkit::api::Api;
+use testkit::machine::{files_containing, public_folder, server_binary};
+use testkit::process::stdout_of;
+use testkit::server::{Launch, Server};
+use testkit::team::ADMIN;
+use testkit::{World, assert_contains, assert_lacks, json};
 
 #[test]
 fn accounts_are_made_before_the_first_start_and_none_is_there_by_default() {

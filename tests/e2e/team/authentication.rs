@@ -5,12 +5,12 @@ use std::process::Command;
 
 use nix::sys::signal::Signal;
 
-use crate::support::api::{DISCOVERY, SESSION, SOCKET};
-use crate::support::machine::project_file;
-use crate::support::process::stdout_of;
-use crate::support::rpc::{Rpc, refusal};
-use crate::support::team::ADMIN;
-use crate::support::{World, assert_contains, json};
+use testkit::api::{DISCOVERY, SESSION, SOCKET};
+use testkit::machine::project_file;
+use testkit::process::stdout_of;
+use testkit::rpc::{Rpc, refusal};
+use testkit::team::ADMIN;
+use testkit::{World, assert_contains, json};
 
 const OPEN: [&str; 8] = [
     "GET /.well-known/oauth-authorization-server",

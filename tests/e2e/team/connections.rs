@@ -4,11 +4,11 @@ use std::fs;
 
 use nix::sys::signal::Signal;
 
-use crate::support::job::Job;
-use crate::support::machine::skipped_without_root;
-use crate::support::push::{PASSWORD, Pushing, branch_of};
-use crate::support::wait::wait_until;
-use crate::support::{World, assert_contains, assert_lacks, json};
+use testkit::job::Job;
+use testkit::machine::skipped_without_root;
+use testkit::push::{PASSWORD, Pushing, branch_of};
+use testkit::wait::wait_until;
+use testkit::{World, assert_contains, assert_lacks, json};
 
 #[test]
 fn connections_are_set_listed_and_deleted_and_never_returned() {

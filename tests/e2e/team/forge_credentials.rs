@@ -1,9 +1,9 @@
 //! A member's run checks out and delivers with the organization's forge credentials, and cannot get at them.
 
-use crate::support::job::Job;
-use crate::support::machine::skipped_without_root;
-use crate::support::push::{PASSWORD, Pushing};
-use crate::support::{World, assert_contains, json};
+use testkit::job::Job;
+use testkit::machine::skipped_without_root;
+use testkit::push::{PASSWORD, Pushing};
+use testkit::{World, assert_contains, json};
 
 const TOKEN: &str = "ghp_madeUp0123456789";
 

@@ -2,11 +2,11 @@
 
 use std::process::Command;
 
-use crate::support::machine::SYSTEM_PATH;
-use crate::support::process::Running;
-use crate::support::team::ADMIN;
-use crate::support::wait::wait_until;
-use crate::support::{Value, World, assert_contains, assert_lacks, json};
+use testkit::machine::SYSTEM_PATH;
+use testkit::process::Running;
+use testkit::team::ADMIN;
+use testkit::wait::wait_until;
+use testkit::{Value, World, assert_contains, assert_lacks, json};
 
 fn text<'a>(value: &'a Value, pointer: &str) -> &'a str {
     value.pointer(pointer).and_then(Value::as_str).unwrap_or_else(|| panic!("{value} has no {pointer}"))

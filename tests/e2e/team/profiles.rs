@@ -1,7 +1,7 @@
 //! `zeroshot profile`, `run --profile`, and default environments.
 
-use crate::support::team::set_profile;
-use crate::support::{Value, World, assert_contains, json, trail};
+use testkit::team::set_profile;
+use testkit::{Value, World, assert_contains, json, trail};
 
 #[test]
 fn a_profile_is_stored_shown_run_and_removed() {

@@ -2,11 +2,11 @@
 
 use nix::sys::signal::Signal;
 
-use crate::support::client::Client;
-use crate::support::download::Download;
-use crate::support::machine::skipped_without_root;
-use crate::support::team::{ADMIN, set_profile};
-use crate::support::{World, assert_contains, assert_lacks, json};
+use testkit::client::Client;
+use testkit::download::Download;
+use testkit::machine::skipped_without_root;
+use testkit::team::{ADMIN, set_profile};
+use testkit::{World, assert_contains, assert_lacks, json};
 
 #[test]
 fn a_member_sees_every_run_and_changes_only_their_own() {

@@ -4,15 +4,15 @@ use std::process::Command;
 
 use nix::sys::signal::Signal;
 
-use crate::support::api::SUBMIT;
-use crate::support::disk::SmallDisk;
-use crate::support::graph::{record, rooted_at};
-use crate::support::machine::skipped_without_root;
-use crate::support::process::stdout_of;
-use crate::support::run::message_of;
-use crate::support::team::ADMIN;
-use crate::support::wait::wait_until;
-use crate::support::{Turn, World, assert_contains, json};
+use testkit::api::SUBMIT;
+use testkit::disk::SmallDisk;
+use testkit::graph::{record, rooted_at};
+use testkit::machine::skipped_without_root;
+use testkit::process::stdout_of;
+use testkit::run::message_of;
+use testkit::team::ADMIN;
+use testkit::wait::wait_until;
+use testkit::{Turn, World, assert_contains, json};
 
 #[test]
 fn a_run_is_followed_from_the_queue_to_its_end() {

@@ -4,9 +4,9 @@ use std::process::Command;
 
 use nix::sys::signal::Signal;
 
-use crate::support::process::stdout_of;
-use crate::support::team::ADMIN;
-use crate::support::{World, json};
+use testkit::process::stdout_of;
+use testkit::team::ADMIN;
+use testkit::{World, json};
 
 /// Signs in as the admin with `curl`, and returns the status.
 fn sign_in(world: &World, password: &str, options: &[&str]) -> String {

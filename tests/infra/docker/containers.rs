@@ -7,15 +7,15 @@ use std::sync::atomic::Ordering::SeqCst;
 use nix::sys::signal::Signal;
 
 use super::with_containers;
-use crate::support::agent::Call;
-use crate::support::client::Client;
-use crate::support::docker::{bridge_address, docker};
-use crate::support::job::Job;
-use crate::support::place::assert_nothing_is_left;
-use crate::support::proxy::Tunnel;
-use crate::support::trail::{turn, walk};
-use crate::support::world::Builder;
-use crate::support::{Turn, assert_contains, json};
+use testkit::agent::Call;
+use testkit::client::Client;
+use testkit::docker::{bridge_address, docker};
+use testkit::job::Job;
+use testkit::place::assert_nothing_is_left;
+use testkit::proxy::Tunnel;
+use testkit::trail::{turn, walk};
+use testkit::world::Builder;
+use testkit::{Turn, assert_contains, json};
 
 const EAT_MEMORY: &str = "tail /dev/zero";
 

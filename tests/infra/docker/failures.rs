@@ -6,11 +6,11 @@ use nix::sys::signal::Signal;
 use uuid::Uuid;
 
 use super::with_containers;
-use crate::support::assert_contains;
-use crate::support::docker::{DaemonRelay, docker, stand_in_image};
-use crate::support::place::assert_nothing_is_left;
-use crate::support::process::stdout_of;
-use crate::support::server::Launch;
+use testkit::assert_contains;
+use testkit::docker::{DaemonRelay, docker, stand_in_image};
+use testkit::place::assert_nothing_is_left;
+use testkit::process::stdout_of;
+use testkit::server::Launch;
 
 #[test]
 fn a_server_without_its_daemon_or_with_stray_settings_does_not_start() {

@@ -8,19 +8,19 @@ use std::thread;
 
 use uuid::Uuid;
 
-use crate::support::assert_contains;
-use crate::support::client::Client;
-use crate::support::docker::{bridge_address, built_image, docker, remove_all_of};
-use crate::support::git_host::GitHost;
-use crate::support::job::Job;
-use crate::support::machine::skipped_without_root;
-use crate::support::model::{KEY, Model, Prompt, Reply};
-use crate::support::process::{Running, stdout_of};
-use crate::support::prompt::review;
-use crate::support::proxy::Tunnel;
-use crate::support::repository::Repository;
-use crate::support::tls::Authority;
-use crate::support::wait::wait_until;
+use testkit::assert_contains;
+use testkit::client::Client;
+use testkit::docker::{bridge_address, built_image, docker, remove_all_of};
+use testkit::git_host::GitHost;
+use testkit::job::Job;
+use testkit::machine::skipped_without_root;
+use testkit::model::{KEY, Model, Prompt, Reply};
+use testkit::process::{Running, stdout_of};
+use testkit::prompt::review;
+use testkit::proxy::Tunnel;
+use testkit::repository::Repository;
+use testkit::tls::Authority;
+use testkit::wait::wait_until;
 
 const PROJECT: [(&str, &str); 4] = [
     ("package.json", r#"{"name": "app", "dependencies": {"audience": "file:audience"}}"#),

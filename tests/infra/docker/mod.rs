@@ -7,10 +7,10 @@ mod restarts;
 mod routes;
 mod team;
 
-use crate::support::World;
-use crate::support::docker::built_image;
-use crate::support::place::Place;
-use crate::support::world::Builder;
+use testkit::World;
+use testkit::docker::built_image;
+use testkit::place::Place;
+use testkit::world::Builder;
 
 /// A world for the trail with a container a run; `None` where the test is skipped.
 fn with_containers(change: impl FnOnce(Builder) -> Builder) -> Option<World> {

@@ -8,17 +8,17 @@ use nix::sys::signal::Signal;
 use uuid::Uuid;
 
 use super::with_containers;
-use crate::support::docker::{built_image, docker, stand_in_image};
-use crate::support::graph::{group, sequence, step};
-use crate::support::machine::public_folder;
-use crate::support::place::{Place, assert_nothing_is_left};
-use crate::support::process::stdout_of;
-use crate::support::push::Pushing;
-use crate::support::run::message_of;
-use crate::support::server::Launch;
-use crate::support::trail::turn;
-use crate::support::wait::wait_until;
-use crate::support::{Turn, World, assert_contains, assert_lacks, json, write_noise};
+use testkit::docker::{built_image, docker, stand_in_image};
+use testkit::graph::{group, sequence, step};
+use testkit::machine::public_folder;
+use testkit::place::{Place, assert_nothing_is_left};
+use testkit::process::stdout_of;
+use testkit::push::Pushing;
+use testkit::run::message_of;
+use testkit::server::Launch;
+use testkit::trail::turn;
+use testkit::wait::wait_until;
+use testkit::{Turn, World, assert_contains, assert_lacks, json, write_noise};
 
 #[test]
 fn a_run_carries_on_through_a_stop_and_a_kill_in_every_phase_and_its_follower_misses_nothing() {

@@ -3,10 +3,10 @@
 use std::process::Command;
 
 use super::with_containers;
-use crate::support::docker::docker;
-use crate::support::machine::skipped_without_root;
-use crate::support::run::Run;
-use crate::support::{World, assert_contains};
+use testkit::docker::docker;
+use testkit::machine::skipped_without_root;
+use testkit::run::Run;
+use testkit::{World, assert_contains};
 
 const LINK_LOCAL: &str = "169.254.1.2";
 /// From a range that is kept for documentation.

@@ -1,8 +1,8 @@
 //! Team mode with a container for each run.
 
-use crate::support::World;
-use crate::support::docker::built_image;
-use crate::support::place::Place;
+use testkit::World;
+use testkit::docker::built_image;
+use testkit::place::Place;
 
 #[test]
 fn in_a_container_a_member_may_have_a_setup() {

@@ -3,10 +3,10 @@
 use nix::sys::signal::Signal;
 use uuid::Uuid;
 
-use crate::support::cluster::kubectl;
-use crate::support::place::Place;
-use crate::support::wait::wait_until;
-use crate::support::{World, assert_contains};
+use testkit::cluster::kubectl;
+use testkit::place::Place;
+use testkit::wait::wait_until;
+use testkit::{World, assert_contains};
 
 #[test]
 fn a_server_does_not_start_where_pod_security_forbids_its_pods() {

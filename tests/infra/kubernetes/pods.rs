@@ -6,14 +6,14 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use nix::sys::signal::Signal;
 
-use crate::support::cluster::{host_address, kubectl};
-use crate::support::download::Download;
-use crate::support::place::{Place, assert_nothing_is_left};
-use crate::support::relay::{Action, relay};
-use crate::support::trail::turn;
-use crate::support::wait::wait_until;
-use crate::support::world::Builder;
-use crate::support::{Gate, Value, World, assert_contains, assert_lacks, json, quoted};
+use testkit::cluster::{host_address, kubectl};
+use testkit::download::Download;
+use testkit::place::{Place, assert_nothing_is_left};
+use testkit::relay::{Action, relay};
+use testkit::trail::turn;
+use testkit::wait::wait_until;
+use testkit::world::Builder;
+use testkit::{Gate, Value, World, assert_contains, assert_lacks, json, quoted};
 
 /// `None` where the test is skipped.
 fn with_pods(change: impl FnOnce(Builder) -> Builder) -> Option<World> {

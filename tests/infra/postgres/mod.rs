@@ -11,15 +11,15 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use nix::sys::signal::Signal;
 
-use crate::support::machine::files_containing;
-use crate::support::postgres::{DATABASE_PASSWORD, Postgres, new_database, psql};
-use crate::support::process::stdout_of;
-use crate::support::relay::{Action, relay};
-use crate::support::server::{Launch, Server};
-use crate::support::service::LOOPBACK;
-use crate::support::team::ADMIN;
-use crate::support::wait::wait_until;
-use crate::support::{Value, World, assert_contains, assert_lacks, json};
+use testkit::machine::files_containing;
+use testkit::postgres::{DATABASE_PASSWORD, Postgres, new_database, psql};
+use testkit::process::stdout_of;
+use testkit::relay::{Action, relay};
+use testkit::server::{Launch, Server};
+use testkit::service::LOOPBACK;
+use testkit::team::ADMIN;
+use testkit::wait::wait_until;
+use testkit::{Value, World, assert_contains, assert_lacks, json};
 
 const COUNT: &str = "for n in $(seq 200); do echo $n; sleep 0.01; done";
 

@@ -10,13 +10,13 @@ use tempfile::TempDir;
 use tokio::net::TcpSocket;
 
 use super::world_on;
-use crate::support::assert_contains;
-use crate::support::machine::{NOBODY, is_root, public_folder, set_mode};
-use crate::support::postgres::{DATABASE_PASSWORD, Postgres};
-use crate::support::process::Running;
-use crate::support::server::{Launch, reserve_port};
-use crate::support::service::LOOPBACK;
-use crate::support::wait::wait_until;
+use testkit::assert_contains;
+use testkit::machine::{NOBODY, is_root, public_folder, set_mode};
+use testkit::postgres::{DATABASE_PASSWORD, Postgres};
+use testkit::process::Running;
+use testkit::server::{Launch, reserve_port};
+use testkit::service::LOOPBACK;
+use testkit::wait::wait_until;
 
 const NEEDED_SETTING: &str = "ignore_startup_parameters = extra_float_digits";
 
