@@ -2,11 +2,11 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::support::agent::{Call, INPUT_TOKENS, OUTPUT_TOKENS, closing, message, opening, print};
-use crate::support::graph::{patched, record, sequence, step};
-use crate::support::job::OPENAI_KEY;
-use crate::support::wait::wait_until;
-use crate::support::{Gate, Turn, Value, World, assert_contains, assert_lacks, json, quoted};
+use testkit::agent::{Call, INPUT_TOKENS, OUTPUT_TOKENS, closing, message, opening, print};
+use testkit::graph::{patched, record, sequence, step};
+use testkit::job::OPENAI_KEY;
+use testkit::wait::wait_until;
+use testkit::{Gate, Turn, Value, World, assert_contains, assert_lacks, json, quoted};
 
 const HARNESSES: [&str; 2] = ["codex", "claude"];
 const VALID: &str = r#"{"response":null}"#;
@@ -118,7 +118,7 @@ fn a_silent_cli_is_cut_off_only_by_its_nodes_deadline() {
     let gate = Gate::closed();
     let silence = gate.to_string();
     let world = World::with_agent(move |_| Turn::agree().after_running(&silence));
-    let patient = world.job().start();
+    let without_timeout = world.job().start();
     gate.wait_for_arrivals(1);
 
     let hurried = patched(step("hurried"), &json!({"timeoutMs": 1500}));
@@ -126,9 +126,9 @@ fn a_silent_cli_is_cut_off_only_by_its_nodes_deadline() {
 
     assert_contains(hurried.cause(), "hurried");
     world.assert_no_process_of(&hurried);
-    assert_eq!(patient.phase(), "running");
+    assert_eq!(without_timeout.phase(), "running");
     gate.open();
-    patient.wait().succeeded();
+    without_timeout.wait().succeeded();
 }
 
 #[test]

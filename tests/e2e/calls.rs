@@ -3,11 +3,11 @@
 use tungstenite::Message;
 use uuid::Uuid;
 
-use crate::support::agent::{closing, message, opening, print};
-use crate::support::graph::{sequence, step};
-use crate::support::run::message_of;
-use crate::support::wait::wait_until;
-use crate::support::{Gate, Turn, Value, World, assert_contains, assert_lacks, json};
+use testkit::agent::{closing, message, opening, print};
+use testkit::graph::{sequence, step};
+use testkit::run::message_of;
+use testkit::wait::wait_until;
+use testkit::{Gate, Turn, Value, World, assert_contains, assert_lacks, json};
 
 #[test]
 fn list_and_status_describe_runs_oldest_first() {
@@ -86,7 +86,7 @@ fn attach_shows_an_execution_live_until_it_settles() {
     assert_eq!(events[0]["event"]["type"], "working");
     assert_eq!(events.last().unwrap()["event"]["type"], "settled");
     run.wait().succeeded();
-    assert_contains(&world.client.call(&["attach", &run.id, &execution]).complaint(), "GONE");
+    assert_contains(&world.client.call(&["attach", &run.id, &execution]).error_output(), "GONE");
 }
 
 #[test]
@@ -150,7 +150,7 @@ fn a_callers_mistake_is_explained_and_is_never_an_internal_error() {
     }
     assert_eq!(rpc.call("run/steer", json!({})).unwrap_err()["code"], -32601);
     for mistyped in [&unknown, "12345"] {
-        assert_lacks(&world.client.call(&["logs", mistyped]).complaint().to_lowercase(), "internal");
+        assert_lacks(&world.client.call(&["logs", mistyped]).error_output().to_lowercase(), "internal");
     }
 }
 
@@ -191,7 +191,7 @@ fn an_oversized_message_ends_its_socket_only() {
 #[test]
 fn the_client_can_list_more_than_fits_in_one_frame() {
     let world = World::start();
-    let text = crate::support::graph::record(&[("text", json!({"kind": "string"}), true)]);
+    let text = testkit::graph::record(&[("text", json!({"kind": "string"}), true)]);
     let graph = json!({
         "profile": "openengine.graph.full/v1", "initialInput": text,
         "policy": {"policy": "policy.native-v2@1", "default": "deny"},

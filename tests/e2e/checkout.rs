@@ -2,11 +2,11 @@
 
 use uuid::Uuid;
 
-use crate::support::machine::{skip_for_lack_of, skipped_without_root};
-use crate::support::place::{Place, on_every_placement};
-use crate::support::repository::Repository;
-use crate::support::world::Builder;
-use crate::support::{Turn, World, assert_contains, assert_lacks, trail};
+use testkit::machine::{skip_test, skipped_without_root};
+use testkit::place::{Place, on_every_placement};
+use testkit::repository::Repository;
+use testkit::world::Builder;
+use testkit::{Turn, World, assert_contains, assert_lacks, trail};
 
 on_every_placement![
     tags_and_the_default_branch_follow_the_remote_through_a_mirror,
@@ -135,7 +135,7 @@ fn a_user_id_without_an_account_gets_one_that_only_the_run_sees() {
         return;
     }
     if !std::process::Command::new("unshare").args(["--mount", "true"]).status().unwrap().success() {
-        return skip_for_lack_of("the right to mount");
+        return skip_test("the right to mount");
     }
     const PROBE: &str = r#"test "$(whoami) $(id -gn) $(id -un 0)" = "$USER $USER root" && echo known"#;
     let accounts = std::fs::read("/etc/passwd").unwrap();

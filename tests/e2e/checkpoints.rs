@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 use uuid::Uuid;
 
-use crate::support::graph::{group, patched, record, sequence, step};
-use crate::support::machine::size_mib;
-use crate::support::process::stdout_of;
-use crate::support::rpc::refusal;
-use crate::support::run::Checkpoint;
-use crate::support::trail::turn;
-use crate::support::wait::PATIENCE;
-use crate::support::{Gate, Turn, Value, World, assert_contains, assert_lacks, json, write_noise};
+use testkit::graph::{group, patched, record, sequence, step};
+use testkit::machine::size_mib;
+use testkit::process::stdout_of;
+use testkit::rpc::refusal;
+use testkit::run::Checkpoint;
+use testkit::trail::turn;
+use testkit::wait::wait_timeout;
+use testkit::{Gate, Turn, Value, World, assert_contains, assert_lacks, json, write_noise};
 
 #[test]
 fn one_comes_before_each_node_or_outermost_group_and_one_at_the_end() {
@@ -134,7 +134,7 @@ fn a_bad_request_for_the_list_is_refused_by_name() {
         let answer = rpc.call("run/checkpoints", json!({"runId": run.id, "limit": limit}));
         assert_contains(&refusal(answer, "SCHEMA_VIOLATION"), "limit");
     }
-    let complaint = world.client.call(&["checkpoints", &run.id, "--after", &unknown]).complaint();
+    let complaint = world.client.call(&["checkpoints", &run.id, "--after", &unknown]).error_output();
     assert_contains(&complaint, "checkpoint");
     assert_lacks(&complaint.to_lowercase(), "internal");
 }
@@ -198,7 +198,7 @@ fn a_long_one_reports_its_progress() {
     gate.open();
     let start = Instant::now();
     while !logs.stdout().contains("MiB so far") {
-        assert!(start.elapsed() < PATIENCE, "the checkpoint hangs");
+        assert!(start.elapsed() < wait_timeout(), "the checkpoint hangs");
         assert_eq!(world.nodes_run(), "one", "the checkpoint is over, and it said nothing");
         workers.iter().for_each(|process| process.signal(Signal::SIGSTOP));
         sleep(Duration::from_millis(500));

@@ -2,13 +2,11 @@
 
 use nix::sys::signal::Signal;
 
-use crate::support::forge::model::{
-    Comment, FIRST_PULL, ISSUE, ISSUE_BODY, ISSUE_TITLE, Place, Pull, STRANGER, TOKEN_OWNER,
-};
-use crate::support::forge::project::Project;
-use crate::support::forge::{Fault, REPOSITORY, Site, Step, TOKEN, on_both_forges};
-use crate::support::run::Run;
-use crate::support::{Gate, Turn, Value, assert_contains, json};
+use testkit::forge::model::{Comment, FIRST_PULL, ISSUE, ISSUE_BODY, ISSUE_TITLE, Place, Pull, STRANGER, TOKEN_OWNER};
+use testkit::forge::project::Project;
+use testkit::forge::{Fault, REPOSITORY, Site, Step, TOKEN, on_both_forges};
+use testkit::run::Run;
+use testkit::{Gate, Turn, Value, assert_contains, json};
 
 on_both_forges![
     an_issue_gets_its_review_as_a_comment,
@@ -77,7 +75,7 @@ fn a_comment_whose_reply_is_lost_is_found_again(site: Site) {
     for _ in 0..3 {
         project.forge.model().comment(ISSUE, Place::Conversation, STRANGER, "Me too");
     }
-    project.forge.spoil(Step::Comment, Fault::LoseReply);
+    project.forge.inject_fault(Step::Comment, Fault::LoseReply);
 
     let run = review_issue(&project, REVIEW).wait().succeeded();
 
@@ -86,7 +84,7 @@ fn a_comment_whose_reply_is_lost_is_found_again(site: Site) {
 
 fn after_an_unclear_answer_nothing_is_ever_posted_again(site: Site) {
     let project = Project::on(site);
-    project.forge.spoil(Step::Comment, Fault::Refuse(500, "Something broke"));
+    project.forge.inject_fault(Step::Comment, Fault::Refuse(500, "Something broke"));
 
     let first = review_issue(&project, REVIEW).wait().failed_with("comment_failed");
     let second = resume(&project, &first, REVIEW).wait().failed_with("comment_failed");
@@ -98,7 +96,7 @@ fn after_an_unclear_answer_nothing_is_ever_posted_again(site: Site) {
 
 fn after_a_clear_refusal_a_resume_posts(site: Site) {
     let project = Project::on(site);
-    project.forge.spoil(Step::Comment, Fault::Refuse(403, "The issue is locked"));
+    project.forge.inject_fault(Step::Comment, Fault::Refuse(403, "The issue is locked"));
 
     let first = review_issue(&project, REVIEW).wait().failed_with("comment_failed");
     resume(&project, &first, "Second thoughts.").wait().succeeded();

@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::fs;
 use std::sync::Mutex;
 
-use crate::support::agent::{Call, opening};
-use crate::support::client::template;
-use crate::support::graph::executables;
-use crate::support::machine::project_file;
-use crate::support::wait::{Seen, wait_until};
-use crate::support::{Turn, Value, World, assert_contains, json};
+use testkit::agent::{Call, opening};
+use testkit::client::template;
+use testkit::graph::executables;
+use testkit::machine::project_file;
+use testkit::wait::{Recorder, wait_until};
+use testkit::{Turn, Value, World, assert_contains, json};
 
 #[test]
 fn the_template_single_worker() {
@@ -94,12 +94,12 @@ fn check(name: &str) {
 struct Script {
     unused: Mutex<HashMap<String, Vec<Value>>>,
     /// The node of each execution so far, and its reply.
-    started: Seen<(String, Value)>,
+    started: Recorder<(String, Value)>,
 }
 
 impl Script {
     fn new(replies: &Value) -> Self {
-        Self { unused: Mutex::new(serde_json::from_value(replies.clone()).unwrap()), started: Seen::default() }
+        Self { unused: Mutex::new(serde_json::from_value(replies.clone()).unwrap()), started: Recorder::default() }
     }
 
     fn turn(&self, call: &Call) -> Turn {

@@ -5,15 +5,15 @@ use std::os::unix::fs::symlink;
 
 use tempfile::TempDir;
 
-use crate::support::agent::{Call, print};
-use crate::support::graph::{patched, sequence, step};
-use crate::support::job::OPENAI_KEY;
-use crate::support::machine::{SYSTEM_PATH, public_folder};
-use crate::support::model::{self, Model, Reply};
-use crate::support::model_streams::Message;
-use crate::support::service::LOOPBACK;
-use crate::support::wait::wait_until;
-use crate::support::{Turn, World, assert_contains, assert_lacks, json, recordings};
+use testkit::agent::{Call, print};
+use testkit::graph::{patched, sequence, step};
+use testkit::job::OPENAI_KEY;
+use testkit::machine::{SYSTEM_PATH, public_folder};
+use testkit::model::{self, Model, Reply};
+use testkit::model_streams::Message;
+use testkit::service::LOOPBACK;
+use testkit::wait::wait_until;
+use testkit::{Turn, World, assert_contains, assert_lacks, json, recordings};
 
 type Pairs<'a> = &'a [(&'a str, &'a str)];
 
@@ -199,7 +199,7 @@ fn an_address_that_would_be_ignored_or_is_apart_from_its_key_is_refused_by_name(
         assert_refused(world.job().variable(address, GATEWAY).request_on(harness, provider, &[(key, KEY)]), address);
     }
     let apart = world.job().runtime(json!({"connections": {"app": ["OPENAI_BASE_URL"]}}));
-    assert_contains(&apart.secret("OPENAI_BASE_URL", GATEWAY).try_to_run().complaint(), "same connection");
+    assert_contains(&apart.secret("OPENAI_BASE_URL", GATEWAY).try_to_run().error_output(), "same connection");
 }
 
 #[test]
@@ -283,7 +283,7 @@ fn a_connection_that_does_not_suit_its_lane_is_named() {
         (gateway(GATEWAY).runtime(colliding), "OPENAI_API_KEY"),
     ] {
         // Refusing the submission is as good as failing the run.
-        assert_contains(&job.try_to_run().complaint(), named);
+        assert_contains(&job.try_to_run().error_output(), named);
     }
     assert_eq!(world.agent.calls().len(), 0);
 }

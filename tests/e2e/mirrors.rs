@@ -13,12 +13,12 @@ use axum::response::IntoResponse;
 use nix::sys::signal::Signal;
 use uuid::Uuid;
 
-use crate::support::docker::built_image;
-use crate::support::machine::{files_containing, skipped_without_root};
-use crate::support::place::{Place, on_every_placement};
-use crate::support::push::PASSWORD;
-use crate::support::wait::wait_until;
-use crate::support::{World, assert_contains, assert_lacks};
+use testkit::docker::built_image;
+use testkit::machine::{files_containing, skipped_without_root};
+use testkit::place::{Place, on_every_placement};
+use testkit::push::PASSWORD;
+use testkit::wait::wait_until;
+use testkit::{World, assert_contains, assert_lacks};
 
 on_every_placement![
     a_second_run_fetches_only_what_is_new_and_its_workspace_stands_alone,
@@ -166,18 +166,6 @@ fn a_mirror_with_the_debris_of_a_killed_fetch_goes() {
 }
 
 #[test]
-fn a_team_in_containers_has_no_mirrors_by_default() {
-    if built_image().is_none() {
-        return;
-    }
-    let world = World::with().placed(Place::Docker).hosted().start();
-
-    world.job().run().succeeded();
-
-    assert!(mirrors(&world).is_empty());
-}
-
-#[test]
 fn an_operator_may_delete_them_all_at_any_time() {
     let world = World::start();
     world.job().run().succeeded();
@@ -197,4 +185,20 @@ fn every_run_updates_the_mirror() {
     world.job().run().succeeded();
 
     assert_eq!(fs::read_to_string(mirrors(&world)[0].join("refs/heads/main")).unwrap().trim(), head);
+}
+
+mod docker {
+    use super::*;
+
+    #[test]
+    fn a_team_in_containers_has_no_mirrors_by_default() {
+        if built_image().is_none() {
+            return;
+        }
+        let world = World::with().placed(Place::Docker).hosted().start();
+
+        world.job().run().succeeded();
+
+        assert!(mirrors(&world).is_empty());
+    }
 }

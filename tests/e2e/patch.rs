@@ -6,17 +6,16 @@ use std::process::Command;
 
 use nix::sys::signal::Signal;
 
-use crate::support::client::Client;
-use crate::support::disk::SmallDisk;
-use crate::support::job::Job;
-use crate::support::machine::{SYSTEM_PATH, set_mode};
-use crate::support::process::stdout_of;
-use crate::support::proxy::Tunnel;
-use crate::support::run::{Ended, Run};
-use crate::support::server::BINARY;
-use crate::support::wait::wait_until;
-use crate::support::world::Builder;
-use crate::support::{COMMIT, Gate, Turn, World, assert_contains, assert_lacks, json};
+use testkit::client::Client;
+use testkit::disk::SmallDisk;
+use testkit::job::Job;
+use testkit::machine::{SYSTEM_PATH, server_binary, set_mode};
+use testkit::process::stdout_of;
+use testkit::proxy::Tunnel;
+use testkit::run::{Ended, Run};
+use testkit::wait::wait_until;
+use testkit::world::Builder;
+use testkit::{COMMIT, Gate, Turn, World, assert_contains, assert_lacks, json};
 
 const SOURCE: [(&str, &str); 6] = [
     ("edited", "first\nsecond\n"),
@@ -110,7 +109,7 @@ fn a_file_that_finds_no_room_fails_it_and_is_not_left_out() {
     let script = r#"head -c 3000000 /dev/urandom >large; touch -d tomorrow large; ! "$0" diff <<<"$1" 2>&1 >../patch"#;
     let request = json!({"source": world.repository.head(), "action": {"Patch": null}});
     let mut differ = Command::new("bash");
-    differ.args(["-c", script, BINARY, &request.to_string()]).env("TMPDIR", disk.storage());
+    differ.args(["-c", script]).arg(server_binary()).arg(request.to_string()).env("TMPDIR", disk.storage());
 
     assert_contains(&stdout_of(differ.current_dir(&world.repository.checkout)), "No space left");
 }
@@ -346,7 +345,7 @@ fn it_is_empty_for_a_run_that_changed_nothing_or_has_no_files() {
 #[test]
 fn a_runs_last_log_lines_say_where_its_result_is_at_the_origin_that_the_client_used() {
     let (world, tunnel) = (World::for_trail().start(), Tunnel::plain());
-    tunnel.lead_to(world.server.address);
+    tunnel.forward_to(world.server.address);
     let through_tunnel = Job::new(&Client::of(&tunnel.origin(), &world.authority), &world.repository);
     world.agent.once("scripted", Turn::agree());
     let failed = world.failed_run();

@@ -1,12 +1,12 @@
 //! How long a run's processes live, and how a force-stop ends them.
 
-mod stubborn;
+mod hard_to_stop;
 
-use crate::support::graph::{sequence, step};
-use crate::support::run::Run;
-use crate::support::service::Service;
-use crate::support::wait::wait_until;
-use crate::support::{Gate, Turn, World, assert_contains, json, quoted};
+use testkit::graph::{sequence, step};
+use testkit::run::Run;
+use testkit::service::Service;
+use testkit::wait::wait_until;
+use testkit::{Gate, Turn, World, assert_contains, json, quoted};
 
 #[test]
 fn a_service_from_startup_lives_and_is_heard_until_the_run_ends() {
@@ -141,7 +141,7 @@ fn force_stop_ends_a_hook_and_nothing_follows_it() {
 #[test]
 fn force_stop_ends_a_checkout() {
     let (world, silence) = (World::start(), Service::silent());
-    world.git.hand_over_to(&silence);
+    world.git.forward_to(&silence);
     let run = world.job().start();
     let is_fetching = || world.server.descendants().iter().any(|process| process.command.contains("remote-http"));
     wait_until("the fetch", is_fetching);

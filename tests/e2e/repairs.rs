@@ -1,11 +1,11 @@
 //! What sends a change back to the agent: checks, conflicts, a moved base, feedback and the merge queue.
 
-use crate::support::forge::http::{FULL_PAGE, LOG_HOST};
-use crate::support::forge::model::{BOT, Ci, FIRST_PULL, ISSUE, Place, Pull, READER, STRANGER, WRITER};
-use crate::support::forge::project::{DESCRIPTION, Project, acceptance};
-use crate::support::forge::{Fault, Site, Step, on_both_forges};
-use crate::support::run::Run;
-use crate::support::{Gate, assert_contains, assert_lacks};
+use testkit::forge::http::{FULL_PAGE, LOG_HOST};
+use testkit::forge::model::{BOT, Ci, FIRST_PULL, ISSUE, Place, Pull, READER, STRANGER, WRITER};
+use testkit::forge::project::{DESCRIPTION, Project, acceptance};
+use testkit::forge::{Fault, Site, Step, on_both_forges};
+use testkit::run::Run;
+use testkit::{Gate, assert_contains, assert_lacks};
 
 on_both_forges![
     a_red_check_is_repaired_and_the_change_merged,
@@ -226,7 +226,7 @@ fn a_bots_thread_that_blocks_the_merge_reaches_the_agent() {
 fn an_author_whose_rights_are_unknown_is_neither_trusted_nor_passed_over(site: Site) {
     let project = Project::on(site);
     project.forge.model().comment(FIRST_PULL, Place::Conversation, WRITER, "Be polite");
-    project.forge.spoil(Step::CheckPermission, Fault::Refuse(403, "The token may not list members"));
+    project.forge.inject_fault(Step::CheckPermission, Fault::Refuse(403, "The token may not list members"));
 
     let run = project.change("--ship").wait().failed_with("delivery_failed");
 

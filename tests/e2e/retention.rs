@@ -6,12 +6,11 @@ use std::process::Command;
 
 use nix::sys::signal::Signal;
 
-use crate::support::machine::{files_containing, public_folder};
-use crate::support::process::Running;
-use crate::support::run::{Ended, Run};
-use crate::support::server::BINARY;
-use crate::support::wait::wait_until;
-use crate::support::{World, assert_contains, assert_lacks, json, write_noise};
+use testkit::machine::{files_containing, public_folder, server_binary};
+use testkit::process::Running;
+use testkit::run::{Ended, Run};
+use testkit::wait::wait_until;
+use testkit::{World, assert_contains, assert_lacks, json, write_noise};
 
 #[test]
 fn only_the_snapshots_of_chains_that_succeeded_expire() {
@@ -106,7 +105,7 @@ fn prune_can_remove_history_too_and_the_server_carries_on() {
     prune(&world, &["--state", "succeeded", "--history"]);
 
     for run in [&first, &second] {
-        assert_contains(&world.client.call(&["status", &run.id]).complaint(), "NOT_FOUND");
+        assert_contains(&world.client.call(&["status", &run.id]).error_output(), "NOT_FOUND");
         run.download("changes.patch").not_found();
     }
     assert_eq!(files_containing(&world.server.storage().join("patches"), "+three"), [""; 0]);
@@ -135,15 +134,15 @@ fn prune_works_for_an_ordinary_user_and_with_no_server() {
 fn prune_names_a_wrong_storage_or_flag() {
     let folder = public_folder();
     let missing = folder.path().join("mistyped");
-    let complaint = |flags: &[&str]| {
-        Running::start(Command::new(BINARY).arg("prune").arg("--storage").arg(&missing).args(flags))
+    let error_output = |flags: &[&str]| {
+        Running::start(Command::new(server_binary()).arg("prune").arg("--storage").arg(&missing).args(flags))
             .finish()
-            .complaint()
+            .error_output()
     };
 
-    assert_contains(&complaint(&[]), "mistyped");
-    assert_contains(&complaint(&["--state", "running"]), "--state");
-    assert_contains(&complaint(&["--older-than", "soon"]), "--older-than");
+    assert_contains(&error_output(&[]), "mistyped");
+    assert_contains(&error_output(&["--state", "running"]), "--state");
+    assert_contains(&error_output(&["--older-than", "soon"]), "--older-than");
     assert!(!missing.exists());
 }
 

@@ -2,11 +2,11 @@
 
 use nix::sys::signal::Signal;
 
-use crate::support::api::{DISCOVERY, SESSION};
-use crate::support::rpc::resume_request;
-use crate::support::trail::turn;
-use crate::support::wait::wait_until;
-use crate::support::{Gate, World, assert_contains, json};
+use testkit::api::{DISCOVERY, SESSION};
+use testkit::rpc::resume_request;
+use testkit::trail::turn;
+use testkit::wait::wait_until;
+use testkit::{Gate, World, assert_contains, json};
 
 #[test]
 fn sigterm_ends_agents_and_saves_every_workspace_before_the_server_exits() {
@@ -57,7 +57,7 @@ fn a_draining_server_serves_reads_takes_no_work_and_exits_once_its_runs_are_done
     assert_eq!(world.api().get(DISCOVERY).send().status, 200);
     assert_eq!(world.api().post(SESSION, json!({})).send().status, 200);
     assert_eq!([running.phase(), running.trail(), failed.trail()], ["running", "one two", "one two"]);
-    assert_contains(&world.trail().try_to_start().complaint(), "stopping");
+    assert_contains(&world.trail().try_to_start().error_output(), "stopping");
     let error = world.rpc().call("run/resume", resume_request(&failed.id, None)).unwrap_err();
     assert_contains(error["message"].as_str().unwrap(), "stopping");
     assert_eq!(world.client.list().len(), 3);

@@ -6,11 +6,11 @@ use std::thread;
 use nix::sys::signal::Signal;
 use uuid::Uuid;
 
-use crate::support::api::{DISCOVERY, SUBMIT};
-use crate::support::graph::{patched, record, sequence, step};
-use crate::support::job::OPENAI_KEY;
-use crate::support::machine::project_file;
-use crate::support::{Gate, Turn, Value, World, assert_contains, assert_lacks, json};
+use testkit::api::{DISCOVERY, SUBMIT};
+use testkit::graph::{patched, record, sequence, step};
+use testkit::job::OPENAI_KEY;
+use testkit::machine::project_file;
+use testkit::{Gate, Turn, Value, World, assert_contains, assert_lacks, json};
 
 #[test]
 fn discovery_advertises_only_the_extensions_that_work() {
@@ -81,7 +81,7 @@ fn the_official_client_can_repeat_a_submission() {
     let job = world.job().flag("--submission-key", "nightly-1");
 
     assert_eq!(job.run().succeeded().id, job.run().succeeded().id);
-    assert_contains(&job.flag("--title", "Another").try_to_start().complaint(), "request.conflict");
+    assert_contains(&job.flag("--title", "Another").try_to_start().error_output(), "request.conflict");
 }
 
 #[test]
@@ -168,7 +168,7 @@ fn a_submission_that_cannot_run_is_refused_and_the_cause_named() {
 fn the_official_client_shows_why_it_was_refused() {
     let world = World::start();
 
-    let complaint = world.job().runtime(json!({"provider": "openrouter"})).try_to_start().complaint();
+    let complaint = world.job().runtime(json!({"provider": "openrouter"})).try_to_start().error_output();
 
     assert_contains(&complaint, "run.rejected");
     assert_contains(&complaint, "openrouter");

@@ -5,9 +5,9 @@ use std::fs;
 use nix::sys::signal::Signal;
 
 use super::{assert_has_only_history, prune};
-use crate::support::trail::turn;
-use crate::support::wait::wait_until;
-use crate::support::{Turn, World, assert_contains};
+use testkit::trail::turn;
+use testkit::wait::wait_until;
+use testkit::{Turn, World, assert_contains};
 
 #[test]
 fn prune_leaves_a_chain_alone_until_every_attempt_has_a_whole_patch() {
@@ -49,7 +49,7 @@ fn files_that_give_no_patch_go_only_with_the_history() {
     let run = world.trail().run().succeeded();
 
     wait_until("expiry to pass it over", || world.server.log().contains("snapshots do not expire"));
-    assert_contains(&world.client.call(&["discard-workspace", &run.id]).complaint(), "no stored patch");
+    assert_contains(&world.client.call(&["discard-workspace", &run.id]).error_output(), "no stored patch");
     prune(&world, &["--state", "succeeded"]);
 
     assert_eq!(run.trail(), "one two three");

@@ -4,9 +4,9 @@ use std::fs;
 
 use nix::sys::signal::Signal;
 
-use crate::support::postgres::{Postgres, new_database, psql};
-use crate::support::server::{Launch, Server};
-use crate::support::{World, assert_contains};
+use testkit::postgres::{Postgres, new_database, psql};
+use testkit::server::{Launch, Server};
+use testkit::{World, assert_contains};
 
 fn on_sqlite(launch: Launch) -> Launch {
     launch.without_flag("--database")
@@ -27,8 +27,8 @@ fn assert_all_refuse(server: &Server, problem: &str) {
     for subcommand in ["serve", "serve --hosted"] {
         assert_contains(&server.refusal_of(|launch| launch.subcommand(subcommand)), problem);
     }
-    assert_contains(&server.maintain(&["user", "add", "eve", "--admin"]).complaint(), problem);
-    assert_contains(&server.maintain(&["key", "create", "--user", "eve"]).complaint(), problem);
+    assert_contains(&server.maintain(&["user", "add", "eve", "--admin"]).error_output(), problem);
+    assert_contains(&server.maintain(&["key", "create", "--user", "eve"]).error_output(), problem);
 }
 
 #[test]
@@ -63,7 +63,7 @@ fn an_emptied_or_missing_ledger_beside_a_runs_files_is_refused_and_left_as_it_is
     fs::remove_dir_all(storage.join("snapshots")).unwrap();
     assert_all_refuse(&world.server, "ledger.sqlite is empty");
     let unreachable = ["move-history", "--database", "postgres://127.0.0.1:1/none"];
-    assert_contains(&world.server.maintain(&unreachable).complaint(), "ledger.sqlite is empty");
+    assert_contains(&world.server.maintain(&unreachable).error_output(), "ledger.sqlite is empty");
 
     // After the kill, the run is only in the write-ahead log, which no refusal has touched.
     fs::rename(&kept, &ledger).unwrap();
@@ -95,22 +95,26 @@ fn a_teams_storage_does_not_open_up_when_its_ledger_is_lost() {
     assert_all_refuse(&server, "ledger.sqlite is missing");
 }
 
-#[test]
-fn an_emptied_or_a_new_postgresql_database_is_refused_too() {
-    let postgres = Postgres::start();
-    let mut world = World::for_trail().hosted().flag("--database", &postgres.url).start();
-    world.trail().run().succeeded();
-    world.server.stop(Signal::SIGTERM);
+mod postgres {
+    use super::*;
 
-    psql(&postgres.url, "TRUNCATE runs CASCADE");
-    assert_all_refuse(&world.server, "the ledger has no runs");
-    psql(&postgres.url, "TRUNCATE organization");
-    assert_all_refuse(&world.server, "the ledger has no team");
+    #[test]
+    fn an_emptied_or_a_new_postgresql_database_is_refused_too() {
+        let postgres = Postgres::start();
+        let mut world = World::for_trail().hosted().flag("--database", &postgres.url).start();
+        world.trail().run().succeeded();
+        world.server.stop(Signal::SIGTERM);
 
-    let mark = world.server.storage().join("ledger/postgres");
-    fs::remove_file(&mark).unwrap();
-    let new = new_database(&postgres.url);
-    assert_contains(&world.server.refusal_of(|launch| launch.flag("--database", new)), "the ledger has no team");
-    assert_contains(&world.server.refusal_of(on_sqlite), "ledger.sqlite is missing");
-    assert!(!mark.exists());
+        psql(&postgres.url, "TRUNCATE runs CASCADE");
+        assert_all_refuse(&world.server, "the ledger has no runs");
+        psql(&postgres.url, "TRUNCATE organization");
+        assert_all_refuse(&world.server, "the ledger has no team");
+
+        let mark = world.server.storage().join("ledger/postgres");
+        fs::remove_file(&mark).unwrap();
+        let new = new_database(&postgres.url);
+        assert_contains(&world.server.refusal_of(|launch| launch.flag("--database", new)), "the ledger has no team");
+        assert_contains(&world.server.refusal_of(on_sqlite), "ledger.sqlite is missing");
+        assert!(!mark.exists());
+    }
 }

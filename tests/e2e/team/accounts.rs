@@ -4,18 +4,19 @@ use std::process::Command;
 
 use nix::sys::signal::Signal;
 
-use crate::support::api::Api;
-use crate::support::machine::{files_containing, public_folder};
-use crate::support::process::stdout_of;
-use crate::support::server::{BINARY, Launch, Server};
-use crate::support::team::ADMIN;
-use crate::support::{World, assert_contains, assert_lacks, json};
+use testkit::api::Api;
+use testkit::machine::{files_containing, public_folder, server_binary};
+use testkit::process::stdout_of;
+use testkit::server::{Launch, Server};
+use testkit::team::ADMIN;
+use testkit::{World, assert_contains, assert_lacks, json};
 
 #[test]
 fn accounts_are_made_before_the_first_start_and_none_is_there_by_default() {
     let folder = public_folder();
     let storage = folder.path().join("storage");
-    let offline = |script: &str| stdout_of(Command::new("bash").args(["-ec", script, BINARY]).arg(&storage));
+    let offline =
+        |script: &str| stdout_of(Command::new("bash").args(["-ec", script]).arg(server_binary()).arg(&storage));
 
     let key = offline("$0 key create --storage $1 --user ' CI '");
     // As Notepad saves it.
@@ -45,14 +46,14 @@ fn a_change_of_an_account_takes_effect_while_the_server_runs() {
     assert!(sets_for_all());
     user(&["disable", "bob"]).succeeded();
     assert_contains(&bob.refusal_of("list"), "unauthorized");
-    assert_contains(&world.server.maintain(&["key", "create", "--user", "bob"]).complaint(), "bob is disabled");
+    assert_contains(&world.server.maintain(&["key", "create", "--user", "bob"]).error_output(), "bob is disabled");
     user(&["enable", "bob"]).succeeded();
     assert!(bob.list().is_empty());
 
-    assert_contains(&user(&["add", "bob"]).complaint(), "already");
-    assert_contains(&user(&["disable", "eve"]).complaint(), "no user named eve");
-    assert_contains(&user(&["add", "a b"]).complaint(), "letters, digits");
-    assert_contains(&user(&["add", "eve", "--password-stdin"]).complaint(), "12 to");
+    assert_contains(&user(&["add", "bob"]).error_output(), "already");
+    assert_contains(&user(&["disable", "eve"]).error_output(), "no user named eve");
+    assert_contains(&user(&["add", "a b"]).error_output(), "letters, digits");
+    assert_contains(&user(&["add", "eve", "--password-stdin"]).error_output(), "12 to");
 }
 
 #[test]

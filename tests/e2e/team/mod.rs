@@ -1,12 +1,10 @@
 //! `serve --hosted`.
 
 mod accounts;
+mod authentication;
 mod connections;
-mod doors;
 mod forge_credentials;
-mod format;
 mod keys;
-mod pages;
 mod profiles;
 mod rights;
 mod runs;

@@ -1,0 +1,14 @@
+//! The web interface, in a real browser.
+
+mod access;
+mod changes;
+mod list;
+mod log;
+mod profiles;
+mod run;
+mod storage_format;
+mod team;
+mod team_format;
+mod team_profiles;
+mod tour;
+mod waiting;
