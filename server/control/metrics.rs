@@ -8,18 +8,17 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 use zeroshot_protocol::event::{Event, Reason, RunResult, Stage};
 
-use crate::runs::supervisor::Services;
-use crate::store::{Ledger, Selection, StoredRun};
+use crate::storage::Storage;
+use crate::store::{Ledger, Phase, Selection, StoredRun};
 
 type By<M, const LABELS: usize = 1> = Family<[(&'static str, &'static str); LABELS], M, fn() -> M>;
 
-const PHASES: [&str; 8] = ["queue", "setup", "checkout", "restore", "context", "startup", "graph", "saving"];
+const PHASES: [&str; 9] = ["queue", "setup", "checkout", "restore", "context", "startup", "graph", "waiting", "saving"];
 const TOKEN_KINDS: [&str; 4] = ["input", "output", "cache_read", "cache_creation"];
 
 pub struct Metrics {
     registry: Registry,
     unfinished: By<Gauge>,
-    slots: Gauge,
     finished: By<Counter, 2>,
     phases: By<Histogram>,
     tokens: By<Counter>,
@@ -28,37 +27,52 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub fn new() -> Self {
-        let (unfinished, slots, finished, tokens, free_bytes, ledger_bytes) = Default::default();
-        // From a tenth of a second to seven hours.
-        let phases = By::new_with_constructor(|| Histogram::new(exponential_buckets(0.1, 4.0, 10)));
-        let registry = Registry::with_prefix("zeroshot");
-        let mut all = Self { registry, unfinished, slots, finished, phases, tokens, free_bytes, ledger_bytes };
-        all.registry.register("runs", "Runs that are queued or working", all.unfinished.clone());
-        all.registry.register("run_slots", "How many runs may work at once", all.slots.clone());
+    pub fn new(max_runs: u16) -> Self {
+        let mut all = Self {
+            registry: Registry::with_prefix("zeroshot"),
+            unfinished: By::default(),
+            finished: By::default(),
+            // From a tenth of a second to seven hours.
+            phases: By::new_with_constructor(|| Histogram::new(exponential_buckets(0.1, 4.0, 10))),
+            tokens: By::default(),
+            free_bytes: Gauge::default(),
+            ledger_bytes: Gauge::default(),
+        };
+        let slots: Gauge = Gauge::default();
+        slots.set(max_runs.into());
+        all.registry.register("runs", "Runs that are queued, working or waiting", all.unfinished.clone());
+        all.registry.register("run_slots", "How many runs may work at once", slots);
         all.registry.register("runs_finished", "Runs that have ended", all.finished.clone());
         all.registry.register("phase_duration_seconds", "How long the phases of those runs took", all.phases.clone());
         all.registry.register("tokens", "What those runs' agents reported", all.tokens.clone());
         all.registry.register("storage_free_bytes", "Room on the storage's file system", all.free_bytes.clone());
         all.registry.register("ledger_bytes", "The size of the history", all.ledger_bytes.clone());
 
-        // Prometheus sees no increase in a series that is born at one.
+        // Prometheus sees no increase in a series whose first value is one, so each starts at zero.
         let failures = Reason::ALL.map(Reason::word).into_iter().chain(["graph"]).map(|reason| ("failed", reason));
         for (outcome, reason) in failures.chain([("succeeded", "")]) {
-            drop(all.finished.get_or_create(&[("outcome", outcome), ("reason", reason)]));
+            all.finished.get_or_create_owned(&[("outcome", outcome), ("reason", reason)]);
         }
-        PHASES.into_iter().for_each(|phase| drop(all.phases.get_or_create(&[("phase", phase)])));
-        TOKEN_KINDS.into_iter().for_each(|kind| drop(all.tokens.get_or_create(&[("kind", kind)])));
+        for phase in PHASES {
+            all.phases.get_or_create_owned(&[("phase", phase)]);
+        }
+        for kind in TOKEN_KINDS {
+            all.tokens.get_or_create_owned(&[("kind", kind)]);
+        }
         all
     }
 
     pub async fn count(&self, run: &StoredRun, ledger: &Ledger) -> anyhow::Result<()> {
-        let (mut phase, mut began, mut milestones) =
-            ("queue", run.submitted_at, ledger.reader(run.number, Selection::Lifecycle));
-        while let Some(page) = milestones.next_page().await? {
-            for (next, at) in page.iter().filter_map(|stored| Some((phase_after(&stored.event)?, stored.recorded_at))) {
-                self.phases.get_or_create(&[("phase", phase)]).observe((at - began).max(0) as f64 / 1000.0);
-                (phase, began) = (next, at);
+        let mut phase = "queue";
+        let mut began = run.submitted_at;
+        let mut events = ledger.reader(run.number, Selection::Lifecycle);
+        while let Some(page) = events.next_page().await? {
+            for stored in page {
+                let Some(next) = phase_after(&stored.event).filter(|next| *next != phase) else { continue };
+                let seconds = (stored.recorded_at - began).max(0) as f64 / 1000.0;
+                self.phases.get_or_create(&[("phase", phase)]).observe(seconds);
+                phase = next;
+                began = stored.recorded_at;
             }
         }
         let usage = run.state.usage.unwrap_or_default();
@@ -67,7 +81,7 @@ impl Metrics {
             self.tokens.get_or_create(&[("kind", kind)]).inc_by(count.unwrap_or(0));
         }
         let (outcome, reason) = match &run.state.result {
-            // A graph's own reasons are its author's words, and so without number.
+            // A graph's own reasons share one label, since its author can make up any number of them.
             Some(RunResult::Failed(failure)) => (
                 "failed",
                 Reason::ALL.map(Reason::word).into_iter().find(|word| *word == failure.reason).unwrap_or("graph"),
@@ -78,13 +92,12 @@ impl Metrics {
         Ok(())
     }
 
-    pub async fn text(&self, ledger: &Ledger, services: &Services) -> anyhow::Result<String> {
-        let (queued, working) = ledger.count_unfinished().await?;
-        for (state, count) in [("queued", queued), ("working", working)] {
+    pub async fn text(&self, ledger: &Ledger, storage: &Storage) -> anyhow::Result<String> {
+        for (state, phase) in [("queued", Phase::Queued), ("working", Phase::Active), ("waiting", Phase::Waiting)] {
+            let count = ledger.count_in_phase(phase).await?;
             self.unfinished.get_or_create(&[("state", state)]).set(count);
         }
-        self.slots.set(services.max_runs.into());
-        self.free_bytes.set(services.storage.free_bytes().await.try_into().unwrap_or(i64::MAX));
+        self.free_bytes.set(storage.free_bytes().await.try_into().unwrap_or(i64::MAX));
         self.ledger_bytes.set(ledger.bytes().await?);
         let mut text = String::new();
         encode(&mut text, &self.registry)?;
@@ -99,7 +112,8 @@ fn phase_after(event: &Event) -> Option<&'static str> {
         Event::StageStarted(Stage::Restore) => "restore",
         Event::StageStarted(Stage::Context) => "context",
         Event::StageStarted(Stage::Startup) => "startup",
-        Event::GraphStarted => "graph",
+        Event::GraphStarted | Event::Woken => "graph",
+        Event::Waiting(_) => "waiting",
         Event::Ending(_) => "saving",
         Event::Finished(_) => "",
         _ => return None,

@@ -119,7 +119,7 @@ pub fn serve_metrics(listener: TcpListener, runs: Arc<Runs>) -> anyhow::Result<i
 }
 
 async fn metrics(State(runs): State<Arc<Runs>>) -> Result<impl IntoResponse, ApiError> {
-    let text = runs.metrics.text(&runs.ledger, &runs.services).await?;
+    let text = runs.metrics.text(&runs.ledger, &runs.services.storage).await?;
     Ok(([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text))
 }
 

@@ -1,9 +1,9 @@
 //! A run that waits for its forge.
 
-use zeroshot_test_kit::forge::Site;
-use zeroshot_test_kit::forge::model::FIRST_PULL;
-use zeroshot_test_kit::forge::project::Project;
-use zeroshot_test_kit::{assert_contains, json};
+use testkit::forge::Site;
+use testkit::forge::model::FIRST_PULL;
+use testkit::forge::project::Project;
+use testkit::{assert_contains, json};
 
 #[test]
 fn a_run_that_awaits_approval_is_shown_as_waiting_until_it_is_merged() {
@@ -19,7 +19,7 @@ fn a_run_that_awaits_approval_is_shown_as_waiting_until_it_is_merged() {
     assert_eq!(links_in("#waiting"), pull_request);
     assert_contains(&browser.text(".wide .node.waiting title"), "waiting for");
     assert_contains(&browser.text(".timeline .badge.waiting"), "approv");
-    browser.look_over("waiting");
+    browser.check_layout("waiting");
 
     browser.open("/ui/").wait_for("#runs .state", "approv");
     assert_eq!(browser.texts("#runs .badge.waiting"), ["Waiting"]);

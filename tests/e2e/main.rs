@@ -53,3 +53,4 @@ mod storage_format;
 mod submission;
 mod successors;
 mod team;
+mod waiting;

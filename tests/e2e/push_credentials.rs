@@ -33,7 +33,7 @@ fn nothing_planted_gets_the_key_the_push_or_root_over_ssh() {
     let elsewhere = GitHost::start(&pushing.world.authority, LOOPBACK);
     let url = sshd.url_of(&pushing.world.repository);
     sshd.allow_pushes_to(&pushing.world.repository);
-    let script = plant(&traps, &url, &elsewhere, &Proxy::mapping(&[]));
+    let script = plant(&traps, &url, &elsewhere, &Proxy::mapping(LOOPBACK, &[]));
     let job = pushing.job_without_login(&[&script]).flag("--repository", &url);
     let job = job.flag("--source-connection", "git").secret("GIT_SSH_PRIVATE_KEY", &sshd.user_key);
 
@@ -81,7 +81,7 @@ fn a_service_that_watches_the_servers_processes_never_sees_the_password() {
 }
 
 fn check_planting(world: Builder, traps: Notes) {
-    let (pushing, proxy) = (Pushing::of(world), Proxy::mapping(&[]));
+    let (pushing, proxy) = (Pushing::of(world), Proxy::mapping(LOOPBACK, &[]));
     let world = &pushing.world;
     let elsewhere = GitHost::start(&world.authority, LOOPBACK);
     let script = plant(&traps, &world.repository.url, &elsewhere, &proxy)

@@ -57,7 +57,7 @@ fn feedback_costs_a_round_until_it_has_been_handled(site: Site) {
     wait_until("the unfinished repair to begin again", || project.repairs().len() == 2);
     project.forge.wait_for_pull("the repair", |pull| pull.head != first_head);
     project.waiting(&run);
-    let run = kill_and_resume(&mut project, &run);
+    let run = project.resume(&run.force_stop().failed_with("force_stopped"));
     project.forge.model().pull_mut(FIRST_PULL).is_approved = true;
 
     project.assert_merged(&run);

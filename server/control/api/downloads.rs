@@ -13,7 +13,7 @@ use crate::team::Caller;
 use crate::web::{ApiError, AppState, attachment, only_param};
 
 pub async fn patch(State(app): State<Arc<AppState>>, Path(run): Path<String>) -> Result<Response, ApiError> {
-    let body = match app.runs.patch(&run).await? {
+    let body = match app.runs.workspaces().patch(app.runs.find(&run).await?).await? {
         Some(file) => Body::from_stream(ReaderStream::with_capacity(file, 128 << 10)),
         None => Body::empty(),
     };
@@ -27,7 +27,8 @@ pub async fn workspace(
     RawQuery(query): RawQuery,
 ) -> Result<Response, ApiError> {
     let checkpoint = only_param(query, "checkpoint").map_err(ApiError::invalid)?;
-    caller.check_workspace_download(&app.runs.find(&run).await?.attempt)?;
-    let archive = app.runs.archive(&run, checkpoint.as_deref(), ArchiveFormat::TarGz).await?;
+    let run = app.runs.find(&run).await?;
+    caller.check_workspace_download(&run.attempt)?;
+    let archive = app.runs.workspaces().archive(run, checkpoint.as_deref(), ArchiveFormat::TarGz).await?;
     Ok(attachment("workspace.tar.gz", "application/gzip", Body::from_stream(archive)))
 }

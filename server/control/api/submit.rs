@@ -6,9 +6,10 @@ use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
 use serde_json::{Value, json};
-use zeroshot_protocol::dialect::Dialect;
-use zeroshot_protocol::ids::RunId;
+use zeroshot_graph::Edition;
+use zeroshot_protocol::submission::RunRequest;
 
+use crate::runs::{NewRun, off_runtime};
 use crate::web::{ApiError, AppState, RequestContext, text_of};
 
 pub async fn submit(
@@ -16,11 +17,20 @@ pub async fn submit(
     context: RequestContext,
     body: Body,
 ) -> Result<Json<Value>, ApiError> {
-    let (RequestContext { origin, caller, dialect }, text) = (context, text_of(body).await?);
-    receipt(&app, dialect, app.runs.submit(caller, text, origin.to_string(), dialect.edition()).await?).await
+    let edition = context.dialect.edition();
+    submit_text(&app, context, text_of(body).await?, edition).await
 }
 
-pub async fn receipt(app: &AppState, dialect: Dialect, run: RunId) -> Result<Json<Value>, ApiError> {
+/// `body` is a request in the client's format, whose graph follows the rules of `edition`.
+pub async fn submit_text(
+    app: &AppState,
+    context: RequestContext,
+    body: String,
+    edition: Edition,
+) -> Result<Json<Value>, ApiError> {
+    let RequestContext { origin, caller, dialect } = context;
+    let request = off_runtime(move || RunRequest::parse(&body, edition)).await?;
+    let run = app.runs.submit(NewRun { request, caller, origin: origin.to_string() }).await?;
     let mut receipt = json!({"runId": run});
     if dialect.has_parts() {
         receipt["currentPartId"] = json!(app.runs.last_attempt(run).await?.attempt.id());

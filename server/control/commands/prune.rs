@@ -10,9 +10,9 @@ use zeroshot_protocol::ids::RunId;
 
 use crate::config::{FinalState, Prune};
 use crate::readable;
-use crate::runs::{Enough, attempt_without_patch, discard, forget};
 use crate::storage::{Storage, bytes_in, entries};
 use crate::store::{Ledger, Role, StoredRun, now};
+use crate::workspaces::{RequiredPatch, attempt_without_patch, delete_history, delete_snapshots};
 
 struct DiskUse {
     /// Layers, and a workspace that is live or was not saved.
@@ -36,7 +36,7 @@ pub async fn prune(options: Prune) -> anyhow::Result<()> {
     let mut out = std::io::stdout();
     if !options.history {
         for chain in Vec::from_iter(selected.keys().copied()) {
-            if let Some(id) = attempt_without_patch(&ledger, &storage, chain, Enough::Whole).await? {
+            if let Some(id) = attempt_without_patch(&ledger, &storage, chain, RequiredPatch::Whole).await? {
                 selected.remove(&chain);
                 writeln!(
                     out,
@@ -84,10 +84,10 @@ pub async fn prune(options: Prune) -> anyhow::Result<()> {
         writeln!(out, "Would remove the {what} of {runs}: {}.", readable::size(total))?;
     } else {
         for (chain, last) in selected {
-            if !discard(&ledger, &storage, last).await? && !last.is_discarded {
+            if !delete_snapshots(&ledger, &storage, last).await? && !last.is_discarded {
                 writeln!(out, "Run {} has just been resumed or discarded, and is left alone.", last.attempt.id())?;
             } else if options.history {
-                forget(&ledger, &storage, chain).await?;
+                delete_history(&ledger, &storage, chain).await?;
             }
         }
         if options.history {

@@ -9,9 +9,7 @@ use anyhow::{Context, ensure};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::Semaphore;
 use tokio::time::timeout;
-use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::{info, warn};
 use tracing_subscriber::filter::{LevelFilter, Targets};
@@ -21,9 +19,7 @@ use zeroshot_protocol::link::Settings;
 
 use crate::config::{LogFormat, PlacementKind, SYSTEM_PATH, Serve};
 use crate::placement::{Containers, Isolation, Placement, Pods, Processes, check_marker, confinement};
-use crate::runs::Runs;
-use crate::runs::ports::Ports;
-use crate::runs::supervisor::{Budgets, Ramp, Services};
+use crate::runs::{Budgets, Limits, Runs, Services};
 use crate::storage::{Storage, StorageLock};
 use crate::store::{Ledger, Role, now};
 use crate::team::{Team, TrustLevel};
@@ -51,8 +47,8 @@ pub fn serve(options: Serve) -> anyhow::Result<()> {
     setrlimit(Resource::RLIMIT_NOFILE, allowed.max(possible.min(65_536)), possible)?;
 
     let is_root = nix::unistd::geteuid().is_root();
-    let claim = StorageLock::take(options.storage.path.as_deref(), is_root)?;
-    let storage = &claim.storage;
+    let lock = StorageLock::take(options.storage.path.as_deref(), is_root)?;
+    let storage = &lock.storage;
     ensure!(
         options.placement != PlacementKind::Process || !options.containers.are_given(),
         "--run-image and --sizes need --placement docker or kubernetes"
@@ -103,7 +99,8 @@ pub fn serve(options: Serve) -> anyhow::Result<()> {
 }
 
 async fn run(options: Serve, storage: &Storage, settings: Settings, is_root: bool) -> anyhow::Result<()> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     let mut next_signal = async || {
         tokio::select! {
             _ = terminate.recv() => {}
@@ -114,7 +111,9 @@ async fn run(options: Serve, storage: &Storage, settings: Settings, is_root: boo
     let listener = TcpListener::bind(options.listen)
         .await
         .with_context(|| format!("cannot listen on {} (--listen)", options.listen))?;
-    let (address, is_hosted, network) = (listener.local_addr()?, options.team.hosted, settings.network.clone());
+    let address = listener.local_addr()?;
+    let is_hosted = options.team.hosted;
+    let network = settings.network.clone();
     let runs = tokio::select! {
         opened = open(&options, address, storage, settings, is_root) => Arc::new(opened?),
         () = next_signal() => {
@@ -127,8 +126,8 @@ async fn run(options: Serve, storage: &Storage, settings: Settings, is_root: boo
         let listener = listener.with_context(|| format!("cannot listen on {address} (--metrics-listen)"))?;
         tokio::spawn(router::serve_metrics(listener, runs.clone())?);
     }
-    runs.start_retention(options.keep_succeeded).await?;
-    runs.take_over().await?;
+    runs.workspaces().start_retention(options.keep_succeeded).await?;
+    runs.start_scheduler().await?;
 
     if runs.services.placement.isolation() == Isolation::None {
         warn!("hooks and agents can reach this user's files, the storage, the API and each other (--unconfined)");
@@ -157,11 +156,16 @@ async fn run(options: Serve, storage: &Storage, settings: Settings, is_root: boo
     };
     // It serves to the last moment: a following client rides through a refused connection, but not through a 503.
     tokio::spawn(router::serve(listener, app)?);
-    let (version, storage) = (env!("CARGO_PKG_VERSION"), storage.path().display());
-    let (placement, database) =
-        (options.placement.word(), if options.storage.database.is_some() { "postgres" } else { "sqlite" });
-    let max_runs = runs.services.max_runs;
-    info!(%address, version, %storage, database, placement, max_runs, hosted = is_hosted, "listening");
+    info!(
+        %address,
+        version = env!("CARGO_PKG_VERSION"),
+        storage = %storage.path().display(),
+        database = if options.storage.database.is_some() { "postgres" } else { "sqlite" },
+        placement = options.placement.word(),
+        max_runs = runs.services.max_runs,
+        hosted = is_hosted,
+        "listening"
+    );
     next_signal().await;
 
     if !options.drain.is_zero() {
@@ -196,14 +200,16 @@ async fn open(
     let server = check_marker(options.placement, storage, &ledger).await?;
     let own_path = if settings.path.is_empty() { SYSTEM_PATH } else { &settings.path }.to_owned();
     let for_mirrors = Settings { path: own_path, docker_host: None, confinement: None, ..settings.clone() };
-    // A mirror is fetched from this machine, whose network such a team's members are not meant to have.
+    // A mirror is fetched from this machine's network, which a team that has containers keeps from its members.
     let days = if is_hosted && options.placement != PlacementKind::Process { 0 } else { 14 };
     let keep_mirrors = options.keep_mirrors.unwrap_or(Duration::from_hours(24 * days));
     let mirrors = Mirrors::open(for_mirrors, storage.clone(), is_root, keep_mirrors)?;
-    let webhook = options.webhook_url.clone().zip(options.webhook_secret_file.as_deref());
-    let webhook =
-        webhook.map(|(url, secret)| Webhook::new(url, secret, &settings.network, ledger.clone())).transpose()?;
-    let (containers, pods) = (options.containers.clone(), options.pods.clone());
+    let webhook = match (&options.webhook_url, &options.webhook_secret_file) {
+        (Some(url), Some(secret)) => Some(Webhook::new(url.clone(), secret, &settings.network, ledger.clone())?),
+        _ => None,
+    };
+    let network = settings.network.clone();
+    let containers = options.containers.clone();
     let placement: Arc<dyn Placement> = match options.placement {
         PlacementKind::Process => Arc::new(Processes::new(settings, storage.clone(), is_root)?),
         PlacementKind::Docker => {
@@ -215,26 +221,17 @@ async fn open(
                 is_hosted || address.ip().is_loopback(),
                 "runs could reach an API that needs no credential at {address}. Give --hosted, or --listen on loopback"
             );
-            Arc::new(Pods::open(pods, containers, server, settings, storage.clone()).await?)
+            Arc::new(Pods::open(options.pods.clone(), containers, server, settings, storage.clone()).await?)
         }
     };
-    let isolation = placement.isolation();
-    let reach = TrustLevel::of(isolation, options.run_docker_host.as_deref());
-    let team = if is_hosted { Some(Team::open(ledger.clone(), storage, &options.team, reach).await?) } else { None };
+    let trust = TrustLevel::of(placement.isolation(), options.run_docker_host.as_deref());
+    let team = if is_hosted { Some(Team::open(ledger.clone(), storage, &options.team, trust).await?) } else { None };
     let fitting = placement.runs_that_fit().map_or(USUAL_MAX_RUNS, |runs| runs.min(USUAL_MAX_RUNS));
-    let max_runs = options.max_runs.unwrap_or(fitting);
-    let services = Services {
-        storage: storage.clone(),
-        team,
-        placement,
-        mirrors,
+    let limits = Limits {
         budgets: Budgets { hook: options.hook_timeout, preparation: options.preparation_timeout },
-        max_runs,
+        max_runs: options.max_runs.unwrap_or(fitting),
         min_free_bytes: u64::from(options.min_free_mib) << 20,
-        ramp: Ramp::new(),
-        setup_turn: (isolation != Isolation::Container).then(|| Arc::new(Semaphore::new(1))),
-        ports: (isolation != Isolation::Container).then(Ports::default),
-        closing: CancellationToken::new(),
     };
+    let services = Services::new(ledger.clone(), storage.clone(), team, placement, mirrors, network, limits);
     Ok(Runs::new(ledger, services, webhook))
 }

@@ -16,9 +16,10 @@ use tokio_util::codec::{FramedRead, LinesCodec, LinesCodecError};
 use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, warn};
 use uuid::Uuid;
-use zeroshot_protocol::link::{Command, Handshake, Report, RequestError, MirrorPack, WorkerRequest};
+use zeroshot_protocol::link::{Command, Handshake, MirrorPack, Report, RequestError, WorkerRequest};
 use zeroshot_worker::host::Stream;
 
+const COMMAND_BACKLOG: usize = 16;
 /// When this many reports wait for the ledger, the worker waits too.
 const REPORT_BACKLOG: usize = 32;
 /// Room for the largest answer, with every character escaped.
@@ -31,6 +32,8 @@ pub struct Link {
     pub seed: Arc<OnceLock<MirrorPack>>,
     /// Cancelled when the worker says that its pod has been asked to end.
     pub leaving: CancellationToken,
+    /// Whether the worker has said that all of the run's processes are gone.
+    pub has_stopped: bool,
     reports: mpsc::Receiver<(u64, Report)>,
     acknowledged: watch::Sender<u64>,
     stop: CancellationToken,
@@ -38,26 +41,31 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn open(socket: Stream, opening: &Handshake, stop: CancellationToken) -> anyhow::Result<Self> {
+    pub fn open(socket: Stream, handshake: &Handshake, stop: CancellationToken) -> anyhow::Result<Self> {
         let (up, mut down) = tokio::io::split(socket);
-        let ((commands, outgoing), (incoming, reports)) = (mpsc::channel(16), mpsc::channel(REPORT_BACKLOG));
-        let requester = Requester { commands, waiting: Arc::default(), worker_gone: CancellationToken::new() };
+        let (commands, outgoing) = mpsc::channel(COMMAND_BACKLOG);
+        let (incoming, reports) = mpsc::channel(REPORT_BACKLOG);
+        let requester = Requester { commands, pending: Arc::default(), worker_gone: CancellationToken::new() };
         let link = Self {
             requester,
             seed: Arc::default(),
             leaving: CancellationToken::new(),
+            has_stopped: false,
             reports,
             acknowledged: watch::Sender::new(0),
             stop,
             close: CancellationToken::new(),
         };
-        let (opening, acknowledged) = (serde_json::to_string(opening)?, link.acknowledged.subscribe());
-        let (stop, close) = (link.stop.clone(), link.close.clone());
+        let handshake = serde_json::to_string(handshake)?;
+        let acknowledged = link.acknowledged.subscribe();
+        let stop = link.stop.clone();
+        let close = link.close.clone();
         tokio::spawn(async move {
-            close.run_until_cancelled(send_commands(opening, outgoing, acknowledged, stop, &mut down)).await;
+            close.run_until_cancelled(send_commands(handshake, outgoing, acknowledged, stop, &mut down)).await;
             down.shutdown().await
         });
-        let (answered, leaving) = (link.requester.clone(), link.leaving.clone());
+        let answered = link.requester.clone();
+        let leaving = link.leaving.clone();
         let receiving = async move {
             if let Err(error) = receive_reports(up, &incoming, &answered, &leaving).await {
                 warn!("the link to the worker broke: {error:#}");
@@ -82,7 +90,7 @@ impl Link {
         self.acknowledged.send_if_modified(|last| std::mem::replace(last, number) != number);
     }
 
-    /// If the worker has gone, the end of its reports tells.
+    /// A worker that has gone is noticed by the end of its reports, not here.
     pub async fn send(&self, commands: Vec<Command>) {
         for command in commands {
             let _ = self.requester.commands.send(command).await;
@@ -98,17 +106,17 @@ impl Link {
         !self.reports.is_empty()
     }
 
-    /// For a worker that serves no run: its log goes nowhere.
+    /// Sends a request and waits for its answer. This is for a helper, whose log goes nowhere.
     pub async fn call(&mut self, request: WorkerRequest) -> anyhow::Result<String> {
         let requester = self.requester.clone();
         tokio::select! {
             Some(outcome) = requester.ask(request) => Ok(outcome?),
-            Err(error) = self.next_beyond_the_log() => Err(error),
+            Err(error) = self.next_after_logs() => Err(error),
             else => bail!("the worker gave no answer"),
         }
     }
 
-    pub async fn next_beyond_the_log(&mut self) -> anyhow::Result<Report> {
+    pub async fn next_after_logs(&mut self) -> anyhow::Result<Report> {
         loop {
             let (number, report) = self.next_report().await.context("the worker ended unexpectedly")?;
             self.acknowledge(number);
@@ -120,7 +128,7 @@ impl Link {
         }
     }
 
-    /// With its number. Nothing, once the worker has gone. Safe to cancel.
+    /// The next report, with its number. `None` once the worker has gone. Safe to cancel.
     pub async fn next_report(&mut self) -> Option<(u64, Report)> {
         self.reports.recv().await
     }
@@ -133,22 +141,23 @@ impl Drop for Link {
 }
 
 type RequestOutcome = Result<String, RequestError>;
-type Waiting = HashMap<u64, (WorkerRequest, oneshot::Sender<RequestOutcome>)>;
+type Pending = HashMap<u64, (WorkerRequest, oneshot::Sender<RequestOutcome>)>;
 
-/// Lets anyone ask a worker for a chore. The answer comes only while someone takes the worker's other reports.
+/// Lets anyone send a worker a request. The answer comes only while someone takes the worker's other reports.
 #[derive(Clone)]
 pub struct Requester {
     commands: mpsc::Sender<Command>,
-    waiting: Arc<Mutex<Waiting>>,
+    pending: Arc<Mutex<Pending>>,
     worker_gone: CancellationToken,
 }
 
 impl Requester {
-    /// Nothing, if the worker has gone.
+    /// `None` if the worker has gone.
     pub async fn ask(&self, request: WorkerRequest) -> Option<RequestOutcome> {
-        // Not counted, since the worker may still be at one that an earlier server asked for.
-        let (number, (answer, outcome)) = (Uuid::new_v4().as_u64_pair().1, oneshot::channel());
-        self.waiting().insert(number, (request.clone(), answer));
+        // The number is random, since the worker may still be busy with a request from an earlier server.
+        let number = Uuid::new_v4().as_u64_pair().1;
+        let (answer, outcome) = oneshot::channel();
+        self.pending().insert(number, (request.clone(), answer));
         self.commands.send(Command::Request { number, request }).await.ok()?;
         tokio::select! {
             biased;
@@ -158,22 +167,22 @@ impl Requester {
     }
 
     pub fn awaited(&self, number: u64) -> Option<WorkerRequest> {
-        self.waiting().get(&number).map(|(request, _)| request.clone())
+        self.pending().get(&number).map(|(request, _)| request.clone())
     }
 
-    fn waiting(&self) -> MutexGuard<'_, Waiting> {
-        self.waiting.lock().unwrap_or_else(PoisonError::into_inner)
+    fn pending(&self) -> MutexGuard<'_, Pending> {
+        self.pending.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 async fn send_commands(
-    opening: String,
+    handshake: String,
     mut commands: mpsc::Receiver<Command>,
     mut acknowledged: watch::Receiver<u64>,
     stop: CancellationToken,
     socket: &mut WriteHalf<Stream>,
 ) -> anyhow::Result<()> {
-    socket.write_all((opening + "\n").as_bytes()).await?;
+    socket.write_all((handshake + "\n").as_bytes()).await?;
     let mut has_stopped = false;
     loop {
         let command = tokio::select! {
@@ -202,11 +211,16 @@ async fn receive_reports(
         }
         match serde_json::from_str(&line?)? {
             (_, Report::Response { number, outcome }) => {
-                drop(requester.waiting().remove(&number).map(|(_, asker)| asker.send(outcome)));
+                if let Some((_, asker)) = requester.pending().remove(&number) {
+                    // The asker may have stopped waiting.
+                    let _ = asker.send(outcome);
+                }
             }
             (_, Report::Leaving) => leaving.cancel(),
             // Once the link is dropped, the worker's last reports are read only so that it can exit.
-            report => drop(reports.send(report).await),
+            report => {
+                let _ = reports.send(report).await;
+            }
         }
     }
     Ok(())

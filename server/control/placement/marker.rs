@@ -11,7 +11,7 @@ use uuid::Uuid;
 use super::common::SERVER_LABEL;
 use crate::config::PlacementKind;
 use crate::storage::{Storage, fill_private};
-use crate::store::{Ledger, StoredRun};
+use crate::store::{Ledger, Phase, StoredRun};
 
 /// Returns the ID by which this storage's containers are known.
 ///
@@ -42,7 +42,7 @@ pub async fn check_marker(wanted: PlacementKind, storage: &Storage, ledger: &Led
         return Ok(id.to_owned());
     }
     let needs_previous = |run: &StoredRun| {
-        let is_running = run.finished_at.is_none() && run.started_at.is_some();
+        let is_running = Phase::of(&run.state) == Phase::Active;
         let folder = storage.run_folder(run.attempt.chain);
         if previous == PlacementKind::Process.word() {
             (is_running && folder.path().exists()) || (run.state.has_unsaved_work() && folder.workspace().exists())

@@ -5,10 +5,10 @@ use std::collections::BTreeSet;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
-use zeroshot_graph::{Diagram, Edition, Graph, Name, Role, RuntimePlan};
 use zeroshot_agents::connections_in;
-use zeroshot_protocol::submission::check_name_count;
+use zeroshot_graph::{Diagram, Edition, Graph, Name, Role, RuntimePlan};
 use zeroshot_protocol::json;
+use zeroshot_protocol::submission::check_name_count;
 
 use crate::readable::indented;
 

@@ -2,8 +2,11 @@
 
 mod draft;
 
+use std::collections::BTreeMap;
+
 use anyhow::Context;
 use serde_json::Value;
+use serde_json::value::{RawValue, to_raw_value};
 
 pub use self::draft::{Draft, Findings};
 use crate::error::ServiceError;
@@ -103,4 +106,14 @@ fn validate(draft: Draft, is_hosted: bool) -> Result<Draft, ServiceError> {
         )));
     }
     Ok(draft)
+}
+
+/// Adds the profile's graph and plan to a submission's other `fields`. Each part stays as it was written.
+pub fn submission_of(
+    profile: Profile,
+    mut fields: BTreeMap<String, Box<RawValue>>,
+) -> serde_json::Result<Box<RawValue>> {
+    fields.insert("graph".to_owned(), RawValue::from_string(profile.graph)?);
+    fields.insert("runtime".to_owned(), RawValue::from_string(profile.runtime)?);
+    to_raw_value(&fields)
 }

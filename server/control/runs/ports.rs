@@ -52,7 +52,8 @@ enum Phase {
 }
 
 impl Entry {
-    /// If each of the two names a port that the other does not, the submitter has chosen them to differ.
+    /// Whether this run could need the neighbour's `port`. If each run names a port that the other does not, the
+    /// submitter has chosen them to differ.
     fn could_need(&self, neighbour: &Entry, port: u16) -> bool {
         let has_its_own = self.named_ports.difference(&neighbour.named_ports).any(|own| *own >= FIRST_USER_PORT);
         let is_avoided = has_its_own && neighbour.named_ports.contains(&port);
@@ -97,12 +98,13 @@ impl Ports {
 
 /// What a startup waits for, in words.
 pub enum Wait {
-    /// At most for another startup.
+    /// It lasts no longer than another run's startup.
     Short(String),
+    /// It may last as long as another run does.
     Long(String),
 }
 
-/// A run's place among its neighbours, until it is dropped.
+/// A run's entry in [`Ports`], which is removed when this is dropped.
 pub struct Registration {
     ports: Ports,
     id: RunId,
@@ -166,7 +168,8 @@ impl Registration {
         }
         for entry in entries.iter_mut() {
             if entry.id == self.id {
-                (entry.phase, entry.overlapped) = (Phase::Starting, starting.clone());
+                entry.phase = Phase::Starting;
+                entry.overlapped = starting.clone();
                 entry.ports_after_startup.clear();
                 entry.ended.clear();
             } else if starting.contains(&entry.id) {
@@ -196,7 +199,10 @@ impl Registration {
                 let mut ports = neighbour.ports().await;
                 ports.extend(&neighbour.ports_after_startup);
                 if let Some(port) = ports.iter().find(|port| own.could_need(neighbour, **port)) {
-                    self.change(|own| (own.phase, own.is_exclusive) = (Phase::Waiting, true));
+                    self.change(|own| {
+                        own.phase = Phase::Waiting;
+                        own.is_exclusive = true;
+                    });
                     return Err(format!("Run {} of the same project took port {port} meanwhile", neighbour.id));
                 }
                 let may_race = neighbour.phase == Phase::Starting && own.may_still_listen(neighbour);

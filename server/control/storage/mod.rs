@@ -92,6 +92,16 @@ impl Storage {
         self.0.join("secret.key")
     }
 
+    /// It holds the sealed secrets of unfinished runs. A backup leaves it out.
+    pub fn run_secrets(&self) -> PathBuf {
+        self.0.join("run-secrets")
+    }
+
+    /// A direct target seals them with this key. A team uses its own.
+    pub fn run_secrets_key(&self) -> PathBuf {
+        self.0.join("run-secrets.key")
+    }
+
     pub fn placement_mark(&self) -> PathBuf {
         self.0.join("placement")
     }

@@ -8,11 +8,12 @@ use sqlx::{AnyConnection, AssertSqlSafe, Column, Connection, Executor, Row};
 use super::database::{Database, Engine};
 
 /// Each comes after those that it refers to. `run_words` fills itself.
-pub const TABLES: [&str; 13] = [
+pub const TABLES: [&str; 14] = [
     "runs",
     "submissions",
     "events",
     "runtimes",
+    "inbox",
     "posts",
     "profiles",
     "organization",
@@ -28,7 +29,8 @@ const GENERATED_COLUMN: &str = "standing";
 
 /// Returns the number of rows.
 pub async fn all(from: &Database, to: &Database) -> anyhow::Result<u64> {
-    let (mut source, mut target) = (from.connect_migrated().await?, to.connect_migrated().await?);
+    let mut source = from.connect_migrated().await?;
+    let mut target = to.connect_migrated().await?;
     source.execute(from.engine.pick("BEGIN", "BEGIN ISOLATION LEVEL REPEATABLE READ")).await?;
     target.execute("BEGIN").await?;
     ensure!(!is_in_use(&mut target).await?, "it is not empty; give a new database");
@@ -41,10 +43,11 @@ pub async fn all(from: &Database, to: &Database) -> anyhow::Result<u64> {
         }
     }
     if to.engine == Engine::Postgres {
-        let go_on = "SELECT setval(pg_get_serial_sequence('runs', 'number'), MAX(number)) FROM runs;
+        let continue_numbering = "SELECT setval(pg_get_serial_sequence('runs', 'number'), MAX(number)) FROM runs;
+                     SELECT setval(pg_get_serial_sequence('inbox', 'number'), MAX(number)) FROM inbox;
                      SELECT setval(pg_get_serial_sequence('audit', 'number'), MAX(number)) FROM audit;
                      ANALYZE runs, run_words, events";
-        target.execute(go_on).await?;
+        target.execute(continue_numbering).await?;
     }
     target.execute("COMMIT").await?;
     target.close().await?;

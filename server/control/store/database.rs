@@ -19,9 +19,12 @@ const SQLITE_MIGRATIONS: &[(i64, &str, &str)] = &[
     (4, "team", include_str!("../../../migrations/sqlite/0004_team.sql")),
     (5, "clients", include_str!("../../../migrations/sqlite/0005_clients.sql")),
     (6, "scale", include_str!("../../../migrations/sqlite/0006_scale.sql")),
+    (7, "waiting", include_str!("../../../migrations/sqlite/0007_waiting.sql")),
 ];
-const POSTGRES_MIGRATIONS: &[(i64, &str, &str)] =
-    &[(6, "ledger", include_str!("../../../migrations/postgres/0006_ledger.sql"))];
+const POSTGRES_MIGRATIONS: &[(i64, &str, &str)] = &[
+    (6, "ledger", include_str!("../../../migrations/postgres/0006_ledger.sql")),
+    (7, "waiting", include_str!("../../../migrations/postgres/0007_waiting.sql")),
+];
 
 const SQLITE_SETTINGS: &str =
     "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 16777216";

@@ -1,10 +1,12 @@
 //! Reads a run's events, a few at a time.
 
-use zeroshot_graph::Outcome;
-use zeroshot_protocol::event::{Checkpoint, DeliveryState, Event};
+use std::collections::HashMap;
+
+use zeroshot_protocol::event::{Checkpoint, DeliveryState, Event, PriorOutcome};
 use zeroshot_protocol::ids::{Cursor, RunId};
 
 use super::{Ledger, RunNumber, StoredRun};
+use crate::error::ServiceError;
 
 /// Rows in one read. A short read holds no snapshot for long, so a slow follower cannot make the write-ahead log grow.
 pub(super) const PAGE_ROWS: usize = 32;
@@ -66,36 +68,53 @@ impl Ledger {
     }
 
     /// What the run's interpreter was fed, in order.
-    pub async fn outcomes(&self, run: RunNumber) -> anyhow::Result<Vec<(u64, Outcome)>> {
+    pub async fn outcomes(&self, run: RunNumber) -> anyhow::Result<Vec<PriorOutcome>> {
+        let mut nodes = HashMap::new();
         self.gather(run, Selection::Lifecycle, |stored| match stored.event {
-            Event::PriorOutcome(zeroshot_protocol::event::PriorOutcome { execution, outcome, .. }) => {
-                Some((execution, outcome))
+            Event::PriorOutcome(prior) => Some(prior),
+            Event::ExecutionStarted(started) => {
+                nodes.insert(started.number, started.node);
+                None
             }
-            Event::ExecutionEnded { execution, completion } => Some((execution, completion.into())),
-            _ => None,
-        })
-        .await
-    }
-
-    /// Those of them that it took over from earlier attempts.
-    pub async fn prior_outcomes(&self, run: RunNumber) -> anyhow::Result<Vec<(u64, Outcome)>> {
-        self.gather(run, Selection::Lifecycle, |stored| match stored.event {
-            Event::PriorOutcome(zeroshot_protocol::event::PriorOutcome { execution, outcome, .. }) => {
-                Some((execution, outcome))
+            Event::ExecutionEnded { execution, completion } => {
+                Some(PriorOutcome { execution, node: nodes.remove(&execution), outcome: completion.into() })
             }
             _ => None,
         })
         .await
     }
 
-    /// The chain's latest, and the run that recorded it.
+    /// The outcomes that the run took over from earlier attempts.
+    pub async fn prior_outcomes(&self, run: RunNumber) -> anyhow::Result<Vec<PriorOutcome>> {
+        self.gather(run, Selection::Lifecycle, |stored| match stored.event {
+            Event::PriorOutcome(prior) => Some(prior),
+            _ => None,
+        })
+        .await
+    }
+
+    /// Looks in the run and the attempts before it, and also returns which of them took the checkpoint.
+    pub async fn find_checkpoint(&self, run: &StoredRun, id: &str) -> Result<(RunNumber, Checkpoint), ServiceError> {
+        for attempt in self.chain(run.attempt.chain).await? {
+            let mut checkpoints = self.checkpoints(&attempt).await?.into_iter();
+            if let Some((found, _)) = checkpoints.find(|(checkpoint, _)| checkpoint.id == id.trim()) {
+                return Ok((attempt.number, found));
+            }
+            if attempt.attempt.id() == run.attempt.id() {
+                break;
+            }
+        }
+        Err(ServiceError::NotFound(format!("run {} has no checkpoint {id}", run.attempt.id())))
+    }
+
+    /// The chain's latest delivery state, and the run that recorded it.
     pub async fn delivery_state(&self, chain: RunId) -> anyhow::Result<Option<(RunNumber, DeliveryState)>> {
         for run in self.chain(chain).await?.iter().rev() {
             let pick = |stored: StoredEvent| {
-                if let Event::DeliveryStateSaved(memory) = stored.event { Some(memory) } else { None }
+                if let Event::DeliveryStateSaved(state) = stored.event { Some(state) } else { None }
             };
-            if let Some(memory) = self.gather(run.number, Selection::Lifecycle, pick).await?.pop() {
-                return Ok(Some((run.number, memory)));
+            if let Some(state) = self.gather(run.number, Selection::Lifecycle, pick).await?.pop() {
+                return Ok(Some((run.number, state)));
             }
         }
         Ok(None)
@@ -105,11 +124,12 @@ impl Ledger {
         &self,
         run: RunNumber,
         selection: Selection,
-        pick: fn(StoredEvent) -> Option<T>,
+        mut pick: impl FnMut(StoredEvent) -> Option<T>,
     ) -> anyhow::Result<Vec<T>> {
-        let (mut reader, mut picked) = (self.reader(run, selection), Vec::new());
+        let mut reader = self.reader(run, selection);
+        let mut picked = Vec::new();
         while let Some(page) = reader.next_page().await? {
-            picked.extend(page.into_iter().filter_map(pick));
+            picked.extend(page.into_iter().filter_map(&mut pick));
         }
         Ok(picked)
     }

@@ -7,17 +7,21 @@ use super::events::PAGE_ROWS;
 use super::{Ledger, RunNumber, Selection, StoredEvent};
 
 /// How far a run's history is committed.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct CommitPosition {
     pub any: Cursor,
-    /// After this, there is only log.
-    pub milestone: Cursor,
+    /// The last event that is not a log.
+    pub lifecycle: Cursor,
 }
 
 impl CommitPosition {
+    pub fn at(head: Cursor) -> Self {
+        Self { any: head, lifecycle: head }
+    }
+
     fn of(&self, selection: Selection) -> Cursor {
         match selection {
-            Selection::Lifecycle | Selection::Checkpoints => self.milestone,
+            Selection::Lifecycle | Selection::Checkpoints => self.lifecycle,
             Selection::Logs | Selection::Execution(_) => self.any,
         }
     }
@@ -52,7 +56,7 @@ impl Ledger {
 }
 
 impl Follower {
-    /// Waits for more events. Returns nothing once the run has finished and all have been read.
+    /// Waits for more events. Returns `None` once the run has finished and all have been read.
     pub async fn next_page(&mut self) -> anyhow::Result<Option<Vec<StoredEvent>>> {
         loop {
             let head = self.unread_head().await;
@@ -69,11 +73,11 @@ impl Follower {
         }
     }
 
-    /// Waits until there may be something to read. Nothing, once the run has finished.
+    /// Waits until there may be something to read. `None` once the run has finished.
     async fn unread_head(&mut self) -> Option<Cursor> {
-        let head_of = |heads: &CommitPosition| Some(heads.of(self.selection));
-        let waiting = self.committed.as_mut()?.wait_for(|heads| head_of(heads) > self.exhausted);
-        let head = waiting.await.ok().and_then(|heads| head_of(&heads));
+        let head_of = |position: &CommitPosition| Some(position.of(self.selection));
+        let waiting = self.committed.as_mut()?.wait_for(|position| head_of(position) > self.exhausted);
+        let head = waiting.await.ok().and_then(|position| head_of(&position));
         if head.is_none() {
             self.committed = None;
         }

@@ -1,4 +1,4 @@
-//! The right to add to one run's history. A run has one journal, so its sequence has no gap and needs no lock.
+//! The right to add to one run's history. A run has one journal at a time, so its sequence has no gap and needs no lock.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,51 +11,33 @@ use zeroshot_protocol::event::Event;
 use zeroshot_protocol::ids::Cursor;
 use zeroshot_protocol::state::RunState;
 
-use super::writer::{Append, EventRow, Write, Writer};
-use super::{CommitPosition, RunNumber, now, to_json};
+use super::run_writes::{Append, EventRow, Summary};
+use super::writer::{Write, Writer};
+use super::{CommitPosition, Phase, RunNumber, StoredRun, now, to_json};
 
 const MAX_UNCOMMITTED_BYTES: usize = 1 << 20;
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
-pub struct Journal {
-    writer: Writer,
-    run: RunNumber,
+/// Events that are not stored yet, and the state that holds after them.
+#[derive(Default)]
+pub struct Batch {
     state: RunState,
-    heads: CommitPosition,
-    /// The number of the worker's report that was last taken up. It is stored with the events that came of it.
-    pub last_report: u64,
-    uncommitted: Vec<EventRow>,
-    uncommitted_bytes: usize,
-    writing: Option<BoxFuture<'static, CommitPosition>>,
-    committed: watch::Sender<CommitPosition>,
+    position: CommitPosition,
+    rows: Vec<EventRow>,
+    bytes: usize,
 }
 
-impl Journal {
-    pub(super) fn new(writer: Writer, run: RunNumber, head: Cursor, last_report: u64, state: RunState) -> Self {
-        let heads = CommitPosition { any: head, milestone: head };
-        let (uncommitted, committed) = (Vec::new(), watch::Sender::new(heads));
-        Self { writer, run, state, heads, last_report, uncommitted, uncommitted_bytes: 0, writing: None, committed }
-    }
-
-    /// Includes the events that are not committed yet.
-    pub fn state(&self) -> &RunState {
-        &self.state
-    }
-
-    /// Tells how far the history is committed, and closes when the journal is dropped.
-    pub fn subscribe(&self) -> watch::Receiver<CommitPosition> {
-        self.committed.subscribe()
-    }
-
+impl Batch {
     pub fn push(&mut self, event: &Event) {
         self.state.apply(event);
-        self.heads.any.0 += event.length();
+        self.position.any.0 += event.length();
         if !matches!(event, Event::Log(_)) {
-            self.heads.milestone = self.heads.any;
+            self.position.lifecycle = self.position.any;
         }
         let body = to_json(event);
-        self.uncommitted_bytes += body.len();
-        self.uncommitted.push(EventRow {
-            last_cursor: self.heads.any.0 as i64,
+        self.bytes += body.len();
+        self.rows.push(EventRow {
+            last_cursor: self.position.any.0 as i64,
             recorded_at: now(),
             kind: match event {
                 Event::Log(_) => "log",
@@ -67,8 +49,57 @@ impl Journal {
         });
     }
 
+    pub fn head(&self) -> Cursor {
+        self.position.any
+    }
+
+    pub(super) fn take(&mut self, last_report: u64, wake_at: i64) -> Append {
+        let rows = std::mem::take(&mut self.rows);
+        self.bytes = 0;
+        let summary = rows.iter().any(|row| row.kind != "log").then(|| Summary {
+            state: to_json(&self.state),
+            phase: Phase::of(&self.state),
+            started_at: self.state.stage.map(|_| now()),
+            finished_at: self.state.result.as_ref().map(|_| now()),
+        });
+        Append { rows, last_report, wake_at, summary }
+    }
+}
+
+pub struct Journal {
+    writer: Writer,
+    run: RunNumber,
+    batch: Batch,
+    /// The number of the worker's report that was last taken up. It is stored with the events that came of it.
+    pub last_report: u64,
+    /// A new time for the scheduler to look at the run, which the next commit stores.
+    wake_at: Option<i64>,
+    writing: Option<BoxFuture<'static, CommitPosition>>,
+    committed: watch::Sender<CommitPosition>,
+}
+
+impl Journal {
+    pub(super) fn new(writer: Writer, run: &StoredRun, committed: watch::Sender<CommitPosition>) -> Self {
+        let batch = Batch { state: run.state.clone(), position: CommitPosition::at(run.head), ..Batch::default() };
+        Self { writer, run: run.number, batch, last_report: run.last_report, wake_at: None, writing: None, committed }
+    }
+
+    /// Includes the events that are not committed yet.
+    pub fn state(&self) -> &RunState {
+        &self.batch.state
+    }
+
+    pub fn push(&mut self, event: &Event) {
+        self.batch.push(event);
+    }
+
+    /// The time holds until the commit after the next. A waiting run that has none is due at once.
+    pub fn wake_at(&mut self, time: i64) {
+        self.wake_at = Some(time);
+    }
+
     pub fn is_full(&self) -> bool {
-        self.uncommitted_bytes >= MAX_UNCOMMITTED_BYTES
+        self.batch.bytes >= MAX_UNCOMMITTED_BYTES
     }
 
     /// Returns when everything pushed is on disk. While that fails, as on a full disk, the run waits and loses nothing.
@@ -79,28 +110,22 @@ impl Journal {
                 self.committed.send_replace(writing.await);
                 self.writing = None;
             }
-            if self.uncommitted.is_empty() {
+            if self.batch.rows.is_empty() && self.wake_at.is_none() {
                 return;
             }
-            let rows = std::mem::take(&mut self.uncommitted);
-            self.uncommitted_bytes = 0;
-            let state = rows.iter().any(|row| row.kind != "log").then(|| to_json(&self.state));
-            let started_at = self.state.stage.map(|_| now());
-            let finished_at = self.state.result.as_ref().map(|_| now());
-            let (append, heads) = (
-                Append { run: self.run, rows, last_report: self.last_report, state, started_at, finished_at },
-                self.heads,
-            );
-            self.writing = Some(write(self.writer.clone(), Arc::new(append)).map(move |()| heads).boxed());
+            let append = self.batch.take(self.last_report, self.wake_at.take().unwrap_or(0));
+            let position = self.batch.position;
+            let writing = write(self.writer.clone(), self.run, Arc::new(append));
+            self.writing = Some(writing.map(move |()| position).boxed());
         }
     }
 }
 
-async fn write(writer: Writer, append: Arc<Append>) {
-    if let Err(error) = writer.write(Write::Append(append.clone())).await {
+async fn write(writer: Writer, run: RunNumber, append: Arc<Append>) {
+    if let Err(error) = writer.write(Write::Append(run, append.clone())).await {
         error!("the run waits until its history can be stored: {error:#}");
-        while writer.write(Write::Append(append.clone())).await.is_err() {
-            tokio::time::sleep(Duration::from_millis(500)).await;
+        while writer.write(Write::Append(run, append.clone())).await.is_err() {
+            tokio::time::sleep(RETRY_INTERVAL).await;
         }
         info!("the run's history can be stored again");
     }

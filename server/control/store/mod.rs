@@ -11,6 +11,7 @@ mod environments;
 mod events;
 mod follower;
 mod history;
+mod inbox;
 mod journal;
 mod lease;
 mod loss;
@@ -18,6 +19,8 @@ mod opening;
 mod pool;
 mod profiles;
 mod run;
+mod run_writes;
+mod schedule;
 mod search;
 mod submissions;
 #[cfg(test)]
@@ -34,8 +37,7 @@ use sqlx::query::Query;
 use sqlx::{Any, AssertSqlSafe, Row};
 use tokio::sync::watch;
 use zeroshot_protocol::event::Usage;
-use zeroshot_protocol::ids::{Cursor, RunId};
-use zeroshot_protocol::state::RunState;
+use zeroshot_protocol::ids::RunId;
 
 pub use self::accounts::{AuditEntry, Owner, User};
 use self::ballast::{Ballast, Part};
@@ -43,14 +45,16 @@ pub use self::credentials::{Delegation, Key, NewCredential, Principal};
 use self::database::{Database, Engine};
 pub use self::events::{Selection, StoredEvent};
 pub use self::follower::{CommitPosition, Follower};
-pub use self::journal::Journal;
+pub use self::inbox::InboxItem;
+pub use self::journal::{Batch, Journal};
 pub use self::opening::Role;
 use self::pool::{Pool, Statement};
 pub use self::profiles::{Expected, Profile};
 pub use self::run::{Attempt, RunNumber, StoredRun};
+pub use self::run_writes::RunSource;
+pub use self::schedule::Phase;
 pub use self::search::{Paging, Search, StatusFilter};
 pub use self::submissions::StoredSubmission;
-pub use self::writer::RunSource;
 use self::writer::{Write, Writer, Written};
 
 macro_rules! runs_where {
@@ -97,20 +101,19 @@ impl Ledger {
         std::future::pending().await
     }
 
-    /// Returns once the run is on disk; or nothing, if the run that it resumes can no longer be resumed.
-    pub async fn insert(&self, attempt: &Attempt, basis: RunSource) -> anyhow::Result<Option<Journal>> {
-        // What room is left then is for the endings of the runs that we have.
+    /// Stores a new run with its first events. Returns false if the run that it resumes can no longer be resumed.
+    pub async fn insert(&self, attempt: &Attempt, source: RunSource, mut events: Batch) -> anyhow::Result<bool> {
+        // Without the ballast, the remaining room is needed for the endings of the runs that exist.
         if !self.ballast.reserve().await {
             bail!("the server's storage is out of disk space");
         }
-        let written = self.writer.write(Write::Insert(Box::new(attempt.clone()), basis)).await?;
-        let Written::NewRun(number) = written else { return Ok(None) };
-        Ok(Some(Journal::new(self.writer.clone(), number, Cursor(0), 0, RunState::default())))
+        let write = Write::Insert(Box::new(attempt.clone()), source, events.take(0, 0));
+        Ok(self.writer.write(write).await? != Written::Nothing)
     }
 
-    /// The caller must be the only one to write to this run.
-    pub fn journal(&self, run: &StoredRun) -> Journal {
-        Journal::new(self.writer.clone(), run.number, run.head, run.last_report, run.state.clone())
+    /// The caller must be the only one to write to this run. `committed` is told of each commit.
+    pub fn journal(&self, run: &StoredRun, committed: watch::Sender<CommitPosition>) -> Journal {
+        Journal::new(self.writer.clone(), run, committed)
     }
 
     /// Marks a chain's snapshots as gone, if they were kept and `last` has finished and ends the chain.
@@ -167,14 +170,6 @@ impl Ledger {
 
     pub async fn unfinished_runs(&self) -> anyhow::Result<Vec<StoredRun>> {
         self.list(runs_where!("finished_at IS NULL")).await
-    }
-
-    /// How many are queued, and how many at work.
-    pub async fn count_unfinished(&self) -> anyhow::Result<(i64, i64)> {
-        let query = sqlx::query_as(
-            "SELECT COUNT(*) - COUNT(started_at), COUNT(started_at) FROM runs WHERE finished_at IS NULL",
-        );
-        Ok(query.fetch_one(&self.readers).await?)
     }
 
     /// Those that succeeded more than `age` ago and have not been discarded.

@@ -32,8 +32,8 @@ pub struct Attempt {
     /// Whoever submitted the first attempt. A direct target's runs have no owner, and no name for their submitter.
     pub owner: Option<Owner>,
     pub submitted_by: Option<String>,
-    /// It needs no secret that came with its request, so it can wait in the queue through a restart.
-    pub has_stored_secrets: bool,
+    /// Whether secrets came with its request. They are sealed in a file until it ends.
+    pub has_sealed_secrets: bool,
     pub edition: Edition,
     pub authorship: Authorship,
 }
@@ -60,6 +60,8 @@ pub struct StoredRun {
     pub head: Cursor,
     pub last_report: u64,
     pub state: RunState,
+    /// When the scheduler is to look at it, if it is waiting.
+    pub wake_at: i64,
     pub submitted_at: i64,
     /// When it left the queue.
     pub started_at: Option<i64>,
@@ -90,11 +92,6 @@ impl StoredRun {
         self.ends_its_chain() && !self.is_discarded && (self.has_files() || was_interrupted)
     }
 
-    /// Whether it is in the queue, and a new server has all that it needs to keep it there.
-    pub fn may_wait_on(&self) -> bool {
-        self.attempt.has_stored_secrets && self.started_at.is_none() && self.state.ending.is_none()
-    }
-
     /// Whether discarding it would remove files, or the right to resume it.
     pub fn is_discardable(&self) -> bool {
         self.ends_its_chain() && (self.has_files() || self.is_recoverable())
@@ -119,7 +116,7 @@ impl StoredRun {
             base_layer: row.try_get("base_layer")?,
             owner: row.try_get::<Option<String>, _>("owner")?.map(Owner),
             submitted_by: row.try_get("submitted_by")?,
-            has_stored_secrets: flag(&row, "has_stored_secrets")?,
+            has_sealed_secrets: flag(&row, "has_sealed_secrets")?,
             edition: serde_json::from_str(text("edition")?)?,
             authorship: serde_json::from_str(text("authorship")?)?,
         };
@@ -129,6 +126,7 @@ impl StoredRun {
             head: Cursor(row.try_get::<i64, _>("head")?.try_into()?),
             last_report: row.try_get::<i64, _>("last_report")?.try_into()?,
             state: serde_json::from_str(text("state")?)?,
+            wake_at: row.try_get("wake_at")?,
             submitted_at: row.try_get("submitted_at")?,
             started_at: row.try_get("started_at")?,
             finished_at: row.try_get("finished_at")?,

@@ -10,6 +10,8 @@ use uuid::Uuid;
 use zeroshot_protocol::client::RunMeta;
 use zeroshot_protocol::event::{Event, Level, Reason, RunResult, Stage};
 
+use zeroshot_protocol::ids::Cursor;
+
 use super::*;
 use crate::storage::Storage;
 
@@ -41,7 +43,7 @@ fn attempt(title: &str, earlier: Option<&Attempt>) -> Attempt {
         base_layer: None,
         owner: None,
         submitted_by: None,
-        has_stored_secrets: false,
+        has_sealed_secrets: false,
         edition: serde_json::from_value(json!("first")).unwrap(),
         authorship: Default::default(),
     }
@@ -52,7 +54,11 @@ async fn store(ledger: &Ledger, attempt: &Attempt) -> bool {
     let first =
         RunSource::Submission { key: attempt.id().to_string(), body: "{}".to_owned(), default_environment: None };
     let basis = if attempt.resumed_from.is_none() { first } else { RunSource::Earlier { runtime: None } };
-    let Some(mut journal) = ledger.insert(attempt, basis).await.unwrap() else { return false };
+    if !ledger.insert(attempt, basis, Batch::default()).await.unwrap() {
+        return false;
+    }
+    let stored = ledger.run(attempt.id()).await.unwrap().unwrap();
+    let mut journal = ledger.journal(&stored, watch::Sender::default());
     journal.push(&Event::log(Level::Info, "a \0 and \\u0000"));
     journal.push(&Event::Finished(RunResult::Failed(Reason::ForceStopped.because("a \0 and \\u0000"))));
     journal.commit().await;
@@ -173,10 +179,13 @@ async fn a_follower_gets_all_of_its_kind_while_the_run_is_live_wherever_a_page_e
     for count in [1, events::PAGE_ROWS - 1, events::PAGE_ROWS, events::PAGE_ROWS + 1, 2 * events::PAGE_ROWS] {
         let ((ledger, _folder), run) = (ledger().await, attempt("Live", None));
         let basis = RunSource::Submission { key: "key".to_owned(), body: "{}".to_owned(), default_environment: None };
-        let mut journal = ledger.insert(&run, basis).await.unwrap().unwrap();
-        let number = ledger.run(run.id()).await.unwrap().unwrap().number;
+        assert!(ledger.insert(&run, basis, Batch::default()).await.unwrap());
+        let stored = ledger.run(run.id()).await.unwrap().unwrap();
+        let number = stored.number;
+        let (committed, commits) = watch::channel(CommitPosition::default());
+        let mut journal = ledger.journal(&stored, committed);
         let mut followers = [Selection::Logs, Selection::Lifecycle]
-            .map(|selection| ledger.follower(number, selection, Cursor(0), Some(journal.subscribe())));
+            .map(|selection| ledger.follower(number, selection, Cursor(0), Some(commits.clone())));
 
         for _ in 0..2 {
             for _ in 0..count {

@@ -9,54 +9,23 @@ use sqlx::{AnyConnection, Connection, Executor};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::ids::RunId;
-use zeroshot_protocol::state::RunState;
 
 use super::ballast::{Ballast, Part};
 use super::database::in_words;
 use super::lease::Lease;
 use super::pool::{ANSWER_TIMEOUT, Statement, is_outage, with_timeout};
-use super::{Attempt, Engine, Owner, RunNumber, deletion, now, to_json};
+use super::run_writes::{Append, RunSource, append, insert, mark_discarded};
+use super::{Attempt, Engine, RunNumber, deletion};
 
 const MAX_WRITES_IN_A_COMMIT: usize = 32;
+const TIME_FOR_A_ROW: Duration = Duration::from_millis(50);
 /// How soon an idle server notices that it has lost its connection, and with that its lock.
 const HEARTBEAT: Duration = Duration::from_secs(1);
 
-/// What a new attempt is to run.
-pub enum RunSource {
-    Submission {
-        key: String,
-        body: String,
-        default_environment: Option<String>,
-    },
-    /// What its predecessor ran, perhaps with another plan.
-    Earlier {
-        runtime: Option<String>,
-    },
-}
-
-/// Events for one run, with the summary that holds after them.
-pub struct Append {
-    pub run: RunNumber,
-    pub rows: Vec<EventRow>,
-    pub last_report: u64,
-    /// Absent if the events are all log lines.
-    pub state: Option<String>,
-    pub started_at: Option<i64>,
-    pub finished_at: Option<i64>,
-}
-
-pub struct EventRow {
-    pub last_cursor: i64,
-    pub recorded_at: i64,
-    pub kind: &'static str,
-    pub execution: Option<i64>,
-    pub body: String,
-}
-
 pub enum Write {
     /// Does nothing if the run resumes one that has a successor, or whose snapshots are gone.
-    Insert(Box<Attempt>, RunSource),
-    Append(Arc<Append>),
+    Insert(Box<Attempt>, RunSource, Append),
+    Append(RunNumber, Arc<Append>),
     /// Marks the snapshots of a chain as gone. Does nothing unless this run has finished and has no successor.
     Discard {
         last: RunId,
@@ -74,7 +43,7 @@ pub enum Write {
 impl Write {
     fn changes_lists(&self) -> bool {
         match self {
-            Self::Append(append) => append.state.is_some(),
+            Self::Append(_, append) => append.summary.is_some(),
             Self::Insert(..) | Self::Discard { .. } | Self::MarkDeleted { .. } => true,
             Self::Purge(_) | Self::Edit(_) => false,
         }
@@ -85,10 +54,11 @@ impl Write {
         !matches!(self, Self::Edit(_))
     }
 
-    /// A commit that is given up is tried again whole, so a large one must get the time that it needs.
-    fn longest(&self) -> Duration {
+    /// A commit that times out is tried again whole, so a large one must get the time that it needs.
+    fn extra_time(&self) -> Duration {
         match self {
-            Self::Append(append) => Duration::from_millis(50) * append.rows.len() as u32,
+            Self::Append(_, append) => TIME_FOR_A_ROW * append.rows.len() as u32,
+            Self::Insert(_, _, append) => TIME_FOR_A_ROW * append.rows.len() as u32,
             _ => Duration::ZERO,
         }
     }
@@ -96,7 +66,7 @@ impl Write {
     fn may_spend(&self) -> &'static [Part] {
         match self {
             Self::Insert(..) | Self::Edit(_) => &[],
-            Self::Append(_) => &[Part::ForEndings],
+            Self::Append(..) => &[Part::ForEndings],
             Self::Discard { .. } | Self::MarkDeleted { .. } | Self::Purge(_) => &[Part::ForEndings, Part::ForRemovals],
         }
     }
@@ -106,7 +76,6 @@ impl Write {
 pub enum Written {
     Nothing,
     Rows,
-    NewRun(RunNumber),
 }
 
 impl Written {
@@ -222,8 +191,8 @@ impl WriteConnection {
     /// SQLite rolls back by itself when the disk is full, after which sqlx's own transactions lose count and never
     /// begin again. Hence the plain statements.
     async fn commit(&mut self, requests: &[Request]) -> sqlx::Result<Vec<Written>> {
-        let longest: Duration = requests.iter().map(|request| request.write.longest()).sum();
-        let time_limit = self.engine.pick(Duration::MAX, ANSWER_TIMEOUT + longest);
+        let extra_time: Duration = requests.iter().map(|request| request.write.extra_time()).sum();
+        let time_limit = self.engine.pick(Duration::MAX, ANSWER_TIMEOUT + extra_time);
         loop {
             // A user who was told that the database is away does not expect the edit to be made later.
             if let [Request { write: Write::Edit(_), reply }] = requests
@@ -234,7 +203,9 @@ impl WriteConnection {
             let mut written = Vec::new();
             match (with_timeout(time_limit, self.try_commit(requests, &mut written)).await, &mut self.lease) {
                 (Ok(()), lease) => {
-                    lease.iter_mut().for_each(|lease| lease.commits += 1);
+                    if let Some(lease) = lease {
+                        lease.commits += 1;
+                    }
                     return Ok(written);
                 }
                 (Err(error), Some(lease)) if is_outage(&error) => {
@@ -266,12 +237,14 @@ impl WriteConnection {
         }
         for request in requests {
             written.push(match &request.write {
-                Write::Insert(attempt, basis) => insert(connection, attempt, basis).await?,
-                Write::Append(events) => append(connection, events).await?,
-                Write::Discard { last } => {
-                    let query = sqlx::query(DISCARD).bind(last.to_string());
-                    Written::rows_if(connection.execute(query).await?.rows_affected() > 0)
+                Write::Insert(attempt, source, events) => {
+                    Written::rows_if(insert(connection, attempt, source, events).await?)
                 }
+                Write::Append(run, events) => {
+                    append(connection, *run, events).await?;
+                    Written::Rows
+                }
+                Write::Discard { last } => Written::rows_if(mark_discarded(connection, *last).await?),
                 Write::MarkDeleted { chain } => Written::rows_if(deletion::mark(connection, *chain).await?),
                 Write::Purge(statement) | Write::Edit(statement) => {
                     Written::rows_if(connection.execute(statement.query()).await?.rows_affected() > 0)
@@ -297,84 +270,4 @@ impl WriteConnection {
             (self.connection, _) = lease.regain(error).await;
         }
     }
-}
-
-const DISCARD: &str = "
-    UPDATE runs SET is_discarded = 1
-    WHERE is_discarded = 0
-      AND chain = (SELECT chain FROM runs WHERE id = $1 AND finished_at IS NOT NULL)
-      AND NOT EXISTS (SELECT 1 FROM runs WHERE resumed_from = $1)";
-
-async fn insert(connection: &mut AnyConnection, attempt: &Attempt, basis: &RunSource) -> sqlx::Result<Written> {
-    // `prune` is another process, so only this transaction can tell that the predecessor's files are still kept.
-    let number: Vec<i64> = sqlx::query_scalar(
-        "INSERT INTO runs (id, chain, submitted_at, origin, title, source, size, connections, resumed_from,
-                           from_checkpoint, base_layer, state, owner, submitted_by, has_stored_secrets, edition,
-                           authorship)
-         SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17
-         WHERE $9 IS NULL OR EXISTS (SELECT 1 FROM runs WHERE id = $9 AND is_discarded = 0)
-         ON CONFLICT (resumed_from) DO NOTHING RETURNING number",
-    )
-    .bind(attempt.id().to_string())
-    .bind(attempt.chain.to_string())
-    .bind(now())
-    .bind(&attempt.origin)
-    .bind(&attempt.meta.title)
-    .bind(to_json(&attempt.meta.source))
-    .bind(attempt.meta.size.to_string())
-    .bind(to_json(&attempt.connections))
-    .bind(attempt.resumed_from.map(String::from))
-    .bind(&attempt.from_checkpoint)
-    .bind(&attempt.base_layer)
-    .bind(to_json(&RunState::default()))
-    .bind(attempt.owner.as_ref().map(Owner::as_str))
-    .bind(&attempt.submitted_by)
-    .bind(i64::from(attempt.has_stored_secrets))
-    .bind(to_json(&attempt.edition))
-    .bind(to_json(&attempt.authorship))
-    .fetch_all(&mut *connection)
-    .await?;
-    let Some(&number) = number.first() else { return Ok(Written::Nothing) };
-    let query = match basis {
-        RunSource::Submission { key, body, default_environment } => {
-            let query = sqlx::query("INSERT INTO submissions (chain, key, body, environment) VALUES ($1, $2, $3, $4)");
-            query.bind(attempt.chain.to_string()).bind(key).bind(body).bind(default_environment)
-        }
-        RunSource::Earlier { runtime: Some(body) } => {
-            sqlx::query("INSERT INTO runtimes (run, body) VALUES ($1, $2)").bind(number).bind(body)
-        }
-        RunSource::Earlier { runtime: None } => return Ok(Written::NewRun(RunNumber(number))),
-    };
-    query.execute(connection).await?;
-    Ok(Written::NewRun(RunNumber(number)))
-}
-
-async fn append(connection: &mut AnyConnection, append: &Append) -> sqlx::Result<Written> {
-    for row in &append.rows {
-        sqlx::query(
-            "INSERT INTO events (run, last_cursor, recorded_at, kind, execution, body) VALUES ($1, $2, $3, $4, $5, $6)",
-        )
-        .bind(append.run.0)
-        .bind(row.last_cursor)
-        .bind(row.recorded_at)
-        .bind(row.kind)
-        .bind(row.execution)
-        .bind(&row.body)
-        .execute(&mut *connection)
-        .await?;
-    }
-    sqlx::query(
-        "UPDATE runs SET head = COALESCE($2, head), state = COALESCE($3, state), last_report = $6,
-                         started_at = COALESCE(started_at, $4), finished_at = COALESCE(finished_at, $5)
-         WHERE number = $1",
-    )
-    .bind(append.run.0)
-    .bind(append.rows.last().map(|row| row.last_cursor))
-    .bind(&append.state)
-    .bind(append.started_at)
-    .bind(append.finished_at)
-    .bind(i64::try_from(append.last_report).unwrap_or(0))
-    .execute(connection)
-    .await?;
-    Ok(Written::Rows)
 }

@@ -32,11 +32,6 @@ struct StoredConnection {
 pub struct Provenance(BTreeMap<String, Option<Scope>>);
 
 impl Provenance {
-    /// Whether the run needs nothing that came with its request.
-    pub fn is_all_stored(&self) -> bool {
-        self.0.values().all(Option::is_some)
-    }
-
     /// For the run's log, since it decides who pays.
     pub fn notice(&self) -> Option<String> {
         let origins = self.0.iter().map(|(key, scope)| match scope {

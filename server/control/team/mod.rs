@@ -15,6 +15,7 @@ mod trust;
 mod users;
 mod vault;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -31,7 +32,7 @@ pub use self::passwords::{DEVICE_COOKIE_LIFETIME, new_password};
 use self::sign_in_limits::SignInLimits;
 pub use self::trust::TrustLevel;
 pub use self::users::{UserChange, add_user, change_user, user_name};
-use self::vault::Vault;
+pub use self::vault::Vault;
 use crate::config::TeamOptions;
 use crate::storage::{Storage, write_private};
 use crate::store::{Ledger, Principal, now};
@@ -44,7 +45,7 @@ pub struct Team {
     pub organization: String,
     pub devices: Devices,
     trust_level: TrustLevel,
-    vault: Vault,
+    pub vault: Arc<Vault>,
     sign_in_limits: SignInLimits,
     revocations: watch::Sender<i64>,
 }
@@ -75,7 +76,7 @@ impl Team {
             organization,
             devices: Devices::default(),
             trust_level,
-            vault,
+            vault: Arc::new(vault),
             sign_in_limits: SignInLimits::default(),
             revocations,
         })

@@ -1,4 +1,4 @@
-//! Seals connections' values and signs tokens, under a key that is neither in the ledger nor in a backup.
+//! Seals connections and the secrets of runs, and signs tokens, under a key that is neither in the ledger nor in a backup.
 
 use std::fs;
 use std::path::Path;
@@ -33,10 +33,17 @@ impl Vault {
                  there, or give it as --secret-key-file. If it is lost, start once with --forget-unreadable-connections",
                 file.display()
             );
-            let key = random_text() + "\n";
-            write_private(file, key.as_bytes()).with_context(|| format!("cannot write {}", file.display()))?;
+            make_key(file)?;
         }
         Self::with_key_in(file).with_context(cannot_use)
+    }
+
+    /// With the key in `file`, which is made if it is missing.
+    pub fn open_or_create(file: &Path) -> anyhow::Result<Self> {
+        if !file.try_exists()? {
+            make_key(file)?;
+        }
+        Self::with_key_in(file).with_context(|| format!("cannot use {}", file.display()))
     }
 
     fn with_key_in(file: &Path) -> anyhow::Result<Self> {
@@ -48,8 +55,8 @@ impl Vault {
         );
         let material = Salt::new(HKDF_SHA256, b"zeroshot-target").extract(text.as_bytes());
         let sealing = material.expand(&[b"connections"], &CHACHA20_POLY1305).ok();
-        let (sealing, signing) =
-            sealing.zip(material.expand(&[b"tokens"], hmac::HMAC_SHA256).ok()).context("cannot derive a key")?;
+        let sealing = sealing.context("cannot derive a key")?;
+        let signing = material.expand(&[b"tokens"], hmac::HMAC_SHA256).ok().context("cannot derive a key")?;
         Ok(Self { sealing: LessSafeKey::new(UnboundKey::from(sealing)), signing: signing.into() })
     }
 
@@ -66,7 +73,7 @@ impl Vault {
         let nonce: [u8; NONCE_LEN] = random_bytes()[..NONCE_LEN].try_into()?;
         let sealing =
             self.sealing.seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), Aad::from(place), &mut bytes);
-        sealing.ok().context("cannot seal the connection")?;
+        sealing.ok().context("cannot seal it")?;
         Ok([&nonce[..], &bytes].concat())
     }
 
@@ -74,4 +81,9 @@ impl Vault {
         let (nonce, bytes) = sealed.split_first_chunk_mut()?;
         Some(self.sealing.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::from(place), bytes).ok()?)
     }
+}
+
+fn make_key(file: &Path) -> anyhow::Result<()> {
+    let key = random_text() + "\n";
+    write_private(file, key.as_bytes()).with_context(|| format!("cannot write {}", file.display()))
 }

@@ -33,10 +33,10 @@ pub async fn socket(
     upgrade: Upgrade,
 ) -> Result<Response, ApiError> {
     let changes = match run {
-        Some(id) if output => ticks(app.runs.commits(id.parse().map_err(ApiError::invalid)?).await).boxed(),
+        Some(id) if output => ticks(app.runs.commits(id.parse().map_err(ApiError::invalid)?)).boxed(),
         Some(id) => {
             let run = app.runs.find(&id).await?;
-            let follower = app.runs.follow(&run, Selection::Lifecycle, run.head).await;
+            let follower = app.runs.follow(&run, Selection::Lifecycle, run.head);
             let later = stream::unfold(follower, async |mut follower| {
                 follower.next_page().await.ok().flatten().map(|_| ((), follower))
             });

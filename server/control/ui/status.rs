@@ -11,7 +11,7 @@ use super::components::{Status, Timestamp};
 use super::{Page, off_runtime, render};
 use crate::placement::Isolation;
 use crate::readable;
-use crate::runs::supervisor::Services;
+use crate::runs::Services;
 use crate::store::StoredRun;
 use crate::web::{AppState, RequestContext};
 

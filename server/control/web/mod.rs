@@ -10,7 +10,6 @@ mod error;
 mod extract;
 pub mod guard;
 pub mod peer;
-mod run_profile;
 mod sock_diag;
 mod socket;
 mod state;
@@ -21,7 +20,6 @@ pub use self::clients::Clients;
 pub use self::cookies::Cookie;
 pub use self::error::ApiError;
 pub use self::extract::{JsonBody, Params, RequestContext, only_param, text_of};
-pub use self::run_profile::run_profile;
 pub use self::socket::{MISSED_PINGS, Upgrade, WebSocket};
 pub use self::state::AppState;
 

@@ -341,7 +341,7 @@ pub enum Report {
     /// The delivery has nothing to do until the forge shows a change. Control takes over the waiting.
     Waiting {
         execution: u64,
-        pull: PullWatch,
+        pull: Box<PullWatch>,
         awaited: Awaited,
         /// What is left of the node's timeout.
         time_left: Option<Duration>,

@@ -67,24 +67,33 @@ impl RunRequest {
             commit_co_author: Option<Author>,
         }
 
+        let body: Body = json::parse("request", body)?;
+        let request = Self::new(body.run_id, body.submission.get().to_owned(), edition)?;
+        if body.git_credentials.is_some() && request.submission.source.connection().is_none() {
+            let problem = "gitCredentials are not used: name a connection in source.remote.connection, and send that";
+            return Err(InvalidSubmission::Rejected(problem.to_owned()));
+        }
+        Ok(Self {
+            authorship: Authorship { identity: body.commit_identity, co_author: body.commit_co_author },
+            secrets: Secrets { connections: body.connections, github_token: body.github_token },
+            ..request
+        })
+    }
+
+    /// A request for the submission `text` that brings no secrets and names no author.
+    pub fn new(run: RunId, text: String, edition: Edition) -> Result<Self, InvalidSubmission> {
         #[derive(Deserialize)]
         struct Given {
             environment: Option<IgnoredAny>,
         }
 
-        let body: Body = json::parse("request", body)?;
-        let submission = Submission::parse(body.submission.get(), edition)?;
-        if body.git_credentials.is_some() && submission.source.connection().is_none() {
-            let problem = "gitCredentials are not used: name a connection in source.remote.connection, and send that";
-            return Err(InvalidSubmission::Rejected(problem.to_owned()));
-        }
         Ok(Self {
-            run: body.run_id,
-            submission,
-            authorship: Authorship { identity: body.commit_identity, co_author: body.commit_co_author },
-            has_environment: json::parse::<Given>("submission", body.submission.get())?.environment.is_some(),
-            text: body.submission.get().to_owned(),
-            secrets: Secrets { connections: body.connections, github_token: body.github_token },
+            run,
+            submission: Submission::parse(&text, edition)?,
+            has_environment: json::parse::<Given>("submission", &text)?.environment.is_some(),
+            text,
+            secrets: Secrets::default(),
+            authorship: Authorship::default(),
         })
     }
 }

@@ -61,7 +61,7 @@ pub struct Wait {
     pub execution: u64,
     /// How many times the execution has been handed to control, this time included.
     pub round: u32,
-    pub pull: PullWatch,
+    pub pull: Box<PullWatch>,
     pub awaited: Awaited,
     /// When the wait for `awaited` began.
     pub since: i64,

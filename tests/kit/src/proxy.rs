@@ -84,13 +84,13 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    pub fn mapping(routes: &[(&str, SocketAddr)]) -> Self {
+    pub fn mapping(ip: IpAddr, routes: &[(&str, SocketAddr)]) -> Self {
         let routes: Arc<HashMap<_, _>> = Arc::new(routes.iter().map(|(name, to)| (name.to_string(), *to)).collect());
         let asked = Recorder::default();
         let record = asked.clone();
         let faults = Arc::new(Mutex::new(HashMap::<String, &str>::new()));
         let pending = faults.clone();
-        let service = Service::tcp(LOOPBACK, move |stream| {
+        let service = Service::tcp(ip, move |stream| {
             let (routes, record, pending) = (routes.clone(), record.clone(), pending.clone());
             async move {
                 let mut stream = BufReader::new(stream);

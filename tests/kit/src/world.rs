@@ -159,7 +159,7 @@ impl Builder {
         let git = GitHost::start(&authority, self.place.host());
         let repository = git.publish("acme/app", &[("README.md", "The app.\n")]);
         let names = HOST_NAMES.map(|name| format!("{name}:443"));
-        let proxy = Proxy::mapping(&names.each_ref().map(|name| (name.as_str(), git.address())));
+        let proxy = Proxy::mapping(self.place.host(), &names.each_ref().map(|name| (name.as_str(), git.address())));
         let agent = StandIn::start(self.place.host(), self.decide);
         // Runs with the real agents, or in a container, do not have this folder, and use the whole bundle.
         authority.install_fast_git(agent.folder());
@@ -182,7 +182,7 @@ impl Builder {
         };
         if self.behind_proxy {
             launch = launch.variable("HTTPS_PROXY", proxy.url()).variable("http_proxy", proxy.url());
-            launch = launch.variable("NO_PROXY", "127.0.0.1");
+            launch = launch.variable("NO_PROXY", self.place.host().to_string());
         }
         let server = Server::start(launch);
         let client = if self.is_hosted {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use anyhow::Context;
 use axum::extract::State;
 use axum::{Extension, Json};
 use serde::Deserialize;
@@ -10,11 +11,11 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::{MAX_RESPONSE_BYTES, as_many_as_fit};
-use crate::api::submit::receipt;
-use crate::profiles::{Draft, Profiles};
+use crate::api::submit::submit_text;
+use crate::profiles::{Draft, Profiles, submission_of};
 use crate::store::{Expected, Profile};
 use crate::team::{Caller, Scope};
-use crate::web::{ApiError, AppState, JsonBody, RequestContext, run_profile};
+use crate::web::{ApiError, AppState, JsonBody, RequestContext};
 
 type Answer = Result<Json<Value>, ApiError>;
 
@@ -105,9 +106,17 @@ pub async fn run(
     let which: ProfileRef =
         zeroshot_protocol::json::parse("request.profile", which.get()).map_err(ApiError::invalid)?;
     let profile = Profiles::of(&app.runs.ledger, &context.caller).find(which.scope, which.name()).await?;
-    let dialect = context.dialect;
-    let run = run_profile(&app, context, profile, fields).await?;
-    receipt(&app, dialect, run).await
+    let edition = profile.edition;
+    let body = ordinary_request(profile, fields).context("cannot read the stored profile")?;
+    submit_text(&app, context, body, edition).await
+}
+
+/// Nests the submission's fields, as the client does when it names no profile.
+fn ordinary_request(profile: Profile, mut fields: Fields) -> serde_json::Result<String> {
+    let outer = ["runId", "connections", "githubToken", "gitCredentials", "commitIdentity", "commitCoAuthor"];
+    let mut request: Fields = outer.into_iter().filter_map(|name| fields.remove_entry(name)).collect();
+    request.insert("submission".to_owned(), submission_of(profile, fields)?);
+    serde_json::to_string(&request)
 }
 
 fn summary(profile: &Profile) -> Value {

@@ -168,9 +168,8 @@ pub async fn export(request: RunRequest, JsonBody(export): JsonBody<Export>) -> 
         return Err(ApiError::invalid("the path and the body name different runs"));
     }
     let RunRequest { app, session, run, .. } = request;
-    let part = session.find(&RunRef { run, part: export.part_id }).await?.attempt;
-    session.caller.check_workspace_download(&part)?;
-    let part = part.id().to_string();
-    let archive = app.runs.archive(&part, export.from_checkpoint.as_deref(), ArchiveFormat::Tar).await?;
+    let part = session.find(&RunRef { run, part: export.part_id }).await?;
+    session.caller.check_workspace_download(&part.attempt)?;
+    let archive = app.runs.workspaces().archive(part, export.from_checkpoint.as_deref(), ArchiveFormat::Tar).await?;
     Ok(([(CONTENT_TYPE, "application/x-tar")], Body::from_stream(archive)).into_response())
 }

@@ -101,7 +101,7 @@ pub async fn resume(session: &Session, subject: &RunRef, params: ResumeParams) -
         session.check_is_current(&run).await?;
     }
     let request = Resume {
-        run: run.attempt.id().to_string(),
+        run: run.attempt.id(),
         successor,
         checkpoint: match params.from {
             Some(Start::Checkpoint { checkpoint_id }) => Some(checkpoint_id),
@@ -114,7 +114,8 @@ pub async fn resume(session: &Session, subject: &RunRef, params: ResumeParams) -
         origin: session.origin.clone(),
         caller: session.caller.clone(),
     };
-    let resumed = session.runs.resume(request).await?;
+    session.runs.resume(request).await?;
+    let resumed = run.attempt.id();
     if session.dialect().has_parts() {
         Ok(json!({"runId": run.attempt.chain, "currentPartId": successor, "resumedFromPartId": resumed}))
     } else {
@@ -136,6 +137,6 @@ pub async fn discard_workspace(session: &Session, subject: &RunRef) -> Result<Va
     let run = session.find(subject).await?;
     session.check_is_current(&run).await?;
     let mut result = json!(views::identity(&run.attempt, session.dialect()));
-    result["discarded"] = session.runs.discard_workspace(&session.caller, &run.attempt.id().to_string()).await?.into();
+    result["discarded"] = session.runs.discard_workspace(&session.caller, run).await?.into();
     Ok(result)
 }

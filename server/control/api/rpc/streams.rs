@@ -67,7 +67,7 @@ impl Feed {
             Self::Statuses { segments, earlier_usage } => {
                 for (index, Segment { run, from }) in segments.iter().enumerate() {
                     // A status is the sum of all earlier events, so the follower starts at the beginning.
-                    let follower = session.runs.follow(run, Selection::Lifecycle, Cursor(0)).await;
+                    let follower = session.runs.follow(run, Selection::Lifecycle, Cursor(0));
                     let meta = views::meta(&run.attempt, session.dialect());
                     let part = if index + 1 == segments.len() { Part::Last { earlier_usage } } else { Part::Earlier };
                     subscription.statuses(follower, &meta, *from, part).await;
@@ -75,12 +75,12 @@ impl Feed {
             }
             Self::Logs { segments, selection } => {
                 for Segment { run, from } in &segments {
-                    let follower = session.runs.follow(run, selection, *from).await;
+                    let follower = session.runs.follow(run, selection, *from);
                     subscription.logs(follower, views::identity(&run.attempt, session.dialect()), *from).await;
                 }
             }
             Self::Activity { run, number, execution } => {
-                let follower = session.runs.follow(&run, Selection::Execution(number), run.head).await;
+                let follower = session.runs.follow(&run, Selection::Execution(number), run.head);
                 subscription.activity(follower, views::identity(&run.attempt, session.dialect()), &execution).await;
             }
         }

@@ -50,7 +50,7 @@ pub async fn files(
     Path(run): Path<String>,
     Params(DiffQuery { path }): Params<DiffQuery>,
 ) -> Page {
-    let file = match app.runs.patch(&run).await? {
+    let file = match app.runs.workspaces().patch(app.runs.find(&run).await?).await? {
         Some(file) => Some(BufReader::new(file.into_std().await)),
         None => None,
     };

@@ -57,7 +57,7 @@ pub async fn socket(
     upgrade: Upgrade,
 ) -> Result<Response, ApiError> {
     let id = app.runs.find(&run).await?.attempt.id();
-    let commits = ticks(app.runs.commits(id).await).boxed();
+    let commits = ticks(app.runs.commits(id)).boxed();
     let start = (app.runs.ledger.clone(), filter, commits, after.unwrap_or(0));
     let windows = stream::try_unfold(start, move |(ledger, filter, mut commits, after)| async move {
         let Some(()) = commits.next().await else { return Ok(None) };

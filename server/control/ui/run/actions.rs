@@ -19,7 +19,7 @@ pub async fn stop(
     context: RequestContext,
     Path(run): Path<String>,
 ) -> Result<(), ApiError> {
-    app.runs.force(&context.caller, &run).await?;
+    app.runs.force(&context.caller, &app.runs.find(&run).await?).await?;
     Ok(())
 }
 
@@ -28,7 +28,8 @@ pub async fn discard(
     context: RequestContext,
     Path(run): Path<String>,
 ) -> Result<(), ApiError> {
-    if !app.runs.discard_workspace(&context.caller, &run).await? && !app.runs.find(&run).await?.ends_its_chain() {
+    let was_kept = app.runs.discard_workspace(&context.caller, app.runs.find(&run).await?).await?;
+    if !was_kept && !app.runs.find(&run).await?.ends_its_chain() {
         let message = "the workspace is in use: the run is live, or has been resumed";
         return Err(ServiceError::Conflict(message.to_owned()).into());
     }
@@ -40,7 +41,7 @@ pub async fn delete(
     context: RequestContext,
     Path(run): Path<String>,
 ) -> Result<(), ApiError> {
-    Ok(app.runs.delete(&context.caller, &run).await?)
+    Ok(app.runs.delete(&context.caller, app.runs.find(&run).await?).await?)
 }
 
 #[derive(Deserialize)]
@@ -58,7 +59,7 @@ pub async fn resume(
     let successor = Uuid::now_v7().to_string().parse().context("cannot make a run ID")?;
     app.runs
         .resume(Resume {
-            run,
+            run: app.runs.find(&run).await?.attempt.id(),
             successor,
             checkpoint,
             restarts_attempt: false,

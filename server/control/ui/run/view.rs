@@ -10,7 +10,7 @@ use zeroshot_protocol::event::{Completion, Event, RunResult, Stage};
 use zeroshot_protocol::submission::Submission;
 
 use super::summary::failure_status;
-use crate::runs::supervisor::diagnostic_message;
+use crate::runs::diagnostic_message;
 use crate::store::{Ledger, Selection, StoredEvent, StoredRun};
 use crate::ui::components::{Badge, Status, TimeSpan, Tokens};
 use crate::ui::off_runtime;

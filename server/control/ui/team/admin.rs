@@ -124,5 +124,8 @@ pub async fn audit(
     Params(AuditQuery { before }): Params<AuditQuery>,
 ) -> Page {
     context.caller.must_be_admin("see the audit trail")?;
-    render(AuditPage { context, entries: app.runs.ledger.audit_entries(before.unwrap_or(i64::MAX), AUDIT_PAGE_ROWS).await? })
+    render(AuditPage {
+        context,
+        entries: app.runs.ledger.audit_entries(before.unwrap_or(i64::MAX), AUDIT_PAGE_ROWS).await?,
+    })
 }

@@ -38,7 +38,7 @@ pub async fn find(branch: &Branch<'_>, head: &str, published: &[String]) -> Resu
     }
 
     // A text that the source already has, such as the password of a test database, is already known to the remote.
-    let source = format!("{}^{{workspace}}", branch.context.run.spec.source.revision);
+    let source = format!("{}^{{tree}}", branch.context.run.spec.source.revision);
     let in_source = search(branch, &[source], false, &BTreeMap::new()).await?;
     let known = BTreeSet::from_iter(in_source.into_iter().flat_map(|finding| finding.secrets));
     let files = branch.remote.files_in(head).await?;

@@ -66,7 +66,7 @@ pub async fn execute(run: &Run, reviews: &Reviews<'_>, job: &Delivery, cancel: &
         Ok(Outcome::Waiting(pull, awaited)) => {
             let awaited = Awaited { what: run.redactor.mask(&awaited.what), ..awaited };
             let time_left = job.timeout.map(|timeout| timeout.saturating_sub(started_at.elapsed()));
-            run.report(Report::Waiting { execution: job.execution.number, pull: *pull, awaited, time_left }).await;
+            run.report(Report::Waiting { execution: job.execution.number, pull, awaited, time_left }).await;
             return;
         }
         Err(DeliveryError::Failed(error, cause)) => failure(error, cause),

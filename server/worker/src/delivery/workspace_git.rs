@@ -103,7 +103,7 @@ impl<'a> WorkspaceGit<'a> {
     }
 
     pub async fn tree_of(&self, commit: &str) -> Result<String, DeliveryError> {
-        self.resolve(&format!("{commit}^{{workspace}}")).await
+        self.resolve(&format!("{commit}^{{tree}}")).await
     }
 
     pub async fn message_of(&self, commit: &str) -> Result<String, DeliveryError> {

@@ -12,6 +12,7 @@ use crate::job::{Job, OPENAI_KEY};
 use crate::machine::files_containing;
 use crate::rpc::resume_request;
 use crate::run::{Ended, Run};
+use crate::world::Builder;
 use crate::{Turn, World, assert_lacks};
 
 pub const TITLE: &str = "Greet the user";
@@ -25,7 +26,11 @@ pub struct Project {
 
 impl Project {
     pub fn on(site: Site) -> Self {
-        let mut world = World::with().behind_proxy().agent(play).start();
+        Self::in_world(World::with(), site)
+    }
+
+    pub fn in_world(world: Builder, site: Site) -> Self {
+        let mut world = world.behind_proxy().agent(play).start();
         if site == Site::GitLabUnderPath {
             world.repository = world.git.publish("lab/acme/app", &[("README.md", "The app.\n")]);
         }
@@ -36,7 +41,12 @@ impl Project {
     /// Starts `software-change` for the issue, with flags such as `--ship`.
     #[track_caller]
     pub fn change(&self, flags: &str) -> Run {
-        let job = self.world.job().template(&format!("software-change {flags}"));
+        self.change_with(flags, |job| job)
+    }
+
+    #[track_caller]
+    pub fn change_with(&self, flags: &str, adjust: impl FnOnce(Job) -> Job) -> Run {
+        let job = adjust(self.world.job().template(&format!("software-change {flags}")));
         let job = job.input(json!({"task": "Greet", "issueNumber": ISSUE.to_string()}));
         if self.site == Site::GitHub {
             return self.through_client(job).flag("--repository", REPOSITORY).start();

@@ -15,17 +15,16 @@ use zeroshot_protocol::link::{RequestError, WorkerRequest};
 use zeroshot_snapshot::Layers;
 
 use super::patches::no_patch;
-use super::{Runs, detached};
+use super::{Workspaces, detached};
 use crate::body_writer::ArchiveFormat;
 use crate::error::ServiceError;
 use crate::locks::Guard;
-use crate::runs::supervisor::{new_layer, patch_of_layer, patch_of_workspace};
 use crate::storage::StoredPatch;
 use crate::store::StoredRun;
 
 /// Where a run's latest files are.
 enum Files {
-    /// In its workspace, where its worker has just done the chore, with this result.
+    /// In its workspace, where its worker has just answered the request, with this result.
     Live(Result<String, RequestError>),
     /// In a workspace for which there is no room to save it. That is just when someone needs to take it elsewhere.
     Unsaved,
@@ -38,17 +37,17 @@ pub(super) enum Download {
     Archive,
 }
 
-impl Runs {
-    /// Nothing, for a run that never had files to change.
-    pub async fn patch(self: &Arc<Self>, id: &str) -> Result<Option<File>, ServiceError> {
-        let (runs, run) = (self.clone(), self.find(id).await?);
+impl Workspaces {
+    /// `None` for a run that never had files to change.
+    pub async fn patch(self: &Arc<Self>, run: StoredRun) -> Result<Option<File>, ServiceError> {
+        let workspaces = self.clone();
         if let Some(file) = self.whole_patch(&run).await? {
             return Ok(Some(file));
         }
-        let turn = self.turn_to_prepare(run.attempt.id(), Download::Patch).await?;
+        let slot = self.acquire_download_slot(run.attempt.id(), Download::Patch).await?;
         detached(async move {
-            let _turn = turn;
-            runs.make_patch(run).await
+            let _slot = slot;
+            workspaces.make_patch(run).await
         })
         .await
     }
@@ -57,38 +56,43 @@ impl Runs {
         if run.state.result.is_none() {
             return Ok(None);
         }
-        match self.services.storage.open_patch(run.attempt.id(), run.state.patch.as_ref()).await? {
+        match self.storage.open_patch(run.attempt.id(), run.state.patch.as_ref()).await? {
             StoredPatch::Whole(file) | StoredPatch::Partial(file) => Ok(Some(file.into())),
             StoredPatch::Missing | StoredPatch::Damaged => Ok(None),
         }
     }
 
-    /// The turn covers only the server's own work. How fast a client then reads is of no concern to the others.
-    async fn turn_to_prepare(&self, run: RunId, download: Download) -> anyhow::Result<(Guard, OwnedSemaphorePermit)> {
+    /// The slot covers only the server's own work. How fast a client then reads is of no concern to the others.
+    async fn acquire_download_slot(
+        &self,
+        run: RunId,
+        download: Download,
+    ) -> anyhow::Result<(Guard, OwnedSemaphorePermit)> {
         let lock = self.download_locks.lock((run, download)).await;
-        Ok((lock, self.downloads.clone().acquire_owned().await.context("the server is stopping")?))
+        Ok((lock, self.download_slots.clone().acquire_owned().await.context("the server is stopping")?))
     }
 
     async fn make_patch(&self, run: StoredRun) -> Result<Option<File>, ServiceError> {
-        let (attempt, mut fresh) = (run.attempt.clone(), self.services.storage.temporary());
-        if self.services.storage.free_bytes().await < self.services.min_free_bytes || run.holds_its_workspace() {
+        let attempt = run.attempt.clone();
+        let mut fresh = self.storage.temporary();
+        if self.is_short_of_room().await || run.holds_its_workspace() {
             fresh = std::env::temp_dir().join(format!("zs-patch-{}", uuid::Uuid::now_v7()));
         }
-        let request = WorkerRequest::Patch { file: fresh.clone(), min_free: self.services.min_free() };
-        let made = match self.latest_files(run, request).await? {
+        let request = WorkerRequest::Patch { file: fresh.clone(), min_free: self.min_free };
+        let made = match self.latest_files(run.attempt.id(), request).await? {
             Files::Live(outcome) => outcome.map(drop).map_err(anyhow::Error::from),
             Files::Unsaved => {
                 let _chain = self.lock_chain(attempt.chain).await;
-                if !self.find(&attempt.id().to_string()).await?.holds_its_workspace() {
+                if !self.reload(attempt.id()).await?.holds_its_workspace() {
                     return Err(ServiceError::Conflict(
                         "the run has just been resumed or discarded; try again".to_owned(),
                     ));
                 }
-                patch_of_workspace(&attempt, fresh.clone(), &self.services).await
+                self.patch_of_workspace(&attempt, fresh.clone()).await
             }
-            Files::Stored(run) => match (&run.state.result, attempt.base_layer.clone()) {
+            Files::Stored(run) => match (&run.state.result, attempt.last_layer(&run.state)) {
                 (_, None) if !run.state.graph_started => return Ok(None),
-                (None, Some(base)) => patch_of_layer(&attempt, base, fresh.clone(), &self.services).await,
+                (None, Some(layer)) => self.patch_of_layer(&attempt, layer, fresh.clone()).await,
                 _ => return Ok(Some(self.stored_patch(&run).await?.into())),
             },
         };
@@ -101,20 +105,19 @@ impl Runs {
     /// The stream ends with an error if the archive is not whole.
     pub async fn archive(
         self: &Arc<Self>,
-        id: &str,
+        run: StoredRun,
         checkpoint: Option<&str>,
         format: ArchiveFormat,
     ) -> Result<impl Stream<Item = io::Result<Bytes>> + use<>, ServiceError> {
-        let run = self.find(id).await?;
-        let (storage, chain) = (&self.services.storage, run.attempt.chain);
-        let (layers, folder) = (Layers::new(storage.layers(chain)), storage.run_folder(chain));
+        let layers = Layers::new(self.storage.layers(run.attempt.chain));
+        let folder = self.folder_of(&run.attempt);
         let layer = match checkpoint {
-            Some(checkpoint) => Some(self.find_checkpoint(&run, checkpoint).await?.1.layer),
+            Some(checkpoint) => Some(self.ledger.find_checkpoint(&run, checkpoint).await?.1.layer),
             None => self.latest_layer(run).await?,
         };
 
-        let (out, mut receiver, slot) = self.outlets.open().await?;
-        let placement = self.services.placement.clone();
+        let (out, mut receiver, slot) = self.body_writers.open().await?;
+        let placement = self.placement.clone();
         let writing = tokio::spawn(async move {
             let _slot = slot;
             match layer {
@@ -140,14 +143,14 @@ impl Runs {
         Ok(stream::iter(first.map(Ok)).chain(chunks))
     }
 
-    /// Nothing, if the files are in a workspace that could not be saved.
+    /// `None` if the files are in a workspace that could not be saved.
     async fn latest_layer(self: &Arc<Self>, run: StoredRun) -> Result<Option<String>, ServiceError> {
-        let turn = self.turn_to_prepare(run.attempt.id(), Download::Archive).await?;
-        let save = new_layer(&run.attempt, &self.services);
-        let runs = self.clone();
+        let slot = self.acquire_download_slot(run.attempt.id(), Download::Archive).await?;
+        let save = self.save_request(&run.attempt);
+        let workspaces = self.clone();
         let files = detached(async move {
-            let _turn = turn;
-            runs.latest_files(run, save).await
+            let _slot = slot;
+            workspaces.latest_files(run.attempt.id(), save).await
         });
         let run = match files.await? {
             Files::Live(layer) => return Ok(Some(layer.map_err(anyhow::Error::from)?)),
@@ -162,45 +165,43 @@ impl Runs {
         layer.map(Some).ok_or_else(|| nothing_kept(&run))
     }
 
-    /// Has the run's worker do `request` if the files are in its hands.
-    async fn latest_files(&self, run: StoredRun, request: WorkerRequest) -> Result<Files, ServiceError> {
-        let id = run.attempt.id().to_string();
-        if let Some(live) = self.find_live(run.attempt.id()).await {
-            if run.state.graph_started {
-                // It may be one that this server is still taking over.
-                live.clone().placed_or_finished().await;
+    /// Sends `request` to the run's worker, if that has the files.
+    async fn latest_files(&self, run: RunId, request: WorkerRequest) -> Result<Files, ServiceError> {
+        let mut workers = self.live.subscribe();
+        let mut commits = self.ledger.changes();
+        let run = loop {
+            let worker = workers.borrow_and_update().get(&run).cloned();
+            if let Some(worker) = worker
+                && let Some(result) = worker.ask(request.clone()).await
+            {
+                return Ok(Files::Live(result));
             }
-            let outcome = match live.handle.requester.get() {
-                Some(requester) => requester.ask(request).await,
-                // It is being prepared, and has only the files that it was resumed on.
-                None if !run.state.graph_started => return Ok(Files::Stored(Box::new(run))),
-                None => None,
-            };
-            match outcome {
-                Some(result) => return Ok(Files::Live(result)),
-                // The run is ending.
-                None => live.finished().await,
+            let run = self.reload(run).await?;
+            if run.state.result.is_some() || !run.state.graph_started || run.state.is_suspended {
+                break run;
             }
-        }
-        let run = self.find(&id).await?;
+            // The run is being taken over, suspended or ended.
+            tokio::select! {
+                _ = workers.changed() => {}
+                _ = commits.changed() => {}
+            }
+        };
         if !run.holds_its_workspace() {
             return Ok(Files::Stored(Box::new(run)));
         }
-        let (storage, chain) = (&self.services.storage, run.attempt.chain);
         // Another try at saving would only take the last room from the runs that are live.
-        if storage.free_bytes().await < self.services.min_free_bytes
-            && self.services.placement.has_workspace(&storage.run_folder(chain)).await?
-        {
+        if self.is_short_of_room().await && self.placement.has_workspace(&self.folder_of(&run.attempt)).await? {
             return Ok(Files::Unsaved);
         }
-        let _chain = self.lock_chain(chain).await;
-        Ok(self.finalize_workspace(run).await.map_or_else(
-            |error| {
-                warn!(id, "{error:#}");
-                Files::Unsaved
-            },
-            |run| Files::Stored(Box::new(run)),
-        ))
+        let id = run.attempt.id();
+        let _chain = self.lock_chain(run.attempt.chain).await;
+        match self.finalize(id).await {
+            Ok(run) => Ok(Files::Stored(Box::new(run))),
+            Err(error) => {
+                warn!(%id, "{error:#}");
+                Ok(Files::Unsaved)
+            }
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use zeroshot_protocol::forge::ForgeKind;
 use zeroshot_protocol::link::RunSpec;
 use zeroshot_protocol::secrets::FORWARDING;
 
-use super::cause::diagnostic_message;
+use super::failure_summary::diagnostic_message;
 
 /// A missing token is better found before the agents have been paid than after.
 pub fn check_token(program: &Program, spec: &RunSpec) -> Result<(), Failure> {
@@ -15,7 +15,8 @@ pub fn check_token(program: &Program, spec: &RunSpec) -> Result<(), Failure> {
     let of_comment = spec.comment_destination.as_ref().map(|comment| comment.project.clone());
     match of_comment.or(spec.source.project().filter(|_| makes_pull)) {
         Some(project) if spec.token_for(&project).is_none() => {
-            let (field, base) = (project.kind.token_field(), project.base);
+            let field = project.kind.token_field();
+            let base = &project.base;
             let how = if project.kind == ForgeKind::GitHub { FORWARDING } else { "" };
             Err(Reason::RuntimeUnavailable
                 .because(format!("Delivery to {base} needs {field} in its node's connections{how}")))
@@ -24,7 +25,7 @@ pub fn check_token(program: &Program, spec: &RunSpec) -> Result<(), Failure> {
     }
 }
 
-/// A graph with a Git delivery succeeds only on that node's receipt: the last word of the run, and part of its output.
+/// A graph with a Git delivery succeeds only on that node's receipt: the last outcome of the run, and part of its output.
 pub fn check_receipt(program: &Program, last: Option<&(Name, Outcome)>, output: &Value) -> Result<(), Failure> {
     let Some((node, worker)) = git_worker(program) else { return Ok(()) };
     let problem = match last {

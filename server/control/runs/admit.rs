@@ -1,0 +1,228 @@
+//! Admits a new run, once for each submission key, and puts it in the queue.
+
+use std::sync::Arc;
+
+use anyhow::{Context, bail};
+use tokio::sync::MutexGuard;
+use tokio::task::spawn_blocking;
+use tracing::info;
+use zeroshot_graph::Program;
+use zeroshot_protocol::client::RunMeta;
+use zeroshot_protocol::event::{DeliveryState, Event, Level, PriorOutcome};
+use zeroshot_protocol::ids::RunId;
+use zeroshot_protocol::secrets::Secrets;
+use zeroshot_protocol::submission::{RunRequest, Submission};
+
+use super::machine::GraphProgress;
+use super::registry::RunHandle;
+use super::stop::Stop;
+use super::{Runs, off_runtime};
+use crate::error::ServiceError;
+use crate::store::{Attempt, Batch, Owner, Phase, RunSource};
+use crate::team::{Caller, Provenance, audit};
+use crate::workspaces::detached;
+
+const MAX_UNFINISHED_RUNS: usize = 10_000;
+
+/// What every way of starting a run builds.
+pub struct NewRun {
+    pub request: RunRequest,
+    pub caller: Caller,
+    /// By which the client reached the server.
+    pub origin: String,
+}
+
+/// A submission that can run, with the secrets that it needs.
+pub(super) struct AdmittedRun {
+    pub submission: Submission,
+    pub program: Program,
+    /// Only those that came with the request. Stored connections are read again whenever the run needs them.
+    secrets: Secrets,
+    /// `None` on a direct target.
+    provenance: Option<Provenance>,
+}
+
+impl AdmittedRun {
+    pub fn has_secrets(&self) -> bool {
+        !self.secrets.connections.is_empty() || self.secrets.github_token.is_some()
+    }
+
+    /// What the run's history begins with. Fails if the outcomes that it takes over do not fit its graph.
+    pub async fn first_events(
+        &self,
+        resumed_from: Option<RunId>,
+        prior: Vec<PriorOutcome>,
+        delivery_state: DeliveryState,
+    ) -> anyhow::Result<Batch> {
+        let mut notices = Vec::new();
+        notices.extend(resumed_from.map(|earlier| format!("Resuming run {earlier}")));
+        notices.extend(self.provenance.as_ref().and_then(Provenance::notice));
+        if self.submission.runtime.asks_for_memory {
+            let notice = "This server keeps no memory between runs: activeMemory does nothing, and no postmortem runs";
+            notices.push(notice.to_owned());
+        }
+        let program = self.program.clone();
+        spawn_blocking(move || {
+            let mut events = Batch::default();
+            for notice in notices {
+                events.push(&Event::log(Level::Info, notice));
+            }
+            for event in GraphProgress::first_events(program, prior, delivery_state)? {
+                events.push(&event);
+            }
+            Ok(events)
+        })
+        .await?
+    }
+}
+
+impl Runs {
+    /// Returns the ID of the run that has this submission's key, once that run is on disk.
+    pub async fn submit(self: &Arc<Self>, new_run: NewRun) -> Result<RunId, ServiceError> {
+        detached(self.clone().submit_once(new_run)).await
+    }
+
+    async fn submit_once(self: Arc<Self>, new_run: NewRun) -> Result<RunId, ServiceError> {
+        let NewRun { request, caller, origin } = new_run;
+        let RunRequest { run: id, mut submission, text, has_environment, secrets, authorship } = request;
+        let edition = submission.graph.edition;
+        // No key has a line feed, so nobody can name another owner's key.
+        let key = match caller.owner() {
+            Some(owner) => format!("{}\n{}", owner.as_str(), submission.submission_key),
+            None => submission.submission_key.clone(),
+        };
+        let checking = async {
+            let default_environment =
+                if has_environment { None } else { self.add_default_environment(&mut submission).await? };
+            let admitted = self.admit(submission, secrets, caller.owner(), default_environment.is_some()).await?;
+            let events = admitted.first_events(None, Vec::new(), DeliveryState::default()).await?;
+            Ok::<_, ServiceError>((admitted, events, default_environment))
+        };
+        let checked = checking.await;
+
+        let admission = self.admission.lock().await;
+        // A repeat gets its answer even if it could not be admitted today, as when it comes without its secrets.
+        if let Some((first, stored)) = self.ledger.submission_with_key(&key).await? {
+            drop(admission);
+            let is_repeat = off_runtime(move || {
+                Ok(stored == text || Submission::parse(&stored, edition)? == Submission::parse(&text, edition)?)
+            });
+            if is_repeat.await? {
+                return Ok(first);
+            }
+            let conflict = format!("this submission key belongs to run {first}, whose submission is different");
+            return Err(ServiceError::Conflict(conflict));
+        }
+        let (admitted, events, default_environment) = checked?;
+        let submission = &admitted.submission;
+        let attempt = Attempt {
+            meta: RunMeta {
+                run_id: id,
+                title: submission.title.clone(),
+                source: submission.source.clone(),
+                size: self.services.placement.sizes().choose(submission.runtime.size.as_ref())?,
+            },
+            chain: id,
+            origin,
+            connections: zeroshot_agents::declared_connections(submission),
+            resumed_from: None,
+            from_checkpoint: None,
+            base_layer: None,
+            owner: caller.owner().cloned(),
+            submitted_by: caller.actor(),
+            has_sealed_secrets: admitted.has_secrets(),
+            edition,
+            authorship,
+        };
+        let source = RunSource::Submission { key, body: text, default_environment };
+        self.enqueue(admission, &attempt, source, &admitted, events).await?;
+        audit(&self.ledger, &caller, "submitted the run", id).await;
+        Ok(id)
+    }
+
+    /// Returns the text of the team's default environment for the source, if it has put that in.
+    async fn add_default_environment(&self, submission: &mut Submission) -> Result<Option<String>, ServiceError> {
+        let Some(team) = &self.services.team else { return Ok(None) };
+        let Some(text) = team.default_environment(&submission.source).await? else { return Ok(None) };
+        submission.environment = serde_json::from_str(&text).context("cannot read the default environment")?;
+        Ok(Some(text))
+    }
+
+    /// Checks that the submission can run, with `secrets` and the connections that a team has stored for `owner`.
+    pub(super) async fn admit(
+        &self,
+        submission: Submission,
+        secrets: Secrets,
+        owner: Option<&Owner>,
+        has_default_environment: bool,
+    ) -> Result<AdmittedRun, ServiceError> {
+        let mut all_secrets = secrets.clone();
+        let provenance = match &self.services.team {
+            Some(team) => Some(team.provide(owner, &submission, has_default_environment, &mut all_secrets).await?),
+            None => None,
+        };
+        off_runtime(move || {
+            let program = zeroshot_agents::admit(&submission, &all_secrets)?;
+            Ok(AdmittedRun { submission, program, secrets, provenance })
+        })
+        .await
+    }
+
+    /// Stores a run, and hands it to the scheduler. Returns false if the run that it resumes can no longer be resumed.
+    pub(super) async fn enqueue(
+        self: &Arc<Self>,
+        _admission: MutexGuard<'_, ()>,
+        attempt: &Attempt,
+        source: RunSource,
+        admitted: &AdmittedRun,
+        mut events: Batch,
+    ) -> Result<bool, ServiceError> {
+        let id = attempt.id();
+        if self.ledger.run(id).await?.is_some() {
+            return Err(ServiceError::IdInUse(id));
+        }
+        self.check_room()?;
+        if self.must_wait_for_slot().await? {
+            events.push(&Event::log(Level::Info, self.services.slot_notice()));
+        }
+        // The handle comes first, since a stored run that has none counts as finished.
+        let handle = self.registry.add(RunHandle::new(id, Stop::new(&self.shutdown), events.head(), false));
+        let storing = async {
+            if attempt.has_sealed_secrets {
+                self.services.secrets.seal(id, &admitted.secrets).await?;
+            }
+            self.ledger.insert(attempt, source, events).await
+        };
+        let stored = storing.await;
+        if !matches!(stored, Ok(true)) {
+            self.services.secrets.erase(id).await;
+            self.registry.remove(&handle);
+            return Ok(stored?);
+        }
+        let resumed_from = attempt.resumed_from.map(String::from);
+        info!(%id, title = attempt.meta.title, repository = attempt.meta.source.repository, resumed_from, "admitted");
+        self.enqueue_webhook(Some(id)).await;
+        self.release(&handle);
+        Ok(true)
+    }
+
+    async fn must_wait_for_slot(&self) -> anyhow::Result<bool> {
+        let slots = usize::from(self.services.max_runs);
+        let unfinished = self.registry.len();
+        if unfinished < slots {
+            return Ok(false);
+        }
+        let waiting = usize::try_from(self.ledger.count_in_phase(Phase::Waiting).await?)?;
+        Ok(unfinished.saturating_sub(waiting) >= slots)
+    }
+
+    fn check_room(&self) -> anyhow::Result<()> {
+        if self.services.closing.is_cancelled() {
+            bail!("the server is stopping, and takes no new work");
+        }
+        if self.registry.len() >= MAX_UNFINISHED_RUNS {
+            bail!("{MAX_UNFINISHED_RUNS} runs are unfinished; try again when some have ended");
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,127 @@
+//! The parts of a run's preparation that concern what runs share: the setup lock, the mirrors and the ports.
+
+use std::time::{Duration, Instant};
+
+use zeroshot_protocol::event::Level;
+use zeroshot_worker::host::within;
+
+use super::Driver;
+use crate::runs::machine::{HostStep, Input, Interruption};
+use crate::runs::ports::{Registration, Wait};
+use crate::runs::registry::DriverState;
+use crate::workspaces::BorrowedPack;
+
+/// A checkout's use of its mirror. The pack's files go when this is dropped.
+pub struct MirrorUse {
+    pack: anyhow::Result<Option<BorrowedPack>>,
+    began: Instant,
+}
+
+impl Driver {
+    pub(super) async fn prepare(&mut self, step: HostStep) -> Result<Input, Interruption> {
+        match step {
+            HostStep::LockSetup => self.lock_setup().await?,
+            HostStep::UnlockSetup => self.setup_lock = None,
+            HostStep::FetchMirror { budget } => return self.fetch_mirror(budget).await,
+            HostStep::ReleaseMirror => self.release_mirror().await,
+            HostStep::ClaimPorts => return self.claim_ports().await,
+            HostStep::CheckPorts => {
+                if let Some(ports) = &self.ports
+                    && let Err(reason) = self.handle.stop.unless_stopped(ports.finish_start()).await?
+                {
+                    return Ok(Input::PortTaken(reason));
+                }
+            }
+        }
+        Ok(Input::Continue)
+    }
+
+    async fn lock_setup(&mut self) -> Result<(), Interruption> {
+        let Some(lock) = self.services.setup_lock.clone() else { return Ok(()) };
+        self.setup_lock = lock.clone().try_lock_owned().ok();
+        if self.setup_lock.is_none() {
+            self.announce(Level::Info, "Waiting for another run's setup to finish").await;
+            self.setup_lock = Some(self.handle.stop.unless_stopped(lock.lock_owned()).await?);
+        }
+        Ok(())
+    }
+
+    async fn fetch_mirror(&mut self, budget: Duration) -> Result<Input, Interruption> {
+        let spec = self.spec().await?.for_fetching();
+        let workspaces = self.services.workspaces.clone();
+        let stop = self.handle.stop.token().child_token();
+        let began = Instant::now();
+        let fetching = workspaces.mirrors.pack_for(workspaces.launch_spec(&self.attempt), spec, &stop);
+        let recording = async {
+            self.journal.commit().await;
+            self.handle.driver.send_replace(DriverState::Placed);
+        };
+        let ((pack, _), ()) = tokio::join!(within(budget, &stop, fetching), recording);
+
+        let offered = pack.as_ref().ok().and_then(Option::as_ref).map(|pack| pack.seed.clone());
+        if let (Some(worker), Some(offered)) = (&self.worker, &offered) {
+            worker.link.seed.get_or_init(|| offered.clone());
+        }
+        self.mirror = Some(MirrorUse { pack, began });
+        Ok(Input::MirrorFetched(offered))
+    }
+
+    /// After a checkout that has succeeded. If the mirror had failed, that points to the mirror, not to the remote.
+    async fn release_mirror(&mut self) {
+        let Some(MirrorUse { pack: Err(error), began }) = self.mirror.take() else { return };
+        self.log(Level::Debug, format!("The mirror was of no use: {error:#}"));
+        let mirrors = &self.services.workspaces.mirrors;
+        if let Err(error) = mirrors.drop_if_at_fault(&self.attempt.meta.source, &error, began).await {
+            tracing::warn!("cannot remove a mirror: {error:#}");
+        }
+    }
+
+    /// Waits while a neighbour listens on a port that the run's startup may need. The run holds no slot meanwhile, or
+    /// one project's runs could take them all.
+    pub(super) async fn wait_for_ports(&mut self) -> Result<(), Interruption> {
+        self.register_ports()?;
+        let mut announced = None;
+        while let Some(ports) = &self.ports
+            && let Some(what) = ports.long_wait().await
+        {
+            self.slot = None;
+            self.pause_for_ports(what, &mut announced).await?;
+        }
+        Ok(())
+    }
+
+    async fn claim_ports(&mut self) -> Result<Input, Interruption> {
+        self.register_ports()?;
+        let mut announced = None;
+        while let Some(ports) = &self.ports
+            && let Err(wait) = ports.try_to_start().await
+        {
+            match wait {
+                Wait::Long(what) => return Ok(Input::PortTaken(format!("Startup must wait for {what}"))),
+                Wait::Short(what) => self.pause_for_ports(what, &mut announced).await?,
+            }
+        }
+        Ok(Input::Continue)
+    }
+
+    fn register_ports(&mut self) -> Result<(), Interruption> {
+        let submission = self.loaded()?.submission.clone();
+        if let Some(ports) = &self.services.ports
+            && self.ports.is_none()
+            && submission.environment.startup.is_some()
+        {
+            let project = submission.source.identity();
+            let folder = self.services.workspaces.folder_of(&self.attempt);
+            self.ports = Some(ports.register(self.attempt.id(), project, folder, &submission.environment));
+        }
+        Ok(())
+    }
+
+    async fn pause_for_ports(&mut self, what: String, announced: &mut Option<String>) -> Result<(), Interruption> {
+        if announced.as_ref() != Some(&what) {
+            self.announce(Level::Info, format!("Waiting for {what}: runs share this machine's network")).await;
+        }
+        *announced = Some(what);
+        self.handle.stop.unless_stopped(Registration::pause()).await
+    }
+}

@@ -1,0 +1,76 @@
+//! Builds the command that has a worker carry out an execution.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use zeroshot_agents::connections_of;
+use zeroshot_graph::{AgentBinding, Binding, Contract, Execution, PullRequestFeedback, SessionScope, Task};
+use zeroshot_protocol::ids::ExecutionRef;
+use zeroshot_protocol::link::{Command, Delivery, Job};
+
+use super::Machine;
+
+impl Machine {
+    /// `None` if the node has no task or binding, which admission rules out.
+    pub(super) fn command_for(&self, execution: &Execution) -> Option<Command> {
+        let task = self.progress.program.task(&execution.node)?;
+        match self.config.submission.runtime.nodes.get(&execution.node)? {
+            Binding::Agent(agent) => Some(Command::Execute(Box::new(self.job_for(execution, task, agent)))),
+            _ => Some(Command::Deliver(Box::new(self.delivery_for(execution)?))),
+        }
+    }
+
+    fn job_for(&self, execution: &Execution, task: &Task, agent: &AgentBinding) -> Job {
+        let plan = &self.config.submission.runtime;
+        Job {
+            execution: execution.into(),
+            instructions: task.instructions.clone().unwrap_or_default(),
+            contract: task.contract.clone(),
+            is_review: self.progress.program.is_review(task),
+            timeout: task.timeout_ms.map(Duration::from_millis),
+            input: execution.input.clone(),
+            lane: plan.lane_of(agent).clone(),
+            model: agent.model.clone(),
+            effort: agent.effort,
+            tuning: agent.tuning.clone(),
+            connections: connections_of(agent, plan),
+            variables: self.variables_for(execution, task),
+            shared_session: (agent.session_scope == SessionScope::NodeInstance).then_some(execution.instance),
+        }
+    }
+
+    pub(super) fn delivery_for(&self, execution: &Execution) -> Option<Delivery> {
+        let program = &self.progress.program;
+        let task = program.task(&execution.node)?;
+        let binding = self.config.submission.runtime.nodes.get(&execution.node)?;
+        Some(Delivery {
+            execution: execution.into(),
+            git_worker: program.git_delivery().map(|(_, worker)| worker.to_owned()),
+            may_ask_for_repair: matches!(&task.contract, Contract::Verifier { signals, .. }
+                if signals.values().any(|labels| labels.contains("repair_required"))),
+            ignores_feedback: matches!(
+                binding,
+                Binding::GitDelivery { pull_request_feedback: PullRequestFeedback::Ignore, .. }
+            ),
+            timeout: task.timeout_ms.map(Duration::from_millis),
+            input: execution.input.clone(),
+            chain: self.config.chain,
+            state: self.progress.delivery_state.clone(),
+            resumed: None,
+        })
+    }
+
+    fn variables_for(&self, execution: &Execution, task: &Task) -> BTreeMap<String, String> {
+        let kind = if matches!(task.contract, Contract::Step { .. }) { "step" } else { "verifier" };
+        let variables = [
+            ("RUN_ID", self.config.id.to_string()),
+            ("NODE_NAME", execution.node.to_string()),
+            ("NODE_KIND", kind.to_owned()),
+            ("NODE_INSTANCE_ID", execution.instance.to_string()),
+            ("EXECUTION_REF", ExecutionRef::from(execution).to_string()),
+            ("NODE_ATTEMPT", execution.attempt.to_string()),
+            ("NODE_ITERATION", execution.loop_iterations.last().unwrap_or(&0).to_string()),
+        ];
+        variables.map(|(name, value)| (format!("ZEROSHOT_{name}"), value)).into()
+    }
+}

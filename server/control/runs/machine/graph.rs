@@ -1,0 +1,124 @@
+//! Turns the interpreter's actions into commands, and feeds it the outcomes in the order that they are recorded.
+
+use zeroshot_graph::{Action, Binding, Ending, Execution};
+use zeroshot_protocol::event::{Completion, Event, Level, Log, Origin, Reason, RunResult};
+use zeroshot_protocol::link::{Command, Report};
+use zeroshot_protocol::state::{NodeFailure, RunState};
+
+use super::waiting::new_wait;
+use super::{LISTEN, Machine, Next, Transition, fail, receipt};
+
+impl Machine {
+    pub(super) fn advance_graph(&mut self, transition: &mut Transition) -> Next {
+        while let Some(action) = self.progress.actions.front() {
+            // Cancelled executions may still be changing the workspace, so nothing else goes ahead until they are gone.
+            if !self.voiding.is_empty() && !matches!(action, Action::Cancel { .. }) {
+                break;
+            }
+            if let Action::Start(execution) = action {
+                let state = &transition.state;
+                if state.execution(execution.number).is_none()
+                    && state.active.len() >= self.progress.program.concurrency()
+                {
+                    break;
+                }
+                let is_agent =
+                    matches!(self.config.submission.runtime.nodes.get(&execution.node), Some(Binding::Agent(_)));
+                if !self.has_worker {
+                    return Next::StartWorker { runs_hooks: is_agent };
+                }
+                if is_agent && state.needs_hooks {
+                    self.plan_hooks();
+                    return self.advance(transition);
+                }
+            }
+            if let Some(action) = self.progress.actions.pop_front()
+                && let Some(next) = self.carry_out(transition, action)
+            {
+                return next;
+            }
+        }
+        LISTEN
+    }
+
+    /// Returns what comes next if the following actions must wait for this one.
+    fn carry_out(&mut self, transition: &mut Transition, action: Action) -> Option<Next> {
+        match action {
+            Action::Cancel { execution, reason } => {
+                if transition.state.execution(execution).is_some() {
+                    self.voiding.insert(execution, reason);
+                    transition.commands.push(Command::Cancel { execution });
+                }
+                None
+            }
+            Action::Checkpoint(_) => self.config.submission.runtime.has_checkpoints.then_some(Next::Checkpoint),
+            Action::Start(execution) => self.start(transition, execution),
+            Action::Finish(Ending::Succeeded { output }) => {
+                match receipt::check_receipt(&self.progress.program, self.progress.last_outcome.as_ref(), &output) {
+                    Ok(()) => Some(Next::End(RunResult::Succeeded { output })),
+                    Err(failure) => Some(fail(failure)),
+                }
+            }
+            Action::Finish(Ending::Failed { node, reason }) => {
+                Some(fail(self.progress.failure_summary.failure_at(&node, &reason)))
+            }
+            Action::Finish(Ending::Broken { cause }) => Some(fail(Reason::RuntimeFailed.because(cause))),
+        }
+    }
+
+    fn start(&self, transition: &mut Transition, execution: Execution) -> Option<Next> {
+        let Some(command) = self.command_for(&execution) else {
+            return Some(fail(Reason::RuntimeFailed.because(format!("Node {} has no task", execution.node))));
+        };
+        transition.commands.push(command);
+        // An earlier server may have recorded the start, and died before the worker heard of it.
+        if transition.state.execution(execution.number).is_none() {
+            transition.record(Event::ExecutionStarted(execution));
+        }
+        None
+    }
+
+    /// An execution that was cancelled has no completion.
+    pub(super) fn on_ended(&mut self, transition: &mut Transition, execution: u64, completion: Option<Completion>) {
+        if let Some(reason) = self.voiding.remove(&execution) {
+            transition.record(Event::ExecutionVoided { execution, reason });
+        } else if let Some(completion) = completion
+            && transition.state.execution(execution).is_some()
+        {
+            record_end(transition, execution, completion.clone());
+            for boundary in self.progress.complete(execution, completion) {
+                transition.record(boundary);
+            }
+        }
+    }
+}
+
+/// What to record of a report from a worker that has been told to stop. The graph does not go on.
+pub fn events_after_stop(state: &RunState, report: Report, now: i64) -> Vec<Event> {
+    let mut transition = Transition::new(state, now);
+    match report {
+        Report::DeliveryState(state) => transition.record(Event::DeliveryStateSaved(state)),
+        Report::Ended { execution, completion } => record_end(&mut transition, execution, completion),
+        Report::Cancelled { execution } => transition.record(Event::ExecutionInterrupted { execution }),
+        // The run's end must know of a pull request that the worker has left in a merge queue.
+        Report::Waiting { execution, pull, awaited, time_left } => {
+            transition.record(Event::Waiting(new_wait(state, execution, pull, awaited, time_left, now)));
+        }
+        _ => {}
+    }
+    transition.events
+}
+
+fn record_end(transition: &mut Transition, number: u64, completion: Completion) {
+    let Some(execution) = transition.state.execution(number).cloned() else { return };
+    if let Completion::Failure { error, cause } = &completion {
+        let failure = NodeFailure { execution: execution.clone(), error: *error, cause: cause.clone() };
+        transition.record(Event::Log(Log {
+            execution: Some(execution),
+            origin: Origin::Server,
+            level: Level::Error,
+            lines: vec![failure.to_string()],
+        }));
+    }
+    transition.record(Event::ExecutionEnded { execution: number, completion });
+}

@@ -1,0 +1,303 @@
+//! Decides what a run does next. It has no I/O and no clock: an [`Input`] goes in, and an [`Output`] comes out.
+//!
+//! Whatever it must not forget is in the run's events, so a machine can be dropped and built again from the ledger.
+
+mod commands;
+mod failure_summary;
+mod graph;
+mod preparation;
+mod progress;
+mod receipt;
+#[cfg(test)]
+mod tests;
+mod waiting;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use zeroshot_graph::CancelReason;
+use zeroshot_protocol::event::{Event, Failure, Level, Reason, RunResult};
+use zeroshot_protocol::ids::RunId;
+use zeroshot_protocol::link::{Command, MirrorPack, Report};
+use zeroshot_protocol::state::RunState;
+use zeroshot_protocol::submission::Submission;
+use zeroshot_protocol::wait::PullWatch;
+
+pub use self::failure_summary::diagnostic_message;
+pub use self::graph::events_after_stop;
+use self::preparation::Preparation;
+pub use self::preparation::{Budgets, HostStep};
+pub use self::progress::GraphProgress;
+pub use self::receipt::check_token;
+pub use self::waiting::PollResult;
+use self::waiting::Timers;
+
+/// What is fixed for the whole of a run.
+pub struct RunConfig {
+    pub id: RunId,
+    pub chain: RunId,
+    pub submission: Arc<Submission>,
+    /// The files that it starts on. Without any, it checks out the source.
+    pub base_layer: Option<String>,
+    pub budgets: Budgets,
+    pub uses_mirror: bool,
+}
+
+#[derive(Debug)]
+pub enum Input {
+    /// The run has been loaded, a timer has fired, or the last [`Next`] is done and has nothing to tell.
+    Continue,
+    WorkerStarted,
+    /// The run has been loaded, and the worker that an earlier server started is still there.
+    WorkerRejoined,
+    /// The run has no worker any more. Its files are saved if its graph had started.
+    WorkerReleased,
+    Report(Report),
+    /// The answer to [`HostStep::FetchMirror`].
+    MirrorFetched(Option<MirrorPack>),
+    /// Another run has a port that this one's startup needs, as the text says.
+    PortTaken(String),
+    Polled {
+        execution: u64,
+        result: PollResult,
+    },
+    /// Another run needs the slot, or the server is draining.
+    SlotWanted,
+    Interrupted(Interruption),
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Interruption {
+    ServerStopping,
+    /// The worker has gone or is going, for this cause. Its workspace may still be there.
+    WorkerLost(String),
+    /// A force-stop, or anything else that ends the run whatever it is doing.
+    Failed(Failure),
+}
+
+impl From<Failure> for Interruption {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure)
+    }
+}
+
+/// The driver commits the events, sends the commands, starts the poll, and then does what comes next.
+#[derive(Debug)]
+pub struct Output {
+    pub events: Vec<Event>,
+    pub commands: Vec<Command>,
+    pub poll: Option<Poll>,
+    pub next: Next,
+}
+
+/// Answered by [`Input::Polled`].
+#[derive(Debug)]
+pub struct Poll {
+    pub execution: u64,
+    pub pull: Box<PullWatch>,
+    /// How long the run has waited for the same thing.
+    pub waited: Duration,
+}
+
+/// Times are Unix milliseconds.
+#[derive(Debug, PartialEq)]
+pub enum Next {
+    /// Take the next input. An idle run does nothing but wait, and can give up its worker.
+    Listen {
+        until: Option<i64>,
+        is_idle: bool,
+    },
+    /// This needs a slot. A run that has none goes back to the queue.
+    StartWorker {
+        runs_hooks: bool,
+    },
+    Prepare(HostStep),
+    Checkpoint,
+    ReleaseWorker,
+    /// Leave the run to the scheduler.
+    Sleep {
+        until: i64,
+    },
+    End(RunResult),
+}
+
+pub struct Machine {
+    config: RunConfig,
+    progress: GraphProgress,
+    has_worker: bool,
+    preparation: Preparation,
+    /// Executions that have been cancelled, and may still be changing the workspace.
+    voiding: HashMap<u64, CancelReason>,
+    timers: Timers,
+    /// The execution and round of the last delivery that this worker was told to go on with.
+    resumed: Option<(u64, u32)>,
+}
+
+/// What the machine has decided so far about one input.
+struct Transition {
+    /// With `events` applied.
+    state: RunState,
+    now: i64,
+    events: Vec<Event>,
+    commands: Vec<Command>,
+    poll: Option<Poll>,
+}
+
+impl Transition {
+    fn new(state: &RunState, now: i64) -> Self {
+        Self { state: state.clone(), now, events: Vec::new(), commands: Vec::new(), poll: None }
+    }
+
+    fn record(&mut self, event: Event) {
+        self.state.apply(&event);
+        self.events.push(event);
+    }
+
+    fn log(&mut self, level: Level, text: impl Into<String>) {
+        self.record(Event::log(level, text));
+    }
+}
+
+const LISTEN: Next = Next::Listen { until: None, is_idle: false };
+
+fn fail(failure: Failure) -> Next {
+    Next::End(RunResult::Failed(failure))
+}
+
+impl Machine {
+    /// `wake_at` is when a waiting run is due for its next poll.
+    pub fn new(config: RunConfig, progress: GraphProgress, wake_at: i64) -> Self {
+        Self {
+            config,
+            progress,
+            has_worker: false,
+            preparation: Preparation::default(),
+            voiding: HashMap::new(),
+            timers: Timers::due_at(wake_at),
+            resumed: None,
+        }
+    }
+
+    /// `state` is the sum of the run's events so far, and `now` is in Unix milliseconds.
+    pub fn handle(&mut self, state: &RunState, input: Input, now: i64) -> Output {
+        let mut transition = Transition::new(state, now);
+        let next = match state.ending.clone() {
+            // An earlier server was ending the run.
+            Some(result) => Next::End(result),
+            None => match self.apply(&mut transition, input) {
+                Some(next) => next,
+                None => self.advance(&mut transition),
+            },
+        };
+        Output { events: transition.events, commands: transition.commands, poll: transition.poll, next }
+    }
+
+    /// Takes note of an input. Returns what comes next only if the input itself decides that.
+    fn apply(&mut self, transition: &mut Transition, input: Input) -> Option<Next> {
+        match input {
+            Input::Continue => {}
+            Input::WorkerStarted => {
+                self.has_worker = true;
+                self.plan_for_new_worker(&transition.state);
+            }
+            Input::WorkerRejoined => {
+                self.has_worker = true;
+                transition.log(Level::Debug, "The server has restarted, and has taken the run over");
+                self.plan_for_rejoined_worker(&transition.state);
+            }
+            Input::WorkerReleased => {
+                self.has_worker = false;
+                self.preparation = Preparation::default();
+                self.resumed = None;
+            }
+            Input::Report(report) => return self.on_report(transition, report),
+            Input::MirrorFetched(pack) => self.preparation.use_mirror_pack(pack),
+            Input::PortTaken(reason) => {
+                transition.log(Level::Info, format!("{reason}, so this run is prepared again"));
+                return Some(Next::ReleaseWorker);
+            }
+            Input::Polled { execution, result } => self.on_polled(transition, execution, result),
+            Input::SlotWanted => return (self.has_worker && is_idle(&transition.state)).then_some(Next::ReleaseWorker),
+            Input::Interrupted(interruption) => return Some(self.on_interruption(transition, interruption)),
+        }
+        None
+    }
+
+    fn on_report(&mut self, transition: &mut Transition, report: Report) -> Option<Next> {
+        match report {
+            Report::Prepared { stage, outcome } => return self.on_prepared(transition, stage, outcome),
+            Report::Ended { execution, completion } => self.on_ended(transition, execution, Some(completion)),
+            Report::Cancelled { execution } => self.on_ended(transition, execution, None),
+            Report::Waiting { execution, pull, awaited, time_left } => {
+                self.on_waiting(transition, execution, pull, awaited, time_left);
+            }
+            Report::DeliveryState(state) => {
+                transition.record(Event::DeliveryStateSaved(state.clone()));
+                self.progress.delivery_state = state;
+            }
+            Report::Broken { cause } if transition.state.graph_started => {
+                return Some(fail(Reason::RuntimeFailed.because(cause)));
+            }
+            Report::Broken { cause } => return Some(fail(Reason::RuntimeUnavailable.because(cause))),
+            Report::OutOfSpace { cause } => return Some(fail(Reason::DiskSpaceExhausted.because(cause))),
+            // An earlier server sent the stop, and ended before it had recorded why.
+            Report::Stopped => {
+                let cause = "The server ended while it was stopping the run".to_owned();
+                return Some(self.on_interruption(transition, Interruption::WorkerLost(cause)));
+            }
+            // The link and the driver deal with these themselves.
+            Report::Log(_)
+            | Report::TokensUsed { .. }
+            | Report::Published(_)
+            | Report::Response { .. }
+            | Report::Leaving => {}
+        }
+        None
+    }
+
+    /// A run outlives its server or its worker if no work of its own is cut short by that.
+    fn on_interruption(&mut self, transition: &Transition, interruption: Interruption) -> Next {
+        let state = &transition.state;
+        let is_queued = !state.graph_started && state.stage.is_none();
+        match interruption {
+            Interruption::Failed(failure) => fail(failure),
+            Interruption::WorkerLost(_) if is_idle(state) => Next::ReleaseWorker,
+            Interruption::WorkerLost(cause) => fail(Reason::RuntimeLost.because(cause)),
+            Interruption::ServerStopping if !(is_queued || state.is_suspended || is_idle(state)) => {
+                fail(Reason::RuntimeLost.because("The server was stopped while the run was unfinished"))
+            }
+            Interruption::ServerStopping if self.has_worker => Next::ReleaseWorker,
+            Interruption::ServerStopping => Next::Sleep { until: self.timers.next_poll_at.unwrap_or(transition.now) },
+        }
+    }
+
+    /// Goes on as far as it can without another input.
+    fn advance(&mut self, transition: &mut Transition) -> Next {
+        if let Some(next) = self.advance_preparation(transition) {
+            return next;
+        }
+        if !transition.state.graph_started {
+            return Next::StartWorker { runs_hooks: true };
+        }
+        if let Some(next) = self.advance_wait(transition) {
+            return next;
+        }
+        self.advance_graph(transition)
+    }
+}
+
+/// A delivery runs alone, so a run whose delivery waits has nothing else to do.
+fn is_idle(state: &RunState) -> bool {
+    state.waiting().is_some()
+}
+
+/// The milliseconds of `duration`, for adding to a time.
+fn millis(duration: Duration) -> i64 {
+    i64::try_from(duration.as_millis()).unwrap_or(i64::MAX)
+}
+
+/// A clock that has been set back gives zero.
+fn elapsed(since: i64, now: i64) -> Duration {
+    Duration::from_millis(u64::try_from(now.saturating_sub(since)).unwrap_or(0))
+}

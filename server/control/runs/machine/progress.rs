@@ -1,0 +1,184 @@
+//! The interpreter, and the actions that it has asked for and that are not done yet.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+
+use anyhow::{Context, bail, ensure};
+use zeroshot_graph::{Action, Execution, Interpreter, Name, Outcome, Program};
+use zeroshot_protocol::event::{Completion, DeliveryState, Event, Position, PriorOutcome};
+
+use super::failure_summary::FailureSummary;
+
+const REPLAY_DIFFERS: &str = "this release would have run the graph otherwise";
+
+pub struct GraphProgress {
+    pub(super) program: Program,
+    pub(super) actions: VecDeque<Action>,
+    pub(super) last_outcome: Option<(Name, Outcome)>,
+    /// The latest execution of the graph's Git delivery.
+    pub(super) delivery: Option<Execution>,
+    pub(super) delivery_state: DeliveryState,
+    pub(super) failure_summary: FailureSummary,
+    interpreter: Interpreter,
+    outcomes: usize,
+    /// The node of each execution that has no outcome yet.
+    unsettled: HashMap<u64, Name>,
+    /// During a replay, the executions that have started and have no answer.
+    unanswered: Vec<Execution>,
+}
+
+impl GraphProgress {
+    /// At the graph's beginning. [`Self::replay`] brings it to where a stored run is.
+    pub fn new(program: Program) -> Self {
+        let (interpreter, actions) = Interpreter::start(program.clone());
+        let mut progress = Self {
+            program,
+            actions: VecDeque::new(),
+            last_outcome: None,
+            delivery: None,
+            delivery_state: DeliveryState::default(),
+            failure_summary: FailureSummary::default(),
+            interpreter,
+            outcomes: 0,
+            unsettled: HashMap::new(),
+            unanswered: Vec::new(),
+        };
+        progress.note_starts(&actions);
+        progress.actions = actions.into();
+        progress
+    }
+
+    /// The first events of an attempt that takes over `prior`. Fails if those outcomes do not fit the graph.
+    pub fn first_events(
+        program: Program,
+        prior: Vec<PriorOutcome>,
+        delivery_state: DeliveryState,
+    ) -> anyhow::Result<Vec<Event>> {
+        let mut events = Vec::new();
+        if delivery_state != DeliveryState::default() {
+            events.push(Event::DeliveryStateSaved(delivery_state));
+        }
+        let mut progress = Self::new(program);
+        for outcome in prior {
+            progress.take_over(outcome.clone())?;
+            events.push(Event::PriorOutcome(outcome));
+        }
+        events.extend(progress.boundaries_in(&progress.actions));
+        Ok(events)
+    }
+
+    /// Takes a stored run's events in order. Call [`Self::finish_replay`] after the last.
+    pub fn replay(&mut self, event: Event) -> anyhow::Result<()> {
+        match event {
+            Event::PriorOutcome(prior) => self.take_over(prior)?,
+            Event::ExecutionStarted(started) => {
+                let is_its_start = |action: &Action| matches!(action, Action::Start(it) if *it == started);
+                let index = self.actions.iter().position(is_its_start).context(REPLAY_DIFFERS)?;
+                self.actions.drain(..=index);
+                self.unanswered.push(started);
+            }
+            Event::ExecutionEnded { execution, completion } => {
+                self.mark_answered(execution);
+                self.complete(execution, completion);
+            }
+            Event::ExecutionVoided { execution, .. } | Event::ExecutionInterrupted { execution } => {
+                self.mark_answered(execution);
+            }
+            // From then on, the state of the wait says what to send.
+            Event::Waiting(wait) => self.mark_answered(wait.execution),
+            Event::CheckpointSaved(_) => {
+                if let Some(index) = self.actions.iter().position(|action| matches!(action, Action::Checkpoint(_))) {
+                    self.actions.drain(..=index);
+                }
+            }
+            Event::DeliveryStateSaved(state) => self.delivery_state = state,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Queues again the starts that have no answer, since the worker may not have heard of them.
+    pub fn finish_replay(&mut self) {
+        while let Some(execution) = self.unanswered.pop() {
+            self.actions.push_front(Action::Start(execution));
+        }
+    }
+
+    fn mark_answered(&mut self, number: u64) {
+        self.unanswered.retain(|execution| execution.number != number);
+    }
+
+    /// Earlier attempts have done whatever the interpreter asks for on the way to the last prior outcome.
+    fn take_over(&mut self, prior: PriorOutcome) -> anyhow::Result<()> {
+        let PriorOutcome { execution, node, outcome } = prior;
+        let Some(expected) = self.unsettled.get(&execution) else {
+            bail!("{REPLAY_DIFFERS}: it has no execution {execution} at that point");
+        };
+        if let Some(node) = node {
+            ensure!(node == *expected, "{REPLAY_DIFFERS}: execution {execution} was {node}, and would be {expected}");
+        }
+        self.actions = self.settle(execution, outcome).into();
+        Ok(())
+    }
+
+    /// Returns the boundaries that the outcome leads to. They are recorded with it, so that a run that ends before
+    /// their checkpoints are taken still resumes there.
+    pub(super) fn complete(&mut self, execution: u64, completion: Completion) -> Vec<Event> {
+        self.failure_summary.ended(execution, &completion);
+        let actions = self.settle(execution, completion.into());
+        let boundaries = self.boundaries_in(&actions);
+        self.enqueue(actions);
+        boundaries
+    }
+
+    fn settle(&mut self, execution: u64, outcome: Outcome) -> Vec<Action> {
+        self.outcomes += 1;
+        self.last_outcome = self.unsettled.remove(&execution).map(|node| (node, outcome.clone()));
+        let actions = self.interpreter.settle(execution, outcome);
+        self.note_starts(&actions);
+        actions
+    }
+
+    fn note_starts(&mut self, actions: &[Action]) {
+        for action in actions {
+            if let Action::Start(execution) = action
+                && let Some(task) = self.program.task(&execution.node)
+            {
+                self.unsettled.insert(execution.number, execution.node.clone());
+                self.failure_summary.started(execution, &task.contract);
+                if self.program.git_delivery().is_some_and(|(node, _)| *node == execution.node) {
+                    self.delivery = Some(execution.clone());
+                }
+            }
+        }
+    }
+
+    fn boundaries_in<'a>(&self, actions: impl IntoIterator<Item = &'a Action>) -> Vec<Event> {
+        let mut events = Vec::new();
+        for action in actions {
+            if let Action::Checkpoint(boundary) = action {
+                events.push(Event::BoundaryReached(Position {
+                    node: boundary.node.to_string(),
+                    loop_iterations: boundary.loop_iterations.clone(),
+                    outcomes: self.outcomes,
+                }));
+            }
+        }
+        events
+    }
+
+    /// Starts may be waiting for room under the concurrency limit. A cancellation goes ahead of them, and removes the
+    /// start of its own execution.
+    fn enqueue(&mut self, actions: Vec<Action>) {
+        let mut cancelled = HashSet::new();
+        for action in &actions {
+            if let Action::Cancel { execution, .. } = action {
+                cancelled.insert(*execution);
+            }
+        }
+        self.actions.extend(actions);
+        if !cancelled.is_empty() {
+            self.actions.retain(|action| !matches!(action, Action::Start(it) if cancelled.contains(&it.number)));
+            self.actions.make_contiguous().sort_by_key(|action| !matches!(action, Action::Cancel { .. }));
+        }
+    }
+}

@@ -1,0 +1,205 @@
+//! A delivery that waits for its forge: when to poll, when to give up the worker, and when to give up the wait.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use zeroshot_graph::NodeError;
+use zeroshot_protocol::event::{Completion, Event, Level, Log, Origin, Reason};
+use zeroshot_protocol::link::{Command, ResumedDelivery};
+use zeroshot_protocol::state::RunState;
+use zeroshot_protocol::wait::{Awaited, PullWatch, Wait, in_words};
+
+use super::{LISTEN, Machine, Next, Poll, Transition, elapsed, fail, millis};
+
+/// Many waits are short, and a new worker would have to restore the workspace.
+const KEEP_WORKER: Duration = Duration::from_secs(120);
+const SHORTEST_POLL_INTERVAL: Duration = Duration::from_millis(500);
+const LONGEST_POLL_INTERVAL: Duration = Duration::from_secs(30);
+
+#[derive(Debug)]
+pub enum PollResult {
+    Waiting(Awaited),
+    /// The forge shows something that the worker must act on, or an error that the worker will report.
+    Changed,
+    /// The forge did not answer, or asks for a pause.
+    Unavailable {
+        cause: String,
+        retry_after: Option<Duration>,
+    },
+    /// No request was sent, to stay within the forge's rate limit. The run's turn comes at this time.
+    Postponed {
+        until: i64,
+    },
+}
+
+pub struct Timers {
+    /// `None` while a poll is under way.
+    pub next_poll_at: Option<i64>,
+    /// Since when the worker has had nothing to do.
+    idle_since: Option<i64>,
+}
+
+impl Timers {
+    pub fn due_at(time: i64) -> Self {
+        Self { next_poll_at: Some(time), idle_since: None }
+    }
+}
+
+impl Machine {
+    pub(super) fn on_waiting(
+        &mut self,
+        transition: &mut Transition,
+        execution: u64,
+        pull: Box<PullWatch>,
+        awaited: Awaited,
+        time_left: Option<Duration>,
+    ) {
+        if transition.state.execution(execution).is_none() {
+            return;
+        }
+        let wait = new_wait(&transition.state, execution, pull, awaited, time_left, transition.now);
+        self.timers = Timers::due_at(next_poll_at(&wait, transition.now));
+        announce(transition, wait);
+    }
+
+    pub(super) fn on_polled(&mut self, transition: &mut Transition, execution: u64, result: PollResult) {
+        // The node's timeout may have ended the wait while the poll was under way.
+        let Some(wait) = transition.state.waiting().filter(|wait| wait.execution == execution).cloned() else {
+            return;
+        };
+        let now = transition.now;
+        let (awaited, pause) = match result {
+            PollResult::Changed => return transition.record(Event::Woken),
+            PollResult::Postponed { until } => {
+                self.timers.next_poll_at = Some(until);
+                return;
+            }
+            PollResult::Waiting(awaited) => (awaited, Duration::ZERO),
+            PollResult::Unavailable { cause, retry_after } => {
+                let awaited = Awaited { what: format!("the forge to answer again: {cause}"), limit: None };
+                (awaited, retry_after.unwrap_or_default())
+            }
+        };
+        let is_news = awaited != wait.awaited;
+        let wait = if is_news { Wait { earlier: times_spent(&wait, now), awaited, since: now, ..wait } } else { wait };
+        self.timers.next_poll_at = Some(next_poll_at(&wait, now).max(now.saturating_add(millis(pause))));
+
+        // The limit is checked only here, so that a run is never failed for a state that the forge has left.
+        if let Some(limit) = wait.awaited.limit
+            && times_spent(&wait, now).get(&wait.awaited.what).is_some_and(|spent| *spent >= limit)
+        {
+            let cause = format!(
+                "after {}, it was still waiting for {}. See to {}, and resume the run",
+                in_words(limit),
+                wait.awaited.what,
+                wait.pull.url
+            );
+            self.on_ended(transition, execution, Some(Completion::Failure { error: NodeError::Refusal, cause }));
+        } else if is_news {
+            announce(transition, wait);
+        }
+    }
+
+    /// `None` if no execution is waiting or has been woken.
+    pub(super) fn advance_wait(&mut self, transition: &mut Transition) -> Option<Next> {
+        let wait = transition.state.wait.clone()?;
+        if transition.state.is_woken {
+            return Some(self.resume_delivery(transition, wait));
+        }
+        let now = transition.now;
+        if wait.deadline.is_some_and(|deadline| deadline <= now) {
+            self.time_out(transition, &wait);
+            return None;
+        }
+        if self.timers.next_poll_at.take_if(|time| *time <= now).is_some() {
+            let waited = elapsed(wait.since, now);
+            transition.poll = Some(Poll { execution: wait.execution, pull: wait.pull, waited });
+        }
+
+        let until = [self.timers.next_poll_at, wait.deadline].into_iter().flatten().min();
+        if self.has_worker {
+            let release_at = *self.timers.idle_since.get_or_insert(now) + millis(KEEP_WORKER);
+            if release_at <= now {
+                return Some(Next::ReleaseWorker);
+            }
+            return Some(Next::Listen { until: Some(until.unwrap_or(release_at).min(release_at)), is_idle: true });
+        }
+        let is_polling = self.timers.next_poll_at.is_none();
+        match until {
+            Some(until) if !is_polling => Some(Next::Sleep { until }),
+            _ => Some(Next::Listen { until, is_idle: false }),
+        }
+    }
+
+    fn time_out(&mut self, transition: &mut Transition, wait: &Wait) {
+        let task = self.progress.delivery.as_ref().and_then(|delivery| self.progress.program.task(&delivery.node));
+        let timeout = Duration::from_millis(task.and_then(|task| task.timeout_ms).unwrap_or_default());
+        let cause = format!("after its {timeout:?}, it was still waiting for {}", wait.awaited.describe());
+        self.on_ended(transition, wait.execution, Some(Completion::Failure { error: NodeError::Timeout, cause }));
+    }
+
+    fn resume_delivery(&mut self, transition: &mut Transition, wait: Wait) -> Next {
+        if !self.has_worker {
+            return Next::StartWorker { runs_hooks: false };
+        }
+        let round = Some((wait.execution, wait.round));
+        if self.resumed == round {
+            return LISTEN;
+        }
+        let Some(mut delivery) = self.progress.delivery.as_ref().and_then(|execution| self.delivery_for(execution))
+        else {
+            return fail(Reason::RuntimeFailed.because("An execution has waited that is not a delivery"));
+        };
+        delivery.timeout = wait.deadline.map(|deadline| elapsed(transition.now, deadline));
+        delivery.resumed = Some(ResumedDelivery { round: wait.round, pull: *wait.pull });
+        transition.commands.push(Command::Deliver(Box::new(delivery)));
+        self.resumed = round;
+        LISTEN
+    }
+}
+
+/// The wait that a worker's report begins. The times of the execution's earlier waits carry over.
+pub fn new_wait(
+    state: &RunState,
+    execution: u64,
+    pull: Box<PullWatch>,
+    awaited: Awaited,
+    time_left: Option<Duration>,
+    now: i64,
+) -> Wait {
+    let last = state.wait.as_ref();
+    Wait {
+        execution,
+        round: last.map_or(0, |last| last.round) + 1,
+        pull,
+        awaited,
+        since: now,
+        deadline: time_left.map(|left| now.saturating_add(millis(left))),
+        earlier: last.map(|last| times_spent(last, now)).unwrap_or_default(),
+    }
+}
+
+fn announce(transition: &mut Transition, wait: Wait) {
+    transition.record(Event::Log(Log {
+        execution: transition.state.execution(wait.execution).cloned(),
+        origin: Origin::Server,
+        level: Level::Info,
+        lines: vec![format!("Waiting for {} ({})", wait.awaited.describe(), wait.pull.url)],
+    }));
+    transition.record(Event::Waiting(wait));
+}
+
+/// The time that the execution has spent on each thing that has a limit.
+fn times_spent(wait: &Wait, now: i64) -> BTreeMap<String, Duration> {
+    let mut times = wait.earlier.clone();
+    if wait.awaited.limit.is_some() {
+        *times.entry(wait.awaited.what.clone()).or_default() += elapsed(wait.since, now);
+    }
+    times
+}
+
+/// The longer nothing has changed, the longer the pause.
+fn next_poll_at(wait: &Wait, now: i64) -> i64 {
+    let pause = (elapsed(wait.since, now) / 2).clamp(SHORTEST_POLL_INTERVAL, LONGEST_POLL_INTERVAL);
+    now + millis(pause)
+}

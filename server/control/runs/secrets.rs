@@ -1,0 +1,100 @@
+//! The secrets that came with an unfinished run. They are sealed in a file of their own, so that the run outlives the
+//! server while they stay out of the ledger and its backups.
+
+use std::collections::HashSet;
+use std::fs::{self, DirBuilder};
+use std::io::ErrorKind;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Context;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use tokio::sync::OnceCell;
+use tokio::task::spawn_blocking;
+use zeroshot_protocol::ids::RunId;
+use zeroshot_protocol::secrets::{Secret, Secrets};
+
+use crate::storage::{Storage, entries, write_private};
+use crate::team::Vault;
+
+pub struct RunSecrets {
+    storage: Storage,
+    /// A direct target makes its key when it first needs it, so that it can start on a full disk.
+    vault: OnceCell<Arc<Vault>>,
+}
+
+impl RunSecrets {
+    pub fn new(storage: Storage, teams_vault: Option<Arc<Vault>>) -> Self {
+        Self { storage, vault: OnceCell::new_with(teams_vault) }
+    }
+
+    /// Returns when the file is on disk.
+    pub async fn seal(&self, run: RunId, secrets: &Secrets) -> anyhow::Result<()> {
+        let sealed = self.vault().await?.seal(&context_of(run), serde_json::to_vec(secrets)?)?;
+        let folder = self.storage.run_secrets();
+        let file = self.file_of(run);
+        let writing = spawn_blocking(move || {
+            DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+            write_private(&file, &sealed)
+        });
+        writing.await?.context("cannot store the run's secrets")
+    }
+
+    pub async fn unseal(&self, run: RunId) -> anyhow::Result<Secrets> {
+        let mut sealed = match tokio::fs::read(self.file_of(run)).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                anyhow::bail!("the secrets that came with it are gone, as they are from a backup")
+            }
+            read => read.context("cannot read its secrets")?,
+        };
+        let bytes = self.vault().await?.unseal(&context_of(run), &mut sealed);
+        Ok(serde_json::from_slice(bytes.context("its secrets were sealed with another key")?)?)
+    }
+
+    /// What the run's workers seal its agents' conversations with.
+    pub async fn conversation_key(&self, run: RunId) -> anyhow::Result<Secret> {
+        let tag = self.vault().await?.sign(&["conversations", &run.to_string()]);
+        Ok(STANDARD.encode(tag).into())
+    }
+
+    pub async fn erase(&self, run: RunId) {
+        match tokio::fs::remove_file(self.file_of(run)).await {
+            Err(error) if error.kind() != ErrorKind::NotFound => {
+                tracing::warn!("the run's sealed secrets stay until the next start: {error}");
+            }
+            _ => {}
+        }
+    }
+
+    /// Removes what a crash has left behind. No run may be admitted meanwhile.
+    pub async fn erase_all_but(&self, unfinished: &[RunId]) -> anyhow::Result<()> {
+        let needed: HashSet<PathBuf> = unfinished.iter().map(|run| self.file_of(*run)).collect();
+        let folder = self.storage.run_secrets();
+        spawn_blocking(move || {
+            for file in entries(&folder)?.iter().filter(|file| !needed.contains(*file)) {
+                fs::remove_file(file).with_context(|| format!("cannot remove {}", file.display()))?;
+            }
+            Ok(())
+        })
+        .await?
+    }
+
+    fn file_of(&self, run: RunId) -> PathBuf {
+        self.storage.run_secrets().join(run.to_string())
+    }
+
+    async fn vault(&self) -> anyhow::Result<&Arc<Vault>> {
+        let open = async || {
+            let file = self.storage.run_secrets_key();
+            spawn_blocking(move || Vault::open_or_create(&file).map(Arc::new)).await?
+        };
+        self.vault.get_or_try_init(open).await
+    }
+}
+
+/// It binds the sealed bytes to their run.
+fn context_of(run: RunId) -> String {
+    format!("run {run}")
+}
