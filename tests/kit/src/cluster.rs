@@ -62,7 +62,7 @@ pub struct PodSettings {
 }
 
 impl PodSettings {
-    pub fn new() -> Self {
+    pub fn create() -> Self {
         static NAMESPACE_MADE: Once = Once::new();
         NAMESPACE_MADE.call_once(|| drop(command(&["create", "namespace", NAMESPACE]).output()));
         let pod_settings = Self { folder: public_folder(), link: reserve_port(host_address()) };

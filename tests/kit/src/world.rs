@@ -170,7 +170,7 @@ impl Builder {
             // The tests need far less room than the reserve, and must not wait for it.
             .default_flag("--min-free-mib", "0")
             .default_flag("--ca-file", authority.certificate());
-        let pod_settings = (self.place == Place::Kubernetes).then(PodSettings::new);
+        let pod_settings = (self.place == Place::Kubernetes).then(PodSettings::create);
         launch = match self.place {
             Place::Process => launch.default_flag("--run-path", format!("{}:{SYSTEM_PATH}", agents.display())),
             // The tests' runs need little of their size, however much memory the machine has.

@@ -26,7 +26,11 @@ impl Query<'_> {
     }
 
     pub fn names(&self, word: &str) -> bool {
-        self.text().split(is_punctuation).any(|found| found == word)
+        let text = self.text();
+        text.match_indices(word).any(|(start, _)| {
+            let (before, after) = (text[..start].chars().next_back(), text[start + word.len()..].chars().next());
+            before.is_none_or(is_punctuation) && after.is_none_or(is_punctuation)
+        })
     }
 
     /// An argument's value, whether it is written out, a variable, or part of the variable `input`.
