@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -60,6 +61,9 @@ class Server:
             with suppress(ProcessLookupError, subprocess.TimeoutExpired):
                 os.kill(self.id, signal.SIGTERM)
                 self.child.wait(30)
+        self.kill()
+
+    def kill(self) -> None:
         self.child.kill()
         self.child.wait()
 
@@ -140,6 +144,14 @@ class Server:
             return processes.program_of(process) != self.program and processes.has_mark(process, self.rig.folder)
 
         return processes.family(self.id, leaving_out=is_workload)
+
+    def gauges(self) -> dict[str, int]:
+        """How many unfinished runs /metrics counts in each state."""
+        found = re.findall(r'^zeroshot_runs{state="(\w+)"} (\d+)$', self.get("/metrics"), re.MULTILINE)
+        return {state: int(count) for state, count in found}
+
+    def gauge(self, state: str) -> int | None:
+        return self.gauges().get(state)
 
     def cpu_seconds(self) -> float:
         return sum(process.cpu_seconds for process in self.own_processes())

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rig import Rig
+from rig import GitHost, Rig
 from rig.server import Server
 
 
@@ -15,9 +15,9 @@ class Trial:
         self.figures: list[str] = []
         self.faults: list[str] = []
 
-    def server(self, *flags: str) -> Server:
+    def server(self, *flags: str, git_host: GitHost | None = None) -> Server:
         return Server(self.rig, [self.rig.server_program, "serve", "--run-path", self.rig.env["PATH"],
-                                 "--ca-file", self.rig.git_host.certificate, *flags])
+                                 "--ca-file", (git_host or self.rig.git_host).certificate, *flags])
 
     def note(self, figure: str) -> None:
         self.figures.append(figure)

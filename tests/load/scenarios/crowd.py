@@ -1,6 +1,5 @@
 """Many runs, and many clients, at once."""
 
-import re
 import time
 from contextlib import ExitStack
 
@@ -15,11 +14,6 @@ IDLE_SECONDS = 3
 MAX_IDLE_SHARE_OF_A_CORE = 0.02
 
 
-def gauge(server: Server, state: str) -> int | None:
-    found = re.search(rf'^zeroshot_runs{{state="{state}"}} (\d+)$', server.get("/metrics"), re.MULTILINE)
-    return int(found[1]) if found else None
-
-
 def queue(trial: Trial) -> None:
     """Submissions wait behind one run, and then each gets its turn, in order."""
     count = trial.scaled(1000)
@@ -29,7 +23,7 @@ def queue(trial: Trial) -> None:
         gate.wait_for_arrivals(1)
         jobs = [Job(setup=f"echo {number} >>{turns}; exit 1") for number in range(count)]
         admitting, runs = timed(lambda: list(map(server.submit, jobs)))
-        queued = gauge(server, "queued")
+        queued = server.gauge("queued")
         trial.check(queued == count, f"/metrics counts {queued} of {count} queued runs")
         trial.check(not turns.exists(), "a run started without a slot")
 
@@ -54,7 +48,7 @@ def followers(trial: Trial) -> None:
         loud, *quiet = together(server.submit, jobs, at_once=8)
         gate.wait_for_arrivals(live)
         trial.note(f"{live} runs live in {time.perf_counter() - start:.1f} s")
-        working = gauge(server, "working")
+        working = server.gauge("working")
         trial.check(working == live, f"/metrics counts {working} of {live} working runs")
 
         followed = [loud] * (deaf + 1) + [quiet[number % len(quiet)] for number in range(everyone - deaf - 1)]
