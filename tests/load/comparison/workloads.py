@@ -129,7 +129,10 @@ def burst(runs: int, side: Side) -> Figures:
     with side.sampling() as samples:
         figures = run_all()
     totals = [sum(process.resident_mib for process in sample) for sample in samples]
-    return figures | {"memory": max(totals)} | ({"memory-idle": totals[0]} if is_fresh else {})
+    side.settle()
+    between = sum(process.resident_mib for process in side.own_processes())
+    figures |= {"memory": max(totals), "memory-between": between}
+    return figures | ({"memory-idle": totals[0]} if is_fresh else {})
 
 
 def long_list(runs: int, server: Server) -> Figures:
@@ -175,27 +178,28 @@ def workloads(scale: float) -> list[Workload]:
     files, lines, followed, runs, history, commits = (
         max(1, round(full * scale)) for full in (20_000, 10_000, 1000, 20, 300, 50_000))
     return [
-        Workload(one_run, 5, has_floor=True, rows={
-            "run": ("ms", "software-change, from submission to its end"),
-            "first-agent": ("ms", "from submission to its first agent")}),
-        Workload(small_steps, 2, has_floor=True, rows={
-            "step": ("ms", f"from one agent's start to the next's, over {SMALL_STEPS} steps")}),
-        Workload(functools.partial(large_steps, files), 1, has_floor=True, rows={
-            "checkpoint": ("ms", f"the same with {files:,} files of 1 KB, over {LARGE_STEPS} steps"),
-            "checkpoint-first": ("ms", "from submission to the first agent, with a startup that makes them")}),
-        Workload(functools.partial(long_log, lines), 2, rows={
-            "ingest": ("ms", f"a hook's {lines:,} lines, from submission through zeroshot logs"),
-            "replay": ("ms", "those lines again, through zeroshot logs"),
-            "replay-wire": ("ms", "those lines again, from the socket")}),
+        Workload(one_run, 9, has_floor=True, rows={
+            "run": ("ms", "`software-change` in one round, from submission to its end"),
+            "first-agent": ("ms", "From its submission to its first agent")}),
+        Workload(small_steps, 3, has_floor=True, rows={
+            "step": ("ms", "From one agent's start to the next's, with a checkpoint between")}),
+        Workload(functools.partial(large_steps, files), 3, has_floor=True, rows={
+            "checkpoint": ("ms", f"The same with {files:,} files in the workspace"),
+            "checkpoint-first": ("ms", "Submission to the first agent, with a startup that makes those files")}),
+        Workload(functools.partial(long_log, lines), 3, rows={
+            "ingest": ("ms", f"A hook's {lines:,} lines, from submission through `zeroshot logs`"),
+            "replay": ("ms", "Those lines again, through `zeroshot logs`"),
+            "replay-wire": ("ms", "Those lines again, read from the socket")}),
         Workload(functools.partial(followed_log, followed), 3, rows={
             "fanout": ("ms", f"{followed:,} lines, live, to {FOLLOWERS} followers")}),
-        Workload(functools.partial(burst, runs), 1, has_floor=True, rows={
+        Workload(functools.partial(burst, runs), 3, has_floor=True, rows={
             "burst": ("ms", f"{runs:,} runs of one step at once"),
-            "memory": ("MiB", "most resident in that burst, with workers and Git"),
-            "memory-idle": ("MiB", "resident before the first run")}),
+            "memory": ("MiB", "Resident memory at the peak of that, with child processes"),
+            "memory-between": ("MiB", "Resident memory between such bursts"),
+            "memory-idle": ("MiB", "Resident memory before the first run")}),
         Workload(functools.partial(long_list, history), 15, rows={
-            "list": ("ms", f"zeroshot list of {history:,} runs")}),
+            "list": ("ms", f"`zeroshot list` of {history:,} runs")}),
         Workload(functools.partial(repeat_clone, commits), 3, has_floor=True, variants=["--keep-mirrors 0s"], rows={
-            "repeat-clone": ("ms", f"to a second run's first agent, {commits:,} commits and {NEW_COMMITS} new ones"),
-            "repeat-fetched": ("KiB", "what the Git host sent for that run")}),
+            "repeat-clone": ("ms", f"Submission to the first agent, in a second run on {commits:,} commits"),
+            "repeat-fetched": ("KiB", f"What the Git host sends for that run, with {NEW_COMMITS} new commits")}),
     ]
