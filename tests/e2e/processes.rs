@@ -80,10 +80,10 @@ fn a_run_goes_on_when_the_parent_of_its_reapers_is_killed() {
     gate.wait_for_arrivals(1);
     let family = world.server.descendants();
     let worker = family.iter().find(|process| process.parent == world.server.pid()).unwrap();
-    let nursery = family.iter().find(|process| process.parent == worker.pid).unwrap();
-    assert_eq!(nursery.command, "zeroshot-reaper reap");
+    let fork_server = family.iter().find(|process| process.parent == worker.pid).unwrap();
+    assert_eq!(fork_server.command, "zeroshot-reaper reap");
 
-    nursery.kill();
+    fork_server.kill();
     gate.open();
 
     assert_contains(&run.wait().succeeded().patch(), "+work");

@@ -1,6 +1,7 @@
 //! Runs that wait: for a free slot, or for their turn at setup.
 
 use testkit::graph::{patched, sequence, step};
+use testkit::wait::wait_until;
 use testkit::{Gate, Turn, World, assert_lacks, json};
 
 const QUEUED: &str = "Waiting for a free slot";
@@ -43,6 +44,19 @@ fn the_rest_wait_in_order_as_admitted_and_can_be_stopped() {
     }
     let tasks: Vec<_> = world.agent.calls().iter().map(|call| call.input().unwrap()["task"].take()).collect();
     assert_eq!(tasks, ["first", "second", "third", "fourth"]);
+}
+
+#[test]
+fn the_followers_of_a_run_that_is_stopped_at_the_head_of_the_queue_are_let_go() {
+    let (world, gate) = (World::with().flag("--max-runs", "1").start(), Gate::closed());
+    world.job().startup(&gate).start();
+    let queued = world.job().start();
+    let mut follower = world.client.start(&["logs", &queued.id]);
+    wait_until("the client to follow", || follower.stdout().contains(QUEUED));
+
+    queued.force_stop();
+
+    follower.finish().succeeded();
 }
 
 #[test]

@@ -102,10 +102,11 @@ fn check_restart(die: impl FnOnce(&mut World)) {
         (world.job().runtime(json!({"model": "busy"})).startup("echo in a node; sleep 999 &"), "in a node"),
         (world.job().startup(format!("echo in startup; {busy}")), "in startup"),
         (world.job().setup(format!("echo in setup; {busy}")), "in setup"),
-        (world.job(), "Waiting for a free slot"),
     ]
     .map(|(job, line)| (job.start(), line));
+    let queued = world.job().start();
     gate.wait_for_arrivals(3);
+    queued.wait_for_log("Waiting for a free slot");
     unfinished.iter().for_each(|(run, line)| run.wait_for_log(line));
 
     die(&mut world);
@@ -118,6 +119,7 @@ fn check_restart(die: impl FnOnce(&mut World)) {
         assert_contains(&run.log(), line);
         run.force_stop().failed_with("runtime_lost");
     }
+    queued.wait().succeeded();
     assert_eq!(finished.status(), finished.status);
     assert_eq!(finished.log(), finished_log);
     world.job().setup("true").run().succeeded();

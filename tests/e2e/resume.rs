@@ -199,7 +199,10 @@ fn a_run_that_was_lost_before_it_had_files_is_checked_out_afresh() {
     let (mut world, gate) = (World::for_trail().flag("--max-runs", "1").start(), Gate::closed());
     let (in_setup, queued) = (world.trail().setup(&gate).start(), world.trail().start());
     gate.wait_for_arrivals(1);
-    world.restart(Signal::SIGKILL);
+    world.server.stop(Signal::SIGKILL);
+    // A queued run is lost only if its secrets are, as in a restored backup.
+    std::fs::remove_dir_all(world.server.storage().join("run-secrets")).unwrap();
+    world.server.start_again();
     gate.open();
 
     for run in [in_setup, queued] {

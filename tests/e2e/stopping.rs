@@ -71,7 +71,7 @@ fn a_draining_server_serves_reads_takes_no_work_and_exits_once_its_runs_are_done
     world.server.start_again();
     assert_eq!(follower.finish().succeeded().lines().pop().unwrap()["status"], running.wait().succeeded().status);
     assert_eq!(running.trail(), "one two three");
-    queued.wait().failed_with("runtime_lost").resume().wait().succeeded();
+    queued.wait().succeeded();
     assert!(failed.is_recoverable());
 }
 

@@ -145,7 +145,8 @@ fn a_suspended_run_repairs_a_failed_check_after_running_its_hooks_again(site: Si
 #[test]
 fn a_suspended_run_merges_a_base_that_conflicts_and_sends_the_worker_back() {
     let project = with_one_slot(Site::GitHub, Place::Process);
-    let run = awaiting_approval(project.change("--ship"));
+    let startup = "if grep -s '<<<<<<<' greeting.txt; then exit 1; fi";
+    let run = awaiting_approval(project.change_with("--ship", |job| job.startup(startup)));
     take_the_slot(&project);
 
     project.push_to("main", "greeting.txt", "good day\n");
@@ -153,6 +154,7 @@ fn a_suspended_run_merges_a_base_that_conflicts_and_sends_the_worker_back() {
 
     project.assert_merged(&run);
     assert_contains(&project.only_repair("conflict"), "greeting.txt");
+    assert_contains(&run.log(), "The agent starts all the same");
 }
 
 #[test]

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use zeroshot_graph::Edition;
 use zeroshot_protocol::submission::RunRequest;
 
-use crate::runs::{NewRun, off_runtime};
+use crate::runs::{NewRun, on_blocking_thread};
 use crate::web::{ApiError, AppState, RequestContext, text_of};
 
 pub async fn submit(
@@ -29,7 +29,7 @@ pub async fn submit_text(
     edition: Edition,
 ) -> Result<Json<Value>, ApiError> {
     let RequestContext { origin, caller, dialect } = context;
-    let request = off_runtime(move || RunRequest::parse(&body, edition)).await?;
+    let request = on_blocking_thread(move || RunRequest::parse(&body, edition)).await?;
     let run = app.runs.submit(NewRun { request, caller, origin: origin.to_string() }).await?;
     let mut receipt = json!({"runId": run});
     if dialect.has_parts() {

@@ -16,7 +16,7 @@ pub struct TeamOptions {
     #[arg(long, env = "ZEROSHOT_TARGET_HOSTED", value_parser = BoolishValueParser::new())]
     pub hosted: bool,
 
-    /// The key under which stored connections are encrypted [default: secret.key in the storage, made at first]
+    /// The key for stored connections and the secrets of unfinished runs [default: secret.key in the storage, made at first]
     #[arg(long, env = "ZEROSHOT_TARGET_SECRET_KEY_FILE", value_name = "FILE")]
     pub secret_key_file: Option<PathBuf>,
 

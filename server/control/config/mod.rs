@@ -108,8 +108,8 @@ pub struct Serve {
     #[arg(long, env = "ZEROSHOT_TARGET_RUN_DOCKER_HOST", value_name = "URL", value_parser = docker_host)]
     pub run_docker_host: Option<String>,
 
-    /// How many runs work at once. The others wait in order [default: 8; with containers, as many of those as
-    /// the host has memory for]
+    /// How many runs work at once. Others are queued in order, and a run that waits for its forge gives way
+    /// [default: 8; with containers, fewer if the host's memory is too small for 8]
     #[arg(long, env = "ZEROSHOT_TARGET_MAX_RUNS", value_name = "N")]
     #[arg(value_parser = value_parser!(u16).range(1..=10_000))]
     pub max_runs: Option<u16>,

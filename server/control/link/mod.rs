@@ -29,7 +29,7 @@ pub const MAX_REPORT_BYTES: usize = 8 * zeroshot_graph::MAX_VALUE_BYTES;
 pub struct Link {
     pub requester: Requester,
     /// The one seed that the worker may fetch.
-    pub seed: Arc<OnceLock<MirrorPack>>,
+    pub mirror_pack: Arc<OnceLock<MirrorPack>>,
     /// Cancelled when the worker says that its pod has been asked to end.
     pub leaving: CancellationToken,
     /// Whether the worker has said that all of the run's processes are gone.
@@ -48,7 +48,7 @@ impl Link {
         let requester = Requester { commands, pending: Arc::default(), worker_gone: CancellationToken::new() };
         let link = Self {
             requester,
-            seed: Arc::default(),
+            mirror_pack: Arc::default(),
             leaving: CancellationToken::new(),
             has_stopped: false,
             reports,

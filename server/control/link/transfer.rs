@@ -25,15 +25,20 @@ use crate::storage::fill_private;
 pub async fn serve(
     mut incoming: mpsc::Receiver<Incoming>,
     layers: Layers,
-    seed: Arc<OnceLock<MirrorPack>>,
+    mirror_pack: Arc<OnceLock<MirrorPack>>,
     requester: Requester,
 ) {
     while let Some(Incoming { kind, stream }) = incoming.recv().await {
         let _ = match kind {
             ConnectionKind::Fetch { layer } => send(stream, layers.path(&layer), &format!("the layer {layer}")).await,
             ConnectionKind::MirrorPack { extension } => {
-                let seed = seed.get().filter(|_| MirrorPack::EXTENSIONS.contains(&extension.as_str()));
-                send(stream, seed.map(|seed| seed.file(&extension)).context("there is none"), "the seed").await
+                let mirror_pack = mirror_pack.get().filter(|_| MirrorPack::EXTENSIONS.contains(&extension.as_str()));
+                send(
+                    stream,
+                    mirror_pack.map(|mirror_pack| mirror_pack.file(&extension)).context("there is none"),
+                    "the seed",
+                )
+                .await
             }
             ConnectionKind::Store { request, bytes } => {
                 receive(stream, bytes, requester.awaited(request), layers.clone()).await

@@ -18,7 +18,7 @@ use crate::store::{Ledger, Phase, StoredRun};
 /// The marker contains its own inode number. A copy of the storage thus gets a new ID, and leaves the original's runs
 /// alone.
 pub async fn check_marker(wanted: PlacementKind, storage: &Storage, ledger: &Ledger) -> anyhow::Result<String> {
-    let file = storage.placement_mark();
+    let file = storage.placement_marker();
     let mut marker = match tokio::fs::read_to_string(&file).await {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => String::new(),
         read => read.with_context(|| format!("cannot read {}", file.display()))?,
@@ -64,6 +64,6 @@ pub async fn check_marker(wanted: PlacementKind, storage: &Storage, ledger: &Led
             writeln!(output, "{line}\n{inode}")
         })
     });
-    writing.await?.with_context(|| format!("cannot write {}", storage.placement_mark().display()))?;
+    writing.await?.with_context(|| format!("cannot write {}", storage.placement_marker().display()))?;
     Ok(id.to_owned())
 }

@@ -43,7 +43,7 @@ pub trait Placement: Send + Sync {
         None
     }
 
-    /// When `stop` is cancelled the worker stops its processes, even if its supervisor is blocked.
+    /// When `stop` is cancelled the worker stops its processes, even if its driver is blocked.
     async fn start(&self, launch: LaunchSpec, stop: &CancellationToken) -> anyhow::Result<Worker>;
 
     /// Takes over the worker that an earlier server started with this spec. The error is why the run is lost.

@@ -16,7 +16,7 @@ use zeroshot_protocol::submission::{RunRequest, Submission};
 use super::machine::GraphProgress;
 use super::registry::RunHandle;
 use super::stop::Stop;
-use super::{Runs, off_runtime};
+use super::{Runs, on_blocking_thread};
 use crate::error::ServiceError;
 use crate::store::{Attempt, Batch, Owner, Phase, RunSource};
 use crate::team::{Caller, Provenance, audit};
@@ -28,7 +28,7 @@ const MAX_UNFINISHED_RUNS: usize = 10_000;
 pub struct NewRun {
     pub request: RunRequest,
     pub caller: Caller,
-    /// By which the client reached the server.
+    /// The address by which the client reached the server, for the links in the run's log.
     pub origin: String,
 }
 
@@ -100,11 +100,11 @@ impl Runs {
         };
         let checked = checking.await;
 
-        let admission = self.admission.lock().await;
+        let admission_lock = self.admission_lock.lock().await;
         // A repeat gets its answer even if it could not be admitted today, as when it comes without its secrets.
         if let Some((first, stored)) = self.ledger.submission_with_key(&key).await? {
-            drop(admission);
-            let is_repeat = off_runtime(move || {
+            drop(admission_lock);
+            let is_repeat = on_blocking_thread(move || {
                 Ok(stored == text || Submission::parse(&stored, edition)? == Submission::parse(&text, edition)?)
             });
             if is_repeat.await? {
@@ -135,7 +135,7 @@ impl Runs {
             authorship,
         };
         let source = RunSource::Submission { key, body: text, default_environment };
-        self.enqueue(admission, &attempt, source, &admitted, events).await?;
+        self.enqueue(admission_lock, &attempt, source, &admitted, events).await?;
         audit(&self.ledger, &caller, "submitted the run", id).await;
         Ok(id)
     }
@@ -158,10 +158,12 @@ impl Runs {
     ) -> Result<AdmittedRun, ServiceError> {
         let mut all_secrets = secrets.clone();
         let provenance = match &self.services.team {
-            Some(team) => Some(team.provide(owner, &submission, has_default_environment, &mut all_secrets).await?),
+            Some(team) => {
+                Some(team.add_stored_connections(owner, &submission, has_default_environment, &mut all_secrets).await?)
+            }
             None => None,
         };
-        off_runtime(move || {
+        on_blocking_thread(move || {
             let program = zeroshot_agents::admit(&submission, &all_secrets)?;
             Ok(AdmittedRun { submission, program, secrets, provenance })
         })
@@ -202,7 +204,7 @@ impl Runs {
         let resumed_from = attempt.resumed_from.map(String::from);
         info!(%id, title = attempt.meta.title, repository = attempt.meta.source.repository, resumed_from, "admitted");
         self.enqueue_webhook(Some(id)).await;
-        self.release(&handle);
+        self.return_to_scheduler(&handle);
         Ok(true)
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
-use zeroshot_forge::{Access, Error, PullPoller, REQUESTS_PER_POLL};
+use zeroshot_forge::{Access, Error, PullPoller, REQUESTS_PER_POLL, STALLED_LIMIT};
 use zeroshot_protocol::forge::Project;
 use zeroshot_protocol::secrets::Secret;
 use zeroshot_protocol::wait::PullWatch;
@@ -22,6 +22,7 @@ const RATE_FOR_OLD_WAITS: Rate = Rate { per_hour: 1000, burst: 250 };
 /// New waits have a rate of their own, so that a run's CI is not polled behind a thousand pull requests that nobody
 /// looks at.
 const NEW_WAIT: Duration = Duration::from_secs(30 * 60);
+const TIME_TO_RECOMPUTE: Duration = Duration::from_secs(5);
 const MAX_CLIENTS: usize = 32;
 /// With the three seconds that a process gets, this still fits in the ten that Docker gives the server.
 const LEAVE_QUEUE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -68,6 +69,20 @@ impl Forges {
                 PollResult::Unavailable { cause: cause.replace(access.token.expose(), "[REDACTED]"), retry_after }
             }
             Ok(None) | Err(Error::Denied(_) | Error::Refused(_)) => PollResult::Changed,
+        }
+    }
+
+    /// After the base has moved, a forge works out a pull request's state only when it is asked. A run whose polls are
+    /// far apart could get "not known yet" every time, so it asks again.
+    pub async fn poll_after_long_pause(&self, access: &ForgeAccess, pull: &PullWatch, waited: Duration) -> PollResult {
+        match self.poll(access, pull).await {
+            PollResult::Waiting(awaited) if awaited.limit == Some(STALLED_LIMIT) => {
+                // The second poll does not wait for its turn, but it puts later turns off.
+                self.reserve_poll(access, waited);
+                sleep(TIME_TO_RECOMPUTE).await;
+                self.poll(access, pull).await
+            }
+            result => result,
         }
     }
 

@@ -46,7 +46,7 @@ pub struct Runs {
     webhook: Option<Webhook>,
     registry: Registry,
     /// Held from the last look at the ledger until the new run is stored.
-    admission: Mutex<()>,
+    admission_lock: Mutex<()>,
     queue_changed: Notify,
     timers_changed: Notify,
     shutdown: CancellationToken,
@@ -60,7 +60,7 @@ impl Runs {
             services: Arc::new(services),
             webhook,
             registry: Registry::default(),
-            admission: Mutex::default(),
+            admission_lock: Mutex::default(),
             queue_changed: Notify::new(),
             timers_changed: Notify::new(),
             shutdown: CancellationToken::new(),
@@ -100,7 +100,7 @@ impl Runs {
     }
 
     /// Tells a run to stop.
-    pub async fn force(self: &Arc<Self>, caller: &Caller, run: &StoredRun) -> Result<(), ServiceError> {
+    pub async fn force_stop(self: &Arc<Self>, caller: &Caller, run: &StoredRun) -> Result<(), ServiceError> {
         check_may_change(caller, run)?;
         let Some(handle) = self.registry.get(run.attempt.id()) else { return Ok(()) };
         // The stop does not wait for the ledger, so that a run can be stopped on a full disk.
@@ -170,7 +170,7 @@ fn check_may_change(caller: &Caller, run: &StoredRun) -> Result<(), ServiceError
 }
 
 /// Parsing and admission can take a while on a graph at the limits.
-pub async fn off_runtime<T: Send + 'static>(
+pub async fn on_blocking_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, InvalidSubmission> + Send + 'static,
 ) -> Result<T, ServiceError> {
     Ok(tokio::task::spawn_blocking(work).await.map_err(anyhow::Error::from)??)

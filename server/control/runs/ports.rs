@@ -33,7 +33,7 @@ struct Entry {
     folder: RunFolder,
     /// The numbers in its startup script and its variables.
     named_ports: BTreeSet<u16>,
-    phase: Phase,
+    startup: Startup,
     /// It has met a neighbour's port, so its startup is known to need the project to itself.
     is_exclusive: bool,
     /// The runs whose startup ran at the same time as its own.
@@ -45,10 +45,10 @@ struct Entry {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Phase {
+enum Startup {
     Waiting,
-    Starting,
-    Started { at: Instant, has_programs: bool },
+    Running,
+    Done { at: Instant, has_programs: bool },
 }
 
 impl Entry {
@@ -64,7 +64,7 @@ impl Entry {
     fn may_still_listen(&self, other: &Entry) -> bool {
         let name_one_port = self.named_ports.intersection(&other.named_ports).any(|port| *port >= FIRST_USER_PORT);
         let time_to_listen = if name_one_port { TIME_TO_LISTEN_ON_NAMED_PORT } else { TIME_TO_LISTEN };
-        matches!(self.phase, Phase::Started { at, has_programs: true } if at.elapsed() < time_to_listen)
+        matches!(self.startup, Startup::Done { at, has_programs: true } if at.elapsed() < time_to_listen)
     }
 
     async fn ports(&self) -> BTreeSet<u16> {
@@ -82,7 +82,7 @@ impl Ports {
             project,
             folder,
             named_ports: numbers.filter_map(|number| number.parse().ok()).collect(),
-            phase: Phase::Waiting,
+            startup: Startup::Waiting,
             is_exclusive: false,
             overlapped: Vec::new(),
             ended: Vec::new(),
@@ -97,7 +97,7 @@ impl Ports {
 }
 
 /// What a startup waits for, in words.
-pub enum Wait {
+pub enum PortWait {
     /// It lasts no longer than another run's startup.
     Short(String),
     /// It may last as long as another run does.
@@ -114,8 +114,8 @@ impl Drop for Registration {
     fn drop(&mut self) {
         let mut entries = self.ports.entries();
         let Some(index) = entries.iter().position(|entry| entry.id == self.id) else { return };
-        let own = Entry { phase: Phase::Waiting, ended: Vec::new(), ..entries.remove(index) };
-        for other in entries.iter_mut().filter(|it| it.phase == Phase::Starting && it.overlapped.contains(&own.id)) {
+        let own = Entry { startup: Startup::Waiting, ended: Vec::new(), ..entries.remove(index) };
+        for other in entries.iter_mut().filter(|it| it.startup == Startup::Running && it.overlapped.contains(&own.id)) {
             other.ended.push(own.clone());
         }
     }
@@ -125,7 +125,7 @@ impl Registration {
     /// What the run must wait for before it is worth preparing, which may be for as long as a neighbour lives.
     pub async fn long_wait(&self) -> Option<String> {
         let (own, neighbours) = self.with_neighbours()?;
-        for neighbour in neighbours.iter().filter(|neighbour| neighbour.phase != Phase::Waiting) {
+        for neighbour in neighbours.iter().filter(|neighbour| neighbour.startup != Startup::Waiting) {
             if let Some(port) = neighbour.ports().await.iter().find(|port| own.could_need(neighbour, **port)) {
                 self.change(|own| own.is_exclusive = true);
                 return Some(format!("run {} of the same project, which listens on port {port}", neighbour.id));
@@ -135,40 +135,41 @@ impl Registration {
         let entries = self.ports.entries();
         let mut older = entries.iter().take_while(|entry| entry.id != own.id && own.is_exclusive);
         let ahead = older.find(|other| {
-            let is_on_its_way = !matches!(other.phase, Phase::Started { .. });
+            let is_on_its_way = !matches!(other.startup, Startup::Done { .. });
             other.project == own.project && other.is_exclusive && is_on_its_way
         })?;
         Some(format!("run {} of the same project, which is next to use its ports", ahead.id))
     }
 
     /// Lets the run's startup begin, or else says what it must wait for. Ask again after [`Self::pause`].
-    pub async fn try_to_start(&self) -> Result<(), Wait> {
+    pub async fn try_to_start(&self) -> Result<(), PortWait> {
         let Some((own, neighbours)) = self.with_neighbours() else { return Ok(()) };
-        if let Some(reason) = self.long_wait().await {
-            return Err(Wait::Long(reason));
-        }
         for neighbour in neighbours.iter().filter(|neighbour| neighbour.may_still_listen(&own)) {
             if neighbour.ports().await.is_empty() {
                 let reason = format!("run {} of the same project, whose services may be opening a port", neighbour.id);
-                return Err(Wait::Short(reason));
+                return Err(PortWait::Short(reason));
             }
+        }
+        // This comes second, so that it sees a port that was opened during the check above.
+        if let Some(reason) = self.long_wait().await {
+            return Err(PortWait::Long(reason));
         }
 
         let mut entries = self.ports.entries();
         let mut starting = Vec::new();
         for other in entries.iter().filter(|entry| entry.project == own.project) {
-            let has_moved_on = neighbours.iter().any(|seen| seen.id == other.id && seen.phase != other.phase);
-            if other.phase != Phase::Starting && !has_moved_on {
+            let has_moved_on = neighbours.iter().any(|seen| seen.id == other.id && seen.startup != other.startup);
+            if other.startup != Startup::Running && !has_moved_on {
                 continue;
             }
             if own.is_exclusive || other.is_exclusive {
-                return Err(Wait::Short(format!("the startup of run {}, which may need the same ports", other.id)));
+                return Err(PortWait::Short(format!("the startup of run {}, which may need the same ports", other.id)));
             }
             starting.push(other.id);
         }
         for entry in entries.iter_mut() {
             if entry.id == self.id {
-                entry.phase = Phase::Starting;
+                entry.startup = Startup::Running;
                 entry.overlapped = starting.clone();
                 entry.ports_after_startup.clear();
                 entry.ended.clear();
@@ -188,7 +189,7 @@ impl Registration {
         let Some((own, _)) = self.with_neighbours() else { return Ok(()) };
         let activity = spawn_blocking(move || activity_of(&own.folder)).await.unwrap_or_default();
         self.change(|own| {
-            own.phase = Phase::Started { at: Instant::now(), has_programs: activity.has_programs };
+            own.startup = Startup::Done { at: Instant::now(), has_programs: activity.has_programs };
             own.ports_after_startup = activity.ports;
         });
         while let Some((own, mut neighbours)) = self.with_neighbours() {
@@ -200,12 +201,12 @@ impl Registration {
                 ports.extend(&neighbour.ports_after_startup);
                 if let Some(port) = ports.iter().find(|port| own.could_need(neighbour, **port)) {
                     self.change(|own| {
-                        own.phase = Phase::Waiting;
+                        own.startup = Startup::Waiting;
                         own.is_exclusive = true;
                     });
                     return Err(format!("Run {} of the same project took port {port} meanwhile", neighbour.id));
                 }
-                let may_race = neighbour.phase == Phase::Starting && own.may_still_listen(neighbour);
+                let may_race = neighbour.startup == Startup::Running && own.may_still_listen(neighbour);
                 is_undecided |= ports.is_empty() && (neighbour.may_still_listen(&own) || may_race);
             }
             if !is_undecided || !own.ports().await.is_empty() {

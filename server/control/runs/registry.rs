@@ -14,9 +14,10 @@ use crate::store::CommitPosition;
 pub enum DriverState {
     /// The run is in the scheduler's hands.
     Absent,
-    Starting,
+    /// A server that stops waits for it to leave this state.
+    Working,
     /// The run has a worker, and the ledger has all that another server would need to take it over.
-    Placed,
+    Detachable,
     Finished,
 }
 
@@ -29,28 +30,28 @@ pub struct RunHandle {
     /// An earlier worker may have left processes, a container or a folder behind.
     pub may_have_leftovers: AtomicBool,
     /// It has reserved a turn under its forge's rate limit, and has not used that yet.
-    pub has_poll_turn: AtomicBool,
+    pub has_poll_reservation: AtomicBool,
 }
 
 impl RunHandle {
-    /// It starts out claimed, so that no driver runs before the caller is ready.
+    /// The caller has claimed the new handle, so that no driver runs before the caller is ready.
     pub fn new(id: RunId, stop: Stop, head: Cursor, may_have_leftovers: bool) -> Self {
         Self {
             id,
             stop,
             committed: watch::Sender::new(CommitPosition::at(head)),
-            driver: watch::Sender::new(DriverState::Starting),
+            driver: watch::Sender::new(DriverState::Working),
             may_have_leftovers: may_have_leftovers.into(),
-            has_poll_turn: false.into(),
+            has_poll_reservation: false.into(),
         }
     }
 
-    /// Returns whether the caller may start a driver. A run has one at a time.
+    /// Takes the sole right to start a driver for the run. Returns false if someone else has it.
     pub fn claim(&self) -> bool {
         self.driver.send_if_modified(|state| {
             let is_absent = *state == DriverState::Absent;
             if is_absent {
-                *state = DriverState::Starting;
+                *state = DriverState::Working;
             }
             is_absent
         })

@@ -11,7 +11,7 @@ use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::replacement::Replacement;
 use zeroshot_protocol::secrets::{Declared, Secrets};
 
-use super::{Runs, check_may_change, off_runtime};
+use super::{Runs, check_may_change, on_blocking_thread};
 use crate::error::ServiceError;
 use crate::store::{Attempt, RunNumber, RunSource, StoredRun, StoredSubmission};
 use crate::team::{Caller, audit};
@@ -74,7 +74,7 @@ impl Runs {
         };
         let source = RunSource::Earlier { runtime: stored.runtime.clone().filter(|_| has_own_runtime) };
         let has_default_environment = stored.has_default_environment();
-        let submission = off_runtime(move || stored.parse()).await?;
+        let submission = on_blocking_thread(move || stored.parse()).await?;
         let size = self.services.placement.sizes().choose(submission.runtime.size.as_ref())?;
         // The run uses its owner's secrets, whoever resumes it: an admin's own must not go to a member's graph.
         let owner = run.attempt.owner.as_ref();
@@ -102,7 +102,7 @@ impl Runs {
             has_sealed_secrets: admitted.has_secrets(),
             ..run.attempt
         };
-        if !self.enqueue(self.admission.lock().await, &successor, source, &admitted, events).await? {
+        if !self.enqueue(self.admission_lock.lock().await, &successor, source, &admitted, events).await? {
             return Err(ServiceError::Conflict(format!("run {id} has just been pruned")));
         }
         audit(&self.ledger, &request.caller, "resumed the run", id).await;
@@ -165,7 +165,7 @@ impl Runs {
     /// What a resume with that runtime would need.
     pub async fn requirements(&self, run: &StoredRun, runtime: Option<Replacement>) -> Result<Declared, ServiceError> {
         let stored = self.submission_for_successor(run, runtime).await?;
-        off_runtime(move || Ok(zeroshot_agents::declared_connections(&stored.parse()?))).await
+        on_blocking_thread(move || Ok(zeroshot_agents::declared_connections(&stored.parse()?))).await
     }
 }
 

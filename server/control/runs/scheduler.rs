@@ -40,7 +40,7 @@ impl Runs {
         let recovering = self.recover().await?;
         tokio::spawn(self.services.closing.clone().run_until_cancelled_owned(self.clone().serve_queue()));
         tokio::spawn(self.services.closing.clone().run_until_cancelled_owned(self.clone().serve_timers()));
-        let recovered = recovering.iter().map(|run| run.wait_for(|state| state != DriverState::Starting));
+        let recovered = recovering.iter().map(|run| run.wait_for(|state| state != DriverState::Working));
         // Those that take longer go on while the server serves.
         let _ = timeout(RECOVERY_TIMEOUT, join_all(recovered)).await;
         Ok(())
@@ -69,7 +69,7 @@ impl Runs {
                 self.spawn_driver(handle.clone(), self.services.slots.try_acquire());
                 recovering.push(handle);
             } else {
-                self.release(&handle);
+                self.return_to_scheduler(&handle);
             }
         }
         Ok(recovering)
@@ -85,18 +85,18 @@ impl Runs {
     }
 
     async fn start_next_in_queue(self: &Arc<Self>) -> anyhow::Result<()> {
-        let Some(mut first) = self.first_in_queue().await? else {
+        let Some(first) = self.first_in_queue().await? else {
             self.queue_changed.notified().await;
             return Ok(());
         };
-        let slot = match self.services.slots.try_acquire() {
-            Some(slot) => slot,
+        let (first, slot) = match self.services.slots.try_acquire() {
+            Some(slot) => (first, slot),
             None => {
+                // The run may be stopped meanwhile, and a run that has been woken may come before it.
+                drop(first);
                 let slot = self.services.slots.acquire().await;
-                // A run that has been woken meanwhile goes first.
-                let Some(now_first) = self.first_in_queue().await? else { return Ok(()) };
-                first = now_first;
-                slot
+                let Some(first) = self.first_in_queue().await? else { return Ok(()) };
+                (first, slot)
             }
         };
         if first.claim() {
@@ -129,6 +129,8 @@ impl Runs {
             return Ok(());
         };
         if wake_at > now() {
+            // The followers of a run that is stopped meanwhile wait for the last handle to go.
+            drop(run);
             let _ = timeout(time_until(wake_at), self.timers_changed.notified()).await;
             return Ok(());
         }
@@ -147,11 +149,11 @@ impl Runs {
             let driver = driver::drive(runs.ledger.clone(), runs.services.clone(), run.clone(), slot);
             match AssertUnwindSafe(driver).catch_unwind().await {
                 Ok(Exit::Finished) => runs.after_finish(run).await,
-                Ok(Exit::Unfinished) => runs.release(&run),
+                Ok(Exit::Unfinished) => runs.return_to_scheduler(&run),
                 Err(_) => {
                     error!("the run's driver hit a fault of the server's own; a force-stop ends the run");
                     sleep(PAUSE_AFTER_FAULT).await;
-                    runs.release(&run);
+                    runs.return_to_scheduler(&run);
                 }
             }
         };
@@ -159,7 +161,7 @@ impl Runs {
     }
 
     /// Hands a claimed run to the scheduler.
-    pub(super) fn release(self: &Arc<Self>, run: &Arc<RunHandle>) {
+    pub(super) fn return_to_scheduler(self: &Arc<Self>, run: &Arc<RunHandle>) {
         run.driver.send_replace(DriverState::Absent);
         // A force-stop that came while the run was claimed has started no driver.
         if run.stop.is_forced() && run.claim() {
@@ -207,7 +209,7 @@ impl Runs {
     pub async fn shut_down(&self) {
         if self.services.placement.isolation() == Isolation::Container {
             self.services.closing.cancel();
-            self.wait_for_drivers(|state| state != DriverState::Starting).await;
+            self.wait_for_drivers(|state| state != DriverState::Working).await;
             if !self.registry.claimed().is_empty() {
                 info!("runs that are at work go on in their containers, until the next server takes them over");
             }

@@ -39,7 +39,12 @@ impl RunSecrets {
             DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
             write_private(&file, &sealed)
         });
-        writing.await?.context("cannot store the run's secrets")
+        match writing.await? {
+            Err(error) if error.kind() == ErrorKind::StorageFull => {
+                Err(error).context("the server's storage is out of disk space")
+            }
+            written => written.context("cannot store the run's secrets"),
+        }
     }
 
     pub async fn unseal(&self, run: RunId) -> anyhow::Result<Secrets> {

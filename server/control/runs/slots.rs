@@ -6,15 +6,22 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 pub type Slot = OwnedSemaphorePermit;
 
+#[derive(Default)]
+struct Demand {
+    /// The callers of [`Slots::acquire`] that have found no free slot.
+    waiters: usize,
+    /// How many slots idle runs are giving up for them.
+    offers: usize,
+}
+
 pub struct Slots {
     free: Arc<Semaphore>,
-    /// How many callers of [`Self::acquire`] no idle run has offered its slot yet.
-    demand: watch::Sender<usize>,
+    demand: watch::Sender<Demand>,
 }
 
 impl Slots {
     pub fn new(count: u16) -> Self {
-        Self { free: Arc::new(Semaphore::new(count.into())), demand: watch::Sender::new(0) }
+        Self { free: Arc::new(Semaphore::new(count.into())), demand: watch::Sender::default() }
     }
 
     pub fn try_acquire(&self) -> Option<Slot> {
@@ -29,34 +36,37 @@ impl Slots {
         if let Some(slot) = self.try_acquire() {
             return slot;
         }
-        self.demand.send_modify(|demand| *demand += 1);
-        let _demand = Demand(self);
+        self.demand.send_modify(|demand| demand.waiters += 1);
+        let _waiter = Waiter(self);
         self.free.clone().acquire_owned().await.expect("the semaphore is never closed")
     }
 
     /// Returns when a slot is needed, in one caller for each. That caller must then give up its own. Safe to cancel.
     pub async fn wanted(&self) {
         let mut demand = self.demand.subscribe();
-        while !self.lower_demand() {
+        while !self.try_offer() {
             // The sender lives as long as `self`.
             let _ = demand.changed().await;
         }
     }
 
-    fn lower_demand(&self) -> bool {
+    fn try_offer(&self) -> bool {
         self.demand.send_if_modified(|demand| {
-            let was_positive = *demand > 0;
-            *demand = demand.saturating_sub(1);
-            was_positive
+            let is_needed = demand.offers < demand.waiters;
+            demand.offers += usize::from(is_needed);
+            is_needed
         })
     }
 }
 
-/// Withdraws a demand that was met in another way, or given up.
-struct Demand<'a>(&'a Slots);
+/// Ends a wait for a slot, whether it was met or given up.
+struct Waiter<'a>(&'a Slots);
 
-impl Drop for Demand<'_> {
+impl Drop for Waiter<'_> {
     fn drop(&mut self) {
-        self.0.lower_demand();
+        self.0.demand.send_modify(|demand| {
+            demand.waiters -= 1;
+            demand.offers = demand.offers.saturating_sub(1);
+        });
     }
 }

@@ -82,7 +82,7 @@ impl Server {
     }
 
     fn force(&self, id: RunId) {
-        self.run(async { self.runs.force(&Caller::Anyone, &self.runs.get(id).await?).await }).unwrap();
+        self.run(async { self.runs.force_stop(&Caller::Anyone, &self.runs.get(id).await?).await }).unwrap();
     }
 
     /// Its agent works until it is stopped.

@@ -30,7 +30,7 @@ impl Storage {
         let storage = Self(chosen_path(path)?);
         let has =
             |file: PathBuf| file.try_exists().with_context(|| format!("cannot look into {}", storage.0.display()));
-        let has_ledger = has(storage.ledger())? || has(storage.database_mark())?;
+        let has_ledger = has(storage.ledger())? || has(storage.database_marker())?;
         ensure!(has_ledger, "{} is not a server's storage (--storage)", storage.0.display());
         Ok(storage)
     }
@@ -53,7 +53,7 @@ impl Storage {
     }
 
     /// It is there if the ledger is in PostgreSQL.
-    pub fn database_mark(&self) -> PathBuf {
+    pub fn database_marker(&self) -> PathBuf {
         self.0.join("ledger/postgres")
     }
 
@@ -102,7 +102,7 @@ impl Storage {
         self.0.join("run-secrets.key")
     }
 
-    pub fn placement_mark(&self) -> PathBuf {
+    pub fn placement_marker(&self) -> PathBuf {
         self.0.join("placement")
     }
 
@@ -181,7 +181,7 @@ impl Storage {
     }
 }
 
-/// Whose run folder or folder of layers this is. Nothing, for a scratch folder.
+/// Whose run folder or folder of layers this is. `None` for a scratch folder.
 pub fn chain_of(folder: &Path) -> Option<RunId> {
     folder.file_name()?.to_str()?.parse().ok()
 }

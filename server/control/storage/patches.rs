@@ -30,7 +30,7 @@ impl Storage {
         spawn_blocking(move || open(&path, recorded).with_context(|| cannot_read(&path))).await?
     }
 
-    /// Nothing, if the run has no patch in the storage.
+    /// `None` if the run has no patch in the storage.
     pub async fn digest_patch(&self, run: RunId) -> anyhow::Result<Option<PatchDigest>> {
         let path = self.patch(run);
         spawn_blocking(move || match File::open(&path).and_then(|file| digest_of(&file)) {

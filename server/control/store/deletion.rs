@@ -19,7 +19,7 @@ const MAX_BATCH_BYTES: i64 = 4 << 20;
 
 impl Ledger {
     /// Deletes the history of a chain that has been discarded.
-    pub async fn forget(&self, chain: RunId) -> anyhow::Result<()> {
+    pub async fn delete_history(&self, chain: RunId) -> anyhow::Result<()> {
         self.writer.write(Write::MarkDeleted { chain }).await?;
         self.purge_deleted().await
     }

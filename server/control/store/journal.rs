@@ -93,7 +93,7 @@ impl Journal {
         self.batch.push(event);
     }
 
-    /// The time holds until the commit after the next. A waiting run that has none is due at once.
+    /// Has the next commit store when to look at the waiting run again. Any other commit makes the run due at once.
     pub fn wake_at(&mut self, time: i64) {
         self.wake_at = Some(time);
     }

@@ -41,7 +41,7 @@ impl Ledger {
     }
 
     async fn in_storage(storage: &Storage) -> anyhow::Result<Self> {
-        let is_in_postgres = tokio::fs::try_exists(storage.database_mark()).await?;
+        let is_in_postgres = tokio::fs::try_exists(storage.database_marker()).await?;
         ensure!(!is_in_postgres, "this storage's history is in PostgreSQL; give --database");
         loss::check_file(storage).await?;
         let ledger = Self::in_file(&storage.ledger()).await?;
@@ -92,7 +92,7 @@ impl Ledger {
 
     /// Copies a storage's own ledger into an empty database, and makes that its ledger. Returns the number of rows.
     pub async fn move_to(storage: &Storage, url: &Url) -> anyhow::Result<u64> {
-        let is_in_postgres = tokio::fs::try_exists(storage.database_mark()).await?;
+        let is_in_postgres = tokio::fs::try_exists(storage.database_marker()).await?;
         ensure!(!is_in_postgres, "this storage's history is in PostgreSQL already");
         let from = Self::in_storage(storage).await?.database;
         let to = Database::postgres(url)?;
@@ -110,7 +110,7 @@ impl Ledger {
 /// Checks that the storage and the database belong together. If both are new, it pairs them.
 async fn check_pairing(storage: &Storage, connection: &mut AnyConnection) -> anyhow::Result<()> {
     let id = ledger_id(connection).await?;
-    let file = storage.database_mark();
+    let file = storage.database_marker();
     match tokio::fs::read_to_string(&file).await {
         Ok(marker) if marker.trim() == id => loss::check_tables(storage, connection).await,
         Ok(_) => bail!("this storage's history is in another database"),
@@ -134,7 +134,7 @@ async fn ledger_id(connection: &mut AnyConnection) -> sqlx::Result<String> {
 }
 
 async fn write_marker(storage: &Storage, id: String) -> anyhow::Result<()> {
-    let file = storage.database_mark();
+    let file = storage.database_marker();
     let writing = spawn_blocking(move || write_private(&file, format!("{id}\n").as_bytes()));
-    writing.await?.with_context(|| format!("cannot write {}", storage.database_mark().display()))
+    writing.await?.with_context(|| format!("cannot write {}", storage.database_marker().display()))
 }

@@ -22,7 +22,7 @@ pub struct Attempt {
     pub meta: RunMeta,
     /// The ID of the first attempt, under which all of them keep their files.
     pub chain: RunId,
-    /// By which the client reached the server.
+    /// The address by which the client reached the server.
     pub origin: String,
     pub connections: Declared,
     pub resumed_from: Option<RunId>,

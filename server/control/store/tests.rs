@@ -112,7 +112,7 @@ async fn a_run_is_resumed_once_or_discarded_but_not_both() {
     assert!(ledger.discard(second.id()).await.unwrap());
     assert!(!store(&ledger, &attempt("Late", Some(&second))).await);
 
-    ledger.forget(first.chain).await.unwrap();
+    ledger.delete_history(first.chain).await.unwrap();
     ledger.compact().await.unwrap();
     assert!(ledger.runs().await.unwrap().is_empty());
 }
@@ -150,7 +150,7 @@ async fn other_writes_commit_while_a_large_run_is_being_deleted() {
             }
         }
     };
-    let (deleted, commits_midway) = tokio::join!(ledger.forget(large.chain), neighbour);
+    let (deleted, commits_midway) = tokio::join!(ledger.delete_history(large.chain), neighbour);
 
     deleted.unwrap();
     assert!(commits_midway > 0);

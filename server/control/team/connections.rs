@@ -94,7 +94,7 @@ impl Team {
     /// connection come from the same source.
     ///
     /// A run with no owner is from before team mode, and only an admin can resume it.
-    pub async fn provide(
+    pub async fn add_stored_connections(
         &self,
         owner: Option<&Owner>,
         submission: &Submission,

@@ -49,19 +49,20 @@ async fn a_members_setup_is_refused_beside_a_forge_credential_unless_that_is_ope
     let (team, member, _folder) = team_with_a_member().await;
     let over_ssh = json!({"url": "git@git.test:acme/app.git", "connection": "ssh"});
     let ssh_key = json!({"GIT_SSH_PRIVATE_KEY": "made up", "GIT_SSH_KNOWN_HOSTS": "made up"});
-    let provide = async |run: &Submission| team.provide(Some(&member), run, false, &mut Secrets::default()).await;
+    let add_stored_connections =
+        async |run: &Submission| team.add_stored_connections(Some(&member), run, false, &mut Secrets::default()).await;
 
     for (key, mut fields, remote) in
         [("github", json!({"GH_TOKEN": "made up"}), Value::Null), ("ssh", ssh_key, over_ssh)]
     {
         let with_setup = submission(json!({"setup": "true"}), remote.clone());
         store(&team, key, fields.clone()).await;
-        assert_refused_for_its_setup(provide(&with_setup).await);
-        provide(&submission(json!({"startup": "true"}), remote)).await.unwrap();
+        assert_refused_for_its_setup(add_stored_connections(&with_setup).await);
+        add_stored_connections(&submission(json!({"startup": "true"}), remote)).await.unwrap();
 
         fields["ZEROSHOT_OPEN_TO_RUNS"] = "true".into();
         store(&team, key, fields).await;
-        provide(&with_setup).await.unwrap();
+        add_stored_connections(&with_setup).await.unwrap();
     }
 }
 
@@ -73,9 +74,9 @@ async fn a_default_setup_is_refused_beside_a_forge_credential_only_if_the_member
     let run = submission(json!({"setup": "true", "connections": {"mirror": ["MIRROR"]}}), Value::Null);
 
     let mut secrets = Secrets::default();
-    team.provide(Some(&member), &run, true, &mut secrets).await.unwrap();
+    team.add_stored_connections(Some(&member), &run, true, &mut secrets).await.unwrap();
     assert_eq!(secrets.github_token.unwrap().expose(), "made up");
 
     let mut own = serde_json::from_value(json!({"connections": {"mirror": {"MIRROR": "the member's"}}})).unwrap();
-    assert_refused_for_its_setup(team.provide(Some(&member), &run, true, &mut own).await);
+    assert_refused_for_its_setup(team.add_stored_connections(Some(&member), &run, true, &mut own).await);
 }

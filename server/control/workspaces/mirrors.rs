@@ -46,7 +46,7 @@ pub struct Mirrors {
 
 /// A pack made from a mirror for one run. Its files are deleted when it is dropped.
 pub struct BorrowedPack {
-    pub seed: MirrorPack,
+    pub mirror_pack: MirrorPack,
     _folder: TempDir,
 }
 
@@ -125,7 +125,7 @@ impl Mirrors {
         // The pack is complete, so the run's checkout need not wait for this worker to exit.
         temp_dir.shutdown = Some(tokio::spawn(shut_down(worker)));
         spawn_blocking(move || File::open(mirror)?.set_modified(SystemTime::now())).await??;
-        Ok(Some(BorrowedPack { seed: MirrorPack { folder: folder.workspace(), tip }, _folder: temp_dir }))
+        Ok(Some(BorrowedPack { mirror_pack: MirrorPack { folder: folder.workspace(), tip }, _folder: temp_dir }))
     }
 
     /// Keeps runs from downloading the same commits at once. Runs whose commit the mirror has go ahead in parallel.

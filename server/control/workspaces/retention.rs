@@ -37,7 +37,7 @@ pub async fn delete_snapshots(ledger: &Ledger, storage: &Storage, last: &StoredR
 pub async fn delete_history(ledger: &Ledger, storage: &Storage, chain: RunId) -> anyhow::Result<()> {
     let patches = Vec::from_iter(ledger.chain(chain).await?.iter().map(|run| storage.patch(run.attempt.id())));
     spawn_blocking(|| remove_trees(patches)).await??;
-    ledger.forget(chain).await
+    ledger.delete_history(chain).await
 }
 
 async fn remove_files(storage: &Storage, chain: RunId) -> anyhow::Result<()> {

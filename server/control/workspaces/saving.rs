@@ -50,7 +50,7 @@ impl Workspaces {
     }
 
     /// Layers are named after their run, which is how `prune` knows whose they are.
-    pub(super) fn save_request(&self, attempt: &Attempt) -> WorkerRequest {
+    pub fn save_request(&self, attempt: &Attempt) -> WorkerRequest {
         WorkerRequest::Save { layer: format!("{}.{}", attempt.id(), Uuid::now_v7().simple()), min_free: self.min_free }
     }
 

@@ -63,8 +63,12 @@ pub struct Wait {
     pub round: u32,
     pub pull: Box<PullWatch>,
     pub awaited: Awaited,
+    /// When this round began.
+    pub began_at: i64,
     /// When the wait for `awaited` began.
     pub since: i64,
+    /// How much of the time since then nobody looked at the forge. It does not count toward the limit.
+    pub unobserved: Duration,
     /// When the node's own timeout ends.
     pub deadline: Option<i64>,
     /// The time that earlier waits of this execution took, by what they awaited. A forge works its state out anew

@@ -130,7 +130,7 @@ pub async fn run_commands(
 struct Executions(RefCell<HashMap<(u64, u32), Option<CancellationToken>>>);
 
 impl Executions {
-    /// Nothing, if it has begun before.
+    /// `None` if it has begun before.
     fn begin(&self, key: (u64, u32), stop: &CancellationToken) -> Option<CancellationToken> {
         let mut all = self.0.borrow_mut();
         (!all.contains_key(&key)).then(|| all.entry(key).or_default().insert(stop.child_token()).clone())

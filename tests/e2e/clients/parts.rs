@@ -1,7 +1,5 @@
 //! Dialects C and D, in which a run keeps its ID through a resume.
 
-use nix::sys::signal::Signal;
-
 use testkit::graph::patched;
 use testkit::later_client::{DIALECT_B, DIALECT_D};
 use testkit::rpc::refusal;
@@ -111,10 +109,11 @@ fn a_command_for_a_part_that_is_no_longer_current_is_refused() {
 }
 
 #[test]
-fn a_run_that_was_lost_in_the_queue_has_a_checkpoint_for_a_plain_resume() {
-    let mut world = World::for_trail().flag("--max-runs", "1").start();
-    let (_live, queued) = (world.held_run(), world.trail().start());
-    world.restart(Signal::SIGTERM);
+fn a_run_that_was_stopped_in_the_queue_has_a_checkpoint_for_a_plain_resume() {
+    let world = World::for_trail().flag("--max-runs", "1").start();
+    let (live, _gate) = world.held_run();
+    let queued = world.trail().start().force_stop();
+    live.force_stop();
     let client = world.later_client(DIALECT_B);
 
     let listed = client.call("run/checkpoints", json!({"runId": queued.id})).unwrap();

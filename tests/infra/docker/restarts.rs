@@ -94,18 +94,17 @@ fn kills_at_any_moment_cost_no_line_and_repeat_no_work() {
 }
 
 #[test]
-fn a_run_that_was_taken_over_keeps_its_slot_and_can_be_stopped_but_a_queued_one_must_be_resumed() {
+fn a_run_that_was_taken_over_keeps_its_slot_and_can_be_stopped_and_a_queued_one_stays_queued() {
     let Some(mut world) = with_containers(|world| world.flag("--max-runs", "1")) else { return };
     let (live, _gate) = world.held_run();
     let queued = world.trail().start();
 
     world.restart(Signal::SIGTERM);
 
-    let successor = queued.wait().failed_with("runtime_lost").resume();
-    successor.wait_for_log("Waiting for a free slot");
+    assert_eq!(queued.phase(), "admitted");
     assert_eq!(live.files().trail(), "one two");
     live.force_stop().failed_with("force_stopped");
-    successor.wait().succeeded();
+    queued.wait().succeeded();
 }
 
 #[test]

@@ -51,7 +51,7 @@ pub async fn list(
 }
 
 /// A request about the run in its path.
-pub struct RunRequest {
+pub struct RunContext {
     app: Arc<AppState>,
     session: Session,
     run: String,
@@ -64,7 +64,7 @@ struct PartQuery {
     part_id: Option<String>,
 }
 
-impl FromRequestParts<Arc<AppState>> for RunRequest {
+impl FromRequestParts<Arc<AppState>> for RunContext {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, app: &Arc<AppState>) -> Result<Self, ApiError> {
@@ -75,7 +75,7 @@ impl FromRequestParts<Arc<AppState>> for RunRequest {
     }
 }
 
-impl RunRequest {
+impl RunContext {
     /// Adds the run and the part from the URL to `params`, and parses them as the socket does.
     fn parse<T: DeserializeOwned>(&self, mut params: Value) -> Result<(RunRef, T), ApiError> {
         let Some(fields) = params.as_object_mut() else { return Err(ApiError::invalid("the body must be an object")) };
@@ -112,12 +112,12 @@ fn status_response(RunStatus { run, dialect, last }: RunStatus) -> Json<Value> {
     Json(views::abridged_run(run, dialect, last, STATUS_BYTES))
 }
 
-pub async fn status(request: RunRequest) -> Result<Json<Value>, ApiError> {
+pub async fn status(request: RunContext) -> Result<Json<Value>, ApiError> {
     let (run, NoParams {}) = request.parse(json!({}))?;
     Ok(status_response(rpc::runs::status(&request.session, &run).await?))
 }
 
-pub async fn force(request: RunRequest, JsonBody(body): JsonBody<Value>) -> Result<Json<Value>, ApiError> {
+pub async fn force(request: RunContext, JsonBody(body): JsonBody<Value>) -> Result<Json<Value>, ApiError> {
     let (run, NoParams {}) = request.parse(body)?;
     Ok(status_response(rpc::runs::force(&request.session, &run).await?))
 }
@@ -128,29 +128,29 @@ pub struct StreamQuery {
     execution: Option<String>,
 }
 
-pub async fn watch(request: RunRequest, Params(query): Params<StreamQuery>) -> Result<Response, ApiError> {
+pub async fn watch(request: RunContext, Params(query): Params<StreamQuery>) -> Result<Response, ApiError> {
     let (run, params) = request.parse(json!({"fromCursor": query.from_cursor}))?;
     let feed = rpc::streams::watch(&request.session, &run, params).await?;
     Ok(request.stream(feed))
 }
 
-pub async fn logs(request: RunRequest, Params(query): Params<StreamQuery>) -> Result<Response, ApiError> {
+pub async fn logs(request: RunContext, Params(query): Params<StreamQuery>) -> Result<Response, ApiError> {
     let (run, params) = request.parse(json!({"fromCursor": query.from_cursor, "execution": query.execution}))?;
     let feed = rpc::streams::logs(&request.session, &run, params).await?;
     Ok(request.stream(feed))
 }
 
-pub async fn resume(request: RunRequest, JsonBody(body): JsonBody<Value>) -> Result<Json<Value>, ApiError> {
+pub async fn resume(request: RunContext, JsonBody(body): JsonBody<Value>) -> Result<Json<Value>, ApiError> {
     let (run, params) = request.parse(body)?;
     Ok(Json(rpc::recovery::resume(&request.session, &run, params).await?))
 }
 
-pub async fn checkpoints(request: RunRequest, JsonBody(body): JsonBody<Value>) -> Result<Json<Value>, ApiError> {
+pub async fn checkpoints(request: RunContext, JsonBody(body): JsonBody<Value>) -> Result<Json<Value>, ApiError> {
     let (run, params) = request.parse(body)?;
     Ok(Json(rpc::recovery::checkpoints(&request.session, &run, params).await?))
 }
 
-pub async fn discard(request: RunRequest, JsonBody(body): JsonBody<Value>) -> Result<Json<Value>, ApiError> {
+pub async fn discard(request: RunContext, JsonBody(body): JsonBody<Value>) -> Result<Json<Value>, ApiError> {
     let (run, NoParams {}) = request.parse(body)?;
     Ok(Json(rpc::recovery::discard_workspace(&request.session, &run).await?))
 }
@@ -163,11 +163,11 @@ pub struct Export {
     from_checkpoint: Option<String>,
 }
 
-pub async fn export(request: RunRequest, JsonBody(export): JsonBody<Export>) -> Result<Response, ApiError> {
+pub async fn export(request: RunContext, JsonBody(export): JsonBody<Export>) -> Result<Response, ApiError> {
     if export.run_id != request.run {
         return Err(ApiError::invalid("the path and the body name different runs"));
     }
-    let RunRequest { app, session, run, .. } = request;
+    let RunContext { app, session, run, .. } = request;
     let part = session.find(&RunRef { run, part: export.part_id }).await?;
     session.caller.check_workspace_download(&part.attempt)?;
     let archive = app.runs.workspaces().archive(part, export.from_checkpoint.as_deref(), ArchiveFormat::Tar).await?;

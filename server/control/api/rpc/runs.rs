@@ -36,7 +36,7 @@ pub async fn status(session: &Session, subject: &RunRef) -> Result<RunStatus, Er
 pub async fn force(session: &Session, subject: &RunRef) -> Result<RunStatus, Error> {
     let run = session.find(subject).await?;
     session.check_is_current(&run).await?;
-    session.runs.force(&session.caller, &run).await?;
+    session.runs.force_stop(&session.caller, &run).await?;
     let _ = tokio::time::timeout(FORCE_TIMEOUT, session.runs.finished(run.attempt.id())).await;
     status(session, subject).await
 }

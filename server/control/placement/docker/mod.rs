@@ -174,7 +174,7 @@ impl Containers {
     }
 
     fn worker(&self, name: String, link: Link, incoming: mpsc::Receiver<Incoming>, layers: Layers) -> Worker {
-        link.while_open(transfer::serve(incoming, layers, link.seed.clone(), link.requester.clone()));
+        link.while_open(transfer::serve(incoming, layers, link.mirror_pack.clone(), link.requester.clone()));
         let daemon = self.daemon.clone();
         Worker::new(link, Box::new(|has_disconnected| end_container(daemon, name, has_disconnected).boxed()))
     }

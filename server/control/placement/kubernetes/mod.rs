@@ -172,7 +172,12 @@ impl Pods {
         );
         let (session, stream) = Session::new();
         let link = Link::open(stream, handshake, stop.child_token())?;
-        link.while_open(transfer::serve(transfers, Layers::new(layers), link.seed.clone(), link.requester.clone()));
+        link.while_open(transfer::serve(
+            transfers,
+            Layers::new(layers),
+            link.mirror_pack.clone(),
+            link.requester.clone(),
+        ));
         let close = link.close.clone();
         let timeout = self.pod_timeout;
         let relaying = tokio::spawn(async move {

@@ -42,7 +42,7 @@ impl Driver {
             Err(error) => {
                 let place = self.services.placement.location(&self.services.workspaces.folder_of(&self.attempt));
                 self.warn(format!(
-                    "The workspace could not be put away: {error:#}. It stays in {place} for a resume or a download"
+                    "The workspace could not be saved: {error:#}. It stays in {place} for a resume or a download"
                 ));
             }
         }

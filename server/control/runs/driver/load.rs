@@ -97,7 +97,7 @@ impl Driver {
                 info!("taken over");
                 self.worker = Some(worker);
                 self.handle.may_have_leftovers.store(false, Relaxed);
-                self.handle.driver.send_replace(DriverState::Placed);
+                self.handle.driver.send_replace(DriverState::Detachable);
                 Input::WorkerRejoined
             }
             Err(error) => match self.handle.stop.check() {
@@ -130,11 +130,15 @@ impl Driver {
 
     /// What a worker needs of the run, its secrets included.
     pub(super) async fn spec(&mut self) -> Result<RunSpec, Failure> {
-        let loaded = self.loaded()?;
+        self.try_spec().await.map_err(cannot_go_on)
+    }
+
+    pub(super) async fn try_spec(&mut self) -> anyhow::Result<RunSpec> {
+        let loaded = self.loaded.as_ref().context("it could not be loaded")?;
         if let Some(spec) = &loaded.spec {
             return Ok(spec.clone());
         }
-        let spec = loaded.build_spec(&self.services, &self.attempt).await.map_err(cannot_go_on)?;
+        let spec = loaded.build_spec(&self.services, &self.attempt).await?;
         if let Some(loaded) = &mut self.loaded {
             loaded.spec = Some(spec.clone());
         }
@@ -151,7 +155,8 @@ impl Loaded {
             secrets = services.secrets.unseal(id).await?;
         }
         if let Some(team) = &services.team {
-            team.provide(attempt.owner.as_ref(), submission, *has_default_environment, &mut secrets).await?;
+            team.add_stored_connections(attempt.owner.as_ref(), submission, *has_default_environment, &mut secrets)
+                .await?;
         }
         let conversation_key = match program.git_delivery() {
             Some(_) => Some(services.secrets.conversation_key(id).await?),
@@ -171,6 +176,6 @@ impl Loaded {
 }
 
 /// Such a run can be resumed, which brings new secrets and checks the graph again.
-fn cannot_go_on(error: anyhow::Error) -> Failure {
+pub fn cannot_go_on(error: anyhow::Error) -> Failure {
     Reason::RuntimeLost.because(format!("The server cannot go on with the run: {error:#}"))
 }

@@ -58,7 +58,7 @@ struct Driver {
     ports: Option<Registration>,
 }
 
-/// The one way in: a run that is new, queued, due, stopped or left by an earlier server is loaded, and goes on.
+/// Loads a run and goes on with it, whether it is new, queued, due for a poll, stopped or left by an earlier server.
 pub async fn drive(ledger: Ledger, services: Arc<Services>, handle: Arc<RunHandle>, slot: Option<Slot>) -> Exit {
     let Some(run) = load::read_run(&ledger, handle.id).await else { return Exit::Finished };
     let mut driver = Driver {
@@ -95,7 +95,7 @@ pub async fn drive(ledger: Ledger, services: Arc<Services>, handle: Arc<RunHandl
 }
 
 impl Driver {
-    /// The one loop. Returns the run's result, or `None` if the run is left to the scheduler.
+    /// Feeds the machine one input after another. Returns the run's result, or `None` if the run is left to the scheduler.
     async fn run(&mut self, mut machine: Machine, mut input: Input) -> Option<RunResult> {
         loop {
             let wait = self.journal.state().waiting().cloned();
@@ -118,9 +118,9 @@ impl Driver {
             }
 
             let outcome = match output.next {
-                Next::Listen { until, is_idle } => self.listen(until, is_idle).await,
+                Next::Listen { until, may_suspend } => self.listen(until, may_suspend).await,
                 Next::StartWorker { .. } if self.slot.is_none() && !self.handle.stop.is_forced() => {
-                    self.announce_queue();
+                    self.log_wait_for_slot();
                     return None;
                 }
                 Next::StartWorker { runs_hooks } => self.start_worker(runs_hooks).await,
@@ -145,14 +145,18 @@ impl Driver {
         if let Some(worker) = &self.worker {
             // A worker that does not read must not hold off a stop.
             self.handle.stop.token().run_until_cancelled(worker.link.send(commands)).await;
-            self.handle.driver.send_replace(DriverState::Placed);
+            self.handle.driver.send_replace(DriverState::Detachable);
         }
     }
 
     /// Waits for the next input: a stop, a report, the answer to a poll, a demand for the slot, or the time `until`.
-    async fn listen(&mut self, until: Option<i64>, is_idle: bool) -> Result<Input, Interruption> {
+    async fn listen(&mut self, until: Option<i64>, may_suspend: bool) -> Result<Input, Interruption> {
         if self.worker.is_none() {
             self.slot = None;
+        }
+        if may_suspend {
+            // A server that stops waits for the suspension, since the next one may be unable to use this worker.
+            self.handle.driver.send_replace(DriverState::Working);
         }
         let Self { worker, journal, poll, services, handle, .. } = self;
         let leaving = worker.as_ref().map(|worker| worker.link.leaving.clone()).unwrap_or_default();
@@ -161,8 +165,8 @@ impl Driver {
                 biased;
                 () = leaving.cancelled() => None,
                 polled = next_poll(poll) => Some(polled),
-                () = services.slots.wanted(), if is_idle => Some(Input::SlotWanted),
-                () = services.closing.cancelled(), if is_idle => Some(Input::SlotWanted),
+                () = services.slots.wanted(), if may_suspend => Some(Input::SuspendRequested),
+                () = services.closing.cancelled(), if may_suspend => Some(Input::SuspendRequested),
                 () = tokio::time::sleep(until.map_or(Duration::ZERO, time_until)), if until.is_some() => {
                     Some(Input::Continue)
                 }
@@ -210,7 +214,7 @@ impl Driver {
     }
 
     /// For a run that has been woken. A new run's admission has said the same.
-    fn announce_queue(&mut self) {
+    fn log_wait_for_slot(&mut self) {
         if self.services.slots.are_all_taken() {
             self.log(Level::Info, self.services.slot_notice());
         }
@@ -221,7 +225,7 @@ impl Driver {
     }
 
     /// Logs a line and commits it, before a wait during which nothing else would.
-    async fn announce(&mut self, level: Level, text: impl Into<String>) {
+    async fn log_and_commit(&mut self, level: Level, text: impl Into<String>) {
         self.log(level, text);
         self.journal.commit().await;
     }

@@ -6,8 +6,8 @@ use zeroshot_protocol::event::Level;
 use zeroshot_worker::host::within;
 
 use super::Driver;
-use crate::runs::machine::{HostStep, Input, Interruption};
-use crate::runs::ports::{Registration, Wait};
+use crate::runs::machine::{ControlStep, Input, Interruption};
+use crate::runs::ports::{PortWait, Registration};
 use crate::runs::registry::DriverState;
 use crate::workspaces::BorrowedPack;
 
@@ -18,14 +18,14 @@ pub struct MirrorUse {
 }
 
 impl Driver {
-    pub(super) async fn prepare(&mut self, step: HostStep) -> Result<Input, Interruption> {
+    pub(super) async fn prepare(&mut self, step: ControlStep) -> Result<Input, Interruption> {
         match step {
-            HostStep::LockSetup => self.lock_setup().await?,
-            HostStep::UnlockSetup => self.setup_lock = None,
-            HostStep::FetchMirror { budget } => return self.fetch_mirror(budget).await,
-            HostStep::ReleaseMirror => self.release_mirror().await,
-            HostStep::ClaimPorts => return self.claim_ports().await,
-            HostStep::CheckPorts => {
+            ControlStep::LockSetup => self.lock_setup().await?,
+            ControlStep::UnlockSetup => self.setup_lock = None,
+            ControlStep::FetchMirror { budget } => return self.fetch_mirror(budget).await,
+            ControlStep::ReleaseMirror => self.release_mirror().await,
+            ControlStep::ClaimPorts => return self.claim_ports().await,
+            ControlStep::CheckPorts => {
                 if let Some(ports) = &self.ports
                     && let Err(reason) = self.handle.stop.unless_stopped(ports.finish_start()).await?
                 {
@@ -40,7 +40,7 @@ impl Driver {
         let Some(lock) = self.services.setup_lock.clone() else { return Ok(()) };
         self.setup_lock = lock.clone().try_lock_owned().ok();
         if self.setup_lock.is_none() {
-            self.announce(Level::Info, "Waiting for another run's setup to finish").await;
+            self.log_and_commit(Level::Info, "Waiting for another run's setup to finish").await;
             self.setup_lock = Some(self.handle.stop.unless_stopped(lock.lock_owned()).await?);
         }
         Ok(())
@@ -54,13 +54,13 @@ impl Driver {
         let fetching = workspaces.mirrors.pack_for(workspaces.launch_spec(&self.attempt), spec, &stop);
         let recording = async {
             self.journal.commit().await;
-            self.handle.driver.send_replace(DriverState::Placed);
+            self.handle.driver.send_replace(DriverState::Detachable);
         };
         let ((pack, _), ()) = tokio::join!(within(budget, &stop, fetching), recording);
 
-        let offered = pack.as_ref().ok().and_then(Option::as_ref).map(|pack| pack.seed.clone());
+        let offered = pack.as_ref().ok().and_then(Option::as_ref).map(|pack| pack.mirror_pack.clone());
         if let (Some(worker), Some(offered)) = (&self.worker, &offered) {
-            worker.link.seed.get_or_init(|| offered.clone());
+            worker.link.mirror_pack.get_or_init(|| offered.clone());
         }
         self.mirror = Some(MirrorUse { pack, began });
         Ok(Input::MirrorFetched(offered))
@@ -97,8 +97,8 @@ impl Driver {
             && let Err(wait) = ports.try_to_start().await
         {
             match wait {
-                Wait::Long(what) => return Ok(Input::PortTaken(format!("Startup must wait for {what}"))),
-                Wait::Short(what) => self.pause_for_ports(what, &mut announced).await?,
+                PortWait::Long(what) => return Ok(Input::PortTaken(format!("Startup must wait for {what}"))),
+                PortWait::Short(what) => self.pause_for_ports(what, &mut announced).await?,
             }
         }
         Ok(Input::Continue)
@@ -119,7 +119,7 @@ impl Driver {
 
     async fn pause_for_ports(&mut self, what: String, announced: &mut Option<String>) -> Result<(), Interruption> {
         if announced.as_ref() != Some(&what) {
-            self.announce(Level::Info, format!("Waiting for {what}: runs share this machine's network")).await;
+            self.log_and_commit(Level::Info, format!("Waiting for {what}: runs share this machine's network")).await;
         }
         *announced = Some(what);
         self.handle.stop.unless_stopped(Registration::pause()).await

@@ -52,7 +52,7 @@ impl Driver {
         }
         // The run has given its slot away if it had to wait for a port.
         if self.slot.is_none() {
-            self.announce_queue();
+            self.log_wait_for_slot();
             self.journal.commit().await;
             self.slot = Some(self.handle.stop.unless_stopped(services.slots.acquire()).await?);
         }
@@ -90,7 +90,7 @@ impl Driver {
                 },
                 Ok(()) = delays.changed() => {
                     let delay = delays.borrow().clone();
-                    self.announce(Level::Info, delay).await;
+                    self.log_and_commit(Level::Info, delay).await;
                 }
             }
         };
@@ -114,6 +114,10 @@ impl Driver {
 
     /// Ends the run's processes, saves its files if its graph has started, and removes its worker and its folder.
     pub(super) async fn release_worker(&mut self) -> Result<Input, Interruption> {
+        if let Some(error) = self.try_saving().await? {
+            self.warn(format!("The run keeps its worker and its slot, since its workspace cannot be saved: {error}"));
+            return Ok(Input::SaveFailed);
+        }
         let has_stopped = self.stop_processes().await;
         if self.journal.state().has_unsaved_work() {
             self.save_for_later(has_stopped).await?;
@@ -131,6 +135,20 @@ impl Driver {
             self.handle.may_have_leftovers.store(true, Relaxed);
         }
         Ok(Input::WorkerReleased)
+    }
+
+    /// A worker that has been stopped cannot go on with a wait, so a waiting run first finds out whether its files fit.
+    /// The save that follows the stop then has little left to do.
+    async fn try_saving(&mut self) -> Result<Option<RequestError>, Interruption> {
+        let Some(worker) = &mut self.worker else { return Ok(None) };
+        let must_go = self.services.closing.is_cancelled() || worker.link.leaving.is_cancelled();
+        if must_go || self.journal.state().waiting().is_none() {
+            return Ok(None);
+        }
+        let request = self.services.workspaces.save_request(&self.attempt);
+        let saved =
+            self.handle.stop.unless_stopped(await_request(&mut worker.link, &mut self.journal, request)).await?;
+        Ok(saved.and_then(Result::err))
     }
 
     async fn save_for_later(&mut self, has_stopped: bool) -> Result<(), Interruption> {

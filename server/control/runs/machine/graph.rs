@@ -12,7 +12,7 @@ impl Machine {
     pub(super) fn advance_graph(&mut self, transition: &mut Transition) -> Next {
         while let Some(action) = self.progress.actions.front() {
             // Cancelled executions may still be changing the workspace, so nothing else goes ahead until they are gone.
-            if !self.voiding.is_empty() && !matches!(action, Action::Cancel { .. }) {
+            if !self.cancelling.is_empty() && !matches!(action, Action::Cancel { .. }) {
                 break;
             }
             if let Action::Start(execution) = action {
@@ -46,7 +46,7 @@ impl Machine {
         match action {
             Action::Cancel { execution, reason } => {
                 if transition.state.execution(execution).is_some() {
-                    self.voiding.insert(execution, reason);
+                    self.cancelling.insert(execution, reason);
                     transition.commands.push(Command::Cancel { execution });
                 }
                 None
@@ -80,7 +80,7 @@ impl Machine {
 
     /// An execution that was cancelled has no completion.
     pub(super) fn on_ended(&mut self, transition: &mut Transition, execution: u64, completion: Option<Completion>) {
-        if let Some(reason) = self.voiding.remove(&execution) {
+        if let Some(reason) = self.cancelling.remove(&execution) {
             transition.record(Event::ExecutionVoided { execution, reason });
         } else if let Some(completion) = completion
             && transition.state.execution(execution).is_some()

@@ -27,7 +27,7 @@ use zeroshot_protocol::wait::PullWatch;
 pub use self::failure_summary::diagnostic_message;
 pub use self::graph::events_after_stop;
 use self::preparation::Preparation;
-pub use self::preparation::{Budgets, HostStep};
+pub use self::preparation::{Budgets, ControlStep};
 pub use self::progress::GraphProgress;
 pub use self::receipt::check_token;
 pub use self::waiting::PollResult;
@@ -53,8 +53,10 @@ pub enum Input {
     WorkerRejoined,
     /// The run has no worker any more. Its files are saved if its graph had started.
     WorkerReleased,
+    /// The run could not be suspended, and still has its worker.
+    SaveFailed,
     Report(Report),
-    /// The answer to [`HostStep::FetchMirror`].
+    /// The answer to [`ControlStep::FetchMirror`].
     MirrorFetched(Option<MirrorPack>),
     /// Another run has a port that this one's startup needs, as the text says.
     PortTaken(String),
@@ -63,7 +65,7 @@ pub enum Input {
         result: PollResult,
     },
     /// Another run needs the slot, or the server is draining.
-    SlotWanted,
+    SuspendRequested,
     Interrupted(Interruption),
 }
 
@@ -96,24 +98,25 @@ pub struct Output {
 pub struct Poll {
     pub execution: u64,
     pub pull: Box<PullWatch>,
-    /// How long the run has waited for the same thing.
+    /// How long the run has been waiting.
     pub waited: Duration,
 }
 
 /// Times are Unix milliseconds.
 #[derive(Debug, PartialEq)]
 pub enum Next {
-    /// Take the next input. An idle run does nothing but wait, and can give up its worker.
+    /// Take the next input. A run that does nothing but wait may be asked to give up its worker.
     Listen {
         until: Option<i64>,
-        is_idle: bool,
+        may_suspend: bool,
     },
     /// This needs a slot. A run that has none goes back to the queue.
     StartWorker {
         runs_hooks: bool,
     },
-    Prepare(HostStep),
+    Prepare(ControlStep),
     Checkpoint,
+    /// Give up the worker. If the graph has started, the workspace is saved first, and the run is then suspended.
     ReleaseWorker,
     /// Leave the run to the scheduler.
     Sleep {
@@ -128,7 +131,7 @@ pub struct Machine {
     has_worker: bool,
     preparation: Preparation,
     /// Executions that have been cancelled, and may still be changing the workspace.
-    voiding: HashMap<u64, CancelReason>,
+    cancelling: HashMap<u64, CancelReason>,
     timers: Timers,
     /// The execution and round of the last delivery that this worker was told to go on with.
     resumed: Option<(u64, u32)>,
@@ -159,7 +162,7 @@ impl Transition {
     }
 }
 
-const LISTEN: Next = Next::Listen { until: None, is_idle: false };
+const LISTEN: Next = Next::Listen { until: None, may_suspend: false };
 
 fn fail(failure: Failure) -> Next {
     Next::End(RunResult::Failed(failure))
@@ -173,7 +176,7 @@ impl Machine {
             progress,
             has_worker: false,
             preparation: Preparation::default(),
-            voiding: HashMap::new(),
+            cancelling: HashMap::new(),
             timers: Timers::due_at(wake_at),
             resumed: None,
         }
@@ -204,6 +207,10 @@ impl Machine {
             Input::WorkerRejoined => {
                 self.has_worker = true;
                 transition.log(Level::Debug, "The server has restarted, and has taken the run over");
+                // The earlier server may have begun to suspend the run, and a worker that has been stopped takes no work.
+                if is_idle(&transition.state) {
+                    return Some(Next::ReleaseWorker);
+                }
                 self.plan_for_rejoined_worker(&transition.state);
             }
             Input::WorkerReleased => {
@@ -211,6 +218,7 @@ impl Machine {
                 self.preparation = Preparation::default();
                 self.resumed = None;
             }
+            Input::SaveFailed => self.on_save_failed(transition.now),
             Input::Report(report) => return self.on_report(transition, report),
             Input::MirrorFetched(pack) => self.preparation.use_mirror_pack(pack),
             Input::PortTaken(reason) => {
@@ -218,7 +226,9 @@ impl Machine {
                 return Some(Next::ReleaseWorker);
             }
             Input::Polled { execution, result } => self.on_polled(transition, execution, result),
-            Input::SlotWanted => return (self.has_worker && is_idle(&transition.state)).then_some(Next::ReleaseWorker),
+            Input::SuspendRequested => {
+                return (self.has_worker && is_idle(&transition.state)).then_some(Next::ReleaseWorker);
+            }
             Input::Interrupted(interruption) => return Some(self.on_interruption(transition, interruption)),
         }
         None

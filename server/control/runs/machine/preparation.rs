@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use humantime::format_duration;
 use zeroshot_graph::Binding;
-use zeroshot_protocol::event::{Event, Failure, Reason, Stage};
+use zeroshot_protocol::event::{Event, Failure, Level, Reason, Stage};
 use zeroshot_protocol::link::{Command, MirrorPack, Step, StepError};
 use zeroshot_protocol::state::RunState;
 
@@ -19,7 +19,7 @@ pub struct Budgets {
 
 /// A part of the preparation that control does, since it concerns what runs share.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum HostStep {
+pub enum ControlStep {
     LockSetup,
     UnlockSetup,
     FetchMirror {
@@ -33,7 +33,7 @@ pub enum HostStep {
 }
 
 enum Item {
-    Host(HostStep),
+    Control(ControlStep),
     Worker(Step),
     Record(Event),
     Fail(Failure),
@@ -90,7 +90,7 @@ impl Machine {
     pub(super) fn plan_hooks(&mut self) {
         let mut plan = VecDeque::new();
         for step in self.steps_with(None) {
-            plan.extend(with_host_steps(step, None));
+            plan.extend(with_control_steps(step, None));
         }
         plan.extend([Item::Worker(self.find_agents()), Item::Record(Event::EnvironmentPrepared)]);
         self.preparation = Preparation { plan, ..Preparation::default() };
@@ -103,10 +103,10 @@ impl Machine {
             let started = step.stage().map(Event::StageStarted);
             if uses_mirror && matches!(step, Step::Checkout) {
                 plan.extend(started.map(Item::Record));
-                plan.push_back(Item::Host(HostStep::FetchMirror { budget: self.config.budgets.preparation }));
-                plan.extend([Item::Worker(step), Item::Host(HostStep::ReleaseMirror)]);
+                plan.push_back(Item::Control(ControlStep::FetchMirror { budget: self.config.budgets.preparation }));
+                plan.extend([Item::Worker(step), Item::Control(ControlStep::ReleaseMirror)]);
             } else {
-                plan.extend(with_host_steps(step, started));
+                plan.extend(with_control_steps(step, started));
             }
         }
         plan.extend([Item::Worker(self.find_agents()), Item::Record(Event::GraphStarted)]);
@@ -151,11 +151,11 @@ impl Machine {
                 Item::Record(Event::StageStarted(stage)) if Some(stage) <= transition.state.stage => {}
                 Item::Record(event) => transition.record(event),
                 Item::Fail(failure) => return Some(fail(failure)),
-                Item::Host(HostStep::FetchMirror { .. }) => {
+                Item::Control(ControlStep::FetchMirror { .. }) => {
                     self.preparation.began_at = Some(transition.now);
-                    return Some(Next::Prepare(HostStep::FetchMirror { budget: time_left }));
+                    return Some(Next::Prepare(ControlStep::FetchMirror { budget: time_left }));
                 }
-                Item::Host(step) => return Some(Next::Prepare(step)),
+                Item::Control(step) => return Some(Next::Prepare(step)),
                 Item::Worker(step) => {
                     self.begin_step(transition, step, time_left);
                     return Some(LISTEN);
@@ -189,7 +189,7 @@ impl Machine {
 
     pub(super) fn on_prepared(
         &mut self,
-        transition: &Transition,
+        transition: &mut Transition,
         stage: Option<Stage>,
         outcome: Result<(), StepError>,
     ) -> Option<Next> {
@@ -209,20 +209,25 @@ impl Machine {
         if stage != Some(Stage::Startup) {
             return Some(fail(failure));
         }
+        // The files that made the startup fail, such as a lock file with a conflict, are what the agent is to repair.
+        if transition.state.graph_started {
+            transition.log(Level::Warn, format!("{}. The agent starts all the same", failure.cause));
+            return None;
+        }
         // The startup may have failed because another run has its port, and is then tried again.
-        self.preparation.plan = [Item::Host(HostStep::CheckPorts), Item::Fail(failure)].into();
+        self.preparation.plan = [Item::Control(ControlStep::CheckPorts), Item::Fail(failure)].into();
         None
     }
 }
 
 /// `started` is recorded once the step has its turn.
-fn with_host_steps(step: Step, started: Option<Event>) -> impl Iterator<Item = Item> {
+fn with_control_steps(step: Step, started: Option<Event>) -> impl Iterator<Item = Item> {
     let (before, after) = match step {
-        Step::Setup => (Some(HostStep::LockSetup), Some(HostStep::UnlockSetup)),
-        Step::Startup => (Some(HostStep::ClaimPorts), Some(HostStep::CheckPorts)),
+        Step::Setup => (Some(ControlStep::LockSetup), Some(ControlStep::UnlockSetup)),
+        Step::Startup => (Some(ControlStep::ClaimPorts), Some(ControlStep::CheckPorts)),
         _ => (None, None),
     };
-    [before.map(Item::Host), started.map(Item::Record), Some(Item::Worker(step)), after.map(Item::Host)]
+    [before.map(Item::Control), started.map(Item::Record), Some(Item::Worker(step)), after.map(Item::Control)]
         .into_iter()
         .flatten()
 }

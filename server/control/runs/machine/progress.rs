@@ -59,7 +59,7 @@ impl GraphProgress {
         }
         let mut progress = Self::new(program);
         for outcome in prior {
-            progress.take_over(outcome.clone())?;
+            progress.replay_prior(outcome.clone())?;
             events.push(Event::PriorOutcome(outcome));
         }
         events.extend(progress.boundaries_in(&progress.actions));
@@ -69,7 +69,7 @@ impl GraphProgress {
     /// Takes a stored run's events in order. Call [`Self::finish_replay`] after the last.
     pub fn replay(&mut self, event: Event) -> anyhow::Result<()> {
         match event {
-            Event::PriorOutcome(prior) => self.take_over(prior)?,
+            Event::PriorOutcome(prior) => self.replay_prior(prior)?,
             Event::ExecutionStarted(started) => {
                 let is_its_start = |action: &Action| matches!(action, Action::Start(it) if *it == started);
                 let index = self.actions.iter().position(is_its_start).context(REPLAY_DIFFERS)?;
@@ -108,7 +108,7 @@ impl GraphProgress {
     }
 
     /// Earlier attempts have done whatever the interpreter asks for on the way to the last prior outcome.
-    fn take_over(&mut self, prior: PriorOutcome) -> anyhow::Result<()> {
+    fn replay_prior(&mut self, prior: PriorOutcome) -> anyhow::Result<()> {
         let PriorOutcome { execution, node, outcome } = prior;
         let Some(expected) = self.unsettled.get(&execution) else {
             bail!("{REPLAY_DIFFERS}: it has no execution {execution} at that point");

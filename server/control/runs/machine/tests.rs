@@ -12,7 +12,7 @@ use zeroshot_protocol::state::RunState;
 use zeroshot_protocol::submission::Submission;
 use zeroshot_protocol::wait::Awaited;
 
-use super::Input::{Continue, Interrupted, SlotWanted, WorkerRejoined, WorkerReleased, WorkerStarted};
+use super::Input::{Continue, Interrupted, SuspendRequested, WorkerRejoined, WorkerReleased, WorkerStarted};
 use super::{Budgets, GraphProgress, Input, Interruption, Machine, Next, Output, PollResult, RunConfig};
 use crate::runs::tests::fixtures;
 
@@ -54,7 +54,7 @@ impl Harness {
 
     fn suspended() -> Self {
         let mut harness = Self::waiting_for(approval());
-        harness.check([(SlotWanted, "-> ReleaseWorker"), (WorkerReleased, "-> sleep until 0.5s")]);
+        harness.check([(SuspendRequested, "-> ReleaseWorker"), (WorkerReleased, "-> sleep until 0.5s")]);
         harness
     }
 
@@ -139,8 +139,8 @@ fn summarize(output: &Output) -> String {
     words.extend(output.poll.as_ref().map(|_| "| poll".to_owned()));
     let time = |millis: i64| format!(" until {}s", millis as f64 / 1000.0);
     words.push(match &output.next {
-        Next::Listen { until, is_idle } => {
-            format!("-> listen{}{}", if *is_idle { " idle" } else { "" }, until.map(time).unwrap_or_default())
+        Next::Listen { until, may_suspend } => {
+            format!("-> listen{}{}", if *may_suspend { " idle" } else { "" }, until.map(time).unwrap_or_default())
         }
         Next::Sleep { until } => format!("-> sleep{}", time(*until)),
         Next::StartWorker { runs_hooks } => format!("-> start worker{}", if *runs_hooks { " for hooks" } else { "" }),
@@ -283,7 +283,7 @@ fn only_a_run_that_is_queued_or_waits_outlives_its_server_or_its_worker() {
         (queued(), forced(), "-> fail force_stopped"),
         (preparing(), server_stopping(), "-> fail runtime_lost"),
         (preparing(), worker_lost(), "-> fail runtime_lost"),
-        (preparing(), SlotWanted, "-> listen"),
+        (preparing(), SuspendRequested, "-> listen"),
         (Harness::waiting_for(approval()), server_stopping(), "-> ReleaseWorker"),
         (Harness::waiting_for(approval()), worker_lost(), "-> ReleaseWorker"),
         (Harness::waiting_for(approval()), forced(), "-> fail force_stopped"),
@@ -302,7 +302,7 @@ fn a_waiting_run_keeps_its_worker_for_two_minutes_and_polls_ever_less_often() {
     }
     run.after(40).check([
         (Continue, "| poll -> ReleaseWorker"),
-        (WorkerReleased, "-> listen until 36000s"),
+        (WorkerReleased, "-> listen"),
         (polled(PollResult::Postponed { until: 500_000 }), "-> sleep until 500s"),
     ]);
 }
@@ -315,18 +315,14 @@ fn a_worker_that_is_still_there_goes_on_with_the_delivery_once_for_each_round() 
         (Continue, "-> listen"),
         (waits_for(rule()), "waiting -> listen idle until 0.5s"),
     ]);
-    run.reload().check([
-        (WorkerRejoined, "| poll -> listen idle until 120s"),
-        (polled(PollResult::Changed), "woken | deliver round 2 -> listen"),
-    ]);
+    run.check([(polled(PollResult::Changed), "woken | deliver round 2 -> listen")]);
     run.reload().check([(WorkerRejoined, "| deliver round 2 -> listen")]);
 }
 
 #[test]
 fn a_suspended_run_restores_its_files_for_the_delivery_and_runs_its_hooks_only_before_an_agent() {
     let mut run = Harness::suspended();
-    run.reload()
-        .check([(Continue, "| poll -> listen until 36000s"), (polled(PollResult::Changed), "woken -> start worker")]);
+    run.reload().check([(Continue, "| poll -> listen"), (polled(PollResult::Changed), "woken -> start worker")]);
     run.reload().check([
         (Continue, "-> start worker"),
         (WorkerStarted, "| Restore within 120s -> listen"),
@@ -343,7 +339,7 @@ fn a_suspended_run_restores_its_files_for_the_delivery_and_runs_its_hooks_only_b
 #[test]
 fn a_wait_reaches_its_limit_though_others_interrupt_it() {
     let mut run = Harness::waiting_for(rule());
-    run.feed(SlotWanted);
+    run.feed(SuspendRequested);
     run.feed(WorkerReleased);
     run.after(20 * MINUTE).check([(polled(PollResult::Waiting(approval())), "waiting -> sleep until 1200.5s")]);
     run.after(60 * MINUTE).reload().check([(polled(PollResult::Waiting(rule())), "waiting -> sleep until 4800.5s")]);
@@ -358,11 +354,51 @@ fn a_wait_reaches_its_limit_though_others_interrupt_it() {
 #[test]
 fn the_nodes_own_timeout_ends_a_wait_that_has_no_limit() {
     let mut run = Harness::suspended();
-    run.after(600 * MINUTE).reload().check([(Continue, "execution_ended boundary_reached -> Checkpoint")]);
+    run.after(600 * MINUTE).reload().check([
+        (Continue, "| poll -> listen"),
+        (polled(PollResult::Waiting(approval())), "execution_ended boundary_reached -> Checkpoint"),
+    ]);
     assert_eq!(
         run.state.failures[0].to_string(),
         "Node ship failed: timeout: after its 36000s, it was still waiting for an approval"
     );
+}
+
+#[test]
+fn time_in_which_nobody_looked_does_not_count_toward_a_limit() {
+    let mut run = Harness::waiting_for(rule());
+    run.check([(SuspendRequested, "-> ReleaseWorker"), (WorkerReleased, "-> sleep until 0.5s")]);
+    run.check([(polled(PollResult::Postponed { until: 3_600_000 }), "waiting -> sleep until 3600s")]);
+    run.after(60 * MINUTE)
+        .check([(Continue, "| poll -> listen"), (polled(PollResult::Waiting(rule())), "-> sleep until 3630s")]);
+    run.after(60 * MINUTE)
+        .check([(Continue, "waiting | poll -> listen"), (polled(PollResult::Waiting(rule())), "-> sleep until 7230s")]);
+}
+
+#[test]
+fn a_waiting_run_that_is_taken_over_is_suspended_since_its_worker_may_have_been_stopped() {
+    Harness::waiting_for(approval()).reload().check([(WorkerRejoined, "-> ReleaseWorker")]);
+}
+
+#[test]
+fn a_run_that_cannot_be_saved_keeps_its_worker_and_tries_again_later() {
+    let mut run = Harness::waiting_for(approval());
+    run.after(10).check([(Input::SaveFailed, "| poll -> listen until 130s")]);
+    run.after(120).check([(Continue, "-> ReleaseWorker")]);
+}
+
+#[test]
+fn a_startup_that_fails_after_a_suspension_does_not_keep_the_agent_from_its_repair() {
+    let mut run = Harness::suspended();
+    for input in [polled(PollResult::Changed), WorkerStarted, prepared(Stage::Restore), ci_failed(), Continue, Continue]
+    {
+        run.feed(input);
+    }
+    run.check([
+        (failed(Stage::Startup), "-> CheckPorts"),
+        (Continue, "| FindAgents within 120s -> listen"),
+        (agents_found(), "environment_prepared execution_started | run repair -> listen"),
+    ]);
 }
 
 #[test]

@@ -13,6 +13,8 @@ use super::{LISTEN, Machine, Next, Poll, Transition, elapsed, fail, millis};
 
 /// Many waits are short, and a new worker would have to restore the workspace.
 const KEEP_WORKER: Duration = Duration::from_secs(120);
+/// A run may be woken after its deadline, and must still be able to report a merge.
+const MIN_TIME_AFTER_WAIT: Duration = Duration::from_secs(30);
 const SHORTEST_POLL_INTERVAL: Duration = Duration::from_millis(500);
 const LONGEST_POLL_INTERVAL: Duration = Duration::from_secs(30);
 
@@ -37,11 +39,12 @@ pub struct Timers {
     pub next_poll_at: Option<i64>,
     /// Since when the worker has had nothing to do.
     idle_since: Option<i64>,
+    has_failed_to_save: bool,
 }
 
 impl Timers {
     pub fn due_at(time: i64) -> Self {
-        Self { next_poll_at: Some(time), idle_since: None }
+        Self { next_poll_at: Some(time), idle_since: None, has_failed_to_save: false }
     }
 }
 
@@ -63,8 +66,7 @@ impl Machine {
     }
 
     pub(super) fn on_polled(&mut self, transition: &mut Transition, execution: u64, result: PollResult) {
-        // The node's timeout may have ended the wait while the poll was under way.
-        let Some(wait) = transition.state.waiting().filter(|wait| wait.execution == execution).cloned() else {
+        let Some(mut wait) = transition.state.waiting().filter(|wait| wait.execution == execution).cloned() else {
             return;
         };
         let now = transition.now;
@@ -72,7 +74,7 @@ impl Machine {
             PollResult::Changed => return transition.record(Event::Woken),
             PollResult::Postponed { until } => {
                 self.timers.next_poll_at = Some(until);
-                return;
+                return discount(transition, wait, elapsed(now, until));
             }
             PollResult::Waiting(awaited) => (awaited, Duration::ZERO),
             PollResult::Unavailable { cause, retry_after } => {
@@ -81,20 +83,14 @@ impl Machine {
             }
         };
         let is_news = awaited != wait.awaited;
-        let wait = if is_news { Wait { earlier: times_spent(&wait, now), awaited, since: now, ..wait } } else { wait };
+        if is_news {
+            wait = Wait { earlier: times_spent(&wait, now), awaited, since: now, unobserved: Duration::ZERO, ..wait };
+        }
         self.timers.next_poll_at = Some(next_poll_at(&wait, now).max(now.saturating_add(millis(pause))));
 
-        // The limit is checked only here, so that a run is never failed for a state that the forge has left.
-        if let Some(limit) = wait.awaited.limit
-            && times_spent(&wait, now).get(&wait.awaited.what).is_some_and(|spent| *spent >= limit)
-        {
-            let cause = format!(
-                "after {}, it was still waiting for {}. See to {}, and resume the run",
-                in_words(limit),
-                wait.awaited.what,
-                wait.pull.url
-            );
-            self.on_ended(transition, execution, Some(Completion::Failure { error: NodeError::Refusal, cause }));
+        // A wait is given up only after a poll, so that a pull request that has been merged is never called a failure.
+        if let Some(failure) = self.timeout_of(&wait, now).or_else(|| limit_reached(&wait, now)) {
+            self.on_ended(transition, execution, Some(failure));
         } else if is_news {
             announce(transition, wait);
         }
@@ -107,35 +103,41 @@ impl Machine {
             return Some(self.resume_delivery(transition, wait));
         }
         let now = transition.now;
-        if wait.deadline.is_some_and(|deadline| deadline <= now) {
-            self.time_out(transition, &wait);
-            return None;
+        if let (Some(time), Some(deadline)) = (&mut self.timers.next_poll_at, wait.deadline) {
+            *time = deadline.min(*time);
         }
-        if self.timers.next_poll_at.take_if(|time| *time <= now).is_some() {
-            let waited = elapsed(wait.since, now);
-            transition.poll = Some(Poll { execution: wait.execution, pull: wait.pull, waited });
+        if let Some(due_at) = self.timers.next_poll_at.take_if(|time| *time <= now) {
+            let waited = elapsed(wait.began_at, now);
+            transition.poll = Some(Poll { execution: wait.execution, pull: wait.pull.clone(), waited });
+            // A poll is late if no server was running.
+            let delay = elapsed(due_at.max(wait.since), now);
+            discount(transition, wait, delay);
         }
 
-        let until = [self.timers.next_poll_at, wait.deadline].into_iter().flatten().min();
-        if self.has_worker {
-            let release_at = *self.timers.idle_since.get_or_insert(now) + millis(KEEP_WORKER);
-            if release_at <= now {
-                return Some(Next::ReleaseWorker);
-            }
-            return Some(Next::Listen { until: Some(until.unwrap_or(release_at).min(release_at)), is_idle: true });
+        let until = self.timers.next_poll_at;
+        if !self.has_worker {
+            return Some(until.map_or(LISTEN, |until| Next::Sleep { until }));
         }
-        let is_polling = self.timers.next_poll_at.is_none();
-        match until {
-            Some(until) if !is_polling => Some(Next::Sleep { until }),
-            _ => Some(Next::Listen { until, is_idle: false }),
+        let release_at = *self.timers.idle_since.get_or_insert(now) + millis(KEEP_WORKER);
+        if release_at <= now {
+            return Some(Next::ReleaseWorker);
         }
+        let until = until.map_or(release_at, |until| until.min(release_at));
+        Some(Next::Listen { until: Some(until), may_suspend: !self.timers.has_failed_to_save })
     }
 
-    fn time_out(&mut self, transition: &mut Transition, wait: &Wait) {
-        let task = self.progress.delivery.as_ref().and_then(|delivery| self.progress.program.task(&delivery.node));
-        let timeout = Duration::from_millis(task.and_then(|task| task.timeout_ms).unwrap_or_default());
+    /// The run keeps its worker and its slot, and tries again later.
+    pub(super) fn on_save_failed(&mut self, now: i64) {
+        self.timers.idle_since = Some(now);
+        self.timers.has_failed_to_save = true;
+    }
+
+    fn timeout_of(&self, wait: &Wait, now: i64) -> Option<Completion> {
+        wait.deadline.filter(|deadline| *deadline <= now)?;
+        let task = self.progress.program.task(&self.progress.delivery.as_ref()?.node)?;
+        let timeout = Duration::from_millis(task.timeout_ms?);
         let cause = format!("after its {timeout:?}, it was still waiting for {}", wait.awaited.describe());
-        self.on_ended(transition, wait.execution, Some(Completion::Failure { error: NodeError::Timeout, cause }));
+        Some(Completion::Failure { error: NodeError::Timeout, cause })
     }
 
     fn resume_delivery(&mut self, transition: &mut Transition, wait: Wait) -> Next {
@@ -150,7 +152,7 @@ impl Machine {
         else {
             return fail(Reason::RuntimeFailed.because("An execution has waited that is not a delivery"));
         };
-        delivery.timeout = wait.deadline.map(|deadline| elapsed(transition.now, deadline));
+        delivery.timeout = wait.deadline.map(|deadline| elapsed(transition.now, deadline).max(MIN_TIME_AFTER_WAIT));
         delivery.resumed = Some(ResumedDelivery { round: wait.round, pull: *wait.pull });
         transition.commands.push(Command::Deliver(Box::new(delivery)));
         self.resumed = round;
@@ -173,8 +175,10 @@ pub fn new_wait(
         round: last.map_or(0, |last| last.round) + 1,
         pull,
         awaited,
+        began_at: now,
         since: now,
-        deadline: time_left.map(|left| now.saturating_add(millis(left))),
+        unobserved: Duration::ZERO,
+        deadline: last.and_then(|last| last.deadline).or(time_left.map(|left| now.saturating_add(millis(left)))),
         earlier: last.map(|last| times_spent(last, now)).unwrap_or_default(),
     }
 }
@@ -189,11 +193,33 @@ fn announce(transition: &mut Transition, wait: Wait) {
     transition.record(Event::Waiting(wait));
 }
 
+fn limit_reached(wait: &Wait, now: i64) -> Option<Completion> {
+    let limit = wait.awaited.limit?;
+    times_spent(wait, now).get(&wait.awaited.what).filter(|spent| **spent >= limit)?;
+    let cause = format!(
+        "after {}, it was still waiting for {}. See to {}, and resume the run",
+        in_words(limit),
+        wait.awaited.what,
+        wait.pull.url
+    );
+    Some(Completion::Failure { error: NodeError::Refusal, cause })
+}
+
+/// Keeps a long gap between two polls from counting toward the limit. The forge may have shown the awaited state for
+/// only a moment.
+fn discount(transition: &mut Transition, mut wait: Wait, gap: Duration) {
+    if wait.awaited.limit.is_some() && gap > LONGEST_POLL_INTERVAL {
+        wait.unobserved += gap;
+        transition.record(Event::Waiting(wait));
+    }
+}
+
 /// The time that the execution has spent on each thing that has a limit.
 fn times_spent(wait: &Wait, now: i64) -> BTreeMap<String, Duration> {
     let mut times = wait.earlier.clone();
     if wait.awaited.limit.is_some() {
-        *times.entry(wait.awaited.what.clone()).or_default() += elapsed(wait.since, now);
+        *times.entry(wait.awaited.what.clone()).or_default() +=
+            elapsed(wait.since, now).saturating_sub(wait.unobserved);
     }
     times
 }

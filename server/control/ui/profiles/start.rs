@@ -16,7 +16,7 @@ use zeroshot_protocol::source::{Remote, Source};
 use zeroshot_protocol::submission::RunRequest;
 
 use crate::profiles::submission_of;
-use crate::runs::{NewRun, off_runtime};
+use crate::runs::{NewRun, on_blocking_thread};
 use crate::store::Profile;
 use crate::web::{ApiError, AppState, JsonBody, RequestContext};
 
@@ -71,7 +71,7 @@ pub async fn start(
     let id: RunId = Uuid::now_v7().to_string().parse().context("cannot make a run ID")?;
     let input: Value = json::parse("input", form.input.trim_start_matches('\u{feff}')).map_err(ApiError::invalid)?;
     let text = form.submission(profile, id, &input).context("cannot read the stored profile")?;
-    let request = off_runtime(move || RunRequest::new(id, text, edition)).await?;
+    let request = on_blocking_thread(move || RunRequest::new(id, text, edition)).await?;
     let run = app.runs.submit(NewRun { request, caller: context.caller, origin: context.origin.to_string() }).await?;
     Ok(Json(json!({"page": format!("/ui/runs/{run}")})))
 }

@@ -19,7 +19,7 @@ pub async fn stop(
     context: RequestContext,
     Path(run): Path<String>,
 ) -> Result<(), ApiError> {
-    app.runs.force(&context.caller, &app.runs.find(&run).await?).await?;
+    app.runs.force_stop(&context.caller, &app.runs.find(&run).await?).await?;
     Ok(())
 }
 

@@ -116,6 +116,9 @@ impl Sandbox {
         ] {
             fs::write(Path::new("/proc/self").join(file), text).context("cannot use a user namespace")?;
         }
+        // From Linux 6.12 on, this closes the abstract datagram sockets too, which the broker leaves alone. The broker
+        // must be in the same Landlock domain, or the run could not reach the sockets that it makes.
+        Ruleset::default().scope(Scope::AbstractUnixSocket)?.create()?.restrict_self()?;
         // The broker's threads start first, since the namespaces and the filter hold only for this thread.
         let broker = Broker::start()?;
         unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWPID | CloneFlags::CLONE_NEWIPC)
@@ -139,10 +142,7 @@ impl Sandbox {
         // When the first process of a namespace dies, the kernel kills all the others.
         prctl::set_pdeathsig(Signal::SIGKILL)?;
         mounts::change_root(&view, &RunFolder::new(self.folder.clone()).own_tmp())?;
-        leave_session_keyring()?;
-        // This also closes the abstract datagram sockets, which the broker leaves alone. It needs Linux 6.12.
-        Ruleset::default().scope(Scope::AbstractUnixSocket)?.create()?.restrict_self()?;
-        Ok(())
+        leave_session_keyring()
     }
 
     /// Lets the calling thread write only what the run may, so that no link of the run's can lead it elsewhere.
