@@ -103,3 +103,21 @@ impl RunSecrets {
 fn context_of(run: RunId) -> String {
     format!("run {run}")
 }
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn what_release_0_9_0_sealed_opens() {
+        let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/run-secrets/0.9.0");
+        let run = "01a2d78d-e7a1-7630-8924-694831cf0d18".parse().unwrap();
+
+        let secrets = RunSecrets::new(Storage::at(fixture), None).unseal(run).await.unwrap();
+
+        assert_eq!(secrets.field("model", "OPENAI_API_KEY"), Some("made-up-model-key"));
+        assert_eq!(secrets.github_token.unwrap().expose(), "made-up-forge-token");
+    }
+}

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-const EVENTS_PER_SECOND: u32 = 50_000;
+/// The client prints about 90,000 at best.
+const EVENTS_PER_SECOND: u32 = 70_000;
 /// How many events may be sent ahead of the rate. It is half of the client's queue.
 const BURST: u32 = 512;
 
