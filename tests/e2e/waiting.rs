@@ -4,7 +4,7 @@ use nix::sys::signal::Signal;
 use testkit::download::Download;
 use testkit::forge::model::{Ci, FIRST_PULL, Place as CommentPlace, WRITER};
 use testkit::forge::project::Project;
-use testkit::forge::{Site, Step, TOKEN, on_both_forges};
+use testkit::forge::{REPOSITORY, Site, Step, TOKEN, on_both_forges};
 use testkit::job::OPENAI_KEY;
 use testkit::machine::files_containing;
 use testkit::place::{Place, assert_nothing_is_left, on_every_placement};
@@ -161,8 +161,10 @@ fn a_suspended_run_merges_a_base_that_conflicts_and_sends_the_worker_back() {
 fn the_workers_conversation_goes_on_after_a_suspension_and_is_sealed_meanwhile() {
     let project = with_one_slot(Site::GitHub, Place::Process);
     project.work_once("echo hello >greeting.txt; mkdir -p ~/sessions; echo confidential >~/sessions/log");
-    let scope = json!({"sessionScope": "node_instance"});
-    let run = awaiting_approval(project.change_with("--ship", |job| job.runtime(scope)));
+    let job = project.world.job().template("software-change --ship").input(json!({"task": "Greet"}));
+    let job = project.through_client(job).flag("--repository", REPOSITORY);
+    let plan = json!({"nodes": {"deliver": null, "worker": {"sessionScope": "node_instance"}}});
+    let run = awaiting_approval(job.plan(plan).start());
     take_the_slot(&project);
     let files = run.files();
     assert!(files.has(".git/zeroshot-conversations"));

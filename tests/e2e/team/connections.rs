@@ -82,7 +82,7 @@ fn a_stored_login_serves_another_git_host() {
 }
 
 #[test]
-fn queued_runs_with_only_stored_connections_survive_a_restart_in_their_order() {
+fn queued_runs_with_stored_or_their_own_connections_survive_a_restart_in_their_order() {
     for signal in [Signal::SIGTERM, Signal::SIGKILL] {
         let mut world = World::for_trail().hosted().flag("--max-runs", "1").start();
         world.client.store_openai_key("org");
@@ -98,10 +98,10 @@ fn queued_runs_with_only_stored_connections_survive_a_restart_in_their_order() {
 
         assert_eq!(successor.wait().succeeded().trail(), "one two three");
         assert_eq!(first.wait().succeeded().trail(), "one two three");
-        assert_eq!(world.nodes_run(), "one two one two one two three two three");
+        assert_eq!(world.nodes_run(), "one two one two one two three one two three two three");
         assert_contains(&follower.finish().succeeded().stdout, "from three");
         live.wait().failed_with("runtime_lost");
-        inline.wait().failed_with("runtime_lost");
+        inline.wait().succeeded();
     }
 }
 
