@@ -158,6 +158,28 @@ fn a_suspended_run_merges_a_base_that_conflicts_and_sends_the_worker_back() {
 }
 
 #[test]
+fn a_person_may_update_the_branch_of_a_suspended_run_and_merge_it() {
+    for merges in [false, true] {
+        let project = with_one_slot(Site::GitHub, Place::Process);
+        let run = awaiting_approval(project.change("--ship"));
+        take_the_slot(&project);
+        project.push_to("main", "other.txt", "other\n");
+
+        let pull = project.forge.only_pull();
+        let mut model = project.forge.model();
+        assert!(model.update_branch(&pull));
+        model.pull_mut(FIRST_PULL).is_approved = true;
+        if merges {
+            model.merge(FIRST_PULL);
+        }
+        drop(model);
+
+        project.assert_merged(&run);
+        assert_eq!(project.repairs(), []);
+    }
+}
+
+#[test]
 fn the_workers_conversation_goes_on_after_a_suspension_and_is_sealed_meanwhile() {
     let project = with_one_slot(Site::GitHub, Place::Process);
     project.work_once("echo hello >greeting.txt; mkdir -p ~/sessions; echo confidential >~/sessions/log");

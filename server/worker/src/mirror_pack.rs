@@ -18,13 +18,13 @@ use crate::refs::{self, PacketTrace, Refs};
 use crate::run::Run;
 use crate::transfer;
 
-/// Updates the mirror, packs the mirror pack and returns its tip. The fetch asks the remote every time, with this run's
+/// Updates the mirror, writes its pack and returns the branch's tip. The fetch asks the remote every time, with this run's
 /// credential, and that is the run's proof of access.
 pub async fn make(run: &Run, mirror: &Path, stop: &CancellationToken) -> anyhow::Result<String> {
     let source = &run.spec.source;
     let folder = run.private_folder(run.folder.workspace(), run.user).await?;
     let git = Git::new(run, run.user, &run.private_folder(run.tmp.join("git"), run.user).await?, stop);
-    let git = git.with_credential().await?;
+    let mut git = git.with_credential().await?;
     if !fs::try_exists(mirror).await? {
         git.local(&folder, &["init", "--quiet", "--bare", "--template=", git::object_format(source), "new"]).await?;
         // Another run may have created the mirror first. If there is still no mirror, the fetch fails.
@@ -51,6 +51,8 @@ pub async fn make(run: &Run, mirror: &Path, stop: &CancellationToken) -> anyhow:
     let prefix = pack.folder.join("new").display().to_string();
     let arguments = ["pack-objects", "--quiet", "--revs", "--delta-base-offset", "--window=0", &prefix];
     let wanted = BTreeSet::from_iter(refs.targets.values()).into_iter().map(|id| format!("{id}\n")).collect();
+    // The pack is only copied, and is of no use after a crash.
+    git.configure("core.fsync", "none");
     let name = git.piped(mirror, &arguments, Input::Text(wanted), None).await?;
     for extension in [MirrorPack::PACK, MirrorPack::INDEX] {
         fs::rename(format!("{prefix}-{name}.{extension}"), pack.file(extension)).await?;

@@ -26,7 +26,10 @@ impl Driver {
         self.finish_with_files(&saved).await;
 
         for execution in self.journal.state().active.clone() {
-            self.journal.push(&Event::TokensUsed { execution: execution.number, usage: Usage::default() });
+            // An agent that was cut off has used tokens that nobody counted. A delivery that waits has used none.
+            if self.journal.state().wait.is_none() {
+                self.journal.push(&Event::TokensUsed { execution: execution.number, usage: Usage::default() });
+            }
             self.journal.push(&Event::ExecutionInterrupted { execution: execution.number });
         }
         match saved {

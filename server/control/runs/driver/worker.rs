@@ -122,7 +122,7 @@ impl Driver {
         if self.journal.state().has_unsaved_work() {
             self.save_for_later(has_stopped).await?;
             self.journal.push(&Event::Suspended);
-            self.log(Level::Debug, "The workspace is saved, and the run holds no worker until it has work again");
+            self.log(Level::Info, "The workspace is saved, and the run holds no worker until it has work again");
         }
         // The checkpoint is on disk before the workspace goes.
         self.journal.commit().await;

@@ -71,7 +71,13 @@ impl Machine {
         };
         let now = transition.now;
         let (awaited, pause) = match result {
-            PollResult::Changed => return transition.record(Event::Woken),
+            PollResult::Changed => {
+                if transition.state.is_suspended {
+                    transition
+                        .log(Level::Info, format!("{} has changed, so the run needs a worker again", wait.pull.url));
+                }
+                return transition.record(Event::Woken);
+            }
             PollResult::Postponed { until } => {
                 self.timers.next_poll_at = Some(until);
                 return discount(transition, wait, elapsed(now, until));

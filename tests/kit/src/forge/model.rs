@@ -395,7 +395,7 @@ impl Model {
     }
 
     /// Merges the base into the branch. False if they conflict.
-    pub(super) fn update_branch(&mut self, pull: &Pull) -> bool {
+    pub fn update_branch(&mut self, pull: &Pull) -> bool {
         let merged = self.commit_merge(pull, &[&pull.head, &pull.base], &pull.branch);
         self.follow_branches();
         merged.is_some()

@@ -247,21 +247,20 @@ impl<F: Forge> Watch<'_, F> {
         Ok(Step::Finish(Verdict::new(outcome, message)))
     }
 
-    /// The forge may not have seen our push yet, or may have merged the base in as we asked. Any other head is
-    /// unreviewed.
+    /// The forge may not have seen our push yet, or may have merged the base in, as we or a person asked. Any other
+    /// head is unreviewed.
     async fn handle_other_head(&mut self, status: &Status) -> Result<Step, DeliveryError> {
         let branch = self.branch;
         let remote = &branch.remote;
         let ours = branch.head();
-        let is_update_requested = self.pull.progress.is_update_requested;
         let is_open = status.state == PullState::Open;
         // A person can merge the updated branch before the next poll.
-        if is_open || (is_update_requested && remote.tips([&branch.name]).await? == [Some(status.head.clone())]) {
+        if is_open || remote.tips([&branch.name]).await? == [Some(status.head.clone())] {
             let tip = remote.fetch(&branch.name).await?;
             if tip == ours {
                 return wait_for("the forge to notice the push");
             }
-            if is_update_requested && remote.is_plain_merge(&tip, &ours, &branch.fetch_base().await?).await? {
+            if remote.is_plain_merge(&tip, &ours, &branch.fetch_base().await?).await? {
                 remote.export(&branch.workspace, &tip).await?;
                 branch.workspace.merge(&tip, &branch.name).await?;
                 remote.import(&branch.workspace, &tip).await?;
