@@ -19,7 +19,7 @@ use tokio::net::TcpListener;
 use tower_http::set_header::SetResponseHeaderLayer;
 use tower_http::timeout::TimeoutLayer;
 
-use crate::api::{RUN_PATH, SESSION_PATH, TASK_PATH, discovery, downloads, history, hosted, session, submit, tasks};
+use crate::api::{RUN_PATH, SESSION_PATH, TASK_PATH, discovery, history, hosted, rest, session, submit, tasks};
 use crate::runs::Runs;
 use crate::ui;
 use crate::web::peer::PeerListener;
@@ -56,8 +56,7 @@ pub fn serve(listener: TcpListener, app: AppState) -> anyhow::Result<impl Future
         .merge(history::routes())
         .layer(request_timeout)
         // These have no timeout, since the time for some of them grows with the size of a workspace.
-        .route("/api/runs/{run}/changes.patch", get(downloads::patch))
-        .route("/api/runs/{run}/workspace.tar.gz", get(downloads::workspace))
+        .merge(rest::routes())
         .merge(ui::pages())
         .merge(authenticated)
         .fallback(not_found)

@@ -56,14 +56,16 @@ fn another_site_may_link_to_a_run_but_not_read_frame_or_act_on_it() {
     let world = World::for_trail().start();
     let (run, _gate) = world.held_run();
     let page = world.server.origin() + &run.page("");
+    let stop = format!("{}/api/runs/{}/stop", world.server.origin(), run.id);
     let html = format!(
         r#"<link rel=icon href=data:,><a href="{page}">Run</a>
-        <form method=post enctype=text/plain action="{page}/stop"><button>Stop</button></form>"#
+        <form method=post enctype=text/plain action="{page}/delete"><button>Delete</button></form>"#
     );
     let other = Service::http(LOOPBACK, move |_| Html(html.clone()).into_response());
     let browser = Browser::at(&format!("http://other.test:{}", other.address.port()));
 
-    browser.open("/").eval(&format!("fetch('{page}/stop', {{method: 'POST', mode: 'no-cors'}}).catch(() => {{}})"));
+    let posting = format!("fetch('{stop}', {{method: 'POST', mode: 'no-cors', body: '{{}}'}}).catch(() => {{}})");
+    browser.open("/").eval(&posting);
     let socket = format!("new WebSocket('ws://{}{}')", world.server.address, run.page("/log/socket"));
     let opening = format!(
         "new Promise((tell) => Object.assign({socket}, {{onopen: () => tell(true), onerror: () => tell(false)}}))"
@@ -77,7 +79,12 @@ fn another_site_may_link_to_a_run_but_not_read_frame_or_act_on_it() {
     assert_eq!(run.phase(), "running");
     let embedded = world.api().get(&run.page("")).header("Sec-Fetch-Site", "cross-site");
     embedded.header("Sec-Fetch-Dest", "iframe").send().refused_with(403, "origin_rejected");
-    for action in [run.page("/stop"), run.page("/discard"), run.page("/delete"), "/ui/profiles/-/save".to_owned()] {
+    for action in [
+        format!("/api/runs/{}/stop", run.id),
+        run.page("/discard"),
+        run.page("/delete"),
+        "/ui/profiles/-/save".to_owned(),
+    ] {
         let request = world.api().post(&action, "{}");
         request.clone().header("Origin", "https://other.test").send().refused_with(403, "origin_rejected");
         request.header("Content-Type", "text/plain").send().refused_with(415, "json_required");

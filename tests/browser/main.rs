@@ -4,6 +4,7 @@ mod access;
 mod changes;
 mod list;
 mod log;
+mod people;
 mod profiles;
 mod run;
 mod storage_format;

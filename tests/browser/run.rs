@@ -113,7 +113,7 @@ fn a_run_is_stopped_from_the_keyboard_after_a_confirmation() {
     browser.wait_until("!$('dialog[open]')");
     run.wait().failed_with("force_stopped");
     assert_eq!(nodes(&browser)[..3], ["one: accepted", "two: interrupted", "three: verifier"]);
-    assert_eq!(browser.text("#failure pre"), format!("zeroshot resume {} --target mine", run.id));
+    assert_contains(&browser.text("#resume button"), "Resume at ");
 }
 
 #[test]
@@ -122,7 +122,7 @@ fn a_checkpoints_command_resumes_and_the_successor_shows_what_it_took_over() {
     let run = world.failed_run();
     let browser = world.browser();
     browser.open(&run.page("/checkpoints"));
-    assert_eq!(browser.texts(".checkpoint h2")[1..], ["As it ended, at two", "Before two", "Before one"]);
+    assert_eq!(browser.texts(".checkpoint h2")[..3], ["As it ended, at two", "Before two", "Before one"]);
     browser.fill("input[data-target-name]", "team's");
     assert_contains(&browser.text(".checkpoint pre"), r"--target 'team'\''s'");
     browser.fill("input[data-target-name]", "mine");

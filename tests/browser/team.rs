@@ -127,7 +127,7 @@ fn a_run_is_started_from_the_clients_profile_and_resumed_from_its_page() {
     run.force_stop();
     browser.wait_for("#state", "Stopped");
     browser.check_layout("team-run");
-    browser.click("form[data-action$=resume] button");
+    browser.click("#resume button");
     browser.wait_for("#state", "Succeeded");
     assert_eq!(world.client.list().len(), 2);
 

@@ -42,7 +42,7 @@ fn a_stored_profile_keeps_its_authors_meaning() {
         world.job().graph(sequence(vec![step("work"), step("last")])).plan(json!({})).request()["submission"].take();
     let set = json!({"scope": "user", "name": "later", "graph": submission["graph"].take(), "runtime": submission["runtime"]});
 
-    assert_eq!(world.later_client(DIALECT_D).post("/api/profiles/set", &set).status, 200);
+    assert_eq!(world.later_client(DIALECT_D).post("/native-v2/hosted/profiles/set", &set).status, 200);
 
     world.job().profile(Some("later")).input(json!({})).run().failed_with("unhandled");
     let browser = world.browser_of("ada");

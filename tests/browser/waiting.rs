@@ -25,7 +25,7 @@ fn a_run_that_awaits_approval_is_shown_as_waiting_until_it_is_merged() {
     assert_eq!(browser.texts("#runs .badge.waiting"), ["Waiting"]);
     assert_eq!(links_in("#runs .state"), pull_request);
 
-    browser.open("/ui/status").wait_for("#queue", "1 waiting for the forge");
+    browser.open("/ui/status").wait_for("#queue", "1 waiting");
     assert_contains(&browser.text("#queue p"), "0 of ");
     assert_contains(&browser.text("#queue p"), "and 0 queued");
     assert_eq!(links_in("#queue .state"), pull_request);

@@ -148,7 +148,7 @@ fn a_callers_mistake_is_explained_and_is_never_an_internal_error() {
         assert!(error["code"] == -32602 || error["code"] == -32000, "{method}: {error}");
         assert_contains(&error["message"].as_str().unwrap().to_lowercase(), named);
     }
-    assert_eq!(rpc.call("run/steer", json!({})).unwrap_err()["code"], -32601);
+    assert_eq!(rpc.call("run/rewind", json!({})).unwrap_err()["code"], -32601);
     for mistyped in [&unknown, "12345"] {
         assert_lacks(&world.client.call(&["logs", mistyped]).error_output().to_lowercase(), "internal");
     }

@@ -303,7 +303,11 @@ fn opencode_and_gemini_do_not_succeed_with_nothing_in_silence() {
 #[test]
 fn no_model_answers_for_a_request_node() {
     let world = World::with().hosted().start();
-    for worker in ["builtin.request.ask@1", "builtin.request.wait@1", "builtin.request.novel@2"] {
+    for (worker, problem) in [
+        ("builtin.request.ask@1", "must be a verifier"),
+        ("builtin.request.wait@1", "must be a verifier"),
+        ("builtin.request.novel@2", "does not serve builtin.request.novel@2"),
+    ] {
         let graph = sequence(vec![step("work"), patched(step("approval"), &json!({"worker": worker}))]);
         let job = world.job().graph(graph.clone());
         let profile = json!({
@@ -311,11 +315,11 @@ fn no_model_answers_for_a_request_node() {
         });
 
         let complaint = job.try_to_run().error_output();
-        let saved = world.later_client("10.19.1").post("/api/profiles/set", &profile);
+        let saved = world.later_client("10.19.1").post("/native-v2/hosted/profiles/set", &profile);
 
         for message in [&complaint, saved.body["message"].as_str().unwrap()] {
             assert_contains(message, "node approval");
-            assert_contains(message, worker);
+            assert_contains(message, problem);
         }
     }
     assert_eq!(world.agent.calls().len(), 0);

@@ -30,6 +30,7 @@ mod monitoring;
 mod more_agents;
 mod network;
 mod patch;
+mod people;
 mod placement;
 mod ports;
 mod processes;

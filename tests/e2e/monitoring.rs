@@ -1,27 +1,17 @@
 //! `/metrics`, and the webhook.
 
-use std::fs;
 use std::process::Command;
-use std::sync::Arc;
-use std::sync::atomic::AtomicU16;
-use std::sync::atomic::Ordering::SeqCst;
 
-use axum::http::StatusCode;
-use axum::response::IntoResponse;
 use nix::sys::signal::Signal;
-use tempfile::TempDir;
 
 use testkit::api::Api;
 use testkit::download::Download;
-use testkit::machine::public_folder;
 use testkit::process::stdout_of;
 use testkit::server::{Launch, reserve_port};
-use testkit::service::{LOOPBACK, Service, header};
-use testkit::wait::{Recorder, wait_for, wait_until};
-use testkit::{Value, World, assert_contains, assert_lacks, json};
-
-const KEY: &str = "a made-up key of thirty-two bytes";
-const KEY_IN_BASE64: &str = "YSBtYWRlLXVwIGtleSBvZiB0aGlydHktdHdvIGJ5dGVz";
+use testkit::service::LOOPBACK;
+use testkit::wait::{wait_for, wait_until};
+use testkit::webhook::{KEY, Receiver};
+use testkit::{World, assert_contains, assert_lacks, json};
 
 #[test]
 fn metrics_tell_of_the_queue_outcomes_phases_tokens_and_disk() {
@@ -69,50 +59,10 @@ fn a_scrapers_port_needs_no_key_and_serves_nothing_else() {
     assert_eq!(Api(address).get("/ui/").send().status, 404);
 }
 
-#[derive(Clone)]
-struct Post {
-    id: String,
-    timestamp: String,
-    signature: String,
-    body: String,
-}
-
-struct Receiver {
-    posts: Recorder<Post>,
-    status: Arc<AtomicU16>,
-    service: Service,
-    folder: TempDir,
-}
-
-impl Receiver {
-    fn answering(status: u16) -> Self {
-        let (posts, status, folder) = (Recorder::default(), Arc::new(AtomicU16::new(status)), public_folder());
-        let (seen, answer) = (posts.clone(), status.clone());
-        let service = Service::http(LOOPBACK, move |request| {
-            let [id, timestamp, signature] =
-                ["id", "timestamp", "signature"].map(|name| header(&request, &format!("webhook-{name}")).to_owned());
-            let status = StatusCode::from_u16(answer.load(SeqCst)).unwrap();
-            seen.push(Post { id, timestamp, signature, body: String::from_utf8_lossy(request.body()).into_owned() });
-            status.into_response()
-        });
-        fs::write(folder.path().join("key"), format!("\u{feff}whsec_{KEY_IN_BASE64} \r\n")).unwrap();
-        Self { posts, status, service, folder }
-    }
-
-    fn world(&self) -> World {
-        let world = World::for_trail().flag("--webhook-secret-file", self.folder.path().join("key"));
-        world.flag("--webhook-url", format!("http://{}/hook/made-up-token", self.service.address)).start()
-    }
-
-    fn wait_for(&self, count: usize) -> Vec<Post> {
-        wait_for("the posts", || Some(self.posts.all()).filter(|posts| posts.len() >= count))
-    }
-}
-
 #[test]
 fn the_end_of_a_run_is_posted_and_signed() {
     let receiver = Receiver::answering(204);
-    let world = receiver.world();
+    let world = receiver.of(World::for_trail()).start();
 
     let run = world.failed_run();
 
@@ -120,7 +70,7 @@ fn the_end_of_a_run_is_posted_and_signed() {
     let sign = r#"printf %s "$1" | openssl dgst -sha256 -hmac "$0" -binary | base64"#;
     let signed = format!("{}.{}.{}", post.id, post.timestamp, post.body);
     assert_eq!(post.signature, format!("v1,{}", stdout_of(Command::new("bash").args(["-c", sign, KEY, &signed]))));
-    let data = post.body.parse::<Value>().unwrap()["data"].take();
+    let data = post.json()["data"].take();
     let facts = json!([data["runId"], data["status"], data["reason"], data["cause"], data["inputTokens"]]);
     assert_eq!(facts, json!([run.id, "failed", "two_failed", run.cause(), 20]));
     assert_eq!(Download::of(data["page"].as_str().unwrap()).status, 200);
@@ -129,16 +79,16 @@ fn the_end_of_a_run_is_posted_and_signed() {
 #[test]
 fn a_post_is_owed_through_refusals_and_crashes_and_once_taken_no_more() {
     let receiver = Receiver::answering(503);
-    let mut world = receiver.world();
+    let mut world = receiver.of(World::for_trail()).start();
     let (refused, (lost, _gate)) = (world.trail().run(), world.held_run());
     assert!(receiver.wait_for(2).iter().all(|post| post.id == refused.id));
 
     world.server.stop(Signal::SIGKILL);
-    let earlier = receiver.posts.all().len();
-    receiver.status.store(200, SeqCst);
+    let earlier = receiver.posts().len();
+    receiver.answer_with(200);
     world.server.start_again();
 
-    let ids = || Vec::from_iter(receiver.posts.all().into_iter().skip(earlier).map(|post| post.id));
+    let ids = || Vec::from_iter(receiver.posts().into_iter().skip(earlier).map(|post| post.id));
     wait_until("both", || ids().contains(&refused.id) && ids().contains(&lost.id));
     let last = world.trail().run();
     wait_until("the last", || ids().contains(&last.id));
@@ -148,13 +98,10 @@ fn a_post_is_owed_through_refusals_and_crashes_and_once_taken_no_more() {
 }
 
 #[test]
-fn a_webhook_without_a_good_key_is_refused() {
-    let unsigned = Launch::default().flag("--webhook-url", "http://127.0.0.1:1/");
+fn a_webhook_with_a_bad_key_or_a_key_without_a_webhook_is_refused() {
+    let key = Launch::default().flag("--webhook-secret-file", "/dev/null");
 
-    assert_contains(&unsigned.clone().refusal(), "--webhook-secret-file");
-    assert_contains(&unsigned.flag("--webhook-secret-file", "/dev/null").refusal(), "openssl rand");
-
-    let untrimmed = Launch::default().variable("ZEROSHOT_TARGET_WEBHOOK_URL", "http://127.0.0.1:1/\n");
-    assert_contains(&untrimmed.clone().refusal(), "--webhook-secret-file");
-    assert_contains(&untrimmed.flag("--webhook-secret-file", "/dev/null").refusal(), "openssl rand");
+    assert_contains(&key.clone().refusal(), "need --webhook-url");
+    assert_contains(&key.clone().flag("--webhook-url", "http://127.0.0.1:1/").refusal(), "openssl rand");
+    assert_contains(&key.variable("ZEROSHOT_TARGET_WEBHOOK_URL", "http://127.0.0.1:1/\n").refusal(), "openssl rand");
 }

@@ -1,6 +1,6 @@
 // What every page does: stay up to date, load its slow parts, and act on its buttons.
 
-import { fetchText, listen, localize, morph, parse, queryOf, sentence, showError, sleep } from "./page.js";
+import { bodyOf, fetchText, listen, localize, morph, parse, queryOf, sentence, showError, sleep } from "./page.js";
 
 const live = new AbortController();
 let latestRefresh = 0;
@@ -16,6 +16,7 @@ async function refresh() {
   const fresh = parse(html);
   document.title = fresh.title;
   for (const region of document.querySelectorAll("[data-live]")) morph(region, fresh.getElementById(region.id));
+  for (const container of document.querySelectorAll("[data-keeps] > [data-load]")) if (!loads.has(container)) load(container);
   if (document.body.dataset.socket && !fresh.body.dataset.socket) {
     delete document.body.dataset.socket;
     live.abort();
@@ -86,14 +87,16 @@ on("input", "input[data-target-name]", (field) => {
   localize(document);
 });
 
-// The response may name a page to go to, or have a notice, perhaps with a secret that is shown only once.
+// The response may name a page or a run to go to, or have a notice, perhaps with a secret that is shown only once.
 on("submit", "form[data-action]", async (form, event) => {
   event.preventDefault();
   const button = event.submitter;
-  const body = Object.fromEntries(new FormData(form, button));
+  const body = bodyOf(form, button);
   button.disabled = true;
   try {
-    const { page = form.dataset.next, news, secret } = JSON.parse((await fetchText(form.dataset.action, { body })) || "{}");
+    const text = await fetchText(form.dataset.action, { body, method: form.dataset.method });
+    const { page = form.dataset.next, id, news, secret } = JSON.parse(text || "{}");
+    if ("opensRun" in form.dataset) return location.assign(`/ui/runs/${id}`);
     if (page) return location.assign(page);
     if (news) showNotice(news, secret);
     showError(form);

@@ -38,8 +38,8 @@ export function localize(page) {
  * @param {Element} fresh
  */
 export function morph(old, fresh) {
-  // An open confirmation must not change while the user reads it.
-  if (old.matches("dialog[open]")) return;
+  // A confirmation must not change while the user reads it, nor a form while they fill it in.
+  if (old.matches("dialog[open], [data-keeps]")) return;
   for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
   for (const { name, value } of fresh.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   morphChildren(old, fresh);
@@ -69,12 +69,12 @@ export function morphChildren(old, fresh) {
 }
 
 /**
- * Returns the response's text. With a `body`, the request is a POST. An error status throws, with the server's message.
+ * Returns the response's text. With a `body`, the request is by default a POST. An error status throws, with the server's message.
  * @param {string} url
- * @param {{ body?: unknown, signal?: AbortSignal }} [options]
+ * @param {{ body?: unknown, method?: string, signal?: AbortSignal }} [options]
  */
-export async function fetchText(url, { body, signal } = {}) {
-  const post = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
+export async function fetchText(url, { body, method = "POST", signal } = {}) {
+  const post = { method, headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
   const response = await fetch(url, { signal, ...(body === undefined ? {} : post) }).catch((error) => {
     throw signal?.aborted ? error : new Error("the server cannot be reached", { cause: error });
   });
@@ -98,6 +98,33 @@ export const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resol
 
 /** A form's fields that are not empty. @param {HTMLFormElement} form */
 export const queryOf = (form) => new URLSearchParams([...new FormData(form)].filter(([, value]) => value !== ""));
+
+/** How a field's text becomes a value, by its `data-type`. A blank field that has a type is left out. */
+const conversions = {
+  boolean: (/** @type {string} */ text) => text === "true",
+  number: Number,
+  optional: String,
+  // Pasted text often has stray spaces and line ends, which are never part of a key.
+  secret: (/** @type {string} */ text) => text.trim(),
+};
+
+/**
+ * A form's fields as an object. A name such as `output/count` is a path, with each part percent-encoded.
+ * @param {HTMLFormElement} form
+ * @param {HTMLElement} submitter
+ */
+export function bodyOf(form, submitter) {
+  const body = Object.create(null);
+  for (const [name, text] of new FormData(form, submitter)) {
+    const convert = conversions[[...form.elements].find((field) => field.name === name).dataset.type];
+    if (convert && text.trim() === "") continue;
+    const path = name.split("/").map(decodeURIComponent);
+    const last = path.pop();
+    const parent = path.reduce((object, part) => (object[part] ??= Object.create(null)), body);
+    parent[last] = convert ? convert(text) : text;
+  }
+  return body;
+}
 
 const brokenSockets = new Set();
 

@@ -7,7 +7,7 @@ use zeroshot_protocol::secrets::{Declared, Secrets};
 use zeroshot_protocol::submission::{InvalidSubmission, RESERVED_NAMES, Submission, check_name_count};
 
 use crate::address::check_address;
-use crate::connections::{connections_of, declared_connections};
+use crate::connections::{connections_of, declared_connections, needed_connections};
 use crate::{Harness, named};
 
 /// Applies every rule of admission, and reports the first that is broken.
@@ -20,7 +20,7 @@ pub fn admit(submission: &Submission, secrets: &Secrets) -> Result<Program, Inva
     submission.check(&program)?;
     let declared = declared_connections(submission);
     check_names(submission, &variables, &declared).map_err(InvalidSubmission::Rejected)?;
-    secrets.check(&declared).map_err(InvalidSubmission::Connections)?;
+    secrets.check(&needed_connections(submission), &declared).map_err(InvalidSubmission::Connections)?;
     Ok(program)
 }
 

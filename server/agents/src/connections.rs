@@ -7,15 +7,25 @@ use zeroshot_protocol::submission::Submission;
 use crate::fields_of;
 
 /// Every connection that the nodes, the hooks and the source need.
-pub fn declared_connections(submission: &Submission) -> Declared {
+pub fn needed_connections(submission: &Submission) -> Declared {
     merge([submission.preparation_connections(), connections_in(&submission.runtime)])
+}
+
+/// Adds those of the agents that client 10.19 binds to nodes that ask or wait. It expects to hear of these too.
+pub fn declared_connections(submission: &Submission) -> Declared {
+    let plan = &submission.runtime;
+    let unused = plan.nodes.values().filter_map(|binding| match binding {
+        Binding::Request(Some(agent)) => Some(connections_of(agent, plan)),
+        _ => None,
+    });
+    merge(unused.chain([needed_connections(submission)]))
 }
 
 /// Every connection that a plan's nodes need.
 pub fn connections_in(plan: &RuntimePlan) -> Declared {
     merge(plan.nodes.values().map(|binding| match binding {
         Binding::Agent(agent) => connections_of(agent, plan),
-        delivery => declared(delivery.connections()),
+        other => other.delivery_connections().map(declared).unwrap_or_default(),
     }))
 }
 

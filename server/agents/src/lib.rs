@@ -21,7 +21,7 @@ use serde_json::Value;
 use zeroshot_graph::{AgentBinding, Lane, Provider};
 
 pub use self::admission::{admit, problems_in};
-pub use self::connections::{connections_in, connections_of, declared_connections};
+pub use self::connections::{connections_in, connections_of, declared_connections, needed_connections};
 pub use self::provider::Fields;
 pub use self::reserved::Reserved;
 pub use self::transcript::{Ending, Progress, Transcript};

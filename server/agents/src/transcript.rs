@@ -27,7 +27,7 @@ pub struct Transcript {
     /// The CLI has made requests whose counts it does not report.
     pub(crate) has_hidden_tokens: bool,
     /// The model has produced something in this turn.
-    pub(crate) has_model_output: bool,
+    pub has_model_output: bool,
     pub is_resumed: bool,
     /// A message is logged whole, so that a secret cannot be split between two lines.
     pub(crate) partial_message: String,
@@ -64,6 +64,8 @@ pub enum Ending {
     Failed(String),
     /// The provider refused the key, and the CLI would go on trying for minutes without saying why.
     KeyRefused,
+    /// The worker has ended the turn, to pass on a person's message.
+    Interrupted,
 }
 
 impl Transcript {
@@ -91,6 +93,7 @@ impl Transcript {
 
     /// Notes a message from the agent itself, the last of which may be its answer.
     pub(crate) fn add_message(&mut self, message: String) {
+        self.has_model_output = true;
         self.log(Level::Info, &message);
         self.last_message = Some(message);
     }
@@ -114,6 +117,7 @@ impl Transcript {
     }
 
     pub(crate) fn log_tool_call(&mut self, agent: &str, tool: &Value, input: &Value) {
+        self.has_model_output = true;
         let input = input["command"].as_str().map_or_else(|| input.to_string(), String::from);
         self.log(Level::Debug, format!("{agent} tool started: {}: {input}", text(tool)));
     }

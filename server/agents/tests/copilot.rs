@@ -11,7 +11,7 @@ fn launch(provider: &str, variables: &mut Variables) -> Launch {
     let job: Job = serde_json::from_value(json!({
         "execution": {"number": 1, "node": "work"}, "instructions": "", "is_review": false, "input": null, "model": "m",
         "contract": {"kind": "worker", "output": {"kind": "null"}}, "lane": {"harness": "copilot", "provider": provider},
-        "tuning": {"config": {}}, "connections": {}, "variables": {},
+        "tuning": {"config": {}}, "connections": {}, "variables": {}, "instance": 1, "shares_session": false, "steers": [],
     }))
     .unwrap();
     let path = Path::new("/nowhere");

@@ -1,9 +1,9 @@
-//! The routes for programs: the official client's, and downloads.
+//! The routes for programs: the official client's, and our own in `rest`.
 
 pub mod discovery;
-pub mod downloads;
 pub mod history;
 pub mod hosted;
+pub mod rest;
 mod rpc;
 pub mod session;
 pub mod submit;

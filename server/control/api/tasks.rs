@@ -12,6 +12,7 @@ use zeroshot_protocol::json;
 use zeroshot_protocol::secrets::{FORWARDING, Secret};
 
 use crate::error::ServiceError;
+use crate::store::Owner;
 use crate::team::Caller;
 use crate::web::{ApiError, AppState, text_of};
 
@@ -41,7 +42,13 @@ pub async fn resolve(
         Some(owner) => {
             let missing =
                 "--task-from needs a stored connection: zeroshot connection set github --field GH_TOKEN --target NAME";
-            let token = app.team()?.github_token(owner).await?.ok_or(ServiceError::NoConnection(missing.to_owned()))?;
+            let token = app
+                .runs
+                .services
+                .connections
+                .github_token(owner)
+                .await?
+                .ok_or(ServiceError::NoConnection(missing.to_owned()))?;
             (json::parse("body", &text).map_err(ApiError::invalid)?, token)
         }
         None => {
@@ -49,7 +56,11 @@ pub async fn resolve(
             let missing = || {
                 ApiError::invalid(format!("--task-from needs GH_TOKEN to be set where you run the client{FORWARDING}"))
             };
-            (request, github_token.ok_or_else(missing)?)
+            let token = match github_token {
+                Some(token) => Some(token),
+                None => app.runs.services.connections.github_token(&Owner::organization()).await?,
+            };
+            (request, token.ok_or_else(missing)?)
         }
     };
     let access = Access { token: token.expose().trim().to_owned(), network: app.network.clone() };

@@ -1,7 +1,6 @@
 //! A stored run as the client of a given dialect sees it.
 
-use serde_json::{Value, json};
-use zeroshot_protocol::client::{self, Identity, Recovery, RunMetaView};
+use zeroshot_protocol::client::{self, Identity, Recovery, RunMetaView, Status};
 use zeroshot_protocol::dialect::Dialect;
 use zeroshot_protocol::ids::RunId;
 
@@ -22,7 +21,9 @@ pub fn is_listed(run: &StoredRun, dialect: Dialect) -> bool {
 
 /// `last` is the chain's last attempt.
 pub fn run(run: &StoredRun, dialect: Dialect, last: RunId) -> client::Run<'_> {
-    let recoverable = run.is_recoverable();
+    // A later client resumes a suspended run as it does one that has failed.
+    let is_suspended = dialect > Dialect::A10 && run.state.result.is_none() && run.state.suspension().is_some();
+    let recoverable = run.is_recoverable() || is_suspended;
     let recovery = Recovery {
         recoverable,
         connection_requirements: recoverable.then_some(&run.attempt.connections),
@@ -33,13 +34,8 @@ pub fn run(run: &StoredRun, dialect: Dialect, last: RunId) -> client::Run<'_> {
         label: meta(&run.attempt, dialect),
         current_part_id: dialect.has_parts().then_some(last),
         at_cursor: identity(&run.attempt, dialect).part_cursor(run.head),
-        status: (&run.state).into(),
+        status: Status::new(&run.state, dialect),
         workspace_recovery: (recovery != Recovery::default()).then_some(recovery),
+        steers: Default::default(),
     }
-}
-
-/// For a hosted target's HTTP routes, whose responses must be short.
-pub fn abridged_run(mut stored: StoredRun, dialect: Dialect, last: RunId, status_bytes: usize) -> Value {
-    stored.state = stored.state.abridged(status_bytes);
-    json!(run(&stored, dialect, last))
 }

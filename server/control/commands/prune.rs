@@ -129,7 +129,7 @@ fn state_of(run: &StoredRun) -> &'static str {
     match run.state.result {
         Some(RunResult::Succeeded { .. }) => "succeeded",
         Some(RunResult::Failed(_)) => "failed",
-        None if run.state.waiting().is_some() => "waiting",
+        None if run.state.waiting_for().is_some() => "waiting",
         None if run.state.graph_started => "running",
         None => "admitted",
     }

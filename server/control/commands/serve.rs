@@ -59,8 +59,8 @@ pub fn serve(options: Serve) -> anyhow::Result<()> {
     );
     // Not left to clap, for which a variable that had to be trimmed is only a default.
     ensure!(
-        options.webhook_url.is_some() == options.webhook_secret_file.is_some(),
-        "--webhook-url and --webhook-secret-file need each other"
+        options.webhook_url.is_some() || (options.webhook_secret_file.is_none() && options.webhook_format.is_none()),
+        "--webhook-secret-file and --webhook-format need --webhook-url"
     );
     let is_confined = options.placement == PlacementKind::Process && !is_root && !options.confinement.unconfined;
     ensure!(
@@ -204,9 +204,12 @@ async fn open(
     let days = if is_hosted && options.placement != PlacementKind::Process { 0 } else { 14 };
     let keep_mirrors = options.keep_mirrors.unwrap_or(Duration::from_hours(24 * days));
     let mirrors = Mirrors::open(for_mirrors, storage.clone(), is_root, keep_mirrors)?;
-    let webhook = match (&options.webhook_url, &options.webhook_secret_file) {
-        (Some(url), Some(secret)) => Some(Webhook::new(url.clone(), secret, &settings.network, ledger.clone())?),
-        _ => None,
+    let webhook = match options.webhook_url.clone() {
+        Some(url) => {
+            let secret = options.webhook_secret_file.as_deref();
+            Some(Webhook::new(url, options.webhook_format, secret, &settings.network, ledger.clone())?)
+        }
+        None => None,
     };
     let network = settings.network.clone();
     let containers = options.containers.clone();

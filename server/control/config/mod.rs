@@ -131,10 +131,14 @@ pub struct Serve {
     #[arg(long, env = "ZEROSHOT_TARGET_METRICS_LISTEN", value_name = "ADDRESS", value_parser = address)]
     pub metrics_listen: Option<SocketAddr>,
 
-    /// Where to post when a run ends
+    /// Where to post when a run ends, or begins to wait for a person
     #[arg(long, env = "ZEROSHOT_TARGET_WEBHOOK_URL", value_name = "URL", hide_env_values = true)]
     #[arg(value_parser = web_address)]
     pub webhook_url: Option<Url>,
+
+    /// What those posts hold [default: chat for an address of Slack or Mattermost, or else standard]
+    #[arg(long, env = "ZEROSHOT_TARGET_WEBHOOK_FORMAT", value_name = "FORMAT")]
+    pub webhook_format: Option<WebhookFormat>,
 
     /// The key with which those posts are signed, in base64
     #[arg(long, env = "ZEROSHOT_TARGET_WEBHOOK_SECRET_FILE", value_name = "FILE")]
@@ -282,6 +286,13 @@ impl PlacementKind {
 pub enum LogFormat {
     Text,
     Json,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum WebhookFormat {
+    Standard,
+    /// Only a message's text
+    Chat,
 }
 
 fn web_address(text: &str) -> Result<Url, &'static str> {

@@ -132,7 +132,8 @@ impl Draft {
 
 fn default_binding(role: Role) -> Value {
     match role {
-        Role::Step | Role::Verifier => json!({"kind": "agent", "model": ""}),
+        // Client 10.19 refuses a request binding.
+        Role::Step | Role::Verifier | Role::Request => json!({"kind": "agent", "model": ""}),
         Role::GitDelivery => json!({"kind": "git_delivery", "connections": {"github": ["GH_TOKEN"]}}),
         Role::CommentDelivery => json!({"kind": "comment_delivery", "connections": {"github": ["GH_TOKEN"]}}),
     }

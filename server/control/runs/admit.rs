@@ -8,12 +8,12 @@ use tokio::task::spawn_blocking;
 use tracing::info;
 use zeroshot_graph::Program;
 use zeroshot_protocol::client::RunMeta;
-use zeroshot_protocol::event::{DeliveryState, Event, Level, PriorOutcome};
+use zeroshot_protocol::event::{Event, Level};
 use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::secrets::Secrets;
 use zeroshot_protocol::submission::{RunRequest, Submission};
 
-use super::machine::GraphProgress;
+use super::machine::{GraphProgress, Inheritance};
 use super::registry::RunHandle;
 use super::stop::Stop;
 use super::{Runs, on_blocking_thread};
@@ -37,26 +37,21 @@ pub(super) struct AdmittedRun {
     pub submission: Submission,
     pub program: Program,
     /// Only those that came with the request. Stored connections are read again whenever the run needs them.
-    secrets: Secrets,
-    /// `None` on a direct target.
-    provenance: Option<Provenance>,
+    own_secrets: Secrets,
+    /// With the stored ones.
+    pub secrets: Secrets,
+    provenance: Provenance,
 }
 
 impl AdmittedRun {
     pub fn has_secrets(&self) -> bool {
-        !self.secrets.connections.is_empty() || self.secrets.github_token.is_some()
+        !self.own_secrets.connections.is_empty() || self.own_secrets.github_token.is_some()
     }
 
     /// What the run's history begins with. Fails if the outcomes that it takes over do not fit its graph.
-    pub async fn first_events(
-        &self,
-        resumed_from: Option<RunId>,
-        prior: Vec<PriorOutcome>,
-        delivery_state: DeliveryState,
-    ) -> anyhow::Result<Batch> {
-        let mut notices = Vec::new();
-        notices.extend(resumed_from.map(|earlier| format!("Resuming run {earlier}")));
-        notices.extend(self.provenance.as_ref().and_then(Provenance::notice));
+    pub async fn first_events(&self, inheritance: Inheritance) -> anyhow::Result<Batch> {
+        let mut notices = Vec::from_iter(inheritance.notice.clone());
+        notices.extend(self.provenance.notice());
         if self.submission.runtime.asks_for_memory {
             let notice = "This server keeps no memory between runs: activeMemory does nothing, and no postmortem runs";
             notices.push(notice.to_owned());
@@ -67,7 +62,7 @@ impl AdmittedRun {
             for notice in notices {
                 events.push(&Event::log(Level::Info, notice));
             }
-            for event in GraphProgress::first_events(program, prior, delivery_state)? {
+            for event in GraphProgress::first_events(program, inheritance)? {
                 events.push(&event);
             }
             Ok(events)
@@ -95,7 +90,7 @@ impl Runs {
             let default_environment =
                 if has_environment { None } else { self.add_default_environment(&mut submission).await? };
             let admitted = self.admit(submission, secrets, caller.owner(), default_environment.is_some()).await?;
-            let events = admitted.first_events(None, Vec::new(), DeliveryState::default()).await?;
+            let events = admitted.first_events(Inheritance::default()).await?;
             Ok::<_, ServiceError>((admitted, events, default_environment))
         };
         let checked = checking.await;
@@ -133,6 +128,8 @@ impl Runs {
             has_sealed_secrets: admitted.has_secrets(),
             edition,
             authorship,
+            follows: None,
+            branch: None,
         };
         let source = RunSource::Submission { key, body: text, default_environment };
         self.enqueue(admission_lock, &attempt, source, &admitted, events).await?;
@@ -148,24 +145,20 @@ impl Runs {
         Ok(Some(text))
     }
 
-    /// Checks that the submission can run, with `secrets` and the connections that a team has stored for `owner`.
+    /// Checks that the submission can run, with its own secrets and the connections that are stored for `owner`.
     pub(super) async fn admit(
         &self,
         submission: Submission,
-        secrets: Secrets,
+        own_secrets: Secrets,
         owner: Option<&Owner>,
         has_default_environment: bool,
     ) -> Result<AdmittedRun, ServiceError> {
-        let mut all_secrets = secrets.clone();
-        let provenance = match &self.services.team {
-            Some(team) => {
-                Some(team.add_stored_connections(owner, &submission, has_default_environment, &mut all_secrets).await?)
-            }
-            None => None,
-        };
+        let mut secrets = own_secrets.clone();
+        let connections = &self.services.connections;
+        let provenance = connections.add_stored(owner, &submission, has_default_environment, &mut secrets).await?;
         on_blocking_thread(move || {
-            let program = zeroshot_agents::admit(&submission, &all_secrets)?;
-            Ok(AdmittedRun { submission, program, secrets, provenance })
+            let program = zeroshot_agents::admit(&submission, &secrets)?;
+            Ok(AdmittedRun { submission, program, own_secrets, secrets, provenance })
         })
         .await
     }
@@ -191,7 +184,7 @@ impl Runs {
         let handle = self.registry.add(RunHandle::new(id, Stop::new(&self.shutdown), events.head(), false));
         let storing = async {
             if attempt.has_sealed_secrets {
-                self.services.secrets.seal(id, &admitted.secrets).await?;
+                self.services.secrets.seal(id, &admitted.own_secrets).await?;
             }
             self.ledger.insert(attempt, source, events).await
         };

@@ -5,9 +5,10 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use anyhow::anyhow;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
-use zeroshot_forge::{Access, Error, PullPoller, REQUESTS_PER_POLL, STALLED_LIMIT};
+use zeroshot_forge::{Access, Error, PullPoller, PullState, REQUESTS_PER_POLL, STALLED_LIMIT};
 use zeroshot_protocol::forge::Project;
 use zeroshot_protocol::secrets::Secret;
 use zeroshot_protocol::wait::PullWatch;
@@ -23,6 +24,8 @@ const RATE_FOR_OLD_WAITS: Rate = Rate { per_hour: 1000, burst: 250 };
 /// looks at.
 const NEW_WAIT: Duration = Duration::from_secs(30 * 60);
 const TIME_TO_RECOMPUTE: Duration = Duration::from_secs(5);
+/// A person waits for the answer.
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_CLIENTS: usize = 32;
 /// With the three seconds that a process gets, this still fits in the ten that Docker gives the server.
 const LEAVE_QUEUE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -83,6 +86,28 @@ impl Forges {
                 self.poll(access, pull).await
             }
             result => result,
+        }
+    }
+
+    /// How a pull request has ended and where its base is now, or `None` if it is open.
+    pub async fn ending_of(
+        &self,
+        access: &ForgeAccess,
+        pull: u64,
+        base: &str,
+    ) -> anyhow::Result<Option<(PullState, String)>> {
+        let asking = async {
+            let client = self.client(access).await?;
+            match client.state(pull).await? {
+                PullState::Open => Ok::<_, Error>(None),
+                state => Ok(Some((state, client.branch_tip(base).await?))),
+            }
+        };
+        match timeout(LOOKUP_TIMEOUT, asking).await {
+            Ok(answer) => {
+                answer.map_err(|error| anyhow!(error.to_string().replace(access.token.expose(), "[REDACTED]")))
+            }
+            Err(_) => anyhow::bail!("the forge did not answer"),
         }
     }
 

@@ -1,11 +1,14 @@
 //! The server's runs, from admission to their results.
 //!
-//! `admit` and `resume` store a run. The `scheduler` starts a `driver` whenever the run has something to do. The driver
-//! loads it, asks the `machine` what comes next, and does that.
+//! `admit`, `resume` and `follow_up` store a run. The `scheduler` starts a `driver` whenever the run has something to do.
+//! The driver loads it, asks the `machine` what comes next, and does that. What people ask of it meanwhile comes through
+//! `intervene`.
 
 mod admit;
 mod driver;
+mod follow_up;
 mod forges;
+mod intervene;
 mod machine;
 mod ports;
 mod rate_limit;
@@ -16,6 +19,7 @@ mod secrets;
 mod services;
 mod slots;
 mod stop;
+mod successor;
 #[cfg(test)]
 mod tests;
 
@@ -28,10 +32,12 @@ use zeroshot_protocol::ids::{Cursor, RunId};
 use zeroshot_protocol::submission::InvalidSubmission;
 
 pub use self::admit::NewRun;
+pub use self::intervene::{History, Request};
 pub use self::machine::{Budgets, diagnostic_message};
 use self::registry::{DriverState, Registry};
-pub use self::resume::{Resume, START};
+pub use self::resume::{Resume, ResumePoint, START};
 pub use self::services::{Limits, Services};
+pub use self::successor::Requester;
 use crate::error::ServiceError;
 use crate::metrics::Metrics;
 use crate::store::{CommitPosition, Follower, InboxItem, Ledger, Selection, StoredRun};
@@ -105,9 +111,7 @@ impl Runs {
         let Some(handle) = self.registry.get(run.attempt.id()) else { return Ok(()) };
         // The stop does not wait for the ledger, so that a run can be stopped on a full disk.
         handle.stop.force();
-        if handle.claim() {
-            self.spawn_driver(handle, None);
-        }
+        self.attend_to(&handle);
         if let Err(error) = self.ledger.add_to_inbox(run.number, &InboxItem::Stop).await {
             warn!(id = %run.attempt.id(), "the stop would not outlast a crash of the server: {error:#}");
         }
@@ -166,7 +170,9 @@ fn check_may_change(caller: &Caller, run: &StoredRun) -> Result<(), ServiceError
     if caller.may_change(&run.attempt) {
         return Ok(());
     }
-    Err(ServiceError::Forbidden("only a run's owner or an admin may stop, resume or remove it".to_owned()))
+    Err(ServiceError::Forbidden(
+        "only a run's owner or an admin may stop, steer, answer, resume or remove it".to_owned(),
+    ))
 }
 
 /// Parsing and admission can take a while on a graph at the limits.

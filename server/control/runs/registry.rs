@@ -27,6 +27,8 @@ pub struct RunHandle {
     /// Followers see it close when the run has finished and this handle is dropped.
     pub committed: watch::Sender<CommitPosition>,
     pub driver: watch::Sender<DriverState>,
+    /// Whether its inbox may hold an intervention that no driver has read.
+    pub has_mail: watch::Sender<bool>,
     /// An earlier worker may have left processes, a container or a folder behind.
     pub may_have_leftovers: AtomicBool,
     /// It has reserved a turn under its forge's rate limit, and has not used that yet.
@@ -41,6 +43,7 @@ impl RunHandle {
             stop,
             committed: watch::Sender::new(CommitPosition::at(head)),
             driver: watch::Sender::new(DriverState::Working),
+            has_mail: watch::Sender::new(false),
             may_have_leftovers: may_have_leftovers.into(),
             has_poll_reservation: false.into(),
         }
@@ -59,6 +62,11 @@ impl RunHandle {
 
     pub fn is_claimed(&self) -> bool {
         *self.driver.borrow() != DriverState::Absent
+    }
+
+    pub async fn mail(&self) {
+        // The sender lives as long as `self`.
+        let _ = self.has_mail.subscribe().wait_for(|has_mail| *has_mail).await;
     }
 
     pub async fn wait_for(&self, condition: impl Fn(DriverState) -> bool) {

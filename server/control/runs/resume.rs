@@ -1,20 +1,21 @@
-//! Starts the one successor of a run that failed.
+//! Lets a run go on: one that is paused under its own ID, and one that has failed in its one successor.
 
 use std::sync::Arc;
 
 use anyhow::Context;
 use serde_json::Value;
-use zeroshot_protocol::authorship::Authorship;
-use zeroshot_protocol::client::RunMeta;
-use zeroshot_protocol::event::{Checkpoint, DeliveryState, PriorOutcome, RunResult};
+use zeroshot_protocol::event::{Checkpoint, PriorOutcome, RunResult};
 use zeroshot_protocol::ids::RunId;
+use zeroshot_protocol::intervention::{Message, Occasion, check_text};
 use zeroshot_protocol::replacement::Replacement;
-use zeroshot_protocol::secrets::{Declared, Secrets};
+use zeroshot_protocol::secrets::Declared;
 
-use super::{Runs, check_may_change, on_blocking_thread};
+use super::machine::Inheritance;
+use super::successor::new_run_id;
+use super::{Request, Requester, Runs, check_may_change, on_blocking_thread};
 use crate::error::ServiceError;
 use crate::store::{Attempt, RunNumber, RunSource, StoredRun, StoredSubmission};
-use crate::team::{Caller, audit};
+use crate::team::audit;
 use crate::workspaces::detached;
 
 /// The ID of the checkpoint that a run has before it has taken any: the files that it was to start on.
@@ -22,129 +23,172 @@ pub const START: &str = "start";
 
 pub struct Resume {
     pub run: RunId,
-    pub successor: RunId,
-    /// Without one, the graph starts again on the files as they last were.
-    pub checkpoint: Option<String>,
-    /// Whether it then starts where the failed attempt began, and not at its root.
-    pub restarts_attempt: bool,
+    /// A client chooses it. Otherwise the server does.
+    pub successor: Option<RunId>,
+    pub from: ResumePoint,
+    /// A message for the agents.
+    pub note: Option<String>,
     pub runtime: Option<Replacement>,
-    pub secrets: Secrets,
-    pub authorship: Authorship,
-    pub origin: String,
-    pub caller: Caller,
+    pub requester: Requester,
 }
 
-/// Where a successor begins.
+/// Where a successor begins. All but a checkpoint have the files as they last were.
+#[derive(PartialEq)]
+pub enum ResumePoint {
+    /// At the node that failed or was interrupted.
+    WhereItStopped,
+    Root,
+    /// Where the failed attempt began.
+    AttemptStart,
+    Checkpoint(String),
+}
+
 struct StartingPoint {
+    checkpoint: Option<String>,
     base_layer: Option<String>,
     prior: Vec<PriorOutcome>,
 }
 
 impl Runs {
-    /// Returns once the run's successor is on disk.
-    pub async fn resume(self: &Arc<Self>, request: Resume) -> Result<(), ServiceError> {
-        detached(self.clone().create_successor(request)).await
+    /// Returns the run itself if it was paused, or else its successor, once that is on disk.
+    pub async fn resume(self: &Arc<Self>, request: Resume) -> Result<RunId, ServiceError> {
+        if let Some(note) = &request.note {
+            check_text(note).map_err(ServiceError::invalid)?;
+        }
+        let run = self.get(request.run).await?;
+        check_may_change(&request.requester.caller, &run)?;
+        if run.state.result.is_some() || request.successor.is_some() {
+            return detached(self.clone().create_successor(request)).await;
+        }
+        if request.from != ResumePoint::WhereItStopped {
+            let id = request.run;
+            return Err(ServiceError::Conflict(format!("run {id} has not finished, so it goes on only where it is")));
+        }
+        let resume = Request::Resume { note: request.note };
+        self.intervene(&request.requester.caller, request.run, resume).await?;
+        Ok(request.run)
     }
 
-    async fn create_successor(self: Arc<Self>, request: Resume) -> Result<(), ServiceError> {
+    /// Ends a run that is on hold with `ending`, a resume or an answer, and lets it go on in a successor.
+    pub async fn hand_over(self: &Arc<Self>, request: Resume, ending: Request) -> Result<RunId, ServiceError> {
+        let runs = self.clone();
+        detached(async move {
+            let run = runs.get(request.run).await?;
+            check_may_change(&request.requester.caller, &run)?;
+            // Whatever would refuse the successor must leave the run on hold.
+            if run.state.result.is_none() {
+                if let Some(id) = request.successor
+                    && runs.ledger.run(id).await?.is_some()
+                {
+                    return Err(ServiceError::IdInUse(id));
+                }
+                let stored = runs.submission_for_successor(&run, request.runtime.clone()).await?;
+                runs.admit_again(&run, stored, &request.requester).await?;
+            }
+            runs.intervene_and_end(&request.requester.caller, request.run, ending).await?;
+            runs.finished(request.run).await;
+            runs.create_successor(request).await
+        })
+        .await
+    }
+
+    async fn create_successor(self: Arc<Self>, request: Resume) -> Result<RunId, ServiceError> {
         let id = request.run;
+        let _chain = self.workspaces().lock_chain(self.get(id).await?.attempt.chain).await;
         let run = self.get(id).await?;
-        check_may_change(&request.caller, &run)?;
-        let _chain = self.workspaces().lock_chain(run.attempt.chain).await;
-        let run = self.get(id).await?;
-        if request.successor == id {
+        if request.successor == Some(id) {
             return Err(ServiceError::IdInUse(id));
         }
-        let has_own_runtime = request.runtime.is_some();
-        let stored = self.submission_for_successor(&run, request.runtime).await?;
-        if run.successor == Some(request.successor) {
-            let successor = self.get(request.successor).await?;
-            let is_repeat = successor.attempt.from_checkpoint == request.checkpoint
-                && self.ledger.submission_of(&successor).await?.runtime == stored.runtime;
-            return if is_repeat { Ok(()) } else { Err(ServiceError::IdInUse(request.successor)) };
+        let stored = self.submission_for_successor(&run, request.runtime.clone()).await?;
+        if let Some(successor) = run.successor
+            && request.successor.is_none_or(|wanted| wanted == successor)
+        {
+            if self.is_repeat(&request, &self.get(successor).await?, &stored).await? {
+                return Ok(successor);
+            }
+            if request.successor.is_some() {
+                return Err(ServiceError::IdInUse(successor));
+            }
         }
         if !run.is_recoverable() {
             return Err(ServiceError::Conflict(why_not_recoverable(&run)));
         }
 
-        let checkpoint = match request.checkpoint.as_deref() {
-            Some(START) if run.state.checkpoint.is_none() => None,
-            Some(checkpoint) => Some(self.ledger.find_checkpoint(&run, checkpoint).await?),
-            None => None,
+        let named = match &request.from {
+            ResumePoint::Checkpoint(checkpoint) if checkpoint == START && run.state.checkpoint.is_none() => None,
+            ResumePoint::Checkpoint(checkpoint) => Some(self.ledger.find_checkpoint(&run, checkpoint).await?),
+            _ => None,
         };
-        let source = RunSource::Earlier { runtime: stored.runtime.clone().filter(|_| has_own_runtime) };
-        let has_default_environment = stored.has_default_environment();
-        let submission = on_blocking_thread(move || stored.parse()).await?;
-        let size = self.services.placement.sizes().choose(submission.runtime.size.as_ref())?;
-        // The run uses its owner's secrets, whoever resumes it: an admin's own must not go to a member's graph.
-        let owner = run.attempt.owner.as_ref();
-        let secrets = if request.caller.owner() == owner { request.secrets } else { Secrets::default() };
-        let admitted = self.admit(submission, secrets, owner, has_default_environment).await?;
+        let source = RunSource::Earlier { runtime: stored.runtime.clone().filter(|_| request.runtime.is_some()) };
+        let Resume { successor, from, note, requester, .. } = request;
+        let admitted = self.admit_again(&run, stored, &requester).await?;
 
         // This is needed for a resume from a checkpoint too, since the successor takes over the folder.
         let run = self.workspaces().finalize(id).await?;
-        // A delivery needs verdicts on the run's last files, and those that the attempt took over were on earlier ones.
-        let keeps_prior = request.restarts_attempt && admitted.program.git_delivery().is_none();
-        let StartingPoint { base_layer, prior } = self.starting_point(&run, checkpoint, keeps_prior).await?;
-        let delivery_state = self.delivery_state_for_successor(&run, &prior).await?;
-        let events = admitted.first_events(Some(id), prior, delivery_state).await.map_err(|error| {
+        let delivers = admitted.program.git_delivery().is_some();
+        let StartingPoint { checkpoint, base_layer, prior } = self.starting_point(&run, from, named, delivers).await?;
+        let note = note.map(|text| Message::standing(text, Occasion::Steering));
+        let inheritance = self.inheritance(&run, prior, note, &requester.caller).await?;
+        let inheritance = Inheritance { notice: Some(format!("Resuming run {id}")), ..inheritance };
+        let events = admitted.first_events(inheritance).await.map_err(|error| {
             ServiceError::Conflict(format!("run {id} cannot be resumed there: {error:#}. Resume it from its start"))
         })?;
-        let successor = Attempt {
-            meta: RunMeta { run_id: request.successor, size, ..run.attempt.meta },
-            origin: request.origin,
-            resumed_from: Some(id),
-            from_checkpoint: request.checkpoint,
-            base_layer,
-            connections: zeroshot_agents::declared_connections(&admitted.submission),
-            authorship: request.authorship.or(run.attempt.authorship),
-            submitted_by: request.caller.actor(),
-            has_sealed_secrets: admitted.has_secrets(),
-            ..run.attempt
-        };
-        if !self.enqueue(self.admission_lock.lock().await, &successor, source, &admitted, events).await? {
-            return Err(ServiceError::Conflict(format!("run {id} has just been pruned")));
-        }
-        audit(&self.ledger, &request.caller, "resumed the run", id).await;
-        Ok(())
+        let successor = successor.map_or_else(new_run_id, Ok)?;
+        let attempt = self.next_attempt(&run, successor, &admitted, &requester)?;
+        let attempt = Attempt { from_checkpoint: checkpoint, base_layer, ..attempt };
+        self.enqueue_successor(&attempt, source, &admitted, events).await?;
+        audit(&self.ledger, &requester.caller, "resumed the run", id).await;
+        Ok(successor)
     }
 
+    async fn is_repeat(
+        &self,
+        request: &Resume,
+        successor: &StoredRun,
+        stored: &StoredSubmission,
+    ) -> anyhow::Result<bool> {
+        let began_at = successor.attempt.from_checkpoint.as_ref();
+        let starts_alike = match &request.from {
+            ResumePoint::WhereItStopped => true,
+            ResumePoint::Root | ResumePoint::AttemptStart => began_at.is_none(),
+            ResumePoint::Checkpoint(checkpoint) => began_at == Some(checkpoint),
+        };
+        let note = request.note.clone().map(|text| Message::standing(text, Occasion::Steering));
+        Ok(starts_alike
+            && self.opening_message(successor).await? == note
+            && self.ledger.submission_of(successor).await?.runtime == stored.runtime)
+    }
+
+    /// `named` is the checkpoint that `from` names, with the attempt that took it.
     async fn starting_point(
         &self,
         run: &StoredRun,
-        checkpoint: Option<(RunNumber, Checkpoint)>,
-        keeps_prior: bool,
+        from: ResumePoint,
+        named: Option<(RunNumber, Checkpoint)>,
+        delivers: bool,
     ) -> anyhow::Result<StartingPoint> {
-        let Some((taken_by, checkpoint)) = checkpoint else {
-            let prior = if keeps_prior { self.ledger.prior_outcomes(run.number).await? } else { Vec::new() };
-            return Ok(StartingPoint { base_layer: run.attempt.last_layer(&run.state), prior });
+        let last_files =
+            |prior| StartingPoint { checkpoint: None, base_layer: run.attempt.last_layer(&run.state), prior };
+        let (id, taken_by, checkpoint) = match (from, named, &run.state.checkpoint) {
+            (ResumePoint::Checkpoint(id), Some((taken_by, checkpoint)), _) => (id, taken_by, checkpoint),
+            (ResumePoint::Checkpoint(id), None, _) => {
+                let prior = if delivers { Vec::new() } else { self.ledger.prior_outcomes(run.number).await? };
+                return Ok(StartingPoint { checkpoint: Some(id), ..last_files(prior) });
+            }
+            // Nothing was cut short, so every outcome stands.
+            (ResumePoint::WhereItStopped, ..) if run.state.handed_over.is_some() => {
+                return Ok(last_files(self.ledger.outcomes(run.number).await?));
+            }
+            (ResumePoint::WhereItStopped, _, Some(last)) => (last.id.clone(), run.number, last.clone()),
+            // A delivery needs verdicts on the run's last files, and those that the attempt took over were on earlier ones.
+            (ResumePoint::AttemptStart, ..) if !delivers => {
+                return Ok(last_files(self.ledger.prior_outcomes(run.number).await?));
+            }
+            _ => return Ok(last_files(Vec::new())),
         };
         let mut prior = self.ledger.outcomes(taken_by).await?;
         prior.truncate(checkpoint.position.outcomes);
-        Ok(StartingPoint { base_layer: Some(checkpoint.layer), prior })
-    }
-
-    async fn delivery_state_for_successor(
-        &self,
-        run: &StoredRun,
-        prior: &[PriorOutcome],
-    ) -> anyhow::Result<DeliveryState> {
-        let Some((recorded_by, mut state)) = self.ledger.delivery_state(run.attempt.chain).await? else {
-            return Ok(DeliveryState::default());
-        };
-        // Whoever resumes a run wants another try, also at what the last attempt gave up on.
-        state.obstacle = None;
-        // Feedback that the successor's graph never gets must be offered again.
-        if let Some((execution, _)) = state.offered {
-            let outcome_in = |outcomes: &[PriorOutcome]| {
-                outcomes.iter().find(|found| found.execution == execution).map(|found| found.outcome.clone())
-            };
-            let with_feedback = outcome_in(&self.ledger.outcomes(recorded_by).await?);
-            if with_feedback.is_none() || with_feedback != outcome_in(prior) {
-                state.offered = None;
-            }
-        }
-        Ok(state)
+        Ok(StartingPoint { checkpoint: Some(id), base_layer: Some(checkpoint.layer), prior })
     }
 
     async fn submission_for_successor(

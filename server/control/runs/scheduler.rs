@@ -1,6 +1,7 @@
 //! Takes runs from the ledger and starts their drivers: queued runs as slots come free, and waiting runs when they
 //! are due. It is the only queue.
 
+use std::collections::HashMap;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,7 +18,7 @@ use super::registry::{DriverState, RunHandle};
 use super::slots::Slot;
 use super::stop::Stop;
 use crate::placement::Isolation;
-use crate::store::{InboxItem, Phase, now};
+use crate::store::{Phase, now};
 
 /// How long a start waits for unfinished runs to be taken over or ended before it serves.
 const RECOVERY_TIMEOUT: Duration = Duration::from_secs(8);
@@ -48,19 +49,21 @@ impl Runs {
 
     /// Returns the runs that were at work, whose drivers it has started.
     async fn recover(self: &Arc<Self>) -> anyhow::Result<Vec<Arc<RunHandle>>> {
+        let inboxes =
+            HashMap::<_, _>::from_iter(self.ledger.inboxes().await?.into_iter().map(|inbox| (inbox.run, inbox)));
         let mut unfinished = Vec::new();
         for run in self.ledger.unfinished_runs().await? {
             let handle = self.registry.add(RunHandle::new(run.attempt.id(), Stop::new(&self.shutdown), run.head, true));
+            if let Some(inbox) = inboxes.get(&handle.id) {
+                handle.has_mail.send_replace(inbox.interventions > run.state.interventions);
+                if inbox.has_stop {
+                    handle.stop.force();
+                }
+            }
             unfinished.push((handle, Phase::of(&run.state)));
         }
         let ids = Vec::from_iter(unfinished.iter().map(|(handle, _)| handle.id));
         self.services.secrets.erase_all_but(&ids).await?;
-        for (id, item) in self.ledger.inbox_items().await? {
-            match (item, self.registry.get(id)) {
-                (InboxItem::Stop, Some(handle)) => handle.stop.force(),
-                (_, None) => {}
-            }
-        }
 
         let mut recovering = Vec::new();
         for (handle, phase) in unfinished {
@@ -163,12 +166,19 @@ impl Runs {
     /// Hands a claimed run to the scheduler.
     pub(super) fn return_to_scheduler(self: &Arc<Self>, run: &Arc<RunHandle>) {
         run.driver.send_replace(DriverState::Absent);
-        // A force-stop that came while the run was claimed has started no driver.
-        if run.stop.is_forced() && run.claim() {
-            self.spawn_driver(run.clone(), None);
-        }
+        // What came while the run was claimed has started no driver.
+        self.attend_to(run);
         self.queue_changed.notify_one();
         self.timers_changed.notify_one();
+    }
+
+    /// Starts a driver for a run that has none, if a force-stop or an intervention awaits it. A server that is stopping
+    /// leaves interventions to the next.
+    pub(super) fn attend_to(self: &Arc<Self>, run: &Arc<RunHandle>) {
+        let has_mail = *run.has_mail.borrow() && !self.services.closing.is_cancelled();
+        if (run.stop.is_forced() || has_mail) && run.claim() {
+            self.spawn_driver(run.clone(), None);
+        }
     }
 
     async fn after_finish(&self, handle: Arc<RunHandle>) {
@@ -180,9 +190,6 @@ impl Runs {
         // The scheduler may have read this run in the place of one that is ready.
         self.queue_changed.notify_one();
         self.timers_changed.notify_one();
-        if let Some(webhook) = &self.webhook {
-            webhook.ending.notify_one();
-        }
 
         let run = match self.ledger.run(id).await {
             Ok(Some(run)) => run,

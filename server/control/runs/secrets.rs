@@ -6,33 +6,30 @@ use std::fs::{self, DirBuilder};
 use std::io::ErrorKind;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use anyhow::Context;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use tokio::sync::OnceCell;
 use tokio::task::spawn_blocking;
 use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::secrets::{Secret, Secrets};
 
 use crate::storage::{Storage, entries, write_private};
-use crate::team::Vault;
+use crate::team::LazyVault;
 
 pub struct RunSecrets {
     storage: Storage,
-    /// A direct target makes its key when it first needs it, so that it can start on a full disk.
-    vault: OnceCell<Arc<Vault>>,
+    vault: LazyVault,
 }
 
 impl RunSecrets {
-    pub fn new(storage: Storage, teams_vault: Option<Arc<Vault>>) -> Self {
-        Self { storage, vault: OnceCell::new_with(teams_vault) }
+    pub fn new(storage: Storage, vault: LazyVault) -> Self {
+        Self { storage, vault }
     }
 
     /// Returns when the file is on disk.
     pub async fn seal(&self, run: RunId, secrets: &Secrets) -> anyhow::Result<()> {
-        let sealed = self.vault().await?.seal(&context_of(run), serde_json::to_vec(secrets)?)?;
+        let sealed = self.vault.get().await?.seal(&context_of(run), serde_json::to_vec(secrets)?)?;
         let folder = self.storage.run_secrets();
         let file = self.file_of(run);
         let writing = spawn_blocking(move || {
@@ -54,13 +51,13 @@ impl RunSecrets {
             }
             read => read.context("cannot read its secrets")?,
         };
-        let bytes = self.vault().await?.unseal(&context_of(run), &mut sealed);
+        let bytes = self.vault.get().await?.unseal(&context_of(run), &mut sealed);
         Ok(serde_json::from_slice(bytes.context("its secrets were sealed with another key")?)?)
     }
 
     /// What the run's workers seal its agents' conversations with.
     pub async fn conversation_key(&self, run: RunId) -> anyhow::Result<Secret> {
-        let tag = self.vault().await?.sign(&["conversations", &run.to_string()]);
+        let tag = self.vault.get().await?.sign(&["conversations", &run.to_string()]);
         Ok(STANDARD.encode(tag).into())
     }
 
@@ -89,14 +86,6 @@ impl RunSecrets {
     fn file_of(&self, run: RunId) -> PathBuf {
         self.storage.run_secrets().join(run.to_string())
     }
-
-    async fn vault(&self) -> anyhow::Result<&Arc<Vault>> {
-        let open = async || {
-            let file = self.storage.run_secrets_key();
-            spawn_blocking(move || Vault::open_or_create(&file).map(Arc::new)).await?
-        };
-        self.vault.get_or_try_init(open).await
-    }
 }
 
 /// It binds the sealed bytes to their run.
@@ -115,7 +104,8 @@ mod tests {
         let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/run-secrets/0.9.0");
         let run = "01a2d78d-e7a1-7630-8924-694831cf0d18".parse().unwrap();
 
-        let secrets = RunSecrets::new(Storage::at(fixture), None).unseal(run).await.unwrap();
+        let storage = Storage::at(fixture);
+        let secrets = RunSecrets::new(storage.clone(), LazyVault::new(&storage, None)).unseal(run).await.unwrap();
 
         assert_eq!(secrets.field("model", "OPENAI_API_KEY"), Some("made-up-model-key"));
         assert_eq!(secrets.github_token.unwrap().expose(), "made-up-forge-token");

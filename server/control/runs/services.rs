@@ -15,7 +15,7 @@ use super::slots::Slots;
 use crate::placement::{Isolation, Placement};
 use crate::storage::Storage;
 use crate::store::Ledger;
-use crate::team::Team;
+use crate::team::{Connections, LazyVault, Team};
 use crate::workspaces::{Mirrors, Workspaces};
 
 pub struct Limits {
@@ -28,6 +28,7 @@ pub struct Services {
     pub storage: Storage,
     /// `None` on a direct target.
     pub team: Option<Team>,
+    pub connections: Connections,
     pub placement: Arc<dyn Placement>,
     pub workspaces: Arc<Workspaces>,
     pub max_runs: u16,
@@ -57,9 +58,12 @@ impl Services {
     ) -> Self {
         let Limits { budgets, max_runs, min_free_bytes } = limits;
         let shares_machine = placement.isolation() != Isolation::Container;
+        let vault = LazyVault::new(&storage, team.as_ref().map(|team| team.vault.clone()));
+        let connections = Connections::new(ledger.clone(), vault.clone(), team.as_ref().map(|team| team.trust_level));
         let workspaces = Workspaces::new(ledger, storage.clone(), placement.clone(), mirrors, MinFree(min_free_bytes));
         Self {
-            secrets: RunSecrets::new(storage.clone(), team.as_ref().map(|team| team.vault.clone())),
+            secrets: RunSecrets::new(storage.clone(), vault),
+            connections,
             storage,
             team,
             placement,

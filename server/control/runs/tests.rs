@@ -160,7 +160,7 @@ fn a_stop_in_the_inbox_is_carried_out_by_the_next_server() {
 
     assert_eq!(server.result_of(queued), Reason::ForceStopped.word());
     assert_eq!(server.placement.nodes_run(), [""; 0]);
-    assert_eq!(server.run(server.runs.ledger.inbox_items()).unwrap().len(), 0);
+    assert_eq!(server.run(server.runs.ledger.inboxes()).unwrap().len(), 0);
 }
 
 #[test]
@@ -169,7 +169,7 @@ fn a_waiting_run_gives_up_its_slot_outlives_a_kill_and_can_be_stopped() {
     let forge = fixtures::SilentForge::start();
     let server = Server::start(&folder);
     let waiting = server.submit(fixtures::shipping(&forge.base()));
-    server.wait_until(waiting, |run| run.state.waiting().is_some());
+    server.wait_until(waiting, |run| run.state.forge_wait().is_some());
 
     let next = server.submit(fixtures::steps(&["next"]));
 
@@ -191,7 +191,7 @@ fn a_stopping_server_suspends_a_waiting_run() {
     let forge = fixtures::SilentForge::start();
     let server = Server::start(&folder);
     let waiting = server.submit(fixtures::shipping(&forge.base()));
-    server.wait_until(waiting, |run| run.state.waiting().is_some());
+    server.wait_until(waiting, |run| run.state.forge_wait().is_some());
 
     server.run(server.runs.shut_down());
 

@@ -20,10 +20,12 @@ const SQLITE_MIGRATIONS: &[(i64, &str, &str)] = &[
     (5, "clients", include_str!("../../../migrations/sqlite/0005_clients.sql")),
     (6, "scale", include_str!("../../../migrations/sqlite/0006_scale.sql")),
     (7, "waiting", include_str!("../../../migrations/sqlite/0007_waiting.sql")),
+    (8, "people", include_str!("../../../migrations/sqlite/0008_people.sql")),
 ];
 const POSTGRES_MIGRATIONS: &[(i64, &str, &str)] = &[
     (6, "ledger", include_str!("../../../migrations/postgres/0006_ledger.sql")),
     (7, "waiting", include_str!("../../../migrations/postgres/0007_waiting.sql")),
+    (8, "people", include_str!("../../../migrations/postgres/0008_people.sql")),
 ];
 
 const SQLITE_SETTINGS: &str =

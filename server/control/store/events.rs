@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use zeroshot_protocol::event::{Checkpoint, DeliveryState, Event, PriorOutcome};
 use zeroshot_protocol::ids::{Cursor, RunId};
+use zeroshot_protocol::project::ProjectFile;
 
 use super::{Ledger, RunNumber, StoredRun};
 use crate::error::ServiceError;
@@ -24,6 +25,8 @@ pub enum Selection {
     /// Everything but the log.
     Lifecycle,
     Checkpoints,
+    /// Holds, interventions, messages and their receipts.
+    Interventions,
     Execution(u64),
 }
 
@@ -49,6 +52,7 @@ macro_rules! page_of {
             Selection::Lifecycle => events_where!("kind <> 'log'"),
             // The first half lets SQLite use the index of milestones.
             Selection::Checkpoints => events_where!("kind <> 'log' AND kind = 'checkpoint'"),
+            Selection::Interventions => events_where!("kind <> 'log' AND kind = 'intervention'"),
             Selection::Execution(number) => events_where!("execution = $4").bind(i64::try_from(number).unwrap_or(-1)),
         }
     }};
@@ -91,6 +95,17 @@ impl Ledger {
             _ => None,
         })
         .await
+    }
+
+    /// The events of [`Selection::Interventions`] that `run` had when it was read.
+    pub async fn intervention_events(&self, run: &StoredRun) -> anyhow::Result<Vec<StoredEvent>> {
+        self.gather(run.number, Selection::Interventions, |stored| (stored.cursor <= run.head).then_some(stored)).await
+    }
+
+    /// `None` if the run's source revision has none, or has not been checked out.
+    pub async fn project_file(&self, run: RunNumber) -> anyhow::Result<Option<ProjectFile>> {
+        let pick = |stored: StoredEvent| if let Event::ProjectRead(file) = stored.event { Some(file) } else { None };
+        Ok(self.gather(run, Selection::Lifecycle, pick).await?.pop())
     }
 
     /// Looks in the run and the attempts before it, and also returns which of them took the checkpoint.

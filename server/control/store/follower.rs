@@ -21,7 +21,7 @@ impl CommitPosition {
 
     fn of(&self, selection: Selection) -> Cursor {
         match selection {
-            Selection::Lifecycle | Selection::Checkpoints => self.lifecycle,
+            Selection::Lifecycle | Selection::Checkpoints | Selection::Interventions => self.lifecycle,
             Selection::Logs | Selection::Execution(_) => self.any,
         }
     }

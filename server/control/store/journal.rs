@@ -9,7 +9,7 @@ use tokio::sync::watch;
 use tracing::{error, info};
 use zeroshot_protocol::event::Event;
 use zeroshot_protocol::ids::Cursor;
-use zeroshot_protocol::state::RunState;
+use zeroshot_protocol::state::{RunState, WaitingFor};
 
 use super::run_writes::{Append, EventRow, Summary};
 use super::writer::{Write, Writer};
@@ -42,6 +42,9 @@ impl Batch {
             kind: match event {
                 Event::Log(_) => "log",
                 Event::CheckpointSaved(_) => "checkpoint",
+                Event::Held(_) | Event::Intervened(_) | Event::PriorSteer(_) | Event::SteerReceived(_) => {
+                    "intervention"
+                }
                 _ => "other",
             },
             execution: event.execution().map(|number| number as i64),
@@ -59,6 +62,8 @@ impl Batch {
         let summary = rows.iter().any(|row| row.kind != "log").then(|| Summary {
             state: to_json(&self.state),
             phase: Phase::of(&self.state),
+            waiting_for: self.state.waiting_for().map_or("", WaitingFor::kind),
+            needs_person_since: self.state.needs_person_since().unwrap_or(0),
             started_at: self.state.stage.map(|_| now()),
             finished_at: self.state.result.as_ref().map(|_| now()),
         });
@@ -87,6 +92,10 @@ impl Journal {
     /// Includes the events that are not committed yet.
     pub fn state(&self) -> &RunState {
         &self.batch.state
+    }
+
+    pub fn run(&self) -> RunNumber {
+        self.run
     }
 
     pub fn push(&mut self, event: &Event) {

@@ -1,6 +1,7 @@
 //! The ledger: every run's submission, its gapless sequence of events, and their sum. All SQL is in this module.
 
 mod accounts;
+mod attention;
 mod ballast;
 mod connections;
 mod copy;
@@ -50,11 +51,12 @@ pub use self::journal::{Batch, Journal};
 pub use self::opening::Role;
 use self::pool::{Pool, Statement};
 pub use self::profiles::{Expected, Profile};
-pub use self::run::{Attempt, RunNumber, StoredRun};
+pub use self::run::{Attempt, RunNumber, RunStatus, StoredRun};
 pub use self::run_writes::RunSource;
 pub use self::schedule::Phase;
 pub use self::search::{Paging, Search, StatusFilter};
 pub use self::submissions::StoredSubmission;
+pub use self::webhook_outbox::PendingWebhook;
 use self::writer::{Write, Writer, Written};
 
 macro_rules! runs_where {
@@ -213,6 +215,11 @@ impl Ledger {
     /// Tells of each commit that changes what a list of runs would show.
     pub fn changes(&self) -> watch::Receiver<()> {
         self.writer.changes()
+    }
+
+    /// Tells of each commit that leaves a run finished, or waiting for a person.
+    pub fn news(&self) -> watch::Receiver<()> {
+        self.writer.news()
     }
 
     pub async fn bytes(&self) -> anyhow::Result<i64> {

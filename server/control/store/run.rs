@@ -36,11 +36,19 @@ pub struct Attempt {
     pub has_sealed_secrets: bool,
     pub edition: Edition,
     pub authorship: Authorship,
+    /// The run of another chain that this chain follows up.
+    pub follows: Option<RunId>,
+    /// That run's branch, if this chain adds to it.
+    pub branch: Option<String>,
 }
 
 impl Attempt {
     pub fn id(&self) -> RunId {
         self.meta.run_id
+    }
+
+    pub fn page_url(&self) -> String {
+        format!("{}/ui/runs/{}", self.origin, self.id())
     }
 
     /// Where a client downloads `file`.
@@ -70,7 +78,39 @@ pub struct StoredRun {
     pub is_discarded: bool,
 }
 
+/// What a run is doing, as the API and the pages tell it.
+#[derive(Clone, Copy, PartialEq, serde::Serialize, utoipa::ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum RunStatus {
+    Queued,
+    Preparing,
+    Running,
+    Waiting,
+    Succeeded,
+    Failed,
+    Stopped,
+}
+
 impl StoredRun {
+    pub fn status(&self) -> RunStatus {
+        let state = &self.state;
+        match &state.result {
+            Some(RunResult::Succeeded { .. }) => RunStatus::Succeeded,
+            Some(RunResult::Failed(failure))
+                if failure.reason == Reason::ForceStopped.word() || state.handed_over.is_some() =>
+            {
+                RunStatus::Stopped
+            }
+            Some(RunResult::Failed(_)) => RunStatus::Failed,
+            None if state.is_ending() => RunStatus::Running,
+            None if state.waiting_for().is_some() => RunStatus::Waiting,
+            None if state.is_suspended => RunStatus::Queued,
+            None if state.graph_started => RunStatus::Running,
+            None if state.stage.is_some() => RunStatus::Preparing,
+            None => RunStatus::Queued,
+        }
+    }
+
     pub fn has_files(&self) -> bool {
         !self.is_discarded && (self.state.graph_started || self.attempt.base_layer.is_some())
     }
@@ -119,6 +159,8 @@ impl StoredRun {
             has_sealed_secrets: flag(&row, "has_sealed_secrets")?,
             edition: serde_json::from_str(text("edition")?)?,
             authorship: serde_json::from_str(text("authorship")?)?,
+            follows: run_in("follows")?,
+            branch: row.try_get("branch")?,
         };
         Ok(Self {
             number: RunNumber(row.try_get("number")?),

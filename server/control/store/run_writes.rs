@@ -32,6 +32,10 @@ pub struct Append {
 pub struct Summary {
     pub state: String,
     pub phase: Phase,
+    /// Empty unless the run waits.
+    pub waiting_for: &'static str,
+    /// 0 unless it waits for a person.
+    pub needs_person_since: i64,
     pub started_at: Option<i64>,
     pub finished_at: Option<i64>,
 }
@@ -55,8 +59,8 @@ pub async fn insert(
     let number: Vec<i64> = sqlx::query_scalar(
         "INSERT INTO runs (id, chain, submitted_at, origin, title, source, size, connections, resumed_from,
                            from_checkpoint, base_layer, state, owner, submitted_by, has_sealed_secrets, edition,
-                           authorship, phase)
-         SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, 'queued'
+                           authorship, follows, branch, phase)
+         SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, 'queued'
          WHERE $9 IS NULL OR EXISTS (SELECT 1 FROM runs WHERE id = $9 AND is_discarded = 0)
          ON CONFLICT (resumed_from) DO NOTHING RETURNING number",
     )
@@ -77,6 +81,8 @@ pub async fn insert(
     .bind(i64::from(attempt.has_sealed_secrets))
     .bind(to_json(&attempt.edition))
     .bind(to_json(&attempt.authorship))
+    .bind(attempt.follows.map(String::from))
+    .bind(&attempt.branch)
     .fetch_all(&mut *connection)
     .await?;
     let Some(&number) = number.first() else { return Ok(false) };
@@ -113,7 +119,8 @@ pub async fn append(connection: &mut AnyConnection, run: RunNumber, append: &App
     sqlx::query(
         "UPDATE runs SET head = COALESCE($2, head), last_report = $3, wake_at = $4, state = COALESCE($5, state),
                          phase = COALESCE($6, phase), started_at = COALESCE(started_at, $7),
-                         finished_at = COALESCE(finished_at, $8)
+                         finished_at = COALESCE(finished_at, $8), waiting_for = COALESCE($9, waiting_for),
+                         needs_person_since = COALESCE($10, needs_person_since)
          WHERE number = $1",
     )
     .bind(run.0)
@@ -124,6 +131,8 @@ pub async fn append(connection: &mut AnyConnection, run: RunNumber, append: &App
     .bind(summary.map(|summary| summary.phase.word()))
     .bind(summary.and_then(|summary| summary.started_at))
     .bind(summary.and_then(|summary| summary.finished_at))
+    .bind(summary.map(|summary| summary.waiting_for))
+    .bind(summary.map(|summary| summary.needs_person_since))
     .execute(&mut *connection)
     .await?;
     if summary.is_some_and(|summary| summary.phase == Phase::Finished) {

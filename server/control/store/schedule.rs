@@ -22,7 +22,7 @@ impl Phase {
             Self::Finished
         } else if state.ending.is_some() || (has_started && !state.is_suspended) {
             Self::Active
-        } else if state.waiting().is_some() {
+        } else if state.waiting_for().is_some() {
             Self::Waiting
         } else {
             Self::Queued

@@ -2,27 +2,31 @@
 
 use serde::Deserialize;
 use sqlx::AssertSqlSafe;
+use utoipa::ToSchema;
 
 use super::{Engine, Ledger, RunNumber, StoredRun};
 
 /// If the filters leave at most this many runs, they are scanned without the word index.
 const FEW_RUNS: usize = 1000;
 
-#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum StatusFilter {
     Active,
+    /// These are active too.
+    Waiting,
     Succeeded,
     Failed,
     Stopped,
 }
 
 impl StatusFilter {
-    pub const ALL: [Self; 4] = [Self::Active, Self::Succeeded, Self::Failed, Self::Stopped];
+    pub const ALL: [Self; 5] = [Self::Active, Self::Waiting, Self::Succeeded, Self::Failed, Self::Stopped];
 
     pub fn word(self) -> &'static str {
         match self {
             Self::Active => "active",
+            Self::Waiting => "waiting",
             Self::Succeeded => "succeeded",
             Self::Failed => "failed",
             Self::Stopped => "stopped",
@@ -56,8 +60,12 @@ impl Ledger {
         let join_conditions = |conditions: [(bool, &str); 2]| {
             String::from_iter(conditions.map(|(applies, sql)| if applies { sql } else { "" }))
         };
+        let status_condition = match search.status {
+            Some(StatusFilter::Waiting) => " AND waiting_for <> ''",
+            _ => " AND standing = $3",
+        };
         let filters = join_conditions([
-            (search.status.is_some(), " AND standing = $3"),
+            (search.status.is_some(), status_condition),
             (search.repository.is_some(), " AND source ->> 'repository' = $4"),
         ]);
         let query = |sql: String| {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Context;
+use serde_json::Value;
 use serde_json::value::RawValue;
 use zeroshot_graph::Edition;
 use zeroshot_protocol::ids::RunId;
@@ -14,7 +15,7 @@ use super::{Ledger, StoredRun};
 #[derive(Clone)]
 pub struct StoredSubmission {
     pub as_received: String,
-    default_environment: Option<String>,
+    pub default_environment: Option<String>,
     /// From a resume.
     pub runtime: Option<String>,
     edition: Edition,
@@ -34,6 +35,18 @@ impl StoredSubmission {
             }
         }
         Ok(serde_json::to_string(&fields)?)
+    }
+
+    /// The same submission for a chain of its own, with another key and source revision.
+    pub fn renewed(&self, key: &str, revision: &str) -> anyhow::Result<Self> {
+        let mut submission: Value = serde_json::from_str(&self.as_received)?;
+        submission["submissionKey"] = key.into();
+        submission["source"]["revision"] = revision.into();
+        if let Some(runtime) = &self.runtime {
+            submission["runtime"] = serde_json::from_str(runtime)?;
+        }
+        let default_environment = self.default_environment.clone();
+        Ok(Self { as_received: submission.to_string(), default_environment, runtime: None, edition: self.edition })
     }
 
     pub fn parse(&self) -> Result<Submission, InvalidSubmission> {

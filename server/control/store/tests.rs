@@ -41,6 +41,8 @@ fn attempt(title: &str, earlier: Option<&Attempt>) -> Attempt {
         resumed_from: earlier.map(Attempt::id),
         from_checkpoint: None,
         base_layer: None,
+        follows: None,
+        branch: None,
         owner: None,
         submitted_by: None,
         has_sealed_secrets: false,

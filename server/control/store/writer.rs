@@ -49,6 +49,11 @@ impl Write {
         }
     }
 
+    fn is_news(&self) -> bool {
+        let Self::Append(_, append) = self else { return false };
+        append.summary.as_ref().is_some_and(|summary| summary.finished_at.is_some() || summary.needs_person_since > 0)
+    }
+
     /// An edit can fail on what a user typed, which must not fail the writes of others.
     fn may_share_a_commit(&self) -> bool {
         !matches!(self, Self::Edit(_))
@@ -93,6 +98,7 @@ struct Request {
 pub struct Writer {
     queue: mpsc::Sender<Request>,
     changes: watch::Sender<()>,
+    news: watch::Sender<()>,
     closing: CancellationToken,
     closed: CancellationToken,
 }
@@ -101,9 +107,16 @@ impl Writer {
     pub fn start(engine: Engine, connection: AnyConnection, lease: Option<Lease>, ballast: Ballast) -> Self {
         let (sender, mut queue) = mpsc::channel(MAX_WRITES_IN_A_COMMIT);
         let changes = watch::Sender::new(());
+        let news = watch::Sender::new(());
         let (closing, closed) = (CancellationToken::new(), CancellationToken::new());
-        let writer = Self { queue: sender, changes: changes.clone(), closing: closing.clone(), closed: closed.clone() };
-        let mut connection = WriteConnection { engine, connection, lease, ballast, changes };
+        let writer = Self {
+            queue: sender,
+            changes: changes.clone(),
+            news: news.clone(),
+            closing: closing.clone(),
+            closed: closed.clone(),
+        };
+        let mut connection = WriteConnection { engine, connection, lease, ballast, changes, news };
         tokio::spawn(async move {
             let closed = closed.drop_guard();
             let mut waiting = Vec::new();
@@ -136,6 +149,10 @@ impl Writer {
         self.changes.subscribe()
     }
 
+    pub fn news(&self) -> watch::Receiver<()> {
+        self.news.subscribe()
+    }
+
     /// Returns when the write is on disk.
     pub async fn write(&self, write: Write) -> anyhow::Result<Written> {
         let (reply, outcome) = oneshot::channel();
@@ -164,6 +181,7 @@ struct WriteConnection {
     lease: Option<Lease>,
     ballast: Ballast,
     changes: watch::Sender<()>,
+    news: watch::Sender<()>,
 }
 
 impl WriteConnection {
@@ -178,6 +196,9 @@ impl WriteConnection {
         }
         if outcome.is_ok() && requests.iter().any(|request| request.write.changes_lists()) {
             self.changes.send_replace(());
+        }
+        if outcome.is_ok() && requests.iter().any(|request| request.write.is_news()) {
+            self.news.send_replace(());
         }
         for (index, Request { write, reply }) in requests.into_iter().enumerate() {
             let _ = reply.send(match (&outcome, write) {

@@ -1,6 +1,7 @@
 //! Who is asking, and the rules of what they may do.
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::error::ServiceError;
 use crate::store::{Attempt, Owner, Principal};
@@ -14,7 +15,7 @@ pub enum Caller {
     Known(Principal),
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Scope {
     User,
@@ -85,6 +86,11 @@ impl Caller {
             Scope::Org => Some(Owner::organization()),
             Scope::User => self.owner().filter(|owner| owner.user_id().is_some()).cloned(),
         }
+    }
+
+    /// For a caller who names none.
+    pub fn usual_scope(&self) -> Scope {
+        if self.store(Scope::User).is_some() { Scope::User } else { Scope::Org }
     }
 
     /// The owners whose data the caller reads: the caller first, then the organization.

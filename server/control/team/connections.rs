@@ -1,16 +1,19 @@
 //! Stored connections. Their values are write-only for callers, and only runs receive them.
+//!
+//! A direct target has only those of the organization.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, ensure};
 use zeroshot_graph::VariableName;
 use zeroshot_protocol::forge::ForgeKind;
-use zeroshot_protocol::secrets::{Secret, Secrets};
+use zeroshot_protocol::secrets::{Declared, Secret, Secrets};
 use zeroshot_protocol::submission::Submission;
 
 use super::forge_credentials::Policy;
-use super::{Caller, Scope, Team, TrustLevel, Vault, audit};
+use super::{Caller, LazyVault, Scope, TrustLevel, Vault, audit};
 use crate::error::ServiceError;
+use crate::storage::Storage;
 use crate::store::{Ledger, Owner};
 
 const MAX_KEY_BYTES: usize = 128;
@@ -28,24 +31,40 @@ struct StoredConnection {
 }
 
 /// Where each of a run's connections came from.
-#[derive(Default)]
-pub struct Provenance(BTreeMap<String, Option<Scope>>);
+pub struct Provenance {
+    /// `None` for one that came with the request.
+    scopes: BTreeMap<String, Option<Scope>>,
+    is_team: bool,
+}
 
 impl Provenance {
     /// For the run's log, since it decides who pays.
     pub fn notice(&self) -> Option<String> {
-        let origins = self.0.iter().map(|(key, scope)| match scope {
+        let origins = self.scopes.iter().map(|(key, scope)| match scope {
             None => format!("{key} from the client"),
+            Some(_) if !self.is_team => format!("{key} of the server"),
             Some(Scope::User) => format!("{key} of the run's owner"),
             Some(Scope::Org) => format!("{key} of the organization"),
         });
-        (!self.0.is_empty()).then(|| format!("Connections: {}", Vec::from_iter(origins).join(", ")))
+        let is_news = self.scopes.values().any(|scope| self.is_team || scope.is_some());
+        is_news.then(|| format!("Connections: {}", Vec::from_iter(origins).join(", ")))
     }
 }
 
-impl Team {
+pub struct Connections {
+    ledger: Ledger,
+    vault: LazyVault,
+    /// `None` on a direct target.
+    trust_level: Option<TrustLevel>,
+}
+
+impl Connections {
+    pub fn new(ledger: Ledger, vault: LazyVault, trust_level: Option<TrustLevel>) -> Self {
+        Self { ledger, vault, trust_level }
+    }
+
     /// Replaces the whole connection. Returns the names of its fields.
-    pub async fn set_connection(
+    pub async fn set(
         &self,
         caller: &Caller,
         scope: Scope,
@@ -73,15 +92,14 @@ impl Team {
             value.check(name).map_err(ServiceError::invalid)?;
         }
         Policy::of(&values)?;
-        let sealed = self
-            .vault
-            .seal(&associated_data(&owner, key), serde_json::to_vec(&values).context("cannot write its values")?)?;
+        let bytes = serde_json::to_vec(&values).context("cannot write its values")?;
+        let sealed = self.vault.get().await?.seal(&associated_data(&owner, key), bytes)?;
         self.ledger.set_connection(&owner, key, &Vec::from_iter(values.keys().map(String::as_str)), &sealed).await?;
         audit(&self.ledger, caller, "set the connection", format!("{}:{key}", owner.scope())).await;
         Ok(values.into_keys().collect())
     }
 
-    pub async fn delete_connection(&self, caller: &Caller, scope: Scope, key: &str) -> Result<bool, ServiceError> {
+    pub async fn delete(&self, caller: &Caller, scope: Scope, key: &str) -> Result<bool, ServiceError> {
         let owner = caller.store_to_write(scope, "connections")?;
         let existed = self.ledger.delete_connection(&owner, key).await?;
         if existed {
@@ -90,11 +108,23 @@ impl Team {
         Ok(existed)
     }
 
+    /// Those of `needed` that a request for a run of `owner` must bring, since no stored connection has all their fields.
+    pub async fn missing(&self, owner: Option<&Owner>, mut needed: Declared) -> anyhow::Result<Declared> {
+        for store in owner.into_iter().chain([&Owner::organization()]) {
+            for (key, fields) in self.ledger.connections(store).await? {
+                if needed.get(&key).is_some_and(|names| names.iter().all(|name| fields.contains(name))) {
+                    needed.remove(&key);
+                }
+            }
+        }
+        Ok(needed)
+    }
+
     /// Checks that the owner may have this run, and adds the connections that its request lacks. All fields of a
     /// connection come from the same source.
     ///
-    /// A run with no owner is from before team mode, and only an admin can resume it.
-    pub async fn add_stored_connections(
+    /// A team's run with no owner is from before team mode, and only an admin can resume it.
+    pub async fn add_stored(
         &self,
         owner: Option<&Owner>,
         submission: &Submission,
@@ -111,15 +141,15 @@ impl Team {
         };
         // The organization's connections in a member's run.
         let mut org_connections = Vec::new();
-        if owner_is_member {
-            self.trust_level.check_for_member(environment.setup.is_some() && !has_default_environment)?;
+        if let Some(trust_level) = self.trust_level.filter(|_| owner_is_member) {
+            trust_level.check_for_member(environment.setup.is_some() && !has_default_environment)?;
             // A member must not choose what an admin's script gets as root.
-            if environment.setup.is_some() && self.trust_level == TrustLevel::AllFromSetup {
+            if environment.setup.is_some() && trust_level == TrustLevel::AllFromSetup {
                 setup_connections.extend(environment.connections.iter().map(|(key, _)| key));
             }
         }
         let owner = owner.unwrap_or(organization);
-        for (key, names) in zeroshot_agents::declared_connections(submission) {
+        for (key, names) in zeroshot_agents::needed_connections(submission) {
             let is_for_setup = setup_connections.contains(key.as_str());
             if !is_for_setup && names.iter().all(|name| secrets.field(&key, name).is_some()) {
                 origins.insert(key, None);
@@ -128,6 +158,10 @@ impl Team {
             let store = if is_for_setup { organization } else { owner };
             let Some(StoredConnection { scope, fields, policy }) = self.find_connection(store, &key, &names).await?
             else {
+                // A direct target's client brings its own, and admission tells it what it has left out.
+                if self.trust_level.is_none() {
+                    continue;
+                }
                 return Err(missing_connection(&key, &names, is_for_setup));
             };
             if owner_is_member && scope == Scope::Org {
@@ -161,13 +195,13 @@ impl Team {
                 policy.check_for_setup(key, names)?;
             }
         }
-        Ok(Provenance(origins))
+        Ok(Provenance { scopes: origins, is_team: self.trust_level.is_some() })
     }
 
     /// For the server's own requests to github.com.
     pub async fn github_token(&self, owner: &Owner) -> Result<Option<Secret>, ServiceError> {
         let found = self.find_connection(owner, GITHUB, &github_field()).await?;
-        Ok(found.and_then(|find_connection| find_connection.fields.into_values().next()))
+        Ok(found.and_then(|connection| connection.fields.into_values().next()))
     }
 
     /// The fields `names`, from the owner's connection if it has them all, or else from the organization's.
@@ -179,10 +213,11 @@ impl Team {
     ) -> Result<Option<StoredConnection>, ServiceError> {
         for store in [owner, &Owner::organization()] {
             let Some(mut sealed) = self.ledger.sealed_connection(store, key).await? else { continue };
-            let bytes = self.vault.unseal(&associated_data(store, key), &mut sealed);
+            let bytes = self.vault.get().await?.unseal(&associated_data(store, key), &mut sealed);
             let fields = bytes.and_then(|bytes| serde_json::from_slice(bytes).ok());
-            let mut fields: Fields =
-                fields.with_context(|| format!("the connection {key} is damaged; set it again"))?;
+            let mut fields: Fields = fields.with_context(|| {
+                format!("the connection {key} is damaged, or was sealed with another key; set it again")
+            })?;
             let policy = Policy::of(&fields)?;
             fields.retain(|name, _| names.contains(name));
             if fields.len() == names.len() {
@@ -192,6 +227,25 @@ impl Team {
         }
         Ok(None)
     }
+}
+
+/// When a direct target becomes a team's, its connections become the organization's, under the team's key.
+pub(super) async fn take_over_from_direct_target(
+    ledger: &Ledger,
+    storage: &Storage,
+    vault: &Vault,
+) -> anyhow::Result<()> {
+    let direct_vault = LazyVault::new(storage, None);
+    let owner = Owner::organization();
+    for (key, fields) in ledger.connections(&owner).await? {
+        let place = associated_data(&owner, &key);
+        let mut sealed = ledger.sealed_connection(&owner, &key).await?.unwrap_or_default();
+        let Some(bytes) = direct_vault.get().await?.unseal(&place, &mut sealed) else { continue };
+        let fields = Vec::from_iter(fields.iter().map(String::as_str));
+        ledger.set_connection(&owner, &key, &fields, &vault.seal(&place, bytes.to_vec())?).await?;
+        tracing::warn!("the stored connection {key} is now the organization's, and its members' runs can use it");
+    }
+    Ok(())
 }
 
 /// With the wrong key, the server would end every queued run, and then store new connections under a second key.

@@ -1,4 +1,4 @@
-//! Team mode: who is calling, what they may do, and what they have stored.
+//! Who is calling, what they may do, and what they have stored. All but callers and connections is for team mode.
 
 mod caller;
 mod connections;
@@ -23,7 +23,7 @@ use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
 pub use self::caller::{Caller, Scope};
-pub use self::connections::Provenance;
+pub use self::connections::{Connections, Provenance};
 pub use self::credentials::Kind;
 use self::devices::Devices;
 pub use self::devices::{DEVICE_CODE_LIFETIME, Poll};
@@ -32,7 +32,7 @@ pub use self::passwords::{DEVICE_COOKIE_LIFETIME, new_password};
 use self::sign_in_limits::SignInLimits;
 pub use self::trust::TrustLevel;
 pub use self::users::{UserChange, add_user, change_user, user_name};
-pub use self::vault::Vault;
+pub use self::vault::{LazyVault, Vault};
 use crate::config::TeamOptions;
 use crate::storage::{Storage, write_private};
 use crate::store::{Ledger, Principal, now};
@@ -44,7 +44,7 @@ pub struct Team {
     pub ledger: Ledger,
     pub organization: String,
     pub devices: Devices,
-    trust_level: TrustLevel,
+    pub trust_level: TrustLevel,
     pub vault: Arc<Vault>,
     sign_in_limits: SignInLimits,
     revocations: watch::Sender<i64>,
@@ -60,6 +60,9 @@ impl Team {
         let organization = ledger.organization().await?;
         let may_make_key = organization.is_none() || options.forget_unreadable_connections;
         let vault = Vault::open(storage, options.secret_key_file.as_deref(), may_make_key)?;
+        if organization.is_none() {
+            connections::take_over_from_direct_target(&ledger, storage, &vault).await?;
+        }
         connections::check_secret_key(&ledger, &vault, options.forget_unreadable_connections).await?;
         let organization = match organization {
             Some(id) => id,

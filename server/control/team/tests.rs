@@ -9,18 +9,19 @@ use super::*;
 use crate::error::ServiceError;
 use crate::store::{Owner, Role};
 
-async fn team_with_a_member() -> (Team, Owner, TempDir) {
+async fn team_with_a_member() -> (Connections, Owner, TempDir) {
     let folder = TempDir::new().unwrap();
     let storage = Storage::created(Some(folder.path())).unwrap();
     let ledger = Ledger::open(&storage, None, Role::Command).await.unwrap();
     ledger.add_user("bob", false, None).await.unwrap();
     let member = ledger.user("bob").await.unwrap().unwrap().id;
     let options = TeamOptions { hosted: true, secret_key_file: None, forget_unreadable_connections: false };
-    (Team::open(ledger, &storage, &options, TrustLevel::OwnContainer).await.unwrap(), member, folder)
+    let team = Team::open(ledger.clone(), &storage, &options, TrustLevel::OwnContainer).await.unwrap();
+    (Connections::new(ledger, LazyVault::new(&storage, Some(team.vault)), Some(team.trust_level)), member, folder)
 }
 
-async fn store(team: &Team, key: &str, fields: Value) {
-    team.set_connection(&Caller::Operator, Scope::Org, key, serde_json::from_value(fields).unwrap()).await.unwrap();
+async fn store(team: &Connections, key: &str, fields: Value) {
+    team.set(&Caller::Operator, Scope::Org, key, serde_json::from_value(fields).unwrap()).await.unwrap();
 }
 
 /// Without a remote, its source is on github.com.
@@ -49,20 +50,19 @@ async fn a_members_setup_is_refused_beside_a_forge_credential_unless_that_is_ope
     let (team, member, _folder) = team_with_a_member().await;
     let over_ssh = json!({"url": "git@git.test:acme/app.git", "connection": "ssh"});
     let ssh_key = json!({"GIT_SSH_PRIVATE_KEY": "made up", "GIT_SSH_KNOWN_HOSTS": "made up"});
-    let add_stored_connections =
-        async |run: &Submission| team.add_stored_connections(Some(&member), run, false, &mut Secrets::default()).await;
+    let add_stored = async |run: &Submission| team.add_stored(Some(&member), run, false, &mut Secrets::default()).await;
 
     for (key, mut fields, remote) in
         [("github", json!({"GH_TOKEN": "made up"}), Value::Null), ("ssh", ssh_key, over_ssh)]
     {
         let with_setup = submission(json!({"setup": "true"}), remote.clone());
         store(&team, key, fields.clone()).await;
-        assert_refused_for_its_setup(add_stored_connections(&with_setup).await);
-        add_stored_connections(&submission(json!({"startup": "true"}), remote)).await.unwrap();
+        assert_refused_for_its_setup(add_stored(&with_setup).await);
+        add_stored(&submission(json!({"startup": "true"}), remote)).await.unwrap();
 
         fields["ZEROSHOT_OPEN_TO_RUNS"] = "true".into();
         store(&team, key, fields).await;
-        add_stored_connections(&with_setup).await.unwrap();
+        add_stored(&with_setup).await.unwrap();
     }
 }
 
@@ -74,9 +74,9 @@ async fn a_default_setup_is_refused_beside_a_forge_credential_only_if_the_member
     let run = submission(json!({"setup": "true", "connections": {"mirror": ["MIRROR"]}}), Value::Null);
 
     let mut secrets = Secrets::default();
-    team.add_stored_connections(Some(&member), &run, true, &mut secrets).await.unwrap();
+    team.add_stored(Some(&member), &run, true, &mut secrets).await.unwrap();
     assert_eq!(secrets.github_token.unwrap().expose(), "made up");
 
     let mut own = serde_json::from_value(json!({"connections": {"mirror": {"MIRROR": "the member's"}}})).unwrap();
-    assert_refused_for_its_setup(team.add_stored_connections(Some(&member), &run, true, &mut own).await);
+    assert_refused_for_its_setup(team.add_stored(Some(&member), &run, true, &mut own).await);
 }

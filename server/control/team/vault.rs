@@ -1,12 +1,15 @@
 //! Seals connections and the secrets of runs, and signs tokens, under a key that is neither in the ledger nor in a backup.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use ring::hkdf::{HKDF_SHA256, Salt};
 use ring::hmac;
+use tokio::sync::OnceCell;
+use tokio::task::spawn_blocking;
 
 use super::credentials::{random_bytes, random_text};
 use crate::storage::{Storage, write_private};
@@ -39,7 +42,7 @@ impl Vault {
     }
 
     /// With the key in `file`, which is made if it is missing.
-    pub fn open_or_create(file: &Path) -> anyhow::Result<Self> {
+    pub(super) fn open_or_create(file: &Path) -> anyhow::Result<Self> {
         if !file.try_exists()? {
             make_key(file)?;
         }
@@ -80,6 +83,28 @@ impl Vault {
     pub fn unseal<'a>(&self, place: &str, sealed: &'a mut [u8]) -> Option<&'a [u8]> {
         let (nonce, bytes) = sealed.split_first_chunk_mut()?;
         Some(self.sealing.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::from(place), bytes).ok()?)
+    }
+}
+
+/// A team's vault, or a direct target's. That one makes its key when it first needs it, so that it can start on a full
+/// disk.
+#[derive(Clone)]
+pub struct LazyVault {
+    key_file: PathBuf,
+    vault: Arc<OnceCell<Arc<Vault>>>,
+}
+
+impl LazyVault {
+    pub fn new(storage: &Storage, teams_vault: Option<Arc<Vault>>) -> Self {
+        Self { key_file: storage.run_secrets_key(), vault: Arc::new(OnceCell::new_with(teams_vault)) }
+    }
+
+    pub async fn get(&self) -> anyhow::Result<&Vault> {
+        let open = async || {
+            let file = self.key_file.clone();
+            spawn_blocking(move || Vault::open_or_create(&file).map(Arc::new)).await?
+        };
+        Ok(self.vault.get_or_try_init(open).await?)
     }
 }
 

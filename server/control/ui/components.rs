@@ -13,7 +13,7 @@ pub enum Status {
     Idle,
     /// Waiting for a slot.
     Queued,
-    /// Waiting for the forge.
+    /// Waiting for the forge, a person or a time.
     Waiting,
     Running,
     Succeeded,

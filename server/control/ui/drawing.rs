@@ -219,6 +219,7 @@ impl Layout<'_> {
                 Some(Role::Step) => "step",
                 Some(Role::Verifier) => "verifier",
                 Some(Role::GitDelivery | Role::CommentDelivery) => "delivery",
+                Some(Role::Request) => "request",
                 None => "success",
             }))
         };

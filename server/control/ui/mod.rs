@@ -3,6 +3,7 @@
 mod assets;
 mod changes;
 mod components;
+mod connections;
 mod drawing;
 mod list;
 mod live;
@@ -49,9 +50,9 @@ pub fn pages() -> Router<Arc<AppState>> {
         .route("/ui/runs/{run}/checkpoints", get(run::checkpoints))
         .route("/ui/runs/{run}/submission", get(run::submission))
         .route("/ui/runs/{run}/submission.json", get(run::submission_file))
-        .route("/ui/runs/{run}/stop", post(run::stop))
         .route("/ui/runs/{run}/discard", post(run::discard))
         .route("/ui/runs/{run}/delete", post(run::delete))
+        .route("/ui/connections", get(connections::page).post(connections::set))
         .route("/ui/profiles", get(profiles::list))
         // No profile's name starts with a hyphen.
         .route("/ui/profiles/-/new", get(profiles::new))

@@ -35,13 +35,13 @@ struct StatusPage<'a> {
 enum Activity {
     AtWork,
     Queued,
-    /// For the forge. Such a run may still have its worker, but gives up its slot to any run that needs it.
+    /// Such a run may still have its worker, but gives up its slot to any run that needs it.
     Waiting,
 }
 
 impl Activity {
     fn of(run: &StoredRun) -> Self {
-        if run.wait().is_some() {
+        if run.state.waiting_for().is_some() {
             Self::Waiting
         } else if run.started_at.is_none() || run.state.is_suspended {
             Self::Queued

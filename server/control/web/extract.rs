@@ -54,14 +54,15 @@ pub fn only_param(query: Option<String>, wanted: &str) -> Result<Option<String>,
     Ok(found)
 }
 
-/// The body, as JSON.
+/// The body, as JSON. No body at all counts as `{}`.
 pub struct JsonBody<T>(pub T);
 
 impl<T: DeserializeOwned, S: Sync> FromRequest<S> for JsonBody<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
-        json::parse("request", &text_of(request.into_body()).await?).map(Self).map_err(ApiError::invalid)
+        let text = text_of(request.into_body()).await?;
+        json::parse("request", if text.is_empty() { "{}" } else { &text }).map(Self).map_err(ApiError::invalid)
     }
 }
 

@@ -10,6 +10,7 @@ mod error;
 mod extract;
 pub mod guard;
 pub mod peer;
+mod run_query;
 mod sock_diag;
 mod socket;
 mod state;
@@ -20,6 +21,7 @@ pub use self::clients::Clients;
 pub use self::cookies::Cookie;
 pub use self::error::ApiError;
 pub use self::extract::{JsonBody, Params, RequestContext, only_param, text_of};
+pub use self::run_query::{RunPage, RunQuery};
 pub use self::socket::{MISSED_PINGS, Upgrade, WebSocket};
 pub use self::state::AppState;
 

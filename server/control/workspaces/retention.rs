@@ -215,7 +215,8 @@ impl Workspaces {
     async fn expire(&self, age: Duration, without_patch: &mut HashSet<RunId>) -> anyhow::Result<()> {
         let storage = &self.storage;
         for id in self.ledger.kept_successes_older_than(age).await? {
-            let Some(run) = self.ledger.run(id).await? else { continue };
+            // A success that has been followed up leaves its files to its successor.
+            let Some(run) = self.ledger.run(id).await?.filter(StoredRun::ends_its_chain) else { continue };
             let chain = run.attempt.chain;
             if !matches!(attempt_without_patch(&self.ledger, storage, chain, RequiredPatch::Whole).await, Ok(None)) {
                 if without_patch.contains(&id) {

@@ -182,6 +182,9 @@ pub trait Forge: Sized {
 
     async fn status(&self, number: u64) -> Result<Status>;
 
+    /// The commit at which the branch is.
+    async fn branch_tip(&self, branch: &str) -> Result<String>;
+
     /// Whether `commit` is in the history of `branch`.
     async fn branch_contains(&self, branch: &str, commit: &str) -> Result<bool>;
 

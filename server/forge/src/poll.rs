@@ -29,11 +29,11 @@ pub fn passive_wait(watch: &PullWatch, status: &Status, feedback: &[Feedback]) -
     if has_changed {
         return None;
     }
-    let awaited = |what: &str, limit| Some(Awaited { what: what.to_owned(), limit });
+    let awaited = |what: &str, limit| Some(Awaited::new(what, limit));
     match &status.readiness {
         Readiness::Waiting(what) => awaited(what, Some(STALLED_LIMIT)),
         Readiness::ChecksRunning(what) => awaited(what, Some(RUNNING_LIMIT)),
-        Readiness::NeedsPeople(what) if watch.merges => awaited(what, None),
+        Readiness::NeedsPeople(what) if watch.merges => Some(Awaited::person(what)),
         // A token that may bypass the rule could merge now, so the merge is not even tried.
         Readiness::Blocked(what) if watch.merges => awaited(what, Some(STALLED_LIMIT)),
         // If a person has queued the pull request, a worker must first record that in the watch.
@@ -84,6 +84,20 @@ impl PullPoller {
         match &self.0 {
             Client::GitHub(forge) => poll(forge, watch).await,
             Client::GitLab(forge) => poll(forge, watch).await,
+        }
+    }
+
+    pub async fn state(&self, number: u64) -> Result<PullState> {
+        match &self.0 {
+            Client::GitHub(forge) => Ok(forge.status(number).await?.state),
+            Client::GitLab(forge) => Ok(forge.status(number).await?.state),
+        }
+    }
+
+    pub async fn branch_tip(&self, branch: &str) -> Result<String> {
+        match &self.0 {
+            Client::GitHub(forge) => forge.branch_tip(branch).await,
+            Client::GitLab(forge) => forge.branch_tip(branch).await,
         }
     }
 

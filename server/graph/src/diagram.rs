@@ -6,6 +6,7 @@
 use serde_json::Value;
 
 use crate::admission::delivery::{COMMENT_WORKER, GitWorker};
+use crate::admission::requests::RequestWorker;
 use crate::name::Name;
 use crate::syntax::{Executable, Flow, Graph, Group, Guard, Join, Kind, Node};
 use crate::task::Contract;
@@ -49,6 +50,8 @@ pub enum Role {
     Verifier,
     GitDelivery,
     CommentDelivery,
+    /// It asks a person, or waits for a time.
+    Request,
 }
 
 impl Diagram {
@@ -130,6 +133,7 @@ fn role_of(node: &Executable) -> Role {
     match node.task.contract {
         _ if GitWorker::named(&node.worker.0).is_some() => Role::GitDelivery,
         _ if node.worker.0 == COMMENT_WORKER => Role::CommentDelivery,
+        _ if RequestWorker::named(&node.worker.0).is_some() => Role::Request,
         Contract::Verifier { .. } => Role::Verifier,
         Contract::Step { .. } => Role::Step,
     }

@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use crate::MAX_CONCURRENCY;
 use crate::admission::delivery::{GitWorker, destination};
+use crate::admission::requests::RequestWorker;
 use crate::data::Data;
 use crate::name::Name;
 use crate::outline::{NodeId, Outline, ROOT};
@@ -53,6 +54,12 @@ impl Program {
     pub fn task(&self, node: &Name) -> Option<&Task> {
         let outline = self.outline();
         Some(&outline[outline.find(node)?].executable()?.task)
+    }
+
+    /// `None` unless the node asks a person or waits for a time.
+    pub fn request_worker(&self, node: &Name) -> Option<RequestWorker> {
+        let outline = self.outline();
+        RequestWorker::named(&outline[outline.find(node)?].executable()?.worker.0)
     }
 
     /// Whether the node judges the work of steps. In a graph without steps, the verifiers do the work themselves.

@@ -161,7 +161,7 @@ impl Type {
     }
 
     /// A record's fields. Other types have none.
-    pub(crate) fn fields(&self) -> btree_map::Iter<'_, Name, Field> {
+    pub fn fields(&self) -> btree_map::Iter<'_, Name, Field> {
         match self {
             Self::Record { fields } => fields.iter(),
             _ => btree_map::Iter::default(),

@@ -1,6 +1,7 @@
 //! A run as the official client sees it. The client refuses unknown fields and values, so these shapes are closed.
 
 mod abridge;
+pub mod steering;
 
 use std::borrow::Cow;
 
@@ -8,6 +9,7 @@ use serde::Serialize;
 use serde_json::Value;
 use zeroshot_graph::{Name, Size};
 
+use self::steering::{Request, SteerSummaries};
 use crate::dialect::Dialect;
 use crate::event::{Level, Log, Origin, RunResult, Usage};
 use crate::ids::{Cursor, ExecutionRef, PartCursor, RunId};
@@ -84,6 +86,8 @@ pub struct Run<'a> {
     pub status: Status<'a>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub workspace_recovery: Option<Recovery<'a>>,
+    #[serde(flatten)]
+    pub steers: SteerSummaries,
 }
 
 #[derive(Default, PartialEq, Serialize)]
@@ -183,6 +187,16 @@ pub enum Status<'a> {
     Admitted,
     Running {
         active_executions: Vec<Execution<'a>>,
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        suspend_requested: bool,
+    },
+    Suspended {
+        reason: &'static str,
+        node: &'a str,
+        created_at: i64,
+        metadata: Metadata,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        request: Option<Request<'a>>,
     },
     Stopping {
         active_executions: Vec<Execution<'a>>,
@@ -193,16 +207,20 @@ pub enum Status<'a> {
     },
 }
 
-impl<'a> From<&'a RunState> for Status<'a> {
-    fn from(state: &'a RunState) -> Self {
+impl<'a> Status<'a> {
+    pub fn new(state: &'a RunState, dialect: Dialect) -> Self {
+        let metadata = Metadata { token_usage: state.usage.map(TokenUsage::from) };
+        if let Some(hold) = state.suspension().filter(|_| dialect.has_suspension()) {
+            let reason = steering::suspension_reason(hold);
+            let request = Request::of(hold);
+            return Self::Suspended { reason, node: &hold.node, created_at: hold.since, metadata, request };
+        }
         let active_executions = state.active.iter().map(Execution::from).collect();
+        let suspend_requested = state.is_pause_requested && dialect.has_suspension();
         match &state.result {
-            Some(result) => Self::Finished {
-                terminal_result: TerminalResult::new(result, state),
-                metadata: Metadata { token_usage: state.usage.map(TokenUsage::from) },
-            },
+            Some(result) => Self::Finished { terminal_result: TerminalResult::new(result, state), metadata },
             None if state.stop_requested => Self::Stopping { active_executions },
-            None if state.graph_started => Self::Running { active_executions },
+            None if state.graph_started => Self::Running { active_executions, suspend_requested },
             None => Self::Admitted,
         }
     }

@@ -53,6 +53,11 @@ impl Dialect {
         self >= Self::C
     }
 
+    /// Whether all of its clients accept the phase `suspended`, and a run's messages in a status.
+    pub fn has_suspension(self) -> bool {
+        self >= Self::B
+    }
+
     /// A client refuses a whole list of runs if one of them has a size that the client does not know.
     pub fn size(self, size: &Size) -> &str {
         if self >= Self::B || Size::CLASSIC.contains(&size.as_str()) { size.as_str() } else { "medium" }

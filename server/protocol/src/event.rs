@@ -6,7 +6,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use zeroshot_graph::{CancelReason, Execution, Name, NodeError, Outcome};
 
+use crate::hold::Hold;
 use crate::ids::ExecutionRef;
+use crate::intervention::{Decision, Intervention, Steer};
+use crate::project::ProjectFile;
 use crate::wait::Wait;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -16,6 +19,8 @@ pub enum Event {
     PriorOutcome(PriorOutcome),
     /// A stage lasts until the next stage, the graph or the run's ending begins.
     StageStarted(Stage),
+    /// The source revision has a project file. A successor takes it over, since agents can change its copy.
+    ProjectRead(ProjectFile),
     GraphStarted,
     /// Nothing is running, and the next node or group is about to.
     BoundaryReached(Position),
@@ -47,6 +52,12 @@ pub enum Event {
     Waiting(Wait),
     /// The wait is over, and its execution goes on as soon as the run has a worker.
     Woken,
+    /// The run is on hold until an intervention ends that, or its execution ends.
+    Held(Hold),
+    Intervened(Intervention),
+    /// A message from an earlier attempt, which still holds.
+    PriorSteer(Steer),
+    SteerReceived(SteerReceipt),
     /// The run has given up its worker. Its last checkpoint holds its files.
     Suspended,
     /// A new worker has the files of a suspended run.
@@ -97,6 +108,15 @@ pub struct PriorOutcome {
     #[serde(default)]
     pub node: Option<Name>,
     pub outcome: Outcome,
+}
+
+/// An agent's CLI has been given a message.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SteerReceipt {
+    /// The message's ID.
+    pub steer: String,
+    pub execution: ExecutionRef,
+    pub instance: u64,
 }
 
 /// The parts of a run's preparation, in order.
@@ -173,6 +193,9 @@ pub struct DeliveryState {
     /// Git objects that were found to hold a secret, with that secret's name.
     #[serde(default)]
     pub objects_with_secrets: BTreeMap<String, String>,
+    /// A person's latest decision. An objection is removed once it has started a round.
+    #[serde(default)]
+    pub decision: Option<Decision>,
 }
 
 /// The last commit that delivery put on the run's branch, or had the forge put there.
@@ -299,10 +322,13 @@ pub enum Reason {
     CheckoutUnavailable,
     DiskSpaceExhausted,
     DeliveryUnconfirmed,
+    ProjectFileInvalid,
+    /// A later client has let a run that was on hold go on in a successor.
+    Continued,
 }
 
 impl Reason {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 12] = [
         Self::ForceStopped,
         Self::RuntimeLost,
         Self::RuntimeFailed,
@@ -313,6 +339,8 @@ impl Reason {
         Self::CheckoutUnavailable,
         Self::DiskSpaceExhausted,
         Self::DeliveryUnconfirmed,
+        Self::ProjectFileInvalid,
+        Self::Continued,
     ];
 
     pub fn word(self) -> &'static str {
@@ -327,6 +355,8 @@ impl Reason {
             Self::CheckoutUnavailable => "source_checkout_unavailable",
             Self::DiskSpaceExhausted => "disk_space_exhausted",
             Self::DeliveryUnconfirmed => "delivery_unconfirmed",
+            Self::ProjectFileInvalid => "project_file_invalid",
+            Self::Continued => "continued",
         }
     }
 

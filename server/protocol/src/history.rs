@@ -11,10 +11,11 @@ use serde_json::value::{RawValue, to_raw_value};
 use zeroshot_graph::NodeError;
 
 use crate::client::{RunMeta, Status, TerminalResult};
+use crate::dialect::Dialect;
 use crate::event::{Completion, Event, Level, Log, Origin, Position, Publication, RunResult, Usage};
 use crate::ids::{Cursor, RunId};
 use crate::source::Source;
-use crate::state::RunState;
+use crate::state::{RunState, WaitingFor};
 use crate::text::{abridge, plain};
 
 pub const MAX_LISTED_RUNS: usize = 50;
@@ -48,9 +49,9 @@ impl<'a> RunHistory<'a> {
             title: &self.meta.title,
             source: self.meta.source.for_client(),
             created_at: self.meta.run_id.unix_millis(),
-            phase: match Status::from(self.state) {
+            phase: match Status::new(self.state, Dialect::A10) {
                 Status::Admitted => "admitted",
-                Status::Running { .. } => "running",
+                Status::Running { .. } | Status::Suspended { .. } => "running",
                 Status::Stopping { .. } => "stopping",
                 Status::Finished { .. } => "finished",
             },
@@ -274,6 +275,11 @@ impl<'a> Projection<'a> {
                 system_log(format!("Took over the outcome of execution {execution} from an earlier attempt"))
             }
             Event::Waiting(wait) => system_log(format!("Waiting for {}", wait.awaited.what)),
+            Event::Held(hold) => system_log(format!("Waiting for {}", WaitingFor::Hold(hold).what())),
+            Event::Intervened(intervention) => system_log(format!("Recorded intervention {}", intervention.number)),
+            Event::PriorSteer(_) => system_log("Took over a message from an earlier attempt".to_owned()),
+            Event::SteerReceived(receipt) => system_log(format!("{} has received a message", receipt.execution)),
+            Event::ProjectRead(_) => system_log("Read the project file".to_owned()),
             Event::Woken => system_log("The wait is over".to_owned()),
             Event::Suspended => system_log("Saved the workspace, and gave up the worker".to_owned()),
             Event::WorkspaceRestored => system_log("Restored the workspace".to_owned()),

@@ -29,16 +29,17 @@ pub use self::settings::{Confinement, Settings};
 use crate::authorship::Authorship;
 use crate::context::Context;
 use crate::environment::Environment;
-use crate::event::{Completion, DeliveryState, Log, Publication, Stage, Usage};
+use crate::event::{Completion, DeliveryState, Log, Publication, Stage, SteerReceipt, Usage};
 use crate::forge::{Destination, Project};
 use crate::ids::{ExecutionRef, RunId};
+use crate::intervention::Steer;
 use crate::secrets::{Declared, Secret, Secrets};
 use crate::source::Source;
 use crate::wait::{Awaited, PullWatch};
 
 /// A server takes over only workers of its own version. Raise it with any change that an older worker would misread,
 /// or that would make its reports unreadable.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 
 /// The variable in which a worker in a container or a pod finds its token.
 pub const TOKEN_VARIABLE: &str = "ZEROSHOT_TARGET_LINK_TOKEN";
@@ -131,6 +132,8 @@ pub struct RunSpec {
     pub authorship: Authorship,
     /// Seals the agents' conversations while the run is suspended. Every worker of a run gets the same key.
     pub conversation_key: Option<Secret>,
+    /// An earlier run's branch, whose tip the checkout starts at and to which delivery adds.
+    pub branch: Option<String>,
 }
 
 impl RunSpec {
@@ -145,6 +148,7 @@ impl RunSpec {
             context: Vec::new(),
             authorship: Authorship::default(),
             conversation_key: None,
+            branch: None,
         }
     }
 
@@ -177,8 +181,13 @@ pub enum Command {
     },
     /// Answered by [`Report::Ended`] or [`Report::Cancelled`].
     Execute(Box<Job>),
-    /// Answered like `Execute`, or by [`Report::Waiting`].
+    /// Answered like `Execute`, or by [`Report::Waiting`] or [`Report::Unapproved`].
     Deliver(Box<Delivery>),
+    /// For an agent that is at work. It is dropped if the execution has ended.
+    Steer {
+        execution: u64,
+        steer: Steer,
+    },
     /// The ledger has the reports up to this number.
     Acknowledge(u64),
     Cancel {
@@ -273,6 +282,7 @@ impl Step {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Job {
     pub execution: ExecutionRef,
+    pub instance: u64,
     pub instructions: String,
     pub contract: Contract,
     /// What a review writes is no part of the change.
@@ -286,8 +296,9 @@ pub struct Job {
     pub connections: Declared,
     /// The variables that tell the agent where in the run it is.
     pub variables: BTreeMap<String, String>,
-    /// The node instance whose executions share one session, if they do.
-    pub shared_session: Option<u64>,
+    /// Whether the executions of the node instance share one session.
+    pub shares_session: bool,
+    pub steers: Vec<Steer>,
 }
 
 /// One execution of a delivery node.
@@ -301,17 +312,15 @@ pub struct Delivery {
     pub timeout: Option<Duration>,
     pub input: Value,
     pub chain: RunId,
+    /// How often the run has been followed up. Each time may post a comment.
+    pub follow_ups: usize,
+    pub needs_approval: bool,
+    /// How often the execution has been handed to control, for a decision or a wait. A worker does each round once.
+    pub round: u32,
     #[serde(rename = "memory")]
     pub state: DeliveryState,
-    /// For an execution that has waited, perhaps on another worker. `timeout` is then the time that is left.
-    pub resumed: Option<ResumedDelivery>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct ResumedDelivery {
-    /// From 1. A worker does each round of an execution once.
-    pub round: u32,
-    pub pull: PullWatch,
+    /// For an execution that has waited for its forge, perhaps on another worker. `timeout` is then the time that is left.
+    pub resumed: Option<PullWatch>,
 }
 
 /// A step or an execution is reported as over only when its processes are gone, except for startup's services.
@@ -346,8 +355,16 @@ pub enum Report {
         /// What is left of the node's timeout.
         time_left: Option<Duration>,
     },
+    /// The delivery is ready to push this tree, and nobody has decided on it. Control takes over the waiting.
+    Unapproved {
+        execution: u64,
+        tree: String,
+    },
+    SteerReceived(SteerReceipt),
+    /// The text of the source revision's project file, or why it cannot be read. It comes during the checkout.
+    ProjectFile(Result<String, String>),
     #[serde(rename = "Remember")]
-    DeliveryState(DeliveryState),
+    DeliveryState(Box<DeliveryState>),
     Published(Publication),
     Stopped,
     /// The run was filling the disk, so the worker has killed its processes.

@@ -70,13 +70,14 @@ impl Secrets {
         declared.or(own.map(Secret::expose)).map(str::trim)
     }
 
-    /// The values must be exactly those that the run declares.
-    pub fn check(&self, declared: &Declared) -> Result<(), String> {
-        for (key, names) in declared {
+    /// There must be a value for all that the run needs, and for nothing that it does not declare.
+    pub fn check(&self, needed: &Declared, declared: &Declared) -> Result<(), String> {
+        for (key, names) in needed {
             if let Some(name) = names.iter().find(|name| self.field(key, name).is_none()) {
                 let hint = if name == ForgeKind::GitHub.token_field() { FORWARDING } else { "" };
                 return Err(format!(
-                    "declared connection {key} is unavailable: set {name} where you run the client{hint}"
+                    "declared connection {key} is unavailable: set {name} where you run the client{hint}, or store it \
+                     on the server's page /ui/connections"
                 ));
             }
         }

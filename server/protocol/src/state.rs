@@ -4,7 +4,9 @@ use serde::{Deserialize, Serialize};
 use zeroshot_graph::NodeError;
 
 use crate::event::{Checkpoint, Completion, Event, PatchDigest, Position, Publication, RunResult, Stage, Usage};
+use crate::hold::{Hold, HoldKind};
 use crate::ids::ExecutionRef;
+use crate::intervention::{Action, Intervention};
 use crate::wait::Wait;
 
 /// The client accepts at most this many node failures in a status.
@@ -26,12 +28,23 @@ pub struct RunState {
     #[serde(default)]
     pub is_workspace_lost: bool,
     pub active: Vec<ExecutionRef>,
-    /// The latest wait of an execution that has not ended. See [`Self::waiting`].
+    /// The latest wait of an execution that has not ended. See [`Self::forge_wait`].
     #[serde(default)]
     pub wait: Option<Wait>,
     /// Whether that wait is over.
     #[serde(default)]
     pub is_woken: bool,
+    #[serde(default)]
+    pub hold: Option<Hold>,
+    /// From a pause until its resume. The hold begins when the nodes that were running have ended.
+    #[serde(default)]
+    pub is_pause_requested: bool,
+    /// The number of the latest intervention.
+    #[serde(default)]
+    pub interventions: u64,
+    /// The hold at which the attempt ends, for a successor to go on.
+    #[serde(default)]
+    pub handed_over: Option<Hold>,
     /// Whether the run's files are in its last checkpoint, and in no workspace.
     #[serde(default)]
     pub is_suspended: bool,
@@ -56,11 +69,85 @@ pub struct NodeFailure {
     pub cause: String,
 }
 
+/// Why a run has nothing to do.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum WaitingFor<'a> {
+    Forge(&'a Wait),
+    Hold(&'a Hold),
+}
+
+impl WaitingFor<'_> {
+    /// As the API and the ledger spell it.
+    pub fn kind(self) -> &'static str {
+        match self {
+            Self::Forge(_) => "forge",
+            Self::Hold(hold) => match hold.kind {
+                HoldKind::Approval { .. } => "approval",
+                HoldKind::Question(_) => "question",
+                HoldKind::Time => "time",
+                HoldKind::Pause => "paused",
+            },
+        }
+    }
+
+    /// It follows the words "Waiting for".
+    pub fn what(self) -> String {
+        match self {
+            Self::Forge(wait) => wait.awaited.what.clone(),
+            Self::Hold(hold) => match hold.kind {
+                HoldKind::Approval { .. } => "approval of the change".to_owned(),
+                HoldKind::Question(_) => format!("an answer to {}", hold.node),
+                HoldKind::Time => format!("the time of {}", hold.node),
+                HoldKind::Pause => "someone to resume it".to_owned(),
+            },
+        }
+    }
+
+    pub fn since(self) -> i64 {
+        match self {
+            Self::Forge(wait) => wait.began_at,
+            Self::Hold(hold) => hold.since,
+        }
+    }
+
+    /// When the wait ends by itself.
+    pub fn until(self) -> Option<i64> {
+        match self {
+            Self::Forge(wait) => wait.deadline,
+            Self::Hold(hold) => hold.until,
+        }
+    }
+
+    pub fn execution(self) -> Option<u64> {
+        match self {
+            Self::Forge(wait) => Some(wait.execution),
+            Self::Hold(hold) => hold.execution,
+        }
+    }
+
+    pub fn is_person(self) -> bool {
+        match self {
+            Self::Forge(wait) => wait.awaited.is_person,
+            Self::Hold(hold) => hold.kind != HoldKind::Time,
+        }
+    }
+}
+
 impl RunState {
     /// Returns whether the status that clients see has changed.
     pub fn apply(&mut self, event: &Event) -> bool {
         match event {
-            Event::Log(_) | Event::PriorOutcome(_) | Event::DeliveryStateSaved(_) => return false,
+            Event::Log(_)
+            | Event::PriorOutcome(_)
+            | Event::DeliveryStateSaved(_)
+            | Event::ProjectRead(_)
+            | Event::PriorSteer(_)
+            | Event::SteerReceived(_) => return false,
+            Event::Held(hold) => {
+                self.hold = Some(hold.clone());
+                return hold.is_suspension();
+            }
+            Event::Intervened(intervention) => return self.intervene(intervention),
             Event::StageStarted(stage) => {
                 self.stage = Some(*stage);
                 return false;
@@ -137,9 +224,65 @@ impl RunState {
         true
     }
 
-    /// What the run is waiting for now.
-    pub fn waiting(&self) -> Option<&Wait> {
+    fn intervene(&mut self, intervention: &Intervention) -> bool {
+        self.interventions = intervention.number;
+        if intervention.hands_over {
+            self.handed_over = self.hold.clone();
+        }
+        match intervention.action {
+            Action::Steer(_) => false,
+            Action::Pause => {
+                self.is_pause_requested = true;
+                true
+            }
+            Action::Resume => {
+                self.is_pause_requested = false;
+                self.hold.take_if(|hold| hold.kind == HoldKind::Pause);
+                true
+            }
+            Action::Decide { execution, .. } | Action::Answer { execution, .. } | Action::Expire { execution } => {
+                self.hold.take_if(|hold| hold.execution == Some(execution));
+                // The status changes with the execution's end.
+                false
+            }
+        }
+    }
+
+    /// Whether the run has finished, or can do nothing but finish.
+    pub fn is_ending(&self) -> bool {
+        self.stop_requested || self.ending.is_some() || self.result.is_some() || self.handed_over.is_some()
+    }
+
+    /// Whatever waits runs alone, so a run that waits has nothing else to do.
+    pub fn waiting_for(&self) -> Option<WaitingFor<'_>> {
+        if self.is_ending() {
+            return None;
+        }
+        self.hold.as_ref().map(WaitingFor::Hold).or(self.forge_wait().map(WaitingFor::Forge))
+    }
+
+    /// Since when the run has been waiting for a person, if it is.
+    pub fn needs_person_since(&self) -> Option<i64> {
+        self.waiting_for().filter(|waiting| waiting.is_person()).map(WaitingFor::since)
+    }
+
+    /// The wait of a delivery for its forge, until the forge shows work.
+    pub fn forge_wait(&self) -> Option<&Wait> {
         self.wait.as_ref().filter(|_| !self.is_woken)
+    }
+
+    /// The hold for which later clients see the attempt as `suspended`.
+    pub fn suspension(&self) -> Option<&Hold> {
+        let current = self.hold.as_ref().filter(|hold| hold.is_suspension() && !self.is_ending());
+        self.handed_over.as_ref().or(current)
+    }
+
+    /// The number and address of the latest pull request.
+    pub fn pull_request(&self) -> Option<(u64, &str)> {
+        self.published.iter().rev().find_map(|publication| match publication {
+            Publication::PullRequest { number, url } => Some((*number, url.as_str())),
+            _ => None,
+        })
     }
 
     /// Whether the workspace may hold work that no final checkpoint has.
@@ -154,6 +297,7 @@ impl RunState {
 
     fn end(&mut self, number: u64) -> Option<ExecutionRef> {
         self.wait.take_if(|wait| wait.execution == number);
+        self.hold.take_if(|hold| hold.execution == Some(number));
         let index = self.active.iter().position(|execution| execution.number == number)?;
         Some(self.active.remove(index))
     }

@@ -117,6 +117,7 @@ impl Submission {
     pub fn parse(text: &str, edition: Edition) -> Result<Self, InvalidSubmission> {
         let mut submission: Self = json::parse("submission", text)?;
         submission.graph.edition = edition;
+        submission.runtime.bind_requests(&submission.graph);
         for (field, text) in [("title", &submission.title), ("submissionKey", &submission.submission_key)] {
             if !(1..=256).contains(&text.chars().count()) || text.contains(char::is_control) {
                 return Err(InvalidSubmission::Invalid(format!(
@@ -176,8 +177,7 @@ impl Submission {
 
     /// The delivery node's connections, which hold the forge's token.
     pub fn delivery_connections(&self) -> Declared {
-        let delivery = self.runtime.nodes.values().find(|binding| !matches!(binding, Binding::Agent(_)));
-        delivery.map(|binding| declared(binding.connections())).unwrap_or_default()
+        self.runtime.nodes.values().find_map(Binding::delivery_connections).map(declared).unwrap_or_default()
     }
 
     /// The connections that the hooks and the source need.

@@ -53,6 +53,9 @@ pub struct Awaited {
     pub what: String,
     /// `None` for people, who may take any time.
     pub limit: Option<Duration>,
+    /// Whether a person must act on the forge.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_person: bool,
 }
 
 /// Times are Unix milliseconds.
@@ -77,6 +80,15 @@ pub struct Wait {
 }
 
 impl Awaited {
+    /// For anything but a person.
+    pub fn new(what: impl Into<String>, limit: Option<Duration>) -> Self {
+        Self { what: what.into(), limit, is_person: false }
+    }
+
+    pub fn person(what: impl Into<String>) -> Self {
+        Self { what: what.into(), limit: None, is_person: true }
+    }
+
     /// With its limit, for the log.
     pub fn describe(&self) -> String {
         match self.limit {

@@ -12,18 +12,18 @@ use nix::unistd::{self, Uid};
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::event::Level;
 use zeroshot_protocol::forge::{Destination, Discussion, ForgeKind};
-use zeroshot_protocol::link::{MirrorPack, StepError};
+use zeroshot_protocol::link::{MirrorPack, Report, StepError};
 use zeroshot_protocol::secrets::FORWARDING;
 use zeroshot_protocol::source::{Host, Source};
 
 use crate::dialer::Dialer;
 use crate::folder::{CREDENTIALS, create_private, hand_over, remove_trees};
 use crate::git::{self, Git};
-use crate::mirror_pack;
 use crate::process::{User, within};
 use crate::refs::{self, PacketTrace, Refs};
 use crate::run::{Run, blocking};
 use crate::tool::{Stalled, complete};
+use crate::{mirror_pack, project_file};
 
 const FETCH_TRIES: u32 = 3;
 const MAX_SUBMODULE_DEPTH: u32 = 8;
@@ -158,6 +158,10 @@ impl Checkout<'_> {
         self.git.local(root, &init).await?;
         add_usual_files(root.join(folder).join(".git"), self.user).await.context("cannot complete the repository")?;
         self.check_out_revision(&root.join(folder)).await?;
+        if root == self.run.folder.workspace() {
+            self.report_project_file(root).await;
+            self.switch_to_earlier_branch(root).await?;
+        }
         self.fetch_extras(&root.join(folder), 0).await;
         Ok(())
     }
@@ -188,6 +192,23 @@ impl Checkout<'_> {
             }
         }
         git.local(workspace, &["checkout", "--quiet", "--detach", revision, "--"]).await.map(drop)
+    }
+
+    async fn report_project_file(&self, workspace: &Path) {
+        let Some(read) = project_file::read(self.git, workspace, &self.source.revision).await.transpose() else {
+            return;
+        };
+        if !self.stop.is_cancelled() {
+            self.run.report(Report::ProjectFile(read.map_err(|error| format!("{error:#}")))).await;
+        }
+    }
+
+    /// For a follow-up of a run whose files are only on its branch.
+    async fn switch_to_earlier_branch(&self, workspace: &Path) -> anyhow::Result<()> {
+        let Some(branch) = &self.run.spec.branch else { return Ok(()) };
+        let tracking = refs::tracking(branch);
+        self.fetch(workspace, &[&format!("+refs/heads/{branch}:{tracking}")]).await?;
+        self.git.local(workspace, &["checkout", "--quiet", "--detach", &tracking, "--"]).await.map(drop)
     }
 
     /// Fetches the branch, the tags and the default branch at once. Returns the branch's tip.

@@ -5,6 +5,7 @@ mod signals;
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
 use std::pin::pin;
+use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::future::{Fuse, FusedFuture};
@@ -14,9 +15,11 @@ use nix::sys::signal::Signal;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::event::Stage;
+use zeroshot_protocol::intervention::Steer;
 use zeroshot_protocol::link::{Command, Report, Step, StepError, WorkerRequest};
 
 use self::signals::{enforce_stop, signal_descendants};
+use crate::agent::Mailbox;
 use crate::home::Homes;
 use crate::run::Run;
 use crate::workspace::{Workspace, disk};
@@ -75,18 +78,25 @@ pub async fn run_commands(
             Command::Prepare { step, budget } => {
                 work.push(steps.run_once(run, homes, workspace, step, budget, &stop).boxed_local());
             }
-            Command::Execute(job) => {
-                let Some(cancel) = executions.begin((job.execution.number, 0), &stop) else { continue };
-                let finish = executions.finisher((job.execution.number, 0));
+            Command::Execute(mut job) => {
+                let key = (job.execution.number, 0);
+                let begun = executions.begin(key, &stop);
+                // A control that takes over repeats the command, with the messages that have come meanwhile.
+                for steer in std::mem::take(&mut job.steers) {
+                    executions.steer(job.execution.number, steer);
+                }
+                let Some(Running { cancel, mailbox }) = begun else { continue };
+                let finish = executions.finisher(key);
                 let execution = async move {
-                    let executing = agent::execute(run, homes, &workspace.sessions, &job, &cancel);
+                    let executing = agent::execute(run, homes, &workspace.sessions, &job, &mailbox, &cancel);
                     workspace.reviews.around(job.is_review, &cancel, executing).await;
                 };
                 work.push(execution.map(finish).boxed_local());
             }
+            Command::Steer { execution, steer } => executions.steer(execution, steer),
             Command::Deliver(job) => {
-                let key = (job.execution.number, job.resumed.as_ref().map_or(0, |resumed| resumed.round));
-                let Some(cancel) = executions.begin(key, &stop) else { continue };
+                let key = (job.execution.number, job.round);
+                let Some(Running { cancel, .. }) = executions.begin(key, &stop) else { continue };
                 let finish = executions.finisher(key);
                 let execution = async move { delivery::execute(run, &workspace.reviews, &job, &cancel).await };
                 work.push(execution.map(finish).boxed_local());
@@ -125,15 +135,26 @@ pub async fn run_commands(
     outcome
 }
 
-/// Every execution that has begun, by its number and round, with the token that cancels it while it runs.
+/// Every execution that has begun, by its number and round. `None` once it has ended.
 #[derive(Default)]
-struct Executions(RefCell<HashMap<(u64, u32), Option<CancellationToken>>>);
+struct Executions(RefCell<HashMap<(u64, u32), Option<Running>>>);
+
+#[derive(Clone)]
+struct Running {
+    cancel: CancellationToken,
+    mailbox: Rc<Mailbox>,
+}
 
 impl Executions {
     /// `None` if it has begun before.
-    fn begin(&self, key: (u64, u32), stop: &CancellationToken) -> Option<CancellationToken> {
+    fn begin(&self, key: (u64, u32), stop: &CancellationToken) -> Option<Running> {
         let mut all = self.0.borrow_mut();
-        (!all.contains_key(&key)).then(|| all.entry(key).or_default().insert(stop.child_token()).clone())
+        if all.contains_key(&key) {
+            return None;
+        }
+        let running = Running { cancel: stop.child_token(), mailbox: Rc::default() };
+        all.insert(key, Some(running.clone()));
+        Some(running)
     }
 
     fn finisher(&self, key: (u64, u32)) -> impl FnOnce(()) + use<'_> {
@@ -141,9 +162,19 @@ impl Executions {
     }
 
     fn cancel(&self, number: u64) {
-        let all = self.0.borrow();
-        let rounds = all.iter().filter(|((execution, _), _)| *execution == number);
-        rounds.filter_map(|(_, token)| token.as_ref()).for_each(CancellationToken::cancel);
+        for ((execution, _), running) in self.0.borrow().iter() {
+            if *execution == number
+                && let Some(running) = running
+            {
+                running.cancel.cancel();
+            }
+        }
+    }
+
+    fn steer(&self, number: u64, steer: Steer) {
+        if let Some(Some(running)) = self.0.borrow().get(&(number, 0)) {
+            running.mailbox.add(steer);
+        }
     }
 }
 

@@ -27,6 +27,7 @@ mod link_local;
 mod mirror_pack;
 mod output;
 mod process;
+mod project_file;
 mod refs;
 mod run;
 mod sandbox;

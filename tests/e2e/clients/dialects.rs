@@ -101,14 +101,19 @@ fn hosted_replies(version: &str) -> Value {
     let first = client.submit(&request_without_size(&world)).wait();
     let (resume, second) = client.resume_of(&first, &first);
     let mut note = |name: &str, reply: Value| replies.insert(name.to_owned(), reply);
-    note("resume", client.post(&format!("/api/runs/{}/resume", first.id), &resume).body);
+    note("resume", client.post(&format!("/native-v2/hosted/runs/{}/resume", first.id), &resume).body);
     second.wait().succeeded();
     note("kind", client.get(DISCOVERY).body["extensions"]["hosted_runs"]["kind"].take());
-    note("status", client.get(&format!("/api/runs/{}", first.id)).body);
-    note("status of a part", client.get(&format!("/api/runs/{0}?partId={0}", first.id)).body);
+    note("status", client.get(&format!("/native-v2/hosted/runs/{}", first.id)).body);
+    note("status of a part", client.get(&format!("/native-v2/hosted/runs/{0}?partId={0}", first.id)).body);
     note(
         "list",
-        client.get("/api/runs").body["runs"].as_array().unwrap().iter().map(|run| run["runId"].clone()).collect(),
+        client.get("/native-v2/hosted/runs").body["runs"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|run| run["runId"].clone())
+            .collect(),
     );
     note("socket", client.call("run/checkpoints", json!({"runId": first.id, "limit": 1})).unwrap());
     masked(replies.into(), &world, [&first.id, &second.id])

@@ -127,7 +127,7 @@ fn what_is_not_honoured_is_refused_by_name() {
         ("filepath", of_submission(json!({"graph": {"initialInput": {"kind": "filepath"}}}))),
         ("maxConcurrency", of_submission(json!({"runtime": {"maxConcurrency": 0}}))),
         ("decision", of_node(json!({"kind": "decision"}))),
-        ("request", of_node(json!({"kind": "request"}))),
+        ("request", of_node(json!({"kind": "request", "model": null}))),
         ("--forward-gh-token", of_node(json!({"connections": {"github": ["GH_TOKEN"]}}))),
         (
             "contextSources",

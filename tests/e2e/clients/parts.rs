@@ -134,8 +134,8 @@ fn a_status_without_a_part_counts_the_tokens_of_all_and_a_hosted_refusal_names_t
 
     assert_eq!(status(json!({"runId": first.id})), 50);
     assert_eq!(status(json!({"runId": first.id, "partId": second.id})), 30);
-    assert_eq!(tokens(&client.get("/api/runs").body["runs"][0]), 50);
+    assert_eq!(tokens(&client.get("/native-v2/hosted/runs").body["runs"][0]), 50);
     assert_eq!(tokens(&client.call("run/list", json!({})).unwrap()["runs"][0]), 50);
-    let refused = client.post(&format!("/api/runs/{}/force", first.id), &json!({"partId": first.id}));
+    let refused = client.post(&format!("/native-v2/hosted/runs/{}/force", first.id), &json!({"partId": first.id}));
     assert_eq!((refused.status, &refused.body["details"]), (409, &json!({"currentPartId": second.id})));
 }

@@ -27,7 +27,7 @@ fn accounts_are_made_before_the_first_start_and_none_is_there_by_default() {
     assert_eq!(Vec::from_iter(listed.split_whitespace()), ["ci", "member", "keys", "only", "grace", "admin"]);
     let server = Server::start(Launch::default().hosted().flag("--storage", &storage));
     let api = Api(server.address);
-    assert_eq!(api.get("/api/identity").bearer(&key).send().body, json!({"owner": "user"}));
+    assert_eq!(api.get("/native-v2/hosted/identity").bearer(&key).send().body, json!({"owner": "user"}));
     let sign_in = |name, password| api.post("/ui/sign-in", json!({"name": name, "password": password})).send().status;
     assert_eq!(
         [sign_in(" Grace", "a long pass phrase"), sign_in("ci", ""), sign_in("admin", "admin")],

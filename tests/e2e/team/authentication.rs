@@ -69,11 +69,12 @@ fn a_sockets_token_is_good_for_one_run_and_nothing_else() {
     refusal(rpc.call("run/list", json!({})), "FORBIDDEN");
     for forged in [token.replace(&run.id, &other.id), token.replace("zs_", "za_")] {
         assert_eq!(
-            [world.api().upgrade(), world.api().get("/api/runs")].map(|it| it.bearer(&forged).send().status),
+            [world.api().upgrade(), world.api().get("/native-v2/hosted/runs")]
+                .map(|it| it.bearer(&forged).send().status),
             [401; 2]
         );
     }
-    assert_eq!(world.api().get("/api/runs").bearer(token).send().status, 401);
+    assert_eq!(world.api().get("/native-v2/hosted/runs").bearer(token).send().status, 401);
     assert_eq!(world.api().upgrade().bearer(key).send().status, 401);
     assert_eq!(world.api().upgrade().header("Cookie", &world.person(ADMIN).cookie).send().status, 401);
 }

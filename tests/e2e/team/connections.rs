@@ -25,7 +25,7 @@ fn connections_are_set_listed_and_deleted_and_never_returned() {
     assert_eq!(bob.ask("connection list"), json!({"connections": []}));
     assert_eq!(bob.ask("connection list --scope org")["connections"][0]["fields"], json!(["THIRD"]));
     assert_eq!(bob.ask("connection delete mine")["deleted"], false);
-    assert_eq!(world.api().post("/api/connections/resolve", "{}").bearer(ada.key()).send().status, 404);
+    assert_eq!(world.api().post("/native-v2/hosted/connections/resolve", "{}").bearer(ada.key()).send().status, 404);
     assert_eq!([(); 2].map(|()| ada.ask("connection delete mine")["deleted"] == true), [true, false]);
 }
 

@@ -51,7 +51,7 @@ fn a_key_lasts_1_to_365_days_and_then_opens_nothing() {
     let cookie = world.person(ADMIN).cookie;
     for days in [0, 366] {
         let request = json!({"name": "ci", "owner": "user", "expires_in_days": days});
-        let answer = world.api().post("/api/delegations", request).header("Cookie", &cookie).send();
+        let answer = world.api().post("/native-v2/hosted/delegations", request).header("Cookie", &cookie).send();
         assert_contains(answer.refused_with(400, "request.invalid"), "1 to 365");
     }
 
@@ -64,7 +64,7 @@ fn a_key_lasts_1_to_365_days_and_then_opens_nothing() {
 fn an_organizations_key_has_its_stores_and_no_users() {
     let world = World::hosted();
     let ada = world.person(ADMIN);
-    let session = world.api().get("/api/session").header("Cookie", &ada.cookie).send().body;
+    let session = world.api().get("/native-v2/hosted/session").header("Cookie", &ada.cookie).send().body;
     let whose = format!("--owner org --organization {}", text(&session, "/organization_id"));
 
     let ci = world.with_key(text(&ada.client.ask(&format!("delegation create ci {whose}")), "/api_key"));
@@ -88,7 +88,8 @@ fn revoking_a_key_ends_its_streams_and_leaves_its_runs_going() {
     gate.wait_for_arrivals(1);
     let mut on_socket = ci.start(&["watch", &live.id]);
     let mut curl = Command::new("curl");
-    curl.env_clear().env("PATH", SYSTEM_PATH).args(["-q", "-sN", "--oauth2-bearer", ci.key(), &queued.url_of("logs")]);
+    let logs = format!("{}/native-v2/hosted/runs/{}/logs", world.server.origin(), queued.id);
+    curl.env_clear().env("PATH", SYSTEM_PATH).args(["-q", "-sN", "--oauth2-bearer", ci.key(), &logs]);
     let mut on_http = Running::start(&mut curl);
     wait_until("both to follow", || !on_socket.stdout().is_empty() && on_http.stdout().contains("a free slot"));
 

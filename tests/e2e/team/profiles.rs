@@ -33,7 +33,7 @@ fn a_profile_that_the_client_could_not_read_back_is_refused() {
     let (graph, runtime) = (long.parse::<Value>().unwrap(), &world.trail().request()["submission"]["runtime"]);
     let set = json!({"scope": "user", "name": "long", "graph": graph, "runtime": runtime});
 
-    let answer = world.api().post("/api/profiles/set", set).bearer(world.client.key()).send();
+    let answer = world.api().post("/native-v2/hosted/profiles/set", set).bearer(world.client.key()).send();
 
     assert_contains(answer.refused_with(400, "request.invalid"), "KiB");
 }

@@ -26,11 +26,15 @@ fn a_member_sees_every_run_and_changes_only_their_own() {
 
     assert_eq!(eve.run_with_id(&run.id).phase(), "running");
     is_refused("force-stop");
-    assert_eq!([by_hand(run.page("/stop")), by_hand(format!("/api/runs/{}/force", run.id))], [403; 2]);
+    assert_eq!(
+        [by_hand(format!("/api/runs/{}/stop", run.id)), by_hand(format!("/native-v2/hosted/runs/{}/force", run.id))],
+        [403; 2]
+    );
     run.force_stop().failed_with("force_stopped");
     is_refused("resume");
     is_refused("discard-workspace");
-    assert_eq!(["/resume", "/discard", "/delete"].map(|action| by_hand(run.page(action))), [403; 3]);
+    assert_eq!(["/discard", "/delete"].map(|action| by_hand(run.page(action))), [403; 2]);
+    assert_eq!(by_hand(format!("/api/runs/{}/resume", run.id)), 403);
     assert_contains(&eve.run_with_id(&run.id).patch(), "+one\n+two\n");
 
     // An admin may, but does not lend it their own secrets.
@@ -54,7 +58,7 @@ fn a_workspaces_archive_is_for_its_owner_and_admins() {
     for request in [
         world.api().get(&archive),
         world.api().get(&format!("{archive}?checkpoint={}", run.last_checkpoint().id)),
-        world.api().post(&format!("/api/runs/{}/export-workspace", run.id), json!({"runId": run.id})),
+        world.api().post(&format!("/native-v2/hosted/runs/{}/export-workspace", run.id), json!({"runId": run.id})),
     ] {
         assert_contains(request.clone().bearer(eve.key()).send().refused_with(403, "forbidden"), "owner or an admin");
         for allowed in [&bob, &world.client] {
@@ -75,7 +79,8 @@ fn a_member_cannot_change_what_is_the_organizations() {
     ada.client.store_openai_key("org");
     set_profile(&ada.client, "ours", "any", &["--scope", "org"]).succeeded();
     let organization =
-        world.api().get("/api/session").header("Cookie", &bob.cookie).send().body["organization_id"].take();
+        world.api().get("/native-v2/hosted/session").header("Cookie", &bob.cookie).send().body["organization_id"]
+            .take();
     let whose = format!("--owner org --organization {}", organization.as_str().unwrap());
 
     assert_contains(&bob.client.try_to_store("org", "any", json!({"NAME": "made up"})).error_output(), "only an admin");
@@ -117,8 +122,8 @@ fn a_member_cannot_change_what_is_the_organizations() {
 fn not_even_an_admins_key_makes_keys_users_or_logins() {
     let world = World::hosted();
     for request in [
-        world.api().get("/api/delegations?owner=user"),
-        world.api().post("/api/delegations", json!({"name": "more", "owner": "user"})),
+        world.api().get("/native-v2/hosted/delegations?owner=user"),
+        world.api().post("/native-v2/hosted/delegations", json!({"name": "more", "owner": "user"})),
         world.api().post("/ui/keys", json!({"name": "more", "days": "1"})),
         world.api().post("/ui/users", json!({"name": "eve", "role": "admin"})),
         world.api().post("/ui/users/bob", json!({"change": "password"})),

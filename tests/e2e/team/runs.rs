@@ -48,7 +48,10 @@ fn a_run_is_resumed_once_its_secrets_are_stored_and_is_exported_and_discarded() 
     let world = World::hosted();
     let run = world.failed_run();
     let export = |request| {
-        let (url, key) = (run.url_of("export-workspace"), world.client.key());
+        let (url, key) = (
+            format!("{}/native-v2/hosted/runs/{}/export-workspace", world.server.origin(), run.id),
+            world.client.key(),
+        );
         let script =
             "curl -fsS $0 -H \"Authorization: Bearer $1\" --json \"$2\" | tar -xO --wildcards '*trail' | xargs";
         stdout_of(Command::new("bash").args(["-o", "pipefail", "-c", script, &url, key, request]))

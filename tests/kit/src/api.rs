@@ -27,6 +27,14 @@ impl Api {
         Request { line: format!("POST {path}"), body, ..request }.header("Content-Type", "application/json")
     }
 
+    pub fn put(self, path: &str, body: impl ToString) -> Request {
+        Request { line: format!("PUT {path}"), ..self.post(path, body) }
+    }
+
+    pub fn delete(self, path: &str) -> Request {
+        Request { line: format!("DELETE {path}"), ..self.get(path) }
+    }
+
     /// The request that opens a WebSocket.
     pub fn upgrade(self) -> Request {
         self.get(SOCKET)

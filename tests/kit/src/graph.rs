@@ -72,3 +72,32 @@ pub fn patched(value: Value, patch: &Value) -> Value {
     }
     Value::Object(fields)
 }
+
+/// The node `question`, which asks the state's `text` for a `decision`, a `count` and perhaps a `remark`.
+pub fn question() -> Value {
+    let output = record(&[("count", json!({"kind": "integer"}), true), ("remark", json!({"kind": "string"}), false)]);
+    let text = json!({"target": ["text"], "value": {"source": "state", "path": ["text"]}});
+    json!({
+        "kind": "verifier", "name": "question", "worker": "builtin.request.ask@1",
+        "input": record(&[("text", json!({"kind": "string"}), true)]), "inputBindings": [text],
+        "output": output, "signals": {"decision": ["no", "yes"]},
+        "diagnostic": record(&[("message", json!({"kind": "string"}), true)]), "writeBindings": [], "attempts": 1,
+    })
+}
+
+/// The step `before`, then `question`, and after a yes the step `after`. A no fails the run as `declined`, and an error
+/// as `unanswered`. Its input is `{text}`.
+pub fn asking(question: Value) -> Value {
+    let state = record(&[("text", json!({"kind": "string"}), true)]);
+    let fail =
+        |when: Value, reason: &str| json!({"when": when, "node": {"kind": "fail", "name": reason, "reason": reason}});
+    let error = json!({"kind": "in", "value": {"name": "question", "source": "error"}, "labels": ["crash", "malformed", "refusal", "timeout"]});
+    let no =
+        json!({"kind": "in", "value": {"name": "question", "source": "signal", "field": "decision"}, "labels": ["no"]});
+    let done = json!({"kind": "succeed", "name": "done", "output": {"kind": "null"}, "bindings": []});
+    let go_on = group("seq", "go_on", json!({"state": state, "children": [step("after"), done]}));
+    let branches = [fail(error, "unanswered"), fail(no, "declined")];
+    let outcome = group("choice", "outcome", json!({"state": state, "branches": branches, "otherwise": go_on}));
+    let root = group("seq", "run", json!({"state": state, "children": [step("before"), question, outcome]}));
+    patched(rooted_at(root), &json!({"initialInput": state}))
+}

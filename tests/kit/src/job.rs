@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use uuid::Uuid;
 
 use super::client::{Client, template};
-use super::graph::{executables, patched};
+use super::graph::{asking, executables, patched, question};
 use super::model::{self, Model};
 use super::process::{Output, Running};
 use super::repository::Repository;
@@ -67,6 +67,12 @@ impl Job {
     /// Also makes the input an empty record.
     pub fn graph(self, graph: Value) -> Self {
         Self { graph: Graph::Custom(graph), input: json!({}), ..self }
+    }
+
+    /// A graph that asks `text`, written as client 10.19 needs it: the question has instructions, and an agent's binding.
+    pub fn asking(self, text: &str, changes: Value) -> Self {
+        let question = patched(patched(question(), &json!({"instructions": "Ask."})), &changes);
+        self.graph(asking(question)).input(json!({"text": text})).plan(json!({}))
     }
 
     pub fn profile(self, name: Option<&str>) -> Self {

@@ -29,6 +29,7 @@ pub mod push;
 pub mod recordings;
 pub mod relay;
 pub mod repository;
+pub mod rest;
 pub mod rpc;
 pub mod run;
 pub mod server;
@@ -40,6 +41,7 @@ pub mod team;
 pub mod tls;
 pub mod trail;
 pub mod wait;
+pub mod webhook;
 pub mod world;
 
 pub use serde_json::{Value, json};

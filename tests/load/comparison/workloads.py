@@ -16,6 +16,7 @@ from rig.jobs import SETUP_FAILED, Job, chain, expect_lines, messages, numbered_
 from rig.server import Server
 from rig.websocket import SUBSCRIPTION_CLOSED, WebSocket
 
+from .people import calls_in_long_history
 from .sides import Floor, Side
 
 # Times are in seconds, and sizes in their row's unit.
@@ -171,12 +172,13 @@ class Workload:
     rounds: int
     rows: dict[str, tuple[str, str]]  # the unit, and what it measures
     has_floor: bool = False
+    has_reference: bool = True
     variants: list[str] = field(default_factory=list)  # flags with which our server takes further turns
 
 
 def workloads(scale: float) -> list[Workload]:
-    files, lines, followed, runs, history, commits = (
-        max(1, round(full * scale)) for full in (20_000, 10_000, 1000, 20, 300, 50_000))
+    files, lines, followed, runs, history, commits, stored = (
+        max(1, round(full * scale)) for full in (20_000, 10_000, 1000, 20, 300, 50_000, 100_000))
     return [
         Workload(one_run, 9, has_floor=True, rows={
             "run": ("ms", "`software-change` in one round, from submission to its end"),
@@ -202,4 +204,9 @@ def workloads(scale: float) -> list[Workload]:
         Workload(functools.partial(repeat_clone, commits), 3, has_floor=True, variants=["--keep-mirrors 0s"], rows={
             "repeat-clone": ("ms", f"Submission to the first agent, in a second run on {commits:,} commits"),
             "repeat-fetched": ("KiB", f"What the Git host sends for that run, with {NEW_COMMITS} new commits")}),
+        Workload(functools.partial(calls_in_long_history, stored), 9, has_reference=False, rows={
+            "api-read": ("ms", f"The slowest of listing, searching and showing by `/api`, with {stored:,} runs stored"),
+            "api-act": ("ms", "The slowest of steering, pausing, resuming, answering and stopping, likewise"),
+            "api-continue": ("ms", "The slower of resuming a stopped run and following one up, likewise"),
+            "steer": ("ms", "From a message's request to the agent's next turn")}),
     ]

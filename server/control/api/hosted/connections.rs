@@ -43,7 +43,7 @@ pub async fn set(
     Extension(caller): Extension<Caller>,
     JsonBody(Set { key, scope, values }): JsonBody<Set>,
 ) -> Result<Json<Value>, ApiError> {
-    let fields = app.team()?.set_connection(&caller, scope, &key, values).await?;
+    let fields = app.runs.services.connections.set(&caller, scope, &key, values).await?;
     Ok(Json(json!({"connection": summary(&key, scope, &fields)})))
 }
 
@@ -58,7 +58,7 @@ pub async fn delete(
     Extension(caller): Extension<Caller>,
     JsonBody(Delete { key, scope }): JsonBody<Delete>,
 ) -> Result<Json<Value>, ApiError> {
-    Ok(Json(json!({"deleted": app.team()?.delete_connection(&caller, scope, &key).await?})))
+    Ok(Json(json!({"deleted": app.runs.services.connections.delete(&caller, scope, &key).await?})))
 }
 
 fn summary(key: &str, scope: Scope, fields: &[String]) -> Value {

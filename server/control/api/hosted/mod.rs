@@ -5,6 +5,7 @@ mod delegations;
 mod login;
 mod profiles;
 mod runs;
+mod steering;
 
 use std::sync::Arc;
 
@@ -32,30 +33,35 @@ pub fn public_routes() -> Router<Arc<AppState>> {
 pub fn routes() -> Router<Arc<AppState>> {
     Router::new()
         .route("/auth/v1/me", get(login::me))
-        .route("/api/session", get(login::session))
-        .route("/api/identity", get(identity))
-        .route("/api/runs", get(runs::list))
-        .route("/api/runs/{run}", get(runs::status))
-        .route("/api/runs/{run}/force", post(runs::force))
-        .route("/api/runs/{run}/watch", get(runs::watch))
-        .route("/api/runs/{run}/logs", get(runs::logs))
-        .route("/api/runs/{run}/resume", post(runs::resume))
-        .route("/api/runs/{run}/checkpoints", post(runs::checkpoints))
-        .route("/api/runs/{run}/discard", post(runs::discard))
-        .route("/api/runs/{run}/export-workspace", post(runs::export))
-        .route("/api/connections/list", post(connections::list))
-        .route("/api/connections/set", post(connections::set))
-        .route("/api/connections/delete", post(connections::delete))
-        .route("/api/profiles/list", post(profiles::list))
-        .route("/api/profiles/show", post(profiles::show))
-        .route("/api/profiles/set", post(profiles::set))
-        .route("/api/profiles/delete", post(profiles::delete))
-        .route("/api/profiles/default", post(profiles::default))
-        .route("/api/profiles/run", post(profiles::run))
-        .route("/api/delegations", get(delegations::list).post(delegations::create))
-        .route("/api/delegations/{id}", get(delegations::show).delete(delegations::disable))
-        .route("/api/delegations/{id}/keys", get(delegations::keys).post(delegations::rotate))
-        .route("/api/delegations/{id}/keys/{key}", delete(delegations::revoke))
+        .route("/native-v2/hosted/session", get(login::session))
+        .route("/native-v2/hosted/identity", get(identity))
+        .route("/native-v2/hosted/runs", get(runs::list))
+        .route("/native-v2/hosted/runs/{run}", get(runs::status))
+        .route("/native-v2/hosted/runs/{run}/force", post(runs::force))
+        .route("/native-v2/hosted/runs/{run}/watch", get(runs::watch))
+        .route("/native-v2/hosted/runs/{run}/logs", get(runs::logs))
+        .route("/native-v2/hosted/runs/{run}/resume", post(runs::resume))
+        .route("/native-v2/hosted/runs/{run}/checkpoints", post(runs::checkpoints))
+        .route("/native-v2/hosted/runs/{run}/discard", post(runs::discard))
+        .route("/native-v2/hosted/runs/{run}/export-workspace", post(runs::export))
+        .route("/native-v2/hosted/runs/{run}/suspend", post(steering::suspend))
+        .route("/native-v2/hosted/runs/{run}/vectors", post(steering::vectors))
+        .route("/native-v2/hosted/runs/{run}/vector", post(steering::vector))
+        .route("/native-v2/hosted/inbox/list", post(steering::list_inbox))
+        .route("/native-v2/hosted/inbox/{run}", post(steering::show_question))
+        .route("/native-v2/hosted/connections/list", post(connections::list))
+        .route("/native-v2/hosted/connections/set", post(connections::set))
+        .route("/native-v2/hosted/connections/delete", post(connections::delete))
+        .route("/native-v2/hosted/profiles/list", post(profiles::list))
+        .route("/native-v2/hosted/profiles/show", post(profiles::show))
+        .route("/native-v2/hosted/profiles/set", post(profiles::set))
+        .route("/native-v2/hosted/profiles/delete", post(profiles::delete))
+        .route("/native-v2/hosted/profiles/default", post(profiles::default))
+        .route("/native-v2/hosted/profiles/run", post(profiles::run))
+        .route("/native-v2/hosted/delegations", get(delegations::list).post(delegations::create))
+        .route("/native-v2/hosted/delegations/{id}", get(delegations::show).delete(delegations::disable))
+        .route("/native-v2/hosted/delegations/{id}/keys", get(delegations::keys).post(delegations::rotate))
+        .route("/native-v2/hosted/delegations/{id}/keys/{key}", delete(delegations::revoke))
 }
 
 /// Turns a direct target's discovery into a hosted one's. The client expects this mix of camelCase and snake_case.
@@ -71,30 +77,39 @@ pub fn extend(discovery: &mut Value, origin: &Origin, runs_kind: &str) {
         "deviceGrantType": login::DEVICE_GRANT,
         "deviceExchangeFields": ["device_token", "device_label"],
     });
-    discovery["loginSession"] = json!({"routeTemplate": "/api/session", "method": "GET", "cachePolicy": "no-store"});
+    discovery["loginSession"] =
+        json!({"routeTemplate": "/native-v2/hosted/session", "method": "GET", "cachePolicy": "no-store"});
 
     let under = |folder: &str, names: &[&str]| {
-        Value::from_iter(names.iter().map(|name| (*name, format!("/api/{folder}/{name}"))))
+        Value::from_iter(names.iter().map(|name| (*name, format!("/native-v2/hosted/{folder}/{name}"))))
     };
     let extensions = &mut discovery["extensions"];
     extensions["hosted_runs"] = json!({"kind": runs_kind, "base_url": base, "route_templates": {
-        "list": "/api/runs",
-        "status": "/api/runs/{run_id}",
-        "force": "/api/runs/{run_id}/force",
-        "watch": "/api/runs/{run_id}/watch{?from_cursor}",
-        "logs": "/api/runs/{run_id}/logs{?from_cursor,execution}",
+        "list": "/native-v2/hosted/runs",
+        "status": "/native-v2/hosted/runs/{run_id}",
+        "force": "/native-v2/hosted/runs/{run_id}/force",
+        "watch": "/native-v2/hosted/runs/{run_id}/watch{?from_cursor}",
+        "logs": "/native-v2/hosted/runs/{run_id}/logs{?from_cursor,execution}",
     }});
     extensions["hosted_workspace_recovery"] = json!({"kind": "openengine.hosted-workspace-recovery/v1", "route_templates": {
-        "resume": "/api/runs/{run_id}/resume",
-        "checkpoints": "/api/runs/{run_id}/checkpoints",
-        "discard_workspace": "/api/runs/{run_id}/discard",
+        "resume": "/native-v2/hosted/runs/{run_id}/resume",
+        "checkpoints": "/native-v2/hosted/runs/{run_id}/checkpoints",
+        "discard_workspace": "/native-v2/hosted/runs/{run_id}/discard",
     }});
-    extensions["workspace_export"] =
-        json!({"kind": "openengine.workspace-export/v1", "route_template": "/api/runs/{run_id}/export-workspace"});
+    extensions["hosted_run_controls"] = json!({"kind": "openengine.hosted-run-controls/v1", "route_templates": {
+        "suspend": "/native-v2/hosted/runs/{run_id}/suspend",
+        "vectors": "/native-v2/hosted/runs/{run_id}/vectors",
+        "vector": "/native-v2/hosted/runs/{run_id}/vector",
+    }});
+    extensions["hosted_inbox"] = json!({"kind": "openengine.hosted-inbox/v1", "route_templates": {
+        "list": "/native-v2/hosted/inbox/list",
+        "show": "/native-v2/hosted/inbox/{run_id}",
+    }});
+    extensions["workspace_export"] = json!({"kind": "openengine.workspace-export/v1", "route_template": "/native-v2/hosted/runs/{run_id}/export-workspace"});
     extensions["api_key"] = json!({
         "kind": "zeroshot.api-key-authentication/v1", "header": "Authorization", "scheme": "Bearer",
         "organization_header": "X-Zeroshot-Organization",
-        "identity_path": "/api/identity", "delegations_path": "/api/delegations",
+        "identity_path": "/native-v2/hosted/identity", "delegations_path": "/native-v2/hosted/delegations",
     });
     // The client wants an address for `resolve`, and never calls it. No route gives out a value.
     let connections = under("connections", &["list", "set", "delete", "resolve"]);

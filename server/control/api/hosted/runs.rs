@@ -14,6 +14,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio_util::task::AbortOnDropHandle;
+use zeroshot_protocol::client;
 
 use super::{MAX_RESPONSE_BYTES, as_many_as_fit};
 use crate::api::rpc::params::NoParams;
@@ -41,9 +42,9 @@ pub async fn list(
             app.runs.ledger.add_earlier_tokens(run).await?;
         }
     }
-    let entries = newest.into_iter().map(|run| {
-        let id = run.attempt.id();
-        views::abridged_run(run, dialect, id, LISTED_STATUS_BYTES)
+    let entries = newest.into_iter().map(|mut run| {
+        run.state = run.state.abridged(LISTED_STATUS_BYTES);
+        json!(views::run(&run, dialect, run.attempt.id()))
     });
     let mut runs = as_many_as_fit(entries, MAX_RESPONSE_BYTES);
     runs.reverse();
@@ -53,7 +54,7 @@ pub async fn list(
 /// A request about the run in its path.
 pub struct RunContext {
     app: Arc<AppState>,
-    session: Session,
+    pub(super) session: Session,
     run: String,
     part: Option<String>,
 }
@@ -77,7 +78,7 @@ impl FromRequestParts<Arc<AppState>> for RunContext {
 
 impl RunContext {
     /// Adds the run and the part from the URL to `params`, and parses them as the socket does.
-    fn parse<T: DeserializeOwned>(&self, mut params: Value) -> Result<(RunRef, T), ApiError> {
+    pub(super) fn parse<T: DeserializeOwned>(&self, mut params: Value) -> Result<(RunRef, T), ApiError> {
         let Some(fields) = params.as_object_mut() else { return Err(ApiError::invalid("the body must be an object")) };
         if fields.insert("runId".to_owned(), json!(self.run)).is_some_and(|other| other != self.run) {
             return Err(ApiError::invalid("the path and the body name different runs"));
@@ -108,8 +109,9 @@ impl RunContext {
     }
 }
 
-fn status_response(RunStatus { run, dialect, last }: RunStatus) -> Json<Value> {
-    Json(views::abridged_run(run, dialect, last, STATUS_BYTES))
+pub(super) fn status_response(RunStatus { mut run, dialect, last, steers }: RunStatus) -> Json<Value> {
+    run.state = run.state.abridged(STATUS_BYTES);
+    Json(json!(client::Run { steers, ..views::run(&run, dialect, last) }))
 }
 
 pub async fn status(request: RunContext) -> Result<Json<Value>, ApiError> {

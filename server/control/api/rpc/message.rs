@@ -61,6 +61,16 @@ impl Error {
         Self::new(-32602, Some("SCHEMA_VIOLATION"), message)
     }
 
+    /// Later clients expect this one code when a run will not take a steer, a suspension or an answer.
+    pub fn from_intervention(error: ServiceError) -> Self {
+        match error {
+            ServiceError::Conflict(_) | ServiceError::Refused(InvalidSubmission::Invalid(_)) => {
+                Self::refused("invalid_request", error)
+            }
+            other => other.into(),
+        }
+    }
+
     pub fn with_details(mut self, details: Value) -> Self {
         self.data.get_or_insert_default()["details"] = details;
         self

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::to_raw_value;
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
+use zeroshot_protocol::client;
 use zeroshot_protocol::dialect::Dialect;
 
 use super::message::{Error, Outbox, result_message};
@@ -16,7 +17,7 @@ use super::runs::RunStatus;
 use super::session::{RunRef, Session};
 use super::streams::Feed;
 use super::subscriptions::Subscription;
-use super::{recovery, runs, streams};
+use super::{inbox, recovery, runs, steering, streams};
 use crate::api::views;
 
 /// The client accepts a message of up to 64 MiB.
@@ -90,6 +91,30 @@ impl Call {
                 let (run, NoParams {}) = self.run_params(params)?;
                 self.reply(&recovery::discard_workspace(session, &run).await?).await
             }
+            "run/steer" => {
+                let (run, params) = self.run_params(params)?;
+                self.reply(&steering::steer(session, &run, params).await?).await
+            }
+            "run/suspend" => {
+                let (run, NoParams {}) = self.run_params(params)?;
+                self.reply_with_status(steering::suspend(session, &run).await?).await
+            }
+            "run/vectors" => {
+                let (run, params) = self.run_params(params)?;
+                self.reply(&steering::vectors(session, &run, params).await?).await
+            }
+            "run/vector" => {
+                let (run, params) = self.run_params(params)?;
+                self.reply(&steering::vector(session, &run, params).await?).await
+            }
+            "inbox/list" => {
+                let params = params::parse(params::without_version(params, session.dialect())?)?;
+                self.reply(&inbox::list(session, params).await?).await
+            }
+            "inbox/show" => {
+                let (run, NoParams {}) = self.run_params(params)?;
+                self.reply(&inbox::show(session, &run).await?).await
+            }
             "run/submit" => Err(Error::refused("RUN_CONFLICT", "runs are submitted over HTTP")),
             "plan" | "watch" | "logs" => {
                 Err(Error::refused("INVALID_PHASE", "this server has many runs; use the methods under run/"))
@@ -127,9 +152,7 @@ impl Call {
 
     /// Lists as many of the newest runs as the client can accept, oldest first.
     async fn list(&self, _: NoParams) -> Result<(), Error> {
-        if !self.session.may_list() {
-            return Err(Error::refused("FORBIDDEN", "this socket's token is for one run"));
-        }
+        self.session.check_may_list()?;
         let dialect = self.session.dialect();
         let ledger = &self.session.runs.ledger;
         let _listing = self.session.listing.lock().await;
@@ -173,8 +196,8 @@ impl Call {
         Ok(())
     }
 
-    async fn reply_with_status(&self, RunStatus { run, dialect, last }: RunStatus) -> Result<(), Error> {
-        self.reply(&views::run(&run, dialect, last)).await
+    async fn reply_with_status(&self, RunStatus { run, dialect, last, steers }: RunStatus) -> Result<(), Error> {
+        self.reply(&client::Run { steers, ..views::run(&run, dialect, last) }).await
     }
 
     async fn reply(&self, result: &impl Serialize) -> Result<(), Error> {

@@ -2,6 +2,7 @@
 //!
 //! The hosted HTTP routes share the methods in [`runs`], [`streams`] and [`recovery`].
 
+pub mod inbox;
 mod message;
 mod methods;
 pub mod params;
@@ -9,6 +10,7 @@ mod rate_limit;
 pub mod recovery;
 pub mod runs;
 mod session;
+pub mod steering;
 pub mod streams;
 mod subscriptions;
 

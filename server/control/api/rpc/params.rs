@@ -43,3 +43,11 @@ pub fn object(params: Value) -> Result<Map<String, Value>, Error> {
 pub fn parse<T: DeserializeOwned>(params: Map<String, Value>) -> Result<T, Error> {
     zeroshot_protocol::json::parse("params", &Value::from(params).to_string()).map_err(Error::bad_params)
 }
+
+/// Checks the parameter `limit` of a method that lists in pages.
+pub fn page_size(limit: Option<usize>) -> Result<usize, Error> {
+    match limit.unwrap_or(50) {
+        limit @ 1..=100 => Ok(limit),
+        _ => Err(Error::bad_params("params.limit: must be 1 to 100")),
+    }
+}

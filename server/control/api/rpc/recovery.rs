@@ -14,9 +14,10 @@ use zeroshot_protocol::replacement::Replacement;
 use zeroshot_protocol::secrets::{Secret, Secrets};
 
 use super::message::Error;
+use super::params::page_size;
 use super::session::{RunRef, Session};
 use crate::api::views;
-use crate::runs::{Resume, START};
+use crate::runs::{Request, Requester, Resume, ResumePoint, START};
 use crate::store::StoredRun;
 
 #[derive(Deserialize)]
@@ -52,13 +53,20 @@ pub struct RequirementsParams {
 #[serde(tag = "kind", rename_all = "camelCase", rename_all_fields = "camelCase", deny_unknown_fields)]
 enum Start {
     Restart {},
-    Checkpoint { checkpoint_id: String },
+    Checkpoint {
+        checkpoint_id: String,
+    },
+    Answer {
+        #[serde(default)]
+        signals: Value,
+        #[serde(default)]
+        output: Value,
+    },
+    Expiry {},
 }
 
 pub async fn checkpoints(session: &Session, subject: &RunRef, params: CheckpointsParams) -> Result<Value, Error> {
-    let limit @ 1..=100 = params.limit.unwrap_or(50) else {
-        return Err(Error::bad_params("params.limit: must be 1 to 100"));
-    };
+    let limit = page_size(params.limit)?;
     let run = session.find(subject).await?;
     let all = checkpoints_of(session, &run).await?;
     let start = match &params.after {
@@ -95,26 +103,47 @@ async fn checkpoints_of(session: &Session, run: &StoredRun) -> Result<Vec<(Strin
 }
 
 pub async fn resume(session: &Session, subject: &RunRef, params: ResumeParams) -> Result<Value, Error> {
-    let run = session.find(subject).await?;
+    let run = session.runs.with_inbox(session.find(subject).await?).await?;
     let successor = params.successor_run_id;
     if run.successor != Some(successor) {
         session.check_is_current(&run).await?;
     }
-    let request = Resume {
-        run: run.attempt.id(),
-        successor,
-        checkpoint: match params.from {
-            Some(Start::Checkpoint { checkpoint_id }) => Some(checkpoint_id),
-            Some(Start::Restart {}) | None => None,
-        },
-        restarts_attempt: session.dialect() >= Dialect::B,
-        runtime: params.runtime,
+    let state = &run.state;
+    let is_suspended = session.dialect() > Dialect::A10 && state.result.is_none() && state.suspension().is_some();
+    let restart = if session.dialect() >= Dialect::B { ResumePoint::AttemptStart } else { ResumePoint::Root };
+    let (from, ending) = match params.from {
+        Some(Start::Answer { signals, output }) => {
+            (ResumePoint::WhereItStopped, Some(Request::Answer { signals, output, execution: None }))
+        }
+        Some(Start::Expiry {}) => {
+            return Err(Error::refused("invalid_request", "this server ends a question by itself, at its deadline"));
+        }
+        None if is_suspended => (ResumePoint::WhereItStopped, Some(Request::Resume { note: None })),
+        Some(_) if is_suspended => {
+            return Err(Error::refused("invalid_request", "a suspended run goes on only from where it is"));
+        }
+        Some(Start::Checkpoint { checkpoint_id }) => (ResumePoint::Checkpoint(checkpoint_id), None),
+        None if state.handed_over.is_some() => (ResumePoint::WhereItStopped, None),
+        Some(Start::Restart {}) | None => (restart, None),
+    };
+    let requester = Requester {
+        caller: session.caller.clone(),
+        origin: session.origin.clone(),
         secrets: Secrets { connections: params.connections.unwrap_or_default(), github_token: params.github_token },
         authorship: Authorship { identity: params.commit_identity, co_author: params.commit_co_author },
-        origin: session.origin.clone(),
-        caller: session.caller.clone(),
     };
-    session.runs.resume(request).await?;
+    let request = Resume {
+        run: run.attempt.id(),
+        successor: Some(successor),
+        from,
+        note: None,
+        runtime: params.runtime,
+        requester,
+    };
+    match ending {
+        Some(ending) => session.runs.hand_over(request, ending).await.map_err(Error::from_intervention)?,
+        None => session.runs.resume(request).await?,
+    };
     let resumed = run.attempt.id();
     if session.dialect().has_parts() {
         Ok(json!({"runId": run.attempt.chain, "currentPartId": successor, "resumedFromPartId": resumed}))

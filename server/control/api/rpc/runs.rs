@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use zeroshot_protocol::client::steering::SteerSummaries;
 use zeroshot_protocol::dialect::Dialect;
 use zeroshot_protocol::ids::RunId;
 
@@ -18,11 +19,18 @@ pub struct RunStatus {
     pub dialect: Dialect,
     /// The chain's last attempt.
     pub last: RunId,
+    pub steers: SteerSummaries,
 }
 
 pub async fn status(session: &Session, subject: &RunRef) -> Result<RunStatus, Error> {
     let mut run = session.find(subject).await?;
     let dialect = session.dialect();
+    let mut steers = SteerSummaries::default();
+    if dialect.has_suspension() {
+        let history = session.runs.history(run).await?;
+        steers = SteerSummaries::of(&history.steers());
+        run = history.run;
+    }
     if dialect.has_parts() && subject.part.is_none() {
         session.runs.ledger.add_earlier_tokens(&mut run).await?;
     }
@@ -30,7 +38,7 @@ pub async fn status(session: &Session, subject: &RunRef) -> Result<RunStatus, Er
         Some(_) => session.runs.last_attempt(run.attempt.chain).await?.attempt.id(),
         None => run.attempt.id(),
     };
-    Ok(RunStatus { run, dialect, last })
+    Ok(RunStatus { run, dialect, last, steers })
 }
 
 pub async fn force(session: &Session, subject: &RunRef) -> Result<RunStatus, Error> {

@@ -55,8 +55,11 @@ impl Session {
         *self.dialect.lock().unwrap_or_else(PoisonError::into_inner) = dialect;
     }
 
-    pub(super) fn may_list(&self) -> bool {
-        self.only_run.as_ref().is_none_or(String::is_empty)
+    pub(super) fn check_may_list(&self) -> Result<(), Error> {
+        if self.only_run.as_ref().is_some_and(|run| !run.is_empty()) {
+            return Err(Error::refused("FORBIDDEN", "this socket's token is for one run"));
+        }
+        Ok(())
     }
 
     /// In a dialect with parts, any part's ID names the whole run. If no part is given, this returns the last part.

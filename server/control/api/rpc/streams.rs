@@ -68,9 +68,8 @@ impl Feed {
                 for (index, Segment { run, from }) in segments.iter().enumerate() {
                     // A status is the sum of all earlier events, so the follower starts at the beginning.
                     let follower = session.runs.follow(run, Selection::Lifecycle, Cursor(0));
-                    let meta = views::meta(&run.attempt, session.dialect());
                     let part = if index + 1 == segments.len() { Part::Last { earlier_usage } } else { Part::Earlier };
-                    subscription.statuses(follower, &meta, *from, part).await;
+                    subscription.statuses(follower, run, session.dialect(), *from, part).await;
                 }
             }
             Self::Logs { segments, selection } => {

@@ -1,14 +1,16 @@
 //! The three streams: a run's statuses, its log, and one execution's activity. Each is a view of the ledger.
 
 use serde::Serialize;
-use zeroshot_protocol::client::{Activity, AttachEvent, Identity, LogEvent, Record, RunMetaView, Status, WatchEvent};
+use zeroshot_protocol::client::{Activity, AttachEvent, Identity, LogEvent, Record, Status, WatchEvent};
+use zeroshot_protocol::dialect::Dialect;
 use zeroshot_protocol::event::{Event, RunResult, Usage};
 use zeroshot_protocol::ids::{Cursor, PartCursor};
 use zeroshot_protocol::state::RunState;
 
 use super::message::{Framing, Outbox};
 use super::rate_limit::RateLimit;
-use crate::store::{Follower, StoredEvent};
+use crate::api::views;
+use crate::store::{Follower, StoredEvent, StoredRun};
 
 /// With a run's metadata and its connections' names, a status of this size still fits in 64 KiB: the most that the
 /// client takes over HTTP, and the Python SDK in one event.
@@ -44,7 +46,15 @@ impl<'a> Subscription<'a> {
         }
     }
 
-    pub async fn statuses(&mut self, mut follower: Follower, label: &RunMetaView<'_>, from: Cursor, part: Part) {
+    pub async fn statuses(
+        &mut self,
+        mut follower: Follower,
+        run: &StoredRun,
+        dialect: Dialect,
+        from: Cursor,
+        part: Part,
+    ) {
+        let label = &views::meta(&run.attempt, dialect);
         let (is_last, usage) = match part {
             Part::Last { earlier_usage } => (true, earlier_usage),
             Part::Earlier => (false, None),
@@ -54,13 +64,21 @@ impl<'a> Subscription<'a> {
         let is_hosted = self.outbox.framing == Framing::Lines;
         while let Some(page) = self.next_page(&mut follower).await {
             for StoredEvent { cursor, event, .. } in page {
-                if state.apply(&event) && cursor > from && (is_last || state.result.is_none()) {
+                let has_changed = state.apply(&event);
+                let is_news_to_dialect =
+                    dialect.has_suspension() || !matches!(event, Event::Held(_) | Event::Intervened(_));
+                // A client stops at `suspended` as it does at a result, so it hears only of the one that still holds.
+                let is_last_word = match state.suspension().filter(|_| dialect.has_suspension()) {
+                    Some(hold) => is_last && (cursor > run.head || run.state.suspension() == Some(hold)),
+                    None => is_last || state.result.is_none(),
+                };
+                if has_changed && is_news_to_dialect && is_last_word && cursor > from {
                     let abridged = match &state.result {
                         _ if is_hosted => Some(state.clone().abridged(STATUS_BYTES)),
                         Some(RunResult::Failed(_)) => Some(state.clone().with_short_causes(STATUS_BYTES)),
                         _ => None,
                     };
-                    let status = Status::from(abridged.as_ref().unwrap_or(&state));
+                    let status = Status::new(abridged.as_ref().unwrap_or(&state), dialect);
                     let cursor = label.identity.part_cursor(cursor);
                     self.emit(&WatchEvent { subscription_id, label, cursor, status }, Some(cursor)).await;
                 }

@@ -26,8 +26,8 @@ impl Driver {
         self.finish_with_files(&saved).await;
 
         for execution in self.journal.state().active.clone() {
-            // An agent that was cut off has used tokens that nobody counted. A delivery that waits has used none.
-            if self.journal.state().wait.is_none() {
+            // An agent that was cut off has used tokens that nobody counted. A node that waits has used none.
+            if self.journal.state().wait.is_none() && self.journal.state().hold.is_none() {
                 self.journal.push(&Event::TokensUsed { execution: execution.number, usage: Usage::default() });
             }
             self.journal.push(&Event::ExecutionInterrupted { execution: execution.number });
@@ -48,6 +48,10 @@ impl Driver {
                     "The workspace could not be saved: {error:#}. It stays in {place} for a resume or a download"
                 ));
             }
+        }
+        // A message that came too late is kept for a successor.
+        for intervention in self.read_inbox().await {
+            self.journal.push(&Event::Intervened(intervention));
         }
         self.log_downloads();
         self.log_result(&result);
@@ -133,6 +137,9 @@ impl Driver {
     fn log_result(&mut self, result: &RunResult) {
         match result {
             RunResult::Succeeded { .. } => info!("succeeded"),
+            RunResult::Failed(Failure { cause, .. }) if self.journal.state().handed_over.is_some() => {
+                self.log(Level::Info, cause);
+            }
             RunResult::Failed(Failure { reason, cause }) => {
                 info!(reason, cause, "failed");
                 self.log(Level::Error, cause);

@@ -12,9 +12,10 @@ use zeroshot_protocol::event::{Failure, Reason};
 use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::link::RunSpec;
 use zeroshot_protocol::secrets::Secrets;
-use zeroshot_protocol::submission::Submission;
+use zeroshot_protocol::submission::{InvalidSubmission, Submission};
 
 use super::Driver;
+use crate::error::ServiceError;
 use crate::placement::LaunchSpec;
 use crate::runs::Services;
 use crate::runs::machine::{GraphProgress, Input, Interruption, Machine, RunConfig};
@@ -44,8 +45,8 @@ pub async fn read_run(ledger: &Ledger, id: RunId) -> Option<StoredRun> {
 
 impl Driver {
     /// Also returns the machine's first input.
-    pub(super) async fn load(&mut self, ledger: &Ledger, run: &StoredRun) -> Result<(Machine, Input), Failure> {
-        let machine = self.build_machine(ledger, run).await.map_err(cannot_go_on)?;
+    pub(super) async fn load(&mut self, run: &StoredRun) -> Result<(Machine, Input), Failure> {
+        let machine = self.build_machine(run).await.map_err(cannot_go_on)?;
         let input = if Phase::of(&run.state) == Phase::Active && !run.state.is_suspended {
             self.rejoin(run.last_report).await
         } else {
@@ -55,8 +56,8 @@ impl Driver {
         Ok((machine, input))
     }
 
-    async fn build_machine(&mut self, ledger: &Ledger, run: &StoredRun) -> anyhow::Result<Machine> {
-        let stored = ledger.submission_of(run).await?;
+    async fn build_machine(&mut self, run: &StoredRun) -> anyhow::Result<Machine> {
+        let stored = self.ledger.submission_of(run).await?;
         let has_default_environment = stored.has_default_environment();
         let admitting = spawn_blocking(move || {
             let submission = stored.parse()?;
@@ -72,7 +73,7 @@ impl Driver {
         });
 
         let mut progress = GraphProgress::new(program);
-        let mut events = ledger.reader(run.number, Selection::Lifecycle);
+        let mut events = self.ledger.reader(run.number, Selection::Lifecycle);
         while let Some(page) = events.next_page().await? {
             for stored in page {
                 progress.replay(stored.event)?;
@@ -82,6 +83,7 @@ impl Driver {
         let config = RunConfig {
             id: run.attempt.id(),
             chain: run.attempt.chain,
+            page_url: run.attempt.page_url(),
             submission,
             base_layer: run.attempt.base_layer.clone(),
             budgets: self.services.budgets,
@@ -154,14 +156,14 @@ impl Loaded {
         if attempt.has_sealed_secrets {
             secrets = services.secrets.unseal(id).await?;
         }
-        if let Some(team) = &services.team {
-            team.add_stored_connections(attempt.owner.as_ref(), submission, *has_default_environment, &mut secrets)
-                .await?;
-        }
-        let conversation_key = match program.git_delivery() {
-            Some(_) => Some(services.secrets.conversation_key(id).await?),
-            None => None,
-        };
+        let owner = attempt.owner.as_ref();
+        services.connections.add_stored(owner, submission, *has_default_environment, &mut secrets).await?;
+        // A stored connection may have been deleted since the run was admitted.
+        let needed = zeroshot_agents::needed_connections(submission);
+        secrets
+            .check(&needed, &attempt.connections)
+            .map_err(InvalidSubmission::Connections)
+            .map_err(ServiceError::from)?;
         Ok(RunSpec {
             source: submission.source.clone(),
             environment: submission.environment.clone(),
@@ -170,7 +172,8 @@ impl Loaded {
             comment_destination: submission.comment_destination(program).transpose()?,
             context: submission.context()?,
             authorship: attempt.authorship.clone(),
-            conversation_key,
+            conversation_key: Some(services.secrets.conversation_key(id).await?),
+            branch: attempt.branch.clone(),
         })
     }
 }

@@ -4,6 +4,7 @@
 //! that call for it are on disk.
 
 mod ending;
+mod inbox;
 mod load;
 mod polling;
 mod preparation;
@@ -42,6 +43,7 @@ pub enum Exit {
 
 struct Driver {
     attempt: Attempt,
+    ledger: Ledger,
     journal: Journal,
     handle: Arc<RunHandle>,
     services: Arc<Services>,
@@ -64,6 +66,7 @@ pub async fn drive(ledger: Ledger, services: Arc<Services>, handle: Arc<RunHandl
     let mut driver = Driver {
         attempt: run.attempt.clone(),
         journal: ledger.journal(&run, handle.committed.clone()),
+        ledger,
         handle,
         services,
         loaded: None,
@@ -76,7 +79,7 @@ pub async fn drive(ledger: Ledger, services: Arc<Services>, handle: Arc<RunHandl
         ports: None,
     };
     let working = async {
-        match driver.load(&ledger, &run).await {
+        match driver.load(&run).await {
             Ok((machine, input)) => driver.run(machine, input).await,
             Err(failure) => Some(RunResult::Failed(failure)),
         }
@@ -98,8 +101,9 @@ impl Driver {
     /// Feeds the machine one input after another. Returns the run's result, or `None` if the run is left to the scheduler.
     async fn run(&mut self, mut machine: Machine, mut input: Input) -> Option<RunResult> {
         loop {
-            let wait = self.journal.state().waiting().cloned();
-            let output = machine.handle(self.journal.state(), input, now());
+            let inbox = if input.takes_interventions() { self.read_inbox().await } else { Vec::new() };
+            let wait = self.journal.state().forge_wait().cloned();
+            let output = machine.handle(self.journal.state(), inbox, input, now());
             for event in &output.events {
                 self.journal.push(event);
             }
@@ -127,6 +131,7 @@ impl Driver {
                 Next::Prepare(step) => self.prepare(step).await,
                 Next::Checkpoint => self.checkpoint().await,
                 Next::ReleaseWorker => self.release_worker().await,
+                Next::Expire { execution } => self.post_expiry(execution).await,
                 Next::Sleep { until } => match self.handle.stop.check() {
                     Err(forced @ Interruption::Failed(_)) => Err(forced),
                     _ => {
@@ -149,7 +154,8 @@ impl Driver {
         }
     }
 
-    /// Waits for the next input: a stop, a report, the answer to a poll, a demand for the slot, or the time `until`.
+    /// Waits for the next input: a stop, a report, an intervention, the answer to a poll, a demand for the slot, or the
+    /// time `until`.
     async fn listen(&mut self, until: Option<i64>, may_suspend: bool) -> Result<Input, Interruption> {
         if self.worker.is_none() {
             self.slot = None;
@@ -165,6 +171,7 @@ impl Driver {
                 biased;
                 () = leaving.cancelled() => None,
                 polled = next_poll(poll) => Some(polled),
+                () = handle.mail() => Some(Input::Continue),
                 () = services.slots.wanted(), if may_suspend => Some(Input::SuspendRequested),
                 () = services.closing.cancelled(), if may_suspend => Some(Input::SuspendRequested),
                 () = tokio::time::sleep(until.map_or(Duration::ZERO, time_until)), if until.is_some() => {

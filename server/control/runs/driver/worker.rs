@@ -142,7 +142,7 @@ impl Driver {
     async fn try_saving(&mut self) -> Result<Option<RequestError>, Interruption> {
         let Some(worker) = &mut self.worker else { return Ok(None) };
         let must_go = self.services.closing.is_cancelled() || worker.link.leaving.is_cancelled();
-        if must_go || self.journal.state().waiting().is_none() {
+        if must_go || self.journal.state().waiting_for().is_none() {
             return Ok(None);
         }
         let request = self.services.workspaces.save_request(&self.attempt);

@@ -24,6 +24,7 @@ impl Machine {
         let plan = &self.config.submission.runtime;
         Job {
             execution: execution.into(),
+            instance: execution.instance,
             instructions: task.instructions.clone().unwrap_or_default(),
             contract: task.contract.clone(),
             is_review: self.progress.program.is_review(task),
@@ -35,7 +36,8 @@ impl Machine {
             tuning: agent.tuning.clone(),
             connections: connections_of(agent, plan),
             variables: self.variables_for(execution, task),
-            shared_session: (agent.session_scope == SessionScope::NodeInstance).then_some(execution.instance),
+            shares_session: agent.session_scope == SessionScope::NodeInstance,
+            steers: self.progress.steers.for_execution(execution),
         }
     }
 
@@ -55,6 +57,9 @@ impl Machine {
             timeout: task.timeout_ms.map(Duration::from_millis),
             input: execution.input.clone(),
             chain: self.config.chain,
+            follow_ups: self.progress.steers.follow_ups(),
+            needs_approval: self.progress.project.delivery.approval,
+            round: self.progress.decisions,
             state: self.progress.delivery_state.clone(),
             resumed: None,
         })

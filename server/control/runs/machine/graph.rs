@@ -1,6 +1,6 @@
 //! Turns the interpreter's actions into commands, and feeds it the outcomes in the order that they are recorded.
 
-use zeroshot_graph::{Action, Binding, Ending, Execution};
+use zeroshot_graph::{Action, Ending, Execution};
 use zeroshot_protocol::event::{Completion, Event, Level, Log, Origin, Reason, RunResult};
 use zeroshot_protocol::link::{Command, Report};
 use zeroshot_protocol::state::{NodeFailure, RunState};
@@ -17,17 +17,20 @@ impl Machine {
             }
             if let Action::Start(execution) = action {
                 let state = &transition.state;
-                if state.execution(execution.number).is_none()
-                    && state.active.len() >= self.progress.program.concurrency()
-                {
+                // An execution that has started before is only sent again.
+                let is_new = state.execution(execution.number).is_none();
+                if is_new && state.is_pause_requested && state.active.is_empty() {
+                    let node = execution.node.to_string();
+                    return self.pause(transition, node);
+                }
+                if is_new && (state.is_pause_requested || state.active.len() >= self.progress.program.concurrency()) {
                     break;
                 }
-                let is_agent =
-                    matches!(self.config.submission.runtime.nodes.get(&execution.node), Some(Binding::Agent(_)));
-                if !self.has_worker {
-                    return Next::StartWorker { runs_hooks: is_agent };
+                let needs_worker = self.progress.program.request_worker(&execution.node).is_none();
+                if needs_worker && !self.has_worker {
+                    return Next::StartWorker { runs_hooks: is_new };
                 }
-                if is_agent && state.needs_hooks {
+                if needs_worker && is_new && state.needs_hooks {
                     self.plan_hooks();
                     return self.advance(transition);
                 }
@@ -66,7 +69,10 @@ impl Machine {
         }
     }
 
-    fn start(&self, transition: &mut Transition, execution: Execution) -> Option<Next> {
+    fn start(&mut self, transition: &mut Transition, execution: Execution) -> Option<Next> {
+        if let Some(worker) = self.progress.program.request_worker(&execution.node) {
+            return self.start_request(transition, execution, worker);
+        }
         let Some(command) = self.command_for(&execution) else {
             return Some(fail(Reason::RuntimeFailed.because(format!("Node {} has no task", execution.node))));
         };
@@ -97,7 +103,8 @@ impl Machine {
 pub fn events_after_stop(state: &RunState, report: Report, now: i64) -> Vec<Event> {
     let mut transition = Transition::new(state, now);
     match report {
-        Report::DeliveryState(state) => transition.record(Event::DeliveryStateSaved(state)),
+        Report::DeliveryState(state) => transition.record(Event::DeliveryStateSaved(*state)),
+        Report::SteerReceived(receipt) => transition.record(Event::SteerReceived(receipt)),
         Report::Ended { execution, completion } => record_end(&mut transition, execution, completion),
         Report::Cancelled { execution } => transition.record(Event::ExecutionInterrupted { execution }),
         // The run's end must know of a pull request that the worker has left in a merge queue.

@@ -5,6 +5,7 @@
 mod commands;
 mod failure_summary;
 mod graph;
+mod holds;
 mod preparation;
 mod progress;
 mod receipt;
@@ -16,10 +17,12 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use zeroshot_graph::CancelReason;
+use zeroshot_graph::{Binding, CancelReason, Name};
 use zeroshot_protocol::event::{Event, Failure, Level, Reason, RunResult};
 use zeroshot_protocol::ids::RunId;
+use zeroshot_protocol::intervention::Intervention;
 use zeroshot_protocol::link::{Command, MirrorPack, Report};
+use zeroshot_protocol::project::{self, ProjectFile};
 use zeroshot_protocol::state::RunState;
 use zeroshot_protocol::submission::Submission;
 use zeroshot_protocol::wait::PullWatch;
@@ -28,7 +31,7 @@ pub use self::failure_summary::diagnostic_message;
 pub use self::graph::events_after_stop;
 use self::preparation::Preparation;
 pub use self::preparation::{Budgets, ControlStep};
-pub use self::progress::GraphProgress;
+pub use self::progress::{GraphProgress, Inheritance};
 pub use self::receipt::check_token;
 pub use self::waiting::PollResult;
 use self::waiting::Timers;
@@ -37,6 +40,8 @@ use self::waiting::Timers;
 pub struct RunConfig {
     pub id: RunId,
     pub chain: RunId,
+    /// Where a person can act on the run.
+    pub page_url: String,
     pub submission: Arc<Submission>,
     /// The files that it starts on. Without any, it checks out the source.
     pub base_layer: Option<String>,
@@ -67,6 +72,14 @@ pub enum Input {
     /// Another run needs the slot, or the server is draining.
     SuspendRequested,
     Interrupted(Interruption),
+}
+
+impl Input {
+    /// Whether interventions may come with it. The others were meant for the run as it was, such as a demand for the
+    /// slot of a run that is idle.
+    pub fn takes_interventions(&self) -> bool {
+        matches!(self, Self::Continue | Self::Report(_))
+    }
 }
 
 #[derive(Debug, PartialEq)]
@@ -118,6 +131,10 @@ pub enum Next {
     Checkpoint,
     /// Give up the worker. If the graph has started, the workspace is saved first, and the run is then suspended.
     ReleaseWorker,
+    /// Put the question's expiry in the inbox, unless something else gets there first.
+    Expire {
+        execution: u64,
+    },
     /// Leave the run to the scheduler.
     Sleep {
         until: i64,
@@ -182,18 +199,31 @@ impl Machine {
         }
     }
 
-    /// `state` is the sum of the run's events so far, and `now` is in Unix milliseconds.
-    pub fn handle(&mut self, state: &RunState, input: Input, now: i64) -> Output {
+    /// `state` is the sum of the run's events so far, `inbox` has the interventions that it lacks, and `now` is in Unix
+    /// milliseconds.
+    pub fn handle(&mut self, state: &RunState, inbox: Vec<Intervention>, input: Input, now: i64) -> Output {
         let mut transition = Transition::new(state, now);
         let next = match state.ending.clone() {
             // An earlier server was ending the run.
             Some(result) => Next::End(result),
-            None => match self.apply(&mut transition, input) {
-                Some(next) => next,
-                None => self.advance(&mut transition),
-            },
+            None => {
+                for intervention in inbox {
+                    self.on_intervention(&mut transition, intervention);
+                }
+                self.apply(&mut transition, input).unwrap_or_else(|| self.advance(&mut transition))
+            }
         };
         Output { events: transition.events, commands: transition.commands, poll: transition.poll, next }
+    }
+
+    /// For an event that the run's messages depend on.
+    fn record(&mut self, transition: &mut Transition, event: Event) {
+        self.progress.steers.apply(&event);
+        transition.record(event);
+    }
+
+    fn is_agent(&self, node: &Name) -> bool {
+        matches!(self.config.submission.runtime.nodes.get(node), Some(Binding::Agent(_)))
     }
 
     /// Takes note of an input. Returns what comes next only if the input itself decides that.
@@ -242,9 +272,21 @@ impl Machine {
             Report::Waiting { execution, pull, awaited, time_left } => {
                 self.on_waiting(transition, execution, pull, awaited, time_left);
             }
+            Report::Unapproved { execution, tree } => self.on_unapproved(transition, execution, tree),
+            Report::SteerReceived(receipt) => self.record(transition, Event::SteerReceived(receipt)),
+            Report::ProjectFile(text) => {
+                let text = text.map_err(|cause| format!("{} cannot be used: {cause}", project::PATH));
+                match text.and_then(|text| ProjectFile::parse(&text)) {
+                    Ok(file) => {
+                        transition.record(Event::ProjectRead(file.clone()));
+                        self.progress.project = file;
+                    }
+                    Err(cause) => return Some(fail(Reason::ProjectFileInvalid.because(cause))),
+                }
+            }
             Report::DeliveryState(state) => {
-                transition.record(Event::DeliveryStateSaved(state.clone()));
-                self.progress.delivery_state = state;
+                self.progress.delivery_state = *state;
+                transition.record(Event::DeliveryStateSaved(self.progress.delivery_state.clone()));
             }
             Report::Broken { cause } if transition.state.graph_started => {
                 return Some(fail(Reason::RuntimeFailed.because(cause)));
@@ -284,10 +326,22 @@ impl Machine {
 
     /// Goes on as far as it can without another input.
     fn advance(&mut self, transition: &mut Transition) -> Next {
+        if transition.state.handed_over.is_some() {
+            return fail(Reason::Continued.because("The run goes on in its next attempt"));
+        }
         if let Some(next) = self.advance_preparation(transition) {
             return next;
         }
-        if !transition.state.graph_started {
+        if let Some(next) = self.advance_hold(transition) {
+            return next;
+        }
+        let state = &transition.state;
+        if !state.graph_started {
+            // A run that has begun to prepare can be left to the scheduler only once it has a checkpoint.
+            if state.is_pause_requested && state.stage.is_none() {
+                let node = state.position.node.clone();
+                return self.pause(transition, node);
+            }
             return Next::StartWorker { runs_hooks: true };
         }
         if let Some(next) = self.advance_wait(transition) {
@@ -297,9 +351,8 @@ impl Machine {
     }
 }
 
-/// A delivery runs alone, so a run whose delivery waits has nothing else to do.
 fn is_idle(state: &RunState) -> bool {
-    state.waiting().is_some()
+    state.waiting_for().is_some()
 }
 
 /// The milliseconds of `duration`, for adding to a time.

@@ -86,7 +86,7 @@ impl Machine {
         }
     }
 
-    /// For a run that has been suspended, before its next agent.
+    /// For a run that has been suspended, before its next agent or delivery.
     pub(super) fn plan_hooks(&mut self) {
         let mut plan = VecDeque::new();
         for step in self.steps_with(None) {

@@ -4,11 +4,30 @@ use std::collections::{HashMap, HashSet, VecDeque};
 
 use anyhow::{Context, bail, ensure};
 use zeroshot_graph::{Action, Execution, Interpreter, Name, Outcome, Program};
-use zeroshot_protocol::event::{Completion, DeliveryState, Event, Position, PriorOutcome};
+use zeroshot_protocol::event::{Completion, DeliveryState, Event, Level, Position, PriorOutcome, Publication};
+use zeroshot_protocol::hold::Hold;
+use zeroshot_protocol::intervention::{self, Intervention, Steer};
+use zeroshot_protocol::project::ProjectFile;
+use zeroshot_protocol::steers::Steers;
 
 use super::failure_summary::FailureSummary;
+use super::holds::describe;
 
 const REPLAY_DIFFERS: &str = "this release would have run the graph otherwise";
+
+/// What an attempt takes over from the one before. The default is a new run's.
+#[derive(Default)]
+pub struct Inheritance {
+    /// For the log's first line.
+    pub notice: Option<String>,
+    pub prior: Vec<PriorOutcome>,
+    pub delivery_state: DeliveryState,
+    pub project: Option<ProjectFile>,
+    pub published: Vec<Publication>,
+    pub steers: Vec<Steer>,
+    /// The note or the follow-up with which it starts.
+    pub intervention: Option<Intervention>,
+}
 
 pub struct GraphProgress {
     pub(super) program: Program,
@@ -16,7 +35,11 @@ pub struct GraphProgress {
     pub(super) last_outcome: Option<(Name, Outcome)>,
     /// The latest execution of the graph's Git delivery.
     pub(super) delivery: Option<Execution>,
+    /// How often people have decided on that execution's change.
+    pub(super) decisions: u32,
     pub(super) delivery_state: DeliveryState,
+    pub(super) project: ProjectFile,
+    pub(super) steers: Steers,
     pub(super) failure_summary: FailureSummary,
     interpreter: Interpreter,
     outcomes: usize,
@@ -35,7 +58,10 @@ impl GraphProgress {
             actions: VecDeque::new(),
             last_outcome: None,
             delivery: None,
+            decisions: 0,
             delivery_state: DeliveryState::default(),
+            project: ProjectFile::default(),
+            steers: Steers::default(),
             failure_summary: FailureSummary::default(),
             interpreter,
             outcomes: 0,
@@ -47,27 +73,33 @@ impl GraphProgress {
         progress
     }
 
-    /// The first events of an attempt that takes over `prior`. Fails if those outcomes do not fit the graph.
-    pub fn first_events(
-        program: Program,
-        prior: Vec<PriorOutcome>,
-        delivery_state: DeliveryState,
-    ) -> anyhow::Result<Vec<Event>> {
-        let mut events = Vec::new();
+    /// The first events of an attempt. Fails if the outcomes that it takes over do not fit the graph.
+    pub fn first_events(program: Program, inheritance: Inheritance) -> anyhow::Result<Vec<Event>> {
+        let Inheritance { prior, delivery_state, project, published, steers, intervention, .. } = inheritance;
+        let mut events = Vec::from_iter(project.map(Event::ProjectRead));
+        events.extend(published.into_iter().map(Event::Published));
+        events.extend(steers.into_iter().map(Event::PriorSteer));
+        if let Some(intervention) = intervention {
+            events.extend([Event::log(Level::Info, describe(&intervention)), Event::Intervened(intervention)]);
+        }
         if delivery_state != DeliveryState::default() {
             events.push(Event::DeliveryStateSaved(delivery_state));
         }
         let mut progress = Self::new(program);
+        // An attempt that starts inside a par or a map has the position of that group.
+        let mut boundary = progress.boundaries_in(&progress.actions).pop();
         for outcome in prior {
             progress.replay_prior(outcome.clone())?;
             events.push(Event::PriorOutcome(outcome));
+            boundary = progress.boundaries_in(&progress.actions).pop().or(boundary);
         }
-        events.extend(progress.boundaries_in(&progress.actions));
+        events.extend(boundary);
         Ok(events)
     }
 
     /// Takes a stored run's events in order. Call [`Self::finish_replay`] after the last.
     pub fn replay(&mut self, event: Event) -> anyhow::Result<()> {
+        self.steers.apply(&event);
         match event {
             Event::PriorOutcome(prior) => self.replay_prior(prior)?,
             Event::ExecutionStarted(started) => {
@@ -85,6 +117,12 @@ impl GraphProgress {
             }
             // From then on, the state of the wait says what to send.
             Event::Waiting(wait) => self.mark_answered(wait.execution),
+            Event::Held(Hold { execution: Some(execution), .. }) => self.mark_answered(execution),
+            Event::Intervened(Intervention { action: intervention::Action::Decide { .. }, .. }) => {
+                self.decisions += 1;
+                self.unanswered.extend(self.delivery.clone());
+            }
+            Event::ProjectRead(file) => self.project = file,
             Event::CheckpointSaved(_) => {
                 if let Some(index) = self.actions.iter().position(|action| matches!(action, Action::Checkpoint(_))) {
                     self.actions.drain(..=index);
@@ -103,11 +141,20 @@ impl GraphProgress {
         }
     }
 
+    /// Queues the delivery that a person has decided on.
+    pub(super) fn deliver_again(&mut self) {
+        self.decisions += 1;
+        if let Some(delivery) = self.delivery.clone() {
+            self.actions.push_front(Action::Start(delivery));
+        }
+    }
+
     fn mark_answered(&mut self, number: u64) {
         self.unanswered.retain(|execution| execution.number != number);
     }
 
-    /// Earlier attempts have done whatever the interpreter asks for on the way to the last prior outcome.
+    /// Earlier attempts have done whatever the interpreter asks for on the way to the last prior outcome, except for
+    /// the starts that have no outcome.
     fn replay_prior(&mut self, prior: PriorOutcome) -> anyhow::Result<()> {
         let PriorOutcome { execution, node, outcome } = prior;
         let Some(expected) = self.unsettled.get(&execution) else {
@@ -116,7 +163,9 @@ impl GraphProgress {
         if let Some(node) = node {
             ensure!(node == *expected, "{REPLAY_DIFFERS}: execution {execution} was {node}, and would be {expected}");
         }
-        self.actions = self.settle(execution, outcome).into();
+        self.actions.retain(|action| matches!(action, Action::Start(it) if it.number != execution));
+        let actions = self.settle(execution, outcome);
+        self.enqueue(actions);
         Ok(())
     }
 
@@ -124,6 +173,9 @@ impl GraphProgress {
     /// their checkpoints are taken still resumes there.
     pub(super) fn complete(&mut self, execution: u64, completion: Completion) -> Vec<Event> {
         self.failure_summary.ended(execution, &completion);
+        if matches!(completion, Completion::Failure { .. }) {
+            self.steers.note_failure(execution);
+        }
         let actions = self.settle(execution, completion.into());
         let boundaries = self.boundaries_in(&actions);
         self.enqueue(actions);
@@ -147,6 +199,7 @@ impl GraphProgress {
                 self.failure_summary.started(execution, &task.contract);
                 if self.program.git_delivery().is_some_and(|(node, _)| *node == execution.node) {
                     self.delivery = Some(execution.clone());
+                    self.decisions = 0;
                 }
             }
         }

@@ -1,19 +1,22 @@
 //! Tables of inputs, each with what the machine must make of it: the events, then `|` and the commands, then `->` and
 //! what comes next. Log lines are left out.
 
+mod holds;
+
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::{Value, json};
 use zeroshot_graph::{Edition, Outcome, Program};
 use zeroshot_protocol::event::{Checkpoint, Completion, Event, PriorOutcome, Reason, RunResult, Stage};
+use zeroshot_protocol::intervention::Intervention;
 use zeroshot_protocol::link::{Command, Report, StepError};
 use zeroshot_protocol::state::RunState;
 use zeroshot_protocol::submission::Submission;
 use zeroshot_protocol::wait::Awaited;
 
 use super::Input::{Continue, Interrupted, SuspendRequested, WorkerRejoined, WorkerReleased, WorkerStarted};
-use super::{Budgets, GraphProgress, Input, Interruption, Machine, Next, Output, PollResult, RunConfig};
+use super::{Budgets, GraphProgress, Inheritance, Input, Interruption, Machine, Next, Output, PollResult, RunConfig};
 use crate::runs::tests::fixtures;
 
 const MINUTE: u64 = 60;
@@ -27,14 +30,21 @@ struct Harness {
     events: Vec<Event>,
     state: RunState,
     seconds: u64,
+    /// For the next input.
+    inbox: Vec<Intervention>,
 }
 
 impl Harness {
     fn new(submission: Value) -> Self {
+        Self::inheriting(submission, Inheritance::default())
+    }
+
+    fn inheriting(submission: Value, inheritance: Inheritance) -> Self {
         let submission = Arc::new(Submission::parse(&submission.to_string(), Edition::default()).unwrap());
-        let events = GraphProgress::first_events(program_of(&submission), Vec::new(), Default::default()).unwrap();
+        let events = GraphProgress::first_events(program_of(&submission), inheritance).unwrap();
         let machine = machine_after(&submission, &events);
-        let mut harness = Self { submission, machine, events: Vec::new(), state: RunState::default(), seconds: 0 };
+        let mut harness =
+            Self { submission, machine, events: Vec::new(), state: RunState::default(), seconds: 0, inbox: Vec::new() };
         harness.record(events);
         harness
     }
@@ -77,7 +87,8 @@ impl Harness {
     }
 
     fn feed(&mut self, input: Input) -> String {
-        let output = self.machine.handle(&self.state, input, self.seconds as i64 * 1000);
+        let output =
+            self.machine.handle(&self.state, std::mem::take(&mut self.inbox), input, self.seconds as i64 * 1000);
         let summary = summarize(&output);
         self.record(output.events);
         let is_suspension = output.next == Next::ReleaseWorker && self.state.has_unsaved_work();
@@ -113,8 +124,15 @@ fn machine_after(submission: &Arc<Submission>, events: &[Event]) -> Machine {
     progress.finish_replay();
     let id = uuid::Uuid::now_v7().to_string().parse().unwrap();
     let budgets = Budgets { hook: Duration::from_secs(MINUTE), preparation: Duration::from_secs(2 * MINUTE) };
-    let config =
-        RunConfig { id, chain: id, submission: submission.clone(), base_layer: None, budgets, uses_mirror: false };
+    let config = RunConfig {
+        id,
+        chain: id,
+        page_url: String::new(),
+        submission: submission.clone(),
+        base_layer: None,
+        budgets,
+        uses_mirror: false,
+    };
     Machine::new(config, progress, 0)
 }
 
@@ -128,11 +146,13 @@ fn summarize(output: &Output) -> String {
     for command in &output.commands {
         words.push(match command {
             Command::Prepare { step, budget } => format!("| {} within {budget:?}", variant(json!(step))),
-            Command::Execute(job) => format!("| run {}", job.execution.node),
-            Command::Deliver(delivery) => match &delivery.resumed {
-                Some(resumed) => format!("| deliver round {}", resumed.round),
-                None => "| deliver".to_owned(),
-            },
+            Command::Execute(job) => {
+                let messages: String = job.steers.iter().map(|steer| format!(" '{}'", steer.message.text)).collect();
+                format!("| run {}{messages}", job.execution.node)
+            }
+            Command::Steer { execution, steer } => format!("| tell {execution} '{}'", steer.message.text),
+            Command::Deliver(delivery) if delivery.round == 0 => "| deliver".to_owned(),
+            Command::Deliver(delivery) => format!("| deliver round {}", delivery.round),
             other => format!("| {other:?}"),
         });
     }
@@ -142,6 +162,7 @@ fn summarize(output: &Output) -> String {
         Next::Listen { until, may_suspend } => {
             format!("-> listen{}{}", if *may_suspend { " idle" } else { "" }, until.map(time).unwrap_or_default())
         }
+        Next::Sleep { until: i64::MAX } => "-> sleep".to_owned(),
         Next::Sleep { until } => format!("-> sleep{}", time(*until)),
         Next::StartWorker { runs_hooks } => format!("-> start worker{}", if *runs_hooks { " for hooks" } else { "" }),
         Next::Prepare(step) => format!("-> {step:?}"),
@@ -187,11 +208,11 @@ fn polled(result: PollResult) -> Input {
 }
 
 fn approval() -> Awaited {
-    Awaited { what: "an approval".to_owned(), limit: None }
+    Awaited::person("an approval")
 }
 
 fn rule() -> Awaited {
-    Awaited { what: "a rule".to_owned(), limit: Some(Duration::from_secs(30 * MINUTE)) }
+    Awaited::new("a rule", Some(Duration::from_secs(30 * MINUTE)))
 }
 
 fn worker_lost() -> Input {
@@ -418,7 +439,8 @@ fn a_resume_is_refused_if_its_outcomes_do_not_fit_the_graph() {
     ] {
         let node = node.map(|node| serde_json::from_value(json!(node)).unwrap());
         let prior = vec![PriorOutcome { execution, node, outcome: Outcome::Answer(Value::Null) }];
-        let events = GraphProgress::first_events(program_of(&run.submission), prior, Default::default());
+        let events =
+            GraphProgress::first_events(program_of(&run.submission), Inheritance { prior, ..Inheritance::default() });
         let expected = problem.map(|problem| format!("this release would have run the graph otherwise: {problem}"));
         assert_eq!(events.err().map(|error| error.to_string()), expected);
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use zeroshot_graph::NodeError;
 use zeroshot_protocol::event::{Completion, Event, Level, Log, Origin, Reason};
-use zeroshot_protocol::link::{Command, ResumedDelivery};
+use zeroshot_protocol::link::Command;
 use zeroshot_protocol::state::RunState;
 use zeroshot_protocol::wait::{Awaited, PullWatch, Wait, in_words};
 
@@ -66,9 +66,13 @@ impl Machine {
     }
 
     pub(super) fn on_polled(&mut self, transition: &mut Transition, execution: u64, result: PollResult) {
-        let Some(mut wait) = transition.state.waiting().filter(|wait| wait.execution == execution).cloned() else {
+        let Some(mut wait) = transition.state.forge_wait().filter(|wait| wait.execution == execution).cloned() else {
             return;
         };
+        // The poll began before a pause, and is repeated after it.
+        if transition.state.hold.is_some() {
+            return;
+        }
         let now = transition.now;
         let (awaited, pause) = match result {
             PollResult::Changed => {
@@ -84,7 +88,7 @@ impl Machine {
             }
             PollResult::Waiting(awaited) => (awaited, Duration::ZERO),
             PollResult::Unavailable { cause, retry_after } => {
-                let awaited = Awaited { what: format!("the forge to answer again: {cause}"), limit: None };
+                let awaited = Awaited::new(format!("the forge to answer again: {cause}"), None);
                 (awaited, retry_after.unwrap_or_default())
             }
         };
@@ -108,6 +112,11 @@ impl Machine {
         if transition.state.is_woken {
             return Some(self.resume_delivery(transition, wait));
         }
+        // A pause must keep the delivery from merging, as it would keep a node from starting.
+        if transition.state.is_pause_requested {
+            let node = transition.state.position.node.clone();
+            return Some(self.pause(transition, node));
+        }
         let now = transition.now;
         if let (Some(time), Some(deadline)) = (&mut self.timers.next_poll_at, wait.deadline) {
             *time = deadline.min(*time);
@@ -121,15 +130,21 @@ impl Machine {
         }
 
         let until = self.timers.next_poll_at;
+        // The answer to a poll that is under way needs the driver.
+        Some(if until.is_none() && !self.has_worker { LISTEN } else { self.rest(now, until) })
+    }
+
+    /// For a run that has nothing to do before `until`, if then. It keeps its worker for a while.
+    pub(super) fn rest(&mut self, now: i64, until: Option<i64>) -> Next {
         if !self.has_worker {
-            return Some(until.map_or(LISTEN, |until| Next::Sleep { until }));
+            return Next::Sleep { until: until.unwrap_or(i64::MAX) };
         }
         let release_at = *self.timers.idle_since.get_or_insert(now) + millis(KEEP_WORKER);
         if release_at <= now {
-            return Some(Next::ReleaseWorker);
+            return Next::ReleaseWorker;
         }
         let until = until.map_or(release_at, |until| until.min(release_at));
-        Some(Next::Listen { until: Some(until), may_suspend: !self.timers.has_failed_to_save })
+        Next::Listen { until: Some(until), may_suspend: !self.timers.has_failed_to_save }
     }
 
     /// The run keeps its worker and its slot, and tries again later.
@@ -159,7 +174,8 @@ impl Machine {
             return fail(Reason::RuntimeFailed.because("An execution has waited that is not a delivery"));
         };
         delivery.timeout = wait.deadline.map(|deadline| elapsed(transition.now, deadline).max(MIN_TIME_AFTER_WAIT));
-        delivery.resumed = Some(ResumedDelivery { round: wait.round, pull: *wait.pull });
+        delivery.round += wait.round;
+        delivery.resumed = Some(*wait.pull);
         transition.commands.push(Command::Deliver(Box::new(delivery)));
         self.resumed = round;
         LISTEN

@@ -48,6 +48,42 @@ pub fn shipping(forge: &str) -> Value {
     submission
 }
 
+/// The node `request` with the worker `builtin.request.KIND@1`, which gets `input`, and then the step `after`.
+pub fn requesting(kind: &str, input: Value) -> Value {
+    let mut fields = Map::new();
+    let mut bindings = Vec::new();
+    for (name, value) in input.as_object().unwrap() {
+        let ty = json!({"kind": if value.is_string() { "string" } else { "integer" }});
+        fields.insert(name.clone(), json!({"type": ty, "required": true}));
+        bindings.push(json!({"target": [name], "value": {"source": "state", "path": [name]}}));
+    }
+    let input_type = json!({"kind": "record", "fields": fields});
+    let signals = if kind == "ask" { json!({"decision": ["no", "yes"]}) } else { json!({"wait": ["elapsed"]}) };
+    let request = json!({
+        "kind": "verifier", "name": "request", "worker": format!("builtin.request.{kind}@1"),
+        "input": input_type, "output": {"kind": "null"}, "signals": signals, "diagnostic": {"kind": "null"},
+        "inputBindings": bindings, "writeBindings": [], "attempts": 1,
+    });
+    let bindings = Map::from_iter([("request".to_owned(), json!({"kind": "request"})), ("after".to_owned(), agent())]);
+    let mut submission = submission(vec![request, step("after")], bindings);
+    submission["initialInput"] = input;
+    submission["graph"]["initialInput"] = input_type.clone();
+    submission["graph"]["root"]["state"] = input_type;
+    submission
+}
+
+/// The steps `one` and `two` in a par, of which one runs at a time.
+pub fn taking_turns() -> Value {
+    let par = json!({
+        "kind": "par", "name": "both", "state": {"kind": "record", "fields": {}}, "promotedStatePaths": [],
+        "branches": [step("one"), step("two")], "join": {"kind": "all"},
+    });
+    let mut submission =
+        submission(vec![par], ["one", "two"].map(|name| (name.to_owned(), agent())).into_iter().collect());
+    submission["runtime"]["maxConcurrency"] = 1.into();
+    submission
+}
+
 /// The body of a client's request, with the secrets that `submission` declares.
 pub fn request(submission: Value) -> String {
     let mut connections = json!({"model": {"OPENAI_API_KEY": MODEL_KEY}});

@@ -67,7 +67,7 @@ fn answer(command: Command) -> Option<Report> {
         Command::Deliver(delivery) => Some(Report::Waiting {
             execution: delivery.execution.number,
             pull: Box::default(),
-            awaited: Awaited { what: "an approval".to_owned(), limit: None },
+            awaited: Awaited::person("an approval"),
             time_left: None,
         }),
         Command::Request { number, request: WorkerRequest::Save { layer, .. } } => {
@@ -76,7 +76,7 @@ fn answer(command: Command) -> Option<Report> {
         Command::Request { number, .. } => Some(Report::Response { number, outcome: Ok(String::new()) }),
         Command::Cancel { execution } => Some(Report::Cancelled { execution }),
         Command::Stop => Some(Report::Stopped),
-        Command::Acknowledge(_) | Command::WatchDisk(_) => None,
+        Command::Steer { .. } | Command::Acknowledge(_) | Command::WatchDisk(_) => None,
     }
 }
 

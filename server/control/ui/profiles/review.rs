@@ -38,7 +38,9 @@ impl Review {
         let diagram = Diagram::of(&graph, &Value::Null);
         let bound =
             written_plan["nodes"].as_object().map(|nodes| BTreeSet::from_iter(nodes.keys().map(String::as_str)));
-        let nodes = diagram.work().filter(|(_, role)| matches!(role, Role::Step | Role::Verifier) && bound.is_some());
+        let nodes = diagram
+            .work()
+            .filter(|(_, role)| matches!(role, Role::Step | Role::Verifier | Role::Request) && bound.is_some());
         let agents = Vec::from_iter(nodes.map(|(node, _)| Agent::from_plan(&written_plan, node)));
         let named = agents.iter().filter(|agent| !agent.model.is_empty());
         let nodes = named.map(|agent| (agent.node.clone(), Status::Idle.badge(&agent.model).into())).collect();

@@ -1,6 +1,7 @@
 //! A run's pages.
 
 mod actions;
+mod forms;
 mod heading;
 mod node_states;
 mod summary;
@@ -15,11 +16,15 @@ use axum::extract::{Path, State};
 use axum::response::Response;
 use serde::Deserialize;
 use serde_json::Value;
-use zeroshot_graph::{Binding, Lane, Name};
+use zeroshot_graph::{Binding, Lane, Name, Type};
 use zeroshot_protocol::event::{Checkpoint, RunResult};
+use zeroshot_protocol::hold::HoldKind;
+use zeroshot_protocol::ids::RunId;
+use zeroshot_protocol::secrets::Declared;
+use zeroshot_protocol::steers::Steers;
 use zeroshot_protocol::submission::Submission;
 
-pub use self::actions::{delete, discard, resume, stop};
+pub use self::actions::{delete, discard};
 pub use self::heading::Heading;
 pub use self::summary::failure_status;
 use self::timeline::Timeline;
@@ -42,6 +47,11 @@ struct Overview<'a> {
     input: Fields,
     output: Fields,
     heading: &'a Heading,
+    latest_reviews: Vec<&'a ExecutionView>,
+    steers: Steers,
+    missing: Declared,
+    /// The attempt that resumes this one or follows it up.
+    next: Option<RunId>,
 }
 
 #[derive(Deserialize)]
@@ -59,6 +69,9 @@ pub async fn overview(
     let plan = Plan::read(&app, &heading.run).await?;
     let view = RunView::read(&app.runs.ledger, &heading.run, &plan, None).await?;
     let last_lines = heading.last_lines(&app.runs.ledger).await?;
+    let events = app.runs.ledger.intervention_events(&heading.run).await?;
+    let missing = forms::missing_connections(&app, &context, &heading.run, &plan.submission).await?;
+    let next = app.runs.next_after(&heading.run).await?;
     off_runtime(move || {
         let run = &heading.run;
         let output = if let Some(RunResult::Succeeded { output }) = &run.state.result { output } else { &Value::Null };
@@ -70,6 +83,10 @@ pub async fn overview(
             input: Fields::of(&plan.submission.initial_input),
             output: Fields::of(output),
             heading: &heading,
+            latest_reviews: view.latest_reviews(),
+            steers: Steers::of(events.iter().map(|stored| &stored.event)),
+            missing,
+            next,
         })
     })
     .await
@@ -179,13 +196,16 @@ struct CheckpointsPage {
     context: RequestContext,
     heading: Heading,
     checkpoints: Vec<(Checkpoint, Timestamp)>,
+    missing: Declared,
 }
 
 pub async fn checkpoints(State(app): State<Arc<AppState>>, context: RequestContext, Path(run): Path<String>) -> Page {
     let heading = Heading::read(&app, &run).await?;
     let checkpoints = app.runs.ledger.checkpoints(&heading.run).await?;
     let checkpoints = checkpoints.into_iter().rev().map(|(checkpoint, time)| (checkpoint, Timestamp(time))).collect();
-    render(CheckpointsPage { context, heading, checkpoints })
+    let last = heading.attempts.last().unwrap_or(&heading.run);
+    let missing = forms::missing_connections(&app, &context, last, &Plan::read(&app, last).await?.submission).await?;
+    render(CheckpointsPage { context, heading, checkpoints, missing })
 }
 
 #[derive(Template)]

@@ -1,50 +1,69 @@
 //! What the pages say about a run, in its heading and in its row of a list.
 
 use zeroshot_protocol::event::{Failure, Reason, RunResult};
-use zeroshot_protocol::wait::Wait;
+use zeroshot_protocol::hold::{Hold, HoldKind};
+use zeroshot_protocol::state::WaitingFor;
+use zeroshot_protocol::wait::PullWatch;
 
-use crate::store::StoredRun;
+use crate::store::{RunStatus, StoredRun};
 use crate::ui::components::{Badge, Status, TimeSpan, Timestamp, Tokens, short_repository};
 
 pub fn failure_status(failure: &Failure) -> Status {
-    if failure.reason == Reason::ForceStopped.word() { Status::Stopped } else { Status::Failed }
+    if [Reason::ForceStopped, Reason::Continued].map(Reason::word).contains(&failure.reason.as_str()) {
+        Status::Stopped
+    } else {
+        Status::Failed
+    }
 }
 
 impl StoredRun {
     pub(in crate::ui) fn badge(&self) -> Badge {
         let state = &self.state;
-        match &state.result {
-            Some(RunResult::Succeeded { .. }) => Status::Succeeded.badge("Succeeded"),
-            Some(RunResult::Failed(failure)) if failure_status(failure) == Status::Stopped => {
-                Status::Stopped.badge("Stopped")
+        match self.status() {
+            RunStatus::Succeeded => Status::Succeeded.badge("Succeeded"),
+            RunStatus::Stopped if state.handed_over.is_some() => Status::Stopped.badge("Continued"),
+            RunStatus::Stopped => Status::Stopped.badge("Stopped"),
+            RunStatus::Failed => Status::Failed.badge("Failed"),
+            RunStatus::Running if state.stop_requested => Status::Running.badge("Stopping"),
+            RunStatus::Running if state.is_ending() => Status::Running.badge("Saving"),
+            RunStatus::Running if state.is_pause_requested => Status::Running.badge("Pausing"),
+            RunStatus::Running => Status::Running.badge("Running"),
+            RunStatus::Waiting if self.hold().is_some_and(|hold| hold.kind == HoldKind::Pause) => {
+                Status::Waiting.badge("Paused")
             }
-            Some(RunResult::Failed(_)) => Status::Failed.badge("Failed"),
-            None if state.stop_requested => Status::Running.badge("Stopping"),
-            None if state.ending.is_some() => Status::Running.badge("Saving"),
-            None if self.wait().is_some() => Status::Waiting.badge("Waiting"),
-            None if state.is_suspended => Status::Queued.badge("Queued"),
-            None if state.graph_started => Status::Running.badge("Running"),
-            None if state.stage.is_some() => Status::Running.badge("Preparing"),
-            None => Status::Queued.badge("Queued"),
+            RunStatus::Waiting => Status::Waiting.badge("Waiting"),
+            RunStatus::Preparing => Status::Running.badge("Preparing"),
+            RunStatus::Queued => Status::Queued.badge("Queued"),
         }
     }
 
-    /// `None` once the run is stopping or has a result, even if its delivery has not ended yet.
-    pub(in crate::ui) fn wait(&self) -> Option<&Wait> {
-        let state = &self.state;
-        let is_ending = state.stop_requested || state.ending.is_some() || state.result.is_some();
-        if is_ending { None } else { state.waiting() }
+    /// `None` once the run is ending.
+    pub(in crate::ui) fn hold(&self) -> Option<&Hold> {
+        match self.state.waiting_for()? {
+            WaitingFor::Hold(hold) => Some(hold),
+            WaitingFor::Forge(_) => None,
+        }
+    }
+
+    /// The pull request for which the run waits.
+    pub(in crate::ui) fn awaited_pull(&self) -> Option<&PullWatch> {
+        match self.state.waiting_for()? {
+            WaitingFor::Forge(wait) => Some(&wait.pull),
+            WaitingFor::Hold(_) => None,
+        }
     }
 
     /// What the run waits for, its active nodes, or the reason for its failure.
     pub(in crate::ui) fn detail(&self) -> String {
-        if let Some(wait) = self.wait() {
-            return format!("for {}", wait.awaited.what);
+        match self.state.waiting_for() {
+            Some(WaitingFor::Hold(Hold { kind: HoldKind::Pause, node, .. })) => return format!("at {node}"),
+            Some(waiting) => return format!("for {}", waiting.what()),
+            None => {}
         }
         let mut nodes = Vec::from_iter(self.state.active.iter().map(|execution| execution.node.as_str()));
         nodes.dedup();
         match &self.state.result {
-            Some(RunResult::Failed(failure)) if failure_status(failure) == Status::Failed => failure.reason.clone(),
+            Some(RunResult::Failed(failure)) if self.status() == RunStatus::Failed => failure.reason.clone(),
             _ => nodes[..nodes.len().min(3)].join(", "),
         }
     }

@@ -11,7 +11,7 @@ use zeroshot_protocol::submission::Submission;
 
 use super::summary::failure_status;
 use crate::runs::diagnostic_message;
-use crate::store::{Ledger, Selection, StoredEvent, StoredRun};
+use crate::store::{Ledger, RunStatus, Selection, StoredEvent, StoredRun};
 use crate::ui::components::{Badge, Status, TimeSpan, Tokens};
 use crate::ui::off_runtime;
 use crate::web::{ApiError, AppState};
@@ -164,19 +164,28 @@ impl RunView {
         }
     }
 
-    /// Changes the badge of an execution that waits for its forge, or for a slot after that.
+    /// Changes the badge of an execution that waits, or needs a slot after that.
     fn show_wait(&mut self, run: &StoredRun) {
-        let Some(wait) = &run.state.wait else { return };
-        // The events were read after `run`, so the execution may have ended meanwhile.
-        let Some(entry) = self.entries.get_mut(&wait.execution).filter(|entry| entry.badge.status.is_unfinished())
-        else {
-            return;
+        let badge = match (run.state.waiting_for(), run.status()) {
+            (Some(waiting), _) => Status::Waiting.badge(format!("waiting for {}", waiting.what())),
+            (None, RunStatus::Queued) => Status::Queued.badge("queued"),
+            _ => return,
         };
-        match run.badge().status {
-            Status::Waiting => entry.badge = Status::Waiting.badge(format!("waiting for {}", wait.awaited.what)),
-            Status::Queued => entry.badge = Status::Queued.badge("queued"),
-            _ => {}
+        for active in &run.state.active {
+            // The events were read after `run`, so the execution may have ended meanwhile.
+            if let Some(entry) = self.entries.get_mut(&active.number).filter(|entry| entry.badge.status.is_unfinished())
+            {
+                entry.badge = badge.clone();
+            }
         }
+    }
+
+    /// The verdicts on the files as they are: those since the last step, in order.
+    pub fn latest_reviews(&self) -> Vec<&ExecutionView> {
+        let since_last_step = self.entries.values().rev().take_while(|entry| entry.role != Role::Step);
+        let mut reviews = Vec::from_iter(since_last_step.filter(|entry| entry.role == Role::Verifier));
+        reviews.reverse();
+        reviews
     }
 
     /// The ledger has only the outcomes of earlier attempts' executions, so the interpreter replays them to find the

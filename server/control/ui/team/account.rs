@@ -1,6 +1,5 @@
-//! A user's own password, keys and connections, and the organization's for users who may change them.
+//! A user's own password and keys, and the organization's keys for users who may change them.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use askama::Template;
@@ -12,7 +11,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::config::DEFAULT_KEY_DAYS;
-use crate::store::{Delegation, Key, Owner};
+use crate::store::{Delegation, Key};
 use crate::team::{Caller, Scope, issue_key};
 use crate::ui::components::{Badge, Status, Timestamp};
 use crate::ui::{Page, render};
@@ -102,44 +101,4 @@ pub async fn revoke(
     Path((delegation, key)): Path<(String, String)>,
 ) -> Result<(), ApiError> {
     Ok(app.team()?.revoke_key(&caller, &delegation, &key).await?)
-}
-
-#[derive(Template)]
-#[template(path = "team/connections.html")]
-struct ConnectionsPage {
-    context: RequestContext,
-    /// Each connection's owner, key and field names.
-    connections: Vec<(Owner, String, Vec<String>)>,
-}
-
-pub async fn connections(State(app): State<Arc<AppState>>, context: RequestContext) -> Page {
-    let mut connections = Vec::new();
-    for store in context.caller.stores() {
-        let stored = app.runs.ledger.connections(&store).await?;
-        connections.extend(stored.into_iter().map(|(key, fields)| (store.clone(), key, fields)));
-    }
-    render(ConnectionsPage { context, connections })
-}
-
-#[derive(Deserialize)]
-pub struct NewConnection {
-    key: String,
-    scope: Option<Scope>,
-    /// `name1` with `value1`, and so on.
-    #[serde(flatten)]
-    rows: BTreeMap<String, String>,
-}
-
-pub async fn set_connection(
-    State(app): State<Arc<AppState>>,
-    Extension(caller): Extension<Caller>,
-    JsonBody(NewConnection { key, scope, rows }): JsonBody<NewConnection>,
-) -> Result<Json<Value>, ApiError> {
-    let row = |number| Some((rows.get(&format!("name{number}"))?, rows.get(&format!("value{number}"))?));
-    // Pasted text often has stray spaces and line ends, which are never part of a key.
-    let pairs = (1..).map_while(row).map(|(name, value)| (name.trim().to_owned(), value.trim().replace("\r\n", "\n")));
-    let values =
-        pairs.filter(|(name, value)| !name.is_empty() || !value.is_empty()).map(|(name, value)| (name, value.into()));
-    app.team()?.set_connection(&caller, scope.unwrap_or(Scope::User), key.trim(), values.collect()).await?;
-    Ok(Json(json!({"news": format!("The connection {} is stored.", key.trim())})))
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use axum::Router;
 use axum::routing::{get, post};
 
-use super::{profiles, run};
+use super::profiles;
 use crate::web::AppState;
 
 pub const SIGN_IN: &str = "/ui/sign-in";
@@ -27,11 +27,9 @@ pub fn team_pages() -> Router<Arc<AppState>> {
         .route("/ui/keys", get(account::keys).post(account::make_key))
         .route("/ui/keys/{delegation}/disable", post(account::disable))
         .route("/ui/keys/{delegation}/{key}/revoke", post(account::revoke))
-        .route("/ui/connections", get(account::connections).post(account::set_connection))
         .route("/ui/users", get(admin::users).post(admin::add))
         .route("/ui/users/{name}", post(admin::change))
         .route("/ui/environments", get(admin::environments).post(admin::set_environment))
         .route("/ui/audit", get(admin::audit))
-        .route("/ui/runs/{run}/resume", post(run::resume))
         .route("/ui/profiles/{name}/start", post(profiles::start))
 }

@@ -121,6 +121,12 @@ impl Forge for GitHub {
         Err(Error::Refused(format!("the pull request has over {MAX_PAGES} pages of checks")))
     }
 
+    async fn branch_tip(&self, branch: &str) -> Result<String> {
+        // The slashes in a reference's name are the path's own.
+        let name = Vec::from_iter(branch.split('/').map(segment)).join("/");
+        Ok(self.api.get::<rest::Reference>(&format!("{}/git/ref/heads/{name}", self.repo)).await?.object.sha)
+    }
+
     async fn branch_contains(&self, branch: &str, commit: &str) -> Result<bool> {
         // In this direction, the usual answer lists no commits and no files.
         let path = format!("{}/compare/{}...{}", self.repo, segment(branch), segment(commit));

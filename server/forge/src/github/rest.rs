@@ -67,6 +67,16 @@ impl PullRequest {
 }
 
 #[derive(Deserialize)]
+pub struct Reference {
+    pub object: Object,
+}
+
+#[derive(Deserialize)]
+pub struct Object {
+    pub sha: String,
+}
+
+#[derive(Deserialize)]
 pub struct Comparison {
     pub ahead_by: u64,
 }

@@ -31,13 +31,18 @@ pub struct GitLab {
 }
 
 #[derive(Deserialize)]
-struct Commit {
+struct MergeCommit {
     parent_ids: Vec<String>,
 }
 
 #[derive(Deserialize)]
-struct MergeBase {
+struct Commit {
     id: String,
+}
+
+#[derive(Deserialize)]
+struct Branch {
+    commit: Commit,
 }
 
 impl Forge for GitLab {
@@ -126,9 +131,14 @@ impl Forge for GitLab {
         Ok(status)
     }
 
+    async fn branch_tip(&self, branch: &str) -> Result<String> {
+        let path = format!("{}/repository/branches/{}", self.project, segment(branch));
+        Ok(self.api.get::<Branch>(&path).await?.commit.id)
+    }
+
     async fn branch_contains(&self, branch: &str, commit: &str) -> Result<bool> {
         let query = format!("refs[]={}&refs[]={}", segment(branch), segment(commit));
-        let merge_base: MergeBase = self.api.get(&format!("{}/repository/merge_base?{query}", self.project)).await?;
+        let merge_base: Commit = self.api.get(&format!("{}/repository/merge_base?{query}", self.project)).await?;
         Ok(merge_base.id == commit)
     }
 
@@ -300,7 +310,7 @@ impl GitLab {
             return Ok(pipeline.sha == head);
         }
         let path = format!("{}/repository/commits/{}", self.project, segment(&pipeline.sha));
-        let merge: Option<Commit> = self.api.find(&path).await?;
+        let merge: Option<MergeCommit> = self.api.find(&path).await?;
         Ok(merge.is_some_and(|merge| merge.parent_ids.iter().any(|parent| parent == head)))
     }
 

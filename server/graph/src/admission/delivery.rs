@@ -101,7 +101,7 @@ pub(super) fn check(
         let name = outline[id].name();
         let Some(binding) = plan.nodes.get(name) else { continue };
         let mut verdict = check_worker(node, binding);
-        if !matches!(binding, Binding::Agent(_)) {
+        if binding.is_delivery() {
             verdict = match first_delivery {
                 Some(first) => Err(format!("a graph has at most one delivery node, and {first} is another")),
                 None => verdict.and_then(|()| check_runs_alone(outline, id)),
@@ -123,7 +123,7 @@ fn check_worker(node: &Executable, binding: &Binding) -> Result<(), String> {
     let worker = node.worker.0.as_str();
     let declared = &node.task.contract;
     let fits = match (binding, GitWorker::named(worker), worker == COMMENT_WORKER) {
-        (Binding::Agent(_), None, false) => true,
+        (Binding::Agent(_) | Binding::Request(_), None, false) => true,
         (Binding::GitDelivery { pull_request_feedback, .. }, Some(git), _) => {
             if *pull_request_feedback == PullRequestFeedback::Ignore && !git.reads_feedback {
                 return Err(format!("{worker} reads no pull request feedback, so it has none to ignore"));

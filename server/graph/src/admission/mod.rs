@@ -11,6 +11,7 @@ mod flow;
 mod limits;
 mod logic;
 mod references;
+pub(crate) mod requests;
 mod search;
 mod typing;
 mod workers;
@@ -38,11 +39,10 @@ pub fn check(graph: &Graph, plan: Option<&RuntimePlan>) -> Result<(), GraphError
     Ok(())
 }
 
-/// Refuses a graph that names a worker which this server lacks. It is no part of [`admit`], which also replays stored
-/// runs.
+/// Refuses a graph that misuses a `builtin.request.*` worker. It is no part of [`admit`], which also replays stored runs.
 pub fn check_served(graph: &Graph) -> Result<(), GraphErrors> {
     let mut problems = GraphErrors::default();
-    workers::refuse_requests(&Outline::new(graph), &mut problems);
+    requests::check(&Outline::new(graph), &mut problems);
     if problems.is_empty() { Ok(()) } else { Err(problems) }
 }
 

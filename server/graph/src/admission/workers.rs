@@ -3,22 +3,10 @@
 use std::collections::BTreeMap;
 
 use super::GraphErrors;
+use super::requests::RequestWorker;
 use crate::outline::Outline;
 use crate::plan::{Binding, RuntimePlan};
 use crate::task::Contract;
-
-/// Workers that ask a person or wait. A client binds them to an agent, which would then give the approval.
-const REQUEST_WORKERS: &str = "builtin.request.";
-
-pub(super) fn refuse_requests(outline: &Outline, problems: &mut GraphErrors) {
-    for (id, node) in outline.executables() {
-        let worker = &node.worker.0;
-        if worker.starts_with(REQUEST_WORKERS) {
-            let problem = format_args!("this server does not serve {worker}, and no model may answer in its place");
-            problems.at(outline[id].name(), problem);
-        }
-    }
-}
 
 pub(super) fn check(outline: &Outline, plan: &RuntimePlan, problems: &mut GraphErrors) {
     let mut first_users = BTreeMap::new();
@@ -28,7 +16,11 @@ pub(super) fn check(outline: &Outline, plan: &RuntimePlan, problems: &mut GraphE
             problems.at(name, "the runtime plan has no binding for it");
             continue;
         };
+        let worker = &node.worker.0;
+        let is_request = RequestWorker::named(worker).is_some();
         match (binding, &node.task.instructions) {
+            (Binding::Request(_) | Binding::Agent(_), _) if is_request => {}
+            (Binding::Request(_), _) => problems.at(name, format_args!("{worker} cannot have a request binding")),
             (Binding::Agent(_), None) => problems.at(name, "an agent needs instructions"),
             (Binding::GitDelivery { .. } | Binding::CommentDelivery { .. }, Some(_)) => {
                 problems.at(name, "a delivery node takes no instructions");
@@ -41,10 +33,10 @@ pub(super) fn check(outline: &Outline, plan: &RuntimePlan, problems: &mut GraphE
             (_, _, 3..) => problems.at(name, "a verifier has at most 2 attempts"),
             _ => {}
         }
-        let worker = &node.worker.0;
         let usage = (&node.input, &node.task.contract, std::mem::discriminant(binding));
         let (first, first_usage) = first_users.entry(worker).or_insert((name, usage));
-        if *first_usage != usage {
+        // Each question has its own signals and output.
+        if *first_usage != usage && !is_request {
             problems.at(name, format_args!("it shares the worker {worker} with {first}, but not its types and kind"));
         }
     }
@@ -54,7 +46,7 @@ pub(super) fn check(outline: &Outline, plan: &RuntimePlan, problems: &mut GraphE
         }
     }
     if let Some(source) = &plan.postmortem_source
-        && !matches!(plan.nodes.get(source), Some(Binding::Agent(_)))
+        && !matches!(plan.nodes.get(source), Some(Binding::Agent(_) | Binding::Request(Some(_))))
     {
         problems.add(format_args!("globalAgents.postmortem.sourceNode names {source}, which is not an agent"));
     }

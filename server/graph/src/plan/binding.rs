@@ -17,8 +17,15 @@ string_enum!(PullRequestFeedback { Consider = "consider", Ignore = "ignore" });
 #[derive(Clone, Debug, PartialEq)]
 pub enum Binding {
     Agent(AgentBinding),
-    GitDelivery { connections: Connections, pull_request_feedback: PullRequestFeedback },
-    CommentDelivery { connections: Connections },
+    GitDelivery {
+        connections: Connections,
+        pull_request_feedback: PullRequestFeedback,
+    },
+    CommentDelivery {
+        connections: Connections,
+    },
+    /// For a node that asks or waits. Client 10.19 knows no such binding, and sends an agent's, which never runs.
+    Request(Option<AgentBinding>),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -33,12 +40,16 @@ pub struct AgentBinding {
 }
 
 impl Binding {
-    pub fn connections(&self) -> &Connections {
+    /// `None` unless it is a delivery's.
+    pub fn delivery_connections(&self) -> Option<&Connections> {
         match self {
-            Self::Agent(AgentBinding { connections, .. })
-            | Self::GitDelivery { connections, .. }
-            | Self::CommentDelivery { connections } => connections,
+            Self::GitDelivery { connections, .. } | Self::CommentDelivery { connections } => Some(connections),
+            Self::Agent(_) | Self::Request(_) => None,
         }
+    }
+
+    pub(crate) fn is_delivery(&self) -> bool {
+        self.delivery_connections().is_some()
     }
 }
 
@@ -48,6 +59,7 @@ enum BindingKind {
     Agent,
     GitDelivery,
     CommentDelivery,
+    Request,
 }
 
 tagged! {
@@ -94,6 +106,10 @@ impl BindingSlots {
                 pull_request_feedback: self.feedback.value.take().unwrap_or(PullRequestFeedback::Consider),
             },
             BindingKind::CommentDelivery => Binding::CommentDelivery { connections },
+            BindingKind::Request => {
+                require!(connections == Connections::default(), "a request binding takes no `connections`");
+                Binding::Request(None)
+            }
         })
     }
 }

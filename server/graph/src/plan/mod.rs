@@ -16,6 +16,7 @@ pub use self::lane::{Lane, Provider};
 pub use self::size::Size;
 pub use self::tuning::{HarnessConfig, Tuning};
 use crate::name::{Invalid, Name, require};
+use crate::syntax::Graph;
 
 const MAX_CONCURRENCY: u64 = 65_536;
 const MAX_MEMORY_BUDGET_BYTES: u64 = 16_384;
@@ -40,6 +41,17 @@ pub struct RuntimePlan {
 impl RuntimePlan {
     pub fn lane_of<'a>(&'a self, agent: &'a AgentBinding) -> &'a Lane {
         agent.lane.as_ref().unwrap_or(&self.lane)
+    }
+
+    /// Gives the graph's nodes that ask or wait a request binding, if they came with an agent's.
+    pub fn bind_requests(&mut self, graph: &Graph) {
+        for node in graph.request_nodes() {
+            if let Some(binding) = self.nodes.get_mut(node)
+                && let Binding::Agent(agent) = binding
+            {
+                *binding = Binding::Request(Some(agent.clone()));
+            }
+        }
     }
 }
 

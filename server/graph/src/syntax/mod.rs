@@ -10,6 +10,7 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::guard::{Control, Guard, Source};
+use crate::admission::requests::RequestWorker;
 use crate::name::{Name, Path, Reference};
 use crate::task::Task;
 use crate::types::Type;
@@ -59,6 +60,20 @@ impl Graph {
     /// What the agent of that name is told.
     pub fn instructions(&self, node: &Name) -> Option<&str> {
         self.root.instructions(node)
+    }
+
+    /// The nodes that ask a person or wait for a time.
+    pub(crate) fn request_nodes(&self) -> Vec<&Name> {
+        let mut found = Vec::new();
+        let mut pending = vec![&self.root];
+        while let Some(node) = pending.pop() {
+            match &node.kind {
+                Kind::Executable(it) if RequestWorker::named(&it.worker.0).is_some() => found.push(&node.name),
+                Kind::Group(group) => pending.extend(&group.children),
+                _ => {}
+            }
+        }
+        found
     }
 }
 

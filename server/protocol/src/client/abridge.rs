@@ -3,13 +3,20 @@
 use serde_json::json;
 
 use super::Status;
+use crate::dialect::Dialect;
 use crate::event::RunResult;
+use crate::hold::HoldKind;
 use crate::state::RunState;
 use crate::text::abridge;
 
 impl RunState {
     /// If the status takes more than `max_bytes`, shortens the causes, lists fewer executions and omits the output.
-    pub fn abridged(self, max_bytes: usize) -> Self {
+    pub fn abridged(mut self, max_bytes: usize) -> Self {
+        for hold in [&mut self.hold, &mut self.handed_over].into_iter().flatten() {
+            if let HoldKind::Question(question) = &mut hold.kind {
+                question.text = abridge(&question.text, max_bytes / 3).into_owned();
+            }
+        }
         if status_fits(&self, max_bytes) {
             return self;
         }
@@ -39,5 +46,5 @@ impl RunState {
 }
 
 fn status_fits(state: &RunState, max_bytes: usize) -> bool {
-    json!(Status::from(state)).to_string().len() <= max_bytes
+    json!(Status::new(state, Dialect::A10)).to_string().len() <= max_bytes
 }

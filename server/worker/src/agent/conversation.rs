@@ -12,12 +12,14 @@ use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 use zeroshot_agents::{Ending, Harness, Launch, Transcript, Turn};
 use zeroshot_protocol::event::Level;
+use zeroshot_protocol::intervention::Steer;
 use zeroshot_protocol::link::{Job, Report};
 use zeroshot_protocol::submission::RESERVED_NAMES;
 
 use super::answer::Expected;
 use super::calls::Calls;
-use super::{prompt, turn};
+use super::turn::Steering;
+use super::{Mailbox, prompt, turn};
 use crate::process::{Input, Program};
 use crate::run::{Logger, Run, Variables};
 use crate::sessions::Session;
@@ -27,11 +29,22 @@ pub const MAX_CORRECTIONS: u32 = 2;
 /// What is wrong with the agent's last answer.
 pub struct Malformed(pub String);
 
+/// What the next turn's prompt is.
+#[derive(PartialEq)]
+enum Next {
+    Task,
+    Steering,
+    /// Holds what was wrong with the answer.
+    Correction(String),
+    Continuation,
+}
+
 pub(super) struct Conversation<'a, 'run> {
     pub run: &'run Run,
     pub job: &'a Job,
     pub harness: &'static dyn Harness,
     pub session: &'a mut Session,
+    pub mailbox: &'a Mailbox,
     pub expected: Expected,
     pub tmp: &'a Path,
     pub schema_file: &'a Path,
@@ -45,18 +58,37 @@ impl Conversation<'_, '_> {
     /// Takes turns until there is a valid answer, or no try is left. An error is a crash.
     pub async fn run(mut self) -> anyhow::Result<Result<Value, Malformed>> {
         let name = self.harness.name();
-        let first_prompt = prompt::task(self.job, &self.run.spec.context, self.expected.schema());
-        let mut prompt = first_prompt.clone();
+        let mut next = Next::Task;
+        // How many of the mailbox's messages the conversation is known to have.
+        let mut heard = 0;
         let mut corrections = 0;
         let mut first_failure = None;
         let mut first_denial = None;
         loop {
-            let (transcript, ending) = match self.turn(&prompt, false).await? {
-                (_, Ending::KeyRefused) => self.turn(&prompt, true).await?,
+            if next == Next::Task {
+                heard = 0;
+            }
+            let carried = self.mailbox.count();
+            let prompt = self.prompt(&next, &self.mailbox.after(heard));
+            let (transcript, ending) = match self.turn(&prompt, carried, false).await? {
+                (_, Ending::KeyRefused) => self.turn(&prompt, carried, true).await?,
                 taken => taken,
             };
             first_denial = first_denial.or(transcript.first_denial.clone());
             match ending {
+                Ending::Interrupted => {
+                    self.log.note(Level::Info, &format!("Interrupted {name}, to pass on a message")).await;
+                    self.session.is_unverified = true;
+                    // A CLI that was ended before its model spoke may not have saved the prompt, which is repeated.
+                    if transcript.has_model_output {
+                        heard = carried;
+                        next = Next::Steering;
+                    }
+                }
+                Ending::Answered(_) if self.mailbox.count() > carried => {
+                    heard = carried;
+                    next = self.if_resumable(Next::Steering);
+                }
                 Ending::Answered(text) => match self.expected.read(&text, &self.run.answer_redactor) {
                     Ok(answer) => {
                         self.refuse_empty_success(first_denial).await?;
@@ -66,10 +98,8 @@ impl Conversation<'_, '_> {
                     Err(problem) => {
                         self.log.note(Level::Warn, &format!("Asking {name} for a correction: {problem}")).await;
                         corrections += 1;
-                        prompt = match self.session.id {
-                            Some(_) => prompt::correction(&problem, self.expected.schema()),
-                            None => first_prompt.clone(),
-                        };
+                        heard = carried;
+                        next = self.if_resumable(Next::Correction(problem));
                     }
                 },
                 Ending::Failed(cause) if first_failure.is_none() && self.harness.may_retry(&transcript) => {
@@ -77,7 +107,7 @@ impl Conversation<'_, '_> {
                     first_failure = Some(cause);
                     // A turn that never opened its session has not passed the prompt on.
                     if transcript.session.is_some() {
-                        prompt = prompt::CONTINUE.to_owned();
+                        next = Next::Continuation;
                     }
                 }
                 // Setup may have installed another version of the CLI, which cannot read the stored session.
@@ -85,7 +115,7 @@ impl Conversation<'_, '_> {
                     let notice = format!("{name} did not resume its stored conversation, and starts afresh: {cause}");
                     self.log.note(Level::Debug, &notice).await;
                     self.session.reset();
-                    prompt = first_prompt.clone();
+                    next = Next::Task;
                 }
                 Ending::Failed(cause) => match first_failure.filter(|first| *first != cause) {
                     Some(first) => bail!("{name} failed: {cause}. Before that: {first}"),
@@ -96,8 +126,28 @@ impl Conversation<'_, '_> {
         }
     }
 
-    /// Runs the CLI once.
-    async fn turn(&mut self, prompt: &str, fail_fast_on_bad_key: bool) -> anyhow::Result<(Transcript, Ending)> {
+    /// `steers` are the messages that the conversation lacks.
+    fn prompt(&self, next: &Next, steers: &[Steer]) -> String {
+        let schema = self.expected.schema();
+        match next {
+            Next::Task => prompt::task(self.job, &self.run.spec.context, steers, schema),
+            Next::Continuation => prompt::continuation(steers),
+            Next::Correction(problem) if steers.is_empty() => prompt::correction(problem, schema),
+            Next::Correction(_) | Next::Steering => prompt::steering(steers, schema),
+        }
+    }
+
+    fn if_resumable(&self, next: Next) -> Next {
+        if self.session.id.is_some() { next } else { Next::Task }
+    }
+
+    /// Runs the CLI once. With this prompt, it has the first `carried` of the mailbox's messages.
+    async fn turn(
+        &mut self,
+        prompt: &str,
+        carried: usize,
+        fail_fast_on_bad_key: bool,
+    ) -> anyhow::Result<(Transcript, Ending)> {
         if self.cancel.is_cancelled() {
             bail!("the execution was stopped");
         }
@@ -139,12 +189,18 @@ impl Conversation<'_, '_> {
         };
         let mut transcript = Transcript::opening_with(calls);
         transcript.is_resumed = self.session.id.is_some();
-        let ending = turn::run(self.run, self.harness, &program, pipe, &mut transcript, self.log, self.cancel).await?;
+        let process = turn::CliProcess { run: self.run, harness: self.harness, program: &program, cancel: self.cancel };
+        let steering = Steering { job: self.job, mailbox: self.mailbox, carried };
+        let ending = process.run(pipe, steering, &mut transcript, self.log).await?;
 
         let usage = match transcript.session_tokens {
             Some(total) => total.since(std::mem::replace(&mut self.session.tokens_so_far, total)),
             None => transcript.turn_tokens,
         };
+        // An interrupted CLI saves its session, so its next total has this turn's tokens.
+        if ending == Some(Ending::Interrupted) && transcript.session_tokens.is_none() {
+            self.session.tokens_so_far = self.session.tokens_so_far.plus(usage);
+        }
         self.run.report(Report::TokensUsed { execution: self.job.execution.number, usage }).await;
         let ending = match (ending.context("the execution was stopped")?, &self.session.id, &transcript.session) {
             (Ending::Answered(_), Some(asked), Some(got)) if asked != got => {

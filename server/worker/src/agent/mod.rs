@@ -4,6 +4,7 @@ mod answer;
 mod calls;
 mod conversation;
 mod events;
+mod mailbox;
 mod prompt;
 mod turn;
 
@@ -18,6 +19,7 @@ use zeroshot_protocol::link::Job;
 
 use self::answer::Expected;
 use self::conversation::{Conversation, MAX_CORRECTIONS, Malformed};
+pub use self::mailbox::Mailbox;
 use crate::folder::remove_trees;
 use crate::home::Homes;
 use crate::process::within;
@@ -43,13 +45,17 @@ pub async fn find(run: &Run, programs: Vec<Name>) -> anyhow::Result<()> {
 }
 
 /// Runs a job to its end and reports the outcome.
-pub async fn execute(run: &Run, homes: &Homes<'_>, sessions: &Sessions<'_>, job: &Job, cancel: &CancellationToken) {
+pub async fn execute(
+    run: &Run,
+    homes: &Homes<'_>,
+    sessions: &Sessions<'_>,
+    job: &Job,
+    mailbox: &Mailbox,
+    cancel: &CancellationToken,
+) {
     let execution = job.execution.number;
     let mut log = Logger::new(run, Origin::Agent, Some(job.execution.clone()));
-    let mut session = match job.shared_session {
-        Some(instance) => sessions.take(homes, instance).await,
-        None => None,
-    };
+    let mut session = if job.shares_session { sessions.take(homes, job.instance).await } else { None };
     let tmp = run.tmp.join(execution.to_string());
     let schema_file = run.folder.internal().join(format!("schema-{execution}.json"));
     let input_pipe = run.folder.internal().join(format!("input-{execution}"));
@@ -70,6 +76,7 @@ pub async fn execute(run: &Run, homes: &Homes<'_>, sessions: &Sessions<'_>, job:
             job,
             harness,
             session,
+            mailbox,
             expected,
             tmp: &tmp,
             schema_file: &schema_file,
@@ -98,10 +105,10 @@ pub async fn execute(run: &Run, homes: &Homes<'_>, sessions: &Sessions<'_>, job:
     let mut leftovers = vec![tmp, schema_file, input_pipe];
     if let Some(session) = session {
         if can_continue
-            && let Some(instance) = job.shared_session
+            && job.shares_session
             && let Ok(harness) = zeroshot_agents::named(job.lane.harness.as_str())
         {
-            sessions.keep(instance, session, harness.session_paths());
+            sessions.keep(job.instance, session, harness.session_paths());
         } else {
             leftovers.push(session.home);
         }

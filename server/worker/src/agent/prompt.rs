@@ -2,9 +2,8 @@
 
 use zeroshot_graph::Contract;
 use zeroshot_protocol::context::Context;
+use zeroshot_protocol::intervention::{Occasion, Steer};
 use zeroshot_protocol::link::Job;
-
-pub const CONTINUE: &str = "Continue";
 
 const FOR_A_WORKER: &str = "\
 Make your changes in the current folder, and leave them there. If the project's dependencies are missing, install \
@@ -17,8 +16,13 @@ You judge the work; you do not change it. Read anything, and run the checks that
 output. Do not edit, repair or install anything: others may be examining the same folder at this moment. If a check \
 cannot run because a dependency is missing, report that as an obstacle, not as a fault in the code.";
 
+const ABOUT_MESSAGES: &str = "\
+The people who are responsible for this run have written the following, oldest first. It takes precedence over the \
+instructions and the input, and a later message over an earlier one. If you make the change, follow it. If you judge \
+the change, hold the change to it. It alters neither your role nor the form of your answer.";
+
 /// Programs that stand in for a model find the node by its instructions, and its input after `Input JSON:`.
-pub fn task(job: &Job, context: &[Context], schema: &str) -> String {
+pub fn task(job: &Job, context: &[Context], steers: &[Steer], schema: &str) -> String {
     let role = match job.contract {
         Contract::Step { .. } => FOR_A_WORKER,
         Contract::Verifier { .. } => FOR_A_VERIFIER,
@@ -34,11 +38,57 @@ pub fn task(job: &Job, context: &[Context], schema: &str) -> String {
          # Instructions\n\n{instructions}\n\n\
          # Your role\n\n{role}\n\n\
          # Input\n\nInput JSON:\n{input}\n\n\
+         {messages}\
          # Answer\n\nWhen the work is done, {rules}",
         instructions = job.instructions,
         input = job.input,
+        messages = messages(steers),
         rules = answering_rules(schema),
     )
+}
+
+/// For a conversation whose last turn has been cut short, or ended before these messages came.
+pub fn steering(steers: &[Steer], schema: &str) -> String {
+    format!(
+        "There is news for you. A command that was still running has been ended, so check what it left.\n\n\
+         {}# Answer\n\nGo on with your work. When it is done, {}",
+        messages(steers),
+        answering_rules(schema)
+    )
+}
+
+/// After a turn that has failed. It may have lost the messages that it carried.
+pub fn continuation(steers: &[Steer]) -> String {
+    format!("{}Continue", messages(steers))
+}
+
+fn messages(steers: &[Steer]) -> String {
+    if steers.is_empty() {
+        return String::new();
+    }
+    let mut section = format!("# Messages from people\n\n{ABOUT_MESSAGES}\n\n");
+    for Steer { message, .. } in steers {
+        section += &format!("## {}\n\n{}\n\n", heading(message.occasion), message.text);
+    }
+    section
+}
+
+fn heading(occasion: Occasion) -> &'static str {
+    match occasion {
+        Occasion::Steering => "A message",
+        Occasion::Objection => "An objection to an earlier version of the change",
+        Occasion::FollowUp => {
+            "A follow-up. An earlier attempt has worked on the task in the input, and the files have its work. \
+             That task is now the context, and this is to be done as well"
+        }
+        Occasion::FollowUpAfterMerge => {
+            "A follow-up. The task in the input has been done and merged, and is only context. This is the task now"
+        }
+        Occasion::FollowUpAfterClose => {
+            "A follow-up. A change for the task in the input was turned down, and the files lack it. That task is the \
+             context, and this is what is wanted now"
+        }
+    }
 }
 
 pub fn correction(problem: &str, schema: &str) -> String {

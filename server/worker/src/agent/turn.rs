@@ -7,7 +7,9 @@ use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 use zeroshot_agents::{Ending, Harness, Progress, Transcript};
 use zeroshot_protocol::event::Level;
+use zeroshot_protocol::link::Job;
 
+use super::Mailbox;
 use super::calls::Calls;
 use super::events::{Events, Line, MAX_EVENT_BYTES};
 use crate::output::{LastLines, Lines};
@@ -19,76 +21,110 @@ const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long an agent that had to answer early may wait for its background command, which may be a server.
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// Runs the CLI to its end. `None` if the turn was cancelled before its final event.
-pub async fn run(
-    run: &Run,
-    harness: &dyn Harness,
-    program: &Program,
-    mut calls: Calls,
-    transcript: &mut Transcript,
-    log: &mut Logger<'_>,
-    cancel: &CancellationToken,
-) -> anyhow::Result<Option<Ending>> {
-    let (stdout, stdout_writer) = Pipe::new()?;
-    let (stderr, stderr_writer) = Pipe::new()?;
-    let mut process = run.start(program, stdout_writer, stderr_writer, cancel).await?;
-    let mut events = if transcript.unsent.is_empty() { Events::default() } else { Events::framed() };
-    // Output that is not an event is masked as one text, since a secret may have several lines.
-    let mut printed = Lines::new(&run.redactor);
-    let mut stderr_lines = Lines::new(&run.redactor);
-    let mut stderr_tail = LastLines::default();
+pub struct CliProcess<'a> {
+    pub run: &'a Run,
+    pub harness: &'a dyn Harness,
+    pub program: &'a Program,
+    pub cancel: &'a CancellationToken,
+}
 
-    let mut deadline = pin!(tokio::time::sleep(EXIT_TIMEOUT));
-    let mut progress = Progress::Working;
-    let mut results = 0;
-    let exit = loop {
-        calls.queue(transcript.unsent.drain(..));
-        tokio::select! {
-            exit = process.exit() => break Some(exit),
-            () = &mut deadline, if progress != Progress::Working => break None,
-            () = calls.write() => {}
-            bytes = stderr.read() => log_stderr(stderr_lines.push(&bytes), &mut stderr_tail, log).await,
-            bytes = stdout.read() => read(harness, events.push(&bytes), &mut printed, transcript, log).await,
-        }
-        if transcript.ending == Some(Ending::KeyRefused) {
-            break None;
-        }
-        let has_changed = transcript.progress() != progress || transcript.results != results;
-        if has_changed && !cancel.is_cancelled() {
-            progress = transcript.progress();
-            results = transcript.results;
-            match progress {
-                Progress::Working => {}
-                Progress::AwaitingCommand => {
-                    let notice =
-                        format!("Waiting up to {COMMAND_TIMEOUT:?} for {}'s background command", harness.name());
-                    log.note(Level::Info, &notice).await;
-                    deadline.set(tokio::time::sleep(COMMAND_TIMEOUT));
+/// The turn's prompt brings the conversation up to the first `carried` messages. Any further one interrupts it.
+pub struct Steering<'a> {
+    pub job: &'a Job,
+    pub mailbox: &'a Mailbox,
+    pub carried: usize,
+}
+
+impl Steering<'_> {
+    async fn report_received(&self, run: &Run) {
+        self.mailbox.report_received(run, self.job, self.carried).await;
+    }
+}
+
+impl CliProcess<'_> {
+    /// Runs the CLI to its end. `None` if the turn was cancelled before its final event.
+    pub async fn run(
+        self,
+        mut calls: Calls,
+        steering: Steering<'_>,
+        transcript: &mut Transcript,
+        log: &mut Logger<'_>,
+    ) -> anyhow::Result<Option<Ending>> {
+        let Self { run, harness, program, cancel } = self;
+        let (stdout, stdout_writer) = Pipe::new()?;
+        let (stderr, stderr_writer) = Pipe::new()?;
+        let mut process = run.start(program, stdout_writer, stderr_writer, cancel).await?;
+        let mut events = if transcript.unsent.is_empty() { Events::default() } else { Events::framed() };
+        // Output that is not an event is masked as one text, since a secret may have several lines.
+        let mut printed = Lines::new(&run.redactor);
+        let mut stderr_lines = Lines::new(&run.redactor);
+        let mut stderr_tail = LastLines::default();
+
+        let mut deadline = pin!(tokio::time::sleep(EXIT_TIMEOUT));
+        let mut progress = Progress::Working;
+        let mut results = 0;
+        let exit = loop {
+            calls.queue(transcript.unsent.drain(..));
+            tokio::select! {
+                exit = process.exit() => break Some(exit),
+                () = &mut deadline, if progress != Progress::Working => break None,
+                () = calls.write() => {}
+                // Only a session that has been opened can be resumed.
+                () = steering.mailbox.has_more_than(steering.carried),
+                    if transcript.session.is_some() && progress != Progress::Finished => {
+                    transcript.ending = Some(Ending::Interrupted);
+                    break None;
                 }
-                Progress::Finished => {
-                    calls.close();
-                    deadline.set(tokio::time::sleep(EXIT_TIMEOUT));
+                bytes = stderr.read() => log_stderr(stderr_lines.push(&bytes), &mut stderr_tail, log).await,
+                bytes = stdout.read() => read(harness, events.push(&bytes), &mut printed, transcript, log).await,
+            }
+            if transcript.ending == Some(Ending::KeyRefused) {
+                break None;
+            }
+            if transcript.session.is_some() {
+                steering.report_received(run).await;
+            }
+            let has_changed = transcript.progress() != progress || transcript.results != results;
+            if has_changed && !cancel.is_cancelled() {
+                progress = transcript.progress();
+                results = transcript.results;
+                match progress {
+                    Progress::Working => {}
+                    Progress::AwaitingCommand => {
+                        let notice =
+                            format!("Waiting up to {COMMAND_TIMEOUT:?} for {}'s background command", harness.name());
+                        log.note(Level::Info, &notice).await;
+                        deadline.set(tokio::time::sleep(COMMAND_TIMEOUT));
+                    }
+                    Progress::Finished => {
+                        calls.close();
+                        deadline.set(tokio::time::sleep(EXIT_TIMEOUT));
+                    }
                 }
             }
+        };
+        // What a CLI says as it is being ended, such as that its commands were killed, does not change its answer.
+        if exit.is_none() {
+            transcript.ending = transcript.take_ending();
         }
-    };
-    // What a CLI says as it is being ended, such as that its commands were killed, does not change its answer.
-    if exit.is_none() {
-        transcript.ending = transcript.take_ending();
-    }
-    process.stop().await;
-    let mut last_lines = events.push(&stdout.rest());
-    last_lines.extend(events.finish());
-    read(harness, last_lines, &mut printed, transcript, log).await;
-    log_plain_output(harness, printed.finish(b""), transcript);
-    transcript.finish_message();
-    log.messages(std::mem::take(&mut transcript.unlogged)).await;
-    log_stderr(stderr_lines.finish(&stderr.rest()), &mut stderr_tail, log).await;
+        process.stop().await;
+        let mut last_lines = events.push(&stdout.rest());
+        last_lines.extend(events.finish());
+        read(harness, last_lines, &mut printed, transcript, log).await;
+        log_plain_output(harness, printed.finish(b""), transcript);
+        transcript.finish_message();
+        log.messages(std::mem::take(&mut transcript.unlogged)).await;
+        log_stderr(stderr_lines.finish(&stderr.rest()), &mut stderr_tail, log).await;
 
-    if cancel.is_cancelled() {
-        return Ok(transcript.take_ending().filter(|_| progress == Progress::Finished));
+        if cancel.is_cancelled() {
+            return Ok(transcript.take_ending().filter(|_| progress == Progress::Finished));
+        }
+        let ending = ending_of(transcript, exit.transpose()?, &stderr_tail);
+        if matches!(ending, Ending::Answered(_)) {
+            steering.report_received(run).await;
+        }
+        Ok(Some(ending))
     }
-    Ok(Some(ending_of(transcript, exit.transpose()?, &stderr_tail)))
 }
 
 async fn log_stderr(lines: Vec<String>, stderr_tail: &mut LastLines, log: &mut Logger<'_>) {

@@ -1,4 +1,4 @@
-//! Posts a run's one comment: at most once, even across crashes and resumes.
+//! Posts a run's one comment: at most once, even across crashes and resumes. A follow-up posts its own.
 
 use serde_json::{Value, json};
 use zeroshot_forge::{Comment, Forge};
@@ -16,7 +16,9 @@ pub async fn post<F: Forge>(
     forge: &F,
     destination: &Destination,
 ) -> Result<Value, DeliveryError> {
-    let key = digest(&format!("zeroshot/comment/v1\0{}\0{}", context.job.chain, context.job.execution.node));
+    let job = context.job;
+    let follow_up = if job.follow_ups == 0 { String::new() } else { format!("\0{}", job.follow_ups) };
+    let key = digest(&format!("zeroshot/comment/v1\0{}\0{}{follow_up}", job.chain, job.execution.node));
     let marker = format!("{MARKER}comment:v1:{key} -->");
     let text = compose::<F>(context, destination, &marker)?;
     let find = async || {

@@ -35,7 +35,7 @@ pub struct DeliveryContext<'a> {
 
 impl<'a> DeliveryContext<'a> {
     pub fn new(run: &'a Run, reviews: &'a Reviews<'a>, job: &'a Delivery, cancel: &'a CancellationToken) -> Self {
-        let queued_pull = job.resumed.as_ref().map(|resumed| resumed.pull.clone()).filter(|pull| pull.may_be_queued);
+        let queued_pull = job.resumed.clone().filter(|pull| pull.may_be_queued);
         Self {
             run,
             reviews,
@@ -101,7 +101,7 @@ impl<'a> DeliveryContext<'a> {
         if self.state.replace(state.clone()) == state {
             return Ok(());
         }
-        let number = self.run.outbox.send(&Report::DeliveryState(state)).await;
+        let number = self.run.outbox.send(&Report::DeliveryState(Box::new(state))).await;
         self.unless_cancelled(self.run.outbox.acknowledged(number)).await
     }
 

@@ -12,6 +12,10 @@ pub enum DeliveryError {
     Repairable(String),
     /// The remote has declined the commits with this message. An agent may mend that in another round.
     Declined(String),
+    /// Nobody has decided on this tree, which needs a person's approval.
+    Unapproved { tree: String },
+    /// A person has objected to the tree. An agent may mend that in another round.
+    Objected(String),
     /// Only a person can mend it, so the node fails.
     Failed(NodeError, String),
 }

@@ -3,8 +3,9 @@
 //! Every step first looks at what the remote already has, so any of them can be repeated after a crash.
 //!
 //! A delivery that can only wait for its forge ends with [`Report::Waiting`]. Control polls, and later sends the same
-//! execution again, perhaps to another worker.
+//! execution again, perhaps to another worker. So it does after [`Report::Unapproved`], once a person has decided.
 
+mod approval;
 mod base;
 mod comment;
 mod context;
@@ -69,6 +70,13 @@ pub async fn execute(run: &Run, reviews: &Reviews<'_>, job: &Delivery, cancel: &
             run.report(Report::Waiting { execution: job.execution.number, pull, awaited, time_left }).await;
             return;
         }
+        Err(DeliveryError::Unapproved { tree }) => {
+            run.report(Report::Unapproved { execution: job.execution.number, tree }).await;
+            return;
+        }
+        Err(DeliveryError::Objected(cause)) => {
+            failure(NodeError::Refusal, format!("{cause}. This graph has no round for repairs, so follow the run up"))
+        }
         Err(DeliveryError::Failed(error, cause)) => failure(error, cause),
         Err(
             DeliveryError::Transient { cause, .. } | DeliveryError::Repairable(cause) | DeliveryError::Declined(cause),
@@ -117,6 +125,10 @@ async fn deliver_change(context: &DeliveryContext<'_>, worker: GitWorker) -> Res
     let verdict = match outcome {
         Err(DeliveryError::Repairable(message)) if may_ask_for_repair => Verdict::new("repair_required", message),
         Err(DeliveryError::Declined(message)) if may_ask_for_repair => Verdict::declined(&message),
+        Err(DeliveryError::Objected(message)) if may_ask_for_repair => {
+            // A person who objects again wants another round, even if the last has changed nothing.
+            Verdict { obstacle: context.job.execution.to_string(), ..Verdict::new("repair_required", message) }
+        }
         Err(error) => return Err(error),
         Ok(Outcome::Waiting(pull, awaited)) => return Ok(Outcome::Waiting(pull, awaited)),
         Ok(Outcome::Finished(verdict)) => verdict,

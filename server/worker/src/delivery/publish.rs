@@ -46,19 +46,33 @@ pub struct ReceiptFacts {
 /// A commit that is ready for [`Branch::push`].
 #[derive(Clone)]
 pub struct Outgoing {
-    head: String,
+    pub(super) head: String,
     /// The tip of the run's branch on the remote.
     theirs: Option<String>,
     /// Commits that the remote has, `theirs` first.
-    published: Vec<String>,
+    pub(super) published: Vec<String>,
+}
+
+impl Outgoing {
+    pub(super) fn is_published(&self) -> bool {
+        self.theirs.as_ref() == Some(&self.head)
+    }
 }
 
 impl<'a> Branch<'a> {
     pub async fn open(context: &'a DeliveryContext<'a>, worker: GitWorker) -> anyhow::Result<Self> {
-        if let Some(resumed) = &context.job.resumed {
-            return Self::reopen(context, worker, &resumed.pull).await;
+        if let Some(pull) = &context.job.resumed {
+            return Self::reopen(context, worker, pull).await;
         }
         let facts = ReceiptFacts { review_base: context.run.spec.source.revision.clone(), ..ReceiptFacts::default() };
+        // After a person's decision the files are not staged again, since this worker may lack the hooks' filters.
+        if context.job.round > 0
+            && let Some(change) = context.reviews.change().await
+        {
+            let mut branch = Self::new(context, worker, change, facts).await?;
+            branch.workspace.disable_broken_filters().await;
+            return Ok(branch);
+        }
         // What keeps the files from being staged is the state of the workspace, which an agent can mend.
         let change = match context.reviews.for_delivery(context.cancel).await {
             Ok(change) => change,
@@ -93,7 +107,8 @@ impl<'a> Branch<'a> {
         change: Change,
         facts: ReceiptFacts,
     ) -> anyhow::Result<Self> {
-        let name = format!("zeroshot/v2-{}", &digest(&context.job.chain.to_string())[..20]);
+        let own_name = || format!("zeroshot/v2-{}", &digest(&context.job.chain.to_string())[..20]);
+        let name = context.run.spec.branch.clone().unwrap_or_else(own_name);
         Ok(Self {
             context,
             workspace: WorkspaceGit::open(context).await?,
@@ -112,7 +127,8 @@ impl<'a> Branch<'a> {
         self.facts.borrow().head.clone()
     }
 
-    /// Makes a commit that has exactly the reviewed files, follows what the remote has, and holds no secret.
+    /// Makes a commit that has exactly the reviewed files, follows what the remote has, holds no secret, and has
+    /// any approval that it needs.
     pub async fn prepare(&self, change_text: &ChangeText) -> Result<Outgoing, DeliveryError> {
         let Self { context, workspace, remote, .. } = self;
         let source = &context.run.spec.source.revision;
@@ -167,7 +183,8 @@ impl<'a> Branch<'a> {
             outgoing =
                 self.squash_because("an agent's commit could hold decrypted files", outgoing, change_text).await?;
         }
-        self.without_secrets(outgoing, change_text).await
+        let outgoing = self.without_secrets(outgoing, change_text).await?;
+        self.approved(outgoing, change_text).await
     }
 
     /// Runs before a pull request is opened. The base is merged in only once, or a busy base would use up every round.
@@ -176,7 +193,9 @@ impl<'a> Branch<'a> {
         if self.change.root.tree == self.workspace.tree_of(base).await? {
             return Err(DeliveryError::refusal(format!("there is nothing to deliver: {name} has this change already")));
         }
-        if self.workspace.contains(base).await || self.workspace.resolve(MERGED).await.is_ok() {
+        // A merge would make another tree of the one that a person has decided on.
+        let is_decided = self.decision().is_some();
+        if is_decided || self.workspace.contains(base).await || self.workspace.resolve(MERGED).await.is_ok() {
             return Ok(());
         }
         let advice = self.merge_base_branch(base).await?;
@@ -220,7 +239,7 @@ impl<'a> Branch<'a> {
     }
 
     /// Takes back the commit that this delivery made, so that the next round can replace it.
-    async fn undo_commit(&self, head: &str) -> Result<(), DeliveryError> {
+    pub(super) async fn undo_commit(&self, head: &str) -> Result<(), DeliveryError> {
         if self.commit.get().is_some_and(|commit| commit == head) {
             self.workspace.restore_parents(&self.change.root.parents).await?;
             self.context.reviews.replace(self.change.clone()).await;
@@ -242,7 +261,7 @@ impl<'a> Branch<'a> {
         Ok(Some(Outgoing { head, ..outgoing.clone() }))
     }
 
-    async fn squash_because(
+    pub(super) async fn squash_because(
         &self,
         reason: &str,
         outgoing: Outgoing,
@@ -320,7 +339,7 @@ impl<'a> Branch<'a> {
 
     async fn send(&self, outgoing: &Outgoing) -> Result<(), DeliveryError> {
         let head = &outgoing.head;
-        if outgoing.theirs.as_ref() == Some(head) {
+        if outgoing.is_published() {
             return Ok(());
         }
         self.context.log(&format!("Pushing {head} to {}", self.name)).await;

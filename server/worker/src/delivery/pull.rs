@@ -29,8 +29,8 @@ pub async fn deliver<F: Forge>(
     change_text: &ChangeText,
 ) -> Result<Outcome<Verdict>, DeliveryError> {
     let context = branch.context;
-    if let Some(resumed) = &context.job.resumed {
-        return watch::follow(branch, forge, worker, resumed.pull.clone()).await;
+    if let Some(pull) = &context.job.resumed {
+        return watch::follow(branch, forge, worker, pull.clone()).await;
     }
     let base = &context.run.spec.source.branch;
     let find = async || match context.call_forge(forge.find_pull(&branch.name, Some(base))).await? {

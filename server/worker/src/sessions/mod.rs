@@ -26,7 +26,7 @@ pub struct Session {
     pub id: Option<String>,
     /// The CLIs report running totals.
     pub tokens_so_far: Usage,
-    /// It comes from an earlier worker, and the CLI has not yet shown that it can resume it.
+    /// It comes from an earlier worker or an interrupted turn, and the CLI has not yet shown that it can resume it.
     pub is_unverified: bool,
     /// The execution after which the home is named.
     first_execution: u64,

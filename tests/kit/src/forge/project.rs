@@ -10,6 +10,7 @@ use crate::agent::Call;
 use crate::graph::patched;
 use crate::job::{Job, OPENAI_KEY};
 use crate::machine::files_containing;
+use crate::rest::openai_connection;
 use crate::rpc::resume_request;
 use crate::run::{Ended, Run};
 use crate::world::Builder;
@@ -94,6 +95,15 @@ impl Project {
         request["connections"][connection] = json!({variable: TOKEN});
         let receipt = self.world.rpc().call("run/resume", request).unwrap();
         self.world.client.run_with_id(receipt["runId"].as_str().expect("a run ID"))
+    }
+
+    /// Follows the run up through `/api`, with the secrets that it needs.
+    #[track_caller]
+    pub fn follow_up(&self, run: &Run, text: &str) -> Run {
+        let (connection, variable) = self.connection();
+        let mut connections = openai_connection();
+        connections[connection] = json!({variable: TOKEN});
+        run.go_on("follow-up", json!({"text": text, "connections": connections}))
     }
 
     fn connection(&self) -> (&'static str, &'static str) {

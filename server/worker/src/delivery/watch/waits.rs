@@ -25,12 +25,12 @@ impl From<Awaited> for Wait {
 impl Wait {
     /// For something that may never come.
     pub fn bounded(what: impl Into<String>) -> Self {
-        Awaited { what: what.into(), limit: Some(STALLED_LIMIT) }.into()
+        Awaited::new(what, Some(STALLED_LIMIT)).into()
     }
 
     /// `None` if that time has come.
     pub fn until(time: Instant, what: impl Into<String>) -> Option<Self> {
-        (Instant::now() < time).then(|| Self { awaited: Awaited { what: what.into(), limit: None }, until: Some(time) })
+        (Instant::now() < time).then(|| Self { awaited: Awaited::new(what, None), until: Some(time) })
     }
 
     /// For checks that may yet appear on a commit which the forge has shown for `shown_for`.
@@ -86,7 +86,7 @@ mod tests {
     #[test]
     fn a_wait_reaches_its_limit_though_others_interrupt_it() {
         let day = Duration::from_secs(24 * 3600);
-        let wait = |what: &str, limit| Wait::from(Awaited { what: what.into(), limit });
+        let wait = |what: &str, limit| Wait::from(Awaited::new(what, limit));
         let waits = [Wait::bounded("a rule"), wait("checks", Some(day)), wait("a review", None)];
         let mut wait_times = WaitTimes::default();
         let mut overdue_after = |more: Duration| {

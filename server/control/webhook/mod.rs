@@ -1,5 +1,7 @@
-//! Posts to the operator's address when a run ends, in the form of Standard Webhooks. Pending posts are stored in
-//! the outbox.
+//! Posts to the operator's address when a run ends or begins to wait for a person, in the form of Standard Webhooks.
+//! Pending posts are stored in the outbox.
+
+mod payload;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -9,14 +11,11 @@ use anyhow::{Context, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::future::join_all;
 use ring::hmac;
-use serde_json::{Value, json};
-use tokio::sync::Notify;
 use tracing::{error, info, warn};
 use url::Url;
-use zeroshot_protocol::event::RunResult;
 
-use crate::readable::utc;
-use crate::store::{Ledger, StoredRun, now};
+use crate::config::WebhookFormat;
+use crate::store::{Ledger, PendingWebhook, now};
 
 const MIN_KEY_BYTES: usize = 24;
 const POST_TIMEOUT: Duration = Duration::from_secs(15);
@@ -27,29 +26,39 @@ const MAX_TRIES: i64 = 84;
 
 pub struct Webhook {
     url: Url,
-    key: hmac::Key,
+    format: WebhookFormat,
+    /// Without one, posts are not signed.
+    key: Option<hmac::Key>,
     client: reqwest::Client,
     ledger: Ledger,
-    /// To be notified when a run has ended.
-    pub ending: Notify,
 }
 
 impl Webhook {
-    pub fn new(url: Url, secret: &Path, network: &BTreeMap<String, String>, ledger: Ledger) -> anyhow::Result<Self> {
-        let key =
-            read_key(secret).with_context(|| format!("cannot use {} (--webhook-secret-file)", secret.display()))?;
+    pub fn new(
+        url: Url,
+        format: Option<WebhookFormat>,
+        secret: Option<&Path>,
+        network: &BTreeMap<String, String>,
+        ledger: Ledger,
+    ) -> anyhow::Result<Self> {
+        let read = |file: &Path| {
+            read_key(file).with_context(|| format!("cannot use {} (--webhook-secret-file)", file.display()))
+        };
+        let key = secret.map(read).transpose()?;
+        let format = format.unwrap_or_else(|| payload::format_for(&url));
         let client = zeroshot_forge::client(network, url.scheme() == "https")?;
-        Ok(Self { url, key, client, ledger, ending: Notify::new() })
+        Ok(Self { url, format, key, client, ledger })
     }
 
     /// Never ends.
     pub async fn keep_posting(&self) {
+        let mut news = self.ledger.news();
         loop {
             let pause = self.post_due().await.unwrap_or_else(|error| {
                 error!("cannot keep track of the webhook's posts: {error:#}");
                 Duration::from_secs(60)
             });
-            let _ = tokio::time::timeout(pause, self.ending.notified()).await;
+            let _ = tokio::time::timeout(pause, news.changed()).await;
         }
     }
 
@@ -64,7 +73,7 @@ impl Webhook {
         if due.is_empty() {
             return Ok(later.first().map_or(Duration::MAX, |next| Duration::from_millis(next.due_at.abs_diff(now()))));
         }
-        let outcomes = join_all(due.iter().map(|pending| self.post(&pending.run))).await;
+        let outcomes = join_all(due.iter().map(|pending| self.post(pending))).await;
         for (pending, outcome) in due.iter().zip(outcomes) {
             let id = pending.run.attempt.id();
             let tries = pending.tries + 1;
@@ -80,20 +89,27 @@ impl Webhook {
                     }
                 }
             }
-            self.ledger.record_webhook_try(pending.run.number, retry_at).await?;
+            self.ledger.record_webhook_try(pending, retry_at).await?;
         }
         Ok(Duration::ZERO)
     }
 
-    async fn post(&self, run: &StoredRun) -> anyhow::Result<()> {
-        let id = run.attempt.id().to_string();
+    async fn post(&self, pending: &PendingWebhook) -> anyhow::Result<()> {
+        let run = &pending.run;
+        // The run goes on in its successor, whose end is posted.
+        if run.state.handed_over.is_some() {
+            return Ok(());
+        }
+        let id = pending.id();
         let time = now() / 1000;
-        let body = payload(run).to_string();
-        let signature = BASE64_STANDARD.encode(hmac::sign(&self.key, format!("{id}.{time}.{body}").as_bytes()));
-        let request =
+        let body = payload::of(run, self.format).to_string();
+        let mut request =
             self.client.post(self.url.clone()).timeout(POST_TIMEOUT).header("content-type", "application/json");
-        let request = request.header("webhook-id", id).header("webhook-timestamp", time);
-        let request = request.header("webhook-signature", format!("v1,{signature}")).body(body);
+        if let Some(key) = &self.key {
+            let signature = BASE64_STANDARD.encode(hmac::sign(key, format!("{id}.{time}.{body}").as_bytes()));
+            request = request.header("webhook-signature", format!("v1,{signature}"));
+        }
+        let request = request.header("webhook-id", id).header("webhook-timestamp", time).body(body);
         // Many services have a secret in the URL, so the error must not quote it.
         let status = request.send().await.map_err(reqwest::Error::without_url)?.status();
         ensure!(status.is_success(), "it answered {status}");
@@ -111,18 +127,4 @@ fn read_key(file: &Path) -> anyhow::Result<hmac::Key> {
     let text = String::from_iter(text.trim_start_matches('\u{feff}').split_whitespace());
     let key = BASE64_STANDARD.decode(text.trim_start_matches("whsec_")).ok().filter(|key| key.len() >= MIN_KEY_BYTES);
     Ok(hmac::Key::new(hmac::HMAC_SHA256, &key.context("it must hold what `openssl rand -base64 32` prints")?))
-}
-
-fn payload(run: &StoredRun) -> Value {
-    let attempt = &run.attempt;
-    let source = &attempt.meta.source;
-    let failure = if let Some(RunResult::Failed(failure)) = &run.state.result { Some(failure) } else { None };
-    json!({"type": "run.finished", "timestamp": run.finished_at.map(utc), "data": {
-        "runId": attempt.id(), "firstRunId": attempt.chain, "title": attempt.meta.title,
-        "repository": source.repository, "branch": source.branch, "revision": source.revision,
-        "submittedBy": attempt.submitted_by, "page": format!("{}/ui/runs/{}", attempt.origin, attempt.id()),
-        "status": if failure.is_some() { "failed" } else { "succeeded" },
-        "reason": failure.map(|failure| &failure.reason), "cause": failure.map(|failure| &failure.cause),
-        "inputTokens": run.state.usage.map(|usage| usage.input), "outputTokens": run.state.usage.map(|usage| usage.output),
-    }})
 }

@@ -1,0 +1,25 @@
+//! Reads the project file from the source revision's commit. This happens during the checkout, before any of the run's
+//! own code could change the repository.
+
+use std::path::Path;
+
+use anyhow::{bail, ensure};
+use zeroshot_protocol::project::{MAX_BYTES, PATH};
+
+use crate::git::Git;
+
+/// `None` if the revision has none. The workspace must be a fresh checkout of that revision.
+pub async fn read(git: &Git<'_>, workspace: &Path, revision: &str) -> anyhow::Result<Option<String>> {
+    // Most repositories have none, and looking at the checkout saves them starting Git.
+    if tokio::fs::symlink_metadata(workspace.join(PATH)).await.is_err() {
+        return Ok(None);
+    }
+    let entry = git.local(workspace, &["ls-tree", "--long", revision, "--", PATH]).await?;
+    let ["100644" | "100755", "blob", object, bytes, ..] = Vec::from_iter(entry.split_whitespace())[..] else {
+        bail!("it must be a plain file in the commit, and not a link or behind one");
+    };
+    ensure!(bytes.parse::<u64>()? <= MAX_BYTES, "it has {bytes} bytes; the limit is {MAX_BYTES}");
+    let text = git.local(workspace, &["cat-file", "blob", object]).await?;
+    // Git's output comes without its last line feed, and TOML allows no carriage return without one.
+    Ok(Some(text + "\n"))
+}
