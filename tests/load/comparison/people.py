@@ -11,16 +11,26 @@ from rig.jobs import NULL, Job, graph, step
 from rig.ledger import copy_run, open_ledger
 from rig.server import Server
 
-QUESTION = {"kind": "verifier", "name": "question", "worker": "builtin.request.ask@1", "instructions": "Go on?",
-            "input": NULL, "output": NULL, "diagnostic": NULL, "signals": {"decision": ["no", "yes"]},
-            "inputBindings": [], "writeBindings": [], "attempts": 1}
+QUESTION = {
+    "kind": "verifier",
+    "name": "question",
+    "worker": "builtin.request.ask@1",
+    "instructions": "Go on?",
+    "input": NULL,
+    "output": NULL,
+    "diagnostic": NULL,
+    "signals": {"decision": ["no", "yes"]},
+    "inputBindings": [],
+    "writeBindings": [],
+    "attempts": 1,
+}
 CONNECTIONS = {"openai": {"OPENAI_API_KEY": "made-up-key-for-load-tests"}}
 
 
 def call(server: Server, path: str, body: object = None) -> tuple[float, Any]:
     """The time that it took, and its answer."""
 
-    def send() -> Any:
+    def send() -> object:
         with server.request(f"/api/runs{path}", None if body is None else json.dumps(body).encode()) as reply:
             answer = json.load(reply)
             expect(reply.status == 200, f"{path} answered {answer}")
@@ -78,5 +88,9 @@ def calls_in_long_history(copies: int, server: Server) -> dict[str, float]:
             call(server, f"/{run}/stop", {})
             await_state(server, run, "stopped")
             gate.release()
-    return {"api-read": max(seconds for seconds, _ in reads), "api-act": max(acts), "api-continue": max(continues),
-            "steer": reached}
+    return {
+        "api-read": max(seconds for seconds, _ in reads),
+        "api-act": max(acts),
+        "api-continue": max(continues),
+        "steer": reached,
+    }
