@@ -22,8 +22,7 @@ pub fn is_listed(run: &StoredRun, dialect: Dialect) -> bool {
 /// `last` is the chain's last attempt.
 pub fn run(run: &StoredRun, dialect: Dialect, last: RunId) -> client::Run<'_> {
     // A later client resumes a suspended run as it does one that has failed.
-    let is_suspended = dialect > Dialect::A10 && run.state.result.is_none() && run.state.suspension().is_some();
-    let recoverable = run.is_recoverable() || is_suspended;
+    let recoverable = run.is_recoverable() || run.state.is_resumable_hold_for(dialect);
     let recovery = Recovery {
         recoverable,
         connection_requirements: recoverable.then_some(&run.attempt.connections),

@@ -211,7 +211,7 @@ impl Runs {
         Ok(unfinished.saturating_sub(waiting) >= slots)
     }
 
-    fn check_room(&self) -> anyhow::Result<()> {
+    pub(super) fn check_room(&self) -> anyhow::Result<()> {
         if self.services.closing.is_cancelled() {
             bail!("the server is stopping, and takes no new work");
         }

@@ -7,15 +7,15 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use tokio::task::spawn_blocking;
-use zeroshot_forge::PullState;
-use zeroshot_protocol::event::{DeliveryState, Publication};
+use zeroshot_forge::{Error, PullState};
+use zeroshot_protocol::event::{DeliveryState, Publication, RunResult};
 use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::intervention::{Message, Occasion, check_text};
 
 use super::admit::AdmittedRun;
 use super::forges::ForgeAccess;
 use super::machine::Inheritance;
-use super::successor::new_run_id;
+use super::successor::{gone_on, new_run_id};
 use super::{Requester, Runs, check_may_change};
 use crate::error::ServiceError;
 use crate::store::{Attempt, RunSource, StoredRun, StoredSubmission};
@@ -77,7 +77,12 @@ impl Runs {
             if opening.is_some_and(|message| message.occasion.is_follow_up() && message.text == text) {
                 return Ok(next);
             }
-            return Err(ServiceError::Conflict(format!("run {id} has gone on as {next}, so turn to that one")));
+            return Err(gone_on(id, next));
+        }
+        if run.has_failed_to_prepare() {
+            return Err(ServiceError::Conflict(format!(
+                "run {id} failed before it had a workspace, so submit a new one"
+            )));
         }
 
         let stored = self.ledger.submission_of(&run).await?;
@@ -104,6 +109,17 @@ impl Runs {
                 self.follow_up_in_new_chain(&run, stored, revision, Some(name), inheritance, &requester).await?
             }
             Start::Base { revision, .. } => {
+                // The pull request ended before a failed follow-up could add to it, so that work is to be done again.
+                if matches!(run.state.result, Some(RunResult::Failed(_)))
+                    && let Some(undelivered) =
+                        inheritance.steers.iter_mut().rfind(|it| it.message.occasion.is_follow_up())
+                {
+                    undelivered.message.occasion = occasion;
+                    let patch = run.attempt.url_of("changes.patch");
+                    inheritance.notice = Some(format!(
+                        "Following up run {id}. What it did not push is done again, and is also in {patch}"
+                    ));
+                }
                 let delivery_state = DeliveryState::default();
                 let inheritance = Inheritance { delivery_state, published: Vec::new(), project: None, ..inheritance };
                 self.follow_up_in_new_chain(&run, stored, revision, None, inheritance, &requester).await?
@@ -122,9 +138,12 @@ impl Runs {
             let token = admitted.secrets.token_for(&project, &submission.delivery_connections()).ok_or_else(missing)?;
             let access = ForgeAccess { token: token.to_owned().into(), project };
             let ending = self.services.forges.ending_of(&access, number, &submission.source.branch).await;
-            if let Some((state, revision)) =
-                ending.with_context(|| format!("cannot tell whether {url} is still open"))?
-            {
+            let unknown = format!("cannot tell whether {url} is still open");
+            let ending = ending.map_err(|error| match error {
+                Error::Denied(cause) => ServiceError::invalid(format!("{unknown}: {cause}")),
+                other => anyhow::Error::new(other).context(unknown).into(),
+            })?;
+            if let Some((state, revision)) = ending {
                 return Ok(Start::Base { revision, is_merged: matches!(state, PullState::Merged(_)) });
             }
         }

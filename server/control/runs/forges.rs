@@ -5,7 +5,6 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use anyhow::anyhow;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 use zeroshot_forge::{Access, Error, PullPoller, PullState, REQUESTS_PER_POLL, STALLED_LIMIT};
@@ -95,7 +94,7 @@ impl Forges {
         access: &ForgeAccess,
         pull: u64,
         base: &str,
-    ) -> anyhow::Result<Option<(PullState, String)>> {
+    ) -> Result<Option<(PullState, String)>, Error> {
         let asking = async {
             let client = self.client(access).await?;
             match client.state(pull).await? {
@@ -103,11 +102,12 @@ impl Forges {
                 state => Ok(Some((state, client.branch_tip(base).await?))),
             }
         };
+        let masked = |error: &Error| error.to_string().replace(access.token.expose(), "[REDACTED]");
         match timeout(LOOKUP_TIMEOUT, asking).await {
-            Ok(answer) => {
-                answer.map_err(|error| anyhow!(error.to_string().replace(access.token.expose(), "[REDACTED]")))
-            }
-            Err(_) => anyhow::bail!("the forge did not answer"),
+            Ok(Ok(ending)) => Ok(ending),
+            Ok(Err(error @ Error::Denied(_))) => Err(Error::Denied(masked(&error))),
+            Ok(Err(error)) => Err(Error::Refused(masked(&error))),
+            Err(_) => Err(Error::Refused("the forge did not answer".to_owned())),
         }
     }
 

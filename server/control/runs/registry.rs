@@ -1,7 +1,7 @@
 //! The little that the server keeps in memory of each unfinished run. What the run is doing is in the ledger.
 
 use std::collections::HashMap;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tokio::sync::watch;
@@ -29,6 +29,8 @@ pub struct RunHandle {
     pub driver: watch::Sender<DriverState>,
     /// Whether its inbox may hold an intervention that no driver has read.
     pub has_mail: watch::Sender<bool>,
+    /// The execution whose approval or question was last shown to anyone, or 0.
+    pub shown_request: AtomicU64,
     /// An earlier worker may have left processes, a container or a folder behind.
     pub may_have_leftovers: AtomicBool,
     /// It has reserved a turn under its forge's rate limit, and has not used that yet.
@@ -44,6 +46,7 @@ impl RunHandle {
             committed: watch::Sender::new(CommitPosition::at(head)),
             driver: watch::Sender::new(DriverState::Working),
             has_mail: watch::Sender::new(false),
+            shown_request: AtomicU64::new(0),
             may_have_leftovers: may_have_leftovers.into(),
             has_poll_reservation: false.into(),
         }

@@ -11,7 +11,7 @@ use zeroshot_protocol::replacement::Replacement;
 use zeroshot_protocol::secrets::Declared;
 
 use super::machine::Inheritance;
-use super::successor::new_run_id;
+use super::successor::{gone_on, new_run_id};
 use super::{Request, Requester, Runs, check_may_change, on_blocking_thread};
 use crate::error::ServiceError;
 use crate::store::{Attempt, RunNumber, RunSource, StoredRun, StoredSubmission};
@@ -82,6 +82,7 @@ impl Runs {
                 {
                     return Err(ServiceError::IdInUse(id));
                 }
+                runs.check_room()?;
                 let stored = runs.submission_for_successor(&run, request.runtime.clone()).await?;
                 runs.admit_again(&run, stored, &request.requester).await?;
             }
@@ -112,6 +113,10 @@ impl Runs {
         }
         if !run.is_recoverable() {
             return Err(ServiceError::Conflict(why_not_recoverable(&run)));
+        }
+
+        if let Some(next) = self.next_after(&run).await? {
+            return Err(gone_on(id, next));
         }
 
         let named = match &request.from {

@@ -31,6 +31,10 @@ pub(super) fn new_run_id() -> anyhow::Result<RunId> {
     Ok(Uuid::now_v7().to_string().parse()?)
 }
 
+pub(super) fn gone_on(run: RunId, next: RunId) -> ServiceError {
+    ServiceError::Conflict(format!("run {run} has gone on as {next}, so turn to that one"))
+}
+
 impl Runs {
     pub(super) async fn admit_again(
         &self,

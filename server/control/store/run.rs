@@ -96,11 +96,7 @@ impl StoredRun {
         let state = &self.state;
         match &state.result {
             Some(RunResult::Succeeded { .. }) => RunStatus::Succeeded,
-            Some(RunResult::Failed(failure))
-                if failure.reason == Reason::ForceStopped.word() || state.handed_over.is_some() =>
-            {
-                RunStatus::Stopped
-            }
+            Some(RunResult::Failed(failure)) if failure.is_a_stop() => RunStatus::Stopped,
             Some(RunResult::Failed(_)) => RunStatus::Failed,
             None if state.is_ending() => RunStatus::Running,
             None if state.waiting_for().is_some() => RunStatus::Waiting,
@@ -126,10 +122,15 @@ impl StoredRun {
     }
 
     pub fn is_recoverable(&self) -> bool {
+        let has_failed = matches!(self.state.result, Some(RunResult::Failed(_)));
+        has_failed && self.ends_its_chain() && !self.is_discarded && !self.has_failed_to_prepare()
+    }
+
+    /// A first attempt whose own preparation failed has nothing to go on from, and would only fail again.
+    pub fn has_failed_to_prepare(&self) -> bool {
         let Some(RunResult::Failed(failure)) = &self.state.result else { return false };
-        // A first attempt whose own preparation failed has nothing to recover, and would only fail again.
-        let was_interrupted = [Reason::RuntimeLost, Reason::ForceStopped].map(Reason::word).contains(&&*failure.reason);
-        self.ends_its_chain() && !self.is_discarded && (self.has_files() || was_interrupted)
+        let was_interrupted = failure.is_a_stop() || failure.reason == Reason::RuntimeLost.word();
+        !was_interrupted && !self.state.graph_started && self.attempt.base_layer.is_none()
     }
 
     /// Whether discarding it would remove files, or the right to resume it.

@@ -306,6 +306,11 @@ pub struct Failure {
 impl Failure {
     /// In the cause of a hook's failure, the text that comes before the hook's last lines.
     pub const LAST_LINES: &str = ". Its last lines: ";
+
+    /// Whether a person has ended the attempt, which is then not shown as a failure.
+    pub fn is_a_stop(&self) -> bool {
+        [Reason::ForceStopped, Reason::Continued].map(Reason::word).contains(&self.reason.as_str())
+    }
 }
 
 /// The server's own reasons. A graph's `fail` nodes give others, and may also give those of these that the graph

@@ -26,7 +26,10 @@ pub struct Intervention {
 pub enum Action {
     Steer(Message),
     Pause,
-    Resume,
+    /// The note is a message for the agents.
+    Resume {
+        note: Option<String>,
+    },
     Decide {
         execution: u64,
         decision: Decision,
@@ -102,6 +105,7 @@ impl Intervention {
     pub fn steer(&self) -> Option<Steer> {
         let message = match &self.action {
             Action::Steer(message) => message.clone(),
+            Action::Resume { note: Some(text) } => Message::standing(text.clone(), Occasion::Steering),
             Action::Decide { decision, .. } if !decision.is_approved => {
                 Message::standing(decision.text.clone(), Occasion::Objection)
             }
@@ -141,10 +145,7 @@ pub fn check_text(text: &str) -> Result<(), String> {
         return Err(format!("the text has {} bytes; the limit is {MAX_TEXT_BYTES}", text.len()));
     }
     match text.chars().find(|character| character.is_control() && !"\t\r\n".contains(*character)) {
-        Some(control) => Err(format!(
-            "the text has the control character U+{:04X}, as coloured output from a terminal does",
-            u32::from(control)
-        )),
+        Some(control) => Err(format!("the text has the control character U+{:04X}; take it out", u32::from(control))),
         None => Ok(()),
     }
 }

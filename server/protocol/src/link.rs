@@ -315,6 +315,8 @@ pub struct Delivery {
     /// How often the run has been followed up. Each time may post a comment.
     pub follow_ups: usize,
     pub needs_approval: bool,
+    /// A person's message came after the last agent, so the delivery is to ask for another round.
+    pub has_unheard_message: bool,
     /// How often the execution has been handed to control, for a decision or a wait. A worker does each round once.
     pub round: u32,
     #[serde(rename = "memory")]

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use zeroshot_graph::NodeError;
 
+use crate::dialect::Dialect;
 use crate::event::{Checkpoint, Completion, Event, PatchDigest, Position, Publication, RunResult, Stage, Usage};
 use crate::hold::{Hold, HoldKind};
 use crate::ids::ExecutionRef;
@@ -235,7 +236,7 @@ impl RunState {
                 self.is_pause_requested = true;
                 true
             }
-            Action::Resume => {
+            Action::Resume { .. } => {
                 self.is_pause_requested = false;
                 self.hold.take_if(|hold| hold.kind == HoldKind::Pause);
                 true
@@ -275,6 +276,12 @@ impl RunState {
     pub fn suspension(&self) -> Option<&Hold> {
         let current = self.hold.as_ref().filter(|hold| hold.is_suspension() && !self.is_ending());
         self.handed_over.as_ref().or(current)
+    }
+
+    /// Whether such a client's resume ends the hold, and the attempt with it. Some clients of dialect `a` can do that,
+    /// though others refuse the phase `suspended`.
+    pub fn is_resumable_hold_for(&self, dialect: Dialect) -> bool {
+        dialect > Dialect::A10 && self.result.is_none() && self.suspension().is_some()
     }
 
     /// The number and address of the latest pull request.

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use zeroshot_graph::Execution;
 
 use crate::event::{Event, SteerReceipt};
-use crate::intervention::{Mode, Steer};
+use crate::intervention::{Action, Mode, Occasion, Steer};
 
 /// Every prompt repeats a run's messages, so they are bounded. Those of earlier attempts count.
 const MAX_STEERS: usize = 100;
@@ -16,6 +16,8 @@ pub struct Steers {
     /// Oldest first.
     pub all: Vec<SentSteer>,
     failed_executions: BTreeSet<u64>,
+    /// The IDs of this attempt's messages for all agents that none has received, and that no decision has come after.
+    unheard: BTreeSet<String>,
 }
 
 pub struct SentSteer {
@@ -37,15 +39,29 @@ impl Steers {
         match event {
             Event::PriorSteer(steer) => self.all.push(SentSteer { steer: steer.clone(), receipts: Vec::new() }),
             Event::Intervened(intervention) => {
-                self.all.extend(intervention.steer().map(|steer| SentSteer { steer, receipts: Vec::new() }));
+                if matches!(intervention.action, Action::Decide { .. }) {
+                    self.unheard.clear();
+                }
+                if let Some(steer) = intervention.steer() {
+                    if steer.message.occasion == Occasion::Steering && steer.message.node.is_none() {
+                        self.unheard.insert(steer.id.clone());
+                    }
+                    self.all.push(SentSteer { steer, receipts: Vec::new() });
+                }
             }
             Event::SteerReceived(receipt) => {
+                self.unheard.remove(&receipt.steer);
                 if let Some(sent) = self.all.iter_mut().find(|sent| sent.steer.id == receipt.steer) {
                     sent.receipts.push(receipt.clone());
                 }
             }
             _ => {}
         }
+    }
+
+    /// Whether a message has come after the last agent, and still waits for one.
+    pub fn has_unheard(&self) -> bool {
+        !self.unheard.is_empty()
     }
 
     /// What an execution that has failed has received is sent again.

@@ -10,20 +10,30 @@ pub fn plain(text: &str, limit: usize) -> Cow<'_, str> {
         return abridge(text, limit);
     }
     let mut line = String::with_capacity(text.len());
-    let mut rest = text;
-    while let Some(character) = rest.chars().next() {
-        let mut length = character.len_utf8();
-        match (character, terminal_sequence(rest.as_bytes())) {
-            (_, Sequence::Whole(whole)) => length = whole,
-            ('\r', _) if rest.starts_with("\r\n") => {}
-            ('\n', _) => line.push_str("\\n"),
-            ('\t', _) => line.push_str("\\t"),
+    for character in without_terminal_sequences(text).replace("\r\n", "\n").chars() {
+        match character {
+            '\n' => line.push_str("\\n"),
+            '\t' => line.push_str("\\t"),
             _ if character.is_control() => line.push(' '),
             _ => line.push(character),
         }
-        rest = &rest[length..];
     }
     Cow::Owned(abridge(&line, limit).into_owned())
+}
+
+/// `text` without the colours and the like that come along when someone pastes a terminal's output.
+pub fn without_terminal_sequences(text: &str) -> String {
+    let mut kept = String::with_capacity(text.len());
+    let mut rest = text;
+    while let Some(character) = rest.chars().next() {
+        let mut length = character.len_utf8();
+        match terminal_sequence(rest.as_bytes()) {
+            Sequence::Whole(whole) => length = whole,
+            Sequence::Unfinished | Sequence::None => kept.push(character),
+        }
+        rest = &rest[length..];
+    }
+    kept
 }
 
 /// `text` within `limit` bytes. The middle is cut out, since a message's cause tends to come last.

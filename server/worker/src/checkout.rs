@@ -2,8 +2,6 @@
 //!
 //! This happens before the run's user has any other process, so nothing can read the credential from Git's process.
 
-use std::fs::File;
-use std::os::unix::fs::fchown;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -17,13 +15,13 @@ use zeroshot_protocol::secrets::FORWARDING;
 use zeroshot_protocol::source::{Host, Source};
 
 use crate::dialer::Dialer;
-use crate::folder::{CREDENTIALS, create_private, hand_over, remove_trees};
+use crate::folder::{CREDENTIALS, hand_over};
 use crate::git::{self, Git};
 use crate::process::{User, within};
 use crate::refs::{self, PacketTrace, Refs};
 use crate::run::{Run, blocking};
 use crate::tool::{Stalled, complete};
-use crate::{mirror_pack, project_file};
+use crate::{empty_repository, mirror_pack, project_file};
 
 const FETCH_TRIES: u32 = 3;
 const MAX_SUBMODULE_DEPTH: u32 = 8;
@@ -86,7 +84,7 @@ async fn check_out_all(
 
     let new_owner = run.user.filter(|_| run.user != user);
     blocking(move || {
-        remove_trees([home]).context("cannot remove Git's credentials")?;
+        std::fs::remove_dir_all(home).context("cannot remove Git's credentials")?;
         if let Some(owner) = new_owner {
             hand_over(&root, owner)?;
         }
@@ -106,26 +104,6 @@ async fn git_user(run: &Run) -> anyhow::Result<Option<User>> {
         Some(_) => Ok(Some(user)),
         None => git::second_user(run).await,
     }
-}
-
-/// Adds the files that programs expect from Git's template. The whole template is not used, since its samples would be
-/// most of a small workspace's files.
-async fn add_usual_files(git_folder: PathBuf, owner: Option<User>) -> anyhow::Result<()> {
-    blocking(move || {
-        create_private(&git_folder.join("hooks"), owner)?;
-        create_private(&git_folder.join("info"), owner)?;
-        let exclusions = File::create_new(git_folder.join("info/exclude"))?;
-        Ok(fchown(exclusions, owner.map(|owner| owner.uid), owner.map(|owner| owner.gid))?)
-    })
-    .await
-}
-
-/// Does what `git remote add` would, without starting a process.
-async fn add_origin(repository: &Path, url: &str) -> std::io::Result<()> {
-    let url = git::quote_in_config(url);
-    let remote = format!("[remote \"origin\"]\n\turl = {url}\n\tfetch = +refs/heads/*:refs/remotes/origin/*\n");
-    let config = repository.join(".git/config");
-    tokio::fs::write(&config, tokio::fs::read_to_string(&config).await? + &remote).await
 }
 
 /// Searches the index for `.gitattributes`, which saves starting Git. An index that Git has just written holds every
@@ -154,9 +132,8 @@ impl Checkout<'_> {
     async fn make(&self, root: &Path, folder: &str) -> anyhow::Result<()> {
         let Source { repository, revision, .. } = self.source;
         self.run.note(Level::Debug, &format!("Checking out {repository} at {revision}")).await;
-        let init = ["init", "--quiet", "--template=", git::object_format(self.source), &format!("./{folder}")];
-        self.git.local(root, &init).await?;
-        add_usual_files(root.join(folder).join(".git"), self.user).await.context("cannot complete the repository")?;
+        let creating = empty_repository::create(root, folder, self.source, self.user);
+        creating.await.context("cannot create the repository")?;
         self.check_out_revision(&root.join(folder)).await?;
         if root == self.run.folder.workspace() {
             self.report_project_file(root).await;
@@ -169,7 +146,6 @@ impl Checkout<'_> {
     async fn check_out_revision(&self, workspace: &Path) -> anyhow::Result<()> {
         let Self { source, git, .. } = *self;
         let revision = source.revision.as_str();
-        add_origin(workspace, &source.url()).await.context("cannot name the remote")?;
         let tip = match self.install_mirror_pack(workspace).await {
             Some(tip) => tip.to_owned(),
             None => self.fetch_as_a_clone(workspace).await?,
@@ -207,7 +183,9 @@ impl Checkout<'_> {
     async fn switch_to_earlier_branch(&self, workspace: &Path) -> anyhow::Result<()> {
         let Some(branch) = &self.run.spec.branch else { return Ok(()) };
         let tracking = refs::tracking(branch);
-        self.fetch(workspace, &[&format!("+refs/heads/{branch}:{tracking}")]).await?;
+        let fetched = self.fetch(workspace, &[&format!("+refs/heads/{branch}:{tracking}")]).await;
+        fetched
+            .with_context(|| format!("the earlier work is only on {branch}; if that is deleted, submit a new run"))?;
         self.git.local(workspace, &["checkout", "--quiet", "--detach", &tracking, "--"]).await.map(drop)
     }
 

@@ -14,6 +14,7 @@ mod dialer;
 mod differ;
 mod digest;
 mod docker;
+mod empty_repository;
 mod folder;
 mod git;
 mod home;

@@ -1,6 +1,7 @@
 //! Reads the project file from the source revision's commit. This happens during the checkout, before any of the run's
 //! own code could change the repository.
 
+use std::io::ErrorKind;
 use std::path::Path;
 
 use anyhow::{bail, ensure};
@@ -11,7 +12,9 @@ use crate::git::Git;
 /// `None` if the revision has none. The workspace must be a fresh checkout of that revision.
 pub async fn read(git: &Git<'_>, workspace: &Path, revision: &str) -> anyhow::Result<Option<String>> {
     // Most repositories have none, and looking at the checkout saves them starting Git.
-    if tokio::fs::symlink_metadata(workspace.join(PATH)).await.is_err() {
+    if let Err(error) = tokio::fs::symlink_metadata(workspace.join(PATH)).await
+        && matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory)
+    {
         return Ok(None);
     }
     let entry = git.local(workspace, &["ls-tree", "--long", revision, "--", PATH]).await?;

@@ -120,5 +120,25 @@ fn a_bad_project_file_fails_the_run_before_any_agent() {
     world.repository.commit(&[]);
     fails_with("must be a plain file");
 
+    let follow_up = world.job().run().try_to("follow-up", json!({"text": "Again"}));
+    assert_contains(follow_up.refused_with(409, "request.conflict"), "submit a new one");
     assert_eq!(world.agent.calls().len(), 0);
+}
+
+#[test]
+fn a_base_that_must_be_merged_in_needs_another_approval() {
+    let project = guarded(Place::Process);
+    project.forge.model().rules.up_to_date = true;
+    let run = project.change("--ship");
+    let first = run.awaiting("approval");
+    project.push_to("main", "news.txt", "News\n");
+
+    run.act("answer", json!({"approve": true}));
+
+    let second = next_request(&run, &first);
+    let pushed = project.forge.only_pull().head;
+    assert_eq!(first["tree"], project.forge.model().git(&["rev-parse", &format!("{pushed}^{{tree}}")]).trim());
+    run.act("answer", json!({"approve": true}));
+    project.assert_merged(&run);
+    assert_eq!(second["tree"], project.forge.model().git(&["rev-parse", "main^{tree}"]).trim());
 }

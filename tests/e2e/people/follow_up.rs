@@ -5,7 +5,7 @@ use testkit::forge::project::Project;
 use testkit::forge::{Site, on_both_forges};
 use testkit::rest::openai_connection;
 use testkit::run::Ended;
-use testkit::{Turn, World, assert_contains, json};
+use testkit::{Turn, World, assert_contains, assert_lacks, json};
 
 on_both_forges![
     a_follow_up_is_reviewed_and_adds_to_the_pull_request,
@@ -99,4 +99,27 @@ fn a_run_that_delivers_nothing_is_followed_up_until_it_is_discarded() {
     assert_eq!(run.files().read("lines.txt"), "line\n");
     assert!(next.discard());
     assert_contains(next.try_to("follow-up", body).refused_with(409, "request.conflict"), "discarded");
+}
+
+#[test]
+fn a_follow_up_that_a_merge_has_overtaken_is_done_again_by_the_next() {
+    let project = Project::on(Site::GitHub);
+    let run = project.change("--pr").wait().succeeded();
+    let gate = project.world.gate();
+    project.work_once(format!("echo goodbye >farewell.txt; {gate}"));
+    let overtaken = project.follow_up(&run, MORE);
+    gate.wait_for_arrivals(1);
+    project.forge.model().merge(FIRST_PULL);
+    gate.open();
+    let overtaken = overtaken.wait();
+    assert_contains(overtaken.cause(), "Follow the run up");
+    project.work_once("echo goodbye >farewell.txt");
+
+    let next = project.follow_up(&overtaken, "Open another");
+
+    next.wait().succeeded();
+    let prompt = &project.world.agent.calls()[6].prompt;
+    assert_eq!(prompt.matches("This is to be done now").count(), 2);
+    assert_lacks(prompt, "the files have its work");
+    assert_contains(overtaken.try_to("resume", json!({})).refused_with(409, "request.conflict"), &next.id);
 }

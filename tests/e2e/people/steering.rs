@@ -4,6 +4,9 @@ use std::sync::Arc;
 
 use nix::sys::signal::Signal;
 use testkit::agent::Call;
+use testkit::forge::Site;
+use testkit::forge::model::FIRST_PULL;
+use testkit::forge::project::Project;
 use testkit::graph::{sequence, step};
 use testkit::model::{Model, Reply};
 use testkit::place::{Place, on_every_placement};
@@ -127,4 +130,23 @@ fn a_message_for_a_queued_run_outlives_a_kill_and_holds_in_a_follow_up() {
     successor.wait().succeeded();
     let is_told = |call: &Call| call.prompt.contains(MESSAGE);
     assert_eq!(Vec::from_iter(world.agent.calls().iter().map(is_told)), [false, true, true]);
+}
+
+#[test]
+fn a_message_for_a_run_that_awaits_its_forge_starts_a_round_before_the_merge() {
+    let project = Project::on(Site::GitHub);
+    project.forge.model().rules.approval = true;
+    let run = project.change("--ship");
+    run.awaiting("forge");
+    project.work_once("echo goodbye >farewell.txt");
+
+    let shown = run.act("steer", json!({"text": "Say \u{1b}[1;31mgoodbye\u{1b}[0m too"}));
+
+    assert_eq!(shown["messages"][0]["text"], "Say goodbye too");
+    let branch = project.forge.only_pull().branch;
+    wait_until("the next push", || project.forge.model().file(&branch, "farewell.txt").is_some());
+    project.forge.model().pull_mut(FIRST_PULL).is_approved = true;
+    project.assert_merged(&run);
+    assert_contains(&project.only_repair("repair_required"), "message");
+    assert_contains(&project.world.agent.calls()[3].prompt, "Say goodbye too");
 }

@@ -12,6 +12,7 @@ use zeroshot_graph::Name;
 use zeroshot_protocol::authorship::Authorship;
 use zeroshot_protocol::intervention::{Message, Occasion};
 use zeroshot_protocol::secrets::{Secret, Secrets};
+use zeroshot_protocol::text::without_terminal_sequences;
 
 use super::Problem;
 use super::runs::{respond_with, respond_with_history};
@@ -84,7 +85,8 @@ pub async fn steer(
     Path(id): Path<String>,
     JsonBody(SteerBody { text, node }): JsonBody<SteerBody>,
 ) -> Result<Json<Run>, ApiError> {
-    intervene(&app, context, &id, Request::Steer(Message { node, ..Message::standing(text, Occasion::Steering) })).await
+    let message = Message::standing(without_terminal_sequences(&text), Occasion::Steering);
+    intervene(&app, context, &id, Request::Steer(Message { node, ..message })).await
 }
 
 /// For an approval, `approve` and perhaps `text` and `tree`. For a question, `signals` and `output`.
@@ -123,7 +125,8 @@ pub async fn answer(
 ) -> Result<Json<Run>, ApiError> {
     let request = match approve {
         Some(is_approved) if signals.is_null() && output.is_null() => {
-            Request::Decide { is_approved, text: text.unwrap_or_default(), execution, tree }
+            let text = without_terminal_sequences(&text.unwrap_or_default());
+            Request::Decide { is_approved, text, execution, tree }
         }
         None if text.is_none() && tree.is_none() => Request::Answer { signals, output, execution },
         _ => {
@@ -168,7 +171,7 @@ pub async fn resume(
             Some(from) if from == BEGINNING => ResumePoint::Root,
             Some(checkpoint) => ResumePoint::Checkpoint(checkpoint),
         },
-        note: text.filter(|text| !text.trim().is_empty()),
+        note: text.as_deref().map(without_terminal_sequences).filter(|text| !text.trim().is_empty()),
         runtime: None,
         requester: requester(&context, connections),
     };
@@ -200,7 +203,7 @@ pub async fn follow_up(
     JsonBody(FollowUpBody { text, connections }): JsonBody<FollowUpBody>,
 ) -> Result<Json<Run>, ApiError> {
     let id = app.runs.find(&id).await?.attempt.id();
-    let next = app.runs.follow_up(id, text, requester(&context, connections)).await?;
+    let next = app.runs.follow_up(id, without_terminal_sequences(&text), requester(&context, connections)).await?;
     respond_with(&app, app.runs.get(next).await?, &context.origin).await
 }
 

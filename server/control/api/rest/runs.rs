@@ -59,6 +59,9 @@ pub async fn list(
     let query =
         RunQuery { q: q.unwrap_or_default(), state, repository: repository.unwrap_or_default(), before, after: None };
     let page = query.page(&app.runs.ledger, rows).await?;
+    for run in &page.runs {
+        app.runs.note_shown(run);
+    }
     let limit = limit.map(|rows| format!("&limit={rows}")).unwrap_or_default();
     Ok(Json(RunList {
         runs: page.runs.iter().map(|run| Run::listed(run, &context.origin)).collect(),
@@ -77,7 +80,9 @@ pub async fn show(
     context: RequestContext,
     Path(id): Path<String>,
 ) -> Result<Json<Run>, ApiError> {
-    respond_with(&app, app.runs.find(&id).await?, &context.origin).await
+    let run = app.runs.find(&id).await?;
+    app.runs.note_shown(&run);
+    respond_with(&app, run, &context.origin).await
 }
 
 pub(super) async fn respond_with(app: &AppState, run: StoredRun, origin: &Origin) -> Result<Json<Run>, ApiError> {

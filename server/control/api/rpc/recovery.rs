@@ -109,17 +109,18 @@ pub async fn resume(session: &Session, subject: &RunRef, params: ResumeParams) -
         session.check_is_current(&run).await?;
     }
     let state = &run.state;
-    let is_suspended = session.dialect() > Dialect::A10 && state.result.is_none() && state.suspension().is_some();
+    let is_on_hold = state.is_resumable_hold_for(session.dialect());
     let restart = if session.dialect() >= Dialect::B { ResumePoint::AttemptStart } else { ResumePoint::Root };
     let (from, ending) = match params.from {
         Some(Start::Answer { signals, output }) => {
-            (ResumePoint::WhereItStopped, Some(Request::Answer { signals, output, execution: None }))
+            let execution = state.suspension().and_then(|hold| hold.execution);
+            (ResumePoint::WhereItStopped, Some(Request::Answer { signals, output, execution }))
         }
         Some(Start::Expiry {}) => {
             return Err(Error::refused("invalid_request", "this server ends a question by itself, at its deadline"));
         }
-        None if is_suspended => (ResumePoint::WhereItStopped, Some(Request::Resume { note: None })),
-        Some(_) if is_suspended => {
+        None if is_on_hold => (ResumePoint::WhereItStopped, Some(Request::Resume { note: None })),
+        Some(_) if is_on_hold => {
             return Err(Error::refused("invalid_request", "a suspended run goes on only from where it is"));
         }
         Some(Start::Checkpoint { checkpoint_id }) => (ResumePoint::Checkpoint(checkpoint_id), None),

@@ -6,6 +6,7 @@
 mod ending;
 mod inbox;
 mod load;
+mod mirror;
 mod polling;
 mod preparation;
 mod worker;
@@ -22,7 +23,7 @@ use zeroshot_protocol::event::{Event, Failure, Level, Reason, RunResult};
 use zeroshot_protocol::link::{Command, Report};
 
 use self::load::Loaded;
-use self::preparation::MirrorUse;
+use self::mirror::{MirrorFetch, MirrorUse};
 use super::Services;
 use super::machine::{Input, Interruption, Machine, Next};
 use super::ports::Registration;
@@ -53,6 +54,7 @@ struct Driver {
     /// While this is held, downloads go to the worker.
     live_workspace: Option<LiveWorkspace>,
     poll: Option<AbortOnDropHandle<Input>>,
+    mirror_fetch: Option<MirrorFetch>,
     mirror: Option<MirrorUse>,
     // The last three are kept until the processes that they cover are gone.
     slot: Option<Slot>,
@@ -73,6 +75,7 @@ pub async fn drive(ledger: Ledger, services: Arc<Services>, handle: Arc<RunHandl
         worker: None,
         live_workspace: None,
         poll: None,
+        mirror_fetch: None,
         mirror: None,
         slot,
         setup_lock: None,

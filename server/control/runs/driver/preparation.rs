@@ -1,28 +1,18 @@
-//! The parts of a run's preparation that concern what runs share: the setup lock, the mirrors and the ports.
-
-use std::time::{Duration, Instant};
+//! The parts of a run's preparation that concern what runs share: the setup lock and the ports.
 
 use zeroshot_protocol::event::Level;
-use zeroshot_worker::host::within;
 
 use super::Driver;
 use crate::runs::machine::{ControlStep, Input, Interruption};
 use crate::runs::ports::{PortWait, Registration};
-use crate::runs::registry::DriverState;
-use crate::workspaces::BorrowedPack;
-
-/// A checkout's use of its mirror. The pack's files go when this is dropped.
-pub struct MirrorUse {
-    pack: anyhow::Result<Option<BorrowedPack>>,
-    began: Instant,
-}
 
 impl Driver {
     pub(super) async fn prepare(&mut self, step: ControlStep) -> Result<Input, Interruption> {
         match step {
             ControlStep::LockSetup => self.lock_setup().await?,
             ControlStep::UnlockSetup => self.setup_lock = None,
-            ControlStep::FetchMirror { budget } => return self.fetch_mirror(budget).await,
+            ControlStep::StartMirrorFetch => self.start_mirror_fetch().await?,
+            ControlStep::AwaitMirrorFetch { budget } => return Ok(self.await_mirror_fetch(budget).await),
             ControlStep::ReleaseMirror => self.release_mirror().await,
             ControlStep::ClaimPorts => return self.claim_ports().await,
             ControlStep::CheckPorts => {
@@ -44,36 +34,6 @@ impl Driver {
             self.setup_lock = Some(self.handle.stop.unless_stopped(lock.lock_owned()).await?);
         }
         Ok(())
-    }
-
-    async fn fetch_mirror(&mut self, budget: Duration) -> Result<Input, Interruption> {
-        let spec = self.spec().await?.for_fetching();
-        let workspaces = self.services.workspaces.clone();
-        let stop = self.handle.stop.token().child_token();
-        let began = Instant::now();
-        let fetching = workspaces.mirrors.pack_for(workspaces.launch_spec(&self.attempt), spec, &stop);
-        let recording = async {
-            self.journal.commit().await;
-            self.handle.driver.send_replace(DriverState::Detachable);
-        };
-        let ((pack, _), ()) = tokio::join!(within(budget, &stop, fetching), recording);
-
-        let offered = pack.as_ref().ok().and_then(Option::as_ref).map(|pack| pack.mirror_pack.clone());
-        if let (Some(worker), Some(offered)) = (&self.worker, &offered) {
-            worker.link.mirror_pack.get_or_init(|| offered.clone());
-        }
-        self.mirror = Some(MirrorUse { pack, began });
-        Ok(Input::MirrorFetched(offered))
-    }
-
-    /// After a checkout that has succeeded. If the mirror had failed, that points to the mirror, not to the remote.
-    async fn release_mirror(&mut self) {
-        let Some(MirrorUse { pack: Err(error), began }) = self.mirror.take() else { return };
-        self.log(Level::Debug, format!("The mirror was of no use: {error:#}"));
-        let mirrors = &self.services.workspaces.mirrors;
-        if let Err(error) = mirrors.drop_if_at_fault(&self.attempt.meta.source, &error, began).await {
-            tracing::warn!("cannot remove a mirror: {error:#}");
-        }
     }
 
     /// Waits while a neighbour listens on a port that the run's startup may need. The run holds no slot meanwhile, or

@@ -226,6 +226,7 @@ impl Driver {
     /// The error tells how the worker ended, if not well.
     pub(super) async fn destroy_worker(&mut self) -> anyhow::Result<()> {
         self.live_workspace = None;
+        self.cancel_mirror_fetch().await;
         let Some(worker) = self.worker.take() else { return Ok(()) };
         let destroyed = worker.destroy().await;
         self.setup_lock = None;

@@ -8,6 +8,7 @@ mod rules;
 mod tests;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use zeroshot_graph::{Binding, Name};
 use zeroshot_protocol::event::Event;
@@ -100,28 +101,34 @@ impl Runs {
         if let Request::Steer(Message { node: Some(node), .. }) = &request {
             self.check_is_agent(&run, node.clone()).await?;
         }
-        'judging: loop {
+        let shown = self.registry.get(id).map_or(0, |handle| handle.shown_request.load(Relaxed));
+        loop {
             let mut history = self.history(run).await?;
             let at = now();
-            let situation =
-                Situation { state: &history.run.state, events: &history.events, by: &by, hands_over, now: at };
-            for action in situation.actions_for(&request)? {
-                let number = history.run.state.interventions + 1;
-                let audited = audited_as(&action);
-                let intervention = Intervention { number, at, by: by.clone(), action, hands_over };
-                if !self.ledger.add_to_inbox(history.run.number, &InboxItem::Intervention(intervention.clone())).await?
-                {
-                    run = self.get(id).await?;
-                    continue 'judging;
-                }
+            let state = &history.run.state;
+            let situation = Situation { state, events: &history.events, by: &by, hands_over, shown, now: at };
+            let Some(action) = situation.action_for(&request)? else { return Ok(history) };
+            let audited = audited_as(&action);
+            let intervention = Intervention { number: state.interventions + 1, at, by: by.clone(), action, hands_over };
+            if self.ledger.add_to_inbox(history.run.number, &InboxItem::Intervention(intervention.clone())).await? {
                 if let Some(handle) = self.registry.get(id) {
                     handle.has_mail.send_replace(true);
                     self.attend_to(&handle);
                 }
                 history.add(intervention);
                 audit(&self.ledger, &caller, audited, id).await;
+                return Ok(history);
             }
-            return Ok(history);
+            run = self.get(id).await?;
+        }
+    }
+
+    /// Notes that someone has looked at what the run asks, so that their answer need not name it.
+    pub fn note_shown(&self, run: &StoredRun) {
+        if let Some(execution) = run.state.hold.as_ref().and_then(|hold| hold.execution)
+            && let Some(handle) = self.registry.get(run.attempt.id())
+        {
+            handle.shown_request.fetch_max(execution, Relaxed);
         }
     }
 
@@ -139,7 +146,7 @@ fn audited_as(action: &Action) -> &'static str {
     match action {
         Action::Steer(_) => "steered the run",
         Action::Pause => "paused the run",
-        Action::Resume => "resumed the paused run",
+        Action::Resume { .. } => "resumed the paused run",
         Action::Decide { decision, .. } if decision.is_approved => "approved the change of the run",
         Action::Decide { .. } => "objected to the change of the run",
         Action::Answer { .. } | Action::Expire { .. } => "answered the question of the run",

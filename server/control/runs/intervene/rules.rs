@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use zeroshot_protocol::event::Event;
 use zeroshot_protocol::hold::{Hold, HoldKind};
-use zeroshot_protocol::intervention::{Action, Decision, Intervention, MAX_TEXT_BYTES, Message, Occasion, check_text};
+use zeroshot_protocol::intervention::{Action, Decision, Intervention, MAX_TEXT_BYTES, Message, check_text};
 use zeroshot_protocol::state::RunState;
 use zeroshot_protocol::steers::Steers;
 
@@ -11,6 +11,9 @@ use crate::error::ServiceError;
 
 /// The same words from the same caller within this time are a repeated request. Later, they are meant again.
 const REPEAT_MILLISECONDS: i64 = 60_000;
+
+/// Pauses are bounded, since every request reads a run's interventions. Everything else has a bound of its own.
+const MAX_PAUSES: usize = 200;
 
 /// With an `execution` or a `tree`, a request is only for the hold that has it.
 pub enum Request {
@@ -26,27 +29,28 @@ pub struct Situation<'a> {
     pub events: &'a [(i64, Event)],
     pub by: &'a Option<String>,
     pub hands_over: bool,
+    /// The execution whose request was last shown to anyone.
+    pub shown: u64,
     pub now: i64,
 }
 
 impl Situation<'_> {
-    /// What is to be stored, in order. A repeat needs nothing.
-    pub fn actions_for(&self, request: &Request) -> Result<Vec<Action>, ServiceError> {
-        let action = match request {
-            Request::Steer(message) => self.steer(message)?,
-            Request::Pause => self.pause()?,
-            Request::Resume { note } => return self.resume(note.as_deref()),
+    /// What is to be stored. A repeat needs nothing.
+    pub fn action_for(&self, request: &Request) -> Result<Option<Action>, ServiceError> {
+        match request {
+            Request::Steer(message) => self.steer(message),
+            Request::Pause => self.pause(),
+            Request::Resume { note } => self.resume(note),
             Request::Decide { is_approved, text, execution, tree } => {
-                self.decide(*is_approved, text, *execution, tree.as_deref())?
+                self.decide(*is_approved, text, *execution, tree.as_deref())
             }
-            Request::Answer { signals, output, execution } => self.answer(signals, output, *execution)?,
-        };
-        Ok(Vec::from_iter(action))
+            Request::Answer { signals, output, execution } => self.answer(signals, output, *execution),
+        }
     }
 
     fn steer(&self, message: &Message) -> Result<Option<Action>, ServiceError> {
         check_text(&message.text).map_err(ServiceError::invalid)?;
-        let steers = Steers::of(self.events.iter().map(|(_, event)| event));
+        let steers = self.steers();
         if let Some(last) = steers.all.last().map(|sent| &sent.steer)
             && last.message == *message
             && last.by == *self.by
@@ -65,22 +69,28 @@ impl Situation<'_> {
         if self.state.is_ending() {
             return Err(conflict("the run has ended, so there is nothing to pause"));
         }
-        Ok((!self.state.is_pause_requested).then_some(Action::Pause))
+        if self.state.is_pause_requested {
+            return Ok(None);
+        }
+        if self.interventions().filter(|it| it.action == Action::Pause).count() >= MAX_PAUSES {
+            return Err(conflict(format!("an attempt can be paused {MAX_PAUSES} times")));
+        }
+        Ok(Some(Action::Pause))
     }
 
-    fn resume(&self, note: Option<&str>) -> Result<Vec<Action>, ServiceError> {
-        let note = match note {
-            Some(text) => self.steer(&Message::standing(text.to_owned(), Occasion::Steering))?,
-            None => None,
-        };
+    fn resume(&self, note: &Option<String>) -> Result<Option<Action>, ServiceError> {
+        let resume = Action::Resume { note: note.clone() };
         let is_held = self.hold().is_some_and(|hold| hold.kind == HoldKind::Pause);
         // A successor can go on only from a run that has come to rest.
         if self.state.is_pause_requested && !self.state.is_ending() && (is_held || !self.hands_over) {
-            return Ok(note.into_iter().chain([Action::Resume]).collect());
+            if let Some(text) = note {
+                self.steers().check_room_for(text).map_err(ServiceError::Conflict)?;
+            }
+            return Ok(Some(resume));
         }
-        let last = self.interventions().rfind(|it| matches!(it.action, Action::Pause | Action::Resume));
-        match last.filter(|last| last.action == Action::Resume) {
-            Some(last) if note.is_none() && last.hands_over == self.hands_over => Ok(Vec::new()),
+        let last = self.interventions().rfind(|it| matches!(it.action, Action::Pause | Action::Resume { .. }));
+        match last.filter(|last| last.action != Action::Pause) {
+            Some(last) if (note.is_none() || last.action == resume) && last.hands_over == self.hands_over => Ok(None),
             Some(last) => Err(conflict(format!("{} has already resumed the run", who(last)))),
             None => Err(conflict(format!("the run is not paused{}", self.what_it_does()))),
         }
@@ -109,7 +119,14 @@ impl Situation<'_> {
             }
             _ => None,
         };
-        if let Some((execution, tree)) = open.filter(|(execution, tree)| is_meant(*execution, tree)) {
+        let is_named = execution.is_some() || tree.is_some();
+        if let Some((execution, tree)) = open
+            && is_meant(execution, tree)
+            && (is_named || !self.may_be_unseen(execution))
+        {
+            if !is_approved {
+                self.steers().check_room_for(text).map_err(ServiceError::Conflict)?;
+            }
             let decision = Decision { tree: tree.clone(), is_approved, text: text.to_owned() };
             return Ok(Some(Action::Decide { execution, decision }));
         }
@@ -136,8 +153,10 @@ impl Situation<'_> {
         if bytes > MAX_TEXT_BYTES {
             return Err(ServiceError::invalid(format!("the answer has {bytes} bytes; the limit is {MAX_TEXT_BYTES}")));
         }
-        let is_meant =
-            |hold: &&Hold| hold.question().is_some() && execution.is_none_or(|it| hold.execution == Some(it));
+        let is_meant = |hold: &&Hold| {
+            let is_unseen = self.hold() == Some(hold) && hold.execution.is_some_and(|it| self.may_be_unseen(it));
+            hold.question().is_some() && execution.map_or(!is_unseen, |it| hold.execution == Some(it))
+        };
         let mut asked =
             self.events.iter().filter_map(|(_, event)| if let Event::Held(hold) = event { Some(hold) } else { None });
         let Some(hold) = asked.rfind(is_meant) else {
@@ -169,6 +188,22 @@ impl Situation<'_> {
             return Ok(None);
         }
         Err(conflict(format!("{} has already answered this question", who(earlier))))
+    }
+
+    /// Just after one request was answered, an answer that names none is a repeat or has lost a race. It must not settle
+    /// the next request before anyone has looked at that.
+    fn may_be_unseen(&self, execution: u64) -> bool {
+        let settles_the_same_kind = |it: &&Intervention| match it.action {
+            Action::Decide { .. } => self.hold().is_some_and(|hold| hold.question().is_none()),
+            Action::Answer { .. } => self.hold().is_some_and(|hold| hold.question().is_some()),
+            _ => false,
+        };
+        let last = self.interventions().rfind(settles_the_same_kind);
+        self.shown != execution && last.is_some_and(|last| self.now - last.at < REPEAT_MILLISECONDS)
+    }
+
+    fn steers(&self) -> Steers {
+        Steers::of(self.events.iter().map(|(_, event)| event))
     }
 
     fn hold(&self) -> Option<&Hold> {

@@ -15,6 +15,7 @@ const REPEAT: &str = "repeat";
 struct Run {
     state: RunState,
     events: Vec<(i64, Event)>,
+    shown: u64,
     now: i64,
 }
 
@@ -39,21 +40,19 @@ impl Run {
     fn check<const ROWS: usize>(&mut self, table: [(&str, Request, &str); ROWS]) {
         for (row, (name, request, expected)) in table.into_iter().enumerate() {
             let by = Some(name.to_owned());
-            let situation =
-                Situation { state: &self.state, events: &self.events, by: &by, hands_over: false, now: self.now };
-            let outcome = match situation.actions_for(&request) {
-                Ok(actions) if actions.is_empty() => REPEAT.to_owned(),
-                Ok(actions) => {
-                    for action in actions {
-                        let number = self.state.interventions + 1;
-                        self.record(Event::Intervened(Intervention {
-                            number,
-                            at: self.now,
-                            by: by.clone(),
-                            action,
-                            hands_over: false,
-                        }));
-                    }
+            let Self { state, events, shown, now } = self;
+            let situation = Situation { state, events, by: &by, hands_over: false, shown: *shown, now: *now };
+            let outcome = match situation.action_for(&request) {
+                Ok(None) => REPEAT.to_owned(),
+                Ok(Some(action)) => {
+                    let number = self.state.interventions + 1;
+                    self.record(Event::Intervened(Intervention {
+                        number,
+                        at: self.now,
+                        by,
+                        action,
+                        hands_over: false,
+                    }));
                     TAKEN.to_owned()
                 }
                 Err(error) => error.to_string(),
@@ -112,7 +111,12 @@ fn a_runs_messages_are_bounded() {
     for number in 0..100 {
         run.check([("ada", steer(&number.to_string()), TAKEN)]);
     }
-    run.check([("ada", steer("More"), "100 messages")]);
+    run.hold(1, approval_of("one"));
+    run.check([("ada", steer("More"), "100 messages"), ("ada", decide(false, "No", None), "100 messages")]);
+    for _ in 0..200 {
+        run.check([("ada", Request::Pause, TAKEN), ("ada", resume(None), TAKEN)]);
+    }
+    run.check([("ada", Request::Pause, "200 times")]);
 
     let long = |letter: &str| steer(&letter.repeat(MAX_TEXT_BYTES));
     let mut run = Run::default();
@@ -155,8 +159,16 @@ fn one_decision_wins_and_is_only_for_its_tree() {
     run.check([
         ("ada", decide(false, "No", Some("one")), REPEAT),
         ("bob", decide(true, "", Some("one")), "ada has already objected"),
-        ("bob", decide(true, "", None), TAKEN),
+        ("ada", decide(false, "No", None), REPEAT),
+        ("bob", decide(true, "", None), "ada has already objected"),
     ]);
+    run.shown = 2;
+    run.check([("bob", decide(true, "", None), TAKEN)]);
+    run.hold(3, approval_of("three"));
+    run.check([("bob", decide(true, "", None), REPEAT), ("bob", decide(true, "", Some("three")), TAKEN)]);
+    run.hold(4, approval_of("four"));
+    run.now += 60_000;
+    run.check([("bob", decide(true, "", None), TAKEN)]);
     run.end();
     run.check([("bob", decide(true, "", None), REPEAT)]);
 }
@@ -175,6 +187,11 @@ fn one_valid_answer_in_time_wins() {
         ("ada", answer("no", json!({})), "ada has already answered"),
     ]);
     run.hold(2, question());
+    run.check([
+        ("ada", answer("yes", Value::Null), REPEAT),
+        ("bob", answer("no", json!({})), "ada has already answered"),
+    ]);
+    run.shown = 2;
     run.now = 1000;
     run.check([("ada", answer("yes", Value::Null), "has expired")]);
 }

@@ -45,11 +45,12 @@ impl Machine {
         let program = &self.progress.program;
         let task = program.task(&execution.node)?;
         let binding = self.config.submission.runtime.nodes.get(&execution.node)?;
+        let may_ask_for_repair = matches!(&task.contract, Contract::Verifier { signals, .. }
+            if signals.values().any(|labels| labels.contains("repair_required")));
         Some(Delivery {
             execution: execution.into(),
             git_worker: program.git_delivery().map(|(_, worker)| worker.to_owned()),
-            may_ask_for_repair: matches!(&task.contract, Contract::Verifier { signals, .. }
-                if signals.values().any(|labels| labels.contains("repair_required"))),
+            may_ask_for_repair,
             ignores_feedback: matches!(
                 binding,
                 Binding::GitDelivery { pull_request_feedback: PullRequestFeedback::Ignore, .. }
@@ -59,6 +60,7 @@ impl Machine {
             chain: self.config.chain,
             follow_ups: self.progress.steers.follow_ups(),
             needs_approval: self.progress.project.delivery.approval,
+            has_unheard_message: may_ask_for_repair && self.progress.steers.has_unheard(),
             round: self.progress.decisions,
             state: self.progress.delivery_state.clone(),
             resumed: None,

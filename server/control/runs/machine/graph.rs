@@ -19,7 +19,7 @@ impl Machine {
                 let state = &transition.state;
                 // An execution that has started before is only sent again.
                 let is_new = state.execution(execution.number).is_none();
-                if is_new && state.is_pause_requested && state.active.is_empty() {
+                if state.is_pause_requested && (state.active.is_empty() || self.is_at_rest) {
                     let node = execution.node.to_string();
                     return self.pause(transition, node);
                 }
@@ -77,6 +77,7 @@ impl Machine {
             return Some(fail(Reason::RuntimeFailed.because(format!("Node {} has no task", execution.node))));
         };
         transition.commands.push(command);
+        self.is_at_rest = false;
         // An earlier server may have recorded the start, and died before the worker heard of it.
         if transition.state.execution(execution.number).is_none() {
             transition.record(Event::ExecutionStarted(execution));

@@ -1,5 +1,4 @@
-//! A run that waits for a person or the clock: approvals, questions, times and pauses, and the interventions that end
-//! them.
+//! A run that waits for a person or the clock: approvals, questions, times and pauses.
 
 use std::time::Duration;
 
@@ -7,8 +6,6 @@ use serde_json::{Value, json};
 use zeroshot_graph::{Contract, Execution, NodeError, RequestWorker, Task, Type};
 use zeroshot_protocol::event::{Completion, Event, Level};
 use zeroshot_protocol::hold::{Hold, HoldKind, Question};
-use zeroshot_protocol::intervention::{Action, Decision, Intervention, Occasion, Steer};
-use zeroshot_protocol::link::Command;
 use zeroshot_protocol::state::WaitingFor;
 use zeroshot_protocol::text::abridge;
 
@@ -19,47 +16,9 @@ use crate::readable::utc;
 const USUAL_QUESTION_TIME: Duration = Duration::from_hours(7 * 24);
 /// A hold is part of the run's state, which every list reads. The execution's input has the whole text.
 const MAX_QUESTION_BYTES: usize = 32 << 10;
-const MAX_LOGGED_BYTES: usize = 2000;
+pub(super) const MAX_LOGGED_BYTES: usize = 2000;
 
 impl Machine {
-    pub(super) fn on_intervention(&mut self, transition: &mut Transition, intervention: Intervention) {
-        transition.log(Level::Info, describe(&intervention));
-        self.record(transition, Event::Intervened(intervention.clone()));
-        if let Some(steer) = intervention.steer() {
-            self.pass_on(transition, &steer);
-        }
-        let author = intervention.author().to_owned();
-        match intervention.action {
-            Action::Steer(_) | Action::Pause => {}
-            // A delivery that waits for its forge has not polled during the pause.
-            Action::Resume => self.timers.next_poll_at = Some(transition.now),
-            Action::Decide { decision, .. } => self.on_decision(transition, decision),
-            Action::Answer { execution, signals, output } => {
-                let answer = self.answer_of(transition, execution, signals, output, format!("{author} has answered"));
-                self.on_ended(transition, execution, Some(answer));
-            }
-            Action::Expire { execution } => {
-                let cause = "nobody answered in time".to_owned();
-                self.on_ended(transition, execution, Some(Completion::Failure { error: NodeError::Timeout, cause }));
-            }
-        }
-    }
-
-    /// Sends a message to the agents that are at work. Later ones get it with their task.
-    fn pass_on(&self, transition: &mut Transition, steer: &Steer) {
-        for execution in &transition.state.active {
-            if self.is_agent(&execution.node) && steer.message.is_for(&execution.node) {
-                transition.commands.push(Command::Steer { execution: execution.number, steer: steer.clone() });
-            }
-        }
-    }
-
-    fn on_decision(&mut self, transition: &mut Transition, decision: Decision) {
-        self.progress.delivery_state.decision = Some(decision);
-        transition.record(Event::DeliveryStateSaved(self.progress.delivery_state.clone()));
-        self.progress.deliver_again();
-    }
-
     pub(super) fn on_unapproved(&mut self, transition: &mut Transition, execution: u64, tree: String) {
         if let Some(node) = transition.state.execution(execution).map(|active| active.node.to_string()) {
             let kind = HoldKind::Approval { tree };
@@ -134,6 +93,7 @@ impl Machine {
         transition.log(Level::Info, notice);
         transition.record(Event::Held(hold));
         self.timers = Timers::due_at(transition.now);
+        self.is_at_rest = true;
     }
 
     fn time_has_come(&self, transition: &Transition, execution: u64) -> Completion {
@@ -141,7 +101,7 @@ impl Machine {
     }
 
     /// `message` is the diagnostic, if the node has one.
-    fn answer_of(
+    pub(super) fn answer_of(
         &self,
         transition: &Transition,
         execution: u64,
@@ -188,27 +148,4 @@ fn due_time(input: &Value, now: i64) -> Result<i64, String> {
         return Err("a node may wait for at most 30 days".to_owned());
     }
     Ok(time)
-}
-
-/// For the log.
-pub(super) fn describe(intervention: &Intervention) -> String {
-    let author = intervention.author();
-    let quoting = |what: String, text: &str| match text.trim() {
-        "" => what,
-        text => format!("{what}: {}", abridge(text, MAX_LOGGED_BYTES)),
-    };
-    match &intervention.action {
-        Action::Steer(message) if message.occasion == Occasion::Steering => {
-            quoting(format!("{author} has sent the agents a message"), &message.text)
-        }
-        Action::Steer(message) => quoting(format!("{author} has asked for a follow-up"), &message.text),
-        Action::Pause => format!("{author} has asked the run to pause before its next node"),
-        Action::Resume => format!("{author} has resumed the run"),
-        Action::Decide { decision, .. } => {
-            let verdict = if decision.is_approved { "approved" } else { "objected to" };
-            quoting(format!("{author} has {verdict} the tree {}", decision.tree), &decision.text)
-        }
-        Action::Answer { signals, .. } => quoting(format!("{author} has answered"), &signals.to_string()),
-        Action::Expire { .. } => "The question has expired".to_owned(),
-    }
 }

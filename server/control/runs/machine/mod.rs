@@ -6,6 +6,7 @@ mod commands;
 mod failure_summary;
 mod graph;
 mod holds;
+mod interventions;
 mod preparation;
 mod progress;
 mod receipt;
@@ -61,7 +62,7 @@ pub enum Input {
     /// The run could not be suspended, and still has its worker.
     SaveFailed,
     Report(Report),
-    /// The answer to [`ControlStep::FetchMirror`].
+    /// The answer to [`ControlStep::AwaitMirrorFetch`].
     MirrorFetched(Option<MirrorPack>),
     /// Another run has a port that this one's startup needs, as the text says.
     PortTaken(String),
@@ -146,6 +147,8 @@ pub struct Machine {
     config: RunConfig,
     progress: GraphProgress,
     has_worker: bool,
+    /// Whether no worker can be doing an execution that has started, as when a delivery has come back to wait.
+    is_at_rest: bool,
     preparation: Preparation,
     /// Executions that have been cancelled, and may still be changing the workspace.
     cancelling: HashMap<u64, CancelReason>,
@@ -192,6 +195,7 @@ impl Machine {
             config,
             progress,
             has_worker: false,
+            is_at_rest: true,
             preparation: Preparation::default(),
             cancelling: HashMap::new(),
             timers: Timers::due_at(wake_at),
@@ -205,7 +209,12 @@ impl Machine {
         let mut transition = Transition::new(state, now);
         let next = match state.ending.clone() {
             // An earlier server was ending the run.
-            Some(result) => Next::End(result),
+            Some(result) => {
+                for intervention in inbox {
+                    transition.record(Event::Intervened(intervention));
+                }
+                Next::End(result)
+            }
             None => {
                 for intervention in inbox {
                     self.on_intervention(&mut transition, intervention);
@@ -217,7 +226,7 @@ impl Machine {
     }
 
     /// For an event that the run's messages depend on.
-    fn record(&mut self, transition: &mut Transition, event: Event) {
+    fn record_for_steers(&mut self, transition: &mut Transition, event: Event) {
         self.progress.steers.apply(&event);
         transition.record(event);
     }
@@ -236,6 +245,7 @@ impl Machine {
             }
             Input::WorkerRejoined => {
                 self.has_worker = true;
+                self.is_at_rest = false;
                 transition.log(Level::Debug, "The server has restarted, and has taken the run over");
                 // The earlier server may have begun to suspend the run, and a worker that has been stopped takes no work.
                 if is_idle(&transition.state) {
@@ -245,6 +255,7 @@ impl Machine {
             }
             Input::WorkerReleased => {
                 self.has_worker = false;
+                self.is_at_rest = true;
                 self.preparation = Preparation::default();
                 self.resumed = None;
             }
@@ -273,7 +284,7 @@ impl Machine {
                 self.on_waiting(transition, execution, pull, awaited, time_left);
             }
             Report::Unapproved { execution, tree } => self.on_unapproved(transition, execution, tree),
-            Report::SteerReceived(receipt) => self.record(transition, Event::SteerReceived(receipt)),
+            Report::SteerReceived(receipt) => self.record_for_steers(transition, Event::SteerReceived(receipt)),
             Report::ProjectFile(text) => {
                 let text = text.map_err(|cause| format!("{} cannot be used: {cause}", project::PATH));
                 match text.and_then(|text| ProjectFile::parse(&text)) {

@@ -22,7 +22,9 @@ pub struct Budgets {
 pub enum ControlStep {
     LockSetup,
     UnlockSetup,
-    FetchMirror {
+    /// The fetch goes on while the worker starts and setup runs.
+    StartMirrorFetch,
+    AwaitMirrorFetch {
         budget: Duration,
     },
     ReleaseMirror,
@@ -46,7 +48,7 @@ pub struct Preparation {
     running: Option<RunningStep>,
     /// How much of the budget for the whole preparation is used up.
     spent: Duration,
-    /// When the running step or the mirror's fetch began. Waits for other runs are not counted.
+    /// When the running step or the wait for the mirror began. Waits for other runs are not counted.
     began_at: Option<i64>,
 }
 
@@ -102,8 +104,10 @@ impl Machine {
         for step in self.steps_with(Some(source)).filter(|step| step.stage() >= reached) {
             let started = step.stage().map(Event::StageStarted);
             if uses_mirror && matches!(step, Step::Checkout) {
+                let budget = self.config.budgets.preparation;
+                plan.push_front(Item::Control(ControlStep::StartMirrorFetch));
                 plan.extend(started.map(Item::Record));
-                plan.push_back(Item::Control(ControlStep::FetchMirror { budget: self.config.budgets.preparation }));
+                plan.push_back(Item::Control(ControlStep::AwaitMirrorFetch { budget }));
                 plan.extend([Item::Worker(step), Item::Control(ControlStep::ReleaseMirror)]);
             } else {
                 plan.extend(with_control_steps(step, started));
@@ -151,9 +155,9 @@ impl Machine {
                 Item::Record(Event::StageStarted(stage)) if Some(stage) <= transition.state.stage => {}
                 Item::Record(event) => transition.record(event),
                 Item::Fail(failure) => return Some(fail(failure)),
-                Item::Control(ControlStep::FetchMirror { .. }) => {
+                Item::Control(ControlStep::AwaitMirrorFetch { .. }) => {
                     self.preparation.began_at = Some(transition.now);
-                    return Some(Next::Prepare(ControlStep::FetchMirror { budget: time_left }));
+                    return Some(Next::Prepare(ControlStep::AwaitMirrorFetch { budget: time_left }));
                 }
                 Item::Control(step) => return Some(Next::Prepare(step)),
                 Item::Worker(step) => {

@@ -11,7 +11,7 @@ use zeroshot_protocol::project::ProjectFile;
 use zeroshot_protocol::steers::Steers;
 
 use super::failure_summary::FailureSummary;
-use super::holds::describe;
+use super::interventions::describe;
 
 const REPLAY_DIFFERS: &str = "this release would have run the graph otherwise";
 

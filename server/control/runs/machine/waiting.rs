@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use zeroshot_graph::NodeError;
 use zeroshot_protocol::event::{Completion, Event, Level, Log, Origin, Reason};
-use zeroshot_protocol::link::Command;
+use zeroshot_protocol::link::{Command, Delivery};
 use zeroshot_protocol::state::RunState;
 use zeroshot_protocol::wait::{Awaited, PullWatch, Wait, in_words};
 
@@ -46,6 +46,11 @@ impl Timers {
     pub fn due_at(time: i64) -> Self {
         Self { next_poll_at: Some(time), idle_since: None, has_failed_to_save: false }
     }
+
+    /// Brings the next poll forward, unless one is under way.
+    pub fn poll_by(&mut self, time: i64) {
+        self.next_poll_at = self.next_poll_at.map(|due| due.min(time));
+    }
 }
 
 impl Machine {
@@ -62,6 +67,7 @@ impl Machine {
         }
         let wait = new_wait(&transition.state, execution, pull, awaited, time_left, transition.now);
         self.timers = Timers::due_at(next_poll_at(&wait, transition.now));
+        self.is_at_rest = true;
         announce(transition, wait);
     }
 
@@ -80,6 +86,9 @@ impl Machine {
                     transition
                         .log(Level::Info, format!("{} has changed, so the run needs a worker again", wait.pull.url));
                 }
+                return transition.record(Event::Woken);
+            }
+            PollResult::Waiting(_) if self.latest_delivery().is_some_and(|it| it.has_unheard_message) => {
                 return transition.record(Event::Woken);
             }
             PollResult::Postponed { until } => {
@@ -109,13 +118,13 @@ impl Machine {
     /// `None` if no execution is waiting or has been woken.
     pub(super) fn advance_wait(&mut self, transition: &mut Transition) -> Option<Next> {
         let wait = transition.state.wait.clone()?;
-        if transition.state.is_woken {
-            return Some(self.resume_delivery(transition, wait));
-        }
         // A pause must keep the delivery from merging, as it would keep a node from starting.
-        if transition.state.is_pause_requested {
+        if transition.state.is_pause_requested && self.is_at_rest {
             let node = transition.state.position.node.clone();
             return Some(self.pause(transition, node));
+        }
+        if transition.state.is_woken {
+            return Some(self.resume_delivery(transition, wait));
         }
         let now = transition.now;
         if let (Some(time), Some(deadline)) = (&mut self.timers.next_poll_at, wait.deadline) {
@@ -161,6 +170,10 @@ impl Machine {
         Some(Completion::Failure { error: NodeError::Timeout, cause })
     }
 
+    fn latest_delivery(&self) -> Option<Delivery> {
+        self.delivery_for(self.progress.delivery.as_ref()?)
+    }
+
     fn resume_delivery(&mut self, transition: &mut Transition, wait: Wait) -> Next {
         if !self.has_worker {
             return Next::StartWorker { runs_hooks: false };
@@ -169,8 +182,7 @@ impl Machine {
         if self.resumed == round {
             return LISTEN;
         }
-        let Some(mut delivery) = self.progress.delivery.as_ref().and_then(|execution| self.delivery_for(execution))
-        else {
+        let Some(mut delivery) = self.latest_delivery() else {
             return fail(Reason::RuntimeFailed.because("An execution has waited that is not a delivery"));
         };
         delivery.timeout = wait.deadline.map(|deadline| elapsed(transition.now, deadline).max(MIN_TIME_AFTER_WAIT));
@@ -178,6 +190,7 @@ impl Machine {
         delivery.resumed = Some(*wait.pull);
         transition.commands.push(Command::Deliver(Box::new(delivery)));
         self.resumed = round;
+        self.is_at_rest = false;
         LISTEN
     }
 }

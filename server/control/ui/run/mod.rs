@@ -72,6 +72,7 @@ pub async fn overview(
     let events = app.runs.ledger.intervention_events(&heading.run).await?;
     let missing = forms::missing_connections(&app, &context, &heading.run, &plan.submission).await?;
     let next = app.runs.next_after(&heading.run).await?;
+    app.runs.note_shown(&heading.run);
     off_runtime(move || {
         let run = &heading.run;
         let output = if let Some(RunResult::Succeeded { output }) = &run.state.result { output } else { &Value::Null };

@@ -1,6 +1,6 @@
 //! What the pages say about a run, in its heading and in its row of a list.
 
-use zeroshot_protocol::event::{Failure, Reason, RunResult};
+use zeroshot_protocol::event::{Failure, RunResult};
 use zeroshot_protocol::hold::{Hold, HoldKind};
 use zeroshot_protocol::state::WaitingFor;
 use zeroshot_protocol::wait::PullWatch;
@@ -9,11 +9,7 @@ use crate::store::{RunStatus, StoredRun};
 use crate::ui::components::{Badge, Status, TimeSpan, Timestamp, Tokens, short_repository};
 
 pub fn failure_status(failure: &Failure) -> Status {
-    if [Reason::ForceStopped, Reason::Continued].map(Reason::word).contains(&failure.reason.as_str()) {
-        Status::Stopped
-    } else {
-        Status::Failed
-    }
+    if failure.is_a_stop() { Status::Stopped } else { Status::Failed }
 }
 
 impl StoredRun {

@@ -181,7 +181,7 @@ impl Vector {
                 ..new("answer", json!({"requestId": request_id}))
             },
             Action::Expire { .. } => new("expiry", json!({"requestId": request_id})),
-            Action::Steer(_) | Action::Resume | Action::Decide { .. } => return None,
+            Action::Steer(_) | Action::Resume { .. } | Action::Decide { .. } => return None,
         })
     }
 

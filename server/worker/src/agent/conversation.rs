@@ -75,6 +75,8 @@ impl Conversation<'_, '_> {
                 taken => taken,
             };
             first_denial = first_denial.or(transcript.first_denial.clone());
+            // The CLI was interrupted before it had saved its session, or setup has installed a version that cannot read it.
+            let is_lost = self.session.is_unverified && transcript.session.is_none();
             match ending {
                 Ending::Interrupted => {
                     self.log.note(Level::Info, &format!("Interrupted {name}, to pass on a message")).await;
@@ -102,7 +104,7 @@ impl Conversation<'_, '_> {
                         next = self.if_resumable(Next::Correction(problem));
                     }
                 },
-                Ending::Failed(cause) if first_failure.is_none() && self.harness.may_retry(&transcript) => {
+                Ending::Failed(cause) if first_failure.is_none() && !is_lost && self.harness.may_retry(&transcript) => {
                     self.log.note(Level::Warn, &format!("{name} failed, and gets one more try: {cause}")).await;
                     first_failure = Some(cause);
                     // A turn that never opened its session has not passed the prompt on.
@@ -110,7 +112,6 @@ impl Conversation<'_, '_> {
                         next = Next::Continuation;
                     }
                 }
-                // Setup may have installed another version of the CLI, which cannot read the stored session.
                 Ending::Failed(cause) if self.session.is_unverified => {
                     let notice = format!("{name} did not resume its stored conversation, and starts afresh: {cause}");
                     self.log.note(Level::Debug, &notice).await;

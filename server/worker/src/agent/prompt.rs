@@ -82,7 +82,7 @@ fn heading(occasion: Occasion) -> &'static str {
              That task is now the context, and this is to be done as well"
         }
         Occasion::FollowUpAfterMerge => {
-            "A follow-up. The task in the input has been done and merged, and is only context. This is the task now"
+            "A follow-up. The task in the input has been done and merged, and is only context. This is to be done now"
         }
         Occasion::FollowUpAfterClose => {
             "A follow-up. A change for the task in the input was turned down, and the files lack it. That task is the \

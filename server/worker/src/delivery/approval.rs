@@ -22,7 +22,9 @@ impl Branch<'_> {
             return Ok(outgoing);
         }
         let refusal = match self.decision() {
-            Some(Decision { is_approved: true, .. }) => return self.in_one_commit(outgoing, change_text).await,
+            Some(Decision { is_approved: true, tree, .. }) => {
+                return self.with_only(&tree, outgoing, change_text).await;
+            }
             Some(Decision { text, .. }) => {
                 self.context.update_state(|state| state.decision = None).await?;
                 DeliveryError::Objected(format!(
@@ -35,11 +37,23 @@ impl Branch<'_> {
         Err(refusal)
     }
 
-    async fn in_one_commit(&self, outgoing: Outgoing, change_text: &ChangeText) -> Result<Outgoing, DeliveryError> {
-        let (unpushed, _) = self.remote.unpushed(&outgoing.head, &outgoing.published).await?;
-        if unpushed <= 1 {
-            return Ok(outgoing);
+    /// It goes by the commits that are about to be pushed, since a service can still change the workspace's repository.
+    async fn with_only(
+        &self,
+        approved: &str,
+        mut outgoing: Outgoing,
+        change_text: &ChangeText,
+    ) -> Result<Outgoing, DeliveryError> {
+        let has_other_tree = async |outgoing: &Outgoing| {
+            let trees = self.remote.unpushed_trees(&outgoing.head, &outgoing.published).await?;
+            anyhow::Ok(trees.lines().any(|tree| tree != approved))
+        };
+        if has_other_tree(&outgoing).await? {
+            outgoing = self.squash_because("only the last one's files were approved", outgoing, change_text).await?;
+            if has_other_tree(&outgoing).await? {
+                return Err(DeliveryError::refusal(format!("{} has other files than were approved", outgoing.head)));
+            }
         }
-        self.squash_because("only the last one's files were approved", outgoing, change_text).await
+        Ok(outgoing)
     }
 }

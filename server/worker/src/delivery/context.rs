@@ -90,6 +90,15 @@ impl<'a> DeliveryContext<'a> {
         self.waiting_for.borrow().as_ref().map_or("at work".to_owned(), |what| format!("waiting for {what}"))
     }
 
+    /// The next agent's prompt has the message itself.
+    pub fn check_for_messages(&self) -> Result<(), DeliveryError> {
+        if self.job.has_unheard_message {
+            let request = "A person has sent a message that no agent has seen yet. Act on it before the change goes on";
+            return Err(DeliveryError::Repairable(request.to_owned()));
+        }
+        Ok(())
+    }
+
     pub fn state(&self) -> DeliveryState {
         self.state.borrow().clone()
     }

@@ -139,6 +139,7 @@ impl<'a> Branch<'a> {
         if !self.change.obstacles.is_empty() {
             return Err(DeliveryError::Repairable(self.change.obstacles.join("\n")));
         }
+        context.check_for_messages()?;
         let mut head = self.commit(change_text).await?;
         if !workspace.contains(source).await {
             // The agent may have moved the change off a commit that the base has lost.

@@ -152,7 +152,10 @@ async fn try_to_leave_queue(context: &DeliveryContext<'_>, number: u64) -> Resul
 fn already_merged(branch: &Branch<'_>, pull: &Pull, commit: &str, worker: GitWorker) -> Result<Verdict, DeliveryError> {
     let is_reviewed = |pushed: Pushed| pushed.head == pull.head && pushed.reviewed.contains(&branch.change.root.tree);
     if !branch.context.state().pushed.is_some_and(is_reviewed) {
-        let problem = format!("{} has been merged at {}, so it cannot take this workspace", pull.url, pull.head);
+        let problem = format!(
+            "{} has been merged at {}, so it cannot take this workspace. Follow the run up, to open another",
+            pull.url, pull.head
+        );
         return Err(DeliveryError::refusal(problem));
     }
     let mut facts = branch.facts.borrow_mut();

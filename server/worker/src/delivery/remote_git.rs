@@ -130,6 +130,13 @@ impl<'a> RemoteGit<'a> {
         Ok((listing.lines().count() - boundary.len(), parents))
     }
 
+    /// The trees of the commits that `head` has beyond `published`, one on each line.
+    pub async fn unpushed_trees(&self, head: &str, published: &[String]) -> anyhow::Result<String> {
+        let mut list = vec!["log", "--format=%T", head, "--not"];
+        list.extend(published.iter().map(String::as_str));
+        self.call(&list).await
+    }
+
     /// The object and the path of each file in a commit.
     pub async fn files_in(&self, commit: &str) -> anyhow::Result<Vec<(String, String)>> {
         let listing = self.call(&["ls-tree", "-r", "-z", commit]).await?;

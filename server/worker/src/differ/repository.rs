@@ -46,15 +46,12 @@ pub struct Repository {
 }
 
 impl Repository {
-    /// Makes our repository afresh in the temporary folder, in place of any earlier repository.
+    /// Makes our repository in the temporary folder, which has room for one at a time.
     pub fn borrow(place: &Path, base: &str, objects: Objects) -> anyhow::Result<Self> {
         let files = std::env::current_dir()?.join(place);
         let theirs = git_folder_of(&files)?;
         let ours = std::env::temp_dir().join("git");
         let format = if base.len() == 64 { "sha256" } else { "sha1" };
-        if ours.exists() {
-            fs::remove_dir_all(&ours)?;
-        }
         fs::create_dir_all(ours.join("objects/info"))?;
         fs::create_dir(ours.join("refs"))?;
         fs::write(ours.join("HEAD"), base)?;
@@ -229,6 +226,13 @@ impl Repository {
             let _ = fs::remove_file(self.ours.join("index.lock"));
         }
         Ok(done)
+    }
+}
+
+impl Drop for Repository {
+    fn drop(&mut self) {
+        // The worker removes whatever this leaves.
+        let _ = fs::remove_dir_all(&self.ours);
     }
 }
 

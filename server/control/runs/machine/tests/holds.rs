@@ -6,6 +6,7 @@ use zeroshot_protocol::intervention::{Action, Decision, Message, Mode, Occasion}
 
 use super::*;
 
+const RESUME: Action = Action::Resume { note: None };
 const WEEK: u64 = 7 * 24 * 60 * MINUTE;
 
 impl Harness {
@@ -91,7 +92,7 @@ fn a_pause_lets_the_running_node_end_and_holds_the_next_one_even_in_a_par() {
         .check([(Continue, "intervened -> listen"), (answered(1), "execution_ended held -> listen idle until 120s")]);
     run.after(120).check([(Continue, "-> ReleaseWorker"), (WorkerReleased, "-> sleep")]);
     run.reload().check([(Continue, "-> sleep")]);
-    run.told(Action::Resume).check([
+    run.told(RESUME).check([
         (Continue, "intervened -> start worker for hooks"),
         (WorkerStarted, "| Restore within 120s -> listen"),
         (prepared(Stage::Restore), "workspace_restored | FindAgents within 120s -> listen"),
@@ -103,7 +104,7 @@ fn a_pause_lets_the_running_node_end_and_holds_the_next_one_even_in_a_par() {
 fn a_queued_run_is_paused_without_a_worker() {
     let mut run = Harness::new(fixtures::steps(&["one"]));
     run.told(Action::Pause).check([(Continue, "intervened held -> sleep"), (server_stopping(), "-> sleep until 0s")]);
-    run.reload().told(Action::Resume).check([(Continue, "intervened -> start worker for hooks")]);
+    run.reload().told(RESUME).check([(Continue, "intervened -> start worker for hooks")]);
 }
 
 #[test]
@@ -114,10 +115,27 @@ fn a_pause_keeps_a_delivery_from_polling_and_merging() {
         (Continue, "intervened held -> listen idle until 121s"),
         (polled(PollResult::Changed), "-> listen idle until 121s"),
     ]);
-    run.told(Action::Resume).check([
+    run.told(RESUME).check([
         (Continue, "intervened | poll -> listen idle until 121s"),
         (polled(PollResult::Changed), "woken | deliver round 1 -> listen"),
     ]);
+}
+
+#[test]
+fn a_pause_holds_a_delivery_that_has_been_approved_or_woken() {
+    let mut run = Harness::awaiting_a_decision();
+    run.told(Action::Pause).told(decision(true));
+    run.check([(Continue, "intervened intervened remembered held -> listen idle until 120s")]);
+    run.reload().check([(WorkerRejoined, "-> ReleaseWorker"), (WorkerReleased, "-> sleep")]);
+    run.told(RESUME).check([(Continue, "intervened -> start worker")]);
+
+    let mut run = Harness::waiting_for(approval());
+    run.check([(SuspendRequested, "-> ReleaseWorker")]);
+    run.feed(WorkerReleased);
+    run.after(1).feed(Continue);
+    run.check([(polled(PollResult::Changed), "woken -> start worker")]);
+    run.reload().told(Action::Pause).check([(Continue, "intervened held -> sleep")]);
+    run.reload().told(RESUME).check([(Continue, "intervened -> start worker")]);
 }
 
 #[test]
@@ -197,7 +215,7 @@ fn a_run_that_is_handed_over_ends_and_its_successor_runs_only_what_is_left() {
     let mut run = Harness::prepared(fixtures::taking_turns());
     run.feed(Continue);
     run.told(Action::Pause).feed(answered(1));
-    run.told(Action::Resume).inbox[0].hands_over = true;
+    run.told(RESUME).inbox[0].hands_over = true;
     run.check([(Continue, "intervened -> fail continued")]);
 
     let prior = vec![PriorOutcome { execution: 1, node: None, outcome: Outcome::Answer(Value::Null) }];

@@ -157,6 +157,7 @@ impl<F: Forge> Watch<'_, F> {
                 return self.merged(&commit, format!("{url} was merged as {commit}, though it still shows as open"));
             }
         }
+        self.context.check_for_messages()?;
         let mut feedback = Vec::new();
         // Undo such a draft before feedback starts a round: after that round's push, it would look like a person's
         // draft.
@@ -199,6 +200,8 @@ impl<F: Forge> Watch<'_, F> {
                 let message = failures::describe(self.context, self.forge, url, checks).await?;
                 Ok(Step::Finish(Verdict { outcome: "ci_failed", message, obstacle: format!("{names:?}") }))
             }
+            // The forge's merge of the base would be a tree that nobody has approved.
+            Readiness::Behind if self.context.job.needs_approval => self.conflict().await,
             Readiness::Behind => self.request_update().await,
             Readiness::DraftFromCommit => {
                 if !is_within(REPEAT_REQUEST_AFTER, self.marked_ready_at) {

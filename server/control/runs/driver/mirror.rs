@@ -1,0 +1,79 @@
+//! Gets a pack from the repository's mirror for the run's checkout.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use tokio::task::JoinHandle;
+use tokio_util::sync::DropGuard;
+use zeroshot_protocol::event::Level;
+use zeroshot_worker::host::within;
+
+use super::Driver;
+use crate::runs::machine::{Input, Interruption};
+use crate::runs::registry::DriverState;
+use crate::workspaces::BorrowedPack;
+
+type Fetched = anyhow::Result<Option<BorrowedPack>>;
+
+/// A fetch that is under way.
+pub struct MirrorFetch {
+    task: JoinHandle<Fetched>,
+    stop: DropGuard,
+    began: Instant,
+}
+
+/// A checkout's use of its mirror. The pack's files go when this is dropped.
+pub struct MirrorUse {
+    pack: Fetched,
+    began: Instant,
+}
+
+impl Driver {
+    pub(super) async fn start_mirror_fetch(&mut self) -> Result<(), Interruption> {
+        let spec = self.spec().await?.for_fetching();
+        let workspaces = self.services.workspaces.clone();
+        let launch = workspaces.launch_spec(&self.attempt);
+        let token = self.handle.stop.token().child_token();
+        let stop = token.clone().drop_guard();
+        let task = tokio::spawn(async move { workspaces.mirrors.pack_for(launch, spec, &token).await });
+        self.mirror_fetch = Some(MirrorFetch { task, stop, began: Instant::now() });
+        Ok(())
+    }
+
+    pub(super) async fn await_mirror_fetch(&mut self, budget: Duration) -> Input {
+        let Some(MirrorFetch { task, stop, began }) = self.mirror_fetch.take() else {
+            return Input::MirrorFetched(None);
+        };
+        let recording = async {
+            self.journal.commit().await;
+            self.handle.driver.send_replace(DriverState::Detachable);
+        };
+        let ((fetched, _), ()) = tokio::join!(within(budget, stop.token(), task), recording);
+        let pack = fetched.context("the fetch has broken off").flatten();
+
+        let offered = pack.as_ref().ok().and_then(Option::as_ref).map(|pack| pack.mirror_pack.clone());
+        if let (Some(worker), Some(offered)) = (&self.worker, &offered) {
+            worker.link.mirror_pack.get_or_init(|| offered.clone());
+        }
+        self.mirror = Some(MirrorUse { pack, began });
+        Input::MirrorFetched(offered)
+    }
+
+    /// For a run that does not get as far as its checkout. Returns when the fetch's processes are gone.
+    pub(super) async fn cancel_mirror_fetch(&mut self) {
+        if let Some(MirrorFetch { task, stop, .. }) = self.mirror_fetch.take() {
+            drop(stop);
+            let _ = task.await;
+        }
+    }
+
+    /// After a checkout that has succeeded. If the mirror had failed, that points to the mirror, not to the remote.
+    pub(super) async fn release_mirror(&mut self) {
+        let Some(MirrorUse { pack: Err(error), began }) = self.mirror.take() else { return };
+        self.log(Level::Debug, format!("The mirror was of no use: {error:#}"));
+        let mirrors = &self.services.workspaces.mirrors;
+        if let Err(error) = mirrors.drop_if_at_fault(&self.attempt.meta.source, &error, began).await {
+            tracing::warn!("cannot remove a mirror: {error:#}");
+        }
+    }
+}
