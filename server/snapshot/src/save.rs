@@ -1,5 +1,7 @@
 //! Makes the next layer.
 
+use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -10,7 +12,7 @@ use crate::archive::Archive;
 use crate::index::{Change, Index};
 use crate::layers::Layers;
 use crate::pack::{Packer, is_named_in_archive};
-use crate::path::{PathText, TreePath};
+use crate::path::{Ancestry, PathText, TreePath};
 use crate::report::{Meter, ProgressCallback, Skips};
 use crate::scan::{Differences, scan};
 
@@ -33,6 +35,8 @@ pub struct Saver {
 pub struct Saved {
     /// The new layer, or the last one if nothing has changed.
     pub layer: String,
+    /// The names in the tree's root at or below which something may have changed since the last save.
+    pub changed: BTreeSet<OsString>,
     /// `path: reason` for the first few things left out, and then the number of the rest.
     pub skipped: Vec<String>,
 }
@@ -71,6 +75,12 @@ impl Saver {
             self.write(job, leaves, &mut changes).with_context(failure)?
         };
 
+        let mut changed = BTreeSet::new();
+        let mut ancestry = Ancestry::default();
+        for (path, _) in self.effective_changes(&changes) {
+            ancestry.move_to(path);
+            changed.extend(ancestry.names_after(0).next().map(OsString::from));
+        }
         for (path, change) in changes {
             self.index.apply(&path, change)?;
         }
@@ -79,7 +89,7 @@ impl Saver {
             self.generations += 1;
             self.has_unrecorded_stamps = false;
         }
-        Ok(Saved { layer: self.last.as_deref().unwrap_or(name).into(), skipped: skips.into_lines() })
+        Ok(Saved { layer: self.last.as_deref().unwrap_or(name).into(), changed, skipped: skips.into_lines() })
     }
 
     /// The changes that alter what a restore would give.

@@ -7,6 +7,7 @@ use std::os::unix::fs::lchown;
 use std::path::Path;
 
 use anyhow::Context;
+use futures_util::FutureExt;
 use tokio::fs;
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::link::MirrorPack;
@@ -38,24 +39,28 @@ pub async fn make(run: &Run, mirror: &Path, stop: &CancellationToken) -> anyhow:
     let options = ["fetch", "--progress", "--prune", "--no-tags", "--no-write-fetch-head", "--"];
     let fetch = [&options[..], &[&url, &refspec, refs::HEAD, refs::TAGS]].concat();
     let (trace, traced_git) = PacketTrace::start(&git);
-    match traced_git.remote(mirror, &fetch).await {
-        // Runs fetch concurrently. A fetch that loses the race has the objects, and lacks only the references.
-        Err(error) if is_a_lost_race(&error) => traced_git.remote(mirror, &fetch).await?,
-        fetched => fetched?,
+    let fetching = async {
+        match traced_git.remote(mirror, &fetch).await {
+            // Runs fetch concurrently. A fetch that loses the race has the objects, and lacks only the references.
+            Err(error) if is_a_lost_race(&error) => traced_git.remote(mirror, &fetch).await,
+            fetched => fetched,
+        }
     };
-
-    let default_branch = trace.into_default_branch().await?;
-    let refs = list_refs(&git, mirror, &source.branch, &reference, default_branch).await?;
-    let tip = refs.targets.get(&refs::tracking(&source.branch)).context("the mirror lacks the branch")?;
-    let pack = MirrorPack { tip: tip.clone(), folder };
-    let prefix = pack.folder.join("new").display().to_string();
-    let arguments = ["pack-objects", "--quiet", "--revs", "--delta-base-offset", "--window=0", &prefix];
-    let wanted = BTreeSet::from_iter(refs.targets.values()).into_iter().map(|id| format!("{id}\n")).collect();
     // The pack is only copied, and is of no use after a crash.
     git.configure("core.fsync", "none");
-    let name = git.piped(mirror, &arguments, Input::Text(wanted), None).await?;
+    let packer = Packer { git: &git, mirror, reference: &reference, folder: &folder };
+    let (_, early) = tokio::try_join!(fetching, packer.pack_if_at(&source.revision).map(Ok))?;
+
+    let listing = packer.list_refs().await?;
+    let prefix = match early {
+        Some((packed, prefix)) if packed == listing => prefix,
+        _ => packer.pack(&listing).await?,
+    };
+    let refs = refs_in(&listing, &source.branch, &reference, trace.into_default_branch().await?);
+    let tip = refs.targets.get(&refs::tracking(&source.branch)).context("the mirror lacks the branch")?;
+    let pack = MirrorPack { tip: tip.clone(), folder };
     for extension in [MirrorPack::PACK, MirrorPack::INDEX] {
-        fs::rename(format!("{prefix}-{name}.{extension}"), pack.file(extension)).await?;
+        fs::rename(format!("{prefix}.{extension}"), pack.file(extension)).await?;
     }
     fs::write(pack.file(MirrorPack::REFS), serde_json::to_vec(&refs)?).await?;
     Ok(pack.tip)
@@ -66,24 +71,53 @@ fn is_a_lost_race(error: &anyhow::Error) -> bool {
     ["cannot lock ref", "unable to update local ref", "packed-refs.lock"].iter().any(|mark| message.contains(mark))
 }
 
-/// The references that a fetch has just brought up to date, under the names that a workspace has for them.
-async fn list_refs(
-    git: &Git<'_>,
-    mirror: &Path,
-    branch: &str,
-    name_in_mirror: &str,
-    default_branch: Option<String>,
-) -> anyhow::Result<Refs> {
-    let list = ["for-each-ref", "--format=%(objectname) %(refname)", name_in_mirror, refs::FETCHED_HEAD, "refs/tags"];
+struct Packer<'a> {
+    git: &'a Git<'a>,
+    mirror: &'a Path,
+    /// The branch's name in the mirror.
+    reference: &'a str,
+    /// Where packs go.
+    folder: &'a Path,
+}
+
+impl Packer<'_> {
+    /// A line with the ID and the name of each reference that a run gets.
+    async fn list_refs(&self) -> anyhow::Result<String> {
+        let format = "--format=%(objectname) %(refname)";
+        self.git.local(self.mirror, &["for-each-ref", format, self.reference, refs::FETCHED_HEAD, "refs/tags"]).await
+    }
+
+    /// Returns the path of the pack's files, without their extension.
+    async fn pack(&self, listing: &str) -> anyhow::Result<String> {
+        let ids = BTreeSet::from_iter(listing.lines().filter_map(|line| line.split(' ').next()));
+        let wanted = ids.into_iter().map(|id| format!("{id}\n")).collect();
+        let prefix = self.folder.join("new").display().to_string();
+        let arguments = ["pack-objects", "--quiet", "--revs", "--delta-base-offset", "--window=0", &prefix];
+        let name = self.git.piped(self.mirror, &arguments, Input::Text(wanted), None).await?;
+        Ok(format!("{prefix}-{name}"))
+    }
+
+    /// If the branch is at `revision` already, a fetch probably brings nothing, and the pack can be made meanwhile.
+    /// Also returns the listing that it was made from.
+    async fn pack_if_at(&self, revision: &str) -> Option<(String, String)> {
+        let listing = self.list_refs().await.ok()?;
+        listing.lines().find(|line| *line == format!("{revision} {}", self.reference))?;
+        let prefix = self.pack(&listing).await.ok()?;
+        Some((listing, prefix))
+    }
+}
+
+/// The references of a listing, under the names that a workspace has for them.
+fn refs_in(listing: &str, branch: &str, name_in_mirror: &str, default_branch: Option<String>) -> Refs {
     let mut refs = Refs::default();
-    for (id, name) in git.local(mirror, &list).await?.lines().filter_map(|line| line.split_once(' ')) {
+    for (id, name) in listing.lines().filter_map(|line| line.split_once(' ')) {
         let name = if name == name_in_mirror { refs::tracking(branch) } else { name.to_owned() };
         refs.targets.insert(name, id.to_owned());
     }
     if let (Some(tip), Some(default_branch)) = (refs.targets.remove(refs::FETCHED_HEAD), default_branch) {
         refs.set_default_branch(default_branch, &tip);
     }
-    Ok(refs)
+    refs
 }
 
 /// Copies the mirror pack into a new repository, none of whose owner's processes may be running.

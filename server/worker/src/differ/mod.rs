@@ -51,6 +51,8 @@ pub enum Action {
     RollBack(Change),
     /// Prints the patch of this change, or else of the files. Standard output must be a file.
     Patch(Option<Change>),
+    /// Likewise for a change that [is only a tree](Change::is_only_a_tree), without looking at the files.
+    PatchOfTree(Staged),
 }
 
 /// The workspace at one moment.
@@ -63,6 +65,9 @@ pub struct Change {
     pub obstacles: Vec<String>,
     /// Whether startup decrypted any file.
     pub has_decrypted_files: bool,
+    /// Git could not look into some folder.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_unread_folders: bool,
 }
 
 /// One repository's part of a [`Change`].
@@ -80,6 +85,12 @@ pub struct Staged {
 }
 
 impl Change {
+    /// Whether the root's tree is all of the change, and there is nothing to warn of.
+    pub fn is_only_a_tree(&self) -> bool {
+        let has_more = !self.submodules.is_empty() || !self.root.inner.is_empty() || !self.root.left_out.is_empty();
+        !has_more && self.obstacles.is_empty() && !self.has_unread_folders
+    }
+
     fn part(&self, place: &Path) -> Option<&Staged> {
         if place == Path::new("") { Some(&self.root) } else { self.submodules.get(place.to_string_lossy().as_ref()) }
     }
@@ -106,6 +117,7 @@ fn serve(user: &[u32]) -> anyhow::Result<()> {
         Action::HasChanges => print(&has_changes(&source)?),
         Action::RollBack(change) => print(&roll_back(&source, &change)?),
         Action::Patch(change) => print_patch(&source, change.as_ref()),
+        Action::PatchOfTree(staged) => print_patch_of_tree(&source, &staged),
     }
 }
 
@@ -118,6 +130,7 @@ fn stage(source: &str) -> anyhow::Result<Change> {
     for_each_repository(source, Objects::Kept, None, MAX_TREE_BYTES, |repository, staging| {
         change.obstacles.extend(staging.obstacles);
         change.has_decrypted_files |= !repository.filtered.filters.is_empty();
+        change.has_unread_folders |= staging.has_unread_folders;
         repository.protect(&staging.staged.tree)?;
         if repository.is_root() {
             change.root = staging.staged;
@@ -173,6 +186,13 @@ fn print_patch(source: &str, change: Option<&Change>) -> anyhow::Result<()> {
         (&output).write_all(PARTIAL_PATCH.as_bytes())?;
     }
     Ok(())
+}
+
+fn print_patch_of_tree(source: &str, staged: &Staged) -> anyhow::Result<()> {
+    let repository = Repository::borrow(Path::new(""), source, Objects::Temporary)?;
+    patch::warn_of_other_work(&repository);
+    size::check_fits_a_patch(staged)?;
+    patch::print(&repository, &staged.tree, &File::from(io::stdout().as_fd().try_clone_to_owned()?))
 }
 
 /// Stages the workspace's repository and then each submodule, and visits each while our copy of it exists.

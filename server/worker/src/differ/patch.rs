@@ -6,7 +6,7 @@ use std::io;
 use std::path::Path;
 
 use super::index::{self, Entry, Updates};
-use super::repository::{Repository, git_in};
+use super::repository::{Repository, git_in, read_small};
 use super::settings::Filters;
 use crate::lfs::Pointer;
 
@@ -51,7 +51,8 @@ pub fn warn_of_other_work(repository: &Repository) {
         eprintln!("a merge is unfinished, so there may be conflict markers");
     }
     let has_no_branch = fs::read_dir(git_folder.join("refs/heads")).is_ok_and(|mut heads| heads.next().is_none());
-    if has_no_branch && !has("refs/stash") && !has("packed-refs") {
+    let packed = read_small(&git_folder.join("packed-refs")).unwrap_or_default();
+    if has_no_branch && !has("refs/stash") && !packed.contains(" refs/heads/") && !packed.contains(" refs/stash") {
         return;
     }
     let notice = "--format=%(refname) is not checked out, so its commits are only in the archive";

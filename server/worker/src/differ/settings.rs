@@ -4,10 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::process::Command;
 
+use super::repository::read_small;
 use crate::search_path::locate;
 
 const WANTED: &str =
     r"^(filter\..*\.(clean|smudge|process)|core\.(autocrlf|eol|attributesfile|excludesfile|sparsecheckout))$";
+/// A file with none of these has none of those settings, and names no other file.
+const TELLING_WORDS: [&str; 8] =
+    ["filter", "autocrlf", "eol", "attributesfile", "excludesfile", "sparsecheckout", "include", "worktreeconfig"];
 
 /// A filter expects the agent's repository, where git-crypt and its like keep their keys, and the run's tools.
 const FILTER_PREAMBLE: &str = r#"export GIT_DIR="$ZEROSHOT_GIT_DIR" GIT_WORK_TREE="$ZEROSHOT_WORK_TREE"
@@ -36,6 +40,11 @@ pub struct Settings {
 impl Settings {
     /// A configuration that Git cannot read has no settings.
     pub fn read(git_folder: &Path) -> anyhow::Result<Self> {
+        // Most repositories have none, and looking for their words saves starting Git.
+        let text = read_small(&git_folder.join("config")).map(|text| text.to_lowercase());
+        if text.is_some_and(|text| !TELLING_WORDS.iter().any(|word| text.contains(word))) {
+            return Ok(Self::default());
+        }
         let mut config = Command::new("git");
         config.env("GIT_DIR", git_folder).args(["config", "--includes", "--null", "--get-regexp", WANTED]);
         let listing = config.output()?.stdout;

@@ -146,6 +146,7 @@ impl<'a> Workspace<'a> {
         let saving = self.run_on_tree("Saving the workspace", &stop, saving);
         // The next save must not build on this layer before control has it.
         let (saved, _saver) = disk::within_limit(&file, min_free, disk::Writes::OnlyTheFile, &stop, saving).await?;
+        self.reviews.note_save(saved.changed.iter().any(|name| name != ".git") || !saved.skipped.is_empty());
         for skipped in saved.skipped {
             self.run.note(Level::Warn, &format!("Not saved: {skipped}")).await;
         }
@@ -164,12 +165,12 @@ impl<'a> Workspace<'a> {
     ) -> anyhow::Result<()> {
         let _lock = self.patch_lock.lock().await;
         let making = async {
-            let reviewed = self.reviews.change().await;
+            let action = self.reviews.patch_action().await;
             let Some(control) = self.remote else {
-                return patch::write(self.run, reviewed, file, min_free, stop).await;
+                return patch::write(self.run, action, file, min_free, stop).await;
             };
             let own = self.run.folder.path().join("changes.patch");
-            patch::write(self.run, reviewed, &own, min_free, stop).await?;
+            patch::write(self.run, action, &own, min_free, stop).await?;
             let uploaded = transfer::store(control, request, &own).await;
             tokio::fs::remove_file(&own).await?;
             uploaded

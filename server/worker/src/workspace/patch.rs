@@ -9,13 +9,13 @@ use zeroshot_protocol::event::Level;
 use zeroshot_protocol::link::MinFree;
 
 use super::{differ, disk};
-use crate::differ::{Action, Change};
+use crate::differ::Action;
 use crate::run::Run;
 
-/// Writes `file` whole or not at all. Without a `reviewed` change, the patch has the files as they are.
+/// Writes `file` whole or not at all. The `action` prints the patch.
 pub async fn write(
     run: &Run,
-    reviewed: Option<Change>,
+    action: Action,
     file: &Path,
     min_free: MinFree,
     stop: &CancellationToken,
@@ -24,7 +24,7 @@ pub async fn write(
     // A crash may have left a partial file.
     let _ = fs::remove_file(&partial).await;
     let stop = stop.child_token();
-    let generating = generate(run, reviewed, &partial, &stop);
+    let generating = generate(run, action, &partial, &stop);
     // Git's temporary objects may be on the same disk, so the patch's own size is no bound.
     if let Err(error) = disk::within_limit(file, min_free, disk::Writes::MoreFiles, &stop, generating).await {
         let _ = fs::remove_file(&partial).await;
@@ -33,11 +33,11 @@ pub async fn write(
     Ok(fs::rename(&partial, file).await?)
 }
 
-async fn generate(run: &Run, reviewed: Option<Change>, partial: &Path, stop: &CancellationToken) -> anyhow::Result<()> {
+async fn generate(run: &Run, action: Action, partial: &Path, stop: &CancellationToken) -> anyhow::Result<()> {
     let output = File::options().write(true).create_new(true).mode(0o600).open(partial).await;
     let output = output.with_context(|| format!("cannot create {}", partial.display()))?;
     let sink = output.try_clone().await?.into_std().await.into();
-    let done = differ::call(run, Action::Patch(reviewed), Some(sink), stop).await?;
+    let done = differ::call(run, action, Some(sink), stop).await?;
     run.note(Level::Warn, &done.stderr_tail.labelled("In the patch: ")).await;
     Ok(output.sync_all().await?)
 }

@@ -32,6 +32,14 @@ enum Review {
     Void(String),
 }
 
+/// How the files compare with the review's, as far as the saves since its beginning tell.
+#[derive(Clone, Copy, PartialEq)]
+enum Files {
+    Unknown,
+    Same,
+    Changed,
+}
+
 pub struct Reviews<'a> {
     run: &'a Run,
     /// `None` from the start of a step. It is read from [`FILE`] once, before any agent of this worker could write
@@ -39,6 +47,7 @@ pub struct Reviews<'a> {
     last: OnceCell<RefCell<Option<Review>>>,
     /// Whether a reviewer has been at work since the files last matched the review's.
     has_leftovers: Cell<bool>,
+    files: Cell<Files>,
     /// How many steps and verifiers are running.
     steps: Cell<usize>,
     verifiers: Cell<usize>,
@@ -52,6 +61,7 @@ impl<'a> Reviews<'a> {
             run,
             last: OnceCell::new(),
             has_leftovers: Cell::new(false),
+            files: Cell::new(Files::Changed),
             steps: Cell::new(0),
             verifiers: Cell::new(0),
             start_lock: Mutex::new(()),
@@ -101,8 +111,29 @@ impl<'a> Reviews<'a> {
                 Err(error) => Review::Void(format!("The files could not be staged when the reviews began: {error:#}")),
             };
             self.set(Some(review)).await;
+            self.files.set(Files::Unknown);
+        } else if self.files.get() == Files::Same {
+            self.files.set(Files::Unknown);
         }
         self.has_leftovers.set(true);
+    }
+
+    pub fn note_save(&self, has_changed_files: bool) {
+        if has_changed_files {
+            self.files.set(Files::Changed);
+        } else if self.files.get() == Files::Unknown && self.verifiers.get() == 0 {
+            self.files.set(Files::Same);
+        }
+    }
+
+    /// What makes the patch. Files that a save has found unchanged are not compared with the review's again.
+    pub async fn patch_action(&self) -> Action {
+        match self.change().await {
+            Some(change) if self.files.get() == Files::Same && change.is_only_a_tree() => {
+                Action::PatchOfTree(change.root)
+            }
+            reviewed => Action::Patch(reviewed),
+        }
     }
 
     /// Undoes what reviewers left in a restored workspace. It runs before startup, whose own changes are not a
@@ -186,6 +217,7 @@ impl<'a> Reviews<'a> {
 
     async fn set(&self, review: Option<Review>) {
         let is_some = review.is_some();
+        self.files.set(Files::Changed);
         if self.last().await.replace(review).is_some() || is_some {
             self.store().await;
         }
