@@ -15,3 +15,8 @@ CREATE UNIQUE INDEX inboxes ON inbox (run, sequence);
 
 ALTER TABLE posts ADD COLUMN subject BIGINT NOT NULL DEFAULT -1;
 DROP INDEX due_posts;
+
+CREATE TABLE project_files (
+    repository TEXT COLLATE "C" PRIMARY KEY,
+    body       TEXT NOT NULL
+);

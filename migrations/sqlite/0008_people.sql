@@ -19,3 +19,9 @@ CREATE UNIQUE INDEX inboxes ON inbox (run, sequence);
 -- What `tries` and `due_at` are about: -1 for the run's end, or else the `needs_person_since` of a wait.
 ALTER TABLE posts ADD COLUMN subject INTEGER NOT NULL DEFAULT -1;
 DROP INDEX due_posts;
+
+-- What an admin has stored for a repository, as the text of a project file.
+CREATE TABLE project_files (
+    repository TEXT PRIMARY KEY,
+    body       TEXT NOT NULL
+) STRICT;

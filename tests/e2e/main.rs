@@ -16,6 +16,7 @@ mod disk;
 mod environment;
 mod faithfulness;
 mod final_answer;
+mod forge_checks;
 mod gitea;
 mod graphs;
 mod harness_config;

@@ -114,6 +114,11 @@ pub fn lanes() -> impl Iterator<Item = Lane> {
     })
 }
 
+/// Every name under which some lane takes a field.
+pub fn field_names() -> impl Iterator<Item = &'static str> {
+    lanes().flat_map(|lane| fields_of(&lane).concat())
+}
+
 /// The fields of the lane's default connection, whose key is the provider's name.
 pub fn fields_of(lane: &Lane) -> Fields {
     named(lane.harness.as_str()).map_or(&[], |harness| harness.fields(lane.provider))

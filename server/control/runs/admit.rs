@@ -10,6 +10,7 @@ use zeroshot_graph::Program;
 use zeroshot_protocol::client::RunMeta;
 use zeroshot_protocol::event::{Event, Level};
 use zeroshot_protocol::ids::RunId;
+use zeroshot_protocol::project::ProjectFile;
 use zeroshot_protocol::secrets::Secrets;
 use zeroshot_protocol::submission::{RunRequest, Submission};
 
@@ -19,7 +20,7 @@ use super::stop::Stop;
 use super::{Runs, on_blocking_thread};
 use crate::error::ServiceError;
 use crate::store::{Attempt, Batch, Owner, Phase, RunSource};
-use crate::team::{Caller, Provenance, audit};
+use crate::team::{Caller, Provenance, audit, stored_project_file};
 use crate::workspaces::detached;
 
 const MAX_UNFINISHED_RUNS: usize = 10_000;
@@ -41,6 +42,7 @@ pub(super) struct AdmittedRun {
     /// With the stored ones.
     pub secrets: Secrets,
     provenance: Provenance,
+    admins_project: Option<ProjectFile>,
 }
 
 impl AdmittedRun {
@@ -57,10 +59,14 @@ impl AdmittedRun {
             notices.push(notice.to_owned());
         }
         let program = self.program.clone();
+        let admins_project = self.admins_project.clone();
         spawn_blocking(move || {
             let mut events = Batch::default();
             for notice in notices {
                 events.push(&Event::log(Level::Info, notice));
+            }
+            if let Some(file) = admins_project {
+                events.push(&Event::AdminProjectRead(file));
             }
             for event in GraphProgress::first_events(program, inheritance)? {
                 events.push(&event);
@@ -156,9 +162,10 @@ impl Runs {
         let mut secrets = own_secrets.clone();
         let connections = &self.services.connections;
         let provenance = connections.add_stored(owner, &submission, has_default_environment, &mut secrets).await?;
+        let admins_project = stored_project_file(&self.ledger, &submission.source).await?;
         on_blocking_thread(move || {
             let program = zeroshot_agents::admit(&submission, &secrets)?;
-            Ok(AdmittedRun { submission, program, own_secrets, secrets, provenance })
+            Ok(AdmittedRun { submission, program, own_secrets, secrets, provenance, admins_project })
         })
         .await
     }

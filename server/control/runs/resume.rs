@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use serde_json::Value;
-use zeroshot_protocol::event::{Checkpoint, PriorOutcome, RunResult};
+use zeroshot_graph::Program;
+use zeroshot_protocol::event::{Checkpoint, PriorOutcome, Reason, RunResult};
 use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::intervention::{Message, Occasion, check_text};
 use zeroshot_protocol::replacement::Replacement;
@@ -130,8 +131,8 @@ impl Runs {
 
         // This is needed for a resume from a checkpoint too, since the successor takes over the folder.
         let run = self.workspaces().finalize(id).await?;
-        let delivers = admitted.program.git_delivery().is_some();
-        let StartingPoint { checkpoint, base_layer, prior } = self.starting_point(&run, from, named, delivers).await?;
+        let StartingPoint { checkpoint, base_layer, prior } =
+            self.starting_point(&run, from, named, &admitted.program).await?;
         let note = note.map(|text| Message::standing(text, Occasion::Steering));
         let inheritance = self.inheritance(&run, prior, note, &requester.caller).await?;
         let inheritance = Inheritance { notice: Some(format!("Resuming run {id}")), ..inheritance };
@@ -170,8 +171,10 @@ impl Runs {
         run: &StoredRun,
         from: ResumePoint,
         named: Option<(RunNumber, Checkpoint)>,
-        delivers: bool,
+        program: &Program,
     ) -> anyhow::Result<StartingPoint> {
+        let delivers = program.git_delivery().is_some();
+        let have_checks_failed = matches!(&run.state.result, Some(RunResult::Failed(failure)) if failure.reason == Reason::ChecksFailed.word());
         let last_files =
             |prior| StartingPoint { checkpoint: None, base_layer: run.attempt.last_layer(&run.state), prior };
         let (id, taken_by, checkpoint) = match (from, named, &run.state.checkpoint) {
@@ -183,6 +186,13 @@ impl Runs {
             // Nothing was cut short, so every outcome stands.
             (ResumePoint::WhereItStopped, ..) if run.state.handed_over.is_some() => {
                 return Ok(last_files(self.ledger.outcomes(run.number).await?));
+            }
+            // Only work can mend the files, so the last work is done again.
+            (ResumePoint::WhereItStopped, ..) if have_checks_failed => {
+                let mut prior = self.ledger.outcomes(run.number).await?;
+                let is_work = |prior: &PriorOutcome| prior.node.as_ref().is_some_and(|node| program.is_work(node));
+                prior.truncate(prior.iter().rposition(is_work).unwrap_or(0));
+                return Ok(last_files(prior));
             }
             (ResumePoint::WhereItStopped, _, Some(last)) => (last.id.clone(), run.number, last.clone()),
             // A delivery needs verdicts on the run's last files, and those that the attempt took over were on earlier ones.

@@ -12,7 +12,7 @@ use zeroshot_protocol::secrets::Secrets;
 use zeroshot_protocol::steers::Steers;
 
 use super::admit::AdmittedRun;
-use super::machine::Inheritance;
+use super::machine::{Evidence, Inheritance};
 use super::{Runs, on_blocking_thread};
 use crate::error::ServiceError;
 use crate::store::{Attempt, Batch, RunSource, StoredRun, StoredSubmission, now};
@@ -108,6 +108,7 @@ impl Runs {
             delivery_state: self.delivery_state_for_successor(run, &prior).await?,
             prior,
             project: self.ledger.project_file(run.number).await?,
+            check_results: Evidence::results_in(&self.ledger.check_events(run.number).await?),
             published,
             steers: steers.into_standing(),
             intervention: message.map(intervention),

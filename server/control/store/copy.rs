@@ -8,7 +8,7 @@ use sqlx::{AnyConnection, AssertSqlSafe, Column, Connection, Executor, Row};
 use super::database::{Database, Engine};
 
 /// Each comes after those that it refers to. `run_words` fills itself.
-pub const TABLES: [&str; 14] = [
+pub const TABLES: [&str; 15] = [
     "runs",
     "submissions",
     "events",
@@ -22,6 +22,7 @@ pub const TABLES: [&str; 14] = [
     "credentials",
     "connections",
     "default_environments",
+    "project_files",
     "audit",
 ];
 

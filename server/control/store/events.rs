@@ -108,6 +108,12 @@ impl Ledger {
         Ok(self.gather(run, Selection::Lifecycle, pick).await?.pop())
     }
 
+    /// The events that hold a check's result.
+    pub async fn check_events(&self, run: RunNumber) -> anyhow::Result<Vec<Event>> {
+        let is_result = |event: &Event| matches!(event, Event::Checked(_) | Event::PriorCheck(_));
+        self.gather(run, Selection::Lifecycle, |stored| Some(stored.event).filter(is_result)).await
+    }
+
     /// Looks in the run and the attempts before it, and also returns which of them took the checkpoint.
     pub async fn find_checkpoint(&self, run: &StoredRun, id: &str) -> Result<(RunNumber, Checkpoint), ServiceError> {
         for attempt in self.chain(run.attempt.chain).await? {
@@ -126,7 +132,7 @@ impl Ledger {
     pub async fn delivery_state(&self, chain: RunId) -> anyhow::Result<Option<(RunNumber, DeliveryState)>> {
         for run in self.chain(chain).await?.iter().rev() {
             let pick = |stored: StoredEvent| {
-                if let Event::DeliveryStateSaved(state) = stored.event { Some(state) } else { None }
+                if let Event::DeliveryStateSaved(state) = stored.event { Some(*state) } else { None }
             };
             if let Some(state) = self.gather(run.number, Selection::Lifecycle, pick).await?.pop() {
                 return Ok(Some((run.number, state)));

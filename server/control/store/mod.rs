@@ -19,6 +19,7 @@ mod loss;
 mod opening;
 mod pool;
 mod profiles;
+mod project_files;
 mod run;
 mod run_writes;
 mod schedule;

@@ -1,4 +1,5 @@
-//! Who is calling, what they may do, and what they have stored. All but callers and connections is for team mode.
+//! Who is calling, what they may do, and what they have stored. A direct target uses only callers,
+//! connections and project files.
 
 mod caller;
 mod connections;
@@ -8,6 +9,8 @@ mod environments;
 mod forge_credentials;
 mod keys;
 mod passwords;
+mod project_files;
+mod repository_key;
 mod sign_in_limits;
 #[cfg(test)]
 mod tests;
@@ -29,6 +32,7 @@ use self::devices::Devices;
 pub use self::devices::{DEVICE_CODE_LIFETIME, Poll};
 pub use self::keys::{IssuedKey, issue_key, revoke_key};
 pub use self::passwords::{DEVICE_COOKIE_LIFETIME, new_password};
+pub use self::project_files::{delete_project_file, store_project_file, stored_project_file};
 use self::sign_in_limits::SignInLimits;
 pub use self::trust::TrustLevel;
 pub use self::users::{UserChange, add_user, change_user, user_name};

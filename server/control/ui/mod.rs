@@ -9,6 +9,7 @@ mod list;
 mod live;
 mod log;
 mod profiles;
+mod projects;
 mod run;
 mod status;
 mod team;
@@ -53,6 +54,7 @@ pub fn pages() -> Router<Arc<AppState>> {
         .route("/ui/runs/{run}/discard", post(run::discard))
         .route("/ui/runs/{run}/delete", post(run::delete))
         .route("/ui/connections", get(connections::page).post(connections::set))
+        .route("/ui/projects", get(projects::page).post(projects::set))
         .route("/ui/profiles", get(profiles::list))
         // No profile's name starts with a hyphen.
         .route("/ui/profiles/-/new", get(profiles::new))

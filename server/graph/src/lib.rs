@@ -8,6 +8,7 @@ mod admission;
 mod data;
 mod diagram;
 mod interpreter;
+mod lookahead;
 mod name;
 mod outline;
 mod plan;

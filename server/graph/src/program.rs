@@ -9,6 +9,7 @@ use crate::MAX_CONCURRENCY;
 use crate::admission::delivery::{GitWorker, destination};
 use crate::admission::requests::RequestWorker;
 use crate::data::Data;
+use crate::interpreter::Execution;
 use crate::name::Name;
 use crate::outline::{NodeId, Outline, ROOT};
 use crate::plan::RuntimePlan;
@@ -66,6 +67,27 @@ impl Program {
     pub fn is_review(&self, task: &Task) -> bool {
         let is_step = |task: &Task| matches!(task.contract, Contract::Step { .. });
         !is_step(task) && self.outline().executables().any(|(_, node)| is_step(&node.task))
+    }
+
+    /// Whether the node is an agent whose edits become part of the change.
+    pub fn is_work(&self, node: &Name) -> bool {
+        self.agent_task(node).is_some_and(|task| !self.is_review(task))
+    }
+
+    /// Whether the node is an agent that reviews the change, or its Git delivery.
+    pub fn is_judgement(&self, node: &Name) -> bool {
+        let is_delivery = self.git_delivery().is_some_and(|(delivery, _)| delivery == node);
+        is_delivery || self.agent_task(node).is_some_and(|task| self.is_review(task))
+    }
+
+    /// Whether the execution is work that may be followed by a judgement or a success, with no other work between.
+    pub fn may_be_judged_next(&self, execution: &Execution) -> bool {
+        let id = self.outline().find(&execution.node).filter(|_| self.is_work(&execution.node));
+        id.is_some_and(|id| self.may_be_judged_after(id, &execution.loop_iterations))
+    }
+
+    fn agent_task(&self, node: &Name) -> Option<&Task> {
+        self.task(node).filter(|task| task.instructions.is_some() && self.request_worker(node).is_none())
     }
 
     /// The node that delivers through Git, if there is one, and its worker.

@@ -153,6 +153,7 @@ impl<'a> Record<'a> {
         let message = match log.origin {
             Origin::Setup => labelled("[setup]", line.trim_end_matches(['\r', '\n'])),
             Origin::Startup => labelled("[startup]", line.trim_end_matches(['\r', '\n'])),
+            Origin::Check => labelled("[check]", line.trim_end_matches(['\r', '\n'])),
             Origin::Server | Origin::Agent if log.level == Level::Warn => labelled("Warning:", line),
             Origin::Server | Origin::Agent => plain(line, MAX_TEXT_BYTES),
         };

@@ -6,10 +6,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use zeroshot_graph::{CancelReason, Execution, Name, NodeError, Outcome};
 
+use crate::checks::{Assessment, CheckResult};
 use crate::hold::Hold;
 use crate::ids::ExecutionRef;
 use crate::intervention::{Decision, Intervention, Steer};
 use crate::project::ProjectFile;
+use crate::receipt::Approval;
 use crate::wait::Wait;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,6 +23,13 @@ pub enum Event {
     StageStarted(Stage),
     /// The source revision has a project file. A successor takes it over, since agents can change its copy.
     ProjectRead(ProjectFile),
+    /// What an admin had stored for the repository when the attempt was admitted.
+    AdminProjectRead(ProjectFile),
+    Checked(CheckResult),
+    /// A result from an earlier attempt, which still holds.
+    PriorCheck(CheckResult),
+    /// The files may be reviewed, delivered or called a success, until an agent works on them again.
+    Assessed(Assessment),
     GraphStarted,
     /// Nothing is running, and the next node or group is about to.
     BoundaryReached(Position),
@@ -65,7 +74,7 @@ pub enum Event {
     /// The hooks have run again since the run was suspended.
     EnvironmentPrepared,
     #[serde(rename = "remembered")]
-    DeliveryStateSaved(DeliveryState),
+    DeliveryStateSaved(Box<DeliveryState>),
     Published(Publication),
     StopRequested,
     /// The result is known. It becomes final once the processes are gone and the work is saved.
@@ -196,6 +205,21 @@ pub struct DeliveryState {
     /// A person's latest decision. An objection is removed once it has started a round.
     #[serde(default)]
     pub decision: Option<Decision>,
+    /// Who made that decision, in team mode.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub decided_by: Option<String>,
+    /// The commit of the base branch that was last merged into the change.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub merged_base: Option<String>,
+}
+
+impl DeliveryState {
+    pub fn approval_of(&self, tree: &str) -> Approval<'_> {
+        match &self.decision {
+            Some(decision) if decision.is_approved && decision.tree == tree => Approval::By(self.decided_by.as_deref()),
+            _ => Approval::None,
+        }
+    }
 }
 
 /// The last commit that delivery put on the run's branch, or had the forge put there.
@@ -222,6 +246,7 @@ pub enum Origin {
     Server,
     Setup,
     Startup,
+    Check,
     Agent,
 }
 
@@ -328,12 +353,13 @@ pub enum Reason {
     DiskSpaceExhausted,
     DeliveryUnconfirmed,
     ProjectFileInvalid,
+    ChecksFailed,
     /// A later client has let a run that was on hold go on in a successor.
     Continued,
 }
 
 impl Reason {
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 13] = [
         Self::ForceStopped,
         Self::RuntimeLost,
         Self::RuntimeFailed,
@@ -345,6 +371,7 @@ impl Reason {
         Self::DiskSpaceExhausted,
         Self::DeliveryUnconfirmed,
         Self::ProjectFileInvalid,
+        Self::ChecksFailed,
         Self::Continued,
     ];
 
@@ -361,6 +388,7 @@ impl Reason {
             Self::DiskSpaceExhausted => "disk_space_exhausted",
             Self::DeliveryUnconfirmed => "delivery_unconfirmed",
             Self::ProjectFileInvalid => "project_file_invalid",
+            Self::ChecksFailed => "checks_failed",
             Self::Continued => "continued",
         }
     }

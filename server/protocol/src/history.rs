@@ -280,6 +280,12 @@ impl<'a> Projection<'a> {
             Event::PriorSteer(_) => system_log("Took over a message from an earlier attempt".to_owned()),
             Event::SteerReceived(receipt) => system_log(format!("{} has received a message", receipt.execution)),
             Event::ProjectRead(_) => system_log("Read the project file".to_owned()),
+            Event::AdminProjectRead(_) => system_log("Read the admin's project file".to_owned()),
+            Event::Checked(result) => {
+                system_log(format!("Recorded that {} {}", result.name, result.outcome.in_words()))
+            }
+            Event::PriorCheck(result) => system_log(format!("Took over a result of {}", result.name)),
+            Event::Assessed(assessment) => system_log(format!("The tree {} may go on", assessment.tree)),
             Event::Woken => system_log("The wait is over".to_owned()),
             Event::Suspended => system_log("Saved the workspace, and gave up the worker".to_owned()),
             Event::WorkspaceRestored => system_log("Restored the workspace".to_owned()),
@@ -354,6 +360,7 @@ impl ViewerEvent<'_> {
         let label = match log.origin {
             Origin::Setup => "[setup] ",
             Origin::Startup => "[startup] ",
+            Origin::Check => "[check] ",
             Origin::Server | Origin::Agent => "",
         };
         Self::SafeLog { execution, timestamp, stream, line: label.to_owned() + &preformatted(line) }

@@ -1,6 +1,7 @@
 //! What the client, the server and its workers say to each other, and what the ledger stores. No I/O.
 
 pub mod authorship;
+pub mod checks;
 pub mod client;
 pub mod context;
 pub mod diagnostic;
@@ -15,6 +16,7 @@ pub mod intervention;
 pub mod json;
 pub mod link;
 pub mod project;
+pub mod receipt;
 pub mod replacement;
 pub mod secrets;
 pub mod source;

@@ -27,12 +27,14 @@ pub use self::min_free::MinFree;
 pub use self::mirror_pack::MirrorPack;
 pub use self::settings::{Confinement, Settings};
 use crate::authorship::Authorship;
+use crate::checks::{Assessment, CheckPlan, CheckResult};
 use crate::context::Context;
 use crate::environment::Environment;
 use crate::event::{Completion, DeliveryState, Log, Publication, Stage, SteerReceipt, Usage};
 use crate::forge::{Destination, Project};
 use crate::ids::{ExecutionRef, RunId};
 use crate::intervention::Steer;
+use crate::receipt::Receipt;
 use crate::secrets::{Declared, Secret, Secrets};
 use crate::source::Source;
 use crate::wait::{Awaited, PullWatch};
@@ -183,6 +185,11 @@ pub enum Command {
     Execute(Box<Job>),
     /// Answered like `Execute`, or by [`Report::Waiting`] or [`Report::Unapproved`].
     Deliver(Box<Delivery>),
+    /// Has every check pass on the files as they are. Answered by [`Report::Assessed`] with the same number.
+    Assess {
+        number: usize,
+        plan: Box<CheckPlan>,
+    },
     /// For an agent that is at work. It is dropped if the execution has ended.
     Steer {
         execution: u64,
@@ -299,6 +306,9 @@ pub struct Job {
     /// Whether the executions of the node instance share one session.
     pub shares_session: bool,
     pub steers: Vec<Steer>,
+    pub check_plan: CheckPlan,
+    /// Whether its files may be judged next, so that it must leave the checks passing.
+    pub must_pass_checks: bool,
 }
 
 /// One execution of a delivery node.
@@ -315,6 +325,10 @@ pub struct Delivery {
     /// How often the run has been followed up. Each time may post a comment.
     pub follow_ups: usize,
     pub needs_approval: bool,
+    pub check_plan: CheckPlan,
+    /// False if this worker has only restored the files, and so can run no check.
+    pub has_run_hooks: bool,
+    pub receipt: Receipt,
     /// A person's message came after the last agent, so the delivery is to ask for another round.
     pub has_unheard_message: bool,
     /// How often the execution has been handed to control, for a decision or a wait. A worker does each round once.
@@ -363,6 +377,14 @@ pub enum Report {
         tree: String,
     },
     SteerReceived(SteerReceipt),
+    Checked(CheckResult),
+    /// The error says which checks have not passed, with their output.
+    Assessed {
+        number: usize,
+        outcome: Result<Assessment, String>,
+    },
+    /// Delivery has had the checks pass on a merge of the base, which is now the run's change.
+    Reassessed(Assessment),
     /// The text of the source revision's project file, or why it cannot be read. It comes during the checkout.
     ProjectFile(Result<String, String>),
     #[serde(rename = "Remember")]

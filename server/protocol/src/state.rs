@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use zeroshot_graph::NodeError;
 
+use crate::checks::CheckResult;
 use crate::dialect::Dialect;
 use crate::event::{Checkpoint, Completion, Event, PatchDigest, Position, Publication, RunResult, Stage, Usage};
 use crate::hold::{Hold, HoldKind};
@@ -58,6 +59,9 @@ pub struct RunState {
     pub failures: Vec<NodeFailure>,
     #[serde(default)]
     pub published: Vec<Publication>,
+    /// The latest result of each check on the run's own files.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub checks: Vec<CheckResult>,
     /// The result that the run is about to have.
     pub ending: Option<RunResult>,
     pub result: Option<RunResult>,
@@ -142,8 +146,18 @@ impl RunState {
             | Event::PriorOutcome(_)
             | Event::DeliveryStateSaved(_)
             | Event::ProjectRead(_)
+            | Event::AdminProjectRead(_)
+            | Event::PriorCheck(_)
             | Event::PriorSteer(_)
             | Event::SteerReceived(_) => return false,
+            Event::Checked(result) => {
+                self.note_check(result);
+                return false;
+            }
+            Event::Assessed(assessment) => {
+                self.checks = assessment.results.clone();
+                return false;
+            }
             Event::Held(hold) => {
                 self.hold = Some(hold.clone());
                 return hold.is_suspension();
@@ -223,6 +237,16 @@ impl RunState {
             }
         }
         true
+    }
+
+    fn note_check(&mut self, result: &CheckResult) {
+        if result.is_on_old_code {
+            return;
+        }
+        match self.checks.iter_mut().find(|earlier| earlier.name == result.name) {
+            Some(earlier) => *earlier = result.clone(),
+            None => self.checks.push(result.clone()),
+        }
     }
 
     fn intervene(&mut self, intervention: &Intervention) -> bool {

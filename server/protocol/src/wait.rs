@@ -27,6 +27,9 @@ pub struct PullWatch {
     pub earlier_removal: Option<String>,
     /// The base's tip when the worker last checked, for a queued pull request, that the base had lost no commits.
     pub checked_base_tip: Option<String>,
+    /// The worker has a check to run, and goes on as soon as the run's hooks have run again.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub needs_hooks: bool,
     pub progress: WatchProgress,
 }
 

@@ -1,4 +1,5 @@
-//! The storage fixtures have no run that waits, since that needs a forge or a person. Its events are kept here.
+//! The storage fixtures have no run that waits, since that needs a forge or a person, and none with checks. Their
+//! events are kept here.
 
 use serde_json::{Value, json};
 use zeroshot_protocol::event::Event;
@@ -19,4 +20,9 @@ fn the_events_of_a_wait_in_ledger_format_7_are_read_whole() {
 #[test]
 fn the_events_of_holds_and_interventions_in_ledger_format_8_are_read_whole() {
     assert_read_whole(include_str!("people-8.json"));
+}
+
+#[test]
+fn the_events_of_checks_in_ledger_format_8_are_read_whole() {
+    assert_read_whole(include_str!("checks-8.json"));
 }

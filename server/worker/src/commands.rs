@@ -1,5 +1,6 @@
 //! Carries out control's commands concurrently. A control that takes over may repeat a command, which is not run twice.
 
+mod assessments;
 mod signals;
 
 use std::cell::RefCell;
@@ -18,8 +19,10 @@ use zeroshot_protocol::event::Stage;
 use zeroshot_protocol::intervention::Steer;
 use zeroshot_protocol::link::{Command, Report, Step, StepError, WorkerRequest};
 
+use self::assessments::Assessments;
 use self::signals::{enforce_stop, signal_descendants};
 use crate::agent::Mailbox;
+use crate::checks::Checks;
 use crate::home::Homes;
 use crate::run::Run;
 use crate::workspace::{Workspace, disk};
@@ -34,6 +37,8 @@ pub async fn run_commands(
     let steps = Steps::default();
     let executions = Executions::default();
     let homes = &Homes::new(run);
+    let checks = &Checks::new(run, homes, &workspace.reviews);
+    let assessments = Assessments::default();
     let exit = CancellationToken::new();
     let stop = exit.child_token();
     let mut must_report_stopped = false;
@@ -72,7 +77,9 @@ pub async fn run_commands(
         };
         match command {
             // Control stopped the run, and died before it had recorded that.
-            Command::Prepare { .. } | Command::Execute(_) | Command::Deliver(_) if stop.is_cancelled() => {
+            Command::Prepare { .. } | Command::Execute(_) | Command::Deliver(_) | Command::Assess { .. }
+                if stop.is_cancelled() =>
+            {
                 must_report_stopped = true;
             }
             Command::Prepare { step, budget } => {
@@ -87,8 +94,10 @@ pub async fn run_commands(
                 }
                 let Some(Running { cancel, mailbox }) = begun else { continue };
                 let finish = executions.finisher(key);
+                let at_work = checks.count_agent();
                 let execution = async move {
-                    let executing = agent::execute(run, homes, &workspace.sessions, &job, &mailbox, &cancel);
+                    let shared = agent::Shared { run, homes, sessions: &workspace.sessions, checks };
+                    let executing = agent::execute(shared, &job, at_work, &mailbox, &cancel);
                     workspace.reviews.around(job.is_review, &cancel, executing).await;
                 };
                 work.push(execution.map(finish).boxed_local());
@@ -98,8 +107,11 @@ pub async fn run_commands(
                 let key = (job.execution.number, job.round);
                 let Some(Running { cancel, .. }) = executions.begin(key, &stop) else { continue };
                 let finish = executions.finisher(key);
-                let execution = async move { delivery::execute(run, &workspace.reviews, &job, &cancel).await };
+                let execution = async move { delivery::execute(run, &workspace.reviews, checks, &job, &cancel).await };
                 work.push(execution.map(finish).boxed_local());
+            }
+            Command::Assess { number, plan } => {
+                work.push(assessments.run_once(run, checks, number, *plan, &stop).boxed_local());
             }
             Command::Cancel { execution } => executions.cancel(execution),
             Command::Request { number, request } => {

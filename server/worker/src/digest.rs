@@ -8,8 +8,17 @@ pub fn sha256_of(mut content: impl Read) -> io::Result<String> {
     let mut buffer = vec![0; 64 << 10];
     loop {
         match content.read(&mut buffer)? {
-            0 => return Ok(hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect()),
+            0 => return Ok(hex(&hasher.finalize())),
             length => hasher.update(&buffer[..length]),
         }
     }
+}
+
+/// The SHA-256 of a text, in hex.
+pub fn digest(text: &str) -> String {
+    hex(&Sha256::digest(text))
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

@@ -10,12 +10,10 @@ use zeroshot_protocol::link::StepError;
 
 use crate::folder::{allow_traversal, hand_over};
 use crate::home::Homes;
-use crate::output::{Excerpt, Lines};
-use crate::process::{Account, Input, Pipe, Process, Program, within};
+use crate::output::Excerpt;
+use crate::process::{Account, Process, Program, within};
 use crate::run::{Logger, Run, Variables, blocking};
-
-/// How long an unfinished line, such as `Downloading...`, waits for its end before it is logged.
-const UNFINISHED_LINE_TIMEOUT: Duration = Duration::from_secs(1);
+use crate::script::{self, Output};
 
 /// Runs the setup hook as the worker's own user, which is root if the server is root. Nothing that the hook starts
 /// outlives it.
@@ -34,7 +32,7 @@ pub async fn setup(run: &Run, homes: &Homes<'_>, budget: Duration, stop: &Cancel
     }
     // A confined run may not write its own folder, whose links and subfolders the server trusts.
     let folder = if run.sandbox.is_some() { home.clone() } else { run.folder.path().to_owned() };
-    let mut program = bash(run, &script, run.variables_of(&account, &home), folder);
+    let mut program = bash_with_secrets(run, &script, run.variables_of(&account, &home), folder);
     program.variables.insert("PATH".to_owned(), run.path() + ":/usr/local/sbin:/usr/sbin:/sbin");
     program.user = None;
     program.may_gain_privileges = true;
@@ -87,7 +85,7 @@ pub async fn startup<'a>(
 ) -> Result<Hook<'a>, StepError> {
     let home = homes.for_startup().await?;
     let script = normalize(run.spec.environment.startup.as_deref());
-    let program = bash(run, &script, run.variables(&home), run.folder.workspace());
+    let program = bash_with_secrets(run, &script, run.variables(&home), run.folder.workspace());
 
     let mut hook = Hook::run(run, "startup", Origin::Startup, &program, budget, stop).await?;
     hook.output.catch_up().await;
@@ -106,7 +104,7 @@ fn normalize(script: Option<&str>) -> String {
     script.unwrap_or_default().trim_start_matches('\u{feff}').trim_end_matches('\r').replace("\r\n", "\n")
 }
 
-fn bash(run: &Run, script: &str, mut variables: Variables, folder: PathBuf) -> Program {
+fn bash_with_secrets(run: &Run, script: &str, mut variables: Variables, folder: PathBuf) -> Program {
     for (key, names) in run.spec.environment.connections.iter() {
         for name in names.iter() {
             if let Some(value) = run.spec.secrets.field(key, name.as_str()) {
@@ -114,22 +112,13 @@ fn bash(run: &Run, script: &str, mut variables: Variables, folder: PathBuf) -> P
             }
         }
     }
-    Program {
-        name: "/bin/bash".to_owned(),
-        arguments: ["--noprofile", "--norc", "-e", "-o", "pipefail", "-c", "--", script].map(String::from).into(),
-        variables,
-        folder,
-        user: run.user,
-        may_gain_privileges: false,
-        is_trusted: false,
-        input: Input::NONE,
-    }
+    script::bash(run, script, variables, folder)
 }
 
 /// A hook whose script has succeeded, with whatever it left running.
 pub struct Hook<'a> {
     process: Process,
-    output: Output<'a>,
+    output: Output<'a, Excerpt>,
     stop: CancellationToken,
 }
 
@@ -144,9 +133,7 @@ impl<'a> Hook<'a> {
     ) -> Result<Self, StepError> {
         let mut log = Logger::new(run, origin, None);
         log.note(Level::Debug, &format!("Environment {name} started")).await;
-        let (pipe, writer) = Pipe::new()?;
-        let process = run.start(program, writer.try_clone()?, writer, stop).await?;
-        let output = Output { pipe, lines: Lines::new(&run.redactor), log, excerpt: Excerpt::default() };
+        let (process, output) = Output::start(run, program, log, stop).await?;
         let mut hook = Self { process, output, stop: stop.clone() };
 
         let (exit, out_of_time) = within(budget, stop, hook.output.log_until(hook.process.exit())).await;
@@ -168,50 +155,7 @@ impl<'a> Hook<'a> {
         self.stop().await;
     }
 
-    async fn stop(mut self) -> Output<'a> {
-        self.output.log_until(self.process.stop()).await;
-        let lines = self.output.lines.finish(&self.output.pipe.rest());
-        self.output.write(lines).await;
-        self.output.log.flush().await;
-        self.output
-    }
-}
-
-struct Output<'a> {
-    pipe: Pipe,
-    lines: Lines<'a>,
-    log: Logger<'a>,
-    excerpt: Excerpt,
-}
-
-impl Output<'_> {
-    async fn log_until<T>(&mut self, end: impl Future<Output = T>) -> T {
-        let mut end = std::pin::pin!(end);
-        loop {
-            let lines = tokio::select! {
-                biased;
-                outcome = &mut end => return outcome,
-                bytes = self.pipe.read() => self.lines.push(&bytes),
-                () = tokio::time::sleep(UNFINISHED_LINE_TIMEOUT), if self.lines.has_unfinished() => {
-                    Vec::from_iter(self.lines.take_unfinished())
-                }
-            };
-            self.write(lines).await;
-        }
-    }
-
-    /// Logs all that has been printed so far.
-    async fn catch_up(&mut self) {
-        // While a service holds the pipe, its next bytes could complete a secret.
-        let is_closed = self.pipe.is_closed();
-        let bytes = self.pipe.rest();
-        let mut lines = if is_closed { self.lines.finish(&bytes) } else { self.lines.push(&bytes) };
-        lines.extend(self.lines.take_unfinished());
-        self.write(lines).await;
-    }
-
-    async fn write(&mut self, lines: Vec<String>) {
-        self.excerpt.extend(&lines);
-        self.log.lines(Level::Info, lines).await;
+    async fn stop(self) -> Output<'a, Excerpt> {
+        self.output.finish(self.process).await
     }
 }

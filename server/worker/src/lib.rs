@@ -8,6 +8,7 @@
 
 mod agent;
 mod checkout;
+mod checks;
 mod commands;
 mod delivery;
 mod dialer;
@@ -32,6 +33,7 @@ mod project_file;
 mod refs;
 mod run;
 mod sandbox;
+mod script;
 mod search_path;
 mod sessions;
 mod tool;

@@ -33,6 +33,14 @@ class Repository:
         self._git("fast-import", "--quiet", stdin="".join(stream))
         self.commits, self.tip = self.commits + count, self._git("rev-parse", "main")
 
+    def add_files(self, files: dict[str, str]) -> None:
+        """In one commit. No text may have a line `END`."""
+        stream = ["commit refs/heads/main\ncommitter Load <load@example.test> 1700000000 +0000\n",
+                  f"data <<END\nAdd files\nEND\nfrom {self.tip}\n"]
+        stream += [f"M 644 inline {path}\ndata <<END\n{text}\nEND\n" for path, text in files.items()]
+        self._git("fast-import", "--quiet", stdin="".join(stream))
+        self.commits, self.tip = self.commits + 1, self._git("rev-parse", "main")
+
     def _git(self, *arguments: str, stdin: str = "") -> str:
         return subprocess.run(["git", *arguments], cwd=self.folder, env={"PATH": SYSTEM_PATH}, input=stdin,
                               check=True, capture_output=True, text=True).stdout.strip()
@@ -58,7 +66,7 @@ class GitHost(ThreadingHTTPServer):
         path = f"acme/{name}.git"
         return Repository(self.root / path, f"{self.origin}/{path}", commits)
 
-    def publish_sample(self, checkout: Path, env: dict[str, str]) -> str:
+    def publish_sample(self, checkout: Path, env: dict[str, str], project_file: str = "") -> str:
         """Makes `checkout` a clone of the sample repository. Returns its URL."""
 
         def git(*arguments: str | Path) -> None:
@@ -67,6 +75,9 @@ class GitHost(ThreadingHTTPServer):
         path = "demo/calendar.git"
         url = f"{self.origin}/{path}"
         shutil.copytree(Path(__file__).with_name("sample"), checkout)
+        if project_file:
+            (checkout / ".zeroshot").mkdir()
+            (checkout / ".zeroshot/project.toml").write_text(project_file)
         git("init", "--initial-branch", "main")
         git("add", ".")
         git("-c", "user.name=Demo", "-c", "user.email=demo@example.test", "commit", "--message", "Tell leap years")

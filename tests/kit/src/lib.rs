@@ -4,6 +4,7 @@
 pub mod agent;
 pub mod api;
 pub mod browser;
+pub mod checks;
 pub mod client;
 pub mod cluster;
 pub mod disk;

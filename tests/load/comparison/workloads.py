@@ -16,6 +16,7 @@ from rig.jobs import SETUP_FAILED, Job, chain, expect_lines, messages, numbered_
 from rig.server import Server
 from rig.websocket import SUBSCRIPTION_CLOSED, WebSocket
 
+from .checks import check_requests
 from .people import calls_in_long_history
 from .sides import Floor, Side
 
@@ -204,6 +205,9 @@ def workloads(scale: float) -> list[Workload]:
         Workload(functools.partial(repeat_clone, commits), 3, has_floor=True, variants=["--keep-mirrors 0s"], rows={
             "repeat-clone": ("ms", f"Submission to the first agent, in a second run on {commits:,} commits"),
             "repeat-fetched": ("KiB", f"What the Git host sends for that run, with {NEW_COMMITS} new commits")}),
+        Workload(functools.partial(check_requests, files), 3, has_reference=False, rows={
+            "check-stored": ("ms", f"`zeroshot-check` with a stored pass, in a repository of {files:,} files"),
+            "check-run": ("ms", "The same when it must run a check that takes no time")}),
         Workload(functools.partial(calls_in_long_history, stored), 9, has_reference=False, rows={
             "api-read": ("ms", f"The slowest of listing, searching and showing by `/api`, with {stored:,} runs stored"),
             "api-act": ("ms", "The slowest of steering, pausing, resuming, answering and stopping, likewise"),

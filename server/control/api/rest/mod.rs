@@ -3,6 +3,7 @@
 mod actions;
 mod connections;
 mod downloads;
+mod projects;
 mod runs;
 mod view;
 
@@ -24,7 +25,7 @@ use crate::web::AppState;
     info(
         title = "zeroshot-target",
         version = "1",
-        description = "Runs and stored connections. Every action is safe to repeat. A POST needs `Content-Type: application/json`."
+        description = "Runs, stored connections and stored project files. Every action is safe to repeat. A POST needs `Content-Type: application/json`."
     ),
     components(schemas(StatusFilter, Scope)),
     security((), ("key" = []))
@@ -54,6 +55,8 @@ pub fn routes() -> Router<Arc<AppState>> {
         .routes(routes!(downloads::workspace))
         .routes(routes!(connections::list))
         .routes(routes!(connections::set, connections::delete))
+        .routes(routes!(projects::list))
+        .routes(routes!(projects::set, projects::delete))
         .split_for_parts();
     let key = Http::builder().scheme(HttpAuthScheme::Bearer).description(Some("An API key, in team mode only."));
     document.components.get_or_insert_default().add_security_scheme("key", SecurityScheme::Http(key.build()));

@@ -3,6 +3,7 @@
 use serde::Serialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
+use zeroshot_protocol::checks::CheckResult;
 use zeroshot_protocol::event::RunResult;
 use zeroshot_protocol::hold::{Hold, HoldKind};
 use zeroshot_protocol::state::WaitingFor;
@@ -36,6 +37,8 @@ pub struct Run {
     #[schema(required)]
     pull_request: Option<String>,
     usage: Usage,
+    /// The latest result of each check that has run.
+    checks: Vec<Check>,
     repository: String,
     branch: String,
     revision: String,
@@ -86,6 +89,17 @@ struct Failure {
     cause: String,
 }
 
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+struct Check {
+    name: String,
+    /// False too if it timed out or could not start.
+    passed: bool,
+    /// The ID of the Git tree on which it ran.
+    tree: String,
+    duration_ms: u64,
+}
+
 /// What the attempt's agents have reported.
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
@@ -134,6 +148,7 @@ impl Run {
                 cache_write_tokens: usage.cache_creation.unwrap_or(0),
                 output_tokens: usage.output,
             },
+            checks: state.checks.iter().map(Check::of).collect(),
             repository: source.repository.clone(),
             branch: source.branch.clone(),
             revision: source.revision.clone(),
@@ -169,6 +184,13 @@ impl Waiting {
             tree,
             question,
         }
+    }
+}
+
+impl Check {
+    fn of(result: &CheckResult) -> Self {
+        let duration_ms = u64::try_from(result.duration.as_millis()).unwrap_or(u64::MAX);
+        Self { name: result.name.clone(), passed: result.has_passed(), tree: result.tree.clone(), duration_ms }
     }
 }
 

@@ -15,6 +15,7 @@ use zeroshot_protocol::secrets::Secrets;
 use zeroshot_protocol::submission::{InvalidSubmission, Submission};
 
 use super::Driver;
+use crate::config::Origin;
 use crate::error::ServiceError;
 use crate::placement::LaunchSpec;
 use crate::runs::Services;
@@ -84,6 +85,7 @@ impl Driver {
             id: run.attempt.id(),
             chain: run.attempt.chain,
             page_url: run.attempt.page_url(),
+            is_page_public: Origin::parse(&run.attempt.origin).is_some_and(|origin| !origin.is_loopback()),
             submission,
             base_layer: run.attempt.base_layer.clone(),
             budgets: self.services.budgets,

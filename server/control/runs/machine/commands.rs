@@ -7,16 +7,18 @@ use zeroshot_agents::connections_of;
 use zeroshot_graph::{AgentBinding, Binding, Contract, Execution, PullRequestFeedback, SessionScope, Task};
 use zeroshot_protocol::ids::ExecutionRef;
 use zeroshot_protocol::link::{Command, Delivery, Job};
+use zeroshot_protocol::receipt::{Receipt, Review};
+use zeroshot_protocol::state::RunState;
 
 use super::Machine;
 
 impl Machine {
     /// `None` if the node has no task or binding, which admission rules out.
-    pub(super) fn command_for(&self, execution: &Execution) -> Option<Command> {
+    pub(super) fn command_for(&self, state: &RunState, execution: &Execution) -> Option<Command> {
         let task = self.progress.program.task(&execution.node)?;
         match self.config.submission.runtime.nodes.get(&execution.node)? {
             Binding::Agent(agent) => Some(Command::Execute(Box::new(self.job_for(execution, task, agent)))),
-            _ => Some(Command::Deliver(Box::new(self.delivery_for(execution)?))),
+            _ => Some(Command::Deliver(Box::new(self.delivery_for(state, execution)?))),
         }
     }
 
@@ -38,10 +40,12 @@ impl Machine {
             variables: self.variables_for(execution, task),
             shares_session: agent.session_scope == SessionScope::NodeInstance,
             steers: self.progress.steers.for_execution(execution),
+            check_plan: self.check_plan(),
+            must_pass_checks: self.progress.program.may_be_judged_next(execution),
         }
     }
 
-    pub(super) fn delivery_for(&self, execution: &Execution) -> Option<Delivery> {
+    pub(super) fn delivery_for(&self, state: &RunState, execution: &Execution) -> Option<Delivery> {
         let program = &self.progress.program;
         let task = program.task(&execution.node)?;
         let binding = self.config.submission.runtime.nodes.get(&execution.node)?;
@@ -59,12 +63,25 @@ impl Machine {
             input: execution.input.clone(),
             chain: self.config.chain,
             follow_ups: self.progress.steers.follow_ups(),
-            needs_approval: self.progress.project.delivery.approval,
+            needs_approval: self.progress.project().delivery.approval == Some(true),
+            check_plan: self.check_plan(),
+            has_run_hooks: !state.needs_hooks,
+            receipt: self.receipt(),
             has_unheard_message: may_ask_for_repair && self.progress.steers.has_unheard(),
             round: self.progress.decisions,
             state: self.progress.delivery_state.clone(),
             resumed: None,
         })
+    }
+
+    fn receipt(&self) -> Receipt {
+        let mut reviews = Vec::new();
+        for (node, verdict) in &self.progress.evidence.verdicts {
+            if let Some(Binding::Agent(agent)) = self.config.submission.runtime.nodes.get(node) {
+                reviews.push(Review { node: node.to_string(), model: agent.model.clone(), verdict: verdict.clone() });
+            }
+        }
+        Receipt { reviews, run_url: self.config.is_page_public.then(|| self.config.page_url.clone()) }
     }
 
     fn variables_for(&self, execution: &Execution, task: &Task) -> BTreeMap<String, String> {

@@ -10,6 +10,9 @@ use super::{LISTEN, Machine, Next, Transition, fail, receipt};
 
 impl Machine {
     pub(super) fn advance_graph(&mut self, transition: &mut Transition) -> Next {
+        if self.assessing.is_some() {
+            return LISTEN;
+        }
         while let Some(action) = self.progress.actions.front() {
             // Cancelled executions may still be changing the workspace, so nothing else goes ahead until they are gone.
             if !self.cancelling.is_empty() && !matches!(action, Action::Cancel { .. }) {
@@ -34,6 +37,9 @@ impl Machine {
                     self.plan_hooks();
                     return self.advance(transition);
                 }
+            }
+            if self.is_gated(&transition.state, action) {
+                return self.assess(transition);
             }
             if let Some(action) = self.progress.actions.pop_front()
                 && let Some(next) = self.carry_out(transition, action)
@@ -73,13 +79,14 @@ impl Machine {
         if let Some(worker) = self.progress.program.request_worker(&execution.node) {
             return self.start_request(transition, execution, worker);
         }
-        let Some(command) = self.command_for(&execution) else {
+        let Some(command) = self.command_for(&transition.state, &execution) else {
             return Some(fail(Reason::RuntimeFailed.because(format!("Node {} has no task", execution.node))));
         };
         transition.commands.push(command);
         self.is_at_rest = false;
         // An earlier server may have recorded the start, and died before the worker heard of it.
         if transition.state.execution(execution.number).is_none() {
+            self.progress.note_start(&execution);
             transition.record(Event::ExecutionStarted(execution));
         }
         None
@@ -104,8 +111,9 @@ impl Machine {
 pub fn events_after_stop(state: &RunState, report: Report, now: i64) -> Vec<Event> {
     let mut transition = Transition::new(state, now);
     match report {
-        Report::DeliveryState(state) => transition.record(Event::DeliveryStateSaved(*state)),
+        Report::DeliveryState(state) => transition.record(Event::DeliveryStateSaved(state)),
         Report::SteerReceived(receipt) => transition.record(Event::SteerReceived(receipt)),
+        Report::Checked(result) => transition.record(Event::Checked(result)),
         Report::Ended { execution, completion } => record_end(&mut transition, execution, completion),
         Report::Cancelled { execution } => transition.record(Event::ExecutionInterrupted { execution }),
         // The run's end must know of a pull request that the worker has left in a merge queue.

@@ -24,7 +24,7 @@ impl Machine {
             Action::Pause => {}
             // That poll is late by as long as the pause has lasted, which then does not count toward the wait's limit.
             Action::Resume { .. } => self.timers.poll_by(held_since.unwrap_or(transition.now)),
-            Action::Decide { decision, .. } => self.on_decision(transition, decision),
+            Action::Decide { decision, .. } => self.on_decision(transition, decision, intervention.by),
             Action::Answer { execution, signals, output } => {
                 let answer = self.answer_of(transition, execution, signals, output, format!("{author} has answered"));
                 self.on_ended(transition, execution, Some(answer));
@@ -45,9 +45,10 @@ impl Machine {
         }
     }
 
-    fn on_decision(&mut self, transition: &mut Transition, decision: Decision) {
+    fn on_decision(&mut self, transition: &mut Transition, decision: Decision, by: Option<String>) {
+        self.progress.delivery_state.decided_by = by;
         self.progress.delivery_state.decision = Some(decision);
-        transition.record(Event::DeliveryStateSaved(self.progress.delivery_state.clone()));
+        transition.record(Event::DeliveryStateSaved(Box::new(self.progress.delivery_state.clone())));
         self.progress.deliver_again();
     }
 }

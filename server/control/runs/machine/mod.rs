@@ -2,6 +2,7 @@
 //!
 //! Whatever it must not forget is in the run's events, so a machine can be dropped and built again from the ledger.
 
+mod checks;
 mod commands;
 mod failure_summary;
 mod graph;
@@ -28,6 +29,7 @@ use zeroshot_protocol::state::RunState;
 use zeroshot_protocol::submission::Submission;
 use zeroshot_protocol::wait::PullWatch;
 
+pub use self::checks::Evidence;
 pub use self::failure_summary::diagnostic_message;
 pub use self::graph::events_after_stop;
 use self::preparation::Preparation;
@@ -43,6 +45,8 @@ pub struct RunConfig {
     pub chain: RunId,
     /// Where a person can act on the run.
     pub page_url: String,
+    /// Whether that address is of any use on a forge.
+    pub is_page_public: bool,
     pub submission: Arc<Submission>,
     /// The files that it starts on. Without any, it checks out the source.
     pub base_layer: Option<String>,
@@ -155,6 +159,8 @@ pub struct Machine {
     timers: Timers,
     /// The execution and round of the last delivery that this worker was told to go on with.
     resumed: Option<(u64, u32)>,
+    /// The number of the assessment that the worker is making.
+    assessing: Option<usize>,
 }
 
 /// What the machine has decided so far about one input.
@@ -200,6 +206,7 @@ impl Machine {
             cancelling: HashMap::new(),
             timers: Timers::due_at(wake_at),
             resumed: None,
+            assessing: None,
         }
     }
 
@@ -258,6 +265,7 @@ impl Machine {
                 self.is_at_rest = true;
                 self.preparation = Preparation::default();
                 self.resumed = None;
+                self.assessing = None;
             }
             Input::SaveFailed => self.on_save_failed(transition.now),
             Input::Report(report) => return self.on_report(transition, report),
@@ -285,19 +293,22 @@ impl Machine {
             }
             Report::Unapproved { execution, tree } => self.on_unapproved(transition, execution, tree),
             Report::SteerReceived(receipt) => self.record_for_steers(transition, Event::SteerReceived(receipt)),
+            Report::Checked(result) => self.record_evidence(transition, Event::Checked(result)),
+            Report::Assessed { number, outcome } => return self.on_assessed(transition, number, outcome),
+            Report::Reassessed(assessment) => self.record_evidence(transition, Event::Assessed(assessment)),
             Report::ProjectFile(text) => {
                 let text = text.map_err(|cause| format!("{} cannot be used: {cause}", project::PATH));
-                match text.and_then(|text| ProjectFile::parse(&text)) {
+                match text.and_then(|text| ProjectFile::parse(project::PATH, &text)) {
                     Ok(file) => {
                         transition.record(Event::ProjectRead(file.clone()));
-                        self.progress.project = file;
+                        self.progress.repositorys_project = file;
                     }
                     Err(cause) => return Some(fail(Reason::ProjectFileInvalid.because(cause))),
                 }
             }
             Report::DeliveryState(state) => {
-                self.progress.delivery_state = *state;
-                transition.record(Event::DeliveryStateSaved(self.progress.delivery_state.clone()));
+                self.progress.delivery_state = (*state).clone();
+                transition.record(Event::DeliveryStateSaved(state));
             }
             Report::Broken { cause } if transition.state.graph_started => {
                 return Some(fail(Reason::RuntimeFailed.because(cause)));

@@ -88,7 +88,7 @@ impl Machine {
         }
     }
 
-    /// For a run that has been suspended, before its next agent or delivery.
+    /// For a run that has been suspended, before its next agent, check or delivery.
     pub(super) fn plan_hooks(&mut self) {
         let mut plan = VecDeque::new();
         for step in self.steps_with(None) {

@@ -4,14 +4,17 @@ use std::collections::{HashMap, HashSet, VecDeque};
 
 use anyhow::{Context, bail, ensure};
 use zeroshot_graph::{Action, Execution, Interpreter, Name, Outcome, Program};
+use zeroshot_protocol::checks::CheckResult;
 use zeroshot_protocol::event::{Completion, DeliveryState, Event, Level, Position, PriorOutcome, Publication};
 use zeroshot_protocol::hold::Hold;
 use zeroshot_protocol::intervention::{self, Intervention, Steer};
 use zeroshot_protocol::project::ProjectFile;
 use zeroshot_protocol::steers::Steers;
 
+use super::checks::Evidence;
 use super::failure_summary::FailureSummary;
 use super::interventions::describe;
+use super::receipt::has_delivered;
 
 const REPLAY_DIFFERS: &str = "this release would have run the graph otherwise";
 
@@ -23,6 +26,7 @@ pub struct Inheritance {
     pub prior: Vec<PriorOutcome>,
     pub delivery_state: DeliveryState,
     pub project: Option<ProjectFile>,
+    pub check_results: Vec<CheckResult>,
     pub published: Vec<Publication>,
     pub steers: Vec<Steer>,
     /// The note or the follow-up with which it starts.
@@ -38,11 +42,13 @@ pub struct GraphProgress {
     /// How often people have decided on that execution's change.
     pub(super) decisions: u32,
     pub(super) delivery_state: DeliveryState,
-    pub(super) project: ProjectFile,
+    pub(super) repositorys_project: ProjectFile,
+    admins_project: ProjectFile,
+    pub(super) evidence: Evidence,
     pub(super) steers: Steers,
     pub(super) failure_summary: FailureSummary,
     interpreter: Interpreter,
-    outcomes: usize,
+    pub(super) outcomes: usize,
     /// The node of each execution that has no outcome yet.
     unsettled: HashMap<u64, Name>,
     /// During a replay, the executions that have started and have no answer.
@@ -60,7 +66,9 @@ impl GraphProgress {
             delivery: None,
             decisions: 0,
             delivery_state: DeliveryState::default(),
-            project: ProjectFile::default(),
+            repositorys_project: ProjectFile::default(),
+            admins_project: ProjectFile::default(),
+            evidence: Evidence::default(),
             steers: Steers::default(),
             failure_summary: FailureSummary::default(),
             interpreter,
@@ -68,22 +76,24 @@ impl GraphProgress {
             unsettled: HashMap::new(),
             unanswered: Vec::new(),
         };
-        progress.note_starts(&actions);
+        progress.note_planned_starts(&actions);
         progress.actions = actions.into();
         progress
     }
 
     /// The first events of an attempt. Fails if the outcomes that it takes over do not fit the graph.
     pub fn first_events(program: Program, inheritance: Inheritance) -> anyhow::Result<Vec<Event>> {
-        let Inheritance { prior, delivery_state, project, published, steers, intervention, .. } = inheritance;
+        let Inheritance { prior, delivery_state, project, check_results, published, steers, intervention, .. } =
+            inheritance;
         let mut events = Vec::from_iter(project.map(Event::ProjectRead));
+        events.extend(check_results.into_iter().map(Event::PriorCheck));
         events.extend(published.into_iter().map(Event::Published));
         events.extend(steers.into_iter().map(Event::PriorSteer));
         if let Some(intervention) = intervention {
             events.extend([Event::log(Level::Info, describe(&intervention)), Event::Intervened(intervention)]);
         }
         if delivery_state != DeliveryState::default() {
-            events.push(Event::DeliveryStateSaved(delivery_state));
+            events.push(Event::DeliveryStateSaved(Box::new(delivery_state)));
         }
         let mut progress = Self::new(program);
         // An attempt that starts inside a par or a map has the position of that group.
@@ -100,12 +110,14 @@ impl GraphProgress {
     /// Takes a stored run's events in order. Call [`Self::finish_replay`] after the last.
     pub fn replay(&mut self, event: Event) -> anyhow::Result<()> {
         self.steers.apply(&event);
+        self.evidence.apply(&event);
         match event {
             Event::PriorOutcome(prior) => self.replay_prior(prior)?,
             Event::ExecutionStarted(started) => {
                 let is_its_start = |action: &Action| matches!(action, Action::Start(it) if *it == started);
                 let index = self.actions.iter().position(is_its_start).context(REPLAY_DIFFERS)?;
                 self.actions.drain(..=index);
+                self.note_start(&started);
                 self.unanswered.push(started);
             }
             Event::ExecutionEnded { execution, completion } => {
@@ -122,13 +134,14 @@ impl GraphProgress {
                 self.decisions += 1;
                 self.unanswered.extend(self.delivery.clone());
             }
-            Event::ProjectRead(file) => self.project = file,
+            Event::ProjectRead(file) => self.repositorys_project = file,
+            Event::AdminProjectRead(file) => self.admins_project = file,
             Event::CheckpointSaved(_) => {
                 if let Some(index) = self.actions.iter().position(|action| matches!(action, Action::Checkpoint(_))) {
                     self.actions.drain(..=index);
                 }
             }
-            Event::DeliveryStateSaved(state) => self.delivery_state = state,
+            Event::DeliveryStateSaved(state) => self.delivery_state = *state,
             _ => {}
         }
         Ok(())
@@ -138,6 +151,17 @@ impl GraphProgress {
     pub fn finish_replay(&mut self) {
         while let Some(execution) = self.unanswered.pop() {
             self.actions.push_front(Action::Start(execution));
+        }
+    }
+
+    pub(super) fn project(&self) -> ProjectFile {
+        ProjectFile::combine(&self.admins_project, &self.repositorys_project)
+    }
+
+    /// For an execution that a worker is first told to start.
+    pub(super) fn note_start(&mut self, execution: &Execution) {
+        if self.program.is_work(&execution.node) {
+            self.evidence.note_work();
         }
     }
 
@@ -185,12 +209,25 @@ impl GraphProgress {
     fn settle(&mut self, execution: u64, outcome: Outcome) -> Vec<Action> {
         self.outcomes += 1;
         self.last_outcome = self.unsettled.remove(&execution).map(|node| (node, outcome.clone()));
+        self.note_last_outcome();
         let actions = self.interpreter.settle(execution, outcome);
-        self.note_starts(&actions);
+        self.note_planned_starts(&actions);
         actions
     }
 
-    fn note_starts(&mut self, actions: &[Action]) {
+    fn note_last_outcome(&mut self) {
+        let Some((node, outcome)) = &self.last_outcome else { return };
+        let is_delivery = self.delivery.as_ref().is_some_and(|delivery| delivery.node == *node);
+        if self.program.is_work(node) {
+            self.evidence.note_work();
+        } else if is_delivery && !has_delivered(&self.program, outcome) {
+            self.evidence.note_failed_delivery();
+        } else if !is_delivery && self.program.is_judgement(node) {
+            self.evidence.note_review(node, outcome);
+        }
+    }
+
+    fn note_planned_starts(&mut self, actions: &[Action]) {
         for action in actions {
             if let Action::Start(execution) = action
                 && let Some(task) = self.program.task(&execution.node)

@@ -43,6 +43,14 @@ pub fn check_receipt(program: &Program, last: Option<&(Name, Outcome)>, output: 
     Err(Reason::DeliveryUnconfirmed.because(format!("The graph claims success, but {problem}")))
 }
 
+/// Whether `outcome`, of the graph's Git delivery, is its success.
+pub fn has_delivered(program: &Program, outcome: &Outcome) -> bool {
+    match (git_worker(program), outcome) {
+        (Some((_, worker)), Outcome::Answer(answer)) => answer["signals"]["delivery"] == worker.success(),
+        _ => false,
+    }
+}
+
 fn git_worker(program: &Program) -> Option<(&Name, GitWorker)> {
     program.git_delivery().and_then(|(node, worker)| Some((node, GitWorker::named(worker)?)))
 }

@@ -1,6 +1,7 @@
 //! Tables of inputs, each with what the machine must make of it: the events, then `|` and the commands, then `->` and
 //! what comes next. Log lines are left out.
 
+mod checks;
 mod holds;
 
 use std::sync::Arc;
@@ -128,6 +129,7 @@ fn machine_after(submission: &Arc<Submission>, events: &[Event]) -> Machine {
         id,
         chain: id,
         page_url: String::new(),
+        is_page_public: false,
         submission: submission.clone(),
         base_layer: None,
         budgets,
@@ -153,6 +155,7 @@ fn summarize(output: &Output) -> String {
             Command::Steer { execution, steer } => format!("| tell {execution} '{}'", steer.message.text),
             Command::Deliver(delivery) if delivery.round == 0 => "| deliver".to_owned(),
             Command::Deliver(delivery) => format!("| deliver round {}", delivery.round),
+            Command::Assess { number, .. } => format!("| assess {number}"),
             other => format!("| {other:?}"),
         });
     }

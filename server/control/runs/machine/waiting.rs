@@ -68,7 +68,12 @@ impl Machine {
         let wait = new_wait(&transition.state, execution, pull, awaited, time_left, transition.now);
         self.timers = Timers::due_at(next_poll_at(&wait, transition.now));
         self.is_at_rest = true;
-        announce(transition, wait);
+        if wait.pull.needs_hooks {
+            transition.record(Event::Waiting(wait));
+            transition.record(Event::Woken);
+        } else {
+            announce(transition, wait);
+        }
     }
 
     pub(super) fn on_polled(&mut self, transition: &mut Transition, execution: u64, result: PollResult) {
@@ -88,7 +93,9 @@ impl Machine {
                 }
                 return transition.record(Event::Woken);
             }
-            PollResult::Waiting(_) if self.latest_delivery().is_some_and(|it| it.has_unheard_message) => {
+            PollResult::Waiting(_)
+                if self.latest_delivery(&transition.state).is_some_and(|it| it.has_unheard_message) =>
+            {
                 return transition.record(Event::Woken);
             }
             PollResult::Postponed { until } => {
@@ -170,19 +177,23 @@ impl Machine {
         Some(Completion::Failure { error: NodeError::Timeout, cause })
     }
 
-    fn latest_delivery(&self) -> Option<Delivery> {
-        self.delivery_for(self.progress.delivery.as_ref()?)
+    fn latest_delivery(&self, state: &RunState) -> Option<Delivery> {
+        self.delivery_for(state, self.progress.delivery.as_ref()?)
     }
 
     fn resume_delivery(&mut self, transition: &mut Transition, wait: Wait) -> Next {
         if !self.has_worker {
-            return Next::StartWorker { runs_hooks: false };
+            return Next::StartWorker { runs_hooks: wait.pull.needs_hooks };
+        }
+        if wait.pull.needs_hooks && transition.state.needs_hooks {
+            self.plan_hooks();
+            return self.advance(transition);
         }
         let round = Some((wait.execution, wait.round));
         if self.resumed == round {
             return LISTEN;
         }
-        let Some(mut delivery) = self.latest_delivery() else {
+        let Some(mut delivery) = self.latest_delivery(&transition.state) else {
             return fail(Reason::RuntimeFailed.because("An execution has waited that is not a delivery"));
         };
         delivery.timeout = wait.deadline.map(|deadline| elapsed(transition.now, deadline).max(MIN_TIME_AFTER_WAIT));

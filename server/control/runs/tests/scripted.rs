@@ -76,7 +76,7 @@ fn answer(command: Command) -> Option<Report> {
         Command::Request { number, .. } => Some(Report::Response { number, outcome: Ok(String::new()) }),
         Command::Cancel { execution } => Some(Report::Cancelled { execution }),
         Command::Stop => Some(Report::Stopped),
-        Command::Steer { .. } | Command::Acknowledge(_) | Command::WatchDisk(_) => None,
+        Command::Assess { .. } | Command::Steer { .. } | Command::Acknowledge(_) | Command::WatchDisk(_) => None,
     }
 }
 

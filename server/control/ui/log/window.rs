@@ -31,7 +31,7 @@ const LOOK_BACK_LINES: usize = 100;
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Filter {
-    /// A node's name, or `@setup`, `@startup` or `@server`.
+    /// A node's name, or `@setup`, `@startup`, `@checks` or `@server`.
     pub source: String,
     /// The lowest level to show.
     pub level: Option<Level>,
@@ -56,6 +56,7 @@ fn source_of(log: &Log) -> &str {
         (Some(execution), _) => execution.node.as_str(),
         (None, Origin::Setup) => "@setup",
         (None, Origin::Startup) => "@startup",
+        (None, Origin::Check) => "@checks",
         (None, _) => "@server",
     }
 }
@@ -107,7 +108,7 @@ struct AnsiState {
 
 impl AnsiState {
     fn render(&mut self, line: &Line) -> Vec<Span> {
-        if !line.first.is_from_hook() {
+        if !line.first.is_from_script() {
             return Style::default().render(&last_frames(&line.text), "");
         }
         let hook = Some(line.first.log.origin);
@@ -120,7 +121,7 @@ impl AnsiState {
     /// The state before the first of `lines` that a hook printed.
     async fn before(lines: &[Line], ledger: &Ledger, run: &StoredRun) -> anyhow::Result<Self> {
         let mut ansi_state = Self::default();
-        let Some(line) = lines.iter().find(|line| line.first.is_from_hook()) else { return Ok(ansi_state) };
+        let Some(line) = lines.iter().find(|line| line.first.is_from_script()) else { return Ok(ansi_state) };
         let above = WindowQuery { after: 0, up_to: line.first.number - 1, is_forward: false, lines: LOOK_BACK_LINES };
         for line in above.collect_lines(ledger, run, &Filter::default()).await?.0.lines {
             ansi_state.render(&line);
@@ -171,13 +172,13 @@ impl Fragment {
         &self.log.lines[self.index]
     }
 
-    fn is_from_hook(&self) -> bool {
-        matches!(self.log.origin, Origin::Setup | Origin::Startup)
+    fn is_from_script(&self) -> bool {
+        matches!(self.log.origin, Origin::Setup | Origin::Startup | Origin::Check)
     }
 
-    /// Whether the next fragment may continue this line. Only a hook's fragments can be partial lines.
+    /// Whether the next fragment may continue this line. Only a script's fragments can be partial lines.
     fn is_incomplete(&self) -> bool {
-        self.is_from_hook() && !self.text().ends_with('\n') && self.text().len() < SPLIT_FRAGMENT_BYTES
+        self.is_from_script() && !self.text().ends_with('\n') && self.text().len() < SPLIT_FRAGMENT_BYTES
     }
 
     fn is_continued_by(&self, next: &Self) -> bool {
@@ -294,7 +295,7 @@ impl<'a> PageBuilder<'a> {
         if self.filter.matches(&first.log) {
             // An agent's message stays whole for the search and the download: a CR in it could hide a command.
             let text = String::from_iter(self.fragments.iter().map(Fragment::text));
-            let text = if first.is_from_hook() { last_frames(&text) } else { text };
+            let text = if first.is_from_script() { last_frames(&text) } else { text };
             if self.needle.is_empty() || fold_case(&strip_ansi(&text)).contains(&self.needle) {
                 self.bytes += text.len();
                 self.lines.push(Line { first: first.clone(), text: abridge(&text, MAX_LINE_BYTES).into_owned() });

@@ -4,6 +4,7 @@ mod actions;
 mod forms;
 mod heading;
 mod node_states;
+mod receipt;
 mod summary;
 mod timeline;
 mod view;
@@ -26,6 +27,7 @@ use zeroshot_protocol::submission::Submission;
 
 pub use self::actions::{delete, discard};
 pub use self::heading::Heading;
+use self::receipt::ReceiptView;
 pub use self::summary::failure_status;
 use self::timeline::Timeline;
 use self::view::{ExecutionView, Plan, RunView};
@@ -48,6 +50,7 @@ struct Overview<'a> {
     output: Fields,
     heading: &'a Heading,
     latest_reviews: Vec<&'a ExecutionView>,
+    receipt: ReceiptView<'a>,
     steers: Steers,
     missing: Declared,
     /// The attempt that resumes this one or follows it up.
@@ -85,6 +88,7 @@ pub async fn overview(
             output: Fields::of(output),
             heading: &heading,
             latest_reviews: view.latest_reviews(),
+            receipt: view.receipt.view(&run.state, &plan.submission, view.latest_reviews()),
             steers: Steers::of(events.iter().map(|stored| &stored.event)),
             missing,
             next,

@@ -9,6 +9,7 @@ use zeroshot_graph::{Action, Diagram, Execution, Interpreter, Name, Outcome, Rol
 use zeroshot_protocol::event::{Completion, Event, RunResult, Stage};
 use zeroshot_protocol::submission::Submission;
 
+use super::receipt::ReceiptEvents;
 use super::summary::failure_status;
 use crate::runs::diagnostic_message;
 use crate::store::{Ledger, RunStatus, Selection, StoredEvent, StoredRun};
@@ -83,6 +84,7 @@ pub struct RunView {
     pub before: Vec<Phase>,
     pub entries: BTreeMap<u64, ExecutionView>,
     pub saving: Option<Phase>,
+    pub receipt: ReceiptEvents,
     roles: HashMap<Name, Role>,
     /// The one execution whose input and answer are kept. Each may be megabytes.
     detailed_execution: Option<u64>,
@@ -98,7 +100,14 @@ impl RunView {
         let name = if run.state.stage.is_none() && run.started_at.is_some() { "Preparation" } else { "Queue" };
         let first = Phase { badge: Status::Queued.badge("waiting"), ..Phase::new(name, "@server", run.submitted_at) };
         let roles = plan.diagram.work().map(|(name, role)| (name.clone(), role)).collect();
-        let mut view = Self { before: vec![first], entries: BTreeMap::new(), saving: None, roles, detailed_execution };
+        let mut view = Self {
+            before: vec![first],
+            entries: BTreeMap::new(),
+            saving: None,
+            receipt: ReceiptEvents::default(),
+            roles,
+            detailed_execution,
+        };
         let mut reader = ledger.reader(run.number, Selection::Lifecycle);
         let mut prior = Vec::new();
         while let Some(page) = reader.next_page().await? {
@@ -160,7 +169,7 @@ impl RunView {
                     saving.end(done, time);
                 }
             }
-            _ => {}
+            other => self.receipt.apply(&other),
         }
     }
 
@@ -216,6 +225,9 @@ impl RunView {
             execution.input = Value::Null;
         }
         let role = self.roles.get(&execution.node).copied().unwrap_or(Role::Step);
+        if role == Role::Step && span.is_some() {
+            self.receipt.note_step();
+        }
         let entry = ExecutionView {
             execution,
             role,

@@ -6,6 +6,7 @@ mod cases;
 mod delivery;
 mod editions;
 mod limits;
+mod lookahead;
 mod properties;
 mod reading;
 mod support;

@@ -1,6 +1,7 @@
 //! The turns of one execution: what follows a bad answer, a failed provider or a refused key.
 
 mod denial;
+mod repairs;
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -20,6 +21,7 @@ use super::answer::Expected;
 use super::calls::Calls;
 use super::turn::Steering;
 use super::{Mailbox, prompt, turn};
+use crate::checks::Checks;
 use crate::process::{Input, Program};
 use crate::run::{Logger, Run, Variables};
 use crate::sessions::Session;
@@ -37,10 +39,19 @@ enum Next {
     /// Holds what was wrong with the answer.
     Correction(String),
     Continuation,
+    /// The checks have not passed on the files.
+    Repair,
 }
 
 pub(super) struct Conversation<'a, 'run> {
     pub run: &'run Run,
+    pub checks: &'a Checks<'a>,
+    /// The folder with `zeroshot-check`, in a project that has checks.
+    pub commands: Option<&'a Path>,
+    /// How many of the mailbox's messages the conversation is known to have.
+    pub heard: usize,
+    /// Why the checks did not pass on the agent's last answer.
+    pub check_report: Option<String>,
     pub job: &'a Job,
     pub harness: &'static dyn Harness,
     pub session: &'a mut Session,
@@ -56,20 +67,17 @@ pub(super) struct Conversation<'a, 'run> {
 
 impl Conversation<'_, '_> {
     /// Takes turns until there is a valid answer, or no try is left. An error is a crash.
-    pub async fn run(mut self) -> anyhow::Result<Result<Value, Malformed>> {
+    async fn run(&mut self, mut next: Next) -> anyhow::Result<Result<Value, Malformed>> {
         let name = self.harness.name();
-        let mut next = Next::Task;
-        // How many of the mailbox's messages the conversation is known to have.
-        let mut heard = 0;
         let mut corrections = 0;
         let mut first_failure = None;
         let mut first_denial = None;
         loop {
             if next == Next::Task {
-                heard = 0;
+                self.heard = 0;
             }
             let carried = self.mailbox.count();
-            let prompt = self.prompt(&next, &self.mailbox.after(heard));
+            let prompt = self.prompt(&next, &self.mailbox.after(self.heard));
             let (transcript, ending) = match self.turn(&prompt, carried, false).await? {
                 (_, Ending::KeyRefused) => self.turn(&prompt, carried, true).await?,
                 taken => taken,
@@ -83,16 +91,17 @@ impl Conversation<'_, '_> {
                     self.session.is_unverified = true;
                     // A CLI that was ended before its model spoke may not have saved the prompt, which is repeated.
                     if transcript.has_model_output {
-                        heard = carried;
+                        self.heard = carried;
                         next = Next::Steering;
                     }
                 }
                 Ending::Answered(_) if self.mailbox.count() > carried => {
-                    heard = carried;
+                    self.heard = carried;
                     next = self.if_resumable(Next::Steering);
                 }
                 Ending::Answered(text) => match self.expected.read(&text, &self.run.answer_redactor) {
                     Ok(answer) => {
+                        self.heard = carried;
                         self.refuse_empty_success(first_denial).await?;
                         return Ok(Ok(answer));
                     }
@@ -100,7 +109,7 @@ impl Conversation<'_, '_> {
                     Err(problem) => {
                         self.log.note(Level::Warn, &format!("Asking {name} for a correction: {problem}")).await;
                         corrections += 1;
-                        heard = carried;
+                        self.heard = carried;
                         next = self.if_resumable(Next::Correction(problem));
                     }
                 },
@@ -130,8 +139,10 @@ impl Conversation<'_, '_> {
     /// `steers` are the messages that the conversation lacks.
     fn prompt(&self, next: &Next, steers: &[Steer]) -> String {
         let schema = self.expected.schema();
+        let check_report = self.check_report.as_deref();
         match next {
-            Next::Task => prompt::task(self.job, &self.run.spec.context, steers, schema),
+            Next::Task => prompt::task(self.job, &self.run.spec.context, steers, check_report, schema),
+            Next::Repair => prompt::repair(check_report.unwrap_or_default(), steers, schema),
             Next::Continuation => prompt::continuation(steers),
             Next::Correction(problem) if steers.is_empty() => prompt::correction(problem, schema),
             Next::Correction(_) | Next::Steering => prompt::steering(steers, schema),
@@ -190,7 +201,13 @@ impl Conversation<'_, '_> {
         };
         let mut transcript = Transcript::opening_with(calls);
         transcript.is_resumed = self.session.id.is_some();
-        let process = turn::CliProcess { run: self.run, harness: self.harness, program: &program, cancel: self.cancel };
+        let process = turn::CliProcess {
+            run: self.run,
+            checks: self.checks,
+            harness: self.harness,
+            program: &program,
+            cancel: self.cancel,
+        };
         let steering = Steering { job: self.job, mailbox: self.mailbox, carried };
         let ending = process.run(pipe, steering, &mut transcript, self.log).await?;
 
@@ -222,6 +239,9 @@ impl Conversation<'_, '_> {
     fn variables(&self) -> anyhow::Result<Variables> {
         let mut variables = self.run.variables(&self.session.home);
         variables.insert("TMPDIR".to_owned(), self.tmp.display().to_string());
+        if let Some(folder) = self.commands {
+            variables.insert("PATH".to_owned(), format!("{}:{}", folder.display(), self.run.path()));
+        }
         let lane_fields = self.harness.fields(self.job.lane.provider).concat();
         for (key, name) in
             self.job.connections.iter().flat_map(|(key, names)| names.iter().map(move |name| (key, name)))

@@ -20,9 +20,9 @@ use zeroshot_protocol::link::Job;
 use self::answer::Expected;
 use self::conversation::{Conversation, MAX_CORRECTIONS, Malformed};
 pub use self::mailbox::Mailbox;
+use crate::checks::{AtWork, Checks, Listener};
 use crate::folder::remove_trees;
 use crate::home::Homes;
-use crate::process::within;
 use crate::run::{Logger, Run};
 use crate::search_path::locate;
 use crate::sessions::{Session, Sessions};
@@ -44,15 +44,23 @@ pub async fn find(run: &Run, programs: Vec<Name>) -> anyhow::Result<()> {
     .await
 }
 
+/// What a run's executions share.
+pub struct Shared<'a> {
+    pub run: &'a Run,
+    pub homes: &'a Homes<'a>,
+    pub sessions: &'a Sessions<'a>,
+    pub checks: &'a Checks<'a>,
+}
+
 /// Runs a job to its end and reports the outcome.
 pub async fn execute(
-    run: &Run,
-    homes: &Homes<'_>,
-    sessions: &Sessions<'_>,
+    shared: Shared<'_>,
     job: &Job,
+    at_work: AtWork<'_>,
     mailbox: &Mailbox,
     cancel: &CancellationToken,
 ) {
+    let Shared { run, homes, sessions, checks } = shared;
     let execution = job.execution.number;
     let mut log = Logger::new(run, Origin::Agent, Some(job.execution.clone()));
     let mut session = if job.shares_session { sessions.take(homes, job.instance).await } else { None };
@@ -61,7 +69,8 @@ pub async fn execute(
     let input_pipe = run.folder.internal().join(format!("input-{execution}"));
 
     let limit = job.timeout.unwrap_or(Duration::MAX);
-    let (outcome, out_of_time) = within(limit, cancel, async {
+    let mut out_of_time = false;
+    let conversing = async {
         let session = match &mut session {
             Some(session) => session,
             none => none.insert(Session::new(homes, execution).await?),
@@ -71,8 +80,14 @@ pub async fn execute(
         run.private_folder(tmp.clone(), run.user).await?;
         tokio::fs::write(&schema_file, expected.schema()).await.context("cannot write the answer's schema")?;
         tokio::fs::set_permissions(&schema_file, PermissionsExt::from_mode(0o644)).await?;
+        let has_checks = !job.check_plan.checks.is_empty();
+        let listener = if has_checks { Some(Listener::open(run, execution).await?) } else { None };
         let conversation = Conversation {
             run,
+            checks,
+            commands: listener.as_ref().map(Listener::folder),
+            heard: 0,
+            check_report: None,
             job,
             harness,
             session,
@@ -84,9 +99,19 @@ pub async fn execute(
             log: &mut log,
             cancel,
         };
-        conversation.run().await
-    })
-    .await;
+        let working = async {
+            // It ends with the work itself, since the agent that finishes next must see that it is the last.
+            let _at_work = at_work;
+            let (outcome, is_late) = conversation.run_with_repairs(limit).await;
+            out_of_time = is_late;
+            outcome
+        };
+        match &listener {
+            Some(listener) => listener.serve_during(checks, &job.check_plan, working).await,
+            None => working.await,
+        }
+    };
+    let outcome: anyhow::Result<_> = conversing.await;
     log.flush().await;
 
     let failure = |error, cause| Some(Completion::Failure { error, cause });

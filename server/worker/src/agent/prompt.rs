@@ -4,6 +4,8 @@ use zeroshot_graph::Contract;
 use zeroshot_protocol::context::Context;
 use zeroshot_protocol::intervention::{Occasion, Steer};
 use zeroshot_protocol::link::Job;
+use zeroshot_protocol::receipt::code;
+use zeroshot_protocol::text::abridge;
 
 const FOR_A_WORKER: &str = "\
 Make your changes in the current folder, and leave them there. If the project's dependencies are missing, install \
@@ -21,8 +23,15 @@ The people who are responsible for this run have written the following, oldest f
 instructions and the input, and a later message over an earlier one. If you make the change, follow it. If you judge \
 the change, hold the change to it. It alters neither your role nor the form of your answer.";
 
+const ABOUT_CHECKS: &str = "\
+To run one, call `zeroshot-check NAME` in place of its command; without a name, that runs them all. It answers at once \
+if the check has passed on the same files, and it stores a pass, which saves running the check again. Give it the time \
+that it needs, and change no file meanwhile.";
+
+const MAX_SHOWN_SCRIPT_BYTES: usize = 500;
+
 /// Programs that stand in for a model find the node by its instructions, and its input after `Input JSON:`.
-pub fn task(job: &Job, context: &[Context], steers: &[Steer], schema: &str) -> String {
+pub fn task(job: &Job, context: &[Context], steers: &[Steer], check_report: Option<&str>, schema: &str) -> String {
     let role = match job.contract {
         Contract::Step { .. } => FOR_A_WORKER,
         Contract::Verifier { .. } => FOR_A_VERIFIER,
@@ -37,13 +46,58 @@ pub fn task(job: &Job, context: &[Context], steers: &[Steer], schema: &str) -> S
         "You are one step of an automated workflow whose steps share one checkout. Nobody can answer questions.\n\n\
          # Instructions\n\n{instructions}\n\n\
          # Your role\n\n{role}\n\n\
+         {checks}\
          # Input\n\nInput JSON:\n{input}\n\n\
          {messages}\
          # Answer\n\nWhen the work is done, {rules}",
         instructions = job.instructions,
+        checks = checks(job, check_report),
         input = job.input,
         messages = messages(steers),
         rules = answering_rules(schema),
+    )
+}
+
+/// `report` tells a conversation that starts afresh how the checks last ended.
+fn checks(job: &Job, report: Option<&str>) -> String {
+    let plan = &job.check_plan;
+    if plan.checks.is_empty() {
+        return String::new();
+    }
+    let mut section =
+        "# Checks\n\nThe server runs these checks itself, and lets no change through unless all pass on it.\n\n"
+            .to_owned();
+    for check in &plan.checks {
+        let script = abridge(&check.run, MAX_SHOWN_SCRIPT_BYTES).replace('\n', "\n  ");
+        section += &format!("- {}: {script}\n", code(&check.name));
+    }
+    section += &format!("\n{ABOUT_CHECKS}\n\n");
+    if let Some(assessment) = plan.assessment.as_ref().filter(|it| job.is_review && !it.results.is_empty()) {
+        section += "The server has found the following on the files that you judge. It is no claim of an agent's.\n\n";
+        for result in &assessment.results {
+            section +=
+                &format!("- The check {} {} in {}.\n", code(&result.name), result.outcome.in_words(), result.time());
+        }
+        for finding in &assessment.findings {
+            section += &format!("- {}\n", finding.describe(code));
+        }
+        section += "\n";
+    }
+    if let Some(report) = report {
+        section += &format!("The files have an earlier try at this work, which has not passed. {report}\n\n");
+    }
+    section
+}
+
+/// For a worker on whose files the checks have not passed.
+pub fn repair(report: &str, steers: &[Steer], schema: &str) -> String {
+    format!(
+        "The server has run the project's checks on your work, which cannot go on until they pass.\n\n{report}\n\n\
+         Mend the cause. Do not weaken or remove a test to get past it, unless the task calls for that: reviewers are \
+         told of such edits. `zeroshot-check NAME` runs a check again.\n\n\
+         {}# Answer\n\nWhen the work is done, {}",
+        messages(steers),
+        answering_rules(schema)
     )
 }
 

@@ -12,6 +12,7 @@ use zeroshot_protocol::link::Job;
 use super::Mailbox;
 use super::calls::Calls;
 use super::events::{Events, Line, MAX_EVENT_BYTES};
+use crate::checks::Checks;
 use crate::output::{LastLines, Lines};
 use crate::process::{Pipe, Program};
 use crate::run::{Logger, Run};
@@ -23,6 +24,7 @@ const COMMAND_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub struct CliProcess<'a> {
     pub run: &'a Run,
+    pub checks: &'a Checks<'a>,
     pub harness: &'a dyn Harness,
     pub program: &'a Program,
     pub cancel: &'a CancellationToken,
@@ -50,7 +52,7 @@ impl CliProcess<'_> {
         transcript: &mut Transcript,
         log: &mut Logger<'_>,
     ) -> anyhow::Result<Option<Ending>> {
-        let Self { run, harness, program, cancel } = self;
+        let Self { run, checks, harness, program, cancel } = self;
         let (stdout, stdout_writer) = Pipe::new()?;
         let (stderr, stderr_writer) = Pipe::new()?;
         let mut process = run.start(program, stdout_writer, stderr_writer, cancel).await?;
@@ -76,7 +78,14 @@ impl CliProcess<'_> {
                     break None;
                 }
                 bytes = stderr.read() => log_stderr(stderr_lines.push(&bytes), &mut stderr_tail, log).await,
-                bytes = stdout.read() => read(harness, events.push(&bytes), &mut printed, transcript, log).await,
+                bytes = stdout.read() => {
+                    read(harness, events.push(&bytes), &mut printed, transcript);
+                    // Whatever an agent does is logged, and a CLI's own events, such as heartbeats, are not.
+                    if !transcript.unlogged.is_empty() {
+                        checks.note_activity();
+                    }
+                    log.messages(std::mem::take(&mut transcript.unlogged)).await;
+                }
             }
             if transcript.ending == Some(Ending::KeyRefused) {
                 break None;
@@ -110,7 +119,7 @@ impl CliProcess<'_> {
         process.stop().await;
         let mut last_lines = events.push(&stdout.rest());
         last_lines.extend(events.finish());
-        read(harness, last_lines, &mut printed, transcript, log).await;
+        read(harness, last_lines, &mut printed, transcript);
         log_plain_output(harness, printed.finish(b""), transcript);
         transcript.finish_message();
         log.messages(std::mem::take(&mut transcript.unlogged)).await;
@@ -133,13 +142,7 @@ async fn log_stderr(lines: Vec<String>, stderr_tail: &mut LastLines, log: &mut L
     log.lines(Level::Debug, lines.map(|line| format!("[stderr] {line}")).collect()).await;
 }
 
-async fn read(
-    harness: &dyn Harness,
-    lines: Vec<Line>,
-    printed: &mut Lines<'_>,
-    transcript: &mut Transcript,
-    log: &mut Logger<'_>,
-) {
+fn read(harness: &dyn Harness, lines: Vec<Line>, printed: &mut Lines<'_>, transcript: &mut Transcript) {
     for line in lines {
         match line {
             _ if transcript.ending.is_some() => {}
@@ -151,7 +154,6 @@ async fn read(
             }
         }
     }
-    log.messages(std::mem::take(&mut transcript.unlogged)).await;
 }
 
 fn log_plain_output(harness: &dyn Harness, lines: Vec<String>, transcript: &mut Transcript) {

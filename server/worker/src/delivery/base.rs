@@ -74,6 +74,7 @@ impl Branch<'_> {
     pub async fn merge_base_branch(&self, base: &str) -> Result<String, DeliveryError> {
         let conflicts = self.workspace.merge(base, self.base_name()).await?;
         self.facts.borrow_mut().review_base = base.to_owned();
+        self.context.update_state(|state| state.merged_base = Some(base.to_owned())).await?;
         Ok(super::publish::merge_advice(base, &conflicts))
     }
 

@@ -7,7 +7,8 @@ use zeroshot_protocol::forge::{Destination, Discussion};
 
 use super::context::DeliveryContext;
 use super::error::DeliveryError;
-use super::text::{MARKER, digest};
+use super::text::MARKER;
+use crate::digest::digest;
 
 const MAX_BODY_BYTES: usize = 60 << 10;
 

@@ -7,12 +7,14 @@ use std::time::Duration;
 use backon::{BackoffBuilder, ExponentialBuilder};
 use tokio_util::sync::CancellationToken;
 use zeroshot_forge::{Access, Forge};
+use zeroshot_protocol::checks::Assessment;
 use zeroshot_protocol::event::{DeliveryState, Level, Origin, Publication};
 use zeroshot_protocol::forge::Project;
 use zeroshot_protocol::link::{Delivery, Report};
 use zeroshot_protocol::wait::PullWatch;
 
 use super::error::DeliveryError;
+use crate::checks::Checks;
 use crate::folder::CREDENTIALS;
 use crate::run::Logger;
 use crate::run::Run;
@@ -25,6 +27,9 @@ const LONGEST_RETRY: Duration = Duration::from_secs(30);
 pub struct DeliveryContext<'a> {
     pub run: &'a Run,
     pub reviews: &'a Reviews<'a>,
+    pub checks: &'a Checks<'a>,
+    /// Of the tree that is being delivered. `None` in a project without checks.
+    pub assessment: RefCell<Option<Assessment>>,
     pub job: &'a Delivery,
     pub cancel: &'a CancellationToken,
     /// The pull request, while it may be in a merge queue that it must leave if the delivery ends.
@@ -34,11 +39,19 @@ pub struct DeliveryContext<'a> {
 }
 
 impl<'a> DeliveryContext<'a> {
-    pub fn new(run: &'a Run, reviews: &'a Reviews<'a>, job: &'a Delivery, cancel: &'a CancellationToken) -> Self {
+    pub fn new(
+        run: &'a Run,
+        reviews: &'a Reviews<'a>,
+        checks: &'a Checks<'a>,
+        job: &'a Delivery,
+        cancel: &'a CancellationToken,
+    ) -> Self {
         let queued_pull = job.resumed.clone().filter(|pull| pull.may_be_queued);
         Self {
             run,
             reviews,
+            checks,
+            assessment: job.check_plan.assessment.clone().into(),
             job,
             cancel,
             queued_pull: queued_pull.into(),
@@ -97,6 +110,22 @@ impl<'a> DeliveryContext<'a> {
             return Err(DeliveryError::Repairable(request.to_owned()));
         }
         Ok(())
+    }
+
+    /// Control starts a delivery only after the checks. This makes sure that they were on the same files.
+    pub fn check_assessed(&self, tree: &str) -> Result<(), DeliveryError> {
+        let is_assessed = self.assessment.borrow().as_ref().is_some_and(|assessment| assessment.tree == tree);
+        if !is_assessed && !self.job.check_plan.checks.is_empty() {
+            return Err(DeliveryError::refusal(format!("the checks have not passed on the tree {tree}")));
+        }
+        Ok(())
+    }
+
+    /// For the body of a pull request whose head is `commit`. `None` in a project without checks.
+    pub fn receipt_for(&self, commit: &str) -> Option<String> {
+        let assessment = self.assessment.borrow().clone()?;
+        let receipt = self.job.receipt.to_markdown(commit, &assessment, self.state().approval_of(&assessment.tree));
+        Some(self.run.answer_redactor.mask(&receipt))
     }
 
     pub fn state(&self) -> DeliveryState {

@@ -5,6 +5,7 @@
 //! A delivery that can only wait for its forge ends with [`Report::Waiting`]. Control polls, and later sends the same
 //! execution again, perhaps to another worker. So it does after [`Report::Unapproved`], once a person has decided.
 
+mod answer;
 mod approval;
 mod base;
 mod comment;
@@ -13,10 +14,10 @@ mod error;
 mod leaks;
 mod publish;
 mod pull;
-mod receipt;
 mod rejection;
 mod remote_git;
 mod text;
+mod update;
 mod watch;
 mod workspace_git;
 
@@ -31,11 +32,13 @@ use zeroshot_protocol::forge::ForgeKind;
 use zeroshot_protocol::link::{Delivery, Report};
 use zeroshot_protocol::wait::{Awaited, PullWatch};
 
+use self::answer::Verdict;
 use self::context::DeliveryContext;
 use self::error::DeliveryError;
 use self::publish::Branch;
-use self::receipt::Verdict;
-use self::text::{ChangeText, digest};
+use self::text::ChangeText;
+use crate::checks::Checks;
+use crate::digest::digest;
 use crate::folder::remove_trees;
 use crate::process::within;
 use crate::run::{Run, blocking};
@@ -48,8 +51,14 @@ enum Outcome<T> {
 }
 
 /// Runs a delivery until it ends or can only wait, and reports that.
-pub async fn execute(run: &Run, reviews: &Reviews<'_>, job: &Delivery, cancel: &CancellationToken) {
-    let context = DeliveryContext::new(run, reviews, job, cancel);
+pub async fn execute(
+    run: &Run,
+    reviews: &Reviews<'_>,
+    checks: &Checks<'_>,
+    job: &Delivery,
+    cancel: &CancellationToken,
+) {
+    let context = DeliveryContext::new(run, reviews, checks, job, cancel);
     let started_at = Instant::now();
     let limit = job.timeout.unwrap_or(Duration::MAX);
     let (outcome, out_of_time) = within(limit, cancel, deliver(&context)).await;
@@ -135,7 +144,7 @@ async fn deliver_change(context: &DeliveryContext<'_>, worker: GitWorker) -> Res
     };
     check_progress(&branch, worker, &verdict).await?;
     context.log(&format!("Delivery {}: {}", verdict.outcome, verdict.message)).await;
-    Ok(Outcome::Finished(receipt::answer(&branch, worker, verdict)))
+    Ok(Outcome::Finished(answer::answer(&branch, worker, verdict)))
 }
 
 /// Fails if the last round has changed neither the files nor the obstacle, since another round would not help.

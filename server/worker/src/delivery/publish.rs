@@ -10,10 +10,11 @@ use zeroshot_protocol::wait::PullWatch;
 use super::context::DeliveryContext;
 use super::error::DeliveryError;
 use super::remote_git::RemoteGit;
-use super::text::{ChangeText, digest, without_ci_skips};
+use super::text::{ChangeText, without_ci_skips};
 use super::workspace_git::WorkspaceGit;
 use super::{leaks, rejection};
 use crate::differ::{Change, MERGED, Staged, listed};
+use crate::digest::digest;
 
 pub struct Branch<'a> {
     pub context: &'a DeliveryContext<'a>,
@@ -127,7 +128,7 @@ impl<'a> Branch<'a> {
         self.facts.borrow().head.clone()
     }
 
-    /// Makes a commit that has exactly the reviewed files, follows what the remote has, holds no secret, and has
+    /// Makes a commit that has exactly the reviewed and checked files, follows what the remote has, holds no secret, and has
     /// any approval that it needs.
     pub async fn prepare(&self, change_text: &ChangeText) -> Result<Outgoing, DeliveryError> {
         let Self { context, workspace, remote, .. } = self;
@@ -169,6 +170,7 @@ impl<'a> Branch<'a> {
                 "There is nothing to deliver: no file differs from the source revision".to_owned(),
             ));
         }
+        context.check_assessed(&self.change.root.tree)?;
         if self.mode != "push" {
             let base = self.export_base(base.clone()).await?;
             if theirs.is_none() {

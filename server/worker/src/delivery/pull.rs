@@ -9,11 +9,12 @@ use zeroshot_protocol::event::{DeliveryState, Level, Publication, Pushed};
 use zeroshot_protocol::forge::Discussion;
 
 use super::Outcome;
+use super::answer::Verdict;
 use super::context::DeliveryContext;
 use super::error::DeliveryError;
 use super::publish::Branch;
-use super::receipt::Verdict;
 use super::text::{ChangeText, MARKER};
+use super::update::update;
 use super::watch;
 
 /// With the three seconds that a process gets to exit, this fits in the ten seconds that Docker gives the server.
@@ -30,7 +31,7 @@ pub async fn deliver<F: Forge>(
 ) -> Result<Outcome<Verdict>, DeliveryError> {
     let context = branch.context;
     if let Some(pull) = &context.job.resumed {
-        return watch::follow(branch, forge, worker, pull.clone()).await;
+        return watch::follow(branch, forge, worker, change_text, pull.clone()).await;
     }
     let base = &context.run.spec.source.branch;
     let find = async || match context.call_forge(forge.find_pull(&branch.name, Some(base))).await? {
@@ -60,21 +61,13 @@ pub async fn deliver<F: Forge>(
             PullState::Open => {}
         }
     }
-    let title = change_text.pull_title::<F>();
-    let update = async |pull: &Pull| {
-        let body = change_text.pull_body::<F>(&pull.body);
-        if pull.state == PullState::Open && (pull.title != title || pull.body != body) {
-            context.call_forge(forge.update_pull(pull.number, &title, &body)).await?;
-        }
-        Ok::<_, DeliveryError>(())
-    };
     let publish = async || {
         let outgoing = branch.prepare(change_text).await?;
         // An edit can start the workflows again, and after the push that would cancel the new commit's runs.
         if existing.is_some()
             && let Some(pull) = find().await?
         {
-            update(&pull).await?;
+            update(context, forge, &pull, change_text, &outgoing.head).await?;
         }
         branch.push(outgoing, change_text).await
     };
@@ -91,10 +84,9 @@ pub async fn deliver<F: Forge>(
     let mut tries = 0;
     let pull = context.retry(async || {
         let Some(pull) = find().await? else {
-            return match context
-                .call_forge(forge.open_pull(&branch.name, base, &title, &change_text.pull_body::<F>("")))
-                .await
-            {
+            let title = change_text.pull_title::<F>();
+            let body = change_text.pull_body::<F>("", context.receipt_for(&branch.head()).as_deref());
+            return match context.call_forge(forge.open_pull(&branch.name, base, &title, &body)).await {
                 Err(DeliveryError::Transient { cause, had_no_effect: false, .. }) if tries == MAX_TRIES_TO_OPEN => {
                     Err(DeliveryError::crash(cause))
                 }
@@ -104,7 +96,7 @@ pub async fn deliver<F: Forge>(
                 }
             };
         };
-        update(&pull).await?;
+        update(context, forge, &pull, change_text, &branch.head()).await?;
         Ok(pull)
     });
     let pull = pull.await?;
@@ -121,7 +113,7 @@ pub async fn deliver<F: Forge>(
         };
     }
 
-    watch::follow(branch, forge, worker, watch::begin(branch, worker, &pull)).await
+    watch::follow(branch, forge, worker, change_text, watch::begin(branch, worker, &pull)).await
 }
 
 /// However the delivery has ended, a pull request that is left in a queue could still merge.

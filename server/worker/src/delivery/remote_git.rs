@@ -97,7 +97,7 @@ impl<'a> RemoteGit<'a> {
         Ok(self.call(&["rev-parse", "--verify", &tracking]).await?)
     }
 
-    /// Copies a commit that has been fetched to the workspace.
+    /// Copies a commit that has been fetched, or a tree that has been merged, to the workspace.
     pub async fn export(&self, workspace: &WorkspaceGit<'_>, commit: &str) -> anyhow::Result<()> {
         self.transfer((&self.git, &self.folder), (&workspace.git, &workspace.folder), commit, self.imported().await)
             .await
@@ -158,12 +158,17 @@ impl<'a> RemoteGit<'a> {
     pub async fn is_plain_merge(&self, commit: &str, ours: &str, base: &str) -> anyhow::Result<bool> {
         let facts = self.call(&["show", "--no-patch", "--format=%T %P", commit]).await?;
         let [files, first, second] = facts.split(' ').collect::<Vec<_>>()[..] else { return Ok(false) };
-        let merged = match self.call(&["merge-tree", "--write-tree", first, second]).await {
+        let merged = self.merged_tree(first, second).await?;
+        Ok(first == ours && merged.as_deref() == Some(files) && self.is_ancestor(second, base).await)
+    }
+
+    /// The tree of the merge of two commits. `None` if they conflict.
+    pub async fn merged_tree(&self, ours: &str, theirs: &str) -> anyhow::Result<Option<String>> {
+        match self.call(&["merge-tree", "--write-tree", ours, theirs]).await {
             // Only the exit status shows a conflict.
-            Err(error) if error.to_string().ends_with("exit status: 1") => return Ok(false),
-            merged => merged.context("cannot check the forge's merge, which takes Git 2.38 or later")?,
-        };
-        Ok(first == ours && merged == files && self.is_ancestor(second, base).await)
+            Err(error) if error.to_string().ends_with("exit status: 1") => Ok(None),
+            merged => merged.map(Some).context("cannot work out the forge's merge, which takes Git 2.38 or later"),
+        }
     }
 
     /// Pushes the commit that was last imported, never by force.

@@ -1,7 +1,6 @@
 //! What we write on a forge. Agents supply most of it, so it is sanitized first.
 
 use serde_json::Value;
-use sha2::{Digest, Sha256};
 use zeroshot_forge::Forge;
 use zeroshot_graph::NodeError;
 
@@ -39,10 +38,6 @@ pub fn without_ci_skips(message: &str) -> String {
     message
 }
 
-pub fn digest(text: &str) -> String {
-    Sha256::digest(text).iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
 /// What a Git delivery is told about the change.
 pub struct ChangeText {
     pub title: String,
@@ -77,7 +72,7 @@ impl ChangeText {
     }
 
     /// Only the part between our markers is ours. What people wrote around it stays.
-    pub fn pull_body<F: Forge>(&self, existing: &str) -> String {
+    pub fn pull_body<F: Forge>(&self, existing: &str, receipt: Option<&str>) -> String {
         // Use the last start marker, since someone's edit may have removed the end marker of an earlier one.
         let around =
             existing.rsplit_once(START).and_then(|(before, rest)| Some((before.to_owned(), rest.split_once(END)?.1)));
@@ -88,8 +83,14 @@ impl ChangeText {
         };
         let closes = self.issue.map(|issue| format!("\n\nCloses #{issue}")).unwrap_or_default();
         let mut description = F::sanitize_text(&self.description.replace(MARKER, "&lt;!-- zeroshot-"));
-        let room = MAX_BODY_BYTES
-            .saturating_sub([&before, after, &closes, START, END, TRUNCATION_NOTICE].map(str::len).iter().sum());
+        let receipt = receipt.map(|receipt| format!("\n\n{receipt}")).unwrap_or_default();
+        // A comment that is left open would hide the receipt.
+        if !receipt.is_empty() {
+            description = description.replace("<!--", "&lt;!--");
+        }
+        let room = MAX_BODY_BYTES.saturating_sub(
+            [&before, after, &closes, &receipt, START, END, TRUNCATION_NOTICE].map(str::len).iter().sum(),
+        );
         if description.len() > room {
             description.truncate(description.floor_char_boundary(room));
             description += TRUNCATION_NOTICE;
@@ -98,7 +99,7 @@ impl ChangeText {
         if description.lines().filter(|line| line.trim_start().starts_with("```")).count() % 2 == 1 {
             description += "\n```";
         }
-        format!("{before}{START}\n{description}{closes}\n{END}{after}")
+        format!("{before}{START}\n{description}{closes}{receipt}\n{END}{after}")
     }
 }
 
@@ -111,7 +112,7 @@ mod tests {
 
     fn body(description: &str, existing: &str) -> String {
         let input = json!({"title": "T", "description": description, "issueNumber": "7"});
-        ChangeText::read(&input, &Redactor::new([]).unwrap()).ok().unwrap().pull_body::<GitHub>(existing)
+        ChangeText::read(&input, &Redactor::new([]).unwrap()).ok().unwrap().pull_body::<GitHub>(existing, None)
     }
 
     #[test]
@@ -129,6 +130,15 @@ mod tests {
     #[test]
     fn a_code_block_is_closed_before_our_own_lines() {
         assert!(body("```\ncode", "").contains("code\n```\n\nCloses #7"));
+    }
+
+    #[test]
+    fn a_description_can_neither_hide_the_receipt_nor_crowd_it_out() {
+        let input = json!({"description": format!("<!-- {}", "é".repeat(100_000))});
+        let text = ChangeText::read(&input, &Redactor::new([]).unwrap()).ok().unwrap();
+        let body = text.pull_body::<GitHub>("", Some("### Receipt"));
+        assert!(body.len() < 65_536 && body.ends_with(&format!("\n\n### Receipt\n{END}")));
+        assert!(body.starts_with(&format!("{START}\n&lt;!-- é")));
     }
 
     #[test]

@@ -12,6 +12,7 @@ mod rollback;
 mod settings;
 mod size;
 mod staging;
+mod trees;
 mod untouched;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -19,6 +20,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use anyhow::Context;
 use nix::unistd;
@@ -27,6 +29,7 @@ use zeroshot_protocol::event::PARTIAL_PATCH;
 
 use self::repository::{Objects, Repository};
 use self::size::{MAX_PATCH_BYTES, MAX_TREE_BYTES};
+pub use self::trees::ChangedFile;
 pub use self::untouched::MERGED;
 
 const MAX_NAMED_PATHS: usize = 20;
@@ -53,6 +56,14 @@ pub enum Action {
     Patch(Option<Change>),
     /// Likewise for a change that [is only a tree](Change::is_only_a_tree), without looking at the files.
     PatchOfTree(Staged),
+    /// Prints each [`ChangedFile`] between two trees or commits.
+    Compare { old: String, new: String },
+    /// Stores and prints the tree `onto`, with these paths as they are in the tree or commit `from`.
+    Graft { onto: String, from: String, paths: BTreeSet<String> },
+    /// Prints whether one of `heads` is this commit or comes after it.
+    IsAncestor { commit: String, heads: Vec<String> },
+    /// Prints those of the tree's files that have been written since then, even if they are as before.
+    Touched { tree: String, since: SystemTime },
 }
 
 /// The workspace at one moment.
@@ -91,6 +102,11 @@ impl Change {
         !has_more && self.obstacles.is_empty() && !self.has_unread_folders
     }
 
+    /// The same change with other files in its root repository.
+    pub fn with_tree(&self, tree: String) -> Self {
+        Self { root: Staged { tree, ..self.root.clone() }, ..self.clone() }
+    }
+
     fn part(&self, place: &Path) -> Option<&Staged> {
         if place == Path::new("") { Some(&self.root) } else { self.submodules.get(place.to_string_lossy().as_ref()) }
     }
@@ -111,13 +127,18 @@ fn serve(user: &[u32]) -> anyhow::Result<()> {
     }
     let Request { source, action } = serde_json::from_reader(io::stdin().lock()).context("cannot read the request")?;
     pipes::release_readers().context("cannot start a thread")?;
+    let root = |objects| Repository::borrow(Path::new(""), &source, objects);
     match action {
-        Action::RecordFiltered => filtered::record(&Repository::borrow(Path::new(""), &source, Objects::Temporary)?),
+        Action::RecordFiltered => filtered::record(&root(Objects::Temporary)?),
         Action::Stage => print(&stage(&source)?),
         Action::HasChanges => print(&has_changes(&source)?),
         Action::RollBack(change) => print(&roll_back(&source, &change)?),
         Action::Patch(change) => print_patch(&source, change.as_ref()),
-        Action::PatchOfTree(staged) => print_patch_of_tree(&source, &staged),
+        Action::PatchOfTree(staged) => print_patch_of_tree(&root(Objects::Temporary)?, &staged),
+        Action::Compare { old, new } => print(&trees::compare(&root(Objects::Temporary)?, &old, &new)?),
+        Action::Graft { onto, from, paths } => print(&trees::graft(&root(Objects::Kept)?, &onto, &from, &paths)?),
+        Action::IsAncestor { commit, heads } => print(&trees::is_ancestor(&root(Objects::Temporary)?, &commit, &heads)),
+        Action::Touched { tree, since } => print(&trees::touched(&root(Objects::Temporary)?, &tree, since)?),
     }
 }
 
@@ -188,11 +209,10 @@ fn print_patch(source: &str, change: Option<&Change>) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn print_patch_of_tree(source: &str, staged: &Staged) -> anyhow::Result<()> {
-    let repository = Repository::borrow(Path::new(""), source, Objects::Temporary)?;
-    patch::warn_of_other_work(&repository);
+fn print_patch_of_tree(repository: &Repository, staged: &Staged) -> anyhow::Result<()> {
+    patch::warn_of_other_work(repository);
     size::check_fits_a_patch(staged)?;
-    patch::print(&repository, &staged.tree, &File::from(io::stdout().as_fd().try_clone_to_owned()?))
+    patch::print(repository, &staged.tree, &File::from(io::stdout().as_fd().try_clone_to_owned()?))
 }
 
 /// Stages the workspace's repository and then each submodule, and visits each while our copy of it exists.

@@ -1,4 +1,4 @@
-//! The homes of hooks and agents. Each is new, and has a Git identity, the run's cache and setup's toolchains.
+//! The homes of hooks, checks and agents. Each is new, and has a Git identity, the run's cache and setup's toolchains.
 
 mod identity;
 mod setup;
@@ -11,6 +11,7 @@ use std::sync::Mutex;
 
 use anyhow::Context;
 use tokio_util::sync::CancellationToken;
+use uuid::Uuid;
 use zeroshot_protocol::event::Level;
 
 use self::identity::Identity;
@@ -57,8 +58,15 @@ impl<'a> Homes<'a> {
     }
 
     pub async fn for_agent(&self, execution: u64) -> anyhow::Result<PathBuf> {
-        let home =
-            self.run.private_folder(self.run.folder.scratch().join(format!("home-{execution}")), self.run.user).await?;
+        self.create(format!("home-{execution}")).await
+    }
+
+    pub async fn for_check(&self) -> anyhow::Result<PathBuf> {
+        self.create(format!("check-{}", Uuid::new_v4().simple())).await
+    }
+
+    async fn create(&self, name: String) -> anyhow::Result<PathBuf> {
+        let home = self.run.private_folder(self.run.folder.scratch().join(name), self.run.user).await?;
         self.prepare(home).await
     }
 

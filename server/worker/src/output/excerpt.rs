@@ -41,8 +41,8 @@ const ERROR_MARKS: [&str; 17] = [
 #[derive(Default)]
 pub struct Excerpt(VecDeque<u8>);
 
-impl Excerpt {
-    pub fn extend(&mut self, lines: &[String]) {
+impl<'a> Extend<&'a String> for Excerpt {
+    fn extend<T: IntoIterator<Item = &'a String>>(&mut self, lines: T) {
         for line in lines {
             self.0.extend(line.as_bytes());
             if !line.ends_with('\n') {
@@ -51,7 +51,9 @@ impl Excerpt {
         }
         self.0.drain(..self.0.len().saturating_sub(WINDOW_BYTES));
     }
+}
 
+impl Excerpt {
     /// The error lines and the last lines after `label`, or an empty string if there was no output.
     pub fn labelled(mut self, label: &str) -> String {
         let text = String::from_utf8_lossy(self.0.make_contiguous());
@@ -98,7 +100,8 @@ fn error_lines(lines: &[String]) -> Vec<usize> {
     indices
 }
 
-fn names_an_error(line: &str) -> bool {
+/// `line` must be in lower case.
+pub(super) fn names_an_error(line: &str) -> bool {
     // As in Python's `subprocess.CalledProcessError`, or `requests.exceptions.ConnectTimeout: …`.
     let is_exception = line.split_once(": ").is_some_and(|(name, _)| !name.contains(' ') && name.contains("exception"));
     is_exception

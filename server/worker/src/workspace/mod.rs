@@ -20,7 +20,7 @@ use zeroshot_protocol::event::Level;
 use zeroshot_protocol::link::{MinFree, RequestError, StepError, WorkerRequest};
 use zeroshot_snapshot::{Layers, Progress, ProgressCallback, Saver, Tree};
 
-pub use self::reviews::Reviews;
+pub use self::reviews::{Pinned, Reviews};
 use crate::dialer::Dialer;
 use crate::differ::Action;
 use crate::process::within;

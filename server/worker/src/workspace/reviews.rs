@@ -1,7 +1,7 @@
 //! Keeps the tree on which the last reviews began. Until the next step starts, that tree is the run's change.
 //!
 //! Reviewers share the workspace, and may write, stash or commit in it. Whatever they leave is undone before the next
-//! node starts, so that it is neither delivered nor taken for the next step's work.
+//! node starts, so that it is neither delivered nor taken for the next step's work. Checks rely on the same record.
 
 use std::cell::{Cell, RefCell};
 use std::fs::{self, File};
@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use anyhow::bail;
 use nix::fcntl::OFlag;
 use serde::{Deserialize, Serialize};
-use tokio::sync::{Mutex, OnceCell};
+use tokio::sync::{Mutex, MutexGuard, OnceCell};
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::event::Level;
 
@@ -38,6 +38,15 @@ enum Files {
     Unknown,
     Same,
     Changed,
+}
+
+/// The run's change, while checks have the workspace to themselves. Whatever becomes of the files meanwhile, the patch
+/// and a restore give this change.
+pub struct Pinned<'a> {
+    pub change: Change,
+    /// Why the files may not be delivered, if no review covers them.
+    void: Option<String>,
+    _start_lock: MutexGuard<'a, ()>,
 }
 
 pub struct Reviews<'a> {
@@ -116,6 +125,32 @@ impl<'a> Reviews<'a> {
             self.files.set(Files::Unknown);
         }
         self.has_leftovers.set(true);
+    }
+
+    /// Keeps other nodes from starting. The files match the change afterwards, and the next reviews begin on it.
+    pub async fn pin(&self, cancel: &CancellationToken) -> anyhow::Result<Pinned<'_>> {
+        let start_lock = self.start_lock.lock().await;
+        let (change, void) = match self.get().await {
+            Some(Review::Of(change)) => (self.roll_back(change.clone(), cancel).await.map(|()| change)?, None),
+            Some(Review::Void(reason)) => (differ::ask(self.run, Action::Stage, cancel).await?, Some(reason)),
+            None => (differ::ask(self.run, Action::Stage, cancel).await?, None),
+        };
+        self.replace(change.clone()).await;
+        self.has_leftovers.set(true);
+        Ok(Pinned { change, void, _start_lock: start_lock })
+    }
+
+    /// Checks are no review, so files that needed one still do.
+    pub async fn unpin(&self, pinned: Pinned<'_>) {
+        if let Some(reason) = pinned.void {
+            self.void(reason).await;
+        }
+    }
+
+    /// For a step that goes on after its files have been pinned.
+    pub async fn continue_step(&self, cancel: &CancellationToken) {
+        let _start_lock = self.start_lock.lock().await;
+        self.before_step(cancel).await;
     }
 
     pub fn note_save(&self, has_changed_files: bool) {

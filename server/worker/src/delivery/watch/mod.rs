@@ -1,5 +1,6 @@
 //! Follows an open pull request to a verdict. Every verdict rests on the forge's status of the commit that we pushed.
 
+mod checks;
 mod failures;
 mod merge;
 mod waits;
@@ -17,10 +18,11 @@ use zeroshot_protocol::wait::{Awaited, PullWatch, WatchProgress};
 use self::merge::{Merge, MergeResult};
 use self::waits::{Wait, WaitTimes, elapsed_since, is_within, now};
 use super::Outcome;
+use super::answer::Verdict;
 use super::context::DeliveryContext;
 use super::error::DeliveryError;
 use super::publish::Branch;
-use super::receipt::Verdict;
+use super::text::ChangeText;
 
 const FIRST_POLL: Duration = Duration::from_millis(500);
 /// Jitter makes each delay up to twice as long.
@@ -64,6 +66,7 @@ pub async fn follow(
     branch: &Branch<'_>,
     forge: &impl Forge,
     worker: GitWorker,
+    change_text: &ChangeText,
     pull: PullWatch,
 ) -> Result<Outcome<Verdict>, DeliveryError> {
     let context = branch.context;
@@ -72,7 +75,9 @@ pub async fn follow(
         branch,
         forge,
         worker,
-        pull,
+        change_text,
+        pull: PullWatch { needs_hooks: false, ..pull },
+        checked_merges: 0,
         merge: Merge::default(),
         marked_ready_at: None,
         is_merged_or_closed: false,
@@ -88,7 +93,10 @@ struct Watch<'a, F> {
     branch: &'a Branch<'a>,
     forge: &'a F,
     worker: GitWorker,
+    change_text: &'a ChangeText,
     pull: PullWatch,
+    /// On how many merges of the base the project's checks have run.
+    checked_merges: u32,
     merge: Merge,
     marked_ready_at: Option<i64>,
     /// Whether the pull request has been merged or closed.
@@ -147,6 +155,9 @@ impl<F: Forge> Watch<'_, F> {
         if status.head != self.pull.head {
             return self.handle_other_head(&status).await;
         }
+        if let Some(step) = self.check_head(&status).await? {
+            return Ok(step);
+        }
         if let PullState::Merged(commit) = &status.state {
             return self.merged(commit, format!("{url} was merged as {commit}"));
         }
@@ -192,6 +203,11 @@ impl<F: Forge> Watch<'_, F> {
 
     /// Takes the next step for a status that is not a passive wait.
     async fn act_on(&mut self, status: Status) -> Result<Step, DeliveryError> {
+        if self.is_about_to_merge(&status)
+            && let Some(step) = self.check_merge().await?
+        {
+            return Ok(step);
+        }
         let url = &self.pull.url;
         match status.readiness {
             Readiness::Conflict => self.conflict().await,
@@ -270,6 +286,8 @@ impl<F: Forge> Watch<'_, F> {
                 branch.fetch_base().await?;
                 let reviewed = self.context.state().pushed.map(|pushed| pushed.reviewed).unwrap_or_default();
                 branch.record_head(tip.clone(), reviewed).await?;
+                let merged_base = Some(branch.facts.borrow().review_base.clone());
+                self.context.update_state(|state| state.merged_base = merged_base).await?;
                 self.pull.head = tip;
                 self.pull.progress = WatchProgress {
                     head_seen_at: None,

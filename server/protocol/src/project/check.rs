@@ -1,0 +1,121 @@
+//! A check, as the project file defines it.
+
+use std::fmt;
+use std::time::Duration;
+
+use ignore::gitignore::{Gitignore, GitignoreBuilder};
+use serde::de::{Error, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+const MAX_NAME_CHARS: usize = 64;
+const USUAL_TIMEOUT: Duration = Duration::from_mins(20);
+const MAX_TIMEOUT: Duration = Duration::from_hours(24);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a check, with `name` and `run`")]
+pub struct Check {
+    #[serde(deserialize_with = "name")]
+    pub name: String,
+    /// A script for Bash.
+    #[serde(deserialize_with = "script")]
+    pub run: String,
+    #[serde(default = "usual_timeout", deserialize_with = "timeout", serialize_with = "write_timeout")]
+    pub timeout: Duration,
+    /// The [`PathPatterns`] of the files that are this check's tests.
+    #[serde(default, deserialize_with = "patterns")]
+    pub tests: Vec<String>,
+}
+
+/// Patterns with the rules of a `.gitignore` file in the repository's root.
+pub struct PathPatterns(Gitignore);
+
+impl PathPatterns {
+    pub fn new(patterns: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self, ignore::Error> {
+        let mut builder = GitignoreBuilder::new(".");
+        for pattern in patterns {
+            let pattern = pattern.as_ref().trim();
+            builder.add_line(None, if pattern.starts_with("./") { &pattern[1..] } else { pattern })?;
+        }
+        Ok(Self(builder.build()?))
+    }
+
+    /// `file` is relative to the root.
+    pub fn has(&self, file: &str) -> bool {
+        self.0.matched_path_or_any_parents(file.trim_start_matches('/'), false).is_ignore()
+    }
+}
+
+/// Reads a list like any other. Its error tells how one is written, since `[checks]` is an easy mistake.
+pub(super) fn list<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<Vec<T>, D::Error> {
+    struct Tables<T>(Vec<T>);
+
+    impl<'de, T: Deserialize<'de>> Visitor<'de> for Tables<T> {
+        type Value = Vec<T>;
+
+        fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+            f.write_str("tables that each begin with [[checks]]")
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<Vec<T>, A::Error> {
+            while let Some(item) = items.next_element()? {
+                self.0.push(item);
+            }
+            Ok(self.0)
+        }
+    }
+
+    deserializer.deserialize_seq(Tables(Vec::new()))
+}
+
+fn name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    let name = String::deserialize(deserializer)?.trim().to_owned();
+    let is_allowed = |c: char| c.is_alphanumeric() || " ._-:/+()".contains(c);
+    if !name.starts_with(char::is_alphanumeric)
+        || !name.chars().all(is_allowed)
+        || name.chars().count() > MAX_NAME_CHARS
+    {
+        return Err(Error::custom(format!(
+            "a check's name starts with a letter or a digit, and has up to {MAX_NAME_CHARS} of those, spaces and ._-:/+()"
+        )));
+    }
+    Ok(name)
+}
+
+fn script<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    let script = String::deserialize(deserializer)?.trim().replace("\r\n", "\n");
+    if script.is_empty() {
+        return Err(Error::custom("a check needs a command to run"));
+    }
+    Ok(script)
+}
+
+fn usual_timeout() -> Duration {
+    USUAL_TIMEOUT
+}
+
+fn timeout<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    let timeout = String::deserialize(deserializer).ok().and_then(|text| humantime::parse_duration(text.trim()).ok());
+    timeout
+        .filter(|timeout| !timeout.is_zero() && *timeout <= MAX_TIMEOUT)
+        .ok_or_else(|| Error::custom(r#"a timeout is text with a unit, such as "90s" or "20m", and at most "24h""#))
+}
+
+fn write_timeout<S: Serializer>(timeout: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(&humantime::format_duration(*timeout))
+}
+
+fn patterns<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = r#"`tests` is a list of patterns, such as ["tests/**"]"#)]
+    enum Patterns {
+        One(String),
+        Many(Vec<String>),
+    }
+
+    let patterns = match Patterns::deserialize(deserializer)? {
+        Patterns::One(pattern) => vec![pattern],
+        Patterns::Many(patterns) => patterns,
+    };
+    PathPatterns::new(&patterns).map_err(Error::custom)?;
+    Ok(patterns)
+}

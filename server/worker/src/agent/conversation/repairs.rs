@@ -1,0 +1,73 @@
+//! Sends a worker back to its files until the project's checks pass on them, a few times at most.
+
+use std::pin::pin;
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+use zeroshot_protocol::event::Level;
+
+use super::{Conversation, Malformed, Next};
+use crate::process::within;
+
+const MAX_REPAIRS: u32 = 3;
+
+impl Conversation<'_, '_> {
+    /// Also returns whether it ran out of `time_left`, toward which the checks here do not count.
+    ///
+    /// An answer stands even if the checks still fail. Control decides what that means for the run.
+    pub async fn run_with_repairs(
+        mut self,
+        mut time_left: Duration,
+    ) -> (anyhow::Result<Result<Value, Malformed>>, bool) {
+        let mut next = Next::Task;
+        let mut repairs = 0;
+        loop {
+            let began = Instant::now();
+            let (outcome, out_of_time) = within(time_left, self.cancel, self.run(next)).await;
+            time_left = time_left.saturating_sub(began.elapsed());
+            let has_answered = matches!(outcome, Ok(Ok(_))) && !out_of_time;
+            let is_due = self.job.must_pass_checks && !self.job.check_plan.checks.is_empty();
+            if !has_answered || !is_due || !self.checks.is_last_agent() {
+                return (outcome, out_of_time);
+            }
+
+            self.check_report = self.failure_report().await;
+            let name = self.harness.name();
+            next = if self.cancel.is_cancelled() {
+                return (Err(anyhow::anyhow!("the execution was stopped")), false);
+            } else if self.check_report.is_some() && repairs < MAX_REPAIRS {
+                repairs += 1;
+                let notice =
+                    format!("The checks have not passed, so {name} gets try {repairs} of {MAX_REPAIRS} at a repair");
+                self.log.note(Level::Warn, &notice).await;
+                self.if_resumable(Next::Repair)
+            } else if self.mailbox.count() > self.heard {
+                self.if_resumable(Next::Steering)
+            } else {
+                return (outcome, false);
+            };
+            self.checks.reopen_files(self.cancel).await;
+        }
+    }
+
+    /// `None` if the checks pass, or come to no verdict. A person's message ends them, since it may change the files.
+    async fn failure_report(&mut self) -> Option<String> {
+        let stop = self.cancel.child_token();
+        let mut assessing = pin!(self.checks.assess(&self.job.check_plan, &stop));
+        let verdict = tokio::select! {
+            verdict = &mut assessing => verdict,
+            () = self.mailbox.has_more_than(self.heard) => {
+                stop.cancel();
+                assessing.await
+            }
+        };
+        match verdict {
+            Ok(verdict) => verdict.err().map(|failures| failures.report()),
+            Err(_) if stop.is_cancelled() => None,
+            Err(error) => {
+                self.log.note(Level::Warn, &format!("The checks could not run: {error:#}")).await;
+                None
+            }
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Runs one check's script to its end.
+
+use std::time::Instant;
+
+use anyhow::ensure;
+use tokio_util::sync::CancellationToken;
+use uuid::Uuid;
+use zeroshot_protocol::checks::{CheckOutcome, CheckResult};
+use zeroshot_protocol::event::Origin;
+use zeroshot_protocol::project::Check;
+
+use super::{Checks, Subject};
+use crate::digest::digest;
+use crate::folder::remove_trees;
+use crate::output::CheckOutput;
+use crate::process::within;
+use crate::run::{Logger, Variables};
+use crate::script::{Output, bash};
+
+/// Bash's statuses for a command that it cannot execute, and for one that it cannot find.
+const CANNOT_START: [i32; 2] = [126, 127];
+/// Beside those of models. An operator or a submitter may have passed them to all of a run's programs.
+const CREDENTIAL_VARIABLES: [&str; 6] =
+    ["GH_TOKEN", "GITHUB_TOKEN", "GITLAB_TOKEN", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN", "CODEX_API_KEY"];
+
+#[derive(Clone)]
+pub(super) struct Attempt {
+    pub result: CheckResult,
+    /// Such as `exit status: 1`.
+    detail: String,
+    /// The part of it that matters for a failure.
+    pub output: String,
+}
+
+impl Attempt {
+    /// Such as `The check tests failed after 2.0 s (exit status: 1)`.
+    pub fn summary(&self) -> String {
+        let CheckResult { name, outcome, .. } = &self.result;
+        match outcome {
+            CheckOutcome::Passed => format!("The check {name} passed in {}", self.result.time()),
+            CheckOutcome::NotStarted => format!("The check {name} could not start ({})", self.detail),
+            _ => format!("The check {name} {} after {} ({})", outcome.in_words(), self.result.time(), self.detail),
+        }
+    }
+
+    /// For an agent.
+    pub fn report(&self) -> String {
+        match self.output.trim_end() {
+            _ if self.result.has_passed() => format!("{}.", self.summary()),
+            "" => format!("{}. It printed nothing.", self.summary()),
+            output => format!("{}. Its output:\n\n{output}", self.summary()),
+        }
+    }
+}
+
+impl Checks<'_> {
+    /// The files must be those of `subject`. It fails only if it is cancelled.
+    pub(super) async fn attempt(
+        &self,
+        check: &Check,
+        subject: &Subject,
+        cancel: &CancellationToken,
+    ) -> anyhow::Result<Attempt> {
+        let files = if subject.is_on_old_code { "the new tests with the old code, the tree" } else { "the tree" };
+        self.log(&format!("Running {} on {files} {}: {}", check.name, subject.tree(), check.run)).await;
+        let began = Instant::now();
+        let ended = self.run_script(check, cancel).await;
+        if cancel.is_cancelled() {
+            self.log(&format!("The check {} was stopped", check.name)).await;
+        }
+        ensure!(!cancel.is_cancelled(), "the check was stopped");
+        let (outcome, detail, output) =
+            ended.unwrap_or_else(|error| (CheckOutcome::NotStarted, format!("{error:#}"), String::new()));
+        let result = CheckResult {
+            name: check.name.clone(),
+            tree: subject.tree().to_owned(),
+            command: digest(&check.run),
+            environment: subject.environment.clone(),
+            outcome,
+            duration: began.elapsed(),
+            is_on_old_code: subject.is_on_old_code,
+        };
+        let attempt = Attempt { result, detail, output };
+        self.log(&attempt.summary()).await;
+        Ok(attempt)
+    }
+
+    /// Returns the outcome, its detail and the output.
+    async fn run_script(
+        &self,
+        check: &Check,
+        cancel: &CancellationToken,
+    ) -> anyhow::Result<(CheckOutcome, String, String)> {
+        let run = self.run;
+        let home = self.homes.for_check().await?;
+        // A Unix socket's path must be short.
+        let tmp = run.private_folder(run.tmp.join(format!("c{:08x}", Uuid::new_v4().as_fields().0)), run.user).await?;
+        let mut variables = without_credentials(run.variables(&home));
+        variables.insert("TMPDIR".to_owned(), tmp.display().to_string());
+        // Without it, some test runners watch for changes and never end.
+        variables.entry("CI".to_owned()).or_insert_with(|| "true".to_owned());
+        let program = bash(run, &check.run, variables, run.folder.workspace());
+
+        let stop = cancel.child_token();
+        let log = Logger::new(run, Origin::Check, None);
+        let (mut process, mut output) = Output::<CheckOutput>::start(run, &program, log, &stop).await?;
+        let (exit, out_of_time) = within(check.timeout, &stop, output.log_until(process.exit())).await;
+        let output = output.finish(process).await.excerpt.into_text();
+        // Nothing waits for this, and the run's end removes whatever it misses.
+        tokio::task::spawn_blocking(move || remove_trees([home, tmp]));
+
+        let (outcome, detail) = match exit {
+            _ if out_of_time => (CheckOutcome::TimedOut, "the check's `timeout`".to_owned()),
+            Ok(status) if status.success() => (CheckOutcome::Passed, String::new()),
+            Ok(status) if status.code().is_some_and(|code| CANNOT_START.contains(&code)) => {
+                (CheckOutcome::NotStarted, status.to_string())
+            }
+            Ok(status) => (CheckOutcome::Failed, status.to_string()),
+            Err(error) => (CheckOutcome::NotStarted, format!("{error:#}")),
+        };
+        Ok((outcome, detail, output))
+    }
+}
+
+fn without_credentials(mut variables: Variables) -> Variables {
+    let is_credential = |name: &&str| name.contains("KEY") || name.contains("TOKEN");
+    for name in zeroshot_agents::field_names().filter(is_credential).chain(CREDENTIAL_VARIABLES) {
+        variables.remove(name);
+    }
+    variables
+}

@@ -1,0 +1,147 @@
+//! What a change does to the tests: whether its new ones fail without it, and whether it weakens any.
+
+use std::collections::{BTreeSet, HashSet};
+
+use tokio_util::sync::CancellationToken;
+use zeroshot_protocol::checks::{CheckOutcome, CheckPlan, Finding, Paths};
+use zeroshot_protocol::project::{self, Check, PathPatterns};
+use zeroshot_protocol::text::abridge;
+
+use super::{Checks, Subject};
+use crate::differ::{Action, Change, ChangedFile};
+
+const MAX_NAMED_PATHS: usize = 5;
+const MAX_PATH_BYTES: usize = 200;
+/// For a project whose checks do not say which files are tests.
+const USUAL_TESTS: [&str; 9] =
+    ["test/", "tests/", "__tests__/", "spec/", "test_*", "*_test.*", "*_spec.*", "*.test.*", "*.spec.*"];
+const CI_FILES: [&str; 17] = [
+    "/.github/workflows/",
+    "/.github/actions/",
+    "/.gitea/workflows/",
+    "/.forgejo/workflows/",
+    "*.gitlab-ci.yml",
+    "/.gitlab/ci/",
+    "/.ci/",
+    "/.buildkite/",
+    "/.circleci/",
+    "/.woodpecker*",
+    "/.drone.yml",
+    "/.travis.yml",
+    "/azure-pipelines*.yml",
+    "/bitbucket-pipelines.yml",
+    "/cloudbuild.yaml",
+    "/.teamcity/",
+    "Jenkinsfile",
+];
+/// They stay as they are with the old code, or files that are ignored now would count as a check's writing.
+const GIT_RULES: [&str; 2] = [".gitignore", ".gitattributes"];
+
+/// The change's own files, without what it has taken in from the base branch.
+pub(super) struct Comparison {
+    /// The commit of the old code.
+    base: String,
+    pub files: Vec<ChangedFile>,
+}
+
+impl Checks<'_> {
+    pub(super) async fn compare_with_base(
+        &self,
+        plan: &CheckPlan,
+        change: &Change,
+        cancel: &CancellationToken,
+    ) -> anyhow::Result<Comparison> {
+        let mut base = self.run.spec.source.revision.clone();
+        // An agent may have undone the merge, or the run may have been resumed from before it.
+        if let Some(commit) = plan.merged_base.clone() {
+            let question = Action::IsAncestor { commit: commit.clone(), heads: change.root.parents.clone() };
+            if self.ask_differ(question, cancel).await? {
+                base = commit;
+            }
+        }
+        let files =
+            self.ask_differ(Action::Compare { old: base.clone(), new: change.root.tree.clone() }, cancel).await?;
+        Ok(Comparison { base, files })
+    }
+
+    pub(super) async fn findings(
+        &self,
+        plan: &CheckPlan,
+        change: &Change,
+        comparison: &Comparison,
+        cancel: &CancellationToken,
+    ) -> anyhow::Result<Vec<Finding>> {
+        let mut findings = Vec::new();
+        for check in &plan.checks {
+            if let Some(paths) = old_code_for(check, &comparison.files)? {
+                let graft = Action::Graft { onto: change.root.tree.clone(), from: comparison.base.clone(), paths };
+                let tree = self.ask_differ(graft, cancel).await?;
+                let outcome = self.outcome_on_old_code(plan, check, change, tree, cancel).await?;
+                findings.push(Finding::OnOldCode { check: check.name.clone(), outcome });
+            }
+        }
+        findings.extend(warnings(&plan.checks, &comparison.files)?);
+        for finding in &findings {
+            self.log(&finding.describe(str::to_owned)).await;
+        }
+        Ok(findings)
+    }
+
+    /// It runs in the workspace itself, since a copy would lack what is installed there, or lead back to it.
+    async fn outcome_on_old_code(
+        &self,
+        plan: &CheckPlan,
+        check: &Check,
+        change: &Change,
+        tree: String,
+        cancel: &CancellationToken,
+    ) -> anyhow::Result<CheckOutcome> {
+        let subject = Subject { is_on_old_code: true, ..self.subject(change.with_tree(tree)).await? };
+        if let Some(result) = self.stored(plan, check, &subject) {
+            return Ok(result.outcome);
+        }
+        let attempt = self.on_other_files(change, &subject.change, self.run_alone(check, &subject, cancel)).await?;
+        Ok(attempt.result.outcome)
+    }
+}
+
+/// The paths to take from the old code. `None` unless the change has both new tests for `check` and other files.
+fn old_code_for(check: &Check, files: &[ChangedFile]) -> anyhow::Result<Option<BTreeSet<String>>> {
+    let tests = PathPatterns::new(&check.tests)?;
+    let git_rules = PathPatterns::new(GIT_RULES)?;
+    let has_new_tests = files.iter().any(|file| file.new.is_some() && tests.has(&file.path));
+    let others = files.iter().filter(|file| !tests.has(&file.path) && !git_rules.has(&file.path));
+    let others = BTreeSet::from_iter(others.map(|file| file.path.clone()));
+    Ok((has_new_tests && !others.is_empty()).then_some(others))
+}
+
+fn warnings(checks: &[Check], files: &[ChangedFile]) -> anyhow::Result<Vec<Finding>> {
+    let mut patterns = Vec::new();
+    for check in checks.iter().filter(|check| !check.tests.is_empty()) {
+        patterns.push(PathPatterns::new(&check.tests)?);
+    }
+    if patterns.is_empty() {
+        patterns.push(PathPatterns::new(USUAL_TESTS)?);
+    }
+    let tests = Vec::from_iter(files.iter().filter(|file| patterns.iter().any(|tests| tests.has(&file.path))));
+    // A test whose content has only moved is not lost.
+    let added = HashSet::<_>::from_iter(tests.iter().filter(|file| file.old.is_none()).map(|file| &file.new));
+    let deleted = tests.iter().copied().filter(|file| file.new.is_none() && !added.contains(&file.old));
+    let shrunken = tests.iter().copied().filter(|file| file.has_fewer_lines);
+    let ci_files = PathPatterns::new(CI_FILES)?;
+
+    let mut warnings = Vec::new();
+    warnings.extend(paths_of(deleted).map(Finding::DeletedTests));
+    warnings.extend(paths_of(shrunken).map(Finding::ShrunkenTests));
+    warnings.extend(paths_of(files.iter().filter(|file| ci_files.has(&file.path))).map(Finding::EditedCi));
+    if files.iter().any(|file| file.path == project::PATH) {
+        warnings.push(Finding::EditedProjectFile);
+    }
+    Ok(warnings)
+}
+
+fn paths_of<'a>(mut files: impl Iterator<Item = &'a ChangedFile>) -> Option<Paths> {
+    let named = files.by_ref().take(MAX_NAMED_PATHS);
+    let first = Vec::from_iter(named.map(|file| abridge(&file.path, MAX_PATH_BYTES).into_owned()));
+    (!first.is_empty()).then(|| Paths { first, more: files.count() })
+}
