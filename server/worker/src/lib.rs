@@ -16,6 +16,7 @@ mod differ;
 mod digest;
 mod docker;
 mod empty_repository;
+mod file_times;
 mod folder;
 mod git;
 mod home;

@@ -137,3 +137,20 @@ fn without_checks_an_agent_hears_of_none() {
     assert_eq!(world.agent.only_call().output, "missing\n");
     assert_lacks(&world.agent.only_call().prompt, "zeroshot-check");
 }
+
+#[test]
+fn any_edit_ends_a_stored_pass_and_a_change_to_ignored_files_does_not() {
+    let edits =
+        ["echo a >deps/tracked", "echo b >deps/tracked", "touch empty/new", "chmod +x greeting.txt", "mv empty full"];
+    let script: String =
+        edits.map(|edit| format!("{edit}; zeroshot-check; date +%N >deps/log; zeroshot-check; ")).concat();
+    let world = working(&[&format!("{RIGHT}; mkdir empty; zeroshot-check; {script}")]);
+    world.repository.commit(&[("deps/tracked", "0\n")]);
+    world.repository.commit(&[(".gitignore", "deps\n")]);
+    let runs = world.commit_counted_check(GREETS, "");
+
+    alone(&world).run().succeeded();
+
+    assert_eq!(runs.arrivals(), 1 + edits.len());
+    assert_eq!(world.agent.only_call().output.matches("very files before").count(), edits.len());
+}

@@ -47,7 +47,7 @@ def latest_turn(conversation: list[Json]) -> tuple[str, list[str]]:
             for part in [{"text": content}] if isinstance(content, str) else content:
                 if part.get("type") == "tool_result":
                     results.append(text_of(part.get("content", "")))
-                elif "Input JSON:" in part.get("text", ""):
+                elif '{"response": ...}' in part.get("text", ""):
                     prompt, results = part["text"], []
     return prompt, results
 

@@ -71,6 +71,7 @@ impl Checks<'_> {
         let mut pinned = self.pin(cancel).await?;
         self.remove_earlier_writes(&mut pinned, cancel).await?;
         let verdict = self.judge(plan, &pinned.change, cancel).await?;
+        self.note_files(&pinned.change, None, cancel).await?;
         self.verdict.replace(Some((pinned.change.root.tree.clone(), verdict.clone())));
         self.reviews.unpin(pinned).await;
         Ok(verdict)

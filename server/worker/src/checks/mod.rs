@@ -6,13 +6,13 @@ mod attempt;
 mod attribution;
 mod findings;
 mod gate;
+mod known_files;
 mod listener;
 mod requests;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashMap};
 use std::fs;
-use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use serde::de::DeserializeOwned;
@@ -27,9 +27,11 @@ use zeroshot_protocol::project::Check;
 use self::attempt::Attempt;
 use self::attribution::Unattributed;
 pub use self::gate::{Failures, Verdict};
+use self::known_files::KnownFiles;
 pub use self::listener::Listener;
 use crate::differ::{Action, Change, listed};
 use crate::digest::digest;
+use crate::file_times::ChangeTime;
 use crate::home::Homes;
 use crate::run::{Logger, Run};
 use crate::workspace::{Reviews, differ};
@@ -44,6 +46,7 @@ pub struct Checks<'a> {
     results: RefCell<Vec<CheckResult>>,
     /// By name, the latest attempt that an agent requested, and when it ended.
     requested: RefCell<HashMap<String, (Instant, Attempt)>>,
+    known: RefCell<Option<KnownFiles>>,
     unattributed: RefCell<Vec<Unattributed>>,
     /// The gate's latest verdict and its tree, until an agent works again.
     verdict: RefCell<Option<(String, Verdict)>>,
@@ -96,6 +99,7 @@ impl<'a> Checks<'a> {
             lock: Mutex::new(()),
             results: RefCell::default(),
             requested: RefCell::default(),
+            known: RefCell::default(),
             unattributed: RefCell::default(),
             verdict: RefCell::default(),
             agents: Cell::new(0),
@@ -146,7 +150,7 @@ impl<'a> Checks<'a> {
         let listing = self.run.as_user(move || {
             let mut tools = BTreeMap::new();
             for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-                let changed_at = fs::metadata(entry.path()).ok().map(|file| (file.ctime(), file.ctime_nsec()));
+                let changed_at = fs::metadata(entry.path()).ok().map(|file| ChangeTime::of(&file));
                 tools.insert(entry.file_name().to_string_lossy().into_owned(), changed_at);
             }
             Ok(tools)

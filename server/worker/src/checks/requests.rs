@@ -1,15 +1,16 @@
 //! Answers an agent that asks for a check. Unlike at the gate, agents may change the files while it runs.
 
-use std::time::{Instant, SystemTime};
+use std::time::Instant;
 
 use tokio_util::sync::CancellationToken;
-use zeroshot_protocol::checks::CheckPlan;
+use zeroshot_protocol::checks::{CheckPlan, CheckResult};
 use zeroshot_protocol::project::Check;
 
 use super::attempt::Attempt;
 use super::attribution::Unattributed;
 use super::{Checks, Subject};
 use crate::differ::{Action, Change, ChangedFile, listed};
+use crate::file_times::ChangeTime;
 
 pub(super) struct Answer {
     pub has_passed: bool,
@@ -17,9 +18,23 @@ pub(super) struct Answer {
 }
 
 impl Answer {
+    fn stored(pass: &CheckResult) -> Self {
+        let text = format!("The check {} passed on these very files before, in {}.", pass.name, pass.time());
+        Self { has_passed: true, text }
+    }
+
     fn of(attempt: &Attempt) -> Self {
         Self { has_passed: attempt.result.has_passed(), text: attempt.report() }
     }
+}
+
+/// What has become of the files while a check ran.
+struct Writes {
+    tree: String,
+    /// What differs now.
+    written: Vec<ChangedFile>,
+    /// The files from before that were written or removed, even if they were then put back.
+    changed: Vec<String>,
 }
 
 impl Checks<'_> {
@@ -31,10 +46,14 @@ impl Checks<'_> {
     ) -> anyhow::Result<Answer> {
         let asked_at = Instant::now();
         let Some(_lock) = cancel.run_until_cancelled(self.lock.lock()).await else { anyhow::bail!("it was stopped") };
-        let subject = self.subject(self.ask_differ(Action::Stage, cancel).await?).await?;
+        if let Some(known) = self.known_files().await?
+            && let Some(pass) = self.stored(plan, check, &self.subject(known).await?)
+        {
+            return Ok(Answer::stored(&pass));
+        }
+        let subject = self.subject(self.stage_and_note(cancel).await?).await?;
         if let Some(pass) = self.stored(plan, check, &subject) {
-            let text = format!("The check {} passed on these very files before, in {}.", check.name, pass.time());
-            return Ok(Answer { has_passed: true, text });
+            return Ok(Answer::stored(&pass));
         }
         // Those who asked while a check ran share its failure. Whoever asks later has it tried again.
         if let Some((ended_at, attempt)) = self.requested.borrow().get(&check.name)
@@ -53,18 +72,19 @@ impl Checks<'_> {
         cancel: &CancellationToken,
     ) -> anyhow::Result<Answer> {
         let activity = self.activity.get();
-        let began = SystemTime::now();
+        let began = ChangeTime::before_now()?;
         let attempt = self.attempt(check, &subject, cancel).await;
-        let (after, written) = self.written_since(&subject.change).await?;
-        let touched = Action::Touched { tree: subject.tree().to_owned(), since: began };
-        let mut changed: Vec<String> = self.ask_differ(touched, &CancellationToken::new()).await?;
-        changed.extend(written.iter().filter(|file| file.old.is_some()).map(|file| file.path.clone()));
+        let Writes { tree, written, mut changed } = self.writes_during_check(&subject.change, began).await?;
         // Nothing that is written during a review becomes part of the change, whoever writes it.
         let under_review = self.reviews.change().await;
         let were_agents_idle = attempt.is_ok() && self.activity.get() == activity;
 
         if changed.is_empty() && (written.is_empty() || were_agents_idle || under_review.is_some()) {
-            let undone = if written.is_empty() { Vec::new() } else { self.undo_writes(check, &subject.change).await? };
+            let mut undone = Vec::new();
+            if !written.is_empty() {
+                undone = self.undo_writes(check, &subject.change).await?;
+                self.note_files(&subject.change, None, cancel).await?;
+            }
             let attempt = attempt?;
             // What reviewers have left is not the run's change, so a result on it is not shown as the run's.
             if under_review.is_some_and(|change| change.root.tree != subject.tree()) {
@@ -75,9 +95,8 @@ impl Checks<'_> {
             let mut answer = Answer::of(&attempt);
             if !undone.is_empty() {
                 answer.text += &format!(
-                    "\n\nThese files appeared while it ran, and were removed as its own: {}. The Git tree {} has them.",
-                    listed(&undone),
-                    after.root.tree
+                    "\n\nThese files appeared while it ran, and were removed as its own: {}. The Git tree {tree} has them.",
+                    listed(&undone)
                 );
             }
             self.requested.borrow_mut().insert(check.name.clone(), (Instant::now(), attempt));
@@ -99,10 +118,22 @@ impl Checks<'_> {
         Ok(Answer { text: format!("{}\n\n{notice}", answer.text), ..answer })
     }
 
+    /// `before` must be the files that were last noted.
+    async fn writes_during_check(&self, before: &Change, began: ChangeTime) -> anyhow::Result<Writes> {
+        if self.known_files().await?.is_some() {
+            return Ok(Writes { tree: before.root.tree.clone(), written: Vec::new(), changed: Vec::new() });
+        }
+        let (after, written) = self.written_since(before).await?;
+        let touched = Action::Touched { tree: before.root.tree.clone(), since: began };
+        let mut changed: Vec<String> = self.ask_differ(touched, &CancellationToken::new()).await?;
+        changed.extend(written.iter().filter(|file| file.old.is_some()).map(|file| file.path.clone()));
+        Ok(Writes { tree: after.root.tree, written, changed })
+    }
+
     /// Stages the files, and compares them with `before`. A stop does not cut this short.
     pub(super) async fn written_since(&self, before: &Change) -> anyhow::Result<(Change, Vec<ChangedFile>)> {
         let never = CancellationToken::new();
-        let after: Change = self.ask_differ(Action::Stage, &never).await?;
+        let after = self.stage_and_note(&never).await?;
         if after.root.tree == before.root.tree {
             return Ok((after, Vec::new()));
         }

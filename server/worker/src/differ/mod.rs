@@ -20,7 +20,6 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
 use anyhow::Context;
 use nix::unistd;
@@ -31,6 +30,7 @@ use self::repository::{Objects, Repository};
 use self::size::{MAX_PATCH_BYTES, MAX_TREE_BYTES};
 pub use self::trees::ChangedFile;
 pub use self::untouched::MERGED;
+use crate::file_times::ChangeTime;
 
 const MAX_NAMED_PATHS: usize = 20;
 
@@ -63,7 +63,9 @@ pub enum Action {
     /// Prints whether one of `heads` is this commit or comes after it.
     IsAncestor { commit: String, heads: Vec<String> },
     /// Prints those of the tree's files that have been written since then, even if they are as before.
-    Touched { tree: String, since: SystemTime },
+    Touched { tree: String, since: ChangeTime },
+    /// Prints the paths on disk that are ignored, and not in this tree.
+    ListIgnored { tree: String },
 }
 
 /// The workspace at one moment.
@@ -138,6 +140,7 @@ fn serve(user: &[u32]) -> anyhow::Result<()> {
         Action::Compare { old, new } => print(&trees::compare(&root(Objects::Temporary)?, &old, &new)?),
         Action::Graft { onto, from, paths } => print(&trees::graft(&root(Objects::Kept)?, &onto, &from, &paths)?),
         Action::IsAncestor { commit, heads } => print(&trees::is_ancestor(&root(Objects::Temporary)?, &commit, &heads)),
+        Action::ListIgnored { tree } => print(&trees::ignored(&root(Objects::Temporary)?, &tree)?),
         Action::Touched { tree, since } => print(&trees::touched(&root(Objects::Temporary)?, &tree, since)?),
     }
 }

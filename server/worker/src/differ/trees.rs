@@ -1,14 +1,13 @@
 //! Compares and combines trees that have been staged.
 
 use std::collections::{BTreeSet, HashMap};
-use std::os::unix::fs::MetadataExt;
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
 use super::index::{self, Updates};
 use super::repository::Repository;
 use super::settings::Filters;
+use crate::file_times::ChangeTime;
 
 #[derive(Serialize, Deserialize)]
 pub struct ChangedFile {
@@ -62,18 +61,23 @@ pub fn is_ancestor(repository: &Repository, commit: &str, heads: &[String]) -> b
     heads.iter().any(|head| repository.run(&mut repository.git(&["merge-base", "--is-ancestor", commit, head])).is_ok())
 }
 
-/// It goes by the time of the inode's last change, which no program can set.
-pub fn touched(repository: &Repository, tree: &str, since: SystemTime) -> anyhow::Result<Vec<String>> {
-    let since = since.duration_since(UNIX_EPOCH)?;
-    let since = (i64::try_from(since.as_secs())?, i64::from(since.subsec_nanos()));
+pub fn touched(repository: &Repository, tree: &str, since: ChangeTime) -> anyhow::Result<Vec<String>> {
     let listing = repository.run(&mut repository.git(&["ls-tree", "-r", "-z", "--name-only", tree]))?;
     let mut touched = Vec::new();
     for path in index::fields(&listing).map(index::as_path) {
         // A folder is a submodule. A file that is missing shows in the next tree, unless the checkout is sparse.
         let file = repository.files.join(path).symlink_metadata();
-        if file.is_ok_and(|file| !file.is_dir() && (file.ctime(), file.ctime_nsec()) > since) {
+        if file.is_ok_and(|file| !file.is_dir() && ChangeTime::of(&file) > since) {
             touched.push(repository.name(path));
         }
     }
     Ok(touched)
+}
+
+/// A folder stands for all that is in it, unless the tree has a file there.
+pub fn ignored(repository: &Repository, tree: &str) -> anyhow::Result<Vec<String>> {
+    repository.load_temporary_index(tree)?;
+    let list = ["ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"];
+    let listing = repository.run(&mut repository.git_on_temporary_index(Filters::None, &list))?;
+    Ok(index::fields(&listing).map(|path| repository.name(index::as_path(path))).collect())
 }

@@ -1,8 +1,6 @@
 //! Keeps a repository's own agent settings from turning a step into a success that did nothing.
 
-use std::fs;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::collections::HashSet;
 
 use anyhow::{Context, bail};
 use zeroshot_graph::{Contract, Type};
@@ -10,6 +8,7 @@ use zeroshot_protocol::event::Level;
 
 use super::Conversation;
 use crate::differ::Action;
+use crate::file_times::{ChangeTime, has_changed_since};
 use crate::workspace::differ;
 
 impl Conversation<'_, '_> {
@@ -25,7 +24,8 @@ impl Conversation<'_, '_> {
         let workspace = self.run.folder.workspace();
         let settings_if_unchanged = move || {
             let settings = Vec::from_iter(paths.iter().copied().filter(|path| workspace.join(path).exists()));
-            Ok((!settings.is_empty() && !has_changed_since(&workspace, &start)).then(|| settings.join(", ")))
+            let is_unchanged = || !has_changed_since(&workspace, ChangeTime::of(&start), &HashSet::new());
+            Ok((!settings.is_empty() && is_unchanged()).then(|| settings.join(", ")))
         };
         let Some(settings) = self.run.as_user(settings_if_unchanged).await? else { return Ok(()) };
         // A repair round may rightly change no file, and the run then still has its earlier work.
@@ -39,25 +39,4 @@ impl Conversation<'_, '_> {
         self.log.note(Level::Warn, &notice).await;
         Ok(())
     }
-}
-
-/// A folder changes when an entry is added or removed. `.git` does not count, since reading it can write to it.
-fn has_changed_since(workspace: &Path, start: &fs::Metadata) -> bool {
-    let is_newer = |file: &fs::Metadata| (file.ctime(), file.ctime_nsec()) > (start.ctime(), start.ctime_nsec());
-    if workspace.metadata().is_ok_and(|root| is_newer(&root)) {
-        return true;
-    }
-    let mut folders = vec![workspace.to_owned()];
-    while let Some(folder) = folders.pop() {
-        // What the run's user cannot read is not the agent's work.
-        let Ok(entries) = fs::read_dir(folder) else { continue };
-        for entry in entries.flatten().filter(|entry| entry.file_name() != ".git") {
-            match entry.metadata() {
-                Ok(file) if is_newer(&file) => return true,
-                Ok(file) if file.is_dir() => folders.push(entry.path()),
-                _ => {}
-            }
-        }
-    }
-    false
 }
