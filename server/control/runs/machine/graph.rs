@@ -6,7 +6,7 @@ use zeroshot_protocol::link::{Command, Report};
 use zeroshot_protocol::state::{NodeFailure, RunState};
 
 use super::waiting::new_wait;
-use super::{LISTEN, Machine, Next, Transition, fail, receipt};
+use super::{LISTEN, Machine, Next, Transition, delivery, fail};
 
 impl Machine {
     pub(super) fn advance_graph(&mut self, transition: &mut Transition) -> Next {
@@ -63,7 +63,7 @@ impl Machine {
             Action::Checkpoint(_) => self.config.submission.runtime.has_checkpoints.then_some(Next::Checkpoint),
             Action::Start(execution) => self.start(transition, execution),
             Action::Finish(Ending::Succeeded { output }) => {
-                match receipt::check_receipt(&self.progress.program, self.progress.last_outcome.as_ref(), &output) {
+                match delivery::check_delivered(&self.progress.program, self.progress.last_outcome.as_ref(), &output) {
                     Ok(()) => Some(Next::End(RunResult::Succeeded { output })),
                     Err(failure) => Some(fail(failure)),
                 }

@@ -4,13 +4,13 @@
 
 mod checks;
 mod commands;
+mod delivery;
 mod failure_summary;
 mod graph;
 mod holds;
 mod interventions;
 mod preparation;
 mod progress;
-mod receipt;
 #[cfg(test)]
 mod tests;
 mod waiting;
@@ -30,12 +30,12 @@ use zeroshot_protocol::submission::Submission;
 use zeroshot_protocol::wait::PullWatch;
 
 pub use self::checks::Evidence;
+pub use self::delivery::check_token;
 pub use self::failure_summary::diagnostic_message;
 pub use self::graph::events_after_stop;
 use self::preparation::Preparation;
 pub use self::preparation::{Budgets, ControlStep};
 pub use self::progress::{GraphProgress, Inheritance};
-pub use self::receipt::check_token;
 pub use self::waiting::PollResult;
 use self::waiting::Timers;
 

@@ -12,9 +12,9 @@ use zeroshot_protocol::project::ProjectFile;
 use zeroshot_protocol::steers::Steers;
 
 use super::checks::Evidence;
+use super::delivery::has_delivered;
 use super::failure_summary::FailureSummary;
 use super::interventions::describe;
-use super::receipt::has_delivered;
 
 const REPLAY_DIFFERS: &str = "this release would have run the graph otherwise";
 

@@ -1,4 +1,4 @@
-//! A Git delivery's answer: the receipt for the graph, and the diagnostic for the next agent.
+//! A Git delivery's answer: the output for the graph, and the diagnostic for the next agent.
 
 use serde_json::{Value, json};
 use zeroshot_graph::GitWorker;

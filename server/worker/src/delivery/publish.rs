@@ -21,7 +21,7 @@ pub struct Branch<'a> {
     pub name: String,
     pub workspace: WorkspaceGit<'a>,
     pub remote: RemoteGit<'a>,
-    pub facts: RefCell<ReceiptFacts>,
+    pub facts: RefCell<AnswerFacts>,
     /// What is to be delivered.
     pub change: Change,
     /// The tree that this execution set out to deliver, before the forge merged any base into it.
@@ -33,9 +33,9 @@ pub struct Branch<'a> {
     has_lost_a_push: Cell<bool>,
 }
 
-/// What the receipt reports. A field is empty until it is known.
+/// What the node's answer reports. A field is empty until it is known.
 #[derive(Default)]
-pub struct ReceiptFacts {
+pub struct AnswerFacts {
     /// The commit that the remote is known to have.
     pub head: String,
     /// The base branch's commit that the workspace last took in.
@@ -65,7 +65,7 @@ impl<'a> Branch<'a> {
         if let Some(pull) = &context.job.resumed {
             return Self::reopen(context, worker, pull).await;
         }
-        let facts = ReceiptFacts { review_base: context.run.spec.source.revision.clone(), ..ReceiptFacts::default() };
+        let facts = AnswerFacts { review_base: context.run.spec.source.revision.clone(), ..AnswerFacts::default() };
         // After a person's decision the files are not staged again, since this worker may lack the hooks' filters.
         if context.job.round > 0
             && let Some(change) = context.reviews.change().await
@@ -87,7 +87,7 @@ impl<'a> Branch<'a> {
         let change = context.reviews.change().await.filter(|change| change.root.parents.first() == Some(&pull.head));
         let change =
             change.with_context(|| format!("the workspace is no longer at {}, the head of {}", pull.head, pull.url))?;
-        let facts = ReceiptFacts {
+        let facts = AnswerFacts {
             head: pull.head.clone(),
             review_base: pull.progress.review_base.clone(),
             pull: pull.number.to_string(),
@@ -106,7 +106,7 @@ impl<'a> Branch<'a> {
         context: &'a DeliveryContext<'a>,
         worker: GitWorker,
         change: Change,
-        facts: ReceiptFacts,
+        facts: AnswerFacts,
     ) -> anyhow::Result<Self> {
         let own_name = || format!("zeroshot/v2-{}", &digest(&context.job.chain.to_string())[..20]);
         let name = context.run.spec.branch.clone().unwrap_or_else(own_name);

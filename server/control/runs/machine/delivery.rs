@@ -25,8 +25,8 @@ pub fn check_token(program: &Program, spec: &RunSpec) -> Result<(), Failure> {
     }
 }
 
-/// A graph with a Git delivery succeeds only on that node's receipt: the last outcome of the run, and part of its output.
-pub fn check_receipt(program: &Program, last: Option<&(Name, Outcome)>, output: &Value) -> Result<(), Failure> {
+/// A graph with a Git delivery succeeds only on that node's success: the last outcome of the run, and part of its output.
+pub fn check_delivered(program: &Program, last: Option<&(Name, Outcome)>, output: &Value) -> Result<(), Failure> {
     let Some((node, worker)) = git_worker(program) else { return Ok(()) };
     let problem = match last {
         Some((last, Outcome::Answer(answer))) if last == node => match &answer["signals"]["delivery"] {
