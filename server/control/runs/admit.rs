@@ -42,7 +42,7 @@ pub(super) struct AdmittedRun {
     /// With the stored ones.
     pub secrets: Secrets,
     provenance: Provenance,
-    admins_project: Option<ProjectFile>,
+    admin_project: Option<ProjectFile>,
 }
 
 impl AdmittedRun {
@@ -59,13 +59,13 @@ impl AdmittedRun {
             notices.push(notice.to_owned());
         }
         let program = self.program.clone();
-        let admins_project = self.admins_project.clone();
+        let admin_project = self.admin_project.clone();
         spawn_blocking(move || {
             let mut events = Batch::default();
             for notice in notices {
                 events.push(&Event::log(Level::Info, notice));
             }
-            if let Some(file) = admins_project {
+            if let Some(file) = admin_project {
                 events.push(&Event::AdminProjectRead(file));
             }
             for event in GraphProgress::first_events(program, inheritance)? {
@@ -162,10 +162,10 @@ impl Runs {
         let mut secrets = own_secrets.clone();
         let connections = &self.services.connections;
         let provenance = connections.add_stored(owner, &submission, has_default_environment, &mut secrets).await?;
-        let admins_project = stored_project_file(&self.ledger, &submission.source).await?;
+        let admin_project = stored_project_file(&self.ledger, &submission.source).await?;
         on_blocking_thread(move || {
             let program = zeroshot_agents::admit(&submission, &secrets)?;
-            Ok(AdmittedRun { submission, program, own_secrets, secrets, provenance, admins_project })
+            Ok(AdmittedRun { submission, program, own_secrets, secrets, provenance, admin_project })
         })
         .await
     }

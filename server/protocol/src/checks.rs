@@ -83,6 +83,8 @@ pub enum Finding {
     ShrunkenTests(Paths),
     EditedCi(Paths),
     EditedProjectFile,
+    /// Files of the change that a check has edited, as a formatter does. The change lacks those edits.
+    RewrittenByCheck(Paths),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -102,16 +104,23 @@ impl Finding {
             Self::OnOldCode { check, outcome } => {
                 let check = quote(check);
                 match outcome {
-                    CheckOutcome::Failed => format!("The new tests of {check} fail on the old code, as they should."),
-                    CheckOutcome::Passed => {
-                        format!("The new tests of {check} pass on the old code too, so they do not prove the change.")
+                    CheckOutcome::Failed => {
+                        format!("Check {check}: the new tests fail on the old code, as they should.")
                     }
-                    other => format!("On the old code, {check} {}, which proves nothing.", other.in_words()),
+                    CheckOutcome::Passed => {
+                        format!(
+                            "Check {check}: the new tests pass on the old code too, so they do not prove the change."
+                        )
+                    }
+                    other => format!("Check {check}: on the old code it {}, which proves nothing.", other.in_words()),
                 }
             }
             Self::DeletedTests(paths) => format!("The change deletes tests: {}.", listed(paths)),
             Self::ShrunkenTests(paths) => format!("The change shrinks tests: {}.", listed(paths)),
             Self::EditedCi(paths) => format!("The change edits CI files: {}.", listed(paths)),
+            Self::RewrittenByCheck(paths) => {
+                format!("A check passed after editing files, and the change lacks those edits: {}.", listed(paths))
+            }
             Self::EditedProjectFile => format!(
                 "The change edits the project file {}, which takes effect only for later runs.",
                 quote(crate::project::PATH)

@@ -64,16 +64,16 @@ impl ProjectFile {
     }
 
     /// The checks add up, and otherwise the admin's settings win.
-    pub fn combine(admins: &Self, repositorys: &Self) -> Self {
-        let mut checks = admins.checks.clone();
-        for check in repositorys.checks.iter().filter(|check| !admins.checks.contains(check)) {
+    pub fn combine(from_admin: &Self, from_repository: &Self) -> Self {
+        let mut checks = from_admin.checks.clone();
+        for check in from_repository.checks.iter().filter(|check| !from_admin.checks.contains(check)) {
             let mut check = check.clone();
             while checks.iter().any(|other| other.name == check.name) {
                 check.name += ".repository";
             }
             checks.push(check);
         }
-        let approval = admins.delivery.approval.or(repositorys.delivery.approval);
+        let approval = from_admin.delivery.approval.or(from_repository.delivery.approval);
         Self { checks, delivery: DeliverySettings { approval } }
     }
 }
@@ -143,16 +143,16 @@ mod tests {
 
     #[test]
     fn a_repository_adds_to_an_admins_checks_and_cannot_replace_one() {
-        let admins = parse(&format!("delivery.approval = false\n{CHECK}"));
-        let repositorys = parse(&format!("delivery.approval = true\n{}", CHECK.replace("make test", "true")));
+        let from_admin = parse(&format!("delivery.approval = false\n{CHECK}"));
+        let from_repository = parse(&format!("delivery.approval = true\n{}", CHECK.replace("make test", "true")));
 
-        let both = ProjectFile::combine(&admins, &repositorys);
+        let both = ProjectFile::combine(&from_admin, &from_repository);
 
         let checks = Vec::from_iter(both.checks.iter().map(|check| (check.name.as_str(), check.run.as_str())));
         assert_eq!(checks, [("tests", "make test"), ("tests.repository", "true")]);
         assert_eq!(both.delivery.approval, Some(false));
         assert_eq!(ProjectFile::combine(&parse(CHECK), &parse(CHECK)), parse(CHECK));
-        assert_eq!(ProjectFile::combine(&parse(CHECK), &repositorys).delivery.approval, Some(true));
+        assert_eq!(ProjectFile::combine(&parse(CHECK), &from_repository).delivery.approval, Some(true));
     }
 
     #[test]

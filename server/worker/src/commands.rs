@@ -98,7 +98,7 @@ pub async fn run_commands(
                 let execution = async move {
                     let shared = agent::Shared { run, homes, sessions: &workspace.sessions, checks };
                     let executing = agent::execute(shared, &job, at_work, &mailbox, &cancel);
-                    workspace.reviews.around(job.is_review, &cancel, executing).await;
+                    workspace.reviews.around(&job, &cancel, executing).await;
                 };
                 work.push(execution.map(finish).boxed_local());
             }

@@ -15,7 +15,7 @@ pub async fn read(git: &Git<'_>, workspace: &Path, revision: &str) -> anyhow::Re
     if let Err(error) = tokio::fs::symlink_metadata(workspace.join(PATH)).await
         && matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory)
     {
-        return Ok(None);
+        return refuse_misnamed(workspace).await.map(|()| None);
     }
     let entry = git.local(workspace, &["ls-tree", "--long", revision, "--", PATH]).await?;
     let ["100644" | "100755", "blob", object, bytes, ..] = Vec::from_iter(entry.split_whitespace())[..] else {
@@ -25,4 +25,16 @@ pub async fn read(git: &Git<'_>, workspace: &Path, revision: &str) -> anyhow::Re
     let text = git.local(workspace, &["cat-file", "blob", object]).await?;
     // Git's output comes without its last line feed, and TOML allows no carriage return without one.
     Ok(Some(text + "\n"))
+}
+
+/// A run without the checks that someone has written would pass for one that has none.
+async fn refuse_misnamed(workspace: &Path) -> anyhow::Result<()> {
+    let path = workspace.join(PATH);
+    let Ok(mut entries) = tokio::fs::read_dir(path.parent().unwrap_or(workspace)).await else { return Ok(()) };
+    while let Some(entry) = entries.next_entry().await? {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        let is_misnamed = ["project.toml", "project.toml.txt"].contains(&name.to_lowercase().as_str());
+        ensure!(!is_misnamed, "it is named {name}, so rename it");
+    }
+    Ok(())
 }

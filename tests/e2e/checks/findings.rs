@@ -1,6 +1,7 @@
 //! What reviewers and people are told about a change's tests.
 
 use nix::sys::signal::Signal;
+use testkit::checks::{GREETS, PROJECT_FILE, check};
 use testkit::rest::openai_connection;
 use testkit::{World, assert_contains, assert_lacks, json};
 
@@ -32,7 +33,7 @@ fn new_tests_are_run_on_the_old_code_and_the_reviewers_get_the_new() {
     let run = reviewed(&world).run().succeeded();
 
     let reviewer = calls_of(&world, "code").remove(0);
-    assert_contains(&reviewer.prompt, "The new tests of `tests` fail on the old code");
+    assert_contains(&reviewer.prompt, "Check `tests`: the new tests fail on the old code");
     assert_eq!(reviewer.output, "passes\n");
     assert_eq!((runs.arrivals(), &run.shown()["checks"][0]["passed"]), (2, &json!(true)));
     assert_eq!(run.paths_in_patch(), ["sums.py", "tests/new.py"]);
@@ -85,4 +86,42 @@ fn a_crash_while_the_old_code_is_in_place_loses_no_work() {
     assert_eq!(successor.paths_in_patch(), ["sums.py", "tests/new.py"]);
     // The pass is taken over, and only the run on the old code is repeated.
     assert_eq!(runs.arrivals(), 3);
+}
+
+#[test]
+fn the_old_code_is_built_before_the_new_tests_run_on_it() {
+    let world = working(&[&format!("{FIX}; {TELLING_TEST}")]);
+    with_sums(&world);
+    let build = check("mkdir -p out; cp sums.py out").replace("tests", "build");
+    let suite = check(&SUITE.replace("PYTHONPATH=.", "PYTHONPATH=out")) + TESTS;
+    world.repository.commit(&[(".gitignore", "out\n"), (PROJECT_FILE, &(build + &suite))]);
+
+    assert_contains(&reviewed(&world).run().succeeded().log(), "the new tests fail on the old code");
+}
+
+#[test]
+fn a_test_that_has_moved_is_neither_new_nor_deleted() {
+    let world = working(&[
+        &format!("{FIX}; mv tests/zero.py tests/z.py"),
+        "mv tests/zero.py tests/z.py; echo pass >>tests/z.py",
+    ]);
+    with_sums(&world);
+    world.commit_check_with(SUITE, TESTS);
+
+    for _ in 0..2 {
+        let log = reviewed(&world).run().succeeded().log();
+        assert_lacks(&log, "old code");
+        assert_lacks(&log, "deletes tests");
+    }
+}
+
+#[test]
+fn a_check_that_mends_the_files_itself_and_patterns_that_match_nothing_are_reported() {
+    let world = working(&["echo helo >greeting.txt"]);
+    world.commit_check_with(&format!("sed -i s/helo/hello/ greeting.txt; {GREETS}"), "tests = 'test/**'");
+
+    let log = reviewed(&world).run().succeeded().log();
+
+    assert_contains(&log, "A check passed after editing files, and the change lacks those edits: greeting.txt");
+    assert_contains(&log, "No file matches the `tests` of the check tests: test/**");
 }

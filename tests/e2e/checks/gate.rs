@@ -151,3 +151,47 @@ fn a_message_ends_the_checks_and_reaches_the_worker() {
     assert_eq!(run.wait().succeeded().paths_in_patch(), ["asked-for.txt", "greeting.txt"]);
     assert_contains(&world.agent.calls()[1].prompt, "Add a file");
 }
+
+#[test]
+fn a_check_finds_the_change_in_the_index_and_the_reviewers_find_the_index_as_it_was() {
+    let world = working(&[&format!("{RIGHT}; echo more >>README.md")]);
+    world.commit_check("git ls-files --error-unmatch greeting.txt; git diff --exit-code");
+    world.agent.once("code", Turn::agree().after_running("git status --short"));
+
+    reviewed(&world).run().succeeded();
+
+    assert_eq!(calls_of(&world, "code")[0].output, " M README.md\n?? greeting.txt\n");
+}
+
+#[test]
+fn undoing_a_check_opens_its_closed_folders_and_keeps_the_empty_ones_from_before() {
+    let world = working(&[RIGHT]);
+    let writing = check("touch logs/one; mkdir closed; touch closed/file; chmod 555 closed").replace("tests", "first");
+    world.repository.commit(&[(PROJECT_FILE, &(writing + &check("test -d logs; test ! -e closed/file")))]);
+
+    assert_eq!(alone(&world).startup("mkdir logs").run().succeeded().paths_in_patch(), ["greeting.txt"]);
+}
+
+#[test]
+fn what_startup_changes_after_a_suspension_does_not_join_the_checked_files() {
+    let mut world = working(&[RIGHT]);
+    let gate = world.gate();
+    let runs = world.commit_counted_check(GREETS, "");
+    world.agent.once("one", Turn::agree().after_running(&gate));
+    let review = |name| {
+        let kind = json!({"kind": "verifier", "signals": {"verdict": ["fine"]}, "diagnostic": {"kind": "null"}});
+        testkit::graph::patched(step(name), &kind)
+    };
+    let job = alone(&world).graph(sequence(vec![step("worker"), review("one"), review("two")]));
+    let run = job.startup("if test -f greeting.txt; then echo helo >greeting.txt; fi").start();
+    gate.wait_for_arrivals(1);
+    run.act("pause", json!({}));
+    gate.open();
+    run.awaiting("paused");
+    world.restart(nix::sys::signal::Signal::SIGTERM);
+
+    run.act("resume", json!({}));
+
+    assert_contains(&run.wait().succeeded().patch(), "+hello");
+    assert_eq!(runs.arrivals(), 1);
+}

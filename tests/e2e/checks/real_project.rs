@@ -72,7 +72,7 @@ fn from_a_red_check_to_a_pull_request_with_its_receipt(harness: &str) {
     let pull = project.forge.only_pull();
     assert_eq!(project.forge.model().git(&["rev-parse", &format!("{}^{{tree}}", pull.head)]).trim(), green);
     assert_contains(&pull.body, &format!("on the files of {}.\n\n- ✅ Check `tests` passed in ", pull.head));
-    assert_contains(&pull.body, "- ✅ The new tests of `tests` fail on the old code");
+    assert_contains(&pull.body, "- ✅ Check `tests`: the new tests fail on the old code");
     assert_contains(&pull.body, "- Review `acceptance` by `acceptance`: `accepted`.");
 }
 

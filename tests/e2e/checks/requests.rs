@@ -1,7 +1,7 @@
 //! `zeroshot-check`, by which an agent has the server run a check.
 
 use testkit::agent::{message, opening, print};
-use testkit::checks::GREETS;
+use testkit::checks::{GREETS, PROJECT_FILE, check};
 use testkit::{Turn, World, assert_contains, assert_lacks};
 
 use super::{alone, calls_of, in_turn, reviewed, working};
@@ -13,7 +13,7 @@ fn a_tree_is_checked_once_however_many_ask() {
     let several = "for _ in 1 2 3 4; do zeroshot-check tests & done; wait";
     let world =
         World::with().by_ordinary_user().agent(in_turn(&[&format!("{RIGHT}; {several}; zeroshot-check")])).start();
-    let runs = world.commit_counted_check(&format!("{GREETS}; echo $RANDOM >report.xml"), "");
+    let runs = world.commit_counted_check(GREETS, "");
     world.agent.once("code", Turn::agree().after_running("zeroshot-check tests; echo status $?"));
 
     let run = reviewed(&world).run().succeeded();
@@ -105,6 +105,8 @@ fn a_file_that_an_active_agent_adds_during_a_check_stays() {
     let (check, agent) =
         editing_during_a_check("echo $RANDOM >report.xml", "eval \"$EVENT\"; touch new.txt", &logged.to_string());
     world.commit_check(&check);
+    // With job control, the command cannot tell that it is in the background.
+    let agent = format!("set -m; {agent}");
     let call = testkit::agent::Call { program: "codex".to_owned(), session: "one".to_owned(), ..Default::default() };
     let answer = print(&testkit::agent::closing(&call, r#"{"response": null}"#, 1));
     world.agent.once("worker", Turn::script(format!("{}{RIGHT}; {{ {agent}; }} \n{answer}", print(&opening(&call)))));
@@ -153,4 +155,45 @@ fn any_edit_ends_a_stored_pass_and_a_change_to_ignored_files_does_not() {
 
     assert_eq!(runs.arrivals(), 1 + edits.len());
     assert_eq!(world.agent.only_call().output.matches("very files before").count(), edits.len());
+}
+
+#[test]
+fn the_new_files_of_a_check_that_an_agent_waits_for_are_removed_and_its_pass_is_stored() {
+    let world = working(&[&format!("{RIGHT}; zeroshot-check; zeroshot-check")]);
+    let runs = world.commit_counted_check("echo $RANDOM >report-$RANDOM.xml", "");
+
+    assert_eq!(alone(&world).run().succeeded().paths_in_patch(), ["greeting.txt"]);
+
+    assert_eq!(runs.arrivals(), 1);
+}
+
+#[test]
+fn a_checks_edits_to_the_repositorys_files_are_taken_out_though_they_differ_each_time() {
+    let world = working(&[&format!("{RIGHT}; zeroshot-check; zeroshot-check")]);
+    world.commit_check("date +%N >>README.md");
+
+    assert_eq!(alone(&world).run().succeeded().paths_in_patch(), ["greeting.txt"]);
+}
+
+#[test]
+fn a_file_that_an_agent_adds_behind_a_check_in_the_background_stays() {
+    let (check, agent) = editing_during_a_check("true", "touch new.txt", ":");
+    let world = working(&[&format!("{RIGHT}; {agent}")]);
+    world.commit_check(&check);
+
+    assert_eq!(alone(&world).run().succeeded().paths_in_patch(), ["greeting.txt", "new.txt"]);
+}
+
+#[test]
+fn a_check_never_passes_on_what_an_earlier_one_built_from_other_files() {
+    let stale_build = format!("{RIGHT}; zeroshot-check build; echo helo >greeting.txt");
+    let world = working(&[&format!("{stale_build}; zeroshot-check tests")]);
+    let build = check("mkdir -p out; cp greeting.txt out").replace("tests", "build");
+    world
+        .repository
+        .commit(&[(".gitignore", "out\n"), (PROJECT_FILE, &(build + &check(&format!("cd out; {GREETS}"))))]);
+
+    alone(&world).run().failed_with("checks_failed");
+
+    assert_contains(&world.agent.calls()[0].output, "The check tests failed");
 }

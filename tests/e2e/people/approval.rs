@@ -107,6 +107,9 @@ fn a_bad_project_file_fails_the_run_before_any_agent() {
     let fails_with =
         |expected: &str| assert_contains(world.job().run().failed_with("project_file_invalid").cause(), expected);
 
+    world.repository.commit(&[(".zeroshot/Project.toml", "")]);
+    fails_with("it is named Project.toml");
+
     world.repository.commit(&[(path, "\u{feff}\r\n[delivery]\r\naproval = true\r\n")]);
     fails_with(".zeroshot/project.toml, line 3: unknown field `aproval`");
 

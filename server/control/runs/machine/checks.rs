@@ -82,6 +82,13 @@ impl Machine {
         }
     }
 
+    /// Whether other work is sure to come after the execution that starts now, since only one may run at a time.
+    pub(super) fn has_work_in_line(&self) -> bool {
+        let program = &self.progress.program;
+        let is_work = |action: &Action| matches!(action, Action::Start(execution) if program.is_work(&execution.node));
+        program.concurrency() == 1 && self.progress.actions.iter().any(is_work)
+    }
+
     /// Whether `action` must wait for an assessment.
     pub(super) fn is_gated(&self, state: &RunState, action: &Action) -> bool {
         let is_judgement = match action {

@@ -41,7 +41,7 @@ impl Machine {
             shares_session: agent.session_scope == SessionScope::NodeInstance,
             steers: self.progress.steers.for_execution(execution),
             check_plan: self.check_plan(),
-            must_pass_checks: self.progress.program.may_be_judged_next(execution),
+            must_pass_checks: self.progress.program.may_be_judged_next(execution) && !self.has_work_in_line(),
         }
     }
 

@@ -301,7 +301,7 @@ impl Machine {
                 match text.and_then(|text| ProjectFile::parse(project::PATH, &text)) {
                     Ok(file) => {
                         transition.record(Event::ProjectRead(file.clone()));
-                        self.progress.repositorys_project = file;
+                        self.progress.repository_project = file;
                     }
                     Err(cause) => return Some(fail(Reason::ProjectFileInvalid.because(cause))),
                 }

@@ -42,8 +42,8 @@ pub struct GraphProgress {
     /// How often people have decided on that execution's change.
     pub(super) decisions: u32,
     pub(super) delivery_state: DeliveryState,
-    pub(super) repositorys_project: ProjectFile,
-    admins_project: ProjectFile,
+    pub(super) repository_project: ProjectFile,
+    admin_project: ProjectFile,
     pub(super) evidence: Evidence,
     pub(super) steers: Steers,
     pub(super) failure_summary: FailureSummary,
@@ -66,8 +66,8 @@ impl GraphProgress {
             delivery: None,
             decisions: 0,
             delivery_state: DeliveryState::default(),
-            repositorys_project: ProjectFile::default(),
-            admins_project: ProjectFile::default(),
+            repository_project: ProjectFile::default(),
+            admin_project: ProjectFile::default(),
             evidence: Evidence::default(),
             steers: Steers::default(),
             failure_summary: FailureSummary::default(),
@@ -134,8 +134,8 @@ impl GraphProgress {
                 self.decisions += 1;
                 self.unanswered.extend(self.delivery.clone());
             }
-            Event::ProjectRead(file) => self.repositorys_project = file,
-            Event::AdminProjectRead(file) => self.admins_project = file,
+            Event::ProjectRead(file) => self.repository_project = file,
+            Event::AdminProjectRead(file) => self.admin_project = file,
             Event::CheckpointSaved(_) => {
                 if let Some(index) = self.actions.iter().position(|action| matches!(action, Action::Checkpoint(_))) {
                     self.actions.drain(..=index);
@@ -155,7 +155,7 @@ impl GraphProgress {
     }
 
     pub(super) fn project(&self) -> ProjectFile {
-        ProjectFile::combine(&self.admins_project, &self.repositorys_project)
+        ProjectFile::combine(&self.admin_project, &self.repository_project)
     }
 
     /// For an execution that a worker is first told to start.

@@ -31,7 +31,7 @@ const LOOK_BACK_LINES: usize = 100;
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Filter {
-    /// A node's name, or `@setup`, `@startup`, `@checks` or `@server`.
+    /// A node's name, or `@setup`, `@startup`, `@check` or `@server`.
     pub source: String,
     /// The lowest level to show.
     pub level: Option<Level>,
@@ -56,7 +56,7 @@ fn source_of(log: &Log) -> &str {
         (Some(execution), _) => execution.node.as_str(),
         (None, Origin::Setup) => "@setup",
         (None, Origin::Startup) => "@startup",
-        (None, Origin::Check) => "@checks",
+        (None, Origin::Check) => "@check",
         (None, _) => "@server",
     }
 }

@@ -13,8 +13,8 @@ use crate::ui::components::{Badge, Status};
 /// The events that a receipt is made of.
 #[derive(Default)]
 pub struct ReceiptEvents {
-    admins_project: ProjectFile,
-    repositorys_project: ProjectFile,
+    admin_project: ProjectFile,
+    repository_project: ProjectFile,
     assessment: Option<Assessment>,
     delivery: DeliveryState,
 }
@@ -35,8 +35,8 @@ pub struct ReceiptView<'a> {
 impl ReceiptEvents {
     pub fn apply(&mut self, event: &Event) {
         match event {
-            Event::AdminProjectRead(file) => self.admins_project = file.clone(),
-            Event::ProjectRead(file) => self.repositorys_project = file.clone(),
+            Event::AdminProjectRead(file) => self.admin_project = file.clone(),
+            Event::ProjectRead(file) => self.repository_project = file.clone(),
             Event::Assessed(assessment) => self.assessment = Some(assessment.clone()),
             Event::DeliveryStateSaved(state) => self.delivery = (**state).clone(),
             _ => {}
@@ -56,7 +56,7 @@ impl ReceiptEvents {
     ) -> ReceiptView<'a> {
         let results = self.assessment.as_ref().map_or(&state.checks, |assessment| &assessment.results);
         let mut checks = Vec::new();
-        for check in ProjectFile::combine(&self.admins_project, &self.repositorys_project).checks {
+        for check in ProjectFile::combine(&self.admin_project, &self.repository_project).checks {
             let result = results.iter().find(|result| result.name == check.name);
             checks.push((check, result));
         }

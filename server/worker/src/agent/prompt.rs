@@ -1,6 +1,7 @@
 //! What we say to an agent. It is the same for every CLI.
 
 use zeroshot_graph::Contract;
+use zeroshot_protocol::checks::Finding;
 use zeroshot_protocol::context::Context;
 use zeroshot_protocol::intervention::{Occasion, Steer};
 use zeroshot_protocol::link::Job;
@@ -80,6 +81,10 @@ fn checks(job: &Job, report: Option<&str>) -> String {
         }
         for finding in &assessment.findings {
             section += &format!("- {}\n", finding.describe(code));
+        }
+        if assessment.findings.iter().any(|finding| matches!(finding, Finding::OnOldCode { .. })) {
+            section +=
+                "\nBuild output that Git ignores may be from that run on the old code, so build before you use any.\n";
         }
         section += "\n";
     }

@@ -12,7 +12,7 @@ use zeroshot_protocol::link::Job;
 use super::Mailbox;
 use super::calls::Calls;
 use super::events::{Events, Line, MAX_EVENT_BYTES};
-use crate::checks::Checks;
+use crate::checks::{COMMAND, Checks};
 use crate::output::{LastLines, Lines};
 use crate::process::{Pipe, Program};
 use crate::run::{Logger, Run};
@@ -80,9 +80,9 @@ impl CliProcess<'_> {
                 bytes = stderr.read() => log_stderr(stderr_lines.push(&bytes), &mut stderr_tail, log).await,
                 bytes = stdout.read() => {
                     read(harness, events.push(&bytes), &mut printed, transcript);
-                    // Whatever an agent does is logged, and a CLI's own events, such as heartbeats, are not.
-                    if !transcript.unlogged.is_empty() {
-                        checks.note_activity();
+                    // Whatever an agent does is logged. The line for a check's own request may come after the request.
+                    if transcript.unlogged.iter().any(|(_, text)| !text.contains(COMMAND)) {
+                        checks.agents.note_activity();
                     }
                     log.messages(std::mem::take(&mut transcript.unlogged)).await;
                 }

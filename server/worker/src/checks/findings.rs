@@ -4,10 +4,12 @@ use std::collections::{BTreeSet, HashSet};
 
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::checks::{CheckOutcome, CheckPlan, Finding, Paths};
+use zeroshot_protocol::event::Level;
 use zeroshot_protocol::project::{self, Check, PathPatterns};
 use zeroshot_protocol::text::abridge;
 
-use super::{Checks, Subject};
+use super::Checks;
+use super::results::Subject;
 use crate::differ::{Action, Change, ChangedFile};
 
 const MAX_NAMED_PATHS: usize = 5;
@@ -45,46 +47,59 @@ pub(super) struct Comparison {
 }
 
 impl Checks<'_> {
-    pub(super) async fn compare_with_base(
-        &self,
-        plan: &CheckPlan,
-        change: &Change,
-        cancel: &CancellationToken,
-    ) -> anyhow::Result<Comparison> {
+    pub(super) async fn compare_with_base(&self, plan: &CheckPlan, change: &Change) -> anyhow::Result<Comparison> {
         let mut base = self.run.spec.source.revision.clone();
         // An agent may have undone the merge, or the run may have been resumed from before it.
-        if let Some(commit) = plan.merged_base.clone() {
-            let question = Action::IsAncestor { commit: commit.clone(), heads: change.root.parents.clone() };
-            if self.ask_differ(question, cancel).await? {
-                base = commit;
-            }
+        if let Some(commit) = plan.merged_base.clone()
+            && self.files.ask(Action::IsAncestor { commit: commit.clone(), heads: change.root.parents.clone() }).await?
+        {
+            base = commit;
         }
-        let files =
-            self.ask_differ(Action::Compare { old: base.clone(), new: change.root.tree.clone() }, cancel).await?;
-        Ok(Comparison { base, files })
+        Ok(Comparison { files: self.files.compare(&base, &change.root.tree).await?, base })
     }
 
+    /// `written` are the paths that the checks have written on their way to a pass.
     pub(super) async fn findings(
         &self,
         plan: &CheckPlan,
         change: &Change,
         comparison: &Comparison,
+        written: &[String],
         cancel: &CancellationToken,
     ) -> anyhow::Result<Vec<Finding>> {
         let mut findings = Vec::new();
-        for check in &plan.checks {
-            if let Some(paths) = old_code_for(check, &comparison.files)? {
-                let graft = Action::Graft { onto: change.root.tree.clone(), from: comparison.base.clone(), paths };
-                let tree = self.ask_differ(graft, cancel).await?;
-                let outcome = self.outcome_on_old_code(plan, check, change, tree, cancel).await?;
-                findings.push(Finding::OnOldCode { check: check.name.clone(), outcome });
-            }
+        for check in plan.checks.iter().filter(|check| !check.tests.is_empty()) {
+            let tests = PathPatterns::new(&check.tests)?;
+            let Some(paths) = old_code_for(&tests, &comparison.files)? else {
+                self.warn_of_unused_patterns(check, &tests, change).await?;
+                continue;
+            };
+            let graft = Action::Graft { onto: change.root.tree.clone(), from: comparison.base.clone(), paths };
+            let outcome = self.outcome_on_old_code(plan, check, change, self.files.ask(graft).await?, cancel).await?;
+            findings.push(Finding::OnOldCode { check: check.name.clone(), outcome });
         }
         findings.extend(warnings(&plan.checks, &comparison.files)?);
+        let written = HashSet::<_>::from_iter(written);
+        let rewritten = comparison.files.iter().filter(|file| written.contains(&file.path));
+        findings.extend(paths_of(rewritten).map(Finding::RewrittenByCheck));
         for finding in &findings {
             self.log(&finding.describe(str::to_owned)).await;
         }
         Ok(findings)
+    }
+
+    async fn warn_of_unused_patterns(
+        &self,
+        check: &Check,
+        tests: &PathPatterns,
+        change: &Change,
+    ) -> anyhow::Result<()> {
+        let files: Vec<String> = self.files.ask(Action::ListFiles { tree: change.root.tree.clone() }).await?;
+        if !files.iter().any(|file| tests.has(file)) {
+            let notice = format!("No file matches the `tests` of the check {}: {}", check.name, check.tests.join(", "));
+            self.run.note(Level::Warn, &notice).await;
+        }
+        Ok(())
     }
 
     /// It runs in the workspace itself, since a copy would lack what is installed there, or lead back to it.
@@ -96,20 +111,22 @@ impl Checks<'_> {
         tree: String,
         cancel: &CancellationToken,
     ) -> anyhow::Result<CheckOutcome> {
-        let subject = Subject { is_on_old_code: true, ..self.subject(change.with_tree(tree)).await? };
-        if let Some(result) = self.stored(plan, check, &subject) {
+        let subject = Subject { is_on_old_code: true, ..Subject::of(self.run, change.with_tree(tree)).await? };
+        if let Some(result) = self.results.stored(plan, check, &subject) {
             return Ok(result.outcome);
         }
-        let attempt = self.on_other_files(change, &subject.change, self.run_alone(check, &subject, cancel)).await?;
-        Ok(attempt.result.outcome)
+        let running = self.run_alone(plan, check, &subject, cancel);
+        Ok(self.files.while_switched(change, &subject.change, running).await?.result.outcome)
     }
 }
 
-/// The paths to take from the old code. `None` unless the change has both new tests for `check` and other files.
-fn old_code_for(check: &Check, files: &[ChangedFile]) -> anyhow::Result<Option<BTreeSet<String>>> {
-    let tests = PathPatterns::new(&check.tests)?;
+/// The paths to take from the old code. `None` unless the change has both new tests and other files.
+fn old_code_for(tests: &PathPatterns, files: &[ChangedFile]) -> anyhow::Result<Option<BTreeSet<String>>> {
     let git_rules = PathPatterns::new(GIT_RULES)?;
-    let has_new_tests = files.iter().any(|file| file.new.is_some() && tests.has(&file.path));
+    // A test that has only moved is not new.
+    let old_tests = HashSet::<_>::from_iter(files.iter().filter(|file| tests.has(&file.path)).map(|file| &file.old));
+    let has_new_tests =
+        files.iter().any(|file| file.new.is_some() && tests.has(&file.path) && !old_tests.contains(&file.new));
     let others = files.iter().filter(|file| !tests.has(&file.path) && !git_rules.has(&file.path));
     let others = BTreeSet::from_iter(others.map(|file| file.path.clone()));
     Ok((has_new_tests && !others.is_empty()).then_some(others))
@@ -123,11 +140,10 @@ fn warnings(checks: &[Check], files: &[ChangedFile]) -> anyhow::Result<Vec<Findi
     if patterns.is_empty() {
         patterns.push(PathPatterns::new(USUAL_TESTS)?);
     }
-    let tests = Vec::from_iter(files.iter().filter(|file| patterns.iter().any(|tests| tests.has(&file.path))));
-    // A test whose content has only moved is not lost.
-    let added = HashSet::<_>::from_iter(tests.iter().filter(|file| file.old.is_none()).map(|file| &file.new));
-    let deleted = tests.iter().copied().filter(|file| file.new.is_none() && !added.contains(&file.old));
-    let shrunken = tests.iter().copied().filter(|file| file.has_fewer_lines);
+    let is_test = |path: &str| patterns.iter().any(|tests| tests.has(path));
+    let tests = files.iter().filter(|file| is_test(&file.path));
+    let deleted = tests.clone().filter(|file| file.new.is_none() && !file.moved_to.as_deref().is_some_and(is_test));
+    let shrunken = tests.filter(|file| file.has_fewer_lines);
     let ci_files = PathPatterns::new(CI_FILES)?;
 
     let mut warnings = Vec::new();

@@ -21,10 +21,12 @@ use uuid::Uuid;
 use zeroshot_protocol::checks::CheckPlan;
 
 use super::Checks;
+use super::requests::Request;
 use crate::digest::digest;
 use crate::folder::allow_traversal;
 use crate::run::{Run, blocking};
 
+pub const COMMAND: &str = "zeroshot-check";
 const SCRIPT: &str = include_str!("zeroshot-check");
 const MAX_REQUEST_BYTES: u64 = 16 << 10;
 const IO_TIMEOUT: Duration = Duration::from_secs(5);
@@ -51,7 +53,7 @@ impl Listener {
         let installing = blocking(move || {
             fs::create_dir(&folder)?;
             allow_traversal(&folder, user)?;
-            let file = folder.join("zeroshot-check");
+            let file = folder.join(COMMAND);
             fs::write(&file, script)?;
             fs::set_permissions(&file, PermissionsExt::from_mode(0o755))?;
             Ok(folder)
@@ -99,15 +101,17 @@ impl Listener {
     ) -> anyhow::Result<()> {
         let (reader, mut writer) = stream.split();
         let mut reader = BufReader::new(reader.take(MAX_REQUEST_BYTES));
-        let mut request = String::new();
-        let reading = timeout(IO_TIMEOUT, reader.read_line(&mut request));
+        let mut line = String::new();
+        let reading = timeout(IO_TIMEOUT, reader.read_line(&mut line));
         cancel.run_until_cancelled(reading).await.context("the agent has ended")???;
-        let (token, names) = request.split_once('\t').unwrap_or_default();
+        let mut fields = line.split('\t').map(str::trim);
+        let token = fields.next().unwrap_or_default();
         // Comparing digests takes a time that tells nothing about the token.
         ensure!(digest(token) == digest(&self.token), "the token is wrong");
 
-        let names = Vec::from_iter(names.split('\t').map(str::trim).filter(|name| !name.is_empty()));
-        let mut answering = pin!(answer(checks, plan, &names, &cancel));
+        let request = Request { plan, is_in_background: fields.next() == Some("background"), cancel: &cancel };
+        let names = Vec::from_iter(fields.filter(|name| !name.is_empty()));
+        let mut answering = pin!(answer(checks, &names, &request));
         let (text, status) = tokio::select! {
             answer = &mut answering => answer,
             // An agent that has given up on its request may go on to edit the files.
@@ -122,7 +126,8 @@ impl Listener {
 }
 
 /// What the command prints, and its exit status.
-async fn answer(checks: &Checks<'_>, plan: &CheckPlan, names: &[&str], cancel: &CancellationToken) -> (String, u8) {
+async fn answer(checks: &Checks<'_>, names: &[&str], request: &Request<'_>) -> (String, u8) {
+    let plan = request.plan;
     if let Some(unknown) = names.iter().find(|name| plan.checks.iter().all(|check| check.name != **name)) {
         let usage = "Usage: zeroshot-check [NAME]...\nWithout a name, it runs every check:";
         let known: String = plan.checks.iter().map(|check| format!("\n  {}", check.name)).collect();
@@ -134,7 +139,7 @@ async fn answer(checks: &Checks<'_>, plan: &CheckPlan, names: &[&str], cancel: &
     let mut texts = Vec::new();
     let mut status = PASSED;
     for check in plan.checks.iter().filter(|check| names.is_empty() || names.contains(&check.name.as_str())) {
-        match checks.answer(plan, check, cancel).await {
+        match checks.answer(check, request).await {
             Ok(answer) => {
                 status = status.max(if answer.has_passed { PASSED } else { NOT_PASSED });
                 texts.push(answer.text);

@@ -26,8 +26,9 @@ impl Assessments {
         let mut latest = self.0.lock().await;
         let outcome = match latest.take() {
             Some((earlier, outcome)) if earlier == number => outcome,
-            _ => match checks.assess(&plan, stop).await {
-                Ok(verdict) => verdict.map_err(|failures| failures.cause()),
+            _ => match checks.assess(&plan, 0, stop).await {
+                Ok(Some(result)) => result.map_err(|failures| failures.cause()),
+                Ok(None) => Err("The checks could not run, since an agent was still at work".to_owned()),
                 Err(error) => Err(format!("The checks could not run: {error:#}")),
             },
         };

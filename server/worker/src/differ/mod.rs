@@ -20,6 +20,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use anyhow::Context;
 use nix::unistd;
@@ -51,7 +52,8 @@ pub enum Action {
     /// Prints whether any file differs from the source revision.
     HasChanges,
     /// Puts the files back as they were in this change, and prints the paths that differed.
-    RollBack(Change),
+    /// With a time, it keeps the empty folders that are older.
+    RollBack { change: Change, since: Option<SystemTime> },
     /// Prints the patch of this change, or else of the files. Standard output must be a file.
     Patch(Option<Change>),
     /// Likewise for a change that [is only a tree](Change::is_only_a_tree), without looking at the files.
@@ -64,6 +66,10 @@ pub enum Action {
     IsAncestor { commit: String, heads: Vec<String> },
     /// Prints those of the tree's files that have been written since then, even if they are as before.
     Touched { tree: String, since: ChangeTime },
+    /// Gives the agent's index the entries of this tree.
+    AddToIndex { tree: String },
+    /// Prints the paths in this tree.
+    ListFiles { tree: String },
     /// Prints the paths on disk that are ignored, and not in this tree.
     ListIgnored { tree: String },
 }
@@ -134,7 +140,12 @@ fn serve(user: &[u32]) -> anyhow::Result<()> {
         Action::RecordFiltered => filtered::record(&root(Objects::Temporary)?),
         Action::Stage => print(&stage(&source)?),
         Action::HasChanges => print(&has_changes(&source)?),
-        Action::RollBack(change) => print(&roll_back(&source, &change)?),
+        Action::RollBack { change, since } => print(&roll_back(&source, &change, since)?),
+        Action::AddToIndex { tree } => print(&trees::add_to_index(&root(Objects::Temporary)?, &tree)?),
+        Action::ListFiles { tree } => {
+            let repository = root(Objects::Temporary)?;
+            print(&Vec::from_iter(trees::files(&repository, &tree)?.iter().map(|path| repository.name(path))))
+        }
         Action::Patch(change) => print_patch(&source, change.as_ref()),
         Action::PatchOfTree(staged) => print_patch_of_tree(&root(Objects::Temporary)?, &staged),
         Action::Compare { old, new } => print(&trees::compare(&root(Objects::Temporary)?, &old, &new)?),
@@ -177,11 +188,11 @@ fn has_changes(source: &str) -> anyhow::Result<bool> {
     Ok(has_changes)
 }
 
-fn roll_back(source: &str, change: &Change) -> anyhow::Result<Vec<String>> {
+fn roll_back(source: &str, change: &Change, since: Option<SystemTime>) -> anyhow::Result<Vec<String>> {
     let mut undone = Vec::new();
     for_each_repository(source, Objects::Temporary, Some(change), MAX_TREE_BYTES, |repository, staging| {
         if let Some(earlier) = change.part(&repository.place) {
-            undone.extend(rollback::roll_back(repository, staging.staged, earlier)?);
+            undone.extend(rollback::roll_back(repository, staging.staged, earlier, since)?);
         }
         Ok(())
     })?;

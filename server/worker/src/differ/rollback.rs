@@ -1,7 +1,10 @@
 //! Puts a repository's files, index and `HEAD` back as they were when it was staged. Ignored files stay as they are.
 
 use std::fs;
+use std::io::ErrorKind;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::time::SystemTime;
 
 use anyhow::Context;
 
@@ -16,7 +19,12 @@ use crate::folder::remove_trees;
 const MAX_PASSES: u32 = 4;
 
 /// Returns the names of what differed.
-pub fn roll_back(repository: &Repository, mut now: Staged, earlier: &Staged) -> anyhow::Result<Vec<String>> {
+pub fn roll_back(
+    repository: &Repository,
+    mut now: Staged,
+    earlier: &Staged,
+    since: Option<SystemTime>,
+) -> anyhow::Result<Vec<String>> {
     let mut undone = Vec::new();
     if now.parents != earlier.parents {
         restore_parents(repository, &earlier.parents)?;
@@ -32,7 +40,7 @@ pub fn roll_back(repository: &Repository, mut now: Staged, earlier: &Staged) -> 
         if has_rules {
             differences.retain(is_rule);
         }
-        restore_files(repository, &earlier.tree, &differences)?;
+        restore_files(repository, &earlier.tree, &differences, since)?;
         undone.extend(differences.iter().map(|difference| repository.name(&difference.path)));
         if !has_rules {
             for folder in now.inner.difference(&earlier.inner).map(Path::new) {
@@ -61,14 +69,19 @@ fn restore_parents(repository: &Repository, parents: &[String]) -> anyhow::Resul
     Ok(())
 }
 
-fn restore_files(repository: &Repository, tree: &str, differences: &[Difference]) -> anyhow::Result<()> {
+fn restore_files(
+    repository: &Repository,
+    tree: &str,
+    differences: &[Difference],
+    since: Option<SystemTime>,
+) -> anyhow::Result<()> {
     let is_file = |entry: &Option<Entry>| entry.as_ref().is_some_and(|entry| !entry.is_gitlink());
     let added = differences.iter().filter(|difference| is_file(&difference.old) && difference.new.is_none());
     let added = Vec::from_iter(added.map(|difference| difference.path.as_path()));
     // An ignored file that was added by force was there before, and only leaves the index.
     let ignored = repository.ignored(&added)?;
     for path in added.into_iter().filter(|path| !ignored.iter().any(|(ignored, _)| ignored == path)) {
-        remove(&repository.files, path).with_context(|| format!("cannot remove {}", repository.name(path)))?;
+        remove(&repository.files, path, since).with_context(|| format!("cannot remove {}", repository.name(path)))?;
     }
 
     let wanted = Vec::from_iter(differences.iter().filter(|difference| difference.new.is_some()));
@@ -93,14 +106,21 @@ fn remove_repository(repository: &Repository, tree: &str, folder: &Path) -> anyh
     Ok(remove_trees([if has_files { folder.join(".git") } else { folder }])?)
 }
 
-/// Also removes the folders that this leaves empty, as Git does.
-fn remove(root: &Path, path: &Path) -> std::io::Result<()> {
-    match fs::remove_file(root.join(path)) {
-        Err(error) if error.kind() != std::io::ErrorKind::NotFound => return Err(error),
+/// Also removes the folders that this leaves empty, as Git does, unless they were made before `since`.
+fn remove(root: &Path, path: &Path, since: Option<SystemTime>) -> std::io::Result<()> {
+    let file = root.join(path);
+    match (fs::remove_file(&file), file.parent()) {
+        (Err(error), Some(folder)) if error.kind() == ErrorKind::PermissionDenied => {
+            fs::set_permissions(folder, PermissionsExt::from_mode(folder.metadata()?.permissions().mode() | 0o700))?;
+            fs::remove_file(&file)?;
+        }
+        (Err(error), _) if error.kind() != ErrorKind::NotFound => return Err(error),
         _ => {}
     }
-    for folder in path.ancestors().skip(1).filter(|folder| *folder != Path::new("")) {
-        if fs::remove_dir(root.join(folder)).is_err() {
+    for folder in path.ancestors().skip(1).filter(|folder| *folder != Path::new("")).map(|folder| root.join(folder)) {
+        let made_at = folder.metadata().and_then(|folder| folder.created()).ok();
+        let is_older = made_at.is_some() && made_at < since;
+        if is_older || fs::remove_dir(folder).is_err() {
             break;
         }
     }

@@ -1,10 +1,11 @@
 //! Compares and combines trees that have been staged.
 
 use std::collections::{BTreeSet, HashMap};
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::index::{self, Updates};
+use super::index::{self, Entry, Updates};
 use super::repository::Repository;
 use super::settings::Filters;
 use crate::file_times::ChangeTime;
@@ -15,33 +16,63 @@ pub struct ChangedFile {
     /// The IDs of its content. A file that is added has no old one, and one that is deleted no new one.
     pub old: Option<String>,
     pub new: Option<String>,
+    /// For a deleted file: the added one that Git takes for the same.
+    pub moved_to: Option<String>,
+    /// Than before, here or where it has moved to.
     pub has_fewer_lines: bool,
 }
 
 pub fn compare(repository: &Repository, old: &str, new: &str) -> anyhow::Result<Vec<ChangedFile>> {
     let differences = repository.differences(old, new)?;
-    let mut have_fewer_lines = HashMap::new();
-    if differences.iter().any(|difference| difference.old.is_some() && difference.new.is_some()) {
-        let count = ["diff-tree", "-r", "-z", "--numstat", "--diff-filter=M", old, new];
-        for line in index::fields(&repository.run(&mut repository.git(&count))?) {
-            // A binary file has dashes for its counts.
-            if let [added, removed, path] = Vec::from_iter(String::from_utf8_lossy(line).splitn(3, '\t'))[..]
-                && let (Ok(added), Ok(removed)) = (added.parse::<u64>(), removed.parse::<u64>())
-            {
-                have_fewer_lines.insert(path.to_owned(), added < removed);
-            }
-        }
+    let mut edits = HashMap::new();
+    if differences.iter().any(|difference| difference.old.is_some()) {
+        let count = ["diff-tree", "-r", "-z", "--numstat", "--find-renames", "--diff-filter=MR", old, new];
+        edits = parse_edits(&repository.run(&mut repository.git(&count))?);
     }
     let files = differences.into_iter().map(|difference| {
         let path = difference.path.to_string_lossy().into_owned();
-        ChangedFile {
-            old: difference.old.map(|entry| entry.id),
-            new: difference.new.map(|entry| entry.id),
-            has_fewer_lines: have_fewer_lines.get(&path) == Some(&true),
-            path,
-        }
+        let Edit { moved_to, has_fewer_lines } = edits.remove(&path).unwrap_or_default();
+        let id_of = |entry: Entry| entry.id;
+        ChangedFile { path, old: difference.old.map(id_of), new: difference.new.map(id_of), moved_to, has_fewer_lines }
     });
     Ok(files.collect())
+}
+
+#[derive(Default)]
+struct Edit {
+    moved_to: Option<String>,
+    has_fewer_lines: bool,
+}
+
+/// Reads what `--numstat -z` printed, by each file's old path. A move has its two paths in fields of their own.
+fn parse_edits(listing: &[u8]) -> HashMap<String, Edit> {
+    let mut edits = HashMap::new();
+    let mut fields = index::fields(listing).map(|field| String::from_utf8_lossy(field).into_owned());
+    while let Some(line) = fields.next() {
+        let [added, removed, path] = Vec::from_iter(line.splitn(3, '\t'))[..] else { continue };
+        // A binary file has dashes for its counts.
+        let has_fewer_lines = added.parse::<u64>().ok() < removed.parse::<u64>().ok();
+        if path.is_empty() {
+            let old_path = fields.next().unwrap_or_default();
+            edits.insert(old_path, Edit { moved_to: fields.next(), has_fewer_lines });
+        } else {
+            edits.insert(path.to_owned(), Edit { moved_to: None, has_fewer_lines });
+        }
+    }
+    edits
+}
+
+/// Makes the agent's index that of `tree`, and keeps the file times of the entries that are right.
+pub fn add_to_index(repository: &Repository, tree: &str) -> anyhow::Result<()> {
+    let compare = ["diff-index", "--cached", "-z", "--no-renames", "--ignore-submodules", tree, "--"];
+    let differences = index::parse_differences(&repository.run(&mut repository.their_git(&compare))?);
+    let updates = differences.into_iter().map(|difference| (difference.path, difference.old)).collect();
+    repository.update_index(repository.their_git(&[]), &updates)
+}
+
+pub fn files(repository: &Repository, tree: &str) -> anyhow::Result<Vec<PathBuf>> {
+    let listing = repository.run(&mut repository.git(&["ls-tree", "-r", "-z", "--name-only", tree]))?;
+    Ok(index::fields(&listing).map(|path| index::as_path(path).to_owned()).collect())
 }
 
 pub fn graft(repository: &Repository, onto: &str, from: &str, paths: &BTreeSet<String>) -> anyhow::Result<String> {
@@ -62,9 +93,8 @@ pub fn is_ancestor(repository: &Repository, commit: &str, heads: &[String]) -> b
 }
 
 pub fn touched(repository: &Repository, tree: &str, since: ChangeTime) -> anyhow::Result<Vec<String>> {
-    let listing = repository.run(&mut repository.git(&["ls-tree", "-r", "-z", "--name-only", tree]))?;
     let mut touched = Vec::new();
-    for path in index::fields(&listing).map(index::as_path) {
+    for path in &files(repository, tree)? {
         // A folder is a submodule. A file that is missing shows in the next tree, unless the checkout is sparse.
         let file = repository.files.join(path).symlink_metadata();
         if file.is_ok_and(|file| !file.is_dir() && ChangeTime::of(&file) > since) {

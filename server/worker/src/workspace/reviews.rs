@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, MutexGuard, OnceCell};
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::event::Level;
+use zeroshot_protocol::link::Job;
 
 use super::differ;
 use crate::differ::{Action, Change, listed};
@@ -78,9 +79,13 @@ impl<'a> Reviews<'a> {
     }
 
     /// Runs an agent node's `execution`, on the files that it is meant to see.
-    pub async fn around(&self, is_review: bool, cancel: &CancellationToken, execution: impl Future<Output = ()>) {
+    pub async fn around(&self, job: &Job, cancel: &CancellationToken, execution: impl Future<Output = ()>) {
         let start_lock = self.start_lock.lock().await;
-        let running = if is_review {
+        let running = if job.is_review {
+            // Startup may have run again since the checks passed, and what it has changed is not checked.
+            if job.check_plan.assessment.is_some() {
+                self.has_leftovers.set(true);
+            }
             self.before_verifier(cancel).await;
             &self.verifiers
         } else {
@@ -127,9 +132,17 @@ impl<'a> Reviews<'a> {
         self.has_leftovers.set(true);
     }
 
-    /// Keeps other nodes from starting. The files match the change afterwards, and the next reviews begin on it.
-    pub async fn pin(&self, cancel: &CancellationToken) -> anyhow::Result<Pinned<'_>> {
-        let start_lock = self.start_lock.lock().await;
+    /// No node starts while the guard lives.
+    pub async fn hold_back_nodes(&self) -> MutexGuard<'_, ()> {
+        self.start_lock.lock().await
+    }
+
+    /// The files match the change afterwards, and the next reviews begin on it.
+    pub async fn pin<'lock>(
+        &self,
+        start_lock: MutexGuard<'lock, ()>,
+        cancel: &CancellationToken,
+    ) -> anyhow::Result<Pinned<'lock>> {
         let (change, void) = match self.get().await {
             Some(Review::Of(change)) => (self.roll_back(change.clone(), cancel).await.map(|()| change)?, None),
             Some(Review::Void(reason)) => (differ::ask(self.run, Action::Stage, cancel).await?, Some(reason)),
@@ -188,7 +201,7 @@ impl<'a> Reviews<'a> {
     }
 
     async fn roll_back(&self, change: Change, cancel: &CancellationToken) -> anyhow::Result<()> {
-        let undone: Vec<String> = differ::ask(self.run, Action::RollBack(change), cancel).await?;
+        let undone: Vec<String> = differ::ask(self.run, Action::RollBack { change, since: None }, cancel).await?;
         self.has_leftovers.set(false);
         if !undone.is_empty() {
             let notice = "What changed after the reviews began is no part of the change, and has been undone";

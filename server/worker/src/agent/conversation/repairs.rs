@@ -27,7 +27,7 @@ impl Conversation<'_, '_> {
             time_left = time_left.saturating_sub(began.elapsed());
             let has_answered = matches!(outcome, Ok(Ok(_))) && !out_of_time;
             let is_due = self.job.must_pass_checks && !self.job.check_plan.checks.is_empty();
-            if !has_answered || !is_due || !self.checks.is_last_agent() {
+            if !has_answered || !is_due || self.checks.agents.count() > 1 {
                 return (outcome, out_of_time);
             }
 
@@ -50,19 +50,19 @@ impl Conversation<'_, '_> {
         }
     }
 
-    /// `None` if the checks pass, or come to no verdict. A person's message ends them, since it may change the files.
+    /// `None` if the checks pass, or come to no result. A person's message ends them, since it may change the files.
     async fn failure_report(&mut self) -> Option<String> {
         let stop = self.cancel.child_token();
-        let mut assessing = pin!(self.checks.assess(&self.job.check_plan, &stop));
-        let verdict = tokio::select! {
-            verdict = &mut assessing => verdict,
+        let mut assessing = pin!(self.checks.assess(&self.job.check_plan, 1, &stop));
+        let result = tokio::select! {
+            result = &mut assessing => result,
             () = self.mailbox.has_more_than(self.heard) => {
                 stop.cancel();
                 assessing.await
             }
         };
-        match verdict {
-            Ok(verdict) => verdict.err().map(|failures| failures.report()),
+        match result {
+            Ok(result) => result?.err().map(|failures| failures.report()),
             Err(_) if stop.is_cancelled() => None,
             Err(error) => {
                 self.log.note(Level::Warn, &format!("The checks could not run: {error:#}")).await;

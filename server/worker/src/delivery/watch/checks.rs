@@ -8,7 +8,8 @@ use zeroshot_protocol::wait::Awaited;
 use super::super::answer::Verdict;
 use super::super::error::DeliveryError;
 use super::super::update::update;
-use super::{Step, Watch, wait_for};
+use super::waits::is_within;
+use super::{REPEAT_REQUEST_AFTER, Step, Watch, wait_for};
 use crate::checks::Failures;
 
 /// A base that keeps moving while the checks run would never let the merge happen.
@@ -62,7 +63,9 @@ impl<F: Forge> Watch<'_, F> {
         let progress = &self.pull.progress;
         match status.readiness {
             Readiness::Behind => !self.context.job.needs_approval && !progress.is_update_requested,
-            Readiness::Ready => self.pull.merges && !status.has_queue && progress.merge_accepted_at.is_none(),
+            Readiness::Ready => {
+                self.pull.merges && !status.has_queue && !is_within(REPEAT_REQUEST_AFTER, progress.merge_accepted_at)
+            }
             _ => false,
         }
     }
@@ -77,7 +80,7 @@ impl<F: Forge> Watch<'_, F> {
         let Some(tree) = branch.remote.merged_tree(&self.pull.head, &base).await? else {
             return self.conflict().await.map(Some);
         };
-        if context.checks.passes_on(&context.job.check_plan, &tree).is_some() {
+        if context.checks.results.passes_on(&context.job.check_plan, &tree).is_some() {
             return Ok(None);
         }
         let name = self.pull.base.clone();
@@ -104,7 +107,7 @@ impl<F: Forge> Watch<'_, F> {
     async fn check(&self, tree: &str) -> Result<Checked, DeliveryError> {
         let context = self.context;
         let plan = &context.job.check_plan;
-        if let Some(results) = context.checks.passes_on(plan, tree) {
+        if let Some(results) = context.checks.results.passes_on(plan, tree) {
             return Ok(Checked::Passed(results));
         }
         if !context.job.has_run_hooks {

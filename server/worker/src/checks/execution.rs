@@ -1,5 +1,6 @@
 //! Runs one check's script to its end.
 
+use std::collections::HashSet;
 use std::time::Instant;
 
 use anyhow::ensure;
@@ -7,10 +8,14 @@ use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 use zeroshot_protocol::checks::{CheckOutcome, CheckResult};
 use zeroshot_protocol::event::Origin;
+use zeroshot_protocol::link::Report;
 use zeroshot_protocol::project::Check;
 
-use super::{Checks, Subject};
+use super::Checks;
+use super::results::Subject;
+use crate::differ::listed;
 use crate::digest::digest;
+use crate::file_times::{ChangeTime, has_changed_since};
 use crate::folder::remove_trees;
 use crate::output::CheckOutput;
 use crate::process::within;
@@ -24,15 +29,24 @@ const CREDENTIAL_VARIABLES: [&str; 6] =
     ["GH_TOKEN", "GITHUB_TOKEN", "GITLAB_TOKEN", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN", "CODEX_API_KEY"];
 
 #[derive(Clone)]
-pub(super) struct Attempt {
+pub(super) struct CheckRun {
     pub result: CheckResult,
     /// Such as `exit status: 1`.
     detail: String,
     /// The part of it that matters for a failure.
     pub output: String,
+    /// The paths of what it wrote, once that has been undone.
+    pub undone: Vec<String>,
 }
 
-impl Attempt {
+/// How a script has ended.
+struct Ending {
+    outcome: CheckOutcome,
+    detail: String,
+    output: String,
+}
+
+impl CheckRun {
     /// Such as `The check tests failed after 2.0 s (exit status: 1)`.
     pub fn summary(&self) -> String {
         let CheckResult { name, outcome, .. } = &self.result;
@@ -45,52 +59,69 @@ impl Attempt {
 
     /// For an agent.
     pub fn report(&self) -> String {
-        match self.output.trim_end() {
+        let mut report = match self.output.trim_end() {
             _ if self.result.has_passed() => format!("{}.", self.summary()),
             "" => format!("{}. It printed nothing.", self.summary()),
             output => format!("{}. Its output:\n\n{output}", self.summary()),
+        };
+        if !self.undone.is_empty() {
+            report += &format!("\n\n{}", undo_notice(&self.result.name, &self.undone));
         }
+        report
     }
 }
 
+pub(super) fn undo_notice(check: &str, paths: &[String]) -> String {
+    format!("What the check {check} wrote is no part of the change, and has been undone: {}", listed(paths))
+}
+
 impl Checks<'_> {
-    /// The files must be those of `subject`. It fails only if it is cancelled.
-    pub(super) async fn attempt(
+    /// The files must be those of `subject`. It fails if it is cancelled.
+    pub(super) async fn execute(
         &self,
         check: &Check,
         subject: &Subject,
         cancel: &CancellationToken,
-    ) -> anyhow::Result<Attempt> {
+    ) -> anyhow::Result<CheckRun> {
         let files = if subject.is_on_old_code { "the new tests with the old code, the tree" } else { "the tree" };
         self.log(&format!("Running {} on {files} {}: {}", check.name, subject.tree(), check.run)).await;
+        self.files.add_to_index(&subject.change).await;
+        let since = ChangeTime::before_now()?;
         let began = Instant::now();
         let ended = self.run_script(check, cancel).await;
+        let duration = began.elapsed();
+        let workspace = self.run.folder.workspace();
+        let has_output = self.run.as_user(move || Ok(has_changed_since(&workspace, since, &HashSet::new()))).await?;
+        self.results.note_run(check, subject, has_output);
         if cancel.is_cancelled() {
             self.log(&format!("The check {} was stopped", check.name)).await;
         }
         ensure!(!cancel.is_cancelled(), "the check was stopped");
-        let (outcome, detail, output) =
-            ended.unwrap_or_else(|error| (CheckOutcome::NotStarted, format!("{error:#}"), String::new()));
+        let Ending { outcome, detail, output } = ended.unwrap_or_else(|error| Ending {
+            outcome: CheckOutcome::NotStarted,
+            detail: format!("{error:#}"),
+            output: String::new(),
+        });
         let result = CheckResult {
             name: check.name.clone(),
             tree: subject.tree().to_owned(),
             command: digest(&check.run),
             environment: subject.environment.clone(),
             outcome,
-            duration: began.elapsed(),
+            duration,
             is_on_old_code: subject.is_on_old_code,
         };
-        let attempt = Attempt { result, detail, output };
-        self.log(&attempt.summary()).await;
-        Ok(attempt)
+        let check_run = CheckRun { result, detail, output, undone: Vec::new() };
+        self.log(&check_run.summary()).await;
+        Ok(check_run)
     }
 
-    /// Returns the outcome, its detail and the output.
-    async fn run_script(
-        &self,
-        check: &Check,
-        cancel: &CancellationToken,
-    ) -> anyhow::Result<(CheckOutcome, String, String)> {
+    pub(super) async fn record(&self, result: &CheckResult) {
+        self.results.remember(result);
+        self.run.report(Report::Checked(result.clone())).await;
+    }
+
+    async fn run_script(&self, check: &Check, cancel: &CancellationToken) -> anyhow::Result<Ending> {
         let run = self.run;
         let home = self.homes.for_check().await?;
         // A Unix socket's path must be short.
@@ -118,7 +149,7 @@ impl Checks<'_> {
             Ok(status) => (CheckOutcome::Failed, status.to_string()),
             Err(error) => (CheckOutcome::NotStarted, format!("{error:#}")),
         };
-        Ok((outcome, detail, output))
+        Ok(Ending { outcome, detail, output })
     }
 }
 
