@@ -5,6 +5,7 @@ import shutil
 import ssl
 import subprocess
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -111,7 +112,9 @@ class Backend(BaseHTTPRequestHandler):
         for name, value in (headers | {"Content-Length": str(len(body))}).items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body)
+        # A run that fails during its setup ends its fetch.
+        with suppress(OSError):
+            self.wfile.write(body)
 
     do_POST = do_GET
 

@@ -146,7 +146,7 @@ impl<'a> Workspace<'a> {
         let saving = self.run_on_tree("Saving the workspace", &stop, saving);
         // The next save must not build on this layer before control has it.
         let (saved, _saver) = disk::within_limit(&file, min_free, disk::Writes::OnlyTheFile, &stop, saving).await?;
-        self.reviews.note_save(saved.changed.iter().any(|name| name != ".git") || !saved.skipped.is_empty());
+        self.reviews.note_save(&saved).await;
         for skipped in saved.skipped {
             self.run.note(Level::Warn, &format!("Not saved: {skipped}")).await;
         }

@@ -4,6 +4,7 @@
 //! node starts, so that it is neither delivered nor taken for the next step's work. Checks rely on the same record.
 
 use std::cell::{Cell, RefCell};
+use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
@@ -16,9 +17,11 @@ use tokio::sync::{Mutex, MutexGuard, OnceCell};
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::event::Level;
 use zeroshot_protocol::link::Job;
+use zeroshot_snapshot::Saved;
 
 use super::differ;
 use crate::differ::{Action, Change, listed};
+use crate::file_times::{ChangeTime, has_changed_since};
 use crate::run::Run;
 
 /// In the workspace, so that a checkpoint has the review that goes with its files. It is a stored format.
@@ -58,6 +61,8 @@ pub struct Reviews<'a> {
     /// Whether a reviewer has been at work since the files last matched the review's.
     has_leftovers: Cell<bool>,
     files: Cell<Files>,
+    /// When the last reviews began.
+    staged_at: Cell<Option<ChangeTime>>,
     /// How many steps and verifiers are running.
     steps: Cell<usize>,
     verifiers: Cell<usize>,
@@ -72,6 +77,7 @@ impl<'a> Reviews<'a> {
             last: OnceCell::new(),
             has_leftovers: Cell::new(false),
             files: Cell::new(Files::Changed),
+            staged_at: Cell::new(None),
             steps: Cell::new(0),
             verifiers: Cell::new(0),
             start_lock: Mutex::new(()),
@@ -125,6 +131,7 @@ impl<'a> Reviews<'a> {
                 Err(error) => Review::Void(format!("The files could not be staged when the reviews began: {error:#}")),
             };
             self.set(Some(review)).await;
+            self.staged_at.set(ChangeTime::before_now().ok());
             self.files.set(Files::Unknown);
         } else if self.files.get() == Files::Same {
             self.files.set(Files::Unknown);
@@ -166,7 +173,17 @@ impl<'a> Reviews<'a> {
         self.before_step(cancel).await;
     }
 
-    pub fn note_save(&self, has_changed_files: bool) {
+    /// A save also takes a file again that was written just before the last, so each name's times are looked at.
+    pub async fn note_save(&self, saved: &Saved) {
+        let Some(since) = self.staged_at.get().filter(|_| self.files.get() != Files::Changed) else { return };
+        let workspace = self.run.folder.workspace();
+        let paths =
+            Vec::from_iter(saved.changed.iter().filter(|name| *name != ".git").map(|name| workspace.join(name)));
+        let has_changed = move |path: &PathBuf| {
+            path.is_symlink() || !path.exists() || has_changed_since(path, since, &HashSet::new())
+        };
+        let has_changed_files = !saved.skipped.is_empty()
+            || (!paths.is_empty() && self.run.as_user(move || Ok(paths.iter().any(has_changed))).await.unwrap_or(true));
         if has_changed_files {
             self.files.set(Files::Changed);
         } else if self.files.get() == Files::Unknown && self.verifiers.get() == 0 {
