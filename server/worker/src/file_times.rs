@@ -1,4 +1,4 @@
-//! Tells from inodes' times whether anything in the workspace has changed, which is much faster than staging it.
+//! Tells from inodes' times whether anything in a folder has changed, which is much faster than asking Git.
 
 use std::collections::HashSet;
 use std::fs::{self, Metadata};
@@ -26,11 +26,11 @@ impl ChangeTime {
 
 /// A folder changes when an entry is added or removed. `.git` does not count, since reading it can write to it.
 /// `skipped` has whole paths.
-pub fn has_changed_since(workspace: &Path, since: ChangeTime, skipped: &HashSet<PathBuf>) -> bool {
-    if workspace.metadata().is_ok_and(|root| ChangeTime::of(&root) > since) {
+pub fn has_changed_since(path: &Path, since: ChangeTime, skipped: &HashSet<PathBuf>) -> bool {
+    if path.metadata().is_ok_and(|root| ChangeTime::of(&root) > since) {
         return true;
     }
-    let mut folders = vec![workspace.to_owned()];
+    let mut folders = vec![path.to_owned()];
     while let Some(folder) = folders.pop() {
         // What the run's user cannot read is not an agent's work.
         let Ok(entries) = fs::read_dir(folder) else { continue };

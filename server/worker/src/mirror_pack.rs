@@ -2,7 +2,7 @@
 //!
 //! A separate worker, which runs none of a run's code, calls [`make`]. The run's worker calls [`install`].
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::os::unix::fs::lchown;
 use std::path::Path;
 
@@ -13,10 +13,11 @@ use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::link::MirrorPack;
 
 use crate::dialer::Dialer;
+use crate::file_times::{ChangeTime, has_changed_since};
 use crate::git::{self, Git};
 use crate::process::{Input, User};
 use crate::refs::{self, PacketTrace, Refs};
-use crate::run::Run;
+use crate::run::{Run, blocking};
 use crate::transfer;
 
 /// Updates the mirror, writes its pack and returns the branch's tip. The fetch asks the remote every time, with this run's
@@ -49,12 +50,16 @@ pub async fn make(run: &Run, mirror: &Path, stop: &CancellationToken) -> anyhow:
     // The pack is only copied, and is of no use after a crash.
     git.configure("core.fsync", "none");
     let packer = Packer { git: &git, mirror, reference: &reference, folder: &folder };
+    let began = ChangeTime::before_now()?;
     let (_, early) = tokio::try_join!(fetching, packer.pack_if_at(&source.revision).map(Ok))?;
 
-    let listing = packer.list_refs().await?;
-    let prefix = match early {
-        Some((packed, prefix)) if packed == listing => prefix,
-        _ => packer.pack(&listing).await?,
+    let (listing, prefix) = match early {
+        Some(early) if !have_refs_changed(mirror, began).await? => early,
+        _ => {
+            let listing = packer.list_refs().await?;
+            let prefix = packer.pack(&listing).await?;
+            (listing, prefix)
+        }
     };
     let refs = refs_in(&listing, &source.branch, &reference, trace.into_default_branch().await?);
     let tip = refs.targets.get(&refs::tracking(&source.branch)).context("the mirror lacks the branch")?;
@@ -64,6 +69,12 @@ pub async fn make(run: &Run, mirror: &Path, stop: &CancellationToken) -> anyhow:
     }
     fs::write(pack.file(MirrorPack::REFS), serde_json::to_vec(&refs)?).await?;
     Ok(pack.tip)
+}
+
+/// Whether by this run's fetch or by another's.
+async fn have_refs_changed(mirror: &Path, since: ChangeTime) -> anyhow::Result<bool> {
+    let places = ["refs", "packed-refs", "reftable"].map(|name| mirror.join(name));
+    blocking(move || Ok(places.iter().any(|place| has_changed_since(place, since, &HashSet::new())))).await
 }
 
 fn is_a_lost_race(error: &anyhow::Error) -> bool {

@@ -37,6 +37,11 @@ impl Forkserver {
         Self { sandbox, running: Mutex::default() }
     }
 
+    /// One without a sandbox, which gets ready while its caller does. A failure shows when it is first needed.
+    pub fn started() -> Self {
+        Self { sandbox: None, running: Mutex::new(spawn(None).ok()) }
+    }
+
     pub(super) async fn request_reaper(&self, streams: Streams) -> io::Result<()> {
         let mut running = self.running.lock().await;
         if let Some((socket, _)) = &*running
@@ -44,10 +49,7 @@ impl Forkserver {
         {
             return Ok(());
         }
-        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
-        ours.set_nonblocking(true)?;
-        let process = Command::from(command(self.sandbox.as_ref(), theirs)?).spawn()?;
-        let (socket, _) = running.insert((UnixStream::from_std(ours)?, process));
+        let (socket, _) = running.insert(spawn(self.sandbox.as_ref())?);
         send(socket, &streams).await
     }
 
@@ -56,6 +58,13 @@ impl Forkserver {
             let _ = process.kill().await;
         }
     }
+}
+
+fn spawn(sandbox: Option<&Sandbox>) -> io::Result<(UnixStream, Child)> {
+    let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+    ours.set_nonblocking(true)?;
+    let process = Command::from(command(sandbox, theirs)?).spawn()?;
+    Ok((UnixStream::from_std(ours)?, process))
 }
 
 fn command(sandbox: Option<&Sandbox>, socket: std::os::unix::net::UnixStream) -> io::Result<std::process::Command> {

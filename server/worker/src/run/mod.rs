@@ -48,6 +48,7 @@ pub struct Run {
 impl Run {
     pub async fn open(config: WorkerConfig, outbox: Outbox) -> anyhow::Result<Self> {
         let WorkerConfig { folder, user, spec, mut settings, .. } = config;
+        let early_forkserver = settings.confinement.is_none().then(Forkserver::started);
         let folder = RunFolder::new(folder);
         let tmp = {
             let folder = folder.clone();
@@ -68,7 +69,7 @@ impl Run {
         let run = Self {
             redactor: confidential.log_redactor()?,
             answer_redactor: Arc::new(confidential.credential_redactor()?),
-            forkserver: Forkserver::new(sandbox.clone()),
+            forkserver: early_forkserver.unwrap_or_else(|| Forkserver::new(sandbox.clone())),
             trusted_forkserver: Forkserver::new(None),
             sandbox,
             folder,
