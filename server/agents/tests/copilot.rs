@@ -4,6 +4,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 use zeroshot_agents::{Ending, Launch, Transcript, Turn, Variables};
+use zeroshot_protocol::checks::CheckPlan;
 use zeroshot_protocol::event::Usage;
 use zeroshot_protocol::link::Job;
 
@@ -12,6 +13,7 @@ fn launch(provider: &str, variables: &mut Variables) -> Launch {
         "execution": {"number": 1, "node": "work"}, "instructions": "", "is_review": false, "input": null, "model": "m",
         "contract": {"kind": "worker", "output": {"kind": "null"}}, "lane": {"harness": "copilot", "provider": provider},
         "tuning": {"config": {}}, "connections": {}, "variables": {}, "instance": 1, "shares_session": false, "steers": [],
+        "check_plan": CheckPlan::default(), "must_pass_checks": false,
     }))
     .unwrap();
     let path = Path::new("/nowhere");
