@@ -144,7 +144,10 @@ fn a_members_pages_offer_nothing_more_and_close_when_they_are_shut_out() {
     world.server.key_of("bob");
     let browser = world.browser_of("bob");
 
-    assert_eq!(browser.open("/ui/account").texts(".tabs a"), ["Account", "Keys", "Connections", "Environments"]);
+    assert_eq!(
+        browser.open("/ui/account").texts(".tabs a"),
+        ["Account", "Keys", "Connections", "Projects", "Environments"]
+    );
     browser.open(&run.page("")).wait_for(".facts", ADMIN);
     assert!(!browser.has("[data-opens]"));
 
