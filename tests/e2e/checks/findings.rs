@@ -92,7 +92,10 @@ fn a_crash_while_the_old_code_is_in_place_loses_no_work() {
 fn the_old_code_is_built_before_the_new_tests_run_on_it() {
     let world = working(&[&format!("{FIX}; {TELLING_TEST}")]);
     with_sums(&world);
-    let build = check("mkdir -p out; cp sums.py out").replace("tests", "build");
+    // The new code is built as a second begins, so the old code would be built in that second too.
+    let next_second = "python3 -c 'import time; time.sleep(1.02 - time.time() % 1)'";
+    let build = format!("if grep -q + sums.py; then {next_second}; fi; mkdir -p out; cp sums.py out");
+    let build = check(&build).replace("tests", "build");
     let suite = check(&SUITE.replace("PYTHONPATH=.", "PYTHONPATH=out")) + TESTS;
     world.repository.commit(&[(".gitignore", "out\n"), (PROJECT_FILE, &(build + &suite))]);
 

@@ -44,17 +44,15 @@ impl<'a> Files<'a> {
         self.last_write.set(SystemTime::now());
     }
 
-    /// Undoes what has been written since `began`, and returns its paths.
+    /// Undoes what a check has written since `began`, and returns its paths. Ignored files stay.
     pub async fn undo_writes(&self, change: &Change, began: SystemTime) -> anyhow::Result<Vec<String>> {
         let undone: Vec<String> = self.ask(Action::RollBack { change: change.clone(), since: Some(began) }).await?;
-        if !undone.is_empty() {
-            self.note_write();
-        }
+        self.note_write();
         Ok(undone)
     }
 
     /// Python and other tools tell a file's versions apart by its size and its time in whole seconds. So each version
-    /// gets a second of its own, or a check could run what was compiled from the one before.
+    /// gets a second of its own, also in a build's output, or a check could run what was compiled from the one before.
     pub async fn switch_to(&self, change: &Change) -> anyhow::Result<()> {
         let second = self.last_write.get().duration_since(UNIX_EPOCH)?.as_secs();
         let next_second = UNIX_EPOCH + Duration::from_secs(second + 1) + CLOCK_LAG;
