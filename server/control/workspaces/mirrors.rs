@@ -16,9 +16,9 @@ use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
-use zeroshot_protocol::link::{MirrorPack, RunSpec, Settings, User, WorkerRequest};
+use zeroshot_protocol::link::{MirrorPack, RequestError, RunSpec, Settings, User, WorkerRequest};
 use zeroshot_protocol::source::Source;
-use zeroshot_worker::host::{RunFolder, may_pass};
+use zeroshot_worker::host::RunFolder;
 
 use crate::locks::{Guard, Locks};
 use crate::placement::{LaunchSpec, Placement, Processes, Worker};
@@ -162,7 +162,8 @@ impl Mirrors {
     pub async fn drop_if_at_fault(&self, source: &Source, error: &anyhow::Error, since: Instant) -> anyhow::Result<()> {
         let mirror = self.path_of(source);
         let path = mirror.clone();
-        if !may_pass(error) && spawn_blocking(move || age(&path)).await? >= since.elapsed() {
+        let is_transient = error.downcast_ref::<RequestError>().is_some_and(|error| error.is_transient);
+        if !is_transient && spawn_blocking(move || age(&path)).await? >= since.elapsed() {
             warn!(repository = source.repository, "removing a mirror that failed: {error:#}");
             tokio::spawn(self.storage.trash(mirror).await?);
         }

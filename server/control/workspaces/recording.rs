@@ -61,10 +61,10 @@ pub async fn await_request(
             received = receive(link, journal, REQUEST_SILENCE) => match received {
                 Received::End => return None,
                 Received::Report(Report::Broken { cause }) => {
-                    return Some(Err(RequestError { cause, is_out_of_space: false }));
+                    return Some(Err(RequestError::new(cause)));
                 }
                 Received::Report(Report::OutOfSpace { cause }) => {
-                    return Some(Err(RequestError { cause, is_out_of_space: true }));
+                    return Some(Err(RequestError::out_of_space(cause)));
                 }
                 // With nothing running, any other report repeats one that an earlier server has acted on.
                 Received::Recorded | Received::Report(_) => {}

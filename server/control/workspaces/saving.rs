@@ -93,7 +93,7 @@ impl Workspaces {
             layer = await_request(link, journal, self.save_request(attempt)) => layer?,
             () = &mut deadline => {
                 let cause = "saving it takes longer than a stop may, and goes on after the run has ended".to_owned();
-                return Some(Err(RequestError { cause, is_out_of_space: false }));
+                return Some(Err(RequestError::new(cause)));
             }
         };
         let saved = layer.map(|layer| record_checkpoint(journal, journal.state().position.clone(), layer, true));

@@ -238,13 +238,23 @@ pub enum WorkerRequest {
 pub struct RequestError {
     pub cause: String,
     pub is_out_of_space: bool,
+    /// Whether a fetch failed for a cause that may pass, such as the network.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_transient: bool,
 }
 
 impl RequestError {
+    pub fn new(cause: String) -> Self {
+        Self { cause, is_out_of_space: false, is_transient: false }
+    }
+
+    pub fn out_of_space(cause: String) -> Self {
+        Self { is_out_of_space: true, ..Self::new(cause) }
+    }
+
     /// For a file whose writing would violate [`MinFree`].
     pub fn too_little_room() -> Self {
-        let cause = "it would take the room that is kept for other runs (--min-free-mib)".to_owned();
-        Self { cause, is_out_of_space: true }
+        Self::out_of_space("it would take the room that is kept for other runs (--min-free-mib)".to_owned())
     }
 }
 
@@ -256,7 +266,8 @@ impl From<anyhow::Error> for RequestError {
         };
         match error.downcast() {
             Ok(error) => error,
-            Err(error) => Self { cause: format!("{error:#}"), is_out_of_space: error.chain().any(is_full) },
+            Err(error) if error.chain().any(is_full) => Self::out_of_space(format!("{error:#}")),
+            Err(error) => Self::new(format!("{error:#}")),
         }
     }
 }

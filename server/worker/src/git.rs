@@ -3,6 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
+use std::process::ExitStatus;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
@@ -19,10 +20,8 @@ use crate::tool::{Stalled, complete};
 const CREDENTIAL_HELPER: &str =
     r#"!f() { test "$1" != get || printf 'username=%s\npassword=%s\n' "$SOURCE_USERNAME" "$SOURCE_PASSWORD"; }; f"#;
 
-/// How Git, curl, SSH and git-lfs describe transient errors, in lower case. They have no status codes for them. The
-/// first entry is the message of [`Stalled`], for an error that has crossed the link as text.
+/// How Git, curl, SSH and git-lfs describe transient errors, in lower case. They have no status codes for them.
 const TRANSIENT_MESSAGES: &[&str] = &[
-    "was silent for",
     "returned error: 5",
     "returned error: 429",
     "http 5",
@@ -81,7 +80,16 @@ const TRANSIENT_MESSAGES: &[&str] = &[
 /// Whether a Git command that failed with `error` is worth another try.
 pub fn may_pass(error: &anyhow::Error) -> bool {
     let text = format!("{error:#}").to_lowercase();
-    TRANSIENT_MESSAGES.iter().any(|message| text.contains(message))
+    error.is::<Stalled>() || TRANSIENT_MESSAGES.iter().any(|message| text.contains(message))
+}
+
+/// A Git command that ended with a failure.
+#[derive(Debug, thiserror::Error)]
+#[error("git {command} ended with {status}{stderr}")]
+pub struct GitFailed {
+    command: String,
+    pub status: ExitStatus,
+    stderr: String,
 }
 
 /// A value as it is written in a configuration file.
@@ -225,7 +233,8 @@ impl<'a> Git<'a> {
             done => done,
         }?;
         if !done.status.success() {
-            bail!("git {command} ended with {}{}", done.status, done.stderr_tail.labelled(": "));
+            let stderr = done.stderr_tail.labelled(": ");
+            bail!(GitFailed { command: command.to_string(), status: done.status, stderr });
         }
         Ok(String::from_utf8_lossy(&done.printed).trim_end_matches('\n').to_owned())
     }

@@ -3,7 +3,6 @@
 pub use crate::dialer::{Stream, notice_breaks};
 pub use crate::digest::sha256_of;
 pub use crate::folder::{RunFolder, remove_trees};
-pub use crate::git::may_pass;
 pub use crate::process::forkserver::check_confinement;
 pub use crate::process::orphans::{WORKER_ENV, kill_leftovers, users_with_processes};
 pub use crate::process::sockets::activity_of;

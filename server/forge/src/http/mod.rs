@@ -217,19 +217,55 @@ fn call(method: &Method, url: &Url) -> String {
 }
 
 fn transport_error(method: &Method, url: &Url, error: reqwest::Error) -> Error {
-    let is_unsendable = error.is_builder();
+    // A retry cannot mend a bad address or certificate.
+    let is_permanent = error.is_builder() || is_bad_certificate(&error);
     let had_no_effect = error.is_connect();
     // The address of a job's log is itself a credential.
     let cause = format!("{} failed: {}", call(method, url), causes(&error.without_url()));
-    // A retry cannot mend a bad certificate. reqwest has no type for this failure.
-    if is_unsendable || cause.contains("invalid peer certificate") {
-        Error::Refused(cause)
-    } else {
-        Error::Transient { cause, retry_after: None, had_no_effect }
+    if is_permanent { Error::Refused(cause) } else { Error::Transient { cause, retry_after: None, had_no_effect } }
+}
+
+fn is_bad_certificate(error: &(dyn std::error::Error + 'static)) -> bool {
+    if let Some(rustls::Error::InvalidCertificate(_)) = error.downcast_ref() {
+        return true;
+    }
+    // The `source` of an I/O error skips the error that it wraps.
+    match error.downcast_ref::<std::io::Error>().and_then(std::io::Error::get_ref) {
+        Some(wrapped) => is_bad_certificate(wrapped),
+        None => error.source().is_some_and(is_bad_certificate),
     }
 }
 
 fn causes(error: &dyn std::error::Error) -> String {
     let chain = std::iter::successors(Some(error), |error| error.source());
     Vec::from_iter(chain.map(ToString::to_string)).join(": ")
+}
+
+#[cfg(test)]
+mod tests {
+    use testkit::service::{LOOPBACK, Service};
+    use testkit::tls::Authority;
+
+    use super::*;
+
+    fn error_from(host: &Service, trusted: &Authority) -> Error {
+        let network = [("SSL_CERT_FILE".to_owned(), trusted.certificate().display().to_string())].into();
+        let access = Access { token: "made-up".to_owned(), network };
+        let api = Api::new(&format!("https://{}/api", host.address), &access, |_| Vec::new()).unwrap();
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        runtime.block_on(api.get::<Value>("/user")).unwrap_err()
+    }
+
+    #[test]
+    fn a_dropped_connection_is_worth_a_retry_and_a_bad_certificate_is_not() {
+        let authority = Authority::create();
+        let acceptor = authority.acceptor(LOOPBACK);
+        let host = Service::tcp(LOOPBACK, move |stream| {
+            let handshake = acceptor.accept(stream);
+            async { handshake.await.map(drop) }
+        });
+
+        assert!(matches!(error_from(&host, &authority), Error::Transient { .. }));
+        assert!(matches!(error_from(&host, &Authority::create()), Error::Refused(_)));
+    }
 }

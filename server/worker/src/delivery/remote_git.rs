@@ -12,7 +12,7 @@ use super::context::DeliveryContext;
 use super::error::DeliveryError;
 use super::rejection::{self, classify};
 use super::workspace_git::WorkspaceGit;
-use crate::git::{self, Git};
+use crate::git::{self, Git, GitFailed};
 use crate::lfs::Pointer;
 use crate::process::{Input, User};
 use crate::refs;
@@ -166,7 +166,9 @@ impl<'a> RemoteGit<'a> {
     pub async fn merged_tree(&self, ours: &str, theirs: &str) -> anyhow::Result<Option<String>> {
         match self.call(&["merge-tree", "--write-tree", ours, theirs]).await {
             // Only the exit status shows a conflict.
-            Err(error) if error.to_string().ends_with("exit status: 1") => Ok(None),
+            Err(error) if error.downcast_ref::<GitFailed>().is_some_and(|failed| failed.status.code() == Some(1)) => {
+                Ok(None)
+            }
             merged => merged.map(Some).context("cannot work out the forge's merge, which takes Git 2.38 or later"),
         }
     }

@@ -26,7 +26,7 @@ use crate::differ::Action;
 use crate::process::within;
 use crate::run::{Run, blocking};
 use crate::sessions::Sessions;
-use crate::{checkout, mirror_pack, tool, transfer};
+use crate::{checkout, git, mirror_pack, tool, transfer};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -107,7 +107,10 @@ impl<'a> Workspace<'a> {
         let outcome = match request {
             WorkerRequest::StoreConversations => self.store_conversations().await.map(|()| String::new()),
             WorkerRequest::Save { layer, min_free } => self.save(number, layer, min_free, stop).await,
-            WorkerRequest::MirrorPack { mirror } => mirror_pack::make(self.run, &mirror, stop).await,
+            WorkerRequest::MirrorPack { mirror } => mirror_pack::make(self.run, &mirror, stop).await.map_err(|error| {
+                let is_transient = git::may_pass(&error);
+                RequestError { is_transient, ..RequestError::from(error) }.into()
+            }),
             WorkerRequest::Patch { file, min_free } => {
                 self.patch(number, &file, min_free, stop).await.map(|()| String::new())
             }
