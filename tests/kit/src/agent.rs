@@ -226,19 +226,24 @@ impl RemoteShell {
     }
 
     fn describe(&mut self) -> io::Result<Call> {
-        let facts = self.ask(r#"printf '%s\0' "${0##*/}" "$PWD" "$UID" "$@""#)?;
-        let mut facts = facts.split_terminator('\0').map(str::to_owned);
-        let environment = self.ask("cat /proc/$$/environ")?;
-        let variables = environment.split('\0').filter_map(|variable| variable.split_once('='));
+        // Each question starts processes, so one asks for all of this. An empty field ends the environment.
+        let script = r#"printf '%s\0' "${0##*/}" "$PWD" "$UID" $# "$@"; cat /proc/$$/environ; printf '\0'; exec cat"#;
+        let answer = self.ask(script)?;
+        let mut fields = answer.split('\0');
+        let mut next = || fields.next().ok_or(io::ErrorKind::UnexpectedEof);
         let mut call = Call {
-            program: facts.next().unwrap(),
-            directory: facts.next().unwrap().into(),
-            uid: facts.next().unwrap().parse().unwrap(),
-            args: facts.collect(),
-            env: variables.map(|(name, value)| (name.to_owned(), value.to_owned())).collect(),
-            prompt: self.ask("cat")?,
+            program: next()?.to_owned(),
+            directory: next()?.into(),
+            uid: next()?.parse().unwrap(),
             ..Call::default()
         };
+        for _ in 0..next()?.parse::<usize>().unwrap() {
+            call.args.push(next()?.to_owned());
+        }
+        while let Some((name, value)) = next()?.split_once('=') {
+            call.env.insert(name.to_owned(), value.to_owned());
+        }
+        call.prompt = Vec::from_iter(fields).join("\0");
         let (schema, resumed) = match call.program.as_str() {
             "codex" => {
                 let file = call.option("--output-schema").expect("Codex is given a schema");

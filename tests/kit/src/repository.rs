@@ -1,6 +1,7 @@
 //! A published repository, and the checkout from which a test commits to it.
 
 use std::fs;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -20,11 +21,14 @@ impl Repository {
         fs::create_dir_all(&bare).unwrap();
         fs::create_dir_all(&checkout).unwrap();
         stdout_of(git_in(&bare).args(["init", "--bare", "--template=", "-b", "main"]));
-        let repository = Self { url, bare, checkout };
-        repository.git(&["init", "--template=", "-b", "main"]);
-        repository.git(&["remote", "add", "origin", &repository.url]);
-        repository.git(&["remote", "set-url", "--push", "origin", repository.bare.to_str().unwrap()]);
-        repository
+        stdout_of(git_in(&checkout).args(["init", "--template=", "-b", "main"]));
+        // Every commit and push would start Git's maintenance, which has nothing to do here.
+        let no_maintenance = "[maintenance]\nauto = false\n";
+        append(&bare.join("config"), no_maintenance);
+        let fetch = "+refs/heads/*:refs/remotes/origin/*";
+        let origin = format!("[remote \"origin\"]\nurl = {url:?}\npushurl = {bare:?}\nfetch = {fetch}\n");
+        append(&checkout.join(".git/config"), &(origin + no_maintenance));
+        Self { url, bare, checkout }
     }
 
     /// Runs Git in the checkout.
@@ -41,8 +45,8 @@ impl Repository {
     pub fn commit(&self, files: &[(&str, &str)]) -> String {
         for (path, text) in files {
             write(&self.checkout.join(path), text);
-            self.git(&["add", "--", path]);
         }
+        self.git(&Vec::from_iter(["add", "--"].into_iter().chain(files.iter().map(|(path, _)| *path))));
         self.git(&["commit", "-m", "Change the app"]);
         self.git(&["push", "-u", "origin", "main"]);
         self.head()
@@ -88,4 +92,8 @@ pub(super) fn git_in(folder: &Path) -> Command {
 fn write(path: &Path, text: &str) {
     fs::create_dir_all(path.parent().unwrap()).unwrap();
     fs::write(path, text).unwrap();
+}
+
+fn append(path: &Path, text: &str) {
+    fs::File::options().append(true).open(path).unwrap().write_all(text.as_bytes()).unwrap();
 }

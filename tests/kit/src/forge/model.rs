@@ -1,5 +1,8 @@
 //! What GitHub and GitLab have in common, kept on a real bare repository.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::fs;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
@@ -184,6 +187,8 @@ pub struct Model {
     /// The commits on which `test` has run. A job's ID is its position plus [`FIRST_TEST_JOB`].
     tested: Vec<String>,
     ticks: u64,
+    /// What Git has said about commits, by its arguments. Every poll asks the same, and commits do not change.
+    commit_facts: RefCell<HashMap<Vec<String>, Option<String>>>,
 }
 
 const FIRST_TEST_JOB: u64 = 5_000_000_000;
@@ -204,13 +209,23 @@ impl Model {
         output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().to_owned())
     }
 
+    /// For a question that names commits by their IDs.
+    fn ask_about_commits(&self, args: &[&str]) -> Option<String> {
+        let key = Vec::from_iter(args.iter().map(|arg| arg.to_string()));
+        self.commit_facts.borrow_mut().entry(key).or_insert_with(|| self.try_git(args)).clone()
+    }
+
     pub fn commit_of(&self, name: &str) -> Option<String> {
-        self.try_git(&["rev-parse", "--verify", &format!("{name}^{{commit}}")])
+        let branch = name.strip_prefix("refs/heads/").unwrap_or(name);
+        match fs::read_to_string(self.bare.join("refs/heads").join(branch)) {
+            Ok(commit) => Some(commit.trim().to_owned()),
+            Err(_) => self.try_git(&["rev-parse", "--verify", &format!("{name}^{{commit}}")]),
+        }
     }
 
     #[track_caller]
     pub fn tip(&self, branch: &str) -> String {
-        self.git(&["rev-parse", &format!("refs/heads/{branch}")])
+        self.commit_of(&format!("refs/heads/{branch}")).expect("the branch exists")
     }
 
     pub fn file(&self, revision: &str, path: &str) -> Option<String> {
@@ -318,12 +333,13 @@ impl Model {
     }
 
     pub(super) fn test_result(&self, commit: &str) -> Option<bool> {
-        (self.ci == Ci::Finished).then(|| self.file(commit, "greeting.txt").as_deref() == Some("hello"))
+        let greeting = || self.ask_about_commits(&["show", &format!("{commit}:greeting.txt")]);
+        (self.ci == Ci::Finished).then(|| greeting().as_deref() == Some("hello"))
     }
 
     /// The project's workflows also have a rule of their own, for titles that begin with `docs:`.
     pub(super) fn skips_ci(&self, commit: &str) -> bool {
-        let message = self.git(&["log", "-1", "--format=%B", commit]);
+        let message = self.ask_about_commits(&["log", "-1", "--format=%B", commit]).expect("the commit exists");
         message.contains("[skip ci]") || message.starts_with("docs:")
     }
 
@@ -349,7 +365,8 @@ impl Model {
     }
 
     pub(super) fn merge_blocker(&self, pull: &Pull) -> Option<MergeBlocker> {
-        let is_behind = || self.try_git(&["merge-base", "--is-ancestor", &pull.base, &pull.head]).is_none();
+        let is_behind =
+            || self.ask_about_commits(&["merge-base", "--is-ancestor", &self.tip(&pull.base), &pull.head]).is_none();
         let test = if self.rules.passing_test { self.test_result(&pull.head) } else { Some(true) };
         if pull.stale_reads > 0 {
             Some(MergeBlocker::NotComputed)
@@ -369,7 +386,7 @@ impl Model {
     }
 
     fn merged_tree(&self, pull: &Pull) -> Option<String> {
-        self.try_git(&["merge-tree", "--write-tree", &pull.base, &pull.head])
+        self.ask_about_commits(&["merge-tree", "--write-tree", &self.commit_of(&pull.base)?, &pull.head])
     }
 
     fn commit_merge(&self, pull: &Pull, parents: &[&str], branch: &str) -> Option<String> {
