@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::thread;
 
 use anyhow::Context;
 use zeroshot_protocol::link::User;
@@ -115,8 +116,15 @@ impl RunFolder {
         }
         fs::set_permissions(&self.0, Permissions::from_mode(0o700))?;
         let entries: Vec<_> = fs::read_dir(&self.0)?.map(|entry| Ok(entry?.path())).collect::<io::Result<_>>()?;
+        // The run's result waits for this, and removing a folder mostly waits for the disk. So the homes, which are the
+        // larger part, go at the same time as the rest.
         let tmp = fs::read_link(self.tmp_link());
-        remove_trees(entries.into_iter().filter(|path| *path != self.workspace()).chain(tmp))
+        let rest = entries.into_iter().filter(|path| *path != self.workspace() && *path != self.scratch());
+        thread::scope(|scope| {
+            let homes = thread::Builder::new().spawn_scoped(scope, || remove_trees([self.scratch()]))?;
+            let removed = remove_trees(rest.chain(tmp));
+            homes.join().map_err(|_| io::Error::other("the removal of the homes panicked"))?.and(removed)
+        })
     }
 }
 

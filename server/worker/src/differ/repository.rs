@@ -5,7 +5,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Seek, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
 use std::os::unix::process::ExitStatusExt;
@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
 use anyhow::{Context, ensure};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::signal::Signal;
 
 use super::filtered::Filtered;
@@ -46,11 +47,15 @@ pub struct Repository {
 }
 
 impl Repository {
-    /// Makes our repository in the temporary folder, which has room for one at a time.
+    /// Makes our repository in the temporary folder, in place of the one before. The worker removes the last one, when
+    /// nothing waits for that.
     pub fn borrow(place: &Path, base: &str, objects: Objects) -> anyhow::Result<Self> {
         let files = std::env::current_dir()?.join(place);
         let theirs = git_folder_of(&files)?;
         let ours = std::env::temp_dir().join("git");
+        if ours.try_exists()? {
+            fs::remove_dir_all(&ours)?;
+        }
         let format = if base.len() == 64 { "sha256" } else { "sha1" };
         fs::create_dir_all(ours.join("objects/info"))?;
         fs::create_dir(ours.join("refs"))?;
@@ -194,8 +199,10 @@ impl Repository {
 
     /// A command's standard input.
     pub fn input(&self, bytes: &[u8]) -> io::Result<File> {
-        fs::write(self.ours.join("input"), bytes)?;
-        File::open(self.ours.join("input"))
+        let mut file = File::from(memfd_create("input", MFdFlags::MFD_CLOEXEC)?);
+        file.write_all(bytes)?;
+        file.rewind()?;
+        Ok(file)
     }
 
     /// Runs `git`, and returns what it printed.
@@ -226,13 +233,6 @@ impl Repository {
             let _ = fs::remove_file(self.ours.join("index.lock"));
         }
         Ok(done)
-    }
-}
-
-impl Drop for Repository {
-    fn drop(&mut self) {
-        // The worker removes whatever this leaves.
-        let _ = fs::remove_dir_all(&self.ours);
     }
 }
 
