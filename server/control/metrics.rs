@@ -1,5 +1,7 @@
 //! `/metrics`, for Prometheus. Runs are counted when they end, from what the ledger has of them.
 
+use std::sync::atomic::AtomicU64;
+
 use prometheus_client::encoding::text::encode;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -9,7 +11,7 @@ use prometheus_client::registry::Registry;
 use zeroshot_protocol::event::{Event, Reason, RunResult, Stage};
 
 use crate::storage::Storage;
-use crate::store::{Ledger, Phase, Selection, StoredRun};
+use crate::store::{Ledger, Month, Phase, Selection, StoredRun, now};
 
 type By<M, const LABELS: usize = 1> = Family<[(&'static str, &'static str); LABELS], M, fn() -> M>;
 
@@ -22,6 +24,8 @@ pub struct Metrics {
     finished: By<Counter, 2>,
     phases: By<Histogram>,
     tokens: By<Counter>,
+    cost: Counter<f64, AtomicU64>,
+    month_cost: Gauge<f64, AtomicU64>,
     free_bytes: Gauge,
     ledger_bytes: Gauge,
 }
@@ -35,6 +39,8 @@ impl Metrics {
             // From a tenth of a second to seven hours.
             phases: By::new_with_constructor(|| Histogram::new(exponential_buckets(0.1, 4.0, 10))),
             tokens: By::default(),
+            cost: Counter::default(),
+            month_cost: Gauge::default(),
             free_bytes: Gauge::default(),
             ledger_bytes: Gauge::default(),
         };
@@ -44,7 +50,17 @@ impl Metrics {
         all.registry.register("run_slots", "How many runs may work at once", slots);
         all.registry.register("runs_finished", "Runs that have ended", all.finished.clone());
         all.registry.register("phase_duration_seconds", "How long the phases of those runs took", all.phases.clone());
-        all.registry.register("tokens", "What those runs' agents reported", all.tokens.clone());
+        all.registry.register("tokens", "What those runs' agents have used", all.tokens.clone());
+        all.registry.register(
+            "cost_dollars",
+            "What those of their models that have a price have cost",
+            all.cost.clone(),
+        );
+        all.registry.register(
+            "month_cost_dollars",
+            "What all runs have cost so far this month",
+            all.month_cost.clone(),
+        );
         all.registry.register("storage_free_bytes", "Room on the storage's file system", all.free_bytes.clone());
         all.registry.register("ledger_bytes", "The size of the history", all.ledger_bytes.clone());
 
@@ -75,11 +91,12 @@ impl Metrics {
                 began = stored.recorded_at;
             }
         }
-        let usage = run.state.usage.unwrap_or_default();
-        let counts = [Some(usage.input), Some(usage.output), usage.cache_read, usage.cache_creation];
+        let (tokens, _) = run.state.tokens_and_cost();
+        let counts = [tokens.input, tokens.output, tokens.cache_read, tokens.cache_write];
         for (kind, count) in TOKEN_KINDS.into_iter().zip(counts) {
-            self.tokens.get_or_create(&[("kind", kind)]).inc_by(count.unwrap_or(0));
+            self.tokens.get_or_create(&[("kind", kind)]).inc_by(count);
         }
+        self.cost.inc_by(run.state.spending.priced.dollars());
         let (outcome, reason) = match &run.state.result {
             // A graph's own reasons share one label, since its author can make up any number of them.
             Some(RunResult::Failed(failure)) => (
@@ -98,6 +115,7 @@ impl Metrics {
             self.unfinished.get_or_create(&[("state", state)]).set(count);
         }
         self.free_bytes.set(storage.free_bytes().await.try_into().unwrap_or(i64::MAX));
+        self.month_cost.set(ledger.cost_since(Month::at(now())?.first_day, None).await?.dollars());
         self.ledger_bytes.set(ledger.bytes().await?);
         let mut text = String::new();
         encode(&mut text, &self.registry)?;
@@ -112,8 +130,12 @@ fn phase_after(event: &Event) -> Option<&'static str> {
         Event::StageStarted(Stage::Restore) => "restore",
         Event::StageStarted(Stage::Context) => "context",
         Event::StageStarted(Stage::Startup) => "startup",
-        Event::GraphStarted | Event::Woken | Event::ExecutionStarted(_) | Event::ExecutionEnded { .. } => "graph",
-        Event::Waiting(_) | Event::Held(_) => "waiting",
+        Event::GraphStarted
+        | Event::Woken
+        | Event::ModelAnswered { .. }
+        | Event::ExecutionStarted(_)
+        | Event::ExecutionEnded { .. } => "graph",
+        Event::Waiting(_) | Event::Held(_) | Event::ModelWaiting(_) => "waiting",
         Event::Ending(_) => "saving",
         Event::Finished(_) => "",
         _ => return None,

@@ -40,6 +40,11 @@ pub fn utc(milliseconds: i64) -> String {
         .to_string()
 }
 
+/// The day in UTC, such as `2030-01-31`.
+pub fn date(milliseconds: i64) -> String {
+    utc(milliseconds).split('T').next().unwrap_or_default().to_owned()
+}
+
 /// Pretty-prints JSON, with its keys in the order in which they were written.
 pub fn indented(json: &str) -> serde_json::Result<String> {
     let mut text = Vec::new();

@@ -13,4 +13,5 @@ mod team;
 mod team_format;
 mod team_profiles;
 mod tour;
+mod usage;
 mod waiting;

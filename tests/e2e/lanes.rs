@@ -19,6 +19,8 @@ type Pairs<'a> = &'a [(&'a str, &'a str)];
 
 const KEY: &str = "made-up-key-0123456789";
 const GATEWAY: &str = "https://gateway.test/v1";
+/// What [`normalized`] makes of the proxy's tokens.
+const TOKEN: &str = "TOKEN";
 
 #[test]
 fn codex_is_pointed_at_each_provider() {
@@ -33,25 +35,30 @@ fn codex_is_pointed_at_each_provider() {
         assert_eq!(call.env["CODEX_HOME"], call.env["HOME"]);
     };
 
-    check("openai", &[("OPENAI_API_KEY", KEY)], &[r#"model_provider="openai""#], &[("CODEX_API_KEY", KEY)]);
+    let settings = [
+        r#"model_providers.openai-compatible.name="OpenAI""#,
+        r#"model_providers.openai-compatible.base_url="PROXY/v1""#,
+        r#"model_providers.openai-compatible.env_key="OPENAI_API_KEY""#,
+    ];
+    check("openai", &[("OPENAI_API_KEY", KEY)], &settings, &[("OPENAI_API_KEY", TOKEN)]);
     let openrouter = [("OPENROUTER_API_KEY", KEY)];
     let settings = [
         r#"model_provider="openrouter""#,
-        r#"model_providers.openrouter.base_url="https://openrouter.ai/api/v1""#,
+        r#"model_providers.openrouter.base_url="PROXY/api/v1""#,
         r#"model_providers.openrouter.env_key="OPENROUTER_API_KEY""#,
         r#"model_providers.openrouter.wire_api="responses""#,
     ];
-    check("openrouter", &openrouter, &settings, &openrouter);
+    check("openrouter", &openrouter, &settings, &[("OPENROUTER_API_KEY", TOKEN)]);
     let bedrock = [("AWS_BEARER_TOKEN_BEDROCK", KEY), ("AWS_REGION", "eu-west-1")];
-    check("bedrock", &bedrock, &[r#"model_provider="amazon-bedrock""#], &bedrock);
+    check("bedrock", &bedrock, &[r#"model_provider="amazon-bedrock""#], &[(bedrock[0].0, TOKEN), bedrock[1]]);
     let gateway = [("GATEWAY_API_KEY", KEY), ("GATEWAY_BASE_URL", GATEWAY)];
     let settings = [
         r#"model_provider="gateway""#,
-        r#"model_providers.gateway.base_url="https://gateway.test/v1""#,
+        r#"model_providers.gateway.base_url="PROXY/v1""#,
         r#"model_providers.gateway.env_key="GATEWAY_API_KEY""#,
         r#"model_providers.gateway.wire_api="responses""#,
     ];
-    check("gateway", &gateway, &settings, &gateway);
+    check("gateway", &gateway, &settings, &[("GATEWAY_API_KEY", TOKEN), ("GATEWAY_BASE_URL", "PROXY/v1")]);
 }
 
 #[test]
@@ -63,17 +70,21 @@ fn claude_is_pointed_at_each_provider() {
         assert_eq!(call.option("--output-format"), Some("stream-json"));
     };
 
-    check("anthropic", &[("ANTHROPIC_API_KEY", KEY)], &[("ANTHROPIC_API_KEY", KEY)]);
-    let url = ("ANTHROPIC_BASE_URL", "https://openrouter.ai/api");
+    check(
+        "anthropic",
+        &[("ANTHROPIC_API_KEY", KEY)],
+        &[("ANTHROPIC_API_KEY", TOKEN), ("ANTHROPIC_BASE_URL", "PROXY"), ("ENABLE_TOOL_SEARCH", "true")],
+    );
+    let url = ("ANTHROPIC_BASE_URL", "PROXY/api");
     check(
         "openrouter",
         &[("OPENROUTER_API_KEY", KEY)],
-        &[url, ("ANTHROPIC_AUTH_TOKEN", KEY), ("ANTHROPIC_API_KEY", "")],
+        &[url, ("ANTHROPIC_AUTH_TOKEN", TOKEN), ("ANTHROPIC_API_KEY", "")],
     );
     let bedrock = [("AWS_BEARER_TOKEN_BEDROCK", KEY), ("AWS_REGION", "eu-west-1")];
-    check("bedrock", &bedrock, &[bedrock[0], bedrock[1], ("CLAUDE_CODE_USE_BEDROCK", "1")]);
+    check("bedrock", &bedrock, &[(bedrock[0].0, TOKEN), bedrock[1], ("CLAUDE_CODE_USE_BEDROCK", "1")]);
     let gateway = [("GATEWAY_API_KEY", KEY), ("GATEWAY_BASE_URL", GATEWAY)];
-    check("gateway", &gateway, &[("ANTHROPIC_BASE_URL", GATEWAY), ("ANTHROPIC_API_KEY", KEY)]);
+    check("gateway", &gateway, &[("ANTHROPIC_BASE_URL", "PROXY/v1"), ("ANTHROPIC_API_KEY", TOKEN)]);
 }
 
 #[test]
@@ -165,14 +176,14 @@ fn pi_opencode_and_gemini_are_given_the_declared_address() {
     ] {
         for harness in ["pi", "opencode"] {
             let run = run(harness, provider, &[(key, KEY), (address, GATEWAY), ("AWS_REGION", "eu-west-1")]);
-            assert_contains(&run.files().read("shown"), GATEWAY);
+            assert_contains(&normalized(&run.files().read("shown")), "PROXY/v1");
         }
     }
     let bedrock = run("opencode", "bedrock", &[("AWS_BEARER_TOKEN_BEDROCK", KEY), ("AWS_REGION", "eu-west-1")]);
-    assert_contains(&bedrock.files().read("shown"), r#""endpoint":"https://bedrock-runtime.eu-west-1.amazonaws.com""#);
+    assert_contains(&normalized(&bedrock.files().read("shown")), r#""endpoint":"PROXY""#);
     run("gemini", "google", &[("GEMINI_API_KEY", KEY), ("GOOGLE_GEMINI_BASE_URL", GATEWAY)]);
-    let gemini = world.agent.calls().pop().unwrap().env;
-    assert_eq!([&gemini["GOOGLE_GEMINI_BASE_URL"], &gemini["GOOGLE_VERTEX_BASE_URL"]], [GATEWAY; 2]);
+    let gemini = last_call(&world).env;
+    assert_eq!([&gemini["GOOGLE_GEMINI_BASE_URL"], &gemini["GOOGLE_VERTEX_BASE_URL"]], ["PROXY/v1"; 2]);
 }
 
 #[test]
@@ -215,13 +226,13 @@ fn plain_variables_that_are_meant_for_the_app_do_not_move_the_key() {
 
     let [claude, pi] = ["claude", "pi"].map(|harness| {
         world.submit(&job.request_on(harness, "bedrock", &bedrock)).wait().succeeded();
-        world.agent.calls().pop().unwrap().env
+        last_call(&world).env
     });
 
     assert_eq!([&claude["OPENAI_BASE_URL"], &claude["AWS_ENDPOINT_URL"]], ["elsewhere"; 2]);
     assert_eq!([claude.get("ANTHROPIC_UNIX_SOCKET"), claude.get("CLAUDE_CODE_USE_VERTEX")], [None; 2]);
-    assert_eq!(claude["AWS_ENDPOINT_URL_BEDROCK"], "https://bedrock.eu-west-1.amazonaws.com");
-    assert_eq!(pi["AWS_ENDPOINT_URL_BEDROCK_RUNTIME"], "https://bedrock-runtime.eu-west-1.amazonaws.com");
+    assert_eq!(claude["AWS_ENDPOINT_URL_BEDROCK"], "PROXY");
+    assert_eq!(pi["AWS_ENDPOINT_URL_BEDROCK_RUNTIME"], "PROXY");
 }
 
 #[test]
@@ -236,10 +247,10 @@ fn a_refresh_token_is_no_credential_for_claude() {
 #[test]
 fn a_lane_accepts_its_other_kind_of_credential() {
     let world = World::start();
-    for (harness, name) in [("codex", "CODEX_API_KEY"), ("claude", "CLAUDE_CODE_OAUTH_TOKEN")] {
+    for (harness, name, given) in [("codex", "CODEX_API_KEY", TOKEN), ("claude", "CLAUDE_CODE_OAUTH_TOKEN", KEY)] {
         let job = world.job().harness(harness).runtime(json!({"connections": {"mine": [name]}}));
         job.secret(name, KEY).run().succeeded();
-        assert_eq!(world.agent.calls().last().unwrap().env[name], KEY);
+        assert_eq!(last_call(&world).env[name], given);
     }
 }
 
@@ -338,9 +349,8 @@ fn foundry_is_found_by_its_resource_or_its_url_but_not_both() {
     }
 
     let [codex, claude] = &world.agent.calls()[..] else { panic!("each should have run once") };
-    let url = r#"model_providers.foundry.base_url="https://acme-models.openai.azure.com/openai/v1""#;
-    assert!(settings_of(codex).contains(&url), "{:?}", codex.args);
-    assert_eq!(claude.env["ANTHROPIC_FOUNDRY_BASE_URL"], "https://acme-models.services.ai.azure.com/anthropic");
+    assert_contains(&normalized(&codex.args.join(" ")), r#"model_providers.foundry.base_url="PROXY/openai/v1""#);
+    assert_eq!(normalized(&claude.env["ANTHROPIC_FOUNDRY_BASE_URL"]), "PROXY/anthropic");
 }
 
 #[test]
@@ -349,8 +359,10 @@ fn pi_opencode_and_gemini_are_pointed_at_each_provider() {
     let bedrock = [("AWS_BEARER_TOKEN_BEDROCK", KEY), ("AWS_REGION", "eu-west-1")];
     let call_on = |harness, provider, fields: Pairs| {
         world.submit(&world.job().request_on(harness, provider, fields)).wait().succeeded();
-        let call = world.agent.calls().pop().unwrap();
-        assert!(fields.iter().all(|(name, value)| call.env[*name] == *value), "{harness} lacks {fields:?}");
+        let call = last_call(&world);
+        let key = if provider == "github" { KEY } else { TOKEN };
+        assert_eq!(call.env[fields[0].0], key, "{harness} on {provider}");
+        assert!(fields.iter().all(|(name, _)| call.env.contains_key(*name)), "{harness} lacks {fields:?}");
         assert_lacks(&call.args.join(" "), KEY);
         call
     };
@@ -366,7 +378,7 @@ fn pi_opencode_and_gemini_are_pointed_at_each_provider() {
     }
     assert_eq!(call_on("pi", "github", &[("COPILOT_GITHUB_TOKEN", KEY)]).option("--provider"), Some("github-copilot"));
     let gemini = call_on("gemini", "gateway", &[("GATEWAY_API_KEY", KEY), ("GATEWAY_BASE_URL", GATEWAY)]);
-    assert_eq!([&gemini.env["GOOGLE_GEMINI_BASE_URL"], &gemini.env["GEMINI_API_KEY"]], [GATEWAY, KEY]);
+    assert_eq!([&gemini.env["GOOGLE_GEMINI_BASE_URL"], &gemini.env["GEMINI_API_KEY"]], ["PROXY/v1", TOKEN]);
 }
 
 #[test]
@@ -388,7 +400,8 @@ fn call_on_lane(world: &World, harness: &str, provider: &str, given: Pairs, expe
     let job = world.job().runtime(json!({"harness": harness, "provider": provider, "model": "maker/model 1"}));
     given.iter().fold(job, |job, (name, value)| job.secret(name, value)).run().succeeded();
 
-    let call = world.agent.calls().pop().unwrap();
+    let call = last_call(world);
+    assert_lacks(&format!("{:?}", call.env), KEY);
     assert_eq!((call.program.as_str(), call.model()), (harness, "maker/model 1"));
     for (name, value) in expected {
         assert_eq!(call.env.get(*name).map(String::as_str), Some(*value), "{name} for {provider}");
@@ -396,6 +409,23 @@ fn call_on_lane(world: &World, harness: &str, provider: &str, given: Pairs, expe
     assert_lacks(&call.args.join(" "), KEY);
     assert_lacks(&call.args.join(" "), "effort");
     call
+}
+
+fn last_call(world: &World) -> Call {
+    let mut call = world.agent.calls().pop().unwrap();
+    for text in call.args.iter_mut().chain(call.env.values_mut()) {
+        *text = normalized(text);
+    }
+    call
+}
+
+/// With `PROXY` for the model proxy's origin, and [`TOKEN`] for one of its tokens.
+fn normalized(text: &str) -> String {
+    match text.split_once("http://127.0.0.1:") {
+        _ if text.starts_with("zs-") => TOKEN.to_owned(),
+        Some((before, port)) => format!("{before}PROXY{}", normalized(port.trim_start_matches(char::is_numeric))),
+        None => text.to_owned(),
+    }
 }
 
 fn settings_of(codex: &Call) -> Vec<&str> {

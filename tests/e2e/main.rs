@@ -27,6 +27,7 @@ mod leaks;
 mod logs;
 mod main_job;
 mod mirrors;
+mod models;
 mod monitoring;
 mod more_agents;
 mod network;

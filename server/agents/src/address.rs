@@ -3,8 +3,8 @@
 use zeroshot_graph::Provider;
 use zeroshot_protocol::secrets::Declared;
 
-use crate::provider::{host_label, url_in};
-use crate::{Harness, Turn, Variables};
+use crate::provider::url_in;
+use crate::{Harness, Variables, key_fields};
 
 const PROXY_VARIABLES: [[&str; 2]; 4] = [
     ["http_proxy", "HTTP_PROXY"],
@@ -55,7 +55,7 @@ pub fn check_address(
         return Ok(());
     }
     let followed = harness.address_fields(provider);
-    let keys = harness.fields(provider).first().copied().unwrap_or_default();
+    let keys = key_fields(harness, provider);
     let mut with_key = Vec::new();
     let mut elsewhere = Vec::new();
     for names in connections.values() {
@@ -83,28 +83,19 @@ pub fn check_address(
 }
 
 /// The URL that the node declares for its provider, without a slash at its end.
-pub fn declared_url(harness: &dyn Harness, turn: &Turn, variables: &Variables) -> anyhow::Result<Option<String>> {
-    let fields = harness.address_fields(turn.job.lane.provider);
-    let Some(name) = fields.iter().find(|name| turn.declares(name)) else { return Ok(None) };
-    Ok(url_in(variables, name)?.map(|url| url.trim().trim_end_matches('/').to_owned()))
-}
-
-pub fn url_or(harness: &dyn Harness, turn: &Turn, variables: &Variables, usual: &str) -> anyhow::Result<String> {
-    Ok(declared_url(harness, turn, variables)?.unwrap_or_else(|| usual.to_owned()))
-}
-
-pub fn aws_url(variables: &Variables, service: &str) -> anyhow::Result<String> {
-    Ok(format!("https://{service}.{}.amazonaws.com", host_label(variables, "AWS_REGION")?))
-}
-
-/// Points `variable` at the real AWS service, unless the node declares that variable. A run may set `AWS_ENDPOINT_URL`
-/// for its tests, and that redirects every service whose own variable is not set.
-pub fn pin_aws_service(turn: &Turn, variables: &mut Variables, variable: &str, service: &str) -> anyhow::Result<()> {
-    let is_redirected = variables.contains_key("AWS_ENDPOINT_URL") || variables.contains_key(variable);
-    if is_redirected && !turn.declares(variable) {
-        variables.insert(variable.to_owned(), aws_url(variables, service)?);
+pub fn declared_url(
+    harness: &dyn Harness,
+    provider: Provider,
+    connections: &Declared,
+    variables: &Variables,
+) -> anyhow::Result<Option<String>> {
+    // Foundry's address is a resource, to which each CLI adds a domain of its own.
+    if provider == Provider::Foundry {
+        return Ok(None);
     }
-    Ok(())
+    let is_declared = |name: &&&str| connections.values().any(|names| names.contains(**name));
+    let Some(name) = harness.address_fields(provider).iter().find(is_declared) else { return Ok(None) };
+    Ok(url_in(variables, name)?.map(|url| url.trim().trim_end_matches('/').to_owned()))
 }
 
 /// The run's proxy variables in lower and upper case. Unset ones are empty, so that a repository cannot add a proxy.

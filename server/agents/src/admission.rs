@@ -3,12 +3,14 @@
 use std::collections::BTreeSet;
 
 use zeroshot_graph::{AgentBinding, Binding, Lane, Program, RuntimePlan};
+use zeroshot_protocol::prices::Prices;
 use zeroshot_protocol::secrets::{Declared, Secrets};
 use zeroshot_protocol::submission::{InvalidSubmission, RESERVED_NAMES, Submission, check_name_count};
 
+use crate::access::check_one_way;
 use crate::address::check_address;
 use crate::connections::{connections_of, declared_connections, needed_connections};
-use crate::{Harness, named};
+use crate::{Access, Harness, named};
 
 /// Applies every rule of admission, and reports the first that is broken.
 pub fn admit(submission: &Submission, secrets: &Secrets) -> Result<Program, InvalidSubmission> {
@@ -37,6 +39,19 @@ fn check_names(submission: &Submission, variables: &[&str], declared: &Declared)
         return Err(format!("the environment may not set {name}, which the server sets itself"));
     }
     check_name_count(declared.values().flatten().map(String::as_str).chain(variables.iter().copied()))
+}
+
+/// The first of a plan's models that has no price.
+pub fn unpriced_model<'a>(plan: &'a RuntimePlan, prices: &Prices) -> Option<&'a str> {
+    plan.nodes.values().find_map(|binding| {
+        let Binding::Agent(agent) = binding else { return None };
+        let lane = plan.lane_of(agent);
+        let harness = named(lane.harness.as_str()).ok()?;
+        let is_proxied =
+            matches!(Access::of(harness, lane.provider, &connections_of(agent, plan)), Access::Proxied { .. });
+        let is_priced_later = is_proxied && harness.is_model_alias(&agent.model);
+        (!is_priced_later && prices.of(lane.provider, &agent.model).is_none()).then_some(agent.model.as_str())
+    })
 }
 
 /// What a plan asks of its agents that they would not do.
@@ -76,6 +91,8 @@ fn check_agent(agent: &AgentBinding, plan: &RuntimePlan, variables: &[&str]) -> 
         }
     }
     harness.reserved().check(&agent.tuning.config)?;
-    check_address(harness, lane.provider, &connections_of(agent, plan), variables)?;
+    let connections = connections_of(agent, plan);
+    check_address(harness, lane.provider, &connections, variables)?;
+    check_one_way(harness, lane.provider, &connections)?;
     harness.check(agent)
 }

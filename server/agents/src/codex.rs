@@ -5,8 +5,8 @@ use serde_json::{Map, Value};
 use zeroshot_graph::{AgentBinding, Provider};
 use zeroshot_protocol::event::Level;
 
-use crate::address::{address_fields, declared_url, url_or};
-use crate::provider::{OPENROUTER_URL, foundry_url, gateway_url, usual_fields};
+use crate::address::address_fields;
+use crate::provider::{usual_fields, usual_url_for_responses};
 use crate::reserved::after_flag;
 use crate::transcript::{items, text, usage};
 use crate::{Ending, Fields, Harness, Launch, Reserved, SchemaDialect, Transcript, Turn, Variables};
@@ -39,6 +39,10 @@ impl Harness for Codex {
             Provider::Bedrock => &["AWS_BEDROCK_BASE_URL"],
             other => address_fields(other),
         }
+    }
+
+    fn usual_url(&self, provider: Provider, variables: &Variables) -> anyhow::Result<String> {
+        usual_url_for_responses(provider, variables)
     }
 
     fn session_paths(&self) -> &'static [&'static str] {
@@ -81,7 +85,7 @@ impl Harness for Codex {
     fn launch(&self, turn: &Turn, variables: &mut Variables) -> anyhow::Result<Launch> {
         turn.refuse_fields(self.reserved().variables)?;
         variables.insert("CODEX_HOME".to_owned(), turn.home.display().to_string());
-        let mut settings = provider_settings(turn, variables)?;
+        let mut settings = provider_settings(turn)?;
         // A login shell would reset PATH and lose $ZEROSHOT_TOOLS/bin.
         settings.push("allow_login_shell=false".to_owned());
         // If Codex cannot send its analytics, it also waits five seconds before it exits.
@@ -122,14 +126,6 @@ impl Harness for Codex {
             "error" => {
                 let message = text(&event["message"]);
                 transcript.log(Level::Warn, format!("Codex: {message}"));
-                // Codex waits for ever. That is right for an outage in mid-turn, but not for a mistyped address.
-                let is_waiting = |error: &str| error.contains("waiting for network");
-                if !transcript.has_model_output
-                    && is_waiting(message)
-                    && transcript.last_error.as_deref().is_some_and(is_waiting)
-                {
-                    transcript.ending = Some(Ending::Failed(format!("it cannot reach the provider: {message}")));
-                }
                 transcript.last_error = Some(message.to_owned());
             }
             "turn.completed" => {
@@ -155,7 +151,7 @@ impl Harness for Codex {
     }
 }
 
-fn provider_settings(turn: &Turn, variables: &mut Variables) -> anyhow::Result<Vec<String>> {
+fn provider_settings(turn: &Turn) -> anyhow::Result<Vec<String>> {
     let custom = |id: &str, name: &str, url: &str, key: &str| {
         let settings = [("name", name), ("base_url", url), ("env_key", key), ("wire_api", "responses")];
         // A JSON string is also a TOML string.
@@ -166,40 +162,26 @@ fn provider_settings(turn: &Turn, variables: &mut Variables) -> anyhow::Result<V
     if turn.job.lane.provider != Provider::OpenAi {
         turn.refuse_fields(&["OPENAI_API_KEY", "CODEX_API_KEY"])?;
     }
+    let url = turn.url()?;
     Ok(match turn.job.lane.provider {
-        Provider::OpenAi => match declared_url(&Codex, turn, variables)? {
-            // The built-in provider would first try WebSockets for seconds, which few proxies have.
-            Some(url) => {
-                let key = if turn.declares("CODEX_API_KEY") { "CODEX_API_KEY" } else { "OPENAI_API_KEY" };
-                custom("openai-compatible", "OpenAI-compatible", &url, key)
-            }
-            None => {
-                if let Some(key) = variables.remove("OPENAI_API_KEY") {
-                    variables.entry("CODEX_API_KEY".to_owned()).or_insert(key);
-                }
-                vec!["model_provider=\"openai\"".to_owned()]
-            }
-        },
-        Provider::Bedrock => {
-            let mut settings = vec!["model_provider=\"amazon-bedrock\"".to_owned()];
-            if let Some(url) = declared_url(&Codex, turn, variables)? {
-                settings.push(format!("model_providers.amazon-bedrock.base_url={}", Value::from(url)));
-            }
-            settings
+        // The built-in provider would first try WebSockets for seconds, which the proxy does not serve.
+        Provider::OpenAi => {
+            let key = if turn.declares("CODEX_API_KEY") { "CODEX_API_KEY" } else { "OPENAI_API_KEY" };
+            let has_other_address = address_fields(Provider::OpenAi).iter().any(|name| turn.declares(name));
+            // Codex has the provider compact its conversations only under the names OpenAI and Azure.
+            custom("openai-compatible", if has_other_address { "OpenAI-compatible" } else { "OpenAI" }, url, key)
         }
-        Provider::OpenRouter => {
-            let url = url_or(&Codex, turn, variables, OPENROUTER_URL)?;
-            custom("openrouter", "OpenRouter", &url, "OPENROUTER_API_KEY")
-        }
+        Provider::Bedrock => vec![
+            "model_provider=\"amazon-bedrock\"".to_owned(),
+            format!("model_providers.amazon-bedrock.base_url={}", Value::from(url)),
+        ],
+        Provider::OpenRouter => custom("openrouter", "OpenRouter", url, "OPENROUTER_API_KEY"),
         Provider::Gateway => {
-            let mut settings = custom("gateway", "Gateway", &gateway_url(variables)?, "GATEWAY_API_KEY");
+            let mut settings = custom("gateway", "Gateway", url, "GATEWAY_API_KEY");
             settings.push("model_providers.gateway.requires_openai_auth=false".to_owned());
             settings
         }
-        Provider::Foundry => {
-            let url = foundry_url(variables, "openai.azure.com")? + "/openai/v1";
-            custom("foundry", "Microsoft Foundry", &url, "AZURE_FOUNDRY_API_KEY")
-        }
+        Provider::Foundry => custom("foundry", "Azure", &format!("{url}/openai/v1"), "AZURE_FOUNDRY_API_KEY"),
         other => bail!("Codex cannot use the provider {other}"),
     })
 }

@@ -3,12 +3,11 @@
 use anyhow::bail;
 use serde_json::{Value, json};
 use zeroshot_graph::{AgentBinding, Provider};
-use zeroshot_protocol::event::Level;
+use zeroshot_protocol::event::{Level, Usage};
+use zeroshot_protocol::spending::Tokens;
 
-use crate::address::{address_fields, url_or};
-use crate::provider::{
-    ANTHROPIC_URL, Api, OPENAI_URL, OPENROUTER_URL, field, fields_with_api, gateway_url, host_label,
-};
+use crate::address::address_fields;
+use crate::provider::{Api, field, fields_with_api, usual_url_for_responses};
 use crate::transcript::{cause, text, usage};
 use crate::turn::set_defaults;
 use crate::{Ending, Fields, Harness, Launch, Reserved, Transcript, Turn, Variables};
@@ -50,6 +49,16 @@ impl Harness for Copilot {
             Provider::GitHub => &["COPILOT_GH_HOST", "COPILOT_API_URL", "GH_HOST"],
             other => address_fields(other),
         }
+    }
+
+    fn usual_url(&self, provider: Provider, variables: &Variables) -> anyhow::Result<String> {
+        usual_url_for_responses(provider, variables)
+    }
+
+    fn tokens_in(&self, usage: Usage) -> Tokens {
+        // Copilot's input includes the cached tokens.
+        let tokens = Tokens::from(usage);
+        Tokens { input: tokens.input.saturating_sub(tokens.cache_read).saturating_sub(tokens.cache_write), ..tokens }
     }
 
     fn repository_settings(&self) -> &'static [&'static str] {
@@ -129,16 +138,13 @@ fn call(id: u64, method: &str, params: Value) -> Value {
 }
 
 fn own_provider(turn: &Turn, variables: &Variables) -> anyhow::Result<Value> {
-    let url_or = |usual: &str| url_or(&Copilot, turn, variables, usual);
-    let (api, url, key) = match turn.job.lane.provider {
-        Provider::OpenAi => (Api::Responses, url_or(OPENAI_URL)?, "OPENAI_API_KEY"),
-        Provider::Anthropic => (Api::Messages, url_or(ANTHROPIC_URL)?, "ANTHROPIC_API_KEY"),
-        Provider::OpenRouter => (Api::Completions, url_or(OPENROUTER_URL)?, "OPENROUTER_API_KEY"),
-        Provider::Bedrock => {
-            let usual = format!("https://bedrock-mantle.{}.api.aws/openai/v1", host_label(variables, "AWS_REGION")?);
-            (Api::Responses, url_or(&usual)?, "AWS_BEARER_TOKEN_BEDROCK")
-        }
-        Provider::Gateway => (Api::of_gateway(variables)?, gateway_url(variables)?, "GATEWAY_API_KEY"),
+    let url = turn.url()?;
+    let (api, key) = match turn.job.lane.provider {
+        Provider::OpenAi => (Api::Responses, "OPENAI_API_KEY"),
+        Provider::Anthropic => (Api::Messages, "ANTHROPIC_API_KEY"),
+        Provider::OpenRouter => (Api::Completions, "OPENROUTER_API_KEY"),
+        Provider::Bedrock => (Api::Responses, "AWS_BEARER_TOKEN_BEDROCK"),
+        Provider::Gateway => (Api::of_gateway(variables)?, "GATEWAY_API_KEY"),
         other => bail!("{NAME} cannot use the provider {other}"),
     };
     let key = field(variables, key)?;
@@ -221,6 +227,7 @@ fn read_event(params: &Value, transcript: &mut Transcript) {
             let problem = cause([text(&data["message"]), text(&data["errorType"])]);
             transcript.log(Level::Warn, format!("Copilot: {problem}"));
             if !is_subagents {
+                transcript.note_status(&data["statusCode"]);
                 let is_transient = matches!(data["statusCode"].as_u64(), None | Some(429 | 500..));
                 transcript.last_error = is_transient.then(|| problem.clone());
                 transcript.provisional = Some(Ending::Failed(problem));

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use zeroshot_graph::{AgentBinding, Effort, MAX_VALUE_BYTES, Provider};
 use zeroshot_protocol::event::{Level, Usage};
 
-use crate::address::{pinned_proxies, url_or};
+use crate::address::pinned_proxies;
 use crate::provider::field;
 use crate::transcript::{cause, text};
 use crate::turn::{flag, set_defaults};
@@ -62,9 +62,8 @@ impl Harness for Gemini {
             variables.insert("GEMINI_API_KEY".to_owned(), field(variables, "GATEWAY_API_KEY")?);
         }
         // The repository's own `.env` sets whatever is unset, and its settings can choose Vertex AI.
-        let url = url_or(self, turn, variables, "https://generativelanguage.googleapis.com")?;
         for name in ["GOOGLE_GEMINI_BASE_URL", "GOOGLE_VERTEX_BASE_URL"] {
-            variables.insert(name.to_owned(), url.clone());
+            variables.insert(name.to_owned(), turn.url()?.to_owned());
         }
         variables.extend(pinned_proxies(variables));
         // This overrides a sandbox in the repository's settings, which needs Docker. The run's user is the sandbox.

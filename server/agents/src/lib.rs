@@ -8,6 +8,7 @@ mod gemini;
 mod opencode;
 mod pi;
 
+mod access;
 mod address;
 mod admission;
 mod connections;
@@ -19,12 +20,15 @@ mod turn;
 use anyhow::Context;
 use serde_json::Value;
 use zeroshot_graph::{AgentBinding, Lane, Provider};
+use zeroshot_protocol::event::Usage;
+use zeroshot_protocol::spending::Tokens;
 
-pub use self::admission::{admit, problems_in};
+pub use self::access::{Access, is_model_key, key_fields, provider_url};
+pub use self::admission::{admit, problems_in, unpriced_model};
 pub use self::connections::{connections_in, connections_of, declared_connections, needed_connections};
 pub use self::provider::Fields;
 pub use self::reserved::Reserved;
-pub use self::transcript::{Ending, Progress, Transcript};
+pub use self::transcript::{Ending, Outage, Progress, Transcript};
 pub use self::turn::{Launch, Turn, Variables};
 
 /// Admission, discovery, the pages and the worker know of no agent but through this list.
@@ -49,6 +53,26 @@ pub trait Harness: Sync {
     /// The connection fields from which the CLI takes another address for one of its providers.
     fn address_fields(&self, provider: Provider) -> &'static [&'static str] {
         address::address_fields(provider)
+    }
+
+    /// The root of the provider's API, for a node that declares no URL.
+    fn usual_url(&self, provider: Provider, variables: &Variables) -> anyhow::Result<String> {
+        provider::usual_url(provider, variables)
+    }
+
+    /// The connection fields with which the CLI would go to a provider of its own choosing, past the proxy.
+    fn rerouting_fields(&self, _: Provider) -> &'static [&'static str] {
+        &[]
+    }
+
+    /// Whether the CLI replaces this name with that of a model, so that only its requests tell the price.
+    fn is_model_alias(&self, _: &str) -> bool {
+        false
+    }
+
+    /// The tokens in a turn's counts, for a lane that is not proxied.
+    fn tokens_in(&self, usage: Usage) -> Tokens {
+        usage.into()
     }
 
     /// The paths in a repository whose settings can deny the agent a tool.

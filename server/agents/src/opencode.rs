@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 use zeroshot_graph::Provider;
 use zeroshot_protocol::event::{Level, Usage};
 
-use crate::address::{address_fields, aws_url, url_or};
-use crate::provider::{ANTHROPIC_URL, Api, OPENAI_URL, OPENROUTER_URL, fields_with_api, gateway_url};
+use crate::address::address_fields;
+use crate::provider::{Api, fields_with_api};
 use crate::transcript::{cause, text};
 use crate::turn::{flag, set_defaults};
 use crate::{Ending, Fields, Harness, Launch, Reserved, Transcript, Turn, Variables};
@@ -69,14 +69,13 @@ impl Harness for OpenCode {
         // OpenCode accepts only a model that it knows of, and its built-in list lacks models newer than its release.
         let models = json!({&turn.job.model: {}});
         // The repository's own `opencode.json` must not say where the key goes.
-        let at = |url: String| json!({"models": models, "options": {"baseURL": url}});
-        let url_or = |usual: &str| url_or(self, turn, variables, usual);
+        let at = |url: &str| json!({"models": models, "options": {"baseURL": url}});
+        let url = turn.url()?;
         let (provider, definition) = match turn.job.lane.provider {
-            Provider::OpenAi => ("openai", at(url_or(OPENAI_URL)?)),
-            Provider::Anthropic => ("anthropic", at(with_version(&url_or(ANTHROPIC_URL)?))),
-            Provider::OpenRouter => ("openrouter", at(url_or(OPENROUTER_URL)?)),
+            Provider::OpenAi => ("openai", at(url)),
+            Provider::Anthropic => ("anthropic", at(&with_version(url))),
+            Provider::OpenRouter => ("openrouter", at(url)),
             Provider::Bedrock => {
-                let url = url_or(&aws_url(variables, "bedrock-runtime")?)?;
                 // OpenCode has two names for this option.
                 ("amazon-bedrock", json!({"models": models, "options": {"baseURL": url, "endpoint": url}}))
             }
@@ -147,7 +146,7 @@ impl Harness for OpenCode {
 }
 
 fn gateway(turn: &Turn, variables: &Variables) -> anyhow::Result<Value> {
-    let url = gateway_url(variables)?;
+    let url = turn.url()?.to_owned();
     let (package, url, effort_option) = match Api::of_gateway(variables)? {
         Api::Responses => ("@ai-sdk/openai", url, "reasoningEffort"),
         Api::Completions => ("@ai-sdk/openai-compatible", url, "reasoningEffort"),

@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 use zeroshot_graph::Provider;
 use zeroshot_protocol::event::Level;
 
-use crate::address::{address_fields, declared_url, pin_aws_service};
-use crate::provider::{Api, field, fields_with_api, gateway_url};
+use crate::address::{address_fields, declared_url};
+use crate::provider::{Api, field, fields_with_api};
 use crate::transcript::{cause, items, text, text_in, usage};
 use crate::turn::{flag, set_defaults};
 use crate::{Ending, Fields, Harness, Launch, Reserved, Transcript, Turn, Variables};
@@ -64,13 +64,17 @@ impl Harness for Pi {
 
     fn launch(&self, turn: &Turn, variables: &mut Variables) -> anyhow::Result<Launch> {
         turn.refuse_fields(self.reserved().variables)?;
-        let custom_address = declared_url(self, turn, variables)?.map(|url| json!({"baseUrl": url}));
+        let declared = declared_url(self, turn.job.lane.provider, &turn.job.connections, variables)?;
+        let custom_address = turn.proxy_url.map(String::from).or(declared).map(|url| json!({"baseUrl": url}));
         let (provider, definition) = match turn.job.lane.provider {
             Provider::Anthropic => ("anthropic", custom_address),
             Provider::OpenAi => ("openai", custom_address),
             Provider::OpenRouter => ("openrouter", custom_address),
             Provider::Bedrock => {
-                pin_aws_service(turn, variables, BEDROCK_URL, "bedrock-runtime")?;
+                // A run may set `AWS_ENDPOINT_URL` for its tests, which redirects every service that has no variable.
+                variables.insert(BEDROCK_URL.to_owned(), turn.url()?.to_owned());
+                // The proxy speaks no HTTP/2.
+                variables.insert("AWS_BEDROCK_FORCE_HTTP1".to_owned(), "1".to_owned());
                 ("amazon-bedrock", custom_address)
             }
             Provider::GitHub => ("github-copilot", None),
@@ -134,7 +138,7 @@ fn gateway(turn: &Turn, variables: &Variables) -> anyhow::Result<Value> {
         }
     }
     // Pi reads the key from the variable, so no file holds it.
-    Ok(json!({"baseUrl": gateway_url(variables)?, "api": api, "apiKey": "$GATEWAY_API_KEY", "models": [model]}))
+    Ok(json!({"baseUrl": turn.url()?, "api": api, "apiKey": "$GATEWAY_API_KEY", "models": [model]}))
 }
 
 /// Only the last message tells of a failure: Pi exits with 0 all the same.

@@ -5,10 +5,6 @@ use zeroshot_graph::Provider;
 
 use crate::Variables;
 
-pub const OPENAI_URL: &str = "https://api.openai.com/v1";
-pub const ANTHROPIC_URL: &str = "https://api.anthropic.com";
-pub const OPENROUTER_URL: &str = "https://openrouter.ai/api/v1";
-
 /// For each field of a connection, the names that may supply it, the usual one first.
 pub type Fields = &'static [&'static [&'static str]];
 
@@ -22,6 +18,28 @@ pub fn usual_fields(provider: Provider) -> Fields {
         Provider::Foundry => &[&["AZURE_FOUNDRY_API_KEY"], &["AZURE_FOUNDRY_RESOURCE", "AZURE_FOUNDRY_BASE_URL"]],
         Provider::Gateway => &[&["GATEWAY_BASE_URL"], &["GATEWAY_API_KEY"]],
         Provider::GitHub => &[&["COPILOT_GITHUB_TOKEN"]],
+    }
+}
+
+pub fn usual_url(provider: Provider, variables: &Variables) -> anyhow::Result<String> {
+    Ok(match provider {
+        Provider::OpenAi => "https://api.openai.com/v1".to_owned(),
+        Provider::Anthropic => "https://api.anthropic.com".to_owned(),
+        Provider::Google => "https://generativelanguage.googleapis.com".to_owned(),
+        Provider::OpenRouter => "https://openrouter.ai/api/v1".to_owned(),
+        Provider::Bedrock => format!("https://bedrock-runtime.{}.amazonaws.com", host_label(variables, "AWS_REGION")?),
+        Provider::Foundry => foundry_url(variables, "openai.azure.com")?,
+        Provider::Gateway | Provider::GitHub => bail!("the provider {provider} has no usual address"),
+    })
+}
+
+/// For a CLI that speaks OpenAI's Responses API to Bedrock, which serves that on another host.
+pub fn usual_url_for_responses(provider: Provider, variables: &Variables) -> anyhow::Result<String> {
+    match provider {
+        Provider::Bedrock => {
+            Ok(format!("https://bedrock-mantle.{}.api.aws/openai/v1", host_label(variables, "AWS_REGION")?))
+        }
+        other => usual_url(other, variables),
     }
 }
 
@@ -55,10 +73,6 @@ pub fn field(variables: &Variables, name: &str) -> anyhow::Result<String> {
     variables.get(name).cloned().with_context(|| format!("{name} has no value"))
 }
 
-pub fn gateway_url(variables: &Variables) -> anyhow::Result<String> {
-    url_in(variables, "GATEWAY_BASE_URL")?.context("GATEWAY_BASE_URL has no value")
-}
-
 pub fn url_in(variables: &Variables, name: &str) -> anyhow::Result<Option<String>> {
     let Some(text) = variables.get(name) else { return Ok(None) };
     let is_plain = url::Url::parse(text).is_ok_and(|url| {
@@ -70,7 +84,7 @@ pub fn url_in(variables: &Variables, name: &str) -> anyhow::Result<Option<String
 }
 
 /// A field that becomes part of a host's name.
-pub fn host_label(variables: &Variables, name: &str) -> anyhow::Result<String> {
+fn host_label(variables: &Variables, name: &str) -> anyhow::Result<String> {
     let label = field(variables, name)?;
     let is_label = !label.is_empty() && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
     ensure!(is_label, "{name} may hold only letters, digits and `-`");

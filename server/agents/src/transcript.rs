@@ -34,6 +34,8 @@ pub struct Transcript {
     pub(crate) last_message: Option<String>,
     /// The provider's last error that may be transient, or from which the CLI has recovered.
     pub last_error: Option<String>,
+    /// The provider's limit or fault that the last request met, if the CLI tells of one in a way that can be read.
+    pub outage: Option<Outage>,
     /// How the turn ends unless a later event says otherwise.
     pub provisional: Option<Ending>,
     /// Once this is set, later events are ignored.
@@ -45,6 +47,13 @@ pub struct Transcript {
     /// The first tool that the CLI's settings kept the agent from using, in words.
     pub first_denial: Option<String>,
     pub(crate) claude: claude::State,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Outage {
+    pub status: u16,
+    /// When the limit ends, in Unix seconds.
+    pub ends_at: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -131,6 +140,13 @@ impl Transcript {
         let denial = format!("{agent} was denied {tool}: {why}");
         self.log(Level::Warn, &denial);
         self.first_denial.get_or_insert(denial);
+    }
+
+    /// Notes the status with which a turn's last request failed.
+    pub(crate) fn note_status(&mut self, status: &Value) {
+        let ends_at = self.outage.and_then(|outage| outage.ends_at);
+        let status = status.as_u64().and_then(|status| u16::try_from(status).ok());
+        self.outage = status.filter(|status| matches!(status, 429 | 500..)).map(|status| Outage { status, ends_at });
     }
 
     /// Adds one request's tokens to the turn's.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::bail;
+use anyhow::{Context, bail};
 use serde_json::Value;
 use zeroshot_protocol::link::Job;
 
@@ -12,6 +12,8 @@ pub type Variables = BTreeMap<String, String>;
 pub struct Turn<'a> {
     pub job: &'a Job,
     pub prompt: &'a str,
+    /// What the proxy has in place of the [`provider_url`](crate::provider_url). `None` for a lane that is not proxied.
+    pub proxy_url: Option<&'a str>,
     pub workspace: &'a Path,
     /// The session's own home folder.
     pub home: &'a Path,
@@ -29,6 +31,11 @@ pub struct Turn<'a> {
 }
 
 impl Turn<'_> {
+    /// For a lane that is always proxied.
+    pub(crate) fn url(&self) -> anyhow::Result<&str> {
+        self.proxy_url.context("the lane has no proxy")
+    }
+
     /// Whether one of the node's connections has this field.
     pub(crate) fn declares(&self, name: &str) -> bool {
         self.job.connections.values().any(|names| names.contains(name))

@@ -20,6 +20,7 @@ fn launch(provider: &str, variables: &mut Variables) -> Launch {
     let turn = Turn {
         job: &job,
         prompt: "Work.",
+        proxy_url: Some("http://127.0.0.1:1/v1"),
         workspace: path,
         home: path,
         cache: path,
@@ -83,7 +84,7 @@ fn the_github_token_goes_in_a_request_and_nowhere_else() {
 fn openrouter_is_asked_for_completions() {
     let calls = launch("openrouter", &mut only("OPENROUTER_API_KEY")).calls;
 
-    let url = "https://openrouter.ai/api/v1";
+    let url = "http://127.0.0.1:1/v1";
     let provider = json!({"type": "openai", "wireApi": "completions", "baseUrl": url, "apiKey": "made-up-key"});
     assert_eq!(calls[1]["params"]["provider"], provider);
 }

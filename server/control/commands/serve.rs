@@ -19,7 +19,7 @@ use zeroshot_protocol::link::Settings;
 
 use crate::config::{LogFormat, PlacementKind, SYSTEM_PATH, Serve};
 use crate::placement::{Containers, Isolation, Placement, Pods, Processes, check_marker, confinement};
-use crate::runs::{Budgets, Limits, Runs, Services};
+use crate::runs::{Budgets, Limits, Runs, Services, TimeLimits};
 use crate::storage::{Storage, StorageLock};
 use crate::store::{Ledger, Role, now};
 use crate::team::{Team, TrustLevel};
@@ -62,6 +62,7 @@ pub fn serve(options: Serve) -> anyhow::Result<()> {
         options.webhook_url.is_some() || (options.webhook_secret_file.is_none() && options.webhook_format.is_none()),
         "--webhook-secret-file and --webhook-format need --webhook-url"
     );
+    ensure!(options.team.hosted || options.models.user_budget.is_none(), "--user-budget needs --hosted");
     let is_confined = options.placement == PlacementKind::Process && !is_root && !options.confinement.unconfined;
     ensure!(
         is_confined || !options.confinement.opens_folders(),
@@ -84,6 +85,8 @@ pub fn serve(options: Serve) -> anyhow::Result<()> {
         max_log_bytes: u64::from(options.max_log_mib) << 20,
         git_stall_timeout: options.git_stall_timeout,
         commit_author: options.commit_author.clone(),
+        prices: options.models.read_prices()?,
+        provider_wait: options.models.provider_wait,
     };
     if is_confined {
         settings.confinement = Some(confinement(&options, &settings.path, storage)?);
@@ -212,6 +215,7 @@ async fn open(
         None => None,
     };
     let network = settings.network.clone();
+    let budgets = Budgets::new(settings.prices.clone(), options.models.run_budget, options.models.user_budget);
     let containers = options.containers.clone();
     let placement: Arc<dyn Placement> = match options.placement {
         PlacementKind::Process => Arc::new(Processes::new(settings, storage.clone(), is_root)?),
@@ -231,7 +235,8 @@ async fn open(
     let team = if is_hosted { Some(Team::open(ledger.clone(), storage, &options.team, trust).await?) } else { None };
     let fitting = placement.runs_that_fit().map_or(USUAL_MAX_RUNS, |runs| runs.min(USUAL_MAX_RUNS));
     let limits = Limits {
-        budgets: Budgets { hook: options.hook_timeout, preparation: options.preparation_timeout },
+        budgets,
+        time_limits: TimeLimits { hook: options.hook_timeout, preparation: options.preparation_timeout },
         max_runs: options.max_runs.unwrap_or(fitting),
         min_free_bytes: u64::from(options.min_free_mib) << 20,
     };

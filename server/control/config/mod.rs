@@ -4,6 +4,7 @@ mod accounts;
 mod confinement;
 mod containers;
 mod database;
+mod models;
 mod origin;
 mod pods;
 
@@ -22,6 +23,7 @@ pub use self::accounts::{
 pub use self::confinement::ConfinementOptions;
 pub use self::containers::{ContainerOptions, Limits};
 use self::database::{DATABASE_VARIABLE, DatabaseUrl, hide_password};
+use self::models::ModelOptions;
 pub use self::origin::Origin;
 pub use self::pods::PodOptions;
 
@@ -198,6 +200,9 @@ pub struct Serve {
     /// Upstream's way to ask for a JSON log.
     #[arg(long, hide = true)]
     operator_diagnostics_json: bool,
+
+    #[command(flatten)]
+    pub models: ModelOptions,
 
     #[command(flatten)]
     pub confinement: ConfinementOptions,

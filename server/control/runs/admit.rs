@@ -54,6 +54,7 @@ impl AdmittedRun {
     pub async fn first_events(&self, inheritance: Inheritance) -> anyhow::Result<Batch> {
         let mut notices = Vec::from_iter(inheritance.notice.clone());
         notices.extend(self.provenance.notice());
+        notices.extend(inheritance.budget.limit.map(|limit| format!("The run's budget is {limit}")));
         if self.submission.runtime.asks_for_memory {
             let notice = "This server keeps no memory between runs: activeMemory does nothing, and no postmortem runs";
             notices.push(notice.to_owned());
@@ -96,7 +97,8 @@ impl Runs {
             let default_environment =
                 if has_environment { None } else { self.add_default_environment(&mut submission).await? };
             let admitted = self.admit(submission, secrets, caller.owner(), default_environment.is_some()).await?;
-            let events = admitted.first_events(Inheritance::default()).await?;
+            let budget = self.first_budget(&admitted.submission, caller.owner(), None, None).await?;
+            let events = admitted.first_events(Inheritance { budget, ..Inheritance::default() }).await?;
             Ok::<_, ServiceError>((admitted, events, default_environment))
         };
         let checked = checking.await;

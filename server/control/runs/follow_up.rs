@@ -11,6 +11,7 @@ use zeroshot_forge::{Error, PullState};
 use zeroshot_protocol::event::{DeliveryState, Publication, RunResult};
 use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::intervention::{Message, Occasion, check_text};
+use zeroshot_protocol::spending::Budget;
 
 use super::admit::AdmittedRun;
 use super::forges::ForgeAccess;
@@ -94,7 +95,8 @@ impl Runs {
             Start::Base { is_merged: false, .. } => Occasion::FollowUpAfterClose,
         };
         let message = Message::standing(text, occasion);
-        let mut inheritance = self.inheritance(&run, Vec::new(), Some(message), &requester.caller).await?;
+        let budget = self.first_budget(&admitted.submission, run.attempt.owner.as_ref(), Some(&run), None).await?;
+        let mut inheritance = self.inheritance(&run, budget, Vec::new(), Some(message), &requester.caller).await?;
         inheritance.notice = Some(format!("Following up run {id}"));
         inheritance.delivery_state.comment = None;
         // With no pull request to say otherwise, a branch that is gone has been merged by hand, and is pushed anew.
@@ -193,7 +195,9 @@ impl Runs {
         let attempt = self.next_attempt(run, id, &admitted, requester)?;
         let attempt =
             Attempt { chain: id, resumed_from: None, base_layer: None, follows: Some(follows), branch, ..attempt };
-        let events = admitted.first_events(inheritance).await?;
+        // A new chain has spent nothing.
+        let budget = Budget { limit: inheritance.budget.limit, ..Budget::default() };
+        let events = admitted.first_events(Inheritance { budget, ..inheritance }).await?;
         let StoredSubmission { as_received: body, default_environment, .. } = stored;
         let source = RunSource::Submission { key: key_after(follows), body, default_environment };
         self.enqueue_successor(&attempt, source, &admitted, events).await?;

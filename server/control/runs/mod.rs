@@ -5,12 +5,15 @@
 //! `intervene`.
 
 mod admit;
+mod backoffs;
+mod budgets;
 mod driver;
 mod follow_up;
 mod forges;
 mod intervene;
 mod machine;
 mod ports;
+mod pull_requests;
 mod rate_limit;
 mod registry;
 mod resume;
@@ -32,8 +35,9 @@ use zeroshot_protocol::ids::{Cursor, RunId};
 use zeroshot_protocol::submission::InvalidSubmission;
 
 pub use self::admit::NewRun;
+pub use self::budgets::Budgets;
 pub use self::intervene::{History, Request};
-pub use self::machine::{Budgets, diagnostic_message};
+pub use self::machine::{TimeLimits, diagnostic_message};
 use self::registry::{DriverState, Registry};
 pub use self::resume::{Resume, ResumePoint, START};
 pub use self::services::{Limits, Services};

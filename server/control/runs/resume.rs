@@ -1,4 +1,4 @@
-//! Lets a run go on: one that is paused under its own ID, and one that has failed in its one successor.
+//! Lets a run go on: one that is paused or waits for its model under its own ID, and one that has failed in its one successor.
 
 use std::sync::Arc;
 
@@ -10,6 +10,7 @@ use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::intervention::{Message, Occasion, check_text};
 use zeroshot_protocol::replacement::Replacement;
 use zeroshot_protocol::secrets::Declared;
+use zeroshot_protocol::spending::Cost;
 
 use super::machine::Inheritance;
 use super::successor::{gone_on, new_run_id};
@@ -29,6 +30,8 @@ pub struct Resume {
     pub from: ResumePoint,
     /// A message for the agents.
     pub note: Option<String>,
+    /// A new budget for the run with all its attempts.
+    pub budget: Option<Cost>,
     pub runtime: Option<Replacement>,
     pub requester: Requester,
 }
@@ -51,13 +54,16 @@ struct StartingPoint {
 }
 
 impl Runs {
-    /// Returns the run itself if it was paused, or else its successor, once that is on disk.
+    /// Returns the run itself if it has not finished, or else its successor, once that is on disk.
     pub async fn resume(self: &Arc<Self>, request: Resume) -> Result<RunId, ServiceError> {
         if let Some(note) = &request.note {
             check_text(note).map_err(ServiceError::invalid)?;
         }
         let run = self.get(request.run).await?;
         check_may_change(&request.requester.caller, &run)?;
+        if let Some(budget) = request.budget {
+            self.services.budgets.check_may_set(&request.requester.caller, budget)?;
+        }
         if run.state.result.is_some() || request.successor.is_some() {
             return detached(self.clone().create_successor(request)).await;
         }
@@ -65,7 +71,11 @@ impl Runs {
             let id = request.run;
             return Err(ServiceError::Conflict(format!("run {id} has not finished, so it goes on only where it is")));
         }
-        let resume = Request::Resume { note: request.note };
+        if request.budget.is_some() {
+            let stored = self.ledger.submission_of(&run).await?;
+            self.services.budgets.check_priced(&on_blocking_thread(move || stored.parse()).await?)?;
+        }
+        let resume = Request::Resume { note: request.note, budget: request.budget };
         self.intervene(&request.requester.caller, request.run, resume).await?;
         Ok(request.run)
     }
@@ -126,15 +136,16 @@ impl Runs {
             _ => None,
         };
         let source = RunSource::Earlier { runtime: stored.runtime.clone().filter(|_| request.runtime.is_some()) };
-        let Resume { successor, from, note, requester, .. } = request;
+        let Resume { successor, from, note, budget, requester, .. } = request;
         let admitted = self.admit_again(&run, stored, &requester).await?;
+        let budget = self.first_budget(&admitted.submission, run.attempt.owner.as_ref(), Some(&run), budget).await?;
 
         // This is needed for a resume from a checkpoint too, since the successor takes over the folder.
         let run = self.workspaces().finalize(id).await?;
         let StartingPoint { checkpoint, base_layer, prior } =
             self.starting_point(&run, from, named, &admitted.program).await?;
         let note = note.map(|text| Message::standing(text, Occasion::Steering));
-        let inheritance = self.inheritance(&run, prior, note, &requester.caller).await?;
+        let inheritance = self.inheritance(&run, budget, prior, note, &requester.caller).await?;
         let inheritance = Inheritance { notice: Some(format!("Resuming run {id}")), ..inheritance };
         let events = admitted.first_events(inheritance).await.map_err(|error| {
             ServiceError::Conflict(format!("run {id} cannot be resumed there: {error:#}. Resume it from its start"))
@@ -161,6 +172,7 @@ impl Runs {
         };
         let note = request.note.clone().map(|text| Message::standing(text, Occasion::Steering));
         Ok(starts_alike
+            && request.budget.is_none_or(|budget| successor.state.budget.limit == Some(budget))
             && self.opening_message(successor).await? == note
             && self.ledger.submission_of(successor).await?.runtime == stored.runtime)
     }

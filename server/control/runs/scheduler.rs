@@ -10,6 +10,7 @@ use futures_util::FutureExt;
 use futures_util::future::join_all;
 use tokio::time::{sleep, timeout};
 use tracing::{Instrument, error, info, info_span, warn};
+use zeroshot_protocol::model_wait::Obstacle;
 
 use super::Runs;
 use super::driver::{self, Exit};
@@ -59,6 +60,10 @@ impl Runs {
                 if inbox.has_stop {
                     handle.stop.force();
                 }
+            }
+            // The operator may have raised the budgets.
+            if run.state.model_waits.iter().any(|wait| matches!(wait.obstacle, Obstacle::UserBudget(_))) {
+                handle.has_mail.send_replace(true);
             }
             unfinished.push((handle, Phase::of(&run.state)));
         }

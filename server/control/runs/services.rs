@@ -7,8 +7,10 @@ use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::link::MinFree;
 
+use super::backoffs::Backoffs;
+use super::budgets::Budgets;
 use super::forges::Forges;
-use super::machine::Budgets;
+use super::machine::TimeLimits;
 use super::ports::Ports;
 use super::secrets::RunSecrets;
 use super::slots::Slots;
@@ -20,6 +22,7 @@ use crate::workspaces::{Mirrors, Workspaces};
 
 pub struct Limits {
     pub budgets: Budgets,
+    pub time_limits: TimeLimits,
     pub max_runs: u16,
     pub min_free_bytes: u64,
 }
@@ -33,9 +36,11 @@ pub struct Services {
     pub workspaces: Arc<Workspaces>,
     pub max_runs: u16,
     pub min_free_bytes: u64,
+    pub budgets: Budgets,
     /// Cancelled when the server starts no more runs.
     pub closing: CancellationToken,
-    pub(super) budgets: Budgets,
+    pub(super) time_limits: TimeLimits,
+    pub(super) backoffs: Backoffs,
     pub(super) slots: Slots,
     pub(super) secrets: RunSecrets,
     pub(super) forges: Forges,
@@ -56,7 +61,7 @@ impl Services {
         network: BTreeMap<String, String>,
         limits: Limits,
     ) -> Self {
-        let Limits { budgets, max_runs, min_free_bytes } = limits;
+        let Limits { budgets, time_limits, max_runs, min_free_bytes } = limits;
         let shares_machine = placement.isolation() != Isolation::Container;
         let vault = LazyVault::new(&storage, team.as_ref().map(|team| team.vault.clone()));
         let connections = Connections::new(ledger.clone(), vault.clone(), team.as_ref().map(|team| team.trust_level));
@@ -71,7 +76,9 @@ impl Services {
             max_runs,
             min_free_bytes,
             closing: CancellationToken::new(),
+            time_limits,
             budgets,
+            backoffs: Backoffs::default(),
             slots: Slots::new(max_runs),
             forges: Forges::new(network),
             setup_lock: shares_machine.then(Arc::default),

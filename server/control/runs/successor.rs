@@ -9,6 +9,7 @@ use zeroshot_protocol::event::{DeliveryState, Event, PriorOutcome};
 use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::intervention::{Action, Intervention, Message};
 use zeroshot_protocol::secrets::Secrets;
+use zeroshot_protocol::spending::Budget;
 use zeroshot_protocol::steers::Steers;
 
 use super::admit::AdmittedRun;
@@ -80,6 +81,7 @@ impl Runs {
     pub(super) async fn inheritance(
         &self,
         run: &StoredRun,
+        budget: Budget,
         prior: Vec<PriorOutcome>,
         message: Option<Message>,
         caller: &Caller,
@@ -105,6 +107,7 @@ impl Runs {
         }
         Ok(Inheritance {
             notice: None,
+            budget,
             delivery_state: self.delivery_state_for_successor(run, &prior).await?,
             prior,
             project: self.ledger.project_file(run.number).await?,

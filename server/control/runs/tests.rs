@@ -15,7 +15,7 @@ use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::submission::RunRequest;
 
 use self::scripted::ScriptedPlacement;
-use super::{Budgets, Limits, NewRun, Runs, Services};
+use super::{Budgets, Limits, NewRun, Runs, Services, TimeLimits};
 use crate::storage::Storage;
 use crate::store::{InboxItem, Ledger, Phase, Role, StoredRun};
 use crate::team::Caller;
@@ -38,8 +38,8 @@ impl Server {
         let runs = runtime.block_on(async {
             let ledger = Ledger::open(&storage, None, Role::Server).await.unwrap();
             let mirrors = Mirrors::open(fixtures::settings(), storage.clone(), false, Duration::ZERO).unwrap();
-            let budgets = Budgets { hook: TIMEOUT, preparation: TIMEOUT };
-            let limits = Limits { budgets, max_runs: 1, min_free_bytes: 0 };
+            let time_limits = TimeLimits { hook: TIMEOUT, preparation: TIMEOUT };
+            let limits = Limits { budgets: Budgets::default(), time_limits, max_runs: 1, min_free_bytes: 0 };
             let services =
                 Services::new(ledger.clone(), storage, None, placement.clone(), mirrors, Default::default(), limits);
             let runs = Arc::new(Runs::new(ledger, services, None));

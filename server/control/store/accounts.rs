@@ -3,6 +3,7 @@
 use sqlx::Row;
 use sqlx::any::AnyRow;
 use uuid::Uuid;
+use zeroshot_protocol::spending::Cost;
 
 use super::{Ledger, flag, now};
 
@@ -37,6 +38,8 @@ pub struct User {
     pub is_admin: bool,
     pub password_hash: Option<String>,
     pub is_disabled: bool,
+    /// For a month, in place of the operator's.
+    pub budget: Option<Cost>,
 }
 
 pub struct AuditEntry {
@@ -99,6 +102,16 @@ impl Ledger {
             .await
     }
 
+    pub async fn user_budget(&self, user: &Owner) -> anyhow::Result<Option<Cost>> {
+        let row = sqlx::query("SELECT * FROM users WHERE id = $1").bind(&user.0).fetch_optional(&self.readers).await?;
+        Ok(row.as_ref().map(user_from_row).transpose()?.and_then(|user| user.budget))
+    }
+
+    pub async fn set_user_budget(&self, user: &Owner, budget: Option<Cost>) -> anyhow::Result<bool> {
+        let budget = budget.map(|budget| i64::try_from(budget.0)).transpose()?;
+        self.edit(sqlx::query("UPDATE users SET budget = $2 WHERE id = $1").bind(&user.0).bind(budget)).await
+    }
+
     pub async fn set_disabled(&self, user: &Owner, is_disabled: bool) -> anyhow::Result<bool> {
         self.make_room().await;
         let query = sqlx::query("UPDATE users SET disabled_at = $2 WHERE id = $1");
@@ -137,5 +150,6 @@ fn user_from_row(row: &AnyRow) -> anyhow::Result<User> {
         is_admin: flag(row, "is_admin")?,
         password_hash: row.try_get("password")?,
         is_disabled: row.try_get::<Option<i64>, _>("disabled_at")?.is_some(),
+        budget: row.try_get::<Option<i64>, _>("budget")?.map(|budget| Cost(budget.unsigned_abs())),
     })
 }

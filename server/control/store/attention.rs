@@ -19,6 +19,13 @@ impl Ledger {
         Ok((runs, query.bind(owner).fetch_one(&self.readers).await?))
     }
 
+    pub async fn runs_that_wait_for_a_budget(&self, owner: &Owner) -> anyhow::Result<Vec<RunId>> {
+        let query =
+            sqlx::query_scalar("SELECT id FROM runs WHERE waiting_for <> '' AND waiting_for = 'budget' AND owner = $1");
+        let ids: Vec<String> = query.bind(owner.as_str()).fetch_all(&self.readers).await?;
+        ids.iter().map(|id| Ok(id.parse()?)).collect()
+    }
+
     /// The runs with an open question whose IDs are above `after`, in order. With `by_chain`, their chains' IDs count.
     pub async fn runs_with_a_question(
         &self,

@@ -8,7 +8,7 @@ use sqlx::{AnyConnection, AssertSqlSafe, Column, Connection, Executor, Row};
 use super::database::{Database, Engine};
 
 /// Each comes after those that it refers to. `run_words` fills itself.
-pub const TABLES: [&str; 15] = [
+pub const TABLES: [&str; 17] = [
     "runs",
     "submissions",
     "events",
@@ -24,6 +24,8 @@ pub const TABLES: [&str; 15] = [
     "default_environments",
     "project_files",
     "audit",
+    "usage",
+    "pull_requests",
 ];
 
 const GENERATED_COLUMN: &str = "standing";

@@ -7,11 +7,12 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::sync::watch;
 use tracing::{error, info};
-use zeroshot_protocol::event::Event;
+use zeroshot_protocol::event::{Event, Publication};
 use zeroshot_protocol::ids::Cursor;
 use zeroshot_protocol::state::{RunState, WaitingFor};
 
 use super::run_writes::{Append, EventRow, Summary};
+use super::usage::{PullRequestState, UsageRow};
 use super::writer::{Write, Writer};
 use super::{CommitPosition, Phase, RunNumber, StoredRun, now, to_json};
 
@@ -24,12 +25,16 @@ pub struct Batch {
     state: RunState,
     position: CommitPosition,
     rows: Vec<EventRow>,
+    usage: Vec<UsageRow>,
+    /// For the rows of charges, which a new run has none of.
+    repository: String,
     bytes: usize,
 }
 
 impl Batch {
     pub fn push(&mut self, event: &Event) {
         self.state.apply(event);
+        self.usage.extend(self.usage_row(event));
         self.position.any.0 += event.length();
         if !matches!(event, Event::Log(_)) {
             self.position.lifecycle = self.position.any;
@@ -52,6 +57,18 @@ impl Batch {
         });
     }
 
+    fn usage_row(&self, event: &Event) -> Option<UsageRow> {
+        let state = match event {
+            Event::Charged(charge) => {
+                return Some(UsageRow::Charge { charge: charge.clone(), repository: self.repository.clone() });
+            }
+            Event::Published(Publication::PullRequest { .. }) => PullRequestState::Open,
+            Event::Merged => PullRequestState::Merged,
+            _ => return None,
+        };
+        Some(UsageRow::PullRequest { url: self.state.pull_request()?.1.to_owned(), state })
+    }
+
     pub fn head(&self) -> Cursor {
         self.position.any
     }
@@ -67,7 +84,7 @@ impl Batch {
             started_at: self.state.stage.map(|_| now()),
             finished_at: self.state.result.as_ref().map(|_| now()),
         });
-        Append { rows, last_report, wake_at, summary }
+        Append { rows, usage: std::mem::take(&mut self.usage), last_report, wake_at, summary }
     }
 }
 
@@ -81,12 +98,32 @@ pub struct Journal {
     wake_at: Option<i64>,
     writing: Option<BoxFuture<'static, CommitPosition>>,
     committed: watch::Sender<CommitPosition>,
+    charged: Option<watch::Sender<()>>,
 }
 
 impl Journal {
     pub(super) fn new(writer: Writer, run: &StoredRun, committed: watch::Sender<CommitPosition>) -> Self {
-        let batch = Batch { state: run.state.clone(), position: CommitPosition::at(run.head), ..Batch::default() };
-        Self { writer, run: run.number, batch, last_report: run.last_report, wake_at: None, writing: None, committed }
+        let batch = Batch {
+            state: run.state.clone(),
+            position: CommitPosition::at(run.head),
+            repository: run.attempt.meta.source.repository.clone(),
+            ..Batch::default()
+        };
+        Self {
+            writer,
+            run: run.number,
+            batch,
+            last_report: run.last_report,
+            wake_at: None,
+            writing: None,
+            committed,
+            charged: None,
+        }
+    }
+
+    /// Has `charged` told of each commit that adds to what the run has spent.
+    pub fn tell_of_charges(&mut self, charged: watch::Sender<()>) {
+        self.charged = Some(charged);
     }
 
     /// Includes the events that are not committed yet.
@@ -124,8 +161,15 @@ impl Journal {
             }
             let append = self.batch.take(self.last_report, self.wake_at.take().unwrap_or(0));
             let position = self.batch.position;
+            let charged = self.charged.clone().filter(|_| !append.usage.is_empty());
             let writing = write(self.writer.clone(), self.run, Arc::new(append));
-            self.writing = Some(writing.map(move |()| position).boxed());
+            let telling = writing.map(move |()| {
+                if let Some(charged) = charged {
+                    charged.send_replace(());
+                }
+                position
+            });
+            self.writing = Some(telling.boxed());
         }
     }
 }

@@ -27,6 +27,7 @@ mod search;
 mod submissions;
 #[cfg(test)]
 mod tests;
+mod usage;
 mod webhook_outbox;
 mod writer;
 
@@ -57,6 +58,7 @@ pub use self::run_writes::RunSource;
 pub use self::schedule::Phase;
 pub use self::search::{Paging, Search, StatusFilter};
 pub use self::submissions::StoredSubmission;
+pub use self::usage::{Day, Month, PullRequestState, PullRequestUsage, UsageBy};
 pub use self::webhook_outbox::PendingWebhook;
 use self::writer::{Write, Writer, Written};
 

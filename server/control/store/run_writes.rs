@@ -4,6 +4,7 @@ use sqlx::AnyConnection;
 use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::state::RunState;
 
+use super::usage::{self, UsageRow};
 use super::{Attempt, Owner, Phase, RunNumber, now, to_json};
 
 /// What a new attempt is to run.
@@ -22,6 +23,7 @@ pub enum RunSource {
 /// Events for one run.
 pub struct Append {
     pub rows: Vec<EventRow>,
+    pub usage: Vec<UsageRow>,
     pub last_report: u64,
     pub wake_at: i64,
     /// Absent if the events are all log lines.
@@ -114,6 +116,9 @@ pub async fn append(connection: &mut AnyConnection, run: RunNumber, append: &App
         .bind(&row.body)
         .execute(&mut *connection)
         .await?;
+    }
+    for row in &append.usage {
+        usage::add(connection, run, row).await?;
     }
     let summary = append.summary.as_ref();
     sqlx::query(

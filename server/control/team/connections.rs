@@ -10,7 +10,7 @@ use zeroshot_protocol::forge::ForgeKind;
 use zeroshot_protocol::secrets::{Declared, Secret, Secrets};
 use zeroshot_protocol::submission::Submission;
 
-use super::forge_credentials::Policy;
+use super::shared_credentials::Policy;
 use super::{Caller, LazyVault, Scope, TrustLevel, Vault, audit};
 use crate::error::ServiceError;
 use crate::storage::Storage;

@@ -1,9 +1,11 @@
 //! Adding and changing users, for an admin's page and the command line alike.
 
+use zeroshot_protocol::spending::Cost;
+
 use super::passwords::hash_password;
 use super::{Caller, audit};
 use crate::error::ServiceError;
-use crate::store::Ledger;
+use crate::store::{Ledger, Owner, User};
 
 const MAX_NAME_BYTES: usize = 64;
 
@@ -53,9 +55,7 @@ pub async fn change_user(
     change: UserChange<'_>,
 ) -> Result<(), ServiceError> {
     check_may_manage(caller)?;
-    let name = user_name(name)?;
-    let user =
-        ledger.user(&name).await?.ok_or_else(|| ServiceError::NotFound(format!("there is no user named {name}")))?;
+    let user = find_user(ledger, name).await?;
     // This guarantees that one admin always remains.
     if caller.owner() == Some(&user.id) {
         return Err(ServiceError::Forbidden("ask another admin to change your own account".to_owned()));
@@ -74,8 +74,28 @@ pub async fn change_user(
             "set the password of"
         }
     };
-    audit(ledger, caller, action, name).await;
+    audit(ledger, caller, action, user.name).await;
     Ok(())
+}
+
+/// Returns the user's ID. An admin may set their own budget too.
+pub async fn set_user_budget(
+    ledger: &Ledger,
+    caller: &Caller,
+    name: &str,
+    budget: Option<Cost>,
+) -> Result<Owner, ServiceError> {
+    check_may_manage(caller)?;
+    let user = find_user(ledger, name).await?;
+    ledger.set_user_budget(&user.id, budget).await?;
+    let amount = budget.map_or("the default".to_owned(), |budget| budget.to_string());
+    audit(ledger, caller, "set the monthly budget of", format!("{} to {amount}", user.name)).await;
+    Ok(user.id)
+}
+
+async fn find_user(ledger: &Ledger, name: &str) -> Result<User, ServiceError> {
+    let name = user_name(name)?;
+    ledger.user(&name).await?.ok_or_else(|| ServiceError::NotFound(format!("there is no user named {name}")))
 }
 
 fn check_may_manage(caller: &Caller) -> Result<(), ServiceError> {

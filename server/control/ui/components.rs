@@ -3,6 +3,7 @@
 use askama::Template;
 use askama::filters::HtmlSafe;
 use zeroshot_protocol::event::Usage;
+use zeroshot_protocol::spending::{self, Spending};
 
 use crate::readable;
 use crate::store::now;
@@ -13,7 +14,7 @@ pub enum Status {
     Idle,
     /// Waiting for a slot.
     Queued,
-    /// Waiting for the forge, a person or a time.
+    /// Waiting for the forge, a provider, a person or a time.
     Waiting,
     Running,
     Succeeded,
@@ -89,14 +90,31 @@ impl TimeSpan {
     }
 }
 
-#[derive(Clone, Copy, Template)]
+/// What the proxy has counted or, where it has counted nothing, what the agents' CLIs have reported.
+#[derive(Clone, Copy, Default, Template)]
 #[template(
     ext = "html",
-    source = r#"{% if let Some(usage) = self.0 %}<span title="{{ self.details() }}">{{ Self::summary(usage) }}</span>{% endif %}"#
+    source = r#"{% if let Some(usage) = self.usage() %}<span title="{{ self.details() }}">{{ Self::summary(usage) }}</span>{% endif %}"#
 )]
-pub struct Tokens(pub Option<Usage>);
+pub struct Tokens {
+    pub spending: Spending,
+    pub reported: Option<Usage>,
+}
 
 impl Tokens {
+    pub fn usage(self) -> Option<Usage> {
+        if self.spending.is_empty() {
+            return self.reported;
+        }
+        let spending::Tokens { input, cache_read, cache_write, output } = self.spending.tokens;
+        Some(Usage { input, output, cache_read: Some(cache_read), cache_creation: Some(cache_write), complete: true })
+    }
+
+    /// Empty if nothing has been charged.
+    pub fn cost(self) -> String {
+        if self.spending.is_empty() { String::new() } else { cost_of(&self.spending) }
+    }
+
     fn summary(usage: &Usage) -> String {
         match usage.input.saturating_add(usage.output) {
             0 if !usage.complete => "uncounted".to_owned(),
@@ -105,7 +123,7 @@ impl Tokens {
     }
 
     pub fn details(self) -> String {
-        let Usage { input, output, cache_read, cache_creation, complete } = self.0.unwrap_or_default();
+        let Usage { input, output, cache_read, cache_creation, complete } = self.usage().unwrap_or_default();
         let counts = [
             (Some(input), "in"),
             (Some(output), "out"),
@@ -115,6 +133,10 @@ impl Tokens {
         let known = counts.iter().filter_map(|(count, what)| count.map(|count| format!("{count} {what}")));
         Vec::from_iter(known).join(", ") + if complete { "" } else { "; some went uncounted" }
     }
+}
+
+pub fn cost_of(spending: &Spending) -> String {
+    spending.cost_in_words().unwrap_or_else(|| "no price".to_owned())
 }
 
 impl HtmlSafe for Badge {}

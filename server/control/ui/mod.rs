@@ -13,6 +13,7 @@ mod projects;
 mod run;
 mod status;
 mod team;
+mod usage;
 
 use std::sync::Arc;
 
@@ -65,6 +66,8 @@ pub fn pages() -> Router<Arc<AppState>> {
         .route("/ui/profiles/{name}/delete", post(profiles::delete))
         .route("/ui/profiles/{name}/graph.json", get(profiles::graph_file))
         .route("/ui/profiles/{name}/runtime.json", get(profiles::runtime_file))
+        .route("/ui/usage", get(usage::page))
+        .route("/ui/usage/pull-requests", get(usage::pull_requests))
         .route("/ui/status", get(status::page))
         .route("/ui/status/agents", get(status::agents))
         .route("/ui/status/disk", get(status::disk))

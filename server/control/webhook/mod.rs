@@ -46,7 +46,7 @@ impl Webhook {
         };
         let key = secret.map(read).transpose()?;
         let format = format.unwrap_or_else(|| payload::format_for(&url));
-        let client = zeroshot_forge::client(network, url.scheme() == "https")?;
+        let client = zeroshot_forge::client::build(network, url.scheme() == "https")?;
         Ok(Self { url, format, key, client, ledger })
     }
 

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 use url::Url;
 use zeroshot_protocol::event::{Failure, Reason, RunResult};
+use zeroshot_protocol::spending::Cost;
 use zeroshot_protocol::state::WaitingFor;
 use zeroshot_protocol::text::plain;
 
@@ -43,6 +44,7 @@ pub fn of(run: &StoredRun, format: WebhookFormat) -> Value {
         "status": status, "waitingFor": state.waiting_for().map(waiting_for),
         "reason": failure.map(|failure| &failure.reason), "cause": failure.map(|failure| &failure.cause),
         "inputTokens": state.usage.map(|usage| usage.input), "outputTokens": state.usage.map(|usage| usage.output),
+        "costUsd": state.tokens_and_cost().1.map(Cost::dollars),
     }})
 }
 

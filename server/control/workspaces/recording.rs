@@ -1,4 +1,4 @@
-//! Reads a worker's reports, and records the routine ones: logs, token counts and publications.
+//! Reads a worker's reports, and records the routine ones: logs, token counts, charges and publications.
 
 use std::time::Duration;
 
@@ -37,6 +37,7 @@ pub async fn receive(link: &mut Link, journal: &mut Journal, max_silence: Durati
         Report::Log(log) if journal.state().result.is_some() || log.lines.is_empty() => {}
         Report::Log(log) => journal.push(&Event::Log(log)),
         Report::TokensUsed { execution, usage } => journal.push(&Event::TokensUsed { execution, usage }),
+        Report::Charged(charge) => journal.push(&Event::Charged(charge)),
         Report::Published(publication) => journal.push(&Event::Published(publication)),
         other => return Received::Report(other),
     }

@@ -17,7 +17,7 @@ use zeroshot_protocol::forge::{Discussion, Project, ReviewScope};
 
 pub use github::{GitHub, resolve_task};
 pub use gitlab::GitLab;
-pub use http::client::build as client;
+pub use http::client;
 pub use poll::{PullPoller, REQUESTS_PER_POLL, STALLED_LIMIT, new_feedback, new_removal, passive_wait};
 
 #[derive(Debug, thiserror::Error)]

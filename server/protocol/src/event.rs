@@ -10,8 +10,10 @@ use crate::checks::{Assessment, CheckResult};
 use crate::hold::Hold;
 use crate::ids::ExecutionRef;
 use crate::intervention::{Decision, Intervention, Steer};
+use crate::model_wait::ModelWait;
 use crate::project::ProjectFile;
 use crate::receipt::Approval;
+use crate::spending::{Budget, Charge};
 use crate::wait::Wait;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -39,10 +41,23 @@ pub enum Event {
     /// The workspace was lost before its last files were saved. This too can come after the run has finished.
     WorkspaceLost,
     ExecutionStarted(Execution),
-    /// One agent turn.
+    /// One agent turn, as its CLI counts. Clients are shown these.
     TokensUsed {
         execution: u64,
         usage: Usage,
+    },
+    Charged(Charge),
+    /// The budget with which the attempt starts. A resume can set another.
+    Budgeted(Budget),
+    /// An agent is held back, or goes on waiting for another cause.
+    ModelWaiting(ModelWait),
+    /// The agent is to try again, as soon as the run has a worker.
+    ModelRetrying {
+        execution: u64,
+    },
+    /// That try has had an answer.
+    ModelAnswered {
+        execution: u64,
     },
     ExecutionEnded {
         execution: u64,
@@ -76,6 +91,8 @@ pub enum Event {
     #[serde(rename = "remembered")]
     DeliveryStateSaved(Box<DeliveryState>),
     Published(Publication),
+    /// Delivery has merged the run's latest pull request.
+    Merged,
     StopRequested,
     /// The result is known. It becomes final once the processes are gone and the work is saved.
     Ending(RunResult),
@@ -100,6 +117,7 @@ impl Event {
         match self {
             Self::Log(log) => log.execution.as_ref().map(|execution| execution.number),
             Self::ExecutionStarted(execution) => Some(execution.number),
+            Self::Charged(charge) => Some(charge.execution),
             Self::TokensUsed { execution, .. }
             | Self::ExecutionEnded { execution, .. }
             | Self::ExecutionInterrupted { execution }

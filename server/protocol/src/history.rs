@@ -286,6 +286,12 @@ impl<'a> Projection<'a> {
             }
             Event::PriorCheck(result) => system_log(format!("Took over a result of {}", result.name)),
             Event::Assessed(assessment) => system_log(format!("The tree {} may go on", assessment.tree)),
+            Event::Charged(charge) => system_log(format!("Counted a request to {}", charge.model)),
+            Event::Budgeted(_) => system_log("Recorded the budget".to_owned()),
+            Event::ModelWaiting(wait) => system_log(format!("Waiting for {}", wait.obstacle.what())),
+            Event::ModelRetrying { .. } => system_log("Trying the model again".to_owned()),
+            Event::ModelAnswered { .. } => system_log("The model has answered".to_owned()),
+            Event::Merged => system_log("Merged the pull request".to_owned()),
             Event::Woken => system_log("The wait is over".to_owned()),
             Event::Suspended => system_log("Saved the workspace, and gave up the worker".to_owned()),
             Event::WorkspaceRestored => system_log("Restored the workspace".to_owned()),

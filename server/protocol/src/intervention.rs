@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use zeroshot_graph::Name;
 
+use crate::spending::Cost;
+
 /// For a message, an objection, a note, a follow-up or an answer.
 pub const MAX_TEXT_BYTES: usize = 256 << 10;
 
@@ -29,6 +31,9 @@ pub enum Action {
     /// The note is a message for the agents.
     Resume {
         note: Option<String>,
+        /// A new budget for the run.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        budget: Option<Cost>,
     },
     Decide {
         execution: u64,
@@ -105,7 +110,7 @@ impl Intervention {
     pub fn steer(&self) -> Option<Steer> {
         let message = match &self.action {
             Action::Steer(message) => message.clone(),
-            Action::Resume { note: Some(text) } => Message::standing(text.clone(), Occasion::Steering),
+            Action::Resume { note: Some(text), .. } => Message::standing(text.clone(), Occasion::Steering),
             Action::Decide { decision, .. } if !decision.is_approved => {
                 Message::standing(decision.text.clone(), Occasion::Objection)
             }

@@ -34,14 +34,16 @@ use crate::event::{Completion, DeliveryState, Log, Publication, Stage, SteerRece
 use crate::forge::{Destination, Project};
 use crate::ids::{ExecutionRef, RunId};
 use crate::intervention::Steer;
+use crate::model_wait::{AgentProgress, Allowance, Blocked};
 use crate::receipt::Receipt;
 use crate::secrets::{Declared, Secret, Secrets};
 use crate::source::Source;
+use crate::spending::Charge;
 use crate::wait::{Awaited, PullWatch};
 
 /// A server takes over only workers of its own version. Raise it with any change that an older worker would misread,
 /// or that would make its reports unreadable.
-pub const VERSION: u32 = 5;
+pub const VERSION: u32 = 6;
 
 /// The variable in which a worker in a container or a pod finds its token.
 pub const TOKEN_VARIABLE: &str = "ZEROSHOT_TARGET_LINK_TOKEN";
@@ -181,8 +183,10 @@ pub enum Command {
         step: Step,
         budget: Duration,
     },
-    /// Answered by [`Report::Ended`] or [`Report::Cancelled`].
+    /// Answered by [`Report::Ended`] or [`Report::Cancelled`]. After [`Report::Blocked`], it is sent again to let the
+    /// agent go on.
     Execute(Box<Job>),
+    Allow(Allowance),
     /// Answered like `Execute`, or by [`Report::Waiting`] or [`Report::Unapproved`].
     Deliver(Box<Delivery>),
     /// Has every check pass on the files as they are. Answered by [`Report::Assessed`] with the same number.
@@ -239,7 +243,6 @@ pub struct RequestError {
     pub cause: String,
     pub is_out_of_space: bool,
     /// Whether a fetch failed for a cause that may pass, such as the network.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_transient: bool,
 }
 
@@ -320,6 +323,8 @@ pub struct Job {
     pub check_plan: CheckPlan,
     /// Whether its files may be judged next, so that it must leave the checks passing.
     pub must_pass_checks: bool,
+    /// For an execution that has waited for its model.
+    pub resumed: Option<AgentProgress>,
 }
 
 /// One execution of a delivery node.
@@ -361,6 +366,18 @@ pub enum Report {
     TokensUsed {
         execution: u64,
         usage: Usage,
+    },
+    Charged(Charge),
+    /// The agent's requests are held, none is in flight, and its conversation is stored in the workspace. Control takes
+    /// over the waiting.
+    Blocked {
+        execution: u64,
+        blocked: Blocked,
+        progress: AgentProgress,
+    },
+    /// The model has answered for the first time since then.
+    Unblocked {
+        execution: u64,
     },
     Ended {
         execution: u64,

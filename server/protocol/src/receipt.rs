@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::checks::Assessment;
+use crate::spending::Spending;
 
 const MAX_SHOWN_REVIEWS: usize = 12;
 
@@ -13,6 +14,8 @@ pub struct Receipt {
     pub reviews: Vec<Review>,
     /// `None` unless the server has a public address.
     pub run_url: Option<String>,
+    /// Of all attempts so far.
+    pub spending: Spending,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -66,6 +69,7 @@ impl Receipt {
             _ => {}
         }
         lines.extend(approval.describe(code).map(|sentence| format!("- {sentence}")));
+        lines.extend(self.spending.cost_in_words().map(|cost| format!("- The models have cost {cost}.")));
         if let Some(url) = &self.run_url {
             lines.extend([String::new(), format!("[The run]({url})")]);
         }

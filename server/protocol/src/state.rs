@@ -9,6 +9,8 @@ use crate::event::{Checkpoint, Completion, Event, PatchDigest, Position, Publica
 use crate::hold::{Hold, HoldKind};
 use crate::ids::ExecutionRef;
 use crate::intervention::{Action, Intervention};
+use crate::model_wait::ModelWait;
+use crate::spending::{Budget, Cost, Spending, Tokens};
 use crate::wait::Wait;
 
 /// The client accepts at most this many node failures in a status.
@@ -53,8 +55,16 @@ pub struct RunState {
     /// Whether the run's hooks must run again before an agent does.
     #[serde(default)]
     pub needs_hooks: bool,
-    /// `None` until an agent has had a turn.
+    /// As the agents' CLIs count. `None` until an agent has had a turn.
     pub usage: Option<Usage>,
+    /// Of this attempt.
+    #[serde(default, skip_serializing_if = "Spending::is_empty")]
+    pub spending: Spending,
+    #[serde(default)]
+    pub budget: Budget,
+    /// At most one for each active execution.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub model_waits: Vec<ModelWait>,
     /// The latest failures, oldest first.
     pub failures: Vec<NodeFailure>,
     #[serde(default)]
@@ -79,6 +89,7 @@ pub struct NodeFailure {
 pub enum WaitingFor<'a> {
     Forge(&'a Wait),
     Hold(&'a Hold),
+    Model(&'a ModelWait),
 }
 
 impl WaitingFor<'_> {
@@ -86,6 +97,8 @@ impl WaitingFor<'_> {
     pub fn kind(self) -> &'static str {
         match self {
             Self::Forge(_) => "forge",
+            Self::Model(wait) if wait.obstacle.is_budget() => "budget",
+            Self::Model(_) => "provider",
             Self::Hold(hold) => match hold.kind {
                 HoldKind::Approval { .. } => "approval",
                 HoldKind::Question(_) => "question",
@@ -99,6 +112,7 @@ impl WaitingFor<'_> {
     pub fn what(self) -> String {
         match self {
             Self::Forge(wait) => wait.awaited.what.clone(),
+            Self::Model(wait) => wait.obstacle.what(),
             Self::Hold(hold) => match hold.kind {
                 HoldKind::Approval { .. } => "approval of the change".to_owned(),
                 HoldKind::Question(_) => format!("an answer to {}", hold.node),
@@ -111,6 +125,7 @@ impl WaitingFor<'_> {
     pub fn since(self) -> i64 {
         match self {
             Self::Forge(wait) => wait.began_at,
+            Self::Model(wait) => wait.since,
             Self::Hold(hold) => hold.since,
         }
     }
@@ -119,6 +134,7 @@ impl WaitingFor<'_> {
     pub fn until(self) -> Option<i64> {
         match self {
             Self::Forge(wait) => wait.deadline,
+            Self::Model(wait) => wait.until,
             Self::Hold(hold) => hold.until,
         }
     }
@@ -126,6 +142,7 @@ impl WaitingFor<'_> {
     pub fn execution(self) -> Option<u64> {
         match self {
             Self::Forge(wait) => Some(wait.execution),
+            Self::Model(wait) => Some(wait.execution),
             Self::Hold(hold) => hold.execution,
         }
     }
@@ -133,6 +150,7 @@ impl WaitingFor<'_> {
     pub fn is_person(self) -> bool {
         match self {
             Self::Forge(wait) => wait.awaited.is_person,
+            Self::Model(wait) => wait.obstacle.is_budget(),
             Self::Hold(hold) => hold.kind != HoldKind::Time,
         }
     }
@@ -149,6 +167,7 @@ impl RunState {
             | Event::AdminProjectRead(_)
             | Event::PriorCheck(_)
             | Event::PriorSteer(_)
+            | Event::Merged
             | Event::SteerReceived(_) => return false,
             Event::Checked(result) => {
                 self.note_check(result);
@@ -190,6 +209,29 @@ impl RunState {
             }
             Event::TokensUsed { usage, .. } => {
                 self.usage = Some(self.usage.map_or(*usage, |total| total.plus(*usage)));
+                return false;
+            }
+            Event::Charged(charge) => {
+                self.spending = self.spending.plus(Spending::of(charge));
+                return false;
+            }
+            Event::Budgeted(budget) => {
+                self.budget = *budget;
+                return false;
+            }
+            Event::ModelWaiting(wait) => {
+                self.model_waits.retain(|earlier| earlier.execution != wait.execution);
+                self.model_waits.push(wait.clone());
+                return false;
+            }
+            Event::ModelRetrying { execution } => {
+                for wait in self.model_waits.iter_mut().filter(|wait| wait.execution == *execution) {
+                    wait.is_retrying = true;
+                }
+                return false;
+            }
+            Event::ModelAnswered { execution } => {
+                self.model_waits.retain(|wait| wait.execution != *execution);
                 return false;
             }
             Event::Waiting(wait) => {
@@ -260,7 +302,11 @@ impl RunState {
                 self.is_pause_requested = true;
                 true
             }
-            Action::Resume { .. } => {
+            Action::Resume { budget, .. } => {
+                self.budget.limit = budget.or(self.budget.limit);
+                for wait in &mut self.model_waits {
+                    wait.is_retrying |= budget.is_some() || !wait.obstacle.is_budget();
+                }
                 self.is_pause_requested = false;
                 self.hold.take_if(|hold| hold.kind == HoldKind::Pause);
                 true
@@ -278,12 +324,45 @@ impl RunState {
         self.stop_requested || self.ending.is_some() || self.result.is_some() || self.handed_over.is_some()
     }
 
-    /// Whatever waits runs alone, so a run that waits has nothing else to do.
+    /// `None` while the run has anything to do. A hold and a delivery are always alone, but agents work side by side.
     pub fn waiting_for(&self) -> Option<WaitingFor<'_>> {
         if self.is_ending() {
             return None;
         }
-        self.hold.as_ref().map(WaitingFor::Hold).or(self.forge_wait().map(WaitingFor::Forge))
+        let waiting = self.hold.as_ref().map(WaitingFor::Hold).or(self.forge_wait().map(WaitingFor::Forge));
+        waiting.or(self.wait_of_all_agents().map(WaitingFor::Model))
+    }
+
+    /// If every agent is held back: a wait that needs a person, or else the one that ends first.
+    fn wait_of_all_agents(&self) -> Option<&ModelWait> {
+        if !self.has_only_model_waits() || self.model_waits.iter().any(|wait| wait.is_retrying) {
+            return None;
+        }
+        self.model_waits.iter().min_by_key(|wait| (!wait.obstacle.is_budget(), wait.until))
+    }
+
+    /// Whether every execution waits for its model or is trying it again, so that another worker could take it up.
+    pub fn has_only_model_waits(&self) -> bool {
+        !self.active.is_empty() && self.model_waits.len() == self.active.len()
+    }
+
+    pub fn model_wait(&self, execution: u64) -> Option<&ModelWait> {
+        self.model_waits.iter().find(|wait| wait.execution == execution)
+    }
+
+    /// With that of the attempts before it.
+    pub fn total_spending(&self) -> Spending {
+        self.budget.earlier.plus(self.spending)
+    }
+
+    /// The attempt's tokens and their cost. An attempt with no charges, such as one from before 0.11.0, has what its
+    /// CLIs reported, whose cost is unknown.
+    pub fn tokens_and_cost(&self) -> (Tokens, Option<Cost>) {
+        let reported = Tokens::from(self.usage.unwrap_or_default());
+        if self.spending.is_empty() && reported != Tokens::default() {
+            return (reported, None);
+        }
+        (self.spending.tokens, self.spending.cost())
     }
 
     /// Since when the run has been waiting for a person, if it is.
@@ -329,6 +408,7 @@ impl RunState {
     fn end(&mut self, number: u64) -> Option<ExecutionRef> {
         self.wait.take_if(|wait| wait.execution == number);
         self.hold.take_if(|hold| hold.execution == Some(number));
+        self.model_waits.retain(|wait| wait.execution != number);
         let index = self.active.iter().position(|execution| execution.number == number)?;
         Some(self.active.remove(index))
     }

@@ -92,6 +92,9 @@ pub async fn run_commands(
                 for steer in std::mem::take(&mut job.steers) {
                     executions.steer(job.execution.number, steer);
                 }
+                if let Some(progress) = job.resumed {
+                    executions.release(job.execution.number, progress.round);
+                }
                 let Some(Running { cancel, mailbox }) = begun else { continue };
                 let finish = executions.finisher(key);
                 let at_work = checks.count_agent();
@@ -113,7 +116,13 @@ pub async fn run_commands(
             Command::Assess { number, plan } => {
                 work.push(assessments.run_once(run, checks, number, *plan, &stop).boxed_local());
             }
-            Command::Cancel { execution } => executions.cancel(execution),
+            Command::Allow(allowance) => run.models.allow(allowance),
+            Command::Cancel { execution } => {
+                // An execution that waits for its model may have begun on an earlier worker.
+                if !executions.cancel(execution) {
+                    work.push(run.report(Report::Cancelled { execution }).boxed_local());
+                }
+            }
             Command::Request { number, request } => {
                 // A patch for a download must not hold up the run's end.
                 let is_ended_by_stop = matches!(request, WorkerRequest::Patch { .. }) && !stop.is_cancelled();
@@ -173,13 +182,19 @@ impl Executions {
         move |()| drop(self.0.borrow_mut().insert(key, None))
     }
 
-    fn cancel(&self, number: u64) {
-        for ((execution, _), running) in self.0.borrow().iter() {
-            if *execution == number
-                && let Some(running) = running
-            {
-                running.cancel.cancel();
-            }
+    /// Returns false if it has never begun.
+    fn cancel(&self, number: u64) -> bool {
+        let all = self.0.borrow();
+        let rounds = Vec::from_iter(all.iter().filter(|((execution, _), _)| *execution == number));
+        for running in rounds.iter().filter_map(|(_, running)| running.as_ref()) {
+            running.cancel.cancel();
+        }
+        !rounds.is_empty()
+    }
+
+    fn release(&self, number: u64, round: u32) {
+        if let Some(Some(running)) = self.0.borrow().get(&(number, 0)) {
+            running.mailbox.release(round);
         }
     }
 

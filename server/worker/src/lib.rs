@@ -31,6 +31,7 @@ mod mirror_pack;
 mod output;
 mod process;
 mod project_file;
+mod proxy;
 mod refs;
 mod run;
 mod sandbox;
@@ -96,6 +97,8 @@ async fn work_as_child() -> anyhow::Result<()> {
 }
 
 async fn work_remotely(control: Dialer) -> anyhow::Result<()> {
+    // The worker holds the run's keys, and in a pod its agents may have the same user. This closes its memory to them.
+    nix::sys::prctl::set_dumpable(false)?;
     let (link, serving) = serve(Some(&control));
     let mut terminate = signal(SignalKind::terminate())?;
     let outbox = link.outbox.clone();

@@ -3,8 +3,9 @@
 //! It speaks OpenAI's Responses, Anthropic's Messages and the Gemini API, and is reached as the provider `gateway`.
 
 use std::collections::HashMap;
-use std::net::IpAddr;
-use std::sync::Mutex;
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
 
 use axum::Json;
 use axum::http::StatusCode;
@@ -12,7 +13,8 @@ use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use super::model_streams::{Message, gemini_stream, messages_stream, responses_stream};
+use super::machine::project_file;
+use super::model_streams::{Message, aws_frame, gemini_stream, messages_stream, responses_stream};
 use super::prompt::{input_of, schema_in, simplest_response};
 use super::service::{Request, Service, header};
 use super::wait::Recorder;
@@ -20,8 +22,14 @@ use super::wait::Recorder;
 pub const KEY: &str = "sk-made-up-gateway-0123456789";
 pub const WRONG_KEY_MESSAGE: &str = "This key was revoked on Tuesday";
 
+/// By `tests/fixtures/prices.json`, each request to the models `scripted` and `worker` costs one dollar.
+pub fn prices_file() -> PathBuf {
+    project_file("tests/fixtures/prices.json")
+}
+
 /// Claude takes the answer as a call to this tool.
 const ANSWER_TOOL: &str = "StructuredOutput";
+const BEDROCK_STREAM: &str = "invoke-with-response-stream";
 /// The names that the shell tool goes by, each with the argument that holds the command.
 const SHELL_TOOLS: [(&str, &str); 5] = [
     ("bash", "command"),
@@ -91,7 +99,18 @@ impl Reply {
 pub struct Model {
     prompts: Recorder<Prompt>,
     refused: Recorder<()>,
+    requests: Recorder<Asked>,
+    intercept: Arc<Mutex<Arc<Intercept>>>,
     service: Service,
+}
+
+type Intercept = dyn Fn(&Request) -> Option<Response> + Send + Sync;
+
+#[derive(Clone, Debug)]
+pub struct Asked {
+    /// The host and the path.
+    pub address: String,
+    pub status: u16,
 }
 
 struct Script {
@@ -129,7 +148,49 @@ impl Model {
     ) -> Self {
         let refused = Recorder::default();
         let refusals = refused.clone();
-        Self { prompts, refused, service: Service::http(ip, move |request| answer(&request, &refusals, &next_message)) }
+        let requests = Recorder::default();
+        let record = requests.clone();
+        let intercept: Arc<Mutex<Arc<Intercept>>> = Arc::new(Mutex::new(Arc::new(|_| None)));
+        let current = intercept.clone();
+        let service = Service::http(ip, move |request| {
+            let intercept = current.lock().unwrap().clone();
+            let response = intercept(&request).unwrap_or_else(|| answer(&request, &refusals, &next_message));
+            let address = format!("{}{}", header(&request, "host"), request.uri().path());
+            record.push(Asked { address, status: response.status().as_u16() });
+            response
+        });
+        Self { prompts, refused, requests, intercept, service }
+    }
+
+    /// From now on, `respond` may answer a request in the model's place.
+    pub fn intercept(&self, respond: impl Fn(&Request) -> Option<Response> + Send + Sync + 'static) {
+        *self.intercept.lock().unwrap() = Arc::new(respond);
+    }
+
+    /// Once it has answered `answers` requests in all, it refuses the rest with a 429 that asks for this wait.
+    pub fn limit_after(&self, answers: usize, seconds: u64) {
+        let requests = self.requests.clone();
+        self.intercept(move |_| {
+            let error = json!({"type": "error", "error": {"type": "rate_limit_error", "message": "Slow down"}});
+            let refusal = (StatusCode::TOO_MANY_REQUESTS, [("retry-after", seconds.to_string())], Json(error));
+            (count_with_status(&requests, 200) >= answers).then(|| refusal.into_response())
+        });
+    }
+
+    pub fn lift_limit(&self) {
+        self.intercept(|_| None);
+    }
+
+    pub fn requests(&self) -> Vec<Asked> {
+        self.requests.all()
+    }
+
+    pub fn answered_with(&self, status: u16) -> usize {
+        count_with_status(&self.requests, status)
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.service.address
     }
 
     pub fn url(&self) -> String {
@@ -146,14 +207,18 @@ impl Model {
     }
 }
 
+fn count_with_status(requests: &Recorder<Asked>, status: u16) -> usize {
+    requests.all().iter().filter(|asked| asked.status == status).count()
+}
+
 fn answer(request: &Request, refused: &Recorder<()>, next_message: impl Fn(&str, &Value) -> Message) -> Response {
     let stream = match request.uri().path().rsplit('/').next() {
-        Some("messages") => messages_stream,
+        Some("messages" | BEDROCK_STREAM) => messages_stream,
         Some("responses") => responses_stream,
         Some(method) if method.ends_with(":streamGenerateContent") => gemini_stream,
         _ => return StatusCode::NOT_FOUND.into_response(),
     };
-    let has_key = ["x-api-key", "x-goog-api-key"].into_iter().any(|name| header(request, name) == KEY);
+    let has_key = ["x-api-key", "api-key", "x-goog-api-key"].into_iter().any(|name| header(request, name) == KEY);
     if !has_key && header(request, "authorization") != format!("Bearer {KEY}") {
         refused.push(());
         let error = json!({"type": "authentication_error", "message": WRONG_KEY_MESSAGE});
@@ -162,6 +227,10 @@ fn answer(request: &Request, refused: &Recorder<()>, next_message: impl Fn(&str,
     let body = as_messages(serde_json::from_slice(request.body()).unwrap());
     let id = Uuid::now_v7().simple().to_string();
     let events = stream(&id, &next_message(&id, &body), &body["model"]);
+    if request.uri().path().ends_with(BEDROCK_STREAM) {
+        let frames = Vec::from_iter(events.iter().flat_map(aws_frame));
+        return ([("content-type", "application/vnd.amazon.eventstream")], frames).into_response();
+    }
     let frame = |event: &Value| match event["type"].as_str() {
         Some(name) => format!("event: {name}\ndata: {event}\n\n"),
         None => format!("data: {event}\n\n"),

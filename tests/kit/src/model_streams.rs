@@ -1,5 +1,6 @@
 //! One message of the scripted model, as each provider's API streams it.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 /// The tokens that each answered request costs. Fresh input is neither read from the cache nor written to it.
@@ -91,4 +92,20 @@ pub fn gemini_stream(id: &str, message: &Message, _model: &Value) -> Vec<Value> 
             "candidatesTokenCount": OUTPUT, "totalTokenCount": input + OUTPUT,
         },
     })]
+}
+
+/// One of Anthropic's events, as Bedrock wraps it.
+pub fn aws_frame(event: &Value) -> Vec<u8> {
+    let mut headers = Vec::new();
+    for (name, value) in [(":event-type", "chunk"), (":content-type", "application/json"), (":message-type", "event")] {
+        const STRING: u8 = 7;
+        headers
+            .extend([&[name.len() as u8], name.as_bytes(), &[STRING, 0, value.len() as u8], value.as_bytes()].concat());
+    }
+    let payload = json!({"bytes": BASE64_STANDARD.encode(event.to_string())}).to_string();
+    let mut frame = [16 + headers.len() + payload.len(), headers.len()].map(|it| (it as u32).to_be_bytes()).concat();
+    frame.extend(crc32fast::hash(&frame).to_be_bytes());
+    frame.extend([&headers, payload.as_bytes()].concat());
+    frame.extend(crc32fast::hash(&frame).to_be_bytes());
+    frame
 }

@@ -18,6 +18,18 @@ use super::machine::{install_program, project_file, public_folder, set_mode};
 /// The names that tests map to the Git host through a proxy.
 pub const HOST_NAMES: [&str; 5] = ["git.test", "github.com", "api.github.com", "gitlab.com", "logs.test"];
 
+/// The names that one test maps to the scripted model.
+pub const PROVIDER_HOSTS: [&str; 8] = [
+    "api.openai.com",
+    "api.anthropic.com",
+    "openrouter.ai",
+    "acme.openai.azure.com",
+    "acme.services.ai.azure.com",
+    "bedrock.eu-west-1.amazonaws.com",
+    "bedrock-runtime.eu-west-1.amazonaws.com",
+    "bedrock-mantle.eu-west-1.api.aws",
+];
+
 pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
     folder: TempDir,
@@ -43,7 +55,7 @@ impl Authority {
         self.folder.path().join("authority.pem")
     }
 
-    /// Serves a new certificate for `ip`, and for [`HOST_NAMES`].
+    /// Serves a new certificate for `ip`, and for [`HOST_NAMES`] and [`PROVIDER_HOSTS`].
     pub fn acceptor(&self, ip: IpAddr) -> TlsAcceptor {
         let (certificate, key) = self.issue(ip);
         let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
@@ -73,6 +85,7 @@ impl Authority {
         let key = KeyPair::generate().unwrap();
         let mut names = vec![ip.to_string()];
         names.extend(HOST_NAMES.map(String::from));
+        names.extend(PROVIDER_HOSTS.map(String::from));
         let mut params = CertificateParams::new(names).unwrap();
         params.distinguished_name.push(DnType::CommonName, "test host");
         params.is_ca = IsCa::ExplicitNoCa;

@@ -18,6 +18,7 @@ from rig.websocket import SUBSCRIPTION_CLOSED, WebSocket
 
 from .checks import check_requests
 from .people import calls_in_long_history
+from .proxy import proxied_requests
 from .sides import Floor, Side
 
 # Times are in seconds, and sizes in their row's unit.
@@ -208,6 +209,10 @@ def workloads(scale: float) -> list[Workload]:
         Workload(functools.partial(check_requests, files), 3, has_reference=False, rows={
             "check-stored": ("ms", f"`zeroshot-check` with a stored pass, in a repository of {files:,} files"),
             "check-run": ("ms", "The same when it must run a check that takes no time")}),
+        Workload(proxied_requests, 3, has_reference=False, rows={
+            "proxy-first": ("ms", "What the model proxy adds to the first byte, for a request of 200 KB and 200 events"),
+            "proxy-end": ("ms", "What it adds to the end of that answer"),
+            "proxy-memory": ("MiB", "What 100 such requests add to a worker's resident memory")}),
         Workload(functools.partial(calls_in_long_history, stored), 9, has_reference=False, rows={
             "api-read": ("ms", f"The slowest of listing, searching and showing by `/api`, with {stored:,} runs stored"),
             "api-act": ("ms", "The slowest of steering, pausing, resuming, answering and stopping, likewise"),

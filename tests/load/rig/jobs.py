@@ -71,6 +71,7 @@ class Job:
     startup: str = "test -d src"
     agent_script: str = ":"
     repository: Repository | None = None  # instead of the rig's small one
+    provider_url: str | None = None  # instead of OpenAI's
 
     def variables(self, folder: Path) -> dict[str, str]:
         return {WORKLOAD_MARK: str(folder), "AGENT_SCRIPT": self.agent_script}
@@ -79,7 +80,10 @@ class Job:
         """As the official client would post it, with a new UUID of version 7 for the run."""
         run = str(uuid.UUID(f"{time.time_ns() // 10**6:012x}7{uuid.uuid4().hex[13:]}"))
         source = self.repository or usual
-        agent = {"kind": "agent", "model": "stand-in", "connections": {"openai": ["OPENAI_API_KEY"]}}
+        fields = {"OPENAI_API_KEY": "made-up-key-for-load-tests"}
+        if self.provider_url:
+            fields["OPENAI_BASE_URL"] = self.provider_url
+        agent = {"kind": "agent", "model": "stand-in", "connections": {"openai": list(fields)}}
         # With Active Memory on, the reference would add agents of its own.
         runtime = {"harness": "codex", "provider": "openai", "size": "medium",
                    "activeMemory": {"repository": False, "graph": False},
@@ -91,8 +95,7 @@ class Job:
             "source": {"repository": source.url, "remote": {"url": source.url},
                        "branch": "main", "revision": source.tip},
         }
-        connections = {"openai": {"OPENAI_API_KEY": "made-up-key-for-load-tests"}}
-        return json.dumps({"runId": run, "connections": connections, "submission": submission}).encode()
+        return json.dumps({"runId": run, "connections": {"openai": fields}, "submission": submission}).encode()
 
 
 def numbered_line(number: int) -> str:

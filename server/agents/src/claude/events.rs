@@ -9,7 +9,7 @@ use zeroshot_protocol::event::{Level, Usage};
 
 use super::NAME;
 use crate::transcript::{cause, items, text, text_in, usage};
-use crate::{Ending, Progress, Transcript};
+use crate::{Ending, Outage, Progress, Transcript};
 
 /// Claude answers by calling this tool.
 const ANSWER_TOOL: &str = "StructuredOutput";
@@ -63,6 +63,8 @@ pub fn read(event: &Value, transcript: &mut Transcript) {
         ("rate_limit_event", _) => {
             let status = text(&event["rate_limit_info"]["status"]);
             transcript.log(Level::Debug, format!("Claude rate limit: {status}"));
+            let ends_at = event["rate_limit_info"]["resetsAt"].as_u64();
+            transcript.outage = (status == "rejected").then_some(Outage { status: 429, ends_at });
         }
         ("result", _) => read_result(event, transcript),
         _ => {}
@@ -178,6 +180,9 @@ fn read_result(result: &Value, transcript: &mut Transcript) {
     for call in items(&result["permission_denials"]) {
         let why = format!("a permission rule or a hook refused {}", call["tool_input"]);
         read_denial(call, &why, transcript);
+    }
+    if !result["api_error_status"].is_null() {
+        transcript.note_status(&result["api_error_status"]);
     }
     if let Some(status @ (429 | 500..)) = result["api_error_status"].as_u64() {
         transcript.last_error = Some(format!("HTTP {status}"));

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 use zeroshot_graph::{AgentBinding, Provider};
 
 pub(crate) use self::events::State;
-use crate::address::{address_fields, declared_url, pin_aws_service, pinned_proxies, url_or};
-use crate::provider::{OPENROUTER_URL, field, foundry_url, gateway_url, usual_fields};
+use crate::address::{address_fields, declared_url, pinned_proxies};
+use crate::provider::{field, foundry_url, usual_fields, usual_url};
 use crate::turn::{flag, set_defaults};
 use crate::{Fields, Harness, Launch, Reserved, Transcript, Turn, Variables};
 
@@ -32,6 +32,8 @@ const ROUTING_VARIABLES: [&str; 12] = [
     "CLAUDE_CODE_USE_MANTLE",
     "CLAUDE_CODE_USE_VERTEX",
 ];
+/// Claude replaces each of these with the name of a model.
+const MODEL_ALIASES: [&str; 7] = ["best", "default", "fable", "haiku", "opus", "opusplan", "sonnet"];
 /// How long Claude waits for its subagents before it kills them. By default ten minutes; 0 is no limit.
 const SUBAGENT_WAIT: &str = "CLAUDE_CODE_PRINT_BG_WAIT_CEILING_MS";
 /// A hook that answers what a repository's ask rules would ask a person. It leaves alone Claude's own question before
@@ -69,6 +71,22 @@ impl Harness for Claude {
             Provider::Bedrock => &["ANTHROPIC_BEDROCK_BASE_URL"],
             other => address_fields(other),
         }
+    }
+
+    fn usual_url(&self, provider: Provider, variables: &Variables) -> anyhow::Result<String> {
+        match provider {
+            Provider::Foundry => foundry_url(variables, "services.ai.azure.com"),
+            other => usual_url(other, variables),
+        }
+    }
+
+    fn rerouting_fields(&self, provider: Provider) -> &'static [&'static str] {
+        // The first is the lane's own address. With other providers, `launch` refuses them all.
+        if provider == Provider::Anthropic { &ROUTING_VARIABLES[1..] } else { &[] }
+    }
+
+    fn is_model_alias(&self, model: &str) -> bool {
+        MODEL_ALIASES.contains(&model.trim_end_matches("[1m]"))
     }
 
     fn repository_settings(&self) -> &'static [&'static str] {
@@ -133,35 +151,33 @@ fn provider_variables(turn: &Turn, variables: &mut Variables) -> anyhow::Result<
         turn.refuse_fields(&Vec::from_iter(ROUTING_VARIABLES.into_iter().filter(|name| !followed.contains(name))))?;
     }
     Ok(match provider {
-        Provider::Anthropic => match declared_url(&Claude, turn, variables)? {
-            Some(url) => vec![("ANTHROPIC_BASE_URL", url)],
-            None => Vec::new(),
-        },
-        Provider::Bedrock => {
-            // Claude asks this service for the account's models.
-            pin_aws_service(turn, variables, "AWS_ENDPOINT_URL_BEDROCK", "bedrock")?;
-            let mut own = vec![("CLAUDE_CODE_USE_BEDROCK", "1".to_owned())];
-            if let Some(url) = declared_url(&Claude, turn, variables)? {
-                own.push(("ANTHROPIC_BEDROCK_BASE_URL", url));
+        Provider::Anthropic => {
+            let declared = declared_url(&Claude, provider, &turn.job.connections, variables)?;
+            // Claude has tool search by default only at Anthropic's own address, which it no longer sees.
+            if turn.proxy_url.is_some() && !turn.declares("ANTHROPIC_BASE_URL") {
+                set_defaults(variables, &[("ENABLE_TOOL_SEARCH", "true")]);
             }
-            own
+            Vec::from_iter(turn.proxy_url.map(String::from).or(declared).map(|url| ("ANTHROPIC_BASE_URL", url)))
         }
-        Provider::OpenRouter => {
-            let url = url_or(&Claude, turn, variables, OPENROUTER_URL)?;
-            vec![
-                // Claude adds the version itself.
-                ("ANTHROPIC_BASE_URL", url.strip_suffix("/v1").unwrap_or(&url).to_owned()),
-                ("ANTHROPIC_AUTH_TOKEN", field(variables, "OPENROUTER_API_KEY")?),
-                ("ANTHROPIC_API_KEY", String::new()),
-            ]
-        }
+        Provider::Bedrock => vec![
+            ("CLAUDE_CODE_USE_BEDROCK", "1".to_owned()),
+            ("ANTHROPIC_BEDROCK_BASE_URL", turn.url()?.to_owned()),
+            // Claude asks this service for the account's models.
+            ("AWS_ENDPOINT_URL_BEDROCK", turn.url()?.to_owned()),
+        ],
+        Provider::OpenRouter => vec![
+            // Claude adds the version itself.
+            ("ANTHROPIC_BASE_URL", turn.url()?.trim_end_matches("/v1").to_owned()),
+            ("ANTHROPIC_AUTH_TOKEN", field(variables, "OPENROUTER_API_KEY")?),
+            ("ANTHROPIC_API_KEY", String::new()),
+        ],
         Provider::Gateway => vec![
-            ("ANTHROPIC_BASE_URL", gateway_url(variables)?),
+            ("ANTHROPIC_BASE_URL", turn.url()?.to_owned()),
             ("ANTHROPIC_API_KEY", field(variables, "GATEWAY_API_KEY")?),
         ],
         Provider::Foundry => vec![
             ("CLAUDE_CODE_USE_FOUNDRY", "1".to_owned()),
-            ("ANTHROPIC_FOUNDRY_BASE_URL", foundry_url(variables, "services.ai.azure.com")? + "/anthropic"),
+            ("ANTHROPIC_FOUNDRY_BASE_URL", format!("{}/anthropic", turn.url()?)),
             ("ANTHROPIC_FOUNDRY_API_KEY", field(variables, "AZURE_FOUNDRY_API_KEY")?),
         ],
         other => bail!("{NAME} cannot use the provider {other}"),

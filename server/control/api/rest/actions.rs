@@ -12,6 +12,7 @@ use zeroshot_graph::Name;
 use zeroshot_protocol::authorship::Authorship;
 use zeroshot_protocol::intervention::{Message, Occasion};
 use zeroshot_protocol::secrets::{Secret, Secrets};
+use zeroshot_protocol::spending::Cost;
 use zeroshot_protocol::text::without_terminal_sequences;
 
 use super::Problem;
@@ -139,29 +140,33 @@ pub async fn answer(
 }
 
 #[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields, expecting = "an object")]
+#[serde(deny_unknown_fields, rename_all = "camelCase", expecting = "an object")]
 pub struct ResumeBody {
     /// A note for the agents, as a message would be.
     text: Option<String>,
     /// `beginning`, or a checkpoint's ID. By default, a run goes on at the node where it stopped.
     from: Option<String>,
+    /// A new budget for the run with all its attempts. In team mode, only an admin may pass `--run-budget`.
+    budget_usd: Option<f64>,
     /// The values that a failed run needs and that are not stored, by connection and field.
     #[serde(default)]
     #[schema(value_type = BTreeMap<String, BTreeMap<String, String>>)]
     connections: ConnectionValues,
 }
 
-/// Let a paused run go on, or start the successor of one that has failed or was stopped
+/// Let a run go on, or start the successor of one that has failed or was stopped
+///
+/// It ends a pause, has a run that waits for its provider try now, or sets another budget.
 #[utoipa::path(
     post, path = "/api/runs/{id}/resume", operation_id = "resumeRun", tag = "runs", request_body = ResumeBody,
     params(("id" = String, Path, description = "The run's ID")),
-    responses((status = OK, description = "The same run if it was paused, or else its successor", body = Run), (status = "default", description = "A refusal", body = Problem))
+    responses((status = OK, description = "The same run if it has not finished, or else its successor", body = Run), (status = "default", description = "A refusal", body = Problem))
 )]
 pub async fn resume(
     State(app): State<Arc<AppState>>,
     context: RequestContext,
     Path(id): Path<String>,
-    JsonBody(ResumeBody { text, from, connections }): JsonBody<ResumeBody>,
+    JsonBody(ResumeBody { text, from, budget_usd, connections }): JsonBody<ResumeBody>,
 ) -> Result<Json<Run>, ApiError> {
     let request = Resume {
         run: app.runs.find(&id).await?.attempt.id(),
@@ -172,6 +177,7 @@ pub async fn resume(
             Some(checkpoint) => ResumePoint::Checkpoint(checkpoint),
         },
         note: text.as_deref().map(without_terminal_sequences).filter(|text| !text.trim().is_empty()),
+        budget: budget_usd.map(Cost::budget).transpose().map_err(ApiError::invalid)?,
         runtime: None,
         requester: requester(&context, connections),
     };

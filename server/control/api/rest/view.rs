@@ -6,6 +6,7 @@ use utoipa::ToSchema;
 use zeroshot_protocol::checks::CheckResult;
 use zeroshot_protocol::event::RunResult;
 use zeroshot_protocol::hold::{Hold, HoldKind};
+use zeroshot_protocol::spending::Cost;
 use zeroshot_protocol::state::WaitingFor;
 use zeroshot_protocol::steers::SentSteer;
 use zeroshot_protocol::text::abridge;
@@ -37,6 +38,9 @@ pub struct Run {
     #[schema(required)]
     pull_request: Option<String>,
     usage: Usage,
+    /// What the run may spend with all its attempts. Null if it has no budget.
+    #[schema(required)]
+    budget_usd: Option<f64>,
     /// The latest result of each check that has run.
     checks: Vec<Check>,
     repository: String,
@@ -62,13 +66,13 @@ pub struct Run {
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 struct Waiting {
-    /// `forge`, `approval`, `question`, `paused` or `time`.
+    /// `forge`, `approval`, `question`, `paused`, `time`, `provider` or `budget`.
     kind: &'static str,
     /// In words, to follow "Waiting for".
     what: String,
     needs_person: bool,
     since: String,
-    /// When the wait ends by itself.
+    /// When the wait ends by itself, or the provider is tried again.
     #[schema(required)]
     until: Option<String>,
     /// The execution that waits. Give it with an answer, so that this cannot apply to a later request.
@@ -100,7 +104,7 @@ struct Check {
     duration_ms: u64,
 }
 
-/// What the attempt's agents have reported.
+/// What the attempt has used so far. No token is in two of the counts.
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 struct Usage {
@@ -108,6 +112,9 @@ struct Usage {
     cache_read_tokens: u64,
     cache_write_tokens: u64,
     output_tokens: u64,
+    /// Null if a model has no price.
+    #[schema(required)]
+    cost_usd: Option<f64>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -126,7 +133,7 @@ impl Run {
     pub fn listed(run: &StoredRun, origin: &Origin) -> Self {
         let StoredRun { attempt, state, .. } = run;
         let source = &attempt.meta.source;
-        let usage = state.usage.unwrap_or_default();
+        let (tokens, cost) = state.tokens_and_cost();
         let failure = match &state.result {
             Some(RunResult::Failed(failure)) => {
                 Some(Failure { reason: failure.reason.clone(), cause: failure.cause.clone() })
@@ -143,11 +150,13 @@ impl Run {
             failure,
             pull_request: state.pull_request().map(|(_, url)| url.to_owned()),
             usage: Usage {
-                input_tokens: usage.input,
-                cache_read_tokens: usage.cache_read.unwrap_or(0),
-                cache_write_tokens: usage.cache_creation.unwrap_or(0),
-                output_tokens: usage.output,
+                input_tokens: tokens.input,
+                cache_read_tokens: tokens.cache_read,
+                cache_write_tokens: tokens.cache_write,
+                output_tokens: tokens.output,
+                cost_usd: cost.map(Cost::dollars),
             },
+            budget_usd: state.budget.limit.map(Cost::dollars),
             checks: state.checks.iter().map(Check::of).collect(),
             repository: source.repository.clone(),
             branch: source.branch.clone(),

@@ -119,7 +119,7 @@ pub async fn resume(session: &Session, subject: &RunRef, params: ResumeParams) -
         Some(Start::Expiry {}) => {
             return Err(Error::refused("invalid_request", "this server ends a question by itself, at its deadline"));
         }
-        None if is_on_hold => (ResumePoint::WhereItStopped, Some(Request::Resume { note: None })),
+        None if is_on_hold => (ResumePoint::WhereItStopped, Some(Request::Resume { note: None, budget: None })),
         Some(_) if is_on_hold => {
             return Err(Error::refused("invalid_request", "a suspended run goes on only from where it is"));
         }
@@ -138,6 +138,7 @@ pub async fn resume(session: &Session, subject: &RunRef, params: ResumeParams) -
         successor: Some(successor),
         from,
         note: None,
+        budget: None,
         runtime: params.runtime,
         requester,
     };

@@ -88,7 +88,7 @@ impl Driver {
             is_page_public: Origin::parse(&run.attempt.origin).is_some_and(|origin| !origin.is_loopback()),
             submission,
             base_layer: run.attempt.base_layer.clone(),
-            budgets: self.services.budgets,
+            time_limits: self.services.time_limits,
             uses_mirror: self.services.workspaces.mirrors.are_kept(),
         };
         Ok(Machine::new(config, progress, run.wake_at))

@@ -3,6 +3,7 @@
 //! It is the only writer of the run's history. It records, then acts: a command goes to the worker only after the events
 //! that call for it are on disk.
 
+mod allowance;
 mod ending;
 mod inbox;
 mod load;
@@ -22,6 +23,7 @@ use tokio_util::task::AbortOnDropHandle;
 use zeroshot_protocol::event::{Event, Failure, Level, Reason, RunResult};
 use zeroshot_protocol::link::{Command, Report};
 
+use self::allowance::SharedLimits;
 use self::load::Loaded;
 use self::mirror::{MirrorFetch, MirrorUse};
 use super::Services;
@@ -53,6 +55,7 @@ struct Driver {
     worker: Option<Worker>,
     /// While this is held, downloads go to the worker.
     live_workspace: Option<LiveWorkspace>,
+    shared_limits: SharedLimits,
     poll: Option<AbortOnDropHandle<Input>>,
     mirror_fetch: Option<MirrorFetch>,
     mirror: Option<MirrorUse>,
@@ -65,9 +68,11 @@ struct Driver {
 /// Loads a run and goes on with it, whether it is new, queued, due for a poll, stopped or left by an earlier server.
 pub async fn drive(ledger: Ledger, services: Arc<Services>, handle: Arc<RunHandle>, slot: Option<Slot>) -> Exit {
     let Some(run) = load::read_run(&ledger, handle.id).await else { return Exit::Finished };
+    let mut journal = ledger.journal(&run, handle.committed.clone());
     let mut driver = Driver {
         attempt: run.attempt.clone(),
-        journal: ledger.journal(&run, handle.committed.clone()),
+        shared_limits: SharedLimits::new(&services, run.attempt.owner.as_ref(), &mut journal),
+        journal,
         ledger,
         handle,
         services,
@@ -104,11 +109,19 @@ impl Driver {
     /// Feeds the machine one input after another. Returns the run's result, or `None` if the run is left to the scheduler.
     async fn run(&mut self, mut machine: Machine, mut input: Input) -> Option<RunResult> {
         loop {
+            if let Err(failure) = self.update_user_limit(&mut machine, &input).await {
+                return Some(RunResult::Failed(failure));
+            }
             let inbox = if input.takes_interventions() { self.read_inbox().await } else { Vec::new() };
             let wait = self.journal.state().forge_wait().cloned();
-            let output = machine.handle(self.journal.state(), inbox, input, now());
+            self.share_backoff(&input);
+            let mut output = machine.handle(self.journal.state(), inbox, input, now());
             for event in &output.events {
                 self.journal.push(event);
+                self.end_backoff_on_resume(event);
+            }
+            if matches!(output.next, Next::Listen { .. }) || !output.commands.is_empty() {
+                output.commands.splice(..0, self.next_allowance());
             }
             // A wait that has ended with no worker to see to it must not leave a pull request in a merge queue.
             if let Some(wait) = wait.filter(|_| self.journal.state().wait.is_none()) {
@@ -157,8 +170,8 @@ impl Driver {
         }
     }
 
-    /// Waits for the next input: a stop, a report, an intervention, the answer to a poll, a demand for the slot, or the
-    /// time `until`.
+    /// Waits for the next input: a stop, a report, an intervention, a change of the shared limits, the answer to a poll, a
+    /// demand for the slot, or the time `until`.
     async fn listen(&mut self, until: Option<i64>, may_suspend: bool) -> Result<Input, Interruption> {
         if self.worker.is_none() {
             self.slot = None;
@@ -167,7 +180,7 @@ impl Driver {
             // A server that stops waits for the suspension, since the next one may be unable to use this worker.
             self.handle.driver.send_replace(DriverState::Working);
         }
-        let Self { worker, journal, poll, services, handle, .. } = self;
+        let Self { worker, journal, poll, services, handle, shared_limits, .. } = self;
         let leaving = worker.as_ref().map(|worker| worker.link.leaving.clone()).unwrap_or_default();
         let listening = async {
             tokio::select! {
@@ -175,6 +188,7 @@ impl Driver {
                 () = leaving.cancelled() => None,
                 polled = next_poll(poll) => Some(polled),
                 () = handle.mail() => Some(Input::Continue),
+                () = shared_limits.changed() => Some(Input::Continue),
                 () = services.slots.wanted(), if may_suspend => Some(Input::SuspendRequested),
                 () = services.closing.cancelled(), if may_suspend => Some(Input::SuspendRequested),
                 () = tokio::time::sleep(until.map_or(Duration::ZERO, time_until)), if until.is_some() => {

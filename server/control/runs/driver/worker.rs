@@ -41,6 +41,7 @@ impl Driver {
         let worker = self.place(launch).await?;
         worker.link.send(vec![Command::WatchDisk(min_free)]).await;
         self.worker = Some(worker);
+        self.shared_limits.sent = None;
         self.journal.last_report = 0;
         Ok(Input::WorkerStarted)
     }

@@ -146,7 +146,8 @@ fn audited_as(action: &Action) -> &'static str {
     match action {
         Action::Steer(_) => "steered the run",
         Action::Pause => "paused the run",
-        Action::Resume { .. } => "resumed the paused run",
+        Action::Resume { budget: Some(_), .. } => "set the budget of the run",
+        Action::Resume { budget: None, .. } => "resumed the paused run",
         Action::Decide { decision, .. } if decision.is_approved => "approved the change of the run",
         Action::Decide { .. } => "objected to the change of the run",
         Action::Answer { .. } | Action::Expire { .. } => "answered the question of the run",

@@ -4,6 +4,8 @@ use serde_json::{Value, json};
 use zeroshot_protocol::event::Event;
 use zeroshot_protocol::hold::{Hold, HoldKind};
 use zeroshot_protocol::intervention::{Action, Decision, Intervention, MAX_TEXT_BYTES, Message, check_text};
+use zeroshot_protocol::model_wait::Obstacle;
+use zeroshot_protocol::spending::Cost;
 use zeroshot_protocol::state::RunState;
 use zeroshot_protocol::steers::Steers;
 
@@ -12,14 +14,15 @@ use crate::error::ServiceError;
 /// The same words from the same caller within this time are a repeated request. Later, they are meant again.
 const REPEAT_MILLISECONDS: i64 = 60_000;
 
-/// Pauses are bounded, since every request reads a run's interventions. Everything else has a bound of its own.
+/// These are bounded, since every request reads a run's interventions. Everything else has a bound of its own.
 const MAX_PAUSES: usize = 200;
+const MAX_RESUMES: usize = 1000;
 
 /// With an `execution` or a `tree`, a request is only for the hold that has it.
 pub enum Request {
     Steer(Message),
     Pause,
-    Resume { note: Option<String> },
+    Resume { note: Option<String>, budget: Option<Cost> },
     Decide { is_approved: bool, text: String, execution: Option<u64>, tree: Option<String> },
     Answer { signals: Value, output: Value, execution: Option<u64> },
 }
@@ -40,7 +43,7 @@ impl Situation<'_> {
         match request {
             Request::Steer(message) => self.steer(message),
             Request::Pause => self.pause(),
-            Request::Resume { note } => self.resume(note),
+            Request::Resume { note, budget } => self.resume(note, *budget),
             Request::Decide { is_approved, text, execution, tree } => {
                 self.decide(*is_approved, text, *execution, tree.as_deref())
             }
@@ -78,15 +81,33 @@ impl Situation<'_> {
         Ok(Some(Action::Pause))
     }
 
-    fn resume(&self, note: &Option<String>) -> Result<Option<Action>, ServiceError> {
-        let resume = Action::Resume { note: note.clone() };
+    /// It ends a pause, has agents try their provider now, or sets another budget.
+    fn resume(&self, note: &Option<String>, budget: Option<Cost>) -> Result<Option<Action>, ServiceError> {
+        let resume = Action::Resume { note: note.clone(), budget };
         let is_held = self.hold().is_some_and(|hold| hold.kind == HoldKind::Pause);
         // A successor can go on only from a run that has come to rest.
-        if self.state.is_pause_requested && !self.state.is_ending() && (is_held || !self.hands_over) {
+        let ends_pause = self.state.is_pause_requested && (is_held || !self.hands_over);
+        let waits = self.state.model_waits.iter().filter(|wait| !wait.is_retrying && !self.hands_over);
+        let (for_budget, for_provider): (Vec<_>, Vec<_>) = waits.partition(|wait| wait.obstacle.is_budget());
+        let spent = self.state.total_spending().priced;
+        let new_budget = budget.filter(|budget| Some(*budget) != self.state.budget.limit);
+        if new_budget.is_some_and(|budget| budget <= spent) {
+            return Err(ServiceError::invalid(format!("the run has spent {spent}, so its budget must be more")));
+        }
+        if !self.state.is_ending() && (ends_pause || new_budget.is_some() || !for_provider.is_empty()) {
             if let Some(text) = note {
                 self.steers().check_room_for(text).map_err(ServiceError::Conflict)?;
             }
+            let resumes = self.interventions().filter(|it| matches!(it.action, Action::Resume { .. }));
+            if !ends_pause && resumes.count() >= MAX_RESUMES {
+                return Err(conflict(format!("an attempt can be resumed {MAX_RESUMES} times")));
+            }
             return Ok(Some(resume));
+        }
+        if let Some(wait) = for_budget.first().filter(|_| !self.state.is_ending()) {
+            let is_runs_own = matches!(wait.obstacle, Obstacle::RunBudget(_));
+            let advice = if is_runs_own { format!(". Give a budgetUsd above {spent}") } else { String::new() };
+            return Err(conflict(format!("the run is waiting for {}{advice}", wait.obstacle.what())));
         }
         let last = self.interventions().rfind(|it| matches!(it.action, Action::Pause | Action::Resume { .. }));
         match last.filter(|last| last.action != Action::Pause) {

@@ -67,7 +67,7 @@ fn steer(text: &str) -> Request {
 }
 
 fn resume(note: Option<&str>) -> Request {
-    Request::Resume { note: note.map(String::from) }
+    Request::Resume { note: note.map(String::from), budget: None }
 }
 
 fn decide(is_approved: bool, text: &str, tree: Option<&str>) -> Request {

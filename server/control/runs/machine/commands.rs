@@ -42,6 +42,7 @@ impl Machine {
             steers: self.progress.steers.for_execution(execution),
             check_plan: self.check_plan(),
             must_pass_checks: self.progress.program.may_be_judged_next(execution) && !self.has_work_in_line(),
+            resumed: None,
         }
     }
 
@@ -66,7 +67,7 @@ impl Machine {
             needs_approval: self.progress.project().delivery.approval == Some(true),
             check_plan: self.check_plan(),
             has_run_hooks: !state.needs_hooks,
-            receipt: self.receipt(),
+            receipt: self.receipt(state),
             has_unheard_message: may_ask_for_repair && self.progress.steers.has_unheard(),
             round: self.progress.decisions,
             state: self.progress.delivery_state.clone(),
@@ -74,14 +75,15 @@ impl Machine {
         })
     }
 
-    fn receipt(&self) -> Receipt {
+    fn receipt(&self, state: &RunState) -> Receipt {
         let mut reviews = Vec::new();
         for (node, verdict) in &self.progress.evidence.verdicts {
             if let Some(Binding::Agent(agent)) = self.config.submission.runtime.nodes.get(node) {
                 reviews.push(Review { node: node.to_string(), model: agent.model.clone(), verdict: verdict.clone() });
             }
         }
-        Receipt { reviews, run_url: self.config.is_page_public.then(|| self.config.page_url.clone()) }
+        let run_url = self.config.is_page_public.then(|| self.config.page_url.clone());
+        Receipt { reviews, run_url, spending: state.total_spending() }
     }
 
     fn variables_for(&self, execution: &Execution, task: &Task) -> BTreeMap<String, String> {

@@ -51,6 +51,12 @@ pub fn has_delivered(program: &Program, outcome: &Outcome) -> bool {
     }
 }
 
+/// Whether the run's latest outcome is a merge.
+pub fn has_merged(program: &Program, last: Option<&(Name, Outcome)>) -> bool {
+    let (Some((delivery, worker)), Some((node, outcome))) = (git_worker(program), last) else { return false };
+    worker.mode == "merge" && node == delivery && has_delivered(program, outcome)
+}
+
 fn git_worker(program: &Program) -> Option<(&Name, GitWorker)> {
     program.git_delivery().and_then(|(node, worker)| Some((node, GitWorker::named(worker)?)))
 }

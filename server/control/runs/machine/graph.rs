@@ -103,6 +103,9 @@ impl Machine {
             for boundary in self.progress.complete(execution, completion) {
                 transition.record(boundary);
             }
+            if delivery::has_merged(&self.progress.program, self.progress.last_outcome.as_ref()) {
+                transition.record(Event::Merged);
+            }
         }
     }
 }
@@ -114,6 +117,9 @@ pub fn events_after_stop(state: &RunState, report: Report, now: i64) -> Vec<Even
         Report::DeliveryState(state) => transition.record(Event::DeliveryStateSaved(state)),
         Report::SteerReceived(receipt) => transition.record(Event::SteerReceived(receipt)),
         Report::Checked(result) => transition.record(Event::Checked(result)),
+        // The run is being suspended, and the agent goes on when it has a worker again.
+        Report::Ended { execution, .. } | Report::Cancelled { execution }
+            if state.model_wait(execution).is_some() && !state.is_ending() => {}
         Report::Ended { execution, completion } => record_end(&mut transition, execution, completion),
         Report::Cancelled { execution } => transition.record(Event::ExecutionInterrupted { execution }),
         // The run's end must know of a pull request that the worker has left in a merge queue.

@@ -66,8 +66,10 @@ pub(super) fn describe(intervention: &Intervention) -> String {
         }
         Action::Steer(message) => quoting(format!("{author} has asked for a follow-up"), &message.text),
         Action::Pause => format!("{author} has asked the run to pause before its next node"),
-        Action::Resume { note } => {
-            quoting(format!("{author} has resumed the run"), note.as_deref().unwrap_or_default())
+        Action::Resume { note, budget } => {
+            let what =
+                budget.map_or("resumed the run".to_owned(), |budget| format!("set the run's budget to {budget}"));
+            quoting(format!("{author} has {what}"), note.as_deref().unwrap_or_default())
         }
         Action::Decide { decision, .. } => {
             let verdict = if decision.is_approved { "approved" } else { "objected to" };

@@ -9,6 +9,7 @@ mod failure_summary;
 mod graph;
 mod holds;
 mod interventions;
+mod model_waits;
 mod preparation;
 mod progress;
 #[cfg(test)]
@@ -33,8 +34,9 @@ pub use self::checks::Evidence;
 pub use self::delivery::check_token;
 pub use self::failure_summary::diagnostic_message;
 pub use self::graph::events_after_stop;
+pub use self::model_waits::{UserLimit, ceiling};
 use self::preparation::Preparation;
-pub use self::preparation::{Budgets, ControlStep};
+pub use self::preparation::{ControlStep, TimeLimits};
 pub use self::progress::{GraphProgress, Inheritance};
 pub use self::waiting::PollResult;
 use self::waiting::Timers;
@@ -50,7 +52,7 @@ pub struct RunConfig {
     pub submission: Arc<Submission>,
     /// The files that it starts on. Without any, it checks out the source.
     pub base_layer: Option<String>,
-    pub budgets: Budgets,
+    pub time_limits: TimeLimits,
     pub uses_mirror: bool,
 }
 
@@ -161,6 +163,9 @@ pub struct Machine {
     resumed: Option<(u64, u32)>,
     /// The number of the assessment that the worker is making.
     assessing: Option<usize>,
+    /// For each execution, the round of the last wait for its model that this worker was told to end.
+    retried: HashMap<u64, u32>,
+    user_limit: Option<UserLimit>,
 }
 
 /// What the machine has decided so far about one input.
@@ -207,6 +212,8 @@ impl Machine {
             timers: Timers::due_at(wake_at),
             resumed: None,
             assessing: None,
+            retried: HashMap::new(),
+            user_limit: None,
         }
     }
 
@@ -266,6 +273,7 @@ impl Machine {
                 self.preparation = Preparation::default();
                 self.resumed = None;
                 self.assessing = None;
+                self.retried.clear();
             }
             Input::SaveFailed => self.on_save_failed(transition.now),
             Input::Report(report) => return self.on_report(transition, report),
@@ -291,6 +299,10 @@ impl Machine {
             Report::Waiting { execution, pull, awaited, time_left } => {
                 self.on_waiting(transition, execution, pull, awaited, time_left);
             }
+            Report::Blocked { execution, blocked, progress } => {
+                self.on_blocked(transition, execution, blocked, progress)
+            }
+            Report::Unblocked { execution } => transition.record(Event::ModelAnswered { execution }),
             Report::Unapproved { execution, tree } => self.on_unapproved(transition, execution, tree),
             Report::SteerReceived(receipt) => self.record_for_steers(transition, Event::SteerReceived(receipt)),
             Report::Checked(result) => self.record_evidence(transition, Event::Checked(result)),
@@ -323,6 +335,7 @@ impl Machine {
             // The link and the driver deal with these themselves.
             Report::Log(_)
             | Report::TokensUsed { .. }
+            | Report::Charged(_)
             | Report::Published(_)
             | Report::Response { .. }
             | Report::Leaving => {}
@@ -334,11 +347,16 @@ impl Machine {
     fn on_interruption(&mut self, transition: &Transition, interruption: Interruption) -> Next {
         let state = &transition.state;
         let is_queued = !state.graph_started && state.stage.is_none();
+        // An agent that is trying its model again has done nothing since its conversation was stored.
+        let can_be_taken_up = is_idle(state) || state.has_only_model_waits();
         match interruption {
             Interruption::Failed(failure) => fail(failure),
-            Interruption::WorkerLost(_) if is_idle(state) => Next::ReleaseWorker,
+            // A worker that is lost under this server could be lost in the same way at every try.
+            Interruption::WorkerLost(_) if is_idle(state) || (can_be_taken_up && !self.has_worker) => {
+                Next::ReleaseWorker
+            }
             Interruption::WorkerLost(cause) => fail(Reason::RuntimeLost.because(cause)),
-            Interruption::ServerStopping if !(is_queued || state.is_suspended || is_idle(state)) => {
+            Interruption::ServerStopping if !(is_queued || state.is_suspended || can_be_taken_up) => {
                 fail(Reason::RuntimeLost.because("The server was stopped while the run was unfinished"))
             }
             Interruption::ServerStopping if self.has_worker => Next::ReleaseWorker,
@@ -369,7 +387,13 @@ impl Machine {
         if let Some(next) = self.advance_wait(transition) {
             return next;
         }
-        self.advance_graph(transition)
+        if let Some(next) = self.advance_model_waits(transition) {
+            return next;
+        }
+        match self.advance_graph(transition) {
+            next if next == LISTEN => self.listen_during_model_waits(transition),
+            next => next,
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Gets a worker ready: setup, checkout or restore, and startup, within their budgets.
+//! Gets a worker ready: setup, checkout or restore, and startup, within their time limits.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
@@ -12,7 +12,7 @@ use zeroshot_protocol::state::RunState;
 use super::{LISTEN, Machine, Next, Transition, elapsed, fail};
 
 #[derive(Clone, Copy)]
-pub struct Budgets {
+pub struct TimeLimits {
     pub hook: Duration,
     pub preparation: Duration,
 }
@@ -104,7 +104,7 @@ impl Machine {
         for step in self.steps_with(Some(source)).filter(|step| step.stage() >= reached) {
             let started = step.stage().map(Event::StageStarted);
             if uses_mirror && matches!(step, Step::Checkout) {
-                let budget = self.config.budgets.preparation;
+                let budget = self.config.time_limits.preparation;
                 plan.push_front(Item::Control(ControlStep::StartMirrorFetch));
                 plan.extend(started.map(Item::Record));
                 plan.push_back(Item::Control(ControlStep::AwaitMirrorFetch { budget }));
@@ -148,7 +148,7 @@ impl Machine {
         if let Some(began_at) = self.preparation.began_at.take() {
             self.preparation.spent += elapsed(began_at, transition.now);
         }
-        let time_left = self.config.budgets.preparation.saturating_sub(self.preparation.spent);
+        let time_left = self.config.time_limits.preparation.saturating_sub(self.preparation.spent);
         loop {
             match self.preparation.plan.pop_front()? {
                 // A run that is prepared again, or taken over, has recorded the stage before.
@@ -169,7 +169,7 @@ impl Machine {
     }
 
     fn begin_step(&mut self, transition: &mut Transition, step: Step, time_left: Duration) {
-        let Budgets { hook, preparation } = self.config.budgets;
+        let TimeLimits { hook, preparation } = self.config.time_limits;
         let (name, reason) = match step {
             Step::Setup => ("Environment setup", Reason::SetupFailed),
             Step::Checkout | Step::CheckoutFrom(_) => ("The checkout", Reason::CheckoutUnavailable),

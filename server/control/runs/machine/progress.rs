@@ -9,6 +9,7 @@ use zeroshot_protocol::event::{Completion, DeliveryState, Event, Level, Position
 use zeroshot_protocol::hold::Hold;
 use zeroshot_protocol::intervention::{self, Intervention, Steer};
 use zeroshot_protocol::project::ProjectFile;
+use zeroshot_protocol::spending::Budget;
 use zeroshot_protocol::steers::Steers;
 
 use super::checks::Evidence;
@@ -23,6 +24,7 @@ const REPLAY_DIFFERS: &str = "this release would have run the graph otherwise";
 pub struct Inheritance {
     /// For the log's first line.
     pub notice: Option<String>,
+    pub budget: Budget,
     pub prior: Vec<PriorOutcome>,
     pub delivery_state: DeliveryState,
     pub project: Option<ProjectFile>,
@@ -51,6 +53,8 @@ pub struct GraphProgress {
     pub(super) outcomes: usize,
     /// The node of each execution that has no outcome yet.
     unsettled: HashMap<u64, Name>,
+    /// The executions that a worker has been told to start, and that have no outcome yet.
+    pub(super) started: HashMap<u64, Execution>,
     /// During a replay, the executions that have started and have no answer.
     unanswered: Vec<Execution>,
 }
@@ -74,6 +78,7 @@ impl GraphProgress {
             interpreter,
             outcomes: 0,
             unsettled: HashMap::new(),
+            started: HashMap::new(),
             unanswered: Vec::new(),
         };
         progress.note_planned_starts(&actions);
@@ -83,9 +88,11 @@ impl GraphProgress {
 
     /// The first events of an attempt. Fails if the outcomes that it takes over do not fit the graph.
     pub fn first_events(program: Program, inheritance: Inheritance) -> anyhow::Result<Vec<Event>> {
-        let Inheritance { prior, delivery_state, project, check_results, published, steers, intervention, .. } =
-            inheritance;
+        let Inheritance {
+            budget, prior, delivery_state, project, check_results, published, steers, intervention, ..
+        } = inheritance;
         let mut events = Vec::from_iter(project.map(Event::ProjectRead));
+        events.extend((budget != Budget::default()).then_some(Event::Budgeted(budget)));
         events.extend(check_results.into_iter().map(Event::PriorCheck));
         events.extend(published.into_iter().map(Event::Published));
         events.extend(steers.into_iter().map(Event::PriorSteer));
@@ -160,6 +167,7 @@ impl GraphProgress {
 
     /// For an execution that a worker is first told to start.
     pub(super) fn note_start(&mut self, execution: &Execution) {
+        self.started.insert(execution.number, execution.clone());
         if self.program.is_work(&execution.node) {
             self.evidence.note_work();
         }
@@ -208,6 +216,7 @@ impl GraphProgress {
 
     fn settle(&mut self, execution: u64, outcome: Outcome) -> Vec<Action> {
         self.outcomes += 1;
+        self.started.remove(&execution);
         self.last_outcome = self.unsettled.remove(&execution).map(|node| (node, outcome.clone()));
         self.note_last_outcome();
         let actions = self.interpreter.settle(execution, outcome);
@@ -263,6 +272,7 @@ impl GraphProgress {
         for action in &actions {
             if let Action::Cancel { execution, .. } = action {
                 cancelled.insert(*execution);
+                self.started.remove(execution);
             }
         }
         self.actions.extend(actions);

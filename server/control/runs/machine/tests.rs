@@ -3,6 +3,7 @@
 
 mod checks;
 mod holds;
+mod model_waits;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,7 +18,9 @@ use zeroshot_protocol::submission::Submission;
 use zeroshot_protocol::wait::Awaited;
 
 use super::Input::{Continue, Interrupted, SuspendRequested, WorkerRejoined, WorkerReleased, WorkerStarted};
-use super::{Budgets, GraphProgress, Inheritance, Input, Interruption, Machine, Next, Output, PollResult, RunConfig};
+use super::{
+    GraphProgress, Inheritance, Input, Interruption, Machine, Next, Output, PollResult, RunConfig, TimeLimits,
+};
 use crate::runs::tests::fixtures;
 
 const MINUTE: u64 = 60;
@@ -124,7 +127,7 @@ fn machine_after(submission: &Arc<Submission>, events: &[Event]) -> Machine {
     }
     progress.finish_replay();
     let id = uuid::Uuid::now_v7().to_string().parse().unwrap();
-    let budgets = Budgets { hook: Duration::from_secs(MINUTE), preparation: Duration::from_secs(2 * MINUTE) };
+    let time_limits = TimeLimits { hook: Duration::from_secs(MINUTE), preparation: Duration::from_secs(2 * MINUTE) };
     let config = RunConfig {
         id,
         chain: id,
@@ -132,7 +135,7 @@ fn machine_after(submission: &Arc<Submission>, events: &[Event]) -> Machine {
         is_page_public: false,
         submission: submission.clone(),
         base_layer: None,
-        budgets,
+        time_limits,
         uses_mirror: false,
     };
     Machine::new(config, progress, 0)
@@ -150,7 +153,8 @@ fn summarize(output: &Output) -> String {
             Command::Prepare { step, budget } => format!("| {} within {budget:?}", variant(json!(step))),
             Command::Execute(job) => {
                 let messages: String = job.steers.iter().map(|steer| format!(" '{}'", steer.message.text)).collect();
-                format!("| run {}{messages}", job.execution.node)
+                let round = job.resumed.map(|it| format!(" after wait {}", it.round)).unwrap_or_default();
+                format!("| run {}{round}{messages}", job.execution.node)
             }
             Command::Steer { execution, steer } => format!("| tell {execution} '{}'", steer.message.text),
             Command::Deliver(delivery) if delivery.round == 0 => "| deliver".to_owned(),

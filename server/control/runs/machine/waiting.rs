@@ -12,7 +12,7 @@ use zeroshot_protocol::wait::{Awaited, PullWatch, Wait, in_words};
 use super::{LISTEN, Machine, Next, Poll, Transition, elapsed, fail, millis};
 
 /// Many waits are short, and a new worker would have to restore the workspace.
-const KEEP_WORKER: Duration = Duration::from_secs(120);
+pub const KEEP_WORKER: Duration = Duration::from_secs(120);
 /// A run may be woken after its deadline, and must still be able to report a merge.
 const MIN_TIME_AFTER_WAIT: Duration = Duration::from_secs(30);
 const SHORTEST_POLL_INTERVAL: Duration = Duration::from_millis(500);
@@ -39,7 +39,7 @@ pub struct Timers {
     pub next_poll_at: Option<i64>,
     /// Since when the worker has had nothing to do.
     idle_since: Option<i64>,
-    has_failed_to_save: bool,
+    pub has_failed_to_save: bool,
 }
 
 impl Timers {

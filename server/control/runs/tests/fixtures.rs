@@ -130,6 +130,8 @@ pub fn settings() -> Settings {
         max_log_bytes: 0,
         git_stall_timeout: Duration::ZERO,
         commit_author: "A Test <test@example.com>".parse().unwrap(),
+        prices: Default::default(),
+        provider_wait: Duration::ZERO,
     }
 }
 

@@ -76,7 +76,11 @@ fn answer(command: Command) -> Option<Report> {
         Command::Request { number, .. } => Some(Report::Response { number, outcome: Ok(String::new()) }),
         Command::Cancel { execution } => Some(Report::Cancelled { execution }),
         Command::Stop => Some(Report::Stopped),
-        Command::Assess { .. } | Command::Steer { .. } | Command::Acknowledge(_) | Command::WatchDisk(_) => None,
+        Command::Allow(_)
+        | Command::Assess { .. }
+        | Command::Steer { .. }
+        | Command::Acknowledge(_)
+        | Command::WatchDisk(_) => None,
     }
 }
 

@@ -21,6 +21,7 @@ use zeroshot_graph::{Binding, Lane, Name, Type};
 use zeroshot_protocol::event::{Checkpoint, RunResult};
 use zeroshot_protocol::hold::HoldKind;
 use zeroshot_protocol::ids::RunId;
+use zeroshot_protocol::model_wait::Obstacle;
 use zeroshot_protocol::secrets::Declared;
 use zeroshot_protocol::steers::Steers;
 use zeroshot_protocol::submission::Submission;

@@ -2,6 +2,7 @@
 
 use zeroshot_protocol::event::{Failure, RunResult};
 use zeroshot_protocol::hold::{Hold, HoldKind};
+use zeroshot_protocol::model_wait::Obstacle;
 use zeroshot_protocol::state::WaitingFor;
 use zeroshot_protocol::wait::PullWatch;
 
@@ -37,15 +38,21 @@ impl StoredRun {
     pub(in crate::ui) fn hold(&self) -> Option<&Hold> {
         match self.state.waiting_for()? {
             WaitingFor::Hold(hold) => Some(hold),
-            WaitingFor::Forge(_) => None,
+            WaitingFor::Forge(_) | WaitingFor::Model(_) => None,
         }
+    }
+
+    /// What holds back any of its agents, a budget first.
+    pub(in crate::ui) fn model_obstacle(&self) -> Option<&Obstacle> {
+        let waits = self.state.model_waits.iter().filter(|wait| !wait.is_retrying && !self.state.is_ending());
+        waits.map(|wait| &wait.obstacle).max_by_key(|obstacle| obstacle.is_budget())
     }
 
     /// The pull request for which the run waits.
     pub(in crate::ui) fn awaited_pull(&self) -> Option<&PullWatch> {
         match self.state.waiting_for()? {
             WaitingFor::Forge(wait) => Some(&wait.pull),
-            WaitingFor::Hold(_) => None,
+            WaitingFor::Hold(_) | WaitingFor::Model(_) => None,
         }
     }
 
@@ -77,6 +84,6 @@ impl StoredRun {
     }
 
     pub(in crate::ui) fn tokens(&self) -> Tokens {
-        Tokens(self.state.usage)
+        Tokens { spending: self.state.spending, reported: self.state.usage }
     }
 }

@@ -7,6 +7,8 @@ use anyhow::Context;
 use serde_json::Value;
 use zeroshot_graph::{Action, Diagram, Execution, Interpreter, Name, Outcome, Role};
 use zeroshot_protocol::event::{Completion, Event, RunResult, Stage};
+use zeroshot_protocol::spending::Spending;
+use zeroshot_protocol::state::WaitingFor;
 use zeroshot_protocol::submission::Submission;
 
 use super::receipt::ReceiptEvents;
@@ -55,6 +57,8 @@ pub struct ExecutionView {
     /// `None` if the execution ran in an earlier attempt.
     pub span: Option<TimeSpan>,
     pub tokens: Tokens,
+    /// How many of its requests had to be estimated.
+    pub estimates: usize,
     /// A verifier's diagnostic, or the cause of a failure.
     pub message: String,
     pub is_message_cut: bool,
@@ -148,8 +152,14 @@ impl RunView {
             Event::GraphStarted => self.end_phase(done, time),
             Event::ExecutionStarted(execution) => self.begin(execution, Some(TimeSpan { from: time, to: None })),
             Event::TokensUsed { execution, usage } => {
-                if let Some(ExecutionView { tokens: Tokens(total), .. }) = self.entries.get_mut(&execution) {
-                    *total = Some(total.map_or(usage, |total| total.plus(usage)));
+                if let Some(ExecutionView { tokens, .. }) = self.entries.get_mut(&execution) {
+                    tokens.reported = Some(tokens.reported.map_or(usage, |total| total.plus(usage)));
+                }
+            }
+            Event::Charged(charge) => {
+                if let Some(entry) = self.entries.get_mut(&charge.execution) {
+                    entry.tokens.spending = entry.tokens.spending.plus(Spending::of(&charge));
+                    entry.estimates += usize::from(charge.is_estimate);
                 }
             }
             Event::ExecutionEnded { execution, completion } => self.complete(execution, completion, time),
@@ -175,16 +185,21 @@ impl RunView {
 
     /// Changes the badge of an execution that waits, or needs a slot after that.
     fn show_wait(&mut self, run: &StoredRun) {
-        let badge = match (run.state.waiting_for(), run.status()) {
-            (Some(waiting), _) => Status::Waiting.badge(format!("waiting for {}", waiting.what())),
-            (None, RunStatus::Queued) => Status::Queued.badge("queued"),
-            _ => return,
-        };
         for active in &run.state.active {
+            let own_wait = run.state.model_wait(active.number).filter(|wait| !wait.is_retrying).map(WaitingFor::Model);
+            let badge = match (own_wait.or(run.state.waiting_for()), run.status()) {
+                (Some(WaitingFor::Model(wait)), _) if wait.obstacle.is_budget() => {
+                    Status::Waiting.badge("waiting for a budget")
+                }
+                (Some(WaitingFor::Model(_)), _) => Status::Waiting.badge("waiting for its provider"),
+                (Some(waiting), _) => Status::Waiting.badge(format!("waiting for {}", waiting.what())),
+                (None, RunStatus::Queued) => Status::Queued.badge("queued"),
+                _ => continue,
+            };
             // The events were read after `run`, so the execution may have ended meanwhile.
             if let Some(entry) = self.entries.get_mut(&active.number).filter(|entry| entry.badge.status.is_unfinished())
             {
-                entry.badge = badge.clone();
+                entry.badge = badge;
             }
         }
     }
@@ -233,7 +248,8 @@ impl RunView {
             role,
             badge: Status::Running.badge("running"),
             span,
-            tokens: Tokens(None),
+            tokens: Tokens::default(),
+            estimates: 0,
             message: String::new(),
             is_message_cut: false,
             has_signals: false,

@@ -1,5 +1,6 @@
 //! Users, default environments and the audit trail.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use askama::Template;
@@ -8,8 +9,9 @@ use axum::{Extension, Json};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use zeroshot_protocol::ids::RunId;
+use zeroshot_protocol::spending::{Cost, Spending};
 
-use crate::store::{AuditEntry, User};
+use crate::store::{AuditEntry, Month, UsageBy, User, now};
 use crate::team::{Caller, UserChange, add_user, change_user, new_password};
 use crate::ui::components::{Status, Timestamp};
 use crate::ui::{Page, render};
@@ -22,11 +24,45 @@ const AUDIT_PAGE_ROWS: usize = 100;
 struct UsersPage {
     context: RequestContext,
     users: Vec<User>,
+    /// What each has spent this month, by name.
+    spending: HashMap<String, Spending>,
+    usual_budget: Option<Cost>,
+}
+
+impl UsersPage {
+    fn month_of(&self, user: &User) -> String {
+        let spent = self.spending.get(&user.name).map(|spending| spending.priced).unwrap_or_default();
+        user.budget.or(self.usual_budget).map_or(spent.to_string(), |budget| format!("{spent} of {budget}"))
+    }
 }
 
 pub async fn users(State(app): State<Arc<AppState>>, context: RequestContext) -> Page {
     context.caller.must_be_admin("see the users")?;
-    render(UsersPage { context, users: app.runs.ledger.users().await? })
+    let users = app.runs.ledger.users().await?;
+    // The organization's runs, and those from before team mode, are two more rows.
+    let spending = app.runs.ledger.usage_since(Month::at(now())?.first_day, UsageBy::User, users.len() + 2).await?;
+    render(UsersPage {
+        context,
+        users,
+        spending: HashMap::from_iter(spending),
+        usual_budget: app.runs.services.budgets.user,
+    })
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct NewBudget {
+    budget_usd: Option<f64>,
+}
+
+pub async fn set_budget(
+    State(app): State<Arc<AppState>>,
+    Extension(caller): Extension<Caller>,
+    Path(name): Path<String>,
+    JsonBody(NewBudget { budget_usd }): JsonBody<NewBudget>,
+) -> Result<(), ApiError> {
+    let budget = budget_usd.map(Cost::budget).transpose().map_err(ApiError::invalid)?;
+    Ok(app.runs.set_user_budget(&caller, &name, budget).await?)
 }
 
 #[derive(Deserialize)]

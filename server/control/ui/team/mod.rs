@@ -29,6 +29,7 @@ pub fn team_pages() -> Router<Arc<AppState>> {
         .route("/ui/keys/{delegation}/{key}/revoke", post(account::revoke))
         .route("/ui/users", get(admin::users).post(admin::add))
         .route("/ui/users/{name}", post(admin::change))
+        .route("/ui/users/{name}/budget", post(admin::set_budget))
         .route("/ui/environments", get(admin::environments).post(admin::set_environment))
         .route("/ui/audit", get(admin::audit))
         .route("/ui/profiles/{name}/start", post(profiles::start))

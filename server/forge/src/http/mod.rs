@@ -218,22 +218,11 @@ fn call(method: &Method, url: &Url) -> String {
 
 fn transport_error(method: &Method, url: &Url, error: reqwest::Error) -> Error {
     // A retry cannot mend a bad address or certificate.
-    let is_permanent = error.is_builder() || is_bad_certificate(&error);
+    let is_permanent = error.is_builder() || client::is_bad_certificate(&error);
     let had_no_effect = error.is_connect();
     // The address of a job's log is itself a credential.
     let cause = format!("{} failed: {}", call(method, url), causes(&error.without_url()));
     if is_permanent { Error::Refused(cause) } else { Error::Transient { cause, retry_after: None, had_no_effect } }
-}
-
-fn is_bad_certificate(error: &(dyn std::error::Error + 'static)) -> bool {
-    if let Some(rustls::Error::InvalidCertificate(_)) = error.downcast_ref() {
-        return true;
-    }
-    // The `source` of an I/O error skips the error that it wraps.
-    match error.downcast_ref::<std::io::Error>().and_then(std::io::Error::get_ref) {
-        Some(wrapped) => is_bad_certificate(wrapped),
-        None => error.source().is_some_and(is_bad_certificate),
-    }
 }
 
 fn causes(error: &dyn std::error::Error) -> String {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::authorship::Author;
+use crate::prices::Prices;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Settings {
@@ -24,6 +25,9 @@ pub struct Settings {
     pub max_log_bytes: u64,
     pub git_stall_timeout: Duration,
     pub commit_author: Author,
+    pub prices: Prices,
+    /// How long an agent waits for its model's provider.
+    pub provider_wait: Duration,
 }
 
 /// What a confined run may reach, beside the system, its programs and its own folders.

@@ -1,6 +1,7 @@
 //! The turns of one execution: what follows a bad answer, a failed provider or a refused key.
 
 mod denial;
+mod direct;
 mod repairs;
 
 use std::fs::{self, File};
@@ -15,11 +16,11 @@ use zeroshot_agents::{Ending, Harness, Launch, Transcript, Turn};
 use zeroshot_protocol::event::Level;
 use zeroshot_protocol::intervention::Steer;
 use zeroshot_protocol::link::{Job, Report};
-use zeroshot_protocol::submission::RESERVED_NAMES;
 
 use super::answer::Expected;
 use super::calls::Calls;
 use super::turn::Steering;
+use super::waits::Waits;
 use super::{Mailbox, prompt, turn};
 use crate::checks::Checks;
 use crate::process::{Input, Program};
@@ -46,8 +47,6 @@ enum Next {
 pub(super) struct Conversation<'a, 'run> {
     pub run: &'run Run,
     pub checks: &'a Checks<'a>,
-    /// The folder with `zeroshot-check`, in a project that has checks.
-    pub commands: Option<&'a Path>,
     /// How many of the mailbox's messages the conversation is known to have.
     pub heard: usize,
     /// Why the checks did not pass on the agent's last answer.
@@ -57,7 +56,10 @@ pub(super) struct Conversation<'a, 'run> {
     pub session: &'a mut Session,
     pub mailbox: &'a Mailbox,
     pub expected: Expected,
-    pub tmp: &'a Path,
+    pub variables: Variables,
+    /// `None` for a lane that is not proxied.
+    pub proxy_url: Option<&'a str>,
+    pub waits: &'a Waits<'a>,
     pub schema_file: &'a Path,
     /// Where a CLI that speaks JSON-RPC gets its requests.
     pub input_pipe: &'a Path,
@@ -113,6 +115,15 @@ impl Conversation<'_, '_> {
                         next = self.if_resumable(Next::Correction(problem));
                     }
                 },
+                // The CLI has given up on a request that is held, or has met the limit by itself.
+                Ending::Failed(cause) if self.waits.gate.closure().is_some() => {
+                    self.log.note(Level::Info, &format!("{name} has given up for now: {cause}")).await;
+                    self.session.is_unverified = true;
+                    if transcript.has_model_output {
+                        self.heard = carried;
+                        next = self.if_resumable(Next::Continuation);
+                    }
+                }
                 Ending::Failed(cause) if first_failure.is_none() && !is_lost && self.harness.may_retry(&transcript) => {
                     self.log.note(Level::Warn, &format!("{name} failed, and gets one more try: {cause}")).await;
                     first_failure = Some(cause);
@@ -160,13 +171,19 @@ impl Conversation<'_, '_> {
         carried: usize,
         fail_fast_on_bad_key: bool,
     ) -> anyhow::Result<(Transcript, Ending)> {
+        // The proxy holds each request, but a CLI that goes past it can be held only here.
+        if self.proxy_url.is_none() || self.waits.gate.closure().is_some() {
+            self.cancel.run_until_cancelled(self.waits.gate.pass()).await;
+        }
         if self.cancel.is_cancelled() {
             bail!("the execution was stopped");
         }
-        let mut variables = self.variables()?;
+        self.waits.note_session(self.session);
+        let mut variables = self.variables.clone();
         let turn = Turn {
             job: self.job,
             prompt,
+            proxy_url: self.proxy_url,
             workspace: &self.run.folder.workspace(),
             home: &self.session.home,
             cache: &self.run.folder.tools().join(".cache"),
@@ -206,6 +223,7 @@ impl Conversation<'_, '_> {
             checks: self.checks,
             harness: self.harness,
             program: &program,
+            waits: self.waits,
             cancel: self.cancel,
         };
         let steering = Steering { job: self.job, mailbox: self.mailbox, carried };
@@ -216,10 +234,17 @@ impl Conversation<'_, '_> {
             None => transcript.turn_tokens,
         };
         // An interrupted CLI saves its session, so its next total has this turn's tokens.
-        if ending == Some(Ending::Interrupted) && transcript.session_tokens.is_none() {
+        if matches!(ending, None | Some(Ending::Interrupted)) && transcript.session_tokens.is_none() {
             self.session.tokens_so_far = self.session.tokens_so_far.plus(usage);
         }
         self.run.report(Report::TokensUsed { execution: self.job.execution.number, usage }).await;
+        if self.proxy_url.is_none() {
+            self.account_for_direct_turn(usage, &transcript, ending.as_ref());
+        }
+        self.waits.note_session(self.session);
+        if let Some(id) = &transcript.session {
+            self.waits.note_session_id(id);
+        }
         let ending = match (ending.context("the execution was stopped")?, &self.session.id, &transcript.session) {
             (Ending::Answered(_), Some(asked), Some(got)) if asked != got => {
                 Ending::Failed(format!("it answered in session {got} when asked to resume {asked}"))
@@ -234,29 +259,6 @@ impl Conversation<'_, '_> {
             self.session.id = transcript.session.clone();
         }
         Ok((transcript, ending))
-    }
-
-    fn variables(&self) -> anyhow::Result<Variables> {
-        let mut variables = self.run.variables(&self.session.home);
-        variables.insert("TMPDIR".to_owned(), self.tmp.display().to_string());
-        if let Some(folder) = self.commands {
-            variables.insert("PATH".to_owned(), format!("{}:{}", folder.display(), self.run.path()));
-        }
-        let lane_fields = self.harness.fields(self.job.lane.provider).concat();
-        for (key, name) in
-            self.job.connections.iter().flat_map(|(key, names)| names.iter().map(move |name| (key, name)))
-        {
-            if RESERVED_NAMES.contains(&name.as_str()) {
-                bail!("the connection {key} may not set {name}, which the server sets itself");
-            }
-            let value = self.run.spec.secrets.field(key, name).with_context(|| format!("{name} has no value"))?;
-            // A pasted key often brings a line end along, which no HTTP header can hold.
-            let value =
-                if lane_fields.contains(&name.as_str()) { value.trim_start_matches('\u{feff}').trim() } else { value };
-            variables.insert(name.clone(), value.to_owned());
-        }
-        variables.extend(self.job.variables.clone());
-        Ok(variables)
     }
 }
 

@@ -1,4 +1,4 @@
-//! People's messages for one execution of an agent: those that it starts with, and those that come while it works.
+//! What comes for one execution of an agent while it works: people's messages, and the ends of its waits.
 
 use std::cell::Cell;
 
@@ -15,6 +15,8 @@ pub struct Mailbox {
     steers: watch::Sender<Vec<Steer>>,
     /// How many of them control knows the agent to have received.
     receipts: Cell<usize>,
+    /// The round of the latest wait that control has ended.
+    released: watch::Sender<u32>,
 }
 
 impl Mailbox {
@@ -27,6 +29,15 @@ impl Mailbox {
             }
             is_new
         });
+    }
+
+    pub fn release(&self, round: u32) {
+        self.released.send_modify(|latest| *latest = round.max(*latest));
+    }
+
+    pub(super) async fn released(&self, round: u32) {
+        // The sender lives as long as `self`.
+        let _ = self.released.subscribe().wait_for(|latest| *latest >= round).await;
     }
 
     pub(super) fn count(&self) -> usize {

@@ -12,6 +12,7 @@ use zeroshot_protocol::link::Job;
 use super::Mailbox;
 use super::calls::Calls;
 use super::events::{Events, Line, MAX_EVENT_BYTES};
+use super::waits::Waits;
 use crate::checks::{COMMAND, Checks};
 use crate::output::{LastLines, Lines};
 use crate::process::{Pipe, Program};
@@ -27,6 +28,7 @@ pub struct CliProcess<'a> {
     pub checks: &'a Checks<'a>,
     pub harness: &'a dyn Harness,
     pub program: &'a Program,
+    pub waits: &'a Waits<'a>,
     pub cancel: &'a CancellationToken,
 }
 
@@ -52,7 +54,7 @@ impl CliProcess<'_> {
         transcript: &mut Transcript,
         log: &mut Logger<'_>,
     ) -> anyhow::Result<Option<Ending>> {
-        let Self { run, checks, harness, program, cancel } = self;
+        let Self { run, checks, harness, program, waits, cancel } = self;
         let (stdout, stdout_writer) = Pipe::new()?;
         let (stderr, stderr_writer) = Pipe::new()?;
         let mut process = run.start(program, stdout_writer, stderr_writer, cancel).await?;
@@ -90,7 +92,8 @@ impl CliProcess<'_> {
             if transcript.ending == Some(Ending::KeyRefused) {
                 break None;
             }
-            if transcript.session.is_some() {
+            if let Some(id) = &transcript.session {
+                waits.note_session_id(id);
                 steering.report_received(run).await;
             }
             let has_changed = transcript.progress() != progress || transcript.results != results;

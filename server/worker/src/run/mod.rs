@@ -20,6 +20,7 @@ use crate::link::Outbox;
 use crate::output::{Confidential, Redactor, SHORTEST_SECRET};
 use crate::process::forkserver::Forkserver;
 use crate::process::{Account, Input, Process, Program, User};
+use crate::proxy::Models;
 use crate::sandbox::Sandbox;
 
 const MAX_CAUSE_BYTES: usize = 4000;
@@ -37,6 +38,7 @@ pub struct Run {
     /// which instructs the next agent, nor keep a file from being published.
     pub answer_redactor: Arc<Redactor>,
     pub limits: Option<Limits>,
+    pub models: Arc<Models>,
     pub outbox: Outbox,
     pub sandbox: Option<Sandbox>,
     /// Runs in the sandbox, if there is one.
@@ -63,7 +65,9 @@ impl Run {
             let tmp = tmp.clone();
             blocking(move || Ok(Account::of(user, &tmp))).await?
         };
-        let confidential = Confidential::of(&spec.secrets, &settings.network);
+        let models = Arc::new(Models::new(&settings));
+        let mut confidential = Confidential::of(&spec.secrets, &settings.network);
+        confidential.add_short_lived(&models.token_prefix);
         let sandbox =
             settings.confinement.clone().map(|confinement| Sandbox::new(confinement, &settings.path, &folder, &tmp));
         let run = Self {
@@ -79,6 +83,7 @@ impl Run {
             spec,
             settings,
             limits,
+            models,
             outbox,
         };
         for name in confidential.unmasked() {

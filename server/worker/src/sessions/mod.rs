@@ -1,4 +1,4 @@
-//! The agents' sessions that a later execution continues.
+//! The agents' sessions that a later execution continues, or the same one after a wait for its model.
 //!
 //! Between two executions, a session lies in its home. While the run is suspended there is no worker and no home, so
 //! the sessions travel with the checkpoint, in one sealed file in the workspace.
@@ -13,6 +13,7 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
+use tokio::sync::Mutex;
 use zeroshot_protocol::event::{Level, Usage};
 
 use self::sealed::SealedFile;
@@ -20,6 +21,7 @@ use crate::home::Homes;
 use crate::run::Run;
 
 /// An agent CLI's conversation, which the CLI keeps in its home.
+#[derive(Clone)]
 pub struct Session {
     pub home: PathBuf,
     /// `None` until the CLI has opened the session.
@@ -77,13 +79,22 @@ pub struct Sessions<'a> {
     packed: RefCell<PackedSessions>,
     /// Whether a session has been taken or kept since the file was read or written.
     has_changed: Cell<bool>,
+    /// Agents that work side by side may begin to wait at the same time.
+    store_lock: Mutex<()>,
 }
 
 impl<'a> Sessions<'a> {
     pub fn new(run: &'a Run) -> Self {
         let key = run.spec.conversation_key.as_ref();
         let file = key.map(|key| SealedFile::new(&run.folder.workspace(), key.expose()));
-        Self { run, file, idle: RefCell::default(), packed: RefCell::default(), has_changed: Cell::new(false) }
+        Self {
+            run,
+            file,
+            idle: RefCell::default(),
+            packed: RefCell::default(),
+            has_changed: Cell::new(false),
+            store_lock: Mutex::default(),
+        }
     }
 
     /// Reads the file of a restored workspace, before any hook or agent can touch it.
@@ -121,9 +132,30 @@ impl<'a> Sessions<'a> {
         self.idle.borrow_mut().insert(instance, Idle { session, paths });
     }
 
+    /// Stores the session of an execution that is held back, so that another worker could go on with it.
+    pub async fn store_for_wait(
+        &self,
+        instance: u64,
+        session: Session,
+        paths: &'static [&'static str],
+    ) -> anyhow::Result<()> {
+        self.keep(instance, session, paths);
+        self.store().await
+    }
+
+    /// Takes that session out of the workspace again, once its execution has ended.
+    pub async fn end_wait(&self, instance: u64) {
+        self.idle.borrow_mut().remove(&instance);
+        self.has_changed.set(true);
+        if let Err(error) = self.store().await {
+            self.run.note(Level::Warn, &format!("{error:#}")).await;
+        }
+    }
+
     /// Writes every kept session into the workspace. A session that is too large or unreadable is left out.
     pub async fn store(&self) -> anyhow::Result<()> {
         let Some(file) = self.file.clone() else { return Ok(()) };
+        let _lock = self.store_lock.lock().await;
         if !self.has_changed.replace(false) {
             return Ok(());
         }

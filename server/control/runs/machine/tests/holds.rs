@@ -6,12 +6,12 @@ use zeroshot_protocol::intervention::{Action, Decision, Message, Mode, Occasion}
 
 use super::*;
 
-const RESUME: Action = Action::Resume { note: None };
+const RESUME: Action = Action::Resume { note: None, budget: None };
 const WEEK: u64 = 7 * 24 * 60 * MINUTE;
 
 impl Harness {
     /// Its worker is ready, and the first checkpoint is taken.
-    fn prepared(submission: Value) -> Self {
+    pub(super) fn prepared(submission: Value) -> Self {
         let mut harness = Self::new(submission);
         for input in [Continue, WorkerStarted, prepared(Stage::Checkout), agents_found()] {
             harness.feed(input);
@@ -20,7 +20,7 @@ impl Harness {
     }
 
     /// Puts `action` in the inbox, for the next input.
-    fn told(&mut self, action: Action) -> &mut Self {
+    pub(super) fn told(&mut self, action: Action) -> &mut Self {
         let number = self.state.interventions + self.inbox.len() as u64 + 1;
         self.inbox.push(Intervention { number, at: 0, by: None, action, hands_over: false });
         self

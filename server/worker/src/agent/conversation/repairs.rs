@@ -1,30 +1,24 @@
 //! Sends a worker back to its files until the project's checks pass on them, a few times at most.
 
 use std::pin::pin;
-use std::time::{Duration, Instant};
 
 use serde_json::Value;
 use zeroshot_protocol::event::Level;
 
 use super::{Conversation, Malformed, Next};
-use crate::process::within;
 
 const MAX_REPAIRS: u32 = 3;
 
 impl Conversation<'_, '_> {
-    /// Also returns whether it ran out of `time_left`, toward which the checks here do not count.
+    /// Also returns whether it ran out of time, toward which the checks here do not count.
     ///
     /// An answer stands even if the checks still fail. Control decides what that means for the run.
-    pub async fn run_with_repairs(
-        mut self,
-        mut time_left: Duration,
-    ) -> (anyhow::Result<Result<Value, Malformed>>, bool) {
-        let mut next = Next::Task;
+    pub async fn run_with_repairs(mut self) -> (anyhow::Result<Result<Value, Malformed>>, bool) {
+        let has_task = self.job.resumed.is_some_and(|progress| progress.has_answered);
+        let mut next = if has_task { self.if_resumable(Next::Continuation) } else { Next::Task };
         let mut repairs = 0;
         loop {
-            let began = Instant::now();
-            let (outcome, out_of_time) = within(time_left, self.cancel, self.run(next)).await;
-            time_left = time_left.saturating_sub(began.elapsed());
+            let (outcome, out_of_time) = self.waits.within_timeout(self.cancel, self.run(next)).await;
             let has_answered = matches!(outcome, Ok(Ok(_))) && !out_of_time;
             let is_due = self.job.must_pass_checks && !self.job.check_plan.checks.is_empty();
             if !has_answered || !is_due || self.checks.agents.count() > 1 {

@@ -44,6 +44,11 @@ impl Confidential {
         confidential
     }
 
+    /// For a secret that is of no use by the time that anything is published, and so is only kept out of the log.
+    pub fn add_short_lived(&mut self, value: &str) {
+        self.add("A token of the model proxy", value.to_owned(), Certainty::Possible);
+    }
+
     fn add_field(&mut self, name: &str, value: &str) {
         let role = role_of(name, value);
         // A field with an unknown name is a secret. An address tells by itself what is secret in it.

@@ -1,13 +1,14 @@
-//! Keeps the organization's forge credentials from its members. A member's run may check out and deliver with one, but
-//! nothing that the member chose may read it or receive it, unless an admin has opened its connection to runs.
+//! Keeps the organization's forge credentials and model keys from its members. A member's run may check out, deliver and
+//! reach its models with them, but nothing that the member chose may read one or receive it, unless an admin has opened
+//! its connection to runs.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use url::Url;
-use zeroshot_agents::connections_of;
-use zeroshot_graph::Binding;
+use zeroshot_agents::{Access, connections_of, is_model_key, key_fields};
+use zeroshot_graph::{Binding, Lane};
 use zeroshot_protocol::forge::ForgeKind;
-use zeroshot_protocol::secrets::Secret;
+use zeroshot_protocol::secrets::{Declared, Secret};
 use zeroshot_protocol::source::Host;
 use zeroshot_protocol::submission::Submission;
 
@@ -49,8 +50,8 @@ impl Policy {
         submission: &Submission,
     ) -> Result<(), ServiceError> {
         for name in self.protected(names) {
-            if let Some(reader) = reader_of(key, name, submission) {
-                return Err(refusal(key, name, &format!("{reader} would get it"), &format!("{OPEN_FIELD}=true")));
+            if let Some(why) = exposure_of(key, name, submission) {
+                return Err(refusal(key, name, &why, &format!("{OPEN_FIELD}=true")));
             }
             if let Some(origin) = recipient_of(key, name, submission)
                 && self.forge.as_ref() != Some(&origin)
@@ -73,7 +74,10 @@ impl Policy {
     }
 
     fn protected<'a>(&self, names: &'a BTreeSet<String>) -> impl Iterator<Item = &'a str> {
-        names.iter().map(String::as_str).filter(|name| !self.is_open && is_forge_credential(name))
+        names
+            .iter()
+            .map(String::as_str)
+            .filter(|name| !self.is_open && (is_forge_credential(name) || is_model_key(name)))
     }
 }
 
@@ -83,21 +87,38 @@ fn is_forge_credential(name: &str) -> bool {
         || FORGES.iter().any(|forge| forge.token_field() == name)
 }
 
-/// A hook or an agent that would have the field in its environment.
-fn reader_of(key: &str, name: &str, submission: &Submission) -> Option<String> {
+/// How a hook, an agent or a host of the member's choosing would get the field.
+fn exposure_of(key: &str, name: &str, submission: &Submission) -> Option<String> {
     for (hooks_key, names) in submission.environment.connections.iter() {
         if hooks_key == key && names.iter().any(|declared| declared.as_str() == name) {
-            return Some("this run's hooks".to_owned());
+            return Some("this run's hooks would get it".to_owned());
         }
     }
     for (node, binding) in &submission.runtime.nodes {
-        if let Binding::Agent(agent) = binding
-            && connections_of(agent, &submission.runtime).get(key).is_some_and(|names| names.contains(name))
+        let Binding::Agent(agent) = binding else { continue };
+        let connections = connections_of(agent, &submission.runtime);
+        if connections.get(key).is_some_and(|names| names.contains(name))
+            && let Some(how) = exposure_in_lane(key, name, submission.runtime.lane_of(agent), &connections)
         {
-            return Some(format!("the agent of node {node}"));
+            return Some(format!("the agent of node {node} {how}"));
         }
     }
     None
+}
+
+/// `None` if the proxy holds the field, and only the field's own connection says where it goes.
+fn exposure_in_lane(key: &str, name: &str, lane: &Lane, connections: &Declared) -> Option<String> {
+    let harness = zeroshot_agents::named(lane.harness.as_str()).ok();
+    let Some(harness) = harness.filter(|harness| key_fields(*harness, lane.provider).contains(&name)) else {
+        return Some("would get it".to_owned());
+    };
+    if let Access::Direct { field } = Access::of(harness, lane.provider, connections) {
+        return Some(format!("would get it, since a lane with {field} cannot be proxied"));
+    }
+    let mut elsewhere = connections.iter().filter(|(other, _)| *other != key).flat_map(|(_, names)| names);
+    let is_address =
+        |field: &&String| *field == "AWS_REGION" || harness.address_fields(lane.provider).contains(&field.as_str());
+    elsewhere.find(is_address).map(|field| format!("would have it sent by the {field} of another connection"))
 }
 
 /// The origin to which checkout or delivery would send the field. SSH never sends its private key.
@@ -119,8 +140,9 @@ fn https_origin(url: &str) -> Option<String> {
 }
 
 fn refusal(key: &str, name: &str, why: &str, setting: &str) -> ServiceError {
+    let purpose = if is_model_key(name) { "the model proxy" } else { "checkout and delivery on its forge" };
     ServiceError::Forbidden(format!(
-        "{name} of the organization's connection {key} is only for checkout and delivery on its forge, and {why}. \
+        "{name} of the organization's connection {key} is only for {purpose}, and {why}. \
          Store a connection {key} of your own, or ask an admin to set the organization's again with the field {setting}"
     ))
 }
