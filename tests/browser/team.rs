@@ -38,7 +38,7 @@ fn the_client_is_logged_in_from_a_browser_that_first_signs_in() {
 
 #[test]
 fn an_admin_sets_a_team_up_and_the_audit_trail_tells_of_it() {
-    let world = World::hosted();
+    let world = World::for_trail().noting_keys().hosted().start();
     let browser = world.browser_of(ADMIN);
     let secret_after = |news: &str| {
         browser.wait_for("#news", news);
@@ -71,7 +71,7 @@ fn an_admin_sets_a_team_up_and_the_audit_trail_tells_of_it() {
     browser.click("#new button");
     let nightly = world.with_key(&secret_after("Copy the key"));
     let run = world.trail().by(&nightly).without_secrets().run().succeeded();
-    assert_eq!(world.agent.calls()[0].env["CODEX_API_KEY"], OPENAI_KEY);
+    assert_eq!(world.last_key(), OPENAI_KEY);
     browser.wait_for("#delegations h2", "<i>nightly</i>");
     browser.check_layout("keys");
     browser.click("#delegations [data-opens^=revoke]");

@@ -21,7 +21,7 @@ fn with_known_key(world: Builder) -> World {
 #[test]
 fn the_teams_storage_of_every_version_opens_whole() {
     for stored in Stored::all("team") {
-        let world = with_known_key(stored.served_by(World::for_trail()));
+        let world = with_known_key(stored.served_by(World::for_trail().noting_keys()));
         let browser = world.browser();
         browser.open("/ui/audit").sign_in(ADMIN, PASSWORD);
 
@@ -33,7 +33,7 @@ fn the_teams_storage_of_every_version_opens_whole() {
         let failed = world.client.run_with_id(world.client.list()[0]["runId"].as_str().unwrap());
         let successor = failed.resume().wait().succeeded();
         assert_eq!([successor.trail(), successor.output_of("startup").concat()], ["one two one two three", "default"]);
-        assert_eq!(world.agent.calls()[0].env["CODEX_API_KEY"], OPENAI_KEY);
+        assert_eq!(world.last_key(), OPENAI_KEY);
     }
 }
 

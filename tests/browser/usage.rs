@@ -1,7 +1,9 @@
 //! Costs and budgets on the pages.
 
+use testkit::graph::{sequence, step};
 use testkit::model::{self, Model, Reply};
 use testkit::service::LOOPBACK;
+use testkit::stored::Stored;
 use testkit::team::ADMIN;
 use testkit::{Turn, World, assert_contains};
 
@@ -37,4 +39,34 @@ fn both_budgets_are_raised_on_the_pages_and_the_cost_shows_everywhere() {
     }
     assert_eq!([browser.text("#by-model tbody th"), browser.text("#by-user tbody th")], ["scripted", ADMIN]);
     browser.check_layout("usage");
+}
+
+#[test]
+fn the_usage_that_every_version_has_stored_opens_whole() {
+    for stored in Stored::all("usage") {
+        let world = stored.served_by(World::with()).start();
+        let browser = world.browser();
+        let run = world.client.run_with_id(world.client.list()[0]["runId"].as_str().unwrap());
+
+        assert_eq!([browser.open(&run.page("")).text("#cost dd"), browser.text("#budget dd")], ["$2.00", "$1.50"]);
+        // The page shows a year at most.
+        let today = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs() / 86_400;
+        world.server.execute(&format!("UPDATE usage SET day = {today}"));
+        assert_eq!(browser.open("/ui/usage").text("#by-model .cost"), "$2.00");
+    }
+}
+
+#[test]
+#[ignore = "writes this version's fixture: run it once, when a release changes the format"]
+fn write_fixture() {
+    let builder = World::with().flag("--prices", model::prices_file()).flag("--run-budget", "1.50");
+    let world = builder.agent(|_| Turn::agree().after_running([ASK; 3].join("; "))).start();
+    let model = Model::start(LOOPBACK, Reply::agree);
+    // Not one of the client's templates, whose text must not get into the fixture.
+    let job = world.job().graph(sequence(vec![step("work")])).startup("rm -rf .git/hooks");
+    let run = job.through_gateway("codex", &model).start();
+    run.awaiting("budget");
+    run.force_stop();
+
+    Stored::write("usage", &world.server);
 }

@@ -116,7 +116,8 @@ fn variables_reach_everyone_and_secrets_only_those_who_declared_them() {
         assert_eq!(hook["NPM_TOKEN"], "[REDACTED]");
         assert_eq!(hook["LANG"], "C.UTF-8");
     }
-    assert!(!agent.contains_key("NPM_TOKEN") && agent.values().any(|value| value == OPENAI_KEY));
+    assert!(!agent.contains_key("NPM_TOKEN") && agent.contains_key("OPENAI_API_KEY"));
+    assert!(agent.values().all(|value| value != OPENAI_KEY));
     for folder in ["/usr/local/sbin", "/usr/sbin", "/sbin"] {
         assert!(setup["PATH"].split(':').any(|entry| entry == folder), "{}", setup["PATH"]);
     }

@@ -53,8 +53,10 @@ fn settings_of(harness: &str, binding: Value, show: &'static str) -> (String, Ve
     });
     let shown = world.submit(&request(&world, harness, binding)).wait().succeeded().files().read("shown");
     assert_lacks(&shown, KEY);
+    let call = world.agent.only_call();
+    let shown = shown.replace(&call.env["GATEWAY_BASE_URL"], "PROXY");
     let settings = serde_json::Deserializer::from_str(&shown).into_iter().map(Result::unwrap);
-    (world.agent.only_call().args.join(" "), settings.collect())
+    (call.args.join(" "), settings.collect())
 }
 
 #[test]
@@ -71,8 +73,7 @@ fn pi_is_given_its_arguments_settings_and_limits() {
     let model = json!({
         "id": "worker", "name": "worker", "api": api, "reasoning": true, "contextWindow": 9000, "maxTokens": 500,
     });
-    let gateway =
-        json!({"baseUrl": "https://gateway.test", "api": api, "apiKey": "$GATEWAY_API_KEY", "models": [model]});
+    let gateway = json!({"baseUrl": "PROXY", "api": api, "apiKey": "$GATEWAY_API_KEY", "models": [model]});
     assert_eq!(files[1], json!({"providers": {"gateway": gateway}}));
 }
 
@@ -86,7 +87,7 @@ fn opencode_is_given_its_arguments_settings_and_limits() {
     assert!(arguments.ends_with("--variant low --thinking"), "{arguments}");
     assert_eq!([&settings[0]["snapshot"], &settings[0]["autoupdate"]], [true, false]);
     let gateway = &settings[0]["provider"]["gateway"];
-    assert_eq!([&gateway["npm"], &gateway["options"]["baseURL"]], ["@ai-sdk/anthropic", "https://gateway.test/v1"]);
+    assert_eq!([&gateway["npm"], &gateway["options"]["baseURL"]], ["@ai-sdk/anthropic", "PROXY/v1"]);
     assert_eq!(gateway["models"]["worker"]["limit"], json!({"context": 9000, "output": 0}));
     assert_eq!(gateway["models"]["worker"]["variants"], json!({"low": {"effort": "low"}}));
 }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use testkit::agent::{Call, print};
+use testkit::api::Api;
 use testkit::graph::{group, sequence, step};
 use testkit::machine::{SYSTEM_PATH, files_containing};
 use testkit::model::{KEY, Model, Prompt, Reply, WRONG_KEY_MESSAGE};
@@ -47,8 +48,10 @@ impl Subject {
     }
 
     fn play_back(call: &Call) -> Turn {
+        let proxy = Api(call.env["GATEWAY_BASE_URL"].trim_start_matches("http://").parse().unwrap());
+        let answer = proxy.post("/v1/messages", "{}").bearer(&call.env["GATEWAY_API_KEY"]).send();
         match call.input() {
-            _ if call.env["GATEWAY_API_KEY"] != KEY => failing(call, "auth-failure"),
+            _ if answer.status == 401 => failing(call, "auth-failure"),
             Some(_) => Turn::events(&answering(call, "success", CHAT)),
             None => Turn::events(&agreeing(call, "resume")),
         }
@@ -242,7 +245,7 @@ fn gemini_gets_no_mention_of_a_file_and_a_broken_off_loop_is_no_answer() {
     assert_contains(run.wait().failed_with("worker_failed").cause(), "Loop detected");
     let call = &world.agent.calls()[0];
     assert_eq!((call.input(), call.prompt.contains("@README")), (Some(input), false));
-    assert_eq!(call.env["GOOGLE_GEMINI_BASE_URL"], "https://generativelanguage.googleapis.com");
+    assert!(call.env["GOOGLE_GEMINI_BASE_URL"].starts_with("http://127.0.0.1:"));
 }
 
 #[test]

@@ -3,12 +3,11 @@
 use nix::sys::signal::Signal;
 
 use testkit::graph::{group, sequence, step};
-use testkit::job::OPENAI_KEY;
 use testkit::machine::files_containing;
 use testkit::run::{Ended, Run};
 use testkit::trail::turn;
 use testkit::world::Builder;
-use testkit::{COMMIT, Gate, Turn, World, assert_contains, assert_lacks, json};
+use testkit::{COMMIT, Gate, Turn, World, assert_contains, json};
 
 #[test]
 fn a_plain_resume_starts_the_graph_again_on_the_last_files() {
@@ -125,7 +124,7 @@ fn a_chain_of_attempts_builds_on_itself_and_can_go_back_to_any_of_its_checkpoint
 
 #[test]
 fn the_successor_gets_the_secrets_of_the_resume_and_they_are_masked_too() {
-    let world = World::for_trail().start();
+    let world = World::for_trail().noting_keys().start();
     world.fail_next("one");
     let run = world.trail().hook_secret("TOKEN", "made-up-old-token").startup("echo $TOKEN ${TOKEN: -9:3}").run();
     let secrets = [("OPENAI_API_KEY", "sk-made-up-new-key"), ("TOKEN", "made-up-new-token")];
@@ -133,9 +132,7 @@ fn the_successor_gets_the_secrets_of_the_resume_and_they_are_masked_too() {
     let successor = run.successor(run.try_to_resume(&[], &secrets)).wait().succeeded();
 
     assert_eq!(successor.output_of("startup"), ["[REDACTED] new"]);
-    let variables = format!("{:?}", world.agent.calls()[1].env);
-    assert_contains(&variables, "sk-made-up-new-key");
-    assert_lacks(&variables, OPENAI_KEY);
+    assert_eq!(world.last_key(), "sk-made-up-new-key");
     for (_, secret) in secrets {
         assert_eq!(files_containing(&world.server.storage(), secret), [""; 0]);
     }

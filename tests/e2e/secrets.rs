@@ -91,13 +91,14 @@ fn ordinary_text_is_left_alone() {
 }
 
 #[test]
-fn an_agent_cannot_print_its_own_key_or_a_hooks_secret() {
-    let world = World::with_agent(|_| Turn::agree().after_running("echo key $CODEX_API_KEY; cat .npmrc"));
+fn an_agent_cannot_print_its_own_token_or_a_hooks_secret() {
+    let world = World::with_agent(|_| Turn::agree().after_running("echo key $OPENAI_API_KEY; cat .npmrc"));
     let job = world.job().hook_secret("TOKEN", TOKEN).startup("echo token $TOKEN >.npmrc");
 
     let log = job.run().succeeded().log();
 
-    assert_eq!(world.agent.only_call().output, format!("key {OPENAI_KEY}\ntoken {TOKEN}\n"));
+    let call = world.agent.only_call();
+    assert_eq!(call.output, format!("key {}\ntoken {TOKEN}\n", call.env["OPENAI_API_KEY"]));
     assert_contains(&log, "key [REDACTED]");
     assert_contains(&log, "token [REDACTED]");
 }
@@ -119,7 +120,7 @@ fn a_secret_of_short_lines_is_masked_between_an_agents_events() {
 #[test]
 fn a_key_that_claude_streams_in_pieces_is_masked() {
     let world = World::with_agent(|call| {
-        let key = &call.env["ANTHROPIC_API_KEY"];
+        let key = &call.env["TOKEN"];
         let streamed = |event| json!({"type": "stream_event", "session_id": call.session, "event": event});
         let delta = |text| {
             let delta = json!({"type": "text_delta", "text": text});
@@ -136,7 +137,9 @@ fn a_key_that_claude_streams_in_pieces_is_masked() {
         Turn::events(&[opening(call), speech, closing(call, r#"{"response":null}"#, 1)].concat())
     });
 
-    let log = world.job().harness("claude").run().succeeded().log();
+    let job = world.job().harness("claude").runtime(json!({"connections": {"tool": ["TOKEN"]}}));
+
+    let log = job.secret("TOKEN", TOKEN).run().succeeded().log();
 
     assert_eq!(log.matches("It is").count(), 1, "{log}");
     assert_contains(&log, "It is [REDACTED], you see");

@@ -13,7 +13,7 @@ use crate::intervention::{Decision, Intervention, Steer};
 use crate::model_wait::ModelWait;
 use crate::project::ProjectFile;
 use crate::receipt::Approval;
-use crate::spending::{Budget, Charge};
+use crate::spending::{Budget, Charge, Tokens};
 use crate::wait::Wait;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -329,6 +329,14 @@ impl Usage {
             cache_creation: less(self.cache_creation, earlier.cache_creation),
             complete: self.complete,
         }
+    }
+}
+
+/// Takes a CLI's counts as they are, though some CLIs count cached tokens as input too.
+impl From<Usage> for Tokens {
+    fn from(usage: Usage) -> Self {
+        let Usage { input, output, cache_read, cache_creation, .. } = usage;
+        Self { input, cache_read: cache_read.unwrap_or(0), cache_write: cache_creation.unwrap_or(0), output }
     }
 }
 

@@ -7,8 +7,6 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::event::Usage;
-
 /// The run's variable that sets its own budget.
 pub const BUDGET_VARIABLE: &str = "ZEROSHOT_BUDGET_USD";
 const NANO: f64 = 1e9;
@@ -88,14 +86,6 @@ impl Tokens {
 
     pub fn all_input(self) -> u64 {
         self.input.saturating_add(self.cache_read).saturating_add(self.cache_write)
-    }
-}
-
-/// Takes a CLI's counts as they are, though some CLIs count cached tokens as input too.
-impl From<Usage> for Tokens {
-    fn from(usage: Usage) -> Self {
-        let Usage { input, output, cache_read, cache_creation, .. } = usage;
-        Self { input, cache_read: cache_read.unwrap_or(0), cache_write: cache_creation.unwrap_or(0), output }
     }
 }
 

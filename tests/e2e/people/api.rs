@@ -40,7 +40,8 @@ fn runs_are_listed_by_pages_and_filters() {
     assert_eq!(list(&next.unwrap()), (vec![done[0].id.clone()], None));
 
     let run = done[0].shown();
-    let usage = json!({"inputTokens": 10, "cacheReadTokens": 0, "cacheWriteTokens": 0, "outputTokens": 2});
+    let usage =
+        json!({"inputTokens": 10, "cacheReadTokens": 0, "cacheWriteTokens": 0, "outputTokens": 2, "costUsd": null});
     assert_eq!(
         json!([run["state"], run["waitingFor"], run["failure"], run["usage"]]),
         json!(["succeeded", null, null, usage])

@@ -11,21 +11,17 @@ fn store(world: &World) {
     assert_eq!(world.api().put("/api/connections/openai", json!({"OPENAI_API_KEY": STORED_KEY})).send().status, 204);
 }
 
-fn last_key(world: &World) -> String {
-    world.agent.calls().pop().unwrap().env["CODEX_API_KEY"].clone()
-}
-
 #[test]
 fn a_stored_connection_serves_runs_that_bring_none_until_it_is_deleted() {
-    let mut world = World::start();
+    let mut world = World::with().noting_keys().start();
     store(&world);
     world.restart(Signal::SIGKILL);
 
     let own = world.job().run().succeeded();
-    assert_ne!(last_key(&world), STORED_KEY);
+    assert_ne!(world.last_key(), STORED_KEY);
     assert_lacks(&own.log(), "Connections:");
     let next = own.go_on("follow-up", json!({"text": "More"})).wait().succeeded();
-    assert_eq!(last_key(&world), STORED_KEY);
+    assert_eq!(world.last_key(), STORED_KEY);
     assert_contains(&next.log(), "Connections: openai of the server");
     world.job().without_secrets().run().succeeded();
 
@@ -58,7 +54,7 @@ fn a_bad_connection_is_refused_without_its_value() {
 
 #[test]
 fn they_become_the_organizations_when_the_server_becomes_a_teams() {
-    let mut world = World::start();
+    let mut world = World::with().noting_keys().start();
     store(&world);
 
     world.server.stop(Signal::SIGTERM);
@@ -66,5 +62,5 @@ fn they_become_the_organizations_when_the_server_becomes_a_teams() {
     world.server.maintain(&["user", "add", "ada", "--admin"]).succeeded();
 
     world.job().by(&world.keyed("ada")).without_secrets().run().succeeded();
-    assert_eq!(last_key(&world), STORED_KEY);
+    assert_eq!(world.last_key(), STORED_KEY);
 }

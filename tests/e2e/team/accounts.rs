@@ -87,14 +87,14 @@ fn a_new_password_ends_logins_and_cookies_but_not_keys() {
 
 #[test]
 fn no_key_password_or_connection_value_is_kept_in_the_clear() {
-    let mut world = World::hosted();
+    let mut world = World::for_trail().noting_keys().hosted().start();
     let (ada, value) = (world.person(ADMIN), "sk-made-up-and-stored-0123456789");
     let delegated = ada.client.ask("delegation create ci")["api_key"].as_str().unwrap().to_owned();
     ada.client.store("org", "openai", json!({"OPENAI_API_KEY": value}));
     // A password in the field for the name is a common slip.
     world.sign_in(&ada.password, "wrong").send();
     let run = world.trail().by(&world.with_key(&delegated)).without_secrets().run().succeeded();
-    assert_eq!(world.agent.calls()[0].env["CODEX_API_KEY"], value);
+    assert_eq!(world.last_key(), value);
     let backup = world.server.folder().join("backup");
     world.server.maintain(&["backup", backup.to_str().unwrap()]).succeeded();
     let run_log = run.log();

@@ -13,7 +13,7 @@ fn a_member_sees_every_run_and_changes_only_their_own() {
     if skipped_without_root() {
         return;
     }
-    let world = World::hosted();
+    let world = World::for_trail().noting_keys().hosted().start();
     let (bob, eve) = (world.keyed("bob"), world.keyed("eve"));
     bob.store("user", "openai", json!({"OPENAI_API_KEY": "sk-made-up-and-bobs"}));
     world.client.store_openai_key("user");
@@ -39,7 +39,7 @@ fn a_member_sees_every_run_and_changes_only_their_own() {
 
     // An admin may, but does not lend it their own secrets.
     let successor = world.client.run_with_id(&run.id).resume().wait().succeeded();
-    assert_eq!(world.agent.calls().pop().unwrap().env["CODEX_API_KEY"], "sk-made-up-and-bobs");
+    assert_eq!(world.last_key(), "sk-made-up-and-bobs");
     assert_contains(&run.log(), "Connections: openai from the client");
     assert_contains(&successor.log(), "Connections: openai of the run's owner");
     assert_eq!(world.api().post(&successor.page("/delete"), "{}").bearer(bob.key()).send().status, 200);

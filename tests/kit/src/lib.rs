@@ -16,6 +16,7 @@ pub mod git_host;
 pub mod gitea;
 pub mod graph;
 pub mod job;
+pub mod key_witness;
 pub mod later_client;
 pub mod machine;
 pub mod model;

@@ -15,6 +15,7 @@ use super::docker::stand_in_image;
 use super::gate::Gate;
 use super::git_host::GitHost;
 use super::job::Job;
+use super::key_witness::{KeyWitness, use_token_of};
 use super::machine::{SYSTEM_PATH, tools};
 use super::place::Place;
 use super::proxy::Proxy;
@@ -38,6 +39,7 @@ pub struct World {
     pub proxy: Proxy,
     pub place: Place,
     pub pod_settings: Option<PodSettings>,
+    key_witness: Option<KeyWitness>,
 }
 
 pub struct Builder {
@@ -46,6 +48,7 @@ pub struct Builder {
     real_agents: bool,
     behind_proxy: bool,
     is_hosted: bool,
+    notes_keys: bool,
     place: Place,
 }
 
@@ -62,7 +65,7 @@ impl World {
     pub fn with() -> Builder {
         let decide = Box::new(|_: &Call| Turn::agree());
         let (launch, place) = (Launch::default(), Place::Process);
-        Builder { launch, decide, real_agents: false, behind_proxy: false, is_hosted: false, place }
+        Builder { launch, decide, real_agents: false, behind_proxy: false, is_hosted: false, notes_keys: false, place }
     }
 
     pub fn job(&self) -> Job {
@@ -113,6 +116,11 @@ impl World {
         self.client.run_with_id(receipt["runId"].as_str().expect("a run ID"))
     }
 
+    /// The key that reached OpenAI for the latest agent.
+    pub fn last_key(&self) -> String {
+        self.key_witness.as_ref().expect("a world that notes keys").last_key()
+    }
+
     #[track_caller]
     pub fn assert_no_process_of(&self, run: &Run) {
         let left = self.server.processes_of(&run.id);
@@ -132,6 +140,16 @@ impl Builder {
 
     pub fn behind_proxy(self) -> Self {
         Self { behind_proxy: true, ..self }
+    }
+
+    /// For [`World::last_key`]. It comes after [`Self::agent`].
+    pub fn noting_keys(self) -> Self {
+        let decide = self.decide;
+        let decide = Box::new(move |call: &Call| {
+            use_token_of(call);
+            decide(call)
+        });
+        Self { decide, notes_keys: true, behind_proxy: true, ..self }
     }
 
     pub fn hosted(self) -> Self {
@@ -159,7 +177,10 @@ impl Builder {
         let git = GitHost::start(&authority, self.place.host());
         let repository = git.publish("acme/app", &[("README.md", "The app.\n")]);
         let names = HOST_NAMES.map(|name| format!("{name}:443"));
-        let proxy = Proxy::mapping(self.place.host(), &names.each_ref().map(|name| (name.as_str(), git.address())));
+        let mut routes = Vec::from_iter(names.iter().map(|name| (name.as_str(), git.address())));
+        let key_witness = self.notes_keys.then(|| KeyWitness::start(&authority));
+        routes.extend(key_witness.as_ref().map(|witness| ("api.openai.com:443", witness.address())));
+        let proxy = Proxy::mapping(self.place.host(), &routes);
         let agent = StandIn::start(self.place.host(), self.decide);
         // Runs with the real agents, or in a container, do not have this folder, and use the whole bundle.
         authority.install_fast_git(agent.folder());
@@ -192,6 +213,6 @@ impl Builder {
         } else {
             Client::of(&server.origin(), &authority)
         };
-        World { server, client, agent, repository, git, authority, proxy, place: self.place, pod_settings }
+        World { server, client, agent, repository, git, authority, proxy, place: self.place, pod_settings, key_witness }
     }
 }

@@ -17,6 +17,7 @@ use serde_json::json;
 use subtle::ConstantTimeEq;
 use tokio::sync::OwnedSemaphorePermit;
 use url::Url;
+use zeroshot_agents::Variables;
 use zeroshot_forge::client::is_bad_certificate;
 use zeroshot_graph::Provider;
 use zeroshot_protocol::prices::no_price;
@@ -26,7 +27,6 @@ use super::refusals::{Outage, Refusal};
 use super::routes::Route;
 use super::{Closure, Gate};
 use crate::output::SHORTEST_SECRET;
-use crate::run::Variables;
 
 /// Above what any provider takes.
 const MAX_REQUEST_BYTES: usize = 64 << 20;

@@ -24,14 +24,13 @@ use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use url::Url;
 use uuid::Uuid;
-use zeroshot_agents::{Harness, provider_url};
+use zeroshot_agents::{Harness, Variables, provider_url};
 use zeroshot_protocol::link::Job;
 
 use self::exchange::{Credential, Upstream};
 pub use self::gate::{Closure, Gate};
 pub use self::models::Models;
 pub use self::refusals::Outage;
-use crate::run::Variables;
 
 /// Claude Code has a connection for each of its subagents.
 const MAX_CONNECTIONS: usize = 256;

@@ -8,6 +8,7 @@ use reqwest::{Client, redirect};
 use tokio::sync::Semaphore;
 use url::Url;
 use uuid::Uuid;
+use zeroshot_agents::Variables;
 use zeroshot_forge::client;
 use zeroshot_protocol::link::Settings;
 use zeroshot_protocol::model_wait::Allowance;
@@ -15,7 +16,6 @@ use zeroshot_protocol::prices::Prices;
 use zeroshot_protocol::spending::Cost;
 
 use super::{Closure, in_either_case};
-use crate::run::{Variables, blocking};
 
 /// A request is kept until it has been answered, so that it can be sent again.
 const MAX_KEPT_BYTES: usize = 128 << 20;
@@ -114,11 +114,13 @@ impl Models {
             return Ok(client.clone());
         }
         let (network, is_https) = settings.clone();
-        let building = blocking(move || {
+        let building = tokio::task::spawn_blocking(move || {
             let builder = if is_https { client::for_https(&network)? } else { client::for_plain_http(&network)? };
-            Ok(builder.redirect(redirect::Policy::custom(within_origin)).pool_idle_timeout(IDLE_TIMEOUT).build()?)
+            anyhow::Ok(
+                builder.redirect(redirect::Policy::custom(within_origin)).pool_idle_timeout(IDLE_TIMEOUT).build()?,
+            )
         });
-        let client = building.await?;
+        let client = building.await??;
         clients.insert(settings, client.clone());
         Ok(client)
     }
