@@ -49,7 +49,7 @@ impl Subject {
 
     fn play_back(call: &Call) -> Turn {
         let proxy = Api(call.env["GATEWAY_BASE_URL"].trim_start_matches("http://").parse().unwrap());
-        let answer = proxy.post("/v1/messages", "{}").bearer(&call.env["GATEWAY_API_KEY"]).send();
+        let answer = proxy.post("/v1/messages", json!({"model": "m"})).bearer(&call.env["GATEWAY_API_KEY"]).send();
         match call.input() {
             _ if answer.status == 401 => failing(call, "auth-failure"),
             Some(_) => Turn::events(&answering(call, "success", CHAT)),

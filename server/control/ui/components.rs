@@ -94,7 +94,7 @@ impl TimeSpan {
 #[derive(Clone, Copy, Default, Template)]
 #[template(
     ext = "html",
-    source = r#"{% if let Some(usage) = self.usage() %}<span title="{{ self.details() }}">{{ Self::summary(usage) }}</span>{% endif %}"#
+    source = r#"{% if let Some(usage) = self.usage() %}<span title="{{ self.details() }}">{{ self.summary(usage) }}</span>{% endif %}"#
 )]
 pub struct Tokens {
     pub spending: Spending,
@@ -115,8 +115,9 @@ impl Tokens {
         if self.spending.is_empty() { String::new() } else { cost_of(&self.spending) }
     }
 
-    fn summary(usage: &Usage) -> String {
-        match usage.input.saturating_add(usage.output) {
+    fn summary(&self, usage: &Usage) -> String {
+        let input = if self.spending.is_empty() { usage.input } else { self.spending.tokens.all_input() };
+        match input.saturating_add(usage.output) {
             0 if !usage.complete => "uncounted".to_owned(),
             total => readable::count(total) + if usage.complete { "" } else { "+" },
         }

@@ -72,8 +72,8 @@ pub enum Blocked {
         retry_in: Duration,
         /// See [`Allowance::backoffs`]. It is not stored.
         key: String,
-        /// Whether this is news of a limit that other runs with the key would meet too.
-        is_shared: bool,
+        /// For how long other runs with the key would meet the same limit.
+        backoff: Option<Duration>,
     },
     Budget,
 }

@@ -11,6 +11,9 @@ use crate::spending::{Cost, Tokens};
 /// parsed. `deploy/update-prices.py` writes it.
 const BUNDLED: &str = include_str!("prices/bundled.tsv");
 
+/// No model is this cheap for a million tokens, or this dear for one.
+const LOWEST_OUTPUT_PRICE: f64 = 0.001;
+
 /// In dollars for a million tokens.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "an object with input and output")]
@@ -56,10 +59,15 @@ impl Price {
         Cost::of_dollars(parts.into_iter().map(|(count, rate)| count as f64 * rate / 1e6).sum())
     }
 
-    fn has_negative_rate(&self) -> bool {
+    fn check(&self) -> Result<(), &'static str> {
         let rates = [Some(self.input), self.cache_read, self.cache_write, self.cache_write_hour, Some(self.output)];
-        rates.into_iter().flatten().any(|rate| rate < 0.0)
-            || self.long.as_ref().is_some_and(|long| long.price.has_negative_rate())
+        if rates.into_iter().flatten().any(|rate| rate < 0.0) {
+            return Err("has a price below zero");
+        }
+        if self.output > 0.0 && self.output < LOWEST_OUTPUT_PRICE {
+            return Err("seems to have prices for one token; give them for a million");
+        }
+        self.long.as_ref().map_or(Ok(()), |long| long.price.check())
     }
 }
 
@@ -73,10 +81,10 @@ impl Prices {
         let table: BTreeMap<String, Price> =
             serde_path_to_error::deserialize(&mut json).map_err(|error| error.to_string())?;
         json.end().map_err(|error| error.to_string())?;
-        match table.iter().find(|(_, price)| price.has_negative_rate()) {
-            Some((model, _)) => Err(format!("{model} has a price below zero")),
-            None => Ok(Self(table)),
+        for (model, price) in &table {
+            price.check().map_err(|problem| format!("{model} {problem}"))?;
         }
+        Ok(Self(table))
     }
 
     /// The date and the source of the bundled table.
@@ -89,7 +97,8 @@ impl Prices {
         let model = model.trim_end_matches("[1m]");
         // Routers and gateways put the maker before the model, as in `anthropic/claude-opus-5`.
         let without_maker = model.split_once('/').map(|(_, rest)| rest);
-        if let Some(price) = [model].into_iter().chain(without_maker).find_map(|name| self.0.get(name)) {
+        let operators = |name: &str| self.0.get(name).or_else(|| self.0.get(without_date(name)?));
+        if let Some(price) = [model].into_iter().chain(without_maker).find_map(operators) {
             return Some(price.clone());
         }
         let mut names = Vec::from_iter(prefixes(provider).iter().map(|prefix| format!("{prefix}/{model}")));
@@ -113,6 +122,13 @@ fn prefixes(provider: Provider) -> &'static [&'static str] {
         Provider::Foundry => &["azure", "azure_ai"],
         Provider::OpenAi | Provider::Anthropic | Provider::Google | Provider::Gateway | Provider::GitHub => &[],
     }
+}
+
+/// For a name that ends like `-20250929` or `-2025-09-29`.
+fn without_date(model: &str) -> Option<&str> {
+    let (name, date) = model.split_at(model.find("-20")?);
+    let is_date = date.chars().all(|it| it == '-' || it.is_ascii_digit()) && date.replace('-', "").len() == 8;
+    is_date.then_some(name)
 }
 
 fn bundled(model: &str) -> Option<Price> {
@@ -161,6 +177,7 @@ mod tests {
         let prices = Prices::parse(&format!("\u{feff}{text}\r\n")).unwrap();
         let price = prices.of(Provider::Anthropic, "claude-sonnet-4-6").unwrap();
 
+        assert_eq!(prices.of(Provider::Anthropic, "claude-sonnet-4-6-20260101").as_ref(), Some(&price));
         assert_eq!(price.of_request(TOKENS, 0), Cost::of_dollars(0.030));
         assert_eq!(price.of_request(TOKENS, 100), Cost::of_dollars(0.031));
         assert_eq!(price.of_request(Tokens { input: 3000, ..TOKENS }, 0), Cost::of_dollars(0.0056));
@@ -172,6 +189,7 @@ mod tests {
             (r#"{"m": {"input": 1}}"#, "m: missing field `output`"),
             (r#"{"m": {"input": 1, "output": 1, "cache_read": 1}}"#, "unknown field `cache_read`"),
             (r#"{"m": {"input": "1", "output": 1}}"#, "m.input: invalid type"),
+            (r#"{"m": {"input": 3e-6, "output": 1.5e-5}}"#, "give them for a million"),
             (r#"{"m": {"input": -1, "output": 1}}"#, "m has a price below zero"),
             (r#"{"m": {"input": 1, "output": 1},}"#, "trailing comma"),
         ] {

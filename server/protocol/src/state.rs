@@ -304,10 +304,12 @@ impl RunState {
             }
             Action::Resume { budget, .. } => {
                 self.budget.limit = budget.or(self.budget.limit);
+                // Whoever raises the budget of a run that is to pause lets its running nodes finish, and no more.
+                let only_raises = budget.is_some() && self.hold.is_none() && !self.model_waits.is_empty();
                 for wait in &mut self.model_waits {
                     wait.is_retrying |= budget.is_some() || !wait.obstacle.is_budget();
                 }
-                self.is_pause_requested = false;
+                self.is_pause_requested &= only_raises;
                 self.hold.take_if(|hold| hold.kind == HoldKind::Pause);
                 true
             }

@@ -72,7 +72,9 @@ impl Steers {
     /// What the execution's prompt is to carry.
     pub fn for_execution(&self, execution: &Execution) -> Vec<Steer> {
         let counts = |receipt: &SteerReceipt| {
-            receipt.instance == execution.instance && !self.failed_executions.contains(&receipt.execution.number)
+            // An execution that is sent again after a wait may have to start afresh.
+            let is_earlier = receipt.instance == execution.instance && receipt.execution.number != execution.number;
+            is_earlier && !self.failed_executions.contains(&receipt.execution.number)
         };
         let is_due = |sent: &&SentSteer| {
             let message = &sent.steer.message;

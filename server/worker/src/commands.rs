@@ -98,8 +98,9 @@ pub async fn run_commands(
                 let Some(Running { cancel, mailbox }) = begun else { continue };
                 let finish = executions.finisher(key);
                 let at_work = checks.count_agent();
+                let stop = &stop;
                 let execution = async move {
-                    let shared = agent::Shared { run, homes, sessions: &workspace.sessions, checks };
+                    let shared = agent::Shared { run, homes, sessions: &workspace.sessions, checks, stop };
                     let executing = agent::execute(shared, &job, at_work, &mailbox, &cancel);
                     workspace.reviews.around(&job, &cancel, executing).await;
                 };

@@ -1,6 +1,7 @@
 //! Budgets for a run with its successors, and for a user's month.
 
 use nix::sys::signal::Signal;
+use testkit::graph::{sequence, step};
 use testkit::machine::skipped_without_root;
 use testkit::model::KEY;
 use testkit::place::{Place, on_every_placement};
@@ -40,6 +41,19 @@ fn a_budget_that_is_raised_soon_lets_the_same_process_go_on() {
 
     assert_eq!(cost_of(&run.wait().succeeded()), Some(2.0));
     assert_eq!(world.agent.calls().len(), 1);
+}
+
+#[test]
+fn raising_a_budget_does_not_take_back_a_pause() {
+    let (world, model) = (asking(2).flag("--run-budget", "1").start(), model_for(Place::Process));
+    let run = job(&world, &model).graph(sequence(vec![step("one"), step("two")])).start();
+    run.awaiting("budget");
+    run.act("pause", json!({}));
+
+    run.act("resume", json!({"budgetUsd": 10}));
+
+    run.awaiting("paused");
+    assert_eq!(cost_of(&run), Some(2.0));
 }
 
 #[test]

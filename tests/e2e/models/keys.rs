@@ -39,7 +39,7 @@ fn a_token_is_good_for_its_own_execution_and_only_for_models() {
     let (world, model) = (asking(0).start(), model_for(Place::Process));
     let status = |path: &str, token: &str| {
         format!(
-            r#"curl -s --path-as-is -o /dev/null -w '%{{http_code}} ' "$GATEWAY_BASE_URL{path}" -H "x-api-key: {token}" -d '{{}}'"#
+            r#"curl -s --path-as-is -o /dev/null -w '%{{http_code}} ' "$GATEWAY_BASE_URL{path}" -H "x-api-key: {token}" -d '{{"model": "m"}}'"#
         )
     };
     let own = ["/v1/messages", "/v1/files", "/v1/messages/../files"].map(|path| status(path, "$GATEWAY_API_KEY"));

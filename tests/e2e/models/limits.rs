@@ -125,6 +125,32 @@ fn a_limit_that_outlasts_the_operators_patience_fails_the_run_and_names_the_sett
 }
 
 #[test]
+fn an_answer_with_nothing_in_it_does_not_end_an_outage() {
+    let (world, model) = (asking(20).flag("--provider-wait", "2s").start(), model_for(Place::Process));
+    let tries = AtomicUsize::new(0);
+    model.intercept(move |_| {
+        let status = [StatusCode::OK, StatusCode::BAD_GATEWAY][tries.fetch_add(1, Ordering::Relaxed) % 2];
+        Some(status.into_response())
+    });
+
+    assert_contains(job(&world, &model).run().cause(), "still refuses after 2 seconds");
+}
+
+#[test]
+fn a_stream_that_breaks_off_holds_the_next_request_back() {
+    let (world, model) = (asking(2).start(), model_for(Place::Process));
+    let tries = AtomicUsize::new(0);
+    model.intercept(move |_| {
+        (tries.fetch_add(1, Ordering::Relaxed) == 0)
+            .then(|| "data: {\"type\": \"response.created\"}\n\n".into_response())
+    });
+
+    let run = job(&world, &model).run().succeeded();
+
+    assert_contains(&run.log(), "Waiting for the model's provider (its answer broke off)");
+}
+
+#[test]
 fn an_empty_account_a_bad_certificate_and_a_wrong_address_fail_the_run() {
     let (world, model) = (asking(1).start(), model_for(Place::Process));
     let error = json!({"error": {"code": "insufficient_quota", "message": "Pay first"}});

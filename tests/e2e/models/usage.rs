@@ -56,6 +56,18 @@ fn a_model_without_a_price_has_tokens_and_no_cost() {
 }
 
 #[test]
+fn a_request_that_could_not_be_counted_is_refused() {
+    let (world, model) = (asking(0).start(), model_for(Place::Process));
+    let bodies = [r#"{"model": "scripted", "background": true}"#, r#"{"model": "a", "model": "b"}"#, "{}"];
+    let requests = bodies.map(|body| ASK.replace(r#"{"model": "scripted"}"#, body));
+    world.agent.once("scripted", Turn::agree().after_running(requests.join("; ")));
+
+    job(&world, &model).run().succeeded();
+
+    assert_eq!((world.agent.only_call().output.matches("The model proxy: ").count(), model.requests().len()), (3, 0));
+}
+
+#[test]
 fn a_stream_is_passed_on_as_it_comes_and_counted_though_it_is_stopped() {
     let endless = Service::blocking(LOOPBACK, |mut stream: TcpStream| {
         let mut reader = BufReader::new(stream.try_clone()?);

@@ -24,8 +24,15 @@ pub struct SharedLimits {
     user: Option<(Owner, watch::Receiver<()>)>,
     user_limit: Option<UserLimit>,
     backoffs: watch::Receiver<ByKey>,
-    /// The ceiling and the back-offs that the worker has.
-    pub sent: Option<(Option<Cost>, BTreeMap<String, i64>)>,
+    /// What the worker has been told.
+    pub sent: Option<SentLimits>,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct SentLimits {
+    ceiling: Option<Cost>,
+    /// When each ends.
+    backoffs: BTreeMap<String, i64>,
 }
 
 impl SharedLimits {
@@ -74,10 +81,8 @@ impl Driver {
     }
 
     pub(super) fn share_backoff(&self, input: &Input) {
-        if let Input::Report(Report::Blocked { blocked: Blocked::Provider { key, retry_in, is_shared, .. }, .. }) =
-            input
-        {
-            self.services.backoffs.note(self.attempt.id(), key, is_shared.then_some(*retry_in));
+        if let Input::Report(Report::Blocked { blocked: Blocked::Provider { key, backoff, .. }, .. }) = input {
+            self.services.backoffs.note(self.attempt.id(), key, *backoff);
         }
     }
 
@@ -91,11 +96,14 @@ impl Driver {
     pub(super) fn next_allowance(&mut self) -> Option<Command> {
         self.worker.as_ref()?;
         let state = self.journal.state();
-        let limits = (ceiling(state, self.shared_limits.user_limit), self.services.backoffs.current());
+        let limits = SentLimits {
+            ceiling: ceiling(state, self.shared_limits.user_limit),
+            backoffs: self.services.backoffs.current(),
+        };
         if self.shared_limits.sent.replace(limits.clone()).as_ref() == Some(&limits) {
             return None;
         }
-        let (ceiling, backoffs) = limits;
+        let SentLimits { ceiling, backoffs } = limits;
         let backoffs = backoffs.into_iter().map(|(key, until)| (key, time_until(until))).collect();
         Some(Command::Allow(Allowance { spent: state.spending.priced, ceiling, backoffs }))
     }

@@ -118,7 +118,7 @@ pub fn events_after_stop(state: &RunState, report: Report, now: i64) -> Vec<Even
         Report::SteerReceived(receipt) => transition.record(Event::SteerReceived(receipt)),
         Report::Checked(result) => transition.record(Event::Checked(result)),
         // The run is being suspended, and the agent goes on when it has a worker again.
-        Report::Ended { execution, .. } | Report::Cancelled { execution }
+        Report::Ended { execution, completion: Completion::Failure { .. } } | Report::Cancelled { execution }
             if state.model_wait(execution).is_some() && !state.is_ending() => {}
         Report::Ended { execution, completion } => record_end(&mut transition, execution, completion),
         Report::Cancelled { execution } => transition.record(Event::ExecutionInterrupted { execution }),

@@ -58,7 +58,7 @@ impl Machine {
                 self.announce(transition, wait(Obstacle::Provider { cause }, since, Some(until)));
             }
             (Blocked::Budget, Some((obstacle, until))) => self.announce(transition, wait(obstacle, now, until)),
-            // The budget was raised while the report was on its way.
+            // The budget was raised while the report was on its way. This wait is over at once, so nobody sees its limit.
             (Blocked::Budget, None) => {
                 let obstacle = Obstacle::RunBudget(transition.state.total_spending().priced);
                 transition.record(Event::ModelWaiting(ModelWait { is_retrying: true, ..wait(obstacle, now, None) }));
@@ -146,6 +146,8 @@ impl Machine {
         if let Some(Command::Execute(mut job)) = execution.and_then(|it| self.command_for(&transition.state, it)) {
             let outage = if wait.obstacle.is_budget() { Duration::ZERO } else { elapsed(wait.since, transition.now) };
             job.resumed = Some(AgentProgress { outage, ..wait.progress });
+            // A new worker does not know of the agents that still wait, whose files are half done.
+            job.must_pass_checks &= transition.state.model_waits.iter().all(|other| other.is_retrying);
             transition.commands.push(Command::Execute(job));
         }
         self.retried.insert(wait.execution, wait.progress.round);

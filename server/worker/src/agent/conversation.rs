@@ -116,7 +116,7 @@ impl Conversation<'_, '_> {
                     }
                 },
                 // The CLI has given up on a request that is held, or has met the limit by itself.
-                Ending::Failed(cause) if self.waits.gate.closure().is_some() => {
+                Ending::Failed(cause) if self.waits.gate.blocker().is_some() => {
                     self.log.note(Level::Info, &format!("{name} has given up for now: {cause}")).await;
                     self.session.is_unverified = true;
                     if transcript.has_model_output {
@@ -172,9 +172,10 @@ impl Conversation<'_, '_> {
         fail_fast_on_bad_key: bool,
     ) -> anyhow::Result<(Transcript, Ending)> {
         // The proxy holds each request, but a CLI that goes past it can be held only here.
-        if self.proxy_url.is_none() || self.waits.gate.closure().is_some() {
+        if self.proxy_url.is_none() {
             self.cancel.run_until_cancelled(self.waits.gate.pass()).await;
         }
+        self.cancel.run_until_cancelled(self.waits.gate.until(|state| state.blocker.is_none())).await;
         if self.cancel.is_cancelled() {
             bail!("the execution was stopped");
         }

@@ -55,6 +55,8 @@ pub struct Shared<'a> {
     pub homes: &'a Homes<'a>,
     pub sessions: &'a Sessions<'a>,
     pub checks: &'a Checks<'a>,
+    /// Cancelled when the whole run is stopped, as for a suspension.
+    pub stop: &'a CancellationToken,
 }
 
 /// Runs a job to its end and reports the outcome.
@@ -65,7 +67,7 @@ pub async fn execute(
     mailbox: &Mailbox,
     cancel: &CancellationToken,
 ) {
-    let Shared { run, homes, sessions, checks } = shared;
+    let Shared { run, homes, sessions, checks, stop } = shared;
     let execution = job.execution.number;
     let mut log = Logger::new(run, Origin::Agent, Some(job.execution.clone()));
     let continues_session = job.shares_session || job.resumed.is_some();
@@ -133,13 +135,13 @@ pub async fn execute(
             out_of_time = is_late;
             outcome
         };
-        let working = waits.attend_during(&end_turns, working);
+        let working = waits.report_during(&end_turns, working);
         let outcome = match &listener {
             Some(listener) => listener.serve_during(checks, &job.check_plan, working).await,
             None => working.await,
         };
         has_waited = waits.has_waited();
-        if has_waited && cancel.is_cancelled() {
+        if has_waited && stop.is_cancelled() {
             sessions.keep(job.instance, waits.session(), harness.session_paths());
         }
         outcome.with_context(|| format!("{} failed", harness.name()))?
@@ -148,7 +150,7 @@ pub async fn execute(
     log.flush().await;
 
     let failure = |error, cause| Some(Completion::Failure { error, cause });
-    let is_suspended = has_waited && cancel.is_cancelled();
+    let is_suspended = has_waited && stop.is_cancelled();
     let completion = match outcome {
         Ok(Ok(answer)) => Some(Completion::Answer(answer)),
         _ if out_of_time => failure(NodeError::Timeout, format!("there was no answer within its {limit:?}")),

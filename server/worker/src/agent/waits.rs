@@ -14,13 +14,15 @@ use zeroshot_protocol::model_wait::{AgentProgress, Blocked};
 use zeroshot_protocol::wait::in_words;
 
 use super::{Mailbox, Shared};
-use crate::proxy::{Closure, Gate};
+use crate::proxy::{Blocker, Gate};
 use crate::sessions::Session;
 
 /// For the CLI to write the conversation that the held request carries.
 const SAVE_TIME: Duration = Duration::from_millis(250);
 const SHORTEST_BACKOFF: Duration = Duration::from_secs(1);
 const LONGEST_BACKOFF: Duration = Duration::from_mins(15);
+/// For other runs, if the provider names no time. The fault may lie with one request.
+const LONGEST_SHARED_BACKOFF: Duration = Duration::from_secs(30);
 /// An address that has never answered is more likely mistyped than down.
 const WAIT_FOR_UNKNOWN_ADDRESS: Duration = Duration::from_secs(20);
 
@@ -79,11 +81,11 @@ impl<'a> Waits<'a> {
                 cancel.cancel();
                 return (work.await, true);
             }
-            let is_held = self.gate.closure().is_some();
+            let is_held = self.gate.is_held();
             let began = Instant::now();
             let outcome = tokio::select! {
                 outcome = &mut work => Some(outcome),
-                () = self.gate.until(|state| state.closure.is_some() != is_held) => None,
+                () = self.gate.until(|state| state.is_held() != is_held) => None,
                 () = sleep(time_left), if !is_held && !cancel.is_cancelled() => None,
             };
             let used = if is_held { Duration::ZERO } else { began.elapsed() };
@@ -96,7 +98,7 @@ impl<'a> Waits<'a> {
     }
 
     /// Reports charges and waits until `work` is done. If no wait can help, it cancels the work and fails.
-    pub async fn attend_during<T>(
+    pub async fn report_during<T>(
         &self,
         cancel: &CancellationToken,
         work: impl Future<Output = T>,
@@ -106,23 +108,24 @@ impl<'a> Waits<'a> {
             let _cancel_at_end = done.drop_guard_ref();
             work.await
         };
-        let attending = async { self.attend(&done, cancel).await.inspect_err(|_| cancel.cancel()) };
-        let (outcome, attended) = tokio::join!(working, attending);
+        let reporting = async { self.report_until(&done, cancel).await.inspect_err(|_| cancel.cancel()) };
+        let (outcome, reported) = tokio::join!(working, reporting);
         self.report_charges().await;
-        attended.map(|()| outcome)
+        reported.map(|()| outcome)
     }
 
     /// A wait that control has heard of is seen to its end, so that the execution cannot end while its run is saved.
-    async fn attend(&self, done: &CancellationToken, cancel: &CancellationToken) -> anyhow::Result<()> {
+    async fn report_until(&self, done: &CancellationToken, cancel: &CancellationToken) -> anyhow::Result<()> {
         let mut is_retrying = self.job.resumed.is_some();
         if is_retrying {
+            self.gate.open();
             self.store_session().await;
         }
         let mut answers = 0;
         loop {
             let news = self.gate.until(|state| {
-                let is_at_rest = state.in_flight == 0 || matches!(state.closure, Some(Closure::Failure(_)));
-                !state.unreported.is_empty() || state.answers > answers || (state.closure.is_some() && is_at_rest)
+                let has_failed = matches!(state.blocker, Some(Blocker::Failure(_)));
+                !state.unreported.is_empty() || state.answers > answers || state.is_held() || has_failed
             });
             tokio::select! {
                 biased;
@@ -140,11 +143,11 @@ impl<'a> Waits<'a> {
                 if std::mem::take(&mut is_retrying) {
                     self.shared.run.report(Report::Unblocked { execution: self.job.execution.number }).await;
                 }
-            } else if let Some(closure) = self.gate.closure() {
-                let blocked = self.blocked_by(closure)?;
+            } else if let Some(blocker) = self.gate.blocker() {
+                let blocked = self.blocked_by(blocker)?;
                 cancel.run_until_cancelled(sleep(SAVE_TIME)).await;
                 if !done.is_cancelled() && !cancel.is_cancelled() {
-                    self.hand_over(blocked, cancel).await;
+                    self.wait_for_control(blocked, cancel).await;
                     is_retrying = true;
                 }
             }
@@ -161,15 +164,15 @@ impl<'a> Waits<'a> {
         were_any
     }
 
-    fn blocked_by(&self, closure: Closure) -> anyhow::Result<Blocked> {
-        let (cause, said, is_shared) = match closure {
-            Closure::Budget => {
+    fn blocked_by(&self, blocker: Blocker) -> anyhow::Result<Blocked> {
+        let (cause, said, is_shared) = match blocker {
+            Blocker::Budget => {
                 self.outage_began.set(None);
                 return Ok(Blocked::Budget);
             }
-            Closure::Failure(cause) => bail!(cause),
-            Closure::Backoff(left) => ("another agent has met a limit with the same key".to_owned(), Some(left), false),
-            Closure::Outage(outage) => (outage.cause, outage.retry_after, outage.is_shared),
+            Blocker::Failure(cause) => bail!(cause),
+            Blocker::Backoff(left) => ("another agent has met a limit with the same key".to_owned(), Some(left), false),
+            Blocker::Outage(outage) => (outage.cause, outage.retry_after, outage.is_shared),
         };
         let began = self.outage_began.get().unwrap_or_else(Instant::now);
         self.outage_began.set(Some(began));
@@ -187,15 +190,16 @@ impl<'a> Waits<'a> {
             ),
             _ => anyhow!("the provider still refuses after {} (--provider-wait): {cause}", in_words(limit)),
         })?;
+        let backoff = is_shared.then(|| said.unwrap_or(LONGEST_SHARED_BACKOFF).min(retry_in));
         Ok(Blocked::Provider {
             cause: self.shared.run.redactor.mask(&cause),
             retry_in,
             key: self.gate.key.clone(),
-            is_shared,
+            backoff,
         })
     }
 
-    async fn hand_over(&self, blocked: Blocked, cancel: &CancellationToken) {
+    async fn wait_for_control(&self, blocked: Blocked, cancel: &CancellationToken) {
         self.store_session().await;
         let outage = self.outage_began.get().map_or(Duration::ZERO, |began| began.elapsed());
         self.progress.update(|progress| AgentProgress { round: progress.round + 1, outage, ..progress });

@@ -25,7 +25,7 @@ use zeroshot_protocol::prices::no_price;
 use self::metering::Metering;
 use super::refusals::{Outage, Refusal};
 use super::routes::Route;
-use super::{Closure, Gate};
+use super::{Blocker, Gate};
 use crate::output::SHORTEST_SECRET;
 
 /// Above what any provider takes.
@@ -79,8 +79,6 @@ pub struct Upstream {
     pub credentials: Vec<Credential>,
     pub network: Variables,
     pub provider: Provider,
-    /// The node's.
-    pub model: String,
 }
 
 /// A request as the provider gets it.
@@ -94,9 +92,29 @@ struct Outgoing {
 /// An answer of the proxy's own.
 struct Rejection(StatusCode, String);
 
+/// What the proxy must know of a request to count it.
 #[derive(Deserialize)]
-struct Asked {
+pub struct Asked {
     model: String,
+    stream: Option<bool>,
+    /// The usage of such a response comes only with a later request.
+    background: Option<bool>,
+}
+
+impl Asked {
+    fn of(model_in_path: Option<String>, request: &Outgoing) -> Result<Self, String> {
+        if let Some(model) = model_in_path {
+            let stream =
+                request.url.path().ends_with("-stream") || request.url.path().ends_with(":streamGenerateContent");
+            return Ok(Self { model, stream: Some(stream), background: None });
+        }
+        let asked: Self = serde_json::from_slice(&request.body)
+            .map_err(|error| format!("the body must be uncompressed JSON that names a model: {error}"))?;
+        if asked.background == Some(true) {
+            return Err("a request for the background cannot be counted".to_owned());
+        }
+        Ok(asked)
+    }
 }
 
 impl Upstream {
@@ -131,43 +149,41 @@ impl Upstream {
                 self.read_error(response).await.map(Body::from)
             });
         };
-        let in_body = || serde_json::from_slice(&request.body).ok().map(|asked: Asked| asked.model);
-        let model = model.or_else(in_body).unwrap_or_else(|| self.model.clone());
-        self.generate(request, model).await
+        let asked = Asked::of(model, &request).map_err(|problem| Rejection(StatusCode::BAD_REQUEST, problem))?;
+        self.generate(request, asked).await
     }
 
     /// Sends the request until the provider has an answer that the CLI should see.
-    async fn generate(self: Arc<Self>, request: Outgoing, model: String) -> Result<Response<Body>, Rejection> {
+    async fn generate(self: Arc<Self>, request: Outgoing, asked: Asked) -> Result<Response<Body>, Rejection> {
         loop {
-            let passage = self.gate.pass().await;
+            let in_flight = self.gate.pass().await;
             let models = &self.gate.models;
-            if models.has_budget() && models.prices.of(self.provider, &model).is_none() {
-                return Err(Rejection(StatusCode::BAD_REQUEST, no_price(&model)));
+            if models.has_budget() && models.prices.of(self.provider, &asked.model).is_none() {
+                return Err(Rejection(StatusCode::BAD_REQUEST, no_price(&asked.model)));
             }
+            let mut metering = Metering::new(self.clone(), in_flight, &asked, request.body.len());
             let response = match self.send(&request).await {
+                Ok(response) if response.status().is_success() => return Ok(metering.watch(response)),
                 Ok(response) => response,
                 Err(error) => {
-                    self.gate.close(closure_after(&error));
+                    metering.waive();
+                    self.gate.close(blocker_after(&error));
                     continue;
                 }
             };
-            if response.status().is_success() {
-                return Ok(Metering::start(self.clone(), passage, model, request.body.len(), response));
-            }
+            metering.waive();
             let response = self.read_error(response).await;
-            if !self.heed(Refusal::of_response(response.status(), response.headers(), response.body())) {
+            if !self.close_gate_for(Refusal::of_response(response.status(), response.headers(), response.body())) {
                 return Ok(response.map(Body::from));
             }
         }
     }
 
     /// Returns whether it has closed the gate.
-    fn heed(&self, refusal: Refusal) -> bool {
+    fn close_gate_for(&self, refusal: Refusal) -> bool {
         match refusal {
-            Refusal::Outage(outage) => self.gate.close(Closure::Outage(outage)),
-            Refusal::EmptyAccount(cause) => {
-                self.gate.close(Closure::Failure(format!("the provider's account has no credit left: {cause}")));
-            }
+            Refusal::Outage(outage) => self.gate.close(Blocker::Outage(outage)),
+            Refusal::Final(cause) => self.gate.close(Blocker::Failure(cause)),
             Refusal::ForTheCli => return false,
         }
         true
@@ -258,12 +274,12 @@ fn drop_headers(headers: &mut HeaderMap) {
 }
 
 /// For a request that got no answer.
-fn closure_after(error: &anyhow::Error) -> Closure {
+fn blocker_after(error: &anyhow::Error) -> Blocker {
     match error.downcast_ref::<reqwest::Error>() {
         Some(failure) if !failure.is_builder() && !is_bad_certificate(failure) => {
             let cause = format!("no answer: {}", error.root_cause());
-            Closure::Outage(Outage { cause, retry_after: None, is_shared: false })
+            Blocker::Outage(Outage { cause, retry_after: None, is_shared: false })
         }
-        _ => Closure::Failure(format!("it cannot reach the provider: {error:#}")),
+        _ => Blocker::Failure(format!("it cannot reach the provider: {error:#}")),
     }
 }

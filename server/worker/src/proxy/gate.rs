@@ -14,7 +14,7 @@ const MAX_UNREPORTED_CHARGES: usize = 256;
 const MAX_MODEL_BYTES: usize = 200;
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Closure {
+pub enum Blocker {
     Budget,
     /// Another execution has met a limit with the same key, which lasts this much longer.
     Backoff(Duration),
@@ -23,8 +23,8 @@ pub enum Closure {
     Failure(String),
 }
 
-impl Closure {
-    /// Of several closures, the one that lasts longest counts.
+impl Blocker {
+    /// Of several blockers, the one that lasts longest counts.
     fn length(&self) -> Duration {
         match self {
             Self::Budget => Duration::ZERO,
@@ -37,11 +37,20 @@ impl Closure {
 
 #[derive(Default)]
 pub struct GateState {
-    pub closure: Option<Closure>,
+    pub blocker: Option<Blocker>,
     pub in_flight: usize,
     /// How many requests the model has answered to their end.
     pub answers: u64,
     pub unreported: Vec<Charge>,
+    /// After a wait, one request is sent whatever others have met meanwhile. Otherwise they could hold it for ever.
+    has_turn: bool,
+}
+
+impl GateState {
+    /// Whether the agent can do nothing but wait.
+    pub fn is_held(&self) -> bool {
+        self.blocker.is_some() && self.in_flight == 0
+    }
 }
 
 pub struct Gate {
@@ -53,9 +62,9 @@ pub struct Gate {
 }
 
 /// A request is in flight until this is dropped.
-pub struct Passage(Arc<Gate>);
+pub struct InFlight(Arc<Gate>);
 
-impl Drop for Passage {
+impl Drop for InFlight {
     fn drop(&mut self) {
         self.0.state.send_modify(|state| state.in_flight -= 1);
     }
@@ -67,32 +76,44 @@ impl Gate {
     }
 
     /// Returns when a request may be sent. Safe to cancel.
-    pub async fn pass(self: &Arc<Self>) -> Passage {
+    pub async fn pass(self: &Arc<Self>) -> InFlight {
         loop {
-            self.until(|state| state.closure.is_none() && state.unreported.len() < MAX_UNREPORTED_CHARGES).await;
-            match self.models.closure_for(&self.key) {
-                Some(closure) => self.close(closure),
+            self.until(|state| state.blocker.is_none() && state.unreported.len() < MAX_UNREPORTED_CHARGES).await;
+            let backoff = self.models.backoff_for(&self.key).filter(|_| !self.state.borrow().has_turn);
+            match backoff {
+                _ if self.models.is_budget_spent() => self.close(Blocker::Budget),
+                Some(left) => self.close(Blocker::Backoff(left)),
                 None => break,
             }
         }
-        self.state.send_modify(|state| state.in_flight += 1);
-        Passage(self.clone())
+        self.state.send_modify(|state| {
+            state.in_flight += 1;
+            state.has_turn = false;
+        });
+        InFlight(self.clone())
     }
 
-    pub fn close(&self, closure: Closure) {
+    pub fn close(&self, blocker: Blocker) {
         self.state.send_modify(|state| {
-            if state.closure.as_ref().is_none_or(|earlier| earlier.length() < closure.length()) {
-                state.closure = Some(closure);
+            if state.blocker.as_ref().is_none_or(|earlier| earlier.length() < blocker.length()) {
+                state.blocker = Some(blocker);
             }
         });
     }
 
     pub fn open(&self) {
-        self.state.send_modify(|state| state.closure = None);
+        self.state.send_modify(|state| {
+            state.blocker = None;
+            state.has_turn = true;
+        });
     }
 
-    pub fn closure(&self) -> Option<Closure> {
-        self.state.borrow().closure.clone()
+    pub fn is_held(&self) -> bool {
+        self.state.borrow().is_held()
+    }
+
+    pub fn blocker(&self) -> Option<Blocker> {
+        self.state.borrow().blocker.clone()
     }
 
     pub fn answers(&self) -> u64 {

@@ -47,6 +47,8 @@ pub struct Meter {
     pub error: Option<Value>,
     /// A CLI may go on as soon as it has the last event, without waiting for the end of the body.
     pub has_ended: bool,
+    /// The stream is of an API that has such a last event.
+    pub expects_end: bool,
     tokens: Tokens,
     has_final_counts: bool,
     output_bytes: usize,
@@ -55,11 +57,28 @@ pub struct Meter {
 impl Meter {
     pub fn read(&mut self, json: &[u8]) {
         self.has_ended |= json.trim_ascii() == b"[DONE]";
+        // Gemini gives its events as one list unless it is asked for server-sent events.
+        if json.trim_ascii_start().starts_with(b"[") {
+            for item in serde_json::from_slice::<Vec<&RawValue>>(json).unwrap_or_default() {
+                self.read_event(item.get().as_bytes());
+            }
+        } else {
+            self.read_event(json);
+        }
+    }
+
+    /// Whether the model has done any of its work, which a status of 200 alone does not show.
+    pub fn has_answer(&self) -> bool {
+        self.has_ended || self.has_final_counts || self.output_bytes > 0
+    }
+
+    fn read_event(&mut self, json: &[u8]) {
         let Ok(event) = serde_json::from_slice::<Event>(json) else { return };
         if let Some(Ok(inner)) = event.bytes.as_str().map(|text| BASE64_STANDARD.decode(text)) {
-            return self.read(&inner);
+            return self.read_event(&inner);
         }
         let kind = event.r#type.as_str().unwrap_or_default();
+        self.expects_end |= matches!(kind, "message_start" | "response.created");
         self.has_ended |=
             matches!(kind, "message_stop" | "response.completed" | "response.incomplete" | "response.failed");
         if let Some(Ok(inner)) = event.message.or(event.response).map(|raw| serde_json::from_str::<Event>(raw.get())) {
@@ -76,13 +95,13 @@ impl Meter {
         self.output_bytes += [event.delta, event.choices, event.candidates].iter().map(output_bytes_in).sum::<usize>();
     }
 
-    /// Also returns whether they are an estimate. `None` if the provider failed before it had begun.
+    /// Also returns whether they are an estimate. `None` if the provider reported a failure before any output.
     pub fn tokens(&self, request_bytes: usize) -> Option<(Tokens, bool)> {
         let mut tokens = self.tokens;
         if self.has_final_counts && tokens != Tokens::default() {
             return Some((tokens, false));
         }
-        if self.error.is_some() && tokens == Tokens::default() && self.output_bytes == 0 {
+        if self.error.is_some() && self.output_bytes == 0 {
             return None;
         }
         if tokens.all_input() == 0 {

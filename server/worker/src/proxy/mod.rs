@@ -28,7 +28,7 @@ use zeroshot_agents::{Harness, Variables, provider_url};
 use zeroshot_protocol::link::Job;
 
 use self::exchange::{Credential, Upstream};
-pub use self::gate::{Closure, Gate};
+pub use self::gate::{Blocker, Gate};
 pub use self::models::Models;
 pub use self::refusals::Outage;
 
@@ -71,7 +71,7 @@ impl Proxy {
         }
         let network = gate.models.network_for(&base, variables);
         bypass_proxies_for_loopback(variables);
-        let upstream = Upstream { gate, base, credentials, network, provider, model: job.model.clone() };
+        let upstream = Upstream { gate, base, credentials, network, provider };
         Ok(Self { url, listener, upstream: Arc::new(upstream) })
     }
 

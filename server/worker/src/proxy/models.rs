@@ -15,11 +15,13 @@ use zeroshot_protocol::model_wait::Allowance;
 use zeroshot_protocol::prices::Prices;
 use zeroshot_protocol::spending::Cost;
 
-use super::{Closure, in_either_case};
+use super::in_either_case;
 
 /// A request is kept until it has been answered, so that it can be sent again.
 const MAX_KEPT_BYTES: usize = 128 << 20;
 const MAX_REDIRECTS: usize = 5;
+/// Longer than any CLI waits by itself.
+const SILENCE_TIMEOUT: Duration = Duration::from_mins(15);
 /// Gateways close idle connections soon, and a request that meets such a close would pass for an outage.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 
@@ -76,13 +78,14 @@ impl Models {
         state.spent = state.spent.plus(cost);
     }
 
-    /// Why no request may be sent with this key now.
-    pub(super) fn closure_for(&self, key: &str) -> Option<Closure> {
+    pub(super) fn is_budget_spent(&self) -> bool {
         let state = self.state();
-        if state.ceiling.is_some_and(|ceiling| state.spent >= ceiling) {
-            return Some(Closure::Budget);
-        }
-        state.backoffs.get(key)?.checked_duration_since(Instant::now()).map(Closure::Backoff)
+        state.ceiling.is_some_and(|ceiling| state.spent >= ceiling)
+    }
+
+    /// How much longer no request is to be sent with this key.
+    pub(super) fn backoff_for(&self, key: &str) -> Option<Duration> {
+        self.state().backoffs.get(key)?.checked_duration_since(Instant::now())
     }
 
     pub(super) fn note_reached(&self, key: &str) {
@@ -117,7 +120,11 @@ impl Models {
         let building = tokio::task::spawn_blocking(move || {
             let builder = if is_https { client::for_https(&network)? } else { client::for_plain_http(&network)? };
             anyhow::Ok(
-                builder.redirect(redirect::Policy::custom(within_origin)).pool_idle_timeout(IDLE_TIMEOUT).build()?,
+                builder
+                    .redirect(redirect::Policy::custom(within_origin))
+                    .read_timeout(SILENCE_TIMEOUT)
+                    .pool_idle_timeout(IDLE_TIMEOUT)
+                    .build()?,
             )
         });
         let client = building.await??;

@@ -8,8 +8,8 @@ use zeroshot_protocol::text::plain;
 
 const MAX_CAUSE_BYTES: usize = 300;
 /// The codes and types of an account that has no money left. Some come with a 429.
-const EMPTY_ACCOUNT: [&str; 4] =
-    ["insufficient_quota", "billing_error", "billing_hard_limit_reached", "billing_not_active"];
+const EMPTY_ACCOUNT: [&str; 5] =
+    ["insufficient_quota", "billing_error", "billing_hard_limit_reached", "billing_not_active", "budget_exceeded"];
 /// The codes and types of errors inside a stream that say nothing about the request, with the status of each.
 const STREAM_OUTAGES: [(&str, u16); 9] = [
     ("rate_limit_error", 429),
@@ -46,7 +46,8 @@ impl Outage {
 #[derive(Debug, PartialEq)]
 pub enum Refusal {
     Outage(Outage),
-    EmptyAccount(String),
+    /// No wait would help, and a CLI would take it for a limit.
+    Final(String),
     /// The CLI knows what to do, such as compacting a conversation that is too long, or giving up on a wrong key.
     ForTheCli,
 }
@@ -60,15 +61,20 @@ impl Refusal {
         let message = error["message"].as_str().or(error.as_str()).or(status.canonical_reason()).unwrap_or_default();
         let status = status.as_u16();
         if status == 402 || has_code(error, &EMPTY_ACCOUNT) {
-            return Self::EmptyAccount(describe(status, message));
+            return Self::Final(format!("the provider's account has no credit left: {}", describe(status, message)));
         }
         let header = |name: &str| Some(headers.get(name)?.to_str().ok()?.trim());
         let retry_after = retry_after(header, error);
         let is_final = header("x-should-retry") == Some("false") && retry_after.is_none();
         // OpenAI's 429 for a request that is larger than a whole minute's limit, and Gemini's for a model that the
         // account may not use, have the code of any other.
-        let can_never_pass = message.starts_with("Request too large") || message.contains("limit: 0");
-        if !matches!(status, 408 | 429 | 500 | 502..=504 | 520..=529) || is_final || can_never_pass {
+        if status == 429 && (message.starts_with("Request too large") || message.contains("limit: 0")) {
+            return Self::Final(format!("the request cannot pass the account's limit: {}", describe(status, message)));
+        }
+        if let Some(time) = end_of_usage_limit(message) {
+            return Self::Outage(Outage { is_shared: true, ..Outage::new(status, message, Some(time)) });
+        }
+        if !matches!(status, 408 | 429 | 500 | 502..=504 | 520..=529) || is_final {
             return Self::ForTheCli;
         }
         Self::Outage(Outage::new(status, message, retry_after))
@@ -81,6 +87,13 @@ impl Refusal {
         let status = StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_REQUEST);
         Self::of_response(status, &HeaderMap::new(), &error.to_string())
     }
+}
+
+/// Anthropic answers a usage limit with a 400, and says only in words when it ends.
+fn end_of_usage_limit(message: &str) -> Option<Duration> {
+    let (day, rest) = message.split_once("regain access on ")?.1.split_once(" at ")?;
+    let end = humantime::parse_rfc3339(&format!("{day}T{}:00Z", rest.split_once(" UTC")?.0)).ok()?;
+    Some(end.duration_since(SystemTime::now()).unwrap_or_default())
 }
 
 fn has_code(error: &Value, codes: &[&str]) -> bool {
@@ -137,23 +150,29 @@ mod tests {
         assert_eq!(seconds_of(refusal(429, &[], gemini)), Some(37));
         assert_eq!(seconds_of(refusal(529, &[("retry-after", "-1")], json!("busy"))), None);
 
+        let usage_limit = json!({"error": {"message": "You will regain access on 2999-01-01 at 00:00 UTC."}});
+        assert!(seconds_of(refusal(400, &[], usage_limit)) > Some(86_400));
+
         let in_an_hour = httpdate::fmt_http_date(SystemTime::now() + Duration::from_secs(3600));
         let seconds = seconds_of(refusal(503, &[("retry-after", &in_an_hour)], json!({}))).unwrap();
         assert!((3000..=3600).contains(&seconds), "{seconds}");
     }
 
     #[test]
-    fn an_empty_account_is_not_waited_for() {
+    fn an_empty_account_or_a_request_beyond_its_limit_is_not_waited_for() {
         let openai = json!({"error": {"code": "insufficient_quota", "message": "No credit"}});
-        assert_eq!(refusal(429, &[], openai), Refusal::EmptyAccount("HTTP 429: No credit".to_owned()));
-        assert!(matches!(refusal(402, &[], json!({})), Refusal::EmptyAccount(_)));
-        assert!(matches!(refusal(429, &[], json!({"error": {"type": "billing_error"}})), Refusal::EmptyAccount(_)));
+        assert_eq!(
+            refusal(429, &[], openai),
+            Refusal::Final("the provider's account has no credit left: HTTP 429: No credit".to_owned())
+        );
+        let too_large = json!({"error": {"code": "rate_limit_exceeded", "message": "Request too large for gpt-5"}});
+        assert!(matches!(refusal(429, &[], too_large), Refusal::Final(_)));
+        assert!(matches!(refusal(402, &[], json!({})), Refusal::Final(_)));
+        assert!(matches!(refusal(429, &[], json!({"error": {"type": "billing_error"}})), Refusal::Final(_)));
     }
 
     #[test]
     fn what_a_wait_cannot_mend_is_left_to_the_cli() {
-        let too_large = json!({"error": {"code": "rate_limit_exceeded", "message": "Request too large for gpt-5"}});
-        assert_eq!(refusal(429, &[], too_large), Refusal::ForTheCli);
         assert_eq!(refusal(429, &[("x-should-retry", "false")], json!({})), Refusal::ForTheCli);
         for status in [400, 401, 403, 404, 413, 501] {
             assert_eq!(refusal(status, &[], json!({})), Refusal::ForTheCli);

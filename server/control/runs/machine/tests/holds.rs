@@ -80,7 +80,9 @@ fn a_message_for_once_is_sent_again_only_after_a_failure() {
             answered(1)
         });
 
-        assert_eq!(run.reload().machine.progress.steers.for_execution(&started).len(), expected);
+        let mut later = started.clone();
+        later.number = started.number + 8;
+        assert_eq!(run.reload().machine.progress.steers.for_execution(&later).len(), expected);
     }
 }
 

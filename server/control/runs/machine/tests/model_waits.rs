@@ -15,7 +15,7 @@ fn blocked(execution: u64, blocked: Blocked) -> Input {
 
 fn limited(execution: u64, seconds: u64) -> Input {
     let retry_in = Duration::from_secs(seconds);
-    blocked(execution, Blocked::Provider { cause: "429".to_owned(), retry_in, key: String::new(), is_shared: true })
+    blocked(execution, Blocked::Provider { cause: "429".to_owned(), retry_in, key: String::new(), backoff: None })
 }
 
 fn charge(cost: u64) -> Event {

@@ -5,7 +5,7 @@ use zeroshot_protocol::event::Usage;
 use zeroshot_protocol::spending::Tokens;
 
 use super::Conversation;
-use crate::proxy::{Closure, Outage};
+use crate::proxy::{Blocker, Outage};
 
 impl Conversation<'_, '_> {
     pub(super) fn account_for_direct_turn(&self, usage: Usage, transcript: &Transcript, ending: Option<&Ending>) {
@@ -21,7 +21,7 @@ impl Conversation<'_, '_> {
         if let (Some(Ending::Failed(cause)), Some(outage)) = (ending, transcript.outage) {
             gate.note_reached();
             let retry_after = outage.ends_at.and_then(Outage::time_until);
-            gate.close(Closure::Outage(Outage::new(outage.status, &self.run.redactor.mask(cause), retry_after)));
+            gate.close(Blocker::Outage(Outage::new(outage.status, &self.run.redactor.mask(cause), retry_after)));
         }
     }
 }

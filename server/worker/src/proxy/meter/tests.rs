@@ -55,6 +55,7 @@ fn running_totals_are_not_added_up() {
     };
     let events = [gemini(1, Value::Null), gemini(5, "STOP".into())];
     assert_eq!(tokens_after(&events), Some((Tokens { cache_write: 0, ..USED }, false)));
+    assert_eq!(tokens_after(&[json!(events)]), tokens_after(&events));
 
     let repeated = json!({"input_tokens": 100, "cache_read_input_tokens": 20, "output_tokens": 7});
     let meter = meter_after(&[message_start(), json!({"type": "message_delta", "usage": repeated})]);
@@ -95,4 +96,5 @@ fn an_error_before_any_work_costs_nothing() {
         let meter = meter_after(&[event]);
         assert_eq!((meter.tokens(REQUEST_BYTES), meter.error.is_some()), (None, true));
     }
+    assert_eq!(tokens_after(&[message_start(), json!({"type": "error", "error": {"type": "overloaded_error"}})]), None);
 }
