@@ -41,8 +41,9 @@ def chunk_of(event: object) -> bytes:
 
 
 USAGE = {"input_tokens": INPUT_TOKENS, "output_tokens": EVENTS}
+DELTAS = [{"type": "response.output_text.delta", "item_id": "item", "delta": f"word {n} "} for n in range(EVENTS)]
 CHUNKS = [
-    *(chunk_of({"type": "response.output_text.delta", "item_id": "item", "delta": f"word {n} "}) for n in range(EVENTS)),
+    *(chunk_of(delta) for delta in DELTAS),
     chunk_of({"type": "response.completed", "response": {"usage": USAGE}}),
     b"0\r\n\r\n",
 ]

@@ -68,7 +68,7 @@ impl Refusal {
         let is_final = header("x-should-retry") == Some("false") && retry_after.is_none();
         // OpenAI's 429 for a request that is larger than a whole minute's limit, and Gemini's for a model that the
         // account may not use, have the code of any other.
-        if status == 429 && (message.starts_with("Request too large") || message.contains("limit: 0")) {
+        if status == 429 && (exceeds_whole_limit(message) == Some(true) || message.contains("limit: 0")) {
             return Self::Final(format!("the request cannot pass the account's limit: {}", describe(status, message)));
         }
         if let Some(time) = end_of_usage_limit(message) {
@@ -87,6 +87,15 @@ impl Refusal {
         let status = StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_REQUEST);
         Self::of_response(status, &HeaderMap::new(), &error.to_string())
     }
+}
+
+/// OpenAI also calls a request too large that only has to wait, so its figures decide: `Limit 30000, Requested 31538`.
+fn exceeds_whole_limit(message: &str) -> Option<bool> {
+    let number_after = |label: &str| -> Option<u64> {
+        let rest = message.split_once(label)?.1;
+        rest.split(|character: char| !character.is_ascii_digit()).next()?.parse().ok()
+    };
+    Some(number_after("Requested ")? > number_after("Limit ")?)
 }
 
 /// Anthropic answers a usage limit with a 400, and says only in words when it ends.
@@ -165,8 +174,12 @@ mod tests {
             refusal(429, &[], openai),
             Refusal::Final("the provider's account has no credit left: HTTP 429: No credit".to_owned())
         );
-        let too_large = json!({"error": {"code": "rate_limit_exceeded", "message": "Request too large for gpt-5"}});
-        assert!(matches!(refusal(429, &[], too_large), Refusal::Final(_)));
+        let too_large = |tokens: u64| {
+            let message = format!("Request too large for gpt-5 (TPM): Limit 30000, Requested {tokens}. Reduce it.");
+            refusal(429, &[], json!({"error": {"code": "rate_limit_exceeded", "message": message}}))
+        };
+        assert!(matches!(too_large(31_538), Refusal::Final(_)));
+        assert!(matches!(too_large(546), Refusal::Outage(_)));
         assert!(matches!(refusal(402, &[], json!({})), Refusal::Final(_)));
         assert!(matches!(refusal(429, &[], json!({"error": {"type": "billing_error"}})), Refusal::Final(_)));
     }
