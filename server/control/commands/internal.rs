@@ -1,6 +1,6 @@
 //! The programs that the server starts for a run, which are this binary too.
 
-use clap::{ArgAction, Parser};
+use clap::Parser;
 
 /// Parsed separately from the users' command line, whose parser takes longer to build than some of these take to run.
 #[derive(Parser)]
@@ -15,10 +15,6 @@ pub enum Internal {
     },
     CloseLinkLocal,
     Reap,
-    Diff {
-        #[arg(long, value_names = ["UID", "GID"], num_args = 2, action = ArgAction::Set)]
-        user: Vec<u32>,
-    },
 }
 
 impl Internal {
@@ -28,7 +24,6 @@ impl Internal {
             Self::Keep { dial } => zeroshot_worker::run_init(dial),
             Self::CloseLinkLocal => zeroshot_worker::close_link_local(),
             Self::Reap => zeroshot_worker::run_forkserver(),
-            Self::Diff { user } => zeroshot_worker::run_differ(&user),
         }
     }
 }

@@ -53,12 +53,10 @@ use zeroshot_protocol::link::{Command, Report, Settings, WorkerConfig};
 use zeroshot_snapshot::Layers;
 
 use crate::dialer::Dialer;
-pub use crate::differ::run_differ;
 use crate::folder::RunFolder;
 pub use crate::init::run_init;
 use crate::link::{Link, Outbox};
 pub use crate::link_local::close_link_local;
-pub use crate::process::forkserver::run_forkserver;
 use crate::run::{Run, blocking};
 use crate::workspace::Workspace;
 
@@ -79,6 +77,11 @@ pub fn run_worker(address: Option<String>) -> anyhow::Result<()> {
     // Anything that is left has lost its reaper and become our child.
     process::reaper::end_orphans();
     outcome
+}
+
+/// The fork server's `main`.
+pub fn run_forkserver() -> anyhow::Result<()> {
+    process::forkserver::serve(differ::serve)
 }
 
 async fn work_as_child() -> anyhow::Result<()> {

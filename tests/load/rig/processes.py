@@ -49,8 +49,9 @@ def family(root: int, leaving_out: Callable[[int], bool] = lambda _: False) -> l
     for member in members:
         head, _, tail = read(member, "stat").rpartition(b")")
         fields, pages = tail.split(), read(member, "statm").split()
-        # Until a child runs a program of its own, the memory that it shows is its parent's. A reaper never does.
-        if fields and pages and (head.endswith(b"(zeroshot-reaper") or not int(fields[6]) & FORKED_WITHOUT_EXEC):
+        # Until a child runs a program of its own, the memory that it shows is its parent's. These two never do.
+        is_own_fork = head.endswith((b"(zeroshot-reaper", b"(zeroshot-differ"))
+        if fields and pages and (is_own_fork or not int(fields[6]) & FORKED_WITHOUT_EXEC):
             seconds = sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
             resident, shared = int(pages[1]) * PAGE_MIB, int(pages[2]) * PAGE_MIB
             found.append(Process(member, head.partition(b"(")[2].decode(), seconds, resident, resident - shared))

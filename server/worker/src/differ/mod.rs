@@ -23,7 +23,6 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::Context;
-use nix::unistd;
 use serde::{Deserialize, Serialize};
 use zeroshot_protocol::event::PARTIAL_PATCH;
 
@@ -120,19 +119,9 @@ impl Change {
     }
 }
 
-/// The differ's `main`, for the current folder. It reports what it leaves out, and why it fails, on standard error.
-pub fn run_differ(user: &[u32]) -> ! {
-    let outcome = serve(user).inspect_err(|error| eprintln!("{error:#}"));
-    std::process::exit(outcome.is_err().into())
-}
-
-fn serve(user: &[u32]) -> anyhow::Result<()> {
+/// The differ's `main`, for the current folder. It reports what it leaves out on standard error.
+pub fn serve() -> anyhow::Result<()> {
     nix::sys::prctl::set_name(c"zeroshot-differ")?;
-    if let &[uid, gid] = user {
-        unistd::setgroups(&[])?;
-        unistd::setgid(gid.into())?;
-        unistd::setuid(uid.into())?;
-    }
     let Request { source, action } = serde_json::from_reader(io::stdin().lock()).context("cannot read the request")?;
     pipes::release_readers().context("cannot start a thread")?;
     let root = |objects| Repository::borrow(Path::new(""), &source, objects);
@@ -157,7 +146,9 @@ fn serve(user: &[u32]) -> anyhow::Result<()> {
 }
 
 fn print(answer: &impl Serialize) -> anyhow::Result<()> {
-    Ok(serde_json::to_writer(io::stdout().lock(), answer)?)
+    let mut output = io::stdout().lock();
+    serde_json::to_writer(&mut output, answer)?;
+    Ok(output.flush()?)
 }
 
 fn stage(source: &str) -> anyhow::Result<Change> {

@@ -16,7 +16,7 @@ use tokio::process::{Child, Command};
 use tokio::sync::Mutex;
 use zeroshot_protocol::link::Confinement;
 
-use super::reaper;
+use super::{fork, reaper};
 use crate::folder::{RunFolder, remove_trees};
 use crate::sandbox::Sandbox;
 
@@ -104,7 +104,7 @@ async fn send(socket: &UnixStream, streams: &Streams) -> io::Result<()> {
 
 /// The fork server's `main`, which must be the only thread. It returns in each reaper too.
 #[expect(unsafe_code)]
-pub fn run_forkserver() -> anyhow::Result<()> {
+pub fn serve(differ: fork::Main) -> anyhow::Result<()> {
     prctl::set_name(c"zeroshot-reaper")?;
     if let Ok(sandbox) = std::env::var(SANDBOX_VARIABLE)
         && let Err(error) = serde_json::from_str::<Sandbox>(&sandbox)?.enter()
@@ -127,7 +127,7 @@ pub fn run_forkserver() -> anyhow::Result<()> {
                 unistd::dup2_stdin(&worker)?;
                 unistd::dup2_stdout(stdout)?;
                 unistd::dup2_stderr(stderr)?;
-                return reaper::reap(&worker.into());
+                return reaper::reap(&worker.into(), differ);
             }
             Err(error) => reaper::send_report(&worker.into(), Err(format!("cannot start a process: {error}"))),
         }

@@ -1,6 +1,7 @@
 //! Starts programs so that nothing they start can outlive them unnoticed. Each runs under a [`reaper`].
 
 mod account;
+mod fork;
 pub mod forkserver;
 pub mod orphans;
 mod pipe;
@@ -27,6 +28,9 @@ pub use zeroshot_protocol::link::User;
 pub use self::account::Account;
 use self::forkserver::Forkserver;
 pub use self::pipe::Pipe;
+
+/// The name of the one program that is no file, but a part of this one.
+pub const DIFFER: &str = "zeroshot-differ";
 
 /// A program to start. It reaches the reaper over a socket, so neither secrets nor `LD_PRELOAD` touch that privileged
 /// process.

@@ -22,7 +22,7 @@ use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, wait, waitid, waitpid};
 use nix::unistd::Pid;
 
 use super::orphans::{descendants, name};
-use super::{Account, Exit, ExitReport, Input, Program};
+use super::{Account, DIFFER, Exit, ExitReport, Input, Program, fork};
 
 /// The time between SIGTERM and SIGKILL.
 const GRACE_PERIOD: Duration = Duration::from_secs(3);
@@ -30,7 +30,7 @@ const GRACE_PERIOD: Duration = Duration::from_secs(3);
 const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The reaper's `main`. Its standard input is `worker` too, and its other streams are the program's.
-pub(super) fn reap(worker: &File) -> anyhow::Result<()> {
+pub(super) fn reap(worker: &File, differ: fork::Main) -> anyhow::Result<()> {
     prctl::set_child_subreaper(true)?;
     let send_report = |report: ExitReport| send_report(worker, report);
     let mut line = String::new();
@@ -40,7 +40,7 @@ pub(super) fn reap(worker: &File) -> anyhow::Result<()> {
         // Most programs do without an account, so they still start where the server may not mount.
         let _ = account.add_privately(home);
     }
-    let child = match start(&program).with_context(|| format!("cannot start {}", program.name)) {
+    let child = match start(&program, worker, differ).with_context(|| format!("cannot start {}", program.name)) {
         Ok(child) => child,
         Err(error) => {
             send_report(Err(format!("{error:#}")));
@@ -89,7 +89,7 @@ fn exit(status: i32) -> Exit {
     Exit { status, left_running: left.into_iter().filter_map(name).collect() }
 }
 
-fn start(program: &Program) -> anyhow::Result<Pid> {
+fn start(program: &Program, worker: &File, differ: fork::Main) -> anyhow::Result<Pid> {
     let input = match &program.input {
         Input::File(path) => {
             // A named pipe would not open if the worker, its only writer, had just died.
@@ -106,11 +106,7 @@ fn start(program: &Program) -> anyhow::Result<Pid> {
         }
     };
 
-    let mut command = Command::new(&program.name);
-    command.args(&program.arguments).env_clear().envs(&program.variables);
-    command.current_dir(&program.folder).stdin(input).process_group(0);
     if let Some(user) = program.user {
-        command.uid(user.uid).gid(user.gid);
         // `>/dev/stderr` opens the pipe anew, which only its owner may do.
         fchown(io::stdout(), Some(user.uid), None)?;
         fchown(io::stderr(), Some(user.uid), None)?;
@@ -119,6 +115,16 @@ fn start(program: &Program) -> anyhow::Result<Pid> {
         prctl::set_no_new_privs()?;
     }
     umask(Mode::from_bits_truncate(0o022));
+    if program.name == DIFFER {
+        return fork::start(differ, program, input, worker);
+    }
+
+    let mut command = Command::new(&program.name);
+    command.args(&program.arguments).env_clear().envs(&program.variables);
+    command.current_dir(&program.folder).stdin(input).process_group(0);
+    if let Some(user) = program.user {
+        command.uid(user.uid).gid(user.gid);
+    }
     match command.spawn() {
         Err(error) if error.kind() == io::ErrorKind::NotFound && program.folder.is_dir() => {
             Err(error).context("it is not installed where runs look for programs (--run-path, --run-image)")

@@ -10,7 +10,7 @@ use uuid::Uuid;
 
 use crate::differ::{Action, Request};
 use crate::folder::remove_trees;
-use crate::process::{Input, User, within};
+use crate::process::{DIFFER, Input, within};
 use crate::run::{Run, blocking};
 use crate::tool::{self, Completed};
 
@@ -29,11 +29,7 @@ pub async fn call(
     stop: &CancellationToken,
 ) -> anyhow::Result<Completed> {
     let tmp = run.private_folder(run.tmp.join(format!("differ-{}", Uuid::new_v4().simple())), run.user).await?;
-    let mut differ = run.tool("/proc/self/exe", &["diff"], &tmp);
-    // The differ switches to the run's user by itself, since that user need not be able to run this program's file.
-    if let Some(User { uid, gid }) = differ.user.take() {
-        differ.arguments.extend(["--user".to_owned(), uid.to_string(), gid.to_string()]);
-    }
+    let mut differ = run.tool(DIFFER, &[], &tmp);
     differ.variables.insert("TMPDIR".to_owned(), tmp.display().to_string());
     differ.variables.insert("LC_ALL".to_owned(), "C".to_owned());
     differ.input = Input::Text(serde_json::to_string(&Request { source: run.spec.source.revision.clone(), action })?);
