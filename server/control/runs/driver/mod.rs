@@ -143,7 +143,10 @@ impl Driver {
                     self.log_wait_for_slot();
                     return None;
                 }
-                Next::StartWorker { runs_hooks } => self.start_worker(runs_hooks).await,
+                Next::StartWorker { runs_hooks } => {
+                    let fetches_mirror = machine.needs_mirror_fetch(self.journal.state());
+                    self.start_worker(runs_hooks, fetches_mirror).await
+                }
                 Next::Prepare(step) => self.prepare(step).await,
                 Next::Checkpoint => self.checkpoint().await,
                 Next::ReleaseWorker => self.release_worker().await,

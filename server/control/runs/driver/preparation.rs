@@ -11,7 +11,6 @@ impl Driver {
         match step {
             ControlStep::LockSetup => self.lock_setup().await?,
             ControlStep::UnlockSetup => self.setup_lock = None,
-            ControlStep::StartMirrorFetch => self.start_mirror_fetch().await?,
             ControlStep::AwaitMirrorFetch { budget } => return Ok(self.await_mirror_fetch(budget).await),
             ControlStep::ReleaseMirror => self.release_mirror().await,
             ControlStep::ClaimPorts => return self.claim_ports().await,

@@ -20,7 +20,7 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(120);
 const DISK_POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 impl Driver {
-    pub(super) async fn start_worker(&mut self, runs_hooks: bool) -> Result<Input, Interruption> {
+    pub(super) async fn start_worker(&mut self, runs_hooks: bool, fetches_mirror: bool) -> Result<Input, Interruption> {
         self.handle.stop.check()?;
         let spec = self.spec().await?;
         check_token(&self.loaded()?.program, &spec)?;
@@ -35,6 +35,9 @@ impl Driver {
         }
 
         self.log(Level::Debug, "Preparing execution environment");
+        if fetches_mirror {
+            self.start_mirror_fetch().await?;
+        }
         let workspaces = &self.services.workspaces;
         let min_free = workspaces.min_free;
         let launch = LaunchSpec { run: Some(self.attempt.id()), spec, ..workspaces.launch_spec(&self.attempt) };

@@ -22,8 +22,6 @@ pub struct TimeLimits {
 pub enum ControlStep {
     LockSetup,
     UnlockSetup,
-    /// The fetch goes on while the worker starts and setup runs.
-    StartMirrorFetch,
     AwaitMirrorFetch {
         budget: Duration,
     },
@@ -71,6 +69,11 @@ impl Preparation {
 }
 
 impl Machine {
+    /// Whether a new worker will check out from the mirror, whose fetch can go on while it starts and runs setup.
+    pub fn needs_mirror_fetch(&self, state: &RunState) -> bool {
+        self.config.uses_mirror && self.config.base_layer.is_none() && !state.graph_started
+    }
+
     pub(super) fn plan_for_new_worker(&mut self, state: &RunState) {
         match state.checkpoint.as_ref().filter(|_| state.is_suspended) {
             Some(checkpoint) => {
@@ -105,7 +108,6 @@ impl Machine {
             let started = step.stage().map(Event::StageStarted);
             if uses_mirror && matches!(step, Step::Checkout) {
                 let budget = self.config.time_limits.preparation;
-                plan.push_front(Item::Control(ControlStep::StartMirrorFetch));
                 plan.extend(started.map(Item::Record));
                 plan.push_back(Item::Control(ControlStep::AwaitMirrorFetch { budget }));
                 plan.extend([Item::Worker(step), Item::Control(ControlStep::ReleaseMirror)]);
