@@ -29,7 +29,8 @@ fn gemini_is_chosen_in_the_profile_editor_and_started_from_the_page() {
     browser.click("#start button");
 
     browser.wait_for("#state", "Succeeded");
-    assert_eq!(world.agent.only_call().env["GEMINI_API_KEY"], KEY);
+    let token = &world.agent.only_call().env["GEMINI_API_KEY"];
+    assert!(token.starts_with("zs-") && !token.contains(KEY), "{token} is not the proxy's token");
     let run = world.client.run_with_id(world.client.list()[0]["runId"].as_str().unwrap());
     assert_eq!(run.phase(), "finished");
     assert_contains(&world.client.ask("profile list").to_string(), "twin");
