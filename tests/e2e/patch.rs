@@ -1,7 +1,7 @@
 //! `changes.patch`: everything since the source revision, in a form that `git apply` takes.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use nix::sys::signal::Signal;
@@ -9,13 +9,13 @@ use nix::sys::signal::Signal;
 use testkit::client::Client;
 use testkit::disk::SmallDisk;
 use testkit::job::Job;
-use testkit::machine::{SYSTEM_PATH, server_binary, set_mode};
+use testkit::machine::{SYSTEM_PATH, set_mode};
 use testkit::process::stdout_of;
 use testkit::proxy::Tunnel;
 use testkit::run::{Ended, Run};
 use testkit::wait::wait_until;
 use testkit::world::Builder;
-use testkit::{COMMIT, Gate, Turn, World, assert_contains, assert_lacks, json};
+use testkit::{COMMIT, Gate, Turn, World, assert_contains, assert_lacks};
 
 const SOURCE: [(&str, &str); 6] = [
     ("edited", "first\nsecond\n"),
@@ -104,14 +104,20 @@ fn files_that_keep_being_rewritten_do_not_cost_a_live_runs_patch() {
 #[test]
 fn a_file_that_finds_no_room_fails_it_and_is_not_left_out() {
     let Some(disk) = SmallDisk::mount() else { return };
-    let world = World::start();
+    let (world, gate) = (World::start(), Gate::closed());
+    let script = format!("head -c 3000000 /dev/urandom >large; touch -d tomorrow large; {gate}");
+    let run = job_in_which_the_agent_runs(&world, &script).start();
+    gate.wait_for_arrivals(1);
     disk.fill_but_for(1);
-    let script = r#"head -c 3000000 /dev/urandom >large; touch -d tomorrow large; ! "$0" diff <<<"$1" 2>&1 >../patch"#;
-    let request = json!({"source": world.repository.head(), "action": {"Patch": null}});
-    let mut differ = Command::new("bash");
-    differ.args(["-c", script]).arg(server_binary()).arg(request.to_string()).env("TMPDIR", disk.storage());
+    // Git's temporary objects go beside the agent's temporary folder.
+    let agents_tmp = PathBuf::from(&world.agent.only_call().env["TMPDIR"]);
 
-    assert_contains(&stdout_of(differ.current_dir(&world.repository.checkout)), "No space left");
+    let refused = disk.in_place_of(agents_tmp.parent().unwrap(), || run.download("changes.patch"));
+
+    assert_ne!(refused.status, 200);
+    assert_contains(&refused.text(), "No space left");
+    gate.open();
+    assert_eq!(run.wait().succeeded().paths_in_patch(), ["large"]);
 }
 
 #[test]

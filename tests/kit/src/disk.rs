@@ -2,12 +2,13 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use tempfile::TempDir;
 
 use super::machine::{public_folder, skip_test};
+use super::process::stdout_of;
 
 const SIZE_MIB: u64 = 128;
 
@@ -47,6 +48,14 @@ impl SmallDisk {
 
     pub fn make_room(&self) {
         fs::remove_file(self.filler()).unwrap();
+    }
+
+    /// Mounts the disk over `folder` for as long as `work` takes.
+    pub fn in_place_of<T>(&self, folder: &Path, work: impl FnOnce() -> T) -> T {
+        stdout_of(Command::new("mount").arg("--bind").arg(self.0.path()).arg(folder));
+        let outcome = work();
+        stdout_of(Command::new("umount").arg("--lazy").arg(folder));
+        outcome
     }
 
     fn filler(&self) -> PathBuf {
