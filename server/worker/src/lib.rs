@@ -27,6 +27,7 @@ mod lfs;
 mod limits;
 mod link;
 mod link_local;
+mod memory_file;
 mod mirror_pack;
 mod output;
 mod process;

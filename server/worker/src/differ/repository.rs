@@ -5,7 +5,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{self, Seek, Write};
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
 use std::os::unix::process::ExitStatusExt;
@@ -13,12 +13,12 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
 use anyhow::{Context, ensure};
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::signal::Signal;
 
 use super::filtered::Filtered;
 use super::index::{self, Difference, Index, Updates};
 use super::settings::{Filters, Settings};
+use crate::memory_file;
 
 const CONFIG: &str = "[core]\nrepositoryFormatVersion = 1\nfsync = none\nsafecrlf = false\nuntrackedCache = false\n";
 const MAX_TRIES: u32 = 20;
@@ -183,7 +183,7 @@ impl Repository {
         let mut check = self.git(&["check-ignore", "--no-index", "--verbose", "-z", "--stdin"]);
         // The prefix keeps a name from being read as a pathspec's magic. The status is 1 if none is ignored.
         let input = index::path_list(paths.iter().map(|path| Path::new(".").join(path)));
-        let listing = self.attempt(check.stdin(self.input(&input)?))?.stdout;
+        let listing = self.attempt(check.stdin(memory_file::holding(&input)?))?.stdout;
         let mut ignored = Vec::new();
         for found in Vec::from_iter(index::fields(&listing)).chunks_exact(4) {
             let rules = found[0];
@@ -195,14 +195,6 @@ impl Repository {
             }
         }
         Ok(ignored)
-    }
-
-    /// A command's standard input.
-    pub fn input(&self, bytes: &[u8]) -> io::Result<File> {
-        let mut file = File::from(memfd_create("input", MFdFlags::MFD_CLOEXEC)?);
-        file.write_all(bytes)?;
-        file.rewind()?;
-        Ok(file)
     }
 
     /// Runs `git`, and returns what it printed.
@@ -219,12 +211,12 @@ impl Repository {
     /// Like [`Self::run`], with an input, and again whenever a file shrinks under it.
     pub fn run_with_retries(&self, git: &mut Command, input: &[u8]) -> anyhow::Result<Vec<u8>> {
         for _ in 1..MAX_TRIES {
-            let done = self.attempt(git.stdin(self.input(input)?))?;
+            let done = self.attempt(git.stdin(memory_file::holding(input)?))?;
             if !file_shrank(&done) {
                 return succeeded(git, done);
             }
         }
-        self.run(git.stdin(self.input(input)?))
+        self.run(git.stdin(memory_file::holding(input)?))
     }
 
     pub fn attempt(&self, git: &mut Command) -> anyhow::Result<Output> {

@@ -13,6 +13,7 @@ use super::inner::{self, Inner, Worktrees};
 use super::repository::Repository;
 use super::settings::Filters;
 use super::{Staged, size, untouched};
+use crate::memory_file;
 
 /// Git's words, in lower case, for a file that changed or went while it was being read.
 const FILE_CHANGED_MESSAGES: [&str; 7] =
@@ -252,7 +253,7 @@ impl Stager<'_> {
                 }
             }
             _ => {
-                if repository.run(add.stdin(repository.input(&input)?)).is_err() {
+                if repository.run(add.stdin(memory_file::holding(&input)?)).is_err() {
                     let (some, others) = paths.split_at(paths.len() / 2);
                     self.add(some)?;
                     self.add(others)?;

@@ -15,6 +15,7 @@ use super::index::{self, Entry};
 use super::repository::{Repository, resolve};
 use super::settings::Filters;
 use crate::lfs::{MAX_POINTER_BYTES, Pointer};
+use crate::memory_file;
 
 /// The commit that delivery last merged into the workspace.
 pub const MERGED: &str = "refs/zeroshot/merged";
@@ -77,7 +78,7 @@ pub fn matching_checkout(
     fs::create_dir(&folder)?;
     let mut checkout = repository.git_on_temporary_index(filters, &["checkout-index", "-z", "--stdin"]);
     checkout.current_dir(&folder).env("GIT_WORK_TREE", &folder).env("GIT_LFS_SKIP_SMUDGE", "1");
-    checkout.stdin(repository.input(&index::path_list(known.iter().map(|(path, _)| path)))?);
+    checkout.stdin(memory_file::holding(&index::path_list(known.iter().map(|(path, _)| path)))?);
     if filters == Filters::None {
         repository.run(&mut checkout)?;
     } else {

@@ -4,7 +4,7 @@
 //! descendant left. When its standard input ends, because the worker says so or has died, it ends them all.
 
 use std::fs::File;
-use std::io::{self, Seek, Write};
+use std::io::{self, Write};
 use std::os::unix::fs::fchown;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -14,7 +14,6 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl, open};
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::stat::{Mode, umask};
@@ -23,6 +22,7 @@ use nix::unistd::Pid;
 
 use super::orphans::{descendants, name};
 use super::{Account, DIFFER, Exit, ExitReport, Input, Program, fork};
+use crate::memory_file;
 
 /// The time between SIGTERM and SIGKILL.
 const GRACE_PERIOD: Duration = Duration::from_secs(3);
@@ -97,13 +97,7 @@ fn start(program: &Program, worker: &File, differ: fork::Main) -> anyhow::Result
             fcntl(&file, FcntlArg::F_SETFL(OFlag::empty()))?;
             file
         }
-        Input::Text(text) => {
-            // A file, unlike a pipe, is whole before the program starts, so neither side can wait for the other.
-            let mut file = File::from(memfd_create("input", MFdFlags::MFD_CLOEXEC)?);
-            file.write_all(text.as_bytes())?;
-            file.rewind()?;
-            file
-        }
+        Input::Text(text) => memory_file::holding(text.as_bytes())?,
     };
 
     if let Some(user) = program.user {
