@@ -1,6 +1,9 @@
 //! The programs that the server starts for a run, which are this binary too.
 
+use std::net::Ipv4Addr;
+
 use clap::Parser;
+use ipnet::Ipv4Net;
 
 /// Parsed separately from the users' command line, whose parser takes longer to build than some of these take to run.
 #[derive(Parser)]
@@ -13,7 +16,11 @@ pub enum Internal {
         #[arg(long)]
         dial: String,
     },
-    CloseLinkLocal,
+    CloseRoutes {
+        subnets: Vec<Ipv4Net>,
+        #[arg(long)]
+        except: Vec<Ipv4Addr>,
+    },
     Reap,
 }
 
@@ -22,7 +29,7 @@ impl Internal {
         match self {
             Self::Work { dial } => zeroshot_worker::run_worker(dial),
             Self::Keep { dial } => zeroshot_worker::run_init(dial),
-            Self::CloseLinkLocal => zeroshot_worker::close_link_local(),
+            Self::CloseRoutes { subnets, except } => zeroshot_worker::close_routes(&subnets, &except),
             Self::Reap => zeroshot_worker::run_forkserver(),
         }
     }

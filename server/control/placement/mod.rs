@@ -77,6 +77,13 @@ pub trait Placement: Send + Sync {
     /// Whether a connection from this address comes from a run.
     fn has_address(&self, address: IpAddr) -> bool;
 
+    /// Closes the runs' routes to this address of the server's, where their connections could look like the host's.
+    /// Returns how often this server has closed a route that a run already had. Any connection that was made before
+    /// that number last grew may be a run's.
+    async fn close_routes_to(&self, _: IpAddr) -> anyhow::Result<u64> {
+        Ok(0)
+    }
+
     /// Whether the server is in a container, and its API, which needs no credential, is meant for the host alone.
     fn is_published_on_loopback(&self) -> bool {
         false

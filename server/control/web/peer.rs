@@ -8,7 +8,7 @@ use anyhow::Context;
 use axum::serve::Listener;
 use ipnet::IpNet;
 use nix::ifaddrs::getifaddrs;
-use nix::sys::socket::SockaddrStorage;
+use nix::sys::socket::{SockFlag, SockaddrStorage, accept4};
 use tokio::net::{TcpListener, TcpStream};
 
 use super::sock_diag::find_socket;
@@ -24,6 +24,8 @@ pub struct PeerListener {
     listener: TcpListener,
     placement: Arc<dyn Placement>,
     refuses_neighbours: bool,
+    /// The last answer of [`Placement::close_routes_to`].
+    late_closures: u64,
 }
 
 impl PeerListener {
@@ -38,24 +40,47 @@ impl PeerListener {
                 )?;
         }
         let refuses_neighbours = placement.is_published_on_loopback() || (is_for_loopback && is_behind_docker_engine());
-        Ok(Self { listener, placement, refuses_neighbours })
+        Ok(Self { listener, placement, refuses_neighbours, late_closures: 0 })
     }
 
     pub async fn accept(&mut self) -> (TcpStream, Peer) {
-        let (stream, remote) = Listener::accept(&mut self.listener).await;
-        let _ = stream.set_nodelay(true);
+        loop {
+            let (stream, remote) = Listener::accept(&mut self.listener).await;
+            let _ = stream.set_nodelay(true);
+            let Ok(local) = stream.local_addr() else { return (stream, UNKNOWN) };
+            match self.placement.close_routes_to(local.ip().to_canonical()).await {
+                Ok(count) if count == self.late_closures => return (stream, self.peer_of(remote, local)),
+                Ok(count) => {
+                    self.late_closures = count;
+                    self.drop_pending_connections();
+                }
+                Err(error) => {
+                    tracing::warn!("cannot close the runs' routes to {}: {error:#}", local.ip());
+                    return (stream, UNKNOWN);
+                }
+            }
+        }
+    }
+
+    /// It asks the kernel, since the runtime may not have heard of the newest.
+    fn drop_pending_connections(&self) {
+        while let Ok(connection) = accept4(&self.listener, SockFlag::SOCK_CLOEXEC) {
+            drop(connection);
+        }
+    }
+
+    fn peer_of(&self, remote: SocketAddr, local: SocketAddr) -> Peer {
         let address = remote.ip().to_canonical();
         let isolation = self.placement.isolation();
-        let peer = if self.placement.has_address(address) {
+        if self.placement.has_address(address) {
             RUN
         } else if self.refuses_neighbours && !is_on_own_subnet(address) {
             NEIGHBOUR
         } else if needs_socket_lookup(isolation) {
-            stream.local_addr().map_or(UNKNOWN, |local| identify(remote, local, isolation))
+            identify(remote, local, isolation)
         } else {
             Peer::Allowed
-        };
-        (stream, peer)
+        }
     }
 }
 

@@ -7,5 +7,6 @@ pub use crate::process::forkserver::check_confinement;
 pub use crate::process::orphans::{WORKER_ENV, kill_leftovers, users_with_processes};
 pub use crate::process::sockets::activity_of;
 pub use crate::process::within;
+pub use crate::routes::LINK_LOCAL;
 pub use crate::search_path::locate;
 pub use crate::workspace::disk::free_bytes;

@@ -8,9 +8,11 @@ use std::thread;
 
 use uuid::Uuid;
 
+use super::routes::has_route;
 use testkit::assert_contains;
 use testkit::client::Client;
 use testkit::docker::{bridge_address, built_image, docker, remove_all_of};
+use testkit::gate::Gate;
 use testkit::git_host::GitHost;
 use testkit::job::Job;
 use testkit::machine::skipped_without_root;
@@ -19,6 +21,7 @@ use testkit::process::{Running, stdout_of};
 use testkit::prompt::review;
 use testkit::proxy::Tunnel;
 use testkit::repository::Repository;
+use testkit::run::Run;
 use testkit::tls::Authority;
 use testkit::wait::wait_until;
 
@@ -172,8 +175,7 @@ const CONTAINER_A_RUN: &[&str] =
 fn with_the_docker_socket_it_gives_each_run_a_container_that_cannot_reach_it() {
     let Some(image) = Deployment::with(CONTAINER_A_RUN) else { return };
     let model = Model::start(bridge_address(), |prompt| Reply::agree(prompt).after_running("whoami >made-by"));
-    let (address, port) =
-        (image.inspect("{{.NetworkSettings.Networks.bridge.IPAddress}}"), docker(&["port", &image.name, "8080"]));
+    let (address, port) = (image.address_on("bridge"), docker(&["port", &image.name, "8080"]));
     let port = port.parse::<SocketAddr>().unwrap().port();
     let setup = format!(
         "for api in {address}:8080 {}:{port}; do curl -sm 2 -H 'Host: localhost' $api/healthz || echo unreachable; done
@@ -187,6 +189,53 @@ fn with_the_docker_socket_it_gives_each_run_a_container_that_cannot_reach_it() {
     let seen = ["unreachable", "unreachable", "/.zeroshot/worker/link: socket /var/lib/zeroshot: runs", "has Compose"];
     assert_eq!(run.output_of("setup"), seen);
     assert_eq!(run.files().read("made-by"), "zeroshot-run-0\n");
+}
+
+#[test]
+fn a_run_has_no_route_to_the_server_also_where_link_local_addresses_are_allowed() {
+    if skipped_without_root() {
+        return;
+    }
+    let Some(image) = Deployment::with(CONTAINER_A_RUN) else { return };
+    docker(&["rm", "--force", &image.name]);
+    image.launch(&["serve", "--allow-link-local"]);
+
+    let (_run, container, _gate) = image.held_run();
+
+    assert!(!has_route(&container, &image.address_on("bridge"), "tcp", "8080"));
+    assert!(has_route(&container, &bridge_address().to_string(), "tcp", "8080"));
+}
+
+#[test]
+fn a_live_run_gets_no_route_to_a_server_that_moves_to_other_networks() {
+    if skipped_without_root() {
+        return;
+    }
+    let Some(mut image) = Deployment::with(CONTAINER_A_RUN) else { return };
+    let (run, container, gate) = image.held_run();
+    let [first, second] = [(); 2].map(|()| image.create_network());
+
+    docker(&["rm", "--force", &image.name]);
+    image.launch_with(&["--network", &first], &[]);
+    wait_until("the server to answer", || health_at(&image.address_on(&first)) == "ok\n");
+    assert!(!has_route(&container, &image.address_on(&first), "tcp", "8080"));
+
+    docker(&["network", "connect", &second, &image.name]);
+    let address = image.address_on(&second);
+    assert_eq!(health_at(&address), "", "this connection could have been the run's");
+    assert_eq!(health_at(&address), "ok\n");
+    assert!(!has_route(&container, &address, "tcp", "8080"));
+
+    image.front.forward_to(docker(&["port", &image.name, "8080"]).parse::<SocketAddr>().unwrap());
+    gate.open();
+    assert_contains(run.wait().failed_with("environment_startup_failed").cause(), "exit status: 7");
+}
+
+/// What the server in a container answers the host, or nothing.
+fn health_at(address: &str) -> String {
+    let options = ["--silent", "--noproxy", "*", "--header", "Host: localhost"];
+    let answer = Command::new("curl").args(options).arg(format!("{address}:8080/healthz")).output().unwrap();
+    String::from_utf8_lossy(&answer.stdout).into_owned()
 }
 
 #[test]
@@ -210,7 +259,7 @@ fn health_as_seen_from_another_subnet(image: &Deployment) -> String {
         curl --silent --noproxy '*' --retry 5 --retry-all-errors --header 'Host: localhost' "$1:8080/healthz"
     "#;
     let server = image.inspect("{{.State.Pid}}");
-    let address = image.inspect("{{.NetworkSettings.Networks.bridge.IPAddress}}");
+    let address = image.address_on("bridge");
     stdout_of(Command::new("unshare").args(["--net", "sh", "-ec", script, &server, &address]))
 }
 
@@ -241,6 +290,7 @@ struct Deployment {
     name: String,
     image: String,
     options: &'static [&'static str],
+    networks: Vec<String>,
     authority: Authority,
     repository: Repository,
     /// Keeps the origin the same from one container to the next.
@@ -261,12 +311,25 @@ impl Deployment {
         let git = GitHost::start(&authority, bridge_address());
         let repository = git.publish("acme/app", &PROJECT);
         let name = format!("zeroshot-e2e-{}", Uuid::now_v7());
-        let deployment = Self { name, image, options, authority, repository, front: Tunnel::plain(), _git: git };
+        let deployment = Self {
+            name,
+            image,
+            options,
+            networks: Vec::new(),
+            authority,
+            repository,
+            front: Tunnel::plain(),
+            _git: git,
+        };
         deployment.launch(&[]);
         Some(deployment)
     }
 
     fn launch(&self, command: &[&str]) {
+        self.launch_with(&[], command);
+    }
+
+    fn launch_with(&self, more_options: &[&str], command: &[&str]) {
         let Self { name, image, authority, .. } = self;
         stdout_of(
             Command::new("docker")
@@ -274,6 +337,7 @@ impl Deployment {
                 .args(["-v", &format!("{name}:/var/lib/zeroshot")])
                 .args(["-v", &format!("{}:/etc/git-host.pem:ro", authority.certificate().display())])
                 .args(self.options)
+                .args(more_options)
                 .args(["-e", "ZEROSHOT_TARGET_CA_FILE=/etc/git-host.pem", image])
                 .args(command),
         );
@@ -296,6 +360,26 @@ impl Deployment {
             .variable("NO_PROXY", &bridge_address().to_string())
     }
 
+    /// A run that waits in its startup, which then fails, and the name of its container.
+    fn held_run(&self) -> (Run, String, Gate) {
+        let gate = Gate::closed_at(bridge_address());
+        let run = self.job().startup(format!("{gate}; exit 7")).start();
+        gate.wait_for_arrivals(1);
+        let filter = format!("label=zeroshot-target.run={}", run.id);
+        (run, docker(&["ps", "--filter", &filter, "--format", "{{.Names}}"]), gate)
+    }
+
+    fn create_network(&mut self) -> String {
+        let name = format!("{}-{}", self.name, self.networks.len());
+        docker(&["network", "create", &name]);
+        self.networks.push(name.clone());
+        name
+    }
+
+    fn address_on(&self, network: &str) -> String {
+        self.inspect(&format!(r#"{{{{(index .NetworkSettings.Networks "{network}").IPAddress}}}}"#))
+    }
+
     fn inspect(&self, template: &str) -> String {
         docker(&["container", "inspect", "--format", template, &self.name])
     }
@@ -315,6 +399,11 @@ impl Drop for Deployment {
         for kind in ["container", "volume"] {
             let _ = Command::new("docker").args([kind, "rm", "--force", &self.name]).output();
         }
-        remove_all_of(&String::from_utf8_lossy(&mark.unwrap().stdout));
+        for network in &self.networks {
+            let _ = Command::new("docker").args(["network", "rm", network]).output();
+        }
+        if let Some(server) = String::from_utf8_lossy(&mark.unwrap().stdout).split_whitespace().nth(1) {
+            remove_all_of(server);
+        }
     }
 }

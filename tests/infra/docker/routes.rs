@@ -3,10 +3,9 @@
 use std::process::Command;
 
 use super::with_containers;
+use testkit::assert_contains;
 use testkit::docker::docker;
 use testkit::machine::skipped_without_root;
-use testkit::run::Run;
-use testkit::{World, assert_contains};
 
 const LINK_LOCAL: &str = "169.254.1.2";
 /// From a range that is kept for documentation.
@@ -20,8 +19,8 @@ route = struct.pack("=8BIHH4B", socket.AF_INET, 16, 0, 0, 254, 0, 255, 0, 0, 8, 
 kernel.send(struct.pack("=IHHII", 16 + len(route), 25, 5, 0, 0) + route)
 print(errno.errorcode.get(-struct.unpack_from("=i", kernel.recv(256), 16)[0], "deleted"))'"#;
 
-fn has_route(world: &World, run: &Run, address: &str, protocol: &str, port: &str) -> bool {
-    let worker = docker(&["inspect", "--type=container", "-f", "{{.State.Pid}}", &world.container_of(run)]);
+pub fn has_route(container: &str, address: &str, protocol: &str, port: &str) -> bool {
+    let worker = docker(&["inspect", "--type=container", "-f", "{{.State.Pid}}", container]);
     let question = ["ip", "route", "get", address, "ipproto", protocol, "dport", port];
     let answer = Command::new("nsenter").args(["--net", "--target", &worker]).args(question).output().unwrap();
     if !answer.status.success() {
@@ -42,9 +41,9 @@ fn a_container_has_no_route_to_link_local_addresses_but_for_dns_and_its_root_can
 
     gate.wait_for_arrivals(1);
     for protocol in ["tcp", "udp"] {
-        assert!(!has_route(&world, &run, LINK_LOCAL, protocol, "80"));
-        assert!(has_route(&world, &run, LINK_LOCAL, protocol, "53"));
-        assert!(has_route(&world, &run, PUBLIC, protocol, "80"));
+        assert!(!has_route(&world.container_of(&run), LINK_LOCAL, protocol, "80"));
+        assert!(has_route(&world.container_of(&run), LINK_LOCAL, protocol, "53"));
+        assert!(has_route(&world.container_of(&run), PUBLIC, protocol, "80"));
     }
     gate.open();
     assert_eq!(run.wait().succeeded().output_of("setup"), ["EPERM"]);
@@ -62,7 +61,7 @@ fn the_operator_can_allow_link_local_addresses() {
 
     let (run, gate) = world.held_run();
 
-    assert!(has_route(&world, &run, LINK_LOCAL, "tcp", "80"));
+    assert!(has_route(&world.container_of(&run), LINK_LOCAL, "tcp", "80"));
     gate.open();
     run.wait().succeeded();
 }

@@ -18,6 +18,7 @@ use uuid::Uuid;
 use zeroshot_protocol::link::TOKEN_VARIABLE;
 
 use super::daemon::Daemon;
+use super::routes::ClosedRoutes;
 use crate::body_writer::BodyWriter;
 use crate::config::{Limits, SYSTEM_PATH};
 use crate::link::listener::SOCKET_NAME;
@@ -89,11 +90,12 @@ impl Image {
         running.await.and(daemon.remove_container(&name).await)
     }
 
-    /// Removes a new container's route to link-local addresses. A helper container in the same network namespace does
-    /// this, so that the run's container never has the capability to put the route back.
-    pub async fn block_link_local(&self, daemon: &Daemon, container: &str) -> anyhow::Result<()> {
+    /// A helper container in the same network namespace does this, so that the run's container never has the capability
+    /// to put the routes back.
+    pub async fn close_routes(&self, daemon: &Daemon, container: &str, routes: &ClosedRoutes) -> anyhow::Result<()> {
         let name = daemon.name(&Uuid::now_v7().simple().to_string());
-        let mut body = self.restricted_body(daemon, vec![PROGRAM.to_owned(), "close-link-local".to_owned()]);
+        let command = [vec![PROGRAM.to_owned(), "close-routes".to_owned()], routes.arguments()].concat();
+        let mut body = self.restricted_body(daemon, command);
         body.host_config = Some(HostConfig {
             network_mode: Some(format!("container:{container}")),
             cap_add: Some(vec!["NET_ADMIN".to_owned()]),
@@ -104,7 +106,7 @@ impl Image {
             daemon.wait_for_exit(&name).await
         };
         let outcome = closing.await.and(daemon.remove_container(&name).await);
-        outcome.context("Cannot close link-local addresses to the run's container (--allow-link-local)")
+        outcome.context("Cannot close the run's routes to the server and to link-local addresses")
     }
 
     fn restricted_body(&self, daemon: &Daemon, command: Vec<String>) -> ContainerCreateBody {

@@ -109,7 +109,7 @@ impl Daemon {
 
     /// What [`Self::name`] was given for each of this server's containers and volumes.
     pub async fn own_names(&self) -> anyhow::Result<BTreeSet<String>> {
-        let filters = Some(HashMap::from([("label".to_owned(), vec![format!("{SERVER_LABEL}={}", self.server)])]));
+        let filters = Some(self.own_filter());
         let containers = ListContainersOptions { all: true, filters: filters.clone(), ..Default::default() };
         let listing = tokio::try_join!(
             self.api.list_containers(Some(containers)),
@@ -121,6 +121,31 @@ impl Daemon {
         Ok(names
             .filter_map(|name| Some(name.trim_start_matches('/').strip_prefix(&self.name(""))?.to_owned()))
             .collect())
+    }
+
+    /// The name and the labels of each of this server's containers on a network, stopped ones too.
+    pub async fn own_containers_on(&self, network: &str) -> anyhow::Result<Vec<(String, HashMap<String, String>)>> {
+        let mut filters = self.own_filter();
+        filters.insert("network".to_owned(), vec![network.to_owned()]);
+        let options = ListContainersOptions { all: true, filters: Some(filters), ..Default::default() };
+        let containers = self.api.list_containers(Some(options)).await.map_err(|error| self.describe_error(error))?;
+        let named = containers.into_iter().filter_map(|container| {
+            let name = container.names?.first()?.trim_start_matches('/').to_owned();
+            Some((name, container.labels.unwrap_or_default()))
+        });
+        Ok(named.collect())
+    }
+
+    fn own_filter(&self) -> HashMap<String, Vec<String>> {
+        HashMap::from([("label".to_owned(), vec![format!("{SERVER_LABEL}={}", self.server)])])
+    }
+
+    /// Returns whether the container was running.
+    pub async fn kill(&self, container: &str) -> anyhow::Result<bool> {
+        match self.api.kill_container(container, None).await {
+            Err(Error::DockerResponseServerError { status_code: 409, .. }) => Ok(false),
+            answer => Ok(self.if_found(answer)?.is_some()),
+        }
     }
 
     /// Waits until the container is not running. Fails if it did not exit cleanly.

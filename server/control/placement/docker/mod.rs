@@ -5,6 +5,7 @@
 mod container;
 mod daemon;
 mod network;
+mod routes;
 mod self_container;
 #[cfg(test)]
 mod tests;
@@ -27,6 +28,7 @@ use zeroshot_worker::host::{RunFolder, Stream};
 use self::container::{ContainerSpec, DOCKER_SOCKET, Image, LINK_FOLDER, volume_at};
 use self::daemon::Daemon;
 use self::network::Network;
+use self::routes::{ROUTES_LABEL, Routes};
 use self::self_container::SelfContainer;
 pub use self::self_container::is_behind_docker_engine;
 use super::{Isolation, LaunchSpec, Link, Placement, Sizes, Worker, common};
@@ -48,6 +50,7 @@ const TOKEN_LABEL: &str = "zeroshot-target.link-token";
 pub struct Containers {
     daemon: Daemon,
     network: Network,
+    routes: Routes,
     listener: WorkerListener,
     storage: Storage,
     options: ContainerOptions,
@@ -96,11 +99,14 @@ impl Containers {
         let certificates = common::move_certificates(&mut settings, &storage);
 
         let network = Network::new(daemon.clone());
-        network.ensure().await?;
+        let routes =
+            Routes::open(daemon.clone(), network.ensure().await?, image_names.clone(), options.allow_link_local)
+                .await?;
         let sizes = Sizes::limited(&options.sizes);
         Ok(Self {
             daemon,
             network,
+            routes,
             listener,
             storage,
             options,
@@ -122,7 +128,12 @@ impl Containers {
         let token = Uuid::new_v4().simple().to_string();
         let image = Image::find(&self.daemon, &self.image_names).await?;
         let limits = self.sizes.limits(&launch.size).context("there are no sizes")?;
-        let mut labels = vec![(VERSION_LABEL, link::VERSION.to_string()), (TOKEN_LABEL, token.clone())];
+        let routes = self.routes.for_new_container().await;
+        let mut labels = vec![
+            (VERSION_LABEL, link::VERSION.to_string()),
+            (TOKEN_LABEL, token.clone()),
+            (ROUTES_LABEL, routes.label()),
+        ];
         if let Some(run) = launch.run {
             labels.push((RUN_LABEL, run.to_string()));
         }
@@ -141,9 +152,10 @@ impl Containers {
         let mut incoming = self.listener.register(&token);
         container.start(&self.daemon).await?;
         let (stream, _) = self.wait_for_link(&name, &mut incoming).await?;
-        if !self.options.allow_link_local {
-            image.block_link_local(&self.daemon, &name).await?;
+        if !routes.is_empty() {
+            image.close_routes(&self.daemon, &name, &routes).await?;
         }
+        drop(routes);
 
         let path = image.search_path(&self.settings.path);
         let layers = Layers::new(launch.layers.clone());
@@ -281,6 +293,10 @@ impl Placement for Containers {
 
     fn has_address(&self, address: IpAddr) -> bool {
         self.network.has_address(address)
+    }
+
+    async fn close_routes_to(&self, address: IpAddr) -> anyhow::Result<u64> {
+        self.routes.close_to(address).await
     }
 
     fn is_published_on_loopback(&self) -> bool {

@@ -1,15 +1,23 @@
 //! Where the server itself runs: on the daemon's host, or in one of its containers.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
 use bollard::models::{ContainerInspectResponse, Mount, MountPoint, MountType, PortBinding};
+use ipnet::Ipv4Net;
 
 use super::daemon::Daemon;
 
 /// The server's own container. It holds `None` if the server runs on the daemon's host.
 pub struct SelfContainer(pub(super) Option<ContainerInspectResponse>);
+
+/// The container's IPv4 address on one of its networks.
+pub struct NetworkAddress<'a> {
+    pub network: &'a str,
+    pub address: Ipv4Net,
+    pub gateway: Option<Ipv4Addr>,
+}
 
 impl SelfContainer {
     pub async fn find(daemon: &Daemon) -> anyhow::Result<Self> {
@@ -25,6 +33,16 @@ impl SelfContainer {
         let Some(own) = &self.0 else { return Vec::new() };
         let name = own.config.as_ref().and_then(|config| config.image.clone());
         own.image.clone().into_iter().chain(name).collect()
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = NetworkAddress<'_>> {
+        let networks = self.0.iter().filter_map(|own| own.network_settings.as_ref()?.networks.as_ref()).flatten();
+        networks.filter_map(|(network, endpoint)| {
+            let prefix_length = u8::try_from(endpoint.ip_prefix_len?).ok()?;
+            let address = Ipv4Net::new(endpoint.ip_address.as_ref()?.parse().ok()?, prefix_length).ok()?;
+            let gateway = endpoint.gateway.as_ref().and_then(|gateway| gateway.parse().ok());
+            Some(NetworkAddress { network, address, gateway })
+        })
     }
 
     pub fn publishes_a_port(&self) -> bool {

@@ -1,4 +1,5 @@
-//! Takes away a container's route to link-local addresses, where clouds serve their machines' credentials.
+//! Takes away a container's routes: to link-local addresses, where clouds serve their machines' credentials, and to the
+//! server's own container.
 //!
 //! This needs `CAP_NET_ADMIN`, so control runs it in a second container that shares the network namespace, before the
 //! run starts. The run's container lacks that capability, and cannot undo it. The messages are those of rtnetlink(7).
@@ -8,12 +9,12 @@ use std::net::Ipv4Addr;
 use std::os::fd::AsRawFd;
 
 use anyhow::Context;
+use ipnet::Ipv4Net;
 use nix::errno::Errno;
 use nix::libc;
 use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket};
 
-const LINK_LOCAL: Ipv4Addr = Ipv4Addr::new(169, 254, 0, 0);
-const PREFIX_LENGTH: u8 = 16;
+pub const LINK_LOCAL: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(169, 254, 0, 0), 16);
 const DNS_PORT: u16 = 53;
 /// The routing table that only DNS queries use.
 const DNS_TABLE: u8 = 53;
@@ -24,16 +25,32 @@ const FRA_IP_PROTO: u16 = 22;
 const FRA_DPORT_RANGE: u16 = 24;
 const FR_ACT_TO_TBL: u8 = 1;
 
-/// Closes only IPv4 addresses, since the runs' network has no IPv6.
-pub fn close_link_local() -> anyhow::Result<()> {
-    add(libc::RTM_NEWROUTE, &route(libc::RT_TABLE_MAIN, libc::RTN_UNREACHABLE))
-        .context("cannot add the route that closes link-local addresses")?;
-    keep_dns_open().context("cannot keep the route to link-local name servers")
+/// Makes the `closed` subnets unreachable, except for the `open` addresses. It can be repeated.
+///
+/// It takes only IPv4 addresses, since the runs' network has no IPv6.
+pub fn close_routes(closed: &[Ipv4Net], open: &[Ipv4Addr]) -> anyhow::Result<()> {
+    let gateway = default_gateway(&fs::read_to_string("/proc/net/route")?);
+    // These come first, so that a live run's connections to them do not break.
+    if let Some(gateway) = gateway {
+        for &address in open {
+            add(libc::RTM_NEWROUTE, &route_through(gateway, address.into(), libc::RT_TABLE_MAIN))
+                .with_context(|| format!("cannot keep the route to {address}"))?;
+        }
+    }
+    for &subnet in closed {
+        add(libc::RTM_NEWROUTE, &route(subnet, libc::RT_TABLE_MAIN, libc::RTN_UNREACHABLE))
+            .with_context(|| format!("cannot add the route that closes {subnet}"))?;
+    }
+    if let Some(gateway) = gateway
+        && closed.contains(&LINK_LOCAL)
+    {
+        keep_dns_open(gateway).context("cannot keep the route to link-local name servers")?;
+    }
+    Ok(())
 }
 
 /// Several clouds have their name server there too, and Docker asks it from within the container's network.
-fn keep_dns_open() -> anyhow::Result<()> {
-    let Some(gateway) = default_gateway(&fs::read_to_string("/proc/net/route")?) else { return Ok(()) };
+fn keep_dns_open(gateway: Ipv4Addr) -> anyhow::Result<()> {
     if !has_rules_by_port(&fs::read_to_string("/proc/sys/kernel/osrelease")?) {
         return Ok(());
     }
@@ -44,9 +61,7 @@ fn keep_dns_open() -> anyhow::Result<()> {
             added => added?,
         }
     }
-    let mut open = route(DNS_TABLE, libc::RTN_UNICAST);
-    open.extend(attribute(libc::RTA_GATEWAY, &gateway.octets()));
-    Ok(add(libc::RTM_NEWROUTE, &open)?)
+    Ok(add(libc::RTM_NEWROUTE, &route_through(gateway, LINK_LOCAL, DNS_TABLE))?)
 }
 
 fn default_gateway(routes: &str) -> Option<Ipv4Addr> {
@@ -64,14 +79,20 @@ fn has_rules_by_port(release: &str) -> bool {
     (numbers.next().flatten(), numbers.next().flatten()) >= (Some(4), Some(17))
 }
 
-/// A `struct rtmsg` for the link-local range.
-fn route(table: u8, kind: u8) -> Vec<u8> {
+fn route_through(gateway: Ipv4Addr, destination: Ipv4Net, table: u8) -> Vec<u8> {
+    let mut message = route(destination, table, libc::RTN_UNICAST);
+    message.extend(attribute(libc::RTA_GATEWAY, &gateway.octets()));
+    message
+}
+
+/// A `struct rtmsg`.
+fn route(destination: Ipv4Net, table: u8, kind: u8) -> Vec<u8> {
     let source_length = 0;
     let type_of_service = 0;
-    let mut message = vec![libc::AF_INET as u8, PREFIX_LENGTH, source_length, type_of_service];
+    let mut message = vec![libc::AF_INET as u8, destination.prefix_len(), source_length, type_of_service];
     message.extend([table, libc::RTPROT_STATIC, libc::RT_SCOPE_UNIVERSE, kind]);
     message.extend(0_u32.to_ne_bytes());
-    message.extend(attribute(libc::RTA_DST, &LINK_LOCAL.octets()));
+    message.extend(attribute(libc::RTA_DST, &destination.network().octets()));
     message
 }
 
@@ -80,10 +101,10 @@ fn dns_rule(protocol: u8) -> Vec<u8> {
     let source_length = 0;
     let type_of_service = 0;
     let reserved = 0;
-    let mut message = vec![libc::AF_INET as u8, PREFIX_LENGTH, source_length, type_of_service];
+    let mut message = vec![libc::AF_INET as u8, LINK_LOCAL.prefix_len(), source_length, type_of_service];
     message.extend([DNS_TABLE, reserved, reserved, FR_ACT_TO_TBL]);
     message.extend(0_u32.to_ne_bytes());
-    message.extend(attribute(FRA_DST, &LINK_LOCAL.octets()));
+    message.extend(attribute(FRA_DST, &LINK_LOCAL.network().octets()));
     message.extend(attribute(FRA_IP_PROTO, &[protocol]));
     message.extend(attribute(FRA_DPORT_RANGE, [DNS_PORT.to_ne_bytes(); 2].as_flattened()));
     message
@@ -97,6 +118,7 @@ fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
     bytes
 }
 
+/// A route that is there already counts as added.
 fn add(kind: u16, message: &[u8]) -> nix::Result<()> {
     const HEADER_BYTES: usize = 16;
     let length = (HEADER_BYTES + message.len()) as u32;
@@ -110,9 +132,9 @@ fn add(kind: u16, message: &[u8]) -> nix::Result<()> {
     let mut reply = [0; HEADER_BYTES + 4];
     recv(kernel.as_raw_fd(), &mut reply, MsgFlags::empty())?;
     let [.., a, b, c, d] = reply;
-    match i32::from_ne_bytes([a, b, c, d]) {
-        0 => Ok(()),
-        code => Err(Errno::from_raw(code.wrapping_neg())),
+    match i32::from_ne_bytes([a, b, c, d]).wrapping_neg() {
+        0 | libc::EEXIST => Ok(()),
+        code => Err(Errno::from_raw(code)),
     }
 }
 
