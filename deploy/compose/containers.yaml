@@ -14,7 +14,7 @@ services:
       ZEROSHOT_TARGET_MAX_RUNS:
     volumes:
       - data:/var/lib/zeroshot
-      # Runs mount this one too, so it holds nothing but the socket by which they reach the server.
+      # Runs mount this one too, so it holds only the server's socket, program and trusted certificates.
       - link:/var/lib/zeroshot/link
       - /var/run/docker.sock:/var/run/docker.sock
     # The server takes up to 10 seconds to stop, after any ZEROSHOT_TARGET_DRAIN.

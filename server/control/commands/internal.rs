@@ -1,6 +1,7 @@
 //! The programs that the server starts for a run, which are this binary too.
 
 use std::net::Ipv4Addr;
+use std::path::PathBuf;
 
 use clap::Parser;
 use ipnet::Ipv4Net;
@@ -11,6 +12,8 @@ pub enum Internal {
     Work {
         #[arg(long)]
         dial: Option<String>,
+        #[arg(long)]
+        private_folder: Option<PathBuf>,
     },
     Keep {
         #[arg(long)]
@@ -20,6 +23,8 @@ pub enum Internal {
         subnets: Vec<Ipv4Net>,
         #[arg(long)]
         except: Vec<Ipv4Addr>,
+        #[arg(long)]
+        hold: bool,
     },
     Reap,
 }
@@ -27,9 +32,12 @@ pub enum Internal {
 impl Internal {
     pub fn run(self) -> anyhow::Result<()> {
         match self {
-            Self::Work { dial } => zeroshot_worker::run_worker(dial),
+            Self::Work { dial, private_folder } => zeroshot_worker::run_worker(dial, private_folder.as_deref()),
             Self::Keep { dial } => zeroshot_worker::run_init(dial),
-            Self::CloseRoutes { subnets, except } => zeroshot_worker::close_routes(&subnets, &except),
+            Self::CloseRoutes { subnets, except, hold } => {
+                zeroshot_worker::close_routes(&subnets, &except)?;
+                if hold { zeroshot_worker::hold_namespace() } else { Ok(()) }
+            }
             Self::Reap => zeroshot_worker::run_forkserver(),
         }
     }

@@ -14,7 +14,6 @@ use crate::storage::Storage;
 /// This label's value identifies the storage that a container or Job belongs to.
 pub const SERVER_LABEL: &str = "zeroshot-target.server";
 
-pub const PROGRAM: &str = "/.zeroshot/worker/zeroshot-target";
 pub const TRUSTED_CERTIFICATES: &str = "/.zeroshot/trusted.pem";
 
 /// The capabilities needed to install packages, and to run and end programs as another user. Without `NET_RAW` and

@@ -78,7 +78,7 @@ impl Storage {
         self.0.join("trusted.pem")
     }
 
-    /// It holds only the socket that workers dial, since their containers can see it.
+    /// It holds the socket that workers dial, their program and no secret, since their containers can see it.
     pub fn link(&self) -> PathBuf {
         self.0.join("link")
     }

@@ -44,6 +44,7 @@ mod transfer;
 mod workspace;
 
 use std::os::fd::AsFd;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
@@ -57,12 +58,15 @@ use crate::dialer::Dialer;
 use crate::folder::RunFolder;
 pub use crate::init::run_init;
 use crate::link::{Link, Outbox};
-pub use crate::routes::close_routes;
+pub use crate::routes::{close_routes, hold_namespace};
 use crate::run::{Run, blocking};
 use crate::workspace::Workspace;
 
-/// The worker's `main`. With an address, the worker dials control.
-pub fn run_worker(address: Option<String>) -> anyhow::Result<()> {
+/// The worker's `main`. With an address, the worker dials control. It first closes `private_folder` to other users.
+pub fn run_worker(address: Option<String>, private_folder: Option<&Path>) -> anyhow::Result<()> {
+    if let Some(folder) = private_folder {
+        folder::allow_traversal(folder, None).with_context(|| format!("cannot close {}", folder.display()))?;
+    }
     nix::sys::prctl::set_name(c"zeroshot-worker")?;
     nix::sys::prctl::set_child_subreaper(true)?;
     if nix::unistd::geteuid().is_root() {

@@ -1,10 +1,11 @@
 //! Takes away a container's routes: to link-local addresses, where clouds serve their machines' credentials, and to the
 //! server's own container.
 //!
-//! This needs `CAP_NET_ADMIN`, so control runs it in a second container that shares the network namespace, before the
-//! run starts. The run's container lacks that capability, and cannot undo it. The messages are those of rtnetlink(7).
+//! This needs `CAP_NET_ADMIN`, so control runs it in a second container, whose network namespace the run's then
+//! joins. The run's container lacks that capability, and cannot undo it. The messages are those of rtnetlink(7).
 
 use std::fs;
+use std::io::{self, Write};
 use std::net::Ipv4Addr;
 use std::os::fd::AsRawFd;
 
@@ -12,9 +13,12 @@ use anyhow::Context;
 use ipnet::Ipv4Net;
 use nix::errno::Errno;
 use nix::libc;
+use nix::sys::signal::{SigSet, Signal};
 use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket};
+use nix::unistd::{Uid, setuid};
 
 pub const LINK_LOCAL: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(169, 254, 0, 0), 16);
+const NOBODY: Uid = Uid::from_raw(65534);
 const DNS_PORT: u16 = 53;
 /// The routing table that only DNS queries use.
 const DNS_TABLE: u8 = 53;
@@ -46,6 +50,16 @@ pub fn close_routes(closed: &[Ipv4Net], open: &[Ipv4Addr]) -> anyhow::Result<()>
     {
         keep_dns_open(gateway).context("cannot keep the route to link-local name servers")?;
     }
+    Ok(())
+}
+
+/// Gives up all capabilities, says so in one line, and keeps the namespace until the container is stopped.
+pub fn hold_namespace() -> anyhow::Result<()> {
+    let terminate = SigSet::from(Signal::SIGTERM);
+    terminate.thread_block()?;
+    setuid(NOBODY).context("cannot give up the capability to change routes")?;
+    writeln!(io::stdout(), "ready")?;
+    terminate.wait()?;
     Ok(())
 }
 

@@ -58,7 +58,7 @@ fn not_even_a_setup_reaches_the_api_the_storage_or_another_run() {
         "inspect",
         "-f",
         "{{range .NetworkSettings.Networks}}{{.IPAddress}}{{end}}",
-        &world.container_of(&other),
+        &format!("{}-network", world.container_of(&other)),
     ]);
     std::net::TcpStream::connect(format!("{address}:8000")).expect("the host reaches the other run's service");
 
@@ -68,7 +68,7 @@ fn not_even_a_setup_reaches_the_api_the_storage_or_another_run() {
         curl -so /dev/null -m 2 {address}:8000 || echo no other run
         cd {}; find . -maxdepth 2 | xargs
         find / -xdev -type s 2>&- | grep . || echo no daemon
-        touch /.zeroshot/worker/link/file 2>&- || echo no writing
+        touch /.zeroshot/worker/link/file 2>&- || chmod 777 /.zeroshot/worker/link/zeroshot-target 2>&- || echo no writing
         pgrep -c python3 || true; exit 1",
         storage.display()
     );
@@ -77,6 +77,16 @@ fn not_even_a_setup_reaches_the_api_the_storage_or_another_run() {
     let seen = run.output_of("setup");
     assert_contains(&seen[0], "run_user_rejected");
     assert_eq!(seen[1..], ["no other run", &format!(". ./runs ./runs/{}", run.id), "no daemon", "no writing", "0"]);
+}
+
+#[test]
+fn the_runs_user_cannot_enter_the_workers_folder() {
+    let Some(world) = with_containers(|world| world) else { return };
+
+    let run =
+        world.trail().startup("stat -c %a /.zeroshot/worker; ls /.zeroshot/worker/link 2>&- || echo closed").run();
+
+    assert_eq!(run.succeeded().output_of("startup"), ["700", "closed"]);
 }
 
 #[test]

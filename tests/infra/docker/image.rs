@@ -186,7 +186,12 @@ fn with_the_docker_socket_it_gives_each_run_a_container_that_cannot_reach_it() {
 
     let run = image.job_for("codex", &model).setup(setup).run().succeeded();
 
-    let seen = ["unreachable", "unreachable", "/.zeroshot/worker/link: socket /var/lib/zeroshot: runs", "has Compose"];
+    let seen = [
+        "unreachable",
+        "unreachable",
+        "/.zeroshot/worker/link: socket trusted.pem zeroshot-target /var/lib/zeroshot: runs",
+        "has Compose",
+    ];
     assert_eq!(run.output_of("setup"), seen);
     assert_eq!(run.files().read("made-by"), "zeroshot-run-0\n");
 }

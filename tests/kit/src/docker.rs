@@ -70,9 +70,14 @@ impl World {
         mark.split_whitespace().nth(1).unwrap().to_owned()
     }
 
-    /// Takes `container`, `volume` or `network`.
+    /// Takes `container`, `volume` or `network`. The spare container is left out.
     pub fn docker_objects(&self, kind: &str) -> Vec<String> {
-        list(kind, &self.server_id())
+        list(kind, &self.server_id()).into_iter().filter(|name| !name.contains("-spare-")).collect()
+    }
+
+    /// The containers that hold a network namespace for the next run.
+    pub fn spare_containers(&self) -> Vec<String> {
+        list("container", &self.server_id()).into_iter().filter(|name| name.contains("-spare-")).collect()
     }
 
     /// The name of a chain's container, and of its volume.

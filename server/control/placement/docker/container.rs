@@ -1,31 +1,24 @@
 //! The image, the specification and the restrictions of a run's container.
 
 use std::collections::BTreeMap;
-use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use anyhow::{Context, bail};
+use anyhow::bail;
 use bollard::models::{
     ContainerCreateBody, HealthConfig, HostConfig, HostConfigCgroupnsModeEnum, HostConfigLogConfig, ImageInspect,
-    Mount, MountType, VolumeCreateRequest,
+    Mount, MountType,
 };
-use bollard::query_parameters::{
-    AttachContainerOptions, CreateContainerOptions, InspectImageOptions, UploadToContainerOptions,
-};
+use bollard::query_parameters::InspectImageOptions;
 use futures_util::StreamExt;
-use tokio::task::spawn_blocking;
 use uuid::Uuid;
 use zeroshot_protocol::link::TOKEN_VARIABLE;
 
 use super::daemon::Daemon;
-use super::routes::ClosedRoutes;
+use super::worker_files::{LINK_FOLDER, PROGRAM, WORKER_FOLDER};
 use crate::body_writer::BodyWriter;
 use crate::config::{Limits, SYSTEM_PATH};
 use crate::link::listener::SOCKET_NAME;
-use crate::placement::common::{CAPABILITIES, PROGRAM, TRUSTED_CERTIFICATES};
-
-pub const LINK_FOLDER: &str = "/.zeroshot/worker/link";
-pub const DOCKER_SOCKET: &str = "/.zeroshot/worker/docker.sock";
+use crate::placement::common::CAPABILITIES;
 
 pub struct Image {
     pub id: String,
@@ -77,11 +70,8 @@ impl Image {
             ..body.host_config.unwrap_or_default()
         });
         let running = async {
-            create(&daemon, &name, body).await?;
-            let streams = AttachContainerOptions { stream: true, stdout: true, ..Default::default() };
-            let attached = daemon.api.attach_container(&name, Some(streams)).await;
-            let mut output = attached.map_err(|error| daemon.describe_error(error))?.output;
-            daemon.api.start_container(&name, None).await.map_err(|error| daemon.describe_error(error))?;
+            daemon.create_container(&name, body).await?;
+            let mut output = daemon.start_attached(&name).await?;
             while let Some(chunk) = output.next().await {
                 out.send(chunk.map_err(|error| daemon.describe_error(error))?.into_bytes()).await?;
             }
@@ -90,26 +80,7 @@ impl Image {
         running.await.and(daemon.remove_container(&name).await)
     }
 
-    /// A helper container in the same network namespace does this, so that the run's container never has the capability
-    /// to put the routes back.
-    pub async fn close_routes(&self, daemon: &Daemon, container: &str, routes: &ClosedRoutes) -> anyhow::Result<()> {
-        let name = daemon.name(&Uuid::now_v7().simple().to_string());
-        let command = [vec![PROGRAM.to_owned(), "close-routes".to_owned()], routes.arguments()].concat();
-        let mut body = self.restricted_body(daemon, command);
-        body.host_config = Some(HostConfig {
-            network_mode: Some(format!("container:{container}")),
-            cap_add: Some(vec!["NET_ADMIN".to_owned()]),
-            ..body.host_config.unwrap_or_default()
-        });
-        let closing = async {
-            start_with_worker_files(daemon, &name, body, None).await?;
-            daemon.wait_for_exit(&name).await
-        };
-        let outcome = closing.await.and(daemon.remove_container(&name).await);
-        outcome.context("Cannot close the run's routes to the server and to link-local addresses")
-    }
-
-    fn restricted_body(&self, daemon: &Daemon, command: Vec<String>) -> ContainerCreateBody {
+    pub fn restricted_body(&self, daemon: &Daemon, command: Vec<String>) -> ContainerCreateBody {
         ContainerCreateBody {
             image: Some(self.id.clone()),
             entrypoint: Some(command),
@@ -132,7 +103,8 @@ impl Image {
 pub struct ContainerSpec<'a> {
     pub name: &'a str,
     pub image: &'a Image,
-    pub network: String,
+    /// The container whose network namespace this one joins.
+    pub holder: String,
     /// Where the run's volume is mounted.
     pub folder: &'a Path,
     pub mounts: Vec<Mount>,
@@ -140,32 +112,24 @@ pub struct ContainerSpec<'a> {
     pub token: &'a str,
     pub limits: Limits,
     pub max_processes: u32,
-    pub certificates: Option<PathBuf>,
 }
 
 impl ContainerSpec<'_> {
     pub async fn start(self, daemon: &Daemon) -> anyhow::Result<()> {
         let name = self.name;
-        let certificates = self.certificates.clone();
-        let starting = async {
-            let volume =
-                VolumeCreateRequest { name: Some(name.into()), labels: daemon.labels([]), ..Default::default() };
-            daemon.api.create_volume(volume).await.map_err(|error| daemon.describe_error(error))?;
-            daemon.remove_container(name).await?;
-            start_with_worker_files(daemon, name, self.body(daemon), certificates).await
-        };
-        starting.await.context("The run's container cannot start")
+        daemon.create_container(name, self.body(daemon)).await?;
+        daemon.start_container(name).await
     }
 
     fn body(self, daemon: &Daemon) -> ContainerCreateBody {
-        let command = [PROGRAM, "work", "--dial", &format!("{LINK_FOLDER}/{SOCKET_NAME}")].map(String::from);
+        let socket = format!("{LINK_FOLDER}/{SOCKET_NAME}");
+        let command = [PROGRAM, "work", "--dial", &socket, "--private-folder", WORKER_FOLDER].map(String::from);
         let mut body = self.image.restricted_body(daemon, command.into());
         let memory = i64::try_from(self.limits.memory_bytes).ok();
-        body.hostname = Some("zeroshot-run".to_owned());
         body.env = Some(vec![format!("{TOKEN_VARIABLE}={}", self.token)]);
         body.labels = daemon.labels(self.labels);
         body.host_config = Some(HostConfig {
-            network_mode: Some(self.network),
+            network_mode: Some(format!("container:{}", self.holder)),
             mounts: Some([self.mounts, vec![volume_at(self.name, self.folder)]].concat()),
             nano_cpus: daemon.nano_cpus(self.limits.cpus),
             memory,
@@ -187,46 +151,4 @@ pub fn volume_at(name: &str, folder: &Path) -> Mount {
     let source = Some(name.to_owned());
     let target = Some(folder.display().to_string());
     Mount { typ: Some(MountType::VOLUME), source, target, ..Default::default() }
-}
-
-async fn start_with_worker_files(
-    daemon: &Daemon,
-    name: &str,
-    body: ContainerCreateBody,
-    certificates: Option<PathBuf>,
-) -> anyhow::Result<()> {
-    let files = spawn_blocking(move || worker_files(certificates));
-    create(daemon, name, body).await?;
-    let root = UploadToContainerOptions { path: "/".to_owned(), ..Default::default() };
-    let files = bollard::body_full(files.await?.context("cannot read the server's own program")?.into());
-    daemon.api.upload_to_container(name, Some(root), files).await.map_err(|error| daemon.describe_error(error))?;
-    daemon.api.start_container(name, None).await.map_err(|error| daemon.describe_error(error))?;
-    Ok(())
-}
-
-async fn create(daemon: &Daemon, name: &str, body: ContainerCreateBody) -> anyhow::Result<()> {
-    let options = CreateContainerOptions { name: Some(name.to_owned()), ..Default::default() };
-    daemon.api.create_container(Some(options), body).await.map_err(|error| daemon.describe_error(error))?;
-    Ok(())
-}
-
-/// A tar archive of the server's program and the certificates. The worker's folder is closed to the run's user, and
-/// with it the sockets that are mounted there.
-fn worker_files(certificates: Option<PathBuf>) -> io::Result<Vec<u8>> {
-    let mut archive = tar::Builder::new(Vec::new());
-    let mut add = |path: &str, mode: u32, contents: Option<Vec<u8>>| {
-        let mut header = tar::Header::new_gnu();
-        header.set_entry_type(if contents.is_some() { tar::EntryType::Regular } else { tar::EntryType::Directory });
-        let contents = contents.unwrap_or_default();
-        header.set_mode(mode);
-        header.set_size(contents.len() as u64);
-        archive.append_data(&mut header, &path[1..], &*contents)
-    };
-    add("/.zeroshot", 0o755, None)?;
-    add("/.zeroshot/worker", 0o700, None)?;
-    add(PROGRAM, 0o755, Some(std::fs::read("/proc/self/exe")?))?;
-    if let Some(file) = certificates {
-        add(TRUSTED_CERTIFICATES, 0o644, Some(std::fs::read(file)?))?;
-    }
-    archive.into_inner()
 }

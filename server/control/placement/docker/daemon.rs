@@ -7,12 +7,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
+use bollard::container::LogOutput;
 use bollard::errors::Error;
+use bollard::models::{ContainerCreateBody, VolumeCreateRequest};
 use bollard::query_parameters::{
-    ListContainersOptions, ListVolumesOptions, LogsOptions, RemoveContainerOptions, RemoveVolumeOptions,
-    WaitContainerOptions,
+    AttachContainerOptions, CreateContainerOptions, ListContainersOptions, ListVolumesOptions, LogsOptions,
+    RemoveContainerOptions, RemoveVolumeOptions, RenameContainerOptions, WaitContainerOptions,
 };
 use bollard::{API_DEFAULT_VERSION, Docker};
+use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
 use tokio::net::UnixStream;
 use zeroshot_protocol::text::plain;
@@ -123,21 +126,56 @@ impl Daemon {
             .collect())
     }
 
-    /// The name and the labels of each of this server's containers on a network, stopped ones too.
+    /// The ID and the labels of each of this server's containers on a network, stopped ones too.
     pub async fn own_containers_on(&self, network: &str) -> anyhow::Result<Vec<(String, HashMap<String, String>)>> {
         let mut filters = self.own_filter();
         filters.insert("network".to_owned(), vec![network.to_owned()]);
         let options = ListContainersOptions { all: true, filters: Some(filters), ..Default::default() };
         let containers = self.api.list_containers(Some(options)).await.map_err(|error| self.describe_error(error))?;
-        let named = containers.into_iter().filter_map(|container| {
-            let name = container.names?.first()?.trim_start_matches('/').to_owned();
-            Some((name, container.labels.unwrap_or_default()))
-        });
-        Ok(named.collect())
+        Ok(containers.into_iter().filter_map(|container| Some((container.id?, container.labels?))).collect())
     }
 
     fn own_filter(&self) -> HashMap<String, Vec<String>> {
         HashMap::from([("label".to_owned(), vec![format!("{SERVER_LABEL}={}", self.server)])])
+    }
+
+    pub async fn create_volume(&self, name: &str) -> anyhow::Result<()> {
+        let volume = VolumeCreateRequest { name: Some(name.into()), labels: self.labels([]), ..Default::default() };
+        self.api.create_volume(volume).await.map_err(|error| self.describe_error(error))?;
+        Ok(())
+    }
+
+    /// Returns its ID.
+    pub async fn create_container(&self, name: &str, body: ContainerCreateBody) -> anyhow::Result<String> {
+        let options = CreateContainerOptions { name: Some(name.to_owned()), ..Default::default() };
+        Ok(self.api.create_container(Some(options), body).await.map_err(|error| self.describe_error(error))?.id)
+    }
+
+    pub async fn start_container(&self, container: &str) -> anyhow::Result<()> {
+        self.api.start_container(container, None).await.map_err(|error| self.describe_error(error))?;
+        Ok(())
+    }
+
+    /// Starts the container, and returns its standard output.
+    pub async fn start_attached(
+        &self,
+        container: &str,
+    ) -> anyhow::Result<BoxStream<'static, Result<LogOutput, Error>>> {
+        let streams = AttachContainerOptions { stream: true, stdout: true, ..Default::default() };
+        let attached = self.api.attach_container(container, Some(streams)).await;
+        let output = attached.map_err(|error| self.describe_error(error))?.output;
+        self.start_container(container).await?;
+        Ok(output)
+    }
+
+    pub async fn is_running(&self, container: &str) -> anyhow::Result<bool> {
+        let found = self.if_found(self.api.inspect_container(container, None).await)?;
+        Ok(found.and_then(|found| found.state?.running) == Some(true))
+    }
+
+    pub async fn rename(&self, container: &str, name: &str) -> anyhow::Result<()> {
+        let options = RenameContainerOptions { name: name.to_owned() };
+        self.api.rename_container(container, options).await.map_err(|error| self.describe_error(error))
     }
 
     /// Returns whether the container was running.

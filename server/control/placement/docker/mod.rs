@@ -1,17 +1,22 @@
 //! Each worker is the first process of a fresh container, and its folder is a volume. Both have the folder's name.
 //!
-//! The server copies its own program into the container, so the image need not have it, and both are of one version.
+//! The server mounts its own program in the container, so the image need not have it, and both are of one version.
 
 mod container;
 mod daemon;
+mod helpers;
+mod namespaces;
 mod network;
 mod routes;
 mod self_container;
 #[cfg(test)]
 mod tests;
+mod worker_files;
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
@@ -25,12 +30,13 @@ use zeroshot_protocol::link::{self, ConnectionKind, Handshake, Settings};
 use zeroshot_snapshot::Layers;
 use zeroshot_worker::host::{RunFolder, Stream};
 
-use self::container::{ContainerSpec, DOCKER_SOCKET, Image, LINK_FOLDER, volume_at};
+use self::container::{ContainerSpec, Image, volume_at};
 use self::daemon::Daemon;
-use self::network::Network;
-use self::routes::{ROUTES_LABEL, Routes};
+use self::helpers::Helpers;
+use self::namespaces::{HOLDER_SUFFIX, Namespaces};
 use self::self_container::SelfContainer;
 pub use self::self_container::is_behind_docker_engine;
+use self::worker_files::{DOCKER_SOCKET, WorkerFiles};
 use super::{Isolation, LaunchSpec, Link, Placement, Sizes, Worker, common};
 use crate::body_writer::{ArchiveFormat, BodyWriter};
 use crate::config::ContainerOptions;
@@ -49,8 +55,7 @@ const TOKEN_LABEL: &str = "zeroshot-target.link-token";
 
 pub struct Containers {
     daemon: Daemon,
-    network: Network,
-    routes: Routes,
+    namespaces: Arc<Namespaces>,
     listener: WorkerListener,
     storage: Storage,
     options: ContainerOptions,
@@ -60,9 +65,9 @@ pub struct Containers {
     sizes: Sizes,
     /// With paths as they are inside a container. An empty `path` stands for the image's.
     settings: Settings,
-    /// The mounts that every container has.
-    mounts: Vec<Mount>,
-    certificates: Option<PathBuf>,
+    files: Arc<WorkerFiles>,
+    /// For `--run-docker-host`.
+    docker_socket: Option<Mount>,
 }
 
 impl Containers {
@@ -91,22 +96,20 @@ impl Containers {
         }
 
         let listener = WorkerListener::listen_in(&storage.link()).context("cannot listen for workers")?;
-        let mut mounts = vec![self_container.mount_for(&storage.link(), LINK_FOLDER)?];
+        let mut docker_socket = None;
         if let Some(socket) = settings.docker_host.as_deref().and_then(|host| host.strip_prefix("unix://")) {
-            mounts.push(self_container.mount_for(socket.as_ref(), DOCKER_SOCKET)?);
+            docker_socket = Some(self_container.mount_for(socket.as_ref(), DOCKER_SOCKET)?);
             settings.docker_host = Some(format!("unix://{DOCKER_SOCKET}"));
         }
         let certificates = common::move_certificates(&mut settings, &storage);
+        let files = Arc::new(WorkerFiles::new(&self_container, storage.link(), certificates)?);
 
-        let network = Network::new(daemon.clone());
-        let routes =
-            Routes::open(daemon.clone(), network.ensure().await?, image_names.clone(), options.allow_link_local)
-                .await?;
+        let helpers = Helpers { daemon: daemon.clone(), image_names: image_names.clone(), files: files.clone() };
+        let namespaces = Namespaces::open(daemon.clone(), helpers, options.allow_link_local).await?;
         let sizes = Sizes::limited(&options.sizes);
         Ok(Self {
             daemon,
-            network,
-            routes,
+            namespaces,
             listener,
             storage,
             options,
@@ -114,8 +117,8 @@ impl Containers {
             is_published_on_loopback,
             sizes,
             settings,
-            mounts,
-            certificates,
+            files,
+            docker_socket,
         })
     }
 
@@ -128,34 +131,32 @@ impl Containers {
         let token = Uuid::new_v4().simple().to_string();
         let image = Image::find(&self.daemon, &self.image_names).await?;
         let limits = self.sizes.limits(&launch.size).context("there are no sizes")?;
-        let routes = self.routes.for_new_container().await;
-        let mut labels = vec![
-            (VERSION_LABEL, link::VERSION.to_string()),
-            (TOKEN_LABEL, token.clone()),
-            (ROUTES_LABEL, routes.label()),
-        ];
+        let mut labels = vec![(VERSION_LABEL, link::VERSION.to_string()), (TOKEN_LABEL, token.clone())];
         if let Some(run) = launch.run {
             labels.push((RUN_LABEL, run.to_string()));
         }
-        let container = ContainerSpec {
-            name: &name,
-            image: &image,
-            network: self.network.ensure().await?,
-            folder: launch.folder.path(),
-            mounts: self.mounts.clone(),
-            labels,
-            token: &token,
-            limits,
-            max_processes: self.options.max_processes,
-            certificates: self.certificates.clone(),
-        };
         let mut incoming = self.listener.register(&token);
-        container.start(&self.daemon).await?;
+        let starting = async {
+            let mut mounts = self.files.mounts().await?;
+            mounts.extend(self.docker_socket.clone());
+            self.clear(&launch.folder).await?;
+            let (volume, holder) = tokio::join!(self.daemon.create_volume(&name), self.namespaces.take_for(&name));
+            let container = ContainerSpec {
+                name: &name,
+                image: &image,
+                holder: volume.and(holder)?,
+                folder: launch.folder.path(),
+                mounts,
+                labels,
+                token: &token,
+                limits,
+                max_processes: self.options.max_processes,
+            };
+            container.start(&self.daemon).await
+        };
+        starting.await.context("The run's container cannot start")?;
         let (stream, _) = self.wait_for_link(&name, &mut incoming).await?;
-        if !routes.is_empty() {
-            image.close_routes(&self.daemon, &name, &routes).await?;
-        }
-        drop(routes);
+        self.namespaces.prepare_next();
 
         let path = image.search_path(&self.settings.path);
         let layers = Layers::new(launch.layers.clone());
@@ -202,8 +203,14 @@ async fn end_container(daemon: Daemon, name: String, has_disconnected: bool) -> 
     } else {
         Ok(())
     };
-    let removal = daemon.remove_container(&name).await;
+    let removal = remove_with_holder(&daemon, &name).await;
     exit.and(removal)
+}
+
+async fn remove_with_holder(daemon: &Daemon, container: &str) -> anyhow::Result<()> {
+    let holder = format!("{container}{HOLDER_SUFFIX}");
+    let (of_container, of_holder) = tokio::join!(daemon.remove_container(container), daemon.remove_container(&holder));
+    of_container.and(of_holder)
 }
 
 #[async_trait]
@@ -250,7 +257,7 @@ impl Placement for Containers {
     }
 
     async fn clear(&self, folder: &RunFolder) -> anyhow::Result<()> {
-        self.daemon.remove_container(&self.name_of(folder)).await
+        remove_with_holder(&self.daemon, &self.name_of(folder)).await
     }
 
     async fn has_workspace(&self, folder: &RunFolder) -> anyhow::Result<bool> {
@@ -274,7 +281,9 @@ impl Placement for Containers {
     }
 
     async fn list_remote(&self) -> anyhow::Result<Vec<RunFolder>> {
-        Ok(self.daemon.own_names().await?.iter().map(|name| self.storage.run_folder(name)).collect())
+        let names = self.daemon.own_names().await?;
+        let folders = BTreeSet::from_iter(names.iter().map(|name| name.trim_end_matches(HOLDER_SUFFIX)));
+        Ok(folders.into_iter().map(|name| self.storage.run_folder(name)).collect())
     }
 
     async fn agents(&self) -> anyhow::Result<Vec<(&'static str, Option<PathBuf>)>> {
@@ -292,11 +301,11 @@ impl Placement for Containers {
     }
 
     fn has_address(&self, address: IpAddr) -> bool {
-        self.network.has_address(address)
+        self.namespaces.network.has_address(address)
     }
 
     async fn close_routes_to(&self, address: IpAddr) -> anyhow::Result<u64> {
-        self.routes.close_to(address).await
+        self.namespaces.routes.close_to(address).await
     }
 
     fn is_published_on_loopback(&self) -> bool {
@@ -304,6 +313,6 @@ impl Placement for Containers {
     }
 
     async fn close(&self) {
-        self.network.remove_if_unused().await;
+        self.namespaces.close().await;
     }
 }

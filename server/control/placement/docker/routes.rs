@@ -14,8 +14,8 @@ use ipnet::Ipv4Net;
 use tokio::sync::{Mutex, RwLock, RwLockReadGuard};
 use zeroshot_worker::host::LINK_LOCAL;
 
-use super::container::Image;
 use super::daemon::Daemon;
+use super::helpers::Helpers;
 use super::self_container::SelfContainer;
 
 /// The arguments of the [`ClosedRoutes`] with which a container started.
@@ -29,10 +29,6 @@ pub struct ClosedRoutes {
 }
 
 impl ClosedRoutes {
-    pub fn is_empty(&self) -> bool {
-        self.subnets.is_empty()
-    }
-
     /// For the subcommand `close-routes`.
     pub fn arguments(&self) -> Vec<String> {
         let exceptions = self.gateways.iter().map(|gateway| format!("--except={gateway}"));
@@ -47,7 +43,7 @@ impl ClosedRoutes {
 pub struct Routes {
     daemon: Daemon,
     runs_network: String,
-    image_names: Vec<String>,
+    helpers: Helpers,
     allows_link_local: bool,
     /// A container starts under the read lock, so that no update misses it.
     closed: RwLock<ClosedRoutes>,
@@ -61,13 +57,13 @@ impl Routes {
     pub async fn open(
         daemon: Daemon,
         runs_network: String,
-        image_names: Vec<String>,
+        helpers: Helpers,
         allows_link_local: bool,
     ) -> anyhow::Result<Self> {
         let routes = Self {
             daemon,
             runs_network,
-            image_names,
+            helpers,
             allows_link_local,
             closed: RwLock::default(),
             known_addresses: Mutex::default(),
@@ -135,18 +131,15 @@ impl Routes {
         let mut containers = self.daemon.own_containers_on(&self.runs_network).await?;
         containers.retain(|(_, labels)| labels.get(ROUTES_LABEL) != Some(&wanted.label()));
         if !containers.is_empty() {
-            try_join_all(containers.iter().map(|(name, _)| self.close_or_stop(name, wanted))).await?;
+            try_join_all(containers.iter().map(|(id, _)| self.close_or_stop(id, wanted))).await?;
             self.late_closures.fetch_add(1, SeqCst);
         }
         Ok(())
     }
 
-    /// A run whose container is stopped keeps its workspace, and can be resumed.
+    /// A namespace whose holder is stopped has no network.
     async fn close_or_stop(&self, container: &str, wanted: &ClosedRoutes) -> anyhow::Result<()> {
-        let closing = async {
-            Image::find(&self.daemon, &self.image_names).await?.close_routes(&self.daemon, container, wanted).await
-        };
-        if let Err(error) = closing.await
+        if let Err(error) = self.helpers.close_routes(container, wanted).await
             && self.daemon.kill(container).await.context("cannot keep a run from the server's container")?
         {
             tracing::warn!("the container {container} was stopped, since it could reach the server's: {error:#}");

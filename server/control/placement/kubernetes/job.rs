@@ -7,7 +7,9 @@ use serde_json::{Value, json};
 use zeroshot_protocol::link::{CERTIFICATE_VARIABLE, TOKEN_VARIABLE};
 
 use crate::config::Limits;
-use crate::placement::common::{CAPABILITIES, PROGRAM, TRUSTED_CERTIFICATES};
+use crate::placement::common::{CAPABILITIES, TRUSTED_CERTIFICATES};
+
+const PROGRAM: &str = "/.zeroshot/worker/zeroshot-target";
 
 pub const DOCKER_SOCKET: &str = "/.zeroshot/docker.sock";
 
