@@ -15,7 +15,8 @@ use crate::store::{Ledger, Month, Phase, Selection, StoredRun, now};
 
 type By<M, const LABELS: usize = 1> = Family<[(&'static str, &'static str); LABELS], M, fn() -> M>;
 
-const PHASES: [&str; 9] = ["queue", "setup", "checkout", "restore", "context", "startup", "graph", "waiting", "saving"];
+const PHASES: [&str; 10] =
+    ["queue", "setup", "checkout", "restore", "install", "context", "startup", "graph", "waiting", "saving"];
 const TOKEN_KINDS: [&str; 4] = ["input", "output", "cache_read", "cache_creation"];
 
 pub struct Metrics {
@@ -128,6 +129,7 @@ fn phase_after(event: &Event) -> Option<&'static str> {
         Event::StageStarted(Stage::Setup) => "setup",
         Event::StageStarted(Stage::Checkout) => "checkout",
         Event::StageStarted(Stage::Restore) => "restore",
+        Event::StageStarted(Stage::Install) => "install",
         Event::StageStarted(Stage::Context) => "context",
         Event::StageStarted(Stage::Startup) => "startup",
         Event::GraphStarted

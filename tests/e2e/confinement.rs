@@ -204,14 +204,16 @@ fn a_run_sees_nothing_of_another() {
     let (world, gate) = (home.world().start(), Gate::closed());
     let working = format!("echo private | tee ~/notes $TMPDIR/notes $ZEROSHOT_TOOLS/notes /tmp/notes; {gate}");
     world.agent.once("neighbour", Turn::agree().after_running(working));
-    world.job().runtime(json!({"model": "neighbour"})).start();
+    let neighbour = world.job().runtime(json!({"model": "neighbour"})).start();
     gate.wait_for_arrivals(1);
     let agent = world.agent.only_call();
     let mut paths =
         Vec::from_iter(["HOME", "TMPDIR", "ZEROSHOT_TOOLS"].map(|name| Path::new(&agent.env[name]).join("notes")));
     paths.push(agent.directory.join("README.md"));
+    let paths = Vec::from_iter(paths.iter().map(|path| world.server.path_in_storage(&neighbour.id, path)));
 
-    let script = reach(&paths) + "cat /tmp/notes 2>/dev/null || true; grep -lsa 'neighbou[r]' /proc/*/cmdline || true";
+    let script = reach(&paths)
+        + "cat /tmp/notes $ZEROSHOT_TOOLS/notes 2>/dev/null || true; grep -lsa 'neighbou[r]' /proc/*/cmdline || true";
 
     assert_eq!(probe(&world, &script), [""; 0]);
 }

@@ -15,7 +15,7 @@ fn setup_comes_before_the_checkout_and_startup_runs_in_it() {
     assert_eq!(world.git.requests().len(), 0);
     gate.open();
 
-    let workspace = world.server.workspace(&run.id);
+    let workspace = world.server.fixed_path().join("workspace");
     let expected = [
         "Preparing execution environment",
         "Environment setup started",
@@ -104,7 +104,7 @@ fn variables_reach_everyone_and_secrets_only_those_who_declared_them() {
 
     let [setup, startup] = ["setup", "startup"].map(|hook| variables(&run.output_of(hook)));
     let agent = world.agent.only_call().env;
-    let tools = world.server.storage().join("runs").join(&run.id).join("tools").display().to_string();
+    let tools = world.server.fixed_path().join("tools").display().to_string();
     for variables in [&setup, &startup, &agent] {
         assert_eq!(variables["GREETING"], "two words, $HOME");
         assert_eq!(variables["ZEROSHOT_TOOLS"], tools);

@@ -44,6 +44,7 @@ fn a_run_cannot_read_a_live_run_or_the_storage() {
     let mut paths = vec![agent.directory.join("README.md"), ledger.clone()];
     paths.extend(ledger.read_dir().unwrap().map(|file| file.unwrap().path()));
     paths.extend(["HOME", "TMPDIR", "ZEROSHOT_TOOLS"].map(|name| Path::new(&agent.env[name]).join("notes")));
+    let mut paths = Vec::from_iter(paths.iter().map(|path| world.server.path_in_storage(&neighbour.id, path)));
     let mut processes = world.server.processes_of(&neighbour.id);
     processes.retain(|process| process.command.contains("codex"));
     assert!(!processes.is_empty());

@@ -3,6 +3,7 @@
 mod agents;
 mod archive;
 mod backup;
+mod caches;
 mod calls;
 mod checkout;
 mod checkpoints;

@@ -111,8 +111,9 @@ fn a_file_that_finds_no_room_fails_it_and_is_not_left_out() {
     disk.fill_but_for(1);
     // Git's temporary objects go beside the agent's temporary folder.
     let agents_tmp = PathBuf::from(&world.agent.only_call().env["TMPDIR"]);
+    let worker = world.server.worker_of(&run.id);
 
-    let refused = disk.in_place_of(agents_tmp.parent().unwrap(), || run.download("changes.patch"));
+    let refused = disk.in_place_of(agents_tmp.parent().unwrap(), &worker, || run.download("changes.patch"));
 
     assert_ne!(refused.status, 200);
     assert_contains(&refused.text(), "No space left");

@@ -96,7 +96,7 @@ fn the_order_is_setup_restore_startup_graph_at_the_same_paths_and_with_no_fetch(
     let order = ["[setup] setup sees\n", "[startup] startup sees one two hello\n", "echo one >>trail"];
     assert!(order.map(|line| log.find(line).expect(&log)).is_sorted(), "{log}");
     assert_eq!(successor.output_of("startup")[1..], run.output_of("startup")[1..]);
-    assert!(world.agent.calls().iter().all(|call| call.directory == world.server.workspace(&run.id)));
+    assert!(world.agent.calls().iter().all(|call| call.directory == world.server.fixed_path().join("workspace")));
     assert_eq!(world.git.requests().len(), fetches);
 }
 

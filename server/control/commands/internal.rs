@@ -14,6 +14,8 @@ pub enum Internal {
         dial: Option<String>,
         #[arg(long)]
         private_folder: Option<PathBuf>,
+        #[arg(long)]
+        mount_at: Option<PathBuf>,
     },
     Keep {
         #[arg(long)]
@@ -32,7 +34,9 @@ pub enum Internal {
 impl Internal {
     pub fn run(self) -> anyhow::Result<()> {
         match self {
-            Self::Work { dial, private_folder } => zeroshot_worker::run_worker(dial, private_folder.as_deref()),
+            Self::Work { dial, private_folder, mount_at } => {
+                zeroshot_worker::run_worker(dial, private_folder.as_deref(), mount_at.as_deref())
+            }
             Self::Keep { dial } => zeroshot_worker::run_init(dial),
             Self::CloseRoutes { subnets, except, hold } => {
                 zeroshot_worker::close_routes(&subnets, &except)?;

@@ -15,7 +15,7 @@ use tracing::{info, warn};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
-use zeroshot_protocol::link::Settings;
+use zeroshot_protocol::link::{MinFree, Settings};
 
 use crate::config::{LogFormat, PlacementKind, SYSTEM_PATH, Serve};
 use crate::placement::{Containers, Isolation, Placement, Pods, Processes, check_marker, confinement};
@@ -24,7 +24,8 @@ use crate::storage::{Storage, StorageLock};
 use crate::store::{Ledger, Role, now};
 use crate::team::{Team, TrustLevel};
 use crate::webhook::Webhook;
-use crate::workspaces::Mirrors;
+use crate::workspaces::caches::Caches;
+use crate::workspaces::{Mirrors, Workspaces};
 use crate::{network, router, web};
 
 const USUAL_MAX_RUNS: u16 = 8;
@@ -240,6 +241,9 @@ async fn open(
         max_runs: options.max_runs.unwrap_or(fitting),
         min_free_bytes: u64::from(options.min_free_mib) << 20,
     };
-    let services = Services::new(ledger.clone(), storage.clone(), team, placement, mirrors, network, limits);
+    let caches = Caches::open(storage.clone(), options.caches, limits.min_free_bytes)?;
+    let min_free = MinFree(limits.min_free_bytes);
+    let workspaces = Workspaces::new(ledger.clone(), storage.clone(), placement.clone(), mirrors, caches, min_free);
+    let services = Services::new(ledger.clone(), storage.clone(), team, placement, workspaces, network, limits);
     Ok(Runs::new(ledger, services, webhook))
 }

@@ -1,6 +1,7 @@
 //! The command line.
 
 mod accounts;
+mod caches;
 mod confinement;
 mod containers;
 mod database;
@@ -20,6 +21,7 @@ use zeroshot_protocol::dialect::Rule;
 pub use self::accounts::{
     DEFAULT_KEY_DAYS, KeyAction, KeyCommand, NewKey, NewPassword, Role, TeamOptions, UserAction, UserCommand,
 };
+pub use self::caches::CacheOptions;
 pub use self::confinement::ConfinementOptions;
 pub use self::containers::{ContainerOptions, Limits};
 use self::database::{DATABASE_VARIABLE, DatabaseUrl, hide_password};
@@ -203,6 +205,9 @@ pub struct Serve {
 
     #[command(flatten)]
     pub models: ModelOptions,
+
+    #[command(flatten)]
+    pub caches: CacheOptions,
 
     #[command(flatten)]
     pub confinement: ConfinementOptions,

@@ -6,7 +6,8 @@ pub mod transfer;
 
 use std::collections::HashMap;
 use std::io::ErrorKind;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, bail};
 use futures_util::StreamExt;
@@ -25,11 +26,18 @@ const REPORT_BACKLOG: usize = 32;
 /// Room for the largest answer, with every character escaped.
 pub const MAX_REPORT_BYTES: usize = 8 * zeroshot_graph::MAX_VALUE_BYTES;
 
+/// What a worker in a container or a pod may fetch, beside its chain's layers.
+#[derive(Clone, Default)]
+pub struct Offers {
+    pub mirror_pack: Option<MirrorPack>,
+    /// The folder of a cache entry.
+    pub cache_entry: Option<PathBuf>,
+}
+
 /// Dropping it hangs up.
 pub struct Link {
     pub requester: Requester,
-    /// The one seed that the worker may fetch.
-    pub mirror_pack: Arc<OnceLock<MirrorPack>>,
+    pub offers: watch::Sender<Offers>,
     /// Cancelled when the worker says that its pod has been asked to end.
     pub leaving: CancellationToken,
     /// Whether the worker has said that all of the run's processes are gone.
@@ -48,7 +56,7 @@ impl Link {
         let requester = Requester { commands, pending: Arc::default(), worker_gone: CancellationToken::new() };
         let link = Self {
             requester,
-            mirror_pack: Arc::default(),
+            offers: watch::Sender::default(),
             leaving: CancellationToken::new(),
             has_stopped: false,
             reports,

@@ -1,44 +1,51 @@
 //! Transfers layers and patches to and from a worker in a container or a pod.
 //!
 //! A setup is root beside its worker, so a worker is trusted with its own chain and no more. It reads only that
-//! chain's layers and its own seed, and writes only the file of a request that control is waiting for.
+//! chain's layers and what control has offered it, and writes only the file of a request that control is waiting for.
 
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, ensure};
 use serde::Serialize;
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio::task::spawn_blocking;
 use tokio_util::io::SyncIoBridge;
 use zeroshot_protocol::link::{ConnectionKind, MinFree, MirrorPack, RequestError, WorkerRequest};
 use zeroshot_snapshot::Layers;
-use zeroshot_worker::host::{Stream, free_bytes};
+use zeroshot_worker::host::{Stream, file_of_entry, free_bytes};
 
-use super::Requester;
 use super::listener::Incoming;
+use super::{Offers, Requester};
 use crate::storage::fill_private;
 
 /// Serves one transfer at a time. If a transfer fails, the worker reports that.
 pub async fn serve(
     mut incoming: mpsc::Receiver<Incoming>,
     layers: Layers,
-    mirror_pack: Arc<OnceLock<MirrorPack>>,
+    offers: watch::Sender<Offers>,
     requester: Requester,
 ) {
     while let Some(Incoming { kind, stream }) = incoming.recv().await {
         let _ = match kind {
             ConnectionKind::Fetch { layer } => send(stream, layers.path(&layer), &format!("the layer {layer}")).await,
             ConnectionKind::MirrorPack { extension } => {
-                let mirror_pack = mirror_pack.get().filter(|_| MirrorPack::EXTENSIONS.contains(&extension.as_str()));
+                let mirror_pack = offers
+                    .borrow()
+                    .mirror_pack
+                    .clone()
+                    .filter(|_| MirrorPack::EXTENSIONS.contains(&extension.as_str()));
                 send(
                     stream,
                     mirror_pack.map(|mirror_pack| mirror_pack.file(&extension)).context("there is none"),
                     "the seed",
                 )
                 .await
+            }
+            ConnectionKind::CacheEntry => {
+                let folder = offers.borrow().cache_entry.clone().context("there is none");
+                send(stream, folder.and_then(|folder| file_of_entry(&folder)), "the cache entry").await
             }
             ConnectionKind::Store { request, bytes } => {
                 receive(stream, bytes, requester.awaited(request), layers.clone()).await
@@ -76,11 +83,16 @@ async fn receive(
                 let upload = Upload::start(&mut bytes, length, &file, min_free)?;
                 layers.import(&layer, upload, length)
             }),
-            Some(WorkerRequest::Patch { file, min_free }) => Upload::start(&mut bytes, length, &file, min_free)
-                .and_then(|mut upload| write_complete(&file, &mut upload, length)),
-            Some(WorkerRequest::MirrorPack { .. } | WorkerRequest::StoreConversations) | None => {
-                Err(anyhow::anyhow!("the server is not waiting for it"))
+            Some(WorkerRequest::Patch { file, min_free } | WorkerRequest::StoreCacheEntry { file, min_free }) => {
+                Upload::start(&mut bytes, length, &file, min_free)
+                    .and_then(|mut upload| write_complete(&file, &mut upload, length))
             }
+            Some(
+                WorkerRequest::MirrorPack { .. }
+                | WorkerRequest::StoreConversations
+                | WorkerRequest::InspectSource { .. },
+            )
+            | None => Err(anyhow::anyhow!("the server is not waiting for it")),
         };
         // The worker reads the answer only after it has sent everything.
         io::copy(&mut bytes, &mut io::sink())?;

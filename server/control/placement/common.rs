@@ -42,13 +42,16 @@ pub fn move_certificates(settings: &mut Settings, storage: &Storage) -> Option<P
 }
 
 /// The first message to a new worker in a container or a pod.
-pub fn handshake(launch: LaunchSpec, limits: Limits, settings: Settings) -> Handshake {
+pub fn handshake(launch: LaunchSpec, limits: Limits, settings: Settings, storage: &Storage) -> Handshake {
     let LaunchSpec { folder, base_layer, spec, size, .. } = launch;
     let memory_limit = Some(format!("{}, for the size {size} (--sizes)", readable::size(limits.memory_bytes)));
     let settings = Settings { memory_limit, ..settings };
     let folder = folder.path().to_owned();
     let layers = folder.join("layers");
-    Handshake::Assign(WorkerConfig { folder, layers, base_layer, user: Some(RUN_USER), spec, settings }.into())
+    let fixed_path = Some(storage.fixed_path());
+    Handshake::Assign(
+        WorkerConfig { folder, fixed_path, layers, base_layer, user: Some(RUN_USER), spec, settings }.into(),
+    )
 }
 
 /// The command that exports a workspace. The run has no process left that could change it, so plain `tar` is safe.

@@ -59,6 +59,9 @@ pub trait Placement: Send + Sync {
 
     async fn has_workspace(&self, folder: &RunFolder) -> anyhow::Result<bool>;
 
+    /// Identifies the system on which the folder's worker runs. A cache entry serves only the system that made it.
+    async fn image_of(&self, folder: &RunFolder) -> anyhow::Result<String>;
+
     /// Writes an archive of a workspace that has no worker and could not be saved.
     async fn export(&self, folder: &RunFolder, format: ArchiveFormat, out: BodyWriter) -> anyhow::Result<()>;
 

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
-use zeroshot_protocol::link::MinFree;
 
 use super::backoffs::Backoffs;
 use super::budgets::Budgets;
@@ -18,7 +17,7 @@ use crate::placement::{Isolation, Placement};
 use crate::storage::Storage;
 use crate::store::Ledger;
 use crate::team::{Connections, LazyVault, Team};
-use crate::workspaces::{Mirrors, Workspaces};
+use crate::workspaces::Workspaces;
 
 pub struct Limits {
     pub budgets: Budgets,
@@ -43,6 +42,7 @@ pub struct Services {
     pub(super) backoffs: Backoffs,
     pub(super) slots: Slots,
     pub(super) secrets: RunSecrets,
+    pub(super) vault: LazyVault,
     pub(super) forges: Forges,
     /// Setups that share a machine share its package locks, so they take turns.
     pub(super) setup_lock: Option<Arc<Mutex<()>>>,
@@ -57,17 +57,17 @@ impl Services {
         storage: Storage,
         team: Option<Team>,
         placement: Arc<dyn Placement>,
-        mirrors: Mirrors,
+        workspaces: Workspaces,
         network: BTreeMap<String, String>,
         limits: Limits,
     ) -> Self {
         let Limits { budgets, time_limits, max_runs, min_free_bytes } = limits;
         let shares_machine = placement.isolation() != Isolation::Container;
         let vault = LazyVault::new(&storage, team.as_ref().map(|team| team.vault.clone()));
-        let connections = Connections::new(ledger.clone(), vault.clone(), team.as_ref().map(|team| team.trust_level));
-        let workspaces = Workspaces::new(ledger, storage.clone(), placement.clone(), mirrors, MinFree(min_free_bytes));
+        let connections = Connections::new(ledger, vault.clone(), team.as_ref().map(|team| team.trust_level));
         Self {
-            secrets: RunSecrets::new(storage.clone(), vault),
+            secrets: RunSecrets::new(storage.clone(), vault.clone()),
+            vault,
             connections,
             storage,
             team,

@@ -16,10 +16,13 @@ use zeroshot_protocol::submission::RunRequest;
 
 use self::scripted::ScriptedPlacement;
 use super::{Budgets, Limits, NewRun, Runs, Services, TimeLimits};
+use crate::config::CacheOptions;
 use crate::storage::Storage;
 use crate::store::{InboxItem, Ledger, Phase, Role, StoredRun};
 use crate::team::Caller;
-use crate::workspaces::Mirrors;
+use crate::workspaces::caches::Caches;
+use crate::workspaces::{Mirrors, Workspaces};
+use zeroshot_protocol::link::MinFree;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -40,8 +43,11 @@ impl Server {
             let mirrors = Mirrors::open(fixtures::settings(), storage.clone(), false, Duration::ZERO).unwrap();
             let time_limits = TimeLimits { hook: TIMEOUT, preparation: TIMEOUT };
             let limits = Limits { budgets: Budgets::default(), time_limits, max_runs: 1, min_free_bytes: 0 };
+            let caches = Caches::open(storage.clone(), CacheOptions { cache_mib: 0, keep_caches: TIMEOUT }, 0).unwrap();
+            let workspaces =
+                Workspaces::new(ledger.clone(), storage.clone(), placement.clone(), mirrors, caches, MinFree(0));
             let services =
-                Services::new(ledger.clone(), storage, None, placement.clone(), mirrors, Default::default(), limits);
+                Services::new(ledger.clone(), storage, None, placement.clone(), workspaces, Default::default(), limits);
             let runs = Arc::new(Runs::new(ledger, services, None));
             runs.start_scheduler().await.unwrap();
             runs

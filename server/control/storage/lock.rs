@@ -74,9 +74,14 @@ impl Storage {
     pub fn create_folders(&self) -> std::io::Result<()> {
         DirBuilder::new().recursive(true).mode(passage()).create(&self.0)?;
         self.open_if_empty()?;
-        for (name, mode) in
-            [("ledger", 0o700), ("snapshots", 0o700), ("patches", 0o700), ("runs", passage()), ("tmp", passage())]
-        {
+        for (name, mode) in [
+            ("ledger", 0o700),
+            ("snapshots", 0o700),
+            ("patches", 0o700),
+            ("run", 0o700),
+            ("runs", passage()),
+            ("tmp", passage()),
+        ] {
             DirBuilder::new().recursive(true).mode(mode).create(self.0.join(name))?;
             fs::set_permissions(self.0.join(name), Permissions::from_mode(mode))?;
         }

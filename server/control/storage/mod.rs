@@ -57,9 +57,18 @@ impl Storage {
         self.0.join("ledger/postgres")
     }
 
-    /// Every attempt of a chain works at this one path, or restored virtual environments would break.
+    /// Every attempt of a chain has this one path. Without [`Self::fixed_path`], restored virtual environments embed it.
     pub fn run_folder(&self, chain: impl std::fmt::Display) -> RunFolder {
         RunFolder::new(self.0.join(format!("runs/{chain}")))
+    }
+
+    /// An empty folder, at which each run sees its own.
+    pub fn fixed_path(&self) -> PathBuf {
+        self.0.join("run")
+    }
+
+    pub fn caches(&self) -> PathBuf {
+        self.0.join("caches")
     }
 
     pub fn layers(&self, chain: RunId) -> PathBuf {
@@ -126,13 +135,14 @@ impl Storage {
     }
 
     /// What takes the room, in bytes.
-    pub fn uses(&self) -> [(&'static str, u64); 5] {
+    pub fn uses(&self) -> [(&'static str, u64); 6] {
         [
             ("History", "ledger"),
             ("Checkpoints", "snapshots"),
             ("Patches", "patches"),
             ("Workspaces", "runs"),
             ("Mirrors", "mirrors"),
+            ("Caches", "caches"),
         ]
         .map(|(what, folder)| (what, bytes_in(vec![self.0.join(folder)])))
     }

@@ -172,6 +172,11 @@ impl Journal {
             self.writing = Some(telling.boxed());
         }
     }
+
+    /// Passes the events to the database without waiting for them. The next commit does that.
+    pub fn start_commit(&mut self) {
+        self.commit().now_or_never();
+    }
 }
 
 async fn write(writer: Writer, run: RunNumber, append: Arc<Append>) {

@@ -8,6 +8,7 @@ use anyhow::{Context, ensure};
 use zeroshot_graph::VariableName;
 use zeroshot_protocol::forge::ForgeKind;
 use zeroshot_protocol::secrets::{Declared, Secret, Secrets};
+use zeroshot_protocol::source::Source;
 use zeroshot_protocol::submission::Submission;
 
 use super::shared_credentials::Policy;
@@ -31,6 +32,7 @@ struct StoredConnection {
 }
 
 /// Where each of a run's connections came from.
+#[derive(Default)]
 pub struct Provenance {
     /// `None` for one that came with the request.
     scopes: BTreeMap<String, Option<Scope>>,
@@ -38,6 +40,17 @@ pub struct Provenance {
 }
 
 impl Provenance {
+    /// Whether the run has this connection, and not from the organization.
+    pub fn is_personal(&self, key: &str) -> bool {
+        self.scopes.get(key).is_some_and(|scope| *scope != Some(Scope::Org))
+    }
+
+    /// Whether the checkout may fetch what only the run's owner can read.
+    pub fn has_personal_login_for(&self, source: &Source, delivery_connections: &Declared) -> bool {
+        let mut keys = delivery_connections.keys().map(String::as_str).chain(source.connection()).chain([GITHUB]);
+        keys.any(|key| self.is_personal(key))
+    }
+
     /// For the run's log, since it decides who pays.
     pub fn notice(&self) -> Option<String> {
         let origins = self.scopes.iter().map(|(key, scope)| match scope {

@@ -1,6 +1,7 @@
 //! The web interface. A page is a struct with a template in `ui/templates`; `ui/static` has the style and the scripts.
 
 mod assets;
+mod caches;
 mod changes;
 mod components;
 mod connections;
@@ -56,6 +57,9 @@ pub fn pages() -> Router<Arc<AppState>> {
         .route("/ui/runs/{run}/delete", post(run::delete))
         .route("/ui/connections", get(connections::page).post(connections::set))
         .route("/ui/projects", get(projects::page).post(projects::set))
+        .route("/ui/caches", get(caches::page))
+        .route("/ui/caches/clear", post(caches::clear_all))
+        .route("/ui/caches/{entry}/clear", post(caches::clear))
         .route("/ui/profiles", get(profiles::list))
         // No profile's name starts with a hyphen.
         .route("/ui/profiles/-/new", get(profiles::new))

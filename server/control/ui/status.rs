@@ -81,7 +81,7 @@ pub async fn agents(State(app): State<Arc<AppState>>) -> Page {
 #[derive(Template)]
 #[template(path = "disk.html")]
 struct Disk {
-    uses: [(&'static str, String); 5],
+    uses: [(&'static str, String); 6],
     free: String,
     is_low: bool,
 }

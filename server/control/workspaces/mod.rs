@@ -1,5 +1,6 @@
 //! The files of runs: saving them, downloading them, and removing them when they are no longer needed.
 
+pub mod caches;
 mod downloads;
 mod mirrors;
 mod patches;
@@ -14,6 +15,7 @@ use tokio::sync::{Semaphore, watch};
 use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::link::MinFree;
 
+use self::caches::Caches;
 use self::downloads::Download;
 pub use self::mirrors::{BorrowedPack, Mirrors};
 pub use self::patches::{RequiredPatch, attempt_without_patch};
@@ -35,6 +37,7 @@ pub struct Workspaces {
     storage: Storage,
     placement: Arc<dyn Placement>,
     pub mirrors: Mirrors,
+    pub caches: Arc<Caches>,
     pub min_free: MinFree,
     /// The workers that hold a run's latest files.
     live: watch::Sender<HashMap<RunId, Requester>>,
@@ -53,6 +56,7 @@ impl Workspaces {
         storage: Storage,
         placement: Arc<dyn Placement>,
         mirrors: Mirrors,
+        caches: Caches,
         min_free: MinFree,
     ) -> Self {
         Self {
@@ -60,6 +64,7 @@ impl Workspaces {
             storage,
             placement,
             mirrors,
+            caches: Arc::new(caches),
             min_free,
             live: watch::Sender::default(),
             download_slots: Arc::new(Semaphore::new(MAX_DOWNLOADS)),

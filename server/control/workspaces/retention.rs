@@ -131,6 +131,7 @@ impl Workspaces {
             }
             workspaces.keep_expiring(keep_succeeded).await;
         });
+        tokio::spawn(self.caches.clone().keep_tidying());
         tokio::spawn(self.clone().keep_sweeping(SWEEP_INTERVAL.min(keep_succeeded)));
         Ok(())
     }

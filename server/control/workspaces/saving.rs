@@ -9,7 +9,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 use zeroshot_protocol::event::{Checkpoint, Event, Level, Position};
-use zeroshot_protocol::link::{Command, Report, RequestError, RunSpec, Step, StepError, WorkerRequest};
+use zeroshot_protocol::link::{CacheUse, Command, Report, RequestError, RunSpec, Step, StepError, WorkerRequest};
 use zeroshot_worker::host::RunFolder;
 
 use super::Workspaces;
@@ -234,7 +234,12 @@ fn warn_if_left(cleanup: anyhow::Result<()>) {
 }
 
 async fn restore(link: &mut Link, layer: String) -> anyhow::Result<()> {
-    link.send(vec![Command::Prepare { step: Step::Restore { layer }, budget: Duration::MAX }]).await;
+    link.send(vec![Command::Prepare {
+        step: Step::Restore { layer },
+        budget: Duration::MAX,
+        cache: CacheUse::default(),
+    }])
+    .await;
     match link.next_after_logs().await? {
         Report::Prepared { outcome: Err(StepError::Failed { cause } | StepError::OutOfMemory { cause }), .. } => {
             bail!(cause)

@@ -152,6 +152,7 @@ impl<'a> Record<'a> {
             |label: &str, line: &str| Cow::Owned(plain(&format!("{label} {line}"), MAX_TEXT_BYTES).into_owned());
         let message = match log.origin {
             Origin::Setup => labelled("[setup]", line.trim_end_matches(['\r', '\n'])),
+            Origin::Install => labelled("[install]", line.trim_end_matches(['\r', '\n'])),
             Origin::Startup => labelled("[startup]", line.trim_end_matches(['\r', '\n'])),
             Origin::Check => labelled("[check]", line.trim_end_matches(['\r', '\n'])),
             Origin::Server | Origin::Agent if log.level == Level::Warn => labelled("Warning:", line),

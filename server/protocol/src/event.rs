@@ -153,6 +153,7 @@ pub enum Stage {
     Setup,
     Checkout,
     Restore,
+    Install,
     Context,
     Startup,
 }
@@ -263,6 +264,7 @@ pub struct Log {
 pub enum Origin {
     Server,
     Setup,
+    Install,
     Startup,
     Check,
     Agent,
@@ -373,6 +375,7 @@ pub enum Reason {
     RuntimeFailed,
     RuntimeUnavailable,
     SetupFailed,
+    InstallFailed,
     StartupFailed,
     PreparationTimeout,
     CheckoutUnavailable,
@@ -385,12 +388,13 @@ pub enum Reason {
 }
 
 impl Reason {
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 14] = [
         Self::ForceStopped,
         Self::RuntimeLost,
         Self::RuntimeFailed,
         Self::RuntimeUnavailable,
         Self::SetupFailed,
+        Self::InstallFailed,
         Self::StartupFailed,
         Self::PreparationTimeout,
         Self::CheckoutUnavailable,
@@ -408,6 +412,7 @@ impl Reason {
             Self::RuntimeFailed => "runtime_failed",
             Self::RuntimeUnavailable => "runtime_unavailable",
             Self::SetupFailed => "environment_setup_failed",
+            Self::InstallFailed => "environment_install_failed",
             Self::StartupFailed => "environment_startup_failed",
             Self::PreparationTimeout => "environment_preparation_timeout",
             Self::CheckoutUnavailable => "source_checkout_unavailable",

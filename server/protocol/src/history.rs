@@ -365,6 +365,7 @@ impl ViewerEvent<'_> {
         let execution = log.execution.as_ref().map(|execution| execution.number.to_string());
         let label = match log.origin {
             Origin::Setup => "[setup] ",
+            Origin::Install => "[install] ",
             Origin::Startup => "[startup] ",
             Origin::Check => "[check] ",
             Origin::Server | Origin::Agent => "",

@@ -10,6 +10,7 @@
 //!
 //! A `#[serde(rename)]` here keeps the name that a message has on the wire.
 
+mod cache;
 mod min_free;
 mod mirror_pack;
 mod settings;
@@ -23,6 +24,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use zeroshot_graph::{Contract, Effort, Lane, Name, Tuning};
 
+pub use self::cache::{CacheKind, CacheOffer, CacheOutcome, CacheUse, SourceFacts};
 pub use self::min_free::MinFree;
 pub use self::mirror_pack::MirrorPack;
 pub use self::settings::{Confinement, Settings};
@@ -35,6 +37,7 @@ use crate::forge::{Destination, Project};
 use crate::ids::{ExecutionRef, RunId};
 use crate::intervention::Steer;
 use crate::model_wait::{AgentProgress, Allowance, Blocked};
+use crate::project::Install;
 use crate::receipt::Receipt;
 use crate::secrets::{Declared, Secret, Secrets};
 use crate::source::Source;
@@ -81,6 +84,8 @@ pub enum ConnectionKind {
     MirrorPack {
         extension: String,
     },
+    /// The cache entry that control has offered. Answered like `Fetch`.
+    CacheEntry,
     /// The file that a request has made follows. Answered, once it is on disk, by a `Result<(), RequestError>`.
     Store {
         #[serde(rename = "chore")]
@@ -114,6 +119,8 @@ pub enum Handshake {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct WorkerConfig {
     pub folder: PathBuf,
+    /// Where that folder is mounted too, for every run alike. The worker and its programs then use this path.
+    pub fixed_path: Option<PathBuf>,
     /// The folder of the chain's layers.
     pub layers: PathBuf,
     /// The last layer that is known to hold the workspace.
@@ -182,6 +189,7 @@ pub enum Command {
     Prepare {
         step: Step,
         budget: Duration,
+        cache: CacheUse,
     },
     /// Answered by [`Report::Ended`] or [`Report::Cancelled`]. After [`Report::Blocked`], it is sent again to let the
     /// agent go on.
@@ -230,6 +238,15 @@ pub enum WorkerRequest {
     },
     /// Puts the conversations that later executions would continue where the next save includes them.
     StoreConversations,
+    /// Returns the [`SourceFacts`], as JSON.
+    InspectSource {
+        install: Option<Install>,
+    },
+    /// Writes the cache entry that the last step has made, if any, to `file`. Returns the [`CacheOutcome`], as JSON.
+    StoreCacheEntry {
+        file: PathBuf,
+        min_free: MinFree,
+    },
     /// Fetches the source's branch into the mirror, makes a [`MirrorPack`] of it in the workspace, and returns its tip.
     #[serde(rename = "Seed")]
     MirrorPack {
@@ -281,6 +298,7 @@ pub enum Step {
     Checkout,
     CheckoutFrom(MirrorPack),
     Restore { layer: String },
+    Install { script: String },
     Context,
     Startup,
     FindAgents(Vec<Name>),
@@ -292,9 +310,19 @@ impl Step {
             Self::Setup => Some(Stage::Setup),
             Self::Checkout | Self::CheckoutFrom(_) => Some(Stage::Checkout),
             Self::Restore { .. } => Some(Stage::Restore),
+            Self::Install { .. } => Some(Stage::Install),
             Self::Context => Some(Stage::Context),
             Self::Startup => Some(Stage::Startup),
             Self::FindAgents(_) => None,
+        }
+    }
+
+    pub fn cache_kind(&self) -> Option<CacheKind> {
+        match self {
+            Self::Setup => Some(CacheKind::Setup),
+            Self::Install { .. } => Some(CacheKind::Install),
+            Self::Startup => Some(CacheKind::Startup),
+            _ => None,
         }
     }
 }

@@ -1,11 +1,16 @@
 //! The project file, in which a repository says how runs are to treat it. The ledger stores it as JSON.
 
 mod check;
+mod fields;
+mod install;
 
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
+use toml_writer::ToTomlValue;
 
-pub use self::check::{Check, PathPatterns};
+pub use self::check::Check;
+pub use self::fields::PathPatterns;
+pub use self::install::Install;
 
 pub const PATH: &str = ".zeroshot/project.toml";
 pub const MAX_BYTES: u64 = 64 << 10;
@@ -14,6 +19,8 @@ const MAX_CHECKS: usize = 20;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ProjectFile {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub install: Option<Install>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub checks: Vec<Check>,
     pub delivery: DeliverySettings,
@@ -30,6 +37,7 @@ pub struct DeliverySettings {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Document {
+    install: Option<Install>,
     #[serde(deserialize_with = "check::list")]
     checks: Vec<Spanned<Check>>,
     delivery: DeliverySettings,
@@ -60,7 +68,7 @@ impl ProjectFile {
             }
             checks.push(check);
         }
-        Ok(Self { checks, delivery: document.delivery })
+        Ok(Self { install: document.install, checks, delivery: document.delivery })
     }
 
     /// The checks add up, and otherwise the admin's settings win.
@@ -74,8 +82,15 @@ impl ProjectFile {
             checks.push(check);
         }
         let approval = from_admin.delivery.approval.or(from_repository.delivery.approval);
-        Self { checks, delivery: DeliverySettings { approval } }
+        let install = from_admin.install.clone().or(from_repository.install.clone());
+        Self { install, checks, delivery: DeliverySettings { approval } }
     }
+}
+
+/// A project file whose install is `script`.
+pub fn text_with_install(script: &str) -> String {
+    let script = script.trim_start_matches('\u{feff}').trim().replace("\r\n", "\n");
+    format!("[install]\nrun = {}\n", script.to_toml_value())
 }
 
 #[cfg(test)]
@@ -107,8 +122,15 @@ mod tests {
     }
 
     #[test]
+    fn any_script_can_be_written_as_an_install() {
+        for script in ["npm ci", "echo \"a\" 'b' \\\n  c", "''' \"\"\"\n[x]"] {
+            assert_eq!(parse(&text_with_install(script)).install.unwrap().run, script);
+        }
+    }
+
+    #[test]
     fn a_file_is_stored_whole() {
-        let file = parse(&format!("{CHECK}timeout = \"90s\"\ntests = [\"tests/**\"]\n"));
+        let file = parse(&format!("install.run = \"make\"\n{CHECK}timeout = \"90s\"\ntests = [\"tests/**\"]\n"));
         assert_eq!(serde_json::from_value::<ProjectFile>(serde_json::json!(file)).unwrap(), file);
     }
 
@@ -117,7 +139,10 @@ mod tests {
         for (text, expected) in [
             ("\n[delivery]\r\naproval = true\n", "line 3: unknown field `aproval`, expected `approval`"),
             ("\u{feff}# é\n[deliver]\n", "line 2: unknown field `deliver`"),
-            ("approval = true\n", "line 1: unknown field `approval`, expected `checks` or `delivery`"),
+            ("approval = true\n", "line 1: unknown field `approval`, expected one of `install`, `checks`, `delivery`"),
+            ("install = \"npm ci\"\n", "line 1: invalid type: string \"npm ci\", expected a table [install]"),
+            ("[install]\ninputs = []\n", "line 1: missing field `run`"),
+            ("[install]\nrun = \"make\"\ninputs = 1\n", "line 3: `inputs` is a list of patterns"),
             ("[delivery]\napproval = \"true\"\n", "line 2: invalid type: string \"true\", expected a boolean"),
             ("[delivery]\napproval = true\napproval = false\n", "line 3: duplicate key"),
             ("[delivery\n", "line 1: "),

@@ -7,7 +7,6 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
 use std::pin::pin;
 use std::rc::Rc;
-use std::time::Duration;
 
 use futures_util::future::{Fuse, FusedFuture};
 use futures_util::stream::FuturesUnordered;
@@ -24,9 +23,10 @@ use self::signals::{enforce_stop, signal_descendants};
 use crate::agent::Mailbox;
 use crate::checks::Checks;
 use crate::home::Homes;
+use crate::hook::Hooks;
 use crate::run::Run;
 use crate::workspace::{Workspace, disk};
-use crate::{agent, checkout, delivery, hook};
+use crate::{agent, checkout, delivery};
 
 /// Runs commands until there are no more, and then stops what they started.
 pub async fn run_commands(
@@ -82,8 +82,10 @@ pub async fn run_commands(
             {
                 must_report_stopped = true;
             }
-            Command::Prepare { step, budget } => {
-                work.push(steps.run_once(run, homes, workspace, step, budget, &stop).boxed_local());
+            Command::Prepare { step, budget, cache } => {
+                // The step's own time limit cancels only this token.
+                let hooks = Hooks { run, homes, workspace, cache, budget, stop: stop.child_token() };
+                work.push(steps.run_once(step, hooks, &stop).boxed_local());
             }
             Command::Execute(mut job) => {
                 let key = (job.execution.number, 0);
@@ -213,18 +215,10 @@ type StepOutcome = Result<(), StepError>;
 struct Steps(RefCell<BTreeMap<Option<Stage>, Option<StepOutcome>>>);
 
 impl Steps {
-    async fn run_once(
-        &self,
-        run: &Run,
-        homes: &Homes<'_>,
-        workspace: &Workspace<'_>,
-        step: Step,
-        budget: Duration,
-        run_stop: &CancellationToken,
-    ) {
+    async fn run_once(&self, step: Step, hooks: Hooks<'_>, run_stop: &CancellationToken) {
+        let Hooks { run, workspace, budget, .. } = hooks;
+        let stop = hooks.stop.clone();
         let stage = step.stage();
-        // The step's own time limit cancels only this token.
-        let stop = run_stop.child_token();
         let report = async |outcome: StepOutcome| {
             self.0.borrow_mut().insert(stage, Some(outcome.clone()));
             run.report(Report::Prepared { stage, outcome }).await;
@@ -234,7 +228,8 @@ impl Steps {
             (Some(None), _) => return,
             (Some(Some(outcome)), _) => outcome,
             (None, Step::Restore { layer }) => workspace.restore(layer, budget, &stop).await,
-            (None, Step::Setup) => hook::setup(run, homes, budget, &stop).await,
+            (None, Step::Setup) => hooks.setup().await,
+            (None, Step::Install { script }) => hooks.install(&script).await,
             (None, Step::Checkout) => checkout::check_out(run, None, budget, &stop).await,
             (None, Step::CheckoutFrom(pack)) => {
                 checkout::check_out(
@@ -247,9 +242,8 @@ impl Steps {
             }
             (None, Step::Context) => checkout::check_out_context(run, budget, &stop).await,
             (None, Step::FindAgents(harnesses)) => agent::find(run, harnesses).await.map_err(StepError::from),
-            (None, Step::Startup) => match hook::startup(run, homes, budget, &stop).await {
+            (None, Step::Startup) => match hooks.startup().await {
                 Ok(services) => {
-                    workspace.record_filtered_files(&stop).await;
                     report(Ok(())).await;
                     return services.follow().await;
                 }

@@ -5,7 +5,6 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::thread;
 
 use anyhow::Context;
 use zeroshot_protocol::link::User;
@@ -63,6 +62,27 @@ impl RunFolder {
         self.scratch().join("startup")
     }
 
+    /// The folders in which hooks make files. A cache entry holds nothing from outside them.
+    pub(crate) fn areas_of_hooks(&self) -> [PathBuf; 4] {
+        [self.workspace(), self.tools(), self.startup_home(), self.setup_home()]
+    }
+
+    /// Names a path within this folder as a hook's author knows it.
+    pub(crate) fn describe(&self, path: &Path) -> String {
+        let whole = self.0.join(path);
+        for (area, prefix) in self.areas_of_hooks().iter().zip(["", "$ZEROSHOT_TOOLS/", "~/", "setup's ~/"]) {
+            if let Ok(within) = whole.strip_prefix(area) {
+                return format!("{prefix}{}", within.display());
+            }
+        }
+        path.display().to_string()
+    }
+
+    /// Where a cache entry is unpacked, before its files move to their places.
+    pub fn unpacked_cache_entry(&self) -> PathBuf {
+        self.internal().join("cache-entry")
+    }
+
     fn tmp_link(&self) -> PathBuf {
         self.0.join("tmp-link")
     }
@@ -111,20 +131,31 @@ impl RunFolder {
 
     /// Shuts out the run's user, whose ID will be used again, and removes everything but the workspace.
     pub fn close(&self) -> io::Result<()> {
+        let tmp = fs::read_link(self.tmp_link());
+        // The link goes last, so that no crash leaves a folder that nothing points to.
+        remove_trees(tmp.into_iter().chain(self.shut_out_user()?.into_iter().filter(|path| *path != self.tmp_link())))?;
+        remove_trees([self.tmp_link()])
+    }
+
+    /// Like [`Self::close`], but it only moves those files to `trash`, which the caller closes and removes.
+    pub fn close_into(&self, trash: &Self) -> io::Result<()> {
+        let paths = self.shut_out_user()?;
+        DirBuilder::new().mode(0o700).create(&trash.0)?;
+        if let Ok(tmp) = fs::read_link(self.tmp_link()) {
+            fs::set_permissions(tmp, Permissions::from_mode(0o700))?;
+        }
+        paths.iter().try_for_each(|path| fs::rename(path, trash.0.join(path.file_name().unwrap_or_default())))
+    }
+
+    /// Returns what the folder has beside the workspace.
+    fn shut_out_user(&self) -> io::Result<Vec<PathBuf>> {
         if !self.0.try_exists()? {
-            return Ok(());
+            return Ok(Vec::new());
         }
         fs::set_permissions(&self.0, Permissions::from_mode(0o700))?;
-        let entries: Vec<_> = fs::read_dir(&self.0)?.map(|entry| Ok(entry?.path())).collect::<io::Result<_>>()?;
-        // The run's result waits for this, and removing a folder mostly waits for the disk. So the homes, which are the
-        // larger part, go at the same time as the rest.
-        let tmp = fs::read_link(self.tmp_link());
-        let rest = entries.into_iter().filter(|path| *path != self.workspace() && *path != self.scratch());
-        thread::scope(|scope| {
-            let homes = thread::Builder::new().spawn_scoped(scope, || remove_trees([self.scratch()]))?;
-            let removed = remove_trees(rest.chain(tmp));
-            homes.join().map_err(|_| io::Error::other("the removal of the homes panicked"))?.and(removed)
-        })
+        let mut paths: Vec<_> = fs::read_dir(&self.0)?.map(|entry| Ok(entry?.path())).collect::<io::Result<_>>()?;
+        paths.retain(|path| *path != self.workspace());
+        Ok(paths)
     }
 }
 

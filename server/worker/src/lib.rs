@@ -7,6 +7,7 @@
 //! uses.
 
 mod agent;
+mod cache;
 mod checkout;
 mod checks;
 mod commands;
@@ -15,8 +16,10 @@ mod dialer;
 mod differ;
 mod digest;
 mod docker;
+mod downloads;
 mod empty_repository;
 mod file_times;
+mod fixed_path;
 mod folder;
 mod git;
 mod home;
@@ -62,10 +65,19 @@ pub use crate::routes::{close_routes, hold_namespace};
 use crate::run::{Run, blocking};
 use crate::workspace::Workspace;
 
-/// The worker's `main`. With an address, the worker dials control. It first closes `private_folder` to other users.
-pub fn run_worker(address: Option<String>, private_folder: Option<&Path>) -> anyhow::Result<()> {
+/// The worker's `main`. With an address, the worker dials control. It first closes `private_folder` to other users, and
+/// mounts its own folder at `mount_point`.
+pub fn run_worker(
+    address: Option<String>,
+    private_folder: Option<&Path>,
+    mount_point: Option<&Path>,
+) -> anyhow::Result<()> {
     if let Some(folder) = private_folder {
         folder::allow_traversal(folder, None).with_context(|| format!("cannot close {}", folder.display()))?;
+    }
+    if let Some(mount_point) = mount_point {
+        let folder = std::env::var_os(host::WORKER_ENV).context("the worker has no folder")?;
+        fixed_path::enter(folder.as_ref(), mount_point)?;
     }
     nix::sys::prctl::set_name(c"zeroshot-worker")?;
     nix::sys::prctl::set_child_subreaper(true)?;

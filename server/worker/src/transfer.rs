@@ -1,4 +1,4 @@
-//! Moves layers, patches and mirror packs between control and a worker that shares no file with it.
+//! Moves layers, patches, mirror packs and cache entries between control and a worker that shares no file with it.
 
 use std::io;
 use std::path::Path;
@@ -28,6 +28,12 @@ pub async fn fetch_mirror_pack(control: &Dialer, extension: &str, file: &Path) -
         download(control, ConnectionKind::MirrorPack { extension: extension.to_owned() }, file).await?,
         "the server went away"
     );
+    Ok(())
+}
+
+/// Does not try again: a control that has restarted has offered no entry.
+pub async fn fetch_cache_entry(control: &Dialer, file: &Path) -> anyhow::Result<()> {
+    ensure!(download(control, ConnectionKind::CacheEntry, file).await?, "the server went away");
     Ok(())
 }
 

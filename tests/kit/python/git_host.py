@@ -42,6 +42,16 @@ class Repository:
         self._git("fast-import", "--quiet", stdin="".join(stream))
         self.commits, self.tip = self.commits + 1, self._git("rev-parse", "main")
 
+    def add_folder(self, folder: Path) -> None:
+        """In one commit."""
+        self._git("read-tree", self.tip)
+        self._git("--work-tree", str(folder), "add", "--force", "--ignore-removal", ".")
+        author = ["-c", "user.name=Load", "-c", "user.email=load@example.test"]
+        self.tip = self._git(*author, "commit-tree", "-p", self.tip, "-m", "Add files", self._git("write-tree"))
+        self._git("update-ref", "refs/heads/main", self.tip)
+        self._git("repack", "-adf", "--write-bitmap-index")
+        self.commits += 1
+
     def _git(self, *arguments: str, stdin: str = "") -> str:
         return subprocess.run(["git", *arguments], cwd=self.folder, env={"PATH": SYSTEM_PATH}, input=stdin,
                               check=True, capture_output=True, text=True).stdout.strip()

@@ -8,7 +8,7 @@ use std::process::Command;
 use tempfile::TempDir;
 
 use super::machine::{public_folder, skip_test};
-use super::process::stdout_of;
+use super::process::{Process, stdout_of};
 
 const SIZE_MIB: u64 = 128;
 
@@ -50,11 +50,12 @@ impl SmallDisk {
         fs::remove_file(self.filler()).unwrap();
     }
 
-    /// Mounts the disk over `folder` for as long as `work` takes.
-    pub fn in_place_of<T>(&self, folder: &Path, work: impl FnOnce() -> T) -> T {
-        stdout_of(Command::new("mount").arg("--bind").arg(self.0.path()).arg(folder));
+    /// Mounts the disk over `folder`, as `worker` sees it, for as long as `work` takes.
+    pub fn in_place_of<T>(&self, folder: &Path, worker: &Process, work: impl FnOnce() -> T) -> T {
+        let namespace = ["--namespace", &worker.pid.to_string()];
+        stdout_of(Command::new("mount").args(namespace).arg("--bind").arg(self.0.path()).arg(folder));
         let outcome = work();
-        stdout_of(Command::new("umount").arg("--lazy").arg(folder));
+        stdout_of(Command::new("umount").args(namespace).arg("--lazy").arg(folder));
         outcome
     }
 

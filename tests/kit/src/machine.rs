@@ -11,6 +11,8 @@ use std::{env, io, thread};
 use nix::unistd::Uid;
 use tempfile::TempDir;
 
+use super::wait::wait_for;
+
 use super::process::stdout_of;
 
 pub const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
@@ -54,10 +56,13 @@ pub fn install_program(from: &Path, to: &Path) {
     stdout_of(Command::new("install").args(["-m", "755"]).arg(from).arg(to));
 }
 
-/// The files under `folder` in which `text` occurs.
+/// The files under `folder` in which `text` occurs. It waits for those that a server is deleting.
 pub fn files_containing(folder: &Path, text: &str) -> Vec<String> {
-    let found = Command::new("grep").args(["-rlaF", "-D", "skip", "-e", text]).arg(folder).output().unwrap();
-    String::from_utf8_lossy(&found.stdout).lines().map(str::to_owned).collect()
+    wait_for("the storage's trash to go", || {
+        let found = Command::new("grep").args(["-rlaF", "-D", "skip", "-e", text]).arg(folder).output().unwrap();
+        let files = Vec::from_iter(String::from_utf8_lossy(&found.stdout).lines().map(str::to_owned));
+        (!files.iter().any(|file| file.contains("/storage/tmp/"))).then_some(files)
+    })
 }
 
 /// The space that `path` takes, in whole MiB; 0 if it does not exist.

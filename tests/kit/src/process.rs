@@ -1,7 +1,7 @@
 //! Running programs, and reading the process table.
 
 use std::fs::{self, File};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 
 use nix::sys::signal::{Signal, kill};
@@ -150,6 +150,14 @@ impl Process {
         let directory: Option<PathBuf> = fs::read_link(format!("/proc/{}/cwd", self.pid)).ok();
         directory.is_some_and(|directory| directory.starts_with(folder))
             || proc_file(self.pid, "environ").contains(folder)
+    }
+
+    /// What it has mounted at `target`, as a path from the root of that file system.
+    pub fn source_of_mount(&self, target: &Path) -> Option<String> {
+        proc_file(self.pid, "mountinfo").lines().find_map(|mount| match Vec::from_iter(mount.split(' '))[..] {
+            [_, _, _, source, at, ..] if target == at => Some(source.to_owned()),
+            _ => None,
+        })
     }
 
     pub fn kill(&self) {

@@ -193,7 +193,18 @@ impl Server {
         self.launch.storage(self.folder())
     }
 
-    /// Where the attempts of a chain work while they are live.
+    /// The path at which every run sees its own folder.
+    pub fn fixed_path(&self) -> PathBuf {
+        self.storage().join("run")
+    }
+
+    /// Where the storage has what a run sees at `path`.
+    pub fn path_in_storage(&self, first_run_id: &str, path: &Path) -> PathBuf {
+        let folder = self.storage().join("runs").join(first_run_id);
+        path.strip_prefix(self.fixed_path()).map_or(path.to_owned(), |within| folder.join(within))
+    }
+
+    /// Where the storage has a chain's workspace while an attempt is live.
     pub fn workspace(&self, first_run_id: &str) -> PathBuf {
         self.storage().join("runs").join(first_run_id).join("workspace")
     }
@@ -233,7 +244,13 @@ impl Server {
 
     /// The hooks and agents of a run and whatever they started, under any parent.
     pub fn processes_of(&self, run_id: &str) -> Vec<Process> {
-        processes_in(&self.storage().join("runs").join(run_id))
+        let fixed_path = self.fixed_path();
+        // A folder that has left `runs` may have been this run's.
+        let is_own = |source: String| source.ends_with(run_id) || !source.contains("/runs/");
+        let mut processes = processes_in(&fixed_path);
+        processes.retain(|process| process.source_of_mount(&fixed_path).is_some_and(is_own));
+        processes.extend(processes_in(&self.storage().join("runs").join(run_id)));
+        processes
     }
 
     pub fn signal(&mut self, signal: Signal) {
@@ -260,6 +277,10 @@ impl Server {
     }
 
     /// Kills the server's children, and nothing below them.
+    pub fn worker_of(&self, first_run_id: &str) -> Process {
+        self.processes_of(first_run_id).into_iter().find(|process| process.parent == self.pid()).expect("a worker")
+    }
+
     pub fn kill_workers(&self) {
         let mut workers = self.descendants();
         workers.retain(|process| process.parent == self.pid());
@@ -286,6 +307,7 @@ impl Server {
     /// The processes of any run, and whatever is left of the servers that were stopped.
     pub fn survivors(&self) -> Vec<Process> {
         let mut survivors = processes_in(&self.storage().join("runs"));
+        survivors.extend(processes_in(&self.fixed_path()));
         survivors.extend(self.past_descendants.iter().filter(|process| process.is_alive()).cloned());
         survivors
     }

@@ -42,9 +42,9 @@ class Floor:
         def call(*command: str | Path) -> None:
             subprocess.run(command, cwd=workspace, env=env, check=True, input=b"", stdout=subprocess.DEVNULL)
 
-        call("bash", "-ec", job.setup)
+        call("bash", "-ec", job.setup or "")
         call("git", "clone", "--quiet", (job.repository or self.rig.repository).url, ".")
-        call("bash", "-ec", job.startup)
+        call("bash", "-ec", job.startup or "")
         for width in widths:
             together(lambda _: call("codex", "exec", "--output-schema", self.schema, "-"), range(width), width)
 

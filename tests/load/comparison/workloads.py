@@ -16,6 +16,7 @@ from rig.jobs import SETUP_FAILED, Job, chain, expect_lines, messages, numbered_
 from rig.server import Server
 from rig.websocket import SUBSCRIPTION_CLOSED, WebSocket
 
+from . import projects, warm
 from .checks import check_requests
 from .people import calls_in_long_history
 from .proxy import proxied_requests
@@ -176,6 +177,7 @@ class Workload:
     has_floor: bool = False
     has_reference: bool = True
     variants: list[str] = field(default_factory=list)  # flags with which our server takes further turns
+    flags: Callable[[Rig], list[str]] = lambda _: []
 
 
 def workloads(scale: float) -> list[Workload]:
@@ -209,6 +211,16 @@ def workloads(scale: float) -> list[Workload]:
         Workload(functools.partial(check_requests, files), 3, has_reference=False, rows={
             "check-stored": ("ms", f"`zeroshot-check` with a stored pass, in a repository of {files:,} files"),
             "check-run": ("ms", "The same when it must run a check that takes no time")}),
+        Workload(functools.partial(warm.compare, "python", projects.django, 1), 3, has_reference=False,
+                 rows=warm.rows("python", "Django, with its tests' dependencies")),
+        Workload(functools.partial(warm.compare, "node", projects.npm, 1), 3, has_reference=False,
+                 rows=warm.rows("node", "npm, with `npm ci`")),
+        Workload(functools.partial(warm.compare, "rust", projects.ripgrep, 1), 3, has_reference=False,
+                 rows=warm.rows("rust", "ripgrep, with `cargo build`")),
+        Workload(functools.partial(warm.compare, "eight", projects.django, warm.AT_ONCE), 1, has_reference=False,
+                 rows=warm.rows("eight", f"Django, {warm.AT_ONCE} runs at once, until the last")),
+        Workload(functools.partial(warm.compare, "container", projects.django, 1), 3, has_reference=False,
+                 rows=warm.rows("container", "Django, in a container"), flags=warm.container_flags),
         Workload(proxied_requests, 3, has_reference=False, rows={
             "proxy-first": ("ms", "What the model proxy adds to the first byte, for a request of 200 KB and 200 events"),
             "proxy-end": ("ms", "What it adds to the end of that answer"),

@@ -67,8 +67,8 @@ def agent_names(value: object) -> Iterator[str]:
 @dataclass
 class Job:
     graph: Node = field(default_factory=lambda: chain(1))
-    setup: str = "true"
-    startup: str = "test -d src"
+    setup: str | None = "true"
+    startup: str | None = "test -d src"
     agent_script: str = ":"
     repository: Repository | None = None  # instead of the rig's small one
     provider_url: str | None = None  # instead of OpenAI's

@@ -106,7 +106,7 @@ pub struct ContainerSpec<'a> {
     /// The container whose network namespace this one joins.
     pub holder: String,
     /// Where the run's volume is mounted.
-    pub folder: &'a Path,
+    pub folders: [&'a Path; 2],
     pub mounts: Vec<Mount>,
     pub labels: Vec<(&'static str, String)>,
     pub token: &'a str,
@@ -130,7 +130,7 @@ impl ContainerSpec<'_> {
         body.labels = daemon.labels(self.labels);
         body.host_config = Some(HostConfig {
             network_mode: Some(format!("container:{}", self.holder)),
-            mounts: Some([self.mounts, vec![volume_at(self.name, self.folder)]].concat()),
+            mounts: Some([self.mounts, self.folders.map(|folder| volume_at(self.name, folder)).into()].concat()),
             nano_cpus: daemon.nano_cpus(self.limits.cpus),
             memory,
             memory_swap: memory,

@@ -145,7 +145,7 @@ impl Containers {
                 name: &name,
                 image: &image,
                 holder: volume.and(holder)?,
-                folder: launch.folder.path(),
+                folders: [launch.folder.path(), &self.storage.fixed_path()],
                 mounts,
                 labels,
                 token: &token,
@@ -161,7 +161,7 @@ impl Containers {
         let path = image.search_path(&self.settings.path);
         let layers = Layers::new(launch.layers.clone());
         let settings = Settings { path, variables: image.variables, ..self.settings.clone() };
-        let link = Link::open(stream, &common::handshake(launch, limits, settings), stop.child_token())?;
+        let link = Link::open(stream, &common::handshake(launch, limits, settings, &self.storage), stop.child_token())?;
         Ok(self.worker(name, link, incoming, layers))
     }
 
@@ -187,7 +187,7 @@ impl Containers {
     }
 
     fn worker(&self, name: String, link: Link, incoming: mpsc::Receiver<Incoming>, layers: Layers) -> Worker {
-        link.while_open(transfer::serve(incoming, layers, link.mirror_pack.clone(), link.requester.clone()));
+        link.while_open(transfer::serve(incoming, layers, link.offers.clone(), link.requester.clone()));
         let daemon = self.daemon.clone();
         Worker::new(link, Box::new(|has_disconnected| end_container(daemon, name, has_disconnected).boxed()))
     }
@@ -262,6 +262,12 @@ impl Placement for Containers {
 
     async fn has_workspace(&self, folder: &RunFolder) -> anyhow::Result<bool> {
         self.daemon.has_volume(&self.name_of(folder)).await
+    }
+
+    async fn image_of(&self, folder: &RunFolder) -> anyhow::Result<String> {
+        let found = self.daemon.api.inspect_container(&self.name_of(folder), None).await;
+        let image = found.map_err(|error| self.daemon.describe_error(error))?.image;
+        Ok(format!("{} {}", image.context("the run's container has no image")?, self.settings.path))
     }
 
     async fn export(&self, folder: &RunFolder, format: ArchiveFormat, out: BodyWriter) -> anyhow::Result<()> {

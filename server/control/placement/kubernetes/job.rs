@@ -1,6 +1,6 @@
 //! The specification and the restrictions of a run's Job.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
@@ -19,6 +19,7 @@ const GRACE_SECONDS: u32 = 300;
 /// The parts of a Job that are the same for every run.
 pub struct JobSpec {
     pub template: Value,
+    pub fixed_path: PathBuf,
     pub worker_image: String,
     pub run_image: String,
     pub link_address: String,
@@ -77,6 +78,7 @@ impl JobSpec {
         ];
         let mut mounts = vec![
             json!({"name": "workspace", "mountPath": folder}),
+            json!({"name": "workspace", "mountPath": self.fixed_path}),
             json!({"name": "worker", "mountPath": program_folder, "readOnly": true}),
             json!({"name": "shm", "mountPath": "/dev/shm"}),
         ];

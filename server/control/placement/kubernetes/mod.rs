@@ -46,6 +46,9 @@ const HELPER_LIMITS: Limits = Limits { cpus: 0.1, memory_bytes: 128 << 20 };
 
 type Agents = Vec<(&'static str, Option<PathBuf>)>;
 
+const IMAGE_TRIES: u32 = 100;
+const IMAGE_POLL_INTERVAL: Duration = Duration::from_millis(100);
+
 #[derive(Clone)]
 pub struct Pods {
     cluster: Cluster,
@@ -92,6 +95,7 @@ impl Pods {
         let identity = Identity::of(&storage)?;
         let trusted = common::move_certificates(&mut settings, &storage);
         let job_spec = JobSpec {
+            fixed_path: storage.fixed_path(),
             template,
             run_image: containers.run_image.unwrap_or(worker_image.clone()),
             worker_image,
@@ -172,12 +176,7 @@ impl Pods {
         );
         let (session, stream) = Session::new();
         let link = Link::open(stream, handshake, stop.child_token())?;
-        link.while_open(transfer::serve(
-            transfers,
-            Layers::new(layers),
-            link.mirror_pack.clone(),
-            link.requester.clone(),
-        ));
+        link.while_open(transfer::serve(transfers, Layers::new(layers), link.offers.clone(), link.requester.clone()));
         let close = link.close.clone();
         let timeout = self.pod_timeout;
         let relaying = tokio::spawn(async move {
@@ -242,7 +241,7 @@ impl Placement for Pods {
             launching.await.context("it was stopped")?.context(NoPod)?
         };
         let layers = launch.layers.clone();
-        self.worker(connected, &common::handshake(launch, limits, self.settings.clone()), layers, stop)
+        self.worker(connected, &common::handshake(launch, limits, self.settings.clone(), &self.storage), layers, stop)
     }
 
     async fn rejoin(&self, launch: LaunchSpec, last_report: u64, stop: &CancellationToken) -> anyhow::Result<Worker> {
@@ -285,6 +284,21 @@ impl Placement for Pods {
 
     async fn has_workspace(&self, folder: &RunFolder) -> anyhow::Result<bool> {
         Ok(self.live_job(folder).await?.is_some())
+    }
+
+    async fn image_of(&self, folder: &RunFolder) -> anyhow::Result<String> {
+        let job = self.cluster.job_of(&name_of(folder)).await?.context("the run's Job is gone")?;
+        // The pod's status may lag behind its worker's connection.
+        for _ in 0..IMAGE_TRIES {
+            let pod = self.cluster.pod_of(&job).await?.context("the run's pod is gone")?;
+            let mut containers = pod["status"]["containerStatuses"].as_array().into_iter().flatten();
+            let image = containers.find(|status| status["name"] == "run").and_then(|status| status["imageID"].as_str());
+            if let Some(image) = image.filter(|image| !image.is_empty()) {
+                return Ok(format!("{image} {} {}", self.settings.path, self.job_spec.template));
+            }
+            tokio::time::sleep(IMAGE_POLL_INTERVAL).await;
+        }
+        bail!("the pod's status does not name its image")
     }
 
     async fn export(&self, folder: &RunFolder, format: ArchiveFormat, out: BodyWriter) -> anyhow::Result<()> {

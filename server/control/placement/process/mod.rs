@@ -3,6 +3,7 @@
 mod confinement;
 mod users;
 
+use std::env::consts::ARCH;
 use std::io::{self, Write};
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
@@ -19,7 +20,7 @@ use tokio::process::{Child, Command};
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::link::{Handshake, Settings, User, WorkerConfig};
-use zeroshot_worker::host::{RunFolder, WORKER_ENV, locate};
+use zeroshot_worker::host::{RunFolder, WORKER_ENV, kill_leftovers, locate, may_mount_at, remove_trees};
 
 pub use self::confinement::confinement;
 use self::users::Lease;
@@ -36,6 +37,8 @@ pub struct Processes {
     settings: Settings,
     storage: Storage,
     is_root: bool,
+    /// `None` where runs see their folders at their paths in the storage.
+    fixed_path: Option<PathBuf>,
 }
 
 impl Processes {
@@ -46,12 +49,15 @@ impl Processes {
         if locate("git", &settings.path).is_none() {
             tracing::warn!("git is not in {} (--run-path), so a run needs a setup that installs it", settings.path);
         }
-        Ok(Self { settings, storage, is_root })
+        let may_mount = if is_root { may_mount_at(&storage.fixed_path()) } else { settings.confinement.is_some() };
+        // A Docker daemon does not see the mount, and runs give it their paths.
+        let fixed_path = (may_mount && settings.docker_host.is_none()).then(|| storage.fixed_path());
+        Ok(Self { settings, storage, is_root, fixed_path })
     }
 
     /// For callers that choose each worker's user themselves, through [`Self::start_as`].
     pub fn without_leases(settings: Settings, storage: Storage) -> Self {
-        Self { settings, storage, is_root: false }
+        Self { settings, storage, is_root: false, fixed_path: None }
     }
 
     pub fn start_as(
@@ -63,13 +69,16 @@ impl Processes {
     ) -> anyhow::Result<Worker> {
         let LaunchSpec { folder, layers, base_layer, spec, .. } = launch;
         let settings = self.settings.clone();
-        let config = WorkerConfig { folder: folder.path().to_owned(), layers, base_layer, user, spec, settings };
+        let fixed_path = self.fixed_path.clone();
+        let config =
+            WorkerConfig { folder: folder.path().to_owned(), fixed_path, layers, base_layer, user, spec, settings };
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         ours.set_nonblocking(true)?;
         // This path still names our own program after an upgrade has replaced the file.
         let process = Command::new("/proc/self/exe")
             .arg0("zeroshot-worker")
             .arg("work")
+            .args(self.fixed_path.iter().flat_map(|path| [Path::new("--mount-at"), path]))
             .env_clear()
             .env(WORKER_ENV, folder.path())
             .stdin(OwnedFd::from(theirs))
@@ -78,7 +87,8 @@ impl Processes {
             .context("cannot start the run's worker")?;
         let link =
             Link::open(Box::new(UnixStream::from_std(ours)?), &Handshake::Assign(config.into()), stop.child_token())?;
-        Ok(Worker::new(link, Box::new(|_| wait_for_exit(process, folder, lease).boxed())))
+        let trash = RunFolder::new(self.storage.temporary());
+        Ok(Worker::new(link, Box::new(|_| wait_for_exit(process, folder, trash, lease).boxed())))
     }
 }
 
@@ -126,13 +136,18 @@ impl Placement for Processes {
                 Some(id) if is_root => Lease::take(id)?,
                 _ => None,
             };
-            clean_up(&folder, lease, true)
+            clean_up(&folder, lease)
         })
         .await?
     }
 
     async fn has_workspace(&self, folder: &RunFolder) -> anyhow::Result<bool> {
         Ok(tokio::fs::try_exists(folder.workspace()).await?)
+    }
+
+    async fn image_of(&self, _: &RunFolder) -> anyhow::Result<String> {
+        let release = tokio::fs::read_to_string("/etc/os-release").await.unwrap_or_default();
+        Ok(format!("{release} {ARCH} {} {:?}", self.settings.path, self.fixed_path))
     }
 
     async fn export(&self, folder: &RunFolder, format: ArchiveFormat, out: BodyWriter) -> anyhow::Result<()> {
@@ -166,21 +181,45 @@ impl Placement for Processes {
     async fn close(&self) {}
 }
 
-async fn wait_for_exit(mut process: Child, folder: RunFolder, lease: Option<Lease>) -> anyhow::Result<()> {
+async fn wait_for_exit(
+    mut process: Child,
+    folder: RunFolder,
+    trash: RunFolder,
+    lease: Option<Lease>,
+) -> anyhow::Result<()> {
     if tokio::time::timeout(EXIT_TIMEOUT, process.wait()).await.is_err() {
         process.start_kill()?;
     }
     let status = process.wait().await?;
-    spawn_blocking(move || clean_up(&folder, lease, !status.success())).await??;
-    ensure!(status.success(), "The run's worker ended with {status}");
-    Ok(())
+    if !status.success() {
+        spawn_blocking(move || clean_up(&folder, lease)).await??;
+        bail!("The run's worker ended with {status}");
+    }
+    spawn_blocking(move || {
+        // Even a rename can need space.
+        let closed = folder.close_into(&trash).or_else(|_| folder.close());
+        // The run's result does not wait for this, which takes long with large tools and caches.
+        spawn_blocking(move || {
+            if let Err(error) = trash.close().and_then(|()| remove_trees([trash.path().to_owned()])) {
+                tracing::warn!("cannot remove a run's homes and tools: {error}");
+            }
+        });
+        release(closed, &folder, lease)
+    })
+    .await?
+}
+
+/// For a worker that may have left processes.
+fn clean_up(folder: &RunFolder, lease: Option<Lease>) -> anyhow::Result<()> {
+    let all_gone = kill_leftovers(folder, lease.as_ref().map(Lease::id));
+    let closed = folder.close();
+    ensure!(all_gone, "Some of the run's processes could not be ended");
+    release(closed, folder, lease)
 }
 
 /// The user's ID goes to another run as soon as the lease is dropped, so that comes last.
-fn clean_up(folder: &RunFolder, lease: Option<Lease>, may_have_leftovers: bool) -> anyhow::Result<()> {
-    let all_gone = !may_have_leftovers || zeroshot_worker::host::kill_leftovers(folder, lease.as_ref().map(Lease::id));
-    folder.close().with_context(|| format!("Cannot clean up {}", folder.path().display()))?;
-    ensure!(all_gone, "Some of the run's processes could not be ended");
+fn release(closed: io::Result<()>, folder: &RunFolder, lease: Option<Lease>) -> anyhow::Result<()> {
+    closed.with_context(|| format!("Cannot clean up {}", folder.path().display()))?;
     if let Some(lease) = lease {
         lease.release();
     }

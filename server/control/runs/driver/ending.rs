@@ -89,6 +89,8 @@ impl Driver {
             && self.journal.state().has_unsaved_work()
         {
             saved = services.workspaces.save_last(&self.attempt, &mut worker.link, &mut self.journal, deadline()).await;
+            // The workspace can go only once its checkpoint is on disk, so that is written while the worker exits.
+            self.journal.start_commit();
         }
         if let Err(error) = self.destroy_worker().await {
             self.warn(format!("{error:#}"));

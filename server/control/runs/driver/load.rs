@@ -22,15 +22,18 @@ use crate::runs::Services;
 use crate::runs::machine::{GraphProgress, Input, Interruption, Machine, RunConfig};
 use crate::runs::registry::DriverState;
 use crate::store::{Attempt, Ledger, Phase, Selection, StoredRun};
+use crate::team::Provenance;
 
 const READ_RETRY: Duration = Duration::from_secs(5);
 
 pub struct Loaded {
     pub submission: Arc<Submission>,
     pub program: Program,
-    has_default_environment: bool,
+    pub has_default_environment: bool,
     /// Made when it is first needed. A worker that is taken over has its secrets already.
     spec: Option<RunSpec>,
+    /// Where the spec's connections came from.
+    pub provenance: Provenance,
 }
 
 /// `None` if the run has finished. Nothing can be done for a run that cannot be read, so this keeps trying.
@@ -71,6 +74,7 @@ impl Driver {
             program: program.clone(),
             has_default_environment,
             spec: None,
+            provenance: Provenance::default(),
         });
 
         let mut progress = GraphProgress::new(program);
@@ -90,6 +94,7 @@ impl Driver {
             base_layer: run.attempt.base_layer.clone(),
             time_limits: self.services.time_limits,
             uses_mirror: self.services.workspaces.mirrors.are_kept(),
+            uses_caches: self.services.workspaces.caches.options.are_on(),
         };
         Ok(Machine::new(config, progress, run.wake_at))
     }
@@ -142,16 +147,17 @@ impl Driver {
         if let Some(spec) = &loaded.spec {
             return Ok(spec.clone());
         }
-        let spec = loaded.build_spec(&self.services, &self.attempt).await?;
+        let (spec, provenance) = loaded.build_spec(&self.services, &self.attempt).await?;
         if let Some(loaded) = &mut self.loaded {
             loaded.spec = Some(spec.clone());
+            loaded.provenance = provenance;
         }
         Ok(spec)
     }
 }
 
 impl Loaded {
-    async fn build_spec(&self, services: &Services, attempt: &Attempt) -> anyhow::Result<RunSpec> {
+    async fn build_spec(&self, services: &Services, attempt: &Attempt) -> anyhow::Result<(RunSpec, Provenance)> {
         let Self { submission, program, has_default_environment, .. } = self;
         let id = attempt.id();
         let mut secrets = Secrets::default();
@@ -159,14 +165,15 @@ impl Loaded {
             secrets = services.secrets.unseal(id).await?;
         }
         let owner = attempt.owner.as_ref();
-        services.connections.add_stored(owner, submission, *has_default_environment, &mut secrets).await?;
+        let provenance =
+            services.connections.add_stored(owner, submission, *has_default_environment, &mut secrets).await?;
         // A stored connection may have been deleted since the run was admitted.
         let needed = zeroshot_agents::needed_connections(submission);
         secrets
             .check(&needed, &attempt.connections)
             .map_err(InvalidSubmission::Connections)
             .map_err(ServiceError::from)?;
-        Ok(RunSpec {
+        let spec = RunSpec {
             source: submission.source.clone(),
             environment: submission.environment.clone(),
             secrets,
@@ -176,7 +183,8 @@ impl Loaded {
             authorship: attempt.authorship.clone(),
             conversation_key: Some(services.secrets.conversation_key(id).await?),
             branch: attempt.branch.clone(),
-        })
+        };
+        Ok((spec, provenance))
     }
 }
 

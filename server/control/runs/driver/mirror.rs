@@ -53,7 +53,7 @@ impl Driver {
 
         let offered = pack.as_ref().ok().and_then(Option::as_ref).map(|pack| pack.mirror_pack.clone());
         if let (Some(worker), Some(offered)) = (&self.worker, &offered) {
-            worker.link.mirror_pack.get_or_init(|| offered.clone());
+            worker.link.offers.send_modify(|offers| offers.mirror_pack = Some(offered.clone()));
         }
         self.mirror = Some(MirrorUse { pack, began });
         Input::MirrorFetched(offered)

@@ -4,6 +4,7 @@
 //! that call for it are on disk.
 
 mod allowance;
+mod cache;
 mod ending;
 mod inbox;
 mod load;
@@ -14,6 +15,7 @@ mod worker;
 
 use std::future::pending;
 use std::panic::AssertUnwindSafe;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -24,6 +26,7 @@ use zeroshot_protocol::event::{Event, Failure, Level, Reason, RunResult};
 use zeroshot_protocol::link::{Command, Report};
 
 use self::allowance::SharedLimits;
+use self::cache::OpenCache;
 use self::load::Loaded;
 use self::mirror::{MirrorFetch, MirrorUse};
 use super::Services;
@@ -59,6 +62,9 @@ struct Driver {
     poll: Option<AbortOnDropHandle<Input>>,
     mirror_fetch: Option<MirrorFetch>,
     mirror: Option<MirrorUse>,
+    cache: Option<OpenCache>,
+    /// The folders of the cache entries that the run has taken or stored.
+    used_caches: Vec<PathBuf>,
     // The last three are kept until the processes that they cover are gone.
     slot: Option<Slot>,
     setup_lock: Option<OwnedMutexGuard<()>>,
@@ -82,6 +88,8 @@ pub async fn drive(ledger: Ledger, services: Arc<Services>, handle: Arc<RunHandl
         poll: None,
         mirror_fetch: None,
         mirror: None,
+        cache: None,
+        used_caches: Vec::new(),
         slot,
         setup_lock: None,
         ports: None,
@@ -129,7 +137,11 @@ impl Driver {
             }
             self.offer_workspace();
             if !output.commands.is_empty() {
+                let starts_agent = output.commands.iter().any(|command| matches!(command, Command::Execute(_)));
                 self.commit_and_send(output.commands).await;
+                if starts_agent {
+                    self.make_spares();
+                }
             }
             if let Some(poll) = output.poll
                 && let Err(failure) = self.start_poll(poll).await

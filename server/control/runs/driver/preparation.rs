@@ -13,6 +13,8 @@ impl Driver {
             ControlStep::UnlockSetup => self.setup_lock = None,
             ControlStep::AwaitMirrorFetch { budget } => return Ok(self.await_mirror_fetch(budget).await),
             ControlStep::ReleaseMirror => self.release_mirror().await,
+            ControlStep::OpenCache { kind, install } => return self.open_cache(kind, install).await,
+            ControlStep::CloseCache => self.close_cache().await?,
             ControlStep::ClaimPorts => return self.claim_ports().await,
             ControlStep::CheckPorts => {
                 if let Some(ports) = &self.ports

@@ -62,10 +62,13 @@ impl Driver {
         }
 
         let storage = &services.storage;
-        if storage.free_bytes().await < services.min_free_bytes
-            && let Err(error) = services.workspaces.mirrors.remove_all().await
-        {
-            warn!("cannot remove the mirrors: {error:#}");
+        if storage.free_bytes().await < services.min_free_bytes {
+            services.workspaces.caches.keep_within_limits().await;
+            if storage.free_bytes().await < services.min_free_bytes
+                && let Err(error) = services.workspaces.mirrors.remove_all().await
+            {
+                warn!("cannot remove the mirrors: {error:#}");
+            }
         }
         if !storage.has_room_for_a_run(services.min_free_bytes).await {
             let free_mib = storage.free_bytes().await >> 20;
@@ -230,6 +233,8 @@ impl Driver {
     /// The error tells how the worker ended, if not well.
     pub(super) async fn destroy_worker(&mut self) -> anyhow::Result<()> {
         self.live_workspace = None;
+        self.cache = None;
+        self.make_spares();
         self.cancel_mirror_fetch().await;
         let Some(worker) = self.worker.take() else { return Ok(()) };
         let destroyed = worker.destroy().await;

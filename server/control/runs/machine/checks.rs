@@ -108,7 +108,7 @@ impl Machine {
             return Next::StartWorker { runs_hooks: true };
         }
         if transition.state.needs_hooks {
-            self.plan_hooks();
+            self.plan_hooks(&transition.state);
             return self.advance(transition);
         }
         // A server that takes over arrives at the same number, so the worker does the work once.

@@ -34,7 +34,7 @@ impl Machine {
                     return Next::StartWorker { runs_hooks: is_new };
                 }
                 if needs_worker && is_new && state.needs_hooks {
-                    self.plan_hooks();
+                    self.plan_hooks(&transition.state);
                     return self.advance(transition);
                 }
             }

@@ -24,7 +24,7 @@ use zeroshot_graph::{Binding, CancelReason, Name};
 use zeroshot_protocol::event::{Event, Failure, Level, Reason, RunResult};
 use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::intervention::Intervention;
-use zeroshot_protocol::link::{Command, MirrorPack, Report};
+use zeroshot_protocol::link::{CacheUse, Command, MirrorPack, Report};
 use zeroshot_protocol::project::{self, ProjectFile};
 use zeroshot_protocol::state::RunState;
 use zeroshot_protocol::submission::Submission;
@@ -54,6 +54,7 @@ pub struct RunConfig {
     pub base_layer: Option<String>,
     pub time_limits: TimeLimits,
     pub uses_mirror: bool,
+    pub uses_caches: bool,
 }
 
 #[derive(Debug)]
@@ -70,6 +71,8 @@ pub enum Input {
     Report(Report),
     /// The answer to [`ControlStep::AwaitMirrorFetch`].
     MirrorFetched(Option<MirrorPack>),
+    /// The answer to [`ControlStep::OpenCache`].
+    CacheOpened(CacheUse),
     /// Another run has a port that this one's startup needs, as the text says.
     PortTaken(String),
     Polled {
@@ -278,6 +281,7 @@ impl Machine {
             Input::SaveFailed => self.on_save_failed(transition.now),
             Input::Report(report) => return self.on_report(transition, report),
             Input::MirrorFetched(pack) => self.preparation.use_mirror_pack(pack),
+            Input::CacheOpened(cache) => self.preparation.cache = cache,
             Input::PortTaken(reason) => {
                 transition.log(Level::Info, format!("{reason}, so this run is prepared again"));
                 return Some(Next::ReleaseWorker);

@@ -95,7 +95,7 @@ impl Machine {
             return Some(Next::StartWorker { runs_hooks: true });
         }
         if transition.state.needs_hooks {
-            self.plan_hooks();
+            self.plan_hooks(&transition.state);
             return Some(self.advance(transition));
         }
         for wait in due {

@@ -1,4 +1,4 @@
-//! Gets a worker ready: setup, checkout or restore, and startup, within their time limits.
+//! Gets a worker ready: setup, checkout or restore, install and startup, within their time limits.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
@@ -6,7 +6,8 @@ use std::time::Duration;
 use humantime::format_duration;
 use zeroshot_graph::Binding;
 use zeroshot_protocol::event::{Event, Failure, Level, Reason, Stage};
-use zeroshot_protocol::link::{Command, MirrorPack, Step, StepError};
+use zeroshot_protocol::link::{CacheKind, CacheUse, Command, MirrorPack, Step, StepError};
+use zeroshot_protocol::project::Install;
 use zeroshot_protocol::state::RunState;
 
 use super::{LISTEN, Machine, Next, Transition, elapsed, fail};
@@ -18,7 +19,7 @@ pub struct TimeLimits {
 }
 
 /// A part of the preparation that control does, since it concerns what runs share.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum ControlStep {
     LockSetup,
     UnlockSetup,
@@ -26,6 +27,13 @@ pub enum ControlStep {
         budget: Duration,
     },
     ReleaseMirror,
+    /// Finds the cache entry for the hook that comes next.
+    OpenCache {
+        kind: CacheKind,
+        install: Option<Install>,
+    },
+    /// Stores what that hook has made.
+    CloseCache,
     /// Waits until the startup may begin.
     ClaimPorts,
     /// Finds out whether a startup that ran at the same time has taken a port.
@@ -36,12 +44,18 @@ enum Item {
     Control(ControlStep),
     Worker(Step),
     Record(Event),
+    /// Stands for the steps that follow the source, which are known only once the project file has been read.
+    AfterSource,
     Fail(Failure),
 }
 
 #[derive(Default)]
 pub struct Preparation {
     plan: VecDeque<Item>,
+    /// A worker that has been taken over may be in the middle of a step, so it gets no mirror pack and no cache.
+    is_rejoined: bool,
+    /// For the next step.
+    pub cache: CacheUse,
     /// The step that the worker is doing.
     running: Option<RunningStep>,
     /// How much of the budget for the whole preparation is used up.
@@ -80,54 +94,85 @@ impl Machine {
                 let restore = Step::Restore { layer: checkpoint.layer.clone() };
                 self.preparation.plan = [Item::Worker(restore), Item::Record(Event::WorkspaceRestored)].into();
             }
-            None => self.plan_first_preparation(None, self.config.uses_mirror),
+            None => self.plan_first_preparation(state, false),
         }
     }
 
     /// The worker answers again for a step that it has done, so the plan starts at the last one that was recorded.
     pub(super) fn plan_for_rejoined_worker(&mut self, state: &RunState) {
         if !state.graph_started {
-            self.plan_first_preparation(state.stage, false);
+            self.plan_first_preparation(state, true);
         }
     }
 
     /// For a run that has been suspended, before its next agent, check or delivery.
-    pub(super) fn plan_hooks(&mut self) {
-        let mut plan = VecDeque::new();
-        for step in self.steps_with(None) {
-            plan.extend(with_control_steps(step, None));
-        }
-        plan.extend([Item::Worker(self.find_agents()), Item::Record(Event::EnvironmentPrepared)]);
-        self.preparation = Preparation { plan, ..Preparation::default() };
+    pub(super) fn plan_hooks(&mut self, state: &RunState) {
+        self.preparation = Preparation::default();
+        let mut plan = self.items_for(self.setup_step(), state);
+        plan.extend([Item::AfterSource, Item::Worker(self.find_agents()), Item::Record(Event::EnvironmentPrepared)]);
+        self.preparation.plan = plan.into();
     }
 
-    fn plan_first_preparation(&mut self, reached: Option<Stage>, uses_mirror: bool) {
+    fn plan_first_preparation(&mut self, state: &RunState, is_rejoined: bool) {
+        self.preparation = Preparation { is_rejoined, ..Preparation::default() };
         let source = self.config.base_layer.clone().map_or(Step::Checkout, |layer| Step::Restore { layer });
-        let mut plan = VecDeque::new();
-        for step in self.steps_with(Some(source)).filter(|step| step.stage() >= reached) {
-            let started = step.stage().map(Event::StageStarted);
-            if uses_mirror && matches!(step, Step::Checkout) {
-                let budget = self.config.time_limits.preparation;
-                plan.extend(started.map(Item::Record));
-                plan.push_back(Item::Control(ControlStep::AwaitMirrorFetch { budget }));
-                plan.extend([Item::Worker(step), Item::Control(ControlStep::ReleaseMirror)]);
-            } else {
-                plan.extend(with_control_steps(step, started));
-            }
-        }
-        plan.extend([Item::Worker(self.find_agents()), Item::Record(Event::GraphStarted)]);
-        self.preparation = Preparation { plan, ..Preparation::default() };
+        let mut plan = self.items_for(self.setup_step().into_iter().chain([source]), state);
+        plan.extend([Item::AfterSource, Item::Worker(self.find_agents()), Item::Record(Event::GraphStarted)]);
+        self.preparation.plan = plan.into();
     }
 
-    fn steps_with(&self, source: Option<Step>) -> impl Iterator<Item = Step> + use<> {
+    fn setup_step(&self) -> Option<Step> {
+        self.config.submission.environment.setup.is_some().then_some(Step::Setup)
+    }
+
+    fn items_after_source(&self, state: &RunState) -> Vec<Item> {
         let environment = &self.config.submission.environment;
         let steps = [
-            environment.setup.is_some().then_some(Step::Setup),
-            source,
+            self.progress.project().install.map(|install| Step::Install { script: install.run }),
             (!environment.context_repositories.is_empty()).then_some(Step::Context),
             environment.startup.is_some().then_some(Step::Startup),
         ];
-        steps.into_iter().flatten()
+        self.items_for(steps.into_iter().flatten(), state)
+    }
+
+    /// The steps, each with what control does around it.
+    fn items_for(&self, steps: impl IntoIterator<Item = Step>, state: &RunState) -> Vec<Item> {
+        let is_rejoined = self.preparation.is_rejoined;
+        let mut items = Vec::new();
+        for step in steps.into_iter().filter(|step| !is_rejoined || step.stage() >= state.stage) {
+            // A stage is recorded once its step has its turn.
+            let (turn, end_of_turn) = match step {
+                Step::Setup => (Some(ControlStep::LockSetup), Some(ControlStep::UnlockSetup)),
+                Step::Startup => (Some(ControlStep::ClaimPorts), Some(ControlStep::CheckPorts)),
+                _ => (None, None),
+            };
+            let (before, after) = match step {
+                _ if is_rejoined => None,
+                Step::Checkout if self.needs_mirror_fetch(state) => {
+                    let budget = self.config.time_limits.preparation;
+                    Some((ControlStep::AwaitMirrorFetch { budget }, ControlStep::ReleaseMirror))
+                }
+                _ => self.cache_opening(&step).map(|opening| (opening, ControlStep::CloseCache)),
+            }
+            .unzip();
+            let started = step.stage().filter(|_| !state.graph_started).map(Event::StageStarted);
+            items.extend(turn.map(Item::Control));
+            items.extend(started.map(Item::Record));
+            items.extend(before.map(Item::Control));
+            items.push(Item::Worker(step));
+            items.extend([end_of_turn, after].into_iter().flatten().map(Item::Control));
+        }
+        items
+    }
+
+    fn cache_opening(&self, step: &Step) -> Option<ControlStep> {
+        let kind = step.cache_kind().filter(|_| self.config.uses_caches)?;
+        match (kind, self.progress.project().install) {
+            // The install's entry has the downloads of their common home.
+            (CacheKind::Startup, Some(_)) => None,
+            (CacheKind::Install, install) => Some(ControlStep::OpenCache { kind, install }),
+            _ => Some(ControlStep::OpenCache { kind, install: None }),
+        }
     }
 
     /// This step comes last, since either hook may have installed the agents.
@@ -156,6 +201,11 @@ impl Machine {
                 // A run that is prepared again, or taken over, has recorded the stage before.
                 Item::Record(Event::StageStarted(stage)) if Some(stage) <= transition.state.stage => {}
                 Item::Record(event) => transition.record(event),
+                Item::AfterSource => {
+                    for item in self.items_after_source(&transition.state).into_iter().rev() {
+                        self.preparation.plan.push_front(item);
+                    }
+                }
                 Item::Fail(failure) => return Some(fail(failure)),
                 Item::Control(ControlStep::AwaitMirrorFetch { .. }) => {
                     self.preparation.began_at = Some(transition.now);
@@ -175,12 +225,14 @@ impl Machine {
         let (name, reason) = match step {
             Step::Setup => ("Environment setup", Reason::SetupFailed),
             Step::Checkout | Step::CheckoutFrom(_) => ("The checkout", Reason::CheckoutUnavailable),
+            Step::Install { .. } => ("The install", Reason::InstallFailed),
             Step::Context => ("The checkout of the context", Reason::CheckoutUnavailable),
             Step::Restore { .. } => ("The restore", Reason::RuntimeUnavailable),
             Step::Startup => ("Environment startup", Reason::StartupFailed),
             Step::FindAgents(_) => ("The search for the agents", Reason::RuntimeUnavailable),
         };
-        let (budget, limit) = if matches!(step, Step::Setup | Step::Startup) && hook <= time_left {
+        let (budget, limit) = if matches!(step, Step::Setup | Step::Install { .. } | Step::Startup) && hook <= time_left
+        {
             (hook, format!("its {} (--hook-timeout)", format_duration(hook)))
         } else {
             (
@@ -190,7 +242,8 @@ impl Machine {
         };
         self.preparation.running = Some(RunningStep { stage: step.stage(), name, reason, limit });
         self.preparation.began_at = Some(transition.now);
-        transition.commands.push(Command::Prepare { step, budget });
+        let cache = std::mem::take(&mut self.preparation.cache);
+        transition.commands.push(Command::Prepare { step, budget, cache });
     }
 
     pub(super) fn on_prepared(
@@ -202,8 +255,9 @@ impl Machine {
         // After a takeover, the worker may answer twice for one step.
         let step = self.preparation.running.take_if(|step| step.stage == stage)?;
         let is_restored = self.config.base_layer.is_some() || transition.state.graph_started;
+        let runs_in_workspace = matches!(stage, Some(Stage::Install | Stage::Startup));
         let failure = match outcome.err()? {
-            StepError::Failed { cause } if stage == Some(Stage::Startup) && is_restored => {
+            StepError::Failed { cause } if runs_in_workspace && is_restored => {
                 step.reason.because(cause + ". It ran on the restored workspace, which has what it made the last time")
             }
             StepError::Failed { cause } => step.reason.because(cause),
@@ -212,28 +266,16 @@ impl Machine {
             StepError::OutOfTime { last_lines } => Reason::PreparationTimeout
                 .because(format!("{} did not finish within {}{last_lines}", step.name, step.limit)),
         };
-        if stage != Some(Stage::Startup) {
-            return Some(fail(failure));
-        }
-        // The files that made the startup fail, such as a lock file with a conflict, are what the agent is to repair.
-        if transition.state.graph_started {
+        // The files that made the script fail, such as a lock file with a conflict, are what the agent is to repair.
+        if runs_in_workspace && transition.state.graph_started {
             transition.log(Level::Warn, format!("{}. The agent starts all the same", failure.cause));
             return None;
+        }
+        if stage != Some(Stage::Startup) {
+            return Some(fail(failure));
         }
         // The startup may have failed because another run has its port, and is then tried again.
         self.preparation.plan = [Item::Control(ControlStep::CheckPorts), Item::Fail(failure)].into();
         None
     }
-}
-
-/// `started` is recorded once the step has its turn.
-fn with_control_steps(step: Step, started: Option<Event>) -> impl Iterator<Item = Item> {
-    let (before, after) = match step {
-        Step::Setup => (Some(ControlStep::LockSetup), Some(ControlStep::UnlockSetup)),
-        Step::Startup => (Some(ControlStep::ClaimPorts), Some(ControlStep::CheckPorts)),
-        _ => (None, None),
-    };
-    [before.map(Item::Control), started.map(Item::Record), Some(Item::Worker(step)), after.map(Item::Control)]
-        .into_iter()
-        .flatten()
 }

@@ -137,6 +137,7 @@ fn machine_after(submission: &Arc<Submission>, events: &[Event]) -> Machine {
         base_layer: None,
         time_limits,
         uses_mirror: false,
+        uses_caches: false,
     };
     Machine::new(config, progress, 0)
 }
@@ -150,7 +151,7 @@ fn summarize(output: &Output) -> String {
         Vec::from_iter(output.events.iter().map(|event| variant(json!(event))).filter(|name| name != "log"));
     for command in &output.commands {
         words.push(match command {
-            Command::Prepare { step, budget } => format!("| {} within {budget:?}", variant(json!(step))),
+            Command::Prepare { step, budget, .. } => format!("| {} within {budget:?}", variant(json!(step))),
             Command::Execute(job) => {
                 let messages: String = job.steers.iter().map(|steer| format!(" '{}'", steer.message.text)).collect();
                 let round = job.resumed.map(|it| format!(" after wait {}", it.round)).unwrap_or_default();

@@ -186,7 +186,7 @@ impl Machine {
             return Next::StartWorker { runs_hooks: wait.pull.needs_hooks };
         }
         if wait.pull.needs_hooks && transition.state.needs_hooks {
-            self.plan_hooks();
+            self.plan_hooks(&transition.state);
             return self.advance(transition);
         }
         let round = Some((wait.execution, wait.round));

@@ -114,6 +114,10 @@ impl Placement for ScriptedPlacement {
         Ok(true)
     }
 
+    async fn image_of(&self, _: &RunFolder) -> anyhow::Result<String> {
+        Ok(String::new())
+    }
+
     async fn export(&self, _: &RunFolder, _: ArchiveFormat, _: BodyWriter) -> anyhow::Result<()> {
         bail!("a scripted worker has no files")
     }

@@ -31,7 +31,7 @@ const LOOK_BACK_LINES: usize = 100;
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Filter {
-    /// A node's name, or `@setup`, `@startup`, `@check` or `@server`.
+    /// A node's name, or `@setup`, `@install`, `@startup`, `@check` or `@server`.
     pub source: String,
     /// The lowest level to show.
     pub level: Option<Level>,
@@ -55,6 +55,7 @@ fn source_of(log: &Log) -> &str {
     match (&log.execution, log.origin) {
         (Some(execution), _) => execution.node.as_str(),
         (None, Origin::Setup) => "@setup",
+        (None, Origin::Install) => "@install",
         (None, Origin::Startup) => "@startup",
         (None, Origin::Check) => "@check",
         (None, _) => "@server",
@@ -173,7 +174,7 @@ impl Fragment {
     }
 
     fn is_from_script(&self) -> bool {
-        matches!(self.log.origin, Origin::Setup | Origin::Startup | Origin::Check)
+        matches!(self.log.origin, Origin::Setup | Origin::Install | Origin::Startup | Origin::Check)
     }
 
     /// Whether the next fragment may continue this line. Only a script's fragments can be partial lines.

@@ -3,6 +3,7 @@
 mod actions;
 mod forms;
 mod heading;
+mod install_hint;
 mod node_states;
 mod receipt;
 mod summary;
@@ -28,6 +29,7 @@ use zeroshot_protocol::submission::Submission;
 
 pub use self::actions::{delete, discard};
 pub use self::heading::Heading;
+use self::install_hint::InstallHint;
 use self::receipt::ReceiptView;
 pub use self::summary::failure_status;
 use self::timeline::Timeline;
@@ -52,6 +54,7 @@ struct Overview<'a> {
     heading: &'a Heading,
     latest_reviews: Vec<&'a ExecutionView>,
     receipt: ReceiptView<'a>,
+    install_hint: Option<InstallHint>,
     steers: Steers,
     missing: Declared,
     /// The attempt that resumes this one or follows it up.
@@ -77,6 +80,7 @@ pub async fn overview(
     let missing = forms::missing_connections(&app, &context, &heading.run, &plan.submission).await?;
     let next = app.runs.next_after(&heading.run).await?;
     app.runs.note_shown(&heading.run);
+    let has_caches = app.runs.workspaces().caches.options.are_on();
     off_runtime(move || {
         let run = &heading.run;
         let output = if let Some(RunResult::Succeeded { output }) = &run.state.result { output } else { &Value::Null };
@@ -90,6 +94,7 @@ pub async fn overview(
             heading: &heading,
             latest_reviews: view.latest_reviews(),
             receipt: view.receipt.view(&run.state, &plan.submission, view.latest_reviews()),
+            install_hint: InstallHint::of(&view, &plan.submission).filter(|_| has_caches),
             steers: Steers::of(events.iter().map(|stored| &stored.event)),
             missing,
             next,

@@ -145,6 +145,7 @@ impl RunView {
                     Stage::Setup => Phase::new("Setup", "@setup", time),
                     Stage::Checkout => Phase::new("Checkout", "@server", time),
                     Stage::Restore => Phase::new("Restore", "@server", time),
+                    Stage::Install => Phase::new("Install", "@install", time),
                     Stage::Context => Phase::new("Context", "@server", time),
                     Stage::Startup => Phase::new("Startup", "@startup", time),
                 });

@@ -3,9 +3,10 @@
 use std::fmt;
 use std::time::Duration;
 
-use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use serde::de::{Error, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::fields;
 
 const MAX_NAME_CHARS: usize = 64;
 const USUAL_TIMEOUT: Duration = Duration::from_mins(20);
@@ -21,28 +22,9 @@ pub struct Check {
     pub run: String,
     #[serde(default = "usual_timeout", deserialize_with = "timeout", serialize_with = "write_timeout")]
     pub timeout: Duration,
-    /// The [`PathPatterns`] of the files that are this check's tests.
+    /// The [`PathPatterns`](super::PathPatterns) of the files that are this check's tests.
     #[serde(default, deserialize_with = "patterns")]
     pub tests: Vec<String>,
-}
-
-/// Patterns with the rules of a `.gitignore` file in the repository's root.
-pub struct PathPatterns(Gitignore);
-
-impl PathPatterns {
-    pub fn new(patterns: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self, ignore::Error> {
-        let mut builder = GitignoreBuilder::new(".");
-        for pattern in patterns {
-            let pattern = pattern.as_ref().trim();
-            builder.add_line(None, if pattern.starts_with("./") { &pattern[1..] } else { pattern })?;
-        }
-        Ok(Self(builder.build()?))
-    }
-
-    /// `file` is relative to the root.
-    pub fn has(&self, file: &str) -> bool {
-        self.0.matched_path_or_any_parents(file.trim_start_matches('/'), false).is_ignore()
-    }
 }
 
 /// Reads a list like any other. Its error tells how one is written, since `[checks]` is an easy mistake.
@@ -82,11 +64,7 @@ fn name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> 
 }
 
 fn script<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
-    let script = String::deserialize(deserializer)?.trim().replace("\r\n", "\n");
-    if script.is_empty() {
-        return Err(Error::custom("a check needs a command to run"));
-    }
-    Ok(script)
+    fields::script(deserializer, "a check")
 }
 
 fn usual_timeout() -> Duration {
@@ -105,17 +83,5 @@ fn write_timeout<S: Serializer>(timeout: &Duration, serializer: S) -> Result<S::
 }
 
 fn patterns<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
-    #[derive(Deserialize)]
-    #[serde(untagged, expecting = r#"`tests` is a list of patterns, such as ["tests/**"]"#)]
-    enum Patterns {
-        One(String),
-        Many(Vec<String>),
-    }
-
-    let patterns = match Patterns::deserialize(deserializer)? {
-        Patterns::One(pattern) => vec![pattern],
-        Patterns::Many(patterns) => patterns,
-    };
-    PathPatterns::new(&patterns).map_err(Error::custom)?;
-    Ok(patterns)
+    fields::patterns(deserializer, r#"`tests` is a list of patterns, such as ["tests/**"]"#)
 }

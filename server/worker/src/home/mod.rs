@@ -10,11 +10,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use anyhow::Context;
+use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 use zeroshot_protocol::event::Level;
 
 use self::identity::Identity;
+pub use self::setup::{LOGIN_FOLDERS, may_hold_a_login};
+use crate::downloads;
 use crate::folder::remove_trees;
 use crate::process::User;
 use crate::run::{Run, blocking};
@@ -26,6 +29,7 @@ const TOOLCHAINS: [&str; 4] = [".local/lib", ".local/share/gem", ".rustup", ".vo
 pub struct Homes<'a> {
     run: &'a Run,
     defaults: Mutex<Defaults>,
+    startup_home: OnceCell<PathBuf>,
 }
 
 /// What the hooks leave for the homes that are made after them.
@@ -34,12 +38,16 @@ struct Defaults {
     identity: Identity,
     /// Paths within a home that link to the same path in setup's home.
     links_to_setup: Vec<PathBuf>,
+    /// Likewise for the home of install and startup.
+    links_to_startup: Vec<PathBuf>,
 }
 
 impl<'a> Homes<'a> {
     pub fn new(run: &'a Run) -> Self {
         let author = run.spec.authorship.identity.as_ref().unwrap_or(&run.settings.commit_author);
-        Self { run, defaults: Mutex::new(Defaults { identity: Identity::of(author), links_to_setup: Vec::new() }) }
+        let defaults =
+            Defaults { identity: Identity::of(author), links_to_setup: Vec::new(), links_to_startup: Vec::new() };
+        Self { run, defaults: Mutex::new(defaults), startup_home: OnceCell::new() }
     }
 
     fn defaults(&self) -> std::sync::MutexGuard<'_, Defaults> {
@@ -52,9 +60,9 @@ impl<'a> Homes<'a> {
         blocking(move || identity.write(&home).map(|()| home)).await
     }
 
-    /// The folder itself exists from the start, since it holds the run's cache.
+    /// The install has this home too. The folder itself exists from the start, since it holds the run's cache.
     pub async fn for_startup(&self) -> anyhow::Result<PathBuf> {
-        self.prepare(self.run.folder.startup_home()).await
+        self.startup_home.get_or_try_init(|| self.prepare(self.run.folder.startup_home())).await.cloned()
     }
 
     pub async fn for_agent(&self, execution: u64) -> anyhow::Result<PathBuf> {
@@ -71,7 +79,7 @@ impl<'a> Homes<'a> {
     }
 
     async fn prepare(&self, home: PathBuf) -> anyhow::Result<PathBuf> {
-        let Defaults { identity, links_to_setup } = self.defaults().clone();
+        let Defaults { identity, links_to_setup, links_to_startup } = self.defaults().clone();
         let setup_home = self.run.folder.setup_home();
         let startup_home = self.run.folder.startup_home();
         let users_home = self.run.settings.confinement.as_ref().and_then(|confinement| confinement.home.clone());
@@ -85,6 +93,9 @@ impl<'a> Homes<'a> {
             }
             for path in links_to_setup {
                 link(&setup_home, &home, &path)?;
+            }
+            for path in links_to_startup {
+                link(&startup_home, &home, &path)?;
             }
             if let Some(users_home) = users_home {
                 user::share(&users_home, &path, &home)?;
@@ -104,12 +115,24 @@ impl<'a> Homes<'a> {
         }
     }
 
+    /// Lets later homes use what package managers have downloaded into the home of install and startup.
+    pub async fn share_downloads(&self) -> anyhow::Result<()> {
+        let home = self.run.folder.startup_home();
+        let outside_cache = downloads::FOLDERS.into_iter().map(PathBuf::from).filter(|path| !path.starts_with(CACHE));
+        let found: Vec<_> =
+            blocking(move || Ok(outside_cache.filter(|path| home.join(path).is_dir()).collect())).await?;
+        if found.iter().any(|path| path == downloads::CRATES) {
+            self.run.cargo_home.get_or_init(|| self.run.folder.startup_home().join(".cargo"));
+        }
+        self.defaults().links_to_startup = found;
+        Ok(())
+    }
+
     /// Opens setup's home to the run's user, if a tool leads there. None of the run's processes may be running.
     pub async fn share_setups_tools(&self) -> anyhow::Result<()> {
         let folder = self.run.folder.clone();
         let user = self.run.user;
-        let had_secrets = self.run.spec.environment.connections.iter().next().is_some();
-        let credentials = had_secrets.then(|| self.run.answer_redactor.clone());
+        let credentials = self.run.hook_credentials();
         let opening = blocking(move || {
             let home = folder.setup_home();
             let in_use = setup::paths_in_use(&folder.tools(), &home)?;

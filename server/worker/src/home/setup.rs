@@ -12,7 +12,7 @@ use crate::output::Redactor;
 use crate::process::User;
 
 /// Programs keep logins here, including tokens that they got in exchange for a secret, which no search would find.
-const LOGIN_FOLDERS: [&str; 12] =
+pub const LOGIN_FOLDERS: [&str; 12] =
     [".aws", ".azure", ".config", ".docker", ".gnupg", ".gradle", ".kube", ".m2", ".npm", ".nuget", ".pip", ".ssh"];
 /// A larger file is a program or its data, and to search those would delay the run.
 const MAX_SEARCHED_BYTES: u64 = 1 << 20;
@@ -98,7 +98,7 @@ pub fn hand_over_without_credentials(
 }
 
 /// `path` is relative to the home.
-fn may_hold_a_login(path: &Path, metadata: &Metadata) -> bool {
+pub fn may_hold_a_login(path: &Path, metadata: &Metadata) -> bool {
     // Each program has a folder of its own in `.config`, and only those that a tool leads to are given.
     if path.parent() == Some(Path::new(".config")) {
         return true;

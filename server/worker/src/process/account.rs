@@ -6,10 +6,11 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use nix::mount::{MsFlags, mount};
-use nix::sched::{CloneFlags, unshare};
 use nix::unistd::{self, Uid};
 use serde::{Deserialize, Serialize};
 use zeroshot_protocol::link::{TOKEN_VARIABLE, User};
+
+use crate::fixed_path::enter_mount_namespace;
 
 const USERS: &str = "/etc/passwd";
 const GROUPS: &str = "/etc/group";
@@ -49,9 +50,7 @@ impl Account {
         if self.unlisted.is_none() {
             return Ok(());
         }
-        unshare(CloneFlags::CLONE_NEWNS)?;
-        // The machine's later mounts still arrive here, and ours do not leave.
-        mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_SLAVE, None::<&str>)?;
+        enter_mount_namespace()?;
         let copy = self.scratch.join(format!("accounts-{}", std::process::id()));
         for (file, line) in self.entries(home) {
             fs::write(&copy, fs::read(file)?)?;

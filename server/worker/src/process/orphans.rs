@@ -1,6 +1,7 @@
 //! Finds processes in `/proc`: a reaper's descendants, and those of a run whose worker was killed.
 
 use std::collections::{HashMap, HashSet};
+use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
@@ -21,17 +22,16 @@ pub const WORKER_ENV: &str = "ZEROSHOT_TARGET_RUN_FOLDER";
 /// processes are recognized by their user, or else by the `$ZEROSHOT_TOOLS` that they inherited.
 pub fn kill_leftovers(folder: &RunFolder, user: Option<u32>) -> bool {
     let worker_variable = variable(WORKER_ENV, folder.path());
-    let tools = variable("ZEROSHOT_TOOLS", &folder.tools());
     let began = Instant::now();
     loop {
         let mut workers_and_reapers = Vec::new();
         let mut orphans = Vec::new();
         for pid in living() {
             let variables = variables_of(pid);
-            let has = |mark: &Vec<u8>| variables.contains(mark);
-            if has(&worker_variable) {
+            let is_of_user = || user.is_some_and(|user| owner(pid) == Some(user) && !is_in_a_container(pid));
+            if variables.contains(&worker_variable) {
                 workers_and_reapers.push(pid);
-            } else if has(&tools) || user.is_some_and(|user| owner(pid) == Some(user) && !is_in_a_container(pid)) {
+            } else if has_tools_in(folder, pid, &variables) || is_of_user() {
                 orphans.push(pid);
             }
         }
@@ -47,6 +47,15 @@ pub fn kill_leftovers(folder: &RunFolder, user: Option<u32>) -> bool {
         }
         std::thread::sleep(Duration::from_millis(10));
     }
+}
+
+/// Every run has the same path for its tools, so this looks where that path leads for the process.
+fn has_tools_in(folder: &RunFolder, pid: Pid, variables: &[Vec<u8>]) -> bool {
+    let tools = variables.iter().find_map(|variable| variable.strip_prefix(b"ZEROSHOT_TOOLS=/"));
+    let Some(its_folder) = tools.and_then(|path| Path::new(OsStr::from_bytes(path)).parent()) else { return false };
+    let inode_of = |path: &Path| fs::metadata(path).ok().map(|metadata| (metadata.dev(), metadata.ino()));
+    let inode = inode_of(&Path::new(&format!("/proc/{pid}/root")).join(its_folder));
+    inode.is_some() && inode == inode_of(folder.path())
 }
 
 pub(super) fn has_worker_variable(pid: Pid, folder: &RunFolder) -> bool {

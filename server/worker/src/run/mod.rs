@@ -4,7 +4,7 @@ mod logger;
 
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::Context;
 use tokio_util::sync::CancellationToken;
@@ -14,6 +14,7 @@ use zeroshot_protocol::link::{Report, RunSpec, Settings, WorkerConfig};
 use zeroshot_protocol::text::abridge;
 
 pub use self::logger::Logger;
+use crate::downloads;
 use crate::folder::{RunFolder, create_private};
 use crate::limits::Limits;
 use crate::link::Outbox;
@@ -45,13 +46,16 @@ pub struct Run {
     pub forkserver: Forkserver,
     /// Runs outside the sandbox.
     pub trusted_forkserver: Forkserver,
+    /// Set once a hook has downloaded crates. Cargo builds them again if it finds them at another path.
+    pub cargo_home: OnceLock<PathBuf>,
 }
 
 impl Run {
     pub async fn open(config: WorkerConfig, outbox: Outbox) -> anyhow::Result<Self> {
-        let WorkerConfig { folder, user, spec, mut settings, .. } = config;
+        let WorkerConfig { folder, fixed_path, user, spec, mut settings, .. } = config;
         let early_forkserver = settings.confinement.is_none().then(Forkserver::started);
-        let folder = RunFolder::new(folder);
+        let path_in_storage = fixed_path.is_some().then(|| folder.clone());
+        let folder = RunFolder::new(fixed_path.unwrap_or(folder));
         let tmp = {
             let folder = folder.clone();
             blocking(move || folder.create(user)).await.context("cannot create the run's folders")?
@@ -68,13 +72,17 @@ impl Run {
         let models = Arc::new(Models::new(&settings));
         let mut confidential = Confidential::of(&spec.secrets, &settings.network);
         confidential.add_short_lived(&models.token_prefix);
-        let sandbox =
+        let mut sandbox =
             settings.confinement.clone().map(|confinement| Sandbox::new(confinement, &settings.path, &folder, &tmp));
+        if let Some(sandbox) = &mut sandbox {
+            sandbox.path_in_storage = path_in_storage;
+        }
         let run = Self {
             redactor: confidential.log_redactor()?,
             answer_redactor: Arc::new(confidential.credential_redactor()?),
             forkserver: early_forkserver.unwrap_or_else(|| Forkserver::new(sandbox.clone())),
             trusted_forkserver: Forkserver::new(None),
+            cargo_home: OnceLock::new(),
             sandbox,
             folder,
             tmp,
@@ -176,7 +184,11 @@ impl Run {
     }
 
     pub fn variables_of(&self, account: &Account, home: &Path) -> Variables {
-        let mut variables = self.settings.variables.clone();
+        let mut variables = downloads::variables(home);
+        if let Some(cargo_home) = self.cargo_home.get() {
+            variables.insert("CARGO_HOME".to_owned(), cargo_home.display().to_string());
+        }
+        variables.extend(self.settings.variables.clone());
         variables.extend(["USER", "LOGNAME"].map(|name| (name.to_owned(), account.name.clone())));
         variables.extend(self.base_variables(home));
         variables.insert("PATH".to_owned(), self.path());
@@ -185,6 +197,11 @@ impl Run {
         }
         variables.extend(self.spec.environment.variables.iter().map(|(name, value)| (name.to_string(), value.clone())));
         variables
+    }
+
+    /// What a hook could have left in its files. `None` if hooks get no secrets.
+    pub fn hook_credentials(&self) -> Option<Arc<Redactor>> {
+        self.spec.environment.connections.iter().next().map(|_| self.answer_redactor.clone())
     }
 
     pub fn path(&self) -> String {

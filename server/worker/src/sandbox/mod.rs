@@ -10,7 +10,6 @@ mod programs;
 mod seccomp;
 mod view;
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
@@ -30,6 +29,7 @@ use zeroshot_protocol::link::Confinement;
 use self::broker::Broker;
 use self::seccomp::Listener;
 use self::view::{Access, View};
+use crate::fixed_path::enter_user_namespace;
 use crate::folder::RunFolder;
 use crate::search_path::toolchains;
 
@@ -65,12 +65,20 @@ pub struct Sandbox {
     /// The programs' `PATH`.
     path: String,
     folder: PathBuf,
+    /// The folder's path in the storage, if the run sees it at another.
+    pub path_in_storage: Option<PathBuf>,
     tmp: PathBuf,
 }
 
 impl Sandbox {
     pub fn new(confinement: Confinement, path: &str, folder: &RunFolder, tmp: &Path) -> Self {
-        Self { confinement, path: path.to_owned(), folder: folder.path().to_owned(), tmp: tmp.to_owned() }
+        Self {
+            confinement,
+            path: path.to_owned(),
+            folder: folder.path().to_owned(),
+            path_in_storage: None,
+            tmp: tmp.to_owned(),
+        }
     }
 
     /// The parents of these are closed to the run, so it cannot put a link in the place of one.
@@ -101,21 +109,18 @@ impl Sandbox {
         for path in writable.iter().chain(&self.own_folders()) {
             view.add(path, Access::Write);
         }
+        // A workspace that was made without the fixed path has files that embed the other.
+        if let Some(path) = &self.path_in_storage {
+            view.add_link(path, &self.folder);
+        }
         view
     }
 
     /// Returns in a new process, the first of its namespace. The calling one, which must have one thread, waits for that.
     #[expect(unsafe_code)]
     pub(crate) fn enter(&self) -> anyhow::Result<()> {
-        let (view, uid, gid) = (self.view(), unistd::geteuid(), unistd::getegid());
-        unshare(CloneFlags::CLONE_NEWUSER).context("cannot make a user namespace")?;
-        for (file, text) in [
-            ("setgroups", "deny".to_owned()),
-            ("uid_map", format!("{uid} {uid} 1")),
-            ("gid_map", format!("{gid} {gid} 1")),
-        ] {
-            fs::write(Path::new("/proc/self").join(file), text).context("cannot use a user namespace")?;
-        }
+        let view = self.view();
+        enter_user_namespace()?;
         // From Linux 6.12 on, this closes the abstract datagram sockets too, which the broker leaves alone. The broker
         // must be in the same Landlock domain, or the run could not reach the sockets that it makes.
         Ruleset::default().scope(Scope::AbstractUnixSocket)?.create()?.restrict_self()?;

@@ -32,6 +32,10 @@ impl View {
         }
     }
 
+    pub fn add_link(&mut self, link: &Path, target: &Path) {
+        self.links.insert(link.to_owned(), target.to_owned());
+    }
+
     /// Returns where `path` leads, and keeps the links on the way, so that the run can go the same way.
     pub fn resolve(&mut self, path: &Path) -> Option<PathBuf> {
         let mut budget = MAX_LINKS;

@@ -14,6 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use serde::Serialize;
 use tokio::sync::{Mutex, watch};
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::event::Level;
@@ -21,6 +22,7 @@ use zeroshot_protocol::link::{MinFree, RequestError, StepError, WorkerRequest};
 use zeroshot_snapshot::{Layers, Progress, ProgressCallback, Saver, Tree};
 
 pub use self::reviews::{Pinned, Reviews};
+use crate::cache::{self, Cache};
 use crate::dialer::Dialer;
 use crate::differ::Action;
 use crate::process::within;
@@ -40,6 +42,7 @@ pub struct Workspace<'a> {
     saver: Arc<Mutex<Option<Saver>>>,
     patch_lock: Mutex<()>,
     is_restored: Cell<bool>,
+    pub cache: Cache<'a>,
     pub reviews: Reviews<'a>,
     pub sessions: Sessions<'a>,
 }
@@ -54,6 +57,7 @@ impl<'a> Workspace<'a> {
             saver: Arc::default(),
             patch_lock: Mutex::default(),
             is_restored: Cell::new(false),
+            cache: Cache::new(run, remote),
             reviews: Reviews::new(run),
             sessions: Sessions::new(run),
         }
@@ -84,7 +88,12 @@ impl<'a> Workspace<'a> {
         Ok(outcome.context("Cannot restore the workspace")?)
     }
 
-    /// Records which files startup has decrypted in a new checkout. A restored workspace has that record already, and
+    /// Whether agents may have worked on its files.
+    pub fn is_restored(&self) -> bool {
+        self.is_restored.get()
+    }
+
+    /// Records which files a hook has decrypted in a new checkout. A restored workspace has that record already, and
     /// also its agents' edits.
     pub async fn record_filtered_files(&self, stop: &CancellationToken) {
         if self.is_restored.get() || !checkout::may_have_attributes(&self.run.folder.workspace()).await {
@@ -93,11 +102,11 @@ impl<'a> Workspace<'a> {
         if let Err(error) = differ::call(self.run, Action::RecordFiltered, None, stop).await
             && !stop.is_cancelled()
         {
-            self.run.note(Level::Warn, &format!("Cannot tell which files startup has decrypted: {error:#}")).await;
+            self.run.note(Level::Warn, &format!("Cannot tell which files the hook has decrypted: {error:#}")).await;
         }
     }
 
-    /// Returns the layer that now holds the workspace for a save, the tip for a mirror pack, and otherwise an empty string.
+    /// Returns what [`WorkerRequest`] says, and otherwise an empty string.
     pub async fn handle_request(
         &self,
         number: u64,
@@ -106,6 +115,10 @@ impl<'a> Workspace<'a> {
     ) -> Result<String, RequestError> {
         let outcome = match request {
             WorkerRequest::StoreConversations => self.store_conversations().await.map(|()| String::new()),
+            WorkerRequest::InspectSource { install } => {
+                cache::inspect_source(self.run, install.as_ref(), self.is_restored(), stop).await.and_then(to_json)
+            }
+            WorkerRequest::StoreCacheEntry { file, .. } => self.cache.hand_in(number, &file).await.and_then(to_json),
             WorkerRequest::Save { layer, min_free } => self.save(number, layer, min_free, stop).await,
             WorkerRequest::MirrorPack { mirror } => mirror_pack::make(self.run, &mirror, stop).await.map_err(|error| {
                 let is_transient = git::may_pass(&error);
@@ -229,4 +242,8 @@ impl<'a> Workspace<'a> {
             }
         }
     }
+}
+
+fn to_json(answer: impl Serialize) -> anyhow::Result<String> {
+    Ok(serde_json::to_string(&answer)?)
 }

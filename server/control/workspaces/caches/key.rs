@@ -1,0 +1,117 @@
+//! What a cache entry depends on, and whom it serves.
+
+use std::collections::BTreeMap;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::{Deserialize, Serialize};
+use zeroshot_protocol::link::{CacheKind, RunSpec, SourceFacts};
+use zeroshot_protocol::project::Install;
+use zeroshot_protocol::spending::BUDGET_VARIABLE;
+
+use crate::team::Vault;
+
+/// How many changes a miss names.
+const MAX_NAMED_CHANGES: usize = 5;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct CacheKey {
+    pub kind: CacheKind,
+    pub repository: String,
+    /// The branch whose code the hook ran on. A setup sees none.
+    pub branch: Option<String>,
+    /// The only user whom the entry serves.
+    pub owner: Option<String>,
+    /// A keyed digest of each thing that the hook gets, by its name in the log.
+    settings: BTreeMap<String, String>,
+    inputs: BTreeMap<String, String>,
+}
+
+/// A run's search for an entry.
+pub struct Lookup {
+    /// What the run's own entry would have.
+    pub key: CacheKey,
+    default_branch: Option<String>,
+}
+
+/// What one of a run's hooks depends on.
+pub struct HookContext<'a> {
+    pub kind: CacheKind,
+    pub spec: &'a RunSpec,
+    pub install: Option<&'a Install>,
+    pub image: &'a str,
+    pub source: SourceFacts,
+    /// The user whose own choices or secrets the hook's files may show.
+    pub owner: Option<String>,
+}
+
+impl Lookup {
+    pub fn new(hook: HookContext, vault: &Vault) -> anyhow::Result<Self> {
+        let HookContext { kind, spec, install, image, source, owner } = hook;
+        let environment = &spec.environment;
+        let mut variables = environment.variables.clone();
+        variables.retain(|name, _| name.as_str() != BUDGET_VARIABLE);
+        let mut secrets = BTreeMap::new();
+        for (key, names) in environment.connections.iter() {
+            secrets.extend(names.iter().map(|name| (name.as_str(), spec.secrets.field(key, name.as_str()))));
+        }
+        let script = match kind {
+            CacheKind::Setup => String::new(),
+            CacheKind::Install => install.map(|install| install.run.clone()).unwrap_or_default(),
+            CacheKind::Startup => serde_json::to_string(&(&environment.startup, &environment.context_repositories))?,
+        };
+        let settings = [
+            ("the script", script),
+            ("the setup", environment.setup.clone().unwrap_or_default()),
+            ("a variable", serde_json::to_string(&variables)?),
+            ("a secret", serde_json::to_string(&secrets)?),
+            ("the image", image.to_owned()),
+            ("the server's version", env!("CARGO_PKG_VERSION").to_owned()),
+        ];
+        let digest =
+            |(name, text): (&str, String)| (name.to_owned(), BASE64_STANDARD.encode(vault.sign(&["cache", &text])));
+        let key = CacheKey {
+            kind,
+            repository: spec.source.url(),
+            branch: (kind != CacheKind::Setup).then(|| spec.source.branch.to_string()),
+            owner,
+            settings: settings.map(digest).into(),
+            inputs: source.inputs,
+        };
+        Ok(Self { key, default_branch: source.default_branch })
+    }
+
+    /// Whether the run may trust the entry's maker: its own branch or the default one, and the team or its own user.
+    pub fn may_use(&self, entry: &CacheKey) -> bool {
+        let own = &self.key;
+        entry.kind == own.kind
+            && entry.repository == own.repository
+            && (entry.branch == own.branch || (entry.branch.is_some() && entry.branch == self.default_branch))
+            && (entry.owner.is_none() || entry.owner == own.owner)
+    }
+
+    pub fn fits(&self, entry: &CacheKey) -> bool {
+        self.may_use(entry) && entry.settings == self.key.settings && entry.inputs == self.key.inputs
+    }
+
+    /// The names of what differs from the entry.
+    pub fn changes_since<'a>(&'a self, entry: &'a CacheKey) -> Vec<&'a str> {
+        let mut changes = Vec::new();
+        for (own, other) in [(&self.key.settings, &entry.settings), (&self.key.inputs, &entry.inputs)] {
+            changes.extend(own.keys().filter(|name| own.get(*name) != other.get(*name)).map(String::as_str));
+            changes.extend(other.keys().filter(|name| !own.contains_key(*name)).map(String::as_str));
+        }
+        changes
+    }
+}
+
+pub fn describe_changes(changes: &[&str]) -> String {
+    match changes {
+        [] => "nothing has changed".to_owned(),
+        [only] => format!("{only} has changed"),
+        _ if changes.len() > MAX_NAMED_CHANGES => {
+            let more = changes.len() - MAX_NAMED_CHANGES;
+            format!("{} and {more} more have changed", changes[..MAX_NAMED_CHANGES].join(", "))
+        }
+        [others @ .., last] => format!("{} and {last} have changed", others.join(", ")),
+    }
+}

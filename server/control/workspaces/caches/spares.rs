@@ -1,0 +1,87 @@
+//! Unpacks an entry before a run asks for it. Taking the copy is one rename, where unpacking takes seconds.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use tokio::task::spawn_blocking;
+use tokio_util::sync::CancellationToken;
+use tracing::warn;
+use zeroshot_worker::host::unpack_entry;
+
+use super::Caches;
+use super::entry::{Entry, Spare, spare_in};
+
+impl Caches {
+    /// Moves the spare of the entry in `folder` to `target`. Returns when it was unpacked, or `None` if there is none.
+    pub async fn take_spare(&self, folder: &Path, target: &Path) -> Option<SystemTime> {
+        let unpacked_at = {
+            let mut entries = self.entries();
+            let entry = entries.iter_mut().find(|entry| entry.folder == folder)?;
+            let Spare::ReadySince(time) = entry.spare else { return None };
+            // No other spare is made until this one has left its place.
+            entry.spare = Spare::Busy;
+            time
+        };
+        let moved = tokio::fs::rename(spare_in(folder), target).await;
+        if moved.is_err() {
+            self.trash(spare_in(folder)).await;
+        }
+        self.set_spare(folder, Spare::None);
+        moved.ok().map(|()| unpacked_at)
+    }
+
+    /// Gives the entry in `folder` a spare, if it has none and there is room.
+    pub async fn make_spare(self: Arc<Self>, folder: PathBuf) {
+        let spare_room = self.storage.free_bytes().await.saturating_sub(self.min_free_bytes);
+        let room = spare_room.min(self.options.max_bytes().saturating_sub(self.totals().1));
+        {
+            let mut entries = self.entries();
+            match entries.iter_mut().find(|entry| entry.folder == folder) {
+                Some(entry) if entry.spare == Spare::None && entry.record.unpacked_bytes < room => {
+                    entry.spare = Spare::Busy
+                }
+                _ => return,
+            }
+        }
+        let _turn = self.unpacking.lock().await;
+        let draft = self.storage.temporary();
+        match unpack(folder.clone(), draft.clone()).await {
+            Ok(unpacked_at) => self.set_spare(&folder, Spare::ReadySince(unpacked_at)),
+            Err(error) => {
+                self.trash(draft).await;
+                if self.remove_where(|entry| entry.folder == folder).await > 0 {
+                    warn!("a cache entry could not be unpacked: {error:#}");
+                }
+            }
+        }
+    }
+
+    /// Returns whether there was one.
+    pub(super) async fn remove_oldest_spare(&self) -> bool {
+        let has_spare = |entry: &&Entry| matches!(entry.spare, Spare::ReadySince(_));
+        let oldest =
+            self.entries().iter().filter(has_spare).min_by_key(|entry| entry.used_at).map(|entry| entry.folder.clone());
+        let Some(folder) = oldest else { return false };
+        let trash = self.storage.temporary();
+        self.take_spare(&folder, &trash).await;
+        self.trash(trash).await;
+        true
+    }
+
+    fn set_spare(&self, folder: &Path, spare: Spare) {
+        if let Some(entry) = self.entries().iter_mut().find(|entry| entry.folder == folder) {
+            entry.spare = spare;
+        }
+    }
+}
+
+async fn unpack(folder: PathBuf, draft: PathBuf) -> anyhow::Result<SystemTime> {
+    spawn_blocking(move || {
+        unpack_entry(&folder, &draft, None, &CancellationToken::new())?;
+        let unpacked_at = SystemTime::now();
+        std::fs::rename(draft, spare_in(&folder))?;
+        Ok(unpacked_at)
+    })
+    .await?
+}

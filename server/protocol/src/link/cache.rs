@@ -1,0 +1,70 @@
+//! What control and a worker tell each other about a hook's cache.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+/// The hook whose files an entry holds. Of a setup or a startup, those are only the package managers' downloads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CacheKind {
+    Setup,
+    Install,
+    Startup,
+}
+
+impl CacheKind {
+    /// How the log's lines about this cache begin.
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Setup => "Cache of setup's downloads",
+            Self::Install => "Install cache",
+            Self::Startup => "Cache of startup's downloads",
+        }
+    }
+}
+
+/// What a step is to do with its cache. The default is nothing.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct CacheUse {
+    pub offer: Option<CacheOffer>,
+    /// Whether control would store what the step makes.
+    pub may_store: bool,
+}
+
+impl CacheUse {
+    pub fn is_on(&self) -> bool {
+        self.offer.is_some() || self.may_store
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CacheOffer {
+    /// The entry's folder on control's machine.
+    pub folder: PathBuf,
+    /// Where the entry comes from, for the log.
+    pub origin: String,
+    /// Set if control has put an unpacked copy into the run's folder. Nothing in that may have changed since.
+    pub unpacked_at: Option<SystemTime>,
+}
+
+/// What a worker finds in its workspace before a hook runs there.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct SourceFacts {
+    /// The Git object of each file on which the install depends, by its path.
+    pub inputs: BTreeMap<String, String>,
+    /// Whether the revision is a new checkout, and has been the tip of the source's branch.
+    pub is_on_branch: bool,
+    pub default_branch: Option<String>,
+    pub has_submodules: bool,
+}
+
+/// What has become of a [`CacheUse`].
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct CacheOutcome {
+    pub is_offer_damaged: bool,
+    /// The room that the new entry's files take, if the step has made one.
+    pub unpacked_bytes: Option<u64>,
+}

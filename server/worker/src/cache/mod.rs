@@ -1,0 +1,238 @@
+//! A hook's cache, as its worker sees it. Control chooses the entry, and decides whether a new one is stored.
+//!
+//! An entry is one full snapshot layer of a [`Staging`] folder.
+
+mod outputs;
+mod relocation;
+mod secrets;
+mod source;
+mod staging;
+mod walk;
+
+use std::cell::RefCell;
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use tokio_util::sync::CancellationToken;
+use zeroshot_protocol::event::Level;
+use zeroshot_protocol::link::{CacheKind, CacheOffer, CacheOutcome};
+use zeroshot_snapshot::{Layers, Saver, Tree};
+
+pub use self::outputs::{Downloads, Listing};
+pub use self::source::inspect_source;
+use self::staging::{Collision, Existing, Staging};
+use crate::dialer::Dialer;
+use crate::folder::{create_private, remove_trees};
+use crate::process::{Input, User};
+use crate::run::{Run, blocking};
+use crate::{tool, transfer};
+
+const LAYER: &str = "files";
+
+/// The file that holds the entry in `folder`.
+pub fn file_of_entry(folder: &Path) -> anyhow::Result<PathBuf> {
+    Layers::new(folder.to_owned()).path(LAYER)
+}
+
+/// Unpacks the entry in `folder` into the new folder `to`.
+pub fn unpack_entry(folder: &Path, to: &Path, owner: Option<User>, stop: &CancellationToken) -> anyhow::Result<()> {
+    create_private(to, owner)?;
+    zeroshot_snapshot::restore(&Layers::new(folder.to_owned()), LAYER, &tree_at(to, owner), &|_| go_on(stop)).map(drop)
+}
+
+fn tree_at(path: &Path, owner: Option<User>) -> Tree {
+    Tree { path: path.to_owned(), owner: owner.map(|owner| (owner.uid, owner.gid)) }
+}
+
+fn go_on(stop: &CancellationToken) -> ControlFlow<()> {
+    if stop.is_cancelled() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+}
+
+pub struct Cache<'a> {
+    run: &'a Run,
+    remote: Option<&'a Dialer>,
+    /// Of the last step, until control asks for it.
+    outcome: RefCell<CacheOutcome>,
+}
+
+impl<'a> Cache<'a> {
+    pub fn new(run: &'a Run, remote: Option<&'a Dialer>) -> Self {
+        Self { run, remote, outcome: RefCell::default() }
+    }
+
+    /// Puts the entry's files in their places, and returns whether it could. None of the run's processes may be running.
+    ///
+    /// The error means that only some of them are there.
+    pub async fn restore(
+        &self,
+        kind: CacheKind,
+        offer: CacheOffer,
+        is_workspace_restored: bool,
+        stop: &CancellationToken,
+    ) -> anyhow::Result<bool> {
+        let existing = match kind {
+            CacheKind::Install if is_workspace_restored => Existing::StayInWorkspace,
+            CacheKind::Install => Existing::AreReplaced,
+            CacheKind::Setup | CacheKind::Startup => Existing::Stay,
+        };
+        let owner = self.owner(kind);
+        let staging = Staging::new(self.run.folder.unpacked_cache_entry());
+        let planned = self.unpack(&staging, &offer, owner, existing, stop).await;
+        let is_hit = planned.is_ok();
+        let note = match planned {
+            Ok(moves) => {
+                blocking(move || moves.carry_out(owner)).await.context("Cannot put the cached files in place")?;
+                format!("hit, from {}", offer.origin)
+            }
+            Err(error) if error.is::<Collision>() => format!("miss, since {error}"),
+            Err(error) => {
+                self.outcome.borrow_mut().is_offer_damaged = !stop.is_cancelled();
+                format!("miss, since its entry cannot be used: {error:#}")
+            }
+        };
+        self.remove_own_files().await?;
+        if !stop.is_cancelled() {
+            self.run.note(Level::Info, &format!("{}: {note}", kind.label())).await;
+        }
+        Ok(is_hit)
+    }
+
+    async fn unpack(
+        &self,
+        staging: &Staging,
+        offer: &CacheOffer,
+        owner: Option<User>,
+        existing: Existing,
+        stop: &CancellationToken,
+    ) -> anyhow::Result<staging::Moves> {
+        let mut entry = offer.folder.clone();
+        if let Some(control) = self.remote {
+            entry = self.run.private_folder(self.packed(), None).await?;
+            let file = file_of_entry(&entry)?;
+            let fetching = transfer::fetch_cache_entry(control, &file);
+            stop.run_until_cancelled(fetching).await.context("it was stopped")??;
+        }
+        let unpacked_at = offer.unpacked_at;
+        let staging = staging.clone();
+        let folder = self.run.folder.clone();
+        let stop = stop.clone();
+        blocking(move || {
+            let has_spare = unpacked_at.is_some_and(|time| staging.adopt(time, owner).is_ok());
+            if !has_spare {
+                remove_trees([staging.path().to_owned()])?;
+                unpack_entry(&entry, staging.path(), owner, &stop)?;
+            }
+            staging.plan_moves(&folder, existing)
+        })
+        .await
+    }
+
+    /// Makes a new entry of `outputs`, which are relative to the run's folder. If it cannot, the log says why.
+    pub async fn pack(&self, kind: CacheKind, outputs: anyhow::Result<Vec<PathBuf>>, stop: &CancellationToken) {
+        let packed = match outputs {
+            Ok(outputs) => self.try_to_pack(kind, outputs, stop).await,
+            Err(error) => Err(error),
+        };
+        let removed = remove(vec![self.links(), self.run.folder.unpacked_cache_entry()]).await;
+        match removed.and(packed) {
+            Ok(bytes) => self.outcome.borrow_mut().unpacked_bytes = Some(bytes),
+            Err(_) if stop.is_cancelled() => {}
+            Err(error) => self.run.note(Level::Warn, &format!("{}: not stored, since {error:#}", kind.label())).await,
+        }
+    }
+
+    /// Returns the room that the files take.
+    async fn try_to_pack(
+        &self,
+        kind: CacheKind,
+        outputs: Vec<PathBuf>,
+        stop: &CancellationToken,
+    ) -> anyhow::Result<u64> {
+        self.remove_own_files().await?;
+        let owner = self.owner(kind);
+        let links = self.run.private_folder(self.links(), owner).await?;
+        self.link_into(&links, &outputs, kind, stop).await?;
+
+        let staging = Staging::new(self.run.folder.unpacked_cache_entry());
+        let folder = self.run.folder.clone();
+        let layers = Layers::new(self.packed());
+        let credentials = self.run.hook_credentials();
+        let stop = stop.clone();
+        blocking(move || {
+            staging.take(&links, &folder, outputs)?;
+            if let Some(credentials) = credentials
+                && let Some((file, name)) = secrets::find_in(staging.path(), &credentials)?
+            {
+                bail!("{} holds the secret {name}", folder.describe(file.strip_prefix(staging.path())?));
+            }
+            let saved = Saver::default().save(&tree_at(staging.path(), owner), &layers, LAYER, &|_| go_on(&stop))?;
+            ensure!(saved.skipped.is_empty(), "some files cannot be read: {}", saved.skipped.join(", "));
+            walk::bytes_in(staging.path())
+        })
+        .await
+    }
+
+    /// Makes hard links, as the files' owner, since a startup's services may be changing them.
+    async fn link_into(
+        &self,
+        target: &Path,
+        outputs: &[PathBuf],
+        kind: CacheKind,
+        stop: &CancellationToken,
+    ) -> anyhow::Result<()> {
+        let mut list = String::new();
+        for path in outputs {
+            list += path.to_str().with_context(|| format!("the name {} is not UTF-8", path.display()))?;
+            list.push('\0');
+        }
+        let target = target.display().to_string();
+        let arguments = ["-0", "-r", "cp", "--archive", "--link", "--parents", "-t", &target, "--"];
+        let mut program = self.run.tool("xargs", &arguments, &self.run.tmp);
+        program.folder = self.run.folder.path().to_owned();
+        program.input = Input::Text(list);
+        program.user = self.owner(kind);
+        // No link can cross a sandbox's mounts. An install has files on several, and has no process left.
+        program.is_trusted = kind == CacheKind::Install;
+        let done = tool::complete(self.run, &program, None, Duration::MAX, stop).await?;
+        ensure!(done.status.success(), "its files cannot be linked{}", done.stderr_tail.labelled(": "));
+        Ok(())
+    }
+
+    /// Gives control the entry that the last step has made, if any.
+    pub async fn hand_in(&self, request: u64, file: &Path) -> anyhow::Result<CacheOutcome> {
+        let outcome = self.outcome.take();
+        let own = file_of_entry(&self.packed())?;
+        let stored = match (outcome.unpacked_bytes, self.remote) {
+            (None, _) => return Ok(outcome),
+            (Some(_), Some(control)) => transfer::store(control, request, &own).await,
+            (Some(_), None) => tokio::fs::copy(&own, file).await.map(drop).context("cannot copy it to the storage"),
+        };
+        self.remove_own_files().await?;
+        stored.map(|()| outcome)
+    }
+
+    /// Whose the files are. Setup has the worker's own user.
+    fn owner(&self, kind: CacheKind) -> Option<User> {
+        self.run.user.filter(|_| kind != CacheKind::Setup)
+    }
+
+    /// The folder of the entry that is on its way from or to control.
+    fn packed(&self) -> PathBuf {
+        self.run.folder.internal().join("packed-cache-entry")
+    }
+
+    /// Where a hook's user links its outputs.
+    fn links(&self) -> PathBuf {
+        self.run.folder.scratch().join("cache-entry")
+    }
+
+    async fn remove_own_files(&self) -> anyhow::Result<()> {
+        remove(vec![self.packed(), self.run.folder.unpacked_cache_entry()]).await
+    }
+}
+
+async fn remove(paths: Vec<PathBuf>) -> anyhow::Result<()> {
+    blocking(move || remove_trees(paths).context("cannot remove the cache's temporary files")).await
+}
