@@ -12,7 +12,7 @@ fn setup_comes_before_the_checkout_and_startup_runs_in_it() {
     let run = world.job().setup(format!("echo one; {gate}")).startup("pwd; cat README.md >&2; cat").start();
 
     gate.wait_for_arrivals(1);
-    assert_eq!(world.git.requests().len(), 0);
+    assert!(!world.server.workspace(&run.id).exists());
     gate.open();
 
     let workspace = world.server.fixed_path().join("workspace");
