@@ -24,7 +24,7 @@ use crate::storage::{Storage, StorageLock};
 use crate::store::{Ledger, Role, now};
 use crate::team::{Team, TrustLevel};
 use crate::webhook::Webhook;
-use crate::workspaces::caches::Caches;
+use crate::workspaces::caches::{Caches, Setups};
 use crate::workspaces::{Mirrors, Workspaces};
 use crate::{network, router, web};
 
@@ -55,6 +55,10 @@ pub fn serve(options: Serve) -> anyhow::Result<()> {
         "--run-image and --sizes need --placement docker or kubernetes"
     );
     ensure!(
+        options.placement == PlacementKind::Docker || options.containers.cache_setups.is_zero(),
+        "--cache-setups needs --placement docker, since it keeps a setup's result as a Docker image"
+    );
+    ensure!(
         options.placement == PlacementKind::Kubernetes || !options.pods.are_given(),
         "--worker-image, --link-address and the --pod settings need --placement kubernetes"
     );
@@ -83,6 +87,7 @@ pub fn serve(options: Serve) -> anyhow::Result<()> {
         docker_host: options.run_docker_host.clone(),
         memory_limit: None,
         confinement: None,
+        setup_image: None,
         max_log_bytes: u64::from(options.max_log_mib) << 20,
         git_stall_timeout: options.git_stall_timeout,
         commit_author: options.commit_author.clone(),
@@ -241,7 +246,9 @@ async fn open(
         max_runs: options.max_runs.unwrap_or(fitting),
         min_free_bytes: u64::from(options.min_free_mib) << 20,
     };
-    let caches = Caches::open(storage.clone(), options.caches, limits.min_free_bytes)?;
+    let setups =
+        placement.setup_images().map(|images| Setups::new(images, options.containers.cache_setups, options.caches));
+    let caches = Caches::open(storage.clone(), options.caches, setups, limits.min_free_bytes)?;
     let min_free = MinFree(limits.min_free_bytes);
     let workspaces = Workspaces::new(ledger.clone(), storage.clone(), placement.clone(), mirrors, caches, min_free);
     let services = Services::new(ledger.clone(), storage.clone(), team, placement, workspaces, network, limits);

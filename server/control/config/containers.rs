@@ -1,10 +1,13 @@
 //! The settings of `--placement docker`. Pods have the image and the sizes too.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::builder::BoolishValueParser;
 use clap::{Args, value_parser};
 use zeroshot_graph::Size;
+
+use super::time_or_zero;
 
 const MIB: f64 = (1 << 20) as f64;
 const GIB: u64 = 1 << 30;
@@ -34,6 +37,11 @@ pub struct ContainerOptions {
     /// Leave containers their route to link-local addresses, where clouds serve this machine's credentials
     #[arg(long, env = "ZEROSHOT_TARGET_ALLOW_LINK_LOCAL", value_parser = BoolishValueParser::new())]
     pub allow_link_local: bool,
+
+    /// Keep the result of a setup as an image, and for this long start runs from that instead of running it again
+    #[arg(long, env = "ZEROSHOT_TARGET_CACHE_SETUPS", value_name = "TIME", default_value = "0s")]
+    #[arg(value_parser = time_or_zero)]
+    pub cache_setups: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -90,6 +90,7 @@ async fn receive(
             Some(
                 WorkerRequest::MirrorPack { .. }
                 | WorkerRequest::StoreConversations
+                | WorkerRequest::CheckSetupImage
                 | WorkerRequest::InspectSource { .. },
             )
             | None => Err(anyhow::anyhow!("the server is not waiting for it")),

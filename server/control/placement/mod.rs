@@ -9,6 +9,7 @@ mod sizes;
 
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
@@ -16,10 +17,10 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use zeroshot_graph::Size;
 use zeroshot_protocol::ids::RunId;
-use zeroshot_protocol::link::RunSpec;
+use zeroshot_protocol::link::{RunSpec, SetupImageUse};
 use zeroshot_worker::host::RunFolder;
 
-pub use self::docker::{Containers, is_behind_docker_engine};
+pub use self::docker::{Containers, SetupImage, SetupImages, is_behind_docker_engine};
 pub use self::kubernetes::Pods;
 pub use self::marker::check_marker;
 pub use self::process::{Processes, confinement, is_run_user};
@@ -61,6 +62,11 @@ pub trait Placement: Send + Sync {
 
     /// Identifies the system on which the folder's worker runs. A cache entry serves only the system that made it.
     async fn image_of(&self, folder: &RunFolder) -> anyhow::Result<String>;
+
+    /// `None` where no image can be made of a run's system.
+    fn setup_images(&self) -> Option<Arc<SetupImages>> {
+        None
+    }
 
     /// Writes an archive of a workspace that has no worker and could not be saved.
     async fn export(&self, folder: &RunFolder, format: ArchiveFormat, out: BodyWriter) -> anyhow::Result<()>;
@@ -117,8 +123,16 @@ pub struct LaunchSpec {
     pub layers: PathBuf,
     pub base_layer: Option<String>,
     pub spec: RunSpec,
+    /// `None` for the operator's image, with no setup cached.
+    pub image: Option<RunImage>,
     /// Receives the reasons why the worker has not started yet, for the run's log.
     pub delays: watch::Sender<String>,
+}
+
+/// An image of [`Placement::setup_images`], or the base for a new one.
+pub struct RunImage {
+    pub id: String,
+    pub purpose: SetupImageUse,
 }
 
 /// Error context for a failure that is not the run's fault, so that a resume may succeed.

@@ -43,7 +43,8 @@ impl Server {
             let mirrors = Mirrors::open(fixtures::settings(), storage.clone(), false, Duration::ZERO).unwrap();
             let time_limits = TimeLimits { hook: TIMEOUT, preparation: TIMEOUT };
             let limits = Limits { budgets: Budgets::default(), time_limits, max_runs: 1, min_free_bytes: 0 };
-            let caches = Caches::open(storage.clone(), CacheOptions { cache_mib: 0, keep_caches: TIMEOUT }, 0).unwrap();
+            let caches =
+                Caches::open(storage.clone(), CacheOptions { cache_mib: 0, keep_caches: TIMEOUT }, None, 0).unwrap();
             let workspaces =
                 Workspaces::new(ledger.clone(), storage.clone(), placement.clone(), mirrors, caches, MinFree(0));
             let services =

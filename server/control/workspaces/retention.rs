@@ -132,6 +132,7 @@ impl Workspaces {
             workspaces.keep_expiring(keep_succeeded).await;
         });
         tokio::spawn(self.caches.clone().keep_tidying());
+        tokio::spawn(self.caches.clone().keep_tidying_setups());
         tokio::spawn(self.clone().keep_sweeping(SWEEP_INTERVAL.min(keep_succeeded)));
         Ok(())
     }

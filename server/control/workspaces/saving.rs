@@ -45,6 +45,7 @@ impl Workspaces {
             layers: self.storage.layers(attempt.chain),
             base_layer: None,
             spec: RunSpec::source_only(attempt.meta.source.clone()),
+            image: None,
             delays: Default::default(),
         }
     }

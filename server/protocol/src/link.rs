@@ -24,7 +24,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use zeroshot_graph::{Contract, Effort, Lane, Name, Tuning};
 
-pub use self::cache::{CacheKind, CacheOffer, CacheOutcome, CacheUse, SourceFacts};
+pub use self::cache::{CacheKind, CacheOffer, CacheOutcome, CacheUse, SetupImageUse, SourceFacts};
 pub use self::min_free::MinFree;
 pub use self::mirror_pack::MirrorPack;
 pub use self::settings::{Confinement, Settings};
@@ -247,6 +247,8 @@ pub enum WorkerRequest {
         file: PathBuf,
         min_free: MinFree,
     },
+    /// Fails if no image may be made of the container, whose setup has just run. Returns `null`.
+    CheckSetupImage,
     /// Fetches the source's branch into the mirror, makes a [`MirrorPack`] of it in the workspace, and returns its tip.
     #[serde(rename = "Seed")]
     MirrorPack {

@@ -26,7 +26,7 @@ pub const FOLDERS: [&str; 16] = [
     "go/pkg/mod",
 ];
 pub const CRATES: &str = ".cargo/registry";
-const APT: &str = ".cache/apt";
+pub const APT: &str = ".cache/apt";
 
 /// Java takes its home from the user's account, so Maven and Gradle must be told about `$HOME`.
 pub fn variables(home: &Path) -> Variables {

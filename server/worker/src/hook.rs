@@ -6,9 +6,9 @@ use std::time::Duration;
 use anyhow::anyhow;
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::event::{Failure, Level, Origin};
-use zeroshot_protocol::link::{CacheKind, CacheUse, StepError};
+use zeroshot_protocol::link::{CacheKind, CacheUse, SetupImageUse, StepError};
 
-use crate::cache::{Downloads, Listing};
+use crate::cache::{BeforeSetup, Downloads, Listing};
 use crate::downloads;
 use crate::folder::{allow_traversal, hand_over};
 use crate::home::Homes;
@@ -36,12 +36,11 @@ impl<'a> Hooks<'a> {
         if tokio::fs::try_exists(run.folder.workspace()).await? {
             discard_tools(run).await?;
         }
-        let home = homes.for_setup().await?;
-        let earlier_downloads = self.restore_downloads(CacheKind::Setup, &home).await?;
-        let program = self.setup_program(&home).await?;
-        let hook = Hook::run(run, "setup", Origin::Setup, &program, self.budget, stop).await?;
-        hook.finish().await;
-        self.pack_downloads(CacheKind::Setup, &home, earlier_downloads).await;
+        if run.settings.setup_image == Some(SetupImageUse::Restore) {
+            self.workspace.cache.unpack_setup().await?;
+        } else {
+            self.run_setup_script().await?;
+        }
 
         let folder = run.folder.clone();
         let user = run.user;
@@ -54,12 +53,31 @@ impl<'a> Hooks<'a> {
             Ok(())
         })
         .await?;
-        homes.adopt_identity(&home, None, stop).await;
+        homes.adopt_identity(&run.folder.setup_home(), None, stop).await;
         homes.share_setups_tools().await?;
         if run.sandbox.is_some() {
             // The next sandbox will have the workspace, which may not exist yet.
             run.forkserver.close().await;
         }
+        Ok(())
+    }
+
+    async fn run_setup_script(&self) -> Result<(), StepError> {
+        let Self { run, homes, workspace, ref stop, .. } = *self;
+        let home = homes.for_setup().await?;
+        let mut before = None;
+        if run.settings.setup_image == Some(SetupImageUse::Store) {
+            let folder = run.folder.clone();
+            before = Some(blocking(move || BeforeSetup::now(&folder)).await);
+        }
+        let earlier_downloads = self.restore_downloads(CacheKind::Setup, &home).await?;
+        let program = self.setup_program(&home).await?;
+        let hook = Hook::run(run, "setup", Origin::Setup, &program, self.budget, stop).await?;
+        hook.finish().await;
+        if let Some(before) = before {
+            workspace.cache.pack_setup(before, stop).await;
+        }
+        self.pack_downloads(CacheKind::Setup, &home, earlier_downloads).await;
         Ok(())
     }
 

@@ -5,6 +5,7 @@ mod failures;
 mod image;
 mod restarts;
 mod routes;
+mod setups;
 mod team;
 
 use testkit::World;

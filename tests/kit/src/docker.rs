@@ -49,15 +49,19 @@ pub fn bridge_address() -> IpAddr {
     addresses[0]["addr_info"][0]["local"].as_str().expect("the bridge has an address").parse().unwrap()
 }
 
-/// The names of a server's things of one kind: `container`, `volume` or `network`.
+/// The names of a server's things of one kind: `container`, `volume` or `network`. For `image`, their IDs.
 fn list(kind: &str, server: &str) -> Vec<String> {
-    let format: &[&str] = if kind == "container" { &["{{.Names}}", "--all"] } else { &["{{.Name}}"] };
+    let format: &[&str] = match kind {
+        "container" => &["{{.Names}}", "--all"],
+        "image" => &["{{.ID}}"],
+        _ => &["{{.Name}}"],
+    };
     let filter = format!("label=zeroshot-target.server={server}");
     docker(&[&[kind, "ls", "--filter", &filter, "--format"], format].concat()).lines().map(str::to_owned).collect()
 }
 
 pub fn remove_all_of(server: &str) {
-    for (kind, options) in [("container", &["-fv"][..]), ("volume", &[]), ("network", &[])] {
+    for (kind, options) in [("container", &["-fv"][..]), ("volume", &[]), ("network", &[]), ("image", &["-f"])] {
         for name in list(kind, server) {
             let _ = Command::new("docker").args([kind, "rm"]).args(options).arg(name).output();
         }
@@ -70,7 +74,7 @@ impl World {
         mark.split_whitespace().nth(1).unwrap().to_owned()
     }
 
-    /// Takes `container`, `volume` or `network`. The spare container is left out.
+    /// Takes `container`, `volume`, `network` or `image`. The spare container is left out.
     pub fn docker_objects(&self, kind: &str) -> Vec<String> {
         list(kind, &self.server_id()).into_iter().filter(|name| !name.contains("-spare-")).collect()
     }

@@ -8,17 +8,21 @@ use bollard::models::{
     ContainerCreateBody, HealthConfig, HostConfig, HostConfigCgroupnsModeEnum, HostConfigLogConfig, ImageInspect,
     Mount, MountType,
 };
-use bollard::query_parameters::InspectImageOptions;
+use bollard::query_parameters::{InspectImageOptions, UploadToContainerOptions};
 use futures_util::StreamExt;
 use uuid::Uuid;
-use zeroshot_protocol::link::TOKEN_VARIABLE;
+use zeroshot_protocol::link::{SetupImageUse, TOKEN_VARIABLE};
+use zeroshot_worker::host::SETUP_FILES;
 
-use super::daemon::Daemon;
+use super::daemon::{Daemon, Labels};
 use super::worker_files::{LINK_FOLDER, PROGRAM, WORKER_FOLDER};
 use crate::body_writer::BodyWriter;
 use crate::config::{Limits, SYSTEM_PATH};
 use crate::link::listener::SOCKET_NAME;
 use crate::placement::common::CAPABILITIES;
+
+/// Where a container that will become an image finds its token. An image would keep its variables.
+const TOKEN_FILE: &str = "/.zeroshot/token";
 
 pub struct Image {
     pub id: String,
@@ -108,7 +112,8 @@ pub struct ContainerSpec<'a> {
     /// Where the run's volume is mounted.
     pub folders: [&'a Path; 2],
     pub mounts: Vec<Mount>,
-    pub labels: Vec<(&'static str, String)>,
+    pub labels: Labels,
+    pub setup_image: Option<SetupImageUse>,
     pub token: &'a str,
     pub limits: Limits,
     pub max_processes: u32,
@@ -117,16 +122,23 @@ pub struct ContainerSpec<'a> {
 impl ContainerSpec<'_> {
     pub async fn start(self, daemon: &Daemon) -> anyhow::Result<()> {
         let name = self.name;
+        let token_file =
+            (self.setup_image == Some(SetupImageUse::Store)).then(|| token_archive(self.token)).transpose()?;
         daemon.create_container(name, self.body(daemon)).await?;
+        if let Some(archive) = token_file {
+            let root = UploadToContainerOptions { path: "/".to_owned(), ..Default::default() };
+            let uploading = daemon.api.upload_to_container(name, Some(root), bollard::body_full(archive.into()));
+            uploading.await.map_err(|error| daemon.describe_error(error))?;
+        }
         daemon.start_container(name).await
     }
 
     fn body(self, daemon: &Daemon) -> ContainerCreateBody {
-        let socket = format!("{LINK_FOLDER}/{SOCKET_NAME}");
-        let command = [PROGRAM, "work", "--dial", &socket, "--private-folder", WORKER_FOLDER].map(String::from);
-        let mut body = self.image.restricted_body(daemon, command.into());
+        let mut body = self.image.restricted_body(daemon, worker_command(self.setup_image));
         let memory = i64::try_from(self.limits.memory_bytes).ok();
-        body.env = Some(vec![format!("{TOKEN_VARIABLE}={}", self.token)]);
+        if self.setup_image != Some(SetupImageUse::Store) {
+            body.env = Some(vec![format!("{TOKEN_VARIABLE}={}", self.token)]);
+        }
         body.labels = daemon.labels(self.labels);
         body.host_config = Some(HostConfig {
             network_mode: Some(format!("container:{}", self.holder)),
@@ -145,6 +157,29 @@ impl ContainerSpec<'_> {
         });
         body
     }
+}
+
+fn worker_command(setup_image: Option<SetupImageUse>) -> Vec<String> {
+    let socket = format!("{LINK_FOLDER}/{SOCKET_NAME}");
+    let worker = [PROGRAM, "work", "--dial", &socket, "--private-folder", WORKER_FOLDER];
+    let prelude = match setup_image {
+        None => return worker.map(String::from).into(),
+        Some(SetupImageUse::Store) => format!("export {TOKEN_VARIABLE}=$(<{TOKEN_FILE}); rm {TOKEN_FILE}"),
+        // A damaged image is to fail now, while the run can still start from another.
+        Some(SetupImageUse::Restore) => format!("ls {SETUP_FILES}/scratch/setup >/dev/null"),
+    };
+    // With -p, Bash reads no file that the image's variables name.
+    let script = format!(r#"{prelude}; exec "$0" "$@""#);
+    ["/bin/bash", "-p", "-e", "-c", &script].into_iter().chain(worker).map(String::from).collect()
+}
+
+fn token_archive(token: &str) -> std::io::Result<Vec<u8>> {
+    let mut header = tar::Header::new_gnu();
+    header.set_mode(0o600);
+    header.set_size(token.len() as u64);
+    let mut archive = tar::Builder::new(Vec::new());
+    archive.append_data(&mut header, TOKEN_FILE.trim_start_matches('/'), token.as_bytes())?;
+    archive.into_inner()
 }
 
 pub fn volume_at(name: &str, folder: &Path) -> Mount {

@@ -26,6 +26,8 @@ const API_TIMEOUT: Duration = Duration::from_secs(60);
 /// The daemon answers only when it has deleted every file.
 const REMOVAL_TIMEOUT: Duration = Duration::from_secs(600);
 
+pub type Labels = Vec<(&'static str, String)>;
+
 #[derive(Clone)]
 pub struct Daemon {
     pub api: Docker,
@@ -135,7 +137,7 @@ impl Daemon {
         Ok(containers.into_iter().filter_map(|container| Some((container.id?, container.labels?))).collect())
     }
 
-    fn own_filter(&self) -> HashMap<String, Vec<String>> {
+    pub fn own_filter(&self) -> HashMap<String, Vec<String>> {
         HashMap::from([("label".to_owned(), vec![format!("{SERVER_LABEL}={}", self.server)])])
     }
 

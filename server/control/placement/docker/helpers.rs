@@ -11,7 +11,7 @@ use tokio::time::timeout;
 use uuid::Uuid;
 
 use super::container::Image;
-use super::daemon::Daemon;
+use super::daemon::{Daemon, Labels};
 use super::routes::{ClosedRoutes, ROUTES_LABEL};
 use super::worker_files::{PROGRAM, WorkerFiles};
 
@@ -26,11 +26,17 @@ pub struct Helpers {
 
 impl Helpers {
     /// Starts a container that holds a new namespace on `network`. Returns its ID once the routes are closed.
-    pub async fn hold_namespace(&self, name: &str, network: String, routes: &ClosedRoutes) -> anyhow::Result<String> {
+    pub async fn hold_namespace(
+        &self,
+        name: &str,
+        network: String,
+        routes: &ClosedRoutes,
+        labels: Labels,
+    ) -> anyhow::Result<String> {
         let mut body = self.body(network, [routes.arguments(), vec!["--hold".to_owned()]].concat()).await?;
         // A container that joins a namespace gets its holder's host name.
         body.hostname = Some("zeroshot-run".to_owned());
-        body.labels = self.daemon.labels([(ROUTES_LABEL, routes.label())]);
+        body.labels = self.daemon.labels(labels.into_iter().chain([(ROUTES_LABEL, routes.label())]));
         let starting = async {
             let id = self.daemon.create_container(name, body).await?;
             let mut output = self.daemon.start_attached(&id).await?;

@@ -9,6 +9,7 @@ mod namespaces;
 mod network;
 mod routes;
 mod self_container;
+mod setup_images;
 #[cfg(test)]
 mod tests;
 mod worker_files;
@@ -26,16 +27,18 @@ use futures_util::FutureExt;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
-use zeroshot_protocol::link::{self, ConnectionKind, Handshake, Settings};
+use zeroshot_protocol::link::{self, ConnectionKind, Handshake, Settings, SetupImageUse};
 use zeroshot_snapshot::Layers;
 use zeroshot_worker::host::{RunFolder, Stream};
 
 use self::container::{ContainerSpec, Image, volume_at};
 use self::daemon::Daemon;
 use self::helpers::Helpers;
-use self::namespaces::{HOLDER_SUFFIX, Namespaces};
+use self::namespaces::{HOLDER_SUFFIX, Namespaces, holder_of};
 use self::self_container::SelfContainer;
 pub use self::self_container::is_behind_docker_engine;
+use self::setup_images::BASE_LABEL;
+pub use self::setup_images::{SetupImage, SetupImages};
 use self::worker_files::{DOCKER_SOCKET, WorkerFiles};
 use super::{Isolation, LaunchSpec, Link, Placement, Sizes, Worker, common};
 use crate::body_writer::{ArchiveFormat, BodyWriter};
@@ -66,6 +69,7 @@ pub struct Containers {
     /// With paths as they are inside a container. An empty `path` stands for the image's.
     settings: Settings,
     files: Arc<WorkerFiles>,
+    setup_images: Arc<SetupImages>,
     /// For `--run-docker-host`.
     docker_socket: Option<Mount>,
 }
@@ -102,6 +106,20 @@ impl Containers {
             settings.docker_host = Some(format!("unix://{DOCKER_SOCKET}"));
         }
         let certificates = common::move_certificates(&mut settings, &storage);
+        let trusted = match &certificates {
+            Some(file) => {
+                tokio::fs::read_to_string(file).await.with_context(|| format!("cannot read {}", file.display()))?
+            }
+            None => String::new(),
+        };
+        let for_setups = serde_json::to_string(&(
+            &settings.path,
+            &settings.network,
+            &settings.docker_host,
+            trusted,
+            storage.fixed_path(),
+        ))?;
+        let setup_images = Arc::new(SetupImages::new(daemon.clone(), image_names.clone(), for_setups));
         let files = Arc::new(WorkerFiles::new(&self_container, storage.link(), certificates)?);
 
         let helpers = Helpers { daemon: daemon.clone(), image_names: image_names.clone(), files: files.clone() };
@@ -118,6 +136,7 @@ impl Containers {
             sizes,
             settings,
             files,
+            setup_images,
             docker_socket,
         })
     }
@@ -129,7 +148,9 @@ impl Containers {
     async fn launch(&self, launch: LaunchSpec, stop: &CancellationToken) -> anyhow::Result<Worker> {
         let name = self.name_of(&launch.folder);
         let token = Uuid::new_v4().simple().to_string();
-        let image = Image::find(&self.daemon, &self.image_names).await?;
+        let image_names = launch.image.as_ref().map_or(&*self.image_names, |image| std::slice::from_ref(&image.id));
+        let image = Image::find(&self.daemon, image_names).await?;
+        let setup_image = launch.image.as_ref().map(|image| image.purpose);
         let limits = self.sizes.limits(&launch.size).context("there are no sizes")?;
         let mut labels = vec![(VERSION_LABEL, link::VERSION.to_string()), (TOKEN_LABEL, token.clone())];
         if let Some(run) = launch.run {
@@ -140,7 +161,15 @@ impl Containers {
             let mut mounts = self.files.mounts().await?;
             mounts.extend(self.docker_socket.clone());
             self.clear(&launch.folder).await?;
-            let (volume, holder) = tokio::join!(self.daemon.create_volume(&name), self.namespaces.take_for(&name));
+            let holding = async {
+                if setup_image == Some(SetupImageUse::Store) {
+                    // The image would keep the container's labels, so the holder has them instead.
+                    self.namespaces.create_for(&name, std::mem::take(&mut labels)).await
+                } else {
+                    self.namespaces.take_for(&name).await
+                }
+            };
+            let (volume, holder) = tokio::join!(self.daemon.create_volume(&name), holding);
             let container = ContainerSpec {
                 name: &name,
                 image: &image,
@@ -148,6 +177,7 @@ impl Containers {
                 folders: [launch.folder.path(), &self.storage.fixed_path()],
                 mounts,
                 labels,
+                setup_image,
                 token: &token,
                 limits,
                 max_processes: self.options.max_processes,
@@ -160,7 +190,7 @@ impl Containers {
 
         let path = image.search_path(&self.settings.path);
         let layers = Layers::new(launch.layers.clone());
-        let settings = Settings { path, variables: image.variables, ..self.settings.clone() };
+        let settings = Settings { path, variables: image.variables, setup_image, ..self.settings.clone() };
         let link = Link::open(stream, &common::handshake(launch, limits, settings, &self.storage), stop.child_token())?;
         Ok(self.worker(name, link, incoming, layers))
     }
@@ -208,7 +238,7 @@ async fn end_container(daemon: Daemon, name: String, has_disconnected: bool) -> 
 }
 
 async fn remove_with_holder(daemon: &Daemon, container: &str) -> anyhow::Result<()> {
-    let holder = format!("{container}{HOLDER_SUFFIX}");
+    let holder = holder_of(container);
     let (of_container, of_holder) = tokio::join!(daemon.remove_container(container), daemon.remove_container(&holder));
     of_container.and(of_holder)
 }
@@ -240,6 +270,9 @@ impl Placement for Containers {
     async fn rejoin(&self, launch: LaunchSpec, last_report: u64, stop: &CancellationToken) -> anyhow::Result<Worker> {
         let name = self.name_of(&launch.folder);
         let mut labels = self.daemon.labels_of(&name).await?.unwrap_or_default();
+        if !labels.is_empty() {
+            labels.extend(self.daemon.labels_of(&holder_of(&name)).await?.unwrap_or_default());
+        }
         if labels.remove(RUN_LABEL) != launch.run.map(String::from) {
             bail!("The server ended while the run was unfinished, and the run's container, if it had one, is gone");
         }
@@ -266,8 +299,14 @@ impl Placement for Containers {
 
     async fn image_of(&self, folder: &RunFolder) -> anyhow::Result<String> {
         let found = self.daemon.api.inspect_container(&self.name_of(folder), None).await;
-        let image = found.map_err(|error| self.daemon.describe_error(error))?.image;
+        let found = found.map_err(|error| self.daemon.describe_error(error))?;
+        // A run is the same whether it has run its setup or started from the image of that.
+        let image = found.config.and_then(|config| config.labels?.remove(BASE_LABEL)).or(found.image);
         Ok(format!("{} {}", image.context("the run's container has no image")?, self.settings.path))
+    }
+
+    fn setup_images(&self) -> Option<Arc<SetupImages>> {
+        Some(self.setup_images.clone())
     }
 
     async fn export(&self, folder: &RunFolder, format: ArchiveFormat, out: BodyWriter) -> anyhow::Result<()> {

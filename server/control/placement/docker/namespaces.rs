@@ -11,7 +11,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-use super::daemon::Daemon;
+use super::daemon::{Daemon, Labels};
 use super::helpers::Helpers;
 use super::network::Network;
 use super::routes::Routes;
@@ -20,6 +20,10 @@ use super::routes::Routes;
 pub const HOLDER_SUFFIX: &str = "-network";
 /// A namespace keeps the name servers that the host had when it was made.
 const MAX_SPARE_AGE: Duration = Duration::from_hours(1);
+
+pub fn holder_of(container: &str) -> String {
+    format!("{container}{HOLDER_SUFFIX}")
+}
 
 pub struct Namespaces {
     pub network: Network,
@@ -51,17 +55,21 @@ impl Namespaces {
 
     /// Returns the ID of the container that holds a new namespace for `container`.
     pub async fn take_for(&self, container: &str) -> anyhow::Result<String> {
-        let name = format!("{container}{HOLDER_SUFFIX}");
         let spare = self.spare.lock().await.take();
         if let Some(id) = spare {
             // It has stopped if the daemon was restarted.
             if self.daemon.is_running(&id).await? {
-                self.daemon.rename(&id, &name).await?;
+                self.daemon.rename(&id, &holder_of(container)).await?;
                 return Ok(id);
             }
             self.daemon.remove_container(&id).await?;
         }
-        self.create(&name).await
+        self.create_for(container, Labels::new()).await
+    }
+
+    /// Like [`Self::take_for`], for a holder with labels, which a spare cannot be given.
+    pub async fn create_for(&self, container: &str, labels: Labels) -> anyhow::Result<String> {
+        self.create(&holder_of(container), labels).await
     }
 
     /// Has the next spare made. That takes processor time, so a run asks for it once its worker has started.
@@ -75,10 +83,10 @@ impl Namespaces {
         self.network.remove_if_unused().await;
     }
 
-    async fn create(&self, name: &str) -> anyhow::Result<String> {
+    async fn create(&self, name: &str, labels: Labels) -> anyhow::Result<String> {
         let network = self.network.ensure().await?;
         let routes = self.routes.for_new_container().await;
-        self.helpers.hold_namespace(name, network, &routes).await
+        self.helpers.hold_namespace(name, network, &routes, labels).await
     }
 
     /// A server that has had no run has no spare.
@@ -95,7 +103,8 @@ impl Namespaces {
             }
             if spare.is_none() {
                 // If the cause lasts, the next run meets it too, and reports it.
-                *spare = self.create(&self.daemon.name(&format!("spare-{}", Uuid::now_v7().simple()))).await.ok();
+                let name = self.daemon.name(&format!("spare-{}", Uuid::now_v7().simple()));
+                *spare = self.create(&name, Labels::new()).await.ok();
             }
             drop(spare);
             is_old = timeout(MAX_SPARE_AGE, self.spare_wanted.notified()).await.is_err();

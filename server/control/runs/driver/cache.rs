@@ -105,7 +105,7 @@ impl Driver {
     }
 
     /// In a team, the run's owner, if the hook's files may show that user's own choices or secrets.
-    fn sole_user_of_cache(&self, kind: CacheKind, source: &SourceFacts) -> Option<String> {
+    pub(super) fn sole_user_of_cache(&self, kind: CacheKind, source: &SourceFacts) -> Option<String> {
         self.services.team.as_ref()?;
         let is_personal = self.loaded.as_ref().is_none_or(|loaded| {
             let submission = &loaded.submission;
@@ -180,7 +180,7 @@ impl Driver {
         caches.publish(draft, record).await.map(Some)
     }
 
-    async fn ask_worker<T: DeserializeOwned>(&mut self, request: WorkerRequest) -> anyhow::Result<T> {
+    pub(super) async fn ask_worker<T: DeserializeOwned>(&mut self, request: WorkerRequest) -> anyhow::Result<T> {
         let worker = self.worker.as_mut().context("the run has no worker")?;
         let answer = await_request(&mut worker.link, &mut self.journal, request).await;
         Ok(serde_json::from_str(&answer.context("the run's worker has gone")??)?)

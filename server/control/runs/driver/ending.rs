@@ -17,6 +17,13 @@ const SAVE_TIMEOUT_AFTER_STOP: Duration = Duration::from_secs(10);
 impl Driver {
     pub(super) async fn end(mut self, result: RunResult) {
         self.poll = None;
+        if let RunResult::Failed(failure) = &result
+            && failure.reason == Reason::SetupFailed.word()
+        {
+            self.give_up_setup_image(&failure.cause).await;
+        }
+        // Runs that wait for this one's setup need not wait for its end.
+        self.setup_plan = None;
         let mut result = self.record_ending(result).await;
         let has_stopped = self.stop_processes().await;
         if let Some(wait) = self.journal.state().wait.clone() {

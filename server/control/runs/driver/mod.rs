@@ -11,6 +11,7 @@ mod load;
 mod mirror;
 mod polling;
 mod preparation;
+mod setup_image;
 mod worker;
 
 use std::future::pending;
@@ -29,6 +30,7 @@ use self::allowance::SharedLimits;
 use self::cache::OpenCache;
 use self::load::Loaded;
 use self::mirror::{MirrorFetch, MirrorUse};
+use self::setup_image::SetupPlan;
 use super::Services;
 use super::machine::{Input, Interruption, Machine, Next};
 use super::ports::Registration;
@@ -63,6 +65,8 @@ struct Driver {
     mirror_fetch: Option<MirrorFetch>,
     mirror: Option<MirrorUse>,
     cache: Option<OpenCache>,
+    /// Until the worker's setup is over.
+    setup_plan: Option<SetupPlan>,
     /// The folders of the cache entries that the run has taken or stored.
     used_caches: Vec<PathBuf>,
     // The last three are kept until the processes that they cover are gone.
@@ -89,6 +93,7 @@ pub async fn drive(ledger: Ledger, services: Arc<Services>, handle: Arc<RunHandl
         mirror_fetch: None,
         mirror: None,
         cache: None,
+        setup_plan: None,
         used_caches: Vec::new(),
         slot,
         setup_lock: None,

@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 
 use tracing::warn;
 use zeroshot_protocol::event::{Event, Failure, Level, Reason};
-use zeroshot_protocol::link::{Command, Report, RequestError, WorkerRequest};
+use zeroshot_protocol::link::{Command, Report, RequestError, RunSpec, WorkerRequest};
 
 use super::Driver;
-use crate::placement::{Isolation, LaunchSpec, NoPod, Worker};
+use crate::placement::{Isolation, LaunchSpec, NoPod, RunImage, Worker};
 use crate::runs::machine::{Input, Interruption, check_token, events_after_stop};
 use crate::store::now;
 use crate::workspaces::recording::{Received, await_request, receive};
@@ -33,15 +33,22 @@ impl Driver {
         if self.handle.may_have_leftovers.swap(false, Relaxed) {
             self.clear_and_remove_folder().await.map_err(unavailable)?;
         }
+        let image = self.choose_image(&spec).await?;
 
         self.log(Level::Debug, "Preparing execution environment");
         if fetches_mirror {
             self.start_mirror_fetch().await?;
         }
-        let workspaces = &self.services.workspaces;
-        let min_free = workspaces.min_free;
-        let launch = LaunchSpec { run: Some(self.attempt.id()), spec, ..workspaces.launch_spec(&self.attempt) };
-        let worker = self.place(launch).await?;
+        let min_free = self.services.workspaces.min_free;
+        let mut placed = self.place(spec, image).await;
+        if let Err(Interruption::Failed(failure)) = &placed
+            && self.handle.stop.check().is_ok()
+            && self.give_up_setup_image(&failure.cause).await
+        {
+            let spec = self.spec().await?;
+            placed = self.place(spec, None).await;
+        }
+        let worker = placed?;
         worker.link.send(vec![Command::WatchDisk(min_free)]).await;
         self.worker = Some(worker);
         self.shared_limits.sent = None;
@@ -84,8 +91,10 @@ impl Driver {
         Ok(())
     }
 
-    async fn place(&mut self, launch: LaunchSpec) -> Result<Worker, Interruption> {
+    async fn place(&mut self, spec: RunSpec, image: Option<RunImage>) -> Result<Worker, Interruption> {
         let services = self.services.clone();
+        let launch =
+            LaunchSpec { run: Some(self.attempt.id()), spec, image, ..services.workspaces.launch_spec(&self.attempt) };
         let handle = self.handle.clone();
         let mut delays = launch.delays.subscribe();
         let mut starting = services.placement.start(launch, handle.stop.token());
@@ -234,6 +243,7 @@ impl Driver {
     pub(super) async fn destroy_worker(&mut self) -> anyhow::Result<()> {
         self.live_workspace = None;
         self.cache = None;
+        self.setup_plan = None;
         self.make_spares();
         self.cancel_mirror_fetch().await;
         let Some(worker) = self.worker.take() else { return Ok(()) };

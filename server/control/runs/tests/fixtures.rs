@@ -127,6 +127,7 @@ pub fn settings() -> Settings {
         docker_host: None,
         memory_limit: None,
         confinement: None,
+        setup_image: None,
         max_log_bytes: 0,
         git_stall_timeout: Duration::ZERO,
         commit_author: "A Test <test@example.com>".parse().unwrap(),

@@ -1,8 +1,10 @@
 //! What a cache entry depends on, and whom it serves.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use humantime::format_duration;
 use serde::{Deserialize, Serialize};
 use zeroshot_protocol::link::{CacheKind, RunSpec, SourceFacts};
 use zeroshot_protocol::project::Install;
@@ -67,17 +69,29 @@ impl Lookup {
             ("the image", image.to_owned()),
             ("the server's version", env!("CARGO_PKG_VERSION").to_owned()),
         ];
-        let digest =
-            |(name, text): (&str, String)| (name.to_owned(), BASE64_STANDARD.encode(vault.sign(&["cache", &text])));
         let key = CacheKey {
             kind,
             repository: spec.source.url(),
             branch: (kind != CacheKind::Setup).then(|| spec.source.branch.to_string()),
             owner,
-            settings: settings.map(digest).into(),
+            settings: settings.map(|(name, text)| (name.to_owned(), digest(&text, vault))).into(),
             inputs: source.inputs,
         };
         Ok(Self { key, default_branch: source.default_branch })
+    }
+
+    /// Adds a thing that the hook gets, by its name in the log.
+    pub fn depend_on(&mut self, name: &str, text: &str, vault: &Vault) {
+        self.key.settings.insert(name.to_owned(), digest(text, vault));
+    }
+
+    /// Why none of `entries` serves the run. Of those that are equally close, it names what differs from the first.
+    pub fn explain_miss<'a>(&'a self, entries: impl Iterator<Item = &'a CacheKey>, max_age: Duration) -> String {
+        let related = entries.filter(|entry| self.may_use(entry));
+        match related.map(|entry| self.changes_since(entry)).min_by_key(Vec::len) {
+            Some(changes) if !changes.is_empty() => describe_changes(&changes),
+            _ => format!("no run of the last {} has left an entry that this one may use", format_duration(max_age)),
+        }
     }
 
     /// Whether the run may trust the entry's maker: its own branch or the default one, and the team or its own user.
@@ -94,7 +108,7 @@ impl Lookup {
     }
 
     /// The names of what differs from the entry.
-    pub fn changes_since<'a>(&'a self, entry: &'a CacheKey) -> Vec<&'a str> {
+    fn changes_since<'a>(&'a self, entry: &'a CacheKey) -> Vec<&'a str> {
         let mut changes = Vec::new();
         for (own, other) in [(&self.key.settings, &entry.settings), (&self.key.inputs, &entry.inputs)] {
             changes.extend(own.keys().filter(|name| own.get(*name) != other.get(*name)).map(String::as_str));
@@ -104,7 +118,11 @@ impl Lookup {
     }
 }
 
-pub fn describe_changes(changes: &[&str]) -> String {
+fn digest(text: &str, vault: &Vault) -> String {
+    BASE64_STANDARD.encode(vault.sign(&["cache", text]))
+}
+
+fn describe_changes(changes: &[&str]) -> String {
     match changes {
         [] => "nothing has changed".to_owned(),
         [only] => format!("{only} has changed"),

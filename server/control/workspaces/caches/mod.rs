@@ -5,6 +5,7 @@
 
 mod entry;
 mod key;
+mod setups;
 mod spares;
 
 use std::cmp::Reverse;
@@ -21,8 +22,8 @@ use uuid::Uuid;
 use zeroshot_worker::host::remove_trees;
 
 pub use self::entry::{Entry, Record};
-use self::key::describe_changes;
 pub use self::key::{CacheKey, HookContext, Lookup};
+pub use self::setups::{CachedSetup, SetupRecord, Setups};
 use crate::config::CacheOptions;
 use crate::locks::Locks;
 use crate::readable;
@@ -35,6 +36,8 @@ const TIDY_INTERVAL: Duration = Duration::from_secs(1);
 pub struct Caches {
     storage: Storage,
     pub options: CacheOptions,
+    /// `None` outside `--placement docker`.
+    pub setups: Option<Setups>,
     /// With less free, caches give way. It is above what runs need, so that none is stopped for a cache's sake.
     min_free_bytes: u64,
     entries: Mutex<Vec<Entry>>,
@@ -46,7 +49,12 @@ pub struct Caches {
 
 impl Caches {
     /// `min_free_bytes` is what runs need.
-    pub fn open(storage: Storage, options: CacheOptions, min_free_bytes: u64) -> anyhow::Result<Self> {
+    pub fn open(
+        storage: Storage,
+        options: CacheOptions,
+        setups: Option<Setups>,
+        min_free_bytes: u64,
+    ) -> anyhow::Result<Self> {
         let mut found = Vec::new();
         for folder in entries(&storage.caches())? {
             match Entry::read(&folder) {
@@ -60,6 +68,7 @@ impl Caches {
         Ok(Self {
             storage,
             options,
+            setups,
             min_free_bytes: min_free_bytes.saturating_mul(2),
             entries: Mutex::new(found),
             builds: Locks::new(),
@@ -88,14 +97,8 @@ impl Caches {
             spawn_blocking(move || used.store_time_of_use());
             return Ok(entry.clone());
         }
-        let max_age = humantime::format_duration(self.options.keep_caches);
-        let related = entries.iter().filter(|entry| lookup.may_use(&entry.record.key));
-        let closest =
-            related.min_by_key(|entry| (lookup.changes_since(&entry.record.key).len(), Reverse(entry.used_at)));
-        match closest.map(|entry| lookup.changes_since(&entry.record.key)) {
-            Some(changes) if !changes.is_empty() => Err(describe_changes(&changes)),
-            _ => Err(format!("no run of the last {max_age} has left an entry that this one may use")),
-        }
+        entries.sort_by_key(|entry| Reverse(entry.used_at));
+        Err(lookup.explain_miss(entries.iter().map(|entry| &entry.record.key), self.options.keep_caches))
     }
 
     /// A new folder for a worker's archive. The caller passes it to [`Self::publish`] or [`Self::trash`].

@@ -68,3 +68,12 @@ pub struct CacheOutcome {
     /// The room that the new entry's files take, if the step has made one.
     pub unpacked_bytes: Option<u64>,
 }
+
+/// What a worker's container has to do with the image of a setup's result (`--cache-setups`).
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum SetupImageUse {
+    /// It will become that image, once its setup has run.
+    Store,
+    /// It has started from that image, so its setup is not run.
+    Restore,
+}

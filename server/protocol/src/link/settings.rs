@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::SetupImageUse;
 use crate::authorship::Author;
 use crate::prices::Prices;
 
@@ -22,6 +23,8 @@ pub struct Settings {
     pub memory_limit: Option<String>,
     /// If set, the run's programs start in a sandbox.
     pub confinement: Option<Confinement>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub setup_image: Option<SetupImageUse>,
     pub max_log_bytes: u64,
     pub git_stall_timeout: Duration,
     pub commit_author: Author,

@@ -5,6 +5,7 @@
 mod outputs;
 mod relocation;
 mod secrets;
+mod setup_image;
 mod source;
 mod staging;
 mod walk;
@@ -21,6 +22,7 @@ use zeroshot_protocol::link::{CacheKind, CacheOffer, CacheOutcome};
 use zeroshot_snapshot::{Layers, Saver, Tree};
 
 pub use self::outputs::{Downloads, Listing};
+pub use self::setup_image::{BeforeSetup, SETUP_FILES};
 pub use self::source::inspect_source;
 use self::staging::{Collision, Existing, Staging};
 use crate::dialer::Dialer;
@@ -55,11 +57,13 @@ pub struct Cache<'a> {
     remote: Option<&'a Dialer>,
     /// Of the last step, until control asks for it.
     outcome: RefCell<CacheOutcome>,
+    /// Whether an image may be made of the container, until control asks.
+    setup_image: RefCell<Option<anyhow::Result<()>>>,
 }
 
 impl<'a> Cache<'a> {
     pub fn new(run: &'a Run, remote: Option<&'a Dialer>) -> Self {
-        Self { run, remote, outcome: RefCell::default() }
+        Self { run, remote, outcome: RefCell::default(), setup_image: RefCell::default() }
     }
 
     /// Puts the entry's files in their places, and returns whether it could. None of the run's processes may be running.
@@ -211,6 +215,25 @@ impl<'a> Cache<'a> {
         };
         self.remove_own_files().await?;
         stored.map(|()| outcome)
+    }
+
+    /// Gets the container ready to become an image. None of the run's processes may be running.
+    pub async fn pack_setup(&self, before: anyhow::Result<BeforeSetup>, stop: &CancellationToken) {
+        let folder = self.run.folder.clone();
+        let credentials = self.run.hook_credentials();
+        let stop = stop.clone();
+        let packed = blocking(move || before?.pack(&folder, credentials.as_deref(), &stop)).await;
+        self.setup_image.replace(Some(packed));
+    }
+
+    pub fn check_setup_image(&self) -> anyhow::Result<()> {
+        self.setup_image.take().context("the worker has not prepared it")?
+    }
+
+    /// For a container that has started from the image of a setup.
+    pub async fn unpack_setup(&self) -> anyhow::Result<()> {
+        let folder = self.run.folder.clone();
+        blocking(move || setup_image::unpack(&folder)).await.context("Cannot put the cached setup's files in place")
     }
 
     /// Whose the files are. Setup has the worker's own user.

@@ -119,6 +119,7 @@ impl<'a> Workspace<'a> {
                 cache::inspect_source(self.run, install.as_ref(), self.is_restored(), stop).await.and_then(to_json)
             }
             WorkerRequest::StoreCacheEntry { file, .. } => self.cache.hand_in(number, &file).await.and_then(to_json),
+            WorkerRequest::CheckSetupImage => self.cache.check_setup_image().and_then(to_json),
             WorkerRequest::Save { layer, min_free } => self.save(number, layer, min_free, stop).await,
             WorkerRequest::MirrorPack { mirror } => mirror_pack::make(self.run, &mirror, stop).await.map_err(|error| {
                 let is_transient = git::may_pass(&error);
