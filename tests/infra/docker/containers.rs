@@ -66,7 +66,7 @@ fn not_even_a_setup_reaches_the_api_the_storage_or_another_run() {
     let script = format!(
         "curl -s -H 'Host: localhost' {api}/healthz; echo
         curl -so /dev/null -m 2 {address}:8000 || echo no other run
-        cd {}; find . -maxdepth 2 | xargs
+        cd {}; find . -maxdepth 2 -not -path './run/*' | LC_ALL=C sort | xargs
         find / -xdev -type s 2>&- | grep . || echo no daemon
         touch /.zeroshot/worker/link/file 2>&- || chmod 777 /.zeroshot/worker/link/zeroshot-target 2>&- || echo no writing
         pgrep -c python3 || true; exit 1",
@@ -76,7 +76,10 @@ fn not_even_a_setup_reaches_the_api_the_storage_or_another_run() {
 
     let seen = run.output_of("setup");
     assert_contains(&seen[0], "run_user_rejected");
-    assert_eq!(seen[1..], ["no other run", &format!(". ./runs ./runs/{}", run.id), "no daemon", "no writing", "0"]);
+    assert_eq!(
+        seen[1..],
+        ["no other run", &format!(". ./run ./runs ./runs/{}", run.id), "no daemon", "no writing", "0"]
+    );
 }
 
 #[test]

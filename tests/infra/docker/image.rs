@@ -189,7 +189,7 @@ fn with_the_docker_socket_it_gives_each_run_a_container_that_cannot_reach_it() {
     let seen = [
         "unreachable",
         "unreachable",
-        "/.zeroshot/worker/link: socket trusted.pem zeroshot-target /var/lib/zeroshot: runs",
+        "/.zeroshot/worker/link: socket trusted.pem zeroshot-target /var/lib/zeroshot: run runs",
         "has Compose",
     ];
     assert_eq!(run.output_of("setup"), seen);
