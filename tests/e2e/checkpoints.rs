@@ -171,7 +171,7 @@ fn files_that_cannot_be_saved_or_that_keep_changing_neither_hang_nor_fail_a_run(
 }
 
 #[test]
-fn an_unchanged_file_is_stored_once_in_a_layer_that_tar_opens() {
+fn an_unchanged_file_is_stored_once_in_a_layer_whose_manifest_zstd_prints() {
     let world = World::for_trail().start();
     // A file as young as the checkpoint might still change unnoticed, and so may be stored again.
     let startup = format!("echo noise >.gitignore; {}; sleep 1", write_noise("noise", 8));
@@ -180,9 +180,10 @@ fn an_unchanged_file_is_stored_once_in_a_layer_that_tar_opens() {
 
     assert_eq!(run.files().path("noise").metadata().unwrap().len(), 8 << 20);
     assert_eq!(size_mib(&world.server.storage().join("snapshots")), 8);
-    let list = |layer| stdout_of(Command::new("tar").args(["--zstd", "-tf"]).arg(layer)) + "\n";
-    let names: String = world.server.layers(&run.id).into_iter().map(list).collect();
-    assert_eq!(names.lines().filter(|name| name.ends_with("noise")).count(), 1, "{names}");
+    let print = "tail -c $(($(tail -c 4 $0 | od -An -tu4))) $0 | head -c -4 | zstd -d";
+    let list = |layer| stdout_of(Command::new("bash").args(["-c", print]).arg(layer)) + "\n";
+    let entries: String = world.server.layers(&run.id).into_iter().map(list).collect();
+    assert_eq!(entries.lines().filter(|entry| entry.starts_with("file noise ")).count(), 1, "{entries}");
 }
 
 #[test]

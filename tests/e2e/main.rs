@@ -51,6 +51,7 @@ mod reviewed;
 mod rounds;
 mod sdk;
 mod secrets;
+mod sharing;
 mod source;
 mod stopping;
 mod storage_format;

@@ -9,13 +9,13 @@ use std::io::{self, ErrorKind, Write};
 use std::path::Path;
 
 use anyhow::{Context, ensure};
-use zeroshot_snapshot::{Layers, Saver};
 use zeroshot_worker::host::remove_trees;
 
 use crate::config::Backup;
 use crate::readable;
 use crate::storage::{Storage, StoredPatch, entries};
 use crate::store::{Ledger, Role, StoredRun};
+use crate::workspaces::{collect_pools, layers_of};
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn backup(options: Backup) -> anyhow::Result<()> {
@@ -55,17 +55,17 @@ async fn write(source: &Storage, ledger: &Ledger, copy: &Storage) -> anyhow::Res
             eprintln!("Run {id} has work that is not saved yet, so the copy ends at its last checkpoint.");
         }
         if run.successor.is_none() && !run.is_discarded {
-            fs::create_dir(copy.layers(chain))?;
-            for layer in entries(&source.layers(chain))?.iter().filter(|file| file.extension() == Some("zst".as_ref()))
-            {
-                copy_file(layer, &copy.layers(chain).join(layer.file_name().unwrap_or_default()))?;
-            }
+            layers_of(source, &run.attempt).copy_to(&layers_of(copy, &run.attempt))?;
             // A discard is marked before anything is deleted, so without the mark the copy is complete.
             if ledger.run(id).await?.is_none_or(|current| current.is_discarded) {
                 ensure!(copied.discard(id).await?, "run {id} finished and was discarded meanwhile; try again");
                 remove_trees([copy.layers(chain)])?;
             }
         }
+    }
+    // A copied pool may have content of runs that were removed meanwhile.
+    if let Err(error) = collect_pools(copy).await {
+        eprintln!("The copy may be larger than it needs to be: {error:#}");
     }
     for run in copied.runs().await? {
         check_patch(&run, ledger, source, copy).await?;
@@ -95,7 +95,7 @@ async fn check_patch(run: &StoredRun, ledger: &Ledger, source: &Storage, copy: &
 }
 
 async fn check_layers(run: &StoredRun, copied: &Ledger, copy: &Storage) -> anyhow::Result<()> {
-    let layers = Layers::new(copy.layers(run.attempt.chain));
+    let layers = layers_of(copy, &run.attempt);
     let checkpoints = copied.checkpoints(run).await?;
     let mut pending = Vec::from_iter(checkpoints.into_iter().map(|(checkpoint, _)| checkpoint.layer));
     let mut seen = BTreeSet::new();
@@ -105,20 +105,13 @@ async fn check_layers(run: &StoredRun, copied: &Ledger, copy: &Storage) -> anyho
         }
         // A download of a live run makes a layer that no checkpoint names, and later ones build on it.
         pending.extend(layers.parent_of(&layer).ok().flatten());
-        if let Err(error) = verify_layer(&layers, &layer) {
+        if let Err(error) = layers.verify(&layer) {
             eprintln!(
                 "The layer {layer} of run {} is missing or damaged, or builds on such a one: {error:#}",
                 run.attempt.id()
             );
         }
     }
-    Ok(())
-}
-
-/// The archive and the manifest each have a checksum, which reading them verifies.
-fn verify_layer(layers: &Layers, layer: &str) -> anyhow::Result<()> {
-    zstd::stream::copy_decode(File::open(layers.path(layer)?)?, io::sink())?;
-    Saver::after(layers, layer)?;
     Ok(())
 }
 

@@ -12,7 +12,9 @@ use crate::config::{FinalState, Prune};
 use crate::readable;
 use crate::storage::{Storage, bytes_in, entries};
 use crate::store::{Ledger, Role, StoredRun, now};
-use crate::workspaces::{RequiredPatch, attempt_without_patch, delete_history, delete_snapshots};
+use crate::workspaces::{
+    RequiredPatch, attempt_without_patch, collect_pools, delete_history, delete_snapshots, orphaned_bytes,
+};
 
 struct DiskUse {
     /// Layers, and a workspace that is live or was not saved.
@@ -73,7 +75,9 @@ pub async fn prune(options: Prune) -> anyhow::Result<()> {
 
     let runs = readable::runs(count);
     let what = if options.history { "snapshots, patches and history" } else { "snapshots" };
+    let orphaned_before = orphaned_bytes(&storage).await?;
     if !has_filter {
+        total += orphaned_before;
         let free = readable::size(storage.free_bytes().await);
         writeln!(
             out,
@@ -81,7 +85,7 @@ pub async fn prune(options: Prune) -> anyhow::Result<()> {
             readable::size(total)
         )?;
     } else if options.dry_run {
-        writeln!(out, "Would remove the {what} of {runs}: {}.", readable::size(total))?;
+        writeln!(out, "Would remove the {what} of {runs}: {}, less what other runs share.", readable::size(total))?;
     } else {
         for (chain, last) in selected {
             if !delete_snapshots(&ledger, &storage, last).await? && !last.is_discarded {
@@ -90,6 +94,11 @@ pub async fn prune(options: Prune) -> anyhow::Result<()> {
                 delete_history(&ledger, &storage, chain).await?;
             }
         }
+        if let Err(error) = collect_pools(&storage).await {
+            eprintln!("Some room is not free yet: {error:#}");
+        }
+        // What other runs use of these runs' content stays, and what these were the last to use has gone too.
+        let total = (total + orphaned_before).saturating_sub(orphaned_bytes(&storage).await?);
         if options.history {
             ledger.compact().await?;
         }

@@ -1,7 +1,8 @@
 //! Transfers layers and patches to and from a worker in a container or a pod.
 //!
-//! A setup is root beside its worker, so a worker is trusted with its own chain and no more. It reads only that
-//! chain's layers and what control has offered it, and writes only the file of a request that control is waiting for.
+//! A setup is root beside its worker, so a worker is trusted with its own chain and no more. It reads only the layers
+//! of that chain and its pool, and what control has offered it. It writes only the file of a request that control is
+//! waiting for.
 
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -13,7 +14,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::spawn_blocking;
 use tokio_util::io::SyncIoBridge;
 use zeroshot_protocol::link::{ConnectionKind, MinFree, MirrorPack, RequestError, WorkerRequest};
-use zeroshot_snapshot::Layers;
+use zeroshot_snapshot::{ChunkUnavailable, Layers};
 use zeroshot_worker::host::{Stream, file_of_entry, free_bytes};
 
 use super::listener::Incoming;
@@ -29,7 +30,10 @@ pub async fn serve(
 ) {
     while let Some(Incoming { kind, stream }) = incoming.recv().await {
         let _ = match kind {
-            ConnectionKind::Fetch { layer } => send(stream, layers.path(&layer), &format!("the layer {layer}")).await,
+            ConnectionKind::Fetch { layer } => send_layer(stream, layer, layers.clone()).await,
+            ConnectionKind::Catalog { request, chunks } => {
+                send_catalog(stream, chunks, requester.awaited(request), layers.clone()).await
+            }
             ConnectionKind::MirrorPack { extension } => {
                 let mirror_pack = offers
                     .borrow()
@@ -68,6 +72,24 @@ async fn send(mut stream: BufReader<Stream>, file: anyhow::Result<PathBuf>, what
     Ok(())
 }
 
+async fn send_layer(stream: BufReader<Stream>, name: String, layers: Layers) -> anyhow::Result<()> {
+    let what = format!("the layer {name}");
+    send(stream, spawn_blocking(move || layers.source_path(&name)).await?, &what).await
+}
+
+async fn send_catalog(
+    mut stream: BufReader<Stream>,
+    chunks: u64,
+    request: Option<WorkerRequest>,
+    layers: Layers,
+) -> anyhow::Result<()> {
+    ensure!(matches!(request, Some(WorkerRequest::Save { .. })), "the server is not waiting for a layer");
+    let catalog = spawn_blocking(move || layers.catalog(chunks)).await??;
+    send_line(&mut stream, Ok::<_, String>(catalog.len())).await?;
+    stream.write_all(&catalog).await?;
+    Ok(stream.flush().await?)
+}
+
 async fn receive(
     stream: BufReader<Stream>,
     length: u64,
@@ -100,7 +122,8 @@ async fn receive(
         io::Result::Ok((stored, bytes.into_inner().into_inner()))
     });
     let (stored, mut stream) = storing.await??;
-    send_line(&mut stream, stored.map_err(RequestError::from)).await
+    let refusal = |error: anyhow::Error| RequestError { is_transient: error.is::<ChunkUnavailable>(), ..error.into() };
+    send_line(&mut stream, stored.map_err(refusal)).await
 }
 
 /// Reads a worker's upload, and fails as soon as the rest of it would leave too little free disk space.

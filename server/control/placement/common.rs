@@ -50,7 +50,8 @@ pub fn handshake(launch: LaunchSpec, limits: Limits, settings: Settings, storage
     let layers = folder.join("layers");
     let fixed_path = Some(storage.fixed_path());
     Handshake::Assign(
-        WorkerConfig { folder, fixed_path, layers, base_layer, user: Some(RUN_USER), spec, settings }.into(),
+        WorkerConfig { folder, fixed_path, layers, pool: None, base_layer, user: Some(RUN_USER), spec, settings }
+            .into(),
     )
 }
 

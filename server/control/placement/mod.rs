@@ -18,6 +18,7 @@ use tokio_util::sync::CancellationToken;
 use zeroshot_graph::Size;
 use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::link::{RunSpec, SetupImageUse};
+use zeroshot_snapshot::Layers;
 use zeroshot_worker::host::RunFolder;
 
 pub use self::docker::{Containers, SetupImage, SetupImages, is_behind_docker_engine};
@@ -120,7 +121,7 @@ pub struct LaunchSpec {
     pub run: Option<RunId>,
     pub size: Size,
     pub folder: RunFolder,
-    pub layers: PathBuf,
+    pub layers: Layers,
     pub base_layer: Option<String>,
     pub spec: RunSpec,
     /// `None` for the operator's image, with no setup cached.

@@ -3,9 +3,10 @@
 mod lock;
 mod patches;
 
+use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
@@ -71,6 +72,15 @@ impl Storage {
         self.0.join("caches")
     }
 
+    /// It holds each chain's folder of layers, and the pools.
+    pub fn snapshots(&self) -> PathBuf {
+        self.0.join("snapshots")
+    }
+
+    pub fn pools(&self) -> PathBuf {
+        self.0.join("snapshots/pools")
+    }
+
     pub fn layers(&self, chain: RunId) -> PathBuf {
         self.0.join(format!("snapshots/{chain}"))
     }
@@ -130,7 +140,7 @@ impl Storage {
 
     /// The chains that have a folder of layers or a run folder.
     pub fn chains_with_files(&self) -> anyhow::Result<Vec<RunId>> {
-        let folders = [entries(&self.0.join("snapshots"))?, entries(&self.0.join("runs"))?].concat();
+        let folders = [entries(&self.snapshots())?, entries(&self.0.join("runs"))?].concat();
         Ok(folders.iter().filter_map(|folder| chain_of(folder)).collect())
     }
 
@@ -224,12 +234,14 @@ pub fn entries(folder: &Path) -> anyhow::Result<Vec<PathBuf>> {
     }
 }
 
-/// What vanishes meanwhile, as things do in a live workspace, counts as nothing.
+/// What vanishes meanwhile, as things do in a live workspace, counts as nothing. Hard links count once.
 pub fn bytes_in(mut paths: Vec<PathBuf>) -> u64 {
     let mut total = 0;
+    let mut linked = HashSet::new();
     while let Some(path) = paths.pop() {
         match path.symlink_metadata() {
             Ok(metadata) if metadata.is_dir() => paths.extend(entries(&path).unwrap_or_default()),
+            Ok(file) if file.nlink() > 1 && !linked.insert((file.dev(), file.ino())) => {}
             metadata => total += metadata.map_or(0, |metadata| metadata.len()),
         }
     }

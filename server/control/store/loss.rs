@@ -8,7 +8,7 @@ use anyhow::{Context, anyhow};
 use sqlx::{AnyConnection, Executor};
 use tokio::task::spawn_blocking;
 
-use crate::storage::{Storage, entries};
+use crate::storage::{Storage, chain_of, entries};
 
 /// SQLite's smallest page.
 const MIN_FILE_BYTES: u64 = 512;
@@ -55,6 +55,7 @@ async fn file_of_any_run(storage: &Storage) -> anyhow::Result<Option<PathBuf>> {
     spawn_blocking(move || {
         for folder in entries(&root.join("snapshots"))? {
             if folder.is_dir()
+                && chain_of(&folder).is_some()
                 && let Some(layer) = entries(&folder)?.pop()
             {
                 return Ok(Some(layer));

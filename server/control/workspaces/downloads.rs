@@ -12,9 +12,9 @@ use tracing::{error, warn};
 use zeroshot_protocol::event::RunResult;
 use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::link::{RequestError, WorkerRequest};
-use zeroshot_snapshot::Layers;
 
 use super::patches::no_patch;
+use super::sharing::layers_of;
 use super::{Workspaces, detached};
 use crate::body_writer::ArchiveFormat;
 use crate::error::ServiceError;
@@ -109,7 +109,7 @@ impl Workspaces {
         checkpoint: Option<&str>,
         format: ArchiveFormat,
     ) -> Result<impl Stream<Item = io::Result<Bytes>> + use<>, ServiceError> {
-        let layers = Layers::new(self.storage.layers(run.attempt.chain));
+        let layers = layers_of(&self.storage, &run.attempt);
         let folder = self.folder_of(&run.attempt);
         let layer = match checkpoint {
             Some(checkpoint) => Some(self.ledger.find_checkpoint(&run, checkpoint).await?.1.layer),

@@ -7,6 +7,7 @@ mod patches;
 pub mod recording;
 mod retention;
 mod saving;
+mod sharing;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -21,6 +22,7 @@ pub use self::mirrors::{BorrowedPack, Mirrors};
 pub use self::patches::{RequiredPatch, attempt_without_patch};
 pub use self::retention::{delete_history, delete_snapshots};
 pub use self::saving::{LOSS, SaveOutcome};
+pub use self::sharing::{collect_pools, layers_of, orphaned_bytes};
 use crate::body_writer::BodyWriters;
 use crate::error::ServiceError;
 use crate::link::Requester;

@@ -12,6 +12,7 @@ use tracing::{info, warn};
 use zeroshot_protocol::ids::RunId;
 use zeroshot_worker::host::{RunFolder, remove_trees};
 
+use super::sharing::{collect_pool, collect_pools, pool_of};
 use super::{LOSS, RequiredPatch, SaveOutcome, Workspaces, attempt_without_patch};
 use crate::error::ServiceError;
 use crate::storage::{Storage, chain_of};
@@ -23,7 +24,8 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(5 * 60);
 
 /// Removes the snapshots of the chain that `last` ends. Returns false if it is not the end, or they were gone.
 ///
-/// Unless the chain's history is to go too, the caller has checked [`attempt_without_patch`].
+/// Unless the chain's history is to go too, the caller has checked [`attempt_without_patch`]. What the chain has
+/// shared takes room until its pool is collected.
 pub async fn delete_snapshots(ledger: &Ledger, storage: &Storage, last: &StoredRun) -> anyhow::Result<bool> {
     // Marked first, so that no resume starts on files that are being deleted.
     let is_marked = ledger.discard(last.attempt.id()).await?;
@@ -74,6 +76,9 @@ impl Workspaces {
     async fn delete_files(&self, last: &StoredRun) -> anyhow::Result<bool> {
         let is_marked = delete_snapshots(&self.ledger, &self.storage, last).await?;
         if is_marked && let Err(error) = self.placement.remove(&self.folder_of(&last.attempt)).await {
+            warn!("{error:#}");
+        }
+        if let Err(error) = collect_pool(&self.storage, pool_of(&self.storage, &last.attempt)).await {
             warn!("{error:#}");
         }
         Ok(is_marked)
@@ -142,6 +147,10 @@ impl Workspaces {
         loop {
             if let Err(error) = self.expire(keep_succeeded, &mut without_patch).await {
                 warn!("cannot remove expired snapshots: {error:#}");
+            }
+            // This also ends a collection that a kill has interrupted.
+            if let Err(error) = collect_pools(&self.storage).await {
+                warn!("{error:#}");
             }
             if let Err(error) = self.mirrors.prune().await {
                 warn!("cannot prune the mirrors: {error:#}");

@@ -12,8 +12,8 @@ use zeroshot_protocol::event::{Checkpoint, Event, Level, Position};
 use zeroshot_protocol::link::{CacheUse, Command, Report, RequestError, RunSpec, Step, StepError, WorkerRequest};
 use zeroshot_worker::host::RunFolder;
 
-use super::Workspaces;
 use super::recording::await_request;
+use super::{Workspaces, layers_of};
 use crate::link::Link;
 use crate::placement::{LaunchSpec, Worker};
 use crate::store::{Attempt, Journal};
@@ -42,7 +42,7 @@ impl Workspaces {
             run: None,
             size: attempt.meta.size.clone(),
             folder: self.folder_of(attempt),
-            layers: self.storage.layers(attempt.chain),
+            layers: layers_of(&self.storage, attempt),
             base_layer: None,
             spec: RunSpec::source_only(attempt.meta.source.clone()),
             image: None,

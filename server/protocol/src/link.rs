@@ -79,6 +79,11 @@ pub enum ConnectionKind {
     Fetch {
         layer: String,
     },
+    /// The stored chunks that a save of so many may use. Answered like `Fetch`, while control waits for that save.
+    Catalog {
+        request: u64,
+        chunks: u64,
+    },
     /// One file of the [`MirrorPack`] that control has offered, by its extension. Answered like `Fetch`.
     #[serde(rename = "Seed")]
     MirrorPack {
@@ -123,6 +128,9 @@ pub struct WorkerConfig {
     pub fixed_path: Option<PathBuf>,
     /// The folder of the chain's layers.
     pub layers: PathBuf,
+    /// The folder through which the chain shares chunks with others. A worker that connects has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pool: Option<PathBuf>,
     /// The last layer that is known to hold the workspace.
     pub base_layer: Option<String>,
     /// If `None`, everything runs as the worker's user.
@@ -261,7 +269,7 @@ pub enum WorkerRequest {
 pub struct RequestError {
     pub cause: String,
     pub is_out_of_space: bool,
-    /// Whether a fetch failed for a cause that may pass, such as the network.
+    /// Whether the cause may pass: the network for a fetch, or for a layer a stored chunk that has just gone.
     pub is_transient: bool,
 }
 

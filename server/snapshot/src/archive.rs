@@ -25,10 +25,6 @@ impl<W: Write> Archive<W> {
         Self { out, position: 0 }
     }
 
-    pub fn position(&self) -> u64 {
-        self.position
-    }
-
     pub fn folder(&mut self, path: &Path, attributes: Attributes) -> io::Result<()> {
         self.put(Entry::new(EntryType::Directory, attributes).named(&path.join("")))
     }

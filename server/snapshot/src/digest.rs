@@ -13,7 +13,7 @@ use ring::digest::{Context, SHA256};
 use crate::access::Handle;
 use crate::holes::shape_of;
 use crate::index::{Leaf, Shape};
-use crate::layers::CHUNK;
+use crate::layers::BUFFER_BYTES;
 use crate::report::Meter;
 
 /// The first 64 bits of the SHA-256 of a file's extents: their bounds, and then their bytes.
@@ -26,10 +26,10 @@ impl Digest {
         let Ok(stat) = fstat(file) else { return Ok(None) };
         let shape = shape_of(file, &stat);
         let mut hasher = Hasher::new(&shape);
-        let mut buffer = vec![0; shape.size.min(CHUNK as u64) as usize];
+        let mut buffer = vec![0; shape.size.min(BUFFER_BYTES as u64) as usize];
         for extent in shape.extents() {
-            for position in extent.clone().step_by(CHUNK) {
-                let chunk = &mut buffer[..(extent.end - position).min(CHUNK as u64) as usize];
+            for position in extent.clone().step_by(BUFFER_BYTES) {
+                let chunk = &mut buffer[..(extent.end - position).min(BUFFER_BYTES as u64) as usize];
                 if file.read_exact_at(chunk, position).is_err() {
                     return Ok(None);
                 }

@@ -8,7 +8,7 @@ use flate2::write::GzEncoder;
 
 use crate::archive::Archive;
 use crate::index::{Body, Index, Leaf, Node};
-use crate::layers::{CHUNK, Chain, Layers};
+use crate::layers::{BUFFER_BYTES, Chain, Layers};
 use crate::path::PathText;
 use crate::report::Meter;
 
@@ -24,7 +24,7 @@ pub fn export(layers: &Layers, layer: &str, out: impl Write) -> Result<()> {
 pub fn export_tar(layers: &Layers, layer: &str, out: impl Write) -> Result<()> {
     let meter = Meter::silent();
     let (chain, mut index) = layers.load(layer, &meter)?;
-    let mut archive = Archive::new(BufWriter::with_capacity(CHUNK, out));
+    let mut archive = Archive::new(BufWriter::with_capacity(BUFFER_BYTES, out));
     // tar gives a folder its mode and time on leaving it, so the files, which come in any order, go first.
     add_files(&mut archive, &chain, &mut index, &meter)?;
     add_folders_and_symlinks(&mut archive, &index)?;

@@ -65,7 +65,7 @@ pub struct Leaf {
 pub struct Origin {
     /// The layer's place in its chain. The full layer is 0.
     pub generation: usize,
-    /// The first byte after the leaf's headers, in the uncompressed archive.
+    /// Where the leaf's bytes start in that layer's contents.
     pub offset: u64,
 }
 

@@ -15,13 +15,20 @@ use crate::path::{Ancestry, MAX_PATH_BYTES, TreePath};
 use crate::stamp::Stamp;
 
 const MAGIC: &str = "zeroshot-snapshot";
-const FORMAT: u32 = 1;
 /// Enough for a line with the most extents and the longest path.
 const MAX_LINE: u64 = (48 * MAX_EXTENTS + 3 * MAX_PATH_BYTES) as u64;
 /// The limit for one name, and for a symlink's target. No system call takes more.
 const MAX_NAME_BYTES: usize = 4096;
 /// A path with more names is written as its difference from the one before. Earlier releases read no path so deep.
 const MAX_WHOLE_DEPTH: usize = 257;
+
+/// How a layer stores its contents.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Format {
+    /// As a tar archive. Only earlier releases wrote this.
+    Archive = 1,
+    Chunks = 2,
+}
 
 pub struct Writer<W> {
     pub out: W,
@@ -34,7 +41,7 @@ impl<W: Write> Writer<W> {
     }
 
     pub fn head(&mut self, parent: Option<&str>) -> io::Result<()> {
-        writeln!(self.out, "{MAGIC} {FORMAT}")?;
+        writeln!(self.out, "{MAGIC} {}", Format::Chunks as u32)?;
         match parent {
             Some(parent) => {
                 write!(self.out, "parent ")?;
@@ -132,23 +139,27 @@ pub struct Reader<R> {
     input: R,
     line: String,
     last: Ancestry,
+    pub format: Format,
     pub parent: Option<String>,
 }
 
 impl<R: BufRead> Reader<R> {
-    pub fn new(input: R) -> Result<Self> {
-        let mut reader = Self { input, line: String::new(), last: Ancestry::default(), parent: None };
-        let mut fields = next_line(&mut reader.input, &mut reader.line)?.context("the manifest is empty")?;
+    pub fn new(mut input: R) -> Result<Self> {
+        let mut line = String::new();
+        let mut fields = next_line(&mut input, &mut line)?.context("the manifest is empty")?;
         ensure!(fields.word()? == MAGIC, "it is not a snapshot layer");
-        let format: u32 = fields.number()?;
-        ensure!(format == FORMAT, "it has format {format}, and this version reads only format {FORMAT}");
-        let mut fields = next_line(&mut reader.input, &mut reader.line)?.context("the manifest names no parent")?;
-        reader.parent = match fields.word()? {
+        let format = match fields.number::<u32>()? {
+            1 => Format::Archive,
+            2 => Format::Chunks,
+            other => bail!("it has format {other}, and this version reads only formats 1 and 2"),
+        };
+        let mut fields = next_line(&mut input, &mut line)?.context("the manifest names no parent")?;
+        let parent = match fields.word()? {
             "full" => None,
             "parent" => Some(String::from_utf8(fields.unescaped()?)?),
             word => bail!("the manifest has {word:?} in place of a parent"),
         };
-        Ok(reader)
+        Ok(Self { input, line, last: Ancestry::default(), format, parent })
     }
 
     pub fn next_change(&mut self) -> Result<Option<(TreePath, Change)>> {

@@ -1,12 +1,12 @@
-//! Copies leaves from the tree into a layer's archive.
+//! Copies leaves from the tree into a layer's contents.
 
 use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use nix::fcntl::{OFlag, readlinkat};
@@ -15,24 +15,19 @@ use nix::sys::stat::{FileStat, SFlag, fstat};
 
 use crate::Tree;
 use crate::access::{Handle, kind};
-use crate::archive::Archive;
+use crate::chunker::Chunker;
 use crate::cursor::Cursor;
 use crate::digest::Hasher;
 use crate::holes::shape_of;
 use crate::index::{Attributes, Body, Change, Index, Leaf, Node, Origin};
-use crate::layers::CHUNK;
+use crate::layers::BUFFER_BYTES;
 use crate::mapping::{Tracker, Tracking, has_writer};
-use crate::path::{PathText, TreePath};
+use crate::path::TreePath;
 use crate::report::{Meter, Skips};
 use crate::stamp::{Stamp, Tick, ctime, mtime};
 
-/// tar cannot unpack a longer path, and a deep tree's paths would fill the archive. The manifest has them all.
-pub fn is_named_in_archive(path: &TreePath) -> bool {
-    (1..nix::libc::PATH_MAX as usize).contains(&path.length())
-}
-
-pub struct Packer<'a, W> {
-    pub archive: &'a mut Archive<W>,
+pub struct Packer<'a, 'sink> {
+    pub contents: &'a mut Chunker<'sink>,
     pub generation: usize,
     /// What the earlier layers hold.
     pub index: &'a Index,
@@ -40,34 +35,23 @@ pub struct Packer<'a, W> {
     pub skips: &'a Skips,
 }
 
-impl<W: Write> Packer<'_, W> {
+impl Packer<'_, '_> {
     /// Adds a change for each path.
     pub fn pack(mut self, tree: &Tree, paths: Vec<TreePath>, changes: &mut Vec<(TreePath, Change)>) -> Result<()> {
         let mut cursor = Cursor::new(tree)?;
         let mut links = Links { index: self.index, earlier: OnceCell::new(), here: HashMap::new() };
         let mut tracker = Tracker::default();
-        let mut text = PathText::default();
-        let mut buffer = vec![0; CHUNK];
+        let mut buffer = vec![0; BUFFER_BYTES];
         let mut has_changed_a_mode = false;
         changes.reserve_exact(paths.len());
         for path in paths {
             let leaf = match find(&mut cursor, &path, &links, &mut tracker, self.meter)? {
-                Ok(Found::Earlier(leaf)) => Ok(leaf.clone()),
-                Ok(Found::Here(first, leaf)) => {
-                    if is_named_in_archive(&path) {
-                        self.archive.hard_link(text.of(&path), leaf.attributes, first)?;
-                    }
-                    Ok(leaf.clone())
-                }
+                Ok(Found::Earlier(leaf) | Found::Here(leaf)) => Ok(leaf.clone()),
                 Ok(Found::New(source)) => {
                     has_changed_a_mode |= source.has_temporary_mode;
-                    let name = if is_named_in_archive(&path) {
-                        text.of(&path)
-                    } else {
-                        &PathBuf::from(format!("LongPath.0/{}", self.archive.position()))
-                    };
-                    let leaf = self.store(name, &source, &mut buffer)?;
-                    leaf.inspect(|leaf| links.remember(&source.stat, name, leaf))
+                    let leaf = self.store(&source, &mut buffer)?;
+                    self.contents.end_leaf()?;
+                    leaf.inspect(|leaf| links.remember(&source.stat, leaf))
                 }
                 Err(error) => Err(error),
             };
@@ -88,54 +72,43 @@ impl<W: Write> Packer<'_, W> {
     }
 
     /// The inner error concerns only this file, which is then skipped.
-    fn store(&mut self, path: &Path, source: &Source, buffer: &mut [u8]) -> Result<io::Result<Leaf>> {
-        let attributes = Attributes::of(&source.stat);
-        self.archive.leaf(path, attributes, &source.body)?;
+    fn store(&mut self, source: &Source, buffer: &mut [u8]) -> Result<io::Result<Leaf>> {
         let mut leaf = Leaf {
-            attributes,
+            attributes: Attributes::of(&source.stat),
             // The stamp is from before the file is read, so a change during the read shows at the next save.
             stamp: source.is_stamp_reliable.then(|| Stamp::of(&source.stat)),
             digest: None,
-            origin: Origin { generation: self.generation, offset: self.archive.position() },
+            origin: Origin { generation: self.generation, offset: self.contents.position() },
             body: source.body.clone(),
         };
         let (Some(file), Body::File(shape)) = (&source.file, &source.body) else { return Ok(Ok(leaf)) };
 
         let mut hasher = source.needs_digest.then(|| Hasher::new(shape));
-        // The header has promised these bytes. Zeros stand in for those that the file no longer gives.
-        let mut early_end = None;
-        for extent in shape.extents() {
+        'file: for extent in shape.extents() {
             let mut position = extent.start;
             while position < extent.end {
-                let chunk = &mut buffer[..(extent.end - position).min(CHUNK as u64) as usize];
-                let length = match early_end.is_none().then(|| file.read_at(chunk, position)) {
-                    None => {
-                        chunk.fill(0);
-                        chunk.len()
+                let piece = &mut buffer[..(extent.end - position).min(BUFFER_BYTES as u64) as usize];
+                let length = match file.read_at(piece, position) {
+                    // The file has shrunk.
+                    Ok(0) => {
+                        leaf.stamp = None;
+                        leaf.body = Body::File(shape.cut_at(position));
+                        break 'file;
                     }
-                    Some(Err(error)) if error.kind() == ErrorKind::Interrupted => 0,
-                    Some(Ok(length @ 1..)) => length,
-                    Some(end) => {
-                        early_end = Some(end.map(|_| position));
-                        0
-                    }
+                    Ok(length) => length,
+                    Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+                    Err(error) => return Ok(Err(error)),
                 };
-                self.archive.write_all(&chunk[..length])?;
+                self.contents.add(&piece[..length])?;
                 if let Some(hasher) = &mut hasher {
-                    hasher.add(&chunk[..length]);
+                    hasher.add(&piece[..length]);
                 }
                 self.meter.count_bytes(length)?;
                 position += length as u64;
             }
         }
         leaf.digest = hasher.map(Hasher::finish);
-        Ok(early_end.transpose().map(|size| {
-            if let Some(size) = size {
-                leaf.stamp = None;
-                leaf.body = Body::File(shape.cut_at(size));
-            }
-            leaf
-        }))
+        Ok(Ok(leaf))
     }
 }
 
@@ -144,14 +117,14 @@ struct Links<'a> {
     index: &'a Index,
     /// Moving a folder brings new paths to inodes that are themselves unchanged.
     earlier: OnceCell<HashMap<Stamp, &'a Leaf>>,
-    here: HashMap<Stamp, (PathBuf, Leaf)>,
+    here: HashMap<Stamp, Leaf>,
 }
 
 impl Links<'_> {
     fn find(&self, stat: &FileStat) -> Option<Found<'_>> {
         let stamp = (stat.st_nlink > 1).then(|| Stamp::of(stat))?;
-        if let Some((first, leaf)) = self.here.get(&stamp) {
-            return Some(Found::Here(first, leaf));
+        if let Some(leaf) = self.here.get(&stamp) {
+            return Some(Found::Here(leaf));
         }
         let earlier = self.earlier.get_or_init(|| {
             let leaves = self.index.walk().filter_map(|(_, node)| match node {
@@ -163,9 +136,9 @@ impl Links<'_> {
         earlier.get(&stamp).map(|leaf| Found::Earlier(leaf))
     }
 
-    fn remember(&mut self, stat: &FileStat, path: &Path, leaf: &Leaf) {
+    fn remember(&mut self, stat: &FileStat, leaf: &Leaf) {
         if stat.st_nlink > 1 {
-            self.here.insert(Stamp::of(stat), (path.into(), leaf.clone()));
+            self.here.insert(Stamp::of(stat), leaf.clone());
         }
     }
 }
@@ -174,7 +147,7 @@ enum Found<'a> {
     /// A link to a leaf of an earlier layer.
     Earlier(&'a Leaf),
     /// A link to a leaf of this layer.
-    Here(&'a Path, &'a Leaf),
+    Here(&'a Leaf),
     New(Source),
 }
 

@@ -15,10 +15,11 @@ use nix::unistd::{linkat, mkfifoat, symlinkat};
 
 use crate::Tree;
 use crate::access::{Handle, as_owner};
+use crate::contents::Contents;
 use crate::cursor::Cursor;
 use crate::digest::Digest;
 use crate::index::{Attributes, Body, Index, Leaf};
-use crate::layers::{Contents, Layers};
+use crate::layers::Layers;
 use crate::mapping::is_in_memory;
 use crate::path::TreePath;
 use crate::report::{Meter, ProgressCallback};

@@ -2,22 +2,26 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::path::Path;
+use std::io::BufWriter;
 
 use anyhow::{Context, Result};
 
 use crate::Tree;
 use crate::access::as_owner;
-use crate::archive::Archive;
+use crate::catalog::{Catalog, MIN_SHARED_BYTES};
+use crate::chunker::AVERAGE_CHUNK_BYTES;
 use crate::index::{Change, Index};
-use crate::layers::Layers;
-use crate::pack::{Packer, is_named_in_archive};
-use crate::path::{Ancestry, PathText, TreePath};
+use crate::layers::{Layers, encoder};
+use crate::manifest;
+use crate::pack::Packer;
+use crate::path::{Ancestry, TreePath};
+use crate::publish::ChunkUnavailable;
 use crate::report::{Meter, ProgressCallback, Skips};
 use crate::scan::{Differences, scan};
+use crate::store::store;
 
-/// With fewer leaves to store, starting the compressor's threads tends to cost more than they save.
-const LEAVES_FOR_THREADS: usize = 200;
+/// Gives what [`Layers::catalog`] gives for so many chunks, or no bytes for an empty catalog.
+pub type CatalogSource<'a> = &'a dyn Fn(u64) -> Result<Vec<u8>>;
 
 /// Remembers the last saved state. The default saver has no state, so its first layer is a full layer.
 #[derive(Default)]
@@ -52,9 +56,32 @@ impl Saver {
         Self { index, last: Some(layer.into()), generations, has_unrecorded_stamps: true, ..Self::default() }
     }
 
-    /// Writes `NAME.tar.zst`, which must be new, durably and atomically. A failure leaves no file,
+    /// Writes the layer `name`, which must be new, durably and atomically. A failure leaves no file,
     /// and the saver can be used again.
     pub fn save(&mut self, tree: &Tree, layers: &Layers, name: &str, on_progress: ProgressCallback) -> Result<Saved> {
+        let job =
+            Job { tree, layers, name, on_progress, catalog: &|chunks| layers.catalog(chunks), is_for_import: false };
+        match self.run(job) {
+            Err(error) if error.is::<ChunkUnavailable>() => self.run(Job { catalog: &|_| Ok(Vec::new()), ..job }),
+            saved => saved,
+        }
+    }
+
+    /// Like [`Self::save`], for a layer that is to be [imported](Layers::import) where the catalog comes from. The file
+    /// is not synced, and cannot be read without its sources.
+    pub fn save_for_import(
+        &mut self,
+        tree: &Tree,
+        layers: &Layers,
+        name: &str,
+        catalog: CatalogSource,
+        on_progress: ProgressCallback,
+    ) -> Result<Saved> {
+        self.run(Job { tree, layers, name, on_progress, catalog, is_for_import: true })
+    }
+
+    fn run(&mut self, job: Job) -> Result<Saved> {
+        let Job { tree, layers, name, on_progress, .. } = job;
         let path = layers.path(name)?;
         let meter = Meter::new(on_progress);
         let skips = Skips::default();
@@ -66,15 +93,14 @@ impl Saver {
             *self = Self::default();
         }
 
-        let found = as_owner(tree, || scan(tree, &self.index, &meter, &skips)).with_context(failure)?;
-        let Differences { mut changes, leaves } = found;
-        let is_written = if leaves.is_empty() && self.effective_changes(&changes).is_empty() {
+        let mut found = as_owner(tree, || scan(tree, &self.index, &meter, &skips)).with_context(failure)?;
+        let is_written = if found.leaves.is_empty() && self.effective_changes(&found.changes).is_empty() {
             false
         } else {
-            let job = Job { tree, layers, path: &path, meter: &meter, skips: &skips };
-            self.write(job, leaves, &mut changes).with_context(failure)?
+            self.write(job, &mut found, &meter, &skips).with_context(failure)?
         };
 
+        let changes = found.changes;
         let mut changed = BTreeSet::new();
         let mut ancestry = Ancestry::default();
         for (path, _) in self.effective_changes(&changes) {
@@ -101,46 +127,54 @@ impl Saver {
             .collect()
     }
 
-    /// Returns false if every leaf had to be skipped and nothing else is new.
-    fn write(&mut self, job: Job, leaves: Vec<TreePath>, changes: &mut Vec<(TreePath, Change)>) -> Result<bool> {
-        let Job { tree, layers, path, meter, skips } = job;
+    /// Turns the leaves into changes. Returns false if every leaf had to be skipped and nothing else is new.
+    fn write(&mut self, job: Job, found: &mut Differences, meter: &Meter, skips: &Skips) -> Result<bool> {
+        let Job { tree, layers, name, .. } = job;
+        let leaves = std::mem::take(&mut found.leaves);
+        let changes = &mut found.changes;
         if !self.has_prepared_folder {
             layers.prepare()?;
             self.has_prepared_folder = true;
         }
-        let draft = layers.draft(path)?;
-        let mut archive = Archive::new(draft.archive_frame(leaves.len() >= LEAVES_FOR_THREADS)?);
-        let packer = Packer { archive: &mut archive, generation: self.generations, index: &self.index, meter, skips };
-        as_owner(tree, || packer.pack(tree, leaves, changes))?;
+        let draft = layers.draft(name)?;
+        let is_large = found.bytes >= MIN_SHARED_BYTES;
+        let chunks = leaves.len() as u64 + found.bytes / AVERAGE_CHUNK_BYTES as u64;
+        let catalog = if is_large { Catalog::decode(&(job.catalog)(chunks)?)? } else { Catalog::default() };
+        let (table, recipe) = store(&draft.file, &catalog, is_large, !job.is_for_import, |contents| {
+            let packer = Packer { contents, generation: self.generations, index: &self.index, meter, skips };
+            as_owner(tree, || packer.pack(tree, leaves, changes))
+        })?;
+        drop(catalog);
         let effective_changes = self.effective_changes(changes);
         if effective_changes.is_empty() {
             return Ok(false);
         }
         // A layer whose index exceeds the memory limit could never be restored.
         self.index.check_memory_for(changes)?;
-        let mut text = PathText::default();
-        for (path, change) in effective_changes.iter().filter(|(path, _)| is_named_in_archive(path)) {
-            if let Change::Folder { attributes, .. } = change {
-                archive.folder(text.of(path), *attributes)?;
-            }
-        }
-        archive.finish()?.finish()?;
 
-        draft.publish(|manifest| {
-            manifest.head(self.last.as_deref())?;
-            if self.has_unrecorded_stamps {
-                manifest.all_leaves(&self.index)?;
-            }
-            effective_changes.iter().try_for_each(|(path, change)| manifest.change(path, change))
-        })?;
+        let mut manifest = manifest::Writer::new(BufWriter::new(encoder()?));
+        manifest.head(self.last.as_deref())?;
+        if self.has_unrecorded_stamps {
+            manifest.all_leaves(&self.index)?;
+        }
+        effective_changes.iter().try_for_each(|(path, change)| manifest.change(path, change))?;
+        let manifest = manifest.out.into_inner().map_err(|error| error.into_error())?.finish()?;
+        draft.write_sections(&table, &recipe, &manifest)?;
+        if job.is_for_import {
+            draft.rename(&layers.path(name)?)?;
+        } else {
+            layers.publish(name, draft, table, &recipe, meter)?;
+        }
         Ok(true)
     }
 }
 
+#[derive(Clone, Copy)]
 struct Job<'a> {
     tree: &'a Tree,
     layers: &'a Layers,
-    path: &'a Path,
-    meter: &'a Meter<'a>,
-    skips: &'a Skips,
+    name: &'a str,
+    on_progress: ProgressCallback<'a>,
+    catalog: CatalogSource<'a>,
+    is_for_import: bool,
 }

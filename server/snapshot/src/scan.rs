@@ -25,6 +25,8 @@ pub struct Differences {
     pub changes: Vec<(TreePath, Change)>,
     /// The leaves to store.
     pub leaves: Vec<TreePath>,
+    /// The sum of their sizes.
+    pub bytes: u64,
 }
 
 /// Both lists come sorted, so a folder precedes what it holds.
@@ -44,6 +46,7 @@ pub fn scan(tree: &Tree, index: &Index, meter: &Meter, skips: &Skips) -> Result<
     let more = helper_result.transpose()?.unwrap_or_default();
     found.changes.extend(more.changes);
     found.leaves.extend(more.leaves);
+    found.bytes = found.bytes.saturating_add(more.bytes);
     sort_by_path(&mut found.changes, |(path, _)| path);
     sort_by_path(&mut found.leaves, |path| path);
     Ok(found)
@@ -178,7 +181,10 @@ impl<'index> Scanner<'_, 'index> {
             (SFlag::S_IFBLK | SFlag::S_IFCHR, _) => self.skip(path(), io::Error::other("a device"))?,
             (_, Some(Node::Leaf(old)))
                 if old.stamp == Some(Stamp::of(&stat)) && old.has_contents_of(folder, name, self.meter)? => {}
-            _ => self.found.leaves.push(path()),
+            _ => {
+                self.found.leaves.push(path());
+                self.found.bytes = self.found.bytes.saturating_add(stat.st_size as u64);
+            }
         }
         Ok(())
     }

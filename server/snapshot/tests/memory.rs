@@ -34,7 +34,7 @@ fn a_long_path_is_not_held_once_for_each_entry_under_it() {
     let tree = tempfile::tempdir().unwrap();
     let layers = Layers::new(stored.path().into());
     let layer = layer_with_long_paths().unwrap();
-    layers.import("deep", &layer[..], layer.len() as u64).unwrap();
+    std::fs::write(layers.path("deep").unwrap(), layer).unwrap();
     let before = peak_kib();
 
     export_tar(&layers, "deep", io::sink()).unwrap();

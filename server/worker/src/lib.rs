@@ -55,7 +55,7 @@ use tokio::net::UnixStream;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, oneshot};
 use zeroshot_protocol::link::{Command, Report, Settings, WorkerConfig};
-use zeroshot_snapshot::Layers;
+use zeroshot_snapshot::{Layers, Pool};
 
 use crate::dialer::Dialer;
 use crate::folder::RunFolder;
@@ -172,7 +172,10 @@ async fn run_assigned(
     if remote.is_some_and(Dialer::is_in_a_pod) {
         take_pod_variables(&mut config.settings);
     }
-    let layers = Layers::new(config.layers.clone());
+    let layers = match config.pool.clone() {
+        Some(pool) => Layers::sharing(config.layers.clone(), Pool::new(pool)),
+        None => Layers::new(config.layers.clone()),
+    };
     let base_layer = config.base_layer.clone();
     let run = Run::open(config, outbox).await?;
     let workspace = Workspace::new(&run, layers, base_layer, remote);

@@ -22,6 +22,18 @@ pub async fn fetch_layer(control: &Dialer, layer: &str, file: &Path) -> anyhow::
     Ok(())
 }
 
+/// Is empty if control cannot give it: a layer needs no catalog, and is only larger without one.
+pub async fn fetch_catalog(control: &Dialer, request: u64, chunks: u64) -> Vec<u8> {
+    let fetching = async {
+        let mut stream = BufReader::new(control.dial(ConnectionKind::Catalog { request, chunks }).await.ok()?);
+        let length = read_line::<Result<u64, String>>(&mut stream).await.ok()?.ok()?;
+        let mut catalog = Vec::new();
+        let received = stream.take(length).read_to_end(&mut catalog).await.ok()?;
+        (received as u64 == length).then_some(catalog)
+    };
+    fetching.await.unwrap_or_default()
+}
+
 /// Does not try again: a control that has restarted has no mirror pack.
 pub async fn fetch_mirror_pack(control: &Dialer, extension: &str, file: &Path) -> anyhow::Result<()> {
     ensure!(

@@ -213,7 +213,7 @@ impl Server {
     pub fn layers(&self, first_run_id: &str) -> Vec<PathBuf> {
         let entries = self.storage().join("snapshots").join(first_run_id).read_dir().into_iter().flatten();
         let mut layers: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
-        layers.retain(|path| path.to_string_lossy().ends_with(".tar.zst"));
+        layers.retain(|path| path.extension().is_some_and(|extension| extension == "layer" || extension == "zst"));
         layers.sort_by_key(|path| path.metadata().and_then(|file| file.modified()).ok());
         layers
     }

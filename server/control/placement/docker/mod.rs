@@ -189,7 +189,7 @@ impl Containers {
         self.namespaces.prepare_next();
 
         let path = image.search_path(&self.settings.path);
-        let layers = Layers::new(launch.layers.clone());
+        let layers = launch.layers.clone();
         let settings = Settings { path, variables: image.variables, setup_image, ..self.settings.clone() };
         let link = Link::open(stream, &common::handshake(launch, limits, settings, &self.storage), stop.child_token())?;
         Ok(self.worker(name, link, incoming, layers))
@@ -286,7 +286,7 @@ impl Placement for Containers {
         let (stream, has_assignment) = self.wait_for_link(&name, &mut incoming).await?;
         ensure!(has_assignment, "The server ended before the run had started");
         let link = Link::open(stream, &Handshake::Rejoin { last_report }, stop.child_token())?;
-        Ok(self.worker(name, link, incoming, Layers::new(launch.layers)))
+        Ok(self.worker(name, link, incoming, launch.layers))
     }
 
     async fn clear(&self, folder: &RunFolder) -> anyhow::Result<()> {

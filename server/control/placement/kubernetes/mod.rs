@@ -164,7 +164,7 @@ impl Pods {
         &self,
         connected: ConnectedWorker,
         handshake: &Handshake,
-        layers: PathBuf,
+        layers: Layers,
         stop: &CancellationToken,
     ) -> anyhow::Result<Worker> {
         let ConnectedWorker { connection, mut connector, transfers } = connected;
@@ -176,7 +176,7 @@ impl Pods {
         );
         let (session, stream) = Session::new();
         let link = Link::open(stream, handshake, stop.child_token())?;
-        link.while_open(transfer::serve(transfers, Layers::new(layers), link.offers.clone(), link.requester.clone()));
+        link.while_open(transfer::serve(transfers, layers, link.offers.clone(), link.requester.clone()));
         let close = link.close.clone();
         let timeout = self.pod_timeout;
         let relaying = tokio::spawn(async move {

@@ -70,8 +70,18 @@ impl Processes {
         let LaunchSpec { folder, layers, base_layer, spec, .. } = launch;
         let settings = self.settings.clone();
         let fixed_path = self.fixed_path.clone();
-        let config =
-            WorkerConfig { folder: folder.path().to_owned(), fixed_path, layers, base_layer, user, spec, settings };
+        let pool = layers.pool().map(|pool| pool.folder().to_owned());
+        let layers = layers.folder().to_owned();
+        let config = WorkerConfig {
+            folder: folder.path().to_owned(),
+            fixed_path,
+            layers,
+            pool,
+            base_layer,
+            user,
+            spec,
+            settings,
+        };
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         ours.set_nonblocking(true)?;
         // This path still names our own program after an upgrade has replaced the file.

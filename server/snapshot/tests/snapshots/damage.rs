@@ -175,10 +175,10 @@ fn a_forged_layer_is_refused_and_reaches_nothing_outside_the_tree() {
 #[test]
 fn a_newer_format_is_refused_by_its_number() {
     with_owner(None, |fixture| {
-        forge(fixture, "zeroshot-snapshot 2\nsomething new\n");
+        forge(fixture, "zeroshot-snapshot 3\nsomething new\n");
 
         let error = fixture.try_restore("forged", &fixture.empty_tree()).err().unwrap();
 
-        assert!(format!("{error:#}").contains("format 2"), "{error:#}");
+        assert!(format!("{error:#}").contains("format 3"), "{error:#}");
     });
 }

@@ -15,6 +15,14 @@ use crate::support::*;
 const FORMAT_1: [(&str, &[u8]); 2] =
     [("first", include_bytes!("../format-1/first.tar.zst")), ("second", include_bytes!("../format-1/second.tar.zst"))];
 
+/// Saved by format 2 from the same states, with a large file. That is in a removed chain's layer, which a collection
+/// has rewritten. Never write these again.
+const FORMAT_2: [(&str, &[u8]); 3] = [
+    ("layers/first.layer", include_bytes!("../format-2/first.layer")),
+    ("layers/second.layer", include_bytes!("../format-2/second.layer")),
+    ("pool/removed@first.layer", include_bytes!("../format-2/removed@first.layer")),
+];
+
 fn stamp(fixture: &Fixture, paths: &[(&str, u32)]) {
     for &(path, mode) in paths {
         if !fixture.path(path).is_symlink() {
@@ -48,7 +56,9 @@ fn layers_of_format_1_still_restore() {
     for_each_caller(|fixture| {
         fixture.as_caller(|| {
             fs::create_dir(fixture.outside("layers")).unwrap();
-            FORMAT_1.iter().for_each(|(name, bytes)| fs::write(fixture.layer_file(name), bytes).unwrap());
+            FORMAT_1.iter().for_each(|(name, bytes)| {
+                fs::write(fixture.outside(&format!("layers/{name}.tar.zst")), bytes).unwrap()
+            });
         });
 
         first_state(fixture);
@@ -62,14 +72,46 @@ fn layers_of_format_1_still_restore() {
     });
 }
 
+/// Two MB that compress well, and of which no two chunks are equal.
+fn add_large_file(fixture: &Fixture, name: &str, seed: u64) {
+    let line = noise(seed, 200).repeat(10);
+    fixture.write(name, Vec::from_iter((0..1000u32).flat_map(|number| [&number.to_le_bytes()[..], &line].concat())));
+    stamp(fixture, &[(name, 0o644), ("", 0o700)]);
+}
+
 #[test]
-fn a_layer_opens_with_tar() {
+fn layers_of_format_2_still_restore_and_their_chunks_are_still_found() {
+    for_each_caller(|fixture| {
+        fixture.as_caller(|| {
+            for (path, bytes) in FORMAT_2 {
+                fs::create_dir_all(fixture.outside(path).parent().unwrap()).unwrap();
+                fs::write(fixture.outside(path), bytes).unwrap();
+            }
+        });
+
+        first_state(fixture);
+        add_large_file(fixture, "large", 1);
+        fixture.assert_holds("first", &list(&fixture.tree.path));
+        second_state(fixture);
+        fixture.assert_holds("second", &list(&fixture.tree.path));
+
+        fixture.resume_from("second");
+        add_large_file(fixture, "again", 1);
+        let layer = fixture.assert_round_trip();
+        assert_eq!(fixture.as_caller(|| fixture.layers.sources_of(&layer)).unwrap(), ["removed@first"]);
+        assert!(fixture.layer_size(&layer) < 1000);
+    });
+}
+
+#[test]
+fn a_layer_of_format_1_opens_with_tar() {
     with_owner(None, |fixture| {
         first_state(fixture);
-        let layer = fixture.save();
+        let layer = fixture.outside("first.tar.zst");
+        fs::write(&layer, FORMAT_1[0].1).unwrap();
         let unpacked = fixture.empty_tree().path;
 
-        run(program("tar").arg("-xpf").arg(fixture.layer_file(&layer)).arg("-C").arg(&unpacked));
+        run(program("tar").arg("-xpf").arg(layer).arg("-C").arg(&unpacked));
 
         assert!(list(&unpacked).iter().skip(1).eq(list(&fixture.tree.path).iter().skip(1)));
     });

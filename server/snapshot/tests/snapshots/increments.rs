@@ -106,7 +106,7 @@ fn a_save_abandoned_at_any_point_leaves_no_trace() {
             if saved.is_ok() {
                 break;
             }
-            assert_eq!(files_of_layers(fixture), [format!("{first}.tar.zst")]);
+            assert_eq!(files_of_layers(fixture), [format!("{first}.layer")]);
             last_seen.extend(seen.into_inner().unwrap().pop());
         }
 
@@ -153,13 +153,13 @@ fn a_layer_is_never_replaced() {
 fn what_a_killed_save_left_is_removed() {
     for_each_caller(|fixture| {
         let layer = fixture.save();
-        fixture.as_caller(|| fs::write(fixture.outside("layers/next.tar.zst.partial"), "a part")).unwrap();
+        fixture.as_caller(|| fs::write(fixture.outside("layers/next.layer.partial"), "a part")).unwrap();
         fixture.crash_after(&layer);
         fixture.write("file", "one");
 
         fixture.try_save("next", IGNORE_PROGRESS).unwrap();
 
-        assert_eq!(files_of_layers(fixture), [&format!("{layer}.tar.zst"), "next.tar.zst"]);
+        assert_eq!(files_of_layers(fixture), [&format!("{layer}.layer"), "next.layer"]);
     });
 }
 

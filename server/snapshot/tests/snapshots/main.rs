@@ -9,4 +9,5 @@ mod interference;
 mod listing;
 mod mappings;
 mod property;
+mod sharing;
 mod support;

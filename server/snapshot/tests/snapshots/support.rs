@@ -18,7 +18,7 @@ use nix::sys::time::TimeSpec;
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::{geteuid, setfsgid, setfsuid};
 use tempfile::TempDir;
-use zeroshot_snapshot::{Layers, ProgressCallback, Saved, Saver, Tree, export, restore};
+use zeroshot_snapshot::{Layers, Pool, ProgressCallback, Saved, Saver, Tree, export, restore};
 
 use crate::listing::{Kind, Listing, assert_same, list};
 
@@ -88,7 +88,7 @@ impl Fixture {
         let folder = TempDir::new_in(place).unwrap();
         let tree = Tree { path: folder.path().join("workspace"), owner };
         fs::create_dir(&tree.path).unwrap();
-        let layers = Layers::new(folder.path().join("layers"));
+        let layers = Layers::sharing(folder.path().join("layers"), Pool::new(folder.path().join("pool")));
         Self { folder, names: AtomicU32::new(0), tree, layers, saver: Saver::default() }
     }
 
@@ -105,7 +105,7 @@ impl Fixture {
     }
 
     pub fn layer_file(&self, layer: &str) -> PathBuf {
-        self.outside(&format!("layers/{layer}.tar.zst"))
+        self.outside(&format!("layers/{layer}.layer"))
     }
 
     pub fn layer_size(&self, layer: &str) -> u64 {

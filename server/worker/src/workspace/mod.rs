@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use serde::Serialize;
-use tokio::sync::{Mutex, watch};
+use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::event::Level;
 use zeroshot_protocol::link::{MinFree, RequestError, StepError, WorkerRequest};
@@ -45,6 +45,15 @@ pub struct Workspace<'a> {
     pub cache: Cache<'a>,
     pub reviews: Reviews<'a>,
     pub sessions: Sessions<'a>,
+}
+
+/// A request for a checkpoint's layer.
+#[derive(Clone, Copy)]
+struct Save<'a> {
+    request: u64,
+    name: &'a str,
+    min_free: MinFree,
+    stop: &'a CancellationToken,
 }
 
 impl<'a> Workspace<'a> {
@@ -120,7 +129,9 @@ impl<'a> Workspace<'a> {
             }
             WorkerRequest::StoreCacheEntry { file, .. } => self.cache.hand_in(number, &file).await.and_then(to_json),
             WorkerRequest::CheckSetupImage => self.cache.check_setup_image().and_then(to_json),
-            WorkerRequest::Save { layer, min_free } => self.save(number, layer, min_free, stop).await,
+            WorkerRequest::Save { layer, min_free } => {
+                self.save(Save { request: number, name: &layer, min_free, stop }).await
+            }
             WorkerRequest::MirrorPack { mirror } => mirror_pack::make(self.run, &mirror, stop).await.map_err(|error| {
                 let is_transient = git::may_pass(&error);
                 RequestError { is_transient, ..RequestError::from(error) }.into()
@@ -139,38 +150,60 @@ impl<'a> Workspace<'a> {
         self.sessions.store().await
     }
 
-    async fn save(
-        &self,
-        request: u64,
-        name: String,
-        min_free: MinFree,
-        stop: &CancellationToken,
-    ) -> anyhow::Result<String> {
-        let mut saver = self.saver.clone().lock_owned().await;
+    async fn save(&self, save: Save<'_>) -> anyhow::Result<String> {
+        let Save { request, name, .. } = save;
+        // The next save must not build on this layer before control has it.
+        let saver = self.saver.clone().lock_owned().await;
         self.reviews.store().await;
+        let (layer, saver) = self.write_layer(save, saver, self.remote).await?;
+        if layer != name {
+            return Ok(layer);
+        }
+        match self.upload_layer(request, name).await {
+            // The layer uses a chunk that control no longer has. Without a catalog, it holds all of its own.
+            Err(error) if error.downcast_ref::<RequestError>().is_some_and(|error| error.is_transient) => {
+                let _written = self.write_layer(save, saver, None).await?;
+                self.upload_layer(request, name).await?;
+            }
+            uploaded => uploaded?,
+        }
+        Ok(layer)
+    }
+
+    /// Returns the layer that holds the workspace. A remote worker gets its catalog from `catalog_from`.
+    async fn write_layer(
+        &self,
+        Save { request, name, min_free, stop }: Save<'_>,
+        mut saver: OwnedMutexGuard<Option<Saver>>,
+        catalog_from: Option<&Dialer>,
+    ) -> anyhow::Result<(String, OwnedMutexGuard<Option<Saver>>)> {
         let layers = self.layers.clone();
         let tree = self.tree();
         let base = self.base.clone();
-        let new = name.clone();
+        let new = name.to_owned();
+        let is_remote = self.remote.is_some();
+        let stop = stop.child_token();
+        let (catalog, fetching_catalog) = remote::catalog_source(catalog_from, request, &stop);
         let saving = move |watch: ProgressCallback| {
             // If the base cannot be read, the save makes a full layer.
             let start = || base.and_then(|base| Saver::after(&layers, &base).ok()).unwrap_or_default();
-            let saved = saver.get_or_insert_with(start).save(&tree, &layers, &new, watch)?;
+            let started = saver.get_or_insert_with(start);
+            let saved = if is_remote {
+                started.save_for_import(&tree, &layers, &new, &catalog, watch)?
+            } else {
+                started.save(&tree, &layers, &new, watch)?
+            };
             Ok((saved, saver))
         };
-        let file = self.layers.partial_path(&name)?;
-        let stop = stop.child_token();
-        let saving = self.run_on_tree("Saving the workspace", &stop, saving);
-        // The next save must not build on this layer before control has it.
-        let (saved, _saver) = disk::within_limit(&file, min_free, disk::Writes::OnlyTheFile, &stop, saving).await?;
+        let file = self.layers.partial_path(name)?;
+        let saving =
+            async { tokio::join!(self.run_on_tree("Saving the workspace", &stop, saving), fetching_catalog).0 };
+        let (saved, saver) = disk::within_limit(&file, min_free, disk::Writes::OnlyTheFile, &stop, saving).await?;
         self.reviews.note_save(&saved).await;
         for skipped in saved.skipped {
             self.run.note(Level::Warn, &format!("Not saved: {skipped}")).await;
         }
-        if saved.layer == name {
-            self.upload_layer(request, &name).await?;
-        }
-        Ok(saved.layer)
+        Ok((saved.layer, saver))
     }
 
     async fn patch(
