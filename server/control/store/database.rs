@@ -22,12 +22,14 @@ const SQLITE_MIGRATIONS: &[(i64, &str, &str)] = &[
     (7, "waiting", include_str!("../../../migrations/sqlite/0007_waiting.sql")),
     (8, "people", include_str!("../../../migrations/sqlite/0008_people.sql")),
     (9, "usage", include_str!("../../../migrations/sqlite/0009_usage.sql")),
+    (10, "installs", include_str!("../../../migrations/sqlite/0010_installs.sql")),
 ];
 const POSTGRES_MIGRATIONS: &[(i64, &str, &str)] = &[
     (6, "ledger", include_str!("../../../migrations/postgres/0006_ledger.sql")),
     (7, "waiting", include_str!("../../../migrations/postgres/0007_waiting.sql")),
     (8, "people", include_str!("../../../migrations/postgres/0008_people.sql")),
     (9, "usage", include_str!("../../../migrations/postgres/0009_usage.sql")),
+    (10, "installs", include_str!("../../../migrations/postgres/0010_installs.sql")),
 ];
 
 const SQLITE_SETTINGS: &str =

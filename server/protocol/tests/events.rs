@@ -31,3 +31,8 @@ fn the_events_of_checks_in_ledger_format_8_are_read_whole() {
 fn the_events_of_spending_and_of_waits_for_models_in_ledger_format_9_are_read_whole() {
     assert_read_whole(include_str!("spending-9.json"));
 }
+
+#[test]
+fn the_events_of_an_install_in_ledger_format_10_are_read_whole() {
+    assert_read_whole(include_str!("installs-10.json"));
+}

@@ -95,5 +95,7 @@ def container_flags(rig: Rig) -> list[str]:
         f"FROM {IMAGE}\nCOPY codex /opt/stand-in/\nCOPY wheels {wheels}\nENV PATH=/opt/stand-in:$PATH\n"
         f"RUN chmod 777 {rig.folder}\n"
     )
-    subprocess.run(["docker", "build", "--quiet", "--tag", "zeroshot-target:bench", context], check=True, stdout=subprocess.DEVNULL)
+    subprocess.run(
+        ["docker", "build", "--quiet", "--tag", "zeroshot-target:bench", context], check=True, stdout=subprocess.DEVNULL
+    )
     return ["--placement", "docker", "--run-image", "zeroshot-target:bench"]

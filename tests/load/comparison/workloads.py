@@ -16,7 +16,7 @@ from rig.jobs import SETUP_FAILED, Job, chain, expect_lines, messages, numbered_
 from rig.server import Server
 from rig.websocket import SUBSCRIPTION_CLOSED, WebSocket
 
-from . import projects, warm
+from . import projects, results, warm
 from .checks import check_requests
 from .people import calls_in_long_history
 from .proxy import proxied_requests
@@ -181,8 +181,8 @@ class Workload:
 
 
 def workloads(scale: float) -> list[Workload]:
-    files, lines, followed, runs, history, commits, stored = (
-        max(1, round(full * scale)) for full in (20_000, 10_000, 1000, 20, 300, 50_000, 100_000))
+    files, lines, followed, runs, history, commits, stored, binary = (
+        max(1, round(full * scale)) for full in (20_000, 10_000, 1000, 20, 300, 50_000, 100_000, 850))
     return [
         Workload(one_run, 9, has_floor=True, rows={
             "run": ("ms", "`software-change` in one round, from submission to its end"),
@@ -221,6 +221,14 @@ def workloads(scale: float) -> list[Workload]:
                  rows=warm.rows("eight", f"Django, {warm.AT_ONCE} runs at once, until the last")),
         Workload(functools.partial(warm.compare, "container", projects.django, 1), 3, has_reference=False,
                  rows=warm.rows("container", "Django, in a container"), flags=warm.container_flags),
+        Workload(results.large_workspace, 3, has_reference=False, rows={
+            "resume": ("ms", "From a resume to its first agent, with Django and its virtual environment"),
+            "archive": ("ms", "Downloading that workspace"),
+            "page": ("ms", "The slowest page, with that run")}),
+        Workload(results.push, 3, has_reference=False, rows={
+            "push": ("ms", "From the reviewers' start to the end of a run that pushes a hundred of its files")}),
+        Workload(functools.partial(results.large_binary, binary), 1, has_reference=False, rows={
+            "large-patch": ("ms", f"From an agent's end to the run's, with a new binary of {binary:,} MiB")}),
         Workload(proxied_requests, 3, has_reference=False, rows={
             "proxy-first": ("ms", "What the model proxy adds to the first byte, for a request of 200 KB and 200 events"),
             "proxy-end": ("ms", "What it adds to the end of that answer"),

@@ -98,6 +98,8 @@ pub struct Staged {
     pub left_out: BTreeSet<String>,
     /// The size of the changed files, with those that were too large for the tree.
     pub bytes: u64,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_incompressible: bool,
     /// The folders that are submodules, linked worktrees or other repositories.
     pub inner: BTreeSet<String>,
 }
@@ -217,6 +219,7 @@ fn print_patch(source: &str, change: Option<&Change>) -> anyhow::Result<()> {
 fn print_patch_of_tree(repository: &Repository, staged: &Staged) -> anyhow::Result<()> {
     patch::warn_of_other_work(repository);
     size::check_fits_a_patch(staged)?;
+    repository.choose_compression(staged)?;
     patch::print(repository, &staged.tree, &File::from(io::stdout().as_fd().try_clone_to_owned()?))
 }
 

@@ -5,7 +5,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
 use std::os::unix::process::ExitStatusExt;
@@ -15,6 +15,7 @@ use std::process::{Command, Output};
 use anyhow::{Context, ensure};
 use nix::sys::signal::Signal;
 
+use super::Staged;
 use super::filtered::Filtered;
 use super::index::{self, Difference, Index, Updates};
 use super::settings::{Filters, Settings};
@@ -68,6 +69,14 @@ impl Repository {
         let filtered = Filtered::read(&theirs);
         settings.require(&filtered.filters);
         Ok(Self { place: place.to_owned(), base: base.to_owned(), files, theirs, ours, settings, filtered, objects })
+    }
+
+    /// Git deflates a file for its object and again for the patch, at about 40 MB a second even where that gains nothing.
+    pub fn choose_compression(&self, staged: &Staged) -> io::Result<()> {
+        if staged.is_incompressible {
+            File::options().append(true).open(self.ours.join("config"))?.write_all(b"[core]\ncompression = 0\n")?;
+        }
+        Ok(())
     }
 
     pub fn is_root(&self) -> bool {

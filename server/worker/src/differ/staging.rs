@@ -198,6 +198,8 @@ impl Stager<'_> {
         for path in too_large {
             self.leave_out(path, "makes the change too large");
         }
+        self.staging.staged.is_incompressible = size::are_incompressible(&repository.files, &present);
+        repository.choose_compression(&self.staging.staged)?;
         // What the agent staged need not be what is on disk, so its entries lose their file times.
         for path in present.iter().filter(|path| changes.in_index.contains(**path)) {
             if let Some((entry, _)) = self.index.get(*path).filter(|(entry, _)| !entry.is_gitlink()) {
