@@ -105,7 +105,7 @@ pub async fn page(State(app): State<Arc<AppState>>, context: RequestContext) -> 
     render(CachesPage {
         context,
         are_on: caches.options.are_on(),
-        used: readable::size(caches.totals().1),
+        used: readable::size(caches.bytes()),
         limit: readable::size(caches.options.max_bytes()),
         max_age: humantime::format_duration(caches.options.keep_caches).to_string(),
         rows,

@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 use zeroshot_protocol::link::{MirrorPack, RequestError, RunSpec, Settings, User, WorkerRequest};
 use zeroshot_protocol::source::Source;
-use zeroshot_worker::host::RunFolder;
+use zeroshot_worker::host::{DELETION_DELAY, RunFolder};
 
 use crate::locks::{Guard, Locks};
 use crate::placement::{LaunchSpec, Placement, Processes, Worker};
@@ -67,6 +67,7 @@ impl Drop for TempDir {
             if let Some(shutdown) = shutdown {
                 let _ = shutdown.await;
             }
+            tokio::time::sleep(DELETION_DELAY).await;
             storage.trash(path).await?.await
         });
     }

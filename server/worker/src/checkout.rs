@@ -3,6 +3,7 @@
 //! This happens before the run's user has any other process, so nothing can read the credential from Git's process.
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
@@ -312,6 +313,7 @@ impl Checkout<'_> {
     }
 
     async fn warn(&self, what: &str, path: &Path, error: &anyhow::Error) {
+        self.run.lacks_source_files.store(true, Relaxed);
         let name = path.strip_prefix(self.run.folder.workspace()).or(path.strip_prefix(self.run.folder.path()));
         let name = name.ok().filter(|name| *name != Path::new(""));
         let name = name.map_or("the repository".into(), Path::to_string_lossy);

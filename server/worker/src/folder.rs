@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::Context;
 use zeroshot_protocol::link::User;
@@ -13,6 +14,10 @@ use zeroshot_protocol::text::abridge;
 /// The folder for the homes of Git with the credential. It lies beside the run's temporary folder, and a confined run
 /// does not see it.
 pub const CREDENTIALS: &str = "credentials";
+
+/// Deleting folders slows the next syncs of their file system several times over, and a run waits for those. So what
+/// nothing waits for is deleted this much later.
+pub const DELETION_DELAY: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Debug)]
 pub struct RunFolder(PathBuf);

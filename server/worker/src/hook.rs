@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::event::{Failure, Level, Origin};
 use zeroshot_protocol::link::{CacheKind, CacheUse, SetupImageUse, StepError};
 
-use crate::cache::{BeforeSetup, Downloads, Listing};
+use crate::cache::{BeforeSetup, Downloads, Listing, fingerprint_of_workspace, record_fingerprint};
 use crate::downloads;
 use crate::folder::{allow_traversal, hand_over};
 use crate::home::Homes;
@@ -113,7 +113,17 @@ impl<'a> Hooks<'a> {
     pub async fn install(self, script: &str) -> Result<(), StepError> {
         let Self { run, homes, workspace, ref stop, .. } = self;
         let home = homes.for_startup().await?;
-        if !self.restore(CacheKind::Install).await? {
+        let fingerprint = &self.cache.fingerprint;
+        // A restored workspace keeps its own dependencies, so an entry for others is of no use to it.
+        let is_outdated = workspace.is_restored() && fingerprint_of_workspace(run).await?.as_ref() != Some(fingerprint);
+        if is_outdated && self.cache.offer.is_some() {
+            let label = CacheKind::Install.label();
+            run.note(Level::Info, &format!("{label}: miss, since the workspace has the files of another install"))
+                .await;
+        }
+        if is_outdated || !self.restore(CacheKind::Install).await? {
+            // A script that fails half way leaves the files of no install.
+            record_fingerprint(run, "").await?;
             let before = if self.may_store() { Some(Listing::of(run).await) } else { None };
             let program = bash_with_secrets(run, script, run.variables(&home), run.folder.workspace());
             let hook = Hook::run(run, "install", Origin::Install, &program, self.budget, stop).await?;
@@ -124,6 +134,7 @@ impl<'a> Hooks<'a> {
             }
             workspace.record_filtered_files(stop).await;
         }
+        record_fingerprint(run, fingerprint).await?;
         Ok(homes.share_downloads().await?)
     }
 

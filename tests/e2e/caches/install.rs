@@ -182,3 +182,39 @@ fn the_page_of_a_run_with_a_slow_startup_shows_it_as_an_install() {
     );
     assert_lacks(&page_at(&world, &quick.page(""), None), "[install]");
 }
+
+#[test]
+fn a_run_that_has_waited_has_sources_that_are_newer_than_the_other_revisions_build() {
+    let world = World::start();
+    let gate = world.gate();
+    commit_install(&world, &format!("{gate}; mkdir deps; cp README.md deps/built"));
+    let first = world.job().start();
+    gate.wait_for_arrivals(1);
+    world.repository.commit(&[("README.md", "Newer.\n")]);
+    let make =
+        "if [[ README.md -nt deps/built ]]; then cp README.md deps/built; fi; cat deps/built; git status --short";
+    let second = world.job().startup(make).start();
+    second.wait_for_log("Waiting for another run's install");
+
+    gate.open();
+
+    first.wait().succeeded();
+    assert_eq!(second.wait().succeeded().output_of("startup"), ["Newer."]);
+    assert_hit(&second);
+}
+
+#[test]
+fn a_resume_whose_workspace_has_other_dependencies_installs_though_an_entry_fits() {
+    let world = World::for_trail().start();
+    commit_install(&world, "echo installing; mkdir -p deps; cp uv.lock deps/made");
+    world.agent.once("one", turn("one", "accepted", "printf 2 >uv.lock; git add uv.lock"));
+    world.fail_next("two");
+    let failed = world.trail().run().failed_with("two_failed");
+    world.repository.commit(&[("uv.lock", "2")]);
+    world.trail().run().succeeded();
+
+    let resumed = failed.resume().wait().succeeded();
+
+    assert_miss(&resumed, "the workspace has the files of another install");
+    assert_eq!(resumed.files().read("deps/made"), "2");
+}

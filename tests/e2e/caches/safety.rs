@@ -20,6 +20,11 @@ fn a_result_that_holds_a_secret_or_changes_tracked_files_is_not_stored() {
         ("mkdir ~/.cache; ln -s https://$TOKEN@host ~/.cache/link", "~/.cache/link holds the secret TOKEN"),
         ("git config http.extraHeader $TOKEN", ".git/config holds the secret TOKEN"),
         ("echo 2 >uv.lock", "it has changed the tracked file uv.lock"),
+        ("chmod +x uv.lock", "it has changed the tracked file uv.lock"),
+        (
+            "git config filter.f.clean 'tr 2 1'; echo 'uv.lock filter=f' >.git/info/attributes; printf 2 >uv.lock",
+            "it has changed the tracked file uv.lock",
+        ),
         ("rm README.md", "it has changed the tracked file README.md"),
         ("rmdir $ZEROSHOT_TOOLS/bin", "it has removed $ZEROSHOT_TOOLS/bin"),
     ] {
@@ -37,8 +42,8 @@ fn logins_in_the_home_and_a_lock_file_that_is_written_again_do_not_keep_it_from_
     let world = World::start();
     commit_install(
         &world,
-        "mkdir -p ~/.cargo/registry ~/.config/gh ~/.local/python
-        echo $TOKEN | tee ~/.npmrc ~/.cargo/credentials.toml >~/.config/gh/hosts.yml
+        "mkdir -p ~/.cargo/registry ~/.config/gh ~/.local/python ~/.cache/hub
+        echo $TOKEN | tee ~/.npmrc ~/.cargo/credentials.toml ~/.cache/hub/token >~/.config/gh/hosts.yml
         touch ~/.cargo/registry/crate ~/.local/python/python
         cp uv.lock copy; mv copy uv.lock",
     );
@@ -87,11 +92,10 @@ fn another_branch_takes_from_the_default_one_and_gives_to_none() {
 
     assert_miss(&on("other", &poisoned), "no run");
     assert_hit(&on("other", &poisoned));
-    assert_miss(&on("main", &poisoned), "its revision has not been the tip of its branch");
-    // A merge makes the commit a part of the branch's history, but never its tip.
-    repository.git(&["merge", "--strategy=ours", "--no-edit", "other"]);
-    repository.git(&["push", "origin", "main"]);
-    assert_miss(&on("main", &poisoned), "its revision has not been the tip of its branch");
+    assert_miss(&on("main", &poisoned), "its revision is not the tip of its branch");
+    repository.git(&["merge", "--ff-only", "other"]);
+    repository.commit(&[("README.md", "The app.\n")]);
+    assert_miss(&on("main", &poisoned), "its revision is not the tip of its branch");
 
     let clean = on("main", &repository.head());
     assert_miss(&clean, "no run");
@@ -144,4 +148,20 @@ fn a_run_cannot_reach_the_caches() {
         assert_eq!(run.output_of("startup").last().unwrap(), "closed");
         assert_lacks(&run.log(), "made_by");
     }
+}
+
+#[test]
+fn a_checkout_that_lacks_a_submodule_neither_takes_an_entry_nor_stores_one() {
+    let world = World::start();
+    commit_install(&world, INSTALL);
+    world.repository.commit_submodule(
+        "library",
+        &world.repository.url.replace("app", "gone"),
+        &world.repository.head(),
+    );
+
+    let run = world.job().run().succeeded();
+
+    assert_eq!(cache_lines(&run), ["not used: the checkout lacks a submodule or LFS content"]);
+    assert!(entries(&world).is_empty());
 }

@@ -81,7 +81,7 @@ def npm(rig: Rig) -> Project:
     publish_packages(original, folder / "registry", url)
 
     manifest = json.loads((source / "package.json").read_text())
-    kept = {key: manifest[key] for key in ["name", "version", "dependencies"]}
+    kept = {key: manifest[key] for key in ["name", "version", "engines", "dependencies"]}
     (source / "package.json").write_text(json.dumps(kept))
     (source / ".npmrc").write_text(f"registry={url}\naudit=false\nfund=false\nupdate-notifier=false\n")
     (source / ".gitignore").write_text("node_modules\n")

@@ -32,13 +32,14 @@ def repository_of(rig: Rig, project: Project, has_install: bool) -> Repository:
     return repository
 
 
-def time_to_agents(server: Server, project: Project, has_install: bool, runs: int = 1) -> float:
+def time_to_agents(server: Server, project: Project, has_install: bool, runs: int) -> float:
     """From submitting the runs, on a new commit, until the last of their agents has started."""
     repository = repository_of(server.rig, project, has_install)
     repository.add_commits(1)
-    is_right = f"[[ $(git rev-parse HEAD) == {repository.tip} ]] && {project.probe}"
+    is_right = f"[[ $(git rev-parse HEAD) == $(git rev-parse origin/main) ]] && {project.probe}"
     # The probes wait, or the first agents' would slow down the later runs.
-    script = f"{NOTE_START}; sleep {0 if runs == 1 else 3}; {{ {is_right}; }} >&2 || exit 1"
+    pause = 0 if runs == 1 else 3
+    script = f"{NOTE_START}; sleep {pause}; {{ {is_right}; }} >&2 || exit 1"
     startup = None if has_install else project.install
     job = Job(repository=repository, setup=None, startup=startup, agent_script=script)
     server.settle()
@@ -59,16 +60,16 @@ def stored_bytes(server: Server) -> int:
     return int(subprocess.check_output(command).split()[0])
 
 
-def warm_up(server: Server, project: Project) -> None:
+def warm_up(server: Server, project: Project, runs: int) -> None:
     """Untimed. Both repositories get their mirror, and the hooks their caches."""
     if not server.submitted:
-        for has_install in [False, True, True]:
-            time_to_agents(server, project, has_install)
+        time_to_agents(server, project, has_install=False, runs=1)
+        time_to_agents(server, project, has_install=True, runs=runs)
 
 
 def compare(row: str, make_project: Callable[[Rig], Project], runs: int, server: Server) -> Figures:
     project = make_project(server.rig)
-    warm_up(server, project)
+    warm_up(server, project, runs)
     cold = time_to_agents(server, project, has_install=False, runs=runs)
     before = stored_bytes(server)
     warm = time_to_agents(server, project, has_install=True, runs=runs)

@@ -20,7 +20,9 @@ use tokio::process::{Child, Command};
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::link::{Handshake, Settings, User, WorkerConfig};
-use zeroshot_worker::host::{RunFolder, WORKER_ENV, kill_leftovers, locate, may_mount_at, remove_trees};
+use zeroshot_worker::host::{
+    DELETION_DELAY, RunFolder, WORKER_ENV, free_bytes, kill_leftovers, locate, may_mount_at, remove_trees,
+};
 
 pub use self::confinement::confinement;
 use self::users::Lease;
@@ -32,6 +34,9 @@ use crate::storage::Storage;
 
 /// How long a worker may live on after its link has closed.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// With less free, what a run has beside its workspace is deleted at once, since saving that may need the room.
+const AMPLE_FREE_BYTES: u64 = 4 << 30;
 
 pub struct Processes {
     settings: Settings,
@@ -206,17 +211,23 @@ async fn wait_for_exit(
         bail!("The run's worker ended with {status}");
     }
     spawn_blocking(move || {
-        // Even a rename can need space.
+        if free_bytes(folder.path()) < AMPLE_FREE_BYTES {
+            return release(folder.close(), &folder, lease);
+        }
         let closed = folder.close_into(&trash).or_else(|_| folder.close());
         // The run's result does not wait for this, which takes long with large tools and caches.
-        spawn_blocking(move || {
-            if let Err(error) = trash.close().and_then(|()| remove_trees([trash.path().to_owned()])) {
-                tracing::warn!("cannot remove a run's homes and tools: {error}");
-            }
-        });
+        tokio::spawn(remove_later(trash));
         release(closed, &folder, lease)
     })
     .await?
+}
+
+async fn remove_later(trash: RunFolder) {
+    tokio::time::sleep(DELETION_DELAY).await;
+    let removing = spawn_blocking(move || trash.close().and_then(|()| remove_trees([trash.path().to_owned()])));
+    if let Ok(Err(error)) = removing.await {
+        tracing::warn!("cannot remove a run's homes and tools: {error}");
+    }
 }
 
 /// For a worker that may have left processes.

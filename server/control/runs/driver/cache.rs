@@ -6,12 +6,12 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use anyhow::Context;
-use futures_util::FutureExt;
 use serde::de::DeserializeOwned;
-use zeroshot_protocol::event::Level;
-use zeroshot_protocol::link::{CacheKind, CacheOffer, CacheOutcome, CacheUse, SourceFacts, WorkerRequest};
+use zeroshot_protocol::event::{Failure, Level, Reason};
+use zeroshot_protocol::link::{
+    CacheKind, CacheOffer, CacheOutcome, CacheUse, RequestError, SourceFacts, WorkerRequest,
+};
 use zeroshot_protocol::project::Install;
-use zeroshot_worker::host::file_of_entry;
 
 use super::Driver;
 use crate::locks::Guard;
@@ -28,7 +28,7 @@ pub struct OpenCache {
     offered: Option<Entry>,
     may_store: bool,
     /// Runs that need the same entry wait for this one's.
-    build_lock: Option<Guard>,
+    _build_lock: Option<Guard>,
 }
 
 impl Driver {
@@ -38,10 +38,13 @@ impl Driver {
         install: Option<Install>,
     ) -> Result<Input, Interruption> {
         let handle = self.handle.clone();
-        let cache = match handle.stop.unless_stopped(self.try_to_open_cache(kind, install)).await? {
+        let opened = handle.stop.unless_stopped(self.try_to_open_cache(kind, install)).await?;
+        fail_if_out_of_space(&opened)?;
+        let cache = match opened {
             Ok(cache) => cache,
             Err(error) => {
-                self.log(Level::Warn, format!("{}: not used: {error:#}", kind.label()));
+                let level = if kind == CacheKind::Install { Level::Warn } else { Level::Debug };
+                self.log(level, format!("{}: not used: {error:#}", kind.label()));
                 CacheUse::default()
             }
         };
@@ -65,13 +68,8 @@ impl Driver {
         let mut found = caches.find(&lookup);
         let mut build_lock = None;
         if kind == CacheKind::Install && found.is_err() && obstacle.is_none() {
-            build_lock = caches.builds.lock(lookup.key.clone()).now_or_never();
-            if build_lock.is_none() {
-                self.log_and_commit(Level::Info, "Waiting for another run's install, whose files this one can use")
-                    .await;
-                // If that one stores nothing, all who have waited install side by side.
-                drop(caches.builds.lock(lookup.key.clone()).await);
-            }
+            let notice = "Waiting for another run's install, whose files this one can use";
+            build_lock = caches.builds.claim(&lookup.key, self.log_and_commit(Level::Info, notice)).await;
             found = caches.find(&lookup);
         }
 
@@ -88,15 +86,16 @@ impl Driver {
             }
         };
         let may_store = obstacle.is_none();
-        self.cache = Some(OpenCache { key: lookup.key, offered: found.ok(), may_store, build_lock });
-        Ok(CacheUse { offer, may_store })
+        let fingerprint = lookup.fingerprint(services.vault.get().await?)?;
+        self.cache = Some(OpenCache { key: lookup.key, offered: found.ok(), may_store, _build_lock: build_lock });
+        Ok(CacheUse { fingerprint, offer, may_store })
     }
 
     async fn obstacle_to_storing(&mut self, kind: CacheKind, source: &SourceFacts) -> Option<&'static str> {
         if self.attempt.base_layer.is_some() || self.attempt.branch.is_some() || self.journal.state().graph_started {
             Some("agents have worked on its files")
-        } else if kind != CacheKind::Setup && !source.is_on_branch {
-            Some("its revision has not been the tip of its branch")
+        } else if kind != CacheKind::Setup && !source.is_tip {
+            Some("its revision is not the tip of its branch")
         } else if self.services.workspaces.caches.is_short_of_room().await {
             Some("the disk is short of room")
         } else {
@@ -143,14 +142,16 @@ impl Driver {
         let label = cache.key.kind.label();
         let handle = self.handle.clone();
         let caches = self.services.workspaces.caches.clone();
-        let stored = match caches.draft().await {
-            Ok(draft) => {
-                let stored = handle.stop.unless_stopped(self.store_entry(cache, &draft)).await;
-                caches.trash(draft).await;
-                stored?
-            }
-            Err(error) => Err(error),
-        };
+        let archive = self.services.storage.temporary();
+        let stored = handle.stop.unless_stopped(self.store_entry(&cache, &archive)).await;
+        if !matches!(stored, Ok(Ok(_))) {
+            caches.trash(archive).await;
+        }
+        let stored = stored?;
+        fail_if_out_of_space(&stored)?;
+        if cache.key.kind == CacheKind::Install && cache.may_store {
+            caches.builds.note_outcome(cache.key.clone(), cache.offered.is_some() || matches!(stored, Ok(Some(_))));
+        }
         match stored {
             Ok(None) => {}
             Ok(Some(entry)) => {
@@ -162,22 +163,22 @@ impl Driver {
         Ok(())
     }
 
-    async fn store_entry(&mut self, cache: OpenCache, draft: &Path) -> anyhow::Result<Option<Entry>> {
-        let OpenCache { key, offered, may_store, build_lock: _build_lock } = cache;
+    async fn store_entry(&mut self, cache: &OpenCache, archive: &Path) -> anyhow::Result<Option<Entry>> {
+        let OpenCache { key, offered, may_store, .. } = cache;
         let caches = self.services.workspaces.caches.clone();
         let min_free = self.services.workspaces.min_free;
         let outcome: CacheOutcome =
-            self.ask_worker(WorkerRequest::StoreCacheEntry { file: file_of_entry(draft)?, min_free }).await?;
+            self.ask_worker(WorkerRequest::StoreCacheEntry { file: archive.to_owned(), min_free }).await?;
         // A run may remove only an entry that it could have replaced.
-        let own = offered.filter(|entry| may_store && entry.record.key == key);
-        if let Some(entry) = own.as_ref().filter(|_| outcome.is_offer_damaged) {
+        let own = offered.as_ref().filter(|entry| *may_store && entry.record.key == *key);
+        if let Some(entry) = own.filter(|_| outcome.is_offer_damaged) {
             caches.remove_where(|other| other.folder == entry.folder).await;
         }
-        let Some(unpacked_bytes) = outcome.unpacked_bytes.filter(|_| may_store) else { return Ok(None) };
+        let Some(unpacked_bytes) = outcome.unpacked_bytes.filter(|_| *may_store) else { return Ok(None) };
         let extended = own.filter(|_| key.kind != CacheKind::Install && !outcome.is_offer_damaged);
         let made_at = extended.map_or_else(SystemTime::now, |entry| entry.record.made_at);
-        let record = Record { key, made_by: self.attempt.id(), made_at, unpacked_bytes };
-        caches.publish(draft, record).await.map(Some)
+        let record = Record { key: key.clone(), made_by: self.attempt.id(), made_at, unpacked_bytes };
+        caches.publish(archive, record).await.map(Some)
     }
 
     pub(super) async fn ask_worker<T: DeserializeOwned>(&mut self, request: WorkerRequest) -> anyhow::Result<T> {
@@ -195,5 +196,13 @@ impl Driver {
                 tokio::spawn(self.services.workspaces.caches.clone().make_spare(folder));
             }
         }
+    }
+}
+
+/// The worker has stopped a run that was filling the disk, and the report of that came while control awaited an answer.
+fn fail_if_out_of_space<T>(outcome: &anyhow::Result<T>) -> Result<(), Failure> {
+    match outcome.as_ref().err().and_then(|error| error.downcast_ref::<RequestError>()) {
+        Some(error) if error.is_out_of_space => Err(Reason::DiskSpaceExhausted.because(&error.cause)),
+        _ => Ok(()),
     }
 }

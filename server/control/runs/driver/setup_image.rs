@@ -1,6 +1,5 @@
 //! Starts a run's container from the image of an earlier setup, or makes that image of the run's own.
 
-use futures_util::FutureExt;
 use tracing::warn;
 use zeroshot_protocol::event::Level;
 use zeroshot_protocol::link::{CacheKind, RunSpec, SetupImageUse, SourceFacts, WorkerRequest};
@@ -69,14 +68,9 @@ impl Driver {
         };
         let mut found = setups.find(&lookup).await?;
         let mut build_lock = None;
-        if found.is_err() && obstacle.is_none() && !setups.was_refused(&lookup.key) {
-            build_lock = setups.builds.lock(lookup.key.clone()).now_or_never();
-            if build_lock.is_none() {
-                self.log_and_commit(Level::Info, "Waiting for another run's setup, whose result this one can use")
-                    .await;
-                // If that one stores nothing, all who have waited run their setups side by side.
-                drop(setups.builds.lock(lookup.key.clone()).await);
-            }
+        if found.is_err() && obstacle.is_none() {
+            let notice = "Waiting for another run's setup, whose result this one can use";
+            build_lock = setups.builds.claim(&lookup.key, self.log_and_commit(Level::Info, notice)).await;
             found = setups.find(&lookup).await?;
         }
         let (note, plan) = match (found, obstacle) {
@@ -123,7 +117,7 @@ impl Driver {
             setups.store(&folder, &base, &record).await
         };
         let stored = handle.stop.unless_stopped(storing).await?;
-        setups.note_outcome(record.key, stored.is_ok());
+        setups.builds.note_outcome(record.key, stored.is_ok());
         match stored {
             Ok(bytes) => self.log(Level::Info, format!("{LABEL}: stored {}", readable::size(bytes))),
             Err(error) => self.log(Level::Warn, format!("{LABEL}: not stored, since {error:#}")),

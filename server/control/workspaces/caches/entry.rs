@@ -29,7 +29,7 @@ pub struct Entry {
     pub folder: PathBuf,
     pub record: Record,
     pub used_at: SystemTime,
-    archive_bytes: u64,
+    pub(super) archive_bytes: u64,
     pub(super) spare: Spare,
 }
 
@@ -55,11 +55,15 @@ impl Entry {
         })
     }
 
-    /// Moves `draft`, which has the archive, to `folder`. The archive is not synced: its checksum shows any damage.
-    pub(super) fn publish(draft: &Path, folder: &Path, record: &Record) -> anyhow::Result<Self> {
-        write_private(&draft.join(RECORD), &serde_json::to_vec(record)?)?;
-        fs::rename(draft, folder)?;
-        Self::read(folder)
+    /// Moves `archive` into the new `folder`. It is not synced, since its checksums show any damage.
+    pub(super) fn publish(archive: &Path, folder: &Path, record: &Record) -> anyhow::Result<Self> {
+        let filling = || {
+            fs::create_dir(folder)?;
+            fs::rename(archive, file_of_entry(folder)?)?;
+            write_private(&folder.join(RECORD), &serde_json::to_vec(record)?)?;
+            Self::read(folder)
+        };
+        filling().inspect_err(|_| drop(remove_trees([folder.to_owned()])))
     }
 
     pub fn id(&self) -> String {
@@ -79,6 +83,10 @@ impl Entry {
     pub(super) fn store_time_of_use(&self) -> std::io::Result<()> {
         File::open(self.folder.join(RECORD))?.set_modified(self.used_at)
     }
+}
+
+pub fn bytes_of(entries: &[Entry]) -> u64 {
+    entries.iter().map(Entry::bytes).fold(0, u64::saturating_add)
 }
 
 pub fn spare_in(folder: &Path) -> PathBuf {

@@ -103,6 +103,11 @@ impl Lookup {
             && (entry.owner.is_none() || entry.owner == own.owner)
     }
 
+    /// The same for all runs that an entry fits.
+    pub fn fingerprint(&self, vault: &Vault) -> anyhow::Result<String> {
+        Ok(digest(&serde_json::to_string(&(&self.key.settings, &self.key.inputs))?, vault))
+    }
+
     pub fn fits(&self, entry: &CacheKey) -> bool {
         self.may_use(entry) && entry.settings == self.key.settings && entry.inputs == self.key.inputs
     }

@@ -3,6 +3,7 @@
 //! No run can reach an entry. It gets a copy, and control takes a new entry only before the run's first agent. An entry
 //! never changes, and may vanish at any time, which costs a run a cold start.
 
+mod builds;
 mod entry;
 mod key;
 mod setups;
@@ -21,11 +22,12 @@ use tracing::{info, warn};
 use uuid::Uuid;
 use zeroshot_worker::host::remove_trees;
 
+use self::builds::Builds;
+use self::entry::Spare;
 pub use self::entry::{Entry, Record};
 pub use self::key::{CacheKey, HookContext, Lookup};
 pub use self::setups::{CachedSetup, SetupRecord, Setups};
 use crate::config::CacheOptions;
-use crate::locks::Locks;
 use crate::readable;
 use crate::storage::{Storage, entries};
 
@@ -41,8 +43,7 @@ pub struct Caches {
     /// With less free, caches give way. It is above what runs need, so that none is stopped for a cache's sake.
     min_free_bytes: u64,
     entries: Mutex<Vec<Entry>>,
-    /// Held by the run that is making the entry with this key.
-    pub builds: Locks<CacheKey>,
+    pub builds: Builds,
     /// Held while a spare is unpacked, so that runs keep the other processors.
     unpacking: tokio::sync::Mutex<()>,
 }
@@ -71,7 +72,7 @@ impl Caches {
             setups,
             min_free_bytes: min_free_bytes.saturating_mul(2),
             entries: Mutex::new(found),
-            builds: Locks::new(),
+            builds: Builds::new(),
             unpacking: tokio::sync::Mutex::default(),
         })
     }
@@ -101,33 +102,33 @@ impl Caches {
         Err(lookup.explain_miss(entries.iter().map(|entry| &entry.record.key), self.options.keep_caches))
     }
 
-    /// A new folder for a worker's archive. The caller passes it to [`Self::publish`] or [`Self::trash`].
-    pub async fn draft(&self) -> anyhow::Result<PathBuf> {
-        let draft = self.storage.temporary();
-        tokio::fs::DirBuilder::new().mode(0o700).create(&draft).await?;
-        Ok(draft)
-    }
-
     pub async fn is_short_of_room(&self) -> bool {
         self.storage.free_bytes().await < self.min_free_bytes
     }
 
-    /// Adds an entry in place of any with its key, and makes room for it.
-    pub async fn publish(&self, draft: &Path, record: Record) -> anyhow::Result<Entry> {
-        let draft = draft.to_owned();
+    /// Makes an entry of the worker's `archive`, in place of any with its key, and makes room for it.
+    pub async fn publish(&self, archive: &Path, record: Record) -> anyhow::Result<Entry> {
+        let archive = archive.to_owned();
         let root = self.storage.caches();
         let publishing = spawn_blocking(move || {
             // An operator may have deleted the folder.
             DirBuilder::new().recursive(true).mode(0o700).create(&root)?;
-            Entry::publish(&draft, &root.join(Uuid::now_v7().simple().to_string()), &record)
+            Entry::publish(&archive, &root.join(Uuid::now_v7().simple().to_string()), &record)
         });
         let new = publishing.await??;
         if new.bytes() > self.options.max_bytes() {
             self.trash(new.folder.clone()).await;
             bail!("its {} are more than the caches may have (--cache-mib)", readable::size(new.bytes()));
         }
-        self.entries().push(new.clone());
-        self.remove_where(|entry| entry.record.key == new.record.key && entry.folder != new.folder).await;
+        let replaced = {
+            let mut entries = self.entries();
+            let replaced = Vec::from_iter(entries.extract_if(.., |entry| entry.record.key == new.record.key));
+            entries.push(new.clone());
+            replaced
+        };
+        for entry in replaced {
+            self.trash(entry.folder).await;
+        }
         self.keep_within_limits().await;
         Ok(new)
     }
@@ -152,7 +153,13 @@ impl Caches {
     pub async fn keep_within_limits(&self) {
         self.remove_where(|entry| !self.options.are_on() || entry.age() >= self.options.keep_caches).await;
         loop {
-            let (count, bytes) = self.totals();
+            let (count, bytes) = {
+                // A spare that is being made cannot go yet, and no entry is to go for its sake.
+                let entries = self.entries();
+                let size_of =
+                    |entry: &Entry| if entry.spare == Spare::Busy { entry.archive_bytes } else { entry.bytes() };
+                (entries.len(), entries.iter().map(size_of).fold(0, u64::saturating_add))
+            };
             let is_too_large = bytes > self.options.max_bytes() || (count > 0 && self.is_short_of_room().await);
             if !is_too_large && count <= MAX_ENTRIES {
                 return;
@@ -165,10 +172,8 @@ impl Caches {
         }
     }
 
-    /// How many entries there are, and their bytes.
-    pub fn totals(&self) -> (usize, u64) {
-        let entries = self.entries();
-        (entries.len(), entries.iter().map(Entry::bytes).fold(0, u64::saturating_add))
+    pub fn bytes(&self) -> u64 {
+        entry::bytes_of(&self.entries())
     }
 
     /// Runs fill the disk at any time, so this looks often.

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -11,9 +11,9 @@ use tracing::{info, warn};
 use zeroshot_protocol::ids::RunId;
 use zeroshot_worker::host::RunFolder;
 
+use super::builds::Builds;
 use super::{CacheKey, Caches, Lookup};
 use crate::config::CacheOptions;
-use crate::locks::Locks;
 use crate::placement::{SetupImage, SetupImages};
 use crate::readable;
 
@@ -21,7 +21,6 @@ const TIDY_INTERVAL: Duration = Duration::from_secs(10);
 /// For a server that caches no setups. Runs that it has taken over may still use an image.
 const SLOW_TIDY_INTERVAL: Duration = Duration::from_secs(600);
 const MAX_IMAGES: usize = 100;
-const MAX_REFUSED_KEYS: usize = 1000;
 
 #[derive(Serialize, Deserialize)]
 pub struct SetupRecord {
@@ -39,10 +38,7 @@ pub struct Setups {
     /// Zero if setups are not cached. An earlier server's images are then only removed.
     pub max_age: Duration,
     max_bytes: u64,
-    /// Held by the run that is making the image with this key.
-    pub builds: Locks<CacheKey>,
-    /// The keys whose last result could not be stored. No run waits for another's setup with such a key.
-    refused: Mutex<HashSet<CacheKey>>,
+    pub builds: Builds,
 }
 
 impl CachedSetup {
@@ -64,7 +60,7 @@ impl CachedSetup {
 impl Setups {
     pub fn new(images: Arc<SetupImages>, max_age: Duration, options: CacheOptions) -> Self {
         let max_age = if options.are_on() { max_age } else { Duration::ZERO };
-        Self { images, max_age, max_bytes: options.max_bytes(), builds: Locks::new(), refused: Mutex::default() }
+        Self { images, max_age, max_bytes: options.max_bytes(), builds: Builds::new() }
     }
 
     /// The newest first.
@@ -90,26 +86,6 @@ impl Setups {
         let size = readable::size(new.image.bytes);
         ensure!(new.image.bytes <= self.max_bytes, "its {size} are more than the caches may have (--cache-mib)");
         Ok(new.image.bytes)
-    }
-
-    pub fn was_refused(&self, key: &CacheKey) -> bool {
-        self.refused().contains(key)
-    }
-
-    pub fn note_outcome(&self, key: CacheKey, is_stored: bool) {
-        let mut refused = self.refused();
-        if is_stored {
-            refused.remove(&key);
-            return;
-        }
-        if refused.len() == MAX_REFUSED_KEYS {
-            refused.clear();
-        }
-        refused.insert(key);
-    }
-
-    fn refused(&self) -> MutexGuard<'_, HashSet<CacheKey>> {
-        self.refused.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Also removes the images that serve no run.

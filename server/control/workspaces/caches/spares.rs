@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
@@ -10,7 +10,10 @@ use tracing::warn;
 use zeroshot_worker::host::unpack_entry;
 
 use super::Caches;
-use super::entry::{Entry, Spare, spare_in};
+use super::entry::{Entry, Spare, bytes_of, spare_in};
+
+/// Files are dated by a clock that lags by up to this. After it, any change to a spare is dated later than its unpacking.
+const CLOCK_TICK: Duration = Duration::from_millis(20);
 
 impl Caches {
     /// Moves the spare of the entry in `folder` to `target`. Returns when it was unpacked, or `None` if there is none.
@@ -34,9 +37,9 @@ impl Caches {
     /// Gives the entry in `folder` a spare, if it has none and there is room.
     pub async fn make_spare(self: Arc<Self>, folder: PathBuf) {
         let spare_room = self.storage.free_bytes().await.saturating_sub(self.min_free_bytes);
-        let room = spare_room.min(self.options.max_bytes().saturating_sub(self.totals().1));
         {
             let mut entries = self.entries();
+            let room = spare_room.min(self.options.max_bytes().saturating_sub(bytes_of(&entries)));
             match entries.iter_mut().find(|entry| entry.folder == folder) {
                 Some(entry) if entry.spare == Spare::None && entry.record.unpacked_bytes < room => {
                     entry.spare = Spare::Busy
@@ -80,6 +83,7 @@ async fn unpack(folder: PathBuf, draft: PathBuf) -> anyhow::Result<SystemTime> {
     spawn_blocking(move || {
         unpack_entry(&folder, &draft, None, &CancellationToken::new())?;
         let unpacked_at = SystemTime::now();
+        std::thread::sleep(CLOCK_TICK);
         std::fs::rename(draft, spare_in(&folder))?;
         Ok(unpacked_at)
     })

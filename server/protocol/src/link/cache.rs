@@ -29,6 +29,8 @@ impl CacheKind {
 /// What a step is to do with its cache. The default is nothing.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct CacheUse {
+    /// A digest of all that the step's result depends on.
+    pub fingerprint: String,
     pub offer: Option<CacheOffer>,
     /// Whether control would store what the step makes.
     pub may_store: bool,
@@ -55,8 +57,8 @@ pub struct CacheOffer {
 pub struct SourceFacts {
     /// The Git object of each file on which the install depends, by its path.
     pub inputs: BTreeMap<String, String>,
-    /// Whether the revision is a new checkout, and has been the tip of the source's branch.
-    pub is_on_branch: bool,
+    /// Whether the workspace is a new checkout of the tip of the source's branch.
+    pub is_tip: bool,
     pub default_branch: Option<String>,
     pub has_submodules: bool,
 }

@@ -2,6 +2,7 @@
 //!
 //! An entry is one full snapshot layer of a [`Staging`] folder.
 
+mod installed;
 mod outputs;
 mod relocation;
 mod secrets;
@@ -21,12 +22,13 @@ use zeroshot_protocol::event::Level;
 use zeroshot_protocol::link::{CacheKind, CacheOffer, CacheOutcome};
 use zeroshot_snapshot::{Layers, Saver, Tree};
 
+pub use self::installed::{fingerprint_of_workspace, record_fingerprint};
 pub use self::outputs::{Downloads, Listing};
 pub use self::setup_image::{BeforeSetup, SETUP_FILES};
 pub use self::source::inspect_source;
 use self::staging::{Collision, Existing, Staging};
 use crate::dialer::Dialer;
-use crate::folder::{create_private, remove_trees};
+use crate::folder::{RunFolder, create_private, remove_trees};
 use crate::process::{Input, User};
 use crate::run::{Run, blocking};
 use crate::{tool, transfer};
@@ -87,6 +89,9 @@ impl<'a> Cache<'a> {
         let is_hit = planned.is_ok();
         let note = match planned {
             Ok(moves) => {
+                if kind == CacheKind::Install {
+                    installed::date_sources_after(self.run, moves.made_at, is_workspace_restored, stop).await?;
+                }
                 blocking(move || moves.carry_out(owner)).await.context("Cannot put the cached files in place")?;
                 format!("hit, from {}", offer.origin)
             }
@@ -166,6 +171,9 @@ impl<'a> Cache<'a> {
         let stop = stop.clone();
         blocking(move || {
             staging.take(&links, &folder, outputs)?;
+            if kind == CacheKind::Install {
+                outputs::remove_logins(&RunFolder::new(staging.path().to_owned()))?;
+            }
             if let Some(credentials) = credentials
                 && let Some((file, name)) = secrets::find_in(staging.path(), &credentials)?
             {

@@ -1,11 +1,11 @@
 //! Finds what a hook has made. Paths are relative to the run's folder.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::bail;
+use anyhow::{bail, ensure};
 use tokio_util::sync::CancellationToken;
 
 use super::walk::{look_up, walk};
@@ -17,6 +17,13 @@ use crate::run::{Run, blocking};
 
 /// The parts of `.git` that an install may change, as `husky` does. The others belong to one revision.
 const GIT_SETTINGS: [&str; 3] = ["config", "hooks", "info"];
+
+/// The bits of a file's mode that Git tracks: its type, and whether it is executable.
+const GIT_MODE: u32 = 0o170_100;
+/// Programs keep logins in files of these names, also in their own folders of data or caches.
+const LOGIN_FILES: [&str; 4] = ["credentials", "credentials.json", "credentials.toml", "token"];
+/// As deep as `~/.local/share/uv/credentials/credentials.toml`. Further down are the files of packages.
+const MAX_LOGIN_DEPTH: usize = 5;
 
 /// The files that were there before an install.
 pub struct Listing(HashMap<PathBuf, Stamp>);
@@ -41,6 +48,7 @@ impl Stamp {
 struct Changes {
     new: Vec<PathBuf>,
     rewritten: Vec<PathBuf>,
+    /// Also those that have become another kind of file.
     removed: Vec<PathBuf>,
 }
 
@@ -68,19 +76,18 @@ impl Listing {
             let path = run.folder.path().join(path);
             path.starts_with(&workspace) && !path.starts_with(workspace.join(".git"))
         };
-        // Package managers often write a lock file again as it was.
-        let touched = Vec::from_iter(rewritten.iter().chain(&removed).filter(|path| is_in_source(path)));
-        if !touched.is_empty() {
-            let diff = ["diff", "--name-only", "-z", "--no-renames", "--ignore-submodules=untracked"];
-            let diff = [&diff[..], &[run.spec.source.revision.as_str(), "--"]].concat();
-            let changed = Git::new(run, run.user, &run.tmp, stop).local(&workspace, &diff).await?;
-            for name in changed.split_terminator('\0') {
-                if touched.iter().any(|path| run.folder.path().join(path).starts_with(workspace.join(name))) {
-                    bail!("it has changed the tracked file {name}");
-                }
-            }
+        let in_source = |path: &PathBuf| is_in_source(path).then(|| run.folder.describe(path));
+        if let Some(name) = removed.iter().filter_map(in_source).min() {
+            bail!("it has changed the tracked file {name}");
         }
-        if let Some(path) = removed.iter().filter(|path| !is_in_source(path)).min() {
+        // Package managers often write a lock file again as it was. Git's filters would hide that a file was decrypted.
+        let git = Git::new(run, run.user, &run.tmp, stop);
+        for name in BTreeSet::from_iter(rewritten.iter().filter_map(in_source)) {
+            let before = git.local(&workspace, &["rev-parse", &format!("{}:{name}", run.spec.source.revision)]).await;
+            let after = git.local(&workspace, &["hash-object", "--no-filters", "--", &name]).await?;
+            ensure!(before.is_ok_and(|before| before == after), "it has changed the tracked file {name}");
+        }
+        if let Some(path) = removed.iter().min() {
             bail!("it has removed {}", run.folder.describe(path));
         }
         new.extend(rewritten.into_iter().filter(|path| !is_in_source(path)));
@@ -89,12 +96,16 @@ impl Listing {
 
     fn changes(mut self, folder: &RunFolder) -> anyhow::Result<Changes> {
         let mut changes = Changes::default();
+        let workspace = folder.workspace();
+        let workspace = workspace.strip_prefix(folder.path())?;
         walk_cacheable(folder, |path, metadata| {
             let Some(before) = self.0.remove(path) else {
                 changes.new.push(path.to_owned());
                 return false;
             };
-            if (before == Stamp::Folder) != metadata.is_dir() {
+            let is_of_source = path.starts_with(workspace) && !path.starts_with(workspace.join(".git"));
+            let has_other_mode = matches!(before, Stamp::File { mode, .. } if (mode ^ metadata.mode()) & GIT_MODE != 0);
+            if (before == Stamp::Folder) != metadata.is_dir() || (is_of_source && has_other_mode) {
                 changes.removed.push(path.to_owned());
             } else if before != Stamp::of(metadata) {
                 changes.rewritten.push(path.to_owned());
@@ -119,7 +130,8 @@ fn walk_cacheable(folder: &RunFolder, mut visit: impl FnMut(&Path, &Metadata) ->
                 return Ok(false);
             }
             let within = path.strip_prefix(&area)?;
-            if is_home && is_among_logins(within, metadata) {
+            let is_login_file = !metadata.is_dir() && LOGIN_FILES.iter().any(|name| path.ends_with(name));
+            if is_home && (is_login_file || is_among_logins(within, metadata)) {
                 return Ok(downloads::FOLDERS.iter().any(|downloads| Path::new(downloads).starts_with(within)));
             }
             Ok(visit(path.strip_prefix(folder.path())?, metadata))
@@ -133,8 +145,20 @@ fn is_among_logins(path: &Path, metadata: &Metadata) -> bool {
     if path.starts_with(".cache") || downloads::FOLDERS.iter().any(|downloads| path.starts_with(downloads)) {
         return false;
     }
-    // A new folder is cached whole, so Cargo's is always looked into, for its `credentials.toml`.
-    path == ".cargo" || LOGIN_FOLDERS.iter().any(|folder| path.starts_with(folder)) || may_hold_a_login(path, metadata)
+    LOGIN_FOLDERS.iter().any(|folder| path.starts_with(folder)) || may_hold_a_login(path, metadata)
+}
+
+/// A new folder is an output as a whole, so the logins within it are taken out of the entry's `copy` of the run's folder.
+pub fn remove_logins(copy: &RunFolder) -> anyhow::Result<()> {
+    for home in [copy.startup_home(), copy.setup_home()].iter().filter(|home| home.is_dir()) {
+        walk(home, |path, metadata| {
+            if metadata.is_file() && LOGIN_FILES.iter().any(|name| path.ends_with(name)) {
+                std::fs::remove_file(path)?;
+            }
+            Ok(path.strip_prefix(home)?.iter().count() < MAX_LOGIN_DEPTH)
+        })?;
+    }
+    Ok(())
 }
 
 /// The package managers' folders in a home.

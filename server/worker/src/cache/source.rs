@@ -1,21 +1,24 @@
 //! Reads from the workspace what decides which cache entry fits a run, and whom its own may serve.
 
 use std::collections::{BTreeMap, HashSet};
+use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
 
+use anyhow::ensure;
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::event::Level;
 use zeroshot_protocol::link::SourceFacts;
 use zeroshot_protocol::project::{Install, PathPatterns};
 
+use super::walk::look_up;
 use crate::digest::digest;
 use crate::git::Git;
 use crate::refs;
-use crate::run::Run;
+use crate::run::{Run, blocking};
 
-/// How far behind its branch's tip a revision may be.
-const MAX_COMMITS: &str = "--max-count=1000";
 /// Further inputs count as one, which bounds an entry's record.
 const MAX_NAMED_INPUTS: usize = 500;
+const MAX_LINE_BYTES: u64 = 4096;
 const SUBMODULE_MODE: &str = "160000";
 const SYMLINK_MODE: &str = "120000";
 
@@ -26,30 +29,30 @@ pub async fn inspect_source(
     is_restored: bool,
     stop: &CancellationToken,
 ) -> anyhow::Result<SourceFacts> {
-    let git = Git::new(run, run.user, &run.tmp, stop);
+    ensure!(!run.lacks_source_files.load(Relaxed), "the checkout lacks a submodule or LFS content");
+    let mut facts = SourceFacts::default();
+    if let Some(install) = install {
+        facts.inputs = inputs_of(run, &Git::new(run, run.user, &run.tmp, stop), install, is_restored).await?;
+    }
     let workspace = run.folder.workspace();
-    let origin_head = ["symbolic-ref", "--quiet", &refs::tracking("HEAD")];
-    let on_branch = async {
-        if is_restored || run.spec.branch.is_some() {
-            return false;
-        }
-        // The other commits of a merged branch may hold code that its reviewers had taken out again.
-        let tips = git.local(&workspace, &["rev-list", "--first-parent", MAX_COMMITS, refs::BASE, "--"]).await;
-        tips.is_ok_and(|tips| tips.lines().any(|tip| tip == run.spec.source.revision.as_str()))
-    };
-    let reading_inputs = async {
-        match install {
-            Some(install) => inputs_of(run, &git, install, is_restored).await,
-            None => Ok(BTreeMap::new()),
-        }
-    };
-    let (inputs, is_on_branch, head) = tokio::join!(reading_inputs, on_branch, git.local(&workspace, &origin_head));
-    Ok(SourceFacts {
-        inputs: inputs?,
-        is_on_branch,
-        default_branch: head.ok().and_then(|head| head.strip_prefix(&refs::tracking("")).map(String::from)),
-        has_submodules: tokio::fs::symlink_metadata(workspace.join(".gitmodules")).await.is_ok(),
+    let revision = run.spec.source.revision.to_string();
+    let is_new_checkout = !is_restored && run.spec.branch.is_none();
+    blocking(move || {
+        // An earlier commit may hold code that its reviewers had taken out again.
+        facts.is_tip = is_new_checkout && read_in_git_folder(&workspace, refs::BASE) == Some(revision);
+        let head = read_in_git_folder(&workspace, &refs::tracking("HEAD")).unwrap_or_default();
+        facts.default_branch = head.strip_prefix(&format!("ref: {}", refs::tracking(""))).map(String::from);
+        facts.has_submodules = workspace.join(".gitmodules").symlink_metadata().is_ok();
+        Ok(facts)
     })
+    .await
+}
+
+/// The line in a small file. None of the run's processes may be running.
+pub(super) fn read_in_git_folder(workspace: &Path, name: &str) -> Option<String> {
+    let path = Path::new(".git").join(name);
+    look_up(workspace, &path).ok()?.filter(|found| found.is_file() && found.len() <= MAX_LINE_BYTES)?;
+    Some(std::fs::read_to_string(workspace.join(path)).ok()?.trim_end().to_owned())
 }
 
 async fn inputs_of(

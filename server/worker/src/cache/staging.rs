@@ -25,6 +25,7 @@ struct List {
     folder: String,
     /// Relative to that folder.
     outputs: Vec<PathBuf>,
+    made_at: SystemTime,
 }
 
 /// What becomes of files that are already where an output belongs.
@@ -54,11 +55,11 @@ impl Staging {
         &self.0
     }
 
-    /// Moves `links`, which holds the `outputs` of the run in `folder`, out of that run's reach.
+    /// Moves `links`, which holds the `outputs` of the run in `folder`, to where that run cannot replace it.
     pub fn take(&self, links: &Path, folder: &RunFolder, outputs: Vec<PathBuf>) -> anyhow::Result<()> {
         fs::rename(links, &self.0)?;
         ensure!(self.0.symlink_metadata()?.is_dir(), "its folder has been replaced");
-        let list = serde_json::to_vec(&List { folder: name_of(folder), outputs })?;
+        let list = serde_json::to_vec(&List { folder: name_of(folder), outputs, made_at: SystemTime::now() })?;
         Ok(File::create_new(self.0.join(LIST))?.write_all(&list)?)
     }
 
@@ -107,7 +108,7 @@ impl Staging {
         // Otherwise an output could be a link through which a later one is moved.
         outputs.sort();
         ensure!(outputs.windows(2).all(|pair| !pair[1].starts_with(&pair[0])), "it has one output within another");
-        Ok(Moves { from: self.0.clone(), to: folder.path().to_owned(), outputs })
+        Ok(Moves { from: self.0.clone(), to: folder.path().to_owned(), outputs, made_at: list.made_at })
     }
 
     fn read_list(&self) -> anyhow::Result<List> {
@@ -125,6 +126,7 @@ fn name_of(folder: &RunFolder) -> String {
 pub struct Moves {
     from: PathBuf,
     to: PathBuf,
+    pub made_at: SystemTime,
     outputs: Vec<PathBuf>,
 }
 
@@ -169,7 +171,8 @@ mod tests {
         }
         symlink(root.path().join("outside"), root.path().join("staging/tools/link")).unwrap();
         let plan = |outputs: &[&str]| {
-            let list = List { folder: "run".to_owned(), outputs: outputs.iter().map(PathBuf::from).collect() };
+            let outputs = outputs.iter().map(PathBuf::from).collect();
+            let list = List { folder: "run".to_owned(), outputs, made_at: SystemTime::now() };
             fs::write(staging.path().join(LIST), serde_json::to_vec(&list).unwrap()).unwrap();
             staging.plan_moves(&folder, Existing::AreReplaced)
         };

@@ -81,7 +81,9 @@ mod tests {
     #[test]
     fn only_a_large_change_that_is_nearly_all_noise_is_incompressible() {
         let folder = tempfile::tempdir().unwrap();
-        for (name, source, mib) in [("small", "/dev/urandom", 1), ("noise", "/dev/urandom", 17), ("zeros", "/dev/zero", 17)] {
+        for (name, source, mib) in
+            [("small", "/dev/urandom", 1), ("noise", "/dev/urandom", 17), ("zeros", "/dev/zero", 17)]
+        {
             let mut file = File::create(folder.path().join(name)).unwrap();
             std::io::copy(&mut File::open(source).unwrap().take(mib << 20), &mut file).unwrap();
         }

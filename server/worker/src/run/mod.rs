@@ -4,7 +4,9 @@ mod logger;
 
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
+use std::time::SystemTime;
 
 use anyhow::Context;
 use tokio_util::sync::CancellationToken;
@@ -48,6 +50,9 @@ pub struct Run {
     pub trusted_forkserver: Forkserver,
     /// Set once a hook has downloaded crates. Cargo builds them again if it finds them at another path.
     pub cargo_home: OnceLock<PathBuf>,
+    /// Whether the checkout has gone on without a submodule or LFS content.
+    pub lacks_source_files: AtomicBool,
+    pub started_at: SystemTime,
 }
 
 impl Run {
@@ -83,6 +88,8 @@ impl Run {
             forkserver: early_forkserver.unwrap_or_else(|| Forkserver::new(sandbox.clone())),
             trusted_forkserver: Forkserver::new(None),
             cargo_home: OnceLock::new(),
+            lacks_source_files: AtomicBool::new(false),
+            started_at: SystemTime::now(),
             sandbox,
             folder,
             tmp,

@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 use crate::differ::{Action, Request};
-use crate::folder::remove_trees;
+use crate::folder::{DELETION_DELAY, remove_trees};
 use crate::process::{DIFFER, Input, within};
 use crate::run::{Run, blocking};
 use crate::tool::{self, Completed};
@@ -37,7 +37,10 @@ pub async fn call(
     let stop = stop.child_token();
     let (outcome, out_of_time) = within(TIMEOUT, &stop, tool::complete(run, &differ, sink, Duration::MAX, &stop)).await;
     // Nothing waits for this, and the run's end removes whatever it misses.
-    tokio::spawn(blocking(move || Ok(remove_trees([tmp])?)));
+    tokio::spawn(async {
+        tokio::time::sleep(DELETION_DELAY).await;
+        blocking(move || Ok(remove_trees([tmp])?)).await
+    });
     if out_of_time {
         bail!("Git took more than {TIMEOUT:?}");
     }

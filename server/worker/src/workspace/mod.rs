@@ -13,7 +13,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use serde::Serialize;
 use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 use tokio_util::sync::CancellationToken;
@@ -127,7 +127,11 @@ impl<'a> Workspace<'a> {
             WorkerRequest::InspectSource { install } => {
                 cache::inspect_source(self.run, install.as_ref(), self.is_restored(), stop).await.and_then(to_json)
             }
-            WorkerRequest::StoreCacheEntry { file, .. } => self.cache.hand_in(number, &file).await.and_then(to_json),
+            WorkerRequest::StoreCacheEntry { file, .. } => {
+                // A cache entry that finds no room is no reason to end the run.
+                let outcome = self.cache.hand_in(number, &file).await.map_err(|error| anyhow!("{error:#}"));
+                outcome.and_then(to_json)
+            }
             WorkerRequest::CheckSetupImage => self.cache.check_setup_image().and_then(to_json),
             WorkerRequest::Save { layer, min_free } => {
                 self.save(Save { request: number, name: &layer, min_free, stop }).await
