@@ -187,7 +187,7 @@ fn the_page_of_a_run_with_a_slow_startup_shows_it_as_an_install() {
 fn a_run_that_has_waited_has_sources_that_are_newer_than_the_other_revisions_build() {
     let world = World::start();
     let gate = world.gate();
-    commit_install(&world, &format!("{gate}; mkdir deps; cp README.md deps/built"));
+    commit_install(&world, &format!("{gate}; mkdir deps; cp $PWD/README.md deps/built"));
     let first = world.job().start();
     gate.wait_for_arrivals(1);
     world.repository.commit(&[("README.md", "Newer.\n")]);
