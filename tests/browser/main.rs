@@ -1,6 +1,7 @@
 //! The web interface, in a real browser.
 
 mod access;
+mod caches;
 mod changes;
 mod checks;
 mod list;

@@ -81,7 +81,7 @@ fn a_run_goes_on_when_the_parent_of_its_reapers_is_killed() {
     let family = world.server.descendants();
     let worker = family.iter().find(|process| process.parent == world.server.pid()).unwrap();
     let fork_server = family.iter().find(|process| process.parent == worker.pid).unwrap();
-    assert_eq!(fork_server.command, "zeroshot-reaper reap");
+    assert_eq!(fork_server.name, "zeroshot-reaper");
 
     fork_server.kill();
     gate.open();

@@ -61,6 +61,7 @@ use crate::dialer::Dialer;
 use crate::folder::RunFolder;
 pub use crate::init::run_init;
 use crate::link::{Link, Outbox};
+use crate::process::forkserver::{Forked, Forkserver};
 pub use crate::routes::{close_routes, hold_namespace};
 use crate::run::{Run, blocking};
 use crate::workspace::Workspace;
@@ -85,10 +86,15 @@ pub fn run_worker(
         // Otherwise a thread that acts as the run's user would still have root's groups.
         nix::unistd::setgroups(&[])?;
     }
+    if address.is_none() {
+        // Without a terminal, nothing below us can prompt on it, and Ctrl-C reaches control alone.
+        nix::unistd::setsid().context("cannot start a session")?;
+    }
+    let Some(forked) = process::forkserver::fork(differ::serve)? else { return Ok(()) };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = match address {
-        Some(address) => runtime.block_on(work_remotely(Dialer::of(address)?)),
-        None => runtime.block_on(work_as_child()),
+        Some(address) => runtime.block_on(work_remotely(Dialer::of(address)?, forked)),
+        None => runtime.block_on(work_as_child(forked)),
     };
     drop(runtime);
     // Anything that is left has lost its reaper and become our child.
@@ -101,12 +107,10 @@ pub fn run_forkserver() -> anyhow::Result<()> {
     process::forkserver::serve(differ::serve)
 }
 
-async fn work_as_child() -> anyhow::Result<()> {
-    // Without a terminal, nothing below us can prompt on it, and Ctrl-C reaches control alone.
-    nix::unistd::setsid().context("cannot start a session")?;
+async fn work_as_child(forked: Forked) -> anyhow::Result<()> {
     let connection = std::os::unix::net::UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     connection.set_nonblocking(true)?;
-    let (link, serving) = serve(None);
+    let (link, serving) = serve(None, forked);
     let connected = link.run_as_child(Box::new(UnixStream::from_std(connection)?));
     let mut serving = std::pin::pin!(serving);
     tokio::select! {
@@ -116,10 +120,10 @@ async fn work_as_child() -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn work_remotely(control: Dialer) -> anyhow::Result<()> {
+async fn work_remotely(control: Dialer, forked: Forked) -> anyhow::Result<()> {
     // The worker holds the run's keys, and in a pod its agents may have the same user. This closes its memory to them.
     nix::sys::prctl::set_dumpable(false)?;
-    let (link, serving) = serve(Some(&control));
+    let (link, serving) = serve(Some(&control), forked);
     let mut terminate = signal(SignalKind::terminate())?;
     let outbox = link.outbox.clone();
     let assigned = link.assigned.clone();
@@ -140,14 +144,14 @@ async fn work_remotely(control: Dialer) -> anyhow::Result<()> {
 }
 
 /// The link, and the work that it feeds.
-fn serve(remote: Option<&Dialer>) -> (Link, impl Future<Output = ()>) {
+fn serve(remote: Option<&Dialer>, forked: Forked) -> (Link, impl Future<Output = ()>) {
     let (config_sender, config) = oneshot::channel();
     let (command_sender, commands) = mpsc::channel(16);
     let link = Link::new(config_sender, command_sender);
     let outbox = link.outbox.clone();
     let serving = async move {
         let Ok(config) = config.await else { return };
-        if let Err(error) = run_assigned(*config, commands, outbox.clone(), remote).await {
+        if let Err(error) = run_assigned(*config, commands, outbox.clone(), remote, forked).await {
             let number = outbox.send(&Report::Broken { cause: format!("{error:#}") }).await;
             tokio::select! {
                 () = outbox.acknowledged(number) => {}
@@ -163,6 +167,7 @@ async fn run_assigned(
     commands: mpsc::Receiver<anyhow::Result<Command>>,
     outbox: Outbox,
     remote: Option<&Dialer>,
+    forked: Forked,
 ) -> anyhow::Result<()> {
     if remote.is_some() {
         // Control cannot reach into the volume to clear what an earlier worker left around the workspace.
@@ -177,7 +182,7 @@ async fn run_assigned(
         None => Layers::new(config.layers.clone()),
     };
     let base_layer = config.base_layer.clone();
-    let run = Run::open(config, outbox).await?;
+    let run = Run::open(config, outbox, Forkserver::adopt(forked)?).await?;
     let workspace = Workspace::new(&run, layers, base_layer, remote);
     let outcome = tokio::select! {
         outcome = commands::run_commands(&run, &workspace, commands) => outcome,

@@ -70,3 +70,27 @@ fn a_hook_that_downloads_nothing_leaves_no_entry_and_no_line() {
     assert_lacks(&run.log(), "Cache of");
     assert!(entries(&world).is_empty());
 }
+
+mod docker {
+    use super::*;
+
+    #[test]
+    fn a_setup_finds_apts_packages() {
+        if !Place::Docker.is_available() {
+            return;
+        }
+        let world = World::with().placed(Place::Docker).start();
+        let setup = "apt-get update -qq; apt-get install --yes --print-uris hello | grep -c '\\.deb' || true
+            apt-get install --yes -qq hello >/dev/null 2>&1";
+        let job = || world.job().setup(setup).startup("hello");
+
+        let runs = [job().run().succeeded(), job().run().succeeded()];
+
+        assert_eq!(
+            runs.each_ref().map(|run| run.output_of("setup").pop().unwrap()),
+            ["1", "0"],
+            "packages to download"
+        );
+        assert_eq!(runs[1].output_of("startup"), ["Hello, world!"]);
+    }
+}

@@ -218,3 +218,25 @@ fn a_resume_whose_workspace_has_other_dependencies_installs_though_an_entry_fits
     assert_miss(&resumed, "the workspace has the files of another install");
     assert_eq!(resumed.files().read("deps/made"), "2");
 }
+
+on_every_placement![the_path_in_the_storage_leads_to_the_same_files];
+
+fn the_path_in_the_storage_leads_to_the_same_files(place: Place) {
+    check_path_in_storage(World::with().placed(place));
+}
+
+#[test]
+fn a_confined_run_has_that_path_too() {
+    check_path_in_storage(World::with().by_ordinary_user());
+}
+
+/// A workspace that an earlier release saved has files that embed it.
+fn check_path_in_storage(world: Builder) {
+    let world = world.start();
+    let mut request = world.job().request();
+    let workspace = world.server.workspace(request["runId"].as_str().unwrap());
+    request["submission"]["environment"]["startup"] =
+        format!("echo new >made; cat {}/made", workspace.display()).into();
+
+    assert_eq!(world.submit(&request).wait().succeeded().output_of("startup"), ["new"]);
+}

@@ -101,7 +101,8 @@ fn the_worker_ends_an_agent_whose_reaper_is_stopped_again_and_again() {
     let world = World::start();
     let (run, _gate) = run_after(&world, "trap '' TERM");
     let mut reapers = world.server.descendants();
-    reapers.retain(|process| process.command == "zeroshot-reaper reap");
+    reapers.retain(|process| process.name == "zeroshot-reaper");
+    assert!(!reapers.is_empty());
     let stop_reapers = || reapers.iter().for_each(|reaper| reaper.signal(Signal::SIGSTOP));
     stop_reapers();
 

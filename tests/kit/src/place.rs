@@ -62,7 +62,7 @@ impl World {
         match self.place {
             Place::Process => self.server.kill_workers(),
             Place::Docker => drop(docker(&["kill", &self.container_of(first_run)])),
-            Place::Kubernetes => self.in_pod_of(first_run, "pkill -KILL -f 'zeroshot-worker wor[k]'"),
+            Place::Kubernetes => self.in_pod_of(first_run, "pkill -KILL -x zeroshot-worker"),
         }
     }
 }

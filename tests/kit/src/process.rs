@@ -106,6 +106,7 @@ pub struct Process {
     pub pid: Pid,
     pub parent: Pid,
     pub is_zombie: bool,
+    pub name: String,
     pub command: String,
     started: u64,
 }
@@ -135,6 +136,7 @@ impl Process {
             pid,
             parent: Pid::from_raw(fields.get(1)?.parse().ok()?),
             is_zombie: fields[0] == "Z",
+            name: stat.split_once(" (")?.1.rsplit_once(") ")?.0.to_owned(),
             command: proc_file(pid, "cmdline").replace('\0', " ").trim_end().to_owned(),
             started: fields.get(19)?.parse().ok()?,
         })

@@ -35,7 +35,7 @@ use crate::storage::Storage;
 /// How long a worker may live on after its link has closed.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// With less free, what a run has beside its workspace is deleted at once, since saving that may need the room.
+/// With less free, a run's files are deleted at once, since a save or the next run may need the room.
 const AMPLE_FREE_BYTES: u64 = 4 << 30;
 
 pub struct Processes {
@@ -175,7 +175,14 @@ impl Placement for Processes {
     }
 
     async fn remove(&self, folder: &RunFolder) -> anyhow::Result<()> {
-        tokio::spawn(self.storage.trash(folder.path().to_owned()).await?);
+        let deleting = self.storage.trash(folder.path().to_owned()).await?;
+        let storage = self.storage.clone();
+        tokio::spawn(async move {
+            if storage.free_bytes().await >= AMPLE_FREE_BYTES {
+                tokio::time::sleep(DELETION_DELAY).await;
+            }
+            deleting.await
+        });
         Ok(())
     }
 

@@ -1,5 +1,5 @@
 //! The fork server: the process that forks a worker's reapers. To load this large program anew for each reaper takes
-//! longer than most Git commands do, and the worker itself cannot fork: it has threads, and holds the run's secrets.
+//! longer than most Git commands do, and a worker at work cannot fork: it has threads, and holds the run's secrets.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
@@ -7,13 +7,15 @@ use std::os::unix::process::CommandExt;
 
 use anyhow::{Context, ensure};
 use nix::sys::prctl;
-use nix::sys::signal::{SigHandler, Signal, signal};
+use nix::sys::signal::{SigHandler, Signal, kill, signal};
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
-use nix::unistd::{self, ForkResult};
+use nix::sys::wait::waitpid;
+use nix::unistd::{self, ForkResult, Pid};
 use tokio::io::Interest;
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
 use tokio::sync::Mutex;
+use tokio::task::spawn_blocking;
 use zeroshot_protocol::link::Confinement;
 
 use super::{fork, reaper};
@@ -28,7 +30,36 @@ pub type Streams = [OwnedFd; 3];
 /// The worker's end. The process starts when it is first needed, and again if it has been killed.
 pub struct Forkserver {
     sandbox: Option<Sandbox>,
-    running: Mutex<Option<(UnixStream, Child)>>,
+    running: Mutex<Option<(UnixStream, Process)>>,
+}
+
+enum Process {
+    Spawned(Child),
+    Forked(Pid),
+}
+
+/// A fork server without a sandbox, which a worker has forked at its very start.
+pub struct Forked {
+    socket: std::os::unix::net::UnixStream,
+    pid: Pid,
+}
+
+/// Saves loading the program again. The caller must have one thread, and no secret yet.
+///
+/// It returns `None` in the fork server and in each reaper, when that is to exit.
+#[expect(unsafe_code)]
+pub fn fork(differ: fork::Main) -> anyhow::Result<Option<Forked>> {
+    let (socket, theirs) = std::os::unix::net::UnixStream::pair()?;
+    // SAFETY: There is no other thread, so the child inherits no lock that is held.
+    match unsafe { unistd::fork() }.context("cannot start the fork server")? {
+        ForkResult::Parent { child } => Ok(Some(Forked { socket, pid: child })),
+        ForkResult::Child => {
+            drop(socket);
+            // This also closes the worker's link.
+            unistd::dup2_stdin(theirs)?;
+            serve(differ).map(|()| None)
+        }
+    }
 }
 
 impl Forkserver {
@@ -37,9 +68,10 @@ impl Forkserver {
         Self { sandbox, running: Mutex::default() }
     }
 
-    /// One without a sandbox, which gets ready while its caller does. A failure shows when it is first needed.
-    pub fn started() -> Self {
-        Self { sandbox: None, running: Mutex::new(spawn(None).ok()) }
+    /// One without a sandbox.
+    pub fn adopt(Forked { socket, pid }: Forked) -> io::Result<Self> {
+        socket.set_nonblocking(true)?;
+        Ok(Self { sandbox: None, running: Mutex::new(Some((UnixStream::from_std(socket)?, Process::Forked(pid)))) })
     }
 
     pub(super) async fn request_reaper(&self, streams: Streams) -> io::Result<()> {
@@ -54,17 +86,22 @@ impl Forkserver {
     }
 
     pub async fn close(&self) {
-        if let Some((_, mut process)) = self.running.lock().await.take() {
-            let _ = process.kill().await;
+        let running = self.running.lock().await.take();
+        match running {
+            Some((_, Process::Spawned(mut child))) => drop(child.kill().await),
+            Some((_, Process::Forked(pid))) => {
+                let _ = spawn_blocking(move || kill(pid, Signal::SIGKILL).and_then(|()| waitpid(pid, None))).await;
+            }
+            None => {}
         }
     }
 }
 
-fn spawn(sandbox: Option<&Sandbox>) -> io::Result<(UnixStream, Child)> {
+fn spawn(sandbox: Option<&Sandbox>) -> io::Result<(UnixStream, Process)> {
     let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
     ours.set_nonblocking(true)?;
     let process = Command::from(command(sandbox, theirs)?).spawn()?;
-    Ok((UnixStream::from_std(ours)?, process))
+    Ok((UnixStream::from_std(ours)?, Process::Spawned(process)))
 }
 
 fn command(sandbox: Option<&Sandbox>, socket: std::os::unix::net::UnixStream) -> io::Result<std::process::Command> {

@@ -56,9 +56,9 @@ pub struct Run {
 }
 
 impl Run {
-    pub async fn open(config: WorkerConfig, outbox: Outbox) -> anyhow::Result<Self> {
+    /// `unconfined` is a fork server without a sandbox.
+    pub async fn open(config: WorkerConfig, outbox: Outbox, unconfined: Forkserver) -> anyhow::Result<Self> {
         let WorkerConfig { folder, fixed_path, user, spec, mut settings, .. } = config;
-        let early_forkserver = settings.confinement.is_none().then(Forkserver::started);
         let path_in_storage = fixed_path.is_some().then(|| folder.clone());
         let folder = RunFolder::new(fixed_path.unwrap_or(folder));
         let tmp = {
@@ -82,11 +82,15 @@ impl Run {
         if let Some(sandbox) = &mut sandbox {
             sandbox.path_in_storage = path_in_storage;
         }
+        let (forkserver, trusted_forkserver) = match &sandbox {
+            Some(sandbox) => (Forkserver::new(Some(sandbox.clone())), unconfined),
+            None => (unconfined, Forkserver::new(None)),
+        };
         let run = Self {
             redactor: confidential.log_redactor()?,
             answer_redactor: Arc::new(confidential.credential_redactor()?),
-            forkserver: early_forkserver.unwrap_or_else(|| Forkserver::new(sandbox.clone())),
-            trusted_forkserver: Forkserver::new(None),
+            forkserver,
+            trusted_forkserver,
             cargo_home: OnceLock::new(),
             lacks_source_files: AtomicBool::new(false),
             started_at: SystemTime::now(),
