@@ -114,7 +114,7 @@ impl JobSpec {
     }
 }
 
-/// `overlay` wins. Items of a list that have a name are merged by it, and any other list is replaced.
+/// `overlay` wins. Items of a list that have a name are merged by it, mounts by their path, and any other list is replaced.
 fn merge(base: &mut Value, overlay: Value) {
     match (base, overlay) {
         (Value::Object(base), Value::Object(overlay)) => {
@@ -124,7 +124,8 @@ fn merge(base: &mut Value, overlay: Value) {
         }
         (Value::Array(base), Value::Array(overlay)) if overlay.iter().all(|item| item["name"].is_string()) => {
             for item in overlay {
-                match base.iter_mut().find(|existing| existing["name"] == item["name"]) {
+                let key = if item.get("mountPath").is_some() { "mountPath" } else { "name" };
+                match base.iter_mut().find(|existing| existing[key] == item[key]) {
                     Some(existing) => merge(existing, item),
                     None => base.push(item),
                 }
