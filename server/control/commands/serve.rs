@@ -9,7 +9,7 @@ use anyhow::{Context, ensure};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::task::TaskTracker;
 use tracing::{info, warn};
 use tracing_subscriber::filter::{LevelFilter, Targets};
@@ -185,9 +185,11 @@ async fn run(options: Serve, storage: &Storage, settings: Settings, is_root: boo
         }
     }
     info!("stopping");
-    if timeout(SHUTDOWN_TIMEOUT, runs.shut_down()).await.is_err() {
+    let deadline = Instant::now() + SHUTDOWN_TIMEOUT;
+    if timeout_at(deadline, runs.shut_down()).await.is_err() {
         warn!("some workspaces were not saved in time; the next start saves them");
     }
+    let _ = timeout_at(deadline, storage.finish_deletions()).await;
     sockets.close();
     let _ = timeout(FOLLOWER_TIMEOUT, sockets.wait()).await;
     runs.ledger.close().await;

@@ -31,7 +31,7 @@ impl StorageLock {
         if path.to_str().is_none_or(|text| text.contains(':')) {
             bail!("its name becomes part of PATH, so it must be UTF-8 without a colon");
         }
-        let storage = Storage(path.clone());
+        let storage = Storage::at(path.clone());
         storage.open_if_empty()?;
         for folder in path.ancestors().filter(|_| is_root) {
             if folder.metadata()?.permissions().mode() & 0o001 == 0 {

@@ -1,5 +1,6 @@
 //! The storage folder: what lies where, and how things leave it.
 
+mod deletions;
 mod lock;
 mod patches;
 
@@ -15,20 +16,21 @@ use uuid::Uuid;
 use zeroshot_protocol::ids::RunId;
 use zeroshot_worker::host::{RunFolder, free_bytes, remove_trees};
 
+use self::deletions::Deletions;
 pub use self::lock::StorageLock;
 pub use self::patches::StoredPatch;
 
 #[derive(Clone)]
-pub struct Storage(PathBuf);
+pub struct Storage(PathBuf, Deletions);
 
 impl Storage {
     pub fn at(path: PathBuf) -> Self {
-        Self(path)
+        Self(path, Deletions::default())
     }
 
     /// A storage that a server has made, and may be using.
     pub fn existing(path: Option<&Path>) -> anyhow::Result<Self> {
-        let storage = Self(chosen_path(path)?);
+        let storage = Self::at(chosen_path(path)?);
         let has =
             |file: PathBuf| file.try_exists().with_context(|| format!("cannot look into {}", storage.0.display()));
         let has_ledger = has(storage.ledger())? || has(storage.database_marker())?;
@@ -38,7 +40,7 @@ impl Storage {
 
     /// Like [`Self::existing`], but it makes one if there is none.
     pub fn created(path: Option<&Path>) -> anyhow::Result<Self> {
-        let storage = Self(chosen_path(path)?);
+        let storage = Self::at(chosen_path(path)?);
         storage
             .create_folders()
             .with_context(|| format!("cannot use {} as the storage (--storage)", storage.0.display()))?;

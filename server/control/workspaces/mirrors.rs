@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 use zeroshot_protocol::link::{MirrorPack, RequestError, RunSpec, Settings, User, WorkerRequest};
 use zeroshot_protocol::source::Source;
-use zeroshot_worker::host::{DELETION_DELAY, RunFolder};
+use zeroshot_worker::host::RunFolder;
 
 use crate::locks::{Guard, Locks};
 use crate::placement::{LaunchSpec, Placement, Processes, Worker};
@@ -63,11 +63,10 @@ impl Drop for TempDir {
         let storage = self.storage.clone();
         let path = self.path.clone();
         let shutdown = self.shutdown.take();
-        tokio::spawn(async move {
+        self.storage.delete_later(async move {
             if let Some(shutdown) = shutdown {
                 let _ = shutdown.await;
             }
-            tokio::time::sleep(DELETION_DELAY).await;
             storage.trash(path).await?.await
         });
     }

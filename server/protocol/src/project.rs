@@ -10,7 +10,7 @@ use toml_writer::ToTomlValue;
 
 pub use self::check::Check;
 pub use self::fields::PathPatterns;
-pub use self::install::Install;
+pub use self::install::{Install, paths_named_in};
 
 pub const PATH: &str = ".zeroshot/project.toml";
 pub const MAX_BYTES: u64 = 64 << 10;

@@ -8,7 +8,9 @@ use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::event::{Failure, Level, Origin};
 use zeroshot_protocol::link::{CacheKind, CacheUse, SetupImageUse, StepError};
 
-use crate::cache::{BeforeSetup, Downloads, Listing, fingerprint_of_workspace, record_fingerprint};
+use crate::cache::{
+    BeforeSetup, Downloads, Installed, Listing, has_files_beside_workspace, installed_in_workspace, record_installed,
+};
 use crate::downloads;
 use crate::folder::{allow_traversal, hand_over};
 use crate::home::Homes;
@@ -111,31 +113,43 @@ impl<'a> Hooks<'a> {
     /// Runs the project's install script as the run's user, unless the cache has its files. Nothing that the script
     /// starts outlives it.
     pub async fn install(self, script: &str) -> Result<(), StepError> {
-        let Self { run, homes, workspace, ref stop, .. } = self;
+        let Self { run, homes, workspace, .. } = self;
         let home = homes.for_startup().await?;
-        let fingerprint = &self.cache.fingerprint;
+        let fingerprint = self.cache.fingerprint.clone();
+        let label = CacheKind::Install.label();
+        let installed = installed_in_workspace(run).await?;
+        let is_installed = !fingerprint.is_empty() && installed.fingerprint == fingerprint;
         // A restored workspace keeps its own dependencies, so an entry for others is of no use to it.
-        let is_outdated = workspace.is_restored() && fingerprint_of_workspace(run).await?.as_ref() != Some(fingerprint);
+        let is_outdated = workspace.is_restored() && !is_installed;
         if is_outdated && self.cache.offer.is_some() {
-            let label = CacheKind::Install.label();
             run.note(Level::Info, &format!("{label}: miss, since the workspace has the files of another install"))
                 .await;
         }
-        if is_outdated || !self.restore(CacheKind::Install).await? {
+        let is_hit = !is_outdated && self.restore(CacheKind::Install).await?;
+        if !is_hit && is_installed && installed.is_self_contained {
+            run.note(Level::Info, "The workspace has all that its install made, so that does not run again").await;
+        } else if !is_hit {
             // A script that fails half way leaves the files of no install.
-            record_fingerprint(run, "").await?;
-            let before = if self.may_store() { Some(Listing::of(run).await) } else { None };
-            let program = bash_with_secrets(run, script, run.variables(&home), run.folder.workspace());
-            let hook = Hook::run(run, "install", Origin::Install, &program, self.budget, stop).await?;
-            hook.finish().await;
-            if let Some(before) = before {
-                let outputs = async { before?.outputs_since(run, stop).await };
-                workspace.cache.pack(CacheKind::Install, outputs.await, stop).await;
-            }
-            workspace.record_filtered_files(stop).await;
+            record_installed(run, &Installed::default()).await?;
+            self.run_install_script(script, &home).await?;
         }
-        record_fingerprint(run, fingerprint).await?;
+        let is_self_contained = !has_files_beside_workspace(run).await;
+        record_installed(run, &Installed { fingerprint, is_self_contained }).await?;
         Ok(homes.share_downloads().await?)
+    }
+
+    async fn run_install_script(&self, script: &str, home: &Path) -> Result<(), StepError> {
+        let Self { run, workspace, ref stop, .. } = *self;
+        let before = if self.may_store() { Some(Listing::of(run).await) } else { None };
+        let program = bash_with_secrets(run, script, run.variables(home), run.folder.workspace());
+        let hook = Hook::run(run, "install", Origin::Install, &program, self.budget, stop).await?;
+        hook.finish().await;
+        if let Some(before) = before {
+            let outputs = async { before?.outputs_since(run, stop).await };
+            workspace.cache.pack(CacheKind::Install, outputs.await, stop).await;
+        }
+        workspace.record_filtered_files(stop).await;
+        Ok(())
     }
 
     /// Runs the startup hook as the run's user. The services that it leaves running live until `stop` is cancelled.

@@ -5,7 +5,7 @@ use testkit::docker::DAEMON_SOCKET;
 use testkit::place::{Place, assert_nothing_is_left, on_every_placement};
 use testkit::trail::turn;
 use testkit::world::Builder;
-use testkit::{Turn, World, assert_contains, assert_lacks};
+use testkit::{Turn, World, assert_contains, assert_lacks, json};
 
 use super::{INSTALL, SHOW, assert_hit, assert_miss, cache_lines, commit_install, entries, page_at, wait_for_spare};
 
@@ -187,7 +187,7 @@ fn the_page_of_a_run_with_a_slow_startup_shows_it_as_an_install() {
 fn a_run_that_has_waited_has_sources_that_are_newer_than_the_other_revisions_build() {
     let world = World::start();
     let gate = world.gate();
-    commit_install(&world, &format!("{gate}; mkdir deps; cp $PWD/README.md deps/built"));
+    commit_install(&world, &format!("{gate}; mkdir deps; cp READ'ME.md' deps/built"));
     let first = world.job().start();
     gate.wait_for_arrivals(1);
     world.repository.commit(&[("README.md", "Newer.\n")]);
@@ -239,4 +239,38 @@ fn check_path_in_storage(world: Builder) {
         format!("echo new >made; cat {}/made", workspace.display()).into();
 
     assert_eq!(world.submit(&request).wait().succeeded().output_of("startup"), ["new"]);
+}
+
+#[test]
+fn a_resume_without_its_entry_installs_again_only_for_what_the_workspace_lacks() {
+    for (more, output, kept) in [("", &[][..], "edited\n"), ("touch $ZEROSHOT_TOOLS/tool", &["installing"], "made\n")] {
+        let world = World::for_trail().start();
+        commit_install(
+            &world,
+            &format!("echo installing; mkdir -p deps ~/.cache/uv; echo made | tee ~/.cache/uv/a >deps/made; {more}"),
+        );
+        world.agent.once("one", turn("one", "accepted", "echo edited >deps/made"));
+        world.fail_next("two");
+        let failed = world.trail().run().failed_with("two_failed");
+        world.api().post("/ui/caches/clear", json!({})).send();
+
+        let resumed = failed.resume().wait().succeeded();
+
+        assert_eq!(resumed.output_of("install"), output);
+        assert_eq!(resumed.files().read("deps/made"), kept);
+    }
+}
+
+#[test]
+fn an_agent_can_repair_the_manifest_on_which_a_resumes_install_fails() {
+    let world = World::for_trail().start();
+    commit_install(&world, "grep -x 1 uv.lock");
+    world.agent.once("one", turn("one", "accepted", "echo broken >uv.lock"));
+    world.fail_next("two");
+    let failed = world.trail().run().failed_with("two_failed");
+
+    let resumed = failed.resume().wait().succeeded();
+
+    assert_contains(&resumed.log(), "Environment install failed");
+    assert_contains(&resumed.log(), "The agent starts all the same");
 }

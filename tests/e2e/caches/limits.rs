@@ -22,7 +22,7 @@ fn the_entry_that_was_used_longest_ago_makes_room() {
     run_as("c");
 
     assert_hit(&run_as("a"));
-    assert_miss(&run_as("b"), "a variable has changed");
+    assert_miss(&run_as("b"), "the variable VARIANT has changed");
     commit_install(&world, &install_of(6));
     assert_contains(&cache_lines(&run_as("a"))[1], "are more than the caches may have (--cache-mib)");
 }

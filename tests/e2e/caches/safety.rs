@@ -78,7 +78,7 @@ fn an_install_that_follows_an_agents_work_is_not_stored() {
 fn another_branch_takes_from_the_default_one_and_gives_to_none() {
     let world = World::start();
     let repository = &world.repository;
-    commit_install(&world, "echo installing; mkdir deps; cp README.md deps/made");
+    commit_install(&world, "echo installing; mkdir deps; cp READ'ME.md' deps/made");
     repository.git(&["checkout", "-b", "other"]);
     fs::write(repository.checkout.join("README.md"), "Poison.\n").unwrap();
     repository.git(&["commit", "--all", "--message", "Poison"]);

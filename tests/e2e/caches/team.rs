@@ -21,7 +21,7 @@ fn what_a_members_own_choices_or_secrets_made_serves_nobody_else() {
 
     let private = job(&alice).variable("MODE", "own").run().succeeded();
     assert_hit(&job(&alice).variable("MODE", "own").run().succeeded());
-    assert_miss(&job(&bob).variable("MODE", "own").run().succeeded(), "a variable has changed");
+    assert_miss(&job(&bob).variable("MODE", "own").run().succeeded(), "the variable MODE has changed");
 
     let default = json!({"connections": {"registry": ["TOKEN"]}, "variables": {"MODE": "team"}}).to_string();
     let form = json!({"repository": world.repository.url, "environment": default});

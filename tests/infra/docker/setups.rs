@@ -92,7 +92,10 @@ fn a_later_run_gets_what_the_setup_made_and_nothing_of_the_run_that_made_it() {
     assert_hit(&second, &first);
     assert_eq!(second.files().read("tools"), "bin\nlink\nmade\nown\n");
 
-    assert_miss(&job(&world).hook_secret("TOKEN", "made-up-9876543210").run().succeeded(), "a secret has changed");
+    assert_miss(
+        &job(&world).hook_secret("TOKEN", "made-up-9876543210").run().succeeded(),
+        "the secret TOKEN has changed",
+    );
     assert_nothing_is_left(&world);
 }
 

@@ -20,9 +20,7 @@ use tokio::process::{Child, Command};
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::link::{Handshake, Settings, User, WorkerConfig};
-use zeroshot_worker::host::{
-    DELETION_DELAY, RunFolder, WORKER_ENV, free_bytes, kill_leftovers, locate, may_mount_at, remove_trees,
-};
+use zeroshot_worker::host::{RunFolder, WORKER_ENV, kill_leftovers, locate, may_mount_at, remove_trees};
 
 pub use self::confinement::confinement;
 use self::users::Lease;
@@ -34,9 +32,6 @@ use crate::storage::Storage;
 
 /// How long a worker may live on after its link has closed.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
-
-/// With less free, a run's files are deleted at once, since a save or the next run may need the room.
-const AMPLE_FREE_BYTES: u64 = 4 << 30;
 
 pub struct Processes {
     settings: Settings,
@@ -102,8 +97,8 @@ impl Processes {
             .context("cannot start the run's worker")?;
         let link =
             Link::open(Box::new(UnixStream::from_std(ours)?), &Handshake::Assign(config.into()), stop.child_token())?;
-        let trash = RunFolder::new(self.storage.temporary());
-        Ok(Worker::new(link, Box::new(|_| wait_for_exit(process, folder, trash, lease).boxed())))
+        let storage = self.storage.clone();
+        Ok(Worker::new(link, Box::new(|_| wait_for_exit(process, folder, storage, lease).boxed())))
     }
 }
 
@@ -175,14 +170,7 @@ impl Placement for Processes {
     }
 
     async fn remove(&self, folder: &RunFolder) -> anyhow::Result<()> {
-        let deleting = self.storage.trash(folder.path().to_owned()).await?;
-        let storage = self.storage.clone();
-        tokio::spawn(async move {
-            if storage.free_bytes().await >= AMPLE_FREE_BYTES {
-                tokio::time::sleep(DELETION_DELAY).await;
-            }
-            deleting.await
-        });
+        self.storage.delete_later(self.storage.trash(folder.path().to_owned()).await?);
         Ok(())
     }
 
@@ -206,7 +194,7 @@ impl Placement for Processes {
 async fn wait_for_exit(
     mut process: Child,
     folder: RunFolder,
-    trash: RunFolder,
+    storage: Storage,
     lease: Option<Lease>,
 ) -> anyhow::Result<()> {
     if tokio::time::timeout(EXIT_TIMEOUT, process.wait()).await.is_err() {
@@ -217,24 +205,19 @@ async fn wait_for_exit(
         spawn_blocking(move || clean_up(&folder, lease)).await??;
         bail!("The run's worker ended with {status}");
     }
+    if !storage.has_ample_room().await {
+        return spawn_blocking(move || release(folder.close(), &folder, lease)).await?;
+    }
+    // The run's result does not wait for the deletion, which takes long with large tools and caches.
     spawn_blocking(move || {
-        if free_bytes(folder.path()) < AMPLE_FREE_BYTES {
-            return release(folder.close(), &folder, lease);
-        }
+        let trash = RunFolder::new(storage.temporary());
         let closed = folder.close_into(&trash).or_else(|_| folder.close());
-        // The run's result does not wait for this, which takes long with large tools and caches.
-        tokio::spawn(remove_later(trash));
+        storage.delete_later(async {
+            Ok(spawn_blocking(move || trash.close().and_then(|()| remove_trees([trash.path().to_owned()]))).await??)
+        });
         release(closed, &folder, lease)
     })
     .await?
-}
-
-async fn remove_later(trash: RunFolder) {
-    tokio::time::sleep(DELETION_DELAY).await;
-    let removing = spawn_blocking(move || trash.close().and_then(|()| remove_trees([trash.path().to_owned()])));
-    if let Ok(Err(error)) = removing.await {
-        tracing::warn!("cannot remove a run's homes and tools: {error}");
-    }
 }
 
 /// For a worker that may have left processes.

@@ -267,7 +267,7 @@ impl Machine {
                 .because(format!("{} did not finish within {}{last_lines}", step.name, step.limit)),
         };
         // The files that made the script fail, such as a lock file with a conflict, are what the agent is to repair.
-        if runs_in_workspace && transition.state.graph_started {
+        if (stage == Some(Stage::Install) && is_restored) || (runs_in_workspace && transition.state.graph_started) {
             transition.log(Level::Warn, format!("{}. The agent starts all the same", failure.cause));
             return None;
         }

@@ -50,12 +50,6 @@ impl Lookup {
     pub fn new(hook: HookContext, vault: &Vault) -> anyhow::Result<Self> {
         let HookContext { kind, spec, install, image, source, owner } = hook;
         let environment = &spec.environment;
-        let mut variables = environment.variables.clone();
-        variables.retain(|name, _| name.as_str() != BUDGET_VARIABLE);
-        let mut secrets = BTreeMap::new();
-        for (key, names) in environment.connections.iter() {
-            secrets.extend(names.iter().map(|name| (name.as_str(), spec.secrets.field(key, name.as_str()))));
-        }
         let script = match kind {
             CacheKind::Setup => String::new(),
             CacheKind::Install => install.map(|install| install.run.clone()).unwrap_or_default(),
@@ -64,8 +58,6 @@ impl Lookup {
         let settings = [
             ("the script", script),
             ("the setup", environment.setup.clone().unwrap_or_default()),
-            ("a variable", serde_json::to_string(&variables)?),
-            ("a secret", serde_json::to_string(&secrets)?),
             ("the image", image.to_owned()),
             ("the server's version", env!("CARGO_PKG_VERSION").to_owned()),
         ];
@@ -77,7 +69,17 @@ impl Lookup {
             settings: settings.map(|(name, text)| (name.to_owned(), digest(&text, vault))).into(),
             inputs: source.inputs,
         };
-        Ok(Self { key, default_branch: source.default_branch })
+        let mut lookup = Self { key, default_branch: source.default_branch };
+        for (name, value) in environment.variables.iter().filter(|(name, _)| name.as_str() != BUDGET_VARIABLE) {
+            lookup.depend_on(&format!("the variable {name}"), value, vault);
+        }
+        for (key, names) in environment.connections.iter() {
+            for name in names.iter() {
+                let value = spec.secrets.field(key, name.as_str()).unwrap_or_default();
+                lookup.depend_on(&format!("the secret {name}"), value, vault);
+            }
+        }
+        Ok(lookup)
     }
 
     /// Adds a thing that the hook gets, by its name in the log.

@@ -54,11 +54,27 @@ impl Install {
         }
     }
 
-    /// The script's words, as paths from the repository's root. A file that one of them names is an input too.
-    pub fn words(&self) -> impl Iterator<Item = &str> {
-        let words = self.run.split(|c: char| c.is_whitespace() || "\"'`;&|<>()=".contains(c));
-        words.map(|word| word.trim_start_matches("./"))
+    /// Whether a command such as `pip install .` copies the project's own code, so that every file is an input.
+    pub fn installs_the_project(&self) -> bool {
+        self.run.split(['\n', ';', '&', '|']).any(|command| {
+            let words = Vec::from_iter(command.split_whitespace().map(|word| word.trim_matches(['"', '\''])));
+            let is_package_manager = words.iter().skip(1).any(|word| *word == "install");
+            let is_project = |word: &str| [".", "./", "./..."].contains(&word) || word.starts_with(".[");
+            let is_copied = |pair: &[&str]| is_project(pair[1]) && !["-e", "--editable"].contains(&pair[0]);
+            is_package_manager && words.windows(2).any(is_copied)
+        })
     }
+}
+
+/// The words of a script or of a list of requirements, as the ends of paths that they may name.
+pub fn paths_named_in(text: &str) -> impl Iterator<Item = &str> {
+    let words = text.split(|c: char| c.is_whitespace() || "\"'`;&|<>()=".contains(c));
+    words.map(|word| {
+        // Up to its last variable or relative step, a path could lead anywhere.
+        let is_unknown = |name: &&str| name.contains('$') || ["", ".", ".."].contains(name);
+        let known_bytes: usize = word.rsplit('/').take_while(|name| !is_unknown(name)).map(|name| name.len() + 1).sum();
+        &word[word.len() - known_bytes.saturating_sub(1)..]
+    })
 }
 
 fn script<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
@@ -73,6 +89,25 @@ fn inputs<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<Strin
 mod tests {
     use super::*;
     use crate::project::PathPatterns;
+
+    #[test]
+    fn a_script_names_the_known_ends_of_paths() {
+        let script = r#"cd é && bash "$PWD/tools/deps.sh" ../a.txt --file=./b/c.in;$X"#;
+        let named = Vec::from_iter(paths_named_in(script).filter(|path| !path.is_empty()));
+        assert_eq!(named, ["cd", "é", "bash", "tools/deps.sh", "a.txt", "--file", "b/c.in"]);
+    }
+
+    #[test]
+    fn a_copy_of_the_project_is_told_from_a_link_to_it() {
+        let installs_the_project = |run: &str| Install { run: run.to_owned(), inputs: None }.installs_the_project();
+        for run in ["uv venv && uv pip install .", "pip install '.[dev]'", "cargo install --path .", "go install ./..."]
+        {
+            assert!(installs_the_project(run), "{run}");
+        }
+        for run in ["pip install -e .", "pip install --editable '.[dev]'", "npm install; . .venv/bin/activate"] {
+            assert!(!installs_the_project(run), "{run}");
+        }
+    }
 
     #[test]
     fn the_usual_inputs_are_manifests_and_lock_files_at_any_depth() {

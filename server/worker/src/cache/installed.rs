@@ -7,6 +7,7 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, ensure};
+use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
 use super::source::read_in_git_folder;
@@ -22,16 +23,24 @@ const FILE: &str = "zeroshot-install";
 /// An entry may come from another machine.
 const CLOCK_MARGIN: Duration = Duration::from_secs(2);
 
-/// The fingerprint of the install whose files the workspace has.
-pub async fn fingerprint_of_workspace(run: &Run) -> anyhow::Result<Option<String>> {
-    let workspace = run.folder.workspace();
-    blocking(move || Ok(read_in_git_folder(&workspace, FILE))).await
+/// The install whose files a workspace has.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Installed {
+    pub fingerprint: String,
+    /// Whether it has left nothing but downloads outside the workspace, so that a checkpoint has all that it made.
+    pub is_self_contained: bool,
 }
 
-pub async fn record_fingerprint(run: &Run, fingerprint: &str) -> anyhow::Result<()> {
+pub async fn installed_in_workspace(run: &Run) -> anyhow::Result<Installed> {
+    let workspace = run.folder.workspace();
+    let line = blocking(move || Ok(read_in_git_folder(&workspace, FILE))).await?;
+    Ok(line.and_then(|line| serde_json::from_str(&line).ok()).unwrap_or_default())
+}
+
+pub async fn record_installed(run: &Run, installed: &Installed) -> anyhow::Result<()> {
     let workspace = run.folder.workspace();
     let user = run.user;
-    let line = format!("{fingerprint}\n");
+    let line = serde_json::to_string(installed)? + "\n";
     let writing = blocking(move || {
         // An agent may have removed the Git folder, or put a link in its place.
         if !look_up(&workspace, Path::new(".git"))?.is_some_and(|found| found.is_dir()) {

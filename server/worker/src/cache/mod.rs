@@ -22,8 +22,8 @@ use zeroshot_protocol::event::Level;
 use zeroshot_protocol::link::{CacheKind, CacheOffer, CacheOutcome};
 use zeroshot_snapshot::{Layers, Saver, Tree};
 
-pub use self::installed::{fingerprint_of_workspace, record_fingerprint};
-pub use self::outputs::{Downloads, Listing};
+pub use self::installed::{Installed, installed_in_workspace, record_installed};
+pub use self::outputs::{Downloads, Listing, has_files_beside_workspace};
 pub use self::setup_image::{BeforeSetup, SETUP_FILES};
 pub use self::source::inspect_source;
 use self::staging::{Collision, Existing, Staging};

@@ -148,6 +148,26 @@ fn is_among_logins(path: &Path, metadata: &Metadata) -> bool {
     LOGIN_FOLDERS.iter().any(|folder| path.starts_with(folder)) || may_hold_a_login(path, metadata)
 }
 
+/// Whether the tools folder or the install's home has more than downloads and logins. No process may be running.
+pub async fn has_files_beside_workspace(run: &Run) -> bool {
+    let folder = run.folder.clone();
+    let searching = blocking(move || {
+        let home = folder.startup_home();
+        let mut is_found = false;
+        for area in [&folder.tools(), &home] {
+            walk(area, |path, metadata| {
+                let is_passed_over = path.strip_prefix(&home).is_ok_and(|within| {
+                    downloads::FOLDERS.iter().any(|downloads| within == *downloads) || is_among_logins(within, metadata)
+                });
+                is_found |= !is_passed_over && !metadata.is_dir();
+                Ok(!is_passed_over && !is_found)
+            })?;
+        }
+        Ok(is_found)
+    });
+    searching.await.unwrap_or(true)
+}
+
 /// A new folder is an output as a whole, so the logins within it are taken out of the entry's `copy` of the run's folder.
 pub fn remove_logins(copy: &RunFolder) -> anyhow::Result<()> {
     for home in [copy.startup_home(), copy.setup_home()].iter().filter(|home| home.is_dir()) {

@@ -1,6 +1,6 @@
 //! Reads from the workspace what decides which cache entry fits a run, and whom its own may serve.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -8,7 +8,7 @@ use anyhow::ensure;
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::event::Level;
 use zeroshot_protocol::link::SourceFacts;
-use zeroshot_protocol::project::{Install, PathPatterns};
+use zeroshot_protocol::project::{Install, PathPatterns, paths_named_in};
 
 use super::walk::look_up;
 use crate::digest::digest;
@@ -19,6 +19,11 @@ use crate::run::{Run, blocking};
 /// Further inputs count as one, which bounds an entry's record.
 const MAX_NAMED_INPUTS: usize = 500;
 const MAX_LINE_BYTES: u64 = 4096;
+/// Shell scripts and lists of requirements, which read the files that they name.
+const INCLUDING_FILES: [&str; 4] = [".sh", ".bash", ".txt", ".in"];
+/// Each takes a call of Git.
+const MAX_INCLUDING_FILES: usize = 50;
+const MAX_INCLUDING_BYTES: u64 = 1 << 20;
 const SUBMODULE_MODE: &str = "160000";
 const SYMLINK_MODE: &str = "120000";
 
@@ -75,12 +80,19 @@ async fn inputs_of(
     }
 
     let patterns = PathPatterns::new(install.input_patterns())?;
-    let named = HashSet::<&str>::from_iter(install.words().chain([".gitmodules"]));
-    let mut inputs = BTreeMap::new();
+    let is_everything = install.installs_the_project();
+    let mut paths = BTreeSet::from_iter(named_in(&install.run, &tracked));
     for (path, object) in &tracked {
-        if !(named.contains(path) || object.starts_with(SUBMODULE_MODE) || patterns.has(path)) {
-            continue;
+        if is_everything || *path == ".gitmodules" || object.starts_with(SUBMODULE_MODE) || patterns.has(path) {
+            paths.insert(path);
         }
+    }
+    if !is_everything {
+        add_included_files(git, &workspace, &tracked, &mut paths).await?;
+    }
+
+    let mut inputs = BTreeMap::new();
+    for (path, object) in tracked.iter().filter(|(path, _)| paths.contains(*path)) {
         inputs.insert(path.to_string(), object.to_string());
         if object.starts_with(SYMLINK_MODE)
             && let Ok(target) = tokio::fs::canonicalize(workspace.join(path)).await
@@ -94,7 +106,13 @@ async fn inputs_of(
     if is_restored {
         let modified = git.local(&workspace, &["ls-files", "--modified", "-z"]).await?;
         for path in modified.split_terminator('\0') {
-            inputs.entry(path.to_owned()).and_modify(|object| *object = "modified".to_owned());
+            let Some(object) = inputs.get_mut(path) else { continue };
+            let file = tokio::fs::symlink_metadata(workspace.join(path)).await;
+            *object = if file.is_ok_and(|file| file.is_file()) {
+                git.local(&workspace, &["hash-object", "--no-filters", "--", path]).await?
+            } else {
+                "no file".to_owned()
+            };
         }
     }
     if let Some(first_unnamed) = inputs.keys().nth(MAX_NAMED_INPUTS).cloned() {
@@ -102,4 +120,40 @@ async fn inputs_of(
         inputs.insert("another input".to_owned(), digest(&serde_json::to_string(&rest)?));
     }
     Ok(inputs)
+}
+
+/// The tracked files whose paths end as a word of `text` does.
+fn named_in<'a>(text: &str, tracked: &BTreeMap<&'a str, &str>) -> Vec<&'a str> {
+    let words = HashSet::<&str>::from_iter(paths_named_in(text));
+    let is_named = |path: &&str| {
+        words.contains(path) || path.match_indices('/').any(|(slash, _)| words.contains(&path[slash + 1..]))
+    };
+    tracked.keys().copied().filter(is_named).collect()
+}
+
+/// Adds what the files among `paths` name in turn, as with `-r base.txt` or `source common.sh`.
+async fn add_included_files<'a>(
+    git: &Git<'_>,
+    workspace: &Path,
+    tracked: &BTreeMap<&'a str, &str>,
+    paths: &mut BTreeSet<&'a str>,
+) -> anyhow::Result<()> {
+    let may_include = |path: &&str| INCLUDING_FILES.iter().any(|extension| path.ends_with(extension));
+    let mut pending = Vec::from_iter(paths.iter().copied().filter(may_include));
+    for _ in 0..MAX_INCLUDING_FILES {
+        let Some(path) = pending.pop() else { break };
+        let file = tokio::fs::symlink_metadata(workspace.join(path)).await;
+        if !file.is_ok_and(|file| file.is_file() && file.len() <= MAX_INCLUDING_BYTES) {
+            continue;
+        }
+        let text = git.local(workspace, &["cat-file", "blob", &format!(":0:{path}")]).await?;
+        // A comment may name a file that changes with every revision.
+        let code = Vec::from_iter(text.lines().filter(|line| !line.trim_start().starts_with('#'))).join("\n");
+        for named in named_in(&code, tracked) {
+            if paths.insert(named) && may_include(&named) {
+                pending.push(named);
+            }
+        }
+    }
+    Ok(())
 }
