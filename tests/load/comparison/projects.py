@@ -30,7 +30,7 @@ class Project:
 
 
 def call(*command: str | Path, cwd: Path) -> str:
-    return subprocess.run(command, cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return subprocess.run(command, cwd=cwd, check=True, capture_output=True, text=True).stdout
 
 
 def folder_for(rig: Rig, name: str) -> Path:

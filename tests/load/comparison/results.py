@@ -27,9 +27,9 @@ def bytes_of(server: Server, path: str) -> int:
 
 
 def large_workspace(server: Server) -> Figures:
-    """Django with its virtual environment. The agent edits a hundred files, and fails the first time."""
-    repository = repository_of(server.rig, django(server.rig), has_install=True)
-    script = f"test -e tried || {{ {EDIT}; touch tried; exit 1; }}"
+    """Django with its virtual environment. The agent edits a hundred files, and fails until the resume."""
+    repository = repository_of(server.rig, django(server.rig), True)
+    script = f"(($(wc -l <notes.txt) > 2)) || {{ {EDIT}; exit 1; }}"
     failed = server.run(Job(repository=repository, setup=None, startup=None, agent_script=script), "work_failed")
     server.settle()
     server.rig.take_agent_starts()
@@ -65,7 +65,7 @@ class PushingJob(Job):
 def push(server: Server) -> Figures:
     """From the reviewers' start, since they answer at once."""
     rig = server.rig
-    repository = repository_of(rig, django(rig), has_install=True)
+    repository = repository_of(rig, django(rig), True)
     subprocess.run(["git", "config", "http.receivepack", "true"], cwd=repository.folder, check=True)
     show = [rig.official_program, "template", "show", "software-change", "--delivery", "push"]
     graph = json.loads(subprocess.check_output(show, env=rig.env))

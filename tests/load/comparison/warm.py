@@ -24,7 +24,7 @@ NOTE_START = 'tail -n 1 "$LOAD_FOLDER/agent-starts" >started'
 
 
 @functools.cache
-def repository_of(rig: Rig, project: Project, has_install: bool) -> Repository:
+def repository_of(rig: Rig, project: Project, has_install: bool, /) -> Repository:
     repository = rig.git_host.publish(f"{project.name}-{'warm' if has_install else 'cold'}", commits=1)
     repository.add_folder(project.source)
     if has_install:

@@ -168,6 +168,6 @@ class Server:
         def is_idle() -> bool:
             before = self.cpu_seconds()
             time.sleep(0.15)
-            return self.cpu_seconds() == before
+            return self.cpu_seconds() == before and not any(self.storage.glob("tmp/*"))
 
         comes_true(is_idle, seconds=60, interval=0)
