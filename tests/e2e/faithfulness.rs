@@ -8,6 +8,7 @@ use std::process::Command;
 use testkit::machine::{files_containing, public_folder, set_mode, size_mib, skipped_without_root};
 use testkit::process::stdout_of;
 use testkit::trail::turn;
+use testkit::wait::wait_until;
 use testkit::world::Builder;
 use testkit::{COMMIT, Gate, World, assert_lacks, write_noise};
 
@@ -175,6 +176,6 @@ fn check_stubborn_folders(world: Builder) {
     let used = || ["runs", "snapshots", "tmp"].map(|folder| size_mib(&world.server.storage().join(folder)));
     assert!(used()[1] >= 8);
     assert!(successor.discard());
-    assert_eq!(used(), [0; 3]);
+    wait_until("the files to go", || used() == [0; 3]);
     assert_eq!(world.trail().run().succeeded().trail(), "one two three");
 }

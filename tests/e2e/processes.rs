@@ -79,7 +79,7 @@ fn a_run_goes_on_when_the_parent_of_its_reapers_is_killed() {
     let run = world.job().startup(format!("{gate}; echo work >made")).start();
     gate.wait_for_arrivals(1);
     let family = world.server.descendants();
-    let worker = family.iter().find(|process| process.parent == world.server.pid()).unwrap();
+    let worker = world.server.worker_of(&run.id);
     let fork_server = family.iter().find(|process| process.parent == worker.pid).unwrap();
     assert_eq!(fork_server.name, "zeroshot-reaper");
 

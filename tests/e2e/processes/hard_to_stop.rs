@@ -5,6 +5,7 @@ use std::fs;
 use nix::sys::signal::Signal;
 
 use testkit::machine::{SYSTEM_PATH, set_mode};
+use testkit::process::Process;
 use testkit::run::Run;
 use testkit::trail::turn;
 use testkit::wait::wait_until;
@@ -122,7 +123,9 @@ fn the_worker_ends_an_agent_whose_reaper_is_stopped_again_and_again() {
 fn a_run_whose_worker_is_stopped_too_ends_with_its_work_kept() {
     let world = World::start();
     let (run, _gate) = run_after(&world, "true");
-    let family = world.server.descendants();
+    let worker = world.server.worker_of(&run.id);
+    let mut family = Process::descendants_of(worker.pid);
+    family.push(worker);
     for process in &family {
         process.signal(Signal::SIGSTOP);
     }

@@ -46,6 +46,8 @@ pub struct Caches {
     pub builds: Builds,
     /// Held while a spare is unpacked, so that runs keep the other processors.
     unpacking: tokio::sync::Mutex<()>,
+    /// Held while room is made, or two callers would each remove something for the same excess.
+    evicting: tokio::sync::Mutex<()>,
 }
 
 impl Caches {
@@ -74,6 +76,7 @@ impl Caches {
             entries: Mutex::new(found),
             builds: Builds::new(),
             unpacking: tokio::sync::Mutex::default(),
+            evicting: tokio::sync::Mutex::default(),
         })
     }
 
@@ -151,6 +154,7 @@ impl Caches {
 
     /// Removes what is too old, and then what was used longest ago, spares first, until the rest fits.
     pub async fn keep_within_limits(&self) {
+        let _turn = self.evicting.lock().await;
         self.remove_where(|entry| !self.options.are_on() || entry.age() >= self.options.keep_caches).await;
         loop {
             let (count, bytes) = {
