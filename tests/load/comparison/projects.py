@@ -3,6 +3,7 @@
 import functools
 import io
 import json
+import re
 import shutil
 import subprocess
 import tarfile
@@ -18,6 +19,19 @@ DJANGO = "Django==5.2.7"
 RIPGREP = "https://static.crates.io/crates/ripgrep/ripgrep-14.1.1.crate"
 # The version of the image that `docker/Dockerfile` builds.
 PYTHON_IN_IMAGE = "3.13"
+NPM_CI = "npm ci --ignore-scripts"
+NO_VERSION = "0.0.0"
+DEPENDENCY_KINDS = ["dependencies", "devDependencies", "optionalDependencies", "peerDependencies"]
+# Debian adds this to jest and webpack. It fails on any Node but Debian's own.
+DEBIAN_SEARCH_PATH = "process.config.variables.node_relative_path.split(':')"
+# Debian's package has none of webpack's own tests.
+WEBPACK_TEST = """
+test("bundles one of its own files", async () => {
+  const options = { mode: "production", entry: "./lib/util/memoize.js", output: { library: "memoize" } };
+  const stats = await require("util").promisify(require("./lib"))(options);
+  expect(stats.toJson().errors).toEqual([]);
+}, 60000);
+"""
 
 
 @dataclass(frozen=True)
@@ -71,29 +85,111 @@ class Registry(SimpleHTTPRequestHandler):
 
 @functools.cache
 def npm(rig: Rig) -> Project:
-    """This machine's own npm. The packages that it bundles are served by a registry on loopback."""
-    folder = folder_for(rig, "npm")
+    """This machine's own npm, with the packages that it bundles."""
     original = Path(shutil.which("npm") or "npm").resolve().parents[1]
+    source = locked_copy(original, original, folder_for(rig, "npm"), ["dependencies"])
+    return Project("npm", source, NPM_CI, "node bin/npm-cli.js --version")
+
+
+@functools.cache
+def webpack(rig: Rig) -> Project:
+    """Debian's webpack, with those of its dependencies and development tools that Debian has."""
+    folder = folder_for(rig, "webpack")
+    manifest = json.loads((unpack_debian(["webpack"], folder / "alone") / "webpack/package.json").read_text())
+    wanted = debian_names([*manifest["dependencies"], *manifest["devDependencies"]])
+    unpacked = unpack_debian(with_dependencies(["webpack", *wanted], folder), folder / "all")
+    # Some files are links to other Debian packages, and npm does not unpack links.
+    modules = folder / "debian/node_modules"
+    modules.parent.mkdir()
+    call("cp", "--recursive", "--dereference", unpacked, modules, cwd=folder)
+    built_in = set(call("node", "--print", "require('module').builtinModules.join(' ')", cwd=folder).split())
+    for file in manifests_in(modules.parent):
+        adapt_to_npm(file, modules.parent, built_in)
+    source = locked_copy(modules / "webpack", modules.parent, folder, ["dependencies", "devDependencies"])
+    (source / "bundle.test.js").write_text(WEBPACK_TEST)
+    probe = [
+        "npx --no -- jest --no-cache",
+        # The default format needs a package that Debian only recommends.
+        "npx --no -- eslint --no-eslintrc --env es2020 --format unix lib/util",
+        "npx --no -- tsc --allowJs --noEmit --target es2020 --types estree lib/util/memoize.js",
+    ]
+    return Project("webpack", source, NPM_CI, " && ".join(probe))
+
+
+def debian_names(packages: list[str]) -> list[str]:
+    """Leaves out the npm packages that Debian does not have."""
+    lines = re.findall(r"^(?:Package|Provides): (.*)", call("apt-cache", "dumpavail", cwd=Path("/")), re.MULTILINE)
+    available = {entry.split()[0] for line in lines for entry in line.split(",")}
+    return [name for package in packages if (name := f"node-{package.lstrip('@').replace('/', '-')}") in available]
+
+
+def with_dependencies(packages: list[str], folder: Path) -> list[str]:
+    """What apt would install on an empty machine, without native code such as Node itself."""
+    simulate = ["apt-get", "install", "--simulate", "--no-install-recommends", "-o", "Dir::State::status=/dev/null"]
+    plan = call(*simulate, "-o", "Dir::Cache::pkgcache=", *packages, cwd=folder)
+    return re.findall(r"^Inst (\S+) .*\[all\]", plan, re.MULTILINE)
+
+
+def unpack_debian(packages: list[str], folder: Path) -> Path:
+    """Installs nothing. Returns the folder of their Node packages."""
+    folder.mkdir()
+    call("apt-get", "download", *packages, cwd=folder)
+    for archive in list(folder.glob("*.deb")):
+        call("dpkg-deb", "--extract", archive, ".", cwd=folder)
+    return folder / "usr/share/nodejs"
+
+
+def adapt_to_npm(file: Path, root: Path, built_in: set[str]) -> None:
+    """Debian patches a package to use the packages and versions that it has, but seldom says so in the manifest."""
+    required = set()
+    for script in file.parent.rglob("*.js"):
+        if script.is_file() and "node_modules" not in script.relative_to(file.parent).parts:
+            code = script.read_text("latin-1")
+            required.update(re.findall(r"""require\(["']((?:@[\w.-]+/)?\w[\w.-]*)["'/]""", code))
+            if DEBIAN_SEARCH_PATH in code:
+                script.write_text(code.replace(DEBIAN_SEARCH_PATH, "[]"), "latin-1")
+
+    manifest = json.loads(file.read_text())
+    # A few manifests have no version, or another package's name.
+    manifest["name"] = file.parent.as_posix().rpartition("/node_modules/")[2]
+    manifest.setdefault("version", NO_VERSION)
+    names = {kind: [*manifest.get(kind, {})] for kind in DEPENDENCY_KINDS}
+    declared = [*names["dependencies"], *names["optionalDependencies"], *names["peerDependencies"]]
+    names["dependencies"] += sorted(required - {*declared, *built_in, manifest["name"]})
+    places = [parent / "node_modules" for parent in file.parents if parent.is_relative_to(root)]
+    for kind in DEPENDENCY_KINDS:
+        manifest[kind] = {}
+        for name in names[kind]:
+            if found := [other for place in places if (other := place / name / "package.json").exists()]:
+                manifest[kind][name] = json.loads(found[0].read_text()).get("version", NO_VERSION)
+    file.write_text(json.dumps(manifest, indent=2))
+
+
+def locked_copy(original: Path, root: Path, folder: Path, kinds: list[str]) -> Path:
+    """Copies a project, and locks those kinds of its dependencies to a loopback registry of the packages in `root`."""
     source = shutil.copytree(original, folder / "source", ignore=shutil.ignore_patterns("node_modules"))
     registry = ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Registry, directory=str(folder / "registry")))
     threading.Thread(target=registry.serve_forever, daemon=True).start()
     url = f"http://127.0.0.1:{registry.server_port}"
-    publish_packages(original, folder / "registry", url)
+    publish_packages(root, folder / "registry", url)
 
     manifest = json.loads((source / "package.json").read_text())
-    kept = {key: manifest[key] for key in ["name", "version", "engines", "dependencies"]}
+    kept = {key: manifest[key] for key in ["name", "version", "engines", *kinds]}
     (source / "package.json").write_text(json.dumps(kept))
     (source / ".npmrc").write_text(f"registry={url}\naudit=false\nfund=false\nupdate-notifier=false\n")
-    (source / ".gitignore").write_text("node_modules\n")
+    (source / ".gitignore").write_text("node_modules\n/dist\n")
     call("npm", "install", "--package-lock-only", "--cache", folder / "cache", cwd=source)
-    return Project("npm", source, "npm ci --ignore-scripts", "node bin/npm-cli.js --version")
+    return source
+
+
+def manifests_in(root: Path) -> list[Path]:
+    return [*root.glob("**/node_modules/*/package.json"), *root.glob("**/node_modules/@*/*/package.json")]
 
 
 def publish_packages(root: Path, registry: Path, url: str) -> None:
     versions: dict[str, dict[str, object]] = {}
     (registry / "-").mkdir(parents=True)
-    files = [*root.glob("**/node_modules/*/package.json"), *root.glob("**/node_modules/@*/*/package.json")]
-    for number, file in enumerate(files):
+    for number, file in enumerate(manifests_in(root)):
         manifest = json.loads(file.read_text())
         with tarfile.open(registry / f"-/{number}.tgz", "w:gz") as archive:
             archive.add(file.parent, "package", filter=lambda entry: None if "/node_modules" in entry.name else entry)

@@ -215,6 +215,8 @@ def workloads(scale: float) -> list[Workload]:
                  rows=warm.rows("python", "Django, with its tests' dependencies")),
         Workload(functools.partial(warm.compare, "node", projects.npm, 1), 3, has_reference=False,
                  rows=warm.rows("node", "npm, with `npm ci`")),
+        Workload(functools.partial(warm.compare, "node-tools", projects.webpack, 1), 3, has_reference=False,
+                 rows=warm.rows("node-tools", "webpack, with `npm ci` of its development tools too")),
         Workload(functools.partial(warm.compare, "rust", projects.ripgrep, 1), 3, has_reference=False,
                  rows=warm.rows("rust", "ripgrep, with `cargo build`")),
         Workload(functools.partial(warm.compare, "eight", projects.django, warm.AT_ONCE), 1, has_reference=False,
