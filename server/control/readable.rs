@@ -22,6 +22,11 @@ pub fn duration(milliseconds: i64) -> String {
     }
 }
 
+/// A duration as a flag takes it, such as `7d` or `1h 30m`.
+pub fn setting(duration: Duration) -> String {
+    humantime::format_duration(duration).to_string().replace("days", "d").replace("day", "d")
+}
+
 pub fn count(number: u64) -> String {
     match number {
         ..1000 => number.to_string(),

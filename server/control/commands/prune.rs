@@ -78,6 +78,9 @@ pub async fn prune(options: Prune) -> anyhow::Result<()> {
     let orphaned_before = orphaned_bytes(&storage).await?;
     if !has_filter {
         total += orphaned_before;
+        if orphaned_before > 0 {
+            writeln!(out, "Of removed runs, {} stay for the runs that share them.", readable::size(orphaned_before))?;
+        }
         let free = readable::size(storage.free_bytes().await);
         writeln!(
             out,

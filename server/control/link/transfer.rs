@@ -112,6 +112,8 @@ async fn receive(
             Some(
                 WorkerRequest::MirrorPack { .. }
                 | WorkerRequest::StoreConversations
+                | WorkerRequest::PackCheckout { .. }
+                | WorkerRequest::AdoptCheckout { .. }
                 | WorkerRequest::CheckSetupImage
                 | WorkerRequest::InspectSource { .. },
             )

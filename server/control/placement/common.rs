@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 
 use zeroshot_protocol::link::{Handshake, Settings, User, WorkerConfig};
-use zeroshot_worker::host::RunFolder;
 
 use super::LaunchSpec;
 use crate::body_writer::ArchiveFormat;
@@ -22,11 +21,6 @@ pub const CAPABILITIES: [&str; 7] = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID"
 
 /// The image names this user `zeroshot-run-0`.
 const RUN_USER: User = User { uid: 50_000, gid: 50_000 };
-
-/// The folder's name, which is also part of the name of its container or Job.
-pub fn name_of(folder: &RunFolder) -> String {
-    folder.path().file_name().unwrap_or_default().to_string_lossy().into_owned()
-}
 
 /// Points the settings to [`TRUSTED_CERTIFICATES`]. Returns the file that belongs there, if the operator has given any.
 pub fn move_certificates(settings: &mut Settings, storage: &Storage) -> Option<PathBuf> {

@@ -57,6 +57,7 @@ impl From<Entry> for Row {
     fn from(entry: Entry) -> Self {
         let contents = match entry.record.key.kind {
             CacheKind::Setup => "Setup's downloads",
+            CacheKind::Checkout => "Checkout",
             CacheKind::Install => "Install",
             CacheKind::Startup => "Startup's downloads",
         };
@@ -107,7 +108,7 @@ pub async fn page(State(app): State<Arc<AppState>>, context: RequestContext) -> 
         are_on: caches.options.are_on(),
         used: readable::size(caches.bytes()),
         limit: readable::size(caches.options.max_bytes()),
-        max_age: humantime::format_duration(caches.options.keep_caches).to_string(),
+        max_age: readable::setting(caches.options.keep_caches),
         rows,
         setups_error: setups_error.map(|error| format!("{error:#}")),
         names: users.into_iter().map(|user| (user.id.as_str().to_owned(), user.name)).collect(),

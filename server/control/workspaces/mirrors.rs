@@ -12,11 +12,12 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::Context;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use ring::digest::{SHA256, digest};
+use serde::de::DeserializeOwned;
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
-use zeroshot_protocol::link::{MirrorPack, RequestError, RunSpec, Settings, User, WorkerRequest};
+use zeroshot_protocol::link::{CachedCheckout, MirrorPack, RequestError, RunSpec, Settings, User, WorkerRequest};
 use zeroshot_protocol::source::Source;
 use zeroshot_worker::host::RunFolder;
 
@@ -50,12 +51,18 @@ pub struct BorrowedPack {
     _folder: TempDir,
 }
 
-/// The folder of a helper worker, which is deleted on drop.
-struct TempDir {
+/// A path among the storage's temporary files, which is deleted on drop.
+pub struct TempDir {
     storage: Storage,
-    path: PathBuf,
-    /// The worker's shutdown, if that runs in the background. It needs the folder to find the credential's copy.
+    pub path: PathBuf,
+    /// A helper worker's shutdown, if that runs in the background. It needs the folder to find the credential's copy.
     shutdown: Option<JoinHandle<()>>,
+}
+
+impl TempDir {
+    pub fn new(storage: &Storage) -> Self {
+        Self { storage: storage.clone(), path: storage.temporary(), shutdown: None }
+    }
 }
 
 impl Drop for TempDir {
@@ -96,6 +103,7 @@ impl Mirrors {
         &self,
         launch: LaunchSpec,
         spec: RunSpec,
+        base: Option<CachedCheckout>,
         stop: &CancellationToken,
     ) -> anyhow::Result<Option<BorrowedPack>> {
         if !self.are_kept() {
@@ -109,23 +117,45 @@ impl Mirrors {
         let user = self.user;
         spawn_blocking(move || make_folder(&root, user)).await??;
 
-        let folder = RunFolder::new(self.storage.temporary());
-        let mut temp_dir = TempDir { storage: self.storage.clone(), path: folder.path().to_owned(), shutdown: None };
-        let launch = LaunchSpec { folder: folder.clone(), spec, ..launch };
+        let request = WorkerRequest::MirrorPack { mirror: mirror.clone(), base };
+        let (mirror_pack, folder) = self.ask_helper(LaunchSpec { spec, ..launch }, request, stop).await?;
+        spawn_blocking(move || File::open(mirror)?.set_modified(SystemTime::now())).await??;
+        Ok(Some(BorrowedPack { mirror_pack, _folder: folder }))
+    }
+
+    /// Writes a checkout of the source's default branch to `file`, as a cache entry. Also returns its unpacked size.
+    pub async fn pack_checkout(
+        &self,
+        launch: LaunchSpec,
+        file: &Path,
+        stop: &CancellationToken,
+    ) -> anyhow::Result<(CachedCheckout, u64)> {
+        let request = WorkerRequest::PackCheckout { mirror: self.path_of(&launch.spec.source), file: file.to_owned() };
+        Ok(self.ask_helper(launch, request, stop).await?.0)
+    }
+
+    /// Starts a worker for one request. Returns its answer, and its folder.
+    async fn ask_helper<T: DeserializeOwned>(
+        &self,
+        launch: LaunchSpec,
+        request: WorkerRequest,
+        stop: &CancellationToken,
+    ) -> anyhow::Result<(T, TempDir)> {
+        let mut temp_dir = TempDir::new(&self.storage);
+        let launch = LaunchSpec { folder: RunFolder::new(temp_dir.path.clone()), ..launch };
         let mut worker = self.fetchers.start_as(launch, self.user, None, stop)?;
-        let request = WorkerRequest::MirrorPack { mirror: mirror.clone() };
-        let tip = match stop.run_until_cancelled(worker.link.call(request)).await.context("it was stopped").flatten() {
-            Ok(tip) => tip,
+        match stop.run_until_cancelled(worker.link.call(request)).await.context("it was stopped").flatten() {
+            Ok(answer) => {
+                // The work is complete, so the run's checkout need not wait for this worker to exit.
+                temp_dir.shutdown = Some(tokio::spawn(shut_down(worker)));
+                Ok((serde_json::from_str(&answer)?, temp_dir))
+            }
             Err(error) => {
                 // A run that is stopped or fails must leave no Git process behind.
                 shut_down(worker).await;
-                return Err(error);
+                Err(error)
             }
-        };
-        // The pack is complete, so the run's checkout need not wait for this worker to exit.
-        temp_dir.shutdown = Some(tokio::spawn(shut_down(worker)));
-        spawn_blocking(move || File::open(mirror)?.set_modified(SystemTime::now())).await??;
-        Ok(Some(BorrowedPack { mirror_pack: MirrorPack { folder: folder.workspace(), tip }, _folder: temp_dir }))
+        }
     }
 
     /// Keeps runs from downloading the same commits at once. Runs whose commit the mirror has go ahead in parallel.

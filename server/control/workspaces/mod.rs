@@ -1,6 +1,7 @@
 //! The files of runs: saving them, downloading them, and removing them when they are no longer needed.
 
 pub mod caches;
+mod checkouts;
 mod downloads;
 mod mirrors;
 mod patches;
@@ -17,6 +18,7 @@ use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::link::MinFree;
 
 use self::caches::Caches;
+pub use self::checkouts::SpareCheckout;
 use self::downloads::Download;
 pub use self::mirrors::{BorrowedPack, Mirrors};
 pub use self::patches::{RequiredPatch, attempt_without_patch};

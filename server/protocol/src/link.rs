@@ -18,7 +18,7 @@ mod settings;
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -26,7 +26,7 @@ use zeroshot_graph::{Contract, Effort, Lane, Name, Tuning};
 
 pub use self::cache::{CacheKind, CacheOffer, CacheOutcome, CacheUse, SetupImageUse, SourceFacts};
 pub use self::min_free::MinFree;
-pub use self::mirror_pack::MirrorPack;
+pub use self::mirror_pack::{CachedCheckout, MirrorPack};
 pub use self::settings::{Confinement, Settings};
 use crate::authorship::Authorship;
 use crate::checks::{Assessment, CheckPlan, CheckResult};
@@ -257,10 +257,22 @@ pub enum WorkerRequest {
     },
     /// Fails if no image may be made of the container, whose setup has just run. Returns `null`.
     CheckSetupImage,
-    /// Fetches the source's branch into the mirror, makes a [`MirrorPack`] of it in the workspace, and returns its tip.
-    #[serde(rename = "Seed")]
+    /// Fetches the source's branch into the mirror, and makes a [`MirrorPack`] of it in the workspace, which builds on
+    /// `base` if it can. Returns the pack, as JSON.
     MirrorPack {
         mirror: PathBuf,
+        base: Option<CachedCheckout>,
+    },
+    /// Checks out the mirror's default branch, and writes that to `file` as a cache entry. Returns the
+    /// [`CachedCheckout`] and the room that its files take, as JSON.
+    PackCheckout {
+        mirror: PathBuf,
+        file: PathBuf,
+    },
+    /// Gets an unpacked copy of such an entry ready for an incremental pack. Returns `null`.
+    AdoptCheckout {
+        folder: PathBuf,
+        unpacked_at: SystemTime,
     },
 }
 

@@ -4,7 +4,7 @@ mod check;
 mod fields;
 mod install;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use toml::Spanned;
 use toml_writer::ToTomlValue;
 
@@ -27,7 +27,7 @@ pub struct ProjectFile {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields, expecting = "a table, such as [delivery]")]
+#[serde(default, deny_unknown_fields)]
 pub struct DeliverySettings {
     /// Whether a person must approve each tree before it is pushed.
     pub approval: Option<bool>,
@@ -37,10 +37,20 @@ pub struct DeliverySettings {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Document {
+    #[serde(deserialize_with = "install_table")]
     install: Option<Install>,
     #[serde(deserialize_with = "check::list")]
     checks: Vec<Spanned<Check>>,
+    #[serde(deserialize_with = "delivery_table")]
     delivery: DeliverySettings,
+}
+
+fn install_table<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Install>, D::Error> {
+    fields::table(deserializer, "install").map(Some)
+}
+
+fn delivery_table<'de, D: Deserializer<'de>>(deserializer: D) -> Result<DeliverySettings, D::Error> {
+    fields::table(deserializer, "delivery")
 }
 
 impl ProjectFile {
@@ -141,6 +151,8 @@ mod tests {
             ("\u{feff}# é\n[deliver]\n", "line 2: unknown field `deliver`"),
             ("approval = true\n", "line 1: unknown field `approval`, expected one of `install`, `checks`, `delivery`"),
             ("install = \"npm ci\"\n", "line 1: invalid type: string \"npm ci\", expected a table [install]"),
+            ("[[install]]\nrun = \"make\"\n", "line 1: invalid type: sequence, expected a table [install], in single"),
+            ("[[delivery]]\napproval = true\n", "line 1: invalid type: sequence, expected a table [delivery]"),
             ("[install]\ninputs = []\n", "line 1: missing field `run`"),
             ("[install]\nrun = \"make\"\ninputs = 1\n", "line 3: `inputs` is a list of patterns"),
             ("[delivery]\napproval = \"true\"\n", "line 2: invalid type: string \"true\", expected a boolean"),

@@ -1,8 +1,12 @@
 //! Cuts a layer's contents into chunks. Where a chunk ends depends on its bytes and not on its offset, so a change in a
 //! large file alters only the chunks around it.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use fastcdc::v2020::FastCDC;
+
+use crate::table::Hash;
 
 // With other sizes, new chunks would not match those that are stored.
 const MIN_CHUNK_BYTES: usize = 16 << 10;
@@ -19,6 +23,16 @@ pub struct Batch {
     pub bytes: Vec<u8>,
     /// Where each chunk ends in `bytes`.
     pub ends: Vec<usize>,
+    /// Further chunks, which the catalog has. Each comes after so many of those in `bytes`.
+    pub stored: Vec<(usize, Hash)>,
+}
+
+impl Batch {
+    /// Where each chunk is in `bytes`.
+    pub fn ranges(&self) -> impl Iterator<Item = Range<usize>> {
+        let starts = [0].into_iter().chain(self.ends.iter().copied());
+        starts.zip(&self.ends).map(|(start, &end)| start..end)
+    }
 }
 
 /// Takes a batch, and gives any batch back for its buffers.
@@ -50,6 +64,12 @@ impl<'a> Chunker<'a> {
         self.cut_while_at_least(MAX_CHUNK_BYTES)
     }
 
+    /// Takes a chunk that the catalog has. A leaf has either only these, or only bytes.
+    pub fn add_stored(&mut self, hash: Hash, length: u32) {
+        self.batch.stored.push((self.batch.ends.len(), hash));
+        self.position += u64::from(length);
+    }
+
     /// No chunk spans two leaves, so a file has the same chunks beside any neighbours.
     pub fn end_leaf(&mut self) -> Result<()> {
         // Leaves with the same offset are hard links, so one without bytes must take an offset too.
@@ -61,7 +81,7 @@ impl<'a> Chunker<'a> {
     }
 
     pub fn finish(mut self) -> Result<()> {
-        if self.batch.ends.is_empty() { Ok(()) } else { self.send() }
+        if self.batch.ends.is_empty() && self.batch.stored.is_empty() { Ok(()) } else { self.send() }
     }
 
     fn cut_while_at_least(&mut self, uncut_bytes: usize) -> Result<()> {
@@ -87,6 +107,7 @@ impl<'a> Chunker<'a> {
         self.batch = (self.sink)(std::mem::take(&mut self.batch))?;
         self.batch.number = number;
         self.batch.ends.clear();
+        self.batch.stored.clear();
         self.batch.bytes.clear();
         self.batch.bytes.extend_from_slice(&self.rest);
         Ok(())

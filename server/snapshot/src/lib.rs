@@ -19,6 +19,7 @@ mod cursor;
 mod digest;
 mod draft;
 mod export;
+mod hashed;
 mod holes;
 mod index;
 mod layers;
@@ -41,6 +42,7 @@ mod table;
 use std::path::PathBuf;
 
 pub use export::{export, export_tar};
+pub use hashed::{HashedFiles, hash_files};
 pub use layers::Layers;
 pub use pool::Pool;
 pub use publish::ChunkUnavailable;

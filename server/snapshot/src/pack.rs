@@ -15,15 +15,18 @@ use nix::sys::stat::{FileStat, SFlag, fstat};
 
 use crate::Tree;
 use crate::access::{Handle, kind};
+use crate::catalog::Catalog;
 use crate::chunker::Chunker;
 use crate::cursor::Cursor;
 use crate::digest::Hasher;
+use crate::hashed::HashedFile;
 use crate::holes::shape_of;
-use crate::index::{Attributes, Body, Change, Index, Leaf, Node, Origin};
+use crate::index::{Attributes, Body, Change, Index, Leaf, Node, Origin, Shape};
 use crate::layers::BUFFER_BYTES;
 use crate::mapping::{Tracker, Tracking, has_writer};
 use crate::path::TreePath;
 use crate::report::{Meter, Skips};
+use crate::scan::NewLeaf;
 use crate::stamp::{Stamp, Tick, ctime, mtime};
 
 pub struct Packer<'a, 'sink> {
@@ -31,20 +34,28 @@ pub struct Packer<'a, 'sink> {
     pub generation: usize,
     /// What the earlier layers hold.
     pub index: &'a Index,
+    pub catalog: &'a Catalog,
     pub meter: &'a Meter<'a>,
     pub skips: &'a Skips,
 }
 
 impl Packer<'_, '_> {
-    /// Adds a change for each path.
-    pub fn pack(mut self, tree: &Tree, paths: Vec<TreePath>, changes: &mut Vec<(TreePath, Change)>) -> Result<()> {
+    /// Adds a change for each leaf.
+    pub fn pack(mut self, tree: &Tree, leaves: Vec<NewLeaf>, changes: &mut Vec<(TreePath, Change)>) -> Result<()> {
         let mut cursor = Cursor::new(tree)?;
         let mut links = Links { index: self.index, earlier: OnceCell::new(), here: HashMap::new() };
         let mut tracker = Tracker::default();
         let mut buffer = vec![0; BUFFER_BYTES];
         let mut has_changed_a_mode = false;
-        changes.reserve_exact(paths.len());
-        for path in paths {
+        changes.reserve_exact(leaves.len());
+        for NewLeaf { path, hashed } in leaves {
+            if let Some(file) = hashed
+                && let Some(leaf) = self.refer_to_chunks(&file, &mut links)?
+            {
+                changes.push((path, Change::Leaf(Box::new(leaf))));
+                self.meter.count_file()?;
+                continue;
+            }
             let leaf = match find(&mut cursor, &path, &links, &mut tracker, self.meter)? {
                 Ok(Found::Earlier(leaf) | Found::Here(leaf)) => Ok(leaf.clone()),
                 Ok(Found::New(source)) => {
@@ -69,6 +80,28 @@ impl Packer<'_, '_> {
             Tick::await_next()?;
         }
         Ok(())
+    }
+
+    /// Stores a file without opening it. `None` if one of its chunks is new.
+    fn refer_to_chunks(&mut self, file: &HashedFile, links: &mut Links) -> Result<Option<Leaf>> {
+        if let Some(Found::Earlier(leaf) | Found::Here(leaf)) = links.find(&file.stat) {
+            return Ok(Some(leaf.clone()));
+        }
+        let lengths = file.chunks.iter().map(|hash| self.catalog.find(hash).map(|(_, place)| place.length));
+        let Some(lengths) = lengths.collect::<Option<Vec<u32>>>() else { return Ok(None) };
+        let leaf = Leaf {
+            attributes: Attributes::of(&file.stat),
+            stamp: Some(Stamp::of(&file.stat)),
+            digest: None,
+            origin: Origin { generation: self.generation, offset: self.contents.position() },
+            body: Body::File(Shape { size: file.stat.st_size as u64, sparse: None }),
+        };
+        for (hash, length) in file.chunks.iter().zip(lengths) {
+            self.contents.add_stored(*hash, length);
+        }
+        self.contents.end_leaf()?;
+        links.remember(&file.stat, &leaf);
+        Ok(Some(leaf))
     }
 
     /// The inner error concerns only this file, which is then skipped.

@@ -10,6 +10,7 @@ use crate::Tree;
 use crate::access::as_owner;
 use crate::catalog::{Catalog, MIN_SHARED_BYTES};
 use crate::chunker::AVERAGE_CHUNK_BYTES;
+use crate::hashed::HashedFiles;
 use crate::index::{Change, Index};
 use crate::layers::{Layers, encoder};
 use crate::manifest;
@@ -33,6 +34,8 @@ pub struct Saver {
     /// A restore gives every leaf a new stamp. The next layer records them, for `after`.
     has_unrecorded_stamps: bool,
     has_prepared_folder: bool,
+    /// For the next save.
+    hashed: Vec<HashedFiles>,
 }
 
 #[derive(Debug)]
@@ -54,6 +57,11 @@ impl Saver {
 
     pub(crate) fn restored(index: Index, layer: &str, generations: usize) -> Self {
         Self { index, last: Some(layer.into()), generations, has_unrecorded_stamps: true, ..Self::default() }
+    }
+
+    /// Lets the next save pass over those of these files that are unchanged, and whose chunks are stored.
+    pub fn use_hashes(&mut self, hashed: Vec<HashedFiles>) {
+        self.hashed = hashed;
     }
 
     /// Writes the layer `name`, which must be new, durably and atomically. A failure leaves no file,
@@ -93,7 +101,8 @@ impl Saver {
             *self = Self::default();
         }
 
-        let mut found = as_owner(tree, || scan(tree, &self.index, &meter, &skips)).with_context(failure)?;
+        let hashed = std::mem::take(&mut self.hashed);
+        let mut found = as_owner(tree, || scan(tree, &self.index, &hashed, &meter, &skips)).with_context(failure)?;
         let is_written = if found.leaves.is_empty() && self.effective_changes(&found.changes).is_empty() {
             false
         } else {
@@ -141,7 +150,8 @@ impl Saver {
         let chunks = leaves.len() as u64 + found.bytes / AVERAGE_CHUNK_BYTES as u64;
         let catalog = if is_large { Catalog::decode(&(job.catalog)(chunks)?)? } else { Catalog::default() };
         let (table, recipe) = store(&draft.file, &catalog, is_large, !job.is_for_import, |contents| {
-            let packer = Packer { contents, generation: self.generations, index: &self.index, meter, skips };
+            let packer =
+                Packer { contents, generation: self.generations, index: &self.index, catalog: &catalog, meter, skips };
             as_owner(tree, || packer.pack(tree, leaves, changes))
         })?;
         drop(catalog);

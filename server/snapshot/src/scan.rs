@@ -10,6 +10,7 @@ use nix::sys::stat::SFlag;
 use crate::Tree;
 use crate::access::{Handle, kind};
 use crate::cursor::Cursor;
+use crate::hashed::{HashedFile, HashedFiles};
 use crate::index::{Attributes, Change, Folder, Index, Node};
 use crate::path::{MAX_PATH_BYTES, Name, TreePath, sort_by_path};
 use crate::report::{Meter, Skips};
@@ -20,21 +21,40 @@ const NAMES_PER_REPORT: usize = 256;
 const MAX_QUEUED_DEPTH: usize = 64;
 
 #[derive(Default)]
-pub struct Differences {
+pub struct Differences<'a> {
     /// Folders that are new or changed, and whatever is gone.
     pub changes: Vec<(TreePath, Change)>,
     /// The leaves to store.
-    pub leaves: Vec<TreePath>,
+    pub leaves: Vec<NewLeaf<'a>>,
     /// The sum of their sizes.
     pub bytes: u64,
 }
 
+pub struct NewLeaf<'a> {
+    pub path: TreePath,
+    pub hashed: Option<Box<HashedFile<'a>>>,
+}
+
 /// Both lists come sorted, so a folder precedes what it holds.
-pub fn scan(tree: &Tree, index: &Index, meter: &Meter, skips: &Skips) -> Result<Differences> {
+pub fn scan<'h>(
+    tree: &Tree,
+    index: &Index,
+    hashed: &'h [HashedFiles],
+    meter: &Meter,
+    skips: &Skips,
+) -> Result<Differences<'h>> {
     let queue = Queue::default();
     let tick = Tick::now()?;
-    let scanner =
-        || Scanner { index, queue: &queue, tick, meter, skips, found: Differences::default(), subfolders: Vec::new() };
+    let scanner = || Scanner {
+        index,
+        hashed,
+        queue: &queue,
+        tick,
+        meter,
+        skips,
+        found: Differences::default(),
+        subfolders: Vec::new(),
+    };
     let mut first = scanner();
     first.visit_and_queue(Handle::root(tree)?, &TreePath::default(), Some(index.root()))?;
     let (own_result, helper_result) = thread::scope(|scope| {
@@ -48,24 +68,25 @@ pub fn scan(tree: &Tree, index: &Index, meter: &Meter, skips: &Skips) -> Result<
     found.leaves.extend(more.leaves);
     found.bytes = found.bytes.saturating_add(more.bytes);
     sort_by_path(&mut found.changes, |(path, _)| path);
-    sort_by_path(&mut found.leaves, |path| path);
+    sort_by_path(&mut found.leaves, |leaf| &leaf.path);
     Ok(found)
 }
 
-struct Scanner<'a, 'index> {
+struct Scanner<'a, 'index, 'h> {
     index: &'index Index,
+    hashed: &'h [HashedFiles],
     queue: &'a Queue<'index>,
     /// From before any folder was looked at.
     tick: Tick,
     meter: &'a Meter<'a>,
     skips: &'a Skips,
-    found: Differences,
+    found: Differences<'h>,
     /// Found and not yet visited, each with what the index has for it.
     subfolders: Vec<(TreePath, Option<&'index Folder>)>,
 }
 
-impl<'index> Scanner<'_, 'index> {
-    fn run(mut self) -> Result<Differences> {
+impl<'index, 'h> Scanner<'_, 'index, 'h> {
+    fn run(mut self) -> Result<Differences<'h>> {
         let _close_on_exit = CloseOnDrop(self.queue);
         while let Some(Subfolder { parent, path, old }) = self.queue.take() {
             match parent.folder(path.name()) {
@@ -182,7 +203,8 @@ impl<'index> Scanner<'_, 'index> {
             (_, Some(Node::Leaf(old)))
                 if old.stamp == Some(Stamp::of(&stat)) && old.has_contents_of(folder, name, self.meter)? => {}
             _ => {
-                self.found.leaves.push(path());
+                let hashed = self.hashed.iter().find_map(|files| files.find(&stat)).map(Box::new);
+                self.found.leaves.push(NewLeaf { path: path(), hashed });
                 self.found.bytes = self.found.bytes.saturating_add(stat.st_size as u64);
             }
         }

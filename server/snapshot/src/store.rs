@@ -106,9 +106,15 @@ impl Store<'_> {
 
     /// The batch's new chunks become the block of the same number.
     fn put(&self, batch: &mut Batch, compressor: &mut Compressor) -> Result<()> {
-        let starts = [0].into_iter().chain(batch.ends.iter().copied());
-        let ranges = starts.zip(&batch.ends).map(|(start, &end)| start..end);
-        let hashed: Vec<_> = ranges.map(|range| (hash(&batch.bytes[range.clone()]), range)).collect();
+        let mut hashed = Vec::with_capacity(batch.ends.len() + batch.stored.len());
+        let mut stored = batch.stored.iter().peekable();
+        for (number, range) in batch.ranges().enumerate() {
+            while let Some((_, hash)) = stored.next_if(|(after, _)| *after == number) {
+                hashed.push((*hash, None));
+            }
+            hashed.push((hash(&batch.bytes[range.clone()]), Some(range)));
+        }
+        hashed.extend(stored.map(|(_, hash)| (*hash, None)));
 
         let mut chunks = Vec::new();
         let mut block_bytes = 0;
@@ -119,6 +125,7 @@ impl Store<'_> {
                 locations.push((Some(source), place));
                 continue;
             }
+            let range = range.context("the catalog lacks a chunk that was not read")?;
             let place = match places.of_new_chunks.entry(hash) {
                 Entry::Occupied(known) => *known.get(),
                 Entry::Vacant(new) => {

@@ -11,10 +11,11 @@ use nix::unistd::{self, Uid};
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::event::Level;
 use zeroshot_protocol::forge::{Destination, Discussion, ForgeKind};
-use zeroshot_protocol::link::{MirrorPack, Report, StepError};
+use zeroshot_protocol::link::{CacheKind, MirrorPack, Report, StepError};
 use zeroshot_protocol::secrets::FORWARDING;
 use zeroshot_protocol::source::{Host, Source};
 
+use crate::cache::Cache;
 use crate::dialer::Dialer;
 use crate::folder::{CREDENTIALS, hand_over};
 use crate::git::{self, Git};
@@ -35,13 +36,32 @@ pub struct PackOffer<'a> {
     pub control: Option<&'a Dialer>,
 }
 
-pub async fn check_out(
+pub async fn check_out(run: &Run, budget: Duration, stop: &CancellationToken) -> Result<(), StepError> {
+    check_out_all(run, run.folder.workspace(), &[("", &run.spec.source)], None, budget, stop).await
+}
+
+/// Like [`check_out`], from the mirror's pack and, if that builds on it, the cache's checkout.
+pub async fn check_out_from(
     run: &Run,
-    offer: Option<PackOffer<'_>>,
+    offer: PackOffer<'_>,
+    cache: &Cache<'_>,
     budget: Duration,
     stop: &CancellationToken,
 ) -> Result<(), StepError> {
-    check_out_all(run, run.folder.workspace(), &[("", &run.spec.source)], offer, budget, stop).await
+    if offer.pack.is_incremental {
+        let label = CacheKind::Checkout.label();
+        if let Err(error) = cache.move_checkout_into_place().await {
+            run.note(Level::Debug, &format!("{label}: miss, since {error:#}")).await;
+            return check_out(run, budget, stop).await;
+        }
+        run.note(Level::Debug, &format!("{label}: hit")).await;
+    }
+    check_out_all(run, run.folder.workspace(), &[("", &run.spec.source)], Some(offer), budget, stop).await
+}
+
+/// Whether the workspace is there already, with the files and objects of another commit.
+fn is_from_cache(offer: Option<PackOffer>) -> bool {
+    offer.is_some_and(|offer| offer.pack.is_incremental)
 }
 
 /// Checks out the context repositories. No checkpoint has them, so every attempt fetches them.
@@ -67,7 +87,9 @@ async fn check_out_all(
     stop: &CancellationToken,
 ) -> Result<(), StepError> {
     let user = git_user(run).await?;
-    let root = run.private_folder(root, user).await?;
+    if !is_from_cache(offer) {
+        run.private_folder(root.clone(), user).await?;
+    }
     let home = run.private_folder(run.tmp.with_file_name(CREDENTIALS).join("git"), user).await?;
     let (outcome, out_of_time) = within(budget, stop, async {
         let failure = |source: &Source| format!("Cannot check out {}", source.url());
@@ -99,7 +121,7 @@ async fn check_out_all(
 }
 
 /// OpenSSH will not run for a user that has no account.
-async fn git_user(run: &Run) -> anyhow::Result<Option<User>> {
+pub async fn git_user(run: &Run) -> anyhow::Result<Option<User>> {
     let (Some(user), Some(Host::Ssh { .. })) = (run.user, run.spec.source.host()) else { return Ok(run.user) };
     match blocking(move || Ok(unistd::User::from_uid(Uid::from_raw(user.uid))?)).await? {
         Some(_) => Ok(Some(user)),
@@ -133,8 +155,10 @@ impl Checkout<'_> {
     async fn make(&self, root: &Path, folder: &str) -> anyhow::Result<()> {
         let Source { repository, revision, .. } = self.source;
         self.run.note(Level::Debug, &format!("Checking out {repository} at {revision}")).await;
-        let creating = empty_repository::create(root, folder, self.source, self.user);
-        creating.await.context("cannot create the repository")?;
+        if !is_from_cache(self.offer) {
+            let creating = empty_repository::create(root, folder, self.source, self.user);
+            creating.await.context("cannot create the repository")?;
+        }
         self.check_out_revision(&root.join(folder)).await?;
         if root == self.run.folder.workspace() {
             self.report_project_file(root).await;
@@ -168,7 +192,8 @@ impl Checkout<'_> {
                 bail!("the remote has no commit {revision}; has it been pushed?");
             }
         }
-        git.local(workspace, &["checkout", "--quiet", "--detach", revision, "--"]).await.map(drop)
+        // Without `--force`, Git would take the cache's files for uncommitted work.
+        git.local(workspace, &["checkout", "--quiet", "--force", "--detach", revision, "--"]).await.map(drop)
     }
 
     async fn report_project_file(&self, workspace: &Path) {

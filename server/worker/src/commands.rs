@@ -230,15 +230,10 @@ impl Steps {
             (None, Step::Restore { layer }) => workspace.restore(layer, budget, &stop).await,
             (None, Step::Setup) => hooks.setup().await,
             (None, Step::Install { script }) => hooks.install(&script).await,
-            (None, Step::Checkout) => checkout::check_out(run, None, budget, &stop).await,
+            (None, Step::Checkout) => checkout::check_out(run, budget, &stop).await,
             (None, Step::CheckoutFrom(pack)) => {
-                checkout::check_out(
-                    run,
-                    Some(checkout::PackOffer { pack: &pack, control: workspace.remote }),
-                    budget,
-                    &stop,
-                )
-                .await
+                let offer = checkout::PackOffer { pack: &pack, control: workspace.remote };
+                checkout::check_out_from(run, offer, &workspace.cache, budget, &stop).await
             }
             (None, Step::Context) => checkout::check_out_context(run, budget, &stop).await,
             (None, Step::FindAgents(harnesses)) => agent::find(run, harnesses).await.map_err(StepError::from),

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::fs::{self, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use nix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
@@ -15,6 +16,15 @@ pub struct ChangeTime(i64, i64);
 impl ChangeTime {
     pub fn of(file: &Metadata) -> Self {
         Self(file.ctime(), file.ctime_nsec())
+    }
+
+    pub fn at(time: SystemTime) -> anyhow::Result<Self> {
+        let elapsed = time.duration_since(SystemTime::UNIX_EPOCH)?;
+        Ok(Self(elapsed.as_secs().try_into()?, elapsed.subsec_nanos().into()))
+    }
+
+    pub fn earlier_by(self, seconds: i64) -> Self {
+        Self(self.0 - seconds, self.1)
     }
 
     /// Every change from now on is later than this. File times come from a clock that ticks every few milliseconds.

@@ -14,6 +14,7 @@ use zeroshot_protocol::text::abridge;
 /// The folder for the homes of Git with the credential. It lies beside the run's temporary folder, and a confined run
 /// does not see it.
 pub const CREDENTIALS: &str = "credentials";
+const WORKSPACE: &str = "workspace";
 
 /// Deleting folders slows the next syncs of their file system several times over, and a run waits for those. So what
 /// nothing waits for is deleted this much later.
@@ -31,8 +32,13 @@ impl RunFolder {
         &self.0
     }
 
+    /// It is also part of the name of the run's container or Job.
+    pub fn name(&self) -> String {
+        self.0.file_name().unwrap_or_default().to_string_lossy().into_owned()
+    }
+
     pub fn workspace(&self) -> PathBuf {
-        self.0.join("workspace")
+        self.0.join(WORKSPACE)
     }
 
     pub(crate) fn tools(&self) -> PathBuf {
@@ -70,6 +76,11 @@ impl RunFolder {
     /// The folders in which hooks make files. A cache entry holds nothing from outside them.
     pub(crate) fn areas_of_hooks(&self) -> [PathBuf; 4] {
         [self.workspace(), self.tools(), self.startup_home(), self.setup_home()]
+    }
+
+    /// Whether a path that is relative to a run's folder is in the workspace, and not in its Git folder.
+    pub(crate) fn is_in_source(path: &Path) -> bool {
+        path.strip_prefix(WORKSPACE).is_ok_and(|within| !within.starts_with(".git"))
     }
 
     /// Names a path within this folder as a hook's author knows it.
@@ -158,10 +169,14 @@ impl RunFolder {
             return Ok(Vec::new());
         }
         fs::set_permissions(&self.0, Permissions::from_mode(0o700))?;
-        let mut paths: Vec<_> = fs::read_dir(&self.0)?.map(|entry| Ok(entry?.path())).collect::<io::Result<_>>()?;
+        let mut paths = list(&self.0)?;
         paths.retain(|path| *path != self.workspace());
         Ok(paths)
     }
+}
+
+pub fn list(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect()
 }
 
 /// Makes a folder that only `owner` can enter. A link that a confined run puts in its place is not followed.

@@ -1,6 +1,6 @@
 //! What control shares with the worker: a run's folder and processes on this machine, and a few helpers.
 
-pub use crate::cache::{SETUP_FILES, file_of_entry, unpack_entry};
+pub use crate::cache::{SETUP_FILES, file_of_entry, unpack_spare};
 pub use crate::dialer::{Stream, notice_breaks};
 pub use crate::digest::sha256_of;
 pub use crate::fixed_path::may_mount_at;

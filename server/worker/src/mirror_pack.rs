@@ -3,6 +3,7 @@
 //! A separate worker, which runs none of a run's code, calls [`make`]. The run's worker calls [`install`].
 
 use std::collections::{BTreeSet, HashSet};
+use std::fmt::Display;
 use std::os::unix::fs::lchown;
 use std::path::Path;
 
@@ -10,7 +11,7 @@ use anyhow::Context;
 use futures_util::FutureExt;
 use tokio::fs;
 use tokio_util::sync::CancellationToken;
-use zeroshot_protocol::link::MirrorPack;
+use zeroshot_protocol::link::{CachedCheckout, MirrorPack};
 
 use crate::dialer::Dialer;
 use crate::file_times::{ChangeTime, has_changed_since};
@@ -20,9 +21,14 @@ use crate::refs::{self, PacketTrace, Refs};
 use crate::run::{Run, blocking};
 use crate::transfer;
 
-/// Updates the mirror, writes its pack and returns the branch's tip. The fetch asks the remote every time, with this run's
-/// credential, and that is the run's proof of access.
-pub async fn make(run: &Run, mirror: &Path, stop: &CancellationToken) -> anyhow::Result<String> {
+/// Updates the mirror, and writes its pack, which builds on `base` if it can. The fetch asks the remote every time, with
+/// this run's credential, and that is the run's proof of access.
+pub async fn make(
+    run: &Run,
+    mirror: &Path,
+    base: Option<&CachedCheckout>,
+    stop: &CancellationToken,
+) -> anyhow::Result<MirrorPack> {
     let source = &run.spec.source;
     let folder = run.private_folder(run.folder.workspace(), run.user).await?;
     let git = Git::new(run, run.user, &run.private_folder(run.tmp.join("git"), run.user).await?, stop);
@@ -49,26 +55,60 @@ pub async fn make(run: &Run, mirror: &Path, stop: &CancellationToken) -> anyhow:
     };
     // The pack is only copied, and is of no use after a crash.
     git.configure("core.fsync", "none");
-    let packer = Packer { git: &git, mirror, reference: &reference, folder: &folder };
+    let packer = Packer { git: &git, mirror, reference: &reference, revision: &source.revision, base, folder: &folder };
     let began = ChangeTime::before_now()?;
-    let (_, early) = tokio::try_join!(fetching, packer.pack_if_at(&source.revision).map(Ok))?;
+    let (_, early) = tokio::try_join!(fetching, packer.pack_if_at_revision().map(Ok))?;
 
-    let (listing, prefix) = match early {
+    let (listing, Packed { prefix, is_incremental }) = match early {
         Some(early) if !have_refs_changed(mirror, began).await? => early,
         _ => {
             let listing = packer.list_refs().await?;
-            let prefix = packer.pack(&listing).await?;
-            (listing, prefix)
+            let packed = packer.pack(&listing).await?;
+            (listing, packed)
         }
     };
     let refs = refs_in(&listing, &source.branch, &reference, trace.into_default_branch().await?);
     let tip = refs.targets.get(&refs::tracking(&source.branch)).context("the mirror lacks the branch")?;
-    let pack = MirrorPack { tip: tip.clone(), folder };
+    let pack = MirrorPack { tip: tip.clone(), folder, is_incremental };
     for extension in [MirrorPack::PACK, MirrorPack::INDEX] {
         fs::rename(format!("{prefix}.{extension}"), pack.file(extension)).await?;
     }
     fs::write(pack.file(MirrorPack::REFS), serde_json::to_vec(&refs)?).await?;
-    Ok(pack.tip)
+    Ok(pack)
+}
+
+/// Gives a new repository the objects that every run gets: those of the default branch and the tags.
+pub async fn copy_default_branch(git: &Git<'_>, mirror: &Path, repository: &Path) -> anyhow::Result<CachedCheckout> {
+    let listing = list_refs(git, mirror, &[]).await?;
+    let commit = listing.lines().find_map(|line| line.strip_suffix(refs::FETCHED_HEAD));
+    let commit = commit.context("the remote has no default branch")?.trim_end().to_owned();
+    let tips = Vec::from_iter(ids_in(&listing).into_iter().map(String::from));
+    write_pack(git, mirror, revisions(&tips, [""; 0]), &repository.join(".git/objects/pack/pack")).await?;
+    Ok(CachedCheckout { commit, tips })
+}
+
+/// A line with the ID and the name of the default branch, each tag and each of `others`.
+async fn list_refs(git: &Git<'_>, mirror: &Path, others: &[&str]) -> anyhow::Result<String> {
+    let listing = ["for-each-ref", "--format=%(objectname) %(refname)", refs::FETCHED_HEAD, "refs/tags"];
+    git.local(mirror, &[&listing, others].concat()).await
+}
+
+fn ids_in(listing: &str) -> BTreeSet<&str> {
+    listing.lines().filter_map(|line| line.split(' ').next()).collect()
+}
+
+/// Git's input for the objects that `wanted` lead to, and `unwanted` do not.
+fn revisions(wanted: impl IntoIterator<Item: Display>, unwanted: impl IntoIterator<Item: Display>) -> Input {
+    let wanted = wanted.into_iter().map(|id| format!("{id}\n"));
+    Input::Text(wanted.chain(unwanted.into_iter().map(|id| format!("^{id}\n"))).collect())
+}
+
+/// Returns the path of the pack's files, without their extension.
+async fn write_pack(git: &Git<'_>, mirror: &Path, revisions: Input, prefix: &Path) -> anyhow::Result<String> {
+    let prefix = prefix.display().to_string();
+    let arguments = ["pack-objects", "--quiet", "--revs", "--delta-base-offset", "--window=0", &prefix];
+    let name = git.piped(mirror, &arguments, revisions, None).await?;
+    Ok(format!("{prefix}-{name}"))
 }
 
 /// Whether by this run's fetch or by another's.
@@ -87,34 +127,66 @@ struct Packer<'a> {
     mirror: &'a Path,
     /// The branch's name in the mirror.
     reference: &'a str,
+    revision: &'a str,
+    base: Option<&'a CachedCheckout>,
     /// Where packs go.
     folder: &'a Path,
 }
 
+struct Packed {
+    /// The path of the pack's files, without their extension.
+    prefix: String,
+    is_incremental: bool,
+}
+
 impl Packer<'_> {
-    /// A line with the ID and the name of each reference that a run gets.
+    /// The references that a run gets.
     async fn list_refs(&self) -> anyhow::Result<String> {
-        let format = "--format=%(objectname) %(refname)";
-        self.git.local(self.mirror, &["for-each-ref", format, self.reference, refs::FETCHED_HEAD, "refs/tags"]).await
+        list_refs(self.git, self.mirror, &[self.reference]).await
     }
 
-    /// Returns the path of the pack's files, without their extension.
-    async fn pack(&self, listing: &str) -> anyhow::Result<String> {
-        let ids = BTreeSet::from_iter(listing.lines().filter_map(|line| line.split(' ').next()));
-        let wanted = ids.into_iter().map(|id| format!("{id}\n")).collect();
-        let prefix = self.folder.join("new").display().to_string();
-        let arguments = ["pack-objects", "--quiet", "--revs", "--delta-base-offset", "--window=0", &prefix];
-        let name = self.git.piped(self.mirror, &arguments, Input::Text(wanted), None).await?;
-        Ok(format!("{prefix}-{name}"))
+    async fn pack(&self, listing: &str) -> anyhow::Result<Packed> {
+        let wanted = ids_in(listing);
+        let prefix = self.folder.join("new");
+        let pack_without = |tips: &[String]| write_pack(self.git, self.mirror, revisions(&wanted, tips), &prefix);
+        if let Some(base) = self.base
+            && let (true, true, Ok(prefix)) = tokio::join!(
+                self.has_nothing_beyond(base, &wanted),
+                self.has_same_attributes(base),
+                pack_without(&base.tips)
+            )
+        {
+            return Ok(Packed { prefix, is_incremental: true });
+        }
+        Ok(Packed { prefix: pack_without(&[]).await?, is_incremental: false })
     }
 
-    /// If the branch is at `revision` already, a fetch probably brings nothing, and the pack can be made meanwhile.
+    /// What a forced push or the deletion of a tag has taken from the remote must not reach the run.
+    async fn has_nothing_beyond(&self, base: &CachedCheckout, wanted: &BTreeSet<&str>) -> bool {
+        let moved = Vec::from_iter(base.tips.iter().filter(|tip| !wanted.contains(tip.as_str())));
+        if moved.is_empty() {
+            return true;
+        }
+        let arguments = ["rev-list", "--objects", "--max-count=1", "--stdin"];
+        self.git
+            .piped(self.mirror, &arguments, revisions(moved, wanted), None)
+            .await
+            .is_ok_and(|found| found.is_empty())
+    }
+
+    /// Attributes decide how files are written, also those that are the same in both commits.
+    async fn has_same_attributes(&self, base: &CachedCheckout) -> bool {
+        let arguments = ["diff-tree", "-r", "--quiet", &base.commit, self.revision, "--", ":(glob)**/.gitattributes"];
+        base.commit == self.revision || self.git.local(self.mirror, &arguments).await.is_ok()
+    }
+
+    /// If the branch is at the revision already, a fetch probably brings nothing, and the pack can be made meanwhile.
     /// Also returns the listing that it was made from.
-    async fn pack_if_at(&self, revision: &str) -> Option<(String, String)> {
+    async fn pack_if_at_revision(&self) -> Option<(String, Packed)> {
         let listing = self.list_refs().await.ok()?;
-        listing.lines().find(|line| *line == format!("{revision} {}", self.reference))?;
-        let prefix = self.pack(&listing).await.ok()?;
-        Some((listing, prefix))
+        listing.lines().find(|line| *line == format!("{} {}", self.revision, self.reference))?;
+        let packed = self.pack(&listing).await.ok()?;
+        Some((listing, packed))
     }
 }
 
@@ -131,14 +203,14 @@ fn refs_in(listing: &str, branch: &str, name_in_mirror: &str, default_branch: Op
     refs
 }
 
-/// Copies the mirror pack into a new repository, none of whose owner's processes may be running.
+/// Copies the mirror pack into a repository without references, none of whose owner's processes may be running.
 pub async fn install(
     pack: &MirrorPack,
     repository: &Path,
     owner: Option<User>,
     control: Option<&Dialer>,
 ) -> anyhow::Result<()> {
-    let own = MirrorPack { folder: repository.join(".git/objects/pack"), tip: pack.tip.clone() };
+    let own = MirrorPack { folder: repository.join(".git/objects/pack"), ..pack.clone() };
     for extension in MirrorPack::EXTENSIONS {
         let partial = own.file("partial");
         let file = own.file(extension);

@@ -28,7 +28,7 @@ fn check_reuse(world: Builder) {
     let startup = format!(r#"{SHOW}; find deps "$ZEROSHOT_TOOLS" ~/.cache -name new; pwd"#);
 
     let first = world.job().startup(&startup).run().succeeded();
-    assert_miss(&first, "no run of the last 7days has left an entry");
+    assert_miss(&first, "no run of the last 7d has left an entry");
     assert_contains(&cache_lines(&first)[1], "stored ");
     assert_eq!(first.output_of("startup").len(), 4);
 

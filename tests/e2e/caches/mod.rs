@@ -1,5 +1,6 @@
-//! Warm starts: the install's cache, and the hooks' downloads.
+//! Warm starts: the cached checkout, the install's cache, and the hooks' downloads.
 
+mod checkouts;
 mod downloads;
 mod install;
 mod keys;

@@ -142,7 +142,7 @@ impl Containers {
     }
 
     fn name_of(&self, folder: &RunFolder) -> String {
-        self.daemon.name(&common::name_of(folder))
+        self.daemon.name(&folder.name())
     }
 
     async fn launch(&self, launch: LaunchSpec, stop: &CancellationToken) -> anyhow::Result<Worker> {

@@ -14,7 +14,6 @@ use zeroshot_worker::host::RunFolder;
 
 use super::container::Image;
 use super::daemon::Daemon;
-use crate::placement::common;
 
 /// The ID of the image on which the setup ran. Containers inherit it.
 pub const BASE_LABEL: &str = "zeroshot-target.setup-base";
@@ -87,7 +86,7 @@ impl SetupImages {
     /// the run has gone on, and that one must serve no run.
     pub async fn commit(&self, folder: &RunFolder, base: &str, record: String) -> anyhow::Result<String> {
         let api = self.daemon.api.clone().with_timeout(TIMEOUT);
-        let container = self.daemon.name(&common::name_of(folder));
+        let container = self.daemon.name(&folder.name());
         let _naming = self.naming.read().await;
         let committing = async {
             let base_bytes = api.inspect_image(base, None::<InspectImageOptions>).await?.size.unwrap_or(0);

@@ -32,7 +32,7 @@ use self::connector::{PodConnection, PodConnector};
 use self::identity::Identity;
 use self::job::{DOCKER_SOCKET, JobSpec, read_template};
 use self::pod_state::{PodState, disruption};
-use super::common::{SERVER_LABEL, name_of};
+use super::common::SERVER_LABEL;
 use super::{Isolation, LaunchSpec, Link, NoPod, Placement, Sizes, Worker, common};
 use crate::body_writer::{ArchiveFormat, BodyWriter};
 use crate::config::{ContainerOptions, Limits, PodOptions};
@@ -131,7 +131,7 @@ impl Pods {
 
     /// The folder's Job, if its pod may hold files.
     async fn live_job(&self, folder: &RunFolder) -> anyhow::Result<Option<String>> {
-        let Some(job) = self.cluster.job_of(&name_of(folder)).await? else { return Ok(None) };
+        let Some(job) = self.cluster.job_of(&folder.name()).await? else { return Ok(None) };
         let Some(pod) = self.cluster.pod_of(&job).await? else { return Ok(None) };
         Ok(PodState::of(&pod).may_be_running()?.then_some(job))
     }
@@ -144,8 +144,8 @@ impl Pods {
         delays: &watch::Sender<String>,
     ) -> anyhow::Result<ConnectedWorker> {
         // A name is never reused, since the pod and the secret of a removed Job take a while to go.
-        let name = format!("zeroshot-{}-{:08x}", name_of(folder), Uuid::new_v4().as_fields().0);
-        let labels: Value = json!({SERVER_LABEL: self.cluster.server, FOLDER_LABEL: name_of(folder)});
+        let name = format!("zeroshot-{}-{:08x}", folder.name(), Uuid::new_v4().as_fields().0);
+        let labels: Value = json!({SERVER_LABEL: self.cluster.server, FOLDER_LABEL: folder.name()});
         let (mut connector, transfers) = self.connector_for(name.clone());
         let secret = self.job_spec.secret(&name, &labels, &self.identity.token_of(&name));
         self.remove(folder).await?;
@@ -245,7 +245,7 @@ impl Placement for Pods {
     }
 
     async fn rejoin(&self, launch: LaunchSpec, last_report: u64, stop: &CancellationToken) -> anyhow::Result<Worker> {
-        let job = self.cluster.job_of(&name_of(&launch.folder)).await?;
+        let job = self.cluster.job_of(&launch.folder.name()).await?;
         let job = job.context("The run's Job went while the server was away")?;
         let (mut connector, transfers) = self.connector_for(job);
         let connection = connector.connect(self.pod_timeout, &launch.delays).await.context("The run's pod is lost")?;
@@ -263,7 +263,7 @@ impl Placement for Pods {
 
     async fn why_leaving(&self, folder: &RunFolder) -> String {
         let lookup = async {
-            let job = self.cluster.job_of(&name_of(folder)).await.ok()??;
+            let job = self.cluster.job_of(&folder.name()).await.ok()??;
             self.cluster.pod_of(&job).await.ok()?
         };
         // The timeout is short, because the workspace is waiting to be saved.
@@ -287,7 +287,7 @@ impl Placement for Pods {
     }
 
     async fn image_of(&self, folder: &RunFolder) -> anyhow::Result<String> {
-        let job = self.cluster.job_of(&name_of(folder)).await?.context("the run's Job is gone")?;
+        let job = self.cluster.job_of(&folder.name()).await?.context("the run's Job is gone")?;
         // The pod's status may lag behind its worker's connection.
         for _ in 0..IMAGE_TRIES {
             let pod = self.cluster.pod_of(&job).await?.context("the run's pod is gone")?;
@@ -310,11 +310,11 @@ impl Placement for Pods {
     }
 
     fn location(&self, folder: &RunFolder) -> String {
-        format!("the pod labelled {FOLDER_LABEL}={} in the namespace {}", name_of(folder), self.cluster.namespace)
+        format!("the pod labelled {FOLDER_LABEL}={} in the namespace {}", folder.name(), self.cluster.namespace)
     }
 
     async fn remove(&self, folder: &RunFolder) -> anyhow::Result<()> {
-        self.cluster.remove(&name_of(folder)).await
+        self.cluster.remove(&folder.name()).await
     }
 
     async fn list_remote(&self) -> anyhow::Result<Vec<RunFolder>> {

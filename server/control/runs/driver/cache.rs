@@ -3,11 +3,12 @@
 //! No trouble with a cache fails a run.
 
 use std::path::Path;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
 use serde::de::DeserializeOwned;
 use zeroshot_protocol::event::{Failure, Level, Reason};
+use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::link::{
     CacheKind, CacheOffer, CacheOutcome, CacheUse, RequestError, SourceFacts, WorkerRequest,
 };
@@ -63,7 +64,8 @@ impl Driver {
         let image = services.placement.image_of(&services.workspaces.folder_of(&self.attempt)).await?;
         let owner = self.sole_user_of_cache(kind, &source);
         let hook = HookContext { kind, spec: &spec, install: install.as_ref(), image: &image, source, owner };
-        let lookup = Lookup::new(hook, services.vault.get().await?)?;
+        let vault = services.vault.get().await?;
+        let lookup = Lookup::new(hook, vault)?;
 
         let mut found = caches.find(&lookup);
         let mut build_lock = None;
@@ -78,15 +80,13 @@ impl Driver {
             Err(reason) => {
                 // Most hooks download nothing, and need no line about it.
                 if kind == CacheKind::Install {
-                    let obstacle =
-                        obstacle.map(|why| format!(". This run stores none, since {why}")).unwrap_or_default();
-                    self.log(Level::Info, format!("{}: miss, since {reason}{obstacle}", kind.label()));
+                    self.log(Level::Info, format!("{}: {}", kind.label(), describe_miss(reason, obstacle)));
                 }
                 None
             }
         };
         let may_store = obstacle.is_none();
-        let fingerprint = lookup.fingerprint(services.vault.get().await?)?;
+        let fingerprint = lookup.fingerprint(vault)?;
         self.cache = Some(OpenCache { key: lookup.key, offered: found.ok(), may_store, _build_lock: build_lock });
         Ok(CacheUse { fingerprint, offer, may_store })
     }
@@ -129,10 +129,9 @@ impl Driver {
         let target = workspaces.folder_of(&self.attempt).unpacked_cache_entry();
         let unpacked_at = workspaces.caches.take_spare(&entry.folder, &target).await;
         self.used_caches.push(entry.folder.clone());
-        let age = readable::duration(entry.age().as_millis().try_into().unwrap_or(i64::MAX));
         CacheOffer {
             folder: entry.folder.clone(),
-            origin: format!("run {}, {age} ago", entry.record.made_by),
+            origin: describe_origin(entry.record.made_by, entry.age()),
             unpacked_at,
         }
     }
@@ -152,15 +151,19 @@ impl Driver {
         if cache.key.kind == CacheKind::Install && cache.may_store {
             caches.builds.note_outcome(cache.key.clone(), cache.offered.is_some() || matches!(stored, Ok(Some(_))));
         }
-        match stored {
-            Ok(None) => {}
-            Ok(Some(entry)) => {
-                self.log(Level::Info, format!("{label}: stored {}", readable::size(entry.bytes())));
-                self.used_caches.push(entry.folder);
-            }
-            Err(error) => self.log(Level::Warn, format!("{label}: not stored, since {error:#}")),
+        if let Some(stored) = stored.transpose() {
+            self.log_storing(label, stored.as_ref().map(Entry::bytes));
+            self.used_caches.extend(stored.ok().map(|entry| entry.folder));
         }
         Ok(())
+    }
+
+    /// `stored` is the size of the new entry or image.
+    pub(super) fn log_storing(&mut self, label: &str, stored: Result<u64, &anyhow::Error>) {
+        match stored {
+            Ok(bytes) => self.log(Level::Info, format!("{label}: stored {}", readable::size(bytes))),
+            Err(error) => self.log(Level::Warn, format!("{label}: not stored, since {error:#}")),
+        }
     }
 
     async fn store_entry(&mut self, cache: &OpenCache, archive: &Path) -> anyhow::Result<Option<Entry>> {
@@ -177,7 +180,7 @@ impl Driver {
         let Some(unpacked_bytes) = outcome.unpacked_bytes.filter(|_| *may_store) else { return Ok(None) };
         let extended = own.filter(|_| key.kind != CacheKind::Install && !outcome.is_offer_damaged);
         let made_at = extended.map_or_else(SystemTime::now, |entry| entry.record.made_at);
-        let record = Record { key: key.clone(), made_by: self.attempt.id(), made_at, unpacked_bytes };
+        let record = Record { key: key.clone(), made_by: self.attempt.id(), made_at, unpacked_bytes, checkout: None };
         caches.publish(archive, record).await.map(Some)
     }
 
@@ -189,6 +192,10 @@ impl Driver {
 
     /// Gets the entries that this run has used ready for the next. It is called once the run's own start is over.
     pub(super) fn make_spares(&mut self) {
+        if std::mem::take(&mut self.wants_spare_checkout) {
+            let stop = self.services.closing.clone();
+            tokio::spawn(self.services.workspaces.clone().make_spare_checkout(self.attempt.clone(), stop));
+        }
         let used = std::mem::take(&mut self.used_caches);
         // A container's files are not in the storage.
         if self.services.placement.isolation() != Isolation::Container {
@@ -196,6 +203,17 @@ impl Driver {
                 tokio::spawn(self.services.workspaces.caches.clone().make_spare(folder));
             }
         }
+    }
+}
+
+pub(super) fn describe_origin(made_by: RunId, age: Duration) -> String {
+    format!("run {made_by}, {} ago", readable::duration(age.as_millis().try_into().unwrap_or(i64::MAX)))
+}
+
+pub(super) fn describe_miss(reason: &str, obstacle_to_storing: Option<&str>) -> String {
+    match obstacle_to_storing {
+        Some(obstacle) => format!("miss, since {reason}. This run stores none, since {obstacle}"),
+        None => format!("miss, since {reason}"),
     }
 }
 

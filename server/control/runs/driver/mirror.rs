@@ -6,12 +6,13 @@ use anyhow::Context;
 use tokio::task::JoinHandle;
 use tokio_util::sync::DropGuard;
 use zeroshot_protocol::event::Level;
+use zeroshot_protocol::link::{CacheKind, WorkerRequest};
 use zeroshot_worker::host::within;
 
 use super::Driver;
 use crate::runs::machine::{Input, Interruption};
 use crate::runs::registry::DriverState;
-use crate::workspaces::BorrowedPack;
+use crate::workspaces::{BorrowedPack, SpareCheckout};
 
 type Fetched = anyhow::Result<Option<BorrowedPack>>;
 
@@ -19,12 +20,14 @@ type Fetched = anyhow::Result<Option<BorrowedPack>>;
 pub struct MirrorFetch {
     task: JoinHandle<Fetched>,
     stop: DropGuard,
+    spare: Option<SpareCheckout>,
     began: Instant,
 }
 
 /// A checkout's use of its mirror. The pack's files go when this is dropped.
 pub struct MirrorUse {
     pack: Fetched,
+    spare: Option<SpareCheckout>,
     began: Instant,
 }
 
@@ -35,28 +38,41 @@ impl Driver {
         let launch = workspaces.launch_spec(&self.attempt);
         let token = self.handle.stop.token().child_token();
         let stop = token.clone().drop_guard();
-        let task = tokio::spawn(async move { workspaces.mirrors.pack_for(launch, spec, &token).await });
-        self.mirror_fetch = Some(MirrorFetch { task, stop, began: Instant::now() });
+        let spare = workspaces.take_spare_checkout(&self.attempt).await;
+        let base = spare.as_ref().map(|spare| spare.contents.clone());
+        let task = tokio::spawn(async move { workspaces.mirrors.pack_for(launch, spec, base, &token).await });
+        self.mirror_fetch = Some(MirrorFetch { task, stop, spare, began: Instant::now() });
         Ok(())
     }
 
     pub(super) async fn await_mirror_fetch(&mut self, budget: Duration) -> Input {
-        let Some(MirrorFetch { task, stop, began }) = self.mirror_fetch.take() else {
+        let Some(MirrorFetch { task, stop, spare, began }) = self.mirror_fetch.take() else {
             return Input::MirrorFetched(None);
         };
-        let recording = async {
+        let meanwhile = async {
             self.journal.commit().await;
             self.handle.driver.send_replace(DriverState::Detachable);
+            if let Some(spare) = &spare {
+                stop.token().run_until_cancelled(self.offer_spare_checkout(spare)).await;
+            }
         };
-        let ((fetched, _), ()) = tokio::join!(within(budget, stop.token(), task), recording);
+        let ((fetched, _), ()) = tokio::join!(within(budget, stop.token(), task), meanwhile);
         let pack = fetched.context("the fetch has broken off").flatten();
 
         let offered = pack.as_ref().ok().and_then(Option::as_ref).map(|pack| pack.mirror_pack.clone());
         if let (Some(worker), Some(offered)) = (&self.worker, &offered) {
             worker.link.offers.send_modify(|offers| offers.mirror_pack = Some(offered.clone()));
         }
-        self.mirror = Some(MirrorUse { pack, began });
+        self.mirror = Some(MirrorUse { pack, spare, began });
         Input::MirrorFetched(offered)
+    }
+
+    async fn offer_spare_checkout(&mut self, spare: &SpareCheckout) {
+        let request =
+            WorkerRequest::AdoptCheckout { folder: spare.folder.path.clone(), unpacked_at: spare.unpacked_at };
+        if let Err(error) = self.ask_worker::<()>(request).await {
+            self.log(Level::Debug, format!("{}: its files cannot be used: {error:#}", CacheKind::Checkout.label()));
+        }
     }
 
     /// For a run that does not get as far as its checkout. Returns when the fetch's processes are gone.
@@ -69,7 +85,16 @@ impl Driver {
 
     /// After a checkout that has succeeded. If the mirror had failed, that points to the mirror, not to the remote.
     pub(super) async fn release_mirror(&mut self) {
-        let Some(MirrorUse { pack: Err(error), began }) = self.mirror.take() else { return };
+        let Some(MirrorUse { pack, spare, began }) = self.mirror.take() else { return };
+        let error = match pack {
+            Ok(None) => return,
+            Ok(Some(pack)) => {
+                let workspaces = &self.services.workspaces;
+                self.wants_spare_checkout = workspaces.wants_spare_checkout(&pack.mirror_pack, spare.as_ref()).await;
+                return;
+            }
+            Err(error) => error,
+        };
         self.log(Level::Debug, format!("The mirror was of no use: {error:#}"));
         let mirrors = &self.services.workspaces.mirrors;
         if let Err(error) = mirrors.drop_if_at_fault(&self.attempt.meta.source, &error, began).await {

@@ -69,6 +69,7 @@ struct Driver {
     setup_plan: Option<SetupPlan>,
     /// The folders of the cache entries that the run has taken or stored.
     used_caches: Vec<PathBuf>,
+    wants_spare_checkout: bool,
     // The last three are kept until the processes that they cover are gone.
     slot: Option<Slot>,
     setup_lock: Option<OwnedMutexGuard<()>>,
@@ -95,6 +96,7 @@ pub async fn drive(ledger: Ledger, services: Arc<Services>, handle: Arc<RunHandl
         cache: None,
         setup_plan: None,
         used_caches: Vec::new(),
+        wants_spare_checkout: false,
         slot,
         setup_lock: None,
         ports: None,

@@ -10,10 +10,8 @@ impl Driver {
     pub(super) async fn prepare(&mut self, step: ControlStep) -> Result<Input, Interruption> {
         match step {
             ControlStep::LockSetup => self.lock_setup().await?,
-            ControlStep::UnlockSetup => {
-                self.setup_lock = None;
-                self.store_setup_image().await?;
-            }
+            ControlStep::UnlockSetup => self.setup_lock = None,
+            ControlStep::StoreSetupImage => self.store_setup_image().await?,
             ControlStep::AwaitMirrorFetch { budget } => return Ok(self.await_mirror_fetch(budget).await),
             ControlStep::ReleaseMirror => self.release_mirror().await,
             ControlStep::OpenCache { kind, install } => return self.open_cache(kind, install).await,

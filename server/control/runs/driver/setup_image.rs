@@ -5,9 +5,9 @@ use zeroshot_protocol::event::Level;
 use zeroshot_protocol::link::{CacheKind, RunSpec, SetupImageUse, SourceFacts, WorkerRequest};
 
 use super::Driver;
+use super::cache::{describe_miss, describe_origin};
 use crate::locks::Guard;
 use crate::placement::{RunImage, SetupImage};
-use crate::readable;
 use crate::runs::machine::Interruption;
 use crate::workspaces::caches::{CacheKey, HookContext, Lookup, SetupRecord, Setups};
 
@@ -73,16 +73,14 @@ impl Driver {
             build_lock = setups.builds.claim(&lookup.key, self.log_and_commit(Level::Info, notice)).await;
             found = setups.find(&lookup).await?;
         }
-        let (note, plan) = match (found, obstacle) {
-            (Ok(setup), _) => {
-                let age = readable::duration(setup.age().as_millis().try_into().unwrap_or(i64::MAX));
-                (format!("hit, from run {}, {age} ago", setup.record.made_by), Some(SetupPlan::Restore(setup.image)))
+        let (note, plan) = match found {
+            Ok(setup) => {
+                let note = format!("hit, from {}", describe_origin(setup.record.made_by, setup.age()));
+                (note, Some(SetupPlan::Restore(setup.image)))
             }
-            (Err(reason), None) => {
-                (format!("miss, since {reason}"), Some(SetupPlan::Store { key: lookup.key, base, build_lock }))
-            }
-            (Err(reason), Some(obstacle)) => {
-                (format!("miss, since {reason}. This run stores none, since {obstacle}"), None)
+            Err(reason) => {
+                let plan = obstacle.is_none().then_some(SetupPlan::Store { key: lookup.key, base, build_lock });
+                (describe_miss(&reason, obstacle), plan)
             }
         };
         self.log(Level::Info, format!("{LABEL}: {note}"));
@@ -118,10 +116,7 @@ impl Driver {
         };
         let stored = handle.stop.unless_stopped(storing).await?;
         setups.builds.note_outcome(record.key, stored.is_ok());
-        match stored {
-            Ok(bytes) => self.log(Level::Info, format!("{LABEL}: stored {}", readable::size(bytes))),
-            Err(error) => self.log(Level::Warn, format!("{LABEL}: not stored, since {error:#}")),
-        }
+        self.log_storing(LABEL, stored.as_ref().copied());
         Ok(())
     }
 }

@@ -23,6 +23,8 @@ pub struct TimeLimits {
 pub enum ControlStep {
     LockSetup,
     UnlockSetup,
+    /// With `--cache-setups`.
+    StoreSetupImage,
     AwaitMirrorFetch {
         budget: Duration,
     },
@@ -159,8 +161,9 @@ impl Machine {
             items.extend(turn.map(Item::Control));
             items.extend(started.map(Item::Record));
             items.extend(before.map(Item::Control));
+            let image = matches!(step, Step::Setup).then_some(ControlStep::StoreSetupImage);
             items.push(Item::Worker(step));
-            items.extend([end_of_turn, after].into_iter().flatten().map(Item::Control));
+            items.extend([end_of_turn, image, after].into_iter().flatten().map(Item::Control));
         }
         items
     }

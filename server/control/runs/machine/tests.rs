@@ -259,6 +259,7 @@ fn the_budget_counts_the_steps_but_not_the_waits_for_other_runs() {
     run.after(10 * MINUTE).check([(Continue, "stage_started | Setup within 60s -> listen")]);
     run.after(50).check([
         (prepared(Stage::Setup), "-> UnlockSetup"),
+        (Continue, "-> StoreSetupImage"),
         (Continue, "stage_started | Checkout within 70s -> listen"),
     ]);
     run.after(30).check([
@@ -275,7 +276,9 @@ fn a_failed_startup_fails_the_run_unless_a_neighbour_took_its_port() {
     ];
     for row in after_check {
         let mut run = with_hooks();
-        for input in [WorkerStarted, Continue, prepared(Stage::Setup), Continue, prepared(Stage::Checkout), Continue] {
+        for input in
+            [WorkerStarted, Continue, prepared(Stage::Setup), Continue, Continue, prepared(Stage::Checkout), Continue]
+        {
             run.feed(input);
         }
         run.check([(failed(Stage::Startup), "-> CheckPorts"), row]);

@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 use zeroshot_protocol::ids::RunId;
+use zeroshot_protocol::link::CachedCheckout;
 use zeroshot_worker::host::{file_of_entry, remove_trees};
 
 use super::CacheKey;
@@ -22,6 +23,8 @@ pub struct Record {
     /// Downloads that are added to keep the time of the first, or what is no longer needed would stay for ever.
     pub made_at: SystemTime,
     pub unpacked_bytes: u64,
+    /// For an entry of that kind.
+    pub checkout: Option<CachedCheckout>,
 }
 
 #[derive(Clone)]

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use humantime::format_duration;
 use serde::{Deserialize, Serialize};
 use zeroshot_protocol::link::{CacheKind, RunSpec, SourceFacts};
 use zeroshot_protocol::project::Install;
+use zeroshot_protocol::source::Source;
 use zeroshot_protocol::spending::BUDGET_VARIABLE;
 
+use crate::readable;
 use crate::team::Vault;
 
 /// How many changes a miss names.
@@ -51,7 +52,7 @@ impl Lookup {
         let HookContext { kind, spec, install, image, source, owner } = hook;
         let environment = &spec.environment;
         let script = match kind {
-            CacheKind::Setup => String::new(),
+            CacheKind::Setup | CacheKind::Checkout => String::new(),
             CacheKind::Install => install.map(|install| install.run.clone()).unwrap_or_default(),
             CacheKind::Startup => serde_json::to_string(&(&environment.startup, &environment.context_repositories))?,
         };
@@ -82,6 +83,19 @@ impl Lookup {
         Ok(lookup)
     }
 
+    /// The checkout is made by a worker of the server's own, so it depends on nothing that a run chooses.
+    pub fn for_checkout(source: &Source) -> Self {
+        let key = CacheKey {
+            kind: CacheKind::Checkout,
+            repository: source.url(),
+            branch: None,
+            owner: None,
+            settings: [("the server's version".to_owned(), env!("CARGO_PKG_VERSION").to_owned())].into(),
+            inputs: BTreeMap::new(),
+        };
+        Self { key, default_branch: None }
+    }
+
     /// Adds a thing that the hook gets, by its name in the log.
     pub fn depend_on(&mut self, name: &str, text: &str, vault: &Vault) {
         self.key.settings.insert(name.to_owned(), digest(text, vault));
@@ -92,7 +106,7 @@ impl Lookup {
         let related = entries.filter(|entry| self.may_use(entry));
         match related.map(|entry| self.changes_since(entry)).min_by_key(Vec::len) {
             Some(changes) if !changes.is_empty() => describe_changes(&changes),
-            _ => format!("no run of the last {} has left an entry that this one may use", format_duration(max_age)),
+            _ => format!("no run of the last {} has left an entry that this one may use", readable::setting(max_age)),
         }
     }
 

@@ -1,4 +1,4 @@
-//! What installs have made and hooks have downloaded, for later runs.
+//! Checkouts, what installs have made and what hooks have downloaded, for later runs.
 //!
 //! No run can reach an entry. It gets a copy, and control takes a new entry only before the run's first agent. An entry
 //! never changes, and may vanish at any time, which costs a run a cold start.

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use tokio::task::spawn_blocking;
-use tokio_util::sync::CancellationToken;
 use tracing::warn;
-use zeroshot_worker::host::unpack_entry;
+use zeroshot_protocol::link::CacheKind;
+use zeroshot_worker::host::unpack_spare;
 
 use super::Caches;
 use super::entry::{Entry, Spare, bytes_of, spare_in};
@@ -37,19 +37,20 @@ impl Caches {
     /// Gives the entry in `folder` a spare, if it has none and there is room.
     pub async fn make_spare(self: Arc<Self>, folder: PathBuf) {
         let spare_room = self.storage.free_bytes().await.saturating_sub(self.min_free_bytes);
-        {
+        let kind = {
             let mut entries = self.entries();
             let room = spare_room.min(self.options.max_bytes().saturating_sub(bytes_of(&entries)));
             match entries.iter_mut().find(|entry| entry.folder == folder) {
                 Some(entry) if entry.spare == Spare::None && entry.record.unpacked_bytes < room => {
-                    entry.spare = Spare::Busy
+                    entry.spare = Spare::Busy;
+                    entry.record.key.kind
                 }
                 _ => return,
             }
-        }
+        };
         let _turn = self.unpacking.lock().await;
         let draft = self.storage.temporary();
-        match unpack(folder.clone(), draft.clone()).await {
+        match unpack(folder.clone(), kind, draft.clone()).await {
             Ok(unpacked_at) => self.set_spare(&folder, Spare::ReadySince(unpacked_at)),
             Err(error) => {
                 self.trash(draft).await;
@@ -79,9 +80,9 @@ impl Caches {
     }
 }
 
-async fn unpack(folder: PathBuf, draft: PathBuf) -> anyhow::Result<SystemTime> {
+async fn unpack(folder: PathBuf, kind: CacheKind, draft: PathBuf) -> anyhow::Result<SystemTime> {
     spawn_blocking(move || {
-        unpack_entry(&folder, &draft, None, &CancellationToken::new())?;
+        unpack_spare(&folder, kind, &draft)?;
         let unpacked_at = SystemTime::now();
         std::thread::sleep(CLOCK_TICK);
         std::fs::rename(draft, spare_in(&folder))?;

@@ -6,11 +6,12 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-/// The hook whose files an entry holds. Of a setup or a startup, those are only the package managers' downloads.
+/// The step whose files an entry holds. Of a setup or a startup, those are only the package managers' downloads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum CacheKind {
     Setup,
+    Checkout,
     Install,
     Startup,
 }
@@ -20,6 +21,7 @@ impl CacheKind {
     pub fn label(self) -> &'static str {
         match self {
             Self::Setup => "Cache of setup's downloads",
+            Self::Checkout => "Checkout cache",
             Self::Install => "Install cache",
             Self::Startup => "Cache of startup's downloads",
         }

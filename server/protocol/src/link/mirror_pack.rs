@@ -9,6 +9,17 @@ use serde::{Deserialize, Serialize};
 pub struct MirrorPack {
     pub folder: PathBuf,
     pub tip: String,
+    /// Whether it leaves out the objects that a [`CachedCheckout`] has.
+    pub is_incremental: bool,
+}
+
+/// What the cache's checkout of a repository's default branch holds.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CachedCheckout {
+    /// The commit whose files it has.
+    pub commit: String,
+    /// It has these Git objects, those that they lead to, and no others.
+    pub tips: Vec<String>,
 }
 
 impl MirrorPack {

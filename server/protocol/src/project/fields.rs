@@ -1,7 +1,11 @@
 //! The kinds of value that several of the project file's tables have.
 
+use std::fmt;
+use std::marker::PhantomData;
+
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
-use serde::de::Error;
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{Error, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
 /// Patterns with the rules of a `.gitignore` file in the repository's root.
@@ -21,6 +25,28 @@ impl PathPatterns {
     pub fn has(&self, file: &str) -> bool {
         self.0.matched_path_or_any_parents(file.trim_start_matches('/'), false).is_ignore()
     }
+}
+
+/// Serde would also read a list of tables, taking each for one of the fields, and then complain about that field.
+pub(super) fn table<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    deserializer: D,
+    name: &str,
+) -> Result<T, D::Error> {
+    struct Table<'a, T>(&'a str, PhantomData<T>);
+
+    impl<'de, T: Deserialize<'de>> Visitor<'de> for Table<'_, T> {
+        type Value = T;
+
+        fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
+            write!(out, "a table [{}], in single brackets", self.0)
+        }
+
+        fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<T, A::Error> {
+            T::deserialize(MapAccessDeserializer::new(map))
+        }
+    }
+
+    deserializer.deserialize_map(Table(name, PhantomData))
 }
 
 pub(super) fn script<'de, D: Deserializer<'de>>(deserializer: D, whose: &str) -> Result<String, D::Error> {

@@ -36,7 +36,7 @@ const USUAL_INPUTS: [&str; 27] = [
 ];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a table [install], with `run`")]
+#[serde(deny_unknown_fields)]
 pub struct Install {
     /// A script for Bash.
     #[serde(deserialize_with = "script")]

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Once;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread;
 
 use anyhow::Result;
@@ -14,7 +14,9 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
 use tempfile::TempDir;
-use zeroshot_snapshot::{ChunkUnavailable, Layers, Pool, Progress, ProgressCallback, Saver, Tree, restore};
+use zeroshot_snapshot::{
+    ChunkUnavailable, HashedFiles, Layers, Pool, Progress, ProgressCallback, Saver, Tree, hash_files, restore,
+};
 
 use crate::listing::{Listing, assert_same, list};
 use crate::support::{IGNORE_PROGRESS, await_clock_tick, noise, run};
@@ -107,6 +109,21 @@ impl Chain {
         })
     }
 
+    fn hash_ahead(&mut self) {
+        let hashes = hash_files(&self.tree()).unwrap();
+        self.saver.use_hashes(vec![HashedFiles::unchanged_until_now(&hashes).unwrap()]);
+    }
+
+    /// Saves, and returns how many bytes of the tree that has read.
+    fn bytes_read_by_save(&mut self, name: &str) -> usize {
+        let read = AtomicU64::new(0);
+        self.save_with(name, &|progress: Progress| {
+            read.fetch_max(progress.bytes, Relaxed);
+            ControlFlow::Continue(())
+        });
+        read.into_inner() as usize
+    }
+
     /// The bytes of a full layer, as a worker makes it that has only this catalog.
     fn upload(&self, catalog_of: &Layers) -> Vec<u8> {
         let scratch = TempDir::new().unwrap();
@@ -132,6 +149,41 @@ fn assert_holds(layers: &Layers, layer: &str, expected: &Listing) {
     restore(layers, layer, &Tree { path: folder.path().into(), owner: None }, IGNORE_PROGRESS).unwrap();
     assert_same(&list(folder.path()), expected);
     layers.verify(layer).unwrap();
+}
+
+#[test]
+fn a_file_that_was_hashed_ahead_is_read_only_if_it_has_changed_or_is_not_stored() {
+    let storage = Storage::new();
+    let stored = [(1, 2 * MIB), (3, 100), (4, 0), (5, 3000), (7, 1), (8, MIB)];
+    let _earlier = storage.saved_chain("earlier", &stored);
+    let mut chain = storage.chain("later", &[&stored[..], &[(2, 500 << 10), (6, 20)]].concat());
+    fs::hard_link(chain.path("3"), chain.path("9")).unwrap();
+    chain.hash_ahead();
+    let rewritten = File::options().write(true).open(chain.path("5")).unwrap();
+    let time = rewritten.metadata().unwrap().modified().unwrap();
+    fs::write(chain.path("5"), noise(55, 3000)).unwrap();
+    rewritten.set_modified(time).unwrap();
+    drop(rewritten);
+
+    assert_eq!(chain.bytes_read_by_save("first"), (500 << 10) + 20 + 3000);
+
+    chain.assert_holds_its_tree("first");
+    fs::write(chain.path("7"), "x").unwrap();
+    assert_eq!(chain.bytes_read_by_save("second"), 1);
+    chain.assert_holds_its_tree("second");
+}
+
+#[test]
+fn files_that_were_hashed_ahead_are_read_after_all_if_their_source_is_damaged() {
+    let storage = Storage::new();
+    let earlier = storage.saved_chain("earlier", &[(1, 2 * MIB)]);
+    flip_a_bit(&earlier.layers.path("first").unwrap(), MIB);
+    let mut chain = storage.chain("later", &[(1, 2 * MIB)]);
+    chain.hash_ahead();
+
+    assert_eq!(chain.bytes_read_by_save("first"), 2 * MIB);
+
+    chain.assert_holds_its_tree("first");
 }
 
 fn flip_a_bit(file: &Path, place: usize) {

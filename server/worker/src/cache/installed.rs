@@ -56,14 +56,14 @@ pub async fn record_installed(run: &Run, installed: &Installed) -> anyhow::Resul
 }
 
 /// Makes the tracked files newer than an entry from `made_at`. A build tool would otherwise take what was built from
-/// another revision for up to date.
+/// another revision for up to date. `checked_out_at` is `None` for a restored workspace.
 pub async fn date_sources_after(
     run: &Run,
     made_at: SystemTime,
-    is_workspace_restored: bool,
+    checked_out_at: Option<SystemTime>,
     stop: &CancellationToken,
 ) -> anyhow::Result<()> {
-    if !is_workspace_restored && made_at + CLOCK_MARGIN < run.started_at {
+    if checked_out_at.is_some_and(|time| made_at + CLOCK_MARGIN < time) {
         return Ok(());
     }
     let workspace = run.folder.workspace();

@@ -1,31 +1,37 @@
-//! A hook's cache, as its worker sees it. Control chooses the entry, and decides whether a new one is stored.
+//! The caches of the checkout and the hooks, as a worker sees them. Control chooses the entry, and decides whether a new one is stored.
 //!
 //! An entry is one full snapshot layer of a [`Staging`] folder.
 
+mod checkout;
+mod git_index;
 mod installed;
 mod outputs;
 mod relocation;
 mod secrets;
 mod setup_image;
 mod source;
+mod spare;
 mod staging;
 mod walk;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, bail, ensure};
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::event::Level;
 use zeroshot_protocol::link::{CacheKind, CacheOffer, CacheOutcome};
-use zeroshot_snapshot::{Layers, Saver, Tree};
+use zeroshot_snapshot::{HashedFiles, Layers, Saver, Tree};
 
+use self::checkout::AdoptedCheckout;
+pub use self::checkout::pack_checkout;
 pub use self::installed::{Installed, installed_in_workspace, record_installed};
 pub use self::outputs::{Downloads, Listing, has_files_beside_workspace};
 pub use self::setup_image::{BeforeSetup, SETUP_FILES};
 pub use self::source::inspect_source;
+pub use self::spare::unpack_spare;
 use self::staging::{Collision, Existing, Staging};
 use crate::dialer::Dialer;
 use crate::folder::{RunFolder, create_private, remove_trees};
@@ -41,9 +47,17 @@ pub fn file_of_entry(folder: &Path) -> anyhow::Result<PathBuf> {
 }
 
 /// Unpacks the entry in `folder` into the new folder `to`.
-pub fn unpack_entry(folder: &Path, to: &Path, owner: Option<User>, stop: &CancellationToken) -> anyhow::Result<()> {
+fn unpack_entry(folder: &Path, to: &Path, owner: Option<User>, stop: &CancellationToken) -> anyhow::Result<()> {
     create_private(to, owner)?;
     zeroshot_snapshot::restore(&Layers::new(folder.to_owned()), LAYER, &tree_at(to, owner), &|_| go_on(stop)).map(drop)
+}
+
+/// Saves `tree` as the entry in `folder`. Returns the room that the files take.
+fn save_entry(tree: &Path, owner: Option<User>, folder: &Path, stop: &CancellationToken) -> anyhow::Result<u64> {
+    let layers = Layers::new(folder.to_owned());
+    let saved = Saver::default().save(&tree_at(tree, owner), &layers, LAYER, &|_| go_on(stop))?;
+    ensure!(saved.skipped.is_empty(), "some files cannot be read: {}", saved.skipped.join(", "));
+    walk::bytes_in(tree)
 }
 
 fn tree_at(path: &Path, owner: Option<User>) -> Tree {
@@ -61,11 +75,29 @@ pub struct Cache<'a> {
     outcome: RefCell<CacheOutcome>,
     /// Whether an image may be made of the container, until control asks.
     setup_image: RefCell<Option<anyhow::Result<()>>>,
+    checkout: RefCell<Option<AdoptedCheckout>>,
+    /// No file of a new checkout is older.
+    checked_out_at: Cell<SystemTime>,
+    /// Of the spares that have gone into the workspace.
+    hashed: RefCell<Vec<HashedFiles>>,
 }
 
 impl<'a> Cache<'a> {
     pub fn new(run: &'a Run, remote: Option<&'a Dialer>) -> Self {
-        Self { run, remote, outcome: RefCell::default(), setup_image: RefCell::default() }
+        Self {
+            run,
+            remote,
+            outcome: RefCell::default(),
+            setup_image: RefCell::default(),
+            checkout: RefCell::default(),
+            checked_out_at: Cell::new(SystemTime::now()),
+            hashed: RefCell::default(),
+        }
+    }
+
+    /// For the next checkpoint.
+    pub fn take_hashes(&self) -> Vec<HashedFiles> {
+        self.hashed.take()
     }
 
     /// Puts the entry's files in their places, and returns whether it could. None of the run's processes may be running.
@@ -81,7 +113,7 @@ impl<'a> Cache<'a> {
         let existing = match kind {
             CacheKind::Install if is_workspace_restored => Existing::StayInWorkspace,
             CacheKind::Install => Existing::AreReplaced,
-            CacheKind::Setup | CacheKind::Startup => Existing::Stay,
+            _ => Existing::Stay,
         };
         let owner = self.owner(kind);
         let staging = Staging::new(self.run.folder.unpacked_cache_entry());
@@ -90,7 +122,8 @@ impl<'a> Cache<'a> {
         let note = match planned {
             Ok(moves) => {
                 if kind == CacheKind::Install {
-                    installed::date_sources_after(self.run, moves.made_at, is_workspace_restored, stop).await?;
+                    let checked_out_at = (!is_workspace_restored).then(|| self.checked_out_at.get());
+                    installed::date_sources_after(self.run, moves.made_at, checked_out_at, stop).await?;
                 }
                 blocking(move || moves.carry_out(owner)).await.context("Cannot put the cached files in place")?;
                 format!("hit, from {}", offer.origin)
@@ -127,15 +160,17 @@ impl<'a> Cache<'a> {
         let staging = staging.clone();
         let folder = self.run.folder.clone();
         let stop = stop.clone();
-        blocking(move || {
-            let has_spare = unpacked_at.is_some_and(|time| staging.adopt(time, owner).is_ok());
-            if !has_spare {
+        let (moves, hashed) = blocking(move || {
+            let hashed = unpacked_at.and_then(|time| spare::adopt(staging.path(), time, owner).ok());
+            if hashed.is_none() {
                 remove_trees([staging.path().to_owned()])?;
                 unpack_entry(&entry, staging.path(), owner, &stop)?;
             }
-            staging.plan_moves(&folder, existing)
+            Ok((staging.plan_moves(&folder, existing)?, hashed))
         })
-        .await
+        .await?;
+        self.hashed.borrow_mut().extend(hashed);
+        Ok(moves)
     }
 
     /// Makes a new entry of `outputs`, which are relative to the run's folder. If it cannot, the log says why.
@@ -166,7 +201,7 @@ impl<'a> Cache<'a> {
 
         let staging = Staging::new(self.run.folder.unpacked_cache_entry());
         let folder = self.run.folder.clone();
-        let layers = Layers::new(self.packed());
+        let entry = self.packed();
         let credentials = self.run.hook_credentials();
         let stop = stop.clone();
         blocking(move || {
@@ -179,9 +214,7 @@ impl<'a> Cache<'a> {
             {
                 bail!("{} holds the secret {name}", folder.describe(file.strip_prefix(staging.path())?));
             }
-            let saved = Saver::default().save(&tree_at(staging.path(), owner), &layers, LAYER, &|_| go_on(&stop))?;
-            ensure!(saved.skipped.is_empty(), "some files cannot be read: {}", saved.skipped.join(", "));
-            walk::bytes_in(staging.path())
+            save_entry(staging.path(), owner, &entry, &stop)
         })
         .await
     }

@@ -72,11 +72,7 @@ impl Listing {
         let folder = run.folder.clone();
         let Changes { mut new, rewritten, removed } = blocking(move || self.changes(&folder)).await?;
         let workspace = run.folder.workspace();
-        let is_in_source = |path: &PathBuf| {
-            let path = run.folder.path().join(path);
-            path.starts_with(&workspace) && !path.starts_with(workspace.join(".git"))
-        };
-        let in_source = |path: &PathBuf| is_in_source(path).then(|| run.folder.describe(path));
+        let in_source = |path: &PathBuf| RunFolder::is_in_source(path).then(|| run.folder.describe(path));
         if let Some(name) = removed.iter().filter_map(in_source).min() {
             bail!("it has changed the tracked file {name}");
         }
@@ -90,22 +86,19 @@ impl Listing {
         if let Some(path) = removed.iter().min() {
             bail!("it has removed {}", run.folder.describe(path));
         }
-        new.extend(rewritten.into_iter().filter(|path| !is_in_source(path)));
+        new.extend(rewritten.into_iter().filter(|path| !RunFolder::is_in_source(path)));
         Ok(new)
     }
 
     fn changes(mut self, folder: &RunFolder) -> anyhow::Result<Changes> {
         let mut changes = Changes::default();
-        let workspace = folder.workspace();
-        let workspace = workspace.strip_prefix(folder.path())?;
         walk_cacheable(folder, |path, metadata| {
             let Some(before) = self.0.remove(path) else {
                 changes.new.push(path.to_owned());
                 return false;
             };
-            let is_of_source = path.starts_with(workspace) && !path.starts_with(workspace.join(".git"));
             let has_other_mode = matches!(before, Stamp::File { mode, .. } if (mode ^ metadata.mode()) & GIT_MODE != 0);
-            if (before == Stamp::Folder) != metadata.is_dir() || (is_of_source && has_other_mode) {
+            if (before == Stamp::Folder) != metadata.is_dir() || (has_other_mode && RunFolder::is_in_source(path)) {
                 changes.removed.push(path.to_owned());
             } else if before != Stamp::of(metadata) {
                 changes.rewritten.push(path.to_owned());
@@ -130,14 +123,17 @@ fn walk_cacheable(folder: &RunFolder, mut visit: impl FnMut(&Path, &Metadata) ->
                 return Ok(false);
             }
             let within = path.strip_prefix(&area)?;
-            let is_login_file = !metadata.is_dir() && LOGIN_FILES.iter().any(|name| path.ends_with(name));
-            if is_home && (is_login_file || is_among_logins(within, metadata)) {
+            if is_home && (is_login_file(path, metadata) || is_among_logins(within, metadata)) {
                 return Ok(downloads::FOLDERS.iter().any(|downloads| Path::new(downloads).starts_with(within)));
             }
             Ok(visit(path.strip_prefix(folder.path())?, metadata))
         })?;
     }
     Ok(())
+}
+
+fn is_login_file(path: &Path, metadata: &Metadata) -> bool {
+    !metadata.is_dir() && LOGIN_FILES.iter().any(|name| path.ends_with(name))
 }
 
 /// Of the folders that may hold a login, only the downloads are cached. `path` is relative to a home.
@@ -172,7 +168,7 @@ pub async fn has_files_beside_workspace(run: &Run) -> bool {
 pub fn remove_logins(copy: &RunFolder) -> anyhow::Result<()> {
     for home in [copy.startup_home(), copy.setup_home()].iter().filter(|home| home.is_dir()) {
         walk(home, |path, metadata| {
-            if metadata.is_file() && LOGIN_FILES.iter().any(|name| path.ends_with(name)) {
+            if is_login_file(path, metadata) {
                 std::fs::remove_file(path)?;
             }
             Ok(path.strip_prefix(home)?.iter().count() < MAX_LOGIN_DEPTH)

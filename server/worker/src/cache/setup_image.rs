@@ -15,19 +15,19 @@ use zeroshot_protocol::text::abridge;
 use super::secrets;
 use super::walk::walk;
 use crate::downloads::APT;
-use crate::folder::{RunFolder, create_private, remove_trees};
+use crate::file_times::ChangeTime;
+use crate::folder::{RunFolder, create_private, list, remove_trees};
 use crate::output::Redactor;
 
 pub const SETUP_FILES: &str = "/.zeroshot/setup";
 /// What changes there is not a setup's doing.
 const SYSTEM_FOLDERS: [&str; 4] = ["/proc", "/sys", "/dev", "/.zeroshot/worker"];
 /// Some file systems store times in whole seconds.
-const TIME_MARGIN_SECONDS: i64 = 2;
+const TIME_MARGIN_SECONDS: i64 = 3;
 
 /// The state of the container just before its setup.
 pub struct BeforeSetup {
-    /// By the clock that gives files their change times, which no program can set.
-    time: (i64, i64),
+    time: ChangeTime,
     /// What the worker has in the run's folder, apart from the tools.
     own_files: Vec<PathBuf>,
 }
@@ -38,7 +38,7 @@ impl BeforeSetup {
         ensure!(!folder.workspace().try_exists()?, "the run had a workspace before its setup");
         let mut own_files = list(folder.path())?;
         own_files.retain(|path| *path != folder.tools());
-        Ok(Self { time: change_time(&folder.setup_home().symlink_metadata()?), own_files })
+        Ok(Self { time: ChangeTime::of(&folder.setup_home().symlink_metadata()?), own_files })
     }
 
     /// Fails if an image of the container must not be made. None of the run's processes may be running.
@@ -85,10 +85,10 @@ impl BeforeSetup {
             if is_volume || SYSTEM_FOLDERS.iter().any(|system| path == Path::new(system)) {
                 return Ok(false);
             }
-            if change_time(metadata) >= self.time && mounts.iter().any(|mount| path.starts_with(mount)) {
+            if ChangeTime::of(metadata) >= self.time && mounts.iter().any(|mount| path.starts_with(mount)) {
                 bail!("setup has changed {}, which is mounted and so is in no image", path.display());
             }
-            if metadata.ctime() >= self.time.0 - TIME_MARGIN_SECONDS
+            if ChangeTime::of(metadata) >= self.time.earlier_by(TIME_MARGIN_SECONDS)
                 && let Some(search) = &mut search
                 && let Some(name) = search.secret_in(path, metadata)?
             {
@@ -111,15 +111,6 @@ pub fn unpack(folder: &RunFolder) -> anyhow::Result<()> {
     files.retain(|path| *path != copy.scratch());
     copy_into(folder.path(), &files)?;
     copy_into(&folder.scratch(), &[copy.setup_home()])
-}
-
-fn change_time(metadata: &Metadata) -> (i64, i64) {
-    (metadata.ctime(), metadata.ctime_nsec())
-}
-
-fn list(folder: &Path) -> anyhow::Result<Vec<PathBuf>> {
-    let listing = || fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<_>>();
-    listing().with_context(|| format!("cannot list {}", folder.display()))
 }
 
 fn copy_into(target: &Path, paths: &[impl AsRef<OsStr>]) -> anyhow::Result<()> {

@@ -4,15 +4,15 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{Read, Write};
-use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::relocation::relocate;
-use super::walk::{look_up, walk};
+use super::walk::look_up;
 use crate::folder::{RunFolder, create_private};
 use crate::process::User;
 
@@ -59,31 +59,15 @@ impl Staging {
     pub fn take(&self, links: &Path, folder: &RunFolder, outputs: Vec<PathBuf>) -> anyhow::Result<()> {
         fs::rename(links, &self.0)?;
         ensure!(self.0.symlink_metadata()?.is_dir(), "its folder has been replaced");
-        let list = serde_json::to_vec(&List { folder: name_of(folder), outputs, made_at: SystemTime::now() })?;
+        let list = serde_json::to_vec(&List { folder: folder.name(), outputs, made_at: SystemTime::now() })?;
         Ok(File::create_new(self.0.join(LIST))?.write_all(&list)?)
-    }
-
-    /// Gives a copy that control has unpacked to `owner`. It fails if anything in it has changed since.
-    pub fn adopt(&self, unpacked_at: SystemTime, owner: Option<User>) -> anyhow::Result<()> {
-        walk(&self.0, |path, metadata| {
-            // A file with several names is given away at the first.
-            if owner.is_some_and(|owner| metadata.uid() == owner.uid) {
-                return Ok(true);
-            }
-            let changed_at = Duration::new(metadata.ctime().try_into()?, metadata.ctime_nsec().try_into()?);
-            ensure!(SystemTime::UNIX_EPOCH + changed_at <= unpacked_at, "{} has changed", path.display());
-            if let Some(owner) = owner {
-                lchown(path, Some(owner.uid), Some(owner.gid))?;
-            }
-            Ok(true)
-        })
     }
 
     /// Changes nothing outside this tree. The entry is not trusted to stay within the run's own folders.
     pub fn plan_moves(&self, folder: &RunFolder, existing: Existing) -> anyhow::Result<Moves> {
         let list = self.read_list().context("cannot read its list of files")?;
-        if list.folder != name_of(folder) {
-            relocate(&self.0, &list.folder, &name_of(folder))?;
+        if list.folder != folder.name() {
+            relocate(&self.0, &list.folder, &folder.name())?;
         }
         let mut outputs = Vec::new();
         for output in list.outputs {
@@ -94,7 +78,7 @@ impl Staging {
             let staged = staged.with_context(|| format!("it lacks {}", output.display()))?;
 
             let is_in_workspace = target.starts_with(folder.workspace());
-            let is_in_source = is_in_workspace && !target.starts_with(folder.workspace().join(".git"));
+            let is_in_source = RunFolder::is_in_source(&output);
             let must_stay = existing == Existing::Stay || (existing == Existing::StayInWorkspace && is_in_workspace);
             match look_up(folder.path(), &output) {
                 // What was made for a folder of the source goes with that folder.
@@ -117,10 +101,6 @@ impl Staging {
         File::open(self.0.join(LIST))?.take(MAX_LIST_BYTES).read_to_string(&mut text)?;
         Ok(serde_json::from_str(&text)?)
     }
-}
-
-fn name_of(folder: &RunFolder) -> String {
-    folder.path().file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
 pub struct Moves {

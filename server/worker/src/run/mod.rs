@@ -6,7 +6,6 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
-use std::time::SystemTime;
 
 use anyhow::Context;
 use tokio_util::sync::CancellationToken;
@@ -29,7 +28,9 @@ use crate::sandbox::Sandbox;
 const MAX_CAUSE_BYTES: usize = 4000;
 
 pub struct Run {
+    /// As the run sees it, which may be at the fixed path.
     pub folder: RunFolder,
+    pub folder_in_storage: RunFolder,
     /// The parent of the run's temporary folders.
     pub tmp: PathBuf,
     pub user: Option<User>,
@@ -52,7 +53,6 @@ pub struct Run {
     pub cargo_home: OnceLock<PathBuf>,
     /// Whether the checkout has gone on without a submodule or LFS content.
     pub lacks_source_files: AtomicBool,
-    pub started_at: SystemTime,
 }
 
 impl Run {
@@ -60,6 +60,7 @@ impl Run {
     pub async fn open(config: WorkerConfig, outbox: Outbox, unconfined: Forkserver) -> anyhow::Result<Self> {
         let WorkerConfig { folder, fixed_path, user, spec, mut settings, .. } = config;
         let path_in_storage = fixed_path.is_some().then(|| folder.clone());
+        let folder_in_storage = RunFolder::new(folder.clone());
         let folder = RunFolder::new(fixed_path.unwrap_or(folder));
         let tmp = {
             let folder = folder.clone();
@@ -93,9 +94,9 @@ impl Run {
             trusted_forkserver,
             cargo_home: OnceLock::new(),
             lacks_source_files: AtomicBool::new(false),
-            started_at: SystemTime::now(),
             sandbox,
             folder,
+            folder_in_storage,
             tmp,
             user,
             account,

@@ -136,10 +136,18 @@ impl<'a> Workspace<'a> {
             WorkerRequest::Save { layer, min_free } => {
                 self.save(Save { request: number, name: &layer, min_free, stop }).await
             }
-            WorkerRequest::MirrorPack { mirror } => mirror_pack::make(self.run, &mirror, stop).await.map_err(|error| {
-                let is_transient = git::may_pass(&error);
-                RequestError { is_transient, ..RequestError::from(error) }.into()
-            }),
+            WorkerRequest::MirrorPack { mirror, base } => {
+                mirror_pack::make(self.run, &mirror, base.as_ref(), stop).await.and_then(to_json).map_err(|error| {
+                    let is_transient = git::may_pass(&error);
+                    RequestError { is_transient, ..RequestError::from(error) }.into()
+                })
+            }
+            WorkerRequest::PackCheckout { mirror, file } => {
+                cache::pack_checkout(self.run, &mirror, file, stop).await.and_then(to_json)
+            }
+            WorkerRequest::AdoptCheckout { folder, unpacked_at } => {
+                self.cache.adopt_checkout(folder, unpacked_at).await.and_then(to_json)
+            }
             WorkerRequest::Patch { file, min_free } => {
                 self.patch(number, &file, min_free, stop).await.map(|()| String::new())
             }
@@ -186,12 +194,14 @@ impl<'a> Workspace<'a> {
         let base = self.base.clone();
         let new = name.to_owned();
         let is_remote = self.remote.is_some();
+        let hashed = self.cache.take_hashes();
         let stop = stop.child_token();
         let (catalog, fetching_catalog) = remote::catalog_source(catalog_from, request, &stop);
         let saving = move |watch: ProgressCallback| {
             // If the base cannot be read, the save makes a full layer.
             let start = || base.and_then(|base| Saver::after(&layers, &base).ok()).unwrap_or_default();
             let started = saver.get_or_insert_with(start);
+            started.use_hashes(hashed);
             let saved = if is_remote {
                 started.save_for_import(&tree, &layers, &new, &catalog, watch)?
             } else {
