@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
+use std::{panic, thread};
 
 use anyhow::{Context, Result, ensure};
 use zstd::bulk::{Compressor, Decompressor};
@@ -14,6 +15,7 @@ use crate::table::{Block, Chunk, Hash, MAX_BLOCK_BYTES, MAX_TABLE_BYTES, Place, 
 
 /// Against level 1, this saves about the time that hashing takes, for an eighth more room.
 pub const LEVEL: i32 = -1;
+const MIN_BLOCKS_FOR_TWO_THREADS: usize = 8;
 const DAMAGED: &str = "a block is damaged";
 
 /// A compressed block.
@@ -34,6 +36,18 @@ impl Frame {
         table.push(number, self.bytes.len() as u32, self.checksum, chunks);
         Ok(())
     }
+}
+
+/// Gives half of the blocks to a second thread, if they are many and one can be started.
+fn check_in_halves<B: Sync>(blocks: &[B], check: impl Fn(&[B]) -> Result<()> + Sync) -> Result<()> {
+    if blocks.len() < MIN_BLOCKS_FOR_TWO_THREADS {
+        return check(blocks);
+    }
+    let (first, second) = blocks.split_at(blocks.len() / 2);
+    thread::scope(|scope| {
+        let Ok(helper) = thread::Builder::new().spawn_scoped(scope, || check(first)) else { return check(blocks) };
+        check(second).and(helper.join().unwrap_or_else(|cause| panic::resume_unwind(cause)))
+    })
 }
 
 /// The blocks of one layer.
@@ -66,19 +80,25 @@ impl Blocks {
 
     /// Checks that these places hold chunks, and that the disk has not damaged them.
     pub fn check_places(&self, places: impl Iterator<Item = Place>, meter: &Meter) -> Result<()> {
-        let mut checked = HashSet::new();
+        let mut numbers = HashSet::new();
+        let mut blocks = Vec::new();
         for place in places {
             let block = self.table.block_with(place)?;
-            if checked.insert(block.number) {
-                self.frame(block)?;
-                meter.report_progress()?;
+            if numbers.insert(block.number) {
+                blocks.push(block);
             }
         }
-        Ok(())
+        check_in_halves(&blocks, |half| {
+            half.iter().try_for_each(|block| self.frame(block).and_then(|_| meter.report_progress()))
+        })
     }
 
-    /// Checks that each chunk of these blocks is what its hash says.
-    pub fn check_hashes(&self, blocks: &[Block]) -> Result<()> {
+    /// Checks that each chunk is what its hash says.
+    pub fn check_hashes(&self) -> Result<()> {
+        check_in_halves(self.table.blocks(), |half| self.check_hashes_in(half))
+    }
+
+    fn check_hashes_in(&self, blocks: &[Block]) -> Result<()> {
         let mut decompressor = Decompressor::new()?;
         let mut bytes = Vec::new();
         for block in blocks {

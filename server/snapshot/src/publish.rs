@@ -160,17 +160,13 @@ fn check_and_sync(draft: &mut Draft) -> Result<(Table, Recipe)> {
     let recipe = Recipe::read(&own.file)?;
     recipe.places_in(None).try_for_each(|place| own.table.block_with(place).map(drop))?;
 
-    let blocks = own.table.blocks();
     if own.table.bytes() < MIN_SHARED_BYTES {
-        own.check_hashes(blocks)?;
+        own.check_hashes()?;
     } else {
         thread::scope(|scope| {
-            let own = &own;
-            let (first, second) = blocks.split_at(blocks.len() / 2);
-            let check = |half| thread::Builder::new().spawn_scoped(scope, move || own.check_hashes(half));
-            let threads = [check(first)?, check(second)?];
+            let checking = thread::Builder::new().spawn_scoped(scope, || own.check_hashes())?;
             draft.sync()?;
-            threads.into_iter().try_for_each(|thread| thread.join().unwrap_or_else(|cause| panic::resume_unwind(cause)))
+            checking.join().unwrap_or_else(|cause| panic::resume_unwind(cause))
         })?;
     }
     Ok((own.table, recipe))

@@ -1,7 +1,7 @@
 //! Reads from the workspace what decides which cache entry fits a run, and whom its own may serve.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::ensure;
@@ -21,7 +21,6 @@ const MAX_NAMED_INPUTS: usize = 500;
 const MAX_LINE_BYTES: u64 = 4096;
 /// Shell scripts and lists of requirements, which read the files that they name.
 const INCLUDING_FILES: [&str; 4] = [".sh", ".bash", ".txt", ".in"];
-/// Each takes a call of Git.
 const MAX_INCLUDING_FILES: usize = 50;
 const MAX_INCLUDING_BYTES: u64 = 1 << 20;
 const SUBMODULE_MODE: &str = "160000";
@@ -55,9 +54,14 @@ pub async fn inspect_source(
 
 /// The line in a small file. None of the run's processes may be running.
 pub(super) fn read_in_git_folder(workspace: &Path, name: &str) -> Option<String> {
-    let path = Path::new(".git").join(name);
-    look_up(workspace, &path).ok()?.filter(|found| found.is_file() && found.len() <= MAX_LINE_BYTES)?;
-    Some(std::fs::read_to_string(workspace.join(path)).ok()?.trim_end().to_owned())
+    let text = read_text(workspace, &Path::new(".git").join(name), MAX_LINE_BYTES)?;
+    Some(text.trim_end().to_owned())
+}
+
+/// `None` unless a plain file of up to `max_bytes` is there, behind no link.
+fn read_text(workspace: &Path, path: &Path, max_bytes: u64) -> Option<String> {
+    look_up(workspace, path).ok()?.filter(|found| found.is_file() && found.len() <= max_bytes)?;
+    Some(String::from_utf8_lossy(&std::fs::read(workspace.join(path)).ok()?).into_owned())
 }
 
 async fn inputs_of(
@@ -88,7 +92,7 @@ async fn inputs_of(
         }
     }
     if !is_everything {
-        add_included_files(git, &workspace, &tracked, &mut paths).await?;
+        add_included_files(&workspace, &tracked, &mut paths).await?;
     }
 
     let mut inputs = BTreeMap::new();
@@ -133,20 +137,21 @@ fn named_in<'a>(text: &str, tracked: &BTreeMap<&'a str, &str>) -> Vec<&'a str> {
 
 /// Adds what the files among `paths` name in turn, as with `-r base.txt` or `source common.sh`.
 async fn add_included_files<'a>(
-    git: &Git<'_>,
     workspace: &Path,
     tracked: &BTreeMap<&'a str, &str>,
     paths: &mut BTreeSet<&'a str>,
 ) -> anyhow::Result<()> {
     let may_include = |path: &&str| INCLUDING_FILES.iter().any(|extension| path.ends_with(extension));
     let mut pending = Vec::from_iter(paths.iter().copied().filter(may_include));
-    for _ in 0..MAX_INCLUDING_FILES {
-        let Some(path) = pending.pop() else { break };
-        let file = tokio::fs::symlink_metadata(workspace.join(path)).await;
-        if !file.is_ok_and(|file| file.is_file() && file.len() <= MAX_INCLUDING_BYTES) {
-            continue;
-        }
-        let text = git.local(workspace, &["cat-file", "blob", &format!(":0:{path}")]).await?;
+    let mut files_left = MAX_INCLUDING_FILES;
+    while !pending.is_empty() && files_left > 0 {
+        let files = Vec::from_iter(pending.drain(..).take(files_left).map(PathBuf::from));
+        files_left -= files.len();
+        let workspace = workspace.to_owned();
+        let reading = blocking(move || {
+            Ok(Vec::from_iter(files.iter().filter_map(|file| read_text(&workspace, file, MAX_INCLUDING_BYTES))))
+        });
+        let text = reading.await?.join("\n");
         // A comment may name a file that changes with every revision.
         let code = Vec::from_iter(text.lines().filter(|line| !line.trim_start().starts_with('#'))).join("\n");
         for named in named_in(&code, tracked) {
