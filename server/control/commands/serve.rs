@@ -18,7 +18,7 @@ use tracing_subscriber::util::SubscriberInitExt;
 use zeroshot_protocol::link::{MinFree, Settings};
 
 use crate::config::{LogFormat, PlacementKind, SYSTEM_PATH, Serve};
-use crate::placement::{Containers, Isolation, Placement, Pods, Processes, check_marker, confinement};
+use crate::placement::{Containers, FIRST_RUN_USER, Isolation, Placement, Pods, Processes, check_marker, confinement};
 use crate::runs::{Budgets, Limits, Runs, Services, TimeLimits};
 use crate::storage::{Storage, StorageLock};
 use crate::store::{Ledger, Role, now};
@@ -250,7 +250,8 @@ async fn open(
     };
     let setups =
         placement.setup_images().map(|images| Setups::new(images, options.containers.cache_setups, options.caches));
-    let caches = Caches::open(storage.clone(), options.caches, setups, limits.min_free_bytes)?;
+    let likely_user = (placement.isolation() == Isolation::User).then_some(FIRST_RUN_USER);
+    let caches = Caches::open(storage.clone(), options.caches, setups, limits.min_free_bytes, likely_user)?;
     let min_free = MinFree(limits.min_free_bytes);
     let workspaces = Workspaces::new(ledger.clone(), storage.clone(), placement.clone(), mirrors, caches, min_free);
     let services = Services::new(ledger.clone(), storage.clone(), team, placement, workspaces, network, limits);

@@ -24,7 +24,7 @@ use zeroshot_worker::host::RunFolder;
 pub use self::docker::{Containers, SetupImage, SetupImages, is_behind_docker_engine};
 pub use self::kubernetes::Pods;
 pub use self::marker::check_marker;
-pub use self::process::{Processes, confinement, is_run_user};
+pub use self::process::{FIRST_RUN_USER, Processes, confinement, is_run_user};
 pub use self::sizes::Sizes;
 use crate::body_writer::{ArchiveFormat, BodyWriter};
 use crate::link::Link;

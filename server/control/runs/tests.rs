@@ -44,7 +44,8 @@ impl Server {
             let time_limits = TimeLimits { hook: TIMEOUT, preparation: TIMEOUT };
             let limits = Limits { budgets: Budgets::default(), time_limits, max_runs: 1, min_free_bytes: 0 };
             let caches =
-                Caches::open(storage.clone(), CacheOptions { cache_mib: 0, keep_caches: TIMEOUT }, None, 0).unwrap();
+                Caches::open(storage.clone(), CacheOptions { cache_mib: 0, keep_caches: TIMEOUT }, None, 0, None)
+                    .unwrap();
             let workspaces =
                 Workspaces::new(ledger.clone(), storage.clone(), placement.clone(), mirrors, caches, MinFree(0));
             let services =

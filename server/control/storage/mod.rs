@@ -3,6 +3,7 @@
 mod deletions;
 mod lock;
 mod patches;
+mod temp_path;
 
 use std::collections::HashSet;
 use std::fs::{self, File};
@@ -19,6 +20,7 @@ use zeroshot_worker::host::{RunFolder, free_bytes, remove_trees};
 use self::deletions::Deletions;
 pub use self::lock::StorageLock;
 pub use self::patches::StoredPatch;
+pub use self::temp_path::TempPath;
 
 #[derive(Clone)]
 pub struct Storage(PathBuf, Deletions);

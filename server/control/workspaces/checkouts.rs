@@ -1,28 +1,33 @@
 //! Keeps a checkout of each large repository in the cache, so that a run only writes the files that differ from it.
 
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, bail};
+use anyhow::ensure;
 use tokio_util::sync::CancellationToken;
-use tracing::debug;
-use zeroshot_protocol::link::{CachedCheckout, MirrorPack};
+use tracing::info;
+use zeroshot_protocol::link::CachedCheckout;
+use zeroshot_worker::host::within;
 
 use super::Workspaces;
 use super::caches::{Entry, Lookup, Record};
-use super::mirrors::TempDir;
 use crate::placement::Isolation;
+use crate::storage::TempPath;
 use crate::store::Attempt;
 
 /// A repository with a smaller pack is checked out as quickly without the cache.
 const MIN_PACK_BYTES: u64 = 512 << 10;
+/// A checkout may take one part in so many of the caches' room. Its archive takes up to as much again.
+const ROOM_DIVISOR: u64 = 4;
+/// Making an entry takes about this many times the size of the pack: for that, the files and the archive.
+const ROOM_FOR_EACH_PACKED_BYTE: u64 = 10;
+const TIME_LIMIT: Duration = Duration::from_secs(10 * 60);
 
 /// A spare that one run has taken. What the run does not move away is deleted when this is dropped.
 pub struct SpareCheckout {
-    pub folder: TempDir,
+    pub folder: TempPath,
     pub unpacked_at: SystemTime,
     pub contents: CachedCheckout,
-    entry: Entry,
 }
 
 impl Workspaces {
@@ -31,64 +36,57 @@ impl Workspaces {
         self.caches.options.are_on() && self.mirrors.are_kept() && self.placement.isolation() != Isolation::Container
     }
 
-    pub async fn take_spare_checkout(&self, attempt: &Attempt) -> Option<SpareCheckout> {
-        if !self.caches_checkouts() {
-            return None;
-        }
-        let entry = self.caches.find(&Lookup::for_checkout(&attempt.meta.source)).ok()?;
+    pub fn find_checkout(&self, attempt: &Attempt) -> Option<Entry> {
+        self.caches_checkouts().then(|| self.caches.find(&Lookup::for_checkout(&attempt.meta.source)).ok())?
+    }
+
+    pub async fn take_spare_checkout(&self, entry: &Entry) -> Option<SpareCheckout> {
         let contents = entry.record.checkout.clone()?;
-        let folder = TempDir::new(&self.storage);
-        let unpacked_at = self.caches.take_spare(&entry.folder, &folder.path).await?;
-        Some(SpareCheckout { folder, unpacked_at, contents, entry })
+        let folder = TempPath::new(&self.storage);
+        let unpacked_at = self.caches.take_spare(&entry.folder, folder.path()).await?;
+        Some(SpareCheckout { folder, unpacked_at, contents })
     }
 
-    /// Returns whether the next run should find a spare. An entry on which this run's `pack` could not build is removed.
-    pub async fn wants_spare_checkout(&self, pack: &MirrorPack, taken: Option<&SpareCheckout>) -> bool {
-        if let Some(taken) = taken {
-            if !pack.is_incremental {
-                self.caches.remove_where(|entry| entry.folder == taken.entry.folder).await;
-            }
-            return true;
-        }
-        let size = tokio::fs::metadata(pack.file(MirrorPack::PACK)).await;
-        self.caches_checkouts() && size.is_ok_and(|file| file.len() >= MIN_PACK_BYTES)
-    }
-
-    /// Makes the repository's entry first, if there is none.
-    pub async fn make_spare_checkout(self: Arc<Self>, attempt: Attempt, stop: CancellationToken) {
+    pub async fn remove_checkout(&self, attempt: &Attempt) {
         let lookup = Lookup::for_checkout(&attempt.meta.source);
-        let entry = match self.caches.find(&lookup) {
-            Ok(entry) => entry,
-            Err(_) => {
-                let Some(_lock) = self.caches.builds.claim(&lookup.key, async {}).await else { return };
-                if self.caches.find(&lookup).is_ok() || self.caches.is_short_of_room().await {
-                    return;
-                }
-                match self.store_checkout(&attempt, &lookup, &stop).await {
-                    Ok(entry) => entry,
-                    Err(error) => {
-                        return debug!(repository = lookup.key.repository, "no checkout is cached: {error:#}");
-                    }
-                }
-            }
-        };
-        self.caches.clone().make_spare(entry.folder).await;
+        self.caches.remove_where(|entry| lookup.fits(&entry.record.key)).await;
+    }
+
+    /// Makes the repository's entry and a spare, if it has none and is worth one. `pack_bytes` is the size of its history.
+    pub async fn cache_checkout(self: Arc<Self>, attempt: Attempt, pack_bytes: u64, stop: CancellationToken) {
+        let max_bytes = self.caches.options.max_bytes() / ROOM_DIVISOR;
+        if !self.caches_checkouts()
+            || !(MIN_PACK_BYTES..max_bytes).contains(&pack_bytes)
+            || self.caches.free_bytes().await < pack_bytes.saturating_mul(ROOM_FOR_EACH_PACKED_BYTE)
+        {
+            return;
+        }
+        let lookup = Lookup::for_checkout(&attempt.meta.source);
+        let Some(_lock) = self.caches.builds.claim(&lookup.key, async {}).await else { return };
+        if self.caches.find(&lookup).is_ok() {
+            return;
+        }
+        let limited = stop.child_token();
+        let (stored, _) =
+            within(TIME_LIMIT, &limited, self.store_checkout(&attempt, &lookup, max_bytes, &limited)).await;
+        self.caches.builds.note_outcome(lookup.key.clone(), stored.is_ok());
+        match stored {
+            Ok(entry) => self.caches.clone().make_spare(entry.folder, stop).await,
+            Err(error) => info!(repository = lookup.key.repository, "no checkout is cached: {error:#}"),
+        }
     }
 
     async fn store_checkout(
         &self,
         attempt: &Attempt,
         lookup: &Lookup,
+        max_bytes: u64,
         stop: &CancellationToken,
     ) -> anyhow::Result<Entry> {
-        let archive = TempDir::new(&self.storage);
-        let packing = self.mirrors.pack_checkout(self.launch_spec(attempt), &archive.path, stop);
-        let (checkout, unpacked_bytes) = packing.await.context("cannot make it")?;
-        // Without room for its spare, the entry would only push out others. Later runs do not try again.
-        if unpacked_bytes > self.caches.options.max_bytes() / 4 {
-            self.caches.builds.note_outcome(lookup.key.clone(), false);
-            bail!("it would take too much of --cache-mib");
-        }
+        let archive = TempPath::new(&self.storage);
+        let (checkout, unpacked_bytes) =
+            self.mirrors.pack_checkout(self.launch_spec(attempt), archive.path(), stop).await?;
+        ensure!(unpacked_bytes <= max_bytes, "it would take too much of --cache-mib");
         let record = Record {
             key: lookup.key.clone(),
             made_by: attempt.id(),
@@ -96,6 +94,6 @@ impl Workspaces {
             unpacked_bytes,
             checkout: Some(checkout),
         };
-        self.caches.publish(&archive.path, record).await
+        self.caches.publish(archive.path(), record).await
     }
 }

@@ -13,7 +13,7 @@ use anyhow::Context;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use ring::digest::{SHA256, digest};
 use serde::de::DeserializeOwned;
-use tokio::task::{JoinHandle, spawn_blocking};
+use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
@@ -23,7 +23,7 @@ use zeroshot_worker::host::RunFolder;
 
 use crate::locks::{Guard, Locks};
 use crate::placement::{LaunchSpec, Placement, Processes, Worker};
-use crate::storage::{Storage, entries};
+use crate::storage::{Storage, TempPath, entries};
 
 /// The group of the helper workers, just past the IDs of runs. It keeps out even other processes of `nobody`.
 const GROUP: u32 = 60_000;
@@ -48,35 +48,7 @@ pub struct Mirrors {
 /// A pack made from a mirror for one run. Its files are deleted when it is dropped.
 pub struct BorrowedPack {
     pub mirror_pack: MirrorPack,
-    _folder: TempDir,
-}
-
-/// A path among the storage's temporary files, which is deleted on drop.
-pub struct TempDir {
-    storage: Storage,
-    pub path: PathBuf,
-    /// A helper worker's shutdown, if that runs in the background. It needs the folder to find the credential's copy.
-    shutdown: Option<JoinHandle<()>>,
-}
-
-impl TempDir {
-    pub fn new(storage: &Storage) -> Self {
-        Self { storage: storage.clone(), path: storage.temporary(), shutdown: None }
-    }
-}
-
-impl Drop for TempDir {
-    fn drop(&mut self) {
-        let storage = self.storage.clone();
-        let path = self.path.clone();
-        let shutdown = self.shutdown.take();
-        self.storage.delete_later(async move {
-            if let Some(shutdown) = shutdown {
-                let _ = shutdown.await;
-            }
-            storage.trash(path).await?.await
-        });
-    }
+    _folder: TempPath,
 }
 
 impl Mirrors {
@@ -140,15 +112,16 @@ impl Mirrors {
         launch: LaunchSpec,
         request: WorkerRequest,
         stop: &CancellationToken,
-    ) -> anyhow::Result<(T, TempDir)> {
-        let mut temp_dir = TempDir::new(&self.storage);
-        let launch = LaunchSpec { folder: RunFolder::new(temp_dir.path.clone()), ..launch };
+    ) -> anyhow::Result<(T, TempPath)> {
+        let mut folder = TempPath::new(&self.storage);
+        let launch = LaunchSpec { folder: RunFolder::new(folder.path().to_owned()), ..launch };
         let mut worker = self.fetchers.start_as(launch, self.user, None, stop)?;
         match stop.run_until_cancelled(worker.link.call(request)).await.context("it was stopped").flatten() {
             Ok(answer) => {
                 // The work is complete, so the run's checkout need not wait for this worker to exit.
-                temp_dir.shutdown = Some(tokio::spawn(shut_down(worker)));
-                Ok((serde_json::from_str(&answer)?, temp_dir))
+                // Its shutdown needs the folder, to find the credential's copy.
+                folder.keep_until(tokio::spawn(shut_down(worker)));
+                Ok((serde_json::from_str(&answer)?, folder))
             }
             Err(error) => {
                 // A run that is stopped or fails must leave no Git process behind.

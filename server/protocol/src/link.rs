@@ -26,7 +26,7 @@ use zeroshot_graph::{Contract, Effort, Lane, Name, Tuning};
 
 pub use self::cache::{CacheKind, CacheOffer, CacheOutcome, CacheUse, SetupImageUse, SourceFacts};
 pub use self::min_free::MinFree;
-pub use self::mirror_pack::{CachedCheckout, MirrorPack};
+pub use self::mirror_pack::{BaseUse, CachedCheckout, MirrorPack};
 pub use self::settings::{Confinement, Settings};
 use crate::authorship::Authorship;
 use crate::checks::{Assessment, CheckPlan, CheckResult};

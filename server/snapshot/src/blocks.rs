@@ -4,18 +4,17 @@ use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
-use std::{panic, thread};
 
 use anyhow::{Context, Result, ensure};
 use zstd::bulk::{Compressor, Decompressor};
 
+use crate::halves::in_halves;
 use crate::report::Meter;
 use crate::section::Section;
 use crate::table::{Block, Chunk, Hash, MAX_BLOCK_BYTES, MAX_TABLE_BYTES, Place, Table, hash};
 
 /// Against level 1, this saves about the time that hashing takes, for an eighth more room.
 pub const LEVEL: i32 = -1;
-const MIN_BLOCKS_FOR_TWO_THREADS: usize = 8;
 const DAMAGED: &str = "a block is damaged";
 
 /// A compressed block.
@@ -36,18 +35,6 @@ impl Frame {
         table.push(number, self.bytes.len() as u32, self.checksum, chunks);
         Ok(())
     }
-}
-
-/// Gives half of the blocks to a second thread, if they are many and one can be started.
-fn check_in_halves<B: Sync>(blocks: &[B], check: impl Fn(&[B]) -> Result<()> + Sync) -> Result<()> {
-    if blocks.len() < MIN_BLOCKS_FOR_TWO_THREADS {
-        return check(blocks);
-    }
-    let (first, second) = blocks.split_at(blocks.len() / 2);
-    thread::scope(|scope| {
-        let Ok(helper) = thread::Builder::new().spawn_scoped(scope, || check(first)) else { return check(blocks) };
-        check(second).and(helper.join().unwrap_or_else(|cause| panic::resume_unwind(cause)))
-    })
 }
 
 /// The blocks of one layer.
@@ -88,14 +75,13 @@ impl Blocks {
                 blocks.push(block);
             }
         }
-        check_in_halves(&blocks, |half| {
-            half.iter().try_for_each(|block| self.frame(block).and_then(|_| meter.report_progress()))
-        })
+        let check = |block: &&Block| self.frame(block).and_then(|_| meter.report_progress());
+        in_halves(&blocks, |half| half.iter().try_for_each(check)).map(drop)
     }
 
     /// Checks that each chunk is what its hash says.
     pub fn check_hashes(&self) -> Result<()> {
-        check_in_halves(self.table.blocks(), |half| self.check_hashes_in(half))
+        in_halves(self.table.blocks(), |half| self.check_hashes_in(half)).map(drop)
     }
 
     fn check_hashes_in(&self, blocks: &[Block]) -> Result<()> {

@@ -16,7 +16,7 @@ use crate::holes::shape_of;
 use crate::index::Index;
 use crate::layers::BUFFER_BYTES;
 use crate::mapping::is_in_memory;
-use crate::report::{Meter, Skips};
+use crate::report::{Meter, ProgressCallback, Skips};
 use crate::scan::scan;
 use crate::section::{Fields, put_counted};
 use crate::stamp::{Stamp, Tick, ctime};
@@ -31,9 +31,10 @@ fn identity_of(stat: &FileStat) -> Identity {
 }
 
 /// Returns what [`HashedFiles::unchanged_until_now`] takes. Nothing else may be using the tree.
-pub fn hash_files(tree: &Tree) -> Result<Vec<u8>> {
+pub fn hash_files(tree: &Tree, on_progress: ProgressCallback) -> Result<Vec<u8>> {
+    let meter = Meter::new(on_progress);
     as_owner(tree, || {
-        let found = scan(tree, &Index::default(), &[], &Meter::silent(), &Skips::default())?;
+        let found = scan(tree, &Index::default(), &[], &meter, &Skips::default())?;
         let mut cursor = Cursor::new(tree)?;
         let mut buffer = vec![0; BUFFER_BYTES];
         let mut out = Vec::new();
@@ -48,7 +49,8 @@ pub fn hash_files(tree: &Tree) -> Result<Vec<u8>> {
             if shape_of(&file, &stat).sparse.is_some() || is_in_memory(&file)? {
                 continue;
             }
-            let hashes = hash_chunks(file, &mut buffer).with_context(|| format!("cannot read {}", leaf.path))?;
+            let hashes =
+                hash_chunks(file, &mut buffer, &meter).with_context(|| format!("cannot read {}", leaf.path))?;
             out.extend(identity_of(&stat).as_flattened());
             put_counted(&mut out, hashes.as_flattened());
         }
@@ -56,7 +58,7 @@ pub fn hash_files(tree: &Tree) -> Result<Vec<u8>> {
     })
 }
 
-fn hash_chunks(mut file: File, buffer: &mut [u8]) -> Result<Vec<Hash>> {
+fn hash_chunks(mut file: File, buffer: &mut [u8], meter: &Meter) -> Result<Vec<Hash>> {
     let mut hashes = Vec::new();
     let mut sink = |batch: Batch| {
         hashes.extend(batch.ranges().map(|range| hash(&batch.bytes[range])));
@@ -65,6 +67,7 @@ fn hash_chunks(mut file: File, buffer: &mut [u8]) -> Result<Vec<Hash>> {
     let mut chunker = Chunker::new(&mut sink);
     while let length @ 1.. = file.read(buffer)? {
         chunker.add(&buffer[..length])?;
+        meter.count_bytes(length)?;
     }
     chunker.end_leaf()?;
     chunker.finish()?;

@@ -19,6 +19,7 @@ mod cursor;
 mod digest;
 mod draft;
 mod export;
+mod halves;
 mod hashed;
 mod holes;
 mod index;
@@ -42,6 +43,7 @@ mod table;
 use std::path::PathBuf;
 
 pub use export::{export, export_tar};
+pub use halves::in_halves;
 pub use hashed::{HashedFiles, hash_files};
 pub use layers::Layers;
 pub use pool::Pool;

@@ -11,7 +11,7 @@ use nix::unistd::{self, Uid};
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::event::Level;
 use zeroshot_protocol::forge::{Destination, Discussion, ForgeKind};
-use zeroshot_protocol::link::{CacheKind, MirrorPack, Report, StepError};
+use zeroshot_protocol::link::{BaseUse, CacheKind, MirrorPack, Report, StepError};
 use zeroshot_protocol::secrets::FORWARDING;
 use zeroshot_protocol::source::{Host, Source};
 
@@ -48,20 +48,16 @@ pub async fn check_out_from(
     budget: Duration,
     stop: &CancellationToken,
 ) -> Result<(), StepError> {
-    if offer.pack.is_incremental {
-        let label = CacheKind::Checkout.label();
-        if let Err(error) = cache.move_checkout_into_place().await {
-            run.note(Level::Debug, &format!("{label}: miss, since {error:#}")).await;
-            return check_out(run, budget, stop).await;
-        }
-        run.note(Level::Debug, &format!("{label}: hit")).await;
+    if is_from_cache(Some(offer)) {
+        cache.move_checkout_into_place().await.context("Cannot put the cached checkout in place")?;
+        run.note(Level::Debug, &format!("{}: hit", CacheKind::Checkout.label())).await;
     }
     check_out_all(run, run.folder.workspace(), &[("", &run.spec.source)], Some(offer), budget, stop).await
 }
 
 /// Whether the workspace is there already, with the files and objects of another commit.
 fn is_from_cache(offer: Option<PackOffer>) -> bool {
-    offer.is_some_and(|offer| offer.pack.is_incremental)
+    offer.is_some_and(|offer| offer.pack.base == BaseUse::Extended)
 }
 
 /// Checks out the context repositories. No checkpoint has them, so every attempt fetches them.

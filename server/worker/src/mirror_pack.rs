@@ -3,7 +3,6 @@
 //! A separate worker, which runs none of a run's code, calls [`make`]. The run's worker calls [`install`].
 
 use std::collections::{BTreeSet, HashSet};
-use std::fmt::Display;
 use std::os::unix::fs::lchown;
 use std::path::Path;
 
@@ -11,7 +10,7 @@ use anyhow::Context;
 use futures_util::FutureExt;
 use tokio::fs;
 use tokio_util::sync::CancellationToken;
-use zeroshot_protocol::link::{CachedCheckout, MirrorPack};
+use zeroshot_protocol::link::{BaseUse, CachedCheckout, MirrorPack};
 
 use crate::dialer::Dialer;
 use crate::file_times::{ChangeTime, has_changed_since};
@@ -59,7 +58,7 @@ pub async fn make(
     let began = ChangeTime::before_now()?;
     let (_, early) = tokio::try_join!(fetching, packer.pack_if_at_revision().map(Ok))?;
 
-    let (listing, Packed { prefix, is_incremental }) = match early {
+    let (listing, Packed { prefix, base }) = match early {
         Some(early) if !have_refs_changed(mirror, began).await? => early,
         _ => {
             let listing = packer.list_refs().await?;
@@ -69,7 +68,7 @@ pub async fn make(
     };
     let refs = refs_in(&listing, &source.branch, &reference, trace.into_default_branch().await?);
     let tip = refs.targets.get(&refs::tracking(&source.branch)).context("the mirror lacks the branch")?;
-    let pack = MirrorPack { tip: tip.clone(), folder, is_incremental };
+    let pack = MirrorPack { tip: tip.clone(), folder, base };
     for extension in [MirrorPack::PACK, MirrorPack::INDEX] {
         fs::rename(format!("{prefix}.{extension}"), pack.file(extension)).await?;
     }
@@ -78,12 +77,12 @@ pub async fn make(
 }
 
 /// Gives a new repository the objects that every run gets: those of the default branch and the tags.
-pub async fn copy_default_branch(git: &Git<'_>, mirror: &Path, repository: &Path) -> anyhow::Result<CachedCheckout> {
+pub async fn copy_common_objects(git: &Git<'_>, mirror: &Path, repository: &Path) -> anyhow::Result<CachedCheckout> {
     let listing = list_refs(git, mirror, &[]).await?;
     let commit = listing.lines().find_map(|line| line.strip_suffix(refs::FETCHED_HEAD));
     let commit = commit.context("the remote has no default branch")?.trim_end().to_owned();
-    let tips = Vec::from_iter(ids_in(&listing).into_iter().map(String::from));
-    write_pack(git, mirror, revisions(&tips, [""; 0]), &repository.join(".git/objects/pack/pack")).await?;
+    let tips = ids_in(&listing);
+    write_pack(git, mirror, revisions(&tips, &[]), &repository.join(".git/objects/pack/pack")).await?;
     Ok(CachedCheckout { commit, tips })
 }
 
@@ -93,14 +92,16 @@ async fn list_refs(git: &Git<'_>, mirror: &Path, others: &[&str]) -> anyhow::Res
     git.local(mirror, &[&listing, others].concat()).await
 }
 
-fn ids_in(listing: &str) -> BTreeSet<&str> {
-    listing.lines().filter_map(|line| line.split(' ').next()).collect()
+/// Sorted, and each once.
+fn ids_in(listing: &str) -> Vec<String> {
+    let ids = BTreeSet::from_iter(listing.lines().filter_map(|line| line.split(' ').next()));
+    ids.into_iter().map(String::from).collect()
 }
 
 /// Git's input for the objects that `wanted` lead to, and `unwanted` do not.
-fn revisions(wanted: impl IntoIterator<Item: Display>, unwanted: impl IntoIterator<Item: Display>) -> Input {
-    let wanted = wanted.into_iter().map(|id| format!("{id}\n"));
-    Input::Text(wanted.chain(unwanted.into_iter().map(|id| format!("^{id}\n"))).collect())
+fn revisions(wanted: &[String], unwanted: &[String]) -> Input {
+    let wanted = wanted.iter().map(|id| format!("{id}\n"));
+    Input::Text(wanted.chain(unwanted.iter().map(|id| format!("^{id}\n"))).collect())
 }
 
 /// Returns the path of the pack's files, without their extension.
@@ -136,7 +137,7 @@ struct Packer<'a> {
 struct Packed {
     /// The path of the pack's files, without their extension.
     prefix: String,
-    is_incremental: bool,
+    base: BaseUse,
 }
 
 impl Packer<'_> {
@@ -149,35 +150,42 @@ impl Packer<'_> {
         let wanted = ids_in(listing);
         let prefix = self.folder.join("new");
         let pack_without = |tips: &[String]| write_pack(self.git, self.mirror, revisions(&wanted, tips), &prefix);
-        if let Some(base) = self.base
-            && let (true, true, Ok(prefix)) = tokio::join!(
-                self.has_nothing_beyond(base, &wanted),
-                self.has_same_attributes(base),
-                pack_without(&base.tips)
-            )
+        let Some(base) = self.base else {
+            return Ok(Packed { prefix: pack_without(&[]).await?, base: BaseUse::Unused });
+        };
+        let (has_nothing_beyond, has_same_attributes, incremental) = tokio::join!(
+            self.has_nothing_beyond(base, &wanted),
+            self.has_same_attributes(base, self.revision),
+            pack_without(&base.tips)
+        );
+        if let Ok(prefix) = incremental
+            && has_nothing_beyond
+            && has_same_attributes
         {
-            return Ok(Packed { prefix, is_incremental: true });
+            return Ok(Packed { prefix, base: BaseUse::Extended });
         }
-        Ok(Packed { prefix: pack_without(&[]).await?, is_incremental: false })
+        let fits_others = has_nothing_beyond && self.has_same_attributes(base, refs::FETCHED_HEAD).await;
+        let base = if fits_others { BaseUse::Unused } else { BaseUse::Outdated };
+        Ok(Packed { prefix: pack_without(&[]).await?, base })
     }
 
     /// What a forced push or the deletion of a tag has taken from the remote must not reach the run.
-    async fn has_nothing_beyond(&self, base: &CachedCheckout, wanted: &BTreeSet<&str>) -> bool {
-        let moved = Vec::from_iter(base.tips.iter().filter(|tip| !wanted.contains(tip.as_str())));
+    async fn has_nothing_beyond(&self, base: &CachedCheckout, wanted: &[String]) -> bool {
+        let moved = Vec::from_iter(base.tips.iter().filter(|tip| wanted.binary_search(tip).is_err()).cloned());
         if moved.is_empty() {
             return true;
         }
         let arguments = ["rev-list", "--objects", "--max-count=1", "--stdin"];
         self.git
-            .piped(self.mirror, &arguments, revisions(moved, wanted), None)
+            .piped(self.mirror, &arguments, revisions(&moved, wanted), None)
             .await
             .is_ok_and(|found| found.is_empty())
     }
 
     /// Attributes decide how files are written, also those that are the same in both commits.
-    async fn has_same_attributes(&self, base: &CachedCheckout) -> bool {
-        let arguments = ["diff-tree", "-r", "--quiet", &base.commit, self.revision, "--", ":(glob)**/.gitattributes"];
-        base.commit == self.revision || self.git.local(self.mirror, &arguments).await.is_ok()
+    async fn has_same_attributes(&self, base: &CachedCheckout, revision: &str) -> bool {
+        let arguments = ["diff-tree", "-r", "--quiet", &base.commit, revision, "--", ":(glob)**/.gitattributes"];
+        base.commit == revision || self.git.local(self.mirror, &arguments).await.is_ok()
     }
 
     /// If the branch is at the revision already, a fetch probably brings nothing, and the pack can be made meanwhile.

@@ -106,6 +106,24 @@ fn it_is_made_again_when_the_remote_has_dropped_objects_or_the_attributes_have_c
 }
 
 #[test]
+fn a_revision_that_it_does_not_fit_and_a_failed_setup_leave_it_for_other_runs() {
+    let world = World::start();
+    let spare = cache_checkout(&world);
+    let main = world.repository.head();
+    world.repository.git(&["checkout", "-b", "other"]);
+    push(&world, "echo '*.txt eol=crlf' >.gitattributes");
+    let job_at = |branch: &str, revision: &str| world.job().flag("--branch", branch).flag("--revision", revision);
+
+    let other = job_at("other", &world.repository.head()).startup("wc -c <g.txt").run().succeeded();
+    assert_eq!(other.output_of("startup"), ["3"]);
+    assert_eq!(wait_for_spare(&world), spare);
+    job_at("main", &main).setup("false").run().failed_with("environment_setup_failed");
+    assert_eq!(wait_for_spare(&world), spare);
+
+    assert_contains(&job_at("main", &main).run().succeeded().log(), HIT);
+}
+
+#[test]
 fn nothing_that_a_run_writes_reaches_the_next_one() {
     let world = World::start();
     cache_checkout(&world);
@@ -130,6 +148,7 @@ fn a_spare_that_has_been_changed_is_not_used() {
     let run = world.job().startup("cat d").run().succeeded();
 
     assert_lacks(&run.log(), HIT);
+    assert_contains(&run.log(), "workspace/d has changed");
     assert_eq!(run.output_of("startup"), ["1"]);
 }
 

@@ -1,10 +1,14 @@
 //! The caches' size and age, a full disk, and their page.
 
+use std::fs::File;
+use std::time::{Duration, SystemTime};
+
+use nix::sys::signal::Signal;
 use testkit::disk::SmallDisk;
 use testkit::wait::wait_until;
 use testkit::{World, assert_contains, assert_lacks, json, write_noise};
 
-use super::{INSTALL, assert_hit, assert_miss, cache_lines, commit_install, entries, page_at};
+use super::{INSTALL, assert_hit, assert_miss, cache_lines, commit_install, entries, page_at, wait_for_spare};
 
 fn install_of(mib: u64) -> String {
     format!("echo installing; mkdir deps; {}", write_noise("deps/noise", mib))
@@ -25,6 +29,23 @@ fn the_entry_that_was_used_longest_ago_makes_room() {
     assert_miss(&run_as("b"), "the variable VARIANT has changed");
     commit_install(&world, &install_of(6));
     assert_contains(&cache_lines(&run_as("a"))[1], "are more than the caches may have (--cache-mib)");
+}
+
+#[test]
+fn an_entry_that_has_been_idle_for_a_day_makes_room_for_a_spare() {
+    let mut world = World::with().flag("--cache-mib", "5").start();
+    commit_install(&world, &install_of(2));
+    world.job().variable("VARIANT", "idle").run().succeeded();
+    world.server.stop(Signal::SIGTERM);
+    let idle = entries(&world).remove(0);
+    let two_days_ago = SystemTime::now() - Duration::from_hours(48);
+    File::open(idle.join("entry.json")).unwrap().set_modified(two_days_ago).unwrap();
+    world.server.start_again();
+
+    world.job().run().succeeded();
+
+    wait_for_spare(&world);
+    assert!(!idle.exists());
 }
 
 #[test]

@@ -24,7 +24,7 @@ use zeroshot_worker::host::{RunFolder, WORKER_ENV, kill_leftovers, locate, may_m
 
 pub use self::confinement::confinement;
 use self::users::Lease;
-pub use self::users::is_run_user;
+pub use self::users::{FIRST_RUN_USER, is_run_user};
 use super::common::tar_command;
 use super::{Isolation, LaunchSpec, Link, Placement, Sizes, Worker};
 use crate::body_writer::{ArchiveFormat, BodyWriter};

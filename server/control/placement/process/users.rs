@@ -8,9 +8,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail};
 use nix::unistd::{Gid, Group, Uid, User};
 use tokio::task::spawn_blocking;
+use zeroshot_protocol::link;
 use zeroshot_worker::host::{remove_trees, users_with_processes};
 
 const IDS: Range<u32> = 50_000..60_000;
+/// The user that a run gets unless another run has it.
+pub const FIRST_RUN_USER: link::User = link::User { uid: IDS.start, gid: IDS.start };
 /// An operator may give these IDs accounts whose names start with this. Programs such as `ssh` and `initdb` need one.
 const ACCOUNT_PREFIX: &str = "zeroshot-run";
 /// The lock files are outside the storage, since every server on the machine uses the same IDs.

@@ -192,15 +192,19 @@ impl Driver {
 
     /// Gets the entries that this run has used ready for the next. It is called once the run's own start is over.
     pub(super) fn make_spares(&mut self) {
-        if std::mem::take(&mut self.wants_spare_checkout) {
-            let stop = self.services.closing.clone();
-            tokio::spawn(self.services.workspaces.clone().make_spare_checkout(self.attempt.clone(), stop));
+        let stop = &self.services.closing;
+        if let Some(pack_bytes) = self.whole_pack_bytes.take() {
+            tokio::spawn(self.services.workspaces.clone().cache_checkout(
+                self.attempt.clone(),
+                pack_bytes,
+                stop.clone(),
+            ));
         }
         let used = std::mem::take(&mut self.used_caches);
         // A container's files are not in the storage.
         if self.services.placement.isolation() != Isolation::Container {
             for folder in used {
-                tokio::spawn(self.services.workspaces.caches.clone().make_spare(folder));
+                tokio::spawn(self.services.workspaces.caches.clone().make_spare(folder, stop.clone()));
             }
         }
     }

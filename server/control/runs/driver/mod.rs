@@ -69,7 +69,8 @@ struct Driver {
     setup_plan: Option<SetupPlan>,
     /// The folders of the cache entries that the run has taken or stored.
     used_caches: Vec<PathBuf>,
-    wants_spare_checkout: bool,
+    /// The size of the repository's history, if the run has checked it out without the cache.
+    whole_pack_bytes: Option<u64>,
     // The last three are kept until the processes that they cover are gone.
     slot: Option<Slot>,
     setup_lock: Option<OwnedMutexGuard<()>>,
@@ -96,7 +97,7 @@ pub async fn drive(ledger: Ledger, services: Arc<Services>, handle: Arc<RunHandl
         cache: None,
         setup_plan: None,
         used_caches: Vec::new(),
-        wants_spare_checkout: false,
+        whole_pack_bytes: None,
         slot,
         setup_lock: None,
         ports: None,

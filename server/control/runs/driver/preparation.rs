@@ -12,7 +12,7 @@ impl Driver {
             ControlStep::LockSetup => self.lock_setup().await?,
             ControlStep::UnlockSetup => self.setup_lock = None,
             ControlStep::StoreSetupImage => self.store_setup_image().await?,
-            ControlStep::AwaitMirrorFetch { budget } => return Ok(self.await_mirror_fetch(budget).await),
+            ControlStep::AwaitMirrorFetch { budget } => return self.await_mirror_fetch(budget).await,
             ControlStep::ReleaseMirror => self.release_mirror().await,
             ControlStep::OpenCache { kind, install } => return self.open_cache(kind, install).await,
             ControlStep::CloseCache => self.close_cache().await?,

@@ -20,6 +20,7 @@ use anyhow::bail;
 use tokio::task::spawn_blocking;
 use tracing::{info, warn};
 use uuid::Uuid;
+use zeroshot_protocol::link::User;
 use zeroshot_worker::host::remove_trees;
 
 use self::builds::Builds;
@@ -42,6 +43,8 @@ pub struct Caches {
     pub setups: Option<Setups>,
     /// With less free, caches give way. It is above what runs need, so that none is stopped for a cache's sake.
     min_free_bytes: u64,
+    /// Spares are made for this user, since giving one to another takes most of the time of taking it.
+    likely_user: Option<User>,
     entries: Mutex<Vec<Entry>>,
     pub builds: Builds,
     /// Held while a spare is unpacked, so that runs keep the other processors.
@@ -57,6 +60,7 @@ impl Caches {
         options: CacheOptions,
         setups: Option<Setups>,
         min_free_bytes: u64,
+        likely_user: Option<User>,
     ) -> anyhow::Result<Self> {
         let mut found = Vec::new();
         for folder in entries(&storage.caches())? {
@@ -73,6 +77,7 @@ impl Caches {
             options,
             setups,
             min_free_bytes: min_free_bytes.saturating_mul(2),
+            likely_user,
             entries: Mutex::new(found),
             builds: Builds::new(),
             unpacking: tokio::sync::Mutex::default(),
@@ -107,6 +112,11 @@ impl Caches {
 
     pub async fn is_short_of_room(&self) -> bool {
         self.storage.free_bytes().await < self.min_free_bytes
+    }
+
+    /// What the caches may still take of the disk.
+    pub async fn free_bytes(&self) -> u64 {
+        self.storage.free_bytes().await.saturating_sub(self.min_free_bytes)
     }
 
     /// Makes an entry of the worker's `archive`, in place of any with its key, and makes room for it.

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use tokio::task::spawn_blocking;
+use tokio_util::sync::CancellationToken;
 use tracing::warn;
-use zeroshot_protocol::link::CacheKind;
+use zeroshot_protocol::link::{CacheKind, User};
 use zeroshot_worker::host::unpack_spare;
 
 use super::Caches;
@@ -14,6 +15,8 @@ use super::entry::{Entry, Spare, bytes_of, spare_in};
 
 /// Files are dated by a clock that lags by up to this. After it, any change to a spare is dated later than its unpacking.
 const CLOCK_TICK: Duration = Duration::from_millis(20);
+/// An entry that no run has used for this long makes room for a spare.
+const IDLE: Duration = Duration::from_secs(24 * 60 * 60);
 
 impl Caches {
     /// Moves the spare of the entry in `folder` to `target`. Returns when it was unpacked, or `None` if there is none.
@@ -35,8 +38,11 @@ impl Caches {
     }
 
     /// Gives the entry in `folder` a spare, if it has none and there is room.
-    pub async fn make_spare(self: Arc<Self>, folder: PathBuf) {
-        let spare_room = self.storage.free_bytes().await.saturating_sub(self.min_free_bytes);
+    pub async fn make_spare(self: Arc<Self>, folder: PathBuf, stop: CancellationToken) {
+        while let Some(idle) = self.idle_entry_in_the_way_of(&folder) {
+            self.remove_where(|entry| entry.folder == idle).await;
+        }
+        let spare_room = self.free_bytes().await;
         let kind = {
             let mut entries = self.entries();
             let room = spare_room.min(self.options.max_bytes().saturating_sub(bytes_of(&entries)));
@@ -50,15 +56,24 @@ impl Caches {
         };
         let _turn = self.unpacking.lock().await;
         let draft = self.storage.temporary();
-        match unpack(folder.clone(), kind, draft.clone()).await {
+        match unpack(folder.clone(), kind, draft.clone(), self.likely_user, stop.clone()).await {
             Ok(unpacked_at) => self.set_spare(&folder, Spare::ReadySince(unpacked_at)),
             Err(error) => {
                 self.trash(draft).await;
-                if self.remove_where(|entry| entry.folder == folder).await > 0 {
+                if !stop.is_cancelled() && self.remove_where(|entry| entry.folder == folder).await > 0 {
                     warn!("a cache entry could not be unpacked: {error:#}");
                 }
             }
         }
+    }
+
+    /// The one that was used longest ago, if the limit leaves no room for a spare of the entry in `folder`.
+    fn idle_entry_in_the_way_of(&self, folder: &Path) -> Option<PathBuf> {
+        let entries = self.entries();
+        let wanted = entries.iter().find(|entry| entry.folder == folder && entry.spare == Spare::None)?;
+        let is_full = bytes_of(&entries).saturating_add(wanted.record.unpacked_bytes) >= self.options.max_bytes();
+        let oldest = entries.iter().min_by_key(|entry| entry.used_at)?;
+        (is_full && oldest.used_at.elapsed().is_ok_and(|time| time >= IDLE)).then(|| oldest.folder.clone())
     }
 
     /// Returns whether there was one.
@@ -80,9 +95,15 @@ impl Caches {
     }
 }
 
-async fn unpack(folder: PathBuf, kind: CacheKind, draft: PathBuf) -> anyhow::Result<SystemTime> {
+async fn unpack(
+    folder: PathBuf,
+    kind: CacheKind,
+    draft: PathBuf,
+    owner: Option<User>,
+    stop: CancellationToken,
+) -> anyhow::Result<SystemTime> {
     spawn_blocking(move || {
-        unpack_spare(&folder, kind, &draft)?;
+        unpack_spare(&folder, kind, &draft, owner, &stop)?;
         let unpacked_at = SystemTime::now();
         std::thread::sleep(CLOCK_TICK);
         std::fs::rename(draft, spare_in(&folder))?;

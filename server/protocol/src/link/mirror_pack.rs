@@ -9,8 +9,18 @@ use serde::{Deserialize, Serialize};
 pub struct MirrorPack {
     pub folder: PathBuf,
     pub tip: String,
-    /// Whether it leaves out the objects that a [`CachedCheckout`] has.
-    pub is_incremental: bool,
+    pub base: BaseUse,
+}
+
+/// What a [`MirrorPack`] has made of a [`CachedCheckout`].
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum BaseUse {
+    /// The pack leaves out that checkout's objects.
+    Extended,
+    /// There was none, or it does not fit this revision.
+    Unused,
+    /// It does not even fit the default branch any more.
+    Outdated,
 }
 
 /// What the cache's checkout of a repository's default branch holds.

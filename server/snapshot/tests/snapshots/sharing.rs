@@ -110,7 +110,7 @@ impl Chain {
     }
 
     fn hash_ahead(&mut self) {
-        let hashes = hash_files(&self.tree()).unwrap();
+        let hashes = hash_files(&self.tree(), IGNORE_PROGRESS).unwrap();
         self.saver.use_hashes(vec![HashedFiles::unchanged_until_now(&hashes).unwrap()]);
     }
 

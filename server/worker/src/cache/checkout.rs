@@ -34,7 +34,7 @@ pub async fn pack_checkout(
     run.private_folder(repository.clone(), run.user).await?;
     empty_repository::create(&repository, "", &run.spec.source, run.user).await?;
     let git = Git::new(run, run.user, &run.private_folder(run.tmp.join("git"), run.user).await?, stop);
-    let cached = mirror_pack::copy_default_branch(&git, mirror, &repository).await?;
+    let cached = mirror_pack::copy_common_objects(&git, mirror, &repository).await?;
     // Unlike `checkout`, this leaves no trace but the files and the index.
     git.local(&repository, &["read-tree", "-u", "--reset", &cached.commit]).await?;
 

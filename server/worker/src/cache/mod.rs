@@ -1,6 +1,6 @@
 //! The caches of the checkout and the hooks, as a worker sees them. Control chooses the entry, and decides whether a new one is stored.
 //!
-//! An entry is one full snapshot layer of a [`Staging`] folder.
+//! An entry is one full snapshot layer of a folder that is laid out as a run's: for a hook, a [`Staging`] folder.
 
 mod checkout;
 mod git_index;
@@ -100,7 +100,7 @@ impl<'a> Cache<'a> {
         self.hashed.take()
     }
 
-    /// Puts the entry's files in their places, and returns whether it could. None of the run's processes may be running.
+    /// Puts a hook's files in their places, and returns whether it could. None of the run's processes may be running.
     ///
     /// The error means that only some of them are there.
     pub async fn restore(
@@ -110,10 +110,12 @@ impl<'a> Cache<'a> {
         is_workspace_restored: bool,
         stop: &CancellationToken,
     ) -> anyhow::Result<bool> {
-        let existing = match kind {
-            CacheKind::Install if is_workspace_restored => Existing::StayInWorkspace,
-            CacheKind::Install => Existing::AreReplaced,
-            _ => Existing::Stay,
+        let existing = if kind != CacheKind::Install {
+            Existing::Stay
+        } else if is_workspace_restored {
+            Existing::StayInWorkspace
+        } else {
+            Existing::AreReplaced
         };
         let owner = self.owner(kind);
         let staging = Staging::new(self.run.folder.unpacked_cache_entry());

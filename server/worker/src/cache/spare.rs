@@ -5,7 +5,6 @@ use std::io::Write;
 use std::os::unix::fs::{MetadataExt, lchown};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
-use std::{panic, thread};
 
 use anyhow::{Context, ensure};
 use nix::fcntl::{AT_FDCWD, AtFlags};
@@ -14,10 +13,10 @@ use nix::sys::time::TimeSpec;
 use nix::unistd::fchownat;
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::link::CacheKind;
-use zeroshot_snapshot::{HashedFiles, hash_files};
+use zeroshot_snapshot::{HashedFiles, hash_files, in_halves};
 
 use super::walk::walk;
-use super::{tree_at, unpack_entry};
+use super::{go_on, tree_at, unpack_entry};
 use crate::file_times::ChangeTime;
 use crate::folder::RunFolder;
 use crate::process::User;
@@ -25,19 +24,26 @@ use crate::process::User;
 /// The hashes of the files that belong in the workspace, for the run's first checkpoint.
 const HASHES: &str = "hashes";
 
-/// Makes a spare of the entry in `folder`, as the new folder `to`.
-pub fn unpack_spare(folder: &Path, kind: CacheKind, to: &Path) -> anyhow::Result<()> {
-    unpack_entry(folder, to, None, &CancellationToken::new())?;
+/// Makes a spare of the entry in `folder`, as the new folder `to`. What it holds is for `owner`, who cannot enter it yet.
+pub fn unpack_spare(
+    folder: &Path,
+    kind: CacheKind,
+    to: &Path,
+    owner: Option<User>,
+    stop: &CancellationToken,
+) -> anyhow::Result<()> {
+    unpack_entry(folder, to, None, stop)?;
     let workspace = RunFolder::new(to.to_owned()).workspace();
     let mut hashes = Vec::new();
     if workspace.symlink_metadata().is_ok_and(|found| found.is_dir()) {
         if kind == CacheKind::Checkout {
             date_now(to)?;
         }
-        hashes = hash_files(&tree_at(&workspace, None))?;
+        hashes = hash_files(&tree_at(&workspace, None), &|_| go_on(stop))?;
     }
     let mut file = File::create_new(to.join(HASHES))?;
-    Ok(file.write_all(&hashes)?)
+    file.write_all(&hashes)?;
+    give_away(to, owner, None)
 }
 
 /// Sources must be newer than what an install has built, as those of a new checkout are. A folder comes before its files.
@@ -50,17 +56,17 @@ fn date_now(tree: &Path) -> anyhow::Result<()> {
 
 /// Gives what the spare holds to `owner`. It fails if anything in it has changed since it was unpacked.
 pub fn adopt(spare: &Path, unpacked_at: SystemTime, owner: Option<User>) -> anyhow::Result<HashedFiles> {
-    let unpacked_at = ChangeTime::at(unpacked_at)?;
     let hashes = fs::read(spare.join(HASHES))?;
+    give_away(spare, owner, Some(ChangeTime::at(unpacked_at)?))?;
+    HashedFiles::unchanged_until_now(&hashes)
+}
+
+/// Gives `owner` all that is below `root`. It fails on anything that has changed since `unchanged_since`.
+fn give_away(root: &Path, owner: Option<User>, unchanged_since: Option<ChangeTime>) -> anyhow::Result<()> {
     let mut linked = Vec::new();
-    let mut level = vec![spare.to_owned()];
+    let mut level = vec![root.to_owned()];
     while !level.is_empty() {
-        let (first, second) = level.split_at(level.len() / 2);
-        let halves = thread::scope(|scope| {
-            let helper = thread::Builder::new().spawn_scoped(scope, || adopt_children(first, unpacked_at, owner))?;
-            let own = adopt_children(second, unpacked_at, owner);
-            anyhow::Ok([own?, helper.join().unwrap_or_else(|cause| panic::resume_unwind(cause))?])
-        })?;
+        let halves = in_halves(&level, |folders| give_children_away(folders, owner, unchanged_since))?;
         level.clear();
         for half in halves {
             level.extend(half.folders);
@@ -70,7 +76,7 @@ pub fn adopt(spare: &Path, unpacked_at: SystemTime, owner: Option<User>) -> anyh
     for path in linked {
         lchown(&path, owner.map(|owner| owner.uid), owner.map(|owner| owner.gid))?;
     }
-    HashedFiles::unchanged_until_now(&hashes)
+    Ok(())
 }
 
 #[derive(Default)]
@@ -80,7 +86,11 @@ struct Children {
     linked: Vec<PathBuf>,
 }
 
-fn adopt_children(folders: &[PathBuf], unpacked_at: ChangeTime, owner: Option<User>) -> anyhow::Result<Children> {
+fn give_children_away(
+    folders: &[PathBuf],
+    owner: Option<User>,
+    unchanged_since: Option<ChangeTime>,
+) -> anyhow::Result<Children> {
     let mut children = Children::default();
     for path in folders {
         let cannot_list = || format!("cannot list {}", path.display());
@@ -88,11 +98,13 @@ fn adopt_children(folders: &[PathBuf], unpacked_at: ChangeTime, owner: Option<Us
         for entry in fs::read_dir(path).with_context(cannot_list)? {
             let entry = entry?;
             let metadata = entry.metadata()?;
-            ensure!(ChangeTime::of(&metadata) <= unpacked_at, "{} has changed", entry.path().display());
+            let has_changed = unchanged_since.is_some_and(|time| ChangeTime::of(&metadata) > time);
+            ensure!(!has_changed, "{} has changed", entry.path().display());
             if metadata.is_dir() {
                 children.folders.push(entry.path());
             }
-            let Some(User { uid, gid }) = owner else { continue };
+            let new_owner = owner.filter(|owner| (owner.uid, owner.gid) != (metadata.uid(), metadata.gid()));
+            let Some(User { uid, gid }) = new_owner else { continue };
             if !metadata.is_dir() && metadata.nlink() > 1 {
                 children.linked.push(entry.path());
             } else {
