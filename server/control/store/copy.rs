@@ -8,7 +8,7 @@ use sqlx::{AnyConnection, AssertSqlSafe, Column, Connection, Executor, Row};
 use super::database::{Database, Engine};
 
 /// Each comes after those that it refers to. `run_words` fills itself.
-pub const TABLES: [&str; 17] = [
+pub const TABLES: [&str; 18] = [
     "runs",
     "submissions",
     "events",
@@ -26,6 +26,7 @@ pub const TABLES: [&str; 17] = [
     "audit",
     "usage",
     "pull_requests",
+    "default_agents",
 ];
 
 const GENERATED_COLUMN: &str = "standing";

@@ -23,6 +23,7 @@ const SQLITE_MIGRATIONS: &[(i64, &str, &str)] = &[
     (8, "people", include_str!("../../../migrations/sqlite/0008_people.sql")),
     (9, "usage", include_str!("../../../migrations/sqlite/0009_usage.sql")),
     (10, "installs", include_str!("../../../migrations/sqlite/0010_installs.sql")),
+    (11, "intake", include_str!("../../../migrations/sqlite/0011_intake.sql")),
 ];
 const POSTGRES_MIGRATIONS: &[(i64, &str, &str)] = &[
     (6, "ledger", include_str!("../../../migrations/postgres/0006_ledger.sql")),
@@ -30,6 +31,7 @@ const POSTGRES_MIGRATIONS: &[(i64, &str, &str)] = &[
     (8, "people", include_str!("../../../migrations/postgres/0008_people.sql")),
     (9, "usage", include_str!("../../../migrations/postgres/0009_usage.sql")),
     (10, "installs", include_str!("../../../migrations/postgres/0010_installs.sql")),
+    (11, "intake", include_str!("../../../migrations/postgres/0011_intake.sql")),
 ];
 
 const SQLITE_SETTINGS: &str =

@@ -1,0 +1,8 @@
+-- The agent for a new run that names none.
+CREATE TABLE default_agents (
+    owner TEXT PRIMARY KEY,
+    body  TEXT NOT NULL                     -- JSON
+) STRICT;
+
+-- For a submission that the server has built, the SHA-256 of what it was asked for. It tells a repeat from a conflict.
+ALTER TABLE submissions ADD COLUMN order_digest TEXT;
