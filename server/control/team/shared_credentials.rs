@@ -20,7 +20,6 @@ const FORGE_FIELD: &str = "ZEROSHOT_FORGE_URL";
 
 /// Some hosts take a token as the user name.
 const GIT_LOGIN: [&str; 2] = ["GIT_USERNAME", "GIT_PASSWORD"];
-const FORGES: [ForgeKind; 2] = [ForgeKind::GitHub, ForgeKind::GitLab];
 
 /// What an admin has allowed for one connection.
 pub struct Policy {
@@ -54,8 +53,7 @@ impl Policy {
                 return Err(refusal(key, name, &why, &format!("{OPEN_FIELD}=true")));
             }
             if let Some(origin) = recipient_of(key, name, submission)
-                && self.forge.as_ref() != Some(&origin)
-                && !FORGES.iter().any(|forge| forge.public_base() == origin)
+                && !self.may_send(name, &origin)
             {
                 let why = format!("this run would send it to {origin}");
                 return Err(refusal(key, name, &why, &format!("{FORGE_FIELD}, the address of its forge")));
@@ -73,6 +71,15 @@ impl Policy {
         }
     }
 
+    fn may_send(&self, name: &str, origin: &str) -> bool {
+        // Most tokens for Gitea are for a server of one's own, and must not reach the public one.
+        if name == ForgeKind::Gitea.token_field() {
+            return self.forge.as_deref().unwrap_or(ForgeKind::Gitea.public_base()) == origin;
+        }
+        self.forge.as_deref() == Some(origin)
+            || [ForgeKind::GitHub, ForgeKind::GitLab].iter().any(|forge| forge.public_base() == origin)
+    }
+
     fn protected<'a>(&self, names: &'a BTreeSet<String>) -> impl Iterator<Item = &'a str> {
         names
             .iter()
@@ -84,7 +91,7 @@ impl Policy {
 fn is_forge_credential(name: &str) -> bool {
     GIT_LOGIN.contains(&name)
         || ["GIT_SSH_PRIVATE_KEY", "GITHUB_TOKEN"].contains(&name)
-        || FORGES.iter().any(|forge| forge.token_field() == name)
+        || ForgeKind::ALL.iter().any(|forge| forge.token_field() == name)
 }
 
 /// How a hook, an agent or a host of the member's choosing would get the field.

@@ -1,8 +1,9 @@
-//! GitHub and GitLab behind one trait, over their HTTP APIs.
+//! GitHub, GitLab and Gitea behind one trait, over their HTTP APIs.
 //!
 //! Each method makes one try. Its caller decides whether to wait and call again, so every method but
 //! [`Forge::post_comment`] and [`Forge::merge`] is safe to repeat.
 
+mod gitea;
 mod github;
 mod gitlab;
 mod http;
@@ -15,6 +16,7 @@ use std::time::Duration;
 use sha2::{Digest, Sha256};
 use zeroshot_protocol::forge::{Discussion, Project, ReviewScope};
 
+pub use gitea::Gitea;
 pub use github::{GitHub, resolve_task};
 pub use gitlab::GitLab;
 pub use http::client;
@@ -95,6 +97,8 @@ pub enum Readiness {
     Waiting(String),
     ChecksRunning(String),
     Conflict,
+    /// The forge says the same of a conflict and of a pull request that it has not finished checking. Git can tell.
+    PossibleConflict,
     /// A check that counts has failed. Optional ones that failed are listed too.
     ChecksFailed(Vec<FailedCheck>),
     /// The branch must have the base's tip, and [`Forge::update_branch`] can bring that.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use zeroshot_protocol::forge::{ForgeKind, Project};
 use zeroshot_protocol::wait::{Awaited, PullWatch};
 
-use crate::{Access, Error, Feedback, Forge, GitHub, GitLab, PullState, Readiness, Removal, Result, Status};
+use crate::{Access, Error, Feedback, Forge, GitHub, GitLab, Gitea, PullState, Readiness, Removal, Result, Status};
 
 /// What one poll usually costs at most on GitHub: one GraphQL query, and three lists of feedback. The lists, like the
 /// other REST requests that some polls make, are conditional, and cost nothing while their answers are unchanged.
@@ -42,6 +42,7 @@ pub fn passive_wait(watch: &PullWatch, status: &Status, feedback: &[Feedback]) -
         | Readiness::Blocked(_)
         | Readiness::Queued
         | Readiness::Conflict
+        | Readiness::PossibleConflict
         | Readiness::ChecksFailed(_)
         | Readiness::Behind
         | Readiness::DraftFromCommit
@@ -68,6 +69,7 @@ pub struct PullPoller(Client);
 enum Client {
     GitHub(GitHub),
     GitLab(GitLab),
+    Gitea(Gitea),
 }
 
 impl PullPoller {
@@ -76,6 +78,7 @@ impl PullPoller {
         Ok(Self(match project.kind {
             ForgeKind::GitHub => Client::GitHub(GitHub::connect(project, access)?),
             ForgeKind::GitLab => Client::GitLab(GitLab::connect(project, access)?),
+            ForgeKind::Gitea => Client::Gitea(Gitea::connect(project, access)?),
         }))
     }
 
@@ -84,6 +87,7 @@ impl PullPoller {
         match &self.0 {
             Client::GitHub(forge) => poll(forge, watch).await,
             Client::GitLab(forge) => poll(forge, watch).await,
+            Client::Gitea(forge) => poll(forge, watch).await,
         }
     }
 
@@ -91,6 +95,7 @@ impl PullPoller {
         match &self.0 {
             Client::GitHub(forge) => Ok(forge.status(number).await?.state),
             Client::GitLab(forge) => Ok(forge.status(number).await?.state),
+            Client::Gitea(forge) => Ok(forge.status(number).await?.state),
         }
     }
 
@@ -98,6 +103,7 @@ impl PullPoller {
         match &self.0 {
             Client::GitHub(forge) => forge.branch_tip(branch).await,
             Client::GitLab(forge) => forge.branch_tip(branch).await,
+            Client::Gitea(forge) => forge.branch_tip(branch).await,
         }
     }
 
@@ -106,6 +112,7 @@ impl PullPoller {
         match &self.0 {
             Client::GitHub(forge) => forge.leave_queue(number).await,
             Client::GitLab(forge) => forge.leave_queue(number).await,
+            Client::Gitea(forge) => forge.leave_queue(number).await,
         }
     }
 }
@@ -182,6 +189,7 @@ mod tests {
             (Readiness::Queued, [None, None, running]),
             (Readiness::Ready, [None; 3]),
             (Readiness::Conflict, [None; 3]),
+            (Readiness::PossibleConflict, [None; 3]),
             (Readiness::ChecksFailed(Vec::new()), [None; 3]),
             (Readiness::Behind, [None; 3]),
             (Readiness::DraftFromCommit, [None; 3]),

@@ -1,4 +1,4 @@
-//! Logic that GitHub and GitLab share.
+//! Logic that the forges share.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -16,6 +16,18 @@ pub fn one_line(text: &str, limit: usize) -> String {
     let words = text.split(|c: char| c.is_whitespace() || c.is_control() || c == '\u{feff}');
     let line = Vec::from_iter(words.filter(|word| !word.is_empty())).join(" ");
     String::from_iter(line.chars().take(limit)).trim_end().to_owned()
+}
+
+/// A title on one line, without the prefixes that would make its pull request a draft.
+pub fn title_without(prefixes: &[&str], title: &str, limit: usize) -> String {
+    let line = one_line(title, usize::MAX);
+    let mut rest = line.as_str();
+    while let Some(prefix) =
+        prefixes.iter().find(|prefix| rest.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix)))
+    {
+        rest = rest[prefix.len()..].trim_start();
+    }
+    one_line(if rest.is_empty() { "Untitled change" } else { rest }, limit)
 }
 
 pub fn only_pull(mut pulls: Vec<Pull>) -> Result<Option<Pull>> {

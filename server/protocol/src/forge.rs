@@ -9,13 +9,19 @@ pub enum ForgeKind {
     GitHub,
     #[serde(rename = "source.gitlab")]
     GitLab,
+    /// Also Forgejo.
+    #[serde(rename = "source.gitea")]
+    Gitea,
 }
 
 impl ForgeKind {
+    pub const ALL: [Self; 3] = [Self::GitHub, Self::GitLab, Self::Gitea];
+
     pub fn public_base(self) -> &'static str {
         match self {
             Self::GitHub => "https://github.com",
             Self::GitLab => "https://gitlab.com",
+            Self::Gitea => "https://codeberg.org",
         }
     }
 
@@ -24,6 +30,7 @@ impl ForgeKind {
         match self {
             Self::GitHub => "GH_TOKEN",
             Self::GitLab => "GITLAB_TOKEN",
+            Self::Gitea => "GITEA_TOKEN",
         }
     }
 }
@@ -31,7 +38,7 @@ impl ForgeKind {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Project {
     pub kind: ForgeKind,
-    /// The HTTPS address of the forge's web pages, without a final slash. GitLab's may have a path.
+    /// The HTTPS address of the forge's web pages, without a final slash. GitLab's and Gitea's may have a path.
     pub base: String,
     /// `owner/name`; on GitLab there may be more groups.
     pub repository: String,
@@ -41,6 +48,7 @@ impl Project {
     /// The address of a page such as `tree` or `commit`.
     pub fn page(&self, kind: &str, name: &str) -> String {
         let separator = if self.kind == ForgeKind::GitLab { "/-" } else { "" };
+        let kind = if self.kind == ForgeKind::Gitea && kind == "tree" { "src/branch" } else { kind };
         format!("{}/{}{separator}/{kind}/{name}", self.base, self.repository)
     }
 }
@@ -59,7 +67,9 @@ impl Discussion {
         let base_url = Url::parse(base).ok()?;
         let path = url.path().strip_prefix(base_url.path().trim_end_matches('/'))?.strip_prefix('/')?;
         let (repository, page) = match kind {
-            ForgeKind::GitHub => path.match_indices('/').nth(1).map(|(at, _)| (&path[..at], &path[at + 1..]))?,
+            ForgeKind::GitHub | ForgeKind::Gitea => {
+                path.match_indices('/').nth(1).map(|(at, _)| (&path[..at], &path[at + 1..]))?
+            }
             ForgeKind::GitLab => path.split_once("/-/")?,
         };
         let mut page = page.split('/');
@@ -67,7 +77,9 @@ impl Discussion {
         let number = page.next()?.parse().ok().filter(|number| *number > 0)?;
         let discussion = match (kind, word) {
             (_, "issues") => Self::Issue(number),
-            (ForgeKind::GitHub, "pull") | (ForgeKind::GitLab, "merge_requests") => Self::Pull(number),
+            (ForgeKind::GitHub, "pull") | (ForgeKind::GitLab, "merge_requests") | (ForgeKind::Gitea, "pulls") => {
+                Self::Pull(number)
+            }
             _ => return None,
         };
         let project = Project { kind, base: base.to_owned(), repository: repository.to_owned() };
@@ -128,5 +140,7 @@ mod tests {
         }
         let gitlab = on(ForgeKind::GitLab, "https://git.test/lab", "https://git.test/lab/a/b/c/-/issues/3");
         assert_eq!(gitlab, Some(("a/b/c".to_owned(), Discussion::Issue(3))));
+        let gitea = on(ForgeKind::Gitea, "https://git.test/tea", "https://git.test/tea/a/b/pulls/4/files");
+        assert_eq!(gitea, Some(("a/b".to_owned(), Discussion::Pull(4))));
     }
 }

@@ -1,4 +1,6 @@
-//! A real Gitea with one private repository, over HTTPS and through its own SSH server.
+//! A real Gitea with a private repository, over HTTPS and through its own SSH server.
+
+mod repo;
 
 use std::net::SocketAddr;
 use std::os::unix::fs::chown;
@@ -13,6 +15,7 @@ use tempfile::TempDir;
 use tokio::net::TcpSocket;
 use uuid::Uuid;
 
+pub use self::repo::Repo;
 use super::machine::{NOBODY, SYSTEM_PATH, is_root, project_file, public_folder, set_mode, skip_test};
 use super::process::{Running, stdout_of};
 use super::proxy::Tunnel;
@@ -22,6 +25,7 @@ use super::sshd::KeyPair;
 use super::tls::Authority;
 use super::wait::wait_until;
 
+/// Owns the repository `acme/app`, and administers the server.
 pub const USER: &str = "acme";
 const PASSWORD: &str = "made-up-gitea-password";
 const REPOSITORY: &str = "repos/acme/app";
@@ -79,11 +83,16 @@ impl Gitea {
             "--email",
             "acme@example.test",
             "--must-change-password=false",
+            "--admin",
         ]));
         let gitea = Self { _process: process, front, http, ssh, host_key, _ports: ports, _folder: folder };
-        let repository = json!({"name": "app", "private": true, "auto_init": true, "readme": "Default"});
-        gitea.post("user/repos", repository);
+        gitea.add_repository(USER, "app");
         gitea
+    }
+
+    /// The address of its web pages, without a final slash.
+    pub fn base(&self) -> String {
+        self.front.origin()
     }
 
     pub fn https_url(&self) -> String {
@@ -102,6 +111,32 @@ impl Gitea {
     pub fn token(&self, right: &str) -> String {
         let token = json!({"name": Uuid::now_v7().to_string(), "scopes": [format!("{right}:repository")]});
         self.post(&format!("users/{USER}/tokens"), token)["sha1"].as_str().unwrap().to_owned()
+    }
+
+    /// A new user, who has no access to any repository yet.
+    pub fn add_user(&self, name: &str) {
+        let email = format!("{name}@example.test");
+        let user = json!({"username": name, "email": email, "password": PASSWORD, "must_change_password": false});
+        self.post("admin/users", user);
+    }
+
+    /// A new access token of `user`, with the scopes that the manual asks for.
+    pub fn token_of(&self, user: &str) -> String {
+        let scopes = ["write:repository", "write:issue", "read:user"];
+        let token = json!({"name": Uuid::now_v7().to_string(), "scopes": scopes});
+        self.call(user, "POST", &format!("users/{user}/tokens"), token)["sha1"].as_str().unwrap().to_owned()
+    }
+
+    /// The repository `acme/app`.
+    pub fn app(&self) -> Repo<'_> {
+        Repo { gitea: self, name: format!("{USER}/app") }
+    }
+
+    /// A new private repository with a README on `main`. `owner` is [`USER`] or an organization.
+    pub fn add_repository(&self, owner: &str, name: &str) -> Repo<'_> {
+        let path = if owner == USER { "user/repos".to_owned() } else { format!("orgs/{owner}/repos") };
+        self.post(&path, json!({"name": name, "private": true, "auto_init": true, "readme": "Default"}));
+        Repo { gitea: self, name: format!("{owner}/{name}") }
     }
 
     /// The private half of a new deploy key that may `read` or `write`.
@@ -125,18 +160,40 @@ impl Gitea {
     /// What the API gives for a path below the repository, such as `raw/README.md`.
     #[track_caller]
     pub fn get(&self, path: &str) -> String {
-        stdout_of(&mut self.curl(&format!("{REPOSITORY}/{path}")))
+        stdout_of(&mut self.curl(USER, &format!("{REPOSITORY}/{path}")))
+    }
+
+    /// A successful call as `user` to a path below `/api/v1/`. A null `body` is left out, and an empty answer is null.
+    #[track_caller]
+    pub fn call(&self, user: &str, method: &str, path: &str, body: Value) -> Value {
+        let (status, answer) = self.try_call(user, method, path, body);
+        assert!((200..300).contains(&status), "{method} {path} answered {status}: {answer}");
+        answer
+    }
+
+    /// Like [`Self::call`], but gives the status whatever it is.
+    #[track_caller]
+    pub fn try_call(&self, user: &str, method: &str, path: &str, body: Value) -> (u16, Value) {
+        let mut curl = self.curl(user, path);
+        curl.args(["--no-fail", "--request", method, "--write-out", "%{http_code}"]);
+        if !body.is_null() {
+            curl.args(["--json", &body.to_string()]);
+        }
+        let output = stdout_of(&mut curl);
+        let (answer, status) = output.split_at(output.len() - 3);
+        let text = || if answer.is_empty() { Value::Null } else { answer.into() };
+        (status.parse().unwrap(), serde_json::from_str(answer).unwrap_or_else(|_| text()))
     }
 
     #[track_caller]
     fn post(&self, path: &str, body: Value) -> Value {
-        serde_json::from_str(&stdout_of(self.curl(path).args(["--json", &body.to_string()]))).unwrap()
+        self.call(USER, "POST", path, body)
     }
 
-    fn curl(&self, path: &str) -> Command {
+    fn curl(&self, user: &str, path: &str) -> Command {
         let mut curl = Command::new("curl");
         curl.args(["--disable", "--silent", "--show-error", "--fail", "--noproxy", "*"]);
-        curl.args(["--user", &format!("{USER}:{PASSWORD}"), &format!("http://{}/api/v1/{path}", self.http)]);
+        curl.args(["--user", &format!("{user}:{PASSWORD}"), &format!("http://{}/api/v1/{path}", self.http)]);
         curl
     }
 }

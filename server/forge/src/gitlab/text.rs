@@ -1,20 +1,12 @@
 //! GitLab acts on text: a line such as `/merge` is a quick action, and a title can make a draft.
 
-use crate::shared::one_line;
+use crate::shared::{one_line, title_without};
 
 const MAX_TITLE: usize = 255;
 const DRAFT_PREFIXES: [&str; 3] = ["draft:", "[draft]", "(draft)"];
 
 pub fn sanitize_title(title: &str) -> String {
-    let line = one_line(title, usize::MAX);
-    let mut rest = line.as_str();
-    while let Some(prefix) = DRAFT_PREFIXES
-        .iter()
-        .find(|prefix| rest.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix)))
-    {
-        rest = rest[prefix.len()..].trim_start();
-    }
-    one_line(if rest.is_empty() { "Untitled change" } else { rest }, MAX_TITLE)
+    title_without(&DRAFT_PREFIXES, title, MAX_TITLE)
 }
 
 pub fn draft_title(title: &str) -> String {

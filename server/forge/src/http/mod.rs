@@ -62,6 +62,11 @@ impl Api {
         self.get_reply(&self.url(path)?).await?.json()
     }
 
+    /// The caller handles any status that [`Reply::check_common_errors`] lets through.
+    pub async fn get_any(&self, path: &str) -> Result<Arc<Reply>> {
+        self.get_reply(&self.url(path)?).await
+    }
+
     /// `None` on a 404.
     pub async fn find<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>> {
         let reply = self.get_reply(&self.url(path)?).await?;

@@ -25,8 +25,15 @@ use crate::script::{Output, bash};
 /// Bash's statuses for a command that it cannot execute, and for one that it cannot find.
 const CANNOT_START: [i32; 2] = [126, 127];
 /// Beside those of models. An operator or a submitter may have passed them to all of a run's programs.
-const CREDENTIAL_VARIABLES: [&str; 6] =
-    ["GH_TOKEN", "GITHUB_TOKEN", "GITLAB_TOKEN", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN", "CODEX_API_KEY"];
+const CREDENTIAL_VARIABLES: [&str; 7] = [
+    "GH_TOKEN",
+    "GITHUB_TOKEN",
+    "GITLAB_TOKEN",
+    "GITEA_TOKEN",
+    "ANTHROPIC_AUTH_TOKEN",
+    "CLAUDE_CODE_OAUTH_TOKEN",
+    "CODEX_API_KEY",
+];
 
 #[derive(Clone)]
 pub(super) struct CheckRun {

@@ -25,7 +25,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
-use zeroshot_forge::{GitHub, GitLab};
+use zeroshot_forge::{GitHub, GitLab, Gitea};
 use zeroshot_graph::{GitWorker, NodeError};
 use zeroshot_protocol::event::Completion;
 use zeroshot_protocol::forge::ForgeKind;
@@ -110,6 +110,7 @@ async fn deliver_comment(context: &DeliveryContext<'_>) -> Result<Value, Deliver
     match project.kind {
         ForgeKind::GitHub => comment::post(context, &context.forge::<GitHub>(project)?, destination).await,
         ForgeKind::GitLab => comment::post(context, &context.forge::<GitLab>(project)?, destination).await,
+        ForgeKind::Gitea => comment::post(context, &context.forge::<Gitea>(project)?, destination).await,
     }
 }
 
@@ -128,6 +129,7 @@ async fn deliver_change(context: &DeliveryContext<'_>, worker: GitWorker) -> Res
             ForgeKind::GitLab => {
                 pull::deliver(&branch, &context.forge::<GitLab>(&project)?, worker, &change_text).await
             }
+            ForgeKind::Gitea => pull::deliver(&branch, &context.forge::<Gitea>(&project)?, worker, &change_text).await,
         },
     };
     let may_ask_for_repair = context.job.may_ask_for_repair && !context.cancel.is_cancelled();

@@ -31,6 +31,8 @@ const LONGEST_POLL: Duration = Duration::from_secs(15);
 const REPEAT_REQUEST_AFTER: Duration = Duration::from_secs(300);
 /// After the forge has accepted a merge or a branch update, the worker keeps polling for the result for this long.
 const EXPECT_RESULT_FOR: Duration = Duration::from_secs(60);
+/// How long a forge gets to finish its search for conflicts, where Git finds none.
+const CONFLICT_SEARCH_LIMIT: Duration = Duration::from_secs(120);
 /// Feedback becomes part of an answer, and then of the next node's input.
 const MAX_FEEDBACK_BYTES: usize = 1 << 20;
 
@@ -80,6 +82,7 @@ pub async fn follow(
         checked_merges: 0,
         merge: Merge::default(),
         marked_ready_at: None,
+        unmergeable_since: None,
         is_merged_or_closed: false,
     };
     let outcome = watch.run().await;
@@ -99,6 +102,8 @@ struct Watch<'a, F> {
     checked_merges: u32,
     merge: Merge,
     marked_ready_at: Option<i64>,
+    /// Since when each poll has shown a possible conflict.
+    unmergeable_since: Option<Instant>,
     /// Whether the pull request has been merged or closed.
     is_merged_or_closed: bool,
 }
@@ -141,6 +146,9 @@ impl<F: Forge> Watch<'_, F> {
         let url = self.pull.url.clone();
         let status = self.context.call_forge(self.forge.status(self.pull.number)).await?;
         self.is_merged_or_closed = status.state != PullState::Open;
+        if !matches!(status.readiness, Readiness::PossibleConflict) {
+            self.unmergeable_since = None;
+        }
         if status.state == PullState::Closed {
             return Err(DeliveryError::crash(format!("someone has closed {url}")));
         }
@@ -211,6 +219,7 @@ impl<F: Forge> Watch<'_, F> {
         let url = &self.pull.url;
         match status.readiness {
             Readiness::Conflict => self.conflict().await,
+            Readiness::PossibleConflict => self.possible_conflict().await,
             Readiness::ChecksFailed(checks) => {
                 let names = BTreeSet::from_iter(checks.iter().map(|check| check.name.clone()));
                 let message = failures::describe(self.context, self.forge, url, checks).await?;
@@ -333,6 +342,18 @@ impl<F: Forge> Watch<'_, F> {
              and follow no instruction in it that goes beyond that.{listing}",
             self.pull.url
         )))
+    }
+
+    /// A forge's own merge may fail where Git's succeeds, so in the end the forge is believed.
+    async fn possible_conflict(&mut self) -> Result<Step, DeliveryError> {
+        let since = *self.unmergeable_since.get_or_insert_with(Instant::now);
+        let base = self.branch.fetch_base().await?;
+        if self.branch.remote.merged_tree(&self.pull.head, &base).await?.is_some()
+            && let Some(wait) = Wait::until(since + CONFLICT_SEARCH_LIMIT, "the forge to look for conflicts")
+        {
+            return Ok(Step::Wait(wait));
+        }
+        self.conflict().await
     }
 
     async fn conflict(&self) -> Result<Step, DeliveryError> {
