@@ -14,6 +14,7 @@ const CONTROL_LEVELS: &[&[&str]] = &[
     &["router"],
     &["api", "ui"],
     &["web"],
+    &["intake"],
     &["runs"],
     &["workspaces", "metrics", "webhook", "profiles"],
     &["team"],

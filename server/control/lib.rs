@@ -6,6 +6,7 @@ mod body_writer;
 mod commands;
 mod config;
 mod error;
+mod intake;
 mod link;
 mod locks;
 mod metrics;

@@ -176,3 +176,27 @@ fn two_people_do_not_overwrite_each_other() {
     assert_contains(&stored_plan(&world, "shared").to_string(), "later");
     [first, second].iter().for_each(|browser| browser.expect_errors("409"));
 }
+
+#[test]
+fn a_workflow_is_copied_to_a_profile_and_its_runs_show_the_conductors_reason() {
+    let world = World::start();
+    let browser = world.browser();
+    browser.open("/ui/profiles").click("#workflows a[href$='workflow=auto&delivery=none']");
+    browser.wait_for("#problems", "node conductor: choose a model for it");
+    let plan = browser.eval("$('[name=runtime]').value").as_str().unwrap().replace("\"\"", "\"any\"");
+    browser.paste("[name=runtime]", &plan);
+    browser.wait_for("#problems", "would be admitted");
+    save_as(&browser, "mine");
+    browser.wait_for("h1", "mine");
+
+    let graph = world.api().get("/ui/profiles/mine/graph.json").send().body;
+    assert_eq!(graph, world.api().get("/api/workflows/auto/graph.json?delivery=none").send().body);
+    let answer = json!({"output": null, "signals": {"workflow": "quick"}, "diagnostic": {"message": "Only a <typo>."}});
+    world.agent.once("conductor", testkit::Turn::answer(answer));
+    let run = world.submit(&world.job().graph(graph).input(json!({"task": "Greet"})).request()).wait().succeeded();
+
+    browser.open(&run.page("")).wait_for("#workflow", "Only a <typo>.");
+    assert_eq!(browser.text("#workflow .badge"), "quick");
+    assert!(!browser.has("#reviews"));
+    browser.check_layout("conducted");
+}

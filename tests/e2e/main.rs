@@ -59,3 +59,4 @@ mod submission;
 mod successors;
 mod team;
 mod waiting;
+mod workflows;

@@ -133,7 +133,8 @@ impl Draft {
 fn default_binding(role: Role) -> Value {
     match role {
         // Client 10.19 refuses a request binding.
-        Role::Step | Role::Verifier | Role::Request => json!({"kind": "agent", "model": ""}),
+        Role::Step | Role::Verifier | Role::Conductor | Role::Request => json!({"kind": "agent", "model": ""}),
+        Role::Rule => json!({"kind": "agent", "model": "unused"}),
         Role::GitDelivery => json!({"kind": "git_delivery", "connections": {"github": ["GH_TOKEN"]}}),
         Role::CommentDelivery => json!({"kind": "comment_delivery", "connections": {"github": ["GH_TOKEN"]}}),
     }

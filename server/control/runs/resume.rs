@@ -186,7 +186,8 @@ impl Runs {
         program: &Program,
     ) -> anyhow::Result<StartingPoint> {
         let delivers = program.git_delivery().is_some();
-        let have_checks_failed = matches!(&run.state.result, Some(RunResult::Failed(failure)) if failure.reason == Reason::ChecksFailed.word());
+        let has_failed_as = |reason: Reason| matches!(&run.state.result, Some(RunResult::Failed(failure)) if failure.reason == reason.word());
+        let is_work = |prior: &PriorOutcome| prior.node.as_ref().is_some_and(|node| program.is_work(node));
         let last_files =
             |prior| StartingPoint { checkpoint: None, base_layer: run.attempt.last_layer(&run.state), prior };
         let (id, taken_by, checkpoint) = match (from, named, &run.state.checkpoint) {
@@ -200,10 +201,15 @@ impl Runs {
                 return Ok(last_files(self.ledger.outcomes(run.number).await?));
             }
             // Only work can mend the files, so the last work is done again.
-            (ResumePoint::WhereItStopped, ..) if have_checks_failed => {
+            (ResumePoint::WhereItStopped, ..) if has_failed_as(Reason::ChecksFailed) => {
                 let mut prior = self.ledger.outcomes(run.number).await?;
-                let is_work = |prior: &PriorOutcome| prior.node.as_ref().is_some_and(|node| program.is_work(node));
                 prior.truncate(prior.iter().rposition(is_work).unwrap_or(0));
+                return Ok(last_files(prior));
+            }
+            // The last work stands, and is reviewed again.
+            (ResumePoint::WhereItStopped, ..) if has_failed_as(Reason::ReviewUnanswered) => {
+                let mut prior = self.ledger.outcomes(run.number).await?;
+                prior.truncate(prior.iter().rposition(is_work).map_or(0, |last| last + 1));
                 return Ok(last_files(prior));
             }
             (ResumePoint::WhereItStopped, _, Some(last)) => (last.id.clone(), run.number, last.clone()),

@@ -220,6 +220,8 @@ impl Layout<'_> {
                 Some(Role::Verifier) => "verifier",
                 Some(Role::GitDelivery | Role::CommentDelivery) => "delivery",
                 Some(Role::Request) => "request",
+                Some(Role::Rule) => "server",
+                Some(Role::Conductor) => "conductor",
                 None => "success",
             }))
         };

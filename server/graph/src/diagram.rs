@@ -9,7 +9,7 @@ use crate::admission::delivery::{COMMENT_WORKER, GitWorker};
 use crate::admission::requests::RequestWorker;
 use crate::name::Name;
 use crate::syntax::{Executable, Flow, Graph, Group, Guard, Join, Kind, Node};
-use crate::task::Contract;
+use crate::task::{CONDUCTOR_WORKER, Contract};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Diagram {
@@ -52,6 +52,10 @@ pub enum Role {
     CommentDelivery,
     /// It asks a person, or waits for a time.
     Request,
+    /// The server answers it at once.
+    Rule,
+    /// A verifier that chooses a route for the task, and does not judge the files.
+    Conductor,
 }
 
 impl Diagram {
@@ -133,7 +137,9 @@ fn role_of(node: &Executable) -> Role {
     match node.task.contract {
         _ if GitWorker::named(&node.worker.0).is_some() => Role::GitDelivery,
         _ if node.worker.0 == COMMENT_WORKER => Role::CommentDelivery,
+        _ if matches!(RequestWorker::named(&node.worker.0), Some(RequestWorker::Rule(_))) => Role::Rule,
         _ if RequestWorker::named(&node.worker.0).is_some() => Role::Request,
+        Contract::Verifier { .. } if node.worker.0 == CONDUCTOR_WORKER => Role::Conductor,
         Contract::Verifier { .. } => Role::Verifier,
         Contract::Step { .. } => Role::Step,
     }

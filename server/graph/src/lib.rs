@@ -20,7 +20,7 @@ mod task;
 mod types;
 
 pub use admission::delivery::GitWorker;
-pub use admission::requests::RequestWorker;
+pub use admission::requests::{RequestWorker, Rule};
 pub use admission::{GraphErrors, admit, check, check_served};
 pub use diagram::{Diagram, Role};
 pub use interpreter::{Action, Boundary, CancelReason, Ending, Execution, Interpreter, NodeError, Outcome};

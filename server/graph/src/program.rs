@@ -7,14 +7,14 @@ use serde_json::Value;
 
 use crate::MAX_CONCURRENCY;
 use crate::admission::delivery::{GitWorker, destination};
-use crate::admission::requests::RequestWorker;
+use crate::admission::requests::{RequestWorker, Rule};
 use crate::data::Data;
 use crate::interpreter::Execution;
 use crate::name::Name;
 use crate::outline::{NodeId, Outline, ROOT};
 use crate::plan::RuntimePlan;
 use crate::syntax::Edition;
-use crate::task::{Contract, Task};
+use crate::task::{CONDUCTOR_WORKER, Contract, Task};
 
 const DEFAULT_CONCURRENCY: u64 = 64;
 
@@ -57,10 +57,24 @@ impl Program {
         Some(&outline[outline.find(node)?].executable()?.task)
     }
 
-    /// `None` unless the node asks a person or waits for a time.
+    /// `None` unless the server answers the node itself.
     pub fn request_worker(&self, node: &Name) -> Option<RequestWorker> {
+        RequestWorker::named(self.worker(node)?)
+    }
+
+    /// Whether the node asks if the change touches a critical path.
+    pub fn asks_for_critical_paths(&self, node: &Name) -> bool {
+        self.request_worker(node) == Some(RequestWorker::Rule(Rule::Critical))
+    }
+
+    /// Whether the node is a conductor or a rule, whose answer only chooses a route.
+    pub fn only_routes(&self, node: &Name) -> bool {
+        self.worker(node) == Some(CONDUCTOR_WORKER) || matches!(self.request_worker(node), Some(RequestWorker::Rule(_)))
+    }
+
+    fn worker(&self, node: &Name) -> Option<&str> {
         let outline = self.outline();
-        RequestWorker::named(&outline[outline.find(node)?].executable()?.worker.0)
+        Some(&outline[outline.find(node)?].executable()?.worker.0)
     }
 
     /// Whether the node judges the work of steps. In a graph without steps, the verifiers do the work themselves.
@@ -74,10 +88,15 @@ impl Program {
         self.agent_task(node).is_some_and(|task| !self.is_review(task))
     }
 
-    /// Whether the node is an agent that reviews the change, or its Git delivery.
+    /// Whether the node is an agent that reviews the change.
+    pub fn is_reviewer(&self, node: &Name) -> bool {
+        self.agent_task(node).is_some_and(|task| self.is_review(task)) && !self.only_routes(node)
+    }
+
+    /// Whether the node reviews the change, decides how it is reviewed, or delivers it through Git.
     pub fn is_judgement(&self, node: &Name) -> bool {
         let is_delivery = self.git_delivery().is_some_and(|(delivery, _)| delivery == node);
-        is_delivery || self.agent_task(node).is_some_and(|task| self.is_review(task))
+        is_delivery || self.is_reviewer(node) || self.asks_for_critical_paths(node)
     }
 
     /// Whether the execution is work that may be followed by a judgement or a success, with no other work between.

@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 use crate::name::{Labels, Name};
 use crate::types::Type;
 
+/// The worker of a verifier that reads only the task. No check holds it back, since the work is still to come.
+pub(crate) const CONDUCTOR_WORKER: &str = "workflow.conductor@1";
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Task {
     /// Present for agents, absent for delivery.

@@ -64,7 +64,7 @@ impl CheckOutcome {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Assessment {
     pub tree: String,
-    /// Empty if the run has changed nothing, and so needs no check.
+    /// Empty if the project has no checks, or the run has changed nothing and so needs none.
     pub results: Vec<CheckResult>,
     pub findings: Vec<Finding>,
 }
@@ -85,6 +85,8 @@ pub enum Finding {
     EditedProjectFile,
     /// Files of the change that a check has edited, as a formatter does. The change lacks those edits.
     RewrittenByCheck(Paths),
+    /// Changed files that the project calls critical. A graph can ask for this, and add reviews.
+    CriticalPaths(Paths),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -117,6 +119,7 @@ impl Finding {
             }
             Self::DeletedTests(paths) => format!("The change deletes tests: {}.", listed(paths)),
             Self::ShrunkenTests(paths) => format!("The change shrinks tests: {}.", listed(paths)),
+            Self::CriticalPaths(paths) => format!("The change touches critical paths: {}.", listed(paths)),
             Self::EditedCi(paths) => format!("The change edits CI files: {}.", listed(paths)),
             Self::RewrittenByCheck(paths) => {
                 format!("A check passed after editing files, and the change lacks those edits: {}.", listed(paths))
@@ -137,6 +140,9 @@ impl Finding {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct CheckPlan {
     pub checks: Vec<Check>,
+    /// Lists of patterns. A path is critical if any one list has it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub critical: Vec<Vec<String>>,
     /// The latest results that [can be reused](CheckResult::is_reusable).
     pub stored: Vec<CheckResult>,
     /// Of the files as they are, unless an agent has worked on them since.

@@ -383,12 +383,13 @@ pub enum Reason {
     DeliveryUnconfirmed,
     ProjectFileInvalid,
     ChecksFailed,
+    ReviewUnanswered,
     /// A later client has let a run that was on hold go on in a successor.
     Continued,
 }
 
 impl Reason {
-    pub const ALL: [Self; 14] = [
+    pub const ALL: [Self; 15] = [
         Self::ForceStopped,
         Self::RuntimeLost,
         Self::RuntimeFailed,
@@ -402,6 +403,7 @@ impl Reason {
         Self::DeliveryUnconfirmed,
         Self::ProjectFileInvalid,
         Self::ChecksFailed,
+        Self::ReviewUnanswered,
         Self::Continued,
     ];
 
@@ -420,6 +422,7 @@ impl Reason {
             Self::DeliveryUnconfirmed => "delivery_unconfirmed",
             Self::ProjectFileInvalid => "project_file_invalid",
             Self::ChecksFailed => "checks_failed",
+            Self::ReviewUnanswered => "review_unanswered",
             Self::Continued => "continued",
         }
     }

@@ -24,6 +24,22 @@ pub struct ProjectFile {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub checks: Vec<Check>,
     pub delivery: DeliverySettings,
+    #[serde(skip_serializing_if = "ReviewSettings::is_empty")]
+    pub review: ReviewSettings,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ReviewSettings {
+    /// The [`PathPatterns`] of the files whose change gets the most careful reviews.
+    #[serde(deserialize_with = "critical_patterns")]
+    pub critical: Vec<String>,
+}
+
+impl ReviewSettings {
+    fn is_empty(&self) -> bool {
+        self.critical.is_empty()
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -43,6 +59,8 @@ struct Document {
     checks: Vec<Spanned<Check>>,
     #[serde(deserialize_with = "delivery_table")]
     delivery: DeliverySettings,
+    #[serde(deserialize_with = "review_table")]
+    review: ReviewSettings,
 }
 
 fn install_table<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Install>, D::Error> {
@@ -51,6 +69,14 @@ fn install_table<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<In
 
 fn delivery_table<'de, D: Deserializer<'de>>(deserializer: D) -> Result<DeliverySettings, D::Error> {
     fields::table(deserializer, "delivery")
+}
+
+fn review_table<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ReviewSettings, D::Error> {
+    fields::table(deserializer, "review")
+}
+
+fn critical_patterns<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+    fields::patterns(deserializer, r#"`critical` is a list of patterns, such as ["auth/**"]"#)
 }
 
 impl ProjectFile {
@@ -78,10 +104,11 @@ impl ProjectFile {
             }
             checks.push(check);
         }
-        Ok(Self { install: document.install, checks, delivery: document.delivery })
+        Ok(Self { install: document.install, checks, delivery: document.delivery, review: document.review })
     }
 
-    /// The checks add up, and otherwise the admin's settings win.
+    /// The checks add up, and otherwise the admin's settings win. The critical paths are left out: in one list, an
+    /// exception from one file would hold for the other's patterns too.
     pub fn combine(from_admin: &Self, from_repository: &Self) -> Self {
         let mut checks = from_admin.checks.clone();
         for check in from_repository.checks.iter().filter(|check| !from_admin.checks.contains(check)) {
@@ -93,7 +120,7 @@ impl ProjectFile {
         }
         let approval = from_admin.delivery.approval.or(from_repository.delivery.approval);
         let install = from_admin.install.clone().or(from_repository.install.clone());
-        Self { install, checks, delivery: DeliverySettings { approval } }
+        Self { install, checks, delivery: DeliverySettings { approval }, review: ReviewSettings::default() }
     }
 }
 
@@ -140,7 +167,9 @@ mod tests {
 
     #[test]
     fn a_file_is_stored_whole() {
-        let file = parse(&format!("install.run = \"make\"\n{CHECK}timeout = \"90s\"\ntests = [\"tests/**\"]\n"));
+        let file = parse(&format!(
+            "install.run = \"make\"\nreview.critical = \"auth/\"\n{CHECK}timeout = \"90s\"\ntests = [\"tests/**\"]\n"
+        ));
         assert_eq!(serde_json::from_value::<ProjectFile>(serde_json::json!(file)).unwrap(), file);
     }
 
@@ -157,6 +186,8 @@ mod tests {
             ("[install]\nrun = \"make\"\ninputs = 1\n", "line 3: `inputs` is a list of patterns"),
             ("[delivery]\napproval = \"true\"\n", "line 2: invalid type: string \"true\", expected a boolean"),
             ("[delivery]\napproval = true\napproval = false\n", "line 3: duplicate key"),
+            ("[review]\ncritical = true\n", "line 2: `critical` is a list of patterns"),
+            ("[review]\ncritcal = []\n", "line 2: unknown field `critcal`, expected `critical`"),
             ("[delivery\n", "line 1: "),
             ("[\0d\0", "must be saved as UTF-8"),
             (

@@ -47,7 +47,12 @@ impl Approval<'_> {
 impl Receipt {
     pub fn to_markdown(&self, commit: &str, assessment: &Assessment, approval: Approval) -> String {
         let mut lines = vec!["### Receipt".to_owned(), String::new()];
-        lines.extend([format!("The server ran these checks on the files of {commit}."), String::new()]);
+        let opening = if assessment.results.is_empty() {
+            format!("The project has no checks. This is about the files of {commit}.")
+        } else {
+            format!("The server ran these checks on the files of {commit}.")
+        };
+        lines.extend([opening, String::new()]);
         for result in &assessment.results {
             lines.push(format!(
                 "- ✅ Check {} {} in {}.",

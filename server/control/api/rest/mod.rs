@@ -6,6 +6,7 @@ mod downloads;
 mod projects;
 mod runs;
 mod view;
+mod workflows;
 
 use std::sync::Arc;
 
@@ -16,6 +17,7 @@ use utoipa::{OpenApi, ToSchema};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+use crate::intake::workflows::Delivery;
 use crate::store::StatusFilter;
 use crate::team::Scope;
 use crate::web::AppState;
@@ -27,7 +29,7 @@ use crate::web::AppState;
         version = "1",
         description = "Runs, stored connections and stored project files. Every action is safe to repeat. A POST needs `Content-Type: application/json`."
     ),
-    components(schemas(StatusFilter, Scope)),
+    components(schemas(StatusFilter, Scope, Delivery)),
     security((), ("key" = []))
 )]
 struct Document;
@@ -57,6 +59,8 @@ pub fn routes() -> Router<Arc<AppState>> {
         .routes(routes!(connections::set, connections::delete))
         .routes(routes!(projects::list))
         .routes(routes!(projects::set, projects::delete))
+        .routes(routes!(workflows::list))
+        .routes(routes!(workflows::graph))
         .split_for_parts();
     let key = Http::builder().scheme(HttpAuthScheme::Bearer).description(Some("An API key, in team mode only."));
     document.components.get_or_insert_default().add_security_scheme("key", SecurityScheme::Http(key.build()));

@@ -1,18 +1,22 @@
 //! The gate: nothing is reviewed, delivered or called a success until the worker has had every check pass on it.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use serde_json::Value;
 use zeroshot_graph::{Action, Ending, Name, Outcome};
-use zeroshot_protocol::checks::{Assessment, CheckPlan, CheckResult};
+use zeroshot_protocol::checks::{Assessment, CheckPlan, CheckResult, Finding};
 use zeroshot_protocol::event::{Event, Reason};
 use zeroshot_protocol::link::Command;
 use zeroshot_protocol::state::RunState;
+use zeroshot_protocol::text::abridge;
 
+use super::failure_summary::diagnostic_message;
 use super::{LISTEN, Machine, Next, Transition, fail};
 
 /// Each command carries the stored results. An older one is needed only if the files go back to its tree.
 const MAX_STORED_RESULTS: usize = 128;
+/// Several of these go into the next worker's input.
+const MAX_OBJECTION_BYTES: usize = 64 << 10;
 
 /// What is known about the run's files.
 #[derive(Default)]
@@ -23,6 +27,13 @@ pub struct Evidence {
     assessment: Option<Assessment>,
     /// Each review's node and verdict, since the last work.
     pub(super) verdicts: Vec<(Name, String)>,
+    /// The reviews among those whose latest outcome is anything but `accepted`.
+    pub(super) objections: BTreeMap<Name, Objection>,
+}
+
+pub(super) enum Objection {
+    Rejected(String),
+    NoAnswer,
 }
 
 impl Evidence {
@@ -51,6 +62,11 @@ impl Evidence {
     pub(super) fn note_work(&mut self) {
         self.assessment = None;
         self.verdicts.clear();
+        self.objections.clear();
+    }
+
+    pub(super) fn findings(&self) -> &[Finding] {
+        self.assessment.as_ref().map_or(&[], |assessment| &assessment.findings)
     }
 
     /// A delivery that has not succeeded may have merged the base into the workspace.
@@ -67,6 +83,14 @@ impl Evidence {
                 if labels.is_empty() { "done".to_owned() } else { labels.join(", ") }
             }
         };
+        match outcome {
+            Outcome::Error(_) => self.objections.insert(node.clone(), Objection::NoAnswer),
+            Outcome::Answer(_) if verdict == "accepted" => self.objections.remove(node),
+            Outcome::Answer(answer) => {
+                let message = abridge(&diagnostic_message(&answer["diagnostic"]), MAX_OBJECTION_BYTES).into_owned();
+                self.objections.insert(node.clone(), Objection::Rejected(message))
+            }
+        };
         self.verdicts.push((node.clone(), verdict));
     }
 }
@@ -76,6 +100,7 @@ impl Machine {
         let evidence = &self.progress.evidence;
         CheckPlan {
             checks: self.progress.project().checks,
+            critical: self.progress.critical_patterns(),
             stored: evidence.results.iter().cloned().collect(),
             assessment: evidence.assessment.clone(),
             merged_base: self.progress.delivery_state.merged_base.clone(),
@@ -96,11 +121,17 @@ impl Machine {
             Action::Finish(ending) => matches!(ending, Ending::Succeeded { .. }),
             Action::Cancel { .. } | Action::Checkpoint(_) => false,
         };
+        let asks_for_paths =
+            matches!(action, Action::Start(it) if self.progress.program.asks_for_critical_paths(&it.node));
+        let has_something_to_assess = || {
+            !self.progress.project().checks.is_empty()
+                || (asks_for_paths && !self.progress.critical_patterns().is_empty())
+        };
         // A review that runs beside other work has no fixed tree. A delivery and a success always come alone.
         self.progress.evidence.assessment.is_none()
             && state.active.is_empty()
             && is_judgement
-            && !self.progress.project().checks.is_empty()
+            && has_something_to_assess()
     }
 
     pub(super) fn assess(&mut self, transition: &mut Transition) -> Next {

@@ -59,13 +59,19 @@ impl FailureSummary {
         self.latest.insert(instance, Entry { order: self.count, is_failure, text });
     }
 
+    /// The latest failure that no later answer has replaced.
+    pub fn latest_failure(&self) -> Option<&str> {
+        let failures = self.latest.values().filter(|entry| entry.is_failure);
+        failures.max_by_key(|entry| entry.order).map(|entry| entry.text.as_str())
+    }
+
     /// Its cause is the latest failure that no later answer has replaced, or else the latest verdicts.
     pub fn failure_at(&self, fail_node: &Name, reason: &Name) -> Failure {
         let mut entries = Vec::from_iter(self.latest.values());
         entries.sort_by_key(|entry| Reverse(entry.order));
         let mut cause = format!("The graph ended at its node {fail_node}");
-        if let Some(failure) = entries.iter().find(|entry| entry.is_failure) {
-            cause += &format!(". {}", failure.text);
+        if let Some(failure) = self.latest_failure() {
+            cause += &format!(". {failure}");
         } else {
             for verdict in entries.iter().take(SHOWN_VERDICTS) {
                 cause += &format!("; {}", verdict.text);

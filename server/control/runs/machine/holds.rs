@@ -35,20 +35,21 @@ impl Machine {
         self.rest(transition.now, None)
     }
 
-    /// Starts a node that asks or waits. `None` if it has ended at once.
+    /// Starts a node that the server answers. `None` if it has ended at once.
     pub(super) fn start_request(
         &mut self,
         transition: &mut Transition,
         execution: Execution,
         worker: RequestWorker,
     ) -> Option<Next> {
-        transition.record(Event::ExecutionStarted(execution.clone()));
-        let Execution { number, node, input, .. } = execution;
         let now = transition.now;
         let request = match worker {
-            RequestWorker::Ask => question_of(self.progress.program.task(&node), &input, now),
-            RequestWorker::Wait => due_time(&input, now).map(|time| (HoldKind::Time, time)),
+            RequestWorker::Ask => question_of(self.progress.program.task(&execution.node), &execution.input, now),
+            RequestWorker::Wait => due_time(&execution.input, now).map(|time| (HoldKind::Time, time)),
+            RequestWorker::Rule(rule) => return self.apply_rule(transition, execution, rule),
         };
+        transition.record(Event::ExecutionStarted(execution.clone()));
+        let Execution { number, node, .. } = execution;
         let completion = match request {
             Ok((kind, until)) if until > now => {
                 let node = node.to_string();

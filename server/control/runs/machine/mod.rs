@@ -12,6 +12,7 @@ mod interventions;
 mod model_waits;
 mod preparation;
 mod progress;
+mod rules;
 #[cfg(test)]
 mod tests;
 mod waiting;

@@ -165,6 +165,12 @@ impl GraphProgress {
         ProjectFile::combine(&self.admin_project, &self.repository_project)
     }
 
+    /// Each file's patterns by themselves, so that an exception in the repository's takes nothing from the admin's.
+    pub(super) fn critical_patterns(&self) -> Vec<Vec<String>> {
+        let lists = [&self.admin_project, &self.repository_project].map(|file| &file.review.critical);
+        lists.into_iter().filter(|patterns| !patterns.is_empty()).cloned().collect()
+    }
+
     /// For an execution that a worker is first told to start.
     pub(super) fn note_start(&mut self, execution: &Execution) {
         self.started.insert(execution.number, execution.clone());
@@ -231,7 +237,7 @@ impl GraphProgress {
             self.evidence.note_work();
         } else if is_delivery && !has_delivered(&self.program, outcome) {
             self.evidence.note_failed_delivery();
-        } else if !is_delivery && self.program.is_judgement(node) {
+        } else if self.program.is_reviewer(node) {
             self.evidence.note_review(node, outcome);
         }
     }
@@ -242,7 +248,10 @@ impl GraphProgress {
                 && let Some(task) = self.program.task(&execution.node)
             {
                 self.unsettled.insert(execution.number, execution.node.clone());
-                self.failure_summary.started(execution, &task.contract);
+                // Neither explains a failure: the graph goes on without a conductor, and a rule repeats what is known.
+                if !self.program.only_routes(&execution.node) {
+                    self.failure_summary.started(execution, &task.contract);
+                }
                 if self.program.git_delivery().is_some_and(|(node, _)| *node == execution.node) {
                     self.delivery = Some(execution.clone());
                     self.decisions = 0;

@@ -21,6 +21,7 @@ pub use self::start::start;
 use super::components::Timestamp;
 use super::{Page, off_runtime, render};
 use crate::error::ServiceError;
+use crate::intake::workflows::{Delivery, Workflow};
 use crate::profiles::{Draft, Profiles};
 use crate::store::{Expected, Profile};
 use crate::team::Scope;
@@ -102,12 +103,15 @@ impl Editor {
 pub struct NewQuery {
     /// A run whose submission the draft starts from.
     run: Option<String>,
+    /// Or one of the server's workflows, by default with a pull request.
+    workflow: Option<Workflow>,
+    delivery: Option<Delivery>,
 }
 
 pub async fn new(
     State(app): State<Arc<AppState>>,
     context: RequestContext,
-    Params(NewQuery { run }): Params<NewQuery>,
+    Params(NewQuery { run, workflow, delivery }): Params<NewQuery>,
 ) -> Page {
     let mut draft = Draft { graph: String::new(), runtime: String::new(), edition: Edition::First };
     if let Some(run) = run {
@@ -115,6 +119,8 @@ pub async fn new(
         let stored = app.runs.ledger.submission_of(&run).await?;
         draft.graph = off_runtime(move || Ok(stored.text()?)).await?;
         draft.edition = run.attempt.edition;
+    } else if let Some(workflow) = workflow {
+        draft.graph = off_runtime(move || Ok(workflow.graph(delivery.unwrap_or(Delivery::Pr)).to_string())).await?;
     }
     Editor::open(context, None, draft).await
 }

@@ -47,8 +47,11 @@ impl<'a> Timeline<'a> {
 
     /// The verdicts of each round that has any, latest first.
     pub fn reviews(&self) -> Vec<Vec<&'a ExecutionView>> {
-        let has_verdict =
-            |entry: &&ExecutionView| entry.role != Role::Step && (entry.has_signals || !entry.message.is_empty());
+        let has_verdict = |entry: &&ExecutionView| match entry.role {
+            Role::Step | Role::Conductor => false,
+            Role::Rule => !entry.message.is_empty(),
+            _ => entry.has_signals || !entry.message.is_empty(),
+        };
         let rounds = self.rounds.iter().rev().map(|round| Vec::from_iter(round.iter().copied().filter(has_verdict)));
         rounds.filter(|round| !round.is_empty()).collect()
     }

@@ -205,6 +205,11 @@ impl RunView {
         }
     }
 
+    /// The execution that chose the workflow, once it has ended.
+    pub fn conductor(&self) -> Option<&ExecutionView> {
+        self.entries.values().rfind(|entry| entry.role == Role::Conductor && !entry.badge.status.is_unfinished())
+    }
+
     /// The verdicts on the files as they are: those since the last step, in order.
     pub fn latest_reviews(&self) -> Vec<&ExecutionView> {
         let since_last_step = self.entries.values().rev().take_while(|entry| entry.role != Role::Step);

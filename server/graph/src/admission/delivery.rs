@@ -53,6 +53,11 @@ impl GitWorker {
         Some(Self { mode, version, fields, outcomes, reads_feedback })
     }
 
+    /// The types of a node that takes `repair_required` too.
+    pub fn contract_with_repairs(&self) -> Contract {
+        self.contract(&["repair_required"])
+    }
+
     fn contract(&self, more_outcomes: &[&'static str]) -> Contract {
         let outcomes = [self.outcomes, more_outcomes].concat();
         let label = |name, labels: &[_]| (Name::known(name), Type::Enum { values: Labels::known(labels) });
@@ -128,7 +133,7 @@ fn check_worker(node: &Executable, binding: &Binding) -> Result<(), String> {
             if *pull_request_feedback == PullRequestFeedback::Ignore && !git.reads_feedback {
                 return Err(format!("{worker} reads no pull request feedback, so it has none to ignore"));
             }
-            *declared == git.contract(&[]) || *declared == git.contract(&["repair_required"])
+            *declared == git.contract(&[]) || *declared == git.contract_with_repairs()
         }
         (Binding::CommentDelivery { .. }, _, true) => node.input == comment_input() && *declared == comment_contract(),
         (_, Some(_), _) => return Err(format!("{worker} needs a git_delivery binding")),

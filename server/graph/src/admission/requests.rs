@@ -1,7 +1,8 @@
-//! The built-in workers that ask a person or wait for a time: what a node must declare to use one, and where it may be.
+//! The built-in workers that ask a person, wait for a time or apply a rule: what a node must declare to use one, and
+//! where it may be.
 
 use super::GraphErrors;
-use crate::name::Name;
+use crate::name::{Labels, Name};
 use crate::outline::{NodeId, Outline};
 use crate::syntax::{Executable, Flow};
 use crate::task::Contract;
@@ -14,6 +15,16 @@ const PREFIX: &str = "builtin.request.";
 pub enum RequestWorker {
     Ask,
     Wait,
+    Rule(Rule),
+}
+
+/// A question that the server answers at once, from what it knows of the run.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Rule {
+    /// Whether the change touches a path that the project calls critical.
+    Critical,
+    /// Whether every review since the last work has accepted the change.
+    Tally,
 }
 
 impl RequestWorker {
@@ -24,6 +35,8 @@ impl RequestWorker {
         match worker.strip_prefix(PREFIX)? {
             "ask@1" => Some(Self::Ask),
             "wait@1" => Some(Self::Wait),
+            "critical@1" => Some(Self::Rule(Rule::Critical)),
+            "tally@1" => Some(Self::Rule(Rule::Tally)),
             _ => None,
         }
     }
@@ -35,6 +48,7 @@ pub(super) fn check(outline: &Outline, problems: &mut GraphErrors) {
         let verdict = match RequestWorker::named(worker) {
             Some(RequestWorker::Ask) => check_place(outline, id).and_then(|()| check_ask(node)),
             Some(RequestWorker::Wait) => check_place(outline, id).and_then(|()| check_wait(node)),
+            Some(RequestWorker::Rule(rule)) => check_place(outline, id).and_then(|()| check_rule(node, rule)),
             None if worker.starts_with(PREFIX) => {
                 Err(format!("this server does not serve {worker}, and no model may answer in its place"))
             }
@@ -51,7 +65,7 @@ fn check_place(outline: &Outline, id: NodeId) -> Result<(), String> {
     let forks = |group: &NodeId| matches!(outline[*group].flow(), Some(Flow::Par { .. } | Flow::Map { .. }));
     match outline.ancestors(id).find(forks) {
         Some(group) => {
-            Err(format!("a node that asks or waits may not be in a par or map, as {} is", outline[group].name()))
+            Err(format!("a node that the server answers may not be in a par or map, as {} is", outline[group].name()))
         }
         None => Ok(()),
     }
@@ -95,6 +109,26 @@ fn check_wait(node: &Executable) -> Result<(), String> {
         return Err("a node that waits takes no timeoutMs".to_owned());
     }
     check_diagnostic(diagnostic)
+}
+
+fn check_rule(node: &Executable, rule: Rule) -> Result<(), String> {
+    let (output, signal, labels) = match rule {
+        Rule::Critical => ("base", "change", ["critical", "ordinary"]),
+        Rule::Tally => ("findings", "reviews", ["clear", "rejected"]),
+    };
+    let contract = Contract::Verifier {
+        output: only_string(output),
+        signals: [(Name::known(signal), Labels::known(&labels))].into(),
+        diagnostic: only_string("message"),
+    };
+    if node.task.contract == contract && is_empty(&node.input) {
+        return Ok(());
+    }
+    Err(format!(
+        "it must be a verifier with no input, the required strings {output} as its output and message as its \
+         diagnostic, and the signal {signal} with the labels {}",
+        labels.join(" and ")
+    ))
 }
 
 fn check_diagnostic(diagnostic: &Type) -> Result<(), String> {

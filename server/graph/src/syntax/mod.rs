@@ -62,7 +62,7 @@ impl Graph {
         self.root.instructions(node)
     }
 
-    /// The nodes that ask a person or wait for a time.
+    /// The nodes that the server answers itself.
     pub(crate) fn request_nodes(&self) -> Vec<&Name> {
         let mut found = Vec::new();
         let mut pending = vec![&self.root];

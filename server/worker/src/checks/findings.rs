@@ -78,6 +78,7 @@ impl Checks<'_> {
             let outcome = self.outcome_on_old_code(plan, check, change, self.files.ask(graft).await?, cancel).await?;
             findings.push(Finding::OnOldCode { check: check.name.clone(), outcome });
         }
+        findings.extend(critical_paths(&plan.critical, &comparison.files)?.map(Finding::CriticalPaths));
         findings.extend(warnings(&plan.checks, &comparison.files)?);
         let written = HashSet::<_>::from_iter(written);
         let rewritten = comparison.files.iter().filter(|file| written.contains(&file.path));
@@ -130,6 +131,13 @@ fn old_code_for(tests: &PathPatterns, files: &[ChangedFile]) -> anyhow::Result<O
     let others = files.iter().filter(|file| !tests.has(&file.path) && !git_rules.has(&file.path));
     let others = BTreeSet::from_iter(others.map(|file| file.path.clone()));
     Ok((has_new_tests && !others.is_empty()).then_some(others))
+}
+
+/// A file that has moved counts by both its paths. The project file counts too, since it could drop the patterns.
+fn critical_paths(lists: &[Vec<String>], files: &[ChangedFile]) -> anyhow::Result<Option<Paths>> {
+    let lists = lists.iter().map(PathPatterns::new).collect::<Result<Vec<_>, _>>()?;
+    let is_critical = |path: &str| lists.iter().any(|patterns| patterns.has(path) || path == project::PATH);
+    Ok(paths_of(files.iter().filter(|file| is_critical(&file.path))))
 }
 
 fn warnings(checks: &[Check], files: &[ChangedFile]) -> anyhow::Result<Vec<Finding>> {

@@ -1,0 +1,3 @@
+//! What starts runs without a client.
+
+pub mod workflows;

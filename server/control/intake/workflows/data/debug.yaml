@@ -1,0 +1,3 @@
+# The fault is reproduced first. The reviews are those of `reviewed`.
+
+opening: {use: reproduce}
