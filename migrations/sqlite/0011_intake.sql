@@ -4,5 +4,8 @@ CREATE TABLE default_agents (
     body  TEXT NOT NULL                     -- JSON
 ) STRICT;
 
+-- The issue or work item that a run was started from, as JSON.
+ALTER TABLE runs ADD COLUMN task TEXT;
+
 -- For a submission that the server has built, the SHA-256 of what it was asked for. It tells a repeat from a conflict.
 ALTER TABLE submissions ADD COLUMN order_digest TEXT;

@@ -86,7 +86,7 @@ impl Runs {
 
     async fn submit_once(self: Arc<Self>, new_run: NewRun) -> Result<RunId, ServiceError> {
         let NewRun { request, caller, origin } = new_run;
-        let RunRequest { run: id, mut submission, text, has_environment, secrets, authorship } = request;
+        let RunRequest { run: id, mut submission, text, has_environment, secrets, authorship, task } = request;
         let edition = submission.graph.edition;
         // No key has a line feed, so nobody can name another owner's key.
         let key = match caller.owner() {
@@ -138,6 +138,7 @@ impl Runs {
             authorship,
             follows: None,
             branch: None,
+            task,
         };
         let source = RunSource::Submission { key, body: text, default_environment };
         self.enqueue(admission_lock, &attempt, source, &admitted, events).await?;

@@ -9,6 +9,7 @@ use zeroshot_protocol::event::{Reason, RunResult};
 use zeroshot_protocol::ids::{Cursor, RunId};
 use zeroshot_protocol::secrets::Declared;
 use zeroshot_protocol::state::RunState;
+use zeroshot_protocol::task::TaskLink;
 
 use super::{Owner, flag};
 
@@ -40,6 +41,8 @@ pub struct Attempt {
     pub follows: Option<RunId>,
     /// That run's branch, if this chain adds to it.
     pub branch: Option<String>,
+    /// The issue or work item that the first attempt was started from. Resumes and follow-ups keep it.
+    pub task: Option<TaskLink>,
 }
 
 impl Attempt {
@@ -162,6 +165,7 @@ impl StoredRun {
             authorship: serde_json::from_str(text("authorship")?)?,
             follows: run_in("follows")?,
             branch: row.try_get("branch")?,
+            task: row.try_get::<Option<&str>, _>("task")?.map(serde_json::from_str).transpose()?,
         };
         Ok(Self {
             number: RunNumber(row.try_get("number")?),

@@ -61,8 +61,8 @@ pub async fn insert(
     let number: Vec<i64> = sqlx::query_scalar(
         "INSERT INTO runs (id, chain, submitted_at, origin, title, source, size, connections, resumed_from,
                            from_checkpoint, base_layer, state, owner, submitted_by, has_sealed_secrets, edition,
-                           authorship, follows, branch, phase)
-         SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, 'queued'
+                           authorship, follows, branch, task, phase)
+         SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, 'queued'
          WHERE $9 IS NULL OR EXISTS (SELECT 1 FROM runs WHERE id = $9 AND is_discarded = 0)
          ON CONFLICT (resumed_from) DO NOTHING RETURNING number",
     )
@@ -85,6 +85,7 @@ pub async fn insert(
     .bind(to_json(&attempt.authorship))
     .bind(attempt.follows.map(String::from))
     .bind(&attempt.branch)
+    .bind(attempt.task.as_ref().map(to_json))
     .fetch_all(&mut *connection)
     .await?;
     let Some(&number) = number.first() else { return Ok(false) };

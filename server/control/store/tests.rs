@@ -43,6 +43,7 @@ fn attempt(title: &str, earlier: Option<&Attempt>) -> Attempt {
         base_layer: None,
         follows: None,
         branch: None,
+        task: None,
         owner: None,
         submitted_by: None,
         has_sealed_secrets: false,

@@ -9,6 +9,7 @@ mod gitlab;
 mod http;
 mod poll;
 mod shared;
+mod tasks;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -21,6 +22,7 @@ pub use github::{GitHub, resolve_task};
 pub use gitlab::GitLab;
 pub use http::client;
 pub use poll::{PullPoller, REQUESTS_PER_POLL, STALLED_LIMIT, new_feedback, new_removal, passive_wait};
+pub use tasks::{Task, TaskAddress, TrackerLogin, read_task};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -44,6 +46,13 @@ impl Error {
     /// The forge has rejected the request because something had just changed.
     fn outdated(cause: impl Into<String>) -> Self {
         Self::Transient { cause: cause.into(), retry_after: None, had_no_effect: true }
+    }
+
+    /// The same kind of error, with another text.
+    fn reworded(mut self, reword: impl FnOnce(&str) -> String) -> Self {
+        let (Self::Transient { cause, .. } | Self::Denied(cause) | Self::Refused(cause)) = &mut self;
+        *cause = reword(cause);
+        self
     }
 }
 

@@ -38,11 +38,11 @@ pub fn only_pull(mut pulls: Vec<Pull>) -> Result<Option<Pull>> {
     Ok(pulls.pop())
 }
 
-/// Keeps the items that have text and whose author has write access. Each item comes with its author's numeric ID.
+/// Keeps the items that have text and whose author has write access. Each item comes with its author's ID.
 /// `may_write` is called once for each author, with the ID and the name.
-pub async fn filter_by_write_access<Answer: Future<Output = Result<bool>>>(
-    items: Vec<(u64, Feedback)>,
-    may_write: impl Fn(u64, String) -> Answer,
+pub async fn filter_by_write_access<User: Ord + Clone, Answer: Future<Output = Result<bool>>>(
+    items: Vec<(User, Feedback)>,
+    may_write: impl Fn(User, String) -> Answer,
 ) -> Result<Vec<Feedback>> {
     let mut rights = BTreeMap::new();
     let mut kept = Vec::new();
@@ -50,7 +50,7 @@ pub async fn filter_by_write_access<Answer: Future<Output = Result<bool>>>(
         if item.body.trim().is_empty() {
             continue;
         }
-        let is_writer = match rights.entry(user) {
+        let is_writer = match rights.entry(user.clone()) {
             Entry::Occupied(known) => *known.get(),
             Entry::Vacant(unknown) => *unknown.insert(may_write(user, item.author.clone()).await?),
         };

@@ -26,5 +26,6 @@ pub mod spending;
 pub mod state;
 pub mod steers;
 pub mod submission;
+pub mod task;
 pub mod text;
 pub mod wait;

@@ -42,6 +42,7 @@ use crate::receipt::Receipt;
 use crate::secrets::{Declared, Secret, Secrets};
 use crate::source::Source;
 use crate::spending::Charge;
+use crate::task::TaskLink;
 use crate::wait::{Awaited, PullWatch};
 
 /// A server takes over only workers of its own version. Raise it with any change that an older worker would misread,
@@ -153,6 +154,9 @@ pub struct RunSpec {
     pub conversation_key: Option<Secret>,
     /// An earlier run's branch, whose tip the checkout starts at and to which delivery adds.
     pub branch: Option<String>,
+    /// What the pull request refers to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub task: Option<TaskLink>,
 }
 
 impl RunSpec {
@@ -168,6 +172,7 @@ impl RunSpec {
             authorship: Authorship::default(),
             conversation_key: None,
             branch: None,
+            task: None,
         }
     }
 

@@ -16,6 +16,7 @@ use crate::ids::RunId;
 use crate::json;
 use crate::secrets::{Declared, Secret, Secrets, declared};
 use crate::source::{Host, Source};
+use crate::task::TaskLink;
 
 const MAX_NAMES: usize = 64;
 /// The server sets these itself, for every agent and hook.
@@ -49,6 +50,8 @@ pub struct RunRequest {
     pub has_environment: bool,
     pub secrets: Secrets,
     pub authorship: Authorship,
+    /// Only the server sets this, after it has read the task.
+    pub task: Option<TaskLink>,
 }
 
 impl RunRequest {
@@ -94,6 +97,7 @@ impl RunRequest {
             text,
             secrets: Secrets::default(),
             authorship: Authorship::default(),
+            task: None,
         })
     }
 }

@@ -183,6 +183,7 @@ impl Loaded {
             authorship: attempt.authorship.clone(),
             conversation_key: Some(services.secrets.conversation_key(id).await?),
             branch: attempt.branch.clone(),
+            task: attempt.task.clone(),
         };
         Ok((spec, provenance))
     }

@@ -8,6 +8,7 @@ mod reviews;
 pub(crate) mod rights;
 mod state;
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use reqwest::{Method, StatusCode};
@@ -31,9 +32,9 @@ const PAGE_SIZE: usize = 50;
 const SEARCHED_PAGES: usize = 4;
 
 pub struct Gitea {
-    api: Api,
+    pub(crate) api: Api,
     /// `/repos/OWNER/NAME`.
-    repo: String,
+    pub(crate) repo: String,
     /// Only an administrator can read that a branch must have its base's tip. Others learn it from a refused merge.
     needs_base_tip: AtomicBool,
 }
@@ -45,13 +46,7 @@ struct Commit {
 
 impl Forge for Gitea {
     fn connect(project: &Project, access: &Access) -> Result<Self> {
-        let Project { base, repository, .. } = project;
-        let headers = |token: &str| vec![("authorization", format!("token {token}"))];
-        Ok(Self {
-            api: Api::new(&format!("{base}/api/v1"), access, headers)?,
-            repo: format!("/repos/{repository}"),
-            needs_base_tip: AtomicBool::new(false),
-        })
+        Self::open(project, Some(&access.token), &access.network)
     }
 
     fn sanitize_title(title: &str) -> String {
@@ -207,6 +202,16 @@ impl Forge for Gitea {
 }
 
 impl Gitea {
+    pub(crate) fn open(project: &Project, token: Option<&str>, network: &BTreeMap<String, String>) -> Result<Self> {
+        let Project { base, repository, .. } = project;
+        let headers = |token: &str| vec![("authorization", format!("token {token}"))];
+        Ok(Self {
+            api: Api::open(&format!("{base}/api/v1"), token, network, headers)?,
+            repo: format!("/repos/{repository}"),
+            needs_base_tip: AtomicBool::new(false),
+        })
+    }
+
     async fn pull_request(&self, number: u64) -> Result<PullRequest> {
         self.api.get(&self.pull_path(number)).await
     }

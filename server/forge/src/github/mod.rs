@@ -8,12 +8,15 @@ mod rules;
 mod state;
 mod task;
 
+use std::collections::BTreeMap;
+
 use reqwest::{Method, StatusCode};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 use url::Url;
 use zeroshot_protocol::forge::{Discussion, Project, ReviewScope};
 
+pub(crate) use graphql::Nodes;
 pub use task::resolve_task;
 
 use crate::http::{self, Api, MAX_PAGES, segment};
@@ -37,30 +40,17 @@ const ENQUEUE: &str = "mutation Enqueue($id: ID!, $head: GitObjectID!) {
 const DEQUEUE: &str = "mutation Dequeue($id: ID!) { dequeuePullRequest(input: {id: $id}) { clientMutationId } }";
 
 pub struct GitHub {
-    api: Api,
+    pub(crate) api: Api,
     graphql_url: Url,
     owner: String,
     name: String,
     /// `/repos/OWNER/NAME`.
-    repo: String,
+    pub(crate) repo: String,
 }
 
 impl Forge for GitHub {
     fn connect(project: &Project, access: &Access) -> Result<Self> {
-        let (owner, name) = project
-            .repository
-            .split_once('/')
-            .ok_or_else(|| Error::Refused(format!("{} is not of the form owner/name", project.repository)))?;
-        let (rest_url, graphql_url) = endpoints(&http::parse(&project.base)?);
-        let api = Api::new(&rest_url, access, |token| {
-            vec![
-                ("authorization", format!("Bearer {token}")),
-                ("accept", "application/vnd.github+json".into()),
-                ("x-github-api-version", "2022-11-28".into()),
-            ]
-        })?;
-        let repo = format!("/repos/{}/{}", segment(owner), segment(name));
-        Ok(Self { api, graphql_url: http::parse(&graphql_url)?, owner: owner.into(), name: name.into(), repo })
+        Self::open(project, Some(&access.token), &access.network)
     }
 
     fn sanitize_title(title: &str) -> String {
@@ -216,6 +206,23 @@ impl Forge for GitHub {
 }
 
 impl GitHub {
+    pub(crate) fn open(project: &Project, token: Option<&str>, network: &BTreeMap<String, String>) -> Result<Self> {
+        let (owner, name) = project
+            .repository
+            .split_once('/')
+            .ok_or_else(|| Error::Refused(format!("{} is not of the form owner/name", project.repository)))?;
+        let (rest_url, graphql_url) = endpoints(&http::parse(&project.base)?);
+        let api = Api::open(&rest_url, token, network, |token| {
+            vec![
+                ("authorization", format!("Bearer {token}")),
+                ("accept", "application/vnd.github+json".into()),
+                ("x-github-api-version", "2022-11-28".into()),
+            ]
+        })?;
+        let repo = format!("/repos/{}/{}", segment(owner), segment(name));
+        Ok(Self { api, graphql_url: http::parse(&graphql_url)?, owner: owner.into(), name: name.into(), repo })
+    }
+
     /// The checks that a branch's protection requires, for a viewer from whom GraphQL hides that protection.
     async fn protected_checks(&self, branch: &str) -> Result<Vec<String>> {
         let path = format!("{}/branches/{}", self.repo, segment(branch));
@@ -242,12 +249,12 @@ impl GitHub {
     }
 
     /// GitHub answers 404 for a name that belongs to no user, such as the names of some apps.
-    async fn may_write(&self, user: u64, login: String) -> Result<bool> {
+    pub(crate) async fn may_write(&self, user: u64, login: String) -> Result<bool> {
         let path = format!("{}/collaborators/{}/permission", self.repo, segment(&login));
         Ok(self.api.find::<rest::Permission>(&path).await?.is_some_and(|permission| permission.grants_write(user)))
     }
 
-    async fn graphql<T: DeserializeOwned>(&self, query: &str, variables: Value, pointer: &str) -> Result<T> {
+    pub(crate) async fn graphql<T: DeserializeOwned>(&self, query: &str, variables: Value, pointer: &str) -> Result<T> {
         let request = json!({"query": query, "variables": variables});
         graphql::data(&self.api.send_to(Method::POST, &self.graphql_url, &request).await?, pointer)
     }
@@ -257,7 +264,7 @@ impl GitHub {
         Ok(())
     }
 
-    fn pull_variables(&self, number: u64) -> Value {
+    pub(crate) fn pull_variables(&self, number: u64) -> Value {
         json!({"owner": self.owner, "name": self.name, "number": number})
     }
 
@@ -265,7 +272,7 @@ impl GitHub {
         format!("{}/pulls/{number}", self.repo)
     }
 
-    fn comments_path(&self, (Discussion::Issue(number) | Discussion::Pull(number)): Discussion) -> String {
+    pub(crate) fn comments_path(&self, (Discussion::Issue(number) | Discussion::Pull(number)): Discussion) -> String {
         format!("{}/issues/{number}/comments", self.repo)
     }
 }

@@ -7,6 +7,7 @@ use zeroshot_protocol::forge::{Discussion, ForgeKind};
 use super::graphql::Nodes;
 use super::{GitHub, rest};
 use crate::http::segment;
+use crate::tasks::issue::Issue;
 use crate::{Access, Error, Forge, Result};
 
 const LINKED_ISSUES: &str = "query LinkedIssues($owner: String!, $name: String!, $number: Int!) {
@@ -20,14 +21,6 @@ struct LinkedIssue {
     url: String,
     title: String,
     body: String,
-}
-
-#[derive(Deserialize)]
-struct Issue {
-    html_url: String,
-    title: String,
-    body: Option<String>,
-    pull_request: Option<Value>,
 }
 
 #[derive(Deserialize)]
@@ -71,11 +64,8 @@ impl GitHub {
             return Err(Error::Refused(format!("number {number} is a pull request: use {}", issue.html_url)));
         }
         let repository: Repository = self.api.get(repo).await?;
-        // GitHub redirects to an issue that was transferred, and we would pair it with the wrong code.
+        issue.check_is_in(&repository.full_name)?;
         let url = issue_url(&repository.full_name, number);
-        if !issue.html_url.eq_ignore_ascii_case(&url) {
-            return Err(Error::Refused(format!("the issue has moved: use {}", issue.html_url)));
-        }
         let branch = branch.map_or(repository.default_branch.as_str(), str::trim);
         let commit: Commit = match revision {
             Some(revision) => self.api.get(&format!("{repo}/commits/{}", ref_path(revision.trim())?)).await?,

@@ -5,7 +5,7 @@ mod pipeline;
 mod state;
 mod text;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use reqwest::{Method, StatusCode};
@@ -22,9 +22,9 @@ use crate::shared::{CHECKS_AFTER_FAILURE, classify_refused_merge, filter_by_writ
 use crate::{Access, Comment, Error, Feedback, Forge, MoreChecks, Pull, PullState, Readiness, Result, Status};
 
 pub struct GitLab {
-    api: Api,
+    pub(crate) api: Api,
     /// `/projects/ID`.
-    project: String,
+    pub(crate) project: String,
     web_url: String,
     /// Whether each user who has been looked up is a bot. That never changes, and the look-up has a low rate limit.
     bots: Mutex<HashMap<u64, bool>>,
@@ -47,14 +47,7 @@ struct Branch {
 
 impl Forge for GitLab {
     fn connect(project: &Project, access: &Access) -> Result<Self> {
-        let Project { base, repository, .. } = project;
-        let api = Api::new(&format!("{base}/api/v4"), access, |token| vec![("private-token", token.into())])?;
-        Ok(Self {
-            api,
-            project: format!("/projects/{}", segment(repository)),
-            web_url: format!("{base}/{repository}"),
-            bots: Mutex::default(),
-        })
+        Self::open(project, Some(&access.token), &access.network)
     }
 
     fn sanitize_title(title: &str) -> String {
@@ -240,6 +233,17 @@ impl Forge for GitLab {
 }
 
 impl GitLab {
+    pub(crate) fn open(project: &Project, token: Option<&str>, network: &BTreeMap<String, String>) -> Result<Self> {
+        let Project { base, repository, .. } = project;
+        let api = Api::open(&format!("{base}/api/v4"), token, network, |token| vec![("private-token", token.into())])?;
+        Ok(Self {
+            api,
+            project: format!("/projects/{}", segment(repository)),
+            web_url: format!("{base}/{repository}"),
+            bots: Mutex::default(),
+        })
+    }
+
     async fn merge_request(&self, number: u64) -> Result<MergeRequest> {
         self.api.get(&self.pull_path(number)).await
     }
@@ -327,7 +331,7 @@ impl GitLab {
     }
 
     /// A bot that reports coverage after each push would otherwise start one round after another.
-    async fn is_human_writer(&self, user: u64) -> Result<bool> {
+    pub(crate) async fn is_human_writer(&self, user: u64) -> Result<bool> {
         let member: Option<Member> = self.api.find(&format!("{}/members/all/{user}", self.project)).await?;
         Ok(member.is_some_and(|member| member.grants_write(user)) && !self.is_bot(user).await?)
     }
@@ -364,7 +368,7 @@ fn still_preparing() -> Error {
     Error::transient("GitLab is still preparing the merge request")
 }
 
-fn page(discussion: Discussion) -> String {
+pub(crate) fn page(discussion: Discussion) -> String {
     match discussion {
         Discussion::Issue(number) => format!("issues/{number}"),
         Discussion::Pull(number) => format!("merge_requests/{number}"),

@@ -3,7 +3,7 @@
 pub mod client;
 mod reply;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -39,11 +39,21 @@ pub struct Api {
 impl Api {
     /// `headers` turns the token into the headers of every request.
     pub fn new(root: &str, access: &Access, headers: fn(&str) -> Vec<(&'static str, String)>) -> Result<Self> {
-        let token = access.token.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
-        if token.is_empty() {
+        Self::open(root, Some(&access.token), &access.network, headers)
+    }
+
+    /// Without a token, requests have none of the headers, and see only what is public.
+    pub fn open(
+        root: &str,
+        token: Option<&str>,
+        network: &BTreeMap<String, String>,
+        headers: impl FnOnce(&str) -> Vec<(&'static str, String)>,
+    ) -> Result<Self> {
+        let token = token.map(bare_token);
+        if token == Some("") {
             return Err(Error::Denied("there is no token for the forge".into()));
         }
-        let headers = headers(token).into_iter().map(|(name, value)| {
+        let headers = token.map(headers).into_iter().flatten().map(|(name, value)| {
             let mut value = HeaderValue::try_from(value)
                 .map_err(|_| Error::Denied("the token has a line break or a control character in it".into()))?;
             value.set_sensitive(true);
@@ -51,9 +61,9 @@ impl Api {
         });
         Ok(Self {
             headers: headers.collect::<Result<_>>()?,
-            client: client::build(&access.network, true)?,
+            client: client::build(network, true)?,
             root: parse(root)?,
-            token: token.into(),
+            token: token.unwrap_or_default().into(),
             cache: Mutex::default(),
         })
     }
@@ -200,6 +210,11 @@ impl Api {
     fn cache(&self) -> MutexGuard<'_, HashMap<Url, Arc<Reply>>> {
         self.cache.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// A token without what came along when it was pasted.
+pub fn bare_token(token: &str) -> &str {
+    token.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}')
 }
 
 pub fn parse(address: &str) -> Result<Url> {

@@ -67,7 +67,8 @@ impl Reply {
     pub fn error_message(&self) -> String {
         let text = match serde_json::from_slice::<Value>(&self.body) {
             Ok(json) => {
-                let parts = ["message", "error", "error_description", "errors"].map(|key| flatten_reasons(&json[key]));
+                let parts = ["message", "error", "error_description", "errorMessages", "errors"]
+                    .map(|key| flatten_reasons(&json[key]));
                 Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join(": ")
             }
             Err(_) => String::from_utf8_lossy(&self.body).into_owned(),
@@ -76,7 +77,8 @@ impl Reply {
     }
 
     fn describe(&self, text: &str) -> String {
-        let text = one_line(&text.replace(&*self.token, "[REDACTED]"), MAX_MESSAGE_CHARS);
+        let text = if self.token.is_empty() { text.to_owned() } else { text.replace(&*self.token, "[REDACTED]") };
+        let text = one_line(&text, MAX_MESSAGE_CHARS);
         let colon = if text.is_empty() { "" } else { ": " };
         format!("{} answered {}{colon}{text}", self.call, self.status.as_u16())
     }

@@ -8,6 +8,7 @@
 mod answer;
 mod approval;
 mod base;
+mod closing;
 mod comment;
 mod context;
 mod error;
@@ -116,6 +117,10 @@ async fn deliver_comment(context: &DeliveryContext<'_>) -> Result<Value, Deliver
 
 async fn deliver_change(context: &DeliveryContext<'_>, worker: GitWorker) -> Result<Outcome<Value>, DeliveryError> {
     let change_text = ChangeText::read(&context.job.input, &context.run.answer_redactor)?;
+    let change_text = match &context.run.spec.task {
+        Some(task) => change_text.for_task(task, context.run.spec.source.project().as_ref()),
+        None => change_text,
+    };
     let branch = Branch::open(context, worker).await?;
     let outcome = match context.run.spec.source.project().filter(|_| worker.mode != "push") {
         None => context

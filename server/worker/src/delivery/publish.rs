@@ -7,6 +7,7 @@ use zeroshot_graph::GitWorker;
 use zeroshot_protocol::event::{Level, Publication, Pushed};
 use zeroshot_protocol::wait::PullWatch;
 
+use super::closing::without_closing_references;
 use super::context::DeliveryContext;
 use super::error::DeliveryError;
 use super::remote_git::RemoteGit;
@@ -185,6 +186,12 @@ impl<'a> Branch<'a> {
         } else if self.change.has_decrypted_files {
             outgoing =
                 self.squash_because("an agent's commit could hold decrypted files", outgoing, change_text).await?;
+        }
+        if context.run.spec.task.is_some() {
+            let messages = remote.unpushed_messages(&outgoing.head, &outgoing.published).await?;
+            if without_closing_references(&messages) != messages {
+                outgoing = self.squash_because("an agent's commit could close an issue", outgoing, change_text).await?;
+            }
         }
         let outgoing = self.without_secrets(outgoing, change_text).await?;
         self.approved(outgoing, change_text).await

@@ -132,7 +132,15 @@ impl<'a> RemoteGit<'a> {
 
     /// The trees of the commits that `head` has beyond `published`, one on each line.
     pub async fn unpushed_trees(&self, head: &str, published: &[String]) -> anyhow::Result<String> {
-        let mut list = vec!["log", "--format=%T", head, "--not"];
+        self.unpushed_log("--format=%T", head, published).await
+    }
+
+    pub async fn unpushed_messages(&self, head: &str, published: &[String]) -> anyhow::Result<String> {
+        self.unpushed_log("--format=%B", head, published).await
+    }
+
+    async fn unpushed_log(&self, format: &str, head: &str, published: &[String]) -> anyhow::Result<String> {
+        let mut list = vec!["log", format, head, "--not"];
         list.extend(published.iter().map(String::as_str));
         self.call(&list).await
     }

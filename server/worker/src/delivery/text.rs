@@ -3,7 +3,10 @@
 use serde_json::Value;
 use zeroshot_forge::Forge;
 use zeroshot_graph::NodeError;
+use zeroshot_protocol::forge::Project;
+use zeroshot_protocol::task::{TaskLink, TrackerKind};
 
+use super::closing::without_closing_references;
 use super::error::DeliveryError;
 use crate::output::Redactor;
 
@@ -43,6 +46,8 @@ pub struct ChangeText {
     pub title: String,
     description: String,
     pub issue: Option<u64>,
+    /// The line that refers to the run's task.
+    task_line: Option<String>,
 }
 
 impl ChangeText {
@@ -64,7 +69,25 @@ impl ChangeText {
             title: field("title").unwrap_or_else(|| "Apply the reviewed change".to_owned()),
             description: field("description").unwrap_or_else(|| "Made and reviewed by a zeroshot run.".to_owned()),
             issue: issue.transpose()?,
+            task_line: None,
         })
+    }
+
+    /// The text of a run that was started from `task`, which is then all that its change may close.
+    pub fn for_task(self, task: &TaskLink, project: Option<&Project>) -> Self {
+        // Taking out a marker later could join a keyword to a reference.
+        let mut title = without_ci_skips(&self.title);
+        // Jira finds a change by the key in its title.
+        let mut names = title.split(|c: char| !c.is_ascii_alphanumeric() && !"-_".contains(c));
+        if task.tracker == TrackerKind::Jira && !names.any(|name| name == task.key) {
+            title = format!("{} {title}", task.key);
+        }
+        Self {
+            title: without_closing_references(&title),
+            description: without_closing_references(&self.description),
+            issue: None,
+            task_line: project.map(|project| task.reference_in(project)),
+        }
     }
 
     pub fn pull_title<F: Forge>(&self) -> String {
@@ -81,11 +104,16 @@ impl ChangeText {
             None if existing.is_empty() => (String::new(), ""),
             None => (format!("{existing}\n\n"), ""),
         };
-        let closes = self.issue.map(|issue| format!("\n\nCloses #{issue}")).unwrap_or_default();
+        let closes = self.task_line.clone().or(self.issue.map(|issue| format!("Closes #{issue}")));
+        let closes = closes.map(|line| format!("\n\n{line}")).unwrap_or_default();
         let mut description = F::sanitize_text(&self.description.replace(MARKER, "&lt;!-- zeroshot-"));
-        let receipt = receipt.map(|receipt| format!("\n\n{receipt}")).unwrap_or_default();
-        // A comment that is left open would hide the receipt.
-        if !receipt.is_empty() {
+        let mut receipt = receipt.map(|receipt| format!("\n\n{receipt}")).unwrap_or_default();
+        // The receipt quotes agents too.
+        if self.task_line.is_some() {
+            receipt = without_closing_references(&receipt);
+        }
+        // A comment that is left open would hide the receipt, and the line about the task.
+        if !receipt.is_empty() || self.task_line.is_some() {
             description = description.replace("<!--", "&lt;!--");
         }
         let room = MAX_BODY_BYTES.saturating_sub(
@@ -107,6 +135,7 @@ impl ChangeText {
 mod tests {
     use serde_json::json;
     use zeroshot_forge::GitHub;
+    use zeroshot_protocol::forge::ForgeKind;
 
     use super::*;
 
@@ -139,6 +168,20 @@ mod tests {
         let body = text.pull_body::<GitHub>("", Some("### Receipt"));
         assert!(body.len() < 65_536 && body.ends_with(&format!("\n\n### Receipt\n{END}")));
         assert!(body.starts_with(&format!("{START}\n&lt;!-- é")));
+    }
+
+    #[test]
+    fn a_change_for_a_task_closes_nothing_else() {
+        let input = json!({"title": "Fix[skip ci]es #1", "description": "Closes #2 <!--", "issueNumber": "3"});
+        let task =
+            TaskLink { tracker: TrackerKind::Jira, url: "https://jira.test/browse/A-7".into(), key: "A-7".into() };
+        let project = Project { kind: ForgeKind::GitHub, base: "https://github.com".into(), repository: "a/b".into() };
+        let text = ChangeText::read(&input, &Redactor::new([]).unwrap()).ok().unwrap().for_task(&task, Some(&project));
+        assert_eq!(text.title, "A-7 Fixes item #1");
+        assert_eq!(
+            text.pull_body::<GitHub>("", Some("Fixed #4")),
+            format!("{START}\nCloses item #2 &lt;!--\n\nRefers to A-7 (<{}>)\n\nFixed item #4\n{END}", task.url)
+        );
     }
 
     #[test]
