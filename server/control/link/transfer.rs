@@ -113,7 +113,7 @@ async fn receive(
                 WorkerRequest::MirrorPack { .. }
                 | WorkerRequest::StoreConversations
                 | WorkerRequest::PackCheckout { .. }
-                | WorkerRequest::AdoptCheckout { .. }
+                | WorkerRequest::AdoptSpare { .. }
                 | WorkerRequest::CheckSetupImage
                 | WorkerRequest::InspectSource { .. },
             )

@@ -6,7 +6,6 @@ use std::time::{Duration, SystemTime};
 use anyhow::ensure;
 use tokio_util::sync::CancellationToken;
 use tracing::info;
-use zeroshot_protocol::link::CachedCheckout;
 use zeroshot_worker::host::within;
 
 use super::Workspaces;
@@ -23,13 +22,6 @@ const ROOM_DIVISOR: u64 = 4;
 const ROOM_FOR_EACH_PACKED_BYTE: u64 = 10;
 const TIME_LIMIT: Duration = Duration::from_secs(10 * 60);
 
-/// A spare that one run has taken. What the run does not move away is deleted when this is dropped.
-pub struct SpareCheckout {
-    pub folder: TempPath,
-    pub unpacked_at: SystemTime,
-    pub contents: CachedCheckout,
-}
-
 impl Workspaces {
     /// A container's files are not in the storage, so it could not take a spare.
     fn caches_checkouts(&self) -> bool {
@@ -38,13 +30,6 @@ impl Workspaces {
 
     pub fn find_checkout(&self, attempt: &Attempt) -> Option<Entry> {
         self.caches_checkouts().then(|| self.caches.find(&Lookup::for_checkout(&attempt.meta.source)).ok())?
-    }
-
-    pub async fn take_spare_checkout(&self, entry: &Entry) -> Option<SpareCheckout> {
-        let contents = entry.record.checkout.clone()?;
-        let folder = TempPath::new(&self.storage);
-        let unpacked_at = self.caches.take_spare(&entry.folder, folder.path()).await?;
-        Some(SpareCheckout { folder, unpacked_at, contents })
     }
 
     pub async fn remove_checkout(&self, attempt: &Attempt) {

@@ -18,7 +18,6 @@ use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::link::MinFree;
 
 use self::caches::Caches;
-pub use self::checkouts::SpareCheckout;
 use self::downloads::Download;
 pub use self::mirrors::{BorrowedPack, Mirrors};
 pub use self::patches::{RequiredPatch, attempt_without_patch};

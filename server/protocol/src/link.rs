@@ -24,7 +24,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use zeroshot_graph::{Contract, Effort, Lane, Name, Tuning};
 
-pub use self::cache::{CacheKind, CacheOffer, CacheOutcome, CacheUse, SetupImageUse, SourceFacts};
+pub use self::cache::{CacheKind, CacheOffer, CacheOutcome, CacheUse, OfferedSpare, SetupImageUse, SourceFacts};
 pub use self::min_free::MinFree;
 pub use self::mirror_pack::{BaseUse, CachedCheckout, MirrorPack};
 pub use self::settings::{Confinement, Settings};
@@ -274,8 +274,10 @@ pub enum WorkerRequest {
         mirror: PathBuf,
         file: PathBuf,
     },
-    /// Gets an unpacked copy of such an entry ready for an incremental pack. Returns `null`.
-    AdoptCheckout {
+    /// Checks an unpacked copy of a checkout's or an install's entry, and gives it to the run's user. It stays where the
+    /// run cannot reach it. Returns `null`.
+    AdoptSpare {
+        kind: CacheKind,
         folder: PathBuf,
         unpacked_at: SystemTime,
     },

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use zeroshot_protocol::event::{Failure, Level, Reason};
 use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::link::{
-    CacheKind, CacheOffer, CacheOutcome, CacheUse, RequestError, SourceFacts, WorkerRequest,
+    CacheKind, CacheOffer, CacheOutcome, CacheUse, OfferedSpare, RequestError, SourceFacts, WorkerRequest,
 };
 use zeroshot_protocol::project::Install;
 
@@ -127,13 +127,14 @@ impl Driver {
             worker.link.offers.send_modify(|offers| offers.cache_entry = Some(entry.folder.clone()));
         }
         let target = workspaces.folder_of(&self.attempt).unpacked_cache_entry();
-        let unpacked_at = workspaces.caches.take_spare(&entry.folder, &target).await;
+        let spare = match self.likely_install.take_if(|spare| spare.entry.folder == entry.folder) {
+            Some(adopted) => {
+                tokio::fs::rename(adopted.files.path(), &target).await.ok().map(|()| OfferedSpare::Adopted)
+            }
+            None => workspaces.caches.take_spare(&entry.folder, &target).await.map(OfferedSpare::UnpackedAt),
+        };
         self.used_caches.push(entry.folder.clone());
-        CacheOffer {
-            folder: entry.folder.clone(),
-            origin: describe_origin(entry.record.made_by, entry.age()),
-            unpacked_at,
-        }
+        CacheOffer { folder: entry.folder.clone(), origin: describe_origin(entry.record.made_by, entry.age()), spare }
     }
 
     pub(super) async fn close_cache(&mut self) -> Result<(), Interruption> {
@@ -192,6 +193,7 @@ impl Driver {
 
     /// Gets the entries that this run has used ready for the next. It is called once the run's own start is over.
     pub(super) fn make_spares(&mut self) {
+        self.likely_install = None;
         let stop = &self.services.closing;
         if let Some(pack_bytes) = self.whole_pack_bytes.take() {
             tokio::spawn(self.services.workspaces.clone().cache_checkout(

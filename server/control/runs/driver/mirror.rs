@@ -1,4 +1,4 @@
-//! Gets a pack from the repository's mirror for the run's checkout.
+//! Gets a pack from the repository's mirror for the run's checkout, and meanwhile has the worker adopt its spares.
 
 use std::time::{Duration, Instant};
 
@@ -12,7 +12,8 @@ use zeroshot_worker::host::within;
 use super::Driver;
 use crate::runs::machine::{Input, Interruption};
 use crate::runs::registry::DriverState;
-use crate::workspaces::{BorrowedPack, SpareCheckout};
+use crate::workspaces::BorrowedPack;
+use crate::workspaces::caches::{Entry, TakenSpare};
 
 type Fetched = anyhow::Result<Option<BorrowedPack>>;
 
@@ -20,54 +21,70 @@ type Fetched = anyhow::Result<Option<BorrowedPack>>;
 pub struct MirrorFetch {
     task: JoinHandle<Fetched>,
     stop: DropGuard,
-    spare: Option<SpareCheckout>,
+    spare: Option<TakenSpare>,
     began: Instant,
 }
 
 /// A checkout's use of its mirror. The pack's files go when this is dropped.
 pub struct MirrorUse {
     pack: Fetched,
-    _spare: Option<SpareCheckout>,
+    _spare: Option<TakenSpare>,
     began: Instant,
 }
 
 impl Driver {
     pub(super) async fn start_mirror_fetch(&mut self) -> Result<(), Interruption> {
         let workspaces = self.services.workspaces.clone();
-        let mut spare = None;
-        if let Some(entry) = workspaces.find_checkout(&self.attempt) {
-            spare = workspaces.take_spare_checkout(&entry).await;
-            self.used_caches.push(entry.folder);
-        }
+        let spare = self.take_spare_early(workspaces.find_checkout(&self.attempt)).await;
+        self.likely_install = self.take_spare_early(workspaces.caches.likely_install(&self.attempt.meta.source)).await;
         self.start_fetch_for(spare).await
     }
 
-    async fn start_fetch_for(&mut self, spare: Option<SpareCheckout>) -> Result<(), Interruption> {
+    async fn start_fetch_for(&mut self, spare: Option<TakenSpare>) -> Result<(), Interruption> {
         let spec = self.spec().await?.for_fetching();
         let workspaces = self.services.workspaces.clone();
         let launch = workspaces.launch_spec(&self.attempt);
         let token = self.handle.stop.token().child_token();
         let stop = token.clone().drop_guard();
-        let base = spare.as_ref().map(|spare| spare.contents.clone());
+        let base = spare.as_ref().and_then(|spare| spare.entry.record.checkout.clone());
         let task = tokio::spawn(async move { workspaces.mirrors.pack_for(launch, spec, base, &token).await });
         self.mirror_fetch = Some(MirrorFetch { task, stop, spare, began: Instant::now() });
         Ok(())
     }
 
-    /// Has the worker get the spare ready while the fetch goes on. If it cannot, the run needs a whole pack.
-    async fn offer_spare_checkout(&mut self) -> Result<(), Interruption> {
-        let Some(spare) = self.mirror_fetch.as_ref().and_then(|fetch| fetch.spare.as_ref()) else { return Ok(()) };
-        let request =
-            WorkerRequest::AdoptCheckout { folder: spare.folder.path().to_owned(), unpacked_at: spare.unpacked_at };
+    async fn take_spare_early(&mut self, entry: Option<Entry>) -> Option<TakenSpare> {
+        let entry = entry?;
+        self.used_caches.push(entry.folder.clone());
+        self.services.workspaces.caches.take_spare_early(entry).await
+    }
+
+    /// Has the worker get the spares ready while the fetch goes on.
+    async fn have_spares_adopted(&mut self) -> Result<(), Interruption> {
+        let checkout = self.mirror_fetch.as_ref().and_then(|fetch| fetch.spare.as_ref());
+        if let Some(request) = checkout.map(request_to_adopt)
+            && !self.is_adopted(CacheKind::Checkout, request).await?
+        {
+            // The run needs a whole pack after all.
+            self.cancel_mirror_fetch().await;
+            self.start_fetch_for(None).await?;
+        }
+        if let Some(request) = self.likely_install.as_ref().map(request_to_adopt)
+            && !self.is_adopted(CacheKind::Install, request).await?
+        {
+            self.likely_install = None;
+        }
+        Ok(())
+    }
+
+    async fn is_adopted(&mut self, kind: CacheKind, request: WorkerRequest) -> Result<bool, Interruption> {
         let handle = self.handle.clone();
-        let Err(error) = handle.stop.unless_stopped(self.ask_worker::<()>(request)).await? else { return Ok(()) };
-        self.log(Level::Debug, format!("{}: miss, since {error:#}", CacheKind::Checkout.label()));
-        self.cancel_mirror_fetch().await;
-        self.start_fetch_for(None).await
+        let Err(error) = handle.stop.unless_stopped(self.ask_worker::<()>(request)).await? else { return Ok(true) };
+        self.log(Level::Debug, format!("{} has no usable copy: {error:#}", kind.label()));
+        Ok(false)
     }
 
     pub(super) async fn await_mirror_fetch(&mut self, budget: Duration) -> Result<Input, Interruption> {
-        self.offer_spare_checkout().await?;
+        self.have_spares_adopted().await?;
         let Some(MirrorFetch { task, stop, spare, began }) = self.mirror_fetch.take() else {
             return Ok(Input::MirrorFetched(None));
         };
@@ -117,4 +134,9 @@ impl Driver {
             self.whole_pack_bytes = tokio::fs::metadata(pack.file(MirrorPack::PACK)).await.ok().map(|file| file.len());
         }
     }
+}
+
+fn request_to_adopt(spare: &TakenSpare) -> WorkerRequest {
+    let folder = spare.files.path().to_owned();
+    WorkerRequest::AdoptSpare { kind: spare.entry.record.key.kind, folder, unpacked_at: spare.unpacked_at }
 }

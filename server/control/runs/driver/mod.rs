@@ -41,6 +41,7 @@ use crate::link::Link;
 use crate::placement::Worker;
 use crate::store::{Attempt, Journal, Ledger, now};
 use crate::workspaces::LiveWorkspace;
+use crate::workspaces::caches::TakenSpare;
 use crate::workspaces::recording::{Received, receive};
 
 pub enum Exit {
@@ -65,6 +66,8 @@ struct Driver {
     mirror_fetch: Option<MirrorFetch>,
     mirror: Option<MirrorUse>,
     cache: Option<OpenCache>,
+    /// Taken before the checkout, and adopted by the worker if the run has got beyond that.
+    likely_install: Option<TakenSpare>,
     /// Until the worker's setup is over.
     setup_plan: Option<SetupPlan>,
     /// The folders of the cache entries that the run has taken or stored.
@@ -95,6 +98,7 @@ pub async fn drive(ledger: Ledger, services: Arc<Services>, handle: Arc<RunHandl
         mirror_fetch: None,
         mirror: None,
         cache: None,
+        likely_install: None,
         setup_plan: None,
         used_caches: Vec::new(),
         whole_pack_bytes: None,

@@ -28,6 +28,7 @@ use self::entry::Spare;
 pub use self::entry::{Entry, Record};
 pub use self::key::{CacheKey, HookContext, Lookup};
 pub use self::setups::{CachedSetup, SetupRecord, Setups};
+pub use self::spares::TakenSpare;
 use crate::config::CacheOptions;
 use crate::readable;
 use crate::storage::{Storage, entries};

@@ -8,17 +8,42 @@ use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
 use zeroshot_protocol::link::{CacheKind, User};
+use zeroshot_protocol::source::Source;
 use zeroshot_worker::host::unpack_spare;
 
 use super::Caches;
 use super::entry::{Entry, Spare, bytes_of, spare_in};
+use crate::storage::TempPath;
 
 /// Files are dated by a clock that lags by up to this. After it, any change to a spare is dated later than its unpacking.
 const CLOCK_TICK: Duration = Duration::from_millis(20);
 /// An entry that no run has used for this long makes room for a spare.
 const IDLE: Duration = Duration::from_secs(24 * 60 * 60);
 
+/// A spare that one run has taken before its step. What the run does not move away is deleted when this is dropped.
+pub struct TakenSpare {
+    pub entry: Entry,
+    pub files: TempPath,
+    pub unpacked_at: SystemTime,
+}
+
 impl Caches {
+    pub async fn take_spare_early(&self, entry: Entry) -> Option<TakenSpare> {
+        let files = TempPath::new(&self.storage);
+        let unpacked_at = self.take_spare(&entry.folder, files.path()).await?;
+        Some(TakenSpare { entry, files, unpacked_at })
+    }
+
+    /// The install that the next run on this branch will probably want. Only its checkout can tell.
+    pub fn likely_install(&self, source: &Source) -> Option<Entry> {
+        let repository = source.url();
+        let entries = self.entries();
+        let installs = entries
+            .iter()
+            .filter(|entry| entry.record.key.kind == CacheKind::Install && entry.record.key.repository == repository);
+        installs.max_by_key(|entry| (entry.record.key.branch.as_ref() == Some(&source.branch), entry.used_at)).cloned()
+    }
+
     /// Moves the spare of the entry in `folder` to `target`. Returns when it was unpacked, or `None` if there is none.
     pub async fn take_spare(&self, folder: &Path, target: &Path) -> Option<SystemTime> {
         let unpacked_at = {

@@ -50,8 +50,16 @@ pub struct CacheOffer {
     pub folder: PathBuf,
     /// Where the entry comes from, for the log.
     pub origin: String,
-    /// Set if control has put an unpacked copy into the run's folder. Nothing in that may have changed since.
-    pub unpacked_at: Option<SystemTime>,
+    pub spare: Option<OfferedSpare>,
+}
+
+/// An unpacked copy of an entry, which control has put into the run's folder.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum OfferedSpare {
+    /// Nothing in it may have changed since then.
+    UnpackedAt(SystemTime),
+    /// The worker has adopted it already.
+    Adopted,
 }
 
 /// What a worker finds in its workspace before a hook runs there.

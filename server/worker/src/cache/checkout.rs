@@ -50,8 +50,7 @@ pub async fn pack_checkout(
 }
 
 impl Cache<'_> {
-    /// The spare stays where the run cannot reach it, until the remote has let the run fetch.
-    pub async fn adopt_checkout(&self, folder: PathBuf, unpacked_at: SystemTime) -> anyhow::Result<()> {
+    pub(super) async fn adopt_checkout(&self, folder: PathBuf, unpacked_at: SystemTime) -> anyhow::Result<()> {
         let owner = checkout::git_user(self.run).await?;
         let id_bytes = self.run.spec.source.revision.len() / 2;
         let adopted = blocking(move || {

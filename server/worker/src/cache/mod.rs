@@ -22,7 +22,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, bail, ensure};
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::event::Level;
-use zeroshot_protocol::link::{CacheKind, CacheOffer, CacheOutcome};
+use zeroshot_protocol::link::{CacheKind, CacheOffer, CacheOutcome, OfferedSpare};
 use zeroshot_snapshot::{HashedFiles, Layers, Saver, Tree};
 
 use self::checkout::AdoptedCheckout;
@@ -76,6 +76,8 @@ pub struct Cache<'a> {
     /// Whether an image may be made of the container, until control asks.
     setup_image: RefCell<Option<anyhow::Result<()>>>,
     checkout: RefCell<Option<AdoptedCheckout>>,
+    /// Of a spare that has been adopted before its hook's turn.
+    adopted_early: RefCell<Option<HashedFiles>>,
     /// No file of a new checkout is older.
     checked_out_at: Cell<SystemTime>,
     /// Of the spares that have gone into the workspace.
@@ -90,6 +92,7 @@ impl<'a> Cache<'a> {
             outcome: RefCell::default(),
             setup_image: RefCell::default(),
             checkout: RefCell::default(),
+            adopted_early: RefCell::default(),
             checked_out_at: Cell::new(SystemTime::now()),
             hashed: RefCell::default(),
         }
@@ -98,6 +101,17 @@ impl<'a> Cache<'a> {
     /// For the next checkpoint.
     pub fn take_hashes(&self) -> Vec<HashedFiles> {
         self.hashed.take()
+    }
+
+    /// The spare stays where the run cannot reach it, until the remote has let the run fetch.
+    pub async fn adopt_spare(&self, kind: CacheKind, folder: PathBuf, unpacked_at: SystemTime) -> anyhow::Result<()> {
+        if kind == CacheKind::Checkout {
+            return self.adopt_checkout(folder, unpacked_at).await;
+        }
+        let owner = self.owner(kind);
+        let hashed = blocking(move || spare::adopt(&folder, unpacked_at, owner)).await?;
+        self.adopted_early.replace(Some(hashed));
+        Ok(())
     }
 
     /// Puts a hook's files in their places, and returns whether it could. None of the run's processes may be running.
@@ -158,12 +172,17 @@ impl<'a> Cache<'a> {
             let fetching = transfer::fetch_cache_entry(control, &file);
             stop.run_until_cancelled(fetching).await.context("it was stopped")??;
         }
-        let unpacked_at = offer.unpacked_at;
+        let offered = offer.spare;
+        let adopted_early = self.adopted_early.take();
         let staging = staging.clone();
         let folder = self.run.folder.clone();
         let stop = stop.clone();
         let (moves, hashed) = blocking(move || {
-            let hashed = unpacked_at.and_then(|time| spare::adopt(staging.path(), time, owner).ok());
+            let hashed = match offered {
+                Some(OfferedSpare::UnpackedAt(time)) => spare::adopt(staging.path(), time, owner).ok(),
+                Some(OfferedSpare::Adopted) => adopted_early,
+                None => None,
+            };
             if hashed.is_none() {
                 remove_trees([staging.path().to_owned()])?;
                 unpack_entry(&entry, staging.path(), owner, &stop)?;

@@ -145,8 +145,8 @@ impl<'a> Workspace<'a> {
             WorkerRequest::PackCheckout { mirror, file } => {
                 cache::pack_checkout(self.run, &mirror, file, stop).await.and_then(to_json)
             }
-            WorkerRequest::AdoptCheckout { folder, unpacked_at } => {
-                self.cache.adopt_checkout(folder, unpacked_at).await.and_then(to_json)
+            WorkerRequest::AdoptSpare { kind, folder, unpacked_at } => {
+                self.cache.adopt_spare(kind, folder, unpacked_at).await.and_then(to_json)
             }
             WorkerRequest::Patch { file, min_free } => {
                 self.patch(number, &file, min_free, stop).await.map(|()| String::new())
