@@ -16,6 +16,9 @@ pub enum ServiceError {
     /// A hosted target lacks a connection that the run needs.
     #[error("{0}")]
     NoConnection(String),
+    /// A token for the forge or the tracker at `host` is missing, or has been refused.
+    #[error("{message}")]
+    NeedsToken { host: String, message: String },
     #[error("{0}")]
     TooMany(String),
     #[error("run {0} already exists")]

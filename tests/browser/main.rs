@@ -6,6 +6,7 @@ mod changes;
 mod checks;
 mod list;
 mod log;
+mod new_run;
 mod people;
 mod profiles;
 mod run;

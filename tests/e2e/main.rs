@@ -32,6 +32,7 @@ mod models;
 mod monitoring;
 mod more_agents;
 mod network;
+mod new_run;
 mod patch;
 mod people;
 mod placement;

@@ -96,6 +96,7 @@ on("submit", "form[data-action]", async (form, event) => {
   try {
     const text = await fetchText(form.dataset.action, { body, method: form.dataset.method });
     const { page = form.dataset.next, id, news, secret } = JSON.parse(text || "{}");
+    form.dispatchEvent(new Event("accepted"));
     if ("opensRun" in form.dataset) return location.assign(`/ui/runs/${id}`);
     if (page) return location.assign(page);
     if (news) showNotice(news, secret);
@@ -106,6 +107,7 @@ on("submit", "form[data-action]", async (form, event) => {
     await refresh();
   } catch (error) {
     showError(form, error);
+    form.dispatchEvent(new CustomEvent("refused", { detail: error }));
   }
   button.disabled = false;
 });

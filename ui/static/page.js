@@ -80,7 +80,7 @@ export async function fetchText(url, { body, method = "POST", signal } = {}) {
   });
   if (response.ok) return response.text();
   const problem = await response.json().catch(() => ({ message: `the server answered ${response.status}` }));
-  throw Object.assign(new Error(problem.message), { status: response.status });
+  throw Object.assign(new Error(problem.message), { status: response.status, details: problem.details });
 }
 
 /** Shows why something failed in the alert inside `element`, or hides the alert. @param {Element} element @param {Error} [error] */

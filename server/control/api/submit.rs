@@ -30,7 +30,7 @@ pub async fn submit_text(
 ) -> Result<Json<Value>, ApiError> {
     let RequestContext { origin, caller, dialect } = context;
     let request = on_blocking_thread(move || RunRequest::parse(&body, edition)).await?;
-    let run = app.runs.submit(NewRun { request, caller, origin: origin.to_string() }).await?;
+    let run = app.runs.submit(NewRun::submitted(request, caller, origin.to_string())).await?;
     let mut receipt = json!({"runId": run});
     if dialect.has_parts() {
         receipt["currentPartId"] = json!(app.runs.last_attempt(run).await?.attempt.id());

@@ -18,6 +18,7 @@ use tracing_subscriber::util::SubscriberInitExt;
 use zeroshot_protocol::link::{MinFree, Settings};
 
 use crate::config::{LogFormat, PlacementKind, SYSTEM_PATH, Serve};
+use crate::intake::Intake;
 use crate::placement::{Containers, FIRST_RUN_USER, Isolation, Placement, Pods, Processes, check_marker, confinement};
 use crate::runs::{Budgets, Limits, Runs, Services, TimeLimits};
 use crate::storage::{Storage, StorageLock};
@@ -155,6 +156,7 @@ async fn run(options: Serve, storage: &Storage, settings: Settings, is_root: boo
     let sockets = TaskTracker::new();
     let app = web::AppState {
         sockets: sockets.clone(),
+        intake: Intake::new(runs.clone(), network.clone()),
         network,
         runs: runs.clone(),
         port: address.port(),

@@ -115,6 +115,7 @@ async fn receive(
                 | WorkerRequest::PackCheckout { .. }
                 | WorkerRequest::AdoptSpare { .. }
                 | WorkerRequest::CheckSetupImage
+                | WorkerRequest::LookUp(_)
                 | WorkerRequest::InspectSource { .. },
             )
             | None => Err(anyhow::anyhow!("the server is not waiting for it")),

@@ -12,14 +12,15 @@ use zeroshot_protocol::event::{Event, Level};
 use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::project::ProjectFile;
 use zeroshot_protocol::secrets::Secrets;
+use zeroshot_protocol::spending::Cost;
 use zeroshot_protocol::submission::{RunRequest, Submission};
 
 use super::machine::{GraphProgress, Inheritance};
 use super::registry::RunHandle;
 use super::stop::Stop;
-use super::{Runs, on_blocking_thread};
+use super::{Runs, new_run_id, on_blocking_thread};
 use crate::error::ServiceError;
-use crate::store::{Attempt, Batch, Owner, Phase, RunSource};
+use crate::store::{Attempt, Batch, KeyedSubmission, Owner, Phase, RunSource};
 use crate::team::{Caller, Provenance, audit, stored_project_file};
 use crate::workspaces::detached;
 
@@ -31,6 +32,17 @@ pub struct NewRun {
     pub caller: Caller,
     /// The address by which the client reached the server, for the links in the run's log.
     pub origin: String,
+    /// For a submission that the server has built, the digest of what it was asked for. Two such submissions differ when
+    /// a branch has moved, so this decides whether one repeats the other.
+    pub order_digest: Option<String>,
+    pub budget: Option<Cost>,
+}
+
+impl NewRun {
+    /// For a submission that has arrived whole.
+    pub fn submitted(request: RunRequest, caller: Caller, origin: String) -> Self {
+        Self { request, caller, origin, order_digest: None, budget: None }
+    }
 }
 
 /// A submission that can run, with the secrets that it needs.
@@ -84,20 +96,29 @@ impl Runs {
         detached(self.clone().submit_once(new_run)).await
     }
 
+    /// The run that an order with this key has started. Fails if the key was used for anything else.
+    pub async fn ordered_before(
+        &self,
+        caller: &Caller,
+        key: &str,
+        digest: &str,
+    ) -> Result<Option<RunId>, ServiceError> {
+        let first = self.ledger.submission_with_key(&owned_key(caller, key)).await?;
+        first.map(|first| repeat_of_order(&first, digest)).transpose()
+    }
+
     async fn submit_once(self: Arc<Self>, new_run: NewRun) -> Result<RunId, ServiceError> {
-        let NewRun { request, caller, origin } = new_run;
-        let RunRequest { run: id, mut submission, text, has_environment, secrets, authorship, task } = request;
+        let NewRun { request, caller, origin, order_digest, budget } = new_run;
+        let RunRequest { run, mut submission, text, has_environment, secrets, authorship, task } = request;
+        let id = run.map_or_else(new_run_id, Ok)?;
         let edition = submission.graph.edition;
-        // No key has a line feed, so nobody can name another owner's key.
-        let key = match caller.owner() {
-            Some(owner) => format!("{}\n{}", owner.as_str(), submission.submission_key),
-            None => submission.submission_key.clone(),
-        };
+        let key = owned_key(&caller, &submission.submission_key);
         let checking = async {
             let default_environment =
                 if has_environment { None } else { self.add_default_environment(&mut submission).await? };
             let admitted = self.admit(submission, secrets, caller.owner(), default_environment.is_some()).await?;
-            let budget = self.first_budget(&admitted.submission, caller.owner(), None, None).await?;
+            let chosen = budget.map(|own| self.services.budgets.lowered_to(own, &admitted.submission)).transpose()?;
+            let budget = self.first_budget(&admitted.submission, caller.owner(), None, chosen).await?;
             let events = admitted.first_events(Inheritance { budget, ..Inheritance::default() }).await?;
             Ok::<_, ServiceError>((admitted, events, default_environment))
         };
@@ -105,16 +126,16 @@ impl Runs {
 
         let admission_lock = self.admission_lock.lock().await;
         // A repeat gets its answer even if it could not be admitted today, as when it comes without its secrets.
-        if let Some((first, stored)) = self.ledger.submission_with_key(&key).await? {
+        if let Some(first) = self.ledger.submission_with_key(&key).await? {
             drop(admission_lock);
+            if let Some(digest) = &order_digest {
+                return repeat_of_order(&first, digest);
+            }
+            let stored = first.as_received;
             let is_repeat = on_blocking_thread(move || {
                 Ok(stored == text || Submission::parse(&stored, edition)? == Submission::parse(&text, edition)?)
             });
-            if is_repeat.await? {
-                return Ok(first);
-            }
-            let conflict = format!("this submission key belongs to run {first}, whose submission is different");
-            return Err(ServiceError::Conflict(conflict));
+            return if is_repeat.await? { Ok(first.run) } else { Err(key_in_use(first.run)) };
         }
         let (admitted, events, default_environment) = checked?;
         let submission = &admitted.submission;
@@ -140,7 +161,7 @@ impl Runs {
             branch: None,
             task,
         };
-        let source = RunSource::Submission { key, body: text, default_environment };
+        let source = RunSource::Submission { key, body: text, default_environment, order_digest };
         self.enqueue(admission_lock, &attempt, source, &admitted, events).await?;
         audit(&self.ledger, &caller, "submitted the run", id).await;
         Ok(id)
@@ -230,4 +251,20 @@ impl Runs {
         }
         Ok(())
     }
+}
+
+/// No key has a line feed, so nobody can name another owner's key.
+fn owned_key(caller: &Caller, key: &str) -> String {
+    match caller.owner() {
+        Some(owner) => format!("{}\n{key}", owner.as_str()),
+        None => key.to_owned(),
+    }
+}
+
+fn repeat_of_order(first: &KeyedSubmission, digest: &str) -> Result<RunId, ServiceError> {
+    if first.order_digest.as_deref() == Some(digest) { Ok(first.run) } else { Err(key_in_use(first.run)) }
+}
+
+fn key_in_use(run: RunId) -> ServiceError {
+    ServiceError::Conflict(format!("this submission key belongs to run {run}, whose submission is different"))
 }

@@ -64,6 +64,11 @@ impl Budgets {
         Ok(own.into_iter().chain(self.run).min())
     }
 
+    /// Like the variable, a new run's own budget can only lower the others.
+    pub(super) fn lowered_to(&self, own: Cost, submission: &Submission) -> Result<Cost, InvalidSubmission> {
+        Ok(self.of_submission(submission)?.map_or(own, |limit| limit.min(own)))
+    }
+
     pub(super) fn check_priced(&self, submission: &Submission) -> Result<(), InvalidSubmission> {
         let unpriced = zeroshot_agents::unpriced_model(&submission.runtime, &self.prices);
         unpriced.map_or(Ok(()), |model| Err(InvalidSubmission::Rejected(no_price(model))))

@@ -57,7 +57,7 @@ impl Runs {
         if run.successor.is_some() || run.state.result.is_none() {
             return Ok(run.successor);
         }
-        Ok(self.ledger.submission_with_key(&key_after(run.attempt.id())).await?.map(|(first, _)| first))
+        Ok(self.ledger.submission_with_key(&key_after(run.attempt.id())).await?.map(|first| first.run))
     }
 
     async fn follow_up_once(
@@ -199,7 +199,7 @@ impl Runs {
         let budget = Budget { limit: inheritance.budget.limit, ..Budget::default() };
         let events = admitted.first_events(Inheritance { budget, ..inheritance }).await?;
         let StoredSubmission { as_received: body, default_environment, .. } = stored;
-        let source = RunSource::Submission { key: key_after(follows), body, default_environment };
+        let source = RunSource::Submission { key: key_after(follows), body, default_environment, order_digest: None };
         self.enqueue_successor(&attempt, source, &admitted, events).await?;
         Ok(id)
     }

@@ -36,12 +36,13 @@ use zeroshot_protocol::submission::InvalidSubmission;
 
 pub use self::admit::NewRun;
 pub use self::budgets::Budgets;
+pub use self::forges::ForgeAccess;
 pub use self::intervene::{History, Request};
 pub use self::machine::{TimeLimits, diagnostic_message};
 use self::registry::{DriverState, Registry};
 pub use self::resume::{Resume, ResumePoint, START};
 pub use self::services::{Limits, Services};
-pub use self::successor::Requester;
+pub use self::successor::{Requester, new_run_id};
 use crate::error::ServiceError;
 use crate::metrics::Metrics;
 use crate::store::{CommitPosition, Follower, InboxItem, Ledger, Selection, StoredRun};

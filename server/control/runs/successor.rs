@@ -28,7 +28,7 @@ pub struct Requester {
     pub authorship: Authorship,
 }
 
-pub(super) fn new_run_id() -> anyhow::Result<RunId> {
+pub fn new_run_id() -> anyhow::Result<RunId> {
     Ok(Uuid::now_v7().to_string().parse()?)
 }
 

@@ -63,7 +63,7 @@ impl Server {
 
     fn submit(&self, submission: Value) -> RunId {
         let request = RunRequest::parse(&fixtures::request(submission), Edition::default()).unwrap();
-        let new_run = NewRun { request, caller: Caller::Anyone, origin: "http://127.0.0.1".to_owned() };
+        let new_run = NewRun::submitted(request, Caller::Anyone, "http://127.0.0.1".to_owned());
         self.run(self.runs.submit(new_run)).unwrap()
     }
 

@@ -54,8 +54,12 @@ fn attempt(title: &str, earlier: Option<&Attempt>) -> Attempt {
 
 /// Stores it as a run that was stopped. Returns whether it was admitted.
 async fn store(ledger: &Ledger, attempt: &Attempt) -> bool {
-    let first =
-        RunSource::Submission { key: attempt.id().to_string(), body: "{}".to_owned(), default_environment: None };
+    let first = RunSource::Submission {
+        key: attempt.id().to_string(),
+        body: "{}".to_owned(),
+        default_environment: None,
+        order_digest: None,
+    };
     let basis = if attempt.resumed_from.is_none() { first } else { RunSource::Earlier { runtime: None } };
     if !ledger.insert(attempt, basis, Batch::default()).await.unwrap() {
         return false;
@@ -181,7 +185,12 @@ async fn a_run_whose_deletion_was_cut_short_is_gone_and_its_rows_go_later() {
 async fn a_follower_gets_all_of_its_kind_while_the_run_is_live_wherever_a_page_ends() {
     for count in [1, events::PAGE_ROWS - 1, events::PAGE_ROWS, events::PAGE_ROWS + 1, 2 * events::PAGE_ROWS] {
         let ((ledger, _folder), run) = (ledger().await, attempt("Live", None));
-        let basis = RunSource::Submission { key: "key".to_owned(), body: "{}".to_owned(), default_environment: None };
+        let basis = RunSource::Submission {
+            key: "key".to_owned(),
+            body: "{}".to_owned(),
+            default_environment: None,
+            order_digest: None,
+        };
         assert!(ledger.insert(&run, basis, Batch::default()).await.unwrap());
         let stored = ledger.run(run.id()).await.unwrap().unwrap();
         let number = stored.number;

@@ -25,9 +25,9 @@ const GITHUB: &str = "github";
 type Fields = BTreeMap<String, Secret>;
 
 /// What a run takes from a stored connection.
-struct StoredConnection {
+pub(super) struct StoredConnection {
     scope: Scope,
-    fields: Fields,
+    pub fields: Fields,
     policy: Policy,
 }
 
@@ -65,7 +65,7 @@ impl Provenance {
 }
 
 pub struct Connections {
-    ledger: Ledger,
+    pub(super) ledger: Ledger,
     vault: LazyVault,
     /// `None` on a direct target.
     trust_level: Option<TrustLevel>,
@@ -195,6 +195,7 @@ impl Connections {
                 origins.insert(GITHUB.to_owned(), None);
             } else if let Some(StoredConnection { scope, fields, policy }) =
                 self.find_connection(owner, GITHUB, &github_field()).await?
+                && !policy.names_other_host(github)
             {
                 if owner_is_member && scope == Scope::Org {
                     org_connections.push((GITHUB.to_owned(), github_field(), policy));
@@ -214,11 +215,12 @@ impl Connections {
     /// For the server's own requests to github.com.
     pub async fn github_token(&self, owner: &Owner) -> Result<Option<Secret>, ServiceError> {
         let found = self.find_connection(owner, GITHUB, &github_field()).await?;
+        let found = found.filter(|connection| !connection.policy.names_other_host(ForgeKind::GitHub.public_base()));
         Ok(found.and_then(|connection| connection.fields.into_values().next()))
     }
 
     /// The fields `names`, from the owner's connection if it has them all, or else from the organization's.
-    async fn find_connection(
+    pub(super) async fn find_connection(
         &self,
         owner: &Owner,
         key: &str,

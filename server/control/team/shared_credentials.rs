@@ -12,11 +12,12 @@ use zeroshot_protocol::secrets::{Declared, Secret};
 use zeroshot_protocol::source::Host;
 use zeroshot_protocol::submission::Submission;
 
+use super::CredentialKind;
 use crate::error::ServiceError;
 
 /// These two settings are fields of the connection, since fields are all that the client can store.
 const OPEN_FIELD: &str = "ZEROSHOT_OPEN_TO_RUNS";
-const FORGE_FIELD: &str = "ZEROSHOT_FORGE_URL";
+pub(super) const FORGE_FIELD: &str = "ZEROSHOT_FORGE_URL";
 
 /// Some hosts take a token as the user name.
 const GIT_LOGIN: [&str; 2] = ["GIT_USERNAME", "GIT_PASSWORD"];
@@ -39,6 +40,10 @@ impl Policy {
         let not_a_url = || ServiceError::invalid(format!("{FORGE_FIELD} must have the form https://HOST"));
         let forge = setting(FORGE_FIELD).map(|url| https_origin(url).ok_or_else(not_a_url)).transpose()?;
         Ok(Self { is_open, forge })
+    }
+
+    pub fn names_other_host(&self, origin: &str) -> bool {
+        self.forge.as_ref().is_some_and(|own| own != origin)
     }
 
     /// Refuses a member's run that declares the fields `names` of this connection where the member could get them.
@@ -90,8 +95,8 @@ impl Policy {
 
 fn is_forge_credential(name: &str) -> bool {
     GIT_LOGIN.contains(&name)
-        || ["GIT_SSH_PRIVATE_KEY", "GITHUB_TOKEN"].contains(&name)
-        || ForgeKind::ALL.iter().any(|forge| forge.token_field() == name)
+        || name == "GITHUB_TOKEN"
+        || CredentialKind::ALL.iter().any(|kind| kind.secret_field() == name)
 }
 
 /// How a hook, an agent or a host of the member's choosing would get the field.

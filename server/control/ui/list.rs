@@ -5,6 +5,7 @@ use std::sync::Arc;
 use askama::Template;
 use axum::extract::State;
 
+use super::agent::AgentForm;
 use super::components::short_repository;
 use super::{Page, render};
 use crate::store::{StatusFilter, StoredRun};
@@ -25,6 +26,8 @@ struct ListPage {
     chains: Vec<(StoredRun, Vec<StoredRun>)>,
     newer: Option<String>,
     older: Option<String>,
+    /// On a server that has neither a run nor a default agent.
+    agent_form: Option<AgentForm>,
 }
 
 pub async fn page(State(app): State<Arc<AppState>>, context: RequestContext, Params(params): Params<RunQuery>) -> Page {
@@ -45,5 +48,7 @@ pub async fn page(State(app): State<Arc<AppState>>, context: RequestContext, Par
         chains.push((run, earlier));
     }
     let repositories = ledger.repositories().await?;
-    render(ListPage { context, repositories, params, needing, needing_count, chains, newer, older })
+    let is_empty = repositories.is_empty() && app.intake.default_agent(&context.caller).await?.is_none();
+    let agent_form = is_empty.then(|| AgentForm::new(&context, None));
+    render(ListPage { context, repositories, params, needing, needing_count, chains, newer, older, agent_form })
 }

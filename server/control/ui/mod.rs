@@ -1,5 +1,6 @@
 //! The web interface. A page is a struct with a template in `ui/templates`; `ui/static` has the style and the scripts.
 
+mod agent;
 mod assets;
 mod caches;
 mod changes;
@@ -9,6 +10,7 @@ mod drawing;
 mod list;
 mod live;
 mod log;
+mod new_run;
 mod profiles;
 mod projects;
 mod run;
@@ -41,6 +43,8 @@ pub fn pages() -> Router<Arc<AppState>> {
     Router::new()
         .route("/ui", get(Redirect::temporary("/ui/")))
         .route("/ui/", get(list::page))
+        .route("/ui/new", get(new_run::page).post(new_run::start))
+        .route("/ui/agent", get(agent::page).post(agent::set))
         .route("/ui/live", get(live::socket))
         .route("/ui/runs/{run}", get(run::overview))
         .route("/ui/runs/{run}/executions/{number}", get(run::execution))

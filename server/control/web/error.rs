@@ -42,6 +42,10 @@ impl From<ServiceError> for ApiError {
             }
             ServiceError::Forbidden(_) => (StatusCode::FORBIDDEN, "forbidden"),
             ServiceError::NoConnection(_) => (StatusCode::BAD_REQUEST, "connection_unavailable"),
+            ServiceError::NeedsToken { host, message } => {
+                let details = Some(Box::new(json!({"host": host})));
+                return Self { details, ..ServiceError::NoConnection(message).into() };
+            }
             ServiceError::TooMany(_) => (StatusCode::TOO_MANY_REQUESTS, "rate_limited"),
             ServiceError::NotFound(_) => (StatusCode::NOT_FOUND, "request.not_found"),
             ServiceError::Conflict(_) | ServiceError::IdInUse(_) => (StatusCode::CONFLICT, "request.conflict"),

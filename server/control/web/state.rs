@@ -9,11 +9,13 @@ use tokio_util::task::TaskTracker;
 use super::Clients;
 use crate::config::Origin;
 use crate::error::ServiceError;
+use crate::intake::Intake;
 use crate::runs::Runs;
 use crate::team::Team;
 
 pub struct AppState {
     pub runs: Arc<Runs>,
+    pub intake: Intake,
     pub port: u16,
     pub public_origin: Option<Origin>,
     pub ping_interval: Duration,

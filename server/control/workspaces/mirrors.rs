@@ -54,7 +54,7 @@ pub struct BorrowedPack {
 impl Mirrors {
     pub fn open(settings: Settings, storage: Storage, is_root: bool, keep: Duration) -> anyhow::Result<Self> {
         let mut user = None;
-        if is_root && !keep.is_zero() {
+        if is_root {
             // OpenSSH needs an account.
             let nobody = nix::unistd::User::from_name("nobody")?.context("there is no account called nobody")?;
             user = Some(User { uid: nobody.uid.as_raw(), gid: GROUP });
@@ -107,7 +107,7 @@ impl Mirrors {
     }
 
     /// Starts a worker for one request. Returns its answer, and its folder.
-    async fn ask_helper<T: DeserializeOwned>(
+    pub(super) async fn ask_helper<T: DeserializeOwned>(
         &self,
         launch: LaunchSpec,
         request: WorkerRequest,

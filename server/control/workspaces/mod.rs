@@ -3,6 +3,7 @@
 pub mod caches;
 mod checkouts;
 mod downloads;
+mod lookups;
 mod mirrors;
 mod patches;
 pub mod recording;
@@ -48,6 +49,7 @@ pub struct Workspaces {
     /// Taken before one of `download_slots`, so that the requests for one slow file cannot take them all.
     download_locks: Locks<(RunId, Download)>,
     body_writers: BodyWriters,
+    lookup_slots: Semaphore,
     /// Held while a finished run's patch is made. Taken before the chain's lock.
     patch_locks: Locks<RunId>,
     chain_locks: Locks<RunId>,
@@ -73,6 +75,7 @@ impl Workspaces {
             download_slots: Arc::new(Semaphore::new(MAX_DOWNLOADS)),
             download_locks: Locks::new(),
             body_writers: BodyWriters::new(),
+            lookup_slots: Semaphore::new(lookups::MAX_LOOKUPS),
             patch_locks: Locks::new(),
             chain_locks: Locks::new(),
         }

@@ -88,7 +88,7 @@ impl Discussion {
     }
 }
 
-pub(crate) fn is_repository(name: &str, kind: ForgeKind) -> bool {
+pub fn is_repository(name: &str, kind: ForgeKind) -> bool {
     let is_part = |part: &str| {
         !matches!(part, "" | "." | "..") && part.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
     };

@@ -11,6 +11,7 @@
 //! A `#[serde(rename)]` here keeps the name that a message has on the wire.
 
 mod cache;
+mod lookup;
 mod min_free;
 mod mirror_pack;
 mod settings;
@@ -25,6 +26,7 @@ use serde_json::Value;
 use zeroshot_graph::{Contract, Effort, Lane, Name, Tuning};
 
 pub use self::cache::{CacheKind, CacheOffer, CacheOutcome, CacheUse, OfferedSpare, SetupImageUse, SourceFacts};
+pub use self::lookup::{Lookup, LookupOutcome};
 pub use self::min_free::MinFree;
 pub use self::mirror_pack::{BaseUse, CachedCheckout, MirrorPack};
 pub use self::settings::{Confinement, Settings};
@@ -281,6 +283,8 @@ pub enum WorkerRequest {
         folder: PathBuf,
         unpacked_at: SystemTime,
     },
+    /// Returns the [`LookupOutcome`], as JSON.
+    LookUp(Lookup),
 }
 
 #[derive(Debug, Serialize, Deserialize, thiserror::Error)]

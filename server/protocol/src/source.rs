@@ -37,6 +37,9 @@ pub struct Forge {
     pub repository: String,
     #[serde(rename = "baseUrl", skip_serializing_if = "Option::is_none")]
     pub base_url: Option<String>,
+    /// The connection with the forge's token, for a run that has no delivery to declare it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub connection: Option<String>,
 }
 
 /// The one place to which a source's credential may go.
@@ -72,6 +75,12 @@ impl Source {
         self.remote.as_ref()?.connection.as_deref()
     }
 
+    /// The connection and the field that hold the forge's token, if the source names them.
+    pub fn token_connection(&self) -> Option<(&str, &'static str)> {
+        let forge = self.remote.as_ref()?.forge.as_ref()?;
+        Some((forge.connection.as_deref()?, forge.provider.token_field()))
+    }
+
     /// The forge that the client says the source is on. It is never guessed from the address.
     pub fn project(&self) -> Option<Project> {
         let (kind, repository, base) = match &self.remote {
@@ -91,8 +100,9 @@ impl Source {
         if let Some(remote) = &mut source.remote {
             remote.connection.take_if(|key| !is_plain_within(key, MAX_CONNECTION_BYTES));
             remote.forge.take_if(|forge| forge.provider != ForgeKind::GitHub || forge.base_url.is_some());
-            if remote.forge.is_none() {
-                source.repository = abridge(&remote.url, MAX_REPOSITORY_BYTES).into_owned();
+            match &mut remote.forge {
+                Some(forge) => forge.connection = None,
+                None => source.repository = abridge(&remote.url, MAX_REPOSITORY_BYTES).into_owned(),
             }
         }
         source
@@ -180,7 +190,7 @@ fn is_made_of(text: &str, punctuation: &str) -> bool {
 }
 
 /// The rules of `git check-ref-format --branch`.
-fn is_branch(name: &str) -> bool {
+pub fn is_branch(name: &str) -> bool {
     name.len() <= 255
         && !name.starts_with('-')
         && !name.ends_with('.')

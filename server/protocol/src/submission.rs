@@ -42,7 +42,8 @@ impl From<json::Invalid> for InvalidSubmission {
 }
 
 pub struct RunRequest {
-    pub run: RunId,
+    /// `None` if the server is to choose it.
+    pub run: Option<RunId>,
     pub submission: Submission,
     /// The submission as it arrived, which is what the ledger keeps.
     pub text: String,
@@ -59,7 +60,7 @@ impl RunRequest {
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "an object")]
         struct Body<'a> {
-            run_id: RunId,
+            run_id: Option<RunId>,
             #[serde(borrow)]
             submission: &'a RawValue,
             connections: BTreeMap<String, BTreeMap<String, Secret>>,
@@ -84,7 +85,7 @@ impl RunRequest {
     }
 
     /// A request for the submission `text` that brings no secrets and names no author.
-    pub fn new(run: RunId, text: String, edition: Edition) -> Result<Self, InvalidSubmission> {
+    pub fn new(run: Option<RunId>, text: String, edition: Edition) -> Result<Self, InvalidSubmission> {
         #[derive(Deserialize)]
         struct Given {
             environment: Option<IgnoredAny>,
@@ -179,14 +180,22 @@ impl Submission {
         })
     }
 
-    /// The delivery node's connections, which hold the forge's token.
+    /// The connections that hold the forge's token: the delivery node's, and the one that the source names.
     pub fn delivery_connections(&self) -> Declared {
-        self.runtime.nodes.values().find_map(Binding::delivery_connections).map(declared).unwrap_or_default()
+        let of_node = self.runtime.nodes.values().find_map(Binding::delivery_connections);
+        self.with_token_connection(of_node.map(declared).unwrap_or_default())
+    }
+
+    fn with_token_connection(&self, mut connections: Declared) -> Declared {
+        if let Some((key, field)) = self.source.token_connection() {
+            connections.entry(key.to_owned()).or_default().insert(field.to_owned());
+        }
+        connections
     }
 
     /// The connections that the hooks and the source need.
     pub fn preparation_connections(&self) -> Declared {
-        let mut all = declared(&self.environment.connections);
+        let mut all = self.with_token_connection(declared(&self.environment.connections));
         if let Some(key) = self.source.connection() {
             let names = match self.source.host() {
                 Some(Host::Ssh { .. }) => ["GIT_SSH_PRIVATE_KEY", "GIT_SSH_KNOWN_HOSTS"],

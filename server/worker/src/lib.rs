@@ -29,6 +29,7 @@ mod init;
 mod lfs;
 mod limits;
 mod link;
+mod lookup;
 mod memory_file;
 mod mirror_pack;
 mod output;

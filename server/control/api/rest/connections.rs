@@ -19,7 +19,7 @@ use crate::web::{ApiError, AppState, JsonBody, Params};
 #[into_params(parameter_in = Query)]
 pub struct ScopeQuery {
     /// By default a user's own, or else the organization's. A direct target has only `org`.
-    scope: Option<Scope>,
+    pub scope: Option<Scope>,
 }
 
 #[derive(Serialize, ToSchema)]

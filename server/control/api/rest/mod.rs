@@ -3,6 +3,7 @@
 mod actions;
 mod connections;
 mod downloads;
+mod new_run;
 mod projects;
 mod runs;
 mod view;
@@ -27,7 +28,7 @@ use crate::web::AppState;
     info(
         title = "zeroshot-target",
         version = "1",
-        description = "Runs, stored connections and stored project files. Every action is safe to repeat. A POST needs `Content-Type: application/json`."
+        description = "Runs, stored connections and stored project files. Every action on a run is safe to repeat. A POST needs `Content-Type: application/json`."
     ),
     components(schemas(StatusFilter, Scope, Delivery)),
     security((), ("key" = []))
@@ -45,7 +46,8 @@ struct Problem {
 
 pub fn routes() -> Router<Arc<AppState>> {
     let (router, mut document) = OpenApiRouter::with_openapi(Document::openapi())
-        .routes(routes!(runs::list))
+        .routes(routes!(runs::list, new_run::start))
+        .routes(routes!(new_run::default_agent, new_run::set_default_agent, new_run::delete_default_agent))
         .routes(routes!(runs::show))
         .routes(routes!(actions::stop))
         .routes(routes!(actions::pause))

@@ -85,9 +85,9 @@ impl From<ServiceError> for Error {
     fn from(error: ServiceError) -> Self {
         let name = match error {
             ServiceError::Forbidden(_) | ServiceError::TooMany(_) => "FORBIDDEN",
-            ServiceError::Refused(InvalidSubmission::Connections(_)) | ServiceError::NoConnection(_) => {
-                "CONNECTION_UNAVAILABLE"
-            }
+            ServiceError::Refused(InvalidSubmission::Connections(_))
+            | ServiceError::NoConnection(_)
+            | ServiceError::NeedsToken { .. } => "CONNECTION_UNAVAILABLE",
             ServiceError::Refused(_) => "RUN_REJECTED",
             ServiceError::NotFound(_) => "NOT_FOUND",
             ServiceError::Conflict(_) => "RUN_CONFLICT",

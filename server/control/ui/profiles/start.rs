@@ -9,14 +9,13 @@ use axum::extract::{Path, State};
 use serde::Deserialize;
 use serde_json::value::to_raw_value;
 use serde_json::{Value, json};
-use uuid::Uuid;
 use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::json;
 use zeroshot_protocol::source::{Remote, Source};
 use zeroshot_protocol::submission::RunRequest;
 
 use crate::profiles::submission_of;
-use crate::runs::{NewRun, on_blocking_thread};
+use crate::runs::{NewRun, new_run_id, on_blocking_thread};
 use crate::store::Profile;
 use crate::web::{ApiError, AppState, JsonBody, RequestContext};
 
@@ -68,10 +67,10 @@ pub async fn start(
 ) -> Result<Json<Value>, ApiError> {
     let profile = super::find(&app, &context, &name).await?;
     let edition = profile.edition;
-    let id: RunId = Uuid::now_v7().to_string().parse().context("cannot make a run ID")?;
+    let id = new_run_id()?;
     let input: Value = json::parse("input", form.input.trim_start_matches('\u{feff}')).map_err(ApiError::invalid)?;
     let text = form.submission(profile, id, &input).context("cannot read the stored profile")?;
-    let request = on_blocking_thread(move || RunRequest::new(id, text, edition)).await?;
-    let run = app.runs.submit(NewRun { request, caller: context.caller, origin: context.origin.to_string() }).await?;
+    let request = on_blocking_thread(move || RunRequest::new(Some(id), text, edition)).await?;
+    let run = app.runs.submit(NewRun::submitted(request, context.caller, context.origin.to_string())).await?;
     Ok(Json(json!({"page": format!("/ui/runs/{run}")})))
 }

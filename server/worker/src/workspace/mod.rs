@@ -137,10 +137,10 @@ impl<'a> Workspace<'a> {
                 self.save(Save { request: number, name: &layer, min_free, stop }).await
             }
             WorkerRequest::MirrorPack { mirror, base } => {
-                mirror_pack::make(self.run, &mirror, base.as_ref(), stop).await.and_then(to_json).map_err(|error| {
-                    let is_transient = git::may_pass(&error);
-                    RequestError { is_transient, ..RequestError::from(error) }.into()
-                })
+                mirror_pack::make(self.run, &mirror, base.as_ref(), stop).await.and_then(to_json).map_err(remote_error)
+            }
+            WorkerRequest::LookUp(lookup) => {
+                crate::lookup::look_up(self.run, &lookup, stop).await.and_then(to_json).map_err(remote_error)
             }
             WorkerRequest::PackCheckout { mirror, file } => {
                 cache::pack_checkout(self.run, &mirror, file, stop).await.and_then(to_json)
@@ -290,6 +290,12 @@ impl<'a> Workspace<'a> {
             }
         }
     }
+}
+
+/// Tells control whether Git's failure may pass.
+fn remote_error(error: anyhow::Error) -> anyhow::Error {
+    let is_transient = git::may_pass(&error);
+    RequestError { is_transient, ..RequestError::from(error) }.into()
 }
 
 fn to_json(answer: impl Serialize) -> anyhow::Result<String> {
