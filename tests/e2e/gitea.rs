@@ -1,5 +1,7 @@
 //! Pushing to a real Gitea.
 
+mod tasks;
+
 use testkit::gitea::{Gitea, USER, skipped_without_gitea};
 use testkit::job::Job;
 use testkit::push::{Pushing, TITLE, branch_of};

@@ -58,6 +58,7 @@ mod stopping;
 mod storage_format;
 mod submission;
 mod successors;
+mod tasks;
 mod team;
 mod waiting;
 mod workflows;

@@ -41,6 +41,7 @@ pub mod stored;
 pub mod syscalls;
 pub mod team;
 pub mod tls;
+pub mod tracker;
 pub mod trail;
 pub mod wait;
 pub mod webhook;

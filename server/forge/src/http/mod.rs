@@ -15,7 +15,7 @@ use url::Url;
 
 pub use reply::Reply;
 
-use crate::{Access, Error, Result};
+use crate::{Error, Result};
 
 const MAX_BODY: usize = 32 << 20;
 const MAX_LIST: usize = 64 << 20;
@@ -37,12 +37,8 @@ pub struct Api {
 }
 
 impl Api {
-    /// `headers` turns the token into the headers of every request.
-    pub fn new(root: &str, access: &Access, headers: fn(&str) -> Vec<(&'static str, String)>) -> Result<Self> {
-        Self::open(root, Some(&access.token), &access.network, headers)
-    }
-
-    /// Without a token, requests have none of the headers, and see only what is public.
+    /// `headers` turns the token into the headers of every request. Without a token there are none, and requests see
+    /// only what is public.
     pub fn open(
         root: &str,
         token: Option<&str>,
@@ -259,8 +255,7 @@ mod tests {
 
     fn error_from(host: &Service, trusted: &Authority) -> Error {
         let network = [("SSL_CERT_FILE".to_owned(), trusted.certificate().display().to_string())].into();
-        let access = Access { token: "made-up".to_owned(), network };
-        let api = Api::new(&format!("https://{}/api", host.address), &access, |_| Vec::new()).unwrap();
+        let api = Api::open(&format!("https://{}/api", host.address), None, &network, |_| Vec::new()).unwrap();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         runtime.block_on(api.get::<Value>("/user")).unwrap_err()
     }

@@ -33,8 +33,8 @@ pub(super) struct Place {
 }
 
 impl TaskAddress {
-    /// `known` is the tracker, and its base, that a connection names for the address's host. Without it, the host or
-    /// the form of the path must tell.
+    /// `known` is the tracker, and its base, that a connection names for the address's host. Without it, the host must
+    /// be that of a hosted service.
     pub fn parse(text: &str, known: Option<(TrackerKind, &str)>) -> Result<Self, String> {
         let url = web_address(text)?;
         let known = known.and_then(|(tracker, base)| Some((tracker, Url::parse(base.trim()).ok()?)));
@@ -124,9 +124,9 @@ fn web_address(text: &str) -> Result<Url, String> {
     Ok(url)
 }
 
+/// Only the hosted services, so that an address alone cannot make the server call a host in its own network.
 fn recognize(url: &Url) -> Option<TrackerKind> {
     let host = url.host_str()?;
-    let has = |word| segments(url).contains(&word);
     match host {
         "github.com" => Some(TrackerKind::GitHub),
         "gitlab.com" => Some(TrackerKind::GitLab),
@@ -134,12 +134,7 @@ fn recognize(url: &Url) -> Option<TrackerKind> {
         "dev.azure.com" => Some(TrackerKind::AzureDevOps),
         _ if host.ends_with(".ghe.com") => Some(TrackerKind::GitHub),
         _ if host.ends_with(".atlassian.net") => Some(TrackerKind::Jira),
-        _ if host.ends_with(".visualstudio.com") || has("_workitems") => Some(TrackerKind::AzureDevOps),
-        _ if has("-") => Some(TrackerKind::GitLab),
-        _ if has("pull") => Some(TrackerKind::GitHub),
-        _ if has("pulls") => Some(TrackerKind::Gitea),
-        _ if jira_key(url).is_some() => Some(TrackerKind::Jira),
-        // GitHub Enterprise and Gitea have the same addresses for issues.
+        _ if host.ends_with(".visualstudio.com") => Some(TrackerKind::AzureDevOps),
         _ => None,
     }
 }
@@ -181,12 +176,8 @@ fn gitlab_drawer(url: &Url) -> Option<String> {
 }
 
 fn on_jira(url: &Url, base: Option<Url>) -> Option<(String, Item)> {
-    const PAGES: [&str; 5] = ["browse", "projects", "secure", "issues", "servicedesk"];
-    let path = match &base {
-        _ if url.host_str()?.ends_with(".atlassian.net") => Vec::new(),
-        Some(base) => segments(base),
-        None => segments(url).into_iter().take_while(|segment| !PAGES.contains(segment)).collect(),
-    };
+    let is_cloud = url.host_str()?.ends_with(".atlassian.net");
+    let path = base.as_ref().filter(|_| !is_cloud).map(segments).unwrap_or_default();
     Some((joined(url, &path), Item::Jira(jira_key(url)?)))
 }
 

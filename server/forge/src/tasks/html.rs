@@ -19,7 +19,7 @@ pub fn to_markdown(html: &str) -> String {
         rest = after;
     }
     writer.text(rest);
-    writer.out.trim().to_owned()
+    writer.out.trim().replace('\u{a0}', " ")
 }
 
 /// A `<` that no name follows is text.
@@ -75,8 +75,8 @@ impl Writer {
         }
         for character in decode(html).chars() {
             match character {
-                // Editors indent code with these.
-                '\u{a0}' => self.out.push(' '),
+                // Editors indent code with these, so they are not merged like other spaces.
+                '\u{a0}' => self.out.push(character),
                 _ if self.code_block.is_some() => self.out.push(character),
                 _ if character.is_whitespace() => self.space(),
                 _ => {
@@ -98,7 +98,7 @@ impl Writer {
         if self.cells.is_some() || self.is_after_marker {
             return self.space();
         }
-        self.out.truncate(self.out.trim_end_matches(' ').len());
+        self.out.truncate(self.out.trim_end_matches([' ', '\u{a0}']).len());
         let present = self.out.chars().rev().take(count).take_while(|c| *c == '\n').count();
         self.out += &"\n".repeat(count - present);
     }

@@ -125,12 +125,10 @@ pub async fn read_task(
             (Item::Forge(place), _) => request.read(github::Issue::open(place, token, network)?).await,
         }
     };
-    reading.await.map_err(|error| {
-        error.reworded(|cause| {
-            // A reply's own masking knows only the token, and not its encoded form.
-            let cause = login.map_or(cause.to_owned(), |login| cause.replace(&login.basic(), "[REDACTED]"));
-            format!("cannot read {}: {cause}", address.link().url)
-        })
+    // A reply's own masking knows only the token, and not its encoded form.
+    reading.await.map_err(|error| match login {
+        Some(login) => error.reworded(|cause| cause.replace(&login.basic(), "[REDACTED]")),
+        None => error,
     })
 }
 
@@ -176,11 +174,11 @@ impl Request<'_> {
     }
 
     fn missing(&self) -> Error {
-        let tracker = self.address.tracker.name();
+        let url = self.address.link().url;
         Error::Refused(if self.has_token {
-            format!("{tracker} answered 404: it does not exist, or the token may not see it")
+            format!("{url} does not exist, or the token may not see it")
         } else {
-            format!("{tracker} answered 404: it does not exist, or it is private and there is no token for this host")
+            format!("{url} does not exist, or it is private and there is no token for this host")
         })
     }
 }
