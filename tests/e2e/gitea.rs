@@ -1,5 +1,6 @@
 //! Pushing to a real Gitea.
 
+mod delivery;
 mod tasks;
 
 use testkit::gitea::{Gitea, USER, skipped_without_gitea};

@@ -158,3 +158,19 @@ fn refusal(key: &str, name: &str, why: &str, setting: &str) -> ServiceError {
          Store a connection {key} of your own, or ask an admin to set the organization's again with the field {setting}"
     ))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_gitea_token_has_one_host_and_codeberg_gets_no_other_token() {
+        let hosts_of = |name: &str, forge: Option<&str>| {
+            let policy = Policy { is_open: false, forge: forge.map(String::from) };
+            ["https://git.test", "https://codeberg.org", "https://github.com"].map(|host| policy.may_send(name, host))
+        };
+        assert_eq!(hosts_of("GITEA_TOKEN", None), [false, true, false]);
+        assert_eq!(hosts_of("GITEA_TOKEN", Some("https://git.test")), [true, false, false]);
+        assert_eq!(hosts_of("GH_TOKEN", None), [false, false, true]);
+    }
+}

@@ -22,7 +22,7 @@ fn a_members_hooks_and_agents_get_one_only_if_an_admin_has_opened_it() {
     let world = World::hosted();
     let bob = world.keyed("bob");
     let job = world.trail().by(&bob);
-    for name in ["GH_TOKEN", "GITLAB_TOKEN", "GIT_USERNAME", "GIT_PASSWORD", "GIT_SSH_PRIVATE_KEY"] {
+    for name in ["GH_TOKEN", "GITLAB_TOKEN", "GITEA_TOKEN", "GIT_USERNAME", "GIT_PASSWORD", "GIT_SSH_PRIVATE_KEY"] {
         world.client.store("org", "forge", json!({name: TOKEN}));
         assert_refused(&job.clone().hook_connection("forge", &[name]), "hooks would get it");
         assert_refused(&world.job().by(&bob).runtime(json!({"connections": {"forge": [name]}})), "the agent of node");
@@ -93,7 +93,9 @@ fn a_delivery_token_does_not_go_to_a_forge_of_a_members_choice() {
     }
     let world = World::hosted();
     let bob = world.keyed("bob");
-    for (provider, name) in [("source.github", "GH_TOKEN"), ("source.gitlab", "GITLAB_TOKEN")] {
+    for (provider, name) in
+        [("source.github", "GH_TOKEN"), ("source.gitlab", "GITLAB_TOKEN"), ("source.gitea", "GITEA_TOKEN")]
+    {
         world.client.store("org", "forge", json!({name: TOKEN}));
         let mut request = world.trail().request();
         let submission = &mut request["submission"];

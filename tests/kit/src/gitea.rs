@@ -1,6 +1,8 @@
 //! A real Gitea with a private repository, over HTTPS and through its own SSH server.
 
+pub mod project;
 mod repo;
+pub mod runner;
 
 use std::net::SocketAddr;
 use std::os::unix::fs::chown;
@@ -191,11 +193,16 @@ impl Gitea {
     }
 
     fn curl(&self, user: &str, path: &str) -> Command {
-        let mut curl = Command::new("curl");
-        curl.args(["--disable", "--silent", "--show-error", "--fail", "--noproxy", "*"]);
+        let mut curl = curl();
         curl.args(["--user", &format!("{user}:{PASSWORD}"), &format!("http://{}/api/v1/{path}", self.http)]);
         curl
     }
+}
+
+fn curl() -> Command {
+    let mut curl = Command::new("curl");
+    curl.args(["--disable", "--silent", "--show-error", "--fail", "--noproxy", "*"]);
+    curl
 }
 
 /// As `nobody` when the tests run as root, which Gitea refuses to be.
@@ -238,8 +245,6 @@ fn settings(home: &Path, origin: &str, http: SocketAddr, ssh: SocketAddr) -> Str
         [queue]
         TYPE = channel
         [oauth2]
-        ENABLED = false
-        [actions]
         ENABLED = false
         [cron.update_checker]
         ENABLED = false

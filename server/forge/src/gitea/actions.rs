@@ -40,7 +40,8 @@ impl Run {
 }
 
 impl Gitea {
-    /// Older servers have no API for this, and a failed check is reported without its log too, so errors are ignored.
+    /// Errors are ignored, since a failed check is worth reporting without its log. Older servers have no API for this,
+    /// and Gitea 1.25 lists runs only to the repository's owners.
     pub(super) async fn find_jobs(&self, commit: &str, checks: &mut [Check]) {
         if checks.iter().any(|check| check.has_failed() && check.target_url.contains("/actions/runs/")) {
             let _ = self.try_to_find_jobs(commit, checks).await;

@@ -15,11 +15,12 @@ use reqwest::{Method, StatusCode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
+use url::Url;
 use zeroshot_protocol::forge::{Discussion, Project, ReviewScope};
 
 use self::pull::{FAST_FORWARD_ONLY, PullRequest, Settings};
 use self::reviews::{Remark, Review, User};
-use crate::http::{Api, MAX_PAGES, segment};
+use crate::http::{Api, MAX_PAGES, parse, segment};
 use crate::shared::{classify_refused_merge, filter_by_write_access, only_pull, title_without};
 use crate::{Access, Comment, Error, Feedback, Forge, MoreChecks, Pull, PullState, Readiness, Result, Status};
 
@@ -33,6 +34,7 @@ const SEARCHED_PAGES: usize = 4;
 
 pub struct Gitea {
     pub(crate) api: Api,
+    base: Url,
     /// `/repos/OWNER/NAME`.
     pub(crate) repo: String,
     /// Only an administrator can read that a branch must have its base's tip. Others learn it from a refused merge.
@@ -207,6 +209,7 @@ impl Gitea {
         let headers = |token: &str| vec![("authorization", format!("token {token}"))];
         Ok(Self {
             api: Api::open(&format!("{base}/api/v1"), token, network, headers)?,
+            base: parse(base)?,
             repo: format!("/repos/{repository}"),
             needs_base_tip: AtomicBool::new(false),
         })

@@ -85,6 +85,11 @@ impl Gitea {
         let required = base.enable_status_check.then_some(required);
         let mut checks = self.checks(&request.head.sha).await?;
         self.find_jobs(&request.head.sha, &mut checks).await;
+        for check in checks.iter_mut().filter(|check| check.target_url.starts_with('/')) {
+            if let Ok(whole) = self.base.join(&check.target_url) {
+                check.target_url = whole.into();
+            }
+        }
         let mut more_checks = match required {
             Some([_, ..]) => MoreChecks::No,
             _ => MoreChecks::Possible,

@@ -123,18 +123,13 @@ impl Project {
 
     /// Why the worker was sent back each time: delivery's label, and what it had to say.
     pub fn repairs(&self) -> Vec<(String, String)> {
-        let calls = self.world.agent.calls();
-        let inputs = calls.iter().filter(|call| call.model() == "worker").filter_map(Call::input);
-        let text = |value: &Value| value.as_str().map(str::to_owned);
-        inputs.filter_map(|input| text(&input["phase"]["after"]).zip(text(&input["deliveryFeedback"]))).collect()
+        repairs_in(&self.world.agent.calls())
     }
 
     /// What delivery said when it sent the worker back, once and with `label`.
     #[track_caller]
     pub fn only_repair(&self, label: &str) -> String {
-        let mut repairs = self.repairs();
-        assert!(repairs.len() == 1 && repairs[0].0 == label, "expected one {label}, got {repairs:#?}");
-        repairs.remove(0).1
+        only_repair_of(self.repairs(), label)
     }
 
     /// Waits until the run has looked at its pull request and found that it must wait.
@@ -183,6 +178,18 @@ impl Project {
     }
 }
 
+pub(crate) fn repairs_in(calls: &[Call]) -> Vec<(String, String)> {
+    let inputs = calls.iter().filter(|call| call.model() == "worker").filter_map(Call::input);
+    let text = |value: &Value| value.as_str().map(str::to_owned);
+    inputs.filter_map(|input| text(&input["phase"]["after"]).zip(text(&input["deliveryFeedback"]))).collect()
+}
+
+#[track_caller]
+pub(crate) fn only_repair_of(mut repairs: Vec<(String, String)>, label: &str) -> String {
+    assert!(repairs.len() == 1 && repairs[0].0 == label, "expected one {label}, got {repairs:#?}");
+    repairs.remove(0).1
+}
+
 /// The acceptance reviewer's answer, from which a pull request gets its text.
 pub fn acceptance(title: &str, description: &str) -> Turn {
     Turn::answer(json!({
@@ -192,7 +199,7 @@ pub fn acceptance(title: &str, description: &str) -> Turn {
 }
 
 /// The worker writes the greeting, over any conflict, and changes one more file with each repair.
-fn play(call: &Call) -> Turn {
+pub(crate) fn play(call: &Call) -> Turn {
     let is_repair = call.input().is_some_and(|input| input["phase"]["after"].is_string());
     match call.model() {
         "worker" if is_repair => {
