@@ -206,7 +206,7 @@ fn is_pull_request(url: &str) -> Option<bool> {
     let url = Url::parse(url).ok().filter(|url| url.scheme() == "https")?;
     let [_, _, _, _, .., kind, number] = url.as_str().split('/').collect::<Vec<_>>()[..] else { return None };
     let is_number = number.parse::<u64>().is_ok() && !number.starts_with(['0', '+']);
-    (is_number && matches!(kind, "issues" | "pull" | "merge_requests")).then_some(kind != "issues")
+    (is_number && matches!(kind, "issues" | "pull" | "pulls" | "merge_requests")).then_some(kind != "issues")
 }
 
 /// The state path that an input field is bound from. `None` if the field is not bound, and `Some(None)` if it is bound
