@@ -1,6 +1,7 @@
 //! Pushing to a real Gitea.
 
 mod delivery;
+mod task_runs;
 mod tasks;
 
 use testkit::gitea::{Gitea, USER, skipped_without_gitea};

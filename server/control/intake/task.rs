@@ -25,12 +25,14 @@ impl TaskSource {
     pub fn find(text: &str, hosts: &[HostConnection]) -> Result<Self, ServiceError> {
         let mut known = None;
         if let Ok(Address::Https(url)) = Address::parse(text) {
-            known = hosts.iter().filter(|host| host.is_at(&url)).find_map(|host| {
+            let readings = hosts.iter().filter(|host| host.is_at(&url)).filter_map(|host| {
                 let base = url.origin().ascii_serialization() + prefix_in(&url, host.address.as_ref()?);
-                TaskAddress::parse(text, Some((tracker_of(host.kind)?, &base))).ok()
+                Some(TaskAddress::parse(text, Some((tracker_of(host.kind)?, &base))))
             });
+            // If none can read the address, a tracker's own refusal says which form it should have.
+            known = readings.min_by_key(Result::is_err);
         }
-        let address = known.map_or_else(|| TaskAddress::parse(text, None), Ok).map_err(ServiceError::invalid)?;
+        let address = known.unwrap_or_else(|| TaskAddress::parse(text, None)).map_err(ServiceError::invalid)?;
         let host = Url::parse(&address.base).map_err(ServiceError::invalid)?;
         let candidates = hosts.iter().filter(|own| own.is_at(&host) && tracker_of(own.kind) == Some(address.tracker));
         // Azure's organizations share a host, and each may have a token of its own.
