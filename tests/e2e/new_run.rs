@@ -50,7 +50,7 @@ fn started(world: &World, answer: Answer) -> Run {
 #[track_caller]
 fn source_of(world: &World, changes: Value) -> [String; 2] {
     let run = started(world, order(world, changes));
-    let source = run.force_stop().status["source"].take();
+    let source = run.force_stop().shown();
     ["branch", "revision"].map(|field| source[field].as_str().unwrap().to_owned())
 }
 

@@ -58,6 +58,7 @@ fn one_key_gives_one_run_at_once_after_its_end_and_after_a_restart() {
     assert_eq!(world.api().submit(&repeat()).accepted(), run.id);
     world.restart(Signal::SIGKILL);
     assert_eq!(world.api().submit(&repeat()).accepted(), run.id);
+    assert_eq!(world.api().submit(&patched(repeat(), &json!({"runId": null}))).accepted(), run.id);
     let without_secrets = patched(repeat(), &json!({"connections": {"openai": null}}));
     assert_eq!(world.api().submit(&without_secrets).accepted(), run.id);
     assert_eq!((world.client.list().len(), gate.arrivals(), world.agent.calls().len()), (1, 1, 1));
