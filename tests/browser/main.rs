@@ -15,5 +15,6 @@ mod team;
 mod team_format;
 mod team_profiles;
 mod tour;
+mod triggers;
 mod usage;
 mod waiting;

@@ -3,6 +3,7 @@
 mod delivery;
 mod task_runs;
 mod tasks;
+mod triggers;
 
 use testkit::gitea::{Gitea, USER, skipped_without_gitea};
 use testkit::job::Job;

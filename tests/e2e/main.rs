@@ -60,5 +60,6 @@ mod submission;
 mod successors;
 mod tasks;
 mod team;
+mod triggers;
 mod waiting;
 mod workflows;

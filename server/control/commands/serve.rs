@@ -19,6 +19,7 @@ use zeroshot_protocol::link::{MinFree, Settings};
 
 use crate::config::{LogFormat, PlacementKind, SYSTEM_PATH, Serve};
 use crate::intake::Intake;
+use crate::intake::triggers::Triggers;
 use crate::placement::{Containers, FIRST_RUN_USER, Isolation, Placement, Pods, Processes, check_marker, confinement};
 use crate::runs::{Budgets, Limits, Runs, Services, TimeLimits};
 use crate::storage::{Storage, StorageLock};
@@ -153,10 +154,14 @@ async fn run(options: Serve, storage: &Storage, settings: Settings, is_root: boo
             warn!("there is no socket at {socket} yet (--run-docker-host), and runs need it: {error}");
         }
     }
+    let intake = Intake::new(runs.clone(), network.clone());
+    let triggers = Arc::new(Triggers::new(intake.clone(), options.public_origin.clone(), address.port()));
+    tokio::spawn(triggers.clone().poll_until_closing(options.trigger_interval));
     let sockets = TaskTracker::new();
     let app = web::AppState {
         sockets: sockets.clone(),
-        intake: Intake::new(runs.clone(), network.clone()),
+        intake,
+        triggers,
         network,
         runs: runs.clone(),
         port: address.port(),

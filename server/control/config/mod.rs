@@ -148,6 +148,11 @@ pub struct Serve {
     #[arg(long, env = "ZEROSHOT_TARGET_WEBHOOK_SECRET_FILE", value_name = "FILE")]
     pub webhook_secret_file: Option<PathBuf>,
 
+    /// How often triggers ask their forges for new labels and comments
+    #[arg(long, env = "ZEROSHOT_TARGET_TRIGGER_INTERVAL", value_name = "TIME", default_value = "30s")]
+    #[arg(value_parser = time)]
+    pub trigger_interval: Duration,
+
     /// After SIGTERM, how long runs that are at work may go on. Then they are stopped and saved, or in
     /// containers and pods left to the next server
     #[arg(long, env = "ZEROSHOT_TARGET_DRAIN", value_name = "TIME", default_value = "0s", value_parser = time_or_zero)]

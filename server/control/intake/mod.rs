@@ -8,6 +8,7 @@ mod plan;
 mod repository;
 mod start;
 mod task;
+pub mod triggers;
 pub mod workflows;
 
 use std::collections::BTreeMap;

@@ -254,7 +254,7 @@ impl Runs {
 }
 
 /// No key has a line feed, so nobody can name another owner's key.
-fn owned_key(caller: &Caller, key: &str) -> String {
+pub fn owned_key(caller: &Caller, key: &str) -> String {
     match caller.owner() {
         Some(owner) => format!("{}\n{key}", owner.as_str()),
         None => key.to_owned(),

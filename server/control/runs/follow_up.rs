@@ -11,7 +11,7 @@ use zeroshot_forge::{Error, PullState};
 use zeroshot_protocol::event::{DeliveryState, Publication, RunResult};
 use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::intervention::{Message, Occasion, check_text};
-use zeroshot_protocol::spending::Budget;
+use zeroshot_protocol::spending::{Budget, Cost};
 
 use super::admit::AdmittedRun;
 use super::forges::ForgeAccess;
@@ -41,15 +41,16 @@ fn key_after(run: RunId) -> String {
 }
 
 impl Runs {
-    /// Returns the new attempt, once it is on disk.
+    /// Returns the new attempt, once it is on disk. `budget` replaces the run's, and includes what that has spent.
     pub async fn follow_up(
         self: &Arc<Self>,
         id: RunId,
         text: String,
+        budget: Option<Cost>,
         requester: Requester,
     ) -> Result<RunId, ServiceError> {
         check_text(&text).map_err(ServiceError::invalid)?;
-        detached(self.clone().follow_up_once(id, text, requester)).await
+        detached(self.clone().follow_up_once(id, text, budget, requester)).await
     }
 
     /// The run's successor, or else the first attempt of the chain that follows it up.
@@ -64,6 +65,7 @@ impl Runs {
         self: Arc<Self>,
         id: RunId,
         text: String,
+        mut budget: Option<Cost>,
         requester: Requester,
     ) -> Result<RunId, ServiceError> {
         let run = self.get(id).await?;
@@ -95,7 +97,11 @@ impl Runs {
             Start::Base { is_merged: false, .. } => Occasion::FollowUpAfterClose,
         };
         let message = Message::standing(text, occasion);
-        let budget = self.first_budget(&admitted.submission, run.attempt.owner.as_ref(), Some(&run), None).await?;
+        // A new chain counts from nothing.
+        if !matches!(start, Start::LastFiles) {
+            budget = budget.map(|total| total.minus(run.state.total_spending().priced));
+        }
+        let budget = self.first_budget(&admitted.submission, run.attempt.owner.as_ref(), Some(&run), budget).await?;
         let mut inheritance = self.inheritance(&run, budget, Vec::new(), Some(message), &requester.caller).await?;
         inheritance.notice = Some(format!("Following up run {id}"));
         inheritance.delivery_state.comment = None;

@@ -34,11 +34,12 @@ use tracing::warn;
 use zeroshot_protocol::ids::{Cursor, RunId};
 use zeroshot_protocol::submission::InvalidSubmission;
 
-pub use self::admit::NewRun;
+pub use self::admit::{NewRun, owned_key};
 pub use self::budgets::Budgets;
 pub use self::forges::ForgeAccess;
 pub use self::intervene::{History, Request};
 pub use self::machine::{TimeLimits, diagnostic_message};
+pub use self::rate_limit::{Rate, RateLimiter};
 use self::registry::{DriverState, Registry};
 pub use self::resume::{Resume, ResumePoint, START};
 pub use self::services::{Limits, Services};

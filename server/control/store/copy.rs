@@ -8,7 +8,7 @@ use sqlx::{AnyConnection, AssertSqlSafe, Column, Connection, Executor, Row};
 use super::database::{Database, Engine};
 
 /// Each comes after those that it refers to. `run_words` fills itself.
-pub const TABLES: [&str; 18] = [
+pub const TABLES: [&str; 21] = [
     "runs",
     "submissions",
     "events",
@@ -26,6 +26,9 @@ pub const TABLES: [&str; 18] = [
     "audit",
     "usage",
     "pull_requests",
+    "triggers",
+    "trigger_events",
+    "trigger_statuses",
     "default_agents",
 ];
 

@@ -28,6 +28,7 @@ mod search;
 mod submissions;
 #[cfg(test)]
 mod tests;
+mod triggers;
 mod usage;
 mod webhook_outbox;
 mod writer;
@@ -59,6 +60,7 @@ pub use self::run_writes::RunSource;
 pub use self::schedule::Phase;
 pub use self::search::{Paging, Search, StatusFilter};
 pub use self::submissions::{KeyedSubmission, StoredSubmission};
+pub use self::triggers::{StoredTrigger, TriggerStatus, TriggeredRun};
 pub use self::usage::{Day, Month, PullRequestState, PullRequestUsage, UsageBy};
 pub use self::webhook_outbox::PendingWebhook;
 use self::writer::{Write, Writer, Written};

@@ -13,6 +13,11 @@ pub enum Caller {
     /// Someone at the server's own command line, who has full access to its storage anyway.
     Operator,
     Known(Principal),
+    /// An admin's trigger, on behalf of someone on a forge.
+    Trigger {
+        owner: Option<Owner>,
+        name: String,
+    },
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -28,7 +33,10 @@ impl Caller {
     }
 
     pub fn owner(&self) -> Option<&Owner> {
-        self.principal().map(|principal| &principal.owner)
+        match self {
+            Self::Trigger { owner, .. } => owner.as_ref(),
+            _ => self.principal().map(|principal| &principal.owner),
+        }
     }
 
     /// The caller's name in a run's record and in the audit trail.
@@ -36,6 +44,7 @@ impl Caller {
         match self {
             Self::Anyone => None,
             Self::Operator => Some("the command line".to_owned()),
+            Self::Trigger { name, .. } => Some(name.clone()),
             Self::Known(Principal { user_name, delegation, .. }) => {
                 let name = user_name.as_deref().unwrap_or("the organization");
                 Some(delegation.as_ref().map_or(name.to_owned(), |key| format!("{name} (key {key})")))
@@ -45,7 +54,7 @@ impl Caller {
 
     pub fn is_admin(&self) -> bool {
         match self {
-            Self::Anyone | Self::Operator => true,
+            Self::Anyone | Self::Operator | Self::Trigger { .. } => true,
             Self::Known(principal) => principal.is_admin,
         }
     }

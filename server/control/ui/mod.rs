@@ -16,6 +16,7 @@ mod projects;
 mod run;
 mod status;
 mod team;
+mod triggers;
 mod usage;
 
 use std::sync::Arc;
@@ -61,6 +62,7 @@ pub fn pages() -> Router<Arc<AppState>> {
         .route("/ui/runs/{run}/delete", post(run::delete))
         .route("/ui/connections", get(connections::page).post(connections::set))
         .route("/ui/projects", get(projects::page).post(projects::set))
+        .route("/ui/triggers", get(triggers::page))
         .route("/ui/caches", get(caches::page))
         .route("/ui/caches/clear", post(caches::clear_all))
         .route("/ui/caches/{entry}/clear", post(caches::clear))

@@ -10,12 +10,14 @@ use super::Clients;
 use crate::config::Origin;
 use crate::error::ServiceError;
 use crate::intake::Intake;
+use crate::intake::triggers::Triggers;
 use crate::runs::Runs;
 use crate::team::Team;
 
 pub struct AppState {
     pub runs: Arc<Runs>,
     pub intake: Intake,
+    pub triggers: Arc<Triggers>,
     pub port: u16,
     pub public_origin: Option<Origin>,
     pub ping_interval: Duration,

@@ -3,6 +3,7 @@
 //! Each method makes one try. Its caller decides whether to wait and call again, so every method but
 //! [`Forge::post_comment`] and [`Forge::merge`] is safe to repeat.
 
+mod events;
 mod gitea;
 mod github;
 mod gitlab;
@@ -17,6 +18,7 @@ use std::time::Duration;
 use sha2::{Digest, Sha256};
 use zeroshot_protocol::forge::{Discussion, Project, ReviewScope};
 
+pub use events::{Actor, COMMAND, Event, EventFeed, UpdatedIssue, Updates};
 pub use gitea::Gitea;
 pub use github::{GitHub, resolve_task};
 pub use gitlab::GitLab;

@@ -5,6 +5,7 @@ use std::time::Duration;
 use zeroshot_protocol::forge::{ForgeKind, Project};
 use zeroshot_protocol::wait::{Awaited, PullWatch};
 
+use crate::events::is_for_triggers;
 use crate::{Access, Error, Feedback, Forge, GitHub, GitLab, Gitea, PullState, Readiness, Removal, Result, Status};
 
 /// What one poll usually costs at most on GitHub: one GraphQL query, and three lists of feedback. The lists, like the
@@ -60,7 +61,8 @@ pub fn new_removal<'a>(watch: &PullWatch, status: &'a Status) -> Option<&'a Remo
 
 /// The items that no round has dealt with.
 pub fn new_feedback<'a>(watch: &'a PullWatch, feedback: &'a [Feedback]) -> impl Iterator<Item = &'a Feedback> {
-    feedback.iter().filter(|item| watch.handled_feedback.as_ref().is_some_and(|seen| !seen.contains(&item.digest())))
+    let for_delivery = feedback.iter().filter(|item| !is_for_triggers(item));
+    for_delivery.filter(|item| watch.handled_feedback.as_ref().is_some_and(|seen| !seen.contains(&item.digest())))
 }
 
 /// Polls the pull requests of one project with one token. Keep it between polls, since it caches the forge's answers.

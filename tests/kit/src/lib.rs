@@ -43,6 +43,7 @@ pub mod team;
 pub mod tls;
 pub mod tracker;
 pub mod trail;
+pub mod triggers;
 pub mod wait;
 pub mod webhook;
 pub mod world;

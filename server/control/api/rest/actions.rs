@@ -209,7 +209,8 @@ pub async fn follow_up(
     JsonBody(FollowUpBody { text, connections }): JsonBody<FollowUpBody>,
 ) -> Result<Json<Run>, ApiError> {
     let id = app.runs.find(&id).await?.attempt.id();
-    let next = app.runs.follow_up(id, without_terminal_sequences(&text), requester(&context, connections)).await?;
+    let next =
+        app.runs.follow_up(id, without_terminal_sequences(&text), None, requester(&context, connections)).await?;
     respond_with(&app, app.runs.get(next).await?, &context.origin).await
 }
 

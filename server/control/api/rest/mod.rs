@@ -6,6 +6,7 @@ mod downloads;
 mod new_run;
 mod projects;
 mod runs;
+mod triggers;
 mod view;
 mod workflows;
 
@@ -63,6 +64,8 @@ pub fn routes() -> Router<Arc<AppState>> {
         .routes(routes!(projects::set, projects::delete))
         .routes(routes!(workflows::list))
         .routes(routes!(workflows::graph))
+        .routes(routes!(triggers::list, triggers::set))
+        .routes(routes!(triggers::delete))
         .split_for_parts();
     let key = Http::builder().scheme(HttpAuthScheme::Bearer).description(Some("An API key, in team mode only."));
     document.components.get_or_insert_default().add_security_scheme("key", SecurityScheme::Http(key.build()));

@@ -46,7 +46,7 @@ pub struct Run {
     repository: String,
     branch: String,
     revision: String,
-    /// Null outside team mode.
+    /// Null outside team mode, unless a trigger has started it.
     #[schema(required)]
     submitted_by: Option<String>,
     submitted_at: String,

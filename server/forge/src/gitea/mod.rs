@@ -270,7 +270,11 @@ impl Gitea {
     }
 
     /// Reads on until a page is empty. These lists link to no next page, and a page may be short without being the last.
-    async fn list<Page: DeserializeOwned, T>(&self, path: &str, items_of: fn(Page) -> Vec<T>) -> Result<Vec<T>> {
+    pub(crate) async fn list<Page: DeserializeOwned, T>(
+        &self,
+        path: &str,
+        items_of: fn(Page) -> Vec<T>,
+    ) -> Result<Vec<T>> {
         let mut items = Vec::new();
         for page in 1..=MAX_PAGES {
             let more = items_of(self.api.get(&format!("{path}?limit={PAGE_SIZE}&page={page}")).await?);

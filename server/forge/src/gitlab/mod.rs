@@ -332,8 +332,12 @@ impl GitLab {
 
     /// A bot that reports coverage after each push would otherwise start one round after another.
     pub(crate) async fn is_human_writer(&self, user: u64) -> Result<bool> {
+        Ok(self.is_writer(user).await? && !self.is_bot(user).await?)
+    }
+
+    pub(crate) async fn is_writer(&self, user: u64) -> Result<bool> {
         let member: Option<Member> = self.api.find(&format!("{}/members/all/{user}", self.project)).await?;
-        Ok(member.is_some_and(|member| member.grants_write(user)) && !self.is_bot(user).await?)
+        Ok(member.is_some_and(|member| member.grants_write(user)))
     }
 
     async fn is_bot(&self, user: u64) -> Result<bool> {

@@ -4,10 +4,11 @@ pub mod client;
 mod reply;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use reqwest::header::{HeaderMap, HeaderName, HeaderValue, IF_NONE_MATCH, LOCATION};
+use reqwest::header::{DATE, HeaderMap, HeaderName, HeaderValue, IF_NONE_MATCH, LOCATION};
 use reqwest::{Client, Method, Response, StatusCode};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -34,6 +35,8 @@ pub struct Api {
     headers: HeaderMap,
     /// The last answer to each GET that had an ETag. GitHub does not count a 304 against the token's limit.
     cache: Mutex<HashMap<Url, Arc<Reply>>>,
+    last_date: Mutex<Option<String>>,
+    request_count: AtomicU32,
 }
 
 impl Api {
@@ -61,6 +64,8 @@ impl Api {
             root: parse(root)?,
             token: token.unwrap_or_default().into(),
             cache: Mutex::default(),
+            last_date: Mutex::default(),
+            request_count: AtomicU32::default(),
         })
     }
 
@@ -139,6 +144,25 @@ impl Api {
         Ok(text[start..].trim_start_matches(char::REPLACEMENT_CHARACTER).to_owned())
     }
 
+    /// The `Date` header of the latest answer that had one.
+    pub fn last_date(&self) -> Option<String> {
+        self.last_date.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// How many answers since the last call were not a 304.
+    pub fn take_request_count(&self) -> u32 {
+        self.request_count.swap(0, Ordering::Relaxed)
+    }
+
+    fn note_answer(&self, response: &Response) {
+        if let Some(date) = response.headers().get(DATE).and_then(|date| date.to_str().ok()) {
+            *self.last_date.lock().unwrap_or_else(PoisonError::into_inner) = Some(date.to_owned());
+        }
+        if response.status() != StatusCode::NOT_MODIFIED {
+            self.request_count.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+
     async fn get_reply(&self, url: &Url) -> Result<Arc<Reply>> {
         let cached = self.cache().get(url).cloned();
         let etag = cached.as_ref().and_then(|reply| reply.header("etag"));
@@ -172,6 +196,7 @@ impl Api {
                 request = request.header(IF_NONE_MATCH, etag);
             }
             let response = request.send().await.map_err(|error| transport_error(method, url, error))?;
+            self.note_answer(&response);
             let keeps_method = method == Method::GET || matches!(response.status().as_u16(), 307 | 308);
             match redirection(&response) {
                 Some(next) if keeps_method && next.origin() == self.root.origin() => target = next,

@@ -11,7 +11,7 @@ use super::http::{Call, Reply};
 use super::model::{
     Access, BOT, Comment, ISSUE, ISSUE_BODY, ISSUE_TITLE, Model, PEOPLE, Person, Place, Pull, TOKEN_OWNER,
 };
-use super::{REPOSITORY, Site, TOKEN, graphql};
+use super::{REPOSITORY, Site, TOKEN, graphql, labels};
 use crate::service::header;
 
 pub fn answer(site: Site, model: &mut Model, call: &Call) -> Reply {
@@ -22,9 +22,11 @@ pub fn answer(site: Site, model: &mut Model, call: &Call) -> Reply {
         return Reply::error(401, "Bad credentials");
     }
     let reply = match (call.method(), &call.path[..]) {
-        ("POST", ["graphql"]) => Some(graphql::answer(site, model, call)),
+        ("POST", ["graphql"]) => labels::history_on_github(call).or_else(|| Some(graphql::answer(site, model, call))),
         ("GET", ["user"]) => Some(Reply::ok(user(TOKEN_OWNER))),
-        (_, ["repos", "acme", "app", path @ ..]) => in_repository(site, model, call, path),
+        (_, ["repos", "acme", "app", path @ ..]) => {
+            labels::on_github(site, model, call, path).or_else(|| in_repository(site, model, call, path))
+        }
         _ => None,
     };
     let mut reply = reply.unwrap_or_else(|| Reply::error(404, "Not Found"));
@@ -131,7 +133,7 @@ fn invalid(message: &str) -> Reply {
 
 fn repository(site: Site, model: &Model) -> Value {
     json!({
-        "id": 1, "name": "app", "full_name": REPOSITORY, "owner": {"login": "acme"}, "default_branch": "main",
+        "id": 1, "name": "app", "full_name": REPOSITORY, "owner": {"id": 100, "login": "acme", "type": "Organization"}, "default_branch": "main",
         "html_url": format!("{}/{REPOSITORY}", site.base()), "allow_squash_merge": true,
         "allow_merge_commit": !model.rules.only_squash, "allow_rebase_merge": false,
     })
@@ -184,7 +186,7 @@ fn comment(site: Site, comment: &Comment) -> Value {
     shown
 }
 
-fn user(person: Person) -> Value {
+pub fn user(person: Person) -> Value {
     let kind = if person == BOT { "Bot" } else { "User" };
     json!({"id": person.id, "node_id": format!("U_{}", person.id), "login": person.login, "type": kind})
 }

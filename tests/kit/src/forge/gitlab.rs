@@ -13,7 +13,7 @@ use super::model::{
     Access, BOT, Check, Ci, Comment, ISSUE, ISSUE_BODY, ISSUE_TITLE, MergeBlocker, Model, PEOPLE, Person, Place, Pull,
     TOKEN_OWNER, WRITER,
 };
-use super::{REPOSITORY, Site, TOKEN};
+use super::{REPOSITORY, Site, TOKEN, labels};
 use crate::service::header;
 
 const PROJECT: u64 = 42;
@@ -30,7 +30,9 @@ pub fn answer(site: Site, model: &mut Model, call: &Call) -> Reply {
             profile["bot"] = (person == BOT).into();
             Reply::ok(profile)
         }),
-        (_, ["projects", "acme%2Fapp" | "42", path @ ..]) => in_project(site, model, call, path),
+        (_, ["projects", "acme%2Fapp" | "42", path @ ..]) => {
+            labels::on_gitlab(site, model, call, path).or_else(|| in_project(site, model, call, path))
+        }
         _ => None,
     };
     reply.unwrap_or_else(|| Reply::error(404, "404 Not found"))
@@ -285,6 +287,6 @@ fn note(comment: &Comment) -> Value {
     note
 }
 
-fn user(person: Person) -> Value {
+pub fn user(person: Person) -> Value {
     json!({"id": person.id, "username": person.login, "name": person.login, "state": "active"})
 }

@@ -5,6 +5,7 @@ mod github;
 mod gitlab;
 mod graphql;
 pub mod http;
+mod labels;
 pub mod model;
 pub mod project;
 
@@ -214,7 +215,7 @@ impl Forge {
         }
         let is_rate_limited = api_path.is_some() && Instant::now() < *self.0.limited_until.lock().unwrap();
 
-        let response = match (&fault, api_path) {
+        let mut response = match (&fault, api_path) {
             _ if is_rate_limited => {
                 let status = if site.is_github() { 403 } else { 429 };
                 let reply = Reply::error(status, "You have exceeded a secondary rate limit");
@@ -229,6 +230,8 @@ impl Forge {
             }
             _ => git(),
         };
+        let date = httpdate::fmt_http_date(self.0.model.lock().unwrap().clock());
+        response.headers_mut().insert("date", date.parse().unwrap());
         self.0.exchanges.push(Exchange {
             step,
             host: host.to_owned(),

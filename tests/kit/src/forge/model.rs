@@ -6,6 +6,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
+use super::labels::LabelEvent;
 use crate::process::stdout_of;
 use crate::repository::git_in;
 
@@ -181,6 +182,9 @@ pub struct Model {
     pub comments: Vec<Comment>,
     /// The commands that GitLab found in a text, and would have run.
     pub quick_actions: Vec<String>,
+    /// How far the forge's clock is behind.
+    pub clock_lag: Duration,
+    pub(super) label_events: Vec<LabelEvent>,
     bare: PathBuf,
     /// `refs/pull` or `refs/merge-requests`.
     pull_refs: &'static str,
@@ -451,8 +455,12 @@ impl Model {
     }
 
     /// Later each time, though the forges count in whole seconds.
-    fn now(&mut self) -> String {
+    pub(super) fn now(&mut self) -> String {
         self.ticks += 1;
-        humantime::format_rfc3339_seconds(SystemTime::now() + Duration::from_secs(self.ticks)).to_string()
+        humantime::format_rfc3339_seconds(self.clock()).to_string()
+    }
+
+    pub(super) fn clock(&self) -> SystemTime {
+        SystemTime::now() + Duration::from_secs(self.ticks) - self.clock_lag
     }
 }
