@@ -19,6 +19,7 @@ mod faithfulness;
 mod final_answer;
 mod forge_checks;
 mod gitea;
+mod github_app;
 mod graphs;
 mod harness_config;
 mod history;

@@ -8,6 +8,7 @@ use axum::{Extension, Json};
 use serde::Deserialize;
 use serde_json::Value;
 use zeroshot_forge::{Access, resolve_task};
+use zeroshot_protocol::forge::{Discussion, ForgeKind};
 use zeroshot_protocol::json;
 use zeroshot_protocol::secrets::{FORWARDING, Secret};
 
@@ -37,19 +38,19 @@ pub async fn resolve(
     body: Body,
 ) -> Result<Json<Value>, ApiError> {
     let text = text_of(body).await?;
+    let stored_token = async |owner: &Owner, task: &Task| {
+        let github = ForgeKind::GitHub;
+        let project = Discussion::parse(&task.url, github, github.public_base()).map(|(project, _)| project);
+        app.runs.services.connections.github_token(owner, project.as_ref()).await
+    };
     let (request, token) = match caller.owner() {
         // To a hosted target, the client sends only the task, and no token.
         Some(owner) => {
+            let request = json::parse("body", &text).map_err(ApiError::invalid)?;
             let missing =
                 "--task-from needs a stored connection: zeroshot connection set github --field GH_TOKEN --target NAME";
-            let token = app
-                .runs
-                .services
-                .connections
-                .github_token(owner)
-                .await?
-                .ok_or(ServiceError::NoConnection(missing.to_owned()))?;
-            (json::parse("body", &text).map_err(ApiError::invalid)?, token)
+            let token = stored_token(owner, &request).await?.ok_or(ServiceError::NoConnection(missing.to_owned()))?;
+            (request, token)
         }
         None => {
             let Resolve { request, github_token } = json::parse("body", &text).map_err(ApiError::invalid)?;
@@ -58,7 +59,7 @@ pub async fn resolve(
             };
             let token = match github_token {
                 Some(token) => Some(token),
-                None => app.runs.services.connections.github_token(&Owner::organization()).await?,
+                None => stored_token(&Owner::organization(), &request).await?,
             };
             (request, token.ok_or_else(missing)?)
         }

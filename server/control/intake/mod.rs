@@ -51,6 +51,7 @@ impl Intake {
             )));
         };
         let Some(token) = &repository.token else { return Err(repository.lacks_token("the server", &project)) };
-        Ok(ForgeAccess { project, token: connections.login_of(token, owner, &sent).await?.token })
+        let login = connections.login_of(token, Some(&project), owner, &sent).await?;
+        Ok(ForgeAccess { project, token: login.token })
     }
 }

@@ -65,7 +65,9 @@ impl Intake {
     ) -> Result<Task, ServiceError> {
         let mut login = None;
         if let Some(connection) = &source.connection {
-            let found = self.runs.services.connections.login_of(connection, caller.owner(), sent).await?;
+            let project = source.address.project();
+            let found =
+                self.runs.services.connections.login_of(connection, project.as_ref(), caller.owner(), sent).await?;
             login = Some(TrackerLogin { user: found.user, token: found.token.expose().to_owned() });
         }
         let host = source.address.base.clone();

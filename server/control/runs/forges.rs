@@ -142,7 +142,11 @@ impl Forges {
         is_new_wait: bool,
         use_it: impl FnOnce(&mut RateLimiter) -> T,
     ) -> T {
-        let key = self.hasher.hash_one((&access.project.base, access.token.expose(), is_new_wait));
+        // All tokens of a GitHub App's installation on one account share its limit.
+        let token = access.token.expose();
+        let is_of_app = token.starts_with("ghs_");
+        let holder = if is_of_app { access.project.repository.split('/').next().unwrap_or_default() } else { token };
+        let key = self.hasher.hash_one((&access.project.base, holder, is_new_wait));
         let rate = if is_new_wait { RATE_FOR_NEW_WAITS } else { RATE_FOR_OLD_WAITS };
         let now = now();
         let mut limiters = lock(&self.limiters);

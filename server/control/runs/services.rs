@@ -64,7 +64,8 @@ impl Services {
         let Limits { budgets, time_limits, max_runs, min_free_bytes } = limits;
         let shares_machine = placement.isolation() != Isolation::Container;
         let vault = LazyVault::new(&storage, team.as_ref().map(|team| team.vault.clone()));
-        let connections = Connections::new(ledger, vault.clone(), team.as_ref().map(|team| team.trust_level));
+        let connections =
+            Connections::new(ledger, vault.clone(), team.as_ref().map(|team| team.trust_level), network.clone());
         Self {
             secrets: RunSecrets::new(storage.clone(), vault.clone()),
             vault,

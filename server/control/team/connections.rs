@@ -3,16 +3,17 @@
 //! A direct target has only those of the organization.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::SystemTime;
 
 use anyhow::{Context, ensure};
 use zeroshot_graph::VariableName;
-use zeroshot_protocol::forge::ForgeKind;
+use zeroshot_protocol::forge::{ForgeKind, Project};
 use zeroshot_protocol::secrets::{Declared, Secret, Secrets};
-use zeroshot_protocol::source::Source;
 use zeroshot_protocol::submission::Submission;
 
+use super::github_apps::{self, AppLogin, AppTokens};
 use super::shared_credentials::Policy;
-use super::{Caller, LazyVault, Scope, TrustLevel, Vault, audit};
+use super::{Caller, GITHUB_KEY, LazyVault, Provenance, Scope, TrustLevel, Vault, audit};
 use crate::error::ServiceError;
 use crate::storage::Storage;
 use crate::store::{Ledger, Owner};
@@ -20,7 +21,6 @@ use crate::store::{Ledger, Owner};
 const MAX_KEY_BYTES: usize = 128;
 const MAX_FIELDS: usize = 64;
 const MAX_BYTES: usize = 256 << 10;
-const GITHUB: &str = "github";
 
 type Fields = BTreeMap<String, Secret>;
 
@@ -29,38 +29,26 @@ pub(super) struct StoredConnection {
     scope: Scope,
     pub fields: Fields,
     policy: Policy,
+    /// If its token is a GitHub App's.
+    expires_at: Option<SystemTime>,
 }
 
-/// Where each of a run's connections came from.
-#[derive(Default)]
-pub struct Provenance {
-    /// `None` for one that came with the request.
-    scopes: BTreeMap<String, Option<Scope>>,
-    is_team: bool,
+pub(super) enum Found {
+    Connection(StoredConnection),
+    /// A GitHub App, and why it has no token for the run.
+    AppWithoutToken(String),
+    Nothing,
 }
 
-impl Provenance {
-    /// Whether the run has this connection, and not from the organization.
-    pub fn is_personal(&self, key: &str) -> bool {
-        self.scopes.get(key).is_some_and(|scope| *scope != Some(Scope::Org))
-    }
-
-    /// Whether the checkout may fetch what only the run's owner can read.
-    pub fn has_personal_login_for(&self, source: &Source, delivery_connections: &Declared) -> bool {
-        let mut keys = delivery_connections.keys().map(String::as_str).chain(source.connection()).chain([GITHUB]);
-        keys.any(|key| self.is_personal(key))
-    }
-
-    /// For the run's log, since it decides who pays.
-    pub fn notice(&self) -> Option<String> {
-        let origins = self.scopes.iter().map(|(key, scope)| match scope {
-            None => format!("{key} from the client"),
-            Some(_) if !self.is_team => format!("{key} of the server"),
-            Some(Scope::User) => format!("{key} of the run's owner"),
-            Some(Scope::Org) => format!("{key} of the organization"),
-        });
-        let is_news = self.scopes.values().any(|scope| self.is_team || scope.is_some());
-        is_news.then(|| format!("Connections: {}", Vec::from_iter(origins).join(", ")))
+impl Found {
+    pub fn or_refusal(self, key: &str) -> Result<Option<StoredConnection>, ServiceError> {
+        match self {
+            Self::Connection(connection) => Ok(Some(connection)),
+            Self::AppWithoutToken(why) => {
+                Err(ServiceError::NoConnection(format!("the connection {key} is a GitHub App, and {why}")))
+            }
+            Self::Nothing => Ok(None),
+        }
     }
 }
 
@@ -69,11 +57,17 @@ pub struct Connections {
     vault: LazyVault,
     /// `None` on a direct target.
     trust_level: Option<TrustLevel>,
+    app_tokens: AppTokens,
 }
 
 impl Connections {
-    pub fn new(ledger: Ledger, vault: LazyVault, trust_level: Option<TrustLevel>) -> Self {
-        Self { ledger, vault, trust_level }
+    pub fn new(
+        ledger: Ledger,
+        vault: LazyVault,
+        trust_level: Option<TrustLevel>,
+        network: BTreeMap<String, String>,
+    ) -> Self {
+        Self { ledger, vault, trust_level, app_tokens: AppTokens::new(network) }
     }
 
     /// Replaces the whole connection. Returns the names of its fields.
@@ -105,6 +99,9 @@ impl Connections {
             value.check(name).map_err(ServiceError::invalid)?;
         }
         Policy::of(&values)?;
+        if let Some(app) = AppLogin::of(&values) {
+            app.check()?;
+        }
         let bytes = serde_json::to_vec(&values).context("cannot write its values")?;
         let sealed = self.vault.get().await?.seal(&associated_data(&owner, key), bytes)?;
         self.ledger.set_connection(&owner, key, &Vec::from_iter(values.keys().map(String::as_str)), &sealed).await?;
@@ -125,7 +122,7 @@ impl Connections {
     pub async fn missing(&self, owner: Option<&Owner>, mut needed: Declared) -> anyhow::Result<Declared> {
         for store in owner.into_iter().chain([&Owner::organization()]) {
             for (key, fields) in self.ledger.connections(store).await? {
-                if needed.get(&key).is_some_and(|names| names.iter().all(|name| fields.contains(name))) {
+                if needed.get(&key).is_some_and(|names| names.iter().all(|name| provides(&fields, name))) {
                     needed.remove(&key);
                 }
             }
@@ -146,7 +143,9 @@ impl Connections {
     ) -> Result<Provenance, ServiceError> {
         let environment = &submission.environment;
         let organization = &Owner::organization();
+        let project = submission.source.project();
         let mut origins = BTreeMap::new();
+        let mut expiries = Vec::new();
         let mut setup_connections = BTreeSet::new();
         let owner_is_member = match owner {
             Some(owner) => !self.ledger.is_admin(owner).await?,
@@ -169,8 +168,8 @@ impl Connections {
                 continue;
             }
             let store = if is_for_setup { organization } else { owner };
-            let Some(StoredConnection { scope, fields, policy }) = self.find_connection(store, &key, &names).await?
-            else {
+            let found = self.find_connection(store, &key, &names, project.as_ref()).await?;
+            let Some(StoredConnection { scope, fields, policy, expires_at }) = found.or_refusal(&key)? else {
                 // A direct target's client brings its own, and admission tells it what it has left out.
                 if self.trust_level.is_none() {
                     continue;
@@ -182,6 +181,7 @@ impl Connections {
                 org_connections.push((key.clone(), names, policy));
             }
             origins.insert(key.clone(), Some(scope));
+            expiries.extend(expires_at);
             secrets.connections.insert(key, fields);
         }
         // Whoever chooses what an admin's script gets may be able to make it run anything.
@@ -190,17 +190,18 @@ impl Connections {
         let member_controls_setup = environment.setup.is_some() && (!has_default_environment || has_member_input);
         // The client sends its own token whether or not the run has a use for it.
         let github = ForgeKind::GitHub.public_base();
-        if submission.source.project().is_some_and(|project| project.base == github) {
+        if project.as_ref().is_some_and(|project| project.base == github) {
             if secrets.github_token.is_some() {
-                origins.insert(GITHUB.to_owned(), None);
-            } else if let Some(StoredConnection { scope, fields, policy }) =
-                self.find_connection(owner, GITHUB, &github_field()).await?
+                origins.insert(GITHUB_KEY.to_owned(), None);
+            } else if let Found::Connection(StoredConnection { scope, fields, policy, expires_at }) =
+                self.find_connection(owner, GITHUB_KEY, &github_field(), project.as_ref()).await?
                 && !policy.names_other_host(github)
             {
+                expiries.extend(expires_at);
                 if owner_is_member && scope == Scope::Org {
-                    org_connections.push((GITHUB.to_owned(), github_field(), policy));
+                    org_connections.push((GITHUB_KEY.to_owned(), github_field(), policy));
                 }
-                origins.entry(GITHUB.to_owned()).or_insert(Some(scope));
+                origins.entry(GITHUB_KEY.to_owned()).or_insert(Some(scope));
                 secrets.github_token = fields.into_values().next();
             }
         }
@@ -209,39 +210,71 @@ impl Connections {
                 policy.check_for_setup(key, names)?;
             }
         }
-        Ok(Provenance { scopes: origins, is_team: self.trust_level.is_some() })
+        Ok(Provenance {
+            scopes: origins,
+            is_team: self.trust_level.is_some(),
+            token_expires_at: expiries.into_iter().min(),
+        })
     }
 
     /// For the server's own requests to github.com.
-    pub async fn github_token(&self, owner: &Owner) -> Result<Option<Secret>, ServiceError> {
-        let found = self.find_connection(owner, GITHUB, &github_field()).await?;
+    pub async fn github_token(&self, owner: &Owner, project: Option<&Project>) -> Result<Option<Secret>, ServiceError> {
+        let found = self.find_connection(owner, GITHUB_KEY, &github_field(), project).await?.or_refusal(GITHUB_KEY)?;
         let found = found.filter(|connection| !connection.policy.names_other_host(ForgeKind::GitHub.public_base()));
         Ok(found.and_then(|connection| connection.fields.into_values().next()))
     }
 
-    /// The fields `names`, from the owner's connection if it has them all, or else from the organization's.
+    /// The fields `names`, from the owner's connection if it has them all, or else from the organization's. A GitHub App
+    /// has a token for `project`.
     pub(super) async fn find_connection(
         &self,
         owner: &Owner,
         key: &str,
         names: &BTreeSet<String>,
-    ) -> Result<Option<StoredConnection>, ServiceError> {
+        project: Option<&Project>,
+    ) -> Result<Found, ServiceError> {
+        let mut found = Found::Nothing;
         for store in [owner, &Owner::organization()] {
-            let Some(mut sealed) = self.ledger.sealed_connection(store, key).await? else { continue };
-            let bytes = self.vault.get().await?.unseal(&associated_data(store, key), &mut sealed);
-            let fields = bytes.and_then(|bytes| serde_json::from_slice(bytes).ok());
-            let mut fields: Fields = fields.with_context(|| {
-                format!("the connection {key} is damaged, or was sealed with another key; set it again")
-            })?;
-            let policy = Policy::of(&fields)?;
-            fields.retain(|name, _| names.contains(name));
-            if fields.len() == names.len() {
-                let scope = store.user_id().map_or(Scope::Org, |_| Scope::User);
-                return Ok(Some(StoredConnection { scope, fields, policy }));
+            let Some(mut fields) = self.read(store, key).await? else { continue };
+            let stored_names = Vec::from_iter(fields.keys().cloned());
+            if !names.iter().all(|name| provides(&stored_names, name)) {
+                continue;
             }
+            let policy = Policy::of(&fields)?;
+            let mut expires_at = None;
+            if let Some(app) = AppLogin::of(&fields).filter(|_| names.iter().any(|name| !fields.contains_key(name))) {
+                let project = project.filter(|project| project.kind == ForgeKind::GitHub && policy.is_for(project));
+                let Some(project) = project else {
+                    found = Found::AppWithoutToken("the run's repository is not on its host".to_owned());
+                    continue;
+                };
+                let Some(minted) = self.app_tokens.token_for(&app, project).await? else {
+                    found = Found::AppWithoutToken(format!("it is not installed on {}", project.repository));
+                    continue;
+                };
+                fields.insert(ForgeKind::GitHub.token_field().to_owned(), minted.token.into());
+                expires_at = Some(minted.expires_at);
+            }
+            fields.retain(|name, _| names.contains(name));
+            let scope = store.user_id().map_or(Scope::Org, |_| Scope::User);
+            return Ok(Found::Connection(StoredConnection { scope, fields, policy, expires_at }));
         }
-        Ok(None)
+        Ok(found)
     }
+
+    async fn read(&self, store: &Owner, key: &str) -> anyhow::Result<Option<Fields>> {
+        let Some(mut sealed) = self.ledger.sealed_connection(store, key).await? else { return Ok(None) };
+        let bytes = self.vault.get().await?.unseal(&associated_data(store, key), &mut sealed);
+        let fields = bytes.and_then(|bytes| serde_json::from_slice(bytes).ok());
+        let damaged = || format!("the connection {key} is damaged, or was sealed with another key; set it again");
+        fields.with_context(damaged).map(Some)
+    }
+}
+
+/// Whether a connection with these fields gives a run the field `name`.
+pub(super) fn provides(fields: &[String], name: &str) -> bool {
+    let has = |wanted: &str| fields.iter().any(|field| field == wanted);
+    has(name) || (name == ForgeKind::GitHub.token_field() && has(github_apps::ID_FIELD) && has(github_apps::KEY_FIELD))
 }
 
 /// When a direct target becomes a team's, its connections become the organization's, under the team's key.

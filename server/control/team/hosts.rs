@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
 use url::Url;
-use zeroshot_protocol::forge::ForgeKind;
+use zeroshot_protocol::forge::{ForgeKind, Project};
 use zeroshot_protocol::secrets::{Declared, Secret, Secrets};
 
+use super::connections::provides;
 use super::shared_credentials::FORGE_FIELD;
 use super::{Caller, Connections, Scope};
 use crate::error::ServiceError;
@@ -108,7 +109,7 @@ impl Connections {
             for (key, names) in self.ledger.connections(&store).await? {
                 let mut address = None;
                 if names.iter().any(|name| name == FORGE_FIELD) {
-                    let fields = self.stored_fields(&store, &key, [FORGE_FIELD]).await?;
+                    let fields = self.stored_fields(&store, &key, [FORGE_FIELD], None).await?;
                     address = fields.get(FORGE_FIELD).map(|text| parse_address(text.expose())).transpose()?;
                 }
                 add_connection(&mut hosts, &key, Some(scope), &names, address);
@@ -117,10 +118,11 @@ impl Connections {
         Ok(hosts)
     }
 
-    /// For the server's own requests to the connection's host, and to no other.
+    /// For the server's own requests to the connection's host, and to no other. A GitHub App's token is for `project`.
     pub async fn login_of(
         &self,
         host: &HostConnection,
+        project: Option<&Project>,
         owner: Option<&Owner>,
         sent: &Secrets,
     ) -> Result<HostLogin, ServiceError> {
@@ -129,8 +131,8 @@ impl Connections {
         let names = user_field.into_iter().chain([secret_field]);
         let fields = match (host.scope, owner) {
             (None, _) => sent.connections.get(&host.key).cloned().unwrap_or_default(),
-            (Some(Scope::User), Some(owner)) => self.stored_fields(owner, &host.key, names).await?,
-            _ => self.stored_fields(&Owner::organization(), &host.key, names).await?,
+            (Some(Scope::User), Some(owner)) => self.stored_fields(owner, &host.key, names, project).await?,
+            _ => self.stored_fields(&Owner::organization(), &host.key, names, project).await?,
         };
         let value_of = |name: &str| fields.get(name).map(|value| value.expose().trim().to_owned());
         let gone = || ServiceError::NoConnection(format!("the connection {} has just been changed", host.key));
@@ -177,9 +179,11 @@ impl Connections {
         store: &Owner,
         key: &str,
         names: impl IntoIterator<Item = &'a str>,
+        project: Option<&Project>,
     ) -> Result<BTreeMap<String, Secret>, ServiceError> {
         let names = BTreeSet::from_iter(names.into_iter().map(String::from));
-        Ok(self.find_connection(store, key, &names).await?.map(|found| found.fields).unwrap_or_default())
+        let found = self.find_connection(store, key, &names, project).await?.or_refusal(key)?;
+        Ok(found.map(|found| found.fields).unwrap_or_default())
     }
 }
 
@@ -190,7 +194,7 @@ fn add_connection(
     names: &[String],
     address: Option<Url>,
 ) {
-    let has = |field: &str| names.iter().any(|name| name == field);
+    let has = |field: &str| provides(names, field);
     for kind in CredentialKind::ALL {
         // A run gets the first connection that has the key and the field, so a later one cannot be chosen.
         let is_hidden = hosts.iter().any(|earlier| earlier.key == key && earlier.kind == kind);

@@ -7,12 +7,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use url::Url;
 use zeroshot_agents::{Access, connections_of, is_model_key, key_fields};
 use zeroshot_graph::{Binding, Lane};
-use zeroshot_protocol::forge::ForgeKind;
+use zeroshot_protocol::forge::{ForgeKind, Project};
 use zeroshot_protocol::secrets::{Declared, Secret};
 use zeroshot_protocol::source::Host;
 use zeroshot_protocol::submission::Submission;
 
-use super::CredentialKind;
+use super::{CredentialKind, github_apps};
 use crate::error::ServiceError;
 
 /// These two settings are fields of the connection, since fields are all that the client can store.
@@ -44,6 +44,11 @@ impl Policy {
 
     pub fn names_other_host(&self, origin: &str) -> bool {
         self.forge.as_ref().is_some_and(|own| own != origin)
+    }
+
+    /// Whether the project is on the connection's own host.
+    pub fn is_for(&self, project: &Project) -> bool {
+        https_origin(&project.base).as_deref() == Some(self.forge.as_deref().unwrap_or(project.kind.public_base()))
     }
 
     /// Refuses a member's run that declares the fields `names` of this connection where the member could get them.
@@ -95,7 +100,7 @@ impl Policy {
 
 fn is_forge_credential(name: &str) -> bool {
     GIT_LOGIN.contains(&name)
-        || name == "GITHUB_TOKEN"
+        || ["GITHUB_TOKEN", github_apps::KEY_FIELD].contains(&name)
         || CredentialKind::ALL.iter().any(|kind| kind.secret_field() == name)
 }
 

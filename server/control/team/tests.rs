@@ -17,7 +17,16 @@ async fn team_with_a_member() -> (Connections, Owner, TempDir) {
     let member = ledger.user("bob").await.unwrap().unwrap().id;
     let options = TeamOptions { hosted: true, secret_key_file: None, forget_unreadable_connections: false };
     let team = Team::open(ledger.clone(), &storage, &options, TrustLevel::OwnContainer).await.unwrap();
-    (Connections::new(ledger, LazyVault::new(&storage, Some(team.vault)), Some(team.trust_level)), member, folder)
+    (
+        Connections::new(
+            ledger,
+            LazyVault::new(&storage, Some(team.vault)),
+            Some(team.trust_level),
+            Default::default(),
+        ),
+        member,
+        folder,
+    )
 }
 
 async fn store(team: &Connections, key: &str, fields: Value) {

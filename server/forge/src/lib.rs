@@ -20,7 +20,7 @@ use zeroshot_protocol::forge::{Discussion, Project, ReviewScope};
 
 pub use events::{Actor, COMMAND, Event, EventFeed, UpdatedIssue, Updates};
 pub use gitea::Gitea;
-pub use github::{GitHub, resolve_task};
+pub use github::{GitHub, GitHubApp, InstallationToken, resolve_task};
 pub use gitlab::GitLab;
 pub use http::client;
 pub use poll::{PullPoller, REQUESTS_PER_POLL, STALLED_LIMIT, new_feedback, new_removal, passive_wait};

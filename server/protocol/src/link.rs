@@ -210,6 +210,8 @@ pub enum Command {
     /// agent go on.
     Execute(Box<Job>),
     Allow(Allowance),
+    /// Replaces the token for the source's forge, in the deliveries that follow.
+    UseToken(Secret),
     /// Answered like `Execute`, or by [`Report::Waiting`] or [`Report::Unapproved`].
     Deliver(Box<Delivery>),
     /// Has every check pass on the files as they are. Answered by [`Report::Assessed`] with the same number.

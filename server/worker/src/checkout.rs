@@ -7,13 +7,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use nix::unistd::{self, Uid};
 use tokio_util::sync::CancellationToken;
 use zeroshot_protocol::event::Level;
 use zeroshot_protocol::forge::{Destination, Discussion, ForgeKind};
 use zeroshot_protocol::link::{BaseUse, CacheKind, MirrorPack, Report, StepError};
 use zeroshot_protocol::secrets::FORWARDING;
-use zeroshot_protocol::source::{Host, Source};
+use zeroshot_protocol::source::Source;
 
 use crate::cache::Cache;
 use crate::dialer::Dialer;
@@ -82,7 +81,7 @@ async fn check_out_all(
     budget: Duration,
     stop: &CancellationToken,
 ) -> Result<(), StepError> {
-    let user = git_user(run).await?;
+    let user = git::checkout_user(run).await?;
     if !is_from_cache(offer) {
         run.private_folder(root.clone(), user).await?;
     }
@@ -114,15 +113,6 @@ async fn check_out_all(
         return Err(StepError::OutOfTime { last_lines: String::new() });
     }
     Ok(outcome?)
-}
-
-/// OpenSSH will not run for a user that has no account.
-pub async fn git_user(run: &Run) -> anyhow::Result<Option<User>> {
-    let (Some(user), Some(Host::Ssh { .. })) = (run.user, run.spec.source.host()) else { return Ok(run.user) };
-    match blocking(move || Ok(unistd::User::from_uid(Uid::from_raw(user.uid))?)).await? {
-        Some(_) => Ok(Some(user)),
-        None => git::second_user(run).await,
-    }
 }
 
 /// Searches the index for `.gitattributes`, which saves starting Git. An index that Git has just written holds every

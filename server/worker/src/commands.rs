@@ -120,6 +120,7 @@ pub async fn run_commands(
                 work.push(assessments.run_once(run, checks, number, *plan, &stop).boxed_local());
             }
             Command::Allow(allowance) => run.models.allow(allowance),
+            Command::UseToken(token) => run.use_token(token),
             Command::Cancel { execution } => {
                 // An execution that waits for its model may have begun on an earlier worker.
                 if !executions.cancel(execution) {

@@ -101,6 +101,15 @@ pub fn object_format(source: &Source) -> &'static str {
     if source.revision.len() == 64 { "--object-format=sha256" } else { "--object-format=sha1" }
 }
 
+/// The user that makes a checkout. OpenSSH will not run for a user that has no account.
+pub async fn checkout_user(run: &Run) -> anyhow::Result<Option<User>> {
+    let (Some(user), Some(Host::Ssh { .. })) = (run.user, run.spec.source.host()) else { return Ok(run.user) };
+    match blocking(move || Ok(nix::unistd::User::from_uid(user.uid.into())?)).await? {
+        Some(_) => Ok(Some(user)),
+        None => second_user(run).await,
+    }
+}
+
 /// A user with an account that no run has. It gets the run's group, so that other processes of that user cannot reach
 /// its processes either.
 pub async fn second_user(run: &Run) -> anyhow::Result<Option<User>> {
@@ -165,7 +174,7 @@ impl<'a> Git<'a> {
                 if let Some((username, password)) = login(self.run, &origin)? {
                     self.configure(&format!("credential.{origin}.helper"), CREDENTIAL_HELPER);
                     self.set("SOURCE_USERNAME", username);
-                    self.set("SOURCE_PASSWORD", password);
+                    self.set("SOURCE_PASSWORD", &password);
                 }
             }
             Host::Ssh { name } => {
@@ -241,23 +250,21 @@ impl<'a> Git<'a> {
 }
 
 /// The user name and password from the source's connection, or else from the token for its forge.
-fn login<'a>(run: &'a Run, origin: &str) -> anyhow::Result<Option<(&'a str, &'a str)>> {
+fn login<'a>(run: &'a Run, origin: &str) -> anyhow::Result<Option<(&'a str, String)>> {
     let field = |name: &str| run.spec.secrets.field(run.spec.source.connection()?, name);
     let token = match run.spec.source.project() {
-        Some(project) if project.kind == ForgeKind::GitLab => {
-            run.spec.token_for(&project).map(|token| ("oauth2", token))
-        }
-        Some(project) => run.spec.token_for(&project).map(|token| ("x-access-token", token)),
+        Some(project) if project.kind == ForgeKind::GitLab => run.token_for(&project).map(|token| ("oauth2", token)),
+        Some(project) => run.token_for(&project).map(|token| ("x-access-token", token)),
         None if origin == ForgeKind::GitHub.public_base() => {
-            run.spec.secrets.github_token.as_ref().map(|token| ("x-access-token", token.expose().trim()))
+            run.spec.secrets.github_token.as_ref().map(|token| ("x-access-token", token.expose().trim().to_owned()))
         }
         None => None,
     };
     let login = match (field("GIT_USERNAME"), field("GIT_PASSWORD")) {
-        (Some(username), Some(password)) => Some((username.trim(), password.trim_end_matches(['\r', '\n']))),
+        (Some(username), Some(password)) => Some((username.trim(), password.trim_end_matches(['\r', '\n']).to_owned())),
         _ => token,
     };
-    if let Some((username, password)) = login
+    if let Some((username, password)) = &login
         && (username.contains(['\r', '\n']) || password.contains(['\r', '\n']))
     {
         bail!("the source's user name, password or token has a line break in it");

@@ -85,6 +85,10 @@ impl GitHost {
         self.backend.rules.lock().unwrap().credentials = Some(format!("{user}:{password}"));
     }
 
+    pub fn require_no_login(&self) {
+        self.backend.rules.lock().unwrap().credentials = None;
+    }
+
     /// Like an old host, it then refuses to send a commit that no branch points at.
     pub fn speak_only_protocol_v0(&self) {
         self.backend.rules.lock().unwrap().only_protocol_v0 = true;

@@ -9,6 +9,7 @@ use tokio::task::spawn_blocking;
 use tracing::{error, info, warn};
 use zeroshot_graph::Program;
 use zeroshot_protocol::event::{Failure, Reason};
+use zeroshot_protocol::forge::ForgeKind;
 use zeroshot_protocol::ids::RunId;
 use zeroshot_protocol::link::RunSpec;
 use zeroshot_protocol::secrets::Secrets;
@@ -30,7 +31,7 @@ pub struct Loaded {
     pub submission: Arc<Submission>,
     pub program: Program,
     pub has_default_environment: bool,
-    /// Made when it is first needed. A worker that is taken over has its secrets already.
+    /// Made when it is first needed, and again for a new token. A worker that is taken over has its secrets already.
     spec: Option<RunSpec>,
     /// Where the spec's connections came from.
     pub provenance: Provenance,
@@ -144,7 +145,7 @@ impl Driver {
 
     pub(super) async fn try_spec(&mut self) -> anyhow::Result<RunSpec> {
         let loaded = self.loaded.as_ref().context("it could not be loaded")?;
-        if let Some(spec) = &loaded.spec {
+        if let Some(spec) = loaded.spec.as_ref().filter(|_| !loaded.provenance.is_due_for_renewal()) {
             return Ok(spec.clone());
         }
         let (spec, provenance) = loaded.build_spec(&self.services, &self.attempt).await?;
@@ -157,6 +158,12 @@ impl Driver {
 }
 
 impl Loaded {
+    /// Without a spec, as after a takeover, it is not known yet where the token came from.
+    pub fn may_have_expiring_token(&self) -> bool {
+        let is_on_github = self.submission.source.project().is_some_and(|project| project.kind == ForgeKind::GitHub);
+        is_on_github && (self.spec.is_none() || self.provenance.has_expiring_token())
+    }
+
     async fn build_spec(&self, services: &Services, attempt: &Attempt) -> anyhow::Result<(RunSpec, Provenance)> {
         let Self { submission, program, has_default_environment, .. } = self;
         let id = attempt.id();

@@ -147,6 +147,9 @@ impl Driver {
             if let Some(wait) = wait.filter(|_| self.journal.state().wait.is_none()) {
                 self.leave_merge_queue(&wait.pull).await;
             }
+            if output.commands.iter().any(|command| matches!(command, Command::Deliver(_))) {
+                output.commands.splice(..0, self.renewed_token().await);
+            }
             self.offer_workspace();
             if !output.commands.is_empty() {
                 let starts_agent = output.commands.iter().any(|command| matches!(command, Command::Execute(_)));

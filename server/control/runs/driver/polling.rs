@@ -1,4 +1,4 @@
-//! What a driver asks of the forge while its run waits.
+//! What a driver asks of the forge while its run waits, and the token for that.
 
 use std::future::ready;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,13 +8,17 @@ use anyhow::Context;
 use futures_util::FutureExt;
 use tokio_util::task::AbortOnDropHandle;
 use zeroshot_protocol::event::{Failure, Level};
+use zeroshot_protocol::link::Command;
 use zeroshot_protocol::wait::PullWatch;
 
 use super::Driver;
-use super::load::cannot_go_on;
+use super::load::{Loaded, cannot_go_on};
 use crate::error::ServiceError;
 use crate::runs::forges::ForgeAccess;
 use crate::runs::machine::{Input, Poll, PollResult};
+
+const RENEWAL_TRIES: u32 = 10;
+const RENEWAL_PAUSE: Duration = Duration::from_secs(5);
 
 impl Driver {
     /// The poll is a task of its own, so that it goes on while the driver does something else.
@@ -67,10 +71,36 @@ impl Driver {
         }
     }
 
+    /// For a delivery that is about to begin, since the token with which its worker started may have expired.
+    pub(super) async fn renewed_token(&mut self) -> Option<Command> {
+        let mut tries = 1;
+        while self.loaded.as_ref().is_some_and(Loaded::may_have_expiring_token) {
+            match self.forge_access().await {
+                Ok(access) => {
+                    return self.loaded.as_ref()?.may_have_expiring_token().then_some(Command::UseToken(access.token));
+                }
+                Err(error) if is_unavailable(&error) && tries < RENEWAL_TRIES => {
+                    self.log_and_commit(Level::Warn, format!("Trying again to renew the token: {error:#}")).await;
+                    self.handle.stop.token().run_until_cancelled(tokio::time::sleep(RENEWAL_PAUSE)).await?;
+                    tries += 1;
+                }
+                Err(error) => {
+                    self.log(Level::Debug, format!("The delivery keeps its worker's token: {error:#}"));
+                    break;
+                }
+            }
+        }
+        None
+    }
+
     async fn forge_access(&mut self) -> anyhow::Result<ForgeAccess> {
         let spec = self.try_spec().await?;
         let project = spec.source.project().context("its source is on no forge")?;
         let token = spec.token_for(&project).context("it no longer has a token for its forge")?.to_owned().into();
         Ok(ForgeAccess { project, token })
     }
+}
+
+fn is_unavailable(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(ServiceError::Unavailable(_)))
 }

@@ -80,6 +80,7 @@ fn answer(command: Command) -> Option<Report> {
         | Command::Assess { .. }
         | Command::Steer { .. }
         | Command::Acknowledge(_)
+        | Command::UseToken(_)
         | Command::WatchDisk(_) => None,
     }
 }

@@ -1,5 +1,6 @@
 //! github.com, GitHub Enterprise Cloud on ghe.com, and Enterprise Server.
 
+mod app;
 mod checks;
 mod contexts;
 mod graphql;
@@ -16,6 +17,7 @@ use serde_json::{Map, Value, json};
 use url::Url;
 use zeroshot_protocol::forge::{Discussion, Project, ReviewScope};
 
+pub use app::{GitHubApp, InstallationToken};
 pub(crate) use graphql::Nodes;
 pub use task::resolve_task;
 

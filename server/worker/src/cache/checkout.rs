@@ -10,9 +10,9 @@ use zeroshot_snapshot::HashedFiles;
 
 use super::{Cache, git_index, save_entry, spare};
 use crate::folder::RunFolder;
-use crate::git::Git;
+use crate::git::{Git, checkout_user};
 use crate::run::{Run, blocking};
-use crate::{checkout, empty_repository, mirror_pack};
+use crate::{empty_repository, mirror_pack};
 
 /// A spare that is ready to become the workspace.
 pub(super) struct AdoptedCheckout {
@@ -51,7 +51,7 @@ pub async fn pack_checkout(
 
 impl Cache<'_> {
     pub(super) async fn adopt_checkout(&self, folder: PathBuf, unpacked_at: SystemTime) -> anyhow::Result<()> {
-        let owner = checkout::git_user(self.run).await?;
+        let owner = checkout_user(self.run).await?;
         let id_bytes = self.run.spec.source.revision.len() / 2;
         let adopted = blocking(move || {
             let hashed = spare::adopt(&folder, unpacked_at, owner)?;

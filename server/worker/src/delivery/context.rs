@@ -73,7 +73,7 @@ impl<'a> DeliveryContext<'a> {
     pub fn access(&self, project: &Project) -> Result<Access, DeliveryError> {
         let missing =
             || DeliveryError::refusal(format!("it needs {} for {}", project.kind.token_field(), project.base));
-        let token = self.run.spec.token_for(project).ok_or_else(missing)?.to_owned();
+        let token = self.run.token_for(project).ok_or_else(missing)?;
         Ok(Access { token, network: self.run.settings.network.clone() })
     }
 

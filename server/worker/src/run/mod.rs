@@ -5,13 +5,15 @@ mod logger;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use anyhow::Context;
 use tokio_util::sync::CancellationToken;
 pub use zeroshot_agents::Variables;
 use zeroshot_protocol::event::{Completion, Level, Origin};
+use zeroshot_protocol::forge::Project;
 use zeroshot_protocol::link::{Report, RunSpec, Settings, WorkerConfig};
+use zeroshot_protocol::secrets::Secret;
 use zeroshot_protocol::text::abridge;
 
 pub use self::logger::Logger;
@@ -53,6 +55,8 @@ pub struct Run {
     pub cargo_home: OnceLock<PathBuf>,
     /// Whether the checkout has gone on without a submodule or LFS content.
     pub lacks_source_files: AtomicBool,
+    /// Has replaced the spec's token for the source's forge.
+    renewed_token: Mutex<Option<Secret>>,
 }
 
 impl Run {
@@ -94,6 +98,7 @@ impl Run {
             trusted_forkserver,
             cargo_home: OnceLock::new(),
             lacks_source_files: AtomicBool::new(false),
+            renewed_token: Mutex::default(),
             sandbox,
             folder,
             folder_in_storage,
@@ -111,6 +116,16 @@ impl Run {
                 .await;
         }
         Ok(run)
+    }
+
+    pub fn use_token(&self, token: Secret) {
+        *self.renewed_token.lock().unwrap_or_else(PoisonError::into_inner) = Some(token);
+    }
+
+    pub fn token_for(&self, project: &Project) -> Option<String> {
+        let renewed = self.renewed_token.lock().unwrap_or_else(PoisonError::into_inner);
+        let token = self.spec.token_for(project)?;
+        Some(renewed.as_ref().map_or(token, Secret::expose).to_owned())
     }
 
     pub async fn report(&self, report: Report) {

@@ -18,7 +18,11 @@ pub fn answer(site: Site, model: &mut Model, call: &Call) -> Reply {
     if header(call.request, "user-agent").is_empty() {
         return Reply::error(403, "Please make sure your request has a User-Agent header");
     }
-    if header(call.request, "authorization") != format!("Bearer {TOKEN}") {
+    if let Some(reply) = model.app.as_mut().and_then(|app| app.answer(call)) {
+        return reply;
+    }
+    let token = header(call.request, "authorization").strip_prefix("Bearer ").unwrap_or_default();
+    if !model.app.as_ref().map_or(token == TOKEN, |app| app.valid_tokens().iter().any(|valid| valid == token)) {
         return Reply::error(401, "Bad credentials");
     }
     let reply = match (call.method(), &call.path[..]) {

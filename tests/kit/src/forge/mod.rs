@@ -2,6 +2,7 @@
 
 mod check_runs;
 mod github;
+pub mod github_app;
 mod gitlab;
 mod graphql;
 pub mod http;
@@ -17,8 +18,10 @@ use std::time::{Duration, Instant};
 use axum::body::{Body, Bytes};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::stream;
 
+use self::github_app::App;
 use self::graphql::Query;
 use self::http::{Call, LOG_HOST, Reply};
 use self::model::{ISSUE, Model, Pull};
@@ -163,6 +166,25 @@ impl Forge {
         model
     }
 
+    /// From now on, only the tokens of a new GitHub App are valid.
+    pub fn install_app(&self, git: &GitHost) {
+        git.require_no_login();
+        self.model().app = Some(App::create());
+    }
+
+    pub fn with_app<T>(&self, use_it: impl FnOnce(&mut App) -> T) -> T {
+        use_it(self.model().app.as_mut().expect("an app"))
+    }
+
+    fn lacks_token_of_app(&self, request: &Request) -> bool {
+        let login = |token: &String| format!("Basic {}", BASE64_STANDARD.encode(format!("x-access-token:{token}")));
+        let model = self.0.model.lock().unwrap();
+        model
+            .app
+            .as_ref()
+            .is_some_and(|app| !app.valid_tokens().iter().any(|token| login(token) == header(request, "authorization")))
+    }
+
     pub fn set_page_size(&self, size: usize) {
         *self.0.page_size.lock().unwrap() = size;
     }
@@ -227,6 +249,9 @@ impl Forge {
             _ if host == LOG_HOST => {
                 let job = call.path[1].parse().map_err(|_| StatusCode::NOT_FOUND);
                 job.map(|job| self.model().job_log(job)).into_response()
+            }
+            _ if self.lacks_token_of_app(request) => {
+                (StatusCode::UNAUTHORIZED, [("www-authenticate", "Basic realm=\"GitHub\"")]).into_response()
             }
             _ => git(),
         };

@@ -166,6 +166,7 @@ pub enum Place {
 pub struct Model {
     pub rules: Rules,
     pub ci: Ci,
+    pub app: Option<super::github_app::App>,
     /// The base branch has had checks.
     pub has_ci_history: bool,
     /// On GitHub, `test` comes from an app other than Actions, so it has a summary and no log.
