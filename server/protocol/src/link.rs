@@ -49,7 +49,7 @@ use crate::wait::{Awaited, PullWatch};
 
 /// A server takes over only workers of its own version. Raise it with any change that an older worker would misread,
 /// or that would make its reports unreadable.
-pub const VERSION: u32 = 7;
+pub const VERSION: u32 = 8;
 
 /// The variable in which a worker in a container or a pod finds its token.
 pub const TOKEN_VARIABLE: &str = "ZEROSHOT_TARGET_LINK_TOKEN";
