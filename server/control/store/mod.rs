@@ -115,7 +115,7 @@ impl Ledger {
         if !self.ballast.reserve().await {
             bail!("the server's storage is out of disk space");
         }
-        let write = Write::Insert(Box::new(attempt.clone()), source, events.take(0, 0));
+        let write = Write::Insert(Box::new(attempt.clone()), Box::new(source), events.take(0, 0));
         Ok(self.writer.write(write).await? != Written::Nothing)
     }
 

@@ -24,7 +24,7 @@ const HEARTBEAT: Duration = Duration::from_secs(1);
 
 pub enum Write {
     /// Does nothing if the run resumes one that has a successor, or whose snapshots are gone.
-    Insert(Box<Attempt>, RunSource, Append),
+    Insert(Box<Attempt>, Box<RunSource>, Append),
     Append(RunNumber, Arc<Append>),
     /// Marks the snapshots of a chain as gone. Does nothing unless this run has finished and has no successor.
     Discard {
