@@ -8,7 +8,7 @@ CREATE TABLE default_agents (
 ALTER TABLE runs ADD COLUMN task TEXT;
 
 -- For a submission that the server has built, the SHA-256 of what it was asked for. It tells a repeat from a conflict.
-ALTER TABLE submissions ADD COLUMN order_digest TEXT;
+ALTER TABLE submissions ADD COLUMN params_digest TEXT;
 
 CREATE TABLE triggers (
     id         TEXT PRIMARY KEY,

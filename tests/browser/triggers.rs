@@ -16,7 +16,7 @@ fn a_trigger_is_added_shows_its_last_poll_and_error_and_is_deleted() {
     browser.fill("#new [name=dollarsPerDay]", "12.5");
     browser.click("#new button");
     browser.wait_for("#triggers", "0 of 10 runs, and $0.00 of $12.50");
-    assert_eq!(browser.texts("#triggers code"), ["<b>go", "auto"]);
+    assert_eq!(browser.texts("#triggers code"), ["<b>go", "reviewed"]);
 
     world.put("connections/forge", json!({"GH_TOKEN": "made-up-and-revoked"}));
     world.after_a_poll();

@@ -85,6 +85,9 @@ fn an_app_serves_only_its_own_host_and_repositories_and_reuses_a_fresh_token() {
     assert_contains(&refusal(), "it is not installed on acme/app");
 
     project.forge.with_app(|app| app.is_installed = true);
+    let mut for_the_key = request(&project);
+    for_the_key["submission"]["environment"] = json!({"connections": {"github": ["GITHUB_APP_PRIVATE_KEY"]}});
+    assert_contains(&project.world.api().submit(&for_the_key).body.to_string(), "github is unavailable");
     project.assert_merged(&project.world.submit(&request(&project)));
     let agent = json!({"harness": "codex", "provider": "openai", "model": "scripted"});
     let order = json!({"taskFrom": Site::Enterprise.url_of(ISSUE), "agent": agent, "connections": openai_connection()});

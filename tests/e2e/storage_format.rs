@@ -81,5 +81,8 @@ fn write_fixture() {
     let draft = json!({"graph": world.trail().request()["submission"].to_string(), "runtime": ""});
     assert_eq!(world.api().post("/ui/profiles/-/save", json!({"name": "trail", "draft": draft})).send().status, 200);
 
+    let agent = json!({"harness": "codex", "provider": "openai", "model": "scripted"});
+    assert_eq!(world.api().put("/api/agent", agent).send().status / 100, 2);
+
     Stored::write("storage", &world.server);
 }

@@ -3,7 +3,7 @@
 use url::Url;
 use zeroshot_protocol::forge::{ForgeKind, is_repository};
 
-use super::order::is_commit_id;
+use super::params::is_commit_id;
 
 const MAX_ADDRESS_BYTES: usize = 2048;
 const FORMS: &str = "a repository is an https:// or SSH address, or OWNER/NAME on github.com";

@@ -38,10 +38,15 @@ impl Agent {
         agent
     }
 
+    /// That of the smallest workflow.
+    pub(super) fn plan(&self) -> Result<RuntimePlan, ServiceError> {
+        let plan = runtime_for(&Workflow::Quick.graph(Delivery::None), &self.to_json(), None).to_string();
+        json::parse("agent", &plan).map_err(ServiceError::invalid)
+    }
+
     /// The connections that it needs. Fails if no run could use this agent.
     pub fn needed_connections(&self) -> Result<Declared, ServiceError> {
-        let plan = runtime_for(&Workflow::Quick.graph(Delivery::None), &self.to_json(), None).to_string();
-        let plan: RuntimePlan = json::parse("agent", &plan).map_err(ServiceError::invalid)?;
+        let plan = self.plan()?;
         match zeroshot_agents::problems_in(&plan).into_iter().next() {
             Some(problem) => Err(ServiceError::invalid(problem)),
             None => Ok(zeroshot_agents::connections_in(&plan)),

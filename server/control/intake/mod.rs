@@ -1,9 +1,9 @@
-//! What starts runs without a client. It builds a submission from an order, and hands that to `runs`.
+//! What starts runs without a client. It builds a submission from a few parameters, and hands that to `runs`.
 
 mod address;
 mod agent;
 mod lookup;
-mod order;
+mod params;
 mod plan;
 mod repository;
 mod start;
@@ -18,7 +18,7 @@ use std::time::Duration;
 use zeroshot_protocol::secrets::Secrets;
 
 pub use self::agent::Agent;
-pub use self::order::RunOrder;
+pub use self::params::NewRunParams;
 use self::repository::Repository;
 use crate::error::ServiceError;
 use crate::runs::{ForgeAccess, Runs};

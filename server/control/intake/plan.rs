@@ -6,7 +6,7 @@ use zeroshot_graph::Edition;
 
 use super::repository::Repository;
 use super::workflows::{Delivery, runtime_for};
-use super::{Intake, RunOrder};
+use super::{Intake, NewRunParams};
 use crate::error::ServiceError;
 use crate::profiles::Profiles;
 use crate::store::Profile;
@@ -21,15 +21,15 @@ pub struct Plan {
 impl Intake {
     pub(super) async fn plan(
         &self,
-        order: &RunOrder,
+        params: &NewRunParams,
         caller: &Caller,
         repository: &Repository,
     ) -> Result<Plan, ServiceError> {
         let token = repository.token.as_ref().map(|token| (token.key.as_str(), token.kind.secret_field()));
-        if let Some(name) = &order.profile {
+        if let Some(name) = &params.profile {
             return Ok(plan_of(&self.find_profile(caller, name).await?, token)?);
         }
-        let agent = match &order.agent {
+        let agent = match &params.agent {
             Some(agent) => agent.clone(),
             None => self.default_agent(caller).await?.ok_or_else(|| {
                 ServiceError::invalid("there is no default agent yet: choose one at /ui/agent, or give an agent")
@@ -37,7 +37,7 @@ impl Intake {
         };
         agent.needed_connections()?;
         let delivery =
-            order.delivery.unwrap_or(if repository.project.is_some() { Delivery::Pr } else { Delivery::Push });
+            params.delivery.unwrap_or(if repository.project.is_some() { Delivery::Pr } else { Delivery::Push });
         if matches!(delivery, Delivery::Pr | Delivery::Merge) {
             match &repository.project {
                 Some(project) if token.is_none() => return Err(repository.lacks_token("a pull request", project)),
@@ -51,7 +51,7 @@ impl Intake {
                 }
             }
         }
-        let graph = order.workflow.unwrap_or_default().graph(delivery);
+        let graph = params.workflow.unwrap_or_default().graph(delivery);
         let runtime = runtime_for(&graph, &agent.to_json(), token);
         Ok(Plan { graph, runtime, edition: Edition::default() })
     }

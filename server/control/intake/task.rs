@@ -14,6 +14,9 @@ use super::{Intake, REMOTE_TIMEOUT};
 use crate::error::ServiceError;
 use crate::team::{Caller, CredentialKind, HostConnection};
 
+/// Before an issue's address, these ask for what the issue does.
+const OPENING_WORDS: [&str; 6] = ["please", "fix", "close", "resolve", "implement", "do"];
+
 /// Where a task is, and the connection for that tracker.
 pub struct TaskSource {
     pub address: TaskAddress,
@@ -22,9 +25,23 @@ pub struct TaskSource {
 }
 
 impl TaskSource {
+    /// For prose such as "Fix ADDRESS, and keep it small". An address further on may only be an example.
+    pub fn at_start_of(task: &str, hosts: &[HostConnection]) -> Option<Self> {
+        let is_opening = |word: &&str| OPENING_WORDS.contains(&word.trim_end_matches(':').to_lowercase().as_str());
+        let address = task.split_whitespace().find(|word| !is_opening(word))?;
+        Self::find(address.trim_end_matches([',', '.', ':', ';']), hosts).ok()
+    }
+
     pub fn find(text: &str, hosts: &[HostConnection]) -> Result<Self, ServiceError> {
         let mut known = None;
         if let Ok(Address::Https(url)) = Address::parse(text) {
+            if !TaskAddress::is_hosted_service(&url) && !hosts.iter().any(|host| host.is_at(&url)) {
+                let host = url.origin().ascii_serialization();
+                let message = format!(
+                    "cannot tell which tracker {host} is: store a token for it, with that address as ZEROSHOT_FORGE_URL"
+                );
+                return Err(ServiceError::NeedsToken { host, message });
+            }
             let readings = hosts.iter().filter(|host| host.is_at(&url)).filter_map(|host| {
                 let base = url.origin().ascii_serialization() + prefix_in(&url, host.address.as_ref()?);
                 Some(TaskAddress::parse(text, Some((tracker_of(host.kind)?, &base))))

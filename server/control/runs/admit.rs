@@ -34,14 +34,14 @@ pub struct NewRun {
     pub origin: String,
     /// For a submission that the server has built, the digest of what it was asked for. Two such submissions differ when
     /// a branch has moved, so this decides whether one repeats the other.
-    pub order_digest: Option<String>,
+    pub params_digest: Option<String>,
     pub budget: Option<Cost>,
 }
 
 impl NewRun {
     /// For a submission that has arrived whole.
     pub fn submitted(request: RunRequest, caller: Caller, origin: String) -> Self {
-        Self { request, caller, origin, order_digest: None, budget: None }
+        Self { request, caller, origin, params_digest: None, budget: None }
     }
 }
 
@@ -96,19 +96,19 @@ impl Runs {
         detached(self.clone().submit_once(new_run)).await
     }
 
-    /// The run that an order with this key has started. Fails if the key was used for anything else.
-    pub async fn ordered_before(
+    /// The run that parameters with this key have started. Fails if the key was used for anything else.
+    pub async fn started_before(
         &self,
         caller: &Caller,
         key: &str,
         digest: &str,
     ) -> Result<Option<RunId>, ServiceError> {
         let first = self.ledger.submission_with_key(&owned_key(caller, key)).await?;
-        first.map(|first| repeat_of_order(&first, digest)).transpose()
+        first.map(|first| repeat_of_params(&first, digest)).transpose()
     }
 
     async fn submit_once(self: Arc<Self>, new_run: NewRun) -> Result<RunId, ServiceError> {
-        let NewRun { request, caller, origin, order_digest, budget } = new_run;
+        let NewRun { request, caller, origin, params_digest, budget } = new_run;
         let RunRequest { run, mut submission, text, has_environment, secrets, authorship, task } = request;
         let id = run.map_or_else(new_run_id, Ok)?;
         let edition = submission.graph.edition;
@@ -128,8 +128,8 @@ impl Runs {
         // A repeat gets its answer even if it could not be admitted today, as when it comes without its secrets.
         if let Some(first) = self.ledger.submission_with_key(&key).await? {
             drop(admission_lock);
-            if let Some(digest) = &order_digest {
-                return repeat_of_order(&first, digest);
+            if let Some(digest) = &params_digest {
+                return repeat_of_params(&first, digest);
             }
             let stored = first.as_received;
             let is_repeat = on_blocking_thread(move || {
@@ -161,7 +161,7 @@ impl Runs {
             branch: None,
             task,
         };
-        let source = RunSource::Submission { key, body: text, default_environment, order_digest };
+        let source = RunSource::Submission { key, body: text, default_environment, params_digest };
         self.enqueue(admission_lock, &attempt, source, &admitted, events).await?;
         audit(&self.ledger, &caller, "submitted the run", id).await;
         Ok(id)
@@ -261,8 +261,8 @@ pub fn owned_key(caller: &Caller, key: &str) -> String {
     }
 }
 
-fn repeat_of_order(first: &KeyedSubmission, digest: &str) -> Result<RunId, ServiceError> {
-    if first.order_digest.as_deref() == Some(digest) { Ok(first.run) } else { Err(key_in_use(first.run)) }
+fn repeat_of_params(first: &KeyedSubmission, digest: &str) -> Result<RunId, ServiceError> {
+    if first.params_digest.as_deref() == Some(digest) { Ok(first.run) } else { Err(key_in_use(first.run)) }
 }
 
 fn key_in_use(run: RunId) -> ServiceError {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use tokio::sync::watch;
+use zeroshot_graph::RuntimePlan;
 use zeroshot_protocol::prices::{Prices, no_price};
 use zeroshot_protocol::spending::{BUDGET_VARIABLE, Budget, Cost};
 use zeroshot_protocol::state::RunState;
@@ -69,8 +70,8 @@ impl Budgets {
         Ok(self.of_submission(submission)?.map_or(own, |limit| limit.min(own)))
     }
 
-    pub(super) fn check_priced(&self, submission: &Submission) -> Result<(), InvalidSubmission> {
-        let unpriced = zeroshot_agents::unpriced_model(&submission.runtime, &self.prices);
+    pub fn check_priced(&self, plan: &RuntimePlan) -> Result<(), InvalidSubmission> {
+        let unpriced = zeroshot_agents::unpriced_model(plan, &self.prices);
         unpriced.map_or(Ok(()), |model| Err(InvalidSubmission::Rejected(no_price(model))))
     }
 
@@ -95,7 +96,7 @@ impl Runs {
         let inherited = earlier.and_then(|run| run.state.budget.limit);
         let limit = chosen.or(inherited).or(budgets.of_submission(submission)?);
         if limit.is_some() || budgets.of_user(&self.ledger, owner).await?.is_some() {
-            budgets.check_priced(submission)?;
+            budgets.check_priced(&submission.runtime)?;
         }
         Ok(Budget { limit, earlier: earlier.map(|run| run.state.total_spending()).unwrap_or_default() })
     }

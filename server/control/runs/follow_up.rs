@@ -205,7 +205,7 @@ impl Runs {
         let budget = Budget { limit: inheritance.budget.limit, ..Budget::default() };
         let events = admitted.first_events(Inheritance { budget, ..inheritance }).await?;
         let StoredSubmission { as_received: body, default_environment, .. } = stored;
-        let source = RunSource::Submission { key: key_after(follows), body, default_environment, order_digest: None };
+        let source = RunSource::Submission { key: key_after(follows), body, default_environment, params_digest: None };
         self.enqueue_successor(&attempt, source, &admitted, events).await?;
         Ok(id)
     }

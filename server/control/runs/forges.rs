@@ -37,6 +37,15 @@ pub struct ForgeAccess {
     pub token: Secret,
 }
 
+impl ForgeAccess {
+    /// The same for all requests that count against one limit. A GitHub App's tokens share that of their installation.
+    pub fn rate_limit_holder(&self) -> (&str, &str) {
+        let token = self.token.expose();
+        let account = self.project.repository.split('/').next().unwrap_or_default();
+        (&self.project.base, if token.starts_with("ghs_") { account } else { token })
+    }
+}
+
 pub struct Forges {
     /// The operator's proxy and certificates.
     network: BTreeMap<String, String>,
@@ -142,11 +151,7 @@ impl Forges {
         is_new_wait: bool,
         use_it: impl FnOnce(&mut RateLimiter) -> T,
     ) -> T {
-        // All tokens of a GitHub App's installation on one account share its limit.
-        let token = access.token.expose();
-        let is_of_app = token.starts_with("ghs_");
-        let holder = if is_of_app { access.project.repository.split('/').next().unwrap_or_default() } else { token };
-        let key = self.hasher.hash_one((&access.project.base, holder, is_new_wait));
+        let key = self.hasher.hash_one((access.rate_limit_holder(), is_new_wait));
         let rate = if is_new_wait { RATE_FOR_NEW_WAITS } else { RATE_FOR_OLD_WAITS };
         let now = now();
         let mut limiters = lock(&self.limiters);

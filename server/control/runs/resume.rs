@@ -73,7 +73,7 @@ impl Runs {
         }
         if request.budget.is_some() {
             let stored = self.ledger.submission_of(&run).await?;
-            self.services.budgets.check_priced(&on_blocking_thread(move || stored.parse()).await?)?;
+            self.services.budgets.check_priced(&on_blocking_thread(move || stored.parse()).await?.runtime)?;
         }
         let resume = Request::Resume { note: request.note, budget: request.budget };
         self.intervene(&request.requester.caller, request.run, resume).await?;

@@ -13,7 +13,7 @@ pub enum RunSource {
         key: String,
         body: String,
         default_environment: Option<String>,
-        order_digest: Option<String>,
+        params_digest: Option<String>,
     },
     /// What its predecessor ran, perhaps with another plan.
     Earlier {
@@ -92,11 +92,11 @@ pub async fn insert(
     let Some(&number) = number.first() else { return Ok(false) };
     append(connection, RunNumber(number), events).await?;
     let query = match source {
-        RunSource::Submission { key, body, default_environment, order_digest } => {
+        RunSource::Submission { key, body, default_environment, params_digest } => {
             let query = sqlx::query(
-                "INSERT INTO submissions (chain, key, body, environment, order_digest) VALUES ($1, $2, $3, $4, $5)",
+                "INSERT INTO submissions (chain, key, body, environment, params_digest) VALUES ($1, $2, $3, $4, $5)",
             );
-            query.bind(attempt.chain.to_string()).bind(key).bind(body).bind(default_environment).bind(order_digest)
+            query.bind(attempt.chain.to_string()).bind(key).bind(body).bind(default_environment).bind(params_digest)
         }
         RunSource::Earlier { runtime: Some(body) } => {
             sqlx::query("INSERT INTO runtimes (run, body) VALUES ($1, $2)").bind(number).bind(body)

@@ -62,15 +62,15 @@ pub struct KeyedSubmission {
     pub run: RunId,
     pub as_received: String,
     /// `None` unless the server has built the submission.
-    pub order_digest: Option<String>,
+    pub params_digest: Option<String>,
 }
 
 impl Ledger {
     pub async fn submission_with_key(&self, key: &str) -> anyhow::Result<Option<KeyedSubmission>> {
-        let query = sqlx::query_as("SELECT chain, body, order_digest FROM submissions WHERE key = $1").bind(key);
+        let query = sqlx::query_as("SELECT chain, body, params_digest FROM submissions WHERE key = $1").bind(key);
         let found: Option<(String, String, Option<String>)> = query.fetch_optional(&self.readers).await?;
-        let Some((run, as_received, order_digest)) = found else { return Ok(None) };
-        Ok(Some(KeyedSubmission { run: run.parse()?, as_received, order_digest }))
+        let Some((run, as_received, params_digest)) = found else { return Ok(None) };
+        Ok(Some(KeyedSubmission { run: run.parse()?, as_received, params_digest }))
     }
 
     pub async fn submission_of(&self, run: &StoredRun) -> anyhow::Result<StoredSubmission> {

@@ -58,7 +58,7 @@ async fn store(ledger: &Ledger, attempt: &Attempt) -> bool {
         key: attempt.id().to_string(),
         body: "{}".to_owned(),
         default_environment: None,
-        order_digest: None,
+        params_digest: None,
     };
     let basis = if attempt.resumed_from.is_none() { first } else { RunSource::Earlier { runtime: None } };
     if !ledger.insert(attempt, basis, Batch::default()).await.unwrap() {
@@ -189,7 +189,7 @@ async fn a_follower_gets_all_of_its_kind_while_the_run_is_live_wherever_a_page_e
             key: "key".to_owned(),
             body: "{}".to_owned(),
             default_environment: None,
-            order_digest: None,
+            params_digest: None,
         };
         assert!(ledger.insert(&run, basis, Batch::default()).await.unwrap());
         let stored = ledger.run(run.id()).await.unwrap().unwrap();

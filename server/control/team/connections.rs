@@ -28,7 +28,7 @@ type Fields = BTreeMap<String, Secret>;
 pub(super) struct StoredConnection {
     scope: Scope,
     pub fields: Fields,
-    policy: Policy,
+    pub policy: Policy,
     /// If its token is a GitHub App's.
     expires_at: Option<SystemTime>,
 }
@@ -224,45 +224,56 @@ impl Connections {
         Ok(found.and_then(|connection| connection.fields.into_values().next()))
     }
 
-    /// The fields `names`, from the owner's connection if it has them all, or else from the organization's. A GitHub App
-    /// has a token for `project`.
-    pub(super) async fn find_connection(
+    /// The fields `names`, from the owner's connection if it has them all, or else from the organization's.
+    async fn find_connection(
         &self,
         owner: &Owner,
         key: &str,
         names: &BTreeSet<String>,
         project: Option<&Project>,
     ) -> Result<Found, ServiceError> {
-        let mut found = Found::Nothing;
-        for store in [owner, &Owner::organization()] {
-            let Some(mut fields) = self.read(store, key).await? else { continue };
-            let stored_names = Vec::from_iter(fields.keys().cloned());
-            if !names.iter().all(|name| provides(&stored_names, name)) {
-                continue;
-            }
-            let policy = Policy::of(&fields)?;
-            let mut expires_at = None;
-            if let Some(app) = AppLogin::of(&fields).filter(|_| names.iter().any(|name| !fields.contains_key(name))) {
-                let project = project.filter(|project| project.kind == ForgeKind::GitHub && policy.is_for(project));
-                let Some(project) = project else {
-                    found = Found::AppWithoutToken("the run's repository is not on its host".to_owned());
-                    continue;
-                };
-                let Some(minted) = self.app_tokens.token_for(&app, project).await? else {
-                    found = Found::AppWithoutToken(format!("it is not installed on {}", project.repository));
-                    continue;
-                };
-                fields.insert(ForgeKind::GitHub.token_field().to_owned(), minted.token.into());
-                expires_at = Some(minted.expires_at);
-            }
-            fields.retain(|name, _| names.contains(name));
-            let scope = store.user_id().map_or(Scope::Org, |_| Scope::User);
-            return Ok(Found::Connection(StoredConnection { scope, fields, policy, expires_at }));
+        let own = self.find_in(owner, key, names, project).await?;
+        if matches!(own, Found::Connection(_)) || *owner == Owner::organization() {
+            return Ok(own);
         }
-        Ok(found)
+        Ok(match self.find_in(&Owner::organization(), key, names, project).await? {
+            Found::Nothing => own,
+            shared => shared,
+        })
     }
 
-    async fn read(&self, store: &Owner, key: &str) -> anyhow::Result<Option<Fields>> {
+    /// The fields `names`, if the store's connection has them all. A GitHub App has a token for `project`.
+    pub(super) async fn find_in(
+        &self,
+        store: &Owner,
+        key: &str,
+        names: &BTreeSet<String>,
+        project: Option<&Project>,
+    ) -> Result<Found, ServiceError> {
+        let Some(mut fields) = self.read(store, key).await? else { return Ok(Found::Nothing) };
+        let stored_names = Vec::from_iter(fields.keys().cloned());
+        if !names.iter().all(|name| provides(&stored_names, name)) {
+            return Ok(Found::Nothing);
+        }
+        let policy = Policy::of(&fields)?;
+        let mut expires_at = None;
+        if let Some(app) = AppLogin::of(&fields).filter(|_| names.iter().any(|name| !fields.contains_key(name))) {
+            let Some(project) = project.filter(|project| project.kind == ForgeKind::GitHub && policy.is_for(project))
+            else {
+                return Ok(Found::AppWithoutToken("the run's repository is not on its host".to_owned()));
+            };
+            let Some(minted) = self.app_tokens.token_for(&app, project).await? else {
+                return Ok(Found::AppWithoutToken(format!("it is not installed on {}", project.repository)));
+            };
+            fields.insert(ForgeKind::GitHub.token_field().to_owned(), minted.token.into());
+            expires_at = Some(minted.expires_at);
+        }
+        fields.retain(|name, _| names.contains(name));
+        let scope = store.user_id().map_or(Scope::Org, |_| Scope::User);
+        Ok(Found::Connection(StoredConnection { scope, fields, policy, expires_at }))
+    }
+
+    pub(super) async fn read(&self, store: &Owner, key: &str) -> anyhow::Result<Option<Fields>> {
         let Some(mut sealed) = self.ledger.sealed_connection(store, key).await? else { return Ok(None) };
         let bytes = self.vault.get().await?.unseal(&associated_data(store, key), &mut sealed);
         let fields = bytes.and_then(|bytes| serde_json::from_slice(bytes).ok());
@@ -271,10 +282,13 @@ impl Connections {
     }
 }
 
-/// Whether a connection with these fields gives a run the field `name`.
+/// Whether a connection with these fields gives a run the field `name`. A GitHub App gives tokens, and never its key.
 pub(super) fn provides(fields: &[String], name: &str) -> bool {
     let has = |wanted: &str| fields.iter().any(|field| field == wanted);
-    has(name) || (name == ForgeKind::GitHub.token_field() && has(github_apps::ID_FIELD) && has(github_apps::KEY_FIELD))
+    if has(github_apps::ID_FIELD) && has(github_apps::KEY_FIELD) {
+        return name == ForgeKind::GitHub.token_field() || (has(name) && name != github_apps::KEY_FIELD);
+    }
+    has(name)
 }
 
 /// When a direct target becomes a team's, its connections become the organization's, under the team's key.

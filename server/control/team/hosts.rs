@@ -109,7 +109,7 @@ impl Connections {
             for (key, names) in self.ledger.connections(&store).await? {
                 let mut address = None;
                 if names.iter().any(|name| name == FORGE_FIELD) {
-                    let fields = self.stored_fields(&store, &key, [FORGE_FIELD], None).await?;
+                    let fields = self.read(&store, &key).await?.unwrap_or_default();
                     address = fields.get(FORGE_FIELD).map(|text| parse_address(text.expose())).transpose()?;
                 }
                 add_connection(&mut hosts, &key, Some(scope), &names, address);
@@ -131,15 +131,15 @@ impl Connections {
         let names = user_field.into_iter().chain([secret_field]);
         let fields = match (host.scope, owner) {
             (None, _) => sent.connections.get(&host.key).cloned().unwrap_or_default(),
-            (Some(Scope::User), Some(owner)) => self.stored_fields(owner, &host.key, names, project).await?,
-            _ => self.stored_fields(&Owner::organization(), &host.key, names, project).await?,
+            (Some(Scope::User), Some(owner)) => self.stored_fields(owner, host, names, project).await?,
+            _ => self.stored_fields(&Owner::organization(), host, names, project).await?,
         };
         let value_of = |name: &str| fields.get(name).map(|value| value.expose().trim().to_owned());
         let gone = || ServiceError::NoConnection(format!("the connection {} has just been changed", host.key));
         Ok(HostLogin { user: user_field.and_then(value_of), token: value_of(secret_field).ok_or_else(gone)?.into() })
     }
 
-    /// Stores a token for the host at `address`, in place of the one that this scope has for it.
+    /// Stores a token for the host at `address`, in place of the one that this scope has for it. Nothing else is lost.
     pub async fn set_for_host(
         &self,
         caller: &Caller,
@@ -158,32 +158,55 @@ impl Connections {
             }
             _ => {}
         }
-        let is_public = kind.public_address().is_some_and(|public| public.origin() == address.origin());
-        if !is_public {
-            fields.insert(FORGE_FIELD.to_owned(), address.as_str().trim_end_matches('/').to_owned().into());
-        }
+        // Each organization on Azure's one host may have a token of its own.
+        let has_own_path = kind == CredentialKind::AzureDevOps && address.path() != "/";
+        let is_public =
+            !has_own_path && kind.public_address().is_some_and(|public| public.origin() == address.origin());
+        let url = address.as_str().trim_end_matches('/');
 
         let hosts = self.hosts(Some(&store), &Secrets::default()).await?;
-        let earlier = hosts.iter().find(|host| host.scope == Some(scope) && host.kind == kind && host.is_at(&address));
-        let has_github = self.ledger.connections(&store).await?.iter().any(|(key, _)| key == GITHUB_KEY);
-        let key = match earlier {
-            Some(earlier) => &earlier.key,
-            None if is_public && kind == CredentialKind::GitHub && !has_github => GITHUB_KEY,
-            None => &address[url::Position::BeforeHost..url::Position::AfterPort],
+        let is_same_place = |host: &HostConnection| match &host.address {
+            Some(own) if kind == CredentialKind::AzureDevOps => own.as_str().trim_end_matches('/') == url,
+            _ => host.is_at(&address),
         };
-        self.set(caller, scope, key, fields).await.map(drop)
+        if let Some(earlier) =
+            hosts.iter().find(|host| host.scope == Some(scope) && host.kind == kind && is_same_place(host))
+        {
+            let mut all = self.read(&store, &earlier.key).await?.unwrap_or_default();
+            all.retain(|name, _| Some(name.as_str()) != kind.user_field());
+            all.extend(fields);
+            return self.set(caller, scope, &earlier.key, all).await.map(drop);
+        }
+
+        if !is_public {
+            fields.insert(FORGE_FIELD.to_owned(), url.to_owned().into());
+        }
+        let host_name = &address[url::Position::BeforeHost..url::Position::AfterPort];
+        let name = if is_public && kind == CredentialKind::GitHub { GITHUB_KEY } else { host_name };
+        let stored = self.ledger.connections(&store).await?;
+        let mut key = name.to_owned();
+        let mut number = 1;
+        while stored.iter().any(|(taken, _)| *taken == key) {
+            number += 1;
+            key = format!("{name}-{number}");
+        }
+        self.set(caller, scope, &key, fields).await.map(drop)
     }
 
+    /// There are none if the connection has been changed since it was listed, and is for another host now.
     async fn stored_fields<'a>(
         &self,
         store: &Owner,
-        key: &str,
+        host: &HostConnection,
         names: impl IntoIterator<Item = &'a str>,
         project: Option<&Project>,
     ) -> Result<BTreeMap<String, Secret>, ServiceError> {
         let names = BTreeSet::from_iter(names.into_iter().map(String::from));
-        let found = self.find_connection(store, key, &names, project).await?.or_refusal(key)?;
-        Ok(found.map(|found| found.fields).unwrap_or_default())
+        let Some(found) = self.find_in(store, &host.key, &names, project).await?.or_refusal(&host.key)? else {
+            return Ok(BTreeMap::new());
+        };
+        let address = found.policy.forge().map(parse_address).transpose()?.or_else(|| host.kind.public_address());
+        Ok(if address.is_some_and(|address| host.is_at(&address)) { found.fields } else { BTreeMap::new() })
     }
 }
 

@@ -42,6 +42,11 @@ impl Policy {
         Ok(Self { is_open, forge })
     }
 
+    /// The origin that the connection names.
+    pub fn forge(&self) -> Option<&str> {
+        self.forge.as_deref()
+    }
+
     pub fn names_other_host(&self, origin: &str) -> bool {
         self.forge.as_ref().is_some_and(|own| own != origin)
     }

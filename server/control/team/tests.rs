@@ -89,3 +89,42 @@ async fn a_default_setup_is_refused_beside_a_forge_credential_only_if_the_member
     let mut own = serde_json::from_value(json!({"connections": {"mirror": {"MIRROR": "the member's"}}})).unwrap();
     assert_refused_for_its_setup(team.add_stored(Some(&member), &run, true, &mut own).await);
 }
+
+#[tokio::test]
+async fn a_connection_that_is_gone_or_has_moved_gives_no_token_for_its_former_host() {
+    let (team, member, _folder) = team_with_a_member().await;
+    let none = Secrets::default();
+    store(&team, "github", json!({"GH_TOKEN": "of-the-organization"})).await;
+    let mut listed = team.hosts(Some(&member), &none).await.unwrap().remove(0);
+    assert_eq!(team.login_of(&listed, None, Some(&member), &none).await.unwrap().token.expose(), "of-the-organization");
+
+    listed.address = "https://git.test".parse().ok();
+    for scope in [Scope::User, Scope::Org] {
+        listed.scope = Some(scope);
+        assert!(team.login_of(&listed, None, Some(&member), &none).await.is_err());
+    }
+}
+
+#[tokio::test]
+async fn a_token_for_a_host_replaces_only_its_like() {
+    let (team, _, _folder) = team_with_a_member().await;
+    store(&team, "git.test", json!({"GITEA_TOKEN": "old", "ZEROSHOT_FORGE_URL": "https://git.test", "MORE": "kept"}))
+        .await;
+
+    for (address, kind, user) in [
+        ("https://git.test", CredentialKind::Gitea, None),
+        ("https://git.test", CredentialKind::GitLogin, Some("me".to_owned())),
+        ("https://dev.azure.com/one", CredentialKind::AzureDevOps, None),
+        ("https://dev.azure.com/two", CredentialKind::AzureDevOps, None),
+    ] {
+        let login = HostLogin { user, token: "new".to_owned().into() };
+        team.set_for_host(&Caller::Operator, Scope::Org, address, kind, login).await.unwrap();
+    }
+
+    let mut keys =
+        Vec::from_iter(team.hosts(None, &Secrets::default()).await.unwrap().into_iter().map(|host| host.key));
+    keys.sort();
+    assert_eq!(keys, ["dev.azure.com", "dev.azure.com-2", "git.test", "git.test-2"]);
+    let gitea = team.read(&Owner::organization(), "git.test").await.unwrap().unwrap();
+    assert_eq!([gitea["GITEA_TOKEN"].expose(), gitea["MORE"].expose()], ["new", "kept"]);
+}

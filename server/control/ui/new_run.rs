@@ -13,7 +13,7 @@ use zeroshot_protocol::spending::Cost;
 
 use super::render;
 use crate::intake::workflows::{Delivery, Workflow};
-use crate::intake::{Agent, RunOrder};
+use crate::intake::{Agent, NewRunParams};
 use crate::profiles::Profiles;
 use crate::store::Profile;
 use crate::team::{CredentialKind, HostLogin, Scope};
@@ -70,22 +70,22 @@ pub async fn start(
         let connections = &app.runs.services.connections;
         connections.set_for_host(&caller, caller.usual_scope(), &host, kind, HostLogin { user, token }).await?;
     }
-    let mut order =
-        RunOrder { repository, branch, revision, budget_usd: budget.map(Cost::dollars), ..RunOrder::default() };
+    let mut params =
+        NewRunParams { repository, branch, revision, budget_usd: budget.map(Cost::dollars), ..NewRunParams::default() };
     if is_address(task.trim()) {
-        order.task_from = Some(task);
+        params.task_from = Some(task);
     } else {
-        order.task = Some(task);
+        params.task = Some(task);
     }
     match Workflow::ALL.into_iter().find(|known| known.name() == workflow) {
-        Some(known) => order = RunOrder { workflow: Some(known), delivery, ..order },
-        None => order.profile = Some(workflow),
+        Some(known) => params = NewRunParams { workflow: Some(known), delivery, ..params },
+        None => params.profile = Some(workflow),
     }
-    let id = app.intake.start(order, caller, origin.to_string(), None).await?;
+    let id = app.intake.start(params, caller, origin.to_string(), None).await?;
     Ok(Json(json!({"id": id})))
 }
 
-/// An address with words around it is prose.
+/// Unlike prose, a lone address that is no task's gets a refusal that says why.
 fn is_address(text: &str) -> bool {
     let starts_with_host = |(first, _): (&str, &str)| first.trim_matches('.').contains('.') || first.ends_with(':');
     !text.contains(char::is_whitespace) && text.split_once('/').is_some_and(starts_with_host)

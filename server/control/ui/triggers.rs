@@ -7,7 +7,9 @@ use axum::extract::State;
 
 use super::components::Timestamp;
 use super::{Page, render};
-use crate::intake::triggers::{DEFAULT_DOLLARS_PER_DAY, DEFAULT_DOLLARS_PER_RUN, DEFAULT_RUNS_PER_DAY, Trigger};
+use crate::intake::triggers::{
+    DEFAULT_DOLLARS_PER_DAY, DEFAULT_DOLLARS_PER_RUN, DEFAULT_RUNS_PER_DAY, DEFAULT_WORKFLOW, Trigger,
+};
 use crate::intake::workflows::{Delivery, Workflow};
 use crate::web::{AppState, RequestContext};
 

@@ -40,7 +40,7 @@ fn a_label_becomes_a_reviewed_pull_request_that_is_repaired_and_followed_up_acro
     world.put("connections/gitea", json!({"GITEA_TOKEN": token, "ZEROSHOT_FORGE_URL": gitea.base()}));
     world.put("connections/gateway", json!({"GATEWAY_API_KEY": KEY, "GATEWAY_BASE_URL": model.url()}));
     world.put("agent", json!({"harness": "codex", "provider": "gateway", "model": "scripted"}));
-    world.set_trigger(json!({"repository": app.url(), "dollarsPerRun": 20}));
+    world.set_trigger(json!({"repository": app.url(), "workflow": "auto", "dollarsPerRun": 20}));
 
     // A label becomes a reviewed pull request with its receipt.
     let issue = app.open_issue("stranger", "Greet the user", TASK);

@@ -11,7 +11,7 @@ use super::connections::ScopeQuery;
 use super::runs::respond_with;
 use super::view::Run;
 use crate::error::ServiceError;
-use crate::intake::{Agent, RunOrder};
+use crate::intake::{Agent, NewRunParams};
 use crate::team::Caller;
 use crate::web::{ApiError, AppState, JsonBody, Params, RequestContext};
 
@@ -20,15 +20,15 @@ use crate::web::{ApiError, AppState, JsonBody, Params, RequestContext};
 /// The repository is asked first, so a wrong address or a missing right is refused. A request is safe to repeat only if
 /// it has a `key`.
 #[utoipa::path(
-    post, path = "/api/runs", operation_id = "startRun", tag = "runs", request_body = RunOrder,
+    post, path = "/api/runs", operation_id = "startRun", tag = "runs", request_body = NewRunParams,
     responses((status = OK, description = "The run", body = Run), (status = "default", description = "A refusal", body = Problem))
 )]
 pub async fn start(
     State(app): State<Arc<AppState>>,
     context: RequestContext,
-    JsonBody(order): JsonBody<RunOrder>,
+    JsonBody(params): JsonBody<NewRunParams>,
 ) -> Result<Json<Run>, ApiError> {
-    let id = app.intake.start(order, context.caller, context.origin.to_string(), None).await?;
+    let id = app.intake.start(params, context.caller, context.origin.to_string(), None).await?;
     respond_with(&app, app.runs.get(id).await?, &context.origin).await
 }
 

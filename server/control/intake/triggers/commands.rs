@@ -12,7 +12,7 @@ use zeroshot_protocol::text::without_terminal_sequences;
 
 use super::caps::{Allowance, RESERVED};
 use super::poll::{Poll, Progress};
-use super::status::quoted;
+use super::status::SEE_THE_SERVER;
 use crate::error::ServiceError;
 use crate::runs::{Request, Requester};
 use crate::store::{StoredRun, TriggeredRun};
@@ -23,6 +23,7 @@ struct Command {
     /// Its name has the comment's ID.
     caller: Caller,
     text: String,
+    is_edited: bool,
     /// The chain that has worked on the pull request, and the issue whose label started that.
     chain: RunId,
     issue: Option<u64>,
@@ -48,13 +49,22 @@ impl Poll<'_> {
             let key = format!("trigger:{}:comment:{}", self.trigger.repository.to_lowercase(), event.id);
             let Some(author) = self.author_of_new(&event, &key).await? else { continue };
             let caller = self.triggers.caller(format!("{author} (comment {})", event.id));
-            let command = Command { caller, text: without_terminal_sequences(&event.text), chain, issue };
+            let command = Command {
+                caller,
+                text: without_terminal_sequences(&event.text),
+                is_edited: event.is_edited,
+                chain,
+                issue,
+            };
             let outcome = match self.carry_out(command).await {
                 Ok(outcome) => outcome,
                 Err(ServiceError::Unavailable(error)) => {
                     return Err(error).with_context(|| format!("cannot carry out a command on {url}"));
                 }
-                Err(refusal) => Outcome::Refused(quoted(&refusal.to_string())),
+                Err(refusal) => {
+                    self.record(Outcome::Refused(SEE_THE_SERVER.to_owned()), pull, issue, &key).await?;
+                    return Err(refusal).with_context(|| format!("a command on {url} was refused"));
+                }
             };
             // Commands are carried out in their order.
             if self.record(outcome, pull, issue, &key).await? == Progress::Postponed {
@@ -105,6 +115,10 @@ impl Poll<'_> {
         if history.steers().all.iter().any(|sent| sent.steer.by == by) {
             let is_its_own = history.run.attempt.submitted_by == by;
             return Ok(if is_its_own { Outcome::FollowedUp(id) } else { Outcome::Steered(id) });
+        }
+        // Others than its author may edit a comment.
+        if command.is_edited {
+            return Ok(Outcome::Refused("it was edited before it was read, so write it anew".to_owned()));
         }
         if history.run.state.result.is_some() {
             return self.follow_up(&history.run, command).await;

@@ -65,7 +65,7 @@ impl Feeds {
     }
 
     async fn with_limiter<T>(&self, access: &ForgeAccess, use_it: impl FnOnce(&mut RateLimiter, i64) -> T) -> T {
-        let key = self.hasher.hash_one((&access.project.base, access.token.expose()));
+        let key = self.hasher.hash_one(access.rate_limit_holder());
         let rate = if access.project.kind == ForgeKind::GitHub { RATE_ON_GITHUB } else { RATE_ELSEWHERE };
         let mut limiters = self.limiters.lock().await;
         let now = now();

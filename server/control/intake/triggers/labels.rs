@@ -7,12 +7,15 @@ use zeroshot_protocol::ids::RunId;
 
 use super::caps::{Allowance, RESERVED};
 use super::poll::{Poll, Progress};
-use super::status::quoted;
+use super::status::SEE_THE_SERVER;
 use crate::error::ServiceError;
-use crate::intake::RunOrder;
+use crate::intake::NewRunParams;
 use crate::runs::owned_key;
 use crate::store::TriggeredRun;
 use crate::team::Caller;
+
+const HINT_FOR_GITEA: &str =
+    " In a private repository, put it on last: a later comment, assignee or label looks like an edit of the text.";
 
 /// It is also the run's submission key.
 pub fn label_key(repository: &str, event: u64) -> String {
@@ -40,8 +43,7 @@ impl Poll<'_> {
                 Some(TriggeredRun { chain: run, issue: Some(issue.number) })
             }
             Ok(Outcome::Refused(why)) => {
-                let notice = format!("The label started no run: {why}. To try again, take it off and put it on.");
-                self.set_notice(discussion, notice).await?;
+                self.set_notice(discussion, not_started(&why)).await?;
                 None
             }
             Ok(Outcome::Postponed) => {
@@ -49,11 +51,17 @@ impl Poll<'_> {
                 self.tell_of_delay(discussion, notice).await?;
                 return Ok(Progress::Postponed);
             }
-            Err(error) => {
+            Err(ServiceError::Unavailable(error)) => {
                 let notice = "No run has started yet, because of an error that the server's page of triggers shows. \
                               The server tries again for as long as the label stays.";
                 self.tell_of_delay(discussion, notice.to_owned()).await?;
                 return Err(error).with_context(|| format!("cannot start a run for {}", issue.url));
+            }
+            Err(refusal) => {
+                let hint = if self.forge == ForgeKind::Gitea { HINT_FOR_GITEA } else { "" };
+                self.set_notice(discussion, not_started(SEE_THE_SERVER) + hint).await?;
+                self.ledger.record_event(&self.trigger.id, &key, None).await?;
+                return Err(refusal).with_context(|| format!("no run was started for {}", issue.url));
             }
         };
         self.ledger.record_event(&self.trigger.id, &key, started).await?;
@@ -68,7 +76,13 @@ impl Poll<'_> {
         self.set_notice(issue, notice).await
     }
 
-    async fn start(&self, issue: &UpdatedIssue, event: &Event, key: &str, caller: Caller) -> anyhow::Result<Outcome> {
+    async fn start(
+        &self,
+        issue: &UpdatedIssue,
+        event: &Event,
+        key: &str,
+        caller: Caller,
+    ) -> Result<Outcome, ServiceError> {
         // The server has stopped between the run's start and the event's record.
         if let Some(first) = self.ledger.submission_with_key(&owned_key(&caller, key)).await? {
             return Ok(Outcome::Started(first.run));
@@ -81,19 +95,19 @@ impl Poll<'_> {
             Allowance::Reserved => return Ok(Outcome::Postponed),
             Allowance::UsedUp(cap) => return Ok(Outcome::Refused(cap)),
         };
-        let order = RunOrder {
+        let params = NewRunParams {
             repository: Some(self.trigger.repository.clone()),
             task_from: Some(issue.url.clone()),
             workflow: Some(self.settings.workflow),
             delivery: Some(self.settings.delivery),
             key: Some(key.to_owned()),
             budget_usd: Some(budget.dollars()),
-            ..RunOrder::default()
+            ..NewRunParams::default()
         };
-        match self.triggers.intake.start(order, caller, self.triggers.origin(), Some(event.at)).await {
-            Ok(run) => Ok(Outcome::Started(run)),
-            Err(ServiceError::Unavailable(error)) => Err(error),
-            Err(refusal) => Ok(Outcome::Refused(quoted(&refusal.to_string()))),
-        }
+        self.triggers.intake.start(params, caller, self.triggers.origin(), Some(event.at)).await.map(Outcome::Started)
     }
+}
+
+fn not_started(why: &str) -> String {
+    format!("The label started no run: {why}. To try again, take it off and put it on.")
 }

@@ -21,7 +21,9 @@ use tokio::time::sleep;
 use tracing::warn;
 
 use self::feeds::Feeds;
-pub use self::settings::{DEFAULT_DOLLARS_PER_DAY, DEFAULT_DOLLARS_PER_RUN, DEFAULT_RUNS_PER_DAY, NewTrigger, Trigger};
+pub use self::settings::{
+    DEFAULT_DOLLARS_PER_DAY, DEFAULT_DOLLARS_PER_RUN, DEFAULT_RUNS_PER_DAY, DEFAULT_WORKFLOW, NewTrigger, Trigger,
+};
 use super::Intake;
 use crate::config::Origin;
 use crate::runs::Runs;

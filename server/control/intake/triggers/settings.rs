@@ -17,6 +17,8 @@ use crate::intake::workflows::{Delivery, Workflow};
 use crate::store::{Day, StoredTrigger, now};
 use crate::team::{Caller, audit};
 
+/// With `auto`, an issue's text could talk the conductor out of the reviews.
+pub const DEFAULT_WORKFLOW: Workflow = Workflow::Reviewed;
 pub const DEFAULT_RUNS_PER_DAY: u32 = 10;
 pub const DEFAULT_DOLLARS_PER_DAY: f64 = 50.0;
 pub const DEFAULT_DOLLARS_PER_RUN: f64 = 10.0;
@@ -32,7 +34,7 @@ pub struct NewTrigger {
     repository: String,
     /// In any case.
     label: String,
-    /// `auto` by default.
+    /// `reviewed` by default.
     workflow: Option<Workflow>,
     /// `pr` by default.
     delivery: Option<Delivery>,
@@ -68,7 +70,7 @@ impl Settings {
             return Err(ServiceError::invalid(format!("runsPerDay must be from 1 to {MAX_RUNS_PER_DAY}")));
         }
         Ok(Self {
-            workflow: new.workflow.unwrap_or_default(),
+            workflow: new.workflow.unwrap_or(DEFAULT_WORKFLOW),
             delivery: new.delivery.unwrap_or(Delivery::Pr),
             runs_per_day,
             cost_per_day: cost("dollarsPerDay", new.dollars_per_day.unwrap_or(DEFAULT_DOLLARS_PER_DAY))?,
@@ -109,10 +111,11 @@ impl Triggers {
         if !(1..=MAX_LABEL_CHARS).contains(&label.chars().count()) || label.contains(char::is_control) {
             return Err(ServiceError::invalid(format!("a label has 1 to {MAX_LABEL_CHARS} characters, on one line")));
         }
-        if self.intake.default_agent(&self.caller(String::new())).await?.is_none() {
+        let Some(agent) = self.intake.default_agent(&self.caller(String::new())).await? else {
             let whose = if self.owner().is_some() { "a default agent of the organization" } else { "a default agent" };
             return Err(ServiceError::invalid(format!("a trigger's runs need {whose}: choose one at /ui/agent")));
-        }
+        };
+        self.runs.services.budgets.check_priced(&agent.plan()?)?;
         let access = self.intake.forge_access(&new.repository, self.owner().as_ref()).await?;
         let repository = format!("{}/{}", access.project.base, access.project.repository);
         let feed = self.feeds.open(&access).await?;
@@ -175,4 +178,16 @@ async fn present_of(feed: &EventFeed, label: &str) -> Result<(i64, Vec<u64>), Er
         }
     }
     Ok((time, earlier))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn settings_are_read_as_format_11_stored_them() {
+        let stored =
+            r#"{"workflow":"careful","delivery":"merge","runs_per_day":3,"cost_per_day":20,"cost_per_run":10}"#;
+        assert_eq!(serde_json::to_string(&serde_json::from_str::<Settings>(stored).unwrap()).unwrap(), stored);
+    }
 }

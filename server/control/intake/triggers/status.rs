@@ -15,10 +15,12 @@ use super::poll::Poll;
 use crate::config::Origin;
 use crate::store::{RunStatus, StoredRun, TriggerStatus};
 
+/// Stands for a refusal, which may name connections or hold what Git has printed.
+pub const SEE_THE_SERVER: &str = "the server's page of triggers shows why";
 const MAX_QUOTED_BYTES: usize = 1000;
 
 /// Text from elsewhere, in which the forge finds no markup and no mention.
-pub fn quoted(text: &str) -> String {
+fn quoted(text: &str) -> String {
     code(&abridge(text, MAX_QUOTED_BYTES))
 }
 

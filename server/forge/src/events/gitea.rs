@@ -6,7 +6,7 @@ use zeroshot_protocol::forge::Discussion;
 
 use super::rest::{self, Comment, Label, User};
 use super::{Actor, Event, Source, Updates, cannot_write, milliseconds};
-use crate::gitea::rights::may_write;
+use crate::gitea::rights::{check_all_teams_write, may_write};
 use crate::http::Api;
 use crate::{Gitea, Result};
 
@@ -21,6 +21,7 @@ struct Repository {
 #[derive(Deserialize)]
 struct Permissions {
     push: bool,
+    admin: bool,
 }
 
 #[derive(Deserialize)]
@@ -38,7 +39,7 @@ struct TimelineItem {
 impl TimelineItem {
     fn into_added_label(self) -> Option<Event> {
         let label = self.label.filter(|_| self.kind == "label" && self.body == ADDED)?;
-        Some(Event { id: self.id, actor: self.user.and_then(User::into_actor), at: self.created_at, text: label.name })
+        Some(Event::labeling(self.id, self.user.and_then(User::into_actor), self.created_at, label.name))
     }
 }
 
@@ -48,8 +49,12 @@ impl Source for Gitea {
     }
 
     async fn check_access(&self) -> Result<()> {
-        if !self.api.get::<Repository>(&self.repo).await?.permissions.push {
+        let permissions = self.api.get::<Repository>(&self.repo).await?.permissions;
+        if !permissions.push {
             return Err(cannot_write());
+        }
+        if !permissions.admin {
+            check_all_teams_write(&self.api, &self.repo, "a person").await?;
         }
         // This needs a scope of its own, and without it no status comment could be found again.
         self.api.get::<IgnoredAny>("/user").await.map(drop)

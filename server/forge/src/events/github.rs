@@ -26,7 +26,7 @@ struct IssueEvent {
 impl IssueEvent {
     fn into_added_label(self) -> Option<Event> {
         let label = self.label.filter(|_| self.event == "labeled")?;
-        Some(Event { id: self.id, actor: self.actor.and_then(User::into_actor), at: self.created_at, text: label.name })
+        Some(Event::labeling(self.id, self.actor.and_then(User::into_actor), self.created_at, label.name))
     }
 }
 

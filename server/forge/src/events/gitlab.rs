@@ -52,7 +52,7 @@ struct Label {
 impl LabelEvent {
     fn into_added_label(self) -> Option<Event> {
         let label = self.label.filter(|_| self.action == "add")?;
-        Some(Event { id: self.id, actor: self.user.map(User::into_actor), at: self.created_at, text: label.name })
+        Some(Event::labeling(self.id, self.user.map(User::into_actor), self.created_at, label.name))
     }
 }
 
@@ -65,12 +65,14 @@ struct Note {
     position: Option<IgnoredAny>,
     #[serde(deserialize_with = "milliseconds")]
     created_at: i64,
+    #[serde(deserialize_with = "milliseconds")]
+    updated_at: i64,
 }
 
 impl Note {
     fn into_comment(self) -> Option<Event> {
         let event =
-            Event { id: self.id, actor: self.author.map(User::into_actor), at: self.created_at, text: self.body };
+            Event::comment(self.id, self.author.map(User::into_actor), self.created_at, self.updated_at, self.body);
         (!self.system && self.position.is_none()).then_some(event)
     }
 }

@@ -56,6 +56,18 @@ pub struct Event {
     pub at: i64,
     /// The label that was added, or what a comment says.
     pub text: String,
+    pub is_edited: bool,
+}
+
+impl Event {
+    fn labeling(id: u64, actor: Option<Actor>, at: i64, label: String) -> Self {
+        Self { id, actor, at, text: label, is_edited: false }
+    }
+
+    fn comment(id: u64, actor: Option<Actor>, at: i64, updated_at: i64, text: String) -> Self {
+        // A forge may take the two times of a new comment a moment apart.
+        Self { id, actor, at, text, is_edited: updated_at > at + 1000 }
+    }
 }
 
 /// The calls in which the forges differ.

@@ -60,12 +60,14 @@ pub struct Comment {
     body: Option<String>,
     #[serde(deserialize_with = "milliseconds")]
     created_at: i64,
+    #[serde(deserialize_with = "milliseconds")]
+    updated_at: i64,
 }
 
 impl Comment {
     pub fn into_event(self) -> Event {
         let actor = self.user.and_then(User::into_actor);
-        Event { id: self.id, actor, at: self.created_at, text: self.body.unwrap_or_default() }
+        Event::comment(self.id, actor, self.created_at, self.updated_at, self.body.unwrap_or_default())
     }
 }
 

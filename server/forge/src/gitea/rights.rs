@@ -44,8 +44,13 @@ pub async fn may_write(api: &Api, repo: &str, user: u64, login: &str) -> Result<
     if !api.get::<Vec<User>>(&format!("{repo}/assignees")).await?.iter().any(is_user) {
         return Ok(false);
     }
+    check_all_teams_write(api, repo, login).await.map(|()| true)
+}
+
+/// Otherwise a token without an administrator's rights cannot tell whether `login` has write access.
+pub async fn check_all_teams_write(api: &Api, repo: &str, login: &str) -> Result<()> {
     match teams(api, repo).await?.iter().find(|team| !team.writes_code()) {
-        None => Ok(true),
+        None => Ok(()),
         Some(team) => Err(Error::Denied(format!(
             "the forge does not tell whether {login} has write access or is only in the team {}: make the token's \
              user an administrator of the repository",

@@ -33,6 +33,11 @@ pub(super) struct Place {
 }
 
 impl TaskAddress {
+    /// Whether the host's name alone tells which tracker it is.
+    pub fn is_hosted_service(url: &Url) -> bool {
+        recognize(url).is_some()
+    }
+
     /// `known` is the tracker, and its base, that a connection names for the address's host. Without it, the host must
     /// be that of a hosted service.
     pub fn parse(text: &str, known: Option<(TrackerKind, &str)>) -> Result<Self, String> {

@@ -24,7 +24,7 @@ const MIN_REVISION_DIGITS: usize = 4;
 /// It needs `task` and `repository`, or `taskFrom`.
 #[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase", expecting = "an object")]
-pub struct RunOrder {
+pub struct NewRunParams {
     /// A clone address, a repository's web address, or `OWNER/NAME` on github.com. By default that of `taskFrom`.
     pub repository: Option<String>,
     /// By default the remote's default branch.
@@ -59,10 +59,10 @@ pub struct RunOrder {
     pub budget_usd: Option<f64>,
 }
 
-impl RunOrder {
+impl NewRunParams {
     /// Without stray spaces, and with a blank field taken as absent. Fails if the fields do not fit together.
     pub(super) fn normalized(self) -> Result<Self, ServiceError> {
-        let order = Self {
+        let params = Self {
             repository: trimmed(self.repository),
             branch: trimmed(self.branch),
             revision: trimmed(self.revision).map(|digits| digits.to_lowercase()),
@@ -73,8 +73,8 @@ impl RunOrder {
             title: trimmed(self.title),
             ..self
         };
-        order.check().map_err(ServiceError::invalid)?;
-        Ok(order)
+        params.check().map_err(ServiceError::invalid)?;
+        Ok(params)
     }
 
     fn check(&self) -> Result<(), String> {
