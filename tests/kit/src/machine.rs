@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 use std::{env, io, thread};
 
 use nix::unistd::Uid;
-use tempfile::TempDir;
+use tempfile::{NamedTempFile, TempDir};
 
 use super::wait::wait_for;
 
@@ -58,8 +58,12 @@ pub fn install_program(from: &Path, to: &Path) {
 
 /// The files under `folder` in which `text` occurs. It waits for those that a server is deleting.
 pub fn files_containing(folder: &Path, text: &str) -> Vec<String> {
+    // On grep's command line, another test's search for the same key would find it.
+    let pattern = NamedTempFile::new().unwrap();
+    fs::write(&pattern, text).unwrap();
     wait_for("the storage's trash to go", || {
-        let found = Command::new("grep").args(["-rlaF", "-D", "skip", "-e", text]).arg(folder).output().unwrap();
+        let mut grep = Command::new("grep");
+        let found = grep.args(["-rlaF", "-D", "skip", "-f"]).args([pattern.path(), folder]).output().unwrap();
         let files = Vec::from_iter(String::from_utf8_lossy(&found.stdout).lines().map(str::to_owned));
         (!files.iter().any(|file| file.contains("/storage/tmp/"))).then_some(files)
     })

@@ -58,7 +58,10 @@ fn damage_within_a_file_fails_a_restore_and_leaves_an_export_unended() {
         let file = fixture.layer_file(&parent);
         fixture.as_caller(|| {
             let mut bytes = fs::read(&file).unwrap();
-            bytes[300_000] ^= 1;
+            // Two threads write the blocks, in any order. Noise is stored as it is.
+            let of_large = &noise(1, 600_000)[300_000..][..16];
+            let place = bytes.windows(of_large.len()).position(|stored| stored == of_large).unwrap();
+            bytes[place] ^= 1;
             fs::write(&file, bytes).unwrap();
         });
 
