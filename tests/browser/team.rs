@@ -146,7 +146,7 @@ fn a_members_pages_offer_nothing_more_and_close_when_they_are_shut_out() {
 
     assert_eq!(
         browser.open("/ui/account").texts(".tabs a"),
-        ["Account", "Keys", "Connections", "Agent", "Projects", "Caches", "Environments"]
+        ["Account", "Keys", "Connections", "Agent", "Projects", "Triggers", "Caches", "Environments"]
     );
     browser.open(&run.page("")).wait_for(".facts", ADMIN);
     assert!(!browser.has("[data-opens]"));
