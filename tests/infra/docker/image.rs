@@ -152,10 +152,12 @@ fn check_resume_after(ending: &str) {
         true => Reply::agree(prompt).after_running("git add draft && git mv draft final"),
     });
     let run = image.job_for("claude", &model).start();
-    let lock = format!("/var/lib/zeroshot/runs/{}/workspace/.git/index.lock", run.id);
+    let workspace = format!("/var/lib/zeroshot/runs/{}/workspace", run.id);
+    // The checkout holds that lock for a moment too.
+    let show_lock = r#"test -e "$0/draft" && ls "$0/.git/index.lock" || true"#;
     wait_until("the agent's edit", || {
         assert_ne!(run.phase(), "finished");
-        !docker(&["exec", &image.name, "sh", "-c", "ls \"$0\" || true", &lock]).is_empty()
+        !docker(&["exec", &image.name, "sh", "-c", show_lock, &workspace]).is_empty()
     });
 
     docker(&[ending, &image.name]);
